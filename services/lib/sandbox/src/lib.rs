@@ -1,0 +1,1 @@
+//! A real local Kubernetes control plane, and simulated kubelets.
