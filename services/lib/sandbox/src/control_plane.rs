@@ -1,0 +1,202 @@
+//! How each Kubernetes component is started, and how it shows that it is ready.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+    time::Duration,
+};
+
+use kube::Client;
+use serde_json::json;
+use tokio::time::{sleep, timeout};
+
+use crate::{
+    binaries::{self, Program},
+    credentials::Credentials,
+    enclosure::Enclosure,
+    error::Error,
+    port::free_port,
+    process::{POLL_INTERVAL, Process},
+};
+
+/// Generous, since many sandboxes may be starting on few cores.
+const STARTUP_TIME: Duration = Duration::from_secs(120);
+const PROBE_TIME: Duration = Duration::from_secs(5);
+const PORT_ATTEMPTS: usize = 5;
+
+/// etcd asks for no credentials, so it listens on Unix sockets in the private directory. Before 3.5 it
+/// takes only names of the form `host:port`, relative to the working directory.
+const ETCD_SOCKET: &str = "etcd:0";
+const ETCD_PEER_SOCKET: &str = "etcd-peer:0";
+
+pub(crate) struct ControlPlane {
+    credentials: Credentials,
+    pub(crate) enclosure: Enclosure,
+    pub(crate) kubeconfig: PathBuf,
+    /// Replaced in tests, to lose a race for a port on purpose.
+    pub(crate) pick_port: Box<dyn Fn() -> Result<u16, Error> + Send + Sync>,
+}
+
+impl ControlPlane {
+    pub(crate) fn new() -> Result<Self, Error> {
+        // This fails only if the application has chosen a provider already.
+        #[allow(deprecated, reason = "ring lacks post-quantum algorithms, which loopback can do without")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let enclosure = Enclosure::new()?;
+        Ok(Self {
+            credentials: Credentials::generate(&enclosure)?,
+            kubeconfig: enclosure.dir().join("kubeconfig"),
+            enclosure,
+            pick_port: Box::new(free_port),
+        })
+    }
+
+    pub(crate) async fn locate(&self, program: Program) -> Result<PathBuf, Error> {
+        binaries::locate(program, self.enclosure.dir(), &self.kubeconfig).await
+    }
+
+    pub(crate) async fn start_etcd(&self) -> Result<Process, Error> {
+        let (clients, peers) = (format!("unix://{ETCD_SOCKET}"), format!("unix://{ETCD_PEER_SOCKET}"));
+        let mut command = self.command(Program::Etcd, &self.locate(Program::Etcd).await?);
+        command
+            .args(["--name=sandbox", "--data-dir=etcd", "--enable-grpc-gateway=false"])
+            .args(["--listen-client-urls", &clients, "--advertise-client-urls", &clients])
+            .args(["--listen-peer-urls", &peers, "--initial-advertise-peer-urls", &peers])
+            .arg(format!("--initial-cluster=sandbox={peers}"))
+            // A version that lacks a setting ignores the variable, where it would refuse the flag.
+            .env("ETCD_UNSAFE_NO_FSYNC", "true")
+            // Without progress reports, watches of a quiet kind get no bookmarks and may time out.
+            .env("ETCD_EXPERIMENTAL_WATCH_PROGRESS_NOTIFY_INTERVAL", "1s");
+        let mut etcd = self.enclosure.spawn("etcd", command)?;
+        let socket = self.enclosure.dir().join(ETCD_SOCKET);
+        let listening = async {
+            while !socket.exists() {
+                sleep(POLL_INTERVAL).await;
+            }
+        };
+        etcd.until(STARTUP_TIME, listening).await?;
+        Ok(etcd)
+    }
+
+    /// Also writes the kubeconfig, now that the port is known.
+    pub(crate) async fn start_api_server(&self, etcd: &mut Process) -> Result<(Process, Client), Error> {
+        let keys = &self.credentials;
+        let configure = |command: &mut Command| {
+            command
+                .arg(format!("--etcd-servers=unix://{ETCD_SOCKET}"))
+                .args(["--advertise-address=127.0.0.1", "--endpoint-reconciler-type=none"])
+                .args(["--service-cluster-ip-range=10.0.0.0/16", "--allow-privileged"])
+                .args(["--authorization-mode=RBAC", "--service-account-issuer=https://localhost"])
+                // Each of these leaves work for a controller, and the controller manager is optional.
+                .arg("--disable-admission-plugins=ServiceAccount,TaintNodesByCondition")
+                .arg("--token-auth-file")
+                .arg(&keys.token_file)
+                .arg("--service-account-key-file")
+                .arg(&keys.account_public_key)
+                .arg("--service-account-signing-key-file")
+                .arg(&keys.account_private_key);
+        };
+        let ready = ["/readyz", "/api/v1/namespaces/default", "/api/v1/namespaces/kube-node-lease"];
+        let (server, port) = tokio::select! {
+            served = self.serve(Program::ApiServer, configure, &ready) => served?,
+            status = etcd.exited() => {
+                return Err(Error::Exited { name: etcd.name().to_owned(), status, log: etcd.log_tail() });
+            }
+        };
+        self.enclosure.write("kubeconfig", keys.kubeconfig(port))?;
+        Ok((server, keys.client(port)?))
+    }
+
+    pub(crate) async fn start_controller_manager(&self, api: &Client) -> Result<Process, Error> {
+        let configure = |command: &mut Command| {
+            command
+                .args(["--leader-elect=false", "--kube-api-qps=500", "--kube-api-burst=1000"])
+                // The default is a directory that only root may create.
+                .arg("--flex-volume-plugin-dir=flex-volumes")
+                // Leaves alone a Node that was made by hand and has never reported a condition.
+                .arg("--node-startup-grace-period=8760h")
+                .arg("--kubeconfig")
+                .arg(&self.kubeconfig)
+                .arg("--root-ca-file")
+                .arg(&self.credentials.serving_cert)
+                .arg("--service-account-private-key-file")
+                .arg(&self.credentials.account_private_key);
+        };
+        let (mut manager, _) = self.serve(Program::ControllerManager, configure, &["/healthz"]).await?;
+        // It is healthy before its controllers run. This account is the first thing that they make.
+        let account = ["/api/v1/namespaces/default/serviceaccounts/default"];
+        manager.until(STARTUP_TIME, answers(api, &account)).await?;
+        Ok(manager)
+    }
+
+    pub(crate) async fn start_scheduler(&self) -> Result<Process, Error> {
+        let config = json!({
+            "apiVersion": "kubescheduler.config.k8s.io/v1",
+            "kind": "KubeSchedulerConfiguration",
+            // A negative rate turns the client's limiter off.
+            "clientConnection": { "kubeconfig": self.kubeconfig.to_string_lossy(), "qps": -1 },
+            "leaderElection": { "leaderElect": false },
+        });
+        let config = self.enclosure.write("kube-scheduler.json", config.to_string())?;
+        let configure = |command: &mut Command| {
+            command.arg("--config").arg(&config);
+        };
+        Ok(self.serve(Program::Scheduler, configure, &["/readyz"]).await?.0)
+    }
+
+    fn command(&self, program: Program, path: &Path) -> Command {
+        let mut command = program.command(path);
+        command.current_dir(self.enclosure.dir());
+        command
+    }
+
+    /// Starts a component on a free port, and on another if someone else gets there first. Whoever won
+    /// the port cannot pass for ready, as it does not have our certificate.
+    async fn serve(
+        &self,
+        program: Program,
+        configure: impl Fn(&mut Command),
+        ready: &[&str],
+    ) -> Result<(Process, u16), Error> {
+        let path = self.locate(program).await?;
+        let mut attempt = 1;
+        loop {
+            let port = (self.pick_port)()?;
+            let client = self.credentials.client(port)?;
+            let mut command = self.command(program, &path);
+            command
+                .args(["--bind-address=127.0.0.1", &format!("--secure-port={port}")])
+                .arg("--tls-cert-file")
+                .arg(&self.credentials.serving_cert)
+                .arg("--tls-private-key-file")
+                .arg(&self.credentials.serving_key);
+            configure(&mut command);
+            let mut process = self.enclosure.spawn(program.name(), command)?;
+            match process.until(STARTUP_TIME, answers(&client, ready)).await {
+                Err(Error::Exited { log, .. })
+                    if attempt < PORT_ATTEMPTS && log.contains("address already in use") =>
+                {
+                    // Or the next failure would be taken for the same one.
+                    let _ = fs::remove_file(process.log_path());
+                    attempt += 1;
+                }
+                outcome => return outcome.map(|()| (process, port)),
+            }
+        }
+    }
+}
+
+/// Resolves once a GET of each path has succeeded.
+async fn answers(client: &Client, paths: &[&str]) {
+    for path in paths {
+        while !matches!(timeout(PROBE_TIME, get(client, path)).await, Ok(Ok(_))) {
+            sleep(4 * POLL_INTERVAL).await;
+        }
+    }
+}
+
+async fn get(client: &Client, path: &str) -> kube::Result<String> {
+    let request = http::Request::get(path).body(Vec::new()).map_err(kube::Error::HttpError)?;
+    client.request_text(request).await
+}

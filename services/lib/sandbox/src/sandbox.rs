@@ -1,0 +1,111 @@
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use kube::Client;
+
+use crate::{
+    binaries::Program,
+    control_plane::ControlPlane,
+    crds, enclosure,
+    error::Error,
+    kubelet::{self, Kubelets, SimulatedNode},
+    process::Process,
+};
+
+/// What to run beside etcd and kube-apiserver.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// Run kube-controller-manager, which Jobs, Deployments and garbage collection need. As in any
+    /// cluster, it taints a Node that reported Ready and then stopped renewing its Lease.
+    pub controller_manager: bool,
+    /// Run kube-scheduler, as [`Sandbox::start_kube_scheduler`] does.
+    pub kube_scheduler: bool,
+}
+
+/// A running control plane. Dropping it ends every process in it and removes its directory.
+pub struct Sandbox {
+    client: Client,
+    // Dropped first, so that the components are gone before their directory is.
+    _components: Vec<Process>,
+    plane: ControlPlane,
+}
+
+impl Sandbox {
+    /// Starts a control plane, installing its programs if need be, and returns when it is ready.
+    ///
+    /// Makes ring the process's rustls provider, unless there is one already.
+    pub async fn start(options: Options) -> Result<Self, Error> {
+        if !cfg!(target_os = "linux") {
+            return Err(Error::Unsupported);
+        }
+        Self::start_on(ControlPlane::new()?, options).await
+    }
+
+    pub(crate) async fn start_on(plane: ControlPlane, options: Options) -> Result<Self, Error> {
+        let mut etcd = plane.start_etcd().await?;
+        let (api_server, client) = plane.start_api_server(&mut etcd).await?;
+        let mut components = vec![api_server, etcd];
+        if options.controller_manager {
+            components.push(plane.start_controller_manager(&client).await?);
+        }
+        if options.kube_scheduler {
+            components.push(plane.start_scheduler().await?);
+        }
+        Ok(Self { client, _components: components, plane })
+    }
+
+    /// An administrator's client, whose default namespace is `default`.
+    pub fn client(&self) -> Client {
+        self.client.clone()
+    }
+
+    /// An administrator's kubeconfig, whose context has the namespace `default`.
+    pub fn kubeconfig(&self) -> &Path {
+        &self.plane.kubeconfig
+    }
+
+    /// A private scratch directory, with a path short enough to hold Unix sockets.
+    pub fn dir(&self) -> &Path {
+        self.plane.enclosure.dir()
+    }
+
+    /// The path of a recent enough kubectl, which is installed if there is none.
+    pub async fn kubectl(&self) -> Result<PathBuf, Error> {
+        self.plane.locate(Program::Kubectl).await
+    }
+
+    /// Applies the CRDs in a multi-document YAML text, and waits until each is established and served.
+    pub async fn install_crds(&self, yaml: &str) -> Result<(), Error> {
+        crds::install(&self.client, yaml).await
+    }
+
+    /// Starts a program that dies with the sandbox, as do its own children. Its output is appended to
+    /// `NAME.log` in [`dir`](Self::dir).
+    ///
+    /// `KUBECONFIG` is the sandbox's. `ULLAGE_*`, `OTEL_*`, `KUBERNETES_*`, `KUBE_*`, `ETCD_*` and proxy
+    /// variables are not inherited. Whatever is set on `command` itself wins.
+    pub fn spawn(&self, name: &str, mut command: Command) -> Result<Process, Error> {
+        if !enclosure::is_set(&command, "KUBECONFIG".as_ref()) {
+            command.env("KUBECONFIG", self.kubeconfig());
+        }
+        self.plane.enclosure.spawn(name, command)
+    }
+
+    /// Starts kube-scheduler with no rate limit and no leader election, and waits until it is ready.
+    pub async fn start_kube_scheduler(&self) -> Result<Process, Error> {
+        self.plane.start_scheduler().await
+    }
+
+    /// Creates Ready nodes with no kubelet behind them: pods bound to them stay Pending.
+    pub async fn create_nodes(&self, nodes: &[SimulatedNode]) -> Result<(), Error> {
+        kubelet::register(&self.client, nodes).await
+    }
+
+    /// Creates Ready nodes, and plays their kubelets until the result is dropped.
+    pub async fn simulate_nodes(&self, nodes: Vec<SimulatedNode>) -> Result<Kubelets, Error> {
+        self.create_nodes(&nodes).await?;
+        Ok(Kubelets::start(self.client(), nodes))
+    }
+}
