@@ -1,0 +1,197 @@
+//! Judges a finished run from the API server's objects.
+//!
+//! It shares no code with any scheduler, so that a mistake in one cannot hide itself. It knows the rules
+//! that a replay uses: containers' requests, the pod count, and required node affinity with `In`.
+
+mod amounts;
+#[cfg(test)]
+mod tests;
+
+use std::{collections::BTreeMap, fmt::Debug};
+
+use k8s_openapi::api::core::v1::{Node, NodeSelectorRequirement, NodeSelectorTerm, Pod};
+use kube::{Api, Client, Resource, ResourceExt, api::ListParams};
+use serde::{Serialize, de::DeserializeOwned};
+
+use self::amounts::{Amounts, RESOURCES};
+use crate::{error::Error, trace::Trace};
+
+const PAGE_SIZE: u32 = 500;
+
+/// The state that a run left behind, and what is wrong with it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Audit {
+    /// Pods that have a node.
+    pub bound: usize,
+    /// Pods that have none.
+    pub waiting: usize,
+    /// GPUs that bound pods ask for.
+    pub gpus_allocated: u64,
+    /// GPUs that the nodes offer.
+    pub gpus: u64,
+    /// Empty if the run passed.
+    pub findings: Vec<Finding>,
+}
+
+/// Something that a correct scheduler would not have left behind.
+#[derive(Clone, Debug, PartialEq, Serialize, thiserror::Error)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+#[expect(missing_docs, reason = "each message documents its variant")]
+pub enum Finding {
+    #[error("{pods} pods were neither bound nor marked unschedulable by the deadline")]
+    Undecided { pods: usize },
+    #[error("{created} {objects} were created, but there are {found}")]
+    Miscounted { objects: &'static str, created: usize, found: usize },
+    #[error(
+        "node {node} is over its capacity of {resource}: {requested} requested, {allocatable} allocatable"
+    )]
+    OverCapacity { node: String, resource: &'static str, requested: f64, allocatable: f64 },
+    #[error("pod {pod} is bound to {node}, which does not exist")]
+    NoSuchNode { pod: String, node: String },
+    #[error("pod {pod} is bound to {node}, which its node affinity forbids")]
+    AffinityBroken { pod: String, node: String },
+    #[error("pod {pod} is waiting, but fits on {node}")]
+    WouldFit { pod: String, node: String },
+}
+
+impl Audit {
+    /// Whether nothing is wrong.
+    pub fn passed(&self) -> bool {
+        self.findings.is_empty()
+    }
+
+    pub(crate) async fn of_cluster(client: &Client, trace: &Trace) -> Result<Self, Error> {
+        let (nodes, pods) = (list::<Node>(client).await?, list::<Pod>(client).await?);
+        let mut audit = Self::of(&nodes, &pods)?;
+        for (objects, created, found) in
+            [("nodes", trace.nodes.len(), nodes.len()), ("pods", trace.pods.len(), pods.len())]
+        {
+            if created != found {
+                audit.findings.push(Finding::Miscounted { objects, created, found });
+            }
+        }
+        Ok(audit)
+    }
+
+    fn of(nodes: &[Node], pods: &[Pod]) -> Result<Self, Error> {
+        let ledgers = nodes.iter().map(|node| Ok((node.name_any(), Ledger::new(node)?)));
+        let mut ledgers = ledgers.collect::<Result<BTreeMap<_, _>, Error>>()?;
+        let mut audit = Self::default();
+        let mut waiting = Vec::new();
+
+        for pod in pods {
+            let demand = Demand::new(pod)?;
+            let Some(node) = pod.spec.as_ref().and_then(|spec| spec.node_name.clone()) else {
+                waiting.push((pod.name_any(), demand));
+                continue;
+            };
+            audit.bound += 1;
+            let Some(ledger) = ledgers.get_mut(&node) else {
+                audit.findings.push(Finding::NoSuchNode { pod: pod.name_any(), node });
+                continue;
+            };
+            ledger.requested = ledger.requested.plus(demand.requests);
+            if !demand.allows(ledger.labels) {
+                audit.findings.push(Finding::AffinityBroken { pod: pod.name_any(), node });
+            }
+        }
+
+        for (node, ledger) in &ledgers {
+            audit.gpus = audit.gpus.saturating_add(ledger.allocatable.gpus());
+            audit.gpus_allocated = audit.gpus_allocated.saturating_add(ledger.requested.gpus());
+            audit.findings.extend(ledger.requested.beyond(ledger.allocatable).map(|index| {
+                Finding::OverCapacity {
+                    node: node.clone(),
+                    resource: RESOURCES[index],
+                    requested: ledger.requested.units(index),
+                    allocatable: ledger.allocatable.units(index),
+                }
+            }));
+        }
+
+        audit.waiting = waiting.len();
+        for (pod, demand) in waiting {
+            if let Some((node, _)) = ledgers.iter().find(|(_, ledger)| ledger.fits(&demand)) {
+                audit.findings.push(Finding::WouldFit { pod, node: node.clone() });
+            }
+        }
+        Ok(audit)
+    }
+}
+
+/// What a node offers, and what is taken.
+struct Ledger<'a> {
+    labels: &'a BTreeMap<String, String>,
+    allocatable: Amounts,
+    requested: Amounts,
+}
+
+impl<'a> Ledger<'a> {
+    fn new(node: &'a Node) -> Result<Self, Error> {
+        let allocatable = Amounts::parse(node.status.as_ref().and_then(|status| status.allocatable.as_ref()))
+            .map_err(|cause| Error::Unauditable { object: format!("node {}", node.name_any()), cause })?;
+        Ok(Self { labels: node.labels(), allocatable, requested: Amounts::default() })
+    }
+
+    fn fits(&self, demand: &Demand) -> bool {
+        self.requested.plus(demand.requests).beyond(self.allocatable).next().is_none()
+            && demand.allows(self.labels)
+    }
+}
+
+/// What a pod needs of a node.
+struct Demand<'a> {
+    requests: Amounts,
+    /// Alternatives, of which one must hold. `None` allows every node.
+    affinity: Option<&'a [NodeSelectorTerm]>,
+}
+
+impl<'a> Demand<'a> {
+    fn new(pod: &'a Pod) -> Result<Self, Error> {
+        let unauditable = |cause| Error::Unauditable { object: format!("pod {}", pod.name_any()), cause };
+        let mut requests = Amounts::ONE_POD;
+        for resources in pod.spec.iter().flat_map(|spec| &spec.containers).flat_map(|each| &each.resources) {
+            requests = requests.plus(Amounts::parse(resources.requests.as_ref()).map_err(unauditable)?);
+        }
+        let affinity = required_affinity(pod);
+        match affinity.into_iter().flatten().flat_map(expressions).find(|rule| rule.operator != "In") {
+            Some(rule) => Err(unauditable(format!("its node affinity uses {}", rule.operator))),
+            None => Ok(Self { requests, affinity }),
+        }
+    }
+
+    fn allows(&self, labels: &BTreeMap<String, String>) -> bool {
+        let holds = |rule: &NodeSelectorRequirement| {
+            labels.get(&rule.key).is_some_and(|value| rule.values.iter().flatten().any(|each| each == value))
+        };
+        self.affinity.is_none_or(|terms| terms.iter().any(|term| expressions(term).all(holds)))
+    }
+}
+
+fn required_affinity(pod: &Pod) -> Option<&[NodeSelectorTerm]> {
+    let affinity = pod.spec.as_ref()?.affinity.as_ref()?.node_affinity.as_ref()?;
+    Some(&affinity.required_during_scheduling_ignored_during_execution.as_ref()?.node_selector_terms)
+}
+
+fn expressions(term: &NodeSelectorTerm) -> impl Iterator<Item = &NodeSelectorRequirement> {
+    term.match_expressions.iter().flatten()
+}
+
+/// Every object of a kind. The pages of a list are all from one moment.
+async fn list<K>(client: &Client) -> Result<Vec<K>, Error>
+where
+    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned,
+{
+    let api = Api::<K>::all(client.clone());
+    let mut params = ListParams::default().limit(PAGE_SIZE);
+    let mut objects = Vec::new();
+    loop {
+        let page =
+            api.list(&params).await.map_err(|error| Error::api(format!("list {}", K::plural(&())), error))?;
+        objects.extend(page.items);
+        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if params.continue_token.is_none() {
+            return Ok(objects);
+        }
+    }
+}

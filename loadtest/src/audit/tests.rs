@@ -1,0 +1,103 @@
+use serde_json::{Value, from_value, json};
+
+use super::*;
+use crate::workload::GPU;
+
+/// Audits pods against one node, `n`, with a GPU of the model `H1`.
+fn audit(pods: &[Value]) -> Result<Audit, Error> {
+    let node = json!({
+        "metadata": { "name": "n", "labels": { "model": "H1" } },
+        "status": { "allocatable": { "cpu": "2", "memory": "1Gi", GPU: "1", "pods": "3" } },
+    });
+    Audit::of(&[from_value(node).unwrap()], &from_value::<Vec<Pod>>(pods.into()).unwrap())
+}
+
+fn findings(pods: &[Value]) -> Vec<String> {
+    audit(pods).unwrap().findings.iter().map(Finding::to_string).collect()
+}
+
+fn pod(node: Option<&str>, resource: &str, quantity: &str) -> Value {
+    let container = json!({ "name": "main", "resources": { "requests": { resource: quantity } } });
+    json!({ "metadata": { "name": "p" }, "spec": { "nodeName": node, "containers": [container] } })
+}
+
+fn picky(node: Option<&str>, operator: &str, models: &[&str]) -> Value {
+    let mut pod = pod(node, GPU, "1");
+    let term = json!({ "matchExpressions": [{ "key": "model", "operator": operator, "values": models }] });
+    pod["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"] =
+        json!({ "nodeSelectorTerms": [term] });
+    pod
+}
+
+#[test]
+fn passes_a_node_that_is_exactly_full() {
+    let full = [("cpu", "2000m"), ("memory", "1024Mi"), (GPU, "1")];
+    let mut pods = Vec::from(full.map(|(resource, all)| pod(Some("n"), resource, all)));
+    pods.push(pod(None, "cpu", "0"));
+    let want = Audit { bound: 3, waiting: 1, gpus_allocated: 1, gpus: 1, findings: Vec::new() };
+    assert_eq!(audit(&pods).unwrap(), want);
+}
+
+#[test]
+fn catches_a_node_over_capacity() {
+    for (resource, quantities, want) in [
+        ("cpu", &["2", "1m"][..], "cpu: 2.001 requested, 2 allocatable"),
+        ("memory", &["1Gi", "1"], "memory: 1073741825 requested, 1073741824 allocatable"),
+        (GPU, &["1", "1"], "nvidia.com/gpu: 2 requested, 1 allocatable"),
+        ("cpu", &["0"; 4], "pods: 4 requested, 3 allocatable"),
+    ] {
+        let pods: Vec<_> = quantities.iter().map(|quantity| pod(Some("n"), resource, quantity)).collect();
+        assert_eq!(findings(&pods), [format!("node n is over its capacity of {want}")]);
+    }
+}
+
+#[test]
+fn catches_a_waiting_pod_only_if_it_fits() {
+    for (resource, taken, fits, too_much) in
+        [("cpu", "1500m", "500m", "501m"), ("memory", "1Mi", "1023Mi", "1Gi"), (GPU, "0", "1", "2")]
+    {
+        let beside = |quantity| findings(&[pod(None, resource, quantity), pod(Some("n"), resource, taken)]);
+        assert_eq!(beside(fits), ["pod p is waiting, but fits on n"], "{resource}");
+        assert_eq!(beside(too_much), [""; 0], "{resource}");
+    }
+}
+
+#[test]
+fn holds_pods_to_their_node_affinity() {
+    assert_eq!(findings(&[picky(Some("n"), "In", &["H2", "H1"])]), [""; 0]);
+    assert_eq!(findings(&[picky(None, "In", &["H2"])]), [""; 0]);
+    assert_eq!(findings(&[picky(None, "In", &["H1"])]), ["pod p is waiting, but fits on n"]);
+    assert_eq!(
+        findings(&[picky(Some("n"), "In", &["H2"])]),
+        ["pod p is bound to n, which its node affinity forbids"]
+    );
+}
+
+#[test]
+fn catches_a_bind_to_nowhere() {
+    assert_eq!(findings(&[pod(Some("gone"), "cpu", "1")]), ["pod p is bound to gone, which does not exist"]);
+}
+
+#[test]
+fn does_not_pass_what_it_cannot_judge() {
+    for pod in [pod(None, "cpu", "1e3"), picky(None, "NotIn", &["H1"])] {
+        assert!(matches!(audit(&[pod]), Err(Error::Unauditable { .. })));
+    }
+}
+
+#[test]
+fn reads_canonical_quantities() {
+    for (quantity, want) in [
+        ("0", Some(0)),
+        ("3152m", Some(3152)),
+        ("1k", Some(1_000_000)),
+        ("2G", Some(2_000_000_000_000)),
+        ("3Ti", Some(3000 << 40)),
+        ("-1", None),
+        ("1Xi", None),
+        ("", None),
+        ("99999999999999999999999999Ei", None),
+    ] {
+        assert_eq!(amounts::thousandths(quantity), want, "{quantity}");
+    }
+}

@@ -1,0 +1,34 @@
+use std::{io, path::PathBuf, process::ExitStatus};
+
+/// Why a replay could not be carried out. A scheduler's wrong answer is a [`Finding`](crate::Finding).
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each message documents its variant")]
+pub enum Error {
+    #[error("cannot read {}", path.display())]
+    Read { path: PathBuf, source: io::Error },
+
+    #[error("{}:{line}: {cause}", path.display())]
+    Input { path: PathBuf, line: u64, cause: String },
+
+    #[error("there is no ullage binary at {}: build one with `cargo build -p ullage`", .0.display())]
+    NoUllage(PathBuf),
+
+    #[error(transparent)]
+    Sandbox(#[from] ullage_sandbox::Error),
+
+    #[error("cannot {action}")]
+    Api { action: String, source: Box<kube::Error> },
+
+    #[error("{name} stopped during the run ({status}). Its log ends:\n{log}")]
+    Exited { name: String, status: ExitStatus, log: String },
+
+    #[error("the audit cannot judge {object}: {cause}")]
+    Unauditable { object: String, cause: String },
+}
+
+impl Error {
+    pub(crate) fn api(action: impl Into<String>, source: kube::Error) -> Self {
+        Self::Api { action: action.into(), source: Box::new(source) }
+    }
+}

@@ -1,0 +1,20 @@
+//! Puts the same workload through Ullage and kube-scheduler, each on a real control plane of its own.
+//!
+//! [`Trace::read`] loads a cluster's nodes and pods, and [`replay`] gives them to each [`Contender`] as a
+//! backlog. Every run ends with an audit of the API server's objects; one that fails it has no [`Score`].
+
+mod audit;
+mod contender;
+mod error;
+mod observer;
+mod replay;
+mod report;
+mod trace;
+mod workload;
+
+pub use audit::{Audit, Finding};
+pub use contender::{Contender, Launcher, Strategy};
+pub use error::Error;
+pub use replay::{Options, replay};
+pub use report::{Outcome, Report, Score};
+pub use trace::{Summary, Trace};

@@ -1,0 +1,105 @@
+//! The load driver's command line.
+
+use std::{
+    fmt::Display,
+    io::{self, Write},
+    path::PathBuf,
+    process::ExitCode,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use clap::{Args, Parser, ValueEnum};
+use loadtest::{Contender, Launcher, Options, Strategy, Trace};
+use serde::Serialize;
+
+/// Compares schedulers on a real Kubernetes control plane, started on this machine.
+#[derive(Parser)]
+#[command(version)]
+enum Command {
+    /// Schedule a cluster's pods as one backlog, audit the result, and compare speeds
+    ///
+    /// Both files are CSV of at most 64 MiB, in the layout of Alibaba's cluster-trace-gpu-v2023. Other
+    /// columns are ignored. The exit status is not zero if an audit fails.
+    Replay(Replay),
+}
+
+#[derive(Args)]
+struct Replay {
+    /// The nodes: sn, cpu_milli, memory_mib, gpu, and optionally model
+    #[arg(long, value_name = "FILE")]
+    nodes: PathBuf,
+    /// The pods: name, cpu_milli, memory_mib, num_gpu, and optionally gpu_milli (a share, rounded up to a
+    /// whole GPU) and gpu_spec (the models allowed, separated by |)
+    #[arg(long, value_name = "FILE")]
+    pods: PathBuf,
+    /// The ullage binary to run
+    #[arg(long, value_name = "PATH")]
+    ullage: Option<PathBuf>,
+    /// How Ullage chooses among the nodes that fit [default: the scheduler's own]
+    #[arg(long)]
+    strategy: Option<Strategy>,
+    /// Run one scheduler instead of both
+    #[arg(long, value_name = "SCHEDULER")]
+    only: Option<Scheduler>,
+    /// How long each scheduler has to decide on every pod
+    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = humantime::parse_duration)]
+    deadline: Duration,
+    /// Read the files, print a summary of them, and start nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Print JSON instead of text
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Scheduler {
+    Ullage,
+    KubeScheduler,
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Replay(replay) => replay.run(),
+    };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+impl Replay {
+    fn run(self) -> Result<ExitCode> {
+        let trace = Trace::read(&self.nodes, &self.pods)?;
+        if self.dry_run {
+            self.print(&trace.summary())?;
+            return Ok(ExitCode::SUCCESS);
+        }
+        let options = Options { contenders: self.contenders()?, deadline: self.deadline };
+        let report = tokio::runtime::Runtime::new()?.block_on(loadtest::replay(&trace, &options))?;
+        self.print(&report)?;
+        Ok(if report.passed() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+
+    fn contenders(&self) -> Result<Vec<Contender>> {
+        let mut contenders = Vec::new();
+        if self.only != Some(Scheduler::KubeScheduler) {
+            contenders.push(Contender::Ullage { launcher: self.launcher()?, strategy: self.strategy });
+        }
+        if self.only != Some(Scheduler::Ullage) {
+            contenders.push(Contender::KubeScheduler);
+        }
+        Ok(contenders)
+    }
+
+    fn launcher(&self) -> Result<Launcher> {
+        let path = self.ullage.as_ref().context("give --ullage PATH, or --only kube-scheduler")?;
+        Ok(Launcher::new(path)?)
+    }
+
+    fn print(&self, result: &(impl Display + Serialize)) -> Result<()> {
+        let text = if self.json { serde_json::to_string_pretty(result)? } else { result.to_string() };
+        writeln!(io::stdout(), "{}", text.trim_end()).context("cannot write to standard output")
+    }
+}

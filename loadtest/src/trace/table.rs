@@ -1,0 +1,201 @@
+//! Reads CSV as people and spreadsheets save it, and refuses what is ambiguous.
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::Path,
+};
+
+use csv::{ReaderBuilder, StringRecord};
+
+use crate::error::Error;
+
+const LARGEST_FILE: u64 = 64 << 20;
+/// Keeps every sum within 64 bits, and every quantity within what Kubernetes stores exactly.
+const LARGEST_NUMBER: u64 = 1_000_000_000;
+/// How far down the header may be, below titles and notes.
+const HEADER_SEARCH_ROWS: usize = 20;
+
+/// The columns to read, in lower case.
+pub(super) struct Columns {
+    pub(super) required: &'static [&'static str],
+    pub(super) optional: &'static [&'static str],
+}
+
+pub(super) struct Row<'a> {
+    pub(super) line: u64,
+    header: &'a [String],
+    fields: &'a StringRecord,
+}
+
+/// A line number, and what is wrong there.
+type Refusal = (u64, String);
+
+/// Converts each row of a file. There is at least one.
+pub(super) fn read<T>(
+    path: &Path,
+    columns: &Columns,
+    convert: impl FnMut(&Row) -> Result<T, String>,
+) -> Result<Vec<T>, Error> {
+    let text = load(path).map_err(|source| Error::Read { path: path.to_owned(), source })?;
+    parse(&text, columns, convert).map_err(|(line, cause)| Error::Input {
+        path: path.to_owned(),
+        line,
+        cause,
+    })
+}
+
+/// The file's text, with `\n` for line ends. Bytes that do not decode can only be in columns that are
+/// ignored or in values that will be refused, so they are replaced.
+fn load(path: &Path) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(LARGEST_FILE + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > LARGEST_FILE {
+        let limit = format!("it is over the limit of {} MiB; use fewer rows or columns", LARGEST_FILE >> 20);
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, limit));
+    }
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+    };
+    let text = match bytes.as_slice() {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
+    };
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+fn parse<T>(
+    text: &str,
+    columns: &Columns,
+    mut convert: impl FnMut(&Row) -> Result<T, String>,
+) -> Result<Vec<T>, Refusal> {
+    let header = Header::find(text, columns)?;
+    let mut rows = Vec::new();
+    for record in records(text, header.delimiter) {
+        let (line, fields) = record?;
+        if line <= header.line {
+            continue;
+        }
+        if fields.iter().skip(header.names.len()).any(|field| !clean(field).is_empty()) {
+            let (found, wanted) = (fields.len(), header.names.len());
+            let cause = format!(
+                "{found} fields, but the header has {wanted}; quote any value that holds a separator"
+            );
+            return Err((line, cause));
+        }
+        rows.push(
+            convert(&Row { line, header: &header.names, fields: &fields }).map_err(|cause| (line, cause))?,
+        );
+    }
+    if rows.is_empty() {
+        return Err((header.line, "there are no rows below the header".into()));
+    }
+    Ok(rows)
+}
+
+/// The records that are not blank, each with the line on which it starts.
+fn records(text: &str, delimiter: u8) -> impl Iterator<Item = Result<(u64, StringRecord), Refusal>> {
+    let mut reader = ReaderBuilder::new()
+        .delimiter(delimiter)
+        .has_headers(false)
+        .flexible(true)
+        .from_reader(text.as_bytes());
+    std::iter::from_fn(move || {
+        loop {
+            let start = reader.position().clone();
+            let mut fields = StringRecord::new();
+            match reader.read_record(&mut fields) {
+                Ok(true) => {}
+                Ok(false) => return None,
+                Err(error) => return Some(Err((start.line(), error.to_string()))),
+            }
+            let raw = text.get(start.byte() as usize..reader.position().byte() as usize).unwrap_or_default();
+            // The reader's position is from before the empty lines that it skipped.
+            let line = start.line() + raw.bytes().take_while(|&byte| byte == b'\n').count() as u64;
+            // The reader would take all the rows that follow as part of one value.
+            if fields.as_slice().contains('\n') && raw.matches('"').count() % 2 == 1 {
+                return Some(Err((line, "a quotation mark is opened and never closed".into())));
+            }
+            if fields.iter().any(|field| !clean(field).is_empty()) {
+                return Some(Ok((line, fields)));
+            }
+        }
+    })
+}
+
+/// A field without its padding, or the quotation marks that padding hid from the reader.
+fn clean(field: &str) -> &str {
+    let field = field.trim();
+    field.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).map_or(field, str::trim)
+}
+
+/// A value as a message shows it: cut short, and with control characters escaped.
+pub(super) fn quoted(value: &str) -> String {
+    format!("{:?}", format!("{value:.80}"))
+}
+
+#[derive(Default)]
+struct Header {
+    line: u64,
+    delimiter: u8,
+    names: Vec<String>,
+}
+
+impl Header {
+    /// The row and the delimiter that together give the most of the required columns.
+    fn find(text: &str, columns: &Columns) -> Result<Self, Refusal> {
+        let candidates = b",;\t|".iter().flat_map(|&delimiter| {
+            records(text, delimiter).take(HEADER_SEARCH_ROWS).flatten().map(move |(line, fields)| {
+                let names = fields.iter().map(|name| clean(name).to_lowercase().replace([' ', '-'], "_"));
+                Self { line, delimiter, names: names.collect() }
+            })
+        });
+        let header = candidates.min_by_key(|header| header.missing(columns).len()).unwrap_or_default();
+        let missing = header.missing(columns);
+        if !missing.is_empty() {
+            let cause = format!(
+                "the header lacks {}; expected CSV with the columns {}",
+                missing.join(", "),
+                columns.required.join(", ")
+            );
+            return Err((header.line.max(1), cause));
+        }
+        match columns.required.iter().chain(columns.optional).find(|column| header.count(column) > 1) {
+            Some(column) => Err((header.line, format!("the header has {column} more than once; keep one"))),
+            None => Ok(header),
+        }
+    }
+
+    fn count(&self, column: &str) -> usize {
+        self.names.iter().filter(|name| *name == column).count()
+    }
+
+    fn missing(&self, columns: &Columns) -> Vec<&'static str> {
+        columns.required.iter().copied().filter(|column| self.count(column) == 0).collect()
+    }
+}
+
+impl Row<'_> {
+    /// Empty if the file has no such column, or the row ends before it.
+    pub(super) fn text(&self, column: &str) -> &str {
+        let index = self.header.iter().position(|name| name == column);
+        index.and_then(|index| self.fields.get(index)).map_or("", clean)
+    }
+
+    pub(super) fn number(&self, column: &str) -> Result<u64, String> {
+        let text = self.text(column);
+        // Spreadsheets write 8 as 8.0 or 8,00, but 8.000 and 8,000 may each mean eight thousand.
+        let whole = match text.split_once(['.', ',']) {
+            Some((whole, "0" | "00")) => whole,
+            _ => text,
+        };
+        whole.parse().ok().filter(|&number| number <= LARGEST_NUMBER).ok_or_else(|| {
+            let text = quoted(text);
+            format!(
+                "{column} is {text}; write a whole number from 0 to {LARGEST_NUMBER}, with no unit, \
+                 exponent or thousands separator"
+            )
+        })
+    }
+}
