@@ -1,0 +1,19 @@
+version: v2
+lint:
+  use:
+    - STANDARD
+    - COMMENTS
+  ignore_only:
+    # Katalyst's plugin protocol fixes these names.
+    ENUM_VALUE_PREFIX: [reporterplugin]
+    ENUM_VALUE_UPPER_SNAKE_CASE: [reporterplugin]
+    ENUM_ZERO_VALUE_SUFFIX: [reporterplugin]
+    FIELD_LOWER_SNAKE_CASE: [reporterplugin]
+    PACKAGE_VERSION_SUFFIX: [pluginregistration]
+    RPC_REQUEST_RESPONSE_UNIQUE: [reporterplugin]
+    RPC_REQUEST_STANDARD_NAME: [pluginregistration, reporterplugin]
+    RPC_RESPONSE_STANDARD_NAME: [pluginregistration, reporterplugin]
+    SERVICE_SUFFIX: [pluginregistration, reporterplugin]
+breaking:
+  use:
+    - FILE
