@@ -1,0 +1,93 @@
+//! Arithmetic on a unit's members.
+
+use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
+
+use foldhash::{HashMap, HashMapExt};
+use ullage_model::{
+    Name, Resources, Template, Unit,
+    resources::{CPU, MEMORY, RECLAIMED_MEMORY, RECLAIMED_MILLICPU, is_reclaimed},
+};
+
+/// Members that share a template.
+pub(crate) struct Run<'a> {
+    pub(crate) template: &'a Arc<Template>,
+    pub(crate) uids: Vec<&'a Name>,
+}
+
+/// The unit's members by template, hardest to place first.
+pub(crate) fn runs(unit: &Unit) -> Vec<Run<'_>> {
+    if let [member] = unit.members.as_slice() {
+        return vec![Run { template: &member.template, uids: vec![&member.uid] }];
+    }
+    let mut runs: Vec<Run> = Vec::new();
+    let mut indices = HashMap::new();
+    for member in &unit.members {
+        let index = *indices.entry(&member.template).or_insert_with(|| {
+            runs.push(Run { template: &member.template, uids: Vec::new() });
+            runs.len() - 1
+        });
+        runs[index].uids.push(&member.uid);
+    }
+    runs.sort_by_cached_key(|run| Reverse(hardness(run.template)));
+    runs
+}
+
+/// Pods that few nodes will do for come first, then those that want devices, then the large.
+fn hardness(template: &Template) -> (bool, i64, [i64; 4]) {
+    let requests = &template.requests;
+    let choosy = !template.node_selector.is_empty() || template.node_affinity.is_some();
+    let is_device = |name: &str| name.contains('/') && !is_reclaimed(name);
+    let devices = requests.iter().filter(|(name, _)| is_device(name)).map(|(_, amount)| amount);
+    let size =
+        [CPU, RECLAIMED_MILLICPU, MEMORY, RECLAIMED_MEMORY].map(|name| requests.get(name).unwrap_or(0));
+    (choosy, devices.fold(0, i64::saturating_add), size)
+}
+
+/// For each resource, the sum of the `needed` smallest requests. No placement can take less.
+pub(crate) fn least_need(unit: &Unit) -> Resources {
+    let mut amounts: BTreeMap<&Name, Vec<i64>> = BTreeMap::new();
+    for (name, amount) in unit.members.iter().flat_map(|member| member.template.requests.iter()) {
+        amounts.entry(name).or_default().push(amount);
+    }
+    let least = amounts.into_iter().map(|(name, mut amounts)| {
+        let asking_none = unit.members.len() - amounts.len();
+        amounts.sort_unstable();
+        amounts.truncate(unit.needed.saturating_sub(asking_none));
+        (name.clone(), amounts.into_iter().fold(0, i64::saturating_add))
+    });
+    least.filter(|&(_, amount)| amount > 0).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use ullage_model::Member;
+
+    use super::*;
+
+    fn unit(requests: &[(i64, i64)], needed: usize) -> Unit {
+        let member = |(index, &(cpu, gpus)): (usize, &(i64, i64))| {
+            let requests = Resources::from([("cpu", cpu), ("x/gpu", gpus)]).filter(|_, amount| amount > 0);
+            Member {
+                uid: index.to_string().into(),
+                template: Template { requests, ..Template::default() }.into(),
+            }
+        };
+        Unit { members: requests.iter().enumerate().map(member).collect(), needed, ..Unit::default() }
+    }
+
+    #[test]
+    fn the_least_need_never_overstates() {
+        let requests = [(20, 2), (20, 2), (15, 3), (30, 0)];
+        assert_eq!(least_need(&unit(&requests, 4)), [("cpu", 85), ("x/gpu", 7)].into());
+        assert_eq!(least_need(&unit(&requests, 2)), [("cpu", 35), ("x/gpu", 2)].into());
+        assert_eq!(least_need(&unit(&requests, 1)), [("cpu", 15)].into());
+    }
+
+    #[test]
+    fn like_members_run_together_and_the_hardest_go_first() {
+        let unit = unit(&[(30, 0), (20, 2), (15, 3), (20, 2), (40, 0)], 5);
+        let order: Vec<Vec<&str>> =
+            runs(&unit).iter().map(|run| run.uids.iter().map(|u| u.as_str()).collect()).collect();
+        assert_eq!(order, [vec!["2"], vec!["1", "3"], vec!["4"], vec!["0"]]);
+    }
+}

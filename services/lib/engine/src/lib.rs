@@ -1,0 +1,19 @@
+//! Placement, and the unit-plugin registry.
+//!
+//! The [`Engine`] scores every node for every pod, yet does work only in proportion to what changed: it keeps
+//! a ranking of the nodes for each recent template, and replays the cluster's journal into it. Nothing here
+//! does I/O.
+
+mod engine;
+mod gang;
+mod plugin;
+mod plugins;
+mod ranking;
+mod registry;
+mod score;
+mod topology;
+
+pub use engine::Engine;
+pub use plugin::{Domain, Refusal, UnitPlugin};
+pub use registry::{Plugins, Registry, RegistryError};
+pub use score::Strategy;

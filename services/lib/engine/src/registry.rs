@@ -1,0 +1,112 @@
+//! Unit plugins by name, and the chain of those in use.
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use ullage_model::{Cluster, Name, Unit};
+
+use crate::{Domain, Refusal, UnitPlugin, plugins};
+
+type Factory = Box<dyn Fn(Value) -> Result<Box<dyn UnitPlugin>, serde_json::Error>>;
+
+/// Maps names to factories of unit plugins.
+pub struct Registry {
+    factories: Vec<(Name, Factory)>,
+}
+
+/// Why a plugin could not be registered or enabled.
+#[derive(Debug, thiserror::Error)]
+pub enum RegistryError {
+    /// The name is taken.
+    #[error("unit plugin {0:?} is listed twice")]
+    Repeated(Name),
+    /// No factory has this name.
+    #[error("there is no unit plugin {name:?}; the plugins are {known}")]
+    Unknown {
+        /// The name asked for.
+        name: Name,
+        /// The registered names.
+        known: String,
+    },
+    /// The arguments are not the plugin's.
+    #[error("unit plugin {0:?} has bad arguments: {1}")]
+    BadArguments(Name, serde_json::Error),
+}
+
+impl Registry {
+    /// The in-tree plugins, in their default order.
+    pub fn in_tree() -> Self {
+        let factories = vec![
+            (
+                "JobLevelAffinity".into(),
+                factory(|_: plugins::NoArguments| plugins::JobLevelAffinity::default()),
+            ),
+            ("Noop".into(), factory(|_: plugins::NoArguments| plugins::Noop)),
+        ];
+        Self { factories }
+    }
+
+    /// Adds a plugin, made from arguments of type `A`.
+    pub fn register<A: DeserializeOwned, P: UnitPlugin + 'static>(
+        &mut self,
+        name: &str,
+        make: impl Fn(A) -> P + 'static,
+    ) -> Result<(), RegistryError> {
+        if self.names().any(|known| known == name) {
+            return Err(RegistryError::Repeated(name.into()));
+        }
+        self.factories.push((name.into(), factory(make)));
+        Ok(())
+    }
+
+    /// Makes the plugin called `name` and appends it to `plugins`. Null arguments are an empty object.
+    pub fn enable(&self, plugins: &mut Plugins, name: &str, arguments: Value) -> Result<(), RegistryError> {
+        let Some((name, factory)) = self.factories.iter().find(|(known, _)| known == name) else {
+            let known = self.names().collect::<Vec<_>>().join(", ");
+            return Err(RegistryError::Unknown { name: name.into(), known });
+        };
+        if plugins.0.iter().any(|(enabled, _)| enabled == name) {
+            return Err(RegistryError::Repeated(name.clone()));
+        }
+        let arguments = if arguments.is_null() { Value::Object(Default::default()) } else { arguments };
+        let plugin = factory(arguments).map_err(|error| RegistryError::BadArguments(name.clone(), error))?;
+        plugins.0.push((name.clone(), plugin));
+        Ok(())
+    }
+
+    /// Every registered plugin, in the order of registration, without arguments.
+    pub fn enable_all(&self) -> Result<Plugins, RegistryError> {
+        let mut plugins = Plugins::default();
+        self.names().try_for_each(|name| self.enable(&mut plugins, name, Value::Null))?;
+        Ok(plugins)
+    }
+
+    fn names(&self) -> impl Iterator<Item = &str> {
+        self.factories.iter().map(|(name, _)| name.as_str())
+    }
+}
+
+fn factory<A: DeserializeOwned, P: UnitPlugin + 'static>(make: impl Fn(A) -> P + 'static) -> Factory {
+    Box::new(move |arguments| Ok(Box::new(make(serde_json::from_value(arguments)?))))
+}
+
+/// The plugins in use, in order.
+#[derive(Default)]
+pub struct Plugins(Vec<(Name, Box<dyn UnitPlugin>)>);
+
+impl Plugins {
+    /// The domains to try for `unit`, in order, or the plugin that refused it.
+    pub(crate) fn domains(&mut self, unit: &Unit, cluster: &Cluster) -> Result<Vec<Domain>, (Name, Refusal)> {
+        let mut located = Domain::default();
+        for (name, plugin) in &mut self.0 {
+            located = plugin.locate(unit, cluster, located).map_err(|refusal| (name.clone(), refusal))?;
+        }
+        let mut domains = vec![located];
+        for (name, plugin) in &mut self.0 {
+            for domain in std::mem::take(&mut domains) {
+                domains
+                    .extend(plugin.group(unit, cluster, domain).map_err(|refusal| (name.clone(), refusal))?);
+            }
+        }
+        Ok(domains)
+    }
+}

@@ -1,0 +1,215 @@
+//! Seeded runs in which the cluster keeps changing, and each decision is compared with the oracle's.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use fastrand::Rng;
+use ullage_engine::{Engine, Registry, Strategy};
+use ullage_model::{resources::*, *};
+
+use crate::oracle::Oracle;
+
+const GPU: &str = "nvidia.com/gpu";
+
+struct World {
+    rng: Rng,
+    strategy: Strategy,
+    engine: Engine,
+    cluster: Cluster,
+    oracle: Oracle,
+    node_names: usize,
+    pods: Vec<Name>,
+    next_uid: usize,
+}
+
+impl World {
+    fn new(seed: u64) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let strategy = if rng.bool() { Strategy::Spread } else { Strategy::Pack };
+        let engine = Engine::new(strategy, Registry::in_tree().enable_all().unwrap());
+        let (cluster, oracle) = Default::default();
+        let node_names = rng.usize(1..24);
+        Self { rng, strategy, engine, cluster, oracle, node_names, pods: vec![], next_uid: 0 }
+    }
+
+    fn apply(&mut self, change: Change) {
+        self.cluster.apply(change.clone());
+        self.oracle.apply(change);
+    }
+
+    fn uid(&mut self) -> Name {
+        self.next_uid += 1;
+        format!("p{}", self.next_uid).into()
+    }
+
+    fn node_name(&mut self) -> Name {
+        format!("n{}", self.rng.usize(..self.node_names)).into()
+    }
+
+    fn node(&mut self) -> Node {
+        let name = self.node_name();
+        let rng = &mut self.rng;
+        let taint = Taint { key: "special".into(), value: "".into(), effect: TaintEffect::NoSchedule };
+        let rack = (rng.u8(..8) > 0).then(|| ("rack".into(), format!("r{}", rng.u8(..4)).into()));
+        Node {
+            name,
+            labels: rack.into_iter().collect(),
+            taints: (rng.u8(..6) == 0).then_some(taint).into_iter().collect(),
+            unschedulable: rng.u8(..10) == 0,
+            allocatable: [(CPU, rng.i64(0..32)), (MEMORY, rng.i64(8..64)), (PODS, 6), (GPU, rng.i64(0..5))]
+                .into(),
+        }
+    }
+
+    /// Mostly from a small set, so that rankings are reused, and sometimes new, so that they are evicted.
+    fn template(&mut self) -> Arc<Template> {
+        let mut rng = Rng::with_seed(if self.rng.bool() { self.rng.u64(..6) } else { self.rng.u64(..) });
+        let cpu = if rng.u8(..4) == 0 { RECLAIMED_MILLICPU } else { CPU };
+        let requests = [(cpu, rng.i64(0..8)), (MEMORY, rng.i64(0..16)), (PODS, 1), (GPU, rng.i64(-3..3))];
+        let rack = (rng.u8(..5) == 0).then(|| ("rack".into(), "r1".into()));
+        let toleration = rng.bool().then(|| Toleration { key: "special".into(), value: None, effect: None });
+        Arc::new(Template {
+            requests: Resources::from(requests).filter(|_, amount| amount > 0),
+            node_selector: rack.into_iter().collect(),
+            node_affinity: None,
+            tolerations: toleration.into_iter().collect(),
+        })
+    }
+
+    /// A few changes, and now and then more than the journal keeps, or a new snapshot.
+    fn churn(&mut self) {
+        for _ in 0..if self.rng.u8(..30) == 0 { 150 } else { self.rng.usize(..4) } {
+            let change = match self.rng.u8(..12) {
+                0..=2 => Change::Node(self.node().into()),
+                3 => Change::NodeRemoved(self.node_name()),
+                4 | 5 => {
+                    let allocatable = [(RECLAIMED_MILLICPU, self.rng.i64(0..16)), (GPU, 9)].into();
+                    Change::Report(Report { node: self.node_name(), allocatable })
+                }
+                6 => Change::ReportRemoved(self.node_name()),
+                7 => {
+                    let (uid, node, requests) =
+                        (self.uid(), self.node_name(), self.template().requests.clone());
+                    self.pods.push(uid.clone());
+                    Change::Occupant(Occupant { uid, node, requests, held: false })
+                }
+                _ if self.pods.is_empty() => continue,
+                _ => Change::OccupantRemoved(self.pods.swap_remove(self.rng.usize(..self.pods.len()))),
+            };
+            self.apply(change);
+        }
+        if self.rng.u8(..100) == 0 {
+            let mut snapshot = std::mem::take(&mut self.cluster).snapshot();
+            self.rng.shuffle(&mut snapshot);
+            snapshot.into_iter().for_each(|change| _ = self.cluster.apply(change));
+        }
+    }
+
+    fn unit(&mut self, templates: Vec<Arc<Template>>) -> Unit {
+        let members: Vec<_> =
+            templates.into_iter().map(|template| Member { uid: self.uid(), template }).collect();
+        Unit { needed: self.rng.usize(1..=members.len()), members, ..Unit::default() }
+    }
+
+    /// Replays placements on the oracle: each must be a best node, within the rack if the unit needs one.
+    fn confirm(&mut self, unit: &Unit, placements: &[Placement]) {
+        let rack_of = |oracle: &Oracle, name: &Name| oracle.nodes[name].labels.get("rack").cloned();
+        let rack = rack_of(&self.oracle, &placements[0].node);
+        assert!(placements.len() >= unit.needed && (rack.is_some() || unit.required_topology.is_empty()));
+        for Placement { uid, node } in placements {
+            let template = &unit.members.iter().find(|member| member.uid == *uid).unwrap().template;
+            let allowed =
+                |node: &Node| unit.required_topology.is_empty() || node.labels.get("rack") == rack.as_ref();
+            let best = self.oracle.best(template, self.strategy, allowed).expect("the oracle finds no room");
+            assert!(allowed(&self.oracle.nodes[node]));
+            assert_eq!(self.oracle.score(&self.oracle.nodes[node], template, self.strategy), Some(best.0));
+            self.oracle.hold(uid, node, template);
+            self.pods.push(uid.clone());
+        }
+    }
+
+    /// How many like pods, up to `count`, the roomiest rack holds.
+    fn most_in_one_rack(&self, template: &Template, count: usize) -> usize {
+        let racks: BTreeSet<_> =
+            self.oracle.nodes.values().filter_map(|node| node.labels.get("rack")).collect();
+        let holds = |rack| {
+            let mut oracle = self.oracle.clone();
+            let mut hold_one = || {
+                let (_, node) =
+                    oracle.best(template, self.strategy, |node| node.labels.get("rack") == Some(rack))?;
+                oracle.hold("trial", &node, template);
+                Some(())
+            };
+            (0..count).map_while(|_| hold_one()).count()
+        };
+        racks.into_iter().map(holds).max().unwrap_or(0)
+    }
+}
+
+/// Runs `step` in changing worlds, and checks that both of its outcomes were common.
+fn run(seeds: u64, steps: usize, step: impl Fn(&mut World) -> bool) {
+    let mut placed = 0;
+    for seed in 0..seeds {
+        println!("seed {seed}");
+        let mut world = World::new(seed);
+        for _ in 0..steps {
+            world.churn();
+            placed += usize::from(step(&mut world));
+        }
+    }
+    let share = placed as f64 / (seeds as usize * steps) as f64;
+    assert!((0.2..0.8).contains(&share), "{share} of the units were placed");
+}
+
+#[test]
+fn a_lone_pod_gets_a_best_node_or_the_true_counts() {
+    run(12, 800, |world| {
+        let template = world.template();
+        let unit = world.unit(vec![template.clone()]);
+        let outcome = world.engine.place(&unit, &mut world.cluster);
+        match &outcome {
+            Ok(placements) => world.confirm(&unit, placements),
+            Err(wait) => {
+                let oracle = &world.oracle;
+                assert_eq!(oracle.best(&template, world.strategy, |_| true), None);
+                assert!(wait.message.starts_with(&format!("0/{} nodes", oracle.nodes.len())), "{wait:?}");
+                for (resource, _) in template.requests.iter() {
+                    let admitting = oracle.nodes.values().filter(|node| template.admitted_by(node).is_ok());
+                    let loads = admitting.map(|node| oracle.load(node, &template, resource));
+                    let phrase = match loads.filter(|(offered, taken)| taken > offered).count() {
+                        0 => None,
+                        short => Some(format!(" {short} insufficient {resource}")),
+                    };
+                    assert_eq!(wait.message.contains(&format!(" {resource}")), phrase.is_some(), "{wait:?}");
+                    assert!(phrase.is_none_or(|phrase| wait.message.contains(&phrase)), "{wait:?}");
+                }
+            }
+        }
+        outcome.is_ok()
+    });
+}
+
+#[test]
+fn a_gang_of_like_pods_is_placed_whenever_one_rack_holds_it() {
+    run(20, 150, |world| {
+        let (template, count) = (world.template(), world.rng.usize(1..8));
+        let unit =
+            Unit { required_topology: vec!["rack".into()], ..world.unit(vec![template.clone(); count]) };
+        let most = world.most_in_one_rack(&template, count);
+        let outcome = world.engine.place(&unit, &mut world.cluster);
+        assert_eq!(outcome.as_ref().ok().map(Vec::len), (most >= unit.needed).then_some(most), "{outcome:?}");
+        outcome.inspect(|placements| world.confirm(&unit, placements)).is_ok()
+    });
+}
+
+#[test]
+fn a_mixed_gang_is_placed_soundly_or_leaves_nothing_behind() {
+    run(20, 150, |world| {
+        let templates = (0..world.rng.usize(2..7)).map(|_| world.template()).collect();
+        let required_topology = world.rng.bool().then(|| "rack".into()).into_iter().collect();
+        let unit = Unit { required_topology, ..world.unit(templates) };
+        let outcome = world.engine.place(&unit, &mut world.cluster);
+        let held = unit.members.iter().filter(|member| world.cluster.occupant(&member.uid).is_some()).count();
+        assert_eq!(held, outcome.as_ref().map_or(0, Vec::len));
+        outcome.inspect(|placements| world.confirm(&unit, placements)).is_ok()
+    });
+}

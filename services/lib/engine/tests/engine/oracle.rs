@@ -1,0 +1,70 @@
+//! A plain, slow placer. It keeps only the objects, and works everything out afresh for each pod.
+
+use std::collections::BTreeMap;
+
+use ullage_engine::Strategy;
+use ullage_model::{Change, Name, Node, Occupant, Report, Template, resources::*};
+
+#[derive(Clone, Default)]
+pub(crate) struct Oracle {
+    pub(crate) nodes: BTreeMap<Name, Node>,
+    reports: BTreeMap<Name, Report>,
+    /// By node.
+    pods: BTreeMap<Name, Vec<Occupant>>,
+}
+
+impl Oracle {
+    pub(crate) fn apply(&mut self, change: Change) {
+        match change {
+            Change::Node(node) => drop(self.nodes.insert(node.name.clone(), (*node).clone())),
+            Change::NodeRemoved(name) => drop(self.nodes.remove(&name)),
+            Change::Report(report) => drop(self.reports.insert(report.node.clone(), report)),
+            Change::ReportRemoved(name) => drop(self.reports.remove(&name)),
+            Change::Occupant(pod) => self.pods.entry(pod.node.clone()).or_default().push(pod),
+            Change::OccupantRemoved(uid) => {
+                self.pods.values_mut().for_each(|pods| pods.retain(|p| p.uid != uid))
+            }
+        }
+    }
+
+    pub(crate) fn hold(&mut self, uid: &str, node: &Name, template: &Template) {
+        let requests = template.requests.clone();
+        self.apply(Change::Occupant(Occupant { uid: uid.into(), node: node.clone(), requests, held: true }));
+    }
+
+    /// What the node offers, and what would be taken with the pod on it.
+    pub(crate) fn load(&self, node: &Node, template: &Template, resource: &str) -> (i64, i64) {
+        let reported = self.reports.get(&node.name).and_then(|report| report.allocatable.get(resource));
+        let pods = self.pods.get(&node.name).into_iter().flatten().map(|pod| &pod.requests);
+        let taken = pods.chain([&template.requests]).filter_map(|requests| requests.get(resource)).sum();
+        (node.allocatable.get(resource).or(reported).unwrap_or(0), taken)
+    }
+
+    /// The node's score, if the pod fits.
+    pub(crate) fn score(&self, node: &Node, template: &Template, strategy: Strategy) -> Option<u32> {
+        template.admitted_by(node).ok()?;
+        let mut loads = template.requests.iter().map(|(resource, _)| self.load(node, template, resource));
+        if loads.any(|(offered, taken)| taken > offered) {
+            return None;
+        }
+        let share = |resource| match self.load(node, template, resource) {
+            (0, _) => 1.0,
+            (offered, taken) => (taken as f64 / offered as f64).min(1.0),
+        };
+        Some(match template.requests.any_reclaimed() {
+            true => strategy.score(share(RECLAIMED_MILLICPU), share(RECLAIMED_MEMORY), share(PODS)),
+            false => strategy.score(share(CPU), share(MEMORY), share(PODS)),
+        })
+    }
+
+    /// The best score, and a node that has it, among the nodes that `allowed` accepts.
+    pub(crate) fn best(
+        &self,
+        template: &Template,
+        strategy: Strategy,
+        allowed: impl Fn(&Node) -> bool,
+    ) -> Option<(u32, Name)> {
+        let nodes = self.nodes.values().filter(|node| allowed(node));
+        nodes.filter_map(|node| Some((self.score(node, template, strategy)?, node.name.clone()))).max()
+    }
+}

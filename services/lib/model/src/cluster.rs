@@ -1,0 +1,262 @@
+//! The state of a cluster: nodes, their reports, and the pods that take room on them.
+//!
+//! The state is a function of the objects, never of the order in which they came. A node's slot lives while
+//! anything refers to it, because nodes, reports and pods arrive on separate watches.
+
+mod columns;
+mod journal;
+#[cfg(test)]
+mod tests;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use foldhash::HashMap;
+
+pub use self::{
+    columns::Column,
+    journal::{Touch, Version},
+};
+use self::{columns::Columns, journal::Journal};
+use crate::{Misfit, Name, Node, Report, Resources, Template};
+
+/// A node's dense index in one [`Cluster`]. It may be reused once nothing refers to the node.
+pub type NodeId = usize;
+
+/// A pod that takes room on a node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Occupant {
+    /// The pod's UID.
+    pub uid: Name,
+    /// The node's name.
+    pub node: Name,
+    /// The room that it takes.
+    pub requests: Resources,
+    /// Its bind is not yet confirmed.
+    pub held: bool,
+}
+
+/// Creates, replaces or removes one object.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Change {
+    /// A node, by name.
+    Node(Arc<Node>),
+    /// The name of a node that is gone.
+    NodeRemoved(Name),
+    /// A report, by node name.
+    Report(Report),
+    /// The name of a node whose report is gone.
+    ReportRemoved(Name),
+    /// An occupant, by UID.
+    Occupant(Occupant),
+    /// The UID of a pod that no longer takes room.
+    OccupantRemoved(Name),
+}
+
+#[derive(Debug, Default)]
+struct Slot {
+    node: Option<Arc<Node>>,
+    report: Option<Report>,
+    /// The Node's and the report's allocatable together. Empty without a Node.
+    offered: Resources,
+    /// Wide enough to be exact, so that removing a pod always undoes adding it.
+    requested: BTreeMap<Name, i128>,
+    occupants: usize,
+}
+
+/// The state of a cluster.
+#[derive(Debug, Default)]
+pub struct Cluster {
+    ids: HashMap<Name, NodeId>,
+    slots: Vec<Slot>,
+    vacant: Vec<NodeId>,
+    node_count: usize,
+    occupants: HashMap<Name, Occupant>,
+    columns: Columns,
+    journal: Journal,
+}
+
+impl Cluster {
+    /// Applies one change, and says whether it made a difference.
+    pub fn apply(&mut self, change: Change) -> bool {
+        match change {
+            Change::Node(node) => self.reshape(&node.name.clone(), |slot| &mut slot.node, Some(node)),
+            Change::NodeRemoved(name) => self.reshape(&name, |slot| &mut slot.node, None),
+            Change::Report(report) => {
+                self.reshape(&report.node.clone(), |slot| &mut slot.report, Some(report))
+            }
+            Change::ReportRemoved(name) => self.reshape(&name, |slot| &mut slot.report, None),
+            Change::Occupant(occupant) => self.occupy(occupant),
+            Change::OccupantRemoved(uid) => self.vacate(&uid),
+        }
+    }
+
+    /// The changes that build this state from nothing, nodes first.
+    pub fn snapshot(&self) -> Vec<Change> {
+        let nodes = self.slots.iter().filter_map(|slot| slot.node.clone()).map(Change::Node);
+        let reports = self.slots.iter().filter_map(|slot| slot.report.clone()).map(Change::Report);
+        nodes.chain(reports).chain(self.occupants.values().cloned().map(Change::Occupant)).collect()
+    }
+
+    /// Every [`NodeId`] is below this.
+    pub fn id_limit(&self) -> usize {
+        self.slots.len()
+    }
+
+    /// How many Nodes there are.
+    pub fn node_count(&self) -> usize {
+        self.node_count
+    }
+
+    /// The index of the node called `name`.
+    pub fn id(&self, name: &str) -> Option<NodeId> {
+        self.ids.get(name).copied()
+    }
+
+    /// The Node at `id`, if there is one.
+    pub fn node(&self, id: NodeId) -> Option<&Node> {
+        self.slots.get(id)?.node.as_deref()
+    }
+
+    /// The Node called `name`, if there is one.
+    pub fn node_named(&self, name: &str) -> Option<&Node> {
+        self.node(self.id(name)?)
+    }
+
+    /// Every Node, by index.
+    pub fn nodes(&self) -> impl Iterator<Item = (NodeId, &Node)> {
+        self.slots.iter().enumerate().filter_map(|(id, slot)| Some((id, slot.node.as_deref()?)))
+    }
+
+    /// The occupant with this UID.
+    pub fn occupant(&self, uid: &str) -> Option<&Occupant> {
+        self.occupants.get(uid)
+    }
+
+    /// Every node's capacity and free amount of `resource`. All zero if no node offers it.
+    pub fn column(&self, resource: &str) -> &Column {
+        self.columns.get(resource)
+    }
+
+    /// Whether the node at `id` can take one more pod of `template`.
+    pub fn fit(&self, template: &Template, id: NodeId) -> Result<(), Misfit> {
+        self.fit_beside(template, id, &Resources::default())
+    }
+
+    /// As [`fit`](Self::fit), with `taken` set aside first.
+    pub(crate) fn fit_beside(
+        &self,
+        template: &Template,
+        id: NodeId,
+        taken: &Resources,
+    ) -> Result<(), Misfit> {
+        template.admitted_by(self.node(id).ok_or(Misfit::Absent)?)?;
+        let lacks = |&(name, amount): &(&Name, i64)| {
+            amount > self.column(name).free(id).saturating_sub(taken.get(name).unwrap_or(0)).max(0)
+        };
+        template
+            .requests
+            .iter()
+            .find(lacks)
+            .map_or(Ok(()), |(name, _)| Err(Misfit::Insufficient(name.clone())))
+    }
+
+    /// The current position in this cluster's history.
+    pub fn version(&self) -> Version {
+        self.journal.version()
+    }
+
+    /// The nodes touched since `version`, with repeats. `None` if that is so long ago, or so foreign, that
+    /// looking at every node is the better way.
+    pub fn touched_since(&self, version: Version) -> Option<impl ExactSizeIterator<Item = (NodeId, Touch)>> {
+        self.journal.since(version)
+    }
+
+    /// Replaces the Node or the report in a slot.
+    fn reshape<T: PartialEq>(
+        &mut self,
+        name: &Name,
+        part: fn(&mut Slot) -> &mut Option<T>,
+        new: Option<T>,
+    ) -> bool {
+        let id = match (self.id(name), &new) {
+            (None, None) => return false,
+            _ => self.claim(name),
+        };
+        let slot = &mut self.slots[id];
+        if *part(slot) == new {
+            return false;
+        }
+        let node_before = slot.node.clone();
+        *part(slot) = new;
+        let offered = match (&slot.node, &slot.report) {
+            (Some(node), Some(report)) => node.allocatable.or(&report.allocatable),
+            (Some(node), None) => node.allocatable.clone(),
+            (None, _) => Resources::default(),
+        };
+        for (resource, _) in slot.offered.iter() {
+            self.columns.withdraw(resource, id);
+        }
+        for (resource, amount) in offered.iter() {
+            self.columns.offer(resource, id, amount, slot.requested.get(resource).copied().unwrap_or(0));
+        }
+        slot.offered = offered;
+        self.node_count =
+            self.node_count + usize::from(slot.node.is_some()) - usize::from(node_before.is_some());
+        let touch = if slot.node == node_before { Touch::Room } else { Touch::Node };
+        self.touched(name, id, touch);
+        true
+    }
+
+    fn occupy(&mut self, occupant: Occupant) -> bool {
+        if let Some(known) = self.occupants.get_mut(&occupant.uid)
+            && (&known.node, &known.requests) == (&occupant.node, &occupant.requests)
+        {
+            return std::mem::replace(&mut known.held, occupant.held) != occupant.held;
+        }
+        self.vacate(&occupant.uid);
+        self.charge(&occupant, 1);
+        self.occupants.insert(occupant.uid.clone(), occupant);
+        true
+    }
+
+    fn vacate(&mut self, uid: &str) -> bool {
+        self.occupants.remove(uid).inspect(|occupant| self.charge(occupant, -1)).is_some()
+    }
+
+    /// Adds (`sign` 1) or removes (`sign` -1) an occupant's requests.
+    fn charge(&mut self, occupant: &Occupant, sign: i8) {
+        let id = self.claim(&occupant.node);
+        let slot = &mut self.slots[id];
+        slot.occupants = slot.occupants.saturating_add_signed(sign.into());
+        for (resource, amount) in occupant.requests.iter() {
+            let requested = slot.requested.entry(resource.clone()).or_default();
+            *requested += i128::from(sign) * i128::from(amount);
+            self.columns.set_requested(resource, id, *requested);
+            if *requested == 0 {
+                slot.requested.remove(resource);
+            }
+        }
+        self.touched(&occupant.node, id, Touch::Room);
+    }
+
+    fn claim(&mut self, name: &Name) -> NodeId {
+        self.id(name).unwrap_or_else(|| {
+            let id = self.vacant.pop().unwrap_or_else(|| {
+                self.slots.push(Slot::default());
+                self.slots.len() - 1
+            });
+            self.ids.insert(name.clone(), id);
+            id
+        })
+    }
+
+    /// Records a change to a slot, and frees the slot if nothing refers to it any more.
+    fn touched(&mut self, name: &Name, id: NodeId, touch: Touch) {
+        self.journal.record(id, touch, self.slots.len());
+        let slot = &self.slots[id];
+        if slot.node.is_none() && slot.report.is_none() && slot.occupants == 0 {
+            self.ids.remove(name);
+            self.vacant.push(id);
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! Which nodes changed lately, so that what is derived from a cluster can catch up without a scan.
+
+use std::{
+    collections::VecDeque,
+    sync::atomic::{AtomicU64, Ordering},
+};
+
+use super::NodeId;
+
+/// The journal keeps one entry for each node, and at least this many.
+const MIN_LEN: usize = 64;
+
+/// A position in one cluster's history.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Version {
+    /// Tells clusters apart: a mirror starts a new one at each snapshot.
+    cluster: u64,
+    touches: u64,
+}
+
+/// How much about a node changed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Touch {
+    /// Only its capacity or free amounts.
+    Room,
+    /// The Node itself: it came or went, or its labels, taints or anything else changed.
+    Node,
+}
+
+#[derive(Debug)]
+pub(super) struct Journal {
+    version: Version,
+    recent: VecDeque<(NodeId, Touch)>,
+}
+
+impl Default for Journal {
+    fn default() -> Self {
+        static NEXT_CLUSTER: AtomicU64 = AtomicU64::new(0);
+        let cluster = NEXT_CLUSTER.fetch_add(1, Ordering::Relaxed);
+        Self { version: Version { cluster, touches: 0 }, recent: VecDeque::new() }
+    }
+}
+
+impl Journal {
+    pub(super) fn version(&self) -> Version {
+        self.version
+    }
+
+    pub(super) fn record(&mut self, id: NodeId, touch: Touch, nodes: usize) {
+        if self.recent.len() >= nodes.max(MIN_LEN) {
+            self.recent.pop_front();
+        }
+        self.recent.push_back((id, touch));
+        self.version.touches += 1;
+    }
+
+    pub(super) fn since(&self, version: Version) -> Option<impl ExactSizeIterator<Item = (NodeId, Touch)>> {
+        let missed = usize::try_from(self.version.touches.checked_sub(version.touches)?).ok()?;
+        let start =
+            self.recent.len().checked_sub(missed).filter(|_| version.cluster == self.version.cluster)?;
+        Some(self.recent.range(start..).copied())
+    }
+}

@@ -1,0 +1,121 @@
+use super::*;
+
+fn node(name: &str, allocatable: Resources) -> Change {
+    Change::Node(Node { name: name.into(), allocatable, ..Node::default() }.into())
+}
+
+fn report(name: &str, allocatable: Resources) -> Change {
+    Change::Report(Report { node: name.into(), allocatable })
+}
+
+fn pod(uid: &str, node: &str, requests: Resources) -> Change {
+    Change::Occupant(Occupant { uid: uid.into(), node: node.into(), requests, held: false })
+}
+
+fn built_from(changes: impl IntoIterator<Item = Change>) -> Cluster {
+    let mut cluster = Cluster::default();
+    for change in changes {
+        cluster.apply(change);
+    }
+    cluster
+}
+
+/// Capacity and free.
+fn room(cluster: &Cluster, node: &str, resource: &str) -> (i64, i64) {
+    let column = cluster.column(resource);
+    cluster.id(node).map_or((0, 0), |id| (column.capacity(id), column.free(id)))
+}
+
+#[test]
+fn pods_count_before_their_node_comes_and_after_it_goes() {
+    let mut cluster = built_from([pod("p", "n", [("cpu", 3)].into()), node("n", [("cpu", 4)].into())]);
+    assert_eq!(room(&cluster, "n", "cpu"), (4, 1));
+    cluster.apply(Change::NodeRemoved("n".into()));
+    cluster.apply(node("n", [("cpu", 8)].into()));
+    assert_eq!(room(&cluster, "n", "cpu"), (8, 5));
+}
+
+#[test]
+fn the_node_wins_over_its_report_even_with_a_zero() {
+    let cluster = built_from([
+        node("n", [("a", 1), ("b", 0)].into()),
+        report("n", [("a", 9), ("b", 9), ("c", 9)].into()),
+    ]);
+    assert_eq!(["a", "b", "c"].map(|resource| room(&cluster, "n", resource).0), [1, 0, 9]);
+}
+
+#[test]
+fn an_offer_may_fall_below_what_is_requested() {
+    let mut cluster = built_from([
+        node("n", Resources::default()),
+        pod("p", "n", [("idle", 6)].into()),
+        report("n", [("idle", 2)].into()),
+    ]);
+    assert_eq!(room(&cluster, "n", "idle"), (2, 0));
+    cluster.apply(Change::ReportRemoved("n".into()));
+    cluster.apply(report("n", [("idle", 7)].into()));
+    assert_eq!(room(&cluster, "n", "idle"), (7, 1));
+}
+
+#[test]
+fn huge_requests_leave_no_trace() {
+    let huge = || Resources::from([("cpu", i64::MAX)]);
+    let mut cluster =
+        built_from([node("n", [("cpu", 4)].into()), pod("p", "n", huge()), pod("q", "n", huge())]);
+    cluster.apply(Change::OccupantRemoved("p".into()));
+    assert_eq!(room(&cluster, "n", "cpu"), (4, 0));
+    cluster.apply(Change::OccupantRemoved("q".into()));
+    assert_eq!(room(&cluster, "n", "cpu"), (4, 4));
+}
+
+#[test]
+fn a_repeat_changes_nothing() {
+    let changes =
+        [node("n", [("cpu", 4)].into()), report("n", [("a", 1)].into()), pod("p", "n", [("a", 1)].into())];
+    let mut cluster = built_from(changes.clone());
+    let version = cluster.version();
+    for change in changes.into_iter().chain([Change::NodeRemoved("other".into())]) {
+        assert!(!cluster.apply(change));
+    }
+    assert_eq!(cluster.version(), version);
+}
+
+#[test]
+fn another_clusters_version_is_never_replayed() {
+    let other = Cluster::default().version();
+    assert!(Cluster::default().touched_since(other).is_none());
+}
+
+#[test]
+fn state_is_a_function_of_the_final_objects() {
+    const NODES: [&str; 4] = ["n0", "n1", "n2", "n3"];
+    for seed in 0..300 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut cluster = Cluster::default();
+        let mut last = BTreeMap::new();
+        for _ in 0..60 {
+            let amounts =
+                ["a", "b"].into_iter().map(|name| (name, rng.i64(-2..6))).filter(|a| a.1 >= 0).collect();
+            let (name, uid) = (NODES[rng.usize(..4)], format!("p{}", rng.u8(..6)));
+            let (key, change) = match rng.u8(..7) {
+                0 | 1 => (format!("node {name}"), node(name, amounts)),
+                2 => (format!("node {name}"), Change::NodeRemoved(name.into())),
+                3 => (format!("report {name}"), report(name, amounts)),
+                4 => (format!("report {name}"), Change::ReportRemoved(name.into())),
+                5 => (uid.clone(), pod(&uid, name, amounts)),
+                _ => (uid.clone(), Change::OccupantRemoved(uid.into())),
+            };
+            cluster.apply(change.clone());
+            last.insert(key, change);
+        }
+        let mut objects: Vec<Change> = last.into_values().collect();
+        rng.shuffle(&mut objects);
+        for other in [built_from(objects), built_from(cluster.snapshot())] {
+            for (name, resource) in NODES.into_iter().flat_map(|name| [(name, "a"), (name, "b")]) {
+                assert_eq!(room(&cluster, name, resource), room(&other, name, resource), "seed {seed}");
+                assert_eq!(cluster.id(name).is_some(), other.id(name).is_some(), "seed {seed}");
+            }
+        }
+        assert!(cluster.id_limit() <= NODES.len(), "seed {seed}: slots leak");
+    }
+}

@@ -1,0 +1,84 @@
+//! What is known about a node.
+
+use std::collections::BTreeMap;
+
+use crate::{Name, Resources};
+
+/// Label values by key.
+pub type Labels = BTreeMap<Name, Name>;
+
+/// The parts of a Kubernetes Node that bear on placement.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Node {
+    /// Its name.
+    pub name: Name,
+    /// Its labels.
+    pub labels: Labels,
+    /// Its taints.
+    pub taints: Vec<Taint>,
+    /// Whether it is cordoned.
+    pub unschedulable: bool,
+    /// What it offers to pods.
+    pub allocatable: Resources,
+}
+
+/// What a node's CustomNodeResource adds to its [`Node`].
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Report {
+    /// The node's name.
+    pub node: Name,
+    /// Further resources. Where the Node lists one too, the Node wins.
+    pub allocatable: Resources,
+}
+
+/// A Kubernetes taint.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Taint {
+    /// Its key.
+    pub key: Name,
+    /// Its value.
+    pub value: Name,
+    /// Its effect.
+    pub effect: TaintEffect,
+}
+
+/// What a taint does to pods that do not tolerate it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum TaintEffect {
+    /// Keeps them off.
+    NoSchedule,
+    /// Does not keep them off.
+    PreferNoSchedule,
+    /// Keeps them off, and has Kubernetes evict them.
+    NoExecute,
+}
+
+/// Checks that `text` could be the name of a Node, which makes it safe in a URL or a selector.
+pub fn parse_node_name(text: &str) -> Result<Name, &'static str> {
+    let is_label = |label: &str| {
+        let is_plain = label.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-');
+        is_plain && !label.is_empty() && !label.starts_with('-') && !label.ends_with('-')
+    };
+    let is_valid = text.len() <= 253 && text.split('.').all(is_label);
+    is_valid.then(|| text.into()).ok_or("a node's name has up to 253 lower-case letters, digits, '-' and '.'")
+}
+
+impl Node {
+    /// The node's values for the topology `keys`, or `None` if it lacks one and so is in no domain.
+    pub fn domain(&self, keys: &[Name]) -> Option<Vec<&Name>> {
+        keys.iter().map(|key| self.labels.get(key)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_dns_subdomain_is_a_node_name() {
+        assert!(parse_node_name("ip-10-0-0-1.ec2.internal").is_ok());
+        for text in ["", "Node", "a..b", "-a", "a/b", "a,b=c", &"a".repeat(254)] {
+            assert!(parse_node_name(text).is_err(), "{text}");
+        }
+    }
+}
