@@ -1,0 +1,20 @@
+//! Ullage's own annotations.
+
+/// On a pod: the name of its group, within its namespace.
+pub const GROUP: &str = "ullage.dev/group";
+/// On a pod: how many members of its group must be placed together.
+pub const MIN_MEMBER: &str = "ullage.dev/min-member";
+/// On a pod: comma-separated node label keys whose values its whole group must share.
+pub const REQUIRED_TOPOLOGY: &str = "ullage.dev/required-topology";
+
+/// On a Binding, and so on its pod: the term of the leader that bound it.
+pub const TERM: &str = "ullage.dev/term";
+/// On a Binding, and so on its pod: names the commit, which all pods placed together share.
+pub const COMMIT: &str = "ullage.dev/commit";
+/// On a Binding or a CustomNodeResource: the W3C context of the trace that wrote it, if that was sampled.
+pub const TRACEPARENT: &str = "ullage.dev/traceparent";
+
+/// On a CustomNodeResource: `NAMESPACE/NAME` of the Lease that vouches for its reclaimed resources.
+pub const LEASE: &str = "ullage.dev/lease";
+/// On the caches' Lease: where schedulers reach the leader.
+pub const ADVERTISE: &str = "ullage.dev/advertise";

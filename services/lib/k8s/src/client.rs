@@ -1,0 +1,85 @@
+//! Connecting to the API server, and calling it with a deadline.
+
+use std::{path::PathBuf, time::Duration};
+
+use kube::{
+    Client, Config,
+    config::{KubeConfigOptions, Kubeconfig},
+    core::Status,
+};
+
+/// The client library has no deadline of its own for a response.
+const DEADLINE: Duration = Duration::from_secs(15);
+
+/// Where the Kubernetes credentials come from.
+#[derive(Clone, Debug, clap::Args)]
+pub struct KubeArgs {
+    /// Kubernetes credentials, and the namespace for Leases [default: KUBECONFIG, ~/.kube/config or the pod's]
+    #[arg(long, env = "ULLAGE_KUBECONFIG", value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+}
+
+/// Why there is no Kubernetes client.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot load Kubernetes credentials (give --kubeconfig, set KUBECONFIG, or run in a pod)")]
+pub struct ConnectError(#[source] ullage_mesh::Fatal);
+
+impl KubeArgs {
+    /// A client. Nothing is sent yet, so the API server may still be down.
+    pub async fn client(&self) -> Result<Client, ConnectError> {
+        let client = async {
+            let mut config = match &self.kubeconfig {
+                Some(path) => {
+                    Config::from_custom_kubeconfig(
+                        Kubeconfig::read_from(path)?,
+                        &KubeConfigOptions::default(),
+                    )
+                    .await?
+                }
+                None => Config::infer().await?,
+            };
+            // Each caller knows whether its request is safe to repeat, and for how long.
+            config.default_retry = false;
+            Ok(Client::try_from(config)?)
+        };
+        client.await.map_err(ConnectError)
+    }
+}
+
+/// Why a request to the API server failed.
+#[derive(Debug, thiserror::Error)]
+pub enum RequestError {
+    /// It answered with an error.
+    #[error("the API server answered {}: {}", .0.code, .0.message.trim())]
+    Answered(Box<Status>),
+    /// It may or may not have acted.
+    #[error("no answer from the API server: {0}")]
+    Unanswered(String),
+}
+
+impl RequestError {
+    /// The HTTP status, if there was an answer.
+    pub fn code(&self) -> Option<u16> {
+        match self {
+            Self::Answered(status) => Some(status.code),
+            Self::Unanswered(_) => None,
+        }
+    }
+}
+
+impl From<kube::Error> for RequestError {
+    fn from(error: kube::Error) -> Self {
+        match error {
+            kube::Error::Api(status) => Self::Answered(status),
+            other => Self::Unanswered(ullage_mesh::causes(&other)),
+        }
+    }
+}
+
+/// Awaits a request for at most 15 s.
+pub async fn within_deadline<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, RequestError> {
+    match tokio::time::timeout(DEADLINE, request).await {
+        Ok(result) => Ok(result?),
+        Err(_) => Err(RequestError::Unanswered(format!("timed out after {DEADLINE:?}"))),
+    }
+}

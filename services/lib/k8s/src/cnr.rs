@@ -1,0 +1,202 @@
+//! The CustomNodeResource: what a node reports beyond its Node. The field names are Katalyst's.
+
+#![allow(clippy::duplicated_attributes, reason = "printer columns may have the same type")]
+
+use std::{borrow::Cow, collections::BTreeMap};
+
+use kube::{CustomResource, api::ApiResource};
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use ullage_model::{Name, Quantity, QuantityError, Resources};
+
+use crate::{Kind, Object, annotations, object::name_of};
+
+/// Properties of a node.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]
+#[kube(
+    group = "node.katalyst.kubewharf.io",
+    version = "v1alpha1",
+    kind = "CustomNodeResource",
+    shortname = "kcnr",
+    status = "Status",
+    doc = "What a node reports beyond its Node object. It has the node's name.",
+    printcolumn(
+        name = "Reclaimed-millicpu",
+        type_ = "string",
+        json_path = ".status.resources.allocatable.resource\\.katalyst\\.kubewharf\\.io/reclaimed_millicpu"
+    ),
+    printcolumn(
+        name = "Reclaimed-memory",
+        type_ = "string",
+        json_path = ".status.resources.allocatable.resource\\.katalyst\\.kubewharf\\.io/reclaimed_memory"
+    ),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
+pub struct Spec {
+    /// Named facts about the node.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub node_resource_properties: Vec<Property>,
+}
+
+/// A named fact about a node.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Property {
+    /// Its name.
+    pub property_name: String,
+    /// Its value, if that is a list of texts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub property_values: Option<Vec<String>>,
+    /// Its value, if that is a number.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub property_quantity: Option<QuantityText>,
+}
+
+/// What a node offers.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
+pub struct Status {
+    /// Resources that the Node does not list.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resources: Option<Offer>,
+}
+
+/// Resources that a Node does not list.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
+pub struct Offer {
+    /// What pods may request.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub allocatable: Option<BTreeMap<String, QuantityText>>,
+    /// What there is in all.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub capacity: Option<BTreeMap<String, QuantityText>>,
+}
+
+/// A quantity as someone wrote it, which may be no valid quantity at all.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "Value")]
+pub struct QuantityText(pub String);
+
+impl QuantityText {
+    /// The model's amount for `resource`.
+    pub fn amount_of(&self, resource: &str) -> Result<i64, QuantityError> {
+        self.0.parse::<Quantity>()?.amount_of(resource)
+    }
+}
+
+impl From<Value> for QuantityText {
+    fn from(value: Value) -> Self {
+        match value {
+            Value::String(text) => Self(text),
+            other => Self(other.to_string()),
+        }
+    }
+}
+
+impl JsonSchema for QuantityText {
+    fn inline_schema() -> bool {
+        true
+    }
+
+    fn schema_name() -> Cow<'static, str> {
+        "Quantity".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({
+            "x-kubernetes-int-or-string": true,
+            "pattern": r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$",
+        })
+    }
+}
+
+/// A CustomNodeResource, as those who watch it need it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Observed {
+    /// The node's name.
+    pub node: Name,
+    /// The object's version.
+    pub resource_version: Name,
+    /// Its spec.
+    pub spec: Spec,
+    /// Its status.
+    pub status: Status,
+    /// `NAMESPACE/NAME` of the Lease that vouches for its reclaimed resources.
+    pub lease: Option<Name>,
+    /// The trace of the last report that was sampled.
+    pub traceparent: Option<Name>,
+}
+
+impl Observed {
+    /// What it offers. An entry that is not a usable quantity offers nothing, and is logged.
+    pub fn allocatable(&self) -> Resources {
+        let entries = self.status.resources.iter().flat_map(|offer| &offer.allocatable).flatten();
+        let usable = entries.filter_map(|(resource, quantity)| {
+            let warn = |error: &QuantityError| {
+                let resource = ullage_mesh::clip(resource);
+                tracing::warn!(
+                    node = self.node.as_str(),
+                    resource,
+                    "ignoring a reported amount that {error}"
+                );
+            };
+            Some((resource.as_str(), quantity.amount_of(resource).inspect_err(warn).ok()?))
+        });
+        usable.collect()
+    }
+}
+
+impl Kind for Observed {
+    type Spec = Value;
+    type Status = Value;
+
+    fn resource() -> ApiResource {
+        ApiResource::erase::<CustomNodeResource>(&())
+    }
+
+    fn decode(object: Object<Value, Value>) -> Result<Self, String> {
+        Ok(Self {
+            node: name_of(&object.metadata.name),
+            resource_version: name_of(&object.metadata.resource_version),
+            lease: object.annotation(annotations::LEASE).map(Name::from),
+            traceparent: object.annotation(annotations::TRACEPARENT).map(Name::from),
+            spec: Option::deserialize(object.spec)
+                .map_err(|error| format!("spec: {error}"))?
+                .unwrap_or_default(),
+            status: Option::deserialize(object.status)
+                .map_err(|error| format!("status: {error}"))?
+                .unwrap_or_default(),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn decode(status: Value) -> Result<Observed, String> {
+        Observed::decode(
+            serde_json::from_value(json!({"metadata": {"name": "n"}, "status": status})).unwrap(),
+        )
+    }
+
+    #[test]
+    fn one_bad_amount_costs_only_itself() {
+        let allocatable = json!({"a": "2k", "b": 7, "c": "-1", "d": "1e999", "e": null, "f": [1]});
+        let cnr =
+            decode(json!({"resources": {"allocatable": allocatable}, "topologyPolicy": "none"})).unwrap();
+        assert_eq!(cnr.allocatable(), [("a", 2000), ("b", 7)].into());
+    }
+
+    #[test]
+    fn a_wrong_shape_fails_that_object_and_not_its_list() {
+        assert!(decode(json!({"resources": 3})).unwrap_err().starts_with("status: invalid type"));
+        assert_eq!(decode(Value::Null).unwrap().allocatable(), Resources::default());
+    }
+}

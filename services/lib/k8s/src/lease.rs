@@ -1,0 +1,40 @@
+//! Leases, as those who watch them need them.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::coordination::v1 as coordination;
+use kube::api::ApiResource;
+use serde::de::IgnoredAny;
+use ullage_model::Name;
+
+use crate::{Kind, Object, object::name_of};
+
+/// A Lease.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Lease {
+    /// Its name.
+    pub name: Name,
+    /// When it was last renewed, by its holder's clock.
+    pub renewed: Option<Timestamp>,
+    /// How long a renewal lasts.
+    pub duration: Duration,
+}
+
+impl Kind for Lease {
+    type Spec = coordination::LeaseSpec;
+    type Status = IgnoredAny;
+
+    fn resource() -> ApiResource {
+        ApiResource::erase::<coordination::Lease>(&())
+    }
+
+    fn decode(Object { metadata, spec, .. }: Object<Self::Spec, IgnoredAny>) -> Result<Self, String> {
+        let seconds = spec.lease_duration_seconds.and_then(|seconds| seconds.try_into().ok()).unwrap_or(0);
+        Ok(Self {
+            name: name_of(&metadata.name),
+            renewed: spec.renew_time.map(|time| time.0),
+            duration: Duration::from_secs(seconds),
+        })
+    }
+}

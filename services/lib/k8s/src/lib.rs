@@ -1,0 +1,29 @@
+//! CRD types, slim decoders into the model, and the watch loop.
+//!
+//! Objects are decoded straight into the few fields that Ullage uses, so a full `Pod` is never built.
+
+pub mod annotations;
+mod client;
+pub mod cnr;
+mod lease;
+mod node;
+mod object;
+mod pod;
+mod watch;
+
+pub use client::{ConnectError, KubeArgs, RequestError, within_deadline};
+pub use lease::Lease;
+pub use node::Node;
+pub use object::{Kind, Object};
+pub use pod::{Condition, GangTerms, Obstacle, Phase, Pod, QosClass};
+pub use watch::{Event, Watch};
+
+/// Every CRD that Ullage uses, as YAML.
+pub fn crds() -> Result<String, serde_saphyr::ser::Error> {
+    use kube::CustomResourceExt;
+    let mut crd = cnr::CustomNodeResource::crd();
+    // The derive makes `spec` required, and a CustomNodeResource may have only a status.
+    let schemas = crd.spec.versions.iter_mut().filter_map(|v| v.schema.as_mut()?.open_api_v3_schema.as_mut());
+    schemas.for_each(|schema| schema.required = None);
+    serde_saphyr::to_string(&crd)
+}

@@ -1,0 +1,79 @@
+//! Nodes.
+
+use kube::api::ApiResource;
+use serde::Deserialize;
+use ullage_model::{Name, Resources, Taint, TaintEffect};
+
+use crate::{
+    Kind, Object,
+    object::{ResourceList, name_of},
+};
+
+/// A Node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Node {
+    /// Its UID.
+    pub uid: Name,
+    /// Its `status.capacity`.
+    pub capacity: Resources,
+    /// What bears on placement.
+    pub model: ullage_model::Node,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Spec {
+    unschedulable: bool,
+    taints: Vec<RawTaint>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct RawTaint {
+    key: Name,
+    value: Name,
+    effect: Name,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    capacity: ResourceList,
+    allocatable: ResourceList,
+}
+
+/// An effect from a newer Kubernetes keeps pods off.
+pub(crate) fn taint_effect(effect: &str) -> TaintEffect {
+    match effect {
+        "PreferNoSchedule" => TaintEffect::PreferNoSchedule,
+        "NoExecute" => TaintEffect::NoExecute,
+        _ => TaintEffect::NoSchedule,
+    }
+}
+
+impl Kind for Node {
+    type Spec = Spec;
+    type Status = Status;
+
+    fn resource() -> ApiResource {
+        ApiResource::erase::<k8s_openapi::api::core::v1::Node>(&())
+    }
+
+    fn decode(Object { metadata, spec, status }: Object<Spec, Status>) -> Result<Self, String> {
+        let taint =
+            |raw: RawTaint| Taint { effect: taint_effect(&raw.effect), key: raw.key, value: raw.value };
+        let model = ullage_model::Node {
+            name: name_of(&metadata.name),
+            labels: metadata
+                .labels
+                .into_iter()
+                .flatten()
+                .map(|(key, value)| (key.into(), value.into()))
+                .collect(),
+            taints: spec.taints.into_iter().map(taint).collect(),
+            unschedulable: spec.unschedulable,
+            allocatable: status.allocatable.amounts(),
+        };
+        Ok(Self { uid: name_of(&metadata.uid), capacity: status.capacity.amounts(), model })
+    }
+}

@@ -1,0 +1,136 @@
+//! The envelope that every watched object is first read into.
+
+use std::{borrow::Cow, collections::BTreeMap, fmt::Debug};
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::{
+    Resource,
+    api::{ApiResource, ObjectMeta},
+    core::DynamicResourceScope,
+};
+use serde::{Deserialize, Deserializer, de::DeserializeOwned};
+use ullage_model::{Name, Quantity, QuantityError, Resources};
+
+/// A kind of object that can be watched, in the form that Ullage keeps it.
+pub trait Kind: Sized + Send + 'static {
+    /// The fields read from `spec`. One object that does not match fails a whole list, so a custom resource,
+    /// whose schema is not ours to trust, uses `serde_json::Value`.
+    type Spec: Part;
+    /// The fields read from `status`.
+    type Status: Part;
+
+    /// Where the API server keeps them.
+    fn resource() -> ApiResource;
+
+    /// What tells objects apart.
+    fn key(metadata: &ObjectMeta) -> Name {
+        metadata.name.as_deref().unwrap_or_default().into()
+    }
+
+    /// The kept form, or what is wrong with the object.
+    fn decode(object: Object<Self::Spec, Self::Status>) -> Result<Self, String>;
+}
+
+/// What a [`Kind`]'s spec and status must be.
+pub trait Part: DeserializeOwned + Default + Clone + Debug + Send + 'static {}
+
+impl<T: DeserializeOwned + Default + Clone + Debug + Send + 'static> Part for T {}
+
+/// An object with only the metadata that Ullage reads.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(bound = "Spec: Part, Status: Part")]
+pub struct Object<Spec, Status> {
+    #[serde(deserialize_with = "slim_metadata")]
+    pub(crate) metadata: ObjectMeta,
+    #[serde(default)]
+    pub(crate) spec: Spec,
+    #[serde(default)]
+    pub(crate) status: Status,
+}
+
+/// Skips `managedFields`, which is often most of an object.
+fn slim_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Slim {
+        name: Option<String>,
+        namespace: Option<String>,
+        uid: Option<String>,
+        resource_version: Option<String>,
+        creation_timestamp: Option<Time>,
+        deletion_timestamp: Option<Time>,
+        labels: Option<BTreeMap<String, String>>,
+        annotations: Option<BTreeMap<String, String>>,
+    }
+    let slim = Slim::deserialize(deserializer)?;
+    Ok(ObjectMeta {
+        name: slim.name,
+        namespace: slim.namespace,
+        uid: slim.uid,
+        resource_version: slim.resource_version,
+        creation_timestamp: slim.creation_timestamp,
+        deletion_timestamp: slim.deletion_timestamp,
+        labels: slim.labels,
+        annotations: slim.annotations,
+        ..ObjectMeta::default()
+    })
+}
+
+impl<Spec, Status> Object<Spec, Status> {
+    pub(crate) fn annotation(&self, key: &str) -> Option<&str> {
+        self.metadata.annotations.as_ref()?.get(key).map(String::as_str)
+    }
+
+    pub(crate) fn label(&self, key: &str) -> Option<&str> {
+        self.metadata.labels.as_ref()?.get(key).map(String::as_str)
+    }
+}
+
+impl<Spec, Status> Resource for Object<Spec, Status> {
+    type DynamicType = ApiResource;
+    type Scope = DynamicResourceScope;
+
+    fn kind(resource: &ApiResource) -> Cow<'_, str> {
+        resource.kind.as_str().into()
+    }
+
+    fn group(resource: &ApiResource) -> Cow<'_, str> {
+        resource.group.as_str().into()
+    }
+
+    fn version(resource: &ApiResource) -> Cow<'_, str> {
+        resource.version.as_str().into()
+    }
+
+    fn plural(resource: &ApiResource) -> Cow<'_, str> {
+        resource.plural.as_str().into()
+    }
+
+    fn meta(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+
+    fn meta_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.metadata
+    }
+}
+
+pub(crate) fn name_of(text: &Option<String>) -> Name {
+    text.as_deref().unwrap_or_default().into()
+}
+
+/// Quantities that the API server has validated and writes as strings.
+#[derive(Clone, Debug, Default, Deserialize)]
+pub(crate) struct ResourceList(BTreeMap<Name, Name>);
+
+impl ResourceList {
+    /// An amount past the model's range counts as the greatest, so that its pod or node is not lost.
+    pub(crate) fn amounts(&self) -> Resources {
+        let amount = |name: &str, text: &str| match text.parse().and_then(|q: Quantity| q.amount_of(name)) {
+            Ok(amount) => amount,
+            Err(QuantityError::Negative) => 0,
+            Err(QuantityError::TooLarge | QuantityError::Malformed) => i64::MAX,
+        };
+        self.0.iter().map(|(name, text)| (name.clone(), amount(name, text))).collect()
+    }
+}

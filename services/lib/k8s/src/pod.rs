@@ -1,0 +1,152 @@
+//! Pods.
+
+mod gang;
+mod raw;
+#[cfg(test)]
+mod tests;
+mod unsupported;
+
+use std::sync::Arc;
+
+use kube::api::{ApiResource, ObjectMeta};
+use serde::Deserialize;
+use ullage_model::{Name, Template};
+
+pub use self::gang::GangTerms;
+use crate::{Kind, Object, object::name_of};
+
+type Raw = Object<raw::Spec, raw::Status>;
+
+/// A Pod.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Pod {
+    /// Its UID, which is its key: a name may be used again.
+    pub uid: Name,
+    /// Its namespace.
+    pub namespace: Name,
+    /// Its name.
+    pub name: Name,
+    /// The object's version.
+    pub resource_version: Name,
+    /// When it was created, in Unix seconds.
+    pub created: i64,
+    /// Its priority.
+    pub priority: i32,
+    /// The scheduler that it asks for.
+    pub scheduler_name: Name,
+    /// The node that it is bound to.
+    pub node: Option<Name>,
+    /// Its phase.
+    pub phase: Phase,
+    /// It is being deleted.
+    pub terminating: bool,
+    /// It has scheduling gates.
+    pub gated: bool,
+    /// Its class, which decides where its cgroup is.
+    pub qos_class: QosClass,
+    /// For a mirror pod, the UID that the kubelet knows the static pod by.
+    pub static_uid: Option<Name>,
+    /// What it needs of a node.
+    pub template: Arc<Template>,
+    /// Its group's name.
+    pub group: Option<Name>,
+    /// What it says about its group, if it has one and says it properly.
+    pub gang_terms: Option<GangTerms>,
+    /// Why it cannot be scheduled whatever the cluster's state.
+    pub obstacle: Option<Obstacle>,
+    /// Its `PodScheduled` condition, while that is false.
+    pub unscheduled: Option<Condition>,
+}
+
+/// A pod's phase.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[allow(missing_docs)]
+pub enum Phase {
+    #[default]
+    Pending,
+    Running,
+    Succeeded,
+    Failed,
+    #[serde(other)]
+    Unknown,
+}
+
+impl Phase {
+    /// The pod has finished, and takes no room.
+    pub fn is_terminal(self) -> bool {
+        matches!(self, Self::Succeeded | Self::Failed)
+    }
+}
+
+/// Kubernetes' quality-of-service class.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[allow(missing_docs)]
+pub enum QosClass {
+    Guaranteed,
+    Burstable,
+    #[default]
+    #[serde(other)]
+    BestEffort,
+}
+
+/// Why a pod cannot be scheduled whatever the cluster's state.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Obstacle {
+    /// It has this hard constraint, which Ullage does not implement and must not ignore.
+    Unsupported(Name),
+    /// Its gang annotations are wrong in this way.
+    InvalidGroup(String),
+}
+
+/// The reason and message of a pod condition.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Condition {
+    /// One word, for programs.
+    pub reason: Name,
+    /// For people.
+    pub message: Name,
+}
+
+impl Kind for Pod {
+    type Spec = raw::Spec;
+    type Status = raw::Status;
+
+    fn resource() -> ApiResource {
+        ApiResource::erase::<k8s_openapi::api::core::v1::Pod>(&())
+    }
+
+    fn key(metadata: &ObjectMeta) -> Name {
+        name_of(&metadata.uid)
+    }
+
+    fn decode(pod: Raw) -> Result<Self, String> {
+        let Object { metadata, spec, status } = &pod;
+        let (gang_terms, obstacle) = match gang::terms(&pod) {
+            Ok(terms) => (terms, unsupported::first_in(&pod).map(Obstacle::Unsupported)),
+            Err(why) => (None, Some(Obstacle::InvalidGroup(why))),
+        };
+        let unscheduled =
+            status.conditions.iter().find(|c| c.r#type == "PodScheduled" && c.status == "False");
+        Ok(Self {
+            uid: name_of(&metadata.uid),
+            namespace: name_of(&metadata.namespace),
+            name: name_of(&metadata.name),
+            resource_version: name_of(&metadata.resource_version),
+            created: metadata.creation_timestamp.as_ref().map_or(0, |time| time.0.as_second()),
+            priority: spec.priority,
+            scheduler_name: spec.scheduler_name.clone(),
+            node: Some(spec.node_name.clone()).filter(|name| !name.is_empty()),
+            phase: status.phase,
+            terminating: metadata.deletion_timestamp.is_some(),
+            gated: !spec.scheduling_gates.is_empty(),
+            qos_class: status.qos_class,
+            static_uid: pod.annotation("kubernetes.io/config.mirror").map(Name::from),
+            template: spec.template(status).into(),
+            group: gang::name(&pod).ok().flatten(),
+            gang_terms,
+            obstacle,
+            unscheduled: unscheduled
+                .map(|c| Condition { reason: c.reason.clone(), message: c.message.clone() }),
+        })
+    }
+}

@@ -1,0 +1,133 @@
+use serde_json::{Value, json};
+use ullage_model::*;
+
+use super::*;
+
+fn decode(metadata: Value, spec: Value, status: Value) -> Pod {
+    let json = json!({"metadata": metadata, "spec": spec, "status": status}).to_string();
+    Pod::decode(serde_json::from_str(&json).unwrap()).unwrap()
+}
+
+fn with_spec(spec: Value) -> Pod {
+    decode(json!({}), spec, json!({}))
+}
+
+fn with_metadata(metadata: Value) -> Pod {
+    decode(metadata, json!({}), json!({}))
+}
+
+fn cpu(amount: &str) -> Value {
+    json!({"requests": {"cpu": amount}})
+}
+
+#[test]
+fn a_template_has_the_whole_request_and_the_hard_constraints() {
+    let pod = with_spec(json!({
+        "containers": [{"resources": {"requests": {"cpu": "4", "memory": "100E"}}}],
+        "initContainers": [{"resources": cpu("4"), "restartPolicy": "Always"}],
+        "overhead": {"cpu": "1"},
+        "nodeSelector": {"zone": "a"},
+        "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [
+            {"matchExpressions": [{"key": "gen", "operator": "Gt", "values": ["3"]}]},
+        ]}}},
+        "tolerations": [{"key": "a", "operator": "Exists", "effect": "NoExecute"}, {"key": "b"}, {"operator": "Lt"}],
+    }));
+    let newer = Requirement { key: "gen".into(), operator: Operator::Gt, values: vec!["3".into()] };
+    let want = Template {
+        requests: [("cpu", 9000), ("memory", i64::MAX), ("pods", 1)].into(),
+        node_selector: [("zone".into(), "a".into())].into(),
+        node_affinity: Some(NodeSelector {
+            terms: vec![NodeSelectorTerm { labels: vec![newer], fields: vec![] }],
+        }),
+        tolerations: vec![
+            Toleration { key: "a".into(), value: None, effect: Some(TaintEffect::NoExecute) },
+            Toleration { key: "b".into(), value: Some("".into()), effect: None },
+        ],
+    };
+    assert_eq!((pod.template, pod.obstacle), (want.into(), None));
+}
+
+#[test]
+fn a_resize_counts_the_larger_size_unless_it_is_infeasible() {
+    let infeasible = json!([{"type": "PodResizePending", "status": "True", "reason": "Infeasible"}]);
+    for (asked, conditions, want) in [("1", json!([]), 2000), ("3", json!([]), 3000), ("3", infeasible, 2000)]
+    {
+        let spec = json!({"containers": [{"name": "c", "resources": cpu(asked)}]});
+        let status =
+            json!({"containerStatuses": [{"name": "c", "resources": cpu("2")}], "conditions": conditions});
+        assert_eq!(decode(json!({}), spec, status).template.requests.get("cpu"), Some(want));
+    }
+}
+
+#[test]
+fn a_constraint_that_is_not_implemented_is_named() {
+    let required = json!({"requiredDuringSchedulingIgnoredDuringExecution": [{}]});
+    let numa = json!({"katalyst.kubewharf.io/memory_enhancement": r#"{"numa_binding": "true"}"#});
+    for (pod, want) in [
+        (with_spec(json!({"resourceClaims": [{}]})), "spec.resourceClaims"),
+        (with_spec(json!({"affinity": {"podAffinity": required}})), "spec.affinity.podAffinity"),
+        (with_spec(json!({"affinity": {"podAntiAffinity": required}})), "spec.affinity.podAntiAffinity"),
+        (
+            with_spec(json!({"topologySpreadConstraints": [{"whenUnsatisfiable": "DoNotSchedule"}]})),
+            "spec.topologySpreadConstraints",
+        ),
+        (
+            with_spec(json!({"containers": [{"ports": [{"hostPort": 80}]}]})),
+            "spec.containers[].ports[].hostPort",
+        ),
+        (
+            with_spec(json!({"volumes": [{"persistentVolumeClaim": {}}]})),
+            "spec.volumes[].persistentVolumeClaim",
+        ),
+        (
+            with_metadata(json!({"labels": {"scheduling.x-k8s.io/pod-group": "g"}})),
+            "scheduling.x-k8s.io/pod-group",
+        ),
+        (with_metadata(json!({"annotations": numa})), "katalyst.kubewharf.io/memory_enhancement"),
+    ] {
+        assert_eq!(pod.obstacle, Some(Obstacle::Unsupported(want.into())));
+    }
+}
+
+#[test]
+fn preferences_and_local_volumes_are_no_obstacle() {
+    let pod = with_spec(json!({
+        "affinity": {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [{}]}},
+        "topologySpreadConstraints": [{"whenUnsatisfiable": "ScheduleAnyway"}],
+        "containers": [{"ports": [{"containerPort": 80}]}],
+        "volumes": [{"name": "token", "projected": {}}, {"name": "scratch", "emptyDir": {}}],
+    }));
+    assert_eq!(pod.obstacle, None);
+}
+
+#[test]
+fn gang_annotations_are_read_as_people_type_them() {
+    let pod = with_metadata(json!({"annotations": {
+        "ullage.dev/group": "train\n",
+        "ullage.dev/min-member": " 4 ",
+        "ullage.dev/required-topology": "topology.kubernetes.io/zone, rack,",
+    }}));
+    let required_topology = vec!["topology.kubernetes.io/zone".into(), "rack".into()];
+    assert_eq!(pod.group.as_deref(), Some("train"));
+    assert_eq!((pod.gang_terms, pod.obstacle), (Some(GangTerms { min_member: 4, required_topology }), None));
+}
+
+#[test]
+fn a_broken_gang_is_never_a_lone_pod() {
+    use crate::annotations::*;
+    for (metadata, want) in [
+        (json!({"annotations": {GROUP: "g"}}), "needs the annotation ullage.dev/min-member"),
+        (json!({"annotations": {GROUP: "g", MIN_MEMBER: "0"}}), "above 0, not \"0\""),
+        (json!({"annotations": {GROUP: "g", MIN_MEMBER: "four"}}), "above 0, not \"four\""),
+        (json!({"annotations": {GROUP: "", MIN_MEMBER: "2"}}), "1 to 253 bytes"),
+        (
+            json!({"annotations": {GROUP: "g", MIN_MEMBER: "2", REQUIRED_TOPOLOGY: "a b"}}),
+            "separated by commas",
+        ),
+        (json!({"annotations": {MIN_MEMBER: "2"}}), "needs the annotation ullage.dev/group"),
+        (json!({"labels": {GROUP: "g"}}), "must be an annotation"),
+    ] {
+        let obstacle = with_metadata(metadata).obstacle;
+        assert!(matches!(&obstacle, Some(Obstacle::InvalidGroup(why)) if why.contains(want)), "{obstacle:?}");
+    }
+}

@@ -1,0 +1,232 @@
+//! A service's life: start, run, drain, exit.
+
+use std::{
+    path::PathBuf,
+    process::ExitCode,
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
+    time::Duration,
+};
+
+use prometheus_client::registry::{Metric, Registry};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tracing_subscriber::filter::Targets;
+
+use crate::{
+    Addr, Error, Fatal, Pending, admin, causes, logs,
+    observe::{ObserveLayer, Side},
+    readiness::Readiness,
+    tls::Tls,
+    trace,
+};
+
+/// Together these keep a shutdown under 5 s, whatever clients and the collector do.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
+const RUNTIME_TIMEOUT: Duration = Duration::from_millis(200);
+
+/// The five services.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Role {
+    Informer,
+    Reporter,
+    Reclaimer,
+    Cache,
+    Scheduler,
+}
+
+impl Role {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Informer => "informer",
+            Self::Reporter => "reporter",
+            Self::Reclaimer => "reclaimer",
+            Self::Cache => "cache",
+            Self::Scheduler => "scheduler",
+        }
+    }
+
+    /// Tokio's default of a thread for each core would cost every large node memory for nothing.
+    fn worker_threads(self) -> usize {
+        if self == Self::Cache {
+            std::thread::available_parallelism().map_or(2, |n| n.get().min(4))
+        } else {
+            1
+        }
+    }
+}
+
+/// The flags that every service takes.
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Common options")]
+pub struct MeshArgs {
+    /// Serve /healthz, /readyz and /metrics over plain HTTP on this address
+    #[arg(long, env = "ULLAGE_ADMIN", value_name = "ADDR")]
+    admin: Option<Addr>,
+    /// Use mutual TLS for gRPC over TCP, with ca.crt, tls.crt and tls.key from this directory
+    #[arg(long, env = "ULLAGE_TLS_DIR", value_name = "DIR")]
+    tls_dir: Option<PathBuf>,
+    /// How much Ullage logs: error, warn, info or debug
+    #[arg(long, env = "ULLAGE_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
+    log_level: tracing::Level,
+}
+
+/// A running service's handle on its listeners, channels, metrics, readiness and tasks.
+#[derive(Clone)]
+pub struct Mesh(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    pub(crate) readiness: Readiness,
+    pub(crate) server_layer: ObserveLayer,
+    pub(crate) client_layer: ObserveLayer,
+    tls: Option<Tls>,
+    registry: Mutex<Registry>,
+    stop: CancellationToken,
+    tasks: TaskTracker,
+    failure: OnceLock<Fatal>,
+}
+
+impl Mesh {
+    pub(crate) fn new(tls: Option<Tls>) -> Self {
+        let mut registry = Registry::with_prefix("ullage");
+        Self(Arc::new(Shared {
+            readiness: Readiness::default(),
+            server_layer: ObserveLayer::new(Side::Server, &mut registry),
+            client_layer: ObserveLayer::new(Side::Client, &mut registry),
+            tls,
+            registry: Mutex::new(registry),
+            stop: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+            failure: OnceLock::new(),
+        }))
+    }
+
+    /// Runs `task` until it ends or the service stops.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.0.tasks.spawn(self.0.stop.clone().run_until_cancelled_owned(task));
+    }
+
+    /// Runs a task that watches [`stopping`](Self::stopping) itself. Shutdown waits up to 3 s for it.
+    pub fn spawn_draining(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.0.tasks.spawn(task);
+    }
+
+    /// Completes when the service is told to stop.
+    pub fn stopping(&self) -> impl Future<Output = ()> + Send + use<> {
+        self.0.stop.clone().cancelled_owned()
+    }
+
+    /// Keeps the service from being ready, and names `what` in `/readyz`, until the guard is dropped.
+    pub fn pending(&self, what: &'static str) -> Pending {
+        self.0.readiness.pending(what)
+    }
+
+    /// Adds `metric` to `/metrics` as `ullage_NAME`, and hands it back.
+    pub fn metric<M: Metric + Clone>(&self, name: &str, help: &str, metric: M) -> M {
+        self.registry().register(name, help, metric.clone());
+        metric
+    }
+
+    /// Stops the service with an error.
+    pub(crate) fn fail(&self, error: Fatal) {
+        let _ = self.0.failure.set(error);
+        self.0.stop.cancel();
+    }
+
+    pub(crate) fn registry(&self) -> MutexGuard<'_, Registry> {
+        self.0.registry.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The TLS to use with `addr`, or an error if plaintext would leave this machine.
+    pub(crate) fn tls_for(&self, addr: &Addr) -> Result<Option<&Tls>, Error> {
+        match (addr, &self.0.tls) {
+            (Addr::Tcp(_), Some(tls)) => Ok(Some(tls)),
+            _ if addr.is_local() => Ok(None),
+            _ => Err(Error::NeedsTls(addr.clone())),
+        }
+    }
+
+    pub(crate) async fn drain(&self) {
+        // Never released: a service that has begun to stop is not ready again.
+        std::mem::forget(self.pending("shutdown"));
+        self.0.stop.cancel();
+        self.0.tasks.close();
+        if tokio::time::timeout(DRAIN_TIMEOUT, self.0.tasks.wait()).await.is_err() {
+            tracing::warn!("cutting off what is still running after {DRAIN_TIMEOUT:?}");
+        }
+    }
+}
+
+/// Runs a service as this process, until SIGTERM, SIGINT or a failure.
+///
+/// `start` opens the listeners and spawns the tasks, and then returns.
+pub fn run(role: Role, args: MeshArgs, start: impl AsyncFnOnce(Mesh) -> Result<(), Fatal>) -> ExitCode {
+    // Libraries' failures reach the log through our own errors, with the context that they lack.
+    let _ = logs::install(role.name(), Targets::new().with_target("ullage", args.log_level));
+    // A service without one of its tasks could look healthy and do nothing. It is safer to restart.
+    std::panic::set_hook(Box::new(|panic| {
+        tracing::error!("{panic}");
+        std::process::exit(101);
+    }));
+    match run_to_end(role, args, start) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            tracing::error!("{error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run_to_end(
+    role: Role,
+    args: MeshArgs,
+    start: impl AsyncFnOnce(Mesh) -> Result<(), Fatal>,
+) -> Result<(), String> {
+    let mesh = Mesh::new(args.tls_dir.as_deref().map(Tls::load).transpose().map_err(|error| causes(&error))?);
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(role.worker_threads())
+        .enable_all()
+        .build();
+    let runtime = runtime.map_err(|error| format!("cannot start the runtime: {error}"))?;
+    let provider = runtime.block_on(async { trace::install(role.name()) });
+    let provider =
+        provider.map_err(|error| format!("cannot export traces; check the OTEL_* variables: {error}"))?;
+
+    runtime.block_on(async {
+        if let Err(error) = serve(&mesh, args.admin, start).await {
+            mesh.fail(error);
+        }
+        mesh.drain().await;
+    });
+    // The exporter's connection lives in the runtime, so the runtime must outlast the flush.
+    let _ = provider.shutdown_with_timeout(FLUSH_TIMEOUT);
+    runtime.shutdown_timeout(RUNTIME_TIMEOUT);
+    mesh.0.failure.get().map_or(Ok(()), |error| Err(causes(&**error)))
+}
+
+async fn serve(
+    mesh: &Mesh,
+    admin: Option<Addr>,
+    start: impl AsyncFnOnce(Mesh) -> Result<(), Fatal>,
+) -> Result<(), Fatal> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let running = async {
+        let starting = mesh.pending("start-up");
+        if let Some(admin) = admin {
+            admin::serve(mesh, &admin).await?;
+        }
+        start(mesh.clone()).await?;
+        drop(starting);
+        tracing::info!(version = env!("CARGO_PKG_VERSION"), "started");
+        mesh.stopping().await;
+        Ok(())
+    };
+    tokio::select! {
+        result = running => return result,
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    tracing::info!("stopping");
+    Ok(())
+}

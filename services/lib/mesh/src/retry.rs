@@ -1,0 +1,68 @@
+//! Backoff for whatever reconnects.
+
+use std::time::Duration;
+
+use crate::clip;
+
+const FIRST_DELAY: Duration = Duration::from_millis(50);
+
+/// Paces the attempts at one thing, and logs each distinct failure once.
+#[derive(Debug)]
+pub struct Retry {
+    what: String,
+    delay: Duration,
+    max_delay: Duration,
+    last_error: Option<String>,
+}
+
+impl Retry {
+    /// Retries `what` (as in "watching pods") after 50 ms, doubling up to `max_delay`.
+    pub fn new(what: impl Into<String>, max_delay: Duration) -> Self {
+        Self { what: what.into(), delay: FIRST_DELAY, max_delay, last_error: None }
+    }
+
+    /// Records a failure, and returns a sleep until the next attempt is due.
+    pub fn failed(&mut self, error: &str) -> tokio::time::Sleep {
+        let error = clip(error);
+        if self.last_error.as_ref() != Some(&error) {
+            tracing::warn!(error, "{} failed; retrying", self.what);
+            self.last_error = Some(error);
+        }
+        self.pause()
+    }
+
+    /// A sleep until the next attempt is due, for a setback that is not worth a warning.
+    pub fn pause(&mut self) -> tokio::time::Sleep {
+        // Jitter, so that the clients of a restarted server do not all return together.
+        let delay = self.delay.mul_f64(0.75 + fastrand::f64() / 4.0);
+        self.delay = (self.delay * 2).min(self.max_delay);
+        tokio::time::sleep(delay)
+    }
+
+    /// Records that it works.
+    pub fn succeeded(&mut self) {
+        self.delay = FIRST_DELAY;
+        if self.last_error.take().is_some() {
+            tracing::info!("{} works now", self.what);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::Instant;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn delays_double_to_the_limit_and_start_over_on_success() {
+        let mut retry = Retry::new("testing", Duration::from_millis(300));
+        for full in [50, 100, 200, 300, 300, 50] {
+            if full == 50 {
+                retry.succeeded();
+            }
+            let delay = (retry.failed("no").deadline() - Instant::now()).as_millis();
+            assert!((full * 3 / 4..=full).contains(&delay), "{delay} ms for {full}");
+        }
+    }
+}

@@ -1,0 +1,9 @@
+//! The model to and from protobuf, and the client that mirrors a cache.
+
+mod mirror;
+#[cfg(test)]
+mod tests;
+mod wire;
+
+pub use mirror::{Mirror, MirrorError};
+pub use wire::{Malformed, Wire};

@@ -1,0 +1,118 @@
+use std::{fmt::Debug, sync::Arc};
+
+use ullage_model::*;
+use ullage_proto::cache as pb;
+
+use super::*;
+
+fn assert_round_trip<T: Wire + PartialEq + Debug>(value: T) {
+    assert_eq!(T::from_wire(value.to_wire()), Ok(value));
+}
+
+fn occupant(uid: &str, node: &str) -> Change {
+    Change::Occupant(Occupant {
+        uid: uid.into(),
+        node: node.into(),
+        requests: [("cpu", 1)].into(),
+        held: true,
+    })
+}
+
+#[test]
+fn every_change_survives_the_wire() {
+    let effects = [TaintEffect::NoSchedule, TaintEffect::PreferNoSchedule, TaintEffect::NoExecute];
+    let node = Node {
+        name: "n".into(),
+        labels: [("a".into(), "b".into())].into(),
+        taints: effects.map(|effect| Taint { key: "k".into(), value: "v".into(), effect }).into(),
+        unschedulable: true,
+        allocatable: [("cpu", i64::MAX), ("zero", 0)].into(),
+    };
+    assert_round_trip(vec![
+        Change::Node(node.into()),
+        Change::NodeRemoved("n".into()),
+        Change::Report(Report { node: "n".into(), allocatable: [("idle", 3)].into() }),
+        Change::ReportRemoved("n".into()),
+        occupant("p", "n"),
+        Change::OccupantRemoved("p".into()),
+    ]);
+}
+
+#[test]
+fn a_unit_survives_the_wire_with_each_template_sent_once() {
+    use Operator::*;
+    let requirement = |operator| Requirement { key: "k".into(), operator, values: vec!["1".into()] };
+    let labels = [In, NotIn, Exists, DoesNotExist, Gt, Lt, Unknown].map(requirement).into();
+    let choosy = Template {
+        requests: [("cpu", 1)].into(),
+        node_selector: [("a".into(), "b".into())].into(),
+        node_affinity: Some(NodeSelector {
+            terms: vec![NodeSelectorTerm { labels, fields: vec![requirement(In)] }],
+        }),
+        tolerations: vec![
+            Toleration { key: "".into(), value: None, effect: None },
+            Toleration { key: "k".into(), value: Some("".into()), effect: Some(TaintEffect::NoExecute) },
+        ],
+    };
+    let member = |(uid, template): (&str, Template)| Member { uid: uid.into(), template: Arc::new(template) };
+    let unit = Unit {
+        key: "group/ns/g".into(),
+        members: [("p", choosy.clone()), ("q", Template::default()), ("r", choosy)].map(member).into(),
+        needed: 2,
+        required_topology: vec!["rack".into()],
+        anchors: vec!["n".into()],
+    };
+    assert_eq!(unit.to_wire().templates.len(), 2);
+    assert!(Unit::from_wire(pb::Unit { templates: vec![], ..unit.to_wire() }).is_err());
+    assert_round_trip(unit);
+}
+
+#[test]
+fn every_wait_survives_the_wire() {
+    for (index, reason) in
+        [WaitReason::NoFit, WaitReason::ReclaimedShortage, WaitReason::Refused].into_iter().enumerate()
+    {
+        assert_round_trip(Wait {
+            reason,
+            message: "m".into(),
+            wake_on_room: index == 0,
+            wake_on_topology: index == 1,
+        });
+    }
+}
+
+fn message(reset: bool, changes: Vec<Change>, sequence: Option<u64>) -> pb::WatchResponse {
+    let cursor = sequence.map(|sequence| pb::Cursor { incarnation: 7, sequence });
+    pb::WatchResponse { reset, changes: changes.to_wire(), cursor }
+}
+
+#[test]
+fn a_snapshot_replaces_everything_and_counts_only_when_whole() {
+    let mut mirror = Mirror::default();
+    let at = |incarnation, sequence| pb::Cursor { incarnation, sequence };
+    mirror.apply(message(true, vec![occupant("old", "n")], Some(1))).unwrap();
+    mirror.apply(message(true, vec![occupant("p", "n")], None)).unwrap();
+    assert!(!mirror.has_reached(at(7, 0)));
+    mirror.apply(message(false, vec![occupant("q", "n")], Some(5))).unwrap();
+    assert_eq!([at(7, 5), at(7, 6), at(8, 1)].map(|cursor| mirror.has_reached(cursor)), [true, false, false]);
+    assert_eq!(["old", "p", "q"].map(|uid| mirror.cluster().occupant(uid).is_some()), [false, true, true]);
+}
+
+#[test]
+fn a_refusal_drops_only_what_the_cache_has_not_spoken_of() {
+    let mut mirror = Mirror::default();
+    for (decision, uid) in [(1, "refused"), (1, "bound-elsewhere"), (2, "undecided")] {
+        let hold = |cluster: &mut Cluster| {
+            cluster.apply(occupant(uid, "ours"));
+            Ok::<_, ()>(vec![Placement { uid: uid.into(), node: "ours".into() }])
+        };
+        mirror.assume(decision, hold).unwrap();
+    }
+    mirror.apply(message(false, vec![occupant("bound-elsewhere", "theirs")], Some(1))).unwrap();
+    mirror.forget(1);
+    let node_of = |uid| mirror.cluster().occupant(uid).map(|occupant| occupant.node.as_str());
+    assert_eq!(
+        ["refused", "bound-elsewhere", "undecided"].map(node_of),
+        [None, Some("theirs"), Some("ours")]
+    );
+}

@@ -1,0 +1,136 @@
+//! Nodes, reports and occupants.
+
+use std::collections::BTreeMap;
+
+use ullage_model::{Change, Labels, Node, Occupant, Report, Resources, Taint, TaintEffect};
+use ullage_proto::cache::{self as pb, change::Kind};
+
+use super::{Malformed, Wire};
+
+impl Wire for Change {
+    type Message = pb::Change;
+
+    fn to_wire(&self) -> pb::Change {
+        let kind = match self {
+            Self::Node(node) => Kind::Node(node.to_wire()),
+            Self::NodeRemoved(name) => Kind::NodeRemoved(name.to_wire()),
+            Self::Report(Report { node, allocatable }) => {
+                Kind::Report(pb::Report { node: node.to_wire(), allocatable: allocatable.to_wire() })
+            }
+            Self::ReportRemoved(name) => Kind::ReportRemoved(name.to_wire()),
+            Self::Occupant(Occupant { uid, node, requests, held }) => Kind::Occupant(pb::Occupant {
+                uid: uid.to_wire(),
+                node: node.to_wire(),
+                requests: requests.to_wire(),
+                held: *held,
+            }),
+            Self::OccupantRemoved(uid) => Kind::OccupantRemoved(uid.to_wire()),
+        };
+        pb::Change { kind: Some(kind) }
+    }
+
+    fn from_wire(change: pb::Change) -> Result<Self, Malformed> {
+        Ok(match change.kind.ok_or(Malformed("a change of no known kind"))? {
+            Kind::Node(node) => Self::Node(Node::from_wire(node)?.into()),
+            Kind::NodeRemoved(name) => Self::NodeRemoved(name.into()),
+            Kind::Report(pb::Report { node, allocatable }) => {
+                Self::Report(Report { node: node.into(), allocatable: Wire::from_wire(allocatable)? })
+            }
+            Kind::ReportRemoved(name) => Self::ReportRemoved(name.into()),
+            Kind::Occupant(pb::Occupant { uid, node, requests, held }) => Self::Occupant(Occupant {
+                uid: uid.into(),
+                node: node.into(),
+                requests: Wire::from_wire(requests)?,
+                held,
+            }),
+            Kind::OccupantRemoved(uid) => Self::OccupantRemoved(uid.into()),
+        })
+    }
+}
+
+impl Wire for Node {
+    type Message = pb::Node;
+
+    fn to_wire(&self) -> pb::Node {
+        pb::Node {
+            name: self.name.to_wire(),
+            labels: self.labels.to_wire(),
+            taints: self.taints.to_wire(),
+            unschedulable: self.unschedulable,
+            allocatable: self.allocatable.to_wire(),
+        }
+    }
+
+    fn from_wire(node: pb::Node) -> Result<Self, Malformed> {
+        Ok(Self {
+            name: node.name.into(),
+            labels: Wire::from_wire(node.labels)?,
+            taints: Wire::from_wire(node.taints)?,
+            unschedulable: node.unschedulable,
+            allocatable: Wire::from_wire(node.allocatable)?,
+        })
+    }
+}
+
+impl Wire for Taint {
+    type Message = pb::Taint;
+
+    fn to_wire(&self) -> pb::Taint {
+        pb::Taint {
+            key: self.key.to_wire(),
+            value: self.value.to_wire(),
+            effect: Some(self.effect).to_wire(),
+        }
+    }
+
+    fn from_wire(taint: pb::Taint) -> Result<Self, Malformed> {
+        let effect = Option::<TaintEffect>::from_wire(taint.effect)?.unwrap_or(TaintEffect::NoSchedule);
+        Ok(Self { key: taint.key.into(), value: taint.value.into(), effect })
+    }
+}
+
+impl Wire for Option<TaintEffect> {
+    type Message = i32;
+
+    fn to_wire(&self) -> i32 {
+        i32::from(match self {
+            None => pb::TaintEffect::Unspecified,
+            Some(TaintEffect::NoSchedule) => pb::TaintEffect::NoSchedule,
+            Some(TaintEffect::PreferNoSchedule) => pb::TaintEffect::PreferNoSchedule,
+            Some(TaintEffect::NoExecute) => pb::TaintEffect::NoExecute,
+        })
+    }
+
+    fn from_wire(effect: i32) -> Result<Self, Malformed> {
+        Ok(match pb::TaintEffect::try_from(effect) {
+            Ok(pb::TaintEffect::Unspecified) => None,
+            Ok(pb::TaintEffect::NoSchedule) | Err(_) => Some(TaintEffect::NoSchedule),
+            Ok(pb::TaintEffect::PreferNoSchedule) => Some(TaintEffect::PreferNoSchedule),
+            Ok(pb::TaintEffect::NoExecute) => Some(TaintEffect::NoExecute),
+        })
+    }
+}
+
+impl Wire for Resources {
+    type Message = Vec<pb::Resource>;
+
+    fn to_wire(&self) -> Self::Message {
+        self.iter().map(|(name, amount)| pb::Resource { name: name.to_wire(), amount }).collect()
+    }
+
+    fn from_wire(resources: Self::Message) -> Result<Self, Malformed> {
+        Ok(resources.into_iter().map(|resource| (resource.name, resource.amount)).collect())
+    }
+}
+
+impl Wire for Labels {
+    type Message = BTreeMap<String, String>;
+
+    fn to_wire(&self) -> Self::Message {
+        self.iter().map(|(key, value)| (key.to_wire(), value.to_wire())).collect()
+    }
+
+    fn from_wire(labels: Self::Message) -> Result<Self, Malformed> {
+        Ok(labels.into_iter().map(|(key, value)| (key.into(), value.into())).collect())
+    }
+}
