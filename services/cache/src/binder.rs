@@ -1,0 +1,186 @@
+//! Binds pods: one API write each, repeated until its outcome is known.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use kube::Client;
+use serde_json::json;
+use tokio::sync::{Semaphore, watch};
+use tokio_util::task::TaskTracker;
+use ullage_k8s::{RequestError, annotations, within_deadline};
+use ullage_mesh::{Retry, Span};
+
+use crate::{
+    actor::{Inbox, Input},
+    election::Standing,
+    metrics::Metrics,
+    state::{Bind, BindResult},
+};
+
+/// Each request in flight takes a connection of its own.
+const MAX_IN_FLIGHT: usize = 32;
+const MAX_BACKOFF: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+pub(crate) struct Binder {
+    client: Client,
+    standing: watch::Receiver<Standing>,
+    inbox: Inbox,
+    metrics: Metrics,
+    in_flight: Arc<Semaphore>,
+    tasks: TaskTracker,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+enum Outcome {
+    Bound,
+    /// The pod is gone or already has a node. The watch will show which, and the hold stands until then.
+    Overtaken,
+    Denied,
+    /// It may have landed, or may yet.
+    Unknown,
+}
+
+impl Binder {
+    pub(crate) fn new(
+        client: Client,
+        standing: watch::Receiver<Standing>,
+        inbox: Inbox,
+        metrics: Metrics,
+    ) -> Self {
+        let in_flight = Arc::new(Semaphore::new(MAX_IN_FLIGHT));
+        Self { client, standing, inbox, metrics, in_flight, tasks: TaskTracker::new() }
+    }
+
+    pub(crate) fn start(&self, bind: Bind) {
+        let binder = self.clone();
+        self.tasks.spawn(async move {
+            let span = bind.commit_span.child("cache.bind");
+            span.set("k8s.pod.name", || bind.pod.name.to_string());
+            span.set("k8s.node.name", || bind.node.to_string());
+            let denial = span.around(binder.settle(&bind, &span)).await;
+            let _ = binder
+                .inbox
+                .send(Input::Bound(BindResult { uid: bind.pod.uid, term: bind.term, denial }))
+                .await;
+        });
+    }
+
+    /// Once awaited, completes when no bind is left.
+    pub(crate) fn drained(&self) -> impl Future<Output = ()> + use<> {
+        let tasks = self.tasks.clone();
+        async move {
+            tasks.close();
+            tasks.wait().await;
+        }
+    }
+
+    /// Returns the API server's words if it denied the bind.
+    async fn settle(&self, bind: &Bind, span: &Span) -> Option<String> {
+        let mut retry = None;
+        loop {
+            let permit = self.in_flight.acquire().await.ok()?;
+            if self.standing.borrow().term() != Some(bind.term) {
+                span.fail("the term ended");
+                return None;
+            }
+            let result = self.post(bind, span).await;
+            drop(permit);
+            let outcome = classify(&result);
+            self.metrics.binds.count(match outcome {
+                Outcome::Bound => "bound",
+                Outcome::Overtaken => "overtaken",
+                Outcome::Denied => "denied",
+                Outcome::Unknown => "unknown",
+            });
+            let error = match result {
+                Err(error) if outcome != Outcome::Overtaken => error.to_string(),
+                _ => {
+                    tracing::debug!(pod = %bind.pod, node = bind.node.as_str(), ?outcome, "bind settled");
+                    return None;
+                }
+            };
+            if outcome == Outcome::Denied {
+                span.fail(&error);
+                tracing::warn!(pod = %bind.pod, error = ullage_mesh::clip(&error), "a bind was denied");
+                return Some(error);
+            }
+            retry
+                .get_or_insert_with(|| Retry::new(format!("binding {}", bind.pod), MAX_BACKOFF))
+                .failed(&error)
+                .await;
+        }
+    }
+
+    async fn post(
+        &self,
+        Bind { pod, node, term, commit, .. }: &Bind,
+        span: &Span,
+    ) -> Result<String, RequestError> {
+        let mut notes = BTreeMap::from([
+            (annotations::TERM, term.to_string()),
+            (annotations::COMMIT, commit.to_string()),
+        ]);
+        if span.is_sampled() {
+            notes.insert(annotations::TRACEPARENT, span.traceparent());
+        }
+        let binding = json!({
+            "apiVersion": "v1",
+            "kind": "Binding",
+            // The UID is a precondition: a new pod of the same name is not bound.
+            "metadata": {"name": pod.name, "uid": pod.uid, "annotations": notes},
+            "target": {"kind": "Node", "name": node},
+        });
+        // The server's own timeout is below ours, so that it gives up before a retry is sent.
+        let path = format!("/api/v1/namespaces/{}/pods/{}/binding?timeout=10s", pod.namespace, pod.name);
+        let request = http::Request::post(path).header("content-type", "application/json");
+        let request = request.body(binding.to_string().into_bytes()).map_err(kube::Error::HttpError)?;
+        within_deadline(self.client.request_text(request)).await
+    }
+}
+
+fn classify<T>(result: &Result<T, RequestError>) -> Outcome {
+    // The API server tells its own conflicts apart only by their text. Any other 409 is a webhook's.
+    const OVERTAKEN: [&str; 3] = ["already assigned to node", "UID in precondition", "is being deleted"];
+    let status = match result {
+        Ok(_) => return Outcome::Bound,
+        Err(RequestError::Unanswered(_)) => return Outcome::Unknown,
+        Err(RequestError::Answered(status)) => status,
+    };
+    match status.code {
+        404 if status.reason == "NotFound" => Outcome::Overtaken,
+        409 if OVERTAKEN.iter().any(|text| status.message.contains(text)) => Outcome::Overtaken,
+        401 | 408 | 429 => Outcome::Unknown,
+        400..500 => Outcome::Denied,
+        _ => Outcome::Unknown,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kube::core::Status;
+
+    use super::*;
+
+    #[test]
+    fn only_a_clear_refusal_gives_up_a_hold() {
+        for (code, reason, message, want) in [
+            (404, "NotFound", "pods \"p\" not found", Outcome::Overtaken),
+            (409, "Conflict", "pod p is already assigned to node \"n\"", Outcome::Overtaken),
+            (
+                409,
+                "Conflict",
+                "Precondition failed: UID in precondition: a, UID in object meta: b",
+                Outcome::Overtaken,
+            ),
+            (409, "", "admission webhook \"w\" denied the request", Outcome::Denied),
+            (403, "Forbidden", "", Outcome::Denied),
+            (422, "Invalid", "", Outcome::Denied),
+            (429, "TooManyRequests", "", Outcome::Unknown),
+            (504, "Timeout", "", Outcome::Unknown),
+        ] {
+            let status = Status::failure(message, reason).with_code(code).boxed();
+            assert_eq!(classify::<()>(&Err(RequestError::Answered(status))), want, "{code} {message}");
+        }
+        assert_eq!(classify::<()>(&Err(RequestError::Unanswered("reset".into()))), Outcome::Unknown);
+    }
+}

@@ -1,0 +1,178 @@
+//! Which cache leads, by a Lease.
+//!
+//! A standby takes the Lease once it has seen it unchanged for its whole duration, by its own clock. The
+//! leader trusts each renewal for two thirds of that, counted from before it sent it, and so stops first. The
+//! term is the Lease's count of transitions.
+
+use std::time::Duration;
+
+use k8s_openapi::{
+    api::coordination::v1::{Lease, LeaseSpec},
+    apimachinery::pkg::apis::meta::v1::MicroTime,
+};
+use kube::{Api, Client, ResourceExt, api::PostParams};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, timeout, timeout_at},
+};
+use ullage_k8s::{RequestError, annotations::ADVERTISE, within_deadline};
+use ullage_mesh::{Addr, Retry};
+
+const LEASE_NAME: &str = "ullage-cache";
+const POLL: Duration = Duration::from_millis(500);
+/// Both fit in the mesh's drain.
+const BIND_DRAIN: Duration = Duration::from_secs(2);
+const RELEASE_DEADLINE: Duration = Duration::from_millis(800);
+
+/// This cache's place in the election.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Standing {
+    /// No leader is known.
+    #[default]
+    Undecided,
+    /// The cache at this address leads.
+    Following(String),
+    Leading {
+        term: u64,
+        until: Instant,
+    },
+}
+
+impl Standing {
+    /// The term, if this cache leads at this very moment. A process that was frozen finds that it does not.
+    pub(crate) fn term(&self) -> Option<u64> {
+        match *self {
+            Self::Leading { term, until } if Instant::now() < until => Some(term),
+            _ => None,
+        }
+    }
+}
+
+pub(crate) fn parse_duration(text: &str) -> Result<Duration, String> {
+    let duration = humantime::parse_duration(text).map_err(|error| error.to_string())?;
+    let usable = (2..=3600).contains(&duration.as_secs()) && duration.subsec_nanos() == 0;
+    usable.then_some(duration).ok_or_else(|| "expected whole seconds, from 2s to 1h".into())
+}
+
+pub(crate) struct Election {
+    api: Api<Lease>,
+    identity: String,
+    advertise: Addr,
+    duration: Duration,
+    standing: watch::Sender<Standing>,
+    /// The Lease's spec as last seen, and since when it has been so.
+    observed: Option<(LeaseSpec, Instant)>,
+    last_term: i32,
+}
+
+impl Election {
+    pub(crate) fn new(
+        client: &Client,
+        advertise: Addr,
+        duration: Duration,
+        standing: watch::Sender<Standing>,
+    ) -> Self {
+        let identity = format!("{advertise}_{:08x}", fastrand::u32(..));
+        let api = Api::default_namespaced(client.clone());
+        Self { api, identity, advertise, duration, standing, observed: None, last_term: 0 }
+    }
+
+    /// Stands for election until `stopping`. It then lets accepted binds finish, and hands the Lease over.
+    pub(crate) async fn run(
+        mut self,
+        stopping: impl Future<Output = ()>,
+        binds_drained: impl Future<Output = ()>,
+    ) {
+        tokio::select! {
+            () = self.campaign() => {}
+            () = stopping => {}
+        }
+        let _ = timeout(BIND_DRAIN, binds_drained).await;
+        self.standing.send_replace(Standing::Undecided);
+        if !matches!(timeout(RELEASE_DEADLINE, self.release()).await, Ok(Ok(()))) {
+            tracing::warn!("could not release the Lease; a standby will wait for it to lapse");
+        }
+    }
+
+    async fn campaign(&mut self) {
+        let mut retry = Retry::new(format!("keeping the Lease {LEASE_NAME}"), POLL);
+        loop {
+            let until = match *self.standing.borrow() {
+                Standing::Leading { until, .. } => until,
+                _ => Instant::now() + self.duration,
+            };
+            match timeout_at(until, self.step()).await {
+                Ok(Ok(standing)) => {
+                    retry.succeeded();
+                    let pause = if standing.term().is_some() { self.duration / 5 } else { POLL };
+                    self.standing.send_replace(standing);
+                    sleep(pause).await;
+                }
+                // Another cache wrote first. The next read shows which.
+                Ok(Err(error)) if error.code() == Some(409) => retry.pause().await,
+                Ok(Err(error)) => retry.failed(&error.to_string()).await,
+                Err(_) => retry.failed("no answer in time").await,
+            }
+            if Instant::now() >= until && self.standing.borrow().term().is_none() {
+                self.standing.send_replace(Standing::Undecided);
+            }
+        }
+    }
+
+    /// Reads the Lease, and renews or takes it if it may.
+    async fn step(&mut self) -> Result<Standing, RequestError> {
+        let start = Instant::now();
+        let existing = within_deadline(self.api.get_opt(LEASE_NAME)).await?;
+        let mut lease = existing.clone().unwrap_or_default();
+        let mut spec = lease.spec.take().unwrap_or_default();
+        let ours = spec.holder_identity.as_ref() == Some(&self.identity);
+        self.last_term = self.last_term.max(spec.lease_transitions.unwrap_or(0));
+        if !ours && self.is_held(&spec) {
+            let address = lease.annotations().get(ADVERTISE).cloned();
+            return Ok(address.map_or(Standing::Undecided, Standing::Following));
+        }
+
+        let now = MicroTime(jiff::Timestamp::now());
+        // After any gap the term is new, even for the same holder, so that pods are listed again.
+        if !ours || self.standing.borrow().term().is_none() {
+            spec.lease_transitions = Some(self.last_term.saturating_add(1));
+            spec.acquire_time = Some(now.clone());
+        }
+        spec.holder_identity = Some(self.identity.clone());
+        spec.lease_duration_seconds = self.duration.as_secs().try_into().ok();
+        spec.renew_time = Some(now);
+        let term = spec.lease_transitions.unwrap_or(0).unsigned_abs().into();
+        lease.spec = Some(spec);
+        lease.metadata.name = Some(LEASE_NAME.into());
+        lease.annotations_mut().insert(ADVERTISE.into(), self.advertise.to_string());
+        match existing {
+            Some(_) => within_deadline(self.api.replace(LEASE_NAME, &PostParams::default(), &lease)).await?,
+            None => within_deadline(self.api.create(&PostParams::default(), &lease)).await?,
+        };
+        Ok(Standing::Leading { term, until: start + self.duration * 2 / 3 })
+    }
+
+    /// Whether another cache may still be leading.
+    fn is_held(&mut self, spec: &LeaseSpec) -> bool {
+        // Deleting the Lease does not stop its holder, so a Lease that has gone counts as unchanged.
+        let is_news =
+            spec.renew_time.is_some() && self.observed.as_ref().is_none_or(|(seen, _)| seen != spec);
+        if is_news {
+            self.observed = Some((spec.clone(), Instant::now()));
+        }
+        self.observed.as_ref().is_some_and(|(seen, since)| {
+            let seconds = seen.lease_duration_seconds.unwrap_or(0).unsigned_abs().into();
+            seen.holder_identity.as_ref().is_some_and(|holder| !holder.is_empty())
+                && since.elapsed() < Duration::from_secs(seconds)
+        })
+    }
+
+    async fn release(&self) -> kube::Result<()> {
+        let Some(mut lease) = self.api.get_opt(LEASE_NAME).await? else { return Ok(()) };
+        let spec = lease.spec.get_or_insert_default();
+        if spec.holder_identity.take_if(|holder| *holder == self.identity).is_some() {
+            self.api.replace(LEASE_NAME, &PostParams::default(), &lease).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,135 @@
+//! Which waiting pods are to be told why, and when.
+//!
+//! A pod is told when the kind of its reason changes, not when a count does. These writes give way to binds.
+
+use std::{collections::VecDeque, time::Duration};
+
+use foldhash::{HashMap, HashSet};
+use tokio::time::Instant;
+use ullage_k8s::{Condition, Pod};
+use ullage_model::{Name, Unit};
+
+use super::PodRef;
+use crate::state::Roster;
+
+/// Long enough for the rest of a gang to be created, so that its first pods are not told that it is short.
+const DELAY: Duration = Duration::from_millis(500);
+/// How long a notice gives way to binds. After that it goes beside them.
+const PATIENCE: Duration = Duration::from_secs(10);
+const MAX_IN_FLIGHT: usize = 8;
+const MAX_IN_FLIGHT_BESIDE_BINDS: usize = 1;
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
+
+#[derive(Debug)]
+pub(crate) struct Notice {
+    pub(crate) pod: PodRef,
+    pub(crate) resource_version: Name,
+    pub(crate) condition: Condition,
+    /// The pod's condition is not yet false.
+    pub(crate) is_first: bool,
+    pub(super) term: u64,
+}
+
+pub(crate) enum NoticeOutcome {
+    Written,
+    /// The pod has changed since it was read.
+    Overtaken,
+    Failed,
+}
+
+pub(crate) struct NoticeResult {
+    pub(crate) notice: Notice,
+    pub(crate) outcome: NoticeOutcome,
+}
+
+#[derive(Default)]
+pub(super) struct Notices {
+    /// By UID: what each pod should be told.
+    wanted: HashMap<Name, Condition>,
+    line: VecDeque<(Instant, Name)>,
+    /// The pods in line or in flight.
+    in_hand: HashSet<Name>,
+    in_flight: usize,
+    paused_until: Option<Instant>,
+}
+
+impl Notices {
+    pub(super) fn post(&mut self, pod: &Pod, condition: Condition, now: Instant) {
+        if is_told(pod, &condition) {
+            self.withdraw(&pod.uid);
+        } else {
+            self.wanted.insert(pod.uid.clone(), condition);
+            self.enqueue(&pod.uid, now);
+        }
+    }
+
+    pub(super) fn post_all(&mut self, unit: &Unit, roster: &Roster, condition: &Condition, now: Instant) {
+        for pod in unit.members.iter().filter_map(|member| roster.pod(&member.uid)) {
+            self.post(pod, condition.clone(), now);
+        }
+    }
+
+    pub(super) fn withdraw(&mut self, uid: &Name) {
+        self.wanted.remove(uid);
+    }
+
+    /// The notices to send now.
+    pub(super) fn due(&mut self, term: u64, roster: &Roster, is_binding: bool, now: Instant) -> Vec<Notice> {
+        let (wait, limit) =
+            if is_binding { (PATIENCE, MAX_IN_FLIGHT_BESIDE_BINDS) } else { (DELAY, MAX_IN_FLIGHT) };
+        let mut notices = Vec::new();
+        while self.in_flight < limit
+            && self.paused_until.is_none_or(|until| until <= now)
+            && let Some((_, uid)) = self.line.pop_front_if(|(since, _)| *since + wait <= now)
+        {
+            let Some((pod, condition)) =
+                roster.pod(&uid).zip(self.wanted.get(&uid)).filter(|(p, c)| !is_told(p, c))
+            else {
+                self.in_hand.remove(&uid);
+                self.withdraw(&uid);
+                continue;
+            };
+            self.in_flight += 1;
+            let (resource_version, is_first) = (pod.resource_version.clone(), pod.unscheduled.is_none());
+            notices.push(Notice {
+                pod: pod.into(),
+                resource_version,
+                condition: condition.clone(),
+                is_first,
+                term,
+            });
+        }
+        notices
+    }
+
+    pub(super) fn finish(&mut self, NoticeResult { notice, outcome }: NoticeResult, now: Instant) {
+        let uid = &notice.pod.uid;
+        self.in_flight -= 1;
+        self.in_hand.remove(uid);
+        match outcome {
+            NoticeOutcome::Written if self.wanted.get(uid) == Some(&notice.condition) => self.withdraw(uid),
+            NoticeOutcome::Written | NoticeOutcome::Overtaken => {}
+            NoticeOutcome::Failed => self.paused_until = Some(now + PAUSE_AFTER_FAILURE),
+        }
+        if self.wanted.contains_key(uid) {
+            self.enqueue(uid, now);
+        }
+    }
+
+    fn enqueue(&mut self, uid: &Name, now: Instant) {
+        if self.in_hand.insert(uid.clone()) {
+            self.line.push_back((now, uid.clone()));
+        }
+    }
+}
+
+/// Whether the pod already shows this condition, give or take its numbers. The pod itself is the memory, so
+/// a new leader repeats nothing.
+fn is_told(pod: &Pod, condition: &Condition) -> bool {
+    fn words(condition: &Condition) -> impl Iterator<Item = char> {
+        condition.message.chars().filter(|c| !c.is_ascii_digit())
+    }
+    pod.unscheduled
+        .as_ref()
+        .is_some_and(|shown| shown.reason == condition.reason && words(shown).eq(words(condition)))
+}

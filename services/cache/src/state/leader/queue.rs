@@ -1,0 +1,224 @@
+//! The units that wait to be placed.
+//!
+//! ```text
+//!          offer            assign_next            park
+//!  Idle ──────────▶ Ready ──────────────▶ Assigned ──────▶ Parked
+//!   ▲                ▲ ▲    retry            │ set_back      │ a change that could help, or 60 s
+//!   │ suspend        │ └─────────────────────┤               │
+//!  (any)             ├────── BackingOff ◀────┘               │
+//!                    └───────────────────────────────────────┘
+//! ```
+//!
+//! Offering a unit that differs from the one queued gives it a new generation and makes it ready, unless it
+//! is backing off. A decision for an older generation then finds nothing assigned.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use foldhash::{HashMap, HashSet};
+use tokio::time::Instant;
+use ullage_model::{Name, NodeId, Template, Unit, Wait};
+
+use crate::state::{Picture, roster::Rank};
+
+/// A safety net for a scheduler whose reasons to wait are beyond what it can say in `wake_on`.
+const MAX_PARKED: Duration = Duration::from_secs(60);
+const FIRST_BACKOFF: Duration = Duration::from_secs(1);
+const MAX_BACKOFF: Duration = Duration::from_secs(60);
+/// Schedulers race for the same nodes, so losing this many times in a row is no reason to back off.
+const FREE_RACES: u32 = 8;
+
+pub(super) enum Setback {
+    /// Another commit came first.
+    Race,
+    /// A bind was denied, or a decision made no sense.
+    Fault,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Stage {
+    /// No pod needs placing just now. The entry stays to remember setbacks.
+    #[default]
+    Idle,
+    Ready,
+    Assigned,
+    Parked {
+        until: Instant,
+        on_room: bool,
+        on_topology: bool,
+    },
+    BackingOff {
+        until: Instant,
+    },
+}
+
+#[derive(Default)]
+struct Entry {
+    /// `None` exactly while idle.
+    work: Option<(Arc<Unit>, Rank)>,
+    generation: u64,
+    stage: Stage,
+    setbacks: u32,
+}
+
+#[derive(Default)]
+pub(super) struct Queue {
+    entries: HashMap<Name, Entry>,
+    active: usize,
+    generations: u64,
+    /// Parked units have been woken for the changes up to this sequence.
+    woken_through: u64,
+    // Each of these indexes the entries in some stages, and only `move_to` changes them.
+    ready: BTreeSet<(Rank, Name)>,
+    timers: BTreeSet<(Instant, Name)>,
+    parked_on_room: HashMap<Arc<Template>, HashSet<Name>>,
+    parked_on_topology: HashSet<Name>,
+}
+
+impl Queue {
+    /// How many units have pods to place.
+    pub(super) fn len(&self) -> usize {
+        self.active
+    }
+
+    /// Queues a unit. Returns it if it was not queued in any form before.
+    pub(super) fn offer(&mut self, unit: Unit, rank: Rank) -> Option<Arc<Unit>> {
+        let key = unit.key.clone();
+        let entry = self.entries.entry(key.clone()).or_default();
+        if entry.work.as_ref().is_some_and(|(queued, queued_rank)| **queued == unit && *queued_rank == rank) {
+            return None;
+        }
+        let (before, unit) = (entry.stage, Arc::new(unit));
+        self.suspend(&key);
+        self.generations += 1;
+        let entry = self.entries.get_mut(&key)?;
+        (entry.work, entry.generation) = (Some((unit.clone(), rank)), self.generations);
+        self.move_to(&key, if matches!(before, Stage::BackingOff { .. }) { before } else { Stage::Ready });
+        (before == Stage::Idle).then_some(unit)
+    }
+
+    pub(super) fn suspend(&mut self, key: &Name) {
+        self.move_to(key, Stage::Idle);
+    }
+
+    pub(super) fn remove(&mut self, key: &Name) {
+        self.suspend(key);
+        self.entries.remove(key);
+    }
+
+    /// The most urgent ready unit, and its generation.
+    pub(super) fn assign_next(&mut self) -> Option<(Arc<Unit>, u64)> {
+        let key = self.ready.first()?.1.clone();
+        self.move_to(&key, Stage::Assigned);
+        let entry = self.entries.get(&key)?;
+        Some((entry.work.as_ref()?.0.clone(), entry.generation))
+    }
+
+    /// The unit, if this generation of it is with a scheduler.
+    pub(super) fn assigned(&self, key: &Name, generation: u64) -> Option<Arc<Unit>> {
+        let entry =
+            self.entries.get(key).filter(|e| e.stage == Stage::Assigned && e.generation == generation)?;
+        Some(entry.work.as_ref()?.0.clone())
+    }
+
+    pub(super) fn retry(&mut self, key: &Name) {
+        self.move_to(key, Stage::Ready);
+    }
+
+    pub(super) fn set_back(&mut self, key: &Name, setback: Setback, now: Instant) {
+        let Some(entry) = self.entries.get_mut(key) else { return };
+        // Several members of one commit may be denied, which is one setback.
+        if matches!(entry.stage, Stage::BackingOff { .. }) {
+            return;
+        }
+        let floor = if matches!(setback, Setback::Fault) { FREE_RACES } else { 0 };
+        entry.setbacks = entry.setbacks.max(floor).saturating_add(1);
+        let stage =
+            entry.setbacks.checked_sub(FREE_RACES + 1).map_or(Stage::Ready, |doublings| Stage::BackingOff {
+                until: now + FIRST_BACKOFF.saturating_mul(2u32.saturating_pow(doublings)).min(MAX_BACKOFF),
+            });
+        self.move_to(key, stage);
+    }
+
+    /// Parks a unit that could not be placed in the state at `sequence`, unless help has come since.
+    pub(super) fn park(&mut self, key: &Name, wait: &Wait, sequence: u64, picture: &Picture, now: Instant) {
+        let Some(Entry { work: Some((unit, _)), setbacks, .. }) = self.entries.get_mut(key) else { return };
+        *setbacks = 0;
+        let (on_room, on_topology) = (wait.wake_on_room, wait.wake_on_topology);
+        let gains = picture.gains_since(sequence);
+        let helped = on_topology && picture.topology_changed_since(sequence)
+            || on_room && templates(unit).any(|template| fits_any(template, gains.as_deref(), picture));
+        let stage = if helped {
+            Stage::Ready
+        } else {
+            Stage::Parked { until: now + MAX_PARKED, on_room, on_topology }
+        };
+        self.move_to(key, stage);
+    }
+
+    /// Readies the units whose time is up, and those that the changes since the last call could help.
+    pub(super) fn wake(&mut self, picture: &Picture, now: Instant) {
+        let since = std::mem::replace(&mut self.woken_through, picture.cursor().sequence);
+        let due = self.timers.iter().take_while(|(until, _)| *until <= now);
+        let mut woken: Vec<Name> = due.map(|(_, key)| key.clone()).collect();
+        if picture.topology_changed_since(since) {
+            woken.extend(self.parked_on_topology.iter().cloned());
+        }
+        let gains = picture.gains_since(since);
+        if gains.as_ref().is_none_or(|gains| !gains.is_empty()) {
+            let helped = self
+                .parked_on_room
+                .iter()
+                .filter(|(template, _)| fits_any(template, gains.as_deref(), picture));
+            woken.extend(helped.flat_map(|(_, keys)| keys.iter().cloned()));
+        }
+        woken.iter().for_each(|key| self.retry(key));
+    }
+
+    /// Does nothing to a unit that has no pods to place.
+    fn move_to(&mut self, key: &Name, stage: Stage) {
+        let Some(entry) = self.entries.get_mut(key) else { return };
+        let Some((unit, rank)) = entry.work.clone() else { return };
+        match std::mem::replace(&mut entry.stage, stage) {
+            Stage::Idle => self.active += 1,
+            Stage::Assigned => {}
+            Stage::Ready => _ = self.ready.remove(&(rank.clone(), key.clone())),
+            Stage::BackingOff { until } => _ = self.timers.remove(&(until, key.clone())),
+            Stage::Parked { until, .. } => {
+                self.timers.remove(&(until, key.clone()));
+                self.parked_on_topology.remove(key);
+                for template in templates(&unit) {
+                    if self
+                        .parked_on_room
+                        .get_mut(template)
+                        .is_some_and(|keys| keys.remove(key) && keys.is_empty())
+                    {
+                        self.parked_on_room.remove(template);
+                    }
+                }
+            }
+        }
+        match stage {
+            Stage::Idle => (entry.work, self.active) = (None, self.active - 1),
+            Stage::Assigned => {}
+            Stage::Ready => _ = self.ready.insert((rank, key.clone())),
+            Stage::BackingOff { until } => _ = self.timers.insert((until, key.clone())),
+            Stage::Parked { until, on_room, on_topology } => {
+                self.timers.insert((until, key.clone()));
+                self.parked_on_topology.extend(on_topology.then(|| key.clone()));
+                for template in templates(&unit).filter(|_| on_room) {
+                    self.parked_on_room.entry(template.clone()).or_default().insert(key.clone());
+                }
+            }
+        }
+    }
+}
+
+/// The members' templates, with neighbouring repeats left out.
+fn templates(unit: &Unit) -> impl Iterator<Item = &Arc<Template>> {
+    unit.members.chunk_by(|a, b| a.template == b.template).map(|run| &run[0].template)
+}
+
+/// Whether one of the nodes that gained fits `template`. `None` is any node at all.
+fn fits_any(template: &Template, gains: Option<&[NodeId]>, picture: &Picture) -> bool {
+    gains.is_none_or(|gains| gains.iter().any(|&id| picture.cluster().fit(template, id).is_ok()))
+}

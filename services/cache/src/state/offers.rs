@@ -1,0 +1,138 @@
+//! What nodes report, with reclaimed capacity counted only while the reporter's Lease is live.
+
+use std::time::Duration;
+
+use foldhash::HashMap;
+use tokio::time::Instant;
+use ullage_k8s::{Lease, cnr};
+use ullage_mesh::Span;
+use ullage_model::{Change, Name, Report, Resources, resources::is_reclaimed};
+
+use super::Picture;
+
+const EXPIRY_CHECK: Duration = Duration::from_millis(500);
+
+struct Offer {
+    allocatable: Resources,
+    /// `NAMESPACE/NAME`. Without one the offer is taken as it is.
+    lease: Option<Name>,
+    traceparent: Option<Name>,
+    /// Whether the picture has its reclaimed resources.
+    vouched: bool,
+}
+
+struct Renewal {
+    renewed: Option<jiff::Timestamp>,
+    /// By this process's clock. `None` once it has passed.
+    expires: Option<Instant>,
+}
+
+pub(super) struct Offers {
+    namespace: Name,
+    by_node: HashMap<Name, Offer>,
+    /// By name, within the namespace.
+    leases: HashMap<Name, Renewal>,
+    /// A Lease came to life or lapsed, and the offers have not yet followed.
+    leases_flipped: bool,
+    next_expiry_check: Option<Instant>,
+}
+
+impl Offers {
+    pub(super) fn new(namespace: Name) -> Self {
+        let (by_node, leases) = Default::default();
+        Self { namespace, by_node, leases, leases_flipped: false, next_expiry_check: None }
+    }
+
+    /// `is_live` says that the object changed just now, and is not from the first list.
+    pub(super) fn set_report(&mut self, cnr: &cnr::Observed, is_live: bool, picture: &mut Picture) {
+        let old = self.by_node.get(&cnr.node);
+        // The annotation stays until the next sampled report, so only a new value continues a trace.
+        let trace = cnr
+            .traceparent
+            .as_ref()
+            .filter(|&new| is_live && old.and_then(|o| o.traceparent.as_ref()) != Some(new));
+        let _span = trace.map(|parent| Span::remote(parent).child("cache.report")).inspect(|span| {
+            span.set("k8s.node.name", || cnr.node.to_string());
+        });
+        if let Some(lease) = &cnr.lease
+            && old.is_none_or(|old| old.lease != cnr.lease)
+            && name_within(&self.namespace, lease).is_none()
+        {
+            let (node, lease) = (cnr.node.as_str(), ullage_mesh::clip(lease));
+            let namespace = &self.namespace;
+            tracing::warn!(
+                node,
+                lease,
+                "ignoring reclaimed capacity whose Lease is not in this cache's namespace, {namespace}"
+            );
+        }
+        let offer = Offer {
+            allocatable: cnr.allocatable(),
+            lease: cnr.lease.clone(),
+            traceparent: cnr.traceparent.clone(),
+            vouched: is_vouched(&cnr.lease, &self.namespace, &self.leases),
+        };
+        picture.apply(offer.change(&cnr.node));
+        self.by_node.insert(cnr.node.clone(), offer);
+    }
+
+    pub(super) fn remove_report(&mut self, node: Name, picture: &mut Picture) {
+        self.by_node.remove(&node);
+        picture.apply(Change::ReportRemoved(node));
+    }
+
+    /// `is_live` is as for reports. A renewal seen live counts from now, whatever its writer's clock says.
+    /// One from the first list may be long dead, so its age is taken off: a skewed clock then costs at most
+    /// the wait for the next renewal.
+    pub(super) fn set_lease(&mut self, lease: Lease, is_live: bool, now: Instant) {
+        let old = self.leases.get(&lease.name);
+        if old.is_some_and(|old| old.renewed == lease.renewed) {
+            return;
+        }
+        let age =
+            |renewed| Duration::try_from(jiff::Timestamp::now().duration_since(renewed)).unwrap_or_default();
+        let left = lease
+            .renewed
+            .and_then(|at| lease.duration.checked_sub(if is_live { Duration::ZERO } else { age(at) }));
+        let expires = left.map(|left| now + left);
+        self.leases_flipped |= old.and_then(|old| old.expires).is_some() != expires.is_some();
+        self.leases.insert(lease.name, Renewal { renewed: lease.renewed, expires });
+    }
+
+    pub(super) fn remove_lease(&mut self, name: &str) {
+        self.leases_flipped |= self.leases.remove(name).is_some();
+    }
+
+    pub(super) fn settle(&mut self, now: Instant, picture: &mut Picture) {
+        if self.next_expiry_check.is_none_or(|due| due <= now) {
+            self.next_expiry_check = Some(now + EXPIRY_CHECK);
+            for lease in self.leases.values_mut() {
+                self.leases_flipped |= lease.expires.take_if(|expires| *expires <= now).is_some();
+            }
+        }
+        if std::mem::take(&mut self.leases_flipped) {
+            for (node, offer) in &mut self.by_node {
+                if offer.vouched != is_vouched(&offer.lease, &self.namespace, &self.leases) {
+                    offer.vouched = !offer.vouched;
+                    picture.apply(offer.change(node));
+                }
+            }
+        }
+    }
+}
+
+impl Offer {
+    fn change(&self, node: &Name) -> Change {
+        let allocatable = self.allocatable.filter(|resource, _| self.vouched || !is_reclaimed(resource));
+        Change::Report(Report { node: node.clone(), allocatable })
+    }
+}
+
+fn is_vouched(lease: &Option<Name>, namespace: &str, leases: &HashMap<Name, Renewal>) -> bool {
+    let is_live = |name| leases.get(name).is_some_and(|renewal: &Renewal| renewal.expires.is_some());
+    lease.as_ref().is_none_or(|lease| name_within(namespace, lease).is_some_and(is_live))
+}
+
+fn name_within<'a>(namespace: &str, lease: &'a str) -> Option<&'a str> {
+    lease.strip_prefix(namespace)?.strip_prefix('/')
+}

@@ -1,0 +1,7 @@
+//! The cache's rules, driven through its inputs with the test playing the scheduler.
+
+mod gangs;
+mod harness;
+mod leading;
+mod reclaimed;
+mod waiting;

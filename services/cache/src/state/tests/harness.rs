@@ -1,0 +1,185 @@
+use std::time::Duration;
+
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::Instant,
+};
+use tonic::Status;
+use ullage_k8s::{Event, GangTerms, Node, Pod};
+use ullage_mirror::Wire;
+use ullage_model::{Template, Wait, WaitReason};
+use ullage_proto::cache::{decision::Outcome, *};
+
+use crate::{actor::Input, election::Standing, state::*};
+
+pub(super) fn pod(name: &str, cpu: i64) -> Pod {
+    let template = Template { requests: [("cpu", cpu)].into(), ..Template::default() }.into();
+    Pod { uid: name.into(), name: name.into(), scheduler_name: "ullage".into(), template, ..Pod::default() }
+}
+
+pub(super) fn member(name: &str, cpu: i64, min_member: u32) -> Pod {
+    let gang_terms = Some(GangTerms { min_member, required_topology: vec!["rack".into()] });
+    Pod { group: Some("g".into()), gang_terms, ..pod(name, cpu) }
+}
+
+pub(super) fn bound(pod: Pod, node: &str) -> Pod {
+    Pod { node: Some(node.into()), ..pod }
+}
+
+pub(super) fn place(placements: &[(&str, &str)]) -> Outcome {
+    let placements = placements.iter().map(|&(uid, node)| Placement { uid: uid.into(), node: node.into() });
+    Outcome::Place(Place { placements: placements.collect() })
+}
+
+pub(super) fn wait(message: &str) -> Outcome {
+    let wait = Wait {
+        reason: WaitReason::NoFit,
+        message: message.into(),
+        wake_on_room: true,
+        wake_on_topology: false,
+    };
+    Outcome::Wait(wait.to_wire())
+}
+
+/// A cache, and everything that it has asked to write.
+pub(super) struct Cache {
+    pub(super) state: State,
+    pub(super) now: Instant,
+    pub(super) binds: Vec<Bind>,
+    pub(super) notices: Vec<Notice>,
+}
+
+pub(super) struct Scheduler {
+    pub(super) id: SchedulerId,
+    responses: mpsc::Receiver<Result<WorkResponse, Status>>,
+    assignments: Vec<Assignment>,
+    verdicts: Vec<Verdict>,
+    pub(super) last_decision: u64,
+}
+
+impl Cache {
+    /// It has listed nodes a and b in one rack and c in another, with 4 CPUs each, and does not lead.
+    pub(super) fn standby() -> Self {
+        let state = State::new(vec!["ullage".into()], "ns".into(), Default::default(), Default::default());
+        let mut cache = Self { state, now: Instant::now(), binds: vec![], notices: vec![] };
+        for (name, rack) in [("a", "r1"), ("b", "r1"), ("c", "r2")] {
+            cache.set_node(name, rack, 4);
+        }
+        let pods = Input::Pod { event: Event::Synced, listed_for: None };
+        for input in
+            [Input::Node(Event::Synced), Input::Report(Event::Synced), Input::Lease(Event::Synced), pods]
+        {
+            cache.input(input);
+        }
+        cache
+    }
+
+    pub(super) fn leader() -> (Self, Scheduler) {
+        let mut cache = Self::standby();
+        cache.win(1);
+        cache.input(Input::Pod { event: Event::Synced, listed_for: Some(1) });
+        let scheduler = cache.join().unwrap();
+        (cache, scheduler)
+    }
+
+    pub(super) fn win(&mut self, term: u64) {
+        self.state
+            .set_standing(Standing::Leading { term, until: Instant::now() + Duration::from_secs(3600) });
+        self.pass(0);
+    }
+
+    pub(super) fn join(&mut self) -> Result<Scheduler, Status> {
+        let ((outbox, responses), (reply, mut answer)) = (mpsc::channel(64), oneshot::channel());
+        self.input(Input::Join { hello: Hello { name: "test".into(), window: 8 }, outbox, reply });
+        let id = answer.try_recv().unwrap()?.unwrap();
+        Ok(Scheduler { id, responses, assignments: vec![], verdicts: vec![], last_decision: 0 })
+    }
+
+    pub(super) fn input(&mut self, input: Input) {
+        self.state.apply(input, self.now);
+        self.pass(0);
+    }
+
+    pub(super) fn pass(&mut self, seconds: u64) {
+        self.now += Duration::from_secs(seconds);
+        let (binds, notices) = self.state.settle(self.now);
+        self.binds.extend(binds);
+        self.notices.extend(notices);
+    }
+
+    pub(super) fn set_node(&mut self, name: &str, rack: &str, cpu: i64) {
+        let (labels, allocatable) = ([("rack".into(), rack.into())].into(), [("cpu", cpu)].into());
+        let model = ullage_model::Node { name: name.into(), labels, allocatable, ..Default::default() };
+        self.input(Input::Node(Event::Applied(Node {
+            uid: name.into(),
+            capacity: Default::default(),
+            model,
+        })));
+    }
+
+    pub(super) fn set(&mut self, pod: Pod) {
+        self.input(Input::Pod { event: Event::Applied(pod), listed_for: None });
+    }
+
+    pub(super) fn delete(&mut self, uid: &str) {
+        self.input(Input::Pod { event: Event::Deleted(uid.into()), listed_for: None });
+    }
+
+    pub(super) fn free(&self, node: &str, resource: &str) -> i64 {
+        let cluster = self.state.picture.cluster();
+        cluster.column(resource).free(cluster.id(node).unwrap())
+    }
+
+    /// Sends a decision, and returns the reason if it is refused.
+    pub(super) fn decide(
+        &mut self,
+        by: &mut Scheduler,
+        on: &Assignment,
+        outcome: Outcome,
+    ) -> Option<RefusalReason> {
+        by.last_decision += 1;
+        let (id, unit, outcome) = (by.last_decision, on.unit.as_ref().unwrap().key.clone(), Some(outcome));
+        let decision =
+            Decision { id, term: 1, unit, generation: on.generation, outcome, ..Decision::default() };
+        self.input(Input::Decisions(by.id, vec![decision]));
+        by.read();
+        let verdict = by.verdicts.pop().unwrap();
+        assert_eq!(verdict.id, id);
+        verdict.refusal.map(|refusal| refusal.reason())
+    }
+
+    /// Decides the one unit that the scheduler has been given since it last looked.
+    pub(super) fn decide_next(&mut self, by: &mut Scheduler, outcome: Outcome) -> Option<RefusalReason> {
+        let assignment = by.next();
+        self.decide(by, &assignment, outcome)
+    }
+}
+
+impl Scheduler {
+    fn read(&mut self) {
+        while let Ok(Ok(response)) = self.responses.try_recv() {
+            self.assignments.extend(response.assignments);
+            self.verdicts.extend(response.verdicts);
+        }
+    }
+
+    pub(super) fn take(&mut self) -> Vec<Assignment> {
+        self.read();
+        std::mem::take(&mut self.assignments)
+    }
+
+    #[track_caller]
+    pub(super) fn next(&mut self) -> Assignment {
+        let [assignment] = self.take().try_into().unwrap();
+        assignment
+    }
+
+    pub(super) fn take_keys(&mut self) -> Vec<String> {
+        self.take().into_iter().map(|assignment| assignment.unit.unwrap().key).collect()
+    }
+
+    pub(super) fn is_dropped(&mut self) -> bool {
+        self.read();
+        self.responses.is_closed()
+    }
+}

@@ -1,0 +1,127 @@
+//! Terms, commits and holds.
+
+use ullage_k8s::{Event, Phase, Pod};
+use ullage_proto::cache::RefusalReason::*;
+
+use super::harness::*;
+use crate::{actor::Input, election::Standing, state::BindResult};
+
+#[test]
+fn a_winner_hands_out_nothing_until_it_has_listed_pods_in_its_own_term() {
+    let mut cache = Cache::standby();
+    cache.win(2);
+    assert!(cache.join().is_err());
+    cache.input(Input::Pod { event: Event::Synced, listed_for: Some(1) });
+    assert!(cache.join().is_err());
+    cache.input(Input::Pod { event: Event::Synced, listed_for: Some(2) });
+    assert!(cache.join().is_ok());
+}
+
+#[test]
+fn units_go_out_by_priority_then_age_and_only_if_they_are_ours() {
+    let (mut cache, gone) = Cache::leader();
+    cache.input(Input::Leave(gone.id));
+    cache.set(Pod { created: 2, ..pod("a-young", 1) });
+    cache.set(Pod { created: 1, ..pod("old", 1) });
+    cache.set(Pod { created: 3, priority: 9, ..pod("urgent", 1) });
+    cache.set(Pod { scheduler_name: "other".into(), ..pod("theirs", 1) });
+    cache.set(Pod { gated: true, ..pod("gated", 1) });
+    cache.set(Pod { terminating: true, ..pod("leaving", 1) });
+    assert_eq!(cache.join().unwrap().take_keys(), ["pod/urgent", "pod/old", "pod/a-young"]);
+}
+
+#[test]
+fn the_second_commit_to_the_same_room_is_refused_and_assigned_again() {
+    let (mut cache, mut scheduler) = Cache::leader();
+    cache.set(pod("p", 3));
+    assert_eq!(cache.decide_next(&mut scheduler, place(&[("p", "a")])), None);
+    cache.set(pod("q", 3));
+    assert_eq!(cache.decide_next(&mut scheduler, place(&[("q", "a")])), Some(Conflict));
+    assert_eq!(cache.decide_next(&mut scheduler, place(&[("q", "b")])), None);
+    assert_eq!(cache.binds.iter().map(|bind| bind.node.as_str()).collect::<Vec<_>>(), ["a", "b"]);
+}
+
+#[test]
+fn every_schedulers_pods_count_until_they_are_terminal_or_gone() {
+    let mut cache = Cache::standby();
+    let theirs = || Pod { scheduler_name: "other".into(), ..bound(pod("p", 3), "a") };
+    cache.set(Pod { terminating: true, ..theirs() });
+    assert_eq!(cache.free("a", "cpu"), 1);
+    cache.set(Pod { phase: Phase::Failed, ..theirs() });
+    assert_eq!(cache.free("a", "cpu"), 4);
+}
+
+#[test]
+fn a_repeated_decision_has_no_second_effect() {
+    let (mut cache, mut scheduler) = Cache::leader();
+    cache.set(pod("p", 1));
+    let assignment = scheduler.next();
+    assert_eq!(cache.decide(&mut scheduler, &assignment, place(&[("p", "a")])), None);
+    scheduler.last_decision -= 1;
+    assert_eq!(cache.decide(&mut scheduler, &assignment, place(&[("p", "a")])), None);
+    assert_eq!(cache.decide(&mut scheduler, &assignment, place(&[("p", "b")])), Some(Stale));
+    assert_eq!((cache.binds.len(), cache.free("a", "cpu")), (1, 3));
+}
+
+#[test]
+fn a_hold_lasts_until_the_watch_settles_it() {
+    let (mut cache, mut scheduler) = Cache::leader();
+    cache.set(pod("p", 3));
+    cache.decide_next(&mut scheduler, place(&[("p", "a")]));
+    cache.input(Input::Bound(BindResult { uid: "p".into(), term: 1, denial: None }));
+    cache.set(Pod { resource_version: "2".into(), ..pod("p", 3) });
+    cache.pass(600);
+    assert_eq!((cache.free("a", "cpu"), scheduler.take().len()), (1, 0));
+    cache.set(bound(pod("p", 3), "b"));
+    assert_eq!((cache.free("a", "cpu"), cache.free("b", "cpu")), (4, 1));
+}
+
+#[test]
+fn a_denied_bind_frees_the_room_and_backs_off_for_longer_each_time() {
+    let (mut cache, mut scheduler) = Cache::leader();
+    cache.set(pod("p", 4));
+    for backoff in [1, 2, 4] {
+        cache.decide_next(&mut scheduler, place(&[("p", "a")]));
+        cache.input(Input::Bound(BindResult { uid: "p".into(), term: 1, denial: Some("no\nway".into()) }));
+        cache.pass(backoff - 1);
+        assert_eq!((cache.free("a", "cpu"), scheduler.take().len()), (4, 0));
+        cache.pass(1);
+    }
+    let condition = &cache.notices[0].condition;
+    assert_eq!((condition.reason.as_str(), condition.message.as_str()), ("BindDenied", "no way"));
+}
+
+#[test]
+fn losing_the_lease_drops_holds_and_schedulers_but_not_bound_pods() {
+    let (mut cache, mut scheduler) = Cache::leader();
+    for (name, node) in [("p", "a"), ("q", "b")] {
+        cache.set(pod(name, 3));
+        cache.decide_next(&mut scheduler, place(&[(name, node)]));
+    }
+    cache.set(bound(pod("q", 3), "b"));
+    cache.state.set_standing(Standing::Undecided);
+    assert_eq!((cache.free("a", "cpu"), cache.free("b", "cpu"), scheduler.is_dropped()), (4, 1, true));
+}
+
+#[test]
+fn a_scheduler_that_leaves_or_hangs_gives_its_units_back() {
+    let (mut cache, mut first) = Cache::leader();
+    cache.set(pod("p", 1));
+    let mut second = cache.join().unwrap();
+    cache.input(Input::Leave(first.id));
+    assert_eq!((first.take_keys(), second.take_keys()), (vec!["pod/p".into()], vec!["pod/p".into()]));
+    let mut third = cache.join().unwrap();
+    cache.pass(16);
+    cache.pass(0);
+    assert_eq!((second.is_dropped(), third.take_keys()), (true, vec!["pod/p".into()]));
+}
+
+#[test]
+fn a_nonsensical_decision_is_refused_and_not_retried_at_once() {
+    let (mut cache, mut scheduler) = Cache::leader();
+    cache.set(pod("p", 1));
+    assert_eq!(cache.decide_next(&mut scheduler, place(&[("someone-else", "a")])), Some(Invalid));
+    assert_eq!((scheduler.take().len(), cache.binds.len()), (0, 0));
+    cache.pass(1);
+    assert_eq!(scheduler.take_keys(), ["pod/p"]);
+}

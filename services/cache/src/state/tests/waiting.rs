@@ -1,0 +1,98 @@
+//! When a waiting unit is woken, and when its pods are told.
+
+use ullage_k8s::Pod;
+
+use super::harness::*;
+use crate::{
+    actor::Input,
+    state::{NoticeOutcome, NoticeResult},
+};
+
+/// Node a is full with `big` and `small`, and `p`, which wants 3 CPUs, is with the scheduler.
+fn crowded() -> (Cache, Scheduler) {
+    let (mut cache, scheduler) = Cache::leader();
+    cache.set(bound(pod("big", 3), "a"));
+    cache.set(bound(pod("small", 1), "a"));
+    cache.set(pod("p", 3));
+    (cache, scheduler)
+}
+
+#[test]
+fn only_a_change_that_makes_room_wakes_a_unit() {
+    let (mut cache, mut scheduler) = crowded();
+    cache.decide_next(&mut scheduler, wait("full"));
+    cache.delete("small");
+    cache.set_node("tiny", "r1", 2);
+    cache.set(bound(pod("other", 1), "b"));
+    cache.set(Pod { resource_version: "2".into(), ..pod("p", 3) });
+    assert_eq!(scheduler.take().len(), 0);
+    cache.delete("big");
+    cache.decide_next(&mut scheduler, wait("full"));
+    cache.set_node("large", "r1", 3);
+    cache.decide_next(&mut scheduler, wait("full"));
+    cache.pass(60);
+    assert_eq!(scheduler.take_keys(), ["pod/p"]);
+}
+
+#[test]
+fn room_freed_while_the_scheduler_was_deciding_is_not_missed() {
+    let (mut cache, mut scheduler) = crowded();
+    cache.delete("big");
+    cache.decide_next(&mut scheduler, wait("full"));
+    assert_eq!(scheduler.take_keys(), ["pod/p"]);
+}
+
+#[test]
+fn a_wait_that_may_rest_on_a_refused_placement_is_tried_again() {
+    let (mut cache, mut scheduler) = crowded();
+    cache.set(pod("q", 3));
+    let [p, q] = scheduler.take().try_into().unwrap();
+    cache.delete("p");
+    assert!(cache.decide(&mut scheduler, &p, place(&[("p", "b")])).is_some());
+    cache.decide(&mut scheduler, &q, wait("b is taken by p"));
+    assert_eq!(scheduler.take_keys(), ["pod/q"]);
+}
+
+#[test]
+fn a_pod_is_told_again_when_the_kind_of_reason_changes_and_not_when_a_count_does() {
+    let (mut cache, mut scheduler) = crowded();
+    for (message, is_told) in [("3 lack cpu", true), ("12 lack cpu", false), ("12 lack memory", true)] {
+        cache.decide_next(&mut scheduler, wait(message));
+        cache.pass(1);
+        assert_eq!(cache.notices.len(), usize::from(is_told), "{message}");
+        if let Some(notice) = cache.notices.pop() {
+            cache.set(Pod { unscheduled: Some(notice.condition.clone()), ..pod("p", 3) });
+            cache.input(Input::Noticed(NoticeResult { notice, outcome: NoticeOutcome::Written }));
+        }
+        cache.pass(60);
+    }
+}
+
+#[test]
+fn a_notice_that_lost_a_race_is_sent_again_but_never_once_the_pod_is_placed() {
+    let (mut cache, mut scheduler) = crowded();
+    cache.decide_next(&mut scheduler, wait("full"));
+    for version in ["2", "3"] {
+        cache.set(Pod { resource_version: version.into(), ..pod("p", 3) });
+        cache.pass(1);
+        let notice = cache.notices.pop().unwrap();
+        assert_eq!(notice.resource_version, version);
+        cache.input(Input::Noticed(NoticeResult { notice, outcome: NoticeOutcome::Overtaken }));
+    }
+    cache.delete("big");
+    cache.decide_next(&mut scheduler, place(&[("p", "a")]));
+    cache.pass(60);
+    assert_eq!(cache.notices.len(), 0);
+}
+
+#[test]
+fn notices_give_way_to_binds_for_a_while() {
+    let (mut cache, mut scheduler) = crowded();
+    cache.decide_next(&mut scheduler, wait("full"));
+    cache.set(pod("q", 1));
+    cache.decide_next(&mut scheduler, place(&[("q", "b")]));
+    cache.pass(9);
+    assert_eq!(cache.notices.len(), 0);
+    cache.pass(1);
+    assert_eq!(cache.notices.len(), 1);
+}

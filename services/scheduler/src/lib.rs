@@ -1,0 +1,47 @@
+//! The scheduler: decides where units go.
+//!
+//! It keeps a mirror of the leading cache, decides each unit it is handed without a call, and has no state
+//! that it cannot lose.
+
+mod config;
+mod link;
+mod worker;
+
+use std::path::PathBuf;
+
+use ullage_engine::Strategy;
+use ullage_mesh::{Addr, Fatal, Mesh, Role, Services};
+
+use crate::worker::Worker;
+
+/// The scheduler's flags.
+#[derive(Clone, Debug, clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// The caches, separated by commas. Any one that is up leads this scheduler to the leader
+    #[arg(long, env = "ULLAGE_CACHE", value_name = "ADDR", required = true, value_delimiter = ',')]
+    cache: Vec<Addr>,
+    /// Serve gRPC health and reflection on this address
+    #[arg(long, env = "ULLAGE_LISTEN", value_name = "ADDR")]
+    listen: Option<Addr>,
+    /// Prefer the emptiest node (spread) or the fullest (pack) [default: the file's, else spread]
+    #[arg(long, env = "ULLAGE_STRATEGY", value_name = "spread|pack")]
+    strategy: Option<Strategy>,
+    /// A YAML file with the strategy and the unit plugins
+    #[arg(long, env = "ULLAGE_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+/// Starts the scheduler.
+pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
+    let engine = config::engine(args.config.as_deref(), args.strategy)?;
+    // An address that can never work is reported now, and not retried for ever.
+    for addr in &args.cache {
+        mesh.channel(addr, Role::Cache)?;
+    }
+    if let Some(addr) = &args.listen {
+        mesh.serve(addr, Services::default()).await?;
+    }
+    mesh.spawn(link::run(mesh.clone(), args.cache, Worker::new(&mesh, engine)));
+    Ok(())
+}

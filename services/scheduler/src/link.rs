@@ -1,0 +1,128 @@
+//! Finds the leading cache, and works for it for as long as it leads.
+
+use std::{collections::VecDeque, time::Duration};
+
+use prost::Message;
+use tokio::{sync::mpsc, time::timeout};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Streaming;
+use ullage_mesh::{Addr, Fatal, Mesh, Pending, Retry, Role, causes, long_lived};
+use ullage_proto::cache::{
+    Hello, WorkRequest, WorkResponse, cache_service_client::CacheServiceClient, work_response::Greeting,
+};
+
+use crate::worker::Worker;
+
+/// How many undecided units this scheduler takes at once.
+const WINDOW: u32 = 128;
+/// A request is closed once it is this large. The largest decision then still fits in a message.
+const BATCH_BYTES: usize = 512 << 10;
+const GREETING_DEADLINE: Duration = Duration::from_secs(3);
+const MAX_BACKOFF: Duration = Duration::from_millis(500);
+const AWAITED: &str = "a leading cache";
+
+/// An open work stream to the leader.
+struct Link {
+    client: CacheServiceClient<ullage_mesh::Channel>,
+    term: u64,
+    requests: mpsc::Sender<WorkRequest>,
+    responses: Streaming<WorkResponse>,
+}
+
+enum Greeted {
+    Welcome(Box<Link>),
+    Redirect(Addr),
+}
+
+pub(crate) fn run(mesh: Mesh, caches: Vec<Addr>, mut worker: Worker) -> impl Future<Output = ()> {
+    let mut unready = Some(mesh.pending(AWAITED));
+    let mut retries: Vec<_> =
+        caches.iter().map(|addr| Retry::new(format!("working for {addr}"), MAX_BACKOFF)).collect();
+    async move {
+        for index in (0..caches.len()).cycle() {
+            let error = match find_leader(&mesh, &caches[index]).await {
+                Ok(link) => {
+                    retries[index].succeeded();
+                    let Err(error) = work(link, &mut worker, &mut unready).await;
+                    unready = Some(mesh.pending(AWAITED));
+                    error
+                }
+                Err(error) => error,
+            };
+            retries[index].failed(&causes(&*error)).await;
+        }
+    }
+}
+
+async fn find_leader(mesh: &Mesh, addr: &Addr) -> Result<Link, Fatal> {
+    let leader = match greet(mesh, addr).await? {
+        Greeted::Welcome(link) => return Ok(*link),
+        Greeted::Redirect(leader) => leader,
+    };
+    match greet(mesh, &leader).await {
+        Ok(Greeted::Welcome(link)) => Ok(*link),
+        Ok(Greeted::Redirect(_)) => Err(format!("it says that {leader} leads, which does not yet").into()),
+        Err(error) => Err(format!("it says that {leader} leads: {}", causes(&*error)).into()),
+    }
+}
+
+async fn greet(mesh: &Mesh, addr: &Addr) -> Result<Greeted, Fatal> {
+    let mut client = CacheServiceClient::new(mesh.channel(addr, Role::Cache)?);
+    // There is never more to send than one request for each unit in the window.
+    let (requests, outgoing) = mpsc::channel(WINDOW as usize + 1);
+    let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "localhost".into());
+    let hello = Hello { name: format!("{host}/{}", std::process::id()), window: WINDOW };
+    requests.try_send(WorkRequest { hello: Some(hello), decisions: Vec::new() })?;
+    let opening = async {
+        let mut responses = client.work(long_lived(ReceiverStream::new(outgoing))).await?.into_inner();
+        responses.message().await.map(|first| (first.and_then(|first| first.greeting), responses))
+    };
+    let (greeting, responses) =
+        timeout(GREETING_DEADLINE, opening).await.map_err(|_| "it does not answer")??;
+    Ok(match greeting.ok_or("it sent no greeting")? {
+        Greeting::Redirect(redirect) => Greeted::Redirect(redirect.address.parse()?),
+        Greeting::Welcome(welcome) => {
+            tracing::info!(cache = %addr, term = welcome.term, "found the leading cache");
+            Greeted::Welcome(Box::new(Link { client, term: welcome.term, requests, responses }))
+        }
+    })
+}
+
+async fn work(
+    mut link: Link,
+    worker: &mut Worker,
+    unready: &mut Option<Pending>,
+) -> Result<std::convert::Infallible, Fatal> {
+    timeout(GREETING_DEADLINE * 5, worker.mirror.follow(&mut link.client))
+        .await
+        .map_err(|_| "its watch does not answer")??;
+    let mut assignments = VecDeque::new();
+    loop {
+        if worker.mirror.cursor().is_some() {
+            *unready = None;
+        }
+        tokio::select! {
+            advanced = worker.mirror.advance() => advanced?,
+            response = link.responses.message() => {
+                let response = response?.ok_or("the cache ended the work stream")?;
+                response.verdicts.into_iter().for_each(|verdict| worker.hear(verdict));
+                assignments.extend(response.assignments);
+            }
+        }
+        let (mut request, mut bytes) = (WorkRequest::default(), 0);
+        while let Some(assignment) =
+            assignments.pop_front_if(|next| worker.mirror.has_reached(next.cursor.unwrap_or_default()))
+        {
+            let decision = worker.decide(link.term, assignment)?;
+            bytes += decision.encoded_len();
+            request.decisions.push(decision);
+            if bytes >= BATCH_BYTES {
+                link.requests.send(std::mem::take(&mut request)).await?;
+                bytes = 0;
+            }
+        }
+        if !request.decisions.is_empty() {
+            link.requests.send(request).await?;
+        }
+    }
+}
