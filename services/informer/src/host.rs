@@ -1,0 +1,88 @@
+//! Reading the machine: `/proc` here, and `/sys` in the modules below.
+
+mod cgroups;
+#[cfg(test)]
+pub(crate) mod tests;
+mod topology;
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+pub(crate) use self::cgroups::Cgroups;
+
+/// The unit of `/proc/stat`, which the kernel fixes whatever its real tick is.
+const USER_TICK: Duration = Duration::from_millis(10);
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum HostError {
+    #[error("cannot read {0} (Ullage needs Linux; see --host-root)")]
+    Unreadable(PathBuf, #[source] io::Error),
+    #[error("{0} is not in the kernel's format")]
+    Malformed(PathBuf),
+}
+
+/// The machine under some root directory.
+#[derive(Clone, Debug)]
+pub(crate) struct Host {
+    root: PathBuf,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct CpuTime {
+    pub(crate) cpus: usize,
+    /// Since boot, over all CPUs.
+    pub(crate) busy: Duration,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Memory {
+    pub(crate) total_bytes: i64,
+    pub(crate) used_bytes: i64,
+}
+
+impl Host {
+    pub(crate) fn new(root: PathBuf) -> Self {
+        Self { root }
+    }
+
+    pub(crate) fn cpu_time(&self) -> Result<CpuTime, HostError> {
+        parse_file(&self.root.join("proc/stat"), |text| {
+            let ticks = text.lines().next()?.strip_prefix("cpu ")?.split_whitespace().map(|n| n.parse().ok());
+            let ticks: Vec<u64> = ticks.collect::<Option<_>>()?;
+            // Stolen time is not ours to offer. Guest time, which follows, is already part of user time.
+            let &[user, nice, system, _idle, _iowait, irq, softirq, steal, ..] = ticks.as_slice() else {
+                return None;
+            };
+            let busy = [user, nice, system, irq, softirq, steal].into_iter().try_fold(0, u64::checked_add)?;
+            Some(CpuTime {
+                cpus: text.lines().skip(1).filter(|line| line.starts_with("cpu")).count(),
+                busy: Duration::from_millis(busy.checked_mul(USER_TICK.as_millis() as u64)?),
+            })
+        })
+    }
+
+    pub(crate) fn memory(&self) -> Result<Memory, HostError> {
+        parse_file(&self.root.join("proc/meminfo"), |text| {
+            let (total_bytes, available) = (kibibytes(text, "MemTotal:")?, kibibytes(text, "MemAvailable:")?);
+            Some(Memory { total_bytes, used_bytes: (total_bytes - available).max(0) })
+        })
+    }
+}
+
+fn parse_file<T>(path: &Path, parse: impl FnOnce(&str) -> Option<T>) -> Result<T, HostError> {
+    let text = fs::read_to_string(path).map_err(|error| HostError::Unreadable(path.into(), error))?;
+    parse(text.trim()).ok_or_else(|| HostError::Malformed(path.into()))
+}
+
+/// The number after the word `key`, which is not negative.
+fn number_after(text: &str, key: &str) -> Option<i64> {
+    text.split_whitespace().skip_while(|&word| word != key).nth(1)?.parse().ok().filter(|&number| number >= 0)
+}
+
+/// As [`number_after`], from KiB into bytes.
+fn kibibytes(text: &str, key: &str) -> Option<i64> {
+    number_after(text, key)?.checked_mul(1024)
+}
