@@ -1,8 +1,11 @@
 //! The load driver's command line.
 
 use std::{
+    env,
+    ffi::OsString,
     fmt::Display,
     io::{self, Write},
+    iter,
     path::PathBuf,
     process::ExitCode,
     time::Duration,
@@ -22,6 +25,12 @@ enum Command {
     /// Both files are CSV of at most 64 MiB, in the layout of Alibaba's cluster-trace-gpu-v2023. Other
     /// columns are ignored. The exit status is not zero if an audit fails.
     Replay(Replay),
+    /// The `ullage` command itself, so that a replay runs the code that this driver was built with
+    #[command(hide = true, disable_help_flag = true)]
+    Ullage {
+        #[arg(allow_hyphen_values = true)]
+        args: Vec<OsString>,
+    },
 }
 
 #[derive(Args)]
@@ -33,7 +42,7 @@ struct Replay {
     /// whole GPU) and gpu_spec (the models allowed, separated by |)
     #[arg(long, value_name = "FILE")]
     pods: PathBuf,
-    /// The ullage binary to run
+    /// The ullage binary to run [default: the one built into this driver]
     #[arg(long, value_name = "PATH")]
     ullage: Option<PathBuf>,
     /// How Ullage chooses among the nodes that fit [default: the scheduler's own]
@@ -62,6 +71,7 @@ enum Scheduler {
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Replay(replay) => replay.run(),
+        Command::Ullage { args } => Ok(ullage::main(iter::once("ullage".into()).chain(args))),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");
@@ -94,8 +104,10 @@ impl Replay {
     }
 
     fn launcher(&self) -> Result<Launcher> {
-        let path = self.ullage.as_ref().context("give --ullage PATH, or --only kube-scheduler")?;
-        Ok(Launcher::new(path)?)
+        Ok(match &self.ullage {
+            Some(path) => Launcher::new(path)?,
+            None => Launcher::new(env::current_exe().context("cannot find this program")?)?.arg("ullage"),
+        })
     }
 
     fn print(&self, result: &(impl Display + Serialize)) -> Result<()> {

@@ -1,0 +1,56 @@
+//! `ullage demo`: the whole mesh on a throwaway control plane.
+
+mod stage;
+mod steps;
+mod tree;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::stage::Stage;
+
+/// The demo's flags.
+#[derive(Clone, Debug, clap::Args)]
+pub struct DemoArgs {
+    /// Keep everything running until Ctrl-C, with Kubernetes' own controllers and scheduler beside it
+    #[arg(long, env = "ULLAGE_STAY")]
+    stay: bool,
+    /// Where this machine's proc and sys directories are
+    #[arg(long, env = "ULLAGE_HOST_ROOT", value_name = "DIR", default_value = "/")]
+    host_root: PathBuf,
+}
+
+pub(crate) async fn run(args: DemoArgs) -> Result<()> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut is_shown = false;
+    tokio::select! {
+        result = show(&args, &mut is_shown) => return result,
+        _ = interrupt.recv() => {}
+        _ = terminate.recv() => {}
+    }
+    if is_shown { Ok(()) } else { bail!("interrupted") }
+}
+
+async fn show(args: &DemoArgs, is_shown: &mut bool) -> Result<()> {
+    let mut stage = Stage::set(args).await?;
+    let steps = steps::Steps::new(&stage);
+    tokio::select! {
+        result = steps.run() => result.map_err(|error| anyhow::anyhow!("{error:#}\n{}", stage.log_tails()))?,
+        error = stage.failure() => return Err(error),
+    }
+    *is_shown = true;
+    if !args.stay {
+        say!("\nDone. To try it yourself with kubectl, run the demo again with --stay.");
+        return Ok(());
+    }
+    say!("\nEverything keeps running until Ctrl-C. Pods with `schedulerName: ullage` are Ullage's.");
+    say!(
+        "The kubelets are simulated, so no container starts. The logs are in {}.\n",
+        stage.sandbox.dir().display()
+    );
+    say!("  export KUBECONFIG={}", stage.sandbox.kubeconfig().display());
+    say!("  {} get pods,kcnr -o wide", stage.sandbox.kubectl().await?.display());
+    Err(stage.failure().await)
+}

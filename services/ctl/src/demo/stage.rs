@@ -1,0 +1,126 @@
+//! What the demo runs: a control plane, the five services and some nodes.
+
+use std::{env, process::Command, sync::Arc};
+
+use anyhow::{Context, Error, Result, anyhow};
+use ullage_proto::informer::{GetNodeTopoRequest, informer_service_client::InformerServiceClient};
+use ullage_sandbox::{Collector, Kubelets, Options, Process, Sandbox, SimulatedNode};
+
+use super::{DemoArgs, steps::eventually};
+
+pub(super) const THIS_MACHINE: &str = "this-machine";
+pub(super) const RACK_LABEL: &str = "example.com/rack";
+pub(super) const GPU: &str = "nvidia.com/gpu";
+pub(super) const GPUS_PER_NODE: usize = 8;
+pub(super) const NODES_PER_RACK: usize = 4;
+const RACKS: usize = 3;
+
+/// Fields are dropped in order, so the control plane goes last.
+pub(super) struct Stage {
+    services: Vec<Process>,
+    kubelets: Option<Kubelets>,
+    pub(super) collector: Arc<Collector>,
+    pub(super) sandbox: Sandbox,
+}
+
+impl Stage {
+    pub(super) async fn set(args: &DemoArgs) -> Result<Self> {
+        say!("Starting etcd and kube-apiserver on loopback. Your own cluster is not touched.");
+        let sandbox =
+            Sandbox::start(Options { controller_manager: args.stay, kube_scheduler: args.stay }).await?;
+        sandbox.install_crds(&ullage_k8s::crds()?).await?;
+        let collector = Arc::new(Collector::start().await?);
+        let mut stage = Self { services: Vec::new(), kubelets: None, collector, sandbox };
+
+        say!("Starting the informer, reporter, reclaimer, cache and scheduler.");
+        let path = |name| format!("{}/{name}", stage.sandbox.dir().display());
+        let (plugins, state) = (path("plugins"), path("state"));
+        let [informer, cache] = ["informer.sock", "cache.sock"].map(|name| format!("unix:{}", path(name)));
+        let (node, host_root) = (THIS_MACHINE, std::path::absolute(&args.host_root)?.display().to_string());
+        for command in [
+            &["informer", "--node-name", node, "--listen", &informer, "--host-root", &host_root][..],
+            &[
+                "reporter",
+                "--node-name",
+                node,
+                "--plugin-dir",
+                &plugins,
+                "--state-dir",
+                &state,
+                "--informer",
+                &informer,
+            ],
+            &[
+                "reclaimer",
+                "--node-name",
+                node,
+                "--informer",
+                &informer,
+                "--plugin-dir",
+                &plugins,
+                "--mode",
+                "unenforced",
+            ],
+            &["cache", "--listen", &cache],
+            &["scheduler", "--cache", &cache],
+        ] {
+            stage.start_service(command)?;
+        }
+
+        say!(
+            "Adding this machine as a node, and {RACKS} racks of {NODES_PER_RACK} simulated nodes with {GPUS_PER_NODE} GPUs each."
+        );
+        let this_machine = tokio::select! {
+            node = this_machine(&informer) => node?,
+            error = stage.failure() => return Err(error),
+        };
+        stage.kubelets =
+            Some(stage.sandbox.simulate_nodes(gpu_nodes().chain([this_machine]).collect()).await?);
+        Ok(stage)
+    }
+
+    fn start_service(&mut self, arguments: &[&str]) -> Result<()> {
+        let mut command = Command::new(env::current_exe().context("cannot find this program")?);
+        command.args(arguments).env("OTEL_EXPORTER_OTLP_ENDPOINT", self.collector.endpoint());
+        command.env("OTEL_TRACES_SAMPLER", "always_on").env("OTEL_BSP_SCHEDULE_DELAY", "200");
+        self.services.push(self.sandbox.spawn(arguments[0], command)?);
+        Ok(())
+    }
+
+    /// Completes when a service exits.
+    pub(super) async fn failure(&mut self) -> Error {
+        let exits = self.services.iter_mut().map(|service| Box::pin(service.exited()));
+        let (status, index, _) = futures::future::select_all(exits).await;
+        let service = &self.services[index];
+        anyhow!("the {} ended with {status}:\n{}", service.name(), service.log_tail())
+    }
+
+    /// The logs go with the sandbox, so a failure has to show them.
+    pub(super) fn log_tails(&self) -> String {
+        self.services.iter().map(Process::log_tail).collect::<Vec<_>>().join("\n")
+    }
+}
+
+/// There is no kubelet to register this machine, so its size comes from the informer.
+async fn this_machine(informer: &str) -> Result<SimulatedNode> {
+    let topology = eventually("the informer's view of this machine", async || {
+        let Ok(mut client) = InformerServiceClient::connect(informer.to_owned()).await else {
+            return Ok(None);
+        };
+        let reply = client.get_node_topo(GetNodeTopoRequest {}).await;
+        Ok(Some(reply.map_err(|status| anyhow!("{}", status.message()))?.into_inner()))
+    });
+    let topology = topology.await?;
+    let node = SimulatedNode::new(THIS_MACHINE).resource("cpu", &topology.cpus.len().to_string());
+    Ok(node.resource("memory", &topology.memory_bytes.to_string()))
+}
+
+fn gpu_nodes() -> impl Iterator<Item = SimulatedNode> {
+    (1..=RACKS).flat_map(|rack| {
+        (1..=NODES_PER_RACK).map(move |slot| {
+            let node =
+                SimulatedNode::new(format!("gpu-{rack}-{slot}")).label(RACK_LABEL, &format!("r{rack}"));
+            node.resource("cpu", "64").resource("memory", "512Gi").resource(GPU, &GPUS_PER_NODE.to_string())
+        })
+    })
+}

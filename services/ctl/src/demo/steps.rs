@@ -1,0 +1,224 @@
+//! What the demo shows. Every result is read back from the API server, and checked.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, bail, ensure};
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::{Api, ResourceExt, api::ListParams};
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
+use ullage_k8s::{annotations, cnr::CustomNodeResource};
+use ullage_model::resources::{RECLAIMED_MEMORY, RECLAIMED_MILLICPU};
+use ullage_sandbox::Collector;
+
+use super::{stage::*, tree};
+
+const STEP_DEADLINE: Duration = Duration::from_secs(30);
+/// Starting up keeps a small machine busy, and an offer takes 10 s to grow.
+const IDLE_PATIENCE: Duration = Duration::from_secs(14);
+const BATCH_POD: Offer = Offer { millicpu: 50, memory_bytes: 16 << 20 };
+
+#[derive(Clone, Copy)]
+struct Offer {
+    millicpu: i64,
+    memory_bytes: i64,
+}
+
+impl Offer {
+    fn of(cnr: &CustomNodeResource) -> Option<Self> {
+        let allocatable = cnr.status.as_ref()?.resources.as_ref()?.allocatable.as_ref()?;
+        let amount = |resource| allocatable.get(resource)?.amount_of(resource).ok();
+        Some(Self { millicpu: amount(RECLAIMED_MILLICPU)?, memory_bytes: amount(RECLAIMED_MEMORY)? })
+    }
+
+    fn holds(self, pod: Self) -> bool {
+        self.millicpu >= pod.millicpu && self.memory_bytes >= pod.memory_bytes
+    }
+}
+
+impl std::fmt::Display for Offer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}m of CPU and {} MiB of memory", self.millicpu, self.memory_bytes >> 20)
+    }
+}
+
+pub(super) struct Steps {
+    pods: Api<Pod>,
+    nodes: Api<Node>,
+    cnrs: Api<CustomNodeResource>,
+    collector: Arc<Collector>,
+}
+
+impl Steps {
+    pub(super) fn new(stage: &Stage) -> Self {
+        let client = stage.sandbox.client();
+        let (nodes, cnrs) = (Api::all(client.clone()), Api::all(client.clone()));
+        Self { pods: Api::default_namespaced(client), nodes, cnrs, collector: stage.collector.clone() }
+    }
+
+    pub(super) async fn run(&self) -> Result<()> {
+        self.show_capacity().await?;
+        self.place_reclaimed_pod().await?;
+        let member = self.place_gang().await?;
+        self.refuse_gang().await?;
+        self.show_trace(&member).await
+    }
+
+    async fn show_capacity(&self) -> Result<()> {
+        say!("\n1. What this machine reports, in its CustomNodeResource");
+        let start = Instant::now();
+        let (cnr, offer) = eventually("this machine's report", async || {
+            let report =
+                self.report().await?.filter(|(cnr, _)| !cnr.spec.node_resource_properties.is_empty());
+            Ok(report.filter(|(_, offer)| offer.holds(BATCH_POD) || start.elapsed() > IDLE_PATIENCE))
+        })
+        .await?;
+        let property = |name: &str| {
+            let property =
+                cnr.spec.node_resource_properties.iter().find(|property| property.property_name == name);
+            let amount =
+                property.and_then(|property| property.property_quantity.as_ref()?.amount_of("").ok());
+            amount.with_context(|| format!("the report has no property {name}"))
+        };
+        say!("   size: {} CPUs and {} MiB of memory", property("cpu")?, property("memory")? >> 20);
+        say!("   idle and on offer: {offer}");
+        Ok(())
+    }
+
+    async fn place_reclaimed_pod(&self) -> Result<()> {
+        say!("\n2. A pod that asks only for reclaimed capacity: {BATCH_POD}");
+        let request = json!({RECLAIMED_MILLICPU: BATCH_POD.millicpu.to_string(), RECLAIMED_MEMORY: BATCH_POD.memory_bytes.to_string()});
+        self.create_pod("batch", "batch", json!({}), request).await?;
+        let outcome = eventually("the reclaimed pod to be bound", async || {
+            let pod = self.pods.get("batch").await?;
+            let is_busy = self.report().await?.is_some_and(|(_, offer)| !offer.holds(BATCH_POD));
+            Ok(match (node_of(&pod), waiting_reason(&pod)) {
+                (Some(THIS_MACHINE), _) => Some(format!("batch is bound to {THIS_MACHINE}")),
+                (Some(other), _) => bail!("the reclaimed pod went to {other}, which offers nothing"),
+                (None, Some((reason, _))) if is_busy => Some(format!(
+                    "This machine is too busy to have that much idle, so batch rightly waits: {reason}"
+                )),
+                (None, _) => None,
+            })
+        });
+        say!("   {}", outcome.await?);
+        Ok(())
+    }
+
+    /// Returns one of its members.
+    async fn place_gang(&self) -> Result<Pod> {
+        let size = NODES_PER_RACK - 1;
+        say!("\n3. A gang of {size} pods with {GPUS_PER_NODE} GPUs each, which must share a rack");
+        self.create_gang("train", size).await?;
+        let is_bound = |pods: &Vec<Pod>| pods.iter().all(|pod| node_of(pod).is_some());
+        let mut members = eventually("the gang to be bound", async || {
+            Ok(Some(self.members("train").await?).filter(is_bound))
+        })
+        .await?;
+        let mut racks = BTreeSet::new();
+        for member in &members {
+            let node = self.nodes.get(node_of(member).unwrap_or_default()).await?;
+            let rack = node.labels().get(RACK_LABEL).context("a member is on a node with no rack")?;
+            say!("   {} is bound to {}, in rack {rack}", member.name_any(), node.name_any());
+            racks.insert(rack.clone());
+        }
+        ensure!(racks.len() == 1 && members.len() == size, "the gang is not whole within one rack");
+        members.pop().context("the gang has no members")
+    }
+
+    async fn refuse_gang(&self) -> Result<()> {
+        let size = NODES_PER_RACK + 1;
+        say!("\n4. A gang of {size} such pods, which the cluster could hold but no one rack can");
+        self.create_gang("too-big", size).await?;
+        let (reason, message) = eventually("the gang to be told why it waits", async || {
+            let members = self.members("too-big").await?;
+            ensure!(
+                members.iter().all(|pod| node_of(pod).is_none()),
+                "part of a gang that cannot fit was bound"
+            );
+            let told = |pod| waiting_reason(pod).filter(|(reason, _)| reason == "Unschedulable");
+            Ok(members.iter().map(told).collect::<Option<Vec<_>>>().and_then(|mut all| all.pop()))
+        })
+        .await?;
+        say!("   None is bound. Each says {reason}:\n   {message}");
+        Ok(())
+    }
+
+    async fn show_trace(&self, member: &Pod) -> Result<()> {
+        let traceparent =
+            member.annotations().get(annotations::TRACEPARENT).context("the pod names no trace")?;
+        let trace_id = traceparent.split('-').nth(1).context("the pod's trace context is malformed")?;
+        say!("\n5. The trace that {} names, as the services exported it: {trace_id}", member.name_any());
+        let tree = eventually("the whole trace", async || {
+            let spans: Vec<_> =
+                self.collector.spans().into_iter().filter(|span| span.trace_id == trace_id).collect();
+            let binds = spans.iter().filter(|span| span.name == "cache.bind").count();
+            Ok(tree::draw(&spans).filter(|_| binds == NODES_PER_RACK - 1))
+        });
+        for line in tree.await? {
+            say!("   {line}");
+        }
+        Ok(())
+    }
+
+    async fn report(&self) -> Result<Option<(CustomNodeResource, Offer)>> {
+        Ok(self.cnrs.get_opt(THIS_MACHINE).await?.and_then(|cnr| Offer::of(&cnr).map(|offer| (cnr, offer))))
+    }
+
+    async fn members(&self, job: &str) -> Result<Vec<Pod>> {
+        Ok(self.pods.list(&ListParams::default().labels(&format!("job={job}"))).await?.items)
+    }
+
+    async fn create_gang(&self, name: &str, size: usize) -> Result<()> {
+        let notes = json!({
+            annotations::GROUP: name,
+            annotations::MIN_MEMBER: size.to_string(),
+            annotations::REQUIRED_TOPOLOGY: RACK_LABEL,
+        });
+        for index in 0..size {
+            let request = json!({"cpu": "8", GPU: GPUS_PER_NODE.to_string()});
+            self.create_pod(&format!("{name}-{index}"), name, notes.clone(), request).await?;
+        }
+        Ok(())
+    }
+
+    async fn create_pod(&self, name: &str, job: &str, notes: Value, request: Value) -> Result<()> {
+        let pod = serde_json::from_value(json!({
+            "metadata": {"name": name, "labels": {"job": job}, "annotations": notes},
+            "spec": {
+                "schedulerName": "ullage",
+                "containers": [{"name": "main", "image": "busybox", "resources": {"limits": request}}],
+            },
+        }))?;
+        self.pods.create(&Default::default(), &pod).await?;
+        Ok(())
+    }
+}
+
+/// Calls `check` until it gives a value or fails.
+pub(super) async fn eventually<T>(what: &str, check: impl AsyncFn() -> Result<Option<T>>) -> Result<T> {
+    let polling = async {
+        loop {
+            match check().await? {
+                Some(value) => return Ok(value),
+                None => sleep(Duration::from_millis(200)).await,
+            }
+        }
+    };
+    tokio::time::timeout(STEP_DEADLINE, polling)
+        .await
+        .ok()
+        .with_context(|| format!("gave up waiting for {what}"))?
+}
+
+fn node_of(pod: &Pod) -> Option<&str> {
+    pod.spec.as_ref()?.node_name.as_deref()
+}
+
+/// The reason and message of a false `PodScheduled` condition.
+fn waiting_reason(pod: &Pod) -> Option<(String, String)> {
+    let mut conditions = pod.status.as_ref()?.conditions.iter().flatten();
+    let condition =
+        conditions.find(|condition| condition.type_ == "PodScheduled" && condition.status == "False")?;
+    condition.reason.clone().zip(condition.message.clone())
+}

@@ -1,0 +1,120 @@
+//! The commands that people run.
+
+use std::{fs, process::Stdio};
+
+use anyhow::{Context, Result};
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    process::Command,
+};
+
+use crate::harness::*;
+
+/// `ullage ARGS` outside the checkout, with a kubeconfig that fails whoever reads it.
+fn ullage(args: &[&str]) -> Command {
+    let mut command = Command::new(ULLAGE);
+    command.args(args).current_dir("/").env("KUBECONFIG", "/dev/null/kubeconfig").kill_on_drop(true);
+    command
+}
+
+/// Whether it succeeded, and all that it printed.
+async fn output(args: &[&str]) -> Result<(bool, String)> {
+    let output = ullage(args).output().await?;
+    Ok((output.status.success(), String::from_utf8([output.stdout, output.stderr].concat())?))
+}
+
+#[tokio::test]
+async fn the_demo_shows_each_step_and_with_stay_leaves_a_cluster_until_it_is_stopped() -> Result<()> {
+    let host = HostTree::new()?;
+    let mut demo = ullage(&["demo", "--stay", "--host-root", host.root()]).stdout(Stdio::piped()).spawn()?;
+    let (mut lines, mut shown) = (BufReader::new(demo.stdout.take().unwrap()).lines(), String::new());
+    let kubeconfig = loop {
+        let line = lines.next_line().await?.with_context(|| format!("the demo ended after:\n{shown}"))?;
+        match line.trim().strip_prefix("export KUBECONFIG=") {
+            Some(path) => break path.to_owned(),
+            None => shown += &(line + "\n"),
+        }
+    };
+    for want in [
+        "size: 8 CPUs and 16384 MiB",
+        "on offer: 4800m of CPU",
+        "batch is bound to this-machine",
+        "train-2 is bound to gpu-",
+        "has room for 4 of the 5 pods needed",
+        "└─ scheduler.decide",
+    ] {
+        assert!(shown.contains(want), "no {want:?} in:\n{shown}");
+    }
+    let kubectl = lines.next_line().await?.context("no kubectl command")?;
+    let listing = Command::new("sh")
+        .args(["-c", &kubectl])
+        .env("KUBECONFIG", &kubeconfig)
+        .env("HOME", host.root())
+        .output()
+        .await?;
+    let listing = String::from_utf8(listing.stdout)?;
+    assert!(listing.contains("pod/train-0") && listing.contains(" 4800 "), "{listing}");
+
+    kill_process(Pid::from_raw(demo.id().unwrap().try_into()?).unwrap(), Signal::INT)?;
+    assert!(demo.wait().await?.success());
+    until("the sandbox to be removed", async || Ok(!fs::exists(&kubeconfig)?)).await
+}
+
+#[tokio::test]
+async fn the_demo_passes_on_a_machine_with_nothing_idle_and_says_so() -> Result<()> {
+    let host = HostTree::new()?;
+    host.use_memory_gib(15)?;
+    let (passed, shown) = output(&["demo", "--host-root", host.root()]).await?;
+    assert!(passed && shown.contains("too busy") && shown.contains("cache.bind"), "{shown}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_demo_fails_with_the_cause_when_a_service_does() -> Result<()> {
+    let (passed, shown) = output(&["demo", "--host-root", "/no/such/machine"]).await?;
+    assert!(!passed && shown.contains("cannot read /no/such/machine/proc/meminfo"), "{shown}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_crds_under_deploy_are_the_generated_ones() -> Result<()> {
+    let deployed = include_str!("../deploy/crds.yaml");
+    assert_eq!(
+        output(&["crds"]).await?,
+        (true, deployed.into()),
+        "run: cargo run -- crds > deploy/crds.yaml"
+    );
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_bad_command_line_fails_with_its_cause() -> Result<()> {
+    for (command, want) in [
+        ("cache --listen 9000", "expected host:port or unix:PATH"),
+        ("cache --listen 127.0.0.1:0 --lease-duration 1s", "from 2s to 1h"),
+        ("cache --listen 127.0.0.1:0", "cannot load Kubernetes credentials"),
+        ("informer --listen 127.0.0.1:0 --node-name Bad,Name", "a node's name has"),
+        ("scheduler --cache 0.0.0.0:1", "needs mutual TLS: give --tls-dir"),
+        ("scheduler --cache unix:/none --listen 0.0.0.0:0", "needs mutual TLS: give --tls-dir"),
+        ("scheduler --cache unix:/none --tls-dir /none", "cannot read /none/ca.crt"),
+        ("scheduler --cache unix:/none --config /none", "cannot use the configuration in /none"),
+        ("scheduler --cache unix:/none --config /dev/zero", "larger than 1 MiB"),
+    ] {
+        let (passed, shown) = output(&command.split(' ').collect::<Vec<_>>()).await?;
+        assert!(!passed && shown.contains(want), "{command}: {shown}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn every_flag_has_its_variable() -> Result<()> {
+    for command in ["demo", "informer", "reporter", "reclaimer", "cache", "scheduler"] {
+        let (_, help) = output(&[command, "--help"]).await?;
+        let flags = help.lines().filter_map(|line| line.trim().strip_prefix("--")?.split(' ').next());
+        let variables: Vec<_> =
+            flags.map(|flag| format!("[env: ULLAGE_{}=", flag.to_uppercase().replace('-', "_"))).collect();
+        assert!(variables.len() > 1 && variables.iter().all(|variable| help.contains(variable)), "{help}");
+    }
+    Ok(())
+}

@@ -1,0 +1,225 @@
+//! Pods and gangs, from creation to bind.
+
+use std::{collections::BTreeSet, fs, time::Duration};
+
+use anyhow::Result;
+use k8s_openapi::api::{
+    batch::v1::Job,
+    core::v1::{Event, Node},
+};
+use kube::{
+    Api,
+    api::{Patch, PatchParams},
+};
+use serde_json::json;
+use ullage_k8s::annotations;
+use ullage_sandbox::{Options, Sandbox, SimulatedNode};
+
+use crate::harness::*;
+
+/// Racks `a` of three nodes and `b` of two, with 8 GPUs on each node. A node's name starts with its rack.
+fn racks() -> Vec<SimulatedNode> {
+    let node = |name: &str| {
+        SimulatedNode::new(name)
+            .label("rack", &name[..1])
+            .resource("cpu", "8")
+            .resource("nvidia.com/gpu", "8")
+    };
+    ["a1", "a2", "a3", "b1", "b2"].map(node).into()
+}
+
+#[tokio::test]
+async fn a_gang_is_bound_whole_inside_one_rack_or_not_at_all() -> Result<()> {
+    let cluster = Cluster::bare().await?;
+    cluster.sandbox.create_nodes(&racks()).await?;
+    let _services = cluster.start_scheduling()?;
+    let create = async |group, index, size| {
+        cluster.create(member(group, index, size, json!({"nvidia.com/gpu": "8"}))).await
+    };
+
+    create("pair", 0, 2).await?;
+    assert_eq!(
+        cluster.waits("pair-0", "MissingMembers").await?,
+        "the group needs 2 members and 1 are missing"
+    );
+    create("pair", 1, 2).await?;
+    assert_eq!([cluster.bound("pair-0").await?, cluster.bound("pair-1").await?], ["b1", "b2"]);
+    let commit = async |name| {
+        anyhow::Ok(cluster.pods().get(name).await?.metadata.annotations.unwrap()[annotations::COMMIT].clone())
+    };
+    assert_eq!(commit("pair-0").await?, commit("pair-1").await?);
+
+    // Rack a is empty, and a replacement stays with its gang all the same.
+    cluster.remove("pair-0").await?;
+    create("pair", 2, 2).await?;
+    assert_eq!(cluster.bound("pair-2").await?, "b1");
+
+    for index in 0..4 {
+        create("four", index, 4).await?;
+    }
+    for index in 0..4 {
+        let message = cluster.waits(&format!("four-{index}"), "Unschedulable").await?;
+        assert!(
+            message.starts_with("the nearest domain, rack=a, has room for 3 of the 4 pods needed"),
+            "{message}"
+        );
+    }
+    let events = Api::<Event>::default_namespaced(cluster.sandbox.client());
+    let is_reported = |event: &Event| {
+        event.reason.as_deref() == Some("FailedScheduling")
+            && event.involved_object.name.as_deref() == Some("four-3")
+    };
+    until("an event", async || Ok(events.list(&Default::default()).await?.iter().any(is_reported))).await?;
+
+    // The gang that does not fit holds nothing.
+    cluster.create(pod("small", json!({"nvidia.com/gpu": "8"}))).await?;
+    cluster.bound("small").await?;
+    cluster.remove("small").await?;
+    let fourth = SimulatedNode::new("a4").label("rack", "a").resource("nvidia.com/gpu", "8");
+    cluster.sandbox.create_nodes(&[fourth]).await?;
+    let nodes = futures::future::try_join_all(
+        ["four-0", "four-1", "four-2", "four-3"].map(|name| cluster.bound(name)),
+    )
+    .await?;
+    assert_eq!(BTreeSet::from_iter(nodes), ["a1", "a2", "a3", "a4"].map(String::from).into());
+    Ok(())
+}
+
+#[tokio::test]
+async fn constraints_are_honoured_or_named_and_other_schedulers_pods_left_alone() -> Result<()> {
+    let cluster = Cluster::bare().await?;
+    cluster.sandbox.create_nodes(&racks()).await?;
+    let nodes = Api::<Node>::all(cluster.sandbox.client());
+    let set_spec = async |name, spec| {
+        nodes.patch(name, &PatchParams::default(), &Patch::Merge(json!({"spec": spec}))).await
+    };
+    set_spec("b1", json!({"taints": [{"key": "special", "effect": "NoSchedule"}]})).await?;
+    set_spec("b2", json!({"unschedulable": true})).await?;
+    let _services = cluster.start_scheduling()?;
+    let create = async |name, field: &str, value| {
+        let mut pod = pod(name, json!({}));
+        pod["spec"]["nodeSelector"] = json!({"rack": "b"});
+        pod["spec"][field] = value;
+        cluster.create(pod).await
+    };
+
+    create("theirs", "schedulerName", json!("default-scheduler")).await?;
+    create("gated", "schedulingGates", json!([{"name": "example.com/gate"}])).await?;
+    create("claims", "volumes", json!([{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]))
+        .await?;
+    create("tolerant", "tolerations", json!([{"key": "special", "operator": "Exists"}])).await?;
+    create("plain", "tolerations", json!([])).await?;
+    assert_eq!(cluster.bound("tolerant").await?, "b1");
+    assert!(cluster.waits("claims", "Unsupported").await?.contains("spec.volumes[].persistentVolumeClaim"));
+    assert_eq!(
+        cluster.waits("plain", "Unschedulable").await?,
+        "0/5 nodes fit: 1 cordoned, 1 untolerated taint, 3 node selector or affinity not matched"
+    );
+    set_spec("b2", json!({"unschedulable": false})).await?;
+    assert_eq!(cluster.bound("plain").await?, "b2");
+
+    cluster.waits("gated", "SchedulingGated").await?;
+    cluster
+        .pods()
+        .patch("gated", &PatchParams::default(), &Patch::Merge(json!({"spec": {"schedulingGates": []}})))
+        .await?;
+    assert_eq!(cluster.bound("gated").await?, "b2");
+    assert_eq!(node_of(&cluster.pods().get("theirs").await?), None);
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_strategy_comes_from_the_flag_or_else_the_file() -> Result<()> {
+    let cluster = Cluster::bare().await?;
+    cluster.sandbox.create_nodes(&racks()).await?;
+    let (_cache, config) = (cluster.start("cache", &[])?, cluster.path("config.yaml"));
+    fs::write(&config, "strategy: pack\nunitPlugins:\n  - name: JobLevelAffinity\n")?;
+    for (flags, nodes_used) in
+        [(&["--config", &config][..], 1), (&["--config", &config, "--strategy", "spread"], 3)]
+    {
+        let _scheduler = cluster.start("scheduler", flags)?;
+        let mut used = BTreeSet::new();
+        for name in (0..3).map(|index| format!("on-{nodes_used}-{index}")) {
+            cluster.create(pod(&name, json!({"cpu": "1"}))).await?;
+            used.insert(cluster.bound(&name).await?);
+        }
+        assert_eq!(used.len(), nodes_used, "{flags:?}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_denied_bind_says_why_and_leaves_the_room_to_the_next_pod() -> Result<()> {
+    const POLICY: &str = r#"
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: no-binds}
+spec:
+  matchConstraints:
+    resourceRules: [{apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods, pods/binding]}]
+  validations:
+    - expression: "request.name != (object.kind == 'Binding' ? 'denied' : 'canary')"
+      message: not this one
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: no-binds}
+spec: {policyName: no-binds, validationActions: [Deny]}
+"#;
+    let cluster = Cluster::with_node().await?;
+    cluster.kubectl_apply(POLICY).await?;
+    let canary = serde_json::from_value(pod("canary", json!({})))?;
+    let dry_run = kube::api::PostParams { dry_run: true, ..Default::default() };
+    until("the policy to apply", async || Ok(cluster.pods().create(&dry_run, &canary).await.is_err()))
+        .await?;
+
+    let _services = cluster.start_scheduling()?;
+    cluster.create(pod("denied", json!({"cpu": "8"}))).await?;
+    assert!(cluster.waits("denied", "BindDenied").await?.contains("not this one"));
+    cluster.create(pod("next", json!({"cpu": "8"}))).await?;
+    cluster.bound("next").await?;
+    Ok(())
+}
+
+#[tokio::test]
+async fn gang_jobs_take_turns_on_one_rack_until_all_complete() -> Result<()> {
+    let sandbox = Sandbox::start(Options { controller_manager: true, kube_scheduler: false }).await?;
+    let cluster = Cluster { sandbox, env: Vec::new() };
+    let (_kubelets, _services) =
+        (cluster.sandbox.simulate_nodes(racks()).await?, cluster.start_scheduling()?);
+    let jobs = Api::<Job>::default_namespaced(cluster.sandbox.client());
+    for name in ["first", "second"] {
+        let mut template = member(name, 0, 3, json!({"nvidia.com/gpu": "8"}));
+        template["spec"]["restartPolicy"] = "Never".into();
+        let job = json!({"metadata": {"name": name}, "spec": {"parallelism": 3, "completions": 3, "template": template}});
+        jobs.create(&Default::default(), &serde_json::from_value(job)?).await?;
+    }
+    let is_complete = |job: &Job| job.status.as_ref().is_some_and(|status| status.succeeded == Some(3));
+    until("both jobs", async || Ok(jobs.list(&Default::default()).await?.iter().all(is_complete))).await?;
+    let pods = cluster.pods().list(&Default::default()).await?;
+    assert!(pods.iter().all(|pod| node_of(pod).is_some_and(|node| node.starts_with('a'))));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_small_trace_passes_the_load_drivers_audit() -> Result<()> {
+    let dir = tempfile::tempdir()?;
+    let (nodes, pods) = (dir.path().join("nodes.csv"), dir.path().join("pods.csv"));
+    let rows = |count, row: fn(usize) -> String| (0..count).map(row).collect::<String>();
+    fs::write(
+        &nodes,
+        "sn,cpu_milli,memory_mib,gpu\n".to_owned() + &rows(10, |n| format!("n{n},16000,65536,{}\n", n % 5)),
+    )?;
+    fs::write(
+        &pods,
+        "name,cpu_milli,memory_mib,num_gpu\n".to_owned()
+            + &rows(120, |n| format!("p{n},{},512,{}\n", 500 * (n % 7), n % 3)),
+    )?;
+    let contender =
+        loadtest::Contender::Ullage { launcher: loadtest::Launcher::new(ULLAGE)?, strategy: None };
+    let options = loadtest::Options { contenders: vec![contender], deadline: Duration::from_secs(120) };
+    let report = loadtest::replay(&loadtest::Trace::read(&nodes, &pods)?, &options).await?;
+    let audit = &report.outcomes[0].audit;
+    assert!(report.passed() && audit.bound > 0 && audit.waiting > 0, "{report}");
+    Ok(())
+}
