@@ -2,6 +2,9 @@
 //!
 //! A service is an async function of a [`Mesh`], started by [`run`].
 
+#[cfg(not(unix))]
+compile_error!("Ullage needs Linux. On Windows, build and run it inside WSL 2.");
+
 mod addr;
 mod admin;
 mod client;
