@@ -88,3 +88,110 @@ spec:
     storage: true
     subresources:
       status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: nodeslos.slo.koordinator.sh
+spec:
+  group: slo.koordinator.sh
+  names:
+    kind: NodeSLO
+    plural: nodeslos
+    singular: nodeslo
+  scope: Cluster
+  versions:
+  - name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Settings for one node. It has the node's name.
+        properties:
+          spec:
+            description: The settings that Ullage reads. All others are kept, and served as JSON.
+            properties:
+              hostApplications:
+                description: Processes outside any pod that have a cgroup of their own.
+                items:
+                  description: Processes outside any pod that have a cgroup of their own.
+                  properties:
+                    cgroupPath:
+                      description: Where its cgroup is. The default depends on its name and QoS class.
+                      nullable: true
+                      properties:
+                        base:
+                          description: CgroupRoot, Kubepods, KubepodsBurstable or KubepodsBesteffort.
+                          type: string
+                        parentDir:
+                          description: A directory under the base.
+                          type: string
+                        relativePath:
+                          description: A directory under that.
+                          type: string
+                      type: object
+                    name:
+                      description: Its name.
+                      type: string
+                    priority:
+                      description: Its priority class, such as koord-prod.
+                      type: string
+                    qos:
+                      description: Its QoS class, such as LS or BE.
+                      type: string
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                nullable: true
+                type: array
+              resourceUsedThresholdWithBE:
+                description: When best-effort work must give way.
+                nullable: true
+                properties:
+                  cpuSuppressMinPercent:
+                    description: The share that it always keeps.
+                    format: int64
+                    maximum: 100.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  cpuSuppressPolicy:
+                    description: cpuset or cfsQuota.
+                    nullable: true
+                    type: string
+                  cpuSuppressThresholdPercent:
+                    description: The share of the node's CPU above which best-effort work is throttled.
+                    format: int64
+                    maximum: 100.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  enable:
+                    description: Whether the thresholds apply.
+                    nullable: true
+                    type: boolean
+                  memoryEvictLowerPercent:
+                    description: The share at which eviction stops.
+                    format: int64
+                    maximum: 100.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  memoryEvictThresholdPercent:
+                    description: The share of the node's memory above which it is evicted.
+                    format: int64
+                    maximum: 100.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+          status:
+            description: Always empty.
+            nullable: true
+            type: object
+        title: NodeSlo
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}

@@ -4,12 +4,15 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
-const FILES: [&str; 7] = [
+const FILES: [&str; 10] = [
+    "kubelet/pod_resources.proto",
     "pluginregistration/registration.proto",
     "reporterplugin/v1alpha1/plugin.proto",
     "ullage/cache/v1/cache.proto",
     "ullage/cache/v1/state.proto",
     "ullage/informer/v1/informer.proto",
+    "ullage/informer/v1/objects.proto",
+    "ullage/informer/v1/topology.proto",
     "ullage/reclaimer/v1/reclaimer.proto",
     "ullage/reporter/v1/reporter.proto",
 ];

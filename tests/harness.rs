@@ -7,7 +7,7 @@ use std::{process::Command, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use kube::{Api, api::DynamicObject};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::UnixStream,
@@ -24,7 +24,7 @@ pub(crate) const NODE: &str = "node-a";
 /// What a service has to stop in.
 pub(crate) const DRAIN: Duration = Duration::from_secs(5);
 /// Only a bound on hanging: many control planes may share two cores.
-const PATIENCE: Duration = Duration::from_secs(90);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(90);
 
 pub(crate) struct Cluster {
     pub(crate) sandbox: Sandbox,
@@ -163,6 +163,30 @@ impl Cluster {
             .filter(is_write)
             .map(|line| Ok(line.rsplit(' ').next().context("no count")?.parse::<u64>()?))
             .sum()
+    }
+
+    /// A kubeconfig for an account that has only what these RBAC `rules` allow.
+    pub(crate) async fn account(&self, name: &str, rules: Value) -> Result<String> {
+        let rbac = "rbac.authorization.k8s.io";
+        let object =
+            |kind| json!({"apiVersion": format!("{rbac}/v1"), "kind": kind, "metadata": {"name": name}});
+        let (mut role, mut binding) = (object("ClusterRole"), object("ClusterRoleBinding"));
+        role["rules"] = rules;
+        binding["roleRef"] = json!({"apiGroup": rbac, "kind": "ClusterRole", "name": name});
+        binding["subjects"] = json!([{"apiGroup": rbac, "kind": "User", "name": name}]);
+        self.kubectl_apply(
+            &json!({"apiVersion": "v1", "kind": "List", "items": [role, binding]}).to_string(),
+        )
+        .await?;
+        self.edited_kubeconfig(name, |config| config["users"][0]["user"]["as"] = name.into())
+    }
+
+    pub(crate) fn edited_kubeconfig(&self, name: &str, edit: impl FnOnce(&mut Value)) -> Result<String> {
+        let mut config = serde_json::from_slice(&std::fs::read(self.sandbox.kubeconfig())?)?;
+        edit(&mut config);
+        let path = self.path(&format!("{name}.kubeconfig"));
+        std::fs::write(&path, config.to_string())?;
+        Ok(path)
     }
 
     pub(crate) async fn kubectl_apply(&self, yaml: &str) -> Result<()> {

@@ -7,6 +7,7 @@
 mod commands;
 mod failover;
 mod harness;
+mod informer;
 mod node_path;
 mod scheduling;
 mod services;

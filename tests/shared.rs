@@ -68,3 +68,9 @@ async fn the_reporter_fills_and_clears_katalysts_own_crd() -> Result<()> {
     cluster.offers(RECLAIMED_MILLICPU, None).await?;
     Ok(())
 }
+
+#[tokio::test]
+#[ignore = "tier shared: needs ../shared/data"]
+async fn a_node_slo_is_read_through_koordinators_own_crd() -> Result<()> {
+    crate::informer::node_slo_comes_and_goes(&data("crds/slo.koordinator.sh_nodeslos.yaml")?).await
+}

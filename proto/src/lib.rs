@@ -20,6 +20,7 @@ packages! {
     cache = "ullage.cache.v1",
     informer = "ullage.informer.v1",
     plugin = "reporterplugin.v1alpha1",
+    pod_resources = "v1",
     reclaimer = "ullage.reclaimer.v1",
     registration = "pluginregistration",
     reporter = "ullage.reporter.v1",

@@ -32,8 +32,16 @@ impl HostTree {
         )
     }
 
+    /// A cgroup of version 2 that uses no CPU.
+    pub(crate) fn add_cgroup(&self, dir: &str, working_set_bytes: i64) -> Result<()> {
+        self.write("sys/fs/cgroup/cgroup.controllers", "cpu memory\n")?;
+        self.write(&format!("sys/fs/cgroup/{dir}/cpu.stat"), "usage_usec 5\n")?;
+        self.write(&format!("sys/fs/cgroup/{dir}/memory.stat"), "inactive_file 0\n")?;
+        self.write(&format!("sys/fs/cgroup/{dir}/memory.current"), &working_set_bytes.to_string())
+    }
+
     /// Atomic, as the informer may be reading.
-    fn write(&self, path: &str, text: &str) -> Result<()> {
+    pub(crate) fn write(&self, path: &str, text: &str) -> Result<()> {
         let (path, draft) = (self.0.path().join(path), self.0.path().join("draft"));
         fs::create_dir_all(path.parent().unwrap())?;
         fs::write(&draft, text)?;

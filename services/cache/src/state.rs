@@ -87,10 +87,10 @@ impl State {
             Input::Pod { event: Event::Synced, listed_for } => {
                 (self.listed.pods, self.listed.pods_in_term) = (true, listed_for);
             }
-            Input::Node(Event::Failed(_))
-            | Input::Report(Event::Failed(_))
-            | Input::Lease(Event::Failed(_))
-            | Input::Pod { event: Event::Failed(_), .. } => {}
+            Input::Node(Event::Alive | Event::Failed(_))
+            | Input::Report(Event::Alive | Event::Failed(_))
+            | Input::Lease(Event::Alive | Event::Failed(_))
+            | Input::Pod { event: Event::Alive | Event::Failed(_), .. } => {}
 
             Input::Snapshot(reply) => {
                 let unlisted = || Status::unavailable("the cache has not yet listed the cluster");

@@ -11,7 +11,10 @@ use std::{
     time::Duration,
 };
 
-pub(crate) use self::cgroups::Cgroups;
+pub(crate) use self::{
+    cgroups::{CgroupArgs, Cgroups},
+    topology::id_list,
+};
 
 /// The unit of `/proc/stat`, which the kernel fixes whatever its real tick is.
 const USER_TICK: Duration = Duration::from_millis(10);
@@ -40,12 +43,16 @@ pub(crate) struct CpuTime {
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Memory {
     pub(crate) total_bytes: i64,
-    pub(crate) used_bytes: i64,
+    pub(crate) working_set_bytes: i64,
 }
 
 impl Host {
     pub(crate) fn new(root: PathBuf) -> Self {
         Self { root }
+    }
+
+    pub(crate) fn kubelet_dir(&self) -> PathBuf {
+        self.root.join("var/lib/kubelet")
     }
 
     pub(crate) fn cpu_time(&self) -> Result<CpuTime, HostError> {
@@ -66,8 +73,14 @@ impl Host {
 
     pub(crate) fn memory(&self) -> Result<Memory, HostError> {
         parse_file(&self.root.join("proc/meminfo"), |text| {
-            let (total_bytes, available) = (kibibytes(text, "MemTotal:")?, kibibytes(text, "MemAvailable:")?);
-            Some(Memory { total_bytes, used_bytes: (total_bytes - available).max(0) })
+            let get = |key| kibibytes(text, key);
+            // Active file pages count as used, as they do for a pod, or pods could use more than their node.
+            let spare = ["MemFree:", "Inactive(file):", "SReclaimable:"]
+                .into_iter()
+                .try_fold(0i64, |sum, key| sum.checked_add(get(key)?));
+            // Some sandboxed kernels leave out the finer figures.
+            let (total_bytes, spare) = (get("MemTotal:")?, spare.or_else(|| get("MemAvailable:"))?);
+            Some(Memory { total_bytes, working_set_bytes: (total_bytes - spare).max(0) })
         })
     }
 }

@@ -1,104 +1,123 @@
 //! The gRPC API.
 
-use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use tokio::sync::watch;
+use tokio::{sync::watch, time::timeout};
 use tonic::{Request, Response, Status};
-use ullage_k8s::Pod;
-use ullage_mesh::{Mesh, ResponseStream, causes, latest_values};
-use ullage_model::Resources;
+use ullage_mesh::{Mesh, ResponseStream, latest_values};
 use ullage_proto::informer::{informer_service_server::InformerService, *};
 
 use crate::{
-    host::{Cgroups, Host},
-    sources::{Sources, Watched},
+    health::FIRST_ATTEMPT,
+    sampler::Usage,
+    sources::Claims,
+    subscribers::Subscribers,
+    view::{View, Views},
 };
 
+type Reply<T> = Result<Response<T>, Status>;
+
+#[derive(Clone)]
 pub(crate) struct Service {
     pub(crate) mesh: Mesh,
-    pub(crate) host: Host,
-    pub(crate) sources: Sources,
-    pub(crate) usage: watch::Receiver<Option<WatchUsageResponse>>,
+    pub(crate) views: Views,
+    pub(crate) claims: watch::Receiver<Claims>,
+    pub(crate) usage: Usage,
+    pub(crate) subscribers: Subscribers,
+}
+
+impl Service {
+    pub(crate) fn health(&self) -> HasSyncedResponse {
+        let view = self.views.borrow().clone();
+        let sources = [
+            &view.node.health,
+            &view.pods.health,
+            &view.node_slo.health,
+            &self.claims.borrow().health(),
+            &view.topology.health,
+            &self.usage.health.borrow(),
+            &view.layout.health,
+            &view.pod_resources,
+            &view.kubelet_config,
+        ]
+        .map(|health| health.describe());
+        let synced = sources.iter().all(|source| source.synced || source.needs_kubelet);
+        HasSyncedResponse { synced, sources: sources.into() }
+    }
+
+    /// The current view, once it is worth answering from. Every source settles within seconds of the start.
+    async fn view(&self, is_settled: impl Fn(&View) -> bool) -> Arc<View> {
+        let _ = self.views.clone().wait_for(|view| is_settled(view)).await;
+        self.views.borrow().clone()
+    }
 }
 
 #[tonic::async_trait]
 impl InformerService for Service {
+    type WatchStream = ResponseStream<WatchResponse>;
     type WatchUsageStream = ResponseStream<WatchUsageResponse>;
 
-    async fn has_synced(&self, _: Request<HasSyncedRequest>) -> Result<Response<HasSyncedResponse>, Status> {
+    async fn has_synced(&self, _: Request<HasSyncedRequest>) -> Reply<HasSyncedResponse> {
+        Ok(Response::new(self.health()))
+    }
+
+    async fn get_node(&self, _: Request<GetNodeRequest>) -> Reply<GetNodeResponse> {
+        let view = self.view(|view| view.node.health.is_settled()).await;
+        let source = Some(view.node.health.require()?);
+        let node =
+            view.node.value.clone().ok_or_else(|| Status::not_found("no Node has this node's name"))?;
+        Ok(Response::new(GetNodeResponse { node: Some(node), source }))
+    }
+
+    async fn get_node_slo(&self, _: Request<GetNodeSloRequest>) -> Reply<GetNodeSloResponse> {
+        let view = self.view(|view| view.node_slo.health.is_settled()).await;
+        let source = Some(view.node_slo.health.require()?);
+        Ok(Response::new(GetNodeSloResponse { node_slo: Some(view.node_slo.value.clone()), source }))
+    }
+
+    async fn get_all_pods(&self, _: Request<GetAllPodsRequest>) -> Reply<GetAllPodsResponse> {
+        let view = self.view(|view| view.pods.health.is_settled()).await;
+        let (source, cgroups) = (Some(view.pods.health.require()?), view.layout.value.clone());
+        Ok(Response::new(GetAllPodsResponse { pods: view.pods.value.clone(), source, cgroups }))
+    }
+
+    async fn get_node_topo(&self, _: Request<GetNodeTopoRequest>) -> Reply<GetNodeTopoResponse> {
+        let view = self.view(View::is_topology_settled).await;
         let sources = vec![
-            self.sources.node.borrow().health.describe("node"),
-            self.sources.pods.borrow().health.describe("pods"),
-            self.sources.usage.borrow().describe("usage"),
+            view.topology.health.require()?,
+            view.pod_resources.describe(),
+            view.kubelet_config.describe(),
         ];
-        Ok(Response::new(HasSyncedResponse { synced: sources.iter().all(|source| source.synced), sources }))
+        Ok(Response::new(GetNodeTopoResponse { topology: Some(view.topology.value.clone()), sources }))
     }
 
-    async fn get_node(&self, _: Request<GetNodeRequest>) -> Result<Response<GetNodeResponse>, Status> {
-        let watched = synced(&self.sources.node)?;
-        let node = watched
-            .objects
-            .values()
-            .next()
-            .ok_or_else(|| Status::not_found("no Node has this node's name"))?;
-        let node = Node {
-            name: node.model.name.to_string(),
-            uid: node.uid.to_string(),
-            labels: node
-                .model
-                .labels
-                .iter()
-                .map(|(key, value)| (key.to_string(), value.to_string()))
-                .collect(),
-            capacity: amounts(&node.capacity),
-            allocatable: amounts(&node.model.allocatable),
-        };
-        Ok(Response::new(GetNodeResponse { node: Some(node) }))
+    async fn get_volume_name(&self, request: Request<GetVolumeNameRequest>) -> Reply<GetVolumeNameResponse> {
+        let GetVolumeNameRequest { namespace, claim } = request.into_inner();
+        if namespace.is_empty() || claim.is_empty() {
+            return Err(Status::invalid_argument("give both the namespace and the claim"));
+        }
+        let mut claims = self.claims.clone();
+        let _ = timeout(
+            FIRST_ATTEMPT,
+            claims.wait_for(|claims| claims.volume(&namespace, &claim).health.is_settled()),
+        )
+        .await;
+        let volume = claims.borrow().volume(&namespace, &claim);
+        Ok(Response::new(GetVolumeNameResponse {
+            source: Some(volume.health.require()?),
+            volume_name: volume.value.into(),
+        }))
     }
 
-    async fn get_all_pods(
-        &self,
-        _: Request<GetAllPodsRequest>,
-    ) -> Result<Response<GetAllPodsResponse>, Status> {
-        let cgroups = self.host.cgroups().ok();
-        let pods =
-            synced(&self.sources.pods)?.objects.values().map(|pod| pod_meta(pod, cgroups.as_ref())).collect();
-        Ok(Response::new(GetAllPodsResponse { pods }))
+    async fn watch(&self, request: Request<WatchRequest>) -> Reply<Self::WatchStream> {
+        Ok(self.mesh.respond(self.subscribers.subscribe(request.into_inner(), self.views.clone())?))
     }
 
-    async fn get_node_topo(
-        &self,
-        _: Request<GetNodeTopoRequest>,
-    ) -> Result<Response<GetNodeTopoResponse>, Status> {
-        let topology = tokio::task::block_in_place(|| self.host.topology());
-        topology.map(Response::new).map_err(|error| Status::unavailable(causes(&error)))
+    async fn list_subscribers(&self, _: Request<ListSubscribersRequest>) -> Reply<ListSubscribersResponse> {
+        Ok(Response::new(ListSubscribersResponse { subscribers: self.subscribers.list() }))
     }
 
-    async fn watch_usage(
-        &self,
-        _: Request<WatchUsageRequest>,
-    ) -> Result<Response<Self::WatchUsageStream>, Status> {
-        Ok(self.mesh.respond(latest_values(self.usage.clone())))
-    }
-}
-
-fn synced<K>(source: &watch::Receiver<Watched<K>>) -> Result<watch::Ref<'_, Watched<K>>, Status> {
-    let unsynced = || Status::unavailable("not yet read from the API server; HasSynced says why");
-    Some(source.borrow()).filter(|watched| watched.health.synced).ok_or_else(unsynced)
-}
-
-fn amounts(resources: &Resources) -> BTreeMap<String, i64> {
-    resources.iter().map(|(name, amount)| (name.to_string(), amount)).collect()
-}
-
-pub(crate) fn pod_meta(pod: &Pod, cgroups: Option<&Cgroups>) -> PodMeta {
-    PodMeta {
-        key: format!("{}/{}", pod.namespace, pod.name),
-        uid: pod.uid.to_string(),
-        phase: format!("{:?}", pod.phase),
-        running_or_pending: !pod.phase.is_terminal(),
-        reclaimed: pod.template.requests.any_reclaimed(),
-        requests: amounts(&pod.template.requests),
-        cgroup_dir: cgroups.and_then(|cgroups| cgroups.dir_of(pod)).unwrap_or_default(),
+    async fn watch_usage(&self, _: Request<WatchUsageRequest>) -> Reply<Self::WatchUsageStream> {
+        Ok(self.mesh.respond(latest_values(self.usage.samples.clone())))
     }
 }

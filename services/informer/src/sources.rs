@@ -1,89 +1,142 @@
-//! What has been read from Kubernetes, and how each source is doing.
+//! The tasks that read the outside world. Each keeps its last good value, and none waits for another for long.
 
-use std::{collections::BTreeMap, sync::Arc};
+mod claims;
+mod kubelet_config;
+mod pod_resources;
+
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
 use kube::Client;
-use tokio::{sync::watch, time::Instant};
-use ullage_k8s::{Event, Kind, Node, Pod, Watch};
-use ullage_mesh::Mesh;
+use tokio::{sync::watch, task::block_in_place};
+use ullage_k8s::{Event, Kind, KubeArgs, Watch, local, slo};
+use ullage_mesh::{Fatal, Mesh, causes};
 use ullage_model::Name;
-use ullage_proto::informer as pb;
+use ullage_proto::informer::{KubeletConfig, Topology};
 
-/// How one source is doing.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Health {
-    pub(crate) synced: bool,
-    heard: Option<Instant>,
-    error: String,
+pub(crate) use self::{claims::Claims, pod_resources::PodResources};
+use crate::{
+    health::{Health, Sourced},
+    host::Host,
+};
+
+/// For what cannot be watched.
+const POLL_PERIOD: Duration = Duration::from_secs(5);
+
+/// How to reach the kubelet.
+#[derive(Clone, Debug, clap::Args)]
+pub(crate) struct KubeletArgs {
+    /// Verify the kubelet's certificate against this PEM file [default: the cluster's CA]
+    #[arg(long, env = "ULLAGE_KUBELET_CA", value_name = "FILE")]
+    kubelet_ca: Option<PathBuf>,
+    /// Read this file when the kubelet's /configz fails [default: var/lib/kubelet/config.yaml under the host root]
+    #[arg(long, env = "ULLAGE_KUBELET_CONFIG", value_name = "FILE")]
+    kubelet_config: Option<PathBuf>,
+    /// The kubelet's PodResources socket [default: var/lib/kubelet/pod-resources/kubelet.sock under the host root]
+    #[arg(long, env = "ULLAGE_POD_RESOURCES_SOCKET", value_name = "PATH")]
+    pod_resources_socket: Option<PathBuf>,
 }
 
-impl Health {
-    pub(crate) fn succeeded(&mut self) {
-        self.heard = Some(Instant::now());
-        self.error.clear();
-    }
-
-    pub(crate) fn failed(&mut self, error: &str) {
-        self.error = ullage_mesh::clip(error);
-    }
-
-    pub(crate) fn describe(&self, name: &str) -> pb::Source {
-        let age = self.heard.and_then(|at| at.elapsed().try_into().ok());
-        pb::Source { name: name.into(), synced: self.synced, age, error: self.error.clone() }
-    }
-}
-
-/// The objects of one kind, by key.
-#[derive(Debug)]
-pub(crate) struct Watched<K> {
-    pub(crate) objects: BTreeMap<Name, Arc<K>>,
-    pub(crate) health: Health,
-}
-
-impl<K> Default for Watched<K> {
-    fn default() -> Self {
-        Self { objects: BTreeMap::new(), health: Health::default() }
-    }
-}
+pub(crate) type Latest<T> = watch::Receiver<Sourced<T>>;
+/// By key. Empty until the first list is whole.
+pub(crate) type Objects<K> = BTreeMap<Name, Arc<K>>;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Sources {
     /// At most one.
-    pub(crate) node: watch::Receiver<Watched<Node>>,
-    pub(crate) pods: watch::Receiver<Watched<Pod>>,
-    pub(crate) usage: watch::Sender<Health>,
+    pub(crate) node: Latest<Objects<local::Node>>,
+    /// At most one.
+    pub(crate) node_slo: Latest<Objects<slo::Observed>>,
+    pub(crate) pods: Latest<Objects<local::Pod>>,
+    pub(crate) claims: watch::Receiver<Claims>,
+    pub(crate) machine: Latest<Topology>,
+    pub(crate) pod_resources: Latest<Option<PodResources>>,
+    pub(crate) kubelet_config: Latest<Option<KubeletConfig>>,
 }
 
 impl Sources {
-    pub(crate) fn watch(mesh: &Mesh, client: &Client, node_name: &str) -> Self {
-        Self {
-            node: follow(mesh, Watch::with_field(client, "metadata.name", node_name), |node| {
-                &node.model.name
-            }),
-            pods: follow(mesh, Watch::with_field(client, "spec.nodeName", node_name), |pod| &pod.uid),
-            usage: watch::Sender::default(),
+    pub(crate) async fn start(
+        mesh: &Mesh,
+        node_name: &Name,
+        host: &Host,
+        kube: &KubeArgs,
+        kubelet: KubeletArgs,
+    ) -> Result<Self, Fatal> {
+        let client = kube.client().await?;
+        let config_file = kubelet.kubelet_config.unwrap_or_else(|| host.kubelet_dir().join("config.yaml"));
+        let config = kubelet_config::Reader::new(kube.config().await?, kubelet.kubelet_ca, config_file)?;
+        let socket = kubelet.pod_resources_socket;
+        let socket = socket.unwrap_or_else(|| host.kubelet_dir().join("pod-resources/kubelet.sock"));
+
+        let node =
+            follow(mesh, "node", named(&client, node_name), |node: &local::Node| &node.common.model.name);
+        let pods = Watch::with_field(&client, "spec.nodeName", node_name);
+        let pods = follow(mesh, "pods", pods, |pod: &local::Pod| &pod.common.uid);
+        Ok(Self {
+            node_slo: follow(mesh, "node_slo", named(&client, node_name), |slo: &slo::Observed| &slo.name),
+            claims: claims::follow(mesh, client, pods.clone()),
+            machine: poll_machine(mesh, host.clone()),
+            pod_resources: pod_resources::poll(mesh, socket, pods.clone()),
+            kubelet_config: config.poll(mesh, node.clone()),
+            node,
+            pods,
+        })
+    }
+
+    /// Completes when any source that a view is made from has news, which may be only of its health.
+    pub(crate) async fn changed(&mut self) {
+        tokio::select! {
+            Ok(()) = self.node.changed() => {}
+            Ok(()) = self.node_slo.changed() => {}
+            Ok(()) = self.pods.changed() => {}
+            Ok(()) = self.machine.changed() => {}
+            Ok(()) = self.pod_resources.changed() => {}
+            Ok(()) = self.kubelet_config.changed() => {}
+            else => std::future::pending().await,
         }
     }
 }
 
+fn named<K: Kind>(client: &Client, name: &str) -> Watch<K> {
+    Watch::with_field(client, "metadata.name", name)
+}
+
 fn follow<K: Kind + Sync>(
     mesh: &Mesh,
+    name: &'static str,
     mut watch: Watch<K>,
     key: fn(&K) -> &Name,
-) -> watch::Receiver<Watched<K>> {
-    let (sender, receiver) = watch::channel(Watched::default());
+) -> Latest<Objects<K>> {
+    let (sender, receiver) = watch::channel(Sourced::new(Health::new(name)));
     mesh.spawn(async move {
+        let mut first_list = Some(Objects::new());
         loop {
             let event = watch.next().await;
-            sender.send_modify(|Watched { objects, health }| {
+            sender.send_modify(|Sourced { value, health }| {
+                let objects = first_list.as_mut().unwrap_or(value);
                 match event {
                     Event::Applied(object) => _ = objects.insert(key(&object).clone(), Arc::new(object)),
                     Event::Deleted(key) => _ = objects.remove(&key),
-                    Event::Synced => health.synced = true,
+                    Event::Synced => value.extend(first_list.take().into_iter().flatten()),
+                    Event::Alive => {}
                     Event::Failed(error) => return health.failed(&error),
                 }
-                health.succeeded();
+                if first_list.is_none() {
+                    health.succeeded();
+                }
             });
+        }
+    });
+    receiver
+}
+
+/// CPUs go offline, and huge pages are set aside, with no event to watch.
+fn poll_machine(mesh: &Mesh, host: Host) -> Latest<Topology> {
+    let (sender, receiver) = watch::channel(Sourced::new(Health::new("topology")));
+    mesh.spawn(async move {
+        loop {
+            let topology = block_in_place(|| host.topology()).map_err(|error| causes(&error));
+            sender.send_modify(|machine| machine.record(topology));
+            tokio::time::sleep(POLL_PERIOD).await;
         }
     });
     receiver

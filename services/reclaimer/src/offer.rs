@@ -103,6 +103,10 @@ impl Offerer {
                 )
                 .into());
             }
+            // Without the pod list, room promised to pods that have not started would look idle.
+            if let Some(pods) = sample.pods_source.as_ref().filter(|pods| !pods.synced) {
+                return Err(format!("it has not read the node's pods: {}", pods.error).into());
+            }
             retry.succeeded();
             self.update(&sample);
         }

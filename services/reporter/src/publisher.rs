@@ -108,7 +108,7 @@ impl Publisher {
             Event::Applied(node) => self.owner = Some(node.uid),
             Event::Deleted(_) => self.owner = None,
             Event::Synced => self.unlisted[0] = None,
-            Event::Failed(_) => {}
+            Event::Alive | Event::Failed(_) => {}
         }
     }
 
@@ -117,7 +117,7 @@ impl Publisher {
             Event::Applied(cnr) => self.writer.observe(Some(&cnr)),
             Event::Deleted(_) => self.writer.observe(None),
             Event::Synced => self.unlisted[1] = None,
-            Event::Failed(_) => {}
+            Event::Alive | Event::Failed(_) => {}
         }
     }
 }

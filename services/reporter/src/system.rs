@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::json;
 use ullage_mesh::{Channel, Retry, causes};
 use ullage_proto::{
-    informer::{GetNodeTopoRequest, GetNodeTopoResponse, informer_service_client::InformerServiceClient},
+    informer::{GetNodeTopoRequest, Topology, informer_service_client::InformerServiceClient},
     plugin::{FieldType, GetReportContentResponse, ReportContent, ReportField},
 };
 
@@ -23,7 +23,7 @@ pub(crate) async fn report(mut informer: InformerServiceClient<Channel>, board: 
         match informer.get_node_topo(GetNodeTopoRequest {}).await {
             Ok(topology) => {
                 retry.succeeded();
-                voice.report(&properties(topology.get_ref()));
+                voice.report(&properties(&topology.into_inner().topology.unwrap_or_default()));
                 tokio::time::sleep(PERIOD).await;
             }
             Err(status) => {
@@ -34,7 +34,7 @@ pub(crate) async fn report(mut informer: InformerServiceClient<Channel>, board: 
     }
 }
 
-fn properties(topology: &GetNodeTopoResponse) -> GetReportContentResponse {
+fn properties(topology: &Topology) -> GetReportContentResponse {
     let quantities = [
         ("cpu", topology.cpus.len() as i64),
         ("memory", topology.memory_bytes),

@@ -15,7 +15,7 @@ enum Command {
     Demo(ullage_ctl::DemoArgs),
     /// Print the CRDs as YAML
     Crds,
-    /// Know one node: its Node, pods, topology and usage
+    /// Know one node: its pods, cgroups, NodeSLO, topology and usage
     Informer(Service<ullage_informer::Args>),
     /// Publish what one node's plugins report
     Reporter(Service<ullage_reporter::Args>),

@@ -60,6 +60,9 @@ impl Stage {
                 &plugins,
                 "--mode",
                 "unenforced",
+                // A workstation's page cache counts as used, and often passes the default by itself.
+                "--memory-reclaim-threshold-percent",
+                "90",
             ],
             &["cache", "--listen", &cache],
             &["scheduler", "--cache", &cache],
@@ -108,7 +111,13 @@ async fn this_machine(informer: &str) -> Result<SimulatedNode> {
             return Ok(None);
         };
         let reply = client.get_node_topo(GetNodeTopoRequest {}).await;
-        Ok(Some(reply.map_err(|status| anyhow!("{}", status.message()))?.into_inner()))
+        Ok(Some(
+            reply
+                .map_err(|status| anyhow!("{}", status.message()))?
+                .into_inner()
+                .topology
+                .unwrap_or_default(),
+        ))
     });
     let topology = topology.await?;
     let node = SimulatedNode::new(THIS_MACHINE).resource("cpu", &topology.cpus.len().to_string());

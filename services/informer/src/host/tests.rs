@@ -1,8 +1,7 @@
 use tempfile::TempDir;
-use ullage_k8s::{Pod, QosClass};
-use ullage_proto::informer::{Cpu, NumaNode};
+use ullage_proto::informer::{Cpu, HugePages, NumaNode, Socket};
 
-use super::{cgroups::Counters, *};
+use super::*;
 
 /// A machine made of files.
 pub(crate) struct Tree(TempDir);
@@ -11,7 +10,7 @@ impl Tree {
     /// With 4 CPUs, and 8 MiB of which 3 are used.
     pub(crate) fn new() -> Self {
         let tree = Self(TempDir::new().unwrap());
-        tree.write("proc/meminfo", "MemTotal:  8192 kB\nMemFree: 1 kB\nMemAvailable:  5120 kB\n");
+        tree.write("proc/meminfo", "MemTotal:  8192 kB\nMemFree: 4096 kB\nMemAvailable:  7000 kB\nInactive(file): 1000 kB\nSReclaimable: 24 kB\n");
         tree.set_user_ticks(0);
         tree
     }
@@ -27,6 +26,18 @@ impl Tree {
         let path = self.0.path().join(path);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(path, text).unwrap();
+    }
+
+    pub(crate) fn write_v1_cgroup(&self, dir: &str, cpu_micros: u64, memory: u64) {
+        self.write(&format!("sys/fs/cgroup/cpu,cpuacct/{dir}/cpuacct.usage"), &format!("{cpu_micros}000\n"));
+        self.write(
+            &format!("sys/fs/cgroup/memory/{dir}/memory.usage_in_bytes"),
+            &format!("{}\n", memory + 100),
+        );
+        self.write(
+            &format!("sys/fs/cgroup/memory/{dir}/memory.stat"),
+            "inactive_file 0\ntotal_inactive_file 100\n",
+        );
     }
 
     pub(crate) fn write_v2_cgroup(&self, dir: &str, cpu_micros: u64, memory: u64) {
@@ -45,11 +56,13 @@ impl Tree {
 }
 
 #[test]
-fn proc_gives_busy_time_and_used_memory() {
+fn proc_gives_busy_time_and_the_working_set() {
     let tree = Tree::new();
     tree.set_user_ticks(100);
     assert_eq!(tree.host().cpu_time().unwrap(), CpuTime { cpus: 4, busy: Duration::from_millis(1150) });
-    assert_eq!(tree.host().memory().unwrap(), Memory { total_bytes: 8 << 20, used_bytes: 3 << 20 });
+    assert_eq!(tree.host().memory().unwrap(), Memory { total_bytes: 8 << 20, working_set_bytes: 3 << 20 });
+    tree.write("proc/meminfo", "MemTotal: 8192 kB\nMemFree: 1 kB\nMemAvailable: 7168 kB\n");
+    assert_eq!(tree.host().memory().unwrap().working_set_bytes, 1 << 20);
 }
 
 #[test]
@@ -59,83 +72,61 @@ fn a_wrong_file_is_named() {
         tree.write("proc/stat", text);
         assert!(tree.host().cpu_time().unwrap_err().to_string().contains("proc/stat is not in"), "{text}");
     }
-    tree.write("sys/devices/system/cpu/online", "0-4294967295,0-9");
-    assert!(tree.host().topology().unwrap_err().to_string().contains("cpu/online is not in"));
-}
-
-#[test]
-fn pod_directories_follow_the_driver_and_the_class() {
-    use QosClass::*;
-    for (root, qos_class, want) in [
-        ("kubepods", Guaranteed, "kubepods/pod1-2"),
-        ("kubepods", Burstable, "kubepods/burstable/pod1-2"),
-        ("kubelet/kubepods", BestEffort, "kubelet/kubepods/besteffort/pod1-2"),
-        ("kubepods.slice", Guaranteed, "kubepods.slice/kubepods-pod1_2.slice"),
-        (
-            "kubepods.slice",
-            Burstable,
-            "kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod1_2.slice",
-        ),
-        (
-            "kubelet.slice/kubelet-kubepods.slice",
-            Guaranteed,
-            "kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-pod1_2.slice",
-        ),
-    ] {
-        let tree = Tree::new();
-        tree.write_v2_cgroup(root, 0, 0);
-        let pod = Pod { uid: "1-2".into(), qos_class, ..Pod::default() };
-        assert_eq!(tree.host().cgroups().unwrap().dir_of(&pod).unwrap(), want);
+    for text in ["0-4294967295,0-9", "3-1", "0-"] {
+        tree.write("sys/devices/system/cpu/online", text);
+        assert!(tree.host().topology().unwrap_err().to_string().contains("cpu/online is not in"), "{text}");
     }
 }
 
 #[test]
-fn a_static_pod_uses_the_kubelets_uid_and_cannot_leave_the_root() {
-    let tree = Tree::new();
-    tree.write_v2_cgroup("kubepods", 0, 0);
-    let dir = |uid: &str| {
-        tree.host().cgroups().unwrap().dir_of(&Pod { static_uid: Some(uid.into()), ..Pod::default() })
-    };
-    assert_eq!(dir("abc").as_deref(), Some("kubepods/besteffort/podabc"));
-    assert_eq!(dir("x/../../../system.slice"), None);
-}
-
-#[test]
-fn both_cgroup_versions_give_the_working_set() {
-    let (v1, v2) = (Tree::new(), Tree::new());
-    v2.write_v2_cgroup("kubepods/podx", 2_000_000, 400);
-    v1.write("sys/fs/cgroup/cpuacct/kubepods/podx/cpuacct.usage", "2000000000\n");
-    v1.write("sys/fs/cgroup/memory/kubepods/podx/memory.usage_in_bytes", "500\n");
-    v1.write("sys/fs/cgroup/memory/kubepods/podx/memory.stat", "inactive_file 0\ntotal_inactive_file 100\n");
-    for cgroups in [v1.host().cgroups().unwrap(), v2.host().cgroups().unwrap()] {
-        let want = Counters { cpu_time: Duration::from_secs(2), working_set_bytes: 400 };
-        assert_eq!(cgroups.counters("kubepods/podx"), Some(want));
-        assert_eq!(cgroups.counters("kubepods/pody"), None);
-    }
-    assert!(Tree::new().host().cgroups().unwrap_err().contains("sys/fs/cgroup/memory/kubepods.slice, "));
-}
-
-#[test]
-fn topology_allows_offline_cpus_and_sparse_empty_numa_nodes() {
+fn topology_allows_offline_cpus_and_sparse_numa_nodes_that_lack_cpus_or_memory() {
     let tree = Tree::new();
     for (path, text) in [
-        ("cpu/online", "0,2-3\n"),
+        ("cpu/online", "0,2-4\n"),
+        ("cpu/present", "0-4\n"),
+        ("cpu/offline", "1,5-255\n"),
+        ("cpu/cpu0/topology/physical_package_id", "0\n"),
         ("cpu/cpu2/topology/core_id", "1\n"),
-        ("cpu/cpu2/topology/physical_package_id", "-1\n"),
-        ("node/online", "0,8\n"),
-        ("node/node0/cpulist", "0,2-3\n"),
+        ("cpu/cpu2/topology/physical_package_id", "0\n"),
+        ("cpu/cpu3/topology/physical_package_id", "1\n"),
+        ("cpu/cpu4/topology/physical_package_id", "-1\n"),
+        ("node/online", "0,2,252\n"),
+        ("node/node0/cpulist", "0-1\n"),
         ("node/node0/meminfo", "Node 0 MemTotal: 0 kB\n"),
-        ("node/node8/cpulist", "\n"),
-        ("node/node8/meminfo", "\nNode 8 MemTotal:   8192 kB\nNode 8 MemFree: 1 kB\n"),
+        ("node/node2/cpulist", "2-3\n"),
+        ("node/node2/meminfo", "Node 2 MemTotal: 1024 kB\n"),
+        ("node/node252/cpulist", "\n"),
+        ("node/node252/meminfo", "\nNode 252 MemTotal:   7168 kB\nNode 252 MemFree: 1 kB\n"),
+        ("node/node252/hugepages/hugepages-1048576kB/nr_hugepages", "0\n"),
+        ("node/node252/hugepages/hugepages-2048kB/nr_hugepages", "3\n"),
     ] {
         tree.write(&format!("sys/devices/system/{path}"), text);
     }
     let topology = tree.host().topology().unwrap();
-    assert_eq!(topology.cpus.iter().map(|cpu| cpu.id).collect::<Vec<_>>(), [0, 2, 3]);
-    assert_eq!(topology.cpus[1], Cpu { id: 2, core: Some(1), socket: None });
+    assert_eq!(topology.cpus.iter().map(|cpu| cpu.id).collect::<Vec<_>>(), [0, 2, 3, 4]);
+    assert_eq!(topology.cpus[1], Cpu { id: 2, core: Some(1), socket: Some(0), numa_node: Some(2) });
+    assert_eq!(topology.cpus[3], Cpu { id: 4, ..Cpu::default() });
+    assert_eq!(topology.offline_cpus, [1]);
+    assert_eq!(
+        topology.sockets,
+        [Socket { id: 0, numa_nodes: vec![0, 2] }, Socket { id: 1, numa_nodes: vec![2] }]
+    );
+    let huge_pages =
+        vec![HugePages { page_bytes: 2 << 20, pages: 3 }, HugePages { page_bytes: 1 << 30, pages: 0 }];
     let want = [
-        NumaNode { id: 0, cpus: vec![0, 2, 3], memory_bytes: 0 },
-        NumaNode { id: 8, cpus: vec![], memory_bytes: 8 << 20 },
+        NumaNode { id: 0, cpus: vec![0], ..NumaNode::default() },
+        NumaNode { id: 2, cpus: vec![2, 3], memory_bytes: 1 << 20, ..NumaNode::default() },
+        NumaNode { id: 252, memory_bytes: 7 << 20, huge_pages, ..NumaNode::default() },
     ];
     assert_eq!(topology.numa_nodes, want);
+}
+
+#[test]
+fn a_kernel_without_numa_has_one_node() {
+    let tree = Tree::new();
+    tree.write("sys/devices/system/cpu/online", "0-1\n");
+    tree.write("sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages", "1\n");
+    let huge_pages = vec![HugePages { page_bytes: 2 << 20, pages: 1 }];
+    let want = NumaNode { cpus: vec![0, 1], memory_bytes: 8 << 20, huge_pages, ..NumaNode::default() };
+    assert_eq!(tree.host().topology().unwrap().numa_nodes, [want]);
 }

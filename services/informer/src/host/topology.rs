@@ -1,44 +1,109 @@
-//! CPUs and NUMA nodes, from sysfs.
+//! CPUs, sockets and NUMA nodes, from sysfs.
 
-use ullage_proto::informer::{Cpu, GetNodeTopoResponse, NumaNode};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    path::Path,
+};
+
+use ullage_proto::informer::{Cpu, HugePages, NumaNode, Socket, Topology};
 
 use super::{Host, HostError, kibibytes, parse_file};
 
-/// Far above the kernel's own limit. It bounds the work that a wrong file can cause.
-const MAX_IDS: usize = 1 << 16;
+/// The most CPUs that a kernel can be built for. It bounds the work that a wrong file can cause.
+const MAX_IDS: usize = 8192;
 
 impl Host {
-    pub(crate) fn topology(&self) -> Result<GetNodeTopoResponse, HostError> {
+    /// The machine's layout, with nothing of the kubelet's.
+    pub(crate) fn topology(&self) -> Result<Topology, HostError> {
         let system = self.root.join("sys/devices/system");
-        let cpu = |id| {
-            // Some machines show -1 here, and some have no such file.
-            let read = |file| {
-                parse_file(&system.join(format!("cpu/cpu{id}/topology/{file}")), |text| text.parse().ok())
-                    .ok()
-            };
-            Cpu { id, core: read("core_id"), socket: read("physical_package_id") }
-        };
+        let online: BTreeSet<u32> = parse_file(&system.join("cpu/online"), id_list)?;
+        // "offline" also lists empty slots, which a virtual machine may have by the hundred.
+        let present = parse_file(&system.join("cpu/present"), id_list).unwrap_or_default();
+        let memory_bytes = self.memory()?.total_bytes;
+
         let numa_node = |id| {
             let dir = system.join(format!("node/node{id}"));
-            let memory_bytes = parse_file(&dir.join("meminfo"), |text| kibibytes(text, "MemTotal:"))?;
-            Ok(NumaNode { id, cpus: parse_file(&dir.join("cpulist"), id_list)?, memory_bytes })
+            Ok(NumaNode {
+                id,
+                cpus: parse_file(&dir.join("cpulist"), id_list)?.intersection(&online).copied().collect(),
+                memory_bytes: parse_file(&dir.join("meminfo"), |text| kibibytes(text, "MemTotal:"))?,
+                huge_pages: huge_pages(&dir.join("hugepages"))?,
+                ..NumaNode::default()
+            })
         };
         let online_nodes = system.join("node/online");
-        let numa_ids = if online_nodes.exists() { parse_file(&online_nodes, id_list)? } else { Vec::new() };
-        Ok(GetNodeTopoResponse {
-            cpus: parse_file(&system.join("cpu/online"), id_list)?.into_iter().map(cpu).collect(),
-            numa_nodes: numa_ids.into_iter().map(numa_node).collect::<Result<_, _>>()?,
-            memory_bytes: self.memory()?.total_bytes,
+        let numa_nodes = if online_nodes.exists() {
+            parse_file(&online_nodes, id_list)?.into_iter().map(numa_node).collect::<Result<_, _>>()?
+        } else {
+            let huge_pages = huge_pages(&self.root.join("sys/kernel/mm/hugepages"))?;
+            vec![NumaNode {
+                cpus: online.iter().copied().collect(),
+                memory_bytes,
+                huge_pages,
+                ..Default::default()
+            }]
+        };
+
+        let cpu = |&id: &u32| {
+            // Some machines show -1 here, and some have no such file.
+            let path = |file| system.join(format!("cpu/cpu{id}/topology/{file}"));
+            let read = |file| parse_file(&path(file), |text| text.parse().ok()).ok();
+            let numa_node = numa_nodes.iter().find(|node| node.cpus.binary_search(&id).is_ok());
+            Cpu {
+                id,
+                core: read("core_id"),
+                socket: read("physical_package_id"),
+                numa_node: numa_node.map(|node| node.id),
+            }
+        };
+        let cpus: Vec<Cpu> = online.iter().map(cpu).collect();
+        Ok(Topology {
+            sockets: sockets(&cpus),
+            cpus,
+            offline_cpus: present.difference(&online).copied().collect(),
+            numa_nodes,
+            memory_bytes,
+            ..Topology::default()
         })
     }
 }
 
-/// The kernel's list format, such as `0-3,8`.
-fn id_list(text: &str) -> Option<Vec<u32>> {
-    let mut ids = Vec::new();
-    for range in text.split_terminator(',') {
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        ids.extend((first.parse::<u32>().ok()?..=last.parse().ok()?).take(MAX_IDS + 1 - ids.len()));
+fn sockets(cpus: &[Cpu]) -> Vec<Socket> {
+    let mut sockets = BTreeMap::<u32, BTreeSet<u32>>::new();
+    for cpu in cpus {
+        if let Some(socket) = cpu.socket {
+            sockets.entry(socket).or_default().extend(cpu.numa_node);
+        }
     }
-    (ids.len() <= MAX_IDS).then_some(ids)
+    sockets.into_iter().map(|(id, nodes)| Socket { id, numa_nodes: nodes.into_iter().collect() }).collect()
+}
+
+/// A node without memory has no such directory.
+fn huge_pages(dir: &Path) -> Result<Vec<HugePages>, HostError> {
+    let mut sizes = Vec::new();
+    for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
+        let name = entry.file_name();
+        let kib = name.to_str().and_then(|name| name.strip_prefix("hugepages-")?.strip_suffix("kB"));
+        if let Some(kib) = kib.and_then(|kib| kib.parse::<u32>().ok()).filter(|&kib| kib > 0) {
+            let pages = parse_file(&entry.path().join("nr_hugepages"), |text| text.parse::<u32>().ok())?;
+            sizes.push(HugePages { page_bytes: i64::from(kib) << 10, pages: pages.into() });
+        }
+    }
+    sizes.sort_by_key(|size| size.page_bytes);
+    Ok(sizes)
+}
+
+/// The kernel's list format, such as `0-3,8`.
+pub(crate) fn id_list(text: &str) -> Option<BTreeSet<u32>> {
+    let mut ids = Vec::new();
+    for range in text.trim().split_terminator(',').map(str::trim) {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        let (first, last) = (first.parse::<u32>().ok()?, last.parse().ok()?);
+        if first > last || ids.len() + (last - first) as usize >= MAX_IDS {
+            return None;
+        }
+        ids.extend(first..=last);
+    }
+    Some(ids.into_iter().collect())
 }

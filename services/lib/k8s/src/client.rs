@@ -27,22 +27,20 @@ pub struct ConnectError(#[source] ullage_mesh::Fatal);
 impl KubeArgs {
     /// A client. Nothing is sent yet, so the API server may still be down.
     pub async fn client(&self) -> Result<Client, ConnectError> {
-        let client = async {
-            let mut config = match &self.kubeconfig {
-                Some(path) => {
-                    Config::from_custom_kubeconfig(
-                        Kubeconfig::read_from(path)?,
-                        &KubeConfigOptions::default(),
-                    )
-                    .await?
-                }
-                None => Config::infer().await?,
-            };
-            // Each caller knows whether its request is safe to repeat, and for how long.
-            config.default_retry = false;
-            Ok(Client::try_from(config)?)
+        Client::try_from(self.config().await?).map_err(|error| ConnectError(error.into()))
+    }
+
+    /// The server's address and the credentials.
+    pub async fn config(&self) -> Result<Config, ConnectError> {
+        let config = async {
+            let Some(path) = &self.kubeconfig else { return Ok(Config::infer().await?) };
+            Ok(Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &KubeConfigOptions::default())
+                .await?)
         };
-        client.await.map_err(ConnectError)
+        let mut config = config.await.map_err(ConnectError)?;
+        // Each caller knows whether its request is safe to repeat, and for how long.
+        config.default_retry = false;
+        Ok(config)
     }
 }
 

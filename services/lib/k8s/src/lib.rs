@@ -6,9 +6,11 @@ pub mod annotations;
 mod client;
 pub mod cnr;
 mod lease;
+pub mod local;
 mod node;
 mod object;
 mod pod;
+pub mod slo;
 mod watch;
 
 pub use client::{ConnectError, KubeArgs, RequestError, within_deadline};
@@ -21,9 +23,10 @@ pub use watch::{Event, Watch};
 /// Every CRD that Ullage uses, as YAML.
 pub fn crds() -> Result<String, serde_saphyr::ser::Error> {
     use kube::CustomResourceExt;
-    let mut crd = cnr::CustomNodeResource::crd();
-    // The derive makes `spec` required, and a CustomNodeResource may have only a status.
-    let schemas = crd.spec.versions.iter_mut().filter_map(|v| v.schema.as_mut()?.open_api_v3_schema.as_mut());
+    let mut crds = [cnr::CustomNodeResource::crd(), slo::NodeSlo::crd()];
+    // The derive makes `spec` required, and these objects may be without one.
+    let versions = crds.iter_mut().flat_map(|crd| &mut crd.spec.versions);
+    let schemas = versions.filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut());
     schemas.for_each(|schema| schema.required = None);
-    serde_saphyr::to_string(&crd)
+    serde_saphyr::to_string_multiple(&crds)
 }

@@ -1,22 +1,22 @@
 //! The watch loop: list, watch, and list again, as one stream of whole truths.
 //!
-//! kube's watcher does the protocol. This adds what a consumer needs to mirror a kind: deletes for objects
-//! that vanished between lists, backoff, a deadline on lists, and CRDs that come and go.
+//! On top of the protocol, this adds what a consumer needs to mirror a kind: deletes for objects that
+//! vanished between lists, backoff, and CRDs that come and go.
+
+mod protocol;
 
 use std::{collections::VecDeque, pin::Pin, time::Duration};
 
 use foldhash::HashSet;
-use futures::{StreamExt, stream::BoxStream};
-use kube::{Api, Client, runtime::watcher};
-use tokio::time::{Instant, Sleep, timeout_at};
+use futures::{Stream, StreamExt, stream::BoxStream};
+use kube::{Api, Client};
+use tokio::time::Sleep;
 use ullage_mesh::Retry;
 use ullage_model::Name;
 
+use self::protocol::Step;
 use crate::{Kind, Object, RequestError};
 
-/// The server ends each watch after this, and one that stays silent for 5 s more is reopened.
-const WATCH_SECONDS: u32 = 55;
-const LIST_PAGE_DEADLINE: Duration = Duration::from_secs(70);
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
 
 type Raw<K> = Object<<K as Kind>::Spec, <K as Kind>::Status>;
@@ -30,6 +30,8 @@ pub enum Event<K> {
     Deleted(Name),
     /// The events so far add up to a consistent list, taken after the last [`relist`](Watch::relist).
     Synced,
+    /// Nothing has changed, and the API server has just confirmed it. Comes at least once a minute.
+    Alive,
     /// The watch failed, and will be retried. Already logged.
     Failed(String),
 }
@@ -37,11 +39,11 @@ pub enum Event<K> {
 /// Follows all objects of one kind, for ever.
 pub struct Watch<K: Kind> {
     api: Api<Raw<K>>,
-    config: watcher::Config,
-    stream: BoxStream<'static, watcher::Result<watcher::Event<Raw<K>>>>,
+    fields: Option<String>,
+    steps: BoxStream<'static, Result<Step<Raw<K>>, RequestError>>,
     known: HashSet<Name>,
-    /// While listing: the keys listed so far, and when to give up on the next page.
-    listing: Option<(HashSet<Name>, Instant)>,
+    /// The keys in the pages so far of a list that is under way.
+    listed: HashSet<Name>,
     ready: VecDeque<Event<K>>,
     retry: Retry,
     backoff: Option<Pin<Box<Sleep>>>,
@@ -51,28 +53,32 @@ pub struct Watch<K: Kind> {
 impl<K: Kind> Watch<K> {
     /// Every object in the cluster.
     pub fn all(client: &Client) -> Self {
-        Self::new(Api::all_with(client.clone(), &K::resource()), watcher::Config::default())
+        Self::new(Api::all_with(client.clone(), &K::resource()), None)
     }
 
     /// Every object in the client's namespace.
     pub fn in_own_namespace(client: &Client) -> Self {
-        Self::new(Api::default_namespaced_with(client.clone(), &K::resource()), watcher::Config::default())
+        Self::new(Api::default_namespaced_with(client.clone(), &K::resource()), None)
     }
 
     /// The objects whose `field` is `value`.
     pub fn with_field(client: &Client, field: &str, value: &str) -> Self {
-        let config = watcher::Config::default().fields(&format!("{field}={value}"));
-        Self::new(Api::all_with(client.clone(), &K::resource()), config)
+        Self::new(Api::all_with(client.clone(), &K::resource()), Some(format!("{field}={}", escaped(value))))
     }
 
-    fn new(api: Api<Raw<K>>, config: watcher::Config) -> Self {
-        let config = config.timeout(WATCH_SECONDS);
+    /// The one object with this namespace and name.
+    pub fn named(client: &Client, namespace: &str, name: &str) -> Self {
+        let api = Api::namespaced_with(client.clone(), namespace, &K::resource());
+        Self::new(api, Some(format!("metadata.name={}", escaped(name))))
+    }
+
+    fn new(api: Api<Raw<K>>, fields: Option<String>) -> Self {
         Self {
-            stream: watcher(api.clone(), config.clone()).boxed(),
+            steps: protocol::steps(api.clone(), fields.clone()),
             api,
-            config,
+            fields,
             known: HashSet::default(),
-            listing: None,
+            listed: HashSet::default(),
             ready: VecDeque::new(),
             retry: Retry::new(format!("watching {}", K::resource().plural), MAX_BACKOFF),
             backoff: None,
@@ -83,7 +89,7 @@ impl<K: Kind> Watch<K> {
     /// Starts over with a consistent list.
     pub fn relist(&mut self) {
         self.ready.retain(|event| !matches!(event, Event::Synced));
-        self.restart();
+        self.steps = protocol::steps(self.api.clone(), self.fields.clone());
     }
 
     /// False while the kind's CRD is known to be missing.
@@ -101,50 +107,42 @@ impl<K: Kind> Watch<K> {
                 backoff.await;
                 self.backoff = None;
             }
-            let item = match self.listing {
-                Some((_, deadline)) => timeout_at(deadline, self.stream.next()).await.ok().flatten(),
-                None => self.stream.next().await,
-            };
-            match item {
-                Some(Ok(event)) => self.step(event),
-                Some(Err(error)) => self.recover(error),
-                None => {
-                    self.restart();
-                    self.fail("a page of the list did not come".into());
-                }
+            match self.steps.next().await {
+                Some(Ok(step)) => self.step(step),
+                Some(Err(error)) => self.recover(&error),
+                None => self.relist(),
             }
         }
     }
 
-    fn restart(&mut self) {
-        self.stream = watcher(self.api.clone(), self.config.clone()).boxed();
-        self.listing = None;
+    /// Every event, for ever.
+    pub fn into_stream(self) -> impl Stream<Item = Event<K>> {
+        futures::stream::unfold(self, async |mut watch| Some((watch.next().await, watch)))
     }
 
-    fn step(&mut self, event: watcher::Event<Raw<K>>) {
-        let page_deadline = || Instant::now() + LIST_PAGE_DEADLINE;
-        match event {
-            watcher::Event::Init => self.listing = Some((HashSet::default(), page_deadline())),
-            watcher::Event::InitApply(object) => {
-                if let Some((listed, deadline)) = &mut self.listing {
-                    listed.insert(K::key(&object.metadata));
-                    *deadline = page_deadline();
+    fn step(&mut self, step: Step<Raw<K>>) {
+        match step {
+            Step::Page { objects, first, last } => {
+                if first {
+                    self.listed.clear();
                 }
-                self.apply(object);
-            }
-            watcher::Event::InitDone => {
-                if !std::mem::replace(&mut self.served, true) {
-                    tracing::info!("the API server now serves {}", K::resource().plural);
+                self.listed.extend(objects.iter().map(|object| K::key(&object.metadata)));
+                objects.into_iter().for_each(|object| self.apply(object));
+                if last {
+                    if !std::mem::replace(&mut self.served, true) {
+                        tracing::info!("the API server now serves {}", K::resource().plural);
+                    }
+                    let listed = std::mem::take(&mut self.listed);
+                    self.sweep(&listed);
                 }
-                self.retry.succeeded();
-                let (listed, _) = self.listing.take().unzip();
-                self.sweep(&listed.unwrap_or_default());
             }
-            watcher::Event::Apply(object) => {
+            Step::Applied(object) => self.apply(object),
+            Step::Deleted(object) => self.delete(K::key(&object.metadata)),
+            // A list alone does not end the backoff, as each watch after it may be refused.
+            Step::Alive => {
                 self.retry.succeeded();
-                self.apply(object);
+                self.ready.push_back(Event::Alive);
             }
-            watcher::Event::Delete(object) => self.delete(K::key(&object.metadata)),
         }
     }
 
@@ -175,18 +173,7 @@ impl<K: Kind> Watch<K> {
         self.ready.push_back(Event::Synced);
     }
 
-    fn recover(&mut self, error: watcher::Error) {
-        use watcher::Error::*;
-        self.listing = None;
-        let error = match error {
-            InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => error.into(),
-            WatchError(status) => RequestError::Answered(status),
-            NoResourceVersion => RequestError::Unanswered(error.to_string()),
-        };
-        // A watch that was answered with an error is not resumed: the same request would fail the same way.
-        if error.code().is_some_and(|code| code != 429) {
-            self.restart();
-        }
+    fn recover(&mut self, error: &RequestError) {
         match error.code() {
             Some(404) => self.not_served(),
             Some(410) => self.backoff = Some(Box::pin(self.retry.pause())),
@@ -201,6 +188,7 @@ impl<K: Kind> Watch<K> {
             tracing::warn!("the {kind} CRD is not installed, so its features are off (see `ullage crds`)");
             self.sweep(&HashSet::default());
         }
+        self.ready.push_back(Event::Alive);
         self.backoff = Some(Box::pin(self.retry.pause()));
     }
 
@@ -208,4 +196,9 @@ impl<K: Kind> Watch<K> {
         self.backoff = Some(Box::pin(self.retry.failed(&error)));
         self.ready.push_back(Event::Failed(error));
     }
+}
+
+/// A value as a field selector spells it.
+fn escaped(value: &str) -> String {
+    value.replace('\\', r"\\").replace(',', r"\,").replace('=', r"\=")
 }

@@ -34,6 +34,8 @@ pub(crate) struct ControlPlane {
     credentials: Credentials,
     pub(crate) enclosure: Enclosure,
     pub(crate) kubeconfig: PathBuf,
+    /// Kept over a restart, so that clients find the API server again.
+    api_port: Option<u16>,
     /// Replaced in tests, to lose a race for a port on purpose.
     pub(crate) pick_port: Box<dyn Fn() -> Result<u16, Error> + Send + Sync>,
 }
@@ -48,6 +50,7 @@ impl ControlPlane {
             credentials: Credentials::generate(&enclosure)?,
             kubeconfig: enclosure.dir().join("kubeconfig"),
             enclosure,
+            api_port: None,
             pick_port: Box::new(free_port),
         })
     }
@@ -80,7 +83,7 @@ impl ControlPlane {
     }
 
     /// Also writes the kubeconfig, now that the port is known.
-    pub(crate) async fn start_api_server(&self, etcd: &mut Process) -> Result<(Process, Client), Error> {
+    pub(crate) async fn start_api_server(&mut self, etcd: &mut Process) -> Result<(Process, Client), Error> {
         let keys = &self.credentials;
         let configure = |command: &mut Command| {
             command
@@ -99,12 +102,14 @@ impl ControlPlane {
         };
         let ready = ["/readyz", "/api/v1/namespaces/default", "/api/v1/namespaces/kube-node-lease"];
         let (server, port) = tokio::select! {
-            served = self.serve(Program::ApiServer, configure, &ready) => served?,
+            served = self.serve_on(self.api_port, Program::ApiServer, configure, &ready) => served?,
             status = etcd.exited() => {
                 return Err(Error::Exited { name: etcd.name().to_owned(), status, log: etcd.log_tail() });
             }
         };
-        self.enclosure.write("kubeconfig", keys.kubeconfig(port))?;
+        if self.api_port.replace(port).is_none() {
+            self.enclosure.write("kubeconfig", keys.kubeconfig(port))?;
+        }
         Ok((server, keys.client(port)?))
     }
 
@@ -123,7 +128,8 @@ impl ControlPlane {
                 .arg("--service-account-private-key-file")
                 .arg(&self.credentials.account_private_key);
         };
-        let (mut manager, _) = self.serve(Program::ControllerManager, configure, &["/healthz"]).await?;
+        let (mut manager, _) =
+            self.serve_on(None, Program::ControllerManager, configure, &["/healthz"]).await?;
         // It is healthy before its controllers run. This account is the first thing that they make.
         let account = ["/api/v1/namespaces/default/serviceaccounts/default"];
         manager.until(STARTUP_TIME, answers(api, &account)).await?;
@@ -142,7 +148,7 @@ impl ControlPlane {
         let configure = |command: &mut Command| {
             command.arg("--config").arg(&config);
         };
-        Ok(self.serve(Program::Scheduler, configure, &["/readyz"]).await?.0)
+        Ok(self.serve_on(None, Program::Scheduler, configure, &["/readyz"]).await?.0)
     }
 
     fn command(&self, program: Program, path: &Path) -> Command {
@@ -151,10 +157,11 @@ impl ControlPlane {
         command
     }
 
-    /// Starts a component on a free port, and on another if someone else gets there first. Whoever won
+    /// Starts a component on `port` or a free one, and tries again if someone else gets there first. Whoever won
     /// the port cannot pass for ready, as it does not have our certificate.
-    async fn serve(
+    async fn serve_on(
         &self,
+        port: Option<u16>,
         program: Program,
         configure: impl Fn(&mut Command),
         ready: &[&str],
@@ -162,7 +169,7 @@ impl ControlPlane {
         let path = self.locate(program).await?;
         let mut attempt = 1;
         loop {
-            let port = (self.pick_port)()?;
+            let port = port.map_or_else(&self.pick_port, Ok)?;
             let client = self.credentials.client(port)?;
             let mut command = self.command(program, &path);
             command

@@ -29,6 +29,8 @@ pub struct Sandbox {
     client: Client,
     // Dropped first, so that the components are gone before their directory is.
     _components: Vec<Process>,
+    api_server: Process,
+    etcd: Process,
     plane: ControlPlane,
 }
 
@@ -43,17 +45,29 @@ impl Sandbox {
         Self::start_on(ControlPlane::new()?, options).await
     }
 
-    pub(crate) async fn start_on(plane: ControlPlane, options: Options) -> Result<Self, Error> {
+    pub(crate) async fn start_on(mut plane: ControlPlane, options: Options) -> Result<Self, Error> {
         let mut etcd = plane.start_etcd().await?;
         let (api_server, client) = plane.start_api_server(&mut etcd).await?;
-        let mut components = vec![api_server, etcd];
+        let mut components = Vec::new();
         if options.controller_manager {
             components.push(plane.start_controller_manager(&client).await?);
         }
         if options.kube_scheduler {
             components.push(plane.start_scheduler().await?);
         }
-        Ok(Self { client, _components: components, plane })
+        Ok(Self { client, _components: components, api_server, etcd, plane })
+    }
+
+    /// Ends the API server with SIGKILL. Its objects stay in etcd.
+    pub fn kill_api_server(&mut self) {
+        self.api_server.kill();
+    }
+
+    /// Starts the API server anew at the same address, and returns when it is ready.
+    pub async fn restart_api_server(&mut self) -> Result<(), Error> {
+        self.kill_api_server();
+        (self.api_server, _) = self.plane.start_api_server(&mut self.etcd).await?;
+        Ok(())
     }
 
     /// An administrator's client, whose default namespace is `default`.

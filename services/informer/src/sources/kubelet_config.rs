@@ -1,0 +1,152 @@
+//! The kubelet's settings: from its `/configz` if that can be trusted, else from its configuration file.
+
+mod format;
+
+use std::{
+    fs::File,
+    io::Read,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use futures::AsyncReadExt;
+use kube::{Client, Config};
+use tokio::{
+    sync::watch,
+    task::block_in_place,
+    time::{Instant, timeout},
+};
+use ullage_k8s::{RequestError, local};
+use ullage_mesh::{Fatal, Mesh, causes, clip};
+use ullage_proto::informer::{KubeletConfig, KubeletConfigOrigin};
+
+use super::{Latest, Objects, POLL_PERIOD};
+use crate::health::{Health, Sourced};
+
+/// Settings change only when the kubelet restarts, and each try is a TLS handshake that it may log.
+const PERIOD: Duration = Duration::from_secs(60);
+/// For the Node, and then for each request, so that the file is reached soon after a start.
+const DEADLINE: Duration = Duration::from_secs(2);
+/// A kubelet that is restarting must not make the settings flap to the file's and back.
+const CONFIGZ_GRACE: Duration = Duration::from_secs(300);
+const MAX_BYTES: u64 = 1 << 20;
+
+pub(super) struct Reader {
+    /// The API server's credentials, with the CA for the kubelet.
+    client: Config,
+    file: PathBuf,
+    configz_read: Option<Instant>,
+}
+
+impl Reader {
+    pub(super) fn new(mut client: Config, ca: Option<PathBuf>, file: PathBuf) -> Result<Self, Fatal> {
+        // What was waived or arranged for the API server does not hold for the kubelet.
+        (client.accept_invalid_certs, client.proxy_url, client.tls_server_name) = (false, None, None);
+        if let Some(ca) = ca {
+            let what = format!("cannot use --kubelet-ca {}", ca.display());
+            (client.root_cert, client.root_cert_file) = (Some(Vec::new()), Some(ca));
+            Client::try_from(client.clone()).map_err(|error| format!("{what}: {}", causes(&error)))?;
+        }
+        Ok(Self { client, file, configz_read: None })
+    }
+
+    pub(super) fn poll(
+        mut self,
+        mesh: &Mesh,
+        mut node: Latest<Objects<local::Node>>,
+    ) -> Latest<Option<KubeletConfig>> {
+        let (sender, receiver) = watch::channel(Sourced::new(Health::of_kubelet("kubelet_config")));
+        let kubelet_of = |node: &Sourced<Objects<local::Node>>| {
+            node.value.iter().find_map(|(name, node)| Some((name.clone(), node.kubelet?)))
+        };
+        mesh.spawn(async move {
+            let _ = timeout(DEADLINE, node.wait_for(|node| node.health.is_settled())).await;
+            loop {
+                let kubelet = kubelet_of(&node.borrow());
+                let outcome =
+                    self.read(kubelet.as_ref().map(|(name, address)| (name.as_str(), *address))).await;
+                let pause = if outcome.is_ok() && kubelet.is_some() { PERIOD } else { POLL_PERIOD };
+                sender.send_modify(|config| config.record(outcome.map(Some)));
+                let _ = timeout(pause, node.wait_for(|node| kubelet_of(node) != kubelet)).await;
+            }
+        });
+        receiver
+    }
+
+    async fn read(&mut self, kubelet: Option<(&str, SocketAddr)>) -> Result<KubeletConfig, String> {
+        let configz_error = match self.read_configz(kubelet).await {
+            Ok(config) => {
+                self.configz_read = Some(Instant::now());
+                return Ok(config);
+            }
+            Err(error) if self.configz_read.is_some_and(|at| at.elapsed() < CONFIGZ_GRACE) => {
+                return Err(error);
+            }
+            Err(error) => error,
+        };
+        let location = self.file.display().to_string();
+        match block_in_place(|| read_file(&self.file)) {
+            Ok(config) => {
+                let origin = KubeletConfigOrigin::File.into();
+                Ok(KubeletConfig { origin, location, configz_error: clip(&configz_error), ..config })
+            }
+            Err(error) => Err(format!("{location}: {error}; and {configz_error}")),
+        }
+    }
+
+    async fn read_configz(&self, kubelet: Option<(&str, SocketAddr)>) -> Result<KubeletConfig, String> {
+        let (name, address) = kubelet.ok_or("no Node gives an address and port for /configz")?;
+        let location = format!("https://{address}/configz");
+        let read = async {
+            // With the system's CAs, whoever could edit the Node could collect our credentials.
+            if self.client.root_cert.is_none() {
+                return Err("there is no CA to verify it with; give --kubelet-ca".into());
+            }
+            // A kubelet that makes its own certificate puts only the node's name in it.
+            let body = match self.fetch(address, None).await {
+                Err(error) if error.contains("not valid for name") => self.fetch(address, Some(name)).await,
+                other => other,
+            };
+            format::from_configz(&body?)
+        };
+        match read.await {
+            Ok(config) => {
+                Ok(KubeletConfig { origin: KubeletConfigOrigin::Configz.into(), location, ..config })
+            }
+            Err(error) => Err(format!("{location}: {error}")),
+        }
+    }
+
+    async fn fetch(&self, address: SocketAddr, server_name: Option<&str>) -> Result<Vec<u8>, String> {
+        let fetch = async {
+            let mut config = self.client.clone();
+            config.cluster_url = format!("https://{address}").parse()?;
+            config.tls_server_name = server_name.map(Into::into);
+            let client = Client::try_from(config)?;
+            let response = client.request_stream(http::Request::get("/configz").body(Vec::new())?).await;
+            let response = response.map_err(|error| match RequestError::from(error) {
+                RequestError::Answered(status) => {
+                    format!("it answered {}: {}", status.code, status.message.trim())
+                }
+                RequestError::Unanswered(cause) => cause,
+            })?;
+            let mut body = Vec::new();
+            std::pin::pin!(response).take(MAX_BYTES + 1).read_to_end(&mut body).await?;
+            Ok::<_, Fatal>(body)
+        };
+        let body = timeout(DEADLINE, fetch).await.map_err(|_| format!("no answer within {DEADLINE:?}"))?;
+        within_limit(body.map_err(|error| causes(&*error))?)
+    }
+}
+
+fn read_file(path: &Path) -> Result<KubeletConfig, String> {
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
+    read.map_err(|error| error.to_string())?;
+    format::from_file(&within_limit(bytes)?)
+}
+
+fn within_limit(bytes: Vec<u8>) -> Result<Vec<u8>, String> {
+    if bytes.len() as u64 > MAX_BYTES { Err("it is larger than 1 MiB".into()) } else { Ok(bytes) }
+}

@@ -1,0 +1,243 @@
+//! What each NUMA zone has, has to give, and has given: the machine and the kubelet's answers put together.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ullage_k8s::Pod;
+use ullage_model::resources::{CPU, MEMORY};
+use ullage_proto::{
+    informer::{Allocation, Device, KubeletConfig, NumaNode, Topology, ZoneResource},
+    pod_resources::{ContainerDevices, ContainerMemory, ContainerResources, TopologyInfo},
+};
+
+use crate::sources::PodResources;
+
+const MILLIS_PER_CPU: i64 = 1000;
+
+/// A pod that the kubelet lists, and that has not finished.
+struct Holder<'a> {
+    key: String,
+    uid: &'a str,
+    containers: &'a [ContainerResources],
+}
+
+#[derive(Default)]
+struct DeviceState<'a> {
+    numa_nodes: BTreeSet<u32>,
+    is_healthy: bool,
+    holder: Option<&'a Holder<'a>>,
+}
+
+struct Zone {
+    node: NumaNode,
+    resources: BTreeMap<String, ZoneResource>,
+    allocations: BTreeMap<String, Allocation>,
+}
+
+pub(crate) fn assemble(
+    machine: &Topology,
+    kubelet: Option<&KubeletConfig>,
+    answers: Option<&PodResources>,
+    pods: &[&Pod],
+) -> Topology {
+    let mut zones: Vec<Zone> =
+        machine.numa_nodes.iter().map(|node| Zone::new(node, kubelet, answers)).collect();
+    let mut devices = Vec::new();
+    if let Some(answers) = answers {
+        let holders = holders(answers, pods);
+        for zone in &mut zones {
+            holders.iter().for_each(|holder| zone.pin_cpus(holder));
+        }
+        pin_memory(&mut zones, &holders);
+        devices = place_devices(&mut zones, &answers.allocatable.devices, &holders);
+    }
+    let numa_nodes = zones.into_iter().map(Zone::finish).collect();
+    Topology { numa_nodes, devices, kubelet: kubelet.cloned(), ..machine.clone() }
+}
+
+/// Some kubelets go on listing a finished pod, whose CPUs they would give to the next one.
+fn holders<'a>(answers: &'a PodResources, pods: &[&'a Pod]) -> Vec<Holder<'a>> {
+    let by_name: BTreeMap<_, _> =
+        pods.iter().map(|&pod| ((pod.namespace.as_str(), pod.name.as_str()), pod)).collect();
+    let holders = answers.pods.iter().filter_map(|listed| {
+        let uid = match by_name.get(&(listed.namespace.as_str(), listed.name.as_str())) {
+            Some(pod) if pod.phase.is_terminal() => return None,
+            Some(pod) => pod.uid.as_str(),
+            None => "",
+        };
+        Some(Holder {
+            key: format!("{}/{}", listed.namespace, listed.name),
+            uid,
+            containers: &listed.containers,
+        })
+    });
+    holders.collect()
+}
+
+impl Zone {
+    fn new(node: &NumaNode, kubelet: Option<&KubeletConfig>, answers: Option<&PodResources>) -> Self {
+        let offered = answers.map(|answers| &answers.allocatable);
+        let is_allocatable = |cpu: &&u32| match offered.filter(|offered| !offered.cpu_ids.is_empty()) {
+            Some(offered) => offered.cpu_ids.contains(&i64::from(**cpu)),
+            None => kubelet.is_none_or(|kubelet| !kubelet.reserved_cpus.contains(cpu)),
+        };
+        let millis = |cpus: usize| cpus as i64 * MILLIS_PER_CPU;
+        let mut sizes = vec![(
+            CPU.to_owned(),
+            millis(node.cpus.len()),
+            millis(node.cpus.iter().filter(is_allocatable).count()),
+        )];
+
+        let huge_pages = node.huge_pages.iter().filter(|size| size.pages > 0);
+        let huge_pages = huge_pages
+            .map(|size| (huge_page_resource(size.page_bytes), size.pages.saturating_mul(size.page_bytes)));
+        let mut ordinary = node.memory_bytes;
+        let mut memory: Vec<_> = huge_pages.map(|(name, bytes)| (name, bytes, bytes)).collect();
+        memory.iter().for_each(|(_, bytes, _)| ordinary = (ordinary - bytes).max(0));
+        memory.push((MEMORY.to_owned(), node.memory_bytes, ordinary));
+        // Only the static memory manager knows each zone's share of the reservations.
+        if let Some(offered) = offered.filter(|offered| !offered.memory.is_empty()) {
+            for (name, _, allocatable) in &mut memory {
+                let is_here = |block: &&ContainerMemory| {
+                    block.memory_type == *name && ids(&block.topology).contains(&node.id)
+                };
+                *allocatable =
+                    offered.memory.iter().filter(is_here).map(bytes_of).fold(0, i64::saturating_add);
+            }
+        }
+        sizes.extend(memory);
+
+        let resources = sizes.into_iter().map(|(name, capacity, allocatable)| {
+            (
+                name.clone(),
+                ZoneResource { name, capacity, allocatable, available: answers.map(|_| allocatable) },
+            )
+        });
+        Self { node: node.clone(), resources: resources.collect(), allocations: BTreeMap::new() }
+    }
+
+    /// An app container may reuse the CPUs of an init container, so they are counted as a set.
+    fn pin_cpus(&mut self, holder: &Holder) {
+        let pinned: BTreeSet<i64> = holder.containers.iter().flat_map(|c| &c.cpu_ids).copied().collect();
+        let cpus: Vec<u32> =
+            self.node.cpus.iter().copied().filter(|&cpu| pinned.contains(&cpu.into())).collect();
+        if !cpus.is_empty() {
+            let millis = cpus.len() as i64 * MILLIS_PER_CPU;
+            self.take(CPU, millis);
+            self.allocate(holder, CPU, millis).cpus = cpus;
+        }
+    }
+
+    fn available(&self, resource: &str) -> i64 {
+        self.resources.get(resource).and_then(|resource| resource.available).unwrap_or(0)
+    }
+
+    fn take(&mut self, resource: &str, amount: i64) {
+        let left = (self.available(resource) - amount).max(0);
+        self.resources.entry(resource.into()).and_modify(|resource| resource.available = Some(left));
+    }
+
+    fn allocate(&mut self, holder: &Holder, resource: &str, amount: i64) -> &mut Allocation {
+        let new = || Allocation { pod: holder.key.clone(), uid: holder.uid.into(), ..Allocation::default() };
+        let allocation = self.allocations.entry(holder.key.clone()).or_insert_with(new);
+        let held = allocation.resources.entry(resource.into()).or_default();
+        *held = held.saturating_add(amount);
+        allocation
+    }
+
+    fn finish(self) -> NumaNode {
+        let (resources, allocations) =
+            (self.resources.into_values().collect(), self.allocations.into_values().collect());
+        NumaNode { resources, allocations, ..self.node }
+    }
+}
+
+/// A block that spans zones does not say how. The kubelet fills them in order, and so does this.
+fn pin_memory(zones: &mut [Zone], holders: &[Holder]) {
+    let mut blocks = Vec::new();
+    for holder in holders {
+        let memory = holder.containers.iter().flat_map(|container| &container.memory);
+        blocks.extend(memory.map(|block| (ids(&block.topology), holder, block)));
+    }
+    // The kubelet lists pods in any order, and that must not look like a change.
+    blocks.sort_by_key(|(ids, holder, _)| (ids.len(), &holder.key));
+    for (ids, holder, block) in blocks {
+        let mut left = bytes_of(block);
+        for zone in zones.iter_mut().filter(|zone| ids.contains(&zone.node.id)) {
+            let is_last = ids.last() == Some(&zone.node.id);
+            let bytes = if is_last { left } else { left.min(zone.available(&block.memory_type)) };
+            if bytes > 0 {
+                zone.take(&block.memory_type, bytes);
+                zone.allocate(holder, &block.memory_type, bytes);
+                left -= bytes;
+            }
+        }
+    }
+}
+
+/// A device that has turned unhealthy is not offered, but its pod still has it.
+fn place_devices<'a>(
+    zones: &mut [Zone],
+    healthy: &'a [ContainerDevices],
+    holders: &'a [Holder],
+) -> Vec<Device> {
+    let held = holders.iter().flat_map(|holder| {
+        holder
+            .containers
+            .iter()
+            .flat_map(|container| &container.devices)
+            .map(move |batch| (batch, Some(holder)))
+    });
+    let mut states = BTreeMap::<_, DeviceState>::new();
+    for (batch, holder) in healthy.iter().map(|batch| (batch, None)).chain(held) {
+        for id in &batch.device_ids {
+            let state = states.entry((batch.resource_name.as_str(), id.as_str())).or_default();
+            state.is_healthy |= holder.is_none();
+            state.holder = holder.or(state.holder);
+            // A pod's batch may list the zones of all its devices together.
+            if holder.is_none() || !state.is_healthy {
+                state.numa_nodes.extend(ids(&batch.topology));
+            }
+        }
+    }
+    let place = |((resource, id), state): ((&str, &str), DeviceState)| {
+        if let Some(zone) = zones.iter_mut().find(|zone| state.numa_nodes.first() == Some(&zone.node.id)) {
+            let new = || ZoneResource { name: resource.into(), ..ZoneResource::default() };
+            let counts = zone.resources.entry(resource.into()).or_insert_with(new);
+            counts.capacity = counts.capacity.saturating_add(1);
+            counts.allocatable = counts.allocatable.saturating_add(state.is_healthy.into());
+            let is_free = state.is_healthy && state.holder.is_none();
+            counts.available = Some(counts.available().saturating_add(is_free.into()));
+            if let Some(holder) = state.holder {
+                zone.allocate(holder, resource, 1);
+            }
+        }
+        let pod = state.holder.map(|holder| holder.key.clone()).unwrap_or_default();
+        Device {
+            resource: resource.into(),
+            id: id.into(),
+            numa_nodes: state.numa_nodes.into_iter().collect(),
+            pod,
+        }
+    };
+    states.into_iter().map(place).collect()
+}
+
+/// Device plugins write -1 for a device that is near no zone.
+fn ids(topology: &Option<TopologyInfo>) -> BTreeSet<u32> {
+    topology.iter().flat_map(|topology| &topology.nodes).filter_map(|node| node.id.try_into().ok()).collect()
+}
+
+fn bytes_of(block: &ContainerMemory) -> i64 {
+    block.size.try_into().unwrap_or(i64::MAX)
+}
+
+/// Such as `hugepages-2Mi`. A page is a whole number of KiB.
+fn huge_page_resource(page_bytes: i64) -> String {
+    let units = [("Gi", 30), ("Mi", 20)];
+    let (unit, shift) =
+        units.into_iter().find(|(_, shift)| page_bytes % (1 << shift) == 0).unwrap_or(("Ki", 10));
+    format!("hugepages-{}{unit}", page_bytes >> shift)
+}

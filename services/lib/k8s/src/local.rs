@@ -1,0 +1,258 @@
+//! Objects as the node that they belong to needs them: with what the cluster's cache has no room for.
+
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+};
+
+use k8s_openapi::api::core::v1 as core;
+use kube::api::{ApiResource, ObjectMeta};
+use serde::{Deserialize, de::IgnoredAny};
+use serde_json::Value;
+use ullage_model::Name;
+
+use crate::{Kind, Object, object::name_of};
+
+/// A pod's labels may take this much, and so may its annotations, so that a node's pods fit one message.
+const MAX_METADATA_BYTES: usize = 4 << 10;
+const QOS_LEVEL: &str = "katalyst.kubewharf.io/qos_level";
+
+/// This node's Node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Node {
+    /// What the whole cluster knows of it.
+    pub common: crate::Node,
+    /// Its annotations.
+    pub annotations: BTreeMap<String, String>,
+    /// Where its kubelet listens, if it says.
+    pub kubelet: Option<SocketAddr>,
+}
+
+impl Kind for Node {
+    type Spec = Value;
+    type Status = Value;
+
+    fn resource() -> ApiResource {
+        crate::Node::resource()
+    }
+
+    fn decode(node: Object<Value, Value>) -> Result<Self, String> {
+        let address = |kind: &str| {
+            let mut addresses = list(&node.status["addresses"]).filter(|address| address["type"] == kind);
+            addresses.find_map(|address| address["address"].as_str()?.parse::<IpAddr>().ok())
+        };
+        let port = node.status["daemonEndpoints"]["kubeletEndpoint"]["Port"].as_u64();
+        let port = port.and_then(|port| u16::try_from(port).ok()).filter(|&port| port > 0);
+        Ok(Self {
+            common: common(&node)?,
+            kubelet: address("InternalIP").or_else(|| address("ExternalIP")).zip(port).map(SocketAddr::from),
+            annotations: node.metadata.annotations.unwrap_or_default(),
+        })
+    }
+}
+
+/// A pod on this node.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Pod {
+    /// What the whole cluster knows of it.
+    pub common: crate::Pod,
+    /// Katalyst's level of service.
+    pub qos_level: QosLevel,
+    /// Its init, app and ephemeral containers.
+    pub containers: Vec<Container>,
+    /// The claims that it mounts, within its namespace.
+    pub claims: Vec<Name>,
+    /// Its labels.
+    pub labels: BTreeMap<String, String>,
+    /// Its annotations.
+    pub annotations: BTreeMap<String, String>,
+    /// The longest labels or annotations were left out.
+    pub metadata_cut: bool,
+}
+
+/// Katalyst's levels of service.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum QosLevel {
+    #[default]
+    Shared,
+    Dedicated,
+    Reclaimed,
+    System,
+}
+
+/// A container of a pod.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Container {
+    /// Its name.
+    pub name: Name,
+    /// `RUNTIME://ID`, or empty until it has been created.
+    pub id: Name,
+}
+
+impl Kind for Pod {
+    type Spec = Value;
+    type Status = Value;
+
+    fn resource() -> ApiResource {
+        crate::Pod::resource()
+    }
+
+    fn key(metadata: &ObjectMeta) -> Name {
+        crate::Pod::key(metadata)
+    }
+
+    fn decode(pod: Object<Value, Value>) -> Result<Self, String> {
+        let common: crate::Pod = common(&pod)?;
+        let qos_level = match pod.annotation(QOS_LEVEL) {
+            _ if common.template.requests.any_reclaimed() => QosLevel::Reclaimed,
+            Some("reclaimed_cores") => QosLevel::Reclaimed,
+            Some("dedicated_cores") => QosLevel::Dedicated,
+            Some("system_cores") => QosLevel::System,
+            _ => QosLevel::Shared,
+        };
+        let Object { metadata, spec, status } = pod;
+        let containers = [
+            ("initContainers", "initContainerStatuses"),
+            ("containers", "containerStatuses"),
+            ("ephemeralContainers", "ephemeralContainerStatuses"),
+        ];
+        let containers = containers.into_iter().flat_map(|(specs, statuses)| {
+            let statuses = &status[statuses];
+            list(&spec[specs]).map(move |container| {
+                let status = list(statuses).find(|status| status["name"] == container["name"]);
+                let id = status.map(|status| text(&status["containerID"])).unwrap_or_default();
+                Container { name: text(&container["name"]), id }
+            })
+        });
+        let claims = list(&spec["volumes"]).filter_map(|volume| match volume.get("ephemeral") {
+            Some(_) => Some(format!("{}-{}", common.name, text(&volume["name"])).into()),
+            None => volume["persistentVolumeClaim"]["claimName"].as_str().map(Name::from),
+        });
+        let (mut labels, mut annotations) =
+            (metadata.labels.unwrap_or_default(), metadata.annotations.unwrap_or_default());
+        let metadata_cut = cut_longest(&mut labels) | cut_longest(&mut annotations);
+        let (containers, claims) = (containers.collect(), claims.collect());
+        Ok(Self { common, qos_level, containers, claims, labels, annotations, metadata_cut })
+    }
+}
+
+/// A PersistentVolumeClaim.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Claim {
+    /// Empty while it is unbound.
+    pub volume_name: Name,
+}
+
+impl Kind for Claim {
+    type Spec = core::PersistentVolumeClaimSpec;
+    type Status = IgnoredAny;
+
+    fn resource() -> ApiResource {
+        ApiResource::erase::<core::PersistentVolumeClaim>(&())
+    }
+
+    fn decode(claim: Object<Self::Spec, IgnoredAny>) -> Result<Self, String> {
+        Ok(Self { volume_name: name_of(&claim.spec.volume_name) })
+    }
+}
+
+fn common<K: Kind>(Object { metadata, spec, status }: &Object<Value, Value>) -> Result<K, String> {
+    K::decode(Object {
+        metadata: metadata.clone(),
+        spec: Option::deserialize(spec).map_err(|error| format!("spec: {error}"))?.unwrap_or_default(),
+        status: Option::deserialize(status).map_err(|error| format!("status: {error}"))?.unwrap_or_default(),
+    })
+}
+
+fn list(value: &Value) -> impl Iterator<Item = &Value> {
+    value.as_array().into_iter().flatten()
+}
+
+fn text(value: &Value) -> Name {
+    value.as_str().unwrap_or_default().into()
+}
+
+/// Returns whether any entry had to go.
+fn cut_longest(entries: &mut BTreeMap<String, String>) -> bool {
+    let (count, mut total) = (entries.len(), 0);
+    let mut by_size: Vec<_> = std::mem::take(entries).into_iter().collect();
+    by_size.sort_by_key(|(key, value)| key.len() + value.len());
+    entries.extend(by_size.into_iter().take_while(|(key, value)| {
+        total += key.len() + value.len();
+        total <= MAX_METADATA_BYTES
+    }));
+    entries.len() < count
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use ullage_model::resources::RECLAIMED_MEMORY;
+
+    use super::*;
+
+    fn decode<K: Kind>(object: Value) -> K {
+        K::decode(serde_json::from_value(object).unwrap()).unwrap()
+    }
+
+    #[test]
+    fn a_pod_has_its_containers_in_order_and_its_claims() {
+        let pod: Pod = decode(json!({
+            "metadata": {"name": "p"},
+            "spec": {
+                "containers": [{"name": "b"}, {"name": "a"}],
+                "initContainers": [{"name": "init"}],
+                "ephemeralContainers": [{"name": "debug"}],
+                "volumes": [
+                    {"name": "v", "persistentVolumeClaim": {"claimName": "data"}},
+                    {"name": "scratch", "ephemeral": {}},
+                    {"name": "tmp", "emptyDir": {}},
+                ],
+            },
+            "status": {"containerStatuses": [{"name": "a", "containerID": "docker://1"}, {"name": "b"}]},
+        }));
+        let containers: Vec<_> = pod.containers.iter().map(|c| (c.name.as_str(), c.id.as_str())).collect();
+        assert_eq!(containers, [("init", ""), ("b", ""), ("a", "docker://1"), ("debug", "")]);
+        assert_eq!(pod.claims, ["data", "p-scratch"]);
+    }
+
+    #[test]
+    fn asking_for_reclaimed_resources_outweighs_the_annotation() {
+        for (annotation, requests, want) in [
+            ("dedicated_cores", json!({}), QosLevel::Dedicated),
+            ("dedicated_cores", json!({RECLAIMED_MEMORY: "1"}), QosLevel::Reclaimed),
+            ("reclaimed_cores", json!({}), QosLevel::Reclaimed),
+            ("system_cores", json!({}), QosLevel::System),
+            ("gold", json!({}), QosLevel::Shared),
+        ] {
+            let spec = json!({"containers": [{"resources": {"requests": requests}}]});
+            let pod: Pod =
+                decode(json!({"metadata": {"annotations": {QOS_LEVEL: annotation}}, "spec": spec}));
+            assert_eq!(pod.qos_level, want, "{annotation} {requests}");
+        }
+    }
+
+    #[test]
+    fn only_the_longest_metadata_is_left_out() {
+        let annotations = json!({"a": "x".repeat(5000), "b": "short"});
+        let pod: Pod = decode(json!({"metadata": {"annotations": annotations, "labels": {"l": "v"}}}));
+        assert_eq!((pod.annotations.keys().collect::<Vec<_>>(), pod.labels.len()), (vec![&"b".into()], 1));
+        assert!(pod.metadata_cut);
+    }
+
+    #[test]
+    fn the_kubelet_is_at_an_address_and_port_that_the_node_states() {
+        let addresses = json!([
+            {"type": "Hostname", "address": "n"},
+            {"type": "ExternalIP", "address": "192.0.2.1"},
+            {"type": "InternalIP", "address": "fd00::1"},
+        ]);
+        for (port, want) in [(10250, Some("[fd00::1]:10250".to_owned())), (0, None), (70000, None)] {
+            let status =
+                json!({"addresses": addresses, "daemonEndpoints": {"kubeletEndpoint": {"Port": port}}});
+            let node: Node = decode(json!({"metadata": {}, "status": status}));
+            assert_eq!(node.kubelet.map(|address| address.to_string()), want);
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! The NodeSLO: a node's thresholds and host applications. The field names are Koordinator's.
+
+mod defaults;
+#[cfg(test)]
+mod tests;
+
+use kube::{CustomResource, api::ApiResource};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize, de::IgnoredAny};
+use serde_json::{Value, json};
+use ullage_model::Name;
+
+use crate::{Kind, Object, object::name_of};
+
+const MAX_SPEC_BYTES: usize = 256 << 10;
+/// Each is looked for, and measured, every second.
+const MAX_HOST_APPLICATIONS: usize = 256;
+
+/// The settings that Ullage reads. All others are kept, and served as JSON.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]
+#[kube(
+    group = "slo.koordinator.sh",
+    version = "v1alpha1",
+    kind = "NodeSLO",
+    root = "NodeSlo",
+    plural = "nodeslos",
+    status = "Status",
+    doc = "Settings for one node. It has the node's name."
+)]
+#[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
+pub struct Spec {
+    /// When best-effort work must give way.
+    #[serde(rename = "resourceUsedThresholdWithBE", skip_serializing_if = "Option::is_none")]
+    pub thresholds: Option<Thresholds>,
+    /// Processes outside any pod that have a cgroup of their own.
+    #[serde(rename = "hostApplications", skip_serializing_if = "Option::is_none")]
+    pub host_applications: Option<Vec<HostApplication>>,
+}
+
+/// Always empty.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Status {}
+
+/// When best-effort work must give way.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
+pub struct Thresholds {
+    /// Whether the thresholds apply.
+    pub enable: Option<bool>,
+    /// The share of the node's CPU above which best-effort work is throttled.
+    #[schemars(range(min = 0, max = 100))]
+    pub cpu_suppress_threshold_percent: Option<i64>,
+    /// The share that it always keeps.
+    #[schemars(range(min = 0, max = 100))]
+    pub cpu_suppress_min_percent: Option<i64>,
+    /// cpuset or cfsQuota.
+    pub cpu_suppress_policy: Option<String>,
+    /// The share of the node's memory above which it is evicted.
+    #[schemars(range(min = 0, max = 100))]
+    pub memory_evict_threshold_percent: Option<i64>,
+    /// The share at which eviction stops.
+    #[schemars(range(min = 0, max = 100))]
+    pub memory_evict_lower_percent: Option<i64>,
+}
+
+/// Processes outside any pod that have a cgroup of their own.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
+pub struct HostApplication {
+    /// Its name.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub name: String,
+    /// Its priority class, such as koord-prod.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub priority: String,
+    /// Its QoS class, such as LS or BE.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub qos: String,
+    /// Where its cgroup is. The default depends on its name and QoS class.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cgroup_path: Option<CgroupPath>,
+}
+
+/// A cgroup, as base/parentDir/relativePath.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct CgroupPath {
+    /// CgroupRoot, Kubepods, KubepodsBurstable or KubepodsBesteffort.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub base: String,
+    /// A directory under the base.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub parent_dir: String,
+    /// A directory under that.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub relative_path: String,
+}
+
+/// A spec, both whole and typed.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Settings {
+    /// All of it.
+    pub json: Value,
+    /// The part that Ullage reads.
+    pub spec: Spec,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { json: json!({}), spec: Spec::default() }
+    }
+}
+
+impl Settings {
+    fn read(json: Value) -> Result<Self, String> {
+        if json.is_null() {
+            return Ok(Self::default());
+        }
+        if json.to_string().len() > MAX_SPEC_BYTES {
+            return Err("its spec is larger than 256 KiB".into());
+        }
+        let spec = Spec::deserialize(&json).map_err(|error| format!("its spec has an {error}"))?;
+        if spec.host_applications.iter().flatten().count() > MAX_HOST_APPLICATIONS {
+            return Err(format!("it has more than {MAX_HOST_APPLICATIONS} host applications"));
+        }
+        Ok(Self { json, spec })
+    }
+
+    /// These settings over Koordinator's defaults.
+    pub fn merged(&self) -> Self {
+        let json = defaults::under(&self.json);
+        // Each typed field was read once already, or is a default.
+        Self { spec: Spec::deserialize(&json).unwrap_or_default(), json }
+    }
+}
+
+/// A NodeSLO, as those who watch it need it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Observed {
+    /// The node's name.
+    pub name: Name,
+    /// Its spec, or why that cannot be used, which is not the same as having none.
+    pub spec: Result<Settings, String>,
+}
+
+impl Kind for Observed {
+    type Spec = Value;
+    type Status = IgnoredAny;
+
+    fn resource() -> ApiResource {
+        ApiResource::erase::<NodeSlo>(&())
+    }
+
+    fn decode(object: Object<Value, IgnoredAny>) -> Result<Self, String> {
+        Ok(Self { name: name_of(&object.metadata.name), spec: Settings::read(object.spec) })
+    }
+}
