@@ -71,6 +71,14 @@ impl Enclosure {
         isolate(&mut command);
         Process::spawn(name, command, self.dir.join(format!("{name}.log")), self.anchor.id())
     }
+
+    /// Runs a command to its end, with the owner's standard output and error.
+    #[cfg(target_os = "linux")]
+    pub(crate) async fn run(&self, mut command: Command) -> std::io::Result<std::process::ExitStatus> {
+        isolate(&mut command);
+        let mut command = tokio::process::Command::from(command);
+        command.stdin(Stdio::null()).process_group(self.anchor.id().cast_signed()).status().await
+    }
 }
 
 impl Drop for Enclosure {
@@ -81,7 +89,7 @@ impl Drop for Enclosure {
     }
 }
 
-fn shell(script: &str) -> Command {
+pub(crate) fn shell(script: &str) -> Command {
     let mut command = Command::new("/bin/sh");
     command.args(["-c", script, "ullage-sandbox"]).current_dir("/").stderr(Stdio::null());
     // `rm` and `sleep` must be found whatever the owner did to its own PATH.
@@ -91,7 +99,7 @@ fn shell(script: &str) -> Command {
 }
 
 /// Each shell leads a group of its own, out of reach of signals sent to the owner's.
-fn start(shell: &mut Command) -> Result<Child, Error> {
+pub(crate) fn start(shell: &mut Command) -> Result<Child, Error> {
     os::spawn_in_group(shell, os::NEW_GROUP).during("start /bin/sh, which cleans up after the sandbox")
 }
 

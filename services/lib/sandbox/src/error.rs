@@ -23,6 +23,9 @@ pub enum Error {
     )]
     Install { program: &'static str, oldest: String, cause: String },
 
+    #[error("a real node needs {0}")]
+    RealNode(String),
+
     #[error("cannot generate the sandbox's credentials: {0}")]
     Credentials(String),
 

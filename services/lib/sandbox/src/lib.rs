@@ -2,7 +2,7 @@
 //!
 //! [`Sandbox::start`] runs etcd and kube-apiserver without root, in a private directory. They, and
 //! whatever [`Sandbox::spawn`] starts, are gone when the owner drops the sandbox, exits or is killed.
-//! The user's own kubeconfig is never read.
+//! The user's own kubeconfig is never read. As root, [`real_node`] adds a real kubelet.
 //!
 //! Each program is taken from `KUBEBUILDER_ASSETS` or `PATH` if it is recent enough. Otherwise a pinned
 //! version is installed once into `$XDG_CACHE_HOME/ullage` (by default `~/.cache/ullage`): from
@@ -25,6 +25,8 @@ mod kubelet;
 mod os;
 mod port;
 mod process;
+#[cfg(target_os = "linux")]
+pub mod real_node;
 mod sandbox;
 #[cfg(test)]
 #[cfg(target_os = "linux")]

@@ -9,6 +9,8 @@ pub(crate) enum Program {
     ControllerManager,
     Scheduler,
     Kubectl,
+    #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
+    Kubelet,
 }
 
 impl Program {
@@ -19,6 +21,7 @@ impl Program {
             Self::ControllerManager => "kube-controller-manager",
             Self::Scheduler => "kube-scheduler",
             Self::Kubectl => "kubectl",
+            Self::Kubelet => "kubelet",
         }
     }
 
@@ -45,6 +48,7 @@ impl Program {
         match self {
             Self::Etcd => "etcd",
             Self::Kubectl => "kubernetes-client",
+            Self::Kubelet => "kubernetes-node",
             Self::ApiServer | Self::ControllerManager | Self::Scheduler => "kubernetes-server",
         }
     }
