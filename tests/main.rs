@@ -1,14 +1,16 @@
 //! End-to-end tests: real processes, real sockets and a real API server.
 //!
-//! They are one binary because linking is slow. Tests in `shared` form a tier of their own.
+//! They are one binary because linking is slow. `clients`, `real_node` and `shared` are tiers of their own.
 
 #![cfg(test)]
 
+mod clients;
 mod commands;
 mod failover;
 mod harness;
 mod informer;
 mod node_path;
+mod real_node;
 mod scheduling;
 mod services;
 mod shared;
