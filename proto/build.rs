@@ -34,6 +34,6 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     fs::write(out.join("methods.rs"), format!("&{methods:?}"))?;
 
-    tonic_prost_build::configure().btree_map(".").compile_fds(descriptors)?;
+    tonic_prost_build::configure().btree_map(".").include_file("packages.rs").compile_fds(descriptors)?;
     Ok(())
 }

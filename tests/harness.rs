@@ -207,7 +207,7 @@ impl Drop for Cluster {
     fn drop(&mut self) {
         for entry in std::fs::read_dir(self.sandbox.dir()).into_iter().flatten().flatten() {
             let name = entry.file_name().to_string_lossy().into_owned();
-            if name.ends_with(".log") && !name.starts_with("kube") && !name.starts_with("etcd") {
+            if name.ends_with(".log") && !name.starts_with("kube-") && !name.starts_with("etcd") {
                 let log = std::fs::read_to_string(entry.path()).unwrap_or_default();
                 println!("---- {name}\n{}", &log[log.floor_char_boundary(log.len().saturating_sub(4000))..]);
             }

@@ -137,6 +137,7 @@ async fn a_subscriber_gets_each_kind_at_once_and_then_only_its_changes() -> Resu
     let used = first(&mut usage, |mut sample| sample.pods.pop()?.used).await?;
     assert_eq!(used, Amounts { millicpu: 0, memory_bytes: 4096 });
 
+    let uid = meta.uid.clone();
     cluster.annotate_node("x").await?;
     let response = next(&mut all).await?;
     assert!(matches!(response.value, Some(Watched::Node(node)) if node.annotations["note"] == "x"));
@@ -147,7 +148,12 @@ async fn a_subscriber_gets_each_kind_at_once_and_then_only_its_changes() -> Resu
     );
 
     cluster.remove("near").await?;
-    assert_eq!(next(&mut all).await?.target.unwrap().pods, []);
+    let response = next(&mut all).await?;
+    assert_eq!(response.pod_changes, Some(PodChanges { removed: vec![uid], ..Default::default() }));
+    assert!(
+        response.revision > 0 && response.sources.iter().any(|source| source.name == "pods" && source.synced)
+    );
+    assert_eq!(response.target.unwrap().pods, []);
     cluster.nodes().delete(NODE, &Default::default()).await?;
     let response = next(&mut all).await?;
     assert_eq!((response.kind(), response.value), (Kind::NodeMetadata, None));
@@ -208,6 +214,15 @@ pub(crate) async fn node_slo_comes_and_goes(crd: &str) -> Result<()> {
     cluster.apply_node_slo(spec).await?;
     source(&mut client, "node_slo", |source| source.error.contains("more than 256")).await?;
     assert_eq!(client.get_node_slo(GetNodeSloRequest {}).await?.into_inner().node_slo, Some(slo));
+    let listen = cluster.addr("late");
+    let _late = cluster
+        .run("late", &["informer", "--node-name", NODE, "--listen", &listen, "--host-root", host.root()])?;
+    let refusal =
+        Client::new(cluster.channel("late").await?).get_node_slo(GetNodeSloRequest {}).await.unwrap_err();
+    assert!(
+        refusal.message().contains("more than 256"),
+        "with no good spec there is none to serve: {refusal}"
+    );
 
     cluster
         .apply_node_slo(json!({"resourceUsedThresholdWithBE": {"memoryEvictThresholdPercent": 75}}))
@@ -250,5 +265,11 @@ async fn volumes_are_known_for_the_claims_of_local_pods_alone() -> Result<()> {
     claims.delete("late", &Default::default()).await?;
     until("the deleted claim to be dropped", async || Ok(volume("late").await?.is_empty())).await?;
     cluster.remove("near").await?;
-    until("the unused claim to be dropped", async || Ok(volume("near").await?.is_empty())).await
+    until("the unused claim to be dropped", async || Ok(volume("near").await?.is_empty())).await?;
+
+    let mut greedy = pod_on(NODE, "greedy");
+    let mount = |n| json!({"name": format!("v{n}"), "persistentVolumeClaim": {"claimName": format!("c{n}")}});
+    greedy["spec"]["volumes"] = (0..513).map(mount).collect();
+    cluster.create(greedy).await?;
+    source(&mut client, "claims", |claims| claims.error.contains("more than 512 claims")).await.map(drop)
 }

@@ -11,6 +11,7 @@ mod harness;
 mod informer;
 mod node_path;
 mod real_node;
+mod reporter;
 mod scheduling;
 mod services;
 mod shared;

@@ -103,7 +103,14 @@ async fn reclaimed_capacity_goes_with_any_node_service_and_ordinary_pods_go_on()
     let mut client = ReporterServiceClient::new(cluster.channel("reporter").await?);
     let plugins = client.list_plugins(ListPluginsRequest {}).await?.into_inner().plugins;
     let states: Vec<_> = plugins.iter().map(|plugin| (plugin.name.as_str(), plugin.state())).collect();
-    assert_eq!(states, [("ullage-reclaimer", PluginState::Gone), ("ullage-system", PluginState::Live)]);
+    assert_eq!(
+        states,
+        [
+            ("ullage-reclaimer", PluginState::Failing),
+            ("ullage-system", PluginState::Live),
+            ("ullage-topology", PluginState::Live)
+        ]
+    );
     let _reclaimer = cluster.start("reclaimer", &[])?;
     offers(Some(HostTree::IDLE_MILLICPU)).await?;
 
@@ -133,7 +140,11 @@ async fn the_reporter_repairs_its_object_and_keeps_reports_over_a_restart() -> R
     let cnr = cluster.cnr_where("the properties to be put back", has_properties).await?;
     assert_eq!(cnr["metadata"]["labels"]["theirs"], "x");
 
-    until("a checkpoint", async || Ok(fs::exists(cluster.path("state/reports.json"))?)).await?;
+    until("a checkpoint", async || {
+        Ok(fs::read_to_string(cluster.path("state/reports.json"))
+            .is_ok_and(|text| text.contains("ullage-system")))
+    })
+    .await?;
     drop((reporter, informer, reclaimer));
     let _reporter = cluster.start("reporter", &["--plugin-grace", "8s"])?;
     assert!(has_properties(&cluster.offers(RECLAIMED_MILLICPU, None).await?));
@@ -168,21 +179,23 @@ async fn an_unsampled_report_is_one_write_and_at_rest_there_are_none() -> Result
     until("its event", async || Ok(cluster.writes("events").await? > 0)).await?;
     cluster.cnr_where("the properties", |cnr| cnr["spec"]["nodeResourceProperties"].is_array()).await?;
     cluster.offers(RECLAIMED_MEMORY, Some(HostTree::IDLE_MEMORY)).await?;
+    until("the zones", async || Ok(cluster.writes("noderesourcetopologies").await? > 0)).await?;
     let writes = async || -> Result<_> {
         Ok([
             cluster.writes("customnoderesources").await?,
+            cluster.writes("noderesourcetopologies").await?,
             cluster.writes("pods").await?,
             cluster.writes("events").await?,
         ])
     };
-    let [reports, pods, events] = writes().await?;
+    let [reports, zones, pods, events] = writes().await?;
 
     host.use_memory_gib(4)?;
     let cnr = cluster.offers(RECLAIMED_MEMORY, Some(HostTree::IDLE_MEMORY - (4 << 30))).await?;
     // Long enough for several samples and a poll of each plugin.
     tokio::time::sleep(Duration::from_secs(6)).await;
-    assert_eq!(writes().await?, [reports + 1, pods, events]);
-    assert_eq!(cnr["metadata"]["annotations"], json!({"ullage.dev/lease": "default/ullage-node-node-a"}));
+    assert_eq!(writes().await?, [reports + 1, zones, pods, events]);
+    assert_eq!(cnr["metadata"]["annotations"].get(ullage_k8s::annotations::TRACEPARENT), None);
     assert!(collector.spans().is_empty());
     Ok(())
 }

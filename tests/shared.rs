@@ -74,3 +74,12 @@ async fn the_reporter_fills_and_clears_katalysts_own_crd() -> Result<()> {
 async fn a_node_slo_is_read_through_koordinators_own_crd() -> Result<()> {
     crate::informer::node_slo_comes_and_goes(&data("crds/slo.koordinator.sh_nodeslos.yaml")?).await
 }
+
+#[tokio::test]
+#[ignore = "tier shared: needs ../shared/data"]
+async fn every_reported_field_suits_the_upstream_crds() -> Result<()> {
+    let crds =
+        [data(UPSTREAM_CNR)?, data("crds/topology.node.k8s.io_noderesourcetopologies.yaml")?].join("\n---\n");
+    crate::reporter::every_field_comes_and_goes(&crds).await?;
+    crate::reporter::topology_is_published(&crds).await
+}

@@ -55,7 +55,7 @@ impl Launcher {
         self
     }
 
-    fn command(&self, service: &str) -> Command {
+    pub(crate) fn command(&self, service: &str) -> Command {
         let mut command = Command::new(&self.program);
         command.args(&self.args).arg(service);
         command

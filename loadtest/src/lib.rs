@@ -2,13 +2,17 @@
 //!
 //! [`Trace::read`] loads a cluster's nodes and pods, and [`replay`] gives them to each [`Contender`] as a
 //! backlog. Every run ends with an audit of the API server's objects; one that fails it has no [`Score`].
+//!
+//! [`time_reports`] times the reporter, with the plugins in [`plugin`].
 
 mod audit;
 mod contender;
 mod error;
 mod observer;
+pub mod plugin;
 mod replay;
 mod report;
+mod reports;
 mod trace;
 mod workload;
 
@@ -17,4 +21,5 @@ pub use contender::{Contender, Launcher, Strategy};
 pub use error::Error;
 pub use replay::{Options, replay};
 pub use report::{Outcome, Report, Score};
+pub use reports::{ReportTimes, time_reports};
 pub use trace::{Summary, Trace};

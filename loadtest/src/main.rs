@@ -16,7 +16,7 @@ use clap::{Args, Parser, ValueEnum};
 use loadtest::{Contender, Launcher, Options, Strategy, Trace};
 use serde::Serialize;
 
-/// Compares schedulers on a real Kubernetes control plane, started on this machine.
+/// Measures Ullage on a real Kubernetes control plane, started on this machine.
 #[derive(Parser)]
 #[command(version)]
 enum Command {
@@ -25,6 +25,8 @@ enum Command {
     /// Both files are CSV of at most 64 MiB, in the layout of Alibaba's cluster-trace-gpu-v2023. Other
     /// columns are ignored. The exit status is not zero if an audit fails.
     Replay(Replay),
+    /// Time a plugin's changes through the reporter, alone and beside plugins that misbehave
+    Reports(Common),
     /// The `ullage` command itself, so that a replay runs the code that this driver was built with
     #[command(hide = true, disable_help_flag = true)]
     Ullage {
@@ -42,9 +44,6 @@ struct Replay {
     /// whole GPU) and gpu_spec (the models allowed, separated by |)
     #[arg(long, value_name = "FILE")]
     pods: PathBuf,
-    /// The ullage binary to run [default: the one built into this driver]
-    #[arg(long, value_name = "PATH")]
-    ullage: Option<PathBuf>,
     /// How Ullage chooses among the nodes that fit [default: the scheduler's own]
     #[arg(long)]
     strategy: Option<Strategy>,
@@ -57,6 +56,15 @@ struct Replay {
     /// Read the files, print a summary of them, and start nothing
     #[arg(long)]
     dry_run: bool,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Args)]
+struct Common {
+    /// The ullage binary to run [default: the one built into this driver]
+    #[arg(long, value_name = "PATH")]
+    ullage: Option<PathBuf>,
     /// Print JSON instead of text
     #[arg(long)]
     json: bool,
@@ -71,6 +79,7 @@ enum Scheduler {
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Replay(replay) => replay.run(),
+        Command::Reports(common) => common.time_reports(),
         Command::Ullage { args } => Ok(ullage::main(iter::once("ullage".into()).chain(args))),
     };
     outcome.unwrap_or_else(|error| {
@@ -83,24 +92,31 @@ impl Replay {
     fn run(self) -> Result<ExitCode> {
         let trace = Trace::read(&self.nodes, &self.pods)?;
         if self.dry_run {
-            self.print(&trace.summary())?;
+            self.common.print(&trace.summary())?;
             return Ok(ExitCode::SUCCESS);
         }
         let options = Options { contenders: self.contenders()?, deadline: self.deadline };
         let report = tokio::runtime::Runtime::new()?.block_on(loadtest::replay(&trace, &options))?;
-        self.print(&report)?;
+        self.common.print(&report)?;
         Ok(if report.passed() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
 
     fn contenders(&self) -> Result<Vec<Contender>> {
         let mut contenders = Vec::new();
         if self.only != Some(Scheduler::KubeScheduler) {
-            contenders.push(Contender::Ullage { launcher: self.launcher()?, strategy: self.strategy });
+            contenders.push(Contender::Ullage { launcher: self.common.launcher()?, strategy: self.strategy });
         }
         if self.only != Some(Scheduler::Ullage) {
             contenders.push(Contender::KubeScheduler);
         }
         Ok(contenders)
+    }
+}
+
+impl Common {
+    fn time_reports(&self) -> Result<ExitCode> {
+        self.print(&tokio::runtime::Runtime::new()?.block_on(loadtest::time_reports(&self.launcher()?))?)?;
+        Ok(ExitCode::SUCCESS)
     }
 
     fn launcher(&self) -> Result<Launcher> {

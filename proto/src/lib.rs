@@ -6,25 +6,20 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 /// Every method, as `package.Service/Method`.
 pub const METHODS: &[&str] = include!(concat!(env!("OUT_DIR"), "/methods.rs"));
 
-macro_rules! packages {
-    ($($module:ident = $package:tt,)*) => {$(
-        #[doc = concat!("The `", $package, "` package.")]
-        #[allow(missing_docs, clippy::doc_lazy_continuation, clippy::large_enum_variant)]
-        pub mod $module {
-            tonic::include_proto!($package);
-        }
-    )*};
+/// Generated code refers to other packages by their whole paths, so the modules nest as the packages do.
+#[allow(missing_docs, unreachable_pub, clippy::doc_lazy_continuation, clippy::large_enum_variant)]
+mod packages {
+    include!(concat!(env!("OUT_DIR"), "/packages.rs"));
 }
 
-packages! {
-    cache = "ullage.cache.v1",
-    informer = "ullage.informer.v1",
-    plugin = "reporterplugin.v1alpha1",
-    pod_resources = "v1",
-    reclaimer = "ullage.reclaimer.v1",
-    registration = "pluginregistration",
-    reporter = "ullage.reporter.v1",
-}
+pub use packages::{
+    pluginregistration as registration,
+    reporterplugin::v1alpha1 as plugin,
+    ullage::{
+        cache::v1 as cache, informer::v1 as informer, reclaimer::v1 as reclaimer, reporter::v1 as reporter,
+    },
+    v1 as pod_resources,
+};
 
 /// The type that a reporter plugin gives when it registers.
 pub const PLUGIN_TYPE: &str = "ReporterPlugin";

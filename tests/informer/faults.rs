@@ -1,10 +1,53 @@
 //! What is still served when something fails.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    task::JoinHandle,
+};
+use tokio_rustls::{
+    TlsAcceptor,
+    rustls::{
+        ServerConfig,
+        crypto::ring,
+        pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    },
+};
 use tonic::transport::Endpoint;
 
 use super::*;
+
+impl Cluster {
+    #[allow(deprecated, reason = "ring lacks post-quantum algorithms, which loopback can do without")]
+    /// Takes the place of the API server, which is down, and answers every request with 404.
+    async fn answer_not_found(&self) -> Result<JoinHandle<()>> {
+        let config: Value = serde_json::from_slice(&std::fs::read(self.sandbox.kubeconfig())?)?;
+        let address = config["clusters"][0]["cluster"]["server"].as_str().unwrap().replace("https://", "");
+        let listener = tokio::net::TcpListener::bind(address).await?;
+        let chain = vec![CertificateDer::from_pem_file(self.path("serving.crt"))?];
+        let key = PrivateKeyDer::from_pem_file(self.path("serving.key"))?;
+        let tls = TlsAcceptor::from(Arc::new(
+            ServerConfig::builder_with_provider(Arc::new(ring::default_provider()))
+                .with_safe_default_protocol_versions()?
+                .with_no_client_auth()
+                .with_single_cert(chain, key)?,
+        ));
+        Ok(tokio::spawn(async move {
+            while let Ok((stream, _)) = listener.accept().await {
+                if let Ok(mut stream) = tls.accept(stream).await {
+                    let _ = stream.read(&mut [0; 4096]).await;
+                    let _ = stream
+                        .write_all(
+                            b"HTTP/1.1 404 Not Found\r\nconnection: close\r\ncontent-length: 0\r\n\r\n",
+                        )
+                        .await;
+                    let _ = stream.shutdown().await;
+                }
+            }
+        }))
+    }
+}
 
 #[tokio::test]
 async fn with_the_api_server_away_the_last_state_is_served_with_its_age() -> Result<()> {
@@ -21,6 +64,14 @@ async fn with_the_api_server_away_the_last_state_is_served_with_its_age() -> Res
         reply.source.is_some_and(|pods| pods.synced && pods.error.contains("no answer from the API server"))
     );
     cluster.admin_shows("informer", "/metrics", r#"ullage_informer_source_failing{source="pods"} 1"#).await?;
+
+    // As a proxy with nothing behind it does.
+    let impostor = cluster.answer_not_found().await?;
+    for name in ["pods", "node_slo"] {
+        source(&mut client, name, |source| source.error.contains("something else answered 404")).await?;
+    }
+    assert_eq!(client.get_all_pods(GetAllPodsRequest {}).await?.into_inner().pods.len(), 1);
+    impostor.abort();
 
     // One that starts now has the machine, and says that it has nothing else.
     drop(informer);

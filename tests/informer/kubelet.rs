@@ -68,7 +68,14 @@ async fn a_finished_pods_cpus_are_available_and_a_failing_socket_keeps_the_last_
 
     cluster.set_pod_status("job", json!({"phase": "Succeeded"})).await?;
     until("its CPUs to be free", async || Ok(cpu(&topology(&mut client).await?).available == Some(7000)))
-        .await
+        .await?;
+    cluster.remove("job").await?;
+    until("it to go", async || {
+        Ok(client.get_all_pods(GetAllPodsRequest {}).await?.into_inner().pods.is_empty())
+    })
+    .await?;
+    assert_eq!(cpu(&topology(&mut client).await?).available, Some(7000));
+    Ok(())
 }
 
 #[tokio::test]

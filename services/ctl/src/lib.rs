@@ -9,14 +9,21 @@ macro_rules! say {
 }
 
 mod demo;
+mod plugins;
 
 use std::process::ExitCode;
 
 pub use demo::DemoArgs;
+pub use plugins::PluginsArgs;
 
 /// `ullage demo`.
 pub fn demo(args: DemoArgs) -> ExitCode {
     exit_with(|| tokio::runtime::Runtime::new()?.block_on(demo::run(args)))
+}
+
+/// `ullage plugins`.
+pub fn plugins(args: PluginsArgs) -> ExitCode {
+    exit_with(|| tokio::runtime::Runtime::new()?.block_on(plugins::run(args)))
 }
 
 /// `ullage crds`.

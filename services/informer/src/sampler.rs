@@ -28,7 +28,7 @@ const PERIOD: Duration = Duration::from_secs(1);
 /// The latest sample, and how sampling is going.
 #[derive(Clone)]
 pub(crate) struct Usage {
-    pub(crate) samples: watch::Receiver<Option<WatchUsageResponse>>,
+    pub(crate) samples: watch::Sender<Option<WatchUsageResponse>>,
     pub(crate) health: watch::Receiver<Health>,
 }
 
@@ -46,7 +46,8 @@ struct Sampler {
 }
 
 pub(crate) fn start(mesh: &Mesh, node_name: Name, host: Host, mut views: Views) -> Usage {
-    let (publish, samples) = watch::channel(None);
+    let samples = watch::Sender::new(None);
+    let publish = samples.clone();
     let (publish_health, health) = watch::channel(Health::new("usage"));
     let mut sampler = Sampler { node_name, host, previous: None };
     mesh.spawn(async move {
@@ -87,10 +88,18 @@ impl Sampler {
 
         let mut pass = Pass { at: now, machine: cpu.busy, by_cgroup: HashMap::default() };
         let mut measure = |dir: &str| {
-            let counters = view.cgroups.as_ref().filter(|_| !dir.is_empty())?.counters(dir)?;
+            let cgroups = view.cgroups.as_ref().filter(|_| !dir.is_empty());
+            let counters = match cgroups.map_or(Ok(None), |cgroups| cgroups.counters(dir)) {
+                Ok(Some(counters)) => counters,
+                other => return (None, other.err().unwrap_or_default()),
+            };
             pass.by_cgroup.insert(dir.into(), counters.cpu_time);
-            let millicpu = millicpu_since(*previous.as_ref()?.by_cgroup.get(dir)?, counters.cpu_time)?;
-            Some(Amounts { millicpu, memory_bytes: counters.working_set_bytes })
+            let before = previous.as_ref().and_then(|previous| previous.by_cgroup.get(dir));
+            let millicpu = before.and_then(|&before| millicpu_since(before, counters.cpu_time));
+            (
+                millicpu.map(|millicpu| Amounts { millicpu, memory_bytes: counters.working_set_bytes }),
+                String::new(),
+            )
         };
         let unfinished =
             view.pods.value.iter().filter(|pod| !matches!(pod.phase.as_str(), "Succeeded" | "Failed"));
@@ -101,12 +110,13 @@ impl Sampler {
                 metadata_cut: false,
                 ..pod.clone()
             };
-            PodUsage { used: measure(&pod.cgroup_dir), pod: Some(bare) }
+            let (used, error) = measure(&pod.cgroup_dir);
+            PodUsage { pod: Some(bare), used, error }
         });
         let pods = pods.collect();
-        let usage_of = |application: &HostApplication| HostApplicationUsage {
-            used: measure(&application.cgroup_dir),
-            application: Some(application.clone()),
+        let usage_of = |application: &HostApplication| {
+            let (used, error) = measure(&application.cgroup_dir);
+            HostApplicationUsage { application: Some(application.clone()), used, error }
         };
         let host_applications = view.node_slo.value.host_applications.iter().map(usage_of).collect();
 

@@ -15,6 +15,8 @@ use crate::{
     view::{View, Views},
 };
 
+const MAX_USAGE_STREAMS: usize = 64;
+
 type Reply<T> = Result<Response<T>, Status>;
 
 #[derive(Clone)]
@@ -118,6 +120,11 @@ impl InformerService for Service {
     }
 
     async fn watch_usage(&self, _: Request<WatchUsageRequest>) -> Reply<Self::WatchUsageStream> {
-        Ok(self.mesh.respond(latest_values(self.usage.samples.clone())))
+        if self.usage.samples.receiver_count() >= MAX_USAGE_STREAMS {
+            return Err(Status::resource_exhausted(format!(
+                "there are already {MAX_USAGE_STREAMS} usage streams"
+            )));
+        }
+        Ok(self.mesh.respond(latest_values(self.usage.samples.subscribe())))
     }
 }

@@ -1,5 +1,5 @@
-//! Watch calls. A subscriber is a few revision numbers, and its next message is made only when the connection
-//! can take one. So nothing queues, and one that is stuck holds up nobody.
+//! Watch calls. A subscriber remembers only what it was last sent, and its next message is made when the
+//! connection can take one. So nothing queues, and one that is stuck holds up nobody.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,7 +10,9 @@ use std::{
 use futures::{Stream, stream};
 use tonic::Status;
 use ullage_mesh::clip;
-use ullage_proto::informer::{Kind, Subscriber, Target, WatchRequest, WatchResponse, watch_response::Value};
+use ullage_proto::informer::{
+    Kind, PodChanges, PodMeta, Subscriber, Target, WatchRequest, WatchResponse, watch_response::Value,
+};
 
 use crate::view::{View, Views};
 
@@ -34,6 +36,8 @@ struct Subscription {
     views: Views,
     /// The revision last sent of each kind.
     sent: BTreeMap<Kind, u64>,
+    /// The view from which the pods were last sent.
+    pods_sent: Option<Arc<View>>,
 }
 
 impl Subscribers {
@@ -67,7 +71,7 @@ impl Subscribers {
         let (id, since) = (roll.next_id, Some(SystemTime::now().into()));
         roll.next_id += 1;
         roll.by_id.insert(id, Subscriber { name, description: clip(&description), kinds, since, sent: 0 });
-        let subscription = Subscription { subscribers: self.clone(), id, views, sent };
+        let subscription = Subscription { subscribers: self.clone(), id, views, sent, pods_sent: None };
         Ok(stream::unfold(subscription, async |mut subscription| {
             Some((Ok(subscription.next().await?), subscription))
         }))
@@ -107,7 +111,11 @@ impl Subscription {
             {
                 *sent = view.revision(kind);
                 self.subscribers.roll().by_id.entry(self.id).and_modify(|subscriber| subscriber.sent += 1);
-                return Some(response(&view, kind));
+                let pod_changes = (kind == Kind::AllPods).then(|| {
+                    let before = self.pods_sent.replace(view.clone());
+                    changes(before.as_ref().map_or(&[], |before| &before.pods.value), &view.pods.value)
+                });
+                return Some(WatchResponse { pod_changes, ..response(&view, kind) });
             }
             drop(view);
             self.views.changed().await.ok()?;
@@ -134,7 +142,27 @@ fn response(view: &View, kind: Kind) -> WatchResponse {
         pods_synced: view.pods.health.is_synced(),
         cgroups: view.layout.value.clone(),
     };
-    WatchResponse { kind: kind.into(), value, target: Some(target) }
+    let of_value = match kind {
+        Kind::NodeTopology => &[&view.topology.health, &view.pod_resources, &view.kubelet_config][..],
+        Kind::NodeMetadata => &[&view.node.health],
+        Kind::NodeSloSpec | Kind::AllPods | Kind::Unspecified => &[],
+    };
+    let sources = of_value.iter().copied().chain([&view.pods.health, &view.node_slo.health]);
+    let (sources, revision) = (sources.map(|health| health.describe()).collect(), view.revision(kind));
+    WatchResponse { kind: kind.into(), value, target: Some(target), revision, pod_changes: None, sources }
+}
+
+fn changes(before: &[PodMeta], after: &[PodMeta]) -> PodChanges {
+    let mut before: BTreeMap<_, _> = before.iter().map(|pod| (&pod.uid, pod)).collect();
+    let mut changes = PodChanges::default();
+    for pod in after {
+        match before.remove(&pod.uid) {
+            None => changes.added.push(pod.uid.clone()),
+            Some(old) if old != pod => changes.changed.push(pod.uid.clone()),
+            Some(_) => {}
+        }
+    }
+    PodChanges { removed: before.into_keys().cloned().collect(), ..changes }
 }
 
 #[cfg(test)]
@@ -142,7 +170,7 @@ mod tests {
     use futures::{FutureExt, StreamExt};
     use tokio::sync::watch;
     use tonic::Code;
-    use ullage_proto::informer::{Node, PodMeta};
+    use ullage_proto::informer::Node;
 
     use super::*;
 

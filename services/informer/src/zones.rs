@@ -106,6 +106,13 @@ impl Zone {
                 *allocatable =
                     offered.memory.iter().filter(is_here).map(bytes_of).fold(0, i64::saturating_add);
             }
+        } else if let Some(kubelet) = kubelet.filter(|kubelet| kubelet.memory_manager_policy == "Static") {
+            let here = || kubelet.reserved_memory.iter().filter(|reserved| reserved.numa_node == node.id);
+            for (name, _, allocatable) in &mut memory {
+                *allocatable = here()
+                    .filter_map(|reserved| reserved.limits.get(name))
+                    .fold(*allocatable, |left, bytes| (left - bytes).max(0));
+            }
         }
         sizes.extend(memory);
 

@@ -72,7 +72,11 @@ mod tests {
 
     fn pod(reclaimed: bool, request: Pair, used: Option<Pair>) -> PodUsage {
         let requests = [(CPU.into(), request.0 * 1000), (MEMORY.into(), request.1 * G)].into();
-        PodUsage { pod: Some(PodMeta { reclaimed, requests, ..PodMeta::default() }), used: used.map(amounts) }
+        PodUsage {
+            pod: Some(PodMeta { reclaimed, requests, ..PodMeta::default() }),
+            used: used.map(amounts),
+            error: String::new(),
+        }
     }
 
     /// A node of 100 cores and 120G at thresholds of 65%, with 7 cores and 12G used by the system.

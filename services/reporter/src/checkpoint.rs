@@ -1,4 +1,4 @@
-//! Carries the last reports over a restart, so that the CustomNodeResource does not flap.
+//! Carries the last reports over a restart, so that the objects do not flap.
 
 use std::{
     collections::BTreeMap,
@@ -8,52 +8,72 @@ use std::{
     time::Duration,
 };
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tokio::time::Instant;
 use ullage_mesh::{Fatal, Retry};
+use ullage_model::Name;
 
-use crate::{board::Board, fields::Fields};
+use crate::{
+    board::{Board, Saved},
+    service::MAX_TTL,
+};
 
 const FILE_NAME: &str = "reports.json";
 const VERSION: u32 = 1;
 /// The least time between two writes.
 const PAUSE: Duration = Duration::from_secs(1);
 
-type Reports = BTreeMap<String, Fields>;
-
 #[derive(Serialize, Deserialize)]
 struct Stored {
     version: u32,
-    plugins: Reports,
+    plugins: BTreeMap<Name, StoredReport>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredReport {
+    fields: BTreeMap<String, Value>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    expires: Option<Timestamp>,
 }
 
 pub(crate) struct Checkpoint {
     path: PathBuf,
-    saved: Reports,
+    board: Board,
+    saved: BTreeMap<Name, Saved>,
 }
 
 impl Checkpoint {
-    /// A file that cannot be used is set aside, and the reporter starts without it.
-    pub(crate) fn open(dir: &Path) -> Self {
+    /// Puts the saved reports on the `board`. A file that cannot be used is set aside.
+    pub(crate) fn restore(dir: &Path, board: Board) -> Self {
         let path = dir.join(FILE_NAME);
-        let saved = read(&path).unwrap_or_else(|error| {
+        let plugins = read(&path).unwrap_or_else(|error| {
             let aside = path.with_extension("unusable");
             let is_moved = fs::rename(&path, &aside).is_ok();
             tracing::warn!(%error, is_moved, "setting {} aside as {}", path.display(), aside.display());
-            Reports::new()
+            BTreeMap::new()
         });
-        Self { path, saved }
-    }
-
-    pub(crate) fn reports(&self) -> &Reports {
-        &self.saved
+        let mut saved = BTreeMap::new();
+        for (name, StoredReport { fields, expires }) in plugins {
+            // The clock may have been set back meanwhile.
+            let left = expires
+                .map(|time| Duration::try_from(time.duration_since(Timestamp::now())).unwrap_or_default());
+            let report = Saved { fields, expires: left.map(|left| Instant::now() + left.min(MAX_TTL)) };
+            if left != Some(Duration::ZERO) {
+                board.restore(name.clone(), report.clone());
+            }
+            saved.insert(name, report);
+        }
+        Self { path, board, saved }
     }
 
     /// Saves the board whenever what would be saved changes.
-    pub(crate) async fn follow(mut self, board: Board) {
-        let mut changes = board.subscribe();
+    pub(crate) async fn follow(mut self) {
+        let mut changes = self.board.subscribe();
         let mut retry = Retry::new(format!("writing {}", self.path.display()), Duration::from_secs(30));
         loop {
-            match tokio::task::block_in_place(|| self.save(board.durable())) {
+            match tokio::task::block_in_place(|| self.save()) {
                 Ok(()) => {
                     retry.succeeded();
                     tokio::time::sleep(PAUSE).await;
@@ -64,27 +84,39 @@ impl Checkpoint {
         }
     }
 
-    fn save(&mut self, plugins: Reports) -> io::Result<()> {
-        if plugins != self.saved {
-            let (stored, draft) = (Stored { version: VERSION, plugins }, self.path.with_extension("draft"));
-            let mut file = File::create(&draft)?;
-            file.write_all(&serde_json::to_vec(&stored)?)?;
-            file.sync_all()?;
-            fs::rename(&draft, &self.path)?;
-            self.saved = stored.plugins;
+    fn save(&mut self) -> io::Result<()> {
+        let reports = self.board.save();
+        if reports == self.saved {
+            return Ok(());
         }
+        let stored = |(name, Saved { fields, expires }): (&Name, &Saved)| {
+            let expires =
+                expires.and_then(|at| Timestamp::now().checked_add(at.duration_since(Instant::now())).ok());
+            (name.clone(), StoredReport { fields: fields.clone(), expires })
+        };
+        let stored = Stored { version: VERSION, plugins: reports.iter().map(stored).collect() };
+        let draft = self.path.with_extension("draft");
+        let mut file = File::create(&draft)?;
+        file.write_all(&serde_json::to_vec(&stored)?)?;
+        file.sync_all()?;
+        fs::rename(&draft, &self.path)?;
+        self.saved = reports;
         Ok(())
     }
 }
 
-fn read(path: &Path) -> Result<Reports, Fatal> {
+fn read(path: &Path) -> Result<BTreeMap<Name, StoredReport>, Fatal> {
+    #[derive(Deserialize)]
+    struct Header {
+        version: u32,
+    }
     let bytes = match fs::read(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Reports::new()),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(BTreeMap::new()),
         other => other?,
     };
     match serde_json::from_slice(&bytes)? {
-        Stored { version: VERSION, plugins } => Ok(plugins),
-        Stored { version, .. } => {
+        Header { version: VERSION } => Ok(serde_json::from_slice::<Stored>(&bytes)?.plugins),
+        Header { version } => {
             Err(format!("it is of version {version}, and this reporter reads {VERSION}").into())
         }
     }
@@ -93,23 +125,42 @@ fn read(path: &Path) -> Result<Reports, Fatal> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::board::tests::board;
 
-    const VERSION_1: &str = r#"{"version":1,"plugins":{"p":{"properties":[{"propertyName":"numa","propertyQuantity":"2"}],"allocatable":{"a/b":"1"},"capacity":{}}}}"#;
+    const VERSION_1: &str = r#"{"version":1,"plugins":{"p":{"fields":{"CustomNodeResource.Status.Resources":{"allocatable":{"a/b":"1"}},"NodeResourceTopology.Zones":[{"name":"z","type":"Node"}]}}}}"#;
+
+    fn restored(text: &str) -> (tempfile::TempDir, Checkpoint) {
+        let dir = tempfile::tempdir().unwrap();
+        fs::write(dir.path().join(FILE_NAME), text).unwrap();
+        let checkpoint = Checkpoint::restore(dir.path(), board());
+        (dir, checkpoint)
+    }
 
     #[test]
     fn version_1_is_read_and_written_unchanged() {
-        let (old, new) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-        fs::write(old.path().join(FILE_NAME), VERSION_1).unwrap();
-        Checkpoint::open(new.path()).save(Checkpoint::open(old.path()).saved).unwrap();
-        assert_eq!(fs::read_to_string(new.path().join(FILE_NAME)).unwrap(), VERSION_1);
+        let (_dir, mut checkpoint) = restored(VERSION_1);
+        fs::remove_file(&checkpoint.path).unwrap();
+        checkpoint.saved.clear();
+        checkpoint.save().unwrap();
+        assert_eq!(fs::read_to_string(&checkpoint.path).unwrap(), VERSION_1);
+    }
+
+    #[test]
+    fn a_push_keeps_its_time() {
+        for (expires, count) in [("2001-01-01T00:00:00Z", 0), ("9001-01-01T00:00:00Z", 1)] {
+            let (_dir, checkpoint) =
+                restored(&VERSION_1.replace(r#"{"fields""#, &format!(r#"{{"expires":"{expires}","fields""#)));
+            let reports = checkpoint.board.save();
+            assert_eq!(reports.len(), count);
+            assert!(reports.values().all(|report| report.expires.unwrap() <= Instant::now() + MAX_TTL));
+        }
     }
 
     #[test]
     fn an_unusable_file_is_kept_aside() {
-        for text in [&VERSION_1[..40], &VERSION_1.replace(":1,", ":2,")] {
-            let dir = tempfile::tempdir().unwrap();
-            fs::write(dir.path().join(FILE_NAME), text).unwrap();
-            assert!(Checkpoint::open(dir.path()).reports().is_empty());
+        for text in [&VERSION_1[..40], r#"{"version":2,"sources":[]}"#, ""] {
+            let (dir, checkpoint) = restored(text);
+            assert!(checkpoint.board.save().is_empty());
             assert_eq!(fs::read_to_string(dir.path().join("reports.unusable")).unwrap(), text);
         }
     }

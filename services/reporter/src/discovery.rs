@@ -1,19 +1,28 @@
-//! Finds plugins' sockets, and keeps one task for each.
+//! Finds plugins' sockets, by watch and by rescan, and keeps one task for each.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
     os::unix::fs::{FileTypeExt, MetadataExt},
     path::{Path, PathBuf},
+    sync::Arc,
     time::{Duration, SystemTime},
 };
 
+use notify::{RecommendedWatcher, RecursiveMode, Watcher};
+use tokio::{
+    sync::Notify,
+    time::{sleep, timeout},
+};
 use tokio_util::task::AbortOnDropHandle;
 use ullage_mesh::Mesh;
 
 use crate::{board::Board, plugin};
 
-const RESCAN: Duration = Duration::from_millis(500);
+/// For what a watch misses: a machine may be out of watches, and the directory may be replaced.
+const RESCAN: Duration = Duration::from_secs(2);
+/// Keeps a busy file in the directory from causing a scan for each write.
+const MIN_PERIOD: Duration = Duration::from_millis(50);
 const MAX_DEPTH: usize = 4;
 const MAX_SOCKETS: usize = 64;
 
@@ -27,8 +36,14 @@ struct Socket {
 
 pub(crate) async fn run(mesh: Mesh, dir: PathBuf, board: Board) {
     let mut tasks = BTreeMap::new();
-    let mut was_crowded = false;
+    let (mut was_crowded, changed) = (false, Arc::new(Notify::new()));
+    let (mut watched, mut _watcher) = (None, None);
     loop {
+        let identity = fs::metadata(&dir).ok().map(|dir| (dir.ino(), dir.created().ok()));
+        if identity.is_some() && identity != watched {
+            let warn = |error: &_| tracing::warn!(%error, "cannot watch {}; it is rescanned every {RESCAN:?}", dir.display());
+            (watched, _watcher) = (identity, watch(&dir, changed.clone()).inspect_err(warn).ok());
+        }
         let mut found = BTreeSet::new();
         scan(&dir, MAX_DEPTH, &mut found);
         tasks.retain(|socket, _| found.contains(socket));
@@ -43,9 +58,20 @@ pub(crate) async fn run(mesh: Mesh, dir: PathBuf, board: Board) {
                 tasks.insert(socket, AbortOnDropHandle::new(task));
             }
         }
-        board.expire();
-        tokio::time::sleep(RESCAN).await;
+        sleep(MIN_PERIOD).await;
+        let _ = timeout(RESCAN, changed.notified()).await;
     }
+}
+
+fn watch(dir: &Path, changed: Arc<Notify>) -> notify::Result<RecommendedWatcher> {
+    let mut watcher = notify::recommended_watcher(move |event: notify::Result<notify::Event>| {
+        // A scan is itself an access.
+        if !event.is_ok_and(|event| event.kind.is_access()) {
+            changed.notify_one();
+        }
+    })?;
+    watcher.watch(dir, RecursiveMode::Recursive)?;
+    Ok(watcher)
 }
 
 /// A directory that cannot be read has no plugins.

@@ -1,19 +1,31 @@
 //! The reporter manager: publishes what one node's plugins report.
 //!
-//! Each plugin has a task of its own, which puts what it hears on the [`board`]. One writer merges the board
-//! and writes the node's CustomNodeResource. The board remembers who said what, so one plugin's fault or
-//! departure touches only its own fields.
+//! ```text
+//! plugin, builtin, service ──intake──▶ board ──plan──▶ a writer for each kind ──▶ Kubernetes
+//! ```
+//!
+//! Each plugin has a task of its own. [`intake`] converts and checks its report by the [`registry`], and the
+//! [`board`] remembers who said what, so one plugin's fault or departure touches only its own fields.
 
 mod board;
+mod builtin;
 mod checkpoint;
 mod discovery;
-mod fields;
+mod intake;
+mod json;
+mod kinds;
+mod lease;
+mod metrics;
+mod owner;
+mod pace;
+mod plan;
 mod plugin;
-mod publisher;
+mod registry;
 mod service;
-mod system;
+mod shape;
+mod writer;
 
-use std::{fs, path::PathBuf, time::Duration};
+use std::{fs, path::PathBuf, sync::Arc, time::Duration};
 
 use ullage_k8s::KubeArgs;
 use ullage_mesh::{Addr, Fatal, Mesh, Role, Services};
@@ -23,7 +35,16 @@ use ullage_proto::{
     reporter::reporter_service_server::ReporterServiceServer,
 };
 
-use crate::{board::Board, checkpoint::Checkpoint, publisher::Publisher, service::Service};
+use crate::{
+    board::Board,
+    checkpoint::Checkpoint,
+    lease::NodeLease,
+    registry::{Context, Registry},
+    service::Service,
+    writer::Writer,
+};
+
+const FIELD_MANAGER: &str = "ullage-reporter";
 
 /// The reporter's flags.
 #[derive(Clone, Debug, clap::Args)]
@@ -38,16 +59,19 @@ pub struct Args {
     /// Where the last reports are kept over a restart
     #[arg(long, env = "ULLAGE_STATE_DIR", value_name = "DIR")]
     state_dir: PathBuf,
-    /// The informer's address. With it, the machine's properties are reported too
+    /// The informer's address. With it, the machine's properties and NUMA zones are reported too
     #[arg(long, env = "ULLAGE_INFORMER", value_name = "ADDR")]
     informer: Option<Addr>,
-    /// Serve the list of plugins on this address
+    /// Take pushed reports, and serve the list of plugins, on this address
     #[arg(long, env = "ULLAGE_LISTEN", value_name = "ADDR")]
     listen: Option<Addr>,
     /// How long the report of a plugin that is gone or failing still stands
     #[arg(long, env = "ULLAGE_PLUGIN_GRACE", value_name = "TIME", default_value = "60s")]
     #[arg(value_parser = humantime::parse_duration)]
     plugin_grace: Duration,
+    /// Never write this kind, because something else does. May be repeated
+    #[arg(long, env = "ULLAGE_SKIP_KIND", value_name = "KIND", value_delimiter = ',')]
+    skip_kind: Vec<String>,
     #[command(flatten)]
     kube: KubeArgs,
 }
@@ -59,21 +83,30 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
         fs::create_dir_all(dir)
             .map_err(|error| format!("cannot create the directory {}: {error}", dir.display()))?;
     }
-    let checkpoint = Checkpoint::open(&args.state_dir);
-    let board = Board::new(args.plugin_grace, checkpoint.reports().clone());
+    let lease = NodeLease::new(&client, &args.node_name);
+    let registry =
+        Registry::new(&kinds::INITIALISERS, &Context { lease: lease.reference() }, &args.skip_kind)?;
+    let registry = Arc::new(registry);
+    let board = Board::new(registry.clone(), args.plugin_grace);
+    let checkpoint = Checkpoint::restore(&args.state_dir, board.clone());
 
     if let Some(addr) = &args.listen {
         mesh.serve(addr, Services::default().with(ReporterServiceServer::new(Service(board.clone()))))
             .await?;
     }
     if let Some(addr) = &args.informer {
-        mesh.spawn(system::report(
+        mesh.spawn(builtin::report(
             InformerServiceClient::new(mesh.channel(addr, Role::Informer)?),
             board.clone(),
         ));
     }
+    let (owner, writes) = (owner::follow(&mesh, &client, &args.node_name), metrics::start(&mesh, &board));
+    for reporter in registry.reporters() {
+        mesh.spawn(Writer::new(&mesh, &client, &args.node_name, reporter, &board, &owner, &writes).run());
+    }
     mesh.spawn(discovery::run(mesh.clone(), args.plugin_dir, board.clone()));
-    mesh.spawn(checkpoint.follow(board.clone()));
-    mesh.spawn_draining(Publisher::new(&mesh, &client, args.node_name, board).run(mesh.stopping()));
+    mesh.spawn(checkpoint.follow());
+    mesh.spawn(board.clone().keep_time());
+    mesh.spawn_draining(lease.hold(board, owner, mesh.stopping()));
     Ok(())
 }

@@ -1,11 +1,14 @@
 //! The gRPC API.
 
-use tonic::{Request, Response, Status};
-use ullage_proto::reporter::{
-    ListPluginsRequest, ListPluginsResponse, reporter_service_server::ReporterService,
-};
+use std::time::Duration;
 
-use crate::board::Board;
+use tonic::{Request, Response, Status};
+use ullage_proto::reporter::{reporter_service_server::ReporterService, *};
+
+use crate::{board::Board, shape::names};
+
+const MIN_TTL: Duration = Duration::from_secs(1);
+pub(crate) const MAX_TTL: Duration = Duration::from_secs(3600);
 
 pub(crate) struct Service(pub(crate) Board);
 
@@ -15,6 +18,22 @@ impl ReporterService for Service {
         &self,
         _: Request<ListPluginsRequest>,
     ) -> Result<Response<ListPluginsResponse>, Status> {
-        Ok(Response::new(ListPluginsResponse { plugins: self.0.plugins() }))
+        Ok(Response::new(self.0.subscribe().borrow().describe()))
+    }
+
+    async fn push_contents(
+        &self,
+        request: Request<PushContentsRequest>,
+    ) -> Result<Response<PushContentsResponse>, Status> {
+        let PushContentsRequest { source, content, ttl } = request.into_inner();
+        names::plugin(&source).map_err(|why| Status::invalid_argument(format!("the source's name {why}")))?;
+        let ttl = match ttl {
+            None => self.0.grace().clamp(MIN_TTL, MAX_TTL),
+            Some(ttl) => {
+                let ttl = Duration::try_from(ttl).ok().filter(|ttl| (MIN_TTL..=MAX_TTL).contains(ttl));
+                ttl.ok_or_else(|| Status::invalid_argument("the ttl must be from 1 s to 1 h"))?
+            }
+        };
+        self.0.push(source.into(), &content, ttl).await.map(Response::new)
     }
 }

@@ -55,7 +55,8 @@ fn read(path: &Path) -> Result<String, Fatal> {
 
 fn parse(text: &str) -> Result<(Option<Strategy>, Plugins), Fatal> {
     let options = serde_saphyr::options! { with_snippet: false };
-    let mut documents: Vec<Config> = serde_saphyr::from_multiple_with_options(text, options)?;
+    let mut documents: Vec<Config> = serde_saphyr::from_multiple_with_options(text, options)
+        .map_err(|error| error.render_with_formatter(&serde_saphyr::UserMessageFormatter))?;
     let config = documents.pop().unwrap_or_default();
     if !documents.is_empty() {
         return Err("it has more than one YAML document".into());

@@ -15,6 +15,8 @@ enum Command {
     Demo(ullage_ctl::DemoArgs),
     /// Print the CRDs as YAML
     Crds,
+    /// List one node's reporter plugins, with their fields and errors
+    Plugins(ullage_ctl::PluginsArgs),
     /// Know one node: its pods, cgroups, NodeSLO, topology and usage
     Informer(Service<ullage_informer::Args>),
     /// Publish what one node's plugins report
@@ -46,6 +48,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
     match Command::parse_from(args) {
         Command::Demo(args) => ullage_ctl::demo(args),
         Command::Crds => ullage_ctl::crds(),
+        Command::Plugins(args) => ullage_ctl::plugins(args),
         Command::Informer(service) => service.run(Role::Informer, ullage_informer::start),
         Command::Reporter(service) => service.run(Role::Reporter, ullage_reporter::start),
         Command::Reclaimer(service) => service.run(Role::Reclaimer, ullage_reclaimer::start),

@@ -35,7 +35,8 @@ impl Stage {
         say!("Starting the informer, reporter, reclaimer, cache and scheduler.");
         let path = |name| format!("{}/{name}", stage.sandbox.dir().display());
         let (plugins, state) = (path("plugins"), path("state"));
-        let [informer, cache] = ["informer.sock", "cache.sock"].map(|name| format!("unix:{}", path(name)));
+        let [informer, reporter, cache] =
+            ["informer.sock", "reporter.sock", "cache.sock"].map(|name| format!("unix:{}", path(name)));
         let (node, host_root) = (THIS_MACHINE, std::path::absolute(&args.host_root)?.display().to_string());
         for command in [
             &["informer", "--node-name", node, "--listen", &informer, "--host-root", &host_root][..],
@@ -47,6 +48,8 @@ impl Stage {
                 &plugins,
                 "--state-dir",
                 &state,
+                "--listen",
+                &reporter,
                 "--informer",
                 &informer,
             ],

@@ -81,7 +81,7 @@ impl Steps {
             amount.with_context(|| format!("the report has no property {name}"))
         };
         say!("   size: {} CPUs and {} MiB of memory", property("cpu")?, property("memory")? >> 20);
-        say!("   idle and on offer: {offer}");
+        say!("   idle and on offer, up to 60% of the CPU and 90% of the memory: {offer}");
         Ok(())
     }
 

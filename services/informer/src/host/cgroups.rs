@@ -10,7 +10,7 @@ use ullage_k8s::{Pod, QosClass, slo::HostApplication};
 use ullage_proto::informer::{CgroupLayout, KubeletConfig};
 
 use self::layout::{Driver, Layout, confined};
-use super::{Host, number_after, parse_file};
+use super::{Host, HostError, number_after, parse_file};
 
 /// The usual root, and kind's.
 const ROOTS: [&str; 2] = ["", "kubelet"];
@@ -159,19 +159,32 @@ impl Cgroups {
         self.cpu.join(dir).is_dir() || (!self.is_v2 && self.memory.join(dir).is_dir())
     }
 
-    /// `None` if the cgroup has gone, or lacks a controller.
-    pub(crate) fn counters(&self, dir: &str) -> Option<Counters> {
+    /// `None` if the cgroup has gone. One that lacks a controller is an error.
+    pub(crate) fn counters(&self, dir: &str) -> Result<Option<Counters>, String> {
+        match self.read_counters(dir) {
+            Ok(counters) => Ok(Some(counters)),
+            Err(_) if !self.exists(dir) => Ok(None),
+            Err(HostError::Unreadable(path, error)) => {
+                Err(format!("cannot read {} (is accounting on?): {error}", path.display()))
+            }
+            Err(error) => Err(error.to_string()),
+        }
+    }
+
+    fn read_counters(&self, dir: &str) -> Result<Counters, HostError> {
         let (cpu, memory) = (self.cpu.join(dir), self.memory.join(dir));
-        let whole = |path: PathBuf| parse_file(&path, |text| text.parse::<u64>().ok()).ok();
-        let keyed = |path: PathBuf, key| parse_file(&path, |text| number_after(text, key)).ok();
+        let whole = |path: PathBuf| parse_file(&path, |text| text.parse::<i64>().ok().filter(|&n| n >= 0));
+        let keyed = |path: PathBuf, key| parse_file(&path, |text| number_after(text, key));
         let (cpu_time, used, inactive) = if self.is_v2 {
             let micros = keyed(cpu.join("cpu.stat"), "usage_usec")?.unsigned_abs();
             (Duration::from_micros(micros), whole(memory.join("memory.current"))?, "inactive_file")
         } else {
-            let nanos = whole(cpu.join("cpuacct.usage"))?;
+            let nanos = whole(cpu.join("cpuacct.usage"))?.unsigned_abs();
             (Duration::from_nanos(nanos), whole(memory.join("memory.usage_in_bytes"))?, "total_inactive_file")
         };
-        let working_set = used.saturating_sub(keyed(memory.join("memory.stat"), inactive)?.unsigned_abs());
-        Some(Counters { cpu_time, working_set_bytes: working_set.try_into().ok()? })
+        Ok(Counters {
+            cpu_time,
+            working_set_bytes: (used - keyed(memory.join("memory.stat"), inactive)?).max(0),
+        })
     }
 }

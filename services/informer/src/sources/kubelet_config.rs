@@ -36,7 +36,7 @@ pub(super) struct Reader {
     /// The API server's credentials, with the CA for the kubelet.
     client: Config,
     file: PathBuf,
-    configz_read: Option<Instant>,
+    configz_stands_until: Instant,
 }
 
 impl Reader {
@@ -48,7 +48,7 @@ impl Reader {
             (client.root_cert, client.root_cert_file) = (Some(Vec::new()), Some(ca));
             Client::try_from(client.clone()).map_err(|error| format!("{what}: {}", causes(&error)))?;
         }
-        Ok(Self { client, file, configz_read: None })
+        Ok(Self { client, file, configz_stands_until: Instant::now() })
     }
 
     pub(super) fn poll(
@@ -77,10 +77,10 @@ impl Reader {
     async fn read(&mut self, kubelet: Option<(&str, SocketAddr)>) -> Result<KubeletConfig, String> {
         let configz_error = match self.read_configz(kubelet).await {
             Ok(config) => {
-                self.configz_read = Some(Instant::now());
+                self.configz_stands_until = Instant::now() + CONFIGZ_GRACE;
                 return Ok(config);
             }
-            Err(error) if self.configz_read.is_some_and(|at| at.elapsed() < CONFIGZ_GRACE) => {
+            Err(error) if Instant::now() < self.configz_stands_until => {
                 return Err(error);
             }
             Err(error) => error,
@@ -129,7 +129,10 @@ impl Reader {
                 RequestError::Answered(status) => {
                     format!("it answered {}: {}", status.code, status.message.trim())
                 }
-                RequestError::Unanswered(cause) => cause,
+                RequestError::Unanswered(cause) => match cause.find("invalid peer certificate") {
+                    Some(start) => format!("{} (see --kubelet-ca)", &cause[start..]),
+                    None => cause,
+                },
             })?;
             let mut body = Vec::new();
             std::pin::pin!(response).take(MAX_BYTES + 1).read_to_end(&mut body).await?;
@@ -149,4 +152,21 @@ fn read_file(path: &Path) -> Result<KubeletConfig, String> {
 
 fn within_limit(bytes: Vec<u8>) -> Result<Vec<u8>, String> {
     if bytes.len() as u64 > MAX_BYTES { Err("it is larger than 1 MiB".into()) } else { Ok(bytes) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn the_file_replaces_an_answer_from_configz_only_after_the_grace() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "kind: KubeletConfiguration").unwrap();
+        let mut reader =
+            Reader::new(Config::new("https://localhost".parse().unwrap()), None, file.path().into()).unwrap();
+        reader.configz_stands_until = Instant::now() + CONFIGZ_GRACE;
+        assert!(reader.read(None).await.unwrap_err().contains("no Node gives"));
+        reader.configz_stands_until = Instant::now();
+        assert_eq!(reader.read(None).await.unwrap().origin(), KubeletConfigOrigin::File);
+    }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use prost::Message;
-use ullage_k8s::{Phase, local, slo};
+use ullage_k8s::{Phase, Pod, local, slo};
 use ullage_mesh::{MAX_MESSAGE_BYTES, clip};
 use ullage_model::Resources;
 use ullage_proto::informer::{
@@ -28,7 +28,16 @@ pub(super) fn node(node: &local::Node) -> Node {
 }
 
 pub(super) fn pods(pods: &Objects<local::Pod>, cgroups: &Cgroups) -> Vec<PodMeta> {
-    let mut pods: Vec<_> = pods.values().map(|pod| pod_meta(pod, cgroups)).collect();
+    // Anyone can write a mirror pod's annotation. A cgroup is its own pod's, or else the oldest claimant's.
+    let is_rightful = |pod: &Pod| {
+        let Some(uid) = &pod.static_uid else { return true };
+        let claimants =
+            pods.values().map(|other| &other.common).filter(|other| other.static_uid == pod.static_uid);
+        !pods.contains_key(uid)
+            && claimants.min_by_key(|other| other.created).is_some_and(|first| first.uid == pod.uid)
+    };
+    let dir_of = |pod: &Pod| cgroups.pod_dir(pod).filter(|_| is_rightful(pod));
+    let mut pods: Vec<_> = pods.values().map(|pod| pod_meta(pod, dir_of(&pod.common), cgroups)).collect();
     if pods.iter().map(Message::encoded_len).sum::<usize>() > MAX_PODS_BYTES {
         for pod in &mut pods {
             (pod.labels, pod.annotations, pod.metadata_cut) = (BTreeMap::new(), BTreeMap::new(), true);
@@ -37,9 +46,8 @@ pub(super) fn pods(pods: &Objects<local::Pod>, cgroups: &Cgroups) -> Vec<PodMeta
     pods
 }
 
-fn pod_meta(pod: &local::Pod, cgroups: &Cgroups) -> PodMeta {
+fn pod_meta(pod: &local::Pod, pod_dir: Option<String>, cgroups: &Cgroups) -> PodMeta {
     let common = &pod.common;
-    let pod_dir = cgroups.pod_dir(common);
     let container = |container: &local::Container| {
         let (cgroup_dir, error) =
             split(cgroups.container_dir(pod_dir.as_deref(), &container.id).map(Option::unwrap_or_default));
@@ -112,6 +120,26 @@ mod tests {
 
     use super::*;
     use crate::host::{CgroupArgs, tests::Tree};
+
+    #[test]
+    fn no_two_pods_have_one_cgroup() {
+        let tree = Tree::new();
+        ["a", "static"]
+            .iter()
+            .for_each(|uid| tree.write_v2_cgroup(&format!("kubepods/besteffort/pod{uid}"), 0, 0));
+        let claims =
+            [("a", None, 9), ("b", Some("a"), 0), ("c", Some("static"), 2), ("d", Some("static"), 1)];
+        let claims = claims.map(|(uid, claimed, created)| {
+            let common =
+                Pod { uid: uid.into(), static_uid: claimed.map(Into::into), created, ..Pod::default() };
+            (uid.into(), Arc::new(local::Pod { common, ..Default::default() }))
+        });
+        let metas = pods(&claims.into(), &tree.host().cgroups(&CgroupArgs::default(), None, &[]));
+        assert_eq!(
+            metas.iter().map(|meta| meta.cgroup_dir.is_empty()).collect::<Vec<_>>(),
+            [false, true, true, false]
+        );
+    }
 
     #[test]
     fn a_crowded_node_loses_metadata_and_no_pod() {

@@ -1,5 +1,8 @@
 use ullage_k8s::Phase;
-use ullage_proto::{informer::HugePages, pod_resources as kubelet};
+use ullage_proto::{
+    informer::{HugePages, ReservedMemory},
+    pod_resources as kubelet,
+};
 
 use super::*;
 
@@ -47,10 +50,15 @@ fn amounts(topology: &Topology, name: &str) -> Vec<(i64, i64, Option<i64>)> {
 
 #[test]
 fn without_the_kubelets_word_nothing_is_said_to_be_available() {
-    let kubelet = KubeletConfig { reserved_cpus: vec![0], ..KubeletConfig::default() };
+    let kubelet = KubeletConfig {
+        reserved_cpus: vec![0],
+        memory_manager_policy: "Static".into(),
+        reserved_memory: vec![ReservedMemory { numa_node: 0, limits: [(MEMORY.into(), GIB)].into() }],
+        ..KubeletConfig::default()
+    };
     let topology = assemble(&machine(), Some(&kubelet), None, &[]);
     assert_eq!(amounts(&topology, CPU), [(4000, 3000, None), (4000, 4000, None)]);
-    assert_eq!(amounts(&topology, MEMORY), [(8 * GIB, 8 * GIB, None), (8 * GIB, 6 * GIB, None)]);
+    assert_eq!(amounts(&topology, MEMORY), [(8 * GIB, 7 * GIB, None), (8 * GIB, 6 * GIB, None)]);
     assert_eq!(amounts(&topology, "hugepages-1Gi"), [(2 * GIB, 2 * GIB, None)]);
     assert_eq!(amounts(&topology, "hugepages-2Mi"), []);
     assert_eq!([64 << 10, 2 << 20].map(huge_page_resource), ["hugepages-64Ki", "hugepages-2Mi"]);

@@ -16,5 +16,7 @@ pub const TRACEPARENT: &str = "ullage.dev/traceparent";
 
 /// On a CustomNodeResource: `NAMESPACE/NAME` of the Lease that vouches for its reclaimed resources.
 pub const LEASE: &str = "ullage.dev/lease";
+/// On an object that the reporter writes: the fields, keys and taints that it put there, as JSON.
+pub const REPORTED: &str = "ullage.dev/reported";
 /// On the caches' Lease: where schedulers reach the leader.
 pub const ADVERTISE: &str = "ullage.dev/advertise";

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use ullage_model::{Name, Quantity, QuantityError, Resources};
 
-use crate::{Kind, Object, annotations, object::name_of};
+use crate::{Decode, Kind, Object, annotations, object::name_of};
 
 /// Properties of a node.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]
@@ -151,12 +151,14 @@ impl Observed {
 }
 
 impl Kind for Observed {
-    type Spec = Value;
-    type Status = Value;
-
     fn resource() -> ApiResource {
         ApiResource::erase::<CustomNodeResource>(&())
     }
+}
+
+impl Decode for Observed {
+    type Spec = Value;
+    type Status = Value;
 
     fn decode(object: Object<Value, Value>) -> Result<Self, String> {
         Ok(Self {

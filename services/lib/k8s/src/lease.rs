@@ -8,7 +8,7 @@ use kube::api::ApiResource;
 use serde::de::IgnoredAny;
 use ullage_model::Name;
 
-use crate::{Kind, Object, object::name_of};
+use crate::{Decode, Kind, Object, object::name_of};
 
 /// A Lease.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,12 +22,14 @@ pub struct Lease {
 }
 
 impl Kind for Lease {
-    type Spec = coordination::LeaseSpec;
-    type Status = IgnoredAny;
-
     fn resource() -> ApiResource {
         ApiResource::erase::<coordination::Lease>(&())
     }
+}
+
+impl Decode for Lease {
+    type Spec = coordination::LeaseSpec;
+    type Status = IgnoredAny;
 
     fn decode(Object { metadata, spec, .. }: Object<Self::Spec, IgnoredAny>) -> Result<Self, String> {
         let seconds = spec.lease_duration_seconds.and_then(|seconds| seconds.try_into().ok()).unwrap_or(0);

@@ -8,6 +8,7 @@ pub mod cnr;
 mod lease;
 pub mod local;
 mod node;
+pub mod nrt;
 mod object;
 mod pod;
 pub mod slo;
@@ -16,7 +17,7 @@ mod watch;
 pub use client::{ConnectError, KubeArgs, RequestError, within_deadline};
 pub use lease::Lease;
 pub use node::Node;
-pub use object::{Kind, Object};
+pub use object::{Decode, Kind, Object, Version};
 pub use pod::{Condition, GangTerms, Obstacle, Phase, Pod, QosClass};
 pub use watch::{Event, Watch};
 
@@ -28,5 +29,6 @@ pub fn crds() -> Result<String, serde_saphyr::ser::Error> {
     let versions = crds.iter_mut().flat_map(|crd| &mut crd.spec.versions);
     let schemas = versions.filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut());
     schemas.for_each(|schema| schema.required = None);
-    serde_saphyr::to_string_multiple(&crds)
+    let [cnr, slo] = crds.map(|crd| serde_json::json!(crd));
+    serde_saphyr::to_string_multiple(&[cnr, nrt::crd(), slo])
 }

@@ -11,7 +11,7 @@ use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 use ullage_model::Name;
 
-use crate::{Kind, Object, object::name_of};
+use crate::{Decode, Kind, Object, object::name_of};
 
 /// A pod's labels may take this much, and so may its annotations, so that a node's pods fit one message.
 const MAX_METADATA_BYTES: usize = 4 << 10;
@@ -29,12 +29,14 @@ pub struct Node {
 }
 
 impl Kind for Node {
-    type Spec = Value;
-    type Status = Value;
-
     fn resource() -> ApiResource {
         crate::Node::resource()
     }
+}
+
+impl Decode for Node {
+    type Spec = Value;
+    type Status = Value;
 
     fn decode(node: Object<Value, Value>) -> Result<Self, String> {
         let address = |kind: &str| {
@@ -91,12 +93,14 @@ pub struct Container {
 }
 
 impl Kind for Pod {
-    type Spec = Value;
-    type Status = Value;
-
     fn resource() -> ApiResource {
         crate::Pod::resource()
     }
+}
+
+impl Decode for Pod {
+    type Spec = Value;
+    type Status = Value;
 
     fn key(metadata: &ObjectMeta) -> Name {
         crate::Pod::key(metadata)
@@ -145,19 +149,21 @@ pub struct Claim {
 }
 
 impl Kind for Claim {
-    type Spec = core::PersistentVolumeClaimSpec;
-    type Status = IgnoredAny;
-
     fn resource() -> ApiResource {
         ApiResource::erase::<core::PersistentVolumeClaim>(&())
     }
+}
+
+impl Decode for Claim {
+    type Spec = core::PersistentVolumeClaimSpec;
+    type Status = IgnoredAny;
 
     fn decode(claim: Object<Self::Spec, IgnoredAny>) -> Result<Self, String> {
         Ok(Self { volume_name: name_of(&claim.spec.volume_name) })
     }
 }
 
-fn common<K: Kind>(Object { metadata, spec, status }: &Object<Value, Value>) -> Result<K, String> {
+fn common<K: Decode>(Object { metadata, spec, status }: &Object<Value, Value>) -> Result<K, String> {
     K::decode(Object {
         metadata: metadata.clone(),
         spec: Option::deserialize(spec).map_err(|error| format!("spec: {error}"))?.unwrap_or_default(),
@@ -192,7 +198,7 @@ mod tests {
 
     use super::*;
 
-    fn decode<K: Kind>(object: Value) -> K {
+    fn decode<K: Decode>(object: Value) -> K {
         K::decode(serde_json::from_value(object).unwrap()).unwrap()
     }
 

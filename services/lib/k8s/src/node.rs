@@ -5,7 +5,7 @@ use serde::Deserialize;
 use ullage_model::{Name, Resources, Taint, TaintEffect};
 
 use crate::{
-    Kind, Object,
+    Decode, Kind, Object,
     object::{ResourceList, name_of},
 };
 
@@ -52,12 +52,14 @@ pub(crate) fn taint_effect(effect: &str) -> TaintEffect {
 }
 
 impl Kind for Node {
-    type Spec = Spec;
-    type Status = Status;
-
     fn resource() -> ApiResource {
         ApiResource::erase::<k8s_openapi::api::core::v1::Node>(&())
     }
+}
+
+impl Decode for Node {
+    type Spec = Spec;
+    type Status = Status;
 
     fn decode(Object { metadata, spec, status }: Object<Spec, Status>) -> Result<Self, String> {
         let taint =

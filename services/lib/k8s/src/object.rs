@@ -8,19 +8,25 @@ use kube::{
     api::{ApiResource, ObjectMeta},
     core::DynamicResourceScope,
 };
-use serde::{Deserialize, Deserializer, de::DeserializeOwned};
+use serde::{
+    Deserialize, Deserializer,
+    de::{DeserializeOwned, IgnoredAny},
+};
 use ullage_model::{Name, Quantity, QuantityError, Resources};
 
-/// A kind of object that can be watched, in the form that Ullage keeps it.
-pub trait Kind: Sized + Send + 'static {
+/// A form that belongs to one kind of object.
+pub trait Kind: Decode {
+    /// Where the API server keeps them.
+    fn resource() -> ApiResource;
+}
+
+/// A form in which Ullage keeps objects that it watches.
+pub trait Decode: Sized + Send + 'static {
     /// The fields read from `spec`. One object that does not match fails a whole list, so a custom resource,
     /// whose schema is not ours to trust, uses `serde_json::Value`.
     type Spec: Part;
     /// The fields read from `status`.
     type Status: Part;
-
-    /// Where the API server keeps them.
-    fn resource() -> ApiResource;
 
     /// What tells objects apart.
     fn key(metadata: &ObjectMeta) -> Name {
@@ -31,7 +37,20 @@ pub trait Kind: Sized + Send + 'static {
     fn decode(object: Object<Self::Spec, Self::Status>) -> Result<Self, String>;
 }
 
-/// What a [`Kind`]'s spec and status must be.
+/// Any object, as no more than its `resourceVersion`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Version(pub Name);
+
+impl Decode for Version {
+    type Spec = IgnoredAny;
+    type Status = IgnoredAny;
+
+    fn decode(object: Object<IgnoredAny, IgnoredAny>) -> Result<Self, String> {
+        Ok(Self(name_of(&object.metadata.resource_version)))
+    }
+}
+
+/// What a [`Decode`]'s spec and status must be.
 pub trait Part: DeserializeOwned + Default + Clone + Debug + Send + 'static {}
 
 impl<T: DeserializeOwned + Default + Clone + Debug + Send + 'static> Part for T {}

@@ -13,7 +13,7 @@ use serde::Deserialize;
 use ullage_model::{Name, Template};
 
 pub use self::gang::GangTerms;
-use crate::{Kind, Object, object::name_of};
+use crate::{Decode, Kind, Object, object::name_of};
 
 type Raw = Object<raw::Spec, raw::Status>;
 
@@ -108,12 +108,14 @@ pub struct Condition {
 }
 
 impl Kind for Pod {
-    type Spec = raw::Spec;
-    type Status = raw::Status;
-
     fn resource() -> ApiResource {
         ApiResource::erase::<k8s_openapi::api::core::v1::Pod>(&())
     }
+}
+
+impl Decode for Pod {
+    type Spec = raw::Spec;
+    type Status = raw::Status;
 
     fn key(metadata: &ObjectMeta) -> Name {
         name_of(&metadata.uid)

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize, de::IgnoredAny};
 use serde_json::{Value, json};
 use ullage_model::Name;
 
-use crate::{Kind, Object, object::name_of};
+use crate::{Decode, Kind, Object, object::name_of};
 
 const MAX_SPEC_BYTES: usize = 256 << 10;
 /// Each is looked for, and measured, every second.
@@ -55,6 +55,7 @@ pub struct Thresholds {
     #[schemars(range(min = 0, max = 100))]
     pub cpu_suppress_min_percent: Option<i64>,
     /// cpuset or cfsQuota.
+    #[schemars(regex(pattern = "^(cpuset|cfsQuota)?$"))]
     pub cpu_suppress_policy: Option<String>,
     /// The share of the node's memory above which it is evicted.
     #[schemars(range(min = 0, max = 100))]
@@ -122,6 +123,9 @@ impl Settings {
             return Err("its spec is larger than 256 KiB".into());
         }
         let spec = Spec::deserialize(&json).map_err(|error| format!("its spec has an {error}"))?;
+        if let Some(path) = defaults::misfit_in(&json) {
+            return Err(format!("spec{path} has the wrong type of value"));
+        }
         if spec.host_applications.iter().flatten().count() > MAX_HOST_APPLICATIONS {
             return Err(format!("it has more than {MAX_HOST_APPLICATIONS} host applications"));
         }
@@ -146,12 +150,14 @@ pub struct Observed {
 }
 
 impl Kind for Observed {
-    type Spec = Value;
-    type Status = IgnoredAny;
-
     fn resource() -> ApiResource {
         ApiResource::erase::<NodeSlo>(&())
     }
+}
+
+impl Decode for Observed {
+    type Spec = Value;
+    type Status = IgnoredAny;
 
     fn decode(object: Object<Value, IgnoredAny>) -> Result<Self, String> {
         Ok(Self { name: name_of(&object.metadata.name), spec: Settings::read(object.spec) })

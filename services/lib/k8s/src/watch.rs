@@ -9,24 +9,26 @@ use std::{collections::VecDeque, pin::Pin, time::Duration};
 
 use foldhash::HashSet;
 use futures::{Stream, StreamExt, stream::BoxStream};
-use kube::{Api, Client};
+use kube::{Api, Client, api::ApiResource};
 use tokio::time::Sleep;
 use ullage_mesh::Retry;
 use ullage_model::Name;
 
 use self::protocol::Step;
-use crate::{Kind, Object, RequestError};
+use crate::{Decode, Kind, Object, RequestError};
 
+/// Those that are watched here. Their kinds cannot be missing.
+const BUILT_IN_GROUPS: [&str; 2] = ["", "coordination.k8s.io"];
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
 
-type Raw<K> = Object<<K as Kind>::Spec, <K as Kind>::Status>;
+type Raw<K> = Object<<K as Decode>::Spec, <K as Decode>::Status>;
 
 /// What a [`Watch`] yields.
 #[derive(Debug)]
 pub enum Event<K> {
     /// An object exists, with this content.
     Applied(K),
-    /// The object with this [key](Kind::key) is gone, or can no longer be read.
+    /// The object with this [key](Decode::key) is gone, or can no longer be read.
     Deleted(Name),
     /// The events so far add up to a consistent list, taken after the last [`relist`](Watch::relist).
     Synced,
@@ -37,7 +39,8 @@ pub enum Event<K> {
 }
 
 /// Follows all objects of one kind, for ever.
-pub struct Watch<K: Kind> {
+pub struct Watch<K: Decode> {
+    resource: ApiResource,
     api: Api<Raw<K>>,
     fields: Option<String>,
     steps: BoxStream<'static, Result<Step<Raw<K>>, RequestError>>,
@@ -53,26 +56,42 @@ pub struct Watch<K: Kind> {
 impl<K: Kind> Watch<K> {
     /// Every object in the cluster.
     pub fn all(client: &Client) -> Self {
-        Self::new(Api::all_with(client.clone(), &K::resource()), None)
+        Self::new(client, K::resource(), None, None)
     }
 
     /// Every object in the client's namespace.
     pub fn in_own_namespace(client: &Client) -> Self {
-        Self::new(Api::default_namespaced_with(client.clone(), &K::resource()), None)
+        Self::new(client, K::resource(), Some(client.default_namespace()), None)
     }
 
     /// The objects whose `field` is `value`.
     pub fn with_field(client: &Client, field: &str, value: &str) -> Self {
-        Self::new(Api::all_with(client.clone(), &K::resource()), Some(format!("{field}={}", escaped(value))))
+        Self::new(client, K::resource(), None, Some((field, value)))
     }
 
     /// The one object with this namespace and name.
     pub fn named(client: &Client, namespace: &str, name: &str) -> Self {
-        let api = Api::namespaced_with(client.clone(), namespace, &K::resource());
-        Self::new(api, Some(format!("metadata.name={}", escaped(name))))
+        Self::new(client, K::resource(), Some(namespace), Some(("metadata.name", name)))
+    }
+}
+
+impl<K: Decode> Watch<K> {
+    /// The one object with this name, of a kind that has no namespaces.
+    pub fn of_resource(client: &Client, resource: ApiResource, name: &str) -> Self {
+        Self::new(client, resource, None, Some(("metadata.name", name)))
     }
 
-    fn new(api: Api<Raw<K>>, fields: Option<String>) -> Self {
+    fn new(
+        client: &Client,
+        resource: ApiResource,
+        namespace: Option<&str>,
+        field: Option<(&str, &str)>,
+    ) -> Self {
+        let api = match namespace {
+            Some(namespace) => Api::namespaced_with(client.clone(), namespace, &resource),
+            None => Api::all_with(client.clone(), &resource),
+        };
+        let fields = field.map(|(field, value)| format!("{field}={}", escaped(value)));
         Self {
             steps: protocol::steps(api.clone(), fields.clone()),
             api,
@@ -80,7 +99,8 @@ impl<K: Kind> Watch<K> {
             known: HashSet::default(),
             listed: HashSet::default(),
             ready: VecDeque::new(),
-            retry: Retry::new(format!("watching {}", K::resource().plural), MAX_BACKOFF),
+            retry: Retry::new(format!("watching {}", resource.plural), MAX_BACKOFF),
+            resource,
             backoff: None,
             served: true,
         }
@@ -130,7 +150,7 @@ impl<K: Kind> Watch<K> {
                 objects.into_iter().for_each(|object| self.apply(object));
                 if last {
                     if !std::mem::replace(&mut self.served, true) {
-                        tracing::info!("the API server now serves {}", K::resource().plural);
+                        tracing::info!("the API server now serves {}", self.resource.plural);
                     }
                     let listed = std::mem::take(&mut self.listed);
                     self.sweep(&listed);
@@ -154,7 +174,7 @@ impl<K: Kind> Watch<K> {
                 self.ready.push_back(Event::Applied(decoded));
             }
             Err(error) => {
-                let (kind, error) = (K::resource().kind, ullage_mesh::clip(&error));
+                let (kind, error) = (&self.resource.kind, ullage_mesh::clip(&error));
                 tracing::warn!(kind, key = key.as_str(), error, "skipping an object that cannot be read");
                 self.delete(key);
             }
@@ -175,7 +195,7 @@ impl<K: Kind> Watch<K> {
 
     fn recover(&mut self, error: &RequestError) {
         match error.code() {
-            Some(404) => self.not_served(),
+            Some(404) if !BUILT_IN_GROUPS.contains(&self.resource.group.as_str()) => self.not_served(),
             Some(410) => self.backoff = Some(Box::pin(self.retry.pause())),
             _ => self.fail(error.to_string()),
         }
@@ -184,7 +204,7 @@ impl<K: Kind> Watch<K> {
     /// A missing CRD is an empty list, which is tried again until the CRD is installed.
     fn not_served(&mut self) {
         if std::mem::replace(&mut self.served, false) {
-            let kind = K::resource().kind;
+            let kind = &self.resource.kind;
             tracing::warn!("the {kind} CRD is not installed, so its features are off (see `ullage crds`)");
             self.sweep(&HashSet::default());
         }

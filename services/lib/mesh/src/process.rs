@@ -1,7 +1,7 @@
 //! A service's life: start, run, drain, exit.
 
 use std::{
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::ExitCode,
     sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
     time::Duration,
@@ -100,6 +100,11 @@ impl Mesh {
             tasks: TaskTracker::new(),
             failure: OnceLock::new(),
         }))
+    }
+
+    /// For a command that only makes calls. With `tls_dir` it uses mutual TLS over TCP.
+    pub fn for_calls(tls_dir: Option<&Path>) -> Result<Self, Error> {
+        Ok(Self::new(tls_dir.map(Tls::load).transpose()?))
     }
 
     /// Runs `task` until it ends or the service stops.

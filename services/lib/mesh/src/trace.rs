@@ -83,7 +83,8 @@ impl Span {
         future.with_context(self.0.clone())
     }
 
-    pub(crate) fn current() -> Self {
+    /// The span of the call that is being served, or that was [entered](Self::enter).
+    pub fn current() -> Self {
         Self(Context::current())
     }
 

@@ -151,7 +151,8 @@ fn both_versions_give_the_working_set() {
     v2.write_v2_cgroup("kubepods/podx", 2_000_000, 400);
     for cgroups in [detect(&v1), detect(&v2)] {
         let want = Counters { cpu_time: Duration::from_secs(2), working_set_bytes: 400 };
-        assert_eq!(cgroups.counters("kubepods/podx"), Some(want));
-        assert_eq!(cgroups.counters("kubepods/pody"), None);
+        assert_eq!(cgroups.counters("kubepods/podx"), Ok(Some(want)));
+        assert_eq!(cgroups.counters("kubepods/pody"), Ok(None));
+        assert!(cgroups.counters("kubepods").unwrap_err().contains("is accounting on?"));
     }
 }

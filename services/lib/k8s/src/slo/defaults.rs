@@ -1,5 +1,7 @@
 //! Koordinator's defaults for a NodeSLO, and its rules for merging a spec over them.
 
+use std::mem::discriminant;
+
 use serde_json::{Value, json};
 
 const QOS: &str = "resourceQOSStrategy";
@@ -21,6 +23,22 @@ pub(super) fn under(written: &Value) -> Value {
     // An extension counts only if it has a default, and none has.
     merged.as_object_mut().and_then(|spec| spec.remove("extensions"));
     merged
+}
+
+/// The first place where `written` has a different type of value than the defaults have.
+pub(super) fn misfit_in(written: &Value) -> Option<String> {
+    fn find(default: &Value, written: &Value) -> Option<String> {
+        match (default, written) {
+            (_, Value::Null) => None,
+            (Value::Object(defaults), Value::Object(_)) => defaults
+                .iter()
+                .find_map(|(key, default)| Some(format!(".{key}{}", find(default, &written[key])?))),
+            // A quantity may be a number.
+            (Value::String(default), Value::Number(_)) if default == "0" => None,
+            _ => (discriminant(default) != discriminant(written)).then(String::new),
+        }
+    }
+    find(&defaults(), written)
 }
 
 /// An explicit 0 or false wins, an empty text does not, and a list replaces.

@@ -77,17 +77,18 @@ fn host_applications_pass_through_and_extensions_do_not() {
 }
 
 #[test]
-fn a_wrong_shape_is_named_or_passed_on() {
+fn a_wrong_shape_is_named() {
     for (spec, cause) in [
         (json!({"hostApplications": 3}), "invalid type: integer `3`"),
         (json!({"resourceUsedThresholdWithBE": {"enable": "yes"}}), "expected a boolean"),
         (json!({"hostApplications": vec![json!({}); 257]}), "more than 256"),
+        (json!({"cpuBurstStrategy": "auto"}), "spec.cpuBurstStrategy has the wrong type"),
+        (
+            json!({"resourceQOSStrategy": {"lsClass": {"cpuQOS": {"enable": "true"}}}}),
+            ".lsClass.cpuQOS.enable has",
+        ),
         (json!({"extensions": "x".repeat(300_000)}), "256 KiB"),
     ] {
         assert!(Settings::read(spec).unwrap_err().contains(cause), "{cause}");
-    }
-    for strategy in [json!(7), json!({"lsClass": []}), json!({"lsClass": {"cpuQOS": "x"}})] {
-        let spec = merged(json!({"resourceQOSStrategy": strategy}));
-        assert_eq!(spec["cpuBurstStrategy"]["policy"], "none");
     }
 }

@@ -71,7 +71,14 @@ where
     let state = State::List { next_page: None };
     let protocol =
         Protocol { api, fields, state, version: String::new(), opened: None, heard: Instant::now() };
-    stream::unfold(protocol, async |mut protocol| Some((protocol.step().await, protocol))).boxed()
+    stream::unfold(protocol, async |mut protocol| {
+        let step = match protocol.step().await {
+            Err(error) if error.code() == Some(404) => Err(protocol.vet_not_found(error).await),
+            step => step,
+        };
+        Some((step, protocol))
+    })
+    .boxed()
 }
 
 impl<T: Resource + Clone + Debug + DeserializeOwned + Send + 'static> Protocol<T> {
@@ -140,6 +147,14 @@ impl<T: Resource + Clone + Debug + DeserializeOwned + Send + 'static> Protocol<T
         self.version = version.ok_or_else(|| RequestError::Unanswered("an event has no version".into()))?;
         (self.state, self.heard) = (State::Read(events), Instant::now());
         Ok(Some(step))
+    }
+
+    /// A proxy with nothing behind it may answer 404 too, and that must not pass for a missing CRD.
+    async fn vet_not_found(&mut self, error: RequestError) -> RequestError {
+        match within_deadline(self.api.clone().into_client().apiserver_version()).await {
+            Ok(_) => error,
+            Err(_) => RequestError::Unanswered("something else answered 404 in its place".into()),
+        }
     }
 
     /// A watch that was refused for any cause but load is not resumed: it would be refused again.

@@ -1,0 +1,133 @@
+//! Makes a new view whenever a source has news.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{
+    sync::watch,
+    task::block_in_place,
+    time::{sleep, timeout},
+};
+use ullage_k8s::{Pod, slo};
+use ullage_mesh::Mesh;
+
+use super::{View, Views, messages};
+use crate::{
+    health::{Health, Sourced},
+    host::{CgroupArgs, Host},
+    sources::{PodResources, Sources},
+    zones,
+};
+
+/// Changes within this time make one view.
+const BURST: Duration = Duration::from_millis(50);
+/// Cgroups come and go with no event.
+const MAX_AGE: Duration = Duration::from_secs(1);
+
+struct Viewer {
+    host: Host,
+    cgroup_args: CgroupArgs,
+    sources: Sources,
+    /// The last that could be used, and the same over the defaults. `None` if there is no NodeSLO.
+    node_slo: Option<(slo::Settings, slo::Settings)>,
+    /// Pods that have finished and that the kubelet still lists, even if they have been deleted since.
+    finished: Vec<Pod>,
+}
+
+/// Keeps a view of `sources` up to date.
+pub(crate) fn maintain(mesh: &Mesh, host: Host, cgroup_args: CgroupArgs, sources: Sources) -> Views {
+    let mut viewer = Viewer { host, cgroup_args, sources, node_slo: None, finished: Vec::new() };
+    let (sender, receiver) = watch::channel(Arc::new(viewer.view(&View::empty())));
+    mesh.spawn(async move {
+        loop {
+            if timeout(MAX_AGE, viewer.sources.changed()).await.is_ok() {
+                sleep(BURST).await;
+            }
+            let previous = sender.borrow().clone();
+            sender.send_replace(Arc::new(block_in_place(|| viewer.view(&previous))));
+        }
+    });
+    receiver
+}
+
+impl Viewer {
+    fn view(&mut self, previous: &View) -> View {
+        let node = self.sources.node.borrow_and_update().clone();
+        let pods = self.sources.pods.borrow_and_update().clone();
+        let machine = self.sources.machine.borrow_and_update().clone();
+        let answers = self.sources.pod_resources.borrow_and_update().clone();
+        let kubelet = self.sources.kubelet_config.borrow_and_update().clone();
+        let slo_health = self.read_node_slo(previous);
+
+        let common: Vec<_> = pods.value.values().map(|pod| &pod.common).collect();
+        let cgroups = self.host.cgroups(&self.cgroup_args, kubelet.value.as_ref(), &common);
+        let mut layout = previous.layout.clone();
+        // A root that only the kubelet's settings name is not missing before they are read.
+        if kubelet.health.is_settled() || cgroups.describe().is_ok() {
+            layout.value = layout.health.record(cgroups.describe());
+        }
+        if let Some(found) = layout.value.as_ref().filter(|_| layout.value != previous.layout.value) {
+            tracing::info!(found.version, found.driver, found.pods_dir, "found the pods' cgroups");
+        }
+        if node.health.is_synced()
+            && node.value.is_empty()
+            && (previous.node.value.is_some() || !previous.node.health.is_synced())
+        {
+            tracing::warn!("no Node has this node's name; check --node-name, unless it has yet to register");
+        }
+        self.remember_finished(&common, answers.value.as_ref());
+        let known: Vec<_> = self.finished.iter().chain(common).collect();
+        let topology =
+            zones::assemble(&machine.value, kubelet.value.as_ref(), answers.value.as_ref(), &known);
+        let view = View {
+            node: Sourced {
+                value: node.value.values().next().map(|node| messages::node(node)),
+                health: node.health,
+            },
+            node_slo: Sourced {
+                value: messages::node_slo(self.node_slo.as_ref(), &cgroups),
+                health: slo_health,
+            },
+            pods: Sourced { value: messages::pods(&pods.value, &cgroups), health: pods.health },
+            layout,
+            topology: Sourced { value: topology, health: machine.health },
+            pod_resources: answers.health,
+            kubelet_config: kubelet.health,
+            cgroups: Some(cgroups),
+            ..View::empty()
+        };
+        view.following(previous)
+    }
+
+    fn remember_finished(&mut self, pods: &[&Pod], answers: Option<&PodResources>) {
+        let is_listed = |pod: &Pod| {
+            let mut listed = answers.iter().flat_map(|answers| &answers.pods);
+            listed.any(|listed| listed.name == pod.name && listed.namespace == pod.namespace)
+        };
+        let has_namesake =
+            |old: &Pod| pods.iter().any(|pod| pod.name == old.name && pod.namespace == old.namespace);
+        self.finished.retain(|pod| is_listed(pod) && !has_namesake(pod));
+        self.finished
+            .extend(pods.iter().copied().filter(|pod| pod.phase.is_terminal() && is_listed(pod)).cloned());
+    }
+
+    /// A spec that cannot be used leaves the last one standing: the defaults might undo what it says.
+    fn read_node_slo(&mut self, previous: &View) -> Health {
+        let Sourced { value, mut health } = self.sources.node_slo.borrow_and_update().clone();
+        let merge = |written: &slo::Settings| (written.clone(), written.merged());
+        match value.values().next().map(|observed| &observed.spec) {
+            None => self.node_slo = None,
+            Some(Ok(written)) if self.node_slo.as_ref().is_some_and(|(known, _)| known == written) => {}
+            Some(Ok(written)) => self.node_slo = Some(merge(written)),
+            Some(Err(error)) => {
+                if !previous.node_slo.health.is_synced() {
+                    health = Health::new("node_slo");
+                }
+                health.failed(&format!("the NodeSLO cannot be used: {error}"));
+                if previous.node_slo.health.describe().error != health.describe().error {
+                    tracing::warn!(error, "the NodeSLO cannot be used");
+                }
+            }
+        }
+        health
+    }
+}

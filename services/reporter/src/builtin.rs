@@ -1,0 +1,69 @@
+//! The built-in plugins, which report what the informer knows of the machine.
+
+mod reports;
+
+use std::{convert::Infallible, time::Duration};
+
+use tokio::time::timeout;
+use tonic::Status;
+use ullage_mesh::{Channel, Retry, causes, long_lived};
+use ullage_proto::{
+    informer::{
+        GetNodeTopoRequest, Kind, Topology, WatchRequest, informer_service_client::InformerServiceClient,
+        watch_response::Value,
+    },
+    plugin::{GetReportContentResponse, ReportContent},
+    reporter::PluginOrigin,
+};
+
+use crate::board::{Board, Voice};
+
+/// A quiet stream does not show that the informer still answers.
+const POLL: Duration = Duration::from_secs(5);
+const MAX_BACKOFF: Duration = Duration::from_secs(2);
+
+type Plugin = (Voice, fn(&Topology) -> Vec<ReportContent>);
+
+pub(crate) async fn report(mut informer: InformerServiceClient<Channel>, board: Board) {
+    let voice = |name| board.voice(name, PluginOrigin::BuiltIn);
+    let plugins: [Plugin; 2] =
+        [(voice("ullage-system"), reports::properties), (voice("ullage-topology"), reports::zones)];
+    let mut retry = Retry::new("reading the topology from the informer", MAX_BACKOFF);
+    loop {
+        let Err(status) = follow(&mut informer, &plugins, &mut retry).await;
+        let error = format!("the informer: {}", causes(&status));
+        plugins.iter().for_each(|(voice, _)| voice.fail(&error));
+        retry.failed(&error).await;
+    }
+}
+
+async fn follow(
+    informer: &mut InformerServiceClient<Channel>,
+    plugins: &[Plugin],
+    retry: &mut Retry,
+) -> Result<Infallible, Status> {
+    let request = WatchRequest {
+        name: "ullage-reporter".into(),
+        description: "Publishes the machine's properties and NUMA zones".into(),
+        kinds: vec![Kind::NodeTopology.into()],
+    };
+    let opening = timeout(POLL, informer.watch(long_lived(request))).await;
+    let mut changes = opening.map_err(|_| Status::deadline_exceeded("it did not answer"))??.into_inner();
+    loop {
+        let topology = match timeout(POLL, changes.message()).await {
+            Ok(change) => match change?.ok_or_else(|| Status::unavailable("it ended the stream"))?.value {
+                Some(Value::Topology(topology)) => Some(topology),
+                _ => None,
+            },
+            Err(_) => informer.get_node_topo(GetNodeTopoRequest {}).await?.into_inner().topology,
+        };
+        let topology = topology.ok_or_else(|| Status::internal("it sent no topology"))?;
+        retry.succeeded();
+        for (voice, content) in plugins {
+            voice.report(&GetReportContentResponse {
+                content: content(&topology),
+                traceparent: String::new(),
+            });
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! The CustomNodeResource, with Katalyst's field names and merge rules.
+
+use serde_json::{Value, json};
+use ullage_k8s::{Kind, annotations, cnr};
+
+use super::metadata::{ANNOTATIONS, LABELS};
+use crate::{
+    json::{drop_reclaimed, set},
+    registry::{Context, Field, Merged, Owned, Registry, Reporter},
+    shape::{Shape, Shape::*, TEXT, names, null_if_empty, optional, or_zero, required},
+};
+
+/// Taints under this prefix are the reporter's, whoever wrote them, for as long as any plugin reports taints.
+const TAINT_PREFIX: &str = "node.katalyst.kubewharf.io";
+const TAINT_KEY: &[&str] = &["key", "qosLevel", "effect"];
+/// From before taints had a QoS level, when all were for reclaimed pods.
+const OLD_EFFECT: &str = "NoScheduleForReclaimedTasks";
+const RESOURCES_LABEL: &str = "Status.Resources";
+
+pub(super) fn register(registry: &mut Registry, context: &Context) -> Result<(), String> {
+    let lease = context.lease.clone();
+    let revise = move |object: &mut Value, reported: &Merged| {
+        set(object, &["metadata", "annotations", annotations::LEASE], lease.as_str().into());
+        // The Lease must not vouch for idle capacity that an earlier agent left behind.
+        if !reported.contains_key(RESOURCES_LABEL) {
+            object.pointer_mut("/status/resources").into_iter().for_each(drop_reclaimed);
+        }
+    };
+    let resource = cnr::Observed::resource();
+    registry.add_reporter(Reporter { resource, fields: &FIELDS, revise: Box::new(revise), feeds_cache: true })
+}
+
+static FIELDS: [&Field; 9] = [
+    &ANNOTATIONS,
+    &LABELS,
+    &Field::whole("Spec.NodeResourceProperties", &List(&PROPERTY)),
+    &Field {
+        label: "Spec.Taints",
+        shape: &Keyed(TAINT_KEY, &Revised(&TAINT, modernise)),
+        blend: blend_taints,
+    },
+    &Field::whole("Status.Conditions", &List(&CONDITION)),
+    &Field::whole("Status.NodeMetricStatus", &METRICS),
+    &Field::whole(RESOURCES_LABEL, &RESOURCES),
+    &Field::whole("Status.TopologyPolicy", &TEXT),
+    &Field::whole("Status.TopologyZone", &ZONES),
+];
+
+static QOS_LEVEL: Shape = Text(|level| {
+    names::one_of(level, &["reclaimed_cores", "shared_cores", "dedicated_cores", "system_cores"])
+});
+static AMOUNTS: Shape = Map(names::qualified, &Amount);
+pub(super) static ATTRIBUTES: Shape =
+    Keyed(&["name"], &Object(&[required("name", &TEXT), or_zero("value", &TEXT, || json!(""))]));
+
+// Katalyst's own plugins send a property with no name.
+static PROPERTY: Shape = Object(&[
+    or_zero("propertyName", &TEXT, || json!("")),
+    optional("propertyValues", &List(&TEXT)),
+    optional("propertyQuantity", &Number),
+]);
+
+static TAINT: Shape = Object(&[
+    required("key", &Text(names::qualified)),
+    optional("value", &Text(names::label_value)),
+    required(
+        "effect",
+        &Text(|effect| names::one_of(effect, &["NoSchedule", "PreferNoSchedule", "NoExecute", OLD_EFFECT])),
+    ),
+    optional("timeAdded", &Time),
+    or_zero("qosLevel", &QOS_LEVEL, || json!("reclaimed_cores")),
+]);
+
+static CONDITION: Shape = Object(&[
+    required("type", &TEXT),
+    required("status", &TEXT),
+    optional("lastHeartbeatTime", &Time),
+    optional("reason", &TEXT),
+    optional("message", &TEXT),
+]);
+
+static NUMA_USAGE: Shape =
+    List(&Object(&[or_zero("numaId", &Integer, || json!(0)), or_zero("usage", &AMOUNTS, || json!({}))]));
+
+static METRICS: Shape = Object(&[
+    required("updateTime", &Time),
+    optional(
+        "nodeMetric",
+        &Object(&[optional("genericUsage", &AMOUNTS), optional("numaUsage", &NUMA_USAGE)]),
+    ),
+    optional("groupMetric", &List(&GROUP_METRIC)),
+]);
+
+static GROUP_METRIC: Shape = Object(&[
+    required("QoSLevel", &QOS_LEVEL),
+    optional("podList", &List(&TEXT)),
+    optional("genericUsage", &AMOUNTS),
+    optional("numaUsage", &NUMA_USAGE),
+]);
+
+static RESOURCES: Shape = Object(&[
+    optional("allocatable", &AMOUNTS),
+    optional("capacity", &AMOUNTS),
+    optional("resourcePackages", &Keyed(&["packageName"], &PACKAGE)),
+    optional("resourcePools", &Keyed(&["poolName"], &POOL)),
+]);
+
+static PACKAGE: Shape = Object(&[
+    required("packageName", &TEXT),
+    optional("allocatable", &AMOUNTS),
+    optional("attributes", &ATTRIBUTES),
+]);
+
+static POOL: Shape = Object(&[
+    required("poolName", &TEXT),
+    optional("minAllocatable", &AMOUNTS),
+    optional("maxAllocatable", &AMOUNTS),
+    optional("attributes", &ATTRIBUTES),
+]);
+
+static ZONES: Shape = Keyed(&["type", "name"], &ZONE);
+
+static ZONE: Shape = Object(&[
+    required("type", &TEXT),
+    required("name", &TEXT),
+    optional("resources", &RESOURCES),
+    optional("attributes", &ATTRIBUTES),
+    optional("allocations", &Keyed(&["consumer"], &ALLOCATION)),
+    optional("children", &Nested(&ZONES)),
+    optional("siblings", &Keyed(&["type", "name"], &SIBLING)),
+]);
+
+static ALLOCATION: Shape = Object(&[required("consumer", &TEXT), optional("requests", &AMOUNTS)]);
+
+static SIBLING: Shape =
+    Object(&[required("type", &TEXT), required("name", &TEXT), optional("attributes", &ATTRIBUTES)]);
+
+fn modernise(taint: &mut Value) {
+    if taint["effect"] == OLD_EFFECT {
+        taint["effect"] = "NoSchedule".into();
+    }
+}
+
+/// Another writer's taint survives, and beats a reported one with the same key, level and effect.
+fn blend_taints(stored: &Value, reported: Option<&Value>, owned: &Owned) -> (Value, Owned) {
+    let text = |taint: &Value, key: &str| taint[key].as_str().unwrap_or_default().to_owned();
+    let key = |taint: &Value| TAINT_KEY.iter().map(|key| text(taint, key)).collect::<Vec<_>>();
+    let id = |taint: &Value| key(taint).join(":");
+    let is_ours = |taint: &Value| {
+        owned.contains(&id(taint)) || reported.is_some() && text(taint, "key").starts_with(TAINT_PREFIX)
+    };
+    let mut taints: Vec<_> =
+        stored.as_array().into_iter().flatten().filter(|taint| !is_ours(taint)).cloned().collect();
+    let theirs: Owned = taints.iter().map(id).collect();
+    let ours: Vec<_> = reported
+        .and_then(Value::as_array)
+        .into_iter()
+        .flatten()
+        .filter(|t| !theirs.contains(&id(t)))
+        .collect();
+    taints.extend(ours.iter().copied().cloned());
+    taints.sort_by_cached_key(key);
+    (null_if_empty(taints.into()), ours.into_iter().map(id).collect())
+}

@@ -1,0 +1,32 @@
+//! Labels and annotations, which any kind may have and which other writers share.
+
+use serde_json::Value;
+
+use crate::{
+    registry::{Field, Owned},
+    shape::{Shape, TEXT, names, null_if_empty},
+};
+
+pub(super) static LABELS: Field = Field {
+    label: "Metadata.Labels",
+    shape: &Shape::Map(names::qualified, &Shape::Text(names::label_value)),
+    blend: by_key,
+};
+
+pub(super) static ANNOTATIONS: Field =
+    Field { label: "Metadata.Annotations", shape: &Shape::Map(annotation_key, &TEXT), blend: by_key };
+
+fn annotation_key(key: &str) -> Result<(), String> {
+    // The API server is as lenient about case here.
+    let key = key.to_ascii_lowercase();
+    if key.starts_with("ullage.dev/") { Err("is Ullage's own".into()) } else { names::qualified(&key) }
+}
+
+fn by_key(stored: &Value, reported: Option<&Value>, owned: &Owned) -> (Value, Owned) {
+    let reported = reported.and_then(Value::as_object).cloned().unwrap_or_default();
+    let mut entries = stored.as_object().cloned().unwrap_or_default();
+    entries.retain(|key, _| !owned.contains(key));
+    let owned = reported.keys().cloned().collect();
+    entries.extend(reported);
+    (null_if_empty(entries.into()), owned)
+}

@@ -1,0 +1,109 @@
+//! The Lease that vouches for a node's reclaimed capacity. The cache counts none without it.
+
+use std::time::Duration;
+
+use k8s_openapi::api::coordination::v1::Lease;
+use kube::{
+    Api, Client,
+    api::{DeleteParams, Patch, PatchParams},
+};
+use ring::digest::{SHA256, digest};
+use serde_json::json;
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
+use ullage_k8s::{Kind, RequestError, cnr, within_deadline};
+use ullage_mesh::Retry;
+
+use crate::{FIELD_MANAGER, board::Board, owner::Owner};
+
+/// As for the kubelet's own Lease.
+const DURATION_SECONDS: u32 = 40;
+const RENEW_EVERY: Duration = Duration::from_secs(10);
+const MAX_BACKOFF: Duration = Duration::from_secs(2);
+const GIVE_UP_DEADLINE: Duration = Duration::from_secs(2);
+const MAX_NAME_BYTES: usize = 253;
+
+pub(crate) struct NodeLease {
+    api: Api<Lease>,
+    namespace: String,
+    name: String,
+    holder: String,
+}
+
+impl NodeLease {
+    pub(crate) fn new(client: &Client, node_name: &str) -> Self {
+        let (api, namespace) = (Api::default_namespaced(client.clone()), client.default_namespace().into());
+        Self { api, namespace, name: name_for(node_name), holder: node_name.into() }
+    }
+
+    /// `NAMESPACE/NAME`.
+    pub(crate) fn reference(&self) -> String {
+        format!("{}/{}", self.namespace, self.name)
+    }
+
+    pub(crate) async fn hold(
+        self,
+        board: Board,
+        owner: watch::Receiver<Owner>,
+        stopping: impl Future<Output = ()>,
+    ) {
+        tokio::select! {
+            () = self.keep_renewed(board, owner) => {}
+            () = stopping => {}
+        }
+        // This ends reclaimed placements on the node now. If it fails, the Lease lapses by itself.
+        let _ = timeout(GIVE_UP_DEADLINE, self.api.delete(&self.name, &DeleteParams::default())).await;
+    }
+
+    /// The Lease vouches for the report, so it is renewed only while the report is written.
+    async fn keep_renewed(&self, board: Board, owner: watch::Receiver<Owner>) {
+        let (mut states, kind) = (board.subscribe(), cnr::Observed::resource().kind);
+        let mut retry = Retry::new("renewing the node's Lease", MAX_BACKOFF);
+        while states.wait_for(|state| state.is_written(&kind)).await.is_ok() {
+            let owner = owner.borrow().clone();
+            match self.renew(&owner).await {
+                Ok(()) => {
+                    retry.succeeded();
+                    sleep(RENEW_EVERY).await;
+                }
+                Err(error) => retry.failed(&error.to_string()).await,
+            }
+        }
+    }
+
+    async fn renew(&self, owner: &Owner) -> Result<(), RequestError> {
+        let renewed = format!("{:.6}", jiff::Timestamp::now());
+        let lease = json!({
+            "apiVersion": "coordination.k8s.io/v1",
+            "kind": "Lease",
+            "metadata": {"name": self.name, "ownerReferences": Vec::from_iter(owner.reference())},
+            "spec": {"holderIdentity": self.holder, "leaseDurationSeconds": DURATION_SECONDS, "renewTime": renewed},
+        });
+        let params = PatchParams::apply(FIELD_MANAGER).force();
+        within_deadline(self.api.patch(&self.name, &params, &Patch::Apply(lease))).await.map(drop)
+    }
+}
+
+fn name_for(node_name: &str) -> String {
+    let name = format!("ullage-node-{node_name}");
+    if name.len() <= MAX_NAME_BYTES {
+        return name;
+    }
+    let hash: String =
+        digest(&SHA256, node_name.as_bytes()).as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+    format!("ullage-node-{hash}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_longest_node_names_get_distinct_valid_leases() {
+        let names = ["a", "b"].map(|last| name_for(&("n".repeat(252) + last)));
+        assert!(names[0] != names[1] && names.iter().all(|name| name.len() <= MAX_NAME_BYTES));
+        assert_eq!(name_for("n1"), "ullage-node-n1");
+    }
+}

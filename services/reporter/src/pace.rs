@@ -1,0 +1,29 @@
+//! A limit on how often one source may change its report.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+const INTERVAL: Duration = Duration::from_millis(500);
+
+/// Allows a burst, and then two a second.
+pub(crate) struct Pace {
+    burst: u32,
+    /// When all that has been taken will have been earned.
+    paid_until: Instant,
+}
+
+impl Pace {
+    pub(crate) fn new(burst: u32) -> Self {
+        Self { burst, paid_until: Instant::now() }
+    }
+
+    /// How long until the next is allowed.
+    pub(crate) fn delay(&self) -> Duration {
+        self.paid_until.duration_since(Instant::now()).saturating_sub(INTERVAL * (self.burst - 1))
+    }
+
+    pub(crate) fn take(&mut self) {
+        self.paid_until = self.paid_until.max(Instant::now()) + INTERVAL;
+    }
+}

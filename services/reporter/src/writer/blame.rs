@@ -1,0 +1,72 @@
+//! Finds out whose value the API server will not take. Admission policies and CRD versions differ from
+//! cluster to cluster, so only the server can say.
+
+use ullage_k8s::RequestError;
+
+use super::object::Object;
+use crate::{
+    board::{Board, Contribution},
+    owner::Owner,
+    plan,
+};
+
+/// Half of what etcd takes, which a dry run does not check. Every cache reads these objects too.
+const MAX_OBJECT_BYTES: usize = 768 << 10;
+
+/// Refuses the largest contribution if they are too large together, and says whether it did.
+pub(super) fn refuse_excess(board: &Board, contributions: &[Contribution]) -> bool {
+    let sizes: Vec<_> = contributions.iter().map(|c| (c.value.to_string().len(), c)).collect();
+    let is_excessive = sizes.iter().map(|(bytes, _)| bytes).sum::<usize>() > MAX_OBJECT_BYTES;
+    if let Some((_, largest)) = sizes.iter().max_by_key(|(bytes, _)| bytes).filter(|_| is_excessive) {
+        board.rejected(largest, "all plugins' fields together would pass 768 KiB, and this is the largest");
+    }
+    is_excessive
+}
+
+/// The answer may be about what was sent, and not about who sent it or when.
+pub(super) fn is_rejection(error: &RequestError) -> bool {
+    match error {
+        RequestError::Answered(status) if status.code == 403 => {
+            !status.message.contains("is forbidden: User")
+        }
+        _ => matches!(error.code(), Some(400 | 413 | 422)),
+    }
+}
+
+/// Starts from values that the server takes, and tries each other one on top in a dry run. Refuses those that
+/// fail, and says whether there were any.
+pub(super) async fn refuse_culprits(
+    board: &Board,
+    object: &mut Object,
+    contributions: &[Contribution],
+    owner: &Owner,
+) -> Result<bool, RequestError> {
+    let mut rehearse = async |taken: &[Option<Contribution>]| {
+        let (merged, _) = plan::merge(&taken.iter().flatten().cloned().collect::<Vec<_>>());
+        match object.rehearse(&merged, owner).await {
+            Err(error) if is_rejection(&error) => Ok(Some(error)),
+            other => other.map(|()| None),
+        }
+    };
+    let states = board.subscribe();
+    let mut taken: Vec<_> =
+        contributions.iter().map(|contribution| states.borrow().last_good(contribution)).collect();
+    // The server's rules may have changed since those were written.
+    if rehearse(&taken).await?.is_some() {
+        taken.fill(None);
+        if rehearse(&taken).await?.is_some() {
+            return Ok(false);
+        }
+    }
+    let mut has_refused = false;
+    for (index, contribution) in contributions.iter().enumerate() {
+        let before = taken[index].replace(contribution.clone());
+        if before != taken[index]
+            && let Some(error) = rehearse(&taken).await?
+        {
+            board.rejected(contribution, &error.to_string());
+            (taken[index], has_refused) = (before, true);
+        }
+    }
+    Ok(has_refused)
+}

@@ -1,0 +1,213 @@
+//! One object in the API server. Every write is a merge patch on the version that was read, so nothing that
+//! another writer has done in between is lost.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use kube::{
+    Client, Resource,
+    api::{DynamicObject, GetParams, Patch, PatchParams, PostParams},
+    core::Request,
+};
+use serde_json::{Value, json};
+use ullage_k8s::{RequestError, annotations, within_deadline};
+use ullage_mesh::Span;
+use ullage_model::Name;
+
+use crate::{
+    FIELD_MANAGER,
+    json::{merge_patch, set},
+    owner::Owner,
+    plan::{self, Ownership},
+    registry::{Merged, Reporter},
+};
+
+/// More than the writes of one round, whose events the watch has yet to deliver.
+const VERSIONS_KEPT: usize = 16;
+
+pub(super) struct Object {
+    client: Client,
+    request: Request,
+    reporter: Arc<Reporter>,
+    name: Name,
+    /// What the API server holds, with `null` for no object. `None` when it has to be read again.
+    stored: Option<Value>,
+    /// The versions that `stored` has had.
+    versions: VecDeque<String>,
+    /// As of the last write, in case someone removes the note from the object.
+    owned: Ownership,
+}
+
+/// The two requests that make up a write.
+#[derive(Clone, Copy, PartialEq)]
+enum Part {
+    Main,
+    Status,
+}
+
+impl Object {
+    pub(super) fn new(client: Client, reporter: Arc<Reporter>, name: Name) -> Self {
+        let request = Request::new(DynamicObject::url_path(&reporter.resource, None));
+        Self {
+            client,
+            request,
+            reporter,
+            name,
+            stored: None,
+            versions: VecDeque::new(),
+            owned: Ownership::default(),
+        }
+    }
+
+    /// Whether this version is one that has been read or written here.
+    pub(super) fn has_seen(&self, version: &str) -> bool {
+        self.versions.iter().any(|seen| seen == version)
+    }
+
+    pub(super) fn forget(&mut self) {
+        self.stored = None;
+    }
+
+    /// Makes the object hold `merged`. Says whether that took a write.
+    pub(super) async fn write(
+        &mut self,
+        merged: &Merged,
+        owner: &Owner,
+        cause: &Span,
+    ) -> Result<bool, RequestError> {
+        let stored = self.read().await?;
+        let Some((mut wanted, interim)) = self.plan(&stored, merged, owner) else { return Ok(false) };
+        if [Part::Main, Part::Status].into_iter().all(|part| patch_for(part, &stored, &wanted).is_none()) {
+            self.owned = Ownership::of(&wanted);
+            return Ok(false);
+        }
+        let span = cause.child("reporter.write");
+        span.set("k8s.node.name", || self.name.to_string());
+        span.set("ullage.kind", || self.reporter.resource.kind.clone());
+        let writing = async {
+            self.put(Part::Main, &interim).await?;
+            self.put(Part::Status, &wanted).await?;
+            // A status write cannot carry an annotation, so a trace costs one more. Only a sampled one pays.
+            let ownership = Ownership::of(&wanted);
+            wanted = self.read().await?;
+            ownership.note_on(&mut wanted);
+            if span.is_sampled() && self.reporter.feeds_cache {
+                set(
+                    &mut wanted,
+                    &["metadata", "annotations", annotations::TRACEPARENT],
+                    span.traceparent().into(),
+                );
+            }
+            self.put(Part::Main, &wanted).await?;
+            tracing::debug!(kind = self.reporter.resource.kind, "wrote the report");
+            Ok(true)
+        };
+        span.around(writing).await.inspect_err(|error: &RequestError| span.fail(&error.to_string()))
+    }
+
+    /// Asks whether the API server would take `merged`, and changes nothing.
+    pub(super) async fn rehearse(&mut self, merged: &Merged, owner: &Owner) -> Result<(), RequestError> {
+        let stored = self.read().await?;
+        let Some((wanted, interim)) = self.plan(&stored, merged, owner) else { return Ok(()) };
+        self.send(Part::Main, &stored, &interim, true).await?;
+        if !stored.is_null() {
+            self.send(Part::Status, &stored, &wanted, true).await?;
+        }
+        Ok(())
+    }
+
+    /// The wanted object, and the same as it must be until the status is written: still claiming the fields
+    /// there that are about to be cleared. `None` if the object is none of our business.
+    fn plan(&self, stored: &Value, merged: &Merged, owner: &Owner) -> Option<(Value, Value)> {
+        let owned =
+            if stored.is_null() { Ownership::default() } else { Ownership::of(stored).united(&self.owned) };
+        if merged.is_empty() && owned.is_empty() && !self.reporter.feeds_cache {
+            return None;
+        }
+        let resource = &self.reporter.resource;
+        let blank = json!({"apiVersion": resource.api_version, "kind": resource.kind, "metadata": {"name": self.name}});
+        let wanted = plan::wanted(
+            &self.reporter,
+            if stored.is_null() { &blank } else { stored },
+            merged,
+            &owned,
+            owner,
+        );
+        let mut interim = wanted.clone();
+        Ownership::of(&wanted).united(&owned.in_status()).note_on(&mut interim);
+        Some((wanted, interim))
+    }
+
+    async fn read(&mut self) -> Result<Value, RequestError> {
+        if let Some(stored) = &self.stored {
+            return Ok(stored.clone());
+        }
+        let stored = match self.call(self.request.get(&self.name, &GetParams::default())).await {
+            Err(error) if error.code() == Some(404) => Value::Null,
+            other => other?,
+        };
+        Ok(self.keep(stored).clone())
+    }
+
+    fn keep(&mut self, mut stored: Value) -> &Value {
+        let version =
+            stored["metadata"]["resourceVersion"].as_str().filter(|version| !self.has_seen(version));
+        self.versions.extend(version.map(String::from));
+        self.versions.drain(..self.versions.len().saturating_sub(VERSIONS_KEPT));
+        set(&mut stored, &["metadata", "managedFields"], Value::Null);
+        self.stored.insert(stored)
+    }
+
+    async fn put(&mut self, part: Part, wanted: &Value) -> Result<(), RequestError> {
+        let stored = self.read().await?;
+        // A write that fails may have landed.
+        self.forget();
+        let written = self.send(part, &stored, wanted, false).await?.unwrap_or(stored);
+        self.owned = Ownership::of(&written);
+        self.keep(written);
+        Ok(())
+    }
+
+    /// The object afterwards, or `None` if there was nothing to send.
+    async fn send(
+        &self,
+        part: Part,
+        stored: &Value,
+        wanted: &Value,
+        dry_run: bool,
+    ) -> Result<Option<Value>, RequestError> {
+        let Some(mut body) = patch_for(part, stored, wanted) else { return Ok(None) };
+        let field_manager = Some(FIELD_MANAGER.into());
+        let request = if stored.is_null() {
+            self.request.create(&PostParams { dry_run, field_manager }, body.to_string().into())
+        } else {
+            set(&mut body, &["metadata", "resourceVersion"], stored["metadata"]["resourceVersion"].clone());
+            let (params, patch) =
+                (PatchParams { dry_run, field_manager, ..Default::default() }, Patch::Merge(body));
+            match part {
+                Part::Main => self.request.patch(&self.name, &params, &patch),
+                Part::Status => self.request.patch_subresource("status", &self.name, &params, &patch),
+            }
+        };
+        self.call(request).await.map(Some)
+    }
+
+    async fn call(
+        &self,
+        request: Result<http::Request<Vec<u8>>, kube::core::request::Error>,
+    ) -> Result<Value, RequestError> {
+        within_deadline(async { self.client.request(request.map_err(kube::Error::BuildRequest)?).await })
+            .await
+    }
+}
+
+fn patch_for(part: Part, stored: &Value, wanted: &Value) -> Option<Value> {
+    let [stored, wanted] = [stored, wanted].map(|object| match part {
+        Part::Status => json!({"status": object["status"]}),
+        Part::Main => {
+            let mut rest = object.clone();
+            set(&mut rest, &["status"], Value::Null);
+            rest
+        }
+    });
+    merge_patch(&stored, &wanted)
+}
