@@ -1,6 +1,8 @@
-//! The `clients` tier: programs in other languages read and watch a real informer.
+//! The `clients` tier: programs in other languages read a real informer and report to a real reporter.
 //!
-//! `.ci/run clients` puts grpcurl, and a `python3` with the examples' requirements, on `PATH`.
+//! `.ci/run clients` puts grpcurl, Go, buf and a `python3` with the examples' requirements on `PATH`.
+
+mod plugins;
 
 use std::process::Command;
 
@@ -10,7 +12,8 @@ use ullage_sandbox::Process;
 
 use crate::harness::*;
 
-const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../proto/examples/python");
+const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../proto/examples");
+const INSTALL: &str = "`.ci/run clients` installs what this tier needs";
 const SERVICE: &str = "ullage.informer.v1.InformerService";
 
 /// A ready informer, on a node that has the pod `first`.
@@ -29,7 +32,15 @@ async fn add_pod(cluster: &Cluster, name: &str) -> Result<()> {
 }
 
 fn spawn(cluster: &Cluster, name: &str, command: Command) -> Result<Process> {
-    cluster.sandbox.spawn(name, command).context("`.ci/run clients` installs what this tier needs")
+    cluster.sandbox.spawn(name, command).context(INSTALL)
+}
+
+/// Runs a Python example, with the modules that `generate.py` wrote to the sandbox's `generated`.
+fn python(cluster: &Cluster, script: &str, arguments: &[&str]) -> Result<Process> {
+    let mut command = Command::new("python3");
+    command.arg(format!("{EXAMPLES}/python/{script}")).args(arguments);
+    command.env("PYTHONPATH", cluster.path("generated"));
+    spawn(cluster, script, command)
 }
 
 /// All that a client prints before it succeeds.
@@ -53,15 +64,9 @@ async fn watched<T>(client: &mut Process, count: usize, parse: impl Fn(&str) -> 
 async fn the_python_example_reads_and_watches() -> Result<()> {
     let host = HostTree::new()?;
     let (cluster, _informer) = with_informer(&host).await?;
-    let generated = cluster.path("generated");
-    let python = |script: &str, argument: &str| {
-        let mut command = Command::new("python3");
-        command.arg(format!("{EXAMPLES}/{script}")).arg(argument).env("PYTHONPATH", &generated);
-        spawn(&cluster, script, command)
-    };
-    output(python("generate.py", &generated)?).await?;
+    output(python(&cluster, "generate.py", &[&cluster.path("generated")])?).await?;
 
-    let mut client = python("informer_client.py", &cluster.addr("informer"))?;
+    let mut client = python(&cluster, "informer_client.py", &[&cluster.addr("informer")])?;
     let updates = |log: &str| -> Vec<String> {
         log.split_inclusive('\n')
             .filter_map(|line| Some(line.strip_prefix("watch: ")?.strip_suffix('\n')?.into()))
