@@ -4,6 +4,7 @@
 
 #![cfg(test)]
 
+mod cache;
 mod clients;
 mod commands;
 mod failover;

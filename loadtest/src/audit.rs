@@ -1,9 +1,10 @@
 //! Judges a finished run from the API server's objects.
 //!
 //! It shares no code with any scheduler, so that a mistake in one cannot hide itself. It knows the rules
-//! that a replay uses: containers' requests, the pod count, and required node affinity with `In`.
+//! that the workloads use: containers' requests, the pod count, required node affinity with `In`, and gangs.
 
 mod amounts;
+mod gangs;
 #[cfg(test)]
 mod tests;
 
@@ -52,6 +53,14 @@ pub enum Finding {
     AffinityBroken { pod: String, node: String },
     #[error("pod {pod} is waiting, but fits on {node}")]
     WouldFit { pod: String, node: String },
+    #[error("gang {gang} has {bound} pods bound, and needs {minimum}")]
+    PartBound { gang: String, bound: usize, minimum: usize },
+    #[error("gang {gang} is not within one domain of its required topology")]
+    Split { gang: String },
+    #[error("gang {gang} is waiting, but fits in the domain {domain:?}")]
+    GangWouldFit { gang: String, domain: String },
+    #[error("node {node} was over its capacity for a while, and no frozen leader had bound a pod there")]
+    WasOvercommitted { node: String },
 }
 
 impl Audit {
@@ -73,6 +82,10 @@ impl Audit {
         Ok(audit)
     }
 
+    pub(crate) async fn of_objects(client: &Client) -> Result<Self, Error> {
+        Self::of(&list(client).await?, &list(client).await?)
+    }
+
     fn of(nodes: &[Node], pods: &[Pod]) -> Result<Self, Error> {
         let ledgers = nodes.iter().map(|node| Ok((node.name_any(), Ledger::new(node)?)));
         let mut ledgers = ledgers.collect::<Result<BTreeMap<_, _>, Error>>()?;
@@ -82,7 +95,7 @@ impl Audit {
         for pod in pods {
             let demand = Demand::new(pod)?;
             let Some(node) = pod.spec.as_ref().and_then(|spec| spec.node_name.clone()) else {
-                waiting.push((pod.name_any(), demand));
+                waiting.push((pod, demand));
                 continue;
             };
             audit.bound += 1;
@@ -110,11 +123,14 @@ impl Audit {
         }
 
         audit.waiting = waiting.len();
-        for (pod, demand) in waiting {
-            if let Some((node, _)) = ledgers.iter().find(|(_, ledger)| ledger.fits(&demand)) {
-                audit.findings.push(Finding::WouldFit { pod, node: node.clone() });
+        for (pod, demand) in
+            waiting.into_iter().filter(|(pod, _)| !pod.annotations().contains_key(gangs::GROUP))
+        {
+            if let Some((node, _)) = ledgers.iter().find(|(_, ledger)| ledger.room_for(&demand, 1) > 0) {
+                audit.findings.push(Finding::WouldFit { pod: pod.name_any(), node: node.clone() });
             }
         }
+        audit.findings.extend(gangs::findings(&ledgers, pods)?);
         Ok(audit)
     }
 }
@@ -133,9 +149,13 @@ impl<'a> Ledger<'a> {
         Ok(Self { labels: node.labels(), allocatable, requested: Amounts::default() })
     }
 
-    fn fits(&self, demand: &Demand) -> bool {
-        self.requested.plus(demand.requests).beyond(self.allocatable).next().is_none()
-            && demand.allows(self.labels)
+    /// How many more such pods it can take, up to `most`.
+    fn room_for(&self, demand: &Demand, most: usize) -> usize {
+        let totals =
+            std::iter::successors(Some(self.requested), |total| Some(total.plus(demand.requests))).skip(1);
+        let fits =
+            |total: &Amounts| total.beyond(self.allocatable).next().is_none() && demand.allows(self.labels);
+        totals.take(most).take_while(fits).count()
     }
 }
 

@@ -3,20 +3,28 @@
 //! [`Trace::read`] loads a cluster's nodes and pods, and [`replay`] gives them to each [`Contender`] as a
 //! backlog. Every run ends with an audit of the API server's objects; one that fails it has no [`Score`].
 //!
-//! [`time_reports`] times the reporter, with the plugins in [`plugin`].
+//! [`time_reports`] times the reporter, with the plugins in [`plugin`]. [`chaos`] and [`churn`] try the cache,
+//! the first through a faulty [`proxy`].
 
 mod audit;
+mod chaos;
+mod churn;
 mod contender;
 mod error;
+mod fleet;
 mod observer;
 pub mod plugin;
+pub mod proxy;
 mod replay;
 mod report;
 mod reports;
+mod service;
 mod trace;
 mod workload;
 
 pub use audit::{Audit, Finding};
+pub use chaos::{Chaos, ChaosOptions, chaos};
+pub use churn::{Churn, churn};
 pub use contender::{Contender, Launcher, Strategy};
 pub use error::Error;
 pub use replay::{Options, replay};

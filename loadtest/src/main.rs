@@ -13,7 +13,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use clap::{Args, Parser, ValueEnum};
-use loadtest::{Contender, Launcher, Options, Strategy, Trace};
+use loadtest::{ChaosOptions, Contender, Launcher, Options, Strategy, Trace};
 use serde::Serialize;
 
 /// Measures Ullage on a real Kubernetes control plane, started on this machine.
@@ -27,6 +27,23 @@ enum Command {
     Replay(Replay),
     /// Time a plugin's changes through the reporter, alone and beside plugins that misbehave
     Reports(Common),
+    /// Kill, freeze and mislead two caches and three schedulers while they bind, and audit the result
+    ///
+    /// The exit status is not zero if the audit fails.
+    Chaos {
+        #[command(flatten)]
+        options: ChaosOptions,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Sample the cache's and the scheduler's memory while pods and gangs come and go
+    Churn {
+        /// How long to go on, up to a day
+        #[arg(long, value_name = "TIME", default_value = "10m", value_parser = humantime::parse_duration)]
+        duration: Duration,
+        #[command(flatten)]
+        common: Common,
+    },
     /// The `ullage` command itself, so that a replay runs the code that this driver was built with
     #[command(hide = true, disable_help_flag = true)]
     Ullage {
@@ -79,7 +96,15 @@ enum Scheduler {
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Replay(replay) => replay.run(),
-        Command::Reports(common) => common.time_reports(),
+        Command::Reports(common) => {
+            common.run(async |launcher| loadtest::time_reports(launcher).await, |_| true)
+        }
+        Command::Chaos { options, common } => {
+            common.run(async |launcher| loadtest::chaos(launcher, &options).await, |run| run.audit.passed())
+        }
+        Command::Churn { duration, common } => {
+            common.run(async |launcher| loadtest::churn(launcher, duration).await, |_| true)
+        }
         Command::Ullage { args } => Ok(ullage::main(iter::once("ullage".into()).chain(args))),
     };
     outcome.unwrap_or_else(|error| {
@@ -114,9 +139,14 @@ impl Replay {
 }
 
 impl Common {
-    fn time_reports(&self) -> Result<ExitCode> {
-        self.print(&tokio::runtime::Runtime::new()?.block_on(loadtest::time_reports(&self.launcher()?))?)?;
-        Ok(ExitCode::SUCCESS)
+    fn run<T: Display + Serialize>(
+        &self,
+        measure: impl AsyncFnOnce(&Launcher) -> Result<T>,
+        has_passed: fn(&T) -> bool,
+    ) -> Result<ExitCode> {
+        let result = tokio::runtime::Runtime::new()?.block_on(measure(&self.launcher()?))?;
+        self.print(&result)?;
+        Ok(if has_passed(&result) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
 
     fn launcher(&self) -> Result<Launcher> {

@@ -101,3 +101,24 @@ fn reads_canonical_quantities() {
         assert_eq!(amounts::thousandths(quantity), want, "{quantity}");
     }
 }
+
+#[test]
+fn catches_a_gang_that_is_part_bound_split_or_would_fit() {
+    let gang = |topology: &str, cpu, nodes: &[Option<&str>]| {
+        let notes = json!({"ullage.dev/group": "g", "ullage.dev/min-member": "2", "ullage.dev/required-topology": topology});
+        let mut pods: Vec<_> = nodes.iter().map(|&node| pod(node, "cpu", cpu)).collect();
+        pods.iter_mut().for_each(|pod| pod["metadata"]["annotations"] = notes.clone());
+        findings(&pods).join("; ")
+    };
+    assert_eq!(gang("model", "1", &[Some("n"), Some("n"), None]), "");
+    assert_eq!(
+        [gang("model", "2", &[None, None]), gang("model", "1", &[None]), gang("rack", "1", &[None, None])],
+        [""; 3]
+    );
+    assert_eq!(gang("model", "2", &[Some("n"), None]), "gang g has 1 pods bound, and needs 2");
+    assert_eq!(
+        gang("rack", "1", &[Some("n"), Some("n")]),
+        "gang g is not within one domain of its required topology"
+    );
+    assert_eq!(gang("model", "1", &[None, None]), "gang g is waiting, but fits in the domain \"H1\"");
+}

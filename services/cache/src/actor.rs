@@ -3,20 +3,18 @@
 use std::time::Duration;
 
 use tokio::{
-    sync::{mpsc, oneshot, watch},
+    sync::{mpsc, watch},
     time::{Instant, MissedTickBehavior},
 };
-use tonic::Status;
-use ullage_k8s::{Event, Lease, Node, Pod, cnr};
 use ullage_mesh::Pending;
-use ullage_proto::cache::{Decision, Hello};
+use ullage_proto::cache::Decision;
 
 use crate::{
     binder::Binder,
     election::Standing,
-    feed::Snapshot,
+    evictor::Evictor,
     notifier::Notifier,
-    state::{BindResult, NoticeResult, Outbox, SchedulerId, State},
+    state::{BindResult, EvictionResult, NoticeResult, SchedulerId, State},
 };
 
 const BATCH_LEN: usize = 512;
@@ -24,26 +22,25 @@ const BATCH_LEN: usize = 512;
 const TICK: Duration = Duration::from_millis(100);
 
 pub(crate) type Inbox = mpsc::Sender<Input>;
+type Call = Box<dyn FnOnce(&mut State, Instant) + Send>;
 
 pub(crate) enum Input {
-    Node(Event<Node>),
-    Report(Event<cnr::Observed>),
-    Lease(Event<Lease>),
-    /// `listed_for` is the term whose winning started the list that this event comes after.
-    Pod {
-        event: Event<Pod>,
-        listed_for: Option<u64>,
-    },
-    Snapshot(oneshot::Sender<Result<Snapshot, Status>>),
-    Join {
-        hello: Hello,
-        outbox: Outbox,
-        reply: oneshot::Sender<Result<Option<SchedulerId>, Status>>,
-    },
+    /// An event for a handler, or a question.
+    Call(Call),
     Decisions(SchedulerId, Vec<Decision>),
     Leave(SchedulerId),
     Bound(BindResult),
     Noticed(NoticeResult),
+    Announced {
+        term: u64,
+    },
+    Evicted(EvictionResult),
+}
+
+impl Input {
+    pub(crate) fn call(call: impl FnOnce(&mut State, Instant) + Send + 'static) -> Self {
+        Self::Call(Box::new(call))
+    }
 }
 
 pub(crate) struct Actor {
@@ -51,6 +48,7 @@ pub(crate) struct Actor {
     pub(crate) inputs: mpsc::Receiver<Input>,
     pub(crate) standing: watch::Receiver<Standing>,
     pub(crate) binder: Binder,
+    pub(crate) evictor: Evictor,
     pub(crate) notifier: Notifier,
     pub(crate) unlisted: Option<Pending>,
 }
@@ -70,12 +68,12 @@ impl Actor {
             for input in batch.drain(..) {
                 self.state.apply(input, now);
             }
-            let (binds, notices) = self.state.settle(now);
-            binds.into_iter().for_each(|bind| self.binder.start(bind));
-            notices.into_iter().for_each(|notice| self.notifier.start(notice));
-            if self.state.is_synced() {
-                self.unlisted = None;
-            }
+            let writes = self.state.settle(now);
+            writes.binds.into_iter().for_each(|bind| self.binder.start(bind));
+            writes.evictions.into_iter().for_each(|eviction| self.evictor.start(eviction));
+            writes.notices.into_iter().for_each(|notice| self.notifier.start(notice));
+            writes.announcements.into_iter().for_each(|announcement| self.notifier.announce(announcement));
+            self.unlisted.take_if(|_| self.state.require_synced().is_ok());
         }
     }
 }

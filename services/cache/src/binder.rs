@@ -19,6 +19,19 @@ use crate::{
 /// Each request in flight takes a connection of its own.
 const MAX_IN_FLIGHT: usize = 32;
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
+/// Below our own deadline, so that the server gives up before a retry is sent.
+const SERVER_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The bind requests that have been sent and not answered.
+#[derive(Clone)]
+pub(crate) struct InFlight(Arc<Semaphore>);
+
+impl InFlight {
+    /// Completes once those that are in flight now have been answered or given up.
+    pub(crate) async fn answered(&self) {
+        let _ = self.0.acquire_many(MAX_IN_FLIGHT as u32).await;
+    }
+}
 
 #[derive(Clone)]
 pub(crate) struct Binder {
@@ -26,7 +39,7 @@ pub(crate) struct Binder {
     standing: watch::Receiver<Standing>,
     inbox: Inbox,
     metrics: Metrics,
-    in_flight: Arc<Semaphore>,
+    in_flight: InFlight,
     tasks: TaskTracker,
 }
 
@@ -47,7 +60,7 @@ impl Binder {
         inbox: Inbox,
         metrics: Metrics,
     ) -> Self {
-        let in_flight = Arc::new(Semaphore::new(MAX_IN_FLIGHT));
+        let in_flight = InFlight(Arc::new(Semaphore::new(MAX_IN_FLIGHT)));
         Self { client, standing, inbox, metrics, in_flight, tasks: TaskTracker::new() }
     }
 
@@ -60,30 +73,36 @@ impl Binder {
             let denial = span.around(binder.settle(&bind, &span)).await;
             let _ = binder
                 .inbox
-                .send(Input::Bound(BindResult { uid: bind.pod.uid, term: bind.term, denial }))
+                .send(Input::Bound(BindResult {
+                    uid: bind.pod.uid,
+                    term: bind.term,
+                    has_company: bind.next.is_some(),
+                    denial,
+                }))
                 .await;
         });
     }
 
-    /// Once awaited, completes when no bind is left.
-    pub(crate) fn drained(&self) -> impl Future<Output = ()> + use<> {
-        let tasks = self.tasks.clone();
-        async move {
-            tasks.close();
-            tasks.wait().await;
-        }
+    pub(crate) fn in_flight(&self) -> InFlight {
+        self.in_flight.clone()
+    }
+
+    /// Completes when no bind is left.
+    pub(crate) async fn drained(&self) {
+        self.tasks.close();
+        self.tasks.wait().await;
     }
 
     /// Returns the API server's words if it denied the bind.
     async fn settle(&self, bind: &Bind, span: &Span) -> Option<String> {
         let mut retry = None;
         loop {
-            let permit = self.in_flight.acquire().await.ok()?;
-            if self.standing.borrow().term() != Some(bind.term) {
+            let permit = self.in_flight.0.acquire().await.ok()?;
+            let Some(left) = self.standing.borrow().time_left_in(bind.term) else {
                 span.fail("the term ended");
                 return None;
-            }
-            let result = self.post(bind, span).await;
+            };
+            let result = self.post(bind, left.min(SERVER_TIMEOUT), span).await;
             drop(permit);
             let outcome = classify(&result);
             self.metrics.binds.count(match outcome {
@@ -113,13 +132,15 @@ impl Binder {
 
     async fn post(
         &self,
-        Bind { pod, node, term, commit, .. }: &Bind,
+        Bind { pod, node, term, commit, next, .. }: &Bind,
+        timeout: Duration,
         span: &Span,
     ) -> Result<String, RequestError> {
         let mut notes = BTreeMap::from([
             (annotations::TERM, term.to_string()),
             (annotations::COMMIT, commit.to_string()),
         ]);
+        notes.extend(next.as_ref().map(|next| (annotations::COMMIT_NEXT, next.to_string())));
         if span.is_sampled() {
             notes.insert(annotations::TRACEPARENT, span.traceparent());
         }
@@ -130,10 +151,7 @@ impl Binder {
             "metadata": {"name": pod.name, "uid": pod.uid, "annotations": notes},
             "target": {"kind": "Node", "name": node},
         });
-        // The server's own timeout is below ours, so that it gives up before a retry is sent.
-        let path = format!("/api/v1/namespaces/{}/pods/{}/binding?timeout=10s", pod.namespace, pod.name);
-        let request = http::Request::post(path).header("content-type", "application/json");
-        let request = request.body(binding.to_string().into_bytes()).map_err(kube::Error::HttpError)?;
+        let request = pod.post(&format!("binding?timeout={}ms", timeout.as_millis().max(1)), &binding)?;
         within_deadline(self.client.request_text(request)).await
     }
 }
@@ -143,12 +161,18 @@ fn classify<T>(result: &Result<T, RequestError>) -> Outcome {
     const OVERTAKEN: [&str; 3] = ["already assigned to node", "UID in precondition", "is being deleted"];
     let status = match result {
         Ok(_) => return Outcome::Bound,
-        Err(RequestError::Unanswered(_)) => return Outcome::Unknown,
+        Err(RequestError::Unanswered(_) | RequestError::Undecodable(_)) => return Outcome::Unknown,
         Err(RequestError::Answered(status)) => status,
     };
     match status.code {
         404 if status.reason == "NotFound" => Outcome::Overtaken,
         409 if OVERTAKEN.iter().any(|text| status.message.contains(text)) => Outcome::Overtaken,
+        // Admission comes before storage, whatever code a webhook or its absence gives.
+        _ if status.message.contains("failed calling webhook")
+            || status.message.contains("denied the request") =>
+        {
+            Outcome::Denied
+        }
         401 | 408 | 429 => Outcome::Unknown,
         400..500 => Outcome::Denied,
         _ => Outcome::Unknown,
@@ -173,6 +197,8 @@ mod tests {
                 Outcome::Overtaken,
             ),
             (409, "", "admission webhook \"w\" denied the request", Outcome::Denied),
+            (500, "InternalError", "Internal error occurred: failed calling webhook \"w\"", Outcome::Denied),
+            (500, "InternalError", "etcdserver: request timed out", Outcome::Unknown),
             (403, "Forbidden", "", Outcome::Denied),
             (422, "Invalid", "", Outcome::Denied),
             (429, "TooManyRequests", "", Outcome::Unknown),

@@ -18,10 +18,13 @@ use tokio::{
 use ullage_k8s::{RequestError, annotations::ADVERTISE, within_deadline};
 use ullage_mesh::{Addr, Retry};
 
+use crate::binder::Binder;
+
 const LEASE_NAME: &str = "ullage-cache";
 const POLL: Duration = Duration::from_millis(500);
-/// Both fit in the mesh's drain.
-const BIND_DRAIN: Duration = Duration::from_secs(2);
+/// Together these fit in the mesh's drain.
+const BIND_DRAIN: Duration = Duration::from_millis(1500);
+const ANSWER_DEADLINE: Duration = Duration::from_millis(500);
 const RELEASE_DEADLINE: Duration = Duration::from_millis(800);
 
 /// This cache's place in the election.
@@ -34,7 +37,10 @@ pub(crate) enum Standing {
     Following(String),
     Leading {
         term: u64,
+        /// When it stops, unless it has renewed.
         until: Instant,
+        /// The earliest that another cache can take over.
+        lapses: Instant,
     },
 }
 
@@ -42,16 +48,20 @@ impl Standing {
     /// The term, if this cache leads at this very moment. A process that was frozen finds that it does not.
     pub(crate) fn term(&self) -> Option<u64> {
         match *self {
-            Self::Leading { term, until } if Instant::now() < until => Some(term),
+            Self::Leading { term, until, .. } if Instant::now() < until => Some(term),
             _ => None,
         }
     }
-}
 
-pub(crate) fn parse_duration(text: &str) -> Result<Duration, String> {
-    let duration = humantime::parse_duration(text).map_err(|error| error.to_string())?;
-    let usable = (2..=3600).contains(&duration.as_secs()) && duration.subsec_nanos() == 0;
-    usable.then_some(duration).ok_or_else(|| "expected whole seconds, from 2s to 1h".into())
+    /// How long a write in this term may take before another cache could be leading. `None` if it has ended.
+    pub(crate) fn time_left_in(&self, term: u64) -> Option<Duration> {
+        match self {
+            Self::Leading { lapses, .. } if self.term() == Some(term) => {
+                Some(lapses.duration_since(Instant::now()))
+            }
+            _ => None,
+        }
+    }
 }
 
 pub(crate) struct Election {
@@ -78,18 +88,16 @@ impl Election {
     }
 
     /// Stands for election until `stopping`. It then lets accepted binds finish, and hands the Lease over.
-    pub(crate) async fn run(
-        mut self,
-        stopping: impl Future<Output = ()>,
-        binds_drained: impl Future<Output = ()>,
-    ) {
+    pub(crate) async fn run(mut self, stopping: impl Future<Output = ()>, binder: Binder) {
         tokio::select! {
             () = self.campaign() => {}
             () = stopping => {}
         }
-        let _ = timeout(BIND_DRAIN, binds_drained).await;
+        let _ = timeout(BIND_DRAIN, binder.drained()).await;
         self.standing.send_replace(Standing::Undecided);
-        if !matches!(timeout(RELEASE_DEADLINE, self.release()).await, Ok(Ok(()))) {
+        // A successor that lists before a bind has landed would give its room away.
+        let is_quiet = timeout(ANSWER_DEADLINE, binder.in_flight().answered()).await.is_ok();
+        if !is_quiet || !matches!(timeout(RELEASE_DEADLINE, self.release()).await, Ok(Ok(()))) {
             tracing::warn!("could not release the Lease; a standby will wait for it to lapse");
         }
     }
@@ -149,7 +157,7 @@ impl Election {
             Some(_) => within_deadline(self.api.replace(LEASE_NAME, &PostParams::default(), &lease)).await?,
             None => within_deadline(self.api.create(&PostParams::default(), &lease)).await?,
         };
-        Ok(Standing::Leading { term, until: start + self.duration * 2 / 3 })
+        Ok(Standing::Leading { term, until: start + self.duration * 2 / 3, lapses: start + self.duration })
     }
 
     /// Whether another cache may still be leading.

@@ -6,6 +6,7 @@
 mod actor;
 mod binder;
 mod election;
+mod evictor;
 mod feed;
 mod metrics;
 mod notifier;
@@ -13,7 +14,7 @@ mod service;
 mod state;
 mod watches;
 
-use std::time::Duration;
+use std::{ops::RangeInclusive, time::Duration};
 
 use tokio::sync::{mpsc, watch};
 use ullage_k8s::KubeArgs;
@@ -25,11 +26,13 @@ use crate::{
     actor::Actor,
     binder::Binder,
     election::{Election, Standing},
+    evictor::Evictor,
     feed::Feed,
     metrics::Metrics,
     notifier::Notifier,
     service::Service,
-    state::State,
+    state::{Settings, State, handlers},
+    watches::Watches,
 };
 
 const INBOX_LEN: usize = 1024;
@@ -58,10 +61,26 @@ pub struct Args {
     scheduler_name: Vec<Name>,
     /// How long standbys wait for a silent leader, from 2s to 1h
     #[arg(long, env = "ULLAGE_LEASE_DURATION", value_name = "TIME", default_value = "15s")]
-    #[arg(value_parser = election::parse_duration)]
+    #[arg(value_parser = |text: &str| whole_seconds(text, 2..=3600))]
     lease_duration: Duration,
+    /// How long a part-bound gang has to be completed before it is evicted, from 1s to 1h
+    #[arg(long, env = "ULLAGE_PART_BOUND_DEADLINE", value_name = "TIME", default_value = "30s")]
+    #[arg(value_parser = |text: &str| whole_seconds(text, 1..=3600))]
+    part_bound_deadline: Duration,
+    /// How often each watch is reopened, from 1s to 4m. One that has gone silent is noticed 5s after that
+    #[arg(long, env = "ULLAGE_WATCH_PERIOD", value_name = "TIME", default_value = "25s")]
+    #[arg(value_parser = |text: &str| whole_seconds(text, 1..=240))]
+    watch_period: Duration,
     #[command(flatten)]
     kube: KubeArgs,
+}
+
+fn whole_seconds(text: &str, range: RangeInclusive<u64>) -> Result<Duration, String> {
+    let duration = humantime::parse_duration(text).map_err(|error| error.to_string())?;
+    let is_usable = range.contains(&duration.as_secs()) && duration.subsec_nanos() == 0;
+    let [least, most] =
+        [range.start(), range.end()].map(|&seconds| humantime::format_duration(Duration::from_secs(seconds)));
+    is_usable.then_some(duration).ok_or_else(|| format!("expected whole seconds, from {least} to {most}"))
 }
 
 /// Starts the cache.
@@ -89,12 +108,24 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
     let (publish_standing, standing) = watch::channel(Standing::default());
     let binder = Binder::new(client.clone(), standing.clone(), inbox.clone(), metrics.clone());
     let notifier = Notifier::new(client.clone(), inbox.clone(), metrics.clone());
+    let evictor =
+        Evictor::new(client.clone(), standing.clone(), inbox.clone(), notifier.clone(), metrics.clone());
     let election = Election::new(&client, advertise, args.lease_duration, publish_standing);
-    let state = State::new(args.scheduler_name, client.default_namespace().into(), feed, metrics);
+    let (namespace, repair_time) = (client.default_namespace().into(), args.part_bound_deadline);
+    let state =
+        State::new(Settings { scheduler_names: args.scheduler_name, namespace, repair_time }, feed, metrics);
 
-    watches::spawn(&mesh, &client, &inbox, standing.clone());
-    mesh.spawn_draining(election.run(mesh.stopping(), binder.drained()));
+    let (binds, reopen_seconds) = (binder.in_flight(), args.watch_period.as_secs() as u32);
+    handlers::register_all(&mut Watches {
+        mesh: mesh.clone(),
+        client,
+        inbox,
+        standing: standing.clone(),
+        binds,
+        reopen_seconds,
+    });
+    mesh.spawn_draining(election.run(mesh.stopping(), binder.clone()));
     let unlisted = Some(mesh.pending("the first lists of nodes, pods, reports and leases"));
-    mesh.spawn(Actor { state, inputs, standing, binder, notifier, unlisted }.run());
+    mesh.spawn(Actor { state, inputs, standing, binder, evictor, notifier, unlisted }.run());
     Ok(())
 }

@@ -3,13 +3,24 @@
 use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
 use ullage_mesh::Mesh;
 
+type Labels<const N: usize> = [(&'static str, &'static str); N];
+
 /// Counts by outcome.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Outcomes(Family<[(&'static str, &'static str); 1], Counter>);
+pub(crate) struct Outcomes(Family<Labels<1>, Counter>);
 
 impl Outcomes {
     pub(crate) fn count(&self, outcome: &'static str) {
-        self.0.get_or_create(&[("outcome", outcome)]).inc();
+        self.add(outcome, 1);
+    }
+
+    pub(crate) fn add(&self, outcome: &'static str, count: usize) {
+        self.0.get_or_create(&[("outcome", outcome)]).inc_by(count as u64);
+    }
+
+    #[cfg(test)]
+    pub(crate) fn get(&self, outcome: &'static str) -> u64 {
+        self.0.get_or_create(&[("outcome", outcome)]).get()
     }
 }
 
@@ -17,12 +28,19 @@ impl Outcomes {
 pub(crate) struct Metrics {
     pub(crate) leading: Gauge,
     pub(crate) nodes: Gauge,
+    pub(crate) nodes_backed_off: Gauge,
     pub(crate) schedulers: Gauge,
     pub(crate) units: Gauge,
     pub(crate) holds: Gauge,
+    pub(crate) watch_age: Family<Labels<1>, Gauge>,
+    pub(crate) watch_events: Family<Labels<2>, Counter>,
     pub(crate) decisions: Outcomes,
     pub(crate) binds: Outcomes,
+    pub(crate) late_binds: Outcomes,
+    pub(crate) repairs: Outcomes,
+    pub(crate) evictions: Outcomes,
     pub(crate) notices: Outcomes,
+    pub(crate) events: Outcomes,
 }
 
 impl Metrics {
@@ -32,12 +50,29 @@ impl Metrics {
         Self {
             leading: gauge("cache_leading", "1 while this cache hands out work"),
             nodes: gauge("cache_nodes", "Nodes known"),
+            nodes_backed_off: gauge(
+                "cache_nodes_backed_off",
+                "Nodes whose kubelets have rejected a pod lately",
+            ),
             schedulers: gauge("cache_schedulers", "Schedulers taking work"),
             units: gauge("cache_units", "Units in the leader's queue, in any state"),
             holds: gauge("cache_holds", "Pods placed whose bind is not yet confirmed"),
+            watch_age: mesh.metric(
+                "cache_watch_age_seconds",
+                "Time since a watch was last heard from",
+                Family::default(),
+            ),
+            watch_events: mesh.metric("cache_watch_events", "What the watches have given", Family::default()),
             decisions: outcomes("cache_decisions", "Schedulers' decisions"),
             binds: outcomes("cache_binds", "Bind requests"),
+            late_binds: outcomes(
+                "cache_late_binds",
+                "Binds that landed after their hold or their term had ended",
+            ),
+            repairs: outcomes("cache_repairs", "Gangs that were left part-bound"),
+            evictions: outcomes("cache_evictions", "Eviction requests"),
             notices: outcomes("cache_notices", "Attempts to tell a pod why it waits"),
+            events: outcomes("cache_events", "Events about pods"),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Tells a pod why it waits: its `PodScheduled` condition, and an event.
+//! Tells pods what is happening to them: their `PodScheduled` condition, and events.
 
 use k8s_openapi::api::core::v1::{Event, Pod};
 use kube::{
@@ -11,7 +11,7 @@ use ullage_k8s::{RequestError, within_deadline};
 use crate::{
     actor::{Inbox, Input},
     metrics::Metrics,
-    state::{Notice, NoticeOutcome, NoticeResult},
+    state::{Announcement, Notice, NoticeOutcome, NoticeResult, PodRef},
 };
 
 const COMPONENT: &str = "ullage";
@@ -36,16 +36,32 @@ impl Notifier {
         });
     }
 
+    pub(crate) fn announce(&self, Announcement { pod, node, term }: Announcement) {
+        let notifier = self.clone();
+        tokio::spawn(async move {
+            notifier
+                .record(&pod, "Normal", "Scheduled", &format!("Successfully assigned {pod} to {node}"))
+                .await;
+            let _ = notifier.inbox.send(Input::Announced { term }).await;
+        });
+    }
+
+    /// An event that is lost is counted, and is not worth another attempt.
+    pub(crate) async fn record(&self, pod: &PodRef, kind: &str, reason: &str, message: &str) {
+        match self.create_event(pod, kind, reason, message).await {
+            Ok(()) => self.metrics.events.count("written"),
+            Err(error) => {
+                self.metrics.events.count("failed");
+                tracing::debug!(%pod, error = ullage_mesh::clip(&error.to_string()), "cannot write an event");
+            }
+        }
+    }
+
     async fn tell(&self, notice: &Notice) -> NoticeOutcome {
-        let warn = |what, error: &RequestError| {
-            self.metrics.notices.count("failed");
-            tracing::warn!(pod = %notice.pod, error = ullage_mesh::clip(&error.to_string()), "cannot write {what}");
-        };
         match self.patch_condition(notice).await {
             Ok(()) => {
                 self.metrics.notices.count("written");
-                // The condition is the record. A lost event is not worth another attempt.
-                let _ = self.create_event(notice).await.inspect_err(|error| warn("an event", error));
+                self.record(&notice.pod, "Warning", "FailedScheduling", &notice.condition.message).await;
                 NoticeOutcome::Written
             }
             Err(error) if matches!(error.code(), Some(404 | 409)) => {
@@ -53,7 +69,8 @@ impl Notifier {
                 NoticeOutcome::Overtaken
             }
             Err(error) => {
-                warn("a pod's condition", &error);
+                self.metrics.notices.count("failed");
+                tracing::warn!(pod = %notice.pod, error = ullage_mesh::clip(&error.to_string()), "cannot write a pod's condition");
                 NoticeOutcome::Failed
             }
         }
@@ -74,14 +91,20 @@ impl Notifier {
         within_deadline(self.client.request_text(request.map_err(kube::Error::BuildRequest)?)).await.map(drop)
     }
 
-    async fn create_event(&self, Notice { pod, condition, .. }: &Notice) -> Result<(), RequestError> {
+    async fn create_event(
+        &self,
+        pod: &PodRef,
+        kind: &str,
+        reason: &str,
+        message: &str,
+    ) -> Result<(), RequestError> {
         let now = format!("{:.0}", jiff::Timestamp::now());
         let event = json!({
             "metadata": {"name": format!("{}.{:016x}", pod.uid, fastrand::u64(..))},
             "involvedObject": {"apiVersion": "v1", "kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid},
-            "type": "Warning",
-            "reason": "FailedScheduling",
-            "message": condition.message,
+            "type": kind,
+            "reason": reason,
+            "message": message,
             "source": {"component": COMPONENT},
             "reportingComponent": COMPONENT,
             "firstTimestamp": now,

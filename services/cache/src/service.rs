@@ -7,13 +7,14 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 use ullage_mesh::{Mesh, ResponseStream, Role};
 use ullage_proto::cache::{
-    WatchRequest, WatchResponse, WorkRequest, WorkResponse, cache_service_server::CacheService,
+    GetNodeRequest, GetNodeResponse, ListNodesRequest, ListNodesResponse, WatchRequest, WatchResponse,
+    WorkRequest, WorkResponse, cache_service_server::CacheService,
 };
 
 use crate::{
     actor::{Inbox, Input},
     feed::Feed,
-    state::{MAX_WINDOW, SchedulerId},
+    state::{MAX_WINDOW, SchedulerId, State},
 };
 
 /// Enough for a full window of assignments and their verdicts, each in a message of its own.
@@ -28,13 +29,13 @@ pub(crate) struct Service {
 }
 
 impl Service {
-    async fn ask<T>(
+    async fn ask<T: Send + 'static>(
         &self,
-        input: impl FnOnce(oneshot::Sender<Result<T, Status>>) -> Input,
+        question: impl FnOnce(&mut State) -> Result<T, Status> + Send + 'static,
     ) -> Result<T, Status> {
         let (reply, answer) = oneshot::channel();
         // If the actor has stopped, the reply's sender is dropped with the input.
-        let _ = self.inbox.send(input(reply)).await;
+        let _ = self.inbox.send(Input::call(|state, _| _ = reply.send(question(state)))).await;
         answer.await.unwrap_or_else(|_| Err(Status::unavailable("the cache is stopping")))
     }
 }
@@ -47,8 +48,21 @@ impl CacheService for Service {
     async fn watch(&self, request: Request<WatchRequest>) -> Result<Response<Self::WatchStream>, Status> {
         Ok(match request.into_inner().resume_from.filter(|&cursor| self.feed.can_resume(cursor)) {
             Some(cursor) => self.mesh.respond(self.feed.changes_after(cursor)),
-            None => self.mesh.respond(self.feed.starting_with(self.ask(Input::Snapshot).await?)),
+            None => self.mesh.respond(self.feed.starting_with(self.ask(State::snapshot).await?)),
         })
+    }
+
+    async fn get_node(&self, request: Request<GetNodeRequest>) -> Result<Response<GetNodeResponse>, Status> {
+        let name = request.into_inner().name;
+        self.ask(move |state| state.node(&name)).await.map(Response::new)
+    }
+
+    async fn list_nodes(
+        &self,
+        request: Request<ListNodesRequest>,
+    ) -> Result<Response<ListNodesResponse>, Status> {
+        let token = request.into_inner().page_token;
+        self.ask(move |state| state.nodes_after(&token)).await.map(Response::new)
     }
 
     async fn work(
@@ -71,16 +85,20 @@ impl CacheService for Service {
             ))
         })?;
         let (outbox, responses) = mpsc::channel(OUTBOX_LEN);
-        if let Some(id) = self.ask(|reply| Input::Join { hello, outbox, reply }).await? {
+        if let Some(id) = self.ask(|state| state.join(hello, outbox)).await? {
             self.mesh.spawn(forward_decisions(id, requests, self.inbox.clone()));
         }
         Ok(self.mesh.respond(ReceiverStream::new(responses)))
     }
 }
 
+/// One request at a time, so that a scheduler that floods cannot fill the inbox with large ones.
 async fn forward_decisions(id: SchedulerId, mut requests: Streaming<WorkRequest>, inbox: Inbox) {
     while let Ok(Some(request)) = requests.message().await {
+        let (done, judged) = oneshot::channel();
         let _ = inbox.send(Input::Decisions(id, request.decisions)).await;
+        let _ = inbox.send(Input::call(|_, _| _ = done.send(()))).await;
+        let _ = judged.await;
     }
     let _ = inbox.send(Input::Leave(id)).await;
 }

@@ -4,61 +4,90 @@
 //! a [`Leader`], with the queue and the holds. It is built from the roster when a term begins and dropped when
 //! the term ends, so nothing carries over from one term to the next.
 
+pub(crate) mod handlers;
 mod leader;
+mod lookup;
 mod offers;
 mod picture;
+mod rejections;
 mod roster;
 #[cfg(test)]
 mod tests;
 
+use std::{collections::BTreeMap, time::Duration};
+
 use tokio::time::Instant;
 use tonic::Status;
-use ullage_k8s::{Event, Pod};
-use ullage_model::{Change, Name, Occupant};
+use ullage_model::Name;
 use ullage_proto::cache::{Hello, Redirect, WorkResponse, work_response::Greeting};
 
 pub(crate) use self::leader::{
-    Bind, BindResult, MAX_WINDOW, Notice, NoticeOutcome, NoticeResult, Outbox, SchedulerId,
+    Announcement, Bind, BindResult, Eviction, EvictionResult, MAX_WINDOW, Notice, NoticeOutcome,
+    NoticeResult, Outbox, PodRef, SchedulerId, Writes,
 };
-use self::{leader::Leader, offers::Offers, picture::Picture, roster::Roster};
-use crate::{actor::Input, election::Standing, feed::Feed, metrics::Metrics};
+use self::{
+    handlers::Progress, leader::Leader, offers::Offers, picture::Picture, rejections::Rejections,
+    roster::Roster,
+};
+use crate::{
+    actor::Input,
+    election::Standing,
+    feed::{Feed, Snapshot},
+    metrics::Metrics,
+};
 
-/// Which kinds have been listed and applied.
-#[derive(Default)]
-struct Listed {
-    nodes: bool,
-    reports: bool,
-    leases: bool,
-    pods: bool,
-    /// The latest term in which the pods were.
-    pods_in_term: Option<u64>,
+pub(crate) struct Settings {
+    pub(crate) scheduler_names: Vec<Name>,
+    /// Where the Leases are.
+    pub(crate) namespace: Name,
+    /// How long a part-bound gang has to be completed.
+    pub(crate) repair_time: Duration,
 }
 
 pub(crate) struct State {
     picture: Picture,
     offers: Offers,
     roster: Roster,
-    listed: Listed,
+    rejections: Rejections,
+    /// By handler.
+    watches: BTreeMap<&'static str, Progress>,
     standing: Standing,
     leader: Option<Leader>,
+    repair_time: Duration,
     metrics: Metrics,
 }
 
 impl State {
-    pub(crate) fn new(scheduler_names: Vec<Name>, namespace: Name, feed: Feed, metrics: Metrics) -> Self {
-        Self {
+    pub(crate) fn new(settings: Settings, feed: Feed, metrics: Metrics) -> Self {
+        let mut state = Self {
             picture: Picture::new(feed),
-            offers: Offers::new(namespace),
-            roster: Roster::new(scheduler_names),
-            listed: Listed::default(),
+            offers: Offers::new(settings.namespace),
+            roster: Roster::new(settings.scheduler_names),
+            rejections: Rejections::default(),
+            watches: BTreeMap::new(),
             standing: Standing::default(),
             leader: None,
+            repair_time: settings.repair_time,
             metrics,
+        };
+        handlers::register_all(&mut state);
+        state
+    }
+
+    /// Fails, naming what is missing, until a list of every kind has been applied.
+    pub(crate) fn require_synced(&self) -> Result<(), Status> {
+        let unlisted: Vec<_> =
+            self.watches.iter().filter(|(_, watch)| !watch.is_listed).map(|(&name, _)| name).collect();
+        match unlisted.is_empty() {
+            true => Ok(()),
+            false => {
+                Err(Status::unavailable(format!("the cache has not yet listed {}", unlisted.join(", "))))
+            }
         }
     }
 
-    pub(crate) fn is_synced(&self) -> bool {
-        self.listed.nodes && self.listed.reports && self.listed.leases && self.listed.pods
+    pub(crate) fn snapshot(&mut self) -> Result<Snapshot, Status> {
+        self.require_synced().map(|()| self.picture.snapshot())
     }
 
     pub(crate) fn set_standing(&mut self, standing: Standing) {
@@ -71,32 +100,7 @@ impl State {
 
     pub(crate) fn apply(&mut self, input: Input, now: Instant) {
         match input {
-            Input::Node(Event::Applied(node)) => self.picture.apply(Change::Node(node.model.into())),
-            Input::Node(Event::Deleted(name)) => self.picture.apply(Change::NodeRemoved(name)),
-            Input::Node(Event::Synced) => self.listed.nodes = true,
-            Input::Report(Event::Applied(cnr)) => {
-                self.offers.set_report(&cnr, self.listed.reports, &mut self.picture)
-            }
-            Input::Report(Event::Deleted(node)) => self.offers.remove_report(node, &mut self.picture),
-            Input::Report(Event::Synced) => self.listed.reports = true,
-            Input::Lease(Event::Applied(lease)) => self.offers.set_lease(lease, self.listed.leases, now),
-            Input::Lease(Event::Deleted(name)) => self.offers.remove_lease(&name),
-            Input::Lease(Event::Synced) => self.listed.leases = true,
-            Input::Pod { event: Event::Applied(pod), .. } => self.set_pod(pod),
-            Input::Pod { event: Event::Deleted(uid), .. } => self.remove_pod(uid),
-            Input::Pod { event: Event::Synced, listed_for } => {
-                (self.listed.pods, self.listed.pods_in_term) = (true, listed_for);
-            }
-            Input::Node(Event::Alive | Event::Failed(_))
-            | Input::Report(Event::Alive | Event::Failed(_))
-            | Input::Lease(Event::Alive | Event::Failed(_))
-            | Input::Pod { event: Event::Alive | Event::Failed(_), .. } => {}
-
-            Input::Snapshot(reply) => {
-                let unlisted = || Status::unavailable("the cache has not yet listed the cluster");
-                let _ = reply.send(self.is_synced().then(|| self.picture.snapshot()).ok_or_else(unlisted));
-            }
-            Input::Join { hello, outbox, reply } => _ = reply.send(self.join(hello, outbox)),
+            Input::Call(call) => call(self, now),
             Input::Decisions(id, decisions) => self.lead(|leader, picture, roster| {
                 leader.decide(id, decisions, picture, roster, now);
             }),
@@ -105,22 +109,38 @@ impl State {
                 self.lead(|leader, picture, roster| leader.bound(result, picture, roster, now))
             }
             Input::Noticed(result) => self.lead(|leader, _, _| leader.noticed(result, now)),
+            Input::Announced { term } => self.lead(|leader, _, _| leader.announced(term)),
+            Input::Evicted(result) => self.lead(|leader, _, _| leader.evicted(result, now)),
         }
     }
 
     /// Acts on everything applied so far, and returns the API writes to start.
-    pub(crate) fn settle(&mut self, now: Instant) -> (Vec<Bind>, Vec<Notice>) {
+    pub(crate) fn settle(&mut self, now: Instant) -> Writes {
         self.offers.settle(now, &mut self.picture);
+        self.rejections.settle(now, &mut self.picture);
+        let is_current = |term| {
+            self.watches
+                .values()
+                .all(|watch| watch.is_listed && watch.listed_in_term.is_none_or(|t| t == term))
+        };
         if self.leader.is_none()
-            && self.is_synced()
-            && let Some(term) = self.standing.term().filter(|&term| self.listed.pods_in_term == Some(term))
+            && let Some(term) = self.standing.term().filter(|&term| is_current(term))
         {
             tracing::info!(term, "leading");
-            self.leader = Some(Leader::new(term, &self.roster, self.metrics.clone()));
+            self.leader = Some(Leader::new(term, &self.roster, self.repair_time, self.metrics.clone()));
         }
+        let writes = self.leader.as_mut().map(|leader| leader.settle(&mut self.picture, &self.roster, now));
         self.picture.publish();
+        self.measure(now);
+        writes.unwrap_or_default()
+    }
+
+    fn measure(&self, now: Instant) {
         self.metrics.nodes.set(self.picture.cluster().node_count() as i64);
-        self.leader.as_mut().map(|leader| leader.settle(&self.picture, &self.roster, now)).unwrap_or_default()
+        self.metrics.nodes_backed_off.set(self.rejections.backed_off() as i64);
+        for (&kind, heard) in self.watches.iter().filter_map(|(kind, watch)| Some((kind, watch.heard?))) {
+            self.metrics.watch_age.get_or_create(&[("kind", kind)]).set((now - heard).as_secs() as i64);
+        }
     }
 
     /// What comes for a term that has ended is dropped.
@@ -130,7 +150,8 @@ impl State {
         }
     }
 
-    fn join(&mut self, hello: Hello, outbox: Outbox) -> Result<Option<SchedulerId>, Status> {
+    /// `None` if the scheduler was sent elsewhere.
+    pub(crate) fn join(&mut self, hello: Hello, outbox: Outbox) -> Result<Option<SchedulerId>, Status> {
         match (&mut self.leader, &self.standing) {
             (Some(leader), _) => leader.welcome(hello, outbox).map(Some),
             (None, Standing::Following(address)) => {
@@ -143,24 +164,5 @@ impl State {
             }
             (None, Standing::Undecided) => Err(Status::unavailable("no cache holds the Lease yet")),
         }
-    }
-
-    fn set_pod(&mut self, pod: Pod) {
-        let uid = pod.uid.clone();
-        let is_pending = pod.node.is_none() && !pod.phase.is_terminal();
-        if pod.phase.is_terminal() {
-            self.picture.apply(Change::OccupantRemoved(uid.clone()));
-        } else if let Some(node) = pod.node.clone() {
-            let requests = pod.template.requests.clone();
-            self.picture.apply(Change::Occupant(Occupant { uid: uid.clone(), node, requests, held: false }));
-        }
-        let units = self.roster.set(pod);
-        self.lead(|leader, _, _| leader.pod_changed(&uid, is_pending, units));
-    }
-
-    fn remove_pod(&mut self, uid: Name) {
-        self.picture.apply(Change::OccupantRemoved(uid.clone()));
-        let unit = self.roster.remove(&uid);
-        self.lead(|leader, _, _| leader.pod_changed(&uid, false, unit));
     }
 }

@@ -1,43 +1,55 @@
-//! The tasks that watch Kubernetes for the actor. Objects are decoded here, off the actor's thread.
+//! The tasks that watch Kubernetes for the handlers. Objects are decoded here, off the actor's thread.
 
 use kube::Client;
 use tokio::sync::watch;
-use ullage_k8s::{Event, Kind, Pod, Watch};
+use ullage_k8s::Watch;
 use ullage_mesh::Mesh;
 
 use crate::{
     actor::{Inbox, Input},
+    binder::InFlight,
     election::Standing,
+    state::handlers::{Handler, Registry},
 };
 
-pub(crate) fn spawn(mesh: &Mesh, client: &Client, inbox: &Inbox, standing: watch::Receiver<Standing>) {
-    mesh.spawn(forward(Watch::all(client), inbox.clone(), Input::Node));
-    mesh.spawn(forward(Watch::all(client), inbox.clone(), Input::Report));
-    mesh.spawn(forward(Watch::in_own_namespace(client), inbox.clone(), Input::Lease));
-    mesh.spawn(forward_pods(Watch::all(client), inbox.clone(), standing));
+#[derive(Clone)]
+pub(crate) struct Watches {
+    pub(crate) mesh: Mesh,
+    pub(crate) client: Client,
+    pub(crate) inbox: Inbox,
+    pub(crate) standing: watch::Receiver<Standing>,
+    pub(crate) binds: InFlight,
+    pub(crate) reopen_seconds: u32,
 }
 
-async fn forward<K: Kind>(mut watch: Watch<K>, inbox: Inbox, input: fn(Event<K>) -> Input) {
-    while inbox.send(input(watch.next().await)).await.is_ok() {}
+impl Registry for Watches {
+    fn add<H: Handler>(&mut self) {
+        self.mesh
+            .spawn(self.clone().forward::<H>(H::watch(&self.client).reopened_every(self.reopen_seconds)));
+    }
 }
 
-/// A standby's watch may lag behind the old leader's binds, so each term begins with a new list.
-async fn forward_pods(mut watch: Watch<Pod>, inbox: Inbox, mut standing: watch::Receiver<Standing>) {
-    let mut listed_for = None;
-    loop {
-        let event = tokio::select! {
-            event = watch.next() => event,
-            Ok(()) = standing.changed() => {
-                let term = standing.borrow().term();
-                if term.is_some() && term != listed_for {
-                    listed_for = term;
-                    watch.relist();
+impl Watches {
+    async fn forward<H: Handler>(mut self, mut watch: Watch<H::Object>) {
+        let mut listed_for = None;
+        loop {
+            let event = tokio::select! {
+                event = watch.next() => event,
+                Ok(()) = self.standing.changed(), if H::IS_LISTED_EACH_TERM => {
+                    let term = self.standing.borrow().term();
+                    if term.is_some() && term != listed_for {
+                        // This process may have led the term before, and the list must show those binds too.
+                        self.binds.answered().await;
+                        listed_for = term;
+                        watch.relist();
+                    }
+                    continue;
                 }
-                continue;
+            };
+            let handle = Input::call(move |state, now| state.handle::<H>(event, listed_for, now));
+            if self.inbox.send(handle).await.is_err() {
+                return;
             }
-        };
-        if inbox.send(Input::Pod { event, listed_for }).await.is_err() {
-            return;
         }
     }
 }

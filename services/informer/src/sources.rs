@@ -114,10 +114,12 @@ fn follow<K: Kind + Sync>(
             sender.send_modify(|Sourced { value, health }| {
                 let objects = first_list.as_mut().unwrap_or(value);
                 match event {
-                    Event::Applied(object) => _ = objects.insert(key(&object).clone(), Arc::new(object)),
+                    Event::Added(object) | Event::Updated(object) => {
+                        _ = objects.insert(key(&object).clone(), Arc::new(object))
+                    }
                     Event::Deleted(key) => _ = objects.remove(&key),
                     Event::Synced => value.extend(first_list.take().into_iter().flatten()),
-                    Event::Alive => {}
+                    Event::Alive | Event::Skipped => {}
                     Event::Failed(error) => return health.failed(&error),
                 }
                 if first_list.is_none() {

@@ -37,10 +37,12 @@ pub(crate) fn follow(mesh: &Mesh, client: &Client, node_name: &str) -> watch::Re
             let event = nodes.next().await;
             sender.send_if_modified(|owner| {
                 let new = match event {
-                    Event::Applied(node) => Owner::Node { name: node.model.name, uid: node.uid },
+                    Event::Added(node) | Event::Updated(node) => {
+                        Owner::Node { name: node.model.name, uid: node.uid }
+                    }
                     Event::Deleted(_) => Owner::Deleted,
                     Event::Synced if *owner == Owner::Unknown => Owner::Unregistered,
-                    Event::Synced | Event::Alive | Event::Failed(_) => return false,
+                    Event::Synced | Event::Alive | Event::Skipped | Event::Failed(_) => return false,
                 };
                 std::mem::replace(owner, new) != *owner
             });

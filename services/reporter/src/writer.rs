@@ -109,11 +109,12 @@ impl Writer {
 
     fn observe(&mut self, event: Event<Version>) {
         match event {
-            Event::Applied(Version(version)) if self.object.has_seen(&version) => {}
-            Event::Applied(_) | Event::Deleted(_) => self.unsettle(),
+            Event::Added(Version(version)) | Event::Updated(Version(version))
+                if self.object.has_seen(&version) => {}
+            Event::Added(_) | Event::Updated(_) | Event::Deleted(_) => self.unsettle(),
             Event::Synced => self.unlisted = None,
             Event::Failed(error) if self.unlisted.is_some() => self.board.unwritten(&self.kind, &error),
-            Event::Failed(_) | Event::Alive => {}
+            Event::Failed(_) | Event::Alive | Event::Skipped => {}
         }
     }
 

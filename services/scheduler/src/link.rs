@@ -2,8 +2,12 @@
 
 use std::{collections::VecDeque, time::Duration};
 
+use futures::future::select_all;
 use prost::Message;
-use tokio::{sync::mpsc, time::timeout};
+use tokio::{
+    sync::mpsc,
+    time::{Instant, sleep_until, timeout},
+};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 use ullage_mesh::{Addr, Fatal, Mesh, Pending, Retry, Role, causes, long_lived};
@@ -17,12 +21,16 @@ use crate::worker::Worker;
 const WINDOW: u32 = 128;
 /// A request is closed once it is this large. The largest decision then still fits in a message.
 const BATCH_BYTES: usize = 512 << 10;
-const GREETING_DEADLINE: Duration = Duration::from_secs(3);
+const GREETING_DEADLINE: Duration = Duration::from_secs(2);
+const WATCH_DEADLINE: Duration = Duration::from_secs(5);
+/// A leader speaks every second. A Unix socket has no keepalive to tell of one that is frozen.
+const MAX_SILENCE: Duration = Duration::from_secs(4);
 const MAX_BACKOFF: Duration = Duration::from_millis(500);
 const AWAITED: &str = "a leading cache";
 
 /// An open work stream to the leader.
 struct Link {
+    leader: Addr,
     client: CacheServiceClient<ullage_mesh::Channel>,
     term: u64,
     requests: mpsc::Sender<WorkRequest>,
@@ -36,20 +44,32 @@ enum Greeted {
 
 pub(crate) fn run(mesh: Mesh, caches: Vec<Addr>, mut worker: Worker) -> impl Future<Output = ()> {
     let mut unready = Some(mesh.pending(AWAITED));
-    let mut retries: Vec<_> =
-        caches.iter().map(|addr| Retry::new(format!("working for {addr}"), MAX_BACKOFF)).collect();
+    let mut retry = Retry::new("working for the leading cache", MAX_BACKOFF);
     async move {
-        for index in (0..caches.len()).cycle() {
-            let error = match find_leader(&mesh, &caches[index]).await {
-                Ok(link) => {
-                    retries[index].succeeded();
-                    let Err(error) = work(link, &mut worker, &mut unready).await;
-                    unready = Some(mesh.pending(AWAITED));
-                    error
-                }
-                Err(error) => error,
-            };
-            retries[index].failed(&causes(&*error)).await;
+        // The cache that pointed the way to it may be gone by the next time.
+        let mut last_leader = None;
+        loop {
+            // All at once, because a frozen cache takes its time not to answer.
+            let known = caches.iter().chain(last_leader.iter().filter(|leader| !caches.contains(leader)));
+            let link = select_all(known.map(|addr| Box::pin(keep_asking(&mesh, addr)))).await.0;
+            let began = Instant::now();
+            last_leader = Some(link.leader.clone());
+            let Err(error) = work(link, &mut worker, &mut unready).await;
+            unready = Some(mesh.pending(AWAITED));
+            if began.elapsed() > MAX_BACKOFF {
+                retry.succeeded();
+            }
+            retry.failed(&causes(&*error)).await;
+        }
+    }
+}
+
+async fn keep_asking(mesh: &Mesh, addr: &Addr) -> Link {
+    let mut retry = Retry::new(format!("asking {addr} for work"), MAX_BACKOFF);
+    loop {
+        match find_leader(mesh, addr).await {
+            Ok(link) => return link,
+            Err(error) => retry.failed(&causes(&*error)).await,
         }
     }
 }
@@ -83,7 +103,13 @@ async fn greet(mesh: &Mesh, addr: &Addr) -> Result<Greeted, Fatal> {
         Greeting::Redirect(redirect) => Greeted::Redirect(redirect.address.parse()?),
         Greeting::Welcome(welcome) => {
             tracing::info!(cache = %addr, term = welcome.term, "found the leading cache");
-            Greeted::Welcome(Box::new(Link { client, term: welcome.term, requests, responses }))
+            Greeted::Welcome(Box::new(Link {
+                leader: addr.clone(),
+                client,
+                term: welcome.term,
+                requests,
+                responses,
+            }))
         }
     })
 }
@@ -93,21 +119,24 @@ async fn work(
     worker: &mut Worker,
     unready: &mut Option<Pending>,
 ) -> Result<std::convert::Infallible, Fatal> {
-    timeout(GREETING_DEADLINE * 5, worker.mirror.follow(&mut link.client))
+    timeout(WATCH_DEADLINE, worker.mirror.follow(&mut link.client))
         .await
         .map_err(|_| "its watch does not answer")??;
-    let mut assignments = VecDeque::new();
+    let (mut assignments, mut heard) = (VecDeque::new(), Instant::now());
     loop {
         if worker.mirror.cursor().is_some() {
             *unready = None;
         }
         tokio::select! {
-            advanced = worker.mirror.advance() => advanced?,
+            biased;
             response = link.responses.message() => {
                 let response = response?.ok_or("the cache ended the work stream")?;
                 response.verdicts.into_iter().for_each(|verdict| worker.hear(verdict));
                 assignments.extend(response.assignments);
+                heard = Instant::now();
             }
+            advanced = worker.mirror.advance() => advanced?,
+            () = sleep_until(heard + MAX_SILENCE) => return Err(format!("the cache said nothing for {MAX_SILENCE:?}").into()),
         }
         let (mut request, mut bytes) = (WorkRequest::default(), 0);
         while let Some(assignment) =
@@ -117,12 +146,12 @@ async fn work(
             bytes += decision.encoded_len();
             request.decisions.push(decision);
             if bytes >= BATCH_BYTES {
-                link.requests.send(std::mem::take(&mut request)).await?;
+                timeout(MAX_SILENCE, link.requests.send(std::mem::take(&mut request))).await??;
                 bytes = 0;
             }
         }
         if !request.decisions.is_empty() {
-            link.requests.send(request).await?;
+            timeout(MAX_SILENCE, link.requests.send(request)).await??;
         }
     }
 }

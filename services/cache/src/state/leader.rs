@@ -1,28 +1,36 @@
 //! What only the leader does: it hands out units, checks decisions, and holds room until binds settle.
 
+mod decisions;
+mod evictions;
+mod landings;
 mod notices;
 mod queue;
+mod repairs;
 mod schedulers;
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use prost::Message;
 use tokio::time::Instant;
 use tonic::Status;
-use ullage_k8s::Pod;
+use ullage_k8s::{Condition, Pod};
 use ullage_mesh::{MAX_MESSAGE_BYTES, Span};
 use ullage_mirror::Wire;
-use ullage_model::{Change, Name, Occupant, Placement, Unit, Violation, Wait, WaitReason};
-use ullage_proto::cache::{Assignment, Decision, Hello, Refusal, RefusalReason, decision::Outcome};
+use ullage_model::{Change, Name};
+use ullage_proto::cache::{Assignment, Hello};
 
+pub(super) use self::landings::Landing;
 use self::{
+    evictions::Evictions,
     notices::Notices,
     queue::{Queue, Setback},
+    repairs::Repair,
     schedulers::Schedulers,
 };
 pub(crate) use self::{
-    notices::{Notice, NoticeOutcome, NoticeResult},
+    evictions::{Eviction, EvictionResult},
+    notices::{Announcement, Notice, NoticeOutcome, NoticeResult},
     schedulers::{MAX_WINDOW, Outbox, SchedulerId},
 };
 use super::{
@@ -45,6 +53,24 @@ pub(crate) struct PodRef {
     pub(crate) uid: Name,
 }
 
+impl PodRef {
+    /// A request to one of its subresources.
+    pub(crate) fn post(
+        &self,
+        subresource: &str,
+        body: &serde_json::Value,
+    ) -> kube::Result<http::Request<Vec<u8>>> {
+        let request = http::Request::post(format!(
+            "/api/v1/namespaces/{}/pods/{}/{subresource}",
+            self.namespace, self.name
+        ));
+        request
+            .header("content-type", "application/json")
+            .body(body.to_string().into_bytes())
+            .map_err(kube::Error::HttpError)
+    }
+}
+
 impl From<&Pod> for PodRef {
     fn from(pod: &Pod) -> Self {
         Self { namespace: pod.namespace.clone(), name: pod.name.clone(), uid: pod.uid.clone() }
@@ -63,14 +89,27 @@ pub(crate) struct Bind {
     pub(crate) node: Name,
     pub(crate) term: u64,
     pub(crate) commit: Name,
+    /// The UID of the next pod in the commit, if there is another.
+    pub(crate) next: Option<Name>,
     pub(crate) commit_span: Span,
 }
 
 pub(crate) struct BindResult {
     pub(crate) uid: Name,
     pub(crate) term: u64,
+    /// Its commit has other pods too.
+    pub(crate) has_company: bool,
     /// The API server's words, if it said no.
     pub(crate) denial: Option<String>,
+}
+
+/// The API writes to start.
+#[derive(Default)]
+pub(crate) struct Writes {
+    pub(crate) binds: Vec<Bind>,
+    pub(crate) evictions: Vec<Eviction>,
+    pub(crate) notices: Vec<Notice>,
+    pub(crate) announcements: Vec<Announcement>,
 }
 
 pub(super) struct Leader {
@@ -82,6 +121,12 @@ pub(super) struct Leader {
     changed: HashSet<Name>,
     /// Pods with room held. A hold ends when the watch shows the pod bound or gone, or its bind is denied.
     holds: HashSet<Name>,
+    /// By unit key.
+    repairs: HashMap<Name, Repair>,
+    repair_time: Duration,
+    /// By UID: pods whose late binds must be undone, and why.
+    excess: HashMap<Name, (PodRef, Condition)>,
+    evictions: Evictions,
     commits: u64,
     new_binds: Vec<Bind>,
     unanswered_binds: usize,
@@ -89,7 +134,7 @@ pub(super) struct Leader {
 }
 
 impl Leader {
-    pub(super) fn new(term: u64, roster: &Roster, metrics: Metrics) -> Self {
+    pub(super) fn new(term: u64, roster: &Roster, repair_time: Duration, metrics: Metrics) -> Self {
         metrics.leading.set(1);
         Self {
             term,
@@ -98,6 +143,10 @@ impl Leader {
             notices: Notices::default(),
             changed: roster.unit_keys().cloned().collect(),
             holds: HashSet::default(),
+            repairs: HashMap::default(),
+            repair_time,
+            excess: HashMap::default(),
+            evictions: Evictions::new(term),
             commits: 0,
             new_binds: Vec::new(),
             unanswered_binds: 0,
@@ -109,7 +158,18 @@ impl Leader {
         self.term
     }
 
+    /// How many things it remembers about pods and units.
+    #[cfg(test)]
+    pub(super) fn entries(&self) -> usize {
+        self.queue.entries()
+            + self.holds.len()
+            + self.repairs.len()
+            + self.excess.len()
+            + self.notices.entries()
+    }
+
     pub(super) fn resign(self, picture: &mut Picture) {
+        self.metrics.events.add("dropped", self.notices.unannounced());
         self.holds.into_iter().for_each(|uid| picture.apply(Change::OccupantRemoved(uid)));
         for gauge in [self.metrics.leading, self.metrics.schedulers, self.metrics.units, self.metrics.holds] {
             gauge.set(0);
@@ -141,44 +201,40 @@ impl Leader {
         self.changed.extend(units);
     }
 
-    pub(super) fn decide(
-        &mut self,
-        id: SchedulerId,
-        decisions: Vec<Decision>,
-        picture: &mut Picture,
-        roster: &Roster,
-        now: Instant,
-    ) {
-        for decision in decisions {
-            let decision_id = decision.id;
-            if self.schedulers.is_new_decision(id, decision_id) {
-                let result = self.judge(id, decision, picture, roster, now);
-                self.metrics.decisions.count(match &result {
-                    Ok(outcome) => outcome,
-                    Err(refusal) if refusal.reason() == RefusalReason::Stale => "stale",
-                    Err(refusal) if refusal.reason() == RefusalReason::Conflict => "conflict",
-                    Err(_) => "invalid",
-                });
-                self.schedulers.answer(id, decision_id, result.err());
-            }
-        }
-    }
-
     pub(super) fn bound(&mut self, result: BindResult, picture: &mut Picture, roster: &Roster, now: Instant) {
-        let BindResult { uid, term, denial } = result;
+        let BindResult { uid, term, has_company, denial } = result;
         if term != self.term {
             return;
         }
         self.unanswered_binds -= 1;
         if let Some(denial) = denial
-            && self.holds.remove(&uid)
-            && let Some(pod) = roster.pod(&uid)
+            && let Some(pod) = roster.pod(&uid).filter(|_| self.holds.contains(&uid))
         {
-            picture.apply(Change::OccupantRemoved(uid));
-            let key = unit_key(pod);
-            self.refresh(&key, picture, roster, now);
-            self.queue.set_back(&key, Setback::Fault, now);
-            self.notices.post(pod, condition("BindDenied", &denial), now);
+            let (key, denial) = (unit_key(pod), condition("BindDenied", &denial));
+            // A lone replacement that is denied leaves its gang no worse than it was.
+            if has_company || self.repairs.contains_key(&key) {
+                self.notices.post(pod, denial.clone(), now);
+                self.keep_room_for(&key, uid, denial, now);
+            } else {
+                self.release(&key, vec![(uid, denial)], picture, roster, now);
+                self.queue.set_back(&key, Setback::Fault, now);
+            }
+        }
+    }
+
+    pub(super) fn announced(&mut self, term: u64) {
+        if term == self.term {
+            self.notices.finish_announcement();
+        }
+    }
+
+    pub(super) fn evicted(&mut self, result: EvictionResult, now: Instant) {
+        if result.term == self.term {
+            self.evictions.finish(&result, self.repairs.contains_key(&result.key), now);
+            if let Some(repair) = self.repairs.get_mut(&result.key) {
+                repair.tried_evicting(result.evicted, now + self.repair_time);
+                self.changed.insert(result.key);
+            }
         }
     }
 
@@ -189,16 +245,13 @@ impl Leader {
     }
 
     /// Brings the queue up to date, hands out units, and returns the API writes to start.
-    pub(super) fn settle(
-        &mut self,
-        picture: &Picture,
-        roster: &Roster,
-        now: Instant,
-    ) -> (Vec<Bind>, Vec<Notice>) {
+    pub(super) fn settle(&mut self, picture: &mut Picture, roster: &Roster, now: Instant) -> Writes {
         for key in std::mem::take(&mut self.changed) {
             self.refresh(&key, picture, roster, now);
         }
         self.queue.wake(picture, now);
+        self.review_repairs(picture, roster, now);
+        self.evict_excess(picture, roster, now);
         self.hand_out(picture, roster, now);
         for (id, why) in self.schedulers.flush(now) {
             self.dismiss(id, why);
@@ -206,13 +259,35 @@ impl Leader {
         self.metrics.schedulers.set(self.schedulers.len() as i64);
         self.metrics.units.set(self.queue.len() as i64);
         self.metrics.holds.set(self.holds.len() as i64);
-        let notices = self.notices.due(self.term, roster, self.unanswered_binds > 0, now);
-        (std::mem::take(&mut self.new_binds), notices)
+        let is_binding = self.unanswered_binds > 0;
+        Writes {
+            binds: std::mem::take(&mut self.new_binds),
+            evictions: self.evictions.take_new(),
+            notices: self.notices.due(self.term, roster, is_binding, now),
+            announcements: self.notices.due_announcements(self.term, is_binding, now),
+        }
     }
 
     /// Tells the queue what a unit's pods now call for.
     fn refresh(&mut self, key: &Name, picture: &Picture, roster: &Roster, now: Instant) {
-        match roster.need(key, picture.cluster()) {
+        let mut need = roster.need(key, picture.cluster());
+        if need != Need::Nothing
+            && !self.repairs.contains_key(key)
+            && roster.is_cut_short(key, picture.cluster())
+        {
+            self.begin_repair(key, now);
+        }
+        match (self.repairs.get(key).map(Repair::verdict), &mut need) {
+            (Some(Some(verdict)), Need::Placing(unit, _)) => {
+                need = Need::Blocked(
+                    unit.members.iter().map(|member| member.uid.clone()).collect(),
+                    verdict.clone(),
+                );
+            }
+            (Some(None), Need::Placing(_, rank)) => rank.is_ordinary = false,
+            _ => {}
+        }
+        match need {
             Need::Nothing if roster.has_unit(key) => self.queue.suspend(key),
             Need::Nothing => self.queue.remove(key),
             Need::Blocked(uids, condition) => {
@@ -230,9 +305,10 @@ impl Leader {
     }
 
     fn hand_out(&mut self, picture: &Picture, roster: &Roster, now: Instant) {
+        let only_repairs = self.is_repairing();
         while self.unanswered_binds < MAX_BINDS_AHEAD
             && let Some(scheduler) = self.schedulers.least_busy()
-            && let Some((unit, generation)) = self.queue.assign_next()
+            && let Some((unit, generation)) = self.queue.assign_next(only_repairs)
         {
             let message = unit.to_wire();
             if message.encoded_len() > MAX_UNIT_BYTES {
@@ -253,113 +329,5 @@ impl Leader {
                 now,
             );
         }
-    }
-
-    /// Takes all of a decision or none of it. Returns the name of its outcome.
-    fn judge(
-        &mut self,
-        id: SchedulerId,
-        decision: Decision,
-        picture: &mut Picture,
-        roster: &Roster,
-        now: Instant,
-    ) -> Result<&'static str, Refusal> {
-        let key = Name::from(decision.unit);
-        let stale = |why: &str| refusal(RefusalReason::Stale, why);
-        let ticket = self.schedulers.redeem(id, &key, decision.generation, now);
-        let ticket =
-            ticket.ok_or_else(|| stale("this scheduler does not have that generation of the unit"))?;
-        if self.changed.remove(&key) {
-            self.refresh(&key, picture, roster, now);
-        }
-        let unit =
-            self.queue.assigned(&key, decision.generation).ok_or_else(|| stale("the unit has changed"))?;
-        let parent =
-            if decision.traceparent.is_empty() { ticket.span } else { Span::remote(&decision.traceparent) };
-
-        let result = match decision.outcome {
-            _ if decision.term != self.term => Err(stale("the term is not this leader's")),
-            None => Err(refusal(RefusalReason::Invalid, "the decision has no outcome that this cache knows")),
-            Some(Outcome::Place(place)) => {
-                let span = parent.child("cache.commit");
-                let placements = Vec::from_wire(place.placements).unwrap_or_default();
-                let result = self.commit(&unit, &placements, &span, picture, roster);
-                result.map(|()| "placed").inspect_err(|refusal| span.fail(&refusal.message))
-            }
-            Some(Outcome::Wait(wait)) => {
-                let _span = parent.child("cache.park");
-                let wait = Wait::from_wire(wait)
-                    .map_err(|error| refusal(RefusalReason::Invalid, &error.to_string()));
-                wait.map(|wait| {
-                    self.notices.post_all(
-                        &unit,
-                        roster,
-                        &condition(reason_name(wait.reason), &wait.message),
-                        now,
-                    );
-                    // The scheduler may have counted room that it has since been refused.
-                    match ticket.is_shadowed {
-                        true => self.queue.retry(&key),
-                        false => self.queue.park(&key, &wait, ticket.sequence, picture, now),
-                    }
-                    "waiting"
-                })
-            }
-        };
-        result.inspect_err(|refusal| {
-            let is_race = refusal.reason() == RefusalReason::Conflict;
-            self.queue.set_back(&key, if is_race { Setback::Race } else { Setback::Fault }, now);
-        })
-    }
-
-    fn commit(
-        &mut self,
-        unit: &Unit,
-        placements: &[Placement],
-        span: &Span,
-        picture: &mut Picture,
-        roster: &Roster,
-    ) -> Result<(), Refusal> {
-        unit.check(placements, picture.cluster()).map_err(|violation| {
-            let reason = match violation {
-                Violation::TooFew { .. } | Violation::NotAMember(_) => RefusalReason::Invalid,
-                Violation::DoesNotFit { .. } | Violation::OutsideDomain(_) => RefusalReason::Conflict,
-            };
-            refusal(reason, &violation.to_string())
-        })?;
-        self.commits += 1;
-        let commit = Name::from(format!("{}.{}", self.term, self.commits));
-        for (pod, node) in placements.iter().filter_map(|place| Some((roster.pod(&place.uid)?, &place.node)))
-        {
-            let (uid, requests) = (pod.uid.clone(), pod.template.requests.clone());
-            self.notices.withdraw(&uid);
-            self.holds.insert(uid.clone());
-            picture.apply(Change::Occupant(Occupant { uid, node: node.clone(), requests, held: true }));
-            self.unanswered_binds += 1;
-            let (node, commit) = (node.clone(), commit.clone());
-            self.new_binds.push(Bind {
-                pod: pod.into(),
-                node,
-                term: self.term,
-                commit,
-                commit_span: span.as_parent(),
-            });
-        }
-        self.queue.suspend(&unit.key);
-        self.changed.insert(unit.key.clone());
-        Ok(())
-    }
-}
-
-fn refusal(reason: RefusalReason, message: &str) -> Refusal {
-    Refusal { reason: reason.into(), message: ullage_mesh::clip(message) }
-}
-
-/// Autoscalers buy nodes for `Unschedulable`, so it is kept for when nodes would help.
-fn reason_name(reason: WaitReason) -> &'static str {
-    match reason {
-        WaitReason::NoFit => "Unschedulable",
-        WaitReason::ReclaimedShortage => "InsufficientReclaimed",
-        WaitReason::Refused => "Refused",
     }
 }

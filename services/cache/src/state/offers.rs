@@ -1,12 +1,11 @@
 //! What nodes report, with reclaimed capacity counted only while the reporter's Lease is live.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use foldhash::HashMap;
 use tokio::time::Instant;
 use ullage_k8s::{Lease, cnr};
-use ullage_mesh::Span;
-use ullage_model::{Change, Name, Report, Resources, resources::is_reclaimed};
+use ullage_model::{Change, Details, Name, Report, Resources, resources::is_reclaimed};
 
 use super::Picture;
 
@@ -14,6 +13,7 @@ const EXPIRY_CHECK: Duration = Duration::from_millis(500);
 
 struct Offer {
     allocatable: Resources,
+    details: Arc<Details>,
     /// `NAMESPACE/NAME`. Without one the offer is taken as it is.
     lease: Option<Name>,
     traceparent: Option<Name>,
@@ -43,17 +43,12 @@ impl Offers {
         Self { namespace, by_node, leases, leases_flipped: false, next_expiry_check: None }
     }
 
-    /// `is_live` says that the object changed just now, and is not from the first list.
-    pub(super) fn set_report(&mut self, cnr: &cnr::Observed, is_live: bool, picture: &mut Picture) {
+    pub(super) fn traceparent(&self, node: &str) -> Option<&Name> {
+        self.by_node.get(node)?.traceparent.as_ref()
+    }
+
+    pub(super) fn set_report(&mut self, cnr: &cnr::Observed, picture: &mut Picture) {
         let old = self.by_node.get(&cnr.node);
-        // The annotation stays until the next sampled report, so only a new value continues a trace.
-        let trace = cnr
-            .traceparent
-            .as_ref()
-            .filter(|&new| is_live && old.and_then(|o| o.traceparent.as_ref()) != Some(new));
-        let _span = trace.map(|parent| Span::remote(parent).child("cache.report")).inspect(|span| {
-            span.set("k8s.node.name", || cnr.node.to_string());
-        });
         if let Some(lease) = &cnr.lease
             && old.is_none_or(|old| old.lease != cnr.lease)
             && name_within(&self.namespace, lease).is_none()
@@ -68,6 +63,7 @@ impl Offers {
         }
         let offer = Offer {
             allocatable: cnr.allocatable(),
+            details: cnr.details.clone(),
             lease: cnr.lease.clone(),
             traceparent: cnr.traceparent.clone(),
             vouched: is_vouched(&cnr.lease, &self.namespace, &self.leases),
@@ -81,9 +77,8 @@ impl Offers {
         picture.apply(Change::ReportRemoved(node));
     }
 
-    /// `is_live` is as for reports. A renewal seen live counts from now, whatever its writer's clock says.
-    /// One from the first list may be long dead, so its age is taken off: a skewed clock then costs at most
-    /// the wait for the next renewal.
+    /// A renewal seen live counts from now, whatever its writer's clock says. One from the first list may be
+    /// long dead, so its age is taken off: a skewed clock then costs at most the wait for the next renewal.
     pub(super) fn set_lease(&mut self, lease: Lease, is_live: bool, now: Instant) {
         let old = self.leases.get(&lease.name);
         if old.is_some_and(|old| old.renewed == lease.renewed) {
@@ -123,8 +118,18 @@ impl Offers {
 
 impl Offer {
     fn change(&self, node: &Name) -> Change {
-        let allocatable = self.allocatable.filter(|resource, _| self.vouched || !is_reclaimed(resource));
-        Change::Report(Report { node: node.clone(), allocatable })
+        let mut report = Report {
+            node: node.clone(),
+            allocatable: self.allocatable.clone(),
+            details: self.details.clone(),
+        };
+        if !self.vouched {
+            let zones = Arc::make_mut(&mut report.details).zones.iter_mut().map(|zone| &mut zone.allocatable);
+            zones
+                .chain([&mut report.allocatable])
+                .for_each(|offer| *offer = offer.filter(|resource, _| !is_reclaimed(resource)));
+        }
+        Change::Report(report)
     }
 }
 

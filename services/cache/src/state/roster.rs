@@ -9,9 +9,11 @@ use ullage_model::{Cluster, Member, Name, Unit};
 /// More waiting members than this would not fit in a message.
 const MAX_MEMBERS: usize = 10_000;
 
-/// A unit's place in the queue: highest priority first, then oldest. The name makes it a total order.
+/// A unit's place in the queue: part-bound gangs, then the highest priority, then the oldest. The name makes it a
+/// total order.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Rank {
+    pub(super) is_ordinary: bool,
     priority: Reverse<i32>,
     created: i64,
     name: Name,
@@ -25,6 +27,17 @@ pub(super) enum Need {
     /// These wait, and no scheduler could help.
     Blocked(Vec<Name>, Condition),
     Placing(Unit, Rank),
+}
+
+/// How far a gang has got.
+#[derive(Default)]
+pub(super) struct Census<'a> {
+    pub(super) minimum: usize,
+    /// Members that have a node and are neither finished nor leaving. Those that name a waiting pod as next in
+    /// their commit come last, so that a new leader can still tell a half-evicted gang from a whole one.
+    pub(super) bound: Vec<&'a Pod>,
+    pub(super) held: usize,
+    pub(super) succeeded: usize,
 }
 
 pub(super) struct Roster {
@@ -44,6 +57,46 @@ impl Roster {
         self.pods.get(uid)
     }
 
+    pub(super) fn is_ours(&self, pod: &Pod) -> bool {
+        self.scheduler_names.contains(&pod.scheduler_name)
+    }
+
+    pub(super) fn members(&self, key: &str) -> impl Iterator<Item = &Pod> + use<'_> {
+        self.units.get(key).into_iter().flatten().filter_map(|(_, uid)| self.pods.get(uid))
+    }
+
+    pub(super) fn census(&self, key: &str, cluster: &Cluster) -> Census<'_> {
+        let mut census = Census::default();
+        for pod in self.members(key).filter(|pod| !pod.terminating) {
+            census.minimum =
+                census.minimum.max(pod.gang_terms.as_ref().map_or(1, |terms| terms.min_member as usize));
+            match cluster.occupant(&pod.uid) {
+                Some(occupant) if occupant.held => census.held += 1,
+                Some(_) => census.bound.push(pod),
+                None => census.succeeded += usize::from(pod.phase == Phase::Succeeded),
+            }
+        }
+        census.bound.sort_by_key(|pod| self.next_waits(pod, cluster));
+        census
+    }
+
+    /// The gang is below its minimum, and a pod that was placed with its bound members never got its bind. One
+    /// that lost a member later, or is finishing, is not.
+    pub(super) fn is_cut_short(&self, key: &str, cluster: &Cluster) -> bool {
+        self.members(key).any(|pod| self.next_waits(pod, cluster)) && {
+            let Census { minimum, bound, held, succeeded } = self.census(key, cluster);
+            !bound.is_empty() && bound.len() + held + succeeded < minimum
+        }
+    }
+
+    fn next_waits(&self, pod: &Pod, cluster: &Cluster) -> bool {
+        let next =
+            pod.next_in_commit.as_ref().filter(|_| pod.node.is_some()).and_then(|uid| self.pods.get(uid));
+        next.is_some_and(|next| {
+            next.node.is_none() && !next.terminating && cluster.occupant(&next.uid).is_none()
+        })
+    }
+
     pub(super) fn has_unit(&self, key: &str) -> bool {
         self.units.contains_key(key)
     }
@@ -56,7 +109,7 @@ impl Roster {
     pub(super) fn set(&mut self, pod: Pod) -> impl Iterator<Item = Name> + use<> {
         let left = self.remove(&pod.uid);
         let matters = pod.group.is_some() || pod.node.is_none();
-        let joined = (matters && self.scheduler_names.contains(&pod.scheduler_name)).then(|| {
+        let joined = (matters && self.is_ours(&pod)).then(|| {
             let key = unit_key(&pod);
             self.units.entry(key.clone()).or_default().insert((pod.name.clone(), pod.uid.clone()));
             self.pods.insert(pod.uid.clone(), pod);
@@ -82,9 +135,8 @@ impl Roster {
     /// A gang's quorum counts the members that have room or have succeeded. So a restarted job is a gang
     /// again, and the retry of one failed member is not left waiting for siblings that are done.
     pub(super) fn need(&self, key: &Name, cluster: &Cluster) -> Need {
-        let pods = self.units.get(key).into_iter().flatten().filter_map(|(_, uid)| self.pods.get(uid));
         let (mut waiting, mut anchors, mut settled) = (Vec::new(), BTreeSet::new(), 0);
-        for pod in pods.filter(|pod| !pod.terminating) {
+        for pod in self.members(key).filter(|pod| !pod.terminating) {
             if let Some(occupant) = cluster.occupant(&pod.uid) {
                 anchors.insert(&occupant.node);
                 settled += 1;
@@ -121,7 +173,7 @@ pub(super) fn condition(reason: &'static str, message: &str) -> Condition {
 }
 
 fn rank(pod: &Pod) -> Rank {
-    Rank { priority: Reverse(pod.priority), created: pod.created, name: pod.name.clone() }
+    Rank { is_ordinary: true, priority: Reverse(pod.priority), created: pod.created, name: pod.name.clone() }
 }
 
 /// How many of the `waiting` pods must be placed together and within which topology, or why none can be.

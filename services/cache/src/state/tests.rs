@@ -3,5 +3,7 @@
 mod gangs;
 mod harness;
 mod leading;
+mod properties;
 mod reclaimed;
+mod repairs;
 mod waiting;

@@ -101,9 +101,9 @@ fn in_use(pods: &Objects<local::Pod>) -> BTreeSet<Key> {
 
 fn apply(volume: &mut Sourced<Name>, event: Event<local::Claim>) {
     match event {
-        Event::Applied(claim) => volume.value = claim.volume_name,
+        Event::Added(claim) | Event::Updated(claim) => volume.value = claim.volume_name,
         Event::Deleted(_) => volume.value = Name::default(),
-        Event::Synced | Event::Alive => {}
+        Event::Synced | Event::Alive | Event::Skipped => {}
         Event::Failed(error) => return volume.health.failed(&error),
     }
     volume.health.succeeded();

@@ -133,6 +133,7 @@ impl Reader {
                     Some(start) => format!("{} (see --kubelet-ca)", &cause[start..]),
                     None => cause,
                 },
+                other => other.to_string(),
             })?;
             let mut body = Vec::new();
             std::pin::pin!(response).take(MAX_BYTES + 1).read_to_end(&mut body).await?;

@@ -4,7 +4,6 @@ use std::{collections::BinaryHeap, fmt::Write, sync::Arc};
 
 use ullage_model::{
     Change, Cluster, Misfit, Name, NodeId, Occupant, Placement, Template, Unit, Wait, WaitReason,
-    resources::is_reclaimed,
 };
 
 use crate::{
@@ -25,6 +24,8 @@ struct Attempt {
     held: Vec<Occupant>,
     /// What ruled out the nodes for the first member that found none.
     stuck: Option<Vec<(Misfit, usize)>>,
+    /// More idle capacity alone would have let that member in.
+    lacks_only_reclaimed: bool,
 }
 
 impl Engine {
@@ -77,7 +78,9 @@ impl Engine {
             }
             if attempt.held.len() - before < run.uids.len() && attempt.stuck.is_none() {
                 let nodes = domain.nodes.as_deref();
-                attempt.stuck = Some(self.rankings.get(run.template, cluster).ruled_out(run.template, nodes));
+                let ranking = self.rankings.get(run.template, cluster);
+                attempt.stuck = Some(ranking.ruled_out(run.template, nodes));
+                attempt.lacks_only_reclaimed = ranking.lacks_only_reclaimed(run.template, nodes);
             }
         }
         attempt
@@ -118,10 +121,7 @@ fn explain(unit: &Unit, nearest: &Attempt, domain: &Domain, cluster: &Cluster) -
     for (index, (misfit, count)) in ruled_out.iter().enumerate() {
         let _ = write!(message, "{} {count} {misfit}", if index == 0 { ":" } else { "," });
     }
-    let lacks_reclaimed =
-        |(misfit, _): &(Misfit, usize)| matches!(misfit, Misfit::Insufficient(name) if is_reclaimed(name));
-    let reason =
-        if ruled_out.iter().any(lacks_reclaimed) { WaitReason::ReclaimedShortage } else { WaitReason::NoFit };
+    let reason = if nearest.lacks_only_reclaimed { WaitReason::ReclaimedShortage } else { WaitReason::NoFit };
     wait(unit, reason, message)
 }
 

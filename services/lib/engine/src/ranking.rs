@@ -5,7 +5,7 @@ use std::sync::Arc;
 use hashlink::LinkedHashMap;
 use ullage_model::{
     Cluster, Column, Misfit, NodeId, Template, Touch, Version,
-    resources::{CPU, MEMORY, PODS, RECLAIMED_MEMORY, RECLAIMED_MILLICPU},
+    resources::{CPU, MEMORY, PODS, RECLAIMED_MEMORY, RECLAIMED_MILLICPU, is_reclaimed},
 };
 
 use crate::Strategy;
@@ -23,7 +23,7 @@ pub(crate) struct Standing(u64);
 
 const FITS: u64 = 1 << 63;
 /// The reasons that hold until the Node itself changes. Bits after these are the template's requests.
-const BARRED: [Misfit; 3] = [Misfit::Cordoned, Misfit::Tainted, Misfit::NotSelected];
+const BARRED: [Misfit; 4] = [Misfit::Cordoned, Misfit::Tainted, Misfit::NotSelected, Misfit::BackedOff];
 const REASONS: usize = 32;
 
 impl Standing {
@@ -122,6 +122,19 @@ impl Ranking {
         });
         let lacking = template.requests.iter().map(|(name, _)| Misfit::Insufficient(name.clone()));
         BARRED.into_iter().chain(lacking).zip(tally.0).filter(|&(_, count)| count > 0).collect()
+    }
+
+    /// Whether one of `nodes` (`None` is all) lacks nothing for `template` but reclaimed resources.
+    pub(crate) fn lacks_only_reclaimed(&self, template: &Template, nodes: Option<&[NodeId]>) -> bool {
+        let bits = (BARRED.len()..REASONS).zip(template.requests.iter());
+        let reclaimed =
+            bits.filter(|(_, (name, _))| is_reclaimed(name)).fold(0, |mask, (bit, _)| mask | 1 << bit);
+        let is_such = |id| {
+            Some(self.standing(id).reasons()).is_some_and(|reasons| reasons != 0 && reasons & !reclaimed == 0)
+        };
+        reclaimed != 0
+            && nodes
+                .map_or_else(|| (0..self.leaves()).any(is_such), |nodes| nodes.iter().copied().any(is_such))
     }
 
     fn leaves(&self) -> usize {

@@ -11,6 +11,9 @@ pub const REQUIRED_TOPOLOGY: &str = "ullage.dev/required-topology";
 pub const TERM: &str = "ullage.dev/term";
 /// On a Binding, and so on its pod: names the commit, which all pods placed together share.
 pub const COMMIT: &str = "ullage.dev/commit";
+/// On a gang member's Binding: the UID of the next pod in its commit, the last naming the first. If a commit is
+/// cut short, some bound pod therefore names one that still waits.
+pub const COMMIT_NEXT: &str = "ullage.dev/commit-next";
 /// On a Binding or a CustomNodeResource: the W3C context of the trace that wrote it, if that was sampled.
 pub const TRACEPARENT: &str = "ullage.dev/traceparent";
 

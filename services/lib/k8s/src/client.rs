@@ -53,6 +53,9 @@ pub enum RequestError {
     /// It may or may not have acted.
     #[error("no answer from the API server: {0}")]
     Unanswered(String),
+    /// It answered with something that does not fit the type asked for.
+    #[error("cannot read the API server's answer: {0}")]
+    Undecodable(serde_json::Error),
 }
 
 impl RequestError {
@@ -60,7 +63,7 @@ impl RequestError {
     pub fn code(&self) -> Option<u16> {
         match self {
             Self::Answered(status) => Some(status.code),
-            Self::Unanswered(_) => None,
+            Self::Unanswered(_) | Self::Undecodable(_) => None,
         }
     }
 }
@@ -69,6 +72,7 @@ impl From<kube::Error> for RequestError {
     fn from(error: kube::Error) -> Self {
         match error {
             kube::Error::Api(status) => Self::Answered(status),
+            kube::Error::SerdeError(error) => Self::Undecodable(error),
             other => Self::Unanswered(ullage_mesh::causes(&other)),
         }
     }

@@ -2,13 +2,15 @@
 
 #![allow(clippy::duplicated_attributes, reason = "printer columns may have the same type")]
 
-use std::{borrow::Cow, collections::BTreeMap};
+mod details;
+
+use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 
 use kube::{CustomResource, api::ApiResource};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use ullage_model::{Name, Quantity, QuantityError, Resources};
+use ullage_model::{Details, Name, Quantity, QuantityError, Resources};
 
 use crate::{Decode, Kind, Object, annotations, object::name_of};
 
@@ -119,10 +121,8 @@ impl JsonSchema for QuantityText {
 pub struct Observed {
     /// The node's name.
     pub node: Name,
-    /// The object's version.
-    pub resource_version: Name,
-    /// Its spec.
-    pub spec: Spec,
+    /// Its properties, taints and zones.
+    pub details: Arc<Details>,
     /// Its status.
     pub status: Status,
     /// `NAMESPACE/NAME` of the Lease that vouches for its reclaimed resources.
@@ -163,12 +163,9 @@ impl Decode for Observed {
     fn decode(object: Object<Value, Value>) -> Result<Self, String> {
         Ok(Self {
             node: name_of(&object.metadata.name),
-            resource_version: name_of(&object.metadata.resource_version),
             lease: object.annotation(annotations::LEASE).map(Name::from),
             traceparent: object.annotation(annotations::TRACEPARENT).map(Name::from),
-            spec: Option::deserialize(object.spec)
-                .map_err(|error| format!("spec: {error}"))?
-                .unwrap_or_default(),
+            details: details::read(&object.spec, &object.status).into(),
             status: Option::deserialize(object.status)
                 .map_err(|error| format!("status: {error}"))?
                 .unwrap_or_default(),

@@ -7,7 +7,7 @@ use std::{
 
 use k8s_openapi::api::core::v1 as core;
 use kube::api::{ApiResource, ObjectMeta};
-use serde::{Deserialize, de::IgnoredAny};
+use serde::de::IgnoredAny;
 use serde_json::Value;
 use ullage_model::Name;
 
@@ -163,12 +163,8 @@ impl Decode for Claim {
     }
 }
 
-fn common<K: Decode>(Object { metadata, spec, status }: &Object<Value, Value>) -> Result<K, String> {
-    K::decode(Object {
-        metadata: metadata.clone(),
-        spec: Option::deserialize(spec).map_err(|error| format!("spec: {error}"))?.unwrap_or_default(),
-        status: Option::deserialize(status).map_err(|error| format!("status: {error}"))?.unwrap_or_default(),
-    })
+fn common<K: Decode>(object: &Object<Value, Value>) -> Result<K, String> {
+    K::decode(object.typed()?)
 }
 
 fn list(value: &Value) -> impl Iterator<Item = &Value> {

@@ -74,6 +74,7 @@ impl Decode for Node {
                 .collect(),
             taints: spec.taints.into_iter().map(taint).collect(),
             unschedulable: spec.unschedulable,
+            backed_off: false,
             allocatable: status.allocatable.amounts(),
         };
         Ok(Self { uid: name_of(&metadata.uid), capacity: status.capacity.amounts(), model })

@@ -12,6 +12,7 @@ use serde::{
     Deserialize, Deserializer,
     de::{DeserializeOwned, IgnoredAny},
 };
+use serde_json::Value;
 use ullage_model::{Name, Quantity, QuantityError, Resources};
 
 /// A form that belongs to one kind of object.
@@ -22,8 +23,7 @@ pub trait Kind: Decode {
 
 /// A form in which Ullage keeps objects that it watches.
 pub trait Decode: Sized + Send + 'static {
-    /// The fields read from `spec`. One object that does not match fails a whole list, so a custom resource,
-    /// whose schema is not ours to trust, uses `serde_json::Value`.
+    /// The fields read from `spec`. An object that does not match is skipped.
     type Spec: Part;
     /// The fields read from `status`.
     type Status: Part;
@@ -102,6 +102,21 @@ impl<Spec, Status> Object<Spec, Status> {
 
     pub(crate) fn label(&self, key: &str) -> Option<&str> {
         self.metadata.labels.as_ref()?.get(key).map(String::as_str)
+    }
+}
+
+impl Object<Value, Value> {
+    pub(crate) fn typed<Spec: Part, Status: Part>(&self) -> Result<Object<Spec, Status>, String> {
+        fn part<T: Part>(name: &str, value: &Value) -> Result<T, String> {
+            Option::deserialize(value)
+                .map(Option::unwrap_or_default)
+                .map_err(|error| format!("{name}: {error}"))
+        }
+        Ok(Object {
+            metadata: self.metadata.clone(),
+            spec: part("spec", &self.spec)?,
+            status: part("status", &self.status)?,
+        })
     }
 }
 

@@ -13,7 +13,7 @@ use serde::Deserialize;
 use ullage_model::{Name, Template};
 
 pub use self::gang::GangTerms;
-use crate::{Decode, Kind, Object, object::name_of};
+use crate::{Decode, Kind, Object, annotations, object::name_of};
 
 type Raw = Object<raw::Spec, raw::Status>;
 
@@ -56,6 +56,12 @@ pub struct Pod {
     pub obstacle: Option<Obstacle>,
     /// Its `PodScheduled` condition, while that is false.
     pub unscheduled: Option<Condition>,
+    /// The term of the leader that bound it.
+    pub term: Option<u64>,
+    /// The UID of the next pod in the commit that bound it.
+    pub next_in_commit: Option<Name>,
+    /// Its kubelet refused to run it.
+    pub rejected: bool,
 }
 
 /// A pod's phase.
@@ -147,6 +153,9 @@ impl Decode for Pod {
             group: gang::name(&pod).ok().flatten(),
             gang_terms,
             obstacle,
+            term: pod.annotation(annotations::TERM).and_then(|term| term.parse().ok()),
+            next_in_commit: pod.annotation(annotations::COMMIT_NEXT).map(Name::from),
+            rejected: status.is_rejection(),
             unscheduled: unscheduled
                 .map(|c| Condition { reason: c.reason.clone(), message: c.message.clone() }),
         })

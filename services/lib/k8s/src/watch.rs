@@ -1,53 +1,64 @@
 //! The watch loop: list, watch, and list again, as one stream of whole truths.
 //!
 //! On top of the protocol, this adds what a consumer needs to mirror a kind: deletes for objects that
-//! vanished between lists, backoff, and CRDs that come and go.
+//! vanished between lists, backoff, objects that cannot be read, and CRDs that come and go.
 
+mod known;
 mod protocol;
 
-use std::{collections::VecDeque, pin::Pin, time::Duration};
+use std::{pin::Pin, time::Duration};
 
-use foldhash::HashSet;
-use futures::{Stream, StreamExt, stream::BoxStream};
+use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
 use kube::{Api, Client, api::ApiResource};
+use serde_json::Value;
 use tokio::time::Sleep;
-use ullage_mesh::Retry;
+use ullage_mesh::{Retry, clip};
 use ullage_model::Name;
 
-use self::protocol::Step;
-use crate::{Decode, Kind, Object, RequestError};
+use self::{
+    known::{Known, Read},
+    protocol::Step,
+};
+use crate::{Decode, Kind, Object, RequestError, object::Part};
 
 /// Those that are watched here. Their kinds cannot be missing.
 const BUILT_IN_GROUPS: [&str; 2] = ["", "coordination.k8s.io"];
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
-
-type Raw<K> = Object<<K as Decode>::Spec, <K as Decode>::Status>;
+const DEFAULT_SECONDS: u32 = 55;
 
 /// What a [`Watch`] yields.
 #[derive(Debug)]
 pub enum Event<K> {
-    /// An object exists, with this content.
-    Applied(K),
+    /// An object has come.
+    Added(K),
+    /// An object that is known has this content, which may be what it had.
+    Updated(K),
     /// The object with this [key](Decode::key) is gone, or can no longer be read.
     Deleted(Name),
+    /// An object cannot be read, and counts as absent. Already logged.
+    Skipped,
     /// The events so far add up to a consistent list, taken after the last [`relist`](Watch::relist).
     Synced,
-    /// Nothing has changed, and the API server has just confirmed it. Comes at least once a minute.
+    /// Nothing has changed, and the API server has just confirmed it. Comes whenever the watch is reopened.
     Alive,
     /// The watch failed, and will be retried. Already logged.
     Failed(String),
 }
 
+type Steps<K> = BoxStream<'static, Result<Step<Read<K>>, RequestError>>;
+
 /// Follows all objects of one kind, for ever.
-pub struct Watch<K: Decode> {
+pub struct Watch<K> {
+    client: Client,
     resource: ApiResource,
-    api: Api<Raw<K>>,
+    namespace: Option<String>,
     fields: Option<String>,
-    steps: BoxStream<'static, Result<Step<Raw<K>>, RequestError>>,
-    known: HashSet<Name>,
-    /// The keys in the pages so far of a list that is under way.
-    listed: HashSet<Name>,
-    ready: VecDeque<Event<K>>,
+    seconds: u32,
+    /// Objects are parsed one by one, which is slower, because one of them once spoiled a whole list.
+    is_wary: bool,
+    /// `None` when a list is due.
+    steps: Option<Steps<K>>,
+    known: Known<K>,
     retry: Retry,
     backoff: Option<Pin<Box<Sleep>>>,
     served: bool,
@@ -87,18 +98,14 @@ impl<K: Decode> Watch<K> {
         namespace: Option<&str>,
         field: Option<(&str, &str)>,
     ) -> Self {
-        let api = match namespace {
-            Some(namespace) => Api::namespaced_with(client.clone(), namespace, &resource),
-            None => Api::all_with(client.clone(), &resource),
-        };
-        let fields = field.map(|(field, value)| format!("{field}={}", escaped(value)));
         Self {
-            steps: protocol::steps(api.clone(), fields.clone()),
-            api,
-            fields,
-            known: HashSet::default(),
-            listed: HashSet::default(),
-            ready: VecDeque::new(),
+            client: client.clone(),
+            namespace: namespace.map(Into::into),
+            fields: field.map(|(field, value)| format!("{field}={}", escaped(value))),
+            seconds: DEFAULT_SECONDS,
+            is_wary: false,
+            steps: None,
+            known: Known::default(),
             retry: Retry::new(format!("watching {}", resource.plural), MAX_BACKOFF),
             resource,
             backoff: None,
@@ -106,10 +113,17 @@ impl<K: Decode> Watch<K> {
         }
     }
 
+    /// Reopens the watch after so many seconds, instead of 55. One that was dropped in silence is noticed 5 s
+    /// after that.
+    #[must_use]
+    pub fn reopened_every(self, seconds: u32) -> Self {
+        Self { seconds, ..self }
+    }
+
     /// Starts over with a consistent list.
     pub fn relist(&mut self) {
-        self.ready.retain(|event| !matches!(event, Event::Synced));
-        self.steps = protocol::steps(self.api.clone(), self.fields.clone());
+        self.known.events.retain(|event| !matches!(event, Event::Synced));
+        self.steps = None;
     }
 
     /// False while the kind's CRD is known to be missing.
@@ -120,14 +134,19 @@ impl<K: Decode> Watch<K> {
     /// The next event. Safe to cancel.
     pub async fn next(&mut self) -> Event<K> {
         loop {
-            if let Some(event) = self.ready.pop_front() {
+            if let Some(event) = self.known.events.pop_front() {
                 return event;
             }
             if let Some(backoff) = &mut self.backoff {
                 backoff.await;
                 self.backoff = None;
             }
-            match self.steps.next().await {
+            let steps = match self.steps.take() {
+                Some(steps) => steps,
+                None if self.is_wary => self.start(|object: Object<Value, Value>| K::decode(object.typed()?)),
+                None => self.start(K::decode),
+            };
+            match self.steps.insert(steps).next().await {
                 Some(Ok(step)) => self.step(step),
                 Some(Err(error)) => self.recover(&error),
                 None => self.relist(),
@@ -140,64 +159,55 @@ impl<K: Decode> Watch<K> {
         futures::stream::unfold(self, async |mut watch| Some((watch.next().await, watch)))
     }
 
-    fn step(&mut self, step: Step<Raw<K>>) {
+    fn start<Spec: Part, Status: Part>(
+        &self,
+        decode: fn(Object<Spec, Status>) -> Result<K, String>,
+    ) -> Steps<K> {
+        let api = match &self.namespace {
+            Some(namespace) => Api::namespaced_with(self.client.clone(), namespace, &self.resource),
+            None => Api::all_with(self.client.clone(), &self.resource),
+        };
+        let kind = self.resource.kind.clone();
+        let read = move |object: Object<Spec, Status>| {
+            let key = K::key(&object.metadata);
+            let warn = |error: &String| {
+                tracing::warn!(
+                    kind,
+                    key = key.as_str(),
+                    error = clip(error),
+                    "skipping an object that cannot be read"
+                );
+            };
+            let decoded = decode(object).inspect_err(warn);
+            (key, decoded)
+        };
+        protocol::steps(api, self.fields.clone(), self.seconds).map_ok(move |step| step.map(&read)).boxed()
+    }
+
+    fn step(&mut self, step: Step<Read<K>>) {
         match step {
-            Step::Page { objects, first, last } => {
-                if first {
-                    self.listed.clear();
-                }
-                self.listed.extend(objects.iter().map(|object| K::key(&object.metadata)));
-                objects.into_iter().for_each(|object| self.apply(object));
-                if last {
-                    if !std::mem::replace(&mut self.served, true) {
-                        tracing::info!("the API server now serves {}", self.resource.plural);
-                    }
-                    let listed = std::mem::take(&mut self.listed);
-                    self.sweep(&listed);
-                }
+            Step::Page { .. } if !std::mem::replace(&mut self.served, true) => {
+                tracing::info!("the API server now serves {}", self.resource.plural);
             }
-            Step::Applied(object) => self.apply(object),
-            Step::Deleted(object) => self.delete(K::key(&object.metadata)),
             // A list alone does not end the backoff, as each watch after it may be refused.
-            Step::Alive => {
-                self.retry.succeeded();
-                self.ready.push_back(Event::Alive);
-            }
+            Step::Alive => self.retry.succeeded(),
+            _ => {}
         }
-    }
-
-    fn apply(&mut self, object: Raw<K>) {
-        let key = K::key(&object.metadata);
-        match K::decode(object) {
-            Ok(decoded) => {
-                self.known.insert(key);
-                self.ready.push_back(Event::Applied(decoded));
-            }
-            Err(error) => {
-                let (kind, error) = (&self.resource.kind, ullage_mesh::clip(&error));
-                tracing::warn!(kind, key = key.as_str(), error, "skipping an object that cannot be read");
-                self.delete(key);
-            }
-        }
-    }
-
-    fn delete(&mut self, key: Name) {
-        if self.known.remove(&key) {
-            self.ready.push_back(Event::Deleted(key));
-        }
-    }
-
-    /// Ends a list. The API server sends no delete for what vanished while nobody watched.
-    fn sweep(&mut self, listed: &HashSet<Name>) {
-        self.ready.extend(self.known.extract_if(|key| !listed.contains(key)).map(Event::Deleted));
-        self.ready.push_back(Event::Synced);
+        self.known.step(step);
     }
 
     fn recover(&mut self, error: &RequestError) {
         match error.code() {
             Some(404) if !BUILT_IN_GROUPS.contains(&self.resource.group.as_str()) => self.not_served(),
             Some(410) => self.backoff = Some(Box::pin(self.retry.pause())),
-            _ => self.fail(error.to_string()),
+            _ if matches!(error, RequestError::Undecodable(error) if error.is_data()) && !self.is_wary => {
+                self.is_wary = true;
+                self.relist();
+            }
+            _ => {
+                self.backoff = Some(Box::pin(self.retry.failed(&error.to_string())));
+                self.known.events.push_back(Event::Failed(error.to_string()));
+            }
         }
     }
 
@@ -206,15 +216,10 @@ impl<K: Decode> Watch<K> {
         if std::mem::replace(&mut self.served, false) {
             let kind = &self.resource.kind;
             tracing::warn!("the {kind} CRD is not installed, so its features are off (see `ullage crds`)");
-            self.sweep(&HashSet::default());
+            self.known.step(Step::Page { objects: Vec::new(), first: true, last: true });
         }
-        self.ready.push_back(Event::Alive);
+        self.known.step(Step::Alive);
         self.backoff = Some(Box::pin(self.retry.pause()));
-    }
-
-    fn fail(&mut self, error: String) {
-        self.backoff = Some(Box::pin(self.retry.failed(&error)));
-        self.ready.push_back(Event::Failed(error));
     }
 }
 

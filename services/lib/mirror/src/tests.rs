@@ -20,18 +20,42 @@ fn occupant(uid: &str, node: &str) -> Change {
 
 #[test]
 fn every_change_survives_the_wire() {
+    let cpu = Resources::from([("cpu", 1)]);
+    let details = Details {
+        properties: vec![Property {
+            name: "p".into(),
+            values: vec!["v".into()],
+            quantity: Some("-1".into()),
+        }],
+        taints: vec![(
+            "shared_cores".into(),
+            Taint { key: "k".into(), value: "v".into(), effect: TaintEffect::NoExecute },
+        )],
+        topology_policy: "RestrictedPodLevel".into(),
+        zones: vec![Zone {
+            id: 2,
+            socket: Some(0),
+            allocatable: cpu.clone(),
+            allocations: vec![("ns/p/u".into(), cpu)],
+        }],
+    };
     let effects = [TaintEffect::NoSchedule, TaintEffect::PreferNoSchedule, TaintEffect::NoExecute];
     let node = Node {
         name: "n".into(),
         labels: [("a".into(), "b".into())].into(),
         taints: effects.map(|effect| Taint { key: "k".into(), value: "v".into(), effect }).into(),
         unschedulable: true,
+        backed_off: true,
         allocatable: [("cpu", i64::MAX), ("zero", 0)].into(),
     };
     assert_round_trip(vec![
         Change::Node(node.into()),
         Change::NodeRemoved("n".into()),
-        Change::Report(Report { node: "n".into(), allocatable: [("idle", 3)].into() }),
+        Change::Report(Report {
+            node: "n".into(),
+            allocatable: [("idle", 3)].into(),
+            details: details.into(),
+        }),
         Change::ReportRemoved("n".into()),
         occupant("p", "n"),
         Change::OccupantRemoved("p".into()),

@@ -1,5 +1,6 @@
 //! The model's types as messages of `ullage.cache.v1`.
 
+mod report;
 mod state;
 mod unit;
 

@@ -132,6 +132,27 @@ impl Cluster {
         self.occupants.get(uid)
     }
 
+    /// Every occupant, in no order.
+    pub fn occupants(&self) -> impl Iterator<Item = &Occupant> {
+        self.occupants.values()
+    }
+
+    /// The report of the node at `id`.
+    pub fn report(&self, id: NodeId) -> Option<&Report> {
+        self.slots.get(id)?.report.as_ref()
+    }
+
+    /// What the node at `id` and its report offer together.
+    pub fn offered(&self, id: NodeId) -> Resources {
+        self.slots.get(id).map(|slot| slot.offered.clone()).unwrap_or_default()
+    }
+
+    /// What the occupants of the node at `id` take, which may be more than it offers.
+    pub fn requested(&self, id: NodeId) -> Resources {
+        let requested = self.slots.get(id).into_iter().flat_map(|slot| &slot.requested);
+        requested.map(|(name, &amount)| (name.clone(), amount.try_into().unwrap_or(i64::MAX))).collect()
+    }
+
     /// Every node's capacity and free amount of `resource`. All zero if no node offers it.
     pub fn column(&self, resource: &str) -> &Column {
         self.columns.get(resource)

@@ -6,6 +6,7 @@
 mod cluster;
 mod node;
 mod quantity;
+mod report;
 mod request;
 pub mod resources;
 mod selector;
@@ -13,8 +14,9 @@ mod template;
 mod unit;
 
 pub use cluster::{Change, Cluster, Column, NodeId, Occupant, Touch, Version};
-pub use node::{Labels, Node, Report, Taint, TaintEffect, parse_node_name};
+pub use node::{Labels, Node, Taint, TaintEffect, parse_node_name};
 pub use quantity::{Quantity, QuantityError};
+pub use report::{Details, Property, Report, Zone};
 pub use request::{InitContainer, PodRequests};
 pub use resources::Resources;
 pub use selector::{NodeSelector, NodeSelectorTerm, Operator, Requirement};

@@ -18,16 +18,9 @@ pub struct Node {
     pub taints: Vec<Taint>,
     /// Whether it is cordoned.
     pub unschedulable: bool,
+    /// Its kubelet has rejected a pod lately, so it gets none for a while. This is the cache's own mark.
+    pub backed_off: bool,
     /// What it offers to pods.
-    pub allocatable: Resources,
-}
-
-/// What a node's CustomNodeResource adds to its [`Node`].
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Report {
-    /// The node's name.
-    pub node: Name,
-    /// Further resources. Where the Node lists one too, the Node wins.
     pub allocatable: Resources,
 }
 

@@ -43,6 +43,9 @@ pub enum Misfit {
     /// The node fails the pod's node selector or affinity.
     #[error("node selector or affinity not matched")]
     NotSelected,
+    /// The node's kubelet has rejected a pod lately.
+    #[error("backed off after its kubelet rejected a pod")]
+    BackedOff,
     /// The node has too little of this resource free.
     #[error("insufficient {0}")]
     Insufficient(Name),
@@ -60,7 +63,11 @@ impl Template {
         }
         let selected = self.node_selector.iter().all(|(key, value)| node.labels.get(key) == Some(value))
             && self.node_affinity.as_ref().is_none_or(|affinity| affinity.matches(node));
-        if selected { Ok(()) } else { Err(Misfit::NotSelected) }
+        match (selected, node.backed_off) {
+            (false, _) => Err(Misfit::NotSelected),
+            (true, true) => Err(Misfit::BackedOff),
+            (true, false) => Ok(()),
+        }
     }
 
     fn tolerates(&self, key: &str, value: &str, effect: TaintEffect) -> bool {

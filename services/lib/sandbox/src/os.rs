@@ -1,6 +1,6 @@
 //! The calls that tie the crate to Linux. Elsewhere it compiles, and they report that they cannot work.
 
-pub(crate) use imp::{set_mode, spawn_in_group, terminate};
+pub(crate) use imp::{set_frozen, set_mode, spawn_in_group, terminate};
 
 /// The process group to give [`spawn_in_group`] for a child that is to lead a new one.
 pub(crate) const NEW_GROUP: u32 = 0;
@@ -24,6 +24,10 @@ mod imp {
         Ok(kill_process(Pid::from_child(child), Signal::TERM)?)
     }
 
+    pub(crate) fn set_frozen(child: &Child, is_frozen: bool) -> io::Result<()> {
+        Ok(kill_process(Pid::from_child(child), if is_frozen { Signal::STOP } else { Signal::CONT })?)
+    }
+
     pub(crate) fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
         fs::set_permissions(path, fs::Permissions::from_mode(mode))
     }
@@ -42,6 +46,10 @@ mod imp {
     }
 
     pub(crate) fn terminate(_: &Child) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    pub(crate) fn set_frozen(_: &Child, _: bool) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
     }
 

@@ -84,6 +84,23 @@ impl Process {
         exited.map_err(|_| Error::StillRunning { name: self.name.clone(), within, log: self.log_tail() })
     }
 
+    /// Sends SIGSTOP.
+    pub fn freeze(&mut self) -> Result<(), Error> {
+        self.set_frozen(true)
+    }
+
+    /// Sends SIGCONT.
+    pub fn thaw(&mut self) -> Result<(), Error> {
+        self.set_frozen(false)
+    }
+
+    fn set_frozen(&mut self, is_frozen: bool) -> Result<(), Error> {
+        match self.exit_status() {
+            Some(status) => Err(Error::Exited { name: self.name.clone(), status, log: self.log_tail() }),
+            None => os::set_frozen(&self.child, is_frozen).during(format!("signal {}", self.name)),
+        }
+    }
+
     /// Sends SIGKILL, and returns once the process is gone.
     pub fn kill(&mut self) {
         if self.child.kill().is_ok() {

@@ -1,4 +1,4 @@
-//! Which waiting pods are to be told why, and when.
+//! Which pods are to be told why they wait or where they went, and when.
 //!
 //! A pod is told when the kind of its reason changes, not when a count does. These writes give way to binds.
 
@@ -10,7 +10,7 @@ use ullage_k8s::{Condition, Pod};
 use ullage_model::{Name, Unit};
 
 use super::PodRef;
-use crate::state::Roster;
+use crate::{metrics::Metrics, state::Roster};
 
 /// Long enough for the rest of a gang to be created, so that its first pods are not told that it is short.
 const DELAY: Duration = Duration::from_millis(500);
@@ -19,6 +19,16 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const MAX_IN_FLIGHT: usize = 8;
 const MAX_IN_FLIGHT_BESIDE_BINDS: usize = 1;
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
+/// Past this many Scheduled events waiting, new ones are dropped.
+const MAX_ANNOUNCEMENTS: usize = 10_000;
+
+/// A Scheduled event.
+#[derive(Debug)]
+pub(crate) struct Announcement {
+    pub(crate) pod: PodRef,
+    pub(crate) node: Name,
+    pub(crate) term: u64,
+}
 
 #[derive(Debug)]
 pub(crate) struct Notice {
@@ -49,6 +59,8 @@ pub(super) struct Notices {
     line: VecDeque<(Instant, Name)>,
     /// The pods in line or in flight.
     in_hand: HashSet<Name>,
+    announcements: VecDeque<(Instant, PodRef, Name)>,
+    /// Of both kinds.
     in_flight: usize,
     paused_until: Option<Instant>,
 }
@@ -75,8 +87,7 @@ impl Notices {
 
     /// The notices to send now.
     pub(super) fn due(&mut self, term: u64, roster: &Roster, is_binding: bool, now: Instant) -> Vec<Notice> {
-        let (wait, limit) =
-            if is_binding { (PATIENCE, MAX_IN_FLIGHT_BESIDE_BINDS) } else { (DELAY, MAX_IN_FLIGHT) };
+        let (wait, limit) = budget(is_binding);
         let mut notices = Vec::new();
         while self.in_flight < limit
             && self.paused_until.is_none_or(|until| until <= now)
@@ -116,11 +127,55 @@ impl Notices {
         }
     }
 
+    pub(super) fn announce(&mut self, pod: PodRef, node: Name, now: Instant, metrics: &Metrics) {
+        if self.announcements.len() < MAX_ANNOUNCEMENTS {
+            self.announcements.push_back((now, pod, node));
+        } else {
+            metrics.events.count("dropped");
+        }
+    }
+
+    /// The events to send now, with what the notices have left of the budget.
+    pub(super) fn due_announcements(
+        &mut self,
+        term: u64,
+        is_binding: bool,
+        now: Instant,
+    ) -> Vec<Announcement> {
+        let (wait, limit) = budget(is_binding);
+        let mut due = Vec::new();
+        while self.in_flight < limit
+            && let Some((_, pod, node)) = self.announcements.pop_front_if(|(since, ..)| *since + wait <= now)
+        {
+            self.in_flight += 1;
+            due.push(Announcement { pod, node, term });
+        }
+        due
+    }
+
+    pub(super) fn finish_announcement(&mut self) {
+        self.in_flight -= 1;
+    }
+
+    pub(super) fn unannounced(&self) -> usize {
+        self.announcements.len()
+    }
+
+    #[cfg(test)]
+    pub(super) fn entries(&self) -> usize {
+        self.wanted.len() + self.line.len() + self.in_hand.len() + self.announcements.len()
+    }
+
     fn enqueue(&mut self, uid: &Name, now: Instant) {
         if self.in_hand.insert(uid.clone()) {
             self.line.push_back((now, uid.clone()));
         }
     }
+}
+
+/// How long a write waits, and how many may be in flight.
+fn budget(is_binding: bool) -> (Duration, usize) {
+    if is_binding { (PATIENCE, MAX_IN_FLIGHT_BESIDE_BINDS) } else { (DELAY, MAX_IN_FLIGHT) }
 }
 
 /// Whether the pod already shows this condition, give or take its numbers. The pod itself is the memory, so

@@ -106,8 +106,8 @@ impl Queue {
     }
 
     /// The most urgent ready unit, and its generation.
-    pub(super) fn assign_next(&mut self) -> Option<(Arc<Unit>, u64)> {
-        let key = self.ready.first()?.1.clone();
+    pub(super) fn assign_next(&mut self, only_repairs: bool) -> Option<(Arc<Unit>, u64)> {
+        let key = self.ready.first().filter(|(rank, _)| !(only_repairs && rank.is_ordinary))?.1.clone();
         self.move_to(&key, Stage::Assigned);
         let entry = self.entries.get(&key)?;
         Some((entry.work.as_ref()?.0.clone(), entry.generation))
@@ -118,6 +118,16 @@ impl Queue {
         let entry =
             self.entries.get(key).filter(|e| e.stage == Stage::Assigned && e.generation == generation)?;
         Some(entry.work.as_ref()?.0.clone())
+    }
+
+    /// The unit is ready for a scheduler, or is with one.
+    pub(super) fn is_in_play(&self, key: &Name) -> bool {
+        self.entries.get(key).is_some_and(|entry| matches!(entry.stage, Stage::Ready | Stage::Assigned))
+    }
+
+    #[cfg(test)]
+    pub(super) fn entries(&self) -> usize {
+        self.entries.len() + self.timers.len() + self.parked_on_room.len()
     }
 
     pub(super) fn retry(&mut self, key: &Name) {

@@ -26,6 +26,8 @@ const FRAMING_BYTES: usize = 5;
 const REMEMBERED_VERDICTS: usize = 4096;
 /// A scheduler that has units and decides none of them for this long is taken for hung.
 const MAX_SILENCE: Duration = Duration::from_secs(15);
+/// Schedulers hear something this often, so that they can tell an idle leader from a frozen one.
+const HEARTBEAT: Duration = Duration::from_millis(800);
 
 /// Never reused, so that a stream from an earlier term is never taken for a current one.
 pub(crate) type SchedulerId = u64;
@@ -48,6 +50,7 @@ pub(super) struct Scheduler {
     /// By unit key and generation.
     tickets: HashMap<(Name, u64), Ticket>,
     last_heard: Option<Instant>,
+    last_sent: Option<Instant>,
     verdicts: LinkedHashMap<u64, Option<Refusal>>,
     unsent_verdicts: Vec<Verdict>,
     unsent_assignments: Vec<Assignment>,
@@ -78,6 +81,7 @@ impl Schedulers {
             outbox,
             tickets: HashMap::default(),
             last_heard: None,
+            last_sent: None,
             verdicts: LinkedHashMap::new(),
             unsent_verdicts: Vec::new(),
             unsent_assignments: Vec::new(),
@@ -143,7 +147,7 @@ impl Schedulers {
             } else if scheduler.outbox.is_closed() {
                 Some("its stream ended")
             } else {
-                scheduler.send().is_none().then_some("it does not read its stream")
+                scheduler.send(now).is_none().then_some("it does not read its stream")
             }
         };
         self.0.iter_mut().filter_map(|(&id, scheduler)| Some((id, fault(scheduler)?))).collect()
@@ -161,10 +165,12 @@ impl Scheduler {
     }
 
     /// Verdicts go first, so that nothing assigned after a refusal is decided before it is heard.
-    fn send(&mut self) -> Option<()> {
+    fn send(&mut self, now: Instant) -> Option<()> {
         let (mut verdicts, mut assignments) =
             (self.unsent_verdicts.drain(..), self.unsent_assignments.drain(..));
-        while verdicts.len() + assignments.len() > 0 {
+        while verdicts.len() + assignments.len() > 0 || *self.last_sent.get_or_insert(now) + HEARTBEAT <= now
+        {
+            self.last_sent = Some(now);
             let (mut response, mut bytes) = (WorkResponse::default(), 0);
             while bytes < BATCH_BYTES {
                 if let Some(verdict) = verdicts.next() {

@@ -96,3 +96,25 @@ fn quorum_counts_running_and_succeeded_members_only() {
         assert_eq!(scheduler.take().len(), usize::from(is_tried));
     }
 }
+
+#[test]
+fn a_running_gang_that_is_left_alone_causes_no_write() {
+    let mut cache = Cache::standby();
+    let running = |name, next: &str| Pod {
+        next_in_commit: Some(next.into()),
+        term: Some(0),
+        ..bound(member(name, 1, 2), "a")
+    };
+    let gang = [running("p", "q"), running("q", "p")];
+    gang.iter().for_each(|pod| cache.set(pod.clone()));
+    let mut scheduler = cache.lead();
+    for _ in 0..20 {
+        gang.iter().for_each(|pod| cache.set(pod.clone()));
+        cache.pass(30);
+    }
+    let Cache { binds, notices, announcements, evictions, .. } = cache;
+    assert_eq!(
+        [binds.len(), notices.len(), announcements.len(), evictions.len(), scheduler.take().len()],
+        [0; 5]
+    );
+}

@@ -1,16 +1,18 @@
 use std::time::Duration;
 
-use tokio::{
-    sync::{mpsc, oneshot},
-    time::Instant,
-};
+use tokio::{sync::mpsc, time::Instant};
 use tonic::Status;
 use ullage_k8s::{Event, GangTerms, Node, Pod};
 use ullage_mirror::Wire;
 use ullage_model::{Template, Wait, WaitReason};
 use ullage_proto::cache::{decision::Outcome, *};
 
-use crate::{actor::Input, election::Standing, state::*};
+use crate::{
+    actor::Input,
+    election::Standing,
+    feed::Feed,
+    state::{handlers::*, *},
+};
 
 pub(super) fn pod(name: &str, cpu: i64) -> Pod {
     let template = Template { requests: [("cpu", cpu)].into(), ..Template::default() }.into();
@@ -47,6 +49,9 @@ pub(super) struct Cache {
     pub(super) now: Instant,
     pub(super) binds: Vec<Bind>,
     pub(super) notices: Vec<Notice>,
+    pub(super) announcements: Vec<Announcement>,
+    pub(super) evictions: Vec<Eviction>,
+    pub(super) feed: Feed,
 }
 
 pub(super) struct Scheduler {
@@ -58,40 +63,94 @@ pub(super) struct Scheduler {
 }
 
 impl Cache {
+    /// It has listed nothing. A part-bound gang has 30 s.
+    pub(super) fn new() -> Self {
+        let settings = Settings {
+            scheduler_names: vec!["ullage".into()],
+            namespace: "ns".into(),
+            repair_time: Duration::from_secs(30),
+        };
+        let feed = Feed::default();
+        let state = State::new(settings, feed.clone(), Default::default());
+        Self {
+            state,
+            now: Instant::now(),
+            binds: vec![],
+            notices: vec![],
+            announcements: vec![],
+            evictions: vec![],
+            feed,
+        }
+    }
+
     /// It has listed nodes a and b in one rack and c in another, with 4 CPUs each, and does not lead.
     pub(super) fn standby() -> Self {
-        let state = State::new(vec!["ullage".into()], "ns".into(), Default::default(), Default::default());
-        let mut cache = Self { state, now: Instant::now(), binds: vec![], notices: vec![] };
+        let mut cache = Self::new();
         for (name, rack) in [("a", "r1"), ("b", "r1"), ("c", "r2")] {
             cache.set_node(name, rack, 4);
         }
-        let pods = Input::Pod { event: Event::Synced, listed_for: None };
-        for input in
-            [Input::Node(Event::Synced), Input::Report(Event::Synced), Input::Lease(Event::Synced), pods]
-        {
-            cache.input(input);
-        }
+        cache.finish_lists();
         cache
+    }
+
+    pub(super) fn finish_lists(&mut self) {
+        self.event::<Nodes>(Event::Synced);
+        self.event::<Reports>(Event::Synced);
+        self.event::<Leases>(Event::Synced);
+        self.event::<Pods>(Event::Synced);
+    }
+
+    pub(super) fn event<H: Handler>(&mut self, event: Event<H::Object>) {
+        self.state.handle::<H>(event, None, self.now);
+        self.pass(0);
+    }
+
+    pub(super) fn list_pods_in(&mut self, term: u64) {
+        self.state.handle::<Pods>(Event::Synced, Some(term), self.now);
+        self.pass(0);
+    }
+
+    /// Wins term 1, with whatever it has been told so far.
+    pub(super) fn lead(&mut self) -> Scheduler {
+        self.win(1);
+        self.list_pods_in(1);
+        self.join().unwrap()
+    }
+
+    pub(super) fn answer(&mut self, uid: &str, denial: Option<&str>) {
+        let has_company = self.binds.iter().rfind(|bind| bind.pod.uid == uid).unwrap().next.is_some();
+        self.input(Input::Bound(BindResult {
+            uid: uid.into(),
+            term: 1,
+            has_company,
+            denial: denial.map(Into::into),
+        }));
+    }
+
+    /// The last bind of `pod` succeeds, and the watch shows it.
+    pub(super) fn confirm(&mut self, pod: Pod) {
+        let bind = self.binds.iter().rfind(|bind| bind.pod.uid == pod.uid).unwrap();
+        let pod = Pod { term: Some(bind.term), next_in_commit: bind.next.clone(), ..bound(pod, &bind.node) };
+        self.answer(&pod.uid, None);
+        self.set(pod);
     }
 
     pub(super) fn leader() -> (Self, Scheduler) {
         let mut cache = Self::standby();
-        cache.win(1);
-        cache.input(Input::Pod { event: Event::Synced, listed_for: Some(1) });
-        let scheduler = cache.join().unwrap();
+        let scheduler = cache.lead();
         (cache, scheduler)
     }
 
     pub(super) fn win(&mut self, term: u64) {
-        self.state
-            .set_standing(Standing::Leading { term, until: Instant::now() + Duration::from_secs(3600) });
+        let until = Instant::now() + Duration::from_secs(3600);
+        self.state.set_standing(Standing::Leading { term, until, lapses: until });
         self.pass(0);
     }
 
     pub(super) fn join(&mut self) -> Result<Scheduler, Status> {
-        let ((outbox, responses), (reply, mut answer)) = (mpsc::channel(64), oneshot::channel());
-        self.input(Input::Join { hello: Hello { name: "test".into(), window: 8 }, outbox, reply });
-        let id = answer.try_recv().unwrap()?.unwrap();
+        let (outbox, responses) = mpsc::channel(64);
+        let id = self.state.join(Hello { name: "test".into(), window: 8 }, outbox)?.unwrap();
+        self.pass(0);
         Ok(Scheduler { id, responses, assignments: vec![], verdicts: vec![], last_decision: 0 })
     }
 
@@ -102,27 +161,25 @@ impl Cache {
 
     pub(super) fn pass(&mut self, seconds: u64) {
         self.now += Duration::from_secs(seconds);
-        let (binds, notices) = self.state.settle(self.now);
-        self.binds.extend(binds);
-        self.notices.extend(notices);
+        let writes = self.state.settle(self.now);
+        self.binds.extend(writes.binds);
+        self.notices.extend(writes.notices);
+        self.announcements.extend(writes.announcements);
+        self.evictions.extend(writes.evictions);
     }
 
     pub(super) fn set_node(&mut self, name: &str, rack: &str, cpu: i64) {
         let (labels, allocatable) = ([("rack".into(), rack.into())].into(), [("cpu", cpu)].into());
         let model = ullage_model::Node { name: name.into(), labels, allocatable, ..Default::default() };
-        self.input(Input::Node(Event::Applied(Node {
-            uid: name.into(),
-            capacity: Default::default(),
-            model,
-        })));
+        self.event::<Nodes>(Event::Updated(Node { uid: name.into(), capacity: Default::default(), model }));
     }
 
     pub(super) fn set(&mut self, pod: Pod) {
-        self.input(Input::Pod { event: Event::Applied(pod), listed_for: None });
+        self.event::<Pods>(Event::Updated(pod));
     }
 
     pub(super) fn delete(&mut self, uid: &str) {
-        self.input(Input::Pod { event: Event::Deleted(uid.into()), listed_for: None });
+        self.event::<Pods>(Event::Deleted(uid.into()));
     }
 
     pub(super) fn free(&self, node: &str, resource: &str) -> i64 {

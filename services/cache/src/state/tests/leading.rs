@@ -1,19 +1,19 @@
 //! Terms, commits and holds.
 
-use ullage_k8s::{Event, Phase, Pod};
+use ullage_k8s::{Phase, Pod};
 use ullage_proto::cache::RefusalReason::*;
 
 use super::harness::*;
-use crate::{actor::Input, election::Standing, state::BindResult};
+use crate::{actor::Input, election::Standing};
 
 #[test]
 fn a_winner_hands_out_nothing_until_it_has_listed_pods_in_its_own_term() {
     let mut cache = Cache::standby();
     cache.win(2);
     assert!(cache.join().is_err());
-    cache.input(Input::Pod { event: Event::Synced, listed_for: Some(1) });
+    cache.list_pods_in(1);
     assert!(cache.join().is_err());
-    cache.input(Input::Pod { event: Event::Synced, listed_for: Some(2) });
+    cache.list_pods_in(2);
     assert!(cache.join().is_ok());
 }
 
@@ -68,7 +68,7 @@ fn a_hold_lasts_until_the_watch_settles_it() {
     let (mut cache, mut scheduler) = Cache::leader();
     cache.set(pod("p", 3));
     cache.decide_next(&mut scheduler, place(&[("p", "a")]));
-    cache.input(Input::Bound(BindResult { uid: "p".into(), term: 1, denial: None }));
+    cache.answer("p", None);
     cache.set(Pod { resource_version: "2".into(), ..pod("p", 3) });
     cache.pass(600);
     assert_eq!((cache.free("a", "cpu"), scheduler.take().len()), (1, 0));
@@ -82,7 +82,7 @@ fn a_denied_bind_frees_the_room_and_backs_off_for_longer_each_time() {
     cache.set(pod("p", 4));
     for backoff in [1, 2, 4] {
         cache.decide_next(&mut scheduler, place(&[("p", "a")]));
-        cache.input(Input::Bound(BindResult { uid: "p".into(), term: 1, denial: Some("no\nway".into()) }));
+        cache.answer("p", Some("no\nway"));
         cache.pass(backoff - 1);
         assert_eq!((cache.free("a", "cpu"), scheduler.take().len()), (4, 0));
         cache.pass(1);
@@ -124,4 +124,44 @@ fn a_nonsensical_decision_is_refused_and_not_retried_at_once() {
     assert_eq!((scheduler.take().len(), cache.binds.len()), (0, 0));
     cache.pass(1);
     assert_eq!(scheduler.take_keys(), ["pod/p"]);
+}
+
+#[test]
+fn a_held_pod_that_is_deleted_gives_up_its_room_before_its_finalizers_run() {
+    let (mut cache, mut scheduler) = Cache::leader();
+    cache.set(pod("p", 3));
+    cache.decide_next(&mut scheduler, place(&[("p", "a")]));
+    cache.set(Pod { terminating: true, ..pod("p", 3) });
+    assert_eq!(cache.free("a", "cpu"), 4);
+}
+
+#[test]
+fn a_node_whose_kubelet_rejects_our_pods_is_backed_off_for_longer_each_time() {
+    let (mut cache, mut scheduler) = Cache::leader();
+    let reject = |cache: &mut Cache, pod: Pod| {
+        cache.set(bound(pod.clone(), "a"));
+        cache.set(Pod { phase: Phase::Failed, rejected: true, ..bound(pod, "a") });
+    };
+    let is_backed_off =
+        |cache: &Cache| cache.state.node("a").unwrap().state.unwrap().node.unwrap().backed_off;
+    reject(&mut cache, Pod { scheduler_name: "other".into(), ..pod("theirs", 1) });
+    assert!(!is_backed_off(&cache));
+    for (round, seconds) in [10, 20, 10].into_iter().enumerate() {
+        let rejected = pod(&format!("rejected-{round}"), 1);
+        reject(&mut cache, rejected.clone());
+        reject(&mut cache, pod(&format!("also-{round}"), 1));
+        cache.set_node("a", "r1", 4);
+        cache.set(pod("p", 1));
+        assert_eq!(cache.decide_next(&mut scheduler, place(&[("p", "a")])), Some(Conflict));
+        cache.delete("p");
+        cache.pass(seconds - 1);
+        assert!(is_backed_off(&cache));
+        cache.pass(1);
+        // A relist shows the same failure again.
+        cache.set(Pod { phase: Phase::Failed, rejected: true, ..bound(rejected, "a") });
+        assert!(!is_backed_off(&cache));
+        cache.pass(600 * round as u64);
+        cache.input(Input::Leave(scheduler.id));
+        scheduler = cache.join().unwrap();
+    }
 }

@@ -4,22 +4,22 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use serde_json::json;
-use ullage_k8s::{Event, Lease, cnr};
-use ullage_model::resources::RECLAIMED_MILLICPU;
+use ullage_k8s::{Event, Lease, Pod, cnr};
+use ullage_model::{Template, resources::RECLAIMED_MILLICPU};
 
 use super::harness::*;
-use crate::actor::Input;
+use crate::state::handlers::{Leases, Nodes, Reports};
 
 fn report(cache: &mut Cache, lease: Option<&str>) {
     let status = json!({"resources": {"allocatable": {RECLAIMED_MILLICPU: "2k", "x/device": 1}}});
     let status = serde_json::from_value(status).unwrap();
     let cnr = cnr::Observed { node: "a".into(), lease: lease.map(Into::into), status, ..Default::default() };
-    cache.input(Input::Report(Event::Applied(cnr)));
+    cache.event::<Reports>(Event::Added(cnr));
 }
 
 fn renew(cache: &mut Cache, renewed: Timestamp) {
     let lease = Lease { name: "l".into(), renewed: Some(renewed), duration: Duration::from_secs(40) };
-    cache.input(Input::Lease(Event::Applied(lease)));
+    cache.event::<Leases>(Event::Added(lease));
 }
 
 fn offered(cache: &Cache) -> i64 {
@@ -40,15 +40,15 @@ fn an_offer_counts_only_while_its_lease_is_renewed_by_our_clock() {
     assert_eq!(offered(&cache), 0);
     renew(&mut cache, Timestamp::MAX);
     assert_eq!(offered(&cache), 2000);
-    cache.input(Input::Lease(Event::Deleted("l".into())));
+    cache.event::<Leases>(Event::Deleted("l".into()));
     assert_eq!(offered(&cache), 0);
 }
 
 #[test]
 fn a_lease_that_was_long_dead_at_start_up_vouches_for_nothing() {
     for (renewed, want) in [(Timestamp::UNIX_EPOCH, 0), (Timestamp::now(), 2000)] {
-        let mut cache = Cache::standby();
-        cache.state.listed.leases = false;
+        let mut cache = Cache::new();
+        cache.set_node("a", "r1", 4);
         renew(&mut cache, renewed);
         report(&mut cache, Some("ns/l"));
         assert_eq!(offered(&cache), want);
@@ -63,4 +63,31 @@ fn an_offer_without_a_lease_is_taken_as_it_is_and_a_foreign_lease_is_not_ours() 
         report(&mut cache, lease);
         assert_eq!(offered(&cache), want, "{lease:?}");
     }
+}
+
+#[test]
+fn the_pods_accounting_outlives_the_report_and_the_node() {
+    let mut cache = Cache::standby();
+    let reclaimed = |name: &str, millicpu| {
+        let template =
+            Template { requests: [(RECLAIMED_MILLICPU, millicpu)].into(), ..Template::default() }.into();
+        Pod { template, ..bound(pod(name, 0), "a") }
+    };
+    let pool = |cache: &Cache| {
+        let state = cache.state.node("a").unwrap().state.unwrap();
+        [state.allocatable, state.requested]
+            .map(|list| list.iter().find(|r| r.name == RECLAIMED_MILLICPU).map_or(0, |r| r.amount))
+    };
+    cache.set(reclaimed("p1", 2000));
+    cache.set(reclaimed("p1", 3000));
+    cache.set(reclaimed("p2", 2000));
+    assert_eq!(pool(&cache), [0, 5000]);
+    report(&mut cache, None);
+    assert_eq!(pool(&cache), [2000, 5000], "allocatable may fall below requested");
+    cache.delete("p1");
+    cache.event::<Reports>(Event::Deleted("a".into()));
+    cache.event::<Nodes>(Event::Deleted("a".into()));
+    assert_eq!(pool(&cache), [0, 2000]);
+    cache.delete("p2");
+    assert_eq!(cache.state.node("a").unwrap_err().code(), tonic::Code::NotFound);
 }

@@ -1,6 +1,7 @@
 //! When a waiting unit is woken, and when its pods are told.
 
 use ullage_k8s::Pod;
+use ullage_proto::cache::{Wait, decision::Outcome};
 
 use super::harness::*;
 use crate::{
@@ -95,4 +96,29 @@ fn notices_give_way_to_binds_for_a_while() {
     assert_eq!(cache.notices.len(), 0);
     cache.pass(1);
     assert_eq!(cache.notices.len(), 1);
+}
+
+#[test]
+fn scheduled_events_come_last_and_those_that_cannot_wait_are_counted() {
+    let (mut cache, mut scheduler) = Cache::leader();
+    cache.set_node("a", "r1", 20_000);
+    for name in (0..10_003).map(|n| n.to_string()) {
+        cache.set(pod(&name, 1));
+        cache.decide_next(&mut scheduler, place(&[(&name, "a")]));
+        cache.confirm(pod(&name, 1));
+    }
+    cache.set(pod("waits", 1));
+    cache.decide_next(&mut scheduler, wait("full"));
+    cache.pass(1);
+    assert_eq!((cache.notices.len(), cache.announcements.len()), (1, 7));
+    assert_eq!(cache.state.metrics.events.get("dropped"), 3);
+}
+
+#[test]
+fn a_long_reason_is_cut() {
+    let (mut cache, mut scheduler) = crowded();
+    let message = "x".repeat(100_000);
+    cache.decide_next(&mut scheduler, Outcome::Wait(Wait { message, ..Wait::default() }));
+    cache.pass(1);
+    assert_eq!(cache.notices[0].condition.message.len(), 1000);
 }

@@ -129,3 +129,13 @@ fn the_registry_names_what_is_wrong() {
     assert!(enable("Noop", Value::Null).unwrap_err().contains("twice"));
     assert!(registry.register("Noop", |avoid: Avoid| avoid).is_err());
 }
+
+#[test]
+fn a_shortage_of_idle_capacity_is_the_reason_only_where_nothing_else_is_lacking() {
+    for (gpus, want) in [(8, WaitReason::ReclaimedShortage), (99, WaitReason::NoFit)] {
+        let mut unit = gang(1, ("gpu", gpus), &[]);
+        Arc::make_mut(&mut unit.members[0].template).requests =
+            [("gpu", gpus), (RECLAIMED_MILLICPU, 1)].into();
+        assert_eq!(place(&unit, racks()).unwrap_err().reason, want);
+    }
+}

@@ -55,6 +55,7 @@ impl World {
             labels: rack.into_iter().collect(),
             taints: (rng.u8(..6) == 0).then_some(taint).into_iter().collect(),
             unschedulable: rng.u8(..10) == 0,
+            backed_off: rng.u8(..12) == 0,
             allocatable: [(CPU, rng.i64(0..32)), (MEMORY, rng.i64(8..64)), (PODS, 6), (GPU, rng.i64(0..5))]
                 .into(),
         }
@@ -83,7 +84,11 @@ impl World {
                 3 => Change::NodeRemoved(self.node_name()),
                 4 | 5 => {
                     let allocatable = [(RECLAIMED_MILLICPU, self.rng.i64(0..16)), (GPU, 9)].into();
-                    Change::Report(Report { node: self.node_name(), allocatable })
+                    Change::Report(Report {
+                        node: self.node_name(),
+                        allocatable,
+                        details: Default::default(),
+                    })
                 }
                 6 => Change::ReportRemoved(self.node_name()),
                 7 => {

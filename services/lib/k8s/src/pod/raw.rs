@@ -88,6 +88,8 @@ fields! {
 
     pub struct Status {
         phase: Phase,
+        reason: Name,
+        message: Name,
         qos_class: QosClass,
         conditions: Vec<RawCondition>,
         container_statuses: Vec<ContainerStatus>,
@@ -130,6 +132,15 @@ impl Spec {
 }
 
 impl Status {
+    /// The kubelet has a reason for each admission rule, and one way to begin the message.
+    pub(super) fn is_rejection(&self) -> bool {
+        const REASONS: [&str; 4] =
+            ["OutOf", "TopologyAffinityError", "UnexpectedAdmissionError", "SMTAlignmentError"];
+        self.phase == Phase::Failed
+            && (self.message.starts_with("Pod was rejected")
+                || REASONS.iter().any(|reason| self.reason.starts_with(reason)))
+    }
+
     /// During a resize in place a container takes the larger of what it has and what it asks for, unless the
     /// kubelet has said that it will never get that.
     fn requests_of(&self, container: &Container) -> Resources {

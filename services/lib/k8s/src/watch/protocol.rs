@@ -24,10 +24,8 @@ use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use crate::{RequestError, within_deadline};
 
-/// The server ends each watch after this.
-const WATCH_SECONDS: u32 = 55;
-/// A watch that outlives its time has been dropped by something on the way.
-const SILENCE: Duration = Duration::from_secs(WATCH_SECONDS as u64 + 5);
+/// A watch that outlives its time by this much has been dropped by something on the way.
+const OVERDUE: Duration = Duration::from_secs(5);
 /// Keeps a server that ends every watch at once from being asked in a tight loop.
 const REOPEN_PERIOD: Duration = Duration::from_secs(1);
 const PAGE_SIZE: u32 = 500;
@@ -45,6 +43,19 @@ pub(super) enum Step<T> {
     Alive,
 }
 
+impl<T> Step<T> {
+    pub(super) fn map<U>(self, read: impl Fn(T) -> U) -> Step<U> {
+        match self {
+            Self::Page { objects, first, last } => {
+                Step::Page { objects: objects.into_iter().map(read).collect(), first, last }
+            }
+            Self::Applied(object) => Step::Applied(read(object)),
+            Self::Deleted(object) => Step::Deleted(read(object)),
+            Self::Alive => Step::Alive,
+        }
+    }
+}
+
 enum State<T> {
     List { next_page: Option<String> },
     Open,
@@ -54,6 +65,8 @@ enum State<T> {
 struct Protocol<T> {
     api: Api<T>,
     fields: Option<String>,
+    /// The server ends each watch after this.
+    seconds: u32,
     state: State<T>,
     version: String,
     opened: Option<Instant>,
@@ -64,13 +77,14 @@ struct Protocol<T> {
 pub(super) fn steps<T>(
     api: Api<T>,
     fields: Option<String>,
+    seconds: u32,
 ) -> BoxStream<'static, Result<Step<T>, RequestError>>
 where
     T: Resource + Clone + Debug + DeserializeOwned + Send + 'static,
 {
     let state = State::List { next_page: None };
     let protocol =
-        Protocol { api, fields, state, version: String::new(), opened: None, heard: Instant::now() };
+        Protocol { api, fields, seconds, state, version: String::new(), opened: None, heard: Instant::now() };
     stream::unfold(protocol, async |mut protocol| {
         let step = match protocol.step().await {
             Err(error) if error.code() == Some(404) => Err(protocol.vet_not_found(error).await),
@@ -117,7 +131,7 @@ impl<T: Resource + Clone + Debug + DeserializeOwned + Send + 'static> Protocol<T
         }
         self.opened = Some(Instant::now());
         let params = WatchParams { field_selector: self.fields.clone(), ..Default::default() };
-        let events = within_deadline(self.api.watch(&params.timeout(WATCH_SECONDS), &self.version)).await;
+        let events = within_deadline(self.api.watch(&params.timeout(self.seconds), &self.version)).await;
         self.state = State::Read(events.map_err(|error| self.resume_after(error))?.boxed());
         self.heard = Instant::now();
         Ok(Step::Alive)
@@ -128,9 +142,14 @@ impl<T: Resource + Clone + Debug + DeserializeOwned + Send + 'static> Protocol<T
         &mut self,
         mut events: BoxStream<'static, kube::Result<WatchEvent<T>>>,
     ) -> Result<Option<Step<T>>, RequestError> {
-        let Ok(Some(event)) = timeout_at(self.heard + SILENCE, events.next()).await else {
-            self.state = State::Open;
-            return Ok(None);
+        let silence = Duration::from_secs(self.seconds.into()) + OVERDUE;
+        let event = match timeout_at(self.heard + silence, events.next()).await {
+            Ok(Some(event)) => event,
+            Ok(None) => {
+                self.state = State::Open;
+                return Ok(None);
+            }
+            Err(_) => return Err(self.resume_after(RequestError::Unanswered("the watch went silent".into()))),
         };
         let version_of = |object: &T| object.meta().resource_version.clone();
         let (version, step) = match event {

@@ -1,8 +1,8 @@
-//! Nodes, reports and occupants.
+//! Nodes and occupants.
 
 use std::collections::BTreeMap;
 
-use ullage_model::{Change, Labels, Node, Occupant, Report, Resources, Taint, TaintEffect};
+use ullage_model::{Change, Labels, Node, Occupant, Resources, Taint, TaintEffect};
 use ullage_proto::cache::{self as pb, change::Kind};
 
 use super::{Malformed, Wire};
@@ -14,16 +14,9 @@ impl Wire for Change {
         let kind = match self {
             Self::Node(node) => Kind::Node(node.to_wire()),
             Self::NodeRemoved(name) => Kind::NodeRemoved(name.to_wire()),
-            Self::Report(Report { node, allocatable }) => {
-                Kind::Report(pb::Report { node: node.to_wire(), allocatable: allocatable.to_wire() })
-            }
+            Self::Report(report) => Kind::Report(report.to_wire()),
             Self::ReportRemoved(name) => Kind::ReportRemoved(name.to_wire()),
-            Self::Occupant(Occupant { uid, node, requests, held }) => Kind::Occupant(pb::Occupant {
-                uid: uid.to_wire(),
-                node: node.to_wire(),
-                requests: requests.to_wire(),
-                held: *held,
-            }),
+            Self::Occupant(occupant) => Kind::Occupant(occupant.to_wire()),
             Self::OccupantRemoved(uid) => Kind::OccupantRemoved(uid.to_wire()),
         };
         pb::Change { kind: Some(kind) }
@@ -33,18 +26,24 @@ impl Wire for Change {
         Ok(match change.kind.ok_or(Malformed("a change of no known kind"))? {
             Kind::Node(node) => Self::Node(Node::from_wire(node)?.into()),
             Kind::NodeRemoved(name) => Self::NodeRemoved(name.into()),
-            Kind::Report(pb::Report { node, allocatable }) => {
-                Self::Report(Report { node: node.into(), allocatable: Wire::from_wire(allocatable)? })
-            }
+            Kind::Report(report) => Self::Report(Wire::from_wire(report)?),
             Kind::ReportRemoved(name) => Self::ReportRemoved(name.into()),
-            Kind::Occupant(pb::Occupant { uid, node, requests, held }) => Self::Occupant(Occupant {
-                uid: uid.into(),
-                node: node.into(),
-                requests: Wire::from_wire(requests)?,
-                held,
-            }),
+            Kind::Occupant(occupant) => Self::Occupant(Wire::from_wire(occupant)?),
             Kind::OccupantRemoved(uid) => Self::OccupantRemoved(uid.into()),
         })
+    }
+}
+
+impl Wire for Occupant {
+    type Message = pb::Occupant;
+
+    fn to_wire(&self) -> pb::Occupant {
+        let Self { uid, node, requests, held } = self;
+        pb::Occupant { uid: uid.to_wire(), node: node.to_wire(), requests: requests.to_wire(), held: *held }
+    }
+
+    fn from_wire(pb::Occupant { uid, node, requests, held }: pb::Occupant) -> Result<Self, Malformed> {
+        Ok(Self { uid: uid.into(), node: node.into(), requests: Wire::from_wire(requests)?, held })
     }
 }
 
@@ -57,6 +56,7 @@ impl Wire for Node {
             labels: self.labels.to_wire(),
             taints: self.taints.to_wire(),
             unschedulable: self.unschedulable,
+            backed_off: self.backed_off,
             allocatable: self.allocatable.to_wire(),
         }
     }
@@ -67,6 +67,7 @@ impl Wire for Node {
             labels: Wire::from_wire(node.labels)?,
             taints: Wire::from_wire(node.taints)?,
             unschedulable: node.unschedulable,
+            backed_off: node.backed_off,
             allocatable: Wire::from_wire(node.allocatable)?,
         })
     }

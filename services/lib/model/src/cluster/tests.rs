@@ -5,7 +5,7 @@ fn node(name: &str, allocatable: Resources) -> Change {
 }
 
 fn report(name: &str, allocatable: Resources) -> Change {
-    Change::Report(Report { node: name.into(), allocatable })
+    Change::Report(Report { node: name.into(), allocatable, details: Default::default() })
 }
 
 fn pod(uid: &str, node: &str, requests: Resources) -> Change {

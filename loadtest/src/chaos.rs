@@ -1,0 +1,184 @@
+//! Pods and gangs compete for too little room while caches, schedulers and the API server fail in turn.
+
+mod stage;
+mod witness;
+
+use std::{collections::BTreeMap, fmt, time::Duration};
+
+use anyhow::Result;
+use fastrand::Rng;
+use serde::Serialize;
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
+use tokio_util::task::AbortOnDropHandle;
+use ullage_sandbox::Sandbox;
+
+use self::{
+    stage::{FAULTS, Fault, Stage},
+    witness::Testimony,
+};
+use crate::{
+    Audit, Finding, Launcher,
+    fleet::{self, CPUS_PER_NODE, Units},
+};
+
+/// Less than the 60 s after which a waiting unit is tried again anyway, so that a missed wake-up shows.
+const QUIET_DEADLINE: Duration = Duration::from_secs(45);
+const QUIET_TIME: Duration = Duration::from_secs(2);
+const COUNTERS: [&str; 4] = ["repairs", "late_binds", "evictions", "binds"];
+
+/// What [`chaos`] does.
+#[derive(Clone, Debug, clap::Args)]
+pub struct ChaosOptions {
+    /// Decides the pods and the order of the faults
+    #[arg(long, default_value_t = 1)]
+    pub seed: u64,
+    /// How many pods to create, in one wave for each fault
+    #[arg(long, default_value_t = 2000, value_parser = clap::value_parser!(u32).range(1..=100_000))]
+    pub pods: u32,
+    /// How many times each of the 8 faults strikes
+    #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..=100))]
+    pub rounds: u32,
+    /// The caches' --lease-duration
+    #[arg(long, value_name = "TIME", default_value = "15s", value_parser = humantime::parse_duration)]
+    pub lease_duration: Duration,
+}
+
+/// The result of [`chaos`].
+#[derive(Debug, Serialize)]
+pub struct Chaos {
+    seed: u64,
+    nodes: usize,
+    pods: usize,
+    binds: usize,
+    lease_seconds: f64,
+    faults: Vec<Strike>,
+    /// Nodes that a frozen leader's late bind took over their capacity for a while.
+    overcommitted_by_frozen_leaders: usize,
+    /// The caches' own counts, by metric and outcome.
+    pub counters: BTreeMap<String, u64>,
+    /// Of the objects at the end, and of every bind on the way.
+    pub audit: Audit,
+}
+
+#[derive(Debug, Serialize)]
+struct Strike {
+    fault: Fault,
+    seconds_until_binding_resumed: Option<f64>,
+}
+
+/// Runs two caches and three schedulers through each fault, and audits what is left.
+pub async fn chaos(launcher: &Launcher, options: &ChaosOptions) -> Result<Chaos> {
+    anyhow::ensure!(
+        (2..=60).contains(&options.lease_duration.as_secs()),
+        "the lease duration must be from 2 s to 1 min"
+    );
+    let mut rng = Rng::with_seed(options.seed);
+    let mut plan = FAULTS.repeat(options.rounds as usize);
+    rng.shuffle(&mut plan);
+    let wave = (options.pods as usize).div_ceil(plan.len());
+    anyhow::ensure!(
+        wave >= 40,
+        "give at least 320 pods for each round, so that every fault finds binds in flight"
+    );
+    // A pod takes 2.5 CPUs on average, so one wave alone is more than there is room for.
+    let nodes = (wave * 2 / CPUS_PER_NODE).next_multiple_of(4);
+    let sandbox = Sandbox::start(Default::default()).await?;
+    sandbox.create_nodes(&fleet::nodes(nodes)).await?;
+    let (client, testimony) = (sandbox.client(), watch::Sender::<Testimony>::default());
+    let _witness = AbortOnDropHandle::new(tokio::spawn(witness::observe(client.clone(), testimony.clone())));
+    let mut stage = Stage::set(sandbox, launcher, options).await?;
+
+    let (mut units, mut faults) = (Units::new(options.seed), Vec::new());
+    for (index, &fault) in plan.iter().enumerate() {
+        eprintln!("{}/{}: {fault:?}", index + 1, plan.len());
+        let trap = stage.set_trap(rng.usize(..4));
+        let finished: Vec<_> =
+            testimony.borrow().bound_units().into_iter().filter(|_| rng.u8(..4) > 0).collect();
+        let pods = units.take(wave);
+        tokio::try_join!(fleet::create(&client, &pods), fleet::delete(&client, &finished))?;
+        let failover = stage.inflict(fault, trap, &testimony, &mut rng).await?;
+        faults.push(Strike { fault, seconds_until_binding_resumed: failover.map(|time| time.as_secs_f64()) });
+        stage.check_running()?;
+        // Half of the faults strike a cluster that has not yet healed from the one before.
+        if index % 2 == 1 && !audit_when_quiet(&stage, &testimony).await?.passed() {
+            break;
+        }
+    }
+    let mut audit = audit_when_quiet(&stage, &testimony).await?;
+    stage.check_running()?;
+    let counters = stage.counters().await?.into_iter().filter_map(|(series, count)| {
+        let (name, outcome) = series.strip_prefix("ullage_cache_")?.split_once("_total{outcome=\"")?;
+        COUNTERS
+            .contains(&name)
+            .then(|| (format!("{name} {}", outcome.trim_end_matches("\"}")), count as u64))
+    });
+    let testimony = testimony.borrow();
+    let unexcused = testimony.overcommitted.iter().filter(|(_, is_excused)| !**is_excused);
+    audit.findings.extend(unexcused.map(|(node, _)| Finding::WasOvercommitted { node: node.clone() }));
+    Ok(Chaos {
+        seed: options.seed,
+        nodes,
+        pods: wave * faults.len(),
+        binds: testimony.binds,
+        lease_seconds: options.lease_duration.as_secs_f64(),
+        faults,
+        overcommitted_by_frozen_leaders: testimony
+            .overcommitted
+            .values()
+            .filter(|is_excused| **is_excused)
+            .count(),
+        counters: counters.collect(),
+        audit,
+    })
+}
+
+/// The first audit that passes with no bind since the one before, or the last one by the deadline.
+async fn audit_when_quiet(stage: &Stage, testimony: &watch::Sender<Testimony>) -> Result<Audit> {
+    let (start, mut previous) = (Instant::now(), None);
+    loop {
+        let audit = Audit::of_objects(&stage.sandbox.client()).await?;
+        let state = Some((audit.clone(), testimony.borrow().binds));
+        if audit.passed() && previous == state || start.elapsed() > QUIET_DEADLINE {
+            return Ok(audit);
+        }
+        previous = state;
+        sleep(QUIET_TIME).await;
+    }
+}
+
+impl fmt::Display for Chaos {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { seed, nodes, pods, binds, lease_seconds, .. } = self;
+        writeln!(
+            f,
+            "Seed {seed}: {pods} pods on {nodes} nodes, {} faults, {binds} binds.\n",
+            self.faults.len()
+        )?;
+        for (fault, seconds) in self
+            .faults
+            .iter()
+            .filter_map(|strike| Some((strike.fault, strike.seconds_until_binding_resumed?)))
+        {
+            writeln!(
+                f,
+                "{fault:?}: binding resumed after {seconds:.1} s, with a Lease of {lease_seconds} s"
+            )?;
+        }
+        writeln!(
+            f,
+            "Nodes that a frozen leader overcommitted for a while: {}\n",
+            self.overcommitted_by_frozen_leaders
+        )?;
+        self.counters.iter().try_for_each(|(name, count)| writeln!(f, "{name:22} {count:6}"))?;
+        let Audit { bound, waiting, findings, .. } = &self.audit;
+        writeln!(
+            f,
+            "\nAt the end {bound} pods are bound and {waiting} wait. The audit {}.",
+            if findings.is_empty() { "passed" } else { "failed" }
+        )?;
+        findings.iter().take(20).try_for_each(|finding| writeln!(f, "  {finding}"))
+    }
+}

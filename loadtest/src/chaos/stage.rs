@@ -1,0 +1,248 @@
+//! Two caches and three schedulers behind a proxy, and the faults that can be done to them.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use fastrand::Rng;
+use serde::Serialize;
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, timeout},
+};
+use ullage_sandbox::Sandbox;
+
+use super::{ChaosOptions, witness::Testimony};
+use crate::{
+    Launcher,
+    proxy::{Call, Flow, Gate, Proxy, Treatment},
+    service::{Service, address},
+};
+
+const CACHES: [&str; 2] = ["cache-a", "cache-b"];
+const SCHEDULERS: [&str; 3] = ["scheduler-a", "scheduler-b", "scheduler-c"];
+const WATCH_PERIOD: Duration = Duration::from_secs(2);
+/// How long after its period a silent watch is noticed.
+const SILENCE: Duration = Duration::from_secs(5);
+const FAULT_TIME: Duration = Duration::from_secs(3);
+/// Only a bound on hanging.
+const PATIENCE: Duration = Duration::from_secs(90);
+
+/// Each strikes while binds are in flight and a gang is half bound.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Fault {
+    KillLeader,
+    /// Its binds in flight land after another cache has taken over.
+    FreezeLeader,
+    KillSchedulers,
+    RestartApiServer,
+    SilentWatches,
+    ExpiredWatches,
+    TooManyRequests,
+    LostReplies,
+}
+
+pub(super) const FAULTS: [Fault; 8] = {
+    use Fault::*;
+    [
+        KillLeader,
+        FreezeLeader,
+        KillSchedulers,
+        RestartApiServer,
+        SilentWatches,
+        ExpiredWatches,
+        TooManyRequests,
+        LostReplies,
+    ]
+};
+
+/// Binds that are being kept from the API server.
+pub(super) struct Trap {
+    gate: Gate,
+    /// The cache that sent the first, and its term.
+    leader: watch::Receiver<Option<(String, u64)>>,
+}
+
+pub(super) struct Stage {
+    caches: BTreeMap<String, Service>,
+    schedulers: Vec<Service>,
+    /// The counters of caches that have been killed.
+    counted: BTreeMap<String, f64>,
+    proxy: Proxy,
+    launcher: Launcher,
+    lease_duration: Duration,
+    pub(super) sandbox: Sandbox,
+}
+
+fn note(call: &Call, key: &str) -> Option<String> {
+    Some(call.binding()?["metadata"]["annotations"][format!("ullage.dev/{key}")].as_str()?.to_owned())
+}
+
+fn term_of(call: &Call) -> Option<u64> {
+    note(call, "term")?.parse().ok()
+}
+
+impl Stage {
+    pub(super) async fn set(sandbox: Sandbox, launcher: &Launcher, options: &ChaosOptions) -> Result<Self> {
+        let (proxy, launcher, lease_duration) =
+            (Proxy::start(&sandbox).await?, launcher.clone(), options.lease_duration);
+        let (caches, schedulers, counted) = Default::default();
+        let mut stage = Self { caches, schedulers, counted, proxy, launcher, lease_duration, sandbox };
+        CACHES.iter().try_for_each(|name| stage.start_cache(name))?;
+        stage.start_schedulers()?;
+        Ok(stage)
+    }
+
+    fn start_cache(&mut self, name: &str) -> Result<()> {
+        let (listen, kubeconfig) = (address(&self.sandbox, name), self.proxy.kubeconfig(name)?);
+        let [lease, period] = [self.lease_duration, WATCH_PERIOD].map(|time| format!("{}s", time.as_secs()));
+        let times = ["--lease-duration", &lease, "--watch-period", &period, "--part-bound-deadline", "5s"];
+        let args = [&["cache", "--listen", &listen, "--kubeconfig", &kubeconfig][..], &times].concat();
+        self.caches.insert(name.into(), Service::start(&self.sandbox, &self.launcher, name, &args)?);
+        Ok(())
+    }
+
+    fn start_schedulers(&mut self) -> Result<()> {
+        let caches = CACHES.map(|name| address(&self.sandbox, name)).join(",");
+        let start =
+            |name| Service::start(&self.sandbox, &self.launcher, name, &["scheduler", "--cache", &caches]);
+        self.schedulers = SCHEDULERS.into_iter().map(start).collect::<Result<_>>()?;
+        Ok(())
+    }
+
+    pub(super) fn check_running(&mut self) -> Result<()> {
+        self.caches.values_mut().chain(&mut self.schedulers).try_for_each(Service::check_running)
+    }
+
+    /// Each counter, summed over every cache that has run.
+    pub(super) async fn counters(&self) -> Result<BTreeMap<String, f64>> {
+        let mut sums = self.counted.clone();
+        for cache in self.caches.values() {
+            add_to(&mut sums, cache).await?;
+        }
+        Ok(sums)
+    }
+
+    /// Lets `passing` binds through, and then holds every one from the second of some gang's commit on.
+    pub(super) fn set_trap(&self, mut passing: usize) -> Trap {
+        let (gate, (sprung, leader), mut commits) = (Gate::default(), watch::channel(None), HashSet::new());
+        let trap = Trap { gate: gate.clone(), leader };
+        self.proxy.set_rule(move |call| {
+            let (Some(term), Some(commit)) = (term_of(call), note(call, "commit")) else {
+                return Treatment::Pass;
+            };
+            passing = passing.saturating_sub(1);
+            if sprung.borrow().is_none() && !commits.insert(commit) && passing == 0 {
+                sprung.send_replace(Some((call.client.clone(), term)));
+            }
+            if sprung.borrow().is_some() { Treatment::Hold(gate.clone()) } else { Treatment::Pass }
+        });
+        trap
+    }
+
+    /// Returns the time from a leader's end to its successor's first bind, if the fault is of that kind.
+    pub(super) async fn inflict(
+        &mut self,
+        fault: Fault,
+        Trap { gate, mut leader }: Trap,
+        testimony: &watch::Sender<Testimony>,
+        rng: &mut Rng,
+    ) -> Result<Option<Duration>> {
+        let sprung = timeout(PATIENCE, leader.wait_for(Option::is_some))
+            .await
+            .context("no gang was being bound")??
+            .clone();
+        let (leader, term) = sprung.unwrap_or_default();
+        let cache = self.caches.get_mut(&leader).context("an unknown cache is binding")?;
+        let pass = |proxy: &Proxy| {
+            proxy.set_rule(|_| Treatment::Pass);
+            gate.open(Treatment::Pass);
+        };
+        let mut failover = None;
+        match fault {
+            Fault::KillLeader => {
+                add_to(&mut self.counted, cache).await?;
+                cache.process.kill();
+                let successor = self.successor_of(term, &gate);
+                gate.open(Treatment::Refuse(502));
+                self.start_cache(&leader)?;
+                failover = Some(successor.await?);
+            }
+            Fault::FreezeLeader => {
+                cache.process.freeze()?;
+                failover = Some(self.successor_of(term, &gate).await?);
+                sleep(FAULT_TIME).await;
+                testimony.send_modify(|testimony| _ = testimony.frozen_terms.insert(term));
+                pass(&self.proxy);
+                self.caches.get_mut(&leader).map(|cache| cache.process.thaw()).transpose()?;
+                // A late bind is undone by the leader that sees it land.
+                sleep(FAULT_TIME).await;
+            }
+            Fault::KillSchedulers => {
+                self.schedulers.clear();
+                pass(&self.proxy);
+                self.start_schedulers()?;
+            }
+            Fault::RestartApiServer => {
+                pass(&self.proxy);
+                sleep(Duration::from_millis(rng.u64(..20))).await;
+                self.sandbox.restart_api_server().await?;
+            }
+            Fault::SilentWatches | Fault::ExpiredWatches => {
+                self.proxy.set_flow(Flow::Silent, |_| true);
+                pass(&self.proxy);
+                if fault == Fault::SilentWatches {
+                    sleep(WATCH_PERIOD + SILENCE).await;
+                } else {
+                    sleep(FAULT_TIME).await;
+                    self.proxy.set_flow(Flow::Expired, |_| true);
+                }
+            }
+            Fault::TooManyRequests => {
+                let mut rng = rng.fork();
+                self.proxy
+                    .set_rule(move |_| if rng.bool() { Treatment::Refuse(429) } else { Treatment::Pass });
+                gate.open(Treatment::Refuse(429));
+                sleep(FAULT_TIME).await;
+            }
+            Fault::LostReplies => {
+                self.proxy.set_rule(|call| {
+                    if call.binding().is_some() { Treatment::LoseReply } else { Treatment::Pass }
+                });
+                gate.open(Treatment::LoseReply);
+                sleep(FAULT_TIME).await;
+            }
+        }
+        self.proxy.set_rule(|_| Treatment::Pass);
+        Ok(failover)
+    }
+
+    /// Goes on holding the binds of `term`, and completes with the time until one of a later term comes.
+    fn successor_of(&self, term: u64, gate: &Gate) -> impl Future<Output = Result<Duration>> + use<> {
+        let (start, gate, (first_bind, mut seen)) = (Instant::now(), gate.clone(), watch::channel(None));
+        self.proxy.set_rule(move |call| match term_of(call) {
+            Some(old) if old <= term => Treatment::Hold(gate.clone()),
+            Some(_) => {
+                first_bind.send_modify(|first| _ = first.get_or_insert_with(|| start.elapsed()));
+                Treatment::Pass
+            }
+            None => Treatment::Pass,
+        });
+        async move {
+            let seen = timeout(PATIENCE, seen.wait_for(Option::is_some))
+                .await
+                .context("binding never resumed")??;
+            Ok(seen.unwrap_or_default())
+        }
+    }
+}
+
+async fn add_to(sums: &mut BTreeMap<String, f64>, cache: &Service) -> Result<()> {
+    for (name, count) in cache.metrics().await? {
+        *sums.entry(name).or_default() += count;
+    }
+    Ok(())
+}

@@ -1,0 +1,101 @@
+//! Whether memory and the number of metric series stay flat while pods and gangs come and go.
+
+use std::{collections::VecDeque, fmt, time::Duration};
+
+use anyhow::Result;
+use indicatif::ProgressBar;
+use serde::Serialize;
+use tokio::time::{Instant, interval};
+use ullage_sandbox::Sandbox;
+
+use crate::{
+    Launcher,
+    fleet::{self, UNIT_LABEL, Units},
+    service::{Service, address},
+};
+
+const NODES: usize = 16;
+const PODS_PER_SECOND: usize = 60;
+/// Each wave lives this many seconds, which is more than there is room for, so some pods only ever wait.
+const WAVES_ALIVE: usize = 2;
+const SAMPLES: u32 = 10;
+
+/// The result of [`churn`].
+#[derive(Debug, Serialize)]
+pub struct Churn {
+    samples: Vec<Sample>,
+}
+
+#[derive(Debug, Serialize)]
+struct Sample {
+    seconds: u64,
+    pods: usize,
+    bound: f64,
+    cache_mib: f64,
+    scheduler_mib: f64,
+    series: usize,
+}
+
+/// Creates and deletes pods and gangs, each with a new name, for `duration`.
+pub async fn churn(launcher: &Launcher, duration: Duration) -> Result<Churn> {
+    anyhow::ensure!((10..=86_400).contains(&duration.as_secs()), "the duration must be from 10 s to a day");
+    let sandbox = Sandbox::start(Default::default()).await?;
+    sandbox.create_nodes(&fleet::nodes(NODES)).await?;
+    let (client, socket) = (sandbox.client(), address(&sandbox, "cache"));
+    let mut cache = Service::start(&sandbox, launcher, "cache", &["cache", "--listen", &socket])?;
+    let mut scheduler = Service::start(&sandbox, launcher, "scheduler", &["scheduler", "--cache", &socket])?;
+
+    let (mut units, mut alive, mut pods, mut samples) = (Units::new(1), VecDeque::new(), 0, Vec::new());
+    let (start, mut ticks, progress) =
+        (Instant::now(), interval(Duration::from_secs(1)), ProgressBar::new(duration.as_secs()));
+    for sample in 1..=SAMPLES {
+        while start.elapsed() < duration * sample / SAMPLES {
+            ticks.tick().await;
+            let wave = units.take(PODS_PER_SECOND);
+            fleet::create(&client, &wave).await?;
+            pods += wave.len();
+            let mut names: Vec<_> = wave
+                .iter()
+                .filter_map(|pod| Some(pod["metadata"]["labels"][UNIT_LABEL].as_str()?.to_owned()))
+                .collect();
+            names.dedup();
+            alive.push_back(names);
+            if alive.len() > WAVES_ALIVE {
+                fleet::delete(&client, &alive.pop_front().unwrap_or_default()).await?;
+            }
+            progress.set_position(start.elapsed().as_secs());
+        }
+        cache.check_running()?;
+        scheduler.check_running()?;
+        let metrics = cache.metrics().await?;
+        samples.push(Sample {
+            seconds: start.elapsed().as_secs(),
+            pods,
+            bound: metrics.get("ullage_cache_binds_total{outcome=\"bound\"}").copied().unwrap_or(0.0),
+            cache_mib: cache.resident_mib()?,
+            scheduler_mib: scheduler.resident_mib()?,
+            series: metrics.len() + scheduler.metrics().await?.len(),
+        });
+    }
+    progress.finish_and_clear();
+    Ok(Churn { samples })
+}
+
+impl fmt::Display for Churn {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "  Time  Pods made    Bound      Cache  Scheduler  Metric series")?;
+        for Sample { seconds, pods, bound, cache_mib, scheduler_mib, series } in &self.samples {
+            writeln!(
+                f,
+                "{seconds:4} s {pods:10} {bound:8} {cache_mib:6.1} MiB {scheduler_mib:6.1} MiB {series:14}"
+            )?;
+        }
+        if let (Some(middle), Some(last)) =
+            (self.samples.get(self.samples.len() / 2 - 1), self.samples.last())
+        {
+            let ratio = (last.cache_mib + last.scheduler_mib) / (middle.cache_mib + middle.scheduler_mib);
+            writeln!(f, "\nResident memory at the end is {ratio:.3} times that at half time.")?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,61 @@
+//! One of Ullage's services in a sandbox, and what can be read of it from outside.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use anyhow::{Context, Result, bail};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::UnixStream,
+};
+use ullage_sandbox::{Process, Sandbox};
+
+use crate::Launcher;
+
+pub(crate) struct Service {
+    pub(crate) process: Process,
+    admin: PathBuf,
+}
+
+/// The address of the socket called `name`.
+pub(crate) fn address(sandbox: &Sandbox, name: &str) -> String {
+    format!("unix:{}/{name}.sock", sandbox.dir().display())
+}
+
+impl Service {
+    /// `args` begin with the subcommand.
+    pub(crate) fn start(sandbox: &Sandbox, launcher: &Launcher, name: &str, args: &[&str]) -> Result<Self> {
+        let (admin, mut command) =
+            (sandbox.dir().join(format!("{name}-admin.sock")), launcher.command(args[0]));
+        command.args(&args[1..]).arg("--admin").arg(format!("unix:{}", admin.display()));
+        Ok(Self { process: sandbox.spawn(name, command)?, admin })
+    }
+
+    pub(crate) fn check_running(&mut self) -> Result<()> {
+        match self.process.exit_status() {
+            Some(status) => {
+                bail!("{} stopped by itself ({status}):\n{}", self.process.name(), self.process.log_tail())
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Each series, with its labels.
+    pub(crate) async fn metrics(&self) -> Result<BTreeMap<String, f64>> {
+        let mut stream = UnixStream::connect(&self.admin)
+            .await
+            .with_context(|| format!("cannot reach {}", self.process.name()))?;
+        stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").await?;
+        let mut text = String::new();
+        stream.read_to_string(&mut text).await?;
+        let series =
+            text.lines().filter(|line| line.starts_with("ullage_")).filter_map(|line| line.rsplit_once(' '));
+        series.map(|(name, value)| Ok((name.to_owned(), value.parse()?))).collect()
+    }
+
+    pub(crate) fn resident_mib(&self) -> Result<f64> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id()))?;
+        let kib =
+            status.split_whitespace().skip_while(|&word| word != "VmRSS:").nth(1).context("no VmRSS")?;
+        Ok(kib.parse::<f64>()? / 1024.0)
+    }
+}

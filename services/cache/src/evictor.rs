@@ -1,0 +1,93 @@
+//! Evicts the pods that the leader has given up on.
+
+use std::sync::Arc;
+
+use kube::Client;
+use serde_json::json;
+use tokio::sync::{Semaphore, watch};
+use ullage_k8s::{RequestError, within_deadline};
+
+use crate::{
+    actor::{Inbox, Input},
+    election::Standing,
+    metrics::Metrics,
+    notifier::Notifier,
+    state::{Eviction, EvictionResult, PodRef},
+};
+
+const MAX_IN_FLIGHT: usize = 8;
+
+#[derive(Clone)]
+pub(crate) struct Evictor {
+    client: Client,
+    standing: watch::Receiver<Standing>,
+    inbox: Inbox,
+    notifier: Notifier,
+    metrics: Metrics,
+    in_flight: Arc<Semaphore>,
+}
+
+impl Evictor {
+    pub(crate) fn new(
+        client: Client,
+        standing: watch::Receiver<Standing>,
+        inbox: Inbox,
+        notifier: Notifier,
+        metrics: Metrics,
+    ) -> Self {
+        Self {
+            client,
+            standing,
+            inbox,
+            notifier,
+            metrics,
+            in_flight: Arc::new(Semaphore::new(MAX_IN_FLIGHT)),
+        }
+    }
+
+    pub(crate) fn start(&self, eviction: Eviction) {
+        let evictor = self.clone();
+        tokio::spawn(async move {
+            let evicted = evictor.evict_in_order(&eviction).await;
+            let result = EvictionResult { key: eviction.key, term: eviction.term, evicted };
+            let _ = evictor.inbox.send(Input::Evicted(result)).await;
+        });
+    }
+
+    /// Stops at the first that is refused, and returns how many are gone.
+    async fn evict_in_order(&self, Eviction { pods, why, term, .. }: &Eviction) -> usize {
+        let _permit = self.in_flight.acquire().await;
+        for (index, pod) in pods.iter().enumerate() {
+            if self.standing.borrow().term() != Some(*term) {
+                return index;
+            }
+            match self.post(pod).await {
+                Ok(()) => {
+                    self.metrics.evictions.count("evicted");
+                    tracing::warn!(%pod, why = why.message.as_str(), "evicted a pod");
+                    self.notifier.record(pod, "Warning", &why.reason, &why.message).await;
+                }
+                // It is gone already, or the name is another pod's by now.
+                Err(error) if matches!(error.code(), Some(404 | 409)) => {
+                    self.metrics.evictions.count("overtaken")
+                }
+                Err(error) => {
+                    self.metrics.evictions.count("failed");
+                    tracing::warn!(%pod, error = ullage_mesh::clip(&error.to_string()), "cannot evict a pod");
+                    return index;
+                }
+            }
+        }
+        pods.len()
+    }
+
+    async fn post(&self, pod: &PodRef) -> Result<(), RequestError> {
+        let eviction = json!({
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": pod.name},
+            "deleteOptions": {"preconditions": {"uid": pod.uid}},
+        });
+        within_deadline(self.client.request_text(pod.post("eviction", &eviction)?)).await.map(drop)
+    }
+}

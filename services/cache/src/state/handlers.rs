@@ -1,0 +1,212 @@
+//! The registry of event handlers: one for each kind that is watched.
+//!
+//! A handler makes the state a function of the objects. It cannot count on the order of different kinds, nor
+//! on seeing every version, nor on an update being news. A delete that shows only at a relist comes like any.
+
+use kube::Client;
+use tokio::time::Instant;
+use ullage_k8s::{Event, Kind, Lease, Node, Pod, Watch, cnr};
+use ullage_mesh::Span;
+use ullage_model::{Change, Name, Occupant};
+
+use super::{State, leader::Landing};
+
+/// What is done with each handler, such as starting its watch.
+pub(crate) trait Registry {
+    fn add<H: Handler>(&mut self);
+}
+
+/// To watch another kind, write its handler and add it here.
+pub(crate) fn register_all(registry: &mut impl Registry) {
+    registry.add::<Nodes>();
+    registry.add::<Reports>();
+    registry.add::<Leases>();
+    registry.add::<Pods>();
+}
+
+pub(crate) trait Handler: 'static {
+    type Object: Kind;
+    /// In metrics and messages.
+    const NAME: &'static str;
+    /// A standby's watch may lag behind the old leader's writes to this kind, so each term lists it again.
+    const IS_LISTED_EACH_TERM: bool = false;
+
+    fn watch(client: &Client) -> Watch<Self::Object> {
+        Watch::all(client)
+    }
+
+    fn add(state: &mut State, object: Self::Object, now: Instant);
+
+    fn update(state: &mut State, object: Self::Object, now: Instant) {
+        Self::add(state, object, now);
+    }
+
+    fn delete(state: &mut State, key: Name, now: Instant);
+}
+
+/// How one handler's watch is doing.
+#[derive(Default)]
+pub(super) struct Progress {
+    /// A whole list has been applied.
+    pub(super) is_listed: bool,
+    /// For a kind that is listed each term: the term of the last list, with 0 for none.
+    pub(super) listed_in_term: Option<u64>,
+    pub(super) heard: Option<Instant>,
+}
+
+impl Registry for State {
+    fn add<H: Handler>(&mut self) {
+        self.watches.insert(
+            H::NAME,
+            Progress { listed_in_term: H::IS_LISTED_EACH_TERM.then_some(0), ..Progress::default() },
+        );
+    }
+}
+
+impl State {
+    /// `term` is the one whose winning started the list that this event comes after.
+    pub(crate) fn handle<H: Handler>(&mut self, event: Event<H::Object>, term: Option<u64>, now: Instant) {
+        let progress = self.watches.entry(H::NAME).or_default();
+        if !matches!(event, Event::Failed(_)) {
+            progress.heard = Some(now);
+        }
+        let label = match event {
+            Event::Added(object) => {
+                H::add(self, object, now);
+                "add"
+            }
+            Event::Updated(object) => {
+                H::update(self, object, now);
+                "update"
+            }
+            Event::Deleted(key) => {
+                H::delete(self, key, now);
+                "delete"
+            }
+            Event::Synced => {
+                progress.is_listed = true;
+                progress.listed_in_term = H::IS_LISTED_EACH_TERM.then_some(term.unwrap_or(0));
+                "list"
+            }
+            Event::Skipped => "skip",
+            Event::Failed(_) => "failure",
+            Event::Alive => return,
+        };
+        self.metrics.watch_events.get_or_create(&[("kind", H::NAME), ("event", label)]).inc();
+    }
+
+    fn is_listed<H: Handler>(&self) -> bool {
+        self.watches.get(H::NAME).is_some_and(|progress| progress.is_listed)
+    }
+}
+
+pub(crate) struct Nodes;
+
+impl Handler for Nodes {
+    type Object = Node;
+    const NAME: &'static str = "nodes";
+
+    fn add(state: &mut State, Node { mut model, .. }: Node, _: Instant) {
+        model.backed_off = state.rejections.is_backed_off(&model.name);
+        state.picture.apply(Change::Node(model.into()));
+    }
+
+    fn delete(state: &mut State, name: Name, _: Instant) {
+        state.rejections.forget(&name);
+        state.picture.apply(Change::NodeRemoved(name));
+    }
+}
+
+pub(crate) struct Reports;
+
+impl Handler for Reports {
+    type Object = cnr::Observed;
+    const NAME: &'static str = "reports";
+
+    fn add(state: &mut State, cnr: cnr::Observed, _: Instant) {
+        state.offers.set_report(&cnr, &mut state.picture);
+    }
+
+    fn update(state: &mut State, cnr: cnr::Observed, now: Instant) {
+        // The annotation stays until the next sampled report, so only a new value continues a trace.
+        let parent = cnr.traceparent.as_ref().filter(|&new| state.offers.traceparent(&cnr.node) != Some(new));
+        let span = parent.map(|parent| Span::remote(parent).child("cache.report")).unwrap_or_default();
+        span.set("k8s.node.name", || cnr.node.to_string());
+        Self::add(state, cnr, now);
+    }
+
+    fn delete(state: &mut State, node: Name, _: Instant) {
+        state.offers.remove_report(node, &mut state.picture);
+    }
+}
+
+pub(crate) struct Leases;
+
+impl Handler for Leases {
+    type Object = Lease;
+    const NAME: &'static str = "leases";
+
+    fn watch(client: &Client) -> Watch<Lease> {
+        Watch::in_own_namespace(client)
+    }
+
+    fn add(state: &mut State, lease: Lease, now: Instant) {
+        state.offers.set_lease(lease, state.is_listed::<Self>(), now);
+    }
+
+    fn delete(state: &mut State, name: Name, _: Instant) {
+        state.offers.remove_lease(&name);
+    }
+}
+
+pub(crate) struct Pods;
+
+impl Handler for Pods {
+    type Object = Pod;
+    const NAME: &'static str = "pods";
+    const IS_LISTED_EACH_TERM: bool = true;
+
+    fn add(state: &mut State, pod: Pod, _: Instant) {
+        let uid = pod.uid.clone();
+        // One that is deleted before it has a node can never be bound, however long its finalizers keep it.
+        let is_pending = pod.node.is_none() && !pod.phase.is_terminal() && !pod.terminating;
+        match pod.node.clone().filter(|_| !pod.phase.is_terminal()) {
+            Some(node) => {
+                let requests = pod.template.requests.clone();
+                state.picture.apply(Change::Occupant(Occupant {
+                    uid: uid.clone(),
+                    node,
+                    requests,
+                    held: false,
+                }));
+            }
+            None if is_pending => {}
+            None => state.picture.apply(Change::OccupantRemoved(uid.clone())),
+        }
+        let units = state.roster.set(pod);
+        state.lead(|leader, _, _| leader.pod_changed(&uid, is_pending, units));
+    }
+
+    fn update(state: &mut State, pod: Pod, now: Instant) {
+        let occupant = state.picture.cluster().occupant(&pod.uid);
+        let held_on = occupant.filter(|occupant| occupant.held).map(|occupant| occupant.node.clone());
+        let was_pending = state.roster.pod(&pod.uid).is_some_and(|known| known.node.is_none());
+        let is_news = was_pending || occupant.is_some();
+        let landing = Landing::of(&pod, held_on).filter(|_| was_pending);
+        if let Some(node) =
+            pod.node.as_ref().filter(|_| pod.rejected && is_news && state.roster.is_ours(&pod))
+        {
+            state.rejections.add(node, &mut state.picture, now);
+        }
+        Self::add(state, pod, now);
+        if let Some(landing) = landing {
+            state.lead(|leader, picture, roster| leader.landed(landing, picture, roster, now));
+        }
+    }
+
+    fn delete(state: &mut State, uid: Name, _: Instant) {
+        state.picture.apply(Change::OccupantRemoved(uid.clone()));
+        let unit = state.roster.remove(&uid);
+        state.lead(|leader, _, _| leader.pod_changed(&uid, false, unit));
+    }
+}

@@ -1,0 +1,114 @@
+//! Pods that the watch shows newly bound.
+//!
+//! A Lease does not fence: a leader that froze while it was sending a bind can deliver it in another's term.
+//! Such a bind is counted, and undone if it overfills its node or splits its gang.
+
+use tokio::time::Instant;
+use ullage_k8s::{Condition, Pod};
+use ullage_model::{Cluster, Name};
+
+use super::{Leader, PodRef};
+use crate::state::{
+    Picture, Roster,
+    roster::{condition, unit_key},
+};
+
+pub(in crate::state) struct Landing {
+    pod: PodRef,
+    node: Name,
+    term: u64,
+    /// Where this leader was holding room for it.
+    held_on: Option<Name>,
+}
+
+impl Landing {
+    /// `None` unless a cache bound it.
+    pub(in crate::state) fn of(pod: &Pod, held_on: Option<Name>) -> Option<Self> {
+        Some(Self { node: pod.node.clone()?, term: pod.term?, pod: pod.into(), held_on })
+    }
+}
+
+impl Leader {
+    pub(in crate::state) fn landed(
+        &mut self,
+        landing: Landing,
+        picture: &Picture,
+        roster: &Roster,
+        now: Instant,
+    ) {
+        let Landing { pod, node, term, held_on } = landing;
+        let is_held = held_on.as_ref() == Some(&node);
+        if is_held && term == self.term {
+            return self.notices.announce(pod, node, now, &self.metrics);
+        }
+        let cluster = picture.cluster();
+        let harm = self
+            .excess_of(&pod.uid, cluster)
+            .or_else(|| split_by(&pod.uid, cluster, roster))
+            .filter(|_| !is_held);
+        tracing::warn!(%pod, node = node.as_str(), term, harm, "a bind landed late");
+        self.metrics.late_binds.count(if harm.is_some() { "undone" } else { "harmless" });
+        let Some(harm) = harm else {
+            return self.notices.announce(pod, node, now, &self.metrics);
+        };
+        let why = condition(
+            "LateBind",
+            &format!("the bind of {} to {node} landed after it was given up, and {harm}", pod.name),
+        );
+        if let Some(key) = roster.pod(&pod.uid).map(unit_key) {
+            let census = roster.census(&key, cluster);
+            let staying = census.bound.iter().filter(|member| !self.excess.contains_key(&member.uid)).count();
+            if staying + census.held + census.succeeded <= census.minimum {
+                self.doom(&key, why.clone(), now);
+            }
+        }
+        self.excess.insert(pod.uid.clone(), (pod, why));
+    }
+
+    /// Pods that are already being undone do not count.
+    fn excess_of(&self, uid: &str, cluster: &Cluster) -> Option<String> {
+        let occupant = cluster.occupant(uid)?;
+        let id = cluster.id(&occupant.node).filter(|&id| cluster.node(id).is_some())?;
+        let leaving = self
+            .excess
+            .keys()
+            .filter_map(|uid| cluster.occupant(uid))
+            .filter(|other| other.node == occupant.node);
+        let room = leaving.fold(cluster.offered(id), |room, other| room.plus(&other.requests));
+        let requested = cluster.requested(id);
+        let (resource, _) =
+            occupant.requests.iter().find(|(name, _)| requested.get(name) > room.get(name).or(Some(0)))?;
+        Some(format!("took the node past its {resource}"))
+    }
+
+    pub(super) fn evict_excess(&mut self, picture: &Picture, roster: &Roster, now: Instant) {
+        self.excess.retain(|uid, (pod, why): &mut (PodRef, Condition)| {
+            let is_there = picture.cluster().occupant(uid).is_some();
+            // A gang that goes as a whole goes in its own order.
+            let goes_with_gang = || {
+                roster
+                    .pod(uid)
+                    .and_then(|pod| self.repairs.get(&unit_key(pod)))
+                    .is_some_and(|r| r.verdict().is_some())
+            };
+            if !is_there {
+                self.evictions.forget(uid);
+            } else if !goes_with_gang() {
+                self.evictions.request(uid, || vec![pod.clone()], why, now);
+            }
+            is_there
+        });
+    }
+}
+
+fn split_by(uid: &str, cluster: &Cluster, roster: &Roster) -> Option<String> {
+    let pod = roster.pod(uid)?;
+    let keys = &pod.gang_terms.as_ref()?.required_topology;
+    let domain = |uid: &str| cluster.node_named(&cluster.occupant(uid)?.node)?.domain(keys);
+    let own = domain(uid)?;
+    let mut others = roster
+        .members(&unit_key(pod))
+        .filter(|member| !member.terminating)
+        .filter_map(|member| domain(&member.uid));
+    others.any(|other| other != own).then(|| "left its group's topology domain".into())
+}

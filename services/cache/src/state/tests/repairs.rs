@@ -1,0 +1,164 @@
+//! Part-bound gangs and late binds.
+
+use ullage_k8s::{Phase, Pod};
+use ullage_proto::cache::RefusalReason::*;
+
+use super::harness::*;
+use crate::{actor::Input, state::EvictionResult};
+
+const GANG: &str = "group//g";
+
+/// Bound by an earlier leader, in a commit whose next pod is `next`.
+fn old(pod: Pod, node: &str, next: &str) -> Pod {
+    Pod { term: Some(0), next_in_commit: Some(next.into()), ..bound(pod, node) }
+}
+
+/// A new leader that finds p and q bound, r not, and an urgent pod that wants the same room.
+fn after_a_crash() -> (Cache, Scheduler) {
+    let mut cache = Cache::standby();
+    cache.set(old(member("p", 2, 3), "a", "r"));
+    cache.set(old(member("q", 2, 3), "a", "p"));
+    cache.set(member("r", 4, 3));
+    cache.set(Pod { priority: 1000, ..pod("urgent", 4) });
+    let scheduler = cache.lead();
+    (cache, scheduler)
+}
+
+/// The pods of the one eviction asked for since the last call, of which `evicted` then go.
+fn evict(cache: &mut Cache, evicted: usize) -> Vec<String> {
+    let [eviction] = std::mem::take(&mut cache.evictions).try_into().unwrap();
+    cache.input(Input::Evicted(EvictionResult { key: eviction.key, term: 1, evicted }));
+    eviction.pods[..evicted].iter().for_each(|pod| cache.delete(&pod.uid));
+    eviction.pods.iter().map(|pod| pod.uid.to_string()).collect()
+}
+
+#[test]
+fn the_missing_member_gets_room_before_any_other_unit() {
+    let (mut cache, mut scheduler) = after_a_crash();
+    cache.pass(10);
+    assert_eq!(cache.decide_next(&mut scheduler, place(&[("r", "b")])), None);
+    assert_eq!(scheduler.take_keys(), ["pod/urgent"]);
+    cache.confirm(member("r", 4, 3));
+    cache.pass(600);
+    assert_eq!((cache.evictions.len(), cache.state.metrics.repairs.get("completed")), (0, 1));
+}
+
+#[test]
+fn a_placement_that_was_already_out_gives_way_when_room_comes_for_the_gang() {
+    let (mut cache, mut scheduler) = after_a_crash();
+    cache.decide_next(&mut scheduler, wait("full"));
+    let urgent = scheduler.next();
+    cache.set_node("b", "r1", 5);
+    assert_eq!(cache.decide(&mut scheduler, &urgent, place(&[("urgent", "b")])), Some(Stale));
+    assert_eq!(scheduler.take_keys(), [GANG]);
+}
+
+#[test]
+fn a_gang_is_evicted_only_after_its_time_and_a_failed_attempt() {
+    let (mut cache, scheduler) = after_a_crash();
+    cache.input(Input::Leave(scheduler.id));
+    cache.pass(600);
+    assert_eq!(cache.evictions.len(), 0, "no scheduler has tried");
+    let mut scheduler = cache.join().unwrap();
+    cache.decide_next(&mut scheduler, wait("full"));
+    assert_eq!(evict(&mut cache, 0), ["q", "p"], "the pod that shows the gap goes last");
+
+    // Nothing could be evicted, so it may still be completed.
+    let gang = scheduler
+        .take()
+        .into_iter()
+        .find(|assignment| assignment.unit.as_ref().unwrap().key == GANG)
+        .unwrap();
+    cache.decide(&mut scheduler, &gang, wait("full"));
+    cache.input(Input::Leave(scheduler.id));
+    cache.pass(29);
+    assert_eq!(cache.evictions.len(), 0);
+    cache.pass(1);
+    assert_eq!(evict(&mut cache, 1), ["q", "p"]);
+    cache.pass(5);
+    assert_eq!(evict(&mut cache, 1), ["p"]);
+    assert_eq!(cache.state.metrics.repairs.get("evicted"), 1);
+}
+
+#[test]
+fn a_gang_that_lost_a_member_later_or_is_finishing_is_not_part_bound() {
+    let done = Pod { phase: Phase::Succeeded, ..old(member("q", 1, 2), "a", "r") };
+    for others in [vec![member("replacement", 1, 2)], vec![done, member("r", 1, 2)]] {
+        let mut cache = Cache::standby();
+        cache.set(old(member("p", 1, 2), "a", "q"));
+        others.into_iter().for_each(|pod| cache.set(pod));
+        let mut scheduler = cache.lead();
+        cache.decide_next(&mut scheduler, wait("full"));
+        cache.pass(45);
+        assert_eq!(cache.evictions.len(), 0);
+    }
+}
+
+fn placed_pair() -> (Cache, Scheduler) {
+    let (mut cache, mut scheduler) = Cache::leader();
+    ["p", "q"].into_iter().for_each(|name| cache.set(member(name, 4, 2)));
+    cache.decide_next(&mut scheduler, place(&[("p", "a"), ("q", "b")]));
+    (cache, scheduler)
+}
+
+#[test]
+fn a_denied_member_keeps_its_room_until_the_gang_is_given_up() {
+    let (mut cache, mut scheduler) = placed_pair();
+    cache.answer("q", Some("not q"));
+    cache.confirm(member("p", 4, 2));
+    for pause in [1, 2, 4, 8] {
+        cache.pass(pause - 1);
+        assert_eq!((cache.free("b", "cpu"), scheduler.take().len()), (0, 0));
+        cache.pass(1);
+        assert_eq!(cache.decide_next(&mut scheduler, place(&[("q", "b")])), None);
+        cache.answer("q", Some("not q"));
+    }
+    cache.pass(15);
+    assert!(
+        cache.evictions[0].why.message.ends_with("were bound within 30s: not q"),
+        "{:?}",
+        cache.evictions
+    );
+    assert_eq!(
+        (evict(&mut cache, 1), cache.free("a", "cpu"), cache.free("b", "cpu")),
+        (vec!["p".into()], 4, 4)
+    );
+}
+
+#[test]
+fn a_gang_that_is_denied_whole_holds_nothing_and_backs_off() {
+    let (mut cache, mut scheduler) = placed_pair();
+    ["p", "q"].into_iter().for_each(|name| cache.answer(name, Some("no")));
+    assert_eq!((cache.free("a", "cpu"), cache.free("b", "cpu"), scheduler.take().len()), (4, 4, 0));
+    cache.pass(1);
+    assert_eq!((scheduler.take_keys(), cache.notices.len()), (vec![GANG.into()], 2));
+    assert_eq!(cache.state.metrics.repairs.get("gone"), 0);
+}
+
+#[test]
+fn late_binds_are_counted_and_only_the_excess_is_evicted() {
+    let (mut cache, mut scheduler) = Cache::leader();
+    cache.set(pod("ours", 1));
+    cache.decide_next(&mut scheduler, place(&[("ours", "a")]));
+    for (name, cpu) in [("fits", 2), ("excess", 2), ("fits-after-all", 1)] {
+        cache.set(pod(name, cpu));
+        cache.set(old(pod(name, cpu), "a", ""));
+    }
+    // Another scheduler's bind is the kubelet's to judge.
+    cache.set(pod("theirs", 9));
+    cache.set(bound(pod("theirs", 9), "a"));
+    assert_eq!(evict(&mut cache, 0), ["excess"]);
+    cache.pass(5);
+    assert_eq!(evict(&mut cache, 1), ["excess"]);
+    assert_eq!(["harmless", "undone"].map(|outcome| cache.state.metrics.late_binds.get(outcome)), [2, 1]);
+}
+
+#[test]
+fn a_late_bind_that_splits_a_gang_takes_the_whole_gang_with_it() {
+    let (mut cache, _scheduler) = placed_pair();
+    cache.set(old(member("p", 4, 2), "c", "q"));
+    assert_eq!(cache.evictions.len(), 0, "a bind is still on its way");
+    cache.confirm(member("q", 4, 2));
+    assert_eq!(evict(&mut cache, 2), ["p", "q"]);
+    assert_eq!(cache.state.metrics.repairs.get("evicted"), 1);
+}

@@ -1,0 +1,108 @@
+//! A report's properties, taints and zones. The CRD leaves zones' children unchecked, so an entry that makes no
+//! sense is passed over and the rest is kept.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+use ullage_model::{Details, Name, Property, Resources, Taint, Zone};
+
+use super::QuantityText;
+use crate::node::taint_effect;
+
+pub(super) fn read(spec: &Value, status: &Value) -> Details {
+    let property = |property: &Value| Property {
+        name: text(&property["propertyName"]),
+        values: list(&property["propertyValues"]).map(text).collect(),
+        quantity: property
+            .get("propertyQuantity")
+            .map(|quantity| QuantityText::from(quantity.clone()).0.into()),
+    };
+    let taint = |taint: &Value| {
+        // Before taints had a level, all were for reclaimed pods.
+        let level = taint["qosLevel"].as_str().filter(|level| !level.is_empty()).unwrap_or("reclaimed_cores");
+        let effect = taint_effect(&text(&taint["effect"]));
+        (level.into(), Taint { key: text(&taint["key"]), value: text(&taint["value"]), effect })
+    };
+    let mut zones = BTreeMap::new();
+    for top in list(&status["topologyZone"]) {
+        let socket = id_of(top, "Socket");
+        for numa in list(&top["children"]).filter(|_| socket.is_some()).chain([top]) {
+            if let Some(id) = id_of(numa, "Numa") {
+                zones.entry(id).or_insert_with(|| zone(id, socket, numa));
+            }
+        }
+    }
+    let policy = status["topologyPolicy"].as_str().filter(|policy| !policy.eq_ignore_ascii_case("none"));
+    Details {
+        properties: list(&spec["nodeResourceProperties"])
+            .map(property)
+            .filter(|p| !p.name.is_empty())
+            .collect(),
+        taints: list(&spec["taints"]).map(taint).collect(),
+        topology_policy: policy.unwrap_or_default().into(),
+        zones: zones.into_values().collect(),
+    }
+}
+
+fn zone(id: u32, socket: Option<u32>, numa: &Value) -> Zone {
+    let allocation = |allocation: &Value| (text(&allocation["consumer"]), amounts(&allocation["requests"]));
+    let allocations = list(&numa["allocations"]).map(allocation).collect();
+    Zone { id, socket, allocatable: amounts(&numa["resources"]["allocatable"]), allocations }
+}
+
+fn id_of(zone: &Value, kind: &str) -> Option<u32> {
+    zone["name"].as_str().filter(|_| zone["type"] == kind)?.parse().ok()
+}
+
+fn amounts(quantities: &Value) -> Resources {
+    let entries = quantities.as_object().into_iter().flatten();
+    entries
+        .filter_map(|(name, value)| Some((name, QuantityText::from(value.clone()).amount_of(name).ok()?)))
+        .collect()
+}
+
+fn list(value: &Value) -> impl Iterator<Item = &Value> {
+    value.as_array().into_iter().flatten()
+}
+
+fn text(value: &Value) -> Name {
+    value.as_str().unwrap_or_default().into()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use ullage_model::TaintEffect;
+
+    use super::*;
+
+    #[test]
+    fn what_makes_sense_is_kept() {
+        let spec = json!({
+            "nodeResourceProperties": [{"propertyName": "nbw", "propertyQuantity": -1}, {"propertyName": ""}],
+            "taints": [{"key": "k", "effect": "NoScheduleForReclaimedTasks"}],
+        });
+        let numa = json!({
+            "type": "Numa",
+            "name": "252",
+            "resources": {"allocatable": {"cpu": "1500m", "memory": "lots"}},
+            "allocations": [{"consumer": "ns/p/u"}],
+        });
+        let children = json!([numa, 7, {"type": "Numa", "name": "x"}, {"type": "GPU", "name": "1"}]);
+        let zones = json!([{"type": "Socket", "name": "1", "children": children}, {"type": "Numa", "name": "3", "children": 0}]);
+        let allocations = vec![("ns/p/u".into(), Resources::default())];
+        let want = Details {
+            properties: vec![Property { name: "nbw".into(), values: vec![], quantity: Some("-1".into()) }],
+            taints: vec![(
+                "reclaimed_cores".into(),
+                Taint { key: "k".into(), value: "".into(), effect: TaintEffect::NoSchedule },
+            )],
+            topology_policy: "".into(),
+            zones: vec![
+                Zone { id: 3, ..Zone::default() },
+                Zone { id: 252, socket: Some(1), allocatable: [("cpu", 1500)].into(), allocations },
+            ],
+        };
+        assert_eq!(read(&spec, &json!({"topologyPolicy": "none", "topologyZone": zones})), want);
+    }
+}
