@@ -1,8 +1,9 @@
-//! The `clients` tier: programs in other languages read a real informer and report to a real reporter.
+//! The `clients` tier: programs in other languages work with a real informer, reporter and cache.
 //!
 //! `.ci/run clients` puts grpcurl, Go, buf and a `python3` with the examples' requirements on `PATH`.
 
 mod plugins;
+mod scheduler;
 
 use std::process::Command;
 
