@@ -247,7 +247,7 @@ async fn a_push_is_answered_replaced_and_expired() -> Result<()> {
         refusals,
         [
             "CustomNodeResource.Status.Resources: allocatable[a/b]: \"-1\" is negative",
-            "topology.node.k8s.io/v1alpha2 NodeResourceTopology: there is no reporter for this group, version and kind",
+            "topology.node.k8s.io/v1alpha2 NodeResourceTopology: this group, version and kind is unknown, or is skipped",
         ]
     );
     until("a push to be confirmed", async || {

@@ -77,23 +77,22 @@ async fn a_value_that_the_api_server_rejects_is_traced_to_its_plugin() -> Result
     assert_eq!(cluster.offers("a/bad", Some(1)).await?["status"]["topologyPolicy"], "Fine");
     assert_eq!(cluster.listed("good", |_| true).await?.refusals, []);
 
-    // Each of these is valid alone, and annotations may take only 256 KiB together.
-    let note = |key: &str| field("Metadata.Annotations", json!({key: "x".repeat(200 << 10)}));
-    good.report_cnr([note("good")]);
-    cluster.cnr_where("the first note", |cnr| cnr["metadata"]["annotations"]["good"].is_string()).await?;
-    bad.report_cnr([note("bad"), label("bad", "1")]);
-    cluster.listed("bad", is_refused("Too long")).await?;
-    assert!(cluster.labelled("bad", "1").await?["metadata"]["annotations"]["good"].is_string());
+    // The largest gives way, even if it came first.
+    let note =
+        |kib: usize| field("Metadata.Annotations", json!({format!("note-{kib}"): "x".repeat(kib << 10)}));
+    bad.report_cnr([note(90)]);
+    cluster.cnr_where("the first note", |cnr| cnr["metadata"]["annotations"]["note-90"].is_string()).await?;
+    good.report_cnr([note(10)]);
+    cluster.listed("bad", is_refused("would pass 96 KiB")).await?;
+    cluster.cnr_where("the second note", |cnr| cnr["metadata"]["annotations"]["note-10"].is_string()).await?;
 
-    let values = |kib: usize| {
-        field(
-            "Spec.NodeResourceProperties",
-            json!([{"propertyName": "p", "propertyValues": ["x".repeat(kib << 10)]}]),
-        )
-    };
+    // The API server stores each of these characters as six bytes.
+    let values = |kib: usize| json!([{"propertyName": "p", "propertyValues": ["<".repeat(kib << 10)]}]);
     let large: Vec<_> =
         (0..3).map(|n| cluster.plugin(&format!("large-{n}"), Conduct::Prompt)).collect::<Result<_>>()?;
-    large.iter().zip([210, 230, 220]).for_each(|(plugin, kib)| plugin.report_cnr([values(kib)]));
+    for (plugin, kib) in large.iter().zip([40, 250, 50]) {
+        plugin.report_cnr([field("Spec.NodeResourceProperties", values(kib))]);
+    }
     cluster.listed("large-1", is_refused("would pass 768 KiB")).await?;
     cluster
         .cnr_where("the others", |cnr| {
@@ -175,4 +174,23 @@ async fn killing_the_reporter_or_the_api_server_heals_with_the_right_object() ->
     assert_eq!(cluster.offers("a/b", Some(2)).await?["metadata"]["labels"], json!({"stays": "2"}));
     cluster.cnrs().delete(NODE, &Default::default()).await?;
     cluster.offers("a/b", Some(2)).await.map(drop)
+}
+
+#[tokio::test]
+async fn dead_sockets_do_not_crowd_out_a_plugin_and_a_rival_writer_is_noticed() -> Result<()> {
+    let cluster = Cluster::with_node().await?;
+    fs::create_dir(cluster.path("plugins"))?;
+    for pid in 0..70 {
+        UnixListener::bind(cluster.path(&format!("plugins/crashed-{pid}.sock")))?;
+    }
+    let reporter = cluster.start_lone_reporter(&[])?;
+    let plugin = cluster.plugin("good", Conduct::Prompt)?;
+    plugin.report_cnr([label("good", "1")]);
+    cluster.labelled("good", "1").await?;
+    until("a warning", async || {
+        cluster.edit_cnr(json!({"metadata": {"labels": {"good": "rival"}}})).await?;
+        Ok(reporter.log().contains("is another agent running?"))
+    })
+    .await?;
+    cluster.labelled("good", "1").await.map(drop)
 }

@@ -72,6 +72,10 @@ impl State {
         Some(Contribution { value, ..contribution.clone() })
     }
 
+    pub(crate) fn last_written(&self, kind: &str) -> Option<&Vec<Contribution>> {
+        self.kinds.get(kind)?.written.as_ref()
+    }
+
     /// The last attempt to write `kind` succeeded.
     pub(crate) fn is_written(&self, kind: &str) -> bool {
         self.kinds.get(kind).is_some_and(|outcome| outcome.written.is_some() && outcome.error.is_empty())

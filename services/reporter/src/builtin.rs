@@ -30,7 +30,7 @@ pub(crate) async fn report(mut informer: InformerServiceClient<Channel>, board: 
         [(voice("ullage-system"), reports::properties), (voice("ullage-topology"), reports::zones)];
     let mut retry = Retry::new("reading the topology from the informer", MAX_BACKOFF);
     loop {
-        let Err(status) = follow(&mut informer, &plugins, &mut retry).await;
+        let Err(status) = follow(&mut informer, &board, &plugins, &mut retry).await;
         let error = format!("the informer: {}", causes(&status));
         plugins.iter().for_each(|(voice, _)| voice.fail(&error));
         retry.failed(&error).await;
@@ -39,6 +39,7 @@ pub(crate) async fn report(mut informer: InformerServiceClient<Channel>, board: 
 
 async fn follow(
     informer: &mut InformerServiceClient<Channel>,
+    board: &Board,
     plugins: &[Plugin],
     retry: &mut Retry,
 ) -> Result<Infallible, Status> {
@@ -60,10 +61,10 @@ async fn follow(
         let topology = topology.ok_or_else(|| Status::internal("it sent no topology"))?;
         retry.succeeded();
         for (voice, content) in plugins {
-            voice.report(&GetReportContentResponse {
-                content: content(&topology),
-                traceparent: String::new(),
-            });
+            let mut content = content(&topology);
+            content
+                .retain(|content| content.group_version_kind.as_ref().is_some_and(|kind| board.takes(kind)));
+            voice.report(&GetReportContentResponse { content, traceparent: String::new() });
         }
     }
 }

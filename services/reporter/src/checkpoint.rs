@@ -68,8 +68,18 @@ impl Checkpoint {
         Self { path, board, saved }
     }
 
-    /// Saves the board whenever what would be saved changes.
-    pub(crate) async fn follow(mut self) {
+    /// Saves the board whenever what would be saved changes, and once more at the end.
+    pub(crate) async fn follow(mut self, stopping: impl Future<Output = ()>) {
+        tokio::select! {
+            () = self.keep_saved() => {}
+            () = stopping => {}
+        }
+        if let Err(error) = tokio::task::block_in_place(|| self.save()) {
+            tracing::warn!(%error, "cannot write {}", self.path.display());
+        }
+    }
+
+    async fn keep_saved(&mut self) {
         let mut changes = self.board.subscribe();
         let mut retry = Retry::new(format!("writing {}", self.path.display()), Duration::from_secs(30));
         loop {

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
+    io::ErrorKind,
     os::unix::fs::{FileTypeExt, MetadataExt},
     path::{Path, PathBuf},
     sync::Arc,
@@ -11,6 +12,7 @@ use std::{
 
 use notify::{RecommendedWatcher, RecursiveMode, Watcher};
 use tokio::{
+    net::UnixStream,
     sync::Notify,
     time::{sleep, timeout},
 };
@@ -35,7 +37,7 @@ struct Socket {
 }
 
 pub(crate) async fn run(mesh: Mesh, dir: PathBuf, board: Board) {
-    let mut tasks = BTreeMap::new();
+    let mut tasks = BTreeMap::<Socket, AbortOnDropHandle<()>>::new();
     let (mut was_crowded, changed) = (false, Arc::new(Notify::new()));
     let (mut watched, mut _watcher) = (None, None);
     loop {
@@ -46,21 +48,44 @@ pub(crate) async fn run(mesh: Mesh, dir: PathBuf, board: Board) {
         }
         let mut found = BTreeSet::new();
         scan(&dir, MAX_DEPTH, &mut found);
-        tasks.retain(|socket, _| found.contains(socket));
-        let is_crowded = found.len() > MAX_SOCKETS;
-        if is_crowded && !was_crowded {
-            tracing::warn!("{} has more than {MAX_SOCKETS} sockets; the rest are ignored", dir.display());
+        // A plugin that keeps crashing under new names must not crowd out the others.
+        if found.len() > MAX_SOCKETS {
+            found = only_listening(found).await;
         }
-        was_crowded = is_crowded;
-        for socket in found {
-            if tasks.len() < MAX_SOCKETS && !tasks.contains_key(&socket) {
+        tasks.retain(|socket, _| found.contains(socket));
+        // A task ends when its socket turns out to be another type of plugin's.
+        let mut busy = tasks.values().filter(|task| !task.is_finished()).count();
+        for socket in &found {
+            if busy < MAX_SOCKETS && !tasks.contains_key(socket) {
                 let task = tokio::spawn(plugin::follow(mesh.clone(), socket.path.clone(), board.clone()));
-                tasks.insert(socket, AbortOnDropHandle::new(task));
+                tasks.insert(socket.clone(), AbortOnDropHandle::new(task));
+                busy += 1;
             }
         }
+        let is_crowded = tasks.len() < found.len();
+        if is_crowded && !was_crowded {
+            tracing::warn!(
+                "{} has more than {MAX_SOCKETS} live sockets; the rest are ignored",
+                dir.display()
+            );
+        }
+        was_crowded = is_crowded;
         sleep(MIN_PERIOD).await;
         let _ = timeout(RESCAN, changed.notified()).await;
     }
+}
+
+async fn only_listening(sockets: BTreeSet<Socket>) -> BTreeSet<Socket> {
+    let mut listening = BTreeSet::new();
+    for socket in sockets {
+        if !UnixStream::connect(&socket.path)
+            .await
+            .is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+        {
+            listening.insert(socket);
+        }
+    }
+    listening
 }
 
 fn watch(dir: &Path, changed: Arc<Notify>) -> notify::Result<RecommendedWatcher> {
@@ -78,8 +103,10 @@ fn watch(dir: &Path, changed: Arc<Notify>) -> notify::Result<RecommendedWatcher>
 fn scan(dir: &Path, depth: usize, found: &mut BTreeSet<Socket>) {
     for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
         let is_hidden = entry.file_name().as_encoded_bytes().starts_with(b".");
-        match entry.metadata() {
-            Ok(file) if !is_hidden && file.is_dir() && depth > 0 => scan(&entry.path(), depth - 1, found),
+        // A link to a socket is followed, and one to a directory is not.
+        let is_dir = entry.file_type().is_ok_and(|kind| kind.is_dir());
+        match fs::metadata(entry.path()) {
+            Ok(_) if !is_hidden && is_dir && depth > 0 => scan(&entry.path(), depth - 1, found),
             Ok(file) if !is_hidden && file.file_type().is_socket() => {
                 found.insert(Socket { path: entry.path(), inode: file.ino(), created: file.modified().ok() });
             }

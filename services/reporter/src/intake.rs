@@ -37,7 +37,7 @@ pub(crate) fn read(registry: &Registry, contents: &[ReportContent]) -> Result<Re
         let kind = content.group_version_kind.clone().unwrap_or_default();
         let key = registry::key(&kind.group, &kind.version, &kind.kind);
         let Some((reporter, converter)) = registry.route(&key) else {
-            report.stray(&key, "there is no reporter for this group, version and kind".into());
+            report.stray(&key, "this group, version and kind is unknown, or is skipped".into());
             continue;
         };
         for field in &content.field {

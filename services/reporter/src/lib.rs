@@ -105,7 +105,7 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
         mesh.spawn(Writer::new(&mesh, &client, &args.node_name, reporter, &board, &owner, &writes).run());
     }
     mesh.spawn(discovery::run(mesh.clone(), args.plugin_dir, board.clone()));
-    mesh.spawn(checkpoint.follow());
+    mesh.spawn_draining(checkpoint.follow(mesh.stopping()));
     mesh.spawn(board.clone().keep_time());
     mesh.spawn_draining(lease.hold(board, owner, mesh.stopping()));
     Ok(())

@@ -47,7 +47,11 @@ pub(crate) async fn follow(mesh: Mesh, socket: PathBuf, board: Board) {
                 if voice.name() != info.name {
                     voice = board.voice(&info.name, PluginOrigin::Socket);
                 }
-                let endpoint = if info.endpoint.is_empty() { &socket } else { Path::new(&info.endpoint) };
+                let endpoint = if info.endpoint.is_empty() {
+                    &socket
+                } else {
+                    Path::new(info.endpoint.trim_start_matches("unix://"))
+                };
                 let link = Link::new(mesh.unix_channel(endpoint), &voice);
                 // A plugin that does not care to be told is followed all the same.
                 let telling = async {
@@ -59,7 +63,7 @@ pub(crate) async fn follow(mesh: Mesh, socket: PathBuf, board: Board) {
                     result = link.listen(&mut retry) => result,
                     result = telling => result,
                 };
-                causes(&status)
+                format!("{}: {}", endpoint.display(), causes(&status))
             }
             Err(error) => format!("it has not registered: {}", causes(&*error)),
         };
@@ -76,12 +80,13 @@ async fn introduce(
     let info = timeout(HANDSHAKE_DEADLINE, registration.get_info(InfoRequest {})).await;
     let info =
         info.map_err(|_| format!("GetInfo got no answer within {HANDSHAKE_DEADLINE:?}"))??.into_inner();
-    if info.r#type != PLUGIN_TYPE {
+    if !info.r#type.eq_ignore_ascii_case(PLUGIN_TYPE) {
         tracing::info!(socket = %socket.display(), kind = clip(&info.r#type), "leaving a plugin that is no {PLUGIN_TYPE}");
         return Ok(None);
     }
     let fault = match names::plugin(&info.name) {
         Err(why) => format!("a plugin's name {why}"),
+        Ok(()) if info.r#type != PLUGIN_TYPE => format!("the type must be spelled {PLUGIN_TYPE}"),
         Ok(()) if info.supported_versions.iter().any(|version| version == PLUGIN_VERSION) => {
             return Ok(Some((info, registration)));
         }

@@ -1,7 +1,7 @@
 //! What a reported value must look like. One description drives both the check and the [merge](Shape::merge).
 //!
 //! Values are read as Go reads them, because plugins were written against that: keys match in any case, unknown
-//! keys are dropped, and `null` is the same as absent. A checked value has no empty maps or lists, and is itself
+//! keys beside known ones are dropped, and `null` is the same as absent. A checked value has no empty maps or lists, and is itself
 //! `null` if nothing is left.
 
 mod merge;
@@ -176,6 +176,12 @@ impl Shape {
 }
 
 fn check_members(members: &[Member], given: &Map<String, Value>, depth: usize) -> Result<Value, Fault> {
+    // Read as empty, a misspelt key or a missing wrapper would clear the last good value in silence.
+    let is_known = |key: &String| members.iter().any(|member| key.eq_ignore_ascii_case(member.name));
+    if let Some(key) = given.keys().next().filter(|_| !given.keys().any(is_known)) {
+        let known: Vec<_> = members.iter().map(|member| member.name).collect();
+        return Err(Fault::new(format!("{} is not one of the keys {}", quoted(key), known.join(", "))));
+    }
     let mut checked = Map::new();
     for Member { name, shape, when_absent } in members {
         let in_any_case =

@@ -19,6 +19,7 @@ use crate::{
     board::{Board, Contribution},
     metrics::Writes,
     owner::Owner,
+    pace::Pace,
     plan,
     registry::Reporter,
 };
@@ -29,6 +30,7 @@ const START_DELAY: Duration = Duration::from_millis(500);
 const PAUSE: Duration = Duration::from_millis(200);
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
 const MAX_RACES_LOST: usize = 4;
+const REPAIR_BURST: u32 = 5;
 
 pub(crate) struct Writer {
     kind: String,
@@ -43,6 +45,8 @@ pub(crate) struct Writer {
     cause: Span,
     retry: Retry,
     races_lost: usize,
+    repairs: Pace,
+    is_contested: bool,
     not_before: Instant,
     writes: Writes,
 }
@@ -68,6 +72,8 @@ impl Writer {
             cause: Span::default(),
             retry: Retry::new(format!("writing the {kind}"), MAX_BACKOFF),
             races_lost: 0,
+            repairs: Pace::new(REPAIR_BURST),
+            is_contested: false,
             not_before: Instant::now() + START_DELAY,
             writes: writes.clone(),
             kind,
@@ -138,13 +144,15 @@ impl Writer {
             Ok(has_written) => {
                 self.retry.succeeded();
                 self.races_lost = 0;
+                let is_repair =
+                    self.board.subscribe().borrow().last_written(&self.kind) == Some(&contributions);
                 self.board.written(&self.kind, &contributions, conflicts);
                 (self.settled, self.cause) = (Some((contributions, owner)), Span::default());
                 if !has_written {
                     return Instant::now();
                 }
                 self.count("written");
-                Instant::now() + PAUSE
+                Instant::now() + if is_repair { self.pause_after_repair() } else { PAUSE }
             }
             Err(error) if blame::is_rejection(&error) => {
                 self.count("rejected");
@@ -159,6 +167,20 @@ impl Writer {
                 self.back_off(&error)
             }
         }
+    }
+
+    /// Two writers that each undo the other must not do so as fast as they can.
+    fn pause_after_repair(&mut self) -> Duration {
+        self.repairs.take();
+        let is_contested = !self.repairs.delay().is_zero();
+        if is_contested && !self.is_contested {
+            tracing::warn!(
+                "something else keeps changing what is reported in the {}: is another agent running?",
+                self.kind
+            );
+        }
+        self.is_contested = is_contested;
+        self.repairs.delay().max(PAUSE)
     }
 
     fn back_off(&mut self, error: &RequestError) -> Instant {

@@ -12,7 +12,7 @@ use tonic::Status;
 use ullage_mesh::Span;
 use ullage_model::Name;
 use ullage_proto::{
-    plugin::{GetReportContentResponse, ReportContent},
+    plugin::{GetReportContentResponse, GroupVersionKind, ReportContent},
     reporter::{PluginOrigin, PluginState, PushContentsResponse},
 };
 
@@ -21,7 +21,10 @@ use super::{
     entry::{Entry, without_reclaimed},
     slot::Slot,
 };
-use crate::intake::{self, Report};
+use crate::{
+    intake::{self, Report},
+    registry,
+};
 
 const MAX_PUSH_SOURCES: usize = 64;
 /// Plugins that come back under ever new names must not fill the board.
@@ -52,6 +55,11 @@ impl Board {
         Voice { board: self.clone(), name: name.into(), origin, id: NEXT_ID.fetch_add(1, Ordering::Relaxed) }
     }
 
+    /// Whether content of this kind would be written.
+    pub(crate) fn takes(&self, kind: &GroupVersionKind) -> bool {
+        self.registry.route(&registry::key(&kind.group, &kind.version, &kind.kind)).is_some()
+    }
+
     pub(crate) fn grace(&self) -> Duration {
         self.grace
     }
@@ -63,11 +71,14 @@ impl Board {
         contents: &[ReportContent],
         ttl: Duration,
     ) -> Result<PushContentsResponse, Status> {
-        let mut admitted = Ok(());
+        let (report, mut admitted) = (intake::read(&self.registry, contents), Ok(()));
         self.state.send_if_modified(|state| {
             admitted = state.admit_push(&source, ttl);
             if admitted.is_ok() {
-                state.accept(&source, intake::read(&self.registry, contents), &Span::current());
+                state.accept(&source, report, &Span::current());
+                if contents.is_empty() {
+                    state.entries.remove(&source);
+                }
             }
             admitted.is_ok()
         });
@@ -205,6 +216,8 @@ impl Voice {
             if self.claim(state, |entry| entry.voice < self.id || entry.state != PluginState::Live).is_some()
             {
                 state.accept(&self.name, report, &Span::remote(&response.traceparent));
+            } else if let Some(entry) = state.entries.get_mut(&self.name) {
+                entry.note("an older plugin has the same name, and its reports are ignored");
             }
         });
     }

@@ -109,6 +109,7 @@ async fn a_newcomer_overrules_its_namesake_while_it_lives() {
     old.report(&offering(json!({"x": 1})));
     old.fail("broken");
     assert_eq!((board.after(0).await, board.listed()[0].state()), ("2".into(), PluginState::Live));
+    assert!(board.listed()[0].error.contains("the same name"));
     drop(new);
     old.report(&offering(json!({"x": 1})));
     assert_eq!(board.after(0).await, "1");

@@ -50,6 +50,10 @@ fn a_bad_field_is_refused_with_its_cause_and_the_rest_stands() {
         (amount("true"), "expected a quantity, found \"true\""),
         (amount(&"[".repeat(100_000)), "recursion limit"),
         (field("Status.Resources", r#"{"capacity": {"a b": 1}}"#), "\"a b\" is not a name"),
+        (
+            field("Status.Resources", r#"{"alocatable": {"a": 1}}"#),
+            "\"alocatable\" is not one of the keys allocatable",
+        ),
         (field("Status.Resources", "[]"), "expected an object"),
         (field("Spec.NodeResourceProperties", r#"[{"propertyQuantity": "-1e99"}]"#), "is too large"),
         (

@@ -1,7 +1,5 @@
 //! How two checked values become one. Amounts are never added up: where both give one, the earlier stands.
 
-use std::collections::{BTreeMap, btree_map::Entry};
-
 use serde_json::Value;
 use ullage_model::Quantity;
 
@@ -36,19 +34,16 @@ impl Shape {
             }
             (Self::List(_), Value::Array(earlier), Value::Array(later)) => earlier.extend(later),
             (Self::Keyed(keys, shape), Value::Array(earlier), Value::Array(later)) => {
-                let mut items = BTreeMap::new();
-                for item in earlier.drain(..).chain(later) {
-                    let key: Vec<String> =
-                        keys.iter().map(|&key| item[key].as_str().unwrap_or_default().into()).collect();
-                    match items.entry(key) {
-                        Entry::Vacant(entry) => _ = entry.insert(item),
-                        Entry::Occupied(mut entry) => {
-                            let paths = shape.merge(entry.get_mut(), item);
-                            lost.extend(under(format!("[{}]", entry.key().join(" ")), paths));
+                // The earlier list is sorted already, so many small reports cost no more than one large.
+                for item in later {
+                    match earlier.binary_search_by(|other| key_of(other, keys).cmp(key_of(&item, keys))) {
+                        Err(index) => earlier.insert(index, item),
+                        Ok(index) => {
+                            let step = format!("[{}]", key_of(&item, keys).collect::<Vec<_>>().join(" "));
+                            lost.extend(under(step, shape.merge(&mut earlier[index], item)));
                         }
                     }
                 }
-                earlier.extend(items.into_values());
             }
             (_, earlier, later) => lost.extend((!self.is_same(earlier, &later)).then(String::new)),
         }
@@ -61,4 +56,8 @@ impl Shape {
             || matches!(self, Self::Amount | Self::Number)
                 && quantity(a).is_some_and(|a| Some(a) == quantity(b))
     }
+}
+
+fn key_of<'a>(item: &'a Value, keys: &'a [&str]) -> impl Iterator<Item = &'a str> {
+    keys.iter().map(|&key| item[key].as_str().unwrap_or_default())
 }

@@ -1,6 +1,7 @@
 //! Finds out whose value the API server will not take. Admission policies and CRD versions differ from
 //! cluster to cluster, so only the server can say.
 
+use serde_json::Value;
 use ullage_k8s::RequestError;
 
 use super::object::Object;
@@ -12,15 +13,46 @@ use crate::{
 
 /// Half of what etcd takes, which a dry run does not check. Every cache reads these objects too.
 const MAX_OBJECT_BYTES: usize = 768 << 10;
+/// Annotations may take 256 KiB, and the note of what is ours repeats the keys of these fields.
+const MAX_SHARED_BYTES: usize = 96 << 10;
+const SHARED_FIELDS: [&str; 3] = ["Metadata.Annotations", "Metadata.Labels", "Spec.Taints"];
 
-/// Refuses the largest contribution if they are too large together, and says whether it did.
+/// Refuses the largest contribution if they are too large together, and says whether it did. Left to the API
+/// server, the refusal would fall on whichever plugin came last.
 pub(super) fn refuse_excess(board: &Board, contributions: &[Contribution]) -> bool {
-    let sizes: Vec<_> = contributions.iter().map(|c| (c.value.to_string().len(), c)).collect();
-    let is_excessive = sizes.iter().map(|(bytes, _)| bytes).sum::<usize>() > MAX_OBJECT_BYTES;
+    let shared =
+        contributions.iter().filter(|contribution| SHARED_FIELDS.contains(&contribution.id.field.label));
+    refuse_largest(
+        board,
+        shared,
+        MAX_SHARED_BYTES,
+        "all plugins' labels, annotations and taints would pass 96 KiB",
+    ) || refuse_largest(
+        board,
+        contributions.iter(),
+        MAX_OBJECT_BYTES,
+        "all plugins' fields would pass 768 KiB",
+    )
+}
+
+fn refuse_largest<'a>(
+    board: &Board,
+    among: impl Iterator<Item = &'a Contribution>,
+    limit: usize,
+    why: &str,
+) -> bool {
+    let sizes: Vec<_> = among.map(|contribution| (stored_len(&contribution.value), contribution)).collect();
+    let is_excessive = sizes.iter().map(|(bytes, _)| bytes).sum::<usize>() > limit;
     if let Some((_, largest)) = sizes.iter().max_by_key(|(bytes, _)| bytes).filter(|_| is_excessive) {
-        board.rejected(largest, "all plugins' fields together would pass 768 KiB, and this is the largest");
+        board.rejected(largest, &format!("together {why}, and this is the largest"));
     }
     is_excessive
+}
+
+/// Go writes these characters as escapes of six bytes.
+fn stored_len(value: &Value) -> usize {
+    let text = value.to_string();
+    text.len() + 5 * text.matches(['<', '>', '&', '\u{2028}', '\u{2029}']).count()
 }
 
 /// The answer may be about what was sent, and not about who sent it or when.
