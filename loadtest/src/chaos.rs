@@ -61,6 +61,8 @@ pub struct Chaos {
     pub counters: BTreeMap<String, u64>,
     /// Of the objects at the end, and of every bind on the way.
     pub audit: Audit,
+    /// What the caches logged about the first finding.
+    evidence: Vec<String>,
 }
 
 #[derive(Debug, Serialize)]
@@ -131,6 +133,7 @@ pub async fn chaos(launcher: &Launcher, options: &ChaosOptions) -> Result<Chaos>
             .filter(|is_excused| **is_excused)
             .count(),
         counters: counters.collect(),
+        evidence: audit.findings.first().map(|finding| stage.logged_about(finding)).unwrap_or_default(),
         audit,
     })
 }
@@ -179,6 +182,7 @@ impl fmt::Display for Chaos {
             "\nAt the end {bound} pods are bound and {waiting} wait. The audit {}.",
             if findings.is_empty() { "passed" } else { "failed" }
         )?;
-        findings.iter().take(20).try_for_each(|finding| writeln!(f, "  {finding}"))
+        findings.iter().take(20).try_for_each(|finding| writeln!(f, "  {finding}"))?;
+        self.evidence.iter().try_for_each(|line| writeln!(f, "{line}"))
     }
 }

@@ -16,7 +16,7 @@ use ullage_sandbox::Sandbox;
 
 use super::{ChaosOptions, witness::Testimony};
 use crate::{
-    Launcher,
+    Finding, Launcher,
     proxy::{Call, Flow, Gate, Proxy, Treatment},
     service::{Service, address},
 };
@@ -115,6 +115,28 @@ impl Stage {
 
     pub(super) fn check_running(&mut self) -> Result<()> {
         self.caches.values_mut().chain(&mut self.schedulers).try_for_each(Service::check_running)
+    }
+
+    /// The changes of leader, and the lines that name what was found, in order of time.
+    pub(super) fn logged_about(&self, finding: &Finding) -> Vec<String> {
+        let names = match finding {
+            Finding::PartBound { gang, .. }
+            | Finding::Split { gang }
+            | Finding::GangWouldFit { gang, .. } => {
+                vec![format!("/{gang}-"), format!("/{gang}\"")]
+            }
+            Finding::OverCapacity { node, .. } | Finding::WasOvercommitted { node } => {
+                vec![format!("\"{node}\"")]
+            }
+            _ => Vec::new(),
+        };
+        let logs: Vec<_> = self.caches.values().map(|cache| cache.process.log()).collect();
+        let is_relevant =
+            |line: &&str| line.contains("leading\"") || names.iter().any(|name| line.contains(name));
+        let mut lines: Vec<_> =
+            logs.iter().flat_map(|log| log.lines()).filter(is_relevant).map(String::from).collect();
+        lines.sort();
+        lines
     }
 
     /// Each counter, summed over every cache that has run.

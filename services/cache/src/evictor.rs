@@ -57,6 +57,15 @@ impl Evictor {
     /// Stops at the first that is refused, and returns how many are gone.
     async fn evict_in_order(&self, Eviction { pods, why, term, .. }: &Eviction) -> usize {
         let _permit = self.in_flight.acquire().await;
+        // A gang goes one pod at a time. If this term ends half way, the marks tell the next one to go on.
+        for pod in pods.iter().filter(|_| pods.len() > 1) {
+            if let Err(error) = self.notifier.mark_for_eviction(pod, why).await
+                && !matches!(error.code(), Some(404 | 409 | 422))
+            {
+                tracing::warn!(%pod, error = ullage_mesh::clip(&error.to_string()), "cannot mark a pod for eviction");
+                return 0;
+            }
+        }
         for (index, pod) in pods.iter().enumerate() {
             if self.standing.borrow().term() != Some(*term) {
                 return index;

@@ -5,8 +5,8 @@ use kube::{
     Api, Client,
     api::{Patch, PatchParams, PostParams},
 };
-use serde_json::json;
-use ullage_k8s::{RequestError, within_deadline};
+use serde_json::{Value, json};
+use ullage_k8s::{Condition, RequestError, within_deadline};
 
 use crate::{
     actor::{Inbox, Input},
@@ -84,6 +84,18 @@ impl Notifier {
         }
         // Without the version, a late patch would turn a bound pod's condition false again.
         let patch = json!({"metadata": {"resourceVersion": notice.resource_version}, "status": {"conditions": [scheduled]}});
+        self.patch_status(pod, patch).await
+    }
+
+    /// With the condition that kube-scheduler gives its victims, which a Job's failure policy can match.
+    pub(crate) async fn mark_for_eviction(&self, pod: &PodRef, why: &Condition) -> Result<(), RequestError> {
+        let now = format!("{:.0}", jiff::Timestamp::now());
+        let mark = json!({"type": "DisruptionTarget", "status": "True", "reason": why.reason, "message": why.message, "lastTransitionTime": now});
+        // A namesake refuses the patch, as a UID cannot be changed.
+        self.patch_status(pod, json!({"metadata": {"uid": pod.uid}, "status": {"conditions": [mark]}})).await
+    }
+
+    async fn patch_status(&self, pod: &PodRef, patch: Value) -> Result<(), RequestError> {
         let pods = Api::<Pod>::namespaced(self.client.clone(), &pod.namespace);
         let request = kube::core::Request::new(pods.resource_url());
         let request =

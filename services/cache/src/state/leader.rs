@@ -271,11 +271,8 @@ impl Leader {
     /// Tells the queue what a unit's pods now call for.
     fn refresh(&mut self, key: &Name, picture: &Picture, roster: &Roster, now: Instant) {
         let mut need = roster.need(key, picture.cluster());
-        if need != Need::Nothing
-            && !self.repairs.contains_key(key)
-            && roster.is_cut_short(key, picture.cluster())
-        {
-            self.begin_repair(key, now);
+        if !self.repairs.contains_key(key) {
+            self.look_for_damage(key, picture, roster, now);
         }
         match (self.repairs.get(key).map(Repair::verdict), &mut need) {
             (Some(Some(verdict)), Need::Placing(unit, _)) => {

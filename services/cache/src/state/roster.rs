@@ -6,6 +6,10 @@ use foldhash::HashMap;
 use ullage_k8s::{Condition, GangTerms, Obstacle, Phase, Pod, annotations};
 use ullage_model::{Cluster, Member, Name, Unit};
 
+/// The reasons for which a leader evicts.
+pub(super) const PART_BOUND: &str = "PartBound";
+pub(super) const LATE_BIND: &str = "LateBind";
+
 /// More waiting members than this would not fit in a message.
 const MAX_MEMBERS: usize = 10_000;
 
@@ -33,8 +37,7 @@ pub(super) enum Need {
 #[derive(Default)]
 pub(super) struct Census<'a> {
     pub(super) minimum: usize,
-    /// Members that have a node and are neither finished nor leaving. Those that name a waiting pod as next in
-    /// their commit come last, so that a new leader can still tell a half-evicted gang from a whole one.
+    /// Members that have a node and are neither finished nor leaving.
     pub(super) bound: Vec<&'a Pod>,
     pub(super) held: usize,
     pub(super) succeeded: usize,
@@ -76,17 +79,28 @@ impl Roster {
                 None => census.succeeded += usize::from(pod.phase == Phase::Succeeded),
             }
         }
-        census.bound.sort_by_key(|pod| self.next_waits(pod, cluster));
         census
     }
 
-    /// The gang is below its minimum, and a pod that was placed with its bound members never got its bind. One
-    /// that lost a member later, or is finishing, is not.
+    /// Some of the gang is bound, and too little of it has room.
+    pub(super) fn is_short(&self, key: &str, cluster: &Cluster) -> bool {
+        let Census { minimum, bound, held, succeeded } = self.census(key, cluster);
+        !bound.is_empty() && bound.len() + held + succeeded < minimum
+    }
+
+    /// The gang is short because a pod that was placed with its bound members never got its bind. One that lost
+    /// a member later, or is finishing, is not.
     pub(super) fn is_cut_short(&self, key: &str, cluster: &Cluster) -> bool {
-        self.members(key).any(|pod| self.next_waits(pod, cluster)) && {
-            let Census { minimum, bound, held, succeeded } = self.census(key, cluster);
-            !bound.is_empty() && bound.len() + held + succeeded < minimum
-        }
+        self.members(key).any(|pod| self.next_waits(pod, cluster)) && self.is_short(key, cluster)
+    }
+
+    /// Why the gang was being evicted, if it is short and that was left half done.
+    pub(super) fn half_evicted(&self, key: &str, cluster: &Cluster) -> Option<&Condition> {
+        let staying = self.members(key).filter(|pod| !pod.terminating && !pod.phase.is_terminal());
+        let mark = staying
+            .filter_map(|pod| pod.disruption.as_ref())
+            .find(|mark| [PART_BOUND, LATE_BIND].contains(&&*mark.reason));
+        mark.filter(|_| self.is_short(key, cluster))
     }
 
     fn next_waits(&self, pod: &Pod, cluster: &Cluster) -> bool {

@@ -60,6 +60,8 @@ pub struct Pod {
     pub term: Option<u64>,
     /// The UID of the next pod in the commit that bound it.
     pub next_in_commit: Option<Name>,
+    /// Its `DisruptionTarget` condition, while that is true.
+    pub disruption: Option<Condition>,
     /// Its kubelet refused to run it.
     pub rejected: bool,
 }
@@ -133,8 +135,10 @@ impl Decode for Pod {
             Ok(terms) => (terms, unsupported::first_in(&pod).map(Obstacle::Unsupported)),
             Err(why) => (None, Some(Obstacle::InvalidGroup(why))),
         };
-        let unscheduled =
-            status.conditions.iter().find(|c| c.r#type == "PodScheduled" && c.status == "False");
+        let condition = |kind: &str, state: &str| {
+            let found = status.conditions.iter().find(|c| c.r#type == kind && c.status == state);
+            found.map(|c| Condition { reason: c.reason.clone(), message: c.message.clone() })
+        };
         Ok(Self {
             uid: name_of(&metadata.uid),
             namespace: name_of(&metadata.namespace),
@@ -156,8 +160,8 @@ impl Decode for Pod {
             term: pod.annotation(annotations::TERM).and_then(|term| term.parse().ok()),
             next_in_commit: pod.annotation(annotations::COMMIT_NEXT).map(Name::from),
             rejected: status.is_rejection(),
-            unscheduled: unscheduled
-                .map(|c| Condition { reason: c.reason.clone(), message: c.message.clone() }),
+            unscheduled: condition("PodScheduled", "False"),
+            disruption: condition("DisruptionTarget", "True"),
         })
     }
 }

@@ -10,7 +10,7 @@ use ullage_model::{Cluster, Name};
 use super::{Leader, PodRef};
 use crate::state::{
     Picture, Roster,
-    roster::{condition, unit_key},
+    roster::{LATE_BIND, condition, unit_key},
 };
 
 pub(in crate::state) struct Landing {
@@ -48,14 +48,19 @@ impl Leader {
             .filter(|_| !is_held);
         tracing::warn!(%pod, node = node.as_str(), term, harm, "a bind landed late");
         self.metrics.late_binds.count(if harm.is_some() { "undone" } else { "harmless" });
+        let gang = roster.pod(&pod.uid).map(unit_key);
         let Some(harm) = harm else {
+            // The pod that it names as next may have been evicted by now, and then nothing else shows the gap.
+            if let Some(key) = gang.filter(|key| roster.is_short(key, cluster)) {
+                self.begin_repair(&key, now);
+            }
             return self.notices.announce(pod, node, now, &self.metrics);
         };
         let why = condition(
-            "LateBind",
+            LATE_BIND,
             &format!("the bind of {} to {node} landed after it was given up, and {harm}", pod.name),
         );
-        if let Some(key) = roster.pod(&pod.uid).map(unit_key) {
+        if let Some(key) = gang {
             let census = roster.census(&key, cluster);
             let staying = census.bound.iter().filter(|member| !self.excess.contains_key(&member.uid)).count();
             if staying + census.held + census.succeeded <= census.minimum {

@@ -17,7 +17,10 @@ use ullage_k8s::Condition;
 use ullage_model::{Change, Name};
 
 use super::{Leader, PodRef, queue::Setback};
-use crate::state::{Picture, Roster, roster::condition};
+use crate::state::{
+    Picture, Roster,
+    roster::{PART_BOUND, condition},
+};
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const MAX_RETRY: Duration = Duration::from_secs(16);
@@ -65,7 +68,16 @@ impl Leader {
         self.repairs.entry(key.clone()).or_insert_with(new)
     }
 
-    /// For a gang that an earlier term left part-bound.
+    /// Takes up what an earlier term left undone.
+    pub(super) fn look_for_damage(&mut self, key: &Name, picture: &Picture, roster: &Roster, now: Instant) {
+        if let Some(why) = roster.half_evicted(key, picture.cluster()) {
+            let repair = self.repair(key, now);
+            (repair.verdict, repair.is_part_bound) = (Some(why.clone()), true);
+        } else if roster.is_cut_short(key, picture.cluster()) {
+            self.begin_repair(key, now);
+        }
+    }
+
     pub(super) fn begin_repair(&mut self, key: &Name, now: Instant) {
         tracing::warn!(unit = key.as_str(), "completing a gang that is part-bound");
         self.repair(key, now).is_part_bound = true;
@@ -126,7 +138,7 @@ impl Leader {
             let why = format!(
                 "only {bound} of the {needed} pods that the group needs were bound within {time:?}: {cause}"
             );
-            repair.verdict = Some(condition("PartBound", &why));
+            repair.verdict = Some(condition(PART_BOUND, &why));
         }
         if let Some(why) = &repair.verdict {
             self.evictions.request(

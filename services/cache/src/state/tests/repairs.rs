@@ -1,6 +1,6 @@
 //! Part-bound gangs and late binds.
 
-use ullage_k8s::{Phase, Pod};
+use ullage_k8s::{Condition, Phase, Pod};
 use ullage_proto::cache::RefusalReason::*;
 
 use super::harness::*;
@@ -61,7 +61,7 @@ fn a_gang_is_evicted_only_after_its_time_and_a_failed_attempt() {
     assert_eq!(cache.evictions.len(), 0, "no scheduler has tried");
     let mut scheduler = cache.join().unwrap();
     cache.decide_next(&mut scheduler, wait("full"));
-    assert_eq!(evict(&mut cache, 0), ["q", "p"], "the pod that shows the gap goes last");
+    assert_eq!(evict(&mut cache, 0), ["p", "q"]);
 
     // Nothing could be evicted, so it may still be completed.
     let gang = scheduler
@@ -74,9 +74,9 @@ fn a_gang_is_evicted_only_after_its_time_and_a_failed_attempt() {
     cache.pass(29);
     assert_eq!(cache.evictions.len(), 0);
     cache.pass(1);
-    assert_eq!(evict(&mut cache, 1), ["q", "p"]);
+    assert_eq!(evict(&mut cache, 1), ["p", "q"]);
     cache.pass(5);
-    assert_eq!(evict(&mut cache, 1), ["p"]);
+    assert_eq!(evict(&mut cache, 1), ["q"]);
     assert_eq!(cache.state.metrics.repairs.get("evicted"), 1);
 }
 
@@ -161,4 +161,26 @@ fn a_late_bind_that_splits_a_gang_takes_the_whole_gang_with_it() {
     cache.confirm(member("q", 4, 2));
     assert_eq!(evict(&mut cache, 2), ["p", "q"]);
     assert_eq!(cache.state.metrics.repairs.get("evicted"), 1);
+}
+
+#[test]
+fn a_new_leader_goes_on_with_an_eviction_that_was_left_half_done() {
+    for (reason, minimum, is_evicted) in
+        [("LateBind", 2, true), ("LateBind", 1, false), ("EvictionByEvictionAPI", 2, false)]
+    {
+        let mut cache = Cache::standby();
+        let disruption = Some(Condition { reason: reason.into(), message: "".into() });
+        cache.set(Pod { disruption, ..old(member("p", 1, minimum), "a", "evicted") });
+        cache.lead();
+        assert_eq!(cache.evictions.len(), usize::from(is_evicted), "{reason} {minimum}");
+    }
+}
+
+#[test]
+fn a_late_member_of_a_gang_that_was_evicted_does_not_stay_alone() {
+    let (mut cache, _scheduler) = Cache::leader();
+    cache.set(member("p", 1, 2));
+    cache.set(old(member("p", 1, 2), "a", "evicted"));
+    cache.pass(30);
+    assert_eq!(evict(&mut cache, 1), ["p"]);
 }
