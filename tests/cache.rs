@@ -228,7 +228,7 @@ async fn a_gang_whose_member_is_always_denied_is_evicted_and_one_at_rest_costs_n
 async fn a_short_run_of_chaos_passes_the_audit() -> Result<()> {
     let options = loadtest::ChaosOptions {
         seed: 1,
-        pods: 480,
+        pods: 540,
         rounds: 1,
         lease_duration: std::time::Duration::from_secs(5),
     };
@@ -249,4 +249,57 @@ async fn churn_makes_no_metric_series_for_its_pods_or_groups() -> Result<()> {
     // An outcome that is rare gets its series when it first happens.
     assert!(last[0] > middle[0] + 10.0 && last[1] <= middle[1] + 5.0, "{run}");
     Ok(())
+}
+
+#[tokio::test]
+async fn a_denial_after_a_lost_reply_does_not_give_the_room_away() -> Result<()> {
+    let cluster = Cluster::with_node().await?;
+    let (proxy, first_bind, look_up) =
+        (Proxy::start(&cluster.sandbox).await?, Gate::default(), Gate::default());
+    let (mut first, read) = (Some(first_bind.clone()), look_up.clone());
+    proxy.set_rule(move |call| match call.binding() {
+        Some(_) => first.take().map_or(Treatment::Refuse(403), Treatment::Hold),
+        None if call.path.contains("/pods/x") => Treatment::Hold(read.clone()),
+        None => Treatment::Pass,
+    });
+    let _services = [
+        cluster.start_cache_behind(&proxy, "cache", &["--watch-period", "4m"])?,
+        cluster.start("scheduler", &[])?,
+    ];
+    cluster.create(taking("x", 8)).await?;
+    first_bind.reached_by(1).await;
+    assert_eq!(proxy.set_flow(Flow::Silent, |call| call.watches("pods")), 1);
+    first_bind.open(Treatment::LoseReply);
+    look_up.open(Treatment::Pass);
+    tokio::time::timeout(PATIENCE, look_up.reached_by(1)).await?;
+    cluster.admin_shows("cache", "/metrics", "ullage_cache_binds_total{outcome=\"denied\"} 1\n").await?;
+    assert!(cluster.node_in("cache").await?.occupants[0].held);
+    cluster.bound("x").await.map(drop)
+}
+
+#[tokio::test]
+async fn binds_that_hang_are_explained_and_hold_up_no_other() -> Result<()> {
+    let cluster = Cluster::with_node().await?;
+    let (proxy, hung) = (Proxy::start(&cluster.sandbox).await?, Gate::default());
+    let gate = hung.clone();
+    proxy.set_rule(move |call| {
+        if call.binding().is_some() && call.path.contains("/hung-") {
+            Treatment::Hold(gate.clone())
+        } else {
+            Treatment::Pass
+        }
+    });
+    let _services = [cluster.start_cache_behind(&proxy, "cache", &[])?, cluster.start("scheduler", &[])?];
+    for index in 0..70 {
+        cluster.create(pod(&format!("hung-{index}"), json!({}))).await?;
+    }
+    cluster.create(taking("other", 1)).await?;
+    cluster.bound("other").await?;
+    assert!(
+        !cluster.admin("cache", "/metrics").await?.contains("unknown"),
+        "it waited for the others to time out"
+    );
+    cluster.waits("hung-0", "BindStalled").await?;
+    hung.open(Treatment::Pass);
+    cluster.bound("hung-0").await.map(drop)
 }

@@ -27,6 +27,7 @@ use crate::{
 /// Less than the 60 s after which a waiting unit is tried again anyway, so that a missed wake-up shows.
 const QUIET_DEADLINE: Duration = Duration::from_secs(45);
 const QUIET_TIME: Duration = Duration::from_secs(2);
+const TRAP_PATIENCE: Duration = Duration::from_secs(15);
 const COUNTERS: [&str; 4] = ["repairs", "late_binds", "evictions", "binds"];
 
 /// What [`chaos`] does.
@@ -38,7 +39,7 @@ pub struct ChaosOptions {
     /// How many pods to create, in one wave for each fault
     #[arg(long, default_value_t = 2000, value_parser = clap::value_parser!(u32).range(1..=100_000))]
     pub pods: u32,
-    /// How many times each of the 8 faults strikes
+    /// How many times each of the 9 faults strikes
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..=100))]
     pub rounds: u32,
     /// The caches' --lease-duration
@@ -83,7 +84,7 @@ pub async fn chaos(launcher: &Launcher, options: &ChaosOptions) -> Result<Chaos>
     let wave = (options.pods as usize).div_ceil(plan.len());
     anyhow::ensure!(
         wave >= 40,
-        "give at least 320 pods for each round, so that every fault finds binds in flight"
+        "give at least 360 pods for each round, so that every fault finds binds in flight"
     );
     // A pod takes 2.5 CPUs on average, so one wave alone is more than there is room for.
     let nodes = (wave * 2 / CPUS_PER_NODE).next_multiple_of(4);
@@ -93,23 +94,30 @@ pub async fn chaos(launcher: &Launcher, options: &ChaosOptions) -> Result<Chaos>
     let _witness = AbortOnDropHandle::new(tokio::spawn(witness::observe(client.clone(), testimony.clone())));
     let mut stage = Stage::set(sandbox, launcher, options).await?;
 
-    let (mut units, mut faults) = (Units::new(options.seed), Vec::new());
+    let (mut units, mut faults, mut audit) = (Units::new(options.seed), Vec::new(), Audit::default());
     for (index, &fault) in plan.iter().enumerate() {
         eprintln!("{}/{}: {fault:?}", index + 1, plan.len());
-        let trap = stage.set_trap(rng.usize(..4));
+        let mut trap = stage.set_trap(rng.usize(..4));
         let finished: Vec<_> =
             testimony.borrow().bound_units().into_iter().filter(|_| rng.u8(..4) > 0).collect();
         let pods = units.take(wave);
         tokio::try_join!(fleet::create(&client, &pods), fleet::delete(&client, &finished))?;
+        // The room may all have gone to lone pods.
+        if !trap.springs_within(TRAP_PATIENCE).await {
+            let rest = Vec::from_iter(testimony.borrow().bound_units());
+            fleet::delete(&client, &rest).await?;
+        }
         let failover = stage.inflict(fault, trap, &testimony, &mut rng).await?;
         faults.push(Strike { fault, seconds_until_binding_resumed: failover.map(|time| time.as_secs_f64()) });
         stage.check_running()?;
         // Half of the faults strike a cluster that has not yet healed from the one before.
-        if index % 2 == 1 && !audit_when_quiet(&stage, &testimony).await?.passed() {
-            break;
+        if index % 2 == 1 || index + 1 == plan.len() {
+            audit = audit_when_quiet(&stage, &testimony).await?;
+            if !audit.passed() {
+                break;
+            }
         }
     }
-    let mut audit = audit_when_quiet(&stage, &testimony).await?;
     stage.check_running()?;
     let counters = stage.counters().await?.into_iter().filter_map(|(series, count)| {
         let (name, outcome) = series.strip_prefix("ullage_cache_")?.split_once("_total{outcome=\"")?;
@@ -152,6 +160,16 @@ async fn audit_when_quiet(stage: &Stage, testimony: &watch::Sender<Testimony>) -
     }
 }
 
+impl Chaos {
+    /// Whether binding always resumed within the Lease's duration and 5 s.
+    pub fn failed_over_in_time(&self) -> bool {
+        self.faults
+            .iter()
+            .filter_map(|strike| strike.seconds_until_binding_resumed)
+            .all(|seconds| seconds <= self.lease_seconds + 5.0)
+    }
+}
+
 impl fmt::Display for Chaos {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { seed, nodes, pods, binds, lease_seconds, .. } = self;
@@ -170,6 +188,8 @@ impl fmt::Display for Chaos {
                 "{fault:?}: binding resumed after {seconds:.1} s, with a Lease of {lease_seconds} s"
             )?;
         }
+        let verdict = if self.failed_over_in_time() { "met" } else { "MISSED" };
+        writeln!(f, "The goal of the Lease's duration and 5 s was {verdict}.")?;
         writeln!(
             f,
             "Nodes that a frozen leader overcommitted for a while: {}\n",

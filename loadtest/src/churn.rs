@@ -19,6 +19,7 @@ const PODS_PER_SECOND: usize = 60;
 /// Each wave lives this many seconds, which is more than there is room for, so some pods only ever wait.
 const WAVES_ALIVE: usize = 2;
 const SAMPLES: u32 = 10;
+const MAX_GROWTH: f64 = 1.1;
 
 /// The result of [`churn`].
 #[derive(Debug, Serialize)]
@@ -81,6 +82,23 @@ pub async fn churn(launcher: &Launcher, duration: Duration) -> Result<Churn> {
     Ok(Churn { samples })
 }
 
+impl Churn {
+    /// The first half fills the bounded logs and caches, so it does not count.
+    fn growth(&self) -> f64 {
+        let resident = |index: u32| {
+            self.samples
+                .get(index as usize - 1)
+                .map_or(f64::NAN, |sample| sample.cache_mib + sample.scheduler_mib)
+        };
+        resident(SAMPLES) / resident(SAMPLES / 2)
+    }
+
+    /// Whether memory stayed flat in the second half.
+    pub fn is_flat(&self) -> bool {
+        self.growth() <= MAX_GROWTH
+    }
+}
+
 impl fmt::Display for Churn {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "  Time  Pods made    Bound      Cache  Scheduler  Metric series")?;
@@ -90,12 +108,10 @@ impl fmt::Display for Churn {
                 "{seconds:4} s {pods:10} {bound:8} {cache_mib:6.1} MiB {scheduler_mib:6.1} MiB {series:14}"
             )?;
         }
-        if let (Some(middle), Some(last)) =
-            (self.samples.get(self.samples.len() / 2 - 1), self.samples.last())
-        {
-            let ratio = (last.cache_mib + last.scheduler_mib) / (middle.cache_mib + middle.scheduler_mib);
-            writeln!(f, "\nResident memory at the end is {ratio:.3} times that at half time.")?;
-        }
-        Ok(())
+        writeln!(
+            f,
+            "\nResident memory at the end is {:.3} times that at half time. The limit is {MAX_GROWTH}.",
+            self.growth()
+        )
     }
 }

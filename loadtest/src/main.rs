@@ -29,7 +29,7 @@ enum Command {
     Reports(Common),
     /// Kill, freeze and mislead two caches and three schedulers while they bind, and audit the result
     ///
-    /// The exit status is not zero if the audit fails.
+    /// The exit status is not zero if the audit fails, or a failover takes 5 s more than the Lease's duration.
     Chaos {
         #[command(flatten)]
         options: ChaosOptions,
@@ -99,11 +99,12 @@ fn main() -> ExitCode {
         Command::Reports(common) => {
             common.run(async |launcher| loadtest::time_reports(launcher).await, |_| true)
         }
-        Command::Chaos { options, common } => {
-            common.run(async |launcher| loadtest::chaos(launcher, &options).await, |run| run.audit.passed())
-        }
+        Command::Chaos { options, common } => common.run(
+            async |launcher| loadtest::chaos(launcher, &options).await,
+            |run| run.audit.passed() && run.failed_over_in_time(),
+        ),
         Command::Churn { duration, common } => {
-            common.run(async |launcher| loadtest::churn(launcher, duration).await, |_| true)
+            common.run(async |launcher| loadtest::churn(launcher, duration).await, loadtest::Churn::is_flat)
         }
         Command::Ullage { args } => Ok(ullage::main(iter::once("ullage".into()).chain(args))),
     };

@@ -43,9 +43,10 @@ pub(super) enum Fault {
     ExpiredWatches,
     TooManyRequests,
     LostReplies,
+    DeniedBinds,
 }
 
-pub(super) const FAULTS: [Fault; 8] = {
+pub(super) const FAULTS: [Fault; 9] = {
     use Fault::*;
     [
         KillLeader,
@@ -56,6 +57,7 @@ pub(super) const FAULTS: [Fault; 8] = {
         ExpiredWatches,
         TooManyRequests,
         LostReplies,
+        DeniedBinds,
     ]
 };
 
@@ -64,6 +66,12 @@ pub(super) struct Trap {
     gate: Gate,
     /// The cache that sent the first, and its term.
     leader: watch::Receiver<Option<(String, u64)>>,
+}
+
+impl Trap {
+    pub(super) async fn springs_within(&mut self, time: Duration) -> bool {
+        timeout(time, self.leader.wait_for(Option::is_some)).await.is_ok()
+    }
 }
 
 pub(super) struct Stage {
@@ -228,6 +236,15 @@ impl Stage {
                 self.proxy
                     .set_rule(move |_| if rng.bool() { Treatment::Refuse(429) } else { Treatment::Pass });
                 gate.open(Treatment::Refuse(429));
+                sleep(FAULT_TIME).await;
+            }
+            Fault::DeniedBinds => {
+                let mut rng = rng.fork();
+                let mut is_denied = move |call: &Call| call.binding().is_some() && rng.bool();
+                self.proxy.set_rule(
+                    move |call| if is_denied(call) { Treatment::Refuse(403) } else { Treatment::Pass },
+                );
+                gate.open(Treatment::Refuse(403));
                 sleep(FAULT_TIME).await;
             }
             Fault::LostReplies => {

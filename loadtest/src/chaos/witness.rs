@@ -1,6 +1,9 @@
 //! Watches every bind as it lands, so that an overcommit is caught even if it is soon undone.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    time::{Duration, Instant},
+};
 
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::Pod;
@@ -12,12 +15,15 @@ use tokio::sync::watch;
 
 use crate::fleet::{CPUS_PER_NODE, UNIT_LABEL};
 
+/// A late bind explains an overcommit for this long.
+const EXCUSE: Duration = Duration::from_secs(20);
+
 struct Bound {
     unit: String,
     node: String,
     cpus: usize,
-    /// It was bound by a leader that had been frozen.
-    is_late: bool,
+    /// When it landed, if it was bound by a leader that had been frozen.
+    landed_late: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -41,7 +47,8 @@ impl Testimony {
             spec.containers.first()?.resources.as_ref()?.requests.as_ref()?.get("cpu")?.0.parse().ok()?;
         let is_late = self.frozen_terms.contains(&pod.annotations().get("ullage.dev/term")?.parse().ok()?);
         let (unit, node) = (pod.labels().get(UNIT_LABEL)?.clone(), spec.node_name.clone()?);
-        self.bound.insert(pod.name_any(), Bound { unit, node, cpus, is_late });
+        self.bound
+            .insert(pod.name_any(), Bound { unit, node, cpus, landed_late: is_late.then(Instant::now) });
         self.binds += 1;
         Some(())
     }
@@ -50,7 +57,8 @@ impl Testimony {
         let mut nodes = BTreeMap::<_, (usize, bool)>::new();
         for pod in self.bound.values() {
             let (cpus, has_late) = nodes.entry(&pod.node).or_default();
-            (*cpus, *has_late) = (*cpus + pod.cpus, *has_late || pod.is_late);
+            (*cpus, *has_late) =
+                (*cpus + pod.cpus, *has_late || pod.landed_late.is_some_and(|at| at.elapsed() < EXCUSE));
         }
         for (node, (_, has_late)) in nodes.into_iter().filter(|(_, (cpus, _))| *cpus > CPUS_PER_NODE) {
             *self.overcommitted.entry(node.clone()).or_insert(true) &= has_late;

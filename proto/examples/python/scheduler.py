@@ -151,9 +151,7 @@ class Scheduler:
         reason, message = verdict.refusal.reason, verdict.refusal.message
         print(f"{decision.unit}: {api.RefusalReason.Name(reason)}: {message}", flush=True)
         if reason == api.REFUSAL_REASON_CONFLICT:
-            # The wording is for people and may change. If it names none of the nodes, avoid them all.
-            blamed = set(message.replace(":", " ").split()).intersection(nodes) or nodes
-            self.refused.setdefault(decision.unit, {}).update(dict.fromkeys(blamed, message))
+            self.refused.setdefault(decision.unit, {})[verdict.refusal.node] = message
             # Nothing says that a unit is gone, or that another scheduler has placed it.
             if len(self.refused) > MAX_REFUSED_UNITS:
                 del self.refused[next(iter(self.refused))]

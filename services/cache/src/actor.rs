@@ -7,6 +7,7 @@ use tokio::{
     time::{Instant, MissedTickBehavior},
 };
 use ullage_mesh::Pending;
+use ullage_model::Name;
 use ullage_proto::cache::Decision;
 
 use crate::{
@@ -30,6 +31,12 @@ pub(crate) enum Input {
     Decisions(SchedulerId, Vec<Decision>),
     Leave(SchedulerId),
     Bound(BindResult),
+    /// A bind's outcome is still unknown after several attempts.
+    Stalled {
+        uid: Name,
+        term: u64,
+        why: String,
+    },
     Noticed(NoticeResult),
     Announced {
         term: u64,
@@ -47,6 +54,7 @@ pub(crate) struct Actor {
     pub(crate) state: State,
     pub(crate) inputs: mpsc::Receiver<Input>,
     pub(crate) standing: watch::Receiver<Standing>,
+    pub(crate) can_lead: watch::Sender<bool>,
     pub(crate) binder: Binder,
     pub(crate) evictor: Evictor,
     pub(crate) notifier: Notifier,
@@ -73,6 +81,8 @@ impl Actor {
             writes.evictions.into_iter().for_each(|eviction| self.evictor.start(eviction));
             writes.notices.into_iter().for_each(|notice| self.notifier.start(notice));
             writes.announcements.into_iter().for_each(|announcement| self.notifier.announce(announcement));
+            let can_lead = self.state.can_lead();
+            self.can_lead.send_if_modified(|before| std::mem::replace(before, can_lead) != can_lead);
             self.unlisted.take_if(|_| self.state.require_synced().is_ok());
         }
     }

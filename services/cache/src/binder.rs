@@ -1,10 +1,14 @@
 //! Binds pods: one API write each, repeated until its outcome is known.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, pin::pin, sync::Arc, time::Duration};
 
-use kube::Client;
+use k8s_openapi::api::core::v1::{Pod, PodSpec};
+use kube::{Api, Client};
 use serde_json::json;
-use tokio::sync::{Semaphore, watch};
+use tokio::{
+    sync::{Semaphore, watch},
+    time::{Instant, sleep_until, timeout},
+};
 use tokio_util::task::TaskTracker;
 use ullage_k8s::{RequestError, annotations, within_deadline};
 use ullage_mesh::{Retry, Span};
@@ -17,7 +21,13 @@ use crate::{
 };
 
 /// Each request in flight takes a connection of its own.
-const MAX_IN_FLIGHT: usize = 32;
+const MAX_IN_FLIGHT: usize = 256;
+/// First attempts, and repeats, each start so many at a time. More would not be answered any sooner.
+const LANE_WIDTH: usize = 32;
+/// A request that takes longer leaves its lane, so that pods behind a hung webhook do not hold up the rest.
+const SLOW: Duration = Duration::from_secs(1);
+/// A pod is told once its bind has gone unsettled for this long.
+const STALLED: Duration = Duration::from_secs(5);
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
 /// Below our own deadline, so that the server gives up before a retry is sent.
 const SERVER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -40,6 +50,8 @@ pub(crate) struct Binder {
     inbox: Inbox,
     metrics: Metrics,
     in_flight: InFlight,
+    first_attempts: Arc<Semaphore>,
+    repeats: Arc<Semaphore>,
     tasks: TaskTracker,
 }
 
@@ -61,7 +73,17 @@ impl Binder {
         metrics: Metrics,
     ) -> Self {
         let in_flight = InFlight(Arc::new(Semaphore::new(MAX_IN_FLIGHT)));
-        Self { client, standing, inbox, metrics, in_flight, tasks: TaskTracker::new() }
+        let [first_attempts, repeats] = [(); 2].map(|()| Arc::new(Semaphore::new(LANE_WIDTH)));
+        Self {
+            client,
+            standing,
+            inbox,
+            metrics,
+            in_flight,
+            first_attempts,
+            repeats,
+            tasks: TaskTracker::new(),
+        }
     }
 
     pub(crate) fn start(&self, bind: Bind) {
@@ -95,38 +117,89 @@ impl Binder {
 
     /// Returns the API server's words if it denied the bind.
     async fn settle(&self, bind: &Bind, span: &Span) -> Option<String> {
-        let mut retry = None;
+        let mut retry: Option<Retry> = None;
+        // When the first attempt was sent, and until when any that got no clear answer may still land.
+        let (mut first_sent, mut in_doubt_until, mut is_reported) = (None, None, false);
         loop {
-            let permit = self.in_flight.0.acquire().await.ok()?;
-            let Some(left) = self.standing.borrow().time_left_in(bind.term) else {
+            let lane = if retry.is_some() { &self.repeats } else { &self.first_attempts };
+            let Some((result, sent)) = self.attempt(bind, lane, span).await else {
                 span.fail("the term ended");
                 return None;
             };
-            let result = self.post(bind, left.min(SERVER_TIMEOUT), span).await;
-            drop(permit);
-            let outcome = classify(&result);
+            let mut outcome = classify(&result);
             self.metrics.binds.count(match outcome {
                 Outcome::Bound => "bound",
                 Outcome::Overtaken => "overtaken",
                 Outcome::Denied => "denied",
                 Outcome::Unknown => "unknown",
             });
+            // Admission comes before storage, so a denial says nothing about an earlier attempt.
+            if let (Outcome::Denied, Some(until)) = (&outcome, in_doubt_until) {
+                outcome = self.look_up(bind, until).await;
+            }
             let error = match result {
-                Err(error) if outcome != Outcome::Overtaken => error.to_string(),
+                Err(error) if outcome != Outcome::Overtaken => error,
                 _ => {
                     tracing::debug!(pod = %bind.pod, node = bind.node.as_str(), ?outcome, "bind settled");
                     return None;
                 }
             };
+            let why = error.to_string();
             if outcome == Outcome::Denied {
-                span.fail(&error);
-                tracing::warn!(pod = %bind.pod, error = ullage_mesh::clip(&error), "a bind was denied");
-                return Some(error);
+                span.fail(&why);
+                tracing::warn!(pod = %bind.pod, error = ullage_mesh::clip(&why), "a bind was denied");
+                return Some(why);
+            }
+            if error.code().is_none_or(|code| code == 408 || code >= 500) {
+                in_doubt_until = Some(sent + SERVER_TIMEOUT);
+            }
+            if first_sent.get_or_insert(sent).elapsed() >= STALLED
+                && !std::mem::replace(&mut is_reported, true)
+            {
+                let _ = self
+                    .inbox
+                    .send(Input::Stalled { uid: bind.pod.uid.clone(), term: bind.term, why: why.clone() })
+                    .await;
             }
             retry
                 .get_or_insert_with(|| Retry::new(format!("binding {}", bind.pod), MAX_BACKOFF))
-                .failed(&error)
+                .failed(&why)
                 .await;
+        }
+    }
+
+    /// The answer, and when the request was sent. `None` if the term has ended.
+    async fn attempt(
+        &self,
+        bind: &Bind,
+        lane: &Semaphore,
+        span: &Span,
+    ) -> Option<(Result<String, RequestError>, Instant)> {
+        let place = lane.acquire().await.ok()?;
+        let _connection = self.in_flight.0.acquire().await.ok()?;
+        let left = self.standing.borrow().time_left_in(bind.term)?;
+        let (sent, mut request) = (Instant::now(), pin!(self.post(bind, left.min(SERVER_TIMEOUT), span)));
+        if let Ok(result) = timeout(SLOW, &mut request).await {
+            return Some((result, sent));
+        }
+        drop(place);
+        Some((request.await, sent))
+    }
+
+    /// Reads the pod, once no earlier attempt can be under way.
+    async fn look_up(&self, Bind { pod, .. }: &Bind, in_doubt_until: Instant) -> Outcome {
+        sleep_until(in_doubt_until).await;
+        let _place = self.repeats.acquire().await;
+        match within_deadline(Api::<Pod>::namespaced(self.client.clone(), &pod.namespace).get_opt(&pod.name))
+            .await
+        {
+            Ok(Some(Pod { metadata, spec: Some(PodSpec { node_name: None, .. }), .. }))
+                if metadata.uid.as_deref() == Some(&pod.uid) =>
+            {
+                Outcome::Denied
+            }
+            Ok(_) => Outcome::Overtaken,
+            Err(_) => Outcome::Unknown,
         }
     }
 

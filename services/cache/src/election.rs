@@ -13,7 +13,7 @@ use k8s_openapi::{
 use kube::{Api, Client, ResourceExt, api::PostParams};
 use tokio::{
     sync::watch,
-    time::{Instant, sleep, timeout, timeout_at},
+    time::{Instant, timeout, timeout_at},
 };
 use ullage_k8s::{RequestError, annotations::ADVERTISE, within_deadline};
 use ullage_mesh::{Addr, Retry};
@@ -70,6 +70,8 @@ pub(crate) struct Election {
     advertise: Addr,
     duration: Duration,
     standing: watch::Sender<Standing>,
+    /// The actor's word that the state is fit to lead from.
+    can_lead: watch::Receiver<bool>,
     /// The Lease's spec as last seen, and since when it has been so.
     observed: Option<(LeaseSpec, Instant)>,
     last_term: i32,
@@ -81,10 +83,11 @@ impl Election {
         advertise: Addr,
         duration: Duration,
         standing: watch::Sender<Standing>,
+        can_lead: watch::Receiver<bool>,
     ) -> Self {
         let identity = format!("{advertise}_{:08x}", fastrand::u32(..));
         let api = Api::default_namespaced(client.clone());
-        Self { api, identity, advertise, duration, standing, observed: None, last_term: 0 }
+        Self { api, identity, advertise, duration, standing, can_lead, observed: None, last_term: 0 }
     }
 
     /// Stands for election until `stopping`. It then lets accepted binds finish, and hands the Lease over.
@@ -114,7 +117,7 @@ impl Election {
                     retry.succeeded();
                     let pause = if standing.term().is_some() { self.duration / 5 } else { POLL };
                     self.standing.send_replace(standing);
-                    sleep(pause).await;
+                    let _ = timeout(pause, self.can_lead.changed()).await;
                 }
                 // Another cache wrote first. The next read shows which.
                 Ok(Err(error)) if error.code() == Some(409) => retry.pause().await,
@@ -138,6 +141,9 @@ impl Election {
         if !ours && self.is_held(&spec) {
             let address = lease.annotations().get(ADVERTISE).cloned();
             return Ok(address.map_or(Standing::Undecided, Standing::Following));
+        }
+        if !*self.can_lead.borrow() {
+            return Ok(Standing::Undecided);
         }
 
         let now = MicroTime(jiff::Timestamp::now());

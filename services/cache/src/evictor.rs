@@ -48,14 +48,14 @@ impl Evictor {
     pub(crate) fn start(&self, eviction: Eviction) {
         let evictor = self.clone();
         tokio::spawn(async move {
-            let evicted = evictor.evict_in_order(&eviction).await;
-            let result = EvictionResult { key: eviction.key, term: eviction.term, evicted };
+            let is_done = evictor.evict_in_order(&eviction).await;
+            let result = EvictionResult { key: eviction.key, term: eviction.term, is_done };
             let _ = evictor.inbox.send(Input::Evicted(result)).await;
         });
     }
 
-    /// Stops at the first that is refused, and returns how many are gone.
-    async fn evict_in_order(&self, Eviction { pods, why, term, .. }: &Eviction) -> usize {
+    /// Stops at the first that is refused, and returns whether all are gone.
+    async fn evict_in_order(&self, Eviction { pods, why, term, .. }: &Eviction) -> bool {
         let _permit = self.in_flight.acquire().await;
         // A gang goes one pod at a time. If this term ends half way, the marks tell the next one to go on.
         for pod in pods.iter().filter(|_| pods.len() > 1) {
@@ -63,12 +63,12 @@ impl Evictor {
                 && !matches!(error.code(), Some(404 | 409 | 422))
             {
                 tracing::warn!(%pod, error = ullage_mesh::clip(&error.to_string()), "cannot mark a pod for eviction");
-                return 0;
+                return false;
             }
         }
-        for (index, pod) in pods.iter().enumerate() {
+        for pod in pods {
             if self.standing.borrow().term() != Some(*term) {
-                return index;
+                return false;
             }
             match self.post(pod).await {
                 Ok(()) => {
@@ -83,11 +83,11 @@ impl Evictor {
                 Err(error) => {
                     self.metrics.evictions.count("failed");
                     tracing::warn!(%pod, error = ullage_mesh::clip(&error.to_string()), "cannot evict a pod");
-                    return index;
+                    return false;
                 }
             }
         }
-        pods.len()
+        true
     }
 
     async fn post(&self, pod: &PodRef) -> Result<(), RequestError> {

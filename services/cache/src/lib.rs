@@ -110,7 +110,9 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
     let notifier = Notifier::new(client.clone(), inbox.clone(), metrics.clone());
     let evictor =
         Evictor::new(client.clone(), standing.clone(), inbox.clone(), notifier.clone(), metrics.clone());
-    let election = Election::new(&client, advertise, args.lease_duration, publish_standing);
+    let can_lead = watch::Sender::new(false);
+    let election =
+        Election::new(&client, advertise, args.lease_duration, publish_standing, can_lead.subscribe());
     let (namespace, repair_time) = (client.default_namespace().into(), args.part_bound_deadline);
     let state =
         State::new(Settings { scheduler_names: args.scheduler_name, namespace, repair_time }, feed, metrics);
@@ -126,6 +128,6 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
     });
     mesh.spawn_draining(election.run(mesh.stopping(), binder.clone()));
     let unlisted = Some(mesh.pending("the first lists of nodes, pods, reports and leases"));
-    mesh.spawn(Actor { state, inputs, standing, binder, evictor, notifier, unlisted }.run());
+    mesh.spawn(Actor { state, inputs, standing, can_lead, binder, evictor, notifier, unlisted }.run());
     Ok(())
 }

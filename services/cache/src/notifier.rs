@@ -71,7 +71,11 @@ impl Notifier {
             Err(error) => {
                 self.metrics.notices.count("failed");
                 tracing::warn!(pod = %notice.pod, error = ullage_mesh::clip(&error.to_string()), "cannot write a pod's condition");
-                NoticeOutcome::Failed
+                if matches!(error.code(), Some(400 | 403 | 422)) {
+                    NoticeOutcome::Denied
+                } else {
+                    NoticeOutcome::Failed
+                }
             }
         }
     }

@@ -53,6 +53,8 @@ pub(crate) struct State {
     watches: BTreeMap<&'static str, Progress>,
     standing: Standing,
     leader: Option<Leader>,
+    /// A renewal may arrive just after this term was given up. Its holds are gone, so it cannot be taken up again.
+    ended_term: Option<u64>,
     repair_time: Duration,
     metrics: Metrics,
 }
@@ -67,6 +69,7 @@ impl State {
             watches: BTreeMap::new(),
             standing: Standing::default(),
             leader: None,
+            ended_term: None,
             repair_time: settings.repair_time,
             metrics,
         };
@@ -86,6 +89,14 @@ impl State {
         }
     }
 
+    /// Whether holding the Lease would be of use. A cache that cannot list must leave it to one that can.
+    pub(crate) fn can_lead(&self) -> bool {
+        let can_list =
+            |watch: &Progress| watch.is_listed && !(watch.is_failing && watch.listed_in_term.is_some());
+        let has_ended = self.ended_term.is_some() && self.ended_term == self.standing.term();
+        self.leader.is_some() || !has_ended && self.watches.values().all(can_list)
+    }
+
     pub(crate) fn snapshot(&mut self) -> Result<Snapshot, Status> {
         self.require_synced().map(|()| self.picture.snapshot())
     }
@@ -93,6 +104,7 @@ impl State {
     pub(crate) fn set_standing(&mut self, standing: Standing) {
         if let Some(leader) = self.leader.take_if(|leader| Some(leader.term()) != standing.term()) {
             tracing::warn!(term = leader.term(), "no longer leading");
+            self.ended_term = Some(leader.term());
             leader.resign(&mut self.picture);
         }
         self.standing = standing;
@@ -107,6 +119,9 @@ impl State {
             Input::Leave(id) => self.lead(|leader, _, _| leader.dismiss(id, "its stream ended")),
             Input::Bound(result) => {
                 self.lead(|leader, picture, roster| leader.bound(result, picture, roster, now))
+            }
+            Input::Stalled { uid, term, why } => {
+                self.lead(|leader, _, roster| leader.stalled(&uid, term, &why, roster, now))
             }
             Input::Noticed(result) => self.lead(|leader, _, _| leader.noticed(result, now)),
             Input::Announced { term } => self.lead(|leader, _, _| leader.announced(term)),
@@ -124,7 +139,8 @@ impl State {
                 .all(|watch| watch.is_listed && watch.listed_in_term.is_none_or(|t| t == term))
         };
         if self.leader.is_none()
-            && let Some(term) = self.standing.term().filter(|&term| is_current(term))
+            && let Some(term) =
+                self.standing.term().filter(|&term| is_current(term) && self.ended_term != Some(term))
         {
             tracing::info!(term, "leading");
             self.leader = Some(Leader::new(term, &self.roster, self.repair_time, self.metrics.clone()));

@@ -9,7 +9,10 @@ use ullage_k8s::{Event, Kind, Lease, Node, Pod, Watch, cnr};
 use ullage_mesh::Span;
 use ullage_model::{Change, Name, Occupant};
 
-use super::{State, leader::Landing};
+use super::{
+    State,
+    leader::{Fate, Landing},
+};
 
 /// What is done with each handler, such as starting its watch.
 pub(crate) trait Registry {
@@ -52,6 +55,7 @@ pub(super) struct Progress {
     /// For a kind that is listed each term: the term of the last list, with 0 for none.
     pub(super) listed_in_term: Option<u64>,
     pub(super) heard: Option<Instant>,
+    pub(super) is_failing: bool,
 }
 
 impl Registry for State {
@@ -67,7 +71,8 @@ impl State {
     /// `term` is the one whose winning started the list that this event comes after.
     pub(crate) fn handle<H: Handler>(&mut self, event: Event<H::Object>, term: Option<u64>, now: Instant) {
         let progress = self.watches.entry(H::NAME).or_default();
-        if !matches!(event, Event::Failed(_)) {
+        progress.is_failing = matches!(event, Event::Failed(_));
+        if !progress.is_failing {
             progress.heard = Some(now);
         }
         let label = match event {
@@ -166,10 +171,44 @@ impl Handler for Pods {
     const NAME: &'static str = "pods";
     const IS_LISTED_EACH_TERM: bool = true;
 
-    fn add(state: &mut State, pod: Pod, _: Instant) {
+    fn add(state: &mut State, pod: Pod, now: Instant) {
+        Self::set(state, pod, false, now);
+    }
+
+    fn update(state: &mut State, pod: Pod, now: Instant) {
+        let occupant = state.picture.cluster().occupant(&pod.uid);
+        let held_on = occupant.filter(|occupant| occupant.held).map(|occupant| occupant.node.clone());
+        let was_pending = state.roster.pod(&pod.uid).is_some_and(|known| known.node.is_none());
+        let is_news = was_pending || occupant.is_some();
+        let landing = Landing::of(&pod, held_on).filter(|_| was_pending);
+        let is_rejected = pod.rejected && is_news && state.roster.is_ours(&pod);
+        if let Some(node) = pod.node.as_ref().filter(|_| is_rejected) {
+            state.rejections.add(node, &mut state.picture, now);
+        }
+        Self::set(state, pod, is_rejected, now);
+        if let Some(landing) = landing {
+            state.lead(|leader, picture, roster| leader.landed(landing, picture, roster, now));
+        }
+    }
+
+    fn delete(state: &mut State, uid: Name, now: Instant) {
+        state.picture.apply(Change::OccupantRemoved(uid.clone()));
+        let unit = state.roster.remove(&uid);
+        state.lead(|leader, _, _| leader.pod_changed(&uid, Fate::Gone, unit, now));
+    }
+}
+
+impl Pods {
+    fn set(state: &mut State, pod: Pod, is_rejected: bool, now: Instant) {
         let uid = pod.uid.clone();
-        // One that is deleted before it has a node can never be bound, however long its finalizers keep it.
-        let is_pending = pod.node.is_none() && !pod.phase.is_terminal() && !pod.terminating;
+        let fate = match pod.node {
+            Some(_) if is_rejected => Fate::Rejected,
+            Some(_) => Fate::Bound,
+            // One that is deleted before it has a node can never be bound, however long its finalizers keep it.
+            None if pod.terminating || pod.phase.is_terminal() => Fate::Gone,
+            None => Fate::Pending,
+        };
+        let is_held = state.picture.cluster().occupant(&uid).is_some_and(|occupant| occupant.held);
         match pod.node.clone().filter(|_| !pod.phase.is_terminal()) {
             Some(node) => {
                 let requests = pod.template.requests.clone();
@@ -180,33 +219,10 @@ impl Handler for Pods {
                     held: false,
                 }));
             }
-            None if is_pending => {}
+            None if fate == Fate::Pending && is_held => {}
             None => state.picture.apply(Change::OccupantRemoved(uid.clone())),
         }
         let units = state.roster.set(pod);
-        state.lead(|leader, _, _| leader.pod_changed(&uid, is_pending, units));
-    }
-
-    fn update(state: &mut State, pod: Pod, now: Instant) {
-        let occupant = state.picture.cluster().occupant(&pod.uid);
-        let held_on = occupant.filter(|occupant| occupant.held).map(|occupant| occupant.node.clone());
-        let was_pending = state.roster.pod(&pod.uid).is_some_and(|known| known.node.is_none());
-        let is_news = was_pending || occupant.is_some();
-        let landing = Landing::of(&pod, held_on).filter(|_| was_pending);
-        if let Some(node) =
-            pod.node.as_ref().filter(|_| pod.rejected && is_news && state.roster.is_ours(&pod))
-        {
-            state.rejections.add(node, &mut state.picture, now);
-        }
-        Self::add(state, pod, now);
-        if let Some(landing) = landing {
-            state.lead(|leader, picture, roster| leader.landed(landing, picture, roster, now));
-        }
-    }
-
-    fn delete(state: &mut State, uid: Name, _: Instant) {
-        state.picture.apply(Change::OccupantRemoved(uid.clone()));
-        let unit = state.roster.remove(&uid);
-        state.lead(|leader, _, _| leader.pod_changed(&uid, false, unit));
+        state.lead(|leader, _, _| leader.pod_changed(&uid, fate, units, now));
     }
 }

@@ -103,6 +103,17 @@ pub(crate) struct BindResult {
     pub(crate) denial: Option<String>,
 }
 
+/// What the watch has just shown of a pod.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Fate {
+    Pending,
+    Bound,
+    /// Its kubelet has just refused it.
+    Rejected,
+    /// It is deleted, or can never be bound.
+    Gone,
+}
+
 /// The API writes to start.
 #[derive(Default)]
 pub(crate) struct Writes {
@@ -129,7 +140,7 @@ pub(super) struct Leader {
     evictions: Evictions,
     commits: u64,
     new_binds: Vec<Bind>,
-    unanswered_binds: usize,
+    unanswered_binds: HashSet<Name>,
     metrics: Metrics,
 }
 
@@ -149,7 +160,7 @@ impl Leader {
             evictions: Evictions::new(term),
             commits: 0,
             new_binds: Vec::new(),
-            unanswered_binds: 0,
+            unanswered_binds: HashSet::default(),
             metrics,
         }
     }
@@ -166,6 +177,11 @@ impl Leader {
             + self.repairs.len()
             + self.excess.len()
             + self.notices.entries()
+    }
+
+    #[cfg(test)]
+    pub(super) fn repairs(&self) -> usize {
+        self.repairs.len()
     }
 
     pub(super) fn resign(self, picture: &mut Picture) {
@@ -188,17 +204,33 @@ impl Leader {
         }
     }
 
+    /// `units` are those that the pod left or is in.
     pub(super) fn pod_changed(
         &mut self,
         uid: &Name,
-        is_pending: bool,
+        fate: Fate,
         units: impl IntoIterator<Item = Name>,
+        now: Instant,
     ) {
-        if !is_pending {
-            self.holds.remove(uid);
+        let was_held = fate != Fate::Pending && self.holds.remove(uid);
+        if fate != Fate::Pending {
             self.notices.withdraw(uid);
         }
-        self.changed.extend(units);
+        for key in units {
+            if fate == Fate::Rejected || fate == Fate::Gone && was_held {
+                self.suspect(&key, uid.clone(), now);
+            }
+            self.changed.insert(key);
+        }
+    }
+
+    /// The bind goes on being sent, but no longer holds up the queue or the notices.
+    pub(super) fn stalled(&mut self, uid: &Name, term: u64, why: &str, roster: &Roster, now: Instant) {
+        if term == self.term && self.unanswered_binds.remove(uid) && self.holds.contains(uid) {
+            let why =
+                condition("BindStalled", &format!("its room is held, and its bind is being repeated: {why}"));
+            roster.pod(uid).into_iter().for_each(|pod| self.notices.post(pod, why.clone(), now));
+        }
     }
 
     pub(super) fn bound(&mut self, result: BindResult, picture: &mut Picture, roster: &Roster, now: Instant) {
@@ -206,7 +238,7 @@ impl Leader {
         if term != self.term {
             return;
         }
-        self.unanswered_binds -= 1;
+        self.unanswered_binds.remove(&uid);
         if let Some(denial) = denial
             && let Some(pod) = roster.pod(&uid).filter(|_| self.holds.contains(&uid))
         {
@@ -230,9 +262,9 @@ impl Leader {
 
     pub(super) fn evicted(&mut self, result: EvictionResult, now: Instant) {
         if result.term == self.term {
-            self.evictions.finish(&result, self.repairs.contains_key(&result.key), now);
-            if let Some(repair) = self.repairs.get_mut(&result.key) {
-                repair.tried_evicting(result.evicted, now + self.repair_time);
+            self.evictions.finish(&result, now);
+            if let Some(repair) = self.repairs.get_mut(&result.key).filter(|_| !result.is_done) {
+                repair.reprieve(now + self.repair_time);
                 self.changed.insert(result.key);
             }
         }
@@ -259,7 +291,7 @@ impl Leader {
         self.metrics.schedulers.set(self.schedulers.len() as i64);
         self.metrics.units.set(self.queue.len() as i64);
         self.metrics.holds.set(self.holds.len() as i64);
-        let is_binding = self.unanswered_binds > 0;
+        let is_binding = !self.unanswered_binds.is_empty();
         Writes {
             binds: std::mem::take(&mut self.new_binds),
             evictions: self.evictions.take_new(),
@@ -274,14 +306,21 @@ impl Leader {
         if !self.repairs.contains_key(key) {
             self.look_for_damage(key, picture, roster, now);
         }
-        match (self.repairs.get(key).map(Repair::verdict), &mut need) {
-            (Some(Some(verdict)), Need::Placing(unit, _)) => {
+        let repair = self.repairs.get(key);
+        match (repair.and_then(Repair::verdict), &mut need) {
+            (Some(verdict), Need::Blocked(_, why)) => *why = verdict.clone(),
+            (Some(verdict), Need::Placing(unit, _)) => {
                 need = Need::Blocked(
                     unit.members.iter().map(|member| member.uid.clone()).collect(),
                     verdict.clone(),
                 );
             }
-            (Some(None), Need::Placing(_, rank)) => rank.is_ordinary = false,
+            // Room that comes one member at a time would otherwise go to others.
+            (None, Need::Placing(unit, rank))
+                if repair.is_some_and(Repair::is_completing) && roster.is_short(key, picture.cluster()) =>
+            {
+                (unit.needed, rank.is_ordinary) = (1, false);
+            }
             _ => {}
         }
         match need {
@@ -303,7 +342,7 @@ impl Leader {
 
     fn hand_out(&mut self, picture: &Picture, roster: &Roster, now: Instant) {
         let only_repairs = self.is_repairing();
-        while self.unanswered_binds < MAX_BINDS_AHEAD
+        while self.unanswered_binds.len() < MAX_BINDS_AHEAD
             && let Some(scheduler) = self.schedulers.least_busy()
             && let Some((unit, generation)) = self.queue.assign_next(only_repairs)
         {

@@ -39,8 +39,20 @@ pub(super) struct Census<'a> {
     pub(super) minimum: usize,
     /// Members that have a node and are neither finished nor leaving.
     pub(super) bound: Vec<&'a Pod>,
-    pub(super) held: usize,
+    pub(super) held: Vec<&'a Pod>,
     pub(super) succeeded: usize,
+}
+
+impl<'a> Census<'a> {
+    /// A held member, if the gang's minimum still rests on those.
+    pub(super) fn unconfirmed(&self) -> Option<&'a Pod> {
+        self.held.first().copied().filter(|_| self.bound.len() + self.succeeded < self.minimum)
+    }
+
+    /// How many more members need room.
+    pub(super) fn shortfall(&self) -> usize {
+        self.minimum.saturating_sub(self.bound.len() + self.held.len() + self.succeeded)
+    }
 }
 
 pub(super) struct Roster {
@@ -74,7 +86,7 @@ impl Roster {
             census.minimum =
                 census.minimum.max(pod.gang_terms.as_ref().map_or(1, |terms| terms.min_member as usize));
             match cluster.occupant(&pod.uid) {
-                Some(occupant) if occupant.held => census.held += 1,
+                Some(occupant) if occupant.held => census.held.push(pod),
                 Some(_) => census.bound.push(pod),
                 None => census.succeeded += usize::from(pod.phase == Phase::Succeeded),
             }
@@ -84,8 +96,8 @@ impl Roster {
 
     /// Some of the gang is bound, and too little of it has room.
     pub(super) fn is_short(&self, key: &str, cluster: &Cluster) -> bool {
-        let Census { minimum, bound, held, succeeded } = self.census(key, cluster);
-        !bound.is_empty() && bound.len() + held + succeeded < minimum
+        let census = self.census(key, cluster);
+        !census.bound.is_empty() && census.shortfall() > 0
     }
 
     /// The gang is short because a pod that was placed with its bound members never got its bind. One that lost

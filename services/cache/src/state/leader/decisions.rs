@@ -1,12 +1,13 @@
 //! Judges schedulers' decisions, and commits those that hold.
 
+use foldhash::HashSet;
 use tokio::time::Instant;
-use ullage_mesh::Span;
+use ullage_mesh::{Span, clip};
 use ullage_mirror::Wire;
 use ullage_model::{Change, Name, Occupant, Placement, Unit, Violation, Wait, WaitReason};
 use ullage_proto::cache::{Decision, Refusal, RefusalReason, decision::Outcome};
 
-use super::{Bind, Leader, SchedulerId, queue::Setback};
+use super::{Bind, Leader, SchedulerId, queue::Setback, repairs::Repair};
 use crate::state::{Picture, Roster, roster::condition};
 
 impl Leader {
@@ -58,7 +59,9 @@ impl Leader {
         let result = match decision.outcome {
             _ if decision.term != self.term => Err(stale("the term is not this leader's")),
             None => Err(refusal(RefusalReason::Invalid, "the decision has no outcome that this cache knows")),
-            Some(Outcome::Place(_)) if self.is_repairing() && !self.repairs.contains_key(&key) => {
+            Some(Outcome::Place(_))
+                if self.is_repairing() && !self.repairs.get(&key).is_some_and(Repair::is_completing) =>
+            {
                 self.queue.retry(&key);
                 return Err(stale("a part-bound gang gets room first"));
             }
@@ -91,6 +94,10 @@ impl Leader {
         result.inspect_err(|refusal| {
             let is_race = refusal.reason() == RefusalReason::Conflict;
             self.queue.set_back(&key, if is_race { Setback::Race } else { Setback::Fault }, now);
+            if !self.queue.is_in_play(&key) {
+                let why = format!("the cache refused a scheduler's decision: {}", refusal.message);
+                self.notices.post_all(&unit, roster, &condition("Refused", &why), now);
+            }
         })
     }
 
@@ -103,28 +110,39 @@ impl Leader {
         roster: &Roster,
     ) -> Result<(), Refusal> {
         unit.check(placements, picture.cluster()).map_err(|violation| {
-            let reason = match violation {
-                Violation::TooFew { .. } | Violation::NotAMember(_) => RefusalReason::Invalid,
-                Violation::DoesNotFit { .. } | Violation::OutsideDomain(_) => RefusalReason::Conflict,
+            let (reason, uid, node) = match &violation {
+                Violation::TooFew { .. } => (RefusalReason::Invalid, "", ""),
+                Violation::NotAMember(uid) => (RefusalReason::Invalid, &**uid, ""),
+                Violation::DoesNotFit { placement, .. } => {
+                    (RefusalReason::Conflict, &*placement.uid, &*placement.node)
+                }
+                Violation::OutsideDomain(node) => (RefusalReason::Conflict, "", &**node),
             };
-            refusal(reason, &violation.to_string())
+            Refusal { uid: clip(uid), node: clip(node), ..refusal(reason, &violation.to_string()) }
         })?;
+        let census = roster.census(&unit.key, picture.cluster());
+        let ring = match (census.shortfall(), census.unconfirmed()) {
+            // These join on the strength of holds, and are part-bound themselves if those never land.
+            (0, Some(held)) => vec![&held.uid],
+            // A part-bound gang takes what it can get, so it may need more than its unit says.
+            (shortfall, _) => ring(unit, placements, shortfall.max(1)),
+        };
         self.commits += 1;
         let commit = Name::from(format!("{}.{}", self.term, self.commits));
-        for (place, next) in placements.iter().zip(placements.iter().cycle().skip(1)) {
+        for (index, place) in placements.iter().enumerate() {
             let (Some(pod), node) = (roster.pod(&place.uid), &place.node) else { continue };
             let (uid, requests) = (pod.uid.clone(), pod.template.requests.clone());
             self.notices.withdraw(&uid);
             self.holds.insert(uid.clone());
             picture.apply(Change::Occupant(Occupant { uid, node: node.clone(), requests, held: true }));
-            self.unanswered_binds += 1;
+            self.unanswered_binds.insert(pod.uid.clone());
             let (node, commit) = (node.clone(), commit.clone());
             self.new_binds.push(Bind {
                 pod: pod.into(),
                 node,
                 term: self.term,
                 commit,
-                next: (next.uid != pod.uid).then(|| next.uid.clone()),
+                next: ring.get(index + 1).or(ring.first()).copied().filter(|&next| *next != pod.uid).cloned(),
                 commit_span: span.as_parent(),
             });
         }
@@ -134,8 +152,19 @@ impl Leader {
     }
 }
 
+/// The members that the gang cannot do without, placed ones first. Each names the next in its Binding, and the
+/// last and any others name the first. So if some land and too few, one of those names a pod that still waits.
+fn ring<'a>(unit: &'a Unit, placements: &'a [Placement], shortfall: usize) -> Vec<&'a Name> {
+    let mut ring: Vec<_> = placements.iter().map(|place| &place.uid).take(shortfall).collect();
+    if ring.len() < shortfall {
+        let placed: HashSet<_> = ring.iter().copied().collect();
+        ring.extend(unit.members.iter().map(|member| &member.uid).find(|uid| !placed.contains(uid)));
+    }
+    ring
+}
+
 fn refusal(reason: RefusalReason, message: &str) -> Refusal {
-    Refusal { reason: reason.into(), message: ullage_mesh::clip(message) }
+    Refusal { reason: reason.into(), message: clip(message), ..Refusal::default() }
 }
 
 /// Autoscalers buy nodes for `Unschedulable`, so it is kept for when nodes would help.

@@ -10,8 +10,6 @@ use ullage_model::Name;
 use super::PodRef;
 
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
-/// The pods stay for their grace period, and need not be told again.
-const PAUSE_AFTER_SUCCESS: Duration = Duration::from_secs(600);
 
 #[derive(Debug)]
 pub(crate) struct Eviction {
@@ -25,14 +23,15 @@ pub(crate) struct Eviction {
 pub(crate) struct EvictionResult {
     pub(crate) key: Name,
     pub(crate) term: u64,
-    /// How many pods, from the first on, are gone or going.
-    pub(crate) evicted: usize,
+    /// All of the pods are gone or going.
+    pub(crate) is_done: bool,
 }
 
 struct Attempt {
-    pods: usize,
+    pods: Vec<Name>,
     /// `None` while it is in flight.
     not_before: Option<Instant>,
+    is_done: bool,
 }
 
 pub(super) struct Evictions {
@@ -46,25 +45,30 @@ impl Evictions {
         Self { term, attempts: HashMap::default(), new: Vec::new() }
     }
 
-    pub(super) fn request(
-        &mut self,
-        key: &Name,
-        pods: impl FnOnce() -> Vec<PodRef>,
-        why: &Condition,
-        now: Instant,
-    ) {
-        if self.attempts.get(key).is_none_or(|attempt| attempt.not_before.is_some_and(|due| due <= now)) {
-            let pods = pods();
-            self.attempts.insert(key.clone(), Attempt { pods: pods.len(), not_before: None });
+    /// Pods that the last attempt got rid of are not asked for again.
+    pub(super) fn request(&mut self, key: &Name, mut pods: Vec<PodRef>, why: &Condition, now: Instant) {
+        match self.attempts.get(key) {
+            Some(attempt) if attempt.not_before.is_none_or(|due| now < due) => return,
+            Some(attempt) if attempt.is_done => {
+                pods.retain(|pod| attempt.pods.binary_search(&pod.uid).is_err())
+            }
+            _ => {}
+        }
+        if !pods.is_empty() {
+            let mut uids: Vec<_> = pods.iter().map(|pod| pod.uid.clone()).collect();
+            uids.extend(
+                self.attempts.remove(key).filter(|last| last.is_done).into_iter().flat_map(|last| last.pods),
+            );
+            uids.sort_unstable();
+            self.attempts.insert(key.clone(), Attempt { pods: uids, not_before: None, is_done: false });
             self.new.push(Eviction { key: key.clone(), pods, why: why.clone(), term: self.term });
         }
     }
 
-    /// A gang is asked for again soon in any case, as more of its binds may land.
-    pub(super) fn finish(&mut self, result: &EvictionResult, is_gang: bool, now: Instant) {
+    pub(super) fn finish(&mut self, result: &EvictionResult, now: Instant) {
         if let Some(attempt) = self.attempts.get_mut(&result.key) {
-            let is_done = result.evicted == attempt.pods && !is_gang;
-            attempt.not_before = Some(now + if is_done { PAUSE_AFTER_SUCCESS } else { PAUSE_AFTER_FAILURE });
+            attempt.is_done = result.is_done;
+            attempt.not_before = Some(if result.is_done { now } else { now + PAUSE_AFTER_FAILURE });
         }
     }
 

@@ -39,6 +39,7 @@ impl Leader {
         let Landing { pod, node, term, held_on } = landing;
         let is_held = held_on.as_ref() == Some(&node);
         if is_held && term == self.term {
+            roster.pod(&pod.uid).into_iter().for_each(|pod| self.queue.forgive(&unit_key(pod)));
             return self.notices.announce(pod, node, now, &self.metrics);
         }
         let cluster = picture.cluster();
@@ -63,7 +64,7 @@ impl Leader {
         if let Some(key) = gang {
             let census = roster.census(&key, cluster);
             let staying = census.bound.iter().filter(|member| !self.excess.contains_key(&member.uid)).count();
-            if staying + census.held + census.succeeded <= census.minimum {
+            if staying + census.held.len() + census.succeeded <= census.minimum {
                 self.doom(&key, why.clone(), now);
             }
         }
@@ -99,7 +100,7 @@ impl Leader {
             if !is_there {
                 self.evictions.forget(uid);
             } else if !goes_with_gang() {
-                self.evictions.request(uid, || vec![pod.clone()], why, now);
+                self.evictions.request(uid, vec![pod.clone()], why, now);
             }
             is_there
         });

@@ -44,6 +44,8 @@ pub(crate) enum NoticeOutcome {
     Written,
     /// The pod has changed since it was read.
     Overtaken,
+    /// Asking again would not help this pod, and says nothing about others.
+    Denied,
     Failed,
 }
 
@@ -118,8 +120,12 @@ impl Notices {
         self.in_flight -= 1;
         self.in_hand.remove(uid);
         match outcome {
-            NoticeOutcome::Written if self.wanted.get(uid) == Some(&notice.condition) => self.withdraw(uid),
-            NoticeOutcome::Written | NoticeOutcome::Overtaken => {}
+            NoticeOutcome::Written | NoticeOutcome::Denied
+                if self.wanted.get(uid) == Some(&notice.condition) =>
+            {
+                self.withdraw(uid)
+            }
+            NoticeOutcome::Written | NoticeOutcome::Denied | NoticeOutcome::Overtaken => {}
             NoticeOutcome::Failed => self.paused_until = Some(now + PAUSE_AFTER_FAILURE),
         }
         if self.wanted.contains_key(uid) {

@@ -134,6 +134,11 @@ impl Queue {
         self.move_to(key, Stage::Ready);
     }
 
+    /// One of the unit's pods has been bound, so its next setback is its first.
+    pub(super) fn forgive(&mut self, key: &Name) {
+        self.entries.get_mut(key).into_iter().for_each(|entry| entry.setbacks = 0);
+    }
+
     pub(super) fn set_back(&mut self, key: &Name, setback: Setback, now: Instant) {
         let Some(entry) = self.entries.get_mut(key) else { return };
         // Several members of one commit may be denied, which is one setback.

@@ -1,14 +1,15 @@
-//! Gangs whose commit was cut short, by a denied bind or by the end of a term.
+//! Gangs whose commit was cut short: by the end of a term, or by a member that was denied, deleted or rejected.
 //!
 //! ```text
-//! Completing ──its minimum is bound──▶ over
-//!   │    ▲ no pod could be evicted
-//!   ▼    │
-//! Evicting ──none of it is bound──▶ over
+//! Suspected ──some of the commit is bound, and no more is on its way──▶ Completing ──its minimum is bound──▶ over
+//!     └──none of it is, or enough is──▶ over                              │    ▲ an eviction is refused
+//!                                                                         ▼    │
+//!                                                                        Evicting ──none of it is bound──▶ over
 //! ```
 //!
-//! While it is completing, the gang goes before every other unit, and a member whose bind was denied keeps its
-//! room between attempts. It is evicted only once its time is up and its last attempt has failed.
+//! While it is completing, the gang goes before every other unit and takes room one member at a time, and a
+//! member whose bind was denied keeps its room between attempts. It is evicted only once its time is up and its
+//! last attempt has failed.
 
 use std::time::Duration;
 
@@ -31,26 +32,30 @@ pub(super) struct Repair {
     denied: Vec<(Name, Condition)>,
     /// When they are tried again, and the pause before that.
     retry: Option<(Instant, Duration)>,
-    /// Some of it has been seen bound with no more on the way. Until then it may all be denied, or all be bound.
-    is_part_bound: bool,
-    /// Why it is being evicted.
-    verdict: Option<Condition>,
-    /// It cannot go back to completing.
-    is_doomed: bool,
+    /// Members that were placed and did not start.
+    missing: Vec<Name>,
+    stage: Stage,
+}
+
+enum Stage {
+    Suspected,
+    Completing,
+    Evicting(Condition),
 }
 
 impl Repair {
+    /// Why the gang is being evicted.
     pub(super) fn verdict(&self) -> Option<&Condition> {
-        self.verdict.as_ref()
+        if let Stage::Evicting(why) = &self.stage { Some(why) } else { None }
     }
 
-    /// After an attempt that got rid of `evicted` pods.
-    pub(super) fn tried_evicting(&mut self, evicted: usize, next_deadline: Instant) {
-        self.is_doomed |= evicted > 0;
-        // A disruption budget may never allow it, and the gang is still whole enough to be completed.
-        if !self.is_doomed {
-            (self.verdict, self.deadline) = (None, next_deadline);
-        }
+    pub(super) fn is_completing(&self) -> bool {
+        matches!(self.stage, Stage::Completing)
+    }
+
+    /// A disruption budget may not allow the eviction until the gang has been completed.
+    pub(super) fn reprieve(&mut self, deadline: Instant) {
+        (self.stage, self.deadline) = (Stage::Completing, deadline);
     }
 }
 
@@ -61,9 +66,8 @@ impl Leader {
             deadline,
             denied: Vec::new(),
             retry: None,
-            is_part_bound: false,
-            verdict: None,
-            is_doomed: false,
+            missing: Vec::new(),
+            stage: Stage::Suspected,
         };
         self.repairs.entry(key.clone()).or_insert_with(new)
     }
@@ -71,19 +75,31 @@ impl Leader {
     /// Takes up what an earlier term left undone.
     pub(super) fn look_for_damage(&mut self, key: &Name, picture: &Picture, roster: &Roster, now: Instant) {
         if let Some(why) = roster.half_evicted(key, picture.cluster()) {
-            let repair = self.repair(key, now);
-            (repair.verdict, repair.is_part_bound) = (Some(why.clone()), true);
+            self.repair(key, now).stage = Stage::Evicting(why.clone());
         } else if roster.is_cut_short(key, picture.cluster()) {
             self.begin_repair(key, now);
         }
     }
 
     pub(super) fn begin_repair(&mut self, key: &Name, now: Instant) {
-        tracing::warn!(unit = key.as_str(), "completing a gang that is part-bound");
-        self.repair(key, now).is_part_bound = true;
+        let repair = self.repair(key, now);
+        if matches!(repair.stage, Stage::Suspected) {
+            tracing::warn!(unit = key.as_str(), "completing a gang that is part-bound");
+            repair.stage = Stage::Completing;
+            self.changed.insert(key.clone());
+        }
+    }
+
+    /// A member was placed, and will not start.
+    pub(in crate::state) fn suspect(&mut self, key: &Name, uid: Name, now: Instant) {
+        let repair = self.repair(key, now);
+        if matches!(repair.stage, Stage::Suspected) {
+            repair.missing.push(uid);
+        }
     }
 
     pub(super) fn keep_room_for(&mut self, key: &Name, uid: Name, denial: Condition, now: Instant) {
+        self.suspect(key, uid.clone(), now);
         let repair = self.repair(key, now);
         if repair.denied.is_empty() {
             let pause = repair.retry.map_or(FIRST_RETRY, |(_, pause)| (pause * 2).min(MAX_RETRY));
@@ -94,14 +110,13 @@ impl Leader {
 
     /// For a gang that cannot stay as it is bound.
     pub(super) fn doom(&mut self, key: &Name, why: Condition, now: Instant) {
-        let repair = self.repair(key, now);
-        (repair.verdict, repair.is_doomed, repair.is_part_bound) = (Some(why), true, true);
+        self.repair(key, now).stage = Stage::Evicting(why);
         self.changed.insert(key.clone());
     }
 
     /// A part-bound gang is waiting for a scheduler's answer, so no other unit may take room.
     pub(super) fn is_repairing(&self) -> bool {
-        self.repairs.keys().any(|key| self.queue.is_in_play(key))
+        self.repairs.iter().any(|(key, repair)| repair.is_completing() && self.queue.is_in_play(key))
     }
 
     pub(super) fn review_repairs(&mut self, picture: &mut Picture, roster: &Roster, now: Instant) {
@@ -114,23 +129,31 @@ impl Leader {
         let Some(repair) = self.repairs.get_mut(key) else { return };
         repair.denied.retain(|(uid, _)| self.holds.contains(uid));
         let census = roster.census(key, picture.cluster());
-        let is_binding = census.held > repair.denied.len();
-        let is_whole = repair.verdict.is_none() && census.bound.len() + census.succeeded >= census.minimum;
-        if is_whole && !census.bound.is_empty() || census.bound.is_empty() && !is_binding {
-            let outcome = if repair.verdict.is_some() {
-                "evicted"
-            } else if census.bound.is_empty() {
-                "gone"
-            } else {
-                "completed"
+        let is_binding = census.held.len() > repair.denied.len();
+        let staying = census.bound.iter().filter(|pod| !self.excess.contains_key(&pod.uid)).count();
+        let is_whole =
+            repair.verdict().is_none() && staying > 0 && staying + census.succeeded >= census.minimum;
+        if is_whole || census.bound.is_empty() && !is_binding {
+            let outcome = match repair.stage {
+                Stage::Suspected => None,
+                Stage::Completing => Some(if is_whole { "completed" } else { "gone" }),
+                Stage::Evicting(_) => Some("evicted"),
             };
             return self.end_repair(key, outcome, picture, roster, now);
         }
         if is_binding {
             return;
         }
-        repair.is_part_bound = true;
-        let is_given_up = repair.verdict.is_none() && repair.deadline <= now && !self.queue.is_in_play(key);
+        if matches!(repair.stage, Stage::Suspected) {
+            // If none of this commit landed, the members that run are no worse off than they were.
+            let is_missed = |uid: &Name| repair.missing.contains(uid);
+            if !census.bound.iter().filter_map(|pod| pod.next_in_commit.as_ref()).any(is_missed) {
+                return self.end_repair(key, None, picture, roster, now);
+            }
+            self.begin_repair(key, now);
+            return self.refresh(key, picture, roster, now);
+        }
+        let is_given_up = repair.is_completing() && repair.deadline <= now && !self.queue.is_in_play(key);
         if is_given_up {
             let (bound, needed, time) = (census.bound.len(), census.minimum, self.repair_time);
             let cause =
@@ -138,12 +161,12 @@ impl Leader {
             let why = format!(
                 "only {bound} of the {needed} pods that the group needs were bound within {time:?}: {cause}"
             );
-            repair.verdict = Some(condition(PART_BOUND, &why));
+            repair.stage = Stage::Evicting(condition(PART_BOUND, &why));
         }
-        if let Some(why) = &repair.verdict {
+        if let Some(why) = repair.verdict() {
             self.evictions.request(
                 key,
-                || census.bound.iter().map(|&pod| PodRef::from(pod)).collect(),
+                census.bound.iter().map(|&pod| PodRef::from(pod)).collect(),
                 why,
                 now,
             );
@@ -158,13 +181,13 @@ impl Leader {
     fn end_repair(
         &mut self,
         key: &Name,
-        outcome: &'static str,
+        outcome: Option<&'static str>,
         picture: &mut Picture,
         roster: &Roster,
         now: Instant,
     ) {
         let Some(repair) = self.repairs.remove(key) else { return };
-        if repair.is_part_bound {
+        if let Some(outcome) = outcome {
             self.metrics.repairs.count(outcome);
         }
         self.evictions.forget(key);

@@ -1,10 +1,10 @@
 //! Terms, commits and holds.
 
-use ullage_k8s::{Phase, Pod};
+use ullage_k8s::{Event, Phase, Pod};
 use ullage_proto::cache::RefusalReason::*;
 
 use super::harness::*;
-use crate::{actor::Input, election::Standing};
+use crate::{actor::Input, election::Standing, state::handlers::Pods};
 
 #[test]
 fn a_winner_hands_out_nothing_until_it_has_listed_pods_in_its_own_term() {
@@ -164,4 +164,34 @@ fn a_node_whose_kubelet_rejects_our_pods_is_backed_off_for_longer_each_time() {
         cache.input(Input::Leave(scheduler.id));
         scheduler = cache.join().unwrap();
     }
+}
+
+#[test]
+fn a_cache_that_cannot_list_or_has_given_up_the_term_does_not_hold_the_lease() {
+    assert!(!Cache::new().state.can_lead());
+    let mut cache = Cache::standby();
+    cache.win(1);
+    cache.event::<Pods>(Event::Failed("403".into()));
+    assert!(!cache.state.can_lead());
+    cache.list_pods_in(1);
+    cache.event::<Pods>(Event::Failed("429".into()));
+    assert!(cache.state.can_lead(), "a leader's holds are right without the watch");
+
+    cache.state.set_standing(Standing::Undecided);
+    cache.list_pods_in(1);
+    cache.win(1);
+    assert!(cache.join().is_err() && !cache.state.can_lead());
+    cache.win(2);
+    cache.list_pods_in(2);
+    assert!(cache.join().is_ok());
+}
+
+#[test]
+fn a_stalled_bind_keeps_its_room_and_says_so() {
+    let (mut cache, mut scheduler) = Cache::leader();
+    cache.set(pod("p", 4));
+    cache.decide_next(&mut scheduler, place(&[("p", "a")]));
+    cache.input(Input::Stalled { uid: "p".into(), term: 1, why: "504".into() });
+    cache.pass(1);
+    assert_eq!((cache.free("a", "cpu"), cache.notices[0].condition.reason.as_str()), (0, "BindStalled"));
 }

@@ -93,13 +93,12 @@ fn random_lease(rng: &mut Rng, name: &str) -> Lease {
     }
 }
 
-/// Any version may follow any other, which is more than Kubernetes allows, except that a node stays.
+/// Any version may follow any other, which is more than Kubernetes allows.
 fn random_pod(rng: &mut Rng, uid: &str) -> Pod {
     let pod = if rng.bool() { pod(uid, rng.i64(1..4)) } else { member(uid, rng.i64(1..4), 2) };
-    let number: u8 = uid.parse().unwrap();
     let phase = *rng.choice(&[Phase::Pending, Phase::Running, Phase::Running, Phase::Succeeded]).unwrap();
     Pod {
-        node: (!number.is_multiple_of(3)).then(|| (number % 5).to_string().into()),
+        node: (rng.u8(..3) > 0).then(|| rng.u8(..5).to_string().into()),
         phase,
         terminating: rng.u8(..5) == 0,
         ..pod

@@ -27,7 +27,11 @@ fn after_a_crash() -> (Cache, Scheduler) {
 /// The pods of the one eviction asked for since the last call, of which `evicted` then go.
 fn evict(cache: &mut Cache, evicted: usize) -> Vec<String> {
     let [eviction] = std::mem::take(&mut cache.evictions).try_into().unwrap();
-    cache.input(Input::Evicted(EvictionResult { key: eviction.key, term: 1, evicted }));
+    cache.input(Input::Evicted(EvictionResult {
+        key: eviction.key,
+        term: 1,
+        is_done: evicted == eviction.pods.len(),
+    }));
     eviction.pods[..evicted].iter().for_each(|pod| cache.delete(&pod.uid));
     eviction.pods.iter().map(|pod| pod.uid.to_string()).collect()
 }
@@ -75,7 +79,13 @@ fn a_gang_is_evicted_only_after_its_time_and_a_failed_attempt() {
     assert_eq!(cache.evictions.len(), 0);
     cache.pass(1);
     assert_eq!(evict(&mut cache, 1), ["p", "q"]);
-    cache.pass(5);
+
+    // A budget that spares the last pod must not keep the gang from being made whole again.
+    cache.set(member("p2", 2, 3));
+    let mut scheduler = cache.join().unwrap();
+    cache.decide_next(&mut scheduler, wait("full"));
+    cache.input(Input::Leave(scheduler.id));
+    cache.pass(30);
     assert_eq!(evict(&mut cache, 1), ["q"]);
     assert_eq!(cache.state.metrics.repairs.get("evicted"), 1);
 }
@@ -183,4 +193,73 @@ fn a_late_member_of_a_gang_that_was_evicted_does_not_stay_alone() {
     cache.set(old(member("p", 1, 2), "a", "evicted"));
     cache.pass(30);
     assert_eq!(evict(&mut cache, 1), ["p"]);
+}
+
+#[test]
+fn a_gang_takes_room_one_member_at_a_time_and_each_shows_the_gap_that_is_left() {
+    let mut cache = Cache::standby();
+    cache.set(old(member("p", 1, 3), "a", "q"));
+    ["q", "r"].into_iter().for_each(|name| cache.set(member(name, 3, 3)));
+    let mut scheduler = cache.lead();
+    assert_eq!(cache.decide_next(&mut scheduler, place(&[("q", "a")])), None);
+    assert_eq!(cache.binds[0].next.as_deref(), Some("r"));
+    assert_eq!(cache.decide_next(&mut scheduler, place(&[("r", "b")])), None);
+}
+
+#[test]
+fn a_member_that_is_rejected_or_deleted_before_it_starts_leaves_its_gang_part_bound() {
+    for is_rejected in [true, false] {
+        let (mut cache, _scheduler) = placed_pair();
+        cache.confirm(member("p", 4, 2));
+        if is_rejected {
+            cache.confirm(member("q", 4, 2));
+            cache.set(Pod { phase: Phase::Failed, rejected: true, ..bound(member("q", 4, 2), "b") });
+        } else {
+            cache.delete("q");
+        }
+        cache.pass(30);
+        assert_eq!(evict(&mut cache, 1), ["p"]);
+    }
+}
+
+#[test]
+fn running_members_do_not_pay_for_replacements_or_a_surplus_that_is_denied() {
+    let (mut cache, mut scheduler) = Cache::leader();
+    cache.set(old(member("survivor", 1, 3), "a", "lost"));
+    ["p", "q"].into_iter().for_each(|name| cache.set(member(name, 1, 3)));
+    cache.decide_next(&mut scheduler, place(&[("p", "a"), ("q", "a")]));
+    ["p", "q"].into_iter().for_each(|name| cache.answer(name, Some("no")));
+    cache.input(Input::Leave(scheduler.id));
+    assert_eq!((cache.free("a", "cpu"), cache.state.leader.as_ref().unwrap().repairs()), (3, 0));
+
+    let (mut cache, mut scheduler) = Cache::leader();
+    ["p", "q", "surplus"].into_iter().for_each(|name| cache.set(member(name, 1, 2)));
+    let whole = scheduler.take().pop().unwrap();
+    cache.decide(&mut scheduler, &whole, place(&[("p", "a"), ("q", "a"), ("surplus", "a")]));
+    ["p", "q"].into_iter().for_each(|name| cache.confirm(member(name, 1, 2)));
+    cache.answer("surplus", Some("no"));
+    cache.delete("q");
+    assert_eq!(cache.state.leader.as_ref().unwrap().repairs(), 0);
+}
+
+#[test]
+fn a_member_that_joins_on_the_strength_of_holds_is_part_bound_if_they_never_land() {
+    let (mut cache, mut scheduler) = placed_pair();
+    cache.set(member("follower", 0, 2));
+    cache.decide_next(&mut scheduler, place(&[("follower", "a")]));
+    cache.confirm(member("follower", 0, 2));
+    ["p", "q"].into_iter().for_each(|name| cache.answer(name, Some("no")));
+    cache.pass(30);
+    assert_eq!(evict(&mut cache, 1), ["follower"]);
+}
+
+#[test]
+fn members_that_land_while_their_gang_is_being_evicted_follow_at_once() {
+    let (mut cache, _scheduler) = Cache::leader();
+    ["p", "q"].into_iter().for_each(|name| cache.set(member(name, 5, 2)));
+    cache.set(old(member("p", 5, 2), "a", "q"));
+    cache.set(old(member("q", 5, 2), "b", "p"));
+    let first = cache.evictions.pop().unwrap();
+    cache.input(Input::Evicted(EvictionResult { key: first.key, term: 1, is_done: true }));
+    assert_eq!(evict(&mut cache, 1), ["q"]);
 }

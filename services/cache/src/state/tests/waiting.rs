@@ -122,3 +122,16 @@ fn a_long_reason_is_cut() {
     cache.pass(1);
     assert_eq!(cache.notices[0].condition.message.len(), 1000);
 }
+
+#[test]
+fn a_notice_that_is_denied_is_dropped_and_holds_up_no_other() {
+    let (mut cache, mut scheduler) = crowded();
+    cache.decide_next(&mut scheduler, wait("full"));
+    cache.pass(1);
+    let notice = cache.notices.pop().unwrap();
+    cache.input(Input::Noticed(NoticeResult { notice, outcome: NoticeOutcome::Denied }));
+    cache.set(pod("q", 3));
+    cache.decide_next(&mut scheduler, wait("full"));
+    cache.pass(1);
+    assert_eq!(cache.notices.iter().map(|notice| notice.pod.uid.as_str()).collect::<Vec<_>>(), ["q"]);
+}

@@ -35,6 +35,15 @@ pub(super) fn terms(pod: &Raw) -> Result<Option<GangTerms>, String> {
     if let Some(key) = keys.iter().find(|key| pod.label(key).is_some() && pod.annotation(key).is_none()) {
         return Err(format!("{key} is a label here, and must be an annotation"));
     }
+    let letters = |key: &str| key.to_ascii_lowercase().replace(['-', '_'], "");
+    let is_odd = |key: &&String| {
+        key.starts_with("ullage.dev/") && key.contains(|c: char| c == '_' || c.is_uppercase())
+    };
+    for given in pod.metadata.annotations.iter().flat_map(|all| all.keys()).filter(is_odd) {
+        if let Some(key) = keys.iter().find(|key| letters(key) == letters(given)) {
+            return Err(format!("{given} must be spelled {key}"));
+        }
+    }
     if name(pod)?.is_none() {
         let stray = keys.iter().find(|key| pod.annotation(key).is_some());
         return stray.map_or(Ok(None), |key| Err(format!("{key} needs the annotation {GROUP}")));

@@ -125,6 +125,10 @@ fn a_broken_gang_is_never_a_lone_pod() {
             "separated by commas",
         ),
         (json!({"annotations": {MIN_MEMBER: "2"}}), "needs the annotation ullage.dev/group"),
+        (
+            json!({"annotations": {"ullage.dev/requiredTopology": "r"}}),
+            "must be spelled ullage.dev/required-topology",
+        ),
         (json!({"labels": {GROUP: "g"}}), "must be an annotation"),
     ] {
         let obstacle = with_metadata(metadata).obstacle;
