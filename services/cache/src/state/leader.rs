@@ -303,8 +303,8 @@ impl Leader {
     /// Tells the queue what a unit's pods now call for.
     fn refresh(&mut self, key: &Name, picture: &Picture, roster: &Roster, now: Instant) {
         let mut need = roster.need(key, picture.cluster());
-        if !self.repairs.contains_key(key) {
-            self.look_for_damage(key, picture, roster, now);
+        if !self.repairs.contains_key(key) && roster.is_part_bound(key, picture.cluster()) {
+            self.begin_repair(key, now);
         }
         let repair = self.repairs.get(key);
         match (repair.and_then(Repair::verdict), &mut need) {

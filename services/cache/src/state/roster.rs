@@ -100,19 +100,14 @@ impl Roster {
         !census.bound.is_empty() && census.shortfall() > 0
     }
 
-    /// The gang is short because a pod that was placed with its bound members never got its bind. One that lost
-    /// a member later, or is finishing, is not.
-    pub(super) fn is_cut_short(&self, key: &str, cluster: &Cluster) -> bool {
-        self.members(key).any(|pod| self.next_waits(pod, cluster)) && self.is_short(key, cluster)
-    }
-
-    /// Why the gang was being evicted, if it is short and that was left half done.
-    pub(super) fn half_evicted(&self, key: &str, cluster: &Cluster) -> Option<&Condition> {
-        let staying = self.members(key).filter(|pod| !pod.terminating && !pod.phase.is_terminal());
-        let mark = staying
-            .filter_map(|pod| pod.disruption.as_ref())
-            .find(|mark| [PART_BOUND, LATE_BIND].contains(&&*mark.reason));
-        mark.filter(|_| self.is_short(key, cluster))
+    /// The gang is short because a pod that was placed with its bound members never got its bind, or because
+    /// its eviction was left half done. One that lost a member later, or is finishing, is not.
+    pub(super) fn is_part_bound(&self, key: &str, cluster: &Cluster) -> bool {
+        let is_marked = |pod: &Pod| {
+            pod.disruption.as_ref().is_some_and(|mark| [PART_BOUND, LATE_BIND].contains(&&*mark.reason))
+        };
+        let mut staying = self.members(key).filter(|pod| !pod.terminating);
+        staying.any(|pod| is_marked(pod) || self.next_waits(pod, cluster)) && self.is_short(key, cluster)
     }
 
     fn next_waits(&self, pod: &Pod, cluster: &Cluster) -> bool {

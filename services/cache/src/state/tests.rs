@@ -6,4 +6,5 @@ mod leading;
 mod properties;
 mod reclaimed;
 mod repairs;
+mod simulation;
 mod waiting;

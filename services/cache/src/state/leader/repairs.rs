@@ -72,15 +72,6 @@ impl Leader {
         self.repairs.entry(key.clone()).or_insert_with(new)
     }
 
-    /// Takes up what an earlier term left undone.
-    pub(super) fn look_for_damage(&mut self, key: &Name, picture: &Picture, roster: &Roster, now: Instant) {
-        if let Some(why) = roster.half_evicted(key, picture.cluster()) {
-            self.repair(key, now).stage = Stage::Evicting(why.clone());
-        } else if roster.is_cut_short(key, picture.cluster()) {
-            self.begin_repair(key, now);
-        }
-    }
-
     pub(super) fn begin_repair(&mut self, key: &Name, now: Instant) {
         let repair = self.repair(key, now);
         if matches!(repair.stage, Stage::Suspected) {

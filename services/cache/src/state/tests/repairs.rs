@@ -182,6 +182,7 @@ fn a_new_leader_goes_on_with_an_eviction_that_was_left_half_done() {
         let disruption = Some(Condition { reason: reason.into(), message: "".into() });
         cache.set(Pod { disruption, ..old(member("p", 1, minimum), "a", "evicted") });
         cache.lead();
+        cache.pass(30);
         assert_eq!(cache.evictions.len(), usize::from(is_evicted), "{reason} {minimum}");
     }
 }

@@ -1,0 +1,157 @@
+//! Gangs, denials and crashes in any interleaving, against a model of the API server.
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+use ullage_k8s::{GangTerms, Pod};
+use ullage_mirror::Wire;
+use ullage_model::{Name, Placement, Unit};
+use ullage_proto::cache::{Place, decision::Outcome};
+
+use super::harness::*;
+use crate::{
+    actor::Input,
+    state::{BindResult, EvictionResult},
+};
+
+const NODES: [&str; 3] = ["a", "b", "c"];
+
+struct World {
+    /// What the API server holds.
+    pods: BTreeMap<Name, Pod>,
+    cache: Cache,
+    scheduler: Scheduler,
+    rng: Rng,
+}
+
+impl World {
+    fn store(&mut self, pod: Pod) {
+        self.pods.insert(pod.uid.clone(), pod.clone());
+        self.cache.set(pod);
+    }
+
+    /// Places as many members as fit, starting from a node at random.
+    fn schedule(&mut self) {
+        for assignment in self.scheduler.take() {
+            let mut unit = Unit::from_wire(assignment.unit.clone().unwrap()).unwrap();
+            let (needed, mut placements) = (std::mem::take(&mut unit.needed), Vec::new());
+            for member in &unit.members {
+                let nodes = NODES.iter().cycle().skip(self.rng.usize(..3)).take(3);
+                let mut tries = nodes.map(|&node| {
+                    [&placements[..], &[Placement { uid: member.uid.clone(), node: node.into() }]].concat()
+                });
+                placements = tries
+                    .find(|tried| unit.check(tried, self.cache.state.picture.cluster()).is_ok())
+                    .unwrap_or(placements);
+            }
+            let outcome = if placements.len() < needed {
+                wait("full")
+            } else {
+                Outcome::Place(Place { placements: placements.to_wire() })
+            };
+            self.cache.decide(&mut self.scheduler, &assignment, outcome);
+        }
+    }
+
+    fn settle_a_bind(&mut self, is_denied: bool) {
+        if self.cache.binds.is_empty() {
+            return;
+        }
+        let bind = self.cache.binds.swap_remove(self.rng.usize(..self.cache.binds.len()));
+        let (uid, has_company, denial) =
+            (bind.pod.uid.clone(), bind.next.is_some(), is_denied.then(String::new));
+        self.cache.input(Input::Bound(BindResult { uid, term: 1, has_company, denial }));
+        if !is_denied {
+            let pod = bound(self.pods[&bind.pod.uid].clone(), &bind.node);
+            self.store(Pod { term: Some(1), next_in_commit: bind.next, ..pod });
+            let here = self.pods.values().filter(|pod| pod.node.as_ref() == Some(&bind.node));
+            assert!(
+                here.filter_map(|pod| pod.template.requests.get("cpu")).sum::<i64>() <= 4,
+                "an overcommit"
+            );
+        }
+    }
+
+    /// As the evictor does. Returns whether the leader crashed half way.
+    fn evict(&mut self, may_crash: bool) -> bool {
+        let Some(eviction) = self.cache.evictions.pop() else { return false };
+        for pod in eviction.pods.iter().filter(|_| eviction.pods.len() > 1) {
+            self.store(Pod { disruption: Some(eviction.why.clone()), ..self.pods[&pod.uid].clone() });
+        }
+        for pod in &eviction.pods {
+            if may_crash && self.rng.u8(..3) == 0 {
+                return true;
+            }
+            self.pods.remove(&pod.uid);
+            self.cache.delete(&pod.uid);
+        }
+        self.cache.input(Input::Evicted(EvictionResult { key: eviction.key, term: 1, is_done: true }));
+        false
+    }
+
+    fn crash(&mut self) {
+        self.cache = Cache::standby();
+        self.pods.values().for_each(|pod| self.cache.set(pod.clone()));
+        self.scheduler = self.cache.lead();
+    }
+
+    fn pass(&mut self, seconds: u64) {
+        // A scheduler that sits on a unit would be dropped.
+        self.schedule();
+        self.cache.pass(seconds);
+    }
+}
+
+fn gangs(rng: &mut Rng) -> Vec<Pod> {
+    let mut pods = Vec::new();
+    for gang in 0..4 {
+        let (size, cpu) = (rng.u32(2..6), rng.i64(1..3));
+        let required_topology = Vec::from_iter(rng.bool().then(|| "rack".into()));
+        let terms = GangTerms { min_member: rng.u32(2..=size), required_topology };
+        let group = Some(Name::from(gang.to_string()));
+        let member = |index| Pod {
+            group: group.clone(),
+            gang_terms: Some(terms.clone()),
+            ..pod(&format!("{gang}-{index}"), cpu)
+        };
+        pods.extend((0..size).map(member));
+    }
+    pods
+}
+
+#[test]
+fn no_interleaving_of_denials_and_crashes_overcommits_or_leaves_a_gang_part_bound() {
+    let mut repairs = 0;
+    for seed in 0..300 {
+        let ((cache, scheduler), mut rng) = (Cache::leader(), Rng::with_seed(seed));
+        let mut unborn = gangs(&mut rng);
+        let mut world = World { pods: BTreeMap::new(), cache, scheduler, rng };
+        for _ in 0..100 {
+            match world.rng.u8(..20) {
+                0..5 => unborn.pop().into_iter().for_each(|pod| world.store(pod)),
+                5..10 => world.schedule(),
+                10..13 => world.settle_a_bind(false),
+                13..16 => world.settle_a_bind(true),
+                16..18 => world.pass(7),
+                18 if !world.evict(true) => {}
+                _ => world.crash(),
+            }
+        }
+        for _ in 0..40 {
+            world.pass(3);
+            (0..world.cache.binds.len()).for_each(|_| world.settle_a_bind(false));
+            world.evict(false);
+        }
+        for pod in world.pods.values().filter(|pod| pod.node.is_some()) {
+            let bound =
+                world.pods.values().filter(|other| other.group == pod.group && other.node.is_some()).count();
+            assert!(
+                bound >= pod.gang_terms.as_ref().unwrap().min_member as usize,
+                "seed {seed}: {}",
+                pod.name
+            );
+        }
+        repairs += world.cache.state.metrics.repairs.get("completed").min(1);
+    }
+    assert!(repairs > 30, "only {repairs} runs needed a repair");
+}
