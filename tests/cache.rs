@@ -266,6 +266,8 @@ async fn a_denial_after_a_lost_reply_does_not_give_the_room_away() -> Result<()>
         cluster.start_cache_behind(&proxy, "cache", &["--watch-period", "4m"])?,
         cluster.start("scheduler", &[])?,
     ];
+    // A pod made after the leader's list can only come by its watch, which must be open to be silenced.
+    cluster.ready("scheduler").await?;
     cluster.create(taking("x", 8)).await?;
     first_bind.reached_by(1).await;
     assert_eq!(proxy.set_flow(Flow::Silent, |call| call.watches("pods")), 1);

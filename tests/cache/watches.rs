@@ -18,6 +18,11 @@ async fn create_many(cluster: &Cluster) -> Result<()> {
     stream::iter(0..510).map(create).buffer_unordered(8).try_collect().await
 }
 
+async fn silence_pods(proxy: &Proxy) -> Result<()> {
+    until("a watch to silence", async || Ok(proxy.set_flow(Flow::Silent, |call| call.watches("pods")) > 0))
+        .await
+}
+
 #[tokio::test]
 async fn nothing_is_bound_until_every_list_is_whole_and_a_broken_relist_is_made_good() -> Result<()> {
     let cluster = Cluster::with_node().await?;
@@ -45,7 +50,7 @@ async fn nothing_is_bound_until_every_list_is_whole_and_a_broken_relist_is_made_
     cluster.remove("a-a-waiting").await?;
 
     // Unseen, a StatefulSet's pod is made again. The list after that expires on its second page, and is throttled.
-    assert_eq!(proxy.set_flow(Flow::Silent, |call| call.watches("pods")), 1);
+    silence_pods(&proxy).await?;
     cluster.remove("web-0").await?;
     cluster.create(taking("web-0", 8)).await?;
     let (mut script, times) = (
@@ -98,8 +103,7 @@ async fn a_watch_that_is_dropped_in_silence_shows_its_age_and_is_reopened() -> R
         cluster.start("scheduler", &[])?,
     ];
     cluster.ready("scheduler").await?;
-    until("a watch to silence", async || Ok(proxy.set_flow(Flow::Silent, |call| call.watches("pods")) > 0))
-        .await?;
+    silence_pods(&proxy).await?;
     cluster.create(taking("unseen", 1)).await?;
     until("its age to pass the period", async || {
         let metrics = cluster.admin("cache", "/metrics").await?;
