@@ -299,3 +299,188 @@ spec:
     storage: true
     subresources:
       status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: podgroups.scheduling.godel.kubewharf.io
+spec:
+  group: scheduling.godel.kubewharf.io
+  names:
+    kind: PodGroup
+    plural: podgroups
+    singular: podgroup
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.phase
+      name: Phase
+      type: string
+    - jsonPath: .spec.minMember
+      name: MinMember
+      type: integer
+    - jsonPath: .status.running
+      name: Running
+      type: integer
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Pods that are scheduled together or not at all.
+        properties:
+          spec:
+            properties:
+              minMember:
+                format: int32
+                minimum: 0
+                type: integer
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+          status:
+            properties:
+              failed:
+                format: int32
+                minimum: 0
+                type: integer
+              phase:
+                type: string
+              running:
+                format: int32
+                minimum: 0
+                type: integer
+              succeeded:
+                format: int32
+                minimum: 0
+                type: integer
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: podgroups.scheduling.x-k8s.io
+spec:
+  group: scheduling.x-k8s.io
+  names:
+    kind: PodGroup
+    plural: podgroups
+    singular: podgroup
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.phase
+      name: Phase
+      type: string
+    - jsonPath: .spec.minMember
+      name: MinMember
+      type: integer
+    - jsonPath: .status.running
+      name: Running
+      type: integer
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Pods that are scheduled together or not at all.
+        properties:
+          spec:
+            properties:
+              minMember:
+                format: int32
+                minimum: 0
+                type: integer
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+          status:
+            properties:
+              failed:
+                format: int32
+                minimum: 0
+                type: integer
+              phase:
+                type: string
+              running:
+                format: int32
+                minimum: 0
+                type: integer
+              succeeded:
+                format: int32
+                minimum: 0
+                type: integer
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: podgroups.scheduling.volcano.sh
+spec:
+  group: scheduling.volcano.sh
+  names:
+    kind: PodGroup
+    plural: podgroups
+    singular: podgroup
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.phase
+      name: Phase
+      type: string
+    - jsonPath: .spec.minMember
+      name: MinMember
+      type: integer
+    - jsonPath: .status.running
+      name: Running
+      type: integer
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1beta1
+    schema:
+      openAPIV3Schema:
+        description: Pods that are scheduled together or not at all.
+        properties:
+          spec:
+            properties:
+              minMember:
+                format: int32
+                minimum: 0
+                type: integer
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+          status:
+            properties:
+              failed:
+                format: int32
+                minimum: 0
+                type: integer
+              phase:
+                type: string
+              running:
+                format: int32
+                minimum: 0
+                type: integer
+              succeeded:
+                format: int32
+                minimum: 0
+                type: integer
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+        type: object
+    served: true
+    storage: true
+    subresources: {}

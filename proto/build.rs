@@ -4,7 +4,7 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
-const FILES: [&str; 10] = [
+const FILES: [&str; 11] = [
     "kubelet/pod_resources.proto",
     "pluginregistration/registration.proto",
     "reporterplugin/v1alpha1/plugin.proto",
@@ -15,6 +15,7 @@ const FILES: [&str; 10] = [
     "ullage/informer/v1/topology.proto",
     "ullage/reclaimer/v1/reclaimer.proto",
     "ullage/reporter/v1/reporter.proto",
+    "ullage/unitplugin/v1/plugin.proto",
 ];
 
 fn main() -> Result<(), Box<dyn Error>> {

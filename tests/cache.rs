@@ -4,10 +4,9 @@ mod leaders;
 mod watches;
 
 use anyhow::Result;
-use k8s_openapi::api::core::v1::Event;
 use kube::{
     Api,
-    api::{ListParams, Patch, PatchParams},
+    api::{Patch, PatchParams},
 };
 use loadtest::proxy::{Flow, Gate, Proxy, Treatment};
 use serde_json::{Value, json};
@@ -28,22 +27,6 @@ impl Cluster {
     async fn node_in(&self, cache: &str) -> Result<GetNodeResponse> {
         let mut client = CacheServiceClient::new(self.channel(cache).await?);
         Ok(client.get_node(GetNodeRequest { name: NODE.into() }).await?.into_inner())
-    }
-
-    /// Waits for the pod to have an event with this reason, and returns the messages of all such.
-    async fn events(&self, pod: &str, reason: &str) -> Result<Vec<String>> {
-        let events = Api::<Event>::default_namespaced(self.sandbox.client());
-        let chosen = ListParams::default().fields(&format!("involvedObject.name={pod},reason={reason}"));
-        eventually(&format!("a {reason} event for {pod}"), async || {
-            let messages: Vec<_> =
-                events.list(&chosen).await?.into_iter().filter_map(|event| event.message).collect();
-            Ok(Some(messages).filter(|messages| !messages.is_empty()))
-        })
-        .await
-    }
-
-    async fn is_gone(&self, pod: &str) -> Result<()> {
-        until(&format!("{pod} to be gone"), async || Ok(self.pods().get_opt(pod).await?.is_none())).await
     }
 }
 

@@ -1,9 +1,10 @@
-//! The `clients` tier: programs in other languages work with a real informer, reporter and cache.
+//! The `clients` tier: programs in other languages work with a real informer, reporter, cache and scheduler.
 //!
 //! `.ci/run clients` puts grpcurl, Go, buf and a `python3` with the examples' requirements on `PATH`.
 
 mod plugins;
 mod scheduler;
+mod unit_plugin;
 
 use std::process::Command;
 

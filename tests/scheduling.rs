@@ -17,17 +17,6 @@ use ullage_sandbox::{Options, Sandbox, SimulatedNode};
 
 use crate::harness::*;
 
-/// Racks `a` of three nodes and `b` of two, with 8 GPUs on each node. A node's name starts with its rack.
-fn racks() -> Vec<SimulatedNode> {
-    let node = |name: &str| {
-        SimulatedNode::new(name)
-            .label("rack", &name[..1])
-            .resource("cpu", "8")
-            .resource("nvidia.com/gpu", "8")
-    };
-    ["a1", "a2", "a3", "b1", "b2"].map(node).into()
-}
-
 #[tokio::test]
 async fn a_gang_is_bound_whole_inside_one_rack_or_not_at_all() -> Result<()> {
     let cluster = Cluster::bare().await?;
@@ -150,29 +139,8 @@ async fn the_strategy_comes_from_the_flag_or_else_the_file() -> Result<()> {
 
 #[tokio::test]
 async fn a_denied_bind_says_why_and_leaves_the_room_to_the_next_pod() -> Result<()> {
-    const POLICY: &str = r#"
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicy
-metadata: {name: no-binds}
-spec:
-  matchConstraints:
-    resourceRules: [{apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods, pods/binding]}]
-  validations:
-    - expression: "request.name != (object.kind == 'Binding' ? 'denied' : 'canary')"
-      message: not this one
----
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicyBinding
-metadata: {name: no-binds}
-spec: {policyName: no-binds, validationActions: [Deny]}
-"#;
     let cluster = Cluster::with_node().await?;
-    cluster.kubectl_apply(POLICY).await?;
-    let canary = serde_json::from_value(pod("canary", json!({})))?;
-    let dry_run = kube::api::PostParams { dry_run: true, ..Default::default() };
-    until("the policy to apply", async || Ok(cluster.pods().create(&dry_run, &canary).await.is_err()))
-        .await?;
-
+    cluster.deny_binds_of_denied().await?;
     let _services = cluster.start_scheduling()?;
     cluster.create(pod("denied", json!({"cpu": "8"}))).await?;
     assert!(cluster.waits("denied", "BindDenied").await?.contains("not this one"));

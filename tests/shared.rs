@@ -2,12 +2,14 @@
 //!
 //! Run it with `cargo test --workspace -- --ignored shared::`. It fails if the files are missing.
 
-use std::{fs, path::Path};
+use std::{collections::BTreeSet, fs, path::Path};
 
 use anyhow::{Context, Result};
 use kube::api::{Patch, PatchParams};
 use serde_json::json;
+use ullage_k8s::group::Dialect;
 use ullage_model::resources::{RECLAIMED_MEMORY, RECLAIMED_MILLICPU};
+use ullage_sandbox::{Options, Sandbox, SimulatedNode};
 
 use crate::harness::*;
 
@@ -82,4 +84,73 @@ async fn every_reported_field_suits_the_upstream_crds() -> Result<()> {
         [data(UPSTREAM_CNR)?, data("crds/topology.node.k8s.io_noderesourcetopologies.yaml")?].join("\n---\n");
     crate::reporter::every_field_comes_and_goes(&crds).await?;
     crate::reporter::topology_is_published(&crds).await
+}
+
+fn upstream_pod_groups() -> Result<String> {
+    let files = ["godel.kubewharf.io", "volcano.sh", "x-k8s.io"]
+        .map(|group| data(&format!("crds/scheduling.{group}_podgroups.yaml")));
+    Ok(files.into_iter().collect::<Result<Vec<_>>>()?.join("\n---\n"))
+}
+
+#[tokio::test]
+#[ignore = "tier shared: needs ../shared/data"]
+async fn operators_work_on_the_upstream_crds() -> Result<()> {
+    crate::gangs::operators::each_starts_its_job(&upstream_pod_groups()?).await
+}
+
+#[tokio::test]
+#[ignore = "tier shared: needs ../shared/data"]
+async fn what_cannot_be_honoured_is_named_on_the_upstream_crds() -> Result<()> {
+    crate::gangs::what_cannot_be_honoured_is_named(&upstream_pod_groups()?).await
+}
+
+#[tokio::test]
+#[ignore = "tier shared: needs ../shared/data"]
+async fn godels_manifests_are_scheduled_unedited() -> Result<()> {
+    let sandbox = Sandbox::start(Options { controller_manager: true, kube_scheduler: false }).await?;
+    let cluster = Cluster { sandbox, env: Vec::new() };
+    cluster.sandbox.install_crds(&upstream_pod_groups()?).await?;
+    let nets = [("a", "x"), ("b", "x"), ("a", "y"), ("a", "x"), ("c", "x"), ("d", "x")];
+    let nodes = nets.into_iter().zip(1..).map(|((main, micro), index)| {
+        let node = SimulatedNode::new(format!("w{index}")).label("mainnet", main).label("micronet", micro);
+        node.resource("cpu", "6").resource("memory", "8Gi")
+    });
+    let _kubelets = cluster.sandbox.simulate_nodes(nodes.collect()).await?;
+    let _services =
+        [cluster.start("cache", &["--scheduler-name", "godel-scheduler"])?, cluster.start("scheduler", &[])?];
+    let apply =
+        async |name: &str| cluster.kubectl_apply(&data(&format!("manifests/godel-{name}.yaml"))?).await;
+
+    apply("gang-podgroup").await?;
+    apply("gang-pod-1").await?;
+    cluster.waits("pod-1", "MissingMembers").await?;
+    cluster.group_is(Dialect::Godel, "test-podgroup", "Pending").await?;
+    apply("gang-pod-2").await?;
+    let status = cluster.group_is(Dialect::Godel, "test-podgroup", "Scheduled").await?;
+    let phases: Vec<_> =
+        status["conditions"].as_array().context("none")?.iter().map(|c| &c["phase"]).collect();
+    assert_eq!(phases, ["Pending", "PreScheduling", "Scheduled"]);
+    for name in ["pod-1", "pod-2"] {
+        cluster.bound(name).await?;
+        cluster.remove(name).await?;
+    }
+
+    apply("affinity-podgroup").await?;
+    apply("affinity-deployment").await?;
+    let used_by = async |count: usize| {
+        let bound = async || {
+            let nodes: Vec<_> =
+                cluster.pods().list(&Default::default()).await?.iter().filter_map(node_of).collect();
+            Ok((nodes.len() == count).then(|| Vec::from_iter(BTreeSet::from_iter(nodes))))
+        };
+        eventually(&format!("{count} pods to be bound"), bound).await
+    };
+    assert_eq!(used_by(10).await?, ["w1", "w4"]);
+    cluster
+        .kubectl_apply(
+            &data("manifests/godel-affinity-deployment.yaml")?.replace("replicas: 10", "replicas: 15"),
+        )
+        .await?;
+    assert_eq!(used_by(15).await?, ["w1", "w3", "w4"]);
+    Ok(())
 }

@@ -9,7 +9,7 @@ use ullage_sandbox::{Collector, Span, free_port};
 
 use crate::harness::*;
 
-fn export_everything_to(endpoint: String) -> Vec<(&'static str, String)> {
+pub(crate) fn export_everything_to(endpoint: String) -> Vec<(&'static str, String)> {
     let settings = [
         ("OTEL_TRACES_SAMPLER", "always_on"),
         ("OTEL_BSP_SCHEDULE_DELAY", "100"),
@@ -35,7 +35,7 @@ fn lineage(leaf: &Span, spans: &[Span]) -> Option<Vec<String>> {
 }
 
 /// Waits for the span called `leaf` in the trace that `traceparent` names.
-async fn lineage_in(collector: &Collector, traceparent: &str, leaf: &str) -> Result<Vec<String>> {
+pub(crate) async fn lineage_in(collector: &Collector, traceparent: &str, leaf: &str) -> Result<Vec<String>> {
     let find = async || {
         let spans = collector.spans();
         let leaf = spans.iter().find(|span| span.name == leaf && traceparent.contains(&span.trace_id));

@@ -17,6 +17,7 @@ pub use packages::{
     reporterplugin::v1alpha1 as plugin,
     ullage::{
         cache::v1 as cache, informer::v1 as informer, reclaimer::v1 as reclaimer, reporter::v1 as reporter,
+        unitplugin::v1 as unit_plugin,
     },
     v1 as pod_resources,
 };

@@ -108,7 +108,10 @@ impl Stage {
         let (listen, kubeconfig) = (address(&self.sandbox, name), self.proxy.kubeconfig(name)?);
         let [lease, period] = [self.lease_duration, WATCH_PERIOD].map(|time| format!("{}s", time.as_secs()));
         let times = ["--lease-duration", &lease, "--watch-period", &period, "--part-bound-deadline", "5s"];
-        let args = [&["cache", "--listen", &listen, "--kubeconfig", &kubeconfig][..], &times].concat();
+        // The audit cannot see reserved room, and would fail a unit that waits beside it.
+        let unreserved = ["--reserve-after", "24h"];
+        let args =
+            [&["cache", "--listen", &listen, "--kubeconfig", &kubeconfig][..], &times, &unreserved].concat();
         self.caches.insert(name.into(), Service::start(&self.sandbox, &self.launcher, name, &args)?);
         Ok(())
     }

@@ -15,7 +15,7 @@ use crate::{
     election::Standing,
     evictor::Evictor,
     notifier::Notifier,
-    state::{BindResult, EvictionResult, NoticeResult, SchedulerId, State},
+    state::{BindResult, EvictionResult, GroupResult, NoticeResult, SchedulerId, State},
 };
 
 const BATCH_LEN: usize = 512;
@@ -38,6 +38,7 @@ pub(crate) enum Input {
         why: String,
     },
     Noticed(NoticeResult),
+    GroupWritten(GroupResult),
     Announced {
         term: u64,
     },
@@ -81,6 +82,7 @@ impl Actor {
             writes.evictions.into_iter().for_each(|eviction| self.evictor.start(eviction));
             writes.notices.into_iter().for_each(|notice| self.notifier.start(notice));
             writes.announcements.into_iter().for_each(|announcement| self.notifier.announce(announcement));
+            writes.groups.into_iter().for_each(|write| self.notifier.write_group(write));
             let can_lead = self.state.can_lead();
             self.can_lead.send_if_modified(|before| std::mem::replace(before, can_lead) != can_lead);
             self.unlisted.take_if(|_| self.state.require_synced().is_ok());

@@ -31,7 +31,7 @@ use crate::{
     metrics::Metrics,
     notifier::Notifier,
     service::Service,
-    state::{Settings, State, handlers},
+    state::{Settings, State, Times, handlers},
     watches::Watches,
 };
 
@@ -67,6 +67,18 @@ pub struct Args {
     #[arg(long, env = "ULLAGE_PART_BOUND_DEADLINE", value_name = "TIME", default_value = "30s")]
     #[arg(value_parser = |text: &str| whole_seconds(text, 1..=3600))]
     part_bound_deadline: Duration,
+    /// How long a gang waits before freed room is kept for it, from 1s to 24h
+    #[arg(long, env = "ULLAGE_RESERVE_AFTER", value_name = "TIME", default_value = "1m")]
+    #[arg(value_parser = |text: &str| whole_seconds(text, 1..=86_400))]
+    reserve_after: Duration,
+    /// How long room is kept for such a gang at first, from 1s to 24h
+    #[arg(long, env = "ULLAGE_RESERVE_TIME", value_name = "TIME", default_value = "10m")]
+    #[arg(value_parser = |text: &str| whole_seconds(text, 1..=86_400))]
+    reserve_time: Duration,
+    /// How long the rest of a group's minResources is kept if it has no timeout of its own, from 1s to 1h
+    #[arg(long, env = "ULLAGE_LATE_MEMBER_TIME", value_name = "TIME", default_value = "2m")]
+    #[arg(value_parser = |text: &str| whole_seconds(text, 1..=3600))]
+    late_member_time: Duration,
     /// How often each watch is reopened, from 1s to 4m. One that has gone silent is noticed 5s after that
     #[arg(long, env = "ULLAGE_WATCH_PERIOD", value_name = "TIME", default_value = "25s")]
     #[arg(value_parser = |text: &str| whole_seconds(text, 1..=240))]
@@ -113,9 +125,14 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
     let can_lead = watch::Sender::new(false);
     let election =
         Election::new(&client, advertise, args.lease_duration, publish_standing, can_lead.subscribe());
-    let (namespace, repair_time) = (client.default_namespace().into(), args.part_bound_deadline);
-    let state =
-        State::new(Settings { scheduler_names: args.scheduler_name, namespace, repair_time }, feed, metrics);
+    let times = Times {
+        repair: args.part_bound_deadline,
+        reserve_after: args.reserve_after,
+        reserve: args.reserve_time,
+        late_members: args.late_member_time,
+    };
+    let (scheduler_names, namespace) = (args.scheduler_name, client.default_namespace().into());
+    let state = State::new(Settings { scheduler_names, namespace, times }, feed, metrics);
 
     let (binds, reopen_seconds) = (binder.in_flight(), args.watch_period.as_secs() as u32);
     handlers::register_all(&mut Watches {
@@ -127,7 +144,8 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
         reopen_seconds,
     });
     mesh.spawn_draining(election.run(mesh.stopping(), binder.clone()));
-    let unlisted = Some(mesh.pending("the first lists of nodes, pods, reports and leases"));
+    let unlisted =
+        Some(mesh.pending("the first lists of nodes, pods, reports, leases, priority classes and groups"));
     mesh.spawn(Actor { state, inputs, standing, can_lead, binder, evictor, notifier, unlisted }.run());
     Ok(())
 }

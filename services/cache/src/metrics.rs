@@ -32,6 +32,7 @@ pub(crate) struct Metrics {
     pub(crate) schedulers: Gauge,
     pub(crate) units: Gauge,
     pub(crate) holds: Gauge,
+    pub(crate) reserving: Gauge,
     pub(crate) watch_age: Family<Labels<1>, Gauge>,
     pub(crate) watch_events: Family<Labels<2>, Counter>,
     pub(crate) decisions: Outcomes,
@@ -41,6 +42,8 @@ pub(crate) struct Metrics {
     pub(crate) evictions: Outcomes,
     pub(crate) notices: Outcomes,
     pub(crate) events: Outcomes,
+    pub(crate) reservations: Outcomes,
+    pub(crate) group_writes: Outcomes,
 }
 
 impl Metrics {
@@ -57,6 +60,7 @@ impl Metrics {
             schedulers: gauge("cache_schedulers", "Schedulers taking work"),
             units: gauge("cache_units", "Units in the leader's queue, in any state"),
             holds: gauge("cache_holds", "Pods placed whose bind is not yet confirmed"),
+            reserving: gauge("cache_reserving", "Gangs that room is being kept for"),
             watch_age: mesh.metric(
                 "cache_watch_age_seconds",
                 "Time since a watch was last heard from",
@@ -72,7 +76,9 @@ impl Metrics {
             repairs: outcomes("cache_repairs", "Gangs that were left part-bound"),
             evictions: outcomes("cache_evictions", "Eviction requests"),
             notices: outcomes("cache_notices", "Attempts to tell a pod why it waits"),
-            events: outcomes("cache_events", "Events about pods"),
+            events: outcomes("cache_events", "Events about pods and groups"),
+            reservations: outcomes("cache_reservations", "Reservations that have ended"),
+            group_writes: outcomes("cache_group_writes", "Attempts to write a PodGroup's status"),
         }
     }
 }

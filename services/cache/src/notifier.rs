@@ -1,5 +1,7 @@
 //! Tells pods what is happening to them: their `PodScheduled` condition, and events.
 
+mod groups;
+
 use k8s_openapi::api::core::v1::{Event, Pod};
 use kube::{
     Api, Client,
@@ -46,13 +48,18 @@ impl Notifier {
         });
     }
 
-    /// An event that is lost is counted, and is not worth another attempt.
     pub(crate) async fn record(&self, pod: &PodRef, kind: &str, reason: &str, message: &str) {
-        match self.create_event(pod, kind, reason, message).await {
+        let about = json!({"apiVersion": "v1", "kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid});
+        self.record_about(about, kind, reason, message).await;
+    }
+
+    /// An event that is lost is counted, and is not worth another attempt.
+    async fn record_about(&self, about: Value, kind: &str, reason: &str, message: &str) {
+        match self.create_event(&about, kind, reason, message).await {
             Ok(()) => self.metrics.events.count("written"),
             Err(error) => {
                 self.metrics.events.count("failed");
-                tracing::debug!(%pod, error = ullage_mesh::clip(&error.to_string()), "cannot write an event");
+                tracing::debug!(%about, error = ullage_mesh::clip(&error.to_string()), "cannot write an event");
             }
         }
     }
@@ -109,15 +116,16 @@ impl Notifier {
 
     async fn create_event(
         &self,
-        pod: &PodRef,
+        about: &Value,
         kind: &str,
         reason: &str,
         message: &str,
     ) -> Result<(), RequestError> {
         let now = format!("{:.0}", jiff::Timestamp::now());
+        let [namespace, uid] = ["namespace", "uid"].map(|key| about[key].as_str().unwrap_or_default());
         let event = json!({
-            "metadata": {"name": format!("{}.{:016x}", pod.uid, fastrand::u64(..))},
-            "involvedObject": {"apiVersion": "v1", "kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid},
+            "metadata": {"name": format!("{uid}.{:016x}", fastrand::u64(..))},
+            "involvedObject": about,
             "type": kind,
             "reason": reason,
             "message": message,
@@ -127,7 +135,7 @@ impl Notifier {
             "lastTimestamp": now,
             "count": 1,
         });
-        let events = Api::<Event>::namespaced(self.client.clone(), &pod.namespace);
+        let events = Api::<Event>::namespaced(self.client.clone(), namespace);
         let request = kube::core::Request::new(events.resource_url());
         let request = request.create(&PostParams::default(), event.to_string().into_bytes());
         within_deadline(self.client.request_text(request.map_err(kube::Error::BuildRequest)?)).await.map(drop)

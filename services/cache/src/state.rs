@@ -22,8 +22,8 @@ use ullage_model::Name;
 use ullage_proto::cache::{Hello, Redirect, WorkResponse, work_response::Greeting};
 
 pub(crate) use self::leader::{
-    Announcement, Bind, BindResult, Eviction, EvictionResult, MAX_WINDOW, Notice, NoticeOutcome,
-    NoticeResult, Outbox, PodRef, SchedulerId, Writes,
+    Announcement, Bind, BindResult, Eviction, EvictionResult, GroupResult, GroupWrite, MAX_WINDOW, Notice,
+    NoticeOutcome, NoticeResult, Outbox, PodRef, SchedulerId, Writes,
 };
 use self::{
     handlers::Progress, leader::Leader, offers::Offers, picture::Picture, rejections::Rejections,
@@ -40,8 +40,19 @@ pub(crate) struct Settings {
     pub(crate) scheduler_names: Vec<Name>,
     /// Where the Leases are.
     pub(crate) namespace: Name,
-    /// How long a part-bound gang has to be completed.
-    pub(crate) repair_time: Duration,
+    pub(crate) times: Times,
+}
+
+/// How long a leader waits for gangs.
+#[derive(Clone, Copy)]
+pub(crate) struct Times {
+    /// For a part-bound gang to be completed.
+    pub(crate) repair: Duration,
+    /// Before room is kept for a gang that does not fit, and then for that room to be freed.
+    pub(crate) reserve_after: Duration,
+    pub(crate) reserve: Duration,
+    /// For the members that a gang's minimum resources are kept for.
+    pub(crate) late_members: Duration,
 }
 
 pub(crate) struct State {
@@ -55,7 +66,7 @@ pub(crate) struct State {
     leader: Option<Leader>,
     /// A renewal may arrive just after this term was given up. Its holds are gone, so it cannot be taken up again.
     ended_term: Option<u64>,
-    repair_time: Duration,
+    times: Times,
     metrics: Metrics,
 }
 
@@ -70,7 +81,7 @@ impl State {
             standing: Standing::default(),
             leader: None,
             ended_term: None,
-            repair_time: settings.repair_time,
+            times: settings.times,
             metrics,
         };
         handlers::register_all(&mut state);
@@ -124,6 +135,7 @@ impl State {
                 self.lead(|leader, _, roster| leader.stalled(&uid, term, &why, roster, now))
             }
             Input::Noticed(result) => self.lead(|leader, _, _| leader.noticed(result, now)),
+            Input::GroupWritten(result) => self.lead(|leader, _, _| leader.group_written(result, now)),
             Input::Announced { term } => self.lead(|leader, _, _| leader.announced(term)),
             Input::Evicted(result) => self.lead(|leader, _, _| leader.evicted(result, now)),
         }
@@ -143,7 +155,7 @@ impl State {
                 self.standing.term().filter(|&term| is_current(term) && self.ended_term != Some(term))
         {
             tracing::info!(term, "leading");
-            self.leader = Some(Leader::new(term, &self.roster, self.repair_time, self.metrics.clone()));
+            self.leader = Some(Leader::new(term, &self.roster, self.times, self.metrics.clone()));
         }
         let writes = self.leader.as_mut().map(|leader| leader.settle(&mut self.picture, &self.roster, now));
         self.picture.publish();

@@ -1,47 +1,62 @@
 //! The `--config` file.
 
 use std::{
+    collections::BTreeMap,
     fs::File,
     io::Read,
     path::{Path, PathBuf},
 };
 
 use serde::Deserialize;
+use serde_json::Value;
 use serde_saphyr::Spanned;
-use ullage_engine::{Engine, Plugins, Registry, Strategy};
+use ullage_engine::{Plugins, Registry, RegistryError, Strategy};
 use ullage_mesh::Fatal;
 
+use crate::remote;
+
 const MAX_BYTES: u64 = 1 << 20;
+const MAX_PLUGINS: usize = 32;
+const MAX_NAME_BYTES: usize = 63;
+/// In a longer mapping, the key that is wrong is not looked for.
+const MAX_BLAMED_KEYS: usize = 64;
+
+#[derive(Default)]
+pub(crate) struct Config {
+    pub(crate) strategy: Option<Strategy>,
+    pub(crate) plugins: Plugins,
+    /// One for each advised plugin, in order.
+    pub(crate) remotes: Vec<remote::Plugin>,
+}
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
-struct Config {
+struct Document {
     strategy: Option<Strategy>,
     /// Absent means every in-tree plugin.
-    unit_plugins: Option<Vec<PluginConfig>>,
+    unit_plugins: Option<Vec<Entry>>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct PluginConfig {
+struct Entry {
     name: Spanned<String>,
     #[serde(default)]
-    args: serde_json::Value,
+    args: Mapping,
+    remote: Option<Mapping>,
 }
+
+/// Values whose types the plugin decides, with their lines.
+#[derive(Default, Deserialize)]
+struct Mapping(Option<BTreeMap<String, Spanned<Value>>>);
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot use the configuration in {0}")]
 struct ConfigError(PathBuf, #[source] Fatal);
 
-/// The engine that the file describes. A `strategy` from the command line wins over the file's.
-pub(crate) fn engine(path: Option<&Path>, strategy: Option<Strategy>) -> Result<Engine, Fatal> {
-    let (configured, plugins) = match path {
-        Some(path) => {
-            read(path).and_then(|text| parse(&text)).map_err(|error| ConfigError(path.into(), error))?
-        }
-        None => parse("")?,
-    };
-    Ok(Engine::new(strategy.or(configured).unwrap_or_default(), plugins))
+pub(crate) fn load(path: Option<&Path>) -> Result<Config, Fatal> {
+    let Some(path) = path else { return parse("") };
+    Ok(read(path).and_then(|text| parse(&text)).map_err(|error| ConfigError(path.into(), error))?)
 }
 
 fn read(path: &Path) -> Result<String, Fatal> {
@@ -53,22 +68,80 @@ fn read(path: &Path) -> Result<String, Fatal> {
     Ok(String::from_utf8(bytes).map_err(|_| "it is not UTF-8 text; save it as UTF-8")?)
 }
 
-fn parse(text: &str) -> Result<(Option<Strategy>, Plugins), Fatal> {
+fn parse(text: &str) -> Result<Config, Fatal> {
     let options = serde_saphyr::options! { with_snippet: false };
-    let mut documents: Vec<Config> = serde_saphyr::from_multiple_with_options(text, options)
+    let mut documents: Vec<Document> = serde_saphyr::from_multiple_with_options(text, options)
         .map_err(|error| error.render_with_formatter(&serde_saphyr::UserMessageFormatter))?;
-    let config = documents.pop().unwrap_or_default();
+    let Document { strategy, unit_plugins } = documents.pop().unwrap_or_default();
     if !documents.is_empty() {
         return Err("it has more than one YAML document".into());
     }
-    let registry = Registry::in_tree();
-    let Some(listed) = config.unit_plugins else { return Ok((config.strategy, registry.enable_all()?)) };
-    let mut plugins = Plugins::default();
-    for PluginConfig { name, args } in listed {
-        let line = name.referenced.line();
-        registry.enable(&mut plugins, &name.value, args).map_err(|error| format!("line {line}: {error}"))?;
+    let (registry, mut config) = (Registry::in_tree(), Config { strategy, ..Config::default() });
+    match unit_plugins {
+        None => config.plugins = registry.enable_all()?,
+        Some(entries) if entries.len() > MAX_PLUGINS => {
+            return Err(format!("it lists more than {MAX_PLUGINS} unit plugins").into());
+        }
+        Some(entries) => {
+            for entry in entries {
+                let own_line = entry.name.referenced.line();
+                config
+                    .add(entry, &registry)
+                    .map_err(|(line, error)| format!("line {}: {error}", line.unwrap_or(own_line)))?;
+            }
+        }
     }
-    Ok((config.strategy, plugins))
+    Ok(config)
+}
+
+/// What is wrong, and its line if that is not the one with the plugin's name.
+type Mistake = (Option<u64>, String);
+
+impl Config {
+    fn add(&mut self, Entry { name, args, remote }: Entry, registry: &Registry) -> Result<(), Mistake> {
+        let (name, here) = (name.value, |error: RegistryError| (None, error.to_string()));
+        let Some(remote) = remote else {
+            args.read(|args| {
+                registry.enable(&mut Plugins::default(), &name, args).map_err(|e| e.to_string())
+            })?;
+            return registry.enable(&mut self.plugins, &name, args.without(None)).map_err(here);
+        };
+        let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+        if !is_plain
+            || !(1..=MAX_NAME_BYTES).contains(&name.len())
+            || registry.names().any(|known| known == name)
+        {
+            let rule = format!(
+                "1 to {MAX_NAME_BYTES} letters, digits, '-', '_' and '.', and not an in-tree plugin's"
+            );
+            return Err((None, format!("the name of the remote unit plugin {name:?} must be {rule}")));
+        }
+        let settings = remote.read(|settings| {
+            serde_json::from_value(settings)
+                .map_err(|error| format!("unit plugin {name:?} has bad remote settings: {error}"))
+        })?;
+        self.plugins.push_advised(&name).map_err(here)?;
+        self.remotes.push(remote::Plugin { name, settings, args_json: args.without(None).to_string() });
+        Ok(())
+    }
+}
+
+impl Mapping {
+    fn without(&self, left_out: Option<&String>) -> Value {
+        let kept = self.0.iter().flatten().filter(|(key, _)| Some(*key) != left_out);
+        Value::Object(kept.map(|(key, value)| (key.clone(), value.value.clone())).collect())
+    }
+
+    /// An error is blamed on the key without which it would be another.
+    fn read<T>(&self, read: impl Fn(Value) -> Result<T, String>) -> Result<T, Mistake> {
+        read(self.without(None)).map_err(|error| {
+            let mut entries = self.0.iter().filter(|entries| entries.len() <= MAX_BLAMED_KEYS).flatten();
+            match entries.find(|(key, _)| read(self.without(Some(key))).err().as_ref() != Some(&error)) {
+                Some((key, value)) => (Some(value.referenced.line()), format!("{error} (in {key:?})")),
+                None => (None, error),
+            }
+        })
+    }
 }
 
 #[cfg(test)]
@@ -89,15 +162,33 @@ mod tests {
                 Some(Strategy::Spread),
             ),
         ] {
-            assert_eq!(parse(text).unwrap().0, want, "{text}");
+            assert_eq!(parse(text).unwrap().strategy, want, "{text}");
         }
     }
 
     #[test]
+    fn a_remote_plugin_gets_its_arguments_as_json() {
+        let text = "unitPlugins:\n- name: p\n  args: {pools: [a, b]}\n  remote: {address: 'unix:/p.sock'}\n";
+        assert_eq!(parse(text).unwrap().remotes[0].args_json, r#"{"pools":["a","b"]}"#);
+    }
+
+    #[test]
     fn a_mistake_is_named_with_its_line() {
+        let remote = |settings| format!("unitPlugins:\n- name: p\n  remote:\n    {settings}\n");
         for (text, wants) in [
             ("unitPlugins:\n- name: Noop\n- name: Nope\n", ["line 3", "no unit plugin \"Nope\""]),
-            ("unitPlugins:\n- name: Noop\n  args: {x: 1}\n", ["line 2", "\"Noop\" has bad arguments"]),
+            ("unitPlugins:\n- name: Noop\n  args: {x: 1}\n", ["line 3", "\"Noop\" has bad arguments"]),
+            (
+                "unitPlugins:\n- name: VirtualKubelet\n  args:\n    labelKey: a\n    labelValue: [b]\n",
+                ["line 5", "\"VirtualKubelet\" has bad arguments"],
+            ),
+            ("unitPlugins:\n- name: Noop\n- name: Noop\n", ["line 3", "\"Noop\" is listed twice"]),
+            ("unitPlugins:\n- name: p\n  remote: {}\n", ["line 2", "\"p\" has bad remote settings: missing"]),
+            ("unitPlugins:\n- name: Noop\n  remote: {address: 'unix:a'}\n", ["line 2", "not an in-tree"]),
+            (&remote("address: nowhere"), ["line 4", "expected host:port"]),
+            (&remote("address: unix:a\n    timeout: 1m"), ["line 5", "from 1ms to 10s"]),
+            (&remote("address: unix:a\n    failurePolicy: ignore"), ["line 5", "`Fail` or `Ignore`"]),
+            (&remote("address: unix:a\n    maxInFlight: 0"), ["line 5", "maxInFlight"]),
             ("\nstrategy: tight\n", ["line 2", "tight"]),
             ("plugins: []\n", ["line 1", "plugins"]),
             ("strategy: pack\n---\nstrategy: spread\n", ["more than one", "document"]),

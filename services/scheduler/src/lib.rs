@@ -1,18 +1,19 @@
 //! The scheduler: decides where units go.
 //!
-//! It keeps a mirror of the leading cache, decides each unit it is handed without a call, and has no state
-//! that it cannot lose.
+//! It keeps a mirror of the leading cache, decides each unit it is handed with no call but to its remote
+//! plugins, and has no state that it cannot lose.
 
 mod config;
 mod link;
+mod remote;
 mod worker;
 
 use std::path::PathBuf;
 
-use ullage_engine::Strategy;
+use ullage_engine::{Engine, Strategy};
 use ullage_mesh::{Addr, Fatal, Mesh, Role, Services};
 
-use crate::worker::Worker;
+use crate::{remote::Remotes, worker::Worker};
 
 /// The scheduler's flags.
 #[derive(Clone, Debug, clap::Args)]
@@ -34,7 +35,9 @@ pub struct Args {
 
 /// Starts the scheduler.
 pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
-    let engine = config::engine(args.config.as_deref(), args.strategy)?;
+    let config = config::load(args.config.as_deref())?;
+    let engine = Engine::new(args.strategy.or(config.strategy).unwrap_or_default(), config.plugins);
+    let remotes = Remotes::new(&mesh, config.remotes)?;
     // An address that can never work is reported now, and not retried for ever.
     for addr in &args.cache {
         mesh.channel(addr, Role::Cache)?;
@@ -42,6 +45,6 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
     if let Some(addr) = &args.listen {
         mesh.serve(addr, Services::default()).await?;
     }
-    mesh.spawn(link::run(mesh.clone(), args.cache, Worker::new(&mesh, engine)));
+    mesh.spawn(link::run(mesh.clone(), args.cache, Worker::new(&mesh, engine, remotes)));
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use futures::future::select_all;
+use futures::{FutureExt, StreamExt, future::select_all, stream::FuturesOrdered};
 use prost::Message;
 use tokio::{
     sync::mpsc,
@@ -123,6 +123,8 @@ async fn work(
         .await
         .map_err(|_| "its watch does not answer")??;
     let (mut assignments, mut heard) = (VecDeque::new(), Instant::now());
+    // Units are decided in the order that they came, which is the queue's, however the plugins answer.
+    let (mut asked, mut advised) = (FuturesOrdered::new(), Vec::new());
     loop {
         if worker.mirror.cursor().is_some() {
             *unready = None;
@@ -136,13 +138,22 @@ async fn work(
                 heard = Instant::now();
             }
             advanced = worker.mirror.advance() => advanced?,
+            Some(answer) = asked.next() => advised.push(answer),
             () = sleep_until(heard + MAX_SILENCE) => return Err(format!("the cache said nothing for {MAX_SILENCE:?}").into()),
         }
-        let (mut request, mut bytes) = (WorkRequest::default(), 0);
-        while let Some(assignment) =
-            assignments.pop_front_if(|next| worker.mirror.has_reached(next.cursor.unwrap_or_default()))
+        advised.extend(std::iter::from_fn(|| asked.next().now_or_never().flatten()));
+        while worker.max_asked().is_none_or(|most| asked.len() < most)
+            && let Some(assignment) =
+                assignments.pop_front_if(|next| worker.mirror.has_reached(next.cursor.unwrap_or_default()))
         {
-            let decision = worker.decide(link.term, assignment)?;
+            match worker.max_asked() {
+                Some(_) => asked.push_back(worker.ask(assignment)),
+                None => advised.push((assignment, Vec::new())),
+            }
+        }
+        let (mut request, mut bytes) = (WorkRequest::default(), 0);
+        for (assignment, advice) in advised.drain(..) {
+            let decision = worker.decide(link.term, assignment, advice)?;
             bytes += decision.encoded_len();
             request.decisions.push(decision);
             if bytes >= BATCH_BYTES {

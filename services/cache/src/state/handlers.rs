@@ -5,13 +5,17 @@
 
 use kube::Client;
 use tokio::time::Instant;
-use ullage_k8s::{Event, Kind, Lease, Node, Pod, Watch, cnr};
+use ullage_k8s::{
+    Event, Kind, Lease, Node, Pod, PriorityClass, Watch, cnr,
+    group::{Dialect, InDialect, PodGroup},
+};
 use ullage_mesh::Span;
 use ullage_model::{Change, Name, Occupant};
 
 use super::{
     State,
     leader::{Fate, Landing},
+    roster::group_key,
 };
 
 /// What is done with each handler, such as starting its watch.
@@ -25,6 +29,10 @@ pub(crate) fn register_all(registry: &mut impl Registry) {
     registry.add::<Reports>();
     registry.add::<Leases>();
     registry.add::<Pods>();
+    registry.add::<PriorityClasses>();
+    registry.add::<Groups<{ Dialect::Godel as usize }>>();
+    registry.add::<Groups<{ Dialect::Coscheduling as usize }>>();
+    registry.add::<Groups<{ Dialect::Volcano as usize }>>();
 }
 
 pub(crate) trait Handler: 'static {
@@ -164,6 +172,47 @@ impl Handler for Leases {
     }
 }
 
+pub(crate) struct PriorityClasses;
+
+impl Handler for PriorityClasses {
+    type Object = PriorityClass;
+    const NAME: &'static str = "priorityclasses";
+
+    fn add(state: &mut State, class: PriorityClass, _: Instant) {
+        let units = state.roster.set_priority(class.name, Some(class.value));
+        state.lead(|leader, _, _| leader.terms_changed(units));
+    }
+
+    fn delete(state: &mut State, name: Name, _: Instant) {
+        let units = state.roster.set_priority(name, None);
+        state.lead(|leader, _, _| leader.terms_changed(units));
+    }
+}
+
+/// The PodGroups of the dialect at this index.
+pub(crate) struct Groups<const INDEX: usize>;
+
+impl<const INDEX: usize> Handler for Groups<INDEX> {
+    type Object = InDialect<INDEX>;
+    const NAME: &'static str = Dialect::ALL[INDEX].crd_name();
+
+    fn add(state: &mut State, InDialect(group): InDialect<INDEX>, _: Instant) {
+        Self::set(state, &format!("{}/{}", group.namespace, group.name), Some(group));
+    }
+
+    fn delete(state: &mut State, key: Name, _: Instant) {
+        Self::set(state, &key, None);
+    }
+}
+
+impl<const INDEX: usize> Groups<INDEX> {
+    fn set(state: &mut State, key: &str, group: Option<PodGroup>) {
+        let unit = group_key(key);
+        state.roster.set_group((Dialect::ALL[INDEX], unit.clone()), group);
+        state.lead(|leader, _, _| leader.terms_changed([unit]));
+    }
+}
+
 pub(crate) struct Pods;
 
 impl Handler for Pods {
@@ -181,7 +230,7 @@ impl Handler for Pods {
         let was_pending = state.roster.pod(&pod.uid).is_some_and(|known| known.node.is_none());
         let is_news = was_pending || occupant.is_some();
         let landing = Landing::of(&pod, held_on).filter(|_| was_pending);
-        let is_rejected = pod.rejected && is_news && state.roster.is_ours(&pod);
+        let is_rejected = pod.rejected && is_news && state.roster.answers_to(&pod.scheduler_name);
         if let Some(node) = pod.node.as_ref().filter(|_| is_rejected) {
             state.rejections.add(node, &mut state.picture, now);
         }
@@ -211,12 +260,13 @@ impl Pods {
         let is_held = state.picture.cluster().occupant(&uid).is_some_and(|occupant| occupant.held);
         match pod.node.clone().filter(|_| !pod.phase.is_terminal()) {
             Some(node) => {
-                let requests = pod.template.requests.clone();
+                let (requests, tenure) = (pod.template.requests.clone(), pod.tenure.clone());
                 state.picture.apply(Change::Occupant(Occupant {
                     uid: uid.clone(),
                     node,
                     requests,
                     held: false,
+                    tenure,
                 }));
             }
             None if fate == Fate::Pending && is_held => {}

@@ -2,13 +2,16 @@
 
 mod decisions;
 mod evictions;
+mod groups;
 mod landings;
 mod notices;
 mod queue;
 mod repairs;
+mod reservations;
 mod schedulers;
+mod starvation;
 
-use std::{fmt, time::Duration};
+use std::fmt;
 
 use foldhash::{HashMap, HashSet};
 use prost::Message;
@@ -17,25 +20,28 @@ use tonic::Status;
 use ullage_k8s::{Condition, Pod};
 use ullage_mesh::{MAX_MESSAGE_BYTES, Span};
 use ullage_mirror::Wire;
-use ullage_model::{Change, Name};
+use ullage_model::{Change, Name, Precedence};
 use ullage_proto::cache::{Assignment, Hello};
 
 pub(super) use self::landings::Landing;
 use self::{
     evictions::Evictions,
+    groups::Groups,
     notices::Notices,
     queue::{Queue, Setback},
     repairs::Repair,
     schedulers::Schedulers,
+    starvation::Starvation,
 };
 pub(crate) use self::{
     evictions::{Eviction, EvictionResult},
+    groups::{GroupResult, GroupWrite},
     notices::{Announcement, Notice, NoticeOutcome, NoticeResult},
     schedulers::{MAX_WINDOW, Outbox, SchedulerId},
 };
 use super::{
-    Picture, Roster,
-    roster::{Need, condition, unit_key},
+    Picture, Roster, Times,
+    roster::{Need, condition, is_group, unit_key},
 };
 use crate::{feed::BATCH_BYTES, metrics::Metrics};
 
@@ -121,6 +127,7 @@ pub(crate) struct Writes {
     pub(crate) evictions: Vec<Eviction>,
     pub(crate) notices: Vec<Notice>,
     pub(crate) announcements: Vec<Announcement>,
+    pub(crate) groups: Vec<GroupWrite>,
 }
 
 pub(super) struct Leader {
@@ -128,13 +135,17 @@ pub(super) struct Leader {
     queue: Queue,
     schedulers: Schedulers,
     notices: Notices,
-    /// Units whose pods have changed since the queue last saw them.
+    groups: Groups,
+    starvation: Starvation,
+    /// By unit key: until when room is kept for its late members.
+    late_members: HashMap<Name, Instant>,
+    /// Units whose pods or groups have changed since the queue last saw them.
     changed: HashSet<Name>,
     /// Pods with room held. A hold ends when the watch shows the pod bound or gone, or its bind is denied.
     holds: HashSet<Name>,
     /// By unit key.
     repairs: HashMap<Name, Repair>,
-    repair_time: Duration,
+    times: Times,
     /// By UID: pods whose late binds must be undone, and why.
     excess: HashMap<Name, (PodRef, Condition)>,
     evictions: Evictions,
@@ -145,17 +156,20 @@ pub(super) struct Leader {
 }
 
 impl Leader {
-    pub(super) fn new(term: u64, roster: &Roster, repair_time: Duration, metrics: Metrics) -> Self {
+    pub(super) fn new(term: u64, roster: &Roster, times: Times, metrics: Metrics) -> Self {
         metrics.leading.set(1);
         Self {
             term,
             queue: Queue::default(),
             schedulers: Schedulers::default(),
             notices: Notices::default(),
-            changed: roster.unit_keys().cloned().collect(),
+            groups: Groups::default(),
+            starvation: Starvation::new(times),
+            late_members: HashMap::default(),
+            changed: roster.unit_keys().chain(roster.groups().map(|((_, unit), _)| unit)).cloned().collect(),
             holds: HashSet::default(),
             repairs: HashMap::default(),
-            repair_time,
+            times,
             excess: HashMap::default(),
             evictions: Evictions::new(term),
             commits: 0,
@@ -177,6 +191,9 @@ impl Leader {
             + self.repairs.len()
             + self.excess.len()
             + self.notices.entries()
+            + self.groups.entries()
+            + self.starvation.entries()
+            + self.late_members.len()
     }
 
     #[cfg(test)]
@@ -187,7 +204,11 @@ impl Leader {
     pub(super) fn resign(self, picture: &mut Picture) {
         self.metrics.events.add("dropped", self.notices.unannounced());
         self.holds.into_iter().for_each(|uid| picture.apply(Change::OccupantRemoved(uid)));
-        for gauge in [self.metrics.leading, self.metrics.schedulers, self.metrics.units, self.metrics.holds] {
+        for key in Vec::from_iter(picture.cluster().reservations().map(|kept| kept.unit.clone())) {
+            reservations::replace(&key, std::iter::empty(), picture);
+        }
+        let Metrics { leading, schedulers, units, holds, reserving, .. } = self.metrics;
+        for gauge in [leading, schedulers, units, holds, reserving] {
             gauge.set(0);
         }
     }
@@ -222,6 +243,11 @@ impl Leader {
             }
             self.changed.insert(key);
         }
+    }
+
+    /// A PodGroup with the name of each of `units` has changed, or its PriorityClass has.
+    pub(super) fn terms_changed(&mut self, units: impl IntoIterator<Item = Name>) {
+        self.changed.extend(units);
     }
 
     /// The bind goes on being sent, but no longer holds up the queue or the notices.
@@ -264,7 +290,7 @@ impl Leader {
         if result.term == self.term {
             self.evictions.finish(&result, now);
             if let Some(repair) = self.repairs.get_mut(&result.key).filter(|_| !result.is_done) {
-                repair.reprieve(now + self.repair_time);
+                repair.reprieve(now + self.times.repair);
                 self.changed.insert(result.key);
             }
         }
@@ -276,11 +302,17 @@ impl Leader {
         }
     }
 
+    pub(super) fn group_written(&mut self, result: GroupResult, now: Instant) {
+        if result.term == self.term {
+            self.groups.finish(result, now);
+        }
+    }
+
     /// Brings the queue up to date, hands out units, and returns the API writes to start.
     pub(super) fn settle(&mut self, picture: &mut Picture, roster: &Roster, now: Instant) -> Writes {
-        for key in std::mem::take(&mut self.changed) {
-            self.refresh(&key, picture, roster, now);
-        }
+        self.refresh_changed(picture, roster, now);
+        self.review_reservations(picture, now);
+        self.refresh_changed(picture, roster, now);
         self.queue.wake(picture, now);
         self.review_repairs(picture, roster, now);
         self.evict_excess(picture, roster, now);
@@ -291,49 +323,59 @@ impl Leader {
         self.metrics.schedulers.set(self.schedulers.len() as i64);
         self.metrics.units.set(self.queue.len() as i64);
         self.metrics.holds.set(self.holds.len() as i64);
+        self.metrics.reserving.set(picture.cluster().reservations().len() as i64);
         let is_binding = !self.unanswered_binds.is_empty();
         Writes {
             binds: std::mem::take(&mut self.new_binds),
             evictions: self.evictions.take_new(),
             notices: self.notices.due(self.term, roster, is_binding, now),
             announcements: self.notices.due_announcements(self.term, is_binding, now),
+            groups: self.groups.due(self.term, roster, picture.cluster(), is_binding, now),
+        }
+    }
+
+    fn refresh_changed(&mut self, picture: &mut Picture, roster: &Roster, now: Instant) {
+        for key in std::mem::take(&mut self.changed) {
+            self.refresh(&key, picture, roster, now);
         }
     }
 
     /// Tells the queue what a unit's pods now call for.
-    fn refresh(&mut self, key: &Name, picture: &Picture, roster: &Roster, now: Instant) {
-        let mut need = roster.need(key, picture.cluster());
-        if !self.repairs.contains_key(key) && roster.is_part_bound(key, picture.cluster()) {
+    fn refresh(&mut self, key: &Name, picture: &mut Picture, roster: &Roster, now: Instant) {
+        let census = roster.census(key, picture.cluster());
+        let mut need = roster.need(key, &census, picture.cluster());
+        if is_group(key) {
+            self.groups.touch(key, roster, now);
+        }
+        if !self.repairs.contains_key(key) && roster.is_part_bound(&census, picture.cluster()) {
             self.begin_repair(key, now);
         }
         let repair = self.repairs.get(key);
         match (repair.and_then(Repair::verdict), &mut need) {
-            (Some(verdict), Need::Blocked(_, why)) => *why = verdict.clone(),
-            (Some(verdict), Need::Placing(unit, _)) => {
-                need = Need::Blocked(
-                    unit.members.iter().map(|member| member.uid.clone()).collect(),
-                    verdict.clone(),
-                );
-            }
+            (Some(verdict), Need::Blocked(_) | Need::Placing(..)) => need = Need::Blocked(verdict.clone()),
             // Room that comes one member at a time would otherwise go to others.
             (None, Need::Placing(unit, rank))
-                if repair.is_some_and(Repair::is_completing) && roster.is_short(key, picture.cluster()) =>
+                if repair.is_some_and(Repair::is_completing) && census.is_short() =>
             {
-                (unit.needed, rank.is_ordinary) = (1, false);
+                let missing = std::mem::replace(&mut unit.needed, 1.into());
+                if !missing.roles.is_empty() {
+                    unit.members.retain(|member| missing.clone().count(&member.role));
+                }
+                (unit.precedence, rank.is_ordinary) = (Precedence::PartBound, false);
             }
             _ => {}
         }
+        self.drop_unused_room(key, &census, matches!(need, Need::Placing(..)), picture);
         match need {
             Need::Nothing if roster.has_unit(key) => self.queue.suspend(key),
             Need::Nothing => self.queue.remove(key),
-            Need::Blocked(uids, condition) => {
+            Need::Blocked(condition) => {
                 self.queue.suspend(key);
-                uids.iter()
-                    .filter_map(|uid| roster.pod(uid))
-                    .for_each(|pod| self.notices.post(pod, condition.clone(), now));
+                census.waiting.iter().for_each(|pod| self.notices.post(pod, condition.clone(), now));
             }
-            Need::Placing(unit, rank) => {
-                if let Some(unit) = self.queue.offer(unit, rank) {
+            Need::Placing(mut unit, rank) => {
+                unit.is_starving = self.starvation.has_turn(key);
+                if let Some(unit) = self.queue.offer(*unit, rank) {
                     unit.members.iter().for_each(|member| self.notices.withdraw(&member.uid));
                 }
             }

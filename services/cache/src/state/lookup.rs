@@ -61,5 +61,6 @@ fn describe(cluster: &Cluster, name: &str, id: NodeId) -> NodeState {
         report: cluster.report(id).map(Wire::to_wire),
         allocatable: cluster.offered(id).to_wire(),
         requested: cluster.requested(id).to_wire(),
+        reserved: cluster.reserved(id).to_wire(),
     }
 }

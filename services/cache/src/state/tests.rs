@@ -1,10 +1,12 @@
 //! The cache's rules, driven through its inputs with the test playing the scheduler.
 
 mod gangs;
+mod groups;
 mod harness;
 mod leading;
 mod properties;
 mod reclaimed;
 mod repairs;
+mod reserving;
 mod simulation;
 mod waiting;

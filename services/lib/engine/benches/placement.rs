@@ -20,8 +20,8 @@ fn units(count: usize, templates: usize) -> Vec<Unit> {
         let requests = [("cpu", 500), ("memory", (1 << 30) + (index % templates) as i64), ("pods", 1)].into();
         let template = Arc::new(Template { requests, ..Template::default() });
         Unit {
-            members: vec![Member { uid: format!("pod-{index}").into(), template }],
-            needed: 1,
+            members: vec![Member { uid: format!("pod-{index}").into(), template, ..Member::default() }],
+            needed: 1.into(),
             ..Unit::default()
         }
     };
@@ -34,7 +34,7 @@ fn engine_rate(node_count: usize, units: &[Unit]) -> Result<f64, Box<dyn Error>>
     let mut engine = Engine::new(Strategy::Spread, Registry::in_tree().enable_all()?);
     let start = Instant::now();
     for unit in units {
-        engine.place(unit, &mut cluster).map_err(|wait| wait.message)?;
+        engine.place(unit, Vec::new(), &mut cluster).map_err(|wait| wait.message)?;
     }
     Ok(units.len() as f64 / start.elapsed().as_secs_f64())
 }

@@ -1,15 +1,12 @@
-//! Tries a unit in each of its domains, and explains why when none holds it.
+//! Chooses among a unit's domains.
 
-use std::{collections::BinaryHeap, fmt::Write, sync::Arc};
-
-use ullage_model::{
-    Change, Cluster, Misfit, Name, NodeId, Occupant, Placement, Template, Unit, Wait, WaitReason,
-};
+use ullage_model::{Change, Cluster, Occupant, Place, Placement, Room, Unit, Wait, WaitReason};
 
 use crate::{
-    Domain, Plugins, Refusal, Strategy,
-    gang::{self, Run},
-    ranking::{Judge, Rankings},
+    Advice, Domain, Plugins, Refusal, Strategy, explain,
+    ranking::Rankings,
+    starving,
+    trial::{Attempt, Trial},
 };
 
 /// Decides where units go.
@@ -18,138 +15,109 @@ pub struct Engine {
     plugins: Plugins,
 }
 
-/// What came of trying a unit in one domain.
-#[derive(Default)]
-struct Attempt {
-    held: Vec<Occupant>,
-    /// What ruled out the nodes for the first member that found none.
-    stuck: Option<Vec<(Misfit, usize)>>,
-    /// More idle capacity alone would have let that member in.
-    lacks_only_reclaimed: bool,
-}
-
 impl Engine {
     /// An engine that scores by `strategy` and runs `plugins` for each unit.
     pub fn new(strategy: Strategy, plugins: Plugins) -> Self {
         Self { rankings: Rankings::new(strategy), plugins }
     }
 
-    /// Places at least the needed members of `unit`, none of which may be in `cluster` yet.
+    /// Places at least the needed members of `unit`, none of which may be in `cluster` yet. `advice` has one
+    /// entry for each [advised plugin](Plugins::push_advised), in order.
     ///
     /// The first domain that holds every member wins, else the one that holds the most. The placed members
-    /// stay in `cluster` as holds, so that the next unit sees them. A wait leaves it as it was.
-    pub fn place(&mut self, unit: &Unit, cluster: &mut Cluster) -> Result<Vec<Placement>, Wait> {
-        let domains = self.plugins.domains(unit, cluster).map_err(|(plugin, refusal)| match refusal {
-            Refusal::NoFit(why) => wait(unit, WaitReason::NoFit, why),
-            Refusal::Refused(why) => wait(unit, WaitReason::Refused, format!("{plugin}: {why}")),
-        })?;
-        let runs = gang::runs(unit);
-        let mut best: Option<(Attempt, &Domain)> = None;
-        for domain in &domains {
-            let attempt = self.attempt(&runs, domain, cluster);
-            if attempt.stuck.is_none() {
-                return keep(unit, &attempt.held, cluster);
+    /// stay in `cluster` as holds, so that the next unit sees them. Nothing else there is changed.
+    pub fn place(&mut self, unit: &Unit, advice: Vec<Advice>, cluster: &mut Cluster) -> Result<Place, Wait> {
+        let mut lifted = lift(cluster.reserved_for(&unit.key).cloned().collect(), cluster);
+        let outcome = self.plugins.domains(unit, advice.clone(), cluster).and_then(|domains| {
+            let first = self.choose(unit, &domains, cluster);
+            if first.is_ok() {
+                return first;
             }
-            release(&attempt.held, cluster);
-            if best.as_ref().is_none_or(|(best, _)| attempt.held.len() > best.held.len()) {
-                best = Some((attempt, domain));
-            }
-        }
-        match best {
-            Some((attempt, _)) if attempt.held.len() >= unit.needed.max(1) => {
-                for occupant in &attempt.held {
-                    cluster.apply(Change::Occupant(occupant.clone()));
-                }
-                keep(unit, &attempt.held, cluster)
-            }
-            Some((attempt, domain)) => Err(explain(unit, &attempt, domain, cluster)),
-            None => Err(wait(unit, WaitReason::NoFit, "the unit plugins left no nodes to try".into())),
-        }
+            // Others' reserved room is the last resort.
+            let usable = cluster.reservations().filter(|reservation| unit.may_take(reservation));
+            let usable: Vec<_> =
+                usable.flat_map(|reservation| cluster.reserved_for(&reservation.unit)).cloned().collect();
+            let (outcome, domains) = if usable.is_empty() {
+                (first, domains)
+            } else {
+                lifted.extend(lift(usable, cluster));
+                let domains = self.plugins.domains(unit, advice, cluster)?;
+                (self.choose(unit, &domains, cluster), domains)
+            };
+            outcome.map_err(|wait| match unit.is_starving && wait.reason != WaitReason::Refused {
+                true => Wait { reserve: starving::reserve(unit, &domains, cluster), ..wait },
+                false => wait,
+            })
+        });
+        lifted.into_iter().for_each(|occupant| _ = cluster.apply(Change::Occupant(occupant)));
+        outcome
     }
 
-    /// Holds as many members as fit in `domain`.
-    fn attempt(&mut self, runs: &[Run], domain: &Domain, cluster: &mut Cluster) -> Attempt {
-        let mut attempt = Attempt::default();
-        for run in runs {
-            let before = attempt.held.len();
-            match &domain.nodes {
-                None => self.hold_anywhere(run, cluster, &mut attempt.held),
-                Some(nodes) => self.hold_among(nodes, run, cluster, &mut attempt.held),
+    fn choose(&mut self, unit: &Unit, domains: &[Domain], cluster: &mut Cluster) -> Result<Place, Wait> {
+        let mut trial = Trial::new(unit, &mut self.rankings);
+        let (mut best, mut nearest) = (None::<Attempt>, None::<(Attempt, &Domain)>);
+        let possible = domains.iter().filter(|domain| domain.load <= 1.0);
+        // Trying it fails, and so tells the user how near the gang came.
+        let least_short =
+            domains.iter().rev().filter(|domain| domain.load > 1.0).min_by(|a, b| a.load.total_cmp(&b.load));
+        for domain in possible.chain(least_short) {
+            let attempt = trial.attempt(domain, cluster);
+            if attempt.is_viable() && attempt.seats.len() == unit.members.len() {
+                return keep(&trial, &attempt, cluster);
             }
-            if attempt.held.len() - before < run.uids.len() && attempt.stuck.is_none() {
-                let nodes = domain.nodes.as_deref();
-                let ranking = self.rankings.get(run.template, cluster);
-                attempt.stuck = Some(ranking.ruled_out(run.template, nodes));
-                attempt.lacks_only_reclaimed = ranking.lacks_only_reclaimed(run.template, nodes);
+            trial.release(&attempt.seats, cluster);
+            if attempt.is_viable() {
+                best = best.filter(|best| best.seats.len() >= attempt.seats.len()).or(Some(attempt));
+            } else if nearest
+                .as_ref()
+                .is_none_or(|(other, _)| attempt.missing.members <= other.missing.members)
+            {
+                // On a tie the later domain is the wider, which is the one that matters.
+                nearest = Some((attempt, domain));
             }
         }
-        attempt
-    }
-
-    fn hold_anywhere(&mut self, run: &Run, cluster: &mut Cluster, held: &mut Vec<Occupant>) {
-        for uid in &run.uids {
-            let Some(id) = self.rankings.get(run.template, cluster).best() else { return };
-            held.extend(hold(uid, run.template, id, cluster));
-        }
-    }
-
-    /// The tree ranks the whole cluster, so a domain gets a heap of its own, seeded from the tree's leaves.
-    fn hold_among(&mut self, nodes: &[NodeId], run: &Run, cluster: &mut Cluster, held: &mut Vec<Occupant>) {
-        let ranking = self.rankings.get(run.template, cluster);
-        let mut heap: BinaryHeap<_> = nodes.iter().map(|&id| ranking.standing(id)).collect();
-        for uid in &run.uids {
-            let Some(id) = heap.pop().and_then(|standing| standing.node()) else { return };
-            held.extend(hold(uid, run.template, id, cluster));
-            heap.push(Judge::new(cluster, run.template, self.rankings.strategy).by_room(id));
+        match (best, nearest) {
+            (Some(attempt), _) => {
+                trial.hold(&attempt.seats, cluster);
+                keep(&trial, &attempt, cluster)
+            }
+            (None, Some((attempt, domain))) => {
+                trial.hold(&attempt.seats, cluster);
+                let wait = explain::shortage(&mut trial, &attempt, domain, cluster);
+                trial.release(&attempt.seats, cluster);
+                Err(wait)
+            }
+            (None, None) => {
+                Err(explain::refusal(unit, "", Refusal::NoFit("there are no nodes to try".into())))
+            }
         }
     }
 }
 
-fn explain(unit: &Unit, nearest: &Attempt, domain: &Domain, cluster: &Cluster) -> Wait {
-    let (held, needed) = (nearest.held.len(), unit.needed);
-    let nodes = domain.nodes.as_ref().map_or(cluster.node_count(), |nodes| nodes.len());
-    let mut message = match (domain.name.as_str(), unit.members.len()) {
-        ("", 1) => format!("0/{nodes} nodes fit"),
-        ("", _) => format!(
-            "the cluster has room for {held} of the {needed} pods needed; 0/{nodes} nodes fit the next"
-        ),
-        (name, _) => format!(
-            "the nearest domain, {name}, has room for {held} of the {needed} pods needed; 0/{nodes} of its nodes fit the next"
-        ),
-    };
-    let ruled_out = nearest.stuck.as_deref().unwrap_or_default();
-    for (index, (misfit, count)) in ruled_out.iter().enumerate() {
-        let _ = write!(message, "{} {count} {misfit}", if index == 0 { ":" } else { "," });
+fn lift(reserved: Vec<Occupant>, cluster: &mut Cluster) -> Vec<Occupant> {
+    reserved.iter().for_each(|occupant| _ = cluster.apply(Change::OccupantRemoved(occupant.uid.clone())));
+    reserved
+}
+
+/// Turns an attempt that is held into a decision, unless no plugin kept it to the gang's affinity.
+fn keep(trial: &Trial, attempt: &Attempt, cluster: &mut Cluster) -> Result<Place, Wait> {
+    let name = |id| cluster.node(id).map(|node| node.name.clone()).unwrap_or_default();
+    let placements: Vec<_> = attempt
+        .seats
+        .iter()
+        .map(|seat| Placement { uid: trial.uid(seat).clone(), node: name(seat.node) })
+        .collect();
+    let reserve: Vec<_> = attempt
+        .kept
+        .iter()
+        .map(|(&id, resources)| Room { node: name(id), resources: resources.clone() })
+        .collect();
+    let nodes =
+        placements.iter().map(|placement| &placement.node).chain(reserve.iter().map(|room| &room.node));
+    if trial.unit.check_affinity(nodes, cluster).is_err() {
+        trial.release(&attempt.seats, cluster);
+        let why = "the group has a required topology or a node selector, and this plugin is not enabled";
+        return Err(explain::refusal(trial.unit, "JobLevelAffinity", Refusal::Refused(why.into())));
     }
-    let reason = if nearest.lacks_only_reclaimed { WaitReason::ReclaimedShortage } else { WaitReason::NoFit };
-    wait(unit, reason, message)
-}
-
-fn hold(uid: &Name, template: &Arc<Template>, id: NodeId, cluster: &mut Cluster) -> Option<Occupant> {
-    let node = cluster.node(id)?.name.clone();
-    let occupant = Occupant { uid: uid.clone(), node, requests: template.requests.clone(), held: true };
-    cluster.apply(Change::Occupant(occupant.clone()));
-    Some(occupant)
-}
-
-fn release(held: &[Occupant], cluster: &mut Cluster) {
-    for occupant in held {
-        cluster.apply(Change::OccupantRemoved(occupant.uid.clone()));
-    }
-}
-
-/// Turns holds into placements, unless no plugin kept them in the required topology.
-fn keep(unit: &Unit, held: &[Occupant], cluster: &mut Cluster) -> Result<Vec<Placement>, Wait> {
-    let placements: Vec<_> =
-        held.iter().map(|pod| Placement { uid: pod.uid.clone(), node: pod.node.clone() }).collect();
-    if unit.check_topology(&placements, cluster).is_err() {
-        release(held, cluster);
-        let why = "the group has a required topology, and the JobLevelAffinity plugin is not enabled";
-        return Err(wait(unit, WaitReason::Refused, why.into()));
-    }
-    Ok(placements)
-}
-
-fn wait(unit: &Unit, reason: WaitReason, message: String) -> Wait {
-    Wait { reason, message, wake_on_room: true, wake_on_topology: !unit.required_topology.is_empty() }
+    Ok(Place { placements, reserve })
 }

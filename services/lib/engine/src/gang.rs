@@ -4,26 +4,42 @@ use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 
 use foldhash::{HashMap, HashMapExt};
 use ullage_model::{
-    Name, Resources, Template, Unit,
-    resources::{CPU, MEMORY, RECLAIMED_MEMORY, RECLAIMED_MILLICPU, is_reclaimed},
+    Name, NodeId, Resources, Template, Unit,
+    resources::{CPU, MEMORY, RECLAIMED_MEMORY, RECLAIMED_MILLICPU, is_device},
 };
 
-/// Members that share a template.
+/// Members that share a template and a role.
 pub(crate) struct Run<'a> {
     pub(crate) template: &'a Arc<Template>,
+    pub(crate) role: &'a Name,
     pub(crate) uids: Vec<&'a Name>,
+}
+
+/// A node for one member. The members of a run are seated in their order.
+#[derive(Clone, Copy)]
+pub(crate) struct Seat {
+    pub(crate) run: usize,
+    pub(crate) member: usize,
+    pub(crate) node: NodeId,
+}
+
+/// How many of each run are seated.
+pub(crate) fn counts(runs: &[Run], seats: &[Seat]) -> Vec<usize> {
+    let mut counts = vec![0; runs.len()];
+    seats.iter().for_each(|seat| counts[seat.run] += 1);
+    counts
 }
 
 /// The unit's members by template, hardest to place first.
 pub(crate) fn runs(unit: &Unit) -> Vec<Run<'_>> {
     if let [member] = unit.members.as_slice() {
-        return vec![Run { template: &member.template, uids: vec![&member.uid] }];
+        return vec![Run { template: &member.template, role: &member.role, uids: vec![&member.uid] }];
     }
     let mut runs: Vec<Run> = Vec::new();
     let mut indices = HashMap::new();
     for member in &unit.members {
-        let index = *indices.entry(&member.template).or_insert_with(|| {
-            runs.push(Run { template: &member.template, uids: Vec::new() });
+        let index = *indices.entry((&member.template, &member.role)).or_insert_with(|| {
+            runs.push(Run { template: &member.template, role: &member.role, uids: Vec::new() });
             runs.len() - 1
         });
         runs[index].uids.push(&member.uid);
@@ -36,14 +52,14 @@ pub(crate) fn runs(unit: &Unit) -> Vec<Run<'_>> {
 fn hardness(template: &Template) -> (bool, i64, [i64; 4]) {
     let requests = &template.requests;
     let choosy = !template.node_selector.is_empty() || template.node_affinity.is_some();
-    let is_device = |name: &str| name.contains('/') && !is_reclaimed(name);
     let devices = requests.iter().filter(|(name, _)| is_device(name)).map(|(_, amount)| amount);
     let size =
         [CPU, RECLAIMED_MILLICPU, MEMORY, RECLAIMED_MEMORY].map(|name| requests.get(name).unwrap_or(0));
     (choosy, devices.fold(0, i64::saturating_add), size)
 }
 
-/// For each resource, the sum of the `needed` smallest requests. No placement can take less.
+/// For each resource, the sum of the `needed` smallest requests, or the unit's minimum if that is more. No
+/// placement can take less.
 pub(crate) fn least_need(unit: &Unit) -> Resources {
     let mut amounts: BTreeMap<&Name, Vec<i64>> = BTreeMap::new();
     for (name, amount) in unit.members.iter().flat_map(|member| member.template.requests.iter()) {
@@ -52,10 +68,10 @@ pub(crate) fn least_need(unit: &Unit) -> Resources {
     let least = amounts.into_iter().map(|(name, mut amounts)| {
         let asking_none = unit.members.len() - amounts.len();
         amounts.sort_unstable();
-        amounts.truncate(unit.needed.saturating_sub(asking_none));
+        amounts.truncate(unit.needed.members.saturating_sub(asking_none));
         (name.clone(), amounts.into_iter().fold(0, i64::saturating_add))
     });
-    least.filter(|&(_, amount)| amount > 0).collect()
+    unit.min_resources.max(&least.filter(|&(_, amount)| amount > 0).collect())
 }
 
 #[cfg(test)]
@@ -70,9 +86,14 @@ mod tests {
             Member {
                 uid: index.to_string().into(),
                 template: Template { requests, ..Template::default() }.into(),
+                ..Member::default()
             }
         };
-        Unit { members: requests.iter().enumerate().map(member).collect(), needed, ..Unit::default() }
+        Unit {
+            members: requests.iter().enumerate().map(member).collect(),
+            needed: needed.into(),
+            ..Unit::default()
+        }
     }
 
     #[test]
@@ -81,6 +102,21 @@ mod tests {
         assert_eq!(least_need(&unit(&requests, 4)), [("cpu", 85), ("x/gpu", 7)].into());
         assert_eq!(least_need(&unit(&requests, 2)), [("cpu", 35), ("x/gpu", 2)].into());
         assert_eq!(least_need(&unit(&requests, 1)), [("cpu", 15)].into());
+    }
+
+    #[test]
+    fn the_least_need_of_three_pods() {
+        let (a, b, c) = ((10, 0), (20, 20), (15, 30));
+        for (requests, needed, (cpu, gpus)) in [
+            ([a, a, a], 3, (30, 0)),
+            ([a, a, a], 2, (20, 0)),
+            ([a, a, a], 1, (10, 0)),
+            ([b, b, c], 3, (55, 70)),
+            ([b, b, c], 1, (15, 20)),
+        ] {
+            let need = least_need(&unit(&requests, needed));
+            assert_eq!((need.get("cpu"), need.get("x/gpu").unwrap_or(0)), (Some(cpu), gpus));
+        }
     }
 
     #[test]

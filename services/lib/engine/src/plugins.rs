@@ -1,10 +1,14 @@
 //! The in-tree unit plugins.
 
+mod daemon_set;
 mod job_level_affinity;
+mod virtual_kubelet;
 
 use serde::Deserialize;
 
-pub(crate) use self::job_level_affinity::JobLevelAffinity;
+pub(crate) use self::{
+    daemon_set::DaemonSet, job_level_affinity::JobLevelAffinity, virtual_kubelet::VirtualKubelet,
+};
 use crate::UnitPlugin;
 
 #[derive(Deserialize)]

@@ -67,7 +67,7 @@ impl<'a> Judge<'a> {
         }
     }
 
-    fn standing(&self, id: NodeId) -> Standing {
+    pub(crate) fn standing(&self, id: NodeId) -> Standing {
         match self.cluster.node(id).map(|node| self.template.admitted_by(node)) {
             Some(Ok(())) => self.by_room(id),
             Some(Err(misfit)) => Standing(BARRED.iter().position(|m| *m == misfit).map_or(0, |bit| 1 << bit)),

@@ -1,10 +1,13 @@
-//! Unit plugins by name, and the chain of those in use.
+//! Unit plugins by name.
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use ullage_model::{Cluster, Name, Unit};
+use ullage_model::Name;
 
-use crate::{Domain, Refusal, UnitPlugin, plugins};
+use crate::{
+    Plugins, UnitPlugin,
+    plugins::{DaemonSet, JobLevelAffinity, NoArguments, Noop, VirtualKubelet},
+};
 
 type Factory = Box<dyn Fn(Value) -> Result<Box<dyn UnitPlugin>, serde_json::Error>>;
 
@@ -36,11 +39,10 @@ impl Registry {
     /// The in-tree plugins, in their default order.
     pub fn in_tree() -> Self {
         let factories = vec![
-            (
-                "JobLevelAffinity".into(),
-                factory(|_: plugins::NoArguments| plugins::JobLevelAffinity::default()),
-            ),
-            ("Noop".into(), factory(|_: plugins::NoArguments| plugins::Noop)),
+            ("DaemonSet".into(), factory(|_: NoArguments| DaemonSet)),
+            ("VirtualKubelet".into(), factory(|plugin: VirtualKubelet| plugin)),
+            ("JobLevelAffinity".into(), factory(JobLevelAffinity::new)),
+            ("Noop".into(), factory(|_: NoArguments| Noop)),
         ];
         Self { factories }
     }
@@ -64,13 +66,9 @@ impl Registry {
             let known = self.names().collect::<Vec<_>>().join(", ");
             return Err(RegistryError::Unknown { name: name.into(), known });
         };
-        if plugins.0.iter().any(|(enabled, _)| enabled == name) {
-            return Err(RegistryError::Repeated(name.clone()));
-        }
         let arguments = if arguments.is_null() { Value::Object(Default::default()) } else { arguments };
         let plugin = factory(arguments).map_err(|error| RegistryError::BadArguments(name.clone(), error))?;
-        plugins.0.push((name.clone(), plugin));
-        Ok(())
+        plugins.push(name, Some(plugin))
     }
 
     /// Every registered plugin, in the order of registration, without arguments.
@@ -80,33 +78,12 @@ impl Registry {
         Ok(plugins)
     }
 
-    fn names(&self) -> impl Iterator<Item = &str> {
+    /// The registered names, in the order of registration.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
         self.factories.iter().map(|(name, _)| name.as_str())
     }
 }
 
 fn factory<A: DeserializeOwned, P: UnitPlugin + 'static>(make: impl Fn(A) -> P + 'static) -> Factory {
     Box::new(move |arguments| Ok(Box::new(make(serde_json::from_value(arguments)?))))
-}
-
-/// The plugins in use, in order.
-#[derive(Default)]
-pub struct Plugins(Vec<(Name, Box<dyn UnitPlugin>)>);
-
-impl Plugins {
-    /// The domains to try for `unit`, in order, or the plugin that refused it.
-    pub(crate) fn domains(&mut self, unit: &Unit, cluster: &Cluster) -> Result<Vec<Domain>, (Name, Refusal)> {
-        let mut located = Domain::default();
-        for (name, plugin) in &mut self.0 {
-            located = plugin.locate(unit, cluster, located).map_err(|refusal| (name.clone(), refusal))?;
-        }
-        let mut domains = vec![located];
-        for (name, plugin) in &mut self.0 {
-            for domain in std::mem::take(&mut domains) {
-                domains
-                    .extend(plugin.group(unit, cluster, domain).map_err(|refusal| (name.clone(), refusal))?);
-            }
-        }
-        Ok(domains)
-    }
 }

@@ -1,85 +1,138 @@
-//! The nodes split into domains by some label keys, with each domain's free sums.
+//! The nodes as a tree of domains, with each domain's sums.
+//!
+//! There is a root for each set of values of the required keys. Each preferred key then splits every domain of
+//! the level above, and a node that lacks it stays in that one alone.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
-use ullage_model::{Cluster, Name, NodeId, Touch, Version};
+use ullage_model::{Cluster, Dimension, Name, NodeId, Touch, Version};
 
+use crate::plugin::common;
+
+/// The required and the preferred keys.
+pub(crate) type Keys = (Vec<Name>, Vec<Name>);
+
+#[derive(Default)]
 pub(crate) struct Topology {
-    keys: Vec<Name>,
     version: Option<Version>,
-    /// Ordered by their label values.
+    /// Level by level, and siblings in the order of their label values.
     parts: Vec<Part>,
-    part_of: Vec<Option<usize>>,
+    roots: usize,
+    /// By node: the deepest part that it is in.
+    deepest: Vec<Option<usize>>,
 }
 
-struct Part {
-    name: Name,
-    nodes: Arc<[NodeId]>,
+pub(crate) struct Part {
+    /// Its whole path, as racks in two zones may have one name.
+    pub(crate) name: Name,
+    pub(crate) nodes: Arc<[NodeId]>,
+    pub(crate) children: Range<usize>,
+    parent: Option<usize>,
     /// Sums are made when first asked for, and dropped when one of the nodes changes.
-    free: Vec<(Name, i64)>,
+    sums: Vec<(Name, Dimension, i64)>,
 }
 
 impl Topology {
-    pub(crate) fn new(keys: Vec<Name>) -> Self {
-        Self { keys, version: None, parts: Vec::new(), part_of: Vec::new() }
+    pub(crate) fn roots(&self) -> Range<usize> {
+        0..self.roots
     }
 
-    pub(crate) fn len(&self) -> usize {
-        self.parts.len()
+    pub(crate) fn parts(&self) -> &[Part] {
+        &self.parts
     }
 
-    pub(crate) fn domain(&self, index: usize) -> (&Name, &Arc<[NodeId]>) {
-        (&self.parts[index].name, &self.parts[index].nodes)
+    /// The parts that the node is in, deepest first.
+    pub(crate) fn path(&self, id: NodeId) -> impl Iterator<Item = usize> {
+        std::iter::successors(self.deepest.get(id).copied().flatten(), |&index| self.parts[index].parent)
     }
 
-    pub(crate) fn domain_of(&self, id: NodeId) -> Option<usize> {
-        self.part_of.get(id).copied().flatten()
+    /// The same tree with only `nodes` in it. Some parts may be empty.
+    pub(crate) fn narrowed_to(&self, nodes: &[NodeId]) -> Self {
+        let part = |part: &Part| Part {
+            name: part.name.clone(),
+            nodes: common(&part.nodes, nodes),
+            children: part.children.clone(),
+            parent: part.parent,
+            sums: Vec::new(),
+        };
+        let parts = self.parts.iter().map(part).collect();
+        Self { version: None, parts, roots: self.roots, deepest: self.deepest.clone() }
     }
 
-    /// How much of `resource` is free in a domain, summed over its nodes.
-    pub(crate) fn free(&mut self, index: usize, resource: &Name, cluster: &Cluster) -> i64 {
+    pub(crate) fn sum(
+        &mut self,
+        index: usize,
+        resource: &str,
+        dimension: Dimension,
+        cluster: &Cluster,
+    ) -> i64 {
         let part = &mut self.parts[index];
-        if let Some(&(_, sum)) = part.free.iter().find(|(name, _)| name == resource) {
+        if let Some(&(.., sum)) = part.sums.iter().find(|known| known.0 == resource && known.1 == dimension) {
             return sum;
         }
         let column = cluster.column(resource);
-        let sum = part.nodes.iter().map(|&id| column.free(id)).fold(0, i64::saturating_add);
-        part.free.push((resource.clone(), sum));
+        let amount =
+            |&id| if dimension == Dimension::Capacity { column.capacity(id) } else { column.free(id) };
+        let sum = part.nodes.iter().map(amount).fold(0, i64::saturating_add);
+        part.sums.push((resource.into(), dimension, sum));
         sum
     }
 
-    pub(crate) fn catch_up(&mut self, cluster: &Cluster) {
+    pub(crate) fn catch_up(&mut self, keys: &Keys, cluster: &Cluster) {
         let touched = self.version.and_then(|version| cluster.touched_since(version));
         let replayed = touched.is_some_and(|mut touched| {
             touched.all(|(id, touch)| {
-                if let Some(index) = self.domain_of(id) {
-                    self.parts[index].free.clear();
+                let mut next = self.path(id).next();
+                while let Some(part) = next.map(|index| &mut self.parts[index]) {
+                    part.sums.clear();
+                    next = part.parent;
                 }
                 touch == Touch::Room
             })
         });
         if !replayed {
-            self.split(cluster);
+            self.rebuild(keys, cluster);
         }
         self.version = Some(cluster.version());
     }
 
-    fn split(&mut self, cluster: &Cluster) {
+    fn rebuild(&mut self, (required, preferred): &Keys, cluster: &Cluster) {
+        *self = Self { deepest: vec![None; cluster.id_limit()], ..Self::default() };
+        let mut level =
+            self.split(None, &Vec::from_iter(cluster.nodes().map(|(id, _)| id)), required, cluster);
+        self.roots = level.end;
+        for key in preferred.chunks(1) {
+            for parent in level.clone() {
+                let nodes = self.parts[parent].nodes.clone();
+                self.parts[parent].children = self.split(Some(parent), &nodes, key, cluster);
+            }
+            level = level.end..self.parts.len();
+        }
+    }
+
+    /// Adds a part for each set of values that `nodes` have for `keys`.
+    fn split(
+        &mut self,
+        parent: Option<usize>,
+        nodes: &[NodeId],
+        keys: &[Name],
+        cluster: &Cluster,
+    ) -> Range<usize> {
         let mut by_values: BTreeMap<Vec<&Name>, Vec<NodeId>> = BTreeMap::new();
-        for (id, node) in cluster.nodes() {
-            if let Some(values) = node.domain(&self.keys) {
+        for &id in nodes {
+            if let Some(values) = cluster.node(id).and_then(|node| node.domain(keys)) {
                 by_values.entry(values).or_default().push(id);
             }
         }
-        self.part_of = vec![None; cluster.id_limit()];
-        self.parts.clear();
+        let first = self.parts.len();
         for (values, nodes) in by_values {
-            for &id in &nodes {
-                self.part_of[id] = Some(self.parts.len());
-            }
-            let pairs: Vec<String> =
-                self.keys.iter().zip(values).map(|(key, value)| format!("{key}={value}")).collect();
-            self.parts.push(Part { name: pairs.join(",").into(), nodes: nodes.into(), free: Vec::new() });
+            nodes.iter().for_each(|&id| self.deepest[id] = Some(self.parts.len()));
+            let above =
+                parent.map(|index| self.parts[index].name.to_string()).filter(|name| !name.is_empty());
+            let pairs = keys.iter().zip(values).map(|(key, value)| format!("{key}={value}"));
+            let name = Vec::from_iter(above.into_iter().chain(pairs)).join(",").into();
+            self.parts.push(Part { name, nodes: nodes.into(), children: 0..0, parent, sums: Vec::new() });
         }
+        first..self.parts.len()
     }
 }

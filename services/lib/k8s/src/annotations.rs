@@ -4,8 +4,10 @@
 pub const GROUP: &str = "ullage.dev/group";
 /// On a pod: how many members of its group must be placed together.
 pub const MIN_MEMBER: &str = "ullage.dev/min-member";
-/// On a pod: comma-separated node label keys whose values its whole group must share.
+/// On a pod or a PodGroup: comma-separated node label keys whose values the whole group must share.
 pub const REQUIRED_TOPOLOGY: &str = "ullage.dev/required-topology";
+/// On a pod or a PodGroup: comma-separated node label keys, coarse first, whose values the group should share.
+pub const PREFERRED_TOPOLOGY: &str = "ullage.dev/preferred-topology";
 
 /// On a Binding, and so on its pod: the term of the leader that bound it.
 pub const TERM: &str = "ullage.dev/term";

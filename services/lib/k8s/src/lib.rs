@@ -5,12 +5,14 @@
 pub mod annotations;
 mod client;
 pub mod cnr;
+pub mod group;
 mod lease;
 pub mod local;
 mod node;
 pub mod nrt;
 mod object;
 mod pod;
+mod priority;
 pub mod slo;
 mod watch;
 
@@ -19,6 +21,7 @@ pub use lease::Lease;
 pub use node::Node;
 pub use object::{Decode, Kind, Object, Version};
 pub use pod::{Condition, GangTerms, Obstacle, Phase, Pod, QosClass};
+pub use priority::PriorityClass;
 pub use watch::{Event, Watch};
 
 /// Every CRD that Ullage uses, as YAML.
@@ -30,5 +33,6 @@ pub fn crds() -> Result<String, serde_saphyr::ser::Error> {
     let schemas = versions.filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut());
     schemas.for_each(|schema| schema.required = None);
     let [cnr, slo] = crds.map(|crd| serde_json::json!(crd));
-    serde_saphyr::to_string_multiple(&[cnr, nrt::crd(), slo])
+    let groups = group::Dialect::ALL.map(group::crd);
+    serde_saphyr::to_string_multiple(&[[cnr, nrt::crd(), slo], groups].concat())
 }

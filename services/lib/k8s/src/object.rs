@@ -2,10 +2,10 @@
 
 use std::{borrow::Cow, collections::BTreeMap, fmt::Debug};
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
 use kube::{
     Resource,
-    api::{ApiResource, ObjectMeta},
+    api::{ApiResource, DynamicObject, ObjectMeta},
     core::DynamicResourceScope,
 };
 use serde::{
@@ -27,6 +27,8 @@ pub trait Decode: Sized + Send + 'static {
     type Spec: Part;
     /// The fields read from `status`.
     type Status: Part;
+    /// The kind has no `spec`, and [`Spec`](Self::Spec) is read from the object itself.
+    const IS_FLAT: bool = false;
 
     /// What tells objects apart.
     fn key(metadata: &ObjectMeta) -> Name {
@@ -80,8 +82,15 @@ fn slim_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMet
         deletion_timestamp: Option<Time>,
         labels: Option<BTreeMap<String, String>>,
         annotations: Option<BTreeMap<String, String>>,
+        owner_references: Option<Vec<Owner>>,
+    }
+    #[derive(Deserialize)]
+    struct Owner {
+        #[serde(default)]
+        kind: String,
     }
     let slim = Slim::deserialize(deserializer)?;
+    let owner = |Owner { kind }| OwnerReference { kind, ..OwnerReference::default() };
     Ok(ObjectMeta {
         name: slim.name,
         namespace: slim.namespace,
@@ -91,6 +100,7 @@ fn slim_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMet
         deletion_timestamp: slim.deletion_timestamp,
         labels: slim.labels,
         annotations: slim.annotations,
+        owner_references: slim.owner_references.map(|owners| owners.into_iter().map(owner).collect()),
         ..ObjectMeta::default()
     })
 }
@@ -106,6 +116,10 @@ impl<Spec, Status> Object<Spec, Status> {
 }
 
 impl Object<Value, Value> {
+    pub(crate) fn flat(object: DynamicObject) -> Self {
+        Self { metadata: object.metadata, spec: object.data, status: Value::Null }
+    }
+
     pub(crate) fn typed<Spec: Part, Status: Part>(&self) -> Result<Object<Spec, Status>, String> {
         fn part<T: Part>(name: &str, value: &Value) -> Result<T, String> {
             Option::deserialize(value)

@@ -1,7 +1,7 @@
 //! Pods.
 
 mod gang;
-mod raw;
+pub(crate) mod raw;
 #[cfg(test)]
 mod tests;
 mod unsupported;
@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use kube::api::{ApiResource, ObjectMeta};
 use serde::Deserialize;
-use ullage_model::{Name, Template};
+use ullage_model::{Labels, Name, Template, Tenure};
 
 pub use self::gang::GangTerms;
 use crate::{Decode, Kind, Object, annotations, object::name_of};
@@ -42,6 +42,12 @@ pub struct Pod {
     pub terminating: bool,
     /// It has scheduling gates.
     pub gated: bool,
+    /// Its labels, until it is bound.
+    pub labels: Arc<Labels>,
+    /// A DaemonSet owns it.
+    pub is_daemon: bool,
+    /// How long it will stay on its node.
+    pub tenure: Tenure,
     /// Its class, which decides where its cgroup is.
     pub qos_class: QosClass,
     /// For a mirror pod, the UID that the kubelet knows the static pod by.
@@ -97,12 +103,12 @@ pub enum QosClass {
     BestEffort,
 }
 
-/// Why a pod cannot be scheduled whatever the cluster's state.
+/// Why a pod or a group cannot be scheduled whatever the cluster's state.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Obstacle {
     /// It has this hard constraint, which Ullage does not implement and must not ignore.
     Unsupported(Name),
-    /// Its gang annotations are wrong in this way.
+    /// What it says about its gang is wrong in this way.
     InvalidGroup(String),
 }
 
@@ -113,6 +119,16 @@ pub struct Condition {
     pub reason: Name,
     /// For people.
     pub message: Name,
+}
+
+impl Condition {
+    /// Whether the two differ in nothing but their numbers.
+    pub fn is_like(&self, other: &Self) -> bool {
+        fn words(condition: &Condition) -> impl Iterator<Item = char> {
+            condition.message.chars().filter(|c| !c.is_ascii_digit())
+        }
+        self.reason == other.reason && words(self).eq(words(other))
+    }
 }
 
 impl Kind for Pod {
@@ -139,7 +155,18 @@ impl Decode for Pod {
             let found = status.conditions.iter().find(|c| c.r#type == kind && c.status == state);
             found.map(|c| Condition { reason: c.reason.clone(), message: c.message.clone() })
         };
+        let is_daemon = metadata.owner_references.iter().flatten().any(|owner| owner.kind == "DaemonSet");
+        let static_uid = pod.annotation("kubernetes.io/config.mirror").map(Name::from);
+        let tenure = match spec.restart_policy.as_str() {
+            _ if is_daemon || static_uid.is_some() => Tenure::Resident,
+            "Never" | "OnFailure" => Tenure::Batch,
+            _ => Tenure::Service,
+        };
+        let labels = metadata.labels.iter().flatten().filter(|_| spec.node_name.is_empty());
         Ok(Self {
+            labels: Arc::new(labels.map(|(key, value)| (key.into(), value.into())).collect()),
+            is_daemon,
+            tenure,
             uid: name_of(&metadata.uid),
             namespace: name_of(&metadata.namespace),
             name: name_of(&metadata.name),
@@ -152,9 +179,9 @@ impl Decode for Pod {
             terminating: metadata.deletion_timestamp.is_some(),
             gated: !spec.scheduling_gates.is_empty(),
             qos_class: status.qos_class,
-            static_uid: pod.annotation("kubernetes.io/config.mirror").map(Name::from),
+            static_uid,
             template: spec.template(status).into(),
-            group: gang::name(&pod).ok().flatten(),
+            group: gang::name(&pod),
             gang_terms,
             obstacle,
             term: pod.annotation(annotations::TERM).and_then(|term| term.parse().ok()),

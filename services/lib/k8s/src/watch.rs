@@ -6,10 +6,11 @@
 mod known;
 mod protocol;
 
-use std::{pin::Pin, time::Duration};
+use std::{fmt::Debug, pin::Pin, time::Duration};
 
 use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
-use kube::{Api, Client, api::ApiResource};
+use kube::{Api, Client, Resource, api::ApiResource, core::DynamicResourceScope};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::time::Sleep;
 use ullage_mesh::{Retry, clip};
@@ -19,10 +20,10 @@ use self::{
     known::{Known, Read},
     protocol::Step,
 };
-use crate::{Decode, Kind, Object, RequestError, object::Part};
+use crate::{Decode, Kind, Object, RequestError};
 
 /// Those that are watched here. Their kinds cannot be missing.
-const BUILT_IN_GROUPS: [&str; 2] = ["", "coordination.k8s.io"];
+const BUILT_IN_GROUPS: [&str; 3] = ["", "coordination.k8s.io", "scheduling.k8s.io"];
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
 const DEFAULT_SECONDS: u32 = 55;
 
@@ -143,6 +144,7 @@ impl<K: Decode> Watch<K> {
             }
             let steps = match self.steps.take() {
                 Some(steps) => steps,
+                None if K::IS_FLAT => self.start(|object| K::decode(Object::flat(object).typed()?)),
                 None if self.is_wary => self.start(|object: Object<Value, Value>| K::decode(object.typed()?)),
                 None => self.start(K::decode),
             };
@@ -159,17 +161,18 @@ impl<K: Decode> Watch<K> {
         futures::stream::unfold(self, async |mut watch| Some((watch.next().await, watch)))
     }
 
-    fn start<Spec: Part, Status: Part>(
-        &self,
-        decode: fn(Object<Spec, Status>) -> Result<K, String>,
-    ) -> Steps<K> {
+    fn start<T>(&self, decode: fn(T) -> Result<K, String>) -> Steps<K>
+    where
+        T: Resource<DynamicType = ApiResource, Scope = DynamicResourceScope>,
+        T: Clone + Debug + DeserializeOwned + Send + 'static,
+    {
         let api = match &self.namespace {
             Some(namespace) => Api::namespaced_with(self.client.clone(), namespace, &self.resource),
             None => Api::all_with(self.client.clone(), &self.resource),
         };
         let kind = self.resource.kind.clone();
-        let read = move |object: Object<Spec, Status>| {
-            let key = K::key(&object.metadata);
+        let read = move |object: T| {
+            let key = K::key(object.meta());
             let warn = |error: &String| {
                 tracing::warn!(
                     kind,
@@ -214,8 +217,10 @@ impl<K: Decode> Watch<K> {
     /// A missing CRD is an empty list, which is tried again until the CRD is installed.
     fn not_served(&mut self) {
         if std::mem::replace(&mut self.served, false) {
-            let kind = &self.resource.kind;
-            tracing::warn!("the {kind} CRD is not installed, so its features are off (see `ullage crds`)");
+            let ApiResource { kind, group, .. } = &self.resource;
+            tracing::warn!(
+                "the {kind} CRD of {group} is not installed, so its features are off (see `ullage crds`)"
+            );
             self.known.step(Step::Page { objects: Vec::new(), first: true, last: true });
         }
         self.known.step(Step::Alive);

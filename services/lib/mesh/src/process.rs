@@ -25,7 +25,7 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 const RUNTIME_TIMEOUT: Duration = Duration::from_millis(200);
 
-/// The five services.
+/// The five services, and a scheduler's remote plugin.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Role {
@@ -34,6 +34,7 @@ pub enum Role {
     Reclaimer,
     Cache,
     Scheduler,
+    UnitPlugin,
 }
 
 impl Role {
@@ -44,6 +45,7 @@ impl Role {
             Self::Reclaimer => "reclaimer",
             Self::Cache => "cache",
             Self::Scheduler => "scheduler",
+            Self::UnitPlugin => "unit-plugin",
         }
     }
 

@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 use tonic::{Status, Streaming};
 use ullage_mesh::{Channel, long_lived};
-use ullage_model::{Change, Cluster, Name, Placement};
+use ullage_model::{Change, Cluster, Name, Place, Purpose, Unit, Wait};
 use ullage_proto::cache::{Cursor, WatchRequest, WatchResponse, cache_service_client::CacheServiceClient};
 
 use crate::{Malformed, Wire};
@@ -90,16 +90,28 @@ impl Mirror {
         &self.cluster
     }
 
-    /// Lets `place` add holds to the state. They last until the cache's word on those pods replaces them, or
-    /// until `decision` is [forgotten](Self::forget).
-    pub fn assume<E>(
+    /// Lets `place` add holds for `unit` to the state, and adds the room that it reserves. They last until the
+    /// cache's word on them replaces them, or until `decision` is [forgotten](Self::forget).
+    pub fn assume(
         &mut self,
         decision: u64,
-        place: impl FnOnce(&mut Cluster) -> Result<Vec<Placement>, E>,
-    ) -> Result<Vec<Placement>, E> {
-        let placements = place(&mut self.cluster)?;
+        unit: &Unit,
+        place: impl FnOnce(&mut Cluster) -> Result<Place, Wait>,
+    ) -> Result<Place, Wait> {
+        let outcome = place(&mut self.cluster);
+        let (placements, rooms, purpose) = match &outcome {
+            Ok(place) => (&place.placements[..], &place.reserve, Purpose::LateMembers),
+            Err(wait) => (&[][..], &wait.reserve, Purpose::Starving),
+        };
         self.assumed.extend(placements.iter().map(|placement| (placement.uid.clone(), decision)));
-        Ok(placements)
+        // Room that the cache has reserved already is the cache's to change: a refusal could not put it back.
+        if !rooms.is_empty() && self.cluster.reserved_for(&unit.key).next().is_none() {
+            for occupant in unit.reservation(purpose).occupants(rooms) {
+                self.assumed.insert(occupant.uid.clone(), decision);
+                self.cluster.apply(Change::Occupant(occupant));
+            }
+        }
+        outcome
     }
 
     /// Drops the holds of a decision that the cache refused.

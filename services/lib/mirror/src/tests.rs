@@ -15,6 +15,7 @@ fn occupant(uid: &str, node: &str) -> Change {
         node: node.into(),
         requests: [("cpu", 1)].into(),
         held: true,
+        tenure: Tenure::Batch,
     })
 }
 
@@ -60,6 +61,12 @@ fn every_change_survives_the_wire() {
         occupant("p", "n"),
         Change::OccupantRemoved("p".into()),
     ]);
+    let reserved = |purpose| Tenure::Reserved(Reservation { unit: "g".into(), priority: -1, purpose }.into());
+    for tenure in
+        [Tenure::Service, Tenure::Resident, reserved(Purpose::Starving), reserved(Purpose::LateMembers)]
+    {
+        assert_round_trip(Occupant { tenure, ..Occupant::default() });
+    }
 }
 
 #[test]
@@ -78,17 +85,39 @@ fn a_unit_survives_the_wire_with_each_template_sent_once() {
             Toleration { key: "k".into(), value: Some("".into()), effect: Some(TaintEffect::NoExecute) },
         ],
     };
-    let member = |(uid, template): (&str, Template)| Member { uid: uid.into(), template: Arc::new(template) };
+    let member = |(uid, template): (&str, Template)| Member {
+        uid: uid.into(),
+        template: Arc::new(template),
+        role: "worker".into(),
+        is_daemon: true,
+    };
+    let rule = |resource| SortRule { resource, dimension: Dimension::Available, descending: true };
     let unit = Unit {
         key: "group/ns/g".into(),
+        namespace: "ns".into(),
+        name: "g".into(),
+        labels: choosy.node_selector.clone().into(),
+        priority: -3,
+        precedence: Precedence::Running,
+        affinity: Affinity {
+            required_topology: vec!["zone".into()],
+            preferred_topology: vec!["rack".into()],
+            node_selector: choosy.node_affinity.clone(),
+            sort_rules: [SortResource::Cpu, SortResource::Memory, SortResource::Gpu].map(rule).into(),
+        },
         members: [("p", choosy.clone()), ("q", Template::default()), ("r", choosy)].map(member).into(),
-        needed: 2,
-        required_topology: vec!["rack".into()],
+        needed: Quorum::new(2, [("worker".into(), 1)]),
+        min_resources: [("cpu", 9)].into(),
         anchors: vec!["n".into()],
+        is_starving: true,
     };
     assert_eq!(unit.to_wire().templates.len(), 2);
     assert!(Unit::from_wire(pb::Unit { templates: vec![], ..unit.to_wire() }).is_err());
     assert_round_trip(unit);
+}
+
+fn rooms(cpu: i64) -> Vec<Room> {
+    vec![Room { node: "n".into(), resources: [("cpu", cpu)].into() }]
 }
 
 #[test]
@@ -101,6 +130,8 @@ fn every_wait_survives_the_wire() {
             message: "m".into(),
             wake_on_room: index == 0,
             wake_on_topology: index == 1,
+            retry_after: (index == 2).then(|| std::time::Duration::from_secs(5)),
+            reserve: rooms(index as i64),
         });
     }
 }
@@ -128,9 +159,12 @@ fn a_refusal_drops_only_what_the_cache_has_not_spoken_of() {
     for (decision, uid) in [(1, "refused"), (1, "bound-elsewhere"), (2, "undecided")] {
         let hold = |cluster: &mut Cluster| {
             cluster.apply(occupant(uid, "ours"));
-            Ok::<_, ()>(vec![Placement { uid: uid.into(), node: "ours".into() }])
+            Ok(Place {
+                placements: vec![Placement { uid: uid.into(), node: "ours".into() }],
+                reserve: vec![],
+            })
         };
-        mirror.assume(decision, hold).unwrap();
+        mirror.assume(decision, &Unit::default(), hold).unwrap();
     }
     mirror.apply(message(false, vec![occupant("bound-elsewhere", "theirs")], Some(1))).unwrap();
     mirror.forget(1);
@@ -139,4 +173,23 @@ fn a_refusal_drops_only_what_the_cache_has_not_spoken_of() {
         ["refused", "bound-elsewhere", "undecided"].map(node_of),
         [None, Some("theirs"), Some("ours")]
     );
+}
+
+#[test]
+fn reserved_room_is_assumed_only_until_the_cache_has_some_for_the_unit() {
+    let (mut mirror, unit) = (Mirror::default(), Unit { key: "g".into(), ..Unit::default() });
+    let reserve = |mirror: &mut Mirror, decision, cpu| {
+        mirror.assume(decision, &unit, |_| Err(Wait { reserve: rooms(cpu), ..Wait::default() })).unwrap_err();
+    };
+    let kept = |mirror: &Mirror| mirror.cluster().reserved_for("g").find_map(|kept| kept.requests.get("cpu"));
+    reserve(&mut mirror, 1, 1);
+    assert_eq!(kept(&mirror), Some(1));
+    mirror.forget(1);
+    assert_eq!(kept(&mirror), None);
+
+    let theirs = unit.reservation(Purpose::Starving).occupants(&rooms(2)).map(Change::Occupant).collect();
+    mirror.apply(message(false, theirs, Some(1))).unwrap();
+    reserve(&mut mirror, 2, 3);
+    mirror.forget(2);
+    assert_eq!(kept(&mirror), Some(2));
 }

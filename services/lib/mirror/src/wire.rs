@@ -1,7 +1,9 @@
 //! The model's types as messages of `ullage.cache.v1`.
 
+mod decision;
 mod report;
 mod state;
+mod template;
 mod unit;
 
 /// A model type with a protobuf form.
@@ -31,6 +33,11 @@ impl<T: Wire> Wire for Vec<T> {
     fn from_wire(messages: Self::Message) -> Result<Self, Malformed> {
         messages.into_iter().map(T::from_wire).collect()
     }
+}
+
+/// For the fields that protobuf may leave out.
+fn optional<T: Wire>(message: Option<T::Message>) -> Result<Option<T>, Malformed> {
+    message.map(T::from_wire).transpose()
 }
 
 impl Wire for ullage_model::Name {

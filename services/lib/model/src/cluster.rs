@@ -5,35 +5,27 @@
 
 mod columns;
 mod journal;
+mod occupant;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use foldhash::HashMap;
 
 pub use self::{
     columns::Column,
     journal::{Touch, Version},
+    occupant::{Occupant, Tenure},
 };
-use self::{columns::Columns, journal::Journal};
-use crate::{Misfit, Name, Node, Report, Resources, Template};
+use self::{columns::Columns, journal::Journal, occupant::Taken};
+use crate::{Misfit, Name, Node, Report, Reservation, Resources, Template};
 
 /// A node's dense index in one [`Cluster`]. It may be reused once nothing refers to the node.
 pub type NodeId = usize;
-
-/// A pod that takes room on a node.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Occupant {
-    /// The pod's UID.
-    pub uid: Name,
-    /// The node's name.
-    pub node: Name,
-    /// The room that it takes.
-    pub requests: Resources,
-    /// Its bind is not yet confirmed.
-    pub held: bool,
-}
 
 /// Creates, replaces or removes one object.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,9 +50,18 @@ struct Slot {
     report: Option<Report>,
     /// The Node's and the report's allocatable together. Empty without a Node.
     offered: Resources,
-    /// Wide enough to be exact, so that removing a pod always undoes adding it.
-    requested: BTreeMap<Name, i128>,
+    taken: BTreeMap<Name, Taken>,
     occupants: usize,
+    /// The UIDs of the occupants that are reservations.
+    reservations: Vec<Name>,
+}
+
+impl Slot {
+    fn taken(&self, part: fn(&Taken) -> i128) -> Resources {
+        let amounts =
+            self.taken.iter().map(|(name, taken)| (name.clone(), part(taken).try_into().unwrap_or(i64::MAX)));
+        amounts.filter(|&(_, amount)| amount > 0).collect()
+    }
 }
 
 /// The state of a cluster.
@@ -71,6 +72,8 @@ pub struct Cluster {
     vacant: Vec<NodeId>,
     node_count: usize,
     occupants: HashMap<Name, Occupant>,
+    /// By unit key, with the UIDs of its occupants.
+    reservations: BTreeMap<Name, (Reservation, BTreeSet<Name>)>,
     columns: Columns,
     journal: Journal,
 }
@@ -117,6 +120,11 @@ impl Cluster {
         self.slots.get(id)?.node.as_deref()
     }
 
+    /// As [`node`](Self::node), for those who keep it.
+    pub fn shared_node(&self, id: NodeId) -> Option<&Arc<Node>> {
+        self.slots.get(id)?.node.as_ref()
+    }
+
     /// The Node called `name`, if there is one.
     pub fn node_named(&self, name: &str) -> Option<&Node> {
         self.node(self.id(name)?)
@@ -137,6 +145,20 @@ impl Cluster {
         self.occupants.values()
     }
 
+    /// Each unit's reservation, by its key.
+    pub fn reservations(&self) -> impl ExactSizeIterator<Item = &Reservation> {
+        self.reservations.values().map(|(reservation, _)| reservation)
+    }
+
+    /// The occupants that keep room for the unit with this key.
+    pub fn reserved_for(&self, unit: &str) -> impl Iterator<Item = &Occupant> + use<'_> {
+        self.reservations
+            .get(unit)
+            .into_iter()
+            .flat_map(|(_, uids)| uids)
+            .filter_map(|uid| self.occupants.get(uid))
+    }
+
     /// The report of the node at `id`.
     pub fn report(&self, id: NodeId) -> Option<&Report> {
         self.slots.get(id)?.report.as_ref()
@@ -147,10 +169,26 @@ impl Cluster {
         self.slots.get(id).map(|slot| slot.offered.clone()).unwrap_or_default()
     }
 
-    /// What the occupants of the node at `id` take, which may be more than it offers.
+    /// What the pods on the node at `id` take, which may be more than it offers.
     pub fn requested(&self, id: NodeId) -> Resources {
-        let requested = self.slots.get(id).into_iter().flat_map(|slot| &slot.requested);
-        requested.map(|(name, &amount)| (name.clone(), amount.try_into().unwrap_or(i64::MAX))).collect()
+        self.slots.get(id).map(|slot| slot.taken(Taken::by_pods)).unwrap_or_default()
+    }
+
+    /// What reservations keep on the node at `id`, whether it is free yet or not.
+    pub fn reserved(&self, id: NodeId) -> Resources {
+        self.slots.get(id).map(|slot| slot.taken(|taken| taken.reserved)).unwrap_or_default()
+    }
+
+    /// What would be free of `resource` at `id` with only its residents left, and its services if they stay.
+    pub fn drained(&self, id: NodeId, resource: &str, services_stay: bool) -> i64 {
+        let staying = |taken: &Taken| taken.residents + if services_stay { taken.services } else { 0 };
+        self.left_by(id, resource, staying)
+    }
+
+    fn left_by(&self, id: NodeId, resource: &str, part: impl Fn(&Taken) -> i128) -> i64 {
+        let Some(slot) = self.slots.get(id) else { return 0 };
+        let offered = i128::from(slot.offered.get(resource).unwrap_or(0));
+        (offered - slot.taken.get(resource).map_or(0, part)).clamp(0, offered) as i64
     }
 
     /// Every node's capacity and free amount of `resource`. All zero if no node offers it.
@@ -158,9 +196,14 @@ impl Cluster {
         self.columns.get(resource)
     }
 
-    /// Whether the node at `id` can take one more pod of `template`.
-    pub fn fit(&self, template: &Template, id: NodeId) -> Result<(), Misfit> {
-        self.fit_beside(template, id, &Resources::default())
+    /// Whether the node at `id` can take one more pod of `template`, with the reserved room that it `may_take`.
+    pub fn fit(
+        &self,
+        template: &Template,
+        id: NodeId,
+        may_take: impl Fn(&Reservation) -> bool,
+    ) -> Result<(), Misfit> {
+        self.fit_beside(template, id, &Resources::default(), may_take)
     }
 
     /// As [`fit`](Self::fit), with `taken` set aside first.
@@ -169,16 +212,34 @@ impl Cluster {
         template: &Template,
         id: NodeId,
         taken: &Resources,
+        may_take: impl Fn(&Reservation) -> bool,
     ) -> Result<(), Misfit> {
         template.admitted_by(self.node(id).ok_or(Misfit::Absent)?)?;
-        let lacks = |&(name, amount): &(&Name, i64)| {
-            amount > self.column(name).free(id).saturating_sub(taken.get(name).unwrap_or(0)).max(0)
+        self.has_room(id, &template.requests, taken, may_take)
+    }
+
+    pub(crate) fn has_room(
+        &self,
+        id: NodeId,
+        wanted: &Resources,
+        taken: &Resources,
+        may_take: impl Fn(&Reservation) -> bool,
+    ) -> Result<(), Misfit> {
+        let kept = self.slots.get(id).into_iter().flat_map(|slot| &slot.reservations);
+        let usable: Vec<_> = kept
+            .filter_map(|uid| self.occupants.get(uid))
+            .filter(|occupant| occupant.reservation().is_some_and(&may_take))
+            .collect();
+        let free = |name: &str| {
+            if usable.is_empty() {
+                return self.column(name).free(id);
+            }
+            let usable: i128 = usable.iter().filter_map(|kept| kept.requests.get(name)).map(i128::from).sum();
+            self.left_by(id, name, |taken| taken.total() - usable)
         };
-        template
-            .requests
-            .iter()
-            .find(lacks)
-            .map_or(Ok(()), |(name, _)| Err(Misfit::Insufficient(name.clone())))
+        let lacks =
+            |&(name, amount): &(&Name, i64)| amount > (free(name) - taken.get(name).unwrap_or(0)).max(0);
+        wanted.iter().find(lacks).map_or(Ok(()), |(name, _)| Err(Misfit::Insufficient(name.clone())))
     }
 
     /// The current position in this cluster's history.
@@ -218,7 +279,7 @@ impl Cluster {
             self.columns.withdraw(resource, id);
         }
         for (resource, amount) in offered.iter() {
-            self.columns.offer(resource, id, amount, slot.requested.get(resource).copied().unwrap_or(0));
+            self.columns.offer(resource, id, amount, slot.taken.get(resource).map_or(0, Taken::total));
         }
         slot.offered = offered;
         self.node_count =
@@ -230,7 +291,8 @@ impl Cluster {
 
     fn occupy(&mut self, occupant: Occupant) -> bool {
         if let Some(known) = self.occupants.get_mut(&occupant.uid)
-            && (&known.node, &known.requests) == (&occupant.node, &occupant.requests)
+            && (&known.node, &known.requests, &known.tenure)
+                == (&occupant.node, &occupant.requests, &occupant.tenure)
         {
             return std::mem::replace(&mut known.held, occupant.held) != occupant.held;
         }
@@ -250,11 +312,27 @@ impl Cluster {
         let slot = &mut self.slots[id];
         slot.occupants = slot.occupants.saturating_add_signed(sign.into());
         for (resource, amount) in occupant.requests.iter() {
-            let requested = slot.requested.entry(resource.clone()).or_default();
-            *requested += i128::from(sign) * i128::from(amount);
-            self.columns.set_requested(resource, id, *requested);
-            if *requested == 0 {
-                slot.requested.remove(resource);
+            let taken = slot.taken.entry(resource.clone()).or_default();
+            taken.add(&occupant.tenure, i128::from(sign) * i128::from(amount));
+            self.columns.set_requested(resource, id, taken.total());
+            if *taken == Taken::default() {
+                slot.taken.remove(resource);
+            }
+        }
+        if let Some(reservation @ Reservation { unit, .. }) = occupant.reservation() {
+            let (latest, uids) = self
+                .reservations
+                .entry(unit.clone())
+                .or_insert_with(|| (reservation.clone(), BTreeSet::new()));
+            if sign > 0 {
+                *latest = reservation.clone();
+                uids.insert(occupant.uid.clone());
+                slot.reservations.push(occupant.uid.clone());
+            } else {
+                slot.reservations.retain(|uid| *uid != occupant.uid);
+                if uids.remove(&occupant.uid) && uids.is_empty() {
+                    self.reservations.remove(unit);
+                }
             }
         }
         self.touched(&occupant.node, id, Touch::Room);

@@ -1,6 +1,6 @@
 //! Lists of resources, and the names that Ullage knows.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use crate::Name;
 
@@ -20,6 +20,11 @@ pub fn is_reclaimed(resource: &str) -> bool {
     resource == RECLAIMED_MILLICPU || resource == RECLAIMED_MEMORY
 }
 
+/// Whether `resource` is an extended one that is neither idle CPU nor idle memory, such as a GPU.
+pub fn is_device(resource: &str) -> bool {
+    resource.contains('/') && !is_reclaimed(resource)
+}
+
 /// Amounts by resource name: sorted, never negative, and cheap to clone.
 ///
 /// A listed zero is kept, because a Node that lists a resource as zero overrides its report.
@@ -37,6 +42,11 @@ impl Resources {
         self.0.iter().map(|(name, amount)| (name, *amount))
     }
 
+    /// Whether nothing is listed.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// Whether this asks for, or offers, any reclaimed resource.
     pub fn any_reclaimed(&self) -> bool {
         self.iter().any(|(name, amount)| amount > 0 && is_reclaimed(name))
@@ -50,6 +60,22 @@ impl Resources {
     /// The sum for each resource, saturating.
     pub fn plus(&self, other: &Self) -> Self {
         self.merge(other, i64::saturating_add)
+    }
+
+    /// What is left of these once `other` is taken. Resources with nothing left are not listed.
+    pub fn minus(&self, other: &Self) -> Self {
+        let left = self.iter().map(|(name, amount)| (name.clone(), amount - other.get(name).unwrap_or(0)));
+        Self(left.filter(|&(_, amount)| amount > 0).collect())
+    }
+
+    /// The sum of `all` for each resource, saturating.
+    pub fn total<'a>(all: impl IntoIterator<Item = &'a Self>) -> Self {
+        let mut sums = BTreeMap::<&Name, i64>::new();
+        for (name, amount) in all.into_iter().flat_map(Self::iter) {
+            let sum = sums.entry(name).or_default();
+            *sum = sum.saturating_add(amount);
+        }
+        Self(sums.into_iter().map(|(name, sum)| (name.clone(), sum)).collect())
     }
 
     /// The larger amount for each resource.
@@ -80,6 +106,21 @@ impl Resources {
             same
         });
         Self(entries.into())
+    }
+}
+
+/// As quantities are written in a manifest: `cpu 1500m, memory 4Gi`.
+impl fmt::Display for Resources {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (index, (name, amount)) in self.iter().enumerate() {
+            let units: &[(i64, &str)] = match name.as_str() {
+                CPU => &[(1000, ""), (1, "m")],
+                _ => &[(1 << 30, "Gi"), (1 << 20, "Mi")],
+            };
+            let (size, suffix) = units.iter().find(|(size, _)| amount % size == 0).unwrap_or(&(1, ""));
+            write!(f, "{}{name} {}{suffix}", if index == 0 { "" } else { ", " }, amount / size)?;
+        }
+        Ok(())
     }
 }
 

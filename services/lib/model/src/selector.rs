@@ -49,7 +49,8 @@ pub enum Operator {
 }
 
 impl NodeSelector {
-    pub(crate) fn matches(&self, node: &Node) -> bool {
+    /// Whether any term holds for `node`.
+    pub fn matches(&self, node: &Node) -> bool {
         self.terms.iter().any(|term| {
             !(term.labels.is_empty() && term.fields.is_empty())
                 && term.labels.iter().all(|label| label.holds(node.labels.get(&label.key)))

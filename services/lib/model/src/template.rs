@@ -54,13 +54,7 @@ pub enum Misfit {
 impl Template {
     /// Applies the rules that do not depend on what else runs on the node.
     pub fn admitted_by(&self, node: &Node) -> Result<(), Misfit> {
-        if node.unschedulable && !self.tolerates(CORDON_TAINT, "", TaintEffect::NoSchedule) {
-            return Err(Misfit::Cordoned);
-        }
-        let mut repelling = node.taints.iter().filter(|taint| taint.effect != TaintEffect::PreferNoSchedule);
-        if repelling.any(|taint| !self.tolerates(&taint.key, &taint.value, taint.effect)) {
-            return Err(Misfit::Tainted);
-        }
+        self.tolerated_on(node)?;
         let selected = self.node_selector.iter().all(|(key, value)| node.labels.get(key) == Some(value))
             && self.node_affinity.as_ref().is_none_or(|affinity| affinity.matches(node));
         match (selected, node.backed_off) {
@@ -68,6 +62,18 @@ impl Template {
             (true, true) => Err(Misfit::BackedOff),
             (true, false) => Ok(()),
         }
+    }
+
+    /// Applies only the node's cordon and taints.
+    pub fn tolerated_on(&self, node: &Node) -> Result<(), Misfit> {
+        if node.unschedulable && !self.tolerates(CORDON_TAINT, "", TaintEffect::NoSchedule) {
+            return Err(Misfit::Cordoned);
+        }
+        let mut repelling = node.taints.iter().filter(|taint| taint.effect != TaintEffect::PreferNoSchedule);
+        if repelling.any(|taint| !self.tolerates(&taint.key, &taint.value, taint.effect)) {
+            return Err(Misfit::Tainted);
+        }
+        Ok(())
     }
 
     fn tolerates(&self, key: &str, value: &str, effect: TaintEffect) -> bool {

@@ -1,187 +1,142 @@
-//! Units of scheduling, what can be decided about one, and the check of a placement.
+//! Units of scheduling.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
-use foldhash::{HashMap, HashMapExt};
-
-use crate::{Cluster, Misfit, Name, NodeId, Resources, Template};
+use crate::{Affinity, Labels, Name, Purpose, Reservation, Resources, Template};
 
 /// What is placed in one decision: a lone pod, or the waiting pods of a group.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Unit {
     /// `pod/UID` or `group/NAMESPACE/NAME`.
     pub key: Name,
+    /// The namespace of its pods.
+    pub namespace: Name,
+    /// The name of the pod or the group.
+    pub name: Name,
+    /// The labels that all members share.
+    pub labels: Arc<Labels>,
+    /// The group's priority, or else its members' highest.
+    pub priority: i32,
+    /// Which reserved room it may take, beyond what its priority allows.
+    pub precedence: Precedence,
     /// The pods to place.
     pub members: Vec<Member>,
-    /// How many members a placement must cover. At least 1.
-    pub needed: usize,
-    /// Label keys. Every node used must have all of them, with the same values.
-    pub required_topology: Vec<Name>,
+    /// Which members a placement must cover.
+    pub needed: Quorum,
+    /// What the placed members and the room reserved with them must add up to.
+    pub min_resources: Resources,
+    /// Its constraints as a whole.
+    pub affinity: Affinity,
     /// Nodes that already hold members of the group.
     pub anchors: Vec<Name>,
+    /// It has waited so long that room may be kept for it.
+    pub is_starving: bool,
 }
 
 /// One pod of a unit.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Member {
     /// The pod's UID.
     pub uid: Name,
     /// What it needs.
     pub template: Arc<Template>,
+    /// Its role in the gang, if that role has a minimum.
+    pub role: Name,
+    /// A DaemonSet owns it.
+    pub is_daemon: bool,
 }
 
-/// A node for one pod.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Placement {
-    /// The pod's UID.
-    pub uid: Name,
-    /// The node's name.
-    pub node: Name,
+/// How far a unit's gang has got, as that bears on reserved room.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Precedence {
+    /// It leaves others' reservations alone.
+    #[default]
+    Ordinary,
+    /// Its gang runs and lacks these members. It would never give up its room to a starving gang without them.
+    Running,
+    /// Its gang is part-bound, and goes before everything.
+    PartBound,
 }
 
-/// Why a unit cannot be placed now.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Wait {
-    /// The kind of reason.
-    pub reason: WaitReason,
-    /// The reason, for people.
-    pub message: String,
-    /// It may help if a node comes to fit one of the unit's templates.
-    pub wake_on_room: bool,
-    /// It may help if any node comes, goes or changes its labels.
-    pub wake_on_topology: bool,
+/// How many members are needed, in all and in each role.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Quorum {
+    /// Of any role. Never below the sum of the roles.
+    pub members: usize,
+    /// None is listed with zero.
+    pub roles: BTreeMap<Name, usize>,
 }
 
-/// The kinds of reason to wait.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum WaitReason {
-    /// No node or domain fits.
-    NoFit,
-    /// Only reclaimed capacity is short.
-    ReclaimedShortage,
-    /// A unit plugin refused the unit, or none handles one of its constraints.
-    Refused,
+impl Quorum {
+    /// At least `members`, and at least so many of each role.
+    pub fn new(members: usize, roles: impl IntoIterator<Item = (Name, usize)>) -> Self {
+        let roles: BTreeMap<_, _> = roles.into_iter().filter(|&(_, count)| count > 0).collect();
+        Self { members: members.max(roles.values().copied().fold(0, usize::saturating_add)), roles }
+    }
+
+    /// Whether nothing is needed.
+    pub fn is_met(&self) -> bool {
+        self.members == 0
+    }
+
+    /// Counts one member, and says whether it brought the quorum nearer.
+    pub fn count(&mut self, role: &str) -> bool {
+        let helps = match self.roles.get_mut(role) {
+            Some(1) => self.roles.remove(role).is_some(),
+            Some(count) => {
+                *count -= 1;
+                true
+            }
+            None => self.members > self.roles.values().sum(),
+        };
+        self.members -= usize::from(helps);
+        helps
+    }
+
+    /// What is still needed beside members with these roles.
+    pub fn less<'a>(&self, roles: impl IntoIterator<Item = &'a Name>) -> Self {
+        let mut rest = self.clone();
+        roles.into_iter().for_each(|role| _ = rest.count(role));
+        rest
+    }
 }
 
-/// Why a placement cannot be committed.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Violation {
-    /// It covers too few members.
-    #[error("{placed} pods are placed and {needed} are needed")]
-    TooFew {
-        /// Members with a node.
-        placed: usize,
-        /// The unit's minimum.
-        needed: usize,
-    },
-    /// It names a pod twice, or one outside the unit.
-    #[error("pod {0} is placed twice or is not in the unit")]
-    NotAMember(Name),
-    /// A node cannot take its pod.
-    #[error("pod {} does not fit node {}: {misfit}", placement.uid, placement.node)]
-    DoesNotFit {
-        /// The first pod that does not fit.
-        placement: Placement,
-        /// Why.
-        misfit: Misfit,
-    },
-    /// It leaves the required topology domain.
-    #[error("node {0} is outside the group's required topology domain")]
-    OutsideDomain(Name),
+impl From<usize> for Quorum {
+    fn from(members: usize) -> Self {
+        Self { members, roles: BTreeMap::new() }
+    }
 }
 
 impl Unit {
-    /// Checks that `cluster` can take all of `placements` together.
-    pub fn check(&self, placements: &[Placement], cluster: &Cluster) -> Result<(), Violation> {
-        if placements.len() < self.needed {
-            return Err(Violation::TooFew { placed: placements.len(), needed: self.needed });
-        }
-        let mut unplaced: HashMap<&Name, &Template> =
-            self.members.iter().map(|member| (&member.uid, &*member.template)).collect();
-        let mut taken: HashMap<NodeId, Resources> = HashMap::new();
-        for placement in placements {
-            let template = unplaced
-                .remove(&placement.uid)
-                .ok_or_else(|| Violation::NotAMember(placement.uid.clone()))?;
-            let does_not_fit = |misfit| Violation::DoesNotFit { placement: placement.clone(), misfit };
-            let id = cluster.id(&placement.node).ok_or_else(|| does_not_fit(Misfit::Absent))?;
-            let taken = taken.entry(id).or_default();
-            cluster.fit_beside(template, id, taken).map_err(does_not_fit)?;
-            *taken = taken.plus(&template.requests);
-        }
-        self.check_topology(placements, cluster)
+    /// Whether this unit may take the room that `reservation` keeps.
+    pub fn may_take(&self, reservation: &Reservation) -> bool {
+        reservation.unit == self.key
+            || self.priority > reservation.priority
+            || match self.precedence {
+                Precedence::Ordinary => false,
+                Precedence::Running => reservation.purpose == Purpose::Starving,
+                Precedence::PartBound => true,
+            }
     }
 
-    /// Checks only that `placements` and the anchors share one domain of the required topology.
-    pub fn check_topology(&self, placements: &[Placement], cluster: &Cluster) -> Result<(), Violation> {
-        if self.required_topology.is_empty() {
-            return Ok(());
-        }
-        // An anchor whose Node is gone pins nothing: its pods are about to be collected.
-        let names = self.anchors.iter().chain(placements.iter().map(|placement| &placement.node));
-        let mut first = None;
-        for node in names.filter_map(|name| cluster.node_named(name)) {
-            match node.domain(&self.required_topology) {
-                Some(domain) if *first.get_or_insert_with(|| domain.clone()) == domain => {}
-                _ => return Err(Violation::OutsideDomain(node.name.clone())),
-            }
-        }
-        Ok(())
+    /// A reservation for this unit.
+    pub fn reservation(&self, purpose: Purpose) -> Reservation {
+        Reservation { unit: self.key.clone(), priority: self.priority, purpose }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Change, Node};
-
-    /// Nodes of 4 CPUs: a1 and a2 in one rack, b1 in another, and x in none.
-    fn cluster() -> Cluster {
-        let mut cluster = Cluster::default();
-        for (name, rack) in [("a1", Some("a")), ("a2", Some("a")), ("b1", Some("b")), ("x", None)] {
-            let labels = rack.map(|rack| ("rack".into(), rack.into())).into_iter().collect();
-            let node =
-                Node { name: name.into(), labels, allocatable: [("cpu", 4)].into(), ..Node::default() };
-            cluster.apply(Change::Node(node.into()));
-        }
-        cluster
-    }
-
-    /// Checks a one-rack gang of three pods of 2 CPUs, of which two are needed.
-    fn check(anchors: &[&str], placements: &[(&str, &str)]) -> Result<(), String> {
-        let template = Arc::new(Template { requests: [("cpu", 2)].into(), ..Template::default() });
-        let unit = Unit {
-            key: "group/ns/g".into(),
-            members: ["p", "q", "r"].map(|uid| Member { uid: uid.into(), template: template.clone() }).into(),
-            needed: 2,
-            required_topology: vec!["rack".into()],
-            anchors: anchors.iter().copied().map(Name::from).collect(),
-        };
-        let placements: Vec<_> =
-            placements.iter().map(|&(uid, node)| Placement { uid: uid.into(), node: node.into() }).collect();
-        unit.check(&placements, &cluster()).map_err(|violation| violation.to_string())
-    }
 
     #[test]
-    fn a_whole_placement_passes() {
-        assert_eq!(check(&[], &[("p", "a1"), ("q", "a1"), ("r", "a2")]), Ok(()));
-        assert_eq!(check(&["a2", "deleted"], &[("p", "a1"), ("q", "a1")]), Ok(()));
-    }
-
-    #[test]
-    fn each_violation_is_named() {
-        for (anchors, placements, want) in [
-            (&[][..], &[("p", "a1")][..], "1 pods are placed and 2 are needed"),
-            (&[], &[("p", "a1"), ("p", "a2")], "pod p is placed twice"),
-            (&[], &[("p", "a1"), ("z", "a2")], "pod z is placed twice or is not in the unit"),
-            (&[], &[("p", "a1"), ("q", "nowhere")], "no such node"),
-            (&[], &[("p", "a1"), ("q", "a1"), ("r", "a1")], "pod r does not fit node a1: insufficient cpu"),
-            (&[], &[("p", "a1"), ("q", "b1")], "node b1 is outside"),
-            (&[], &[("p", "x"), ("q", "x")], "node x is outside"),
-            (&["b1"], &[("p", "a1"), ("q", "a2")], "node a1 is outside"),
-        ] {
-            let got = check(anchors, placements).unwrap_err();
-            assert!(got.contains(want), "{got}");
-        }
+    fn a_surplus_in_one_role_makes_up_for_no_other() {
+        let quorum = Quorum::new(4, [("master".into(), 1), ("worker".into(), 2), ("none".into(), 0)]);
+        let missing = |roles: &[&str]| quorum.less(&Vec::from_iter(roles.iter().map(Name::new))).members;
+        assert_eq!(missing(&["worker"; 9]), 1);
+        assert_eq!(missing(&["", "", "master"]), 2);
+        assert_eq!(missing(&["worker", "master", "worker"]), 1);
+        assert_eq!(missing(&["master", "master", "worker", "worker"]), 0);
+        assert_eq!(Quorum::new(1, [("a".into(), 2), ("b".into(), 3)]).members, 5);
     }
 }

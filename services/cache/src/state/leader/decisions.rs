@@ -1,14 +1,17 @@
 //! Judges schedulers' decisions, and commits those that hold.
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
 use ullage_mesh::{Span, clip};
-use ullage_mirror::Wire;
-use ullage_model::{Change, Name, Occupant, Placement, Unit, Violation, Wait, WaitReason};
+use ullage_mirror::{Malformed, Wire};
+use ullage_model::{Change, Name, Occupant, Place, Unit, Violation, Wait, WaitReason};
 use ullage_proto::cache::{Decision, Refusal, RefusalReason, decision::Outcome};
 
-use super::{Bind, Leader, SchedulerId, queue::Setback, repairs::Repair};
-use crate::state::{Picture, Roster, roster::condition};
+use super::{Bind, Leader, SchedulerId, queue::Setback, repairs::Repair, schedulers::Ticket};
+use crate::state::{
+    Picture, Roster,
+    roster::{Census, condition, role_of},
+};
 
 impl Leader {
     pub(in crate::state) fn decide(
@@ -53,8 +56,11 @@ impl Leader {
         }
         let unit =
             self.queue.assigned(&key, decision.generation).ok_or_else(|| stale("the unit has changed"))?;
-        let parent =
-            if decision.traceparent.is_empty() { ticket.span } else { Span::remote(&decision.traceparent) };
+        let parent = if decision.traceparent.is_empty() {
+            ticket.span.clone()
+        } else {
+            Span::remote(&decision.traceparent)
+        };
 
         let result = match decision.outcome {
             _ if decision.term != self.term => Err(stale("the term is not this leader's")),
@@ -67,28 +73,15 @@ impl Leader {
             }
             Some(Outcome::Place(place)) => {
                 let span = parent.child("cache.commit");
-                let placements = Vec::from_wire(place.placements).unwrap_or_default();
-                let result = self.commit(&unit, &placements, &span, picture, roster);
+                let place = Place::from_wire(place).map_err(malformed);
+                let result = place.and_then(|place| self.commit(&unit, &place, &span, picture, roster, now));
                 result.map(|()| "placed").inspect_err(|refusal| span.fail(&refusal.message))
             }
             Some(Outcome::Wait(wait)) => {
                 let _span = parent.child("cache.park");
-                let wait = Wait::from_wire(wait)
-                    .map_err(|error| refusal(RefusalReason::Invalid, &error.to_string()));
-                wait.map(|wait| {
-                    self.notices.post_all(
-                        &unit,
-                        roster,
-                        &condition(reason_name(wait.reason), &wait.message),
-                        now,
-                    );
-                    // The scheduler may have counted room that it has since been refused.
-                    match ticket.is_shadowed {
-                        true => self.queue.retry(&key),
-                        false => self.queue.park(&key, &wait, ticket.sequence, picture, now),
-                    }
-                    "waiting"
-                })
+                let wait = Wait::from_wire(wait).map_err(malformed);
+                wait.and_then(|wait| self.park(&unit, &wait, &ticket, picture, roster, now))
+                    .map(|()| "waiting")
             }
         };
         result.inspect_err(|refusal| {
@@ -101,40 +94,56 @@ impl Leader {
         })
     }
 
+    fn park(
+        &mut self,
+        unit: &Unit,
+        wait: &Wait,
+        ticket: &Ticket,
+        picture: &mut Picture,
+        roster: &Roster,
+        now: Instant,
+    ) -> Result<(), Refusal> {
+        if !wait.reserve.is_empty() {
+            unit.check_reserve(&wait.reserve, picture.cluster()).map_err(violated)?;
+        }
+        // The scheduler may have counted room that it has since been refused.
+        match ticket.is_shadowed {
+            true => self.queue.retry(&unit.key),
+            false => self.queue.park(&unit.key, wait, ticket.sequence, picture, now),
+        }
+        let message = self.reserve_for_starving(unit, wait, picture, roster, now);
+        self.notices.post_all(unit, roster, &condition(reason_name(wait.reason), &message), now);
+        Ok(())
+    }
+
     fn commit(
         &mut self,
         unit: &Unit,
-        placements: &[Placement],
+        place: &Place,
         span: &Span,
         picture: &mut Picture,
         roster: &Roster,
+        now: Instant,
     ) -> Result<(), Refusal> {
-        unit.check(placements, picture.cluster()).map_err(|violation| {
-            let (reason, uid, node) = match &violation {
-                Violation::TooFew { .. } => (RefusalReason::Invalid, "", ""),
-                Violation::NotAMember(uid) => (RefusalReason::Invalid, &**uid, ""),
-                Violation::DoesNotFit { placement, .. } => {
-                    (RefusalReason::Conflict, &*placement.uid, &*placement.node)
-                }
-                Violation::OutsideDomain(node) => (RefusalReason::Conflict, "", &**node),
-            };
-            Refusal { uid: clip(uid), node: clip(node), ..refusal(reason, &violation.to_string()) }
-        })?;
+        unit.check(place, picture.cluster()).map_err(violated)?;
         let census = roster.census(&unit.key, picture.cluster());
-        let ring = match (census.shortfall(), census.unconfirmed()) {
-            // These join on the strength of holds, and are part-bound themselves if those never land.
-            (0, Some(held)) => vec![&held.uid],
-            // A part-bound gang takes what it can get, so it may need more than its unit says.
-            (shortfall, _) => ring(unit, placements, shortfall.max(1)),
-        };
+        let ring = ring(place, &census, roster);
+        let successors: HashMap<_, _> = ring.iter().copied().zip(ring.iter().copied().skip(1)).collect();
         self.commits += 1;
         let commit = Name::from(format!("{}.{}", self.term, self.commits));
-        for (index, place) in placements.iter().enumerate() {
-            let (Some(pod), node) = (roster.pod(&place.uid), &place.node) else { continue };
-            let (uid, requests) = (pod.uid.clone(), pod.template.requests.clone());
+        for placement in &place.placements {
+            let (Some(pod), node) = (roster.pod(&placement.uid), &placement.node) else { continue };
+            let (uid, requests, tenure) =
+                (pod.uid.clone(), pod.template.requests.clone(), pod.tenure.clone());
             self.notices.withdraw(&uid);
             self.holds.insert(uid.clone());
-            picture.apply(Change::Occupant(Occupant { uid, node: node.clone(), requests, held: true }));
+            picture.apply(Change::Occupant(Occupant {
+                uid,
+                node: node.clone(),
+                requests,
+                held: true,
+                tenure,
+            }));
             self.unanswered_binds.insert(pod.uid.clone());
             let (node, commit) = (node.clone(), commit.clone());
             self.new_binds.push(Bind {
@@ -142,10 +151,16 @@ impl Leader {
                 node,
                 term: self.term,
                 commit,
-                next: ring.get(index + 1).or(ring.first()).copied().filter(|&next| *next != pod.uid).cloned(),
+                next: successors
+                    .get(&pod.uid)
+                    .or(ring.first())
+                    .copied()
+                    .filter(|&next| *next != pod.uid)
+                    .cloned(),
                 commit_span: span.as_parent(),
             });
         }
+        self.reserve_for_late_members(unit, place, &census, picture, now);
         self.queue.suspend(&unit.key);
         self.changed.insert(unit.key.clone());
         Ok(())
@@ -154,13 +169,44 @@ impl Leader {
 
 /// The members that the gang cannot do without, placed ones first. Each names the next in its Binding, and the
 /// last and any others name the first. So if some land and too few, one of those names a pod that still waits.
-fn ring<'a>(unit: &'a Unit, placements: &'a [Placement], shortfall: usize) -> Vec<&'a Name> {
-    let mut ring: Vec<_> = placements.iter().map(|place| &place.uid).take(shortfall).collect();
-    if ring.len() < shortfall {
-        let placed: HashSet<_> = ring.iter().copied().collect();
-        ring.extend(unit.members.iter().map(|member| &member.uid).find(|uid| !placed.contains(uid)));
+fn ring<'a>(place: &'a Place, census: &Census<'a>, roster: &Roster) -> Vec<&'a Name> {
+    let (mut missing, mut placed) =
+        (census.shortfall(), place.placements.iter().map(|placement| &placement.uid));
+    if missing.is_met() {
+        // If these join on the strength of holds, they are part-bound themselves should those never land.
+        let held = census.held.first().filter(|_| !census.is_confirmed());
+        return Vec::from_iter(held.map(|pod| &pod.uid).or(placed.next()));
+    }
+    let mut ring: Vec<_> =
+        placed.clone().filter(|uid| roster.pod(uid).is_some_and(|pod| missing.count(role_of(pod)))).collect();
+    // A part-bound gang takes what it can get, so it may need more than its unit says.
+    if !missing.is_met() {
+        let placed: HashSet<_> = placed.collect();
+        let mut unplaced = census.waiting.iter().filter(|pod| !placed.contains(&pod.uid));
+        ring.extend(unplaced.find(|pod| missing.count(role_of(pod))).map(|pod| &pod.uid));
     }
     ring
+}
+
+fn violated(violation: Violation) -> Refusal {
+    let (reason, uid, node) = match &violation {
+        Violation::TooFew { .. }
+        | Violation::RoleShort(_)
+        | Violation::TooLittle(_)
+        | Violation::BadReservation => (RefusalReason::Invalid, "", ""),
+        Violation::NotAMember(uid) => (RefusalReason::Invalid, &**uid, ""),
+        Violation::DoesNotFit { placement, .. } => {
+            (RefusalReason::Conflict, &*placement.uid, &*placement.node)
+        }
+        Violation::OutsideDomain(node)
+        | Violation::NotSelected(node)
+        | Violation::NoRoomToReserve { node, .. } => (RefusalReason::Conflict, "", &**node),
+    };
+    Refusal { uid: clip(uid), node: clip(node), ..refusal(reason, &violation.to_string()) }
+}
+
+fn malformed(error: Malformed) -> Refusal {
+    refusal(RefusalReason::Invalid, &error.to_string())
 }
 
 fn refusal(reason: RefusalReason, message: &str) -> Refusal {

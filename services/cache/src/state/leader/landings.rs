@@ -52,7 +52,7 @@ impl Leader {
         let gang = roster.pod(&pod.uid).map(unit_key);
         let Some(harm) = harm else {
             // The pod that it names as next may have been evicted by now, and then nothing else shows the gap.
-            if let Some(key) = gang.filter(|key| roster.is_short(key, cluster)) {
+            if let Some(key) = gang.filter(|key| roster.census(key, cluster).is_short()) {
                 self.begin_repair(&key, now);
             }
             return self.notices.announce(pod, node, now, &self.metrics);
@@ -63,8 +63,10 @@ impl Leader {
         );
         if let Some(key) = gang {
             let census = roster.census(&key, cluster);
-            let staying = census.bound.iter().filter(|member| !self.excess.contains_key(&member.uid)).count();
-            if staying + census.held.len() + census.succeeded <= census.minimum {
+            let staying = census
+                .live()
+                .filter(|member| member.uid != pod.uid && !self.excess.contains_key(&member.uid));
+            if !census.missing_beside(staying).is_met() {
                 self.doom(&key, why.clone(), now);
             }
         }
@@ -108,13 +110,10 @@ impl Leader {
 }
 
 fn split_by(uid: &str, cluster: &Cluster, roster: &Roster) -> Option<String> {
-    let pod = roster.pod(uid)?;
-    let keys = &pod.gang_terms.as_ref()?.required_topology;
-    let domain = |uid: &str| cluster.node_named(&cluster.occupant(uid)?.node)?.domain(keys);
+    let census = roster.census(&unit_key(roster.pod(uid)?), cluster);
+    let keys = census.affinity().ok()?.required_topology;
+    let domain = |uid: &str| cluster.node_named(&cluster.occupant(uid)?.node)?.domain(&keys);
     let own = domain(uid)?;
-    let mut others = roster
-        .members(&unit_key(pod))
-        .filter(|member| !member.terminating)
-        .filter_map(|member| domain(&member.uid));
+    let mut others = census.live().filter_map(|member| domain(&member.uid));
     others.any(|other| other != own).then(|| "left its group's topology domain".into())
 }

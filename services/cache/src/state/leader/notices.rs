@@ -187,10 +187,5 @@ fn budget(is_binding: bool) -> (Duration, usize) {
 /// Whether the pod already shows this condition, give or take its numbers. The pod itself is the memory, so
 /// a new leader repeats nothing.
 fn is_told(pod: &Pod, condition: &Condition) -> bool {
-    fn words(condition: &Condition) -> impl Iterator<Item = char> {
-        condition.message.chars().filter(|c| !c.is_ascii_digit())
-    }
-    pod.unscheduled
-        .as_ref()
-        .is_some_and(|shown| shown.reason == condition.reason && words(shown).eq(words(condition)))
+    pod.unscheduled.as_ref().is_some_and(|shown| shown.is_like(condition))
 }

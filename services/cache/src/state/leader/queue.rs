@@ -12,11 +12,15 @@
 //! Offering a unit that differs from the one queued gives it a new generation and makes it ready, unless it
 //! is backing off. A decision for an older generation then finds nothing assigned.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
-use ullage_model::{Name, NodeId, Template, Unit, Wait};
+use ullage_model::{Name, NodeId, Reservation, Resources, Template, Toleration, Unit, Wait};
 
 use crate::state::{Picture, roster::Rank};
 
@@ -120,6 +124,10 @@ impl Queue {
         Some(entry.work.as_ref()?.0.clone())
     }
 
+    pub(super) fn rank(&self, key: &Name) -> Option<&Rank> {
+        Some(&self.entries.get(key)?.work.as_ref()?.1)
+    }
+
     /// The unit is ready for a scheduler, or is with one.
     pub(super) fn is_in_play(&self, key: &Name) -> bool {
         self.entries.get(key).is_some_and(|entry| matches!(entry.stage, Stage::Ready | Stage::Assigned))
@@ -161,11 +169,17 @@ impl Queue {
         let (on_room, on_topology) = (wait.wake_on_room, wait.wake_on_topology);
         let gains = picture.gains_since(sequence);
         let helped = on_topology && picture.topology_changed_since(sequence)
-            || on_room && templates(unit).any(|template| fits_any(template, gains.as_deref(), picture));
+            || on_room
+                && templates(unit)
+                    .any(|template| fits_any(template, gains.as_deref(), picture, |r| unit.may_take(r)));
         let stage = if helped {
             Stage::Ready
         } else {
-            Stage::Parked { until: now + MAX_PARKED, on_room, on_topology }
+            Stage::Parked {
+                until: now + wait.retry_after.map_or(MAX_PARKED, |time| time.min(MAX_PARKED)),
+                on_room,
+                on_topology,
+            }
         };
         self.move_to(key, stage);
     }
@@ -180,11 +194,20 @@ impl Queue {
         }
         let gains = picture.gains_since(since);
         if gains.as_ref().is_none_or(|gains| !gains.is_empty()) {
-            let helped = self
-                .parked_on_room
-                .iter()
-                .filter(|(template, _)| fits_any(template, gains.as_deref(), picture));
-            woken.extend(helped.flat_map(|(_, keys)| keys.iter().cloned()));
+            let is_any_reserved = picture.cluster().reservations().len() > 0;
+            for (template, keys) in &self.parked_on_room {
+                let fits = |may_take: &dyn Fn(&Reservation) -> bool| {
+                    fits_any(template, gains.as_deref(), picture, may_take)
+                };
+                if fits(&|_| false) {
+                    woken.extend(keys.iter().cloned());
+                } else if is_any_reserved && fits(&|_| true) {
+                    let units = keys.iter().filter_map(|key| Some(&self.entries.get(key)?.work.as_ref()?.0));
+                    woken.extend(
+                        units.filter(|unit| fits(&|kept| unit.may_take(kept))).map(|unit| unit.key.clone()),
+                    );
+                }
+            }
         }
         woken.iter().for_each(|key| self.retry(key));
     }
@@ -228,12 +251,28 @@ impl Queue {
     }
 }
 
-/// The members' templates, with neighbouring repeats left out.
+/// What room would help the unit: its members' templates, with neighbouring repeats left out. Its minimum
+/// resources may be found in pieces too small for any member, or on nodes that admit none.
 fn templates(unit: &Unit) -> impl Iterator<Item = &Arc<Template>> {
-    unit.members.chunk_by(|a, b| a.template == b.template).map(|run| &run[0].template)
+    static ANYWHERE: LazyLock<Arc<Template>> = LazyLock::new(|| {
+        let tolerations = vec![Toleration { key: Name::default(), value: None, effect: None }];
+        Template { tolerations, ..Template::default() }.into()
+    });
+    let members = unit.members.chunk_by(|a, b| a.template == b.template).map(|run| &run[0].template);
+    members.chain(has_remainder(unit).then_some(&*ANYWHERE))
+}
+
+fn has_remainder(unit: &Unit) -> bool {
+    let requests = || Resources::total(unit.members.iter().map(|member| &member.template.requests));
+    !unit.min_resources.is_empty() && !unit.min_resources.minus(&requests()).is_empty()
 }
 
 /// Whether one of the nodes that gained fits `template`. `None` is any node at all.
-fn fits_any(template: &Template, gains: Option<&[NodeId]>, picture: &Picture) -> bool {
-    gains.is_none_or(|gains| gains.iter().any(|&id| picture.cluster().fit(template, id).is_ok()))
+fn fits_any(
+    template: &Template,
+    gains: Option<&[NodeId]>,
+    picture: &Picture,
+    may_take: impl Fn(&Reservation) -> bool,
+) -> bool {
+    gains.is_none_or(|gains| gains.iter().any(|&id| picture.cluster().fit(template, id, &may_take).is_ok()))
 }

@@ -61,7 +61,7 @@ impl Repair {
 
 impl Leader {
     fn repair(&mut self, key: &Name, now: Instant) -> &mut Repair {
-        let deadline = now + self.repair_time;
+        let deadline = now + self.times.repair;
         let new = || Repair {
             deadline,
             denied: Vec::new(),
@@ -121,9 +121,10 @@ impl Leader {
         repair.denied.retain(|(uid, _)| self.holds.contains(uid));
         let census = roster.census(key, picture.cluster());
         let is_binding = census.held.len() > repair.denied.len();
-        let staying = census.bound.iter().filter(|pod| !self.excess.contains_key(&pod.uid)).count();
-        let is_whole =
-            repair.verdict().is_none() && staying > 0 && staying + census.succeeded >= census.minimum;
+        let staying = || census.bound.iter().copied().filter(|pod| !self.excess.contains_key(&pod.uid));
+        let is_whole = repair.verdict().is_none()
+            && staying().next().is_some()
+            && census.missing_beside(staying()).is_met();
         if is_whole || census.bound.is_empty() && !is_binding {
             let outcome = match repair.stage {
                 Stage::Suspected => None,
@@ -146,7 +147,7 @@ impl Leader {
         }
         let is_given_up = repair.is_completing() && repair.deadline <= now && !self.queue.is_in_play(key);
         if is_given_up {
-            let (bound, needed, time) = (census.bound.len(), census.minimum, self.repair_time);
+            let (bound, needed, time) = (census.bound.len(), census.quorum.members, self.times.repair);
             let cause =
                 repair.denied.first().map_or("the rest could not be placed", |(_, denial)| &denial.message);
             let why = format!(
@@ -155,6 +156,7 @@ impl Leader {
             repair.stage = Stage::Evicting(condition(PART_BOUND, &why));
         }
         if let Some(why) = repair.verdict() {
+            self.groups.blame(key, census.group, why, now);
             self.evictions.request(
                 key,
                 census.bound.iter().map(|&pod| PodRef::from(pod)).collect(),

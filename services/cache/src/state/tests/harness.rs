@@ -2,7 +2,10 @@ use std::time::Duration;
 
 use tokio::{sync::mpsc, time::Instant};
 use tonic::Status;
-use ullage_k8s::{Event, GangTerms, Node, Pod};
+use ullage_k8s::{
+    Event, GangTerms, Node, Pod,
+    group::{Dialect, InDialect, PodGroup, Terms},
+};
 use ullage_mirror::Wire;
 use ullage_model::{Template, Wait, WaitReason};
 use ullage_proto::cache::{decision::Outcome, *};
@@ -20,8 +23,29 @@ pub(super) fn pod(name: &str, cpu: i64) -> Pod {
 }
 
 pub(super) fn member(name: &str, cpu: i64, min_member: u32) -> Pod {
-    let gang_terms = Some(GangTerms { min_member, required_topology: vec!["rack".into()] });
+    let gang_terms =
+        Some(GangTerms { min_member, required_topology: vec!["rack".into()], ..GangTerms::default() });
     Pod { group: Some("g".into()), gang_terms, ..pod(name, cpu) }
+}
+
+/// A member of the PodGroup `g`.
+pub(super) fn member_of(dialect: Dialect, name: &str, cpu: i64) -> Pod {
+    let gang_terms = Some(GangTerms { dialect: Some(dialect), ..GangTerms::default() });
+    Pod { group: Some("g".into()), gang_terms, ..pod(name, cpu) }
+}
+
+pub(super) fn group(dialect: Dialect, terms: Terms) -> PodGroup {
+    let (namespace, name, uid, resource_version) = ("".into(), "g".into(), "g".into(), "1".into());
+    PodGroup {
+        dialect,
+        namespace,
+        name,
+        uid,
+        resource_version,
+        terms,
+        obstacle: None,
+        status: Default::default(),
+    }
 }
 
 pub(super) fn bound(pod: Pod, node: &str) -> Pod {
@@ -30,16 +54,12 @@ pub(super) fn bound(pod: Pod, node: &str) -> Pod {
 
 pub(super) fn place(placements: &[(&str, &str)]) -> Outcome {
     let placements = placements.iter().map(|&(uid, node)| Placement { uid: uid.into(), node: node.into() });
-    Outcome::Place(Place { placements: placements.collect() })
+    Outcome::Place(Place { placements: placements.collect(), reserve: vec![] })
 }
 
 pub(super) fn wait(message: &str) -> Outcome {
-    let wait = Wait {
-        reason: WaitReason::NoFit,
-        message: message.into(),
-        wake_on_room: true,
-        wake_on_topology: false,
-    };
+    let wait =
+        Wait { reason: WaitReason::NoFit, message: message.into(), wake_on_room: true, ..Wait::default() };
     Outcome::Wait(wait.to_wire())
 }
 
@@ -51,6 +71,7 @@ pub(super) struct Cache {
     pub(super) notices: Vec<Notice>,
     pub(super) announcements: Vec<Announcement>,
     pub(super) evictions: Vec<Eviction>,
+    pub(super) group_writes: Vec<GroupWrite>,
     pub(super) feed: Feed,
 }
 
@@ -63,12 +84,17 @@ pub(super) struct Scheduler {
 }
 
 impl Cache {
-    /// It has listed nothing. A part-bound gang has 30 s.
+    /// It has listed nothing. It also answers to `volcano`.
     pub(super) fn new() -> Self {
         let settings = Settings {
-            scheduler_names: vec!["ullage".into()],
+            scheduler_names: vec!["ullage".into(), "volcano".into()],
             namespace: "ns".into(),
-            repair_time: Duration::from_secs(30),
+            times: Times {
+                repair: Duration::from_secs(30),
+                reserve_after: Duration::from_secs(100),
+                reserve: Duration::from_secs(200),
+                late_members: Duration::from_secs(50),
+            },
         };
         let feed = Feed::default();
         let state = State::new(settings, feed.clone(), Default::default());
@@ -79,6 +105,7 @@ impl Cache {
             notices: vec![],
             announcements: vec![],
             evictions: vec![],
+            group_writes: vec![],
             feed,
         }
     }
@@ -98,6 +125,10 @@ impl Cache {
         self.event::<Reports>(Event::Synced);
         self.event::<Leases>(Event::Synced);
         self.event::<Pods>(Event::Synced);
+        self.event::<PriorityClasses>(Event::Synced);
+        self.event::<Groups<0>>(Event::Synced);
+        self.event::<Groups<1>>(Event::Synced);
+        self.event::<Groups<2>>(Event::Synced);
     }
 
     pub(super) fn event<H: Handler>(&mut self, event: Event<H::Object>) {
@@ -166,6 +197,7 @@ impl Cache {
         self.notices.extend(writes.notices);
         self.announcements.extend(writes.announcements);
         self.evictions.extend(writes.evictions);
+        self.group_writes.extend(writes.groups);
     }
 
     pub(super) fn set_node(&mut self, name: &str, rack: &str, cpu: i64) {
@@ -176,6 +208,54 @@ impl Cache {
 
     pub(super) fn set(&mut self, pod: Pod) {
         self.event::<Pods>(Event::Updated(pod));
+    }
+
+    pub(super) fn set_group(&mut self, group: PodGroup) {
+        match group.dialect {
+            Dialect::Godel => self.event::<Groups<0>>(Event::Updated(InDialect(group))),
+            Dialect::Coscheduling => self.event::<Groups<1>>(Event::Updated(InDialect(group))),
+            Dialect::Volcano => self.event::<Groups<2>>(Event::Updated(InDialect(group))),
+        }
+    }
+
+    /// Plays the API server until nothing more is written. Returns each phase and group event, in order.
+    pub(super) fn write_all(&mut self) -> Vec<String> {
+        let mut written = Vec::new();
+        for _ in 0..4 {
+            self.pass(1);
+            for notice in std::mem::take(&mut self.notices) {
+                let pod = self.state.roster.pod(&notice.pod.uid).cloned();
+                pod.into_iter()
+                    .for_each(|pod| self.set(Pod { unscheduled: Some(notice.condition.clone()), ..pod }));
+                self.input(Input::Noticed(NoticeResult { notice, outcome: NoticeOutcome::Written }));
+            }
+            for GroupWrite { key, group, progress, events, term } in std::mem::take(&mut self.group_writes) {
+                let version = group.resource_version.clone();
+                if let Some(progress) = &progress {
+                    let status = group.status_for(progress, jiff::Timestamp::UNIX_EPOCH);
+                    let group = PodGroup {
+                        status,
+                        resource_version: format!("{version}+").into(),
+                        ..(*group).clone()
+                    };
+                    written.push(group.phase().to_owned());
+                    self.set_group(group);
+                }
+                written
+                    .extend(events.iter().map(|(_, event)| format!("{}: {}", event.reason, event.message)));
+                let status = progress.map(|_| NoticeOutcome::Written);
+                self.input(Input::GroupWritten(GroupResult { key, version, status, term }));
+            }
+        }
+        written.dedup();
+        written
+    }
+
+    /// What the pod has been told.
+    pub(super) fn shown(&mut self, uid: &str) -> String {
+        self.write_all();
+        let condition = self.state.roster.pod(uid).unwrap().unscheduled.clone().unwrap();
+        format!("{}: {}", condition.reason, condition.message)
     }
 
     pub(super) fn delete(&mut self, uid: &str) {

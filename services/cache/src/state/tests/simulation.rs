@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use fastrand::Rng;
 use ullage_k8s::{GangTerms, Pod};
 use ullage_mirror::Wire;
-use ullage_model::{Name, Placement, Unit};
-use ullage_proto::cache::{Place, decision::Outcome};
+use ullage_model::{Name, Place, Placement, Unit};
+use ullage_proto::cache::decision::Outcome;
 
 use super::harness::*;
 use crate::{
@@ -34,21 +34,22 @@ impl World {
     fn schedule(&mut self) {
         for assignment in self.scheduler.take() {
             let mut unit = Unit::from_wire(assignment.unit.clone().unwrap()).unwrap();
-            let (needed, mut placements) = (std::mem::take(&mut unit.needed), Vec::new());
+            let (mut missing, mut place) = (std::mem::take(&mut unit.needed), Place::default());
             for member in &unit.members {
                 let nodes = NODES.iter().cycle().skip(self.rng.usize(..3)).take(3);
                 let mut tries = nodes.map(|&node| {
-                    [&placements[..], &[Placement { uid: member.uid.clone(), node: node.into() }]].concat()
+                    let mut tried = place.clone();
+                    tried.placements.push(Placement { uid: member.uid.clone(), node: node.into() });
+                    tried
                 });
-                placements = tries
-                    .find(|tried| unit.check(tried, self.cache.state.picture.cluster()).is_ok())
-                    .unwrap_or(placements);
+                if let Some(found) =
+                    tries.find(|tried| unit.check(tried, self.cache.state.picture.cluster()).is_ok())
+                {
+                    place = found;
+                    missing.count(&member.role);
+                }
             }
-            let outcome = if placements.len() < needed {
-                wait("full")
-            } else {
-                Outcome::Place(Place { placements: placements.to_wire() })
-            };
+            let outcome = if missing.is_met() { Outcome::Place(place.to_wire()) } else { wait("full") };
             self.cache.decide(&mut self.scheduler, &assignment, outcome);
         }
     }
@@ -107,11 +108,21 @@ fn gangs(rng: &mut Rng) -> Vec<Pod> {
     for gang in 0..4 {
         let (size, cpu) = (rng.u32(2..6), rng.i64(1..3));
         let required_topology = Vec::from_iter(rng.bool().then(|| "rack".into()));
-        let terms = GangTerms { min_member: rng.u32(2..=size), required_topology };
+        let terms = GangTerms { min_member: rng.u32(2..=size), required_topology, ..GangTerms::default() };
+        // In the last gang the last pod has a role of its own, for which no other can stand in.
+        let terms_of = |index| match (gang, index + 1 == size) {
+            (3, is_last) => GangTerms {
+                min_member: if is_last { 1 } else { terms.min_member - 1 },
+                role: if is_last { "head" } else { "worker" }.into(),
+                peers: vec!["head".into(), "worker".into()],
+                ..terms.clone()
+            },
+            _ => terms.clone(),
+        };
         let group = Some(Name::from(gang.to_string()));
         let member = |index| Pod {
             group: group.clone(),
-            gang_terms: Some(terms.clone()),
+            gang_terms: Some(terms_of(index)),
             ..pod(&format!("{gang}-{index}"), cpu)
         };
         pods.extend((0..size).map(member));
@@ -143,13 +154,13 @@ fn no_interleaving_of_denials_and_crashes_overcommits_or_leaves_a_gang_part_boun
             world.evict(false);
         }
         for pod in world.pods.values().filter(|pod| pod.node.is_some()) {
-            let bound =
-                world.pods.values().filter(|other| other.group == pod.group && other.node.is_some()).count();
-            assert!(
-                bound >= pod.gang_terms.as_ref().unwrap().min_member as usize,
-                "seed {seed}: {}",
-                pod.name
-            );
+            let terms = pod.gang_terms.as_ref().unwrap();
+            let bound = world.pods.values().filter(|other| other.group == pod.group && other.node.is_some());
+            let roles: Vec<_> = bound.map(|other| &other.gang_terms.as_ref().unwrap().role).collect();
+            let own = roles.iter().filter(|role| ***role == terms.role).count();
+            let is_whole =
+                own >= terms.min_member as usize && terms.peers.iter().all(|peer| roles.contains(&peer));
+            assert!(is_whole, "seed {seed}: {}", pod.name);
         }
         repairs += world.cache.state.metrics.repairs.get("completed").min(1);
     }

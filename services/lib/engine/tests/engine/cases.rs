@@ -6,73 +6,34 @@ use serde_json::{Value, json};
 use ullage_engine::*;
 use ullage_model::{resources::RECLAIMED_MILLICPU, *};
 
-/// Nodes as (name, zone, rack, GPUs).
-fn cluster(nodes: &[(&str, &str, &str, i64)]) -> Cluster {
-    let mut cluster = Cluster::default();
-    for &(name, zone, rack, gpus) in nodes {
-        let labels = [("zone".into(), zone.into()), ("rack".into(), rack.into())].into();
-        let node = Node { name: name.into(), labels, allocatable: [("gpu", gpus)].into(), ..Node::default() };
-        cluster.apply(Change::Node(node.into()));
-    }
-    cluster
-}
-
-fn racks() -> Cluster {
-    cluster(&[
-        ("a1", "z", "a", 8),
-        ("a2", "z", "a", 8),
-        ("a3", "z", "a", 8),
-        ("b1", "z", "b", 8),
-        ("b2", "z", "b", 8),
-    ])
-}
-
-fn gang(pods: usize, request: (&str, i64), topology: &[&str]) -> Unit {
-    let template = Arc::new(Template { requests: [request].into(), ..Template::default() });
-    Unit {
-        members: (0..pods)
-            .map(|n| Member { uid: n.to_string().into(), template: template.clone() })
-            .collect(),
-        needed: pods,
-        required_topology: topology.iter().copied().map(Name::from).collect(),
-        ..Unit::default()
-    }
-}
-
-fn place_with(plugins: Plugins, unit: &Unit, mut cluster: Cluster) -> Result<Vec<Name>, Wait> {
-    let placements = Engine::new(Strategy::Spread, plugins).place(unit, &mut cluster)?;
-    Ok(placements.into_iter().map(|placement| placement.node).collect())
-}
-
-fn place(unit: &Unit, cluster: Cluster) -> Result<Vec<Name>, Wait> {
-    place_with(Registry::in_tree().enable_all().unwrap(), unit, cluster)
-}
+use crate::fixtures::*;
 
 #[test]
 fn a_gang_takes_the_tightest_rack_that_holds_all_of_it() {
-    assert_eq!(place(&gang(2, ("gpu", 8), &["rack"]), racks()).unwrap(), ["b1", "b2"]);
-    let elastic = Unit { needed: 2, ..gang(3, ("gpu", 8), &["rack"]) };
-    assert_eq!(place(&elastic, racks()).unwrap(), ["a1", "a2", "a3"]);
+    assert_eq!(place(&gang(2, ("gpu", 8), &["rack"]), &racks()).unwrap(), ["b1", "b2"]);
+    let elastic = Unit { needed: 2.into(), ..gang(3, ("gpu", 8), &["rack"]) };
+    assert_eq!(place(&elastic, &racks()).unwrap(), ["a1", "a2", "a3"]);
 }
 
 #[test]
 fn a_gang_that_fits_no_rack_hears_how_near_it_came() {
-    let wait = place(&gang(4, ("gpu", 8), &["rack"]), racks()).unwrap_err();
+    let wait = place(&gang(4, ("gpu", 8), &["rack"]), &racks()).unwrap_err();
     assert_eq!(
         wait.message,
         "the nearest domain, rack=a, has room for 3 of the 4 pods needed; \
          0/3 of its nodes fit the next: 3 insufficient gpu"
     );
     assert_eq!((wait.reason, wait.wake_on_topology), (WaitReason::NoFit, true));
-    let wait = place(&gang(1, ("gpu", 8), &["row"]), racks()).unwrap_err();
+    let wait = place(&gang(1, ("gpu", 8), &["row"]), &racks()).unwrap_err();
     assert_eq!(wait.message, "no node has the labels row");
 }
 
 #[test]
 fn racks_of_one_name_in_two_zones_are_two_domains() {
-    let cluster = || cluster(&[("n1", "east", "r1", 8), ("n2", "west", "r1", 8)]);
-    assert!(place(&gang(2, ("gpu", 8), &["rack"]), cluster()).is_ok());
-    assert!(place(&gang(2, ("gpu", 8), &["zone", "rack"]), cluster()).is_err());
+    let cluster =
+        cluster(["east", "west"].map(|zone| node(zone, &format!("zone={zone},rack=r1"), [("gpu", 8)])));
+    assert!(place(&gang(2, ("gpu", 8), &["rack"]), &cluster).is_ok());
+    assert!(place(&gang(2, ("gpu", 8), &["zone", "rack"]), &cluster).is_err());
 }
 
 #[test]
@@ -81,19 +42,22 @@ fn later_members_join_the_placed_ones() {
         anchors: anchors.iter().copied().map(Name::from).collect(),
         ..gang(1, ("gpu", 8), &["rack"])
     };
-    assert_eq!(place(&anchored(&["a3", "deleted"]), racks()).unwrap(), ["a1"]);
-    assert_eq!(place(&anchored(&["a3", "b1"]), racks()).unwrap_err().reason, WaitReason::Refused);
+    assert_eq!(place(&anchored(&["a3", "deleted"]), &racks()).unwrap(), ["a1"]);
+    assert_eq!(place(&anchored(&["a3", "b1"]), &racks()).unwrap_err().reason, WaitReason::Refused);
 }
 
 #[test]
 fn a_required_topology_is_not_ignored_without_its_plugin() {
-    let wait = place_with(Plugins::default(), &gang(4, ("gpu", 8), &["rack"]), racks()).unwrap_err();
-    assert!(wait.message.contains("JobLevelAffinity plugin is not enabled"), "{wait:?}");
+    let wait = decide(Plugins::default(), &gang(4, ("gpu", 8), &["rack"]), vec![], &racks()).unwrap_err();
+    assert!(
+        wait.message.starts_with("JobLevelAffinity: ") && wait.message.ends_with("is not enabled"),
+        "{wait:?}"
+    );
 }
 
 #[test]
 fn a_shortage_of_reclaimed_capacity_has_its_own_reason() {
-    let wait = place(&gang(1, (RECLAIMED_MILLICPU, 1), &[]), racks()).unwrap_err();
+    let wait = place(&gang(1, (RECLAIMED_MILLICPU, 1), &[]), &racks()).unwrap_err();
     assert_eq!(wait.reason, WaitReason::ReclaimedShortage);
 }
 
@@ -104,8 +68,7 @@ struct Avoid {
 
 impl UnitPlugin for Avoid {
     fn locate(&mut self, _: &Unit, cluster: &Cluster, located: Domain) -> Result<Domain, Refusal> {
-        let others = cluster.nodes().filter(|(_, node)| node.name != self.node).map(|(id, _)| id).collect();
-        Ok(located.narrowed_to(&others))
+        Ok(located.filtered(cluster, |node| node.name != self.node))
     }
 }
 
@@ -115,7 +78,8 @@ fn a_registered_plugin_gets_its_arguments_and_narrows_the_domains() {
     registry.register("Avoid", |avoid: Avoid| avoid).unwrap();
     registry.enable(&mut plugins, "JobLevelAffinity", Value::Null).unwrap();
     registry.enable(&mut plugins, "Avoid", json!({"node": "b2"})).unwrap();
-    assert_eq!(place_with(plugins, &gang(2, ("gpu", 8), &["rack"]), racks()).unwrap(), ["a1", "a2"]);
+    let place = decide(plugins, &gang(2, ("gpu", 8), &["rack"]), vec![], &racks()).unwrap();
+    assert_eq!(nodes_of(place), ["a1", "a2"]);
 }
 
 #[test]
@@ -123,7 +87,11 @@ fn the_registry_names_what_is_wrong() {
     let (mut registry, mut plugins) = (Registry::in_tree(), Plugins::default());
     let mut enable =
         |name, arguments| registry.enable(&mut plugins, name, arguments).map_err(|e| e.to_string());
-    assert!(enable("Nop", Value::Null).unwrap_err().ends_with("the plugins are JobLevelAffinity, Noop"));
+    assert!(
+        enable("Nop", Value::Null)
+            .unwrap_err()
+            .ends_with("are DaemonSet, VirtualKubelet, JobLevelAffinity, Noop")
+    );
     assert!(enable("Noop", json!({"loud": true})).unwrap_err().contains("unknown field `loud`"));
     assert_eq!(enable("Noop", Value::Null), Ok(()));
     assert!(enable("Noop", Value::Null).unwrap_err().contains("twice"));
@@ -136,6 +104,74 @@ fn a_shortage_of_idle_capacity_is_the_reason_only_where_nothing_else_is_lacking(
         let mut unit = gang(1, ("gpu", gpus), &[]);
         Arc::make_mut(&mut unit.members[0].template).requests =
             [("gpu", gpus), (RECLAIMED_MILLICPU, 1)].into();
-        assert_eq!(place(&unit, racks()).unwrap_err().reason, want);
+        assert_eq!(place(&unit, &racks()).unwrap_err().reason, want);
+    }
+}
+
+#[test]
+fn a_launcher_leaves_room_for_workers_that_come_first_by_size() {
+    let cluster = cluster([node("n1", "", [("cpu", 7)]), node("n2", "", [("cpu", 6)])]);
+    let unit = unit([4, 3, 3, 3].map(|cpu| asking([("cpu", cpu)])));
+    assert_eq!(place(&unit, &cluster).unwrap(), ["n1", "n1", "n2", "n2"]);
+}
+
+#[test]
+fn each_role_gets_its_minimum_before_another_gets_more() {
+    let mut unit = unit([8, 8, 8, 8, 8, 1].map(|gpus| asking([("gpu", gpus)])));
+    unit.members[5].role = "master".into();
+    unit.needed = Quorum::new(3, [("master".into(), 1)]);
+    let placed = decide(in_tree(), &unit, vec![], &racks()).unwrap().placements;
+    assert!(placed.len() == 5 && placed.iter().any(|placement| placement.uid == "5"), "{placed:?}");
+
+    Arc::make_mut(&mut unit.members[5].template).requests = [("gpu", 9)].into();
+    let message = place(&unit, &racks()).unwrap_err().message;
+    assert!(message.starts_with("the cluster has room for 2 of the 3 pods needed"), "{message}");
+}
+
+#[test]
+fn a_large_elastic_gang_starts_with_the_members_that_fit() {
+    let cluster = cluster((0..100).map(|index| node(&format!("n{index}"), "", [("cpu", 8)])));
+    let sizes = (0..1000).map(|index| asking([("cpu", if index < 400 { 8 } else { 1 })]));
+    assert_eq!(place(&Unit { needed: 600.into(), ..unit(sizes) }, &cluster).unwrap().len(), 625);
+}
+
+fn advised(advice: Advice, unit: &Unit) -> Result<Vec<Name>, Wait> {
+    let mut plugins = in_tree();
+    plugins.push_advised("remote").unwrap();
+    decide(plugins, unit, vec![advice], &racks()).map(nodes_of)
+}
+
+#[test]
+fn advice_narrows_and_splits_what_the_other_plugins_leave() {
+    let named = |nodes: &[&str]| Some(NodeSet { names: names(nodes), selector: None });
+    let pair = gang(2, ("gpu", 8), &["rack"]);
+    assert_eq!(advised(Advice::default(), &pair).unwrap(), ["b1", "b2"]);
+    let located = Some(NodeSet { names: names(&["b1", "unknown"]), selector: Some(selector("rack", "a")) });
+    assert_eq!(advised(Advice { located, ..Advice::default() }, &pair).unwrap(), ["a1", "a2"]);
+
+    // The first domain is in two racks, and the required topology holds all the same.
+    let domains = vec![("x".into(), named(&["a1", "b1"])), ("y".into(), named(&["a2", "a3"]))];
+    let advice = Advice { domains, ..Advice::default() };
+    assert_eq!(advised(advice.clone(), &pair).unwrap(), ["a2", "a3"]);
+    assert_eq!(advised(advice.clone(), &gang(2, ("gpu", 8), &[])).unwrap(), ["a1", "b1"]);
+    let message = advised(advice, &gang(3, ("gpu", 8), &["rack"])).unwrap_err().message;
+    assert!(message.starts_with("the nearest domain, rack=a,y, has room for 2"), "{message}");
+
+    let nowhere = advised(Advice { located: named(&[]), ..Advice::default() }, &pair).unwrap_err();
+    assert_eq!(nowhere.message, "the unit plugin remote left no nodes to try");
+}
+
+#[test]
+fn a_plugin_that_failed_is_asked_again_sooner_than_one_that_refused() {
+    for (refusal, message, is_retried) in [
+        (Refusal::Refused("no".into()), "remote: no", false),
+        (Refusal::Failed("down".into()), "the unit plugin remote failed: down", true),
+    ] {
+        let advice = Advice { refusal: Some(refusal), ..Advice::default() };
+        let wait = advised(advice, &gang(1, ("gpu", 1), &[])).unwrap_err();
+        assert_eq!(
+            (wait.reason, &*wait.message, wait.retry_after.is_some()),
+            (WaitReason::Refused, message, is_retried)
+        );
     }
 }

@@ -6,7 +6,7 @@ use fastrand::Rng;
 use ullage_engine::{Engine, Registry, Strategy};
 use ullage_model::{resources::*, *};
 
-use crate::oracle::Oracle;
+use crate::{fixtures::within, oracle::Oracle};
 
 const GPU: &str = "nvidia.com/gpu";
 
@@ -95,7 +95,7 @@ impl World {
                     let (uid, node, requests) =
                         (self.uid(), self.node_name(), self.template().requests.clone());
                     self.pods.push(uid.clone());
-                    Change::Occupant(Occupant { uid, node, requests, held: false })
+                    Change::Occupant(Occupant { uid, node, requests, ..Occupant::default() })
                 }
                 _ if self.pods.is_empty() => continue,
                 _ => Change::OccupantRemoved(self.pods.swap_remove(self.rng.usize(..self.pods.len()))),
@@ -110,23 +110,36 @@ impl World {
     }
 
     fn unit(&mut self, templates: Vec<Arc<Template>>) -> Unit {
-        let members: Vec<_> =
-            templates.into_iter().map(|template| Member { uid: self.uid(), template }).collect();
-        Unit { needed: self.rng.usize(1..=members.len()), members, ..Unit::default() }
+        let members: Vec<_> = templates
+            .into_iter()
+            .map(|template| Member { uid: self.uid(), template, ..Member::default() })
+            .collect();
+        Unit { needed: self.rng.usize(1..=members.len()).into(), members, ..Unit::default() }
     }
 
-    /// Replays placements on the oracle: each must be a best node, within the rack if the unit needs one.
+    fn place(&mut self, unit: &Unit) -> Result<Vec<Placement>, Wait> {
+        self.engine.place(unit, vec![], &mut self.cluster).map(|place| place.placements)
+    }
+
+    /// Replays placements on the oracle: each must fit, within the rack if the unit needs one. Members that are
+    /// alike must each get a best node.
     fn confirm(&mut self, unit: &Unit, placements: &[Placement]) {
         let rack_of = |oracle: &Oracle, name: &Name| oracle.nodes[name].labels.get("rack").cloned();
+        let are_alike = unit.members.iter().all(|member| member.template == unit.members[0].template);
         let rack = rack_of(&self.oracle, &placements[0].node);
-        assert!(placements.len() >= unit.needed && (rack.is_some() || unit.required_topology.is_empty()));
+        assert!(
+            placements.len() >= unit.needed.members
+                && (rack.is_some() || unit.affinity.required_topology.is_empty())
+        );
         for Placement { uid, node } in placements {
             let template = &unit.members.iter().find(|member| member.uid == *uid).unwrap().template;
-            let allowed =
-                |node: &Node| unit.required_topology.is_empty() || node.labels.get("rack") == rack.as_ref();
+            let allowed = |node: &Node| {
+                unit.affinity.required_topology.is_empty() || node.labels.get("rack") == rack.as_ref()
+            };
             let best = self.oracle.best(template, self.strategy, allowed).expect("the oracle finds no room");
             assert!(allowed(&self.oracle.nodes[node]));
-            assert_eq!(self.oracle.score(&self.oracle.nodes[node], template, self.strategy), Some(best.0));
+            let score = self.oracle.score(&self.oracle.nodes[node], template, self.strategy).unwrap();
+            assert!(score == best.0 || !are_alike);
             self.oracle.hold(uid, node, template);
             self.pods.push(uid.clone());
         }
@@ -170,7 +183,7 @@ fn a_lone_pod_gets_a_best_node_or_the_true_counts() {
     run(12, 800, |world| {
         let template = world.template();
         let unit = world.unit(vec![template.clone()]);
-        let outcome = world.engine.place(&unit, &mut world.cluster);
+        let outcome = world.place(&unit);
         match &outcome {
             Ok(placements) => world.confirm(&unit, placements),
             Err(wait) => {
@@ -197,11 +210,14 @@ fn a_lone_pod_gets_a_best_node_or_the_true_counts() {
 fn a_gang_of_like_pods_is_placed_whenever_one_rack_holds_it() {
     run(20, 150, |world| {
         let (template, count) = (world.template(), world.rng.usize(1..8));
-        let unit =
-            Unit { required_topology: vec!["rack".into()], ..world.unit(vec![template.clone(); count]) };
+        let unit = Unit { affinity: within(&["rack"]), ..world.unit(vec![template.clone(); count]) };
         let most = world.most_in_one_rack(&template, count);
-        let outcome = world.engine.place(&unit, &mut world.cluster);
-        assert_eq!(outcome.as_ref().ok().map(Vec::len), (most >= unit.needed).then_some(most), "{outcome:?}");
+        let outcome = world.place(&unit);
+        assert_eq!(
+            outcome.as_ref().ok().map(Vec::len),
+            (most >= unit.needed.members).then_some(most),
+            "{outcome:?}"
+        );
         outcome.inspect(|placements| world.confirm(&unit, placements)).is_ok()
     });
 }
@@ -210,9 +226,9 @@ fn a_gang_of_like_pods_is_placed_whenever_one_rack_holds_it() {
 fn a_mixed_gang_is_placed_soundly_or_leaves_nothing_behind() {
     run(20, 150, |world| {
         let templates = (0..world.rng.usize(2..7)).map(|_| world.template()).collect();
-        let required_topology = world.rng.bool().then(|| "rack".into()).into_iter().collect();
-        let unit = Unit { required_topology, ..world.unit(templates) };
-        let outcome = world.engine.place(&unit, &mut world.cluster);
+        let affinity = within(if world.rng.bool() { &["rack"] } else { &[] });
+        let unit = Unit { affinity, ..world.unit(templates) };
+        let outcome = world.place(&unit);
         let held = unit.members.iter().filter(|member| world.cluster.occupant(&member.uid).is_some()).count();
         assert_eq!(held, outcome.as_ref().map_or(0, Vec::len));
         outcome.inspect(|placements| world.confirm(&unit, placements)).is_ok()

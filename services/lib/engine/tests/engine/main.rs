@@ -1,7 +1,11 @@
-//! The engine, against a slow oracle and in small worked cases.
+//! The engine, against a slow oracle and exhaustive search, and in small worked cases.
 
-#[cfg(test)]
+#![cfg(test)]
+
 mod cases;
-#[cfg(test)]
 mod differential;
+mod exhaustive;
+mod fixtures;
 mod oracle;
+mod plugins;
+mod reserving;

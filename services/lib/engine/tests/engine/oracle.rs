@@ -29,7 +29,12 @@ impl Oracle {
 
     pub(crate) fn hold(&mut self, uid: &str, node: &Name, template: &Template) {
         let requests = template.requests.clone();
-        self.apply(Change::Occupant(Occupant { uid: uid.into(), node: node.clone(), requests, held: true }));
+        self.apply(Change::Occupant(Occupant {
+            uid: uid.into(),
+            node: node.clone(),
+            requests,
+            ..Occupant::default()
+        }));
     }
 
     /// What the node offers, and what would be taken with the pod on it.

@@ -1,70 +1,162 @@
-//! The annotations that make pods a gang.
+//! The labels and annotations that make a pod part of a gang, in every dialect.
+
+use std::collections::BTreeSet;
 
 use ullage_mesh::clip;
 use ullage_model::Name;
 
 use super::Raw;
-use crate::annotations::{GROUP, MIN_MEMBER, REQUIRED_TOPOLOGY};
+use crate::{
+    annotations::{GROUP, MIN_MEMBER, PREFERRED_TOPOLOGY, REQUIRED_TOPOLOGY},
+    group::{Dialect, own_keys},
+};
 
 const MAX_NAME_BYTES: usize = 253;
-const MAX_TOPOLOGY_KEYS: usize = 8;
-/// A prefix of 253 bytes, a slash and a name of 63.
-const MAX_LABEL_KEY_BYTES: usize = 317;
+const MAX_PEERS: usize = 16;
+
+/// It names a PodGroup, unless the pod gives Koordinator a minimum.
+const OLD_LABEL: &str = "pod-group.scheduling.sigs.k8s.io";
+/// Each key that names a gang, and the PodGroup that it needs. Other projects' are read as labels or annotations.
+const LINKS: [(&str, Option<Dialect>); 8] = [
+    ("godel.bytedance.com/pod-group-name", Some(Dialect::Godel)),
+    ("scheduling.x-k8s.io/pod-group", Some(Dialect::Coscheduling)),
+    ("scheduling.k8s.io/group-name", Some(Dialect::Volcano)),
+    ("scheduling.volcano.sh/group-name", Some(Dialect::Volcano)),
+    (GROUP, None),
+    (OLD_LABEL, None),
+    ("pod-group.scheduling.sigs.k8s.io/name", None),
+    ("gang.scheduling.koordinator.sh/name", None),
+];
+const MINIMUMS: [&str; 4] = [
+    MIN_MEMBER,
+    "pod-group.scheduling.sigs.k8s.io/min-available",
+    KOORDINATOR_MINIMUM,
+    "scheduling.volcano.sh/group-min-member",
+];
+const KOORDINATOR_MINIMUM: &str = "gang.scheduling.koordinator.sh/min-available";
+const KOORDINATOR_GROUPS: &str = "gang.scheduling.koordinator.sh/groups";
+const VOLCANO_TASK: &str = "volcano.sh/task-spec";
 
 /// What a pod says about its group.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct GangTerms {
-    /// How many members must be placed together. At least 1.
+    /// The kind of PodGroup that has the rest of the terms. Without one, the pod gives a minimum.
+    pub dialect: Option<Dialect>,
+    /// How many members must be placed together, or with `peers` how many of its role. Zero if it does not say.
     pub min_member: u32,
+    /// Its Volcano task, or which of the `peers` it belongs to.
+    pub role: Name,
+    /// Koordinator gangs that start together, and so are one group here. Empty for a gang on its own.
+    pub peers: Vec<Name>,
     /// Node label keys whose values all members must share.
     pub required_topology: Vec<Name>,
+    /// Node label keys, coarse first, whose values they should share.
+    pub preferred_topology: Vec<Name>,
 }
 
-pub(super) fn name(pod: &Raw) -> Result<Option<Name>, String> {
-    match pod.annotation(GROUP).map(str::trim) {
-        Some(name) if name.is_empty() || name.len() > MAX_NAME_BYTES => {
-            Err(format!("{GROUP} must be a name of 1 to {MAX_NAME_BYTES} bytes"))
-        }
-        name => Ok(name.map(Name::from)),
-    }
+struct Link<'a> {
+    key: &'static str,
+    dialect: Option<Dialect>,
+    name: &'a str,
+}
+
+fn said<'a>(pod: &'a Raw, key: &str) -> Option<&'a str> {
+    pod.annotation(key).or_else(|| pod.label(key)).map(str::trim)
+}
+
+/// Other projects take an empty name for none.
+fn links(pod: &Raw) -> impl Iterator<Item = Link<'_>> {
+    let values = |(key, dialect)| {
+        let names = [pod.annotation(key), pod.label(key)].into_iter().flatten().map(str::trim);
+        names.filter(move |name| key == GROUP || !name.is_empty()).map(move |name| Link {
+            key,
+            dialect,
+            name,
+        })
+    };
+    LINKS.into_iter().flat_map(values)
+}
+
+/// The group that the pod is in, even if the rest of its terms are wrong.
+pub(super) fn name(pod: &Raw) -> Option<Name> {
+    let name = links(pod).next()?.name;
+    (1..=MAX_NAME_BYTES).contains(&name.len()).then(|| match peers(pod, name) {
+        Ok(peers) if !peers.is_empty() => peers.join("+").into(),
+        _ => name.into(),
+    })
 }
 
 /// A pod that seems meant for a gang is never taken for a lone one.
 pub(super) fn terms(pod: &Raw) -> Result<Option<GangTerms>, String> {
-    let keys = [GROUP, MIN_MEMBER, REQUIRED_TOPOLOGY];
-    if let Some(key) = keys.iter().find(|key| pod.label(key).is_some() && pod.annotation(key).is_none()) {
-        return Err(format!("{key} is a label here, and must be an annotation"));
-    }
-    let letters = |key: &str| key.to_ascii_lowercase().replace(['-', '_'], "");
-    let is_odd = |key: &&String| {
-        key.starts_with("ullage.dev/") && key.contains(|c: char| c == '_' || c.is_uppercase())
+    let [required_topology, preferred_topology] = own_keys::topology(pod)?;
+    let Some(first) = links(pod).next() else {
+        let mut keys = MINIMUMS.iter().chain(&[REQUIRED_TOPOLOGY, PREFERRED_TOPOLOGY, KOORDINATOR_GROUPS]);
+        let stray = keys.find(|key| said(pod, key).is_some());
+        return stray.map_or(Ok(None), |key| {
+            Err(format!("{key} needs the annotation {GROUP}, or another group name"))
+        });
     };
-    for given in pod.metadata.annotations.iter().flat_map(|all| all.keys()).filter(is_odd) {
-        if let Some(key) = keys.iter().find(|key| letters(key) == letters(given)) {
-            return Err(format!("{given} must be spelled {key}"));
-        }
+    if !(1..=MAX_NAME_BYTES).contains(&first.name.len()) {
+        return Err(format!("{} must be a name of 1 to {MAX_NAME_BYTES} bytes", first.key));
     }
-    if name(pod)?.is_none() {
-        let stray = keys.iter().find(|key| pod.annotation(key).is_some());
-        return stray.map_or(Ok(None), |key| Err(format!("{key} needs the annotation {GROUP}")));
+    if let Some(other) = links(pod).find(|link| link.name != first.name) {
+        let (a, b) = (first.key, other.key);
+        return Err(clip(&format!(
+            "it is in two groups: {a} says {:?} and {b} says {:?}",
+            first.name, other.name
+        )));
     }
-    let text =
-        pod.annotation(MIN_MEMBER).ok_or_else(|| format!("{GROUP} needs the annotation {MIN_MEMBER}"))?;
-    let min_member = (text.trim().parse().ok().filter(|&count| count > 0))
-        .ok_or_else(|| clip(&format!("{MIN_MEMBER} must be a whole number above 0, not {text:?}")))?;
-    let required_topology = topology_keys(pod.annotation(REQUIRED_TOPOLOGY).unwrap_or_default())?;
-    Ok(Some(GangTerms { min_member, required_topology }))
+    let min_member = minimum(pod)?;
+    // A manifest that is written for several schedulers follows the one that it is sent to.
+    let dialects = || links(pod).filter_map(|link| link.dialect);
+    let dialect = (dialects().find(|dialect| pod.spec.scheduler_name == dialect.scheduler_name()))
+        .or_else(|| dialects().next())
+        .or((min_member == 0 && said(pod, OLD_LABEL).is_some()).then_some(Dialect::Coscheduling));
+    let peers = peers(pod, first.name)?;
+    if min_member == 0 && (dialect.is_none() || !peers.is_empty()) {
+        let minimum = if first.key == GROUP { MIN_MEMBER } else { KOORDINATOR_MINIMUM };
+        return Err(format!("{} needs the annotation {minimum}", first.key));
+    }
+    let role = if peers.is_empty() { said(pod, VOLCANO_TASK).unwrap_or_default() } else { first.name };
+    let dialect = dialect.filter(|_| peers.is_empty());
+    Ok(Some(GangTerms {
+        dialect,
+        min_member,
+        role: role.into(),
+        peers,
+        required_topology,
+        preferred_topology,
+    }))
 }
 
-fn topology_keys(text: &str) -> Result<Vec<Name>, String> {
-    let keys = || text.split(',').map(str::trim).filter(|key| !key.is_empty());
-    let is_label_key = |key: &str| {
-        key.len() <= MAX_LABEL_KEY_BYTES
-            && key.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_./".contains(&b))
-    };
-    if keys().count() > MAX_TOPOLOGY_KEYS || !keys().all(is_label_key) {
-        let expected = format!("at most {MAX_TOPOLOGY_KEYS} node label keys, separated by commas");
-        return Err(clip(&format!("{REQUIRED_TOPOLOGY} must be {expected}, not {text:?}")));
+fn minimum(pod: &Raw) -> Result<u32, String> {
+    let mut found = None;
+    for (key, text) in MINIMUMS.into_iter().filter_map(|key| Some((key, said(pod, key)?))) {
+        let count = (text.parse().ok().filter(|&count| count > 0))
+            .ok_or_else(|| clip(&format!("{key} must be a whole number above 0, not {text:?}")))?;
+        match *found.get_or_insert((key, count)) {
+            (first, other) if other != count => return Err(format!("{first} and {key} differ")),
+            _ => {}
+        }
     }
-    Ok(keys().map(Name::from).collect())
+    Ok(found.map_or(0, |(_, count)| count))
+}
+
+/// The names of the gangs that start together with the one called `own`, in order. Empty if it is alone.
+fn peers(pod: &Raw, own: &str) -> Result<Vec<Name>, String> {
+    let Some(text) = pod.annotation(KOORDINATOR_GROUPS).filter(|text| !text.trim().is_empty()) else {
+        return Ok(Vec::new());
+    };
+    let prefix = format!("{}/", pod.metadata.namespace.as_deref().unwrap_or_default());
+    let names =
+        serde_json::from_str::<Vec<String>>(text).ok().filter(|ids| ids.len() <= MAX_PEERS).and_then(|ids| {
+            let name = |id: &String| {
+                id.strip_prefix(&prefix).filter(|name| name.len() <= MAX_NAME_BYTES).map(Name::from)
+            };
+            ids.iter().map(name).chain([Some(own.into())]).collect::<Option<BTreeSet<_>>>()
+        });
+    let names = names.ok_or_else(|| {
+        format!("{KOORDINATOR_GROUPS} must be a JSON list of at most {MAX_PEERS} \"{prefix}NAME\": gangs in other namespaces are not supported")
+    })?;
+    Ok(if names.len() > 1 { names.into_iter().collect() } else { Vec::new() })
 }

@@ -25,6 +25,7 @@ fields! {
         node_name: Name,
         scheduler_name: Name,
         priority: i32,
+        restart_policy: Name,
         containers: Vec<Container>,
         init_containers: Vec<Container>,
         resources: Requirements,
@@ -64,7 +65,7 @@ fields! {
         #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution")]
         required: Vec<IgnoredAny>,
     }
-    pub(super) struct Selector {
+    pub(crate) struct Selector {
         node_selector_terms: Option<Vec<Term>>,
     }
     pub(super) struct Term {
@@ -160,7 +161,7 @@ impl Status {
 }
 
 impl Selector {
-    fn model(&self) -> NodeSelector {
+    pub(crate) fn model(&self) -> NodeSelector {
         let all = |expressions: &[Expression]| expressions.iter().map(Expression::model).collect();
         let term = |term: &Term| NodeSelectorTerm {
             labels: all(&term.match_expressions),

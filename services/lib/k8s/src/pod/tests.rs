@@ -79,10 +79,6 @@ fn a_constraint_that_is_not_implemented_is_named() {
             with_spec(json!({"volumes": [{"persistentVolumeClaim": {}}]})),
             "spec.volumes[].persistentVolumeClaim",
         ),
-        (
-            with_metadata(json!({"labels": {"scheduling.x-k8s.io/pod-group": "g"}})),
-            "scheduling.x-k8s.io/pod-group",
-        ),
         (with_metadata(json!({"annotations": numa})), "katalyst.kubewharf.io/memory_enhancement"),
     ] {
         assert_eq!(pod.obstacle, Some(Obstacle::Unsupported(want.into())));
@@ -109,7 +105,60 @@ fn gang_annotations_are_read_as_people_type_them() {
     }}));
     let required_topology = vec!["topology.kubernetes.io/zone".into(), "rack".into()];
     assert_eq!(pod.group.as_deref(), Some("train"));
-    assert_eq!((pod.gang_terms, pod.obstacle), (Some(GangTerms { min_member: 4, required_topology }), None));
+    assert_eq!(
+        (pod.gang_terms, pod.obstacle),
+        (Some(GangTerms { min_member: 4, required_topology, ..GangTerms::default() }), None)
+    );
+}
+
+const GODEL: &str = "godel.bytedance.com/pod-group-name";
+const KOORDINATOR: &str = "gang.scheduling.koordinator.sh/name";
+const MIN_AVAILABLE: &str = "gang.scheduling.koordinator.sh/min-available";
+const PEERS: &str = "gang.scheduling.koordinator.sh/groups";
+
+#[test]
+fn each_dialect_names_its_group() {
+    use crate::group::Dialect::*;
+    const OLD: &str = "pod-group.scheduling.sigs.k8s.io";
+    for (metadata, dialect, min_member) in [
+        (json!({"labels": {GODEL: "g"}}), Some(Godel), 0),
+        (json!({"annotations": {GODEL: "g"}}), Some(Godel), 0),
+        (json!({"labels": {"scheduling.x-k8s.io/pod-group": "g"}}), Some(Coscheduling), 0),
+        (json!({"labels": {OLD: "g"}}), Some(Coscheduling), 0),
+        (json!({"annotations": {"scheduling.k8s.io/group-name": "g"}}), Some(Volcano), 0),
+        (json!({"annotations": {"scheduling.volcano.sh/group-name": "g"}}), Some(Volcano), 0),
+        (json!({"labels": {OLD: "g"}, "annotations": {MIN_AVAILABLE: "2"}}), None, 2),
+        (
+            json!({"namespace": "ns", "annotations": {KOORDINATOR: "g", MIN_AVAILABLE: "2", PEERS: "[\"ns/g\"]"}}),
+            None,
+            2,
+        ),
+    ] {
+        let pod = with_metadata(metadata);
+        let want = GangTerms { dialect, min_member, ..GangTerms::default() };
+        assert_eq!((pod.group.as_deref(), pod.gang_terms, pod.obstacle), (Some("g"), Some(want), None));
+    }
+    assert_eq!(with_metadata(json!({"labels": {GODEL: ""}})).obstacle, None);
+
+    let annotations = json!({KOORDINATOR: "b", MIN_AVAILABLE: "2", PEERS: r#"["ns/b", "ns/a"]"#});
+    let pod = with_metadata(json!({"namespace": "ns", "annotations": annotations}));
+    assert_eq!([pod.group.unwrap(), pod.gang_terms.unwrap().role], ["a+b", "b"]);
+}
+
+#[test]
+fn a_pods_tenure_comes_from_its_owner_and_its_restart_policy() {
+    for (owner, policy, want) in [
+        ("Job", "Never", Tenure::Batch),
+        ("ReplicaSet", "Always", Tenure::Service),
+        ("DaemonSet", "Always", Tenure::Resident),
+    ] {
+        let pod = decode(
+            json!({"ownerReferences": [{"kind": owner}]}),
+            json!({"restartPolicy": policy}),
+            json!({}),
+        );
+        assert_eq!((pod.is_daemon, pod.tenure), (owner == "DaemonSet", want));
+    }
 }
 
 #[test]
@@ -130,6 +179,17 @@ fn a_broken_gang_is_never_a_lone_pod() {
             "must be spelled ullage.dev/required-topology",
         ),
         (json!({"labels": {GROUP: "g"}}), "must be an annotation"),
+        (
+            json!({"annotations": {KOORDINATOR: "g"}}),
+            "needs the annotation gang.scheduling.koordinator.sh/min-a",
+        ),
+        (json!({"annotations": {MIN_AVAILABLE: "2"}}), "or another group name"),
+        (json!({"annotations": {KOORDINATOR: "g", MIN_AVAILABLE: "2", MIN_MEMBER: "3"}}), "differ"),
+        (
+            json!({"annotations": {KOORDINATOR: "g", MIN_AVAILABLE: "2", PEERS: "[\"other/h\"]"}}),
+            "other namespaces",
+        ),
+        (json!({"annotations": {GODEL: "g"}, "labels": {GODEL: "h"}}), "it is in two groups"),
     ] {
         let obstacle = with_metadata(metadata).obstacle;
         assert!(matches!(&obstacle, Some(Obstacle::InvalidGroup(why)) if why.contains(want)), "{obstacle:?}");

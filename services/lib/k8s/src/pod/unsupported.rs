@@ -4,16 +4,6 @@ use ullage_model::Name;
 
 use super::Raw;
 
-/// These make a pod part of another scheduler's gang, as a label or an annotation.
-const FOREIGN_GROUP_KEYS: [&str; 7] = [
-    "gang.scheduling.koordinator.sh/name",
-    "godel.bytedance.com/pod-group-name",
-    "pod-group.scheduling.sigs.k8s.io",
-    "pod-group.scheduling.sigs.k8s.io/name",
-    "scheduling.k8s.io/group-name",
-    "scheduling.volcano.sh/group-name",
-    "scheduling.x-k8s.io/pod-group",
-];
 const MEMORY_ENHANCEMENT: &str = "katalyst.kubewharf.io/memory_enhancement";
 
 /// Volumes that need binding or attaching, and so tie a pod to some nodes.
@@ -50,15 +40,13 @@ pub(super) fn first_in(pod: &Raw) -> Option<Name> {
         (pod.annotation(MEMORY_ENHANCEMENT).is_some_and(binds_numa), MEMORY_ENHANCEMENT),
     ];
     let field = fields.into_iter().find_map(|(present, field)| present.then_some(field));
-    let group =
-        || FOREIGN_GROUP_KEYS.into_iter().find(|key| pod.annotation(key).or(pod.label(key)).is_some());
     let volume = || {
         let mut sources = spec.volumes.iter().flat_map(|volume| volume.keys());
         sources
             .find(|source| PLACED_VOLUMES.contains(&source.as_str()))
             .map(|s| format!("spec.volumes[].{s}").into())
     };
-    field.or_else(group).map(Name::new_static).or_else(volume)
+    field.map(Name::new_static).or_else(volume)
 }
 
 fn binds_numa(json: &str) -> bool {

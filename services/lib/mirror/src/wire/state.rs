@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use ullage_model::{Change, Labels, Node, Occupant, Resources, Taint, TaintEffect};
+use ullage_model::{
+    Change, Labels, Node, Occupant, Purpose, Reservation, Resources, Taint, TaintEffect, Tenure,
+};
 use ullage_proto::cache::{self as pb, change::Kind};
 
 use super::{Malformed, Wire};
@@ -38,12 +40,50 @@ impl Wire for Occupant {
     type Message = pb::Occupant;
 
     fn to_wire(&self) -> pb::Occupant {
-        let Self { uid, node, requests, held } = self;
-        pb::Occupant { uid: uid.to_wire(), node: node.to_wire(), requests: requests.to_wire(), held: *held }
+        let tenure = match self.tenure {
+            Tenure::Batch | Tenure::Reserved(_) => pb::Tenure::Unspecified,
+            Tenure::Service => pb::Tenure::Service,
+            Tenure::Resident => pb::Tenure::Resident,
+        };
+        pb::Occupant {
+            uid: self.uid.to_wire(),
+            node: self.node.to_wire(),
+            requests: self.requests.to_wire(),
+            held: self.held,
+            tenure: tenure.into(),
+            reservation: self.reservation().map(Wire::to_wire),
+        }
     }
 
-    fn from_wire(pb::Occupant { uid, node, requests, held }: pb::Occupant) -> Result<Self, Malformed> {
-        Ok(Self { uid: uid.into(), node: node.into(), requests: Wire::from_wire(requests)?, held })
+    fn from_wire(occupant: pb::Occupant) -> Result<Self, Malformed> {
+        let tenure = match (occupant.tenure(), occupant.reservation) {
+            (_, Some(reservation)) => Tenure::Reserved(Reservation::from_wire(reservation)?.into()),
+            (pb::Tenure::Unspecified, None) => Tenure::Batch,
+            (pb::Tenure::Service, None) => Tenure::Service,
+            (pb::Tenure::Resident, None) => Tenure::Resident,
+        };
+        let (uid, node, held) = (occupant.uid.into(), occupant.node.into(), occupant.held);
+        Ok(Self { uid, node, requests: Wire::from_wire(occupant.requests)?, held, tenure })
+    }
+}
+
+impl Wire for Reservation {
+    type Message = pb::Reservation;
+
+    fn to_wire(&self) -> pb::Reservation {
+        let purpose = match self.purpose {
+            Purpose::Starving => pb::Purpose::Starving,
+            Purpose::LateMembers => pb::Purpose::LateMembers,
+        };
+        pb::Reservation { unit: self.unit.to_wire(), priority: self.priority, purpose: purpose.into() }
+    }
+
+    fn from_wire(reservation: pb::Reservation) -> Result<Self, Malformed> {
+        let purpose = match reservation.purpose() {
+            pb::Purpose::Starving => Purpose::Starving,
+            pb::Purpose::Unspecified | pb::Purpose::LateMembers => Purpose::LateMembers,
+        };
+        Ok(Self { unit: reservation.unit.into(), priority: reservation.priority, purpose })
     }
 }
 

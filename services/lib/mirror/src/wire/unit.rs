@@ -1,23 +1,17 @@
-//! Units, their templates, and what is decided about them.
+//! Units.
 
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashMapExt};
-use ullage_model::{
-    Member, NodeSelector, NodeSelectorTerm, Operator, Placement, Requirement, Template, Toleration, Unit,
-    Wait, WaitReason,
-};
+use ullage_model::{Affinity, Dimension, Member, Precedence, Quorum, SortResource, SortRule, Template, Unit};
 use ullage_proto::cache as pb;
 
-use super::{Malformed, Wire};
+use super::{Malformed, Wire, optional};
 
-const OPERATORS: [(Operator, pb::Operator); 6] = [
-    (Operator::In, pb::Operator::In),
-    (Operator::NotIn, pb::Operator::NotIn),
-    (Operator::Exists, pb::Operator::Exists),
-    (Operator::DoesNotExist, pb::Operator::DoesNotExist),
-    (Operator::Gt, pb::Operator::Gt),
-    (Operator::Lt, pb::Operator::Lt),
+const SORT_RESOURCES: [(SortResource, pb::SortResource); 3] = [
+    (SortResource::Cpu, pb::SortResource::Cpu),
+    (SortResource::Memory, pb::SortResource::Memory),
+    (SortResource::Gpu, pb::SortResource::Gpu),
 ];
 
 impl Wire for Unit {
@@ -31,145 +25,91 @@ impl Wire for Unit {
                 templates.push(member.template.to_wire());
                 templates.len() as u32 - 1
             });
-            pb::Member { uid: member.uid.to_wire(), template }
+            pb::Member {
+                uid: member.uid.to_wire(),
+                template,
+                role: member.role.to_wire(),
+                daemon: member.is_daemon,
+            }
+        };
+        let count = |count: usize| count.try_into().unwrap_or(u32::MAX);
+        let precedence = match self.precedence {
+            Precedence::Ordinary => pb::Precedence::Unspecified,
+            Precedence::Running => pb::Precedence::Running,
+            Precedence::PartBound => pb::Precedence::PartBound,
         };
         pb::Unit {
             key: self.key.to_wire(),
+            namespace: self.namespace.to_wire(),
+            name: self.name.to_wire(),
+            labels: self.labels.to_wire(),
+            priority: self.priority,
+            precedence: precedence.into(),
             members: self.members.iter().map(member).collect(),
             templates,
-            needed: self.needed.try_into().unwrap_or(u32::MAX),
-            required_topology: self.required_topology.to_wire(),
+            needed: count(self.needed.members),
+            needed_by_role: self.needed.roles.iter().map(|(role, &n)| (role.to_wire(), count(n))).collect(),
+            min_resources: self.min_resources.to_wire(),
+            required_topology: self.affinity.required_topology.to_wire(),
+            preferred_topology: self.affinity.preferred_topology.to_wire(),
+            node_selector: self.affinity.node_selector.as_ref().map(Wire::to_wire),
+            sort_rules: self.affinity.sort_rules.iter().map(rule_to_wire).collect(),
             anchors: self.anchors.to_wire(),
+            starving: self.is_starving,
         }
     }
 
     fn from_wire(unit: pb::Unit) -> Result<Self, Malformed> {
+        let precedence = match unit.precedence() {
+            pb::Precedence::Unspecified => Precedence::Ordinary,
+            pb::Precedence::Running => Precedence::Running,
+            pb::Precedence::PartBound => Precedence::PartBound,
+        };
         let templates: Vec<Arc<Template>> =
             Vec::from_wire(unit.templates)?.into_iter().map(Arc::new).collect();
         let member = |member: pb::Member| {
             let template =
                 templates.get(member.template as usize).ok_or(Malformed("a member has no template"))?;
-            Ok(Member { uid: member.uid.into(), template: template.clone() })
+            let (uid, role) = (member.uid.into(), member.role.into());
+            Ok(Member { uid, template: template.clone(), role, is_daemon: member.daemon })
         };
+        let roles = unit.needed_by_role.into_iter().map(|(role, count)| (role.into(), count as usize));
         Ok(Self {
             key: unit.key.into(),
+            namespace: unit.namespace.into(),
+            name: unit.name.into(),
+            labels: Arc::new(Wire::from_wire(unit.labels)?),
+            priority: unit.priority,
+            precedence,
             members: unit.members.into_iter().map(member).collect::<Result<_, _>>()?,
-            needed: unit.needed as usize,
-            required_topology: Wire::from_wire(unit.required_topology)?,
-            anchors: Wire::from_wire(unit.anchors)?,
-        })
-    }
-}
-
-impl Wire for Template {
-    type Message = pb::Template;
-
-    fn to_wire(&self) -> pb::Template {
-        pb::Template {
-            requests: self.requests.to_wire(),
-            node_selector: self.node_selector.to_wire(),
-            node_affinity: self
-                .node_affinity
-                .as_ref()
-                .map(|selector| pb::NodeSelector { terms: selector.terms.to_wire() }),
-            tolerations: self.tolerations.to_wire(),
-        }
-    }
-
-    fn from_wire(template: pb::Template) -> Result<Self, Malformed> {
-        let terms = template.node_affinity.map(|selector| Wire::from_wire(selector.terms)).transpose()?;
-        Ok(Self {
-            requests: Wire::from_wire(template.requests)?,
-            node_selector: Wire::from_wire(template.node_selector)?,
-            node_affinity: terms.map(|terms| NodeSelector { terms }),
-            tolerations: Wire::from_wire(template.tolerations)?,
-        })
-    }
-}
-
-impl Wire for NodeSelectorTerm {
-    type Message = pb::NodeSelectorTerm;
-
-    fn to_wire(&self) -> pb::NodeSelectorTerm {
-        pb::NodeSelectorTerm { labels: self.labels.to_wire(), fields: self.fields.to_wire() }
-    }
-
-    fn from_wire(term: pb::NodeSelectorTerm) -> Result<Self, Malformed> {
-        Ok(Self { labels: Wire::from_wire(term.labels)?, fields: Wire::from_wire(term.fields)? })
-    }
-}
-
-impl Wire for Requirement {
-    type Message = pb::Requirement;
-
-    fn to_wire(&self) -> pb::Requirement {
-        let operator =
-            OPERATORS.iter().find(|pair| pair.0 == self.operator).map(|pair| pair.1).unwrap_or_default();
-        pb::Requirement { key: self.key.to_wire(), operator: operator.into(), values: self.values.to_wire() }
-    }
-
-    fn from_wire(requirement: pb::Requirement) -> Result<Self, Malformed> {
-        let operator = OPERATORS.iter().find(|pair| pair.1 == requirement.operator());
-        Ok(Self {
-            operator: operator.map_or(Operator::Unknown, |pair| pair.0),
-            key: requirement.key.into(),
-            values: Wire::from_wire(requirement.values)?,
-        })
-    }
-}
-
-impl Wire for Toleration {
-    type Message = pb::Toleration;
-
-    fn to_wire(&self) -> pb::Toleration {
-        let value = self.value.as_ref().map(Wire::to_wire);
-        pb::Toleration { key: self.key.to_wire(), value, effect: self.effect.to_wire() }
-    }
-
-    fn from_wire(pb::Toleration { key, value, effect }: pb::Toleration) -> Result<Self, Malformed> {
-        Ok(Self { key: key.into(), value: value.map(Into::into), effect: Wire::from_wire(effect)? })
-    }
-}
-
-impl Wire for Placement {
-    type Message = pb::Placement;
-
-    fn to_wire(&self) -> pb::Placement {
-        pb::Placement { uid: self.uid.to_wire(), node: self.node.to_wire() }
-    }
-
-    fn from_wire(placement: pb::Placement) -> Result<Self, Malformed> {
-        Ok(Self { uid: placement.uid.into(), node: placement.node.into() })
-    }
-}
-
-impl Wire for Wait {
-    type Message = pb::Wait;
-
-    fn to_wire(&self) -> pb::Wait {
-        let reason = match self.reason {
-            WaitReason::NoFit => pb::WaitReason::NoFit,
-            WaitReason::ReclaimedShortage => pb::WaitReason::ReclaimedShortage,
-            WaitReason::Refused => pb::WaitReason::Refused,
-        };
-        let wakes = [(self.wake_on_room, pb::Wake::Room), (self.wake_on_topology, pb::Wake::Topology)];
-        pb::Wait {
-            reason: reason.into(),
-            message: ullage_mesh::clip(&self.message),
-            wake_on: wakes.into_iter().filter(|wake| wake.0).map(|wake| wake.1.into()).collect(),
-        }
-    }
-
-    fn from_wire(wait: pb::Wait) -> Result<Self, Malformed> {
-        Ok(Self {
-            reason: match wait.reason() {
-                pb::WaitReason::Unspecified | pb::WaitReason::NoFit => WaitReason::NoFit,
-                pb::WaitReason::ReclaimedShortage => WaitReason::ReclaimedShortage,
-                pb::WaitReason::Refused => WaitReason::Refused,
+            needed: Quorum::new(unit.needed as usize, roles),
+            min_resources: Wire::from_wire(unit.min_resources)?,
+            affinity: Affinity {
+                required_topology: Wire::from_wire(unit.required_topology)?,
+                preferred_topology: Wire::from_wire(unit.preferred_topology)?,
+                node_selector: optional(unit.node_selector)?,
+                sort_rules: unit.sort_rules.iter().filter_map(rule_from_wire).collect(),
             },
-            message: ullage_mesh::clip(&wait.message),
-            wake_on_room: wait.wake_on().any(|wake| wake == pb::Wake::Room),
-            wake_on_topology: wait.wake_on().any(|wake| wake == pb::Wake::Topology),
+            anchors: Wire::from_wire(unit.anchors)?,
+            is_starving: unit.starving,
         })
     }
+}
+
+fn rule_to_wire(rule: &SortRule) -> pb::SortRule {
+    let resource = SORT_RESOURCES.iter().find(|pair| pair.0 == rule.resource).map(|pair| pair.1);
+    pb::SortRule {
+        resource: resource.unwrap_or_default().into(),
+        available: rule.dimension == Dimension::Available,
+        descending: rule.descending,
+    }
+}
+
+/// A rule is only a preference, so one from a newer cache can be skipped.
+fn rule_from_wire(rule: &pb::SortRule) -> Option<SortRule> {
+    Some(SortRule {
+        resource: SORT_RESOURCES.iter().find(|pair| pair.1 == rule.resource())?.0,
+        dimension: if rule.available { Dimension::Available } else { Dimension::Capacity },
+        descending: rule.descending,
+    })
 }

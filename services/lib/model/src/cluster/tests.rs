@@ -9,7 +9,7 @@ fn report(name: &str, allocatable: Resources) -> Change {
 }
 
 fn pod(uid: &str, node: &str, requests: Resources) -> Change {
-    Change::Occupant(Occupant { uid: uid.into(), node: node.into(), requests, held: false })
+    Change::Occupant(Occupant { uid: uid.into(), node: node.into(), requests, ..Occupant::default() })
 }
 
 fn built_from(changes: impl IntoIterator<Item = Change>) -> Cluster {
@@ -118,4 +118,20 @@ fn state_is_a_function_of_the_final_objects() {
         }
         assert!(cluster.id_limit() <= NODES.len(), "seed {seed}: slots leak");
     }
+}
+
+#[test]
+fn room_is_counted_by_how_long_its_occupants_stay() {
+    let reservation = Reservation { unit: "g".into(), priority: 0, purpose: crate::Purpose::Starving };
+    let tenures = [Tenure::Batch, Tenure::Service, Tenure::Resident, Tenure::Reserved(reservation.into())];
+    let occupants = tenures.into_iter().zip([1, 2, 4, 16]).map(|(tenure, cpu)| {
+        let (uid, requests) = (cpu.to_string().into(), [("cpu", cpu)].into());
+        Change::Occupant(Occupant { uid, node: "n".into(), requests, held: false, tenure })
+    });
+    let mut cluster = built_from(occupants.chain([node("n", [("cpu", 16)].into())]));
+    assert_eq!((cluster.requested(0), cluster.reserved(0)), ([("cpu", 7)].into(), [("cpu", 16)].into()));
+    assert_eq!([true, false].map(|services_stay| cluster.drained(0, "cpu", services_stay)), [10, 12]);
+    assert_eq!((room(&cluster, "n", "cpu").1, cluster.reserved_for("g").count()), (0, 1));
+    cluster.apply(Change::OccupantRemoved("16".into()));
+    assert_eq!((room(&cluster, "n", "cpu").1, cluster.reservations().count()), (9, 0));
 }

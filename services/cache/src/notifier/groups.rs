@@ -1,0 +1,78 @@
+//! Writes PodGroups' status and events.
+
+use kube::{
+    Api,
+    api::{DynamicObject, Patch, PatchParams},
+};
+use serde_json::json;
+use ullage_k8s::{
+    RequestError,
+    group::{Dialect, PodGroup, Progress},
+    within_deadline,
+};
+
+use super::Notifier;
+use crate::{
+    actor::Input,
+    state::{GroupResult, GroupWrite, NoticeOutcome},
+};
+
+impl Notifier {
+    pub(crate) fn write_group(&self, GroupWrite { key, group, progress, events, term }: GroupWrite) {
+        let notifier = self.clone();
+        tokio::spawn(async move {
+            let status = match &progress {
+                Some(progress) => Some(notifier.write_status(&group, progress).await),
+                None => None,
+            };
+            let api_version = group.dialect.resource().api_version;
+            for (kind, event) in events {
+                let about = json!({
+                    "apiVersion": api_version, "kind": "PodGroup", "namespace": group.namespace, "name": group.name, "uid": group.uid,
+                });
+                notifier.record_about(about, kind, &event.reason, &event.message).await;
+            }
+            let result = GroupResult { key, version: group.resource_version.clone(), status, term };
+            let _ = notifier.inbox.send(Input::GroupWritten(result)).await;
+        });
+    }
+
+    async fn write_status(&self, group: &PodGroup, progress: &Progress) -> NoticeOutcome {
+        let (label, outcome) = match self.patch_group(group, progress).await {
+            Ok(()) => ("written", NoticeOutcome::Written),
+            Err(error) if matches!(error.code(), Some(404 | 409)) => ("overtaken", NoticeOutcome::Overtaken),
+            Err(error) => {
+                let (namespace, error) = (group.namespace.as_str(), ullage_mesh::clip(&error.to_string()));
+                tracing::warn!(namespace, %group, error, "cannot write a group's status");
+                ("failed", NoticeOutcome::Failed)
+            }
+        };
+        self.metrics.group_writes.count(label);
+        outcome
+    }
+
+    /// Some releases of each CRD have a status subresource, and some have none. The usual way is tried first.
+    async fn patch_group(&self, group: &PodGroup, progress: &Progress) -> Result<(), RequestError> {
+        let api = Api::<DynamicObject>::namespaced_with(
+            self.client.clone(),
+            &group.namespace,
+            &group.dialect.resource(),
+        );
+        let status = group.status_for(progress, jiff::Timestamp::now());
+        // The version keeps a leader that has frozen from writing over its successor.
+        let patch =
+            Patch::Merge(json!({"metadata": {"resourceVersion": group.resource_version}, "status": status}));
+        let params = PatchParams::default();
+        let on_object = || within_deadline(api.patch(&group.name, &params, &patch));
+        let on_status = || within_deadline(api.patch_status(&group.name, &params, &patch));
+        if group.dialect == Dialect::Volcano {
+            let is_ignored =
+                on_object().await?.metadata.resource_version.as_deref() == Some(&group.resource_version);
+            return if is_ignored { on_status().await.map(drop) } else { Ok(()) };
+        }
+        match on_status().await {
+            Err(error) if error.code() == Some(404) => on_object().await.map(drop),
+            result => result.map(drop),
+        }
+    }
+}

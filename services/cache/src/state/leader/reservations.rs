@@ -1,0 +1,153 @@
+//! Room that is kept for a starving gang or for late members. Like holds, it ends with the term.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use foldhash::HashSet;
+use humantime::format_duration;
+use tokio::time::Instant;
+use ullage_model::{Change, Name, Occupant, Place, Purpose, Resources, Unit, Wait, WaitReason};
+
+use super::{Leader, starvation::Ended};
+use crate::state::{
+    Picture, Roster,
+    roster::{Census, condition, is_group},
+};
+
+/// A group's own timeout is a user's word, and must not keep the cluster's room for longer.
+const MAX_LATE_MEMBER_TIME: Duration = Duration::from_secs(3600);
+
+impl Leader {
+    /// After a commit: keeps what `place` reserves, or shrinks what was kept by what it places.
+    pub(super) fn reserve_for_late_members(
+        &mut self,
+        unit: &Unit,
+        place: &Place,
+        census: &Census,
+        picture: &mut Picture,
+        now: Instant,
+    ) {
+        self.stop_starving(&unit.key, "used", picture);
+        if !place.reserve.is_empty() {
+            let timeout = census.group.and_then(|group| group.terms.timeout);
+            let time = timeout.map_or(self.times.late_members, |time| time.min(MAX_LATE_MEMBER_TIME));
+            self.late_members.insert(unit.key.clone(), now + time);
+            replace(&unit.key, unit.reservation(Purpose::LateMembers).occupants(&place.reserve), picture);
+            let total = Resources::total(place.reserve.iter().map(|room| &room.resources));
+            let message =
+                format!("the rest of minResources is kept for up to {}: {total}", format_duration(time));
+            self.groups.tell(&unit.key, census.group, ("Normal", condition("Reserved", &message)), now);
+        } else if self.late_members.contains_key(&unit.key) {
+            let cluster = picture.cluster();
+            let placed = place.placements.iter().filter_map(|placement| cluster.occupant(&placement.uid));
+            let left = shrunk(cluster.reserved_for(&unit.key), placed);
+            if left.is_empty() {
+                self.late_members.remove(&unit.key);
+                self.metrics.reservations.count("used");
+            }
+            replace(&unit.key, left.into_iter(), picture);
+        }
+    }
+
+    /// After a wait: counts it towards the gang's turn, or keeps the room that it names. Returns its message.
+    pub(super) fn reserve_for_starving(
+        &mut self,
+        unit: &Unit,
+        wait: &Wait,
+        picture: &mut Picture,
+        roster: &Roster,
+        now: Instant,
+    ) -> String {
+        let key = &unit.key;
+        if unit.is_starving && !wait.reserve.is_empty() {
+            replace(key, unit.reservation(Purpose::Starving).occupants(&wait.reserve), picture);
+            let (nodes, time) = (wait.reserve.len(), format_duration(self.starvation.length_of_turn(key)));
+            return format!(
+                "room on {nodes} node(s) is reserved for this group, for up to {time}; {}",
+                wait.message
+            );
+        }
+        if unit.is_starving {
+            self.starvation.pass(key, now);
+            self.unreserve(key, "given up", picture);
+        } else if let Some(rank) = self.queue.rank(key).filter(|rank| rank.is_ordinary)
+            && wait.reason != WaitReason::Refused
+            && is_group(key)
+            && !self.late_members.contains_key(key)
+            && !roster.census(key, picture.cluster()).shortfall().is_met()
+        {
+            self.starvation.waits(key, rank, now);
+        }
+        wait.message.clone()
+    }
+
+    /// Ends what is kept for a gang that no longer has use for it.
+    pub(super) fn drop_unused_room(
+        &mut self,
+        key: &Name,
+        census: &Census,
+        is_placing: bool,
+        picture: &mut Picture,
+    ) {
+        if !is_placing || census.shortfall().is_met() {
+            self.stop_starving(key, "given up", picture);
+        }
+        if census.live().next().is_none() && self.late_members.remove(key).is_some() {
+            self.unreserve(key, "given up", picture);
+        }
+    }
+
+    pub(super) fn review_reservations(&mut self, picture: &mut Picture, now: Instant) {
+        let lapsed: Vec<_> = self.late_members.extract_if(|_, until| *until <= now).collect();
+        lapsed.iter().for_each(|(key, _)| self.unreserve(key, "lapsed", picture));
+        let (ended, begun) = self.starvation.review(now);
+        if let Some(Ended { key, has_lapsed }) = ended {
+            self.unreserve(&key, if has_lapsed { "lapsed" } else { "given up" }, picture);
+        }
+        self.changed.extend(begun);
+    }
+
+    fn stop_starving(&mut self, key: &Name, outcome: &'static str, picture: &mut Picture) {
+        if self.starvation.forget(key) {
+            self.unreserve(key, outcome, picture);
+        }
+    }
+
+    fn unreserve(&mut self, key: &Name, outcome: &'static str, picture: &mut Picture) {
+        if picture.cluster().reserved_for(key).next().is_some() {
+            self.metrics.reservations.count(outcome);
+        }
+        replace(key, std::iter::empty(), picture);
+        self.changed.insert(key.clone());
+    }
+}
+
+/// Makes `occupants` all that is kept for the unit. What stays the same causes no change.
+pub(super) fn replace(key: &str, occupants: impl Iterator<Item = Occupant>, picture: &mut Picture) {
+    let mut gone: HashSet<Name> = picture.cluster().reserved_for(key).map(|kept| kept.uid.clone()).collect();
+    for occupant in occupants {
+        gone.remove(&occupant.uid);
+        picture.apply(Change::Occupant(occupant));
+    }
+    gone.into_iter().for_each(|uid| picture.apply(Change::OccupantRemoved(uid)));
+}
+
+/// Takes each pod's requests from what is kept on its own node, and the rest from the others.
+fn shrunk<'a>(
+    kept: impl Iterator<Item = &'a Occupant>,
+    placed: impl Iterator<Item = &'a Occupant>,
+) -> Vec<Occupant> {
+    let mut kept: BTreeMap<&Name, Occupant> = kept.map(|kept| (&kept.node, kept.clone())).collect();
+    let pay = |kept: &mut Occupant, owed: &Resources| {
+        let unpaid = owed.minus(&kept.requests);
+        kept.requests = kept.requests.minus(owed);
+        unpaid
+    };
+    let mut owed = Resources::default();
+    for pod in placed {
+        owed = owed.plus(
+            &kept.get_mut(&pod.node).map_or_else(|| pod.requests.clone(), |own| pay(own, &pod.requests)),
+        );
+    }
+    kept.values_mut().rev().for_each(|other| owed = pay(other, &owed));
+    kept.into_values().filter(|kept| !kept.requests.is_empty()).collect()
+}

@@ -1,0 +1,85 @@
+//! Finds room for the part of a gang's minimum resources that its pods do not yet ask for.
+//!
+//! Nothing says what shape the late members will have, so the room fits if its sums do.
+
+use std::collections::BTreeMap;
+
+use ullage_model::{Cluster, Node, NodeId, Resources, Unit, resources::is_device};
+
+use crate::{
+    Domain,
+    gang::{Run, Seat},
+};
+
+/// Room by node.
+pub(crate) type Kept = BTreeMap<NodeId, Resources>;
+
+/// What the seated members leave of the unit's minimum resources.
+pub(crate) fn beyond(unit: &Unit, runs: &[Run], seats: &[Seat]) -> Resources {
+    if unit.min_resources.is_empty() {
+        return Resources::default();
+    }
+    unit.min_resources.minus(&Resources::total(seats.iter().map(|seat| &runs[seat.run].template.requests)))
+}
+
+/// The nodes that late members can be expected to use, by name.
+///
+/// They are those that admit a member. If those could never hold the minimum, the late members must be meant for
+/// others, as Spark's executors often are: any whose taints a member tolerates, or that have a device it names.
+pub(crate) fn nodes_for(unit: &Unit, runs: &[Run], domain: &Domain, cluster: &Cluster) -> Vec<NodeId> {
+    let ids = domain.ids_by_name(cluster);
+    let those = |is_such: &dyn Fn(NodeId, &Node) -> bool| -> Vec<NodeId> {
+        ids.iter().copied().filter(|&id| cluster.node(id).is_some_and(|node| is_such(id, node))).collect()
+    };
+    let admitting = those(&|_, node| runs.iter().any(|run| run.template.admitted_by(node).is_ok()));
+    let could_hold = unit.min_resources.iter().all(|(name, amount)| {
+        let column = cluster.column(name);
+        admitting.iter().map(|&id| column.capacity(id)).fold(0, i64::saturating_add) >= amount
+    });
+    if could_hold {
+        return admitting;
+    }
+    let has_device = |id| {
+        unit.min_resources.iter().any(|(name, _)| is_device(name) && cluster.column(name).capacity(id) > 0)
+    };
+    those(&|id, node| {
+        runs.iter().any(|run| run.template.tolerated_on(node).is_ok())
+            || !node.unschedulable && has_device(id)
+    })
+}
+
+/// Adds `wanted` to `kept`, out of what that leaves of each node's `room`. Returns what is lacking.
+pub(crate) fn share_out(
+    wanted: &Resources,
+    nodes: &[NodeId],
+    kept: &mut Kept,
+    room: impl Fn(NodeId, &str) -> i64,
+) -> Resources {
+    let spare = |kept: &Kept, id, name: &str| {
+        (room(id, name) - kept.get(&id).and_then(|kept| kept.get(name)).unwrap_or(0)).max(0)
+    };
+    let share = |id| {
+        wanted.iter().map(|(name, amount)| spare(kept, id, name) as f64 / amount as f64).fold(1.0, f64::min)
+    };
+    let mut shares: Vec<_> = nodes.iter().map(|&id| (id, share(id))).collect();
+    shares.sort_by(|a, b| b.1.total_cmp(&a.1));
+
+    // A pod needs its resources on one node, so first they go in proportion and in the largest pieces.
+    let leftovers = shares.iter().map(|&(id, _)| (id, f64::INFINITY));
+    let mut lacking = wanted.clone();
+    for (id, share) in shares.iter().copied().filter(|&(_, share)| share > 0.0).chain(leftovers) {
+        if lacking.is_empty() {
+            break;
+        }
+        let piece = lacking.iter().map(|(name, amount)| {
+            let portion = (wanted.get(name).unwrap_or(0) as f64 * share).ceil() as i64;
+            (name.clone(), amount.min(portion).min(spare(kept, id, name)))
+        });
+        let piece: Resources = piece.filter(|&(_, amount)| amount > 0).collect();
+        if !piece.is_empty() {
+            lacking = lacking.minus(&piece);
+            kept.entry(id).and_modify(|kept| *kept = kept.plus(&piece)).or_insert(piece);
+        }
+    }
+    lacking
+}

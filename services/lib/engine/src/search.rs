@@ -1,0 +1,152 @@
+//! A bounded backtracking search for seats for a gang whose members differ.
+//!
+//! Runs go in order of how few slots they have, and each member takes the first row that fits, so the first
+//! descent is first-fit decreasing. Members of a run, and rows that are alike, are tried in one order only.
+
+use ullage_model::Quorum;
+
+use crate::{
+    floor::Floor,
+    gang::{Run, Seat},
+};
+
+/// How many rows all of a unit's searches may look at, beyond their first descents. It takes milliseconds.
+const STEPS: usize = 2_000_000;
+/// So many of the runs to come have their slots counted before the search goes on to them.
+const LOOK_AHEAD: usize = 4;
+
+pub(crate) struct Budget(usize);
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self(STEPS)
+    }
+}
+
+/// Seats for just enough members to meet `quorum`.
+pub(crate) fn seats(floor: &Floor, runs: &[Run], quorum: &Quorum, budget: &mut Budget) -> Option<Vec<Seat>> {
+    let slots = |run| (0..floor.nodes.len()).map(|row| floor.slots(run, row)).fold(0, usize::saturating_add);
+    let mut by_slots: Vec<_> = (0..runs.len()).map(|run| (slots(run), run)).collect();
+    by_slots.sort_unstable();
+    let roles: Vec<_> = quorum.roles.keys().collect();
+    let stage = |&(slots, run): &(usize, usize)| {
+        let role = roles.binary_search(&runs[run].role).unwrap_or(roles.len());
+        Stage { run, role, most: runs[run].uids.len().min(slots) }
+    };
+    let stages: Vec<_> = by_slots.iter().map(stage).collect();
+
+    // Backtracking would never get from the hardest members of a large gang to its easiest quorum.
+    let (mut easiest, mut missing) = (stages.clone(), quorum.clone());
+    for stage in easiest.iter_mut().rev() {
+        stage.most = (0..stage.most).take_while(|_| missing.count(runs[stage.run].role)).count();
+    }
+    if !missing.is_met() {
+        return None;
+    }
+    let mut search = |stages| Search::new(floor.clone(), stages, quorum).run(budget);
+    search(&easiest).or_else(|| (easiest != stages).then(|| search(&stages))?)
+}
+
+#[derive(Clone, PartialEq)]
+struct Stage {
+    run: usize,
+    /// An index into [`Search::missing`].
+    role: usize,
+    /// How many of its members may be seated.
+    most: usize,
+}
+
+struct Choice {
+    stage: usize,
+    member: usize,
+    row: usize,
+    /// The entry of [`Search::missing`] that it counted towards.
+    credit: usize,
+}
+
+struct Search<'a> {
+    floor: Floor,
+    stages: &'a [Stage],
+    /// For each role, and last for members of any role.
+    missing: Vec<usize>,
+    wanted: usize,
+    choices: Vec<Choice>,
+    steps: usize,
+}
+
+impl<'a> Search<'a> {
+    fn new(floor: Floor, stages: &'a [Stage], quorum: &Quorum) -> Self {
+        let mut missing: Vec<_> = quorum.roles.values().copied().collect();
+        missing.push(quorum.members - missing.iter().sum::<usize>());
+        Self { floor, stages, missing, wanted: quorum.members, choices: Vec::new(), steps: 0 }
+    }
+
+    fn run(mut self, budget: &mut Budget) -> Option<Vec<Seat>> {
+        let first_descent =
+            self.stages.len() * (self.floor.nodes.len() * (LOOK_AHEAD + 1) + self.stages.len());
+        // Each search leaves most of the budget to the domains after it.
+        let limit = first_descent + self.wanted + budget.0 / 4;
+        let (mut stage, mut from) = (0, 0);
+        while self.choices.len() < self.wanted && self.steps <= limit {
+            if let Some(row) = self.seat_next(stage, from) {
+                from = row;
+            } else if self.could_finish_from(stage + 1) {
+                (stage, from) = (stage + 1, 0);
+            } else {
+                let Some(last) = self.choices.pop() else { break };
+                self.floor.seat(self.stages[last.stage].run, last.row, -1);
+                self.missing[last.credit] += 1;
+                (stage, from) = (last.stage, last.row + 1);
+            }
+        }
+        budget.0 = budget.0.saturating_sub(self.steps.saturating_sub(first_descent));
+        let seat = |choice: &Choice| Seat {
+            run: self.stages[choice.stage].run,
+            member: choice.member,
+            node: self.floor.nodes[choice.row],
+        };
+        (self.choices.len() == self.wanted).then(|| self.choices.iter().map(seat).collect())
+    }
+
+    /// Seats the stage's next member on a row at or after `from`, if that would bring the quorum nearer.
+    fn seat_next(&mut self, stage: usize, from: usize) -> Option<usize> {
+        let &Stage { run, role, most } = self.stages.get(stage)?;
+        let previous = self.choices.last().filter(|choice| choice.stage == stage);
+        let (member, first_row) = previous.map_or((0, 0), |choice| (choice.member + 1, choice.row));
+        let credit =
+            [role, self.missing.len() - 1].into_iter().find(|&at| member < most && self.missing[at] > 0)?;
+        let row = (from..self.floor.nodes.len()).find(|&row| {
+            self.steps += 1;
+            self.floor.fits(run, row) && !(row > first_row && self.floor.are_alike(row - 1, row))
+        })?;
+        self.floor.seat(run, row, 1);
+        self.missing[credit] -= 1;
+        self.choices.push(Choice { stage, member, row, credit });
+        Some(row)
+    }
+
+    /// False only if the stages from `first` on cannot supply what is missing.
+    fn could_finish_from(&mut self, first: usize) -> bool {
+        let (mut missing, any) = (self.missing.clone(), self.missing.len() - 1);
+        for (ahead, stage) in self.stages.iter().skip(first).enumerate() {
+            self.steps += 1;
+            let mut supply = if ahead < LOOK_AHEAD { self.slots_for(stage) } else { stage.most };
+            for at in [stage.role, any] {
+                let used = supply.min(missing[at]);
+                (supply, missing[at]) = (supply - used, missing[at] - used);
+            }
+        }
+        missing.iter().all(|&count| count == 0)
+    }
+
+    fn slots_for(&mut self, stage: &Stage) -> usize {
+        let (mut slots, mut rows) = (0_usize, 0..self.floor.nodes.len());
+        while slots < stage.most
+            && let Some(row) = rows.next()
+        {
+            self.steps += 1;
+            slots = slots.saturating_add(self.floor.slots(stage.run, row));
+        }
+        slots.min(stage.most)
+    }
+}

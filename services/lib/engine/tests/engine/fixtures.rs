@@ -1,0 +1,102 @@
+//! Short ways to write clusters and units.
+
+use std::sync::Arc;
+
+use ullage_engine::*;
+use ullage_model::*;
+
+pub(crate) fn names(names: &[&str]) -> Vec<Name> {
+    names.iter().map(Name::new).collect()
+}
+
+/// `labels` are written `zone=z,rack=a`.
+pub(crate) fn node(name: &str, labels: &str, allocatable: impl Into<Resources>) -> Node {
+    let labels = labels.split(',').filter_map(|pair| pair.split_once('='));
+    let labels = labels.map(|(key, value)| (key.into(), value.into())).collect();
+    Node { name: name.into(), labels, allocatable: allocatable.into(), ..Node::default() }
+}
+
+pub(crate) fn cluster(nodes: impl IntoIterator<Item = Node>) -> Cluster {
+    let mut cluster = Cluster::default();
+    nodes.into_iter().for_each(|node| _ = cluster.apply(Change::Node(node.into())));
+    cluster
+}
+
+/// Rack a of three nodes and rack b of two, with 8 of `gpu` on each.
+pub(crate) fn racks() -> Cluster {
+    cluster(
+        ["a1", "a2", "a3", "b1", "b2"].map(|name| node(name, &format!("rack={}", &name[..1]), [("gpu", 8)])),
+    )
+}
+
+pub(crate) fn occupy(cluster: &mut Cluster, node: &str, requests: impl Into<Resources>, tenure: Tenure) {
+    let (uid, requests) = (format!("on-{node}-{}", cluster.occupants().count()).into(), requests.into());
+    cluster.apply(Change::Occupant(Occupant { uid, node: node.into(), requests, held: false, tenure }));
+}
+
+pub(crate) fn within(keys: &[&str]) -> Affinity {
+    Affinity { required_topology: names(keys), ..Affinity::default() }
+}
+
+/// A gang that needs all of its members.
+pub(crate) fn unit(templates: impl IntoIterator<Item = Template>) -> Unit {
+    let member = |(index, template): (usize, _)| Member {
+        uid: index.to_string().into(),
+        template: Arc::new(template),
+        ..Member::default()
+    };
+    let members: Vec<_> = templates.into_iter().enumerate().map(member).collect();
+    Unit { key: "group/ns/g".into(), needed: members.len().into(), members, ..Unit::default() }
+}
+
+pub(crate) fn asking(requests: impl Into<Resources>) -> Template {
+    Template { requests: requests.into(), ..Template::default() }
+}
+
+pub(crate) fn gang(pods: usize, request: (&str, i64), topology: &[&str]) -> Unit {
+    Unit { affinity: within(topology), ..unit(vec![asking([request]); pods]) }
+}
+
+pub(crate) fn selector(key: &str, value: &str) -> NodeSelector {
+    let requirement = Requirement { key: key.into(), operator: Operator::In, values: names(&[value]) };
+    let term = match key {
+        "metadata.name" => NodeSelectorTerm { fields: vec![requirement], labels: vec![] },
+        _ => NodeSelectorTerm { labels: vec![requirement], fields: vec![] },
+    };
+    NodeSelector { terms: vec![term] }
+}
+
+pub(crate) fn in_tree() -> Plugins {
+    Registry::in_tree().enable_all().unwrap()
+}
+
+/// The engine's decision, which the cache's own check must accept.
+pub(crate) fn decide(
+    plugins: Plugins,
+    unit: &Unit,
+    advice: Vec<Advice>,
+    cluster: &Cluster,
+) -> Result<Place, Wait> {
+    let mut mirror = Cluster::default();
+    cluster.snapshot().into_iter().for_each(|change| _ = mirror.apply(change));
+    let outcome = Engine::new(Strategy::Spread, plugins).place(unit, advice, &mut mirror);
+    let (checked, held) = match &outcome {
+        Ok(place) => (unit.check(place, cluster), place.placements.len()),
+        Err(wait) if wait.reserve.is_empty() => (Ok(()), 0),
+        Err(wait) => (unit.check_reserve(&wait.reserve, cluster), 0),
+    };
+    assert_eq!(checked, Ok(()), "{outcome:?}");
+    assert_eq!(mirror.occupants().count(), cluster.occupants().count() + held);
+    outcome
+}
+
+/// The nodes, in order of name.
+pub(crate) fn nodes_of(place: Place) -> Vec<Name> {
+    let mut nodes: Vec<_> = place.placements.into_iter().map(|placement| placement.node).collect();
+    nodes.sort();
+    nodes
+}
+
+pub(crate) fn place(unit: &Unit, cluster: &Cluster) -> Result<Vec<Name>, Wait> {
+    decide(in_tree(), unit, vec![], cluster).map(nodes_of)
+}

@@ -1,0 +1,52 @@
+//! Ullage's own gang annotations, which pods and PodGroups share.
+
+use ullage_mesh::clip;
+use ullage_model::Name;
+
+use crate::{
+    Object,
+    annotations::{GROUP, MIN_MEMBER, PREFERRED_TOPOLOGY, REQUIRED_TOPOLOGY},
+};
+
+const MAX_TOPOLOGY_KEYS: usize = 8;
+/// A prefix of 253 bytes, a slash and a name of 63.
+const MAX_LABEL_KEY_BYTES: usize = 317;
+
+/// The required and the preferred keys. A near miss of any of our annotations is an error, as it would otherwise
+/// be a constraint that is ignored.
+pub(crate) fn topology<Spec, Status>(object: &Object<Spec, Status>) -> Result<[Vec<Name>; 2], String> {
+    let keys = [GROUP, MIN_MEMBER, REQUIRED_TOPOLOGY, PREFERRED_TOPOLOGY];
+    if let Some(key) = keys.iter().find(|key| object.label(key).is_some() && object.annotation(key).is_none())
+    {
+        return Err(format!("{key} is a label here, and must be an annotation"));
+    }
+    let letters = |key: &str| key.to_ascii_lowercase().replace(['-', '_'], "");
+    let is_odd = |key: &&String| {
+        key.starts_with("ullage.dev/") && key.contains(|c: char| c == '_' || c.is_uppercase())
+    };
+    for given in object.metadata.annotations.iter().flat_map(|all| all.keys()).filter(is_odd) {
+        if let Some(key) = keys.iter().find(|key| letters(key) == letters(given)) {
+            return Err(format!("{given} must be spelled {key}"));
+        }
+    }
+    let read = |key| {
+        let text = object.annotation(key).unwrap_or_default();
+        label_keys(text.split(','))
+            .map_err(|expected| clip(&format!("{key} must be {expected}, separated by commas, not {text:?}")))
+    };
+    Ok([read(REQUIRED_TOPOLOGY)?, read(PREFERRED_TOPOLOGY)?])
+}
+
+/// Empty ones are skipped. The error says what was expected.
+pub(super) fn label_keys<'a>(keys: impl Iterator<Item = &'a str>) -> Result<Vec<Name>, String> {
+    let keys: Vec<_> =
+        keys.map(str::trim).filter(|key| !key.is_empty()).take(MAX_TOPOLOGY_KEYS + 1).collect();
+    let is_label_key = |key: &&str| {
+        key.len() <= MAX_LABEL_KEY_BYTES
+            && key.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_./".contains(&b))
+    };
+    if keys.len() > MAX_TOPOLOGY_KEYS || !keys.iter().all(is_label_key) {
+        return Err(format!("at most {MAX_TOPOLOGY_KEYS} node label keys"));
+    }
+    Ok(keys.into_iter().map(Name::from).collect())
+}

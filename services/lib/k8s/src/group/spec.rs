@@ -1,0 +1,144 @@
+//! Reads a PodGroup's spec, and names the field that is wrong.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::Value;
+use ullage_mesh::clip;
+use ullage_model::{Affinity, Dimension, Name, NodeSelector, Operator, Resources, SortResource, SortRule};
+
+use super::{Dialect, Terms, own_keys};
+use crate::{Object, Obstacle, cnr::QuantityText, pod::raw::Selector};
+
+/// For the entries of `minResources`, `minTaskMember` and `sortRules`.
+const MAX_ENTRIES: usize = 64;
+
+pub(super) fn read(
+    dialect: Dialect,
+    object: &Object<Value, Value>,
+    terms: &mut Terms,
+) -> Result<(), Obstacle> {
+    let spec = &object.spec;
+    terms.min_member = field(spec, "minMember")?;
+    terms.min_resources = min_resources(spec)?;
+    terms.priority_class = Some(field::<Name>(spec, "priorityClassName")?).filter(|name| !name.is_empty());
+    let seconds: u32 = field(spec, "scheduleTimeoutSeconds")?;
+    terms.timeout = (seconds > 0).then(|| Duration::from_secs(seconds.into()));
+    match dialect {
+        Dialect::Godel => terms.affinity = godel_affinity(spec)?,
+        Dialect::Coscheduling => {}
+        Dialect::Volcano => volcano(spec, terms)?,
+    }
+    let [required, preferred] = own_keys::topology(object).map_err(Obstacle::InvalidGroup)?;
+    terms.affinity.add_topology(&required, &preferred);
+    Ok(())
+}
+
+fn invalid(path: &str, why: impl std::fmt::Display) -> Obstacle {
+    Obstacle::InvalidGroup(clip(&format!("spec.{path}: {why}")))
+}
+
+fn at<'a>(spec: &'a Value, path: &str) -> &'a Value {
+    path.split('.').fold(spec, |value, key| &value[key])
+}
+
+/// The default if it is absent.
+fn field<T: DeserializeOwned + Default>(spec: &Value, path: &str) -> Result<T, Obstacle> {
+    let value = at(spec, path);
+    if value.as_array().map(Vec::len).or(value.as_object().map(|map| map.len())) > Some(MAX_ENTRIES) {
+        return Err(invalid(path, format!("it has more than {MAX_ENTRIES} entries")));
+    }
+    if value.as_i64().is_some_and(i64::is_negative) {
+        return Err(invalid(path, "it must not be negative"));
+    }
+    Option::deserialize(value).map(Option::unwrap_or_default).map_err(|error| invalid(path, error))
+}
+
+/// Volcano's own controller writes these as for a quota, with `requests.cpu` and `count/pods` beside `cpu`.
+fn min_resources(spec: &Value) -> Result<Resources, Obstacle> {
+    let mut amounts = Resources::default();
+    for (key, quantity) in field::<BTreeMap<String, QuantityText>>(spec, "minResources")? {
+        let name = key.strip_prefix("requests.").unwrap_or(&key);
+        if !name.starts_with("limits.") && !name.starts_with("count/") {
+            let amount =
+                quantity.amount_of(name).map_err(|error| invalid(&format!("minResources.{key}"), error))?;
+            amounts = amounts.max(&[(name, amount)].into());
+        }
+    }
+    Ok(amounts.filter(|_, amount| amount > 0))
+}
+
+fn volcano(spec: &Value, terms: &mut Terms) -> Result<(), Obstacle> {
+    terms.queue = Some(field::<Name>(spec, "queue")?).filter(|name| !name.is_empty() && name != "default");
+    terms.min_roles = field(spec, "minTaskMember")?;
+    if !field::<Vec<Value>>(spec, "subGroupPolicy")?.is_empty() {
+        return Err(Obstacle::Unsupported("spec.subGroupPolicy".into()));
+    }
+    match &spec["networkTopology"] {
+        topology if topology.is_null() || topology["mode"] == "soft" => Ok(()),
+        _ => Err(Obstacle::Unsupported("spec.networkTopology in hard mode".into())),
+    }
+}
+
+fn godel_affinity(spec: &Value) -> Result<Affinity, Obstacle> {
+    let keys = |path: &str| {
+        let terms = field::<Vec<BTreeMap<String, String>>>(spec, path)?;
+        own_keys::label_keys(terms.iter().filter_map(|term| term.get("topologyKey")).map(String::as_str))
+            .map_err(|expected| invalid(path, format!("expected {expected}")))
+    };
+    for kind in ["required", "preferred"] {
+        if !keys(&format!("affinity.podGroupAntiAffinity.{kind}"))?.is_empty() {
+            return Err(Obstacle::Unsupported("spec.affinity.podGroupAntiAffinity".into()));
+        }
+    }
+    Ok(Affinity {
+        required_topology: keys("affinity.podGroupAffinity.required")?,
+        preferred_topology: keys("affinity.podGroupAffinity.preferred")?,
+        node_selector: node_selector(spec, "affinity.podGroupAffinity.nodeSelector")?,
+        sort_rules: sort_rules(spec, "affinity.podGroupAffinity.sortRules")?,
+    })
+}
+
+/// The API server checks a pod's operators, and not a PodGroup's.
+fn node_selector(spec: &Value, path: &str) -> Result<Option<NodeSelector>, Obstacle> {
+    let selector = field::<Option<Selector>>(spec, path)?.as_ref().map(Selector::model);
+    let terms = selector.iter().flat_map(|selector| &selector.terms);
+    let odd = terms
+        .flat_map(|term| term.labels.iter().chain(&term.fields))
+        .find(|r| r.operator == Operator::Unknown);
+    match odd {
+        Some(odd) => Err(invalid(
+            path,
+            format!("the operator for {} must be In, NotIn, Exists, DoesNotExist, Gt or Lt", odd.key),
+        )),
+        None => Ok(selector),
+    }
+}
+
+fn sort_rules(spec: &Value, path: &str) -> Result<Vec<SortRule>, Obstacle> {
+    let rule = |(index, rule): (usize, &Value)| {
+        let word = |key: &str| rule[key].as_str().unwrap_or_default();
+        let wrong = |key, expected| {
+            invalid(&format!("{path}[{index}].{key}"), format!("expected {expected}, not {:?}", word(key)))
+        };
+        Ok(SortRule {
+            resource: match word("resource") {
+                "CPU" => SortResource::Cpu,
+                "Memory" => SortResource::Memory,
+                "GPU" => SortResource::Gpu,
+                _ => return Err(wrong("resource", "CPU, Memory or GPU")),
+            },
+            dimension: match word("dimension") {
+                "" | "Capacity" => Dimension::Capacity,
+                "Available" => Dimension::Available,
+                _ => return Err(wrong("dimension", "Capacity or Available")),
+            },
+            descending: match word("order") {
+                "Ascending" => false,
+                "Descending" => true,
+                _ => return Err(wrong("order", "Ascending or Descending")),
+            },
+        })
+    };
+    field::<Vec<Value>>(spec, path)?.iter().enumerate().map(rule).collect()
+}

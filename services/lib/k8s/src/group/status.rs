@@ -1,0 +1,136 @@
+//! A group's progress, in each dialect's words.
+
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use super::{Dialect, PodGroup};
+use crate::Condition;
+
+/// How far a group has got, by the binds that the API server has confirmed.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Progress {
+    /// The stage.
+    pub stage: Stage,
+    /// Members in the phase `Running`.
+    pub running: usize,
+    /// Members in the phase `Succeeded`.
+    pub succeeded: usize,
+    /// Members in the phase `Failed`.
+    pub failed: usize,
+    /// Why it has not started.
+    pub why: Option<Condition>,
+}
+
+/// The stages of a group. None is final, as a job may be restarted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Stage {
+    /// It cannot be scheduled as it is written.
+    Invalid,
+    /// Too few of its members exist.
+    #[default]
+    Gathering,
+    /// Enough exist, and they wait for room.
+    Waiting,
+    /// They have waited longer than its timeout, and are still being tried.
+    Overdue,
+    /// Some are bound, too few, and the rest have no room.
+    Short,
+    /// Its minimum is bound or has succeeded.
+    Started,
+    /// Every member has finished, and its minimum succeeded.
+    Succeeded,
+    /// Every member has finished, and too few succeeded.
+    Failed,
+}
+
+impl PodGroup {
+    /// The phase that is stored. Empty if there is none.
+    pub fn phase(&self) -> &str {
+        self.status["phase"].as_str().unwrap_or_default()
+    }
+
+    /// Whether the stored phase is the one for `stage`.
+    pub fn is_at(&self, stage: Stage) -> bool {
+        self.phase() == phase(self.dialect, stage)
+    }
+
+    /// Whether the stored status gives this reason, give or take its numbers.
+    pub fn explains(&self, why: &Condition) -> bool {
+        self.conditions().any(|stored| gives(stored, why))
+    }
+
+    /// Whether the stored status is already the one for `progress`.
+    pub fn shows(&self, progress: &Progress) -> bool {
+        let wanted = self.status_for(progress, Timestamp::UNIX_EPOCH);
+        // Operators written in Go drop zeros and empty lists when they update the object.
+        let is_blank = |value: &Value| value.is_null() || *value == 0 || *value == json!([]);
+        let mut fields = wanted.as_object().into_iter().flatten();
+        fields
+            .all(|(key, value)| self.status[key] == *value || is_blank(&self.status[key]) && is_blank(value))
+    }
+
+    /// The fields to merge into the status. What is already true keeps its time and its words.
+    pub fn status_for(&self, progress: &Progress, now: Timestamp) -> Value {
+        let Progress { stage, running, succeeded, failed, why } = progress;
+        let (now, phase) = (format!("{now:.0}"), phase(self.dialect, *stage));
+        let mut status =
+            json!({"phase": phase, "running": running, "succeeded": succeeded, "failed": failed});
+        let condition = |key: &str, name: &str, why: Option<&Condition>| {
+            let stored = self.conditions().find(|stored| stored[key] == name);
+            let is_current =
+                |stored: &&Value| why.map_or(stored["reason"].is_null(), |why| gives(stored, why));
+            stored.filter(is_current).cloned().unwrap_or_else(|| {
+                let since = stored.and_then(|stored| stored["lastTransitionTime"].as_str()).unwrap_or(&now);
+                let mut condition = json!({key: name, "status": "True", "lastTransitionTime": since});
+                if let Some(why) = why {
+                    (condition["reason"], condition["message"]) = (json!(why.reason), json!(why.message));
+                }
+                condition
+            })
+        };
+        match (self.dialect, phase) {
+            (Dialect::Godel, _) => {
+                let before = ["Pending", "PreScheduling"].into_iter().take_while(|&earlier| earlier != phase);
+                let before = before.map(|earlier| condition("phase", earlier, None));
+                status["conditions"] = before.chain([condition("phase", phase, why.as_ref())]).collect();
+            }
+            (Dialect::Coscheduling, _) => {}
+            (Dialect::Volcano, "Running" | "Completed") => {
+                status["conditions"] = json!([condition("type", "Scheduled", None)]);
+            }
+            (Dialect::Volcano, _) => {
+                status["conditions"] =
+                    why.iter().map(|why| condition("type", "Unschedulable", Some(why))).collect();
+            }
+        }
+        if self.dialect != Dialect::Volcano {
+            let since = self.status["scheduleStartTime"].as_str().unwrap_or(&now);
+            status["scheduleStartTime"] = json!((phase != "Pending").then_some(since));
+        }
+        status
+    }
+
+    fn conditions(&self) -> impl Iterator<Item = &Value> {
+        self.status["conditions"].as_array().into_iter().flatten()
+    }
+}
+
+fn gives(stored: &Value, why: &Condition) -> bool {
+    let [reason, message] = ["reason", "message"].map(|key| stored[key].as_str().unwrap_or_default().into());
+    why.is_like(&Condition { reason, message })
+}
+
+fn phase(dialect: Dialect, stage: Stage) -> &'static str {
+    // Kubeflow creates no pod for a Volcano group until it is Inqueue.
+    let by_dialect = match stage {
+        Stage::Invalid => ["Pending", "Pending", "Pending"],
+        Stage::Gathering => ["Pending", "Pending", "Inqueue"],
+        Stage::Waiting => ["PreScheduling", "Scheduling", "Inqueue"],
+        Stage::Overdue => ["Timeout", "Scheduling", "Inqueue"],
+        Stage::Short => ["PreScheduling", "Scheduling", "Unknown"],
+        Stage::Started => ["Scheduled", "Running", "Running"],
+        Stage::Succeeded => ["Scheduled", "Finished", "Completed"],
+        Stage::Failed => ["Pending", "Failed", "Completed"],
+    };
+    by_dialect[dialect as usize]
+}

@@ -1,0 +1,106 @@
+use jiff::Timestamp;
+use serde_json::json;
+use ullage_model::{Dimension, SortResource, SortRule};
+
+use super::{Dialect::*, *};
+use crate::Condition;
+
+fn decode(dialect: Dialect, annotations: Value, spec: Value) -> PodGroup {
+    let object = json!({"metadata": {"annotations": annotations}, "spec": spec});
+    let object = serde_json::from_value(object).unwrap();
+    match dialect {
+        Godel => InDialect::<0>::decode(object).unwrap().0,
+        Coscheduling => InDialect::<1>::decode(object).unwrap().0,
+        Volcano => InDialect::<2>::decode(object).unwrap().0,
+    }
+}
+
+fn with_affinity(affinity: Value) -> Value {
+    json!({"affinity": {"podGroupAffinity": affinity}})
+}
+
+#[test]
+fn what_operators_write_is_read() {
+    let resources = json!({
+        "cpu": "1500m", "requests.cpu": 2, "limits.cpu": "9", "count/pods": 3, "requests.x/gpu": 1, "memory": "0",
+    });
+    let spec = json!({
+        "minResources": resources, "minTaskMember": {"master": 1}, "queue": "default", "priorityClassName": "",
+        "networkTopology": {"mode": "soft"}, "subGroupPolicy": [], "scheduleTimeoutSeconds": 0,
+    });
+    let min_resources = [("cpu", 2000), ("x/gpu", 1)].into();
+    let want = Terms { min_resources, min_roles: [("master".into(), 1)].into(), ..Terms::default() };
+    let group = decode(Volcano, json!({}), spec);
+    assert_eq!((group.terms, group.obstacle), (want, None));
+    assert_eq!(decode(Coscheduling, json!({}), Value::Null).obstacle, None);
+}
+
+#[test]
+fn godels_affinity_and_our_annotations_add_up() {
+    let spec = with_affinity(json!({
+        "required": [{"topologyKey": "zone"}, {"topologyKey": ""}, {}],
+        "sortRules": [{"resource": "GPU", "order": "Descending"}],
+        "nodeSelector": {"nodeSelectorTerms": [{"matchExpressions": [{"key": "a", "operator": "Exists"}]}]},
+    }));
+    let ours = json!({"ullage.dev/required-topology": "row,zone", "ullage.dev/preferred-topology": "rack"});
+    let affinity = decode(Godel, ours, spec).terms.affinity;
+    assert_eq!([affinity.required_topology, affinity.preferred_topology], [&["zone", "row"][..], &["rack"]]);
+    let rule = SortRule { resource: SortResource::Gpu, dimension: Dimension::Capacity, descending: true };
+    assert_eq!((affinity.sort_rules, affinity.node_selector.unwrap().terms.len()), (vec![rule], 1));
+}
+
+#[test]
+fn the_field_that_is_wrong_or_unsupported_is_named() {
+    let rule = |rule| with_affinity(json!({"sortRules": [rule]}));
+    let odd = json!({"nodeSelectorTerms": [{"matchExpressions": [{"key": "a", "operator": "in"}]}]});
+    let anti = json!({"affinity": {"podGroupAntiAffinity": {"required": [{"topologyKey": "rack"}]}}});
+    for (dialect, spec, want) in [
+        (Godel, json!({"minMember": -1}), "spec.minMember: it must not be negative"),
+        (Godel, json!({"minMember": "2"}), "spec.minMember: invalid type"),
+        (Godel, anti, "Unsupported(\"spec.affinity.podGroupAntiAffinity"),
+        (
+            Godel,
+            rule(json!({"resource": "cpu", "order": "Ascending"})),
+            "sortRules[0].resource: expected CPU",
+        ),
+        (Godel, rule(json!({"resource": "CPU"})), "sortRules[0].order"),
+        (Godel, rule(json!({"resource": "CPU", "dimension": "Free"})), "sortRules[0].dimension"),
+        (Godel, with_affinity(json!({"nodeSelector": odd})), "nodeSelector: the operator for a"),
+        (Godel, with_affinity(json!({"required": [{"topologyKey": "a b"}]})), "required: expected at most 8"),
+        (Coscheduling, json!({"minResources": {"cpu": "-1"}}), "spec.minResources.cpu"),
+        (Volcano, json!({"minTaskMember": {"a": -1}}), "spec.minTaskMember"),
+        (Volcano, json!({"subGroupPolicy": [{}]}), "Unsupported(\"spec.subGroupPolicy"),
+        (Volcano, json!({"networkTopology": {}}), "Unsupported(\"spec.networkTopology"),
+        (Volcano, json!({"subGroupPolicy": vec![0; 65]}), "more than 64 entries"),
+    ] {
+        let got = format!("{:?}", decode(dialect, json!({}), spec).obstacle);
+        assert!(got.contains(want), "{got}");
+    }
+}
+
+#[test]
+fn a_status_once_written_is_left_alone_until_more_than_a_count_in_its_reason_changes() {
+    use Stage::*;
+    let why = |message: &str| Some(Condition { reason: "Unschedulable".into(), message: message.into() });
+    for dialect in Dialect::ALL {
+        let mut group = decode(dialect, json!({}), json!({}));
+        for stage in [Invalid, Gathering, Waiting, Overdue, Short, Started, Succeeded, Failed, Gathering] {
+            let progress = Progress { stage, why: why("3 lack cpu"), running: 1, ..Progress::default() };
+            group.status = group.status_for(&progress, Timestamp::MAX);
+            assert!(
+                group.is_at(stage) && group.shows(&Progress { why: why("12 lack cpu"), ..progress.clone() })
+            );
+            assert!(!group.shows(&Progress { running: 2, ..progress }));
+        }
+        let other = Progress { why: why("3 lack memory"), running: 1, ..Progress::default() };
+        assert_eq!(group.shows(&other), dialect == Coscheduling, "it has no conditions");
+    }
+}
+
+#[test]
+fn godels_conditions_list_the_phases_that_led_to_this_one() {
+    let progress = Progress { stage: Stage::Started, ..Progress::default() };
+    let status = decode(Godel, json!({}), json!({})).status_for(&progress, Timestamp::UNIX_EPOCH);
+    let phases: Vec<_> = status["conditions"].as_array().unwrap().iter().map(|c| &c["phase"]).collect();
+    assert_eq!(phases, ["Pending", "PreScheduling", "Scheduled"]);
+}

@@ -1,0 +1,206 @@
+//! What can be decided about a unit, and the checks that a decision must pass.
+
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+use foldhash::{HashMap, HashMapExt, HashSet, HashSetExt};
+
+use crate::{Cluster, Member, Misfit, Name, NodeId, Resources, Room, Unit};
+
+/// Nodes for a unit's members.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Place {
+    /// At most one for each member.
+    pub placements: Vec<Placement>,
+    /// Free room to keep for late members: what the placed ones leave of the unit's minimum resources.
+    pub reserve: Vec<Room>,
+}
+
+/// A node for one pod.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Placement {
+    /// The pod's UID.
+    pub uid: Name,
+    /// The node's name.
+    pub node: Name,
+}
+
+/// Why a unit cannot be placed now.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Wait {
+    /// The kind of reason.
+    pub reason: WaitReason,
+    /// The reason, for people.
+    pub message: String,
+    /// It may help if a node comes to fit one of the unit's templates.
+    pub wake_on_room: bool,
+    /// It may help if any node comes, goes or changes its labels.
+    pub wake_on_topology: bool,
+    /// It may help to try again after this long, whatever changes.
+    pub retry_after: Option<Duration>,
+    /// Room to keep for a starving unit as it is freed.
+    pub reserve: Vec<Room>,
+}
+
+/// The kinds of reason to wait.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum WaitReason {
+    /// No node or domain fits.
+    #[default]
+    NoFit,
+    /// Only reclaimed capacity is short.
+    ReclaimedShortage,
+    /// A unit plugin refused the unit, or none handles one of its constraints.
+    Refused,
+}
+
+/// Why a decision cannot be committed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Violation {
+    /// It covers too few members.
+    #[error("{placed} pods are placed and {needed} are needed")]
+    TooFew {
+        /// Members with a node.
+        placed: usize,
+        /// The unit's minimum.
+        needed: usize,
+    },
+    /// It covers too few members of this role.
+    #[error("too few pods of the role {0} are placed")]
+    RoleShort(Name),
+    /// It names a pod twice, or one outside the unit.
+    #[error("pod {0} is placed twice or is not in the unit")]
+    NotAMember(Name),
+    /// A node cannot take its pod.
+    #[error("pod {} does not fit node {}: {misfit}", placement.uid, placement.node)]
+    DoesNotFit {
+        /// The first pod that does not fit.
+        placement: Placement,
+        /// Why.
+        misfit: Misfit,
+    },
+    /// It leaves the required topology domain.
+    #[error("node {0} is outside the group's required topology domain")]
+    OutsideDomain(Name),
+    /// It uses a node that the gang's own selector rules out.
+    #[error("node {0} does not match the group's node selector")]
+    NotSelected(Name),
+    /// It places and reserves this much less than the unit's minimum resources.
+    #[error("the placed pods and the reserved room fall short of the group's minimum resources by {0}")]
+    TooLittle(Resources),
+    /// It reserves more than the unit could use, an empty room, or two on one node.
+    #[error("the reserved room is more than the unit may keep, or is empty or repeated on a node")]
+    BadReservation,
+    /// A node cannot give the room to be reserved.
+    #[error("room cannot be reserved on node {node}: {misfit}")]
+    NoRoomToReserve {
+        /// The node's name.
+        node: Name,
+        /// Why.
+        misfit: Misfit,
+    },
+}
+
+impl Unit {
+    /// Checks that `cluster` can take all of `place` together.
+    pub fn check(&self, Place { placements, reserve }: &Place, cluster: &Cluster) -> Result<(), Violation> {
+        if placements.len() < self.needed.members {
+            return Err(Violation::TooFew { placed: placements.len(), needed: self.needed.members });
+        }
+        let mut unplaced: HashMap<&Name, &Member> =
+            self.members.iter().map(|member| (&member.uid, member)).collect();
+        let (mut taken, mut needed) = (HashMap::<NodeId, Resources>::new(), self.needed.clone());
+        for placement in placements {
+            let member = unplaced
+                .remove(&placement.uid)
+                .ok_or_else(|| Violation::NotAMember(placement.uid.clone()))?;
+            let does_not_fit = |misfit| Violation::DoesNotFit { placement: placement.clone(), misfit };
+            let id = cluster.id(&placement.node).ok_or_else(|| does_not_fit(Misfit::Absent))?;
+            let taken = taken.entry(id).or_default();
+            cluster
+                .fit_beside(&member.template, id, taken, |reservation| self.may_take(reservation))
+                .map_err(does_not_fit)?;
+            *taken = taken.plus(&member.template.requests);
+            needed.count(&member.role);
+        }
+        if let Some(role) = needed.roles.into_keys().next() {
+            return Err(Violation::RoleShort(role));
+        }
+        let remainder = match self.min_resources.is_empty() {
+            true => Resources::default(),
+            false => self.min_resources.minus(&Resources::total(taken.values())),
+        };
+        let unreserved = remainder.minus(&Resources::total(reserve.iter().map(|room| &room.resources)));
+        if !unreserved.is_empty() {
+            return Err(Violation::TooLittle(unreserved));
+        }
+        check_rooms(reserve, &remainder, cluster, |id, resources| {
+            let taken = taken.get(&id).cloned().unwrap_or_default();
+            cluster.has_room(id, resources, &taken, |reservation| self.may_take(reservation))
+        })?;
+        let nodes = placements.iter().map(|placement| &placement.node);
+        self.check_affinity(nodes.chain(reserve.iter().map(|room| &room.node)), cluster)
+    }
+
+    /// Checks room that is to be kept for this unit while it waits. It need not be free.
+    pub fn check_reserve(&self, reserve: &[Room], cluster: &Cluster) -> Result<(), Violation> {
+        let requests = Resources::total(self.members.iter().map(|member| &member.template.requests));
+        let most = if self.is_starving { requests.max(&self.min_resources) } else { Resources::default() };
+        check_rooms(reserve, &most, cluster, |id, resources| {
+            let beyond = resources.minus(&cluster.offered(id));
+            beyond.iter().next().map_or(Ok(()), |(name, _)| Err(Misfit::Insufficient(name.clone())))
+        })?;
+        self.check_affinity(reserve.iter().map(|room| &room.node), cluster)
+    }
+
+    /// Checks only that `nodes` match the gang's selector, and share a required domain with the anchors.
+    pub fn check_affinity<'a>(
+        &'a self,
+        nodes: impl Iterator<Item = &'a Name> + Clone,
+        cluster: &Cluster,
+    ) -> Result<(), Violation> {
+        if let Some(selector) = &self.affinity.node_selector
+            && let Some(name) = nodes
+                .clone()
+                .find(|name| cluster.node_named(name).is_some_and(|node| !selector.matches(node)))
+        {
+            return Err(Violation::NotSelected(name.clone()));
+        }
+        let keys = &self.affinity.required_topology;
+        if keys.is_empty() {
+            return Ok(());
+        }
+        let mut first = None;
+        // An anchor whose Node is gone pins nothing: its pods are about to be collected.
+        for node in self.anchors.iter().chain(nodes).filter_map(|name| cluster.node_named(name)) {
+            match node.domain(keys) {
+                Some(domain) if *first.get_or_insert_with(|| domain.clone()) == domain => {}
+                _ => return Err(Violation::OutsideDomain(node.name.clone())),
+            }
+        }
+        Ok(())
+    }
+}
+
+fn check_rooms(
+    rooms: &[Room],
+    most: &Resources,
+    cluster: &Cluster,
+    can_give: impl Fn(NodeId, &Resources) -> Result<(), Misfit>,
+) -> Result<(), Violation> {
+    let mut seen = HashSet::new();
+    let is_proper =
+        |room: &Room| !room.resources.is_empty() && room.resources.iter().all(|(_, amount)| amount > 0);
+    if !rooms.iter().all(|room| is_proper(room) && seen.insert(&room.node))
+        || !Resources::total(rooms.iter().map(|room| &room.resources)).minus(most).is_empty()
+    {
+        return Err(Violation::BadReservation);
+    }
+    rooms.iter().try_for_each(|Room { node, resources }| {
+        let id = cluster.id(node).filter(|&id| cluster.node(id).is_some()).ok_or(Misfit::Absent);
+        id.and_then(|id| can_give(id, resources))
+            .map_err(|misfit| Violation::NoRoomToReserve { node: node.clone(), misfit })
+    })
+}

@@ -1,0 +1,51 @@
+//! Room that is kept for a gang.
+//!
+//! It is an [`Occupant`] on each of its nodes, so whatever knows nothing of reservations leaves it alone. On a
+//! full node it takes the node past its offer, which is how room that is freed later stays free.
+
+use std::sync::Arc;
+
+use crate::{Name, Occupant, Resources, Tenure};
+
+/// For whom room is kept, and why.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reservation {
+    /// The unit's key.
+    pub unit: Name,
+    /// The unit's priority. A higher one may take the room.
+    pub priority: i32,
+    /// Why.
+    pub purpose: Purpose,
+}
+
+/// Why room is kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// The gang has waited too long. The room may not be free yet.
+    Starving,
+    /// The gang has started, and this is the rest of its minimum resources.
+    LateMembers,
+}
+
+/// Some room on one node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Room {
+    /// The node's name.
+    pub node: Name,
+    /// How much.
+    pub resources: Resources,
+}
+
+impl Reservation {
+    /// The occupants that keep `rooms`. A unit has one UID for each node, the same in every process.
+    pub fn occupants(self, rooms: &[Room]) -> impl Iterator<Item = Occupant> {
+        let reservation = Arc::new(self);
+        rooms.iter().map(move |room| Occupant {
+            uid: format!("{}@{}", reservation.unit, room.node).into(),
+            node: room.node.clone(),
+            requests: room.resources.clone(),
+            held: false,
+            tenure: Tenure::Reserved(reservation.clone()),
+        })
+    }
+}
