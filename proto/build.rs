@@ -4,12 +4,16 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
-const FILES: [&str; 11] = [
+const FILES: [&str; 15] = [
     "kubelet/pod_resources.proto",
     "pluginregistration/registration.proto",
     "reporterplugin/v1alpha1/plugin.proto",
+    "ullage/cache/v1/basics.proto",
     "ullage/cache/v1/cache.proto",
+    "ullage/cache/v1/pods.proto",
     "ullage/cache/v1/state.proto",
+    "ullage/cache/v1/storage.proto",
+    "ullage/cache/v1/unit.proto",
     "ullage/informer/v1/informer.proto",
     "ullage/informer/v1/objects.proto",
     "ullage/informer/v1/topology.proto",

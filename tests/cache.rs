@@ -49,7 +49,7 @@ fn amount(resources: &[Resource], name: &str) -> Option<i64> {
 #[tokio::test]
 async fn a_node_is_looked_up_with_its_report_and_every_schedulers_pods() -> Result<()> {
     let cluster = Cluster::with_node().await?;
-    let _kube_scheduler = cluster.sandbox.start_kube_scheduler().await?;
+    let _kube_scheduler = cluster.sandbox.start_kube_scheduler(&[]).await?;
     let _services = [
         cluster.start("cache", &["--read-listen", &cluster.addr("read")])?,
         cluster.start("scheduler", &[])?,

@@ -128,7 +128,7 @@ async fn koordinators_gangs_start_whole_and_those_that_are_listed_together_start
     create("w1", "workers", "2").await?;
     create("w2", "workers", "2").await?;
     let message = cluster.waits("w2", "MissingMembers").await?;
-    assert_eq!(message, "the group needs 3 members and 1 are missing, among them 1 of master");
+    assert_eq!(message, "the group needs 3 members and lacks 1, among them 1 of master");
     create("m", "master", "1").await?;
     assert_eq!(cluster.all_bound(&["m", "w1", "w2"]).await?, ["a1", "a2", "a3"]);
     Ok(())
@@ -150,7 +150,7 @@ pub(crate) async fn what_cannot_be_honoured_is_named(crds: &str) -> Result<()> {
             "Unsupported",
             "spec.networkTopology",
         ),
-        (Coscheduling, "few", json!({"minMember": 4}), "MissingMembers", "3 are missing"),
+        (Coscheduling, "few", json!({"minMember": 4}), "MissingMembers", "lacks 3"),
     ];
     for (dialect, name, spec, ..) in &groups {
         cluster.set_group(*dialect, name, json!({"spec": spec})).await?;
@@ -169,14 +169,16 @@ pub(crate) async fn what_cannot_be_honoured_is_named(crds: &str) -> Result<()> {
     cluster.bound("net-0").await?;
     assert_eq!(cluster.events("net", "QueueNotEnforced").await?.len(), 1);
 
+    cluster.create_class("nowhere", "nobody.example.com").await?;
+    cluster.create_claim("unprovisioned", "nowhere").await?;
     cluster.set_group(Volcano, "claims", json!({"spec": {"minMember": 2}})).await?;
     let mut claiming = member_of(Volcano, "claims", "claiming", 1);
     claiming["spec"]["volumes"] =
         json!([{"name": "data", "persistentVolumeClaim": {"claimName": "unprovisioned"}}]);
     cluster.create(claiming).await?;
     cluster.create(member_of(Volcano, "claims", "sibling", 1)).await?;
-    cluster.waits("sibling", "Unsupported").await?;
-    cluster.events("claims", "Unsupported").await?;
+    cluster.waits("sibling", "BindingVolumes").await?;
+    cluster.events("claims", "BindingVolumes").await?;
     cluster.group_is(Volcano, "claims", "Inqueue").await.map(drop)
 }
 

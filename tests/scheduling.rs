@@ -27,10 +27,7 @@ async fn a_gang_is_bound_whole_inside_one_rack_or_not_at_all() -> Result<()> {
     };
 
     create("pair", 0, 2).await?;
-    assert_eq!(
-        cluster.waits("pair-0", "MissingMembers").await?,
-        "the group needs 2 members and 1 are missing"
-    );
+    assert_eq!(cluster.waits("pair-0", "MissingMembers").await?, "the group needs 2 members and lacks 1");
     create("pair", 1, 2).await?;
     assert_eq!([cluster.bound("pair-0").await?, cluster.bound("pair-1").await?], ["b1", "b2"]);
     let commit = async |name| {
@@ -94,12 +91,12 @@ async fn constraints_are_honoured_or_named_and_other_schedulers_pods_left_alone(
 
     create("theirs", "schedulerName", json!("default-scheduler")).await?;
     create("gated", "schedulingGates", json!([{"name": "example.com/gate"}])).await?;
-    create("claims", "volumes", json!([{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]))
-        .await?;
+    create("claims", "resourceClaims", json!([{"name": "gpu", "resourceClaimName": "gpu"}])).await?;
     create("tolerant", "tolerations", json!([{"key": "special", "operator": "Exists"}])).await?;
     create("plain", "tolerations", json!([])).await?;
     assert_eq!(cluster.bound("tolerant").await?, "b1");
-    assert!(cluster.waits("claims", "Unsupported").await?.contains("spec.volumes[].persistentVolumeClaim"));
+    assert!(cluster.waits("claims", "Unsupported").await?.contains("spec.resourceClaims"));
+    assert!(cluster.events("claims", "FailedScheduling").await?[0].contains("spec.resourceClaims"));
     assert_eq!(
         cluster.waits("plain", "Unschedulable").await?,
         "0/5 nodes fit: 1 cordoned, 1 untolerated taint, 3 node selector or affinity not matched"
@@ -189,5 +186,46 @@ async fn a_small_trace_passes_the_load_drivers_audit() -> Result<()> {
     let report = loadtest::replay(&loadtest::Trace::read(&nodes, &pods)?, &options).await?;
     let audit = &report.outcomes[0].audit;
     assert!(report.passed() && audit.bound > 0 && audit.waiting > 0, "{report}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn ullage_and_the_real_kube_scheduler_allow_random_pods_on_the_same_nodes() -> Result<()> {
+    let options = loadtest::ConformOptions { seed: 7, clusters: 2, pods: 120 };
+    let found = loadtest::conform(&loadtest::Launcher::new(ULLAGE)?, &options).await?;
+    assert!(found.passed() && found.discerning > 100, "{found}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn replicas_keep_to_their_rules_in_a_burst_and_one_that_waits_for_another_pod_follows_it() -> Result<()>
+{
+    let cluster = Cluster::bare().await?;
+    cluster.sandbox.create_nodes(&racks()).await?;
+    let with_rule = |name: &str, app: &str, kind: &str, about: &str| {
+        let term = json!({"labelSelector": {"matchLabels": {"app": about}}, "topologyKey": "kubernetes.io/hostname"});
+        let mut pod = pod(name, json!({}));
+        pod["metadata"]["labels"]["app"] = app.into();
+        pod["spec"]["affinity"][kind]["requiredDuringSchedulingIgnoredDuringExecution"] = json!([term]);
+        pod
+    };
+    cluster.create(with_rule("clingy", "cache", "podAffinity", "db")).await?;
+    for index in 0..6 {
+        cluster.create(with_rule(&format!("web-{index}"), "web", "podAntiAffinity", "web")).await?;
+    }
+    // Two schedulers each think every node is free, so it is the cache that must keep the replicas apart.
+    let second =
+        cluster.run("second", &["scheduler", "--cache", &cluster.addr("cache"), "--strategy", "pack"])?;
+    let _services = (cluster.start_scheduling()?, second);
+    let nodes = eventually("five replicas to be bound", async || {
+        let nodes: Vec<_> =
+            cluster.pods().list(&Default::default()).await?.iter().filter_map(node_of).collect();
+        Ok((nodes.len() >= 5).then_some(nodes))
+    });
+    assert_eq!(BTreeSet::from_iter(nodes.await?).len(), 5);
+    assert_eq!(cluster.waits("clingy", "Unschedulable").await?, "0/5 nodes fit: 5 pod affinity not matched");
+    cluster.create(with_rule("db", "db", "podAntiAffinity", "db")).await?;
+    assert_eq!(cluster.bound("clingy").await?, cluster.bound("db").await?);
+    assert_eq!(cluster.pods().list(&Default::default()).await?.iter().filter_map(node_of).count(), 7);
     Ok(())
 }

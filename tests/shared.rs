@@ -154,3 +154,23 @@ async fn godels_manifests_are_scheduled_unedited() -> Result<()> {
     assert_eq!(used_by(15).await?, ["w1", "w3", "w4"]);
     Ok(())
 }
+
+#[tokio::test]
+#[ignore = "tier shared: needs ../shared/data"]
+async fn katalysts_dedicated_pods_each_get_a_zone_to_themselves() -> Result<()> {
+    let cluster = Cluster::with_two_zones(&data(UPSTREAM_CNR)?).await?;
+    let _services = [
+        cluster.start("cache", &["--scheduler-name", "katalyst-scheduler"])?,
+        cluster.start("scheduler", &[])?,
+    ];
+    let manifest = data("manifests/katalyst-dedicated-pod.yaml")?;
+    cluster.kubectl_apply(&manifest).await?;
+    assert!(cluster.waits("dedicated-normal-pod", "Unschedulable").await?.ends_with("no NUMA zone fits"));
+    cluster.report_zones("NumericContainerLevel", 0, json!({})).await?;
+    cluster.bound("dedicated-normal-pod").await?;
+    for name in ["second", "third"] {
+        cluster.kubectl_apply(&manifest.replace("dedicated-normal-pod", name)).await?;
+    }
+    cluster.bound("second").await?;
+    cluster.waits("third", "Unschedulable").await.map(drop)
+}

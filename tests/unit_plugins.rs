@@ -119,7 +119,7 @@ async fn a_plugin_that_fails_holds_up_its_units_or_is_ignored_as_its_policy_says
         ("refuse", "picky: not now"),
         ("flood", "failed: its answer has more than 256 domains"),
         ("hang", "failed: it gave no answer within 1s"),
-        ("fail", "failed: Internal: it broke"),
+        ("fail", "failed: its stream is down: Internal: it broke"),
     ] {
         create_doing(&cluster, what).await?;
         until(want, async || Ok(cluster.waits(what, "Refused").await?.ends_with(want))).await?;

@@ -6,9 +6,10 @@ use std::{
     process::Command,
 };
 
+use serde_json::{Value, json};
 use ullage_sandbox::{Process, Sandbox, free_port};
 
-use crate::error::Error;
+use crate::{error::Error, workload::GPU};
 
 /// A scheduler to put a workload through.
 #[derive(Clone, Debug)]
@@ -20,8 +21,37 @@ pub enum Contender {
         /// `None` leaves the scheduler its default.
         strategy: Option<Strategy>,
     },
-    /// The real kube-scheduler, with its default profile and no rate limit.
-    KubeScheduler,
+    /// The real kube-scheduler, with no rate limit.
+    KubeScheduler(Scoring),
+}
+
+/// How kube-scheduler scores resources.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Scoring {
+    /// Its default profile
+    Default,
+    /// MostAllocated, on CPU and memory
+    MostAllocated,
+    /// MostAllocated, with GPUs weighing 5
+    MostAllocatedGpu,
+    /// LeastAllocated, with GPUs weighing 5
+    LeastAllocatedGpu,
+}
+
+impl Scoring {
+    fn profiles(self) -> Option<Value> {
+        let (kind, gpus) = match self {
+            Self::Default => return None,
+            Self::MostAllocated => ("MostAllocated", None),
+            Self::MostAllocatedGpu => ("MostAllocated", Some((GPU, 5))),
+            Self::LeastAllocatedGpu => ("LeastAllocated", Some((GPU, 5))),
+        };
+        let resources = [("cpu", 1), ("memory", 1)].into_iter().chain(gpus);
+        let resources: Value =
+            resources.map(|(name, weight)| json!({"name": name, "weight": weight})).collect();
+        let fit = json!({"name": "NodeResourcesFit", "args": {"scoringStrategy": {"type": kind, "resources": resources}}});
+        Some(json!([{"schedulerName": "default-scheduler", "pluginConfig": [fit]}]))
+    }
 }
 
 /// How Ullage chooses among the nodes that fit.
@@ -69,7 +99,10 @@ impl Contender {
     pub(crate) fn name(&self) -> &'static str {
         match self {
             Self::Ullage { .. } => Self::ULLAGE,
-            Self::KubeScheduler => Self::KUBE_SCHEDULER,
+            Self::KubeScheduler(Scoring::Default) => Self::KUBE_SCHEDULER,
+            Self::KubeScheduler(Scoring::MostAllocated) => "kube-scheduler/most-allocated",
+            Self::KubeScheduler(Scoring::MostAllocatedGpu) => "kube-scheduler/most-allocated-gpu",
+            Self::KubeScheduler(Scoring::LeastAllocatedGpu) => "kube-scheduler/least-allocated-gpu",
         }
     }
 
@@ -77,14 +110,18 @@ impl Contender {
     pub(crate) fn scheduler_name(&self) -> &'static str {
         match self {
             Self::Ullage { .. } => "ullage",
-            Self::KubeScheduler => "default-scheduler",
+            Self::KubeScheduler(_) => "default-scheduler",
         }
     }
 
     /// Its processes, of which there is at least one.
     pub(crate) async fn start(&self, sandbox: &Sandbox) -> Result<Vec<Process>, Error> {
-        let Self::Ullage { launcher, strategy } = self else {
-            return Ok(vec![sandbox.start_kube_scheduler().await?]);
+        let (launcher, strategy) = match self {
+            Self::Ullage { launcher, strategy } => (launcher, strategy),
+            Self::KubeScheduler(scoring) => {
+                let more = Vec::from_iter(scoring.profiles().map(|profiles| ("profiles", profiles)));
+                return Ok(vec![sandbox.start_kube_scheduler(&more).await?]);
+            }
         };
         let socket = format!("unix:{}", sandbox.dir().join("cache.sock").display());
         let mut cache = launcher.command("cache");

@@ -4,11 +4,12 @@
 //! backlog. Every run ends with an audit of the API server's objects; one that fails it has no [`Score`].
 //!
 //! [`time_reports`] times the reporter, with the plugins in [`plugin`]. [`chaos`] and [`churn`] try the cache,
-//! the first through a faulty [`proxy`].
+//! the first through a faulty [`proxy`]. [`conform`] compares the nodes that the two schedulers allow a pod.
 
 mod audit;
 mod chaos;
 mod churn;
+mod conform;
 mod contender;
 mod error;
 mod fleet;
@@ -25,7 +26,8 @@ mod workload;
 pub use audit::{Audit, Finding};
 pub use chaos::{Chaos, ChaosOptions, chaos};
 pub use churn::{Churn, churn};
-pub use contender::{Contender, Launcher, Strategy};
+pub use conform::{ConformOptions, Conformance, conform};
+pub use contender::{Contender, Launcher, Scoring, Strategy};
 pub use error::Error;
 pub use replay::{Options, replay};
 pub use report::{Outcome, Report, Score};

@@ -13,7 +13,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use clap::{Args, Parser, ValueEnum};
-use loadtest::{ChaosOptions, Contender, Launcher, Options, Strategy, Trace};
+use loadtest::{ChaosOptions, ConformOptions, Contender, Launcher, Options, Scoring, Strategy, Trace};
 use serde::Serialize;
 
 /// Measures Ullage on a real Kubernetes control plane, started on this machine.
@@ -33,6 +33,15 @@ enum Command {
     Chaos {
         #[command(flatten)]
         options: ChaosOptions,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Check that Ullage and kube-scheduler allow random pods on the same nodes of random clusters
+    ///
+    /// The exit status is not zero if they differ for any pod, or if some rule never ruled out a node.
+    Conform {
+        #[command(flatten)]
+        options: ConformOptions,
         #[command(flatten)]
         common: Common,
     },
@@ -64,6 +73,12 @@ struct Replay {
     /// How Ullage chooses among the nodes that fit [default: the scheduler's own]
     #[arg(long)]
     strategy: Option<Strategy>,
+    /// How kube-scheduler scores resources. Give several to run it once with each
+    #[arg(long, value_name = "SCORING", value_delimiter = ',', default_value = "default")]
+    kube_scoring: Vec<Scoring>,
+    /// Shuffle the pods with this seed
+    #[arg(long, value_name = "SEED")]
+    shuffle: Option<u64>,
     /// Run one scheduler instead of both
     #[arg(long, value_name = "SCHEDULER")]
     only: Option<Scheduler>,
@@ -103,6 +118,8 @@ fn main() -> ExitCode {
             async |launcher| loadtest::chaos(launcher, &options).await,
             |run| run.audit.passed() && run.failed_over_in_time(),
         ),
+        Command::Conform { options, common } => common
+            .run(async |launcher| loadtest::conform(launcher, &options).await, loadtest::Conformance::passed),
         Command::Churn { duration, common } => {
             common.run(async |launcher| loadtest::churn(launcher, duration).await, loadtest::Churn::is_flat)
         }
@@ -116,7 +133,7 @@ fn main() -> ExitCode {
 
 impl Replay {
     fn run(self) -> Result<ExitCode> {
-        let trace = Trace::read(&self.nodes, &self.pods)?;
+        let trace = self.shuffle.into_iter().fold(Trace::read(&self.nodes, &self.pods)?, Trace::shuffled);
         if self.dry_run {
             self.common.print(&trace.summary())?;
             return Ok(ExitCode::SUCCESS);
@@ -133,7 +150,7 @@ impl Replay {
             contenders.push(Contender::Ullage { launcher: self.common.launcher()?, strategy: self.strategy });
         }
         if self.only != Some(Scheduler::Ullage) {
-            contenders.push(Contender::KubeScheduler);
+            contenders.extend(self.kube_scoring.iter().copied().map(Contender::KubeScheduler));
         }
         Ok(contenders)
     }

@@ -139,8 +139,10 @@ mod tests {
 
     #[tokio::test]
     async fn kube_scheduler_passes_the_audit() -> Result<()> {
-        let options =
-            Options { contenders: vec![Contender::KubeScheduler], deadline: Duration::from_secs(120) };
+        let options = Options {
+            contenders: vec![Contender::KubeScheduler(crate::Scoring::MostAllocatedGpu)],
+            deadline: Duration::from_secs(120),
+        };
         // Spawned, which also shows that the future is `Send`.
         let report = tokio::spawn(async move { anyhow::Ok(replay(&trace()?, &options).await?) }).await??;
         let Outcome { audit, score, .. } = &report.outcomes[0];

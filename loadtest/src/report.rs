@@ -24,7 +24,7 @@ pub struct Report {
 /// One contender's run.
 #[derive(Clone, Debug, Serialize)]
 pub struct Outcome {
-    /// `ullage` or `kube-scheduler`.
+    /// `ullage`, or `kube-scheduler` with its scoring if that is not the default.
     pub scheduler: &'static str,
     /// What it left behind.
     pub audit: Audit,
@@ -76,7 +76,7 @@ impl Outcome {
             figure(score.pods_per_second, ""),
             figure(score.last_bind_seconds, " s"),
             figure(score.last_decision_seconds, " s"),
-            figure(gpu_share, "%"),
+            gpu_share.map_or("-".into(), |share| format!("{} ({share:.2}%)", audit.gpus_allocated)),
             if audit.passed() { "passed" } else { "FAILED" }.to_owned(),
         ]
     }
@@ -144,8 +144,8 @@ mod tests {
         assert!(report.passed());
         let want = "\
 Scheduler       Bound  Waiting  Pods/s  Last bind  All decided  GPUs allocated   Audit
-ullage             30        2   900.0          -            -           87.5%  passed
-kube-scheduler     30        2   300.0          -            -           87.5%  passed
+ullage             30        2   900.0          -            -      7 (87.50%)  passed
+kube-scheduler     30        2   300.0          -            -      7 (87.50%)  passed
 
 Ullage binds 3.00 times";
         assert!(report.to_string().contains(want), "{report}");

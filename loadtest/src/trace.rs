@@ -66,6 +66,15 @@ impl Trace {
         })
     }
 
+    /// The same pods in another order. The names stay where they were, as schedulers may sort by them.
+    #[must_use]
+    pub fn shuffled(mut self, seed: u64) -> Self {
+        let names: Vec<_> = self.pods.iter().map(|pod| pod.name.clone()).collect();
+        fastrand::Rng::with_seed(seed).shuffle(&mut self.pods);
+        self.pods.iter_mut().zip(names).for_each(|(pod, name)| pod.name = name);
+        self
+    }
+
     /// What was read, in totals.
     pub fn summary(&self) -> Summary {
         Summary {

@@ -172,3 +172,51 @@ async fn the_manuals_push_works_as_printed() -> Result<()> {
     cluster.cnr_where("the label", |cnr| cnr["metadata"]["labels"]["example.com/disk"] == "fast").await?;
     listed(&cluster, "my-script push live").await
 }
+
+#[tokio::test]
+#[ignore = "tier clients: needs Python with the examples' requirements"]
+async fn a_python_plugins_number_changes_where_a_pod_goes() -> Result<()> {
+    let cluster = Cluster::with_node().await?;
+    let silent = ullage_sandbox::SimulatedNode::new("silent").resource("cpu", "8").resource("memory", "16Gi");
+    cluster.sandbox.create_nodes(&[silent]).await?;
+    let manual = include_str!("../../docs/scheduling.md").split("```yaml\n");
+    let config =
+        manual.filter_map(|block| block.split("```").next()).find(|block| block.contains("propertyScores:"));
+    fs::write(cluster.path("config.yaml"), config.context("no configuration")?)?;
+    let _services = [
+        start_reporter(&cluster)?,
+        cluster.start("cache", &[])?,
+        cluster.start("scheduler", &["--config", &cluster.path("config.yaml")])?,
+    ];
+
+    let [plugins, labels, number, draft] =
+        ["plugins", "labels", "temperature", "draft"].map(|name| cluster.path(name));
+    [&labels, &number].into_iter().try_for_each(|file| fs::write(file, ""))?;
+    output(python(&cluster, "generate.py", &[&cluster.path("generated")])?).await?;
+    let _plugin = python(&cluster, "reporter_plugin.py", &[&plugins, &labels, &number])?;
+    let cache =
+        ullage_proto::cache::cache_service_client::CacheServiceClient::new(cluster.channel("cache").await?);
+    let place_at = async |temperature: &str, mut pod: Value| {
+        fs::write(&draft, temperature).and_then(|()| fs::rename(&draft, &number))?;
+        until("the cache to have the number", async || {
+            let node =
+                cache.clone().get_node(ullage_proto::cache::GetNodeRequest { name: NODE.into() }).await;
+            let report = node.ok().and_then(|node| node.into_inner().state?.report).unwrap_or_default();
+            Ok(report.properties.iter().any(|property| property.quantity() == temperature))
+        })
+        .await?;
+        pod["metadata"]["name"] = format!("at-{temperature}").into();
+        cluster.create(pod).await
+    };
+    for (temperature, want) in [("40", NODE), ("80", "silent"), ("45", NODE)] {
+        place_at(temperature, pod("", json!({}))).await?;
+        assert_eq!(cluster.bound(&format!("at-{temperature}")).await?, want);
+    }
+    let mut pinned = pod("", json!({}));
+    pinned["spec"]["nodeSelector"] = json!({"kubernetes.io/hostname": NODE});
+    place_at("95", pinned).await?;
+    assert!(cluster.waits("at-95", "Unschedulable").await?.ends_with("1 ruled out by a property filter"));
+    place_at("60", pod("", json!({}))).await?;
+    assert_eq!(cluster.bound("at-95").await?, NODE);
+    Ok(())
+}

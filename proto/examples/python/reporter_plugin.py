@@ -1,4 +1,4 @@
-"""A reporter plugin that publishes a file's KEY=VALUE lines as labels, and the kernel's release."""
+"""A reporter plugin that publishes a file's KEY=VALUE lines as labels, the kernel's release, and numbers."""
 
 import argparse
 import asyncio
@@ -28,18 +28,21 @@ def field(part: api.FieldType.ValueType, name: str, value: object) -> api.Report
     return api.ReportField(fieldType=part, fieldName=name, value=json.dumps(value).encode())
 
 
-def report(labels_file: Path) -> api.GetReportContentResponse:
+def report(labels_file: Path, number_files: list[Path]) -> api.GetReportContentResponse:
     # The reporter checks each label, and says what is wrong with it.
     pairs = (line.partition("=") for line in labels_file.read_text().splitlines() if line.strip())
     labels = {key.strip(): value.strip() for key, _, value in pairs}
     kernel = {"propertyName": "kernel", "propertyValues": [platform.release()]}
-    fields = [field(api.Metadata, "Labels", labels), field(api.Spec, "NodeResourceProperties", [kernel])]
+    numbers = [{"propertyName": it.name, "propertyQuantity": it.read_text().strip()} for it in number_files]
+    properties = field(api.Spec, "NodeResourceProperties", [kernel, *numbers])
+    fields = [field(api.Metadata, "Labels", labels), properties]
     return api.GetReportContentResponse(content=[api.ReportContent(groupVersionKind=CNR, field=fields)])
 
 
 class Plugin(RegistrationServicer, ReporterPluginServicer):
-    def __init__(self, labels_file: Path) -> None:
+    def __init__(self, labels_file: Path, number_files: list[Path]) -> None:
         self.labels_file = labels_file
+        self.number_files = number_files
 
     async def GetInfo(self, request: registration.InfoRequest, context: object) -> registration.PluginInfo:
         return registration.PluginInfo(type="ReporterPlugin", name=NAME, supported_versions=["v1alpha1"])
@@ -54,7 +57,7 @@ class Plugin(RegistrationServicer, ReporterPluginServicer):
         self, request: api.Empty, context: grpc.aio.ServicerContext[Any, Any]
     ) -> api.GetReportContentResponse:
         try:
-            return report(self.labels_file)
+            return report(self.labels_file, self.number_files)
         except (OSError, UnicodeError) as error:
             # An error leaves the last report standing for the grace. An empty report would clear it at once.
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
@@ -98,8 +101,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("plugin_dir", type=Path, help="the reporter's --plugin-dir")
     parser.add_argument("labels_file", type=Path, help="one KEY=VALUE on each line")
+    parser.add_argument("number_files", type=Path, nargs="*", help="each is a property with the file's name")
     args = parser.parse_args()
-    asyncio.run(serve(args.plugin_dir, Plugin(args.labels_file)))
+    asyncio.run(serve(args.plugin_dir, Plugin(args.labels_file, args.number_files)))
 
 
 if __name__ == "__main__":

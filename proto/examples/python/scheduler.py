@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, NoReturn, TypeAlias
 import grpc
 
 from ullage.cache.v1 import cache_pb2 as api
+from ullage.cache.v1.basics_pb2 import Resource
 from ullage.cache.v1.cache_pb2_grpc import CacheServiceStub
-from ullage.cache.v1.state_pb2 import Node, Occupant, Report, Resource, Unit
+from ullage.cache.v1.state_pb2 import Node, Occupant, Report
+from ullage.cache.v1.unit_pb2 import Unit
 
 if TYPE_CHECKING:
     from ullage.cache.v1.cache_pb2_grpc import CacheServiceAsyncStub

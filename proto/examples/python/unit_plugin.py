@@ -13,7 +13,9 @@ from collections.abc import AsyncIterator
 
 import grpc
 
-from ullage.cache.v1.state_pb2 import OPERATOR_IN, Node, Unit
+from ullage.cache.v1.basics_pb2 import OPERATOR_IN
+from ullage.cache.v1.state_pb2 import Node
+from ullage.cache.v1.unit_pb2 import Unit
 from ullage.unitplugin.v1 import plugin_pb2 as api
 from ullage.unitplugin.v1.plugin_pb2_grpc import (
     UnitPluginServiceServicer,

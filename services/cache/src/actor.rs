@@ -15,7 +15,7 @@ use crate::{
     election::Standing,
     evictor::Evictor,
     notifier::Notifier,
-    state::{BindResult, EvictionResult, GroupResult, NoticeResult, SchedulerId, State},
+    state::{BindResult, EvictionResult, GroupResult, NoticeResult, SchedulerId, State, VolumeResult},
 };
 
 const BATCH_LEN: usize = 512;
@@ -37,6 +37,7 @@ pub(crate) enum Input {
         term: u64,
         why: String,
     },
+    VolumeWritten(VolumeResult),
     Noticed(NoticeResult),
     GroupWritten(GroupResult),
     Announced {
@@ -79,6 +80,7 @@ impl Actor {
             }
             let writes = self.state.settle(now);
             writes.binds.into_iter().for_each(|bind| self.binder.start(bind));
+            writes.volumes.into_iter().for_each(|write| self.binder.prepare(write));
             writes.evictions.into_iter().for_each(|eviction| self.evictor.start(eviction));
             writes.notices.into_iter().for_each(|notice| self.notifier.start(notice));
             writes.announcements.into_iter().for_each(|announcement| self.notifier.announce(announcement));

@@ -1,5 +1,7 @@
 //! Binds pods: one API write each, repeated until its outcome is known.
 
+mod volumes;
+
 use std::{collections::BTreeMap, pin::pin, sync::Arc, time::Duration};
 
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
@@ -10,7 +12,7 @@ use tokio::{
     time::{Instant, sleep_until, timeout},
 };
 use tokio_util::task::TaskTracker;
-use ullage_k8s::{RequestError, annotations, within_deadline};
+use ullage_k8s::{RequestError, annotations, within_deadline, zones_annotation};
 use ullage_mesh::{Retry, Span};
 
 use crate::{
@@ -205,7 +207,7 @@ impl Binder {
 
     async fn post(
         &self,
-        Bind { pod, node, term, commit, next, .. }: &Bind,
+        Bind { pod, node, term, commit, next, zones, .. }: &Bind,
         timeout: Duration,
         span: &Span,
     ) -> Result<String, RequestError> {
@@ -214,6 +216,7 @@ impl Binder {
             (annotations::COMMIT, commit.to_string()),
         ]);
         notes.extend(next.as_ref().map(|next| (annotations::COMMIT_NEXT, next.to_string())));
+        notes.extend((!zones.is_empty()).then(|| (annotations::NUMA, zones_annotation(zones))));
         if span.is_sampled() {
             notes.insert(annotations::TRACEPARENT, span.traceparent());
         }

@@ -12,7 +12,7 @@ use crate::{
     election::Standing,
     metrics::Metrics,
     notifier::Notifier,
-    state::{Eviction, EvictionResult, PodRef},
+    state::{Eviction, EvictionResult, PREEMPTED, PodRef},
 };
 
 const MAX_IN_FLIGHT: usize = 8;
@@ -57,6 +57,15 @@ impl Evictor {
     /// Stops at the first that is refused, and returns whether all are gone.
     async fn evict_in_order(&self, Eviction { pods, why, term, .. }: &Eviction) -> bool {
         let _permit = self.in_flight.acquire().await;
+        // Nobody is preempted for a plan of which a part would be refused.
+        for pod in pods.iter().filter(|_| pods.len() > 1 && why.reason == PREEMPTED) {
+            if let Err(error) = self.post(pod, true).await
+                && !matches!(error.code(), Some(404 | 409))
+            {
+                tracing::warn!(%pod, error = ullage_mesh::clip(&error.to_string()), "cannot preempt a pod");
+                return false;
+            }
+        }
         // A gang goes one pod at a time. If this term ends half way, the marks tell the next one to go on.
         for pod in pods.iter().filter(|_| pods.len() > 1) {
             if let Err(error) = self.notifier.mark_for_eviction(pod, why).await
@@ -70,7 +79,7 @@ impl Evictor {
             if self.standing.borrow().term() != Some(*term) {
                 return false;
             }
-            match self.post(pod).await {
+            match self.post(pod, false).await {
                 Ok(()) => {
                     self.metrics.evictions.count("evicted");
                     tracing::warn!(%pod, why = why.message.as_str(), "evicted a pod");
@@ -90,13 +99,19 @@ impl Evictor {
         true
     }
 
-    async fn post(&self, pod: &PodRef) -> Result<(), RequestError> {
+    async fn post(&self, pod: &PodRef, is_dry_run: bool) -> Result<(), RequestError> {
         let eviction = json!({
             "apiVersion": "policy/v1",
             "kind": "Eviction",
             "metadata": {"name": pod.name},
             "deleteOptions": {"preconditions": {"uid": pod.uid}},
         });
-        within_deadline(self.client.request_text(pod.post("eviction", &eviction)?)).await.map(drop)
+        within_deadline(
+            self.client.request_text(
+                pod.post(if is_dry_run { "eviction?dryRun=All" } else { "eviction" }, &eviction)?,
+            ),
+        )
+        .await
+        .map(drop)
     }
 }

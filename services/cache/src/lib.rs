@@ -79,6 +79,10 @@ pub struct Args {
     #[arg(long, env = "ULLAGE_LATE_MEMBER_TIME", value_name = "TIME", default_value = "2m")]
     #[arg(value_parser = |text: &str| whole_seconds(text, 1..=3600))]
     late_member_time: Duration,
+    /// How long room is held for pods whose volumes are being bound or made, from 1s to 1h
+    #[arg(long, env = "ULLAGE_VOLUME_TIMEOUT", value_name = "TIME", default_value = "10m")]
+    #[arg(value_parser = |text: &str| whole_seconds(text, 1..=3600))]
+    volume_timeout: Duration,
     /// How often each watch is reopened, from 1s to 4m. One that has gone silent is noticed 5s after that
     #[arg(long, env = "ULLAGE_WATCH_PERIOD", value_name = "TIME", default_value = "25s")]
     #[arg(value_parser = |text: &str| whole_seconds(text, 1..=240))]
@@ -130,6 +134,7 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
         reserve_after: args.reserve_after,
         reserve: args.reserve_time,
         late_members: args.late_member_time,
+        volumes: args.volume_timeout,
     };
     let (scheduler_names, namespace) = (args.scheduler_name, client.default_namespace().into());
     let state = State::new(Settings { scheduler_names, namespace, times }, feed, metrics);
@@ -144,8 +149,7 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
         reopen_seconds,
     });
     mesh.spawn_draining(election.run(mesh.stopping(), binder.clone()));
-    let unlisted =
-        Some(mesh.pending("the first lists of nodes, pods, reports, leases, priority classes and groups"));
+    let unlisted = Some(mesh.pending("the first lists of nodes, pods and the other kinds that it watches"));
     mesh.spawn(Actor { state, inputs, standing, can_lead, binder, evictor, notifier, unlisted }.run());
     Ok(())
 }

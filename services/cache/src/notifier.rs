@@ -94,7 +94,7 @@ impl Notifier {
             scheduled["lastTransitionTime"] = format!("{:.0}", jiff::Timestamp::now()).into();
         }
         // Without the version, a late patch would turn a bound pod's condition false again.
-        let patch = json!({"metadata": {"resourceVersion": notice.resource_version}, "status": {"conditions": [scheduled]}});
+        let patch = json!({"metadata": {"resourceVersion": notice.resource_version}, "status": {"conditions": [scheduled], "nominatedNodeName": notice.nominated}});
         self.patch_status(pod, patch).await
     }
 

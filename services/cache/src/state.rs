@@ -13,18 +13,21 @@ mod rejections;
 mod roster;
 #[cfg(test)]
 mod tests;
+mod volumes;
 
 use std::{collections::BTreeMap, time::Duration};
 
+use foldhash::HashMap;
 use tokio::time::Instant;
 use tonic::Status;
-use ullage_model::Name;
+use ullage_model::{Name, Resources};
 use ullage_proto::cache::{Hello, Redirect, WorkResponse, work_response::Greeting};
 
 pub(crate) use self::leader::{
     Announcement, Bind, BindResult, Eviction, EvictionResult, GroupResult, GroupWrite, MAX_WINDOW, Notice,
-    NoticeOutcome, NoticeResult, Outbox, PodRef, SchedulerId, Writes,
+    NoticeOutcome, NoticeResult, Outbox, PodRef, SchedulerId, VolumeResult, VolumeWrite, Writes,
 };
+pub(crate) use self::roster::PREEMPTED;
 use self::{
     handlers::Progress, leader::Leader, offers::Offers, picture::Picture, rejections::Rejections,
     roster::Roster,
@@ -53,6 +56,8 @@ pub(crate) struct Times {
     pub(crate) reserve: Duration,
     /// For the members that a gang's minimum resources are kept for.
     pub(crate) late_members: Duration,
+    /// For the volumes of a commit to be bound.
+    pub(crate) volumes: Duration,
 }
 
 pub(crate) struct State {
@@ -60,6 +65,8 @@ pub(crate) struct State {
     offers: Offers,
     roster: Roster,
     rejections: Rejections,
+    /// By node.
+    attach_limits: HashMap<Name, Resources>,
     /// By handler.
     watches: BTreeMap<&'static str, Progress>,
     standing: Standing,
@@ -77,6 +84,7 @@ impl State {
             offers: Offers::new(settings.namespace),
             roster: Roster::new(settings.scheduler_names),
             rejections: Rejections::default(),
+            attach_limits: HashMap::default(),
             watches: BTreeMap::new(),
             standing: Standing::default(),
             leader: None,
@@ -136,8 +144,9 @@ impl State {
             }
             Input::Noticed(result) => self.lead(|leader, _, _| leader.noticed(result, now)),
             Input::GroupWritten(result) => self.lead(|leader, _, _| leader.group_written(result, now)),
+            Input::VolumeWritten(result) => self.lead(|leader, _, _| leader.volume_written(result)),
             Input::Announced { term } => self.lead(|leader, _, _| leader.announced(term)),
-            Input::Evicted(result) => self.lead(|leader, _, _| leader.evicted(result, now)),
+            Input::Evicted(result) => self.lead(|leader, picture, _| leader.evicted(result, picture, now)),
         }
     }
 

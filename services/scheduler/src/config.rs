@@ -7,10 +7,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use serde_json::Value;
 use serde_saphyr::Spanned;
-use ullage_engine::{Plugins, Registry, RegistryError, Strategy};
+use ullage_engine::{
+    Key, Plugins, Policy, PropertyFilter, PropertyScore, Registry, RegistryError, Strategy, Weights,
+};
 use ullage_mesh::Fatal;
 
 use crate::remote;
@@ -21,18 +23,21 @@ const MAX_NAME_BYTES: usize = 63;
 /// In a longer mapping, the key that is wrong is not looked for.
 const MAX_BLAMED_KEYS: usize = 64;
 
-#[derive(Default)]
 pub(crate) struct Config {
-    pub(crate) strategy: Option<Strategy>,
+    pub(crate) policy: Policy,
     pub(crate) plugins: Plugins,
     /// One for each advised plugin, in order.
     pub(crate) remotes: Vec<remote::Plugin>,
 }
 
 #[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 struct Document {
     strategy: Option<Strategy>,
+    weights: Option<Weights>,
+    gpu_resource: Option<Key>,
+    property_filters: Option<Vec<Spanned<Value>>>,
+    property_scores: Option<Vec<Spanned<Value>>>,
     /// Absent means every in-tree plugin.
     unit_plugins: Option<Vec<Entry>>,
 }
@@ -43,7 +48,20 @@ struct Entry {
     name: Spanned<String>,
     #[serde(default)]
     args: Mapping,
+    /// An empty one is not an absent one.
+    #[serde(default, deserialize_with = "present")]
     remote: Option<Mapping>,
+}
+
+fn present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Mapping>, D::Error> {
+    Mapping::deserialize(deserializer).map(Some)
+}
+
+/// As much of a document as it takes to say whose entry a line is in.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Outline {
+    unit_plugins: Vec<Spanned<Value>>,
 }
 
 /// Values whose types the plugin decides, with their lines.
@@ -70,14 +88,28 @@ fn read(path: &Path) -> Result<String, Fatal> {
 
 fn parse(text: &str) -> Result<Config, Fatal> {
     let options = serde_saphyr::options! { with_snippet: false };
-    let mut documents: Vec<Document> = serde_saphyr::from_multiple_with_options(text, options)
-        .map_err(|error| error.render_with_formatter(&serde_saphyr::UserMessageFormatter))?;
-    let Document { strategy, unit_plugins } = documents.pop().unwrap_or_default();
+    let mut documents: Vec<Document> =
+        serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
+            let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+            match error.location().and_then(|place| plugin_at(place.line(), text)) {
+                Some(name) => format!("in or after the unit plugin {name:?}: {message}"),
+                None => message,
+            }
+        })?;
+    let document = documents.pop().unwrap_or_default();
     if !documents.is_empty() {
         return Err("it has more than one YAML document".into());
     }
-    let (registry, mut config) = (Registry::in_tree(), Config { strategy, ..Config::default() });
-    match unit_plugins {
+    let policy = Policy {
+        strategy: document.strategy.unwrap_or_default(),
+        weights: document.weights.unwrap_or_default(),
+        gpu_resource: document.gpu_resource.map_or(Policy::GPU_RESOURCE.into(), |Key(name)| name),
+        filters: rules::<PropertyFilter>("propertyFilters", document.property_filters)?,
+        scores: rules::<PropertyScore>("propertyScores", document.property_scores)?,
+    };
+    let (registry, mut config) =
+        (Registry::in_tree(), Config { policy, plugins: Plugins::default(), remotes: Vec::new() });
+    match document.unit_plugins {
         None => config.plugins = registry.enable_all()?,
         Some(entries) if entries.len() > MAX_PLUGINS => {
             return Err(format!("it lists more than {MAX_PLUGINS} unit plugins").into());
@@ -92,6 +124,24 @@ fn parse(text: &str) -> Result<Config, Fatal> {
         }
     }
     Ok(config)
+}
+
+fn plugin_at(line: u64, text: &str) -> Option<String> {
+    let Outline { unit_plugins } = serde_saphyr::from_str(text).ok()?;
+    let entry = unit_plugins.into_iter().rfind(|entry| entry.referenced.line() <= line)?.value;
+    entry["name"].as_str().or(entry.as_str()).map(Into::into)
+}
+
+fn rules<T: DeserializeOwned>(key: &str, listed: Option<Vec<Spanned<Value>>>) -> Result<Vec<T>, String> {
+    let listed = listed.unwrap_or_default();
+    if listed.len() > Policy::MAX_SCORES {
+        return Err(format!("{key} has more than {} entries", Policy::MAX_SCORES));
+    }
+    let rule = |rule: Spanned<Value>| {
+        serde_json::from_value(rule.value)
+            .map_err(|error| format!("line {}: in {key}: {error}", rule.referenced.line()))
+    };
+    listed.into_iter().map(rule).collect()
 }
 
 /// What is wrong, and its line if that is not the one with the plugin's name.
@@ -162,7 +212,7 @@ mod tests {
                 Some(Strategy::Spread),
             ),
         ] {
-            assert_eq!(parse(text).unwrap().strategy, want, "{text}");
+            assert_eq!(parse(text).unwrap().policy.strategy, want.unwrap_or_default(), "{text}");
         }
     }
 
@@ -188,7 +238,16 @@ mod tests {
             (&remote("address: nowhere"), ["line 4", "expected host:port"]),
             (&remote("address: unix:a\n    timeout: 1m"), ["line 5", "from 1ms to 10s"]),
             (&remote("address: unix:a\n    failurePolicy: ignore"), ["line 5", "`Fail` or `Ignore`"]),
-            (&remote("address: unix:a\n    maxInFlight: 0"), ["line 5", "maxInFlight"]),
+            (&remote("address: unix:a\n    maxInFlight: 0"), ["line 5", "from 1 to 255"]),
+            ("unitPlugins:\n- name: p\n  remote:\n", ["line 2", "missing field `address`"]),
+            ("unitPlugins:\n- name: Noop\n  args: [a]\n", ["line 3", "unit plugin \"Noop\""]),
+            (
+                "unitPlugins:\n- name: JobLevelAffinity\n  args: {gpuResource: a b}\n",
+                ["line 3", "expected a name"],
+            ),
+            ("weights:\n  taints: 101\n", ["line 2", "from 0 to 100"]),
+            ("propertyFilters:\n- {name: heat}\n", ["line 2", "needs min, max or oneOf"]),
+            ("propertyScores:\n- {name: heat, worst: hot, best: 0}\n", ["line 2", "expected a number"]),
             ("\nstrategy: tight\n", ["line 2", "tight"]),
             ("plugins: []\n", ["line 1", "plugins"]),
             ("strategy: pack\n---\nstrategy: spread\n", ["more than one", "document"]),

@@ -10,7 +10,7 @@ mod worker;
 
 use std::path::PathBuf;
 
-use ullage_engine::{Engine, Strategy};
+use ullage_engine::{Engine, Policy, Strategy};
 use ullage_mesh::{Addr, Fatal, Mesh, Role, Services};
 
 use crate::{remote::Remotes, worker::Worker};
@@ -28,7 +28,7 @@ pub struct Args {
     /// Prefer the emptiest node (spread) or the fullest (pack) [default: the file's, else spread]
     #[arg(long, env = "ULLAGE_STRATEGY", value_name = "spread|pack")]
     strategy: Option<Strategy>,
-    /// A YAML file with the strategy and the unit plugins
+    /// A YAML file with the strategy, the scores and the unit plugins
     #[arg(long, env = "ULLAGE_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
 }
@@ -36,7 +36,10 @@ pub struct Args {
 /// Starts the scheduler.
 pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
     let config = config::load(args.config.as_deref())?;
-    let engine = Engine::new(args.strategy.or(config.strategy).unwrap_or_default(), config.plugins);
+    let engine = Engine::new(
+        Policy { strategy: args.strategy.unwrap_or(config.policy.strategy), ..config.policy },
+        config.plugins,
+    );
     let remotes = Remotes::new(&mesh, config.remotes)?;
     // An address that can never work is reported now, and not retried for ever.
     for addr in &args.cache {

@@ -67,7 +67,7 @@ impl Remotes {
 
     /// How many units may be asked about at once. `None` if there is nobody to ask.
     pub(crate) fn max_in_flight(&self) -> Option<usize> {
-        self.0.iter().map(|remote| remote.plugin.settings.max_in_flight.get().into()).min()
+        self.0.iter().map(|remote| remote.plugin.settings.max_in_flight.into()).min()
     }
 
     /// Sends every plugin its question now. The advice is in their order.

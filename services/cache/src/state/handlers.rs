@@ -3,19 +3,21 @@
 //! A handler makes the state a function of the objects. It cannot count on the order of different kinds, nor
 //! on seeing every version, nor on an update being news. A delete that shows only at a relist comes like any.
 
+mod policies;
+mod storage;
+
 use kube::Client;
 use tokio::time::Instant;
-use ullage_k8s::{
-    Event, Kind, Lease, Node, Pod, PriorityClass, Watch, cnr,
-    group::{Dialect, InDialect, PodGroup},
-};
+use ullage_k8s::{Event, Kind, Lease, Node, Pod, Watch, cnr, nrt};
 use ullage_mesh::Span;
-use ullage_model::{Change, Name, Occupant};
+use ullage_model::{Change, Grant, Name};
 
+#[cfg(test)]
+pub(crate) use self::{policies::*, storage::*};
 use super::{
     State,
     leader::{Fate, Landing},
-    roster::group_key,
+    roster::occupant,
 };
 
 /// What is done with each handler, such as starting its watch.
@@ -29,10 +31,9 @@ pub(crate) fn register_all(registry: &mut impl Registry) {
     registry.add::<Reports>();
     registry.add::<Leases>();
     registry.add::<Pods>();
-    registry.add::<PriorityClasses>();
-    registry.add::<Groups<{ Dialect::Godel as usize }>>();
-    registry.add::<Groups<{ Dialect::Coscheduling as usize }>>();
-    registry.add::<Groups<{ Dialect::Volcano as usize }>>();
+    registry.add::<Topologies>();
+    policies::register_all(registry);
+    storage::register_all(registry);
 }
 
 pub(crate) trait Handler: 'static {
@@ -120,6 +121,7 @@ impl Handler for Nodes {
     const NAME: &'static str = "nodes";
 
     fn add(state: &mut State, Node { mut model, .. }: Node, _: Instant) {
+        model.attach_limits = state.attach_limits.get(&model.name).cloned().unwrap_or_default();
         model.backed_off = state.rejections.is_backed_off(&model.name);
         state.picture.apply(Change::Node(model.into()));
     }
@@ -153,6 +155,21 @@ impl Handler for Reports {
     }
 }
 
+pub(crate) struct Topologies;
+
+impl Handler for Topologies {
+    type Object = nrt::Observed;
+    const NAME: &'static str = "topologies";
+
+    fn add(state: &mut State, nrt: nrt::Observed, _: Instant) {
+        state.offers.set_topology(nrt.node, Some(nrt.details), &mut state.picture);
+    }
+
+    fn delete(state: &mut State, node: Name, _: Instant) {
+        state.offers.set_topology(node, None, &mut state.picture);
+    }
+}
+
 pub(crate) struct Leases;
 
 impl Handler for Leases {
@@ -169,47 +186,6 @@ impl Handler for Leases {
 
     fn delete(state: &mut State, name: Name, _: Instant) {
         state.offers.remove_lease(&name);
-    }
-}
-
-pub(crate) struct PriorityClasses;
-
-impl Handler for PriorityClasses {
-    type Object = PriorityClass;
-    const NAME: &'static str = "priorityclasses";
-
-    fn add(state: &mut State, class: PriorityClass, _: Instant) {
-        let units = state.roster.set_priority(class.name, Some(class.value));
-        state.lead(|leader, _, _| leader.terms_changed(units));
-    }
-
-    fn delete(state: &mut State, name: Name, _: Instant) {
-        let units = state.roster.set_priority(name, None);
-        state.lead(|leader, _, _| leader.terms_changed(units));
-    }
-}
-
-/// The PodGroups of the dialect at this index.
-pub(crate) struct Groups<const INDEX: usize>;
-
-impl<const INDEX: usize> Handler for Groups<INDEX> {
-    type Object = InDialect<INDEX>;
-    const NAME: &'static str = Dialect::ALL[INDEX].crd_name();
-
-    fn add(state: &mut State, InDialect(group): InDialect<INDEX>, _: Instant) {
-        Self::set(state, &format!("{}/{}", group.namespace, group.name), Some(group));
-    }
-
-    fn delete(state: &mut State, key: Name, _: Instant) {
-        Self::set(state, &key, None);
-    }
-}
-
-impl<const INDEX: usize> Groups<INDEX> {
-    fn set(state: &mut State, key: &str, group: Option<PodGroup>) {
-        let unit = group_key(key);
-        state.roster.set_group((Dialect::ALL[INDEX], unit.clone()), group);
-        state.lead(|leader, _, _| leader.terms_changed([unit]));
     }
 }
 
@@ -260,14 +236,9 @@ impl Pods {
         let is_held = state.picture.cluster().occupant(&uid).is_some_and(|occupant| occupant.held);
         match pod.node.clone().filter(|_| !pod.phase.is_terminal()) {
             Some(node) => {
-                let (requests, tenure) = (pod.template.requests.clone(), pod.tenure.clone());
-                state.picture.apply(Change::Occupant(Occupant {
-                    uid: uid.clone(),
-                    node,
-                    requests,
-                    held: false,
-                    tenure,
-                }));
+                let mounts = pod.claims.iter().map(|claim| state.roster.volumes.mount(&claim.key)).collect();
+                let grant = Grant { mounts, zones: pod.zones.clone() };
+                state.picture.apply(Change::Occupant(occupant(&pod, node, grant)));
             }
             None if fate == Fate::Pending && is_held => {}
             None => state.picture.apply(Change::OccupantRemoved(uid.clone())),

@@ -4,8 +4,11 @@ mod decisions;
 mod evictions;
 mod groups;
 mod landings;
+mod nominations;
 mod notices;
+mod preparations;
 mod queue;
+mod refresh;
 mod repairs;
 mod reservations;
 mod schedulers;
@@ -20,14 +23,16 @@ use tonic::Status;
 use ullage_k8s::{Condition, Pod};
 use ullage_mesh::{MAX_MESSAGE_BYTES, Span};
 use ullage_mirror::Wire;
-use ullage_model::{Change, Name, Precedence};
+use ullage_model::{Change, Name, Zones};
 use ullage_proto::cache::{Assignment, Hello};
 
 pub(super) use self::landings::Landing;
 use self::{
     evictions::Evictions,
     groups::Groups,
+    nominations::Nomination,
     notices::Notices,
+    preparations::Preparation,
     queue::{Queue, Setback},
     repairs::Repair,
     schedulers::Schedulers,
@@ -37,11 +42,12 @@ pub(crate) use self::{
     evictions::{Eviction, EvictionResult},
     groups::{GroupResult, GroupWrite},
     notices::{Announcement, Notice, NoticeOutcome, NoticeResult},
+    preparations::{VolumeResult, VolumeWrite},
     schedulers::{MAX_WINDOW, Outbox, SchedulerId},
 };
 use super::{
     Picture, Roster, Times,
-    roster::{Need, condition, is_group, unit_key},
+    roster::{condition, unit_key},
 };
 use crate::{feed::BATCH_BYTES, metrics::Metrics};
 
@@ -97,6 +103,7 @@ pub(crate) struct Bind {
     pub(crate) commit: Name,
     /// The UID of the next pod in the commit, if there is another.
     pub(crate) next: Option<Name>,
+    pub(crate) zones: Zones,
     pub(crate) commit_span: Span,
 }
 
@@ -124,6 +131,7 @@ pub(super) enum Fate {
 #[derive(Default)]
 pub(crate) struct Writes {
     pub(crate) binds: Vec<Bind>,
+    pub(crate) volumes: Vec<VolumeWrite>,
     pub(crate) evictions: Vec<Eviction>,
     pub(crate) notices: Vec<Notice>,
     pub(crate) announcements: Vec<Announcement>,
@@ -139,6 +147,18 @@ pub(super) struct Leader {
     starvation: Starvation,
     /// By unit key: until when room is kept for its late members.
     late_members: HashMap<Name, Instant>,
+    /// By unit key.
+    nominations: HashMap<Name, Nomination>,
+    /// The UIDs of all their victims.
+    victims: HashSet<Name>,
+    /// Units whose victims did not go.
+    waited_in_vain: HashSet<Name>,
+    /// The keys of the gangs whose terms are in the picture.
+    gangs: HashSet<Name>,
+    /// By unit key.
+    preparations: HashMap<Name, Preparation>,
+    are_volumes_changed: bool,
+    volume_writes: Vec<VolumeWrite>,
     /// Units whose pods or groups have changed since the queue last saw them.
     changed: HashSet<Name>,
     /// Pods with room held. A hold ends when the watch shows the pod bound or gone, or its bind is denied.
@@ -166,6 +186,13 @@ impl Leader {
             groups: Groups::default(),
             starvation: Starvation::new(times),
             late_members: HashMap::default(),
+            nominations: HashMap::default(),
+            victims: HashSet::default(),
+            waited_in_vain: HashSet::default(),
+            gangs: HashSet::default(),
+            preparations: HashMap::default(),
+            are_volumes_changed: false,
+            volume_writes: Vec::new(),
             changed: roster.unit_keys().chain(roster.groups().map(|((_, unit), _)| unit)).cloned().collect(),
             holds: HashSet::default(),
             repairs: HashMap::default(),
@@ -194,6 +221,11 @@ impl Leader {
             + self.groups.entries()
             + self.starvation.entries()
             + self.late_members.len()
+            + self.nominations.len()
+            + self.victims.len()
+            + self.waited_in_vain.len()
+            + self.gangs.len()
+            + self.preparations.len()
     }
 
     #[cfg(test)]
@@ -207,6 +239,7 @@ impl Leader {
         for key in Vec::from_iter(picture.cluster().reservations().map(|kept| kept.unit.clone())) {
             reservations::replace(&key, std::iter::empty(), picture);
         }
+        self.gangs.into_iter().for_each(|key| picture.apply(Change::Gang(key, None)));
         let Metrics { leading, schedulers, units, holds, reserving, .. } = self.metrics;
         for gauge in [leading, schedulers, units, holds, reserving] {
             gauge.set(0);
@@ -241,6 +274,7 @@ impl Leader {
             if fate == Fate::Rejected || fate == Fate::Gone && was_held {
                 self.suspect(&key, uid.clone(), now);
             }
+            self.are_volumes_changed |= was_held && self.preparations.contains_key(&key);
             self.changed.insert(key);
         }
     }
@@ -286,9 +320,12 @@ impl Leader {
         }
     }
 
-    pub(super) fn evicted(&mut self, result: EvictionResult, now: Instant) {
+    pub(super) fn evicted(&mut self, result: EvictionResult, picture: &mut Picture, now: Instant) {
         if result.term == self.term {
             self.evictions.finish(&result, now);
+            if !result.is_done {
+                self.eviction_refused(&result.key, picture, now);
+            }
             if let Some(repair) = self.repairs.get_mut(&result.key).filter(|_| !result.is_done) {
                 repair.reprieve(now + self.times.repair);
                 self.changed.insert(result.key);
@@ -311,6 +348,8 @@ impl Leader {
     /// Brings the queue up to date, hands out units, and returns the API writes to start.
     pub(super) fn settle(&mut self, picture: &mut Picture, roster: &Roster, now: Instant) -> Writes {
         self.refresh_changed(picture, roster, now);
+        self.review_preparations(picture, roster, now);
+        self.review_nominations(picture, now);
         self.review_reservations(picture, now);
         self.refresh_changed(picture, roster, now);
         self.queue.wake(picture, now);
@@ -327,58 +366,11 @@ impl Leader {
         let is_binding = !self.unanswered_binds.is_empty();
         Writes {
             binds: std::mem::take(&mut self.new_binds),
+            volumes: std::mem::take(&mut self.volume_writes),
             evictions: self.evictions.take_new(),
             notices: self.notices.due(self.term, roster, is_binding, now),
             announcements: self.notices.due_announcements(self.term, is_binding, now),
             groups: self.groups.due(self.term, roster, picture.cluster(), is_binding, now),
-        }
-    }
-
-    fn refresh_changed(&mut self, picture: &mut Picture, roster: &Roster, now: Instant) {
-        for key in std::mem::take(&mut self.changed) {
-            self.refresh(&key, picture, roster, now);
-        }
-    }
-
-    /// Tells the queue what a unit's pods now call for.
-    fn refresh(&mut self, key: &Name, picture: &mut Picture, roster: &Roster, now: Instant) {
-        let census = roster.census(key, picture.cluster());
-        let mut need = roster.need(key, &census, picture.cluster());
-        if is_group(key) {
-            self.groups.touch(key, roster, now);
-        }
-        if !self.repairs.contains_key(key) && roster.is_part_bound(&census, picture.cluster()) {
-            self.begin_repair(key, now);
-        }
-        let repair = self.repairs.get(key);
-        match (repair.and_then(Repair::verdict), &mut need) {
-            (Some(verdict), Need::Blocked(_) | Need::Placing(..)) => need = Need::Blocked(verdict.clone()),
-            // Room that comes one member at a time would otherwise go to others.
-            (None, Need::Placing(unit, rank))
-                if repair.is_some_and(Repair::is_completing) && census.is_short() =>
-            {
-                let missing = std::mem::replace(&mut unit.needed, 1.into());
-                if !missing.roles.is_empty() {
-                    unit.members.retain(|member| missing.clone().count(&member.role));
-                }
-                (unit.precedence, rank.is_ordinary) = (Precedence::PartBound, false);
-            }
-            _ => {}
-        }
-        self.drop_unused_room(key, &census, matches!(need, Need::Placing(..)), picture);
-        match need {
-            Need::Nothing if roster.has_unit(key) => self.queue.suspend(key),
-            Need::Nothing => self.queue.remove(key),
-            Need::Blocked(condition) => {
-                self.queue.suspend(key);
-                census.waiting.iter().for_each(|pod| self.notices.post(pod, condition.clone(), now));
-            }
-            Need::Placing(mut unit, rank) => {
-                unit.is_starving = self.starvation.has_turn(key);
-                if let Some(unit) = self.queue.offer(*unit, rank) {
-                    unit.members.iter().for_each(|member| self.notices.withdraw(&member.uid));
-                }
-            }
         }
     }
 

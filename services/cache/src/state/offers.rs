@@ -30,6 +30,8 @@ struct Renewal {
 pub(super) struct Offers {
     namespace: Name,
     by_node: HashMap<Name, Offer>,
+    /// What each node's NodeResourceTopology says.
+    topologies: HashMap<Name, Details>,
     /// By name, within the namespace.
     leases: HashMap<Name, Renewal>,
     /// A Lease came to life or lapsed, and the offers have not yet followed.
@@ -39,8 +41,8 @@ pub(super) struct Offers {
 
 impl Offers {
     pub(super) fn new(namespace: Name) -> Self {
-        let (by_node, leases) = Default::default();
-        Self { namespace, by_node, leases, leases_flipped: false, next_expiry_check: None }
+        let (by_node, topologies, leases) = Default::default();
+        Self { namespace, by_node, topologies, leases, leases_flipped: false, next_expiry_check: None }
     }
 
     pub(super) fn traceparent(&self, node: &str) -> Option<&Name> {
@@ -68,13 +70,19 @@ impl Offers {
             traceparent: cnr.traceparent.clone(),
             vouched: is_vouched(&cnr.lease, &self.namespace, &self.leases),
         };
-        picture.apply(offer.change(&cnr.node));
+        picture.apply(change(&cnr.node, Some(&offer), self.topologies.get(&cnr.node)));
         self.by_node.insert(cnr.node.clone(), offer);
     }
 
     pub(super) fn remove_report(&mut self, node: Name, picture: &mut Picture) {
         self.by_node.remove(&node);
-        picture.apply(Change::ReportRemoved(node));
+        picture.apply(change(&node, None, self.topologies.get(&node)));
+    }
+
+    pub(super) fn set_topology(&mut self, node: Name, topology: Option<Details>, picture: &mut Picture) {
+        picture.apply(change(&node, self.by_node.get(&node), topology.as_ref()));
+        self.topologies.remove(&node);
+        self.topologies.extend(topology.map(|topology| (node, topology)));
     }
 
     /// A renewal seen live counts from now, whatever its writer's clock says. One from the first list may be
@@ -109,28 +117,38 @@ impl Offers {
             for (node, offer) in &mut self.by_node {
                 if offer.vouched != is_vouched(&offer.lease, &self.namespace, &self.leases) {
                     offer.vouched = !offer.vouched;
-                    picture.apply(offer.change(node));
+                    picture.apply(change(node, Some(offer), self.topologies.get(node)));
                 }
             }
         }
     }
 }
 
-impl Offer {
-    fn change(&self, node: &Name) -> Change {
-        let mut report = Report {
-            node: node.clone(),
-            allocatable: self.allocatable.clone(),
-            details: self.details.clone(),
-        };
-        if !self.vouched {
-            let zones = Arc::make_mut(&mut report.details).zones.iter_mut().map(|zone| &mut zone.allocatable);
-            zones
-                .chain([&mut report.allocatable])
-                .for_each(|offer| *offer = offer.filter(|resource, _| !is_reclaimed(resource)));
+/// A CustomNodeResource names the pods in its zones, so it is preferred unless it lacks the zones or the policy.
+fn change(node: &Name, offer: Option<&Offer>, topology: Option<&Details>) -> Change {
+    let mut report = Report { node: node.clone(), ..Report::default() };
+    match (offer, topology) {
+        (None, None) => return Change::ReportRemoved(node.clone()),
+        (None, Some(_)) => {}
+        (Some(offer), _) => {
+            (report.allocatable, report.details) = (offer.allocatable.clone(), offer.details.clone())
         }
-        Change::Report(report)
     }
+    let own = &report.details;
+    if let Some(topology) = topology
+        .filter(|it| own.zones.is_empty() || own.topology_policy.is_empty() && !it.topology_policy.is_empty())
+    {
+        report.details =
+            Details { properties: own.properties.clone(), taints: own.taints.clone(), ..topology.clone() }
+                .into();
+    }
+    if offer.is_some_and(|offer| !offer.vouched) {
+        let zones = Arc::make_mut(&mut report.details).zones.iter_mut().map(|zone| &mut zone.allocatable);
+        zones
+            .chain([&mut report.allocatable])
+            .for_each(|offer| *offer = offer.filter(|resource, _| !is_reclaimed(resource)));
+    }
+    Change::Report(report)
 }
 
 fn is_vouched(lease: &Option<Name>, namespace: &str, leases: &HashMap<Name, Renewal>) -> bool {

@@ -11,16 +11,18 @@ use ullage_k8s::{
     Condition, Obstacle, Pod,
     group::{Dialect, PodGroup},
 };
-use ullage_model::Name;
+use ullage_model::{Grant, Name, Occupant, Profile};
 
 pub(super) use self::{
     census::{Census, role_of},
     need::{MISSING_MEMBERS, Need, Rank},
 };
+use super::volumes::Volumes;
 
 /// The reasons for which a leader evicts.
 pub(super) const PART_BOUND: &str = "PartBound";
 pub(super) const LATE_BIND: &str = "LateBind";
+pub(crate) const PREEMPTED: &str = "Preempted";
 
 /// A PodGroup's kind, and the key of the unit that has its name.
 pub(crate) type GroupKey = (Dialect, Name);
@@ -36,6 +38,9 @@ pub(super) struct Roster {
     groups: HashMap<GroupKey, Arc<PodGroup>>,
     /// By class.
     priorities: HashMap<Name, i32>,
+    pub(super) volumes: Volumes,
+    /// By claim: the UIDs of the pods without a node that name it.
+    claimants: HashMap<Name, BTreeSet<Name>>,
 }
 
 impl Roster {
@@ -70,6 +75,9 @@ impl Roster {
         let joined = (matters && self.answers_to(&pod.scheduler_name)).then(|| {
             let key = unit_key(&pod);
             self.units.entry(key.clone()).or_default().insert((pod.name.clone(), pod.uid.clone()));
+            for claim in pod.claims.iter().filter(|_| pod.node.is_none()) {
+                self.claimants.entry(claim.key.clone()).or_default().insert(pod.uid.clone());
+            }
             self.pods.insert(pod.uid.clone(), pod);
             key
         });
@@ -79,6 +87,11 @@ impl Roster {
     /// Returns the key of the unit that the pod left.
     pub(super) fn remove(&mut self, uid: &str) -> Option<Name> {
         let pod = self.pods.remove(uid)?;
+        for claim in &pod.claims {
+            if self.claimants.get_mut(&claim.key).is_some_and(|uids| uids.remove(uid) && uids.is_empty()) {
+                self.claimants.remove(&claim.key);
+            }
+        }
         let key = unit_key(&pod);
         let members = self.units.get_mut(&key)?;
         members.remove(&(pod.name, pod.uid));
@@ -86,6 +99,15 @@ impl Roster {
             self.units.remove(&key);
         }
         Some(key)
+    }
+
+    /// The keys of the units that have a pod without a node which names the claim.
+    pub(super) fn claimants_of(&self, claim: &str) -> impl Iterator<Item = Name> + use<'_> {
+        self.claimants.get(claim).into_iter().flatten().filter_map(|uid| self.pods.get(uid)).map(unit_key)
+    }
+
+    pub(super) fn all_claimants(&self) -> Vec<Name> {
+        self.claimants.keys().flat_map(|claim| self.claimants_of(claim)).collect()
     }
 
     pub(super) fn group(&self, key: &GroupKey) -> Option<&Arc<PodGroup>> {
@@ -124,6 +146,32 @@ pub(super) fn unit_key(pod: &Pod) -> Name {
     match &pod.group {
         Some(group) => group_key(format_args!("{}/{group}", pod.namespace)),
         None => format!("pod/{}", pod.uid).into(),
+    }
+}
+
+/// The pod on `node`. It is a hold until the pod has a node itself.
+pub(super) fn occupant(pod: &Pod, node: Name, Grant { mounts, zones }: Grant) -> Occupant {
+    let profile = Profile {
+        namespace: pod.namespace.clone(),
+        name: pod.name.clone(),
+        labels: pod.labels.clone(),
+        priority: pod.priority,
+        created: pod.created,
+        is_leaving: pod.terminating,
+        gang: if pod.group.is_some() { unit_key(pod) } else { Name::default() },
+        role: role_of(pod).clone(),
+        is_head: pod.is_head,
+        presence: pod.template.presence.clone(),
+    };
+    Occupant {
+        uid: pod.uid.clone(),
+        node,
+        requests: pod.template.requests.clone(),
+        held: pod.node.is_none(),
+        tenure: pod.tenure.clone(),
+        pod: Some(profile.into()),
+        mounts,
+        zones,
     }
 }
 

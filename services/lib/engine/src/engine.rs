@@ -1,111 +1,134 @@
-//! Chooses among a unit's domains.
+//! Decides a unit: free room first, then others' reserved room, then preemption.
 
-use ullage_model::{Change, Cluster, Occupant, Place, Placement, Room, Unit, Wait, WaitReason};
+use std::time::Duration;
+
+use ullage_model::{Change, Cluster, Name, Occupant, Place, Placement, Room, Unit, Wait, WaitReason};
 
 use crate::{
-    Advice, Domain, Plugins, Refusal, Strategy, explain,
-    ranking::Rankings,
-    starving,
-    trial::{Attempt, Trial},
+    Advice, Domain, Plugins, Policy, Refusal, explain, preempt, starving,
+    trial::{Attempt, Tools, Trial},
 };
+
+/// No change wakes a unit for having made a plan of evictions possible, so it is tried again this often.
+const RETRY_PREEMPTION: Duration = Duration::from_secs(5);
 
 /// Decides where units go.
 pub struct Engine {
-    rankings: Rankings,
+    tools: Tools,
     plugins: Plugins,
 }
 
 impl Engine {
-    /// An engine that scores by `strategy` and runs `plugins` for each unit.
-    pub fn new(strategy: Strategy, plugins: Plugins) -> Self {
-        Self { rankings: Rankings::new(strategy), plugins }
+    /// An engine that scores by `policy` and runs `plugins` for each unit.
+    pub fn new(policy: impl Into<Policy>, plugins: Plugins) -> Self {
+        Self {
+            tools: Tools { policy: policy.into(), rankings: Default::default(), counter: Default::default() },
+            plugins,
+        }
     }
 
     /// Places at least the needed members of `unit`, none of which may be in `cluster` yet. `advice` has one
     /// entry for each [advised plugin](Plugins::push_advised), in order.
     ///
-    /// The first domain that holds every member wins, else the one that holds the most. The placed members
-    /// stay in `cluster` as holds, so that the next unit sees them. Nothing else there is changed.
+    /// The first domain that holds every member wins, else the one that holds the most. Unless there are victims,
+    /// the placed members stay in `cluster` as holds, so that the next unit sees them. Nothing else is changed.
     pub fn place(&mut self, unit: &Unit, advice: Vec<Advice>, cluster: &mut Cluster) -> Result<Place, Wait> {
-        let mut lifted = lift(cluster.reserved_for(&unit.key).cloned().collect(), cluster);
-        let outcome = self.plugins.domains(unit, advice.clone(), cluster).and_then(|domains| {
-            let first = self.choose(unit, &domains, cluster);
-            if first.is_ok() {
-                return first;
-            }
-            // Others' reserved room is the last resort.
-            let usable = cluster.reservations().filter(|reservation| unit.may_take(reservation));
-            let usable: Vec<_> =
-                usable.flat_map(|reservation| cluster.reserved_for(&reservation.unit)).cloned().collect();
-            let (outcome, domains) = if usable.is_empty() {
-                (first, domains)
-            } else {
-                lifted.extend(lift(usable, cluster));
-                let domains = self.plugins.domains(unit, advice, cluster)?;
-                (self.choose(unit, &domains, cluster), domains)
-            };
-            outcome.map_err(|wait| match unit.is_starving && wait.reason != WaitReason::Refused {
-                true => Wait { reserve: starving::reserve(unit, &domains, cluster), ..wait },
-                false => wait,
-            })
-        });
+        let mut lifted = Vec::new();
+        lift(&unit.key, &mut lifted, cluster);
+        let outcome = self.decide(unit, advice, &mut lifted, cluster);
         lifted.into_iter().for_each(|occupant| _ = cluster.apply(Change::Occupant(occupant)));
         outcome
     }
 
-    fn choose(&mut self, unit: &Unit, domains: &[Domain], cluster: &mut Cluster) -> Result<Place, Wait> {
-        let mut trial = Trial::new(unit, &mut self.rankings);
-        let (mut best, mut nearest) = (None::<Attempt>, None::<(Attempt, &Domain)>);
-        let possible = domains.iter().filter(|domain| domain.load <= 1.0);
-        // Trying it fails, and so tells the user how near the gang came.
-        let least_short =
-            domains.iter().rev().filter(|domain| domain.load > 1.0).min_by(|a, b| a.load.total_cmp(&b.load));
-        for domain in possible.chain(least_short) {
-            let attempt = trial.attempt(domain, cluster);
-            if attempt.is_viable() && attempt.seats.len() == unit.members.len() {
-                return keep(&trial, &attempt, cluster);
-            }
-            trial.release(&attempt.seats, cluster);
-            if attempt.is_viable() {
-                best = best.filter(|best| best.seats.len() >= attempt.seats.len()).or(Some(attempt));
-            } else if nearest
-                .as_ref()
-                .is_none_or(|(other, _)| attempt.missing.members <= other.missing.members)
-            {
-                // On a tie the later domain is the wider, which is the one that matters.
-                nearest = Some((attempt, domain));
-            }
+    fn decide(
+        &mut self,
+        unit: &Unit,
+        advice: Vec<Advice>,
+        lifted: &mut Vec<Occupant>,
+        cluster: &mut Cluster,
+    ) -> Result<Place, Wait> {
+        let mut domains = self.plugins.domains(unit, advice.clone(), cluster)?;
+        let mut trial = Trial::new(unit, &mut self.tools);
+        let mut wait = match choose(&mut trial, &domains, cluster) {
+            Err(wait) if wait.reason != WaitReason::Refused => wait,
+            outcome => return outcome,
+        };
+        let usable: Vec<_> =
+            cluster.reservations().filter(|it| unit.may_take(it)).map(|it| it.unit.clone()).collect();
+        if !usable.is_empty() {
+            usable.iter().for_each(|owner| lift(owner, lifted, cluster));
+            domains = self.plugins.domains(unit, advice, cluster)?;
+            wait = match choose(&mut trial, &domains, cluster) {
+                Err(wait) if wait.reason != WaitReason::Refused => wait,
+                outcome => return outcome,
+            };
         }
-        match (best, nearest) {
-            (Some(attempt), _) => {
-                trial.hold(&attempt.seats, cluster);
-                keep(&trial, &attempt, cluster)
+        if preempt::has_candidates(unit, cluster) {
+            if let Some((attempt, victims)) = preempt::plan(&mut trial, &domains, cluster) {
+                if victims.is_empty() {
+                    trial.hold(&attempt.seats, cluster);
+                }
+                return keep(&trial, &attempt, cluster).map(|place| Place { victims, ..place });
             }
-            (None, Some((attempt, domain))) => {
-                trial.hold(&attempt.seats, cluster);
-                let wait = explain::shortage(&mut trial, &attempt, domain, cluster);
-                trial.release(&attempt.seats, cluster);
-                Err(wait)
-            }
-            (None, None) => {
-                Err(explain::refusal(unit, "", Refusal::NoFit("there are no nodes to try".into())))
-            }
+            wait.retry_after = Some(RETRY_PREEMPTION);
+        }
+        if unit.is_starving {
+            wait.reserve = starving::reserve(&mut trial, &domains, cluster);
+        }
+        Err(wait)
+    }
+}
+
+fn choose(trial: &mut Trial, domains: &[Domain], cluster: &mut Cluster) -> Result<Place, Wait> {
+    let (mut best, mut nearest) = (None::<Attempt>, None::<(Attempt, &Domain)>);
+    let possible = domains.iter().filter(|domain| domain.load <= 1.0);
+    // Trying it fails, and so tells the user how near the gang came.
+    let least_short =
+        domains.iter().rev().filter(|domain| domain.load > 1.0).min_by(|a, b| a.load.total_cmp(&b.load));
+    let merit = |attempt: &Attempt| (attempt.seats.len(), !attempt.is_fragmented);
+    for domain in possible.chain(least_short) {
+        let attempt = trial.attempt(domain, cluster);
+        if attempt.is_viable() && merit(&attempt) == (trial.unit.members.len(), true) {
+            return keep(trial, &attempt, cluster);
+        }
+        trial.release(&attempt.seats, cluster);
+        if attempt.is_viable() {
+            best = best.filter(|best| merit(best) >= merit(&attempt)).or(Some(attempt));
+        } else if nearest.as_ref().is_none_or(|(other, _)| attempt.missing.members <= other.missing.members) {
+            // On a tie the later domain is the wider, which is the one that matters.
+            nearest = Some((attempt, domain));
+        }
+    }
+    match (best, nearest) {
+        (Some(attempt), _) => {
+            trial.hold(&attempt.seats, cluster);
+            keep(trial, &attempt, cluster)
+        }
+        (None, Some((attempt, domain))) => {
+            trial.hold(&attempt.seats, cluster);
+            let wait = explain::shortage(trial, &attempt, domain, cluster);
+            trial.release(&attempt.seats, cluster);
+            Err(wait)
+        }
+        (None, None) => {
+            Err(explain::refusal(trial.unit, "", Refusal::NoFit("there are no nodes to try".into())))
         }
     }
 }
 
-fn lift(reserved: Vec<Occupant>, cluster: &mut Cluster) -> Vec<Occupant> {
-    reserved.iter().for_each(|occupant| _ = cluster.apply(Change::OccupantRemoved(occupant.uid.clone())));
-    reserved
+/// Takes out the room that is reserved for `owner`.
+fn lift(owner: &Name, lifted: &mut Vec<Occupant>, cluster: &mut Cluster) {
+    let uids: Vec<_> = cluster.reserved_for(owner).map(|kept| kept.uid.clone()).collect();
+    lifted.extend(uids.iter().filter_map(|uid| cluster.take(uid)));
 }
 
-/// Turns an attempt that is held into a decision, unless no plugin kept it to the gang's affinity.
+/// Turns an attempt into a decision, unless no plugin kept it to the gang's affinity.
 fn keep(trial: &Trial, attempt: &Attempt, cluster: &mut Cluster) -> Result<Place, Wait> {
     let name = |id| cluster.node(id).map(|node| node.name.clone()).unwrap_or_default();
     let placements: Vec<_> = attempt
         .seats
         .iter()
-        .map(|seat| Placement { uid: trial.uid(seat).clone(), node: name(seat.node) })
+        .map(|seat| Placement { uid: trial.member(seat).uid.clone(), node: name(seat.node) })
         .collect();
     let reserve: Vec<_> = attempt
         .kept
@@ -119,5 +142,5 @@ fn keep(trial: &Trial, attempt: &Attempt, cluster: &mut Cluster) -> Result<Place
         let why = "the group has a required topology or a node selector, and this plugin is not enabled";
         return Err(explain::refusal(trial.unit, "JobLevelAffinity", Refusal::Refused(why.into())));
     }
-    Ok(Place { placements, reserve })
+    Ok(Place { placements, reserve, victims: Vec::new() })
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use ullage_model::{Cluster, Name, NodeId};
+use ullage_model::{Cluster, Name, NodeId, Unit};
 
 use crate::gang::Run;
 
@@ -23,26 +23,40 @@ pub(crate) struct Floor {
 }
 
 impl Floor {
-    /// The rows keep the order of `nodes`.
+    /// The rows keep the order of `nodes`. `admits` is asked about each run and node.
     pub(crate) fn new(
+        unit: &Unit,
         runs: &[Run],
         nodes: &[NodeId],
         cluster: &Cluster,
+        admits: impl Fn(usize, NodeId) -> bool,
         room: impl Fn(NodeId, &str) -> i64,
     ) -> Option<Self> {
         let names = runs.iter().flat_map(|run| run.template.requests.iter().map(|(name, _)| name));
-        let resources: Vec<Name> = BTreeSet::from_iter(names).into_iter().cloned().collect();
-        if runs.len().max(nodes.len()) * resources.len() > MAX_CELLS || nodes.len() * runs.len() > MAX_CELLS {
+        let mut resources: Vec<Name> = BTreeSet::from_iter(names).into_iter().cloned().collect();
+        // Members that cannot share a node each take all of a last resource, which has no name.
+        resources.push(Name::default());
+        if !Self::is_affordable(runs, nodes) || runs.len().max(nodes.len()) * resources.len() > MAX_CELLS {
             return None;
         }
-        let need =
-            |run: &Run| resources.iter().map(|name| run.template.requests.get(name).unwrap_or(0)).collect();
+        let first_solitary = runs.iter().find(|run| run.is_solitary(&unit.namespace, cluster));
+        let need = |run: &Run| {
+            let is_solitary = first_solitary
+                .is_some_and(|first| first.template.presence == run.template.presence)
+                && run.is_solitary(&unit.namespace, cluster);
+            let amount = |name: &Name| {
+                run.template.requests.get(name).unwrap_or((name.is_empty() && is_solitary).into())
+            };
+            resources.iter().map(amount).collect()
+        };
         let needs = runs.iter().map(need).collect();
         let mut floor = Self { nodes: Vec::new(), resources, needs, room: Vec::new(), admits: Vec::new() };
-        for (id, node) in nodes.iter().filter_map(|&id| Some((id, cluster.node(id)?))) {
+        for &id in nodes {
             let row = floor.nodes.len();
-            floor.room.extend(floor.resources.iter().map(|name| room(id, name)));
-            floor.admits.extend(runs.iter().map(|run| run.template.admitted_by(node).is_ok()));
+            floor
+                .room
+                .extend(floor.resources.iter().map(|name| if name.is_empty() { 1 } else { room(id, name) }));
+            floor.admits.extend((0..runs.len()).map(|run| admits(run, id)));
             if (0..runs.len()).any(|run| floor.fits(run, row)) {
                 floor.nodes.push(id);
             } else {
@@ -51,6 +65,10 @@ impl Floor {
             }
         }
         Some(floor)
+    }
+
+    pub(crate) fn is_affordable(runs: &[Run], nodes: &[NodeId]) -> bool {
+        nodes.len() * runs.len() <= MAX_CELLS
     }
 
     pub(crate) fn need(&self, run: usize) -> &[i64] {

@@ -4,15 +4,25 @@ use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 
 use foldhash::{HashMap, HashMapExt};
 use ullage_model::{
-    Name, NodeId, Resources, Template, Unit,
+    Bond, Cluster, Member, Name, NodeId, Resources, Template, Unit,
     resources::{CPU, MEMORY, RECLAIMED_MEMORY, RECLAIMED_MILLICPU, is_device},
 };
 
-/// Members that share a template and a role.
+/// Members that share a template and a role. One with claims is a run of its own.
 pub(crate) struct Run<'a> {
     pub(crate) template: &'a Arc<Template>,
     pub(crate) role: &'a Name,
-    pub(crate) uids: Vec<&'a Name>,
+    pub(crate) members: Vec<&'a Member>,
+}
+
+impl Run<'_> {
+    /// Whether its members cannot share a node.
+    pub(crate) fn is_solitary(&self, namespace: &Name, cluster: &Cluster) -> bool {
+        let presence = &self.template.presence;
+        let mut apart = presence.terms.iter().filter(|term| term.bond == Bond::Apart);
+        !presence.ports.is_empty()
+            || apart.any(|term| term.pods.matches(namespace, &self.members[0].labels, cluster))
+    }
 }
 
 /// A node for one member. The members of a run are seated in their order.
@@ -33,25 +43,27 @@ pub(crate) fn counts(runs: &[Run], seats: &[Seat]) -> Vec<usize> {
 /// The unit's members by template, hardest to place first.
 pub(crate) fn runs(unit: &Unit) -> Vec<Run<'_>> {
     if let [member] = unit.members.as_slice() {
-        return vec![Run { template: &member.template, role: &member.role, uids: vec![&member.uid] }];
+        return vec![Run { template: &member.template, role: &member.role, members: vec![member] }];
     }
     let mut runs: Vec<Run> = Vec::new();
     let mut indices = HashMap::new();
     for member in &unit.members {
-        let index = *indices.entry((&member.template, &member.role)).or_insert_with(|| {
-            runs.push(Run { template: &member.template, role: &member.role, uids: Vec::new() });
-            runs.len() - 1
-        });
-        runs[index].uids.push(&member.uid);
+        let index = *indices
+            .entry((&member.template, &member.role, (!member.claims.is_empty()).then_some(&member.uid)))
+            .or_insert_with(|| {
+                runs.push(Run { template: &member.template, role: &member.role, members: Vec::new() });
+                runs.len() - 1
+            });
+        runs[index].members.push(member);
     }
-    runs.sort_by_cached_key(|run| Reverse(hardness(run.template)));
+    runs.sort_by_cached_key(|run| Reverse(hardness(run.members[0])));
     runs
 }
 
 /// Pods that few nodes will do for come first, then those that want devices, then the large.
-fn hardness(template: &Template) -> (bool, i64, [i64; 4]) {
+fn hardness(Member { template, claims, .. }: &Member) -> (bool, i64, [i64; 4]) {
     let requests = &template.requests;
-    let choosy = !template.node_selector.is_empty() || template.node_affinity.is_some();
+    let choosy = !template.node_selector.is_empty() || template.node_affinity.is_some() || !claims.is_empty();
     let devices = requests.iter().filter(|(name, _)| is_device(name)).map(|(_, amount)| amount);
     let size =
         [CPU, RECLAIMED_MILLICPU, MEMORY, RECLAIMED_MEMORY].map(|name| requests.get(name).unwrap_or(0));
@@ -76,8 +88,6 @@ pub(crate) fn least_need(unit: &Unit) -> Resources {
 
 #[cfg(test)]
 mod tests {
-    use ullage_model::Member;
-
     use super::*;
 
     fn unit(requests: &[(i64, i64)], needed: usize) -> Unit {
@@ -123,7 +133,7 @@ mod tests {
     fn like_members_run_together_and_the_hardest_go_first() {
         let unit = unit(&[(30, 0), (20, 2), (15, 3), (20, 2), (40, 0)], 5);
         let order: Vec<Vec<&str>> =
-            runs(&unit).iter().map(|run| run.uids.iter().map(|u| u.as_str()).collect()).collect();
+            runs(&unit).iter().map(|run| run.members.iter().map(|it| it.uid.as_str()).collect()).collect();
         assert_eq!(order, [vec!["2"], vec!["1", "3"], vec!["4"], vec!["0"]]);
     }
 }

@@ -78,6 +78,21 @@ pub(crate) fn named<'a>(names: impl Iterator<Item = &'a Name>, cluster: &Cluster
     BTreeSet::from_iter(ids).into_iter().collect()
 }
 
+/// An argument that is the key of a label, or the name of a resource.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Deserialize)]
+#[serde(try_from = "String")]
+pub struct Key(pub Name);
+
+impl TryFrom<String> for Key {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let is_plain =
+            !text.is_empty() && text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_./".contains(&b));
+        is_plain.then(|| Self(text.into())).ok_or("expected a name of letters, digits, '-', '_', '.' and '/'")
+    }
+}
+
 /// Why a plugin can offer a unit no nodes, for people.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Refusal {

@@ -8,9 +8,9 @@ use ullage_model::{
     resources::{CPU, MEMORY, PODS, RECLAIMED_MEMORY, RECLAIMED_MILLICPU, is_reclaimed},
 };
 
-use crate::Strategy;
+use crate::{Load, Policy, Strategy, policy::preference};
 
-/// Rankings are dropped, least recently used first, past this many tree entries (32 MiB) or templates.
+/// Rankings are dropped, least recently used first, past this many tree entries (40 MiB) or templates.
 const MAX_ENTRIES: usize = 4 << 20;
 const MAX_TEMPLATES: usize = 256;
 
@@ -22,14 +22,21 @@ const MAX_TEMPLATES: usize = 256;
 pub(crate) struct Standing(u64);
 
 const FITS: u64 = 1 << 63;
-/// The reasons that hold until the Node itself changes. Bits after these are the template's requests.
-const BARRED: [Misfit; 4] = [Misfit::Cordoned, Misfit::Tainted, Misfit::NotSelected, Misfit::BackedOff];
+/// The reasons that hold until the Node or its report changes. Bits after these are the template's requests.
+const BARRED: [Misfit; 5] =
+    [Misfit::Cordoned, Misfit::Tainted, Misfit::NotSelected, Misfit::BackedOff, Misfit::Property];
 const REASONS: usize = 32;
 
 impl Standing {
     /// The node, if it fits.
     pub(crate) fn node(self) -> Option<NodeId> {
         (self.0 & FITS != 0).then_some(!(self.0 as u32) as NodeId)
+    }
+
+    /// The same node, with more points.
+    pub(crate) fn plus(self, points: u32) -> Self {
+        let score = ((self.0 & !FITS) >> 32) + u64::from(points);
+        Self(FITS | score.min(i32::MAX as u64) << 32 | u64::from(self.0 as u32))
     }
 
     fn reasons(self) -> u32 {
@@ -46,37 +53,51 @@ impl Standing {
 pub(crate) struct Judge<'a> {
     cluster: &'a Cluster,
     template: &'a Template,
-    strategy: Strategy,
+    policy: &'a Policy,
     requests: Vec<(&'a Column, i64)>,
-    scored: [(&'a Column, i64); 3],
+    scored: [(&'a Column, i64); 4],
 }
 
 impl<'a> Judge<'a> {
-    pub(crate) fn new(cluster: &'a Cluster, template: &'a Template, strategy: Strategy) -> Self {
+    pub(crate) fn new(cluster: &'a Cluster, template: &'a Template, policy: &'a Policy) -> Self {
         let requests = &template.requests;
+        // No node has a resource without a name, so GPUs then count as all taken and none can be stranded.
+        let gpus = if policy.strategy == Strategy::Pack { policy.gpu_resource.as_str() } else { "" };
         let scored = match requests.any_reclaimed() {
-            true => [RECLAIMED_MILLICPU, RECLAIMED_MEMORY, PODS],
-            false => [CPU, MEMORY, PODS],
+            true => [RECLAIMED_MILLICPU, RECLAIMED_MEMORY, "", PODS],
+            false => [CPU, MEMORY, gpus, PODS],
         };
         Self {
             cluster,
             template,
-            strategy,
+            policy,
             requests: requests.iter().map(|(name, amount)| (cluster.column(name), amount)).collect(),
             scored: scored.map(|name| (cluster.column(name), requests.get(name).unwrap_or(0))),
         }
     }
 
-    pub(crate) fn standing(&self, id: NodeId) -> Standing {
-        match self.cluster.node(id).map(|node| self.template.admitted_by(node)) {
-            Some(Ok(())) => self.by_room(id),
-            Some(Err(misfit)) => Standing(BARRED.iter().position(|m| *m == misfit).map_or(0, |bit| 1 << bit)),
-            None => Standing::default(),
+    /// The highest preference of the template for any of `nodes` that admits it.
+    pub(crate) fn most_preferred(&self, nodes: impl Iterator<Item = NodeId>) -> u32 {
+        if self.template.preferred_nodes.is_empty() {
+            return 0;
+        }
+        let admitting = nodes.filter(|&id| self.policy.admits(self.template, id, self.cluster).is_ok());
+        admitting.map(|id| preference(self.template, id, self.cluster)).max().unwrap_or(0)
+    }
+
+    /// With the node's bonus, which is the part of its score that no change of room alters.
+    pub(crate) fn standing(&self, id: NodeId, most_preferred: u32) -> (Standing, u32) {
+        match self.policy.admits(self.template, id, self.cluster) {
+            Ok(()) => {
+                let bonus = self.policy.bonus(self.template, id, most_preferred, self.cluster);
+                (self.by_room(id, bonus), bonus)
+            }
+            Err(misfit) => (Standing(BARRED.iter().position(|m| *m == misfit).map_or(0, |bit| 1 << bit)), 0),
         }
     }
 
     /// The standing of a node that is known to admit the template.
-    pub(crate) fn by_room(&self, id: NodeId) -> Standing {
+    fn by_room(&self, id: NodeId, bonus: u32) -> Standing {
         let mut lacking = 0;
         for (index, &(column, amount)) in self.requests.iter().enumerate() {
             lacking |= u64::from(amount > column.free(id)) << (BARRED.len() + index).min(REASONS - 1);
@@ -88,9 +109,9 @@ impl<'a> Judge<'a> {
             0 => 1.0,
             capacity => (capacity - column.free(id) + amount) as f64 / capacity as f64,
         };
-        let [cpu, memory, pods] = self.scored;
-        let score = self.strategy.score(share(cpu), share(memory), share(pods));
-        Standing(FITS | u64::from(score) << 32 | u64::from(!(id as u32)))
+        let [cpu, memory, gpus, pods] = self.scored.map(share);
+        Standing(u64::from(!(id as u32)))
+            .plus(self.policy.score(Load { cpu, memory, gpus, pods }).saturating_add(bonus))
     }
 }
 
@@ -100,13 +121,21 @@ pub(crate) struct Ranking {
     version: Option<Version>,
     /// Entry 1 is the root, entry `i` is the greater of `2i` and `2i + 1`, and the second half is the nodes.
     tree: Vec<Standing>,
+    /// By node.
+    bonuses: Vec<u32>,
+    most_preferred: u32,
     /// Kept up to date, so that explaining a wait needs no scan either.
     ruled_out: Tally,
 }
 
 impl Ranking {
-    pub(crate) fn best(&self) -> Option<NodeId> {
-        self.tree.get(1)?.node()
+    pub(crate) fn best(&self) -> Standing {
+        self.tree.get(1).copied().unwrap_or_default()
+    }
+
+    /// By node.
+    pub(crate) fn standings(&self) -> &[Standing] {
+        &self.tree[self.leaves()..]
     }
 
     pub(crate) fn standing(&self, id: NodeId) -> Standing {
@@ -144,17 +173,25 @@ impl Ranking {
     fn catch_up(&mut self, judge: &Judge) {
         let cluster = judge.cluster;
         let touched = self.version.and_then(|version| cluster.touched_since(version));
-        match touched.filter(|_| cluster.id_limit() <= self.leaves()) {
-            Some(touched) => {
-                for (id, touch) in touched {
+        let is_replayed =
+            touched.filter(|_| cluster.id_limit() <= self.leaves()).is_some_and(|mut touched| {
+                touched.all(|(id, touch)| {
                     match touch {
-                        Touch::Node => self.update(id, judge.standing(id)),
+                        // Preferences are measured against the best node, which may have changed.
+                        Touch::Node if !judge.template.preferred_nodes.is_empty() => return false,
+                        Touch::Node | Touch::Report => {
+                            let (standing, bonus) = judge.standing(id, self.most_preferred);
+                            self.bonuses[id] = bonus;
+                            self.update(id, standing);
+                        }
                         Touch::Room if self.standing(id).is_barred() => {}
-                        Touch::Room => self.update(id, judge.by_room(id)),
+                        Touch::Room => self.update(id, judge.by_room(id, self.bonuses[id])),
                     }
-                }
-            }
-            None => self.rebuild(judge),
+                    true
+                })
+            });
+        if !is_replayed {
+            self.rebuild(judge);
         }
         self.version = Some(cluster.version());
     }
@@ -165,10 +202,11 @@ impl Ranking {
         let leaves = nodes + nodes / 8 + 8;
         self.tree.clear();
         self.tree.resize(2 * leaves, Standing::default());
-        self.ruled_out = Tally::default();
+        self.bonuses.resize(leaves, 0);
+        (self.ruled_out, self.most_preferred) = (Tally::default(), judge.most_preferred(0..nodes));
         for id in 0..nodes {
-            let standing = judge.standing(id);
-            self.tree[leaves + id] = standing;
+            let (standing, bonus) = judge.standing(id, self.most_preferred);
+            (self.tree[leaves + id], self.bonuses[id]) = (standing, bonus);
             self.ruled_out.add(standing, 1);
         }
         for entry in (1..leaves).rev() {
@@ -207,19 +245,15 @@ impl Tally {
 }
 
 /// The rankings of the templates used most recently.
+#[derive(Default)]
 pub(crate) struct Rankings {
-    pub(crate) strategy: Strategy,
     /// Least recently used first.
     by_template: LinkedHashMap<Arc<Template>, Ranking>,
 }
 
 impl Rankings {
-    pub(crate) fn new(strategy: Strategy) -> Self {
-        Self { strategy, by_template: LinkedHashMap::new() }
-    }
-
     /// The template's ranking, up to date with `cluster`.
-    pub(crate) fn get(&mut self, template: &Arc<Template>, cluster: &Cluster) -> &Ranking {
+    pub(crate) fn get(&mut self, template: &Arc<Template>, policy: &Policy, cluster: &Cluster) -> &Ranking {
         let mut recycled = None;
         if self.by_template.to_back(template).is_none() {
             let room = (MAX_ENTRIES / (2 * cluster.id_limit() + 1)).clamp(4, MAX_TEMPLATES);
@@ -230,7 +264,7 @@ impl Rankings {
         let ranking =
             self.by_template.entry(template.clone()).or_insert_with(|| recycled.unwrap_or_default());
         if ranking.version != Some(cluster.version()) {
-            ranking.catch_up(&Judge::new(cluster, template, self.strategy));
+            ranking.catch_up(&Judge::new(cluster, template, policy));
         }
         ranking
     }

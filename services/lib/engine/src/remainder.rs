@@ -9,6 +9,7 @@ use ullage_model::{Cluster, Node, NodeId, Resources, Unit, resources::is_device}
 use crate::{
     Domain,
     gang::{Run, Seat},
+    trial::Trial,
 };
 
 /// Room by node.
@@ -26,12 +27,17 @@ pub(crate) fn beyond(unit: &Unit, runs: &[Run], seats: &[Seat]) -> Resources {
 ///
 /// They are those that admit a member. If those could never hold the minimum, the late members must be meant for
 /// others, as Spark's executors often are: any whose taints a member tolerates, or that have a device it names.
-pub(crate) fn nodes_for(unit: &Unit, runs: &[Run], domain: &Domain, cluster: &Cluster) -> Vec<NodeId> {
+pub(crate) fn nodes_for(
+    Trial { unit, runs, tools, .. }: &Trial,
+    domain: &Domain,
+    cluster: &Cluster,
+) -> Vec<NodeId> {
     let ids = domain.ids_by_name(cluster);
     let those = |is_such: &dyn Fn(NodeId, &Node) -> bool| -> Vec<NodeId> {
         ids.iter().copied().filter(|&id| cluster.node(id).is_some_and(|node| is_such(id, node))).collect()
     };
-    let admitting = those(&|_, node| runs.iter().any(|run| run.template.admitted_by(node).is_ok()));
+    let admitting =
+        those(&|id, _| runs.iter().any(|run| tools.policy.admits(run.template, id, cluster).is_ok()));
     let could_hold = unit.min_resources.iter().all(|(name, amount)| {
         let column = cluster.column(name);
         admitting.iter().map(|&id| column.capacity(id)).fold(0, i64::saturating_add) >= amount
@@ -46,6 +52,16 @@ pub(crate) fn nodes_for(unit: &Unit, runs: &[Run], domain: &Domain, cluster: &Cl
         runs.iter().any(|run| run.template.tolerated_on(node).is_ok())
             || !node.unschedulable && has_device(id)
     })
+}
+
+/// How many of `nodes` it would take to hold `wanted` if they were empty, and all like the largest.
+pub(crate) fn fewest_nodes(wanted: &Resources, nodes: &[NodeId], cluster: &Cluster) -> usize {
+    let largest = |name: &str| nodes.iter().map(|&id| cluster.column(name).capacity(id)).fold(1, i64::max);
+    wanted
+        .iter()
+        .map(|(name, amount)| (amount as u64).div_ceil(largest(name) as u64) as usize)
+        .max()
+        .unwrap_or(0)
 }
 
 /// Adds `wanted` to `kept`, out of what that leaves of each node's `room`. Returns what is lacking.

@@ -31,7 +31,7 @@ pub(crate) fn seats(floor: &Floor, runs: &[Run], quorum: &Quorum, budget: &mut B
     let roles: Vec<_> = quorum.roles.keys().collect();
     let stage = |&(slots, run): &(usize, usize)| {
         let role = roles.binary_search(&runs[run].role).unwrap_or(roles.len());
-        Stage { run, role, most: runs[run].uids.len().min(slots) }
+        Stage { run, role, most: runs[run].members.len().min(slots) }
     };
     let stages: Vec<_> = by_slots.iter().map(stage).collect();
 

@@ -1,28 +1,28 @@
 //! Chooses the room to keep for a gang that has waited too long.
 //!
 //! The gang is seated on the cluster as it would be once drained, where the least has yet to be freed. That is
-//! done afresh whenever room appears, so the gang keeps what it has and gathers more wherever that comes.
+//! done afresh whenever one more member would fit, so the gang keeps what it has and gathers more elsewhere.
 
 use std::{cmp::Reverse, collections::BinaryHeap};
 
-use ullage_model::{Cluster, Name, NodeId, Room, Unit};
+use ullage_model::{Cluster, Misfit, Name, NodeId, Room, Tenure};
 
 use crate::{
     Domain,
     floor::Floor,
-    gang::{self, Run, Seat},
+    gang::{self, Seat},
     remainder::{self, Kept},
     search::{self, Budget},
+    trial::Trial,
 };
 
 /// Empty if no domain could ever hold the gang.
-pub(crate) fn reserve(unit: &Unit, domains: &[Domain], cluster: &Cluster) -> Vec<Room> {
-    let (runs, mut budget) = (gang::runs(unit), Budget::default());
+pub(crate) fn reserve(trial: &mut Trial, domains: &[Domain], cluster: &Cluster) -> Vec<Room> {
+    let (unit, mut budget) = (trial.unit, Budget::default());
     // A service may never leave, so its room is counted on only if nothing else will do.
     let kept = [true, false].into_iter().find_map(|services_stay| {
-        let plans = domains
-            .iter()
-            .filter_map(|domain| plan(unit, &runs, domain, services_stay, &mut budget, cluster));
+        let plans =
+            domains.iter().filter_map(|domain| plan(trial, domain, services_stay, &mut budget, cluster));
         plans.min_by_key(|kept| {
             kept.iter().map(|(&id, room)| to_be_freed(id, room.iter(), cluster)).sum::<u64>()
         })
@@ -35,16 +35,31 @@ pub(crate) fn reserve(unit: &Unit, domains: &[Domain], cluster: &Cluster) -> Vec
 }
 
 fn plan(
-    unit: &Unit,
-    runs: &[Run],
+    trial: &mut Trial,
     domain: &Domain,
     services_stay: bool,
     budget: &mut Budget,
     cluster: &Cluster,
 ) -> Option<Kept> {
-    let drained = |id, name: &str| cluster.drained(id, name, services_stay);
+    // Its own members will be there for as long as it waits.
+    let mut own = Kept::new();
+    for (member, _) in cluster.gang_members(&trial.unit.key) {
+        let is_counted =
+            member.tenure == Tenure::Resident || services_stay && member.tenure == Tenure::Service;
+        if let Some(id) = cluster.id(&member.node).filter(|_| !is_counted) {
+            own.entry(id)
+                .and_modify(|sum| *sum = sum.plus(&member.requests))
+                .or_insert_with(|| member.requests.clone());
+        }
+    }
+    let drained = |id, name: &str| {
+        (cluster.drained(id, name, services_stay) - own.get(&id).and_then(|own| own.get(name)).unwrap_or(0))
+            .max(0)
+    };
+    let is_lasting = |misfit: &Misfit| matches!(misfit, Misfit::VolumeElsewhere | Misfit::NoVolume);
     // By name, so that every scheduler makes the same plan.
-    let floor = Floor::new(runs, &domain.ids_by_name(cluster), cluster, drained)?;
+    let floor = trial.floor(&domain.ids_by_name(cluster), cluster, is_lasting, drained)?;
+    let (unit, runs) = (trial.unit, &trial.runs);
     let seats = search::seats(&floor, runs, &unit.needed, budget)?;
     let seats = nearest_to_free(floor, &gang::counts(runs, &seats), cluster).unwrap_or(seats);
     let mut kept = Kept::new();
@@ -54,7 +69,7 @@ fn plan(
     }
     let mut lacking = remainder::beyond(unit, runs, &seats);
     if !lacking.is_empty() {
-        let nodes = remainder::nodes_for(unit, runs, domain, cluster);
+        let nodes = remainder::nodes_for(trial, domain, cluster);
         lacking = remainder::share_out(&lacking, &nodes, &mut kept, |id, name| cluster.column(name).free(id));
         lacking = remainder::share_out(&lacking, &nodes, &mut kept, drained);
     }
@@ -88,5 +103,5 @@ fn to_be_freed<'a>(id: NodeId, wanted: impl Iterator<Item = (&'a Name, i64)>, cl
         let column = cluster.column(name);
         ((amount - column.free(id)).max(0) as f64 / column.capacity(id).max(1) as f64 * 1e6).ceil() as u64
     };
-    wanted.map(share).max().unwrap_or(0)
+    wanted.filter(|(name, _)| !name.is_empty()).map(share).max().unwrap_or(0)
 }

@@ -87,7 +87,7 @@ impl Topology {
                     part.sums.clear();
                     next = part.parent;
                 }
-                touch == Touch::Room
+                touch != Touch::Node
             })
         });
         if !replayed {

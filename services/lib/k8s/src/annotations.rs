@@ -8,7 +8,13 @@ pub const MIN_MEMBER: &str = "ullage.dev/min-member";
 pub const REQUIRED_TOPOLOGY: &str = "ullage.dev/required-topology";
 /// On a pod or a PodGroup: comma-separated node label keys, coarse first, whose values the group should share.
 pub const PREFERRED_TOPOLOGY: &str = "ullage.dev/preferred-topology";
+/// On a pod: `true` if it is a driver or a head, and so the last of its job to be preempted.
+pub const HEAD: &str = "ullage.dev/head";
+/// On a pod: comma-separated resources that its NUMA binding covers beside CPU and memory.
+pub const NUMA_ALIGNED: &str = "ullage.dev/numa-aligned";
 
+/// On a Binding, and so on its pod: what it is predicted to take in each NUMA zone, as JSON.
+pub const NUMA: &str = "ullage.dev/numa";
 /// On a Binding, and so on its pod: the term of the leader that bound it.
 pub const TERM: &str = "ullage.dev/term";
 /// On a Binding, and so on its pod: names the commit, which all pods placed together share.

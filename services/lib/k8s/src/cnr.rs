@@ -2,7 +2,7 @@
 
 #![allow(clippy::duplicated_attributes, reason = "printer columns may have the same type")]
 
-mod details;
+pub(crate) mod details;
 
 use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 

@@ -15,7 +15,10 @@ use ullage_model::{Affinity, Name, Resources};
 
 pub(crate) use self::crd::crd;
 pub use self::status::{Progress, Stage};
-use crate::{Decode, Kind, Object, Obstacle, object::name_of};
+use crate::{
+    Decode, Kind, Object, Obstacle,
+    object::{name_of, namespaced_key},
+};
 
 /// Whose PodGroup it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -121,7 +124,7 @@ impl<const INDEX: usize> Decode for InDialect<INDEX> {
     type Status = Value;
 
     fn key(metadata: &ObjectMeta) -> Name {
-        format!("{}/{}", name_of(&metadata.namespace), name_of(&metadata.name)).into()
+        namespaced_key(metadata)
     }
 
     fn decode(object: Object<Value, Value>) -> Result<Self, String> {

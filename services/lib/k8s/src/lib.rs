@@ -3,24 +3,30 @@
 //! Objects are decoded straight into the few fields that Ullage uses, so a full `Pod` is never built.
 
 pub mod annotations;
+mod budget;
 mod client;
 pub mod cnr;
 pub mod group;
 mod lease;
 pub mod local;
+mod namespace;
 mod node;
 pub mod nrt;
 mod object;
 mod pod;
 mod priority;
+mod raw;
 pub mod slo;
+pub mod storage;
 mod watch;
 
+pub use budget::Budget;
 pub use client::{ConnectError, KubeArgs, RequestError, within_deadline};
 pub use lease::Lease;
+pub use namespace::Namespace;
 pub use node::Node;
 pub use object::{Decode, Kind, Object, Version};
-pub use pod::{Condition, GangTerms, Obstacle, Phase, Pod, QosClass};
+pub use pod::{ClaimRef, Condition, GangTerms, Obstacle, Phase, Pod, QosClass, zones_annotation};
 pub use priority::PriorityClass;
 pub use watch::{Event, Watch};
 

@@ -6,7 +6,7 @@ use ullage_model::{Name, Resources, Taint, TaintEffect};
 
 use crate::{
     Decode, Kind, Object,
-    object::{ResourceList, name_of},
+    object::{ResourceList, labels_of, name_of},
 };
 
 /// A Node.
@@ -66,16 +66,12 @@ impl Decode for Node {
             |raw: RawTaint| Taint { effect: taint_effect(&raw.effect), key: raw.key, value: raw.value };
         let model = ullage_model::Node {
             name: name_of(&metadata.name),
-            labels: metadata
-                .labels
-                .into_iter()
-                .flatten()
-                .map(|(key, value)| (key.into(), value.into()))
-                .collect(),
+            labels: labels_of(&metadata),
             taints: spec.taints.into_iter().map(taint).collect(),
             unschedulable: spec.unschedulable,
             backed_off: false,
             allocatable: status.allocatable.amounts(),
+            attach_limits: Resources::default(),
         };
         Ok(Self { uid: name_of(&metadata.uid), capacity: status.capacity.amounts(), model })
     }

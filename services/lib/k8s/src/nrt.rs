@@ -2,9 +2,76 @@
 
 use kube::api::{ApiResource, GroupVersionKind};
 use schemars::JsonSchema;
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
+use ullage_model::{Details, Name, Resources, Zone};
 
-use crate::cnr::QuantityText;
+use crate::{
+    Decode, Kind, Object,
+    cnr::{
+        QuantityText,
+        details::{attribute, list, pinning},
+    },
+    object::name_of,
+};
+
+/// A NodeResourceTopology, as those who watch it need it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Observed {
+    /// The node's name.
+    pub node: Name,
+    /// Its zones and the kubelet's policies.
+    pub details: Details,
+}
+
+impl Kind for Observed {
+    fn resource() -> ApiResource {
+        resource()
+    }
+}
+
+impl Decode for Observed {
+    type Spec = Value;
+    type Status = IgnoredAny;
+    const IS_FLAT: bool = true;
+
+    fn decode(Object { metadata, spec, .. }: Object<Value, IgnoredAny>) -> Result<Self, String> {
+        let attributes = &spec["attributes"];
+        let scope =
+            if attribute(attributes, "topologyManagerScope") == Some("pod") { "Pod" } else { "Container" };
+        let topology_policy = match attribute(attributes, "topologyManagerPolicy") {
+            Some("single-numa-node") => format!("SingleNUMANode{scope}Level").into(),
+            Some("restricted") => format!("Restricted{scope}Level").into(),
+            Some(_) => Name::default(),
+            None => {
+                spec["topologyPolicies"][0].as_str().filter(|&name| name != "None").unwrap_or_default().into()
+            }
+        };
+        let mut zones: Vec<_> = list(&spec["zones"]).filter_map(zone).collect();
+        zones.sort_by_key(|zone| zone.id);
+        zones.dedup_by_key(|zone| zone.id);
+        Ok(Self {
+            node: name_of(&metadata.name),
+            details: Details { topology_policy, zones, ..pinning(attributes) },
+        })
+    }
+}
+
+/// A NUMA zone's name ends with its id, as in `node-0`.
+fn zone(zone: &Value) -> Option<Zone> {
+    let name = zone["name"].as_str().filter(|_| zone["type"] == "Node")?;
+    let id = name.rsplit(|c: char| !c.is_ascii_digit()).next()?.parse().ok()?;
+    let [capacity, allocatable, available] =
+        ["capacity", "allocatable", "available"].map(|key| -> Resources {
+            let amount = |resource: &Value| {
+                let name = resource["name"].as_str()?;
+                Some((Name::from(name), QuantityText::from(resource[key].clone()).amount_of(name).ok()?))
+            };
+            list(&zone["resources"]).filter_map(amount).collect()
+        });
+    let allocations = vec![(Name::default(), allocatable.minus(&available))];
+    Some(Zone { id, socket: None, capacity, allocatable, allocations })
+}
 
 /// Where the API server keeps them, in version `v1alpha2`.
 pub fn resource() -> ApiResource {

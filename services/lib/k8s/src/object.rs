@@ -13,7 +13,7 @@ use serde::{
     de::{DeserializeOwned, IgnoredAny},
 };
 use serde_json::Value;
-use ullage_model::{Name, Quantity, QuantityError, Resources};
+use ullage_model::{Labels, Name, Quantity, QuantityError, Resources};
 
 /// A form that belongs to one kind of object.
 pub trait Kind: Decode {
@@ -78,24 +78,27 @@ fn slim_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMet
         namespace: Option<String>,
         uid: Option<String>,
         resource_version: Option<String>,
+        generation: Option<i64>,
         creation_timestamp: Option<Time>,
         deletion_timestamp: Option<Time>,
         labels: Option<BTreeMap<String, String>>,
         annotations: Option<BTreeMap<String, String>>,
         owner_references: Option<Vec<Owner>>,
     }
-    #[derive(Deserialize)]
+    #[derive(Default, Deserialize)]
+    #[serde(default)]
     struct Owner {
-        #[serde(default)]
         kind: String,
+        uid: String,
     }
     let slim = Slim::deserialize(deserializer)?;
-    let owner = |Owner { kind }| OwnerReference { kind, ..OwnerReference::default() };
+    let owner = |Owner { kind, uid }| OwnerReference { kind, uid, ..OwnerReference::default() };
     Ok(ObjectMeta {
         name: slim.name,
         namespace: slim.namespace,
         uid: slim.uid,
         resource_version: slim.resource_version,
+        generation: slim.generation,
         creation_timestamp: slim.creation_timestamp,
         deletion_timestamp: slim.deletion_timestamp,
         labels: slim.labels,
@@ -161,6 +164,15 @@ impl<Spec, Status> Resource for Object<Spec, Status> {
     fn meta_mut(&mut self) -> &mut ObjectMeta {
         &mut self.metadata
     }
+}
+
+/// `NAMESPACE/NAME`.
+pub(crate) fn namespaced_key(metadata: &ObjectMeta) -> Name {
+    format!("{}/{}", name_of(&metadata.namespace), name_of(&metadata.name)).into()
+}
+
+pub(crate) fn labels_of(metadata: &ObjectMeta) -> Labels {
+    metadata.labels.iter().flatten().map(|(key, value)| (key.into(), value.into())).collect()
 }
 
 pub(crate) fn name_of(text: &Option<String>) -> Name {

@@ -1,7 +1,9 @@
 //! Pods.
 
 mod gang;
-pub(crate) mod raw;
+mod numa;
+mod peers;
+mod raw;
 #[cfg(test)]
 mod tests;
 mod unsupported;
@@ -10,10 +12,13 @@ use std::sync::Arc;
 
 use kube::api::{ApiResource, ObjectMeta};
 use serde::Deserialize;
-use ullage_model::{Labels, Name, Template, Tenure};
+use ullage_model::{Labels, Name, Template, Tenure, Zones};
 
-pub use self::gang::GangTerms;
-use crate::{Decode, Kind, Object, annotations, object::name_of};
+pub use self::{gang::GangTerms, numa::zones_annotation};
+use crate::{
+    Decode, Kind, Object, annotations,
+    object::{labels_of, name_of},
+};
 
 type Raw = Object<raw::Spec, raw::Status>;
 
@@ -42,8 +47,18 @@ pub struct Pod {
     pub terminating: bool,
     /// It has scheduling gates.
     pub gated: bool,
-    /// Its labels, until it is bound.
+    /// Its labels.
     pub labels: Arc<Labels>,
+    /// Its `preemptionPolicy` is not `Never`.
+    pub may_preempt: bool,
+    /// It is a driver or a head.
+    pub is_head: bool,
+    /// Its `nominatedNodeName`.
+    pub nominated: Option<Name>,
+    /// Its PersistentVolumeClaims.
+    pub claims: Vec<ClaimRef>,
+    /// The NUMA zones that the leader which bound it predicted.
+    pub zones: Zones,
     /// A DaemonSet owns it.
     pub is_daemon: bool,
     /// How long it will stay on its node.
@@ -70,6 +85,15 @@ pub struct Pod {
     pub disruption: Option<Condition>,
     /// Its kubelet refused to run it.
     pub rejected: bool,
+}
+
+/// A claim that a pod names.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ClaimRef {
+    /// `NAMESPACE/NAME`.
+    pub key: Name,
+    /// It is made for this pod, and must be owned by it.
+    pub is_ephemeral: bool,
 }
 
 /// A pod's phase.
@@ -162,9 +186,15 @@ impl Decode for Pod {
             "Never" | "OnFailure" => Tenure::Batch,
             _ => Tenure::Service,
         };
-        let labels = metadata.labels.iter().flatten().filter(|_| spec.node_name.is_empty());
+        let labels = labels_of(metadata);
         Ok(Self {
-            labels: Arc::new(labels.map(|(key, value)| (key.into(), value.into())).collect()),
+            template: raw::template(&pod, &labels).into(),
+            labels: labels.into(),
+            may_preempt: spec.preemption_policy != "Never",
+            is_head: gang::is_head(&pod),
+            nominated: Some(status.nominated_node_name.clone()).filter(|name| !name.is_empty()),
+            claims: claims(&pod),
+            zones: if spec.node_name.is_empty() { Zones::new() } else { numa::zones(&pod) },
             is_daemon,
             tenure,
             uid: name_of(&metadata.uid),
@@ -180,7 +210,6 @@ impl Decode for Pod {
             gated: !spec.scheduling_gates.is_empty(),
             qos_class: status.qos_class,
             static_uid,
-            template: spec.template(status).into(),
             group: gang::name(&pod),
             gang_terms,
             obstacle,
@@ -191,4 +220,19 @@ impl Decode for Pod {
             disruption: condition("DisruptionTarget", "True"),
         })
     }
+}
+
+fn claims(pod: &Raw) -> Vec<ClaimRef> {
+    let [namespace, name] = [&pod.metadata.namespace, &pod.metadata.name].map(name_of);
+    let claim = |volume: &raw::Volume| {
+        let key = match (&volume.persistent_volume_claim, volume.ephemeral) {
+            (Some(claim), _) => format!("{namespace}/{}", claim.claim_name),
+            (None, ephemeral) => ephemeral.map(|_| format!("{namespace}/{name}-{}", volume.name))?,
+        };
+        Some(ClaimRef { key: key.into(), is_ephemeral: volume.ephemeral.is_some() })
+    };
+    let mut claims: Vec<_> = pod.spec.volumes.iter().filter_map(claim).collect();
+    claims.sort_by(|a, b| a.key.cmp(&b.key));
+    claims.dedup();
+    claims
 }

@@ -23,7 +23,8 @@ use self::{
 use crate::{Decode, Kind, Object, RequestError};
 
 /// Those that are watched here. Their kinds cannot be missing.
-const BUILT_IN_GROUPS: [&str; 3] = ["", "coordination.k8s.io", "scheduling.k8s.io"];
+const BUILT_IN_GROUPS: [&str; 5] =
+    ["", "coordination.k8s.io", "policy", "scheduling.k8s.io", "storage.k8s.io"];
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
 const DEFAULT_SECONDS: u32 = 55;
 

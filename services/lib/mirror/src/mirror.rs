@@ -100,13 +100,14 @@ impl Mirror {
     ) -> Result<Place, Wait> {
         let outcome = place(&mut self.cluster);
         let (placements, rooms, purpose) = match &outcome {
-            Ok(place) => (&place.placements[..], &place.reserve, Purpose::LateMembers),
-            Err(wait) => (&[][..], &wait.reserve, Purpose::Starving),
+            Ok(place) if !place.victims.is_empty() => (&[][..], place.rooms(unit), Purpose::Preempting),
+            Ok(place) => (&place.placements[..], place.reserve.clone(), Purpose::LateMembers),
+            Err(wait) => (&[][..], wait.reserve.clone(), Purpose::Starving),
         };
         self.assumed.extend(placements.iter().map(|placement| (placement.uid.clone(), decision)));
         // Room that the cache has reserved already is the cache's to change: a refusal could not put it back.
         if !rooms.is_empty() && self.cluster.reserved_for(&unit.key).next().is_none() {
-            for occupant in unit.reservation(purpose).occupants(rooms) {
+            for occupant in unit.reservation(purpose).occupants(&rooms) {
                 self.assumed.insert(occupant.uid.clone(), decision);
                 self.cluster.apply(Change::Occupant(occupant));
             }

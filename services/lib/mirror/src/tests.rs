@@ -15,7 +15,7 @@ fn occupant(uid: &str, node: &str) -> Change {
         node: node.into(),
         requests: [("cpu", 1)].into(),
         held: true,
-        tenure: Tenure::Batch,
+        ..Occupant::default()
     })
 }
 
@@ -33,7 +33,10 @@ fn every_change_survives_the_wire() {
             Taint { key: "k".into(), value: "v".into(), effect: TaintEffect::NoExecute },
         )],
         topology_policy: "RestrictedPodLevel".into(),
+        pins_cpus: Some(true),
+        pins_memory: Some(false),
         zones: vec![Zone {
+            capacity: [("cpu", 2)].into(),
             id: 2,
             socket: Some(0),
             allocatable: cpu.clone(),
@@ -48,6 +51,7 @@ fn every_change_survives_the_wire() {
         unschedulable: true,
         backed_off: true,
         allocatable: [("cpu", i64::MAX), ("zero", 0)].into(),
+        attach_limits: [("driver", 3)].into(),
     };
     assert_round_trip(vec![
         Change::Node(node.into()),
@@ -69,6 +73,75 @@ fn every_change_survives_the_wire() {
     }
 }
 
+fn selector() -> LabelSelector {
+    LabelSelector(vec![Requirement::one_of("app", ["a"])])
+}
+
+fn pods() -> PodSelector {
+    PodSelector {
+        labels: Some(selector()),
+        namespaces: vec!["ns".into()],
+        namespace_selector: Some(Default::default()),
+    }
+}
+
+fn shape() -> VolumeShape {
+    VolumeShape {
+        class: "c".into(),
+        attributes_class: "a".into(),
+        bytes: 9,
+        modes: vec!["m".into()],
+        is_block: true,
+    }
+}
+
+fn mount() -> Mount {
+    Mount { claim: "ns/c".into(), driver: "d".into(), handle: "h".into(), chosen: "pv".into() }
+}
+
+fn presence(binding: NumaBinding) -> Arc<Presence> {
+    let term = |bond| PodTerm { pods: pods(), topology_key: "zone".into(), bond };
+    let containers = vec![Container { requests: [("cpu", 1)].into(), is_passing: true }];
+    Arc::new(Presence {
+        ports: vec![HostPort { ip: "::1".into(), protocol: "UDP".into(), port: 53 }],
+        terms: [Bond::Together, Bond::Apart, Bond::Preferred(-5)].map(term).into(),
+        alignment: Some(Alignment {
+            containers,
+            is_guaranteed: true,
+            binding,
+            also_bound: vec!["gpu".into()],
+        }),
+    })
+}
+
+#[test]
+fn pods_and_the_objects_about_them_survive_the_wire() {
+    let labels = Labels::from([("a".into(), "b".into())]);
+    let profile = Profile {
+        namespace: "ns".into(),
+        name: "p".into(),
+        labels: labels.clone().into(),
+        priority: -2,
+        created: 7,
+        is_leaving: true,
+        gang: "group/ns/g".into(),
+        role: "worker".into(),
+        is_head: false,
+        presence: presence(NumaBinding::Exclusive),
+    };
+    let (pod, zones) = (Some(profile.into()), vec![(3, [("cpu", 1)].into())]);
+    assert_round_trip(vec![
+        Change::Occupant(Occupant { pod, mounts: vec![mount()], zones, ..Occupant::default() }),
+        Change::Namespace("ns".into(), Some(Labels::new())),
+        Change::Namespace("ns".into(), None),
+        Change::Volume("pv".into(), Some(Volume { shape: shape(), labels, nodes: None }.into())),
+        Change::Budget("ns/b".into(), Some(Budget { selector: selector(), allowed: 2 })),
+        Change::Gang("g".into(), Some(Gang { quorum: Quorum::new(3, [("r".into(), 1)]), priority: 4 })),
+        Change::Gang("g".into(), None),
+    ]);
+    assert_round_trip(Place { placements: vec![], reserve: rooms(1), victims: vec!["v".into()] });
+}
+
 #[test]
 fn a_unit_survives_the_wire_with_each_template_sent_once() {
     use Operator::*;
@@ -84,12 +157,33 @@ fn a_unit_survives_the_wire_with_each_template_sent_once() {
             Toleration { key: "".into(), value: None, effect: None },
             Toleration { key: "k".into(), value: Some("".into()), effect: Some(TaintEffect::NoExecute) },
         ],
+        qos_level: "shared_cores".into(),
+        preferred_nodes: vec![(7, NodeSelectorTerm::default())],
+        spread: vec![Spread {
+            pods: pods(),
+            topology_key: "zone".into(),
+            max_skew: 2,
+            min_domains: 3,
+            is_required: true,
+            honours_affinity: false,
+            honours_taints: true,
+        }],
+        presence: presence(NumaBinding::Bound),
+    };
+    let wanted = Wanted { shape: shape(), selector: selector(), provision_on: Some(vec![]) };
+    let claim = Claim {
+        mount: mount(),
+        is_exclusive: true,
+        nodes: vec![NodeSelector { terms: vec![] }],
+        wanted: Some(wanted.into()),
     };
     let member = |(uid, template): (&str, Template)| Member {
         uid: uid.into(),
         template: Arc::new(template),
         role: "worker".into(),
         is_daemon: true,
+        labels: Arc::new([("a".into(), "b".into()), ("own".into(), uid.into())].into()),
+        claims: vec![claim.clone()],
     };
     let rule = |resource| SortRule { resource, dimension: Dimension::Available, descending: true };
     let unit = Unit {
@@ -110,6 +204,7 @@ fn a_unit_survives_the_wire_with_each_template_sent_once() {
         min_resources: [("cpu", 9)].into(),
         anchors: vec!["n".into()],
         is_starving: true,
+        preemption: Preemption::OfStaying,
     };
     assert_eq!(unit.to_wire().templates.len(), 2);
     assert!(Unit::from_wire(pb::Unit { templates: vec![], ..unit.to_wire() }).is_err());
@@ -130,6 +225,7 @@ fn every_wait_survives_the_wire() {
             message: "m".into(),
             wake_on_room: index == 0,
             wake_on_topology: index == 1,
+            wake_on_peers: index == 2,
             retry_after: (index == 2).then(|| std::time::Duration::from_secs(5)),
             reserve: rooms(index as i64),
         });
@@ -161,7 +257,7 @@ fn a_refusal_drops_only_what_the_cache_has_not_spoken_of() {
             cluster.apply(occupant(uid, "ours"));
             Ok(Place {
                 placements: vec![Placement { uid: uid.into(), node: "ours".into() }],
-                reserve: vec![],
+                ..Place::default()
             })
         };
         mirror.assume(decision, &Unit::default(), hold).unwrap();

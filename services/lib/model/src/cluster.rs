@@ -4,6 +4,7 @@
 //! anything refers to it, because nodes, reports and pods arrive on separate watches.
 
 mod columns;
+mod index;
 mod journal;
 mod occupant;
 #[cfg(test)]
@@ -16,13 +17,21 @@ use std::{
 
 use foldhash::HashMap;
 
+pub(crate) use self::index::PodVersion;
 pub use self::{
     columns::Column,
     journal::{Touch, Version},
     occupant::{Occupant, Tenure},
 };
-use self::{columns::Columns, journal::Journal, occupant::Taken};
-use crate::{Misfit, Name, Node, Report, Reservation, Resources, Template};
+use self::{
+    columns::Columns,
+    index::{Index, Tenants},
+    journal::Journal,
+    occupant::Taken,
+};
+use crate::{
+    Budget, Gang, Labels, Misfit, Name, Node, Report, Reservation, Resources, Template, Volume, numa,
+};
 
 /// A node's dense index in one [`Cluster`]. It may be reused once nothing refers to the node.
 pub type NodeId = usize;
@@ -42,6 +51,14 @@ pub enum Change {
     Occupant(Occupant),
     /// The UID of a pod that no longer takes room.
     OccupantRemoved(Name),
+    /// A namespace's labels, or `None` if it is gone.
+    Namespace(Name, Option<Labels>),
+    /// A PersistentVolume, or `None` if it is no longer available.
+    Volume(Name, Option<Arc<Volume>>),
+    /// A budget by `NAMESPACE/NAME`, or `None` if it is gone.
+    Budget(Name, Option<Budget>),
+    /// A gang by its unit key, or `None` if it has no member on a node.
+    Gang(Name, Option<Gang>),
 }
 
 #[derive(Debug, Default)]
@@ -51,7 +68,7 @@ struct Slot {
     /// The Node's and the report's allocatable together. Empty without a Node.
     offered: Resources,
     taken: BTreeMap<Name, Taken>,
-    occupants: usize,
+    tenants: Tenants,
     /// The UIDs of the occupants that are reservations.
     reservations: Vec<Name>,
 }
@@ -75,7 +92,20 @@ pub struct Cluster {
     /// By unit key, with the UIDs of its occupants.
     reservations: BTreeMap<Name, (Reservation, BTreeSet<Name>)>,
     columns: Columns,
-    journal: Journal,
+    index: Index,
+    /// How many nodes have zones and a policy that rejects pods.
+    strict_nodes: usize,
+    journal: Journal<(NodeId, Touch)>,
+}
+
+/// For any kind of map. Says whether that made a difference.
+macro_rules! set_or_remove {
+    ($map:expr, $key:expr, $value:expr) => {
+        match $value {
+            Some(value) => $map.insert($key, value.clone()) != Some(value),
+            None => $map.remove(&$key).is_some(),
+        }
+    };
 }
 
 impl Cluster {
@@ -89,15 +119,44 @@ impl Cluster {
             }
             Change::ReportRemoved(name) => self.reshape(&name, |slot| &mut slot.report, None),
             Change::Occupant(occupant) => self.occupy(occupant),
-            Change::OccupantRemoved(uid) => self.vacate(&uid),
+            Change::OccupantRemoved(uid) => self.take(&uid).is_some(),
+            Change::Namespace(name, labels) => {
+                if self.index.namespaces.get(&name) != labels.as_ref() {
+                    self.index.journal = Journal::default();
+                }
+                set_or_remove!(self.index.namespaces, name, labels)
+            }
+            Change::Volume(name, volume) => set_or_remove!(self.index.volumes, name, volume),
+            Change::Budget(key, budget) => set_or_remove!(self.index.budgets, key, budget),
+            Change::Gang(key, gang) => set_or_remove!(self.index.gangs, key, gang),
         }
+    }
+
+    /// Takes these occupants out while `act` runs. It must leave the cluster as it found it.
+    pub fn without<T>(&mut self, uids: &[Name], act: impl FnOnce(&mut Self) -> T) -> T {
+        let absent: Vec<_> = uids.iter().filter_map(|uid| self.take(uid)).collect();
+        let result = act(self);
+        absent.into_iter().for_each(|occupant| _ = self.occupy(occupant));
+        result
+    }
+
+    /// Removes an occupant, and returns it.
+    pub fn take(&mut self, uid: &str) -> Option<Occupant> {
+        self.occupants.remove(uid).inspect(|occupant| self.charge(occupant, -1))
     }
 
     /// The changes that build this state from nothing, nodes first.
     pub fn snapshot(&self) -> Vec<Change> {
         let nodes = self.slots.iter().filter_map(|slot| slot.node.clone()).map(Change::Node);
         let reports = self.slots.iter().filter_map(|slot| slot.report.clone()).map(Change::Report);
-        nodes.chain(reports).chain(self.occupants.values().cloned().map(Change::Occupant)).collect()
+        let mut changes: Vec<_> = nodes.chain(reports).collect();
+        let Index { namespaces, volumes, budgets, gangs, .. } = &self.index;
+        changes.extend(namespaces.iter().map(|(name, it)| Change::Namespace(name.clone(), Some(it.clone()))));
+        changes.extend(volumes.iter().map(|(name, it)| Change::Volume(name.clone(), Some(it.clone()))));
+        changes.extend(budgets.iter().map(|(key, it)| Change::Budget(key.clone(), Some(it.clone()))));
+        changes.extend(gangs.iter().map(|(key, it)| Change::Gang(key.clone(), Some(it.clone()))));
+        changes.extend(self.occupants.values().cloned().map(Change::Occupant));
+        changes
     }
 
     /// Every [`NodeId`] is below this.
@@ -185,6 +244,15 @@ impl Cluster {
         self.left_by(id, resource, staying)
     }
 
+    /// What is free of `resource` at `id`, or below zero by how much the node is overcommitted.
+    pub fn slack(&self, id: NodeId, resource: &str) -> i128 {
+        let slack = |slot: &Slot| {
+            i128::from(slot.offered.get(resource).unwrap_or(0))
+                - slot.taken.get(resource).map_or(0, Taken::total)
+        };
+        self.slots.get(id).map_or(0, slack)
+    }
+
     fn left_by(&self, id: NodeId, resource: &str, part: impl Fn(&Taken) -> i128) -> i64 {
         let Some(slot) = self.slots.get(id) else { return 0 };
         let offered = i128::from(slot.offered.get(resource).unwrap_or(0));
@@ -203,26 +271,27 @@ impl Cluster {
         id: NodeId,
         may_take: impl Fn(&Reservation) -> bool,
     ) -> Result<(), Misfit> {
-        self.fit_beside(template, id, &Resources::default(), may_take)
+        self.admits(template, id)?;
+        self.has_room(id, &template.requests, may_take)
     }
 
-    /// As [`fit`](Self::fit), with `taken` set aside first.
-    pub(crate) fn fit_beside(
-        &self,
-        template: &Template,
-        id: NodeId,
-        taken: &Resources,
-        may_take: impl Fn(&Reservation) -> bool,
-    ) -> Result<(), Misfit> {
+    /// Applies the rules of the Node and of its report that do not depend on what runs there.
+    pub fn admits(&self, template: &Template, id: NodeId) -> Result<(), Misfit> {
         template.admitted_by(self.node(id).ok_or(Misfit::Absent)?)?;
-        self.has_room(id, &template.requests, taken, may_take)
+        let is_tolerated =
+            |report: &Report| template.tolerates_all(template.reported_taints(&report.details));
+        self.report(id).is_none_or(is_tolerated).then_some(()).ok_or(Misfit::Tainted)
     }
 
-    pub(crate) fn has_room(
+    pub(crate) fn has_strict_zones(&self) -> bool {
+        self.strict_nodes > 0
+    }
+
+    /// Whether `wanted` is free on the node at `id`, with the reserved room that one `may_take`.
+    pub fn has_room(
         &self,
         id: NodeId,
         wanted: &Resources,
-        taken: &Resources,
         may_take: impl Fn(&Reservation) -> bool,
     ) -> Result<(), Misfit> {
         let kept = self.slots.get(id).into_iter().flat_map(|slot| &slot.reservations);
@@ -237,8 +306,7 @@ impl Cluster {
             let usable: i128 = usable.iter().filter_map(|kept| kept.requests.get(name)).map(i128::from).sum();
             self.left_by(id, name, |taken| taken.total() - usable)
         };
-        let lacks =
-            |&(name, amount): &(&Name, i64)| amount > (free(name) - taken.get(name).unwrap_or(0)).max(0);
+        let lacks = |&(name, amount): &(&Name, i64)| amount > free(name);
         wanted.iter().find(lacks).map_or(Ok(()), |(name, _)| Err(Misfit::Insufficient(name.clone())))
     }
 
@@ -250,7 +318,7 @@ impl Cluster {
     /// The nodes touched since `version`, with repeats. `None` if that is so long ago, or so foreign, that
     /// looking at every node is the better way.
     pub fn touched_since(&self, version: Version) -> Option<impl ExactSizeIterator<Item = (NodeId, Touch)>> {
-        self.journal.since(version)
+        Some(self.journal.since(version)?.copied())
     }
 
     /// Replaces the Node or the report in a slot.
@@ -268,7 +336,8 @@ impl Cluster {
         if *part(slot) == new {
             return false;
         }
-        let node_before = slot.node.clone();
+        let (node_before, details_before) =
+            (slot.node.clone(), slot.report.as_ref().map(|it| it.details.clone()));
         *part(slot) = new;
         let offered = match (&slot.node, &slot.report) {
             (Some(node), Some(report)) => node.allocatable.or(&report.allocatable),
@@ -284,33 +353,43 @@ impl Cluster {
         slot.offered = offered;
         self.node_count =
             self.node_count + usize::from(slot.node.is_some()) - usize::from(node_before.is_some());
-        let touch = if slot.node == node_before { Touch::Room } else { Touch::Node };
+        let details = [details_before.as_deref(), slot.report.as_ref().map(|report| &*report.details)];
+        let [was_strict, is_strict] =
+            details.map(|details| usize::from(details.is_some_and(numa::is_strict)));
+        self.strict_nodes = self.strict_nodes + is_strict - was_strict;
+        let [marks_before, marks] = details.map(|details| details.map(|it| (&it.taints, &it.properties)));
+        let [domains_before, domains] =
+            [&node_before, &slot.node].map(|it| it.as_ref().map(|it| (&it.labels, &it.taints)));
+        if domains != domains_before {
+            self.index.journal = Journal::default();
+        }
+        let touch = match (slot.node == node_before, marks == marks_before) {
+            (true, true) => Touch::Room,
+            (true, false) => Touch::Report,
+            (false, _) => Touch::Node,
+        };
         self.touched(name, id, touch);
         true
     }
 
     fn occupy(&mut self, occupant: Occupant) -> bool {
-        if let Some(known) = self.occupants.get_mut(&occupant.uid)
-            && (&known.node, &known.requests, &known.tenure)
-                == (&occupant.node, &occupant.requests, &occupant.tenure)
-        {
-            return std::mem::replace(&mut known.held, occupant.held) != occupant.held;
+        if let Some(known) = self.occupants.get_mut(&occupant.uid) {
+            let was_held = std::mem::replace(&mut known.held, occupant.held);
+            if *known == occupant {
+                return was_held != occupant.held;
+            }
         }
-        self.vacate(&occupant.uid);
+        self.take(&occupant.uid);
         self.charge(&occupant, 1);
         self.occupants.insert(occupant.uid.clone(), occupant);
         true
-    }
-
-    fn vacate(&mut self, uid: &str) -> bool {
-        self.occupants.remove(uid).inspect(|occupant| self.charge(occupant, -1)).is_some()
     }
 
     /// Adds (`sign` 1) or removes (`sign` -1) an occupant's requests.
     fn charge(&mut self, occupant: &Occupant, sign: i8) {
         let id = self.claim(&occupant.node);
         let slot = &mut self.slots[id];
-        slot.occupants = slot.occupants.saturating_add_signed(sign.into());
+        self.index.charge(occupant, id, &mut slot.tenants, sign);
         for (resource, amount) in occupant.requests.iter() {
             let taken = slot.taken.entry(resource.clone()).or_default();
             taken.add(&occupant.tenure, i128::from(sign) * i128::from(amount));
@@ -351,9 +430,9 @@ impl Cluster {
 
     /// Records a change to a slot, and frees the slot if nothing refers to it any more.
     fn touched(&mut self, name: &Name, id: NodeId, touch: Touch) {
-        self.journal.record(id, touch, self.slots.len());
+        self.journal.record((id, touch), self.slots.len());
         let slot = &self.slots[id];
-        if slot.node.is_none() && slot.report.is_none() && slot.occupants == 0 {
+        if slot.node.is_none() && slot.report.is_none() && slot.tenants.uids.is_empty() {
             self.ids.remove(name);
             self.vacant.push(id);
         }

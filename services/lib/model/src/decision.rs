@@ -3,19 +3,38 @@
 #[cfg(test)]
 mod tests;
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
-use foldhash::{HashMap, HashMapExt, HashSet, HashSetExt};
+use foldhash::{HashMap, HashSet, HashSetExt};
 
-use crate::{Cluster, Member, Misfit, Name, NodeId, Resources, Room, Unit};
+use crate::{Change, Cluster, Counter, Grant, Member, Misfit, Name, Needs, NodeId, Resources, Room, Unit};
 
 /// Nodes for a unit's members.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Place {
-    /// At most one for each member.
+    /// At most one for each member. Each must fit beside those before it.
     pub placements: Vec<Placement>,
     /// Free room to keep for late members: what the placed ones leave of the unit's minimum resources.
     pub reserve: Vec<Room>,
+    /// The UIDs of the pods that must go first. If there are any, the rest is only a plan.
+    pub victims: Vec<Name>,
+}
+
+impl Place {
+    /// All the room that it would take on each node.
+    pub fn rooms(&self, unit: &Unit) -> Vec<Room> {
+        let requests: HashMap<_, _> =
+            unit.members.iter().map(|it| (&it.uid, &it.template.requests)).collect();
+        let placed = self.placements.iter().filter_map(|it| Some((&it.node, *requests.get(&it.uid)?)));
+        let mut rooms = BTreeMap::<&Name, Resources>::new();
+        for (node, resources) in placed.chain(self.reserve.iter().map(|room| (&room.node, &room.resources))) {
+            rooms
+                .entry(node)
+                .and_modify(|sum| *sum = sum.plus(resources))
+                .or_insert_with(|| resources.clone());
+        }
+        rooms.into_iter().map(|(node, resources)| Room { node: node.clone(), resources }).collect()
+    }
 }
 
 /// A node for one pod.
@@ -38,6 +57,8 @@ pub struct Wait {
     pub wake_on_room: bool,
     /// It may help if any node comes, goes or changes its labels.
     pub wake_on_topology: bool,
+    /// It may help if pods that its rules are about come or go, or if volumes or budgets change.
+    pub wake_on_peers: bool,
     /// It may help to try again after this long, whatever changes.
     pub retry_after: Option<Duration>,
     /// Room to keep for a starving unit as it is freed.
@@ -93,6 +114,14 @@ pub enum Violation {
     /// It reserves more than the unit could use, an empty room, or two on one node.
     #[error("the reserved room is more than the unit may keep, or is empty or repeated on a node")]
     BadReservation,
+    /// A pod may not be evicted for the unit.
+    #[error("pod {uid} may not be preempted: {why}")]
+    BadVictim {
+        /// The pod's UID.
+        uid: Name,
+        /// The rule.
+        why: &'static str,
+    },
     /// A node cannot give the room to be reserved.
     #[error("room cannot be reserved on node {node}: {misfit}")]
     NoRoomToReserve {
@@ -104,44 +133,75 @@ pub enum Violation {
 }
 
 impl Unit {
-    /// Checks that `cluster` can take all of `place` together.
-    pub fn check(&self, Place { placements, reserve }: &Place, cluster: &Cluster) -> Result<(), Violation> {
-        if placements.len() < self.needed.members {
-            return Err(Violation::TooFew { placed: placements.len(), needed: self.needed.members });
+    /// Checks that `cluster` can take all of `place` together once its victims are gone, and leaves it as it was.
+    /// Returns what each placement is granted.
+    pub fn check(
+        &self,
+        place: &Place,
+        cluster: &mut Cluster,
+        counter: &mut Counter,
+    ) -> Result<Vec<Grant>, Violation> {
+        if place.placements.len() < self.needed.members {
+            return Err(Violation::TooFew { placed: place.placements.len(), needed: self.needed.members });
         }
         let mut unplaced: HashMap<&Name, &Member> =
             self.members.iter().map(|member| (&member.uid, member)).collect();
-        let (mut taken, mut needed) = (HashMap::<NodeId, Resources>::new(), self.needed.clone());
-        for placement in placements {
-            let member = unplaced
-                .remove(&placement.uid)
-                .ok_or_else(|| Violation::NotAMember(placement.uid.clone()))?;
-            let does_not_fit = |misfit| Violation::DoesNotFit { placement: placement.clone(), misfit };
-            let id = cluster.id(&placement.node).ok_or_else(|| does_not_fit(Misfit::Absent))?;
-            let taken = taken.entry(id).or_default();
-            cluster
-                .fit_beside(&member.template, id, taken, |reservation| self.may_take(reservation))
-                .map_err(does_not_fit)?;
-            *taken = taken.plus(&member.template.requests);
-            needed.count(&member.role);
-        }
-        if let Some(role) = needed.roles.into_keys().next() {
+        let member =
+            |it: &Placement| unplaced.remove(&it.uid).ok_or_else(|| Violation::NotAMember(it.uid.clone()));
+        let members = place.placements.iter().map(member).collect::<Result<Vec<_>, _>>()?;
+        if let Some(role) =
+            self.needed.less(members.iter().map(|member| &member.role)).roles.into_keys().next()
+        {
             return Err(Violation::RoleShort(role));
         }
         let remainder = match self.min_resources.is_empty() {
             true => Resources::default(),
-            false => self.min_resources.minus(&Resources::total(taken.values())),
+            false => {
+                self.min_resources.minus(&Resources::total(members.iter().map(|it| &it.template.requests)))
+            }
         };
-        let unreserved = remainder.minus(&Resources::total(reserve.iter().map(|room| &room.resources)));
+        let unreserved = remainder.minus(&Resources::total(place.reserve.iter().map(|room| &room.resources)));
         if !unreserved.is_empty() {
             return Err(Violation::TooLittle(unreserved));
         }
-        check_rooms(reserve, &remainder, cluster, |id, resources| {
-            let taken = taken.get(&id).cloned().unwrap_or_default();
-            cluster.has_room(id, resources, &taken, |reservation| self.may_take(reservation))
+        let grants = cluster.without(&place.victims, |cluster| {
+            let mut grants = Vec::new();
+            let seated = self.seat(place, &members, &mut grants, cluster, counter).and_then(|()| {
+                check_rooms(&place.reserve, &remainder, cluster, |id, resources| {
+                    cluster.has_room(id, resources, |reservation| self.may_take(reservation))
+                })
+            });
+            members[..grants.len()].iter().rev().for_each(|member| _ = cluster.take(&member.uid));
+            seated.map(|()| grants)
         })?;
-        let nodes = placements.iter().map(|placement| &placement.node);
-        self.check_affinity(nodes.chain(reserve.iter().map(|room| &room.node)), cluster)
+        let nodes = place.placements.iter().map(|placement| &placement.node);
+        self.check_affinity(nodes.chain(place.reserve.iter().map(|room| &room.node)), cluster)
+            .map(|()| grants)
+    }
+
+    /// Holds each member in turn, as far as they fit.
+    fn seat(
+        &self,
+        place: &Place,
+        members: &[&Member],
+        grants: &mut Vec<Grant>,
+        cluster: &mut Cluster,
+        counter: &mut Counter,
+    ) -> Result<(), Violation> {
+        for (placement, member) in place.placements.iter().zip(members) {
+            let grant = cluster.id(&placement.node).ok_or(Misfit::Absent).and_then(|id| {
+                cluster.fit(&member.template, id, |reservation| self.may_take(reservation))?;
+                Needs::new(&self.namespace, member, cluster, counter).check(id, cluster)
+            });
+            let grant =
+                grant.map_err(|misfit| Violation::DoesNotFit { placement: placement.clone(), misfit })?;
+            // Nothing is checked beside a lone pod.
+            if members.len() > 1 || !place.reserve.is_empty() {
+                cluster.apply(Change::Occupant(self.hold(member, placement.node.clone(), grant.clone())));
+            }
+            grants.push(grant);
+        }
+        Ok(())
     }
 
     /// Checks room that is to be kept for this unit while it waits. It need not be free.

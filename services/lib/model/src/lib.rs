@@ -5,27 +5,41 @@
 
 mod affinity;
 mod cluster;
+mod counts;
 mod decision;
+mod needs;
 mod node;
+mod numa;
+mod peers;
+mod preemption;
+mod profile;
 mod quantity;
 mod report;
 mod request;
 mod reservation;
 pub mod resources;
 mod selector;
+mod storage;
 mod template;
 mod unit;
 
 pub use affinity::{Affinity, Dimension, SortResource, SortRule};
 pub use cluster::{Change, Cluster, Column, NodeId, Occupant, Tenure, Touch, Version};
+pub use counts::Counter;
 pub use decision::{Place, Placement, Violation, Wait, WaitReason};
+pub use needs::{Grant, Leanings, Needs};
 pub use node::{Labels, Node, Taint, TaintEffect, parse_node_name};
+pub use numa::{Alignment, Container, NumaBinding, Zones};
+pub use peers::{Bond, HostPort, PodSelector, PodTerm, Spread};
+pub use preemption::{Budget, Gang, Preemption};
+pub use profile::{Presence, Profile};
 pub use quantity::{Quantity, QuantityError};
 pub use report::{Details, Property, Report, Zone};
 pub use request::{InitContainer, PodRequests};
 pub use reservation::{Purpose, Reservation, Room};
 pub use resources::Resources;
-pub use selector::{NodeSelector, NodeSelectorTerm, Operator, Requirement};
+pub use selector::{LabelSelector, NodeSelector, NodeSelectorTerm, Operator, Requirement};
+pub use storage::{Claim, Mount, Volume, VolumeShape, Wanted};
 pub use template::{Misfit, Template, Toleration};
 pub use unit::{Member, Precedence, Quorum, Unit};
 

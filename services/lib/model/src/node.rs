@@ -22,6 +22,8 @@ pub struct Node {
     pub backed_off: bool,
     /// What it offers to pods.
     pub allocatable: Resources,
+    /// How many volumes each CSI driver can attach to it. A driver that is not listed has no limit.
+    pub attach_limits: Resources,
 }
 
 /// A Kubernetes taint.

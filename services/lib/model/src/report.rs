@@ -24,6 +24,10 @@ pub struct Details {
     pub taints: Vec<(Name, Taint)>,
     /// The kubelet's policy, such as `SingleNUMANodePodLevel`. Empty if it has none, or that is not known.
     pub topology_policy: Name,
+    /// Whether the kubelet gives pods CPUs of their own, if that is known.
+    pub pins_cpus: Option<bool>,
+    /// Whether it keeps their memory in their zones, if that is known.
+    pub pins_memory: Option<bool>,
     /// The NUMA zones, by id.
     pub zones: Vec<Zone>,
 }
@@ -46,8 +50,10 @@ pub struct Zone {
     pub id: u32,
     /// Its socket, if it has one.
     pub socket: Option<u32>,
+    /// What it has. A resource that is not listed has its allocatable.
+    pub capacity: Resources,
     /// What it offers.
     pub allocatable: Resources,
-    /// What each `NAMESPACE/NAME/UID` has to itself there.
+    /// What each `NAMESPACE/NAME/UID` has to itself there. An empty name stands for pods that are not named.
     pub allocations: Vec<(Name, Resources)>,
 }

@@ -1,4 +1,4 @@
-//! Room that is kept for a gang.
+//! Room that is kept for a unit.
 //!
 //! It is an [`Occupant`] on each of its nodes, so whatever knows nothing of reservations leaves it alone. On a
 //! full node it takes the node past its offer, which is how room that is freed later stays free.
@@ -25,6 +25,8 @@ pub enum Purpose {
     Starving,
     /// The gang has started, and this is the rest of its minimum resources.
     LateMembers,
+    /// Pods are being evicted for the unit, and this is where it will go.
+    Preempting,
 }
 
 /// Some room on one node.
@@ -44,8 +46,8 @@ impl Reservation {
             uid: format!("{}@{}", reservation.unit, room.node).into(),
             node: room.node.clone(),
             requests: room.resources.clone(),
-            held: false,
             tenure: Tenure::Reserved(reservation.clone()),
+            ..Occupant::default()
         })
     }
 }

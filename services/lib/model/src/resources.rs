@@ -38,7 +38,7 @@ impl Resources {
     }
 
     /// Each resource with its amount, by name.
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&Name, i64)> {
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&Name, i64)> + Clone {
         self.0.iter().map(|(name, amount)| (name, *amount))
     }
 

@@ -1,6 +1,10 @@
-//! Node selectors, with Kubernetes' meanings.
+//! Node and label selectors, with Kubernetes' meanings.
 
-use crate::{Name, Node};
+use crate::{Labels, Name, Node};
+
+/// Matches labels if all of its requirements hold, and so any if it has none.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct LabelSelector(pub Vec<Requirement>);
 
 /// Matches a node if any of its terms does.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -48,21 +52,35 @@ pub enum Operator {
     Unknown,
 }
 
+impl LabelSelector {
+    /// Whether every requirement holds for `labels`.
+    pub fn matches(&self, labels: &Labels) -> bool {
+        self.0.iter().all(|requirement| requirement.holds(labels.get(&requirement.key)))
+    }
+}
+
 impl NodeSelector {
     /// Whether any term holds for `node`.
     pub fn matches(&self, node: &Node) -> bool {
-        self.terms.iter().any(|term| {
-            !(term.labels.is_empty() && term.fields.is_empty())
-                && term.labels.iter().all(|label| label.holds(node.labels.get(&label.key)))
-                && term
-                    .fields
-                    .iter()
-                    .all(|field| field.key == "metadata.name" && field.holds(Some(&node.name)))
-        })
+        self.terms.iter().any(|term| term.matches(node))
+    }
+}
+
+impl NodeSelectorTerm {
+    /// Whether it has requirements, and all of them hold for `node`.
+    pub fn matches(&self, node: &Node) -> bool {
+        !(self.labels.is_empty() && self.fields.is_empty())
+            && self.labels.iter().all(|label| label.holds(node.labels.get(&label.key)))
+            && self.fields.iter().all(|field| field.key == "metadata.name" && field.holds(Some(&node.name)))
     }
 }
 
 impl Requirement {
+    /// The label is present, and one of `values`.
+    pub fn one_of(key: impl Into<Name>, values: impl IntoIterator<Item = impl Into<Name>>) -> Self {
+        Self { key: key.into(), operator: Operator::In, values: values.into_iter().map(Into::into).collect() }
+    }
+
     fn holds(&self, value: Option<&Name>) -> bool {
         let listed = || value.is_some_and(|value| self.values.contains(value));
         let integers = || match self.values.as_slice() {

@@ -1,10 +1,15 @@
 //! What a pod needs of a node.
 
-use crate::{Labels, Name, Node, NodeSelector, Resources, TaintEffect};
+use std::sync::Arc;
+
+use crate::{
+    Details, Labels, Name, Node, NodeSelector, NodeSelectorTerm, Presence, Resources, Spread, Taint,
+    TaintEffect,
+};
 
 const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
 
-/// Everything about a pod that decides where it can go. Pods with equal templates are interchangeable.
+/// What decides where a pod can go, but for its labels and claims, which replicas do not share.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Template {
     /// The room that the pod takes.
@@ -15,6 +20,14 @@ pub struct Template {
     pub node_affinity: Option<NodeSelector>,
     /// The taints that it tolerates.
     pub tolerations: Vec<Toleration>,
+    /// Katalyst's QoS level, which says which of a report's taints are for it.
+    pub qos_level: Name,
+    /// Preferred node affinity, with each term's weight.
+    pub preferred_nodes: Vec<(i32, NodeSelectorTerm)>,
+    /// Its topology spread constraints.
+    pub spread: Vec<Spread>,
+    /// What goes on mattering once it is placed.
+    pub presence: Arc<Presence>,
 }
 
 /// A Kubernetes toleration.
@@ -29,7 +42,7 @@ pub struct Toleration {
 }
 
 /// Why a node cannot take a pod.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
 pub enum Misfit {
     /// There is no such Node.
     #[error("no such node")]
@@ -49,15 +62,46 @@ pub enum Misfit {
     /// The node has too little of this resource free.
     #[error("insufficient {0}")]
     Insufficient(Name),
+    /// The node fails one of the scheduler's filters on reported properties.
+    #[error("ruled out by a property filter")]
+    Property,
+    /// A pod there has one of its host ports.
+    #[error("host port in use")]
+    PortTaken,
+    /// The node is not beside the pods that it must be with.
+    #[error("pod affinity not matched")]
+    PodAffinity,
+    /// The node is beside pods that it must avoid.
+    #[error("pod anti-affinity not matched")]
+    PodAntiAffinity,
+    /// The node is beside pods that must avoid it.
+    #[error("other pods' anti-affinity not matched")]
+    Shunned,
+    /// The node lacks a topology label, or its domain has too many pods of the kind.
+    #[error("topology spread not matched")]
+    Skewed,
+    /// One of its volumes cannot be reached from the node.
+    #[error("volume node affinity not matched")]
+    VolumeElsewhere,
+    /// No volume for one of its claims is free there, or can be made.
+    #[error("no volume to bind or provision")]
+    NoVolume,
+    /// The node cannot attach that many volumes.
+    #[error("volume attach limit reached")]
+    AttachLimit,
+    /// Another pod uses its ReadWriteOncePod claim.
+    #[error("ReadWriteOncePod claim in use")]
+    ClaimInUse,
+    /// The node's NUMA zones cannot hold it as the kubelet's policy, or its own binding, demands.
+    #[error("no NUMA zone fits")]
+    Numa,
 }
 
 impl Template {
     /// Applies the rules that do not depend on what else runs on the node.
     pub fn admitted_by(&self, node: &Node) -> Result<(), Misfit> {
         self.tolerated_on(node)?;
-        let selected = self.node_selector.iter().all(|(key, value)| node.labels.get(key) == Some(value))
-            && self.node_affinity.as_ref().is_none_or(|affinity| affinity.matches(node));
-        match (selected, node.backed_off) {
+        match (self.selects(node), node.backed_off) {
             (false, _) => Err(Misfit::NotSelected),
             (true, true) => Err(Misfit::BackedOff),
             (true, false) => Ok(()),
@@ -69,11 +113,28 @@ impl Template {
         if node.unschedulable && !self.tolerates(CORDON_TAINT, "", TaintEffect::NoSchedule) {
             return Err(Misfit::Cordoned);
         }
-        let mut repelling = node.taints.iter().filter(|taint| taint.effect != TaintEffect::PreferNoSchedule);
-        if repelling.any(|taint| !self.tolerates(&taint.key, &taint.value, taint.effect)) {
-            return Err(Misfit::Tainted);
-        }
-        Ok(())
+        self.tolerates_all(node.taints.iter()).then_some(()).ok_or(Misfit::Tainted)
+    }
+
+    /// The taints in a node's report that are for this pod's QoS level.
+    pub fn reported_taints<'a>(&'a self, details: &'a Details) -> impl Iterator<Item = &'a Taint> {
+        details.taints.iter().filter(|(level, _)| *level == self.qos_level).map(|(_, taint)| taint)
+    }
+
+    /// How many of `taints` would rather not have this pod.
+    pub fn unwelcome<'a>(&self, taints: impl Iterator<Item = &'a Taint>) -> usize {
+        let soft = taints.filter(|taint| taint.effect == TaintEffect::PreferNoSchedule);
+        soft.filter(|taint| !self.tolerates(&taint.key, &taint.value, taint.effect)).count()
+    }
+
+    pub(crate) fn selects(&self, node: &Node) -> bool {
+        self.node_selector.iter().all(|(key, value)| node.labels.get(key) == Some(value))
+            && self.node_affinity.as_ref().is_none_or(|affinity| affinity.matches(node))
+    }
+
+    pub(crate) fn tolerates_all<'a>(&self, taints: impl Iterator<Item = &'a Taint>) -> bool {
+        let mut repelling = taints.filter(|taint| taint.effect != TaintEffect::PreferNoSchedule);
+        repelling.all(|taint| self.tolerates(&taint.key, &taint.value, taint.effect))
     }
 
     fn tolerates(&self, key: &str, value: &str, effect: TaintEffect) -> bool {
@@ -88,7 +149,7 @@ impl Template {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Taint, TaintEffect::*};
+    use crate::TaintEffect::*;
 
     fn tolerating(key: &str, value: Option<&str>, effect: Option<TaintEffect>) -> Template {
         let toleration = Toleration { key: key.into(), value: value.map(Name::from), effect };

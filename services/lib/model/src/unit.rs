@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use crate::{Affinity, Labels, Name, Purpose, Reservation, Resources, Template};
+use crate::{
+    Affinity, Claim, Grant, Labels, Name, Occupant, Preemption, Profile, Purpose, Reservation, Resources,
+    Template,
+};
 
 /// What is placed in one decision: a lone pod, or the waiting pods of a group.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -19,6 +22,8 @@ pub struct Unit {
     pub priority: i32,
     /// Which reserved room it may take, beyond what its priority allows.
     pub precedence: Precedence,
+    /// Whether it may have others evicted.
+    pub preemption: Preemption,
     /// The pods to place.
     pub members: Vec<Member>,
     /// Which members a placement must cover.
@@ -40,6 +45,10 @@ pub struct Member {
     pub uid: Name,
     /// What it needs.
     pub template: Arc<Template>,
+    /// All of its labels.
+    pub labels: Arc<Labels>,
+    /// Its PersistentVolumeClaims.
+    pub claims: Vec<Claim>,
     /// Its role in the gang, if that role has a minimum.
     pub role: Name,
     /// A DaemonSet owns it.
@@ -54,7 +63,7 @@ pub enum Precedence {
     Ordinary,
     /// Its gang runs and lacks these members. It would never give up its room to a starving gang without them.
     Running,
-    /// Its gang is part-bound, and goes before everything.
+    /// Its gang is part-bound, and goes before everything but a preemptor.
     PartBound,
 }
 
@@ -115,8 +124,27 @@ impl Unit {
             || match self.precedence {
                 Precedence::Ordinary => false,
                 Precedence::Running => reservation.purpose == Purpose::Starving,
-                Precedence::PartBound => true,
+                Precedence::PartBound => reservation.purpose != Purpose::Preempting,
             }
+    }
+
+    /// The hold for one of its members. It has only as much of a profile as other pods' rules read.
+    pub fn hold(&self, member: &Member, node: Name, Grant { mounts, zones }: Grant) -> Occupant {
+        let profile = Profile {
+            namespace: self.namespace.clone(),
+            name: Name::default(),
+            labels: member.labels.clone(),
+            priority: self.priority,
+            created: i64::MAX,
+            is_leaving: false,
+            gang: Name::default(),
+            role: Name::default(),
+            is_head: false,
+            presence: member.template.presence.clone(),
+        };
+        let (uid, requests, pod) =
+            (member.uid.clone(), member.template.requests.clone(), Some(profile.into()));
+        Occupant { uid, node, requests, held: true, tenure: Default::default(), pod, mounts, zones }
     }
 
     /// A reservation for this unit.

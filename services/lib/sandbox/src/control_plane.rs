@@ -136,14 +136,15 @@ impl ControlPlane {
         Ok(manager)
     }
 
-    pub(crate) async fn start_scheduler(&self) -> Result<Process, Error> {
-        let config = json!({
+    pub(crate) async fn start_scheduler(&self, more: &[(&str, serde_json::Value)]) -> Result<Process, Error> {
+        let mut config = json!({
             "apiVersion": "kubescheduler.config.k8s.io/v1",
             "kind": "KubeSchedulerConfiguration",
             // A negative rate turns the client's limiter off.
             "clientConnection": { "kubeconfig": self.kubeconfig.to_string_lossy(), "qps": -1 },
             "leaderElection": { "leaderElect": false },
         });
+        more.iter().for_each(|(key, value)| config[key] = value.clone());
         let config = self.enclosure.write("kube-scheduler.json", config.to_string())?;
         let configure = |command: &mut Command| {
             command.arg("--config").arg(&config);

@@ -53,7 +53,7 @@ impl Sandbox {
             components.push(plane.start_controller_manager(&client).await?);
         }
         if options.kube_scheduler {
-            components.push(plane.start_scheduler().await?);
+            components.push(plane.start_scheduler(&[]).await?);
         }
         Ok(Self { client, _components: components, api_server, etcd, plane })
     }
@@ -107,9 +107,10 @@ impl Sandbox {
         self.plane.enclosure.spawn(name, command)
     }
 
-    /// Starts kube-scheduler with no rate limit and no leader election, and waits until it is ready.
-    pub async fn start_kube_scheduler(&self) -> Result<Process, Error> {
-        self.plane.start_scheduler().await
+    /// Starts kube-scheduler with no rate limit and no leader election, and waits until it is ready. `more` are
+    /// further fields of its configuration.
+    pub async fn start_kube_scheduler(&self, more: &[(&str, serde_json::Value)]) -> Result<Process, Error> {
+        self.plane.start_scheduler(more).await
     }
 
     /// Creates Ready nodes with no kubelet behind them: pods bound to them stay Pending.

@@ -28,7 +28,11 @@ pub(super) fn zones(topology: &Topology) -> Vec<ReportContent> {
     if let Some(KubeletConfig { topology_manager_policy: policy, topology_manager_scope: scope, .. }) =
         kubelet
     {
-        let attributes = json!([{"name": "topologyManagerPolicy", "value": policy}, {"name": "topologyManagerScope", "value": scope}]);
+        let own = [
+            json!({"name": "topologyManagerPolicy", "value": policy}),
+            json!({"name": "topologyManagerScope", "value": scope}),
+        ];
+        let attributes = pinning_policies(kubelet).chain(own).collect();
         nrt.push(field(FieldType::Status, "Attributes", &attributes));
         if let Some((name, ..)) = POLICIES.iter().find(|known| (known.1, known.2) == (policy, scope)) {
             cnr.push(field(FieldType::Status, "TopologyPolicy", &json!(name)));
@@ -38,6 +42,17 @@ pub(super) fn zones(topology: &Topology) -> Vec<ReportContent> {
     let resource = nrt::resource();
     let kind = GroupVersionKind { group: resource.group, version: resource.version, kind: resource.kind };
     vec![ReportContent::for_cnr(cnr), ReportContent { group_version_kind: Some(kind), field: nrt }]
+}
+
+/// They tell a scheduler which resources the topology policy applies to.
+fn pinning_policies(kubelet: Option<&KubeletConfig>) -> impl Iterator<Item = Value> {
+    let policies = kubelet.into_iter().flat_map(|kubelet| {
+        [
+            ("cpuManagerPolicy", &kubelet.cpu_manager_policy),
+            ("memoryManagerPolicy", &kubelet.memory_manager_policy),
+        ]
+    });
+    policies.filter(|(_, value)| !value.is_empty()).map(|(name, value)| json!({"name": name, "value": value}))
 }
 
 fn field(part: FieldType, name: &str, value: &Value) -> ReportField {
@@ -50,9 +65,12 @@ fn sockets(topology: &Topology) -> Value {
     for node in &topology.numa_nodes {
         let socket = topology.sockets.iter().find(|socket| socket.numa_nodes.contains(&node.id));
         match socket {
-            _ if node.cpus.is_empty() => zones.push(cnr_zone(node)),
+            _ if node.cpus.is_empty() => zones.push(cnr_zone(node, topology.kubelet.as_ref())),
             // Readers look for zones only under sockets, so a kernel that names none gets socket 0.
-            socket => children.entry(socket.map_or(0, |socket| socket.id)).or_default().push(cnr_zone(node)),
+            socket => children
+                .entry(socket.map_or(0, |socket| socket.id))
+                .or_default()
+                .push(cnr_zone(node, topology.kubelet.as_ref())),
         }
     }
     zones.extend(
@@ -63,7 +81,7 @@ fn sockets(topology: &Topology) -> Value {
     zones.into()
 }
 
-fn cnr_zone(node: &NumaNode) -> Value {
+fn cnr_zone(node: &NumaNode, kubelet: Option<&KubeletConfig>) -> Value {
     let amounts =
         |pick: fn(&ZoneResource) -> i64| quantities(node.resources.iter().map(|r| (&r.name, pick(r))));
     let allocations = node.allocations.iter().map(|allocation| {
@@ -74,6 +92,7 @@ fn cnr_zone(node: &NumaNode) -> Value {
         "type": "Numa",
         "name": node.id.to_string(),
         "resources": {"capacity": amounts(|r| r.capacity), "allocatable": amounts(|r| r.allocatable)},
+        "attributes": pinning_policies(kubelet).collect::<Value>(),
         "allocations": allocations.collect::<Value>(),
     })
 }
@@ -151,7 +170,9 @@ mod tests {
     #[test]
     fn zones_and_the_policy_go_to_both_kinds() {
         let fields = checked(&zones(&machine(Some(2500), pinning())));
+        let pinned = json!({"name": "cpuManagerPolicy", "value": "static"});
         let numa = json!({
+            "attributes": [pinned],
             "type": "Numa",
             "name": "2",
             "resources": {"capacity": {"cpu": "4"}, "allocatable": {"cpu": "3500m"}},
@@ -160,8 +181,9 @@ mod tests {
         let cpu = json!({"name": "cpu", "capacity": "4", "allocatable": "3500m", "available": "2500m"});
         let want = json!({
             "CustomNodeResource.Status.TopologyPolicy": "SingleNUMANodePodLevel",
-            "CustomNodeResource.Status.TopologyZone": [{"type": "Numa", "name": "9"}, {"type": "Socket", "name": "1", "children": [numa]}],
+            "CustomNodeResource.Status.TopologyZone": [{"type": "Numa", "name": "9", "attributes": [pinned]}, {"type": "Socket", "name": "1", "children": [numa]}],
             "NodeResourceTopology.Attributes": [
+                pinned,
                 {"name": "topologyManagerPolicy", "value": "single-numa-node"},
                 {"name": "topologyManagerScope", "value": "pod"},
             ],

@@ -1,6 +1,6 @@
 //! The `remote` of a plugin in the configuration.
 
-use std::{num::NonZeroU8, time::Duration};
+use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, de::Error};
 use ullage_mesh::Addr;
@@ -17,8 +17,8 @@ pub(crate) struct Settings {
     pub(super) timeout: Duration,
     #[serde(default)]
     pub(super) failure_policy: FailurePolicy,
-    #[serde(default = "default_max_in_flight")]
-    pub(super) max_in_flight: NonZeroU8,
+    #[serde(default = "default_max_in_flight", deserialize_with = "max_in_flight")]
+    pub(super) max_in_flight: u8,
 }
 
 /// What becomes of a unit when the plugin gives no usable answer in time.
@@ -35,8 +35,13 @@ fn default_timeout() -> Duration {
     Duration::from_secs(1)
 }
 
-fn default_max_in_flight() -> NonZeroU8 {
-    NonZeroU8::MIN.saturating_add(15)
+fn default_max_in_flight() -> u8 {
+    16
+}
+
+fn max_in_flight<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u8, D::Error> {
+    let count = u8::deserialize(deserializer).ok().filter(|&count| count > 0);
+    count.ok_or_else(|| D::Error::custom("expected a whole number from 1 to 255"))
 }
 
 fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Addr, D::Error> {

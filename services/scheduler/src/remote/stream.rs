@@ -86,7 +86,7 @@ impl Stream {
                 }
                 Ok::<_, Fatal>("it ended the stream".to_owned())
             };
-            let why = read.await.unwrap_or_else(|error| causes(&*error));
+            let why = read.await.unwrap_or_else(|error| format!("its stream is down: {}", causes(&*error)));
             shared.lock().fail(&why);
         });
         let (args_json, told, _reader) = (args_json.into(), Told::default(), AbortOnDropHandle::new(reader));

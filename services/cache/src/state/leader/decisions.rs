@@ -4,13 +4,13 @@ use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
 use ullage_mesh::{Span, clip};
 use ullage_mirror::{Malformed, Wire};
-use ullage_model::{Change, Name, Occupant, Place, Unit, Violation, Wait, WaitReason};
+use ullage_model::{Change, Name, Place, Unit, Violation, Wait, WaitReason};
 use ullage_proto::cache::{Decision, Refusal, RefusalReason, decision::Outcome};
 
 use super::{Bind, Leader, SchedulerId, queue::Setback, repairs::Repair, schedulers::Ticket};
 use crate::state::{
     Picture, Roster,
-    roster::{Census, condition, role_of},
+    roster::{Census, condition, occupant, role_of},
 };
 
 impl Leader {
@@ -74,8 +74,14 @@ impl Leader {
             Some(Outcome::Place(place)) => {
                 let span = parent.child("cache.commit");
                 let place = Place::from_wire(place).map_err(malformed);
-                let result = place.and_then(|place| self.commit(&unit, &place, &span, picture, roster, now));
-                result.map(|()| "placed").inspect_err(|refusal| span.fail(&refusal.message))
+                let result = place.and_then(|place| match place.victims.is_empty() {
+                    true => self.commit(&unit, &place, &span, picture, roster, now).map(|()| "placed"),
+                    false => self
+                        .preempt(&unit, &place, picture, roster, now)
+                        .map(|()| "preempting")
+                        .map_err(violated),
+                });
+                result.inspect_err(|refusal| span.fail(&refusal.message))
             }
             Some(Outcome::Wait(wait)) => {
                 let _span = parent.child("cache.park");
@@ -111,6 +117,11 @@ impl Leader {
             true => self.queue.retry(&unit.key),
             false => self.queue.park(&unit.key, wait, ticket.sequence, picture, now),
         }
+        if let Some(why) = self.awaits_victims(&unit.key).cloned() {
+            self.notices.post_all(unit, roster, &why, now);
+            return Ok(());
+        }
+        self.end_nomination(&unit.key, "given up", picture);
         let message = self.reserve_for_starving(unit, wait, picture, roster, now);
         self.notices.post_all(unit, roster, &condition(reason_name(wait.reason), &message), now);
         Ok(())
@@ -125,28 +136,22 @@ impl Leader {
         roster: &Roster,
         now: Instant,
     ) -> Result<(), Refusal> {
-        unit.check(place, picture.cluster()).map_err(violated)?;
+        let grants = picture.check(unit, place).map_err(violated)?;
+        self.end_nomination(&unit.key, "used", picture);
         let census = roster.census(&unit.key, picture.cluster());
         let ring = ring(place, &census, roster);
         let successors: HashMap<_, _> = ring.iter().copied().zip(ring.iter().copied().skip(1)).collect();
         self.commits += 1;
         let commit = Name::from(format!("{}.{}", self.term, self.commits));
-        for placement in &place.placements {
-            let (Some(pod), node) = (roster.pod(&placement.uid), &placement.node) else { continue };
-            let (uid, requests, tenure) =
-                (pod.uid.clone(), pod.template.requests.clone(), pod.tenure.clone());
-            self.notices.withdraw(&uid);
-            self.holds.insert(uid.clone());
-            picture.apply(Change::Occupant(Occupant {
-                uid,
-                node: node.clone(),
-                requests,
-                held: true,
-                tenure,
-            }));
-            self.unanswered_binds.insert(pod.uid.clone());
-            let (node, commit) = (node.clone(), commit.clone());
-            self.new_binds.push(Bind {
+        let mut binds = Vec::new();
+        for (placement, grant) in place.placements.iter().zip(grants) {
+            let (Some(pod), node) = (roster.pod(&placement.uid), placement.node.clone()) else { continue };
+            let (zones, commit) = (grant.zones.clone(), commit.clone());
+            self.notices.withdraw(&pod.uid);
+            self.holds.insert(pod.uid.clone());
+            picture.apply(Change::Occupant(occupant(pod, node.clone(), grant)));
+            binds.push(Bind {
+                zones,
                 pod: pod.into(),
                 node,
                 term: self.term,
@@ -160,6 +165,7 @@ impl Leader {
                 commit_span: span.as_parent(),
             });
         }
+        self.bind_when_ready(&unit.key, binds, picture, roster, now);
         self.reserve_for_late_members(unit, place, &census, picture, now);
         self.queue.suspend(&unit.key);
         self.changed.insert(unit.key.clone());
@@ -195,6 +201,7 @@ fn violated(violation: Violation) -> Refusal {
         | Violation::TooLittle(_)
         | Violation::BadReservation => (RefusalReason::Invalid, "", ""),
         Violation::NotAMember(uid) => (RefusalReason::Invalid, &**uid, ""),
+        Violation::BadVictim { uid, .. } => (RefusalReason::Conflict, &**uid, ""),
         Violation::DoesNotFit { placement, .. } => {
             (RefusalReason::Conflict, &*placement.uid, &*placement.node)
         }

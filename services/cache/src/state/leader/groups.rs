@@ -150,7 +150,11 @@ impl Groups {
                 let pause = record.backoff.map_or(FIRST_BACKOFF, |(_, pause)| (pause * 2).min(MAX_BACKOFF));
                 record.backoff = Some((now + pause, pause));
             }
-            Some(_) => (record.outdated, record.backoff) = (Some(version), None),
+            Some(outcome) => {
+                (record.outdated, record.backoff) = (Some(version), None);
+                let is_written = matches!(outcome, NoticeOutcome::Written);
+                record.memory.writes_left = record.memory.writes_left.saturating_sub(is_written.into());
+            }
             None => {}
         }
         self.line.remove(&(record.due.take().unwrap_or(now), key.clone()));

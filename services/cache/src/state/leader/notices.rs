@@ -35,6 +35,7 @@ pub(crate) struct Notice {
     pub(crate) pod: PodRef,
     pub(crate) resource_version: Name,
     pub(crate) condition: Condition,
+    pub(crate) nominated: Option<Name>,
     /// The pod's condition is not yet false.
     pub(crate) is_first: bool,
     pub(super) term: u64,
@@ -58,6 +59,8 @@ pub(crate) struct NoticeResult {
 pub(super) struct Notices {
     /// By UID: what each pod should be told.
     wanted: HashMap<Name, Condition>,
+    /// By UID: the node on which room is being made for each pod.
+    nominated: HashMap<Name, Name>,
     line: VecDeque<(Instant, Name)>,
     /// The pods in line or in flight.
     in_hand: HashSet<Name>,
@@ -69,7 +72,7 @@ pub(super) struct Notices {
 
 impl Notices {
     pub(super) fn post(&mut self, pod: &Pod, condition: Condition, now: Instant) {
-        if is_told(pod, &condition) {
+        if self.is_told(pod, &condition) {
             self.withdraw(&pod.uid);
         } else {
             self.wanted.insert(pod.uid.clone(), condition);
@@ -81,6 +84,12 @@ impl Notices {
         for pod in unit.members.iter().filter_map(|member| roster.pod(&member.uid)) {
             self.post(pod, condition.clone(), now);
         }
+    }
+
+    /// It goes with the pod's next notice.
+    pub(super) fn nominate(&mut self, uid: &Name, node: Option<Name>) {
+        self.nominated.remove(uid);
+        self.nominated.extend(node.map(|node| (uid.clone(), node)));
     }
 
     pub(super) fn withdraw(&mut self, uid: &Name) {
@@ -96,7 +105,7 @@ impl Notices {
             && let Some((_, uid)) = self.line.pop_front_if(|(since, _)| *since + wait <= now)
         {
             let Some((pod, condition)) =
-                roster.pod(&uid).zip(self.wanted.get(&uid)).filter(|(p, c)| !is_told(p, c))
+                roster.pod(&uid).zip(self.wanted.get(&uid)).filter(|(p, c)| !self.is_told(p, c))
             else {
                 self.in_hand.remove(&uid);
                 self.withdraw(&uid);
@@ -108,6 +117,7 @@ impl Notices {
                 pod: pod.into(),
                 resource_version,
                 condition: condition.clone(),
+                nominated: self.nominated.get(&uid).cloned(),
                 is_first,
                 term,
             });
@@ -121,7 +131,8 @@ impl Notices {
         self.in_hand.remove(uid);
         match outcome {
             NoticeOutcome::Written | NoticeOutcome::Denied
-                if self.wanted.get(uid) == Some(&notice.condition) =>
+                if self.wanted.get(uid) == Some(&notice.condition)
+                    && self.nominated.get(uid) == notice.nominated.as_ref() =>
             {
                 self.withdraw(uid)
             }
@@ -169,7 +180,18 @@ impl Notices {
 
     #[cfg(test)]
     pub(super) fn entries(&self) -> usize {
-        self.wanted.len() + self.line.len() + self.in_hand.len() + self.announcements.len()
+        self.wanted.len()
+            + self.nominated.len()
+            + self.line.len()
+            + self.in_hand.len()
+            + self.announcements.len()
+    }
+
+    /// Whether the pod already shows this condition, give or take its numbers. The pod itself is the memory, so
+    /// a new leader repeats nothing.
+    fn is_told(&self, pod: &Pod, condition: &Condition) -> bool {
+        pod.unscheduled.as_ref().is_some_and(|shown| shown.is_like(condition))
+            && pod.nominated.as_ref() == self.nominated.get(&pod.uid)
     }
 
     fn enqueue(&mut self, uid: &Name, now: Instant) {
@@ -182,10 +204,4 @@ impl Notices {
 /// How long a write waits, and how many may be in flight.
 fn budget(is_binding: bool) -> (Duration, usize) {
     if is_binding { (PATIENCE, MAX_IN_FLIGHT_BESIDE_BINDS) } else { (DELAY, MAX_IN_FLIGHT) }
-}
-
-/// Whether the pod already shows this condition, give or take its numbers. The pod itself is the memory, so
-/// a new leader repeats nothing.
-fn is_told(pod: &Pod, condition: &Condition) -> bool {
-    pod.unscheduled.as_ref().is_some_and(|shown| shown.is_like(condition))
 }

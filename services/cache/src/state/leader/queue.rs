@@ -26,6 +26,8 @@ use crate::state::{Picture, roster::Rank};
 
 /// A safety net for a scheduler whose reasons to wait are beyond what it can say in `wake_on`.
 const MAX_PARKED: Duration = Duration::from_secs(60);
+/// Pods come and go all the time, so units that wait on others are woken no more often than this.
+const PEER_PERIOD: Duration = Duration::from_millis(500);
 const FIRST_BACKOFF: Duration = Duration::from_secs(1);
 const MAX_BACKOFF: Duration = Duration::from_secs(60);
 /// Schedulers race for the same nodes, so losing this many times in a row is no reason to back off.
@@ -49,6 +51,7 @@ enum Stage {
         until: Instant,
         on_room: bool,
         on_topology: bool,
+        on_peers: bool,
     },
     BackingOff {
         until: Instant,
@@ -71,11 +74,14 @@ pub(super) struct Queue {
     generations: u64,
     /// Parked units have been woken for the changes up to this sequence.
     woken_through: u64,
+    /// When those that wait on other pods were last looked at, and the sequence then.
+    peers_woken: Option<(Instant, u64)>,
     // Each of these indexes the entries in some stages, and only `move_to` changes them.
     ready: BTreeSet<(Rank, Name)>,
     timers: BTreeSet<(Instant, Name)>,
     parked_on_room: HashMap<Arc<Template>, HashSet<Name>>,
     parked_on_topology: HashSet<Name>,
+    parked_on_peers: HashSet<Name>,
 }
 
 impl Queue {
@@ -166,7 +172,8 @@ impl Queue {
     pub(super) fn park(&mut self, key: &Name, wait: &Wait, sequence: u64, picture: &Picture, now: Instant) {
         let Some(Entry { work: Some((unit, _)), setbacks, .. }) = self.entries.get_mut(key) else { return };
         *setbacks = 0;
-        let (on_room, on_topology) = (wait.wake_on_room, wait.wake_on_topology);
+        let (on_room, on_topology, on_peers) = (wait.wake_on_room, wait.wake_on_topology, wait.wake_on_peers);
+        let longest = if on_peers && picture.has_stirred(unit, sequence) { PEER_PERIOD } else { MAX_PARKED };
         let gains = picture.gains_since(sequence);
         let helped = on_topology && picture.topology_changed_since(sequence)
             || on_room
@@ -176,7 +183,8 @@ impl Queue {
             Stage::Ready
         } else {
             Stage::Parked {
-                until: now + wait.retry_after.map_or(MAX_PARKED, |time| time.min(MAX_PARKED)),
+                until: now + wait.retry_after.map_or(longest, |time| time.min(longest)),
+                on_peers,
                 on_room,
                 on_topology,
             }
@@ -191,6 +199,13 @@ impl Queue {
         let mut woken: Vec<Name> = due.map(|(_, key)| key.clone()).collect();
         if picture.topology_changed_since(since) {
             woken.extend(self.parked_on_topology.iter().cloned());
+        }
+        if self.peers_woken.is_none_or(|(at, _)| at + PEER_PERIOD <= now) {
+            let since =
+                self.peers_woken.replace((now, self.woken_through)).map_or(0, |(_, sequence)| sequence);
+            let units =
+                self.parked_on_peers.iter().filter_map(|key| Some(&self.entries.get(key)?.work.as_ref()?.0));
+            woken.extend(units.filter(|unit| picture.has_stirred(unit, since)).map(|unit| unit.key.clone()));
         }
         let gains = picture.gains_since(since);
         if gains.as_ref().is_none_or(|gains| !gains.is_empty()) {
@@ -224,6 +239,7 @@ impl Queue {
             Stage::Parked { until, .. } => {
                 self.timers.remove(&(until, key.clone()));
                 self.parked_on_topology.remove(key);
+                self.parked_on_peers.remove(key);
                 for template in templates(&unit) {
                     if self
                         .parked_on_room
@@ -240,8 +256,9 @@ impl Queue {
             Stage::Assigned => {}
             Stage::Ready => _ = self.ready.insert((rank, key.clone())),
             Stage::BackingOff { until } => _ = self.timers.insert((until, key.clone())),
-            Stage::Parked { until, on_room, on_topology } => {
+            Stage::Parked { until, on_room, on_topology, on_peers } => {
                 self.timers.insert((until, key.clone()));
+                self.parked_on_peers.extend(on_peers.then(|| key.clone()));
                 self.parked_on_topology.extend(on_topology.then(|| key.clone()));
                 for template in templates(&unit).filter(|_| on_room) {
                     self.parked_on_room.entry(template.clone()).or_default().insert(key.clone());

@@ -7,7 +7,7 @@ use humantime::format_duration;
 use tokio::time::Instant;
 use ullage_model::{Change, Name, Occupant, Place, Purpose, Resources, Unit, Wait, WaitReason};
 
-use super::{Leader, starvation::Ended};
+use super::Leader;
 use crate::state::{
     Picture, Roster,
     roster::{Census, condition, is_group},
@@ -59,6 +59,9 @@ impl Leader {
     ) -> String {
         let key = &unit.key;
         if unit.is_starving && !wait.reserve.is_empty() {
+            if let Some(outranked) = self.starvation.begin_turn(key, now) {
+                self.unreserve(&outranked, "given up", picture);
+            }
             replace(key, unit.reservation(Purpose::Starving).occupants(&wait.reserve), picture);
             let (nodes, time) = (wait.reserve.len(), format_duration(self.starvation.length_of_turn(key)));
             return format!(
@@ -99,20 +102,20 @@ impl Leader {
     pub(super) fn review_reservations(&mut self, picture: &mut Picture, now: Instant) {
         let lapsed: Vec<_> = self.late_members.extract_if(|_, until| *until <= now).collect();
         lapsed.iter().for_each(|(key, _)| self.unreserve(key, "lapsed", picture));
-        let (ended, begun) = self.starvation.review(now);
-        if let Some(Ended { key, has_lapsed }) = ended {
-            self.unreserve(&key, if has_lapsed { "lapsed" } else { "given up" }, picture);
-        }
-        self.changed.extend(begun);
+        self.starvation
+            .end_lapsed_turn(now)
+            .into_iter()
+            .for_each(|key| self.unreserve(&key, "lapsed", picture));
+        self.changed.extend(self.starvation.call_next(now));
     }
 
-    fn stop_starving(&mut self, key: &Name, outcome: &'static str, picture: &mut Picture) {
+    pub(super) fn stop_starving(&mut self, key: &Name, outcome: &'static str, picture: &mut Picture) {
         if self.starvation.forget(key) {
             self.unreserve(key, outcome, picture);
         }
     }
 
-    fn unreserve(&mut self, key: &Name, outcome: &'static str, picture: &mut Picture) {
+    pub(super) fn unreserve(&mut self, key: &Name, outcome: &'static str, picture: &mut Picture) {
         if picture.cluster().reserved_for(key).next().is_some() {
             self.metrics.reservations.count(outcome);
         }

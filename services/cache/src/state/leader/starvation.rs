@@ -1,10 +1,11 @@
 //! Whose turn it is to have freed room kept. One gang has it at a time, so that two cannot each keep half.
 //!
 //! ```text
-//!             found no room              its time has come, and it is first by priority and age
-//! (unknown) ────────────────▶ Waiting ─────────────────────────────────────────────────────────▶ Turn
-//!                                ▲   it could never fit, its turn ran out, or it was outranked     │
-//!                                └─────────────────────────────────────────────────────────────────┘
+//!           found no room           its time has come, and it is first            room is named for it
+//! (unknown) ─────────────▶ Waiting ────────────────────────────────────▶ Called ──────────────────────▶ Turn
+//!                           ▲  ▲               it could never fit          │                             │
+//!                           │  └───────────────────────────────────────────┘                             │
+//!                           └──────────────── its turn ran out, or a higher priority began one ──────────┘
 //! ```
 //!
 //! After a turn that ran out, the gang waits as long as the turn lasted, and its next turn is twice as long. So a
@@ -19,6 +20,8 @@ use ullage_model::Name;
 use crate::state::{Times, roster::Rank};
 
 const MAX_DOUBLINGS: u32 = 4;
+/// A gang whose decisions keep being refused does not hold up the others for longer.
+const MAX_CALL: Duration = Duration::from_secs(30);
 
 struct Gang {
     rank: Rank,
@@ -35,21 +38,24 @@ pub(super) struct Starvation {
     due: BTreeSet<(Rank, Name)>,
     /// And when it runs out.
     turn: Option<(Name, Instant)>,
-}
-
-/// A turn that has ended.
-pub(super) struct Ended {
-    pub(super) key: Name,
-    pub(super) has_lapsed: bool,
+    /// The gang that a scheduler is being asked about, and until when. The turn stays where it is meanwhile.
+    called: Option<(Name, Instant)>,
 }
 
 impl Starvation {
     pub(super) fn new(times: Times) -> Self {
-        Self { times, gangs: HashMap::default(), early: BTreeSet::new(), due: BTreeSet::new(), turn: None }
+        Self {
+            times,
+            gangs: HashMap::default(),
+            early: BTreeSet::new(),
+            due: BTreeSet::new(),
+            turn: None,
+            called: None,
+        }
     }
 
-    pub(super) fn has_turn(&self, key: &Name) -> bool {
-        self.turn.as_ref().is_some_and(|(holder, _)| holder == key)
+    pub(super) fn may_reserve(&self, key: &Name) -> bool {
+        self.turn.iter().chain(&self.called).any(|(gang, _)| gang == key)
     }
 
     pub(super) fn length_of_turn(&self, key: &Name) -> Duration {
@@ -66,47 +72,54 @@ impl Starvation {
     /// The gang has started or gone, or lacks more than room. Says whether that ended its turn.
     pub(super) fn forget(&mut self, key: &Name) -> bool {
         self.take(key);
+        self.called.take_if(|(gang, _)| gang == key);
         self.turn.take_if(|(holder, _)| holder == key).is_some()
     }
 
     /// Nothing that could be freed would hold the gang, so the next one gets the turn.
     pub(super) fn pass(&mut self, key: &Name, now: Instant) {
         self.turn.take_if(|(holder, _)| holder == key);
+        self.called.take_if(|(gang, _)| gang == key);
         if let Some(gang) = self.take(key) {
             self.put(key, Gang { due: now + self.times.reserve_after, ..gang });
         }
     }
 
-    /// Returns the turn that has ended, and the gang whose turn has begun.
-    pub(super) fn review(&mut self, now: Instant) -> (Option<Ended>, Option<Name>) {
-        let mut ended =
-            self.turn.take_if(|(_, until)| *until <= now).map(|(key, _)| Ended { key, has_lapsed: true });
-        if let Some(Ended { key, .. }) = &ended {
-            let due = now + self.length_of_turn(key);
-            self.take(key).into_iter().for_each(|gang| {
-                self.put(key, Gang { due, turns_lapsed: gang.turns_lapsed.saturating_add(1), ..gang });
-            });
+    /// Room has been named for the gang. Returns the one whose turn that ends.
+    pub(super) fn begin_turn(&mut self, key: &Name, now: Instant) -> Option<Name> {
+        self.called.take_if(|(gang, _)| gang == key)?;
+        self.turn.replace((key.clone(), now + self.length_of_turn(key))).map(|(holder, _)| holder)
+    }
+
+    pub(super) fn end_lapsed_turn(&mut self, now: Instant) -> Option<Name> {
+        let (key, _) = self.turn.take_if(|(_, until)| *until <= now)?;
+        let (due, gang) = (now + self.length_of_turn(&key), self.take(&key)?);
+        self.put(&key, Gang { due, turns_lapsed: gang.turns_lapsed.saturating_add(1), ..gang });
+        Some(key)
+    }
+
+    /// Returns the gang that has been called, or that no longer is.
+    pub(super) fn call_next(&mut self, now: Instant) -> Option<Name> {
+        if let Some((key, _)) = self.called.clone().filter(|(_, until)| *until <= now) {
+            self.pass(&key, now);
+            return Some(key);
         }
         while self.early.first().is_some_and(|(due, _)| *due <= now)
             && let Some((_, key)) = self.early.pop_first()
         {
             self.due.extend(self.gangs.get(&key).map(|gang| (gang.rank.clone(), key.clone())));
         }
-        let Some((rank, first)) = self.due.first() else { return (ended, None) };
-        let is_outranked = |(holder, _): &mut (Name, Instant)| {
-            self.gangs.get(holder).is_some_and(|gang| rank.priority < gang.rank.priority)
-        };
-        ended = ended.or(self.turn.take_if(is_outranked).map(|(key, _)| Ended { key, has_lapsed: false }));
-        let begun = self.turn.is_none().then(|| first.clone());
-        if let Some(key) = &begun {
-            self.turn = Some((key.clone(), now + self.length_of_turn(key)));
-        }
-        (ended, begun)
+        let (rank, first) = self.due.first().filter(|_| self.called.is_none())?;
+        let holder = self.turn.as_ref().and_then(|(holder, _)| self.gangs.get(holder));
+        holder.is_none_or(|holder| rank.priority < holder.rank.priority).then(|| {
+            self.called = Some((first.clone(), now + MAX_CALL));
+            first.clone()
+        })
     }
 
     #[cfg(test)]
     pub(super) fn entries(&self) -> usize {
-        self.gangs.len() + self.early.len() + self.due.len() + usize::from(self.turn.is_some())
+        self.gangs.len() + self.early.len() + self.due.len() + self.turn.iter().chain(&self.called).count()
     }
 
     fn take(&mut self, key: &Name) -> Option<Gang> {

@@ -6,7 +6,7 @@
 use ullage_k8s::{Phase, Pod, group::PodGroup};
 use ullage_model::{Cluster, Name, Quorum};
 
-use super::{LATE_BIND, PART_BOUND, Roster};
+use super::{LATE_BIND, PART_BOUND, PREEMPTED, Roster};
 
 /// A unit's pods that are not leaving, in order of name.
 #[derive(Default)]
@@ -69,6 +69,13 @@ impl Roster {
                 (None, _) => census.waiting.push(pod),
             }
         }
+        // Groups of two kinds may have one name, and the members of one make up no quorum for the other.
+        let kind = |pod: &Pod| pod.gang_terms.as_ref().map(|terms| terms.dialect);
+        if let Some(own) = census.waiting.iter().chain(&census.held).find_map(|pod| kind(pod)) {
+            for pods in [&mut census.bound, &mut census.succeeded, &mut census.failed] {
+                pods.retain(|pod| kind(pod).is_none_or(|theirs| theirs == own));
+            }
+        }
         (census.group, census.quorum) = self.group_and_quorum(key, &census);
         census
     }
@@ -77,7 +84,9 @@ impl Roster {
     /// its eviction was left half done. One that lost a member later, or is finishing, is not.
     pub(in crate::state) fn is_part_bound(&self, census: &Census, cluster: &Cluster) -> bool {
         let is_marked = |pod: &Pod| {
-            pod.disruption.as_ref().is_some_and(|mark| [PART_BOUND, LATE_BIND].contains(&&*mark.reason))
+            pod.disruption
+                .as_ref()
+                .is_some_and(|mark| [PART_BOUND, LATE_BIND, PREEMPTED].contains(&&*mark.reason))
         };
         let mut placed = census.bound.iter().chain(&census.succeeded).chain(&census.failed);
         census.is_short() && placed.any(|pod| is_marked(pod) || self.next_waits(pod, cluster))

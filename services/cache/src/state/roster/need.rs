@@ -3,7 +3,9 @@
 use std::{cmp::Reverse, collections::BTreeSet, fmt::Write, sync::Arc};
 
 use ullage_k8s::{Condition, Pod};
-use ullage_model::{Cluster, Labels, Member, Name, Precedence, Quorum, Unit};
+use ullage_model::{
+    Affinity, Bond, Cluster, Labels, Member, Name, Precedence, Preemption, Quorum, Resources, Unit,
+};
 
 use super::{Census, Roster, condition, role_of};
 
@@ -46,9 +48,15 @@ impl Roster {
         }
     }
 
+    /// The group's class's, or else the highest of `pods`.
+    pub(in crate::state) fn priority<'a>(&self, census: &Census, pods: impl Iterator<Item = &'a Pod>) -> i32 {
+        let class = census.group.and_then(|group| self.priority_of(group.terms.priority_class.as_ref()?));
+        class.or_else(|| pods.map(|pod| pod.priority).max()).unwrap_or(0)
+    }
+
     fn unit(&self, key: &Name, oldest: &Pod, census: &Census, cluster: &Cluster) -> Result<Unit, Condition> {
         census.check_terms()?;
-        let (affinity, shortfall, waiting) = (census.affinity()?, census.shortfall(), &census.waiting);
+        let (mut affinity, shortfall, waiting) = (census.affinity()?, census.shortfall(), &census.waiting);
         if waiting.len() > MAX_MEMBERS {
             return Err(condition(
                 "InvalidGroup",
@@ -61,26 +69,44 @@ impl Roster {
         }
         let is_running = census.live().next().is_some();
         let terms = census.group.map(|group| &group.terms);
-        let class = terms.and_then(|terms| self.priority_of(terms.priority_class.as_ref()?));
-        let is_expected = !shortfall.is_met() || cluster.reserved_for(key).next().is_some();
-        let member = |pod: &&Pod| Member {
-            uid: pod.uid.clone(),
-            template: pod.template.clone(),
-            role: Some(role_of(pod))
-                .filter(|role| shortfall.roles.contains_key(*role))
-                .cloned()
-                .unwrap_or_default(),
-            is_daemon: pod.is_daemon,
+        let running = || Resources::total(census.live().map(|pod| &pod.template.requests));
+        // The job cannot be expected to finish without these members.
+        let is_expected = || {
+            !shortfall.is_met()
+                || census.live().any(|pod| pod.is_head)
+                || terms.is_some_and(|terms| !terms.min_resources.minus(&running()).is_empty())
         };
+        let precedence = if is_running && is_expected() { Precedence::Running } else { Precedence::Ordinary };
+        let member = |pod: &&Pod| {
+            Ok(Member {
+                uid: pod.uid.clone(),
+                template: pod.template.clone(),
+                labels: pod.labels.clone(),
+                claims: self.volumes.resolve(pod)?,
+                role: Some(role_of(pod))
+                    .filter(|role| shortfall.roles.contains_key(*role))
+                    .cloned()
+                    .unwrap_or_default(),
+                is_daemon: pod.is_daemon,
+            })
+        };
+        if waiting.len() > 1 {
+            prefer_own_affinity(&mut affinity, oldest, cluster);
+        }
         let is_starting = !is_running && census.succeeded.is_empty();
         Ok(Unit {
             key: key.clone(),
             namespace: oldest.namespace.clone(),
             name: oldest.group.clone().unwrap_or_else(|| oldest.name.clone()),
             labels: shared_labels(oldest, waiting),
-            priority: class.or(waiting.iter().map(|pod| pod.priority).max()).unwrap_or(0),
-            precedence: if is_running && is_expected { Precedence::Running } else { Precedence::Ordinary },
-            members: waiting.iter().map(member).collect(),
+            priority: self.priority(census, waiting.iter().copied()),
+            precedence,
+            preemption: if waiting.iter().all(|pod| pod.may_preempt) {
+                Preemption::Allowed
+            } else {
+                Preemption::Never
+            },
+            members: waiting.iter().map(member).collect::<Result<_, Condition>>()?,
             needed: if shortfall.is_met() { 1.into() } else { shortfall },
             min_resources: terms
                 .filter(|_| is_starting)
@@ -90,6 +116,14 @@ impl Roster {
             affinity,
             is_starving: false,
         })
+    }
+}
+
+/// The first of some pods that must be with each other may go anywhere, and should go where the rest fit too.
+fn prefer_own_affinity(affinity: &mut Affinity, pod: &Pod, cluster: &Cluster) {
+    let mut terms = pod.template.presence.terms.iter().filter(|term| term.bond == Bond::Together);
+    if let Some(term) = terms.find(|term| term.pods.matches(&pod.namespace, &pod.labels, cluster)) {
+        affinity.add_topology(&[], std::slice::from_ref(&term.topology_key));
     }
 }
 
@@ -113,7 +147,7 @@ fn shared_labels(one: &Pod, all: &[&Pod]) -> Arc<Labels> {
 
 fn missing_members(census: &Census, absent: &Quorum) -> Condition {
     let mut message =
-        format!("the group needs {} members and {} are missing", census.quorum.members, absent.members);
+        format!("the group needs {} members and lacks {}", census.quorum.members, absent.members);
     for (index, (role, count)) in absent.roles.iter().enumerate() {
         let _ = write!(message, "{} {count} of {role}", if index == 0 { ", among them" } else { " and" });
     }

@@ -29,7 +29,7 @@ fn a_gang_goes_out_whole_and_its_first_pods_are_not_told_that_it_is_short() {
 fn a_gang_that_cannot_be_tried_says_why() {
     let unsupported = Pod { obstacle: Some(Obstacle::Unsupported("spec.x".into())), ..member("q", 1, 3) };
     for (second, want) in [
-        (member("q", 1, 3), "p MissingMembers: the group needs 3 members and 1 are missing"),
+        (member("q", 1, 3), "p MissingMembers: the group needs 3 members and lacks 1"),
         (member("q", 1, 2), "p InvalidGroup: pods p and q of one group differ in their minimum"),
         (unsupported, "p Unsupported: pod q uses spec.x"),
     ] {

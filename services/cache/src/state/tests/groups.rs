@@ -62,7 +62,7 @@ fn a_surplus_of_workers_does_not_make_up_for_the_master() {
     let (mut cache, mut scheduler) = Cache::leader();
     cache.set_group(group(Volcano, Terms { min_roles: [("master".into(), 1)].into(), ..of(2) }));
     ["p", "q"].into_iter().for_each(|name| cache.set(in_role(name, "worker")));
-    let message = "MissingMembers: the group needs 2 members and 1 are missing, among them 1 of master";
+    let message = "MissingMembers: the group needs 2 members and lacks 1, among them 1 of master";
     assert_eq!(cache.shown("p"), message);
     cache.set(in_role("z", "master"));
     assert_eq!(cache.decide_next(&mut scheduler, place(&[("p", "a"), ("q", "a")])), Some(Invalid));
@@ -240,4 +240,33 @@ fn a_status_that_cannot_be_written_backs_off() {
         }
     }
     assert_eq!(attempts, [1, 2, 4, 8, 16]);
+}
+
+#[test]
+fn a_group_that_another_scheduler_writes_to_is_not_fought_over() {
+    for has_had_pods in [false, true] {
+        let (mut cache, _scheduler) = Cache::leader();
+        cache.set_group(group(Volcano, of(1)));
+        if has_had_pods {
+            cache.set(member_of(Volcano, "ours", 1));
+        }
+        cache.write_all();
+        cache.delete("ours");
+        let theirs = |round: usize| {
+            let (status, resource_version) =
+                (serde_json::json!({"phase": "Running"}), round.to_string().into());
+            cache.set_group(PodGroup { status, resource_version, ..group(Volcano, of(1)) });
+            cache.write_all().len()
+        };
+        assert_eq!((2..12).map(theirs).sum::<usize>(), if has_had_pods { 2 } else { 0 });
+    }
+}
+
+#[test]
+fn a_namesake_of_another_kind_makes_up_no_quorum() {
+    let (mut cache, _scheduler) = Cache::leader();
+    cache.set_group(group(Volcano, of(2)));
+    cache.set(bound(member("native", 1, 1), "a"));
+    cache.set(member_of(Volcano, "p", 1));
+    assert!(cache.shown("p").starts_with("MissingMembers"));
 }

@@ -54,7 +54,7 @@ pub(super) fn bound(pod: Pod, node: &str) -> Pod {
 
 pub(super) fn place(placements: &[(&str, &str)]) -> Outcome {
     let placements = placements.iter().map(|&(uid, node)| Placement { uid: uid.into(), node: node.into() });
-    Outcome::Place(Place { placements: placements.collect(), reserve: vec![] })
+    Outcome::Place(Place { placements: placements.collect(), ..Place::default() })
 }
 
 pub(super) fn wait(message: &str) -> Outcome {
@@ -71,6 +71,7 @@ pub(super) struct Cache {
     pub(super) notices: Vec<Notice>,
     pub(super) announcements: Vec<Announcement>,
     pub(super) evictions: Vec<Eviction>,
+    pub(super) volume_writes: Vec<VolumeWrite>,
     pub(super) group_writes: Vec<GroupWrite>,
     pub(super) feed: Feed,
 }
@@ -94,6 +95,7 @@ impl Cache {
                 reserve_after: Duration::from_secs(100),
                 reserve: Duration::from_secs(200),
                 late_members: Duration::from_secs(50),
+                volumes: Duration::from_secs(40),
             },
         };
         let feed = Feed::default();
@@ -105,6 +107,7 @@ impl Cache {
             notices: vec![],
             announcements: vec![],
             evictions: vec![],
+            volume_writes: vec![],
             group_writes: vec![],
             feed,
         }
@@ -121,14 +124,7 @@ impl Cache {
     }
 
     pub(super) fn finish_lists(&mut self) {
-        self.event::<Nodes>(Event::Synced);
-        self.event::<Reports>(Event::Synced);
-        self.event::<Leases>(Event::Synced);
-        self.event::<Pods>(Event::Synced);
-        self.event::<PriorityClasses>(Event::Synced);
-        self.event::<Groups<0>>(Event::Synced);
-        self.event::<Groups<1>>(Event::Synced);
-        self.event::<Groups<2>>(Event::Synced);
+        register_all(self);
     }
 
     pub(super) fn event<H: Handler>(&mut self, event: Event<H::Object>) {
@@ -197,6 +193,7 @@ impl Cache {
         self.notices.extend(writes.notices);
         self.announcements.extend(writes.announcements);
         self.evictions.extend(writes.evictions);
+        self.volume_writes.extend(writes.volumes);
         self.group_writes.extend(writes.groups);
     }
 
@@ -225,8 +222,13 @@ impl Cache {
             self.pass(1);
             for notice in std::mem::take(&mut self.notices) {
                 let pod = self.state.roster.pod(&notice.pod.uid).cloned();
-                pod.into_iter()
-                    .for_each(|pod| self.set(Pod { unscheduled: Some(notice.condition.clone()), ..pod }));
+                pod.into_iter().for_each(|pod| {
+                    self.set(Pod {
+                        unscheduled: Some(notice.condition.clone()),
+                        nominated: notice.nominated.clone(),
+                        ..pod
+                    })
+                });
                 self.input(Input::Noticed(NoticeResult { notice, outcome: NoticeOutcome::Written }));
             }
             for GroupWrite { key, group, progress, events, term } in std::mem::take(&mut self.group_writes) {
@@ -289,6 +291,13 @@ impl Cache {
     pub(super) fn decide_next(&mut self, by: &mut Scheduler, outcome: Outcome) -> Option<RefusalReason> {
         let assignment = by.next();
         self.decide(by, &assignment, outcome)
+    }
+}
+
+/// Registering a handler ends its first list.
+impl Registry for Cache {
+    fn add<H: Handler>(&mut self) {
+        self.event::<H>(Event::Synced);
     }
 }
 

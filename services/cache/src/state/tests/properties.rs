@@ -206,7 +206,7 @@ fn nothing_is_remembered_of_groups_that_have_come_and_gone() {
 #[test]
 fn pages_of_nodes_cover_each_once() {
     let mut cache = Cache::new();
-    assert!(cache.state.nodes_after("").unwrap_err().message().contains("not yet listed leases, nodes, "));
+    assert!(cache.state.nodes_after("").unwrap_err().message().contains(" leases, namespaces, nodes, "));
     (0..1100).for_each(|n| cache.set_node(&n.to_string(), &"r".repeat(if n < 10 { 400_000 } else { 1 }), 1));
     cache.finish_lists();
     let (mut names, mut token) = (Vec::new(), String::new());

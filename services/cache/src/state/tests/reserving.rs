@@ -104,6 +104,29 @@ fn turns_go_by_priority_and_age_to_gangs_that_could_fit_and_are_bounded() {
 }
 
 #[test]
+fn a_higher_priority_that_could_never_fit_does_not_end_anothers_turn() {
+    let (mut cache, mut scheduler) = Cache::leader();
+    cache.set(big("g", 0, 0));
+    assert!(starve(&mut cache, &mut scheduler, 101).is_some());
+    cache.set(big("impossible", 1, 9));
+    assert_eq!(starve(&mut cache, &mut scheduler, 199).as_deref(), Some("g"));
+    assert_eq!(cache.state.metrics.reservations.get("given up"), 0);
+    assert_eq!(starve(&mut cache, &mut scheduler, 1), None);
+}
+
+#[test]
+fn a_running_driver_gets_its_executors_past_a_starving_gang() {
+    for (is_head, want) in [(true, None), (false, Some(Conflict))] {
+        let (mut cache, mut scheduler) = Cache::leader();
+        cache.set(big("starving", 0, 0));
+        starve(&mut cache, &mut scheduler, 101);
+        cache.set(Pod { is_head, ..bound(member("driver", 1, 1), "a") });
+        cache.set(member("executor", 1, 1));
+        assert_eq!(cache.decide_next(&mut scheduler, place(&[("executor", "a")])), want);
+    }
+}
+
+#[test]
 fn kept_room_ends_with_its_gang_and_with_the_term() {
     for is_deleted in [true, false] {
         let (mut cache, mut scheduler) = Cache::leader();

@@ -42,8 +42,7 @@ impl World {
                     tried.placements.push(Placement { uid: member.uid.clone(), node: node.into() });
                     tried
                 });
-                if let Some(found) =
-                    tries.find(|tried| unit.check(tried, self.cache.state.picture.cluster()).is_ok())
+                if let Some(found) = tries.find(|tried| self.cache.state.picture.check(&unit, tried).is_ok())
                 {
                     place = found;
                     missing.count(&member.role);

@@ -36,6 +36,34 @@ fn only_a_change_that_makes_room_wakes_a_unit() {
 }
 
 #[test]
+fn a_unit_that_waits_on_other_pods_is_woken_by_those_that_its_rules_are_about() {
+    use ullage_model::{Bond, LabelSelector, PodSelector, PodTerm, Requirement};
+    let (mut cache, mut scheduler) = Cache::leader();
+    let labels = Some(LabelSelector(vec![Requirement::one_of("app", ["db"])]));
+    let pods = PodSelector { labels, namespaces: vec!["".into()], namespace_selector: None };
+    let mut clingy = pod("p", 1);
+    let presence = &mut std::sync::Arc::make_mut(&mut clingy.template).presence;
+    std::sync::Arc::make_mut(presence).terms.push(PodTerm {
+        pods,
+        topology_key: "rack".into(),
+        bond: Bond::Together,
+    });
+    cache.set(clingy);
+    assert!(cache.decide_next(&mut scheduler, place(&[("p", "a")])).is_some());
+    cache.pass(1);
+    let on_peers = Wait { wake_on: vec![ullage_proto::cache::Wake::Peers.into()], ..Wait::default() };
+    cache.decide_next(&mut scheduler, Outcome::Wait(on_peers));
+    for (app, is_woken) in [("web", false), ("db", true)] {
+        cache.set(Pod {
+            labels: std::sync::Arc::new([("app".into(), app.into())].into()),
+            ..bound(pod(app, 1), "b")
+        });
+        cache.pass(1);
+        assert_eq!(scheduler.take().len(), usize::from(is_woken));
+    }
+}
+
+#[test]
 fn room_freed_while_the_scheduler_was_deciding_is_not_missed() {
     let (mut cache, mut scheduler) = crowded();
     cache.delete("big");

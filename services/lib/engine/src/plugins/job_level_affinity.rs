@@ -5,12 +5,12 @@ use std::{cmp::Ordering, ops::Range, sync::Arc};
 use hashlink::LinkedHashMap;
 use serde::Deserialize;
 use ullage_model::{
-    Cluster, Dimension, Name, NodeId, SortResource, Unit,
+    Cluster, Dimension, NodeId, SortResource, Unit,
     resources::{CPU, MEMORY, RECLAIMED_MEMORY, RECLAIMED_MILLICPU},
 };
 
 use crate::{
-    Domain, Refusal, UnitPlugin, gang,
+    Domain, Key, Policy, Refusal, UnitPlugin, gang,
     plugin::named,
     topology::{Keys, Topology},
 };
@@ -22,12 +22,12 @@ const MAX_TOPOLOGIES: usize = 16;
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub(crate) struct Arguments {
     /// What a sort rule means by `GPU`.
-    gpu_resource: Name,
+    gpu_resource: Key,
 }
 
 impl Default for Arguments {
     fn default() -> Self {
-        Self { gpu_resource: "nvidia.com/gpu".into() }
+        Self { gpu_resource: Key(Policy::GPU_RESOURCE.into()) }
     }
 }
 
@@ -115,7 +115,7 @@ impl<'a> Survey<'a> {
             (SortResource::Cpu, true) => RECLAIMED_MILLICPU,
             (SortResource::Memory, false) => MEMORY,
             (SortResource::Memory, true) => RECLAIMED_MEMORY,
-            (SortResource::Gpu, _) => &arguments.gpu_resource,
+            (SortResource::Gpu, _) => &arguments.gpu_resource.0,
         };
         let parts = 0..topology.parts().len();
         let mark = |index| {

@@ -3,25 +3,25 @@
 use serde::Deserialize;
 use ullage_model::{Cluster, Labels, Name, Unit};
 
-use crate::{Domain, Refusal, UnitPlugin};
+use crate::{Domain, Key, Refusal, UnitPlugin};
 
 /// The label that marks a virtual node.
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub(crate) struct VirtualKubelet {
-    label_key: Name,
+    label_key: Key,
     label_value: Name,
 }
 
 impl Default for VirtualKubelet {
     fn default() -> Self {
-        Self { label_key: "type".into(), label_value: "virtual-kubelet".into() }
+        Self { label_key: Key("type".into()), label_value: "virtual-kubelet".into() }
     }
 }
 
 impl UnitPlugin for VirtualKubelet {
     fn locate(&mut self, unit: &Unit, cluster: &Cluster, located: Domain) -> Result<Domain, Refusal> {
-        let is_virtual = |labels: &Labels| labels.get(&self.label_key) == Some(&self.label_value);
+        let is_virtual = |labels: &Labels| labels.get(&self.label_key.0) == Some(&self.label_value);
         Ok(match unit.members.iter().all(|member| is_virtual(&member.template.node_selector)) {
             true => located.filtered(cluster, |node| is_virtual(&node.labels)),
             false => located,

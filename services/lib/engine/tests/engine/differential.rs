@@ -58,6 +58,7 @@ impl World {
             backed_off: rng.u8(..12) == 0,
             allocatable: [(CPU, rng.i64(0..32)), (MEMORY, rng.i64(8..64)), (PODS, 6), (GPU, rng.i64(0..5))]
                 .into(),
+            ..Node::default()
         }
     }
 
@@ -71,8 +72,8 @@ impl World {
         Arc::new(Template {
             requests: Resources::from(requests).filter(|_, amount| amount > 0),
             node_selector: rack.into_iter().collect(),
-            node_affinity: None,
             tolerations: toleration.into_iter().collect(),
+            ..Template::default()
         })
     }
 

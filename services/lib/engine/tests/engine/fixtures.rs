@@ -25,13 +25,46 @@ pub(crate) fn cluster(nodes: impl IntoIterator<Item = Node>) -> Cluster {
 /// Rack a of three nodes and rack b of two, with 8 of `gpu` on each.
 pub(crate) fn racks() -> Cluster {
     cluster(
-        ["a1", "a2", "a3", "b1", "b2"].map(|name| node(name, &format!("rack={}", &name[..1]), [("gpu", 8)])),
+        ["a1", "a2", "a3", "b1", "b2"]
+            .map(|name| node(name, &format!("rack={},host={name}", &name[..1]), [("gpu", 8)])),
     )
 }
 
 pub(crate) fn occupy(cluster: &mut Cluster, node: &str, requests: impl Into<Resources>, tenure: Tenure) {
     let (uid, requests) = (format!("on-{node}-{}", cluster.occupants().count()).into(), requests.into());
-    cluster.apply(Change::Occupant(Occupant { uid, node: node.into(), requests, held: false, tenure }));
+    cluster.apply(Change::Occupant(Occupant {
+        uid,
+        node: node.into(),
+        requests,
+        tenure,
+        ..Occupant::default()
+    }));
+}
+
+/// A running pod of the namespace with no name, which takes so many `gpu`.
+pub(crate) fn run(cluster: &mut Cluster, uid: &str, node: &str, gpus: i64, profile: Profile) {
+    let (requests, pod) = ([("gpu", gpus)].into(), Some(profile.into()));
+    cluster.apply(Change::Occupant(Occupant {
+        uid: uid.into(),
+        node: node.into(),
+        requests,
+        pod,
+        ..Occupant::default()
+    }));
+}
+
+pub(crate) fn app(name: &str) -> Arc<Labels> {
+    Arc::new([("app".into(), name.into())].into())
+}
+
+pub(crate) fn pods_of(app: &str) -> PodSelector {
+    let labels = Some(LabelSelector(vec![Requirement::one_of("app", [app])]));
+    PodSelector { labels, namespaces: vec!["".into()], namespace_selector: None }
+}
+
+pub(crate) fn with_term(app: &str, topology_key: &str, bond: Bond) -> Arc<Presence> {
+    let terms = vec![PodTerm { pods: pods_of(app), topology_key: topology_key.into(), bond }];
+    Arc::new(Presence { terms, ..Presence::default() })
 }
 
 pub(crate) fn within(keys: &[&str]) -> Affinity {
@@ -77,11 +110,29 @@ pub(crate) fn decide(
     advice: Vec<Advice>,
     cluster: &Cluster,
 ) -> Result<Place, Wait> {
-    let mut mirror = Cluster::default();
-    cluster.snapshot().into_iter().for_each(|change| _ = mirror.apply(change));
-    let outcome = Engine::new(Strategy::Spread, plugins).place(unit, advice, &mut mirror);
+    decide_by(Engine::new(Strategy::Spread, plugins), unit, advice, cluster)
+}
+
+pub(crate) fn copy(cluster: &Cluster) -> Cluster {
+    let mut copy = Cluster::default();
+    cluster.snapshot().into_iter().for_each(|change| _ = copy.apply(change));
+    copy
+}
+
+pub(crate) fn decide_by(
+    mut engine: Engine,
+    unit: &Unit,
+    advice: Vec<Advice>,
+    cluster: &Cluster,
+) -> Result<Place, Wait> {
+    let mut mirror = copy(cluster);
+    let outcome = engine.place(unit, advice, &mut mirror);
     let (checked, held) = match &outcome {
-        Ok(place) => (unit.check(place, cluster), place.placements.len()),
+        Ok(place) => (
+            (unit.check_victims(&place.victims, std::iter::empty(), cluster))
+                .and(unit.check(place, &mut copy(cluster), &mut Counter::default()).map(drop)),
+            if place.victims.is_empty() { place.placements.len() } else { 0 },
+        ),
         Err(wait) if wait.reserve.is_empty() => (Ok(()), 0),
         Err(wait) => (unit.check_reserve(&wait.reserve, cluster), 0),
     };

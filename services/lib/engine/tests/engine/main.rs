@@ -7,5 +7,8 @@ mod differential;
 mod exhaustive;
 mod fixtures;
 mod oracle;
+mod peers;
 mod plugins;
+mod preemption;
 mod reserving;
+mod scores;

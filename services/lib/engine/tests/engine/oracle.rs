@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ullage_engine::Strategy;
+use ullage_engine::{Load, Policy, Strategy};
 use ullage_model::{Change, Name, Node, Occupant, Report, Template, resources::*};
 
 #[derive(Clone, Default)]
@@ -24,6 +24,7 @@ impl Oracle {
             Change::OccupantRemoved(uid) => {
                 self.pods.values_mut().for_each(|pods| pods.retain(|p| p.uid != uid))
             }
+            Change::Namespace(..) | Change::Volume(..) | Change::Budget(..) | Change::Gang(..) => {}
         }
     }
 
@@ -56,10 +57,11 @@ impl Oracle {
             (0, _) => 1.0,
             (offered, taken) => (taken as f64 / offered as f64).min(1.0),
         };
-        Some(match template.requests.any_reclaimed() {
-            true => strategy.score(share(RECLAIMED_MILLICPU), share(RECLAIMED_MEMORY), share(PODS)),
-            false => strategy.score(share(CPU), share(MEMORY), share(PODS)),
-        })
+        let [cpu, memory, gpus, pods] = match template.requests.any_reclaimed() {
+            true => [RECLAIMED_MILLICPU, RECLAIMED_MEMORY, "", PODS].map(share),
+            false => [CPU, MEMORY, Policy::GPU_RESOURCE, PODS].map(share),
+        };
+        Some(Policy::from(strategy).score(Load { cpu, memory, gpus, pods }))
     }
 
     /// The best score, and a node that has it, among the nodes that `allowed` accepts.

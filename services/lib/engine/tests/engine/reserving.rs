@@ -104,3 +104,23 @@ fn reserved_room_goes_to_its_gang_and_to_a_higher_priority_as_a_last_resort() {
     assert_eq!(place(&Unit { priority: 1, ..two.clone() }, &cluster).unwrap(), ["b1", "b2"]);
     assert_eq!(place(&Unit { key: "group/ns/big".into(), ..two }, &cluster).unwrap(), ["b1", "b2"]);
 }
+
+#[test]
+fn a_starving_gang_does_not_wait_for_its_own_members() {
+    let mut cluster = racks();
+    run(&mut cluster, "sibling", "b1", 8, Profile { gang: "group/ns/g".into(), ..Profile::default() });
+    run(&mut cluster, "other", "b2", 8, Profile::default());
+    let lacking = |pods| Unit { anchors: names(&["b1"]), ..gang(pods, ("gpu", 8), &["rack"]) };
+    assert_eq!(kept_while_waiting(lacking(1), &cluster), ["b2: gpu 8"]);
+    assert_eq!(kept_while_waiting(lacking(2), &cluster), [""; 0]);
+}
+
+#[test]
+fn a_domain_whose_free_room_is_in_crumbs_is_the_last_resort_for_late_members() {
+    let nodes = ["a1", "a2", "a3", "a4", "a5", "b1", "b2", "b3"];
+    let mut cluster = cluster(nodes.map(|name| node(name, &format!("rack={}", &name[..1]), [("gpu", 8)])));
+    nodes[..5].iter().for_each(|node| occupy(&mut cluster, node, [("gpu", 4)], Tenure::Batch));
+    assert_eq!(place(&spark(17), &cluster).unwrap(), ["b1"]);
+    occupy(&mut cluster, "b1", [("gpu", 8)], Tenure::Batch);
+    assert_eq!(place(&spark(17), &cluster).unwrap(), ["a1"]);
+}

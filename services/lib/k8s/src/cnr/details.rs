@@ -23,12 +23,13 @@ pub(super) fn read(spec: &Value, status: &Value) -> Details {
         let effect = taint_effect(&text(&taint["effect"]));
         (level.into(), Taint { key: text(&taint["key"]), value: text(&taint["value"]), effect })
     };
-    let mut zones = BTreeMap::new();
+    let (mut zones, mut attributes) = (BTreeMap::new(), &Value::Null);
     for top in list(&status["topologyZone"]) {
         let socket = id_of(top, "Socket");
         for numa in list(&top["children"]).filter(|_| socket.is_some()).chain([top]) {
             if let Some(id) = id_of(numa, "Numa") {
                 zones.entry(id).or_insert_with(|| zone(id, socket, numa));
+                attributes = &numa["attributes"];
             }
         }
     }
@@ -41,13 +42,31 @@ pub(super) fn read(spec: &Value, status: &Value) -> Details {
         taints: list(&spec["taints"]).map(taint).collect(),
         topology_policy: policy.unwrap_or_default().into(),
         zones: zones.into_values().collect(),
+        ..pinning(attributes)
     }
+}
+
+/// What the attributes `cpuManagerPolicy` and `memoryManagerPolicy` say, and nothing else.
+pub(crate) fn pinning(attributes: &Value) -> Details {
+    let pins = |name| attribute(attributes, name).map(|policy| !policy.eq_ignore_ascii_case("none"));
+    Details {
+        pins_cpus: pins("cpuManagerPolicy"),
+        pins_memory: pins("memoryManagerPolicy"),
+        ..Details::default()
+    }
+}
+
+pub(crate) fn attribute<'a>(attributes: &'a Value, name: &str) -> Option<&'a str> {
+    list(attributes).find(|attribute| attribute["name"] == name)?["value"]
+        .as_str()
+        .filter(|value| !value.is_empty())
 }
 
 fn zone(id: u32, socket: Option<u32>, numa: &Value) -> Zone {
     let allocation = |allocation: &Value| (text(&allocation["consumer"]), amounts(&allocation["requests"]));
     let allocations = list(&numa["allocations"]).map(allocation).collect();
-    Zone { id, socket, allocatable: amounts(&numa["resources"]["allocatable"]), allocations }
+    let [capacity, allocatable] = ["capacity", "allocatable"].map(|key| amounts(&numa["resources"][key]));
+    Zone { id, socket, capacity, allocatable, allocations }
 }
 
 fn id_of(zone: &Value, kind: &str) -> Option<u32> {
@@ -61,7 +80,7 @@ fn amounts(quantities: &Value) -> Resources {
         .collect()
 }
 
-fn list(value: &Value) -> impl Iterator<Item = &Value> {
+pub(crate) fn list(value: &Value) -> impl Iterator<Item = &Value> {
     value.as_array().into_iter().flatten()
 }
 
@@ -100,8 +119,15 @@ mod tests {
             topology_policy: "".into(),
             zones: vec![
                 Zone { id: 3, ..Zone::default() },
-                Zone { id: 252, socket: Some(1), allocatable: [("cpu", 1500)].into(), allocations },
+                Zone {
+                    id: 252,
+                    socket: Some(1),
+                    allocatable: [("cpu", 1500)].into(),
+                    allocations,
+                    ..Zone::default()
+                },
             ],
+            ..Details::default()
         };
         assert_eq!(read(&spec, &json!({"topologyPolicy": "none", "topologyZone": zones})), want);
     }

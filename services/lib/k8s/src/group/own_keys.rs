@@ -1,4 +1,4 @@
-//! Ullage's own gang annotations, which pods and PodGroups share.
+//! The gang annotations that pods and PodGroups share.
 
 use ullage_mesh::clip;
 use ullage_model::Name;
@@ -8,6 +8,10 @@ use crate::{
     annotations::{GROUP, MIN_MEMBER, PREFERRED_TOPOLOGY, REQUIRED_TOPOLOGY},
 };
 
+pub(crate) const KOORDINATOR_GROUPS: &str = "gang.scheduling.koordinator.sh/groups";
+const KOORDINATOR_TOPOLOGY: &str = "gang.scheduling.koordinator.sh/network-topology-spec";
+/// An annotation that is so few edits from one of ours is taken for a misspelling.
+const MAX_SLIPS: usize = 2;
 const MAX_TOPOLOGY_KEYS: usize = 8;
 /// A prefix of 253 bytes, a slash and a name of 63.
 const MAX_LABEL_KEY_BYTES: usize = 317;
@@ -21,11 +25,11 @@ pub(crate) fn topology<Spec, Status>(object: &Object<Spec, Status>) -> Result<[V
         return Err(format!("{key} is a label here, and must be an annotation"));
     }
     let letters = |key: &str| key.to_ascii_lowercase().replace(['-', '_'], "");
-    let is_odd = |key: &&String| {
-        key.starts_with("ullage.dev/") && key.contains(|c: char| c == '_' || c.is_uppercase())
-    };
+    let is_odd = |key: &&String| key.starts_with("ullage.dev/") && !keys.contains(&key.as_str());
     for given in object.metadata.annotations.iter().flat_map(|all| all.keys()).filter(is_odd) {
-        if let Some(key) = keys.iter().find(|key| letters(key) == letters(given)) {
+        if let Some(key) =
+            keys.iter().find(|key| strsim::osa_distance(&letters(key), &letters(given)) <= MAX_SLIPS)
+        {
             return Err(format!("{given} must be spelled {key}"));
         }
     }
@@ -35,6 +39,14 @@ pub(crate) fn topology<Spec, Status>(object: &Object<Spec, Status>) -> Result<[V
             .map_err(|expected| clip(&format!("{key} must be {expected}, separated by commas, not {text:?}")))
     };
     Ok([read(REQUIRED_TOPOLOGY)?, read(PREFERRED_TOPOLOGY)?])
+}
+
+/// The key of Koordinator's network topology, if the object has one that must hold.
+pub(crate) fn network_topology<Spec, Status>(object: &Object<Spec, Status>) -> Option<&'static str> {
+    object
+        .annotation(KOORDINATOR_TOPOLOGY)
+        .filter(|spec| spec.contains("MustGather"))
+        .map(|_| KOORDINATOR_TOPOLOGY)
 }
 
 /// Empty ones are skipped. The error says what was expected.

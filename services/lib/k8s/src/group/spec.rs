@@ -8,7 +8,9 @@ use ullage_mesh::clip;
 use ullage_model::{Affinity, Dimension, Name, NodeSelector, Operator, Resources, SortResource, SortRule};
 
 use super::{Dialect, Terms, own_keys};
-use crate::{Object, Obstacle, cnr::QuantityText, pod::raw::Selector};
+use crate::{
+    Object, Obstacle, annotations::MIN_MEMBER, cnr::QuantityText, object::namespaced_key, raw::Selector,
+};
 
 /// For the entries of `minResources`, `minTaskMember` and `sortRules`.
 const MAX_ENTRIES: usize = 64;
@@ -29,9 +31,26 @@ pub(super) fn read(
         Dialect::Coscheduling => {}
         Dialect::Volcano => volcano(spec, terms)?,
     }
+    annotations(object, terms)
+}
+
+fn annotations(object: &Object<Value, Value>, terms: &mut Terms) -> Result<(), Obstacle> {
     let [required, preferred] = own_keys::topology(object).map_err(Obstacle::InvalidGroup)?;
     terms.affinity.add_topology(&required, &preferred);
-    Ok(())
+    if let Some(text) = object.annotation(MIN_MEMBER) {
+        let wrong =
+            |_| Obstacle::InvalidGroup(clip(&format!("{MIN_MEMBER} must be a whole number, not {text:?}")));
+        terms.min_member = terms.min_member.max(text.trim().parse().map_err(wrong)?);
+    }
+    let own = namespaced_key(&object.metadata);
+    let names_others = |text: &&str| {
+        !serde_json::from_str::<Vec<Name>>(text).is_ok_and(|ids| ids.iter().all(|id| *id == own))
+    };
+    let peers = object
+        .annotation(own_keys::KOORDINATOR_GROUPS)
+        .filter(names_others)
+        .map(|_| own_keys::KOORDINATOR_GROUPS);
+    peers.or(own_keys::network_topology(object)).map_or(Ok(()), |key| Err(Obstacle::Unsupported(key.into())))
 }
 
 fn invalid(path: &str, why: impl std::fmt::Display) -> Obstacle {

@@ -37,9 +37,9 @@ pub enum Stage {
     Short,
     /// Its minimum is bound or has succeeded.
     Started,
-    /// Every member has finished, and its minimum succeeded.
+    /// Every member has finished, and its minimum succeeded or none failed.
     Succeeded,
-    /// Every member has finished, and too few succeeded.
+    /// Every member has finished, and its head or too many failed.
     Failed,
 }
 

@@ -79,6 +79,27 @@ fn the_field_that_is_wrong_or_unsupported_is_named() {
 }
 
 #[test]
+fn no_annotation_that_constrains_a_group_is_ignored() {
+    for (key, value, want) in [
+        ("gang.scheduling.koordinator.sh/groups", r#"["ns/other"]"#, "Unsupported"),
+        (
+            "gang.scheduling.koordinator.sh/network-topology-spec",
+            r#"{"strategy": "MustGather"}"#,
+            "Unsupported",
+        ),
+        ("ullage.dev/require-topology", "rack", "must be spelled ullage.dev/required-topology"),
+        ("ullage.dev/min-member", "x", "whole number"),
+    ] {
+        let got = format!("{:?}", decode(Coscheduling, json!({key: value}), json!({})).obstacle);
+        assert!(got.contains(want), "{got}");
+    }
+    assert_eq!(
+        decode(Volcano, json!({"ullage.dev/min-member": "3"}), json!({"minMember": 2})).terms.min_member,
+        3
+    );
+}
+
+#[test]
 fn a_status_once_written_is_left_alone_until_more_than_a_count_in_its_reason_changes() {
     use Stage::*;
     let why = |message: &str| Some(Condition { reason: "Unschedulable".into(), message: message.into() });

@@ -7,8 +7,11 @@ use ullage_model::Name;
 
 use super::Raw;
 use crate::{
-    annotations::{GROUP, MIN_MEMBER, PREFERRED_TOPOLOGY, REQUIRED_TOPOLOGY},
-    group::{Dialect, own_keys},
+    annotations::{GROUP, HEAD, MIN_MEMBER, PREFERRED_TOPOLOGY, REQUIRED_TOPOLOGY},
+    group::{
+        Dialect,
+        own_keys::{self, KOORDINATOR_GROUPS},
+    },
 };
 
 const MAX_NAME_BYTES: usize = 253;
@@ -34,7 +37,6 @@ const MINIMUMS: [&str; 4] = [
     "scheduling.volcano.sh/group-min-member",
 ];
 const KOORDINATOR_MINIMUM: &str = "gang.scheduling.koordinator.sh/min-available";
-const KOORDINATOR_GROUPS: &str = "gang.scheduling.koordinator.sh/groups";
 const VOLCANO_TASK: &str = "volcano.sh/task-spec";
 
 /// What a pod says about its group.
@@ -62,6 +64,20 @@ struct Link<'a> {
 
 fn said<'a>(pod: &'a Raw, key: &str) -> Option<&'a str> {
     pod.annotation(key).or_else(|| pod.label(key)).map(str::trim)
+}
+
+/// By our own annotation, or by the labels of Spark, KubeRay, Kubeflow and Volcano.
+pub(super) fn is_head(pod: &Raw) -> bool {
+    const ROLES: [&str; 5] = [
+        "spark-role",
+        "ray.io/node-type",
+        "training.kubeflow.org/job-role",
+        "training.kubeflow.org/replica-type",
+        VOLCANO_TASK,
+    ];
+    const HEADS: [&str; 5] = ["driver", "head", "master", "launcher", "chief"];
+    let by_role = || ROLES.iter().filter_map(|key| said(pod, key)).any(|role| HEADS.contains(&role));
+    said(pod, HEAD).map_or_else(by_role, |text| text == "true")
 }
 
 /// Other projects take an empty name for none.
@@ -156,7 +172,7 @@ fn peers(pod: &Raw, own: &str) -> Result<Vec<Name>, String> {
             ids.iter().map(name).chain([Some(own.into())]).collect::<Option<BTreeSet<_>>>()
         });
     let names = names.ok_or_else(|| {
-        format!("{KOORDINATOR_GROUPS} must be a JSON list of at most {MAX_PEERS} \"{prefix}NAME\": gangs in other namespaces are not supported")
+        format!("{KOORDINATOR_GROUPS} must be a JSON list of at most {MAX_PEERS} \"{prefix}NAME\", all in the pod's own namespace")
     })?;
     Ok(if names.len() > 1 { names.into_iter().collect() } else { Vec::new() })
 }

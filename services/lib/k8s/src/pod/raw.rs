@@ -3,28 +3,26 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, de::IgnoredAny};
-use ullage_model::{
-    InitContainer, Labels, Name, NodeSelector, NodeSelectorTerm, Operator, PodRequests, Requirement,
-    Resources, Template, Toleration,
+use ullage_model::{InitContainer, Labels, Name, PodRequests, Presence, Resources, Template, Toleration};
+
+use super::{
+    Phase, QosClass, Raw, numa,
+    peers::{Affinity, Port, RawSpread},
+};
+use crate::{
+    node::taint_effect,
+    object::ResourceList,
+    raw::{Selector, fields},
 };
 
-use super::{Phase, QosClass};
-use crate::{node::taint_effect, object::ResourceList};
-
-/// Declares structs that read Kubernetes' field names, all of them optional.
-macro_rules! fields {
-    ($($vis:vis struct $name:ident { $($(#[$meta:meta])* $field:ident: $type:ty,)* })*) => {$(
-        #[derive(Clone, Debug, Default, Deserialize)]
-        #[serde(default, rename_all = "camelCase")]
-        $vis struct $name { $($(#[$meta])* pub(super) $field: $type,)* }
-    )*};
-}
+const QOS_LEVEL: &str = "katalyst.kubewharf.io/qos_level";
 
 fields! {
     pub struct Spec {
         node_name: Name,
         scheduler_name: Name,
         priority: i32,
+        preemption_policy: Name,
         restart_policy: Name,
         containers: Vec<Container>,
         init_containers: Vec<Container>,
@@ -33,58 +31,37 @@ fields! {
         node_selector: Labels,
         affinity: Affinity,
         tolerations: Vec<RawToleration>,
-        topology_spread_constraints: Vec<Spread>,
-        volumes: Vec<BTreeMap<Name, IgnoredAny>>,
+        topology_spread_constraints: Vec<RawSpread>,
+        volumes: Vec<Volume>,
         scheduling_gates: Vec<IgnoredAny>,
         resource_claims: Vec<IgnoredAny>,
         workload_ref: Option<IgnoredAny>,
         scheduling_group: Option<IgnoredAny>,
     }
-    pub(super) struct Container {
+    pub(crate) struct Container {
         name: Name,
         resources: Requirements,
         restart_policy: Name,
         ports: Vec<Port>,
     }
-    pub(super) struct Requirements {
+    pub(crate) struct Requirements {
         requests: ResourceList,
     }
-    pub(super) struct Port {
-        host_port: i32,
+    pub(crate) struct Volume {
+        name: Name,
+        persistent_volume_claim: Option<VolumeClaim>,
+        ephemeral: Option<IgnoredAny>,
+        #[serde(flatten)]
+        other_sources: BTreeMap<Name, IgnoredAny>,
     }
-    pub(super) struct Affinity {
-        node_affinity: NodeAffinity,
-        pod_affinity: PodAffinity,
-        pod_anti_affinity: PodAffinity,
+    pub(crate) struct VolumeClaim {
+        claim_name: Name,
     }
-    pub(super) struct NodeAffinity {
-        #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution")]
-        required: Option<Selector>,
-    }
-    pub(super) struct PodAffinity {
-        #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution")]
-        required: Vec<IgnoredAny>,
-    }
-    pub(crate) struct Selector {
-        node_selector_terms: Option<Vec<Term>>,
-    }
-    pub(super) struct Term {
-        match_expressions: Vec<Expression>,
-        match_fields: Vec<Expression>,
-    }
-    pub(super) struct Expression {
-        key: Name,
-        operator: Name,
-        values: Vec<Name>,
-    }
-    pub(super) struct RawToleration {
+    pub(crate) struct RawToleration {
         key: Name,
         operator: Name,
         value: Name,
         effect: Name,
-    }
-    pub(super) struct Spread {
-        when_unsatisfiable: Name,
     }
 
     pub struct Status {
@@ -92,43 +69,71 @@ fields! {
         reason: Name,
         message: Name,
         qos_class: QosClass,
+        nominated_node_name: Name,
         conditions: Vec<RawCondition>,
         container_statuses: Vec<ContainerStatus>,
         init_container_statuses: Vec<ContainerStatus>,
     }
-    pub(super) struct RawCondition {
+    pub(crate) struct RawCondition {
         r#type: Name,
         status: Name,
         reason: Name,
         message: Name,
     }
-    pub(super) struct ContainerStatus {
+    pub(crate) struct ContainerStatus {
         name: Name,
         resources: Option<Requirements>,
         allocated_resources: ResourceList,
     }
 }
 
-impl Spec {
-    pub(super) fn template(&self, status: &Status) -> Template {
-        let init = |container: &Container| {
-            let sidecar = container.restart_policy == "Always";
-            let requests =
-                if sidecar { status.requests_of(container) } else { container.resources.requests.amounts() };
-            InitContainer { requests, sidecar }
-        };
-        let requests = PodRequests {
-            init_containers: self.init_containers.iter().map(init).collect(),
-            containers: self.containers.iter().map(|container| status.requests_of(container)).collect(),
-            pod_level: self.resources.requests.amounts(),
-            overhead: self.overhead.amounts(),
-        };
-        Template {
-            requests: requests.total(),
-            node_selector: self.node_selector.clone(),
-            node_affinity: self.affinity.node_affinity.required.as_ref().map(Selector::model),
-            tolerations: self.tolerations.iter().filter_map(RawToleration::model).collect(),
-        }
+impl Container {
+    pub(super) fn is_sidecar(&self) -> bool {
+        self.restart_policy == "Always"
+    }
+}
+
+pub(super) fn template(pod: &Raw, labels: &Labels) -> Template {
+    let (spec, status) = (&pod.spec, &pod.status);
+    let init = |container: &Container| {
+        let sidecar = container.is_sidecar();
+        let requests =
+            if sidecar { status.requests_of(container) } else { container.resources.requests.amounts() };
+        InitContainer { requests, sidecar }
+    };
+    let parts = PodRequests {
+        init_containers: spec.init_containers.iter().map(init).collect(),
+        containers: spec.containers.iter().map(|container| status.requests_of(container)).collect(),
+        pod_level: spec.resources.requests.amounts(),
+        overhead: spec.overhead.amounts(),
+    };
+    let (requests, namespace) = (parts.total(), pod.metadata.namespace.as_deref().unwrap_or_default());
+    let qos_level = match pod.annotation(QOS_LEVEL) {
+        _ if requests.any_reclaimed() => "reclaimed_cores",
+        Some(level @ ("dedicated_cores" | "reclaimed_cores" | "system_cores")) => level,
+        _ => "shared_cores",
+    };
+    let lasting =
+        spec.init_containers.iter().filter(|container| container.is_sidecar()).chain(&spec.containers);
+    let presence = Presence {
+        ports: lasting.flat_map(|container| &container.ports).filter_map(Port::model).collect(),
+        terms: spec.affinity.pod_terms(namespace),
+        alignment: numa::alignment(pod, parts),
+    };
+    let nodes = &spec.affinity.node_affinity;
+    Template {
+        requests,
+        node_selector: spec.node_selector.clone(),
+        node_affinity: nodes.required.as_ref().map(Selector::model),
+        tolerations: spec.tolerations.iter().filter_map(RawToleration::model).collect(),
+        qos_level: qos_level.into(),
+        preferred_nodes: nodes.preferred.iter().map(|term| (term.weight, term.preference.model())).collect(),
+        spread: spec
+            .topology_spread_constraints
+            .iter()
+            .map(|spread| spread.model(namespace, labels))
+            .collect(),
+        presence: presence.into(),
     }
 }
 
@@ -157,32 +162,6 @@ impl Status {
             self.conditions.iter().any(|c| c.r#type == "PodResizePending" && c.reason == "Infeasible");
         // Only what the status lists can be resized. Any other request stands.
         if infeasible { has.or(&asked) } else { has.max(&asked) }
-    }
-}
-
-impl Selector {
-    pub(crate) fn model(&self) -> NodeSelector {
-        let all = |expressions: &[Expression]| expressions.iter().map(Expression::model).collect();
-        let term = |term: &Term| NodeSelectorTerm {
-            labels: all(&term.match_expressions),
-            fields: all(&term.match_fields),
-        };
-        NodeSelector { terms: self.node_selector_terms.iter().flatten().map(term).collect() }
-    }
-}
-
-impl Expression {
-    fn model(&self) -> Requirement {
-        let operator = match self.operator.as_str() {
-            "In" => Operator::In,
-            "NotIn" => Operator::NotIn,
-            "Exists" => Operator::Exists,
-            "DoesNotExist" => Operator::DoesNotExist,
-            "Gt" => Operator::Gt,
-            "Lt" => Operator::Lt,
-            _ => Operator::Unknown,
-        };
-        Requirement { key: self.key.clone(), operator, values: self.values.clone() }
     }
 }
 

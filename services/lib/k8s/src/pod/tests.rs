@@ -43,6 +43,8 @@ fn a_template_has_the_whole_request_and_the_hard_constraints() {
             Toleration { key: "a".into(), value: None, effect: Some(TaintEffect::NoExecute) },
             Toleration { key: "b".into(), value: Some("".into()), effect: None },
         ],
+        qos_level: "shared_cores".into(),
+        ..Template::default()
     };
     assert_eq!((pod.template, pod.obstacle), (want.into(), None));
 }
@@ -61,25 +63,11 @@ fn a_resize_counts_the_larger_size_unless_it_is_infeasible() {
 
 #[test]
 fn a_constraint_that_is_not_implemented_is_named() {
-    let required = json!({"requiredDuringSchedulingIgnoredDuringExecution": [{}]});
-    let numa = json!({"katalyst.kubewharf.io/memory_enhancement": r#"{"numa_binding": "true"}"#});
+    const NETWORK: &str = "gang.scheduling.koordinator.sh/network-topology-spec";
     for (pod, want) in [
         (with_spec(json!({"resourceClaims": [{}]})), "spec.resourceClaims"),
-        (with_spec(json!({"affinity": {"podAffinity": required}})), "spec.affinity.podAffinity"),
-        (with_spec(json!({"affinity": {"podAntiAffinity": required}})), "spec.affinity.podAntiAffinity"),
-        (
-            with_spec(json!({"topologySpreadConstraints": [{"whenUnsatisfiable": "DoNotSchedule"}]})),
-            "spec.topologySpreadConstraints",
-        ),
-        (
-            with_spec(json!({"containers": [{"ports": [{"hostPort": 80}]}]})),
-            "spec.containers[].ports[].hostPort",
-        ),
-        (
-            with_spec(json!({"volumes": [{"persistentVolumeClaim": {}}]})),
-            "spec.volumes[].persistentVolumeClaim",
-        ),
-        (with_metadata(json!({"annotations": numa})), "katalyst.kubewharf.io/memory_enhancement"),
+        (with_spec(json!({"volumes": [{"name": "disk", "iscsi": {}}]})), "spec.volumes[].iscsi"),
+        (with_metadata(json!({"annotations": {NETWORK: "MustGather"}})), NETWORK),
     ] {
         assert_eq!(pod.obstacle, Some(Obstacle::Unsupported(want.into())));
     }
@@ -187,11 +175,19 @@ fn a_broken_gang_is_never_a_lone_pod() {
         (json!({"annotations": {KOORDINATOR: "g", MIN_AVAILABLE: "2", MIN_MEMBER: "3"}}), "differ"),
         (
             json!({"annotations": {KOORDINATOR: "g", MIN_AVAILABLE: "2", PEERS: "[\"other/h\"]"}}),
-            "other namespaces",
+            "own namespace",
         ),
         (json!({"annotations": {GODEL: "g"}, "labels": {GODEL: "h"}}), "it is in two groups"),
     ] {
         let obstacle = with_metadata(metadata).obstacle;
         assert!(matches!(&obstacle, Some(Obstacle::InvalidGroup(why)) if why.contains(want)), "{obstacle:?}");
     }
+}
+
+#[test]
+fn predicted_zones_are_read_back_from_a_bound_pod_alone() {
+    let zones = vec![(2, [("cpu", 4000), ("x/gpu", 1)].into()), (10, [("cpu", 1000)].into())];
+    let metadata = json!({"annotations": {crate::annotations::NUMA: zones_annotation(&zones)}});
+    assert_eq!(decode(metadata.clone(), json!({"nodeName": "n"}), json!({})).zones, zones);
+    assert_eq!(with_metadata(metadata).zones, []);
 }

@@ -3,19 +3,21 @@
 use ullage_model::{Details, Name, Property, Report, Resources, Taint, Zone};
 use ullage_proto::cache as pb;
 
-use super::{Malformed, Wire};
+use super::{Malformed, Wire, wire};
 
 impl Wire for Report {
     type Message = pb::Report;
 
     fn to_wire(&self) -> pb::Report {
-        let Details { properties, taints, topology_policy, zones } = &*self.details;
+        let Details { properties, taints, topology_policy, pins_cpus, pins_memory, zones } = &*self.details;
         pb::Report {
             node: self.node.to_wire(),
             allocatable: self.allocatable.to_wire(),
             properties: properties.to_wire(),
             taints: taints.to_wire(),
             topology_policy: topology_policy.to_wire(),
+            pins_cpus: *pins_cpus,
+            pins_memory: *pins_memory,
             zones: zones.to_wire(),
         }
     }
@@ -25,6 +27,8 @@ impl Wire for Report {
             properties: Wire::from_wire(report.properties)?,
             taints: Wire::from_wire(report.taints)?,
             topology_policy: report.topology_policy.into(),
+            pins_cpus: report.pins_cpus,
+            pins_memory: report.pins_memory,
             zones: Wire::from_wire(report.zones)?,
         };
         Ok(Self {
@@ -35,18 +39,8 @@ impl Wire for Report {
     }
 }
 
-impl Wire for Property {
-    type Message = pb::Property;
-
-    fn to_wire(&self) -> pb::Property {
-        let quantity = self.quantity.as_ref().map(Wire::to_wire);
-        pb::Property { name: self.name.to_wire(), values: self.values.to_wire(), quantity }
-    }
-
-    fn from_wire(pb::Property { name, values, quantity }: pb::Property) -> Result<Self, Malformed> {
-        Ok(Self { name: name.into(), values: Wire::from_wire(values)?, quantity: quantity.map(Into::into) })
-    }
-}
+wire! { Property => pb::Property, convert { name, values, quantity } copy {} always {} }
+wire! { Zone => pb::Zone, convert { capacity, allocatable, allocations } copy { id as id, socket as socket } always {} }
 
 impl Wire for (Name, Taint) {
     type Message = pb::ReportedTaint;
@@ -57,28 +51,6 @@ impl Wire for (Name, Taint) {
 
     fn from_wire(pb::ReportedTaint { qos_level, taint }: pb::ReportedTaint) -> Result<Self, Malformed> {
         Ok((qos_level.into(), Wire::from_wire(taint.unwrap_or_default())?))
-    }
-}
-
-impl Wire for Zone {
-    type Message = pb::Zone;
-
-    fn to_wire(&self) -> pb::Zone {
-        pb::Zone {
-            id: self.id,
-            socket: self.socket,
-            allocatable: self.allocatable.to_wire(),
-            allocations: self.allocations.to_wire(),
-        }
-    }
-
-    fn from_wire(pb::Zone { id, socket, allocatable, allocations }: pb::Zone) -> Result<Self, Malformed> {
-        Ok(Self {
-            id,
-            socket,
-            allocatable: Wire::from_wire(allocatable)?,
-            allocations: Wire::from_wire(allocations)?,
-        })
     }
 }
 

@@ -7,7 +7,7 @@ use ullage_model::{
 };
 use ullage_proto::cache::{self as pb, change::Kind};
 
-use super::{Malformed, Wire};
+use super::{Malformed, Wire, wire};
 
 impl Wire for Change {
     type Message = pb::Change;
@@ -20,6 +20,18 @@ impl Wire for Change {
             Self::ReportRemoved(name) => Kind::ReportRemoved(name.to_wire()),
             Self::Occupant(occupant) => Kind::Occupant(occupant.to_wire()),
             Self::OccupantRemoved(uid) => Kind::OccupantRemoved(uid.to_wire()),
+            Self::Namespace(name, labels) => Kind::Namespace(pb::NamespaceChange {
+                name: name.to_wire(),
+                labels: labels.to_wire().unwrap_or_default(),
+                removed: labels.is_none(),
+            }),
+            Self::Volume(name, it) => {
+                Kind::Volume(pb::VolumeChange { name: name.to_wire(), volume: it.to_wire() })
+            }
+            Self::Budget(key, it) => {
+                Kind::Budget(pb::BudgetChange { key: key.to_wire(), budget: it.to_wire() })
+            }
+            Self::Gang(key, it) => Kind::Gang(pb::GangChange { key: key.to_wire(), gang: it.to_wire() }),
         };
         pb::Change { kind: Some(kind) }
     }
@@ -32,6 +44,12 @@ impl Wire for Change {
             Kind::ReportRemoved(name) => Self::ReportRemoved(name.into()),
             Kind::Occupant(occupant) => Self::Occupant(Wire::from_wire(occupant)?),
             Kind::OccupantRemoved(uid) => Self::OccupantRemoved(uid.into()),
+            Kind::Namespace(it) => {
+                Self::Namespace(it.name.into(), Wire::from_wire((!it.removed).then_some(it.labels))?)
+            }
+            Kind::Volume(it) => Self::Volume(it.name.into(), Wire::from_wire(it.volume)?),
+            Kind::Budget(it) => Self::Budget(it.key.into(), Wire::from_wire(it.budget)?),
+            Kind::Gang(it) => Self::Gang(it.key.into(), Wire::from_wire(it.gang)?),
         })
     }
 }
@@ -52,6 +70,9 @@ impl Wire for Occupant {
             held: self.held,
             tenure: tenure.into(),
             reservation: self.reservation().map(Wire::to_wire),
+            pod: self.pod.to_wire(),
+            mounts: self.mounts.to_wire(),
+            zones: self.zones.to_wire(),
         }
     }
 
@@ -62,8 +83,16 @@ impl Wire for Occupant {
             (pb::Tenure::Service, None) => Tenure::Service,
             (pb::Tenure::Resident, None) => Tenure::Resident,
         };
-        let (uid, node, held) = (occupant.uid.into(), occupant.node.into(), occupant.held);
-        Ok(Self { uid, node, requests: Wire::from_wire(occupant.requests)?, held, tenure })
+        Ok(Self {
+            uid: occupant.uid.into(),
+            node: occupant.node.into(),
+            requests: Wire::from_wire(occupant.requests)?,
+            held: occupant.held,
+            tenure,
+            pod: Wire::from_wire(occupant.pod)?,
+            mounts: Wire::from_wire(occupant.mounts)?,
+            zones: Wire::from_wire(occupant.zones)?,
+        })
     }
 }
 
@@ -73,6 +102,7 @@ impl Wire for Reservation {
     fn to_wire(&self) -> pb::Reservation {
         let purpose = match self.purpose {
             Purpose::Starving => pb::Purpose::Starving,
+            Purpose::Preempting => pb::Purpose::Preempting,
             Purpose::LateMembers => pb::Purpose::LateMembers,
         };
         pb::Reservation { unit: self.unit.to_wire(), priority: self.priority, purpose: purpose.into() }
@@ -80,6 +110,7 @@ impl Wire for Reservation {
 
     fn from_wire(reservation: pb::Reservation) -> Result<Self, Malformed> {
         let purpose = match reservation.purpose() {
+            pb::Purpose::Preempting => Purpose::Preempting,
             pb::Purpose::Starving => Purpose::Starving,
             pb::Purpose::Unspecified | pb::Purpose::LateMembers => Purpose::LateMembers,
         };
@@ -87,30 +118,11 @@ impl Wire for Reservation {
     }
 }
 
-impl Wire for Node {
-    type Message = pb::Node;
-
-    fn to_wire(&self) -> pb::Node {
-        pb::Node {
-            name: self.name.to_wire(),
-            labels: self.labels.to_wire(),
-            taints: self.taints.to_wire(),
-            unschedulable: self.unschedulable,
-            backed_off: self.backed_off,
-            allocatable: self.allocatable.to_wire(),
-        }
-    }
-
-    fn from_wire(node: pb::Node) -> Result<Self, Malformed> {
-        Ok(Self {
-            name: node.name.into(),
-            labels: Wire::from_wire(node.labels)?,
-            taints: Wire::from_wire(node.taints)?,
-            unschedulable: node.unschedulable,
-            backed_off: node.backed_off,
-            allocatable: Wire::from_wire(node.allocatable)?,
-        })
-    }
+wire! {
+    Node => pb::Node,
+    convert { name, labels, taints, allocatable, attach_limits }
+    copy { unschedulable as unschedulable, backed_off as backed_off }
+    always {}
 }
 
 impl Wire for Taint {
@@ -120,35 +132,31 @@ impl Wire for Taint {
         pb::Taint {
             key: self.key.to_wire(),
             value: self.value.to_wire(),
-            effect: Some(self.effect).to_wire(),
+            effect: effect_to_wire(Some(self.effect)),
         }
     }
 
     fn from_wire(taint: pb::Taint) -> Result<Self, Malformed> {
-        let effect = Option::<TaintEffect>::from_wire(taint.effect)?.unwrap_or(TaintEffect::NoSchedule);
+        let effect = effect_from_wire(taint.effect).unwrap_or(TaintEffect::NoSchedule);
         Ok(Self { key: taint.key.into(), value: taint.value.into(), effect })
     }
 }
 
-impl Wire for Option<TaintEffect> {
-    type Message = i32;
+pub(super) fn effect_to_wire(effect: Option<TaintEffect>) -> i32 {
+    i32::from(match effect {
+        None => pb::TaintEffect::Unspecified,
+        Some(TaintEffect::NoSchedule) => pb::TaintEffect::NoSchedule,
+        Some(TaintEffect::PreferNoSchedule) => pb::TaintEffect::PreferNoSchedule,
+        Some(TaintEffect::NoExecute) => pb::TaintEffect::NoExecute,
+    })
+}
 
-    fn to_wire(&self) -> i32 {
-        i32::from(match self {
-            None => pb::TaintEffect::Unspecified,
-            Some(TaintEffect::NoSchedule) => pb::TaintEffect::NoSchedule,
-            Some(TaintEffect::PreferNoSchedule) => pb::TaintEffect::PreferNoSchedule,
-            Some(TaintEffect::NoExecute) => pb::TaintEffect::NoExecute,
-        })
-    }
-
-    fn from_wire(effect: i32) -> Result<Self, Malformed> {
-        Ok(match pb::TaintEffect::try_from(effect) {
-            Ok(pb::TaintEffect::Unspecified) => None,
-            Ok(pb::TaintEffect::NoSchedule) | Err(_) => Some(TaintEffect::NoSchedule),
-            Ok(pb::TaintEffect::PreferNoSchedule) => Some(TaintEffect::PreferNoSchedule),
-            Ok(pb::TaintEffect::NoExecute) => Some(TaintEffect::NoExecute),
-        })
+pub(super) fn effect_from_wire(effect: i32) -> Option<TaintEffect> {
+    match pb::TaintEffect::try_from(effect) {
+        Ok(pb::TaintEffect::Unspecified) => None,
+        Ok(pb::TaintEffect::NoSchedule) | Err(_) => Some(TaintEffect::NoSchedule),
+        Ok(pb::TaintEffect::PreferNoSchedule) => Some(TaintEffect::PreferNoSchedule),
+        Ok(pb::TaintEffect::NoExecute) => Some(TaintEffect::NoExecute),
     }
 }
 

@@ -1,9 +1,15 @@
 //! Templates and selectors.
 
-use ullage_model::{NodeSelector, NodeSelectorTerm, Operator, Requirement, Template, Toleration};
+use ullage_model::{
+    LabelSelector, NodeSelector, NodeSelectorTerm, Operator, Requirement, Template, Toleration,
+};
 use ullage_proto::cache as pb;
 
-use super::{Malformed, Wire, optional};
+use super::{
+    Malformed, Wire, or_default,
+    state::{effect_from_wire, effect_to_wire},
+    wire,
+};
 
 const OPERATORS: [(Operator, pb::Operator); 6] = [
     (Operator::In, pb::Operator::In),
@@ -14,49 +20,36 @@ const OPERATORS: [(Operator, pb::Operator); 6] = [
     (Operator::Lt, pb::Operator::Lt),
 ];
 
-impl Wire for Template {
-    type Message = pb::Template;
+wire! {
+    Template => pb::Template,
+    convert { requests, node_selector, node_affinity, tolerations, qos_level, preferred_nodes, spread }
+    copy {}
+    always { presence }
+}
+wire! { NodeSelector => pb::NodeSelector, convert { terms } copy {} always {} }
+wire! { NodeSelectorTerm => pb::NodeSelectorTerm, convert { labels, fields } copy {} always {} }
 
-    fn to_wire(&self) -> pb::Template {
-        pb::Template {
-            requests: self.requests.to_wire(),
-            node_selector: self.node_selector.to_wire(),
-            node_affinity: self.node_affinity.as_ref().map(Wire::to_wire),
-            tolerations: self.tolerations.to_wire(),
-        }
+impl Wire for (i32, NodeSelectorTerm) {
+    type Message = pb::PreferredNodes;
+
+    fn to_wire(&self) -> pb::PreferredNodes {
+        pb::PreferredNodes { weight: self.0, term: Some(self.1.to_wire()) }
     }
 
-    fn from_wire(template: pb::Template) -> Result<Self, Malformed> {
-        Ok(Self {
-            requests: Wire::from_wire(template.requests)?,
-            node_selector: Wire::from_wire(template.node_selector)?,
-            node_affinity: optional(template.node_affinity)?,
-            tolerations: Wire::from_wire(template.tolerations)?,
-        })
+    fn from_wire(preferred: pb::PreferredNodes) -> Result<Self, Malformed> {
+        Ok((preferred.weight, or_default(preferred.term)?))
     }
 }
 
-impl Wire for NodeSelector {
-    type Message = pb::NodeSelector;
+impl Wire for LabelSelector {
+    type Message = pb::LabelSelector;
 
-    fn to_wire(&self) -> pb::NodeSelector {
-        pb::NodeSelector { terms: self.terms.to_wire() }
+    fn to_wire(&self) -> pb::LabelSelector {
+        pb::LabelSelector { requirements: self.0.to_wire() }
     }
 
-    fn from_wire(selector: pb::NodeSelector) -> Result<Self, Malformed> {
-        Ok(Self { terms: Wire::from_wire(selector.terms)? })
-    }
-}
-
-impl Wire for NodeSelectorTerm {
-    type Message = pb::NodeSelectorTerm;
-
-    fn to_wire(&self) -> pb::NodeSelectorTerm {
-        pb::NodeSelectorTerm { labels: self.labels.to_wire(), fields: self.fields.to_wire() }
-    }
-
-    fn from_wire(term: pb::NodeSelectorTerm) -> Result<Self, Malformed> {
-        Ok(Self { labels: Wire::from_wire(term.labels)?, fields: Wire::from_wire(term.fields)? })
+    fn from_wire(selector: pb::LabelSelector) -> Result<Self, Malformed> {
+        Wire::from_wire(selector.requirements).map(Self)
     }
 }
 
@@ -84,10 +77,10 @@ impl Wire for Toleration {
 
     fn to_wire(&self) -> pb::Toleration {
         let value = self.value.as_ref().map(Wire::to_wire);
-        pb::Toleration { key: self.key.to_wire(), value, effect: self.effect.to_wire() }
+        pb::Toleration { key: self.key.to_wire(), value, effect: effect_to_wire(self.effect) }
     }
 
     fn from_wire(pb::Toleration { key, value, effect }: pb::Toleration) -> Result<Self, Malformed> {
-        Ok(Self { key: key.into(), value: value.map(Into::into), effect: Wire::from_wire(effect)? })
+        Ok(Self { key: key.into(), value: value.map(Into::into), effect: effect_from_wire(effect) })
     }
 }

@@ -1,12 +1,15 @@
 //! Units.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use foldhash::{HashMap, HashMapExt};
-use ullage_model::{Affinity, Dimension, Member, Precedence, Quorum, SortResource, SortRule, Template, Unit};
+use ullage_model::{
+    Affinity, Dimension, Labels, Member, Precedence, Preemption, Quorum, SortResource, SortRule, Template,
+    Unit,
+};
 use ullage_proto::cache as pb;
 
-use super::{Malformed, Wire, optional};
+use super::{Malformed, Wire};
 
 const SORT_RESOURCES: [(SortResource, pb::SortResource); 3] = [
     (SortResource::Cpu, pb::SortResource::Cpu),
@@ -25,14 +28,22 @@ impl Wire for Unit {
                 templates.push(member.template.to_wire());
                 templates.len() as u32 - 1
             });
+            let own = member.labels.iter().filter(|(key, _)| !self.labels.contains_key(*key));
             pb::Member {
                 uid: member.uid.to_wire(),
                 template,
                 role: member.role.to_wire(),
                 daemon: member.is_daemon,
+                labels: own.map(|(key, value)| (key.to_wire(), value.to_wire())).collect(),
+                claims: member.claims.to_wire(),
             }
         };
-        let count = |count: usize| count.try_into().unwrap_or(u32::MAX);
+        let (needed, needed_by_role) = counts_to_wire(&self.needed);
+        let preemption = match self.preemption {
+            Preemption::Never => pb::Preemption::Unspecified,
+            Preemption::Allowed => pb::Preemption::Allowed,
+            Preemption::OfStaying => pb::Preemption::OfStaying,
+        };
         let precedence = match self.precedence {
             Precedence::Ordinary => pb::Precedence::Unspecified,
             Precedence::Running => pb::Precedence::Running,
@@ -47,8 +58,9 @@ impl Wire for Unit {
             precedence: precedence.into(),
             members: self.members.iter().map(member).collect(),
             templates,
-            needed: count(self.needed.members),
-            needed_by_role: self.needed.roles.iter().map(|(role, &n)| (role.to_wire(), count(n))).collect(),
+            needed,
+            needed_by_role,
+            preemption: preemption.into(),
             min_resources: self.min_resources.to_wire(),
             required_topology: self.affinity.required_topology.to_wire(),
             preferred_topology: self.affinity.preferred_topology.to_wire(),
@@ -65,20 +77,31 @@ impl Wire for Unit {
             pb::Precedence::Running => Precedence::Running,
             pb::Precedence::PartBound => Precedence::PartBound,
         };
-        let templates: Vec<Arc<Template>> =
-            Vec::from_wire(unit.templates)?.into_iter().map(Arc::new).collect();
+        let preemption = match unit.preemption() {
+            pb::Preemption::Unspecified => Preemption::Never,
+            pb::Preemption::Allowed => Preemption::Allowed,
+            pb::Preemption::OfStaying => Preemption::OfStaying,
+        };
+        let shared = Arc::<Labels>::from_wire(unit.labels)?;
+        let templates: Vec<Arc<Template>> = Wire::from_wire(unit.templates)?;
         let member = |member: pb::Member| {
             let template =
                 templates.get(member.template as usize).ok_or(Malformed("a member has no template"))?;
-            let (uid, role) = (member.uid.into(), member.role.into());
-            Ok(Member { uid, template: template.clone(), role, is_daemon: member.daemon })
+            let mut labels = shared.clone();
+            if !member.labels.is_empty() {
+                Arc::make_mut(&mut labels).extend(Labels::from_wire(member.labels)?);
+            }
+            let (uid, role, claims) =
+                (member.uid.into(), member.role.into(), Wire::from_wire(member.claims)?);
+            Ok(Member { uid, template: template.clone(), labels, claims, role, is_daemon: member.daemon })
         };
         let roles = unit.needed_by_role.into_iter().map(|(role, count)| (role.into(), count as usize));
         Ok(Self {
             key: unit.key.into(),
             namespace: unit.namespace.into(),
             name: unit.name.into(),
-            labels: Arc::new(Wire::from_wire(unit.labels)?),
+            labels: shared.clone(),
+            preemption,
             priority: unit.priority,
             precedence,
             members: unit.members.into_iter().map(member).collect::<Result<_, _>>()?,
@@ -87,13 +110,19 @@ impl Wire for Unit {
             affinity: Affinity {
                 required_topology: Wire::from_wire(unit.required_topology)?,
                 preferred_topology: Wire::from_wire(unit.preferred_topology)?,
-                node_selector: optional(unit.node_selector)?,
+                node_selector: Wire::from_wire(unit.node_selector)?,
                 sort_rules: unit.sort_rules.iter().filter_map(rule_from_wire).collect(),
             },
             anchors: Wire::from_wire(unit.anchors)?,
             is_starving: unit.starving,
         })
     }
+}
+
+/// In all, and by role.
+pub(super) fn counts_to_wire(quorum: &Quorum) -> (u32, BTreeMap<String, u32>) {
+    let count = |count: usize| count.try_into().unwrap_or(u32::MAX);
+    (count(quorum.members), quorum.roles.iter().map(|(role, &n)| (role.to_wire(), count(n))).collect())
 }
 
 fn rule_to_wire(rule: &SortRule) -> pb::SortRule {

@@ -1,13 +1,11 @@
-//! Which nodes changed lately, so that what is derived from a cluster can catch up without a scan.
+//! What has changed lately, so that what is derived from a cluster can catch up without a scan.
 
 use std::{
     collections::VecDeque,
     sync::atomic::{AtomicU64, Ordering},
 };
 
-use super::NodeId;
-
-/// The journal keeps one entry for each node, and at least this many.
+/// A journal keeps at least this many entries.
 const MIN_LEN: usize = 64;
 
 /// A position in one cluster's history.
@@ -23,17 +21,19 @@ pub struct Version {
 pub enum Touch {
     /// Only its capacity or free amounts.
     Room,
+    /// Those, or the taints or properties in its report.
+    Report,
     /// The Node itself: it came or went, or its labels, taints or anything else changed.
     Node,
 }
 
 #[derive(Debug)]
-pub(super) struct Journal {
+pub(super) struct Journal<T> {
     version: Version,
-    recent: VecDeque<(NodeId, Touch)>,
+    recent: VecDeque<T>,
 }
 
-impl Default for Journal {
+impl<T> Default for Journal<T> {
     fn default() -> Self {
         static NEXT_CLUSTER: AtomicU64 = AtomicU64::new(0);
         let cluster = NEXT_CLUSTER.fetch_add(1, Ordering::Relaxed);
@@ -41,23 +41,23 @@ impl Default for Journal {
     }
 }
 
-impl Journal {
+impl<T> Journal<T> {
     pub(super) fn version(&self) -> Version {
         self.version
     }
 
-    pub(super) fn record(&mut self, id: NodeId, touch: Touch, nodes: usize) {
-        if self.recent.len() >= nodes.max(MIN_LEN) {
+    pub(super) fn record(&mut self, entry: T, most: usize) {
+        if self.recent.len() >= most.max(MIN_LEN) {
             self.recent.pop_front();
         }
-        self.recent.push_back((id, touch));
+        self.recent.push_back(entry);
         self.version.touches += 1;
     }
 
-    pub(super) fn since(&self, version: Version) -> Option<impl ExactSizeIterator<Item = (NodeId, Touch)>> {
+    pub(super) fn since(&self, version: Version) -> Option<impl ExactSizeIterator<Item = &T>> {
         let missed = usize::try_from(self.version.touches.checked_sub(version.touches)?).ok()?;
         let start =
             self.recent.len().checked_sub(missed).filter(|_| version.cluster == self.version.cluster)?;
-        Some(self.recent.range(start..).copied())
+        Some(self.recent.range(start..))
     }
 }

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::{Name, Reservation, Resources};
+use crate::{Alignment, Mount, Name, Profile, Reservation, Resources, Zones};
 
-/// A pod or a reservation that takes room on a node.
+/// A pod, a reservation or an attached volume on a node.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Occupant {
     /// The pod's UID.
@@ -17,6 +17,12 @@ pub struct Occupant {
     pub held: bool,
     /// When the room can be expected back.
     pub tenure: Tenure,
+    /// Who it is, if it is a pod.
+    pub pod: Option<Arc<Profile>>,
+    /// Its volumes.
+    pub mounts: Vec<Mount>,
+    /// The NUMA zones that it was predicted to take.
+    pub zones: Zones,
 }
 
 /// How long an occupant stays.
@@ -34,6 +40,15 @@ pub enum Tenure {
 }
 
 impl Occupant {
+    /// Who it is, if it is a pod.
+    pub fn profile(&self) -> Option<&Profile> {
+        self.pod.as_deref()
+    }
+
+    pub(crate) fn alignment(&self) -> Option<&Alignment> {
+        self.pod.as_ref()?.presence.alignment.as_ref()
+    }
+
     /// What it keeps room for, if it is no pod.
     pub fn reservation(&self) -> Option<&Reservation> {
         if let Tenure::Reserved(reservation) = &self.tenure { Some(reservation) } else { None }

@@ -126,7 +126,7 @@ fn room_is_counted_by_how_long_its_occupants_stay() {
     let tenures = [Tenure::Batch, Tenure::Service, Tenure::Resident, Tenure::Reserved(reservation.into())];
     let occupants = tenures.into_iter().zip([1, 2, 4, 16]).map(|(tenure, cpu)| {
         let (uid, requests) = (cpu.to_string().into(), [("cpu", cpu)].into());
-        Change::Occupant(Occupant { uid, node: "n".into(), requests, held: false, tenure })
+        Change::Occupant(Occupant { uid, node: "n".into(), requests, tenure, ..Occupant::default() })
     });
     let mut cluster = built_from(occupants.chain([node("n", [("cpu", 16)].into())]));
     assert_eq!((cluster.requested(0), cluster.reserved(0)), ([("cpu", 7)].into(), [("cpu", 16)].into()));

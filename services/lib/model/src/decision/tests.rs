@@ -20,7 +20,7 @@ fn gang() -> Unit {
         uid: uid.into(),
         role: uid.into(),
         template: template.clone(),
-        is_daemon: false,
+        ..Member::default()
     };
     Unit {
         key: "group/ns/g".into(),
@@ -37,12 +37,12 @@ fn rooms(rooms: &[(&str, i64)]) -> Vec<Room> {
 
 fn place(placements: &[(&str, &str)]) -> Place {
     let placements = placements.iter().map(|&(uid, node)| Placement { uid: uid.into(), node: node.into() });
-    Place { placements: placements.collect(), reserve: vec![] }
+    Place { placements: placements.collect(), ..Place::default() }
 }
 
 #[track_caller]
-fn assert_outcome(outcome: Result<(), Violation>, want: &str) {
-    let got = outcome.map_or_else(|violation| violation.to_string(), |()| "passes".into());
+fn assert_outcome<T>(outcome: Result<T, Violation>, want: &str) {
+    let got = outcome.map_or_else(|violation| violation.to_string(), |_| "passes".into());
     assert!(got.contains(want), "{got}");
 }
 
@@ -61,7 +61,7 @@ fn each_violation_of_a_placement_is_named() {
         (&["b1"], &[("p", "a1"), ("q", "a2")], "node a1 is outside"),
     ] {
         let unit = Unit { anchors: anchors.iter().map(Name::new).collect(), ..gang() };
-        assert_outcome(unit.check(&place(placements), &cluster()), want);
+        assert_outcome(unit.check(&place(placements), &mut cluster(), &mut Counter::default()), want);
     }
 }
 
@@ -69,10 +69,13 @@ fn each_violation_of_a_placement_is_named() {
 fn roles_and_the_gangs_selector_hold() {
     let pair = place(&[("p", "a1"), ("q", "a1")]);
     let unit = Unit { needed: Quorum::new(2, [("r".into(), 1)]), ..gang() };
-    assert_outcome(unit.check(&pair, &cluster()), "too few pods of the role r");
+    assert_outcome(unit.check(&pair, &mut cluster(), &mut Counter::default()), "too few pods of the role r");
     let mut unit = gang();
     unit.affinity.node_selector = Some(NodeSelector { terms: vec![] });
-    assert_outcome(unit.check(&pair, &cluster()), "node a1 does not match the group's node selector");
+    assert_outcome(
+        unit.check(&pair, &mut cluster(), &mut Counter::default()),
+        "node a1 does not match the group's node selector",
+    );
 }
 
 #[test]
@@ -87,7 +90,7 @@ fn exactly_the_rest_of_the_minimum_resources_is_reserved_from_free_room_in_the_d
         (&[("b1", 3)], "node b1 is outside"),
     ] {
         let place = Place { reserve: rooms(reserve), ..place(&[("p", "a1"), ("q", "a2")]) };
-        assert_outcome(unit.check(&place, &cluster()), want);
+        assert_outcome(unit.check(&place, &mut cluster(), &mut Counter::default()), want);
     }
 }
 
@@ -121,8 +124,11 @@ fn reserved_room_is_for_its_unit_and_for_those_that_go_before_it() {
         let reservation = Reservation { unit: owner.into(), priority: 0, purpose };
         reservation.occupants(&kept).for_each(|occupant| _ = cluster.apply(Change::Occupant(occupant)));
         let unit = Unit { priority, precedence, ..gang() };
-        assert_outcome(unit.check(&place(&[("p", "a1"), ("q", "a1")]), &cluster), want);
+        assert_outcome(
+            unit.check(&place(&[("p", "a1"), ("q", "a1")]), &mut cluster, &mut Counter::default()),
+            want,
+        );
         let overfull = place(&[("p", "a1"), ("q", "a1"), ("r", "a1")]);
-        assert_outcome(unit.check(&overfull, &cluster), "insufficient cpu");
+        assert_outcome(unit.check(&overfull, &mut cluster, &mut Counter::default()), "insufficient cpu");
     }
 }

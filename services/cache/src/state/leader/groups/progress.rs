@@ -18,11 +18,13 @@ use crate::state::{
 /// Gödel's, for a group that sets none.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 
+const WRITES_AFTER_PODS: u8 = 2;
+
 /// What a leader remembers of one PodGroup.
 #[derive(Default)]
 pub(super) struct Memory {
-    /// It has had pods of ours. A PodGroup does not name its scheduler.
-    is_ours: bool,
+    /// How often its status may yet be written without a pod of ours. It may be another scheduler's by then.
+    pub(super) writes_left: u8,
     /// Its timeout, counted from when enough members existed.
     pub(super) overdue_at: Option<Instant>,
     /// Why its bound members were evicted, until it starts.
@@ -52,11 +54,12 @@ impl Memory {
         let census = roster.census(unit, cluster);
         let census = census.group.is_some_and(|named| named.dialect == group.dialect).then_some(census);
         let is_new = group.phase().is_empty() || group.is_at(Stage::Invalid) || group.is_at(Stage::Gathering);
-        self.is_ours |= census.is_some() || is_new && roster.answers_to(group.dialect.scheduler_name());
+        let is_claimed = is_new && roster.answers_to(group.dialect.scheduler_name());
+        self.writes_left = if census.is_some() { WRITES_AFTER_PODS } else { self.writes_left };
         // A group that has finished stays so when its pods are cleared away.
         let is_over = group.dialect != Dialect::Godel
             && [Stage::Succeeded, Stage::Failed].iter().any(|&s| group.is_at(s));
-        if !self.is_ours || census.is_none() && is_over {
+        if self.writes_left == 0 && !is_claimed || census.is_none() && is_over {
             return None;
         }
         let mut progress = census.as_ref().map(|census| progress(group, census)).unwrap_or_default();
@@ -98,7 +101,7 @@ impl Memory {
             );
             self.warned = warnings;
         }
-        Some(progress)
+        (self.writes_left > 0 || !group.is_at(progress.stage) || progress.why.is_some()).then_some(progress)
     }
 }
 
@@ -106,8 +109,11 @@ fn progress(group: &PodGroup, census: &Census) -> Progress {
     let Census { bound, held, waiting, succeeded, failed, .. } = census;
     let has_pending = !held.is_empty() || !waiting.is_empty() || census.gated > 0;
     let stage = match (bound.is_empty(), has_pending) {
+        (true, false) if failed.iter().any(|pod| pod.is_head) => Stage::Failed,
         (true, false) if census.is_confirmed() => Stage::Succeeded,
         (true, false) if !failed.is_empty() => Stage::Failed,
+        // The members that are gone may have been cleared away once they had succeeded.
+        (true, false) => Stage::Succeeded,
         _ if census.is_confirmed() => Stage::Started,
         // It is finishing, and the members that are done have been deleted.
         (false, false) if group.is_at(Stage::Started) => Stage::Started,

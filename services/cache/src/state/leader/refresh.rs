@@ -1,0 +1,86 @@
+//! Works out what a unit calls for, from its pods and from what the leader has under way for it.
+
+use tokio::time::Instant;
+use ullage_model::{Change, Gang, Name, Precedence};
+
+use super::{Leader, repairs::Repair};
+use crate::state::{
+    Picture, Roster,
+    roster::{Census, Need, PREEMPTED, condition, is_group},
+};
+
+impl Leader {
+    pub(super) fn refresh_changed(&mut self, picture: &mut Picture, roster: &Roster, now: Instant) {
+        for key in std::mem::take(&mut self.changed) {
+            self.refresh(&key, picture, roster, now);
+        }
+    }
+
+    /// Tells the queue what a unit's pods now call for.
+    pub(super) fn refresh(&mut self, key: &Name, picture: &mut Picture, roster: &Roster, now: Instant) {
+        let census = roster.census(key, picture.cluster());
+        let mut need = roster.need(key, &census, picture.cluster());
+        if is_group(key) {
+            self.groups.touch(key, roster, now);
+            self.publish_gang(key, &census, picture, roster);
+        }
+        let is_being_preempted = self.is_being_preempted(&census);
+        if !is_being_preempted
+            && !self.repairs.contains_key(key)
+            && roster.is_part_bound(&census, picture.cluster())
+        {
+            self.begin_repair(key, now);
+        }
+        let repair = self.repairs.get(key);
+        match (repair.and_then(Repair::verdict), &mut need) {
+            (Some(verdict), Need::Blocked(_) | Need::Placing(..)) => need = Need::Blocked(verdict.clone()),
+            (None, Need::Placing(..)) if is_being_preempted => {
+                need = Need::Blocked(condition(PREEMPTED, "members of its gang are being preempted"));
+            }
+            // Later members would be bound on the strength of holds that may be given up.
+            (None, Need::Placing(..)) if self.preparations.contains_key(key) => need = Need::Nothing,
+            // Room that comes one member at a time would otherwise go to others.
+            (None, Need::Placing(unit, rank))
+                if repair.is_some_and(Repair::is_completing) && census.is_short() =>
+            {
+                let missing = std::mem::replace(&mut unit.needed, 1.into());
+                if !missing.roles.is_empty() {
+                    unit.members.retain(|member| missing.clone().count(&member.role));
+                }
+                (unit.precedence, rank.is_ordinary) = (Precedence::PartBound, false);
+            }
+            _ => {}
+        }
+        let is_placing = matches!(need, Need::Placing(..));
+        self.drop_unused_room(key, &census, is_placing, picture);
+        if !is_placing {
+            self.end_nomination(key, "given up", picture);
+            self.waited_in_vain.remove(key);
+        }
+        match need {
+            Need::Nothing if roster.has_unit(key) => self.queue.suspend(key),
+            Need::Nothing => self.queue.remove(key),
+            Need::Blocked(condition) => {
+                self.queue.suspend(key);
+                census.waiting.iter().for_each(|pod| self.notices.post(pod, condition.clone(), now));
+            }
+            Need::Placing(mut unit, rank) => {
+                unit.is_starving = self.starvation.may_reserve(key);
+                unit.preemption = self.preemption(key, unit.preemption);
+                if let Some(unit) = self.queue.offer(*unit, rank) {
+                    unit.members.iter().for_each(|member| self.notices.withdraw(&member.uid));
+                }
+            }
+        }
+    }
+
+    /// Tells schedulers what the gang cannot do without, should they preempt it.
+    fn publish_gang(&mut self, key: &Name, census: &Census, picture: &mut Picture, roster: &Roster) {
+        let gang = census.live().next().map(|_| Gang {
+            quorum: census.missing_beside(std::iter::empty()),
+            priority: roster.priority(census, census.live()),
+        });
+        let _ = if gang.is_some() { self.gangs.insert(key.clone()) } else { self.gangs.remove(key) };
+        picture.apply(Change::Gang(key.clone(), gang));
+    }
+}

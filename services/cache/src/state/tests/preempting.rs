@@ -1,0 +1,136 @@
+//! What the cache does with a plan that has victims.
+
+use ullage_k8s::{Event, Pod};
+use ullage_model::{Budget, LabelSelector};
+use ullage_proto::cache::{Assignment, Preemption, RefusalReason::*, decision::Outcome};
+
+use super::harness::*;
+use crate::{
+    actor::Input,
+    state::{EvictionResult, handlers::Budgets},
+};
+
+fn urgent(name: &str, cpu: i64) -> Pod {
+    Pod { priority: 10, may_preempt: true, ..pod(name, cpu) }
+}
+
+fn instead_of(victims: &[&str], placements: &[(&str, &str)]) -> Outcome {
+    let Outcome::Place(mut place) = place(placements) else { unreachable!() };
+    place.victims = victims.iter().map(|uid| uid.to_string()).collect();
+    Outcome::Place(place)
+}
+
+fn preemption(assignment: &Assignment) -> Preemption {
+    assignment.unit.as_ref().unwrap().preemption()
+}
+
+/// x and y, which fill node a, are being evicted for p.
+fn preempting() -> (Cache, Scheduler) {
+    let (mut cache, mut scheduler) = Cache::leader();
+    ["x", "y"].into_iter().for_each(|name| cache.set(bound(pod(name, 2), "a")));
+    cache.set(urgent("p", 4));
+    assert_eq!(cache.decide_next(&mut scheduler, instead_of(&["x", "y"], &[("p", "a")])), None);
+    let again = scheduler.next();
+    assert_eq!(preemption(&again), Preemption::Unspecified);
+    cache.decide(&mut scheduler, &again, wait("full"));
+    (cache, scheduler)
+}
+
+#[test]
+fn the_freed_room_is_kept_for_the_preemptor_which_is_nominated_meanwhile() {
+    let (mut cache, mut scheduler) = preempting();
+    assert_eq!((cache.evictions[0].pods.len(), cache.binds.len()), (2, 0));
+    assert!(cache.shown("p").ends_with("waits for 2 preempted pod(s) to go"));
+    assert_eq!(cache.state.roster.pod("p").unwrap().nominated.as_deref(), Some("a"));
+
+    cache.delete("x");
+    cache.set(Pod { priority: 10, ..pod("rival", 2) });
+    assert_eq!(cache.decide_next(&mut scheduler, place(&[("rival", "a")])), Some(Conflict));
+    cache.delete("rival");
+    scheduler.take();
+    cache.delete("y");
+    assert_eq!(cache.decide_next(&mut scheduler, place(&[("p", "a")])), None);
+    assert_eq!((cache.evictions.len(), cache.state.metrics.reservations.get("used")), (1, 1));
+}
+
+#[test]
+fn a_plan_that_is_unlawful_or_does_not_fit_evicts_nobody() {
+    for (victims, node) in [
+        (&["x"][..], "a"),
+        (&["x", "equal"], "a"),
+        (&["x", "x"], "a"),
+        (&["member-1"], "b"),
+        (&["guarded"], "c"),
+        (&["unknown"], "c"),
+    ] {
+        let (mut cache, mut scheduler) = Cache::leader();
+        cache.set(bound(pod("x", 2), "a"));
+        cache.set(Pod { priority: 10, ..bound(pod("equal", 2), "a") });
+        ["member-1", "member-2"].into_iter().for_each(|name| cache.set(bound(member(name, 1, 2), "b")));
+        cache.set(Pod { namespace: "ns".into(), ..bound(pod("guarded", 4), "c") });
+        let model = Some(Budget { selector: LabelSelector::default(), allowed: 0 });
+        cache.event::<Budgets>(Event::Added(ullage_k8s::Budget { key: "ns/all".into(), model }));
+        cache.set(urgent("p", 3));
+        assert_eq!(
+            cache.decide_next(&mut scheduler, instead_of(victims, &[("p", node)])),
+            Some(Conflict),
+            "{victims:?}"
+        );
+        assert_eq!(cache.evictions.len(), 0);
+        assert_eq!(
+            cache.decide_next(&mut scheduler, instead_of(&["member-1", "member-2"], &[("p", "b")])),
+            None
+        );
+    }
+}
+
+#[test]
+fn two_preemptors_cannot_spend_one_budget_twice() {
+    let (mut cache, mut scheduler) = Cache::leader();
+    [("x", "a"), ("y", "b")].into_iter().for_each(|(name, node)| cache.set(bound(pod(name, 4), node)));
+    let model = Some(Budget { selector: LabelSelector::default(), allowed: 1 });
+    cache.event::<Budgets>(Event::Added(ullage_k8s::Budget { key: "/all".into(), model }));
+    ["p", "q"].into_iter().for_each(|name| cache.set(urgent(name, 4)));
+    let [p, q] = scheduler.take().try_into().unwrap();
+    assert_eq!(cache.decide(&mut scheduler, &p, instead_of(&["x"], &[("p", "a")])), None);
+    assert_eq!(cache.decide(&mut scheduler, &q, instead_of(&["y"], &[("q", "b")])), Some(Conflict));
+}
+
+#[test]
+fn a_nomination_ends_when_an_eviction_is_refused_or_the_victims_stay_or_the_pod_goes() {
+    let (mut cache, mut scheduler) = preempting();
+    cache.write_all();
+    let key = cache.evictions[0].key.clone();
+    cache.input(Input::Evicted(EvictionResult { key, term: 1, is_done: false }));
+    assert_eq!((cache.state.picture.cluster().reservations().len(), scheduler.take().len()), (0, 0));
+    cache.pass(1);
+    cache.decide_next(&mut scheduler, wait("full"));
+    assert_eq!(cache.shown("p"), "Unschedulable: full");
+    assert_eq!(cache.state.roster.pod("p").unwrap().nominated, None);
+
+    let (mut cache, mut scheduler) = preempting();
+    cache.pass(600);
+    assert_eq!(preemption(&scheduler.next()), Preemption::OfStaying);
+
+    let (mut cache, _scheduler) = preempting();
+    cache.delete("p");
+    cache.write_all();
+    assert_eq!(
+        (cache.state.leader.as_ref().unwrap().entries(), cache.state.picture.cluster().reservations().len()),
+        (0, 0)
+    );
+}
+
+#[test]
+fn a_gang_that_is_being_preempted_takes_no_replacement_until_it_has_gone() {
+    let (mut cache, mut scheduler) = Cache::leader();
+    ["x", "y"].into_iter().for_each(|name| cache.set(bound(member(name, 2, 2), "a")));
+    cache.set(urgent("p", 4));
+    cache.decide_next(&mut scheduler, instead_of(&["x", "y"], &[("p", "a")]));
+    cache.decide_next(&mut scheduler, wait("full"));
+    cache.delete("x");
+    cache.set(member("x2", 2, 2));
+    assert!(cache.shown("x2").starts_with("Preempted") && scheduler.take().is_empty());
+    cache.delete("y");
+    assert!(cache.shown("x2").starts_with("MissingMembers"));
+}

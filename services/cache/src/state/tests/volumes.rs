@@ -1,0 +1,123 @@
+//! Claims that are bound with their pods' commit.
+
+use ullage_k8s::{
+    ClaimRef, Event, Pod,
+    storage::{Claim, Class, Volume},
+};
+use ullage_model::{NodeSelector, NodeSelectorTerm, Requirement};
+
+use super::harness::*;
+use crate::{
+    actor::Input,
+    state::{VolumeResult, handlers::*},
+};
+
+fn claim(name: &str, version: &str) -> Claim {
+    Claim { key: name.into(), uid: name.into(), resource_version: version.into(), ..Claim::default() }
+}
+
+fn volume(name: &str, rack: &str, claim: Option<&str>) -> Volume {
+    let term = NodeSelectorTerm { labels: vec![Requirement::one_of("rack", [rack])], fields: vec![] };
+    let model =
+        ullage_model::Volume { nodes: Some(NodeSelector { terms: vec![term] }), ..Default::default() };
+    let claim = claim.map(|key| (key.into(), key.into()));
+    Volume { name: name.into(), model, is_available: claim.is_none(), claim, ..Volume::default() }
+}
+
+fn bind(cache: &mut Cache, name: &str, volume_name: &str, rack: &str) {
+    cache.event::<Volumes>(Event::Updated(volume(volume_name, rack, Some(name))));
+    cache.event::<Claims>(Event::Updated(Claim {
+        volume: Some(volume_name.into()),
+        is_bound: true,
+        ..claim(name, "9")
+    }));
+}
+
+fn claiming(name: &str) -> Pod {
+    Pod { claims: vec![ClaimRef { key: name.into(), is_ephemeral: false }], ..member(name, 1, 2) }
+}
+
+/// Of the gang of p and q, p has got the only free volume and one is to be made for q.
+fn preparing() -> (Cache, Scheduler) {
+    let (mut cache, mut scheduler) = Cache::leader();
+    ["p", "q"].into_iter().for_each(|name| cache.set(claiming(name)));
+    assert_eq!(cache.shown("q"), "VolumeNotReady: pod p: the claim p does not exist");
+    cache.event::<Volumes>(Event::Added(volume("free", "r1", None)));
+    ["p", "q"].into_iter().for_each(|name| cache.event::<Claims>(Event::Added(claim(name, "1"))));
+    assert!(cache.shown("q").ends_with("has no StorageClass that waits for a pod"));
+    cache.event::<Classes>(Event::Added(Class {
+        driver: "csi".into(),
+        waits_for_consumer: true,
+        ..Class::default()
+    }));
+    assert_eq!(cache.decide_next(&mut scheduler, place(&[("p", "a"), ("q", "b")])), None);
+    let asked: Vec<_> = cache
+        .volume_writes
+        .iter()
+        .map(|it| (it.volume.as_ref().map(|it| it.0.as_str()), it.node.as_str()))
+        .collect();
+    assert_eq!(asked, [(Some("free"), "a"), (None, "b")]);
+    cache.event::<Claims>(Event::Updated(Claim { selected_node: Some("b".into()), ..claim("q", "2") }));
+    (cache, scheduler)
+}
+
+#[test]
+fn no_member_is_bound_until_every_members_claims_are() {
+    let (mut cache, mut scheduler) = preparing();
+    bind(&mut cache, "p", "free", "r1");
+    cache.set(member("later", 1, 2));
+    assert!(cache.shown("p").starts_with("BindingVolumes"));
+    assert_eq!((cache.binds.len(), scheduler.take().len(), cache.free("a", "cpu")), (0, 0, 3));
+    bind(&mut cache, "q", "made", "r1");
+    assert_eq!((cache.binds.len(), cache.volume_writes.len(), scheduler.take().len()), (2, 2, 1));
+}
+
+#[test]
+fn whatever_goes_wrong_no_member_is_bound_and_nothing_stays_held() {
+    type Fault = fn(&mut Cache);
+    let denied: Fault = |cache| {
+        let (unit, commit) = (cache.volume_writes[0].unit.clone(), cache.volume_writes[0].commit.clone());
+        cache.input(Input::VolumeWritten(VolumeResult { unit, commit, why: "denied".into() }));
+    };
+    let faults: [(Fault, &str); 6] = [
+        (|cache| cache.pass(40), "was not bound within 40s"),
+        (
+            |cache| cache.event::<Claims>(Event::Updated(claim("q", "3"))),
+            "was turned down by its provisioner",
+        ),
+        (
+            |cache| cache.event::<Volumes>(Event::Updated(volume("free", "r1", Some("other")))),
+            "lost its volume to another",
+        ),
+        (|cache| bind(cache, "q", "made", "r2"), "got a volume that the node cannot reach"),
+        (|cache| cache.delete("q"), "needs 2 members and lacks 1"),
+        (denied, "denied"),
+    ];
+    for (fault, want) in faults {
+        let (mut cache, _scheduler) = preparing();
+        fault(&mut cache);
+        let shown = cache.shown("p");
+        assert!(shown.ends_with(want), "{shown}");
+        assert_eq!((cache.binds.len(), cache.evictions.len(), cache.free("a", "cpu")), (0, 0, 4));
+    }
+}
+
+#[test]
+fn a_pods_mounts_are_the_same_in_any_order_of_events() {
+    let steps: [fn(&mut Cache); 3] = [
+        |cache| cache.set(bound(claiming("p"), "a")),
+        |cache| cache.event::<Claims>(Event::Added(Claim { volume: Some("v".into()), ..claim("p", "1") })),
+        |cache| {
+            cache.event::<Volumes>(Event::Added(Volume {
+                driver: "csi".into(),
+                ..volume("v", "r1", Some("p"))
+            }))
+        },
+    ];
+    for order in [[0, 1, 2], [0, 2, 1], [1, 0, 2], [2, 1, 0]] {
+        let mut cache = Cache::standby();
+        order.into_iter().for_each(|step| steps[step](&mut cache));
+        let mount = &cache.state.picture.cluster().occupant("p").unwrap().mounts[0];
+        assert_eq!([&mount.driver, &mount.handle], ["csi", "v"], "{order:?}");
+    }
+}

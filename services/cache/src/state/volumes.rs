@@ -1,0 +1,162 @@
+//! Claims, volumes and classes, and what they mean for a pod.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use foldhash::{HashMap, HashSet};
+use ullage_k8s::{
+    Condition, Pod,
+    storage::{Capacity, Claim, Class, Volume},
+};
+use ullage_model::{Mount, Name, NodeSelector, NodeSelectorTerm, Operator, Requirement, Wanted};
+
+use super::roster::condition;
+
+#[derive(Default)]
+pub(super) struct Volumes {
+    /// By `NAMESPACE/NAME`.
+    pub(super) claims: HashMap<Name, Claim>,
+    pub(super) classes: HashMap<Name, Class>,
+    /// The drivers that make volumes only where they have reported space.
+    pub(super) reporting: HashSet<Name>,
+    pub(super) capacities: BTreeMap<Name, Capacity>,
+    volumes: HashMap<Name, Volume>,
+    /// By claim: the volumes whose `claimRef` names it.
+    promised: HashMap<Name, BTreeSet<Name>>,
+}
+
+impl Volumes {
+    pub(super) fn volume(&self, name: &str) -> Option<&Volume> {
+        self.volumes.get(name)
+    }
+
+    /// Returns the claims that the volume was or is for.
+    pub(super) fn set_volume(&mut self, name: &Name, volume: Option<Volume>) -> Vec<Name> {
+        let before = self.volumes.remove(name).and_then(|old| old.claim).map(|(claim, _)| claim);
+        if let Some(claim) = &before
+            && self.promised.get_mut(claim).is_some_and(|names| names.remove(name) && names.is_empty())
+        {
+            self.promised.remove(claim);
+        }
+        let after = volume.as_ref().and_then(|volume| volume.claim.clone()).map(|(claim, _)| claim);
+        after
+            .iter()
+            .for_each(|claim| _ = self.promised.entry(claim.clone()).or_default().insert(name.clone()));
+        self.volumes.extend(volume.map(|volume| (name.clone(), volume)));
+        before.into_iter().chain(after).collect()
+    }
+
+    /// The volume that is bound to the claim, or is about to be.
+    pub(super) fn volume_of(&self, claim: &Claim) -> Option<&Volume> {
+        if let Some(name) = &claim.volume {
+            return self.volumes.get(name);
+        }
+        let mut promised = self.promised.get(&claim.key)?.iter().filter_map(|name| self.volumes.get(name));
+        promised.find(|volume| {
+            volume.claim.as_ref().is_some_and(|(_, uid)| uid.is_empty() || *uid == claim.uid)
+                && volume.model.shape.bytes >= claim.shape.bytes
+        })
+    }
+
+    /// What the claim counts as on a node. Until it has a volume, it stands for one of its class's driver.
+    pub(super) fn mount(&self, key: &Name) -> Mount {
+        let claim = self.claims.get(key);
+        let (driver, handle) =
+            match claim.filter(|claim| claim.volume.is_some()).and_then(|it| self.volume_of(it)) {
+                Some(volume) => (Some(&volume.driver), volume.name.clone()),
+                None => (
+                    claim.and_then(|claim| self.classes.get(&claim.shape.class)).map(|it| &it.driver),
+                    key.clone(),
+                ),
+            };
+        Mount {
+            claim: key.clone(),
+            driver: driver.cloned().unwrap_or_default(),
+            handle,
+            chosen: Name::default(),
+        }
+    }
+
+    /// The pod's claims for a scheduler, or why no node would do.
+    pub(super) fn resolve(&self, pod: &Pod) -> Result<Vec<ullage_model::Claim>, Condition> {
+        let resolve = |named: &ullage_k8s::ClaimRef| {
+            let claim = self.claims.get(&named.key).ok_or("does not exist");
+            let is_own = |claim: &&Claim| !named.is_ephemeral || claim.owners.contains(&pod.uid);
+            let resolved = claim.and_then(|claim| {
+                self.for_scheduler(Some(claim).filter(is_own).ok_or("was made for another pod")?)
+            });
+            resolved.map_err(|why| {
+                condition("VolumeNotReady", &format!("pod {}: the claim {} {why}", pod.name, named.key))
+            })
+        };
+        pod.claims.iter().map(resolve).collect()
+    }
+
+    fn for_scheduler(&self, claim: &Claim) -> Result<ullage_model::Claim, &'static str> {
+        if claim.is_unusable {
+            return Err("is being deleted, or has lost its volume");
+        }
+        let (mount, is_exclusive) =
+            (self.mount(&claim.key), claim.shape.modes.iter().any(|it| it == "ReadWriteOncePod"));
+        let with = |nodes, wanted: Option<Wanted>| {
+            Ok(ullage_model::Claim { mount, is_exclusive, nodes, wanted: wanted.map(Into::into) })
+        };
+        if claim.is_bound {
+            let volume = self.volume_of(claim).ok_or("is bound to a volume that does not exist")?;
+            return with(volume.model.nodes.iter().chain(&volume.zones).cloned().collect(), None);
+        }
+        let class = self
+            .classes
+            .get(&claim.shape.class)
+            .filter(|class| class.waits_for_consumer && claim.volume.is_none());
+        let class = class.ok_or("is not bound yet, and has no StorageClass that waits for a pod")?;
+        match (&claim.selected_node, self.volume_of(claim)) {
+            (Some(node), _) => {
+                let term = NodeSelectorTerm {
+                    fields: vec![Requirement::one_of("metadata.name", [node.clone()])],
+                    labels: vec![],
+                };
+                let provision_on =
+                    self.provision_on(claim, class).ok_or("awaits a volume that its class cannot make")?;
+                with([NodeSelector { terms: vec![term] }].into_iter().chain(provision_on).collect(), None)
+            }
+            (None, Some(volume)) => with(volume.model.nodes.iter().cloned().collect(), None),
+            (None, None) => {
+                let (shape, selector) = (claim.shape.clone(), claim.selector.clone());
+                with(
+                    Vec::new(),
+                    Some(Wanted { shape, selector, provision_on: self.provision_on(claim, class) }),
+                )
+            }
+        }
+    }
+
+    fn provision_on(&self, claim: &Claim, class: &Class) -> Option<Vec<NodeSelector>> {
+        let mut selectors = Vec::from_iter(class.nodes.clone());
+        if self.reporting.contains(&class.driver) {
+            let roomy = self
+                .capacities
+                .values()
+                .filter(|it| it.class == class.name && it.bytes >= Some(claim.shape.bytes));
+            selectors.extend(any_of(roomy.filter_map(|capacity| Some(&capacity.nodes.as_ref()?.0[..]))));
+        }
+        (!class.driver.is_empty()).then_some(selectors)
+    }
+}
+
+/// `None` if one of them matches every node. A driver of local disks has one for each node, and those are merged.
+fn any_of<'a>(alternatives: impl Iterator<Item = &'a [Requirement]>) -> Option<NodeSelector> {
+    let (mut terms, mut by_key) = (Vec::new(), BTreeMap::<&Name, Vec<Name>>::new());
+    for requirements in alternatives {
+        match requirements {
+            [] => return None,
+            [Requirement { key, operator: Operator::In, values }] => {
+                by_key.entry(key).or_default().extend_from_slice(values)
+            }
+            _ => terms.push(requirements.to_vec()),
+        }
+    }
+    terms.extend(by_key.into_iter().map(|(key, values)| vec![Requirement::one_of(key.clone(), values)]));
+    Some(NodeSelector {
+        terms: terms.into_iter().map(|labels| NodeSelectorTerm { labels, fields: Vec::new() }).collect(),
+    })
+}

@@ -1,0 +1,227 @@
+//! How good a node is for a pod that fits it. Each part scores from 0 to 1, and is weighted.
+
+use std::str::FromStr;
+
+use serde::Deserialize;
+use ullage_model::{Cluster, Misfit, Name, NodeId, Template};
+
+use crate::{PropertyFilter, PropertyScore};
+
+/// The points for a part that scores 1 and weighs 1.
+const POINTS: f64 = 1e6;
+/// Enough to separate nodes for pods that request nothing, too little to outweigh a request.
+const POD_COUNT_WEIGHT: f64 = 0.01;
+/// Under `pack`, so much more is lost by stranding all of a node's GPUs than is won by filling it.
+const STRANDING_WEIGHT: f64 = 10.0;
+
+/// What a scheduler is configured to look for in a node.
+#[derive(Clone, Debug)]
+pub struct Policy {
+    /// Which way allocation counts.
+    pub strategy: Strategy,
+    /// How much each part counts.
+    pub weights: Weights,
+    /// What `pack` takes care not to strand.
+    pub gpu_resource: Name,
+    /// A node must pass all of these.
+    pub filters: Vec<PropertyFilter>,
+    /// Further parts. With more than [`MAX_SCORES`](Self::MAX_SCORES) the sum may be cut off.
+    pub scores: Vec<PropertyScore>,
+}
+
+/// What makes one node better than another.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Strategy {
+    /// The emptiest node, with CPU and memory in balance.
+    #[default]
+    Spread,
+    /// The fullest node on which the free GPUs keep their share of CPU and memory.
+    Pack,
+}
+
+/// From 0 to 100.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "i64")]
+pub struct Weight(u8);
+
+/// The defaults are kube-scheduler's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+#[allow(missing_docs)]
+pub struct Weights {
+    pub allocation: Weight,
+    pub balance: Weight,
+    pub node_affinity: Weight,
+    pub pod_affinity: Weight,
+    pub topology_spread: Weight,
+    pub taints: Weight,
+}
+
+/// The shares of a node, from 0 to 1, that would be taken with the pod on it. What it has none of is all taken.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Load {
+    pub cpu: f64,
+    pub memory: f64,
+    pub gpus: f64,
+    pub pods: f64,
+}
+
+impl FromStr for Strategy {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "spread" => Ok(Self::Spread),
+            "pack" => Ok(Self::Pack),
+            _ => Err("expected spread or pack"),
+        }
+    }
+}
+
+impl TryFrom<i64> for Weight {
+    type Error = &'static str;
+
+    fn try_from(weight: i64) -> Result<Self, Self::Error> {
+        u8::try_from(weight)
+            .ok()
+            .filter(|&weight| weight <= 100)
+            .map(Self)
+            .ok_or("expected a weight from 0 to 100")
+    }
+}
+
+impl Default for Weight {
+    fn default() -> Self {
+        Self(1)
+    }
+}
+
+impl Weight {
+    #[inline]
+    pub(crate) fn points(self, score: f64) -> u32 {
+        (f64::from(self.0) * score * POINTS) as u32
+    }
+}
+
+impl Default for Weights {
+    fn default() -> Self {
+        let [allocation, balance, node_affinity, pod_affinity, topology_spread, taints] =
+            [1, 1, 2, 2, 2, 3].map(Weight);
+        Self { allocation, balance, node_affinity, pod_affinity, topology_spread, taints }
+    }
+}
+
+impl From<Strategy> for Policy {
+    fn from(strategy: Strategy) -> Self {
+        let (weights, gpu_resource) = (Weights::default(), Self::GPU_RESOURCE.into());
+        Self { strategy, weights, gpu_resource, filters: Vec::new(), scores: Vec::new() }
+    }
+}
+
+impl Policy {
+    /// The default GPU resource.
+    pub const GPU_RESOURCE: &str = "nvidia.com/gpu";
+    /// So many property scores fit beside the other parts at any weight.
+    pub const MAX_SCORES: usize = 8;
+
+    /// The points for a node's load. More is better.
+    #[inline]
+    pub fn score(&self, Load { cpu, memory, gpus, pods }: Load) -> u32 {
+        match self.strategy {
+            Strategy::Spread => {
+                self.weights.allocation.points(1.0 - (cpu + memory) / 2.0 + POD_COUNT_WEIGHT * (1.0 - pods))
+                    + self.weights.balance.points(1.0 - (cpu - memory).abs() / 2.0)
+            }
+            Strategy::Pack => {
+                let stranded = (cpu.max(memory) - gpus).max(0.0);
+                let fullness = (cpu + memory + gpus) / 3.0 + POD_COUNT_WEIGHT * pods;
+                self.weights
+                    .allocation
+                    .points((fullness + STRANDING_WEIGHT * (1.0 - stranded)) / (1.0 + STRANDING_WEIGHT))
+            }
+        }
+    }
+
+    /// Applies every rule that does not depend on what runs on the node.
+    pub(crate) fn admits(&self, template: &Template, id: NodeId, cluster: &Cluster) -> Result<(), Misfit> {
+        cluster.admits(template, id)?;
+        self.filters
+            .iter()
+            .all(|filter| filter.passes(cluster.report(id)))
+            .then_some(())
+            .ok_or(Misfit::Property)
+    }
+
+    /// The points that do not depend on what runs on the node. A [`preference`] of `most` earns them all.
+    pub(crate) fn bonus(&self, template: &Template, id: NodeId, most: u32, cluster: &Cluster) -> u32 {
+        let (node, report) = (cluster.node(id), cluster.report(id));
+        let reported = report.into_iter().flat_map(|report| template.reported_taints(&report.details));
+        let welcome = match template.unwelcome(node.into_iter().flat_map(|node| &node.taints).chain(reported))
+        {
+            0 => 1.0,
+            // The first costs nearly everything, as it does with kube-scheduler where no node has two.
+            count => 0.1 / count as f64,
+        };
+        let preferred = if most == 0 {
+            0.0
+        } else {
+            f64::from(preference(template, id, cluster).min(most)) / f64::from(most)
+        };
+        let properties = self.scores.iter().map(|score| score.points(report)).fold(0, u32::saturating_add);
+        properties.saturating_add(
+            self.weights.taints.points(welcome) + self.weights.node_affinity.points(preferred),
+        )
+    }
+}
+
+/// The sum of the weights of the preferred terms that the node matches.
+pub(crate) fn preference(template: &Template, id: NodeId, cluster: &Cluster) -> u32 {
+    let matched = template
+        .preferred_nodes
+        .iter()
+        .filter(|(_, term)| cluster.node(id).is_some_and(|node| term.matches(node)));
+    matched.map(|&(weight, _)| weight.max(0).unsigned_abs()).fold(0, u32::saturating_add)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Strategy::*, *};
+
+    fn score(strategy: Strategy, [cpu, memory, gpus, pods]: [f64; 4]) -> u32 {
+        Policy::from(strategy).score(Load { cpu, memory, gpus, pods })
+    }
+
+    #[test]
+    fn spread_prefers_empty_then_balanced_nodes() {
+        assert!(score(Spread, [0.2, 0.2, 1.0, 0.9]) > score(Spread, [0.3, 0.3, 1.0, 0.1]));
+        assert!(score(Spread, [0.4, 0.4, 1.0, 0.1]) > score(Spread, [0.1, 0.7, 1.0, 0.1]));
+        assert!(score(Spread, [0.0, 0.0, 1.0, 0.01]) > score(Spread, [0.0, 0.0, 1.0, 0.02]));
+    }
+
+    #[test]
+    fn pack_prefers_full_nodes_unless_that_strands_gpus() {
+        assert!(score(Pack, [0.9, 0.5, 1.0, 0.1]) > score(Pack, [0.6, 0.6, 1.0, 0.9]));
+        assert!(score(Pack, [0.0, 0.0, 1.0, 0.02]) > score(Pack, [0.0, 0.0, 1.0, 0.01]));
+        assert!(score(Pack, [0.1, 0.1, 0.125, 0.1]) > score(Pack, [1.0, 0.9, 0.75, 0.1]));
+    }
+
+    /// Katalyst's case: 8000 of 9000 millicpu and 8 of 12 units of memory, weighted 30 and 70. Ullage weighs the
+    /// two alike, so each is scored alone.
+    #[test]
+    fn allocation_is_linear_in_each_resource() {
+        let points = |strategy, share: f64| {
+            let weights = Weights { balance: Weight(0), ..Weights::default() };
+            let at = |share| {
+                let load = Load { cpu: share, memory: share, gpus: share, pods: 1.0 };
+                f64::from(Policy { weights, ..Policy::from(strategy) }.score(load))
+            };
+            let (worst, best) = (at(0.0).min(at(1.0)), at(0.0).max(at(1.0)));
+            ((at(share) - worst) / (best - worst) * 100.0) as u32
+        };
+        let weighted =
+            |strategy| (30 * points(strategy, 8.0 / 9.0) + 70 * points(strategy, 8.0 / 12.0)) / 100;
+        assert_eq!([Spread, Pack].map(weighted), [26, 72]);
+    }
+}

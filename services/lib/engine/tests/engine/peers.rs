@@ -1,0 +1,166 @@
+//! Rules about other pods within a gang, and counts that are kept by deltas. What each rule means for a lone pod
+//! is checked against the real kube-scheduler, in the end-to-end tests.
+
+use std::sync::Arc;
+
+use fastrand::Rng;
+use ullage_model::*;
+
+use crate::fixtures::*;
+
+fn spread(app: &str, key: &str, is_required: bool) -> Spread {
+    let (pods, topology_key) = (pods_of(app), key.into());
+    Spread {
+        pods,
+        topology_key,
+        max_skew: 1,
+        min_domains: 1,
+        is_required,
+        honours_affinity: true,
+        honours_taints: false,
+    }
+}
+
+fn replicas(count: usize, template: Template) -> Unit {
+    let mut unit = unit(vec![Template { requests: [("gpu", 1)].into(), ..template }; count]);
+    unit.members.iter_mut().for_each(|member| member.labels = app("web"));
+    unit
+}
+
+#[test]
+fn members_keep_to_their_rules_about_each_other() {
+    let port = HostPort { ip: "".into(), protocol: "TCP".into(), port: 80 };
+    for presence in [
+        with_term("web", "host", Bond::Apart),
+        Arc::new(Presence { ports: vec![port], ..Presence::default() }),
+    ] {
+        let apart = |count| {
+            place(&replicas(count, Template { presence: presence.clone(), ..Template::default() }), &racks())
+        };
+        assert_eq!(apart(5).unwrap(), ["a1", "a2", "a3", "b1", "b2"]);
+        assert!(apart(6).unwrap_err().message.contains("room for 5 of the 6"));
+    }
+    for is_required in [true, false] {
+        let even =
+            replicas(6, Template { spread: vec![spread("web", "rack", is_required)], ..Template::default() });
+        assert_eq!(place(&even, &racks()).unwrap().iter().filter(|node| node.starts_with('a')).count(), 3);
+    }
+}
+
+#[test]
+fn a_worker_that_must_be_with_its_launcher_waits_for_its_seat() {
+    let worker = Template { presence: with_term("launcher", "host", Bond::Together), ..asking([("gpu", 4)]) };
+    let mut unit = unit([worker, asking([("gpu", 1)])]);
+    unit.members[1].labels = app("launcher");
+    assert_eq!(place(&unit, &racks()).unwrap(), ["a1", "a1"]);
+}
+
+#[test]
+fn preferences_hold_both_ways() {
+    let mut cluster = racks();
+    run(&mut cluster, "db", "b2", 0, Profile { labels: app("db"), ..Profile::default() });
+    let liking = |weight| {
+        replicas(
+            1,
+            Template { presence: with_term("db", "rack", Bond::Preferred(weight)), ..Template::default() },
+        )
+    };
+    assert_eq!(place(&liking(1), &cluster).unwrap(), ["b1"]);
+    run(
+        &mut cluster,
+        "shy",
+        "b1",
+        0,
+        Profile { presence: with_term("web", "host", Bond::Preferred(-9)), ..Profile::default() },
+    );
+    assert_eq!(place(&liking(1), &cluster).unwrap(), ["b2"]);
+    assert_eq!(place(&liking(-1), &cluster).unwrap(), ["a1"]);
+}
+
+#[test]
+fn each_member_gets_a_local_volume_of_its_own() {
+    let mut cluster = racks();
+    for (name, host, bytes) in
+        [("small", "b1", 1), ("large", "b1", 9), ("fitting", "b1", 2), ("other", "a3", 2)]
+    {
+        let (shape, nodes) = (VolumeShape { bytes, ..VolumeShape::default() }, Some(selector("host", host)));
+        cluster.apply(Change::Volume(name.into(), Some(Volume { shape, nodes, ..Volume::default() }.into())));
+    }
+    let claiming = |count| {
+        let mut unit = gang(count, ("gpu", 1), &[]);
+        for member in &mut unit.members {
+            let wanted =
+                Wanted { shape: VolumeShape { bytes: 2, ..VolumeShape::default() }, ..Wanted::default() };
+            let mount = Mount { claim: member.uid.clone(), ..Mount::default() };
+            member.claims = vec![Claim { mount, wanted: Some(wanted.into()), ..Claim::default() }];
+        }
+        unit
+    };
+    let place = decide(in_tree(), &claiming(3), vec![], &cluster).unwrap();
+    let grants = claiming(3).check(&place, &mut cluster, &mut Counter::default()).unwrap();
+    assert_eq!(
+        Vec::from_iter(grants.iter().map(|grant| grant.mounts[0].chosen.as_str())),
+        ["other", "fitting", "large"]
+    );
+    let wait = decide(in_tree(), &claiming(4), vec![], &cluster).unwrap_err();
+    assert!(wait.message.ends_with("5 no volume to bind or provision") && wait.wake_on_peers, "{wait:?}");
+}
+
+#[test]
+fn counts_that_are_kept_by_deltas_equal_those_made_afresh() {
+    let mut outcomes = std::collections::BTreeSet::new();
+    for seed in 0..40 {
+        let (rng, mut cluster, mut kept) =
+            (&mut Rng::with_seed(seed), Cluster::default(), Counter::default());
+        let pick = |rng: &mut Rng, names: [&'static str; 2]| names[rng.usize(..2)];
+        let presence = |rng: &mut Rng| {
+            let bond = [Bond::Together, Bond::Apart, Bond::Preferred(3)][rng.usize(..3)];
+            let mut presence = with_term(pick(rng, ["web", "db"]), pick(rng, ["rack", "host"]), bond);
+            let by_team = LabelSelector(vec![Requirement::one_of("app", ["team"])]);
+            Arc::make_mut(&mut presence).terms[0].pods.namespace_selector = Some(by_team);
+            if rng.u8(..3) == 0 { presence } else { Arc::default() }
+        };
+        for _ in 0..200 {
+            let (name, uid) = (format!("n{}", rng.u8(..6)), rng.u8(..10).to_string());
+            match rng.u8(..20) {
+                0 | 1 => {
+                    _ = cluster.apply(Change::Node(
+                        node(&name, &format!("host={name},rack={}", rng.u8(..3)), []).into(),
+                    ))
+                }
+                2 => _ = cluster.apply(Change::NodeRemoved(name.into())),
+                3 => {
+                    _ = cluster
+                        .apply(Change::Namespace("ns".into(), rng.bool().then(|| (*app("team")).clone())))
+                }
+                4..10 => _ = cluster.take(&uid),
+                _ => {
+                    let (labels, namespace) = (app(pick(rng, ["web", "db"])), pick(rng, ["", "ns"]).into());
+                    let profile = Profile {
+                        labels,
+                        namespace,
+                        is_leaving: rng.bool(),
+                        presence: presence(rng),
+                        ..Profile::default()
+                    };
+                    run(&mut cluster, &uid, &name, 0, profile);
+                }
+            }
+            let spread = Vec::from_iter(rng.bool().then(|| spread("web", "rack", rng.bool())));
+            let member =
+                &replicas(1, Template { presence: presence(rng), spread, ..Template::default() }).members[0];
+            let [by_deltas, afresh] = [&mut kept, &mut Counter::default()].map(|counter| {
+                let (needs, leanings) = (
+                    Needs::new(&"".into(), member, &cluster, counter),
+                    Leanings::new(&"".into(), member, &cluster, counter),
+                );
+                Vec::from_iter(cluster.nodes().map(|(id, _)| {
+                    (needs.check(id, &cluster).err(), leanings.affinity(id), leanings.crowding(id))
+                }))
+            });
+            assert_eq!(by_deltas, afresh, "seed {seed}");
+            outcomes.extend(afresh.into_iter().map(|outcome| outcome.0));
+        }
+    }
+    assert_eq!(outcomes.len(), 5, "{outcomes:?}");
+}

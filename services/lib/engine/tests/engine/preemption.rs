@@ -1,0 +1,192 @@
+//! Who is evicted, in worked cases and against trying every set of victims.
+
+use fastrand::Rng;
+use ullage_model::*;
+
+use crate::fixtures::*;
+
+/// Node, GPUs, priority. A UID that has a '/' is that gang's member, and one that ends in "head" is its head.
+type Running<'a> = (&'a str, &'a str, i64, i32);
+
+fn with(nodes: &[&str], pods: &[Running], gangs: &[(&str, usize)]) -> Cluster {
+    let labels = |name: &str| format!("rack={},host={name}", &name[..1]);
+    let mut cluster = cluster(nodes.iter().map(|name| node(name, &labels(name), [("gpu", 8)])));
+    for &(uid, node, gpus, priority) in pods {
+        let (gang, is_head) = (uid.split_once('/').map_or("", |it| it.0).into(), uid.ends_with("head"));
+        let (labels, is_leaving) = (app(&uid[..1]), uid.ends_with("leaving"));
+        run(
+            &mut cluster,
+            uid,
+            node,
+            gpus,
+            Profile { priority, gang, is_head, labels, is_leaving, ..Profile::default() },
+        );
+    }
+    for &(key, minimum) in gangs {
+        cluster.apply(Change::Gang(key.into(), Some(Gang { quorum: minimum.into(), priority: 0 })));
+    }
+    cluster
+}
+
+fn urgent(unit: Unit) -> Unit {
+    Unit { priority: 10, preemption: Preemption::Allowed, ..unit }
+}
+
+fn pods(count: usize, gpus: i64) -> Unit {
+    urgent(gang(count, ("gpu", gpus), &[]))
+}
+
+fn protect(cluster: &mut Cluster, app: &str, allowed: u32) {
+    let selector = LabelSelector(vec![Requirement::one_of("app", [app])]);
+    cluster.apply(Change::Budget(format!("/{app}{allowed}").into(), Some(Budget { selector, allowed })));
+}
+
+/// In order of name, or "waits".
+fn victims(unit: &Unit, cluster: &Cluster) -> String {
+    let Ok(Place { mut victims, .. }) = decide(in_tree(), unit, vec![], cluster) else {
+        return "waits".into();
+    };
+    victims.sort();
+    victims.join(" ")
+}
+
+#[test]
+fn plans_rank_by_their_highest_priority_and_then_by_count() {
+    let cluster = with(
+        &["a1", "a2"],
+        &[("x", "a1", 8, 5), ("p", "a2", 4, 1), ("q", "a2", 2, 1), ("r", "a2", 2, 0)],
+        &[],
+    );
+    assert_eq!([2, 4, 6, 8].map(|gpus| victims(&pods(1, gpus), &cluster)), ["r", "p", "p r", "p q r"]);
+    assert_eq!(victims(&pods(3, 4), &cluster), "p x");
+    assert_eq!(victims(&pods(3, 8), &cluster), "waits", "nobody goes for a plan that does not fit");
+    assert_eq!(victims(&Unit { priority: 1, ..pods(1, 4) }, &cluster), "waits");
+    assert_eq!(victims(&Unit { preemption: Preemption::Never, ..pods(1, 2) }, &cluster), "waits");
+}
+
+#[test]
+fn free_room_in_any_domain_comes_first_and_then_pods_that_are_leaving() {
+    let running = [("p", "a1", 8, 0), ("q-leaving", "b1", 4, 5), ("r-leaving", "b1", 4, 5)];
+    let mut pair = pods(2, 8);
+    pair.affinity.preferred_topology = names(&["rack"]);
+    assert_eq!(victims(&pair, &with(&["a1", "a2", "b1", "c1"], &running, &[])), "");
+    let cluster = with(&["a1", "b1"], &running, &[]);
+    assert_eq!(victims(&pods(1, 8), &cluster), "q-leaving r-leaving");
+    assert_eq!(victims(&Unit { preemption: Preemption::OfStaying, ..pods(1, 8) }, &cluster), "p");
+}
+
+#[test]
+fn a_budget_is_never_broken() {
+    let mut cluster = with(&["a1", "a2"], &[("p1", "a1", 4, 0), ("p2", "a1", 4, 0), ("x", "a2", 8, 5)], &[]);
+    protect(&mut cluster, "p", 1);
+    assert_eq!(
+        [(1, 4), (1, 8), (4, 4)].map(|(count, gpus)| victims(&pods(count, gpus), &cluster)),
+        ["p1", "x", "waits"]
+    );
+    protect(&mut cluster, "p", 9);
+    assert_eq!(victims(&pods(1, 4), &cluster), "x", "the Eviction API refuses a pod with two budgets");
+}
+
+#[test]
+fn a_gang_gives_up_its_surplus_and_then_goes_whole_with_its_head_last() {
+    let running = [("g/head", "a1", 4, 0), ("g/1", "a1", 4, 0), ("g/2", "a2", 4, 0), ("g/3", "a2", 4, 0)];
+    let gang_of = |minimum| with(&["a1", "a2"], &running, &[("g", minimum)]);
+    assert_eq!(victims(&pods(1, 4), &gang_of(3)), "g/1");
+    assert_eq!(victims(&pods(1, 8), &gang_of(2)), "g/2 g/3");
+    for (unit, minimum) in [(pods(1, 8), 3), (pods(2, 4), 3), (pods(2, 8), 1)] {
+        let victims = decide(in_tree(), &unit, vec![], &gang_of(minimum)).unwrap().victims;
+        assert_eq!((victims.len(), victims[3].as_str()), (4, "g/head"));
+    }
+    assert_eq!(
+        victims(&pods(1, 4), &with(&["a1", "a2"], &running, &[])),
+        "waits",
+        "its minimum is not known"
+    );
+    let mut guarded = gang_of(4);
+    protect(&mut guarded, "g", 3);
+    assert_eq!(victims(&pods(1, 4), &guarded), "waits");
+}
+
+#[test]
+fn a_pod_that_only_stands_in_the_way_is_a_victim_too() {
+    let cluster = with(&["a1"], &[("p", "a1", 1, 0), ("q", "a1", 1, 0), ("r", "a1", 6, 0)], &[]);
+    let shy = |gpus| {
+        urgent(unit([Template { presence: with_term("p", "host", Bond::Apart), ..asking([("gpu", gpus)]) }]))
+    };
+    assert_eq!([1, 7].map(|gpus| victims(&shy(gpus), &cluster)), ["p", "p r"]);
+}
+
+#[test]
+fn a_gang_preempts_for_its_minimum_resources_and_for_members_past_its_quorum() {
+    let cluster = with(&["a1", "a2", "a3"], &[("p", "a1", 8, 0), ("q", "a2", 8, 1), ("r", "a3", 4, 2)], &[]);
+    assert_eq!(victims(&Unit { min_resources: [("gpu", 12)].into(), ..pods(1, 1) }, &cluster), "p");
+    assert_eq!(victims(&Unit { min_resources: [("gpu", 13)].into(), ..pods(1, 1) }, &cluster), "p q");
+    assert_eq!(victims(&Unit { needed: 1.into(), ..pods(2, 8) }, &cluster), "p q");
+}
+
+/// Whether the members can be seated once `victims` are gone.
+fn is_enough(unit: &Unit, victims: &[Name], cluster: &Cluster) -> bool {
+    let mut cleared = copy(cluster);
+    victims.iter().for_each(|uid| _ = cleared.take(uid));
+    place(&Unit { preemption: Preemption::Never, ..unit.clone() }, &cleared).is_ok()
+}
+
+#[test]
+fn on_small_clusters_a_plan_is_lawful_and_minimal_and_nearly_always_the_cheapest() {
+    let (mut possible, mut found, mut lowest, mut cheapest) = (0, 0, 0, 0);
+    for seed in 0..400 {
+        let (rng, nodes) = (&mut Rng::with_seed(seed), ["a1", "a2", "b1"]);
+        let (mut running, mut free) = (Vec::new(), [8; 3]);
+        for index in 0..8 {
+            let (at, kind) = (index % 3, ["g/", "g/", "p", "x", "x"][rng.usize(..5)]);
+            let gpus = if index > 4 { free[at] } else { rng.i64(1..4) };
+            free[at] -= gpus;
+            running.push((
+                format!("{kind}{index}"),
+                at,
+                gpus,
+                if kind == "g/" { 1 } else { [0, 1, 2, 99][rng.usize(..4)] },
+            ));
+        }
+        let running: Vec<Running> =
+            running.iter().map(|it| (it.0.as_str(), nodes[it.1], it.2, it.3)).collect();
+        let mut cluster = with(&nodes, &running, &[("g", rng.usize(1..3))]);
+        protect(&mut cluster, "p", rng.u32(..2));
+        let unit =
+            urgent(gang(rng.usize(1..4), ("gpu", rng.i64(2..7)), if rng.bool() { &["rack"] } else { &[] }));
+
+        let is_lawful = |victims: &[Name]| unit.check_victims(victims, std::iter::empty(), &cluster).is_ok();
+        let cost = |victims: &[Name]| {
+            (running.iter().filter(|it| victims.contains(&it.0.into())).map(|it| it.3).max(), victims.len())
+        };
+        let subset = |mask: usize| {
+            Vec::from_iter((0..8).filter(|at| mask >> at & 1 == 1).map(|at| Name::from(running[at].0)))
+        };
+        let mut lawful: Vec<_> = (0..256).map(subset).filter(|victims| is_lawful(victims)).collect();
+        lawful.sort_by_key(|victims| cost(victims));
+        let best =
+            lawful.iter().find(|victims| is_enough(&unit, victims, &cluster)).map(|victims| cost(victims));
+        possible += usize::from(best.is_some());
+        let Ok(Place { victims, placements, .. }) = decide(in_tree(), &unit, vec![], &cluster) else {
+            continue;
+        };
+        for spared in &victims {
+            let victims: Vec<_> = victims.iter().filter(|uid| *uid != spared).cloned().collect();
+            let place = Place { victims, placements: placements.clone(), reserve: vec![] };
+            let fits = unit.check(&place, &mut copy(&cluster), &mut Counter::default()).is_ok();
+            assert!(!(fits && is_lawful(&place.victims)), "seed {seed}: {spared} could be spared");
+        }
+        found += 1;
+        lowest += usize::from(Some(cost(&victims).0) == best.map(|best| best.0));
+        cheapest += usize::from(Some(cost(&victims)) == best);
+    }
+    println!(
+        "of 400 units, {possible} have a plan: {found} found, {lowest} of the lowest priority, {cheapest} the cheapest"
+    );
+    assert!(
+        possible > 200
+            && found * 100 >= possible * 99
+            && lowest * 100 >= found * 99
+            && cheapest * 100 >= found * 90
+    );
+}

@@ -1,0 +1,70 @@
+//! Selectors as Kubernetes writes them, and the way that slim structs are declared.
+
+use serde::Deserialize;
+use ullage_model::{LabelSelector, Labels, Name, NodeSelector, NodeSelectorTerm, Operator, Requirement};
+
+/// Declares structs that read Kubernetes' field names, all of them optional.
+macro_rules! fields {
+    ($($(#[$outer:meta])* $vis:vis struct $name:ident { $($(#[$meta:meta])* $field:ident: $type:ty,)* })*) => {$(
+        $(#[$outer])*
+        #[derive(Clone, Debug, Default, Deserialize)]
+        #[serde(default, rename_all = "camelCase")]
+        $vis struct $name { $($(#[$meta])* pub(crate) $field: $type,)* }
+    )*};
+}
+pub(crate) use fields;
+
+fields! {
+    pub(crate) struct Selector {
+        node_selector_terms: Option<Vec<Term>>,
+    }
+    pub(crate) struct Term {
+        match_expressions: Vec<Expression>,
+        match_fields: Vec<Expression>,
+    }
+    pub(crate) struct RawLabelSelector {
+        match_labels: Labels,
+        match_expressions: Vec<Expression>,
+    }
+    pub(crate) struct Expression {
+        key: Name,
+        operator: Name,
+        values: Vec<Name>,
+    }
+}
+
+impl Selector {
+    pub(crate) fn model(&self) -> NodeSelector {
+        NodeSelector { terms: self.node_selector_terms.iter().flatten().map(Term::model).collect() }
+    }
+}
+
+impl Term {
+    pub(crate) fn model(&self) -> NodeSelectorTerm {
+        let all = |expressions: &[Expression]| expressions.iter().map(Expression::model).collect();
+        NodeSelectorTerm { labels: all(&self.match_expressions), fields: all(&self.match_fields) }
+    }
+}
+
+impl RawLabelSelector {
+    pub(crate) fn model(&self) -> LabelSelector {
+        let exact =
+            self.match_labels.iter().map(|(key, value)| Requirement::one_of(key.clone(), [value.clone()]));
+        LabelSelector(exact.chain(self.match_expressions.iter().map(Expression::model)).collect())
+    }
+}
+
+impl Expression {
+    fn model(&self) -> Requirement {
+        let operator = match self.operator.as_str() {
+            "In" => Operator::In,
+            "NotIn" => Operator::NotIn,
+            "Exists" => Operator::Exists,
+            "DoesNotExist" => Operator::DoesNotExist,
+            "Gt" => Operator::Gt,
+            "Lt" => Operator::Lt,
+            _ => Operator::Unknown,
+        };
+        Requirement { key: self.key.clone(), operator, values: self.values.clone() }
+    }
+}

@@ -1,0 +1,166 @@
+//! Finds the occupants that a rule is about without a scan, and holds the objects that belong to no node.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    hash::Hash,
+    ops::Bound,
+    sync::Arc,
+};
+
+use foldhash::HashMap;
+
+use super::{Cluster, NodeId, Occupant, Version, journal::Journal};
+use crate::{Budget, Gang, HostPort, Labels, Name, PodTerm, Profile, Volume};
+
+/// Counts that have missed more comings and goings than this are made afresh.
+const POD_JOURNAL_LEN: usize = 16_384;
+
+/// A position in the history of one cluster's pods, while its nodes and namespaces stay as they are.
+pub(crate) type PodVersion = Version;
+
+#[derive(Debug, Default)]
+pub(super) struct Index {
+    pub(super) namespaces: HashMap<Name, Labels>,
+    pub(super) volumes: BTreeMap<Name, Arc<Volume>>,
+    /// By `NAMESPACE/NAME`.
+    pub(super) budgets: BTreeMap<Name, Budget>,
+    pub(super) gangs: HashMap<Name, Gang>,
+    /// Each pod that came (1) or went (-1). It starts anew when domains or namespaces change.
+    pub(super) journal: Journal<(NodeId, Arc<Profile>, i8)>,
+    // The rest are worked out from the occupants.
+    terms: HashMap<PodTerm, usize>,
+    priorities: HashMap<(i32, bool), usize>,
+    chosen_volumes: HashMap<Name, usize>,
+    claim_users: HashMap<Name, BTreeSet<Name>>,
+    gang_members: HashMap<Name, BTreeSet<Name>>,
+}
+
+/// What one node's occupants have beside room. Each list may have repeats.
+#[derive(Debug, Default)]
+pub(super) struct Tenants {
+    pub(super) uids: Vec<Name>,
+    ports: Vec<HostPort>,
+    /// Driver and handle.
+    attached: Vec<(Name, Name)>,
+}
+
+fn count<K: Hash + Eq + Clone>(counts: &mut HashMap<K, usize>, key: &K, sign: i8) {
+    match counts.get_mut(key) {
+        Some(1) if sign < 0 => _ = counts.remove(key),
+        Some(count) => *count = count.saturating_add_signed(sign.into()),
+        None => _ = counts.insert(key.clone(), 1),
+    }
+}
+
+fn enrol(sets: &mut HashMap<Name, BTreeSet<Name>>, key: &Name, uid: &Name, sign: i8) {
+    if sign > 0 && !key.is_empty() {
+        sets.entry(key.clone()).or_default().insert(uid.clone());
+    } else if sets.get_mut(key).is_some_and(|uids| uids.remove(uid) && uids.is_empty()) {
+        sets.remove(key);
+    }
+}
+
+fn list<T: PartialEq + Clone>(items: &mut Vec<T>, item: &T, sign: i8) {
+    if sign > 0 {
+        items.push(item.clone());
+    } else if let Some(index) = items.iter().rposition(|other| other == item) {
+        items.swap_remove(index);
+    }
+}
+
+impl Index {
+    /// Adds (`sign` 1) or removes (`sign` -1) an occupant of the node at `id`.
+    pub(super) fn charge(&mut self, occupant: &Occupant, id: NodeId, tenants: &mut Tenants, sign: i8) {
+        list(&mut tenants.uids, &occupant.uid, sign);
+        for mount in &occupant.mounts {
+            enrol(&mut self.claim_users, &mount.claim, &occupant.uid, sign);
+            list(&mut tenants.attached, &(mount.driver.clone(), mount.handle.clone()), sign);
+            count(&mut self.chosen_volumes, &mount.chosen, sign);
+        }
+        let Some(pod) = &occupant.pod else { return };
+        pod.presence.ports.iter().for_each(|port| list(&mut tenants.ports, port, sign));
+        pod.presence.terms.iter().for_each(|term| count(&mut self.terms, term, sign));
+        count(&mut self.priorities, &(pod.priority, pod.is_leaving), sign);
+        enrol(&mut self.gang_members, &pod.gang, &occupant.uid, sign);
+        self.journal.record((id, pod.clone(), sign), POD_JOURNAL_LEN);
+    }
+}
+
+impl Cluster {
+    /// The occupants of the node at `id`, in no order.
+    pub fn occupants_on(&self, id: NodeId) -> impl Iterator<Item = &Occupant> {
+        self.slots
+            .get(id)
+            .into_iter()
+            .flat_map(|slot| &slot.tenants.uids)
+            .filter_map(|uid| self.occupants.get(uid))
+    }
+
+    /// The pods that use the claim `NAMESPACE/NAME`.
+    pub fn users_of(&self, claim: &str) -> impl Iterator<Item = &Occupant> + use<'_> {
+        self.index.claim_users.get(claim).into_iter().flatten().filter_map(|uid| self.occupants.get(uid))
+    }
+
+    /// The terms of the gang with this unit key.
+    pub fn gang(&self, key: &str) -> Option<&Gang> {
+        self.index.gangs.get(key)
+    }
+
+    /// The gang's members that have room and are not leaving, by UID.
+    pub fn gang_members(&self, key: &str) -> impl Iterator<Item = (&Occupant, &Profile)> + use<'_> {
+        let members =
+            self.index.gang_members.get(key).into_iter().flatten().filter_map(|uid| self.occupants.get(uid));
+        members.filter_map(|member| Some((member, member.pod.as_deref().filter(|pod| !pod.is_leaving)?)))
+    }
+
+    /// Each priority that some pod has, and whether that one is leaving. In no order.
+    pub fn priorities(&self) -> impl Iterator<Item = (i32, bool)> {
+        self.index.priorities.keys().copied()
+    }
+
+    /// The budgets that cover the pod, with their keys.
+    pub fn budgets_of<'a>(&'a self, pod: &'a Profile) -> impl Iterator<Item = (&'a Name, &'a Budget)> {
+        let later = self.index.budgets.range::<str, _>((Bound::Excluded(&*pod.namespace), Bound::Unbounded));
+        let near = later.map_while(|entry| Some((entry.0.strip_prefix(&*pod.namespace)?, entry)));
+        near.filter(|(rest, (_, budget))| rest.starts_with('/') && budget.selector.matches(&pod.labels))
+            .map(|it| it.1)
+    }
+
+    pub(crate) fn volume(&self, name: &str) -> Option<&Volume> {
+        self.index.volumes.get(name).map(|volume| &**volume)
+    }
+
+    /// Those that no pod has chosen, by name.
+    pub(crate) fn free_volumes(&self) -> impl Iterator<Item = (&Name, &Arc<Volume>)> {
+        self.index.volumes.iter().filter(|(name, _)| !self.index.chosen_volumes.contains_key(*name))
+    }
+
+    pub(crate) fn namespace_labels(&self, name: &str) -> &Labels {
+        static NONE: Labels = Labels::new();
+        self.index.namespaces.get(name).unwrap_or(&NONE)
+    }
+
+    /// The distinct affinity terms of all pods.
+    pub(crate) fn terms(&self) -> impl Iterator<Item = &PodTerm> {
+        self.index.terms.keys()
+    }
+
+    pub(crate) fn ports(&self, id: NodeId) -> &[HostPort] {
+        self.slots.get(id).map_or(&[], |slot| &slot.tenants.ports)
+    }
+
+    pub(crate) fn attached(&self, id: NodeId) -> &[(Name, Name)] {
+        self.slots.get(id).map_or(&[], |slot| &slot.tenants.attached)
+    }
+
+    pub(crate) fn pod_version(&self) -> PodVersion {
+        self.index.journal.version()
+    }
+
+    pub(crate) fn pods_since(
+        &self,
+        version: PodVersion,
+    ) -> Option<impl Iterator<Item = (NodeId, &Profile, i8)>> {
+        Some(self.index.journal.since(version)?.map(|(id, pod, sign)| (*id, &**pod, *sign)))
+    }
+}

@@ -1,0 +1,82 @@
+//! A pod's rules about other pods.
+
+use crate::{Cluster, LabelSelector, Labels, Name};
+
+/// Selects pods by their labels and their namespace.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct PodSelector {
+    /// `None` matches no pod.
+    pub labels: Option<LabelSelector>,
+    /// The pod must be in one of these, or in one that `namespace_selector` matches.
+    pub namespaces: Vec<Name>,
+    /// `None` matches no namespace.
+    pub namespace_selector: Option<LabelSelector>,
+}
+
+/// A term of inter-pod affinity.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct PodTerm {
+    /// The other pods.
+    pub pods: PodSelector,
+    /// Pods are together if their nodes have the same value for this label.
+    pub topology_key: Name,
+    /// How much it matters, and which way.
+    pub bond: Bond,
+}
+
+/// What a [`PodTerm`] asks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Bond {
+    /// They must be together.
+    Together,
+    /// They must be apart.
+    Apart,
+    /// They should be together, or with a negative weight apart.
+    Preferred(i32),
+}
+
+/// A topology spread constraint.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Spread {
+    /// The pods that are counted.
+    pub pods: PodSelector,
+    /// The node label whose values are the domains.
+    pub topology_key: Name,
+    /// How many more pods a domain may have than the emptiest.
+    pub max_skew: u32,
+    /// With fewer domains than this, the emptiest counts as having none.
+    pub min_domains: u32,
+    /// `DoNotSchedule`, and not `ScheduleAnyway`.
+    pub is_required: bool,
+    /// Nodes that fail the pod's selector or affinity are left out.
+    pub honours_affinity: bool,
+    /// Nodes with taints that it does not tolerate are left out.
+    pub honours_taints: bool,
+}
+
+/// A port on the node.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct HostPort {
+    /// Empty for every address.
+    pub ip: Name,
+    /// `TCP`, `UDP` or `SCTP`.
+    pub protocol: Name,
+    /// Its number.
+    pub port: u32,
+}
+
+impl PodSelector {
+    /// Whether a pod with these labels in this namespace is selected.
+    pub fn matches(&self, namespace: &Name, labels: &Labels, cluster: &Cluster) -> bool {
+        let by_selector = |selector: &LabelSelector| selector.matches(cluster.namespace_labels(namespace));
+        (self.namespaces.contains(namespace) || self.namespace_selector.as_ref().is_some_and(by_selector))
+            && self.labels.as_ref().is_some_and(|selector| selector.matches(labels))
+    }
+}
+
+impl HostPort {
+    pub(crate) fn clashes_with(&self, other: &Self) -> bool {
+        (self.port, &self.protocol) == (other.port, &other.protocol)
+            && (self.ip == other.ip || self.ip.is_empty() || other.ip.is_empty())
+    }
+}

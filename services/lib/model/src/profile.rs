@@ -1,0 +1,41 @@
+//! What other pods, and preemption, need to know about a pod that has room.
+
+use std::sync::Arc;
+
+use crate::{Alignment, HostPort, Labels, Name, PodTerm};
+
+/// A pod on a node.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Profile {
+    /// Its namespace.
+    pub namespace: Name,
+    /// Its name.
+    pub name: Name,
+    /// Its labels.
+    pub labels: Arc<Labels>,
+    /// Its priority.
+    pub priority: i32,
+    /// When it was created, in Unix seconds.
+    pub created: i64,
+    /// It is being deleted.
+    pub is_leaving: bool,
+    /// The unit key of its gang. Empty if it has none.
+    pub gang: Name,
+    /// Its role there.
+    pub role: Name,
+    /// It is a driver or a head, without which the rest of its job is of no use.
+    pub is_head: bool,
+    /// What it takes beside room, and asks of its neighbours.
+    pub presence: Arc<Presence>,
+}
+
+/// The part of a template that goes on mattering once the pod is placed.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Presence {
+    /// Its host ports.
+    pub ports: Vec<HostPort>,
+    /// Its inter-pod affinity and anti-affinity.
+    pub terms: Vec<PodTerm>,
+    /// What it needs of NUMA zones, if it could need anything.
+    pub alignment: Option<Alignment>,
+}

@@ -1,0 +1,122 @@
+//! Preemption, through the Eviction API.
+
+use anyhow::Result;
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use kube::{Api, ResourceExt, api::Patch};
+use serde_json::{Value, json};
+
+use crate::harness::*;
+
+const CLASSES: &str = "
+{apiVersion: scheduling.k8s.io/v1, kind: PriorityClass, metadata: {name: middle}, value: 5}
+---
+{apiVersion: scheduling.k8s.io/v1, kind: PriorityClass, metadata: {name: high}, value: 10}
+---
+{apiVersion: scheduling.k8s.io/v1, kind: PriorityClass, metadata: {name: polite}, value: 10, preemptionPolicy: Never}
+";
+
+fn gpus(count: u32) -> Value {
+    json!({"nvidia.com/gpu": count})
+}
+
+fn of_class(class: &str, mut pod: Value) -> Value {
+    pod["spec"]["priorityClassName"] = class.into();
+    pod
+}
+
+impl Cluster {
+    /// With no kubelet, an evicted pod stays until the test removes it.
+    async fn leaving(&self) -> Result<Vec<String>> {
+        let pods = self.pods().list(&Default::default()).await?;
+        Ok(pods
+            .iter()
+            .filter(|pod| pod.metadata.deletion_timestamp.is_some())
+            .map(ResourceExt::name_any)
+            .collect())
+    }
+
+    async fn nominated(&self, name: &str) -> Result<String> {
+        let node =
+            async || Ok(self.pods().get(name).await?.status.and_then(|status| status.nominated_node_name));
+        eventually(&format!("{name} to be nominated"), node).await
+    }
+}
+
+#[tokio::test]
+async fn a_pod_preempts_within_budgets_and_gets_the_room_even_across_a_restart() -> Result<()> {
+    let cluster = Cluster::bare().await?;
+    cluster.sandbox.create_nodes(&racks().split_off(3)).await?;
+    cluster.kubectl_apply(CLASSES).await?;
+    let budgets = Api::<PodDisruptionBudget>::default_namespaced(cluster.sandbox.client());
+    let budget = json!({"metadata": {"name": "b"}, "spec": {"minAvailable": 1, "selector": {"matchLabels": {"app": "guarded"}}}});
+    budgets.create(&Default::default(), &serde_json::from_value(budget)?).await?;
+    let mut guarded = pod("guarded", gpus(8));
+    (guarded["metadata"]["labels"]["app"], guarded["spec"]["nodeName"]) = ("guarded".into(), "b1".into());
+    cluster.create(guarded).await?;
+    let [_scheduler, mut cache] = cluster.start_scheduling()?;
+    for name in ["x", "y"] {
+        cluster.create(of_class("middle", pod(name, gpus(4)))).await?;
+        cluster.bound(name).await?;
+    }
+
+    cluster.create(of_class("polite", pod("polite", gpus(4)))).await?;
+    cluster.waits("polite", "Unschedulable").await?;
+    assert_eq!(cluster.leaving().await?, [""; 0]);
+    cluster.remove("polite").await?;
+    cluster.create(of_class("high", pod("urgent", gpus(8)))).await?;
+    assert_eq!(cluster.nominated("urgent").await?, "b2");
+    assert_eq!(cluster.events("y", "Preempted").await?, ["preempted for a unit of priority 10"]);
+    until("both victims to be leaving", async || Ok(cluster.leaving().await? == ["x", "y"])).await?;
+
+    cluster.remove("x").await?;
+    cluster.create(of_class("middle", pod("thief", gpus(4)))).await?;
+    assert!(cluster.waits("thief", "Unschedulable").await?.contains("is reserved for pod/"));
+    cache.terminate(DRAIN).await?;
+    let _cache = cluster.start("cache", &[])?;
+    cluster.admin_shows("cache", "/metrics", "ullage_cache_reserving 1").await?;
+    cluster.remove("y").await?;
+    assert_eq!(cluster.bound("urgent").await?, "b2");
+    assert_eq!(cluster.leaving().await?, [""; 0]);
+
+    let allowed = json!({"status": {"observedGeneration": 1, "disruptionsAllowed": 1}});
+    budgets.patch_status("b", &Default::default(), &Patch::Merge(allowed)).await?;
+    assert_eq!(cluster.nominated("thief").await?, "b1");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_gang_takes_another_gangs_surplus_and_then_all_of_it_but_only_for_a_plan_that_fits() -> Result<()> {
+    let cluster = Cluster::bare().await?;
+    cluster.sandbox.create_nodes(&racks()[..3]).await?;
+    cluster.kubectl_apply(CLASSES).await?;
+    let _services = cluster.start_scheduling()?;
+    for index in 0..3 {
+        let mut pod = member("low", index, 2, gpus(8));
+        pod["metadata"]["labels"]["spark-role"] = if index == 2 { "driver" } else { "executor" }.into();
+        cluster.create(pod).await?;
+    }
+    futures::future::try_join_all(["low-0", "low-1", "low-2"].map(|name| cluster.bound(name))).await?;
+    let create = async |gang, size| {
+        let pods =
+            (0..size).map(|index| cluster.create(of_class("high", member(gang, index, size, gpus(8)))));
+        futures::future::try_join_all(pods).await
+    };
+
+    create("huge", 4).await?;
+    cluster.waits("huge-3", "Unschedulable").await?;
+    assert_eq!(cluster.leaving().await?, [""; 0]);
+    create("one", 1).await?;
+    cluster.nominated("one-0").await?;
+    let [surplus] =
+        eventually("a victim", async || Ok(<[String; 1]>::try_from(cluster.leaving().await?).ok())).await?;
+    assert_ne!(surplus, "low-2");
+    cluster.remove(&surplus).await?;
+    cluster.bound("one-0").await?;
+
+    create("next", 1).await?;
+    until("the whole gang to be leaving", async || Ok(cluster.leaving().await?.len() == 2)).await?;
+    for name in cluster.leaving().await? {
+        cluster.remove(&name).await?;
+    }
+    cluster.bound("next-0").await.map(drop)
+}
