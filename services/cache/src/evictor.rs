@@ -6,6 +6,7 @@ use kube::Client;
 use serde_json::json;
 use tokio::sync::{Semaphore, watch};
 use ullage_k8s::{RequestError, within_deadline};
+use ullage_model::Name;
 
 use crate::{
     actor::{Inbox, Input},
@@ -16,6 +17,9 @@ use crate::{
 };
 
 const MAX_IN_FLIGHT: usize = 8;
+
+/// The pod's UID and the API server's words, if it answered.
+type Refusal = Option<(Name, String)>;
 
 #[derive(Clone)]
 pub(crate) struct Evictor {
@@ -48,22 +52,22 @@ impl Evictor {
     pub(crate) fn start(&self, eviction: Eviction) {
         let evictor = self.clone();
         tokio::spawn(async move {
-            let is_done = evictor.evict_in_order(&eviction).await;
-            let result = EvictionResult { key: eviction.key, term: eviction.term, is_done };
+            let outcome = evictor.evict_in_order(&eviction).await;
+            let (is_done, refusal) = (outcome.is_ok(), outcome.err().flatten());
+            let result = EvictionResult { key: eviction.key, term: eviction.term, is_done, refusal };
             let _ = evictor.inbox.send(Input::Evicted(result)).await;
         });
     }
 
-    /// Stops at the first that is refused, and returns whether all are gone.
-    async fn evict_in_order(&self, Eviction { pods, why, term, .. }: &Eviction) -> bool {
+    /// Stops at the first that fails.
+    async fn evict_in_order(&self, Eviction { pods, why, term, .. }: &Eviction) -> Result<(), Refusal> {
         let _permit = self.in_flight.acquire().await;
         // Nobody is preempted for a plan of which a part would be refused.
         for pod in pods.iter().filter(|_| pods.len() > 1 && why.reason == PREEMPTED) {
             if let Err(error) = self.post(pod, true).await
                 && !matches!(error.code(), Some(404 | 409))
             {
-                tracing::warn!(%pod, error = ullage_mesh::clip(&error.to_string()), "cannot preempt a pod");
-                return false;
+                return Err(failed(pod, &error, "cannot preempt a pod"));
             }
         }
         // A gang goes one pod at a time. If this term ends half way, the marks tell the next one to go on.
@@ -71,13 +75,12 @@ impl Evictor {
             if let Err(error) = self.notifier.mark_for_eviction(pod, why).await
                 && !matches!(error.code(), Some(404 | 409 | 422))
             {
-                tracing::warn!(%pod, error = ullage_mesh::clip(&error.to_string()), "cannot mark a pod for eviction");
-                return false;
+                return Err(failed(pod, &error, "cannot mark a pod for eviction"));
             }
         }
         for pod in pods {
             if self.standing.borrow().term() != Some(*term) {
-                return false;
+                return Err(None);
             }
             match self.post(pod, false).await {
                 Ok(()) => {
@@ -91,12 +94,11 @@ impl Evictor {
                 }
                 Err(error) => {
                     self.metrics.evictions.count("failed");
-                    tracing::warn!(%pod, error = ullage_mesh::clip(&error.to_string()), "cannot evict a pod");
-                    return false;
+                    return Err(failed(pod, &error, "cannot evict a pod"));
                 }
             }
         }
-        true
+        Ok(())
     }
 
     async fn post(&self, pod: &PodRef, is_dry_run: bool) -> Result<(), RequestError> {
@@ -114,4 +116,10 @@ impl Evictor {
         .await
         .map(drop)
     }
+}
+
+fn failed(pod: &PodRef, error: &RequestError, what: &str) -> Refusal {
+    let words = ullage_mesh::clip(&error.to_string());
+    tracing::warn!(%pod, error = words, "{what}");
+    error.code().map(|_| (pod.uid.clone(), words))
 }

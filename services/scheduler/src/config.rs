@@ -246,6 +246,7 @@ mod tests {
                 ["line 3", "expected a name"],
             ),
             ("weights:\n  taints: 101\n", ["line 2", "from 0 to 100"]),
+            ("weights:\n  taints: 0.5\n", ["line 2", "a whole number"]),
             ("propertyFilters:\n- {name: heat}\n", ["line 2", "needs min, max or oneOf"]),
             ("propertyScores:\n- {name: heat, worst: hot, best: 0}\n", ["line 2", "expected a number"]),
             ("\nstrategy: tight\n", ["line 2", "tight"]),

@@ -1,5 +1,6 @@
 //! What only the leader does: it hands out units, checks decisions, and holds room until binds settle.
 
+mod aversions;
 mod decisions;
 mod evictions;
 mod groups;
@@ -28,6 +29,7 @@ use ullage_proto::cache::{Assignment, Hello};
 
 pub(super) use self::landings::Landing;
 use self::{
+    aversions::Aversions,
     evictions::Evictions,
     groups::Groups,
     nominations::Nomination,
@@ -153,6 +155,9 @@ pub(super) struct Leader {
     victims: HashSet<Name>,
     /// Units whose victims did not go.
     waited_in_vain: HashSet<Name>,
+    aversions: Aversions,
+    /// The picture's sequence when nominated nodes were last looked at.
+    nominations_reviewed: u64,
     /// The keys of the gangs whose terms are in the picture.
     gangs: HashSet<Name>,
     /// By unit key.
@@ -189,6 +194,8 @@ impl Leader {
             nominations: HashMap::default(),
             victims: HashSet::default(),
             waited_in_vain: HashSet::default(),
+            aversions: Aversions::default(),
+            nominations_reviewed: 0,
             gangs: HashSet::default(),
             preparations: HashMap::default(),
             are_volumes_changed: false,
@@ -324,7 +331,7 @@ impl Leader {
         if result.term == self.term {
             self.evictions.finish(&result, now);
             if !result.is_done {
-                self.eviction_refused(&result.key, picture, now);
+                self.eviction_failed(&result.key, result.refusal, picture, now);
             }
             if let Some(repair) = self.repairs.get_mut(&result.key).filter(|_| !result.is_done) {
                 repair.reprieve(now + self.times.repair);
@@ -351,6 +358,7 @@ impl Leader {
         self.review_preparations(picture, roster, now);
         self.review_nominations(picture, now);
         self.review_reservations(picture, now);
+        self.changed.extend(self.aversions.expire(now));
         self.refresh_changed(picture, roster, now);
         self.queue.wake(picture, now);
         self.review_repairs(picture, roster, now);

@@ -58,6 +58,8 @@ pub(super) struct Picture {
     stirs: Log<Stir>,
     /// The sequence after a node last came, went or changed its labels or taints.
     topology_changed: u64,
+    /// The sequence after a Node last changed in any way.
+    nodes_changed: u64,
 }
 
 impl Picture {
@@ -71,6 +73,7 @@ impl Picture {
             gains: Log::new(),
             stirs: Log::new(),
             topology_changed: 0,
+            nodes_changed: 0,
         }
     }
 
@@ -109,6 +112,9 @@ impl Picture {
             return;
         }
         self.sequence += 1;
+        if matches!(change, Change::Node(_) | Change::NodeRemoved(_)) {
+            self.nodes_changed = self.sequence;
+        }
         self.unpublished.push(change);
         if moves_domains {
             self.topology_changed = self.sequence;
@@ -177,6 +183,10 @@ impl Picture {
                 Stir::Other => true,
             })
         })
+    }
+
+    pub(super) fn nodes_changed_since(&self, sequence: u64) -> bool {
+        self.nodes_changed > sequence
     }
 
     pub(super) fn topology_changed_since(&self, sequence: u64) -> bool {

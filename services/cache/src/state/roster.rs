@@ -161,6 +161,7 @@ pub(super) fn occupant(pod: &Pod, node: Name, Grant { mounts, zones }: Grant) ->
         gang: if pod.group.is_some() { unit_key(pod) } else { Name::default() },
         role: role_of(pod).clone(),
         is_head: pod.is_head,
+        is_nominated: false,
         presence: pod.template.presence.clone(),
     };
     Occupant {

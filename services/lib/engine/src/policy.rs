@@ -42,7 +42,7 @@ pub enum Strategy {
 
 /// From 0 to 100.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "i64")]
+#[serde(try_from = "f64")]
 pub struct Weight(u8);
 
 /// The defaults are kube-scheduler's.
@@ -80,15 +80,12 @@ impl FromStr for Strategy {
     }
 }
 
-impl TryFrom<i64> for Weight {
+impl TryFrom<f64> for Weight {
     type Error = &'static str;
 
-    fn try_from(weight: i64) -> Result<Self, Self::Error> {
-        u8::try_from(weight)
-            .ok()
-            .filter(|&weight| weight <= 100)
-            .map(Self)
-            .ok_or("expected a weight from 0 to 100")
+    fn try_from(weight: f64) -> Result<Self, Self::Error> {
+        let is_valid = (0.0..=100.0).contains(&weight) && weight.fract() == 0.0;
+        is_valid.then_some(Self(weight as u8)).ok_or("expected a whole number from 0 to 100")
     }
 }
 

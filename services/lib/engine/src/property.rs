@@ -5,6 +5,8 @@ use ullage_model::{Name, Property, Quantity, Report, resources::CPU};
 
 use crate::Weight;
 
+const NAMELESS: &str = "a property's name cannot be empty";
+
 /// Keeps pods off the nodes whose property is out of bounds.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "FilterFields")]
@@ -75,6 +77,7 @@ impl TryFrom<FilterFields> for PropertyFilter {
 
     fn try_from(fields: FilterFields) -> Result<Self, String> {
         match (fields.min, fields.max) {
+            _ if fields.name.is_empty() => Err(NAMELESS.into()),
             (None, None) if fields.one_of.is_empty() => {
                 Err(format!("the filter on {:?} needs min, max or oneOf", fields.name))
             }
@@ -91,7 +94,10 @@ impl TryFrom<ScoreFields> for PropertyScore {
 
     fn try_from(fields: ScoreFields) -> Result<Self, String> {
         match fields.worst == fields.best {
-            true => Err(format!("the score on {:?} needs worst and best to differ", fields.name)),
+            _ if fields.name.is_empty() => Err(NAMELESS.into()),
+            true => {
+                Err(format!("the score on {:?} needs worst and best to differ by 0.001 or more", fields.name))
+            }
             false => Ok(Self(fields)),
         }
     }

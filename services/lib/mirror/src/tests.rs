@@ -118,6 +118,7 @@ fn presence(binding: NumaBinding) -> Arc<Presence> {
 fn pods_and_the_objects_about_them_survive_the_wire() {
     let labels = Labels::from([("a".into(), "b".into())]);
     let profile = Profile {
+        is_nominated: true,
         namespace: "ns".into(),
         name: "p".into(),
         labels: labels.clone().into(),
@@ -187,6 +188,7 @@ fn a_unit_survives_the_wire_with_each_template_sent_once() {
     };
     let rule = |resource| SortRule { resource, dimension: Dimension::Available, descending: true };
     let unit = Unit {
+        spared: vec!["s".into()],
         key: "group/ns/g".into(),
         namespace: "ns".into(),
         name: "g".into(),

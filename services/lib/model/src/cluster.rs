@@ -119,7 +119,7 @@ impl Cluster {
             }
             Change::ReportRemoved(name) => self.reshape(&name, |slot| &mut slot.report, None),
             Change::Occupant(occupant) => self.occupy(occupant),
-            Change::OccupantRemoved(uid) => self.take(&uid).is_some(),
+            Change::OccupantRemoved(uid) => self.remove(&uid).is_some(),
             Change::Namespace(name, labels) => {
                 if self.index.namespaces.get(&name) != labels.as_ref() {
                     self.index.journal = Journal::default();
@@ -140,8 +140,18 @@ impl Cluster {
         result
     }
 
-    /// Removes an occupant, and returns it.
+    /// Takes an occupant out for a plan. A bound pod must be put back, and until then its NUMA zones are free
+    /// whatever its node's report says.
     pub fn take(&mut self, uid: &str) -> Option<Occupant> {
+        let occupant = self.remove(uid)?;
+        if let Some(id) = self.id(&occupant.node).filter(|_| !occupant.held && occupant.alignment().is_some())
+        {
+            self.slots[id].tenants.set_aside.push(occupant.clone());
+        }
+        Some(occupant)
+    }
+
+    fn remove(&mut self, uid: &str) -> Option<Occupant> {
         self.occupants.remove(uid).inspect(|occupant| self.charge(occupant, -1))
     }
 
@@ -379,7 +389,7 @@ impl Cluster {
                 return was_held != occupant.held;
             }
         }
-        self.take(&occupant.uid);
+        self.remove(&occupant.uid);
         self.charge(&occupant, 1);
         self.occupants.insert(occupant.uid.clone(), occupant);
         true
@@ -389,6 +399,7 @@ impl Cluster {
     fn charge(&mut self, occupant: &Occupant, sign: i8) {
         let id = self.claim(&occupant.node);
         let slot = &mut self.slots[id];
+        slot.tenants.set_aside.retain(|aside| aside.uid != occupant.uid);
         self.index.charge(occupant, id, &mut slot.tenants, sign);
         for (resource, amount) in occupant.requests.iter() {
             let taken = slot.taken.entry(resource.clone()).or_default();

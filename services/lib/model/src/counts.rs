@@ -23,6 +23,8 @@ pub struct Counter(LinkedHashMap<(Subject, Name), Arc<Counts>>);
 pub(crate) enum Subject {
     /// Those that all of these select.
     Selected(Vec<PodSelector>),
+    /// Those that this selects, nominated ones too.
+    Avoided(PodSelector),
     /// Those that have this term.
     Having(PodTerm),
     /// Those that count for this constraint of this template.
@@ -67,8 +69,10 @@ impl Subject {
     fn counts(&self, pod: &Profile, cluster: &Cluster) -> bool {
         let selects = |selector: &PodSelector| selector.matches(&pod.namespace, &pod.labels, cluster);
         match self {
-            Self::Selected(selectors) => selectors.iter().all(selects),
+            Self::Avoided(selector) => selects(selector),
             Self::Having(term) => pod.presence.terms.contains(term),
+            _ if pod.is_nominated => false,
+            Self::Selected(selectors) => selectors.iter().all(selects),
             // To kube-scheduler an empty selector counts no pod here, although it matches them all.
             Self::Spread(Spread { pods, .. }, _) => {
                 !pod.is_leaving

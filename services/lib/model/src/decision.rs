@@ -7,7 +7,9 @@ use std::{collections::BTreeMap, time::Duration};
 
 use foldhash::{HashMap, HashSet, HashSetExt};
 
-use crate::{Change, Cluster, Counter, Grant, Member, Misfit, Name, Needs, NodeId, Resources, Room, Unit};
+use crate::{
+    Change, Cluster, Counter, Grant, Member, Misfit, Name, Needs, NodeId, Purpose, Resources, Room, Unit,
+};
 
 /// Nodes for a unit's members.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -164,7 +166,11 @@ impl Unit {
         if !unreserved.is_empty() {
             return Err(Violation::TooLittle(unreserved));
         }
-        let grants = cluster.without(&place.victims, |cluster| {
+        let usable =
+            cluster.reservations().filter(|it| it.purpose == Purpose::Preempting && self.may_take(it));
+        let stand_ins = usable.flat_map(|it| cluster.reserved_for(&it.unit)).filter(|it| it.pod.is_some());
+        let absent = Vec::from_iter(stand_ins.map(|it| &it.uid).chain(&place.victims).cloned());
+        let grants = cluster.without(&absent, |cluster| {
             let mut grants = Vec::new();
             let seated = self.seat(place, &members, &mut grants, cluster, counter).and_then(|()| {
                 check_rooms(&place.reserve, &remainder, cluster, |id, resources| {

@@ -50,10 +50,6 @@ fn terms_about<'a>(
     cluster.terms().filter(|term| term.pods.matches(namespace, &member.labels, cluster))
 }
 
-fn selected(term: &PodTerm, cluster: &Cluster, counter: &mut Counter) -> Arc<Counts> {
-    counter.get(Subject::Selected(vec![term.pods.clone()]), &term.topology_key, cluster)
-}
-
 impl<'a> Needs<'a> {
     /// For a member of a unit in `namespace`.
     pub fn new(namespace: &Name, member: &'a Member, cluster: &Cluster, counter: &mut Counter) -> Self {
@@ -65,7 +61,9 @@ impl<'a> Needs<'a> {
             own(Bond::Together).map(|term| counter.get(all(), &term.topology_key, cluster)).collect();
         let is_first = together.iter().all(|counts| counts.is_zero())
             && own(Bond::Together).all(|term| term.pods.matches(namespace, &member.labels, cluster));
-        let apart = own(Bond::Apart).map(|term| selected(term, cluster, counter)).collect();
+        let avoided =
+            |term: &PodTerm| counter.get(Subject::Avoided(term.pods.clone()), &term.topology_key, cluster);
+        let apart = own(Bond::Apart).map(avoided).collect();
         let shunned = terms_about(namespace, member, cluster)
             .filter(|term| term.bond == Bond::Apart)
             .map(|term| counter.get(Subject::Having(term.clone()), &term.topology_key, cluster))
@@ -125,7 +123,8 @@ impl Leanings {
         let (template, mut weighted) = (&member.template, Vec::new());
         for term in &template.presence.terms {
             if let Bond::Preferred(weight) = term.bond {
-                weighted.push((selected(term, cluster, counter), weight));
+                let selected = Subject::Selected(vec![term.pods.clone()]);
+                weighted.push((counter.get(selected, &term.topology_key, cluster), weight));
             }
         }
         for term in terms_about(namespace, member, cluster) {

@@ -42,6 +42,7 @@ impl Unit {
         let pod = occupant.pod.as_ref().filter(|_| !occupant.held && occupant.tenure != Tenure::Resident)?;
         let priority = match (self.preemption, pod.is_leaving) {
             (Preemption::Never, _) | (Preemption::OfStaying, true) => return None,
+            (_, false) if self.spared.contains(&occupant.uid) => return None,
             _ if pod.is_leaving || pod.gang.is_empty() => pod.priority,
             _ if pod.gang == self.key => return None,
             _ => pod.priority.max(cluster.gang(&pod.gang)?.priority),
@@ -65,8 +66,12 @@ impl Unit {
                 return Err(bad(uid, "it is named twice, or is no bound pod that this unit outranks"));
             }
         }
-        going.extend(evicting);
         let staying = |uid: &Name| cluster.occupant(uid)?.pod.as_deref().filter(|pod| !pod.is_leaving);
+        for uid in evicting {
+            if !going.insert(uid) && staying(uid).is_some() {
+                return Err(bad(uid, "it is about to be evicted for another unit"));
+            }
+        }
         let mut spent = HashMap::<_, u32>::default();
         for budget in going.iter().filter_map(|uid| staying(uid)).flat_map(|pod| cluster.budgets_of(pod)) {
             *spent.entry(budget.0).or_default() += 1;

@@ -25,6 +25,8 @@ pub struct Profile {
     pub role: Name,
     /// It is a driver or a head, without which the rest of its job is of no use.
     pub is_head: bool,
+    /// It is only expected here, once its victims have gone. So it can rule others out, but never in.
+    pub is_nominated: bool,
     /// What it takes beside room, and asks of its neighbours.
     pub presence: Arc<Presence>,
 }

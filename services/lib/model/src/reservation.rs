@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use crate::{Name, Occupant, Resources, Tenure};
+use crate::{Mount, Name, Occupant, Profile, Resources, Tenure};
 
 /// For whom room is kept, and why.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -49,5 +49,18 @@ impl Reservation {
             tenure: Tenure::Reserved(reservation.clone()),
             ..Occupant::default()
         })
+    }
+
+    /// Keeps all that `hold` would take but resources: its ports, zones, attachments and distance from others.
+    pub fn stand_in(self, hold: Occupant) -> Occupant {
+        let attached = |Mount { driver, handle, .. }| Mount { driver, handle, ..Mount::default() };
+        Occupant {
+            uid: format!("{}@{}", hold.uid, hold.node).into(),
+            requests: Resources::default(),
+            tenure: Tenure::Reserved(self.into()),
+            pod: hold.profile().map(|pod| Profile { is_nominated: true, ..pod.clone() }.into()),
+            mounts: hold.mounts.into_iter().map(attached).collect(),
+            ..hold
+        }
     }
 }

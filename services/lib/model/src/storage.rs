@@ -1,6 +1,6 @@
 //! Claims, the free volumes that they may be bound to, and which of those a pod gets on a node.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use foldhash::HashMap;
 
@@ -70,6 +70,11 @@ pub struct Mount {
 }
 
 impl VolumeShape {
+    /// Whether several nodes may mount it at once.
+    pub fn is_for_many_nodes(&self) -> bool {
+        self.modes.iter().any(|mode| mode.ends_with("Many"))
+    }
+
     fn satisfies(&self, wanted: &Self) -> bool {
         (&self.attributes_class, self.is_block) == (&wanted.attributes_class, wanted.is_block)
             && self.class == wanted.class
@@ -129,11 +134,14 @@ impl<'a> Storage<'a> {
         for (claim, source) in &self.0 {
             let can_provision =
                 || claim.wanted.as_ref().and_then(|w| w.provision_on.as_ref()).is_some_and(all_match);
+            let is_for_many_nodes = || claim.wanted.as_ref().is_some_and(|it| it.shape.is_for_many_nodes());
             let chosen = match source {
                 Source::InUse => return Err(Misfit::ClaimInUse),
                 _ if !all_match(&claim.nodes) => return Err(Misfit::VolumeElsewhere),
                 Source::Settled => Name::default(),
                 Source::MadeOn(name) if *name == node.name => Name::default(),
+                // How far the volume reaches is known once it is made, and is checked before any bind.
+                Source::MadeOn(_) if is_for_many_nodes() && can_provision() => Name::default(),
                 Source::Chosen(name) if cluster.volume(name).is_some_and(|it| it.reaches(node)) => {
                     name.clone()
                 }
@@ -145,16 +153,13 @@ impl<'a> Storage<'a> {
             mounts.push(Mount { chosen, ..claim.mount.clone() });
         }
         for (driver, limit) in node.attach_limits.iter().filter(|_| !mounts.is_empty()) {
-            let mut handles: Vec<_> =
-                cluster.attached(id).iter().filter(|it| it.0 == *driver).map(|it| &it.1).collect();
+            let attached = || cluster.attached(id).iter().filter(|it| it.0 == *driver);
+            // As for kube-scheduler, a volume that is attached for no pod counts again for a pod that wants it.
+            let is_new = |handle: &&Name| !attached().any(|(_, other, is_used)| *is_used && other == *handle);
             let own = mounts.iter().filter(|mount| mount.driver == *driver).map(|mount| &mount.handle);
-            if own.clone().any(|handle| !handles.contains(&handle)) {
-                handles.extend(own);
-                handles.sort_unstable();
-                handles.dedup();
-                if handles.len() as i64 > limit {
-                    return Err(Misfit::AttachLimit);
-                }
+            let new = BTreeSet::from_iter(own.filter(is_new)).len();
+            if new > 0 && (BTreeSet::from_iter(attached().map(|it| &it.1)).len() + new) as i64 > limit {
+                return Err(Misfit::AttachLimit);
             }
         }
         Ok(mounts)

@@ -24,6 +24,8 @@ pub struct Unit {
     pub precedence: Precedence,
     /// Whether it may have others evicted.
     pub preemption: Preemption,
+    /// The UIDs of pods that it may not, as their eviction has just been refused.
+    pub spared: Vec<Name>,
     /// The pods to place.
     pub members: Vec<Member>,
     /// Which members a placement must cover.
@@ -140,6 +142,7 @@ impl Unit {
             gang: Name::default(),
             role: Name::default(),
             is_head: false,
+            is_nominated: false,
             presence: member.template.presence.clone(),
         };
         let (uid, requests, pod) =

@@ -122,7 +122,9 @@ impl Leader {
             return Ok(());
         }
         self.end_nomination(&unit.key, "given up", picture);
-        let message = self.reserve_for_starving(unit, wait, picture, roster, now);
+        self.take_prepared_room(unit, picture.cluster());
+        let mut message = self.reserve_for_starving(unit, wait, picture, roster, now);
+        self.aversions.explain(&unit.key, &mut message);
         self.notices.post_all(unit, roster, &condition(reason_name(wait.reason), &message), now);
         Ok(())
     }
@@ -165,7 +167,7 @@ impl Leader {
                 commit_span: span.as_parent(),
             });
         }
-        self.bind_when_ready(&unit.key, binds, picture, roster, now);
+        self.bind_when_ready(unit, binds, picture, roster, now);
         self.reserve_for_late_members(unit, place, &census, picture, now);
         self.queue.suspend(&unit.key);
         self.changed.insert(unit.key.clone());

@@ -25,6 +25,8 @@ pub(crate) struct EvictionResult {
     pub(crate) term: u64,
     /// All of the pods are gone or going.
     pub(crate) is_done: bool,
+    /// The UID of the pod for which the API server said no, and its words.
+    pub(crate) refusal: Option<(Name, String)>,
 }
 
 struct Attempt {

@@ -7,10 +7,12 @@ use foldhash::HashMap;
 use humantime::format_duration;
 use tokio::time::Instant;
 use ullage_k8s::storage::Claim;
-use ullage_model::{Cluster, Mount, Name};
+use ullage_model::{Cluster, Mount, Name, Preemption, Unit};
 
 use super::{Bind, Leader, queue::Setback};
 use crate::state::{Picture, Roster, roster::condition, volumes::Volumes};
+
+const TURNED_DOWN: &str = "was turned down by its provisioner";
 
 #[derive(Debug)]
 pub(crate) struct VolumeWrite {
@@ -32,6 +34,7 @@ pub(crate) struct VolumeResult {
 
 pub(super) struct Preparation {
     commit: Name,
+    priority: i32,
     binds: Vec<Bind>,
     deadline: Instant,
     /// The claims that have been asked for, each with the last version known to be from before that.
@@ -49,7 +52,7 @@ impl Leader {
     /// Starts `binds` once their claims are bound.
     pub(super) fn bind_when_ready(
         &mut self,
-        key: &Name,
+        unit: &Unit,
         binds: Vec<Bind>,
         picture: &Picture,
         roster: &Roster,
@@ -72,10 +75,41 @@ impl Leader {
             .for_each(|pod| self.notices.post(pod, why.clone(), now));
         let (commit, deadline) = (first.commit.clone(), now + self.times.volumes);
         self.preparations.insert(
-            key.clone(),
-            Preparation { commit, binds, deadline, asked: HashMap::default(), failure: None },
+            unit.key.clone(),
+            Preparation {
+                commit,
+                priority: unit.priority,
+                binds,
+                deadline,
+                asked: HashMap::default(),
+                failure: None,
+            },
         );
         self.are_volumes_changed = true;
+    }
+
+    /// Gives up the holds of a lower priority that stand between a waiting unit and a node. Nothing runs there
+    /// yet, and their volumes go on being made.
+    pub(super) fn take_prepared_room(&mut self, unit: &Unit, cluster: &Cluster) {
+        let is_in_the_way = |bind: &Bind| {
+            let Some((hold, id)) = cluster.occupant(&bind.pod.uid).zip(cluster.id(&bind.node)) else {
+                return false;
+            };
+            let lacks = |wanted| cluster.has_room(id, &wanted, |kept| unit.may_take(kept)).is_err();
+            unit.members.chunk_by(|a, b| a.template == b.template).map(|run| &run[0].template).any(|it| {
+                cluster.admits(it, id).is_ok()
+                    && lacks(it.requests.clone())
+                    && !lacks(it.requests.minus(&hold.requests))
+            })
+        };
+        let mut outranked = self.preparations.values_mut().filter(|it| it.priority < unit.priority);
+        if unit.preemption != Preemption::Never
+            && let Some(preparation) = outranked.find(|it| it.binds.iter().any(is_in_the_way))
+        {
+            preparation.failure =
+                Some("its room went to a higher priority before its claims were bound".into());
+            self.are_volumes_changed = true;
+        }
     }
 
     /// `units` have pods that name the claims which have changed.
@@ -94,7 +128,7 @@ impl Leader {
         let is_changed = std::mem::take(&mut self.are_volumes_changed);
         let due = self.preparations.extract_if(|_, preparation| is_changed || preparation.deadline <= now);
         for (key, mut preparation) in Vec::from_iter(due) {
-            let why = match self.advance(&key, &mut preparation, picture.cluster(), &roster.volumes) {
+            let why = match self.advance(&key, &mut preparation, picture.cluster(), &roster.volumes, now) {
                 Ok(None) => {
                     preparation.binds.iter().for_each(|bind| self.notices.withdraw(&bind.pod.uid));
                     self.start_binds(preparation.binds);
@@ -130,6 +164,7 @@ impl Leader {
         preparation: &mut Preparation,
         cluster: &Cluster,
         volumes: &Volumes,
+        now: Instant,
     ) -> Result<Option<Name>, String> {
         preparation.failure.take().map_or(Ok(()), Err)?;
         let mut awaited = None;
@@ -140,6 +175,9 @@ impl Leader {
                 let claim = volumes.claims.get(&mount.claim).filter(|claim| !claim.is_unusable);
                 let claim = claim.ok_or_else(|| format!("the claim {} is being deleted", mount.claim))?;
                 let step = step(claim, mount, node, &mut preparation.asked, cluster, volumes);
+                if matches!(step, Err(TURNED_DOWN)) {
+                    self.aversions.provision_elsewhere(key, node.clone(), now);
+                }
                 match step.map_err(|why| format!("the claim {} {why}", claim.key))? {
                     Step::Ready => continue,
                     Step::Wait => {}
@@ -187,14 +225,14 @@ fn step(
     let mut ask = |volume| match asked.insert(claim.key.clone(), claim.resource_version.clone()) {
         None => Ok(Step::Ask(volume)),
         // A provisioner that cannot make the volume there takes the node's name off the claim.
-        Some(before) if volume.is_none() && before != claim.resource_version => {
-            Err("was turned down by its provisioner")
-        }
+        Some(before) if volume.is_none() && before != claim.resource_version => Err(TURNED_DOWN),
         Some(_) => Ok(Step::Wait),
     };
     match (&claim.selected_node, volumes.volume(&mount.chosen)) {
         _ if claim.volume.is_some() => Ok(Step::Wait),
-        (Some(selected), _) if selected != node => Err("is for another node"),
+        (Some(selected), _) if selected != node && !claim.shape.is_for_many_nodes() => {
+            Err("is for another node")
+        }
         (Some(_), _) => {
             asked.insert(claim.key.clone(), Name::default());
             Ok(Step::Wait)

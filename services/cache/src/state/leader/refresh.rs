@@ -67,6 +67,7 @@ impl Leader {
             Need::Placing(mut unit, rank) => {
                 unit.is_starving = self.starvation.may_reserve(key);
                 unit.preemption = self.preemption(key, unit.preemption);
+                self.aversions.apply_to(&mut unit);
                 if let Some(unit) = self.queue.offer(*unit, rank) {
                     unit.members.iter().for_each(|member| self.notices.withdraw(&member.uid));
                 }

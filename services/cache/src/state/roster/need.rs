@@ -95,6 +95,7 @@ impl Roster {
         }
         let is_starting = !is_running && census.succeeded.is_empty();
         Ok(Unit {
+            spared: Vec::new(),
             key: key.clone(),
             namespace: oldest.namespace.clone(),
             name: oldest.group.clone().unwrap_or_else(|| oldest.name.clone()),

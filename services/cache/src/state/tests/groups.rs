@@ -187,7 +187,12 @@ fn the_reason_for_an_eviction_stays_on_the_group() {
     cache.confirm(member_of(Volcano, "p", 1));
     cache.answer("q", Some("not q"));
     cache.pass(30);
-    cache.input(Input::Evicted(EvictionResult { key: "group//g".into(), term: 1, is_done: true }));
+    cache.input(Input::Evicted(EvictionResult {
+        key: "group//g".into(),
+        term: 1,
+        is_done: true,
+        refusal: None,
+    }));
     cache.delete("p");
     let written = cache.write_all();
     assert_eq!(

@@ -1,13 +1,16 @@
 //! What the cache does with a plan that has victims.
 
 use ullage_k8s::{Event, Pod};
-use ullage_model::{Budget, LabelSelector};
+use ullage_model::{Budget, HostPort, LabelSelector, Presence, Template};
 use ullage_proto::cache::{Assignment, Preemption, RefusalReason::*, decision::Outcome};
 
 use super::harness::*;
 use crate::{
     actor::Input,
-    state::{EvictionResult, handlers::Budgets},
+    state::{
+        EvictionResult,
+        handlers::{Budgets, Nodes},
+    },
 };
 
 fn urgent(name: &str, cpu: i64) -> Pod {
@@ -101,12 +104,21 @@ fn a_nomination_ends_when_an_eviction_is_refused_or_the_victims_stay_or_the_pod_
     let (mut cache, mut scheduler) = preempting();
     cache.write_all();
     let key = cache.evictions[0].key.clone();
-    cache.input(Input::Evicted(EvictionResult { key, term: 1, is_done: false }));
+    let refusal = Some(("x".into(), "no".into()));
+    cache.input(Input::Evicted(EvictionResult { key, term: 1, is_done: false, refusal }));
     assert_eq!((cache.state.picture.cluster().reservations().len(), scheduler.take().len()), (0, 0));
     cache.pass(1);
+    assert_eq!(cache.decide_next(&mut scheduler, instead_of(&["x", "y"], &[("p", "a")])), Some(Conflict));
+    cache.pass(2);
     cache.decide_next(&mut scheduler, wait("full"));
-    assert_eq!(cache.shown("p"), "Unschedulable: full");
+    assert_eq!(cache.shown("p"), "Unschedulable: full; 1 pod(s) could not be preempted: no");
     assert_eq!(cache.state.roster.pod("p").unwrap().nominated, None);
+    cache.pass(90);
+    assert_eq!(cache.decide_next(&mut scheduler, instead_of(&["x", "y"], &[("p", "a")])), None);
+
+    let (mut cache, mut scheduler) = preempting();
+    cache.event::<Nodes>(Event::Deleted("a".into()));
+    assert_eq!(preemption(&scheduler.next()), Preemption::Allowed);
 
     let (mut cache, mut scheduler) = preempting();
     cache.pass(600);
@@ -133,4 +145,34 @@ fn a_gang_that_is_being_preempted_takes_no_replacement_until_it_has_gone() {
     assert!(cache.shown("x2").starts_with("Preempted") && scheduler.take().is_empty());
     cache.delete("y");
     assert!(cache.shown("x2").starts_with("MissingMembers"));
+}
+
+#[test]
+fn a_victims_replacement_cannot_take_the_port_that_it_was_evicted_for() {
+    let with_port = |pod: Pod| {
+        let ports = vec![HostPort { ip: "".into(), protocol: "TCP".into(), port: 80 }];
+        let presence = Presence { ports, ..Presence::default() }.into();
+        Pod { template: Template { presence, ..(*pod.template).clone() }.into(), ..pod }
+    };
+    let (mut cache, mut scheduler) = Cache::leader();
+    cache.set(bound(with_port(pod("x", 1)), "a"));
+    cache.set(with_port(urgent("p", 1)));
+    assert_eq!(cache.decide_next(&mut scheduler, instead_of(&["x"], &[("p", "a")])), None);
+    cache.decide_next(&mut scheduler, wait("port"));
+    cache.delete("x");
+    cache.set(with_port(pod("x2", 1)));
+    let [p, x2] = scheduler.take().try_into().unwrap();
+    assert_eq!(cache.decide(&mut scheduler, &x2, place(&[("x2", "a")])), Some(Conflict));
+    assert_eq!(cache.decide(&mut scheduler, &p, place(&[("p", "a")])), None);
+}
+
+#[test]
+fn no_victim_is_evicted_twice() {
+    let (mut cache, mut scheduler) = preempting();
+    cache.set(Pod { priority: 20, ..urgent("q", 2) });
+    assert_eq!(cache.decide_next(&mut scheduler, instead_of(&["x"], &[("q", "a")])), Some(Conflict));
+    cache.set(Pod { terminating: true, ..bound(pod("x", 2), "a") });
+    let q = scheduler.take().pop().unwrap();
+    assert_eq!(cache.decide(&mut scheduler, &q, instead_of(&["x"], &[("q", "a")])), None);
+    assert_eq!(cache.evictions.len(), 1);
 }

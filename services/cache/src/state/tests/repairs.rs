@@ -31,6 +31,7 @@ fn evict(cache: &mut Cache, evicted: usize) -> Vec<String> {
         key: eviction.key,
         term: 1,
         is_done: evicted == eviction.pods.len(),
+        refusal: None,
     }));
     eviction.pods[..evicted].iter().for_each(|pod| cache.delete(&pod.uid));
     eviction.pods.iter().map(|pod| pod.uid.to_string()).collect()
@@ -261,6 +262,6 @@ fn members_that_land_while_their_gang_is_being_evicted_follow_at_once() {
     cache.set(old(member("p", 5, 2), "a", "q"));
     cache.set(old(member("q", 5, 2), "b", "p"));
     let first = cache.evictions.pop().unwrap();
-    cache.input(Input::Evicted(EvictionResult { key: first.key, term: 1, is_done: true }));
+    cache.input(Input::Evicted(EvictionResult { key: first.key, term: 1, is_done: true, refusal: None }));
     assert_eq!(evict(&mut cache, 1), ["q"]);
 }

@@ -85,7 +85,12 @@ impl World {
             self.pods.remove(&pod.uid);
             self.cache.delete(&pod.uid);
         }
-        self.cache.input(Input::Evicted(EvictionResult { key: eviction.key, term: 1, is_done: true }));
+        self.cache.input(Input::Evicted(EvictionResult {
+            key: eviction.key,
+            term: 1,
+            is_done: true,
+            refusal: None,
+        }));
         false
     }
 

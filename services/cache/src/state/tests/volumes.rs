@@ -121,3 +121,43 @@ fn a_pods_mounts_are_the_same_in_any_order_of_events() {
         assert_eq!([&mount.driver, &mount.handle], ["csi", "v"], "{order:?}");
     }
 }
+
+#[test]
+fn a_node_that_the_provisioner_turned_down_is_avoided_for_a_while() {
+    for (seconds, is_refused) in [(1, true), (90, false)] {
+        let (mut cache, mut scheduler) = preparing();
+        cache.event::<Claims>(Event::Updated(claim("q", "3")));
+        cache.pass(seconds);
+        let refusal = cache.decide_next(&mut scheduler, place(&[("p", "a"), ("q", "b")]));
+        assert_eq!(refusal.is_some(), is_refused);
+    }
+}
+
+#[test]
+fn a_gang_on_several_nodes_shares_a_claim_only_if_it_is_for_many() {
+    for (mode, is_placed) in [("ReadWriteMany", true), ("ReadWriteOnce", false)] {
+        let (mut cache, mut scheduler) = Cache::leader();
+        let mut shared = claim("s", "1");
+        shared.shape.modes = vec![mode.into()];
+        cache.event::<Claims>(Event::Added(shared.clone()));
+        let class = Class { driver: "csi".into(), waits_for_consumer: true, ..Class::default() };
+        cache.event::<Classes>(Event::Added(class));
+        ["p", "q"]
+            .into_iter()
+            .for_each(|name| cache.set(Pod { claims: claiming("s").claims, ..claiming(name) }));
+        assert_eq!(cache.decide_next(&mut scheduler, place(&[("p", "a"), ("q", "b")])).is_none(), is_placed);
+        cache.event::<Claims>(Event::Updated(Claim { selected_node: Some("a".into()), ..shared }));
+        bind(&mut cache, "s", "made", "r1");
+        assert_eq!((cache.volume_writes.len(), cache.binds.len()), if is_placed { (1, 2) } else { (0, 0) });
+    }
+}
+
+#[test]
+fn room_that_waits_for_a_volume_goes_to_a_higher_priority() {
+    for (priority, free) in [(0, 3), (1, 4)] {
+        let (mut cache, mut scheduler) = preparing();
+        cache.set(Pod { priority, may_preempt: true, ..pod("urgent", 4) });
+        cache.decide_next(&mut scheduler, wait("full"));
+        assert_eq!([cache.free("a", "cpu"), cache.free("b", "cpu")], [free; 2]);
+    }
+}

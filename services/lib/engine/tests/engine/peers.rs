@@ -164,3 +164,25 @@ fn counts_that_are_kept_by_deltas_equal_those_made_afresh() {
     }
     assert_eq!(outcomes.len(), 5, "{outcomes:?}");
 }
+
+#[test]
+fn a_nominated_pod_rules_others_out_of_its_whole_domain_but_never_in() {
+    let mut cluster = racks();
+    let mut preemptor =
+        replicas(1, Template { presence: with_term("m", "rack", Bond::Apart), ..Template::default() });
+    (preemptor.key, preemptor.priority) = ("pod/p".into(), 10);
+    let hold = preemptor.hold(&preemptor.members[0], "a1".into(), Grant::default());
+    cluster.apply(Change::Occupant(preemptor.reservation(Purpose::Preempting).stand_in(hold)));
+
+    let mut replacements = gang(2, ("gpu", 8), &[]);
+    replacements.members.iter_mut().for_each(|member| member.labels = app("m"));
+    assert_eq!(place(&replacements, &cluster).unwrap(), ["b1", "b2"]);
+    let beside = |bond| unit([Template { presence: with_term("web", "rack", bond), ..asking([("gpu", 1)]) }]);
+    assert!(place(&beside(Bond::Apart), &cluster).unwrap()[0].starts_with('b'));
+    assert!(place(&beside(Bond::Together), &cluster).is_err());
+
+    let mut three = gang(3, ("gpu", 8), &[]);
+    three.members.iter_mut().for_each(|member| member.labels = app("m"));
+    assert!(place(&three, &cluster).is_err());
+    assert!(place(&Unit { priority: 11, ..three }, &cluster).is_ok());
+}

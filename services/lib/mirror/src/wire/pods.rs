@@ -11,7 +11,10 @@ use super::{Malformed, Wire, or_default, unit::counts_to_wire, wire};
 wire! {
     Profile => pb::Profile,
     convert { namespace, name, labels, gang, role }
-    copy { priority as priority, created as created, is_leaving as leaving, is_head as head }
+    copy {
+        priority as priority, created as created, is_leaving as leaving, is_head as head,
+        is_nominated as nominated
+    }
     always { presence }
 }
 wire! { Presence => pb::Presence, convert { ports, terms, alignment } copy {} always {} }

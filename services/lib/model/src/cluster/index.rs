@@ -40,8 +40,10 @@ pub(super) struct Index {
 pub(super) struct Tenants {
     pub(super) uids: Vec<Name>,
     ports: Vec<HostPort>,
-    /// Driver and handle.
-    attached: Vec<(Name, Name)>,
+    /// Driver, handle, and whether a pod uses it.
+    attached: Vec<(Name, Name, bool)>,
+    /// Aligned pods that a plan has taken out, and that the node's report may still cover.
+    pub(super) set_aside: Vec<Occupant>,
 }
 
 fn count<K: Hash + Eq + Clone>(counts: &mut HashMap<K, usize>, key: &K, sign: i8) {
@@ -74,13 +76,16 @@ impl Index {
         list(&mut tenants.uids, &occupant.uid, sign);
         for mount in &occupant.mounts {
             enrol(&mut self.claim_users, &mount.claim, &occupant.uid, sign);
-            list(&mut tenants.attached, &(mount.driver.clone(), mount.handle.clone()), sign);
+            let attached = (mount.driver.clone(), mount.handle.clone(), occupant.pod.is_some());
+            list(&mut tenants.attached, &attached, sign);
             count(&mut self.chosen_volumes, &mount.chosen, sign);
         }
         let Some(pod) = &occupant.pod else { return };
         pod.presence.ports.iter().for_each(|port| list(&mut tenants.ports, port, sign));
         pod.presence.terms.iter().for_each(|term| count(&mut self.terms, term, sign));
-        count(&mut self.priorities, &(pod.priority, pod.is_leaving), sign);
+        if !pod.is_nominated {
+            count(&mut self.priorities, &(pod.priority, pod.is_leaving), sign);
+        }
         enrol(&mut self.gang_members, &pod.gang, &occupant.uid, sign);
         self.journal.record((id, pod.clone(), sign), POD_JOURNAL_LEN);
     }
@@ -149,8 +154,12 @@ impl Cluster {
         self.slots.get(id).map_or(&[], |slot| &slot.tenants.ports)
     }
 
-    pub(crate) fn attached(&self, id: NodeId) -> &[(Name, Name)] {
+    pub(crate) fn attached(&self, id: NodeId) -> &[(Name, Name, bool)] {
         self.slots.get(id).map_or(&[], |slot| &slot.tenants.attached)
+    }
+
+    pub(crate) fn set_aside_from(&self, id: NodeId) -> &[Occupant] {
+        self.slots.get(id).map_or(&[], |slot| &slot.tenants.set_aside)
     }
 
     pub(crate) fn pod_version(&self) -> PodVersion {

@@ -4,34 +4,55 @@ use super::{NumaBinding, take};
 use crate::{Cluster, Details, Name, NodeId, Occupant, Resources, Zone, Zones};
 
 pub(super) fn available(details: &Details, id: NodeId, cluster: &Cluster) -> Vec<Resources> {
-    let allocated = |zone: &Zone| Resources::total(zone.allocations.iter().map(|(_, amounts)| amounts));
-    let mut room: Vec<_> =
-        details.zones.iter().map(|zone| zone.allocatable.minus(&allocated(zone))).collect();
+    let set_aside = cluster.set_aside_from(id);
+    let sum = |zone: &Zone, counts: &dyn Fn(&Name) -> bool| {
+        Resources::total(zone.allocations.iter().filter(|(name, _)| counts(name)).map(|(_, amounts)| amounts))
+    };
     // A NodeResourceTopology does not say whose its allocations are. They are taken to be the oldest pods'.
-    let allocations = details.zones.iter().flat_map(|zone| &zone.allocations);
-    let mut unnamed =
-        Resources::total(allocations.filter(|(name, _)| name.is_empty()).map(|(_, amounts)| amounts));
+    let mut unnamed: Vec<_> = details.zones.iter().map(|zone| sum(zone, &Name::is_empty)).collect();
+    let mut unclaimed = Resources::total(&unnamed);
 
-    let aligned = |occupant| Some((occupant, Occupant::alignment(occupant)?));
-    let mut pods: Vec<_> = cluster.occupants_on(id).filter_map(aligned).collect();
-    pods.sort_by_key(|(pod, _)| (pod.held, pod.pod.as_ref().map(|profile| profile.created), &pod.uid));
-    for (pod, alignment) in pods {
-        let is_named = |(consumer, _): &(Name, Resources)| consumer.rsplit('/').next() == Some(&pod.uid);
-        let listed: Vec<_> =
-            (0..room.len()).filter(|&at| details.zones[at].allocations.iter().any(is_named)).collect();
+    let staying = cluster.occupants_on(id).map(|pod| (pod, true));
+    let all = staying.chain(set_aside.iter().map(|pod| (pod, false)));
+    let mut pods: Vec<_> = all.filter_map(|(pod, stays)| Some((pod, pod.alignment()?, stays))).collect();
+    pods.sort_by_key(|(pod, ..)| (pod.held, pod.profile().map(|profile| profile.created), &pod.uid));
+    let (mut uncovered, mut exclusive) = (Vec::new(), Vec::new());
+    for (pod, alignment, stays) in pods {
+        let indices = |is_its: &dyn Fn(&Zone) -> bool| {
+            Vec::from_iter((0..details.zones.len()).filter(|&at| is_its(&details.zones[at])))
+        };
+        let mut zones = indices(&|zone| zone.allocations.iter().any(|(consumer, _)| names(consumer, pod)));
+        if zones.is_empty() {
+            zones = indices(&|zone| pod.zones.iter().any(|(id, _)| *id == zone.id));
+            let total = alignment.total(details);
+            let covered = total.filter(|name, amount| !pod.held && unclaimed.get(name) >= Some(amount));
+            unclaimed = unclaimed.minus(&covered);
+            if stays {
+                uncovered.push((total.minus(&covered), &pod.zones));
+            } else {
+                let likeliest = (0..unnamed.len()).filter(|&at| covered.minus(&unnamed[at]).is_empty());
+                let order = Vec::from_iter(zones.iter().copied().chain(likeliest).chain(0..unnamed.len()));
+                take(&covered, &order, &mut unnamed);
+            }
+        }
         // A stock kubelet reports only the CPUs that an exclusive pod asked for.
-        for &zone in listed.iter().filter(|_| alignment.binding == NumaBinding::Exclusive) {
-            room[zone] = room[zone].filter(|name, _| !alignment.binds(name));
+        if stays && alignment.binding == NumaBinding::Exclusive {
+            exclusive.extend(zones.into_iter().map(|zone| (zone, alignment)));
         }
-        if !listed.is_empty() {
-            continue;
-        }
-        let total = alignment.total(details).max(&Resources::total(pod.zones.iter().map(|(_, taken)| taken)));
-        let covered = total.filter(|name, amount| !pod.held && unnamed.get(name) >= Some(amount));
-        unnamed = unnamed.minus(&covered);
-        deduct(&total.minus(&covered), &pod.zones, details, &mut room);
     }
+
+    let is_held = |consumer: &Name| !consumer.is_empty() && !set_aside.iter().any(|pod| names(consumer, pod));
+    let left = |(zone, unnamed): (&Zone, _)| zone.allocatable.minus(&sum(zone, &is_held)).minus(unnamed);
+    let mut room: Vec<_> = details.zones.iter().zip(&unnamed).map(left).collect();
+    for (zone, alignment) in exclusive {
+        room[zone] = room[zone].filter(|name, _| !alignment.binds(name));
+    }
+    uncovered.iter().for_each(|(amounts, predicted)| deduct(amounts, predicted, details, &mut room));
     room
+}
+
+fn names(consumer: &str, pod: &Occupant) -> bool {
+    consumer.rsplit('/').next() == Some(&pod.uid)
 }
 
 /// From the predicted zones. A pod that another scheduler bound has none, and goes to the first with room.

@@ -193,3 +193,32 @@ fn a_container_must_follow_the_init_container_whose_cpus_it_reuses() {
     with_init.containers[0].is_passing = true;
     assert_eq!(predict(&with_init, 0, &cluster), Err(Misfit::Numa));
 }
+
+#[test]
+fn a_plan_frees_its_victims_zones_but_a_pod_that_has_gone_keeps_them_until_the_report_says_so() {
+    let gpus = Alignment { is_guaranteed: false, ..pod(&[(0.0, 0, 4)], None) };
+    for consumer in ["ns/q/q", ""] {
+        let mut cluster = node(empty(SC, (4.0, 8, 4)));
+        ["p", "q"].into_iter().for_each(|uid| _ = admit(&mut cluster, uid, &gpus));
+        let mut full = details(SC, 2, (4.0, 8, 4), &[0, 1], (consumer, (0.0, 0, 4)));
+        full.zones[0].allocations[0].0 = consumer.replace('q', "p").into();
+        report(&mut cluster, full);
+        let zone = |cluster: &mut Cluster| predict(&gpus, 0, cluster).map(|zones| zones[0].0);
+        assert_eq!(cluster.without(&["q".into()], zone), Ok(1), "{consumer:?}");
+        assert_eq!(zone(&mut cluster), Err(Misfit::Numa));
+        cluster.apply(Change::OccupantRemoved("q".into()));
+        assert_eq!(zone(&mut cluster), Err(Misfit::Numa));
+    }
+}
+
+#[test]
+fn an_exclusive_pod_keeps_its_zone_when_the_report_names_nobody() {
+    let mut cluster = node(empty(SC, (4.0, 0, 0)));
+    assert_eq!(admit(&mut cluster, "p", &pod(&[(2.0, 0, 0)], Exclusive)), Some(vec![0]));
+    assert_eq!(admit(&mut cluster, "q", &pod(&[(3.0, 0, 0)], None)), Some(vec![1]));
+    let mut used = details(SC, 2, (4.0, 0, 0), &[0, 1], ("", (2.0, 0, 0)));
+    used.zones[1].allocations[0].1 = amounts((3.0, 0, 0));
+    report(&mut cluster, used);
+    assert_eq!(admit(&mut cluster, "r", &pod(&[(2.0, 0, 0)], None)), Option::None);
+    assert_eq!(admit(&mut cluster, "r", &pod(&[(1.0, 0, 0)], None)), Some(vec![1]));
+}
