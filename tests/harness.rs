@@ -98,7 +98,7 @@ impl Cluster {
     pub(crate) fn start_node_services(&self, host: &HostTree) -> Result<[Process; 3]> {
         Ok([
             self.start("informer", &["--host-root", host.root()])?,
-            self.start("reclaimer", &[])?,
+            self.start("reclaimer", &["--growth-window", "3s"])?,
             self.start("reporter", &[])?,
         ])
     }

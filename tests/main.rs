@@ -15,6 +15,7 @@ mod node_path;
 mod numa;
 mod preemption;
 mod real_node;
+mod reclaim;
 mod reporter;
 mod scheduling;
 mod services;

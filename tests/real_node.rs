@@ -4,6 +4,7 @@
 
 mod informer;
 mod lifetime;
+mod reclaimer;
 
 use std::{env, fs, process::Command, thread};
 

@@ -3,7 +3,7 @@
 //! Each random pod is created twice, once for each scheduler, in a cluster that does not change. Neither scheduler
 //! binds anything. Ullage's cache is the real one, and [`witness`] has its engine try each node in turn.
 
-mod objects;
+pub(crate) mod objects;
 mod pods;
 mod witness;
 
@@ -106,9 +106,10 @@ async fn compare(launcher: &Launcher, rng: &mut Rng, count: u64, result: &mut Co
         result.pods += 1;
         result.discerning += u64::from((1..objects::NODES).contains(&theirs.len()));
         if theirs != ours {
-            result
-                .differences
-                .push(format!("kube-scheduler allows {theirs:?} and Ullage {ours:?} for {pod}"));
+            let reasons = seen.reasons.get(&format!("ullage-{index}")).cloned().unwrap_or_default();
+            result.differences.push(format!(
+                "kube-scheduler allows {theirs:?} and Ullage {ours:?} for {pod}. Ullage's reasons: {reasons:?}"
+            ));
         }
     }
     Ok(())

@@ -5,10 +5,12 @@
 //!
 //! [`time_reports`] times the reporter, with the plugins in [`plugin`]. [`chaos`] and [`churn`] try the cache,
 //! the first through a faulty [`proxy`]. [`conform`] compares the nodes that the two schedulers allow a pod.
+//! [`colocate`] times a service beside batch pods.
 
 mod audit;
 mod chaos;
 mod churn;
+pub mod colocate;
 mod conform;
 mod contender;
 mod error;

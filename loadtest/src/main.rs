@@ -13,8 +13,12 @@ use std::{
 
 use anyhow::{Context, Result};
 use clap::{Args, Parser, ValueEnum};
-use loadtest::{ChaosOptions, ConformOptions, Contender, Launcher, Options, Scoring, Strategy, Trace};
+use loadtest::{
+    ChaosOptions, ConformOptions, Contender, Launcher, Options, Scoring, Strategy, Trace,
+    colocate::{self, ColocateOptions, Colocation},
+};
 use serde::Serialize;
+use ullage_sandbox::real_node;
 
 /// Measures Ullage on a real Kubernetes control plane, started on this machine.
 #[derive(Parser)]
@@ -53,6 +57,18 @@ enum Command {
         #[command(flatten)]
         common: Common,
     },
+    /// Time a service alone, beside unmanaged batch pods and beside reclaimed ones, on a real kubelet
+    ///
+    /// It needs root, cgroup v1 and an idle machine. The exit status is not zero if a goal is missed.
+    Colocate {
+        #[command(flatten)]
+        options: ColocateOptions,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// The service that `colocate` times
+    #[command(hide = true)]
+    ColocatedService,
     /// The `ullage` command itself, so that a replay runs the code that this driver was built with
     #[command(hide = true, disable_help_flag = true)]
     Ullage {
@@ -123,12 +139,30 @@ fn main() -> ExitCode {
         Command::Churn { duration, common } => {
             common.run(async |launcher| loadtest::churn(launcher, duration).await, loadtest::Churn::is_flat)
         }
+        Command::Colocate { options, common } => {
+            options.check().and_then(|()| match real_node::is_isolated() {
+                true => common
+                    .run(async |launcher| colocate::colocate(launcher, options).await, Colocation::met_goals),
+                false => run_isolated(),
+            })
+        }
+        Command::ColocatedService => {
+            colocate::service::serve().map(|()| ExitCode::SUCCESS).map_err(Into::into)
+        }
         Command::Ullage { args } => Ok(ullage::main(iter::once("ullage".into()).chain(args))),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");
         ExitCode::FAILURE
     })
+}
+
+/// Runs this command line again, on a machine of its own.
+fn run_isolated() -> Result<ExitCode> {
+    let mut command = std::process::Command::new(env::current_exe().context("cannot find this program")?);
+    let status =
+        tokio::runtime::Runtime::new()?.block_on(real_node::isolate(command.args(env::args_os().skip(1))))?;
+    Ok(if status.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 impl Replay {

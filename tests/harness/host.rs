@@ -40,6 +40,10 @@ impl HostTree {
         self.write(&format!("sys/fs/cgroup/{dir}/memory.current"), &working_set_bytes.to_string())
     }
 
+    pub(crate) fn read(&self, path: &str) -> Result<String> {
+        Ok(fs::read_to_string(self.0.path().join(path))?)
+    }
+
     /// Atomic, as the informer may be reading.
     pub(crate) fn write(&self, path: &str, text: &str) -> Result<()> {
         let (path, draft) = (self.0.path().join(path), self.0.path().join("draft"));

@@ -131,7 +131,12 @@ async fn every_cgroup_is_the_one_that_the_kernel_has(
     assert_eq!(all.pods.len(), expected.len());
     assert_eq!(
         all.cgroups,
-        Some(CgroupLayout { version: 1, driver: "cgroupfs".into(), pods_dir: "kubepods".into() })
+        Some(CgroupLayout {
+            version: 1,
+            driver: "cgroupfs".into(),
+            pods_dir: "kubepods".into(),
+            mount: "/sys/fs/cgroup".into()
+        })
     );
     Ok(())
 }

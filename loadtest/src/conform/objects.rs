@@ -32,7 +32,7 @@ fn api(client: &Client, api_version: &str, kind: &str, object: &Value) -> Api<Dy
     }
 }
 
-pub(super) async fn create(client: &Client, api_version: &str, kind: &str, mut object: Value) -> Result<()> {
+pub(crate) async fn create(client: &Client, api_version: &str, kind: &str, mut object: Value) -> Result<()> {
     (object["apiVersion"], object["kind"]) = (api_version.into(), kind.into());
     let api = api(client, api_version, kind, &object);
     let created = api.create(&Default::default(), &serde_json::from_value(object.clone())?).await;

@@ -3,9 +3,8 @@
 use std::sync::Arc;
 
 use kube::Client;
-use serde_json::json;
 use tokio::sync::{Semaphore, watch};
-use ullage_k8s::{RequestError, within_deadline};
+use ullage_k8s::RequestError;
 use ullage_model::Name;
 
 use crate::{
@@ -64,7 +63,7 @@ impl Evictor {
         let _permit = self.in_flight.acquire().await;
         // Nobody is preempted for a plan of which a part would be refused.
         for pod in pods.iter().filter(|_| pods.len() > 1 && why.reason == PREEMPTED) {
-            if let Err(error) = self.post(pod, true).await
+            if let Err(error) = pod.id().evict(&self.client, true).await
                 && !matches!(error.code(), Some(404 | 409))
             {
                 return Err(failed(pod, &error, "cannot preempt a pod"));
@@ -82,7 +81,7 @@ impl Evictor {
             if self.standing.borrow().term() != Some(*term) {
                 return Err(None);
             }
-            match self.post(pod, false).await {
+            match pod.id().evict(&self.client, false).await {
                 Ok(()) => {
                     self.metrics.evictions.count("evicted");
                     tracing::warn!(%pod, why = why.message.as_str(), "evicted a pod");
@@ -99,22 +98,6 @@ impl Evictor {
             }
         }
         Ok(())
-    }
-
-    async fn post(&self, pod: &PodRef, is_dry_run: bool) -> Result<(), RequestError> {
-        let eviction = json!({
-            "apiVersion": "policy/v1",
-            "kind": "Eviction",
-            "metadata": {"name": pod.name},
-            "deleteOptions": {"preconditions": {"uid": pod.uid}},
-        });
-        within_deadline(
-            self.client.request_text(
-                pod.post(if is_dry_run { "eviction?dryRun=All" } else { "eviction" }, &eviction)?,
-            ),
-        )
-        .await
-        .map(drop)
     }
 }
 

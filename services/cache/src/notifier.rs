@@ -2,21 +2,19 @@
 
 mod groups;
 
-use k8s_openapi::api::core::v1::{Event, Pod};
+use k8s_openapi::api::core::v1::Pod;
 use kube::{
     Api, Client,
-    api::{Patch, PatchParams, PostParams},
+    api::{Patch, PatchParams},
 };
 use serde_json::{Value, json};
-use ullage_k8s::{Condition, RequestError, within_deadline};
+use ullage_k8s::{Condition, RequestError, record_event, within_deadline};
 
 use crate::{
     actor::{Inbox, Input},
     metrics::Metrics,
     state::{Announcement, Notice, NoticeOutcome, NoticeResult, PodRef},
 };
-
-const COMPONENT: &str = "ullage";
 
 #[derive(Clone)]
 pub(crate) struct Notifier {
@@ -49,13 +47,12 @@ impl Notifier {
     }
 
     pub(crate) async fn record(&self, pod: &PodRef, kind: &str, reason: &str, message: &str) {
-        let about = json!({"apiVersion": "v1", "kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid});
-        self.record_about(about, kind, reason, message).await;
+        self.record_about(pod.id().reference(), kind, reason, message).await;
     }
 
     /// An event that is lost is counted, and is not worth another attempt.
     async fn record_about(&self, about: Value, kind: &str, reason: &str, message: &str) {
-        match self.create_event(&about, kind, reason, message).await {
+        match record_event(&self.client, &about, kind, reason, message).await {
             Ok(()) => self.metrics.events.count("written"),
             Err(error) => {
                 self.metrics.events.count("failed");
@@ -111,33 +108,6 @@ impl Notifier {
         let request = kube::core::Request::new(pods.resource_url());
         let request =
             request.patch_subresource("status", &pod.name, &PatchParams::default(), &Patch::Strategic(patch));
-        within_deadline(self.client.request_text(request.map_err(kube::Error::BuildRequest)?)).await.map(drop)
-    }
-
-    async fn create_event(
-        &self,
-        about: &Value,
-        kind: &str,
-        reason: &str,
-        message: &str,
-    ) -> Result<(), RequestError> {
-        let now = format!("{:.0}", jiff::Timestamp::now());
-        let [namespace, uid] = ["namespace", "uid"].map(|key| about[key].as_str().unwrap_or_default());
-        let event = json!({
-            "metadata": {"name": format!("{uid}.{:016x}", fastrand::u64(..))},
-            "involvedObject": about,
-            "type": kind,
-            "reason": reason,
-            "message": message,
-            "source": {"component": COMPONENT},
-            "reportingComponent": COMPONENT,
-            "firstTimestamp": now,
-            "lastTimestamp": now,
-            "count": 1,
-        });
-        let events = Api::<Event>::namespaced(self.client.clone(), namespace);
-        let request = kube::core::Request::new(events.resource_url());
-        let request = request.create(&PostParams::default(), event.to_string().into_bytes());
         within_deadline(self.client.request_text(request.map_err(kube::Error::BuildRequest)?)).await.map(drop)
     }
 }

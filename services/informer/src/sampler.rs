@@ -3,6 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use foldhash::HashMap;
+use serde_json::Value;
 use tokio::{
     sync::watch,
     task::block_in_place,
@@ -10,20 +11,21 @@ use tokio::{
 };
 use ullage_mesh::{Mesh, Span, causes};
 use ullage_model::{
-    Name,
+    Name, Quantity,
     resources::{CPU, MEMORY},
 };
 use ullage_proto::informer::{
-    Amounts, HostApplication, HostApplicationUsage, PodMeta, PodUsage, WatchUsageResponse,
+    Amounts, HostApplication, HostApplicationUsage, Node, PodMeta, PodUsage, WatchUsageResponse,
 };
 
 use crate::{
     health::Health,
-    host::{Host, HostError},
+    host::{Host, HostError, id_list},
     view::{View, Views},
 };
 
 const PERIOD: Duration = Duration::from_secs(1);
+const RESERVATION: &str = "node.koordinator.sh/reservation";
 
 /// The latest sample, and how sampling is going.
 #[derive(Clone)]
@@ -51,7 +53,11 @@ pub(crate) fn start(mesh: &Mesh, node_name: Name, host: Host, mut views: Views) 
     let (publish_health, health) = watch::channel(Health::new("usage"));
     let mut sampler = Sampler { node_name, host, previous: None };
     mesh.spawn(async move {
-        let _ = views.wait_for(|view| view.node.health.is_settled() && view.pods.health.is_settled()).await;
+        let _ = views
+            .wait_for(|view| {
+                [&view.node.health, &view.pods.health, &view.node_slo.health].iter().all(|it| it.is_settled())
+            })
+            .await;
         let mut ticks = tokio::time::interval(PERIOD);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
@@ -141,15 +147,31 @@ impl Sampler {
             pods,
             host_applications,
             pods_source: Some(view.pods.health.describe()),
+            cgroups: view.layout.value.clone(),
+            thresholds: view.node_slo.value.written.as_ref().and_then(|spec| spec.thresholds.clone()),
+            node_slo_source: Some(view.node_slo.health.describe()),
+            reservation: Some(node.and_then(reservation).unwrap_or_default()),
             traceparent: String::new(),
         }))
     }
 }
 
+/// Koordinator's. A list of CPUs outweighs an amount of them.
+fn reservation(node: &Node) -> Option<Amounts> {
+    let stated: Value = serde_json::from_str(node.annotations.get(RESERVATION)?).ok()?;
+    let amount = |name| {
+        let value = &stated["resources"][name];
+        let quantity: Quantity =
+            value.as_str().map_or_else(|| value.to_string(), String::from).parse().ok()?;
+        quantity.amount_of(name).ok()
+    };
+    let listed = stated["reservedCPUs"].as_str().and_then(id_list).filter(|ids| !ids.is_empty());
+    let millicpu = listed.map(|ids| ids.len() as i64 * 1000).or_else(|| amount(CPU));
+    Some(Amounts { millicpu: millicpu.unwrap_or(0), memory_bytes: amount(MEMORY).unwrap_or(0) })
+}
+
 #[cfg(test)]
 mod tests {
-    use ullage_proto::informer::Node;
-
     use super::*;
     use crate::host::{CgroupArgs, tests::Tree};
 
@@ -194,6 +216,18 @@ mod tests {
             [amounts(200, 20), None, None, None]
         );
         assert_eq!(sample.host_applications[0].used, amounts(50, 20));
+    }
+
+    #[test]
+    fn a_reservation_is_read_as_koordinator_writes_it() {
+        for (text, want) in [
+            (r#"{"resources": {"cpu": 10, "memory": "20G"}}"#, amounts(10_000, 20_000_000_000)),
+            (r#"{"resources": {"cpu": "10"}, "reservedCPUs": "0-2"}"#, amounts(3000, 0)),
+            ("{", None),
+        ] {
+            let annotations = [(RESERVATION.into(), text.into())].into();
+            assert_eq!(reservation(&Node { annotations, ..Node::default() }), want);
+        }
     }
 
     #[test]

@@ -1,130 +1,148 @@
-//! How much of a node is idle, by Koordinator's `usage` policy.
+//! How much of a node is idle, by Koordinator's formula.
 
-use ullage_model::resources::{CPU, MEMORY};
+use std::collections::BTreeSet;
+
+use ullage_model::resources::CPU;
 use ullage_proto::{
-    informer::{Amounts, WatchUsageResponse},
+    informer::{PodMeta, QosLevel},
     reclaimer::Terms,
 };
 
-#[derive(Clone, Copy, Debug, clap::Args)]
-pub(crate) struct Thresholds {
-    /// Offer CPU until this share of the node would be in use
-    #[arg(long, env = "ULLAGE_CPU_RECLAIM_THRESHOLD_PERCENT", value_name = "PERCENT", default_value_t = 60)]
-    #[arg(value_parser = clap::value_parser!(u8).range(..=100))]
-    cpu_reclaim_threshold_percent: u8,
-    /// Offer memory until this share of the node would be in use
-    #[arg(
-        long,
-        env = "ULLAGE_MEMORY_RECLAIM_THRESHOLD_PERCENT",
-        value_name = "PERCENT",
-        default_value_t = 65
-    )]
-    #[arg(value_parser = clap::value_parser!(u8).range(..=100))]
-    memory_reclaim_threshold_percent: u8,
+use crate::{
+    settings::{Policy, share},
+    usage::{Usage, total},
+};
+
+/// Pods that come and go without pause must not hide a real rise in the system's use for longer than this.
+const MAX_CARRIED_SAMPLES: u8 = 5;
+
+/// For one resource.
+///
+/// What a reclaimed pod uses in its first and last second is in the node's figure and in no pod's. So while one
+/// comes or goes, the system counts for no more than it did before.
+#[derive(Default)]
+pub(crate) struct Formula {
+    measured: BTreeSet<String>,
+    system: Option<i64>,
+    carried: u8,
 }
 
-/// The terms for millicores and for bytes, with nothing offered yet.
-pub(crate) fn terms(sample: &WatchUsageResponse, thresholds: Thresholds) -> [Terms; 2] {
-    [
-        terms_of(sample, CPU, |amounts| amounts.millicpu, thresholds.cpu_reclaim_threshold_percent),
-        terms_of(sample, MEMORY, |amounts| amounts.memory_bytes, thresholds.memory_reclaim_threshold_percent),
-    ]
-}
-
-fn terms_of(
-    sample: &WatchUsageResponse,
-    resource: &str,
-    pick: fn(Amounts) -> i64,
-    threshold_percent: u8,
-) -> Terms {
-    let amount = |amounts: Option<Amounts>| amounts.map(|amounts| pick(amounts).max(0));
-    let capacity = amount(sample.capacity).unwrap_or(0);
-    let margin = (i128::from(capacity) * i128::from(100 - threshold_percent) / 100) as i64;
-    let reserved = (capacity - amount(sample.allocatable).unwrap_or(capacity)).max(0);
-
-    let (mut measured, mut pods) = (0i64, 0i64);
-    for (pod, used) in sample.pods.iter().filter_map(|usage| Some((usage.pod.as_ref()?, amount(usage.used))))
-    {
-        measured = measured.saturating_add(used.unwrap_or(0));
-        if !pod.reclaimed {
-            pods = pods.saturating_add(used.or(pod.requests.get(resource).copied()).unwrap_or(0).max(0));
-        }
+impl Formula {
+    /// With nothing offered yet.
+    pub(crate) fn terms(&mut self, usage: Usage, threshold_percent: u32, policy: Policy) -> Terms {
+        let (capacity, reserved) = (usage.capacity(), usage.reserved());
+        let margin = share(capacity, 100 - threshold_percent);
+        let system = if policy == Policy::Request { 0 } else { self.system(usage) };
+        let counted = |(pod, used): (&PodMeta, Option<i64>)| {
+            let request = pod.requests.get(usage.resource).map_or(0, |&request| request.max(0));
+            let has_own_cpus = usage.resource == CPU && pod.qos_level() == QosLevel::DedicatedCores;
+            match used.filter(|_| policy != Policy::Request) {
+                Some(used) if policy == Policy::Usage && !has_own_cpus => used,
+                used => request.max(used.unwrap_or(0)),
+            }
+        };
+        let pods = total(usage.pods().filter(|(pod, _)| !pod.reclaimed).map(counted));
+        let idle = (capacity - margin - total([system.max(reserved), pods])).max(0);
+        Terms { capacity, margin, system, reserved, pods, idle, offered: 0 }
     }
-    let system = (amount(sample.used).unwrap_or(capacity) - measured).max(0);
-    let idle = (capacity - margin).saturating_sub(system.max(reserved)).saturating_sub(pods).max(0);
-    Terms { capacity, margin, system, reserved, pods, idle, offered: 0 }
+
+    fn system(&mut self, usage: Usage) -> i64 {
+        let seen = usage.by_system(|it| matches!(it.priority.as_str(), "koord-batch" | "koord-free"));
+        let measured =
+            usage.reclaimed_pods().filter_map(|(pod, used)| used.map(|_| pod.uid.clone())).collect();
+        let before = std::mem::replace(&mut self.measured, measured);
+        let is_in_flux = !before.is_subset(&self.measured)
+            || usage.reclaimed_pods().any(|(pod, used)| used.is_none() && !pod.cgroup_dir.is_empty());
+        let carried =
+            self.system.filter(|&last| is_in_flux && last < seen && self.carried < MAX_CARRIED_SAMPLES);
+        self.carried = carried.map_or(0, |_| self.carried + 1);
+        *self.system.insert(carried.unwrap_or(seen))
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use ullage_proto::informer::{PodMeta, PodUsage};
+    use ullage_proto::informer::WatchUsageResponse;
 
-    use super::*;
+    use super::{Policy::*, *};
+    use crate::{fixtures::*, usage};
 
-    const G: i64 = 1_000_000_000;
-
-    /// Cores, and units of 10^9 bytes.
-    type Pair = (i64, i64);
-
-    fn amounts((cores, memory): Pair) -> Amounts {
-        Amounts { millicpu: cores * 1000, memory_bytes: memory * G }
+    /// Koordinator's own: the system uses 7 cores and 12G.
+    fn busy_node() -> WatchUsageResponse {
+        let pods = [
+            service((20, 20), Some((11, 11))),
+            batch("b", (0, 0), Some((10, 10))),
+            service((20, 40), Some((22, 22))),
+        ];
+        sample((100, 120), (50, 55), pods.into())
     }
 
-    fn pod(reclaimed: bool, request: Pair, used: Option<Pair>) -> PodUsage {
-        let requests = [(CPU.into(), request.0 * 1000), (MEMORY.into(), request.1 * G)].into();
-        PodUsage {
-            pod: Some(PodMeta { reclaimed, requests, ..PodMeta::default() }),
-            used: used.map(amounts),
-            error: String::new(),
-        }
+    fn idle_by(sample: &WatchUsageResponse, cpu: (u32, Policy), memory: (u32, Policy)) -> Pair {
+        let idle = |usage, (percent, policy)| Formula::default().terms(usage, percent, policy).idle;
+        let both = (idle(usage::Usage::cpu(sample), cpu), idle(usage::Usage::memory(sample), memory));
+        assert_eq!((both.0 % 1000, both.1 % G), (0, 0));
+        (both.0 / 1000, both.1 / G)
     }
 
-    /// A node of 100 cores and 120G at thresholds of 65%, with 7 cores and 12G used by the system.
-    fn idle(allocatable: Pair, pods: Vec<PodUsage>) -> [i64; 2] {
-        let used = pods.iter().filter_map(|pod| pod.used).fold(amounts((7, 12)), |sum, pod| Amounts {
-            millicpu: sum.millicpu + pod.millicpu,
-            memory_bytes: sum.memory_bytes + pod.memory_bytes,
-        });
-        let (capacity, allocatable) = (Some(amounts((100, 120))), Some(amounts(allocatable)));
-        let sample =
-            WatchUsageResponse { capacity, allocatable, used: Some(used), pods, ..Default::default() };
-        let thresholds =
-            Thresholds { cpu_reclaim_threshold_percent: 65, memory_reclaim_threshold_percent: 65 };
-        terms(&sample, thresholds).map(|terms| terms.idle)
-    }
-
-    fn busy_node() -> Vec<PodUsage> {
-        vec![
-            pod(false, (20, 20), Some((11, 11))),
-            pod(true, (0, 0), Some((10, 10))),
-            pod(false, (20, 40), Some((22, 22))),
-        ]
+    fn idle(sample: &WatchUsageResponse) -> Pair {
+        idle_by(sample, (65, Usage), (65, Usage))
     }
 
     #[test]
-    fn idle_is_the_threshold_less_the_system_and_other_pods() {
-        assert_eq!(idle((100, 120), busy_node()), [25_000, 33 * G]);
+    fn each_policy_gives_koordinators_figures() {
+        assert_eq!(idle(&busy_node()), (25, 33));
+        assert_eq!(idle_by(&busy_node(), (70, Usage), (80, Request)), (30, 36));
+        assert_eq!(idle_by(&busy_node(), (70, MaxUsageRequest), (80, Request)), (21, 36));
     }
 
     #[test]
     fn a_larger_reservation_replaces_system_use() {
-        assert_eq!(idle((90, 100), busy_node()), [22_000, 25 * G]);
-    }
-
-    #[test]
-    fn a_pod_not_yet_measured_counts_its_request() {
         assert_eq!(
-            idle((100, 120), vec![pod(false, (8, 6), None), pod(true, (9, 9), None)]),
-            [50_000, 60 * G]
+            idle(&WatchUsageResponse { reservation: Some(amounts((10, 20))), ..busy_node() }),
+            (22, 25)
+        );
+        assert_eq!(
+            idle(&WatchUsageResponse { allocatable: Some(amounts((90, 100))), ..busy_node() }),
+            (22, 25)
         );
     }
 
     #[test]
+    fn only_a_batch_host_application_is_left_out_of_the_system() {
+        for (priority, want) in [("koord-prod", (25, 33)), ("koord-batch", (27, 36))] {
+            let host_applications = vec![application(priority, "", "", (2, 3))];
+            assert_eq!(idle(&WatchUsageResponse { host_applications, ..busy_node() }), want);
+        }
+    }
+
+    #[test]
+    fn a_pod_counts_its_request_until_it_is_measured_and_for_cpus_of_its_own() {
+        let with = |pod| sample((100, 120), (1, 1), vec![pod]);
+        for policy in [Usage, MaxUsageRequest] {
+            assert_eq!(idle_by(&with(service((8, 6), None)), (65, policy), (65, policy)), (56, 71));
+        }
+        let dedicated =
+            edited(service((8, 6), Some((1, 1))), |pod| pod.set_qos_level(QosLevel::DedicatedCores));
+        assert_eq!(idle(&with(dedicated)), (57, 77));
+    }
+
+    #[test]
     fn there_is_no_floor_above_zero() {
-        assert_eq!(idle((100, 120), vec![pod(false, (1, 1), Some((90, 100)))]), [0, 0]);
-        let thresholds =
-            Thresholds { cpu_reclaim_threshold_percent: 100, memory_reclaim_threshold_percent: 100 };
-        let unmeasured = WatchUsageResponse { capacity: Some(amounts((1, 1))), ..Default::default() };
-        assert_eq!(terms(&unmeasured, thresholds).map(|terms| terms.idle), [0, 0]);
+        assert_eq!(idle(&sample((100, 120), (90, 100), vec![service((1, 1), Some((90, 100)))])), (0, 0));
+        assert_eq!(idle(&WatchUsageResponse { used: None, ..sample((100, 120), (0, 0), vec![]) }), (0, 0));
+    }
+
+    #[test]
+    fn the_figure_does_not_jump_when_a_batch_pod_starts_or_ends() {
+        let mut formula = Formula::default();
+        let mut idle =
+            |used, pods| formula.terms(usage::Usage::cpu(&sample((100, 1), (used, 0), pods)), 60, Usage).idle;
+        assert_eq!(idle(5, vec![]), 55_000);
+        assert_eq!(idle(25, vec![batch("b", (30, 0), None)]), 55_000);
+        assert_eq!(idle(35, vec![batch("b", (30, 0), Some((30, 0)))]), 55_000);
+        assert_eq!(idle(20, vec![]), 55_000);
+        assert_eq!(idle(20, vec![]), 40_000);
+        let rising: Vec<_> = (0..6).map(|_| idle(50, vec![batch("c", (1, 0), None)])).collect();
+        assert_eq!(rising[4..], [40_000, 10_000]);
     }
 }

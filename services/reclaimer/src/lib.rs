@@ -1,16 +1,33 @@
-//! The reclaimer: works out one node's idle capacity, and offers it as an ordinary reporter plugin.
+//! The reclaimer: offers one node's idle capacity as an ordinary reporter plugin, and takes it back.
+//!
+//! ```text
+//! sample ──▶ budget ──▶ limiter ──▶ cgroup
+//!    ├─────▶ pressure ──▶ evictor
+//!    └─────▶ formula ──▶ damper ──▶ offer
+//! ```
 //!
 //! Idle capacity reaches the cluster only through the plugin socket, so a node whose reclaimer has died stops
 //! offering it.
 
+mod budget;
+mod cgroup;
+mod control;
 mod damper;
+mod enforcer;
+mod evictor;
+#[cfg(test)]
+mod fixtures;
 mod formula;
+mod limiter;
 mod offer;
+mod pressure;
 mod service;
+mod settings;
+mod usage;
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Duration};
 
-use tokio::sync::watch;
+use ullage_k8s::KubeArgs;
 use ullage_mesh::{Addr, Fatal, Mesh, Role, Services};
 use ullage_model::{Name, parse_node_name};
 use ullage_proto::{
@@ -20,7 +37,7 @@ use ullage_proto::{
     registration::registration_server::RegistrationServer,
 };
 
-use crate::{formula::Thresholds, offer::Offerer, service::Service};
+use crate::{control::Control, enforcer::Enforcer, offer::Publisher, settings::Flags};
 
 const PLUGIN_NAME: &str = "ullage-reclaimer";
 
@@ -43,13 +60,24 @@ pub struct Args {
     /// What to do with idle capacity
     #[arg(long, env = "ULLAGE_MODE", value_enum, default_value_t = Mode::Enforce)]
     mode: Mode,
+    /// The offer grows to what has been idle for this long, and no more often. Up to 1h
+    #[arg(long, env = "ULLAGE_GROWTH_WINDOW", value_name = "TIME", default_value = "60s", value_parser = window)]
+    growth_window: Duration,
     #[command(flatten)]
-    thresholds: Thresholds,
+    flags: Flags,
+    #[command(flatten)]
+    kube: KubeArgs,
+}
+
+fn window(text: &str) -> Result<Duration, Fatal> {
+    Ok(Some(humantime::parse_duration(text)?)
+        .filter(|it| it.as_secs() <= 3600)
+        .ok_or("it must be at most 1h")?)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 enum Mode {
-    /// Offer it. This version does not yet limit reclaimed pods, and warns so
+    /// Offer it, and limit and evict reclaimed pods
     Enforce,
     /// Only measure it
     Observe,
@@ -60,13 +88,14 @@ enum Mode {
 /// Starts the reclaimer.
 pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
     let informer = InformerServiceClient::new(mesh.channel(&args.informer, Role::Informer)?);
-    let (publish_report, report) = watch::channel(None);
-    let offerer = Offerer::new(&mesh, args.node_name, args.mode, args.thresholds, publish_report);
-    let service = Service { mesh: mesh.clone(), offer: offerer.subscribe(), report };
+    args.flags.check()?;
+    let enforcer = match args.mode {
+        Mode::Enforce => Some(Enforcer::new(&mesh, args.kube.client().await?)),
+        Mode::Observe | Mode::Unenforced => None,
+    };
+    let (publisher, service) = Publisher::new(&mesh);
+    let control = Control::new(&mesh, args.clone(), publisher, enforcer);
 
-    if args.mode == Mode::Enforce {
-        tracing::warn!("this version offers idle capacity but does not throttle or evict reclaimed pods");
-    }
     if args.mode != Mode::Observe {
         let socket = Addr::Unix(args.plugin_dir.join(format!("{PLUGIN_NAME}.sock")));
         let plugin = Services::default().with(RegistrationServer::new(service.clone()));
@@ -75,6 +104,6 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
     if let Some(addr) = &args.listen {
         mesh.serve(addr, Services::default().with(ReclaimerServiceServer::new(service))).await?;
     }
-    mesh.spawn(offerer.run(informer));
+    mesh.spawn(control.run(informer));
     Ok(())
 }

@@ -70,6 +70,6 @@ impl ReporterPlugin for Service {
 #[tonic::async_trait]
 impl ReclaimerService for Service {
     async fn get_offer(&self, _: Request<GetOfferRequest>) -> Reply<GetOfferResponse> {
-        Ok(Response::new(*self.offer.borrow()))
+        Ok(Response::new(self.offer.borrow().clone()))
     }
 }

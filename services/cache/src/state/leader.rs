@@ -21,7 +21,7 @@ use foldhash::{HashMap, HashSet};
 use prost::Message;
 use tokio::time::Instant;
 use tonic::Status;
-use ullage_k8s::{Condition, Pod};
+use ullage_k8s::{Condition, Pod, PodId};
 use ullage_mesh::{MAX_MESSAGE_BYTES, Span};
 use ullage_mirror::Wire;
 use ullage_model::{Change, Name, Zones};
@@ -68,6 +68,10 @@ pub(crate) struct PodRef {
 }
 
 impl PodRef {
+    pub(crate) fn id(&self) -> PodId<'_> {
+        PodId { namespace: &self.namespace, name: &self.name, uid: &self.uid }
+    }
+
     /// A request to one of its subresources.
     pub(crate) fn post(
         &self,

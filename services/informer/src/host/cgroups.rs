@@ -34,6 +34,7 @@ pub(crate) struct CgroupArgs {
 #[derive(Clone, Debug)]
 pub(crate) struct Cgroups {
     is_v2: bool,
+    mount: PathBuf,
     cpu: PathBuf,
     memory: PathBuf,
     /// The kubelet's, or the paths that were tried.
@@ -62,7 +63,7 @@ impl Host {
             false => mount.join(names.iter().find(|name| mount.join(name).is_dir()).unwrap_or(&names[0])),
         };
         let (cpu, memory) = (hierarchy(&["cpuacct", "cpu,cpuacct", "cpu"]), hierarchy(&["memory"]));
-        let mut cgroups = Cgroups { is_v2, cpu, memory, layout: Err(String::new()) };
+        let mut cgroups = Cgroups { is_v2, mount, cpu, memory, layout: Err(String::new()) };
 
         let candidates = candidates(args, kubelet);
         let found = candidates.iter().filter(|layout| cgroups.exists(layout.pods_dir()));
@@ -110,7 +111,9 @@ impl Cgroups {
     pub(crate) fn describe(&self) -> Result<CgroupLayout, String> {
         let layout = self.layout.as_ref()?;
         let (driver, pods_dir) = (layout.driver().name().into(), layout.pods_dir().into());
-        Ok(CgroupLayout { version: if self.is_v2 { 2 } else { 1 }, driver, pods_dir })
+        let mount =
+            std::path::absolute(&self.mount).map_err(|error| error.to_string())?.display().to_string();
+        Ok(CgroupLayout { version: if self.is_v2 { 2 } else { 1 }, driver, pods_dir, mount })
     }
 
     /// `None` while it does not exist, as before a pod starts and after it ends.

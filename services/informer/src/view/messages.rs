@@ -51,7 +51,14 @@ fn pod_meta(pod: &local::Pod, pod_dir: Option<String>, cgroups: &Cgroups) -> Pod
     let container = |container: &local::Container| {
         let (cgroup_dir, error) =
             split(cgroups.container_dir(pod_dir.as_deref(), &container.id).map(Option::unwrap_or_default));
-        ContainerMeta { name: container.name.to_string(), id: clip(&container.id), cgroup_dir, error }
+        ContainerMeta {
+            name: container.name.to_string(),
+            id: clip(&container.id),
+            cgroup_dir,
+            error,
+            millicpu_limit: container.millicpu_limit,
+            waiting: container.is_waiting,
+        }
     };
     let qos_level = match pod.qos_level {
         local::QosLevel::Shared => QosLevel::SharedCores,
@@ -73,6 +80,10 @@ fn pod_meta(pod: &local::Pod, pod_dir: Option<String>, cgroups: &Cgroups) -> Pod
         labels: pod.labels.clone(),
         annotations: pod.annotations.clone(),
         metadata_cut: pod.metadata_cut,
+        priority: common.priority,
+        head: common.is_head,
+        terminating: common.terminating,
+        limits: amounts(&pod.limits),
     }
 }
 

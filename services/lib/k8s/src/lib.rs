@@ -19,6 +19,7 @@ mod raw;
 pub mod slo;
 pub mod storage;
 mod watch;
+mod writes;
 
 pub use budget::Budget;
 pub use client::{ConnectError, KubeArgs, RequestError, within_deadline};
@@ -29,6 +30,7 @@ pub use object::{Decode, Kind, Object, Version};
 pub use pod::{ClaimRef, Condition, GangTerms, Obstacle, Phase, Pod, QosClass, zones_annotation};
 pub use priority::PriorityClass;
 pub use watch::{Event, Watch};
+pub use writes::{PodId, record_event};
 
 /// Every CRD that Ullage uses, as YAML.
 pub fn crds() -> Result<String, serde_saphyr::ser::Error> {

@@ -7,11 +7,17 @@ use std::{
 
 use k8s_openapi::api::core::v1 as core;
 use kube::api::{ApiResource, ObjectMeta};
-use serde::de::IgnoredAny;
+use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
-use ullage_model::Name;
+use ullage_model::{
+    InitContainer, Name, PodRequests, Resources,
+    resources::{CPU, MEMORY},
+};
 
-use crate::{Decode, Kind, Object, object::name_of};
+use crate::{
+    Decode, Kind, Object,
+    object::{ResourceList, name_of},
+};
 
 /// A pod's labels may take this much, and so may its annotations, so that a node's pods fit one message.
 const MAX_METADATA_BYTES: usize = 4 << 10;
@@ -60,6 +66,8 @@ pub struct Pod {
     pub common: crate::Pod,
     /// Katalyst's level of service.
     pub qos_level: QosLevel,
+    /// The CPU and memory limits that a kubelet gives its cgroup.
+    pub limits: Resources,
     /// Its init, app and ephemeral containers.
     pub containers: Vec<Container>,
     /// The claims that it mounts, within its namespace.
@@ -90,6 +98,10 @@ pub struct Container {
     pub name: Name,
     /// `RUNTIME://ID`, or empty until it has been created.
     pub id: Name,
+    /// Its own CPU limit, or else its pod's.
+    pub millicpu_limit: Option<i64>,
+    /// It is neither running nor terminated.
+    pub is_waiting: bool,
 }
 
 impl Kind for Pod {
@@ -116,6 +128,7 @@ impl Decode for Pod {
             _ => QosLevel::Shared,
         };
         let Object { metadata, spec, status } = pod;
+        let (limits, pod_limit) = (cgroup_limits(&spec), limits_of(&spec).get(CPU));
         let containers = [
             ("initContainers", "initContainerStatuses"),
             ("containers", "containerStatuses"),
@@ -126,7 +139,15 @@ impl Decode for Pod {
             list(&spec[specs]).map(move |container| {
                 let status = list(statuses).find(|status| status["name"] == container["name"]);
                 let id = status.map(|status| text(&status["containerID"])).unwrap_or_default();
-                Container { name: text(&container["name"]), id }
+                let has_started = |status: &Value| {
+                    ["running", "terminated"].iter().any(|it| status["state"].get(it).is_some())
+                };
+                Container {
+                    name: text(&container["name"]),
+                    id,
+                    millicpu_limit: limits_of(container).get(CPU).or(pod_limit),
+                    is_waiting: !status.is_some_and(has_started),
+                }
             })
         });
         let claims = list(&spec["volumes"]).filter_map(|volume| match volume.get("ephemeral") {
@@ -137,7 +158,7 @@ impl Decode for Pod {
             (metadata.labels.unwrap_or_default(), metadata.annotations.unwrap_or_default());
         let metadata_cut = cut_longest(&mut labels) | cut_longest(&mut annotations);
         let (containers, claims) = (containers.collect(), claims.collect());
-        Ok(Self { common, qos_level, containers, claims, labels, annotations, metadata_cut })
+        Ok(Self { common, qos_level, limits, containers, claims, labels, annotations, metadata_cut })
     }
 }
 
@@ -161,6 +182,31 @@ impl Decode for Claim {
     fn decode(claim: Object<Self::Spec, IgnoredAny>) -> Result<Self, String> {
         Ok(Self { volume_name: name_of(&claim.spec.volume_name) })
     }
+}
+
+/// A container's, or a pod spec's own.
+fn limits_of(holder: &Value) -> Resources {
+    amounts(&holder["resources"]["limits"]).filter(|name, amount| [CPU, MEMORY].contains(&name) && amount > 0)
+}
+
+fn amounts(list: &Value) -> Resources {
+    ResourceList::deserialize(list).unwrap_or_default().amounts()
+}
+
+/// Limits add up as requests do, but a pod has one only if it states it or all of its containers do.
+fn cgroup_limits(spec: &Value) -> Resources {
+    let init =
+        |it: &Value| InitContainer { requests: limits_of(it), sidecar: it["restartPolicy"] == "Always" };
+    let parts = PodRequests {
+        init_containers: list(&spec["initContainers"]).map(init).collect(),
+        containers: list(&spec["containers"]).map(limits_of).collect(),
+        pod_level: limits_of(spec),
+        overhead: amounts(&spec["overhead"]),
+    };
+    let each = || parts.containers.iter().chain(parts.init_containers.iter().map(|it| &it.requests));
+    parts
+        .total()
+        .filter(|name, _| parts.pod_level.get(name).is_some() || each().all(|it| it.get(name).is_some()))
 }
 
 fn common<K: Decode>(object: &Object<Value, Value>) -> Result<K, String> {
@@ -217,6 +263,21 @@ mod tests {
         let containers: Vec<_> = pod.containers.iter().map(|c| (c.name.as_str(), c.id.as_str())).collect();
         assert_eq!(containers, [("init", ""), ("b", ""), ("a", "docker://1"), ("debug", "")]);
         assert_eq!(pod.claims, ["data", "p-scratch"]);
+    }
+
+    #[test]
+    fn a_pod_has_a_limit_only_if_it_states_one_or_all_of_its_containers_do() {
+        let with = |limits| json!({"resources": {"limits": limits}});
+        let containers = [with(json!({"cpu": "1", "memory": "1Ki"})), with(json!({"cpu": "500m"}))];
+        for (mut spec, want) in [
+            (json!({}), Resources::from([(CPU, 1500)])),
+            (json!({"initContainers": [{}]}), Resources::default()),
+            (json!({"initContainers": [with(json!({"cpu": "2"}))]}), [(CPU, 2000)].into()),
+            (with(json!({"memory": "2Ki"})), [(CPU, 1500), (MEMORY, 2048)].into()),
+        ] {
+            spec["containers"] = json!(containers);
+            assert_eq!(decode::<Pod>(json!({"metadata": {}, "spec": spec})).limits, want, "{spec}");
+        }
     }
 
     #[test]

@@ -231,8 +231,7 @@ fn claims(pod: &Raw) -> Vec<ClaimRef> {
         };
         Some(ClaimRef { key: key.into(), is_ephemeral: volume.ephemeral.is_some() })
     };
-    let mut claims: Vec<_> = pod.spec.volumes.iter().filter_map(claim).collect();
-    claims.sort_by(|a, b| a.key.cmp(&b.key));
-    claims.dedup();
-    claims
+    // The order stays, as it decides which of two claims of one size gets a volume that both could use.
+    let mut seen = std::collections::BTreeSet::new();
+    pod.spec.volumes.iter().filter_map(claim).filter(|it| seen.insert((it.key.clone(), it.is_ephemeral))).collect()
 }

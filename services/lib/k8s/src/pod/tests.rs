@@ -191,3 +191,11 @@ fn predicted_zones_are_read_back_from_a_bound_pod_alone() {
     assert_eq!(decode(metadata.clone(), json!({"nodeName": "n"}), json!({})).zones, zones);
     assert_eq!(with_metadata(metadata).zones, []);
 }
+
+#[test]
+fn claims_keep_their_order_and_count_once() {
+    let volumes = ["b", "a", "b"].map(|name| json!({"persistentVolumeClaim": {"claimName": name}}));
+    let pod = json!({"metadata": {"namespace": "ns"}, "spec": {"volumes": volumes}});
+    let pod = Pod::decode(serde_json::from_value(pod).unwrap()).unwrap();
+    assert_eq!(Vec::from_iter(pod.claims.iter().map(|claim| claim.key.as_str())), ["ns/b", "ns/a"]);
+}

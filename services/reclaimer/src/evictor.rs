@@ -1,0 +1,99 @@
+//! Carries out verdicts. No call to the API server holds up the next sample.
+
+use std::{sync::Arc, time::Duration};
+
+use kube::Client;
+use prometheus_client::metrics::{counter::Counter, family::Family};
+use tokio::{
+    sync::{Semaphore, mpsc},
+    time::timeout,
+};
+use ullage_k8s::{PodId, record_event};
+use ullage_mesh::{Mesh, Retry, clip};
+use ullage_proto::informer::PodMeta;
+
+use crate::{
+    cgroup::Tree,
+    pressure::{Action, Verdict},
+};
+
+/// A pod is killed when the API server may be away, so its event is worth waiting for.
+const EVENT_PATIENCE: Duration = Duration::from_secs(600);
+const MAX_EVENT_BACKOFF: Duration = Duration::from_secs(5);
+const MAX_WAITING_EVENTS: usize = 256;
+
+#[derive(Clone)]
+pub(crate) struct Evictor {
+    mesh: Mesh,
+    client: Client,
+    /// The UIDs of pods whose eviction failed. A pod has one request at a time, which bounds this.
+    refusals: mpsc::UnboundedSender<String>,
+    waiting_events: Arc<Semaphore>,
+    outcomes: Family<[(&'static str, &'static str); 1], Counter>,
+}
+
+impl Evictor {
+    pub(crate) fn new(mesh: &Mesh, client: Client, refusals: mpsc::UnboundedSender<String>) -> Self {
+        let help = "Attempts to evict or kill a reclaimed pod";
+        let outcomes = mesh.metric("reclaimer_evictions", help, Family::default());
+        let waiting_events = Arc::new(Semaphore::new(MAX_WAITING_EVENTS));
+        Self { mesh: mesh.clone(), client, refusals, waiting_events, outcomes }
+    }
+
+    pub(crate) fn carry_out(&self, Verdict { pod, action, why }: Verdict, tree: &Tree) {
+        let (evictor, owned) = (self.clone(), pod.clone());
+        if action == Action::Evict {
+            return self.mesh.spawn(async move { evictor.evict(&owned, &why).await });
+        }
+        match tree.pod(pod).and_then(|cgroup| cgroup.kill()) {
+            Ok(()) => {
+                self.count("killed");
+                tracing::warn!(pod = pod.key, why, "killed a pod");
+                self.mesh.spawn(async move { evictor.tell(&owned, "Killed", &why).await });
+            }
+            Err(error) => {
+                self.count("not killed");
+                tracing::error!(pod = pod.key, error = clip(&error.to_string()), "cannot kill a pod");
+            }
+        }
+    }
+
+    async fn evict(&self, pod: &PodMeta, why: &str) {
+        match id(pod).evict(&self.client, false).await {
+            Ok(()) => {
+                self.count("evicted");
+                tracing::warn!(pod = pod.key, why, "evicted a pod");
+                self.tell(pod, "Evicted", why).await;
+            }
+            Err(error) => {
+                self.count(if matches!(error.code(), Some(404 | 409)) { "overtaken" } else { "failed" });
+                tracing::warn!(pod = pod.key, error = clip(&error.to_string()), "cannot evict a pod");
+                let _ = self.refusals.send(pod.uid.clone());
+            }
+        }
+    }
+
+    async fn tell(&self, pod: &PodMeta, reason: &str, why: &str) {
+        let Ok(_permit) = self.waiting_events.try_acquire() else { return };
+        let (about, mut retry) = (id(pod).reference(), Retry::new("writing an event", MAX_EVENT_BACKOFF));
+        let attempts = async {
+            while let Err(error) = record_event(&self.client, &about, "Warning", reason, why).await {
+                let pause = retry.failed(&error.to_string());
+                if error.code().is_some_and(|code| code < 500 && code != 429) {
+                    break;
+                }
+                pause.await;
+            }
+        };
+        let _ = timeout(EVENT_PATIENCE, attempts).await;
+    }
+
+    fn count(&self, outcome: &'static str) {
+        self.outcomes.get_or_create(&[("outcome", outcome)]).inc();
+    }
+}
+
+fn id(pod: &PodMeta) -> PodId<'_> {
+    let (namespace, name) = pod.key.split_once('/').unwrap_or_default();
+    PodId { namespace, name, uid: &pod.uid }
+}

@@ -1,0 +1,180 @@
+//! Which reclaimed pods must go when memory runs short.
+//!
+//! ```text
+//!  (running) ──evict──▶ Leaving ──refused──▶ Refused ──5 s──▶ (running)
+//!      └──────────────────┴────────kill─────────┴──▶ Killed ──10 s──▶ (running)
+//! ```
+
+#[cfg(test)]
+mod tests;
+
+use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
+
+use tokio::time::Instant;
+use ullage_proto::{informer::PodMeta, reclaimer::Settings};
+
+use crate::{
+    settings::share,
+    usage::{Usage, total},
+};
+
+const RETRY_EVICTION: Duration = Duration::from_secs(5);
+/// How long the kernel has to free a killed pod's memory. What it has after that, as in a tmpfs, is not counted on.
+const TIME_TO_DIE: Duration = Duration::from_secs(3);
+/// The kubelet may restart a killed pod's containers.
+const RETRY_KILL: Duration = Duration::from_secs(10);
+/// Killing aims this far below its threshold.
+const KILL_GAP_PERCENT: u32 = 2;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Action {
+    Evict,
+    Kill,
+}
+
+pub(crate) struct Verdict<'a> {
+    pub(crate) pod: &'a PodMeta,
+    pub(crate) action: Action,
+    /// With the figures.
+    pub(crate) why: String,
+}
+
+#[derive(Default)]
+struct Record {
+    /// Its eviction has been asked for, and not refused.
+    is_leaving: bool,
+    refused: Option<Instant>,
+    killed: Option<Instant>,
+}
+
+#[derive(Default)]
+pub(crate) struct Pressure {
+    /// By UID.
+    records: BTreeMap<String, Record>,
+    last_committed: Option<i64>,
+}
+
+type Candidate<'a> = (&'a PodMeta, i64);
+
+impl Pressure {
+    /// `overgrown` are the UIDs and limits of pods that must go whatever the node's state.
+    pub(crate) fn judge<'a>(
+        &mut self,
+        usage: Usage<'a>,
+        settings: &Settings,
+        overgrown: &[(String, i64)],
+        now: Instant,
+    ) -> Vec<Verdict<'a>> {
+        self.records.retain(|uid, _| usage.pods().any(|(pod, _)| pod.uid == *uid));
+        let mut pods: Vec<_> = usage.reclaimed_pods().filter_map(|(pod, used)| Some((pod, used?))).collect();
+        pods.sort_by_key(|&(pod, used)| (pod.head, pod.priority, Reverse(used)));
+        let mut verdicts = Vec::new();
+        let mut pass = |this: &mut Self, (pod, used): Candidate<'a>, action, why: &str| {
+            let record = this.records.entry(pod.uid.clone()).or_default();
+            match action {
+                Action::Evict => record.is_leaving = true,
+                Action::Kill => record.killed = Some(now),
+            }
+            let why =
+                format!("{why}; this reclaimed pod uses {} MiB, at priority {}", used >> 20, pod.priority);
+            verdicts.push(Verdict { pod, action, why });
+        };
+        let (capacity, used) = (usage.capacity(), usage.used());
+        let state = |percent| {
+            let used_percent = i128::from(used) * 100 / i128::from(capacity.max(1));
+            format!(
+                "the node uses {} of {} MiB of memory ({used_percent}%), and its threshold is {percent}%",
+                used >> 20,
+                capacity >> 20
+            )
+        };
+
+        for &(pod, used) in &pods {
+            let limit = overgrown.iter().find(|(uid, limit)| *uid == pod.uid && used > *limit);
+            if let Some((_, limit)) = limit.filter(|_| self.may_evict(pod, now)) {
+                pass(self, (pod, used), Action::Evict, &format!("its memory limit is {} MiB", limit >> 20));
+            }
+        }
+        if used >= share(capacity, settings.memory_evict_threshold_percent) {
+            let excess = used - share(capacity, settings.memory_evict_lower_percent);
+            for victim in self.to_evict(&pods, excess, now) {
+                pass(self, victim, Action::Evict, &state(settings.memory_evict_threshold_percent));
+            }
+        }
+        if let Some(excess) = self.danger(usage, settings) {
+            let why = format!("memory is running out: {}", state(settings.memory_kill_threshold_percent));
+            for victim in self.to_kill(pods, excess, now) {
+                // Otherwise its kubelet would only start it again.
+                if self.may_evict(victim.0, now) {
+                    pass(self, victim, Action::Evict, &why);
+                }
+                pass(self, victim, Action::Kill, &why);
+            }
+        }
+        verdicts
+    }
+
+    pub(crate) fn refused(&mut self, uid: &str, now: Instant) {
+        self.records.get_mut(uid).into_iter().for_each(|it| (it.is_leaving, it.refused) = (false, Some(now)));
+    }
+
+    fn is_leaving(&self, pod: &PodMeta) -> bool {
+        pod.terminating || self.records.get(&pod.uid).is_some_and(|record| record.is_leaving)
+    }
+
+    fn may_evict(&self, pod: &PodMeta, now: Instant) -> bool {
+        let refused = self.records.get(&pod.uid).and_then(|record| record.refused);
+        !self.is_leaving(pod) && refused.is_none_or(|at| at + RETRY_EVICTION <= now)
+    }
+
+    /// Others make up for a pod that was refused, but no head does: that would end the job that was protected.
+    fn to_evict<'a>(&self, pods: &[Candidate<'a>], excess: i64, now: Instant) -> Vec<Candidate<'a>> {
+        let sum =
+            |counts: &dyn Fn(&PodMeta) -> bool| total(pods.iter().filter(|it| counts(it.0)).map(|it| it.1));
+        let needs_heads = sum(&|pod| !pod.head || self.is_leaving(pod)) < excess;
+        let open = pods.iter().filter(|(pod, _)| self.may_evict(pod, now) && (needs_heads || !pod.head));
+        fewest(open.copied(), excess - sum(&|pod| self.is_leaving(pod)))
+    }
+
+    /// How much must be freed at once, if the kill threshold has been reached or would be by the next sample.
+    fn danger(&mut self, usage: Usage, settings: &Settings) -> Option<i64> {
+        // The kernel also kills when pods together reach the allocatable, so a reservation counts as used.
+        let committed = usage.used().max(total([usage.by_pods(|_| true), usage.reserved()]));
+        let growth = self.last_committed.replace(committed).map_or(0, |last| (committed - last).max(0));
+        let level = |percent| share(usage.capacity(), percent);
+        let is_short = committed >= level(settings.memory_evict_threshold_percent);
+        let (expected, threshold) = (total([committed, growth]), settings.memory_kill_threshold_percent);
+        (is_short && expected >= level(threshold))
+            .then(|| expected - level(threshold.saturating_sub(KILL_GAP_PERCENT)))
+    }
+
+    /// Those that are leaving anyway come first.
+    fn to_kill<'a>(&self, mut pods: Vec<Candidate<'a>>, excess: i64, now: Instant) -> Vec<Candidate<'a>> {
+        let killed_within = |pod: &PodMeta, time| {
+            self.records.get(&pod.uid).and_then(|record| record.killed).is_some_and(|at| now < at + time)
+        };
+        let dying = total(pods.iter().filter(|(pod, _)| killed_within(pod, TIME_TO_DIE)).map(|it| it.1));
+        pods.sort_by_key(|(pod, _)| !pod.terminating);
+        fewest(pods.into_iter().filter(|(pod, _)| !killed_within(pod, RETRY_KILL)), excess - dying)
+    }
+}
+
+/// The first of `pods` that free `excess` together, less those that the later ones make needless.
+fn fewest<'a>(pods: impl Iterator<Item = Candidate<'a>>, mut excess: i64) -> Vec<Candidate<'a>> {
+    let mut victims = Vec::new();
+    for pod in pods.filter(|&(_, used)| used > 0) {
+        if excess > 0 {
+            excess -= pod.1;
+            victims.push(pod);
+        }
+    }
+    // A head goes only after all the others.
+    if victims.last().is_some_and(|(pod, _)| !pod.head) {
+        for index in (0..victims.len()).rev() {
+            if excess + victims[index].1 <= 0 {
+                excess += victims.remove(index).1;
+            }
+        }
+    }
+    victims
+}

@@ -1,0 +1,100 @@
+use ullage_proto::informer::{PodUsage, WatchUsageResponse};
+
+use super::*;
+use crate::fixtures::*;
+
+/// It has 100G, so it evicts from 70 down to 68 and kills from 90 down to 88.
+struct Node {
+    pressure: Pressure,
+    pods: Vec<PodUsage>,
+    reserved: i64,
+    overgrown: Vec<(String, i64)>,
+    now: Instant,
+}
+
+/// Each pod has a name, a priority and what it uses.
+fn node(pods: &[(&str, i32, i64)]) -> Node {
+    let pod = |&(name, priority, used): &(&str, i32, i64)| {
+        edited(batch(name, (1, 1), Some((0, used))), |pod| {
+            (pod.priority, pod.head, pod.terminating) = (priority, name == "head", name == "leaving");
+            pod.reclaimed = name != "service";
+        })
+    };
+    let pods = pods.iter().map(pod).collect();
+    Node { pressure: Pressure::default(), pods, reserved: 0, overgrown: Vec::new(), now: Instant::now() }
+}
+
+impl Node {
+    /// A second later. Killed pods are in capitals.
+    fn uses(&mut self, used: i64) -> String {
+        self.now += Duration::from_secs(1);
+        let reservation = Some(amounts((0, self.reserved)));
+        let sample = WatchUsageResponse { reservation, ..sample((1, 100), (0, used), self.pods.clone()) };
+        let verdicts = self.pressure.judge(Usage::memory(&sample), &settings(""), &self.overgrown, self.now);
+        let name = |it: &Verdict| {
+            if it.action == Action::Kill { it.pod.uid.to_uppercase() } else { it.pod.uid.clone() }
+        };
+        Vec::from_iter(verdicts.iter().map(name)).join(" ")
+    }
+}
+
+#[test]
+fn the_lowest_priorities_go_first_and_no_more_than_are_needed() {
+    let pods = [
+        ("service", -9, 30),
+        ("head", -9, 9),
+        ("high", 1, 9),
+        ("small", 0, 1),
+        ("big", 0, 3),
+        ("empty", -1, 0),
+    ];
+    for (used, want) in [
+        (69, ""),
+        (70, "big"),
+        (72, "big small"),
+        (75, "high"),
+        (80, "big high"),
+        (89, "big small high head"),
+    ] {
+        assert_eq!(node(&pods).uses(used), want, "{used}");
+    }
+}
+
+#[test]
+fn pods_that_are_leaving_count_as_freed() {
+    let mut node = node(&[("leaving", 9, 2), ("a", 0, 3), ("b", 1, 3)]);
+    assert_eq!([70, 71, 71, 73, 74].map(|used| node.uses(used)), ["", "a", "", "", "b"]);
+}
+
+#[test]
+fn a_refused_pod_is_made_up_for_but_not_by_a_head_and_is_asked_for_again() {
+    let mut node = node(&[("a", 0, 3), ("b", 1, 3), ("head", 0, 3)]);
+    let mut asked = Vec::new();
+    for _ in 0..7 {
+        asked.push(node.uses(71));
+        node.pressure.refused(&asked[asked.len() - 1], node.now);
+    }
+    assert_eq!(asked, ["a", "b", "", "", "", "a", "b"]);
+}
+
+#[test]
+fn a_pod_that_stays_is_killed_before_memory_runs_out_and_the_next_only_if_that_did_not_help() {
+    let mut node = node(&[("a", 0, 30), ("b", 1, 30)]);
+    assert_eq!([80, 84, 88].map(|used| node.uses(used)), ["a", "", "A"]);
+    assert_eq!([91, 91, 91].map(|used| node.uses(used)), ["", "", "b B"]);
+}
+
+#[test]
+fn a_reservation_counts_as_used_for_killing_alone() {
+    let mut node = Node { reserved: 40, ..node(&[("service", 0, 40), ("a", 0, 9)]) };
+    assert_eq!(node.uses(50), "");
+    node.reserved = 41;
+    assert_eq!(node.uses(50), "a A");
+}
+
+#[test]
+fn a_pod_that_outgrew_its_limit_before_it_was_set_is_evicted_once() {
+    let overgrown = vec![("a".into(), G), ("b".into(), 2 * G)];
+    let mut node = Node { overgrown, ..node(&[("a", 0, 2), ("b", 0, 2)]) };
+    assert_eq!([10, 10].map(|used| node.uses(used)), ["a", ""]);
+}
