@@ -11,6 +11,7 @@ mod failover;
 mod gangs;
 mod harness;
 mod informer;
+mod load;
 mod node_path;
 mod numa;
 mod preemption;

@@ -36,9 +36,13 @@ async fn limits_follow_the_node_slo_and_fail_closed() -> Result<()> {
     shows(&host, dir, "cpu.max", "150000 100000").await?;
     shows(&host, dir, "memory.max", "3221225472").await?;
 
-    for (thresholds, quota, offer) in [("cpuSuppressThresholdPercent: 10", "80000", 800), ("enable: false", "max", 0), ("", "150000", 4800)] {
+    for (thresholds, quota, offer) in
+        [("cpuSuppressThresholdPercent: 10", "80000", 800), ("enable: false", "max", 0), ("", "150000", 4800)]
+    {
         let spec = format!("{{resourceUsedThresholdWithBE: {{{thresholds}}}}}");
-        let slo = format!("apiVersion: slo.koordinator.sh/v1alpha1\nkind: NodeSLO\nmetadata: {{name: {NODE}}}\nspec: {spec}");
+        let slo = format!(
+            "apiVersion: slo.koordinator.sh/v1alpha1\nkind: NodeSLO\nmetadata: {{name: {NODE}}}\nspec: {spec}"
+        );
         cluster.kubectl_apply(&slo).await?;
         shows(&host, dir, "cpu.max", &format!("{quota} 100000")).await?;
         cluster.offers(RECLAIMED_MILLICPU, Some(offer)).await?;
@@ -65,6 +69,9 @@ async fn a_disruption_budget_holds_until_memory_runs_out() -> Result<()> {
     host.use_memory_gib(15)?;
     shows(&host, dir, "cgroup.kill", "1").await?;
     let events = cluster.events("batch", "Killed").await?;
-    assert!(events[0].contains("15360 of 16384 MiB of memory (93%)") && events[0].contains("2048 MiB"), "{events:?}");
+    assert!(
+        events[0].contains("15360 of 16384 MiB of memory (93%)") && events[0].contains("2048 MiB"),
+        "{events:?}"
+    );
     Ok(())
 }

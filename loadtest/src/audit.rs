@@ -1,21 +1,34 @@
 //! Judges a finished run from the API server's objects.
 //!
 //! It shares no code with any scheduler, so that a mistake in one cannot hide itself. It knows the rules
-//! that the workloads use: containers' requests, the pod count, required node affinity with `In`, and gangs.
+//! that the workloads use: containers' requests, the pod count, required node affinity with `In`, reclaimed
+//! capacity, gangs, and anti-affinity and spread among pods with the same labels.
 
 mod amounts;
 mod gangs;
+mod peers;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::BTreeMap, fmt::Debug};
+use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{Node, NodeSelectorRequirement, NodeSelectorTerm, Pod};
-use kube::{Api, Client, Resource, ResourceExt, api::ListParams};
-use serde::{Serialize, de::DeserializeOwned};
+use kube::{
+    Client, ResourceExt,
+    api::{DynamicObject, ListParams, ObjectList},
+    core::Request,
+};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use self::amounts::{Amounts, RESOURCES};
-use crate::{error::Error, trace::Trace};
+use self::{
+    amounts::{Amounts, RESOURCES},
+    peers::Peers,
+};
+use crate::{
+    error::Error,
+    site::{CNRS, NODES, Site},
+    workload::{Entry, Workload},
+};
 
 const PAGE_SIZE: u32 = 500;
 
@@ -51,6 +64,10 @@ pub enum Finding {
     NoSuchNode { pod: String, node: String },
     #[error("pod {pod} is bound to {node}, which its node affinity forbids")]
     AffinityBroken { pod: String, node: String },
+    #[error("{pods} pods like {pod} share {domain}, which their anti-affinity forbids")]
+    Together { pod: String, domain: String, pods: usize },
+    #[error("pods like {pod} have a skew of {skew} over {key}, which their spread forbids")]
+    Skewed { pod: String, key: String, skew: usize },
     #[error("pod {pod} is waiting, but fits on {node}")]
     WouldFit { pod: String, node: String },
     #[error("gang {gang} has {bound} pods bound, and needs {minimum}")]
@@ -69,11 +86,31 @@ impl Audit {
         self.findings.is_empty()
     }
 
-    pub(crate) async fn of_cluster(client: &Client, trace: &Trace) -> Result<Self, Error> {
-        let (nodes, pods) = (list::<Node>(client).await?, list::<Pod>(client).await?);
+    pub(crate) async fn of_run(site: &Site, workload: &Workload) -> Result<Self, Error> {
+        let (client, selector) = (&site.client, site.selector());
+        let mut nodes: Vec<Node> = list(client, NODES, &selector).await?;
+        if workload.nodes.iter().any(|node| node.reclaimed.is_some()) {
+            let cnrs: Vec<DynamicObject> = list(client, CNRS, &selector).await?;
+            let cnrs = BTreeMap::from_iter(
+                cnrs.iter().map(|cnr| (cnr.name_any(), &cnr.data["status"]["resources"]["allocatable"])),
+            );
+            for node in &mut nodes {
+                let offer = cnrs.get(&node.name_any()).and_then(|offer| BTreeMap::deserialize(*offer).ok());
+                node.status
+                    .get_or_insert_default()
+                    .allocatable
+                    .get_or_insert_default()
+                    .extend(offer.unwrap_or_default());
+            }
+        }
+        let pods = list(client, &site.pods_url(), "").await?;
         let mut audit = Self::of(&nodes, &pods)?;
+        let staying = workload
+            .pods
+            .iter()
+            .filter(|pod| !matches!(pod.entry, Entry::Arrival { deleted_at: Some(_), .. }));
         for (objects, created, found) in
-            [("nodes", trace.nodes.len(), nodes.len()), ("pods", trace.pods.len(), pods.len())]
+            [("nodes", workload.nodes.len(), nodes.len()), ("pods", staying.count(), pods.len())]
         {
             if created != found {
                 audit.findings.push(Finding::Miscounted { objects, created, found });
@@ -83,7 +120,7 @@ impl Audit {
     }
 
     pub(crate) async fn of_objects(client: &Client) -> Result<Self, Error> {
-        Self::of(&list(client).await?, &list(client).await?)
+        Self::of(&list(client, NODES, "").await?, &list(client, "/api/v1/pods", "").await?)
     }
 
     fn of(nodes: &[Node], pods: &[Pod]) -> Result<Self, Error> {
@@ -122,11 +159,15 @@ impl Audit {
             }));
         }
 
+        let peers = Peers::new(&ledgers, pods)?;
+        audit.findings.extend(peers.findings());
         audit.waiting = waiting.len();
         for (pod, demand) in
             waiting.into_iter().filter(|(pod, _)| !pod.annotations().contains_key(gangs::GROUP))
         {
-            if let Some((node, _)) = ledgers.iter().find(|(_, ledger)| ledger.room_for(&demand, 1) > 0) {
+            if let Some((node, _)) =
+                ledgers.iter().find(|(_, ledger)| ledger.room_for(&demand, 1) > 0 && peers.allow(pod, ledger))
+            {
                 audit.findings.push(Finding::WouldFit { pod: pod.name_any(), node: node.clone() });
             }
         }
@@ -198,16 +239,18 @@ fn expressions(term: &NodeSelectorTerm) -> impl Iterator<Item = &NodeSelectorReq
 }
 
 /// Every object of a kind. The pages of a list are all from one moment.
-async fn list<K>(client: &Client) -> Result<Vec<K>, Error>
-where
-    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned,
-{
-    let api = Api::<K>::all(client.clone());
-    let mut params = ListParams::default().limit(PAGE_SIZE);
+async fn list<K: Clone + DeserializeOwned>(
+    client: &Client,
+    url: &str,
+    labels: &str,
+) -> Result<Vec<K>, Error> {
+    let mut params = ListParams::default().labels(labels).limit(PAGE_SIZE);
     let mut objects = Vec::new();
     loop {
-        let page =
-            api.list(&params).await.map_err(|error| Error::api(format!("list {}", K::plural(&())), error))?;
+        let page = async {
+            client.request(Request::new(url).list(&params).map_err(kube::Error::BuildRequest)?).await
+        };
+        let page: ObjectList<K> = page.await.map_err(|error| Error::api(format!("list {url}"), error))?;
         objects.extend(page.items);
         params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
         if params.continue_token.is_none() {

@@ -1,6 +1,6 @@
 //! What batch work costs a latency-sensitive service, on a real kubelet.
 
-mod node;
+pub(crate) mod node;
 pub mod service;
 
 use std::{
@@ -8,12 +8,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use tokio::{task::spawn_blocking, time::sleep};
 
 use self::{node::Node, service::Load};
-use crate::Launcher;
+use crate::{Launcher, meter::percentiles};
 
 const ALONE_SHARE: f64 = 0.2;
 const GOAL_SHARE: f64 = 0.6;
@@ -67,7 +67,10 @@ impl ColocateOptions {
 pub async fn colocate(launcher: &Launcher, options: ColocateOptions) -> Result<Colocation> {
     let (cpus, rounds) = (std::thread::available_parallelism()?.get(), service::rounds_for(options.work));
     eprintln!("starting a node");
-    let node = Node::start(launcher, cpus).await?;
+    // Pods are held to what they asked for, so with the default offer the node would stay just under 60%.
+    let node =
+        Node::start(launcher, &["--cpu-reclaim-threshold-percent", "65", "--growth-window", "2s"]).await?;
+    node.start_service(cpus).await?;
     let idle = cpu_use(sleep(Duration::from_secs(5))).await?.0;
     ensure!(idle < ALONE_SHARE, "this machine already uses {:.0}% of its CPU", idle * 100.0);
     let load = |share: f64, duration| Load {
@@ -103,11 +106,10 @@ async fn phase(name: &str, load: Load) -> Result<Phase> {
     eprintln!("measuring the service {name}");
     spawn_blocking(move || Load { duration: Duration::from_secs(4), ..load }.send()).await??;
     let (cpu_use, latencies) = cpu_use(spawn_blocking(move || load.send())).await?;
-    let mut latencies = latencies??;
-    ensure!(!latencies.is_empty(), "no request was due: give a longer --duration");
-    latencies.sort_unstable();
-    let percentile = |percent: usize| latencies[(latencies.len() - 1) * percent / 100].as_secs_f64() * 1000.0;
-    Ok(Phase { requests: latencies.len(), p50_ms: percentile(50), p99_ms: percentile(99), cpu_use })
+    let latencies = latencies??;
+    let requests = latencies.len();
+    let [p50_ms, p99_ms] = percentiles(latencies).context("no request was due: give a longer --duration")?;
+    Ok(Phase { requests, p50_ms, p99_ms, cpu_use })
 }
 
 /// The share of the machine's time in which it was not idle while `work` ran.

@@ -6,23 +6,56 @@ use std::{
     process::Command,
 };
 
+use anyhow::{Context, Result};
+use futures::{StreamExt, stream::FuturesUnordered};
 use serde_json::{Value, json};
-use ullage_sandbox::{Process, Sandbox, free_port};
+use ullage_sandbox::{Collector, Process, Sandbox};
 
-use crate::{error::Error, workload::GPU};
+use crate::{
+    advisor::Advisor,
+    error::Error,
+    service::{Service, address},
+    workload::GPU,
+};
 
 /// A scheduler to put a workload through.
 #[derive(Clone, Debug)]
 pub enum Contender {
-    /// One cache and one scheduler, as separate processes.
-    Ullage {
-        /// How to start them.
-        launcher: Launcher,
-        /// `None` leaves the scheduler its default.
-        strategy: Option<Strategy>,
-    },
+    /// The driver itself, which only posts ready-made bindings.
+    Ceiling,
+    /// One cache and its schedulers, as separate processes.
+    Ullage(Launcher, Setup),
     /// The real kube-scheduler, with no rate limit.
     KubeScheduler(Scoring),
+    /// Any other.
+    Other {
+        /// The `schedulerName` of the pods that it claims.
+        name: String,
+        /// A shell command that runs it, with `KUBECONFIG` set. `None` if it runs already.
+        command: Option<String>,
+    },
+}
+
+/// How Ullage is run. The default is Ullage's own.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Setup {
+    /// How the schedulers choose.
+    pub strategy: Option<Strategy>,
+    /// How many there are beyond the first.
+    pub more_schedulers: usize,
+    /// Each asks a plugin that takes 20 ms, with so many questions in flight.
+    pub slow_plugin: Option<u8>,
+    /// Traces are exported, at the default sampling.
+    pub is_traced: bool,
+}
+
+/// A contender's processes, and what serves them.
+#[derive(Default)]
+pub(crate) struct Running {
+    /// Ullage's, the cache first.
+    services: Vec<Service>,
+    other: Option<Process>,
+    _helpers: (Option<Advisor>, Option<Collector>),
 }
 
 /// How kube-scheduler scores resources.
@@ -68,6 +101,7 @@ pub enum Strategy {
 pub struct Launcher {
     program: PathBuf,
     args: Vec<OsString>,
+    env: Vec<(&'static str, String)>,
 }
 
 impl Launcher {
@@ -75,7 +109,11 @@ impl Launcher {
     pub fn new(program: impl AsRef<Path>) -> Result<Self, Error> {
         let given = program.as_ref();
         let program = std::path::absolute(given).ok().filter(|path| path.is_file());
-        Ok(Self { program: program.ok_or_else(|| Error::NoUllage(given.to_owned()))?, args: Vec::new() })
+        Ok(Self {
+            program: program.ok_or_else(|| Error::NoUllage(given.to_owned()))?,
+            args: Vec::new(),
+            env: Vec::new(),
+        })
     }
 
     /// Adds an argument before the service's name, for a binary that has `ullage` as a subcommand.
@@ -87,50 +125,113 @@ impl Launcher {
 
     pub(crate) fn command(&self, service: &str) -> Command {
         let mut command = Command::new(&self.program);
-        command.args(&self.args).arg(service);
+        command.args(&self.args).arg(service).envs(self.env.clone());
         command
     }
 }
 
+fn name_of(value: impl clap::ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
+}
+
 impl Contender {
-    pub(crate) const ULLAGE: &str = "ullage";
+    pub(crate) const CEILING: &str = "ceiling";
     pub(crate) const KUBE_SCHEDULER: &str = "kube-scheduler";
 
-    pub(crate) fn name(&self) -> &'static str {
+    pub(crate) fn name(&self) -> String {
         match self {
-            Self::Ullage { .. } => Self::ULLAGE,
-            Self::KubeScheduler(Scoring::Default) => Self::KUBE_SCHEDULER,
-            Self::KubeScheduler(Scoring::MostAllocated) => "kube-scheduler/most-allocated",
-            Self::KubeScheduler(Scoring::MostAllocatedGpu) => "kube-scheduler/most-allocated-gpu",
-            Self::KubeScheduler(Scoring::LeastAllocatedGpu) => "kube-scheduler/least-allocated-gpu",
+            Self::Ceiling => Self::CEILING.into(),
+            Self::Ullage(_, setup) => {
+                let parts = [
+                    Some("ullage".into()),
+                    setup.strategy.map(name_of),
+                    setup.slow_plugin.map(|_| "slow-plugin".into()),
+                    setup.is_traced.then(|| "traced".into()),
+                    (setup.more_schedulers > 0).then(|| format!("x{}", setup.more_schedulers + 1)),
+                ];
+                Vec::from_iter(parts.into_iter().flatten()).join("/")
+            }
+            Self::KubeScheduler(Scoring::Default) => Self::KUBE_SCHEDULER.into(),
+            Self::KubeScheduler(scoring) => format!("{}/{}", Self::KUBE_SCHEDULER, name_of(*scoring)),
+            Self::Other { name, .. } => name.escape_debug().to_string(),
         }
     }
 
     /// The `schedulerName` of the pods that it claims.
-    pub(crate) fn scheduler_name(&self) -> &'static str {
+    pub(crate) fn scheduler_name(&self) -> &str {
         match self {
-            Self::Ullage { .. } => "ullage",
+            Self::Ceiling => "loadtest-ceiling",
+            Self::Ullage(..) => "ullage",
             Self::KubeScheduler(_) => "default-scheduler",
+            Self::Other { name, .. } => name,
         }
     }
 
-    /// Its processes, of which there is at least one.
-    pub(crate) async fn start(&self, sandbox: &Sandbox) -> Result<Vec<Process>, Error> {
-        let (launcher, strategy) = match self {
-            Self::Ullage { launcher, strategy } => (launcher, strategy),
+    /// Whether the driver has to start it.
+    pub fn has_processes(&self) -> bool {
+        !matches!(self, Self::Ceiling | Self::Other { command: None, .. })
+    }
+
+    /// No scheduler is ever started against a cluster that is not a sandbox: it would take others' pods too.
+    pub(crate) async fn start(&self, sandbox: Option<&Sandbox>) -> Result<Running> {
+        let sandbox =
+            || sandbox.context("a scheduler is started only on a control plane of the driver's own");
+        let process = match self {
+            Self::Ceiling | Self::Other { command: None, .. } => return Ok(Running::default()),
+            Self::Ullage(launcher, setup) => return start_ullage(launcher.clone(), setup, sandbox()?).await,
             Self::KubeScheduler(scoring) => {
                 let more = Vec::from_iter(scoring.profiles().map(|profiles| ("profiles", profiles)));
-                return Ok(vec![sandbox.start_kube_scheduler(&more).await?]);
+                sandbox()?.start_kube_scheduler(&more).await?
+            }
+            Self::Other { command: Some(script), .. } => {
+                let mut command = Command::new("/bin/sh");
+                command.args(["-c", script]);
+                sandbox()?.spawn("command", command)?
             }
         };
-        let socket = format!("unix:{}", sandbox.dir().join("cache.sock").display());
-        let mut cache = launcher.command("cache");
-        cache.args(["--listen", &socket, "--admin", &format!("127.0.0.1:{}", free_port()?)]);
-        let mut scheduler = launcher.command("scheduler");
-        scheduler.args(["--cache", &socket]);
-        if let Some(strategy) = strategy.as_ref().and_then(clap::ValueEnum::to_possible_value) {
-            scheduler.args(["--strategy", strategy.get_name()]);
-        }
-        Ok(vec![sandbox.spawn("ullage-cache", cache)?, sandbox.spawn("ullage-scheduler", scheduler)?])
+        Ok(Running { other: Some(process), ..Running::default() })
+    }
+}
+
+async fn start_ullage(mut launcher: Launcher, setup: &Setup, sandbox: &Sandbox) -> Result<Running> {
+    let collector = if setup.is_traced { Some(Collector::start().await?) } else { None };
+    launcher.env.extend(collector.iter().map(|it| ("OTEL_EXPORTER_OTLP_ENDPOINT", it.endpoint())));
+    let advisor = setup.slow_plugin.map(|in_flight| Advisor::start(sandbox, in_flight)).transpose()?;
+    let (socket, strategy) = (address(sandbox, "cache"), setup.strategy.map(name_of));
+    let mut args = vec!["scheduler", "--cache", &socket];
+    args.extend(strategy.iter().flat_map(|strategy| ["--strategy", strategy]));
+    args.extend(advisor.iter().flat_map(|advisor| ["--config", &advisor.config]));
+    let mut services = vec![Service::start(sandbox, &launcher, "cache", &["cache", "--listen", &socket])?];
+    for number in 0..=setup.more_schedulers {
+        services.push(Service::start(sandbox, &launcher, &format!("scheduler-{number}"), &args)?);
+    }
+    Ok(Running { services, other: None, _helpers: (advisor, collector) })
+}
+
+impl Running {
+    pub(crate) fn pids(&self) -> Vec<u32> {
+        self.services.iter().map(|service| &service.process).chain(&self.other).map(Process::id).collect()
+    }
+
+    /// Resolves only if a process stops.
+    pub(crate) async fn failure(&mut self) -> anyhow::Error {
+        let processes = self.services.iter_mut().map(|service| &mut service.process).chain(&mut self.other);
+        let mut exits: FuturesUnordered<_> =
+            processes.map(async |process| (process.exited().await, process)).collect();
+        let Some((status, process)) = exits.next().await else { return std::future::pending().await };
+        anyhow::anyhow!(
+            "{} stopped during the run ({status}). Its log ends:\n{}",
+            process.name(),
+            process.log_tail()
+        )
+    }
+
+    /// The share of Ullage's placements that its cache refused, because another came first.
+    pub(crate) async fn conflict_share(&self) -> Option<f64> {
+        let metrics = self.services.first()?.metrics().await.ok()?;
+        let count =
+            |outcome| metrics.get(&format!("ullage_cache_decisions_total{{outcome=\"{outcome}\"}}")).copied();
+        let refused = count("conflict").unwrap_or(0.0);
+        Some(refused / (refused + count("placed")?))
     }
 }

@@ -1,6 +1,6 @@
-use std::{io, path::PathBuf, process::ExitStatus};
+use std::{io, path::PathBuf};
 
-/// Why a replay could not be carried out. A scheduler's wrong answer is a [`Finding`](crate::Finding).
+/// Why a run could not be carried out. A scheduler's wrong answer is a [`Finding`](crate::Finding).
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each message documents its variant")]
@@ -14,14 +14,8 @@ pub enum Error {
     #[error("there is no ullage binary at {}: build one with `cargo build -p ullage`", .0.display())]
     NoUllage(PathBuf),
 
-    #[error(transparent)]
-    Sandbox(#[from] ullage_sandbox::Error),
-
     #[error("cannot {action}")]
     Api { action: String, source: Box<kube::Error> },
-
-    #[error("{name} stopped during the run ({status}). Its log ends:\n{log}")]
-    Exited { name: String, status: ExitStatus, log: String },
 
     #[error("the audit cannot judge {object}: {cause}")]
     Unauditable { object: String, cause: String },

@@ -12,8 +12,7 @@ use kube::{
 use serde_json::{Value, json};
 use ullage_sandbox::SimulatedNode;
 
-use crate::workload::PODS_URL;
-
+const PODS_URL: &str = "/api/v1/namespaces/default/pods";
 pub(crate) const CPUS_PER_NODE: usize = 16;
 const NODES_PER_RACK: usize = 4;
 /// Every pod of a unit has the unit's name as this label.

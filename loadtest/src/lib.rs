@@ -1,13 +1,15 @@
-//! Puts the same workload through Ullage and kube-scheduler, each on a real control plane of its own.
+//! Measures Ullage, and other schedulers, on a real control plane.
 //!
-//! [`Trace::read`] loads a cluster's nodes and pods, and [`replay`] gives them to each [`Contender`] as a
-//! backlog. Every run ends with an audit of the API server's objects; one that fails it has no [`Score`].
+//! [`run`] gives a [`Workload`] to each [`Contender`] in turn. Every run ends with an audit of the API server's
+//! objects, and one that fails it has no [`Score`].
 //!
-//! [`time_reports`] times the reporter, with the plugins in [`plugin`]. [`chaos`] and [`churn`] try the cache,
-//! the first through a faulty [`proxy`]. [`conform`] compares the nodes that the two schedulers allow a pod.
-//! [`colocate`] times a service beside batch pods.
+//! [`time_calls`] loads each service alone. [`time_reports`] and [`time_fleet`] time reporters, with the plugins in
+//! [`plugin`]. [`chaos`] and [`churn`] try the cache, the first through a faulty [`proxy`]. [`conform`] compares the
+//! nodes that Ullage and kube-scheduler allow a pod. [`colocate`] and [`footprint`] need a real kubelet.
 
+mod advisor;
 mod audit;
+mod calls;
 mod chaos;
 mod churn;
 pub mod colocate;
@@ -15,23 +17,34 @@ mod conform;
 mod contender;
 mod error;
 mod fleet;
+mod footprint;
+mod meter;
 mod observer;
+mod plan;
 pub mod plugin;
 pub mod proxy;
-mod replay;
 mod report;
+mod reporters;
 mod reports;
+mod run;
 mod service;
+mod site;
+mod table;
 mod trace;
 mod workload;
 
 pub use audit::{Audit, Finding};
+pub use calls::{CallOptions, CallRates, time_calls};
 pub use chaos::{Chaos, ChaosOptions, chaos};
 pub use churn::{Churn, churn};
 pub use conform::{ConformOptions, Conformance, conform};
-pub use contender::{Contender, Launcher, Scoring, Strategy};
+pub use contender::{Contender, Launcher, Scoring, Setup, Strategy};
 pub use error::Error;
-pub use replay::{Options, replay};
-pub use report::{Outcome, Report, Score};
+pub use footprint::{Footprint, footprint};
+pub use report::{Cost, Outcome, Report, Score, Speed, page};
+pub use reporters::{FleetOptions, FleetTimes, time_fleet};
 pub use reports::{ReportTimes, time_reports};
+pub use run::{Options, run};
+pub use site::Target;
 pub use trace::{Summary, Trace};
+pub use workload::{Adjustments, Workload};

@@ -1,5 +1,7 @@
 //! The load driver's command line.
 
+mod compare;
+
 use std::{
     env,
     ffi::OsString,
@@ -12,9 +14,9 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use clap::{Args, Parser, ValueEnum};
+use clap::{Args, Parser};
 use loadtest::{
-    ChaosOptions, ConformOptions, Contender, Launcher, Options, Scoring, Strategy, Trace,
+    CallOptions, ChaosOptions, ConformOptions, FleetOptions, Launcher,
     colocate::{self, ColocateOptions, Colocation},
 };
 use serde::Serialize;
@@ -24,11 +26,35 @@ use ullage_sandbox::real_node;
 #[derive(Parser)]
 #[command(version)]
 enum Command {
-    /// Schedule a cluster's pods as one backlog, audit the result, and compare speeds
+    /// Put workloads through Ullage, kube-scheduler and a client that only binds, and audit each result
+    ///
+    /// The exit status is not zero if an audit fails.
+    Run(compare::Run),
+    /// The same for a cluster's own nodes and pods, as one backlog
     ///
     /// Both files are CSV of at most 64 MiB, in the layout of Alibaba's cluster-trace-gpu-v2023. Other
-    /// columns are ignored. The exit status is not zero if an audit fails.
-    Replay(Replay),
+    /// columns are ignored.
+    Replay(compare::Replay),
+    /// Put a workload through 1, 2 and 4 of Ullage's schedulers, with and without a plugin that takes 20 ms
+    Scaling(compare::Scaling),
+    /// Call each service alone, as fast as it answers
+    Calls {
+        #[command(flatten)]
+        options: CallOptions,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Time plugins' changes into the cache, from a fleet of simulated nodes with real reporters
+    Fleet {
+        #[command(flatten)]
+        options: FleetOptions,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Measure the node services' memory and CPU beside 110 pods, on a real kubelet
+    ///
+    /// It needs root and cgroup v1. Give --ullage, or they share pages with this driver.
+    Footprint(Common),
     /// Time a plugin's changes through the reporter, alone and beside plugins that misbehave
     Reports(Common),
     /// Kill, freeze and mislead two caches and three schedulers while they bind, and audit the result
@@ -78,37 +104,6 @@ enum Command {
 }
 
 #[derive(Args)]
-struct Replay {
-    /// The nodes: sn, cpu_milli, memory_mib, gpu, and optionally model
-    #[arg(long, value_name = "FILE")]
-    nodes: PathBuf,
-    /// The pods: name, cpu_milli, memory_mib, num_gpu, and optionally gpu_milli (a share, rounded up to a
-    /// whole GPU) and gpu_spec (the models allowed, separated by |)
-    #[arg(long, value_name = "FILE")]
-    pods: PathBuf,
-    /// How Ullage chooses among the nodes that fit [default: the scheduler's own]
-    #[arg(long)]
-    strategy: Option<Strategy>,
-    /// How kube-scheduler scores resources. Give several to run it once with each
-    #[arg(long, value_name = "SCORING", value_delimiter = ',', default_value = "default")]
-    kube_scoring: Vec<Scoring>,
-    /// Shuffle the pods with this seed
-    #[arg(long, value_name = "SEED")]
-    shuffle: Option<u64>,
-    /// Run one scheduler instead of both
-    #[arg(long, value_name = "SCHEDULER")]
-    only: Option<Scheduler>,
-    /// How long each scheduler has to decide on every pod
-    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = humantime::parse_duration)]
-    deadline: Duration,
-    /// Read the files, print a summary of them, and start nothing
-    #[arg(long)]
-    dry_run: bool,
-    #[command(flatten)]
-    common: Common,
-}
-
-#[derive(Args)]
 struct Common {
     /// The ullage binary to run [default: the one built into this driver]
     #[arg(long, value_name = "PATH")]
@@ -118,15 +113,19 @@ struct Common {
     json: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Scheduler {
-    Ullage,
-    KubeScheduler,
-}
-
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
+        Command::Run(run) => run.run(),
         Command::Replay(replay) => replay.run(),
+        Command::Scaling(scaling) => scaling.run(),
+        Command::Calls { options, common } => {
+            common.run(async |launcher| loadtest::time_calls(launcher, options).await, |_| true)
+        }
+        Command::Fleet { options, common } => {
+            common.run(async |launcher| loadtest::time_fleet(launcher, options).await, |_| true)
+        }
+        Command::Footprint(common) if real_node::is_isolated() => common.run(loadtest::footprint, |_| true),
+        Command::Footprint(_) => run_isolated(),
         Command::Reports(common) => {
             common.run(async |launcher| loadtest::time_reports(launcher).await, |_| true)
         }
@@ -163,31 +162,6 @@ fn run_isolated() -> Result<ExitCode> {
     let status =
         tokio::runtime::Runtime::new()?.block_on(real_node::isolate(command.args(env::args_os().skip(1))))?;
     Ok(if status.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
-}
-
-impl Replay {
-    fn run(self) -> Result<ExitCode> {
-        let trace = self.shuffle.into_iter().fold(Trace::read(&self.nodes, &self.pods)?, Trace::shuffled);
-        if self.dry_run {
-            self.common.print(&trace.summary())?;
-            return Ok(ExitCode::SUCCESS);
-        }
-        let options = Options { contenders: self.contenders()?, deadline: self.deadline };
-        let report = tokio::runtime::Runtime::new()?.block_on(loadtest::replay(&trace, &options))?;
-        self.common.print(&report)?;
-        Ok(if report.passed() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
-    }
-
-    fn contenders(&self) -> Result<Vec<Contender>> {
-        let mut contenders = Vec::new();
-        if self.only != Some(Scheduler::KubeScheduler) {
-            contenders.push(Contender::Ullage { launcher: self.common.launcher()?, strategy: self.strategy });
-        }
-        if self.only != Some(Scheduler::Ullage) {
-            contenders.extend(self.kube_scoring.iter().copied().map(Contender::KubeScheduler));
-        }
-        Ok(contenders)
-    }
 }
 
 impl Common {

@@ -3,12 +3,7 @@
 //! A pod is undecided until it is seen bound or marked unschedulable, and a marked pod may still be bound.
 //! The watch shares the machine with what it measures, so it decodes only the fields that it needs.
 
-use std::{
-    collections::HashMap,
-    convert::Infallible,
-    pin::pin,
-    time::{Duration, Instant},
-};
+use std::{collections::HashMap, convert::Infallible, pin::pin, time::Instant};
 
 use futures::TryStreamExt;
 use kube::{
@@ -19,13 +14,15 @@ use kube::{
 use serde::Deserialize;
 use tokio::sync::watch;
 
-use crate::{report::Score, workload::PODS_URL};
+use crate::{meter::percentiles, report::Speed};
 
-/// How long nothing must change for a run to be over.
-const QUIET_TIME: Duration = Duration::from_secs(2);
+/// The curve of binds over time has about so many points.
+const CURVE_POINTS: usize = 100;
+/// The name of a pod that only shows that the scheduler is at work.
+pub(crate) const WARM_UP: &str = "warm-up";
 
 #[derive(Clone, Debug, Deserialize)]
-pub(crate) struct SlimPod {
+struct SlimPod {
     metadata: Metadata,
     spec: Spec,
     #[serde(default)]
@@ -59,16 +56,13 @@ struct Condition {
 }
 
 impl SlimPod {
-    pub(crate) fn into_version(self) -> String {
-        self.metadata.resource_version
-    }
-
     fn decision(&self) -> Option<Decision> {
         if self.spec.node_name.is_some() {
             return Some(Decision::Bound);
         }
         let scheduled = self.status.conditions.iter().find(|condition| condition.r#type == "PodScheduled")?;
-        let refused = scheduled.status == "False" && scheduled.reason.as_deref() == Some("Unschedulable");
+        let refused = scheduled.status == "False"
+            && matches!(scheduled.reason.as_deref(), Some("Unschedulable" | "InsufficientReclaimed"));
         refused.then_some(Decision::Unschedulable)
     }
 }
@@ -76,6 +70,7 @@ impl SlimPod {
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Decision {
     Bound,
+    /// Or deleted before it was bound.
     Unschedulable,
 }
 
@@ -83,17 +78,26 @@ enum Decision {
 #[derive(Debug, Default)]
 pub(crate) struct Tally {
     decisions: HashMap<String, Decision>,
-    binds: Vec<Instant>,
-    last_decision: Option<Instant>,
+    /// When each arrival was due to be created.
+    arrivals: HashMap<String, Instant>,
+    binds: Vec<(Instant, Option<Instant>)>,
+    pub(crate) last_decision: Option<Instant>,
+    pub(crate) is_warm: bool,
 }
 
 impl Tally {
-    fn record(&mut self, pod: &SlimPod, now: Instant) {
-        let Some(decision) = pod.decision() else { return };
-        if self.decisions.insert(pod.metadata.name.clone(), decision) != Some(decision) {
+    pub(crate) fn expect(&mut self, name: &str, due: Instant) {
+        self.arrivals.insert(name.into(), due);
+    }
+
+    fn record(&mut self, pod: &SlimPod, is_deleted: bool, now: Instant) {
+        let Some(decision) = pod.decision().or(is_deleted.then_some(Decision::Unschedulable)) else { return };
+        if pod.metadata.name == WARM_UP {
+            self.is_warm = true;
+        } else if self.decisions.insert(pod.metadata.name.clone(), decision) != Some(decision) {
             self.last_decision = Some(now);
             if decision == Decision::Bound {
-                self.binds.push(now);
+                self.binds.push((now, self.arrivals.get(&pod.metadata.name).copied()));
             }
         }
     }
@@ -102,19 +106,22 @@ impl Tally {
         self.decisions.len()
     }
 
-    pub(crate) fn is_over(&self, pods: usize, now: Instant) -> bool {
-        self.decided() >= pods && self.last_decision.is_some_and(|last| now - last >= QUIET_TIME)
-    }
-
-    pub(crate) fn score(&self, started: Instant) -> Score {
-        let since_start = |time: &Instant| (*time - started).as_secs_f64();
-        let (first, last) = (self.binds.first(), self.binds.last());
+    /// Of the arrivals if there are any, and else of the backlog, whose pods count as created when it `started`.
+    pub(crate) fn speed(&self, started: Instant) -> Speed {
+        let counted = self.binds.iter().filter(|(_, due)| due.is_some() || self.arrivals.is_empty());
+        let (binds, waits): (Vec<_>, Vec<_>) =
+            counted.map(|&(at, due)| (at - started, at - due.unwrap_or(started))).unzip();
+        let (first, last) = (binds.first(), binds.last());
         let window = first.zip(last).map(|(first, last)| *last - *first).filter(|window| !window.is_zero());
-        Score {
-            pods_per_second: window.map(|window| (self.binds.len() - 1) as f64 / window.as_secs_f64()),
-            first_bind_seconds: first.map(since_start),
-            last_bind_seconds: last.map(since_start),
-            last_decision_seconds: self.last_decision.as_ref().map(since_start),
+        let (latency, step) = (percentiles(waits), binds.len().div_ceil(CURVE_POINTS).max(1));
+        let points =
+            binds.iter().zip(1..).filter(|&(_, count)| (count - 1) % step == 0 || count == binds.len());
+        Speed {
+            pods_per_second: window.map(|window| (binds.len() - 1) as f64 / window.as_secs_f64()),
+            p50_ms: latency.map(|[p50, _]| p50),
+            p99_ms: latency.map(|[_, p99]| p99),
+            last_decision_seconds: self.last_decision.map(|last| (last - started).as_secs_f64()),
+            curve: points.map(|(at, count)| (at.as_secs_f64(), count)).collect(),
         }
     }
 }
@@ -122,19 +129,21 @@ impl Tally {
 /// Records every change after `version`, for as long as the API server can tell of them.
 pub(crate) async fn observe(
     client: Client,
+    url: String,
     mut version: String,
     tally: watch::Sender<Tally>,
 ) -> kube::Result<Infallible> {
     // The server ends a watch after a few minutes, or when its reader falls behind.
     loop {
-        let request = Request::new(PODS_URL).watch(&WatchParams::default(), &version);
+        let request = Request::new(&url).watch(&WatchParams::default(), &version);
         let mut events =
             pin!(client.request_events::<SlimPod>(request.map_err(kube::Error::BuildRequest)?).await?);
         while let Some(event) = events.try_next().await? {
+            let is_deleted = matches!(event, WatchEvent::Deleted(_));
             version = match event {
                 WatchEvent::Added(pod) | WatchEvent::Modified(pod) | WatchEvent::Deleted(pod) => {
-                    tally.send_modify(|tally| tally.record(&pod, Instant::now()));
-                    pod.into_version()
+                    tally.send_modify(|tally| tally.record(&pod, is_deleted, Instant::now()));
+                    pod.metadata.resource_version
                 }
                 WatchEvent::Bookmark(bookmark) => bookmark.metadata.resource_version,
                 WatchEvent::Error(status) => return Err(kube::Error::Api(status)),
@@ -159,30 +168,31 @@ mod tests {
     }
 
     #[test]
-    fn times_each_decision_once() {
+    fn times_each_decision_once_and_arrivals_from_when_they_were_due() {
         let start = Instant::now();
-        let at = |seconds| start + Duration::from_secs(seconds);
+        let at = |seconds| start + std::time::Duration::from_secs(seconds);
         let mut tally = Tally::default();
-        tally.record(&pod("a", None, "Unschedulable"), at(1));
-        tally.record(&pod("b", Some("n"), ""), at(2));
-        assert_eq!(tally.score(start).pods_per_second, None, "one bind has no rate");
+        tally.record(&pod("a", None, "Unschedulable"), false, at(1));
+        tally.record(&pod("b", Some("n"), ""), false, at(2));
+        assert_eq!(tally.speed(start).pods_per_second, None, "one bind has no rate");
 
-        tally.record(&pod("a", Some("n"), ""), at(3));
-        tally.record(&pod("c", Some("n"), ""), at(6));
-        tally.record(&pod("b", Some("n"), ""), at(7));
-        tally.record(&pod("d", None, "SchedulerError"), at(7));
-        assert!(!tally.is_over(4, at(60)), "an error is not a decision");
-
-        tally.record(&pod("d", None, "Unschedulable"), at(8));
-        tally.record(&pod("d", None, "Unschedulable"), at(9));
-        assert!(!tally.is_over(4, at(9)));
-        assert!(tally.is_over(4, at(10)));
-        let want = Score {
+        for (name, second) in [("a", 3), ("c", 6), ("b", 7)] {
+            tally.record(&pod(name, Some("n"), ""), false, at(second));
+        }
+        tally.record(&pod("d", None, "SchedulerError"), false, at(7));
+        assert_eq!(tally.decided(), 3, "an error is not a decision");
+        tally.record(&pod("d", None, "SchedulerError"), true, at(8));
+        let want = Speed {
             pods_per_second: Some(0.5),
-            first_bind_seconds: Some(2.0),
-            last_bind_seconds: Some(6.0),
+            p50_ms: Some(3000.0),
+            p99_ms: Some(6000.0),
             last_decision_seconds: Some(8.0),
+            curve: vec![(2.0, 1), (3.0, 2), (6.0, 3)],
         };
-        assert_eq!(tally.score(start), want);
+        assert_eq!(tally.speed(start), want);
+
+        tally.expect("e", at(10));
+        tally.record(&pod("e", Some("n"), ""), false, at(11));
+        assert_eq!((tally.speed(start).p50_ms, tally.speed(start).p99_ms), (Some(1000.0), Some(1000.0)));
     }
 }

@@ -1,22 +1,25 @@
-//! The result of a replay, as text and as JSON.
+//! The result of a workload, as text and as JSON.
 
-use std::fmt;
+mod page;
+
+use std::{collections::BTreeMap, fmt};
 
 use serde::Serialize;
 
-use crate::{audit::Audit, contender::Contender, trace::Summary};
+pub use self::page::page;
+use crate::{audit::Audit, contender::Contender, table::Table, trace::Summary};
 
 const FINDINGS_SHOWN: usize = 10;
 
-/// How each contender did on the same trace.
+/// How each contender did on the same workload.
 #[derive(Clone, Debug, Serialize)]
 pub struct Report {
-    /// What was replayed.
-    pub trace: Summary,
+    /// What was run.
+    pub workload: Summary,
     /// In the order in which they ran.
     pub outcomes: Vec<Outcome>,
-    /// Ullage's pods per second over kube-scheduler's, if both have a rate.
-    pub ratio: Option<f64>,
+    /// Contenders that cannot schedule this workload, and were not run.
+    pub left_out: Vec<String>,
     /// Whether the driver was built without optimization, as an Ullage built with it then is too.
     pub debug_build: bool,
 }
@@ -24,139 +27,215 @@ pub struct Report {
 /// One contender's run.
 #[derive(Clone, Debug, Serialize)]
 pub struct Outcome {
-    /// `ullage`, or `kube-scheduler` with its scoring if that is not the default.
-    pub scheduler: &'static str,
+    /// Its name, with whatever is not its default.
+    pub scheduler: String,
     /// What it left behind.
     pub audit: Audit,
     /// `None` if it failed the audit.
     pub score: Option<Score>,
 }
 
-/// A contender's speed. Each time is when a watch saw the change, counted from the start of the
-/// contender's first process. A figure is `None` if there were too few binds to give it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+/// A figure is `None` if it could not be measured.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Score {
+    /// How fast it was.
+    #[serde(flatten)]
+    pub speed: Speed,
+    /// What that took.
+    #[serde(flatten)]
+    pub cost: Cost,
+}
+
+/// Of the arrivals if there are any, and else of the backlog. Each time is when a watch saw the change.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Speed {
     /// The binds after the first, over the time from the first to the last.
     pub pods_per_second: Option<f64>,
-    /// The time to the first bind: starting, listing the cluster, and deciding.
-    pub first_bind_seconds: Option<f64>,
-    /// The time to the last bind.
-    pub last_bind_seconds: Option<f64>,
-    /// The time until every pod was bound or marked unschedulable.
+    /// From creation to bind. For a backlog, from the contender's start.
+    pub p50_ms: Option<f64>,
+    /// The same, at the 99th percentile.
+    pub p99_ms: Option<f64>,
+    /// From the contender's start until every pod was bound or marked unschedulable.
     pub last_decision_seconds: Option<f64>,
+    /// Seconds from the contender's start, and how many pods were bound by then.
+    pub curve: Vec<(f64, usize)>,
+}
+
+/// From the contender's start until its last write, for each pod that it decided.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Cost {
+    /// Of all its processes.
+    pub cpu_ms_per_pod: Option<f64>,
+    /// The sum of each process's peak resident memory.
+    pub peak_mib: Option<f64>,
+    /// What the API server spent, on the driver too.
+    pub api_server_cpu_ms_per_pod: Option<f64>,
+    /// By resource, Leases aside.
+    pub writes_per_pod: Option<BTreeMap<String, f64>>,
+    /// The share of Ullage's placements that lost a race, from 0 to 1.
+    pub conflict_share: Option<f64>,
+}
+
+/// A figure that is both a column and a plot.
+struct Figure {
+    name: &'static str,
+    decimals: usize,
+    of: fn(&Score) -> Option<f64>,
+}
+
+const FIGURES: [Figure; 7] = [
+    Figure { name: "Pods/s", decimals: 0, of: |it| it.speed.pods_per_second },
+    Figure { name: "p50 ms", decimals: 1, of: |it| it.speed.p50_ms },
+    Figure { name: "p99 ms", decimals: 1, of: |it| it.speed.p99_ms },
+    Figure { name: "CPU ms/pod", decimals: 2, of: |it| it.cost.cpu_ms_per_pod },
+    Figure { name: "Peak MiB", decimals: 0, of: |it| it.cost.peak_mib },
+    Figure {
+        name: "Writes/pod",
+        decimals: 2,
+        of: |it| Some(it.cost.writes_per_pod.as_ref()?.values().sum()),
+    },
+    Figure { name: "Refused %", decimals: 1, of: |it| Some(it.cost.conflict_share? * 100.0) },
+];
+
+impl Figure {
+    fn value(&self, outcome: &Outcome) -> Option<f64> {
+        outcome.score.as_ref().and_then(self.of)
+    }
+
+    fn text(&self, outcome: &Outcome) -> String {
+        self.value(outcome).map_or("-".into(), |value| format!("{value:.*}", self.decimals))
+    }
+}
+
+impl Outcome {
+    pub(crate) fn new(scheduler: String, audit: Audit, score: Score) -> Self {
+        Self { scheduler, score: audit.passed().then_some(score), audit }
+    }
 }
 
 impl Report {
-    pub(crate) fn new(trace: Summary, outcomes: Vec<Outcome>) -> Self {
-        let rate = |name| outcomes.iter().find(|outcome| outcome.scheduler == name)?.score?.pods_per_second;
-        let ratio =
-            rate(Contender::ULLAGE).zip(rate(Contender::KUBE_SCHEDULER)).map(|(ours, theirs)| ours / theirs);
-        Self { trace, outcomes, ratio, debug_build: cfg!(debug_assertions) }
+    pub(crate) fn new(workload: Summary, outcomes: Vec<Outcome>, left_out: Vec<String>) -> Self {
+        Self { workload, outcomes, left_out, debug_build: cfg!(debug_assertions) }
     }
 
     /// Whether every contender passed its audit.
     pub fn passed(&self) -> bool {
         self.outcomes.iter().all(|outcome| outcome.audit.passed())
     }
-}
 
-impl Outcome {
-    pub(crate) fn new(scheduler: &'static str, audit: Audit, score: Score) -> Self {
-        Self { scheduler, score: audit.passed().then_some(score), audit }
+    fn table(&self) -> Table {
+        let has_gpus = self.outcomes.iter().any(|outcome| outcome.audit.gpus > 0);
+        let names = FIGURES.iter().map(|figure| figure.name).chain(has_gpus.then_some("GPUs allocated"));
+        let mut table =
+            Table::new(["Scheduler", "Bound", "Waiting"].into_iter().chain(names).chain(["Audit"]));
+        for outcome @ Outcome { scheduler, audit, .. } in &self.outcomes {
+            let share = 100.0 * audit.gpus_allocated as f64 / audit.gpus as f64;
+            let cells = [scheduler.clone(), audit.bound.to_string(), audit.waiting.to_string()].into_iter();
+            let cells = cells.chain(FIGURES.iter().map(|figure| figure.text(outcome)));
+            let cells = cells.chain(has_gpus.then(|| format!("{} ({share:.2}%)", audit.gpus_allocated)));
+            table.push(cells.chain([if audit.passed() { "passed" } else { "FAILED" }.into()]));
+        }
+        table
     }
 
-    fn cells(&self) -> [String; HEADINGS.len()] {
-        let (audit, score) = (&self.audit, self.score.unwrap_or_default());
-        let figure = |value: Option<f64>, unit| value.map_or("-".into(), |value| format!("{value:.1}{unit}"));
-        let gpu_share = (audit.gpus > 0).then(|| 100.0 * audit.gpus_allocated as f64 / audit.gpus as f64);
-        [
-            self.scheduler.to_owned(),
-            audit.bound.to_string(),
-            audit.waiting.to_string(),
-            figure(score.pods_per_second, ""),
-            figure(score.last_bind_seconds, " s"),
-            figure(score.last_decision_seconds, " s"),
-            gpu_share.map_or("-".into(), |share| format!("{} ({share:.2}%)", audit.gpus_allocated)),
-            if audit.passed() { "passed" } else { "FAILED" }.to_owned(),
-        ]
+    /// Against the ceiling, kube-scheduler, and the same setup with one scheduler or with no tracing.
+    fn ratios(&self, ours: &Outcome) -> impl Iterator<Item = String> {
+        let is_yardstick = |other: &&Outcome| {
+            [Contender::CEILING, Contender::KUBE_SCHEDULER].contains(&other.scheduler.as_str())
+                || ours.scheduler.rsplit_once('/').is_some_and(|(rest, last)| {
+                    rest == other.scheduler && (last == "traced" || last.starts_with('x'))
+                })
+        };
+        self.outcomes.iter().filter(is_yardstick).filter_map(|other| {
+            let ratio = |it: &Figure| Some(format!("{} {:.2}", it.name, it.value(ours)? / it.value(other)?));
+            let ratios = Vec::from_iter([0, 2, 3, 4].iter().filter_map(|&index| ratio(&FIGURES[index])));
+            (!ratios.is_empty())
+                .then(|| format!("{} over {}: {}", ours.scheduler, other.scheduler, ratios.join(", ")))
+        })
+    }
+
+    fn remarks(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        for outcome @ Outcome { scheduler, audit, score } in &self.outcomes {
+            if !audit.passed() {
+                lines.push(format!("{scheduler} failed the audit, and has no score:"));
+                lines
+                    .extend(audit.findings.iter().take(FINDINGS_SHOWN).map(|finding| format!("  {finding}")));
+                let more = audit.findings.len().saturating_sub(FINDINGS_SHOWN);
+                lines.extend((more > 0).then(|| format!("  and {more} more, which --json lists")));
+            }
+            if let Some(writes) = score.as_ref().and_then(|score| score.cost.writes_per_pod.as_ref()) {
+                let shown = writes
+                    .iter()
+                    .filter(|(_, each)| **each >= 0.005)
+                    .map(|(kind, each)| format!("{each:.2} {kind}"));
+                lines.push(format!("{scheduler} wrote for each pod: {}", Vec::from_iter(shown).join(", ")));
+            }
+            if ![Contender::CEILING, Contender::KUBE_SCHEDULER].iter().any(|name| scheduler.starts_with(name))
+            {
+                lines.extend(self.ratios(outcome));
+            }
+        }
+        lines.extend(
+            self.left_out
+                .iter()
+                .map(|name| format!("{name} was not run: it has no gangs or reclaimed capacity")),
+        );
+        let warning = "This is a debug build: use --release, for Ullage too, before quoting its speed.";
+        lines.extend(self.debug_build.then(|| warning.into()));
+        lines
     }
 }
-
-const HEADINGS: [&str; 8] =
-    ["Scheduler", "Bound", "Waiting", "Pods/s", "Last bind", "All decided", "GPUs allocated", "Audit"];
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{}", self.trace)?;
-        let mut rows = vec![HEADINGS.map(String::from)];
-        rows.extend(self.outcomes.iter().map(Outcome::cells));
-        let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or_default();
-        for row in &rows {
-            write!(f, "{:<1$}", row[0], width(0))?;
-            for (column, cell) in row.iter().enumerate().skip(1) {
-                write!(f, "  {cell:>0$}", width(column))?;
-            }
-            writeln!(f)?;
-        }
-
-        for Outcome { scheduler, audit, .. } in self.outcomes.iter().filter(|outcome| !outcome.audit.passed())
-        {
-            writeln!(f, "\n{scheduler} failed the audit, and has no score:")?;
-            for finding in audit.findings.iter().take(FINDINGS_SHOWN) {
-                writeln!(f, "  {finding}")?;
-            }
-            if audit.findings.len() > FINDINGS_SHOWN {
-                writeln!(f, "  and {} more, which --json lists", audit.findings.len() - FINDINGS_SHOWN)?;
-            }
-        }
-
-        writeln!(f)?;
-        if let Some(ratio) = self.ratio {
-            writeln!(f, "Ullage binds {ratio:.2} times as many pods per second as kube-scheduler.")?;
-        }
-        writeln!(f, "Pods/s runs from the first bind to the last. Times run from the scheduler's start.")?;
-        if self.debug_build {
-            writeln!(f, "This is a debug build: use --release, for Ullage too, before quoting its speed.")
-        } else {
-            writeln!(f, "This is a release build.")
-        }
+        writeln!(f, "{}:\n{}\n{}", self.workload.name, self.workload, self.table())?;
+        self.remarks().iter().try_for_each(|line| writeln!(f, "{line}"))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Finding, Trace};
+    use crate::Finding;
 
-    fn report(our_findings: Vec<Finding>) -> Report {
-        let outcome = |scheduler, rate, findings| {
+    fn report(name: &str, our_findings: Vec<Finding>) -> Report {
+        let outcome = |scheduler: &str, rate, findings| {
             let audit = Audit { bound: 30, waiting: 2, gpus_allocated: 7, gpus: 8, findings };
-            Outcome::new(scheduler, audit, Score { pods_per_second: Some(rate), ..Score::default() })
+            let speed =
+                Speed { pods_per_second: Some(rate), curve: vec![(1.0, 1), (2.0, 30)], ..Speed::default() };
+            Outcome::new(scheduler.into(), audit, Score { speed, ..Score::default() })
         };
-        let outcomes =
-            vec![outcome("ullage", 900.0, our_findings), outcome("kube-scheduler", 300.0, Vec::new())];
-        Report::new(Trace { nodes: Vec::new(), pods: Vec::new() }.summary(), outcomes)
+        let outcomes = vec![outcome(name, 900.0, our_findings), outcome("kube-scheduler", 300.0, Vec::new())];
+        Report::new(Summary::new(name, [].iter(), [].iter()), outcomes, Vec::new())
     }
 
     #[test]
     fn compares_contenders_that_pass() {
-        let report = report(Vec::new());
-        assert!(report.passed());
-        let want = "\
-Scheduler       Bound  Waiting  Pods/s  Last bind  All decided  GPUs allocated   Audit
-ullage             30        2   900.0          -            -      7 (87.50%)  passed
-kube-scheduler     30        2   300.0          -            -      7 (87.50%)  passed
-
-Ullage binds 3.00 times";
-        assert!(report.to_string().contains(want), "{report}");
+        let report = report("ullage", Vec::new());
+        let text = report.to_string();
+        assert!(report.passed() && text.contains("\nullage over kube-scheduler: Pods/s 3.00\n"), "{text}");
+        assert!(
+            text.contains("\nullage             30        2     900       -") && text.contains("7 (87.50%)"),
+            "{text}"
+        );
     }
 
     #[test]
     fn a_failed_audit_has_no_score() {
-        let report = report(vec![Finding::Undecided { pods: 2 }]);
-        assert!(!report.passed());
-        assert_eq!((report.outcomes[0].score, report.ratio), (None, None));
+        let report = report("ullage", vec![Finding::Undecided { pods: 2 }]);
+        assert!(!report.passed() && report.outcomes[0].score.is_none());
         let text = report.to_string();
-        assert!(text.contains("2 pods were neither bound") && !text.contains("900"), "{text}");
+        assert!(
+            text.contains("2 pods were neither bound") && !text.contains("900") && !text.contains(" over "),
+            "{text}"
+        );
+    }
+
+    #[test]
+    fn the_page_has_plots_and_names_stay_text() {
+        let html = page(&[report("<script>&", Vec::new())]);
+        assert!(html.contains("&lt;script&gt;&amp;") && !html.contains("<script"));
+        assert_eq!((html.matches("<polyline").count(), html.matches("class=bar").count()), (2, 2));
     }
 }

@@ -9,7 +9,7 @@ use tokio::{
 };
 use ullage_sandbox::{Process, Sandbox};
 
-use crate::Launcher;
+use crate::{Launcher, meter};
 
 pub(crate) struct Service {
     pub(crate) process: Process,
@@ -53,9 +53,6 @@ impl Service {
     }
 
     pub(crate) fn resident_mib(&self) -> Result<f64> {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id()))?;
-        let kib =
-            status.split_whitespace().skip_while(|&word| word != "VmRSS:").nth(1).context("no VmRSS")?;
-        Ok(kib.parse::<f64>()? / 1024.0)
+        meter::mib(self.process.id(), "status", "VmRSS:")
     }
 }

@@ -77,10 +77,7 @@ impl Trace {
 
     /// What was read, in totals.
     pub fn summary(&self) -> Summary {
-        Summary {
-            nodes: Totals::of(self.nodes.iter().map(|node| (node.size, node.model.as_slice()))),
-            pods: Totals::of(self.pods.iter().map(|pod| (pod.size, pod.models.as_slice()))),
-        }
+        Summary::new("trace", self.nodes.iter(), self.pods.iter())
     }
 }
 
@@ -161,11 +158,26 @@ impl Names {
     }
 }
 
-/// The totals of a [`Trace`]: what its nodes offer, and what its pods ask for.
+/// The totals of a workload: what its nodes offer, and what its pods ask for.
 #[derive(Clone, Debug, Serialize)]
 pub struct Summary {
+    pub(crate) name: String,
     nodes: Totals,
     pods: Totals,
+}
+
+impl Summary {
+    pub(crate) fn new<'a>(
+        name: &str,
+        nodes: impl Iterator<Item = &'a Node>,
+        pods: impl Iterator<Item = &'a Pod>,
+    ) -> Self {
+        Self {
+            name: name.into(),
+            nodes: Totals::of(nodes.map(|node| (node.size, node.model.as_slice()))),
+            pods: Totals::of(pods.map(|pod| (pod.size, pod.models.as_slice()))),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize)]

@@ -1,78 +1,89 @@
-//! Turns a trace into Kubernetes objects.
+//! What a scheduler is given: nodes, a backlog of pods, and pods that arrive later.
 
-use indicatif::ProgressBar;
-use kube::{Client, api::PostParams, core::Request};
-use serde_json::{Value, json};
-use ullage_sandbox::{Sandbox, SimulatedNode};
+mod file;
+pub(crate) mod objects;
+#[cfg(test)]
+mod tests;
 
-use crate::{
-    error::Error,
-    observer::SlimPod,
-    trace::{Node, Pod, Size, Trace},
-};
+use std::time::Duration;
+
+pub use self::file::Adjustments;
+use crate::trace::{self, Size, Summary, Trace};
 
 pub(crate) const GPU: &str = "nvidia.com/gpu";
-pub(crate) const PODS_URL: &str = "/api/v1/namespaces/default/pods";
-/// The label that NVIDIA's GPU feature discovery sets.
-const MODEL_LABEL: &str = "nvidia.com/gpu.product";
+pub(crate) const PODS_PER_NODE: usize = 110;
 
-/// Creates the nodes, with no kubelets, and then the pods. Returns the last pod's resource version.
-pub(crate) async fn create(
-    sandbox: &Sandbox,
-    trace: &Trace,
-    scheduler_name: &str,
-    progress: &ProgressBar,
-) -> Result<String, Error> {
-    sandbox.create_nodes(&trace.nodes.iter().map(node).collect::<Vec<_>>()).await?;
-    let client = sandbox.client();
-    let mut version = String::new();
-    // One at a time, as nothing else keeps the file's order.
-    for row in &trace.pods {
-        let created = post(&client, &pod(row, scheduler_name)).await;
-        version = created
-            .map_err(|error| Error::api(format!("create the pod {}", row.name), error))?
-            .into_version();
-        progress.inc(1);
-    }
-    Ok(version)
+/// Nodes and pods, from a YAML file or a [`Trace`].
+#[derive(Clone, Debug, PartialEq)]
+pub struct Workload {
+    pub(crate) name: String,
+    pub(crate) nodes: Vec<Node>,
+    /// The backlog, and then the arrivals in the order that they come.
+    pub(crate) pods: Vec<Pod>,
+    /// The order of the backlog matters, so its pods are created one at a time.
+    pub(crate) is_ordered: bool,
 }
 
-async fn post(client: &Client, pod: &Value) -> kube::Result<SlimPod> {
-    let request = Request::new(PODS_URL).create(&PostParams::default(), pod.to_string().into_bytes());
-    client.request(request.map_err(kube::Error::BuildRequest)?).await
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Node {
+    pub(crate) row: trace::Node,
+    pub(crate) rack: usize,
+    pub(crate) zone: usize,
+    pub(crate) reclaimed: Option<Size>,
 }
 
-fn node(row: &Node) -> SimulatedNode {
-    let node = quantities(row.size)
-        .fold(SimulatedNode::new(&row.name), |node, (name, quantity)| node.resource(name, &quantity));
-    match &row.model {
-        Some(model) => node.label(MODEL_LABEL, model),
-        None => node,
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Pod {
+    pub(crate) row: trace::Pod,
+    pub(crate) family: Family,
+    /// Its CPU and memory are reclaimed ones.
+    pub(crate) is_reclaimed: bool,
+    pub(crate) entry: Entry,
+}
+
+/// Each family has a name, and its pods are next to each other.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Family {
+    None,
+    /// So many, all in one rack.
+    Gang(String, usize),
+    /// Even over the zones, and no two on a node.
+    Spread(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Entry {
+    /// It is created with a node.
+    Running,
+    Backlog,
+    /// Both times count from when the backlog has been decided.
+    Arrival {
+        at: Duration,
+        deleted_at: Option<Duration>,
+    },
+}
+
+impl From<Trace> for Workload {
+    fn from(Trace { nodes, pods }: Trace) -> Self {
+        let node = |row| Node { row, rack: 0, zone: 0, reclaimed: None };
+        let pod = |row| Pod { row, family: Family::None, is_reclaimed: false, entry: Entry::Backlog };
+        let (nodes, pods) = (nodes.into_iter().map(node).collect(), pods.into_iter().map(pod).collect());
+        Self { name: "trace".into(), nodes, pods, is_ordered: true }
     }
 }
 
-fn pod(row: &Pod, scheduler_name: &str) -> Value {
-    let mut resources = json!({ "requests": Value::from_iter(quantities(row.size)) });
-    if row.size.gpus > 0 {
-        // Kubernetes wants an extended resource's limit to equal its request.
-        resources["limits"] = json!({ GPU: resources["requests"][GPU] });
+impl Workload {
+    /// Its name and totals.
+    pub fn summary(&self) -> Summary {
+        Summary::new(
+            &self.name,
+            self.nodes.iter().map(|node| &node.row),
+            self.pods.iter().map(|pod| &pod.row),
+        )
     }
-    let mut spec = json!({
-        "schedulerName": scheduler_name,
-        "containers": [{ "name": "main", "image": "pause", "resources": resources }],
-    });
-    if !row.models.is_empty() {
-        let term =
-            json!({ "matchExpressions": [{ "key": MODEL_LABEL, "operator": "In", "values": row.models }] });
-        spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"] =
-            json!({ "nodeSelectorTerms": [term] });
-    }
-    json!({ "apiVersion": "v1", "kind": "Pod", "metadata": { "name": row.name }, "spec": spec })
-}
 
-fn quantities(size: Size) -> impl Iterator<Item = (&'static str, String)> {
-    let gpus = (size.gpus > 0).then(|| (GPU, size.gpus.to_string()));
-    [("cpu", format!("{}m", size.cpu_milli)), ("memory", format!("{}Mi", size.memory_mib))]
-        .into_iter()
-        .chain(gpus)
+    /// It has gangs or reclaimed pods, which kube-scheduler knows nothing of.
+    pub(crate) fn is_beyond_kube_scheduler(&self) -> bool {
+        self.pods.iter().any(|pod| pod.is_reclaimed || matches!(pod.family, Family::Gang(..)))
+    }
 }

@@ -6,14 +6,21 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
 use crate::workload::GPU;
 
-pub(super) const RESOURCES: [&str; 4] = [GPU, "cpu", "memory", "pods"];
+pub(super) const RESOURCES: [&str; 6] = [
+    GPU,
+    "cpu",
+    "memory",
+    "pods",
+    "resource.katalyst.kubewharf.io/reclaimed_millicpu",
+    "resource.katalyst.kubewharf.io/reclaimed_memory",
+];
 
 /// Thousandths of a unit of each of [`RESOURCES`].
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Amounts([u128; 4]);
+pub(super) struct Amounts([u128; RESOURCES.len()]);
 
 impl Amounts {
-    pub(super) const ONE_POD: Self = Self([0, 0, 0, 1000]);
+    pub(super) const ONE_POD: Self = Self([0, 0, 0, 1000, 0, 0]);
 
     /// A resource that is not listed is zero.
     pub(super) fn parse(list: Option<&BTreeMap<String, Quantity>>) -> Result<Self, String> {

@@ -122,3 +122,33 @@ fn catches_a_gang_that_is_part_bound_split_or_would_fit() {
     );
     assert_eq!(gang("model", "1", &[None, None]), "gang g is waiting, but fits in the domain \"H1\"");
 }
+
+#[test]
+fn catches_pods_that_are_together_or_skewed_and_knows_why_one_waits() {
+    let node = |(name, zone)| {
+        let labels = json!({"host": name, "zone": zone});
+        from_value(
+            json!({"metadata": {"name": name, "labels": labels}, "status": {"allocatable": {"pods": "9"}}}),
+        )
+        .unwrap()
+    };
+    let nodes: [Node; 4] = [("a1", "a"), ("a2", "a"), ("a3", "a"), ("b1", "b")].map(node);
+    let replica = |node: &&str| {
+        let (mut pod, selector) =
+            (pod(Some(*node).filter(|it| !it.is_empty()), "cpu", "0"), json!({"matchLabels": {"app": "x"}}));
+        pod["metadata"]["labels"] = json!({"app": "x"});
+        pod["spec"]["affinity"]["podAntiAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"] =
+            json!([{"labelSelector": selector, "topologyKey": "host"}]);
+        pod["spec"]["topologySpreadConstraints"] = json!([{"labelSelector": selector, "topologyKey": "zone", "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule"}]);
+        from_value(pod).unwrap()
+    };
+    for (placed, want) in [
+        (&["a1", "a2", "b1", ""][..], None),
+        (&["a1", "b1", ""], Some("pod p is waiting, but fits on a2")),
+        (&["a1", "a1", "b1"], Some("2 pods like p share a1, which their anti-affinity forbids")),
+        (&["a1", "a2"], Some("pods like p have a skew of 2 over zone, which their spread forbids")),
+    ] {
+        let audit = Audit::of(&nodes, &Vec::from_iter(placed.iter().map(replica))).unwrap();
+        assert_eq!(Vec::from_iter(audit.findings.iter().map(Finding::to_string)), want.as_slice());
+    }
+}

@@ -25,56 +25,69 @@ const PATIENCE: Duration = Duration::from_secs(120);
 /// Each of the two batch pods asks for this much of each CPU.
 const BATCH_MILLICPU: usize = 225;
 
-pub(super) struct Node {
-    reclaimer: Service,
-    _others: Vec<Service>,
+pub(crate) struct Node {
+    /// The reclaimer, the informer and the reporter.
+    pub(crate) services: [Service; 3],
+    pub(crate) scheduling: Vec<Service>,
     _node: RealNode,
     sandbox: Sandbox,
 }
 
 impl Node {
-    pub(super) async fn start(launcher: &Launcher, cpus: usize) -> Result<Self> {
+    pub(crate) async fn start(launcher: &Launcher, reclaimer_flags: &[&str]) -> Result<Self> {
         let sandbox = Sandbox::start(Default::default()).await?;
         sandbox.install_crds(&ullage_k8s::crds()?).await?;
         let node = RealNode::start(&sandbox, NAME, []).await?;
         let (informer, cache) = (address(&sandbox, "informer"), address(&sandbox, "cache"));
-        let start = |args: String| {
-            let args: Vec<_> = args.split(' ').collect();
-            Service::start(&sandbox, launcher, args[0], &args)
-        };
-        let plugin = format!("--node-name {NAME} --informer {informer} --plugin-dir /run/plugins");
-        // Pods are held to what they asked for, so with the default offer the node would stay just under 60%.
-        let reclaimer =
-            start(format!("reclaimer {plugin} --growth-window 2s --cpu-reclaim-threshold-percent 65"))?;
-        let others = [
-            format!("informer --node-name {NAME} --listen {informer}"),
-            format!("reporter {plugin} --state-dir /run/reporter"),
-            format!("cache --listen {cache}"),
-            format!("scheduler --cache {cache}"),
+        let start = |args: &[&[&str]]| Service::start(&sandbox, launcher, args[0][0], &args.concat());
+        let plugin: &[&str] = &["--node-name", NAME, "--informer", &informer, "--plugin-dir", "/run/plugins"];
+        let services = [
+            start(&[&["reclaimer"], plugin, reclaimer_flags])?,
+            start(&[&["informer", "--node-name", NAME, "--listen", &informer]])?,
+            start(&[&["reporter", "--state-dir", "/run/reporter"], plugin])?,
         ];
-        let others = others.into_iter().map(start).collect::<Result<_>>()?;
-        let this = Self { reclaimer, _others: others, _node: node, sandbox };
+        let scheduling =
+            vec![start(&[&["cache", "--listen", &cache]])?, start(&[&["scheduler", "--cache", &cache]])?];
+        Ok(Self { services, scheduling, _node: node, sandbox })
+    }
 
+    /// One in five is reclaimed, and those come first, while the node is idle.
+    pub(crate) async fn start_sleepers(&self, count: usize) -> Result<()> {
+        let limits = |index| {
+            if index < count / 5 {
+                json!({RECLAIMED_MILLICPU: "10", RECLAIMED_MEMORY: "32Mi"})
+            } else {
+                json!({})
+            }
+        };
+        for indices in [0..count / 5, count / 5..count] {
+            let sleeper = |index| {
+                pod(&format!("sleeper-{index}"), json!(["sleep", "1d"]), json!({"limits": limits(index)}))
+            };
+            self.run(&Vec::from_iter(indices.map(sleeper))).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn start_service(&self, cpus: usize) -> Result<()> {
         // The node's one image has no libraries, so the service runs from the machine's own files.
         let command = json!(["busybox", "chroot", "/host", env::current_exe()?, "colocated-service"]);
         let mut pod = pod("service", command, json!({"requests": {"cpu": format!("{}m", cpus * 500)}}));
         pod["spec"]["volumes"] = json!([{"name": "host", "hostPath": {"path": "/"}}]);
         pod["spec"]["containers"][0]["volumeMounts"] = json!([{"name": "host", "mountPath": "/host"}]);
-        this.run(pod).await?;
-        until("the service to listen", async || Ok(Path::new(SOCKET).exists())).await?;
-        Ok(this)
+        self.run(&[pod]).await?;
+        until("the service to listen", async || Ok(Path::new(SOCKET).exists())).await
     }
 
     /// One BestEffort pod and one Burstable, each of which could fill the machine.
     pub(super) async fn start_batch(&self, cpus: usize) -> Result<()> {
-        for (name, requests) in [("best-effort", json!({})), ("burstable", json!({"cpu": "100m"}))] {
-            let script = format!("{}wait", "while :; do :; done & ".repeat(cpus));
-            let limits =
-                json!({RECLAIMED_MILLICPU: (cpus * BATCH_MILLICPU).to_string(), RECLAIMED_MEMORY: "256Mi"});
-            self.run(pod(name, json!(["sh", "-c", script]), json!({"limits": limits, "requests": requests})))
-                .await?;
-        }
-        Ok(())
+        let script = format!("{}wait", "while :; do :; done & ".repeat(cpus));
+        let limits =
+            json!({RECLAIMED_MILLICPU: (cpus * BATCH_MILLICPU).to_string(), RECLAIMED_MEMORY: "256Mi"});
+        let batch = |(name, requests)| {
+            pod(name, json!(["sh", "-c", script]), json!({"limits": limits, "requests": requests}))
+        };
+        self.run(&[("best-effort", json!({})), ("burstable", json!({"cpu": "100m"}))].map(batch)).await
     }
 
     pub(super) async fn turn_reclaim_off(&self) -> Result<()> {
@@ -87,7 +100,7 @@ impl Node {
     /// What the reclaimer has divided among their quotas. Zero while it does not limit them.
     pub(super) async fn batch_millicpu(&self) -> Result<f64> {
         let granted =
-            self.reclaimer.metrics().await?.remove(r#"ullage_reclaimer_budget_millicpu{term="granted"}"#);
+            self.services[0].metrics().await?.remove(r#"ullage_reclaimer_budget_millicpu{term="granted"}"#);
         granted.context("the reclaimer shows no budget")
     }
 
@@ -95,13 +108,16 @@ impl Node {
         until("the batch pods' CPU to change", async || Ok(is_right(self.batch_millicpu().await?))).await
     }
 
-    async fn run(&self, pod: Value) -> Result<()> {
-        let (client, name) =
-            (self.sandbox.client(), pod["metadata"]["name"].as_str().unwrap_or_default().to_owned());
-        create(&client, "v1", "Pod", pod).await?;
-        let pods = Api::<Pod>::namespaced(client, "default");
-        let is_running = async || Ok(json!(pods.get(&name).await?)["status"]["phase"] == "Running");
-        until(&format!("the pod {name} to run (is the machine otherwise idle?)"), is_running).await
+    async fn run(&self, pods: &[Value]) -> Result<()> {
+        let (client, api) = (self.sandbox.client(), Api::<Pod>::default_namespaced(self.sandbox.client()));
+        for pod in pods {
+            create(&client, "v1", "Pod", pod.clone()).await?;
+        }
+        for name in pods.iter().filter_map(|pod| pod["metadata"]["name"].as_str()) {
+            let is_running = async || Ok(json!(api.get(name).await?)["status"]["phase"] == "Running");
+            until(&format!("the pod {name} to run (is the machine otherwise idle?)"), is_running).await?;
+        }
+        Ok(())
     }
 }
 

@@ -3,10 +3,16 @@
 #[path = "../tests/engine/oracle.rs"]
 mod oracle;
 
-use std::{error::Error, sync::Arc, time::Instant};
+use std::{error::Error, process::Command, sync::Arc, time::Instant};
 
 use ullage_engine::{Engine, Registry, Strategy};
 use ullage_model::{Change, Cluster, Member, Node, Template, Unit};
+
+/// Nodes, pods and templates.
+const CASES: [(usize, usize, usize); 4] =
+    [(5_000, 200_000, 10), (50_000, 200_000, 10), (1_000_000, 200_000, 10), (5_000, 20_000, 20_000)];
+/// The first use of each repeated template is not timed.
+const WARM_UP: usize = 10;
 
 fn nodes(count: usize) -> impl Iterator<Item = Change> {
     (0..count).map(|index| {
@@ -28,15 +34,27 @@ fn units(count: usize, templates: usize) -> Vec<Unit> {
     (0..count).map(unit).collect()
 }
 
-fn engine_rate(node_count: usize, units: &[Unit]) -> Result<f64, Box<dyn Error>> {
-    let mut cluster = Cluster::default();
+/// With the bytes that the empty cluster and its rankings take for each node.
+fn engine_rate(node_count: usize, units: &[Unit]) -> Result<(f64, f64), Box<dyn Error>> {
+    let (mut cluster, before) = (Cluster::default(), resident_bytes()?);
     nodes(node_count).for_each(|node| _ = cluster.apply(node));
     let mut engine = Engine::new(Strategy::Spread, Registry::in_tree().enable_all()?);
-    let start = Instant::now();
-    for unit in units {
-        engine.place(unit, Vec::new(), &mut cluster).map_err(|wait| wait.message)?;
-    }
-    Ok(units.len() as f64 / start.elapsed().as_secs_f64())
+    let mut place = |units: &[Unit]| {
+        units.iter().try_for_each(|unit| {
+            engine.place(unit, Vec::new(), &mut cluster).map(drop).map_err(|wait| wait.message)
+        })
+    };
+    let (first, rest) = units.split_at(WARM_UP);
+    place(first)?;
+    let (bytes, start) = (resident_bytes()? - before, Instant::now());
+    place(rest)?;
+    Ok((rest.len() as f64 / start.elapsed().as_secs_f64(), bytes / node_count as f64))
+}
+
+fn resident_bytes() -> Result<f64, Box<dyn Error>> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let kib = status.split_whitespace().skip_while(|&word| word != "RssAnon:").nth(1).ok_or("no RssAnon")?;
+    Ok(kib.parse::<f64>()? * 1024.0)
 }
 
 fn scan_rate(node_count: usize, units: &[Unit]) -> Result<f64, Box<dyn Error>> {
@@ -50,14 +68,26 @@ fn scan_rate(node_count: usize, units: &[Unit]) -> Result<f64, Box<dyn Error>> {
     Ok(units.len() as f64 / start.elapsed().as_secs_f64())
 }
 
+/// Each case runs in a process of its own, which is given its index, so that none reuses another's memory.
 fn main() -> Result<(), Box<dyn Error>> {
-    println!("{:>7} {:>10} {:>10} {:>8} {:>8}", "nodes", "templates", "engine/s", "scan/s", "ratio");
-    for (node_count, pods, templates) in
-        [(5_000, 200_000, 10), (50_000, 200_000, 10), (5_000, 20_000, 20_000)]
-    {
-        let units = units(pods, templates);
-        let (engine, scan) = (engine_rate(node_count, &units)?, scan_rate(node_count, &units[..100])?);
-        println!("{node_count:>7} {templates:>10} {engine:>10.0} {scan:>8.0} {:>8.0}", engine / scan);
-    }
+    let chosen = std::env::args().nth(1).and_then(|index| CASES.get(index.parse::<usize>().ok()?));
+    let Some(&(node_count, pods, templates)) = chosen else {
+        println!(
+            "{:>7} {:>10} {:>10} {:>8} {:>8} {:>11}",
+            "nodes", "templates", "engine/s", "scan/s", "ratio", "bytes/node"
+        );
+        for index in 0..CASES.len() {
+            let status = Command::new(std::env::current_exe()?).arg(index.to_string()).status()?;
+            status.success().then_some(()).ok_or("a case failed")?;
+        }
+        return Ok(());
+    };
+    let units = units(pods, templates);
+    let (engine, bytes) = engine_rate(node_count, &units)?;
+    let scan = scan_rate(node_count, &units[..500_000 / node_count + 1])?;
+    println!(
+        "{node_count:>7} {templates:>10} {engine:>10.0} {scan:>8.1} {:>8.0} {bytes:>11.0}",
+        engine / scan
+    );
     Ok(())
 }

@@ -13,6 +13,10 @@ use crate::{Load, Policy, Strategy, policy::preference};
 /// Rankings are dropped, least recently used first, past this many tree entries (40 MiB) or templates.
 const MAX_ENTRIES: usize = 4 << 20;
 const MAX_TEMPLATES: usize = 256;
+/// So many are kept however large the cluster is.
+const MIN_TEMPLATES: usize = 16;
+/// A new template takes what it can from one of so many recent ones.
+const MAX_COMPARED: usize = 16;
 
 /// A node's standing. The greatest is the best node, the lower index winning a tie.
 ///
@@ -96,7 +100,15 @@ impl<'a> Judge<'a> {
         }
     }
 
+    /// Every node's standing, from those for a template that the same nodes admit.
+    fn rescore(&self, alike: &[Standing], bonuses: &[u32], standings: &mut [Standing]) {
+        for (id, ((standing, &known), &bonus)) in standings.iter_mut().zip(alike).zip(bonuses).enumerate() {
+            *standing = if known.is_barred() { known } else { self.by_room(id, bonus) };
+        }
+    }
+
     /// The standing of a node that is known to admit the template.
+    #[inline]
     fn by_room(&self, id: NodeId, bonus: u32) -> Standing {
         let mut lacking = 0;
         for (index, &(column, amount)) in self.requests.iter().enumerate() {
@@ -170,7 +182,8 @@ impl Ranking {
         self.tree.len() / 2
     }
 
-    fn catch_up(&mut self, judge: &Judge) {
+    /// `alike` is up to date, and for a template that differs only in its requests.
+    fn catch_up(&mut self, judge: &Judge, alike: Option<&Self>) {
         let cluster = judge.cluster;
         let touched = self.version.and_then(|version| cluster.touched_since(version));
         let is_replayed =
@@ -191,26 +204,39 @@ impl Ranking {
                 })
             });
         if !is_replayed {
-            self.rebuild(judge);
+            self.rebuild(judge, alike);
         }
         self.version = Some(cluster.version());
     }
 
-    fn rebuild(&mut self, judge: &Judge) {
+    fn rebuild(&mut self, judge: &Judge, alike: Option<&Self>) {
         let nodes = judge.cluster.id_limit();
         // The slack lets a cluster grow for a while before the next rebuild.
         let leaves = nodes + nodes / 8 + 8;
-        self.tree.clear();
         self.tree.resize(2 * leaves, Standing::default());
         self.bonuses.resize(leaves, 0);
-        (self.ruled_out, self.most_preferred) = (Tally::default(), judge.most_preferred(0..nodes));
-        for id in 0..nodes {
-            let (standing, bonus) = judge.standing(id, self.most_preferred);
-            (self.tree[leaves + id], self.bonuses[id]) = (standing, bonus);
-            self.ruled_out.add(standing, 1);
+        let (standings, spare) = self.tree[leaves..].split_at_mut(nodes);
+        spare.fill(Standing::default());
+        if let Some(alike) = alike {
+            self.most_preferred = alike.most_preferred;
+            self.bonuses[..nodes].copy_from_slice(&alike.bonuses[..nodes]);
+            judge.rescore(&alike.standings()[..nodes], &self.bonuses, standings);
+        } else {
+            self.most_preferred = judge.most_preferred(0..nodes);
+            for (id, (standing, bonus)) in standings.iter_mut().zip(&mut self.bonuses).enumerate() {
+                (*standing, *bonus) = judge.standing(id, self.most_preferred);
+            }
         }
-        for entry in (1..leaves).rev() {
-            self.tree[entry] = self.tree[2 * entry].max(self.tree[2 * entry + 1]);
+        self.ruled_out = Tally::default();
+        standings.iter().for_each(|&standing| self.ruled_out.add(standing, 1));
+        // Level by level, so that each pass reads and writes in order.
+        let mut end = leaves;
+        while end > 1 {
+            let start = end.div_ceil(2);
+            let (parents, children) = self.tree.split_at_mut(end);
+            let pairs = children[2 * start - end..].chunks_exact(2);
+            parents[start..].iter_mut().zip(pairs).for_each(|(parent, pair)| *parent = pair[0].max(pair[1]));
+            end = start;
         }
     }
 
@@ -254,17 +280,27 @@ pub(crate) struct Rankings {
 impl Rankings {
     /// The template's ranking, up to date with `cluster`.
     pub(crate) fn get(&mut self, template: &Arc<Template>, policy: &Policy, cluster: &Cluster) -> &Ranking {
-        let mut recycled = None;
-        if self.by_template.to_back(template).is_none() {
-            let room = (MAX_ENTRIES / (2 * cluster.id_limit() + 1)).clamp(4, MAX_TEMPLATES);
+        let is_known = self.by_template.to_back(template).is_some();
+        let judge = || Judge::new(cluster, template, policy);
+        let mut new = None;
+        if !is_known {
+            let room = (MAX_ENTRIES / (2 * cluster.id_limit() + 1)).clamp(MIN_TEMPLATES, MAX_TEMPLATES);
+            let mut ranking = Ranking::default();
             while self.by_template.len() >= room {
-                recycled = self.by_template.pop_front().map(|(_, old)| Ranking { version: None, ..old });
+                ranking = self.by_template.pop_front().map(|(_, old)| old).unwrap_or_default();
             }
+            let mut recent = self.by_template.iter_mut().rev().take(MAX_COMPARED);
+            let alike = recent.find(|(other, _)| other.is_admitted_like(template)).map(|(other, alike)| {
+                alike.catch_up(&Judge::new(cluster, other, policy), None);
+                &*alike
+            });
+            ranking.version = None;
+            ranking.catch_up(&judge(), alike);
+            new = Some(ranking);
         }
-        let ranking =
-            self.by_template.entry(template.clone()).or_insert_with(|| recycled.unwrap_or_default());
+        let ranking = self.by_template.entry(template.clone()).or_insert_with(|| new.unwrap_or_default());
         if ranking.version != Some(cluster.version()) {
-            ranking.catch_up(&Judge::new(cluster, template, policy));
+            ranking.catch_up(&judge(), None);
         }
         ranking
     }

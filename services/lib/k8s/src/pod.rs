@@ -233,5 +233,10 @@ fn claims(pod: &Raw) -> Vec<ClaimRef> {
     };
     // The order stays, as it decides which of two claims of one size gets a volume that both could use.
     let mut seen = std::collections::BTreeSet::new();
-    pod.spec.volumes.iter().filter_map(claim).filter(|it| seen.insert((it.key.clone(), it.is_ephemeral))).collect()
+    pod.spec
+        .volumes
+        .iter()
+        .filter_map(claim)
+        .filter(|it| seen.insert((it.key.clone(), it.is_ephemeral)))
+        .collect()
 }

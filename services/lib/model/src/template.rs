@@ -98,6 +98,28 @@ pub enum Misfit {
 }
 
 impl Template {
+    /// Whether the same nodes admit both, and both prefer the same ones, whatever runs there.
+    pub fn is_admitted_like(&self, other: &Self) -> bool {
+        let Self {
+            node_selector,
+            node_affinity,
+            tolerations,
+            qos_level,
+            preferred_nodes,
+            requests: _,
+            spread: _,
+            presence: _,
+        } = self;
+        (node_selector, node_affinity, tolerations, qos_level, preferred_nodes)
+            == (
+                &other.node_selector,
+                &other.node_affinity,
+                &other.tolerations,
+                &other.qos_level,
+                &other.preferred_nodes,
+            )
+    }
+
     /// Applies the rules that do not depend on what else runs on the node.
     pub fn admitted_by(&self, node: &Node) -> Result<(), Misfit> {
         self.tolerated_on(node)?;

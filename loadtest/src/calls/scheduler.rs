@@ -1,0 +1,146 @@
+//! A stand-in for the cache, which keeps one scheduler busy with lone pods.
+
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Mutex, PoisonError},
+    time::Instant,
+};
+
+use anyhow::{Context, Result, ensure};
+use futures::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
+use tokio::{net::UnixListener, sync::mpsc, time::timeout};
+use tokio_stream::wrappers::{UnboundedReceiverStream, UnixListenerStream};
+use tokio_util::task::AbortOnDropHandle;
+use tonic::{Request, Response, Status, Streaming, transport::Server};
+use ullage_mirror::Wire;
+use ullage_model::{self as model, Change};
+use ullage_proto::cache::{
+    cache_service_server::{CacheService, CacheServiceServer},
+    decision::Outcome,
+    work_response::Greeting,
+    *,
+};
+use ullage_sandbox::Sandbox;
+
+use super::{CallOptions, PATIENCE, Rate};
+use crate::{
+    Launcher,
+    service::{Service, address},
+};
+
+const CURSOR: Option<Cursor> = Some(Cursor { incarnation: 1, sequence: 1 });
+/// The scheduler keeps every pod that it has placed, so its memory bounds the run.
+const MAX_UNITS: u64 = 500_000;
+
+type Reply<T> = Result<Response<T>, Status>;
+type Responses<T> = BoxStream<'static, Result<T, Status>>;
+type Link = (Streaming<WorkRequest>, mpsc::UnboundedSender<WorkResponse>);
+
+struct StandIn {
+    nodes: u32,
+    link: Mutex<Option<tokio::sync::oneshot::Sender<Link>>>,
+}
+
+#[tonic::async_trait]
+impl CacheService for StandIn {
+    type WatchStream = Responses<WatchResponse>;
+    type WorkStream = Responses<WorkResponse>;
+
+    async fn watch(&self, _: Request<WatchRequest>) -> Reply<Self::WatchStream> {
+        let nodes = self.nodes;
+        let chunk = move |index: u32| {
+            let (name, allocatable) =
+                (format!("n{index}").into(), [("cpu", 1 << 40), ("pods", 1 << 20)].into());
+            let changes =
+                vec![Change::Node(model::Node { name, allocatable, ..Default::default() }.into()).to_wire()];
+            Ok(WatchResponse { reset: index == 0, changes, cursor: CURSOR.filter(|_| index + 1 == nodes) })
+        };
+        Ok(Response::new(stream::iter(0..nodes).map(chunk).chain(stream::pending()).boxed()))
+    }
+
+    async fn work(&self, request: Request<Streaming<WorkRequest>>) -> Reply<Self::WorkStream> {
+        let (sender, responses) = mpsc::unbounded_channel();
+        let link = self.link.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let _ = link.ok_or_else(|| Status::aborted("the run is over"))?.send((request.into_inner(), sender));
+        Ok(Response::new(UnboundedReceiverStream::new(responses).map(Ok).boxed()))
+    }
+
+    async fn get_node(&self, _: Request<GetNodeRequest>) -> Reply<GetNodeResponse> {
+        Err(Status::unimplemented("a scheduler does not look nodes up"))
+    }
+
+    async fn list_nodes(&self, _: Request<ListNodesRequest>) -> Reply<ListNodesResponse> {
+        Err(Status::unimplemented("a scheduler does not look nodes up"))
+    }
+}
+
+pub(super) async fn rate(sandbox: &Sandbox, launcher: &Launcher, options: CallOptions) -> Result<Rate> {
+    let (link, linked) = tokio::sync::oneshot::channel();
+    let stand_in = CacheServiceServer::new(StandIn { nodes: options.nodes, link: Some(link).into() });
+    let incoming = UnixListenerStream::new(UnixListener::bind(sandbox.dir().join("stand-in.sock"))?);
+    let _server =
+        AbortOnDropHandle::new(tokio::spawn(Server::builder().serve_with_incoming(stand_in, incoming)));
+    let service = Service::start(
+        sandbox,
+        launcher,
+        "scheduler",
+        &["scheduler", "--cache", &address(sandbox, "stand-in")],
+    )?;
+    let (mut requests, responses) =
+        timeout(PATIENCE, linked).await.context("the scheduler did not ask for work")??;
+    responses.send(WorkResponse {
+        greeting: Some(Greeting::Welcome(Welcome { term: 1 })),
+        ..Default::default()
+    })?;
+
+    let template =
+        Arc::new(model::Template { requests: [("cpu", 100), ("pods", 1)].into(), ..Default::default() });
+    let mut numbers = 0..MAX_UNITS;
+    let mut decide = async |duration| {
+        let (start, mut sent, mut times, mut verdicts) =
+            (Instant::now(), VecDeque::new(), Vec::new(), Vec::new());
+        loop {
+            let is_on = start.elapsed() < duration || times.is_empty() && sent.is_empty();
+            let room = if is_on { usize::from(options.concurrency) - sent.len() } else { 0 };
+            let assignments =
+                Vec::from_iter(numbers.by_ref().take(room).map(|number| assignment(number, &template)));
+            sent.extend(assignments.iter().map(|_| Instant::now()));
+            responses.send(WorkResponse {
+                assignments,
+                verdicts: std::mem::take(&mut verdicts),
+                greeting: None,
+            })?;
+            if sent.is_empty() {
+                return Ok(times);
+            }
+            for decision in
+                timeout(PATIENCE, requests.message()).await??.context("the scheduler left")?.decisions
+            {
+                ensure!(
+                    matches!(decision.outcome, Some(Outcome::Place(_))),
+                    "the scheduler did not place a pod"
+                );
+                times.extend(sent.pop_front().map(|at| at.elapsed()));
+                verdicts.push(Verdict { id: decision.id, refusal: None });
+            }
+        }
+    };
+    // The first decisions wait for the snapshot.
+    decide(Default::default()).await?;
+    Rate::of("scheduler Work, one unit", &service, decide(options.duration)).await
+}
+
+fn assignment(number: u64, template: &Arc<model::Template>) -> Assignment {
+    let member =
+        model::Member { uid: number.to_string().into(), template: template.clone(), ..Default::default() };
+    let unit = model::Unit {
+        key: format!("pod/{number}").into(),
+        members: vec![member],
+        needed: 1.into(),
+        ..Default::default()
+    };
+    Assignment { unit: Some(unit.to_wire()), generation: 1, cursor: CURSOR, traceparent: String::new() }
+}

@@ -1,0 +1,226 @@
+//! The command lines that put workloads through schedulers.
+
+use std::{fmt, fs, path::PathBuf, process::ExitCode, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, ValueEnum};
+use loadtest::{
+    Adjustments, Contender, Options, Report, Scoring, Setup, Strategy, Summary, Target, Trace, Workload,
+};
+use serde::Serialize;
+
+use crate::Common;
+
+#[derive(Args)]
+pub(crate) struct Run {
+    /// YAML files, such as those in loadtest/workloads
+    #[arg(value_name = "WORKLOAD", required = true)]
+    files: Vec<PathBuf>,
+    #[command(flatten)]
+    adjustments: Adjustments,
+    #[command(flatten)]
+    lineup: Lineup,
+    #[command(flatten)]
+    conduct: Conduct,
+}
+
+#[derive(Args)]
+pub(crate) struct Replay {
+    /// The nodes: sn, cpu_milli, memory_mib, gpu, and optionally model
+    #[arg(long, value_name = "FILE")]
+    nodes: PathBuf,
+    /// The pods: name, cpu_milli, memory_mib, num_gpu, and optionally gpu_milli (a share, rounded up to a
+    /// whole GPU) and gpu_spec (the models allowed, separated by |)
+    #[arg(long, value_name = "FILE")]
+    pods: PathBuf,
+    /// Shuffle the pods with this seed
+    #[arg(long, value_name = "SEED")]
+    shuffle: Option<u64>,
+    #[command(flatten)]
+    lineup: Lineup,
+    #[command(flatten)]
+    conduct: Conduct,
+}
+
+#[derive(Args)]
+pub(crate) struct Scaling {
+    /// A YAML file, such as loadtest/workloads/scaling.yaml
+    #[arg(value_name = "WORKLOAD")]
+    file: PathBuf,
+    /// The strategies to try
+    #[arg(long, value_delimiter = ',', default_value = "spread,pack")]
+    strategy: Vec<Strategy>,
+    /// How many questions each scheduler may have with the plugin
+    #[arg(long, value_name = "COUNT", default_value_t = 2, value_parser = clap::value_parser!(u8).range(1..))]
+    in_flight: u8,
+    #[command(flatten)]
+    adjustments: Adjustments,
+    #[command(flatten)]
+    conduct: Conduct,
+}
+
+/// Who runs, and where.
+#[derive(Args)]
+struct Lineup {
+    /// Which built-in contenders run [default: ceiling,ullage,kube-scheduler; with --context, ceiling]
+    #[arg(long, value_name = "CONTENDER", value_delimiter = ',')]
+    only: Vec<BuiltIn>,
+    /// How Ullage chooses among the nodes that fit [default: the scheduler's own]
+    #[arg(long)]
+    strategy: Option<Strategy>,
+    /// How kube-scheduler scores resources. Give several to run it once with each
+    #[arg(long, value_name = "SCORING", value_delimiter = ',', default_value = "default")]
+    kube_scoring: Vec<Scoring>,
+    /// Another scheduler: its schedulerName, and a shell command that runs it with $KUBECONFIG. With --context,
+    /// only the name of one that runs there already. May be repeated
+    #[arg(long, value_name = "NAME[=COMMAND]")]
+    scheduler: Vec<String>,
+    /// Run in this context of --kubeconfig, with simulated nodes and a namespace that are deleted afterwards
+    #[arg(long, value_name = "NAME", requires = "kubeconfig")]
+    context: Option<String>,
+    /// The file that has that context
+    #[arg(long, value_name = "FILE", requires = "context")]
+    kubeconfig: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum BuiltIn {
+    /// A client that only posts ready-made bindings
+    Ceiling,
+    /// One cache and one scheduler
+    Ullage,
+    /// The same, exporting traces at the default sampling
+    UllageTraced,
+    /// With no rate limit
+    KubeScheduler,
+    /// Only those given by --scheduler
+    None,
+}
+
+#[derive(Args)]
+struct Conduct {
+    /// How long each scheduler has to decide on the backlog, and again after the last arrival
+    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = humantime::parse_duration)]
+    deadline: Duration,
+    /// Also write a page with plots to this file
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Read the files, print a summary of them, and start nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    common: Common,
+}
+
+impl Run {
+    pub(crate) fn run(self) -> Result<ExitCode> {
+        let workloads = self
+            .files
+            .iter()
+            .map(|file| Workload::read(file, self.adjustments))
+            .collect::<Result<Vec<_>>>()?;
+        self.conduct.run(&workloads, &self.lineup.options(&self.conduct)?)
+    }
+}
+
+impl Replay {
+    pub(crate) fn run(self) -> Result<ExitCode> {
+        let trace = self.shuffle.into_iter().fold(Trace::read(&self.nodes, &self.pods)?, Trace::shuffled);
+        self.conduct.run(&[trace.into()], &self.lineup.options(&self.conduct)?)
+    }
+}
+
+impl Scaling {
+    pub(crate) fn run(self) -> Result<ExitCode> {
+        let (launcher, mut contenders) = (self.conduct.common.launcher()?, Vec::new());
+        for strategy in self.strategy.into_iter().map(Some) {
+            for slow_plugin in [None, Some(self.in_flight)] {
+                let setup =
+                    |more_schedulers| Setup { strategy, more_schedulers, slow_plugin, is_traced: false };
+                contenders.extend([0, 1, 3].map(|more| Contender::Ullage(launcher.clone(), setup(more))));
+            }
+        }
+        let options = Options { contenders, deadline: self.conduct.deadline, target: None };
+        self.conduct.run(&[Workload::read(&self.file, self.adjustments)?], &options)
+    }
+}
+
+impl Lineup {
+    fn options(&self, conduct: &Conduct) -> Result<Options> {
+        let target = self
+            .kubeconfig
+            .clone()
+            .zip(self.context.clone())
+            .map(|(kubeconfig, context)| Target { kubeconfig, context });
+        let usual = [BuiltIn::Ceiling, BuiltIn::Ullage, BuiltIn::KubeScheduler];
+        let chosen =
+            if self.only.is_empty() { &usual[..if target.is_some() { 1 } else { 3 }] } else { &self.only };
+        let (launcher, mut contenders) = (conduct.common.launcher()?, Vec::new());
+        let ullage = |is_traced| {
+            Contender::Ullage(
+                launcher.clone(),
+                Setup { strategy: self.strategy, is_traced, ..Setup::default() },
+            )
+        };
+        for built_in in chosen {
+            match built_in {
+                BuiltIn::Ceiling => contenders.push(Contender::Ceiling),
+                BuiltIn::Ullage => contenders.push(ullage(false)),
+                BuiltIn::UllageTraced => contenders.push(ullage(true)),
+                BuiltIn::KubeScheduler => {
+                    contenders.extend(self.kube_scoring.iter().copied().map(Contender::KubeScheduler))
+                }
+                BuiltIn::None => {}
+            }
+        }
+        for text in &self.scheduler {
+            let (name, command) =
+                text.split_once('=').map_or((&**text, None), |(name, command)| (name, Some(command.into())));
+            ensure!(
+                !name.is_empty() && (command.is_some() || target.is_some()),
+                "--scheduler {text:?} must be NAME=COMMAND"
+            );
+            contenders.push(Contender::Other { name: name.into(), command });
+        }
+        ensure!(!contenders.is_empty(), "there is nobody to run: give --scheduler");
+        ensure!(
+            target.is_none() || !contenders.iter().any(Contender::has_processes),
+            "no scheduler is started against your cluster: name one that runs there, with --scheduler NAME"
+        );
+        Ok(Options { contenders, deadline: conduct.deadline, target })
+    }
+}
+
+#[derive(Serialize)]
+struct Several<T>(Vec<T>);
+
+impl<T: fmt::Display> fmt::Display for Several<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().try_for_each(|each| writeln!(f, "{each}"))
+    }
+}
+
+impl Conduct {
+    fn run(&self, workloads: &[Workload], options: &Options) -> Result<ExitCode> {
+        if self.dry_run {
+            self.common.print(&Several::<Summary>(workloads.iter().map(Workload::summary).collect()))?;
+            return Ok(ExitCode::SUCCESS);
+        }
+        let save = |reports: &[Report]| {
+            self.html.iter().try_for_each(|path| {
+                fs::write(path, loadtest::page(reports)).with_context(|| format!("cannot write {path:?}"))
+            })
+        };
+        // A bad path is reported before the runs, and a failure does not lose the runs before it.
+        let (runtime, mut reports) = (tokio::runtime::Runtime::new()?, Several(Vec::new()));
+        save(&reports.0)?;
+        let outcome = workloads.iter().try_for_each(|workload| {
+            reports.0.push(runtime.block_on(loadtest::run(workload, options))?);
+            save(&reports.0)
+        });
+        self.common.print(&reports)?;
+        outcome.map(
+            |()| if reports.0.iter().all(Report::passed) { ExitCode::SUCCESS } else { ExitCode::FAILURE },
+        )
+    }
+}

@@ -1,0 +1,178 @@
+//! Runs a workload through each contender in turn.
+
+mod driver;
+#[cfg(test)]
+mod tests;
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use serde_json::Value;
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::watch,
+    time::{sleep, timeout},
+};
+use tokio_util::task::AbortOnDropHandle;
+
+use self::driver::Driver;
+use crate::{
+    audit::{Audit, Finding},
+    contender::{Contender, Running},
+    meter::{self, ApiCounts},
+    observer::{self, Tally},
+    report::{Cost, Outcome, Report, Score},
+    site::{Site, Target},
+    workload::Workload,
+};
+
+/// A scheduler has finished when the API server has had no write from it for this long.
+const QUIET_TIME: Duration = Duration::from_millis(1500);
+/// One that never stops writing is measured up to this long after its last decision.
+const MAX_AFTERMATH: Duration = Duration::from_secs(60);
+
+/// Whom to run, where, and for how long.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// They run one after another, in this order.
+    pub contenders: Vec<Contender>,
+    /// How long each has for the backlog, and again after the last arrival. Missing it fails the audit.
+    pub deadline: Duration,
+    /// Without one, each contender gets a fresh control plane.
+    pub target: Option<Target>,
+}
+
+/// Gives each contender the workload, and audits the result. No pod ever starts. Progress goes to standard error.
+///
+/// A failed audit is not an error: see [`Report::passed`].
+pub async fn run(workload: &Workload, options: &Options) -> Result<Report> {
+    let (mut outcomes, mut left_out) = (Vec::new(), Vec::new());
+    for contender in &options.contenders {
+        if matches!(contender, Contender::KubeScheduler(_)) && workload.is_beyond_kube_scheduler() {
+            left_out.push(contender.name());
+            continue;
+        }
+        let site = Site::open(options.target.as_ref()).await?;
+        let outcome = tokio::select! {
+            outcome = take_turn(workload, contender, options.deadline, &site) => outcome,
+            error = site.keep_alive(&workload.nodes) => Err(error),
+            error = interruption(), if site.sandbox.is_none() => Err(error),
+        };
+        let cleaned = site.clean_up().await;
+        outcomes.push(match (outcome, cleaned) {
+            (Err(first), Err(second)) => return Err(anyhow!("{first:#}; then {second:#}")),
+            (outcome, cleaned) => cleaned.and(outcome)?,
+        });
+    }
+    Ok(Report::new(workload.summary(), outcomes, left_out))
+}
+
+/// A sandbox goes by itself, but a user's cluster must be cleaned up.
+async fn interruption() -> anyhow::Error {
+    let listen = async {
+        let (mut interrupt, mut terminate) =
+            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
+        eprintln!("cleaning up");
+        anyhow::Ok(anyhow!("interrupted"))
+    };
+    listen.await.unwrap_or_else(|error| error)
+}
+
+async fn take_turn(
+    workload: &Workload,
+    contender: &Contender,
+    deadline: Duration,
+    site: &Site,
+) -> Result<Outcome> {
+    let name = contender.name();
+    let say = |what: &str| eprintln!("{}, {name}: {what}", workload.name);
+    let (tally, _receiver) = watch::channel(Tally::default());
+    let driver = Driver::new(workload, contender, site, &tally);
+    say(&format!(
+        "creating {} nodes and the backlog in the namespace {}",
+        workload.nodes.len(),
+        site.scope.namespace()
+    ));
+    site.create_nodes(&workload.nodes).await?;
+    driver.create_running().await?;
+    // A scheduler that is not ours to start takes the backlog as it comes.
+    let is_early = contender.has_processes() || matches!(contender, Contender::Ceiling);
+    if is_early {
+        driver.create_backlog().await?;
+    }
+
+    say("scheduling");
+    let list: Value = serde_json::from_str(
+        &site.send("GET", &format!("{}?limit=1", site.pods_url()), &Value::Null).await?,
+    )?;
+    let version =
+        list["metadata"]["resourceVersion"].as_str().context("a list of pods has no version")?.to_owned();
+    // A task of its own, so that nothing done here delays its timestamps.
+    let observer = observer::observe(site.client.clone(), site.pods_url(), version, tally.clone());
+    let observer = AbortOnDropHandle::new(tokio::spawn(observer));
+    // Another cluster has other writers, and may have several API servers.
+    let before = if site.sandbox.is_some() { Some(ApiCounts::read(site).await?) } else { None };
+    let started = Instant::now();
+    let mut running = contender.start(site.sandbox.as_ref()).await?;
+    let work = async {
+        if !is_early {
+            driver.create_backlog().await?;
+        }
+        let undecided = driver.drive(deadline).await?;
+        let after = match &before {
+            Some(before) if undecided == 0 => Some(quiet(site, &tally).await?.since(before)),
+            _ => None,
+        };
+        anyhow::Ok((undecided, after))
+    };
+    let (undecided, api) = tokio::select! {
+        done = work => done?,
+        error = running.failure() => return Err(error),
+        ended = observer => match ended?.context("cannot watch the pods")? {},
+    };
+    let (speed, decided) = {
+        let tally = tally.borrow();
+        (tally.speed(started), tally.decided())
+    };
+    let cost = cost(&running, api, decided).await;
+    // The audit should see a cluster that nobody is changing.
+    drop(running);
+
+    say("auditing");
+    let mut audit = Audit::of_run(site, workload).await?;
+    if undecided > 0 {
+        audit.findings.insert(0, Finding::Undecided { pods: undecided });
+    }
+    Ok(Outcome::new(name, audit, Score { speed, cost }))
+}
+
+/// Waits for the events and conditions that follow the binds, so that they count too.
+async fn quiet(site: &Site, tally: &watch::Sender<Tally>) -> Result<ApiCounts> {
+    let mut last = ApiCounts::read(site).await?;
+    let settling = async {
+        loop {
+            sleep(QUIET_TIME).await;
+            let now = ApiCounts::read(site).await?;
+            let is_settled = tally.borrow().last_decision.is_none_or(|at| at.elapsed() >= QUIET_TIME);
+            if std::mem::replace(&mut last, now).writes == last.writes && is_settled {
+                return anyhow::Ok(());
+            }
+        }
+    };
+    timeout(MAX_AFTERMATH, settling).await.unwrap_or(Ok(()))?;
+    Ok(last)
+}
+
+async fn cost(running: &Running, api: Option<ApiCounts>, pods: usize) -> Cost {
+    let (pids, each) =
+        (Some(running.pids()).filter(|pids| !pids.is_empty()), |total: f64| total / pods.max(1) as f64);
+    Cost {
+        cpu_ms_per_pod: pids.clone().map(|pids| each(meter::cpu_time(pids).as_secs_f64() * 1000.0)),
+        peak_mib: pids.map(meter::peak_mib),
+        api_server_cpu_ms_per_pod: api.as_ref().map(|api| each(api.cpu_seconds * 1000.0)),
+        writes_per_pod: api
+            .map(|api| api.writes.into_iter().map(|(kind, count)| (kind, each(count))).collect()),
+        conflict_share: running.conflict_share().await,
+    }
+}

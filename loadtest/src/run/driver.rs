@@ -1,0 +1,185 @@
+//! Creates and deletes one run's pods, and for the ceiling binds them too.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use futures::{StreamExt, TryStreamExt, stream};
+use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::{Value, json};
+use tokio::{
+    sync::watch,
+    time::{sleep, sleep_until, timeout},
+};
+
+use crate::{
+    Contender,
+    observer::Tally,
+    observer::WARM_UP,
+    plan::plan,
+    site::{CONCURRENCY, Site},
+    workload::{Entry, Family, Pod, Workload},
+};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const WARM_UP_TIME: Duration = Duration::from_secs(300);
+/// Between the first pod and the arrivals.
+const SETTLING_TIME: Duration = Duration::from_secs(2);
+/// Past so many unanswered, arrivals wait. Their latency still counts from when they were due.
+const MAX_ARRIVING: usize = 256;
+
+pub(super) struct Driver<'a> {
+    workload: &'a Workload,
+    contender: &'a Contender,
+    site: &'a Site,
+    tally: &'a watch::Sender<Tally>,
+    /// Each pod, with the node that was planned for it.
+    pods: Vec<(&'a Pod, Option<usize>)>,
+}
+
+impl<'a> Driver<'a> {
+    pub(super) fn new(
+        workload: &'a Workload,
+        contender: &'a Contender,
+        site: &'a Site,
+        tally: &'a watch::Sender<Tally>,
+    ) -> Self {
+        Self { workload, contender, site, tally, pods: workload.pods.iter().zip(plan(workload)).collect() }
+    }
+
+    fn is_ceiling(&self) -> bool {
+        matches!(self.contender, Contender::Ceiling)
+    }
+
+    fn entering(&self, entry: Entry) -> Vec<(&'a Pod, Option<usize>)> {
+        self.pods.iter().copied().filter(|(pod, _)| pod.entry == entry).collect()
+    }
+
+    fn node_name(&self, node: usize) -> String {
+        self.site.scope.node_name(&self.workload.nodes[node])
+    }
+
+    async fn create(&self, pod: &Pod, node: Option<usize>) -> Result<()> {
+        let mut object = self.site.scope.pod(pod, self.contender.scheduler_name());
+        if pod.entry == Entry::Running {
+            object["spec"]["nodeName"] =
+                self.node_name(node.context("the running pods do not fit the nodes")?).into();
+        }
+        self.site.send("POST", &self.site.pods_url(), &object).await.map(drop)
+    }
+
+    async fn bind(&self, pod: &Pod, node: Option<usize>) -> Result<()> {
+        let Some(node) = node.filter(|_| self.is_ceiling()) else { return Ok(()) };
+        let binding = json!({"metadata": {"name": pod.row.name}, "target": {"kind": "Node", "name": self.node_name(node)}});
+        self.site
+            .send("POST", &format!("{}/{}/binding", self.site.pods_url(), pod.row.name), &binding)
+            .await
+            .map(drop)
+    }
+
+    pub(super) async fn create_running(&self) -> Result<()> {
+        self.create_all(Entry::Running, CONCURRENCY).await
+    }
+
+    pub(super) async fn create_backlog(&self) -> Result<()> {
+        self.create_all(Entry::Backlog, if self.workload.is_ordered { 1 } else { CONCURRENCY }).await
+    }
+
+    async fn create_all(&self, entry: Entry, concurrency: usize) -> Result<()> {
+        let pods = self.entering(entry);
+        let progress = progress_bar(pods.len());
+        let created =
+            stream::iter(pods).map(|(pod, node)| self.create(pod, node)).buffer_unordered(concurrency);
+        created.inspect(|_| progress.inc(1)).try_collect().await
+    }
+
+    /// Sees the backlog decided, and then the arrivals. Returns how many pods were not decided in time.
+    pub(super) async fn drive(&self, deadline: Duration) -> Result<usize> {
+        // The ceiling marks no pod, so one that it has no node for is not waited for.
+        let awaited = |counts: fn(Entry) -> bool| {
+            let is_gone = |pod: &Pod| matches!(pod.entry, Entry::Arrival { deleted_at: Some(_), .. });
+            let is_decidable =
+                |(pod, node): &&(&Pod, Option<usize>)| !self.is_ceiling() || node.is_some() || is_gone(pod);
+            self.pods.iter().filter(is_decidable).filter(|(pod, _)| counts(pod.entry)).count()
+        };
+        let (backlog, all) =
+            (awaited(|entry| entry == Entry::Backlog), awaited(|entry| entry != Entry::Running));
+        let binds = stream::iter(self.entering(Entry::Backlog)).map(|(pod, node)| self.bind(pod, node));
+        let working = async {
+            binds.buffer_unordered(CONCURRENCY).try_collect::<()>().await?;
+            if timeout(deadline, self.until_decided(backlog)).await.is_ok() {
+                self.arrive().await?;
+                let _ = timeout(deadline, self.until_decided(all)).await;
+            }
+            Ok(all.saturating_sub(self.tally.borrow().decided()))
+        };
+        let (progress, mut working) = (progress_bar(all), std::pin::pin!(working));
+        loop {
+            if let Ok(outcome) = timeout(POLL_INTERVAL, &mut working).await {
+                return outcome;
+            }
+            progress.set_position(self.tally.borrow().decided() as u64);
+        }
+    }
+
+    async fn until_decided(&self, count: usize) {
+        while self.tally.borrow().decided() < count {
+            sleep(POLL_INTERVAL).await;
+        }
+    }
+
+    /// In an open loop: no pod waits for another's answer.
+    async fn arrive(&self) -> Result<()> {
+        let (mut arrivals, mut deletions) = (Vec::new(), Vec::new());
+        for &(pod, node) in &self.pods {
+            if let Entry::Arrival { at, deleted_at } = pod.entry {
+                arrivals.push((at, pod, node));
+                deletions.extend(deleted_at.map(|at| (at, pod)));
+            }
+        }
+        if arrivals.is_empty() {
+            return Ok(());
+        }
+        self.warm_up().await?;
+        deletions.sort_by_key(|(at, _)| *at);
+        let start = Instant::now();
+        let create = async |(at, pod, node): (Duration, &Pod, Option<usize>)| {
+            self.tally.send_modify(|tally| tally.expect(&pod.row.name, start + at));
+            self.create(pod, node).await?;
+            self.bind(pod, node).await
+        };
+        let creations = stream::iter(arrivals).then(async |arrival| {
+            sleep_until((start + arrival.0).into()).await;
+            arrival
+        });
+        let delete = async |(at, pod): (Duration, &Pod)| {
+            sleep_until((start + at).into()).await;
+            self.site
+                .send("DELETE", &format!("{}/{}", self.site.pods_url(), pod.row.name), &Value::Null)
+                .await
+                .map(drop)
+        };
+        let creations = creations.map(create).buffer_unordered(MAX_ARRIVING).try_collect::<()>();
+        let deletions = stream::iter(deletions).map(delete).buffer_unordered(CONCURRENCY).try_collect::<()>();
+        tokio::try_join!(creations, deletions).map(drop)
+    }
+
+    /// Has one pod bound, so that no arrival's latency includes the scheduler's start.
+    async fn warm_up(&self) -> Result<()> {
+        let row = crate::trace::Pod { name: WARM_UP.into(), size: Default::default(), models: Vec::new() };
+        let pod = Pod { row, family: Family::None, is_reclaimed: false, entry: Entry::Backlog };
+        self.create(&pod, None).await?;
+        self.bind(&pod, Some(0)).await?;
+        let mut tally = self.tally.subscribe();
+        let warm = async { tally.wait_for(|tally| tally.is_warm).await.map(drop) };
+        timeout(WARM_UP_TIME, warm).await.context("the scheduler did not take a first pod")??;
+        self.site.send("DELETE", &format!("{}/{WARM_UP}", self.site.pods_url()), &Value::Null).await?;
+        sleep(SETTLING_TIME).await;
+        Ok(())
+    }
+}
+
+/// It is drawn only on a terminal, and cleared when dropped.
+fn progress_bar(pods: usize) -> ProgressBar {
+    let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} pods, {elapsed}");
+    ProgressBar::new(pods as u64).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+}

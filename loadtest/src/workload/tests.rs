@@ -1,0 +1,51 @@
+use std::path::Path;
+
+use super::*;
+
+const NODES: &str = "nodes: {count: 50, resources: {cpu: 1.5, memory: 1Gi}}\n";
+
+fn parse(text: &str, scale: f64) -> Result<Workload, String> {
+    Workload::parse(text, Path::new(""), Adjustments { scale, rate: None })
+        .map_err(|error| format!("{error:#}"))
+}
+
+#[test]
+fn scaling_keeps_racks_and_gangs_whole_and_arrivals_come_last() {
+    let pods = "pods:\n- {count: 100, requests: {}, perSecond: 2, lifetime: 2s}\n- {count: 40, requests: {gpus: 1}, gangSize: 8}";
+    let workload = parse(&format!("\u{feff}{NODES}{pods}").replace('\n', "\r\n"), 0.1).unwrap();
+    assert_eq!((workload.nodes.len(), workload.pods.len()), (20, 18));
+    assert_eq!(workload.nodes[0].row.size, Size { cpu_milli: 1500, memory_mib: 1024, gpus: 0 });
+    assert_eq!(workload.pods[7].family, Family::Gang("s1-f0".into(), 8));
+    let at = |millis| Duration::from_millis(millis);
+    assert_eq!(workload.pods[13].entry, Entry::Arrival { at: at(2500), deleted_at: Some(at(4500)) });
+    assert_eq!(workload.pods[14].entry, Entry::Arrival { at: at(3000), deleted_at: None });
+}
+
+#[test]
+fn no_two_distinct_pods_are_alike() {
+    let workload =
+        parse(&format!("{NODES}pods: [{{count: 999, requests: {{}}, distinct: true}}]"), 1.0).unwrap();
+    let sizes = workload.pods.iter().map(|pod| (pod.row.size.cpu_milli, pod.row.size.memory_mib));
+    assert_eq!(std::collections::BTreeSet::from_iter(sizes).len(), 999);
+}
+
+#[test]
+fn a_bad_file_is_refused_with_the_cause() {
+    for (fields, want) in [
+        ("count: 0, requests: {}", "line 2"),
+        ("count: 1, requests: {cpu: lots}", "cpu: "),
+        ("count: 1, requests: {memory: -1}", "memory: "),
+        ("count: 1, requests: {gpu: 1}", "gpus"),
+        ("count: 1, requests: {}, rate: 5", "perSecond"),
+        ("count: 1, requests: {}, perSecond: 0", "in pods[0]: the rate must be"),
+        ("count: 1, requests: {}, lifetime: 5s", "needs perSecond"),
+        ("count: 1, requests: {}, perSecond: 1, lifetime: 5", "with its unit"),
+        ("count: 9, requests: {}, gangSize: 2", "multiple of gangSize"),
+        ("count: 99999999999999, requests: {}", "more than 1000000 pods"),
+    ] {
+        let error = parse(&format!("{NODES}pods: [{{{fields}}}]"), 1.0).unwrap_err();
+        assert!(error.contains(want), "{fields}: {error}");
+    }
+    assert!(parse(NODES, 1.0).unwrap_err().contains("both `nodes` and `pods`"));
+    assert!(parse("", 1.0).unwrap_err().contains("exactly one document"));
+}
