@@ -65,6 +65,7 @@ async fn a_disruption_budget_holds_until_memory_runs_out() -> Result<()> {
     let _services = cluster.start_node_services(&host)?;
     cluster.admin_shows("reclaimer", "/metrics", r#"evictions_total{outcome="failed"}"#).await?;
     assert_eq!(host.read(&format!("{dir}/cgroup.kill"))?, "");
+    cluster.offers(RECLAIMED_MILLICPU, Some(0)).await?;
 
     host.use_memory_gib(15)?;
     shows(&host, dir, "cgroup.kill", "1").await?;

@@ -6,14 +6,15 @@ use tokio::time::{Instant, timeout, timeout_at};
 use ullage_mesh::{Channel, Fatal, Mesh, Pending, Retry, Span, causes, long_lived};
 use ullage_proto::{
     informer::{
-        Source, WatchUsageRequest, WatchUsageResponse, informer_service_client::InformerServiceClient,
+        Source, Thresholds, WatchUsageRequest, WatchUsageResponse,
+        informer_service_client::InformerServiceClient,
     },
     reclaimer::{self as pb, GetOfferResponse, Settings},
 };
 
 use crate::{
     Args, Mode, damper::Damper, enforcer::Enforcer, formula::Formula, limiter::Limits, offer::Publisher,
-    usage::Usage,
+    pressure::is_past_evict_threshold, usage::Usage,
 };
 
 /// With no sample for this long, the informer is taken to hang.
@@ -31,6 +32,8 @@ pub(crate) struct Control {
     enforcer: Option<Enforcer>,
     formulas: [Formula; 2],
     damper: Damper,
+    /// What the NodeSLO last said. Until it has been read, the flags may be the opposite of what is wanted.
+    written: Option<Thresholds>,
     /// The latest sample, until it has been acted on as a stale one.
     last: Option<(WatchUsageResponse, Settings, Instant)>,
     /// What the pods were last held to.
@@ -40,10 +43,18 @@ pub(crate) struct Control {
 
 impl Control {
     pub(crate) fn new(mesh: &Mesh, args: Args, publisher: Publisher, enforcer: Option<Enforcer>) -> Self {
-        let (mesh, damper, limits) = (mesh.clone(), Damper::new(args.growth_window), Limits::default());
-        let formulas = Default::default();
-        let mut control =
-            Self { mesh, args, publisher, enforcer, formulas, damper, last: None, limits, stale: None };
+        let mut control = Self {
+            mesh: mesh.clone(),
+            damper: Damper::new(args.growth_window),
+            args,
+            publisher,
+            enforcer,
+            formulas: Default::default(),
+            written: None,
+            last: None,
+            limits: Limits::default(),
+            stale: None,
+        };
         control.withdraw();
         control
     }
@@ -88,9 +99,11 @@ impl Control {
         let span = Span::remote(&sample.traceparent).child("reclaimer.offer");
         let _entered = span.enter();
         let (flags, now) = (self.args.flags, Instant::now());
-        let settings =
-            flags.settings(&sample.thresholds.clone().unwrap_or_default(), self.enforcer.is_some());
-        if let Some(enforcer) = &mut self.enforcer {
+        if sample.node_slo_source.as_ref().is_none_or(|source| source.synced) {
+            self.written = Some(sample.thresholds.clone().unwrap_or_default());
+        }
+        let settings = flags.settings(&self.written.clone().unwrap_or_default(), self.enforcer.is_some());
+        if let (Some(enforcer), Some(_)) = (&mut self.enforcer, &self.written) {
             let limits = enforcer.enforce(&sample, &settings);
             if let Some(error) = limits.fault.as_ref().filter(|_| self.limits.fault.is_none()) {
                 tracing::error!(error, "cannot set reclaimed pods' limits");
@@ -137,6 +150,10 @@ impl Control {
             _ if !settings.enabled => Some("the NodeSLO or --enable has turned reclaim off".into()),
             (Some(fault), _) => Some(format!("reclaimed pods cannot be limited: {fault}")),
             (_, Some(old)) => Some(format!("the informer's {} is not current: {}", old.name, old.error)),
+            // Some policies count less than is used, and would replace each pod that is evicted.
+            _ if self.enforcer.is_some() && is_past_evict_threshold(Usage::memory(sample), settings) => {
+                Some("memory use is past the evict threshold".into())
+            }
             (None, None) => None,
         }
     }
@@ -144,7 +161,7 @@ impl Control {
     fn withdraw(&mut self) {
         // An informer that is only restarting costs the pods nothing.
         if let Some((sample, settings, _)) = self.last.take_if(|(.., at)| at.elapsed() >= STALE_AFTER)
-            && let Some(enforcer) = &mut self.enforcer
+            && let (Some(enforcer), Some(_)) = (&mut self.enforcer, &self.written)
         {
             self.limits = enforcer.assume_the_worst(sample, &settings);
         }

@@ -3,13 +3,16 @@
 use kube::Client;
 use tokio::{sync::mpsc, task::block_in_place, time::Instant};
 use ullage_mesh::Mesh;
-use ullage_proto::{informer::WatchUsageResponse, reclaimer::Settings};
+use ullage_proto::{
+    informer::{PodMeta, WatchUsageResponse},
+    reclaimer::Settings,
+};
 
 use crate::{
     cgroup::Tree,
     evictor::Evictor,
     limiter::{Limiter, Limits},
-    pressure::Pressure,
+    pressure::{Action, Pressure},
     usage::Usage,
 };
 
@@ -36,8 +39,14 @@ impl Enforcer {
             self.pressure.refused(&uid, now);
         }
         if let Some(tree) = sample.cgroups.as_ref().map(Tree::new) {
-            let verdicts = self.pressure.judge(Usage::memory(sample), settings, &limits.overgrown, now);
-            verdicts.into_iter().for_each(|verdict| self.evictor.carry_out(verdict, &tree));
+            let (memory, is_ours) = (Usage::memory(sample), |pod: &PodMeta| tree.pod(pod).is_ok());
+            for verdict in self.pressure.judge(memory, settings, &limits.overgrown, is_ours, now) {
+                match verdict.action {
+                    Action::Evict => self.evictor.start_evicting(verdict),
+                    Action::Kill if self.evictor.kill(&verdict, &tree) => {}
+                    Action::Kill => self.pressure.survived(&verdict.pod.uid),
+                }
+            }
         }
         limits
     }

@@ -12,10 +12,7 @@ use ullage_k8s::{PodId, record_event};
 use ullage_mesh::{Mesh, Retry, clip};
 use ullage_proto::informer::PodMeta;
 
-use crate::{
-    cgroup::Tree,
-    pressure::{Action, Verdict},
-};
+use crate::{cgroup::Tree, pressure::Verdict};
 
 /// A pod is killed when the API server may be away, so its event is worth waiting for.
 const EVENT_PATIENCE: Duration = Duration::from_secs(600);
@@ -40,22 +37,23 @@ impl Evictor {
         Self { mesh: mesh.clone(), client, refusals, waiting_events, outcomes }
     }
 
-    pub(crate) fn carry_out(&self, Verdict { pod, action, why }: Verdict, tree: &Tree) {
-        let (evictor, owned) = (self.clone(), pod.clone());
-        if action == Action::Evict {
-            return self.mesh.spawn(async move { evictor.evict(&owned, &why).await });
+    pub(crate) fn start_evicting(&self, Verdict { pod, why, .. }: Verdict) {
+        let (evictor, pod) = (self.clone(), pod.clone());
+        self.mesh.spawn(async move { evictor.evict(&pod, &why).await });
+    }
+
+    /// Returns whether it worked.
+    pub(crate) fn kill(&self, Verdict { pod, why, .. }: &Verdict, tree: &Tree) -> bool {
+        if let Err(error) = tree.pod(pod).and_then(|cgroup| cgroup.kill()) {
+            self.count("not killed");
+            tracing::error!(pod = pod.key, error = clip(&error.to_string()), "cannot kill a pod");
+            return false;
         }
-        match tree.pod(pod).and_then(|cgroup| cgroup.kill()) {
-            Ok(()) => {
-                self.count("killed");
-                tracing::warn!(pod = pod.key, why, "killed a pod");
-                self.mesh.spawn(async move { evictor.tell(&owned, "Killed", &why).await });
-            }
-            Err(error) => {
-                self.count("not killed");
-                tracing::error!(pod = pod.key, error = clip(&error.to_string()), "cannot kill a pod");
-            }
-        }
+        self.count("killed");
+        tracing::warn!(pod = pod.key, why, "killed a pod");
+        let (evictor, pod, why) = (self.clone(), PodMeta::clone(pod), why.clone());
+        self.mesh.spawn(async move { evictor.tell(&pod, "Killed", &why).await });
+        true
     }
 
     async fn evict(&self, pod: &PodMeta, why: &str) {

@@ -59,7 +59,7 @@ impl Limiter {
         let mut limits = Limits { budget: Some(budget), ..Limits::default() };
         for ((pod, _, cgroup), millicpu) in pods.iter().zip(budget::divide(budget.granted, &claims)) {
             let memory_bytes = memory_limit(pod);
-            let error = match cgroup.limit_cpu(Some(millicpu)).and(cgroup.limit_memory(memory_bytes)) {
+            let error = match cgroup.limit_memory(memory_bytes).and(cgroup.limit_cpu(Some(millicpu))) {
                 Err(_) if cgroup.is_gone() => continue,
                 Err(error @ Error::Overgrown) => {
                     limits.overgrown.extend(memory_bytes.map(|limit| (pod.uid.clone(), limit)));
@@ -69,6 +69,10 @@ impl Limiter {
                 Ok(()) => String::new(),
             };
             limits.pods.push(PodLimits { key: pod.key.clone(), millicpu, memory_bytes, error });
+        }
+        let is_lost = |pod: &PodMeta| pod.phase == "Running" && !pod.terminating && pod.cgroup_dir.is_empty();
+        if let Some((pod, _)) = usage.reclaimed_pods().find(|(pod, _)| is_lost(pod)) {
+            limits.fault = Some(format!("{} is running, and the informer has not found its cgroup", pod.key));
         }
         self.failures = limits.fault.as_ref().map_or(0, |_| self.failures.saturating_add(1));
         let lasting = limits.fault.filter(|_| self.failures > TOLERATED_FAILURES);

@@ -25,6 +25,8 @@ const TIME_TO_DIE: Duration = Duration::from_secs(3);
 const RETRY_KILL: Duration = Duration::from_secs(10);
 /// Killing aims this far below its threshold.
 const KILL_GAP_PERCENT: u32 = 2;
+/// A pod is measured in its second sample, and may be the very one that should go.
+const MAX_SAMPLES_AWAITED: u8 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Action {
@@ -45,35 +47,43 @@ struct Record {
     is_leaving: bool,
     refused: Option<Instant>,
     killed: Option<Instant>,
+    /// The last kill failed.
+    has_survived: bool,
 }
 
 #[derive(Default)]
 pub(crate) struct Pressure {
     /// By UID.
     records: BTreeMap<String, Record>,
-    last_committed: Option<i64>,
+    /// The memory that was committed in the last sample, and how much that had grown.
+    last: Option<(i64, i64)>,
+    /// Samples in a row in which eviction was due.
+    samples_over: u8,
 }
 
 type Candidate<'a> = (&'a PodMeta, i64);
 
 impl Pressure {
-    /// `overgrown` are the UIDs and limits of pods that must go whatever the node's state.
+    /// `overgrown` are the UIDs and limits of pods that must go whatever the node's state. Only those that pass
+    /// `is_ours` are judged.
     pub(crate) fn judge<'a>(
         &mut self,
         usage: Usage<'a>,
         settings: &Settings,
         overgrown: &[(String, i64)],
+        is_ours: impl Fn(&PodMeta) -> bool,
         now: Instant,
     ) -> Vec<Verdict<'a>> {
         self.records.retain(|uid, _| usage.pods().any(|(pod, _)| pod.uid == *uid));
-        let mut pods: Vec<_> = usage.reclaimed_pods().filter_map(|(pod, used)| Some((pod, used?))).collect();
+        let ours = usage.reclaimed_pods().filter(|(pod, _)| is_ours(pod));
+        let mut pods: Vec<_> = ours.clone().filter_map(|(pod, used)| Some((pod, used?))).collect();
         pods.sort_by_key(|&(pod, used)| (pod.head, pod.priority, Reverse(used)));
         let mut verdicts = Vec::new();
         let mut pass = |this: &mut Self, (pod, used): Candidate<'a>, action, why: &str| {
             let record = this.records.entry(pod.uid.clone()).or_default();
             match action {
                 Action::Evict => record.is_leaving = true,
-                Action::Kill => record.killed = Some(now),
+                Action::Kill => (record.killed, record.has_survived) = (Some(now), false),
             }
             let why =
                 format!("{why}; this reclaimed pod uses {} MiB, at priority {}", used >> 20, pod.priority);
@@ -95,14 +105,22 @@ impl Pressure {
                 pass(self, (pod, used), Action::Evict, &format!("its memory limit is {} MiB", limit >> 20));
             }
         }
-        if used >= share(capacity, settings.memory_evict_threshold_percent) {
+        let is_over = is_past_evict_threshold(usage, settings);
+        self.samples_over = if is_over { self.samples_over.saturating_add(1) } else { 0 };
+        if is_over && (ours.count() == pods.len() || self.samples_over > MAX_SAMPLES_AWAITED) {
             let excess = used - share(capacity, settings.memory_evict_lower_percent);
             for victim in self.to_evict(&pods, excess, now) {
                 pass(self, victim, Action::Evict, &state(settings.memory_evict_threshold_percent));
             }
         }
-        if let Some(excess) = self.danger(usage, settings) {
-            let why = format!("memory is running out: {}", state(settings.memory_kill_threshold_percent));
+        if let Some(expected) = self.danger(usage, settings) {
+            let threshold = settings.memory_kill_threshold_percent;
+            let why = format!(
+                "memory is running out: {}; with its reservation and a second's growth, that is {} MiB",
+                state(threshold),
+                expected >> 20
+            );
+            let excess = expected - share(capacity, threshold.saturating_sub(KILL_GAP_PERCENT));
             for victim in self.to_kill(pods, excess, now) {
                 // Otherwise its kubelet would only start it again.
                 if self.may_evict(victim.0, now) {
@@ -116,6 +134,10 @@ impl Pressure {
 
     pub(crate) fn refused(&mut self, uid: &str, now: Instant) {
         self.records.get_mut(uid).into_iter().for_each(|it| (it.is_leaving, it.refused) = (false, Some(now)));
+    }
+
+    pub(crate) fn survived(&mut self, uid: &str) {
+        self.records.get_mut(uid).into_iter().for_each(|record| record.has_survived = true);
     }
 
     fn is_leaving(&self, pod: &PodMeta) -> bool {
@@ -136,16 +158,18 @@ impl Pressure {
         fewest(open.copied(), excess - sum(&|pod| self.is_leaving(pod)))
     }
 
-    /// How much must be freed at once, if the kill threshold has been reached or would be by the next sample.
+    /// The memory that is expected to be in use by the next sample, if that reaches the kill threshold.
     fn danger(&mut self, usage: Usage, settings: &Settings) -> Option<i64> {
         // The kernel also kills when pods together reach the allocatable, so a reservation counts as used.
         let committed = usage.used().max(total([usage.by_pods(|_| true), usage.reserved()]));
-        let growth = self.last_committed.replace(committed).map_or(0, |last| (committed - last).max(0));
+        let (before, last_growth) = self.last.unwrap_or((committed, 0));
+        let growth = (committed - before).max(0);
+        self.last = Some((committed, growth));
+        // One step is no trend.
+        let expected = total([committed, growth.min(last_growth)]);
         let level = |percent| share(usage.capacity(), percent);
         let is_short = committed >= level(settings.memory_evict_threshold_percent);
-        let (expected, threshold) = (total([committed, growth]), settings.memory_kill_threshold_percent);
-        (is_short && expected >= level(threshold))
-            .then(|| expected - level(threshold.saturating_sub(KILL_GAP_PERCENT)))
+        (is_short && expected >= level(settings.memory_kill_threshold_percent)).then_some(expected)
     }
 
     /// Those that are leaving anyway come first.
@@ -153,10 +177,17 @@ impl Pressure {
         let killed_within = |pod: &PodMeta, time| {
             self.records.get(&pod.uid).and_then(|record| record.killed).is_some_and(|at| now < at + time)
         };
-        let dying = total(pods.iter().filter(|(pod, _)| killed_within(pod, TIME_TO_DIE)).map(|it| it.1));
+        let is_dying = |pod: &PodMeta| {
+            killed_within(pod, TIME_TO_DIE) && self.records.get(&pod.uid).is_some_and(|it| !it.has_survived)
+        };
+        let dying = total(pods.iter().filter(|(pod, _)| is_dying(pod)).map(|it| it.1));
         pods.sort_by_key(|(pod, _)| !pod.terminating);
         fewest(pods.into_iter().filter(|(pod, _)| !killed_within(pod, RETRY_KILL)), excess - dying)
     }
+}
+
+pub(crate) fn is_past_evict_threshold(memory: Usage, settings: &Settings) -> bool {
+    memory.used() >= share(memory.capacity(), settings.memory_evict_threshold_percent)
 }
 
 /// The first of `pods` that free `excess` together, less those that the later ones make needless.

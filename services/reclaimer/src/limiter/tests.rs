@@ -179,3 +179,13 @@ fn a_pod_is_killed_by_its_switch_or_else_process_by_process() {
     tree.pod(&pod).unwrap().kill().unwrap();
     assert_eq!(machine.written(), ["POD/cgroup.kill 1"]);
 }
+
+#[test]
+fn a_running_pod_whose_cgroup_stays_unknown_is_a_fault() {
+    let (machine, mut limiter) = (Machine::new(2, &[POD]), Limiter::default());
+    let lost = edited(with_memory(G), |pod| (pod.phase, pod.cgroup_dir) = ("Running".into(), String::new()));
+    let sample = machine.sample(0, vec![lost]);
+    let faults = [(); 6].map(|()| limiter.limit(&sample, &settings("")).fault);
+    assert_eq!(faults[4], None);
+    assert!(faults[5].as_ref().unwrap().starts_with("ns/a is running"));
+}

@@ -30,7 +30,8 @@ impl Node {
         self.now += Duration::from_secs(1);
         let reservation = Some(amounts((0, self.reserved)));
         let sample = WatchUsageResponse { reservation, ..sample((1, 100), (0, used), self.pods.clone()) };
-        let verdicts = self.pressure.judge(Usage::memory(&sample), &settings(""), &self.overgrown, self.now);
+        let (usage, is_ours) = (Usage::memory(&sample), |pod: &PodMeta| pod.uid != "static");
+        let verdicts = self.pressure.judge(usage, &settings(""), &self.overgrown, is_ours, self.now);
         let name = |it: &Verdict| {
             if it.action == Action::Kill { it.pod.uid.to_uppercase() } else { it.pod.uid.clone() }
         };
@@ -47,6 +48,7 @@ fn the_lowest_priorities_go_first_and_no_more_than_are_needed() {
         ("small", 0, 1),
         ("big", 0, 3),
         ("empty", -1, 0),
+        ("static", -1, 9),
     ];
     for (used, want) in [
         (69, ""),
@@ -97,4 +99,29 @@ fn a_pod_that_outgrew_its_limit_before_it_was_set_is_evicted_once() {
     let overgrown = vec![("a".into(), G), ("b".into(), 2 * G)];
     let mut node = Node { overgrown, ..node(&[("a", 0, 2), ("b", 0, 2)]) };
     assert_eq!([10, 10].map(|used| node.uses(used)), ["a", ""]);
+}
+
+#[test]
+fn one_step_in_memory_use_kills_nobody() {
+    let mut node = node(&[("a", 0, 30), ("b", 1, 30)]);
+    assert_eq!([50, 50, 85, 85].map(|used| node.uses(used)), ["", "", "a", ""]);
+}
+
+#[test]
+fn a_kill_that_failed_frees_nothing() {
+    let mut node = node(&[("a", 0, 30), ("b", 1, 30)]);
+    assert_eq!(node.uses(91), "a A");
+    node.pressure.survived("a");
+    assert_eq!(node.uses(91), "b B");
+}
+
+#[test]
+fn eviction_waits_a_little_for_a_new_pod_to_be_measured() {
+    let [mut soon, mut never] = [(); 2].map(|()| node(&[("new", 0, 9), ("old", 1, 9)]));
+    let measured = soon.pods[0].used.take();
+    assert_eq!(soon.uses(71), "");
+    soon.pods[0].used = measured;
+    assert_eq!(soon.uses(71), "new");
+    never.pods[0].used = None;
+    assert_eq!([71; 3].map(|used| never.uses(used)), ["", "", "old"]);
 }
