@@ -52,6 +52,8 @@ pub struct Audit {
 #[serde(tag = "kind", rename_all = "snake_case")]
 #[expect(missing_docs, reason = "each message documents its variant")]
 pub enum Finding {
+    #[error("the run did not finish: {error}")]
+    Unfinished { error: String },
     #[error("{pods} pods were neither bound nor marked unschedulable by the deadline")]
     Undecided { pods: usize },
     #[error("{created} {objects} were created, but there are {found}")]

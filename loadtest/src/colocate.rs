@@ -19,6 +19,8 @@ const ALONE_SHARE: f64 = 0.2;
 const GOAL_SHARE: f64 = 0.6;
 const GOAL_RATIO: f64 = 1.1;
 const GOAL_CUT: Duration = Duration::from_secs(2);
+/// A control plane is busy for a while after it starts.
+const SETTLING_TIME: Duration = Duration::from_secs(15);
 const BURSTS: u32 = 5;
 const BURST: Duration = Duration::from_secs(3);
 
@@ -71,6 +73,7 @@ pub async fn colocate(launcher: &Launcher, options: ColocateOptions) -> Result<C
     let node =
         Node::start(launcher, &["--cpu-reclaim-threshold-percent", "65", "--growth-window", "2s"]).await?;
     node.start_service(cpus).await?;
+    sleep(SETTLING_TIME).await;
     let idle = cpu_use(sleep(Duration::from_secs(5))).await?.0;
     ensure!(idle < ALONE_SHARE, "this machine already uses {:.0}% of its CPU", idle * 100.0);
     let load = |share: f64, duration| Load {
@@ -112,7 +115,7 @@ async fn phase(name: &str, load: Load) -> Result<Phase> {
     Ok(Phase { requests, p50_ms, p99_ms, cpu_use })
 }
 
-/// The share of the machine's time in which it was not idle while `work` ran.
+/// The share of the machine's time in which it was not idle while `work` ran. What a hypervisor stole is left out.
 async fn cpu_use<T>(work: impl Future<Output = T>) -> Result<(f64, T)> {
     let ticks = || -> Result<(f64, f64)> {
         let stat = std::fs::read_to_string("/proc/stat")?;

@@ -81,6 +81,7 @@ pub(crate) struct Tally {
     /// When each arrival was due to be created.
     arrivals: HashMap<String, Instant>,
     binds: Vec<(Instant, Option<Instant>)>,
+    deleted_unbound: usize,
     pub(crate) last_decision: Option<Instant>,
     pub(crate) is_warm: bool,
 }
@@ -94,7 +95,10 @@ impl Tally {
         let Some(decision) = pod.decision().or(is_deleted.then_some(Decision::Unschedulable)) else { return };
         if pod.metadata.name == WARM_UP {
             self.is_warm = true;
-        } else if self.decisions.insert(pod.metadata.name.clone(), decision) != Some(decision) {
+            return;
+        }
+        self.deleted_unbound += usize::from(is_deleted && decision != Decision::Bound);
+        if self.decisions.insert(pod.metadata.name.clone(), decision) != Some(decision) {
             self.last_decision = Some(now);
             if decision == Decision::Bound {
                 self.binds.push((now, self.arrivals.get(&pod.metadata.name).copied()));
@@ -121,6 +125,7 @@ impl Tally {
             p50_ms: latency.map(|[p50, _]| p50),
             p99_ms: latency.map(|[_, p99]| p99),
             last_decision_seconds: self.last_decision.map(|last| (last - started).as_secs_f64()),
+            deleted_unbound: self.deleted_unbound,
             curve: points.map(|(at, count)| (at.as_secs_f64(), count)).collect(),
         }
     }
@@ -187,6 +192,7 @@ mod tests {
             p50_ms: Some(3000.0),
             p99_ms: Some(6000.0),
             last_decision_seconds: Some(8.0),
+            deleted_unbound: 1,
             curve: vec![(2.0, 1), (3.0, 2), (6.0, 3)],
         };
         assert_eq!(tally.speed(start), want);

@@ -1,8 +1,13 @@
 //! Ready-made placements, for the ceiling and for pods that are created running.
 
+use std::{
+    cmp::Reverse,
+    collections::{BinaryHeap, HashMap},
+};
+
 use crate::{
     trace::Size,
-    workload::{Family, PODS_PER_NODE, Pod, Workload},
+    workload::{Entry, Family, Node, PODS_PER_NODE, Pod, Workload},
 };
 
 /// What is left on a node of ordinary CPU and memory, reclaimed CPU and memory, GPUs and pods.
@@ -13,14 +18,30 @@ fn room(ordinary: Size, reclaimed: Size, pods: usize) -> Room {
     [ordinary.cpu_milli, ordinary.memory_mib, reclaimed.cpu_milli, reclaimed.memory_mib, gpus, pods as u64]
 }
 
-/// The index of each pod's node, if it has room. Nodes are taken in turn, and no deletion is counted on.
+fn wanted(pod: &Pod) -> Room {
+    let (size, none) = (pod.row.size, Size::default());
+    if pod.is_reclaimed { room(none, size, 1) } else { room(size, none, 1) }
+}
+
+fn give_back(rooms: &mut [Room], index: usize, freed: Room) {
+    rooms[index].iter_mut().zip(freed).for_each(|(left, freed)| *left += freed);
+}
+
+/// The index of each pod's node, if it has room. Nodes are taken in turn, and a pod that is deleted frees its room.
 pub(crate) fn plan(workload: &Workload) -> Vec<Option<usize>> {
-    let nodes = &workload.nodes;
+    seat(&workload.nodes, &workload.pods)
+}
+
+pub(crate) fn running_pods_fit(Workload { nodes, pods, .. }: &Workload) -> bool {
+    let running = &pods[..pods.partition_point(|pod| pod.entry == Entry::Running)];
+    seat(nodes, running).iter().all(Option::is_some)
+}
+
+fn seat(nodes: &[Node], pods: &[Pod]) -> Vec<Option<usize>> {
     let mut rooms: Vec<_> =
         nodes.iter().map(|it| room(it.row.size, it.reclaimed.unwrap_or_default(), PODS_PER_NODE)).collect();
     let take = |pod: &Pod, index: usize, rooms: &mut [Room]| {
-        let (size, none) = (pod.row.size, Size::default());
-        let wanted = if pod.is_reclaimed { room(none, size, 1) } else { room(size, none, 1) };
+        let wanted = wanted(pod);
         let fits = wanted.iter().zip(rooms[index]).all(|(&wanted, left)| wanted <= left)
             && (pod.row.models.is_empty()
                 || nodes[index].row.model.iter().any(|it| pod.row.models.contains(it)));
@@ -29,8 +50,19 @@ pub(crate) fn plan(workload: &Workload) -> Vec<Option<usize>> {
     };
     let zones = nodes.iter().map(|node| node.zone + 1).max().unwrap_or(1);
     let (mut planned, mut next) = (Vec::new(), 0);
-    let mut spread = std::collections::HashMap::<&str, Vec<usize>>::new();
-    for pods in workload.pods.chunk_by(|a, b| matches!(a.family, Family::Gang(..)) && a.family == b.family) {
+    let (mut spread, mut leaving) = (HashMap::<&str, Vec<usize>>::new(), BinaryHeap::new());
+    for pods in pods.chunk_by(|a, b| matches!(a.family, Family::Gang(..)) && a.family == b.family) {
+        while let Some(&Reverse((deleted_at, index, freed))) = leaving.peek()
+            && matches!(pods[0].entry, Entry::Arrival { at, .. } if deleted_at <= at)
+        {
+            leaving.pop();
+            give_back(&mut rooms, index, freed);
+        }
+        // A running pod without room spoils the workload, and looking for room for the rest could take hours.
+        if pods[0].entry == Entry::Running && planned.last() == Some(&None) {
+            planned.push(None);
+            continue;
+        }
         let mut in_turn = (next..nodes.len()).chain(0..next);
         let found = match &pods[0].family {
             Family::None => in_turn.find(|&index| take(&pods[0], index, &mut rooms)).map(|index| vec![index]),
@@ -62,6 +94,9 @@ pub(crate) fn plan(workload: &Workload) -> Vec<Option<usize>> {
             }
         };
         next = found.iter().flatten().last().map_or(next, |last| last + 1);
+        if let Entry::Arrival { deleted_at: Some(at), .. } = pods[0].entry {
+            leaving.extend(found.iter().flatten().map(|&index| Reverse((at, index, wanted(&pods[0])))));
+        }
         planned.extend((0..pods.len()).map(|member| found.as_ref().map(|nodes| nodes[member])));
     }
     planned

@@ -57,6 +57,8 @@ pub struct Speed {
     pub p99_ms: Option<f64>,
     /// From the contender's start until every pod was bound or marked unschedulable.
     pub last_decision_seconds: Option<f64>,
+    /// Pods whose lifetime ended while they waited. No latency counts them.
+    pub deleted_unbound: usize,
     /// Seconds from the contender's start, and how many pods were bound by then.
     pub curve: Vec<(f64, usize)>,
 }
@@ -164,6 +166,10 @@ impl Report {
                 let more = audit.findings.len().saturating_sub(FINDINGS_SHOWN);
                 lines.extend((more > 0).then(|| format!("  and {more} more, which --json lists")));
             }
+            let unbound = score.iter().map(|score| score.speed.deleted_unbound).find(|&count| count > 0);
+            lines.extend(
+                unbound.map(|count| format!("{scheduler} had not bound {count} pods when they were deleted")),
+            );
             if let Some(writes) = score.as_ref().and_then(|score| score.cost.writes_per_pod.as_ref()) {
                 let shown = writes
                     .iter()
@@ -189,7 +195,7 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{}:\n{}\n{}", self.workload.name, self.workload, self.table())?;
+        writeln!(f, "{}\n{}", self.workload, self.table())?;
         self.remarks().iter().try_for_each(|line| writeln!(f, "{line}"))
     }
 }

@@ -4,7 +4,10 @@ mod driver;
 #[cfg(test)]
 mod tests;
 
-use std::time::{Duration, Instant};
+use std::{
+    io::{self, Write},
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, anyhow};
 use serde_json::Value;
@@ -44,7 +47,7 @@ pub struct Options {
 
 /// Gives each contender the workload, and audits the result. No pod ever starts. Progress goes to standard error.
 ///
-/// A failed audit is not an error: see [`Report::passed`].
+/// A contender that fails, or fails the audit, is not an error: see [`Report::passed`].
 pub async fn run(workload: &Workload, options: &Options) -> Result<Report> {
     let (mut outcomes, mut left_out) = (Vec::new(), Vec::new());
     for contender in &options.contenders {
@@ -53,16 +56,23 @@ pub async fn run(workload: &Workload, options: &Options) -> Result<Report> {
             continue;
         }
         let site = Site::open(options.target.as_ref()).await?;
+        let failed = |error: anyhow::Error| {
+            let findings = vec![Finding::Unfinished { error: format!("{error:#}") }];
+            Outcome::new(contender.name(), Audit { findings, ..Audit::default() }, Score::default())
+        };
         let outcome = tokio::select! {
-            outcome = take_turn(workload, contender, options.deadline, &site) => outcome,
-            error = site.keep_alive(&workload.nodes) => Err(error),
+            outcome = take_turn(workload, contender, options.deadline, &site) => Ok(outcome.unwrap_or_else(failed)),
+            error = site.keep_alive(&workload.nodes) => Ok(failed(error)),
             error = interruption(), if site.sandbox.is_none() => Err(error),
         };
-        let cleaned = site.clean_up().await;
-        outcomes.push(match (outcome, cleaned) {
-            (Err(first), Err(second)) => return Err(anyhow!("{first:#}; then {second:#}")),
-            (outcome, cleaned) => cleaned.and(outcome)?,
-        });
+        if site.sandbox.is_none() {
+            // After a hang-up, the terminal is gone.
+            let _ = writeln!(io::stderr(), "cleaning up");
+            let cleaned =
+                tokio::select! { done = site.clean_up() => done, error = interruption() => Err(error) };
+            cleaned.with_context(|| site.remedy())?;
+        }
+        outcomes.push(outcome?);
     }
     Ok(Report::new(workload.summary(), outcomes, left_out))
 }
@@ -70,10 +80,10 @@ pub async fn run(workload: &Workload, options: &Options) -> Result<Report> {
 /// A sandbox goes by itself, but a user's cluster must be cleaned up.
 async fn interruption() -> anyhow::Error {
     let listen = async {
-        let (mut interrupt, mut terminate) =
-            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-        tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
-        eprintln!("cleaning up");
+        let [interrupt, terminate, hangup] =
+            [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()].map(signal);
+        let (mut interrupt, mut terminate, mut hangup) = (interrupt?, terminate?, hangup?);
+        tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {}, _ = hangup.recv() => {} }
         anyhow::Ok(anyhow!("interrupted"))
     };
     listen.await.unwrap_or_else(|error| error)

@@ -24,6 +24,7 @@ pub(crate) const CNRS: &str = "/apis/node.katalyst.kubewharf.io/v1alpha1/customn
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
 /// The node controller waits 40 s or more for a heartbeat.
 const HEARTBEAT: Duration = Duration::from_secs(20);
+const MAX_DELETE_ATTEMPTS: u32 = 10;
 
 /// A cluster of the user's. Nothing is ever taken from the environment.
 #[derive(Clone, Debug)]
@@ -79,8 +80,7 @@ impl Site {
         if let Some(run) = &self.scope.0 {
             self.send("POST", "/api/v1/namespaces", &json!({"metadata": self.scope.metadata(run)})).await?;
             // Pods are refused until a controller has made it.
-            let account =
-                json!({"apiVersion": "v1", "kind": "ServiceAccount", "automountServiceAccountToken": false});
+            let account = json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default"}, "automountServiceAccountToken": false});
             self.apply(&format!("/api/v1/namespaces/{run}/serviceaccounts/default"), &account).await?;
         }
         if let Some(sandbox) =
@@ -127,12 +127,32 @@ impl Site {
             (format!("{}?gracePeriodSeconds=0", self.pods_url()), format!("/api/v1/namespaces/{run}"));
         let mut outcome = Ok(());
         for path in [&pods].into_iter().chain(&labelled).chain([&namespace]) {
-            let is_absent = |error: &anyhow::Error| matches!(error.downcast_ref(), Some(kube::Error::Api(it)) if it.code == 404);
-            let error = self.send("DELETE", path, &Value::Null).await.err().filter(|error| !is_absent(error));
-            outcome = outcome.and(error.map_or(Ok(()), Err));
+            outcome = outcome.and(self.delete_all(path).await);
         }
-        outcome.with_context(|| {
-            format!("delete the namespace {run}, and all that has the label {RUN}={run}, by hand")
-        })
+        outcome
+    }
+
+    /// A large collection outlasts the server's timeout, and each attempt deletes some of it.
+    async fn delete_all(&self, path: &str) -> Result<()> {
+        let mut attempts = 1;
+        loop {
+            let Err(error) = self.send("DELETE", path, &Value::Null).await else { return Ok(()) };
+            let code = match error.downcast_ref() {
+                Some(kube::Error::Api(status)) => status.code,
+                _ => 500,
+            };
+            match code {
+                404 => return Ok(()),
+                429 | 500.. if attempts < MAX_DELETE_ATTEMPTS => attempts += 1,
+                _ => return Err(error),
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+
+    /// What to do if `clean_up` has not finished.
+    pub(crate) fn remedy(&self) -> String {
+        let run = self.scope.namespace();
+        format!("delete the namespace {run}, and all that has the label {RUN}={run}, by hand")
     }
 }

@@ -203,22 +203,27 @@ impl Totals {
         }
         totals
     }
+
+    fn line(&self, what: &str) -> String {
+        let Self { count, size: Size { cpu_milli, memory_mib, gpus }, models } = self;
+        let models = Vec::from_iter(models.iter().map(|(model, count)| format!("{count} with {model}")));
+        let models = if models.is_empty() { String::new() } else { format!(" ({})", models.join(", ")) };
+        format!(
+            "{count} {what} {} CPUs, {memory_mib} MiB and {gpus} GPUs{models}",
+            *cpu_milli as f64 / 1000.0
+        )
+    }
 }
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (what, Totals { count, size, models }) in
-            [("nodes offer", &self.nodes), ("pods ask for", &self.pods)]
-        {
-            let cores = size.cpu_milli as f64 / 1000.0;
-            write!(f, "{count} {what} {cores} CPUs, {} MiB and {} GPUs", size.memory_mib, size.gpus)?;
-            let models: Vec<_> =
-                models.iter().map(|(model, count)| format!("{count} with {model}")).collect();
-            if !models.is_empty() {
-                write!(f, " ({})", models.join(", "))?;
-            }
-            writeln!(f)?;
-        }
-        Ok(())
+        writeln!(f, "{}:\n{}", self.name, self.totals())
+    }
+}
+
+impl Summary {
+    /// A line for the nodes, and one for the pods.
+    pub(crate) fn totals(&self) -> String {
+        [self.nodes.line("nodes offer"), self.pods.line("pods ask for")].join("\n")
     }
 }

@@ -28,7 +28,7 @@ fn section(report: &Report) -> String {
     let rows = String::from_iter(report.table().0.iter().enumerate().map(row));
     let plots = curves(report) + &String::from_iter(FIGURES.iter().filter_map(|figure| bars(report, figure)));
     let [name, totals, remarks] =
-        [report.workload.name.clone(), report.workload.to_string(), report.remarks().join("\n")]
+        [report.workload.name.clone(), report.workload.totals(), report.remarks().join("\n")]
             .map(|it| escape(&it));
     format!(
         "<h2>{name}</h2><pre>{totals}</pre><table>{rows}</table><pre>{remarks}</pre><div class=plots>{plots}</div>\n"

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, TryStreamExt, channel::mpsc, stream};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::{Value, json};
 use tokio::{
@@ -129,38 +129,37 @@ impl<'a> Driver<'a> {
 
     /// In an open loop: no pod waits for another's answer.
     async fn arrive(&self) -> Result<()> {
-        let (mut arrivals, mut deletions) = (Vec::new(), Vec::new());
-        for &(pod, node) in &self.pods {
-            if let Entry::Arrival { at, deleted_at } = pod.entry {
-                arrivals.push((at, pod, node));
-                deletions.extend(deleted_at.map(|at| (at, pod)));
-            }
-        }
+        let arrival = |&(pod, node): &(&'a Pod, Option<usize>)| match pod.entry {
+            Entry::Arrival { at, deleted_at } => Some((at, deleted_at, pod, node)),
+            _ => None,
+        };
+        let arrivals: Vec<_> = self.pods.iter().filter_map(arrival).collect();
         if arrivals.is_empty() {
             return Ok(());
         }
         self.warm_up().await?;
-        deletions.sort_by_key(|(at, _)| *at);
-        let start = Instant::now();
-        let create = async |(at, pod, node): (Duration, &Pod, Option<usize>)| {
-            self.tally.send_modify(|tally| tally.expect(&pod.row.name, start + at));
-            self.create(pod, node).await?;
-            self.bind(pod, node).await
+        // A pod is handed over once it exists, so that its deletion cannot overtake it.
+        let (start, (created, to_delete)) = (Instant::now(), mpsc::unbounded());
+        let creations = async move {
+            let due = stream::iter(arrivals).then(async |arrival| {
+                sleep_until((start + arrival.0).into()).await;
+                Ok(arrival)
+            });
+            let create = async |(at, deleted_at, pod, node): (Duration, Option<Duration>, &'a Pod, _)| {
+                self.tally.send_modify(|tally| tally.expect(&pod.row.name, start + at));
+                self.create(pod, node).await?;
+                self.bind(pod, node).await?;
+                deleted_at.into_iter().for_each(|at| _ = created.unbounded_send((at, pod)));
+                anyhow::Ok(())
+            };
+            due.try_for_each_concurrent(MAX_ARRIVING, create).await
         };
-        let creations = stream::iter(arrivals).then(async |arrival| {
-            sleep_until((start + arrival.0).into()).await;
-            arrival
-        });
         let delete = async |(at, pod): (Duration, &Pod)| {
             sleep_until((start + at).into()).await;
-            self.site
-                .send("DELETE", &format!("{}/{}", self.site.pods_url(), pod.row.name), &Value::Null)
-                .await
-                .map(drop)
+            let url = format!("{}/{}", self.site.pods_url(), pod.row.name);
+            self.site.send("DELETE", &url, &Value::Null).await.map(drop)
         };
-        let creations = creations.map(create).buffer_unordered(MAX_ARRIVING).try_collect::<()>();
-        let deletions = stream::iter(deletions).map(delete).buffer_unordered(CONCURRENCY).try_collect::<()>();
-        tokio::try_join!(creations, deletions).map(drop)
+        tokio::try_join!(creations, to_delete.map(Ok).try_for_each_concurrent(None, delete)).map(drop)
     }
 
     /// Has one pod bound, so that no arrival's latency includes the scheduler's start.

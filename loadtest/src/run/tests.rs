@@ -49,10 +49,13 @@ async fn a_scheduler_that_does_nothing_has_no_score() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_scheduler_that_stops_is_reported_with_its_log() -> Result<()> {
+async fn a_scheduler_that_stops_is_reported_with_its_log_and_the_next_one_runs() -> Result<()> {
     let contender = command(r#"test -f "$KUBECONFIG" && echo found; exit 3"#);
-    let error = run(&trace()?, &options(contender, 120_000)).await.unwrap_err().to_string();
-    assert_eq!(error, "command stopped during the run (exit status: 3). Its log ends:\nfound");
+    let contenders = vec![contender, Contender::Ceiling];
+    let report = run(&trace()?, &Options { contenders, ..options(Contender::Ceiling, 120_000) }).await?;
+    let error = "command stopped during the run (exit status: 3). Its log ends:\nfound".into();
+    assert_eq!(report.outcomes[0].audit.findings, [Finding::Unfinished { error }]);
+    assert!(!report.passed() && report.outcomes[1].score.is_some(), "{report}");
     Ok(())
 }
 
@@ -77,8 +80,8 @@ async fn in_a_users_cluster_it_keeps_to_its_own_objects_and_removes_them() -> Re
             run(&workload, &Options { target: target.clone(), ..options(contender, 120_000) }).await?;
         assert!(report.passed() && report.outcomes[0].audit.bound >= 19, "{report}");
     }
-    let refused = run(&trace()?, &Options { target, ..options(command("true"), 1) }).await;
-    assert!(refused.unwrap_err().to_string().contains("only on a control plane of the driver's own"));
+    let refused = run(&trace()?, &Options { target, ..options(command("true"), 1) }).await?;
+    assert!(refused.to_string().contains("only on a control plane of the driver's own"));
 
     let (client, all) = (sandbox.client(), Default::default());
     assert_eq!(

@@ -21,7 +21,7 @@ fn read(nodes: impl AsRef<[u8]>, pods: &str) -> Result<Trace, Error> {
 fn sums_up_what_it_read() {
     assert_eq!(
         read(NODES, PODS).unwrap().summary().to_string(),
-        "2 nodes offer 10.5 CPUs, 5120 MiB and 4 GPUs (1 with H1)\n\
+        "trace:\n2 nodes offer 10.5 CPUs, 5120 MiB and 4 GPUs (1 with H1)\n\
          2 pods ask for 1.5 CPUs, 768 MiB and 3 GPUs (1 with H1, 1 with H2)\n"
     );
 }

@@ -13,7 +13,10 @@ use serde::{Deserialize, Deserializer, de::Error};
 use ullage_model::Quantity;
 
 use super::{Entry, Family, Node, Pod, Workload};
-use crate::trace::{self, Size, Trace};
+use crate::{
+    plan::running_pods_fit,
+    trace::{self, Size, Trace},
+};
 
 const MAX_BYTES: u64 = 1 << 20;
 const MAX_NODES: usize = 100_000;
@@ -135,7 +138,9 @@ impl Workload {
             bail!("it must have exactly one document")
         };
         let scaled = |count: usize, whole: usize| {
-            ((count as f64 * scale / whole as f64).ceil() as usize).saturating_mul(whole)
+            // 100 × 0.07 is a little over 7.
+            let wholes = (count as f64 * scale / whole as f64 * (1.0 - 1e-12)).ceil();
+            (wholes as usize).max(1).saturating_mul(whole)
         };
         match (document.trace, document.nodes, document.pods.last_mut()) {
             (Some(files), None, None) => {
@@ -154,9 +159,13 @@ impl Workload {
                     let count = scaled(set.count.get(), set.gang_size.map_or(1, NonZeroUsize::get));
                     ensure!(count <= MAX_PODS - pods.len(), "it has more than {MAX_PODS} pods");
                     set.check().with_context(|| format!("in pods[{index}]"))?;
+                    let is_offered = !set.reclaimed || nodes[0].reclaimed.is_some();
+                    ensure!(is_offered, "pods[{index}] is reclaimed, and `nodes` has no `reclaimed`");
                     pods.extend((0..count).map(|number| set.pod(index, number)));
                 }
-                Ok(Self { name: String::new(), nodes, pods: in_order(pods), is_ordered: false })
+                let workload = Self { name: String::new(), nodes, pods: in_order(pods), is_ordered: false };
+                ensure!(running_pods_fit(&workload), "the running pods do not fit the nodes");
+                Ok(workload)
             }
             _ => bail!("it must have both `nodes` and `pods`, or else only `trace`"),
         }

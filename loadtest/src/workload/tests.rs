@@ -41,6 +41,8 @@ fn a_bad_file_is_refused_with_the_cause() {
         ("count: 1, requests: {}, lifetime: 5s", "needs perSecond"),
         ("count: 1, requests: {}, perSecond: 1, lifetime: 5", "with its unit"),
         ("count: 9, requests: {}, gangSize: 2", "multiple of gangSize"),
+        ("count: 51, requests: {cpu: 1}, running: true", "do not fit"),
+        ("count: 1, requests: {}, reclaimed: true", "has no `reclaimed`"),
         ("count: 99999999999999, requests: {}", "more than 1000000 pods"),
     ] {
         let error = parse(&format!("{NODES}pods: [{{{fields}}}]"), 1.0).unwrap_err();
@@ -48,4 +50,16 @@ fn a_bad_file_is_refused_with_the_cause() {
     }
     assert!(parse(NODES, 1.0).unwrap_err().contains("both `nodes` and `pods`"));
     assert!(parse("", 1.0).unwrap_err().contains("exactly one document"));
+}
+
+#[test]
+fn scaling_adds_no_pod_by_rounding() {
+    let text = format!("{NODES}pods: [{{count: 100, requests: {{}}}}]");
+    assert_eq!([0.07, 0.071, 1e-30].map(|scale| parse(&text, scale).unwrap().pods.len()), [7, 8, 1]);
+}
+
+#[test]
+fn the_ceiling_uses_the_room_that_deleted_pods_leave() {
+    let text = format!("{NODES}pods: [{{count: 500, requests: {{cpu: 1}}, perSecond: 10, lifetime: 5s}}]");
+    assert!(crate::plan::plan(&parse(&text, 1.0).unwrap()).iter().all(Option::is_some));
 }
