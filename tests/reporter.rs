@@ -201,7 +201,8 @@ pub(crate) async fn topology_is_published(crds: &str) -> Result<()> {
         "kind: KubeletConfiguration\ntopologyManagerPolicy: single-numa-node\nreservedSystemCPUs: '0'\n";
     host.write("var/lib/kubelet/config.yaml", settings)?;
     let nrt = cluster.nrt_where("the reservation", |nrt| cpus(nrt) == "7").await?;
-    assert_eq!(nrt["attributes"][0]["value"], "single-numa-node");
+    let policy = json!({"name": "topologyManagerPolicy", "value": "single-numa-node"});
+    assert!(nrt["attributes"].as_array().unwrap().contains(&policy), "{nrt}");
     let cnr = cluster
         .cnr_where("the policy", |cnr| cnr["status"]["topologyPolicy"] == "SingleNUMANodeContainerLevel")
         .await?;

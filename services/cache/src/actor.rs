@@ -21,6 +21,8 @@ use crate::{
 const BATCH_LEN: usize = 512;
 /// The resolution of backoffs and deadlines.
 const TICK: Duration = Duration::from_millis(100);
+/// While the API server has plenty to do, nothing is gained by acting on each input as it comes.
+const GATHERING: Duration = Duration::from_millis(10);
 
 pub(crate) type Inbox = mpsc::Sender<Input>;
 type Call = Box<dyn FnOnce(&mut State, Instant) + Send>;
@@ -88,6 +90,9 @@ impl Actor {
             let can_lead = self.state.can_lead();
             self.can_lead.send_if_modified(|before| std::mem::replace(before, can_lead) != can_lead);
             self.unlisted.take_if(|_| self.state.require_synced().is_ok());
+            if self.state.is_backlogged() && self.inputs.len() < BATCH_LEN {
+                tokio::time::sleep(GATHERING).await;
+            }
         }
     }
 }

@@ -60,8 +60,12 @@ impl Feed {
         if !changes.is_empty() {
             self.log.send_modify(|log| {
                 log.end += changes.len() as u64;
-                log.changes.extend(changes.drain(..));
-                log.changes.drain(..log.changes.len().saturating_sub(LOG_LEN));
+                for change in changes.drain(..) {
+                    if log.changes.len() == LOG_LEN {
+                        log.changes.pop_front();
+                    }
+                    log.changes.push_back(change);
+                }
             });
         }
     }

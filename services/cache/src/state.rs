@@ -73,6 +73,7 @@ pub(crate) struct State {
     leader: Option<Leader>,
     /// A renewal may arrive just after this term was given up. Its holds are gone, so it cannot be taken up again.
     ended_term: Option<u64>,
+    ages_measured: Option<Instant>,
     times: Times,
     metrics: Metrics,
 }
@@ -89,6 +90,7 @@ impl State {
             standing: Standing::default(),
             leader: None,
             ended_term: None,
+            ages_measured: None,
             times: settings.times,
             metrics,
         };
@@ -172,9 +174,17 @@ impl State {
         writes.unwrap_or_default()
     }
 
-    fn measure(&self, now: Instant) {
+    pub(crate) fn is_backlogged(&self) -> bool {
+        self.leader.as_ref().is_some_and(Leader::is_backlogged)
+    }
+
+    fn measure(&mut self, now: Instant) {
         self.metrics.nodes.set(self.picture.cluster().node_count() as i64);
         self.metrics.nodes_backed_off.set(self.rejections.backed_off() as i64);
+        if self.ages_measured.is_some_and(|at| now < at + Duration::from_millis(250)) {
+            return;
+        }
+        self.ages_measured = Some(now);
         for (&kind, heard) in self.watches.iter().filter_map(|(kind, watch)| Some((kind, watch.heard?))) {
             self.metrics.watch_age.get_or_create(&[("kind", kind)]).set((now - heard).as_secs() as i64);
         }

@@ -5,6 +5,10 @@ use std::{ffi::OsString, process::ExitCode};
 use clap::{Args, Parser};
 use ullage_mesh::{Fatal, Mesh, MeshArgs, Role};
 
+/// The C library's allocator took a fifth of the cache's CPU.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Finds the unfilled room in a Kubernetes cluster, and fills it safely.
 ///
 /// ADDR is host:port or unix:PATH. Start with `ullage demo`.

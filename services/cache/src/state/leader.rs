@@ -221,6 +221,11 @@ impl Leader {
         self.term
     }
 
+    /// There are enough binds to keep the API server busy for a while.
+    pub(super) fn is_backlogged(&self) -> bool {
+        self.unanswered_binds.len() > MAX_BINDS_AHEAD / 8
+    }
+
     /// How many things it remembers about pods and units.
     #[cfg(test)]
     pub(super) fn entries(&self) -> usize {

@@ -31,9 +31,9 @@ pub(crate) type GroupKey = (Dialect, Name);
 pub(super) struct Roster {
     scheduler_names: Vec<Name>,
     /// By UID: our pending pods, and all members of our groups.
-    pods: HashMap<Name, Pod>,
-    /// By unit key: the name and UID of each pod.
-    units: HashMap<Name, BTreeSet<(Name, Name)>>,
+    pods: HashMap<Name, Box<Pod>>,
+    /// By unit key: the name and UID of each pod, in order. Most units have one, which a tree would waste memory on.
+    units: HashMap<Name, Vec<(Name, Name)>>,
     /// All of them, as none says whose it is.
     groups: HashMap<GroupKey, Arc<PodGroup>>,
     /// By class.
@@ -49,7 +49,7 @@ impl Roster {
     }
 
     pub(super) fn pod(&self, uid: &str) -> Option<&Pod> {
-        self.pods.get(uid)
+        self.pods.get(uid).map(|pod| &**pod)
     }
 
     pub(super) fn answers_to(&self, scheduler_name: &str) -> bool {
@@ -57,7 +57,7 @@ impl Roster {
     }
 
     pub(super) fn members(&self, key: &str) -> impl Iterator<Item = &Pod> + use<'_> {
-        self.units.get(key).into_iter().flatten().filter_map(|(_, uid)| self.pods.get(uid))
+        self.units.get(key).into_iter().flatten().filter_map(|(_, uid)| self.pod(uid))
     }
 
     pub(super) fn has_unit(&self, key: &str) -> bool {
@@ -74,11 +74,15 @@ impl Roster {
         let matters = pod.group.is_some() || pod.node.is_none();
         let joined = (matters && self.answers_to(&pod.scheduler_name)).then(|| {
             let key = unit_key(&pod);
-            self.units.entry(key.clone()).or_default().insert((pod.name.clone(), pod.uid.clone()));
+            let (members, member) = (
+                self.units.entry(key.clone()).or_insert_with(|| Vec::with_capacity(1)),
+                (pod.name.clone(), pod.uid.clone()),
+            );
+            members.insert(members.partition_point(|other| *other < member), member);
             for claim in pod.claims.iter().filter(|_| pod.node.is_none()) {
                 self.claimants.entry(claim.key.clone()).or_default().insert(pod.uid.clone());
             }
-            self.pods.insert(pod.uid.clone(), pod);
+            self.pods.insert(pod.uid.clone(), pod.into());
             key
         });
         left.into_iter().chain(joined)
@@ -94,7 +98,7 @@ impl Roster {
         }
         let key = unit_key(&pod);
         let members = self.units.get_mut(&key)?;
-        members.remove(&(pod.name, pod.uid));
+        members.remove(members.binary_search(&(pod.name, pod.uid)).ok()?);
         if members.is_empty() {
             self.units.remove(&key);
         }
@@ -103,7 +107,7 @@ impl Roster {
 
     /// The keys of the units that have a pod without a node which names the claim.
     pub(super) fn claimants_of(&self, claim: &str) -> impl Iterator<Item = Name> + use<'_> {
-        self.claimants.get(claim).into_iter().flatten().filter_map(|uid| self.pods.get(uid)).map(unit_key)
+        self.claimants.get(claim).into_iter().flatten().filter_map(|uid| self.pod(uid)).map(unit_key)
     }
 
     pub(super) fn all_claimants(&self) -> Vec<Name> {

@@ -98,7 +98,9 @@ impl Default for Weight {
 impl Weight {
     #[inline]
     pub(crate) fn points(self, score: f64) -> u32 {
-        (f64::from(self.0) * score * POINTS) as u32
+        // Adding 2^52 leaves the rounded number in the low bits. A cast must check its range, and is not vectorized.
+        let points = f64::from(self.0) * POINTS * score;
+        (if points > 0.0 { points } else { 0.0 } + (1_u64 << 52) as f64).to_bits() as u32
     }
 }
 

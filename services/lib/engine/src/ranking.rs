@@ -30,8 +30,14 @@ const FITS: u64 = 1 << 63;
 const BARRED: [Misfit; 5] =
     [Misfit::Cordoned, Misfit::Tainted, Misfit::NotSelected, Misfit::BackedOff, Misfit::Property];
 const REASONS: usize = 32;
+/// So many nodes are scored together.
+const BLOCK: usize = 128;
 
 impl Standing {
+    fn new(id: NodeId, lacking: u64, points: u32) -> Self {
+        if lacking == 0 { Self(u64::from(!(id as u32))).plus(points) } else { Self(lacking) }
+    }
+
     /// The node, if it fits.
     pub(crate) fn node(self) -> Option<NodeId> {
         (self.0 & FITS != 0).then_some(!(self.0 as u32) as NodeId)
@@ -102,28 +108,41 @@ impl<'a> Judge<'a> {
 
     /// Every node's standing, from those for a template that the same nodes admit.
     fn rescore(&self, alike: &[Standing], bonuses: &[u32], standings: &mut [Standing]) {
-        for (id, ((standing, &known), &bonus)) in standings.iter_mut().zip(alike).zip(bonuses).enumerate() {
-            *standing = if known.is_barred() { known } else { self.by_room(id, bonus) };
+        let blocks = standings.chunks_mut(BLOCK).zip(alike.chunks(BLOCK)).zip(bonuses.chunks(BLOCK));
+        for (first, ((standings, alike), bonuses)) in (0..).step_by(BLOCK).zip(blocks) {
+            let (lacking, scores) = self.weigh::<BLOCK>(first);
+            for (index, ((standing, &known), &bonus)) in
+                standings.iter_mut().zip(alike).zip(bonuses).enumerate()
+            {
+                let by_room =
+                    Standing::new(first + index, lacking[index], scores[index].saturating_add(bonus));
+                *standing = if known.is_barred() { known } else { by_room };
+            }
         }
     }
 
     /// The standing of a node that is known to admit the template.
-    #[inline]
     fn by_room(&self, id: NodeId, bonus: u32) -> Standing {
-        let mut lacking = 0;
+        let ([lacking], [score]) = self.weigh(id);
+        Standing::new(id, lacking, score.saturating_add(bonus))
+    }
+
+    /// What each of `N` nodes lacks, and its score. One column at a time, which the compiler can vectorize.
+    #[inline]
+    fn weigh<const N: usize>(&self, first: NodeId) -> ([u64; N], [u32; N]) {
+        let (mut lacking, mut shares) = ([0; N], [[0.0; N]; 4]);
         for (index, &(column, amount)) in self.requests.iter().enumerate() {
-            lacking |= u64::from(amount > column.free(id)) << (BARRED.len() + index).min(REASONS - 1);
+            column.mark_lacking(first, amount, (BARRED.len() + index).min(REASONS - 1), &mut lacking);
         }
-        if lacking != 0 {
-            return Standing(lacking);
+        for ((column, amount), shares) in self.scored.iter().zip(&mut shares) {
+            column.shares(first, *amount, shares);
         }
-        let share = |(column, amount): (&Column, i64)| match column.capacity(id) {
-            0 => 1.0,
-            capacity => (capacity - column.free(id) + amount) as f64 / capacity as f64,
-        };
-        let [cpu, memory, gpus, pods] = self.scored.map(share);
-        Standing(u64::from(!(id as u32)))
-            .plus(self.policy.score(Load { cpu, memory, gpus, pods }).saturating_add(bonus))
+        let ([cpu, memory, gpus, pods], mut scores) = (&shares, [0; N]);
+        for (at, score) in scores.iter_mut().enumerate() {
+            *score =
+                self.policy.score(Load { cpu: cpu[at], memory: memory[at], gpus: gpus[at], pods: pods[at] });
+        }
+        (lacking, scores)
     }
 }
 

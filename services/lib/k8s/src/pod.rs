@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use kube::api::{ApiResource, ObjectMeta};
 use serde::Deserialize;
-use ullage_model::{Labels, Name, Template, Tenure, Zones};
+use ullage_model::{Labels, Name, Shared, Template, Tenure, Zones};
 
 pub use self::{gang::GangTerms, numa::zones_annotation};
 use crate::{
@@ -188,8 +188,8 @@ impl Decode for Pod {
         };
         let labels = labels_of(metadata);
         Ok(Self {
-            template: raw::template(&pod, &labels).into(),
-            labels: labels.into(),
+            template: Arc::new(raw::template(&pod, &labels)).shared(),
+            labels: Arc::new(labels).shared(),
             may_preempt: spec.preemption_policy != "Never",
             is_head: gang::is_head(&pod),
             nominated: Some(status.nominated_node_name.clone()).filter(|name| !name.is_empty()),

@@ -49,10 +49,11 @@ impl Role {
         }
     }
 
-    /// Tokio's default of a thread for each core would cost every large node memory for nothing.
+    /// Tokio's default of a thread for each core would cost every large node memory for nothing. On a small
+    /// machine, waking another thread costs the cache more than it gains.
     fn worker_threads(self) -> usize {
         if self == Self::Cache {
-            std::thread::available_parallelism().map_or(2, |n| n.get().min(4))
+            std::thread::available_parallelism().map_or(1, |cores| (cores.get() / 2).clamp(1, 4))
         } else {
             1
         }

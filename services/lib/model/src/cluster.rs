@@ -27,7 +27,7 @@ use self::{
     columns::Columns,
     index::{Index, Tenants},
     journal::Journal,
-    occupant::Taken,
+    occupant::{Ledger, Taken},
 };
 use crate::{
     Budget, Gang, Labels, Misfit, Name, Node, Report, Reservation, Resources, Template, Volume, numa,
@@ -67,7 +67,7 @@ struct Slot {
     report: Option<Report>,
     /// The Node's and the report's allocatable together. Empty without a Node.
     offered: Resources,
-    taken: BTreeMap<Name, Taken>,
+    taken: Ledger,
     tenants: Tenants,
     /// The UIDs of the occupants that are reservations.
     reservations: Vec<Name>,
@@ -402,12 +402,8 @@ impl Cluster {
         slot.tenants.set_aside.retain(|aside| aside.uid != occupant.uid);
         self.index.charge(occupant, id, &mut slot.tenants, sign);
         for (resource, amount) in occupant.requests.iter() {
-            let taken = slot.taken.entry(resource.clone()).or_default();
-            taken.add(&occupant.tenure, i128::from(sign) * i128::from(amount));
-            self.columns.set_requested(resource, id, taken.total());
-            if *taken == Taken::default() {
-                slot.taken.remove(resource);
-            }
+            let total = slot.taken.add(resource, &occupant.tenure, i128::from(sign) * i128::from(amount));
+            self.columns.set_requested(resource, id, total);
         }
         if let Some(reservation @ Reservation { unit, .. }) = occupant.reservation() {
             let (latest, uids) = self

@@ -93,7 +93,7 @@ impl Roster {
     }
 
     fn next_waits(&self, pod: &Pod, cluster: &Cluster) -> bool {
-        let next = pod.next_in_commit.as_ref().and_then(|uid| self.pods.get(uid));
+        let next = pod.next_in_commit.as_ref().and_then(|uid| self.pod(uid));
         next.is_some_and(|next| {
             next.node.is_none() && !next.terminating && cluster.occupant(&next.uid).is_none()
         })

@@ -107,7 +107,7 @@ impl Roster {
             } else {
                 Preemption::Never
             },
-            members: waiting.iter().map(member).collect::<Result<_, Condition>>()?,
+            members: waiting.iter().map(member).collect::<Result<Box<_>, Condition>>()?.into(),
             needed: if shortfall.is_met() { 1.into() } else { shortfall },
             min_resources: terms
                 .filter(|_| is_starting)

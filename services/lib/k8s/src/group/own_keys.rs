@@ -5,13 +5,18 @@ use ullage_model::Name;
 
 use crate::{
     Object,
-    annotations::{GROUP, MIN_MEMBER, PREFERRED_TOPOLOGY, REQUIRED_TOPOLOGY},
+    annotations::{
+        COMMIT, COMMIT_NEXT, GROUP, MIN_MEMBER, NUMA, PREFERRED_TOPOLOGY, REQUIRED_TOPOLOGY, TERM,
+        TRACEPARENT,
+    },
 };
 
 pub(crate) const KOORDINATOR_GROUPS: &str = "gang.scheduling.koordinator.sh/groups";
 const KOORDINATOR_TOPOLOGY: &str = "gang.scheduling.koordinator.sh/network-topology-spec";
 /// An annotation that is so few edits from one of ours is taken for a misspelling.
 const MAX_SLIPS: usize = 2;
+/// Every bound pod has some of these, and measuring their distance would cost more than decoding it.
+const BY_THE_CACHE: [&str; 5] = [TERM, COMMIT, COMMIT_NEXT, NUMA, TRACEPARENT];
 const MAX_TOPOLOGY_KEYS: usize = 8;
 /// A prefix of 253 bytes, a slash and a name of 63.
 const MAX_LABEL_KEY_BYTES: usize = 317;
@@ -25,7 +30,9 @@ pub(crate) fn topology<Spec, Status>(object: &Object<Spec, Status>) -> Result<[V
         return Err(format!("{key} is a label here, and must be an annotation"));
     }
     let letters = |key: &str| key.to_ascii_lowercase().replace(['-', '_'], "");
-    let is_odd = |key: &&String| key.starts_with("ullage.dev/") && !keys.contains(&key.as_str());
+    let is_odd = |key: &&String| {
+        key.starts_with("ullage.dev/") && !keys.iter().chain(&BY_THE_CACHE).any(|known| known == key)
+    };
     for given in object.metadata.annotations.iter().flat_map(|all| all.keys()).filter(is_odd) {
         if let Some(key) =
             keys.iter().find(|key| strsim::osa_distance(&letters(key), &letters(given)) <= MAX_SLIPS)

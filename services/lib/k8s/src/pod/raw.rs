@@ -1,9 +1,11 @@
 //! The fields read from a Pod's JSON, and the template that they make.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, de::IgnoredAny};
-use ullage_model::{InitContainer, Labels, Name, PodRequests, Presence, Resources, Template, Toleration};
+use ullage_model::{
+    InitContainer, Labels, Name, PodRequests, Presence, Resources, Shared, Template, Toleration,
+};
 
 use super::{
     Phase, QosClass, Raw, numa,
@@ -133,7 +135,7 @@ pub(super) fn template(pod: &Raw, labels: &Labels) -> Template {
             .iter()
             .map(|spread| spread.model(namespace, labels))
             .collect(),
-        presence: presence.into(),
+        presence: Arc::new(presence).shared(),
     }
 }
 

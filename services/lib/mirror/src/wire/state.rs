@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use ullage_model::{
-    Change, Labels, Node, Occupant, Purpose, Reservation, Resources, Taint, TaintEffect, Tenure,
+    Change, Labels, Node, Occupant, Profile, Purpose, Reservation, Resources, Shared, Taint, TaintEffect,
+    Tenure,
 };
 use ullage_proto::cache::{self as pb, change::Kind};
 
@@ -83,13 +84,16 @@ impl Wire for Occupant {
             (pb::Tenure::Service, None) => Tenure::Service,
             (pb::Tenure::Resident, None) => Tenure::Resident,
         };
+        let shared = |pod: Profile| {
+            Profile { labels: pod.labels.shared(), presence: pod.presence.shared(), ..pod }.into()
+        };
         Ok(Self {
             uid: occupant.uid.into(),
             node: occupant.node.into(),
             requests: Wire::from_wire(occupant.requests)?,
             held: occupant.held,
             tenure,
-            pod: Wire::from_wire(occupant.pod)?,
+            pod: Option::from_wire(occupant.pod)?.map(shared),
             mounts: Wire::from_wire(occupant.mounts)?,
             zones: Wire::from_wire(occupant.zones)?,
         })

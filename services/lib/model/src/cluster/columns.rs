@@ -5,38 +5,63 @@ use foldhash::HashMap;
 use super::NodeId;
 use crate::Name;
 
-/// One resource across all nodes.
+/// One resource across all nodes. Each list is by node.
 #[derive(Debug, Default)]
 pub struct Column {
-    cells: Vec<Cell>,
+    capacity: Vec<i64>,
+    free: Vec<i64>,
+    /// What is taken and what there is, ready to divide: few processors convert several integers at a time.
+    taken: Vec<f64>,
+    whole: Vec<f64>,
     /// How many nodes offer any. The column is dropped at zero, so names that come and go leave nothing.
     offering: usize,
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-struct Cell {
-    capacity: i64,
-    free: i64,
 }
 
 impl Column {
     /// What the node offers.
     #[inline]
     pub fn capacity(&self, id: NodeId) -> i64 {
-        self.cells.get(id).map_or(0, |cell| cell.capacity)
+        self.capacity.get(id).copied().unwrap_or(0)
     }
 
     /// What its occupants leave of that. Zero when the offer has fallen below their requests.
     #[inline]
     pub fn free(&self, id: NodeId) -> i64 {
-        self.cells.get(id).map_or(0, |cell| cell.free)
+        self.free.get(id).copied().unwrap_or(0)
     }
-}
 
-impl Cell {
-    fn new(capacity: i64, requested: i128) -> Self {
+    /// For the nodes from `first` on: sets the bit `bit` where less than `amount` is free.
+    #[inline]
+    pub fn mark_lacking(&self, first: NodeId, amount: i64, bit: usize, marks: &mut [u64]) {
+        let free = self.free.get(first..).unwrap_or_default();
+        let (known, rest) = marks.split_at_mut(free.len().min(marks.len()));
+        let mark = |free: i64| (free.wrapping_sub(amount) as u64 >> 63) << bit;
+        known.iter_mut().zip(free).for_each(|(marks, &free)| *marks |= mark(free));
+        rest.iter_mut().for_each(|marks| *marks |= mark(0));
+    }
+
+    /// For the nodes from `first` on: the share that would be taken with `amount` more, up to 1. A node that offers
+    /// none has it all taken.
+    #[inline]
+    pub fn shares(&self, first: NodeId, amount: i64, shares: &mut [f64]) {
+        let [taken, whole] = [&self.taken, &self.whole].map(|list| list.get(first..).unwrap_or_default());
+        let (known, rest) = shares.split_at_mut(taken.len().min(shares.len()));
+        for ((share, taken), whole) in known.iter_mut().zip(taken).zip(whole) {
+            let exact = (taken + amount as f64) / whole;
+            // 0 / 0 is no number, and so not below 1.
+            *share = if exact < 1.0 { exact } else { 1.0 };
+        }
+        rest.fill(1.0);
+    }
+
+    fn set(&mut self, id: NodeId, capacity: i64, requested: i128) {
+        if id >= self.capacity.len() {
+            [&mut self.capacity, &mut self.free].into_iter().for_each(|list| list.resize(id + 1, 0));
+            [&mut self.taken, &mut self.whole].into_iter().for_each(|list| list.resize(id + 1, 0.0));
+        }
         let free = (i128::from(capacity) - requested).clamp(0, capacity.into()) as i64;
-        Self { capacity, free }
+        (self.capacity[id], self.free[id]) = (capacity, free);
+        (self.taken[id], self.whole[id]) = ((capacity - free) as f64, capacity as f64);
     }
 }
 
@@ -45,7 +70,8 @@ pub(super) struct Columns(HashMap<Name, Column>);
 
 impl Columns {
     pub(super) fn get(&self, resource: &str) -> &Column {
-        static EMPTY: Column = Column { cells: Vec::new(), offering: 0 };
+        static EMPTY: Column =
+            Column { capacity: vec![], free: vec![], taken: vec![], whole: vec![], offering: 0 };
         self.0.get(resource).unwrap_or(&EMPTY)
     }
 
@@ -53,8 +79,7 @@ impl Columns {
     pub(super) fn offer(&mut self, resource: &Name, id: NodeId, capacity: i64, requested: i128) {
         if capacity > 0 {
             let column = self.0.entry(resource.clone()).or_default();
-            column.cells.resize(column.cells.len().max(id + 1), Cell::default());
-            column.cells[id] = Cell::new(capacity, requested);
+            column.set(id, capacity, requested);
             column.offering += 1;
         }
     }
@@ -64,7 +89,7 @@ impl Columns {
         if let Some(column) = self.0.get_mut(resource)
             && column.capacity(id) > 0
         {
-            column.cells[id] = Cell::default();
+            column.set(id, 0, 0);
             column.offering -= 1;
             if column.offering == 0 {
                 self.0.remove(resource);
@@ -73,8 +98,8 @@ impl Columns {
     }
 
     pub(super) fn set_requested(&mut self, resource: &str, id: NodeId, requested: i128) {
-        if let Some(cell) = self.0.get_mut(resource).and_then(|column| column.cells.get_mut(id)) {
-            *cell = Cell::new(cell.capacity, requested);
+        if let Some(column) = self.0.get_mut(resource).filter(|column| column.capacity(id) > 0) {
+            column.set(id, column.capacity(id), requested);
         }
     }
 }

@@ -65,8 +65,36 @@ pub(super) struct Taken {
     pub(super) reserved: i128,
 }
 
+/// By resource. A node has few, and a tree for each node would take several times the memory.
+#[derive(Debug, Default)]
+pub(super) struct Ledger(Vec<(Name, Taken)>);
+
+impl Ledger {
+    pub(super) fn get(&self, resource: &str) -> Option<&Taken> {
+        self.0.iter().find(|(name, _)| name == resource).map(|(_, taken)| taken)
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &(Name, Taken)> {
+        self.0.iter()
+    }
+
+    /// Returns the new total.
+    pub(super) fn add(&mut self, resource: &Name, tenure: &Tenure, amount: i128) -> i128 {
+        let index = self.0.iter().position(|(name, _)| name == resource).unwrap_or_else(|| {
+            self.0.push((resource.clone(), Taken::default()));
+            self.0.len() - 1
+        });
+        self.0[index].1.add(tenure, amount);
+        let total = self.0[index].1.total();
+        if self.0[index].1 == Taken::default() {
+            self.0.swap_remove(index);
+        }
+        total
+    }
+}
+
 impl Taken {
-    pub(super) fn add(&mut self, tenure: &Tenure, amount: i128) {
+    fn add(&mut self, tenure: &Tenure, amount: i128) {
         *match tenure {
             Tenure::Batch => &mut self.batch,
             Tenure::Service => &mut self.services,

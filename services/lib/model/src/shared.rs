@@ -1,0 +1,67 @@
+//! One copy in a process of what many pods have alike.
+
+use std::{
+    hash::Hash,
+    sync::{Arc, LazyLock, Mutex, PoisonError},
+};
+
+use foldhash::HashSet;
+
+use crate::{Labels, Presence, Template};
+
+/// A pool is not swept while it is smaller than this.
+const MIN_SWEPT: usize = 256;
+
+/// A value that replicas have alike.
+pub trait Shared {
+    /// An equal value, which is the one that others have if there is one.
+    #[must_use]
+    fn shared(self: Arc<Self>) -> Arc<Self>;
+}
+
+/// Values that only the pool still has are dropped each time that it doubles.
+#[derive(Default)]
+struct Pool<T> {
+    values: HashSet<Arc<T>>,
+    after_sweep: usize,
+}
+
+impl<T: Eq + Hash> Pool<T> {
+    fn share(&mut self, value: Arc<T>) -> Arc<T> {
+        if let Some(known) = self.values.get(&value) {
+            return known.clone();
+        }
+        if self.values.len() >= MIN_SWEPT.max(2 * self.after_sweep) {
+            self.values.retain(|value| Arc::strong_count(value) > 1);
+            self.after_sweep = self.values.len();
+        }
+        self.values.insert(value.clone());
+        value
+    }
+}
+
+macro_rules! pooled {
+    ($($kind:ty),*) => {$(
+        impl Shared for $kind {
+            fn shared(self: Arc<Self>) -> Arc<Self> {
+                static POOL: LazyLock<Mutex<Pool<$kind>>> = LazyLock::new(Mutex::default);
+                POOL.lock().unwrap_or_else(PoisonError::into_inner).share(self)
+            }
+        }
+    )*};
+}
+
+pooled!(Labels, Presence, Template);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_is_shared_while_it_is_used_and_the_rest_do_not_pile_up() {
+        let mut pool = Pool::default();
+        let kept = pool.share(Arc::new(0));
+        (1..10_000).for_each(|value| _ = pool.share(Arc::new(value)));
+        assert!(Arc::ptr_eq(&kept, &pool.share(Arc::new(0))) && pool.values.len() <= MIN_SWEPT);
+    }
+}
