@@ -4,7 +4,7 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
-const FILES: [&str; 15] = [
+const FILES: [&str; 16] = [
     "kubelet/pod_resources.proto",
     "pluginregistration/registration.proto",
     "reporterplugin/v1alpha1/plugin.proto",
@@ -12,6 +12,7 @@ const FILES: [&str; 15] = [
     "ullage/cache/v1/cache.proto",
     "ullage/cache/v1/pods.proto",
     "ullage/cache/v1/state.proto",
+    "ullage/cache/v1/status.proto",
     "ullage/cache/v1/storage.proto",
     "ullage/cache/v1/unit.proto",
     "ullage/informer/v1/informer.proto",

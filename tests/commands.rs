@@ -56,6 +56,10 @@ async fn the_demo_shows_each_step_and_with_stay_leaves_a_cluster_until_it_is_sto
     let listing = String::from_utf8(listing.stdout)?;
     assert!(listing.contains("pod/train-0") && listing.contains(" 4800 "), "{listing}");
 
+    while !shown.contains("The page is at http://127.0.0.1:") {
+        shown = lines.next_line().await?.context("the demo gave no address for its page")?;
+    }
+
     kill_process(Pid::from_raw(demo.id().unwrap().try_into()?).unwrap(), Signal::INT)?;
     assert!(demo.wait().await?.success());
     until("the sandbox to be removed", async || Ok(!fs::exists(&kubeconfig)?)).await
@@ -91,6 +95,10 @@ async fn the_crds_under_deploy_are_the_generated_ones() -> Result<()> {
 #[tokio::test]
 async fn a_bad_command_line_fails_with_its_cause() -> Result<()> {
     for (command, want) in [
+        ("explain web", "expected pod/NAME or group/NAME"),
+        ("nodes --cache unix:/none", "cannot reach the cache at unix:/none"),
+        ("simulate -f /dev/zero", "larger than 128 MiB"),
+        ("ui --listen 0.0.0.0:0", "must be a loopback address"),
         ("cache --listen 9000", "expected host:port or unix:PATH"),
         ("cache --listen 127.0.0.1:0 --lease-duration 1s", "from 2s to 1h"),
         ("cache --listen 127.0.0.1:0", "cannot load Kubernetes credentials"),
@@ -109,12 +117,25 @@ async fn a_bad_command_line_fails_with_its_cause() -> Result<()> {
 
 #[tokio::test]
 async fn every_flag_has_its_variable() -> Result<()> {
-    for command in ["demo", "informer", "reporter", "reclaimer", "cache", "scheduler"] {
+    for command in
+        "demo nodes explain simulate doctor ui certs informer reporter reclaimer cache scheduler".split(' ')
+    {
         let (_, help) = output(&[command, "--help"]).await?;
         let flags = help.lines().filter_map(|line| line.trim().strip_prefix("--")?.split(' ').next());
         let variables: Vec<_> =
             flags.map(|flag| format!("[env: ULLAGE_{}=", flag.to_uppercase().replace('-', "_"))).collect();
         assert!(variables.len() > 1 && variables.iter().all(|variable| help.contains(variable)), "{help}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn bash_completes_commands_and_flags() -> Result<()> {
+    let complete = r#"source <("$0" completion bash); COMP_WORDS=(ullage "$@"); COMP_CWORD=$#
+                      _ullage ullage "${COMP_WORDS[-1]}" "${COMP_WORDS[-2]}"; echo "${COMPREPLY[@]}""#;
+    for (typed, want) in [(&["exp"][..], "explain\n"), (&["simulate", "--clu"], "--cluster\n")] {
+        let output = Command::new("bash").args(["-c", complete, ULLAGE]).args(typed).output().await?;
+        assert_eq!(String::from_utf8(output.stdout)?, want);
     }
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! A sandbox with Ullage's services in it.
 
+mod calls;
 mod host;
 mod pods;
 
@@ -16,7 +17,7 @@ use tonic::transport::{Channel, Endpoint};
 use ullage_k8s::{Kind, cnr};
 use ullage_sandbox::{Process, Sandbox, SimulatedNode};
 
-pub(crate) use self::{host::HostTree, pods::*};
+pub(crate) use self::{calls::CHART, host::HostTree, pods::*};
 
 pub(crate) const ULLAGE: &str = env!("CARGO_BIN_EXE_ullage");
 /// The node that the node services run as.

@@ -1,12 +1,17 @@
 //! End-to-end tests: real processes, real sockets and a real API server.
 //!
-//! They are one binary because linking is slow. `clients`, `real_node` and `shared` are tiers of their own.
+//! They are one binary because linking is slow. `browser`, `chart`, `clients`, `real_node` and `shared` are tiers
+//! of their own.
 
 #![cfg(test)]
 
+mod asking;
+mod browser;
 mod cache;
+mod chart;
 mod clients;
 mod commands;
+mod dashboard;
 mod failover;
 mod gangs;
 mod harness;

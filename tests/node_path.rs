@@ -24,7 +24,8 @@ async fn this_machines_idle_memory_reaches_a_pod_whatever_order_things_start_in(
     cluster.create(pod("batch", json!({RECLAIMED_MEMORY: "1Mi"}))).await?;
     let _scheduler = cluster.start("scheduler", &[])?;
     cluster.admin_shows("scheduler", "/readyz", "waiting for a leading cache").await?;
-    let _reclaimer = cluster.start("reclaimer", &["--memory-reclaim-threshold-percent", "100"])?;
+    let _reclaimer =
+        cluster.start("reclaimer", &["--memory-reclaim-threshold-percent", "100", "--mode", "unenforced"])?;
     cluster.admin_shows("reclaimer", "/readyz", "waiting for a usage sample").await?;
     let _others =
         [cluster.start("cache", &[])?, cluster.start("reporter", &[])?, cluster.start("informer", &[])?];

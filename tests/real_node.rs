@@ -2,6 +2,7 @@
 //!
 //! `.ci/run real-node` installs what it needs, and runs one test at a time because some measure CPU use.
 
+mod chart;
 mod informer;
 mod lifetime;
 mod reclaimer;

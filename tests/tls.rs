@@ -3,6 +3,7 @@
 use std::fs;
 
 use anyhow::Result;
+use k8s_openapi::api::core::v1::Secret;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use serde_json::json;
 use tonic::{
@@ -43,7 +44,8 @@ impl Authority {
 /// The codes that Watch and Work are answered with.
 async fn codes(channel: Channel) -> [Code; 2] {
     let mut client = CacheServiceClient::new(channel);
-    let hello = WorkRequest { hello: Some(Hello { name: "test".into(), window: 1 }), decisions: vec![] };
+    let hello = Some(Hello { name: "test".into(), window: 1, settings: None });
+    let hello = WorkRequest { hello, decisions: vec![] };
     let results = [
         client.watch(WatchRequest::default()).await.err(),
         client.work(tokio_stream::once(hello)).await.err(),
@@ -83,4 +85,42 @@ async fn only_a_schedulers_certificate_takes_work() -> Result<()> {
         assert!(!codes(channel).await.contains(&Code::Ok));
     }
     Ok(())
+}
+
+/// Writes a Secret's files as a kubelet would mount them, and returns their directory.
+async fn mount(cluster: &Cluster, role: &str) -> Result<String> {
+    let secrets = kube::Api::<Secret>::default_namespaced(cluster.sandbox.client());
+    let dir = cluster.path(&format!("{role}-tls"));
+    fs::create_dir_all(&dir)?;
+    for (name, bytes) in secrets.get(&format!("ullage-{role}-tls")).await?.data.unwrap() {
+        fs::write(format!("{dir}/{name}"), bytes.0)?;
+    }
+    Ok(dir)
+}
+
+#[tokio::test]
+async fn certificates_are_made_once_and_replaced_without_a_restart() -> Result<()> {
+    let (cluster, listen) = (Cluster::with_node().await?, format!("127.0.0.1:{}", free_port()?));
+    let certs = "certs --role cache,scheduler,reader";
+    let (first, second) = tokio::try_join!(cluster.ask(certs), cluster.ask(certs))?;
+    assert_eq!((first + &second).matches("was created").count(), 4);
+    assert_eq!(cluster.ask(certs).await?.matches("is up to date").count(), 4);
+
+    let (cache, scheduler) = (mount(&cluster, "cache").await?, mount(&cluster, "scheduler").await?);
+    let _cache = cluster.run("cache", &["cache", "--listen", &listen, "--tls-dir", &cache])?;
+    let nodes = format!("nodes --tls-dir {}", mount(&cluster, "reader").await?);
+    assert!(cluster.says(&nodes, &[NODE]).await?);
+    // Half of a new pair is not used.
+    fs::copy(format!("{scheduler}/tls.key"), format!("{cache}/tls.key"))?;
+    cluster.ask(&nodes).await?;
+
+    cluster.kubectl("delete secret ullage-ca").await?;
+    assert_eq!(cluster.ask(certs).await?.matches("was renewed").count(), 3);
+    mount(&cluster, "cache").await?;
+    assert!(!cluster.says(&nodes, &["cannot reach the cache"]).await?);
+    let old = cluster.run("scheduler", &["scheduler", "--cache", &listen, "--tls-dir", &scheduler])?;
+    until("the old certificate to fail", async || Ok(old.log().contains("invalid peer certificate"))).await?;
+    mount(&cluster, "scheduler").await?;
+    cluster.create(pod("after", json!({}))).await?;
+    cluster.bound("after").await.map(drop)
 }

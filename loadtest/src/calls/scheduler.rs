@@ -72,6 +72,18 @@ impl CacheService for StandIn {
         Err(Status::unimplemented("a scheduler does not look nodes up"))
     }
 
+    async fn get_status(&self, _: Request<GetStatusRequest>) -> Reply<GetStatusResponse> {
+        Err(Status::unimplemented("a scheduler does not ask for a status"))
+    }
+
+    async fn get_unit(&self, _: Request<GetUnitRequest>) -> Reply<GetUnitResponse> {
+        Err(Status::unimplemented("a scheduler does not look units up"))
+    }
+
+    async fn list_units(&self, _: Request<ListUnitsRequest>) -> Reply<ListUnitsResponse> {
+        Err(Status::unimplemented("a scheduler does not list units"))
+    }
+
     async fn list_nodes(&self, _: Request<ListNodesRequest>) -> Reply<ListNodesResponse> {
         Err(Status::unimplemented("a scheduler does not look nodes up"))
     }

@@ -4,7 +4,7 @@
 //! leader trusts each renewal for two thirds of that, counted from before it sent it, and so stops first. The
 //! term is the Lease's count of transitions.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use k8s_openapi::{
     api::coordination::v1::{Lease, LeaseSpec},
@@ -15,12 +15,16 @@ use tokio::{
     sync::watch,
     time::{Instant, timeout, timeout_at},
 };
-use ullage_k8s::{RequestError, annotations::ADVERTISE, within_deadline};
+use ullage_k8s::{
+    RequestError,
+    annotations::{ADVERTISE, POD, READ_LISTEN},
+    within_deadline,
+};
 use ullage_mesh::{Addr, Retry};
 
 use crate::binder::Binder;
 
-const LEASE_NAME: &str = "ullage-cache";
+const LEASE_NAME: &str = ullage_k8s::Lease::OF_CACHES;
 const POLL: Duration = Duration::from_millis(500);
 /// Together these fit in the mesh's drain.
 const BIND_DRAIN: Duration = Duration::from_millis(1500);
@@ -64,10 +68,28 @@ impl Standing {
     }
 }
 
+/// Where a leader is found, which its Lease tells schedulers and people.
+pub(crate) struct Whereabouts {
+    pub(crate) advertise: Addr,
+    pub(crate) read_listen: Option<Addr>,
+    pub(crate) pod: Option<String>,
+}
+
+impl Whereabouts {
+    fn write(&self, annotations: &mut BTreeMap<String, String>) {
+        let read_listen = self.read_listen.as_ref().map(Addr::to_string);
+        let advertise = Some(self.advertise.to_string());
+        for (key, value) in [(ADVERTISE, advertise), (READ_LISTEN, read_listen), (POD, self.pod.clone())] {
+            annotations.remove(key);
+            annotations.extend(value.map(|value| (key.into(), value)));
+        }
+    }
+}
+
 pub(crate) struct Election {
     api: Api<Lease>,
     identity: String,
-    advertise: Addr,
+    whereabouts: Whereabouts,
     duration: Duration,
     standing: watch::Sender<Standing>,
     /// The actor's word that the state is fit to lead from.
@@ -80,14 +102,14 @@ pub(crate) struct Election {
 impl Election {
     pub(crate) fn new(
         client: &Client,
-        advertise: Addr,
+        whereabouts: Whereabouts,
         duration: Duration,
         standing: watch::Sender<Standing>,
         can_lead: watch::Receiver<bool>,
     ) -> Self {
-        let identity = format!("{advertise}_{:08x}", fastrand::u32(..));
+        let identity = format!("{}_{:08x}", whereabouts.advertise, fastrand::u32(..));
         let api = Api::default_namespaced(client.clone());
-        Self { api, identity, advertise, duration, standing, can_lead, observed: None, last_term: 0 }
+        Self { api, identity, whereabouts, duration, standing, can_lead, observed: None, last_term: 0 }
     }
 
     /// Stands for election until `stopping`. It then lets accepted binds finish, and hands the Lease over.
@@ -158,7 +180,7 @@ impl Election {
         let term = spec.lease_transitions.unwrap_or(0).unsigned_abs().into();
         lease.spec = Some(spec);
         lease.metadata.name = Some(LEASE_NAME.into());
-        lease.annotations_mut().insert(ADVERTISE.into(), self.advertise.to_string());
+        self.whereabouts.write(lease.annotations_mut());
         match existing {
             Some(_) => within_deadline(self.api.replace(LEASE_NAME, &PostParams::default(), &lease)).await?,
             None => within_deadline(self.api.create(&PostParams::default(), &lease)).await?,

@@ -22,10 +22,11 @@ use ullage_mesh::{Addr, Fatal, Mesh, Services};
 use ullage_model::Name;
 use ullage_proto::cache::cache_service_server::CacheServiceServer;
 
+pub use crate::state::WhatIf;
 use crate::{
     actor::Actor,
     binder::Binder,
-    election::{Election, Standing},
+    election::{Election, Standing, Whereabouts},
     evictor::Evictor,
     feed::Feed,
     metrics::Metrics,
@@ -50,6 +51,9 @@ pub struct Args {
     /// Also serve the state, and no work, in plaintext on this loopback address
     #[arg(long, env = "ULLAGE_READ_LISTEN", value_name = "ADDR")]
     read_listen: Option<Addr>,
+    /// The pod that this cache runs in, so that people's commands can forward a port to --read-listen
+    #[arg(long, env = "ULLAGE_POD_NAME", value_name = "NAME", requires = "read_listen")]
+    pod_name: Option<String>,
     /// Schedule the pods that have this schedulerName (repeatable)
     #[arg(
         long,
@@ -110,9 +114,10 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
         Services::default().with(CacheServiceServer::new(service))
     };
     let listening = mesh.serve(&args.listen, service(true)).await?;
-    if let Some(addr) = &args.read_listen {
-        mesh.serve_local(addr, service(false)).await?;
-    }
+    let read_listen = match &args.read_listen {
+        Some(addr) => Some(mesh.serve_local(addr, service(false)).await?),
+        None => None,
+    };
     let advertise = args.advertise.unwrap_or(listening);
     if advertise.is_wildcard() {
         tracing::warn!(
@@ -127,8 +132,9 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
     let evictor =
         Evictor::new(client.clone(), standing.clone(), inbox.clone(), notifier.clone(), metrics.clone());
     let can_lead = watch::Sender::new(false);
+    let whereabouts = Whereabouts { advertise, read_listen, pod: args.pod_name };
     let election =
-        Election::new(&client, advertise, args.lease_duration, publish_standing, can_lead.subscribe());
+        Election::new(&client, whereabouts, args.lease_duration, publish_standing, can_lead.subscribe());
     let times = Times {
         repair: args.part_bound_deadline,
         reserve_after: args.reserve_after,

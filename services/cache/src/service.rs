@@ -7,7 +7,8 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 use ullage_mesh::{Mesh, ResponseStream, Role};
 use ullage_proto::cache::{
-    GetNodeRequest, GetNodeResponse, ListNodesRequest, ListNodesResponse, WatchRequest, WatchResponse,
+    GetNodeRequest, GetNodeResponse, GetStatusRequest, GetStatusResponse, GetUnitRequest, GetUnitResponse,
+    ListNodesRequest, ListNodesResponse, ListUnitsRequest, ListUnitsResponse, WatchRequest, WatchResponse,
     WorkRequest, WorkResponse, cache_service_server::CacheService,
 };
 
@@ -63,6 +64,22 @@ impl CacheService for Service {
     ) -> Result<Response<ListNodesResponse>, Status> {
         let token = request.into_inner().page_token;
         self.ask(move |state| state.nodes_after(&token)).await.map(Response::new)
+    }
+
+    async fn get_status(&self, _: Request<GetStatusRequest>) -> Result<Response<GetStatusResponse>, Status> {
+        self.ask(|state| Ok(state.status())).await.map(Response::new)
+    }
+
+    async fn list_units(
+        &self,
+        request: Request<ListUnitsRequest>,
+    ) -> Result<Response<ListUnitsResponse>, Status> {
+        let limit = request.into_inner().limit;
+        self.ask(move |state| state.units(limit)).await.map(Response::new)
+    }
+
+    async fn get_unit(&self, request: Request<GetUnitRequest>) -> Result<Response<GetUnitResponse>, Status> {
+        self.ask(|state| state.unit(request.into_inner())).await.map(Response::new)
     }
 
     async fn work(

@@ -14,6 +14,7 @@ mod roster;
 #[cfg(test)]
 mod tests;
 mod volumes;
+mod what_if;
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -28,6 +29,7 @@ pub(crate) use self::leader::{
     NoticeOutcome, NoticeResult, Outbox, PodRef, SchedulerId, VolumeResult, VolumeWrite, Writes,
 };
 pub(crate) use self::roster::PREEMPTED;
+pub use self::what_if::WhatIf;
 use self::{
     handlers::Progress, leader::Leader, offers::Offers, picture::Picture, rejections::Rejections,
     roster::Roster,
@@ -47,7 +49,7 @@ pub(crate) struct Settings {
 }
 
 /// How long a leader waits for gangs.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Times {
     /// For a part-bound gang to be completed.
     pub(crate) repair: Duration,
@@ -112,8 +114,9 @@ impl State {
 
     /// Whether holding the Lease would be of use. A cache that cannot list must leave it to one that can.
     pub(crate) fn can_lead(&self) -> bool {
-        let can_list =
-            |watch: &Progress| watch.is_listed && !(watch.is_failing && watch.listed_in_term.is_some());
+        let can_list = |watch: &Progress| {
+            watch.is_listed && !(watch.failure.is_some() && watch.listed_in_term.is_some())
+        };
         let has_ended = self.ended_term.is_some() && self.ended_term == self.standing.term();
         self.leader.is_some() || !has_ended && self.watches.values().all(can_list)
     }

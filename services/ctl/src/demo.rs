@@ -53,7 +53,12 @@ async fn show(args: &DemoArgs, is_shown: &mut bool) -> Result<()> {
     say!("  export KUBECONFIG={}", stage.sandbox.kubeconfig().display());
     say!("  {} get pods,kcnr -o wide", stage.sandbox.kubectl().await?.display());
     let (program, dir) = (std::env::current_exe()?, stage.sandbox.dir().display());
-    say!("  {} plugins --reporter unix:{dir}/reporter.sock", program.display());
+    for command in
+        ["nodes", "explain group/too-big", "doctor", &format!("plugins --reporter unix:{dir}/reporter.sock")]
+    {
+        say!("  {} {command}", program.display());
+    }
     say!("\nThe informer is at unix:{dir}/informer.sock, and plugins go in {dir}/plugins.");
+    say!("{}", stage.start_page().await?);
     Err(stage.failure().await)
 }

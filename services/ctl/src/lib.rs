@@ -8,38 +8,82 @@ macro_rules! say {
     }};
 }
 
+mod certs;
 mod demo;
+mod doctor;
+mod explain;
+mod nodes;
+mod output;
 mod plugins;
+mod shortage;
+mod simulate;
+mod target;
+mod ui;
+mod units;
 
-use std::process::ExitCode;
+use std::{io, process::ExitCode};
 
-pub use demo::DemoArgs;
-pub use plugins::PluginsArgs;
-
-/// `ullage demo`.
-pub fn demo(args: DemoArgs) -> ExitCode {
-    exit_with(|| tokio::runtime::Runtime::new()?.block_on(demo::run(args)))
+/// The commands for people.
+#[derive(Clone, Debug, clap::Subcommand)]
+pub enum Command {
+    /// Run all five services on a throwaway control plane, and show them at work
+    Demo(demo::DemoArgs),
+    /// List the nodes, with what they offer and what is taken
+    Nodes(nodes::NodesArgs),
+    /// Say why a pod or a group waits
+    Explain(explain::ExplainArgs),
+    /// Say where manifests would go, and whom they would preempt. Nothing is changed
+    Simulate(simulate::SimulateArgs),
+    /// Look for faults in the installation, and say what to do about each
+    ///
+    /// The exit status is not zero if there is a fault. Warnings do not count.
+    Doctor(doctor::DoctorArgs),
+    /// Serve a live, read-only page of the nodes and the queue on loopback
+    Ui(ui::UiArgs),
+    /// List one node's reporter plugins, with their fields and errors
+    Plugins(plugins::PluginsArgs),
+    /// Print the CRDs as YAML
+    Crds,
+    /// Make the Secrets for mutual TLS, and renew those that are due. It is safe to repeat
+    Certs(certs::CertsArgs),
 }
 
-/// `ullage plugins`.
-pub fn plugins(args: PluginsArgs) -> ExitCode {
-    exit_with(|| tokio::runtime::Runtime::new()?.block_on(plugins::run(args)))
-}
+impl Command {
+    /// Runs it as this process.
+    pub fn run(self) -> ExitCode {
+        exit_with(|| tokio::runtime::Runtime::new()?.block_on(self.perform()))
+    }
 
-/// `ullage crds`.
-pub fn crds() -> ExitCode {
-    exit_with(|| {
-        say!("{}", ullage_k8s::crds()?.trim_end());
-        Ok(())
-    })
+    async fn perform(self) -> anyhow::Result<()> {
+        match self {
+            Self::Demo(args) => demo::run(args).await,
+            Self::Nodes(args) => nodes::run(args).await,
+            Self::Explain(args) => explain::run(args).await,
+            Self::Simulate(args) => simulate::run(args).await,
+            Self::Doctor(args) => doctor::run(args).await,
+            Self::Ui(args) => ui::run(args).await,
+            Self::Plugins(args) => plugins::run(args).await,
+            Self::Crds => {
+                say!("{}", ullage_k8s::crds()?.trim_end());
+                Ok(())
+            }
+            Self::Certs(args) => certs::run(args).await,
+        }
+    }
 }
 
 fn exit_with(command: impl FnOnce() -> anyhow::Result<()>) -> ExitCode {
     match command() {
         Ok(()) => ExitCode::SUCCESS,
+        // As under `head`, which has seen all that it wants.
+        Err(error) if error.downcast_ref().is_some_and(is_closed_pipe) => ExitCode::FAILURE,
         Err(error) => {
-            eprintln!("error: {error:#}");
+            eprintln!("error: {}", format!("{error:#}").replace(|c: char| c.is_control() && c != '\n', " "));
             ExitCode::FAILURE
         }
     }
+}
+
+fn is_closed_pipe(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::BrokenPipe
 }

@@ -24,6 +24,7 @@ const MAX_NAME_BYTES: usize = 63;
 const MAX_BLAMED_KEYS: usize = 64;
 
 pub(crate) struct Config {
+    pub(crate) text: String,
     pub(crate) policy: Policy,
     pub(crate) plugins: Plugins,
     /// One for each advised plugin, in order.
@@ -86,7 +87,7 @@ fn read(path: &Path) -> Result<String, Fatal> {
     Ok(String::from_utf8(bytes).map_err(|_| "it is not UTF-8 text; save it as UTF-8")?)
 }
 
-fn parse(text: &str) -> Result<Config, Fatal> {
+pub(crate) fn parse(text: &str) -> Result<Config, Fatal> {
     let options = serde_saphyr::options! { with_snippet: false };
     let mut documents: Vec<Document> =
         serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
@@ -107,8 +108,10 @@ fn parse(text: &str) -> Result<Config, Fatal> {
         filters: rules::<PropertyFilter>("propertyFilters", document.property_filters)?,
         scores: rules::<PropertyScore>("propertyScores", document.property_scores)?,
     };
-    let (registry, mut config) =
-        (Registry::in_tree(), Config { policy, plugins: Plugins::default(), remotes: Vec::new() });
+    let (registry, mut config) = (
+        Registry::in_tree(),
+        Config { text: text.into(), policy, plugins: Plugins::default(), remotes: Vec::new() },
+    );
     match document.unit_plugins {
         None => config.plugins = registry.enable_all()?,
         Some(entries) if entries.len() > MAX_PLUGINS => {

@@ -5,6 +5,7 @@
 
 mod config;
 mod link;
+mod offline;
 mod remote;
 mod worker;
 
@@ -12,7 +13,9 @@ use std::path::PathBuf;
 
 use ullage_engine::{Engine, Policy, Strategy};
 use ullage_mesh::{Addr, Fatal, Mesh, Role, Services};
+use ullage_proto::cache::SchedulerSettings;
 
+pub use crate::offline::Offline;
 use crate::{remote::Remotes, worker::Worker};
 
 /// The scheduler's flags.
@@ -36,6 +39,8 @@ pub struct Args {
 /// Starts the scheduler.
 pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
     let config = config::load(args.config.as_deref())?;
+    let strategy = args.strategy.map(|strategy| strategy.name().into()).unwrap_or_default();
+    let settings = SchedulerSettings { strategy, config: config.text };
     let engine = Engine::new(
         Policy { strategy: args.strategy.unwrap_or(config.policy.strategy), ..config.policy },
         config.plugins,
@@ -48,6 +53,6 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
     if let Some(addr) = &args.listen {
         mesh.serve(addr, Services::default()).await?;
     }
-    mesh.spawn(link::run(mesh.clone(), args.cache, Worker::new(&mesh, engine, remotes)));
+    mesh.spawn(link::run(mesh.clone(), args.cache, settings, Worker::new(&mesh, engine, remotes)));
     Ok(())
 }

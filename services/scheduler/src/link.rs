@@ -12,7 +12,8 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 use ullage_mesh::{Addr, Fatal, Mesh, Pending, Retry, Role, causes, long_lived};
 use ullage_proto::cache::{
-    Hello, WorkRequest, WorkResponse, cache_service_client::CacheServiceClient, work_response::Greeting,
+    Hello, SchedulerSettings, WorkRequest, WorkResponse, cache_service_client::CacheServiceClient,
+    work_response::Greeting,
 };
 
 use crate::worker::Worker;
@@ -42,7 +43,15 @@ enum Greeted {
     Redirect(Addr),
 }
 
-pub(crate) fn run(mesh: Mesh, caches: Vec<Addr>, mut worker: Worker) -> impl Future<Output = ()> {
+pub(crate) fn run(
+    mesh: Mesh,
+    caches: Vec<Addr>,
+    settings: SchedulerSettings,
+    mut worker: Worker,
+) -> impl Future<Output = ()> {
+    let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "localhost".into());
+    let hello =
+        Hello { name: format!("{host}/{}", std::process::id()), window: WINDOW, settings: Some(settings) };
     let mut unready = Some(mesh.pending(AWAITED));
     let mut retry = Retry::new("working for the leading cache", MAX_BACKOFF);
     async move {
@@ -51,7 +60,7 @@ pub(crate) fn run(mesh: Mesh, caches: Vec<Addr>, mut worker: Worker) -> impl Fut
         loop {
             // All at once, because a frozen cache takes its time not to answer.
             let known = caches.iter().chain(last_leader.iter().filter(|leader| !caches.contains(leader)));
-            let link = select_all(known.map(|addr| Box::pin(keep_asking(&mesh, addr)))).await.0;
+            let link = select_all(known.map(|addr| Box::pin(keep_asking(&mesh, addr, &hello)))).await.0;
             let began = Instant::now();
             last_leader = Some(link.leader.clone());
             let Err(error) = work(link, &mut worker, &mut unready).await;
@@ -64,35 +73,33 @@ pub(crate) fn run(mesh: Mesh, caches: Vec<Addr>, mut worker: Worker) -> impl Fut
     }
 }
 
-async fn keep_asking(mesh: &Mesh, addr: &Addr) -> Link {
+async fn keep_asking(mesh: &Mesh, addr: &Addr, hello: &Hello) -> Link {
     let mut retry = Retry::new(format!("asking {addr} for work"), MAX_BACKOFF);
     loop {
-        match find_leader(mesh, addr).await {
+        match find_leader(mesh, addr, hello).await {
             Ok(link) => return link,
             Err(error) => retry.failed(&causes(&*error)).await,
         }
     }
 }
 
-async fn find_leader(mesh: &Mesh, addr: &Addr) -> Result<Link, Fatal> {
-    let leader = match greet(mesh, addr).await? {
+async fn find_leader(mesh: &Mesh, addr: &Addr, hello: &Hello) -> Result<Link, Fatal> {
+    let leader = match greet(mesh, addr, hello).await? {
         Greeted::Welcome(link) => return Ok(*link),
         Greeted::Redirect(leader) => leader,
     };
-    match greet(mesh, &leader).await {
+    match greet(mesh, &leader, hello).await {
         Ok(Greeted::Welcome(link)) => Ok(*link),
         Ok(Greeted::Redirect(_)) => Err(format!("it says that {leader} leads, which does not yet").into()),
         Err(error) => Err(format!("it says that {leader} leads: {}", causes(&*error)).into()),
     }
 }
 
-async fn greet(mesh: &Mesh, addr: &Addr) -> Result<Greeted, Fatal> {
+async fn greet(mesh: &Mesh, addr: &Addr, hello: &Hello) -> Result<Greeted, Fatal> {
     let mut client = CacheServiceClient::new(mesh.channel(addr, Role::Cache)?);
     // There is never more to send than one request for each unit in the window.
     let (requests, outgoing) = mpsc::channel(WINDOW as usize + 1);
-    let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "localhost".into());
-    let hello = Hello { name: format!("{host}/{}", std::process::id()), window: WINDOW };
-    requests.try_send(WorkRequest { hello: Some(hello), decisions: Vec::new() })?;
+    requests.try_send(WorkRequest { hello: Some(hello.clone()), decisions: Vec::new() })?;
     let opening = async {
         let mut responses = client.work(long_lived(ReceiverStream::new(outgoing))).await?.into_inner();
         responses.message().await.map(|first| (first.and_then(|first| first.greeting), responses))

@@ -1,8 +1,13 @@
 //! The `ullage` command line: argument parsing and nothing else.
 
-use std::{ffi::OsString, process::ExitCode};
+use std::{
+    ffi::OsString,
+    io::{self, Write},
+    process::ExitCode,
+};
 
-use clap::{Args, Parser};
+use clap::{Args, CommandFactory, Parser};
+use clap_complete::Shell;
 use ullage_mesh::{Fatal, Mesh, MeshArgs, Role};
 
 /// The C library's allocator took a fifth of the cache's CPU.
@@ -15,12 +20,13 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[derive(Parser)]
 #[command(name = "ullage", version)]
 enum Command {
-    /// Run all five services on a throwaway control plane, and show them at work
-    Demo(ullage_ctl::DemoArgs),
-    /// Print the CRDs as YAML
-    Crds,
-    /// List one node's reporter plugins, with their fields and errors
-    Plugins(ullage_ctl::PluginsArgs),
+    #[command(flatten)]
+    Ctl(ullage_ctl::Command),
+    /// Print a script that completes commands and flags in this shell
+    Completion {
+        /// Which shell
+        shell: Shell,
+    },
     /// Know one node: its pods, cgroups, NodeSLO, topology and usage
     Informer(Service<ullage_informer::Args>),
     /// Publish what one node's plugins report
@@ -50,9 +56,12 @@ impl<A: Args> Service<A> {
 /// Runs the command in `args`, whose first is the program's name.
 pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
     match Command::parse_from(args) {
-        Command::Demo(args) => ullage_ctl::demo(args),
-        Command::Crds => ullage_ctl::crds(),
-        Command::Plugins(args) => ullage_ctl::plugins(args),
+        Command::Ctl(command) => command.run(),
+        Command::Completion { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "ullage", &mut script);
+            io::stdout().write_all(&script).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+        }
         Command::Informer(service) => service.run(Role::Informer, ullage_informer::start),
         Command::Reporter(service) => service.run(Role::Reporter, ullage_reporter::start),
         Command::Reclaimer(service) => service.run(Role::Reclaimer, ullage_reclaimer::start),

@@ -9,7 +9,7 @@ mod storage;
 use kube::Client;
 use tokio::time::Instant;
 use ullage_k8s::{Event, Kind, Lease, Node, Pod, Watch, cnr, nrt};
-use ullage_mesh::Span;
+use ullage_mesh::{Span, clip};
 use ullage_model::{Change, Grant, Name};
 
 #[cfg(test)]
@@ -64,7 +64,7 @@ pub(super) struct Progress {
     /// For a kind that is listed each term: the term of the last list, with 0 for none.
     pub(super) listed_in_term: Option<u64>,
     pub(super) heard: Option<Instant>,
-    pub(super) is_failing: bool,
+    pub(super) failure: Option<String>,
 }
 
 impl Registry for State {
@@ -80,9 +80,9 @@ impl State {
     /// `term` is the one whose winning started the list that this event comes after.
     pub(crate) fn handle<H: Handler>(&mut self, event: Event<H::Object>, term: Option<u64>, now: Instant) {
         let progress = self.watches.entry(H::NAME).or_default();
-        progress.is_failing = matches!(event, Event::Failed(_));
-        if !progress.is_failing {
-            progress.heard = Some(now);
+        match &event {
+            Event::Failed(why) => progress.failure = Some(clip(why)),
+            _ => (progress.failure, progress.heard) = (None, Some(now)),
         }
         let label = match event {
             Event::Added(object) => {
@@ -138,8 +138,8 @@ impl Handler for Reports {
     type Object = cnr::Observed;
     const NAME: &'static str = "reports";
 
-    fn add(state: &mut State, cnr: cnr::Observed, _: Instant) {
-        state.offers.set_report(&cnr, &mut state.picture);
+    fn add(state: &mut State, cnr: cnr::Observed, now: Instant) {
+        state.offers.set_report(&cnr, &mut state.picture, now);
     }
 
     fn update(state: &mut State, cnr: cnr::Observed, now: Instant) {

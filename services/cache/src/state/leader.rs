@@ -4,6 +4,7 @@ mod aversions;
 mod decisions;
 mod evictions;
 mod groups;
+mod inquiry;
 mod landings;
 mod nominations;
 mod notices;
@@ -25,9 +26,8 @@ use ullage_k8s::{Condition, Pod, PodId};
 use ullage_mesh::{MAX_MESSAGE_BYTES, Span};
 use ullage_mirror::Wire;
 use ullage_model::{Change, Name, Zones};
-use ullage_proto::cache::{Assignment, Hello};
+use ullage_proto::cache::{Assignment, Hello, SchedulerSettings};
 
-pub(super) use self::landings::Landing;
 use self::{
     aversions::Aversions,
     evictions::Evictions,
@@ -47,6 +47,7 @@ pub(crate) use self::{
     preparations::{VolumeResult, VolumeWrite},
     schedulers::{MAX_WINDOW, Outbox, SchedulerId},
 };
+pub(super) use self::{inquiry::Inquiry, landings::Landing};
 use super::{
     Picture, Roster, Times,
     roster::{condition, unit_key},
@@ -148,6 +149,8 @@ pub(super) struct Leader {
     term: u64,
     queue: Queue,
     schedulers: Schedulers,
+    /// Of the scheduler that joined last.
+    settings: Option<SchedulerSettings>,
     notices: Notices,
     groups: Groups,
     starvation: Starvation,
@@ -191,6 +194,7 @@ impl Leader {
             term,
             queue: Queue::default(),
             schedulers: Schedulers::default(),
+            settings: None,
             notices: Notices::default(),
             groups: Groups::default(),
             starvation: Starvation::new(times),
@@ -262,7 +266,8 @@ impl Leader {
         }
     }
 
-    pub(super) fn welcome(&mut self, hello: Hello, outbox: Outbox) -> Result<SchedulerId, Status> {
+    pub(super) fn welcome(&mut self, mut hello: Hello, outbox: Outbox) -> Result<SchedulerId, Status> {
+        self.settings = hello.settings.take().filter(|settings| settings.encoded_len() <= 2 * BATCH_BYTES);
         self.schedulers.welcome(hello, outbox, self.term)
     }
 

@@ -1,13 +1,18 @@
-//! Answers about nodes.
+//! Answers for people: about nodes, units and the cache itself.
 
 use prost::Message;
+use tokio::time::Instant;
 use tonic::Status;
+use ullage_mesh::clip;
 use ullage_mirror::Wire;
-use ullage_model::{Cluster, NodeId};
-use ullage_proto::cache::{GetNodeResponse, ListNodesResponse, NodeState};
+use ullage_model::NodeId;
+use ullage_proto::cache::{
+    GetNodeResponse, GetStatusResponse, GetUnitRequest, GetUnitResponse, ListNodesResponse,
+    ListUnitsResponse, NodeState, WatchStatus,
+};
 
-use super::State;
-use crate::feed::BATCH_BYTES;
+use super::{State, leader::Inquiry};
+use crate::{election::Standing, feed::BATCH_BYTES};
 
 const PAGE_LEN: usize = 500;
 const MAX_OCCUPANTS: usize = 4096;
@@ -23,7 +28,7 @@ impl State {
         occupants.sort_unstable_by_key(|occupant| &occupant.uid);
         let occupants = occupants.into_iter().take(MAX_OCCUPANTS).map(Wire::to_wire).collect();
         Ok(GetNodeResponse {
-            state: Some(describe(cluster, name, id)),
+            state: Some(self.describe(name, id)),
             occupants,
             cursor: Some(self.picture.cursor()),
         })
@@ -41,7 +46,7 @@ impl State {
         rest.sort_unstable();
         let (mut nodes, mut bytes) = (Vec::new(), 0);
         for &(name, id) in rest.iter().take(PAGE_LEN) {
-            let state = describe(cluster, name, id);
+            let state = self.describe(name, id);
             bytes += state.encoded_len();
             if bytes > BATCH_BYTES && !nodes.is_empty() {
                 break;
@@ -52,15 +57,53 @@ impl State {
         let next_page_token = last.map(|node| node.name.clone()).unwrap_or_default();
         Ok(ListNodesResponse { nodes, next_page_token, cursor: Some(self.picture.cursor()) })
     }
-}
 
-fn describe(cluster: &Cluster, name: &str, id: NodeId) -> NodeState {
-    NodeState {
-        name: name.into(),
-        node: cluster.node(id).map(Wire::to_wire),
-        report: cluster.report(id).map(Wire::to_wire),
-        allocatable: cluster.offered(id).to_wire(),
-        requested: cluster.requested(id).to_wire(),
-        reserved: cluster.reserved(id).to_wire(),
+    fn describe(&self, name: &str, id: NodeId) -> NodeState {
+        let (cluster, freshness) = (self.picture.cluster(), self.offers.freshness(name, Instant::now()));
+        NodeState {
+            name: name.into(),
+            node: cluster.node(id).map(Wire::to_wire),
+            report: cluster.report(id).map(Wire::to_wire),
+            allocatable: cluster.offered(id).to_wire(),
+            requested: cluster.requested(id).to_wire(),
+            reserved: cluster.reserved(id).to_wire(),
+            report_age_seconds: freshness.map(|(age, _)| age.as_secs()),
+            report_stale: freshness.is_some_and(|(_, is_vouched)| !is_vouched),
+        }
+    }
+
+    pub(crate) fn status(&self) -> GetStatusResponse {
+        let watches = self.watches.iter().map(|(&kind, watch)| WatchStatus {
+            kind: kind.into(),
+            listed: watch.is_listed,
+            error: watch.failure.clone().unwrap_or_default(),
+        });
+        GetStatusResponse {
+            version: env!("CARGO_PKG_VERSION").into(),
+            leader: self.followed().unwrap_or_default(),
+            scheduler_names: self.roster.scheduler_names().iter().map(ToString::to_string).collect(),
+            watches: watches.collect(),
+            ..self.inquiry().map(|leader| leader.status()).unwrap_or_default()
+        }
+    }
+
+    pub(crate) fn units(&self, limit: u32) -> Result<ListUnitsResponse, Status> {
+        Ok(self.inquiry()?.units(limit))
+    }
+
+    pub(crate) fn unit(&self, request: GetUnitRequest) -> Result<GetUnitResponse, Status> {
+        self.inquiry()?.unit(request)
+    }
+
+    fn followed(&self) -> Option<String> {
+        if let Standing::Following(address) = &self.standing { Some(clip(address)) } else { None }
+    }
+
+    fn inquiry(&self) -> Result<Inquiry<'_>, Status> {
+        let leader = self.leader.as_ref().ok_or_else(|| {
+            let other = self.followed().map_or(" yet".into(), |address| format!("; {address} does"));
+            Status::failed_precondition(format!("this cache does not lead{other}"))
+        })?;
+        Ok(Inquiry { leader, roster: &self.roster, cluster: self.picture.cluster() })
     }
 }

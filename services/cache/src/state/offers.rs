@@ -19,12 +19,15 @@ struct Offer {
     traceparent: Option<Name>,
     /// Whether the picture has its reclaimed resources.
     vouched: bool,
+    seen: Instant,
 }
 
 struct Renewal {
     renewed: Option<jiff::Timestamp>,
     /// By this process's clock. `None` once it has passed.
     expires: Option<Instant>,
+    /// When it was seen, and how old it was by then.
+    seen: (Instant, Duration),
 }
 
 pub(super) struct Offers {
@@ -49,7 +52,16 @@ impl Offers {
         self.by_node.get(node)?.traceparent.as_ref()
     }
 
-    pub(super) fn set_report(&mut self, cnr: &cnr::Observed, picture: &mut Picture) {
+    /// The time since the node's reporter was last heard from, and whether its Lease still vouches for it.
+    pub(super) fn freshness(&self, node: &str, now: Instant) -> Option<(Duration, bool)> {
+        let offer = self.by_node.get(node)?;
+        let name = offer.lease.as_ref().and_then(|lease| name_within(&self.namespace, lease));
+        let renewal = name.and_then(|name| self.leases.get(name));
+        let (at, age) = renewal.map_or((offer.seen, Duration::ZERO), |renewal| renewal.seen);
+        Some((now - at + age, offer.vouched))
+    }
+
+    pub(super) fn set_report(&mut self, cnr: &cnr::Observed, picture: &mut Picture, now: Instant) {
         let old = self.by_node.get(&cnr.node);
         if let Some(lease) = &cnr.lease
             && old.is_none_or(|old| old.lease != cnr.lease)
@@ -69,6 +81,7 @@ impl Offers {
             lease: cnr.lease.clone(),
             traceparent: cnr.traceparent.clone(),
             vouched: is_vouched(&cnr.lease, &self.namespace, &self.leases),
+            seen: now,
         };
         picture.apply(change(&cnr.node, Some(&offer), self.topologies.get(&cnr.node)));
         self.by_node.insert(cnr.node.clone(), offer);
@@ -94,12 +107,11 @@ impl Offers {
         }
         let age =
             |renewed| Duration::try_from(jiff::Timestamp::now().duration_since(renewed)).unwrap_or_default();
-        let left = lease
-            .renewed
-            .and_then(|at| lease.duration.checked_sub(if is_live { Duration::ZERO } else { age(at) }));
+        let age = lease.renewed.filter(|_| !is_live).map_or(Duration::ZERO, age);
+        let left = lease.renewed.and(lease.duration.checked_sub(age));
         let expires = left.map(|left| now + left);
         self.leases_flipped |= old.and_then(|old| old.expires).is_some() != expires.is_some();
-        self.leases.insert(lease.name, Renewal { renewed: lease.renewed, expires });
+        self.leases.insert(lease.name, Renewal { renewed: lease.renewed, expires, seen: (now, age) });
     }
 
     pub(super) fn remove_lease(&mut self, name: &str) {

@@ -81,6 +81,11 @@ impl Picture {
         &self.cluster
     }
 
+    /// No watcher hears of what is done through this.
+    pub(super) fn scratch(&mut self) -> &mut Cluster {
+        &mut self.cluster
+    }
+
     pub(super) fn cursor(&self) -> Cursor {
         self.feed.cursor(self.sequence)
     }

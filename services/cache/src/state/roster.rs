@@ -52,6 +52,16 @@ impl Roster {
         self.pods.get(uid).map(|pod| &**pod)
     }
 
+    /// One that is being deleted is taken only if its name has not been used again.
+    pub(super) fn pod_named(&self, namespace: &str, name: &str) -> Option<&Pod> {
+        let named = self.pods.values().filter(|pod| pod.name == name && pod.namespace == namespace);
+        named.map(|pod| &**pod).min_by_key(|pod| pod.terminating)
+    }
+
+    pub(super) fn scheduler_names(&self) -> &[Name] {
+        &self.scheduler_names
+    }
+
     pub(super) fn answers_to(&self, scheduler_name: &str) -> bool {
         self.scheduler_names.iter().any(|name| name == scheduler_name)
     }

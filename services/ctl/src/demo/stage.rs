@@ -93,6 +93,13 @@ impl Stage {
         Ok(())
     }
 
+    /// Starts `ullage ui`, and returns the line in which it gives its address.
+    pub(super) async fn start_page(&mut self) -> Result<String> {
+        self.start_service(&["ui", "--listen", "127.0.0.1:0"])?;
+        let first_line = |page: &Process| Some(page.log().split_once('\n')?.0.to_owned());
+        eventually("the page's address", async || Ok(self.services.last().and_then(first_line))).await
+    }
+
     /// Completes when a service exits.
     pub(super) async fn failure(&mut self) -> Error {
         let exits = self.services.iter_mut().map(|service| Box::pin(service.exited()));

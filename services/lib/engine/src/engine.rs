@@ -5,7 +5,7 @@ use std::time::Duration;
 use ullage_model::{Change, Cluster, Name, Occupant, Place, Placement, Room, Unit, Wait, WaitReason};
 
 use crate::{
-    Advice, Domain, Plugins, Policy, Refusal, explain, preempt, starving,
+    Advice, Domain, Plugins, Policy, Refusal, Shortage, explain, preempt, starving,
     trial::{Attempt, Tools, Trial},
 };
 
@@ -33,50 +33,61 @@ impl Engine {
     /// The first domain that holds every member wins, else the one that holds the most. Unless there are victims,
     /// the placed members stay in `cluster` as holds, so that the next unit sees them. Nothing else is changed.
     pub fn place(&mut self, unit: &Unit, advice: Vec<Advice>, cluster: &mut Cluster) -> Result<Place, Wait> {
-        let mut lifted = Vec::new();
-        lift(&unit.key, &mut lifted, cluster);
-        let outcome = self.decide(unit, advice, &mut lifted, cluster);
-        lifted.into_iter().for_each(|occupant| _ = cluster.apply(Change::Occupant(occupant)));
-        outcome
+        self.explain(unit, advice, cluster).0
     }
 
-    fn decide(
+    /// As [`place`](Self::place), and with what the unit lacks if free room does not hold it.
+    pub fn explain(
         &mut self,
         unit: &Unit,
         advice: Vec<Advice>,
-        lifted: &mut Vec<Occupant>,
         cluster: &mut Cluster,
-    ) -> Result<Place, Wait> {
-        let mut domains = self.plugins.domains(unit, advice.clone(), cluster)?;
-        let mut trial = Trial::new(unit, &mut self.tools);
-        let mut wait = match choose(&mut trial, &domains, cluster) {
+    ) -> (Result<Place, Wait>, Option<Shortage>) {
+        let (mut trial, mut lifted) = (Trial::new(unit, &mut self.tools), Vec::new());
+        lift(&unit.key, &mut lifted, cluster);
+        let outcome = decide(&mut trial, &mut self.plugins, advice, &mut lifted, cluster);
+        lifted.into_iter().for_each(|occupant| _ = cluster.apply(Change::Occupant(occupant)));
+        (outcome, trial.shortage)
+    }
+}
+
+fn decide(
+    trial: &mut Trial,
+    plugins: &mut Plugins,
+    advice: Vec<Advice>,
+    lifted: &mut Vec<Occupant>,
+    cluster: &mut Cluster,
+) -> Result<Place, Wait> {
+    let unit = trial.unit;
+    let mut domains = plugins.domains(unit, advice.clone(), cluster)?;
+    let mut wait = match choose(trial, &domains, cluster) {
+        Err(wait) if wait.reason != WaitReason::Refused => wait,
+        outcome => return outcome,
+    };
+    let usable: Vec<_> =
+        cluster.reservations().filter(|it| unit.may_take(it)).map(|it| it.unit.clone()).collect();
+    if !usable.is_empty() {
+        usable.iter().for_each(|owner| lift(owner, lifted, cluster));
+        trial.shortage = None;
+        domains = plugins.domains(unit, advice, cluster)?;
+        wait = match choose(trial, &domains, cluster) {
             Err(wait) if wait.reason != WaitReason::Refused => wait,
             outcome => return outcome,
         };
-        let usable: Vec<_> =
-            cluster.reservations().filter(|it| unit.may_take(it)).map(|it| it.unit.clone()).collect();
-        if !usable.is_empty() {
-            usable.iter().for_each(|owner| lift(owner, lifted, cluster));
-            domains = self.plugins.domains(unit, advice, cluster)?;
-            wait = match choose(&mut trial, &domains, cluster) {
-                Err(wait) if wait.reason != WaitReason::Refused => wait,
-                outcome => return outcome,
-            };
-        }
-        if preempt::has_candidates(unit, cluster) {
-            if let Some((attempt, victims)) = preempt::plan(&mut trial, &domains, cluster) {
-                if victims.is_empty() {
-                    trial.hold(&attempt.seats, cluster);
-                }
-                return keep(&trial, &attempt, cluster).map(|place| Place { victims, ..place });
-            }
-            wait.retry_after = Some(RETRY_PREEMPTION);
-        }
-        if unit.is_starving {
-            wait.reserve = starving::reserve(&mut trial, &domains, cluster);
-        }
-        Err(wait)
     }
+    if preempt::has_candidates(unit, cluster) {
+        if let Some((attempt, victims)) = preempt::plan(trial, &domains, cluster) {
+            if victims.is_empty() {
+                trial.hold(&attempt.seats, cluster);
+            }
+            return keep(trial, &attempt, cluster).map(|place| Place { victims, ..place });
+        }
+        wait.retry_after = Some(RETRY_PREEMPTION);
+    }
+    if unit.is_starving {
+        wait.reserve = starving::reserve(trial, &domains, cluster);
+    }
+    Err(wait)
 }
 
 fn choose(trial: &mut Trial, domains: &[Domain], cluster: &mut Cluster) -> Result<Place, Wait> {

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fmt::Write, time::Duration};
 
 use ullage_model::{
-    Cluster, Member, Misfit, Name, Template, Unit, Wait, WaitReason, resources::is_reclaimed,
+    Cluster, Member, Misfit, Name, Resources, Template, Unit, Wait, WaitReason, resources::is_reclaimed,
 };
 
 use crate::{
@@ -14,6 +14,24 @@ use crate::{
 const RETRY_AFTER_FAILURE: Duration = Duration::from_secs(5);
 /// Only so much reserved room is looked at, so that a long backlog does not pay for a large reservation.
 const MAX_RESERVED_NODES: usize = 256;
+
+/// How near a unit came to fitting.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Shortage {
+    /// The nearest domain. Empty for the whole cluster.
+    pub domain: Name,
+    /// How many nodes that has.
+    pub nodes: usize,
+    /// How many of the needed members it holds.
+    pub holds: usize,
+    /// What the others ask for, of the resources that its nodes are short of. If it holds them all, what it lacks
+    /// of the group's minimum resources.
+    pub lacking: Resources,
+    /// How many of its nodes each rule rules out for the next member. A node may count under several.
+    pub ruled_out: Vec<(Misfit, usize)>,
+    /// The key of a unit whose reserved room would fit that member.
+    pub reserved_for: Option<Name>,
+}
 
 pub(crate) fn refusal(unit: &Unit, plugin: &str, refusal: Refusal) -> Wait {
     match refusal {
@@ -34,6 +52,10 @@ pub(crate) fn shortage(trial: &mut Trial, attempt: &Attempt, domain: &Domain, cl
         name => format!("the nearest domain, {name},"),
     };
     let reason = |is_reclaimed| if is_reclaimed { WaitReason::ReclaimedShortage } else { WaitReason::NoFit };
+    let nodes = domain.nodes.as_deref();
+    let (count, needed) = (nodes.map_or(cluster.node_count(), <[_]>::len), unit.needed.members);
+    let found = needed - attempt.missing.members;
+    let outline = Shortage { domain: domain.name.clone(), nodes: count, holds: found, ..Shortage::default() };
     let mut runs = trial.runs.iter().zip(gang::counts(&trial.runs, &attempt.seats));
     let stuck =
         runs.find(|(run, seated)| *seated < run.members.len() && attempt.missing.clone().count(run.role));
@@ -41,12 +63,10 @@ pub(crate) fn shortage(trial: &mut Trial, attempt: &Attempt, domain: &Domain, cl
         let lacking: Vec<_> = attempt.lacking.iter().map(|(name, _)| name.as_str()).collect();
         let (names, minimum) = (lacking.join(" and "), &unit.min_resources);
         let message = format!("{place} has too little {names} free for the group's minResources ({minimum})");
+        trial.shortage = Some(Shortage { lacking: attempt.lacking.clone(), ..outline });
         return wait(unit, reason(lacking.into_iter().all(is_reclaimed)), message);
     };
 
-    let nodes = domain.nodes.as_deref();
-    let (count, needed) = (nodes.map_or(cluster.node_count(), <[_]>::len), unit.needed.members);
-    let found = needed - attempt.missing.members;
     let mut message = match (domain.name.as_str(), unit.members.len()) {
         ("", 1) => format!("0/{count} nodes fit"),
         (name, 1) => format!("0/{count} nodes fit in {name}, the nearest of the domains that it may use"),
@@ -74,15 +94,30 @@ pub(crate) fn shortage(trial: &mut Trial, attempt: &Attempt, domain: &Domain, cl
         |member: &Member| !member.template.presence.terms.is_empty() || !member.template.spread.is_empty();
     let wake_on_peers = by_peers.keys().any(|misfit| !matches!(misfit, Misfit::PortTaken | Misfit::Numa))
         || unit.members.len() > 1 && unit.members.iter().any(has_rules);
-    for (index, (misfit, count)) in ranking.ruled_out(template, nodes).into_iter().chain(by_peers).enumerate()
-    {
+    let mut ruled_out = ranking.ruled_out(template, nodes);
+    ruled_out.extend(by_peers);
+    for (index, (misfit, count)) in ruled_out.iter().enumerate() {
         let _ = write!(message, "{} {count} {misfit}", if index == 0 { ":" } else { "," });
     }
-    if let Some(owner) = kept_for_another(template, domain, cluster) {
+    let reserved_for = kept_for_another(template, domain, cluster).cloned();
+    if let Some(owner) = &reserved_for {
         let _ = write!(message, "; room that would fit is reserved for {owner}");
     }
     let wait = wait(unit, reason(ranking.lacks_only_reclaimed(template, nodes)), message);
+    let is_short = |name: &str| {
+        ruled_out.iter().any(|(it, _)| matches!(it, Misfit::Insufficient(short) if short == name))
+    };
+    let lacking = unseated_need(trial, attempt).filter(|name, _| is_short(name));
+    trial.shortage = Some(Shortage { lacking, ruled_out, reserved_for, ..outline });
     Wait { wake_on_peers, wake_on_topology: wait.wake_on_topology || wake_on_peers, ..wait }
+}
+
+/// What the members that the quorum still lacks ask for together.
+fn unseated_need(trial: &Trial, attempt: &Attempt) -> Resources {
+    let mut missing = attempt.missing.clone();
+    let runs = trial.runs.iter().zip(gang::counts(&trial.runs, &attempt.seats));
+    let unseated = runs.flat_map(|(run, seated)| &run.members[seated..]);
+    Resources::total(unseated.filter(|it| missing.count(&it.role)).map(|it| &it.template.requests))
 }
 
 fn kept_for_another<'a>(template: &Template, domain: &Domain, cluster: &'a Cluster) -> Option<&'a Name> {

@@ -26,6 +26,7 @@ mod trial;
 pub use advice::{Advice, NodeSet};
 pub use chain::Plugins;
 pub use engine::Engine;
+pub use explain::Shortage;
 pub use plugin::{Domain, Key, Refusal, UnitPlugin};
 pub use policy::{Load, Policy, Strategy, Weight, Weights};
 pub use property::{PropertyFilter, PropertyScore};

@@ -11,7 +11,7 @@ use ullage_model::{Change, Cluster, Counter, Grant, Member, Misfit, Needs, NodeI
 
 use self::pick::Picker;
 use crate::{
-    Domain, Policy,
+    Domain, Policy, Shortage,
     floor::Floor,
     gang::{self, Run, Seat},
     ranking::{Judge, Rankings, Standing},
@@ -35,6 +35,8 @@ pub(crate) struct Trial<'a> {
     pub(crate) unit: &'a Unit,
     pub(crate) runs: Vec<Run<'a>>,
     pub(crate) tools: &'a mut Tools,
+    /// Why the last choice of a domain failed.
+    pub(crate) shortage: Option<Shortage>,
     budget: Budget,
 }
 
@@ -59,7 +61,7 @@ impl Attempt {
 
 impl<'a> Trial<'a> {
     pub(crate) fn new(unit: &'a Unit, tools: &'a mut Tools) -> Self {
-        Self { unit, runs: gang::runs(unit), tools, budget: Budget::default() }
+        Self { unit, runs: gang::runs(unit), tools, shortage: None, budget: Budget::default() }
     }
 
     /// Holds as many members as it can in `domain`.

@@ -31,3 +31,7 @@ pub const LEASE: &str = "ullage.dev/lease";
 pub const REPORTED: &str = "ullage.dev/reported";
 /// On the caches' Lease: where schedulers reach the leader.
 pub const ADVERTISE: &str = "ullage.dev/advertise";
+/// On the caches' Lease: the leader's `--read-listen`, if it has one.
+pub const READ_LISTEN: &str = "ullage.dev/read-listen";
+/// On the caches' Lease: the leader's pod, if it runs in one.
+pub const POD: &str = "ullage.dev/pod";

@@ -17,6 +17,9 @@ pub struct KubeArgs {
     /// Kubernetes credentials, and the namespace for Leases [default: KUBECONFIG, ~/.kube/config or the pod's]
     #[arg(long, env = "ULLAGE_KUBECONFIG", value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
+    /// Which context of the kubeconfig to use [default: its current one]
+    #[arg(long, env = "ULLAGE_CONTEXT", value_name = "NAME")]
+    context: Option<String>,
 }
 
 /// Why there is no Kubernetes client.
@@ -25,6 +28,11 @@ pub struct KubeArgs {
 pub struct ConnectError(#[source] ullage_mesh::Fatal);
 
 impl KubeArgs {
+    /// Whether a flag names the cluster, rather than the environment.
+    pub fn is_given(&self) -> bool {
+        self.kubeconfig.is_some() || self.context.is_some()
+    }
+
     /// A client. Nothing is sent yet, so the API server may still be down.
     pub async fn client(&self) -> Result<Client, ConnectError> {
         Client::try_from(self.config().await?).map_err(|error| ConnectError(error.into()))
@@ -33,9 +41,13 @@ impl KubeArgs {
     /// The server's address and the credentials.
     pub async fn config(&self) -> Result<Config, ConnectError> {
         let config = async {
-            let Some(path) = &self.kubeconfig else { return Ok(Config::infer().await?) };
-            Ok(Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &KubeConfigOptions::default())
-                .await?)
+            let file = match (&self.kubeconfig, &self.context) {
+                (None, None) => return Ok(Config::infer().await?),
+                (None, Some(_)) => Kubeconfig::read()?,
+                (Some(path), _) => Kubeconfig::read_from(path)?,
+            };
+            let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
+            Ok(Config::from_custom_kubeconfig(file, &options).await?)
         };
         let mut config = config.await.map_err(ConnectError)?;
         // Each caller knows whether its request is safe to repeat, and for how long.

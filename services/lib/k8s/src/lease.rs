@@ -21,6 +21,11 @@ pub struct Lease {
     pub duration: Duration,
 }
 
+impl Lease {
+    /// The name of the one by which caches elect their leader.
+    pub const OF_CACHES: &str = "ullage-cache";
+}
+
 impl Kind for Lease {
     fn resource() -> ApiResource {
         ApiResource::erase::<coordination::Lease>(&())

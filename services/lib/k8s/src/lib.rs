@@ -26,7 +26,7 @@ pub use client::{ConnectError, KubeArgs, RequestError, within_deadline};
 pub use lease::Lease;
 pub use namespace::Namespace;
 pub use node::Node;
-pub use object::{Decode, Kind, Object, Version};
+pub use object::{Decode, Kind, Object, Version, decode};
 pub use pod::{ClaimRef, Condition, GangTerms, Obstacle, Phase, Pod, QosClass, zones_annotation};
 pub use priority::PriorityClass;
 pub use watch::{Event, Watch};

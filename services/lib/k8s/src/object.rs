@@ -39,6 +39,15 @@ pub trait Decode: Sized + Send + 'static {
     fn decode(object: Object<Self::Spec, Self::Status>) -> Result<Self, String>;
 }
 
+/// Decodes one object that does not come from a watch.
+pub fn decode<K: Decode>(object: &Value) -> Result<K, String> {
+    let object = match K::IS_FLAT {
+        true => DynamicObject::deserialize(object).map(Object::flat),
+        false => Object::deserialize(object),
+    };
+    K::decode(object.map_err(|error| error.to_string())?.typed()?)
+}
+
 /// Any object, as no more than its `resourceVersion`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Version(pub Name);

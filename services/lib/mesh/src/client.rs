@@ -1,9 +1,13 @@
 //! gRPC clients: the tower stack over a connection that is made, and remade, when a call needs it.
 
-use std::time::Duration;
+use std::{io, time::Duration};
 
+use futures::TryFutureExt;
 use hyper_util::rt::TokioIo;
-use tokio::net::UnixStream;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpStream, UnixStream},
+};
 use tonic::{Request, Status, body::Body, transport::Endpoint};
 use tower::{ServiceBuilder, ServiceExt, service_fn, util::BoxCloneSyncService};
 
@@ -35,19 +39,21 @@ impl Mesh {
             Addr::Tcp(authority) => authority,
             Addr::Unix(path) => return Ok(self.unix_channel(path)),
         };
-        let tls = self.tls_for(addr)?;
-        let endpoint = || {
-            let endpoint =
-                Endpoint::from_shared(format!("http{}://{authority}", if tls.is_some() { "s" } else { "" }))?
-                    .connect_timeout(CONNECT_TIMEOUT)
-                    .http2_keep_alive_interval(KEEPALIVE)
-                    .keep_alive_timeout(KEEPALIVE);
-            match tls {
-                Some(tls) => endpoint.tls_config(tls.client(server)),
-                None => Ok(endpoint),
-            }
+        let (tls, host) = (self.tls_for(addr)?.cloned(), authority.to_string());
+        let endpoint = Endpoint::from_shared(format!("http://{authority}"));
+        let endpoint = endpoint.map_err(|error| Error::Transport(addr.clone(), error))?;
+        let endpoint = endpoint.http2_keep_alive_interval(KEEPALIVE).keep_alive_timeout(KEEPALIVE);
+        let Some(tls) = tls else {
+            return Ok(self.stack(endpoint.connect_timeout(CONNECT_TIMEOUT).connect_lazy()));
         };
-        Ok(self.stack(endpoint().map_err(|error| Error::Transport(addr.clone(), error))?.connect_lazy()))
+        Ok(self.connect_by(endpoint.connect_timeout(CONNECT_TIMEOUT), move || {
+            let (tls, host) = (tls.clone(), host.clone());
+            async move {
+                let tcp = TcpStream::connect(host).await?;
+                tcp.set_nodelay(true)?;
+                tls.connect(tcp, server).await
+            }
+        }))
     }
 
     /// A channel to whatever serves the Unix socket at `path`.
@@ -55,13 +61,28 @@ impl Mesh {
     /// It sends no pings: the kernel tells of a dead peer, and Go's servers hang up on frequent ones.
     pub fn unix_channel(&self, path: &std::path::Path) -> Channel {
         let path = path.to_owned();
-        let connect = service_fn(move |_| {
-            let path = path.clone();
-            async move { UnixStream::connect(path).await.map(TokioIo::new) }
-        });
-        // The authority must be a host name, whatever the transport.
-        let endpoint = Endpoint::from_static("http://localhost").connect_timeout(CONNECT_TIMEOUT);
-        self.stack(endpoint.connect_with_connector_lazy(connect))
+        self.connect_by(local().connect_timeout(CONNECT_TIMEOUT), move || UnixStream::connect(path.clone()))
+    }
+
+    /// A channel over the streams that `open` makes, such as forwarded ports.
+    pub fn tunnel<Io, Opening>(&self, open: impl Fn() -> Opening + Send + 'static) -> Channel
+    where
+        Io: AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        Opening: Future<Output = io::Result<Io>> + Send + 'static,
+    {
+        self.connect_by(local().connect_timeout(DEADLINE), open)
+    }
+
+    fn connect_by<Io, Opening>(
+        &self,
+        endpoint: Endpoint,
+        open: impl Fn() -> Opening + Send + 'static,
+    ) -> Channel
+    where
+        Io: AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        Opening: Future<Output = io::Result<Io>> + Send + 'static,
+    {
+        self.stack(endpoint.connect_with_connector_lazy(service_fn(move |_| open().map_ok(TokioIo::new))))
     }
 
     fn stack(&self, connection: tonic::transport::Channel) -> Channel {
@@ -74,6 +95,11 @@ impl Mesh {
             .service_fn(move |request| connection.clone().oneshot(request));
         Channel::new(stack)
     }
+}
+
+/// The authority must be a host name, whatever the transport.
+fn local() -> Endpoint {
+    Endpoint::from_static("http://localhost")
 }
 
 /// Both this client and the server enforce the header.

@@ -30,7 +30,7 @@ pub use readiness::Pending;
 pub use retry::Retry;
 pub use server::{ResponseStream, Services, latest_values};
 pub use text::{causes, clip};
-pub use tls::require_peer;
+pub use tls::{crypto_provider, require_peer};
 pub use trace::Span;
 
 /// The largest gRPC message that any server or client accepts. It is every gRPC library's default.
@@ -54,7 +54,10 @@ pub enum Error {
     /// A file in `--tls-dir` could not be read.
     #[error("cannot read {0} (--tls-dir holds ca.crt, tls.crt and tls.key)")]
     TlsFile(PathBuf, #[source] io::Error),
-    /// The certificates or the address were not usable.
+    /// The files in `--tls-dir` were not usable.
+    #[error("cannot use the certificates in {0}")]
+    Certificates(PathBuf, #[source] Fatal),
+    /// The address was not usable.
     #[error("cannot set up gRPC for {0}")]
     Transport(Addr, #[source] tonic::transport::Error),
     /// The compiled descriptors were not usable.

@@ -25,6 +25,7 @@ use crate::{
     Addr, Error, Mesh, causes,
     client::{DEADLINE, KEEPALIVE},
     listen::Listener,
+    tls::Tls,
 };
 
 /// More calls than this awaiting their response are refused with RESOURCE_EXHAUSTED.
@@ -65,13 +66,7 @@ impl Mesh {
     ///
     /// TCP uses mutual TLS if `--tls-dir` was given, and must otherwise be on loopback.
     pub async fn serve(&self, addr: &Addr, services: Services) -> Result<Addr, Error> {
-        let server = match self.tls_for(addr)? {
-            Some(tls) => {
-                Server::builder().tls_config(tls.server()).map_err(|e| Error::Transport(addr.clone(), e))?
-            }
-            None => Server::builder(),
-        };
-        self.start(server, addr, services).await
+        self.start(self.tls_for(addr)?.cloned(), addr, services).await
     }
 
     /// As [`serve`](Self::serve), but always in plaintext, and so only on this machine.
@@ -79,7 +74,7 @@ impl Mesh {
         if !addr.is_local() {
             return Err(Error::NotLocal(addr.clone()));
         }
-        self.start(Server::builder(), addr, services).await
+        self.start(None, addr, services).await
     }
 
     /// Answers a streaming call. The stream ends at shutdown, which would otherwise wait for it.
@@ -90,22 +85,25 @@ impl Mesh {
         Response::new(responses.take_until(self.stopping()).boxed())
     }
 
-    async fn start(&self, server: Server, addr: &Addr, services: Services) -> Result<Addr, Error> {
+    async fn start(&self, tls: Option<Tls>, addr: &Addr, services: Services) -> Result<Addr, Error> {
         let routes = self.with_health_and_reflection(services).await?;
         let (listener, bound) = Listener::bind(addr).await?;
         tracing::info!(address = %bound, "serving gRPC");
         match listener {
             Listener::Tcp(listener) => {
-                let server =
-                    server.http2_keepalive_interval(Some(KEEPALIVE)).http2_keepalive_timeout(Some(KEEPALIVE));
-                self.spawn_draining(self.clone().accept(
-                    server,
-                    routes,
-                    TcpIncoming::from(listener).with_nodelay(Some(true)),
-                ));
+                let server = Server::builder().http2_keepalive_interval(Some(KEEPALIVE));
+                let server = server.http2_keepalive_timeout(Some(KEEPALIVE));
+                let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
+                match tls {
+                    Some(tls) => {
+                        self.spawn_draining(self.clone().accept(server, routes, tls.accept(incoming)))
+                    }
+                    None => self.spawn_draining(self.clone().accept(server, routes, incoming)),
+                }
             }
             Listener::Unix(listener, file) => {
-                let serving = self.clone().accept(server, routes, UnixListenerStream::new(listener));
+                let serving =
+                    self.clone().accept(Server::builder(), routes, UnixListenerStream::new(listener));
                 self.spawn_draining(async move {
                     let _file = file;
                     serving.await;

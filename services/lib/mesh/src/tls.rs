@@ -1,40 +1,131 @@
 //! Mutual TLS. A certificate names its role, not its address: `cache.ullage`, `scheduler.ullage` and so on.
 
-use std::{fs, path::Path};
-
-use rustls::pki_types::ServerName;
-use tonic::{
-    Request, Status,
-    transport::{Certificate, ClientTlsConfig, Identity, ServerTlsConfig},
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, PoisonError},
 };
 
-use crate::{Error, Role};
+use futures::{Stream, StreamExt};
+use rustls::{
+    ClientConfig, RootCertStore, ServerConfig,
+    crypto::CryptoProvider,
+    pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
+    server::WebPkiClientVerifier,
+};
+use tokio::{net::TcpStream, time::timeout};
+use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
+use tonic::{Request, Status};
 
+use crate::{Error, Fatal, Role, causes, client::CONNECT_TIMEOUT};
+
+/// Further connections wait in the kernel's backlog.
+const MAX_HANDSHAKES: usize = 256;
+
+/// The authorities, the certificate and the key, as PEM.
+type Files = [Vec<u8>; 3];
+
+/// The files are read for each connection, so new ones need no restart. Connections are few and last long.
+#[derive(Clone)]
 pub(crate) struct Tls {
-    authority: Certificate,
-    identity: Identity,
+    dir: PathBuf,
+    /// The files as last read, and the last that were usable.
+    latest: Arc<Mutex<(Files, Configs)>>,
+}
+
+#[derive(Clone)]
+struct Configs {
+    server: Arc<ServerConfig>,
+    client: Arc<ClientConfig>,
 }
 
 impl Tls {
     pub(crate) fn load(dir: &Path) -> Result<Self, Error> {
-        let read = |name| fs::read(dir.join(name)).map_err(|error| Error::TlsFile(dir.join(name), error));
-        Ok(Self {
-            authority: Certificate::from_pem(read("ca.crt")?),
-            identity: Identity::from_pem(read("tls.crt")?, read("tls.key")?),
-        })
+        let files = read(dir)?;
+        let configs = Configs::new(&files).map_err(|error| Error::Certificates(dir.into(), error))?;
+        Ok(Self { dir: dir.into(), latest: Arc::new(Mutex::new((files, configs))) })
     }
 
-    pub(crate) fn server(&self) -> ServerTlsConfig {
-        let config =
-            ServerTlsConfig::new().identity(self.identity.clone()).client_ca_root(self.authority.clone());
-        config.timeout(crate::client::CONNECT_TIMEOUT)
+    fn current(&self) -> Configs {
+        let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(files) = read(&self.dir).ok().filter(|files| *files != latest.0) {
+            match Configs::new(&files) {
+                Ok(configs) => {
+                    tracing::info!("using the new certificates");
+                    latest.1 = configs;
+                }
+                Err(error) => tracing::warn!(error = causes(&*error), "keeping the old certificates"),
+            }
+            latest.0 = files;
+        }
+        latest.1.clone()
     }
 
-    pub(crate) fn client(&self, server: Role) -> ClientTlsConfig {
-        let config =
-            ClientTlsConfig::new().identity(self.identity.clone()).ca_certificate(self.authority.clone());
-        config.domain_name(dns_name(server)).timeout(crate::client::CONNECT_TIMEOUT)
+    pub(crate) async fn connect(
+        &self,
+        tcp: TcpStream,
+        server: Role,
+    ) -> io::Result<client::TlsStream<TcpStream>> {
+        let name = ServerName::try_from(dns_name(server)).map_err(io::Error::other)?;
+        TlsConnector::from(self.current().client).connect(name, tcp).await
     }
+
+    /// Those of `incoming` whose peers have a certificate from our authority.
+    pub(crate) fn accept(
+        self,
+        incoming: impl Stream<Item = io::Result<TcpStream>>,
+    ) -> impl Stream<Item = io::Result<server::TlsStream<TcpStream>>> {
+        let handshake = move |tcp: io::Result<TcpStream>| {
+            let accepting = tcp.map(|tcp| TlsAcceptor::from(self.current().server).accept(tcp));
+            async move {
+                let outcome = match accepting {
+                    Ok(accepting) => timeout(CONNECT_TIMEOUT, accepting).await.ok()?,
+                    Err(error) => return Some(Err(error)),
+                };
+                outcome.inspect_err(|error| tracing::debug!(%error, "refused a connection")).ok().map(Ok)
+            }
+        };
+        incoming.map(handshake).buffer_unordered(MAX_HANDSHAKES).filter_map(std::future::ready)
+    }
+}
+
+fn read(dir: &Path) -> Result<Files, Error> {
+    let read = |name| fs::read(dir.join(name)).map_err(|error| Error::TlsFile(dir.join(name), error));
+    Ok([read("ca.crt")?, read("tls.crt")?, read("tls.key")?])
+}
+
+impl Configs {
+    fn new([authorities, chain, key]: &Files) -> Result<Self, Fatal> {
+        let certificates = |name: &str, pem| {
+            let all = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>();
+            all.ok().filter(|all| !all.is_empty()).ok_or_else(|| format!("{name} has no certificate in PEM"))
+        };
+        let mut roots = RootCertStore::empty();
+        certificates("ca.crt", authorities)?.into_iter().try_for_each(|root| roots.add(root))?;
+        let (roots, chain) = (Arc::new(roots), certificates("tls.crt", chain)?);
+        let key = PrivateKeyDer::from_pem_slice(key).or(Err("tls.key has no private key in PEM"))?;
+
+        let verifier =
+            WebPkiClientVerifier::builder_with_provider(roots.clone(), crypto_provider()).build()?;
+        let server =
+            ServerConfig::builder_with_provider(crypto_provider()).with_safe_default_protocol_versions()?;
+        let mut server =
+            server.with_client_cert_verifier(verifier).with_single_cert(chain.clone(), key.clone_key())?;
+        let client =
+            ClientConfig::builder_with_provider(crypto_provider()).with_safe_default_protocol_versions()?;
+        let mut client = client.with_root_certificates(roots).with_client_auth_cert(chain, key)?;
+        (server.alpn_protocols, client.alpn_protocols) = (vec![b"h2".into()], vec![b"h2".into()]);
+        Ok(Self { server: server.into(), client: client.into() })
+    }
+}
+
+/// The cryptography for all of Ullage's TLS.
+pub fn crypto_provider() -> Arc<CryptoProvider> {
+    #[allow(
+        deprecated,
+        reason = "ring lacks post-quantum algorithms, but it is what kube and tonic are built with"
+    )]
+    rustls::crypto::ring::default_provider().into()
 }
 
 fn dns_name(role: Role) -> String {

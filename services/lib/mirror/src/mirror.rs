@@ -90,6 +90,11 @@ impl Mirror {
         &self.cluster
     }
 
+    /// The state, with no more changes to come.
+    pub fn into_cluster(self) -> Cluster {
+        self.cluster
+    }
+
     /// Lets `place` add holds for `unit` to the state, and adds the room that it reserves. They last until the
     /// cache's word on them replaces them, or until `decision` is [forgotten](Self::forget).
     pub fn assume(

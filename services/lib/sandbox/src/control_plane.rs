@@ -13,7 +13,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::{
     binaries::{self, Program},
-    credentials::Credentials,
+    credentials::{Credentials, NODE_ADDRESS},
     enclosure::Enclosure,
     error::Error,
     port::free_port,
@@ -31,9 +31,11 @@ const ETCD_SOCKET: &str = "etcd:0";
 const ETCD_PEER_SOCKET: &str = "etcd-peer:0";
 
 pub(crate) struct ControlPlane {
-    credentials: Credentials,
+    pub(crate) credentials: Credentials,
     pub(crate) enclosure: Enclosure,
     pub(crate) kubeconfig: PathBuf,
+    /// Real pods call the API server, which is safe only in a real node's private network.
+    pub(crate) serves_pods: bool,
     /// Kept over a restart, so that clients find the API server again.
     api_port: Option<u16>,
     /// Replaced in tests, to lose a race for a port on purpose.
@@ -50,6 +52,7 @@ impl ControlPlane {
             credentials: Credentials::generate(&enclosure)?,
             kubeconfig: enclosure.dir().join("kubeconfig"),
             enclosure,
+            serves_pods: false,
             api_port: None,
             pick_port: Box::new(free_port),
         })
@@ -88,17 +91,27 @@ impl ControlPlane {
         let configure = |command: &mut Command| {
             command
                 .arg(format!("--etcd-servers=unix://{ETCD_SOCKET}"))
-                .args(["--advertise-address=127.0.0.1", "--endpoint-reconciler-type=none"])
                 .args(["--service-cluster-ip-range=10.0.0.0/16", "--allow-privileged"])
                 .args(["--authorization-mode=RBAC", "--service-account-issuer=https://localhost"])
-                // Each of these leaves work for a controller, and the controller manager is optional.
-                .arg("--disable-admission-plugins=ServiceAccount,TaintNodesByCondition")
                 .arg("--token-auth-file")
                 .arg(&keys.token_file)
                 .arg("--service-account-key-file")
                 .arg(&keys.account_public_key)
                 .arg("--service-account-signing-key-file")
                 .arg(&keys.account_private_key);
+            if self.serves_pods {
+                command
+                    .args(["--bind-address=0.0.0.0", &format!("--advertise-address={NODE_ADDRESS}")])
+                    .args(["--kubelet-preferred-address-types=InternalIP", "--kubelet-client-certificate"])
+                    .arg(&keys.serving_cert)
+                    .arg("--kubelet-client-key")
+                    .arg(&keys.serving_key);
+            } else {
+                command
+                    .args(["--advertise-address=127.0.0.1", "--endpoint-reconciler-type=none"])
+                    // Each of these leaves work for a controller, and the controller manager is optional.
+                    .arg("--disable-admission-plugins=ServiceAccount,TaintNodesByCondition");
+            }
         };
         let ready = ["/readyz", "/api/v1/namespaces/default", "/api/v1/namespaces/kube-node-lease"];
         let (server, port) = tokio::select! {

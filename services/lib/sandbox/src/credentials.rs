@@ -13,6 +13,11 @@ use crate::{
     hex,
 };
 
+/// A real node's, in its private network. The kubelet refuses loopback, and this is reserved for documentation.
+pub(crate) const NODE_ADDRESS: &str = "192.0.2.1";
+/// Of the Service `kubernetes`, which is the first of the range.
+const API_SERVICE_ADDRESS: &str = "10.0.0.1";
+
 pub(crate) struct Credentials {
     /// Self-signed, so it is also the authority that clients trust.
     pub(crate) serving_cert: PathBuf,
@@ -26,8 +31,10 @@ pub(crate) struct Credentials {
 
 impl Credentials {
     pub(crate) fn generate(enclosure: &Enclosure) -> Result<Self, Error> {
-        let serving = rcgen::generate_simple_self_signed(["127.0.0.1", "localhost"].map(String::from))
-            .map_err(failed)?;
+        let serving = rcgen::generate_simple_self_signed(
+            ["127.0.0.1", "localhost", NODE_ADDRESS, API_SERVICE_ADDRESS].map(String::from),
+        )
+        .map_err(failed)?;
         let account = KeyPair::generate().map_err(failed)?;
         let token = hex(&rand::generate::<[u8; 16]>(&SystemRandom::new()).map_err(failed)?.expose());
         Ok(Self {

@@ -5,6 +5,7 @@
 
 mod cgroups;
 mod config;
+mod full;
 mod image;
 mod isolation;
 mod tools;
@@ -16,10 +17,14 @@ use kube::Api;
 use serde_json::Value;
 use tokio::time::sleep;
 
-pub use self::isolation::{is_isolated, isolate};
 use self::tools::Tools;
+pub use self::{
+    full::FullCluster,
+    isolation::{is_isolated, isolate},
+};
 use crate::{
     binaries::{self, Program},
+    credentials::NODE_ADDRESS as ADDRESS,
     error::{During, Error},
     process::{POLL_INTERVAL, Process},
     sandbox::Sandbox,
@@ -30,8 +35,6 @@ pub const IMAGE: &str = "localhost/busybox:local";
 /// The certificate that the kubelet signs for itself, and its authority. It names the node but no address.
 pub const KUBELET_CA: &str = "/var/lib/kubelet/pki/kubelet.crt";
 
-/// The kubelet refuses a loopback address. This one is reserved for documentation.
-const ADDRESS: &str = "192.0.2.1";
 const KUBELET_CONFIG: &str = "/var/lib/kubelet/config.yaml";
 const POD_RESOURCES_SOCKET: &str = "/var/lib/kubelet/pod-resources/kubelet.sock";
 const STARTUP_TIME: Duration = Duration::from_secs(120);
@@ -53,9 +56,7 @@ impl RealNode {
         name: &str,
         settings: impl IntoIterator<Item = (&str, Value)>,
     ) -> Result<Self, Error> {
-        if !is_isolated() {
-            return Err(Error::RealNode("namespaces of its own: run this program through `isolate`".into()));
-        }
+        require_isolation()?;
         let containerd = start_containerd(sandbox, &Tools::find()?).await?;
         write(KUBELET_CONFIG.as_ref(), config::kubelet(settings).to_string())?;
         fs::create_dir_all(config::STATIC_PODS).during("create the directory of static pods")?;
@@ -84,6 +85,12 @@ impl RealNode {
     }
 }
 
+fn require_isolation() -> Result<(), Error> {
+    is_isolated()
+        .then_some(())
+        .ok_or(Error::RealNode("namespaces of its own: run this program through `isolate`".into()))
+}
+
 async fn start_containerd(sandbox: &Sandbox, tools: &Tools) -> Result<Process, Error> {
     let (settings, archive) = (sandbox.dir().join("containerd.toml"), sandbox.dir().join("image.tar"));
     write(&settings, config::containerd(&tools.cni_plugins))?;
@@ -94,13 +101,16 @@ async fn start_containerd(sandbox: &Sandbox, tools: &Tools) -> Result<Process, E
     command.arg("--config").arg(settings);
     let mut containerd = sandbox.spawn("containerd", command)?;
     containerd.until(STARTUP_TIME, listening(config::CONTAINERD_SOCKET)).await?;
+    import_image(sandbox, tools, &archive).await.map(|()| containerd)
+}
 
+async fn import_image(sandbox: &Sandbox, tools: &Tools, archive: &Path) -> Result<(), Error> {
     let mut command = Command::new(&tools.ctr);
     command.args(["--address", config::CONTAINERD_SOCKET, "--namespace=k8s.io", "images", "import"]);
     command.args(["--snapshotter", config::SNAPSHOTTER]).arg(archive);
     match sandbox.spawn("ctr", command)?.until(STARTUP_TIME, std::future::pending()).await {
-        Err(Error::Exited { status, .. }) if status.success() => Ok(containerd),
-        outcome => outcome.map(|()| containerd),
+        Err(Error::Exited { status, .. }) if status.success() => Ok(()),
+        outcome => outcome,
     }
 }
 

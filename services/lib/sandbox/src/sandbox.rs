@@ -31,7 +31,7 @@ pub struct Sandbox {
     _components: Vec<Process>,
     api_server: Process,
     etcd: Process,
-    plane: ControlPlane,
+    pub(crate) plane: ControlPlane,
 }
 
 impl Sandbox {

@@ -86,6 +86,11 @@ impl Notices {
         }
     }
 
+    /// What the pod is about to be told, or else was last.
+    pub(super) fn latest<'a>(&'a self, pod: &'a Pod) -> Option<&'a Condition> {
+        self.wanted.get(&pod.uid).or(pod.unscheduled.as_ref())
+    }
+
     /// It goes with the pod's next notice.
     pub(super) fn nominate(&mut self, uid: &Name, node: Option<Name>) {
         self.nominated.remove(uid);

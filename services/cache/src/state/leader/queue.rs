@@ -21,6 +21,7 @@ use std::{
 use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
 use ullage_model::{Name, NodeId, Reservation, Resources, Template, Toleration, Unit, Wait};
+use ullage_proto::cache::UnitStage;
 
 use crate::state::{Picture, roster::Rank};
 
@@ -132,6 +133,23 @@ impl Queue {
 
     pub(super) fn rank(&self, key: &Name) -> Option<&Rank> {
         Some(&self.entries.get(key)?.work.as_ref()?.1)
+    }
+
+    /// Each unit that has pods to place, in no order.
+    pub(super) fn ranks(&self) -> impl Iterator<Item = (&Rank, &Name)> {
+        self.entries.iter().filter_map(|(key, entry)| Some((&entry.work.as_ref()?.1, key)))
+    }
+
+    pub(super) fn find(&self, key: &str) -> Option<(&Unit, UnitStage)> {
+        let entry = self.entries.get(key)?;
+        let stage = match entry.stage {
+            Stage::Idle => return None,
+            Stage::Ready => UnitStage::Queued,
+            Stage::Assigned => UnitStage::Deciding,
+            Stage::Parked { .. } => UnitStage::Parked,
+            Stage::BackingOff { .. } => UnitStage::BackingOff,
+        };
+        Some((&entry.work.as_ref()?.0, stage))
     }
 
     /// The unit is ready for a scheduler, or is with one.

@@ -1,7 +1,7 @@
 //! Works out what a unit calls for, from its pods and from what the leader has under way for it.
 
 use tokio::time::Instant;
-use ullage_model::{Change, Gang, Name, Precedence};
+use ullage_model::{Change, Name, Precedence};
 
 use super::{Leader, repairs::Repair};
 use crate::state::{
@@ -77,10 +77,7 @@ impl Leader {
 
     /// Tells schedulers what the gang cannot do without, should they preempt it.
     fn publish_gang(&mut self, key: &Name, census: &Census, picture: &mut Picture, roster: &Roster) {
-        let gang = census.live().next().map(|_| Gang {
-            quorum: census.missing_beside(std::iter::empty()),
-            priority: roster.priority(census, census.live()),
-        });
+        let gang = roster.gang(census);
         let _ = if gang.is_some() { self.gangs.insert(key.clone()) } else { self.gangs.remove(key) };
         picture.apply(Change::Gang(key.clone(), gang));
     }

@@ -64,6 +64,10 @@ impl Schedulers {
         self.0.len()
     }
 
+    pub(super) fn names(&self) -> Vec<String> {
+        self.0.values().map(|scheduler| scheduler.name.clone()).collect()
+    }
+
     pub(super) fn welcome(&mut self, hello: Hello, outbox: Outbox, term: u64) -> Result<SchedulerId, Status> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         if self.0.len() >= MAX_SCHEDULERS {

@@ -4,7 +4,7 @@ use std::{cmp::Reverse, collections::BTreeSet, fmt::Write, sync::Arc};
 
 use ullage_k8s::{Condition, Pod};
 use ullage_model::{
-    Affinity, Bond, Cluster, Labels, Member, Name, Precedence, Preemption, Quorum, Resources, Unit,
+    Affinity, Bond, Cluster, Gang, Labels, Member, Name, Precedence, Preemption, Quorum, Resources, Unit,
 };
 
 use super::{Census, Roster, condition, role_of};
@@ -23,6 +23,17 @@ pub(in crate::state) struct Rank {
     name: Name,
 }
 
+impl Rank {
+    pub(in crate::state) fn new(priority: i32, oldest: &Pod) -> Self {
+        Self {
+            is_ordinary: true,
+            priority: Reverse(priority),
+            created: oldest.created,
+            name: oldest.name.clone(),
+        }
+    }
+}
+
 /// What a unit's pods call for.
 #[derive(Debug, PartialEq, Eq)]
 pub(in crate::state) enum Need {
@@ -39,13 +50,18 @@ impl Roster {
         match self.unit(key, oldest, census, cluster) {
             Err(why) => Need::Blocked(why),
             Ok(unit) => {
-                let (priority, name) = (Reverse(unit.priority), oldest.name.clone());
-                Need::Placing(
-                    unit.into(),
-                    Rank { is_ordinary: true, priority, created: oldest.created, name },
-                )
+                let rank = Rank::new(unit.priority, oldest);
+                Need::Placing(unit.into(), rank)
             }
         }
+    }
+
+    /// What a gang with members on nodes cannot do without, should it be preempted.
+    pub(in crate::state) fn gang(&self, census: &Census) -> Option<Gang> {
+        census.live().next().map(|_| Gang {
+            quorum: census.missing_beside(std::iter::empty()),
+            priority: self.priority(census, census.live()),
+        })
     }
 
     /// The group's class's, or else the highest of `pods`.

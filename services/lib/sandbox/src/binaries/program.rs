@@ -11,6 +11,8 @@ pub(crate) enum Program {
     Kubectl,
     #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
     Kubelet,
+    #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
+    Proxy,
 }
 
 impl Program {
@@ -22,6 +24,7 @@ impl Program {
             Self::Scheduler => "kube-scheduler",
             Self::Kubectl => "kubectl",
             Self::Kubelet => "kubelet",
+            Self::Proxy => "kube-proxy",
         }
     }
 
@@ -48,7 +51,7 @@ impl Program {
         match self {
             Self::Etcd => "etcd",
             Self::Kubectl => "kubernetes-client",
-            Self::Kubelet => "kubernetes-node",
+            Self::Kubelet | Self::Proxy => "kubernetes-node",
             Self::ApiServer | Self::ControllerManager | Self::Scheduler => "kubernetes-server",
         }
     }

@@ -22,13 +22,14 @@ use crate::{
 const SCRATCH: &str = "/run/ullage-node";
 const PRIVATE_DIRS: [&str; 4] = ["/run", "/var/lib", "/var/log", SCRATCH];
 
-const PROGRAMS: [Program; 6] = [
+const PROGRAMS: [Program; 7] = [
     Program::Etcd,
     Program::ApiServer,
     Program::ControllerManager,
     Program::Scheduler,
     Program::Kubectl,
     Program::Kubelet,
+    Program::Proxy,
 ];
 
 /// The kubelet wants these values, and no namespace would keep its writes from the rest of the machine.

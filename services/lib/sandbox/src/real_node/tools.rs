@@ -49,7 +49,7 @@ fn static_busybox() -> Result<Vec<u8>, Error> {
     Ok(program)
 }
 
-fn on_path(name: &str, package: &str) -> Result<PathBuf, Error> {
+pub(super) fn on_path(name: &str, package: &str) -> Result<PathBuf, Error> {
     let path = env::var_os("PATH").unwrap_or_default();
     let found = env::split_paths(&path).map(|dir| dir.join(name)).find(|file| file.is_file());
     found.ok_or_else(|| missing(&format!("{name} on PATH"), package))

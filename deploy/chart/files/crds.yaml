@@ -1,0 +1,486 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: customnoderesources.node.katalyst.kubewharf.io
+spec:
+  group: node.katalyst.kubewharf.io
+  names:
+    kind: CustomNodeResource
+    plural: customnoderesources
+    shortNames:
+    - kcnr
+    singular: customnoderesource
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: >-
+        .status.resources.allocatable.resource\.katalyst\.kubewharf\.io/reclaimed_millicpu
+      name: Reclaimed-millicpu
+      type: string
+    - jsonPath: .status.resources.allocatable.resource\.katalyst\.kubewharf\.io/reclaimed_memory
+      name: Reclaimed-memory
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: What a node reports beyond its Node object. It has the node's name.
+        properties:
+          spec:
+            description: Properties of a node.
+            properties:
+              nodeResourceProperties:
+                description: Named facts about the node.
+                items:
+                  description: A named fact about a node.
+                  properties:
+                    propertyName:
+                      description: Its name.
+                      type: string
+                    propertyQuantity:
+                      description: Its value, if that is a number.
+                      nullable: true
+                      pattern: ^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                      x-kubernetes-int-or-string: true
+                    propertyValues:
+                      description: Its value, if that is a list of texts.
+                      items:
+                        type: string
+                      nullable: true
+                      type: array
+                  required:
+                  - propertyName
+                  type: object
+                type: array
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+          status:
+            description: What a node offers.
+            nullable: true
+            properties:
+              resources:
+                description: Resources that the Node does not list.
+                nullable: true
+                properties:
+                  allocatable:
+                    additionalProperties:
+                      pattern: ^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                      x-kubernetes-int-or-string: true
+                    description: What pods may request.
+                    nullable: true
+                    type: object
+                  capacity:
+                    additionalProperties:
+                      pattern: ^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                      x-kubernetes-int-or-string: true
+                    description: What there is in all.
+                    nullable: true
+                    type: object
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+        title: CustomNodeResource
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    api-approved.kubernetes.io: https://github.com/kubernetes/enhancements/pull/1870
+  name: noderesourcetopologies.topology.node.k8s.io
+spec:
+  group: topology.node.k8s.io
+  names:
+    kind: NodeResourceTopology
+    plural: noderesourcetopologies
+    shortNames:
+    - node-res-topo
+    singular: noderesourcetopology
+  scope: Cluster
+  versions:
+  - name: v1alpha2
+    schema:
+      openAPIV3Schema:
+        description: A node's NUMA zones and what is left in each. It has the node's name.
+        properties:
+          attributes:
+            items:
+              properties:
+                name:
+                  type: string
+                value:
+                  type: string
+              required:
+              - name
+              - value
+              type: object
+            type: array
+          topologyPolicies:
+            items:
+              type: string
+            type: array
+          zones:
+            items:
+              properties:
+                attributes:
+                  items:
+                    properties:
+                      name:
+                        type: string
+                      value:
+                        type: string
+                    required:
+                    - name
+                    - value
+                    type: object
+                  type: array
+                costs:
+                  items:
+                    properties:
+                      name:
+                        type: string
+                      value:
+                        format: int64
+                        type: integer
+                    required:
+                    - name
+                    - value
+                    type: object
+                  type: array
+                name:
+                  type: string
+                parent:
+                  type: string
+                resources:
+                  items:
+                    properties:
+                      allocatable:
+                        pattern: ^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                        x-kubernetes-int-or-string: true
+                      available:
+                        pattern: ^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                        x-kubernetes-int-or-string: true
+                      capacity:
+                        pattern: ^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
+                        x-kubernetes-int-or-string: true
+                      name:
+                        type: string
+                    required:
+                    - name
+                    - capacity
+                    - allocatable
+                    - available
+                    type: object
+                  type: array
+                type:
+                  type: string
+              required:
+              - name
+              - type
+              type: object
+            type: array
+        required:
+        - zones
+        type: object
+    served: true
+    storage: true
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: nodeslos.slo.koordinator.sh
+spec:
+  group: slo.koordinator.sh
+  names:
+    kind: NodeSLO
+    plural: nodeslos
+    singular: nodeslo
+  scope: Cluster
+  versions:
+  - name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Settings for one node. It has the node's name.
+        properties:
+          spec:
+            description: The settings that Ullage reads. All others are kept, and served as JSON.
+            properties:
+              hostApplications:
+                description: Processes outside any pod that have a cgroup of their own.
+                items:
+                  description: Processes outside any pod that have a cgroup of their own.
+                  properties:
+                    cgroupPath:
+                      description: Where its cgroup is. The default depends on its name and QoS class.
+                      nullable: true
+                      properties:
+                        base:
+                          description: CgroupRoot, Kubepods, KubepodsBurstable or KubepodsBesteffort.
+                          type: string
+                        parentDir:
+                          description: A directory under the base.
+                          type: string
+                        relativePath:
+                          description: A directory under that.
+                          type: string
+                      type: object
+                    name:
+                      description: Its name.
+                      type: string
+                    priority:
+                      description: Its priority class, such as koord-prod.
+                      type: string
+                    qos:
+                      description: Its QoS class, such as LS or BE.
+                      type: string
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                nullable: true
+                type: array
+              resourceUsedThresholdWithBE:
+                description: When best-effort work must give way.
+                nullable: true
+                properties:
+                  cpuSuppressMinPercent:
+                    description: The share that it always keeps.
+                    format: int64
+                    maximum: 100.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  cpuSuppressPolicy:
+                    description: cpuset or cfsQuota.
+                    nullable: true
+                    pattern: ^(cpuset|cfsQuota)?$
+                    type: string
+                  cpuSuppressThresholdPercent:
+                    description: The share of the node's CPU above which best-effort work is throttled.
+                    format: int64
+                    maximum: 100.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  enable:
+                    description: Whether the thresholds apply.
+                    nullable: true
+                    type: boolean
+                  memoryEvictLowerPercent:
+                    description: The share at which eviction stops.
+                    format: int64
+                    maximum: 100.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  memoryEvictThresholdPercent:
+                    description: The share of the node's memory above which it is evicted.
+                    format: int64
+                    maximum: 100.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+          status:
+            description: Always empty.
+            nullable: true
+            type: object
+        title: NodeSlo
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: podgroups.scheduling.godel.kubewharf.io
+spec:
+  group: scheduling.godel.kubewharf.io
+  names:
+    kind: PodGroup
+    plural: podgroups
+    singular: podgroup
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.phase
+      name: Phase
+      type: string
+    - jsonPath: .spec.minMember
+      name: MinMember
+      type: integer
+    - jsonPath: .status.running
+      name: Running
+      type: integer
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Pods that are scheduled together or not at all.
+        properties:
+          spec:
+            properties:
+              minMember:
+                format: int32
+                minimum: 0
+                type: integer
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+          status:
+            properties:
+              failed:
+                format: int32
+                minimum: 0
+                type: integer
+              phase:
+                type: string
+              running:
+                format: int32
+                minimum: 0
+                type: integer
+              succeeded:
+                format: int32
+                minimum: 0
+                type: integer
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: podgroups.scheduling.x-k8s.io
+spec:
+  group: scheduling.x-k8s.io
+  names:
+    kind: PodGroup
+    plural: podgroups
+    singular: podgroup
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.phase
+      name: Phase
+      type: string
+    - jsonPath: .spec.minMember
+      name: MinMember
+      type: integer
+    - jsonPath: .status.running
+      name: Running
+      type: integer
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Pods that are scheduled together or not at all.
+        properties:
+          spec:
+            properties:
+              minMember:
+                format: int32
+                minimum: 0
+                type: integer
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+          status:
+            properties:
+              failed:
+                format: int32
+                minimum: 0
+                type: integer
+              phase:
+                type: string
+              running:
+                format: int32
+                minimum: 0
+                type: integer
+              succeeded:
+                format: int32
+                minimum: 0
+                type: integer
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: podgroups.scheduling.volcano.sh
+spec:
+  group: scheduling.volcano.sh
+  names:
+    kind: PodGroup
+    plural: podgroups
+    singular: podgroup
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.phase
+      name: Phase
+      type: string
+    - jsonPath: .spec.minMember
+      name: MinMember
+      type: integer
+    - jsonPath: .status.running
+      name: Running
+      type: integer
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1beta1
+    schema:
+      openAPIV3Schema:
+        description: Pods that are scheduled together or not at all.
+        properties:
+          spec:
+            properties:
+              minMember:
+                format: int32
+                minimum: 0
+                type: integer
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+          status:
+            properties:
+              failed:
+                format: int32
+                minimum: 0
+                type: integer
+              phase:
+                type: string
+              running:
+                format: int32
+                minimum: 0
+                type: integer
+              succeeded:
+                format: int32
+                minimum: 0
+                type: integer
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+        type: object
+    served: true
+    storage: true
+    subresources: {}

@@ -1,0 +1,44 @@
+# What each service may do, in the whole cluster and in its own namespace. The chart grants these rules, and
+# `ullage doctor` checks them. The scheduler needs none.
+cache:
+  cluster:
+    - {apiGroups: [""], resources: [nodes, namespaces], verbs: [list, watch]}
+    - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
+    - {apiGroups: [""], resources: [pods/binding, pods/eviction, events], verbs: [create]}
+    - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+    - {apiGroups: [""], resources: [persistentvolumes, persistentvolumeclaims], verbs: [list, watch, patch]}
+    - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
+    - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [list, watch]}
+    - apiGroups: [storage.k8s.io]
+      resources: [storageclasses, csinodes, csidrivers, csistoragecapacities, volumeattachments]
+      verbs: [list, watch]
+    - {apiGroups: [node.katalyst.kubewharf.io], resources: [customnoderesources], verbs: [list, watch]}
+    - {apiGroups: [topology.node.k8s.io], resources: [noderesourcetopologies], verbs: [list, watch]}
+    # Some versions of these CRDs have a status subresource, and some have none.
+    - apiGroups: &groups [scheduling.godel.kubewharf.io, scheduling.x-k8s.io, scheduling.volcano.sh]
+      resources: [podgroups]
+      verbs: [list, watch, patch]
+    - {apiGroups: *groups, resources: [podgroups/status], verbs: [patch]}
+  namespace:
+    - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch, create]}
+    - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [ullage-cache], verbs: [get, update]}
+informer:
+  cluster:
+    - {apiGroups: [""], resources: [nodes, pods, persistentvolumeclaims], verbs: [list, watch]}
+    - {apiGroups: [""], resources: [nodes/configz], verbs: [get]}
+    - {apiGroups: [slo.koordinator.sh], resources: [nodeslos], verbs: [list, watch]}
+reporter:
+  cluster:
+    - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+    - apiGroups: [node.katalyst.kubewharf.io]
+      resources: [customnoderesources]
+      verbs: [get, list, watch, create, patch]
+    - {apiGroups: [node.katalyst.kubewharf.io], resources: [customnoderesources/status], verbs: [patch]}
+    - apiGroups: [topology.node.k8s.io]
+      resources: [noderesourcetopologies]
+      verbs: [get, list, watch, create, patch]
+  namespace:
+    - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, patch, delete]}
+reclaimer:
+  cluster:
+    - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}

@@ -1,0 +1,119 @@
+{{/* Short enough for a CronJob's name with any suffix of ours. */}}
+{{- define "ullage.name" -}}
+{{- contains "ullage" .Release.Name | ternary .Release.Name (printf "%s-ullage" .Release.Name) | trunc 40 | trimSuffix "-" -}}
+{{- end -}}
+
+{{/* The next four take (list ROOT COMPONENT). */}}
+{{- define "ullage.selector" -}}
+app.kubernetes.io/name: ullage
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+{{- with last . }}
+app.kubernetes.io/component: {{ . }}
+{{- end }}
+{{- end -}}
+
+{{- define "ullage.labels" -}}
+{{ include "ullage.selector" . }}
+app.kubernetes.io/version: {{ (first .).Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
+{{- end -}}
+
+{{- define "ullage.metadata" -}}
+name: {{ include "ullage.name" (first .) }}-{{ last . }}
+namespace: {{ (first .).Release.Namespace | quote }}
+labels: {{- include "ullage.labels" . | nindent 2 }}
+{{- end -}}
+
+{{- define "ullage.tlsSecret" -}}
+{{- $values := (first .).Values.tls -}}
+{{- if eq $values.source "secret" -}}
+{{- required (printf "with tls.source secret, set tls.secrets.%s" (last .)) (get $values.secrets (last .)) -}}
+{{- else -}}
+{{- include "ullage.name" (first .) }}-{{ last . }}-tls
+{{- end -}}
+{{- end -}}
+
+{{/* The roles that get certificates, separated by commas. */}}
+{{- define "ullage.roles" -}}
+{{- concat (list "cache" "scheduler") .Values.tls.extraRoles | uniq | join "," -}}
+{{- end -}}
+
+{{- define "ullage.everywhere" -}}
+{{- .Values.ipv6 | ternary "[::]" "0.0.0.0" -}}
+{{- end -}}
+
+{{- define "ullage.image" -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end -}}
+
+{{- define "ullage.unprivileged" -}}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+{{- end -}}
+
+{{- define "ullage.nonRoot" -}}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  seccompProfile: {type: RuntimeDefault}
+{{- end -}}
+
+{{/* What every pod's spec has. It takes (list ROOT COMPONENT VALUES). */}}
+{{- define "ullage.pod" -}}
+{{- $root := first . }}{{ $values := last . -}}
+serviceAccountName: {{ include "ullage.name" $root }}-{{ index . 1 }}
+{{- /* A Service's variables would be taken for our own ULLAGE_* flags. */}}
+enableServiceLinks: false
+imagePullSecrets: {{ toJson $root.Values.image.pullSecrets }}
+priorityClassName: {{ quote $values.priorityClassName }}
+nodeSelector: {{ toJson $values.nodeSelector }}
+tolerations: {{ toJson $values.tolerations }}
+affinity: {{ toJson $values.affinity }}
+{{- end -}}
+
+{{/* It takes (list ROOT COMPONENT). */}}
+{{- define "ullage.spread" -}}
+topologySpreadConstraints:
+  - maxSkew: 1
+    topologyKey: kubernetes.io/hostname
+    whenUnsatisfiable: ScheduleAnyway
+    labelSelector:
+      matchLabels: {{- include "ullage.selector" . | nindent 8 }}
+{{- end -}}
+
+{{/* What every service's container has. It takes (dict "root" "name" "values" "port" "args"). */}}
+{{- define "ullage.service" -}}
+name: {{ .name }}
+{{ include "ullage.image" .root }}
+args:
+  - {{ .name }}
+  {{- $admin := printf "--admin=%s:%d" (include "ullage.everywhere" .root) .port }}
+  {{- range concat .args (list $admin (printf "--log-level=%s" .root.Values.logLevel)) .values.args }}
+  - {{ quote . }}
+  {{- end }}
+env:
+  - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+  - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+  - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+  {{- range .root.Values.env }}
+  - {{ toJson . }}
+  {{- end }}
+resources: {{ toJson .values.resources }}
+terminationMessagePolicy: FallbackToLogsOnError
+readinessProbe: {httpGet: {path: /readyz, port: {{ .port }}}, periodSeconds: 5, timeoutSeconds: 3}
+livenessProbe: {httpGet: {path: /healthz, port: {{ .port }}}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 6}
+ports:
+  - {name: {{ .name }}, containerPort: {{ .port }}}
+{{- end -}}
+
+{{/* Users' containers, each with the volume `sockets` mounted. */}}
+{{- define "ullage.sidecars" -}}
+{{- range . }}
+{{- $mounts := append (.volumeMounts | default list) (dict "name" "sockets" "mountPath" "/run/ullage") }}
+- {{ toJson (set (deepCopy .) "volumeMounts" $mounts) }}
+{{- end }}
+{{- end -}}

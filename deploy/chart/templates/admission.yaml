@@ -1,0 +1,87 @@
+{{- $accounts := printf "system:serviceaccount:%s:%s" .Release.Namespace (include "ullage.name" .) }}
+{{- /* Only a token that is bound to a pod or a node has this claim. */}}
+{{- $ownNode := "request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')" }}
+
+{{- /* A policy's head, for one account. It takes (list ROOT NAME ACCOUNT PARAMETER). */}}
+{{- define "ullage.policy" }}
+{{- $name := printf "%s-%s" (include "ullage.name" (first .)) (index . 1) }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: {{ $name }}
+  labels: {{- include "ullage.labels" (list (first .) "") | nindent 4 }}
+spec:
+  policyName: {{ $name }}
+  validationActions: [Deny]
+  {{- with last . }}
+  paramRef: {{ toJson . }}
+  {{- end }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: {{ $name }}
+  labels: {{- include "ullage.labels" (list (first .) "") | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConditions:
+    - name: own-account
+      expression: request.userInfo.username == '{{ index . 2 }}'
+{{- end }}
+
+{{- if and .Values.node.enabled .Values.admission.confineNodes }}
+{{- include "ullage.policy" (list . "own-node" (printf "%s-node" $accounts) nil) }}
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [node.katalyst.kubewharf.io, topology.node.k8s.io, coordination.k8s.io]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE, DELETE]
+        resources: [customnoderesources, customnoderesources/status, noderesourcetopologies, leases]
+  variables:
+    - name: node
+      expression: {{ quote $ownNode }}
+    - name: isLease
+      expression: request.resource.resource == 'leases'
+    # A node's name of over 241 characters is hashed for its Lease, which CEL cannot do.
+    - name: isHashedLease
+      expression: >-
+        variables.isLease && size(variables.node) > 241 && request.name.matches('^ullage-node-[0-9a-f]{64}$') &&
+        [object, oldObject].all(it, it == null || it.spec.holderIdentity == variables.node)
+  validations:
+    - expression: >-
+        variables.node != '' &&
+        (request.name == (variables.isLease ? 'ullage-node-' : '') + variables.node || variables.isHashedLease)
+      message: a node's credentials may write only that node's own objects
+      reason: Forbidden
+{{- end }}
+
+{{- if .Values.admission.fenceLeaders }}
+{{- $lease := dict "name" "ullage-cache" "namespace" .Release.Namespace "parameterNotFoundAction" "Allow" }}
+{{- include "ullage.policy" (list . "current-leader" (printf "%s-cache" $accounts) $lease) }}
+  paramKind: {apiVersion: coordination.k8s.io/v1, kind: Lease}
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods/binding]}
+  validations:
+    # The API server's copy of the Lease may lag, so a later term passes.
+    - expression: >-
+        int(object.metadata.?annotations[?'ullage.dev/term'].orValue('0')) >= params.spec.?leaseTransitions.orValue(0)
+      message: the bind is from a cache that no longer leads
+      reason: Forbidden
+{{- end }}
+
+{{- if and .Values.node.enabled .Values.node.reclaimer.enabled .Values.admission.confineEvictions }}
+{{- /* An eviction does not show its pod, so every pod of its namespace is a parameter. */}}
+{{- $pods := dict "selector" dict "parameterNotFoundAction" "Allow" }}
+{{- include "ullage.policy" (list . "own-pods" (printf "%s-node" $accounts) $pods) }}
+  paramKind: {apiVersion: v1, kind: Pod}
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods/eviction]}
+  validations:
+    - expression: >-
+        params.metadata.name != request.name || has(params.spec.nodeName) && params.spec.nodeName == {{ $ownNode }}
+      message: a node's credentials may evict only that node's own pods
+      reason: Forbidden
+{{- end }}

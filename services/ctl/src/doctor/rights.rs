@@ -1,0 +1,159 @@
+//! Whether the services may do what they must.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use futures::{StreamExt, TryStreamExt, stream};
+use k8s_openapi::api::{
+    authorization::v1::{ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec},
+    core::v1::Pod,
+    rbac::v1::PolicyRule,
+};
+use kube::{Api, Client, ResourceExt, api::ListParams};
+use serde::Deserialize;
+use ullage_k8s::within_deadline;
+
+use super::Findings;
+use crate::{output::some_of, target::Cache};
+
+/// The chart grants these very rules.
+const NEEDED: &str = include_str!("../../../../deploy/chart/files/rights.yaml");
+/// A sample is enough, as all of a component's pods have one account.
+const PODS_EACH: u32 = 20;
+const IN_FLIGHT: usize = 16;
+const REMEDY: &str =
+    "Upgrade the chart's release, which restores its roles, or grant what files/rights.yaml lists.";
+
+#[derive(Deserialize)]
+struct Rights {
+    cluster: Vec<PolicyRule>,
+    #[serde(default)]
+    namespace: Vec<PolicyRule>,
+}
+
+/// A service in one of the chart's pods.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Runner {
+    service: String,
+    namespace: String,
+    account: String,
+}
+
+pub(super) async fn check(
+    findings: &mut Findings,
+    client: &Client,
+    namespace: Option<&str>,
+    cache: Option<&Cache>,
+) {
+    // This much holds for a cache that runs anywhere.
+    if let Some(Cache { status, .. }) = cache {
+        let failing = Vec::from_iter(status.watches.iter().filter(|watch| !watch.error.is_empty()));
+        for watch in &failing {
+            let remedy =
+                "If it is forbidden, grant the cache list and watch on it. Otherwise look to the API server.";
+            findings.fault(
+                "watches",
+                format!("the cache cannot follow {}: {}", watch.kind, watch.error),
+                remedy,
+            );
+        }
+        if failing.is_empty() {
+            findings.ok("watches", format!("the cache follows all {} kinds", status.watches.len()));
+        }
+    }
+    if let Err(error) = check_accounts(findings, client, namespace).await {
+        findings.unchecked("rights", error);
+    }
+}
+
+async fn check_accounts(findings: &mut Findings, client: &Client, namespace: Option<&str>) -> Result<()> {
+    let needed: BTreeMap<String, Rights> = serde_saphyr::from_str(NEEDED)?;
+    let mut whole = Vec::new();
+    let runners = runners(client, namespace).await?;
+    for (runner, rights) in runners.iter().filter_map(|it| Some((it, needed.get(&it.service)?))) {
+        let (Runner { service, namespace, account }, lacking) =
+            (runner, runner.lacking(rights, client).await?);
+        match lacking.is_empty() {
+            true => whole.push(service),
+            false => findings.fault(
+                "rights",
+                format!("the {service}, as {namespace}/{account}, may not {}", some_of(&lacking)),
+                REMEDY,
+            ),
+        }
+    }
+    if runners.is_empty() {
+        let remedy = "If you start the services yourself, their logs name any right that they lack.";
+        findings.warn("rights", "not checked: no pod of the chart was found".into(), remedy);
+    } else if !whole.is_empty() {
+        findings.ok("rights", format!("these have all that they need: {}", some_of(&whole)));
+    }
+    Ok(())
+}
+
+async fn runners(client: &Client, namespace: Option<&str>) -> Result<BTreeSet<Runner>> {
+    let pods: Api<Pod> =
+        namespace.map_or_else(|| Api::all(client.clone()), |it| Api::namespaced(client.clone(), it));
+    let mut runners = BTreeSet::new();
+    for component in ["cache", "node"] {
+        let labels = format!("app.kubernetes.io/name=ullage,app.kubernetes.io/component={component}");
+        for pod in within_deadline(pods.list(&ListParams::default().labels(&labels).limit(PODS_EACH))).await?
+        {
+            let (namespace, spec) = (pod.namespace().unwrap_or_default(), pod.spec.unwrap_or_default());
+            let account = spec.service_account_name.unwrap_or("default".into());
+            let runner = |service| Runner { service, namespace: namespace.clone(), account: account.clone() };
+            runners.extend(spec.containers.into_iter().map(|container| runner(container.name)));
+        }
+    }
+    Ok(runners)
+}
+
+impl Runner {
+    /// Each as `VERB RESOURCE`.
+    async fn lacking(&self, rights: &Rights, client: &Client) -> Result<Vec<String>> {
+        let Self { namespace, account, .. } = self;
+        let everywhere = rights.cluster.iter().flat_map(|rule| requests(rule, None));
+        let all = everywhere.chain(rights.namespace.iter().flat_map(|rule| requests(rule, Some(namespace))));
+        let groups = [
+            "system:authenticated",
+            "system:serviceaccounts",
+            &format!("system:serviceaccounts:{namespace}"),
+        ]
+        .map(String::from);
+        let reviews = Api::<SubjectAccessReview>::all(client.clone());
+        let ask = async |(words, request): (String, ResourceAttributes)| {
+            let spec = SubjectAccessReviewSpec {
+                user: Some(format!("system:serviceaccount:{namespace}:{account}")),
+                groups: Some(groups.to_vec()),
+                resource_attributes: Some(request),
+                ..Default::default()
+            };
+            let review = SubjectAccessReview { spec, ..Default::default() };
+            let answer = within_deadline(reviews.create(&Default::default(), &review)).await?;
+            anyhow::Ok((!answer.status.is_some_and(|status| status.allowed)).then_some(words))
+        };
+        let answers: Vec<_> = stream::iter(all).map(ask).buffered(IN_FLIGHT).try_collect().await?;
+        Ok(answers.into_iter().flatten().collect())
+    }
+}
+
+/// Every request that `rule` allows, with words for it.
+fn requests(rule: &PolicyRule, namespace: Option<&String>) -> Vec<(String, ResourceAttributes)> {
+    let mut all = Vec::new();
+    for group in rule.api_groups.iter().flatten() {
+        for path in rule.resources.iter().flatten() {
+            let (resource, subresource) = path.split_once('/').map_or((&**path, None), |(a, b)| (a, Some(b)));
+            let request = |verb: &String| ResourceAttributes {
+                group: Some(group.clone()),
+                resource: Some(resource.into()),
+                subresource: subresource.map(Into::into),
+                name: rule.resource_names.iter().flatten().next().cloned(),
+                namespace: namespace.cloned(),
+                verb: Some(verb.clone()),
+                ..Default::default()
+            };
+            all.extend(rule.verbs.iter().map(|verb| (format!("{verb} {path}"), request(verb))));
+        }
+    }
+    all
+}

@@ -1,0 +1,198 @@
+//! `ullage explain`: where a unit is in the queue, and what a scheduler would make of it now.
+
+use std::{collections::BTreeSet, fmt};
+
+use anyhow::{Error, Result, anyhow};
+use k8s_openapi::api::core::v1::Pod;
+use kube::{Api, Client};
+use serde::Serialize;
+use ullage_k8s::within_deadline;
+use ullage_mesh::clip;
+use ullage_mirror::Wire;
+use ullage_proto::cache::{self as pb, GetUnitRequest, get_unit_request::Name};
+
+use crate::{
+    output::{Output, Table, age, counted, some_of},
+    shortage::{Deciding, Shortage, Victim, write_notes},
+    target::{self, Cache, Target, refused},
+    units::{Unit, words_for},
+};
+
+/// The flags of `ullage explain`.
+#[derive(Clone, Debug, clap::Args)]
+pub struct ExplainArgs {
+    /// What to explain. A member of a group is explained with its group
+    #[arg(value_name = "pod/NAME|group/NAME", value_parser = subject)]
+    subject: Name,
+    /// Its namespace [default: the context's]
+    #[arg(short, long, env = "ULLAGE_NAMESPACE", value_name = "NAME", value_parser = target::namespace)]
+    namespace: Option<String>,
+    #[command(flatten)]
+    deciding: Deciding,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    target: Target,
+}
+
+fn subject(text: &str) -> Result<Name, &'static str> {
+    match text.split_once('/').filter(|(_, name)| !name.is_empty()) {
+        Some(("pod" | "pods" | "po", name)) if !name.contains(['/', '?', '#', '%']) => {
+            Ok(Name::Pod(name.into()))
+        }
+        Some(("group" | "groups" | "podgroup" | "pg", name)) => Ok(Name::Group(name.into())),
+        _ => Err("expected pod/NAME or group/NAME"),
+    }
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Explanation {
+    #[serde(flatten)]
+    unit: Unit,
+    #[serde(skip)]
+    meaning: &'static str,
+    /// Where its pods have room.
+    nodes: Vec<String>,
+    /// Absent unless it is in the queue.
+    now: Option<Now>,
+    ahead: u32,
+    first_ahead: Vec<Unit>,
+    notes: Vec<String>,
+}
+
+/// What a scheduler would decide at this moment.
+#[derive(Default, Serialize)]
+struct Now {
+    /// Where it would go. Empty if it would wait.
+    nodes: Vec<String>,
+    victims: Vec<Victim>,
+    message: String,
+    shortage: Option<Shortage>,
+}
+
+pub(crate) async fn run(args: ExplainArgs) -> Result<()> {
+    let kubernetes = args.target.kubernetes().await?;
+    let mut cache = args.target.connect(kubernetes.as_ref()).await?;
+    let usual = kubernetes.as_ref().map_or("default", Client::default_namespace);
+    let namespace = args.namespace.as_deref().unwrap_or(usual);
+    let request = GetUnitRequest { namespace: namespace.into(), name: Some(args.subject.clone()) };
+    let answer = match cache.client.get_unit(request).await {
+        Err(status) if status.code() == tonic::Code::NotFound => {
+            return Err(unknown(&args.subject, namespace, &cache, kubernetes.as_ref()).await);
+        }
+        answer => answer.map_err(refused)?.into_inner(),
+    };
+    let mut notes =
+        Vec::from_iter(cache.status.schedulers.is_empty().then(|| "no scheduler is connected".into()));
+    let now = match answer.unit {
+        Some(unit) => decide(unit, &args.deciding, &mut cache, &mut notes).await?,
+        None => None,
+    };
+    let status = answer.status.unwrap_or_default();
+    args.output.print(&Explanation {
+        meaning: words_for(status.stage()).1,
+        unit: status.into(),
+        nodes: answer.nodes,
+        now,
+        ahead: answer.ahead,
+        first_ahead: answer.first_ahead.into_iter().map(Unit::from).collect(),
+        notes,
+    })
+}
+
+async fn decide(
+    unit: pb::Unit,
+    deciding: &Deciding,
+    cache: &mut Cache,
+    notes: &mut Vec<String>,
+) -> Result<Option<Now>> {
+    let (unit, mut cluster) = (ullage_model::Unit::from_wire(unit)?, cache.snapshot().await?);
+    if unit.members.iter().any(|member| cluster.occupant(&member.uid).is_some()) {
+        notes.push("it has just been given room".into());
+        return Ok(None);
+    }
+    let mut scheduler = deciding.scheduler(cache.status.settings.clone(), notes)?;
+    let (outcome, shortage) = scheduler.engine.explain(&unit, Vec::new(), &mut cluster);
+    let now = Now { shortage: shortage.map(|it| Shortage::new(&unit, it)), ..Now::default() };
+    Ok(Some(match outcome {
+        Ok(place) => {
+            let nodes = BTreeSet::from_iter(place.placements.iter().map(|it| it.node.to_string()));
+            Now { nodes: nodes.into_iter().collect(), victims: Victim::all(&place.victims, &cluster), ..now }
+        }
+        Err(wait) => Now { message: wait.message, ..now },
+    }))
+}
+
+/// Kubernetes may know why the cache does not.
+async fn unknown(subject: &Name, namespace: &str, cache: &Cache, kubernetes: Option<&Client>) -> Error {
+    let names = &cache.status.scheduler_names;
+    let ours = format!("Ullage takes pods whose schedulerName is {}", names.join(" or "));
+    let name = match subject {
+        Name::Group(name) => {
+            return anyhow!("the group {namespace}/{name} has no pods that are Ullage's; {ours}");
+        }
+        Name::Pod(name) => name,
+    };
+    let pod = match kubernetes {
+        Some(client) => {
+            within_deadline(Api::<Pod>::namespaced(client.clone(), namespace).get_opt(name)).await.ok()
+        }
+        None => None,
+    };
+    match pod.map(|pod| pod.map(|pod| pod.spec.unwrap_or_default())) {
+        Some(None) => anyhow!("there is no pod {namespace}/{name}"),
+        Some(Some(spec)) if spec.node_name.is_some() => anyhow!("the pod {namespace}/{name} has finished"),
+        Some(Some(spec)) if !spec.scheduler_name.as_ref().is_some_and(|it| names.contains(it)) => {
+            anyhow!(
+                "the pod {namespace}/{name} waits for {:?}; {ours}",
+                spec.scheduler_name.unwrap_or_default()
+            )
+        }
+        _ => anyhow!("the cache knows no pod {namespace}/{name} that waits or runs; {ours}"),
+    }
+}
+
+impl fmt::Display for Explanation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { unit, meaning, .. } = self;
+        writeln!(f, "The {} is {}: {meaning}.", unit.title(), unit.stage)?;
+        if let Some(seconds) = unit.waiting_seconds.filter(|_| unit.waiting > 0) {
+            let pods = counted(unit.waiting as usize, "pod");
+            writeln!(f, "Waiting: {pods}, for {}, at priority {}.", age(seconds), unit.priority)?;
+        }
+        if unit.placed > 0 {
+            writeln!(f, "Placed: {}, on {}.", counted(unit.placed as usize, "pod"), some_of(&self.nodes))?;
+        }
+        if !unit.reason.is_empty() {
+            writeln!(f, "Last told: {}: {}", clip(&unit.reason), clip(&unit.message))?;
+        }
+        if let Some(now) = &self.now {
+            match &now.shortage {
+                Some(shortage) => write!(f, "\n{shortage}")?,
+                None if now.nodes.is_empty() => {
+                    writeln!(f, "\nIt cannot be placed: {}.", clip(&now.message))?
+                }
+                None => writeln!(f, "\nIt fits now, on {}.", some_of(&now.nodes))?,
+            }
+            Victim::write(f, "It", &now.victims)?;
+            self.write_queue(f)?;
+        }
+        write_notes(f, &self.notes)
+    }
+}
+
+impl Explanation {
+    fn write_queue(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.ahead == 0 {
+            return writeln!(f, "\nIt is first in the queue.");
+        }
+        writeln!(
+            f,
+            "\nIt is behind {}, offered freed room before it:",
+            counted(self.ahead as usize, "unit")
+        )?;
+        let row = |it: &Unit| [it.title(), it.priority.to_string(), it.waiting.to_string(), it.stage.into()];
+        write!(f, "{}", Table::new(["UNIT", "PRIORITY", "PODS", "STAGE"], self.first_ahead.iter().map(row)))
+    }
+}

@@ -1,0 +1,239 @@
+//! `ullage nodes`: what nodes offer, and what is taken.
+
+use std::{collections::BTreeSet, fmt};
+
+use anyhow::{Result, bail};
+use serde::Serialize;
+use ullage_mesh::clip;
+use ullage_model::resources::{CPU, MEMORY, PODS, RECLAIMED_MEMORY, RECLAIMED_MILLICPU, is_device};
+use ullage_proto::cache::{self as pb, GetNodeRequest, NodeState};
+
+use crate::{
+    output::{Amounts, Output, Table, age, amounts, noun, quantity},
+    target::{Target, refused},
+};
+
+/// The flags of `ullage nodes`.
+#[derive(Clone, Debug, clap::Args)]
+pub struct NodesArgs {
+    /// Show this node alone, with every resource, its NUMA zones and its pods
+    name: Option<String>,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    target: Target,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Node {
+    name: String,
+    /// What keeps pods off it, if anything does.
+    state: &'static str,
+    allocatable: Amounts,
+    requested: Amounts,
+    reserved: Amounts,
+    topology_policy: String,
+    zones: Vec<Zone>,
+    report_age_seconds: Option<u64>,
+    report_stale: bool,
+}
+
+#[derive(Serialize)]
+struct Zone {
+    id: u32,
+    allocatable: Amounts,
+    /// What the kubelet has pinned there.
+    allocated: Amounts,
+}
+
+#[derive(Serialize)]
+struct Occupant {
+    /// A pod's `NAMESPACE/NAME`, or the key of the unit that room is reserved for.
+    name: String,
+    state: &'static str,
+    priority: i32,
+    requests: Amounts,
+}
+
+#[derive(Serialize)]
+struct All {
+    nodes: Vec<Node>,
+}
+
+#[derive(Serialize)]
+struct One {
+    #[serde(flatten)]
+    node: Node,
+    occupants: Vec<Occupant>,
+}
+
+pub(crate) async fn run(NodesArgs { name, output, target }: NodesArgs) -> Result<()> {
+    let mut cache = target.connect(target.kubernetes().await?.as_ref()).await?;
+    let Some(name) = name else {
+        return output.print(&All { nodes: cache.nodes().await?.into_iter().map(Node::from).collect() });
+    };
+    let answer = match cache.client.get_node(GetNodeRequest { name: name.clone() }).await {
+        Err(status) if status.code() == tonic::Code::NotFound => bail!("there is no node {name:?}"),
+        answer => answer.map_err(refused)?.into_inner(),
+    };
+    let mut occupants = Vec::from_iter(answer.occupants.into_iter().filter_map(Occupant::new));
+    occupants.sort_by(|a, b| a.name.cmp(&b.name));
+    output.print(&One { node: answer.state.unwrap_or_default().into(), occupants })
+}
+
+impl From<NodeState> for Node {
+    fn from(node: NodeState) -> Self {
+        let report = node.report.unwrap_or_default();
+        let zone = |zone: &pb::Zone| {
+            let mut allocated = Amounts::new();
+            for it in zone.allocations.iter().flat_map(|allocation| &allocation.requests) {
+                let sum = allocated.entry(it.name.clone()).or_default();
+                *sum = sum.saturating_add(it.amount);
+            }
+            Zone { id: zone.id, allocatable: amounts(&zone.allocatable), allocated }
+        };
+        let repels = |taint: &pb::Taint| taint.effect() != pb::TaintEffect::PreferNoSchedule;
+        Self {
+            name: node.name,
+            state: match &node.node {
+                None => "deleted",
+                Some(node) if node.unschedulable => "cordoned",
+                Some(node) if node.backed_off => "backed-off",
+                Some(node) if node.taints.iter().any(repels) => "tainted",
+                Some(_) => "open",
+            },
+            allocatable: amounts(&node.allocatable),
+            requested: amounts(&node.requested),
+            reserved: amounts(&node.reserved),
+            zones: report.zones.iter().map(zone).collect(),
+            topology_policy: report.topology_policy,
+            report_age_seconds: node.report_age_seconds,
+            report_stale: node.report_stale,
+        }
+    }
+}
+
+impl Occupant {
+    /// `None` for a volume's attachment, or a nominated pod's stand-in.
+    fn new(occupant: pb::Occupant) -> Option<Self> {
+        let requests = amounts(&occupant.requests);
+        let (name, priority, state) = match (occupant.pod, occupant.reservation) {
+            (None, Some(kept)) => (kept.unit, kept.priority, "reserved"),
+            (Some(pod), None) => (
+                format!("{}/{}", pod.namespace, pod.name),
+                pod.priority,
+                if occupant.held { "held" } else { "bound" },
+            ),
+            _ => return None,
+        };
+        Some(Self { name, state, priority, requests })
+    }
+}
+
+fn cell(amounts: &Amounts, resource: &str) -> String {
+    quantity(resource, amounts.get(resource).copied().unwrap_or(0))
+}
+
+/// `TAKEN/OFFERED`.
+fn share(taken: &Amounts, offered: &Amounts, resource: &str) -> String {
+    match [taken, offered].map(|amounts| cell(amounts, resource)) {
+        [taken, offered] if taken == "0" && offered == "0" => "-".into(),
+        [taken, offered] => format!("{taken}/{offered}"),
+    }
+}
+
+fn listed(items: impl Iterator<Item = String>) -> String {
+    Some(Vec::from_iter(items).join(", ")).filter(|text| !text.is_empty()).unwrap_or("-".into())
+}
+
+impl Node {
+    fn share(&self, resource: &str) -> String {
+        share(&self.requested, &self.allocatable, resource)
+    }
+
+    fn report(&self) -> String {
+        let stale = if self.report_stale { " (stale)" } else { "" };
+        self.report_age_seconds.map_or("-".into(), |seconds| age(seconds) + stale)
+    }
+}
+
+impl fmt::Display for All {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let row = |node: &Node| {
+            let devices = node.allocatable.iter().filter(|&(name, &amount)| is_device(name) && amount > 0);
+            [
+                node.name.clone(),
+                node.state.into(),
+                node.share(CPU),
+                node.share(MEMORY),
+                node.share(PODS),
+                node.share(RECLAIMED_MILLICPU),
+                node.share(RECLAIMED_MEMORY),
+                if node.zones.is_empty() { "-".into() } else { node.zones.len().to_string() },
+                node.report(),
+                listed(devices.map(|(name, _)| format!("{} {name}", node.share(name)))),
+            ]
+        };
+        let heads = [
+            "NAME",
+            "STATE",
+            "CPU",
+            "MEMORY",
+            "PODS",
+            "RECLAIMED-CPU",
+            "RECLAIMED-MEMORY",
+            "NUMA",
+            "REPORT",
+            "DEVICES",
+        ];
+        Table::new(heads, self.nodes.iter().map(row)).fmt(f)
+    }
+}
+
+impl fmt::Display for One {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { node, occupants } = self;
+        let report = node
+            .report_age_seconds
+            .map_or("It has no report".into(), |_| format!("Its report's age is {}", node.report()));
+        writeln!(f, "{} is {}. {report}.\n", clip(&node.name), node.state)?;
+        let names = BTreeSet::from_iter(node.allocatable.keys().chain(node.requested.keys()));
+        let row = |name: &String| {
+            [
+                noun(name).into(),
+                cell(&node.allocatable, name),
+                cell(&node.requested, name),
+                cell(&node.reserved, name),
+            ]
+        };
+        writeln!(
+            f,
+            "{}",
+            Table::new(["RESOURCE", "ALLOCATABLE", "REQUESTED", "RESERVED"], names.into_iter().map(row))
+        )?;
+        if !node.zones.is_empty() {
+            let row = |zone: &Zone| {
+                let pinned = |name: &String| {
+                    format!("{} {}", noun(name), share(&zone.allocated, &zone.allocatable, name))
+                };
+                [
+                    zone.id.to_string(),
+                    listed(Some(node.topology_policy.clone()).into_iter()),
+                    listed(zone.allocatable.keys().map(pinned)),
+                ]
+            };
+            writeln!(f, "{}", Table::new(["NUMA", "POLICY", "PINNED"], node.zones.iter().map(row)))?;
+        }
+        let row = |it: &Occupant| {
+            let requests = it.requests.keys().filter(|name| *name != PODS);
+            let requests =
+                listed(requests.map(|name| format!("{} {}", noun(name), cell(&it.requests, name))));
+            [it.name.clone(), it.state.into(), it.priority.to_string(), requests]
+        };
+        match occupants.is_empty() {
+            true => writeln!(f, "It has no pods."),
+            false => Table::new(["POD", "STATE", "PRIORITY", "REQUESTS"], occupants.iter().map(row)).fmt(f),
+        }
+    }
+}

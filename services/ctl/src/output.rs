@@ -1,0 +1,120 @@
+//! Tables and JSON.
+
+use std::{collections::BTreeMap, fmt};
+
+use anyhow::Result;
+use serde::Serialize;
+use ullage_mesh::clip;
+use ullage_model::resources::{CPU, MEMORY, RECLAIMED_MEMORY, RECLAIMED_MILLICPU};
+use ullage_proto::cache::Resource;
+
+/// By resource. CPU is in millicores.
+pub(crate) type Amounts = BTreeMap<String, i64>;
+
+#[derive(Clone, Copy, Debug, clap::Args)]
+pub(crate) struct Output {
+    /// How to print the answer
+    #[arg(short, long, env = "ULLAGE_OUTPUT", value_name = "FORMAT", default_value = "table")]
+    output: Format,
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum Format {
+    Table,
+    Json,
+}
+
+impl Output {
+    pub(crate) fn print(self, answer: &(impl fmt::Display + Serialize)) -> Result<()> {
+        match self.output {
+            Format::Table => say!("{}", answer.to_string().trim_end()),
+            Format::Json => say!("{}", serde_json::to_string_pretty(answer)?),
+        }
+        Ok(())
+    }
+}
+
+/// Cells may be anybody's text.
+pub(crate) struct Table<const N: usize>(Vec<[String; N]>);
+
+impl<const N: usize> Table<N> {
+    pub(crate) fn new(heads: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Self {
+        let rows = rows.into_iter().map(|row| row.map(|cell| clip(&cell)));
+        Self([heads.map(String::from)].into_iter().chain(rows).collect())
+    }
+}
+
+impl<const N: usize> fmt::Display for Table<N> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let widths: [usize; N] = std::array::from_fn(|column| {
+            self.0.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
+        });
+        self.0.iter().try_for_each(|row| {
+            let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+            writeln!(f, "{}", String::from_iter(cells).trim_end())
+        })
+    }
+}
+
+pub(crate) fn amounts(resources: &[Resource]) -> Amounts {
+    resources.iter().map(|it| (it.name.clone(), it.amount)).collect()
+}
+
+/// Cores for CPU, and binary units to one decimal for bytes.
+pub(crate) fn quantity(resource: &str, amount: i64) -> String {
+    let is_bytes = [MEMORY, RECLAIMED_MEMORY, "ephemeral-storage"].contains(&resource)
+        || resource.starts_with("hugepages-");
+    let units = [(40, "Ti"), (30, "Gi"), (20, "Mi"), (10, "Ki")];
+    match units.into_iter().find(|(shift, _)| is_bytes && amount >> shift > 0) {
+        Some((shift, unit)) => format!("{}{unit}", (amount as f64 * 10.0 / 2f64.powi(shift)).round() / 10.0),
+        None if [CPU, RECLAIMED_MILLICPU].contains(&resource) => (amount as f64 / 1000.0).to_string(),
+        None => amount.to_string(),
+    }
+}
+
+/// What a resource is called in a sentence.
+pub(crate) fn noun(resource: &str) -> &str {
+    match resource {
+        RECLAIMED_MILLICPU => "reclaimed cpu",
+        RECLAIMED_MEMORY => "reclaimed memory",
+        other => other,
+    }
+}
+
+pub(crate) fn age(seconds: u64) -> String {
+    match seconds {
+        ..120 => format!("{seconds}s"),
+        120..7200 => format!("{}m", seconds / 60),
+        7200..172_800 => format!("{}h", seconds / 3600),
+        _ => format!("{}d", seconds / 86_400),
+    }
+}
+
+/// `1 pod`, `2 pods`.
+pub(crate) fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// The first few of `names`, and how many more there are.
+pub(crate) fn some_of(names: &[impl AsRef<str>]) -> String {
+    const SHOWN: usize = 5;
+    let shown = Vec::from_iter(names.iter().take(SHOWN).map(|name| clip(name.as_ref()))).join(", ");
+    if names.len() > SHOWN { format!("{shown} and {} more", names.len() - SHOWN) } else { shown }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cells_line_up_and_stay_text() {
+        let table = Table::new(["A", "B"], [["é\u{1b}[2J".into(), "x\ny".into()]]);
+        assert_eq!(table.to_string(), "A      B\né [2J  x y\n");
+    }
+
+    #[test]
+    fn amounts_are_in_the_units_that_people_use() {
+        let all = [(CPU, 1500), (RECLAIMED_MILLICPU, 100), (MEMORY, 3 << 29), (MEMORY, 0), ("x/gpu", 2048)];
+        assert_eq!(all.map(|(name, amount)| quantity(name, amount)), ["1.5", "0.1", "1.5Gi", "0", "2048"]);
+    }
+}

@@ -1,0 +1,137 @@
+//! Works out what a scheduler would decide, and says what a unit lacks.
+
+use std::{fmt, path::PathBuf};
+
+use anyhow::{Result, anyhow};
+use serde::Serialize;
+use ullage_engine::Strategy;
+use ullage_mesh::{causes, clip};
+use ullage_model::{Cluster, Name, Unit};
+use ullage_proto::cache::SchedulerSettings;
+use ullage_scheduler::Offline;
+
+use crate::output::{Amounts, Table, counted, noun, quantity};
+
+#[derive(Clone, Debug, clap::Args)]
+pub(crate) struct Deciding {
+    /// Decide by this scheduler configuration [default: the running schedulers', else the default one]
+    #[arg(long, env = "ULLAGE_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Prefer the emptiest node (spread) or the fullest (pack) [default: the configuration's]
+    #[arg(long, env = "ULLAGE_STRATEGY", value_name = "spread|pack")]
+    strategy: Option<Strategy>,
+}
+
+impl Deciding {
+    pub(crate) fn scheduler(
+        &self,
+        running: Option<SchedulerSettings>,
+        notes: &mut Vec<String>,
+    ) -> Result<Offline> {
+        let scheduler = Offline::new(running.unwrap_or_default(), self.config.as_deref(), self.strategy);
+        let scheduler = scheduler.map_err(|error| anyhow!(causes(&*error)))?;
+        notes.extend(
+            scheduler.unasked.iter().map(|name| format!("the remote unit plugin {name} was not asked")),
+        );
+        Ok(scheduler)
+    }
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Shortage {
+    /// Empty for the whole cluster.
+    domain: String,
+    nodes: usize,
+    holds: usize,
+    needed: usize,
+    lacking: Amounts,
+    ruled_out: Vec<RuledOut>,
+    reserved_for: Option<Name>,
+}
+
+#[derive(Serialize)]
+struct RuledOut {
+    rule: String,
+    nodes: usize,
+}
+
+impl Shortage {
+    pub(crate) fn new(unit: &Unit, shortage: ullage_engine::Shortage) -> Self {
+        let ruled_out =
+            shortage.ruled_out.iter().map(|(rule, nodes)| RuledOut { rule: rule.to_string(), nodes: *nodes });
+        Self {
+            domain: shortage.domain.into(),
+            nodes: shortage.nodes,
+            holds: shortage.holds,
+            needed: unit.needed.members,
+            lacking: shortage.lacking.iter().map(|(name, amount)| (name.to_string(), amount)).collect(),
+            ruled_out: ruled_out.collect(),
+            reserved_for: shortage.reserved_for,
+        }
+    }
+}
+
+impl fmt::Display for Shortage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { domain, holds, needed, .. } = self;
+        let place =
+            if domain.is_empty() { "The cluster".into() } else { format!("The nearest domain, {domain},") };
+        let more = |(name, &amount): (&String, _)| format!("{} more {}", quantity(name, amount), noun(name));
+        let lacking = Vec::from_iter(self.lacking.iter().map(more)).join(" and ");
+        let line = match (needed, lacking.is_empty()) {
+            (1, true) => format!("{place} has no node for it"),
+            (1, false) if *holds == 0 => {
+                format!("{place} has no node for it, as it needs {}", lacking.replace(" more", ""))
+            }
+            (_, true) => format!("{place} holds {holds} of {needed}"),
+            (_, false) => format!("{place} holds {holds} of {needed}: it needs {lacking}"),
+        };
+        writeln!(f, "{}.", clip(&line))?;
+        if let Some(unit) = &self.reserved_for {
+            writeln!(f, "Room that would fit is reserved for {}.", clip(unit))?;
+        }
+        if self.ruled_out.is_empty() {
+            return Ok(());
+        }
+        let row = |it: &RuledOut| [format!("{} of {}", it.nodes, self.nodes), it.rule.clone()];
+        write!(f, "\n{}", Table::new(["NODES", "RULED OUT BY"], self.ruled_out.iter().map(row)))
+    }
+}
+
+#[derive(Serialize)]
+pub(crate) struct Victim {
+    pod: String,
+    node: Name,
+    priority: i32,
+}
+
+impl Victim {
+    pub(crate) fn all(uids: &[Name], cluster: &Cluster) -> Vec<Self> {
+        let victim = |uid: &Name| {
+            let occupant = cluster.occupant(uid)?;
+            let pod = occupant.profile()?;
+            Some(Self {
+                pod: format!("{}/{}", pod.namespace, pod.name),
+                node: occupant.node.clone(),
+                priority: pod.priority,
+            })
+        };
+        uids.iter().filter_map(victim).collect()
+    }
+
+    /// Nothing if there are none.
+    pub(crate) fn write(f: &mut fmt::Formatter<'_>, who: &str, victims: &[Self]) -> fmt::Result {
+        if victims.is_empty() {
+            return Ok(());
+        }
+        let rows = victims.iter().map(|it| [it.pod.clone(), it.node.to_string(), it.priority.to_string()]);
+        let table = Table::new(["VICTIM", "NODE", "PRIORITY"], rows);
+        write!(f, "\n{who} would preempt {}:\n{table}", counted(victims.len(), "pod"))
+    }
+}
+
+pub(crate) fn write_notes(f: &mut fmt::Formatter<'_>, notes: &[String]) -> fmt::Result {
+    f.write_str(if notes.is_empty() { "" } else { "\n" })?;
+    notes.iter().try_for_each(|note| writeln!(f, "Note: {}.", clip(note)))
+}

@@ -1,0 +1,213 @@
+//! `ullage simulate`: runs the cache's and the scheduler's own code on a copy of a cluster.
+//!
+//! ```text
+//! files ──manifest──▶ objects ──workload──▶ pods ──admission──▶ WhatIf ──forecast──▶ placements
+//! ```
+
+mod admission;
+mod forecast;
+mod live;
+mod manifest;
+#[cfg(test)]
+mod tests;
+mod workload;
+
+use std::{collections::BTreeSet, path::PathBuf};
+
+use anyhow::{Error, Result, ensure};
+use serde_json::Value;
+use ullage_cache::WhatIf;
+use ullage_k8s::{Pod, annotations};
+use ullage_model::{Cluster, Name};
+
+use self::{admission::Admission, forecast::Forecast, manifest::Object, workload::Workload};
+use crate::{
+    output::Output,
+    shortage::Deciding,
+    target::{self, Target},
+};
+
+const MAX_PODS: usize = 10_000;
+
+/// The flags of `ullage simulate`.
+#[derive(Clone, Debug, clap::Args)]
+pub struct SimulateArgs {
+    /// YAML or JSON with pods, Deployments, StatefulSets, Jobs and PodGroups, or - for standard input
+    #[arg(short, long, env = "ULLAGE_FILENAME", value_name = "FILE", required = true, num_args = 1..)]
+    filename: Vec<PathBuf>,
+    /// Work offline, on the output of `kubectl get nodes,pods,... -A -o yaml`. May be repeated
+    #[arg(long, env = "ULLAGE_CLUSTER", value_name = "FILE")]
+    cluster: Vec<PathBuf>,
+    /// The namespace of objects that name none [default: the context's, or offline `default`]
+    #[arg(short, long, env = "ULLAGE_NAMESPACE", value_name = "NAME", value_parser = target::namespace)]
+    namespace: Option<String>,
+    /// Offline: the schedulerNames that Ullage answers to
+    #[arg(
+        long,
+        env = "ULLAGE_SCHEDULER_NAME",
+        value_name = "NAME",
+        default_value = "ullage",
+        value_delimiter = ','
+    )]
+    scheduler_name: Vec<Name>,
+    #[command(flatten)]
+    deciding: Deciding,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    target: Target,
+}
+
+pub(crate) async fn run(args: SimulateArgs) -> Result<()> {
+    let read = |paths: &[PathBuf]| paths.iter().map(|path| manifest::read(path)).collect::<Result<Vec<_>>>();
+    let mut plan = Plan::new(read(&args.filename)?.into_iter().flatten())?;
+    let (mut stage, settings) = if args.cluster.is_empty() {
+        let kubernetes = args.target.kubernetes().await?;
+        let mut cache = args.target.connect(kubernetes.as_ref()).await?;
+        let usual = kubernetes.as_ref().map_or("default", kube::Client::default_namespace);
+        let names = cache.status.scheduler_names.iter().map(Name::from).collect();
+        let mut stage =
+            Stage::new(cache.snapshot().await?, names, args.namespace.as_deref().unwrap_or(usual));
+        match &kubernetes {
+            Some(client) => live::complete(&mut stage, &plan.workloads, client).await?,
+            None => stage
+                .note("without --kubeconfig, classes, PodGroups and volumes come only from the files".into()),
+        }
+        (stage, cache.status.settings)
+    } else {
+        let namespace = args.namespace.as_deref().unwrap_or("default");
+        let mut stage = Stage::new(Cluster::default(), args.scheduler_name, namespace);
+        read(&args.cluster)?.into_iter().flatten().try_for_each(|object| stage.add(object).map(drop))?;
+        ensure!(
+            stage.what_if.cluster().node_count() > 0,
+            "--cluster has no Node; include `kubectl get nodes -o yaml`"
+        );
+        (stage, None)
+    };
+    let mut scheduler = args.deciding.scheduler(settings, &mut plan.notes)?;
+    args.output.print(&plan.play(&mut stage, &mut scheduler.engine)?)
+}
+
+/// What the files ask for.
+struct Plan {
+    workloads: Vec<Workload>,
+    others: Vec<Object>,
+    notes: Vec<String>,
+}
+
+impl Plan {
+    fn new(objects: impl Iterator<Item = Object>) -> Result<Self> {
+        let (mut plan, mut pods) = (Self { workloads: Vec::new(), others: Vec::new(), notes: Vec::new() }, 0);
+        for object in objects {
+            if !Workload::is_one(&object) {
+                plan.others.push(object);
+                continue;
+            }
+            let workload = Workload::new(object, &mut plan.notes)?;
+            pods += workload.count;
+            if pods > MAX_PODS {
+                return Err(workload
+                    .object
+                    .fault("", &format!("the files ask for more than {MAX_PODS} pods")));
+            }
+            plan.workloads.push(workload);
+        }
+        ensure!(!plan.workloads.is_empty(), "the files have no {}", workload::KINDS);
+        Ok(plan)
+    }
+
+    fn play(self, stage: &mut Stage, engine: &mut ullage_engine::Engine) -> Result<Forecast> {
+        stage.notes.extend(self.notes);
+        for object in self.others {
+            let title = object.title();
+            if !stage.add(object)? {
+                stage
+                    .note(format!("{title} was skipped: it has no pods that this command knows how to make"));
+            }
+        }
+        let mut uids = Vec::new();
+        for workload in &self.workloads {
+            stage.create(workload, &mut uids)?;
+        }
+        Ok(Forecast::new(&mut stage.what_if, &uids, engine, std::mem::take(&mut stage.notes)))
+    }
+}
+
+/// The copy of the cluster.
+struct Stage {
+    what_if: WhatIf,
+    admission: Admission,
+    scheduler_names: Vec<Name>,
+    namespace: String,
+    /// `NAMESPACE/NAME` of each pod that was made.
+    made: BTreeSet<String>,
+    notes: Vec<String>,
+}
+
+impl Stage {
+    fn new(cluster: Cluster, scheduler_names: Vec<Name>, namespace: &str) -> Self {
+        let (admission, made, notes) = Default::default();
+        let what_if = WhatIf::new(cluster, scheduler_names.clone());
+        Self { what_if, admission, scheduler_names, namespace: namespace.into(), made, notes }
+    }
+
+    fn note(&mut self, note: String) {
+        if !self.notes.contains(&note) {
+            self.notes.push(note);
+        }
+    }
+
+    /// Returns whether it bears on scheduling.
+    fn add(&mut self, mut object: Object) -> Result<bool> {
+        if !self.what_if.kinds().any(|kind| object.is(&kind.api_version, &kind.kind)) {
+            return Ok(false);
+        }
+        object.normalize()?;
+        // A dump is older than any Lease lasts, so its offers are taken as they are.
+        if let Some(Value::Object(all)) = object.value.pointer_mut("/metadata/annotations") {
+            all.remove(annotations::LEASE);
+        }
+        if object.value["metadata"]["uid"].is_null() {
+            if object.is("v1", "Pod") {
+                workload::check_pod(&object, &mut self.notes)?;
+            }
+            self.admission
+                .admit(&mut object.value, &self.namespace)
+                .map_err(|(at, why)| object.fault(at, &why))?;
+        }
+        self.admission.learn(&object.value);
+        self.what_if.add(&object.value).map_err(|why| object.fault("", &why))
+    }
+
+    /// Adds the workload's pods and claims, and appends the pods' UIDs.
+    fn create(&mut self, workload: &Workload, uids: &mut Vec<Name>) -> Result<()> {
+        let (title, ours) =
+            (workload.object.title(), self.scheduler_names.first().cloned().unwrap_or_default());
+        for index in 0..workload.count {
+            let mut pod = workload.pod(index, &self.namespace);
+            let wanted = pod["spec"]["schedulerName"].as_str().unwrap_or("default-scheduler");
+            if !self.scheduler_names.iter().any(|name| name == wanted) {
+                self.note(format!(
+                    "{title} is for {wanted}; to have it placed like this, set schedulerName: {ours}"
+                ));
+                pod["spec"]["schedulerName"] = ours.as_str().into();
+            }
+            self.admission.admit(&mut pod, &self.namespace).map_err(|(at, why)| workload.fault(at, &why))?;
+            let read: Pod = ullage_k8s::decode(&pod).map_err(|why| workload.fault("", &why))?;
+            if !self.made.insert(format!("{}/{}", read.namespace, read.name)) {
+                return Err(workload
+                    .object
+                    .fault("/metadata/name", &format!("the pod {} is in the files twice", read.name)));
+            }
+            for mut claim in workload.claims(&pod) {
+                if !self.admission.has_claim(&claim) {
+                    self.admission.admit(&mut claim, &self.namespace).map_err(|(_, why)| Error::msg(why))?;
+                    self.what_if.add(&claim).map_err(|why| workload.object.fault("", &why))?;
+                }
+            }
+            self.what_if.add(&pod).map_err(|why| workload.fault("", &why))?;
+            uids.push(read.uid);
+        }
+        Ok(())
+    }
+}

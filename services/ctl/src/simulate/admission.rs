@@ -1,0 +1,149 @@
+//! What the API server fills in when an object is created, as far as that bears on placement.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::{Value, json};
+use ullage_model::{
+    Quantity,
+    resources::{CPU, MEMORY},
+};
+
+use super::workload::{list, without_nulls};
+
+const DEFAULT_CLASS: &str = "storageclass.kubernetes.io/is-default-class";
+/// Every cluster has these, so files seldom do.
+const SYSTEM_PRIORITIES: [(&str, i64); 2] =
+    [("system-cluster-critical", 2_000_000_000), ("system-node-critical", 2_000_001_000)];
+
+/// A JSON pointer into the object, and what is wrong there.
+type Fault = (&'static str, String);
+
+#[derive(Default)]
+pub(super) struct Admission {
+    /// By name. The default one also has the empty name.
+    priority_classes: BTreeMap<String, Value>,
+    default_storage_class: Option<Value>,
+    claims: BTreeSet<String>,
+    admitted: u64,
+}
+
+fn key(object: &Value) -> String {
+    format!("{}/{}", object["metadata"]["namespace"], object["metadata"]["name"])
+}
+
+impl Admission {
+    pub(super) fn learn(&mut self, object: &Value) {
+        let name = &object["metadata"]["name"];
+        match object["kind"].as_str() {
+            Some("PriorityClass") => {
+                let names = name.as_str().into_iter().chain((object["globalDefault"] == true).then_some(""));
+                self.priority_classes.extend(names.map(|name| (name.into(), object.clone())));
+            }
+            Some("StorageClass") if object["metadata"]["annotations"][DEFAULT_CLASS] == "true" => {
+                self.default_storage_class = Some(name.clone());
+            }
+            Some("PersistentVolumeClaim") => _ = self.claims.insert(key(object)),
+            _ => {}
+        }
+    }
+
+    pub(super) fn has_claim(&self, claim: &Value) -> bool {
+        self.claims.contains(&key(claim))
+    }
+
+    /// A pod's fields must have been checked for their types.
+    pub(super) fn admit(&mut self, object: &mut Value, namespace: &str) -> Result<(), Fault> {
+        without_nulls(object);
+        if let Some(part) =
+            ["/spec", "/status"].into_iter().find(|it| object.pointer(it).is_some_and(|it| !it.is_object()))
+        {
+            return Err((part, "expected a mapping".into()));
+        }
+        self.admitted += 1;
+        object["metadata"]["uid"] = format!("simulated-{:05}", self.admitted).into();
+        fill(&mut object["metadata"], "namespace", namespace.into());
+        match object["kind"].as_str() {
+            Some("Pod") => return self.admit_pod(object),
+            Some("Node") => {
+                let capacity = object["status"]["capacity"].clone();
+                fill(&mut object["status"], "allocatable", capacity);
+            }
+            Some("PersistentVolumeClaim") => {
+                fill(
+                    &mut object["spec"],
+                    "storageClassName",
+                    self.default_storage_class.clone().unwrap_or_default(),
+                );
+            }
+            Some("PersistentVolume") => fill(&mut object["status"], "phase", "Available".into()),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn admit_pod(&self, pod: &mut Value) -> Result<(), Fault> {
+        let labels = pod["metadata"]["labels"].clone();
+        let spec = &mut pod["spec"];
+        let name = spec["priorityClassName"].as_str().unwrap_or_default().to_owned();
+        let system = SYSTEM_PRIORITIES.iter().find(|it| it.0 == name).map(|it| json!({"value": it.1}));
+        match self.priority_classes.get(&name).or(system.as_ref()) {
+            Some(class) => {
+                fill(spec, "priority", class["value"].clone());
+                fill(spec, "preemptionPolicy", class["preemptionPolicy"].clone());
+            }
+            None if name.is_empty() || !spec["priority"].is_null() => {}
+            None => return Err(("/spec/priorityClassName", format!("there is no PriorityClass {name:?}"))),
+        }
+        let (is_on_host, mut is_guaranteed) = (spec["hostNetwork"] == true, true);
+        for field in ["containers", "initContainers"] {
+            for container in spec.get_mut(field).and_then(Value::as_array_mut).into_iter().flatten() {
+                is_guaranteed &= request_limits(container, |_| true);
+                let ports = container.get_mut("ports").and_then(Value::as_array_mut).filter(|_| is_on_host);
+                ports.into_iter().flatten().for_each(|port| port["hostPort"] = port["containerPort"].clone());
+            }
+        }
+        let containers =
+            Vec::from_iter(list(&spec["containers"]).chain(list(&spec["initContainers"])).cloned());
+        request_limits(spec, |name| containers.iter().all(|it| it["resources"]["requests"][name].is_null()));
+        spec.get_mut("affinity").into_iter().for_each(|affinity| merge_label_keys(affinity, &labels));
+        fill(&mut pod["status"], "qosClass", if is_guaranteed { "Guaranteed" } else { "Burstable" }.into());
+        Ok(())
+    }
+}
+
+/// Sets a field of a mapping, or of nothing, unless it has a value.
+fn fill(parent: &mut Value, field: &str, value: Value) {
+    if parent[field].is_null() && !value.is_null() {
+        parent[field] = value;
+    }
+}
+
+/// A limit with no request is the request too. Returns whether the two are equal for both CPU and memory.
+fn request_limits(owner: &mut Value, applies: impl Fn(&str) -> bool) -> bool {
+    let limits = owner.pointer("/resources/limits").cloned().unwrap_or_default();
+    for (name, amount) in limits.as_object().into_iter().flatten().filter(|(name, _)| applies(name)) {
+        fill(&mut owner["resources"]["requests"], name, amount.clone());
+    }
+    let requests = owner.pointer("/resources/requests").cloned().unwrap_or_default();
+    let amount = |all: &Value, name| all[name].as_str()?.parse::<Quantity>().ok()?.amount_of(name).ok();
+    [CPU, MEMORY]
+        .iter()
+        .all(|name| amount(&limits, *name) > Some(0) && amount(&limits, name) == amount(&requests, name))
+}
+
+/// Each term about other pods takes the pod's own values for `matchLabelKeys` and `mismatchLabelKeys`.
+fn merge_label_keys(value: &mut Value, labels: &Value) {
+    if value["labelSelector"].is_object() {
+        let mut expressions = Vec::from_iter(list(&value["labelSelector"]["matchExpressions"]).cloned());
+        for (field, operator) in [("matchLabelKeys", "In"), ("mismatchLabelKeys", "NotIn")] {
+            let own = list(&value[field]).filter_map(|key| Some((key, labels.get(key.as_str()?)?)));
+            expressions
+                .extend(own.map(|(key, own)| json!({"key": key, "operator": operator, "values": [own]})));
+        }
+        value["labelSelector"]["matchExpressions"] = expressions.into();
+    } else if let Some(fields) = value.as_object_mut() {
+        fields.values_mut().for_each(|field| merge_label_keys(field, labels));
+    } else {
+        value.as_array_mut().into_iter().flatten().for_each(|item| merge_label_keys(item, labels));
+    }
+}

@@ -1,0 +1,142 @@
+//! Places each unit in turn, and says what came of it.
+
+use std::{collections::HashMap, fmt};
+
+use serde::Serialize;
+use ullage_cache::WhatIf;
+use ullage_engine::Engine;
+use ullage_mesh::clip;
+use ullage_model::{Budget, Change, Cluster, Name, Purpose};
+
+use crate::{
+    output::{Table, counted, some_of},
+    shortage::{Shortage, Victim, write_notes},
+    units::kind_of,
+};
+
+#[derive(Serialize)]
+pub(super) struct Forecast {
+    placed: usize,
+    waiting: usize,
+    preempted: usize,
+    /// In the order that they were decided.
+    units: Vec<Fate>,
+    notes: Vec<String>,
+}
+
+#[derive(Default, Serialize)]
+struct Fate {
+    kind: &'static str,
+    /// `NAMESPACE/NAME`, as for every pod here.
+    name: String,
+    placements: Vec<Placement>,
+    victims: Vec<Victim>,
+    waiting: Vec<String>,
+    /// Why those wait.
+    message: String,
+    shortage: Option<Shortage>,
+}
+
+#[derive(Serialize)]
+struct Placement {
+    pod: String,
+    node: Name,
+}
+
+impl Forecast {
+    pub(super) fn new(what_if: &mut WhatIf, uids: &[Name], engine: &mut Engine, notes: Vec<String>) -> Self {
+        let units =
+            Vec::from_iter(what_if.queue(uids.iter()).iter().map(|key| Fate::new(key, what_if, engine)));
+        let sum = |count: fn(&Fate) -> usize| units.iter().map(count).sum();
+        let (placed, waiting) = (sum(|it| it.placements.len()), sum(|it| it.waiting.len()));
+        Self { placed, waiting, preempted: sum(|it| it.victims.len()), units, notes }
+    }
+}
+
+impl Fate {
+    /// As the cache does, it offers the unit again for as long as some of it is placed and some is not.
+    fn new(key: &Name, what_if: &mut WhatIf, engine: &mut Engine) -> Self {
+        let names: HashMap<_, _> = what_if.waiting(key).into_iter().collect();
+        let name = key.strip_prefix("group/").map(String::from).or_else(|| names.values().next().cloned());
+        let mut fate = Self { kind: kind_of(key), name: name.unwrap_or_default(), ..Self::default() };
+        while let Some(unit) = what_if.unit(key) {
+            let unit = match unit {
+                Ok(unit) => unit,
+                Err(why) => {
+                    fate.message = why.message.into();
+                    break;
+                }
+            };
+            let cluster = what_if.cluster();
+            match engine.explain(&unit, Vec::new(), cluster) {
+                (Ok(place), _) if place.victims.is_empty() => {
+                    let kept = unit.reservation(Purpose::LateMembers).occupants(&place.reserve);
+                    kept.for_each(|room| _ = cluster.apply(Change::Occupant(room)));
+                    let placed = place.placements.into_iter();
+                    let named = placed
+                        .filter_map(|it| Some(Placement { pod: names.get(&it.uid)?.clone(), node: it.node }));
+                    fate.placements.extend(named);
+                }
+                (Ok(place), _) => {
+                    fate.victims.extend(Victim::all(&place.victims, cluster));
+                    place.victims.iter().for_each(|uid| evict(uid, cluster));
+                }
+                (Err(wait), shortage) => {
+                    (fate.message, fate.shortage) =
+                        (wait.message, shortage.map(|it| Shortage::new(&unit, it)));
+                    break;
+                }
+            }
+        }
+        fate.waiting = what_if.waiting(key).into_iter().map(|(_, name)| name).collect();
+        fate
+    }
+}
+
+/// Later units find that much less left of its disruption budgets.
+fn evict(uid: &Name, cluster: &mut Cluster) {
+    let Some(victim) = cluster.take(uid) else { return };
+    let spent = |(key, budget): (&Name, &Budget)| {
+        Change::Budget(
+            key.clone(),
+            Some(Budget { allowed: budget.allowed.saturating_sub(1), ..budget.clone() }),
+        )
+    };
+    let staying = victim.profile().filter(|pod| !pod.is_leaving);
+    for change in Vec::from_iter(staying.into_iter().flat_map(|pod| cluster.budgets_of(pod)).map(spent)) {
+        cluster.apply(change);
+    }
+}
+
+impl fmt::Display for Forecast {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { placed, waiting, preempted, units, notes } = self;
+        writeln!(
+            f,
+            "{} would be placed, {waiting} would wait, and {preempted} would be preempted.",
+            counted(*placed, "pod")
+        )?;
+        if *placed > 0 {
+            let rows =
+                units.iter().flat_map(|it| &it.placements).map(|it| [it.pod.clone(), it.node.to_string()]);
+            write!(f, "\n{}", Table::new(["POD", "NODE"], rows))?;
+        }
+        for fate in units {
+            Victim::write(f, &clip(&format!("The {} {}", fate.kind, fate.name)), &fate.victims)?;
+        }
+        let stuck = Vec::from_iter(units.iter().filter(|fate| !fate.waiting.is_empty()));
+        // Replicas wait for the same reason, which is told once.
+        for alike in stuck.chunk_by(|a, b| (a.kind, b.kind) == ("pod", "pod") && a.message == b.message) {
+            writeln!(
+                f,
+                "\nWaiting: {}",
+                some_of(&Vec::from_iter(alike.iter().flat_map(|fate| &fate.waiting)))
+            )?;
+            match &alike[0].shortage {
+                Some(shortage) => write!(f, "{shortage}")?,
+                None => writeln!(f, "Because {}.", clip(&alike[0].message))?,
+            }
+        }
+        write_notes(f, notes)
+    }
+}

@@ -1,0 +1,80 @@
+//! Reads from Kubernetes what a cache's snapshot leaves out, and only as much as the workloads need.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result};
+use kube::{
+    Api, Client,
+    api::{ApiResource, DynamicObject, ListParams},
+};
+use serde_json::{Value, json};
+use ullage_k8s::{Kind, Pod, RequestError, within_deadline};
+
+use super::{Stage, workload::Workload};
+
+const PAGE_LEN: u32 = 500;
+const STORAGE: [&str; 5] =
+    ["PersistentVolumeClaim", "PersistentVolume", "StorageClass", "CSIDriver", "CSIStorageCapacity"];
+
+pub(super) async fn complete(stage: &mut Stage, workloads: &[Workload], client: &Client) -> Result<()> {
+    let pods = workloads.iter().filter_map(|it| ullage_k8s::decode::<Pod>(&it.pod(0, &stage.namespace)).ok());
+    let pods = Vec::from_iter(pods);
+    let groups =
+        BTreeSet::from_iter(pods.iter().filter_map(|pod| Some((&pod.namespace, pod.group.as_ref()?))));
+    let namespaces = BTreeSet::from_iter(groups.iter().map(|(namespace, _)| namespace.as_str()));
+    let has_claims = pods.iter().any(|pod| !pod.claims.is_empty());
+    // Members that exist count towards their group's minimum, and tie it to their domain.
+    let is_member = |pod: Pod| pod.group.is_some_and(|group| groups.contains(&(&pod.namespace, &group)));
+
+    for resource in Vec::from_iter(stage.what_if.kinds().cloned()) {
+        let is_pod = resource == Pod::resource();
+        let apis = match resource.kind.as_str() {
+            "Pod" | "PodGroup" => {
+                namespaces.iter().map(|it| Api::namespaced_with(client.clone(), it, &resource)).collect()
+            }
+            kind if kind == "PriorityClass" || has_claims && STORAGE.contains(&kind) => {
+                vec![Api::all_with(client.clone(), &resource)]
+            }
+            _ => Vec::new(),
+        };
+        for api in apis {
+            let listed = each(&api, &resource, |object| {
+                // The cache takes an object that it cannot read as absent, too.
+                if !is_pod || ullage_k8s::decode(&object).is_ok_and(is_member) {
+                    stage.admission.learn(&object);
+                    let _ = stage.what_if.add(&object);
+                }
+            });
+            match listed.await {
+                Err(error) if error.code() == Some(404) => {}
+                Err(error) if error.code() == Some(403) => {
+                    stage.note(format!(
+                        "you may not list {}, so they come only from the files",
+                        resource.plural
+                    ));
+                }
+                outcome => outcome.with_context(|| format!("cannot list {}", resource.plural))?,
+            }
+        }
+    }
+    Ok(())
+}
+
+async fn each(
+    api: &Api<DynamicObject>,
+    resource: &ApiResource,
+    mut take: impl FnMut(Value),
+) -> Result<(), RequestError> {
+    let mut params = ListParams::default().limit(PAGE_LEN);
+    loop {
+        let page = within_deadline(api.list(&params)).await?;
+        for mut object in page.items.into_iter().map(|object| json!(object)) {
+            (object["apiVersion"], object["kind"]) = (json!(resource.api_version), json!(resource.kind));
+            take(object);
+        }
+        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if params.continue_token.is_none() {
+            return Ok(());
+        }
+    }
+}

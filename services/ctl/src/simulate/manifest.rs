@@ -1,0 +1,225 @@
+//! Reads Kubernetes objects from files, as people and their tools save them.
+
+mod lines;
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::Path,
+    rc::Rc,
+};
+
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use ullage_mesh::clip;
+use ullage_model::{Quantity, QuantityError};
+
+const MAX_BYTES: usize = 128 << 20;
+const MAX_DEPTH: usize = 64;
+const MAX_VALUES: usize = 10_000_000;
+/// The fields whose values are lists of quantities.
+const AMOUNTS: [&str; 6] = ["requests", "limits", "overhead", "allocatable", "capacity", "minResources"];
+
+struct Source {
+    name: String,
+    text: String,
+}
+
+/// It has an `apiVersion`, a `kind` and a map of `metadata`.
+pub(super) struct Object {
+    pub(super) value: Value,
+    source: Rc<Source>,
+    /// A JSON pointer to it among its file's documents.
+    at: String,
+}
+
+/// `-` is standard input.
+pub(super) fn read(path: &Path) -> Result<Vec<Object>> {
+    let is_input = path == Path::new("-");
+    let name = if is_input { "standard input".into() } else { path.display().to_string() };
+    let load = || {
+        let file: Box<dyn Read> = if is_input { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
+        let mut bytes = Vec::new();
+        file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+        ensure!(bytes.len() <= MAX_BYTES, "it is larger than {} MiB", MAX_BYTES >> 20);
+        decode(bytes)
+    };
+    let text = load().with_context(|| format!("cannot read {name}"))?;
+    parse(name, text)
+}
+
+/// Windows PowerShell's `>` writes UTF-16.
+fn decode(bytes: Vec<u8>) -> Result<String> {
+    let unit = match bytes[..] {
+        [0xff, 0xfe, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] => u16::from_be_bytes,
+        _ => {
+            return String::from_utf8(bytes).map_err(|error| {
+                let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+                anyhow!(
+                    "line {} is not UTF-8 text; save it as UTF-8",
+                    valid.split(|&byte| byte == b'\n').count()
+                )
+            });
+        }
+    };
+    let units = bytes.as_chunks().0.iter().copied().map(unit);
+    char::decode_utf16(units).collect::<Result<_, _>>().context("it is not UTF-16 text; save it as UTF-8")
+}
+
+pub(super) fn parse(name: String, mut text: String) -> Result<Vec<Object>> {
+    if text.starts_with('\u{feff}') {
+        text.remove(0);
+    }
+    let documents = documents(&text).map_err(|error| anyhow!("{name}: {}", clip(&error.to_string())))?;
+    let (source, mut objects) = (Rc::new(Source { name, text }), Vec::new());
+    for (index, value) in documents.into_iter().enumerate() {
+        Object { value, source: source.clone(), at: format!("/{index}") }.flatten_into(&mut objects)?;
+    }
+    Ok(objects)
+}
+
+/// JSON is tried first, as it is faster and its values may follow each other with nothing between.
+fn documents(text: &str) -> Result<Vec<Value>> {
+    let as_json = text
+        .trim_start()
+        .starts_with(['{', '['])
+        .then(|| serde_json::Deserializer::from_str(text).into_iter().collect());
+    match (as_json, || yaml(text)) {
+        (Some(Ok(documents)), _) => Ok(documents),
+        (Some(Err(error)), as_yaml) => as_yaml().or_else(|other| bail!("as JSON, {error}; as YAML, {other}")),
+        (None, as_yaml) => as_yaml(),
+    }
+}
+
+fn yaml<T: DeserializeOwned>(text: &str) -> Result<Vec<T>> {
+    let budget = serde_saphyr::budget! {
+        max_depth: MAX_DEPTH,
+        max_nodes: MAX_VALUES,
+        max_events: 2 * MAX_VALUES,
+        max_documents: MAX_VALUES,
+        max_total_scalar_bytes: MAX_BYTES,
+        enforce_alias_anchor_ratio: false,
+    };
+    let options = serde_saphyr::options! { with_snippet: false, budget: budget };
+    serde_saphyr::from_multiple_with_options(text, options)
+        .map_err(|error| anyhow!(error.render_with_formatter(&serde_saphyr::UserMessageFormatter)))
+}
+
+/// A key as part of a JSON pointer.
+pub(super) fn step(key: &str) -> String {
+    format!("/{}", key.replace('~', "~0").replace('/', "~1"))
+}
+
+impl Object {
+    pub(super) fn is(&self, api_version: &str, kind: &str) -> bool {
+        self.value["kind"] == kind && self.value["apiVersion"] == api_version
+    }
+
+    pub(super) fn name(&self) -> &str {
+        let metadata = &self.value["metadata"];
+        metadata["name"].as_str().or(metadata["generateName"].as_str()).unwrap_or_default()
+    }
+
+    pub(super) fn title(&self) -> String {
+        format!("{} {}", self.value["kind"].as_str().unwrap_or("the object"), self.name()).trim_end().into()
+    }
+
+    /// `at` is a JSON pointer into the object.
+    pub(super) fn fault(&self, at: &str, why: &str) -> Error {
+        let line = lines::of(&self.source.text, &format!("{}{at}", self.at));
+        let line = line.map(|line| format!(", line {line}")).unwrap_or_default();
+        anyhow!("{}{line}: {}", self.source.name, clip(&format!("{}: {why}", self.place(at))))
+    }
+
+    /// As `Pod web, spec.containers.0`.
+    pub(super) fn place(&self, at: &str) -> String {
+        let field = at.replacen('/', ", ", 1).replace('/', ".").replace("~1", "/").replace("~0", "~");
+        self.title() + &field
+    }
+
+    /// A `List` gives its items. The API server's own lists, such as `PodList`, leave out the items' kind.
+    fn flatten_into(mut self, objects: &mut Vec<Self>) -> Result<()> {
+        let item_kind =
+            self.value["kind"].as_str().and_then(|kind| kind.strip_suffix("List")).map(String::from);
+        let (version, source) = (self.value["apiVersion"].clone(), self.source.clone());
+        let (items, at) = match (&mut self.value, &item_kind) {
+            (Value::Null, _) => return Ok(()),
+            (Value::Array(items), _) => (std::mem::take(items), self.at),
+            (list, Some(_)) if list.get("items").is_some() => match list["items"].take() {
+                Value::Array(items) => (items, self.at + "/items"),
+                Value::Null => return Ok(()),
+                _ => return Err(self.fault("/items", "expected a list")),
+            },
+            _ => return self.check().map(|()| objects.push(self)),
+        };
+        items.into_iter().enumerate().try_for_each(|(index, mut value)| {
+            if let (Value::Object(item), Some(kind)) =
+                (&mut value, item_kind.as_deref().filter(|it| !it.is_empty()))
+            {
+                item.entry("kind").or_insert(kind.into());
+                item.entry("apiVersion").or_insert(version.clone());
+            }
+            Self { value, source: source.clone(), at: format!("{at}/{index}") }.flatten_into(objects)
+        })
+    }
+
+    fn check(&self) -> Result<()> {
+        if !self.value["apiVersion"].is_string() || !self.value["kind"].is_string() {
+            return Err(self.fault("", "expected a Kubernetes object, with apiVersion and kind"));
+        }
+        match self.name() {
+            "" => Err(self.fault("/metadata/name", "expected a name, in quotes if it is a number")),
+            _ => Ok(()),
+        }
+    }
+
+    /// Makes quantities that are bare numbers text, as the API server does, and refuses those that are none.
+    pub(super) fn normalize(&mut self) -> Result<()> {
+        // Kubernetes checks no custom resource's quantities, and the cache has its own rules for them.
+        let is_strict = self.value["kind"] != "CustomNodeResource";
+        normalize(&mut self.value, is_strict).map_err(|(at, why)| self.fault(&at, &why))
+    }
+}
+
+fn normalize(value: &mut Value, is_strict: bool) -> Result<(), (String, String)> {
+    let within = |key: &str, outcome: Result<(), (String, String)>| {
+        outcome.map_err(|(at, why)| (step(key) + &at, why))
+    };
+    match value {
+        Value::Array(items) => items.iter_mut().enumerate().try_for_each(|(index, item)| {
+            normalize(item, is_strict).or_else(|fault| within(&index.to_string(), Err(fault)))
+        }),
+        Value::Object(fields) => fields.iter_mut().try_for_each(|(key, field)| {
+            let outcome = match (key.as_str(), field) {
+                ("metadata", _) => Ok(()),
+                ("sizeLimit" | "divisor", amount) => quantity(amount, is_strict),
+                (key, Value::Object(amounts)) if AMOUNTS.contains(&key) => amounts
+                    .iter_mut()
+                    .try_for_each(|(name, amount)| within(name, quantity(amount, is_strict))),
+                (_, field) => normalize(field, is_strict),
+            };
+            within(key, outcome)
+        }),
+        _ => Ok(()),
+    }
+}
+
+fn quantity(value: &mut Value, is_strict: bool) -> Result<(), (String, String)> {
+    match value {
+        Value::Number(number) => *value = number.to_string().into(),
+        Value::Null => *value = "0".into(),
+        _ => {}
+    }
+    let parsed = value
+        .as_str()
+        .ok_or(QuantityError::Malformed)
+        .and_then(|text| text.parse::<Quantity>()?.amount_of(""));
+    match parsed {
+        Err(error) if is_strict && error != QuantityError::TooLarge => {
+            Err((String::new(), format!("{value} {error}")))
+        }
+        _ => Ok(()),
+    }
+}

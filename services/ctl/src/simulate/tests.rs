@@ -1,0 +1,230 @@
+use serde_json::json;
+use ullage_scheduler::Offline;
+
+use super::*;
+
+/// Racks r1 of three nodes and r2 of one, each with 8 CPUs and 8 GPUs.
+fn racks() -> String {
+    let node = |name: &str| {
+        format!(
+            "---\napiVersion: v1\nkind: Node\nmetadata: {{name: {name}, labels: {{rack: {}, host: {name}}}}}\n\
+             status: {{capacity: {{cpu: 8, memory: 16Gi, pods: 110, x/gpu: 8}}}}\n",
+            &name[..2]
+        )
+    };
+    ["r1a", "r1b", "r1c", "r2a"].map(node).concat()
+}
+
+fn forecast(cluster: &str, files: &str) -> Result<Forecast> {
+    let mut stage = Stage::new(Cluster::default(), vec!["ullage".into()], "default");
+    manifest::parse("cluster".into(), cluster.into())?
+        .into_iter()
+        .try_for_each(|it| stage.add(it).map(drop))?;
+    let plan = Plan::new(manifest::parse("file".into(), files.into())?.into_iter())?;
+    plan.play(&mut stage, &mut Offline::new(Default::default(), None, None).unwrap().engine)
+}
+
+fn text(cluster: &str, files: &str) -> String {
+    forecast(cluster, files).map_or_else(|error| format!("{error:#}"), |forecast| forecast.to_string())
+}
+
+fn counts(cluster: &str, files: &str) -> [u64; 3] {
+    let forecast = json!(forecast(cluster, files).unwrap());
+    ["placed", "waiting", "preempted"].map(|key| forecast[key].as_u64().unwrap())
+}
+
+fn pod(name: &str, spec: &str, limits: &str) -> String {
+    format!(
+        "---\napiVersion: v1\nkind: Pod\nmetadata: {{name: {name}, labels: {{app: low}}}}\nspec:\n  schedulerName: ullage\n  {spec}\n  \
+         containers:\n  - name: main\n    resources:\n      limits: {{{limits}}}\n"
+    )
+}
+
+fn workload(kind: &str, own: &str, metadata: &str, spec: &str, limits: &str) -> String {
+    let version = if kind == "Job" { "batch/v1" } else { "apps/v1" };
+    format!(
+        "---\napiVersion: {version}\nkind: {kind}\nmetadata: {{name: w}}\nspec:\n  {own}\n  template:\n    metadata: {{{metadata}}}\n    \
+         spec:\n      schedulerName: ullage\n      {spec}\n      containers: [{{name: main, resources: {{limits: {{{limits}}}}}}}]\n"
+    )
+}
+
+#[test]
+fn each_kind_makes_as_many_pods_as_its_controller_would() {
+    for (kind, own, want) in [
+        ("Deployment", "replicas: 5", [4, 1, 0]),
+        ("Deployment", "", [1, 0, 0]),
+        ("StatefulSet", "replicas: 0", [0, 0, 0]),
+        ("Job", "parallelism: 9\n  completions: 2", [2, 0, 0]),
+    ] {
+        assert_eq!(counts(&racks(), &workload(kind, own, "", "", "cpu: 4.5")), want, "{kind} {own}");
+    }
+}
+
+#[test]
+fn a_gang_that_does_not_fit_is_told_what_its_nearest_rack_lacks() {
+    let gang =
+        "annotations: {ullage.dev/group: g, ullage.dev/min-member: '5', ullage.dev/required-topology: rack}";
+    let shown = text(&racks(), &workload("Job", "parallelism: 5", gang, "", "cpu: 1, x/gpu: 8"));
+    assert!(shown.contains("rack=r1, holds 3 of 5: it needs 16 more x/gpu."), "{shown}");
+    assert!(
+        shown.contains("3 of 3  insufficient x/gpu") && shown.starts_with("0 pods would be placed, 5 would"),
+        "{shown}"
+    );
+}
+
+#[test]
+fn a_pod_group_in_the_files_sets_the_minimum() {
+    let job = workload("Job", "parallelism: 6", "labels: {scheduling.x-k8s.io/pod-group: g}", "", "x/gpu: 8");
+    let group = |minimum| {
+        format!(
+            "{job}---\n{{apiVersion: scheduling.x-k8s.io/v1alpha1, kind: PodGroup, metadata: {{name: g}}, spec: {{minMember: {minimum}}}}}"
+        )
+    };
+    assert_eq!([3, 5].map(|minimum| counts(&racks(), &group(minimum))), [[4, 2, 0], [0, 6, 0]]);
+    assert!(text(&racks(), &job).contains("does not exist yet"));
+}
+
+#[test]
+fn victims_are_named_and_a_budget_is_spent_only_once() {
+    let running = ["r1a", "r1b", "r1c", "r2a"]
+        .map(|node| pod(&format!("on-{node}"), &format!("nodeName: {node}"), "cpu: 8"));
+    let class =
+        "---\n{apiVersion: scheduling.k8s.io/v1, kind: PriorityClass, metadata: {name: high}, value: 9}\n";
+    let budget = "---\n{apiVersion: policy/v1, kind: PodDisruptionBudget, metadata: {name: b}, \
+                  spec: {selector: {matchLabels: {app: low}}}, status: {disruptionsAllowed: 1}}\n";
+    let (cluster, urgent) = (
+        racks() + class + &running.concat(),
+        workload("Deployment", "replicas: 2", "", "priorityClassName: high", "cpu: 8"),
+    );
+    assert_eq!(counts(&cluster, &urgent), [2, 0, 2]);
+    assert!(
+        text(&cluster, &urgent)
+            .contains("default/w-1 would preempt 1 pod:\nVICTIM          NODE  PRIORITY\ndefault/on-r")
+    );
+    assert_eq!(counts(&(cluster + budget), &urgent), [1, 1, 1]);
+}
+
+#[test]
+fn what_the_api_server_would_fill_in_counts() {
+    let on_host = workload("Deployment", "replicas: 5", "", "hostNetwork: true", "")
+        .replace("name: main,", "name: main, ports: [{containerPort: 80}],");
+    assert!(text(&racks(), &on_host).contains("4 of 4  host port in use"));
+
+    let apart = "affinity: {podAntiAffinity: {requiredDuringSchedulingIgnoredDuringExecution: \
+                 [{topologyKey: rack, labelSelector: {}, matchLabelKeys: [pod-template-hash]}]}}";
+    let cluster = racks() + &pod("old", "nodeName: r2a", "");
+    assert_eq!(counts(&cluster, &workload("Deployment", "replicas: 3", "", apart, "")), [2, 1, 0]);
+
+    let own = "replicas: 2\n  volumeClaimTemplates: [{metadata: {name: data}, spec: {resources: {requests: {storage: 1000}}}}]";
+    let class = "---\n{apiVersion: storage.k8s.io/v1, kind: StorageClass, provisioner: p, volumeBindingMode: WaitForFirstConsumer, \
+                 metadata: {name: s, annotations: {storageclass.kubernetes.io/is-default-class: 'true'}}, \
+                 allowedTopologies: [{matchLabelExpressions: [{key: rack, values: [r2]}]}]}";
+    let set = workload("StatefulSet", own, "", "", "");
+    assert!(text(&racks(), &set).contains("the claim default/data-w-0 is not bound yet"));
+    assert!(text(&(racks() + class), &set).contains("default/w-0  r2a\ndefault/w-1  r2a"));
+}
+
+#[test]
+fn files_are_read_as_people_save_them() {
+    let plain = pod("a", "", "cpu: 5") + &pod("b", "", "cpu: 5");
+    let objects =
+        Vec::from_iter(manifest::parse(String::new(), plain.clone()).unwrap().into_iter().map(|it| it.value));
+    let specs =
+        Vec::from_iter(objects.iter().map(|it| json!({"metadata": it["metadata"], "spec": it["spec"]})));
+    let anchored = "apiVersion: v1\nkind: List\nitems:\n- &pod\n  apiVersion: v1\n  kind: Pod\n  metadata: {name: a}\n  \
+                    spec: {schedulerName: ullage, volumes: ~, containers: [{name: c, resources: {requests: {cpu: 5000m}}}]}\n\
+                    - <<: *pod\n  metadata: {name: b}\n";
+    for variant in [
+        format!("\u{feff}# ours\n---\n---\n# nothing\n{plain}---\n").replace('\n', "\r\n"),
+        format!("{:#}", json!({"apiVersion": "v1", "kind": "List", "items": objects})).replace("  ", "\t"),
+        json!({"apiVersion": "v1", "kind": "PodList", "items": specs}).to_string(),
+        format!("{}\n{}", objects[0], objects[1]),
+        json!(objects).to_string(),
+        anchored.into(),
+    ] {
+        assert_eq!(text(&racks(), &variant), text(&racks(), &plain), "{variant}");
+    }
+    assert_eq!(counts(&racks(), &plain), [2, 0, 0]);
+}
+
+#[test]
+fn a_bad_file_is_refused_with_its_line_and_cause() {
+    let good = pod("a", "", "cpu: 1");
+    let bomb = String::from_iter((1..30).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}, *a{0}]\n", n - 1)));
+    let wide = format!("a: &a {}\nb: [{}]", "x".repeat(1 << 20), "*a,".repeat(40_000));
+    for (file, want) in [
+        (
+            format!("---\n# empty\n{good}{}", pod("b", "", "cpu: lots")),
+            "file, line 24: Pod b, spec.containers.0.resources.limits.cpu: \"lots\"",
+        ),
+        (pod("a", "", "x/gpu: -1"), "line 11: Pod a, spec.containers.0.resources.limits.x/gpu"),
+        (
+            pod("a", "nodeSelector: {ssd: true}", ""),
+            "line 7: Pod a, spec.nodeSelector.ssd: invalid type: boolean",
+        ),
+        (pod("a", "priorityClassName: none", ""), "line 7: Pod a, spec.priorityClassName: there is no"),
+        (good.repeat(2), "line 15: Pod a, metadata.name: the pod a is in the files twice"),
+        (workload("Job", "parallelism: -1", "", "", ""), "line 6: Job w, spec.parallelism"),
+        (workload("Deployment", "replicas: 10001", "", "", ""), "more than 10000 pods"),
+        (workload("Deployment", "", "", "", "").replace("apps/v1", "extensions/v1beta1"), "expected apps/v1"),
+        ("{apiVersion: v1, kind: Pod, metadata: {name: a}}".into(), "a pod needs a container"),
+        ("{apiVersion: v1, kind: Service, metadata: {name: a}}".into(), "the files have no Pod"),
+        ("just words".into(), "line 1: the object: expected a Kubernetes object"),
+        ("a: 1\n\nb: [}".into(), "line 3"),
+        ("[".repeat(100_000), "recursion limit"),
+        (format!("a0: &a0 x\n{bomb}"), "file: "),
+        (wide, "file: "),
+    ] {
+        let error = format!("{:#}", forecast(&racks(), &file).map(drop).unwrap_err());
+        assert!(error.contains(want), "no {want:?} in {error}");
+    }
+}
+
+#[test]
+fn what_is_not_taken_as_written_gets_a_note() {
+    let file = workload("Deployment", "replica: 3", "", "nodeName: r2a", "").replace("ullage", "other")
+        + "---\n{apiVersion: ray.io/v1, kind: RayJob, metadata: {name: \"\\e[2J\"}}";
+    let shown = text(&racks(), &file);
+    for want in [
+        "spec.replica is not a field",
+        "as if it had no nodeName",
+        "is for other;",
+        "RayJob  [2J was skipped",
+    ] {
+        assert!(shown.contains(want), "no {want:?} in {shown}");
+    }
+}
+
+#[test]
+fn a_field_of_any_type_anywhere_is_an_error_or_an_answer() {
+    fn pointers(value: &Value, at: String, all: &mut Vec<String>) {
+        let fields = value.as_object().into_iter().flatten().map(|(key, it)| (manifest::step(key), it));
+        let items = workload::list(value).enumerate().map(|(index, it)| (format!("/{index}"), it));
+        fields.chain(items).for_each(|(step, it)| pointers(it, at.clone() + &step, all));
+        all.push(at);
+    }
+    let spec = "hostNetwork: true\n      affinity: {podAffinity: {}}\n      volumes: [{name: v, ephemeral: {volumeClaimTemplate: {spec: {}}}}]";
+    let claim =
+        "---\n{apiVersion: v1, kind: PersistentVolumeClaim, metadata: {name: c}, spec: {}, status: {}}";
+    let set = workload(
+        "StatefulSet",
+        "volumeClaimTemplates: [{metadata: {name: d}, spec: {}}]",
+        "labels: {a: b}",
+        spec,
+        "cpu: 1",
+    );
+    let all = manifest::parse(String::new(), racks() + &set + &pod("p", "nodeName: r1a", "cpu: 1") + claim)
+        .unwrap();
+    let (all, mut places, mut refused) =
+        (Value::from_iter(all.into_iter().skip(3).map(|it| it.value)), Vec::new(), 0);
+    pointers(&all, String::new(), &mut places);
+    for (place, odd) in places
+        .iter()
+        .flat_map(|it| [json!(null), json!(7), json!("x"), json!([1]), json!({"a": []})].map(|odd| (it, odd)))
+    {
+        let mut file = all.clone();
+        *file.pointer_mut(place).unwrap() = odd;
+        refused += usize::from(forecast(&file.to_string(), &file.to_string()).is_err());
+    }
+    assert!((places.len()..5 * places.len()).contains(&refused), "{refused} of {}", 5 * places.len());
+}

@@ -1,0 +1,235 @@
+//! The pods and claims that controllers would make of a workload.
+
+use anyhow::{Error, Result};
+use k8s_openapi::api::{
+    apps::v1::{Deployment, ReplicaSet, StatefulSet},
+    batch::v1::Job,
+    core::v1::Pod,
+};
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::{Value, json};
+use serde_path_to_error::Segment;
+
+use super::manifest::{Object, step};
+
+pub(super) const KINDS: &str = "Pod, Deployment, ReplicaSet, StatefulSet or Job";
+/// Kubernetes stores nothing larger.
+const MAX_BYTES: usize = 3 << 19;
+
+pub(super) struct Workload {
+    pub(super) object: Object,
+    pub(super) count: usize,
+    kind: Kind,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Pod,
+    Deployment,
+    ReplicaSet,
+    StatefulSet,
+    Job,
+}
+
+impl Kind {
+    /// A version that Kubernetes no longer serves is ours too, so that it is refused by name.
+    fn of(object: &Object) -> Option<Self> {
+        let is_built_in = !object.value["apiVersion"].as_str()?.contains('.');
+        Some(match object.value["kind"].as_str().filter(|_| is_built_in)? {
+            "Pod" => Self::Pod,
+            "Deployment" => Self::Deployment,
+            "ReplicaSet" => Self::ReplicaSet,
+            "StatefulSet" => Self::StatefulSet,
+            "Job" => Self::Job,
+            _ => return None,
+        })
+    }
+
+    /// A JSON pointer to what its pods are made from.
+    fn template(self) -> &'static str {
+        if self == Self::Pod { "" } else { "/spec/template" }
+    }
+}
+
+impl Workload {
+    pub(super) fn is_one(object: &Object) -> bool {
+        Kind::of(object).is_some()
+    }
+
+    pub(super) fn new(mut object: Object, notes: &mut Vec<String>) -> Result<Self> {
+        let kind = Kind::of(&object).ok_or_else(|| object.fault("", &format!("expected a {KINDS}")))?;
+        object.value.as_object_mut().and_then(|fields| fields.remove("status"));
+        if object.value.to_string().len() > MAX_BYTES {
+            return Err(object.fault("", "it is larger than 1.5 MiB"));
+        }
+        object.normalize()?;
+        match kind {
+            Kind::Pod => check::<Pod>(&object, notes),
+            Kind::Deployment => check::<Deployment>(&object, notes),
+            Kind::ReplicaSet => check::<ReplicaSet>(&object, notes),
+            Kind::StatefulSet => check::<StatefulSet>(&object, notes),
+            Kind::Job => check::<Job>(&object, notes),
+        }?;
+        let number = |field: &str| match object.value["spec"][field].as_i64() {
+            Some(..0) => Err(object.fault(&format!("/spec/{field}"), "it must not be negative")),
+            other => Ok(other.map(|number| number as usize)),
+        };
+        let count = match kind {
+            Kind::Pod => 1,
+            Kind::Job => {
+                number("parallelism")?.unwrap_or(1).min(number("completions")?.unwrap_or(usize::MAX))
+            }
+            _ => number("replicas")?.unwrap_or(1),
+        };
+        let mut workload = Self { object, count, kind };
+        workload.check_template(notes)?;
+        Ok(workload)
+    }
+
+    fn check_template(&mut self, notes: &mut Vec<String>) -> Result<()> {
+        let (title, at) = (self.object.title(), format!("{}/spec", self.kind.template()));
+        let spec = self.object.value.pointer_mut(&at).and_then(Value::as_object_mut);
+        let Some(spec) = spec.filter(|spec| spec.get("containers").is_some_and(|all| all.get(0).is_some()))
+        else {
+            return Err(self.fault("/spec/containers", "a pod needs a container"));
+        };
+        let is_set = |value: &Value| !value.is_null() && *value != json!([]) && value != "";
+        for field in ["nodeName", "schedulingGates"] {
+            notes.extend(
+                spec.remove(field)
+                    .filter(is_set)
+                    .map(|_| format!("{title} is placed as if it had no {field}")),
+            );
+        }
+        if spec.get("runtimeClassName").is_some_and(is_set) && !spec.contains_key("overhead") {
+            notes.push(format!(
+                "{title} has a RuntimeClass, whose overhead and node selector are not applied"
+            ));
+        }
+        Ok(())
+    }
+
+    /// `at` is a JSON pointer into one of its pods.
+    pub(super) fn fault(&self, at: &str, why: &str) -> Error {
+        self.object.fault(&format!("{}{at}", self.kind.template()), why)
+    }
+
+    /// Where Kubernetes would make up a name, the pod has its index.
+    pub(super) fn pod(&self, index: usize, usual_namespace: &str) -> Value {
+        let (own, owner) = (&self.object.value, self.object.name());
+        let template = own.pointer(self.kind.template()).unwrap_or(own);
+        let ordinal = index as u64 + own["spec"]["ordinals"]["start"].as_u64().unwrap_or(0);
+        let name = if self.kind == Kind::Pod {
+            owner.into()
+        } else {
+            format!("{}-{ordinal}", owner.trim_end_matches('-'))
+        };
+        let namespace =
+            own["metadata"]["namespace"].as_str().filter(|it| !it.is_empty()).unwrap_or(usual_namespace);
+        let (labels, annotations) = (&template["metadata"]["labels"], &template["metadata"]["annotations"]);
+        let metadata =
+            json!({"name": name, "namespace": namespace, "labels": labels, "annotations": annotations});
+        let mut pod =
+            json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]});
+
+        let added: &[(&str, &str)] = match self.kind {
+            Kind::Pod | Kind::ReplicaSet => &[],
+            Kind::Deployment => &[("pod-template-hash", "simulated")],
+            Kind::StatefulSet => &[
+                ("statefulset.kubernetes.io/pod-name", &name),
+                ("apps.kubernetes.io/pod-index", &ordinal.to_string()),
+            ],
+            Kind::Job => &[("job-name", owner), ("batch.kubernetes.io/job-name", owner)],
+        };
+        added.iter().for_each(|&(key, value)| pod["metadata"]["labels"][key] = value.into());
+        let mut volumes = Vec::from_iter(list(&pod["spec"]["volumes"]).cloned());
+        for volume in self.claim_templates().filter_map(|claim| claim["metadata"]["name"].as_str()) {
+            volumes.retain(|other| other["name"] != volume);
+            volumes.push(
+                json!({"name": volume, "persistentVolumeClaim": {"claimName": format!("{volume}-{name}")}}),
+            );
+        }
+        pod["spec"]["volumes"] = volumes.into();
+        without_nulls(&mut pod);
+        pod
+    }
+
+    /// Those that would be made for one of its pods.
+    pub(super) fn claims(&self, pod: &Value) -> Vec<Value> {
+        let (metadata, text) =
+            (&pod["metadata"], |value: &Value| value.as_str().unwrap_or_default().to_owned());
+        let claim = |name: String, spec: &Value| {
+            let owners = json!([{"kind": "Pod", "uid": metadata["uid"]}]);
+            let metadata =
+                json!({"name": name, "namespace": metadata["namespace"], "ownerReferences": owners});
+            let mut claim = json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec});
+            without_nulls(&mut claim);
+            claim
+        };
+        let name = text(&metadata["name"]);
+        let lasting = self
+            .claim_templates()
+            .map(|it| claim(format!("{}-{name}", text(&it["metadata"]["name"])), &it["spec"]));
+        let ephemeral = list(&pod["spec"]["volumes"]).filter_map(|volume| {
+            Some(claim(
+                format!("{name}-{}", text(&volume["name"])),
+                volume.pointer("/ephemeral/volumeClaimTemplate/spec")?,
+            ))
+        });
+        lasting.chain(ephemeral).collect()
+    }
+
+    fn claim_templates(&self) -> impl Iterator<Item = &Value> {
+        list(&self.object.value["spec"]["volumeClaimTemplates"]).filter(|_| self.kind == Kind::StatefulSet)
+    }
+}
+
+pub(super) fn list(value: &Value) -> impl Iterator<Item = &Value> {
+    value.as_array().into_iter().flatten()
+}
+
+/// To Kubernetes, a field with no value is an absent one.
+pub(super) fn without_nulls(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|_, field| !field.is_null());
+            fields.values_mut().for_each(without_nulls);
+        }
+        Value::Array(items) => items.iter_mut().for_each(without_nulls),
+        _ => {}
+    }
+}
+
+pub(super) fn check_pod(object: &Object, notes: &mut Vec<String>) -> Result<()> {
+    check::<Pod>(object, notes)
+}
+
+/// Refuses a field of the wrong type. An unknown one may be from a newer Kubernetes, so it gets a note.
+fn check<T: DeserializeOwned + Serialize>(object: &Object, notes: &mut Vec<String>) -> Result<()> {
+    let mut value = object.value.clone();
+    without_nulls(&mut value);
+    let typed: T = serde_path_to_error::deserialize(&value).map_err(|error| {
+        let steps = error.path().iter().filter_map(|segment| match segment {
+            Segment::Seq { index } => Some(format!("/{index}")),
+            Segment::Map { key } => Some(step(key)),
+            Segment::Enum { .. } | Segment::Unknown => None,
+        });
+        object.fault(&String::from_iter(steps), &error.inner().to_string())
+    })?;
+    unknown_fields(&value, &serde_json::to_value(typed)?, "", &mut |at| {
+        notes.push(format!("{} is not a field of Kubernetes 1.33; check its spelling", object.place(at)));
+    });
+    Ok(())
+}
+
+fn unknown_fields(given: &Value, kept: &Value, at: &str, found: &mut impl FnMut(&str)) {
+    for (key, field) in given.as_object().into_iter().flatten() {
+        match kept.get(key) {
+            Some(kept) => unknown_fields(field, kept, &(at.to_owned() + &step(key)), found),
+            None => found(&(at.to_owned() + &step(key))),
+        }
+    }
+    for (index, (given, kept)) in list(given).zip(list(kept)).enumerate() {
+        unknown_fields(given, kept, &format!("{at}/{index}"), found);
+    }
+}

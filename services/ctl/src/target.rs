@@ -1,0 +1,179 @@
+//! Finds the leading cache, by address or through its Lease, and asks it.
+
+use std::{io, path::PathBuf, time::Duration};
+
+use anyhow::{Context, Error, Result, anyhow, bail};
+use k8s_openapi::api::{coordination::v1::Lease, core::v1::Pod};
+use kube::{Api, Client, ResourceExt, api::ListParams};
+use tokio::time::timeout;
+use tonic::Status;
+use ullage_k8s::{
+    KubeArgs,
+    annotations::{ADVERTISE, POD, READ_LISTEN},
+    within_deadline,
+};
+use ullage_mesh::{Addr, Channel, Mesh, Role, causes, clip};
+use ullage_mirror::Mirror;
+use ullage_model::Cluster;
+use ullage_proto::cache::{
+    GetStatusRequest, GetStatusResponse, ListNodesRequest, NodeState,
+    cache_service_client::CacheServiceClient,
+};
+
+const LEASE: &str = ullage_k8s::Lease::OF_CACHES;
+/// Where the manual installs it.
+const USUAL_NAMESPACE: &str = "ullage";
+const SNAPSHOT_DEADLINE: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Finding Ullage")]
+pub(crate) struct Target {
+    /// Ask the cache at this address. Kubernetes is then read only with --kubeconfig or --context [default: the
+    /// leader that the Lease names]
+    #[arg(long, env = "ULLAGE_CACHE", value_name = "ADDR")]
+    pub(crate) cache: Option<Addr>,
+    /// Use mutual TLS over TCP, with ca.crt, tls.crt and tls.key from this directory
+    #[arg(long, env = "ULLAGE_TLS_DIR", value_name = "DIR")]
+    tls_dir: Option<PathBuf>,
+    /// The namespace that Ullage runs in [default: the context's, ullage, or the only one that has its Lease]
+    #[arg(long, env = "ULLAGE_SYSTEM_NAMESPACE", value_name = "NAME", value_parser = namespace)]
+    pub(crate) system_namespace: Option<String>,
+    #[command(flatten)]
+    pub(crate) kube: KubeArgs,
+}
+
+/// A cache that has answered.
+pub(crate) struct Cache {
+    pub(crate) client: CacheServiceClient<Channel>,
+    pub(crate) status: GetStatusResponse,
+    /// Its pod or its address.
+    pub(crate) place: String,
+}
+
+/// It becomes part of URLs.
+pub(crate) fn namespace(text: &str) -> Result<String, &'static str> {
+    let is_plain =
+        text.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-');
+    let is_valid = is_plain && (1..=63).contains(&text.len());
+    is_valid.then(|| text.into()).ok_or("a namespace has 1 to 63 lower-case letters, digits and '-'")
+}
+
+pub(crate) fn refused(status: Status) -> Error {
+    anyhow!("the cache answered: {}", clip(&causes(&status)))
+}
+
+impl Target {
+    /// The environment's cluster may not be the one whose cache was named, so that takes a flag.
+    pub(crate) async fn kubernetes(&self) -> Result<Option<Client>> {
+        let is_wanted = self.cache.is_none() || self.kube.is_given();
+        Ok(if is_wanted { Some(self.kube.client().await?) } else { None })
+    }
+
+    pub(crate) async fn connect(&self, kubernetes: Option<&Client>) -> Result<Cache> {
+        let mesh = Mesh::for_calls(self.tls_dir.as_deref())?;
+        if let Some(addr) = &self.cache {
+            return Cache::greet(mesh.channel(addr, Role::Cache)?, addr.to_string()).await;
+        }
+        let client = kubernetes.context("give --cache or a kubeconfig")?;
+        let lease = self.lease(client).await?.filter(is_held);
+        let lease = lease.context("no cache leads in this cluster; `ullage doctor` says why")?;
+        let addr = |key| lease.annotations().get(key).and_then(|text| text.parse::<Addr>().ok());
+        if let (Some(pod), Some(Addr::Tcp(read))) = (lease.annotations().get(POD), addr(READ_LISTEN)) {
+            let namespace = lease.namespace().unwrap_or_default();
+            let (pods, port) = (Api::namespaced(client.clone(), &namespace), read.port_u16().unwrap_or(0));
+            let (name, place) = (pod.clone(), format!("the pod {namespace}/{}", clip(pod)));
+            return Cache::greet(mesh.tunnel(move || forward(pods.clone(), name.clone(), port)), place).await;
+        }
+        let addr = addr(READ_LISTEN).filter(|_| self.tls_dir.is_none()).or(addr(ADVERTISE));
+        let addr = addr.context("the Lease does not say where the leader is; give --cache")?;
+        Cache::greet(mesh.channel(&addr, Role::Cache)?, addr.to_string()).await
+    }
+
+    /// The caches' Lease. Few people may list all namespaces' Leases, so that comes last.
+    pub(crate) async fn lease(&self, client: &Client) -> Result<Option<Lease>> {
+        let get = async |namespace: &str| {
+            within_deadline(Api::namespaced(client.clone(), namespace).get_opt(LEASE)).await
+        };
+        if let Some(namespace) = &self.system_namespace {
+            return get(namespace)
+                .await
+                .with_context(|| format!("cannot read the Lease {namespace}/{LEASE}"));
+        }
+        for namespace in [client.default_namespace(), USUAL_NAMESPACE] {
+            match get(namespace).await {
+                Ok(Some(lease)) if is_held(&lease) => return Ok(Some(lease)),
+                Err(error) if error.code() != Some(403) => return Err(error.into()),
+                _ => {}
+            }
+        }
+        let named = ListParams::default().fields(&format!("metadata.name={LEASE}"));
+        let all = within_deadline(Api::<Lease>::all(client.clone()).list(&named)).await;
+        let mut all = all.context("cannot look for Ullage; give --system-namespace")?.items;
+        let held = Vec::from_iter(all.iter().filter(|lease| is_held(lease)).filter_map(Lease::namespace));
+        if held.len() > 1 {
+            bail!("Ullage runs in the namespaces {}; give --system-namespace", held.join(" and "));
+        }
+        all.sort_by_key(is_held);
+        Ok(all.pop())
+    }
+}
+
+pub(crate) fn is_held(lease: &Lease) -> bool {
+    lease
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.holder_identity.as_ref())
+        .is_some_and(|holder| !holder.is_empty())
+}
+
+async fn forward(
+    pods: Api<Pod>,
+    name: String,
+    port: u16,
+) -> io::Result<impl tokio::io::AsyncRead + tokio::io::AsyncWrite + Unpin> {
+    let failed = |why| {
+        io::Error::other(format!(
+            "cannot forward a port, which takes `get` and `create` on pods/portforward: {why}"
+        ))
+    };
+    let mut forwarder = pods.portforward(&name, &[port]).await.map_err(|error| failed(causes(&error)))?;
+    forwarder.take_stream(port).ok_or_else(|| failed("it has no stream".into()))
+}
+
+impl Cache {
+    async fn greet(channel: Channel, place: String) -> Result<Self> {
+        let mut client = CacheServiceClient::new(channel);
+        let status = client.get_status(GetStatusRequest {}).await;
+        let status = status
+            .map_err(|status| anyhow!("cannot reach the cache at {place}: {}", clip(&causes(&status))))?;
+        Ok(Self { client, status: status.into_inner(), place })
+    }
+
+    /// By name.
+    pub(crate) async fn nodes(&mut self) -> Result<Vec<NodeState>> {
+        let (mut nodes, mut page_token) = (Vec::new(), String::new());
+        loop {
+            let page =
+                self.client.list_nodes(ListNodesRequest { page_token }).await.map_err(refused)?.into_inner();
+            nodes.extend(page.nodes);
+            page_token = page.next_page_token;
+            if page_token.is_empty() {
+                return Ok(nodes);
+            }
+        }
+    }
+
+    /// All that a scheduler would see.
+    pub(crate) async fn snapshot(&mut self) -> Result<Cluster> {
+        let reading = async {
+            let mut mirror = Mirror::default();
+            mirror.follow(&mut self.client).await?;
+            while mirror.cursor().is_none() {
+                mirror.advance().await?;
+            }
+            anyhow::Ok(mirror.into_cluster())
+        };
+        let outcome = timeout(SNAPSHOT_DEADLINE, reading).await.map_err(Error::from).flatten();
+        outcome.context("cannot read the cache's state")
+    }
+}

@@ -1,0 +1,184 @@
+//! `nodes`, `explain`, `simulate`, `doctor` and `ui`, which find the cache through the kubeconfig.
+
+use std::fs;
+
+use anyhow::Result;
+use serde_json::json;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
+use ullage_model::resources::RECLAIMED_MILLICPU;
+
+use crate::harness::*;
+
+const GPU: &str = "nvidia.com/gpu";
+const URGENT: &str =
+    "{apiVersion: scheduling.k8s.io/v1, kind: PriorityClass, metadata: {name: urgent}, value: 100}";
+
+async fn with_racks() -> Result<Cluster> {
+    let cluster = Cluster::bare().await?;
+    cluster.sandbox.create_nodes(&racks()).await?;
+    cluster.kubectl_apply(&format!("---\n{URGENT}")).await?;
+    Ok(cluster)
+}
+
+#[tokio::test]
+async fn explain_says_what_a_unit_lacks_and_what_it_is_behind() -> Result<()> {
+    let cluster = with_racks().await?;
+    let _cache = cluster.start("cache", &[])?;
+    cluster.create(pod("small", json!({"cpu": "1"}))).await?;
+    cluster.says("explain pod/small", &["is queued", "It fits now, on", "no scheduler is connected"]).await?;
+    let _scheduler = cluster.start("scheduler", &[])?;
+    let node = cluster.bound("small").await?;
+    cluster.says("explain pod/small", &["is settled", &format!("Placed: 1 pod, on {node}.")]).await?;
+
+    let mut huge = pod("huge", json!({"cpu": "9"}));
+    huge["spec"]["priorityClassName"] = "urgent".into();
+    cluster.create(huge).await?;
+    for index in 0..4 {
+        cluster.create(member("train", index, 5, json!({GPU: "8"}))).await?;
+    }
+    cluster.says("explain group/train", &["is blocked", "needs 5 members and lacks 1"]).await?;
+    cluster.create(member("train", 4, 5, json!({GPU: "8"}))).await?;
+    let wanted = [
+        "is parked",
+        "rack=a, holds 3 of 5: it needs 16 more nvidia.com/gpu",
+        "behind 1 unit",
+        "pod default/huge  100",
+    ];
+    cluster.says("explain pod/train-2", &wanted).await?;
+    let answer = cluster.ask_json(&format!("explain pod/huge --cache {}", cluster.addr("cache"))).await?;
+    assert_eq!(answer["now"]["shortage"]["ruledOut"], json!([{"rule": "insufficient cpu", "nodes": 5}]));
+    assert_eq!(answer["ahead"], 0);
+
+    let mut theirs = pod("theirs", json!({}));
+    theirs["spec"]["schedulerName"] = "other".into();
+    cluster.create(theirs).await?;
+    for (subject, want) in [
+        ("pod/theirs", "waits for \"other\""),
+        ("pod/none", "no pod default/none"),
+        ("group/train -n x", "x/train has no pods"),
+    ] {
+        assert!(!cluster.says(&format!("explain {subject}"), &[want]).await?);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn simulate_changes_nothing_and_is_right_live_and_offline() -> Result<()> {
+    let cluster = with_racks().await?;
+    let _services = [cluster.start("cache", &[])?, cluster.start("scheduler", &["--strategy", "pack"])?];
+    for index in 0..5 {
+        cluster.create(pod(&format!("low-{index}"), json!({GPU: "8"}))).await?;
+        cluster.events(&format!("low-{index}"), "Scheduled").await?;
+    }
+    let mut gang = [0, 1, 2].map(|index| member("train", index, 3, json!({GPU: 8})));
+    for pod in &mut gang {
+        (pod["apiVersion"], pod["kind"], pod["spec"]["priorityClassName"]) =
+            ("v1".into(), "Pod".into(), "urgent".into());
+    }
+    let manifest = json!({"apiVersion": "v1", "kind": "List", "items": gang}).to_string();
+    fs::write(cluster.path("gang.json"), &manifest)?;
+    fs::write(
+        cluster.path("dump.yaml"),
+        cluster.kubectl("get nodes,pods,priorityclasses -A -o yaml").await?,
+    )?;
+
+    let writes = cluster.writes("pods").await?;
+    let live = cluster.ask_json("simulate -f gang.json").await?;
+    let offline = cluster.ask_json("simulate -f gang.json --cluster dump.yaml --kubeconfig /none").await?;
+    assert_eq!(cluster.writes("pods").await?, writes);
+    let victims = |answer: &serde_json::Value| {
+        let all = answer["units"][0]["victims"].as_array().unwrap().iter();
+        std::collections::BTreeSet::from_iter(
+            all.map(|victim| victim["pod"].as_str().unwrap().replace("default/", "")),
+        )
+    };
+    assert_eq!(
+        (&live["placed"], victims(&live).len(), victims(&live)),
+        (&json!(3), 3, victims(&offline)),
+        "{live}"
+    );
+
+    // The running scheduler's strategy counts, unless a flag overrides it.
+    let pair = ["a", "b"].map(|name| pod(name, json!({"cpu": 3})));
+    fs::write(
+        cluster.path("pair.json"),
+        json!({"apiVersion": "v1", "kind": "PodList", "items": pair}).to_string(),
+    )?;
+    for (flags, is_packed) in [("", true), ("--strategy spread", false)] {
+        let answer = cluster.ask_json(&format!("simulate -f pair.json {flags}")).await?;
+        let node = |index: usize| &answer["units"][index]["placements"][0]["node"];
+        assert_eq!((&answer["placed"], node(0) == node(1)), (&json!(2), is_packed), "{answer}");
+    }
+
+    cluster.kubectl_apply(&manifest).await?;
+    for victim in victims(&live) {
+        cluster.events(&victim, "Preempted").await?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn nodes_and_doctor_follow_a_cluster_through_its_faults() -> Result<()> {
+    let (cluster, host) = (Cluster::bare().await?, HostTree::new()?);
+    cluster.add_node().await?;
+    assert!(
+        !cluster.says("doctor", &["no node can offer reclaimed", "FAULT    leader", "Start a cache"]).await?
+    );
+    assert!(!cluster.says("nodes", &["no cache leads"]).await?);
+
+    cluster.sandbox.install_crds(&ullage_k8s::crds()?).await?;
+    let _cache = cluster.start("cache", &[])?;
+    let mut typo = pod("typo", json!({}));
+    typo["spec"]["schedulerName"] = "ulage".into();
+    cluster.create(typo).await?;
+    let wanted =
+        ["FAULT    schedulers", "nothing has answered to \"ulage\" for default/typo", "found 2 faults"];
+    assert!(!cluster.says("doctor --patience 0s", &wanted).await?);
+
+    cluster.remove("typo").await?;
+    let (_scheduler, [_informer, _reclaimer, mut reporter]) =
+        (cluster.start("scheduler", &[])?, cluster.start_node_services(&host)?);
+    cluster.create(pod("batch", json!({RECLAIMED_MILLICPU: "500", "cpu": "250m"}))).await?;
+    cluster.bound("batch").await?;
+    assert!(cluster.says("doctor", &["ok       schedulers", "1 of 1 have a report"]).await?);
+    cluster.says("nodes", &["RECLAIMED-CPU", "node-a  open   0.25/8  0/16Gi  1/110  0.5/"]).await?;
+    cluster
+        .says(
+            "nodes node-a",
+            &["NUMA  POLICY", "default/batch  bound  0         cpu 0.25, reclaimed cpu 0.5"],
+        )
+        .await?;
+    let node = cluster.ask_json("nodes").await?["nodes"][0].take();
+    assert_eq!(
+        (&node["requested"]["cpu"], &node["zones"][0]["allocatable"]["cpu"]),
+        (&json!(250), &json!(8000))
+    );
+    assert!(node["reportAgeSeconds"].as_u64().is_some_and(|age| age <= 40), "{node}");
+    let plugins = cluster.ask_json(&format!("plugins --reporter {}", cluster.addr("reporter"))).await?;
+    assert!(
+        plugins["plugins"].as_array().unwrap().iter().any(|it| it["name"] == "ullage-reclaimer"),
+        "{plugins}"
+    );
+
+    reporter.terminate(DRAIN).await?;
+    assert!(!cluster.says("doctor", &["stale reports", "node-a", "Restart the reporter"]).await?);
+    cluster.says("nodes", &["0.5/0 ", "(stale)"]).await?;
+    assert!(!cluster.says("nodes other", &["there is no node \"other\""]).await?);
+
+    let (_page, address) = cluster.start_page().await?;
+    for (request, host, want) in [
+        ("GET /state", address.as_str(), "stale report"),
+        ("GET /", "localhost", "content-security-policy: default-src 'none'"),
+        ("GET /state", "rebound.example", "403 Forbidden"),
+        ("POST /state", "localhost", "405 Method"),
+    ] {
+        let (mut stream, mut response) = (TcpStream::connect(&address).await?, String::new());
+        stream.write_all(format!("{request} HTTP/1.0\r\nHost: {host}\r\n\r\n").as_bytes()).await?;
+        stream.read_to_string(&mut response).await?;
+        assert!(response.contains(want), "{response}");
+    }
+    Ok(())
+}

@@ -1,0 +1,192 @@
+//! The `chart` tier: what Helm renders, and what a real API server makes of it. No pod runs here.
+
+use std::fs;
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+
+use crate::harness::*;
+
+const EVERYTHING: &str = "
+schedulerNames: [ullage, volcano]
+ipv6: true
+env: [{name: OTEL_EXPORTER_OTLP_ENDPOINT, value: 'http://localhost:4317'}]
+crds: {nodeResourceTopology: true, nodeSLO: true, godelPodGroup: true, coschedulingPodGroup: true, volcanoPodGroup: true}
+scheduler: {autoscaling: {enabled: true}, config: {strategy: pack}, sidecars: [{name: advisor, image: mine}]}
+node: {kubeletConfig: /var/lib/kubelet/config.yaml, sidecars: [{name: disks, image: mine}]}
+tls: {extraRoles: [reader]}
+admission: {confineEvictions: true}
+networkPolicy: {cacheClients: [{podSelector: {}}], metricsClients: [{namespaceSelector: {}}]}
+";
+
+impl Cluster {
+    async fn render(&self, flags: &str) -> Result<Vec<Value>> {
+        let line = format!("template test {CHART} --kube-version 1.33.0 {flags}");
+        let text = self.call("helm", &line).await?;
+        assert_eq!(text, self.call("helm", &line).await?, "two renders differ");
+        Ok(serde_saphyr::from_multiple(&text)?)
+    }
+
+    /// A kubeconfig with a real token of the account. It is bound to a pod on `node`, if there is one.
+    async fn token_of(&self, account: &str, node: Option<&str>) -> Result<String> {
+        let mut line = format!("create token {account}");
+        if let Some(node) = node {
+            let mut holder = pod(&format!("on-{node}"), json!({}));
+            (holder["spec"]["nodeName"], holder["spec"]["serviceAccountName"]) =
+                (node.into(), account.into());
+            self.create(holder).await?;
+            line += &format!(" --bound-object-kind Pod --bound-object-name on-{node}");
+        }
+        let token = self.kubectl(&line).await?;
+        let name = format!("{account}-{}", node.unwrap_or_default());
+        self.edited_kubeconfig(&name, |config| config["users"][0]["user"]["token"] = token.trim().into())
+    }
+
+    /// Policies take a moment to apply, so `line` must be harmless to repeat.
+    async fn is_refused(&self, kubeconfig: &str, line: &str, why: &str) -> Result<()> {
+        until(&format!("{line} to be refused"), async || {
+            let line = format!("--kubeconfig {kubeconfig} {line}");
+            let (passed, _, errors) = self.attempt(self.sandbox.kubectl().await?, &line).await?;
+            ensure!(passed || errors.contains(why) || errors.contains("not yet synced"), "{errors}");
+            Ok(errors.contains(why))
+        })
+        .await
+    }
+
+    /// A kubectl command that posts `body` to a subresource of the pod, as a dry run.
+    fn posting(&self, pod: &str, subresource: &str, body: Value) -> Result<String> {
+        fs::write(self.path("body.json"), body.to_string())?;
+        Ok(format!(
+            "create --raw /api/v1/namespaces/default/pods/{pod}/{subresource}?dryRun=All -f body.json"
+        ))
+    }
+}
+
+fn containers(objects: &[Value]) -> impl Iterator<Item = &Value> {
+    objects.iter().filter_map(|it| it["spec"]["template"]["spec"]["containers"].as_array()).flatten()
+}
+
+#[tokio::test]
+#[ignore = "tier chart: needs helm"]
+async fn renders_are_identical_and_follow_their_values() -> Result<()> {
+    let cluster = Cluster::bare().await?;
+    fs::write(cluster.path("all.yaml"), EVERYTHING)?;
+    let privileged = |objects: &[Value]| {
+        Value::from_iter(
+            containers(objects)
+                .filter(|it| it["securityContext"]["privileged"] == true)
+                .map(|it| it["name"].clone()),
+        )
+    };
+    let count = |objects: &[Value], kind: &str| objects.iter().filter(|it| it["kind"] == kind).count();
+
+    let usual = cluster.render("").await?;
+    assert_eq!(
+        (privileged(&usual), count(&usual, "Secret"), count(&usual, "CustomResourceDefinition")),
+        (json!(["reclaimer"]), 0, 1)
+    );
+    assert!(usual.iter().any(|it| it["kind"] == "PriorityClass" && it["value"].as_i64().unwrap() < -10));
+
+    let without = cluster.render("--set node.reclaimer.enabled=false").await?;
+    let node =
+        Value::from_iter(without.iter().filter(|it| it["metadata"]["name"] == "test-ullage-node").cloned())
+            .to_string();
+    assert!(
+        privileged(&without) == json!([])
+            && !node.contains("eviction")
+            && node.contains(r#""hostPID":false"#)
+    );
+
+    let all = cluster.render("-f all.yaml --set serviceMonitor.enabled=true,tls.source=cert-manager").await?;
+    let kinds =
+        ["CustomResourceDefinition", "Certificate", "ServiceMonitor", "HorizontalPodAutoscaler", "Job"];
+    assert_eq!(kinds.map(|kind| count(&all, kind)), [6, 4, 1, 1, 0]);
+    assert_eq!(
+        containers(&all)
+            .filter(|it| it["image"] == "mine" && it["volumeMounts"][0]["name"] == "sockets")
+            .count(),
+        2
+    );
+
+    let own =
+        cluster.render("--set tls.source=secret,tls.secrets.cache=one,tls.secrets.scheduler=two").await?;
+    assert!(count(&own, "Job") == 0 && json!(own).to_string().contains(r#""secretName":"two""#));
+    for (value, want) in [
+        ("tls.source=secret", "set tls.secrets."),
+        ("cache.replica=3", "replica"),
+        ("reclaimedPriorityClass.value=0", "maximum"),
+    ] {
+        let error = cluster.render(&format!("--set {value}")).await.unwrap_err().to_string();
+        assert!(error.contains(want), "{error}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "tier chart: needs helm"]
+async fn credentials_reach_no_further_than_their_node_or_their_term() -> Result<()> {
+    let (cluster, host) = (Cluster::bare().await?, HostTree::new()?);
+    cluster.add_node().await?;
+    cluster.sandbox.create_nodes(&racks()).await?;
+    let theirs =
+        ullage_k8s::crds()?.split("\n---\n").find(|crd| crd.contains("nodeslos.slo")).unwrap().to_owned();
+    cluster.sandbox.install_crds(&theirs).await?;
+    fs::write(cluster.path("all.yaml"), EVERYTHING)?;
+    cluster.call("helm", &format!("install ullage {CHART} -f all.yaml")).await?;
+    let managed = cluster.kubectl("get crds -l app.kubernetes.io/name=ullage -o name").await?;
+    assert!(managed.lines().count() == 5 && !managed.contains("nodeslos"), "{managed}");
+
+    let (own, other) = (
+        cluster.token_of("ullage-node", Some(NODE)).await?,
+        cluster.token_of("ullage-node", Some("b1")).await?,
+    );
+    let unbound = cluster.token_of("ullage-node", None).await?;
+    let label = "label kcnr node-a x=y --dry-run=server";
+    let _informer = cluster.start("informer", &["--host-root", host.root(), "--kubeconfig", &own])?;
+    let _reclaimer = cluster.start("reclaimer", &["--kubeconfig", &own])?;
+    let mut reporter = cluster.start("reporter", &["--kubeconfig", &own])?;
+    cluster.offers(ullage_model::resources::RECLAIMED_MILLICPU, Some(4800)).await?;
+    let cache = cluster.token_of("ullage-cache", None).await?;
+    let _scheduling = [cluster.start("cache", &["--kubeconfig", &cache])?, cluster.start("scheduler", &[])?];
+    cluster.says("nodes", &["0/4.8"]).await?;
+
+    // kubectl reads what it patches.
+    cluster.kubectl("create clusterrole peek --verb get --resource customnoderesources/status").await?;
+    cluster
+        .kubectl("create clusterrolebinding peek --clusterrole peek --serviceaccount default:ullage-node")
+        .await?;
+    for kubeconfig in [&other, &unbound] {
+        for line in [
+            label,
+            "patch kcnr node-a --subresource status --type merge -p {} --dry-run=server",
+            "label noderesourcetopology node-a x=y --dry-run=server",
+            "delete lease ullage-node-node-a --dry-run=server",
+            "delete lease ullage-cache --dry-run=server",
+        ] {
+            cluster.is_refused(kubeconfig, line, "only that node's own objects").await?;
+        }
+    }
+    cluster.kubectl(&format!("--kubeconfig {own} {label}")).await?;
+    let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": "on-b1"}});
+    let evict = cluster.posting("on-b1", "eviction", eviction)?;
+    cluster.is_refused(&own, &evict, "only that node's own pods").await?;
+    cluster.kubectl(&format!("--kubeconfig {other} {evict}")).await?;
+    reporter.terminate(DRAIN).await?;
+    assert_eq!(cluster.kubectl("get leases -o name").await?, "lease.coordination.k8s.io/ullage-cache\n");
+
+    let mut held_back = pod("held-back", json!({}));
+    held_back["spec"]["schedulerName"] = "nobody".into();
+    cluster.create(held_back).await?;
+    let bind = |term: &str| {
+        let metadata = json!({"name": "held-back", "annotations": {"ullage.dev/term": term}});
+        cluster.posting("held-back", "binding", json!({"metadata": metadata, "target": {"name": NODE}}))
+    };
+    cluster.is_refused(&cache, &bind("0")?, "no longer leads").await?;
+    cluster.kubectl(&bind("0")?).await?;
+    cluster.create(pod("in-term", json!({}))).await?;
+    cluster.bound("in-term").await?;
+
+    cluster.call("helm", "uninstall ullage").await?;
+    assert_eq!(cluster.kubectl("get crds -o name").await?.lines().count(), 6);
+    Ok(())
+}
