@@ -50,7 +50,8 @@ pub async fn churn(launcher: &Launcher, duration: Duration) -> Result<Churn> {
     let (start, mut ticks, progress) =
         (Instant::now(), interval(Duration::from_secs(1)), ProgressBar::new(duration.as_secs()));
     for sample in 1..=SAMPLES {
-        while start.elapsed() < duration * sample / SAMPLES {
+        // Counted in waves and not by the clock, so that a slow machine does the same work between samples.
+        for _ in (duration * (sample - 1) / SAMPLES).as_secs()..(duration * sample / SAMPLES).as_secs() {
             ticks.tick().await;
             let wave = units.take(PODS_PER_SECOND);
             fleet::create(&client, &wave).await?;
@@ -64,7 +65,7 @@ pub async fn churn(launcher: &Launcher, duration: Duration) -> Result<Churn> {
             if alive.len() > WAVES_ALIVE {
                 fleet::delete(&client, &alive.pop_front().unwrap_or_default()).await?;
             }
-            progress.set_position(start.elapsed().as_secs());
+            progress.inc(1);
         }
         cache.check_running()?;
         scheduler.check_running()?;

@@ -14,7 +14,7 @@ mod workload;
 
 use std::{collections::BTreeSet, path::PathBuf};
 
-use anyhow::{Error, Result, ensure};
+use anyhow::{Error, Result, bail, ensure};
 use serde_json::Value;
 use ullage_cache::WhatIf;
 use ullage_k8s::{Pod, annotations};
@@ -112,7 +112,13 @@ impl Plan {
             }
             plan.workloads.push(workload);
         }
-        ensure!(!plan.workloads.is_empty(), "the files have no {}", workload::KINDS);
+        if plan.workloads.is_empty() {
+            let found = plan
+                .others
+                .first()
+                .map(|object| format!("; they begin with {:?}", ullage_mesh::clip(&object.title())));
+            bail!("the files have no {}{}", workload::KINDS, found.unwrap_or_default());
+        }
         Ok(plan)
     }
 

@@ -168,7 +168,10 @@ fn a_bad_file_is_refused_with_its_line_and_cause() {
         (workload("Deployment", "replicas: 10001", "", "", ""), "more than 10000 pods"),
         (workload("Deployment", "", "", "", "").replace("apps/v1", "extensions/v1beta1"), "expected apps/v1"),
         ("{apiVersion: v1, kind: Pod, metadata: {name: a}}".into(), "a pod needs a container"),
-        ("{apiVersion: v1, kind: Service, metadata: {name: a}}".into(), "the files have no Pod"),
+        (
+            "{apiVersion: v1, kind: Service, metadata: {name: a}}".into(),
+            "or Job; they begin with \"Service a",
+        ),
         ("just words".into(), "line 1: the object: expected a Kubernetes object"),
         ("a: 1\n\nb: [}".into(), "line 3"),
         ("[".repeat(100_000), "recursion limit"),
