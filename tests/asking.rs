@@ -134,11 +134,26 @@ async fn nodes_and_doctor_follow_a_cluster_through_its_faults() -> Result<()> {
     let mut typo = pod("typo", json!({}));
     typo["spec"]["schedulerName"] = "ulage".into();
     cluster.create(typo).await?;
-    let wanted =
-        ["FAULT    schedulers", "nothing has answered to \"ulage\" for default/typo", "found 2 faults"];
+    cluster.kubectl("create deployment unready --image none").await?;
+    cluster.kubectl("label deployment unready app.kubernetes.io/name=ullage").await?;
+    let wanted = [
+        "FAULT    workloads   the Deployment unready has 0 of 1",
+        "FAULT    schedulers",
+        "warning  nodes       none has a report",
+        "nothing has answered to \"ulage\" for default/typo",
+        "found 3 faults",
+    ];
     assert!(!cluster.says("doctor --patience 0s", &wanted).await?);
 
     cluster.remove("typo").await?;
+    cluster.kubectl("delete deployment unready").await?;
+    let stranger =
+        cluster.edited_kubeconfig("stranger", |config| config["users"][0]["user"]["as"] = "nobody".into())?;
+    assert!(
+        cluster
+            .says(&format!("doctor --kubeconfig {stranger}"), &["warning  leader      not checked"])
+            .await?
+    );
     let (_scheduler, [_informer, _reclaimer, mut reporter]) =
         (cluster.start("scheduler", &[])?, cluster.start_node_services(&host)?);
     cluster.create(pod("batch", json!({RECLAIMED_MILLICPU: "500", "cpu": "250m"}))).await?;

@@ -104,9 +104,17 @@ async fn renders_are_identical_and_follow_their_values() -> Result<()> {
     assert_eq!(
         containers(&all)
             .filter(|it| it["image"] == "mine" && it["volumeMounts"][0]["name"] == "sockets")
+            .filter(|it| it["securityContext"]["capabilities"]["drop"][0] == "ALL")
             .count(),
         2
     );
+
+    let blank = "node.podAnnotations=null,scheduler.podAnnotations=null,cache.args=null,tls.extraRoles=null";
+    assert_eq!(cluster.render(&format!("--set {blank}")).await?, usual);
+    assert_eq!(count(&usual, "ResourceQuota"), 1);
+    let pinned =
+        json!(cluster.render("--set image.digest=sha256:ab,cache.podLabels.team=ml").await?).to_string();
+    assert!(pinned.contains("@sha256:ab\"") && pinned.contains(r#""team":"ml""#));
 
     let own =
         cluster.render("--set tls.source=secret,tls.secrets.cache=one,tls.secrets.scheduler=two").await?;
@@ -114,6 +122,7 @@ async fn renders_are_identical_and_follow_their_values() -> Result<()> {
     for (value, want) in [
         ("tls.source=secret", "set tls.secrets."),
         ("cache.replica=3", "replica"),
+        ("cache.resources.limit.cpu=3", "limit"),
         ("reclaimedPriorityClass.value=0", "maximum"),
     ] {
         let error = cluster.render(&format!("--set {value}")).await.unwrap_err().to_string();

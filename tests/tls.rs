@@ -28,7 +28,9 @@ impl Authority {
     /// A certificate and its key.
     fn issue(&self, name: &str) -> Result<(String, String)> {
         let key = KeyPair::generate()?;
-        Ok((CertificateParams::new([name.into()])?.signed_by(&key, &self.0)?.pem(), key.serialize_pem()))
+        let mut params = CertificateParams::new([name.into()])?;
+        params.not_after = rcgen::date_time_ymd(if name == "expired" { 2000 } else { 2100 }, 1, 1);
+        Ok((params.signed_by(&key, &self.0)?.pem(), key.serialize_pem()))
     }
 
     fn write_dir(&self, dir: String, name: &str) -> Result<String> {
@@ -59,7 +61,7 @@ async fn only_a_schedulers_certificate_takes_work() -> Result<()> {
     let [listen, read_listen] = [free_port()?, free_port()?].map(|port| format!("127.0.0.1:{port}"));
     let cache_dir = ours.write_dir(cluster.path("cache-tls"), "cache.ullage")?;
     let scheduler_dir = ours.write_dir(cluster.path("scheduler-tls"), "scheduler.ullage")?;
-    let _cache = cluster.run(
+    let cache = cluster.run(
         "cache",
         &["cache", "--listen", &listen, "--read-listen", &read_listen, "--tls-dir", &cache_dir],
     )?;
@@ -81,6 +83,13 @@ async fn only_a_schedulers_certificate_takes_work() -> Result<()> {
     assert_eq!(codes(with(Some(ours.issue("scheduler.ullage")?))?).await, [Code::Ok, Code::Ok]);
     assert_eq!(codes(with(Some(ours.issue("reader.ullage")?))?).await, [Code::Ok, Code::PermissionDenied]);
     assert_eq!(codes(plain(&read_listen)?).await, [Code::Ok, Code::PermissionDenied]);
+    let expired_dir = ours.write_dir(cluster.path("expired-tls"), "expired")?;
+    let expired = cluster.run("expired", &["scheduler", "--cache", &listen, "--tls-dir", &expired_dir])?;
+    until("both to say why", async || {
+        Ok(expired.log().contains("tls.crt has expired") && cache.log().contains("certificate expired"))
+    })
+    .await?;
+    cluster.admin_shows("cache", "/metrics", "ullage_tls_expiry_timestamp_seconds 4102444800\n").await?;
     for channel in [with(Some(foreign.issue("scheduler.ullage")?))?, with(None)?, plain(&listen)?] {
         assert!(!codes(channel).await.contains(&Code::Ok));
     }

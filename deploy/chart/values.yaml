@@ -3,6 +3,8 @@ image:
   repository: localhost/ullage
   # The chart's appVersion if empty.
   tag: ""
+  # As sha256:..., to pin it.
+  digest: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
 
@@ -15,6 +17,8 @@ logLevel: info
 env: []
 # Set this if pods' first addresses are IPv6.
 ipv6: false
+# Outside kube-system, GKE admits pods of the system-* priority classes only under a quota for them. This one limits nothing.
+criticalPodsQuota: true
 
 cache:
   # One leads, and the others are warm standbys.
@@ -31,6 +35,7 @@ cache:
   tolerations: []
   affinity: {}
   podAnnotations: {}
+  podLabels: {}
 
 scheduler:
   replicas: 2
@@ -56,6 +61,7 @@ scheduler:
   tolerations: []
   affinity: {}
   podAnnotations: {}
+  podLabels: {}
 
 # The DaemonSet. Scheduling and gangs work without it; reclaimed capacity, NUMA zones and reporter plugins do not.
 node:
@@ -86,6 +92,7 @@ node:
   tolerations: [{operator: Exists}]
   affinity: {}
   podAnnotations: {}
+  podLabels: {}
 
 # Other projects' CRDs, in Ullage's own wording. Helm leaves alone any that is there already. Argo CD cannot see
 # that, so with it turn on only those that the cluster lacks. None is ever deleted.

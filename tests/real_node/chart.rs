@@ -64,6 +64,7 @@ async fn install_and_remove(cluster: &Cluster) -> Result<()> {
         "2 connected",
         "need: cache, informer, reclaimer, reporter",
         "1 of 1 have",
+        "ok       workloads",
     ];
     assert!(cluster.says("doctor", &healthy).await?);
 

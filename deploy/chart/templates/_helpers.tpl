@@ -3,7 +3,7 @@
 {{- contains "ullage" .Release.Name | ternary .Release.Name (printf "%s-ullage" .Release.Name) | trunc 40 | trimSuffix "-" -}}
 {{- end -}}
 
-{{/* The next four take (list ROOT COMPONENT). */}}
+{{/* The next five take (list ROOT COMPONENT). */}}
 {{- define "ullage.selector" -}}
 app.kubernetes.io/name: ullage
 app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
@@ -16,6 +16,11 @@ app.kubernetes.io/component: {{ . }}
 {{ include "ullage.selector" . }}
 app.kubernetes.io/version: {{ (first .).Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
+{{- end -}}
+
+{{- define "ullage.podLabels" -}}
+{{- $own := include "ullage.labels" . | fromYaml -}}
+{{ merge $own ((get (first .).Values (last .)).podLabels | default dict) | toJson }}
 {{- end -}}
 
 {{- define "ullage.metadata" -}}
@@ -35,7 +40,7 @@ labels: {{- include "ullage.labels" . | nindent 2 }}
 
 {{/* The roles that get certificates, separated by commas. */}}
 {{- define "ullage.roles" -}}
-{{- concat (list "cache" "scheduler") .Values.tls.extraRoles | uniq | join "," -}}
+{{- concat (list "cache" "scheduler") (.Values.tls.extraRoles | default list) | uniq | join "," -}}
 {{- end -}}
 
 {{- define "ullage.everywhere" -}}
@@ -43,7 +48,8 @@ labels: {{- include "ullage.labels" . | nindent 2 }}
 {{- end -}}
 
 {{- define "ullage.image" -}}
-image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+{{- $digest := empty .Values.image.digest | ternary "" (print "@" .Values.image.digest) -}}
+image: {{ printf "%s:%s%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) $digest | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end -}}
 
@@ -92,7 +98,7 @@ name: {{ .name }}
 args:
   - {{ .name }}
   {{- $admin := printf "--admin=%s:%d" (include "ullage.everywhere" .root) .port }}
-  {{- range concat .args (list $admin (printf "--log-level=%s" .root.Values.logLevel)) .values.args }}
+  {{- range concat .args (list $admin (printf "--log-level=%s" .root.Values.logLevel)) (.values.args | default list) }}
   - {{ quote . }}
   {{- end }}
 env:
@@ -110,10 +116,11 @@ ports:
   - {name: {{ .name }}, containerPort: {{ .port }}}
 {{- end -}}
 
-{{/* Users' containers, each with the volume `sockets` mounted. */}}
+{{/* Users' containers, each with the volume `sockets` mounted, and no capabilities unless it has its own context. */}}
 {{- define "ullage.sidecars" -}}
 {{- range . }}
 {{- $mounts := append (.volumeMounts | default list) (dict "name" "sockets" "mountPath" "/run/ullage") }}
-- {{ toJson (set (deepCopy .) "volumeMounts" $mounts) }}
+{{- $context := .securityContext | default (dict "allowPrivilegeEscalation" false "capabilities" (dict "drop" (list "ALL"))) }}
+- {{ toJson (set (set (deepCopy .) "volumeMounts" $mounts) "securityContext" $context) }}
 {{- end }}
 {{- end -}}

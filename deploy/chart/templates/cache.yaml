@@ -8,7 +8,7 @@ spec:
     matchLabels: {{- include "ullage.selector" $this | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "ullage.labels" $this | nindent 8 }}
+      labels: {{ include "ullage.podLabels" $this }}
       annotations: {{ toJson .Values.cache.podAnnotations }}
     spec:
       {{- include "ullage.pod" (list . "cache" .Values.cache) | nindent 6 }}

@@ -14,8 +14,8 @@ spec:
     rollingUpdate: {maxUnavailable: 10%}
   template:
     metadata:
-      labels: {{- include "ullage.labels" $this | nindent 8 }}
-      annotations: {{ set (deepCopy $values.podAnnotations) "kubectl.kubernetes.io/default-container" "reporter" | toJson }}
+      labels: {{ include "ullage.podLabels" $this }}
+      annotations: {{ set (deepCopy ($values.podAnnotations | default dict)) "kubectl.kubernetes.io/default-container" "reporter" | toJson }}
     spec:
       {{- include "ullage.pod" (list . "node" $values) | nindent 6 }}
       {{- /* In cgroup v1, a pod is killed process by process. */}}

@@ -4,7 +4,7 @@ apiVersion: v1
 kind: ConfigMap
 metadata: {{- include "ullage.metadata" $this | nindent 2 }}
 data:
-  config.yaml: | {{- toYaml $values.config | nindent 4 }}
+  config.yaml: | {{- toYaml ($values.config | default dict) | nindent 4 }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -17,9 +17,9 @@ spec:
     matchLabels: {{- include "ullage.selector" $this | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "ullage.labels" $this | nindent 8 }}
+      labels: {{ include "ullage.podLabels" $this }}
       {{- /* The configuration is read at start, so a change must replace the pods. */}}
-      annotations: {{ set (deepCopy $values.podAnnotations) "checksum/config" (toJson $values.config | sha256sum) | toJson }}
+      annotations: {{ set (deepCopy ($values.podAnnotations | default dict)) "checksum/config" (toJson $values.config | sha256sum) | toJson }}
     spec:
       {{- include "ullage.pod" (list . "scheduler" $values) | nindent 6 }}
       {{- include "ullage.spread" $this | nindent 6 }}

@@ -1,6 +1,7 @@
 //! `ullage doctor`: looks for what commonly goes wrong.
 
 mod rights;
+mod workloads;
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
@@ -11,7 +12,7 @@ use kube::{
     api::{ApiResource, ListParams},
 };
 use serde::Serialize;
-use ullage_k8s::{Kind, cnr, group::Dialect, nrt, slo, within_deadline};
+use ullage_k8s::{Kind, RequestError, cnr, group::Dialect, nrt, slo, within_deadline};
 use ullage_mesh::clip;
 
 use crate::{
@@ -62,6 +63,7 @@ pub(crate) async fn run(DoctorArgs { patience, output, target }: DoctorArgs) -> 
     let mut all = Findings::default();
     if all.check_server(&client).await {
         all.check_crds(&client).await;
+        workloads::check(&mut all, &client, target.system_namespace.as_deref()).await;
         let mut cache = all.check_leader(&target, &client).await;
         rights::check(&mut all, &client, target.system_namespace.as_deref(), cache.as_ref()).await;
         if let Some(cache) = &mut cache {
@@ -147,6 +149,10 @@ impl Findings {
         const START: &str = "Start a cache. If one runs, its log and /readyz say what it waits for.";
         let fault = match target.lease(client).await {
             _ if target.cache.is_some() => None,
+            Err(error) if error.downcast_ref().and_then(RequestError::code) == Some(403) => {
+                self.unchecked("leader", error);
+                return None;
+            }
             Ok(None) => Some("there is no Lease, so no cache has ever led"),
             Ok(Some(lease)) if !is_held(&lease) => {
                 Some("the last leader has left, and no cache has taken over")
@@ -195,6 +201,10 @@ impl Findings {
         };
         let stale = Vec::from_iter(nodes.iter().filter(|node| node.report_stale).map(|node| &node.name));
         let reporting = nodes.iter().filter(|node| node.report_age_seconds.is_some()).count();
+        if stale.is_empty() && reporting == 0 {
+            let remedy = "If Ullage is meant to run on the nodes, see the log of a reporter.";
+            return self.warn("nodes", "none has a report, so none offers reclaimed capacity".into(), remedy);
+        }
         if stale.is_empty() {
             return self
                 .ok("nodes", format!("{reporting} of {} have a report, and none is stale", nodes.len()));

@@ -14,7 +14,7 @@ mod workload;
 
 use std::{collections::BTreeSet, path::PathBuf};
 
-use anyhow::{Error, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 use ullage_cache::WhatIf;
 use ullage_k8s::{Pod, annotations};
@@ -22,7 +22,7 @@ use ullage_model::{Cluster, Name};
 
 use self::{admission::Admission, forecast::Forecast, manifest::Object, workload::Workload};
 use crate::{
-    output::Output,
+    output::{Output, counted},
     shortage::Deciding,
     target::{self, Target},
 };
@@ -35,7 +35,7 @@ pub struct SimulateArgs {
     /// YAML or JSON with pods, Deployments, StatefulSets, Jobs and PodGroups, or - for standard input
     #[arg(short, long, env = "ULLAGE_FILENAME", value_name = "FILE", required = true, num_args = 1..)]
     filename: Vec<PathBuf>,
-    /// Work offline, on the output of `kubectl get nodes,pods,... -A -o yaml`. May be repeated
+    /// Work offline, on the output of `kubectl get nodes,pods,... -A -o yaml` or `-o json`. May be repeated
     #[arg(long, env = "ULLAGE_CLUSTER", value_name = "FILE")]
     cluster: Vec<PathBuf>,
     /// The namespace of objects that name none [default: the context's, or offline `default`]
@@ -122,8 +122,10 @@ impl Plan {
         Ok(plan)
     }
 
-    fn play(self, stage: &mut Stage, engine: &mut ullage_engine::Engine) -> Result<Forecast> {
+    fn play(mut self, stage: &mut Stage, engine: &mut ullage_engine::Engine) -> Result<Forecast> {
         stage.notes.extend(self.notes);
+        // They need their classes.
+        self.others.sort_by_key(Object::is_claim);
         for object in self.others {
             let title = object.title();
             if !stage.add(object)? {
@@ -174,6 +176,9 @@ impl Stage {
             all.remove(annotations::LEASE);
         }
         if object.value["metadata"]["uid"].is_null() {
+            if object.is_claim() {
+                return self.claim(object.value.clone()).map(|()| true).map_err(|why| object.fault("", &why));
+            }
             if object.is("v1", "Pod") {
                 workload::check_pod(&object, &mut self.notes)?;
             }
@@ -183,6 +188,37 @@ impl Stage {
         }
         self.admission.learn(&object.value);
         self.what_if.add(&object.value).map_err(|why| object.fault("", &why))
+    }
+
+    /// Makes a claim. One that exists keeps its volume, as it would if the file were applied.
+    fn claim(&mut self, mut claim: Value) -> Result<(), String> {
+        self.admission
+            .admit(&mut claim, &self.namespace)
+            .map_err(|(at, why)| format!("{}: {why}", &at[1..]))?;
+        if self.admission.has_claim(&claim) {
+            return Ok(());
+        }
+        if let Some(volume) = self.admission.provision(&mut claim) {
+            let class = &claim["spec"]["storageClassName"];
+            self.note(format!(
+                "new volumes of {class} are taken to reach every node, but its provisioner decides that"
+            ));
+            self.what_if.add(&volume)?;
+        }
+        self.admission.learn(&claim);
+        self.what_if.add(&claim).map(drop)
+    }
+
+    /// `group` is `NAMESPACE/NAME`.
+    fn note_members(&mut self, group: &str) {
+        let waiting = self.what_if.waiting(&format!("group/{group}").into());
+        let count = waiting.iter().filter(|(uid, _)| !uid.starts_with(admission::UID_PREFIX)).count();
+        if count > 0 {
+            self.note(format!(
+                "the group {group} has {} waiting already, counted with these",
+                counted(count, "pod")
+            ));
+        }
     }
 
     /// Adds the workload's pods and claims, and appends the pods' UIDs.
@@ -205,11 +241,11 @@ impl Stage {
                     .object
                     .fault("/metadata/name", &format!("the pod {} is in the files twice", read.name)));
             }
-            for mut claim in workload.claims(&pod) {
-                if !self.admission.has_claim(&claim) {
-                    self.admission.admit(&mut claim, &self.namespace).map_err(|(_, why)| Error::msg(why))?;
-                    self.what_if.add(&claim).map_err(|why| workload.object.fault("", &why))?;
-                }
+            if let Some(group) = read.group.as_ref().filter(|_| index == 0) {
+                self.note_members(&format!("{}/{group}", read.namespace));
+            }
+            for claim in workload.claims(&pod) {
+                self.claim(claim).map_err(|why| workload.object.fault("", &why))?;
             }
             self.what_if.add(&pod).map_err(|why| workload.fault("", &why))?;
             uids.push(read.uid);

@@ -72,7 +72,10 @@ impl Target {
     pub(crate) async fn connect(&self, kubernetes: Option<&Client>) -> Result<Cache> {
         let mesh = Mesh::for_calls(self.tls_dir.as_deref())?;
         if let Some(addr) = &self.cache {
-            return Cache::greet(mesh.channel(addr, Role::Cache)?, addr.to_string()).await;
+            let may_need_tls = self.tls_dir.is_none() && matches!(addr, Addr::Tcp(_));
+            let hint = if may_need_tls { " (without TLS, as there is no --tls-dir)" } else { "" };
+            let greeting = Cache::greet(mesh.channel(addr, Role::Cache)?, addr.to_string()).await;
+            return greeting.map_err(|error| anyhow!("{error}{hint}"));
         }
         let client = kubernetes.context("give --cache or a kubeconfig")?;
         let lease = self.lease(client).await?.filter(is_held);

@@ -18,7 +18,8 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 ///
 /// ADDR is host:port or unix:PATH. Start with `ullage demo`.
 #[derive(Parser)]
-#[command(name = "ullage", version)]
+// The last of a repeated flag counts, so that a user's can follow the chart's.
+#[command(name = "ullage", version, args_override_self = true)]
 enum Command {
     #[command(flatten)]
     Ctl(ullage_ctl::Command),

@@ -3,6 +3,8 @@
 use std::{env, process::Command, sync::Arc};
 
 use anyhow::{Context, Error, Result, anyhow};
+use k8s_openapi::api::scheduling::v1::PriorityClass;
+use kube::api::ObjectMeta;
 use ullage_proto::informer::{GetNodeTopoRequest, informer_service_client::InformerServiceClient};
 use ullage_sandbox::{Collector, Kubelets, Options, Process, Sandbox, SimulatedNode};
 
@@ -29,6 +31,15 @@ impl Stage {
         let sandbox =
             Sandbox::start(Options { controller_manager: args.stay, kube_scheduler: args.stay }).await?;
         sandbox.install_crds(&ullage_k8s::crds()?).await?;
+        // The chart has it, and the manual's recipes name it.
+        let metadata = ObjectMeta { name: Some("ullage-reclaimed".into()), ..Default::default() };
+        let class = PriorityClass {
+            metadata,
+            value: -100,
+            preemption_policy: Some("Never".into()),
+            ..Default::default()
+        };
+        kube::Api::all(sandbox.client()).create(&Default::default(), &class).await?;
         let collector = Arc::new(Collector::start().await?);
         let mut stage = Self { services: Vec::new(), kubelets: None, collector, sandbox };
 

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
+use ullage_k8s::storage::BIND_COMPLETED;
 use ullage_model::{
     Quantity,
     resources::{CPU, MEMORY},
@@ -10,7 +11,9 @@ use ullage_model::{
 
 use super::workload::{list, without_nulls};
 
+pub(super) const UID_PREFIX: &str = "simulated-";
 const DEFAULT_CLASS: &str = "storageclass.kubernetes.io/is-default-class";
+const NO_PROVISIONER: &str = "kubernetes.io/no-provisioner";
 /// Every cluster has these, so files seldom do.
 const SYSTEM_PRIORITIES: [(&str, i64); 2] =
     [("system-cluster-critical", 2_000_000_000), ("system-node-critical", 2_000_001_000)];
@@ -23,6 +26,8 @@ pub(super) struct Admission {
     /// By name. The default one also has the empty name.
     priority_classes: BTreeMap<String, Value>,
     default_storage_class: Option<Value>,
+    /// By class: the provisioners that make a volume without waiting for a pod.
+    eager_provisioners: BTreeMap<String, Value>,
     claims: BTreeSet<String>,
     admitted: u64,
 }
@@ -39,8 +44,15 @@ impl Admission {
                 let names = name.as_str().into_iter().chain((object["globalDefault"] == true).then_some(""));
                 self.priority_classes.extend(names.map(|name| (name.into(), object.clone())));
             }
-            Some("StorageClass") if object["metadata"]["annotations"][DEFAULT_CLASS] == "true" => {
-                self.default_storage_class = Some(name.clone());
+            Some("StorageClass") => {
+                if object["metadata"]["annotations"][DEFAULT_CLASS] == "true" {
+                    self.default_storage_class = Some(name.clone());
+                }
+                if object["volumeBindingMode"] != "WaitForFirstConsumer"
+                    && object["provisioner"] != NO_PROVISIONER
+                {
+                    self.eager_provisioners.insert(name.to_string(), object["provisioner"].clone());
+                }
             }
             Some("PersistentVolumeClaim") => _ = self.claims.insert(key(object)),
             _ => {}
@@ -49,6 +61,19 @@ impl Admission {
 
     pub(super) fn has_claim(&self, claim: &Value) -> bool {
         self.claims.contains(&key(claim))
+    }
+
+    /// If a provisioner would bind the admitted claim at once, binds it and returns its volume.
+    pub(super) fn provision(&self, claim: &mut Value) -> Option<Value> {
+        let driver = self.eager_provisioners.get(&claim["spec"]["storageClassName"].to_string())?;
+        if !claim["spec"]["volumeName"].is_null() {
+            return None;
+        }
+        let name = claim["metadata"]["uid"].clone();
+        claim["spec"]["volumeName"] = name.clone();
+        claim["metadata"]["annotations"] = json!({BIND_COMPLETED: "yes"});
+        let (metadata, spec) = (json!({"name": name}), json!({"csi": {"driver": driver}}));
+        Some(json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": spec}))
     }
 
     /// A pod's fields must have been checked for their types.
@@ -60,7 +85,7 @@ impl Admission {
             return Err((part, "expected a mapping".into()));
         }
         self.admitted += 1;
-        object["metadata"]["uid"] = format!("simulated-{:05}", self.admitted).into();
+        object["metadata"]["uid"] = format!("{UID_PREFIX}{:05}", self.admitted).into();
         fill(&mut object["metadata"], "namespace", namespace.into());
         match object["kind"].as_str() {
             Some("Pod") => return self.admit_pod(object),
@@ -95,9 +120,10 @@ impl Admission {
             None => return Err(("/spec/priorityClassName", format!("there is no PriorityClass {name:?}"))),
         }
         let (is_on_host, mut is_guaranteed) = (spec["hostNetwork"] == true, true);
-        for field in ["containers", "initContainers"] {
+        for (field, at) in [("containers", "/spec/containers"), ("initContainers", "/spec/initContainers")] {
             for container in spec.get_mut(field).and_then(Value::as_array_mut).into_iter().flatten() {
                 is_guaranteed &= request_limits(container, |_| true);
+                check_requests(container).map_err(|why| (at, format!("in {}, {why}", container["name"])))?;
                 let ports = container.get_mut("ports").and_then(Value::as_array_mut).filter(|_| is_on_host);
                 ports.into_iter().flatten().for_each(|port| port["hostPort"] = port["containerPort"].clone());
             }
@@ -129,6 +155,23 @@ fn request_limits(owner: &mut Value, applies: impl Fn(&str) -> bool) -> bool {
     [CPU, MEMORY]
         .iter()
         .all(|name| amount(&limits, *name) > Some(0) && amount(&limits, name) == amount(&requests, name))
+}
+
+/// Refuses what the API server would.
+fn check_requests(container: &Value) -> Result<(), String> {
+    let thousandths = |it: &Value| it.as_str()?.parse::<Quantity>().ok()?.amount_of(CPU).ok();
+    for (name, text) in container["resources"]["requests"].as_object().into_iter().flatten() {
+        let (request, limit) = (thousandths(text), thousandths(&container["resources"]["limits"][name]));
+        let is_extended = name.contains('/') && !name.contains("kubernetes.io/");
+        let why = match request {
+            Some(amount) if is_extended && amount % 1000 != 0 => "must be a whole number",
+            Some(_) if is_extended && request != limit => "needs an equal limit",
+            Some(_) if limit.is_some() && request > limit => "is above its limit",
+            _ => continue,
+        };
+        return Err(format!("the request of {text} for {name} {why}"));
+    }
+    Ok(())
 }
 
 /// Each term about other pods takes the pod's own values for `matchLabelKeys` and `mismatchLabelKeys`.

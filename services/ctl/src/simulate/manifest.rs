@@ -1,6 +1,6 @@
 //! Reads Kubernetes objects from files, as people and their tools save them.
 
-mod lines;
+mod outline;
 
 use std::{
     fs::File,
@@ -72,6 +72,10 @@ pub(super) fn parse(name: String, mut text: String) -> Result<Vec<Object>> {
     if text.starts_with('\u{feff}') {
         text.remove(0);
     }
+    // Each of several files that were joined may have had one.
+    if text.contains("\n\u{feff}") {
+        text = text.replace("\n\u{feff}", "\n");
+    }
     let documents = documents(&text).map_err(|error| anyhow!("{name}: {}", clip(&error.to_string())))?;
     let (source, mut objects) = (Rc::new(Source { name, text }), Vec::new());
     for (index, value) in documents.into_iter().enumerate() {
@@ -86,7 +90,7 @@ fn documents(text: &str) -> Result<Vec<Value>> {
         .trim_start()
         .starts_with(['{', '['])
         .then(|| serde_json::Deserializer::from_str(text).into_iter().collect());
-    match (as_json, || yaml(text)) {
+    match (as_json, || yaml(text).map(|documents| outline::without_overflows(documents, text))) {
         (Some(Ok(documents)), _) => Ok(documents),
         (Some(Err(error)), as_yaml) => as_yaml().or_else(|other| bail!("as JSON, {error}; as YAML, {other}")),
         (None, as_yaml) => as_yaml(),
@@ -102,7 +106,13 @@ fn yaml<T: DeserializeOwned>(text: &str) -> Result<Vec<T>> {
         max_total_scalar_bytes: MAX_BYTES,
         enforce_alias_anchor_ratio: false,
     };
-    let options = serde_saphyr::options! { with_snippet: false, budget: budget };
+    let options = serde_saphyr::options! {
+        with_snippet: false,
+        budget: budget,
+        // As kubectl reads `defaultMode: 0644`.
+        legacy_octal_numbers: true,
+        non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::AsString,
+    };
     serde_saphyr::from_multiple_with_options(text, options)
         .map_err(|error| anyhow!(error.render_with_formatter(&serde_saphyr::UserMessageFormatter)))
 }
@@ -117,6 +127,10 @@ impl Object {
         self.value["kind"] == kind && self.value["apiVersion"] == api_version
     }
 
+    pub(super) fn is_claim(&self) -> bool {
+        self.is("v1", "PersistentVolumeClaim")
+    }
+
     pub(super) fn name(&self) -> &str {
         let metadata = &self.value["metadata"];
         metadata["name"].as_str().or(metadata["generateName"].as_str()).unwrap_or_default()
@@ -128,9 +142,13 @@ impl Object {
 
     /// `at` is a JSON pointer into the object.
     pub(super) fn fault(&self, at: &str, why: &str) -> Error {
-        let line = lines::of(&self.source.text, &format!("{}{at}", self.at));
+        let line = outline::line_of(&self.source.text, &format!("{}{at}", self.at));
         let line = line.map(|line| format!(", line {line}")).unwrap_or_default();
         anyhow!("{}{line}: {}", self.source.name, clip(&format!("{}: {why}", self.place(at))))
+    }
+
+    pub(super) fn file(&self) -> &str {
+        &self.source.name
     }
 
     /// As `Pod web, spec.containers.0`.

@@ -125,6 +125,45 @@ fn what_the_api_server_would_fill_in_counts() {
 }
 
 #[test]
+fn a_claim_that_exists_keeps_its_volume_and_an_immediate_one_gets_a_new_one() {
+    let claim = |metadata: &str, spec: &str| {
+        format!(
+            "---\n{{apiVersion: v1, kind: PersistentVolumeClaim, metadata: {{name: c, {metadata}}}, spec: {{{spec}}}}}\n"
+        )
+    };
+    let class =
+        "---\n{apiVersion: storage.k8s.io/v1, kind: StorageClass, metadata: {name: s}, provisioner: p}\n";
+    let user = pod("a", "volumes: [{name: v, persistentVolumeClaim: {claimName: c}}]", "");
+    let files = user + &claim("", "storageClassName: s") + class;
+    assert_eq!(counts(&racks(), &files), [1, 0, 0]);
+    assert!(text(&racks(), &files).contains("its provisioner decides"));
+
+    let volume = "---\n{apiVersion: v1, kind: PersistentVolume, metadata: {name: v}, spec: {nodeAffinity: {required: \
+                  {nodeSelectorTerms: [{matchExpressions: [{key: rack, operator: In, values: [r2]}]}]}}}}\n";
+    let bound = "uid: u, namespace: default, annotations: {pv.kubernetes.io/bind-completed: 'yes'}";
+    let shown = text(&(racks() + volume + &claim(bound, "volumeName: v")), &files);
+    assert!(shown.contains("default/a  r2a") && !shown.contains("provisioner"), "{shown}");
+}
+
+#[test]
+fn members_that_wait_already_get_a_note() {
+    let gang = "annotations: {ullage.dev/group: g, ullage.dev/min-member: '2'}";
+    let member =
+        pod("old", "", "").replace("labels: {app: low}", &format!("uid: u, namespace: default, {gang}"));
+    let job = workload("Job", "", gang, "", "");
+    assert!(text(&(racks() + &member), &job).contains("default/g has 1 pod waiting already"));
+    assert!(!text(&racks(), &(job.replace("name: w", "name: v") + &job)).contains("already"));
+}
+
+#[test]
+fn scalars_mean_what_they_do_to_kubectl() {
+    let file =
+        "# é\n{apiVersion: v1, kind: X, metadata: {name: a}, v: [0644, &c 5e12345, {k: -7e999}, *c, '.inf']}";
+    let read = manifest::parse(String::new(), file.into()).unwrap().remove(0).value;
+    assert_eq!(read["v"], json!([420, "5e12345", {"k": "-7e999"}, "5e12345", ".inf"]));
+}
+
+#[test]
 fn files_are_read_as_people_save_them() {
     let plain = pod("a", "", "cpu: 5") + &pod("b", "", "cpu: 5");
     let objects =
@@ -141,6 +180,7 @@ fn files_are_read_as_people_save_them() {
         format!("{}\n{}", objects[0], objects[1]),
         json!(objects).to_string(),
         anchored.into(),
+        plain.replace("---\n", "---\n\u{feff}"),
     ] {
         assert_eq!(text(&racks(), &variant), text(&racks(), &plain), "{variant}");
     }
@@ -163,6 +203,9 @@ fn a_bad_file_is_refused_with_its_line_and_cause() {
             "line 7: Pod a, spec.nodeSelector.ssd: invalid type: boolean",
         ),
         (pod("a", "priorityClassName: none", ""), "line 7: Pod a, spec.priorityClassName: there is no"),
+        (pod("a", "", "x/gpu: 0.5"), "in \"main\", the request of \"0.5\" for x/gpu must be a whole number"),
+        (pod("a", "", "x/gpu: 1").replace("limits", "requests"), "x/gpu needs an equal limit"),
+        (good.clone() + "      requests: {cpu: 2}", "for cpu is above its limit"),
         (good.repeat(2), "line 15: Pod a, metadata.name: the pod a is in the files twice"),
         (workload("Job", "parallelism: -1", "", "", ""), "line 6: Job w, spec.parallelism"),
         (workload("Deployment", "replicas: 10001", "", "", ""), "more than 10000 pods"),

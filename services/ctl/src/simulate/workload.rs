@@ -217,7 +217,8 @@ fn check<T: DeserializeOwned + Serialize>(object: &Object, notes: &mut Vec<Strin
         object.fault(&String::from_iter(steps), &error.inner().to_string())
     })?;
     unknown_fields(&value, &serde_json::to_value(typed)?, "", &mut |at| {
-        notes.push(format!("{} is not a field of Kubernetes 1.33; check its spelling", object.place(at)));
+        let (file, place) = (object.file(), object.place(at));
+        notes.push(format!("{file}: {place} is not a field of Kubernetes 1.33; check its spelling"));
     });
     Ok(())
 }

@@ -19,7 +19,8 @@ use crate::{
 pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 /// On a volume: its `claimRef` was not written by a person.
 pub const BOUND_BY_CONTROLLER: &str = "pv.kubernetes.io/bound-by-controller";
-const BIND_COMPLETED: &str = "pv.kubernetes.io/bind-completed";
+/// On a claim: Kubernetes has bound it.
+pub const BIND_COMPLETED: &str = "pv.kubernetes.io/bind-completed";
 const OLD_CLASS: &str = "volume.beta.kubernetes.io/storage-class";
 /// Each with the label that has replaced it.
 const ZONE_LABELS: [(&str, &str); 2] = [

@@ -218,6 +218,10 @@ async fn serve(
     admin: Option<Addr>,
     start: impl AsyncFnOnce(Mesh) -> Result<(), Fatal>,
 ) -> Result<(), Fatal> {
+    if let Some(tls) = mesh.0.tls.clone() {
+        let help = "When this service's certificate expires, in Unix time";
+        mesh.spawn(tls.watch_expiry(mesh.metric("tls_expiry_timestamp_seconds", help, Default::default())));
+    }
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let running = async {
         let starting = mesh.pending("start-up");

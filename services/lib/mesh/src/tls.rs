@@ -4,23 +4,31 @@ use std::{
     fs, io,
     path::{Path, PathBuf},
     sync::{Arc, Mutex, PoisonError},
+    time::Duration,
 };
 
 use futures::{Stream, StreamExt};
+use prometheus_client::metrics::gauge::Gauge;
 use rustls::{
     ClientConfig, RootCertStore, ServerConfig,
     crypto::CryptoProvider,
-    pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
+    pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
     server::WebPkiClientVerifier,
 };
-use tokio::{net::TcpStream, time::timeout};
+use tokio::{
+    net::TcpStream,
+    time::{Instant, sleep, timeout},
+};
 use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
 use tonic::{Request, Status};
 
-use crate::{Error, Fatal, Role, causes, client::CONNECT_TIMEOUT};
+use crate::{Error, Fatal, Role, causes, client::CONNECT_TIMEOUT, clip};
 
 /// Further connections wait in the kernel's backlog.
 const MAX_HANDSHAKES: usize = 256;
+const EXPIRY_CHECK_PERIOD: Duration = Duration::from_secs(60);
+/// Anyone can connect, so refusals are logged no more often than this.
+const REFUSAL_LOG_PERIOD: Duration = Duration::from_secs(10);
 
 /// The authorities, the certificate and the key, as PEM.
 type Files = [Vec<u8>; 3];
@@ -37,6 +45,8 @@ pub(crate) struct Tls {
 struct Configs {
     server: Arc<ServerConfig>,
     client: Arc<ClientConfig>,
+    /// In Unix seconds.
+    expires: u64,
 }
 
 impl Tls {
@@ -61,6 +71,18 @@ impl Tls {
         latest.1.clone()
     }
 
+    /// Open connections outlive their certificates, so a failed renewal would otherwise show only much later.
+    pub(crate) async fn watch_expiry(self, gauge: Gauge) {
+        loop {
+            let expires = self.current().expires;
+            gauge.set(expires as i64);
+            if expires < UnixTime::now().as_secs() {
+                tracing::warn!("tls.crt has expired, so no new connection will work");
+            }
+            sleep(EXPIRY_CHECK_PERIOD).await;
+        }
+    }
+
     pub(crate) async fn connect(
         &self,
         tcp: TcpStream,
@@ -78,14 +100,36 @@ impl Tls {
         let handshake = move |tcp: io::Result<TcpStream>| {
             let accepting = tcp.map(|tcp| TlsAcceptor::from(self.current().server).accept(tcp));
             async move {
-                let outcome = match accepting {
-                    Ok(accepting) => timeout(CONNECT_TIMEOUT, accepting).await.ok()?,
-                    Err(error) => return Some(Err(error)),
-                };
-                outcome.inspect_err(|error| tracing::debug!(%error, "refused a connection")).ok().map(Ok)
+                match accepting {
+                    Ok(accepting) => Ok(timeout(CONNECT_TIMEOUT, accepting).await.ok()),
+                    Err(error) => Err(error),
+                }
             }
         };
-        incoming.map(handshake).buffer_unordered(MAX_HANDSHAKES).filter_map(std::future::ready)
+        let mut logged: Option<Instant> = None;
+        let keep = move |outcome: io::Result<Option<io::Result<_>>>| match outcome.transpose()? {
+            Ok(Err(error)) => {
+                // A probe that only connects and leaves is no news.
+                let is_refusal = error.kind() == io::ErrorKind::InvalidData;
+                if is_refusal && logged.is_none_or(|at| at.elapsed() >= REFUSAL_LOG_PERIOD) {
+                    logged = Some(Instant::now());
+                    tracing::warn!(error = clip(&error.to_string()), "refused a connection");
+                }
+                None
+            }
+            other => Some(other.flatten()),
+        };
+        incoming.map(handshake).buffer_unordered(MAX_HANDSHAKES).map(keep).filter_map(std::future::ready)
+    }
+}
+
+/// webpki has no getter for this, but names it when it refuses a certificate at the end of time.
+fn not_after(certificate: &CertificateDer<'_>) -> Option<u64> {
+    let (never, usage) = (UnixTime::since_unix_epoch(Duration::MAX), webpki::KeyUsage::client_auth());
+    let certificate = webpki::EndEntityCert::try_from(certificate).ok()?;
+    match certificate.verify_for_usage(&[], &[], &[], never, usage, None, None) {
+        Err(webpki::Error::CertExpired { not_after, .. }) => Some(not_after.as_secs()),
+        _ => None,
     }
 }
 
@@ -104,6 +148,7 @@ impl Configs {
         certificates("ca.crt", authorities)?.into_iter().try_for_each(|root| roots.add(root))?;
         let (roots, chain) = (Arc::new(roots), certificates("tls.crt", chain)?);
         let key = PrivateKeyDer::from_pem_slice(key).or(Err("tls.key has no private key in PEM"))?;
+        let expires = chain.first().and_then(not_after).ok_or("tls.crt has no valid lifetime")?;
 
         let verifier =
             WebPkiClientVerifier::builder_with_provider(roots.clone(), crypto_provider()).build()?;
@@ -115,7 +160,7 @@ impl Configs {
             ClientConfig::builder_with_provider(crypto_provider()).with_safe_default_protocol_versions()?;
         let mut client = client.with_root_certificates(roots).with_client_auth_cert(chain, key)?;
         (server.alpn_protocols, client.alpn_protocols) = (vec![b"h2".into()], vec![b"h2".into()]);
-        Ok(Self { server: server.into(), client: client.into() })
+        Ok(Self { server: server.into(), client: client.into(), expires })
     }
 }
 

@@ -1,4 +1,4 @@
-//! Finds a value's line. Only a file with a fault is read again for this.
+//! Finds where a value is written. The file is read again for this, which is seldom needed.
 
 use std::fmt;
 
@@ -6,6 +6,7 @@ use serde::{
     Deserialize, Deserializer,
     de::{Error, MapAccess, SeqAccess, Visitor},
 };
+use serde_json::Value;
 use serde_saphyr::Spanned;
 
 /// A value's children, by key or index.
@@ -13,7 +14,7 @@ use serde_saphyr::Spanned;
 struct Outline(Vec<(String, Spanned<Outline>)>);
 
 /// The line of as much of the JSON `pointer` as exists. Its first step is the index of a document.
-pub(super) fn of(text: &str, pointer: &str) -> Option<u64> {
+pub(super) fn line_of(text: &str, pointer: &str) -> Option<u64> {
     let documents = Outline(numbered(super::yaml(text).ok()?));
     let (mut outline, mut line) = (&documents, None);
     for step in pointer.split('/').skip(1) {
@@ -23,6 +24,38 @@ pub(super) fn of(text: &str, pointer: &str) -> Option<u64> {
         (outline, line) = (&child.value, Some(child.referenced.line()));
     }
     line
+}
+
+/// kubectl does not quote text such as the commit `5e12345`, which the parser makes `.inf`. This puts it back.
+pub(super) fn without_overflows(mut documents: Vec<Value>, text: &str) -> Vec<Value> {
+    if documents.iter().any(has_overflow) {
+        let outlines: Vec<Spanned<Outline>> = super::yaml(text).unwrap_or_default();
+        documents.iter_mut().zip(&outlines).for_each(|(document, outline)| restore(document, outline, text));
+    }
+    documents
+}
+
+fn has_overflow(value: &Value) -> bool {
+    match value {
+        Value::Array(items) => items.iter().any(has_overflow),
+        Value::Object(fields) => fields.values().any(has_overflow),
+        _ => value == ".inf" || value == "-.inf",
+    }
+}
+
+fn restore(value: &mut Value, outline: &Spanned<Outline>, text: &str) {
+    let span = outline.defined.span();
+    let written = || text.get(span.byte_offset()? as usize..)?.get(..span.byte_len()? as usize);
+    if value.is_string()
+        && has_overflow(value)
+        && let Some(written) = written().filter(|it| it.parse::<f64>().is_ok())
+    {
+        *value = written.into();
+    }
+    for (index, (key, child)) in outline.value.0.iter().enumerate() {
+        let part = if value.is_array() { value.get_mut(index) } else { value.get_mut(key) };
+        part.into_iter().for_each(|part| restore(part, child, text));
+    }
 }
 
 fn numbered(items: Vec<Spanned<Outline>>) -> Vec<(String, Spanned<Outline>)> {
