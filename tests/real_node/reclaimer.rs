@@ -254,8 +254,8 @@ impl Rig {
                 (class.into(), name.into());
             self.run(pod).await?;
         }
-        for name in ["first", "second"] {
-            let mut pod = scheduled(name, json!({}), &holding(percent * 5 / 2, name));
+        for (name, bytes) in [("first", percent * 3), ("second", percent * 4)] {
+            let mut pod = scheduled(name, json!({}), &holding(bytes, name));
             pod["spec"]["priorityClassName"] = "lowest".into();
             self.run(pod).await?;
         }
@@ -279,17 +279,21 @@ impl Rig {
         until("the worker to go", async || Ok(self.cluster.pods().get_opt("worker").await?.is_none()))
             .await?;
 
-        let now = level(
-            self.sample_where("its memory to be free", |sample| used(sample, "worker").is_none()).await?,
-        );
+        self.sample_where("its memory to be free", |sample| used(sample, "worker").is_none()).await?;
         assert!(self.cluster.pods().get("driver").await?.metadata.deletion_timestamp.is_none());
         self.set_thresholds(json!({})).await?;
-        let [evict, kill] = [1, 2].map(|more| (now + more).to_string());
         let is_unset = |sample: &WatchUsageResponse| {
             sample.thresholds.clone().unwrap_or_default() == Thresholds::default()
         };
         self.sample_where("the old thresholds to be forgotten", is_unset).await?;
         self.cluster.sandbox.kill_api_server();
+        // That frees more than a hundredth of a small machine.
+        let mut samples = self.informer().await?.watch_usage(WatchUsageRequest {}).await?.into_inner();
+        for _ in 0..2 {
+            samples.message().await?;
+        }
+        let now = level(samples.message().await?.context("no sample")?);
+        let [evict, kill] = [1, 2].map(|more| (now + more).to_string());
         self.restart_reclaimer(&[
             "--memory-evict-threshold-percent",
             &evict,

@@ -65,7 +65,10 @@ function drawTotals(nodes) {
 function drawChoices() {
   const [select, names] = [byId("requested"), state.resources.filter((name) => !isReclaimed(name))];
   if (String([...select.options].map((option) => option.value)) === String(names)) return;
-  const chosen = names.includes(select.value) ? select.value : (names.find((name) => name.endsWith("/gpu")) ?? "cpu");
+  const nodes = Object.values(state.racks).flat();
+  const isCommon = (name) => 2 * nodes.filter((node) => node.amounts[state.resources.indexOf(name)][1] > 0).length > nodes.length;
+  const usual = names.find((name) => name.endsWith("/gpu") && isCommon(name)) ?? "cpu";
+  const chosen = names.includes(select.value) ? select.value : usual;
   select.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
 }
 
@@ -109,7 +112,7 @@ function drawUnits(matches) {
   const texts = (unit) => [
     `${unit.kind} ${unit.namespace}/${unit.name}`,
     [unit.stage, counted(unit.waiting, "pod"), `priority ${unit.priority}`, age(unit.waitingSeconds ?? 0)].join(" · "),
-    unit.reason && `${unit.reason}: ${unit.message}`,
+    unit.reason && `${unit.reason}: ${unit.message.replaceAll("resource.katalyst.kubewharf.io/", "")}`,
   ];
   const rows = state.units.map(texts).filter((row) => row.some(matches));
   const wanted = JSON.stringify(rows.map(([title, , why]) => [title, why]));
