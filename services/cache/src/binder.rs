@@ -2,7 +2,7 @@
 
 mod volumes;
 
-use std::{collections::BTreeMap, pin::pin, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use kube::{Api, Client};
@@ -137,7 +137,7 @@ impl Binder {
             });
             // Admission comes before storage, so a denial says nothing about an earlier attempt.
             if let (Outcome::Denied, Some(until)) = (&outcome, in_doubt_until) {
-                outcome = self.look_up(bind, until).await;
+                outcome = Box::pin(self.look_up(bind, until)).await;
             }
             let error = match result {
                 Err(error) if outcome != Outcome::Overtaken => error,
@@ -180,7 +180,8 @@ impl Binder {
         let place = lane.acquire().await.ok()?;
         let _connection = self.in_flight.0.acquire().await.ok()?;
         let left = self.standing.borrow().time_left_in(bind.term)?;
-        let (sent, mut request) = (Instant::now(), pin!(self.post(bind, left.min(SERVER_TIMEOUT), span)));
+        // Boxed, so that the many binds that wait for a lane carry no room for a request.
+        let (sent, mut request) = (Instant::now(), Box::pin(self.post(bind, left.min(SERVER_TIMEOUT), span)));
         if let Ok(result) = timeout(SLOW, &mut request).await {
             return Some((result, sent));
         }

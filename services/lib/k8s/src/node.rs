@@ -70,7 +70,7 @@ impl Decode for Node {
             taints: spec.taints.into_iter().map(taint).collect(),
             unschedulable: spec.unschedulable,
             backed_off: false,
-            allocatable: status.allocatable.amounts(),
+            allocatable: status.allocatable.amounts().shared(),
             attach_limits: Resources::default(),
         };
         Ok(Self { uid: name_of(&metadata.uid), capacity: status.capacity.amounts(), model })

@@ -88,7 +88,8 @@ pub struct Cluster {
     slots: Vec<Slot>,
     vacant: Vec<NodeId>,
     node_count: usize,
-    occupants: HashMap<Name, Occupant>,
+    /// Boxed, as a table is up to half empty, and is held twice while it grows.
+    occupants: HashMap<Name, Box<Occupant>>,
     /// By unit key, with the UIDs of its occupants.
     reservations: BTreeMap<Name, (Reservation, BTreeSet<Name>)>,
     columns: Columns,
@@ -152,7 +153,7 @@ impl Cluster {
     }
 
     fn remove(&mut self, uid: &str) -> Option<Occupant> {
-        self.occupants.remove(uid).inspect(|occupant| self.charge(occupant, -1))
+        self.occupants.remove(uid).map(|occupant| *occupant).inspect(|occupant| self.charge(occupant, -1))
     }
 
     /// The changes that build this state from nothing, nodes first.
@@ -165,7 +166,7 @@ impl Cluster {
         changes.extend(volumes.iter().map(|(name, it)| Change::Volume(name.clone(), Some(it.clone()))));
         changes.extend(budgets.iter().map(|(key, it)| Change::Budget(key.clone(), Some(it.clone()))));
         changes.extend(gangs.iter().map(|(key, it)| Change::Gang(key.clone(), Some(it.clone()))));
-        changes.extend(self.occupants.values().cloned().map(Change::Occupant));
+        changes.extend(self.occupants().cloned().map(Change::Occupant));
         changes
     }
 
@@ -206,12 +207,12 @@ impl Cluster {
 
     /// The occupant with this UID.
     pub fn occupant(&self, uid: &str) -> Option<&Occupant> {
-        self.occupants.get(uid)
+        self.occupants.get(uid).map(|occupant| &**occupant)
     }
 
     /// Every occupant, in no order.
     pub fn occupants(&self) -> impl Iterator<Item = &Occupant> {
-        self.occupants.values()
+        self.occupants.values().map(|occupant| &**occupant)
     }
 
     /// Each unit's reservation, by its key.
@@ -225,7 +226,7 @@ impl Cluster {
             .get(unit)
             .into_iter()
             .flat_map(|(_, uids)| uids)
-            .filter_map(|uid| self.occupants.get(uid))
+            .filter_map(|uid| self.occupant(uid))
     }
 
     /// The report of the node at `id`.
@@ -306,7 +307,7 @@ impl Cluster {
     ) -> Result<(), Misfit> {
         let kept = self.slots.get(id).into_iter().flat_map(|slot| &slot.reservations);
         let usable: Vec<_> = kept
-            .filter_map(|uid| self.occupants.get(uid))
+            .filter_map(|uid| self.occupant(uid))
             .filter(|occupant| occupant.reservation().is_some_and(&may_take))
             .collect();
         let free = |name: &str| {
@@ -385,13 +386,13 @@ impl Cluster {
     fn occupy(&mut self, occupant: Occupant) -> bool {
         if let Some(known) = self.occupants.get_mut(&occupant.uid) {
             let was_held = std::mem::replace(&mut known.held, occupant.held);
-            if *known == occupant {
+            if **known == occupant {
                 return was_held != occupant.held;
             }
         }
         self.remove(&occupant.uid);
         self.charge(&occupant, 1);
-        self.occupants.insert(occupant.uid.clone(), occupant);
+        self.occupants.insert(occupant.uid.clone(), occupant.into());
         true
     }
 

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, sync::Arc};
 
-use crate::Name;
+use crate::{Name, Shared};
 
 /// CPU, in millicores.
 pub const CPU: &str = "cpu";
@@ -40,6 +40,12 @@ impl Resources {
     /// Each resource with its amount, by name.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&Name, i64)> + Clone {
         self.0.iter().map(|(name, amount)| (name, *amount))
+    }
+
+    /// An equal list, which is the one that others have if there is one.
+    #[must_use]
+    pub fn shared(self) -> Self {
+        Self(self.0.shared())
     }
 
     /// Whether nothing is listed.

@@ -7,7 +7,7 @@ use std::{
 
 use foldhash::HashSet;
 
-use crate::{Labels, Presence, Template};
+use crate::{Labels, Name, Presence, Template};
 
 /// A pool is not swept while it is smaller than this.
 const MIN_SWEPT: usize = 256;
@@ -20,13 +20,18 @@ pub trait Shared {
 }
 
 /// Values that only the pool still has are dropped each time that it doubles.
-#[derive(Default)]
-struct Pool<T> {
+struct Pool<T: ?Sized> {
     values: HashSet<Arc<T>>,
     after_sweep: usize,
 }
 
-impl<T: Eq + Hash> Pool<T> {
+impl<T: ?Sized> Default for Pool<T> {
+    fn default() -> Self {
+        Self { values: HashSet::default(), after_sweep: 0 }
+    }
+}
+
+impl<T: Eq + Hash + ?Sized> Pool<T> {
     fn share(&mut self, value: Arc<T>) -> Arc<T> {
         if let Some(known) = self.values.get(&value) {
             return known.clone();
@@ -51,7 +56,7 @@ macro_rules! pooled {
     )*};
 }
 
-pooled!(Labels, Presence, Template);
+pooled!(Labels, Presence, Template, [(Name, i64)]);
 
 #[cfg(test)]
 mod tests {

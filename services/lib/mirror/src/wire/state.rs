@@ -172,7 +172,7 @@ impl Wire for Resources {
     }
 
     fn from_wire(resources: Self::Message) -> Result<Self, Malformed> {
-        Ok(resources.into_iter().map(|resource| (resource.name, resource.amount)).collect())
+        Ok(Self::from_iter(resources.into_iter().map(|resource| (resource.name, resource.amount))).shared())
     }
 }
 

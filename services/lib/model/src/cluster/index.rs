@@ -98,12 +98,12 @@ impl Cluster {
             .get(id)
             .into_iter()
             .flat_map(|slot| &slot.tenants.uids)
-            .filter_map(|uid| self.occupants.get(uid))
+            .filter_map(|uid| self.occupant(uid))
     }
 
     /// The pods that use the claim `NAMESPACE/NAME`.
     pub fn users_of(&self, claim: &str) -> impl Iterator<Item = &Occupant> + use<'_> {
-        self.index.claim_users.get(claim).into_iter().flatten().filter_map(|uid| self.occupants.get(uid))
+        self.index.claim_users.get(claim).into_iter().flatten().filter_map(|uid| self.occupant(uid))
     }
 
     /// The terms of the gang with this unit key.
@@ -114,7 +114,7 @@ impl Cluster {
     /// The gang's members that have room and are not leaving, by UID.
     pub fn gang_members(&self, key: &str) -> impl Iterator<Item = (&Occupant, &Profile)> + use<'_> {
         let members =
-            self.index.gang_members.get(key).into_iter().flatten().filter_map(|uid| self.occupants.get(uid));
+            self.index.gang_members.get(key).into_iter().flatten().filter_map(|uid| self.occupant(uid));
         members.filter_map(|member| Some((member, member.pod.as_deref().filter(|pod| !pod.is_leaving)?)))
     }
 

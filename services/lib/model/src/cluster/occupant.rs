@@ -81,6 +81,7 @@ impl Ledger {
     /// Returns the new total.
     pub(super) fn add(&mut self, resource: &Name, tenure: &Tenure, amount: i128) -> i128 {
         let index = self.0.iter().position(|(name, _)| name == resource).unwrap_or_else(|| {
+            self.0.reserve_exact(1);
             self.0.push((resource.clone(), Taken::default()));
             self.0.len() - 1
         });
