@@ -252,11 +252,11 @@ async fn a_denial_after_a_lost_reply_does_not_give_the_room_away() -> Result<()>
     // A pod made after the leader's list can only come by its watch, which must be open to be silenced.
     cluster.ready("scheduler").await?;
     cluster.create(taking("x", 8)).await?;
-    first_bind.reached_by(1).await;
+    first_bind.reached_by(1).await?;
     assert_eq!(proxy.set_flow(Flow::Silent, |call| call.watches("pods")), 1);
     first_bind.open(Treatment::LoseReply);
     look_up.open(Treatment::Pass);
-    tokio::time::timeout(PATIENCE, look_up.reached_by(1)).await?;
+    look_up.reached_by(1).await?;
     cluster.admin_shows("cache", "/metrics", "ullage_cache_binds_total{outcome=\"denied\"} 1\n").await?;
     assert!(cluster.node_in("cache").await?.occupants[0].held);
     cluster.bound("x").await.map(drop)

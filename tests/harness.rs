@@ -121,7 +121,9 @@ impl Cluster {
 
     pub(crate) async fn admin_shows(&self, name: &str, path: &str, text: &str) -> Result<()> {
         until(&format!("{path} of {name} to show {text}"), async || {
-            Ok(self.admin(name, path).await?.contains(text))
+            // A metric's help follows its name, and may begin with a number.
+            let response = self.admin(name, path).await?;
+            Ok(response.split_inclusive('\n').any(|line| !line.starts_with('#') && line.contains(text)))
         })
         .await
     }

@@ -78,9 +78,13 @@ impl Gate {
         self.verdict.send_replace(Some(treatment));
     }
 
-    /// Completes once so many calls have come.
-    pub async fn reached_by(&self, calls: usize) {
-        let _ = self.arrivals.subscribe().wait_for(|&arrivals| arrivals >= calls).await;
+    /// Completes once so many calls have come, and fails if that takes a minute.
+    pub async fn reached_by(&self, calls: usize) -> anyhow::Result<()> {
+        let mut arrivals = self.arrivals.subscribe();
+        let waiting = arrivals.wait_for(|&arrivals| arrivals >= calls);
+        let is_reached = tokio::time::timeout(std::time::Duration::from_secs(60), waiting).await.is_ok();
+        anyhow::ensure!(is_reached, "fewer than {calls} calls came to the gate");
+        Ok(())
     }
 
     async fn pass_through(&self) -> Treatment {

@@ -55,7 +55,7 @@ async fn a_frozen_leaders_late_bind_is_counted_and_its_excess_evicted() -> Resul
     let [mut first, _second, _scheduler] = two_caches(&cluster, &proxy).await?;
     cluster.kubectl_apply(r#"{"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "high"}, "value": 9}"#).await?;
     cluster.create(taking("late", 8)).await?;
-    frozen.reached_by(1).await;
+    frozen.reached_by(1).await?;
     first.freeze()?;
     let mut urgent = taking("urgent", 8);
     urgent["spec"]["priorityClassName"] = "high".into();
@@ -88,7 +88,7 @@ async fn a_leader_that_cannot_renew_its_lease_stops_sending_binds() -> Result<()
     };
     proxy.set_rule(rule(false, binds.clone()));
     cluster.create(taking("p", 1)).await?;
-    binds.reached_by(1).await;
+    binds.reached_by(1).await?;
     proxy.set_rule(rule(true, binds));
     cluster.admin_shows("cache", "/metrics", "ullage_cache_leading 0").await?;
 

@@ -37,7 +37,7 @@ async fn nothing_is_bound_until_every_list_is_whole_and_a_broken_relist_is_made_
         () => Treatment::Pass,
     });
     let _services = [cluster.start_cache_behind(&proxy, "cache", &[])?, cluster.start("scheduler", &[])?];
-    last_page.reached_by(1).await;
+    last_page.reached_by(1).await?;
     cluster.admin_shows("cache", "/metrics", r#"kind="pods",event="add"} 500"#).await?;
     nodes.open(Treatment::Pass);
     let is_refused = async |what| {
