@@ -229,8 +229,8 @@ async fn churn_makes_no_metric_series_for_its_pods_or_groups() -> Result<()> {
         json!(loadtest::churn(&loadtest::Launcher::new(ULLAGE)?, std::time::Duration::from_secs(10)).await?);
     let [middle, last] =
         [4, 9].map(|index| ["bound", "series"].map(|key| run["samples"][index][key].as_f64().unwrap()));
-    // 300 pods in over 50 units come between the two. A rare outcome gets its series when it first happens.
-    assert!(last[0] > middle[0] + 10.0 && last[1] <= middle[1] + 15.0, "{run}");
+    // An outcome that is rare gets its series when it first happens.
+    assert!(last[0] > middle[0] + 10.0 && last[1] <= middle[1] + 5.0, "{run}");
     Ok(())
 }
 
