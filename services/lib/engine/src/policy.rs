@@ -144,7 +144,9 @@ impl Policy {
                     + self.weights.balance.points(1.0 - (cpu - memory).abs() / 2.0)
             }
             Strategy::Pack => {
-                let stranded = (cpu.max(memory) - gpus).max(0.0);
+                // Later pods can even out a node that is still mostly free, but not one that is nearly full.
+                let scarcest = cpu.max(memory);
+                let stranded = (scarcest - gpus).max(0.0) * scarcest * scarcest;
                 let fullness = (cpu + memory + gpus) / 3.0 + POD_COUNT_WEIGHT * pods;
                 self.weights
                     .allocation
@@ -214,6 +216,11 @@ mod tests {
         assert!(score(Pack, [0.9, 0.5, 1.0, 0.1]) > score(Pack, [0.6, 0.6, 1.0, 0.9]));
         assert!(score(Pack, [0.0, 0.0, 1.0, 0.02]) > score(Pack, [0.0, 0.0, 1.0, 0.01]));
         assert!(score(Pack, [0.1, 0.1, 0.125, 0.1]) > score(Pack, [1.0, 0.9, 0.75, 0.1]));
+    }
+
+    #[test]
+    fn pack_would_rather_unbalance_an_empty_node_than_strand_the_last_gpu_of_a_full_one() {
+        assert!(score(Pack, [0.3, 0.1, 0.125, 0.1]) > score(Pack, [0.99, 0.5, 0.875, 0.1]));
     }
 
     /// Katalyst's case: 8000 of 9000 millicpu and 8 of 12 units of memory, weighted 30 and 70. Ullage weighs the
