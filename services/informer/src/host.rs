@@ -12,7 +12,7 @@ use std::{
 };
 
 pub(crate) use self::{
-    cgroups::{CgroupArgs, Cgroups},
+    cgroups::{CgroupArgs, Cgroups, Meter},
     topology::id_list,
 };
 

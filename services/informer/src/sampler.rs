@@ -20,11 +20,13 @@ use ullage_proto::informer::{
 
 use crate::{
     health::Health,
-    host::{Host, HostError, id_list},
+    host::{Host, HostError, Meter, id_list},
     view::{View, Views},
 };
 
 const PERIOD: Duration = Duration::from_secs(1);
+/// So many cgroups have their three files kept open, which leaves enough of the usual 1,024 for all the sockets.
+const MAX_METERS: usize = 128;
 const RESERVATION: &str = "node.koordinator.sh/reservation";
 
 /// The latest sample, and how sampling is going.
@@ -38,7 +40,7 @@ pub(crate) struct Usage {
 struct Pass {
     at: Instant,
     machine: Duration,
-    by_cgroup: HashMap<String, Duration>,
+    by_cgroup: HashMap<String, (Duration, Meter)>,
 }
 
 struct Sampler {
@@ -84,24 +86,30 @@ pub(crate) fn start(mesh: &Mesh, node_name: Name, host: Host, mut views: Views) 
 impl Sampler {
     /// `None` on the first pass, which has nothing to measure CPU against.
     fn sample(&mut self, view: &View, now: Instant) -> Result<Option<WatchUsageResponse>, HostError> {
-        let previous = self.previous.take();
+        let mut previous = self.previous.take();
         let (cpu, memory) = (self.host.cpu_time()?, self.host.memory()?);
+        let elapsed = previous.as_ref().map(|previous| now.duration_since(previous.at));
         let millicpu_since = |before: Duration, after: Duration| {
-            let elapsed = now.duration_since(previous.as_ref()?.at);
-            i64::try_from((after.checked_sub(before)?.as_nanos() * 1000).checked_div(elapsed.as_nanos())?)
+            i64::try_from((after.checked_sub(before)?.as_nanos() * 1000).checked_div(elapsed?.as_nanos())?)
                 .ok()
         };
 
         let mut pass = Pass { at: now, machine: cpu.busy, by_cgroup: HashMap::default() };
         let mut measure = |dir: &str| {
-            let cgroups = view.cgroups.as_ref().filter(|_| !dir.is_empty());
-            let counters = match cgroups.map_or(Ok(None), |cgroups| cgroups.counters(dir)) {
+            let Some(cgroups) = view.cgroups.as_ref().filter(|_| !dir.is_empty()) else {
+                return (None, String::new());
+            };
+            // Two host applications may name one cgroup, so its time stays for the second.
+            let known = previous.as_mut().and_then(|previous| previous.by_cgroup.get_mut(dir));
+            let (before, meter) = known.map(|(time, meter)| (*time, std::mem::take(meter))).unzip();
+            let mut meter = meter.unwrap_or_default();
+            let counters = match meter.read(cgroups, dir) {
                 Ok(Some(counters)) => counters,
                 other => return (None, other.err().unwrap_or_default()),
             };
-            pass.by_cgroup.insert(dir.into(), counters.cpu_time);
-            let before = previous.as_ref().and_then(|previous| previous.by_cgroup.get(dir));
-            let millicpu = before.and_then(|&before| millicpu_since(before, counters.cpu_time));
+            let kept = if pass.by_cgroup.len() < MAX_METERS { meter } else { Meter::default() };
+            pass.by_cgroup.insert(dir.into(), (counters.cpu_time, kept));
+            let millicpu = before.and_then(|before| millicpu_since(before, counters.cpu_time));
             (
                 millicpu.map(|millicpu| Amounts { millicpu, memory_bytes: counters.working_set_bytes }),
                 String::new(),

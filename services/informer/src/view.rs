@@ -66,6 +66,13 @@ impl View {
             .all(|part| part.is_settled())
     }
 
+    /// Whether some cgroup that should come has not been found.
+    fn awaits_cgroups(&self) -> bool {
+        self.layout.value.is_none()
+            || self.pods.value.iter().any(|pod| pod.running_or_pending && pod.cgroup_dir.is_empty())
+            || self.node_slo.value.host_applications.iter().any(|it| it.cgroup_dir.is_empty())
+    }
+
     /// Numbers this view, and the kinds that differ from those of the view before it.
     pub(crate) fn following(mut self, previous: &Self) -> Self {
         self.number = previous.number + 1;
@@ -106,5 +113,24 @@ impl View {
             }
             Kind::Unspecified => (false, true),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_cgroup_that_may_yet_come_is_awaited() {
+        let mut view = View::empty();
+        assert!(view.awaits_cgroups());
+        view.layout.value = Some(CgroupLayout::default());
+        for (dir, running_or_pending, want) in [("pod", true, false), ("", true, true), ("", false, false)] {
+            view.pods.value =
+                vec![PodMeta { cgroup_dir: dir.into(), running_or_pending, ..PodMeta::default() }];
+            assert_eq!(view.awaits_cgroups(), want, "{dir:?} {running_or_pending}");
+        }
+        view.node_slo.value.host_applications.push(Default::default());
+        assert!(view.awaits_cgroups());
     }
 }

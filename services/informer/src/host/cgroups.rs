@@ -1,16 +1,18 @@
-//! Finding the cgroups of pods, containers and host applications, and what they use.
+//! Finding the cgroups of pods, containers and host applications.
 
 mod layout;
+mod meter;
 #[cfg(test)]
 mod tests;
 
-use std::{path::PathBuf, time::Duration};
+use std::path::PathBuf;
 
 use ullage_k8s::{Pod, QosClass, slo::HostApplication};
 use ullage_proto::informer::{CgroupLayout, KubeletConfig};
 
 use self::layout::{Driver, Layout, confined};
-use super::{Host, HostError, number_after, parse_file};
+pub(crate) use self::meter::Meter;
+use super::Host;
 
 /// The usual root, and kind's.
 const ROOTS: [&str; 2] = ["", "kubelet"];
@@ -39,13 +41,6 @@ pub(crate) struct Cgroups {
     memory: PathBuf,
     /// The kubelet's, or the paths that were tried.
     layout: Result<Layout, String>,
-}
-
-/// A cgroup's counters.
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Counters {
-    pub(crate) cpu_time: Duration,
-    pub(crate) working_set_bytes: i64,
 }
 
 impl Host {
@@ -160,34 +155,5 @@ impl Cgroups {
 
     fn exists(&self, dir: &str) -> bool {
         self.cpu.join(dir).is_dir() || (!self.is_v2 && self.memory.join(dir).is_dir())
-    }
-
-    /// `None` if the cgroup has gone. One that lacks a controller is an error.
-    pub(crate) fn counters(&self, dir: &str) -> Result<Option<Counters>, String> {
-        match self.read_counters(dir) {
-            Ok(counters) => Ok(Some(counters)),
-            Err(_) if !self.exists(dir) => Ok(None),
-            Err(HostError::Unreadable(path, error)) => {
-                Err(format!("cannot read {} (is accounting on?): {error}", path.display()))
-            }
-            Err(error) => Err(error.to_string()),
-        }
-    }
-
-    fn read_counters(&self, dir: &str) -> Result<Counters, HostError> {
-        let (cpu, memory) = (self.cpu.join(dir), self.memory.join(dir));
-        let whole = |path: PathBuf| parse_file(&path, |text| text.parse::<i64>().ok().filter(|&n| n >= 0));
-        let keyed = |path: PathBuf, key| parse_file(&path, |text| number_after(text, key));
-        let (cpu_time, used, inactive) = if self.is_v2 {
-            let micros = keyed(cpu.join("cpu.stat"), "usage_usec")?.unsigned_abs();
-            (Duration::from_micros(micros), whole(memory.join("memory.current"))?, "inactive_file")
-        } else {
-            let nanos = whole(cpu.join("cpuacct.usage"))?.unsigned_abs();
-            (Duration::from_nanos(nanos), whole(memory.join("memory.usage_in_bytes"))?, "total_inactive_file")
-        };
-        Ok(Counters {
-            cpu_time,
-            working_set_bytes: (used - keyed(memory.join("memory.stat"), inactive)?).max(0),
-        })
     }
 }

@@ -20,8 +20,9 @@ use crate::{
 
 /// Changes within this time make one view.
 const BURST: Duration = Duration::from_millis(50);
-/// Cgroups come and go with no event.
-const MAX_AGE: Duration = Duration::from_secs(1);
+/// Cgroups come and go with no event. One that comes must be found soon, so that it can be limited.
+const MAX_AGE: Duration = Duration::from_secs(5);
+const MAX_AGE_WHILE_AWAITING: Duration = Duration::from_secs(1);
 
 struct Viewer {
     host: Host,
@@ -39,10 +40,11 @@ pub(crate) fn maintain(mesh: &Mesh, host: Host, cgroup_args: CgroupArgs, sources
     let (sender, receiver) = watch::channel(Arc::new(viewer.view(&View::empty())));
     mesh.spawn(async move {
         loop {
-            if timeout(MAX_AGE, viewer.sources.changed()).await.is_ok() {
+            let previous = sender.borrow().clone();
+            let max_age = if previous.awaits_cgroups() { MAX_AGE_WHILE_AWAITING } else { MAX_AGE };
+            if timeout(max_age, viewer.sources.changed()).await.is_ok() {
                 sleep(BURST).await;
             }
-            let previous = sender.borrow().clone();
             sender.send_replace(Arc::new(block_in_place(|| viewer.view(&previous))));
         }
     });

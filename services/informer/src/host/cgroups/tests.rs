@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use serde_json::json;
 use ullage_k8s::QosClass::*;
 
@@ -150,9 +152,31 @@ fn both_versions_give_the_working_set() {
     v1.write_v1_cgroup("kubepods/podx", 2_000_000, 400);
     v2.write_v2_cgroup("kubepods/podx", 2_000_000, 400);
     for cgroups in [detect(&v1), detect(&v2)] {
-        let want = Counters { cpu_time: Duration::from_secs(2), working_set_bytes: 400 };
-        assert_eq!(cgroups.counters("kubepods/podx"), Ok(Some(want)));
-        assert_eq!(cgroups.counters("kubepods/pody"), Ok(None));
-        assert!(cgroups.counters("kubepods").unwrap_err().contains("is accounting on?"));
+        let want = meter::Counters { cpu_time: Duration::from_secs(2), working_set_bytes: 400 };
+        let read = |dir| Meter::default().read(&cgroups, dir);
+        assert_eq!(read("kubepods/podx"), Ok(Some(want)));
+        assert_eq!(read("kubepods/pody"), Ok(None));
+        assert!(read("kubepods").unwrap_err().contains("is accounting on?"));
     }
+}
+
+#[test]
+fn a_meter_follows_a_cgroup_that_rests_wakes_goes_and_comes_back() {
+    let ([_, tree], dir) = (trees(&[]), "kubepods/podx");
+    tree.write_v2_cgroup(dir, 1, 400);
+    let (cgroups, mut meter) = (detect(&tree), Meter::default());
+    let mut read = || meter.read(&cgroups, dir).unwrap().map(|counters| counters.working_set_bytes);
+    let write = |file: &str, text| tree.write(&format!("sys/fs/cgroup/{dir}/{file}"), text);
+    assert_eq!(read(), Some(400));
+
+    write("memory.stat", "inactive_file 200");
+    assert_eq!([(); 10].map(|()| read())[8..], [Some(400), Some(300)]);
+    write("memory.stat", "inactive_file 300");
+    write("cpu.stat", "usage_usec 2");
+    assert_eq!(read(), Some(200));
+
+    std::fs::remove_dir_all(cgroups.cpu.join(dir)).unwrap();
+    assert_eq!(read(), None);
+    tree.write_v2_cgroup(dir, 0, 7);
+    assert_eq!(read(), Some(7));
 }
