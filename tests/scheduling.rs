@@ -181,7 +181,8 @@ async fn a_small_trace_passes_the_load_drivers_audit() -> Result<()> {
             + &rows(120, |n| format!("p{n},{},512,{}\n", 500 * (n % 7), n % 3)),
     )?;
     let contenders = vec![loadtest::Contender::Ullage(loadtest::Launcher::new(ULLAGE)?, Default::default())];
-    let options = loadtest::Options { contenders, deadline: Duration::from_secs(120), target: None };
+    let options =
+        loadtest::Options { contenders, rounds: 1, deadline: Duration::from_secs(120), target: None };
     let report = loadtest::run(&loadtest::Trace::read(&nodes, &pods)?.into(), &options).await?;
     let audit = &report.outcomes[0].audit;
     assert!(report.passed() && audit.bound > 0 && audit.waiting > 0, "{report}");

@@ -102,6 +102,9 @@ struct Conduct {
     /// How long each scheduler has to decide on the backlog, and again after the last arrival
     #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = humantime::parse_duration)]
     deadline: Duration,
+    /// Give the contenders so many turns each, up to 25, and report each one's median turn by pods/s
+    #[arg(long, value_name = "COUNT", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=25))]
+    rounds: u8,
     /// Also write a page with plots to this file
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
@@ -140,7 +143,7 @@ impl Scaling {
                 contenders.extend([0, 1, 3].map(|more| Contender::Ullage(launcher.clone(), setup(more))));
             }
         }
-        let options = Options { contenders, deadline: self.conduct.deadline, target: None };
+        let options = self.conduct.options(contenders, None);
         self.conduct.run(&[Workload::read(&self.file, self.adjustments)?], &options)
     }
 }
@@ -187,7 +190,7 @@ impl Lineup {
             target.is_none() || !contenders.iter().any(Contender::has_processes),
             "no scheduler is started against your cluster: name one that runs there, with --scheduler NAME"
         );
-        Ok(Options { contenders, deadline: conduct.deadline, target })
+        Ok(conduct.options(contenders, target))
     }
 }
 
@@ -201,6 +204,10 @@ impl<T: fmt::Display> fmt::Display for Several<T> {
 }
 
 impl Conduct {
+    fn options(&self, contenders: Vec<Contender>, target: Option<Target>) -> Options {
+        Options { contenders, rounds: self.rounds.into(), deadline: self.deadline, target }
+    }
+
     fn run(&self, workloads: &[Workload], options: &Options) -> Result<ExitCode> {
         if self.dry_run {
             self.common.print(&Several::<Summary>(workloads.iter().map(Workload::summary).collect()))?;

@@ -33,6 +33,8 @@ pub struct Outcome {
     pub audit: Audit,
     /// `None` if it failed the audit.
     pub score: Option<Score>,
+    /// The score of each of its turns, in order. Empty if it failed an audit.
+    pub rounds: Vec<Score>,
 }
 
 /// A figure is `None` if it could not be measured.
@@ -99,7 +101,14 @@ const FIGURES: [Figure; 7] = [
     Figure { name: "Refused %", decimals: 1, of: |it| Some(it.cost.conflict_share? * 100.0) },
 ];
 
+const COMPARED: [&Figure; 4] = [&FIGURES[0], &FIGURES[2], &FIGURES[3], &FIGURES[4]];
+
 impl Figure {
+    fn series(&self, rounds: &[Score]) -> Option<String> {
+        let values = rounds.iter().map(|score| Some(format!("{:.*}", self.decimals, (self.of)(score)?)));
+        Some(format!("{} {}", self.name, values.collect::<Option<Vec<_>>>()?.join(", ")))
+    }
+
     fn value(&self, outcome: &Outcome) -> Option<f64> {
         outcome.score.as_ref().and_then(self.of)
     }
@@ -111,7 +120,18 @@ impl Figure {
 
 impl Outcome {
     pub(crate) fn new(scheduler: String, audit: Audit, score: Score) -> Self {
-        Self { scheduler, score: audit.passed().then_some(score), audit }
+        Self { scheduler, score: audit.passed().then_some(score), audit, rounds: Vec::new() }
+    }
+
+    /// The median by pods/s, or the slower of two in the middle. If a turn failed its audit, that one.
+    pub(crate) fn median(mut turns: Vec<Self>) -> Option<Self> {
+        let Some(rounds) = turns.iter().map(|turn| turn.score.clone()).collect() else {
+            return turns.into_iter().find(|turn| turn.score.is_none());
+        };
+        let rate = |turn: &Self| turn.score.as_ref().and_then(|it| it.speed.pods_per_second).unwrap_or(0.0);
+        turns.sort_by(|a, b| rate(a).total_cmp(&rate(b)));
+        let middle = turns.len().checked_sub(1)? / 2;
+        Some(Self { rounds, ..turns.swap_remove(middle) })
     }
 }
 
@@ -150,7 +170,7 @@ impl Report {
         };
         self.outcomes.iter().filter(is_yardstick).filter_map(|other| {
             let ratio = |it: &Figure| Some(format!("{} {:.2}", it.name, it.value(ours)? / it.value(other)?));
-            let ratios = Vec::from_iter([0, 2, 3, 4].iter().filter_map(|&index| ratio(&FIGURES[index])));
+            let ratios = Vec::from_iter(COMPARED.into_iter().filter_map(ratio));
             (!ratios.is_empty())
                 .then(|| format!("{} over {}: {}", ours.scheduler, other.scheduler, ratios.join(", ")))
         })
@@ -158,7 +178,11 @@ impl Report {
 
     fn remarks(&self) -> Vec<String> {
         let mut lines = Vec::new();
-        for outcome @ Outcome { scheduler, audit, score } in &self.outcomes {
+        for outcome @ Outcome { scheduler, audit, score, rounds } in &self.outcomes {
+            if rounds.len() > 1 {
+                let figures = Vec::from_iter(COMPARED.iter().filter_map(|figure| figure.series(rounds)));
+                lines.push(format!("{scheduler} is shown by its median turn, of: {}", figures.join("; ")));
+            }
             if !audit.passed() {
                 lines.push(format!("{scheduler} failed the audit, and has no score:"));
                 lines
@@ -225,6 +249,34 @@ mod tests {
             text.contains("\nullage             30        2     900       -") && text.contains("7 (87.50%)"),
             "{text}"
         );
+    }
+
+    #[test]
+    fn the_median_turn_stands_for_a_contender_unless_one_failed() {
+        let median = |rates: &[f64]| {
+            let turn = |&rate: &f64| {
+                let findings = Vec::from_iter((rate == 0.0).then_some(Finding::Undecided { pods: 1 }));
+                let speed = Speed { pods_per_second: Some(rate), ..Speed::default() };
+                Outcome::new(
+                    "a".into(),
+                    Audit { findings, ..Audit::default() },
+                    Score { speed, ..Score::default() },
+                )
+            };
+            let outcomes = Vec::from_iter(Outcome::median(rates.iter().map(turn).collect()));
+            Report::new(Summary::new("", [].iter(), [].iter()), outcomes, Vec::new())
+        };
+        let rate = |rates| FIGURES[0].value(&median(rates).outcomes[0]);
+        assert_eq!(
+            [&[9.0, 1.0, 5.0][..], &[9.0, 1.0], &[9.0, 0.0, 5.0]].map(rate),
+            [Some(5.0), Some(1.0), None]
+        );
+        assert!(
+            median(&[9.0, 1.0, 5.0])
+                .to_string()
+                .contains("\na is shown by its median turn, of: Pods/s 9, 1, 5\n")
+        );
+        assert!(!median(&[9.0, 0.0, 5.0]).passed());
     }
 
     #[test]

@@ -39,6 +39,8 @@ const MAX_AFTERMATH: Duration = Duration::from_secs(60);
 pub struct Options {
     /// They run one after another, in this order.
     pub contenders: Vec<Contender>,
+    /// How many times they all do. Each is judged by its median turn.
+    pub rounds: usize,
     /// How long each has for the backlog, and again after the last arrival. Missing it fails the audit.
     pub deadline: Duration,
     /// Without one, each contender gets a fresh control plane.
@@ -49,12 +51,19 @@ pub struct Options {
 ///
 /// A contender that fails, or fails the audit, is not an error: see [`Report::passed`].
 pub async fn run(workload: &Workload, options: &Options) -> Result<Report> {
-    let (mut outcomes, mut left_out) = (Vec::new(), Vec::new());
-    for contender in &options.contenders {
-        if matches!(contender, Contender::KubeScheduler(_)) && workload.is_beyond_kube_scheduler() {
-            left_out.push(contender.name());
+    let (left_out, contenders): (Vec<_>, Vec<_>) = options.contenders.iter().partition(|contender| {
+        matches!(contender, Contender::KubeScheduler(_)) && workload.is_beyond_kube_scheduler()
+    });
+    let mut turns = vec![Vec::new(); contenders.len()];
+    for turn in 0..options.rounds * contenders.len() {
+        let (round, index) = (turn / contenders.len() + 1, turn % contenders.len());
+        if options.rounds > 1 && index == 0 {
+            eprintln!("{}: round {round} of {}", workload.name, options.rounds);
+        }
+        if turns[index].iter().any(|earlier: &Outcome| earlier.score.is_none()) {
             continue;
         }
+        let contender = contenders[index];
         let site = Site::open(options.target.as_ref()).await?;
         let failed = |error: anyhow::Error| {
             let findings = vec![Finding::Unfinished { error: format!("{error:#}") }];
@@ -72,9 +81,10 @@ pub async fn run(workload: &Workload, options: &Options) -> Result<Report> {
                 tokio::select! { done = site.clean_up() => done, error = interruption() => Err(error) };
             cleaned.with_context(|| site.remedy())?;
         }
-        outcomes.push(outcome?);
+        turns[index].push(outcome?);
     }
-    Ok(Report::new(workload.summary(), outcomes, left_out))
+    let outcomes = turns.into_iter().filter_map(Outcome::median).collect();
+    Ok(Report::new(workload.summary(), outcomes, left_out.into_iter().map(Contender::name).collect()))
 }
 
 /// A sandbox goes by itself, but a user's cluster must be cleaned up.

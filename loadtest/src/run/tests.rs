@@ -19,7 +19,7 @@ fn trace() -> Result<Workload> {
 }
 
 fn options(contender: Contender, millis: u64) -> Options {
-    Options { contenders: vec![contender], deadline: Duration::from_millis(millis), target: None }
+    Options { contenders: vec![contender], rounds: 1, deadline: Duration::from_millis(millis), target: None }
 }
 
 fn command(script: &str) -> Contender {
@@ -52,10 +52,12 @@ async fn a_scheduler_that_does_nothing_has_no_score() -> Result<()> {
 async fn a_scheduler_that_stops_is_reported_with_its_log_and_the_next_one_runs() -> Result<()> {
     let contender = command(r#"test -f "$KUBECONFIG" && echo found; exit 3"#);
     let contenders = vec![contender, Contender::Ceiling];
-    let report = run(&trace()?, &Options { contenders, ..options(Contender::Ceiling, 120_000) }).await?;
+    let report =
+        run(&trace()?, &Options { contenders, rounds: 2, ..options(Contender::Ceiling, 120_000) }).await?;
     let error = "command stopped during the run (exit status: 3). Its log ends:\nfound".into();
     assert_eq!(report.outcomes[0].audit.findings, [Finding::Unfinished { error }]);
     assert!(!report.passed() && report.outcomes[1].score.is_some(), "{report}");
+    assert_eq!(Vec::from_iter(report.outcomes.iter().map(|it| it.rounds.len())), [0, 2]);
     Ok(())
 }
 
