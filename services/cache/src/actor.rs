@@ -6,7 +6,7 @@ use tokio::{
     sync::{mpsc, watch},
     time::{Instant, MissedTickBehavior},
 };
-use ullage_mesh::Pending;
+use ullage_mesh::{Mesh, Pending};
 use ullage_model::Name;
 use ullage_proto::cache::Decision;
 
@@ -66,7 +66,7 @@ pub(crate) struct Actor {
 }
 
 impl Actor {
-    pub(crate) async fn run(mut self) {
+    pub(crate) async fn run(mut self, mesh: Mesh) {
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut batch = Vec::new();
@@ -90,6 +90,7 @@ impl Actor {
             let can_lead = self.state.can_lead();
             self.can_lead.send_if_modified(|before| std::mem::replace(before, can_lead) != can_lead);
             self.unlisted.take_if(|_| self.state.require_synced().is_ok());
+            mesh.coalesce_wakeups(self.state.is_swamped());
             if self.state.is_backlogged() && self.inputs.len() < BATCH_LEN {
                 tokio::time::sleep(GATHERING).await;
             }

@@ -6,7 +6,6 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use kube::{Api, Client};
-use serde_json::json;
 use tokio::{
     sync::{Semaphore, watch},
     time::{Instant, sleep_until, timeout},
@@ -50,7 +49,7 @@ pub(crate) struct Binder {
     client: Client,
     standing: watch::Receiver<Standing>,
     inbox: Inbox,
-    metrics: Metrics,
+    metrics: Arc<Metrics>,
     in_flight: InFlight,
     first_attempts: Arc<Semaphore>,
     repeats: Arc<Semaphore>,
@@ -80,7 +79,7 @@ impl Binder {
             client,
             standing,
             inbox,
-            metrics,
+            metrics: metrics.into(),
             in_flight,
             first_attempts,
             repeats,
@@ -176,7 +175,7 @@ impl Binder {
         bind: &Bind,
         lane: &Semaphore,
         span: &Span,
-    ) -> Option<(Result<String, RequestError>, Instant)> {
+    ) -> Option<(Result<(), RequestError>, Instant)> {
         let place = lane.acquire().await.ok()?;
         let _connection = self.in_flight.0.acquire().await.ok()?;
         let left = self.standing.borrow().time_left_in(bind.term)?;
@@ -211,7 +210,7 @@ impl Binder {
         Bind { pod, node, term, commit, next, zones, .. }: &Bind,
         timeout: Duration,
         span: &Span,
-    ) -> Result<String, RequestError> {
+    ) -> Result<(), RequestError> {
         let mut notes = BTreeMap::from([
             (annotations::TERM, term.to_string()),
             (annotations::COMMIT, commit.to_string()),
@@ -221,23 +220,15 @@ impl Binder {
         if span.is_sampled() {
             notes.insert(annotations::TRACEPARENT, span.traceparent());
         }
-        let binding = json!({
-            "apiVersion": "v1",
-            "kind": "Binding",
-            // The UID is a precondition: a new pod of the same name is not bound.
-            "metadata": {"name": pod.name, "uid": pod.uid, "annotations": notes},
-            "target": {"kind": "Node", "name": node},
-        });
-        let request = pod.post(&format!("binding?timeout={}ms", timeout.as_millis().max(1)), &binding)?;
-        within_deadline(self.client.request_text(request)).await
+        pod.id().bind(&self.client, node, &notes, timeout).await
     }
 }
 
-fn classify<T>(result: &Result<T, RequestError>) -> Outcome {
+fn classify(result: &Result<(), RequestError>) -> Outcome {
     // The API server tells its own conflicts apart only by their text. Any other 409 is a webhook's.
     const OVERTAKEN: [&str; 3] = ["already assigned to node", "UID in precondition", "is being deleted"];
     let status = match result {
-        Ok(_) => return Outcome::Bound,
+        Ok(()) => return Outcome::Bound,
         Err(RequestError::Unanswered(_) | RequestError::Undecodable(_)) => return Outcome::Unknown,
         Err(RequestError::Answered(status)) => status,
     };
@@ -282,8 +273,8 @@ mod tests {
             (504, "Timeout", "", Outcome::Unknown),
         ] {
             let status = Status::failure(message, reason).with_code(code).boxed();
-            assert_eq!(classify::<()>(&Err(RequestError::Answered(status))), want, "{code} {message}");
+            assert_eq!(classify(&Err(RequestError::Answered(status))), want, "{code} {message}");
         }
-        assert_eq!(classify::<()>(&Err(RequestError::Unanswered("reset".into()))), Outcome::Unknown);
+        assert_eq!(classify(&Err(RequestError::Unanswered("reset".into()))), Outcome::Unknown);
     }
 }

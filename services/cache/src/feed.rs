@@ -13,7 +13,7 @@ use ullage_mirror::Wire;
 use ullage_model::Change;
 use ullage_proto::cache::{Cursor, WatchResponse};
 
-const LOG_LEN: usize = 32_768;
+const LOG_LEN: usize = 16_384;
 const BATCH_LEN: usize = 1024;
 /// A message is closed once it is this large. No one object takes it from there past the message limit,
 /// because Kubernetes stores none above 1.5 MiB.

@@ -156,6 +156,8 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
     });
     mesh.spawn_draining(election.run(mesh.stopping(), binder.clone()));
     let unlisted = Some(mesh.pending("the first lists of nodes, pods and the other kinds that it watches"));
-    mesh.spawn(Actor { state, inputs, standing, can_lead, binder, evictor, notifier, unlisted }.run());
+    mesh.spawn(
+        Actor { state, inputs, standing, can_lead, binder, evictor, notifier, unlisted }.run(mesh.clone()),
+    );
     Ok(())
 }

@@ -2,13 +2,15 @@
 
 mod groups;
 
+use std::sync::Arc;
+
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
     Api, Client,
     api::{Patch, PatchParams},
 };
 use serde_json::{Value, json};
-use ullage_k8s::{Condition, RequestError, record_event, within_deadline};
+use ullage_k8s::{Condition, Reference, RequestError, record_event, within_deadline};
 
 use crate::{
     actor::{Inbox, Input},
@@ -20,12 +22,12 @@ use crate::{
 pub(crate) struct Notifier {
     client: Client,
     inbox: Inbox,
-    metrics: Metrics,
+    metrics: Arc<Metrics>,
 }
 
 impl Notifier {
     pub(crate) fn new(client: Client, inbox: Inbox, metrics: Metrics) -> Self {
-        Self { client, inbox, metrics }
+        Self { client, inbox, metrics: metrics.into() }
     }
 
     pub(crate) fn start(&self, notice: Notice) {
@@ -51,12 +53,16 @@ impl Notifier {
     }
 
     /// An event that is lost is counted, and is not worth another attempt.
-    async fn record_about(&self, about: Value, kind: &str, reason: &str, message: &str) {
-        match record_event(&self.client, &about, kind, reason, message).await {
+    async fn record_about(&self, about: Reference<'_>, kind: &str, reason: &str, message: &str) {
+        match record_event(&self.client, about, kind, reason, message).await {
             Ok(()) => self.metrics.events.count("written"),
             Err(error) => {
                 self.metrics.events.count("failed");
-                tracing::debug!(%about, error = ullage_mesh::clip(&error.to_string()), "cannot write an event");
+                tracing::debug!(
+                    ?about,
+                    error = ullage_mesh::clip(&error.to_string()),
+                    "cannot write an event"
+                );
             }
         }
     }

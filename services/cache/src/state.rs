@@ -181,6 +181,10 @@ impl State {
         self.leader.as_ref().is_some_and(Leader::is_backlogged)
     }
 
+    pub(crate) fn is_swamped(&self) -> bool {
+        self.leader.as_ref().is_some_and(Leader::is_swamped)
+    }
+
     fn measure(&mut self, now: Instant) {
         self.metrics.nodes.set(self.picture.cluster().node_count() as i64);
         self.metrics.nodes_backed_off.set(self.rejections.backed_off() as i64);

@@ -75,7 +75,7 @@ impl Evictor {
         let Ok(_permit) = self.waiting_events.try_acquire() else { return };
         let (about, mut retry) = (id(pod).reference(), Retry::new("writing an event", MAX_EVENT_BACKOFF));
         let attempts = async {
-            while let Err(error) = record_event(&self.client, &about, "Warning", reason, why).await {
+            while let Err(error) = record_event(&self.client, about, "Warning", reason, why).await {
                 let pause = retry.failed(&error.to_string());
                 if error.code().is_some_and(|code| code < 500 && code != 429) {
                     break;

@@ -6,7 +6,7 @@ use kube::{
 };
 use serde_json::json;
 use ullage_k8s::{
-    RequestError,
+    Reference, RequestError,
     group::{Dialect, PodGroup, Progress},
     within_deadline,
 };
@@ -26,10 +26,9 @@ impl Notifier {
                 None => None,
             };
             let api_version = group.dialect.resource().api_version;
+            let PodGroup { namespace, name, uid, .. } = &*group;
+            let about = Reference { api_version: &api_version, kind: "PodGroup", namespace, name, uid };
             for (kind, event) in events {
-                let about = json!({
-                    "apiVersion": api_version, "kind": "PodGroup", "namespace": group.namespace, "name": group.name, "uid": group.uid,
-                });
                 notifier.record_about(about, kind, &event.reason, &event.message).await;
             }
             let result = GroupResult { key, version: group.resource_version.clone(), status, term };

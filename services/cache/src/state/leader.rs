@@ -56,7 +56,8 @@ use crate::{feed::BATCH_BYTES, metrics::Metrics};
 
 /// No more units are handed out while this many binds are unanswered. The API server is the limit then, and
 /// a unit that stays in the queue can still be passed by a more urgent one.
-const MAX_BINDS_AHEAD: usize = 1024;
+const MAX_BINDS_AHEAD: usize = 512;
+const BACKLOG: usize = 128;
 /// What is left of a message once it is nearly full, less room for the assignment's other fields.
 const MAX_UNIT_BYTES: usize = MAX_MESSAGE_BYTES - BATCH_BYTES - (64 << 10);
 
@@ -71,22 +72,6 @@ pub(crate) struct PodRef {
 impl PodRef {
     pub(crate) fn id(&self) -> PodId<'_> {
         PodId { namespace: &self.namespace, name: &self.name, uid: &self.uid }
-    }
-
-    /// A request to one of its subresources.
-    pub(crate) fn post(
-        &self,
-        subresource: &str,
-        body: &serde_json::Value,
-    ) -> kube::Result<http::Request<Vec<u8>>> {
-        let request = http::Request::post(format!(
-            "/api/v1/namespaces/{}/pods/{}/{subresource}",
-            self.namespace, self.name
-        ));
-        request
-            .header("content-type", "application/json")
-            .body(body.to_string().into_bytes())
-            .map_err(kube::Error::HttpError)
     }
 }
 
@@ -227,7 +212,12 @@ impl Leader {
 
     /// There are enough binds to keep the API server busy for a while.
     pub(super) fn is_backlogged(&self) -> bool {
-        self.unanswered_binds.len() > MAX_BINDS_AHEAD / 8
+        self.unanswered_binds.len() > BACKLOG
+    }
+
+    /// The same, or enough conditions and events.
+    pub(super) fn is_swamped(&self) -> bool {
+        self.is_backlogged() || self.notices.is_at_full_speed()
     }
 
     /// How many things it remembers about pods and units.

@@ -122,6 +122,23 @@ impl Default for Weights {
     }
 }
 
+impl Weights {
+    #[inline(always)]
+    fn spreading(self, Load { cpu, memory, pods, .. }: Load) -> u32 {
+        self.allocation.points(1.0 - (cpu + memory) / 2.0 + POD_COUNT_WEIGHT * (1.0 - pods))
+            + self.balance.points(1.0 - (cpu - memory).abs() / 2.0)
+    }
+
+    #[inline(always)]
+    fn packing(self, Load { cpu, memory, gpus, pods }: Load) -> u32 {
+        // Later pods can even out a node that is still mostly free, but not one that is nearly full.
+        let scarcest = cpu.max(memory);
+        let stranded = (scarcest - gpus).max(0.0) * scarcest * scarcest;
+        let fullness = (cpu + memory + gpus) / 3.0 + POD_COUNT_WEIGHT * pods;
+        self.allocation.points((fullness + STRANDING_WEIGHT * (1.0 - stranded)) / (1.0 + STRANDING_WEIGHT))
+    }
+}
+
 impl From<Strategy> for Policy {
     fn from(strategy: Strategy) -> Self {
         let (weights, gpu_resource) = (Weights::default(), Self::GPU_RESOURCE.into());
@@ -136,23 +153,21 @@ impl Policy {
     pub const MAX_SCORES: usize = 8;
 
     /// The points for a node's load. More is better.
-    #[inline]
-    pub fn score(&self, Load { cpu, memory, gpus, pods }: Load) -> u32 {
+    pub fn score(&self, load: Load) -> u32 {
+        let [score] = self.scores_of(|_| load);
+        score
+    }
+
+    /// The same for `N` nodes. Each strategy has a loop of its own, which the compiler can vectorize.
+    #[inline(always)]
+    pub(crate) fn scores_of<const N: usize>(&self, load: impl Fn(usize) -> Load) -> [u32; N] {
+        let (weights, mut scores) = (self.weights, [0; N]);
+        let each = scores.iter_mut().enumerate();
         match self.strategy {
-            Strategy::Spread => {
-                self.weights.allocation.points(1.0 - (cpu + memory) / 2.0 + POD_COUNT_WEIGHT * (1.0 - pods))
-                    + self.weights.balance.points(1.0 - (cpu - memory).abs() / 2.0)
-            }
-            Strategy::Pack => {
-                // Later pods can even out a node that is still mostly free, but not one that is nearly full.
-                let scarcest = cpu.max(memory);
-                let stranded = (scarcest - gpus).max(0.0) * scarcest * scarcest;
-                let fullness = (cpu + memory + gpus) / 3.0 + POD_COUNT_WEIGHT * pods;
-                self.weights
-                    .allocation
-                    .points((fullness + STRANDING_WEIGHT * (1.0 - stranded)) / (1.0 + STRANDING_WEIGHT))
-            }
+            Strategy::Spread => each.for_each(|(at, score)| *score = weights.spreading(load(at))),
+            Strategy::Pack => each.for_each(|(at, score)| *score = weights.packing(load(at))),
         }
+        scores
     }
 
     /// Applies every rule that does not depend on what runs on the node.

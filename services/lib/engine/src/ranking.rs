@@ -1,22 +1,15 @@
 //! Every node's standing for one template, kept in a tournament tree.
 
-use std::sync::Arc;
+mod recent;
 
-use hashlink::LinkedHashMap;
+use multiversion::multiversion;
 use ullage_model::{
     Cluster, Column, Misfit, NodeId, Template, Touch, Version,
     resources::{CPU, MEMORY, PODS, RECLAIMED_MEMORY, RECLAIMED_MILLICPU, is_reclaimed},
 };
 
+pub(crate) use self::recent::Rankings;
 use crate::{Load, Policy, Strategy, policy::preference};
-
-/// Rankings are dropped, least recently used first, past this many tree entries (40 MiB) or templates.
-const MAX_ENTRIES: usize = 4 << 20;
-const MAX_TEMPLATES: usize = 256;
-/// So many are kept however large the cluster is.
-const MIN_TEMPLATES: usize = 16;
-/// A new template takes what it can from one of so many recent ones.
-const MAX_COMPARED: usize = 16;
 
 /// A node's standing. The greatest is the best node, the lower index winning a tie.
 ///
@@ -55,7 +48,7 @@ impl Standing {
 
     /// No change of room can make this node fit.
     fn is_barred(self) -> bool {
-        self.0 == 0 || self.reasons() & ((1 << BARRED.len()) - 1) != 0
+        (self.0 == 0) | (self.reasons() & ((1 << BARRED.len()) - 1) != 0)
     }
 }
 
@@ -106,21 +99,6 @@ impl<'a> Judge<'a> {
         }
     }
 
-    /// Every node's standing, from those for a template that the same nodes admit.
-    fn rescore(&self, alike: &[Standing], bonuses: &[u32], standings: &mut [Standing]) {
-        let blocks = standings.chunks_mut(BLOCK).zip(alike.chunks(BLOCK)).zip(bonuses.chunks(BLOCK));
-        for (first, ((standings, alike), bonuses)) in (0..).step_by(BLOCK).zip(blocks) {
-            let (lacking, scores) = self.weigh::<BLOCK>(first);
-            for (index, ((standing, &known), &bonus)) in
-                standings.iter_mut().zip(alike).zip(bonuses).enumerate()
-            {
-                let by_room =
-                    Standing::new(first + index, lacking[index], scores[index].saturating_add(bonus));
-                *standing = if known.is_barred() { known } else { by_room };
-            }
-        }
-    }
-
     /// The standing of a node that is known to admit the template.
     fn by_room(&self, id: NodeId, bonus: u32) -> Standing {
         let ([lacking], [score]) = self.weigh(id);
@@ -128,7 +106,7 @@ impl<'a> Judge<'a> {
     }
 
     /// What each of `N` nodes lacks, and its score. One column at a time, which the compiler can vectorize.
-    #[inline]
+    #[inline(always)]
     fn weigh<const N: usize>(&self, first: NodeId) -> ([u64; N], [u32; N]) {
         let (mut lacking, mut shares) = ([0; N], [[0.0; N]; 4]);
         for (index, &(column, amount)) in self.requests.iter().enumerate() {
@@ -137,12 +115,41 @@ impl<'a> Judge<'a> {
         for ((column, amount), shares) in self.scored.iter().zip(&mut shares) {
             column.shares(first, *amount, shares);
         }
-        let ([cpu, memory, gpus, pods], mut scores) = (&shares, [0; N]);
-        for (at, score) in scores.iter_mut().enumerate() {
-            *score =
-                self.policy.score(Load { cpu: cpu[at], memory: memory[at], gpus: gpus[at], pods: pods[at] });
+        let [cpu, memory, gpus, pods] = &shares;
+        let load = |at: usize| Load { cpu: cpu[at], memory: memory[at], gpus: gpus[at], pods: pods[at] };
+        (lacking, self.policy.scores_of(load))
+    }
+}
+
+/// Every node's standing, from those for a template that the same nodes admit. Returns the reasons that any has.
+#[multiversion(targets("x86_64+avx2"))]
+fn rescore(judge: &Judge, alike: &[Standing], bonuses: &[u32], standings: &mut [Standing]) -> u32 {
+    let blocks = standings.chunks_mut(BLOCK).zip(alike.chunks(BLOCK)).zip(bonuses.chunks(BLOCK));
+    let mut reasons = 0;
+    for (first, ((standings, alike), bonuses)) in (0..).step_by(BLOCK).zip(blocks) {
+        let (lacking, scores) = judge.weigh::<BLOCK>(first);
+        for index in 0..standings.len().min(alike.len()).min(bonuses.len()).min(BLOCK) {
+            let points = scores[index].saturating_add(bonuses[index]);
+            let by_room = Standing::new(first + index, lacking[index], points);
+            standings[index] = if alike[index].is_barred() { alike[index] } else { by_room };
+            reasons |= standings[index].reasons();
         }
-        (lacking, scores)
+    }
+    reasons
+}
+
+/// Level by level, so that each pass reads and writes in order.
+#[multiversion(targets("x86_64+avx2"))]
+fn play_off(tree: &mut [Standing]) {
+    let mut end = tree.len() / 2;
+    while end > 1 {
+        let start = end.div_ceil(2);
+        let (parents, children) = tree.split_at_mut(end);
+        let (pairs, _) = children[2 * start - end..].as_chunks::<2>();
+        for (parent, [left, right]) in parents[start..].iter_mut().zip(pairs) {
+            parent.0 = left.0.max(right.0);
+        }
+        end = start;
     }
 }
 
@@ -236,27 +243,22 @@ impl Ranking {
         self.bonuses.resize(leaves, 0);
         let (standings, spare) = self.tree[leaves..].split_at_mut(nodes);
         spare.fill(Standing::default());
-        if let Some(alike) = alike {
+        let is_any_ruled_out = if let Some(alike) = alike {
             self.most_preferred = alike.most_preferred;
             self.bonuses[..nodes].copy_from_slice(&alike.bonuses[..nodes]);
-            judge.rescore(&alike.standings()[..nodes], &self.bonuses, standings);
+            rescore(judge, &alike.standings()[..nodes], &self.bonuses, standings) != 0
         } else {
             self.most_preferred = judge.most_preferred(0..nodes);
             for (id, (standing, bonus)) in standings.iter_mut().zip(&mut self.bonuses).enumerate() {
                 (*standing, *bonus) = judge.standing(id, self.most_preferred);
             }
-        }
+            true
+        };
         self.ruled_out = Tally::default();
-        standings.iter().for_each(|&standing| self.ruled_out.add(standing, 1));
-        // Level by level, so that each pass reads and writes in order.
-        let mut end = leaves;
-        while end > 1 {
-            let start = end.div_ceil(2);
-            let (parents, children) = self.tree.split_at_mut(end);
-            let pairs = children[2 * start - end..].chunks_exact(2);
-            parents[start..].iter_mut().zip(pairs).for_each(|(parent, pair)| *parent = pair[0].max(pair[1]));
-            end = start;
+        if is_any_ruled_out {
+            standings.iter().for_each(|&standing| self.ruled_out.add(standing, 1));
         }
+        play_off(&mut self.tree);
     }
 
     fn update(&mut self, id: NodeId, standing: Standing) {
@@ -286,41 +288,5 @@ impl Tally {
             *count = count.wrapping_add_signed(step);
             reasons &= reasons - 1;
         }
-    }
-}
-
-/// The rankings of the templates used most recently.
-#[derive(Default)]
-pub(crate) struct Rankings {
-    /// Least recently used first.
-    by_template: LinkedHashMap<Arc<Template>, Ranking>,
-}
-
-impl Rankings {
-    /// The template's ranking, up to date with `cluster`.
-    pub(crate) fn get(&mut self, template: &Arc<Template>, policy: &Policy, cluster: &Cluster) -> &Ranking {
-        let is_known = self.by_template.to_back(template).is_some();
-        let judge = || Judge::new(cluster, template, policy);
-        let mut new = None;
-        if !is_known {
-            let room = (MAX_ENTRIES / (2 * cluster.id_limit() + 1)).clamp(MIN_TEMPLATES, MAX_TEMPLATES);
-            let mut ranking = Ranking::default();
-            while self.by_template.len() >= room {
-                ranking = self.by_template.pop_front().map(|(_, old)| old).unwrap_or_default();
-            }
-            let mut recent = self.by_template.iter_mut().rev().take(MAX_COMPARED);
-            let alike = recent.find(|(other, _)| other.is_admitted_like(template)).map(|(other, alike)| {
-                alike.catch_up(&Judge::new(cluster, other, policy), None);
-                &*alike
-            });
-            ranking.version = None;
-            ranking.catch_up(&judge(), alike);
-            new = Some(ranking);
-        }
-        let ranking = self.by_template.entry(template.clone()).or_insert_with(|| new.unwrap_or_default());
-        if ranking.version != Some(cluster.version()) {
-            ranking.catch_up(&judge(), None);
-        }
-        ranking
     }
 }

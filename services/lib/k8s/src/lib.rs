@@ -30,7 +30,7 @@ pub use object::{Decode, Kind, Object, Version, decode};
 pub use pod::{ClaimRef, Condition, GangTerms, Obstacle, Phase, Pod, QosClass, zones_annotation};
 pub use priority::PriorityClass;
 pub use watch::{Event, Watch};
-pub use writes::{PodId, record_event};
+pub use writes::{PodId, Reference, record_event};
 
 /// Every CRD that Ullage uses, as YAML.
 pub fn crds() -> Result<String, serde_saphyr::ser::Error> {

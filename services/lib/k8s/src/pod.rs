@@ -72,7 +72,7 @@ pub struct Pod {
     /// Its group's name.
     pub group: Option<Name>,
     /// What it says about its group, if it has one and says it properly.
-    pub gang_terms: Option<GangTerms>,
+    pub gang_terms: Option<Box<GangTerms>>,
     /// Why it cannot be scheduled whatever the cluster's state.
     pub obstacle: Option<Obstacle>,
     /// Its `PodScheduled` condition, while that is false.
@@ -172,7 +172,7 @@ impl Decode for Pod {
     fn decode(pod: Raw) -> Result<Self, String> {
         let Object { metadata, spec, status } = &pod;
         let (gang_terms, obstacle) = match gang::terms(&pod) {
-            Ok(terms) => (terms, unsupported::first_in(&pod).map(Obstacle::Unsupported)),
+            Ok(terms) => (terms.map(Box::new), unsupported::first_in(&pod).map(Obstacle::Unsupported)),
             Err(why) => (None, Some(Obstacle::InvalidGroup(why))),
         };
         let condition = |kind: &str, state: &str| {

@@ -1,7 +1,11 @@
-//! The writes that more than one service makes.
+//! Binding and evicting pods, and recording events.
 
+use std::{collections::BTreeMap, time::Duration};
+
+use http::{HeaderValue, header::CONTENT_TYPE};
 use kube::Client;
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::json;
 
 use crate::{RequestError, within_deadline};
 
@@ -14,10 +18,86 @@ pub struct PodId<'a> {
     pub uid: &'a str,
 }
 
-impl PodId<'_> {
-    /// As an event's `involvedObject`.
-    pub fn reference(self) -> Value {
-        json!({"apiVersion": "v1", "kind": "Pod", "namespace": self.namespace, "name": self.name, "uid": self.uid})
+/// What an event is about.
+#[derive(Clone, Copy, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[allow(missing_docs)]
+pub struct Reference<'a> {
+    pub api_version: &'a str,
+    pub kind: &'a str,
+    pub namespace: &'a str,
+    pub name: &'a str,
+    pub uid: &'a str,
+}
+
+// There is an event and a binding for every pod, so these two are written without a tree of values in between.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Event<'a> {
+    metadata: Named<'a>,
+    involved_object: Reference<'a>,
+    r#type: &'a str,
+    reason: &'a str,
+    message: &'a str,
+    source: Source,
+    reporting_component: &'a str,
+    first_timestamp: &'a str,
+    last_timestamp: &'a str,
+    count: u8,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Binding<'a> {
+    api_version: &'a str,
+    kind: &'a str,
+    metadata: Annotated<'a>,
+    target: Target<'a>,
+}
+
+#[derive(Serialize)]
+struct Named<'a> {
+    name: &'a str,
+}
+
+#[derive(Serialize)]
+struct Annotated<'a> {
+    name: &'a str,
+    uid: &'a str,
+    annotations: &'a BTreeMap<&'a str, String>,
+}
+
+#[derive(Serialize)]
+struct Target<'a> {
+    kind: &'a str,
+    name: &'a str,
+}
+
+#[derive(Serialize)]
+struct Source {
+    component: &'static str,
+}
+
+impl<'a> PodId<'a> {
+    /// For an event about it.
+    pub fn reference(self) -> Reference<'a> {
+        let Self { namespace, name, uid } = self;
+        Reference { api_version: "v1", kind: "Pod", namespace, name, uid }
+    }
+
+    /// Binds it, unless another pod has its name by now. The API server gives up after `timeout`.
+    pub async fn bind(
+        self,
+        client: &Client,
+        node: &str,
+        annotations: &BTreeMap<&str, String>,
+        timeout: Duration,
+    ) -> Result<(), RequestError> {
+        let Self { namespace, name, uid } = self;
+        let (metadata, target) = (Annotated { name, uid, annotations }, Target { kind: "Node", name: node });
+        let millis = timeout.as_millis().max(1);
+        let path = format!("/api/v1/namespaces/{namespace}/pods/{name}/binding?timeout={millis}ms");
+        post(client, path, &Binding { api_version: "v1", kind: "Binding", metadata, target }).await
     }
 
     /// Asks the Eviction API. It answers 404 or 409 if this pod has gone.
@@ -30,38 +110,39 @@ impl PodId<'_> {
             "deleteOptions": {"preconditions": {"uid": uid}},
         });
         let query = if is_dry_run { "?dryRun=All" } else { "" };
-        post(client, &format!("/api/v1/namespaces/{namespace}/pods/{name}/eviction{query}"), &eviction).await
+        post(client, format!("/api/v1/namespaces/{namespace}/pods/{name}/eviction{query}"), &eviction).await
     }
 }
 
-/// Creates an Event of `kind` Normal or Warning, `about` an object's reference.
+/// Creates an Event of `kind` Normal or Warning.
 pub async fn record_event(
     client: &Client,
-    about: &Value,
+    about: Reference<'_>,
     kind: &str,
     reason: &str,
     message: &str,
 ) -> Result<(), RequestError> {
     const COMPONENT: &str = "ullage";
     let now = format!("{:.0}", jiff::Timestamp::now());
-    let [namespace, uid] = ["namespace", "uid"].map(|key| about[key].as_str().unwrap_or_default());
-    let event = json!({
-        "metadata": {"name": format!("{uid}.{:016x}", fastrand::u64(..))},
-        "involvedObject": about,
-        "type": kind,
-        "reason": reason,
-        "message": message,
-        "source": {"component": COMPONENT},
-        "reportingComponent": COMPONENT,
-        "firstTimestamp": now,
-        "lastTimestamp": now,
-        "count": 1,
-    });
-    post(client, &format!("/api/v1/namespaces/{namespace}/events"), &event).await
+    let name = format!("{}.{:016x}", about.uid, fastrand::u64(..));
+    let event = Event {
+        metadata: Named { name: &name },
+        involved_object: about,
+        r#type: kind,
+        reason,
+        message,
+        source: Source { component: COMPONENT },
+        reporting_component: COMPONENT,
+        first_timestamp: &now,
+        last_timestamp: &now,
+        count: 1,
+    };
+    post(client, format!("/api/v1/namespaces/{}/events", about.namespace), &event).await
 }
 
-async fn post(client: &Client, path: &str, body: &Value) -> Result<(), RequestError> {
-    let request = http::Request::post(path).header("content-type", "application/json");
-    let request = request.body(body.to_string().into_bytes()).map_err(kube::Error::HttpError)?;
-    within_deadline(client.request_text(request)).await.map(drop)
+async fn post(client: &Client, path: String, body: &impl Serialize) -> Result<(), RequestError> {
+    let request =
+        http::Request::post(path).header(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    let body = serde_json::to_vec(body).map_err(kube::Error::SerdeError)?;
+    within_deadline(client.request_text(request.body(body).map_err(kube::Error::HttpError)?)).await.map(drop)
 }

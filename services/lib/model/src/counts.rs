@@ -9,9 +9,11 @@ use crate::{
     Cluster, Name, Node, NodeId, PodSelector, PodTerm, Profile, Spread, Template, cluster::PodVersion,
 };
 
-/// Counts are dropped, least recently used first, past this many entries for nodes (16 MiB) or this many kinds.
+/// Counts are dropped, least recently used first, past this many entries for nodes or this many kinds.
 const MAX_ENTRIES: usize = 4 << 20;
 const MAX_KINDS: usize = 1024;
+/// New counts look for their domains among so many recent ones.
+const MAX_COMPARED: usize = 16;
 const NOWHERE: u32 = u32::MAX;
 
 /// Remembers the counts that were asked for lately. It may be used with any cluster.
@@ -34,10 +36,11 @@ pub(crate) enum Subject {
 #[derive(Clone)]
 pub(crate) struct Counts {
     version: PodVersion,
-    /// By node.
-    domain_of: Vec<u32>,
-    /// By domain.
-    pods: Vec<u32>,
+    /// By node. Most counts for one topology key share theirs.
+    domain_of: Arc<[u32]>,
+    domains: usize,
+    /// By domain, for those that have any.
+    pods: HashMap<u32, u32>,
     /// How many domains have each count, so that the least is known.
     tally: BTreeMap<u32, usize>,
 }
@@ -56,7 +59,14 @@ impl Counter {
             }
             Some(counts)
         });
-        let counts = caught_up.unwrap_or_else(|| Counts::new(&key.0, topology_key, cluster).into());
+        let counts = caught_up.unwrap_or_else(|| {
+            let mut counts = Counts::new(&key.0, topology_key, cluster);
+            let mut recent = self.0.values().rev().take(MAX_COMPARED);
+            if let Some(alike) = recent.find(|other| other.domain_of == counts.domain_of) {
+                counts.domain_of = alike.domain_of.clone();
+            }
+            counts.into()
+        });
         while self.0.len() >= (MAX_ENTRIES / (cluster.id_limit() + 1)).clamp(16, MAX_KINDS) {
             self.0.pop_front();
         }
@@ -100,8 +110,13 @@ impl Counts {
                 domain_of[id] = *domains.entry(value).or_insert(next);
             }
         }
-        let (pods, tally) = (vec![0; domains.len()], [(0, domains.len())].into());
-        let mut counts = Self { version: cluster.pod_version(), domain_of, pods, tally };
+        let mut counts = Self {
+            version: cluster.pod_version(),
+            domain_of: domain_of.into(),
+            domains: domains.len(),
+            pods: HashMap::default(),
+            tally: [(0, domains.len())].into(),
+        };
         let counted =
             cluster.occupants().filter(|it| it.pod.as_ref().is_some_and(|pod| subject.counts(pod, cluster)));
         counted.filter_map(|occupant| cluster.id(&occupant.node)).for_each(|id| counts.add(id, 1));
@@ -109,12 +124,11 @@ impl Counts {
     }
 
     fn add(&mut self, id: NodeId, step: i8) {
-        let Some(count) = self.domain_of.get(id).and_then(|&domain| self.pods.get_mut(domain as usize))
-        else {
-            return;
-        };
-        let before = std::mem::replace(count, count.saturating_add_signed(step.into()));
-        *self.tally.entry(*count).or_default() += 1;
+        let Some(domain) = self.domain(id) else { return };
+        let before = self.pods.remove(&domain).unwrap_or(0);
+        let after = before.saturating_add_signed(step.into());
+        self.pods.extend((after > 0).then_some((domain, after)));
+        *self.tally.entry(after).or_default() += 1;
         match self.tally.get_mut(&before) {
             Some(1) => _ = self.tally.remove(&before),
             Some(domains) => *domains -= 1,
@@ -122,14 +136,19 @@ impl Counts {
         }
     }
 
+    #[inline]
+    fn domain(&self, id: NodeId) -> Option<u32> {
+        self.domain_of.get(id).copied().filter(|&domain| domain != NOWHERE)
+    }
+
     /// In the node's domain. `None` if it is in none.
     #[inline]
     pub(crate) fn at(&self, id: NodeId) -> Option<u32> {
-        self.pods.get(*self.domain_of.get(id)? as usize).copied()
+        Some(self.pods.get(&self.domain(id)?).copied().unwrap_or(0))
     }
 
     pub(crate) fn domains(&self) -> usize {
-        self.pods.len()
+        self.domains
     }
 
     pub(crate) fn least(&self) -> u32 {
@@ -137,6 +156,6 @@ impl Counts {
     }
 
     pub(crate) fn is_zero(&self) -> bool {
-        self.tally.keys().all(|&count| count == 0)
+        self.pods.is_empty()
     }
 }

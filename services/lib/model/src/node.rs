@@ -1,11 +1,6 @@
 //! What is known about a node.
 
-use std::collections::BTreeMap;
-
-use crate::{Name, Resources};
-
-/// Label values by key.
-pub type Labels = BTreeMap<Name, Name>;
+use crate::{Labels, Name, Resources};
 
 /// The parts of a Kubernetes Node that bear on placement.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -50,7 +50,8 @@ impl FromStr for Quantity {
         let (power_of_ten, power_of_1024) = scale(suffix).ok_or(QuantityError::Malformed)?;
 
         // Least significant first. Working on digits keeps a number of any length exact.
-        let mut digits: Vec<u8> = whole.bytes().chain(fraction.bytes()).rev().map(|b| b - b'0').collect();
+        let mut digits = Vec::with_capacity(number.len() + 4 * usize::from(power_of_1024));
+        digits.extend(whole.bytes().chain(fraction.bytes()).rev().map(|b| b - b'0'));
         if digits.iter().all(|&digit| digit == 0) {
             return Ok(Self { millis: 0 });
         }

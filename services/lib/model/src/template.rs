@@ -1,6 +1,6 @@
 //! What a pod needs of a node.
 
-use std::sync::Arc;
+use std::{hash::Hash, sync::Arc};
 
 use crate::{
     Details, Labels, Name, Node, NodeSelector, NodeSelectorTerm, Presence, Resources, Spread, Taint,
@@ -98,8 +98,8 @@ pub enum Misfit {
 }
 
 impl Template {
-    /// Whether the same nodes admit both, and both prefer the same ones, whatever runs there.
-    pub fn is_admitted_like(&self, other: &Self) -> bool {
+    /// Equal for templates that the same nodes admit, and that prefer the same ones, whatever runs there.
+    pub fn admission(&self) -> impl Eq + Hash {
         let Self {
             node_selector,
             node_affinity,
@@ -111,13 +111,6 @@ impl Template {
             presence: _,
         } = self;
         (node_selector, node_affinity, tolerations, qos_level, preferred_nodes)
-            == (
-                &other.node_selector,
-                &other.node_affinity,
-                &other.tolerations,
-                &other.qos_level,
-                &other.preferred_nodes,
-            )
     }
 
     /// Applies the rules that do not depend on what else runs on the node.

@@ -179,6 +179,10 @@ impl Notices {
         self.in_flight -= 1;
     }
 
+    pub(super) fn is_at_full_speed(&self) -> bool {
+        self.in_flight >= MAX_IN_FLIGHT
+    }
+
     pub(super) fn unannounced(&self) -> usize {
         self.announcements.len()
     }

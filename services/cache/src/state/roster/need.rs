@@ -153,7 +153,7 @@ fn anchors(census: &Census, cluster: &Cluster) -> Vec<Name> {
 }
 
 fn shared_labels(one: &Pod, all: &[&Pod]) -> Arc<Labels> {
-    let is_shared = |(key, value): &(&Name, &Name)| all.iter().all(|pod| pod.labels.get(*key) == Some(value));
+    let is_shared = |(key, value): &(&Name, &Name)| all.iter().all(|pod| pod.labels.get(key) == Some(value));
     match all {
         [_] => one.labels.clone(),
         _ => Arc::new(

@@ -9,7 +9,7 @@ use super::{Census, Roster, condition, obstructed};
 
 /// Each pod that has terms, with them.
 fn said<'a>(pods: impl Iterator<Item = &'a Pod>) -> impl Iterator<Item = (&'a Pod, &'a GangTerms)> {
-    pods.filter_map(|pod| Some((pod, pod.gang_terms.as_ref()?)))
+    pods.filter_map(|pod| Some((pod, pod.gang_terms.as_deref()?)))
 }
 
 impl Roster {

@@ -24,13 +24,13 @@ pub(super) fn pod(name: &str, cpu: i64) -> Pod {
 
 pub(super) fn member(name: &str, cpu: i64, min_member: u32) -> Pod {
     let gang_terms =
-        Some(GangTerms { min_member, required_topology: vec!["rack".into()], ..GangTerms::default() });
+        Some(GangTerms { min_member, required_topology: vec!["rack".into()], ..GangTerms::default() }.into());
     Pod { group: Some("g".into()), gang_terms, ..pod(name, cpu) }
 }
 
 /// A member of the PodGroup `g`.
 pub(super) fn member_of(dialect: Dialect, name: &str, cpu: i64) -> Pod {
-    let gang_terms = Some(GangTerms { dialect: Some(dialect), ..GangTerms::default() });
+    let gang_terms = Some(GangTerms { dialect: Some(dialect), ..GangTerms::default() }.into());
     Pod { group: Some("g".into()), gang_terms, ..pod(name, cpu) }
 }
 

@@ -126,7 +126,7 @@ fn gangs(rng: &mut Rng) -> Vec<Pod> {
         let group = Some(Name::from(gang.to_string()));
         let member = |index| Pod {
             group: group.clone(),
-            gang_terms: Some(terms_of(index)),
+            gang_terms: Some(terms_of(index).into()),
             ..pod(&format!("{gang}-{index}"), cpu)
         };
         pods.extend((0..size).map(member));

@@ -163,3 +163,17 @@ fn a_notice_that_is_denied_is_dropped_and_holds_up_no_other() {
     cache.pass(1);
     assert_eq!(cache.notices.iter().map(|notice| notice.pod.uid.as_str()).collect::<Vec<_>>(), ["q"]);
 }
+
+#[test]
+fn only_a_queue_of_writes_makes_the_cache_gather_its_inputs() {
+    let (mut cache, mut scheduler) = Cache::leader();
+    cache.set_node("a", "r1", 1000);
+    for count in 1..=129 {
+        let name = format!("p{count}");
+        cache.set(pod(&name, 1));
+        assert_eq!(cache.decide_next(&mut scheduler, place(&[(&name, "a")])), None);
+        assert_eq!(cache.state.is_swamped(), count > 128, "{count} binds");
+    }
+    (1..=129).for_each(|count| cache.answer(&format!("p{count}"), None));
+    assert!(!cache.state.is_swamped());
+}

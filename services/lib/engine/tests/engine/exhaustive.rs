@@ -80,7 +80,7 @@ impl Problem {
         let needs = RESOURCES.map(|name| member.template.requests.get(name).unwrap());
         for index in 0..self.nodes.len() {
             let (node, before) = (&self.nodes[index], self.room[index]);
-            let own_rack = node.labels["rack"].clone();
+            let own_rack = node.labels.get("rack").unwrap().clone();
             let is_in_domain =
                 self.unit.affinity.required_topology.is_empty() || rack.is_none_or(|r| *r == own_rack);
             if is_in_domain

@@ -171,7 +171,7 @@ fn the_whole_tree_is_offered_deepest_first_with_its_circles() {
         ..within(&["bigPod"])
     };
     let unit = Unit { affinity, ..gang(1, ("cpu", 7), &[]) };
-    let tor = |circle: &[NodeId]| cluster.node(circle[0]).unwrap().labels["tor"].as_str();
+    let tor = |circle: &[NodeId]| cluster.node(circle[0]).unwrap().labels.get("tor").unwrap().as_str();
     let described =
         domains(&unit, &cluster).unwrap().into_iter().zip(order(&unit, &cluster)).map(|(domain, name)| {
             format!("{name}({})", Vec::from_iter(domain.circles.iter().map(|circle| tor(circle))).join(","))

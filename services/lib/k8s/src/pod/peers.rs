@@ -88,7 +88,7 @@ impl RawTerm {
 impl RawSpread {
     /// Before Kubernetes 1.34, `matchLabelKeys` is left to the scheduler.
     pub(super) fn model(&self, namespace: &str, labels: &Labels) -> Spread {
-        let own = self.match_label_keys.iter().filter_map(|key| labels.get_key_value(key));
+        let own = self.match_label_keys.iter().filter_map(|key| Some((key, labels.get(key)?)));
         let own = own.map(|(key, value)| Requirement::one_of(key.clone(), [value.clone()]));
         let selector = self
             .label_selector

@@ -95,7 +95,7 @@ fn gang_annotations_are_read_as_people_type_them() {
     assert_eq!(pod.group.as_deref(), Some("train"));
     assert_eq!(
         (pod.gang_terms, pod.obstacle),
-        (Some(GangTerms { min_member: 4, required_topology, ..GangTerms::default() }), None)
+        (Some(GangTerms { min_member: 4, required_topology, ..GangTerms::default() }.into()), None)
     );
 }
 
@@ -124,7 +124,10 @@ fn each_dialect_names_its_group() {
     ] {
         let pod = with_metadata(metadata);
         let want = GangTerms { dialect, min_member, ..GangTerms::default() };
-        assert_eq!((pod.group.as_deref(), pod.gang_terms, pod.obstacle), (Some("g"), Some(want), None));
+        assert_eq!(
+            (pod.group.as_deref(), pod.gang_terms, pod.obstacle),
+            (Some("g"), Some(want.into()), None)
+        );
     }
     assert_eq!(with_metadata(json!({"labels": {GODEL: ""}})).obstacle, None);
 

@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use foldhash::{HashMap, HashMapExt};
 use ullage_model::{
-    Affinity, Dimension, Labels, Member, Precedence, Preemption, Quorum, SortResource, SortRule, Template,
-    Unit,
+    Affinity, Dimension, Labels, Member, Precedence, Preemption, Quorum, Shared, SortResource, SortRule,
+    Template, Unit,
 };
 use ullage_proto::cache as pb;
 
@@ -28,7 +28,7 @@ impl Wire for Unit {
                 templates.push(member.template.to_wire());
                 templates.len() as u32 - 1
             });
-            let own = member.labels.iter().filter(|(key, _)| !self.labels.contains_key(*key));
+            let own = member.labels.iter().filter(|(key, _)| !self.labels.contains_key(key));
             pb::Member {
                 uid: member.uid.to_wire(),
                 template,
@@ -83,14 +83,16 @@ impl Wire for Unit {
             pb::Preemption::Allowed => Preemption::Allowed,
             pb::Preemption::OfStaying => Preemption::OfStaying,
         };
-        let shared = Arc::<Labels>::from_wire(unit.labels)?;
-        let templates: Vec<Arc<Template>> = Wire::from_wire(unit.templates)?;
+        let shared = Arc::<Labels>::from_wire(unit.labels)?.shared();
+        let templates = Vec::<Arc<Template>>::from_wire(unit.templates)?;
+        let templates = Vec::from_iter(templates.into_iter().map(Shared::shared));
         let member = |member: pb::Member| {
             let template =
                 templates.get(member.template as usize).ok_or(Malformed("a member has no template"))?;
             let mut labels = shared.clone();
             if !member.labels.is_empty() {
-                Arc::make_mut(&mut labels).extend(Labels::from_wire(member.labels)?);
+                let own = member.labels.into_iter().map(|(key, value)| (key.into(), value.into()));
+                Arc::make_mut(&mut labels).extend(own);
             }
             let (uid, role, claims) =
                 (member.uid.into(), member.role.into(), Wire::from_wire(member.claims)?);

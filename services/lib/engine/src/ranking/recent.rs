@@ -1,0 +1,148 @@
+//! Which rankings are kept.
+
+use std::{
+    collections::VecDeque,
+    hash::{BuildHasher, Hash, Hasher},
+    sync::Arc,
+};
+
+use foldhash::HashSet;
+use hashlink::LinkedHashMap;
+use ullage_model::{Cluster, Template};
+
+use super::{Judge, Ranking};
+use crate::Policy;
+
+/// Rankings are dropped, least recently used first, past this many tree entries (40 MiB) or templates.
+const MAX_ENTRIES: usize = 4 << 20;
+const MAX_TEMPLATES: usize = 256;
+/// So many are kept however large the cluster is.
+const MIN_TEMPLATES: usize = 16;
+/// A new template takes what it can from one of so many recent ones.
+const MAX_COMPARED: usize = 16 + MAX_NEWCOMERS;
+/// Templates that are ranked for the first time take turns in so many places, which stay in the processor's cache.
+/// One that comes back after that is kept, and so is one that had none to take from.
+const MAX_NEWCOMERS: usize = 4;
+const MAX_SEEN: usize = 4 * MAX_TEMPLATES;
+
+/// A template, without its rules about other pods: no ranking depends on those.
+#[derive(Clone)]
+struct Key(Arc<Template>);
+
+impl Key {
+    fn parts(&self) -> impl Eq + Hash {
+        (&self.0.requests, self.0.admission())
+    }
+}
+
+impl PartialEq for Key {
+    fn eq(&self, other: &Self) -> bool {
+        self.parts() == other.parts()
+    }
+}
+
+impl Eq for Key {}
+
+impl Hash for Key {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.parts().hash(state);
+    }
+}
+
+/// The rankings of the templates used most recently.
+#[derive(Default)]
+pub(crate) struct Rankings {
+    /// Least recently used first.
+    by_template: LinkedHashMap<Key, Ranking>,
+    newcomers: VecDeque<Key>,
+    /// The hashes of the templates that have been ranked lately.
+    seen: HashSet<u64>,
+}
+
+impl Rankings {
+    /// The template's ranking, up to date with `cluster`.
+    pub(crate) fn get(&mut self, template: &Arc<Template>, policy: &Policy, cluster: &Cluster) -> &Ranking {
+        let (key, judge) = (Key(template.clone()), || Judge::new(cluster, template, policy));
+        let new = self.by_template.to_back(&key).is_none().then(|| {
+            let is_alike = |other: &Key| other.0.admission() == template.admission();
+            let has_alike = self.by_template.keys().rev().take(MAX_COMPARED).any(is_alike);
+            let mut ranking = Ranking { version: None, ..self.make_room(&key, has_alike, cluster) };
+            let alike =
+                self.by_template.iter_mut().rev().take(MAX_COMPARED).find(|(other, _)| is_alike(other));
+            let alike = alike.map(|(other, alike)| {
+                alike.catch_up(&Judge::new(cluster, &other.0, policy), None);
+                &*alike
+            });
+            ranking.catch_up(&judge(), alike);
+            ranking
+        });
+        let ranking = self.by_template.entry(key).or_insert_with(|| new.unwrap_or_default());
+        if ranking.version != Some(cluster.version()) {
+            ranking.catch_up(&judge(), None);
+        }
+        ranking
+    }
+
+    /// Returns a ranking whose memory can be used again.
+    fn make_room(&mut self, key: &Key, has_alike: bool, cluster: &Cluster) -> Ranking {
+        let mut spare = None;
+        if self.seen.len() >= MAX_SEEN {
+            self.seen.clear();
+        }
+        if has_alike && self.seen.insert(self.by_template.hasher().hash_one(key)) {
+            self.newcomers.push_back(key.clone());
+            if self.newcomers.len() > MAX_NEWCOMERS {
+                spare = self.newcomers.pop_front().and_then(|oldest| self.by_template.remove(&oldest));
+            }
+        }
+        let room = (MAX_ENTRIES / (2 * cluster.id_limit() + 1)).clamp(MIN_TEMPLATES, MAX_TEMPLATES);
+        while self.by_template.len() >= room {
+            spare = self.by_template.pop_front().map(|(_, oldest)| oldest);
+        }
+        spare.unwrap_or_default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ullage_model::{HostPort, Presence};
+
+    use super::*;
+    use crate::Strategy;
+
+    fn kept(templates: impl Iterator<Item = Template>) -> usize {
+        let (mut rankings, policy, cluster) =
+            (Rankings::default(), Strategy::Spread.into(), Cluster::default());
+        templates.for_each(|template| _ = rankings.get(&template.into(), &policy, &cluster));
+        rankings.by_template.len()
+    }
+
+    fn asking(cpu: i64) -> Template {
+        Template { requests: [("cpu", cpu)].into(), ..Template::default() }
+    }
+
+    #[test]
+    fn only_templates_that_come_back_are_kept() {
+        assert_eq!(kept((0..5000).map(asking)), 1 + MAX_NEWCOMERS);
+        assert_eq!(kept((0..300).map(|turn| asking(turn % 100))), 100);
+        assert_eq!(kept((0..1500).map(|turn| asking(turn % 500))), MAX_TEMPLATES);
+    }
+
+    #[test]
+    fn each_kind_of_selector_keeps_a_ranking_for_others_to_take_from() {
+        let selecting = |turn: i64| Template {
+            node_selector: [("pool".into(), (turn % 16).to_string().into())].into(),
+            ..asking(turn)
+        };
+        assert_eq!(kept((0..1000).map(selecting)), 16 + MAX_NEWCOMERS);
+    }
+
+    #[test]
+    fn rules_about_other_pods_need_no_ranking_of_their_own() {
+        let listening = |port| {
+            let ports = vec![HostPort { ip: "".into(), protocol: "TCP".into(), port }];
+            Template { presence: Presence { ports, ..Presence::default() }.into(), ..asking(1) }
+        };
+        assert_eq!(kept((1..10).map(listening)), 1);
+    }
+}
