@@ -56,7 +56,12 @@ impl<A: Args> Service<A> {
 
 /// Runs the command in `args`, whose first is the program's name.
 pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
-    match Command::parse_from(args) {
+    let command = Command::parse_from(args);
+    if matches!(command, Command::Cache(_) | Command::Scheduler(_)) {
+        // They free much in bursts. Kept for the default second, that adds a tenth to their peak.
+        mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, 0);
+    }
+    match command {
         Command::Ctl(command) => command.run(),
         Command::Completion { shell } => {
             let mut script = Vec::new();
