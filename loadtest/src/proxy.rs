@@ -1,6 +1,7 @@
 //! A proxy in front of a sandbox's API server that delays, refuses and loses what it is told to.
 
 use std::{
+    collections::BTreeMap,
     io,
     path::PathBuf,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
@@ -46,9 +47,9 @@ impl Call {
         self.method == Method::GET && self.path.contains(&format!("/{resource}?"))
     }
 
-    /// The Binding that it posts, if it is a bind.
-    pub fn binding(&self) -> Option<Value> {
-        self.path.contains("/binding").then(|| serde_json::from_slice(&self.body).ok()).flatten()
+    /// The annotations that it carries, if it is one of Ullage's binds.
+    pub fn binding(&self) -> Option<BTreeMap<String, String>> {
+        ullage_k8s::annotations_of_bind(&self.body)
     }
 }
 

@@ -86,7 +86,7 @@ pub(super) struct Stage {
 }
 
 fn note(call: &Call, key: &str) -> Option<String> {
-    Some(call.binding()?["metadata"]["annotations"][format!("ullage.dev/{key}")].as_str()?.to_owned())
+    call.binding()?.remove(&format!("ullage.dev/{key}"))
 }
 
 fn term_of(call: &Call) -> Option<u64> {

@@ -1,15 +1,19 @@
 //! Creates and deletes one run's pods, and for the ceiling binds them too.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result};
 use futures::{StreamExt, TryStreamExt, channel::mpsc, stream};
 use indicatif::{ProgressBar, ProgressStyle};
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::{
     sync::watch,
     time::{sleep, sleep_until, timeout},
 };
+use ullage_k8s::PodId;
 
 use crate::{
     Contender,
@@ -21,6 +25,7 @@ use crate::{
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const BIND_TIMEOUT: Duration = Duration::from_secs(10);
 const WARM_UP_TIME: Duration = Duration::from_secs(300);
 /// Between the first pod and the arrivals.
 const SETTLING_TIME: Duration = Duration::from_secs(2);
@@ -69,11 +74,10 @@ impl<'a> Driver<'a> {
 
     async fn bind(&self, pod: &Pod, node: Option<usize>) -> Result<()> {
         let Some(node) = node.filter(|_| self.is_ceiling()) else { return Ok(()) };
-        let binding = json!({"metadata": {"name": pod.row.name}, "target": {"kind": "Node", "name": self.node_name(node)}});
-        self.site
-            .send("POST", &format!("{}/{}/binding", self.site.pods_url(), pod.row.name), &binding)
-            .await
-            .map(drop)
+        // The request that Ullage sends, less the UID and the annotations.
+        let id = PodId { namespace: self.site.scope.namespace(), name: &pod.row.name, uid: "" };
+        let bound = id.bind(&self.site.client, &self.node_name(node), BTreeMap::new(), BIND_TIMEOUT).await;
+        bound.with_context(|| format!("cannot bind the pod {}", id.name))
     }
 
     pub(super) async fn create_running(&self) -> Result<()> {

@@ -2,7 +2,7 @@
 
 mod volumes;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use kube::{Api, Client};
@@ -71,7 +71,7 @@ impl Binder {
         client: Client,
         standing: watch::Receiver<Standing>,
         inbox: Inbox,
-        metrics: Metrics,
+        metrics: Arc<Metrics>,
     ) -> Self {
         let in_flight = InFlight(Arc::new(Semaphore::new(MAX_IN_FLIGHT)));
         let [first_attempts, repeats] = [(); 2].map(|()| Arc::new(Semaphore::new(LANE_WIDTH)));
@@ -79,7 +79,7 @@ impl Binder {
             client,
             standing,
             inbox,
-            metrics: metrics.into(),
+            metrics,
             in_flight,
             first_attempts,
             repeats,
@@ -211,16 +211,15 @@ impl Binder {
         timeout: Duration,
         span: &Span,
     ) -> Result<(), RequestError> {
-        let mut notes = BTreeMap::from([
-            (annotations::TERM, term.to_string()),
-            (annotations::COMMIT, commit.to_string()),
-        ]);
-        notes.extend(next.as_ref().map(|next| (annotations::COMMIT_NEXT, next.to_string())));
-        notes.extend((!zones.is_empty()).then(|| (annotations::NUMA, zones_annotation(zones))));
-        if span.is_sampled() {
-            notes.insert(annotations::TRACEPARENT, span.traceparent());
-        }
-        pod.id().bind(&self.client, node, &notes, timeout).await
+        let notes = [
+            (annotations::TERM, Some(term.to_string())),
+            (annotations::COMMIT, Some(commit.to_string())),
+            (annotations::COMMIT_NEXT, next.as_ref().map(ToString::to_string)),
+            (annotations::NUMA, (!zones.is_empty()).then(|| zones_annotation(zones))),
+            (annotations::TRACEPARENT, span.is_sampled().then(|| span.traceparent())),
+        ];
+        let notes = notes.into_iter().filter_map(|(key, value)| Some((key.into(), value?)));
+        pod.id().bind(&self.client, node, notes.collect(), timeout).await
     }
 }
 

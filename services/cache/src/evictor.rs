@@ -26,7 +26,7 @@ pub(crate) struct Evictor {
     standing: watch::Receiver<Standing>,
     inbox: Inbox,
     notifier: Notifier,
-    metrics: Metrics,
+    metrics: Arc<Metrics>,
     in_flight: Arc<Semaphore>,
 }
 
@@ -36,7 +36,7 @@ impl Evictor {
         standing: watch::Receiver<Standing>,
         inbox: Inbox,
         notifier: Notifier,
-        metrics: Metrics,
+        metrics: Arc<Metrics>,
     ) -> Self {
         Self {
             client,

@@ -14,7 +14,7 @@ mod service;
 mod state;
 mod watches;
 
-use std::{ops::RangeInclusive, time::Duration};
+use std::{ops::RangeInclusive, sync::Arc, time::Duration};
 
 use tokio::sync::{mpsc, watch};
 use ullage_k8s::KubeArgs;
@@ -125,7 +125,7 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
         );
     }
 
-    let metrics = Metrics::register(&mesh);
+    let metrics = Arc::new(Metrics::register(&mesh));
     let (publish_standing, standing) = watch::channel(Standing::default());
     let binder = Binder::new(client.clone(), standing.clone(), inbox.clone(), metrics.clone());
     let notifier = Notifier::new(client.clone(), inbox.clone(), metrics.clone());

@@ -6,7 +6,7 @@ use ullage_mesh::Mesh;
 type Labels<const N: usize> = [(&'static str, &'static str); N];
 
 /// Counts by outcome.
-#[derive(Clone, Debug, Default)]
+#[derive(Debug, Default)]
 pub(crate) struct Outcomes(Family<Labels<1>, Counter>);
 
 impl Outcomes {
@@ -24,7 +24,7 @@ impl Outcomes {
     }
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Debug, Default)]
 pub(crate) struct Metrics {
     pub(crate) leading: Gauge,
     pub(crate) nodes: Gauge,

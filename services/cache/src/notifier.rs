@@ -26,8 +26,8 @@ pub(crate) struct Notifier {
 }
 
 impl Notifier {
-    pub(crate) fn new(client: Client, inbox: Inbox, metrics: Metrics) -> Self {
-        Self { client, inbox, metrics: metrics.into() }
+    pub(crate) fn new(client: Client, inbox: Inbox, metrics: Arc<Metrics>) -> Self {
+        Self { client, inbox, metrics }
     }
 
     pub(crate) fn start(&self, notice: Notice) {

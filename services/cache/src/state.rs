@@ -16,7 +16,7 @@ mod tests;
 mod volumes;
 mod what_if;
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use foldhash::HashMap;
 use tokio::time::Instant;
@@ -77,11 +77,11 @@ pub(crate) struct State {
     ended_term: Option<u64>,
     ages_measured: Option<Instant>,
     times: Times,
-    metrics: Metrics,
+    metrics: Arc<Metrics>,
 }
 
 impl State {
-    pub(crate) fn new(settings: Settings, feed: Feed, metrics: Metrics) -> Self {
+    pub(crate) fn new(settings: Settings, feed: Feed, metrics: Arc<Metrics>) -> Self {
         let mut state = Self {
             picture: Picture::new(feed),
             offers: Offers::new(settings.namespace),

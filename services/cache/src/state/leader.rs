@@ -16,7 +16,7 @@ mod reservations;
 mod schedulers;
 mod starvation;
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 use foldhash::{HashMap, HashSet};
 use prost::Message;
@@ -169,11 +169,11 @@ pub(super) struct Leader {
     commits: u64,
     new_binds: Vec<Bind>,
     unanswered_binds: HashSet<Name>,
-    metrics: Metrics,
+    metrics: Arc<Metrics>,
 }
 
 impl Leader {
-    pub(super) fn new(term: u64, roster: &Roster, times: Times, metrics: Metrics) -> Self {
+    pub(super) fn new(term: u64, roster: &Roster, times: Times, metrics: Arc<Metrics>) -> Self {
         metrics.leading.set(1);
         Self {
             term,
@@ -250,7 +250,7 @@ impl Leader {
             reservations::replace(&key, std::iter::empty(), picture);
         }
         self.gangs.into_iter().for_each(|key| picture.apply(Change::Gang(key, None)));
-        let Metrics { leading, schedulers, units, holds, reserving, .. } = self.metrics;
+        let Metrics { leading, schedulers, units, holds, reserving, .. } = &*self.metrics;
         for gauge in [leading, schedulers, units, holds, reserving] {
             gauge.set(0);
         }

@@ -3,6 +3,7 @@
 //! Objects are decoded straight into the few fields that Ullage uses, so a full `Pod` is never built.
 
 pub mod annotations;
+mod binding;
 mod budget;
 mod client;
 pub mod cnr;
@@ -21,6 +22,7 @@ pub mod storage;
 mod watch;
 mod writes;
 
+pub use binding::annotations_of_bind;
 pub use budget::Budget;
 pub use client::{ConnectError, KubeArgs, RequestError, within_deadline};
 pub use lease::Lease;

@@ -7,7 +7,7 @@ use kube::Client;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::{RequestError, within_deadline};
+use crate::{RequestError, binding, within_deadline};
 
 /// Names a pod to the API server. A later pod of the same name is another.
 #[derive(Clone, Copy, Debug)]
@@ -30,7 +30,7 @@ pub struct Reference<'a> {
     pub uid: &'a str,
 }
 
-// There is an event and a binding for every pod, so these two are written without a tree of values in between.
+// There is an event for every pod, so it is written without a tree of values in between.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Event<'a> {
@@ -47,29 +47,7 @@ struct Event<'a> {
 }
 
 #[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Binding<'a> {
-    api_version: &'a str,
-    kind: &'a str,
-    metadata: Annotated<'a>,
-    target: Target<'a>,
-}
-
-#[derive(Serialize)]
 struct Named<'a> {
-    name: &'a str,
-}
-
-#[derive(Serialize)]
-struct Annotated<'a> {
-    name: &'a str,
-    uid: &'a str,
-    annotations: &'a BTreeMap<&'a str, String>,
-}
-
-#[derive(Serialize)]
-struct Target<'a> {
-    kind: &'a str,
     name: &'a str,
 }
 
@@ -85,19 +63,20 @@ impl<'a> PodId<'a> {
         Reference { api_version: "v1", kind: "Pod", namespace, name, uid }
     }
 
-    /// Binds it, unless another pod has its name by now. The API server gives up after `timeout`.
+    /// Binds it, unless another pod has its name by now. An empty UID stands for any pod of that name.
+    ///
+    /// The API server gives up after `timeout`.
     pub async fn bind(
         self,
         client: &Client,
         node: &str,
-        annotations: &BTreeMap<&str, String>,
+        annotations: BTreeMap<String, String>,
         timeout: Duration,
     ) -> Result<(), RequestError> {
-        let Self { namespace, name, uid } = self;
-        let (metadata, target) = (Annotated { name, uid, annotations }, Target { kind: "Node", name: node });
+        let Self { namespace, name, .. } = self;
         let millis = timeout.as_millis().max(1);
         let path = format!("/api/v1/namespaces/{namespace}/pods/{name}/binding?timeout={millis}ms");
-        post(client, path, &Binding { api_version: "v1", kind: "Binding", metadata, target }).await
+        post(client, path, binding::CONTENT_TYPE, binding::encode(self, node, annotations)).await
     }
 
     /// Asks the Eviction API. It answers 404 or 409 if this pod has gone.
@@ -110,7 +89,8 @@ impl<'a> PodId<'a> {
             "deleteOptions": {"preconditions": {"uid": uid}},
         });
         let query = if is_dry_run { "?dryRun=All" } else { "" };
-        post(client, format!("/api/v1/namespaces/{namespace}/pods/{name}/eviction{query}"), &eviction).await
+        post_json(client, format!("/api/v1/namespaces/{namespace}/pods/{name}/eviction{query}"), &eviction)
+            .await
     }
 }
 
@@ -137,12 +117,16 @@ pub async fn record_event(
         last_timestamp: &now,
         count: 1,
     };
-    post(client, format!("/api/v1/namespaces/{}/events", about.namespace), &event).await
+    post_json(client, format!("/api/v1/namespaces/{}/events", about.namespace), &event).await
 }
 
-async fn post(client: &Client, path: String, body: &impl Serialize) -> Result<(), RequestError> {
-    let request =
-        http::Request::post(path).header(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+async fn post_json(client: &Client, path: String, body: &impl Serialize) -> Result<(), RequestError> {
     let body = serde_json::to_vec(body).map_err(kube::Error::SerdeError)?;
+    post(client, path, "application/json", body).await
+}
+
+/// The answer is JSON whatever is sent, as no other kind is asked for.
+async fn post(client: &Client, path: String, kind: &'static str, body: Vec<u8>) -> Result<(), RequestError> {
+    let request = http::Request::post(path).header(CONTENT_TYPE, HeaderValue::from_static(kind));
     within_deadline(client.request_text(request.body(body).map_err(kube::Error::HttpError)?)).await.map(drop)
 }
