@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use futures::{Stream, StreamExt};
+use futures::{FutureExt, Stream, TryStreamExt};
 use prometheus_client::metrics::gauge::Gauge;
 use rustls::{
     ClientConfig, RootCertStore, ServerConfig,
@@ -97,29 +97,22 @@ impl Tls {
         self,
         incoming: impl Stream<Item = io::Result<TcpStream>>,
     ) -> impl Stream<Item = io::Result<server::TlsStream<TcpStream>>> {
-        let handshake = move |tcp: io::Result<TcpStream>| {
-            let accepting = tcp.map(|tcp| TlsAcceptor::from(self.current().server).accept(tcp));
-            async move {
-                match accepting {
-                    Ok(accepting) => Ok(timeout(CONNECT_TIMEOUT, accepting).await.ok()),
-                    Err(error) => Err(error),
-                }
-            }
+        // Only the listener's own errors pass. A peer that fails its handshake is dropped.
+        let handshake = move |tcp: TcpStream| {
+            timeout(CONNECT_TIMEOUT, TlsAcceptor::from(self.current().server).accept(tcp)).map(Ok)
         };
         let mut logged: Option<Instant> = None;
-        let keep = move |outcome: io::Result<Option<io::Result<_>>>| match outcome.transpose()? {
-            Ok(Err(error)) => {
-                // A probe that only connects and leaves is no news.
-                let is_refusal = error.kind() == io::ErrorKind::InvalidData;
-                if is_refusal && logged.is_none_or(|at| at.elapsed() >= REFUSAL_LOG_PERIOD) {
-                    logged = Some(Instant::now());
-                    tracing::warn!(error = clip(&error.to_string()), "refused a connection");
-                }
-                None
+        let mut log = move |error: &io::Error| {
+            // A probe that only connects and leaves is no news.
+            let is_refusal = error.kind() == io::ErrorKind::InvalidData;
+            if is_refusal && logged.is_none_or(|at| at.elapsed() >= REFUSAL_LOG_PERIOD) {
+                logged = Some(Instant::now());
+                tracing::warn!(error = clip(&error.to_string()), "refused a connection");
             }
-            other => Some(other.flatten()),
         };
-        incoming.map(handshake).buffer_unordered(MAX_HANDSHAKES).map(keep).filter_map(std::future::ready)
+        incoming.map_ok(handshake).try_buffer_unordered(MAX_HANDSHAKES).try_filter_map(move |in_time| {
+            std::future::ready(Ok(in_time.ok().and_then(|shaken| shaken.inspect_err(&mut log).ok())))
+        })
     }
 }
 
