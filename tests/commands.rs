@@ -108,10 +108,21 @@ async fn a_bad_command_line_fails_with_its_cause() -> Result<()> {
         ("scheduler --cache unix:/none --tls-dir /none", "cannot read /none/ca.crt"),
         ("scheduler --cache unix:/none --config /none", "cannot use the configuration in /none"),
         ("scheduler --cache unix:/none --config /dev/zero", "larger than 1 MiB"),
+        // The last of a repeated flag counts.
+        ("nodes --cache unix:/first --cache unix:/last", "cannot reach the cache at unix:/last"),
     ] {
         let (passed, shown) = output(&command.split(' ').collect::<Vec<_>>()).await?;
         assert!(!passed && shown.contains(want), "{command}: {shown}");
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_error_that_nobody_reads_is_no_panic() -> Result<()> {
+    let (reader, writer) = std::io::pipe()?;
+    drop(reader);
+    let status = ullage(&["nodes", "--cache", "unix:/none"]).stderr(writer).status().await?;
+    assert_eq!(status.code(), Some(1));
     Ok(())
 }
 

@@ -29,6 +29,8 @@ async fn each_kind_of_workload_passes_the_audit() -> Result<()> {
         ("spread", 0.024, 240, 0),
         ("gangs", 0.01, 100, 0),
         ("reclaimed", 0.01, 100, 0),
+        ("arrivals", 0.01, 30, 0),
+        ("scaling", 0.02, 40, 0),
         ("churn", 0.005, 10, 0),
         ("unschedulable", 0.01, 30, 100),
         ("full", 0.001, 150, 0),

@@ -13,7 +13,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 use tokio_util::task::AbortOnDropHandle;
-use ullage_sandbox::Sandbox;
+use ullage_sandbox::{Sandbox, tell};
 
 use self::{
     stage::{FAULTS, Fault, Stage},
@@ -96,7 +96,7 @@ pub async fn chaos(launcher: &Launcher, options: &ChaosOptions) -> Result<Chaos>
 
     let (mut units, mut faults, mut audit) = (Units::new(options.seed), Vec::new(), Audit::default());
     for (index, &fault) in plan.iter().enumerate() {
-        eprintln!("{}/{}: {fault:?}", index + 1, plan.len());
+        tell!("{}/{}: {fault:?}", index + 1, plan.len());
         let mut trap = stage.set_trap(rng.usize(..4));
         let finished: Vec<_> =
             testimony.borrow().bound_units().into_iter().filter(|_| rng.u8(..4) > 0).collect();

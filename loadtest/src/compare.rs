@@ -1,6 +1,6 @@
 //! The command lines that put workloads through schedulers.
 
-use std::{fmt, fs, path::PathBuf, process::ExitCode, time::Duration};
+use std::{collections::HashSet, fmt, fs, path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
@@ -186,6 +186,13 @@ impl Lineup {
             contenders.push(Contender::Other { name: name.into(), command });
         }
         ensure!(!contenders.is_empty(), "there is nobody to run: give --scheduler");
+        let mut names = HashSet::new();
+        for name in contenders.iter().map(Contender::name) {
+            ensure!(
+                names.insert(name.clone()),
+                "two contenders are called {name}: for more turns, give --rounds"
+            );
+        }
         ensure!(
             target.is_none() || !contenders.iter().any(Contender::has_processes),
             "no scheduler is started against your cluster: name one that runs there, with --scheduler NAME"
@@ -213,14 +220,16 @@ impl Conduct {
             self.common.print(&Several::<Summary>(workloads.iter().map(Workload::summary).collect()))?;
             return Ok(ExitCode::SUCCESS);
         }
+        // A bad path is reported before the runs, and a failure loses neither the runs before it nor an older page.
+        let unwritable = |path: &PathBuf| format!("cannot write {path:?}");
+        for path in self.html.iter() {
+            fs::File::options().create(true).append(true).open(path).with_context(|| unwritable(path))?;
+        }
         let save = |reports: &[Report]| {
-            self.html.iter().try_for_each(|path| {
-                fs::write(path, loadtest::page(reports)).with_context(|| format!("cannot write {path:?}"))
-            })
+            let write = |path| fs::write(path, loadtest::page(reports)).with_context(|| unwritable(path));
+            self.html.iter().try_for_each(write)
         };
-        // A bad path is reported before the runs, and a failure does not lose the runs before it.
         let (runtime, mut reports) = (tokio::runtime::Runtime::new()?, Several(Vec::new()));
-        save(&reports.0)?;
         let outcome = workloads.iter().try_for_each(|workload| {
             reports.0.push(runtime.block_on(loadtest::run(workload, options))?);
             save(&reports.0)

@@ -17,7 +17,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 use ullage_model::Misfit;
-use ullage_sandbox::Sandbox;
+use ullage_sandbox::{Sandbox, tell};
 
 use self::witness::Seen;
 use crate::{
@@ -59,7 +59,7 @@ pub async fn conform(launcher: &Launcher, options: &ConformOptions) -> Result<Co
     let mut result = Conformance { rules: rules().map(|rule| (rule, 0)).collect(), ..Conformance::default() };
     let mut rng = Rng::with_seed(options.seed);
     for cluster in 1..=options.clusters {
-        eprintln!("cluster {cluster} of {}", options.clusters);
+        tell!("cluster {cluster} of {}", options.clusters);
         compare(launcher, &mut rng, options.pods, &mut result).await?;
     }
     Ok(result)

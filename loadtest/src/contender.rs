@@ -138,7 +138,8 @@ impl Contender {
     pub(crate) const CEILING: &str = "ceiling";
     pub(crate) const KUBE_SCHEDULER: &str = "kube-scheduler";
 
-    pub(crate) fn name(&self) -> String {
+    /// What a report calls it.
+    pub fn name(&self) -> String {
         match self {
             Self::Ceiling => Self::CEILING.into(),
             Self::Ullage(_, setup) => {

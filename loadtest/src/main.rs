@@ -20,7 +20,7 @@ use loadtest::{
     colocate::{self, ColocateOptions, Colocation},
 };
 use serde::Serialize;
-use ullage_sandbox::real_node;
+use ullage_sandbox::{real_node, tell};
 
 /// Measures Ullage on a real Kubernetes control plane, started on this machine.
 #[derive(Parser)]
@@ -151,7 +151,7 @@ fn main() -> ExitCode {
         Command::Ullage { args } => Ok(ullage::main(iter::once("ullage".into()).chain(args))),
     };
     outcome.unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
+        tell!("error: {error:#}");
         ExitCode::FAILURE
     })
 }

@@ -2,12 +2,12 @@
 
 mod page;
 
-use std::{collections::BTreeMap, fmt};
+use std::{collections::BTreeMap, fmt, iter, slice};
 
 use serde::Serialize;
 
 pub use self::page::page;
-use crate::{audit::Audit, contender::Contender, table::Table, trace::Summary};
+use crate::{audit::Audit, contender::Contender, summary::Summary, table::Table};
 
 const FINDINGS_SHOWN: usize = 10;
 
@@ -96,7 +96,8 @@ const FIGURES: [Figure; 7] = [
     Figure {
         name: "Writes/pod",
         decimals: 2,
-        of: |it| Some(it.cost.writes_per_pod.as_ref()?.values().sum()),
+        // An empty `sum` is a negative zero.
+        of: |it| Some(it.cost.writes_per_pod.as_ref()?.values().fold(0.0, |sum, each| sum + each)),
     },
     Figure { name: "Refused %", decimals: 1, of: |it| Some(it.cost.conflict_share? * 100.0) },
 ];
@@ -121,6 +122,18 @@ impl Figure {
 impl Outcome {
     pub(crate) fn new(scheduler: String, audit: Audit, score: Score) -> Self {
         Self { scheduler, score: audit.passed().then_some(score), audit, rounds: Vec::new() }
+    }
+
+    /// One turn's main figures, on one line.
+    pub(crate) fn brief(&self) -> String {
+        let Some(score) = &self.score else {
+            return format!(
+                "failed the audit: {}",
+                String::from_iter(self.audit.findings.first().map(ToString::to_string))
+            );
+        };
+        let figures = COMPARED.iter().filter_map(|figure| figure.series(slice::from_ref(score)));
+        Vec::from_iter(iter::once("passed the audit".into()).chain(figures)).join("; ")
     }
 
     /// The median by pods/s, or the slower of two in the middle. If a turn failed its audit, that one.
@@ -199,10 +212,11 @@ impl Report {
                     .iter()
                     .filter(|(_, each)| **each >= 0.005)
                     .map(|(kind, each)| format!("{each:.2} {kind}"));
-                lines.push(format!("{scheduler} wrote for each pod: {}", Vec::from_iter(shown).join(", ")));
+                let shown = Vec::from_iter(shown).join(", ");
+                lines.extend((!shown.is_empty()).then(|| format!("{scheduler} wrote for each pod: {shown}")));
             }
-            if ![Contender::CEILING, Contender::KUBE_SCHEDULER].iter().any(|name| scheduler.starts_with(name))
-            {
+            let family = scheduler.split_once('/').map_or(&**scheduler, |(family, _)| family);
+            if ![Contender::CEILING, Contender::KUBE_SCHEDULER].contains(&family) {
                 lines.extend(self.ratios(outcome));
             }
         }
@@ -211,6 +225,11 @@ impl Report {
                 .iter()
                 .map(|name| format!("{name} was not run: it has no gangs or reclaimed capacity")),
         );
+        let is_brief = |outcome: &Outcome| {
+            FIGURES[0].value(outcome).is_some_and(|rate| (outcome.audit.bound as f64) < rate)
+        };
+        let warning = "The binds took under a second, which is too short for pods/s to mean much.";
+        lines.extend(self.outcomes.iter().any(is_brief).then(|| warning.into()));
         let warning = "This is a debug build: use --release, for Ullage too, before quoting its speed.";
         lines.extend(self.debug_build.then(|| warning.into()));
         lines
@@ -249,6 +268,22 @@ mod tests {
             text.contains("\nullage             30        2     900       -") && text.contains("7 (87.50%)"),
             "{text}"
         );
+    }
+
+    #[test]
+    fn a_name_that_begins_like_a_yardsticks_is_compared_too() {
+        assert!(report("ceiling-fan", Vec::new()).to_string().contains("\nceiling-fan over kube-scheduler"));
+        assert!(!report("kube-scheduler/most-allocated", Vec::new()).to_string().contains(" over "));
+    }
+
+    #[test]
+    fn no_writes_are_a_plain_zero_and_only_a_short_run_is_doubted() {
+        let mut report = report("ullage", Vec::new());
+        report.outcomes[0].score.as_mut().unwrap().cost.writes_per_pod = Some(BTreeMap::new());
+        let text = report.to_string();
+        assert!(text.contains(" 0.00 ") && !text.contains("wrote") && text.contains("too short"), "{text}");
+        report.outcomes.iter_mut().for_each(|outcome| outcome.audit.bound = 900);
+        assert!(!report.to_string().contains("too short"));
     }
 
     #[test]
@@ -291,9 +326,23 @@ mod tests {
     }
 
     #[test]
+    fn a_turn_is_told_in_one_line() {
+        let outcomes = report("ullage", vec![Finding::Undecided { pods: 2 }]).outcomes;
+        let lines = Vec::from_iter(outcomes.iter().map(Outcome::brief));
+        assert_eq!(
+            lines,
+            [
+                &format!("failed the audit: {}", Finding::Undecided { pods: 2 }),
+                "passed the audit; Pods/s 300"
+            ]
+        );
+    }
+
+    #[test]
     fn the_page_has_plots_and_names_stay_text() {
         let html = page(&[report("<script>&", Vec::new())]);
         assert!(html.contains("&lt;script&gt;&amp;") && !html.contains("<script"));
         assert_eq!((html.matches("<polyline").count(), html.matches("class=bar").count()), (2, 2));
+        assert!(html.contains("<i style=\"background:#0072b2\"></i>kube-scheduler"), "{html}");
     }
 }

@@ -4,10 +4,7 @@ mod driver;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    io::{self, Write},
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use serde_json::Value;
@@ -17,6 +14,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tokio_util::task::AbortOnDropHandle;
+use ullage_sandbox::tell;
 
 use self::driver::Driver;
 use crate::{
@@ -37,7 +35,7 @@ const MAX_AFTERMATH: Duration = Duration::from_secs(60);
 /// Whom to run, where, and for how long.
 #[derive(Clone, Debug)]
 pub struct Options {
-    /// They run one after another, in this order.
+    /// They run one after another, in this order and then back again.
     pub contenders: Vec<Contender>,
     /// How many times they all do. Each is judged by its median turn.
     pub rounds: usize,
@@ -55,10 +53,9 @@ pub async fn run(workload: &Workload, options: &Options) -> Result<Report> {
         matches!(contender, Contender::KubeScheduler(_)) && workload.is_beyond_kube_scheduler()
     });
     let mut turns = vec![Vec::new(); contenders.len()];
-    for turn in 0..options.rounds * contenders.len() {
-        let (round, index) = (turn / contenders.len() + 1, turn % contenders.len());
-        if options.rounds > 1 && index == 0 {
-            eprintln!("{}: round {round} of {}", workload.name, options.rounds);
+    for (turn, index) in order(options.rounds, contenders.len()).enumerate() {
+        if options.rounds > 1 && turn % contenders.len() == 0 {
+            tell!("{}: round {} of {}", workload.name, turn / contenders.len() + 1, options.rounds);
         }
         if turns[index].iter().any(|earlier: &Outcome| earlier.score.is_none()) {
             continue;
@@ -75,16 +72,25 @@ pub async fn run(workload: &Workload, options: &Options) -> Result<Report> {
             error = interruption(), if site.sandbox.is_none() => Err(error),
         };
         if site.sandbox.is_none() {
-            // After a hang-up, the terminal is gone.
-            let _ = writeln!(io::stderr(), "cleaning up");
+            tell!("cleaning up");
             let cleaned =
                 tokio::select! { done = site.clean_up() => done, error = interruption() => Err(error) };
             cleaned.with_context(|| site.remedy())?;
         }
-        turns[index].push(outcome?);
+        let outcome = outcome?;
+        // A long run that is interrupted has still told what it measured.
+        tell!("{}, {}: {}", workload.name, outcome.scheduler, outcome.brief());
+        turns[index].push(outcome);
     }
     let outcomes = turns.into_iter().filter_map(Outcome::median).collect();
     Ok(Report::new(workload.summary(), outcomes, left_out.into_iter().map(Contender::name).collect()))
+}
+
+/// Whose turn it is. Every second round goes backwards, so that a steady drift in speed favours nobody.
+fn order(rounds: usize, contenders: usize) -> impl Iterator<Item = usize> {
+    (0..rounds).flat_map(move |round| {
+        (0..contenders).map(move |place| if round % 2 == 0 { place } else { contenders - 1 - place })
+    })
 }
 
 /// A sandbox goes by itself, but a user's cluster must be cleaned up.
@@ -106,7 +112,7 @@ async fn take_turn(
     site: &Site,
 ) -> Result<Outcome> {
     let name = contender.name();
-    let say = |what: &str| eprintln!("{}, {name}: {what}", workload.name);
+    let say = |what: &str| tell!("{}, {name}: {what}", workload.name);
     let (tally, _receiver) = watch::channel(Tally::default());
     let driver = Driver::new(workload, contender, site, &tally);
     say(&format!(

@@ -4,16 +4,12 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    fmt,
-    path::Path,
-};
+use std::{collections::HashMap, path::Path};
 
 use serde::Serialize;
 
 use self::table::{Columns, Row, quoted};
-use crate::error::Error;
+use crate::{error::Error, summary::Summary};
 
 const NODE_COLUMNS: Columns =
     Columns { required: &["sn", "cpu_milli", "memory_mib", "gpu"], optional: &["model"] };
@@ -155,75 +151,5 @@ impl Names {
             Some(first) => Err(format!("{name} is already on line {first}; each name must be unique")),
             None => Ok(name.to_owned()),
         }
-    }
-}
-
-/// The totals of a workload: what its nodes offer, and what its pods ask for.
-#[derive(Clone, Debug, Serialize)]
-pub struct Summary {
-    pub(crate) name: String,
-    nodes: Totals,
-    pods: Totals,
-}
-
-impl Summary {
-    pub(crate) fn new<'a>(
-        name: &str,
-        nodes: impl Iterator<Item = &'a Node>,
-        pods: impl Iterator<Item = &'a Pod>,
-    ) -> Self {
-        Self {
-            name: name.into(),
-            nodes: Totals::of(nodes.map(|node| (node.size, node.model.as_slice()))),
-            pods: Totals::of(pods.map(|pod| (pod.size, pod.models.as_slice()))),
-        }
-    }
-}
-
-#[derive(Clone, Debug, Default, Serialize)]
-struct Totals {
-    count: usize,
-    #[serde(flatten)]
-    size: Size,
-    /// How many name each GPU model.
-    models: BTreeMap<String, usize>,
-}
-
-impl Totals {
-    fn of<'a>(rows: impl Iterator<Item = (Size, &'a [String])>) -> Self {
-        let mut totals = Self::default();
-        for (size, models) in rows {
-            totals.count += 1;
-            totals.size.cpu_milli += size.cpu_milli;
-            totals.size.memory_mib += size.memory_mib;
-            totals.size.gpus += size.gpus;
-            for model in models {
-                *totals.models.entry(model.clone()).or_default() += 1;
-            }
-        }
-        totals
-    }
-
-    fn line(&self, what: &str) -> String {
-        let Self { count, size: Size { cpu_milli, memory_mib, gpus }, models } = self;
-        let models = Vec::from_iter(models.iter().map(|(model, count)| format!("{count} with {model}")));
-        let models = if models.is_empty() { String::new() } else { format!(" ({})", models.join(", ")) };
-        format!(
-            "{count} {what} {} CPUs, {memory_mib} MiB and {gpus} GPUs{models}",
-            *cpu_milli as f64 / 1000.0
-        )
-    }
-}
-
-impl fmt::Display for Summary {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{}:\n{}", self.name, self.totals())
-    }
-}
-
-impl Summary {
-    /// A line for the nodes, and one for the pods.
-    pub(crate) fn totals(&self) -> String {
-        [self.nodes.line("nodes offer"), self.pods.line("pods ask for")].join("\n")
     }
 }

@@ -8,7 +8,10 @@ mod tests;
 use std::time::Duration;
 
 pub use self::file::Adjustments;
-use crate::trace::{self, Size, Summary, Trace};
+use crate::{
+    summary::Summary,
+    trace::{self, Size, Trace},
+};
 
 pub(crate) const GPU: &str = "nvidia.com/gpu";
 pub(crate) const PODS_PER_NODE: usize = 110;
@@ -75,11 +78,21 @@ impl From<Trace> for Workload {
 impl Workload {
     /// Its name and totals.
     pub fn summary(&self) -> Summary {
-        Summary::new(
-            &self.name,
-            self.nodes.iter().map(|node| &node.row),
-            self.pods.iter().map(|pod| &pod.row),
-        )
+        let (nodes, pods) = (self.nodes.iter().map(|node| &node.row), self.pods.iter().map(|pod| &pod.row));
+        let mut summary = Summary::new(&self.name, nodes, pods);
+        let mix = &mut summary.mix;
+        for pod in &self.pods {
+            mix.in_gangs += usize::from(matches!(pod.family, Family::Gang(..)));
+            match pod.entry {
+                Entry::Running => mix.running += 1,
+                Entry::Backlog => {}
+                Entry::Arrival { at, .. } => {
+                    mix.arriving += 1;
+                    mix.last_arrival_seconds = at.as_secs_f64();
+                }
+            }
+        }
+        summary
     }
 
     /// It has gangs or reclaimed pods, which kube-scheduler knows nothing of.

@@ -70,11 +70,16 @@ fn curves(report: &Report) -> String {
         format!("<polyline stroke=\"{colour}\" points=\"{}\"/>", String::from_iter(curve.iter().map(at)))
     };
     let (lines, below) = (String::from_iter(curves.iter().map(line)), HEIGHT + 14.0);
+    let key = |(outcome, colour): (&Outcome, &str)| {
+        format!("<span><i style=\"background:{colour}\"></i>{}</span>", escape(&outcome.scheduler))
+    };
+    let legend = String::from_iter(coloured(report).filter(|(it, _)| it.score.is_some()).map(key));
     format!(
         "<figure><figcaption>Pods bound, by seconds from the start</figcaption>\
          <svg role=img viewBox=\"0 -4 {WIDTH} {}\"><path stroke=\"#8886\" d=\"M0 0V{HEIGHT}H{WIDTH}\"/>{lines}\
          <text x=4 y=9>{pods}</text><text y={below}>0</text>\
-         <text x={WIDTH} y={below} text-anchor=end>{seconds:.1} s</text></svg></figure>\n",
+         <text x={WIDTH} y={below} text-anchor=end>{seconds:.1} s</text></svg>\
+         <div class=legend>{legend}</div></figure>\n",
         below + 6.0
     )
 }

@@ -26,6 +26,11 @@ fn command(script: &str) -> Contender {
     Contender::Other { name: "other".into(), command: Some(script.into()) }
 }
 
+#[test]
+fn every_second_round_goes_backwards() {
+    assert_eq!(Vec::from_iter(order(3, 3)), [0, 1, 2, 2, 1, 0, 0, 1, 2]);
+}
+
 #[tokio::test]
 async fn kube_scheduler_passes_the_audit_and_its_costs_are_counted() -> Result<()> {
     let report =

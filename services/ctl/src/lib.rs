@@ -78,7 +78,8 @@ fn exit_with(command: impl FnOnce() -> anyhow::Result<()>) -> ExitCode {
         // As under `head`, which has seen all that it wants.
         Err(error) if error.downcast_ref().is_some_and(is_closed_pipe) => ExitCode::FAILURE,
         Err(error) => {
-            eprintln!("error: {}", format!("{error:#}").replace(|c: char| c.is_control() && c != '\n', " "));
+            let text = format!("{error:#}").replace(|c: char| c.is_control() && c != '\n', " ");
+            ullage_sandbox::tell!("error: {text}");
             ExitCode::FAILURE
         }
     }

@@ -39,6 +39,15 @@ pub use port::free_port;
 pub use process::Process;
 pub use sandbox::{Options, Sandbox};
 
+/// Prints a line to standard error. Where that is closed `eprintln!` would panic, and skip the cleaning up.
+#[macro_export]
+macro_rules! tell {
+    ($($arguments:tt)*) => {{
+        use std::io::Write;
+        let _ = writeln!(std::io::stderr(), $($arguments)*);
+    }};
+}
+
 /// Lower-case hexadecimal, as tokens, checksums and trace ids are written.
 fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()

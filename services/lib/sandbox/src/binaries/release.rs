@@ -70,7 +70,7 @@ pub(super) fn architecture() -> Result<&'static str, Failure> {
 /// Copies `base/name` into `file`, and fails unless it matches its entry in `base/checksums`.
 fn fetch_checked(base: &str, name: &str, checksums: &str, file: &mut File) -> Result<(), Failure> {
     let (url, checksums_url) = (format!("{base}/{name}"), format!("{base}/{checksums}"));
-    eprintln!("Downloading {url} (needed only once)");
+    crate::tell!("Downloading {url} (needed only once)");
     let listing = get(&checksums_url)
         .and_then(|body| Ok(body.into_with_config().limit(LARGEST_CHECKSUMS).read_to_string()?))
         .map_err(|cause| format!("cannot download {checksums_url}: {cause}"))?;

@@ -1,0 +1,66 @@
+//! The driver's command line.
+#![cfg(test)]
+
+use std::{
+    fs, io,
+    process::{Command, Output},
+};
+
+fn plain(flags: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_loadtest"));
+    command.args(["run", "workloads/plain.yaml", "--scale", "0.002"]).args(flags.split(' '));
+    command
+}
+
+fn refusal(Output { status, stderr, .. }: Output) -> String {
+    assert_eq!(status.code(), Some(1));
+    String::from_utf8(stderr).unwrap()
+}
+
+#[test]
+fn a_run_goes_on_when_nobody_reads_its_progress() -> io::Result<()> {
+    let (reader, writer) = io::pipe()?;
+    drop(reader);
+    let Output { status, stdout, .. } = plain("--only ceiling").stderr(writer).output()?;
+    let table = String::from_utf8_lossy(&stdout);
+    assert!(status.success() && table.contains("passed"), "{status}: {table}");
+    Ok(())
+}
+
+#[test]
+fn bad_flags_are_refused_before_anything_starts() -> io::Result<()> {
+    for (flags, want) in [
+        ("--only ullage,ullage", "error: two contenders are called ullage"),
+        ("--scheduler ceiling=true", "error: two contenders are called ceiling"),
+        ("--html /dev/null/page", "error: cannot write \"/dev/null/page\""),
+    ] {
+        let shown = refusal(plain(flags).output()?);
+        assert!(shown.starts_with(want), "{flags}: {shown}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_run_with_no_result_leaves_an_older_page() -> io::Result<()> {
+    let page = tempfile::NamedTempFile::new()?;
+    fs::write(&page, "older")?;
+    let shown = refusal(plain("--kubeconfig /none --context none --html").arg(page.path()).output()?);
+    assert!(shown.contains("/none"), "{shown}");
+    assert_eq!(fs::read_to_string(&page)?, "older");
+    Ok(())
+}
+
+#[test]
+fn a_dry_run_says_how_the_pods_come() -> io::Result<()> {
+    for (name, want) in [
+        ("gangs", "Of those, 10000 are in gangs"),
+        ("full", "Of those, 145000 run already"),
+        ("arrivals", "Of those, 3000 arrive over 30 s"),
+    ] {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_loadtest"));
+        let output = command.args(["run", "--dry-run", &format!("workloads/{name}.yaml")]).output()?;
+        let shown = String::from_utf8_lossy(&output.stdout);
+        assert!(shown.lines().any(|line| line == want), "{shown}");
+    }
+    Ok(())
+}
