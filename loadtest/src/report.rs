@@ -1,6 +1,8 @@
 //! The result of a workload, as text and as JSON.
 
 mod page;
+#[cfg(test)]
+mod tests;
 
 use std::{collections::BTreeMap, fmt, iter, slice};
 
@@ -114,6 +116,15 @@ impl Figure {
         outcome.score.as_ref().and_then(self.of)
     }
 
+    /// The median of each round's ratio. Turns of one round are close in time, so a drift in speed cancels out.
+    fn ratio(&self, ours: &Outcome, other: &Outcome) -> Option<f64> {
+        let ratio = |(ours, other)| Some((self.of)(ours)? / (self.of)(other)?);
+        let mut ratios: Vec<f64> =
+            iter::zip(&ours.rounds, &other.rounds).map(ratio).collect::<Option<_>>()?;
+        ratios.sort_by(f64::total_cmp);
+        Some(f64::midpoint(ratios[ratios.len().checked_sub(1)? / 2], ratios[ratios.len() / 2]))
+    }
+
     fn text(&self, outcome: &Outcome) -> String {
         self.value(outcome).map_or("-".into(), |value| format!("{value:.*}", self.decimals))
     }
@@ -121,7 +132,8 @@ impl Figure {
 
 impl Outcome {
     pub(crate) fn new(scheduler: String, audit: Audit, score: Score) -> Self {
-        Self { scheduler, score: audit.passed().then_some(score), audit, rounds: Vec::new() }
+        let score = audit.passed().then_some(score);
+        Self { scheduler, audit, rounds: Vec::from_iter(score.clone()), score }
     }
 
     /// One turn's main figures, on one line.
@@ -182,7 +194,7 @@ impl Report {
                 })
         };
         self.outcomes.iter().filter(is_yardstick).filter_map(|other| {
-            let ratio = |it: &Figure| Some(format!("{} {:.2}", it.name, it.value(ours)? / it.value(other)?));
+            let ratio = |it: &Figure| Some(format!("{} {:.2}", it.name, it.ratio(ours, other)?));
             let ratios = Vec::from_iter(COMPARED.into_iter().filter_map(ratio));
             (!ratios.is_empty())
                 .then(|| format!("{} over {}: {}", ours.scheduler, other.scheduler, ratios.join(", ")))
@@ -240,109 +252,5 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}\n{}", self.workload, self.table())?;
         self.remarks().iter().try_for_each(|line| writeln!(f, "{line}"))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::Finding;
-
-    fn report(name: &str, our_findings: Vec<Finding>) -> Report {
-        let outcome = |scheduler: &str, rate, findings| {
-            let audit = Audit { bound: 30, waiting: 2, gpus_allocated: 7, gpus: 8, findings };
-            let speed =
-                Speed { pods_per_second: Some(rate), curve: vec![(1.0, 1), (2.0, 30)], ..Speed::default() };
-            Outcome::new(scheduler.into(), audit, Score { speed, ..Score::default() })
-        };
-        let outcomes = vec![outcome(name, 900.0, our_findings), outcome("kube-scheduler", 300.0, Vec::new())];
-        Report::new(Summary::new(name, [].iter(), [].iter()), outcomes, Vec::new())
-    }
-
-    #[test]
-    fn compares_contenders_that_pass() {
-        let report = report("ullage", Vec::new());
-        let text = report.to_string();
-        assert!(report.passed() && text.contains("\nullage over kube-scheduler: Pods/s 3.00\n"), "{text}");
-        assert!(
-            text.contains("\nullage             30        2     900       -") && text.contains("7 (87.50%)"),
-            "{text}"
-        );
-    }
-
-    #[test]
-    fn a_name_that_begins_like_a_yardsticks_is_compared_too() {
-        assert!(report("ceiling-fan", Vec::new()).to_string().contains("\nceiling-fan over kube-scheduler"));
-        assert!(!report("kube-scheduler/most-allocated", Vec::new()).to_string().contains(" over "));
-    }
-
-    #[test]
-    fn no_writes_are_a_plain_zero_and_only_a_short_run_is_doubted() {
-        let mut report = report("ullage", Vec::new());
-        report.outcomes[0].score.as_mut().unwrap().cost.writes_per_pod = Some(BTreeMap::new());
-        let text = report.to_string();
-        assert!(text.contains(" 0.00 ") && !text.contains("wrote") && text.contains("too short"), "{text}");
-        report.outcomes.iter_mut().for_each(|outcome| outcome.audit.bound = 900);
-        assert!(!report.to_string().contains("too short"));
-    }
-
-    #[test]
-    fn the_median_turn_stands_for_a_contender_unless_one_failed() {
-        let median = |rates: &[f64]| {
-            let turn = |&rate: &f64| {
-                let findings = Vec::from_iter((rate == 0.0).then_some(Finding::Undecided { pods: 1 }));
-                let speed = Speed { pods_per_second: Some(rate), ..Speed::default() };
-                Outcome::new(
-                    "a".into(),
-                    Audit { findings, ..Audit::default() },
-                    Score { speed, ..Score::default() },
-                )
-            };
-            let outcomes = Vec::from_iter(Outcome::median(rates.iter().map(turn).collect()));
-            Report::new(Summary::new("", [].iter(), [].iter()), outcomes, Vec::new())
-        };
-        let rate = |rates| FIGURES[0].value(&median(rates).outcomes[0]);
-        assert_eq!(
-            [&[9.0, 1.0, 5.0][..], &[9.0, 1.0], &[9.0, 0.0, 5.0]].map(rate),
-            [Some(5.0), Some(1.0), None]
-        );
-        assert!(
-            median(&[9.0, 1.0, 5.0])
-                .to_string()
-                .contains("\na is shown by its median turn, of: Pods/s 9, 1, 5\n")
-        );
-        assert!(!median(&[9.0, 0.0, 5.0]).passed());
-    }
-
-    #[test]
-    fn a_failed_audit_has_no_score() {
-        let report = report("ullage", vec![Finding::Undecided { pods: 2 }]);
-        assert!(!report.passed() && report.outcomes[0].score.is_none());
-        let text = report.to_string();
-        assert!(
-            text.contains("2 pods were neither bound") && !text.contains("900") && !text.contains(" over "),
-            "{text}"
-        );
-    }
-
-    #[test]
-    fn a_turn_is_told_in_one_line() {
-        let outcomes = report("ullage", vec![Finding::Undecided { pods: 2 }]).outcomes;
-        let lines = Vec::from_iter(outcomes.iter().map(Outcome::brief));
-        assert_eq!(
-            lines,
-            [
-                &format!("failed the audit: {}", Finding::Undecided { pods: 2 }),
-                "passed the audit; Pods/s 300"
-            ]
-        );
-    }
-
-    #[test]
-    fn the_page_has_plots_and_names_stay_text() {
-        let html = page(&[report("<script>&", Vec::new())]);
-        assert!(html.contains("&lt;script&gt;&amp;") && !html.contains("<script"));
-        assert_eq!((html.matches("<polyline").count(), html.matches("class=bar").count()), (2, 2));
-        assert!(html.contains("<i style=\"background:#0072b2\"></i>kube-scheduler"), "{html}");
     }
 }
