@@ -143,7 +143,7 @@ impl Scaling {
                 contenders.extend([0, 1, 3].map(|more| Contender::Ullage(launcher.clone(), setup(more))));
             }
         }
-        let options = self.conduct.options(contenders, None);
+        let options = self.conduct.options(contenders, None)?;
         self.conduct.run(&[Workload::read(&self.file, self.adjustments)?], &options)
     }
 }
@@ -178,26 +178,17 @@ impl Lineup {
         }
         for text in &self.scheduler {
             let (name, command) =
-                text.split_once('=').map_or((&**text, None), |(name, command)| (name, Some(command.into())));
-            ensure!(
-                !name.is_empty() && (command.is_some() || target.is_some()),
-                "--scheduler {text:?} must be NAME=COMMAND"
-            );
-            contenders.push(Contender::Other { name: name.into(), command });
+                text.split_once('=').map_or((&**text, None), |(name, command)| (name, Some(command)));
+            let can_run = command.map_or(target.is_some(), |command| !command.trim().is_empty());
+            ensure!(!name.is_empty() && can_run, "--scheduler {text:?} must be NAME=COMMAND");
+            contenders.push(Contender::Other { name: name.into(), command: command.map(Into::into) });
         }
         ensure!(!contenders.is_empty(), "there is nobody to run: give --scheduler");
-        let mut names = HashSet::new();
-        for name in contenders.iter().map(Contender::name) {
-            ensure!(
-                names.insert(name.clone()),
-                "two contenders are called {name}: for more turns, give --rounds"
-            );
-        }
         ensure!(
             target.is_none() || !contenders.iter().any(Contender::has_processes),
             "no scheduler is started against your cluster: name one that runs there, with --scheduler NAME"
         );
-        Ok(conduct.options(contenders, target))
+        conduct.options(contenders, target)
     }
 }
 
@@ -211,8 +202,15 @@ impl<T: fmt::Display> fmt::Display for Several<T> {
 }
 
 impl Conduct {
-    fn options(&self, contenders: Vec<Contender>, target: Option<Target>) -> Options {
-        Options { contenders, rounds: self.rounds.into(), deadline: self.deadline, target }
+    fn options(&self, contenders: Vec<Contender>, target: Option<Target>) -> Result<Options> {
+        let mut names = HashSet::new();
+        for name in contenders.iter().map(Contender::name) {
+            ensure!(
+                names.insert(name.clone()),
+                "two contenders are called {name}: for more turns, give --rounds"
+            );
+        }
+        Ok(Options { contenders, rounds: self.rounds.into(), deadline: self.deadline, target })
     }
 
     fn run(&self, workloads: &[Workload], options: &Options) -> Result<ExitCode> {

@@ -67,6 +67,12 @@ pub struct Speed {
     pub curve: Vec<(f64, usize)>,
 }
 
+impl Speed {
+    fn is_brief(&self) -> bool {
+        matches!(self.curve[..], [(first, _), .., (last, _)] if last - first < 1.0)
+    }
+}
+
 /// From the contender's start until its last write, for each pod that it decided.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Cost {
@@ -237,11 +243,9 @@ impl Report {
                 .iter()
                 .map(|name| format!("{name} was not run: it has no gangs or reclaimed capacity")),
         );
-        let is_brief = |outcome: &Outcome| {
-            FIGURES[0].value(outcome).is_some_and(|rate| (outcome.audit.bound as f64) < rate)
-        };
+        let mut scores = self.outcomes.iter().filter_map(|outcome| outcome.score.as_ref());
         let warning = "The binds took under a second, which is too short for pods/s to mean much.";
-        lines.extend(self.outcomes.iter().any(is_brief).then(|| warning.into()));
+        lines.extend(scores.any(|score| score.speed.is_brief()).then(|| warning.into()));
         let warning = "This is a debug build: use --release, for Ullage too, before quoting its speed.";
         lines.extend(self.debug_build.then(|| warning.into()));
         lines

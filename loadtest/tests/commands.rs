@@ -32,11 +32,20 @@ fn bad_flags_are_refused_before_anything_starts() -> io::Result<()> {
     for (flags, want) in [
         ("--only ullage,ullage", "error: two contenders are called ullage"),
         ("--scheduler ceiling=true", "error: two contenders are called ceiling"),
+        ("--scheduler mine=", "error: --scheduler \"mine=\" must be NAME=COMMAND"),
         ("--html /dev/null/page", "error: cannot write \"/dev/null/page\""),
     ] {
         let shown = refusal(plain(flags).output()?);
         assert!(shown.starts_with(want), "{flags}: {shown}");
     }
+    Ok(())
+}
+
+#[test]
+fn scaling_refuses_a_strategy_given_twice() -> io::Result<()> {
+    let args = ["scaling", "workloads/scaling.yaml", "--strategy", "pack,pack", "--dry-run"];
+    let shown = refusal(Command::new(env!("CARGO_BIN_EXE_loadtest")).args(args).output()?);
+    assert!(shown.starts_with("error: two contenders are called ullage/pack"), "{shown}");
     Ok(())
 }
 

@@ -45,9 +45,9 @@ fn no_writes_are_a_plain_zero_and_only_a_short_run_is_doubted() {
     let mut report = report("ullage", Vec::new());
     report.outcomes[0].score.as_mut().unwrap().cost.writes_per_pod = Some(BTreeMap::new());
     let text = report.to_string();
-    assert!(text.contains(" 0.00 ") && !text.contains("wrote") && text.contains("too short"), "{text}");
-    report.outcomes.iter_mut().for_each(|outcome| outcome.audit.bound = 900);
-    assert!(!report.to_string().contains("too short"));
+    assert!(text.contains(" 0.00 ") && !text.contains("wrote") && !text.contains("too short"), "{text}");
+    report.outcomes[0].score.as_mut().unwrap().speed.curve = vec![(1.0, 1), (1.9, 30)];
+    assert!(report.to_string().contains("too short"));
 }
 
 #[test]
