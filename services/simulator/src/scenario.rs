@@ -1,0 +1,160 @@
+//! What a cluster has at the start, and what happens to it. Nothing here comes from the scheduler's own model.
+
+use std::{
+    iter::Sum,
+    ops::{Add, Sub},
+    time::Duration,
+};
+
+/// A cluster and its future.
+#[derive(Clone, Debug, Default)]
+pub struct Scenario {
+    /// Other parts name a node by its index here.
+    pub nodes: Vec<Node>,
+    /// Those that exist before any scheduler starts.
+    pub workloads: Vec<Workload>,
+    /// In order of time, which counts from when the first workloads have been decided.
+    pub steps: Vec<(Duration, Action)>,
+}
+
+/// Amounts of the resources that scenarios use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Amounts {
+    pub millicpu: i64,
+    pub memory_mib: i64,
+    pub gpus: i64,
+}
+
+/// A Node.
+#[derive(Clone, Debug, Default)]
+#[allow(missing_docs)]
+pub struct Node {
+    pub name: String,
+    pub zone: u32,
+    pub rack: u32,
+    pub allocatable: Amounts,
+}
+
+/// A controller and the pods that it keeps. It replaces a pod that is evicted or fails.
+#[derive(Clone, Debug, Default)]
+pub struct Workload {
+    /// Unique in a scenario. It is the value of its pods' label `app`.
+    pub name: String,
+    /// How its pods relate to each other.
+    pub kind: Kind,
+    /// How many pods it keeps.
+    pub replicas: usize,
+    /// What each pod asks for.
+    pub requests: Amounts,
+    /// Its pods' priority.
+    pub priority: i32,
+    /// Its pods have `preemptionPolicy: Never`.
+    pub never_preempts: bool,
+    /// The zone in its pods' node selector.
+    pub zone: Option<u32>,
+    /// Required anti-affinity among its own pods.
+    pub anti_affinity: Option<Topology>,
+    /// Its pods have a `ScheduleAnyway` constraint over zones.
+    pub soft_spread: bool,
+    /// The `maxUnavailable` of its PodDisruptionBudget, if it has one.
+    pub max_unavailable: Option<usize>,
+    /// Each pod has a claim of its own, whose volume is made in the zone of the pod's first node.
+    pub has_claims: bool,
+    /// Each pod succeeds once it has run this long.
+    pub run_time: Option<Duration>,
+    /// The node of each pod that runs at the start.
+    pub running_on: Vec<usize>,
+}
+
+/// How a workload's pods relate to each other.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Kind {
+    /// Each is scheduled alone, and restarts for ever.
+    #[default]
+    Deployment,
+    /// Each is scheduled alone, and may finish.
+    Job,
+    /// A Job whose pods form a gang.
+    Gang {
+        /// How many must start together.
+        min_member: usize,
+        /// They must share a rack.
+        one_rack: bool,
+    },
+}
+
+/// A node label whose values are topology domains.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Topology {
+    Host,
+    Zone,
+}
+
+/// Something that a user or another controller does.
+#[derive(Clone, Debug)]
+pub enum Action {
+    /// Creates a workload.
+    Create(Workload),
+    /// Deletes the workload of this name, with its pods and its budget.
+    Delete(String),
+    /// The running pods of the workload of this name succeed, and it makes no more.
+    Complete(String),
+    /// One running pod of the workload of this name fails.
+    FailPod(String),
+    /// Gives the node a new value for a label that no pod reads.
+    Relabel(usize),
+    /// Cordons the node, and evicts its pods as far as their budgets allow.
+    Drain(usize),
+    /// Uncordons the node.
+    Uncordon(usize),
+}
+
+impl Amounts {
+    /// With 4 GiB for each CPU.
+    pub fn of_cpu(millicpu: i64) -> Self {
+        Self { millicpu, memory_mib: millicpu * 4096 / 1000, gpus: 0 }
+    }
+
+    /// Whether none is more than in `other`.
+    pub fn fits_in(self, other: Self) -> bool {
+        self.millicpu <= other.millicpu && self.memory_mib <= other.memory_mib && self.gpus <= other.gpus
+    }
+}
+
+impl Add for Amounts {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            millicpu: self.millicpu + other.millicpu,
+            memory_mib: self.memory_mib + other.memory_mib,
+            gpus: self.gpus + other.gpus,
+        }
+    }
+}
+
+impl Sub for Amounts {
+    type Output = Self;
+
+    fn sub(self, Self { millicpu, memory_mib, gpus }: Self) -> Self {
+        self + Self { millicpu: -millicpu, memory_mib: -memory_mib, gpus: -gpus }
+    }
+}
+
+impl Sum for Amounts {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), Add::add)
+    }
+}
+
+impl Node {
+    /// The node's domain, as a number. `index` is its own.
+    pub fn domain(&self, index: usize, topology: Topology) -> usize {
+        match topology {
+            Topology::Host => index,
+            Topology::Zone => self.zone as usize,
+        }
+    }
+}
