@@ -1,10 +1,11 @@
 //! The `clients` tier: programs in other languages work with a real informer, reporter, cache and scheduler.
 //!
-//! `.ci/run clients` puts grpcurl, Go, buf and a `python3` with the examples' requirements on `PATH`.
+//! `.ci/run clients` puts grpcurl, Go, buf and a `python3` with the examples' requirements on `PATH`. The
+//! functions that take `examples` also run each release's copy of that directory.
 
-mod plugins;
-mod scheduler;
-mod unit_plugin;
+pub(crate) mod plugins;
+pub(crate) mod scheduler;
+pub(crate) mod unit_plugin;
 
 use std::process::Command;
 
@@ -37,10 +38,15 @@ fn spawn(cluster: &Cluster, name: &str, command: Command) -> Result<Process> {
     cluster.sandbox.spawn(name, command).context(INSTALL)
 }
 
-/// Runs a Python example, with the modules that `generate.py` wrote to the sandbox's `generated`.
-fn python(cluster: &Cluster, script: &str, arguments: &[&str]) -> Result<Process> {
+/// Writes Python modules for the .proto files above `examples` to the sandbox's `generated`.
+async fn generate(cluster: &Cluster, examples: &str) -> Result<()> {
+    output(python(cluster, examples, "generate.py", &[&cluster.path("generated")])?).await.map(drop)
+}
+
+/// Runs a Python example, with the modules that [`generate`] wrote.
+fn python(cluster: &Cluster, examples: &str, script: &str, arguments: &[&str]) -> Result<Process> {
     let mut command = Command::new("python3");
-    command.arg(format!("{EXAMPLES}/python/{script}")).args(arguments);
+    command.arg(format!("{examples}/python/{script}")).args(arguments);
     command.env("PYTHONPATH", cluster.path("generated"));
     spawn(cluster, script, command)
 }
@@ -64,11 +70,15 @@ async fn watched<T>(client: &mut Process, count: usize, parse: impl Fn(&str) -> 
 #[tokio::test]
 #[ignore = "tier clients: needs Python with the examples' requirements"]
 async fn the_python_example_reads_and_watches() -> Result<()> {
+    reads_and_watches(EXAMPLES).await
+}
+
+pub(crate) async fn reads_and_watches(examples: &str) -> Result<()> {
     let host = HostTree::new()?;
     let (cluster, _informer) = with_informer(&host).await?;
-    output(python(&cluster, "generate.py", &[&cluster.path("generated")])?).await?;
+    generate(&cluster, examples).await?;
 
-    let mut client = python(&cluster, "informer_client.py", &[&cluster.addr("informer")])?;
+    let mut client = python(&cluster, examples, "informer_client.py", &[&cluster.addr("informer")])?;
     let updates = |log: &str| -> Vec<String> {
         log.split_inclusive('\n')
             .filter_map(|line| Some(line.strip_prefix("watch: ")?.strip_suffix('\n')?.into()))

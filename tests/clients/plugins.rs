@@ -89,13 +89,17 @@ async fn listed(cluster: &Cluster, words: &str) -> Result<()> {
 #[tokio::test]
 #[ignore = "tier clients: needs Python with the examples' requirements"]
 async fn the_python_plugin_reports_streams_and_heals() -> Result<()> {
+    reports_streams_and_heals(EXAMPLES).await
+}
+
+pub(crate) async fn reports_streams_and_heals(examples: &str) -> Result<()> {
     let cluster = Cluster::with_node().await?;
-    output(python(&cluster, "generate.py", &[&cluster.path("generated")])?).await?;
+    generate(&cluster, examples).await?;
     let (labels, draft) = (cluster.path("labels"), cluster.path("labels.new"));
     let write = |text: &str| fs::write(&draft, text).and_then(|()| fs::rename(&draft, &labels));
     let example = Example {
         name: "python-labels",
-        start: &|| python(&cluster, "reporter_plugin.py", &[&cluster.path("plugins"), &labels]),
+        start: &|| python(&cluster, examples, "reporter_plugin.py", &[&cluster.path("plugins"), &labels]),
         set: &|number| write(&format!("\nexample.com/shelf = {number}\n")),
         pointer: "/metadata/labels/example.com~1shelf",
     };
@@ -192,8 +196,8 @@ async fn a_python_plugins_number_changes_where_a_pod_goes() -> Result<()> {
     let [plugins, labels, number, draft] =
         ["plugins", "labels", "temperature", "draft"].map(|name| cluster.path(name));
     [&labels, &number].into_iter().try_for_each(|file| fs::write(file, ""))?;
-    output(python(&cluster, "generate.py", &[&cluster.path("generated")])?).await?;
-    let _plugin = python(&cluster, "reporter_plugin.py", &[&plugins, &labels, &number])?;
+    generate(&cluster, EXAMPLES).await?;
+    let _plugin = python(&cluster, EXAMPLES, "reporter_plugin.py", &[&plugins, &labels, &number])?;
     let cache =
         ullage_proto::cache::cache_service_client::CacheServiceClient::new(cluster.channel("cache").await?);
     let place_at = async |temperature: &str, mut pod: Value| {

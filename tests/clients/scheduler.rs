@@ -7,9 +7,9 @@ use ullage_sandbox::{SimulatedNode, free_port};
 
 use super::*;
 
-async fn start_example(cluster: &Cluster, cache: &str) -> Result<Process> {
-    output(python(cluster, "generate.py", &[&cluster.path("generated")])?).await?;
-    python(cluster, "scheduler.py", &[&cluster.addr(cache)])
+async fn start_example(cluster: &Cluster, examples: &str, cache: &str) -> Result<Process> {
+    generate(cluster, examples).await?;
+    python(cluster, examples, "scheduler.py", &[&cluster.addr(cache)])
 }
 
 async fn prints(example: &mut Process, line: &str) -> Result<()> {
@@ -31,10 +31,14 @@ async fn set_taints(cluster: &Cluster, node: &str, taints: Value) -> Result<()> 
 #[tokio::test]
 #[ignore = "tier clients: needs Python with the examples' requirements"]
 async fn it_binds_a_pod_and_a_gang_and_says_why_another_waits() -> Result<()> {
+    binds_and_explains(EXAMPLES).await
+}
+
+pub(crate) async fn binds_and_explains(examples: &str) -> Result<()> {
     let cluster = Cluster::bare().await?;
     cluster.sandbox.create_nodes(&["a1", "a2", "b1", "b2", "b3"].map(node)).await?;
     let _cache = cluster.start("cache", &[])?;
-    let mut example = start_example(&cluster, "cache").await?;
+    let mut example = start_example(&cluster, examples, "cache").await?;
 
     cluster.create(pod("lone", json!({"cpu": "3"}))).await?;
     assert_eq!(cluster.bound("lone").await?, "a1");
@@ -65,11 +69,15 @@ async fn it_binds_a_pod_and_a_gang_and_says_why_another_waits() -> Result<()> {
 #[tokio::test]
 #[ignore = "tier clients: needs Python with the examples' requirements"]
 async fn a_bad_placement_is_refused_with_the_reason_and_binds_nothing() -> Result<()> {
+    is_refused_and_recovers(EXAMPLES).await
+}
+
+pub(crate) async fn is_refused_and_recovers(examples: &str) -> Result<()> {
     let cluster = Cluster::bare().await?;
     cluster.sandbox.create_nodes(&["a1", "a2"].map(node)).await?;
     set_taints(&cluster, "a2", json!([{"key": "special", "effect": "NoSchedule"}])).await?;
     let _cache = cluster.start("cache", &[])?;
-    let mut example = start_example(&cluster, "cache").await?;
+    let mut example = start_example(&cluster, examples, "cache").await?;
 
     // The example does not read taints. Its first pod fits a1, and must not be bound without the second.
     for index in 0..2 {
@@ -102,6 +110,10 @@ async fn a_bad_placement_is_refused_with_the_reason_and_binds_nothing() -> Resul
 #[tokio::test]
 #[ignore = "tier clients: needs Python with the examples' requirements"]
 async fn it_follows_a_redirect_and_outlives_a_frozen_leader_and_a_restart() -> Result<()> {
+    follows_the_leader(EXAMPLES).await
+}
+
+pub(crate) async fn follows_the_leader(examples: &str) -> Result<()> {
     let cluster = Cluster::bare().await?;
     // More than one chunk of a snapshot holds. Occupants come after nodes, so they are in the last.
     let nodes: Vec<_> = (0..1030).map(|index| node(&format!("n{index:04}"))).collect();
@@ -113,7 +125,7 @@ async fn it_follows_a_redirect_and_outlives_a_frozen_leader_and_a_restart() -> R
     let mut second = start("second")?;
     cluster.create(pod("before", json!({"cpu": "4"}))).await?;
 
-    let mut example = start_example(&cluster, "second").await?;
+    let mut example = start_example(&cluster, examples, "second").await?;
     let (old, new) = (cluster.addr("first"), cluster.addr("second"));
     prints(&mut example, &format!("{new}: redirects to {old}")).await?;
     assert_eq!(cluster.bound("before").await?, "n0000");

@@ -7,6 +7,10 @@ use super::*;
 #[tokio::test]
 #[ignore = "tier clients: needs Python with the examples' requirements"]
 async fn it_sends_units_to_the_cheapest_pool_that_holds_them_and_outlives_a_kill() -> Result<()> {
+    steers_and_outlives_a_kill(EXAMPLES).await
+}
+
+pub(crate) async fn steers_and_outlives_a_kill(examples: &str) -> Result<()> {
     let cluster = Cluster::bare().await?;
     let node = |name: &str| {
         SimulatedNode::new(name)
@@ -15,8 +19,8 @@ async fn it_sends_units_to_the_cheapest_pool_that_holds_them_and_outlives_a_kill
             .resource("cpu", "4")
     };
     cluster.sandbox.create_nodes(&["on-demand-1", "on-demand-2", "spot-1"].map(node)).await?;
-    output(python(&cluster, "generate.py", &[&cluster.path("generated")])?).await?;
-    let start = || python(&cluster, "unit_plugin.py", &[&cluster.addr("prices")]);
+    generate(&cluster, examples).await?;
+    let start = || python(&cluster, examples, "unit_plugin.py", &[&cluster.addr("prices")]);
     let example = start()?;
 
     let manual = include_str!("../../docs/unit-plugins.md").split("```yaml\n");
