@@ -1,0 +1,146 @@
+image:
+  # No image is published. Build one with deploy/Dockerfile, and push it where your nodes can pull it.
+  repository: localhost/ullage
+  # The chart's appVersion if empty.
+  tag: ""
+  # As sha256:..., to pin it.
+  digest: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# Ullage takes the pods whose schedulerName is one of these. Add `volcano` or `godel-scheduler` only where that
+# scheduler does not run.
+schedulerNames: [ullage]
+
+logLevel: info
+# Variables for every service, as in a container's `env`. OTEL_EXPORTER_OTLP_ENDPOINT turns tracing on.
+env: []
+# Set this if pods' first addresses are IPv6.
+ipv6: false
+# Outside kube-system, GKE admits pods of the system-* priority classes only under a quota for them. This one limits nothing.
+criticalPodsQuota: true
+
+cache:
+  # One leads, and the others are warm standbys.
+  replicas: 2
+  # Further flags of `ullage cache`.
+  args: []
+  # Enough for 5,000 nodes and 150,000 pods. A CPU limit would only slow a burst.
+  resources:
+    requests: {cpu: 200m, memory: 256Mi}
+    limits: {memory: 1Gi}
+  disruptionBudget: true
+  priorityClassName: system-cluster-critical
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  podAnnotations: {}
+  podLabels: {}
+
+scheduler:
+  replicas: 2
+  args: []
+  # The scheduler's configuration file: strategy, weights and unit plugins.
+  config: {}
+  # Containers with remote unit plugins. They share /run/ullage with the scheduler, for their sockets.
+  sidecars: []
+  volumes: []
+  resources:
+    requests: {cpu: 100m, memory: 192Mi}
+    limits: {memory: 768Mi}
+  # It replaces `replicas`, and needs metrics-server.
+  autoscaling:
+    enabled: false
+    minReplicas: 2
+    maxReplicas: 4
+    # Of the scheduler's CPU request, and its sidecars'.
+    targetCPUUtilizationPercentage: 400
+  disruptionBudget: true
+  priorityClassName: system-cluster-critical
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  podAnnotations: {}
+  podLabels: {}
+
+# The DaemonSet. Scheduling and gangs work without it; reclaimed capacity, NUMA zones and reporter plugins do not.
+node:
+  enabled: true
+  # The kubelet's --root-dir.
+  kubeletDir: /var/lib/kubelet
+  # Its configuration file, such as /var/lib/kubelet/config.yaml. Set this where the cluster's authority has not
+  # signed the kubelets' certificates, as with kubeadm, or their NUMA policies stay unknown.
+  kubeletConfig: ""
+  informer:
+    args: []
+    resources: &small
+      requests: {cpu: 10m, memory: 24Mi}
+      limits: {memory: 128Mi}
+  reporter:
+    args: []
+    resources: *small
+  # The only privileged container. Without it no idle capacity is offered.
+  reclaimer:
+    enabled: true
+    args: []
+    resources: *small
+  # Containers with reporter plugins. They share /run/ullage, and put their sockets in /run/ullage/plugins.
+  sidecars: []
+  volumes: []
+  priorityClassName: system-node-critical
+  nodeSelector: {kubernetes.io/os: linux}
+  tolerations: [{operator: Exists}]
+  affinity: {}
+  podAnnotations: {}
+  podLabels: {}
+
+# Other projects' CRDs, in Ullage's own wording. Helm leaves alone any that is there already. Argo CD cannot see
+# that, so with it turn on only those that the cluster lacks. None is ever deleted.
+crds:
+  customNodeResource: true
+  nodeResourceTopology: false
+  nodeSLO: false
+  godelPodGroup: false
+  coschedulingPodGroup: false
+  volcanoPodGroup: false
+
+# For reclaimed pods. Cluster Autoscaler ignores pods whose priority is below -10.
+reclaimedPriorityClass:
+  enabled: true
+  name: ullage-reclaimed
+  value: -100
+
+tls:
+  # job:          a Job makes an authority and certificates if there are none, and a CronJob renews them.
+  # cert-manager: Certificates from `issuerRef`, or else from an authority of the chart's own.
+  # secret:       you make the Secrets below, each with ca.crt, tls.crt and tls.key.
+  source: job
+  issuerRef: {}
+  secrets:
+    # For the DNS name cache.ullage.
+    cache: ""
+    # For scheduler.ullage.
+    scheduler: ""
+  # More certificates to issue, such as `reader` or `unit-plugin`.
+  extraRoles: []
+
+admission:
+  # A node's token may write only that node's report, topology and Lease.
+  confineNodes: true
+  # Binds from a cache that no longer leads are refused.
+  fenceLeaders: true
+  # A node's token may evict only that node's pods. The API server then looks at every pod of the namespace for
+  # anyone's eviction: beside 3,000 pods, 0.8 s for ours and 0.17 s for others', in place of 0.012 s.
+  confineEvictions: false
+
+networkPolicy:
+  enabled: true
+  # Peers that may reach the cache's gRPC port beside the schedulers, as in a NetworkPolicy's `from`.
+  cacheClients: []
+  # Peers that may read /metrics. Anyone may if there are none.
+  metricsClients: []
+
+serviceMonitor:
+  enabled: false
+  interval: 30s
+  labels: {}
