@@ -19,19 +19,19 @@ use crate::harness::*;
 
 impl Cluster {
     /// A cache called `name` that reaches the API server through `proxy`.
-    fn start_cache_behind(&self, proxy: &Proxy, name: &str, flags: &[&str]) -> Result<Process> {
+    pub(crate) fn start_cache_behind(&self, proxy: &Proxy, name: &str, flags: &[&str]) -> Result<Process> {
         let usual = ["cache", "--listen", &self.addr(name), "--kubeconfig", &proxy.kubeconfig(name)?];
         self.run(name, &[&usual, flags].concat())
     }
 
-    async fn node_in(&self, cache: &str) -> Result<GetNodeResponse> {
+    pub(crate) async fn node_in(&self, cache: &str) -> Result<GetNodeResponse> {
         let mut client = CacheServiceClient::new(self.channel(cache).await?);
         Ok(client.get_node(GetNodeRequest { name: NODE.into() }).await?.into_inner())
     }
 }
 
 /// It goes at once when it is deleted or evicted.
-fn taking(name: &str, cpus: u32) -> Value {
+pub(crate) fn taking(name: &str, cpus: u32) -> Value {
     let mut pod = pod(name, json!({"cpu": cpus}));
     pod["spec"]["terminationGracePeriodSeconds"] = 0.into();
     pod

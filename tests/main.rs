@@ -1,7 +1,7 @@
 //! End-to-end tests: real processes, real sockets and a real API server.
 //!
 //! They are one binary because linking is slow. `browser`, `chart`, `clients`, `real_node` and `shared` are tiers
-//! of their own.
+//! of their own, as is most of `release`.
 
 #![cfg(test)]
 
@@ -22,6 +22,7 @@ mod numa;
 mod preemption;
 mod real_node;
 mod reclaim;
+mod release;
 mod reporter;
 mod scheduling;
 mod services;

@@ -10,7 +10,7 @@ use crate::harness::*;
 const GUARD: &str = "{apiVersion: policy/v1, kind: PodDisruptionBudget, metadata: {name: all}, spec: {minAvailable: 9, selector: {}}}";
 
 /// A running pod that uses 2 GiB. Returns its cgroup's path.
-async fn run_batch(cluster: &Cluster, host: &HostTree) -> Result<String> {
+pub(crate) async fn run_batch(cluster: &Cluster, host: &HostTree) -> Result<String> {
     let mut batch = pod("batch", json!({RECLAIMED_MILLICPU: "1500", RECLAIMED_MEMORY: "3Gi"}));
     batch["spec"]["nodeName"] = NODE.into();
     cluster.create(batch).await?;

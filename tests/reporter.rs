@@ -27,7 +27,7 @@ const PREFIX: &str = "node.katalyst.kubewharf.io";
 
 impl Cluster {
     /// With no informer, and so no built-in plugins.
-    fn start_lone_reporter(&self, flags: &[&str]) -> Result<Process> {
+    pub(crate) fn start_lone_reporter(&self, flags: &[&str]) -> Result<Process> {
         let (plugins, state, listen) = (self.path("plugins"), self.path("state"), self.addr("reporter"));
         let usual = [
             "reporter",
@@ -43,11 +43,11 @@ impl Cluster {
         self.run("reporter", &[&usual, flags].concat())
     }
 
-    fn plugin(&self, name: &str, conduct: Conduct) -> Result<Plugin> {
+    pub(crate) fn plugin(&self, name: &str, conduct: Conduct) -> Result<Plugin> {
         Ok(Plugin::start(&PathBuf::from(self.path("plugins")), name, conduct)?)
     }
 
-    async fn reporter(&self) -> Result<ReporterServiceClient<Channel>> {
+    pub(crate) async fn reporter(&self) -> Result<ReporterServiceClient<Channel>> {
         Ok(ReporterServiceClient::new(self.channel("reporter").await?))
     }
 
@@ -77,11 +77,11 @@ impl Cluster {
         Api::all_with(self.sandbox.client(), &ullage_k8s::nrt::resource())
     }
 
-    async fn nrt_where(&self, what: &str, is_right: impl Fn(&Value) -> bool) -> Result<Value> {
+    pub(crate) async fn nrt_where(&self, what: &str, is_right: impl Fn(&Value) -> bool) -> Result<Value> {
         eventually(what, async || Ok(Some(json!(self.nrts().get_opt(NODE).await?)).filter(&is_right))).await
     }
 
-    async fn edit_cnr(&self, patch: Value) -> Result<()> {
+    pub(crate) async fn edit_cnr(&self, patch: Value) -> Result<()> {
         let (cnrs, params) = (self.cnrs(), PatchParams::default());
         match patch.get("status") {
             Some(_) => cnrs.patch_status(NODE, &params, &Patch::Merge(patch)).await?,
@@ -91,7 +91,7 @@ impl Cluster {
     }
 }
 
-fn label(key: &str, value: &str) -> ReportField {
+pub(crate) fn label(key: &str, value: &str) -> ReportField {
     field("Metadata.Labels", json!({key: value}))
 }
 
