@@ -20,6 +20,7 @@ use kube::{
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
+pub(crate) use self::gangs::GROUP;
 use self::{
     amounts::{Amounts, RESOURCES},
     peers::Peers,
@@ -80,6 +81,12 @@ pub enum Finding {
     GangWouldFit { gang: String, domain: String },
     #[error("node {node} was over its capacity for a while, and no frozen leader had bound a pod there")]
     WasOvercommitted { node: String },
+    #[error("pod {pod} was bound to {node}, which had too little free capacity for it")]
+    DidNotFit { pod: String, node: String },
+    #[error("pod {pod} of the backlog is bound to {node}, although no node should hold it")]
+    BacklogBound { pod: String, node: String },
+    #[error("pod {pod} arrived to a cluster with capacity for it, and is still waiting")]
+    ArrivalWaiting { pod: String },
 }
 
 impl Audit {
@@ -125,7 +132,7 @@ impl Audit {
         Self::of(&list(client, NODES, "").await?, &list(client, "/api/v1/pods", "").await?)
     }
 
-    fn of(nodes: &[Node], pods: &[Pod]) -> Result<Self, Error> {
+    pub(crate) fn of(nodes: &[Node], pods: &[Pod]) -> Result<Self, Error> {
         let ledgers = nodes.iter().map(|node| Ok((node.name_any(), Ledger::new(node)?)));
         let mut ledgers = ledgers.collect::<Result<BTreeMap<_, _>, Error>>()?;
         let mut audit = Self::default();
@@ -164,9 +171,7 @@ impl Audit {
         let peers = Peers::new(&ledgers, pods)?;
         audit.findings.extend(peers.findings());
         audit.waiting = waiting.len();
-        for (pod, demand) in
-            waiting.into_iter().filter(|(pod, _)| !pod.annotations().contains_key(gangs::GROUP))
-        {
+        for (pod, demand) in waiting.into_iter().filter(|(pod, _)| !pod.annotations().contains_key(GROUP)) {
             if let Some((node, _)) =
                 ledgers.iter().find(|(_, ledger)| ledger.room_for(&demand, 1) > 0 && peers.allow(pod, ledger))
             {
@@ -241,7 +246,7 @@ fn expressions(term: &NodeSelectorTerm) -> impl Iterator<Item = &NodeSelectorReq
 }
 
 /// Every object of a kind. The pages of a list are all from one moment.
-async fn list<K: Clone + DeserializeOwned>(
+pub(crate) async fn list<K: Clone + DeserializeOwned>(
     client: &Client,
     url: &str,
     labels: &str,

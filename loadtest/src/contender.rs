@@ -1,6 +1,7 @@
 //! The schedulers that can be compared, and how each is started.
 
 use std::{
+    collections::BTreeMap,
     ffi::OsString,
     path::{Path, PathBuf},
     process::Command,
@@ -225,6 +226,18 @@ impl Running {
             process.name(),
             process.log_tail()
         )
+    }
+
+    /// How many decisions Ullage's cache has judged, by outcome. Empty for any other contender.
+    pub(crate) async fn decisions(&self) -> Result<BTreeMap<String, u64>> {
+        let mut counts = BTreeMap::new();
+        let Some(cache) = self.services.first() else { return Ok(counts) };
+        for (series, count) in cache.metrics().await? {
+            if let Some(rest) = series.strip_prefix("ullage_cache_decisions_total{outcome=\"") {
+                counts.insert(rest.trim_end_matches("\"}").to_owned(), count as u64);
+            }
+        }
+        Ok(counts)
     }
 
     /// The share of Ullage's placements that its cache refused, because another came first.

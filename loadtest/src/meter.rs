@@ -1,11 +1,13 @@
 //! What a run costs: the CPU and memory of processes, and the API server's own count of writes.
 
-use std::{collections::BTreeMap, fs, time::Duration};
+use std::{collections::BTreeMap, fs, path::PathBuf, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::site::Site;
+
+const USER_TICK: Duration = Duration::from_millis(10);
 
 /// With all that they have started.
 fn with_descendants(pids: impl IntoIterator<Item = u32>) -> Vec<u32> {
@@ -29,11 +31,44 @@ fn stat(pid: u32) -> Result<Vec<String>> {
 
 /// Since they started, descendants included.
 pub(crate) fn cpu_time(pids: impl IntoIterator<Item = u32>) -> Duration {
-    const USER_TICK: Duration = Duration::from_millis(10);
     let stats = with_descendants(pids).into_iter().filter_map(|pid| stat(pid).ok());
     let ticks =
         stats.flat_map(|fields| fields.into_iter().skip(11).take(4)).filter_map(|it| it.parse::<u32>().ok());
     USER_TICK * ticks.sum::<u32>()
+}
+
+/// Measures processes' CPU time from now on. It resolves nanoseconds, as an idle process uses less than a tick.
+pub(crate) struct CpuTimer {
+    pids: Vec<u32>,
+    threads: BTreeMap<PathBuf, Duration>,
+    in_ticks: Duration,
+}
+
+impl CpuTimer {
+    pub(crate) fn start(pids: Vec<u32>) -> Result<Self> {
+        let mut threads = BTreeMap::new();
+        for pid in with_descendants(pids.clone()) {
+            for thread in fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten() {
+                // The thread may have ended since it was listed.
+                let Ok(text) = fs::read_to_string(thread.path().join("schedstat")) else { continue };
+                let nanos = text.split(' ').next().unwrap_or_default().parse()?;
+                threads.insert(thread.path(), Duration::from_nanos(nanos));
+            }
+        }
+        ensure!(!threads.is_empty(), "cannot read /proc/PID/task/*/schedstat: Linux needs CONFIG_SCHED_INFO");
+        Ok(Self { threads, in_ticks: cpu_time(pids.clone()), pids })
+    }
+
+    pub(crate) fn elapsed(&self) -> Result<Duration> {
+        let now = Self::start(self.pids.clone())?;
+        let mut total = Duration::ZERO;
+        for (thread, time) in &now.threads {
+            total += time.saturating_sub(self.threads.get(thread).copied().unwrap_or_default());
+        }
+        // Only the ticks count threads that have ended. A process's user and system time may each be one too high.
+        let rounding = USER_TICK * 2 * self.pids.len() as u32;
+        Ok(total.max(now.in_ticks.saturating_sub(self.in_ticks + rounding)))
+    }
 }
 
 /// The figure after `key` in a file of `/proc/PID`.

@@ -11,7 +11,7 @@ use kube::{
     api::{WatchEvent, WatchParams},
     core::Request,
 };
-use serde::Deserialize;
+use serde::{Deserialize, de::DeserializeOwned};
 use tokio::sync::watch;
 
 use crate::{meter::percentiles, report::Speed};
@@ -22,28 +22,33 @@ const CURVE_POINTS: usize = 100;
 pub(crate) const WARM_UP: &str = "warm-up";
 
 #[derive(Clone, Debug, Deserialize)]
-struct SlimPod {
-    metadata: Metadata,
-    spec: Spec,
+pub(crate) struct SlimPod {
+    pub(crate) metadata: Metadata,
+    pub(crate) spec: Spec,
     #[serde(default)]
-    status: Status,
+    pub(crate) status: Status,
 }
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Metadata {
-    name: String,
-    resource_version: String,
+pub(crate) struct Metadata {
+    pub(crate) name: String,
+    pub(crate) resource_version: String,
+    pub(crate) deletion_timestamp: Option<String>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Spec {
-    node_name: Option<String>,
+pub(crate) struct Spec {
+    pub(crate) node_name: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
-struct Status {
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Status {
+    #[serde(default)]
+    pub(crate) phase: String,
+    pub(crate) nominated_node_name: Option<String>,
     #[serde(default)]
     conditions: Vec<Condition>,
 }
@@ -56,6 +61,10 @@ struct Condition {
 }
 
 impl SlimPod {
+    pub(crate) fn is_unschedulable(&self) -> bool {
+        self.decision() == Some(Decision::Unschedulable)
+    }
+
     fn decision(&self) -> Option<Decision> {
         if self.spec.node_name.is_some() {
             return Some(Decision::Bound);
@@ -135,20 +144,33 @@ impl Tally {
 pub(crate) async fn observe(
     client: Client,
     url: String,
-    mut version: String,
+    version: String,
     tally: watch::Sender<Tally>,
+) -> kube::Result<Infallible> {
+    let record = |pod: SlimPod, is_deleted| {
+        tally.send_modify(|tally| tally.record(&pod, is_deleted, Instant::now()));
+        pod.metadata.resource_version
+    };
+    follow(client, url, version, record).await
+}
+
+/// Calls `on_change` with each object that changes after `version`, and whether it was deleted. That returns the
+/// object's version.
+pub(crate) async fn follow<T: Clone + DeserializeOwned>(
+    client: Client,
+    url: String,
+    mut version: String,
+    mut on_change: impl FnMut(T, bool) -> String,
 ) -> kube::Result<Infallible> {
     // The server ends a watch after a few minutes, or when its reader falls behind.
     loop {
         let request = Request::new(&url).watch(&WatchParams::default(), &version);
-        let mut events =
-            pin!(client.request_events::<SlimPod>(request.map_err(kube::Error::BuildRequest)?).await?);
+        let mut events = pin!(client.request_events::<T>(request.map_err(kube::Error::BuildRequest)?).await?);
         while let Some(event) = events.try_next().await? {
             let is_deleted = matches!(event, WatchEvent::Deleted(_));
             version = match event {
-                WatchEvent::Added(pod) | WatchEvent::Modified(pod) | WatchEvent::Deleted(pod) => {
-                    tally.send_modify(|tally| tally.record(&pod, is_deleted, Instant::now()));
-                    pod.metadata.resource_version
+                WatchEvent::Added(object) | WatchEvent::Modified(object) | WatchEvent::Deleted(object) => {
+                    on_change(object, is_deleted)
                 }
                 WatchEvent::Bookmark(bookmark) => bookmark.metadata.resource_version,
                 WatchEvent::Error(status) => return Err(kube::Error::Api(status)),

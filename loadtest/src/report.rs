@@ -11,7 +11,9 @@ use serde::Serialize;
 pub use self::page::page;
 use crate::{audit::Audit, contender::Contender, summary::Summary, table::Table};
 
-const FINDINGS_SHOWN: usize = 10;
+pub(crate) const FINDINGS_SHOWN: usize = 10;
+pub(crate) const DEBUG_WARNING: &str =
+    "This is a debug build: use --release, for Ullage too, before quoting its speed.";
 
 /// How each contender did on the same workload.
 #[derive(Clone, Debug, Serialize)]
@@ -246,8 +248,7 @@ impl Report {
         let mut scores = self.outcomes.iter().filter_map(|outcome| outcome.score.as_ref());
         let warning = "The binds took under a second, which is too short for pods/s to mean much.";
         lines.extend(scores.any(|score| score.speed.is_brief()).then(|| warning.into()));
-        let warning = "This is a debug build: use --release, for Ullage too, before quoting its speed.";
-        lines.extend(self.debug_build.then(|| warning.into()));
+        lines.extend(self.debug_build.then(|| DEBUG_WARNING.into()));
         lines
     }
 }

@@ -7,7 +7,6 @@ mod tests;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
-use serde_json::Value;
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::watch,
@@ -129,11 +128,7 @@ async fn take_turn(
     }
 
     say("scheduling");
-    let list: Value = serde_json::from_str(
-        &site.send("GET", &format!("{}?limit=1", site.pods_url()), &Value::Null).await?,
-    )?;
-    let version =
-        list["metadata"]["resourceVersion"].as_str().context("a list of pods has no version")?.to_owned();
+    let version = site.version_of(&site.pods_url()).await?;
     // A task of its own, so that nothing done here delays its timestamps.
     let observer = observer::observe(site.client.clone(), site.pods_url(), version, tally.clone());
     let observer = AbortOnDropHandle::new(tokio::spawn(observer));

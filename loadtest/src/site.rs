@@ -67,6 +67,23 @@ impl Site {
 
     pub(crate) async fn send(&self, method: &str, path: &str, body: &Value) -> Result<String> {
         let kind = if method == "PATCH" { "application/apply-patch+yaml" } else { "application/json" };
+        self.send_as(kind, method, path, body).await
+    }
+
+    /// A strategic merge patch.
+    pub(crate) async fn patch(&self, path: &str, patch: &Value) -> Result<()> {
+        self.send_as("application/strategic-merge-patch+json", "PATCH", path, patch).await.map(drop)
+    }
+
+    /// The version from which a watch of the collection sees every later change.
+    pub(crate) async fn version_of(&self, path: &str) -> Result<String> {
+        let list: Value =
+            serde_json::from_str(&self.send("GET", &format!("{path}?limit=1"), &Value::Null).await?)?;
+        let version = list["metadata"]["resourceVersion"].as_str();
+        Ok(version.with_context(|| format!("the list {path} has no version"))?.to_owned())
+    }
+
+    async fn send_as(&self, kind: &str, method: &str, path: &str, body: &Value) -> Result<String> {
         let request = http::Request::builder().method(method).uri(path).header("content-type", kind);
         let body = if body.is_null() { Vec::new() } else { body.to_string().into_bytes() };
         self.client.request_text(request.body(body)?).await.with_context(|| format!("{method} {path} failed"))
@@ -137,11 +154,7 @@ impl Site {
         let mut attempts = 1;
         loop {
             let Err(error) = self.send("DELETE", path, &Value::Null).await else { return Ok(()) };
-            let code = match error.downcast_ref() {
-                Some(kube::Error::Api(status)) => status.code,
-                _ => 500,
-            };
-            match code {
+            match status_code(&error).unwrap_or(500) {
                 404 => return Ok(()),
                 429 | 500.. if attempts < MAX_DELETE_ATTEMPTS => attempts += 1,
                 _ => return Err(error),
@@ -154,5 +167,13 @@ impl Site {
     pub(crate) fn remedy(&self) -> String {
         let run = self.scope.namespace();
         format!("delete the namespace {run}, and all that has the label {RUN}={run}, by hand")
+    }
+}
+
+/// The HTTP status with which the API server refused a request.
+pub(crate) fn status_code(error: &anyhow::Error) -> Option<u16> {
+    match error.downcast_ref() {
+        Some(kube::Error::Api(status)) => Some(status.code),
+        _ => None,
     }
 }

@@ -8,7 +8,7 @@ use kube::ResourceExt;
 use super::{Demand, Finding, Ledger};
 use crate::error::Error;
 
-pub(super) const GROUP: &str = "ullage.dev/group";
+pub(crate) const GROUP: &str = "ullage.dev/group";
 
 pub(super) fn findings(ledgers: &BTreeMap<String, Ledger>, pods: &[Pod]) -> Result<Vec<Finding>, Error> {
     let mut gangs = BTreeMap::<_, Vec<_>>::new();
