@@ -1,7 +1,7 @@
 //! Measures Ullage, and other schedulers, on a real control plane.
 //!
 //! [`run`] gives a [`Workload`] to each [`Contender`] in turn. Every run ends with an audit of the API server's
-//! objects, and one that fails it has no [`Score`].
+//! objects, and one that fails it has no [`Score`]. [`busy()`] compares them on a full cluster that keeps changing.
 //!
 //! [`time_calls`] loads each service alone. [`time_reports`] and [`time_fleet`] time reporters, with the plugins in
 //! [`plugin`]. [`chaos`] and [`churn`] try the cache, the first through a faulty [`proxy`]. [`conform`] compares the
@@ -9,6 +9,7 @@
 
 mod advisor;
 mod audit;
+mod busy;
 mod calls;
 mod chaos;
 mod churn;
@@ -35,6 +36,7 @@ mod trace;
 mod workload;
 
 pub use audit::{Audit, Finding};
+pub use busy::{BusyOptions, BusyReport, busy};
 pub use calls::{CallOptions, CallRates, time_calls};
 pub use chaos::{Chaos, ChaosOptions, chaos};
 pub use churn::{Churn, churn};

@@ -16,7 +16,7 @@ use std::{
 use anyhow::{Context, Result};
 use clap::{Args, Parser};
 use loadtest::{
-    CallOptions, ChaosOptions, ConformOptions, FleetOptions, Launcher,
+    BusyOptions, CallOptions, ChaosOptions, ConformOptions, FleetOptions, Launcher,
     colocate::{self, ColocateOptions, Colocation},
 };
 use serde::Serialize;
@@ -37,6 +37,15 @@ enum Command {
     Replay(compare::Replay),
     /// Put a workload through 1, 2 and 4 of Ullage's schedulers, with and without a plugin that takes 20 ms
     Scaling(compare::Scaling),
+    /// Compare Ullage and kube-scheduler on a full cluster with a backlog, completions, drains and preemptors
+    ///
+    /// The exit status is not zero if an audit fails.
+    Busy {
+        #[command(flatten)]
+        options: BusyOptions,
+        #[command(flatten)]
+        common: Common,
+    },
     /// Call each service alone, as fast as it answers
     Calls {
         #[command(flatten)]
@@ -118,6 +127,8 @@ fn main() -> ExitCode {
         Command::Run(run) => run.run(),
         Command::Replay(replay) => replay.run(),
         Command::Scaling(scaling) => scaling.run(),
+        Command::Busy { options, common } => common
+            .run(async |launcher| loadtest::busy(launcher, &options).await, loadtest::BusyReport::passed),
         Command::Calls { options, common } => {
             common.run(async |launcher| loadtest::time_calls(launcher, options).await, |_| true)
         }

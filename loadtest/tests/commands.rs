@@ -42,6 +42,29 @@ fn bad_flags_are_refused_before_anything_starts() -> io::Result<()> {
 }
 
 #[test]
+fn busy_refuses_bad_flags_before_anything_starts() -> io::Result<()> {
+    for (flags, want) in [
+        ("--nodes 0", "error: --nodes must be a multiple of 100"),
+        ("--nodes 150", "error: --nodes must be a multiple of 100"),
+        ("--nodes 5100", "error: --nodes must be a multiple of 100"),
+        ("--duration 0s", "error: --duration must be whole seconds"),
+        ("--duration 1500ms", "error: --duration must be whole seconds"),
+        ("--nodes 100 --duration 10m", "error: the Jobs of 100 nodes have all finished after"),
+        ("--nodes 100 --only ullage,ullage", "error: --only names a contender twice"),
+        (
+            "--nodes 100 --only kube-scheduler --schedulers 2",
+            "error: --schedulers and --strategy are for ullage",
+        ),
+    ] {
+        let shown = refusal(
+            Command::new(env!("CARGO_BIN_EXE_loadtest")).arg("busy").args(flags.split(' ')).output()?,
+        );
+        assert!(shown.starts_with(want), "{flags}: {shown}");
+    }
+    Ok(())
+}
+
+#[test]
 fn scaling_refuses_a_strategy_given_twice() -> io::Result<()> {
     let args = ["scaling", "workloads/scaling.yaml", "--strategy", "pack,pack", "--dry-run"];
     let shown = refusal(Command::new(env!("CARGO_BIN_EXE_loadtest")).args(args).output()?);

@@ -1,0 +1,293 @@
+//! One contender on one fresh control plane: what is measured, and in which order.
+
+use std::{
+    cell::Cell,
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use kube::{Config, config::Kubeconfig};
+use tokio::time::{sleep, sleep_until, timeout};
+use ullage_sandbox::tell;
+use ullage_simulator::{
+    busy::{ARRIVAL, BACKLOG, NEW_GANG, PREEMPTOR},
+    scenario::{Action, Amounts, Kind, Scenario, Topology, Workload},
+};
+
+use super::{
+    audit,
+    cluster::{Cluster, Pod, Stage},
+    driver::Driver,
+    report::{Idle, Latency, Steps},
+};
+use crate::{
+    Contender,
+    contender::Running,
+    meter::{self, ApiCounts, CpuTimer},
+    observer::WARM_UP,
+    site::Site,
+};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(10);
+/// For the scheduler to start and bind its first pods.
+const WARM_UP_TIME: Duration = Duration::from_secs(180);
+/// For it to mark the backlog as unschedulable.
+const BACKLOG_TIME: Duration = Duration::from_secs(120);
+/// For it to bind what still waits after the last step.
+const LAST_PODS_TIME: Duration = Duration::from_secs(60);
+/// For writes to stop.
+const SETTLING_TIME: Duration = Duration::from_secs(30);
+/// Writes have stopped when there has been none for this long.
+const QUIET_TIME: Duration = Duration::from_secs(2);
+const METRICS_TIME: Duration = Duration::from_secs(10);
+
+/// Plays the steps alone.
+pub(super) async fn on_empty_cluster(contender: &Contender, scenario: &Scenario) -> Result<Steps> {
+    let ((), steps) = take("empty", contender, scenario, async |_, _| Ok(())).await?;
+    Ok(steps)
+}
+
+/// Measures the idle scheduler without the backlog and with it, and then plays the steps.
+pub(super) async fn on_busy_cluster(
+    contender: &Contender,
+    scenario: &Scenario,
+    quiet_period: Duration,
+) -> Result<(Idle, Steps)> {
+    take("busy", contender, scenario, async |turn, pids| turn.measure_idle(pids, quiet_period).await).await
+}
+
+async fn take<T>(
+    name: &str,
+    contender: &Contender,
+    scenario: &Scenario,
+    before_steps: impl AsyncFnOnce(&Turn, &[u32]) -> Result<T>,
+) -> Result<(T, Steps)> {
+    let progress = Progress::new(format!("{}, {name}", contender.name()));
+    progress.say(&format!("starting a control plane with {} nodes", scenario.nodes.len()));
+    let site = open_site().await?;
+    let (driver, inputs) =
+        Driver::set_up(&site, scenario, contender.scheduler_name(), |done, all| progress.count(done, all))
+            .await?;
+    let turn = Turn { site: &site, driver: &driver, scenario, progress };
+
+    let work = async {
+        turn.progress.say("starting the scheduler");
+        let mut running = contender.start(site.sandbox.as_ref()).await?;
+        let pids = running.pids();
+        let prepare = async {
+            turn.warm_up().await?;
+            before_steps(&turn, &pids).await
+        };
+        let before = unless_stopped(&mut running, prepare).await?;
+        let mut steps = turn.measure_steps(&mut running).await?;
+        // The audit should see a cluster that nobody is changing.
+        drop(running);
+        turn.until(SETTLING_TIME, |_| driver.unfinished.get() == 0).await;
+        turn.progress.say("auditing");
+        steps.audit = audit::of_site(&site, scenario, audit::understands_gangs(contender)).await?;
+        steps.audit.findings.append(&mut driver.cluster.borrow_mut().findings);
+        // A long run that is interrupted has still told what it measured.
+        turn.progress.say(&steps.brief());
+        Ok((before, steps))
+    };
+    tokio::select! {
+        done = work => done,
+        failed = driver.run(inputs) => match failed? {},
+    }
+}
+
+/// The sandbox's own client would repeat an eviction that a budget refuses, even after the drain has ended.
+async fn open_site() -> Result<Site> {
+    let mut site = Site::open(None).await?;
+    let kubeconfig =
+        Kubeconfig::read_from(site.sandbox.as_ref().context("there is no sandbox")?.kubeconfig())?;
+    let mut config = Config::from_custom_kubeconfig(kubeconfig, &Default::default()).await?;
+    (config.default_retry, config.proxy_url) = (false, None);
+    site.client = config.try_into()?;
+    Ok(site)
+}
+
+async fn unless_stopped<T>(running: &mut Running, work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::select! {
+        done = work => done,
+        error = running.failure() => Err(error),
+    }
+}
+
+/// `None` if the cache is too busy to answer, which should not cost the run its other figures.
+async fn decisions(running: &Running) -> Result<Option<BTreeMap<String, u64>>> {
+    timeout(METRICS_TIME, running.decisions()).await.ok().transpose()
+}
+
+struct Turn<'a, 'b> {
+    site: &'a Site,
+    driver: &'b Driver<'a>,
+    scenario: &'a Scenario,
+    progress: Progress,
+}
+
+impl Turn<'_, '_> {
+    /// Has a few pods bound, so that no figure includes the scheduler's start.
+    async fn warm_up(&self) -> Result<()> {
+        let workload = Workload {
+            name: WARM_UP.into(),
+            kind: Kind::Job,
+            replicas: 10,
+            requests: Amounts::of_cpu(100),
+            anti_affinity: Some(Topology::Host),
+            soft_spread: true,
+            ..Workload::default()
+        };
+        self.driver.act(&Action::Create(workload))?;
+        self.driver.act(&Action::Complete(WARM_UP.into()))?;
+        let is_done = |cluster: &Cluster| cluster.count(WARM_UP, |pod| pod.stage != Stage::Succeeded) == 0;
+        ensure!(
+            self.until(WARM_UP_TIME, is_done).await,
+            "the scheduler did not bind its first pods within {WARM_UP_TIME:?}"
+        );
+        self.until_writes_stop().await.map(drop)
+    }
+
+    async fn measure_idle(&self, pids: &[u32], period: Duration) -> Result<Idle> {
+        let millicores = async || {
+            let (start, timer) = (Instant::now(), CpuTimer::start(pids.to_vec())?);
+            sleep(period).await;
+            anyhow::Ok(1000.0 * timer.elapsed()?.div_duration_f64(start.elapsed()))
+        };
+        self.progress.say("measuring CPU with no backlog");
+        let millicores_without_backlog = millicores().await?;
+
+        self.progress.say("creating the backlog");
+        let start = Instant::now();
+        let backlog = self.scenario.workloads.iter().filter(|workload| workload.running_on.is_empty());
+        self.driver.create_all(backlog, |done, all| self.progress.count(done, all)).await?;
+        let unmarked =
+            |cluster: &Cluster| cluster.count(BACKLOG, |pod| !pod.is_unschedulable && pod.node.is_none());
+        self.until(BACKLOG_TIME, |cluster| unmarked(cluster) == 0).await;
+        let (backlog_seconds, backlog_unmarked) =
+            (start.elapsed().as_secs_f64(), unmarked(&self.driver.cluster.borrow()));
+        let writes_stopped = self.until_writes_stop().await?;
+
+        self.progress.say("measuring CPU with the backlog");
+        let millicores_with_backlog = millicores().await?;
+        Ok(Idle {
+            millicores_without_backlog,
+            millicores_with_backlog,
+            backlog_seconds,
+            backlog_unmarked,
+            writes_stopped,
+        })
+    }
+
+    async fn measure_steps(&self, running: &mut Running) -> Result<Steps> {
+        self.progress.say(&format!("playing {} steps", self.scenario.steps.len()));
+        let (decisions_before, api_before) = (decisions(running).await?, ApiCounts::read(self.site).await?);
+        let (start, timer) = (Instant::now(), CpuTimer::start(running.pids())?);
+        let lag = unless_stopped(running, self.play()).await?;
+        let (cpu, seconds) = (timer.elapsed()?, start.elapsed().as_secs_f64());
+        let api_server_cpu_seconds = ApiCounts::read(self.site).await?.since(&api_before).cpu_seconds;
+
+        self.progress.say("waiting for the last pods");
+        unless_stopped(running, self.settle()).await?;
+        let cpu_until_settled = timer.elapsed()?;
+        let mut judged = BTreeMap::new();
+        if let (Some(before), Some(after)) = (decisions_before, decisions(running).await?) {
+            for (outcome, count) in after {
+                let earlier = before.get(&outcome).copied().unwrap_or(0);
+                judged.insert(outcome, count.saturating_sub(earlier));
+            }
+        }
+        let cluster = self.driver.cluster.borrow();
+        Ok(Steps {
+            seconds,
+            arrivals: Latency::of(&cluster.waits(ARRIVAL)),
+            preemptors: Latency::of(&cluster.waits(PREEMPTOR)),
+            preemptors_nominated: cluster.count(PREEMPTOR, |pod| pod.was_nominated),
+            gang_members: Latency::of(&cluster.waits(NEW_GANG)),
+            victims: cluster.victims,
+            drained: cluster.drained,
+            replacements_waiting: cluster.count("", |pod| pod.first.is_some() && pod.node.is_none()),
+            cpu_seconds: cpu.as_secs_f64(),
+            cpu_seconds_until_settled: cpu_until_settled.as_secs_f64(),
+            peak_mib: meter::peak_mib(running.pids()),
+            refused_share: Steps::refused_share(&judged),
+            decisions: judged,
+            api_server_cpu_seconds,
+            greatest_lag_ms: lag.as_secs_f64() * 1000.0,
+            audit: Default::default(),
+        })
+    }
+
+    /// In an open loop: no step waits for another's answer. Returns how late the latest step was.
+    async fn play(&self) -> Result<Duration> {
+        let (start, mut lag) = (Instant::now(), Duration::ZERO);
+        for (at, action) in &self.scenario.steps {
+            sleep_until((start + *at).into()).await;
+            lag = lag.max(start.elapsed().saturating_sub(*at));
+            self.driver.act(action)?;
+        }
+        Ok(lag)
+    }
+
+    async fn settle(&self) -> Result<()> {
+        // Other pods may have taken the capacity that a gang needs, so no gang is waited for.
+        let should_be_bound = |pod: &Pod| {
+            let Workload { name, kind, .. } = &*pod.workload;
+            pod.stage == Stage::Waiting && !name.starts_with(BACKLOG) && !matches!(kind, Kind::Gang { .. })
+        };
+        self.until(LAST_PODS_TIME, |cluster| cluster.count("", should_be_bound) == 0).await;
+        self.until_writes_stop().await.map(drop)
+    }
+
+    /// Returns whether the condition came to hold in time.
+    async fn until(&self, limit: Duration, condition: impl Fn(&Cluster) -> bool) -> bool {
+        let start = Instant::now();
+        while !condition(&self.driver.cluster.borrow()) {
+            if start.elapsed() >= limit {
+                return false;
+            }
+            sleep(POLL_INTERVAL).await;
+        }
+        true
+    }
+
+    /// Returns whether they stopped in time.
+    async fn until_writes_stop(&self) -> Result<bool> {
+        let (start, mut last) = (Instant::now(), ApiCounts::read(self.site).await?.writes);
+        while start.elapsed() < SETTLING_TIME {
+            sleep(QUIET_TIME).await;
+            let writes = ApiCounts::read(self.site).await?.writes;
+            if writes == last && self.driver.unfinished.get() == 0 {
+                return Ok(true);
+            }
+            last = writes;
+        }
+        Ok(false)
+    }
+}
+
+/// Tells standard error how far a turn has come.
+struct Progress {
+    turn: String,
+    started: Instant,
+    last_said: Cell<Instant>,
+}
+
+impl Progress {
+    fn new(turn: String) -> Self {
+        Self { turn, started: Instant::now(), last_said: Cell::new(Instant::now()) }
+    }
+
+    fn say(&self, what: &str) {
+        self.last_said.set(Instant::now());
+        tell!("{}, at {} s: {what}", self.turn, self.started.elapsed().as_secs());
+    }
+
+    fn count(&self, done: usize, all: usize) {
+        if done == all || self.last_said.get().elapsed() >= PROGRESS_INTERVAL {
+            self.say(&format!("created {done} of {all} pods and budgets"));
+        }
+    }
+}
