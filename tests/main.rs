@@ -1,12 +1,13 @@
 //! End-to-end tests: real processes, real sockets and a real API server.
 //!
-//! They are one binary because linking is slow. `browser`, `chart`, `clients`, `real_node` and `shared` are tiers
-//! of their own, as is most of `release`.
+//! They are one binary because linking is slow. `browser`, `busy`, `chart`, `clients`, `real_node` and `shared` are
+//! tiers of their own, as is most of `release`.
 
 #![cfg(test)]
 
 mod asking;
 mod browser;
+mod busy;
 mod cache;
 mod chart;
 mod clients;
