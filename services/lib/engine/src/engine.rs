@@ -1,30 +1,49 @@
 //! Decides a unit: free room first, then others' reserved room, then preemption.
 
-use std::time::Duration;
-
-use ullage_model::{Change, Cluster, Name, Occupant, Place, Placement, Room, Unit, Wait, WaitReason};
+use ullage_model::{Change, Cluster, Name, Occupant, Place, Placement, Room, Share, Unit, Wait, WaitReason};
 
 use crate::{
-    Advice, Domain, Plugins, Policy, Refusal, Shortage, explain, preempt, starving,
+    Advice, Domain, Plugins, Policy, Refusal, Shortage, Work,
+    effort::Effort,
+    explain, preempt,
+    share::own_domains,
+    starving,
     trial::{Attempt, Tools, Trial},
 };
 
-/// No change wakes a unit for having made a plan of evictions possible, so it is tried again this often.
-const RETRY_PREEMPTION: Duration = Duration::from_secs(5);
+const CUT_OFF: &str = "; the search was cut off at its limit, so a placement may exist";
 
 /// Decides where units go.
 pub struct Engine {
     tools: Tools,
     plugins: Plugins,
+    share: Option<Share>,
+    max_steps: Option<u64>,
+    last_work: Work,
 }
 
 impl Engine {
     /// An engine that scores by `policy` and runs `plugins` for each unit.
     pub fn new(policy: impl Into<Policy>, plugins: Plugins) -> Self {
-        Self {
-            tools: Tools { policy: policy.into(), rankings: Default::default(), counter: Default::default() },
-            plugins,
-        }
+        let (rankings, counter, costs) = Default::default();
+        let tools = Tools { policy: policy.into(), rankings, counter, costs };
+        Self { tools, plugins, share: None, max_steps: None, last_work: Work::default() }
+    }
+
+    /// From now on, tries this share of the cluster first.
+    pub fn set_share(&mut self, share: Option<Share>) {
+        self.share = share;
+    }
+
+    /// From now on, cuts each unit's search off after so many [steps](Work::steps), if that is sooner than it would.
+    /// A unit's first attempt on free capacity is always completed.
+    pub fn set_max_steps(&mut self, steps: Option<u64>) {
+        self.max_steps = steps;
+    }
+
+    /// What the last unit took.
+    pub fn last_work(&self) -> Work {
+        self.last_work
     }
 
     /// Places at least the needed members of `unit`, none of which may be in `cluster` yet. `advice` has one
@@ -43,10 +62,21 @@ impl Engine {
         advice: Vec<Advice>,
         cluster: &mut Cluster,
     ) -> (Result<Place, Wait>, Option<Shortage>) {
-        let (mut trial, mut lifted) = (Trial::new(unit, &mut self.tools), Vec::new());
+        let effort = Effort::new(unit, self.max_steps);
+        let (mut trial, mut lifted) = (Trial::new(unit, &mut self.tools, effort, cluster), Vec::new());
+        // A plugin's domains are in its own order of preference.
+        let share = self.share.filter(|_| advice.iter().all(|advice| advice.domains.is_empty()));
         lift(&unit.key, &mut lifted, cluster);
-        let outcome = decide(&mut trial, &mut self.plugins, advice, &mut lifted, cluster);
-        lifted.into_iter().for_each(|occupant| _ = cluster.apply(Change::Occupant(occupant)));
+        let mut outcome = decide(&mut trial, &mut self.plugins, advice, share, &mut lifted, cluster);
+        for occupant in lifted {
+            cluster.apply(Change::Occupant(occupant));
+        }
+        self.last_work = trial.effort.work();
+        if let Err(wait) = &mut outcome
+            && self.last_work.is_cut_off
+        {
+            wait.message.push_str(CUT_OFF);
+        }
         (outcome, trial.shortage)
     }
 }
@@ -55,11 +85,23 @@ fn decide(
     trial: &mut Trial,
     plugins: &mut Plugins,
     advice: Vec<Advice>,
+    share: Option<Share>,
     lifted: &mut Vec<Occupant>,
     cluster: &mut Cluster,
 ) -> Result<Place, Wait> {
     let unit = trial.unit;
     let mut domains = plugins.domains(unit, advice.clone(), cluster)?;
+    let own = share.map(|share| own_domains(share, &domains, unit, cluster)).unwrap_or_default();
+    for domain in own.iter().filter(|domain| domain.load <= 1.0) {
+        let attempt = trial.attempt(domain, cluster);
+        if is_whole(&attempt, unit) {
+            return keep(trial, &attempt, cluster);
+        }
+        trial.release(&attempt.seats, cluster);
+        if !trial.effort.may_go_on() {
+            break;
+        }
+    }
     let mut wait = match choose(trial, &domains, cluster) {
         Err(wait) if wait.reason != WaitReason::Refused => wait,
         outcome => return outcome,
@@ -75,19 +117,24 @@ fn decide(
             outcome => return outcome,
         };
     }
-    if preempt::has_candidates(unit, cluster) {
-        if let Some((attempt, victims)) = preempt::plan(trial, &domains, cluster) {
-            if victims.is_empty() {
-                trial.hold(&attempt.seats, cluster);
-            }
-            return keep(trial, &attempt, cluster).map(|place| Place { victims, ..place });
+    if preempt::has_candidates(unit, cluster)
+        && let Some((attempt, victims)) = preempt::plan(trial, &[&own[..], &domains].concat(), cluster)
+    {
+        if victims.is_empty() {
+            trial.hold(&attempt.seats, cluster);
         }
-        wait.retry_after = Some(RETRY_PREEMPTION);
+        return keep(trial, &attempt, cluster).map(|place| Place { victims, ..place });
     }
     if unit.is_starving {
+        trial.effort = trial.effort.renewed();
         wait.reserve = starving::reserve(trial, &domains, cluster);
     }
     Err(wait)
+}
+
+/// No other domain could do better.
+fn is_whole(attempt: &Attempt, unit: &Unit) -> bool {
+    attempt.is_viable() && attempt.seats.len() == unit.members.len() && !attempt.is_fragmented
 }
 
 fn choose(trial: &mut Trial, domains: &[Domain], cluster: &mut Cluster) -> Result<Place, Wait> {
@@ -97,9 +144,12 @@ fn choose(trial: &mut Trial, domains: &[Domain], cluster: &mut Cluster) -> Resul
     let least_short =
         domains.iter().rev().filter(|domain| domain.load > 1.0).min_by(|a, b| a.load.total_cmp(&b.load));
     let merit = |attempt: &Attempt| (attempt.seats.len(), !attempt.is_fragmented);
-    for domain in possible.chain(least_short) {
+    for (tried, domain) in possible.chain(least_short).enumerate() {
+        if tried > 0 && !trial.effort.may_go_on() {
+            break;
+        }
         let attempt = trial.attempt(domain, cluster);
-        if attempt.is_viable() && merit(&attempt) == (trial.unit.members.len(), true) {
+        if is_whole(&attempt, trial.unit) {
             return keep(trial, &attempt, cluster);
         }
         trial.release(&attempt.seats, cluster);

@@ -1,14 +1,19 @@
 //! Arithmetic on a unit's members.
 
-use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
+use std::{
+    cmp::Reverse,
+    collections::BTreeMap,
+    hash::{Hash, Hasher},
+    sync::Arc,
+};
 
 use foldhash::{HashMap, HashMapExt};
 use ullage_model::{
-    Bond, Cluster, Member, Name, NodeId, Resources, Template, Unit,
+    Bond, Claim, Cluster, Member, Name, NodeId, NodeSelector, Resources, Template, Unit, Wanted,
     resources::{CPU, MEMORY, RECLAIMED_MEMORY, RECLAIMED_MILLICPU, is_device},
 };
 
-/// Members that share a template and a role. One with claims is a run of its own.
+/// Members that share a template and a role, and whose claims mean the same.
 pub(crate) struct Run<'a> {
     pub(crate) template: &'a Arc<Template>,
     pub(crate) role: &'a Name,
@@ -40,16 +45,40 @@ pub(crate) fn counts(runs: &[Run], seats: &[Seat]) -> Vec<usize> {
     counts
 }
 
+/// What a claim asks of a node.
+#[derive(PartialEq, Eq)]
+struct ClaimMeaning<'a> {
+    /// Only if other pods have the claim too, as their nodes then matter.
+    name: Option<&'a Name>,
+    driver: &'a Name,
+    nodes: &'a [NodeSelector],
+    wanted: &'a Option<Arc<Wanted>>,
+}
+
+/// Leaves out where a volume can be made, which may list every node.
+impl Hash for ClaimMeaning<'_> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.name, self.nodes, self.wanted.as_ref().map(|wanted| &wanted.shape)).hash(state);
+    }
+}
+
 /// The unit's members by template, hardest to place first.
-pub(crate) fn runs(unit: &Unit) -> Vec<Run<'_>> {
+pub(crate) fn runs<'a>(unit: &'a Unit, cluster: &Cluster) -> Vec<Run<'a>> {
     if let [member] = unit.members.as_slice() {
         return vec![Run { template: &member.template, role: &member.role, members: vec![member] }];
     }
     let mut runs: Vec<Run> = Vec::new();
-    let mut indices = HashMap::new();
+    let (mut indices, mut users) = (HashMap::new(), HashMap::<&Name, usize>::new());
+    for claim in unit.members.iter().flat_map(|member| &member.claims) {
+        *users.entry(&claim.mount.claim).or_default() += 1;
+    }
+    let meaning = |Claim { mount, nodes, wanted, .. }: &'a Claim| {
+        let is_shared = users[&mount.claim] > 1 || cluster.users_of(&mount.claim).next().is_some();
+        ClaimMeaning { name: is_shared.then_some(&mount.claim), driver: &mount.driver, nodes, wanted }
+    };
     for member in &unit.members {
         let index = *indices
-            .entry((&member.template, &member.role, (!member.claims.is_empty()).then_some(&member.uid)))
+            .entry((&member.template, &member.role, Vec::from_iter(member.claims.iter().map(meaning))))
             .or_insert_with(|| {
                 runs.push(Run { template: &member.template, role: &member.role, members: Vec::new() });
                 runs.len() - 1
@@ -132,8 +161,10 @@ mod tests {
     #[test]
     fn like_members_run_together_and_the_hardest_go_first() {
         let unit = unit(&[(30, 0), (20, 2), (15, 3), (20, 2), (40, 0)], 5);
-        let order: Vec<Vec<&str>> =
-            runs(&unit).iter().map(|run| run.members.iter().map(|it| it.uid.as_str()).collect()).collect();
+        let order: Vec<Vec<&str>> = runs(&unit, &Cluster::default())
+            .iter()
+            .map(|run| run.members.iter().map(|it| it.uid.as_str()).collect())
+            .collect();
         assert_eq!(order, [vec!["2"], vec!["1", "3"], vec!["4"], vec!["0"]]);
     }
 }

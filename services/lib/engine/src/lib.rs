@@ -6,6 +6,7 @@
 
 mod advice;
 mod chain;
+mod effort;
 mod engine;
 mod explain;
 mod floor;
@@ -19,12 +20,14 @@ mod ranking;
 mod registry;
 mod remainder;
 mod search;
+mod share;
 mod starving;
 mod topology;
 mod trial;
 
 pub use advice::{Advice, NodeSet};
 pub use chain::Plugins;
+pub use effort::Work;
 pub use engine::Engine;
 pub use explain::Shortage;
 pub use plugin::{Domain, Key, Refusal, UnitPlugin};

@@ -5,19 +5,20 @@
 //! finds nothing, a domain is cleared priority by priority and tried like free room. Last, every victim that the
 //! plan can do without is put back.
 
+mod candidates;
+mod costs;
 mod node;
 mod sparing;
 mod victims;
 
-use std::{
-    cmp::Reverse,
-    collections::{BTreeSet, BinaryHeap},
-};
+use std::collections::BTreeSet;
 
-use ullage_model::{Cluster, Grant, Member, Misfit, Name, NodeId, Preemption, Resources, Unit};
+use ullage_model::{Cluster, Name, NodeId, Preemption, Resources, Unit};
 
+pub(crate) use self::costs::RecentCosts;
 use self::{
-    node::Choice,
+    candidates::Candidates,
+    costs::{CostKey, NodeCosts},
     victims::{Cost, Victims},
 };
 use crate::{
@@ -26,11 +27,12 @@ use crate::{
     trial::{Attempt, Trial},
 };
 
-/// For each member, its rules about other pods are tried out on so many nodes at most, and on fewer once one will do.
-const MAX_TRIED_NODES: usize = 1000;
-const TRIED_AFTER_SUCCESS: usize = 100;
 /// A domain is cleared up to so many different priorities at most.
 const MAX_CLEARINGS: usize = 8;
+/// So few nodes are looked at afresh, which is cheaper than bringing a table of them all up to date.
+const FEW_NODES: usize = 4;
+/// So many of a unit's templates get a table.
+const MAX_TABLES: usize = 8;
 
 struct Plan {
     attempt: Attempt,
@@ -42,24 +44,99 @@ pub(crate) fn has_candidates(unit: &Unit, cluster: &Cluster) -> bool {
     unit.preemption != Preemption::Never && cluster.priorities().any(|(priority, _)| priority < unit.priority)
 }
 
+/// The tables of costs for a unit's runs.
+#[derive(Default)]
+struct Tables {
+    /// Each with the first run that it is for.
+    all: Vec<(CostKey, usize, NodeCosts)>,
+    /// By run: an index into `all`.
+    of_run: Vec<Option<usize>>,
+}
+
+impl Tables {
+    fn of(&self, run: usize) -> Option<&NodeCosts> {
+        Some(&self.all[(*self.of_run.get(run)?)?].2)
+    }
+
+    fn fill_in(&mut self, enough: Option<Cost>, trial: &Trial, cluster: &Cluster) {
+        for (_, run, costs) in &mut self.all {
+            let pod = (trial.unit, trial.runs[*run].members[0]);
+            costs.fill_in(enough, pod, &trial.tools.policy, &trial.effort, cluster);
+        }
+    }
+}
+
 /// The seats and the victims. `cluster` is left as it was.
 pub(crate) fn plan(
     trial: &mut Trial,
     domains: &[Domain],
     cluster: &mut Cluster,
 ) -> Option<(Attempt, Vec<Name>)> {
+    let (unit, mut tables) = (trial.unit, Tables::default());
+    // Such a unit may not evict some pods that others of its priority may.
+    let has_own_costs = !unit.spared.is_empty() || cluster.gang_members(&unit.key).next().is_some();
+    let nodes = domains.iter().map(|it| it.nodes.as_ref().map_or(cluster.node_count(), |ids| ids.len()));
+    if nodes.sum::<usize>() > FEW_NODES {
+        for (index, run) in trial.runs.iter().enumerate() {
+            let key = CostKey::new(unit, run.members[0]);
+            let at = tables.all.iter().position(|(other, ..)| *other == key).unwrap_or(tables.all.len());
+            if at == tables.all.len() && at < MAX_TABLES {
+                let costs = if has_own_costs { NodeCosts::default() } else { trial.tools.costs.take(&key) };
+                tables.all.push((key, index, costs));
+            }
+            tables.of_run.push((at < MAX_TABLES).then_some(at));
+        }
+    }
+    // For a lone pod, any node that costs the least there is will do.
+    let enough = (unit.members.len() == 1).then(|| Cost::least(unit, cluster));
+    tables.fill_in(enough, trial, cluster);
+    let mut best = cheapest_plan(trial, domains, &tables, cluster);
+    if enough.is_some_and(|enough| best.as_ref().is_none_or(|plan| plan.cost > enough))
+        && tables.all.iter().any(|(.., costs)| !costs.is_complete())
+    {
+        tables.fill_in(None, trial, cluster);
+        best = cheapest_plan(trial, domains, &tables, cluster).or(best);
+    }
+    if !has_own_costs {
+        for (key, _, costs) in tables.all {
+            trial.tools.costs.keep(key, costs);
+        }
+    }
+    best.map(|plan| (plan.attempt, plan.victims))
+}
+
+fn cheapest_plan(
+    trial: &mut Trial,
+    domains: &[Domain],
+    tables: &Tables,
+    cluster: &mut Cluster,
+) -> Option<Plan> {
     let (unit, mut best) = (trial.unit, None::<(Plan, &Domain)>);
-    let least = Cost::least(unit, cluster);
+    let (least, need) = (Cost::least(unit, cluster), gang::least_need(unit));
+    let is_simple = trial.runs.len() == 1 && unit.min_resources.is_empty();
+    // No plan costs less than the cheapest node for one member that it must have.
+    let required =
+        tables.of(0).filter(|_| trial.runs.len() == 1 || unit.needed.members == unit.members.len());
     for domain in domains {
-        if unit.members.len() > 1 && !could_hold(unit, domain, cluster) {
+        if !trial.effort.may_go_on() {
+            break;
+        }
+        if let (Some((best, _)), Some(costs), Some(nodes)) = (&best, required, &domain.nodes)
+            && nodes.iter().filter_map(|&id| costs.of(id)).all(|cost| cost >= best.cost)
+        {
             continue;
         }
-        let first = greedy(trial, domain, None, false, cluster);
+        if (unit.members.len() > 1 || !is_simple) && !could_hold(trial, &need, domain, cluster) {
+            continue;
+        }
+        let first = greedy(trial, domain, tables, None, false, cluster);
         let floor = first.as_ref().and_then(|plan| plan.cost.priority).filter(|_| unit.needed.members > 1);
-        let second = floor.and_then(|floor| greedy(trial, domain, Some(floor), false, cluster));
-        let found = first.into_iter().chain(second).min_by_key(|plan| plan.cost);
-        let is_simple = trial.runs.len() == 1 && unit.min_resources.is_empty();
-        if let Some(plan) = found.or_else(|| (!is_simple).then(|| by_clearing(trial, domain, cluster))?) {
+        let second = floor.and_then(|floor| greedy(trial, domain, tables, Some(floor), false, cluster));
+        let mut found = first.into_iter().chain(second).min_by_key(|plan| plan.cost);
+        if found.is_none() && !is_simple {
+            found = by_clearing(trial, domain, cluster);
+        }
+        if let Some(plan) = found {
             best = best.filter(|(best, _)| best.cost <= plan.cost).or(Some((plan, domain)));
         }
         if best.as_ref().is_some_and(|(plan, _)| plan.cost <= least) {
@@ -68,19 +145,24 @@ pub(crate) fn plan(
     }
     let (plan, domain) = best?;
     // The members past the quorum would each preempt next, and wait for its own victims in turn.
-    let is_elastic = plan.attempt.seats.len() < unit.members.len();
-    let larger = is_elastic.then(|| greedy(trial, domain, plan.cost.priority, true, cluster)).flatten();
-    let plan = larger.filter(|larger| larger.attempt.seats.len() > plan.attempt.seats.len()).unwrap_or(plan);
-    Some((plan.attempt, plan.victims))
+    if plan.attempt.seats.len() < unit.members.len()
+        && let Some(larger) = greedy(trial, domain, tables, plan.cost.priority, true, cluster)
+        && larger.attempt.seats.len() > plan.attempt.seats.len()
+    {
+        return Some(larger);
+    }
+    Some(plan)
 }
 
-/// Whether the free room and every candidate's add up to the least that the unit needs.
-fn could_hold(unit: &Unit, domain: &Domain, cluster: &Cluster) -> bool {
-    let (need, ids) = (gang::least_need(unit), domain.ids(cluster));
-    let candidates =
-        ids.iter().flat_map(|&id| cluster.occupants_on(id)).filter(|it| unit.outranks(it, cluster).is_some());
-    need.minus(&Resources::total(candidates.map(|it| &it.requests))).iter().all(|(name, amount)| {
-        ids.iter().map(|&id| cluster.column(name).free(id)).fold(0, i64::saturating_add) >= amount
+/// Whether what is free and what the pods of a lower priority take add up to `need`.
+fn could_hold(trial: &Trial, need: &Resources, domain: &Domain, cluster: &Cluster) -> bool {
+    let ids = domain.ids(cluster);
+    trial.effort.spend(ids.len());
+    need.iter().all(|(name, amount)| {
+        let free = cluster.column(name);
+        let at_most =
+            |&id: &NodeId| i128::from(free.free(id)) + cluster.requested_below(id, name, trial.unit.priority);
+        ids.iter().map(at_most).sum::<i128>() >= amount.into()
     })
 }
 
@@ -88,15 +170,20 @@ fn could_hold(unit: &Unit, domain: &Domain, cluster: &Cluster) -> bool {
 fn greedy(
     trial: &mut Trial,
     domain: &Domain,
+    tables: &Tables,
     floor: Option<i32>,
     takes_all: bool,
     cluster: &mut Cluster,
 ) -> Option<Plan> {
-    let (mut victims, mut seats) = (Victims::new(trial.unit, floor), Vec::new());
+    let (mut victims, mut seats) = (Victims::new(trial.unit, floor, &trial.effort), Vec::new());
     let (mut missing, mut seated) = (trial.unit.needed.clone(), vec![0; trial.runs.len()]);
     for is_surplus in [false, true].into_iter().filter(|&is_surplus| takes_all || !is_surplus) {
         for (run, seated) in seated.iter_mut().enumerate() {
-            let (role, mut nodes) = (trial.runs[run].role, Candidates::new(domain, cluster));
+            if !trial.effort.may_go_on() {
+                break;
+            }
+            let role = trial.runs[run].role;
+            let mut nodes = Candidates::new(domain, tables.of(run), &victims, cluster);
             while let Some(&pod) = trial.runs[run].members.get(*seated)
                 && (is_surplus || missing.clone().count(role))
                 && let Some((node, grant)) = nodes.clear_one(pod, trial, &mut victims, cluster)
@@ -113,15 +200,15 @@ fn greedy(
 
 fn by_clearing(trial: &mut Trial, domain: &Domain, cluster: &mut Cluster) -> Option<Plan> {
     let (unit, ids) = (trial.unit, domain.ids(cluster));
-    if !could_hold(unit, domain, cluster) {
-        return None;
-    }
     let pods = || ids.iter().flat_map(|&id| cluster.occupants_on(id));
     let levels = Vec::from_iter(BTreeSet::from_iter(pods().filter_map(|pod| unit.outranks(pod, cluster))));
     let stride = levels.len().div_ceil(MAX_CLEARINGS).max(1);
     let levels: Vec<_> = levels.chunks(stride).filter_map(|chunk| chunk.last().copied()).collect();
     levels.into_iter().flat_map(|level| [(level, false), (level, true)]).find_map(|(level, takes_gangs)| {
-        let mut victims = Victims::new(unit, None);
+        if !trial.effort.may_go_on() {
+            return None;
+        }
+        let mut victims = Victims::new(unit, None, &trial.effort);
         for &id in ids.iter() {
             let all = victims.lawful_on(id, Some(level), takes_gangs, |_| 0.0, cluster);
             victims.evict(&all, cluster);
@@ -147,72 +234,4 @@ fn finish(
     trial.release(&attempt.seats, cluster);
     let (victims, cost) = victims.restore(cluster);
     (is_viable && attempt.is_viable()).then_some(Plan { attempt, victims, cost })
-}
-
-/// The nodes for one run, by the least that each could cost as far as resources go.
-struct Candidates {
-    unseen: Vec<NodeId>,
-    by_cost: BinaryHeap<Reverse<(Cost, NodeId)>>,
-}
-
-impl Candidates {
-    fn new(domain: &Domain, cluster: &Cluster) -> Self {
-        Self { unseen: domain.ids(cluster).iter().rev().copied().collect(), by_cost: BinaryHeap::new() }
-    }
-
-    /// Evicts what the cheapest node for `pod` needs.
-    fn clear_one<'a>(
-        &mut self,
-        pod: &'a Member,
-        trial: &mut Trial<'a>,
-        victims: &mut Victims,
-        cluster: &mut Cluster,
-    ) -> Option<(NodeId, Grant)> {
-        let needs = trial.needs(pod, cluster);
-        let (is_plain, least) = (needs.is_empty(cluster), Cost::least(trial.unit, cluster));
-        // No eviction from a node cures these.
-        let is_hopeless =
-            |misfit| matches!(misfit, Misfit::VolumeElsewhere | Misfit::NoVolume | Misfit::PodAffinity);
-        while let Some(id) = self.unseen.pop() {
-            if trial.tools.policy.admits(&pod.template, id, cluster).is_ok()
-                && (is_plain || !needs.check(id, cluster).is_err_and(is_hopeless))
-                && let Some(choice) = node::by_resources(pod, id, victims, cluster)
-            {
-                self.by_cost.push(Reverse((choice.cost, id)));
-                // A lone pod has been tried on free room, so it can do no better.
-                if is_plain && trial.unit.members.len() == 1 && choice.cost <= least {
-                    break;
-                }
-            }
-        }
-        drop(needs);
-
-        let (mut best, mut tried, mut limit) = (None::<(Choice, NodeId)>, Vec::new(), MAX_TRIED_NODES);
-        while tried.len() < limit
-            && self
-                .by_cost
-                .peek()
-                .is_some_and(|next| best.as_ref().is_none_or(|(best, _)| next.0.0 < best.cost))
-            && let Some(Reverse((bound, id))) = self.by_cost.pop()
-        {
-            let Some(rough) = node::by_resources(pod, id, victims, cluster) else { continue };
-            if rough.cost > bound {
-                self.by_cost.push(Reverse((rough.cost, id)));
-                continue;
-            }
-            let exact =
-                if is_plain { Some(rough) } else { node::by_all_rules(pod, id, trial, victims, cluster) };
-            tried.push(Reverse((exact.as_ref().map_or(Cost::HIGHEST, |_| bound), id)));
-            if let Some(choice) =
-                exact.filter(|choice| best.as_ref().is_none_or(|(best, _)| choice.cost < best.cost))
-            {
-                (best, limit) = (Some((choice, id)), limit.min(tried.len() + TRIED_AFTER_SUCCESS));
-            }
-        }
-        self.by_cost.extend(tried);
-        let (choice, id) = best?;
-        // These nodes may now cost the next member less.
-        self.unseen.extend(victims.evict(&choice.items, cluster));
-        Some((id, trial.needs(pod, cluster).check(id, cluster).ok()?))
-    }
 }

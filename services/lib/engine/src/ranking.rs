@@ -1,5 +1,6 @@
 //! Every node's standing for one template, kept in a tournament tree.
 
+mod classes;
 mod recent;
 
 use multiversion::multiversion;
@@ -8,7 +9,8 @@ use ullage_model::{
     resources::{CPU, MEMORY, PODS, RECLAIMED_MEMORY, RECLAIMED_MILLICPU, is_reclaimed},
 };
 
-pub(crate) use self::recent::Rankings;
+use self::classes::ClassTrees;
+pub(crate) use self::recent::{Rankings, TemplateKey};
 use crate::{Load, Policy, Strategy, policy::preference};
 
 /// A node's standing. The greatest is the best node, the lower index winning a tie.
@@ -164,6 +166,8 @@ pub(crate) struct Ranking {
     most_preferred: u32,
     /// Kept up to date, so that explaining a wait needs no scan either.
     ruled_out: Tally,
+    /// The same standings, for the partitions that were asked for lately. The latest is last.
+    by_class: Vec<ClassTrees>,
 }
 
 impl Ranking {
@@ -237,6 +241,7 @@ impl Ranking {
 
     fn rebuild(&mut self, judge: &Judge, alike: Option<&Self>) {
         let nodes = judge.cluster.id_limit();
+        self.by_class.clear();
         // The slack lets a cluster grow for a while before the next rebuild.
         let leaves = nodes + nodes / 8 + 8;
         self.tree.resize(2 * leaves, Standing::default());
@@ -262,16 +267,23 @@ impl Ranking {
     }
 
     fn update(&mut self, id: NodeId, standing: Standing) {
-        let mut entry = self.leaves() + id;
-        let before = std::mem::replace(&mut self.tree[entry], standing);
-        self.ruled_out.add(before, -1);
+        self.ruled_out.add(self.standing(id), -1);
         self.ruled_out.add(standing, 1);
-        while entry > 1 {
-            entry /= 2;
-            let winner = self.tree[2 * entry].max(self.tree[2 * entry + 1]);
-            if std::mem::replace(&mut self.tree[entry], winner) == winner {
-                break;
-            }
+        set_leaf(&mut self.tree, id, standing);
+        for trees in &mut self.by_class {
+            trees.update(id, standing);
+        }
+    }
+}
+
+fn set_leaf(tree: &mut [Standing], leaf: usize, standing: Standing) {
+    let mut entry = tree.len() / 2 + leaf;
+    tree[entry] = standing;
+    while entry > 1 {
+        entry /= 2;
+        let winner = tree[2 * entry].max(tree[2 * entry + 1]);
+        if std::mem::replace(&mut tree[entry], winner) == winner {
+            break;
         }
     }
 }

@@ -6,6 +6,7 @@
 use ullage_model::Quorum;
 
 use crate::{
+    effort::Effort,
     floor::Floor,
     gang::{Run, Seat},
 };
@@ -15,11 +16,14 @@ const STEPS: usize = 2_000_000;
 /// So many of the runs to come have their slots counted before the search goes on to them.
 const LOOK_AHEAD: usize = 4;
 
-pub(crate) struct Budget(usize);
+pub(crate) struct Budget {
+    rows: usize,
+    effort: Effort,
+}
 
-impl Default for Budget {
-    fn default() -> Self {
-        Self(STEPS)
+impl Budget {
+    pub(crate) fn new(effort: &Effort) -> Self {
+        Self { rows: STEPS, effort: effort.clone() }
     }
 }
 
@@ -85,7 +89,7 @@ impl<'a> Search<'a> {
         let first_descent =
             self.stages.len() * (self.floor.nodes.len() * (LOOK_AHEAD + 1) + self.stages.len());
         // Each search leaves most of the budget to the domains after it.
-        let limit = first_descent + self.wanted + budget.0 / 4;
+        let limit = first_descent + self.wanted + budget.rows / 4;
         let (mut stage, mut from) = (0, 0);
         while self.choices.len() < self.wanted && self.steps <= limit {
             if let Some(row) = self.seat_next(stage, from) {
@@ -99,7 +103,11 @@ impl<'a> Search<'a> {
                 (stage, from) = (last.stage, last.row + 1);
             }
         }
-        budget.0 = budget.0.saturating_sub(self.steps.saturating_sub(first_descent));
+        budget.rows = budget.rows.saturating_sub(self.steps.saturating_sub(first_descent));
+        budget.effort.spend(self.steps / 16);
+        if self.choices.len() < self.wanted && self.steps > limit {
+            budget.effort.cut_off();
+        }
         let seat = |choice: &Choice| Seat {
             run: self.stages[choice.stage].run,
             member: choice.member,

@@ -18,7 +18,7 @@ use crate::{
 
 /// Empty if no domain could ever hold the gang.
 pub(crate) fn reserve(trial: &mut Trial, domains: &[Domain], cluster: &Cluster) -> Vec<Room> {
-    let (unit, mut budget) = (trial.unit, Budget::default());
+    let (unit, mut budget) = (trial.unit, Budget::new(&trial.effort));
     // A service may never leave, so its room is counted on only if nothing else will do.
     let kept = [true, false].into_iter().find_map(|services_stay| {
         let plans =
@@ -41,6 +41,9 @@ fn plan(
     budget: &mut Budget,
     cluster: &Cluster,
 ) -> Option<Kept> {
+    if !trial.effort.may_go_on() {
+        return None;
+    }
     // Its own members will be there for as long as it waits.
     let mut own = Kept::new();
     for (member, _) in cluster.gang_members(&trial.unit.key) {

@@ -12,8 +12,10 @@ use ullage_model::{Change, Cluster, Counter, Grant, Member, Misfit, Needs, NodeI
 use self::pick::Picker;
 use crate::{
     Domain, Policy, Shortage,
+    effort::{self, Effort},
     floor::Floor,
     gang::{self, Run, Seat},
+    preempt::RecentCosts,
     ranking::{Judge, Rankings, Standing},
     remainder::{self, Kept},
     search::{self, Budget},
@@ -29,6 +31,7 @@ pub(crate) struct Tools {
     pub(crate) policy: Policy,
     pub(crate) rankings: Rankings,
     pub(crate) counter: Counter,
+    pub(crate) costs: RecentCosts,
 }
 
 pub(crate) struct Trial<'a> {
@@ -37,6 +40,7 @@ pub(crate) struct Trial<'a> {
     pub(crate) tools: &'a mut Tools,
     /// Why the last choice of a domain failed.
     pub(crate) shortage: Option<Shortage>,
+    pub(crate) effort: Effort,
     budget: Budget,
 }
 
@@ -60,8 +64,9 @@ impl Attempt {
 }
 
 impl<'a> Trial<'a> {
-    pub(crate) fn new(unit: &'a Unit, tools: &'a mut Tools) -> Self {
-        Self { unit, runs: gang::runs(unit), tools, shortage: None, budget: Budget::default() }
+    pub(crate) fn new(unit: &'a Unit, tools: &'a mut Tools, effort: Effort, cluster: &Cluster) -> Self {
+        let (runs, budget) = (gang::runs(unit, cluster), Budget::new(&effort));
+        Self { unit, runs, tools, shortage: None, effort, budget }
     }
 
     /// Holds as many members as it can in `domain`.
@@ -119,6 +124,7 @@ impl<'a> Trial<'a> {
         let node = cluster.node(seat.node).map(|node| node.name.clone()).unwrap_or_default();
         cluster.apply(Change::Occupant(self.unit.hold(self.member(&seat), node, grant)));
         seats.push(seat);
+        self.effort.spend(effort::TO_MOVE);
     }
 
     pub(crate) fn release(&self, seats: &[Seat], cluster: &mut Cluster) {
@@ -134,8 +140,10 @@ impl<'a> Trial<'a> {
         room: impl Fn(NodeId, &str) -> i64,
     ) -> Option<Floor> {
         if !Floor::is_affordable(&self.runs, nodes) {
+            self.effort.cut_off();
             return None;
         }
+        self.effort.spend(nodes.len() * self.runs.len());
         let needs: Vec<_> =
             (0..self.runs.len()).map(|run| self.needs(self.runs[run].members[0], cluster)).collect();
         let admits = |run: usize, id| {
@@ -195,12 +203,9 @@ impl<'a> Trial<'a> {
         cluster: &mut Cluster,
     ) {
         for member in members {
-            let Tools { policy, rankings, counter } = &mut *self.tools;
-            let ranking = rankings.get(self.runs[run].template, policy, cluster);
+            let Tools { policy, rankings, counter, .. } = &mut *self.tools;
             let picker = Picker::new(self.unit, self.runs[run].members[member], policy, cluster, counter);
-            let Some((node, grant)) = picker.pick(ranking.best(), ranking.standings().iter().copied()) else {
-                break;
-            };
+            let Some((node, grant)) = picker.pick_in_cluster(rankings) else { break };
             self.take(Seat { run, member, node }, grant, seats, cluster);
         }
     }
@@ -218,6 +223,7 @@ impl<'a> Trial<'a> {
             return 0;
         }
         let (template, before) = (self.runs[run].template, seats.len());
+        self.effort.spend(nodes.len() / 8);
         let Tools { policy, rankings, .. } = &mut *self.tools;
         let judge = Judge::new(cluster, template, policy);
         let most = judge.most_preferred(nodes.iter().copied());

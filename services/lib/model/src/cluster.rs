@@ -3,10 +3,13 @@
 //! The state is a function of the objects, never of the order in which they came. A node's slot lives while
 //! anything refers to it, because nodes, reports and pods arrive on separate watches.
 
+mod budgets;
 mod columns;
+mod evictions;
 mod index;
 mod journal;
 mod occupant;
+mod terms;
 #[cfg(test)]
 mod tests;
 
@@ -25,6 +28,7 @@ pub use self::{
 };
 use self::{
     columns::Columns,
+    evictions::{ByPriority, Eased},
     index::{Index, Tenants},
     journal::Journal,
     occupant::{Ledger, Taken},
@@ -68,6 +72,7 @@ struct Slot {
     /// The Node's and the report's allocatable together. Empty without a Node.
     offered: Resources,
     taken: Ledger,
+    by_priority: ByPriority,
     tenants: Tenants,
     /// The UIDs of the occupants that are reservations.
     reservations: Vec<Name>,
@@ -97,6 +102,9 @@ pub struct Cluster {
     /// How many nodes have zones and a policy that rejects pods.
     strict_nodes: usize,
     journal: Journal<(NodeId, Touch)>,
+    /// The nodes that came, went or changed their labels or taints.
+    label_journal: Journal<NodeId>,
+    eviction_journal: Journal<Eased>,
 }
 
 /// For any kind of map. Says whether that made a difference.
@@ -127,9 +135,21 @@ impl Cluster {
                 }
                 set_or_remove!(self.index.namespaces, name, labels)
             }
-            Change::Volume(name, volume) => set_or_remove!(self.index.volumes, name, volume),
-            Change::Budget(key, budget) => set_or_remove!(self.index.budgets, key, budget),
-            Change::Gang(key, gang) => set_or_remove!(self.index.gangs, key, gang),
+            Change::Volume(name, volume) => {
+                let is_changed = set_or_remove!(self.index.volumes, name, volume);
+                if is_changed {
+                    self.index.volume_journal.record((), 0);
+                }
+                is_changed
+            }
+            Change::Budget(key, budget) => self.set_budget(&key, budget),
+            Change::Gang(key, gang) => {
+                let is_changed = set_or_remove!(self.index.gangs, key.clone(), gang);
+                if is_changed {
+                    self.ease(Eased::Gang(key));
+                }
+                is_changed
+            }
         }
     }
 
@@ -166,7 +186,8 @@ impl Cluster {
         changes.extend(volumes.iter().map(|(name, it)| Change::Volume(name.clone(), Some(it.clone()))));
         changes.extend(budgets.iter().map(|(key, it)| Change::Budget(key.clone(), Some(it.clone()))));
         changes.extend(gangs.iter().map(|(key, it)| Change::Gang(key.clone(), Some(it.clone()))));
-        changes.extend(self.occupants().cloned().map(Change::Occupant));
+        let occupants = (0..self.slots.len()).flat_map(|id| self.occupants_on(id));
+        changes.extend(occupants.cloned().map(Change::Occupant));
         changes
     }
 
@@ -226,6 +247,15 @@ impl Cluster {
             .get(unit)
             .into_iter()
             .flat_map(|(_, uids)| uids)
+            .filter_map(|uid| self.occupant(uid))
+    }
+
+    /// The occupants that keep room on the node at `id`.
+    pub fn reserved_on(&self, id: NodeId) -> impl Iterator<Item = &Occupant> {
+        self.slots
+            .get(id)
+            .into_iter()
+            .flat_map(|slot| &slot.reservations)
             .filter_map(|uid| self.occupant(uid))
     }
 
@@ -305,11 +335,8 @@ impl Cluster {
         wanted: &Resources,
         may_take: impl Fn(&Reservation) -> bool,
     ) -> Result<(), Misfit> {
-        let kept = self.slots.get(id).into_iter().flat_map(|slot| &slot.reservations);
-        let usable: Vec<_> = kept
-            .filter_map(|uid| self.occupant(uid))
-            .filter(|occupant| occupant.reservation().is_some_and(&may_take))
-            .collect();
+        let usable: Vec<_> =
+            self.reserved_on(id).filter(|occupant| occupant.reservation().is_some_and(&may_take)).collect();
         let free = |name: &str| {
             if usable.is_empty() {
                 return self.column(name).free(id);
@@ -330,6 +357,14 @@ impl Cluster {
     /// looking at every node is the better way.
     pub fn touched_since(&self, version: Version) -> Option<impl ExactSizeIterator<Item = (NodeId, Touch)>> {
         Some(self.journal.since(version)?.copied())
+    }
+
+    pub(crate) fn label_version(&self) -> Version {
+        self.label_journal.version()
+    }
+
+    pub(crate) fn relabelled_since(&self, version: Version) -> Option<impl Iterator<Item = NodeId>> {
+        Some(self.label_journal.since(version)?.copied())
     }
 
     /// Replaces the Node or the report in a slot.
@@ -371,14 +406,15 @@ impl Cluster {
         let [marks_before, marks] = details.map(|details| details.map(|it| (&it.taints, &it.properties)));
         let [domains_before, domains] =
             [&node_before, &slot.node].map(|it| it.as_ref().map(|it| (&it.labels, &it.taints)));
-        if domains != domains_before {
-            self.index.journal = Journal::default();
-        }
+        let is_relabelled = domains != domains_before;
         let touch = match (slot.node == node_before, marks == marks_before) {
             (true, true) => Touch::Room,
             (true, false) => Touch::Report,
             (false, _) => Touch::Node,
         };
+        if is_relabelled {
+            self.label_journal.record(id, self.slots.len());
+        }
         self.touched(name, id, touch);
         true
     }
@@ -386,11 +422,21 @@ impl Cluster {
     fn occupy(&mut self, occupant: Occupant) -> bool {
         if let Some(known) = self.occupants.get_mut(&occupant.uid) {
             let was_held = std::mem::replace(&mut known.held, occupant.held);
-            if **known == occupant {
-                return was_held != occupant.held;
+            let is_same = **known == occupant;
+            known.held = was_held;
+            if is_same && was_held == occupant.held {
+                return false;
+            }
+            // Every bind ends like this, and nothing but preemption can tell the difference.
+            if is_same && was_held {
+                known.held = false;
+                self.confirm(&occupant);
+                return true;
             }
         }
-        self.remove(&occupant.uid);
+        if self.remove(&occupant.uid).is_some() {
+            self.ease(Eased::Node(occupant.node.clone()));
+        }
         self.charge(&occupant, 1);
         self.occupants.insert(occupant.uid.clone(), occupant.into());
         true
@@ -422,6 +468,7 @@ impl Cluster {
                 }
             }
         }
+        self.charge_by_priority(occupant, id, sign);
         self.touched(&occupant.node, id, Touch::Room);
     }
 
@@ -438,7 +485,7 @@ impl Cluster {
 
     /// Records a change to a slot, and frees the slot if nothing refers to it any more.
     fn touched(&mut self, name: &Name, id: NodeId, touch: Touch) {
-        self.journal.record((id, touch), self.slots.len());
+        self.journal.record_once((id, touch), self.slots.len());
         let slot = &self.slots[id];
         if slot.node.is_none() && slot.report.is_none() && slot.tenants.uids.is_empty() {
             self.ids.remove(name);

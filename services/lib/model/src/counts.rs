@@ -1,26 +1,33 @@
-//! How many pods of some kind each topology domain has, kept up to date by replaying the cluster's journal.
+//! How many pods of some kind each topology domain has.
+//!
+//! Counts are made from the cluster's indexes, in time that follows the pods counted. They are kept, and catch up by
+//! replaying the pods that came and went, as long as that is less work.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use foldhash::HashMap;
-use hashlink::LinkedHashMap;
+use hashlink::LruCache;
 
 use crate::{
-    Cluster, Name, Node, NodeId, PodSelector, PodTerm, Profile, Spread, Template, cluster::PodVersion,
+    Cluster, Domains, NodeId, PodSelector, PodTerm, Profile,
+    cluster::PodVersion,
+    domains::{RecentDomains, Scope},
+    storage::RecentVolumes,
 };
 
-/// Counts are dropped, least recently used first, past this many entries for nodes or this many kinds.
-const MAX_ENTRIES: usize = 4 << 20;
+/// How many counts are kept.
 const MAX_KINDS: usize = 1024;
-/// New counts look for their domains among so many recent ones.
-const MAX_COMPARED: usize = 16;
-const NOWHERE: u32 = u32::MAX;
+/// Making counts afresh costs about as much as replaying this many pods, beyond the pods that it looks at.
+const SETUP_COST: usize = 16;
 
 /// Remembers the counts that were asked for lately. It may be used with any cluster.
-#[derive(Default)]
-pub struct Counter(LinkedHashMap<(Subject, Name), Arc<Counts>>);
+pub struct Counter {
+    counts: LruCache<(Subject, Scope), Arc<Counts>>,
+    domains: RecentDomains,
+    pub(crate) volumes: RecentVolumes,
+}
 
-/// Which pods are counted, and on which nodes.
+/// Which pods are counted.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) enum Subject {
     /// Those that all of these select.
@@ -28,49 +35,50 @@ pub(crate) enum Subject {
     /// Those that this selects, nominated ones too.
     Avoided(PodSelector),
     /// Those that have this term.
-    Having(PodTerm),
-    /// Those that count for this constraint of this template.
-    Spread(Spread, Arc<Template>),
+    Having(Arc<PodTerm>),
+    /// Those that count for a spread constraint with this selector.
+    Spread(PodSelector),
 }
 
 #[derive(Clone)]
 pub(crate) struct Counts {
     version: PodVersion,
-    /// By node. Most counts for one topology key share theirs.
-    domain_of: Arc<[u32]>,
-    domains: usize,
+    domains: Arc<Domains>,
     /// By domain, for those that have any.
     pods: HashMap<u32, u32>,
     /// How many domains have each count, so that the least is known.
     tally: BTreeMap<u32, usize>,
+    /// About how many pods it would take looking at to make these afresh.
+    cost: usize,
+}
+
+impl Default for Counter {
+    fn default() -> Self {
+        Self { counts: LruCache::new(MAX_KINDS), domains: Default::default(), volumes: Default::default() }
+    }
 }
 
 impl Counter {
-    pub(crate) fn get(&mut self, subject: Subject, topology_key: &Name, cluster: &Cluster) -> Arc<Counts> {
-        let key = (subject, topology_key.clone());
-        let caught_up = self.0.remove(&key).and_then(|mut counts| {
-            for (id, pod, step) in cluster.pods_since(counts.version)? {
-                if key.0.counts(pod, cluster) {
-                    Arc::make_mut(&mut counts).add(id, step);
+    pub(crate) fn get(&mut self, subject: Subject, scope: Scope, cluster: &Cluster) -> Arc<Counts> {
+        let domains = self.domains.get(&scope, cluster);
+        let key = (subject, scope);
+        if let Some(counts) = self.counts.get_mut(&key)
+            && Arc::ptr_eq(&counts.domains, &domains)
+            && let Some(missed) = cluster.pods_since(counts.version)
+            && missed.len() <= counts.cost
+        {
+            if missed.len() > 0 {
+                let counts = Arc::make_mut(counts);
+                counts.version = cluster.pod_version();
+                for (id, _, step) in missed.filter(|(_, pod, _)| key.0.counts(pod, cluster)) {
+                    counts.add(id, step);
+                    counts.cost = counts.cost.saturating_add_signed(step.into());
                 }
             }
-            if counts.version != cluster.pod_version() {
-                Arc::make_mut(&mut counts).version = cluster.pod_version();
-            }
-            Some(counts)
-        });
-        let counts = caught_up.unwrap_or_else(|| {
-            let mut counts = Counts::new(&key.0, topology_key, cluster);
-            let mut recent = self.0.values().rev().take(MAX_COMPARED);
-            if let Some(alike) = recent.find(|other| other.domain_of == counts.domain_of) {
-                counts.domain_of = alike.domain_of.clone();
-            }
-            counts.into()
-        });
-        while self.0.len() >= (MAX_ENTRIES / (cluster.id_limit() + 1)).clamp(16, MAX_KINDS) {
-            self.0.pop_front();
+            return counts.clone();
         }
-        self.0.insert(key, counts.clone());
+        let counts = Arc::new(Counts::new(&key.0, domains, cluster));
+        self.counts.insert(key, counts.clone());
         counts
     }
 }
@@ -84,50 +92,48 @@ impl Subject {
             _ if pod.is_nominated => false,
             Self::Selected(selectors) => selectors.iter().all(selects),
             // To kube-scheduler an empty selector counts no pod here, although it matches them all.
-            Self::Spread(Spread { pods, .. }, _) => {
+            Self::Spread(pods) => {
                 !pod.is_leaving
                     && pods.labels.as_ref().is_some_and(|labels| !labels.0.is_empty())
                     && selects(pods)
             }
         }
     }
-
-    fn includes(&self, node: &Node) -> bool {
-        let Self::Spread(spread, template) = self else { return true };
-        let mut alike = template.spread.iter().filter(|other| other.is_required == spread.is_required);
-        alike.all(|other| node.labels.contains_key(&other.topology_key))
-            && (!spread.honours_affinity || template.selects(node))
-            && (!spread.honours_taints || template.tolerates_all(node.taints.iter()))
-    }
 }
 
 impl Counts {
-    fn new(subject: &Subject, topology_key: &Name, cluster: &Cluster) -> Self {
-        let (mut domain_of, mut domains) = (vec![NOWHERE; cluster.id_limit()], HashMap::default());
-        for (id, node) in cluster.nodes().filter(|(_, node)| subject.includes(node)) {
-            if let Some(value) = node.labels.get(topology_key) {
-                let next = domains.len() as u32;
-                domain_of[id] = *domains.entry(value).or_insert(next);
+    fn new(subject: &Subject, domains: Arc<Domains>, cluster: &Cluster) -> Self {
+        let candidates = match subject {
+            Subject::Having(term) => cluster.pods_having(term),
+            Subject::Avoided(selector) | Subject::Spread(selector) => cluster.pods_near(selector),
+            Subject::Selected(selectors) => {
+                selectors.first().map(|it| cluster.pods_near(it)).unwrap_or_default()
             }
-        }
+        };
         let mut counts = Self {
             version: cluster.pod_version(),
-            domain_of: domain_of.into(),
-            domains: domains.len(),
             pods: HashMap::default(),
             tally: [(0, domains.len())].into(),
+            cost: SETUP_COST + candidates.len(),
+            domains,
         };
-        let counted =
-            cluster.occupants().filter(|it| it.pod.as_ref().is_some_and(|pod| subject.counts(pod, cluster)));
-        counted.filter_map(|occupant| cluster.id(&occupant.node)).for_each(|id| counts.add(id, 1));
+        for occupant in candidates {
+            if occupant.profile().is_some_and(|pod| subject.counts(pod, cluster))
+                && let Some(id) = cluster.id(&occupant.node)
+            {
+                counts.add(id, 1);
+            }
+        }
         counts
     }
 
     fn add(&mut self, id: NodeId, step: i8) {
-        let Some(domain) = self.domain(id) else { return };
+        let Some(domain) = self.domains.of(id) else { return };
         let before = self.pods.remove(&domain).unwrap_or(0);
         let after = before.saturating_add_signed(step.into());
-        self.pods.extend((after > 0).then_some((domain, after)));
+        if after > 0 {
+            self.pods.insert(domain, after);
+        }
         *self.tally.entry(after).or_default() += 1;
         match self.tally.get_mut(&before) {
             Some(1) => _ = self.tally.remove(&before),
@@ -136,19 +142,19 @@ impl Counts {
         }
     }
 
-    #[inline]
-    fn domain(&self, id: NodeId) -> Option<u32> {
-        self.domain_of.get(id).copied().filter(|&domain| domain != NOWHERE)
-    }
-
     /// In the node's domain. `None` if it is in none.
     #[inline]
     pub(crate) fn at(&self, id: NodeId) -> Option<u32> {
-        Some(self.pods.get(&self.domain(id)?).copied().unwrap_or(0))
+        Some(self.pods.get(&self.domains.of(id)?).copied().unwrap_or(0))
     }
 
-    pub(crate) fn domains(&self) -> usize {
-        self.domains
+    pub(crate) fn domains(&self) -> &Arc<Domains> {
+        &self.domains
+    }
+
+    /// The nodes of the domains that have any pod, in no order.
+    pub(crate) fn nodes_with_pods(&self) -> impl Iterator<Item = NodeId> {
+        self.pods.keys().flat_map(|&domain| self.domains.nodes_in(domain)).copied()
     }
 
     pub(crate) fn least(&self) -> u32 {

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use crate::{
-    Bond, Cluster, Counter, Member, Misfit, Mount, Name, NodeId, PodTerm, Zones,
+    Bond, Cluster, Counter, Domains, Member, Misfit, Mount, Name, NodeId, PodTerm, Zones,
     counts::{Counts, Subject},
+    domains::Scope,
     numa,
     storage::Storage,
 };
@@ -41,13 +42,15 @@ pub struct Leanings {
     spread: Vec<(Arc<Counts>, f64, u32)>,
 }
 
-/// The terms of running pods that select this one.
-fn terms_about<'a>(
-    namespace: &'a Name,
-    member: &'a Member,
-    cluster: &'a Cluster,
-) -> impl Iterator<Item = &'a PodTerm> {
-    cluster.terms().filter(|term| term.pods.matches(namespace, &member.labels, cluster))
+/// Those of the tables that tell some nodes from others, each once.
+fn with_classes<'a>(counts: impl Iterator<Item = &'a Arc<Counts>>) -> Vec<Arc<Domains>> {
+    let mut tables = Vec::<Arc<Domains>>::new();
+    for domains in counts.map(|counts| counts.domains()) {
+        if domains.has_classes() && !tables.iter().any(|known| Arc::ptr_eq(known, domains)) {
+            tables.push(domains.clone());
+        }
+    }
+    tables
 }
 
 impl<'a> Needs<'a> {
@@ -57,26 +60,35 @@ impl<'a> Needs<'a> {
         let own = |bond| template.presence.terms.iter().filter(move |term| term.bond == bond);
         // A pod counts for required affinity only if every term selects it.
         let all = || Subject::Selected(own(Bond::Together).map(|term| term.pods.clone()).collect());
-        let together: Vec<_> =
-            own(Bond::Together).map(|term| counter.get(all(), &term.topology_key, cluster)).collect();
+        let together: Vec<_> = own(Bond::Together)
+            .map(|term| counter.get(all(), Scope::of_key(&term.topology_key), cluster))
+            .collect();
         let is_first = together.iter().all(|counts| counts.is_zero())
             && own(Bond::Together).all(|term| term.pods.matches(namespace, &member.labels, cluster));
-        let avoided =
-            |term: &PodTerm| counter.get(Subject::Avoided(term.pods.clone()), &term.topology_key, cluster);
+        let avoided = |term: &PodTerm| {
+            counter.get(Subject::Avoided(term.pods.clone()), Scope::of_key(&term.topology_key), cluster)
+        };
         let apart = own(Bond::Apart).map(avoided).collect();
-        let shunned = terms_about(namespace, member, cluster)
+        let shunned = cluster
+            .terms_about(namespace, &member.labels)
             .filter(|term| term.bond == Bond::Apart)
-            .map(|term| counter.get(Subject::Having(term.clone()), &term.topology_key, cluster))
+            .map(|term| {
+                counter.get(Subject::Having(term.clone()), Scope::of_key(&term.topology_key), cluster)
+            })
             .collect();
         let spread = template.spread.iter().filter(|spread| spread.is_required).map(|spread| {
-            let counts =
-                counter.get(Subject::Spread(spread.clone(), template.clone()), &spread.topology_key, cluster);
-            let least = if counts.domains() < spread.min_domains as usize { 0 } else { counts.least() };
+            let counts = counter.get(
+                Subject::Spread(spread.pods.clone()),
+                Scope::of_spread(spread, template),
+                cluster,
+            );
+            let least = if counts.domains().len() < spread.min_domains as usize { 0 } else { counts.least() };
             let itself = spread.pods.matches(namespace, &member.labels, cluster);
             (counts, i64::from(least) + i64::from(spread.max_skew) - i64::from(itself))
         });
-        let storage = Storage::new(&member.claims, cluster);
-        Self { member, together, is_first, apart, shunned, spread: spread.collect(), storage }
+        let spread = spread.collect();
+        let storage = Storage::new(&member.claims, cluster, &mut counter.volumes);
+        Self { member, together, is_first, apart, shunned, spread, storage }
     }
 
     /// Whether no node of `cluster` could fail these.
@@ -91,29 +103,50 @@ impl<'a> Needs<'a> {
     /// Applies the rules to a node that admits the pod and has room for it.
     pub fn check(&self, id: NodeId, cluster: &Cluster) -> Result<Grant, Misfit> {
         let presence = &self.member.template.presence;
-        let has_any = |counts: &Arc<Counts>| counts.at(id).is_some_and(|count| count > 0);
         if presence.ports.iter().any(|port| cluster.ports(id).iter().any(|taken| port.clashes_with(taken))) {
             return Err(Misfit::PortTaken);
         }
         let mounts = self.storage.mount(id, cluster)?;
-        if !self
-            .spread
-            .iter()
-            .all(|(counts, most)| counts.at(id).is_some_and(|count| i64::from(count) <= *most))
-        {
-            return Err(Misfit::Skewed);
-        }
-        if !self.together.iter().all(|counts| counts.at(id).is_some_and(|count| count > 0 || self.is_first)) {
-            return Err(Misfit::PodAffinity);
-        }
-        if self.apart.iter().any(has_any) {
-            return Err(Misfit::PodAntiAffinity);
-        }
-        if self.shunned.iter().any(has_any) {
-            return Err(Misfit::Shunned);
-        }
+        self.check_counts(id, |_| true)?;
         let zones = presence.alignment.as_ref().map(|alignment| numa::predict(alignment, id, cluster));
         Ok(Grant { mounts, zones: zones.transpose()?.unwrap_or_default() })
+    }
+
+    /// The tables that divide the nodes for [`rules_out_class_of`](Self::rules_out_class_of).
+    pub fn domains(&self) -> Vec<Arc<Domains>> {
+        let spread = self.spread.iter().map(|(counts, _)| counts);
+        with_classes(spread.chain(&self.together).chain(&self.apart).chain(&self.shunned))
+    }
+
+    /// Whether it fails on every node that has this one's class in each of its [domains](Self::domains).
+    pub fn rules_out_class_of(&self, id: NodeId) -> bool {
+        self.check_counts(id, |counts| counts.domains().is_coarse() || counts.at(id).is_none()).is_err()
+    }
+
+    /// The only nodes that could do, if required affinity leaves few.
+    pub fn only_nodes(&self) -> Option<Vec<NodeId>> {
+        let narrow = self.together.iter().find(|counts| !self.is_first && !counts.domains().is_coarse());
+        Some(narrow?.nodes_with_pods().collect())
+    }
+
+    /// Applies the rules about other pods whose counts `is_applied` accepts.
+    fn check_counts(&self, id: NodeId, is_applied: impl Fn(&Counts) -> bool) -> Result<(), Misfit> {
+        let fails = |counts: &Counts, holds: &dyn Fn(u32) -> bool| {
+            is_applied(counts) && !counts.at(id).is_some_and(holds)
+        };
+        let has_any =
+            |counts: &Arc<Counts>| is_applied(counts) && counts.at(id).is_some_and(|count| count > 0);
+        if self.spread.iter().any(|(counts, most)| fails(counts, &|count| i64::from(count) <= *most)) {
+            Err(Misfit::Skewed)
+        } else if self.together.iter().any(|counts| fails(counts, &|count| count > 0 || self.is_first)) {
+            Err(Misfit::PodAffinity)
+        } else if self.apart.iter().any(has_any) {
+            Err(Misfit::PodAntiAffinity)
+        } else if self.shunned.iter().any(has_any) {
+            Err(Misfit::Shunned)
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -124,23 +157,29 @@ impl Leanings {
         for term in &template.presence.terms {
             if let Bond::Preferred(weight) = term.bond {
                 let selected = Subject::Selected(vec![term.pods.clone()]);
-                weighted.push((counter.get(selected, &term.topology_key, cluster), weight));
+                weighted.push((counter.get(selected, Scope::of_key(&term.topology_key), cluster), weight));
             }
         }
-        for term in terms_about(namespace, member, cluster) {
+        for term in cluster.terms_about(namespace, &member.labels) {
             let weight = match term.bond {
                 Bond::Together => REQUIRED_TERM_WEIGHT,
                 Bond::Preferred(weight) => weight,
                 Bond::Apart => continue,
             };
-            weighted.push((counter.get(Subject::Having(term.clone()), &term.topology_key, cluster), weight));
+            weighted.push((
+                counter.get(Subject::Having(term.clone()), Scope::of_key(&term.topology_key), cluster),
+                weight,
+            ));
         }
         weighted.retain(|(counts, _)| !counts.is_zero());
         let spread = template.spread.iter().filter(|spread| !spread.is_required).map(|spread| {
-            let counts =
-                counter.get(Subject::Spread(spread.clone(), template.clone()), &spread.topology_key, cluster);
+            let counts = counter.get(
+                Subject::Spread(spread.pods.clone()),
+                Scope::of_spread(spread, template),
+                cluster,
+            );
             // So that a few large domains do not outweigh many small ones.
-            let weight = (counts.domains() as f64 + 2.0).ln();
+            let weight = (counts.domains().len() as f64 + 2.0).ln();
             (counts, weight, spread.max_skew)
         });
         Self { weighted, spread: spread.collect() }
@@ -149,6 +188,24 @@ impl Leanings {
     /// Whether all nodes are alike to it.
     pub fn is_empty(&self) -> bool {
         self.weighted.is_empty() && self.spread.is_empty()
+    }
+
+    /// Nodes that have one class in each of these score alike, but for the [exceptions](Self::exceptions).
+    pub fn domains(&self) -> Vec<Arc<Domains>> {
+        with_classes(self.counts())
+    }
+
+    /// The nodes of the small domains, such as hosts, that have pods which it counts. Ascending.
+    pub fn exceptions(&self) -> Vec<NodeId> {
+        let fine = self.counts().filter(|counts| !counts.domains().is_coarse());
+        let mut nodes = Vec::from_iter(fine.flat_map(|counts| counts.nodes_with_pods()));
+        nodes.sort_unstable();
+        nodes.dedup();
+        nodes
+    }
+
+    fn counts(&self) -> impl Iterator<Item = &Arc<Counts>> {
+        self.weighted.iter().map(|(counts, _)| counts).chain(self.spread.iter().map(|(counts, ..)| counts))
     }
 
     /// The sum of the weights of the pods beside the node. Higher is better.

@@ -5,7 +5,7 @@ use foldhash::{HashMap, HashSet};
 use crate::{Cluster, LabelSelector, Name, Occupant, Profile, Quorum, Tenure, Unit, Violation};
 
 /// Whether a unit may have others evicted.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Preemption {
     /// Its policy forbids it, or its victims are still leaving.
     #[default]

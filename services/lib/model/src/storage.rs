@@ -3,8 +3,12 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use foldhash::HashMap;
+use hashlink::LruCache;
 
-use crate::{Cluster, LabelSelector, Labels, Misfit, Name, Node, NodeId, NodeSelector, Operator};
+use crate::{Cluster, LabelSelector, Labels, Misfit, Name, Node, NodeId, NodeSelector, Operator, Version};
+
+/// For how many kinds of claim the volumes that would do are kept.
+const MAX_KINDS: usize = 64;
 
 /// A PersistentVolumeClaim, as the cache has resolved it for one pod.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -20,7 +24,7 @@ pub struct Claim {
 }
 
 /// What an unbound claim asks for.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Wanted {
     /// The least that will do.
     pub shape: VolumeShape,
@@ -31,7 +35,7 @@ pub struct Wanted {
 }
 
 /// What a volume is, or a claim needs it to be.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct VolumeShape {
     /// The StorageClass.
     pub class: Name,
@@ -94,10 +98,10 @@ enum Source {
     MadeOn(Name),
     /// A pod that shares the claim has chosen this one.
     Chosen(Name),
-    Open(Candidates),
+    Open(Arc<Candidates>),
 }
 
-/// Free volumes, smallest first.
+/// The available volumes that would do for a claim, smallest first.
 #[derive(Default)]
 struct Candidates {
     volumes: Vec<(Name, Arc<Volume>)>,
@@ -107,8 +111,8 @@ struct Candidates {
 }
 
 impl<'a> Storage<'a> {
-    pub(crate) fn new(claims: &'a [Claim], cluster: &Cluster) -> Self {
-        let source = |claim: &Claim| {
+    pub(crate) fn new(claims: &'a [Claim], cluster: &Cluster, recent: &mut RecentVolumes) -> Self {
+        let mut source = |claim: &Claim| {
             let sharer = cluster.users_of(&claim.mount.claim).next();
             let chosen =
                 sharer.and_then(|pod| pod.mounts.iter().find(|mount| mount.claim == claim.mount.claim));
@@ -117,7 +121,7 @@ impl<'a> Storage<'a> {
                 (_, None, _) => Source::Settled,
                 (_, _, Some(mount)) => Source::Chosen(mount.chosen.clone()),
                 (Some(pod), ..) => Source::MadeOn(pod.node.clone()),
-                (None, Some(wanted), _) => Source::Open(Candidates::new(wanted, cluster)),
+                (None, Some(wanted), _) => Source::Open(recent.get(wanted, cluster)),
             }
         };
         let mut claims: Vec<_> = claims.iter().map(|claim| (claim, source(claim))).collect();
@@ -146,7 +150,7 @@ impl<'a> Storage<'a> {
                     name.clone()
                 }
                 Source::MadeOn(_) | Source::Chosen(_) => return Err(Misfit::VolumeElsewhere),
-                Source::Open(candidates) => (candidates.smallest_on(node, &mounts))
+                Source::Open(candidates) => (candidates.smallest_on(node, &mounts, cluster))
                     .or_else(|| can_provision().then(Name::default))
                     .ok_or(Misfit::NoVolume)?,
             };
@@ -172,12 +176,33 @@ impl Volume {
     }
 }
 
+/// The candidates for the claims that were asked about lately.
+pub(crate) struct RecentVolumes(LruCache<(VolumeShape, LabelSelector), (Version, Arc<Candidates>)>);
+
+impl Default for RecentVolumes {
+    fn default() -> Self {
+        Self(LruCache::new(MAX_KINDS))
+    }
+}
+
+impl RecentVolumes {
+    fn get(&mut self, wanted: &Wanted, cluster: &Cluster) -> Arc<Candidates> {
+        let (key, version) = ((wanted.shape.clone(), wanted.selector.clone()), cluster.volume_version());
+        if let Some((_, candidates)) = self.0.get(&key).filter(|(made_at, _)| *made_at == version) {
+            return candidates.clone();
+        }
+        let candidates = Arc::new(Candidates::new(wanted, cluster));
+        self.0.insert(key, (version, candidates.clone()));
+        candidates
+    }
+}
+
 impl Candidates {
     fn new(wanted: &Wanted, cluster: &Cluster) -> Self {
         let will_do = |volume: &Volume| {
             volume.shape.satisfies(&wanted.shape) && wanted.selector.matches(&volume.labels)
         };
-        let free = cluster.free_volumes().filter(|(_, volume)| will_do(volume));
+        let free = cluster.volumes().filter(|(_, volume)| will_do(volume));
         let mut found = Self {
             volumes: free.map(|(name, volume)| (name.clone(), volume.clone())).collect(),
             ..Self::default()
@@ -200,11 +225,13 @@ impl Candidates {
         found
     }
 
-    fn smallest_on(&self, node: &Node, taken: &[Mount]) -> Option<Name> {
+    fn smallest_on(&self, node: &Node, taken: &[Mount], cluster: &Cluster) -> Option<Name> {
         let lists = self.by_label.iter().filter_map(|(key, by_value)| by_value.get(node.labels.get(key)?));
         let will_do = |&index: &usize| {
             let (name, volume) = &self.volumes[index];
-            volume.reaches(node) && taken.iter().all(|mount| mount.chosen != *name)
+            !cluster.is_chosen(name)
+                && volume.reaches(node)
+                && taken.iter().all(|mount| mount.chosen != *name)
         };
         let first =
             lists.chain([&self.others]).filter_map(|list| list.iter().copied().find(will_do)).min()?;

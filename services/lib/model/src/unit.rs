@@ -58,7 +58,7 @@ pub struct Member {
 }
 
 /// How far a unit's gang has got, as that bears on reserved room.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Precedence {
     /// It leaves others' reservations alone.
     #[default]

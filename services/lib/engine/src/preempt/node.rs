@@ -5,7 +5,7 @@ use std::{cmp::Reverse, collections::BTreeSet};
 use ullage_model::{Change, Cluster, Member, Name, NodeId, Occupant, Resources};
 
 use super::victims::{Cost, Item, Victims};
-use crate::trial::Trial;
+use crate::{effort, trial::Trial};
 
 pub(super) struct Choice {
     pub(super) items: Vec<Item>,
@@ -63,6 +63,7 @@ impl Bench for Rehearsal<'_, '_> {
     }
 
     fn remove(&mut self, item: &Item) {
+        self.trial.effort.spend(item.uids.len() * effort::TO_MOVE);
         self.absent.extend(item.uids.iter().filter_map(|uid| Some((uid.clone(), self.cluster.take(uid)?))));
     }
 
@@ -94,7 +95,12 @@ pub(super) fn by_resources(
     if pod.template.requests.iter().any(|(name, amount)| amount > cluster.column(name).capacity(id)) {
         return None;
     }
-    cheapest(&mut Sums { cluster, lacking: lacking(pod, id, cluster) }, pod, id, victims)
+    victims.effort.spend(1);
+    let (lacking, priority) = (lacking(pod, id, cluster), victims.unit.priority);
+    if lacking.iter().any(|&(name, amount)| amount > cluster.requested_below(id, name, priority)) {
+        return None;
+    }
+    cheapest(&mut Sums { cluster, lacking }, pod, id, victims)
 }
 
 pub(super) fn by_all_rules<'a>(

@@ -8,7 +8,7 @@ use std::{
 use ullage_model::{Change, Cluster, Name, NodeId, Occupant, Resources};
 
 use super::victims::{Cost, Victims};
-use crate::{Domain, gang::Seat, remainder, trial::Trial};
+use crate::{Domain, effort, gang::Seat, remainder, trial::Trial};
 
 /// Past so many members times victims, rules about other pods are not checked again, and the victims stay so.
 const MAX_RECHECKS: usize = 1 << 20;
@@ -48,6 +48,7 @@ pub(super) fn spare(
     let can_recheck = lots.len() * seats.len() <= MAX_RECHECKS;
     let has_needs = seats.iter().any(|seat| !trial.needs(trial.member(seat), cluster).is_empty(cluster));
     for lot in lots {
+        trial.effort.spend(lot.len() * effort::TO_MOVE);
         let nodes: BTreeSet<_> = lot.iter().filter_map(|(pod, _)| cluster.id(&pod.node)).collect();
         let free_elsewhere = free.minus(&free_on(&mut nodes.intersection(&for_rest), cluster));
         lot.iter().for_each(|(pod, _)| _ = cluster.apply(Change::Occupant(pod.clone())));
@@ -57,7 +58,7 @@ pub(super) fn spare(
         let mut is_spared = nodes.iter().all(has_room) && rest.minus(&free_then).is_empty();
         let has_rules =
             has_needs || lot.iter().filter_map(|it| it.0.profile()).any(|pod| !pod.presence.terms.is_empty());
-        let is_rechecked = is_spared && has_rules && can_recheck;
+        let is_rechecked = is_spared && has_rules && can_recheck && trial.effort.may_go_on();
         if is_rechecked {
             trial.release(seats, cluster);
         }

@@ -9,6 +9,8 @@ use std::{
 use foldhash::HashMap;
 use ullage_model::{Change, Cluster, Name, NodeId, Occupant, Profile, Resources, Unit};
 
+use crate::effort::{self, Effort};
+
 /// Pods that are leaving anyway cost nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Cost {
@@ -32,6 +34,14 @@ impl Cost {
 
     fn of(priority: i32, count: usize) -> Self {
         Self { priority: (count > 0).then_some(priority), count }
+    }
+
+    /// The least that this could come to if all priorities up to `floor` cost alike.
+    pub(super) fn least_with(self, floor: Option<i32>) -> Self {
+        match (self.priority, floor) {
+            (Some(priority), Some(floor)) => Self { priority: Some(priority.max(floor)), count: 1 },
+            _ => self,
+        }
     }
 
     pub(super) fn and(self, other: Self) -> Self {
@@ -65,10 +75,13 @@ struct Spare {
 type Spending = BTreeMap<Name, (u32, u32)>;
 
 pub(super) struct Victims<'a> {
-    unit: &'a Unit,
+    pub(super) unit: &'a Unit,
+    pub(super) effort: Effort,
     /// No priority costs less than this.
     pub(super) floor: Option<i32>,
     pub(super) taken: Vec<(Occupant, Cost)>,
+    /// The nodes that they were on.
+    pub(super) nodes: BTreeSet<NodeId>,
     spent: Spending,
     gangs: HashMap<Name, Spare>,
 }
@@ -86,8 +99,9 @@ fn add(spent: &mut Spending, more: &Spending) {
 }
 
 impl<'a> Victims<'a> {
-    pub(super) fn new(unit: &'a Unit, floor: Option<i32>) -> Self {
-        Self { unit, floor, taken: Vec::new(), spent: Spending::new(), gangs: HashMap::default() }
+    pub(super) fn new(unit: &'a Unit, floor: Option<i32>, effort: &Effort) -> Self {
+        let (taken, nodes, spent, gangs) = Default::default();
+        Self { unit, effort: effort.clone(), floor, taken, nodes, spent, gangs }
     }
 
     pub(super) fn cost_of(&self, occupant: &Occupant, cluster: &Cluster) -> Option<Cost> {
@@ -111,6 +125,7 @@ impl<'a> Victims<'a> {
             |occupant| Some((occupant, Occupant::profile(occupant)?, self.cost_of(occupant, cluster)?));
         let mut pods: Vec<_> =
             cluster.occupants_on(id).filter_map(candidate).filter(|it| it.2.priority <= level).collect();
+        self.effort.spend(pods.len() * effort::TO_CONSIDER);
         pods.sort_by(|a, b| {
             (a.1.is_head.cmp(&b.1.is_head).then(use_of(&b.0.requests).total_cmp(&use_of(&a.0.requests))))
                 .then((a.2, Reverse(a.1.created), &a.0.uid).cmp(&(b.2, Reverse(b.1.created), &b.0.uid)))
@@ -122,11 +137,11 @@ impl<'a> Victims<'a> {
             let mut item = Item { uids, frees, cost, is_head: pod.is_head, created: pod.created };
             let mut spending = spending_of(pod, cluster);
             if !pod.gang.is_empty() && !pod.is_leaving {
-                let unit = self.unit;
+                let (unit, effort) = (self.unit, &self.effort);
                 let spare = self
                     .gangs
                     .entry(pod.gang.clone())
-                    .or_insert_with(|| Spare::new(&pod.gang, unit, cluster));
+                    .or_insert_with(|| Spare::new(&pod.gang, unit, effort, cluster));
                 let lost = losses.iter().filter(|(gang, _)| **gang == pod.gang);
                 if takes_gangs {
                     let is_new = spare.cost.priority <= level && whole.insert(&pod.gang);
@@ -170,7 +185,9 @@ impl<'a> Victims<'a> {
             nodes.extend(cluster.id(&occupant.node));
             let cost = self.cost_of(&occupant, cluster).unwrap_or_default();
             self.taken.push((occupant, cost));
+            self.effort.spend(effort::TO_MOVE);
         }
+        self.nodes.extend(&nodes);
         nodes
     }
 
@@ -185,10 +202,11 @@ impl<'a> Victims<'a> {
 }
 
 impl Spare {
-    fn new(key: &str, unit: &Unit, cluster: &Cluster) -> Self {
+    fn new(key: &str, unit: &Unit, effort: &Effort, cluster: &Cluster) -> Self {
         let Some(gang) = cluster.gang(key) else { return Self::default() };
         let (members, mut spending, mut cost) =
             (Vec::from_iter(cluster.gang_members(key)), Spending::new(), Cost::default());
+        effort.spend(members.len() * effort::TO_CONSIDER);
         let is_evictable = members.iter().all(|(member, pod)| {
             let found = unit.outranks(member, cluster).zip(spending_of(pod, cluster));
             found.iter().for_each(|(priority, own)| {

@@ -8,9 +8,12 @@ use std::{
 
 use foldhash::HashSet;
 use hashlink::LinkedHashMap;
-use ullage_model::{Cluster, Template};
+use ullage_model::{Cluster, Domains, Template};
 
-use super::{Judge, Ranking};
+use super::{
+    Judge, Ranking,
+    classes::{BestFirst, ClassTrees, Partition},
+};
 use crate::Policy;
 
 /// Rankings are dropped, least recently used first, past this many tree entries (40 MiB) or templates.
@@ -24,26 +27,29 @@ const MAX_COMPARED: usize = 16 + MAX_NEWCOMERS;
 /// One that comes back after that is kept, and so is one that had none to take from.
 const MAX_NEWCOMERS: usize = 4;
 const MAX_SEEN: usize = 4 * MAX_TEMPLATES;
+/// So many partitions of the nodes are kept, and each ranking is kept divided by a few of them.
+const MAX_PARTITIONS: usize = 16;
+const MAX_PARTITIONS_EACH: usize = 3;
 
 /// A template, without its rules about other pods: no ranking depends on those.
 #[derive(Clone)]
-struct Key(Arc<Template>);
+pub(crate) struct TemplateKey(pub(crate) Arc<Template>);
 
-impl Key {
+impl TemplateKey {
     fn parts(&self) -> impl Eq + Hash {
         (&self.0.requests, self.0.admission())
     }
 }
 
-impl PartialEq for Key {
+impl PartialEq for TemplateKey {
     fn eq(&self, other: &Self) -> bool {
         self.parts() == other.parts()
     }
 }
 
-impl Eq for Key {}
+impl Eq for TemplateKey {}
 
-impl Hash for Key {
+impl Hash for TemplateKey {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.parts().hash(state);
     }
@@ -53,18 +59,56 @@ impl Hash for Key {
 #[derive(Default)]
 pub(crate) struct Rankings {
     /// Least recently used first.
-    by_template: LinkedHashMap<Key, Ranking>,
-    newcomers: VecDeque<Key>,
+    by_template: LinkedHashMap<TemplateKey, Ranking>,
+    newcomers: VecDeque<TemplateKey>,
     /// The hashes of the templates that have been ranked lately.
     seen: HashSet<u64>,
+    partitions: VecDeque<Arc<Partition>>,
 }
 
 impl Rankings {
     /// The template's ranking, up to date with `cluster`.
     pub(crate) fn get(&mut self, template: &Arc<Template>, policy: &Policy, cluster: &Cluster) -> &Ranking {
-        let (key, judge) = (Key(template.clone()), || Judge::new(cluster, template, policy));
+        self.get_mut(template, policy, cluster)
+    }
+
+    /// The nodes that fit the template, for each class of nodes that are alike in `domains`.
+    pub(crate) fn by_class(
+        &mut self,
+        template: &Arc<Template>,
+        domains: &[Arc<Domains>],
+        policy: &Policy,
+        cluster: &Cluster,
+    ) -> Vec<BestFirst<'_>> {
+        if domains.is_empty() {
+            return vec![BestFirst::new(&self.get(template, policy, cluster).tree)];
+        }
+        let partition = self.partition(domains, cluster);
+        let ranking = self.get_mut(template, policy, cluster);
+        let trees = match ranking.by_class.iter().position(|it| Arc::ptr_eq(&it.partition, &partition)) {
+            Some(at) => ranking.by_class.remove(at),
+            None => ClassTrees::new(partition, ranking.standings()),
+        };
+        if ranking.by_class.len() == MAX_PARTITIONS_EACH {
+            ranking.by_class.remove(0);
+        }
+        ranking.by_class.push_mut(trees).classes().collect()
+    }
+
+    fn partition(&mut self, domains: &[Arc<Domains>], cluster: &Cluster) -> Arc<Partition> {
+        let known = self.partitions.iter().position(|it| it.is_for(domains, cluster.id_limit()));
+        let partition = known
+            .and_then(|at| self.partitions.remove(at))
+            .unwrap_or_else(|| Partition::new(domains, cluster.id_limit()).into());
+        self.partitions.truncate(MAX_PARTITIONS - 1);
+        self.partitions.push_front(partition.clone());
+        partition
+    }
+
+    fn get_mut(&mut self, template: &Arc<Template>, policy: &Policy, cluster: &Cluster) -> &mut Ranking {
+        let (key, judge) = (TemplateKey(template.clone()), || Judge::new(cluster, template, policy));
         let new = self.by_template.to_back(&key).is_none().then(|| {
-            let is_alike = |other: &Key| other.0.admission() == template.admission();
+            let is_alike = |other: &TemplateKey| other.0.admission() == template.admission();
             let has_alike = self.by_template.keys().rev().take(MAX_COMPARED).any(is_alike);
             let mut ranking = Ranking { version: None, ..self.make_room(&key, has_alike, cluster) };
             let alike =
@@ -84,7 +128,7 @@ impl Rankings {
     }
 
     /// Returns a ranking whose memory can be used again.
-    fn make_room(&mut self, key: &Key, has_alike: bool, cluster: &Cluster) -> Ranking {
+    fn make_room(&mut self, key: &TemplateKey, has_alike: bool, cluster: &Cluster) -> Ranking {
         let mut spare = None;
         if self.seen.len() >= MAX_SEEN {
             self.seen.clear();

@@ -1,10 +1,16 @@
 //! Chooses one member's node, with the rules and preferences that a ranking cannot hold.
 
+use std::sync::Arc;
+
 use ullage_model::{Cluster, Counter, Grant, Leanings, Member, Needs, NodeId, Unit};
 
-use crate::{Policy, ranking::Standing};
+use crate::{
+    Policy,
+    ranking::{Rankings, Standing},
+};
 
 pub(super) struct Picker<'a> {
+    member: &'a Member,
     needs: Needs<'a>,
     leanings: Leanings,
     policy: &'a Policy,
@@ -20,33 +26,74 @@ impl<'a> Picker<'a> {
         counter: &mut Counter,
     ) -> Self {
         let needs = Needs::new(&unit.namespace, member, cluster, counter);
-        Self { needs, leanings: Leanings::new(&unit.namespace, member, cluster, counter), policy, cluster }
+        let leanings = Leanings::new(&unit.namespace, member, cluster, counter);
+        Self { member, needs, leanings, policy, cluster }
     }
 
-    /// `best` is the greatest of `all`, and for most pods the only one that is looked at.
+    /// The best of `all`. `best` is the greatest of them, and for most pods the only one that is looked at.
     pub(super) fn pick(
         &self,
         best: Standing,
         all: impl Iterator<Item = Standing>,
     ) -> Option<(NodeId, Grant)> {
-        let granted = |standing: Standing| {
-            let id = standing.node()?;
-            Some((id, self.needs.check(id, self.cluster).ok()?))
-        };
         best.node()?;
         if !self.leanings.is_empty() {
-            return granted(
-                self.with_leanings(all.filter(|&standing| granted(standing).is_some()).collect())?,
-            );
+            return self.best_of(all.filter(|&standing| self.granted(standing).is_some()).collect());
         }
-        granted(best).or_else(|| {
-            let better = |best, next| if next > best && granted(next).is_some() { next } else { best };
-            granted(all.fold(Standing::default(), better))
+        self.granted(best).or_else(|| {
+            let better = |best, next| if next > best && self.granted(next).is_some() { next } else { best };
+            self.granted(all.fold(Standing::default(), better))
         })
     }
 
+    /// What [`pick`](Self::pick) would choose among all nodes.
+    ///
+    /// Nodes of one class, such as a zone, have the same preference scores unless they are among the few exceptions.
+    /// So the exceptions and the best other node of each class include the winner, and both ends of each score's range.
+    pub(super) fn pick_in_cluster(&self, rankings: &mut Rankings) -> Option<(NodeId, Grant)> {
+        let template = &self.member.template;
+        let ranking = rankings.get(template, self.policy, self.cluster);
+        ranking.best().node()?;
+        if self.leanings.is_empty()
+            && let Some(found) = self.granted(ranking.best())
+        {
+            return Some(found);
+        }
+        let only_nodes = self.needs.only_nodes();
+        let is_narrowed = only_nodes.is_some();
+        let exceptions = only_nodes.unwrap_or_else(|| self.leanings.exceptions());
+        let mut feasible = Vec::from_iter(exceptions.iter().map(|&id| ranking.standing(id)));
+        feasible.retain(|&standing| self.granted(standing).is_some());
+        if is_narrowed {
+            return self.best_of(feasible);
+        }
+        let mut domains = self.needs.domains();
+        for table in self.leanings.domains() {
+            if !domains.iter().any(|known| Arc::ptr_eq(known, &table)) {
+                domains.push(table);
+            }
+        }
+        for class in rankings.by_class(template, &domains, self.policy, self.cluster) {
+            for (id, standing) in class.filter(|(id, _)| exceptions.binary_search(id).is_err()) {
+                if self.granted(standing).is_some() {
+                    feasible.push(standing);
+                    break;
+                }
+                if self.needs.rules_out_class_of(id) {
+                    break;
+                }
+            }
+        }
+        self.best_of(feasible)
+    }
+
+    fn granted(&self, standing: Standing) -> Option<(NodeId, Grant)> {
+        let id = standing.node()?;
+        Some((id, self.needs.check(id, self.cluster).ok()?))
+    }
+
     /// Both preferences are scaled between the best and the worst of the nodes that fit, as kube-scheduler does.
-    fn with_leanings(&self, feasible: Vec<Standing>) -> Option<Standing> {
+    fn best_of(&self, feasible: Vec<Standing>) -> Option<(NodeId, Grant)> {
         let raw = |standing: Standing| {
             standing
                 .node()
@@ -67,6 +114,6 @@ impl<'a> Picker<'a> {
                 .map_or(0.0, |it| if fullest > 0.0 { (fullest + emptiest - it) / fullest } else { 1.0 });
             standing.plus(weights.pod_affinity.points(liked) + weights.topology_spread.points(spread))
         };
-        raw.into_iter().map(total).max()
+        self.granted(raw.into_iter().map(total).max()?)
     }
 }

@@ -6,6 +6,7 @@ mod cases;
 mod differential;
 mod exhaustive;
 mod fixtures;
+mod full;
 mod oracle;
 mod peers;
 mod plugins;

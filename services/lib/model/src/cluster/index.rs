@@ -3,32 +3,34 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     hash::Hash,
-    ops::Bound,
-    sync::Arc,
+    sync::{Arc, OnceLock},
 };
 
 use foldhash::HashMap;
 
-use super::{Cluster, NodeId, Occupant, Version, journal::Journal};
-use crate::{Budget, Gang, HostPort, Labels, Name, PodTerm, Profile, Volume};
+use super::{Cluster, NodeId, Occupant, Version, budgets::Budgets, journal::Journal, terms::Terms};
+use crate::{Budget, Gang, HostPort, LabelIndex, Labels, Name, PodSelector, PodTerm, Profile, Volume};
 
 /// Counts that have missed more comings and goings than this are made afresh.
 const POD_JOURNAL_LEN: usize = 16_384;
 
-/// A position in the history of one cluster's pods, while its nodes and namespaces stay as they are.
+/// A position in the history of one cluster's pods, while its namespaces stay as they are.
 pub(crate) type PodVersion = Version;
 
 #[derive(Debug, Default)]
 pub(super) struct Index {
     pub(super) namespaces: HashMap<Name, Labels>,
     pub(super) volumes: BTreeMap<Name, Arc<Volume>>,
-    /// By `NAMESPACE/NAME`.
-    pub(super) budgets: BTreeMap<Name, Budget>,
+    /// Only its version is read, which changes with the volumes.
+    pub(super) volume_journal: Journal<()>,
+    pub(super) budgets: Budgets,
     pub(super) gangs: HashMap<Name, Gang>,
-    /// Each pod that came (1) or went (-1). It starts anew when domains or namespaces change.
+    /// Each pod that came (1) or went (-1). It starts anew when a namespace changes.
     pub(super) journal: Journal<(NodeId, Arc<Profile>, i8)>,
     // The rest are worked out from the occupants.
-    terms: HashMap<PodTerm, usize>,
+    terms: Terms,
+    /// UIDs. It is made when a selector is first asked about, so that a cluster without any pays nothing.
+    by_label: OnceLock<LabelIndex<Name>>,
     priorities: HashMap<(i32, bool), usize>,
     chosen_volumes: HashMap<Name, usize>,
     claim_users: HashMap<Name, BTreeSet<Name>>,
@@ -82,7 +84,14 @@ impl Index {
         }
         let Some(pod) = &occupant.pod else { return };
         pod.presence.ports.iter().for_each(|port| list(&mut tenants.ports, port, sign));
-        pod.presence.terms.iter().for_each(|term| count(&mut self.terms, term, sign));
+        let change_term = if sign > 0 { Terms::add } else { Terms::remove };
+        for term in &pod.presence.terms {
+            change_term(&mut self.terms, term, &occupant.uid);
+        }
+        if let Some(by_label) = self.by_label.get_mut() {
+            let change = if sign > 0 { LabelIndex::insert } else { LabelIndex::remove };
+            change(by_label, &pod.namespace, &pod.labels, &occupant.uid);
+        }
         if !pod.is_nominated {
             count(&mut self.priorities, &(pod.priority, pod.is_leaving), sign);
         }
@@ -125,19 +134,45 @@ impl Cluster {
 
     /// The budgets that cover the pod, with their keys.
     pub fn budgets_of<'a>(&'a self, pod: &'a Profile) -> impl Iterator<Item = (&'a Name, &'a Budget)> {
-        let later = self.index.budgets.range::<str, _>((Bound::Excluded(&*pod.namespace), Bound::Unbounded));
-        let near = later.map_while(|entry| Some((entry.0.strip_prefix(&*pod.namespace)?, entry)));
-        near.filter(|(rest, (_, budget))| rest.starts_with('/') && budget.selector.matches(&pod.labels))
-            .map(|it| it.1)
+        self.index.budgets.of(pod)
+    }
+
+    /// The budget `NAMESPACE/NAME`.
+    pub fn budget(&self, key: &str) -> Option<&Budget> {
+        self.index.budgets.get(key)
+    }
+
+    /// Every pod that the selector matches, and perhaps more.
+    pub(crate) fn pods_near(&self, selector: &PodSelector) -> Vec<&Occupant> {
+        let by_label = self.index.by_label.get_or_init(|| {
+            let mut by_label = LabelIndex::default();
+            for (occupant, pod) in self.occupants().filter_map(|it| Some((it, it.profile()?))) {
+                by_label.insert(&pod.namespace, &pod.labels, &occupant.uid);
+            }
+            by_label
+        });
+        by_label.candidates(selector).into_iter().filter_map(|uid| self.occupant(uid)).collect()
+    }
+
+    pub(crate) fn pods_having(&self, term: &PodTerm) -> Vec<&Occupant> {
+        self.index.terms.owners(term).filter_map(|uid| self.occupant(uid)).collect()
     }
 
     pub(crate) fn volume(&self, name: &str) -> Option<&Volume> {
         self.index.volumes.get(name).map(|volume| &**volume)
     }
 
-    /// Those that no pod has chosen, by name.
-    pub(crate) fn free_volumes(&self) -> impl Iterator<Item = (&Name, &Arc<Volume>)> {
-        self.index.volumes.iter().filter(|(name, _)| !self.index.chosen_volumes.contains_key(*name))
+    /// By name. A pod may have chosen some.
+    pub(crate) fn volumes(&self) -> impl Iterator<Item = (&Name, &Arc<Volume>)> {
+        self.index.volumes.iter()
+    }
+
+    pub(crate) fn volume_version(&self) -> Version {
+        self.index.volume_journal.version()
+    }
+
+    pub(crate) fn is_chosen(&self, volume: &str) -> bool {
+        self.index.chosen_volumes.contains_key(volume)
     }
 
     pub(crate) fn namespace_labels(&self, name: &str) -> &Labels {
@@ -145,9 +180,13 @@ impl Cluster {
         self.index.namespaces.get(name).unwrap_or(&NONE)
     }
 
-    /// The distinct affinity terms of all pods.
-    pub(crate) fn terms(&self) -> impl Iterator<Item = &PodTerm> {
-        self.index.terms.keys()
+    /// The distinct affinity terms of the pods on nodes that select such a pod.
+    pub fn terms_about<'a>(
+        &'a self,
+        namespace: &'a Name,
+        labels: &'a Labels,
+    ) -> impl Iterator<Item = &'a Arc<PodTerm>> {
+        self.index.terms.near(namespace, labels).filter(|term| term.pods.matches(namespace, labels, self))
     }
 
     pub(crate) fn ports(&self, id: NodeId) -> &[HostPort] {
@@ -169,7 +208,7 @@ impl Cluster {
     pub(crate) fn pods_since(
         &self,
         version: PodVersion,
-    ) -> Option<impl Iterator<Item = (NodeId, &Profile, i8)>> {
+    ) -> Option<impl ExactSizeIterator<Item = (NodeId, &Profile, i8)>> {
         Some(self.index.journal.since(version)?.map(|(id, pod, sign)| (*id, &**pod, *sign)))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{
     collections::VecDeque,
-    sync::atomic::{AtomicU64, Ordering},
+    sync::atomic::{AtomicBool, AtomicU64, Ordering},
 };
 
 /// A journal keeps at least this many entries.
@@ -31,18 +31,21 @@ pub enum Touch {
 pub(super) struct Journal<T> {
     version: Version,
     recent: VecDeque<T>,
+    /// The version has been read since the last entry. It is atomic only so that a cluster can be shared.
+    is_read: AtomicBool,
 }
 
 impl<T> Default for Journal<T> {
     fn default() -> Self {
         static NEXT_CLUSTER: AtomicU64 = AtomicU64::new(0);
         let cluster = NEXT_CLUSTER.fetch_add(1, Ordering::Relaxed);
-        Self { version: Version { cluster, touches: 0 }, recent: VecDeque::new() }
+        Self { version: Version { cluster, touches: 0 }, recent: VecDeque::new(), is_read: false.into() }
     }
 }
 
 impl<T> Journal<T> {
     pub(super) fn version(&self) -> Version {
+        self.is_read.store(true, Ordering::Relaxed);
         self.version
     }
 
@@ -52,6 +55,17 @@ impl<T> Journal<T> {
         }
         self.recent.push_back(entry);
         self.version.touches += 1;
+        *self.is_read.get_mut() = false;
+    }
+
+    /// Leaves out a repeat of the last entry if nobody has read that. Trying pods on one node makes many.
+    pub(super) fn record_once(&mut self, entry: T, most: usize)
+    where
+        T: PartialEq,
+    {
+        if *self.is_read.get_mut() || self.recent.back() != Some(&entry) {
+            self.record(entry, most);
+        }
     }
 
     pub(super) fn since(&self, version: Version) -> Option<impl ExactSizeIterator<Item = &T>> {

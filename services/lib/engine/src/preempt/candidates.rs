@@ -1,0 +1,123 @@
+//! The nodes for one run of members, cheapest first.
+
+use std::{cmp::Reverse, collections::BinaryHeap};
+
+use ullage_model::{Cluster, Grant, Member, Misfit, NodeId};
+
+use super::{
+    costs::NodeCosts,
+    node::{self, Choice},
+    victims::{Cost, Victims},
+};
+use crate::{Domain, trial::Trial};
+
+/// For each member, its rules about other pods are tried out on so many nodes at most, and on fewer once one will do.
+const MAX_TRIED_NODES: usize = 1000;
+const TRIED_AFTER_SUCCESS: usize = 100;
+
+pub(super) struct Candidates<'a> {
+    domain: &'a Domain,
+    /// Those whose cost has yet to be worked out, last first.
+    unseen: Vec<NodeId>,
+    /// With the least that each could cost.
+    by_cost: BinaryHeap<Reverse<(Cost, NodeId)>>,
+    /// For the whole cluster: the table that further nodes come from, and the last that did.
+    more: Option<(&'a NodeCosts, Option<(Cost, NodeId)>)>,
+    floor: Option<i32>,
+}
+
+impl<'a> Candidates<'a> {
+    /// `costs` are from before any of `victims` was taken.
+    pub(super) fn new(
+        domain: &'a Domain,
+        costs: Option<&'a NodeCosts>,
+        victims: &Victims,
+        cluster: &Cluster,
+    ) -> Self {
+        let unseen = victims.nodes.iter().copied().filter(|&id| domain.contains(id)).collect();
+        let mut candidates =
+            Self { domain, unseen, by_cost: BinaryHeap::new(), more: None, floor: victims.floor };
+        match (costs, &domain.nodes) {
+            (None, _) => candidates.unseen = domain.ids(cluster).iter().rev().copied().collect(),
+            (Some(costs), None) => candidates.more = Some((costs, None)),
+            (Some(costs), Some(nodes)) => {
+                let bound = |&id: &NodeId| Some(Reverse((costs.of(id)?.least_with(victims.floor), id)));
+                candidates.by_cost = nodes.iter().filter_map(bound).collect();
+                victims.effort.spend(nodes.len() / 8);
+            }
+        }
+        candidates
+    }
+
+    /// Takes out the node that could cost least, if that is less than `limit`.
+    fn pop_below(&mut self, limit: Option<Cost>) -> Option<(Cost, NodeId)> {
+        if let Some((costs, last)) = &mut self.more
+            && let Some(next @ (cost, id)) = costs.after(*last)
+            && let entry = Reverse((cost.least_with(self.floor), id))
+            && self.by_cost.peek().is_none_or(|first| entry > *first)
+        {
+            *last = Some(next);
+            self.by_cost.push(entry);
+        }
+        let &Reverse((cost, _)) = self.by_cost.peek()?;
+        if limit.is_some_and(|limit| cost >= limit) { None } else { self.by_cost.pop().map(|entry| entry.0) }
+    }
+
+    /// Evicts what the cheapest node for `pod` needs.
+    pub(super) fn clear_one<'u>(
+        &mut self,
+        pod: &'u Member,
+        trial: &mut Trial<'u>,
+        victims: &mut Victims,
+        cluster: &mut Cluster,
+    ) -> Option<(NodeId, Grant)> {
+        while let Some(id) = self.unseen.pop()
+            && trial.effort.may_go_on()
+        {
+            if trial.tools.policy.admits(&pod.template, id, cluster).is_ok()
+                && let Some(choice) = node::by_resources(pod, id, victims, cluster)
+            {
+                self.by_cost.push(Reverse((choice.cost, id)));
+            }
+        }
+
+        let needs = trial.needs(pod, cluster);
+        let is_plain = needs.is_empty(cluster);
+        // No eviction from a node cures these.
+        let is_hopeless =
+            |misfit| matches!(misfit, Misfit::VolumeElsewhere | Misfit::NoVolume | Misfit::PodAffinity);
+        let (mut best, mut tried, mut limit) = (None::<(Choice, NodeId)>, Vec::new(), MAX_TRIED_NODES);
+        while tried.len() < limit
+            && let Some((bound, id)) = self.pop_below(best.as_ref().map(|(best, _)| best.cost))
+            && trial.effort.may_go_on()
+        {
+            trial.effort.spend(1);
+            if !is_plain && needs.check(id, cluster).is_err_and(is_hopeless) {
+                continue;
+            }
+            let Some(rough) = node::by_resources(pod, id, victims, cluster) else { continue };
+            if rough.cost > bound {
+                self.by_cost.push(Reverse((rough.cost, id)));
+                continue;
+            }
+            let exact =
+                if is_plain { Some(rough) } else { node::by_all_rules(pod, id, trial, victims, cluster) };
+            tried.push(Reverse((exact.as_ref().map_or(Cost::HIGHEST, |_| bound), id)));
+            if let Some(choice) = exact
+                && best.as_ref().is_none_or(|(best, _)| choice.cost < best.cost)
+            {
+                (best, limit) = (Some((choice, id)), limit.min(tried.len() + TRIED_AFTER_SUCCESS));
+            }
+        }
+        drop(needs);
+        if best.is_none() && tried.len() == limit {
+            trial.effort.cut_off();
+        }
+        self.by_cost.extend(tried);
+        let (choice, id) = best?;
+        // These nodes may now cost the next member less.
+        let freed = victims.evict(&choice.items, cluster);
+        self.unseen.extend(freed.into_iter().filter(|&id| self.domain.contains(id)));
+        Some((id, trial.needs(pod, cluster).check(id, cluster).ok()?))
+    }
+}

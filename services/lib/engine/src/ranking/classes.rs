@@ -1,0 +1,108 @@
+//! A ranking divided by topology, so that the best node of each zone is found without a scan.
+
+use std::{collections::BinaryHeap, ops::Range, sync::Arc};
+
+use foldhash::HashMap;
+use ullage_model::{Domains, NodeId};
+
+use super::Standing;
+
+/// The nodes in classes: those of one class are alike in each of some tables of domains.
+pub(super) struct Partition {
+    domains: Vec<Arc<Domains>>,
+    /// By node: its class, and its place among that class's nodes.
+    places: Vec<(u32, u32)>,
+    /// By class: where its tree is.
+    trees: Vec<Range<usize>>,
+}
+
+impl Partition {
+    pub(super) fn new(domains: &[Arc<Domains>], nodes: usize) -> Self {
+        let (mut classes, mut sizes) = (HashMap::<Vec<_>, usize>::default(), Vec::<u32>::new());
+        let (mut places, mut signature) = (Vec::with_capacity(nodes), Vec::new());
+        for id in 0..nodes {
+            signature.clear();
+            signature.extend(domains.iter().map(|table| table.class_of(id)));
+            let class = classes.get(&signature).copied().unwrap_or(sizes.len());
+            if class == sizes.len() {
+                classes.insert(signature.clone(), class);
+                sizes.push(0);
+            }
+            places.push((class as u32, sizes[class]));
+            sizes[class] += 1;
+        }
+        let mut end = 0;
+        let tree = |size: u32| {
+            let start = end;
+            end += 2 * size as usize;
+            start..end
+        };
+        Self { domains: domains.into(), places, trees: sizes.into_iter().map(tree).collect() }
+    }
+
+    pub(super) fn is_for(&self, domains: &[Arc<Domains>], nodes: usize) -> bool {
+        self.places.len() == nodes
+            && self.domains.len() == domains.len()
+            && self.domains.iter().zip(domains).all(|(own, other)| Arc::ptr_eq(own, other))
+    }
+}
+
+/// A tournament tree for each class, laid out like a ranking's.
+pub(super) struct ClassTrees {
+    pub(super) partition: Arc<Partition>,
+    entries: Vec<Standing>,
+}
+
+impl ClassTrees {
+    /// `standings` are by node.
+    pub(super) fn new(partition: Arc<Partition>, standings: &[Standing]) -> Self {
+        let mut entries = vec![Standing::default(); 2 * partition.places.len()];
+        for (&(class, place), &standing) in partition.places.iter().zip(standings) {
+            let tree = &partition.trees[class as usize];
+            entries[tree.start + tree.len() / 2 + place as usize] = standing;
+        }
+        for tree in &partition.trees {
+            super::play_off(&mut entries[tree.clone()]);
+        }
+        Self { partition, entries }
+    }
+
+    /// A node that the partition does not know is left out, as another partition is then made.
+    pub(super) fn update(&mut self, id: NodeId, standing: Standing) {
+        if let Some(&(class, place)) = self.partition.places.get(id) {
+            let tree = &mut self.entries[self.partition.trees[class as usize].clone()];
+            super::set_leaf(tree, place as usize, standing);
+        }
+    }
+
+    pub(super) fn classes(&self) -> impl Iterator<Item = BestFirst<'_>> {
+        self.partition.trees.iter().map(|tree| BestFirst::new(&self.entries[tree.clone()]))
+    }
+}
+
+/// The nodes of one tree that fit, best first.
+pub(crate) struct BestFirst<'a> {
+    tree: &'a [Standing],
+    /// The subtrees that have not been visited, by their winners.
+    rest: BinaryHeap<(Standing, usize)>,
+}
+
+impl<'a> BestFirst<'a> {
+    pub(super) fn new(tree: &'a [Standing]) -> Self {
+        Self { tree, rest: tree.get(1).map(|&root| (root, 1)).into_iter().collect() }
+    }
+}
+
+impl Iterator for BestFirst<'_> {
+    type Item = (NodeId, Standing);
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let (winner, mut entry) = self.rest.pop()?;
+        let id = winner.node()?;
+        while entry < self.tree.len() / 2 {
+            entry = 2 * entry + usize::from(self.tree[2 * entry] != winner);
+            self.rest.push((self.tree[entry ^ 1], entry ^ 1));
+        }
+        Some((id, winner))
+    }
+}

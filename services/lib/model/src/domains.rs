@@ -1,0 +1,153 @@
+//! The topology domain of each node, for one label. Every count over that label shares it.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use hashlink::LruCache;
+
+use crate::{Cluster, Name, Node, NodeId, Spread, Template, Version};
+
+/// How many tables are kept.
+const MAX_SCOPES: usize = 64;
+const NOWHERE: u32 = u32::MAX;
+
+/// A topology key, and which nodes count for it.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Scope {
+    key: Name,
+    /// A node must have these labels too.
+    other_keys: Vec<Name>,
+    /// A node must match its node selector and affinity, and with `honours_taints` have no taint that repels it.
+    pod: Option<Arc<Template>>,
+    honours_taints: bool,
+}
+
+impl Scope {
+    /// Every node that has the label.
+    pub(crate) fn of_key(key: &Name) -> Self {
+        Self { key: key.clone(), ..Self::default() }
+    }
+
+    /// It has only as much of the template as matters, so that most constraints on one key are equal.
+    pub(crate) fn of_spread(spread: &Spread, template: &Template) -> Self {
+        let alike = template.spread.iter().filter(|other| other.is_required == spread.is_required);
+        let other_keys = alike.map(|other| &other.topology_key).filter(|key| **key != spread.topology_key);
+        let selects = !template.node_selector.is_empty() || template.node_affinity.is_some();
+        let mut pod = None::<Template>;
+        if spread.honours_affinity && selects {
+            let pod = pod.get_or_insert_default();
+            pod.node_selector.clone_from(&template.node_selector);
+            pod.node_affinity.clone_from(&template.node_affinity);
+        }
+        if spread.honours_taints {
+            pod.get_or_insert_default().tolerations.clone_from(&template.tolerations);
+        }
+        Self {
+            key: spread.topology_key.clone(),
+            other_keys: other_keys.cloned().collect(),
+            pod: pod.map(Arc::new),
+            honours_taints: spread.honours_taints,
+        }
+    }
+
+    fn value<'a>(&self, node: &'a Node) -> Option<&'a Name> {
+        let is_for = |pod: &Arc<Template>| {
+            pod.selects(node) && (!self.honours_taints || pod.tolerates_all(node.taints.iter()))
+        };
+        let is_included = self.other_keys.iter().all(|key| node.labels.contains_key(key))
+            && self.pod.as_ref().is_none_or(is_for);
+        if is_included { node.labels.get(&self.key) } else { None }
+    }
+}
+
+/// The nodes by their value for one label. It never changes: when a node's domain does, another is made.
+#[derive(Debug)]
+pub struct Domains {
+    /// By node.
+    of_node: Vec<u32>,
+    /// By domain: the label's value, and the nodes.
+    members: Vec<(Name, Vec<NodeId>)>,
+    has_every_node: bool,
+}
+
+impl Domains {
+    fn new(scope: &Scope, cluster: &Cluster) -> Self {
+        let of_node = vec![NOWHERE; cluster.id_limit()];
+        let (mut domains, mut indices) =
+            (Self { of_node, members: Vec::new(), has_every_node: true }, HashMap::default());
+        for (id, node) in cluster.nodes() {
+            let Some(value) = scope.value(node) else {
+                domains.has_every_node = false;
+                continue;
+            };
+            let index = *indices.entry(value).or_insert_with(|| {
+                domains.members.push((value.clone(), Vec::new()));
+                domains.members.len() - 1
+            });
+            domains.of_node[id] = index as u32;
+            domains.members[index].1.push(id);
+        }
+        domains
+    }
+
+    fn is_right_about(&self, id: NodeId, scope: &Scope, cluster: &Cluster) -> bool {
+        let known = self.of(id).map(|domain| &self.members[domain as usize].0);
+        match cluster.node(id).map(|node| scope.value(node)) {
+            Some(None) if self.has_every_node => false,
+            value => value.flatten() == known,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn of(&self, id: NodeId) -> Option<u32> {
+        self.of_node.get(id).copied().filter(|&domain| domain != NOWHERE)
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.members.len()
+    }
+
+    pub(crate) fn nodes_in(&self, domain: u32) -> &[NodeId] {
+        &self.members[domain as usize].1
+    }
+
+    /// There are fewer domains than nodes in each, as with zones and unlike hosts.
+    pub(crate) fn is_coarse(&self) -> bool {
+        self.len() * self.len() <= self.of_node.len()
+    }
+
+    /// Equal for nodes that are in one coarse domain, or that are each in some small domain, or in none.
+    pub fn class_of(&self, id: NodeId) -> Option<u32> {
+        self.of(id).map(|domain| if self.is_coarse() { domain } else { 0 })
+    }
+
+    /// Whether nodes may differ in their [class](Self::class_of).
+    pub(crate) fn has_classes(&self) -> bool {
+        self.is_coarse() || !self.has_every_node
+    }
+}
+
+/// The tables that were asked for lately.
+pub(crate) struct RecentDomains(LruCache<Scope, (Version, Arc<Domains>)>);
+
+impl Default for RecentDomains {
+    fn default() -> Self {
+        Self(LruCache::new(MAX_SCOPES))
+    }
+}
+
+impl RecentDomains {
+    /// The same table as before, unless a node has changed its domain.
+    pub(crate) fn get(&mut self, scope: &Scope, cluster: &Cluster) -> Arc<Domains> {
+        if let Some((version, domains)) = self.0.get_mut(scope)
+            && let Some(mut changed) = cluster.relabelled_since(*version)
+            && changed.all(|id| domains.is_right_about(id, scope, cluster))
+        {
+            *version = cluster.label_version();
+            return domains.clone();
+        }
+        let domains = Arc::new(Domains::new(scope, cluster));
+        self.0.insert(scope.clone(), (cluster.label_version(), domains.clone()));
+        domains
+    }
+}
