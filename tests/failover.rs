@@ -1,6 +1,6 @@
 //! Several caches and schedulers.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::Result;
 use serde_json::json;
@@ -41,7 +41,7 @@ async fn a_standby_redirects_and_takes_over_when_the_leader_stops_or_dies() -> R
 }
 
 #[tokio::test]
-async fn racing_schedulers_fill_the_cluster_exactly() -> Result<()> {
+async fn several_schedulers_fill_the_cluster_exactly() -> Result<()> {
     let cluster = Cluster::bare().await?;
     let nodes: Vec<_> =
         (0..10).map(|index| SimulatedNode::new(format!("n{index}")).resource("cpu", "10")).collect();
@@ -49,20 +49,19 @@ async fn racing_schedulers_fill_the_cluster_exactly() -> Result<()> {
     let _cache = cluster.start("cache", &[])?;
     let start =
         |name| cluster.run(name, &["scheduler", "--cache", &cluster.addr("cache"), "--strategy", "pack"]);
-    let _schedulers = [start("one")?, start("two")?, start("three")?];
+    let names = ["one", "two", "three"];
+    let mut schedulers = [start(names[0])?, start(names[1])?, start(names[2])?];
     cluster.admin_shows("cache", "/metrics", "ullage_cache_schedulers 3").await?;
 
-    // Held back by a selector and released by one change, so that all schedulers decide at once.
-    for index in 0..130 {
-        let mut pod = pod(&format!("p{index}"), json!({"cpu": "1"}));
-        pod["spec"]["nodeSelector"] = json!({"open": "yes"});
-        cluster.create(pod).await?;
+    // The first falls behind, so all are given units, and then they all decide at once.
+    schedulers.iter_mut().try_for_each(Process::freeze)?;
+    for batch in 0..10 {
+        let pods =
+            (0..13).map(|index| cluster.create(pod(&format!("p{batch}-{index}"), json!({"cpu": "1"}))));
+        futures::future::try_join_all(pods).await?;
+        tokio::time::sleep(Duration::from_millis(30)).await;
     }
-    let api = kube::Api::<k8s_openapi::api::core::v1::Node>::all(cluster.sandbox.client());
-    for index in 0..10 {
-        let open = kube::api::Patch::Merge(json!({"metadata": {"labels": {"open": "yes"}}}));
-        api.patch(&format!("n{index}"), &Default::default(), &open).await?;
-    }
+    schedulers.iter_mut().try_for_each(Process::thaw)?;
     cluster.admin_shows("cache", "/metrics", "ullage_cache_units 30\n").await?;
     cluster.admin_shows("cache", "/metrics", "ullage_cache_holds 0\n").await?;
 
@@ -72,9 +71,10 @@ async fn racing_schedulers_fill_the_cluster_exactly() -> Result<()> {
     }
     assert_eq!(per_node.remove(&None), Some(30));
     assert_eq!(per_node.into_values().collect::<Vec<_>>(), [10; 10]);
-    assert!(
-        cluster.admin("cache", "/metrics").await?.contains("outcome=\"conflict\""),
-        "the schedulers never raced"
-    );
+    let mut idle = 0;
+    for name in names {
+        idle += usize::from(cluster.admin(name, "/metrics").await?.contains("decision_seconds_count 0\n"));
+    }
+    assert!(idle < 2, "one scheduler decided everything");
     Ok(())
 }

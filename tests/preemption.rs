@@ -3,6 +3,7 @@
 use anyhow::Result;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::{Api, ResourceExt, api::Patch};
+use loadtest::proxy::{Gate, Proxy, Treatment};
 use serde_json::{Value, json};
 
 use crate::harness::*;
@@ -119,4 +120,38 @@ async fn a_gang_takes_another_gangs_surplus_and_then_all_of_it_but_only_for_a_pl
         cluster.remove(&name).await?;
     }
     cluster.bound("next-0").await.map(drop)
+}
+
+#[tokio::test]
+async fn a_gang_that_is_marked_stays_and_loses_its_marks_when_the_preemptor_is_deleted() -> Result<()> {
+    let cluster = Cluster::bare().await?;
+    cluster.sandbox.create_nodes(&racks()[..2]).await?;
+    cluster.kubectl_apply(CLASSES).await?;
+    let (proxy, marks) = (Proxy::start(&cluster.sandbox).await?, Gate::default());
+    let _services = [cluster.start_cache_behind(&proxy, "cache", &[])?, cluster.start("scheduler", &[])?];
+    for index in 0..2 {
+        cluster.create(member("low", index, 2, gpus(8))).await?;
+    }
+    futures::future::try_join_all(["low-0", "low-1"].map(|name| cluster.bound(name))).await?;
+    let (gate, mut seen) = (marks.clone(), 0);
+    proxy.set_rule(move |call| {
+        let is_mark = call.says("DisruptionTarget");
+        seen += usize::from(is_mark);
+        if is_mark && seen == 2 { Treatment::Hold(gate.clone()) } else { Treatment::Pass }
+    });
+    let marked = async || {
+        let pods = cluster.pods().list(&Default::default()).await?;
+        let conditions = pods.into_iter().flat_map(|pod| pod.status?.conditions).flatten();
+        anyhow::Ok(conditions.filter(|condition| condition.type_ == "DisruptionTarget").count())
+    };
+
+    cluster.create(of_class("high", pod("urgent", gpus(8)))).await?;
+    marks.reached_by(1).await?;
+    assert_eq!(marked().await?, 1);
+    cluster.remove("urgent").await?;
+    cluster.admin_shows("cache", "/metrics", "ullage_cache_reserving 0").await?;
+    marks.open(Treatment::Pass);
+    until("the marks to be cleared", async || Ok(marked().await? == 0)).await?;
+    assert_eq!(cluster.leaving().await?, [""; 0]);
+    Ok(())
 }

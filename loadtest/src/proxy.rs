@@ -47,6 +47,11 @@ impl Call {
         self.method == Method::GET && self.path.contains(&format!("/{resource}?"))
     }
 
+    /// Whether its body has this text in it.
+    pub fn says(&self, text: &str) -> bool {
+        String::from_utf8_lossy(&self.body).contains(text)
+    }
+
     /// The annotations that it carries, if it is one of Ullage's binds.
     pub fn binding(&self) -> Option<BTreeMap<String, String>> {
         ullage_k8s::annotations_of_bind(&self.body)

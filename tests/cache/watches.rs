@@ -185,3 +185,23 @@ async fn one_object_that_cannot_be_read_is_skipped_and_counted() -> Result<()> {
     assert!(cache.log().contains("skipping an object that cannot be read"));
     Ok(())
 }
+
+#[tokio::test]
+async fn only_pods_that_need_a_kind_wait_while_it_cannot_be_listed() -> Result<()> {
+    let cluster = Cluster::with_node().await?;
+    let mut claiming = taking("claiming", 1);
+    claiming["spec"]["volumes"] = json!([{"name": "v", "persistentVolumeClaim": {"claimName": "absent"}}]);
+    cluster.create(claiming).await?;
+    cluster.create(taking("plain", 1)).await?;
+    let proxy = Proxy::start(&cluster.sandbox).await?;
+    proxy.set_rule(|call| match () {
+        () if call.lists("csinodes") => Treatment::Refuse(403),
+        () if call.lists("poddisruptionbudgets") => Treatment::Refuse(500),
+        () => Treatment::Pass,
+    });
+    let _services = [cluster.start_cache_behind(&proxy, "cache", &[])?, cluster.start("scheduler", &[])?];
+    cluster.bound("plain").await?;
+    assert!(cluster.waits("claiming", "KindUnavailable").await?.contains("cannot list csinodes"));
+    proxy.set_rule(|_| Treatment::Pass);
+    cluster.waits("claiming", "VolumeNotReady").await.map(drop)
+}

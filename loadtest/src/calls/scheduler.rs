@@ -124,6 +124,7 @@ pub(super) async fn rate(sandbox: &Sandbox, launcher: &Launcher, options: CallOp
                 assignments,
                 verdicts: std::mem::take(&mut verdicts),
                 greeting: None,
+                ..WorkResponse::default()
             })?;
             if sent.is_empty() {
                 return Ok(times);

@@ -12,7 +12,7 @@ use ullage_proto::cache::Decision;
 
 use crate::{
     binder::Binder,
-    election::Standing,
+    election::{Fitness, Standing},
     evictor::Evictor,
     notifier::Notifier,
     state::{BindResult, EvictionResult, GroupResult, NoticeResult, SchedulerId, State, VolumeResult},
@@ -58,7 +58,7 @@ pub(crate) struct Actor {
     pub(crate) state: State,
     pub(crate) inputs: mpsc::Receiver<Input>,
     pub(crate) standing: watch::Receiver<Standing>,
-    pub(crate) can_lead: watch::Sender<bool>,
+    pub(crate) fitness: watch::Sender<Fitness>,
     pub(crate) binder: Binder,
     pub(crate) evictor: Evictor,
     pub(crate) notifier: Notifier,
@@ -87,8 +87,9 @@ impl Actor {
             writes.notices.into_iter().for_each(|notice| self.notifier.start(notice));
             writes.announcements.into_iter().for_each(|announcement| self.notifier.announce(announcement));
             writes.groups.into_iter().for_each(|write| self.notifier.write_group(write));
-            let can_lead = self.state.can_lead();
-            self.can_lead.send_if_modified(|before| std::mem::replace(before, can_lead) != can_lead);
+            let fitness = Fitness { can_lead: self.state.can_lead(), as_of: now };
+            self.fitness
+                .send_if_modified(|last| std::mem::replace(last, fitness).can_lead != fitness.can_lead);
             self.unlisted.take_if(|_| self.state.require_synced().is_ok());
             mesh.coalesce_wakeups(self.state.is_swamped());
             if self.state.is_backlogged() && self.inputs.len() < BATCH_LEN {

@@ -26,6 +26,8 @@ use crate::binder::Binder;
 
 const LEASE_NAME: &str = ullage_k8s::Lease::OF_CACHES;
 const POLL: Duration = Duration::from_millis(500);
+/// A cache that has been busy with one batch for this long is taken for hung, and lets its Lease lapse.
+const HUNG: Duration = Duration::from_secs(60);
 /// Together these fit in the mesh's drain.
 const BIND_DRAIN: Duration = Duration::from_millis(1500);
 const ANSWER_DEADLINE: Duration = Duration::from_millis(500);
@@ -68,6 +70,13 @@ impl Standing {
     }
 }
 
+/// The actor's last word on whether the state is fit to lead from.
+#[derive(Clone, Copy)]
+pub(crate) struct Fitness {
+    pub(crate) can_lead: bool,
+    pub(crate) as_of: Instant,
+}
+
 /// Where a leader is found, which its Lease tells schedulers and people.
 pub(crate) struct Whereabouts {
     pub(crate) advertise: Addr,
@@ -92,8 +101,7 @@ pub(crate) struct Election {
     whereabouts: Whereabouts,
     duration: Duration,
     standing: watch::Sender<Standing>,
-    /// The actor's word that the state is fit to lead from.
-    can_lead: watch::Receiver<bool>,
+    fitness: watch::Receiver<Fitness>,
     /// The Lease's spec as last seen, and since when it has been so.
     observed: Option<(LeaseSpec, Instant)>,
     last_term: i32,
@@ -105,11 +113,11 @@ impl Election {
         whereabouts: Whereabouts,
         duration: Duration,
         standing: watch::Sender<Standing>,
-        can_lead: watch::Receiver<bool>,
+        fitness: watch::Receiver<Fitness>,
     ) -> Self {
         let identity = format!("{}_{:08x}", whereabouts.advertise, fastrand::u32(..));
         let api = Api::default_namespaced(client.clone());
-        Self { api, identity, whereabouts, duration, standing, can_lead, observed: None, last_term: 0 }
+        Self { api, identity, whereabouts, duration, standing, fitness, observed: None, last_term: 0 }
     }
 
     /// Stands for election until `stopping`. It then lets accepted binds finish, and hands the Lease over.
@@ -139,7 +147,7 @@ impl Election {
                     retry.succeeded();
                     let pause = if standing.term().is_some() { self.duration / 5 } else { POLL };
                     self.standing.send_replace(standing);
-                    let _ = timeout(pause, self.can_lead.changed()).await;
+                    let _ = timeout(pause, self.fitness.changed()).await;
                 }
                 // Another cache wrote first. The next read shows which.
                 Ok(Err(error)) if error.code() == Some(409) => retry.pause().await,
@@ -164,7 +172,8 @@ impl Election {
             let address = lease.annotations().get(ADVERTISE).cloned();
             return Ok(address.map_or(Standing::Undecided, Standing::Following));
         }
-        if !*self.can_lead.borrow() {
+        let Fitness { can_lead, as_of } = *self.fitness.borrow();
+        if !can_lead || as_of.elapsed() > HUNG {
             return Ok(Standing::Undecided);
         }
 

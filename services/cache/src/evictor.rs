@@ -1,108 +1,90 @@
-//! Evicts the pods that the leader has given up on.
+//! Sends the requests that evict pods. The leader decides their order.
 
 use std::sync::Arc;
 
 use kube::Client;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 use ullage_k8s::RequestError;
-use ullage_model::Name;
 
 use crate::{
     actor::{Inbox, Input},
     election::Standing,
     metrics::Metrics,
     notifier::Notifier,
-    state::{Eviction, EvictionResult, PREEMPTED, PodRef},
+    state::{Eviction, EvictionOutcome, EvictionResult, Step},
 };
-
-const MAX_IN_FLIGHT: usize = 8;
-
-/// The pod's UID and the API server's words, if it answered.
-type Refusal = Option<(Name, String)>;
 
 #[derive(Clone)]
 pub(crate) struct Evictor {
-    client: Client,
-    standing: watch::Receiver<Standing>,
-    inbox: Inbox,
-    notifier: Notifier,
-    metrics: Arc<Metrics>,
-    in_flight: Arc<Semaphore>,
+    pub(crate) client: Client,
+    pub(crate) standing: watch::Receiver<Standing>,
+    pub(crate) inbox: Inbox,
+    pub(crate) notifier: Notifier,
+    pub(crate) metrics: Arc<Metrics>,
 }
 
 impl Evictor {
-    pub(crate) fn new(
-        client: Client,
-        standing: watch::Receiver<Standing>,
-        inbox: Inbox,
-        notifier: Notifier,
-        metrics: Arc<Metrics>,
-    ) -> Self {
-        Self {
-            client,
-            standing,
-            inbox,
-            notifier,
-            metrics,
-            in_flight: Arc::new(Semaphore::new(MAX_IN_FLIGHT)),
-        }
-    }
-
     pub(crate) fn start(&self, eviction: Eviction) {
         let evictor = self.clone();
         tokio::spawn(async move {
-            let outcome = evictor.evict_in_order(&eviction).await;
-            let (is_done, refusal) = (outcome.is_ok(), outcome.err().flatten());
-            let result = EvictionResult { key: eviction.key, term: eviction.term, is_done, refusal };
-            let _ = evictor.inbox.send(Input::Evicted(result)).await;
+            let Eviction { attempt, step, ref pod, ref why, term } = eviction;
+            if evictor.standing.borrow().term() != Some(term) {
+                return;
+            }
+            let result = evictor.send(&eviction).await;
+            let is_evicted = step == Step::Evict && result.is_ok();
+            let outcome = evictor.outcome(&eviction, result);
+            let _ = evictor.inbox.send(Input::Evicted(EvictionResult { attempt, term, outcome })).await;
+            if is_evicted {
+                tracing::warn!(%pod, why = why.message.as_str(), "evicted a pod");
+                evictor.notifier.record(pod, "Warning", &why.reason, &why.message).await;
+            }
         });
     }
 
-    /// Stops at the first that fails.
-    async fn evict_in_order(&self, Eviction { pods, why, term, .. }: &Eviction) -> Result<(), Refusal> {
-        let _permit = self.in_flight.acquire().await;
-        // Nobody is preempted for a plan of which a part would be refused.
-        for pod in pods.iter().filter(|_| pods.len() > 1 && why.reason == PREEMPTED) {
-            if let Err(error) = pod.id().evict(&self.client, true).await
-                && !matches!(error.code(), Some(404 | 409))
-            {
-                return Err(failed(pod, &error, "cannot preempt a pod"));
-            }
+    async fn send(&self, Eviction { step, pod, why, .. }: &Eviction) -> Result<(), RequestError> {
+        match step {
+            Step::DryRun => pod.id().evict(&self.client, true).await,
+            Step::Mark => self.notifier.mark_for_eviction(pod, Some(why)).await,
+            Step::Evict => pod.id().evict(&self.client, false).await,
+            Step::Unmark => self.notifier.mark_for_eviction(pod, None).await,
         }
-        // A gang goes one pod at a time. If this term ends half way, the marks tell the next one to go on.
-        for pod in pods.iter().filter(|_| pods.len() > 1) {
-            if let Err(error) = self.notifier.mark_for_eviction(pod, why).await
-                && !matches!(error.code(), Some(404 | 409 | 422))
-            {
-                return Err(failed(pod, &error, "cannot mark a pod for eviction"));
-            }
-        }
-        for pod in pods {
-            if self.standing.borrow().term() != Some(*term) {
-                return Err(None);
-            }
-            match pod.id().evict(&self.client, false).await {
-                Ok(()) => {
-                    self.metrics.evictions.count("evicted");
-                    tracing::warn!(%pod, why = why.message.as_str(), "evicted a pod");
-                    self.notifier.record(pod, "Warning", &why.reason, &why.message).await;
-                }
-                // It is gone already, or the name is another pod's by now.
-                Err(error) if matches!(error.code(), Some(404 | 409)) => {
-                    self.metrics.evictions.count("overtaken")
-                }
-                Err(error) => {
-                    self.metrics.evictions.count("failed");
-                    return Err(failed(pod, &error, "cannot evict a pod"));
-                }
-            }
-        }
-        Ok(())
     }
-}
 
-fn failed(pod: &PodRef, error: &RequestError, what: &str) -> Refusal {
-    let words = ullage_mesh::clip(&error.to_string());
-    tracing::warn!(%pod, error = words, "{what}");
-    error.code().map(|_| (pod.uid.clone(), words))
+    fn outcome(
+        &self,
+        Eviction { step, pod, .. }: &Eviction,
+        result: Result<(), RequestError>,
+    ) -> EvictionOutcome {
+        let (label, outcome) = match result {
+            Ok(()) => ("evicted", EvictionOutcome::Done),
+            // It is gone already, or the name is another pod's by now.
+            Err(error)
+                if matches!(
+                    (error.code(), step),
+                    (Some(404 | 409), _) | (Some(422), Step::Mark | Step::Unmark)
+                ) =>
+            {
+                ("overtaken", EvictionOutcome::Done)
+            }
+            Err(error) => {
+                let what = match step {
+                    Step::DryRun => "cannot preempt a pod",
+                    Step::Mark => "cannot mark a pod for eviction",
+                    Step::Evict => "cannot evict a pod",
+                    Step::Unmark => "cannot clear a pod's DisruptionTarget",
+                };
+                let words = ullage_mesh::clip(&error.to_string());
+                tracing::warn!(%pod, error = words, "{what}");
+                (
+                    "failed",
+                    error.code().map_or(EvictionOutcome::Unanswered, |_| EvictionOutcome::Refused(words)),
+                )
+            }
+        };
+        if *step == Step::Evict {
+            self.metrics.evictions.count(label);
+        }
+        outcome
+    }
 }

@@ -1,11 +1,14 @@
 //! The cache: the one picture of the cluster, and the one door through which pods are bound.
 //!
 //! One task, the [`actor`], owns all [`state`]. Watches, gRPC streams and API writes run around it and talk to
-//! it through one bounded channel, so no rule needs a lock and every burst becomes a batch.
+//! it through one bounded channel, so no rule needs a lock and every burst becomes a batch. The [`election`] has a thread
+//! and a connection of its own, so that a busy cache keeps its Lease.
 
 mod actor;
 mod binder;
 mod election;
+#[doc(hidden)]
+pub mod embedded;
 mod evictor;
 mod feed;
 mod metrics;
@@ -16,7 +19,10 @@ mod watches;
 
 use std::{ops::RangeInclusive, sync::Arc, time::Duration};
 
-use tokio::sync::{mpsc, watch};
+use tokio::{
+    sync::{mpsc, watch},
+    time::Instant,
+};
 use ullage_k8s::KubeArgs;
 use ullage_mesh::{Addr, Fatal, Mesh, Services};
 use ullage_model::Name;
@@ -26,7 +32,7 @@ pub use crate::state::WhatIf;
 use crate::{
     actor::Actor,
     binder::Binder,
-    election::{Election, Standing, Whereabouts},
+    election::{Election, Fitness, Standing, Whereabouts},
     evictor::Evictor,
     feed::Feed,
     metrics::Metrics,
@@ -129,12 +135,20 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
     let (publish_standing, standing) = watch::channel(Standing::default());
     let binder = Binder::new(client.clone(), standing.clone(), inbox.clone(), metrics.clone());
     let notifier = Notifier::new(client.clone(), inbox.clone(), metrics.clone());
-    let evictor =
-        Evictor::new(client.clone(), standing.clone(), inbox.clone(), notifier.clone(), metrics.clone());
-    let can_lead = watch::Sender::new(false);
+    let evictor = Evictor {
+        client: client.clone(),
+        standing: standing.clone(),
+        inbox: inbox.clone(),
+        notifier: notifier.clone(),
+        metrics: metrics.clone(),
+    };
+    let fitness = watch::Sender::new(Fitness { can_lead: false, as_of: Instant::now() });
     let whereabouts = Whereabouts { advertise, read_listen, pod: args.pod_name };
+    // A client's connections run on the runtime that made it.
+    let (control, kube) = (mesh.control(), args.kube.clone());
+    let lease_client = control.spawn(async move { kube.client().await }).await??;
     let election =
-        Election::new(&client, whereabouts, args.lease_duration, publish_standing, can_lead.subscribe());
+        Election::new(&lease_client, whereabouts, args.lease_duration, publish_standing, fitness.subscribe());
     let times = Times {
         repair: args.part_bound_deadline,
         reserve_after: args.reserve_after,
@@ -154,10 +168,13 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
         binds,
         reopen_seconds,
     });
-    mesh.spawn_draining(election.run(mesh.stopping(), binder.clone()));
+    {
+        let _entered = control.enter();
+        mesh.spawn_draining(election.run(mesh.stopping(), binder.clone()));
+    }
     let unlisted = Some(mesh.pending("the first lists of nodes, pods and the other kinds that it watches"));
     mesh.spawn(
-        Actor { state, inputs, standing, can_lead, binder, evictor, notifier, unlisted }.run(mesh.clone()),
+        Actor { state, inputs, standing, fitness, binder, evictor, notifier, unlisted }.run(mesh.clone()),
     );
     Ok(())
 }

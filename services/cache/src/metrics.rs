@@ -36,6 +36,7 @@ pub(crate) struct Metrics {
     pub(crate) watch_age: Family<Labels<1>, Gauge>,
     pub(crate) watch_events: Family<Labels<2>, Counter>,
     pub(crate) decisions: Outcomes,
+    pub(crate) remembered: Counter,
     pub(crate) binds: Outcomes,
     pub(crate) late_binds: Outcomes,
     pub(crate) repairs: Outcomes,
@@ -68,6 +69,11 @@ impl Metrics {
             ),
             watch_events: mesh.metric("cache_watch_events", "What the watches have given", Family::default()),
             decisions: outcomes("cache_decisions", "Schedulers' decisions"),
+            remembered: mesh.metric(
+                "cache_remembered_waits",
+                "Units that wait without a decision, because a like one does",
+                Counter::default(),
+            ),
             binds: outcomes("cache_binds", "Bind requests"),
             late_binds: outcomes(
                 "cache_late_binds",

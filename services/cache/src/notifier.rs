@@ -101,10 +101,19 @@ impl Notifier {
         self.patch_status(pod, patch).await
     }
 
-    /// With the condition that kube-scheduler gives its victims, which a Job's failure policy can match.
-    pub(crate) async fn mark_for_eviction(&self, pod: &PodRef, why: &Condition) -> Result<(), RequestError> {
+    /// With the condition that kube-scheduler gives its victims, which a Job's failure policy can match. `None` clears it.
+    pub(crate) async fn mark_for_eviction(
+        &self,
+        pod: &PodRef,
+        why: Option<&Condition>,
+    ) -> Result<(), RequestError> {
         let now = format!("{:.0}", jiff::Timestamp::now());
-        let mark = json!({"type": "DisruptionTarget", "status": "True", "reason": why.reason, "message": why.message, "lastTransitionTime": now});
+        let mark = match why {
+            Some(why) => {
+                json!({"type": "DisruptionTarget", "status": "True", "reason": why.reason, "message": why.message, "lastTransitionTime": now})
+            }
+            None => json!({"type": "DisruptionTarget", "$patch": "delete"}),
+        };
         // A namesake refuses the patch, as a UID cannot be changed.
         self.patch_status(pod, json!({"metadata": {"uid": pod.uid}, "status": {"conditions": [mark]}})).await
     }

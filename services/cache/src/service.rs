@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use futures::FutureExt;
+use prost::Message;
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
@@ -14,12 +16,12 @@ use ullage_proto::cache::{
 
 use crate::{
     actor::{Inbox, Input},
-    feed::Feed,
+    feed::{BATCH_BYTES, Feed},
     state::{MAX_WINDOW, SchedulerId, State},
 };
 
 /// Enough for a full window of assignments and their verdicts, each in a message of its own.
-const OUTBOX_LEN: usize = 4 * MAX_WINDOW as usize;
+pub(crate) const OUTBOX_LEN: usize = 4 * MAX_WINDOW as usize;
 const HELLO_DEADLINE: Duration = Duration::from_secs(5);
 
 pub(crate) struct Service {
@@ -109,11 +111,22 @@ impl CacheService for Service {
     }
 }
 
-/// One request at a time, so that a scheduler that floods cannot fill the inbox with large ones.
+/// One batch at a time, so that a scheduler that floods cannot fill the inbox with large ones.
 async fn forward_decisions(id: SchedulerId, mut requests: Streaming<WorkRequest>, inbox: Inbox) {
-    while let Ok(Some(request)) = requests.message().await {
+    let mut is_open = true;
+    while is_open && let Ok(Some(mut batch)) = requests.message().await {
+        let mut bytes = batch.encoded_len();
+        while is_open
+            && bytes < BATCH_BYTES
+            && let Some(next) = requests.message().now_or_never()
+        {
+            let next = next.ok().flatten();
+            is_open = next.is_some();
+            bytes += next.as_ref().map_or(0, |request| request.encoded_len().max(1));
+            batch.decisions.extend(next.into_iter().flat_map(|request| request.decisions));
+        }
         let (done, judged) = oneshot::channel();
-        let _ = inbox.send(Input::Decisions(id, request.decisions)).await;
+        let _ = inbox.send(Input::Decisions(id, batch.decisions)).await;
         let _ = inbox.send(Input::call(|_, _| _ = done.send(()))).await;
         let _ = judged.await;
     }

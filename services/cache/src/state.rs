@@ -4,6 +4,7 @@
 //! a [`Leader`], with the queue and the holds. It is built from the roster when a term begins and dropped when
 //! the term ends, so nothing carries over from one term to the next.
 
+mod events;
 pub(crate) mod handlers;
 mod leader;
 mod lookup;
@@ -25,10 +26,10 @@ use ullage_model::{Name, Resources};
 use ullage_proto::cache::{Hello, Redirect, WorkResponse, work_response::Greeting};
 
 pub(crate) use self::leader::{
-    Announcement, Bind, BindResult, Eviction, EvictionResult, GroupResult, GroupWrite, MAX_WINDOW, Notice,
-    NoticeOutcome, NoticeResult, Outbox, PodRef, SchedulerId, VolumeResult, VolumeWrite, Writes,
+    Announcement, Bind, BindResult, Eviction, EvictionOutcome, EvictionResult, GroupResult, GroupWrite,
+    MAX_WINDOW, Notice, NoticeOutcome, NoticeResult, Outbox, PodRef, SchedulerId, Step, VolumeResult,
+    VolumeWrite, Writes,
 };
-pub(crate) use self::roster::PREEMPTED;
 pub use self::what_if::WhatIf;
 use self::{
     handlers::Progress, leader::Leader, offers::Offers, picture::Picture, rejections::Rejections,
@@ -100,10 +101,10 @@ impl State {
         state
     }
 
-    /// Fails, naming what is missing, until a list of every kind has been applied.
+    /// Fails, naming what is missing, until a list of every kind has been applied or, if it is optional, has failed.
     pub(crate) fn require_synced(&self) -> Result<(), Status> {
         let unlisted: Vec<_> =
-            self.watches.iter().filter(|(_, watch)| !watch.is_listed).map(|(&name, _)| name).collect();
+            self.watches.iter().filter(|(_, watch)| watch.is_awaited()).map(|(&name, _)| name).collect();
         match unlisted.is_empty() {
             true => Ok(()),
             false => {
@@ -115,7 +116,7 @@ impl State {
     /// Whether holding the Lease would be of use. A cache that cannot list must leave it to one that can.
     pub(crate) fn can_lead(&self) -> bool {
         let can_list = |watch: &Progress| {
-            watch.is_listed && !(watch.failure.is_some() && watch.listed_in_term.is_some())
+            !watch.is_awaited() && !(watch.failure.is_some() && watch.listed_in_term.is_some())
         };
         let has_ended = self.ended_term.is_some() && self.ended_term == self.standing.term();
         self.leader.is_some() || !has_ended && self.watches.values().all(can_list)
@@ -140,7 +141,7 @@ impl State {
             Input::Decisions(id, decisions) => self.lead(|leader, picture, roster| {
                 leader.decide(id, decisions, picture, roster, now);
             }),
-            Input::Leave(id) => self.lead(|leader, _, _| leader.dismiss(id, "its stream ended")),
+            Input::Leave(id) => self.lead(|leader, _, _| leader.dismiss(id, "its stream ended", now)),
             Input::Bound(result) => {
                 self.lead(|leader, picture, roster| leader.bound(result, picture, roster, now))
             }
@@ -162,7 +163,7 @@ impl State {
         let is_current = |term| {
             self.watches
                 .values()
-                .all(|watch| watch.is_listed && watch.listed_in_term.is_none_or(|t| t == term))
+                .all(|watch| !watch.is_awaited() && watch.listed_in_term.is_none_or(|t| t == term))
         };
         if self.leader.is_none()
             && let Some(term) =
@@ -173,6 +174,7 @@ impl State {
         }
         let writes = self.leader.as_mut().map(|leader| leader.settle(&mut self.picture, &self.roster, now));
         self.picture.publish();
+        self.picture.trim_events();
         self.measure(now);
         writes.unwrap_or_default()
     }

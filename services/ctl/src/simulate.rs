@@ -149,14 +149,16 @@ struct Stage {
     namespace: String,
     /// `NAMESPACE/NAME` of each pod that was made.
     made: BTreeSet<String>,
+    /// The same of the groups that those pods name.
+    groups: BTreeSet<String>,
     notes: Vec<String>,
 }
 
 impl Stage {
     fn new(cluster: Cluster, scheduler_names: Vec<Name>, namespace: &str) -> Self {
-        let (admission, made, notes) = Default::default();
+        let (admission, made, groups, notes) = Default::default();
         let what_if = WhatIf::new(cluster, scheduler_names.clone());
-        Self { what_if, admission, scheduler_names, namespace: namespace.into(), made, notes }
+        Self { what_if, admission, scheduler_names, namespace: namespace.into(), made, groups, notes }
     }
 
     fn note(&mut self, note: String) {
@@ -241,8 +243,10 @@ impl Stage {
                     .object
                     .fault("/metadata/name", &format!("the pod {} is in the files twice", read.name)));
             }
-            if let Some(group) = read.group.as_ref().filter(|_| index == 0) {
-                self.note_members(&format!("{}/{group}", read.namespace));
+            if let Some(group) = read.group.as_ref().map(|group| format!("{}/{group}", read.namespace))
+                && self.groups.insert(group.clone())
+            {
+                self.note_members(&group);
             }
             for claim in workload.claims(&pod) {
                 self.claim(claim).map_err(|why| workload.object.fault("", &why))?;

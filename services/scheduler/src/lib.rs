@@ -1,12 +1,15 @@
 //! The scheduler: decides where units go.
 //!
 //! It keeps a mirror of the leading cache, decides each unit it is handed with no call but to its remote
-//! plugins, and has no state that it cannot lose.
+//! plugins, and has no state that it cannot lose. It decides on a thread of its own, so that its streams, probes and
+//! signals are served however long a unit takes.
 
 mod config;
+mod decider;
 mod link;
 mod offline;
 mod remote;
+mod streams;
 mod worker;
 
 use std::path::PathBuf;
@@ -15,6 +18,8 @@ use ullage_engine::{Engine, Policy, Strategy};
 use ullage_mesh::{Addr, Fatal, Mesh, Role, Services};
 use ullage_proto::cache::SchedulerSettings;
 
+#[doc(hidden)]
+pub use crate::decider::Decider;
 pub use crate::offline::Offline;
 use crate::{remote::Remotes, worker::Worker};
 
@@ -53,6 +58,7 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
     if let Some(addr) = &args.listen {
         mesh.serve(addr, Services::default()).await?;
     }
-    mesh.spawn(link::run(mesh.clone(), args.cache, settings, Worker::new(&mesh, engine, remotes)));
+    let worker = Worker::new(&mesh, engine, remotes);
+    mesh.spawn_thread("decider", link::run(mesh.clone(), args.cache, settings, worker))?;
     Ok(())
 }

@@ -3,29 +3,21 @@
 use std::{collections::VecDeque, time::Duration};
 
 use futures::{FutureExt, StreamExt, future::select_all, stream::FuturesOrdered};
-use prost::Message;
-use tokio::{
-    sync::mpsc,
-    time::{Instant, sleep_until, timeout},
-};
-use tokio_stream::wrappers::ReceiverStream;
+use tokio::time::{Instant, timeout};
 use tonic::Streaming;
 use ullage_mesh::{Addr, Fatal, Mesh, Pending, Retry, Role, causes, long_lived};
 use ullage_proto::cache::{
-    Hello, SchedulerSettings, WorkRequest, WorkResponse, cache_service_client::CacheServiceClient,
+    Hello, SchedulerSettings, WatchRequest, WorkResponse, cache_service_client::CacheServiceClient,
     work_response::Greeting,
 };
 
-use crate::worker::Worker;
+use crate::{
+    streams::{Changes, Decisions, Responses, WINDOW},
+    worker::Worker,
+};
 
-/// How many undecided units this scheduler takes at once.
-const WINDOW: u32 = 128;
-/// A request is closed once it is this large. The largest decision then still fits in a message.
-const BATCH_BYTES: usize = 512 << 10;
 const GREETING_DEADLINE: Duration = Duration::from_secs(2);
 const WATCH_DEADLINE: Duration = Duration::from_secs(5);
-/// A leader speaks every second. A Unix socket has no keepalive to tell of one that is frozen.
-const MAX_SILENCE: Duration = Duration::from_secs(4);
 const MAX_BACKOFF: Duration = Duration::from_millis(500);
 const AWAITED: &str = "a leading cache";
 
@@ -34,7 +26,7 @@ struct Link {
     leader: Addr,
     client: CacheServiceClient<ullage_mesh::Channel>,
     term: u64,
-    requests: mpsc::Sender<WorkRequest>,
+    decisions: Decisions,
     responses: Streaming<WorkResponse>,
 }
 
@@ -97,11 +89,9 @@ async fn find_leader(mesh: &Mesh, addr: &Addr, hello: &Hello) -> Result<Link, Fa
 
 async fn greet(mesh: &Mesh, addr: &Addr, hello: &Hello) -> Result<Greeted, Fatal> {
     let mut client = CacheServiceClient::new(mesh.channel(addr, Role::Cache)?);
-    // There is never more to send than one request for each unit in the window.
-    let (requests, outgoing) = mpsc::channel(WINDOW as usize + 1);
-    requests.try_send(WorkRequest { hello: Some(hello.clone()), decisions: Vec::new() })?;
+    let (decisions, requests) = Decisions::open(hello.clone());
     let opening = async {
-        let mut responses = client.work(long_lived(ReceiverStream::new(outgoing))).await?.into_inner();
+        let mut responses = client.work(long_lived(requests)).await?.into_inner();
         responses.message().await.map(|first| (first.and_then(|first| first.greeting), responses))
     };
     let (greeting, responses) =
@@ -114,7 +104,7 @@ async fn greet(mesh: &Mesh, addr: &Addr, hello: &Hello) -> Result<Greeted, Fatal
                 leader: addr.clone(),
                 client,
                 term: welcome.term,
-                requests,
+                decisions,
                 responses,
             }))
         }
@@ -126,50 +116,54 @@ async fn work(
     worker: &mut Worker,
     unready: &mut Option<Pending>,
 ) -> Result<std::convert::Infallible, Fatal> {
-    timeout(WATCH_DEADLINE, worker.mirror.follow(&mut link.client))
-        .await
-        .map_err(|_| "its watch does not answer")??;
-    let (mut assignments, mut heard) = (VecDeque::new(), Instant::now());
+    let mut responses = Responses::read(link.responses);
+    // Whatever was assumed is dropped: if the cache took it, it is in the stream.
+    worker.mirror().forget_all();
+    let watch = link.client.watch(long_lived(WatchRequest { resume_from: worker.mirror().cursor() }));
+    let watch = timeout(WATCH_DEADLINE, watch).await.map_err(|_| "its watch does not answer")??;
+    let mut changes = Changes::read(watch.into_inner());
     // Units are decided in the order that they came, which is the queue's, however the plugins answer.
-    let (mut asked, mut advised) = (FuturesOrdered::new(), Vec::new());
+    let (mut assignments, mut asked, mut advised) = (VecDeque::new(), FuturesOrdered::new(), VecDeque::new());
     loop {
-        if worker.mirror.cursor().is_some() {
+        let is_whole = worker.mirror().cursor().is_some();
+        if is_whole {
             *unready = None;
         }
-        tokio::select! {
-            biased;
-            response = link.responses.message() => {
-                let response = response?.ok_or("the cache ended the work stream")?;
-                response.verdicts.into_iter().for_each(|verdict| worker.hear(verdict));
-                assignments.extend(response.assignments);
-                heard = Instant::now();
+        let mut response = None;
+        if advised.is_empty() {
+            tokio::select! {
+                biased;
+                next = responses.receiver.recv() => response = Some(next.ok_or("the work stream ended")?),
+                Some(change) = changes.receiver.recv(), if !is_whole || !assignments.is_empty() => {
+                    worker.mirror().apply(change?.0)?;
+                }
+                () = changes.must_be_read.notified() => {}
+                Some(answer) = asked.next() => advised.push_back(answer),
             }
-            advanced = worker.mirror.advance() => advanced?,
-            Some(answer) = asked.next() => advised.push(answer),
-            () = sleep_until(heard + MAX_SILENCE) => return Err(format!("the cache said nothing for {MAX_SILENCE:?}").into()),
+        } else {
+            // This is where the thread sees that the service is stopping.
+            tokio::task::yield_now().await;
+        }
+        while let Some(next) = response.take().or_else(|| responses.receiver.try_recv().ok()) {
+            let next = next?;
+            worker.hear(&next);
+            assignments.extend(next.assignments);
+        }
+        while let Ok(change) = changes.receiver.try_recv() {
+            worker.mirror().apply(change?.0)?;
         }
         advised.extend(std::iter::from_fn(|| asked.next().now_or_never().flatten()));
         while worker.max_asked().is_none_or(|most| asked.len() < most)
             && let Some(assignment) =
-                assignments.pop_front_if(|next| worker.mirror.has_reached(next.cursor.unwrap_or_default()))
+                assignments.pop_front_if(|next| worker.mirror().has_reached(next.cursor.unwrap_or_default()))
         {
             match worker.max_asked() {
                 Some(_) => asked.push_back(worker.ask(assignment)),
-                None => advised.push((assignment, Vec::new())),
+                None => advised.push_back((assignment, Vec::new())),
             }
         }
-        let (mut request, mut bytes) = (WorkRequest::default(), 0);
-        for (assignment, advice) in advised.drain(..) {
-            let decision = worker.decide(link.term, assignment, advice)?;
-            bytes += decision.encoded_len();
-            request.decisions.push(decision);
-            if bytes >= BATCH_BYTES {
-                timeout(MAX_SILENCE, link.requests.send(std::mem::take(&mut request))).await??;
-                bytes = 0;
-            }
-        }
-        if !request.decisions.is_empty() {
-            timeout(MAX_SILENCE, link.requests.send(request)).await??;
+        if let Some((assignment, advice)) = advised.pop_front() {
+            link.decisions.send(worker.decide(link.term, assignment, advice)?, !advised.is_empty())?;
         }
     }
 }

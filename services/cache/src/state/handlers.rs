@@ -12,12 +12,11 @@ use ullage_k8s::{Event, Kind, Lease, Node, Pod, Watch, cnr, nrt};
 use ullage_mesh::{Span, clip};
 use ullage_model::{Change, Grant, Name};
 
-#[cfg(test)]
 pub(crate) use self::{policies::*, storage::*};
 use super::{
     State,
     leader::{Fate, Landing},
-    roster::occupant,
+    roster::{NeededBy, occupant},
 };
 
 /// What is done with each handler, such as starting its watch.
@@ -40,6 +39,8 @@ pub(crate) trait Handler: 'static {
     type Object: Kind;
     /// In metrics and messages.
     const NAME: &'static str;
+    /// What must wait if the kind cannot be listed.
+    const NEEDED_BY: NeededBy = NeededBy::Everything;
     /// A standby's watch may lag behind the old leader's writes to this kind, so each term lists it again.
     const IS_LISTED_EACH_TERM: bool = false;
 
@@ -65,13 +66,27 @@ pub(super) struct Progress {
     pub(super) listed_in_term: Option<u64>,
     pub(super) heard: Option<Instant>,
     pub(super) failure: Option<String>,
+    is_required: bool,
+    /// Its first list has failed, and the cache goes on without it until one succeeds.
+    is_skipped: bool,
+}
+
+impl Progress {
+    /// Nothing is scheduled until it has been listed.
+    pub(super) fn is_awaited(&self) -> bool {
+        !self.is_listed && !self.is_skipped
+    }
 }
 
 impl Registry for State {
     fn add<H: Handler>(&mut self) {
         self.watches.insert(
             H::NAME,
-            Progress { listed_in_term: H::IS_LISTED_EACH_TERM.then_some(0), ..Progress::default() },
+            Progress {
+                listed_in_term: H::IS_LISTED_EACH_TERM.then_some(0),
+                is_required: H::NEEDED_BY == NeededBy::Everything,
+                ..Progress::default()
+            },
         );
     }
 }
@@ -79,6 +94,9 @@ impl Registry for State {
 impl State {
     /// `term` is the one whose winning started the list that this event comes after.
     pub(crate) fn handle<H: Handler>(&mut self, event: Event<H::Object>, term: Option<u64>, now: Instant) {
+        if matches!(event, Event::Failed(_) | Event::Synced) {
+            self.review_skipping::<H>(matches!(event, Event::Synced));
+        }
         let progress = self.watches.entry(H::NAME).or_default();
         match &event {
             Event::Failed(why) => progress.failure = Some(clip(why)),
@@ -109,6 +127,20 @@ impl State {
         self.metrics.watch_events.get_or_create(&[("kind", H::NAME), ("event", label)]).inc();
     }
 
+    /// A kind is skipped only if it fails once the required ones are listed, and so not while the API server is down.
+    fn review_skipping<H: Handler>(&mut self, is_listed: bool) {
+        let is_up = self.watches.values().all(|watch| watch.is_listed || !watch.is_required);
+        let progress = self.watches.entry(H::NAME).or_default();
+        let is_skipped = !is_listed && !progress.is_listed && (is_up || progress.is_skipped);
+        if std::mem::replace(&mut progress.is_skipped, is_skipped) != is_skipped {
+            if is_skipped {
+                tracing::warn!("going on without {}; the pods that need them wait", H::NAME);
+            }
+            self.roster.set_unlisted(H::NAME, is_skipped.then_some(H::NEEDED_BY));
+            self.lead(|leader, _, roster| leader.terms_changed(roster.unit_keys().cloned()));
+        }
+    }
+
     fn is_listed<H: Handler>(&self) -> bool {
         self.watches.get(H::NAME).is_some_and(|progress| progress.is_listed)
     }
@@ -137,6 +169,7 @@ pub(crate) struct Reports;
 impl Handler for Reports {
     type Object = cnr::Observed;
     const NAME: &'static str = "reports";
+    const NEEDED_BY: NeededBy = NeededBy::Reports;
 
     fn add(state: &mut State, cnr: cnr::Observed, now: Instant) {
         state.offers.set_report(&cnr, &mut state.picture, now);
@@ -160,6 +193,7 @@ pub(crate) struct Topologies;
 impl Handler for Topologies {
     type Object = nrt::Observed;
     const NAME: &'static str = "topologies";
+    const NEEDED_BY: NeededBy = NeededBy::Zones;
 
     fn add(state: &mut State, nrt: nrt::Observed, _: Instant) {
         state.offers.set_topology(nrt.node, Some(nrt.details), &mut state.picture);
@@ -175,6 +209,7 @@ pub(crate) struct Leases;
 impl Handler for Leases {
     type Object = Lease;
     const NAME: &'static str = "leases";
+    const NEEDED_BY: NeededBy = NeededBy::Reclaimed;
 
     fn watch(client: &Client) -> Watch<Lease> {
         Watch::in_own_namespace(client)
@@ -233,6 +268,9 @@ impl Pods {
             None if pod.terminating || pod.phase.is_terminal() => Fate::Gone,
             None => Fate::Pending,
         };
+        if pod.terminating {
+            state.picture.confirm_eviction(&uid);
+        }
         let is_held = state.picture.cluster().occupant(&uid).is_some_and(|occupant| occupant.held);
         match pod.node.clone().filter(|_| !pod.phase.is_terminal()) {
             Some(node) => {

@@ -2,50 +2,50 @@
 
 mod aversions;
 mod decisions;
-mod evictions;
+mod dispatch;
+mod disruption;
 mod groups;
 mod inquiry;
 mod landings;
 mod nominations;
 mod notices;
+mod pace;
 mod preparations;
 mod queue;
 mod refresh;
 mod repairs;
 mod reservations;
-mod schedulers;
-mod starvation;
 
-use std::{fmt, sync::Arc};
+use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use foldhash::{HashMap, HashSet};
 use prost::Message;
 use tokio::time::Instant;
 use tonic::Status;
 use ullage_k8s::{Condition, Pod, PodId};
-use ullage_mesh::{MAX_MESSAGE_BYTES, Span};
-use ullage_mirror::Wire;
+use ullage_mesh::Span;
+use ullage_mirror::{MAX_UNIT_BYTES, Wire};
 use ullage_model::{Change, Name, Zones};
 use ullage_proto::cache::{Assignment, Hello, SchedulerSettings};
 
 use self::{
     aversions::Aversions,
-    evictions::Evictions,
+    dispatch::{Dispatch, Lost, Ticket},
+    disruption::{Disruption, Failed},
     groups::Groups,
     nominations::Nomination,
     notices::Notices,
+    pace::Pace,
     preparations::Preparation,
-    queue::{Queue, Setback},
+    queue::{Cause, Next, Queue, Starvation},
     repairs::Repair,
-    schedulers::Schedulers,
-    starvation::Starvation,
 };
 pub(crate) use self::{
-    evictions::{Eviction, EvictionResult},
+    dispatch::{MAX_WINDOW, Outbox, SchedulerId},
+    disruption::{Eviction, EvictionOutcome, EvictionResult, Step},
     groups::{GroupResult, GroupWrite},
     notices::{Announcement, Notice, NoticeOutcome, NoticeResult},
     preparations::{VolumeResult, VolumeWrite},
-    schedulers::{MAX_WINDOW, Outbox, SchedulerId},
 };
 pub(super) use self::{inquiry::Inquiry, landings::Landing};
 use super::{
@@ -58,8 +58,6 @@ use crate::{feed::BATCH_BYTES, metrics::Metrics};
 /// a unit that stays in the queue can still be passed by a more urgent one.
 const MAX_BINDS_AHEAD: usize = 512;
 const BACKLOG: usize = 128;
-/// What is left of a message once it is nearly full, less room for the assignment's other fields.
-const MAX_UNIT_BYTES: usize = MAX_MESSAGE_BYTES - BATCH_BYTES - (64 << 10);
 
 /// Names a pod to the API server.
 #[derive(Clone, Debug)]
@@ -133,7 +131,7 @@ pub(crate) struct Writes {
 pub(super) struct Leader {
     term: u64,
     queue: Queue,
-    schedulers: Schedulers,
+    dispatch: Dispatch,
     /// Of the scheduler that joined last.
     settings: Option<SchedulerSettings>,
     notices: Notices,
@@ -142,30 +140,31 @@ pub(super) struct Leader {
     /// By unit key: until when room is kept for its late members.
     late_members: HashMap<Name, Instant>,
     /// By unit key.
-    nominations: HashMap<Name, Nomination>,
-    /// The UIDs of all their victims.
-    victims: HashSet<Name>,
+    nominations: BTreeMap<Name, Nomination>,
     /// Units whose victims did not go.
     waited_in_vain: HashSet<Name>,
     aversions: Aversions,
-    /// The picture's sequence when nominated nodes were last looked at.
+    /// The position in the cluster's events when nominated nodes were last looked at.
     nominations_reviewed: u64,
     /// The keys of the gangs whose terms are in the picture.
     gangs: HashSet<Name>,
     /// By unit key.
-    preparations: HashMap<Name, Preparation>,
+    preparations: BTreeMap<Name, Preparation>,
     are_volumes_changed: bool,
+    preparations_pace: Pace,
     volume_writes: Vec<VolumeWrite>,
     /// Units whose pods or groups have changed since the queue last saw them.
     changed: HashSet<Name>,
+    /// By unit key, for the large gangs that have just been looked at.
+    refresh_paces: HashMap<Name, Pace>,
     /// Pods with room held. A hold ends when the watch shows the pod bound or gone, or its bind is denied.
     holds: HashSet<Name>,
     /// By unit key.
-    repairs: HashMap<Name, Repair>,
+    repairs: BTreeMap<Name, Repair>,
     times: Times,
     /// By UID: pods whose late binds must be undone, and why.
-    excess: HashMap<Name, (PodRef, Condition)>,
-    evictions: Evictions,
+    excess: BTreeMap<Name, (PodRef, Condition)>,
+    disruption: Disruption,
     commits: u64,
     new_binds: Vec<Bind>,
     unanswered_binds: HashSet<Name>,
@@ -178,27 +177,28 @@ impl Leader {
         Self {
             term,
             queue: Queue::default(),
-            schedulers: Schedulers::default(),
+            dispatch: Dispatch::default(),
             settings: None,
             notices: Notices::default(),
             groups: Groups::default(),
             starvation: Starvation::new(times),
             late_members: HashMap::default(),
-            nominations: HashMap::default(),
-            victims: HashSet::default(),
+            nominations: BTreeMap::new(),
             waited_in_vain: HashSet::default(),
             aversions: Aversions::default(),
             nominations_reviewed: 0,
             gangs: HashSet::default(),
-            preparations: HashMap::default(),
+            preparations: BTreeMap::new(),
+            preparations_pace: Pace::default(),
+            refresh_paces: HashMap::default(),
             are_volumes_changed: false,
             volume_writes: Vec::new(),
             changed: roster.unit_keys().chain(roster.groups().map(|((_, unit), _)| unit)).cloned().collect(),
             holds: HashSet::default(),
-            repairs: HashMap::default(),
+            repairs: BTreeMap::new(),
             times,
-            excess: HashMap::default(),
-            evictions: Evictions::new(term),
+            excess: BTreeMap::new(),
+            disruption: Disruption::new(term),
             commits: 0,
             new_binds: Vec::new(),
             unanswered_binds: HashSet::default(),
@@ -232,7 +232,8 @@ impl Leader {
             + self.starvation.entries()
             + self.late_members.len()
             + self.nominations.len()
-            + self.victims.len()
+            + self.disruption.entries()
+            + self.refresh_paces.len()
             + self.waited_in_vain.len()
             + self.gangs.len()
             + self.preparations.len()
@@ -245,11 +246,16 @@ impl Leader {
 
     pub(super) fn resign(self, picture: &mut Picture) {
         self.metrics.events.add("dropped", self.notices.unannounced());
-        self.holds.into_iter().for_each(|uid| picture.apply(Change::OccupantRemoved(uid)));
+        for uid in sorted(self.holds) {
+            picture.apply(Change::OccupantRemoved(uid));
+        }
+        picture.cancel_all_evictions();
         for key in Vec::from_iter(picture.cluster().reservations().map(|kept| kept.unit.clone())) {
             reservations::replace(&key, std::iter::empty(), picture);
         }
-        self.gangs.into_iter().for_each(|key| picture.apply(Change::Gang(key, None)));
+        for key in sorted(self.gangs) {
+            picture.apply(Change::Gang(key, None));
+        }
         let Metrics { leading, schedulers, units, holds, reserving, .. } = &*self.metrics;
         for gauge in [leading, schedulers, units, holds, reserving] {
             gauge.set(0);
@@ -257,14 +263,24 @@ impl Leader {
     }
 
     pub(super) fn welcome(&mut self, mut hello: Hello, outbox: Outbox) -> Result<SchedulerId, Status> {
-        self.settings = hello.settings.take().filter(|settings| settings.encoded_len() <= 2 * BATCH_BYTES);
-        self.schedulers.welcome(hello, outbox, self.term)
+        let settings = hello.settings.take();
+        let id = self.dispatch.welcome(&hello, outbox, self.term)?;
+        if settings != self.settings {
+            self.queue.wake_all();
+        }
+        self.settings = settings.filter(|settings| settings.encoded_len() <= 2 * BATCH_BYTES);
+        Ok(id)
     }
 
-    pub(super) fn dismiss(&mut self, id: SchedulerId, why: &str) {
-        for (key, generation) in self.schedulers.remove(id, why) {
+    pub(super) fn dismiss(&mut self, id: SchedulerId, why: &str, now: Instant) {
+        let mut is_first = true;
+        for Lost { key, generation, was_answered } in self.dispatch.remove(id, why) {
+            let cause = match was_answered {
+                true => Cause::Undecided,
+                false => Cause::SchedulerLost { was_first: std::mem::take(&mut is_first) },
+            };
             if self.queue.assigned(&key, generation).is_some() {
-                self.queue.retry(&key);
+                self.queue.requeue(&key, cause, now);
             }
         }
     }
@@ -320,7 +336,7 @@ impl Leader {
                 self.keep_room_for(&key, uid, denial, now);
             } else {
                 self.release(&key, vec![(uid, denial)], picture, roster, now);
-                self.queue.set_back(&key, Setback::Fault, now);
+                self.queue.requeue(&key, Cause::Fault, now);
             }
         }
     }
@@ -332,15 +348,20 @@ impl Leader {
     }
 
     pub(super) fn evicted(&mut self, result: EvictionResult, picture: &mut Picture, now: Instant) {
-        if result.term == self.term {
-            self.evictions.finish(&result, now);
-            if !result.is_done {
-                self.eviction_failed(&result.key, result.refusal, picture, now);
+        if result.term != self.term {
+            return;
+        }
+        match self.disruption.finish(result, now) {
+            Some(Failed::Preemption { victims, refusal }) => {
+                self.preemption_failed(&victims, refusal, picture, now)
             }
-            if let Some(repair) = self.repairs.get_mut(&result.key).filter(|_| !result.is_done) {
-                repair.reprieve(now + self.times.repair);
-                self.changed.insert(result.key);
+            Some(Failed::Requested(key)) => {
+                if let Some(repair) = self.repairs.get_mut(&key) {
+                    repair.reprieve(now + self.times.repair);
+                    self.changed.insert(key);
+                }
             }
+            None => {}
         }
     }
 
@@ -358,20 +379,22 @@ impl Leader {
 
     /// Brings the queue up to date, hands out units, and returns the API writes to start.
     pub(super) fn settle(&mut self, picture: &mut Picture, roster: &Roster, now: Instant) -> Writes {
+        self.judge_due(picture, roster, now);
         self.refresh_changed(picture, roster, now);
         self.review_preparations(picture, roster, now);
         self.review_nominations(picture, now);
         self.review_reservations(picture, now);
         self.changed.extend(self.aversions.expire(now));
         self.refresh_changed(picture, roster, now);
-        self.queue.wake(picture, now);
         self.review_repairs(picture, roster, now);
         self.evict_excess(picture, roster, now);
+        picture.log_preemptible(now);
+        self.queue.wake(picture, now);
         self.hand_out(picture, roster, now);
-        for (id, why) in self.schedulers.flush(now) {
-            self.dismiss(id, why);
+        for (id, why) in self.dispatch.flush(now) {
+            self.dismiss(id, why, now);
         }
-        self.metrics.schedulers.set(self.schedulers.len() as i64);
+        self.metrics.schedulers.set(self.dispatch.len() as i64);
         self.metrics.units.set(self.queue.len() as i64);
         self.metrics.holds.set(self.holds.len() as i64);
         self.metrics.reserving.set(picture.cluster().reservations().len() as i64);
@@ -379,19 +402,28 @@ impl Leader {
         Writes {
             binds: std::mem::take(&mut self.new_binds),
             volumes: std::mem::take(&mut self.volume_writes),
-            evictions: self.evictions.take_new(),
+            evictions: self.disruption.due(now),
             notices: self.notices.due(self.term, roster, is_binding, now),
             announcements: self.notices.due_announcements(self.term, is_binding, now),
             groups: self.groups.due(self.term, roster, picture.cluster(), is_binding, now),
         }
     }
 
-    fn hand_out(&mut self, picture: &Picture, roster: &Roster, now: Instant) {
+    fn hand_out(&mut self, picture: &mut Picture, roster: &Roster, now: Instant) {
         let only_repairs = self.is_repairing();
-        while self.unanswered_binds.len() < MAX_BINDS_AHEAD
-            && let Some(scheduler) = self.schedulers.least_busy()
-            && let Some((unit, generation)) = self.queue.assign_next(only_repairs)
-        {
+        while self.unanswered_binds.len() < MAX_BINDS_AHEAD && self.queue.has_ready(only_repairs) {
+            if !self.dispatch.has_place(now) {
+                return;
+            }
+            let (unit, rank, generation, node) = match self.queue.pop(picture) {
+                Some(Next::Assign { unit, rank, generation, node }) => (unit, rank, generation, node),
+                Some(Next::Known(unit, failure)) => {
+                    self.metrics.remembered.inc();
+                    self.record_wait(&unit, &failure.wait, picture, roster, now);
+                    continue;
+                }
+                None => break,
+            };
             let message = unit.to_wire();
             if message.encoded_len() > MAX_UNIT_BYTES {
                 let why = format!(
@@ -404,12 +436,23 @@ impl Leader {
             let span = Span::root("cache.assign");
             span.set("ullage.unit", || unit.key.to_string());
             let (cursor, traceparent) = (Some(picture.cursor()), span.traceparent());
-            scheduler.assign(
-                unit.key.clone(),
-                Assignment { unit: Some(message), generation, cursor, traceparent },
-                span,
+            let assignment = Assignment { unit: Some(message), generation, cursor, traceparent };
+            let (key, position) = (unit.key.clone(), picture.events().position());
+            let node = node.and_then(|id| picture.cluster().node(id)).map(|node| &node.name);
+            self.dispatch.assign(
+                assignment,
+                Ticket { key, rank, span, position, may_be_stale: false },
+                node,
                 now,
             );
         }
+        self.dispatch.caught_up();
     }
+}
+
+/// So that what the leader does never depends on the order of a hash table.
+fn sorted(names: impl IntoIterator<Item = Name>) -> Vec<Name> {
+    let mut names = Vec::from_iter(names);
+    names.sort_unstable();
+    names
 }

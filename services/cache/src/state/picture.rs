@@ -1,51 +1,22 @@
-//! The cluster as the cache sees it, holds included, with a sequence number for each change.
+//! The cluster as the cache sees it, with a sequence number for each change.
+//!
+//! Beside what the watches have shown, it has what the leader has set in motion: its holds and reservations, and its
+//! victims, which count as terminating from the moment that their eviction is decided.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::time::Duration;
 
+use foldhash::HashMap;
+use tokio::time::Instant;
 use ullage_model::{
-    Change, Cluster, Counter, Grant, Member, Name, NodeId, Occupant, Place, Profile, Unit, Violation,
+    Budget, Change, Cluster, Counter, Grant, Name, Occupant, Place, Profile, Unit, Version, Violation,
 };
 use ullage_proto::cache::Cursor;
 
+use super::events::{ClusterEvent, EventLog};
 use crate::feed::{Feed, Snapshot};
 
-const LOG_LEN: usize = 4096;
-
-/// A change that can matter to a pod on any node.
-pub(super) enum Stir {
-    /// This pod came or went.
-    Pod(Arc<Profile>),
-    /// A volume became available, or a claim or a place to attach one became free.
-    Storage,
-    /// A namespace or a budget changed.
-    Other,
-}
-
-/// The latest of something, each with the sequence after its change.
-struct Log<T> {
-    entries: VecDeque<(u64, T)>,
-    /// Entries up to this sequence have been dropped.
-    dropped: u64,
-}
-
-impl<T> Log<T> {
-    fn new() -> Self {
-        Self { entries: VecDeque::new(), dropped: 0 }
-    }
-
-    fn extend(&mut self, sequence: u64, entries: impl IntoIterator<Item = T>) {
-        self.entries.extend(entries.into_iter().map(|entry| (sequence, entry)));
-        while self.entries.len() > LOG_LEN {
-            self.dropped = self.entries.pop_front().map_or(0, |(at, _)| at);
-        }
-    }
-
-    /// `None` if `sequence` is too long ago.
-    fn since(&self, sequence: u64) -> Option<impl Iterator<Item = &T>> {
-        let recent = self.entries.iter().rev().take_while(move |(at, _)| *at > sequence);
-        (sequence >= self.dropped).then(|| recent.map(|(_, entry)| entry))
-    }
-}
+/// A budget or a gang may have pods on every node, so their changes are gathered for this long.
+const PREEMPTIBLE_PERIOD: Duration = Duration::from_millis(500);
 
 pub(super) struct Picture {
     cluster: Cluster,
@@ -53,27 +24,40 @@ pub(super) struct Picture {
     sequence: u64,
     unpublished: Vec<Change>,
     counter: Counter,
-    /// The nodes that may have come to fit more.
-    gains: Log<Name>,
-    stirs: Log<Stir>,
-    /// The sequence after a node last came, went or changed its labels or taints.
-    topology_changed: u64,
-    /// The sequence after a Node last changed in any way.
-    nodes_changed: u64,
+    events: EventLog,
+    /// Up to where `Preemptible` events have been logged, and when the last was.
+    preemptible: (Version, Option<Instant>),
+    /// By UID: victims that the watch has not yet shown as terminating.
+    victims: HashMap<Name, Victim>,
+    /// By key: the budgets that cover such victims.
+    spent: HashMap<Name, Spent>,
+}
+
+struct Victim {
+    /// As the watch last showed it.
+    priority: i32,
+    budgets: Vec<Name>,
+}
+
+struct Spent {
+    /// As the watch last showed it.
+    allowed: u32,
+    victims: u32,
 }
 
 impl Picture {
     pub(super) fn new(feed: Feed) -> Self {
+        let cluster = Cluster::default();
         Self {
-            cluster: Cluster::default(),
+            preemptible: (cluster.eviction_version(), None),
+            cluster,
             feed,
             sequence: 0,
             unpublished: Vec::new(),
             counter: Counter::default(),
-            gains: Log::new(),
-            stirs: Log::new(),
-            topology_changed: 0,
-            nodes_changed: 0,
+            events: EventLog::default(),
+            victims: HashMap::default(),
+            spent: HashMap::default(),
         }
     }
 
@@ -86,63 +70,120 @@ impl Picture {
         &mut self.cluster
     }
 
+    /// For applying a pod's rules about other pods.
+    pub(super) fn with_counter(&mut self) -> (&Cluster, &mut Counter) {
+        (&self.cluster, &mut self.counter)
+    }
+
     pub(super) fn cursor(&self) -> Cursor {
         self.feed.cursor(self.sequence)
     }
 
-    pub(super) fn apply(&mut self, change: Change) {
-        let layout_of = |name| self.cluster.node_named(name).map(|node| (&node.labels, &node.taints));
-        let (gainer, moves_domains) = match &change {
-            Change::Node(node) => {
-                (Some(&node.name), layout_of(&node.name) != Some((&node.labels, &node.taints)))
-            }
-            Change::NodeRemoved(_) => (None, true),
-            Change::Report(report) => (Some(&report.node), false),
-            Change::ReportRemoved(_) => (None, false),
-            Change::Occupant(new) => {
-                let old = self.cluster.occupant(&new.uid);
-                (
-                    old.filter(|old| old.node != new.node || old.requests != new.requests)
-                        .map(|old| &old.node),
-                    false,
-                )
-            }
-            Change::OccupantRemoved(uid) => (self.cluster.occupant(uid).map(|old| &old.node), false),
-            Change::Namespace(..) | Change::Volume(..) | Change::Budget(..) | Change::Gang(..) => {
-                (None, false)
-            }
-        };
-        let (gainer, stirs) = (gainer.cloned(), self.stirs_of(&change));
-        if !self.cluster.apply(change.clone()) {
-            return;
-        }
-        self.sequence += 1;
-        if matches!(change, Change::Node(_) | Change::NodeRemoved(_)) {
-            self.nodes_changed = self.sequence;
-        }
-        self.unpublished.push(change);
-        if moves_domains {
-            self.topology_changed = self.sequence;
-        }
-        self.gains.extend(self.sequence, gainer);
-        self.stirs.extend(self.sequence, stirs);
+    pub(super) fn events(&self) -> &EventLog {
+        &self.events
     }
 
-    fn stirs_of(&self, change: &Change) -> Vec<Stir> {
-        let (old, new) = match change {
-            Change::Occupant(new) => (self.cluster.occupant(&new.uid), Some(new)),
-            Change::OccupantRemoved(uid) => (self.cluster.occupant(uid), None),
-            Change::Volume(_, Some(_)) => return vec![Stir::Storage],
-            Change::Namespace(..) | Change::Budget(..) => return vec![Stir::Other],
-            _ => return Vec::new(),
-        };
-        let is_same =
-            |a: &Occupant, b: &Occupant| (&a.node, &a.pod, &a.mounts) == (&b.node, &b.pod, &b.mounts);
-        if old.zip(new).is_some_and(|(old, new)| is_same(old, new)) {
-            return Vec::new();
+    pub(super) fn apply(&mut self, mut change: Change) {
+        match &mut change {
+            Change::Occupant(occupant) => {
+                if let Some(victim) = self.victims.get_mut(&occupant.uid)
+                    && let Some(pod) = occupant.profile().filter(|pod| !pod.is_leaving)
+                {
+                    victim.priority = pod.priority;
+                    *occupant = self.cluster.as_evicted(occupant);
+                }
+            }
+            Change::OccupantRemoved(uid) => self.confirm_eviction(&uid.clone()),
+            Change::Budget(key, Some(budget)) => {
+                if let Some(spent) = self.spent.get_mut(key) {
+                    spent.allowed = budget.allowed;
+                    budget.allowed = budget.allowed.saturating_sub(spent.victims);
+                }
+            }
+            _ => {}
         }
-        let pods = old.into_iter().chain(new).filter_map(|occupant| occupant.pod.clone()).map(Stir::Pod);
-        pods.chain(old.filter(|old| !old.mounts.is_empty()).map(|_| Stir::Storage)).collect()
+        self.record(change);
+    }
+
+    fn record(&mut self, change: Change) {
+        let events = ClusterEvent::of(&change, &self.cluster);
+        if self.cluster.apply(change.clone()) {
+            self.sequence += 1;
+            self.unpublished.push(change);
+            self.events.extend(events);
+        }
+    }
+
+    /// Takes the pod for terminating, so that other preemptors count on it and not on its budget.
+    pub(super) fn assume_evicted(&mut self, uid: &Name) {
+        let pod = self.cluster.occupant(uid).and_then(Occupant::profile);
+        let Some(pod) = pod.filter(|pod| !pod.is_leaving) else { return };
+        let mut victim = Victim { priority: pod.priority, budgets: Vec::new() };
+        for (key, budget) in self.cluster.budgets_of(pod) {
+            self.spent.entry(key.clone()).or_insert(Spent { allowed: budget.allowed, victims: 0 }).victims +=
+                1;
+            victim.budgets.push(key.clone());
+        }
+        self.victims.insert(uid.clone(), victim);
+        for change in self.cluster.changes_of_evicting(uid) {
+            self.record(change);
+        }
+    }
+
+    pub(super) fn is_assumed_evicted(&self, uid: &str) -> bool {
+        self.victims.contains_key(uid)
+    }
+
+    /// The watch shows the pod terminating or gone. Its budgets' own status says so from now on.
+    pub(super) fn confirm_eviction(&mut self, uid: &str) {
+        for key in self.victims.remove(uid).map(|victim| victim.budgets).unwrap_or_default() {
+            let Some(spent) = self.spent.get_mut(&key) else { continue };
+            spent.victims -= 1;
+            let allowed = spent.allowed.saturating_sub(spent.victims);
+            if spent.victims == 0 {
+                self.spent.remove(&key);
+            }
+            if let Some(budget) = self.cluster.budget(&key) {
+                let budget = Budget { allowed, ..budget.clone() };
+                self.record(Change::Budget(key, Some(budget)));
+            }
+        }
+    }
+
+    /// The pod stays after all.
+    pub(super) fn cancel_eviction(&mut self, uid: &str) {
+        let Some(priority) = self.victims.get(uid).map(|victim| victim.priority) else { return };
+        self.confirm_eviction(uid);
+        if let Some(occupant) = self.cluster.occupant(uid) {
+            let pod =
+                occupant.profile().map(|pod| Profile { is_leaving: false, priority, ..pod.clone() }.into());
+            self.record(Change::Occupant(Occupant { pod, ..occupant.clone() }));
+        }
+    }
+
+    pub(super) fn cancel_all_evictions(&mut self) {
+        let mut uids = Vec::from_iter(self.victims.keys().cloned());
+        uids.sort_unstable();
+        for uid in uids {
+            self.cancel_eviction(&uid);
+        }
+    }
+
+    /// Logs the nodes whose pods may have become easier to evict.
+    pub(super) fn log_preemptible(&mut self, now: Instant) {
+        let (version, logged) = self.preemptible;
+        if version == self.cluster.eviction_version()
+            || logged.is_some_and(|at| now < at + PREEMPTIBLE_PERIOD)
+        {
+            return;
+        }
+        self.preemptible = (self.cluster.eviction_version(), Some(now));
+        let name = |id| Some(self.cluster.node(id)?.name.clone());
+        let nodes = match self.cluster.easier_to_preempt_since(version) {
+            Some(ids) => ids.into_iter().filter_map(name).collect(),
+            None => (0..self.cluster.id_limit()).filter_map(name).collect(),
+        };
+        self.events.extend(vec![ClusterEvent::Preemptible(nodes)]);
     }
 
     /// Nothing is changed.
@@ -154,47 +195,12 @@ impl Picture {
         self.feed.publish(&mut self.unpublished);
     }
 
+    pub(super) fn trim_events(&mut self) {
+        self.events.trim();
+    }
+
     pub(super) fn snapshot(&mut self) -> Snapshot {
         self.publish();
         Snapshot { changes: self.cluster.snapshot(), cursor: self.cursor() }
-    }
-
-    /// The nodes that may have come to fit more after `sequence`. `None` if that is too long ago to know.
-    pub(super) fn gains_since(&self, sequence: u64) -> Option<Vec<NodeId>> {
-        let mut ids: Vec<_> = self.gains.since(sequence)?.filter_map(|name| self.cluster.id(name)).collect();
-        ids.sort_unstable();
-        ids.dedup();
-        Some(ids)
-    }
-
-    /// Whether anything after `sequence` may bear on the unit's rules about other pods and volumes.
-    pub(super) fn has_stirred(&self, unit: &Unit, sequence: u64) -> bool {
-        let kinds = || unit.members.chunk_by(|a, b| a.template == b.template).map(|run| &run[0]);
-        let is_about = |pod: &Profile, member: &Member| {
-            let (terms, spread) = (&member.template.presence.terms, &member.template.spread);
-            let mut own = terms.iter().map(|term| &term.pods).chain(spread.iter().map(|spread| &spread.pods));
-            own.any(|pods| pods.matches(&pod.namespace, &pod.labels, &self.cluster))
-                || pod
-                    .presence
-                    .terms
-                    .iter()
-                    .any(|term| term.pods.matches(&unit.namespace, &member.labels, &self.cluster))
-        };
-        let has_claims = unit.members.iter().any(|member| !member.claims.is_empty());
-        self.stirs.since(sequence).is_none_or(|mut stirs| {
-            stirs.any(|stir| match stir {
-                Stir::Pod(pod) => kinds().any(|member| is_about(pod, member)),
-                Stir::Storage => has_claims,
-                Stir::Other => true,
-            })
-        })
-    }
-
-    pub(super) fn nodes_changed_since(&self, sequence: u64) -> bool {
-        self.nodes_changed > sequence
-    }
-
-    pub(super) fn topology_changed_since(&self, sequence: u64) -> bool {
-        self.topology_changed > sequence
     }
 }

@@ -3,6 +3,7 @@
 mod census;
 mod need;
 mod terms;
+mod unlisted;
 
 use std::{collections::BTreeSet, fmt::Display, sync::Arc};
 
@@ -13,6 +14,8 @@ use ullage_k8s::{
 };
 use ullage_model::{Grant, Name, Occupant, Profile};
 
+pub(crate) use self::unlisted::NeededBy;
+use self::unlisted::Unlisted;
 pub(super) use self::{
     census::{Census, role_of},
     need::{MISSING_MEMBERS, Need, Rank},
@@ -41,6 +44,7 @@ pub(super) struct Roster {
     pub(super) volumes: Volumes,
     /// By claim: the UIDs of the pods without a node that name it.
     claimants: HashMap<Name, BTreeSet<Name>>,
+    unlisted: Unlisted,
 }
 
 impl Roster {
@@ -68,6 +72,22 @@ impl Roster {
 
     pub(super) fn members(&self, key: &str) -> impl Iterator<Item = &Pod> + use<'_> {
         self.units.get(key).into_iter().flatten().filter_map(|(_, uid)| self.pod(uid))
+    }
+
+    pub(super) fn count_members(&self, key: &str) -> usize {
+        self.units.get(key).map_or(0, Vec::len)
+    }
+
+    /// `None` once the kind has been listed.
+    pub(super) fn set_unlisted(&mut self, kind: &'static str, needed_by: Option<NeededBy>) {
+        self.unlisted.set(kind, needed_by);
+    }
+
+    /// Adds to the reason for which a unit waits, if nobody may be preempted.
+    pub(super) fn explain_preemption(&self, message: &mut String) {
+        if let Some(kind) = self.unlisted.for_preemption() {
+            *message += &format!("; nobody is preempted while the cache cannot list {kind}");
+        }
     }
 
     pub(super) fn has_unit(&self, key: &str) -> bool {

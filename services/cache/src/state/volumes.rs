@@ -1,15 +1,24 @@
 //! Claims, volumes and classes, and what they mean for a pod.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::{Arc, Mutex, PoisonError},
+};
 
 use foldhash::{HashMap, HashSet};
 use ullage_k8s::{
     Condition, Pod,
     storage::{Capacity, Claim, Class, Volume},
 };
-use ullage_model::{Mount, Name, NodeSelector, NodeSelectorTerm, Operator, Requirement, Wanted};
+use ullage_model::{
+    LabelSelector, Mount, Name, NodeSelector, NodeSelectorTerm, Operator, Requirement, Shared, VolumeShape,
+    Wanted,
+};
 
 use super::roster::condition;
+
+/// For so many kinds of claim, what they ask for is kept.
+const MAX_KINDS: usize = 1024;
 
 #[derive(Default)]
 pub(super) struct Volumes {
@@ -22,11 +31,18 @@ pub(super) struct Volumes {
     volumes: HashMap<Name, Volume>,
     /// By claim: the volumes whose `claimRef` names it.
     promised: HashMap<Name, BTreeSet<Name>>,
+    /// What claims of each kind ask for. It may list every node, so it is worked out once and shared.
+    wanted: Mutex<HashMap<(VolumeShape, LabelSelector), Arc<Wanted>>>,
 }
 
 impl Volumes {
     pub(super) fn volume(&self, name: &str) -> Option<&Volume> {
         self.volumes.get(name)
+    }
+
+    /// A class, a driver or a capacity has changed.
+    pub(super) fn provisioning_changed(&mut self) {
+        self.wanted = Mutex::default();
     }
 
     /// Returns the claims that the volume was or is for.
@@ -97,9 +113,7 @@ impl Volumes {
         }
         let (mount, is_exclusive) =
             (self.mount(&claim.key), claim.shape.modes.iter().any(|it| it == "ReadWriteOncePod"));
-        let with = |nodes, wanted: Option<Wanted>| {
-            Ok(ullage_model::Claim { mount, is_exclusive, nodes, wanted: wanted.map(Into::into) })
-        };
+        let with = |nodes, wanted| Ok(ullage_model::Claim { mount, is_exclusive, nodes, wanted });
         if claim.is_bound {
             let volume = self.volume_of(claim).ok_or("is bound to a volume that does not exist")?;
             return with(volume.model.nodes.iter().chain(&volume.zones).cloned().collect(), None);
@@ -115,19 +129,29 @@ impl Volumes {
                     fields: vec![Requirement::one_of("metadata.name", [node.clone()])],
                     labels: vec![],
                 };
-                let provision_on =
-                    self.provision_on(claim, class).ok_or("awaits a volume that its class cannot make")?;
-                with([NodeSelector { terms: vec![term] }].into_iter().chain(provision_on).collect(), None)
+                // The volume is to be made, so it asks for none of those that exist.
+                let no_volume = LabelSelector(vec![Requirement::one_of("", [""; 0])]);
+                let wanted = self.wanted(claim, no_volume, class);
+                if wanted.provision_on.is_none() {
+                    return Err("awaits a volume that its class cannot make");
+                }
+                with(vec![NodeSelector { terms: vec![term] }], Some(wanted))
             }
             (None, Some(volume)) => with(volume.model.nodes.iter().cloned().collect(), None),
-            (None, None) => {
-                let (shape, selector) = (claim.shape.clone(), claim.selector.clone());
-                with(
-                    Vec::new(),
-                    Some(Wanted { shape, selector, provision_on: self.provision_on(claim, class) }),
-                )
-            }
+            (None, None) => with(Vec::new(), Some(self.wanted(claim, claim.selector.clone(), class))),
         }
+    }
+
+    fn wanted(&self, claim: &Claim, selector: LabelSelector, class: &Class) -> Arc<Wanted> {
+        let mut known = self.wanted.lock().unwrap_or_else(PoisonError::into_inner);
+        if known.len() >= MAX_KINDS {
+            known.clear();
+        }
+        let wanted = known.entry((claim.shape.clone(), selector)).or_insert_with_key(|(shape, selector)| {
+            let (shape, selector) = (shape.clone(), selector.clone());
+            Arc::new(Wanted { shape, selector, provision_on: self.provision_on(claim, class) }).shared()
+        });
+        wanted.clone()
     }
 
     fn provision_on(&self, claim: &Claim, class: &Class) -> Option<Vec<NodeSelector>> {

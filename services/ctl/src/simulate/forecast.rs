@@ -6,7 +6,7 @@ use serde::Serialize;
 use ullage_cache::WhatIf;
 use ullage_engine::Engine;
 use ullage_mesh::clip;
-use ullage_model::{Budget, Change, Cluster, Name, Purpose};
+use ullage_model::{Change, Cluster, Name, Purpose};
 
 use crate::{
     output::{Table, counted, some_of},
@@ -95,17 +95,10 @@ impl Fate {
 
 /// Later units find that much less left of its disruption budgets.
 fn evict(uid: &Name, cluster: &mut Cluster) {
-    let Some(victim) = cluster.take(uid) else { return };
-    let spent = |(key, budget): (&Name, &Budget)| {
-        Change::Budget(
-            key.clone(),
-            Some(Budget { allowed: budget.allowed.saturating_sub(1), ..budget.clone() }),
-        )
-    };
-    let staying = victim.profile().filter(|pod| !pod.is_leaving);
-    for change in Vec::from_iter(staying.into_iter().flat_map(|pod| cluster.budgets_of(pod)).map(spent)) {
+    for change in cluster.changes_of_evicting(uid) {
         cluster.apply(change);
     }
+    cluster.take(uid);
 }
 
 impl fmt::Display for Forecast {

@@ -11,7 +11,10 @@ use std::{
 };
 
 use prometheus_client::registry::{Metric, Registry};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::{
+    runtime::{Builder, Handle},
+    signal::unix::{SignalKind, signal},
+};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing_subscriber::filter::Targets;
 
@@ -93,6 +96,7 @@ pub(crate) struct Shared {
     tasks: TaskTracker,
     failure: OnceLock<Fatal>,
     is_coalescing: AtomicBool,
+    control: OnceLock<Handle>,
 }
 
 impl Mesh {
@@ -108,6 +112,7 @@ impl Mesh {
             tasks: TaskTracker::new(),
             failure: OnceLock::new(),
             is_coalescing: AtomicBool::new(false),
+            control: OnceLock::new(),
         }))
     }
 
@@ -124,6 +129,30 @@ impl Mesh {
     /// Runs a task that watches [`stopping`](Self::stopping) itself. Shutdown waits up to 3 s for it.
     pub fn spawn_draining(&self, task: impl Future<Output = ()> + Send + 'static) {
         self.0.tasks.spawn(task);
+    }
+
+    /// Runs `task` on a thread of its own until it ends or the service stops, so that it may compute for long without
+    /// holding up any I/O. Shutdown does not wait for it.
+    pub fn spawn_thread(
+        &self,
+        name: &str,
+        task: impl Future<Output = ()> + Send + 'static,
+    ) -> std::io::Result<()> {
+        let (runtime, stopping) = (Handle::current(), self.stopping());
+        let until_stopped = async move {
+            tokio::select! {
+                biased;
+                () = stopping => {}
+                () = task => {}
+            }
+        };
+        std::thread::Builder::new().name(name.into()).spawn(move || runtime.block_on(until_stopped)).map(drop)
+    }
+
+    /// The runtime for probes, signals and whatever else must go on while the service is busy. A cache has a thread for
+    /// it. In other services it is the only runtime.
+    pub fn control(&self) -> Handle {
+        self.0.control.get().cloned().unwrap_or_else(Handle::current)
     }
 
     /// Completes when the service is told to stop.
@@ -178,7 +207,10 @@ impl Mesh {
         std::mem::forget(self.pending("shutdown"));
         self.0.stop.cancel();
         self.0.tasks.close();
-        if tokio::time::timeout(DRAIN_TIMEOUT, self.0.tasks.wait()).await.is_err() {
+        let tasks = self.0.tasks.clone();
+        let drained =
+            self.control().spawn(async move { tokio::time::timeout(DRAIN_TIMEOUT, tasks.wait()).await });
+        if !matches!(drained.await, Ok(Ok(()))) {
             tracing::warn!("cutting off what is still running after {DRAIN_TIMEOUT:?}");
         }
     }
@@ -211,12 +243,18 @@ fn run_to_end(
 ) -> Result<(), String> {
     let mesh = Mesh::new(args.tls_dir.as_deref().map(Tls::load).transpose().map_err(|error| causes(&error))?);
     let resting = mesh.clone();
-    let runtime = tokio::runtime::Builder::new_multi_thread()
+    let runtime = Builder::new_multi_thread()
         .worker_threads(role.worker_threads())
         .on_thread_park(move || resting.rest())
         .enable_all()
         .build();
-    let runtime = runtime.map_err(|error| format!("cannot start the runtime: {error}"))?;
+    let cannot_start = |error| format!("cannot start the runtime: {error}");
+    let runtime = runtime.map_err(cannot_start)?;
+    let mut control = None;
+    if role == Role::Cache {
+        let built = Builder::new_multi_thread().worker_threads(1).thread_name("control").enable_all().build();
+        let _ = mesh.0.control.set(control.insert(built.map_err(cannot_start)?).handle().clone());
+    }
     let provider = runtime.block_on(async { trace::install(role.name()) });
     let provider =
         provider.map_err(|error| format!("cannot export traces; check the OTEL_* variables: {error}"))?;
@@ -229,6 +267,9 @@ fn run_to_end(
     });
     // The exporter's connection lives in the runtime, so the runtime must outlast the flush.
     let _ = provider.shutdown_with_timeout(FLUSH_TIMEOUT);
+    if let Some(control) = control {
+        control.shutdown_background();
+    }
     runtime.shutdown_timeout(RUNTIME_TIMEOUT);
     mesh.0.failure.get().map_or(Ok(()), |error| Err(causes(&**error)))
 }
@@ -242,11 +283,16 @@ async fn serve(
         let help = "When this service's certificate expires, in Unix time";
         mesh.spawn(tls.watch_expiry(mesh.metric("tls_expiry_timestamp_seconds", help, Default::default())));
     }
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut terminate, mut interrupt) = {
+        let control = mesh.control();
+        let _entered = control.enter();
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?)
+    };
     let running = async {
         let starting = mesh.pending("start-up");
         if let Some(admin) = admin {
-            admin::serve(mesh, &admin).await?;
+            let own = mesh.clone();
+            mesh.control().spawn(async move { admin::serve(&own, &admin).await }).await??;
         }
         start(mesh.clone()).await?;
         drop(starting);
@@ -261,4 +307,61 @@ async fn serve(
     }
     tracing::info!("stopping");
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        io::{Read, Write},
+        os::unix::net::UnixStream,
+        sync::{Barrier, mpsc},
+    };
+
+    use super::*;
+
+    /// Runs a service that `start` makes block so many threads, and probes and stops it meanwhile.
+    fn probe_while_busy(role: Role, threads: usize, start: fn(&Mesh, Arc<Barrier>)) {
+        let (directory, (sender, started)) = (tempfile::tempdir().unwrap(), mpsc::channel());
+        let (socket, barrier) = (directory.path().join("admin"), Arc::new(Barrier::new(threads + 1)));
+        let args = MeshArgs {
+            admin: Some(Addr::Unix(socket.clone())),
+            tls_dir: None,
+            log_level: tracing::Level::INFO,
+        };
+        let shared = barrier.clone();
+        let service = std::thread::spawn(move || {
+            run_to_end(role, args, async |mesh| {
+                (0..threads).for_each(|_| start(&mesh, shared.clone()));
+                Ok(sender.send(mesh).or(Err("the test has ended"))?)
+            })
+        });
+        let mesh = started.recv().unwrap();
+        barrier.wait();
+        let (mut stream, mut answer) = (UnixStream::connect(socket).unwrap(), String::new());
+        stream.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+        stream.write_all(b"GET /healthz HTTP/1.0\r\n\r\n").unwrap();
+        stream.read_to_string(&mut answer).unwrap();
+        mesh.0.stop.cancel();
+        assert_eq!((answer.ends_with("ok\n"), service.join().unwrap()), (true, Ok(())));
+        barrier.wait();
+    }
+
+    async fn block(barrier: Arc<Barrier>) {
+        barrier.wait();
+        barrier.wait();
+    }
+
+    #[test]
+    fn a_scheduler_answers_probes_and_stops_while_it_is_deciding() {
+        probe_while_busy(Role::Scheduler, 1, |mesh, barrier| {
+            mesh.spawn_thread("busy", block(barrier)).unwrap()
+        });
+    }
+
+    #[test]
+    fn a_cache_answers_probes_and_stops_while_all_its_workers_are_busy() {
+        probe_while_busy(Role::Cache, Role::Cache.worker_threads(), |_, barrier| {
+            _ = tokio::spawn(block(barrier))
+        });
+    }
 }

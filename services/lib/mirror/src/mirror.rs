@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 use tonic::{Status, Streaming};
 use ullage_mesh::{Channel, long_lived};
-use ullage_model::{Change, Cluster, Name, Place, Purpose, Unit, Wait};
+use ullage_model::{Budget, Change, Cluster, Grant, Name, Occupant, Place, Purpose, Unit, Wait};
 use ullage_proto::cache::{Cursor, WatchRequest, WatchResponse, cache_service_client::CacheServiceClient};
 
 use crate::{Malformed, Wire};
@@ -30,7 +30,20 @@ pub struct Mirror {
     cursor: Option<Cursor>,
     /// Holds that are only ours so far, with the decision that made each.
     assumed: HashMap<Name, u64>,
+    /// By UID: victims that only we take for terminating so far.
+    victims: HashMap<Name, Victim>,
+    /// By UID: reservations that only we take for used so far, each with the decision that used it.
+    used: HashMap<Name, (u64, Occupant)>,
     stream: Option<Streaming<WatchResponse>>,
+}
+
+/// What it takes to undo an assumed eviction.
+#[derive(Debug)]
+struct Victim {
+    decision: u64,
+    before: Occupant,
+    /// The keys of the budgets that allow one fewer for it.
+    budgets: Vec<Name>,
 }
 
 impl Mirror {
@@ -39,7 +52,7 @@ impl Mirror {
     /// Whatever was assumed is dropped: if the cache took it, it is in the stream.
     pub async fn follow(&mut self, cache: &mut CacheServiceClient<Channel>) -> Result<(), MirrorError> {
         self.stream = None;
-        self.forget_where(|_| true);
+        self.forget_all();
         self.stream =
             Some(cache.watch(long_lived(WatchRequest { resume_from: self.cursor })).await?.into_inner());
         Ok(())
@@ -57,6 +70,8 @@ impl Mirror {
         if response.reset {
             self.cluster = Cluster::default();
             self.assumed.clear();
+            self.victims.clear();
+            self.used.clear();
         }
         // A message that is only half applied leaves nothing to resume from.
         self.cursor = None;
@@ -64,10 +79,20 @@ impl Mirror {
         for change in response.changes.into_iter().filter(|change| change.kind.is_some()) {
             let change = Change::from_wire(change)?;
             match &change {
-                Change::Occupant(occupant) => self.assumed.remove(&occupant.uid),
-                Change::OccupantRemoved(uid) => self.assumed.remove(uid),
-                _ => None,
-            };
+                Change::Occupant(Occupant { uid, .. }) | Change::OccupantRemoved(uid) => {
+                    self.assumed.remove(uid);
+                    self.used.remove(uid);
+                    if let Some(victim) = self.victims.remove(uid) {
+                        give_back(&victim.budgets, &mut self.cluster);
+                    }
+                }
+                Change::Budget(key, _) => {
+                    for victim in self.victims.values_mut() {
+                        victim.budgets.retain(|spent| spent != key);
+                    }
+                }
+                _ => {}
+            }
             self.cluster.apply(change);
         }
         self.cursor = response.cursor;
@@ -95,8 +120,8 @@ impl Mirror {
         self.cluster
     }
 
-    /// Lets `place` add holds for `unit` to the state, and adds the room that it reserves. They last until the
-    /// cache's word on them replaces them, or until `decision` is [forgotten](Self::forget).
+    /// Lets `place` add holds for `unit` to the state, adds the room that it reserves, and takes its victims for
+    /// terminating. That lasts until the cache's word replaces it, or until `decision` is [forgotten](Self::forget).
     pub fn assume(
         &mut self,
         decision: u64,
@@ -110,24 +135,90 @@ impl Mirror {
             Err(wait) => (&[][..], wait.reserve.clone(), Purpose::Starving),
         };
         self.assumed.extend(placements.iter().map(|placement| (placement.uid.clone(), decision)));
+        let plan = outcome.as_ref().ok().filter(|place| !place.victims.is_empty());
+        if !placements.is_empty() {
+            self.assume_used(unit, decision);
+        }
         // Room that the cache has reserved already is the cache's to change: a refusal could not put it back.
         if !rooms.is_empty() && self.cluster.reserved_for(&unit.key).next().is_none() {
-            for occupant in unit.reservation(purpose).occupants(&rooms) {
+            let nominated = plan.map(|place| nominated(unit, place)).unwrap_or_default();
+            for occupant in unit.reservation(purpose).occupants(&rooms).chain(nominated) {
                 self.assumed.insert(occupant.uid.clone(), decision);
                 self.cluster.apply(Change::Occupant(occupant));
             }
         }
+        for uid in plan.iter().flat_map(|place| &place.victims) {
+            self.assume_evicted(uid, decision);
+        }
         outcome
     }
 
-    /// Drops the holds of a decision that the cache refused.
+    /// Undoes a decision that the cache refused.
     pub fn forget(&mut self, decision: u64) {
         self.forget_where(|made_by| made_by == decision);
+    }
+
+    /// Undoes every decision that the cache has not confirmed. Call it before following another stream.
+    pub fn forget_all(&mut self) {
+        self.forget_where(|_| true);
+    }
+
+    /// A commit ends what was reserved for its pods. Counted twice, they would make the next unit preempt for nothing.
+    fn assume_used(&mut self, unit: &Unit, decision: u64) {
+        let is_ended = |kept: &&Occupant| {
+            !self.assumed.contains_key(&kept.uid)
+                && kept.reservation().is_some_and(|it| it.purpose != Purpose::LateMembers)
+        };
+        for kept in Vec::from_iter(self.cluster.reserved_for(&unit.key).filter(is_ended).cloned()) {
+            self.cluster.apply(Change::OccupantRemoved(kept.uid.clone()));
+            self.used.insert(kept.uid.clone(), (decision, kept));
+        }
+    }
+
+    fn assume_evicted(&mut self, uid: &Name, decision: u64) {
+        let changes = self.cluster.changes_of_evicting(uid);
+        let Some(before) = self.cluster.occupant(uid).filter(|_| !changes.is_empty()).cloned() else {
+            return;
+        };
+        let mut budgets = Vec::new();
+        for change in changes {
+            if let Change::Budget(key, _) = &change {
+                budgets.push(key.clone());
+            }
+            self.cluster.apply(change);
+        }
+        self.victims.insert(uid.clone(), Victim { decision, before, budgets });
     }
 
     fn forget_where(&mut self, is_void: impl Fn(u64) -> bool) {
         for (uid, _) in self.assumed.extract_if(|_, decision| is_void(*decision)) {
             self.cluster.apply(Change::OccupantRemoved(uid));
+        }
+        for (_, (_, kept)) in self.used.extract_if(|_, (decision, _)| is_void(*decision)) {
+            self.cluster.apply(Change::Occupant(kept));
+        }
+        for (_, victim) in self.victims.extract_if(|_, victim| is_void(victim.decision)) {
+            give_back(&victim.budgets, &mut self.cluster);
+            self.cluster.apply(Change::Occupant(victim.before));
+        }
+    }
+}
+
+/// The members where a plan puts them, so that the next unit keeps to their ports and anti-affinity.
+fn nominated(unit: &Unit, place: &Place) -> Vec<Occupant> {
+    let members: HashMap<_, _> = unit.members.iter().map(|member| (&member.uid, member)).collect();
+    let holds = place.placements.iter().filter_map(|placement| {
+        Some(unit.hold(members.get(&placement.uid)?, placement.node.clone(), Grant::default()))
+    });
+    holds.map(|hold| unit.reservation(Purpose::Preempting).stand_in(hold)).collect()
+}
+
+/// Lets each of the budgets allow one more.
+fn give_back(budgets: &[Name], cluster: &mut Cluster) {
+    for key in budgets {
+        if let Some(budget) = cluster.budget(key) {
+            let budget = Budget { allowed: budget.allowed.saturating_add(1), ..budget.clone() };
+            cluster.apply(Change::Budget(key.clone(), Some(budget)));
         }
     }
 }

@@ -10,6 +10,8 @@ mod unit;
 
 use std::sync::Arc;
 
+pub use self::unit::MAX_UNIT_BYTES;
+
 /// A model type with a protobuf form.
 pub trait Wire: Sized {
     /// The protobuf form.

@@ -7,7 +7,7 @@ use ullage_k8s::{
 };
 use ullage_model::{Change, Name};
 
-use super::{Handler, Registry};
+use super::{Handler, NeededBy, Registry};
 use crate::state::{State, roster::group_key};
 
 pub(super) fn register_all(registry: &mut impl Registry) {
@@ -39,6 +39,7 @@ pub(crate) struct Budgets;
 impl Handler for Budgets {
     type Object = Budget;
     const NAME: &'static str = "poddisruptionbudgets";
+    const NEEDED_BY: NeededBy = NeededBy::Preemption;
 
     fn add(state: &mut State, Budget { key, model }: Budget, _: Instant) {
         state.picture.apply(Change::Budget(key, model));
@@ -54,6 +55,7 @@ pub(crate) struct PriorityClasses;
 impl Handler for PriorityClasses {
     type Object = PriorityClass;
     const NAME: &'static str = "priorityclasses";
+    const NEEDED_BY: NeededBy = NeededBy::GroupPriorities;
 
     fn add(state: &mut State, class: PriorityClass, _: Instant) {
         let units = state.roster.set_priority(class.name, Some(class.value));
@@ -72,6 +74,7 @@ pub(crate) struct Groups<const INDEX: usize>;
 impl<const INDEX: usize> Handler for Groups<INDEX> {
     type Object = InDialect<INDEX>;
     const NAME: &'static str = Dialect::ALL[INDEX].crd_name();
+    const NEEDED_BY: NeededBy = NeededBy::Groups(Dialect::ALL[INDEX]);
 
     fn add(state: &mut State, InDialect(group): InDialect<INDEX>, _: Instant) {
         Self::set(state, &format!("{}/{}", group.namespace, group.name), Some(group));

@@ -4,7 +4,7 @@ use tokio::time::Instant;
 use ullage_k8s::storage::{Attachment, Capacity, Claim, Class, CsiDriver, CsiNode, Volume};
 use ullage_model::{Change, Mount, Name, Node, Occupant, Resources};
 
-use super::{Handler, Registry};
+use super::{Handler, NeededBy, Registry};
 use crate::state::State;
 
 pub(super) fn register_all(registry: &mut impl Registry) {
@@ -35,6 +35,7 @@ impl State {
 
     /// Where new volumes can be made has changed.
     fn provisioning_changed(&mut self) {
+        self.roster.volumes.provisioning_changed();
         let units = self.roster.all_claimants();
         self.lead(|leader, _, _| leader.volumes_changed(units));
     }
@@ -45,6 +46,7 @@ pub(crate) struct Claims;
 impl Handler for Claims {
     type Object = Claim;
     const NAME: &'static str = "persistentvolumeclaims";
+    const NEEDED_BY: NeededBy = NeededBy::Claims;
 
     fn add(state: &mut State, claim: Claim, _: Instant) {
         let key = claim.key.clone();
@@ -63,6 +65,7 @@ pub(crate) struct Volumes;
 impl Handler for Volumes {
     type Object = Volume;
     const NAME: &'static str = "persistentvolumes";
+    const NEEDED_BY: NeededBy = NeededBy::Claims;
 
     fn add(state: &mut State, volume: Volume, _: Instant) {
         let (name, available) =
@@ -84,6 +87,7 @@ pub(crate) struct Classes;
 impl Handler for Classes {
     type Object = Class;
     const NAME: &'static str = "storageclasses";
+    const NEEDED_BY: NeededBy = NeededBy::Claims;
 
     fn add(state: &mut State, class: Class, _: Instant) {
         let name = class.name.clone();
@@ -99,6 +103,7 @@ impl Handler for Classes {
 
 impl Classes {
     fn changed(state: &mut State, name: &Name) {
+        state.roster.volumes.provisioning_changed();
         let claims = state.roster.volumes.claims.values().filter(|claim| claim.shape.class == *name);
         state.claims_changed(&Vec::from_iter(claims.map(|claim| claim.key.clone())));
     }
@@ -109,6 +114,7 @@ pub(crate) struct CsiNodes;
 impl Handler for CsiNodes {
     type Object = CsiNode;
     const NAME: &'static str = "csinodes";
+    const NEEDED_BY: NeededBy = NeededBy::Claims;
 
     fn add(state: &mut State, CsiNode { name, attach_limits }: CsiNode, _: Instant) {
         state.attach_limits.insert(name.clone(), attach_limits.clone());
@@ -134,6 +140,7 @@ pub(crate) struct CsiDrivers;
 impl Handler for CsiDrivers {
     type Object = CsiDriver;
     const NAME: &'static str = "csidrivers";
+    const NEEDED_BY: NeededBy = NeededBy::Claims;
 
     fn add(state: &mut State, driver: CsiDriver, now: Instant) {
         Self::delete(state, driver.name.clone(), now);
@@ -151,10 +158,12 @@ pub(crate) struct Capacities;
 impl Handler for Capacities {
     type Object = Capacity;
     const NAME: &'static str = "csistoragecapacities";
+    const NEEDED_BY: NeededBy = NeededBy::Claims;
 
     fn add(state: &mut State, capacity: Capacity, _: Instant) {
-        state.roster.volumes.capacities.insert(capacity.key.clone(), capacity);
-        state.provisioning_changed();
+        if state.roster.volumes.capacities.insert(capacity.key.clone(), capacity.clone()) != Some(capacity) {
+            state.provisioning_changed();
+        }
     }
 
     fn delete(state: &mut State, key: Name, _: Instant) {
@@ -169,6 +178,7 @@ pub(crate) struct Attachments;
 impl Handler for Attachments {
     type Object = Attachment;
     const NAME: &'static str = "volumeattachments";
+    const NEEDED_BY: NeededBy = NeededBy::Claims;
 
     fn add(state: &mut State, Attachment { name, node, driver, volume }: Attachment, _: Instant) {
         let mounts = Vec::from_iter(volume.map(|handle| Mount { driver, handle, ..Mount::default() }));

@@ -4,7 +4,7 @@ use std::{fmt::Write, sync::Arc, time::Duration};
 
 use foldhash::HashMap;
 use tokio::time::Instant;
-use ullage_model::{Name, NodeSelector, NodeSelectorTerm, Operator, Requirement, Unit};
+use ullage_model::{Name, NodeSelector, NodeSelectorTerm, Operator, Requirement, Unit, Wanted};
 
 /// From a unit's last failure. It is longer than any backoff, so that the unit gets through all its choices.
 const MEMORY: Duration = Duration::from_secs(90);
@@ -49,12 +49,22 @@ impl Aversions {
         let others =
             Requirement { key: "metadata.name".into(), operator: Operator::NotIn, values: nodes.clone() };
         let others = NodeSelector { terms: vec![NodeSelectorTerm { fields: vec![others], labels: vec![] }] };
+        if nodes.is_empty() {
+            return;
+        }
+        // Claims that shared what they ask for still do.
+        let mut narrowed = Vec::<(Arc<Wanted>, Arc<Wanted>)>::new();
         let claims = unit.members.iter_mut().flat_map(|member| &mut member.claims);
-        for wanted in claims.filter_map(|claim| claim.wanted.as_mut()).filter(|_| !nodes.is_empty()) {
-            Arc::make_mut(wanted)
-                .provision_on
-                .iter_mut()
-                .for_each(|selectors| selectors.push(others.clone()));
+        for wanted in claims.filter_map(|claim| claim.wanted.as_mut()) {
+            if let Some((_, new)) = narrowed.iter().find(|(old, _)| Arc::ptr_eq(old, wanted)) {
+                *wanted = new.clone();
+                continue;
+            }
+            let old = wanted.clone();
+            if let Some(selectors) = &mut Arc::make_mut(wanted).provision_on {
+                selectors.push(others.clone());
+            }
+            narrowed.push((old, wanted.clone()));
         }
     }
 

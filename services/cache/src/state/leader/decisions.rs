@@ -1,13 +1,20 @@
 //! Judges schedulers' decisions, and commits those that hold.
 
+use std::sync::Arc;
+
 use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
 use ullage_mesh::{Span, clip};
 use ullage_mirror::{Malformed, Wire};
 use ullage_model::{Change, Name, Place, Unit, Violation, Wait, WaitReason};
-use ullage_proto::cache::{Decision, Refusal, RefusalReason, decision::Outcome};
+use ullage_proto::cache::{Decision, Refusal, RefusalReason, Wake, decision::Outcome};
 
-use super::{Bind, Leader, SchedulerId, queue::Setback, repairs::Repair, schedulers::Ticket};
+use super::{
+    Bind, Leader, SchedulerId,
+    dispatch::Ticket,
+    queue::{Cause, Failure},
+    repairs::Repair,
+};
 use crate::state::{
     Picture, Roster,
     roster::{Census, condition, occupant, role_of},
@@ -22,40 +29,43 @@ impl Leader {
         roster: &Roster,
         now: Instant,
     ) {
-        for decision in decisions {
+        self.dispatch.receive(id, decisions, now);
+        self.judge_due(picture, roster, now);
+    }
+
+    /// Judges the decisions that no longer wait for a more urgent unit's.
+    pub(super) fn judge_due(&mut self, picture: &mut Picture, roster: &Roster, now: Instant) {
+        while let Some((id, decision, ticket)) = self.dispatch.next_decision(now) {
             let decision_id = decision.id;
-            if self.schedulers.is_new_decision(id, decision_id) {
-                let result = self.judge(id, decision, picture, roster, now);
-                self.metrics.decisions.count(match &result {
-                    Ok(outcome) => outcome,
-                    Err(refusal) if refusal.reason() == RefusalReason::Stale => "stale",
-                    Err(refusal) if refusal.reason() == RefusalReason::Conflict => "conflict",
-                    Err(_) => "invalid",
-                });
-                self.schedulers.answer(id, decision_id, result.err());
-            }
+            let result = self.judge(decision, ticket, picture, roster, now);
+            self.metrics.decisions.count(match &result {
+                Ok(outcome) => outcome,
+                Err(refusal) if refusal.reason() == RefusalReason::Stale => "stale",
+                Err(refusal) if refusal.reason() == RefusalReason::Conflict => "conflict",
+                Err(_) => "invalid",
+            });
+            self.dispatch.verdict(id, decision_id, result.err());
         }
     }
 
     /// Takes all of a decision or none of it. Returns the name of its outcome.
     fn judge(
         &mut self,
-        id: SchedulerId,
         decision: Decision,
+        ticket: Option<Ticket>,
         picture: &mut Picture,
         roster: &Roster,
         now: Instant,
     ) -> Result<&'static str, Refusal> {
-        let key = Name::from(decision.unit);
         let stale = |why: &str| refusal(RefusalReason::Stale, why);
-        let ticket = self.schedulers.redeem(id, &key, decision.generation, now);
         let ticket =
             ticket.ok_or_else(|| stale("this scheduler does not have that generation of the unit"))?;
-        if self.changed.remove(&key) {
-            self.refresh(&key, picture, roster, now);
+        let key = &ticket.key;
+        if self.changed.remove(key) {
+            self.refresh(key, picture, roster, now);
         }
         let unit =
-            self.queue.assigned(&key, decision.generation).ok_or_else(|| stale("the unit has changed"))?;
+            self.queue.assigned(key, decision.generation).ok_or_else(|| stale("the unit has changed"))?;
         let parent = if decision.traceparent.is_empty() {
             ticket.span.clone()
         } else {
@@ -66,14 +76,18 @@ impl Leader {
             _ if decision.term != self.term => Err(stale("the term is not this leader's")),
             None => Err(refusal(RefusalReason::Invalid, "the decision has no outcome that this cache knows")),
             Some(Outcome::Place(_))
-                if self.is_repairing() && !self.repairs.get(&key).is_some_and(Repair::is_completing) =>
+                if self.is_repairing() && !self.repairs.get(key).is_some_and(Repair::is_completing) =>
             {
-                self.queue.retry(&key);
+                self.queue.requeue(key, Cause::Undecided, now);
                 return Err(stale("a part-bound gang gets room first"));
             }
             Some(Outcome::Place(place)) => {
-                let span = parent.child("cache.commit");
                 let place = Place::from_wire(place).map_err(malformed);
+                let nodes = place.iter().flat_map(|place| &place.placements).map(|placement| &placement.node);
+                if self.queue.make_yield(key, nodes, picture, now) {
+                    return Err(stale("a more urgent unit gets room first"));
+                }
+                let span = parent.child("cache.commit");
                 let result = place.and_then(|place| match place.victims.is_empty() {
                     true => self.commit(&unit, &place, &span, picture, roster, now).map(|()| "placed"),
                     false => self
@@ -85,15 +99,17 @@ impl Leader {
             }
             Some(Outcome::Wait(wait)) => {
                 let _span = parent.child("cache.park");
-                let wait = Wait::from_wire(wait).map_err(malformed);
-                wait.and_then(|wait| self.park(&unit, &wait, &ticket, picture, roster, now))
-                    .map(|()| "waiting")
+                let is_conclusive =
+                    wait.wake_on().any(|wake| wake == Wake::NothingElse) && wait.retry_after_seconds == 0;
+                Wait::from_wire(wait).map_err(malformed).and_then(|wait| {
+                    let failure = Failure { wait: wait.into(), is_conclusive, position: ticket.position };
+                    self.park(&unit, failure, &ticket, picture, roster, now).map(|()| "waiting")
+                })
             }
         };
         result.inspect_err(|refusal| {
-            let is_race = refusal.reason() == RefusalReason::Conflict;
-            self.queue.set_back(&key, if is_race { Setback::Race } else { Setback::Fault }, now);
-            if !self.queue.is_in_play(&key) {
+            self.queue.requeue(key, cause_of(refusal, &ticket, picture), now);
+            if !self.queue.is_in_play(key) {
                 let why = format!("the cache refused a scheduler's decision: {}", refusal.message);
                 self.notices.post_all(&unit, roster, &condition("Refused", &why), now);
             }
@@ -102,31 +118,43 @@ impl Leader {
 
     fn park(
         &mut self,
-        unit: &Unit,
-        wait: &Wait,
+        unit: &Arc<Unit>,
+        failure: Failure,
         ticket: &Ticket,
         picture: &mut Picture,
         roster: &Roster,
         now: Instant,
     ) -> Result<(), Refusal> {
-        if !wait.reserve.is_empty() {
-            unit.check_reserve(&wait.reserve, picture.cluster()).map_err(violated)?;
+        if !failure.wait.reserve.is_empty() {
+            unit.check_reserve(&failure.wait.reserve, picture.cluster()).map_err(violated)?;
         }
-        // The scheduler may have counted room that it has since been refused.
-        match ticket.is_shadowed {
-            true => self.queue.retry(&unit.key),
-            false => self.queue.park(&unit.key, wait, ticket.sequence, picture, now),
+        self.record_wait(unit, &failure.wait, picture, roster, now);
+        if ticket.may_be_stale {
+            self.queue.requeue(&unit.key, Cause::Undecided, now);
+        } else {
+            self.queue.park(&unit.key, failure, picture, now);
         }
+        Ok(())
+    }
+
+    /// Does all that follows from a unit's not fitting, but for its place in the queue.
+    pub(super) fn record_wait(
+        &mut self,
+        unit: &Unit,
+        wait: &Wait,
+        picture: &mut Picture,
+        roster: &Roster,
+        now: Instant,
+    ) {
         if let Some(why) = self.awaits_victims(&unit.key).cloned() {
-            self.notices.post_all(unit, roster, &why, now);
-            return Ok(());
+            return self.notices.post_all(unit, roster, &why, now);
         }
         self.end_nomination(&unit.key, "given up", picture);
         self.take_prepared_room(unit, picture.cluster());
         let mut message = self.reserve_for_starving(unit, wait, picture, roster, now);
         self.aversions.explain(&unit.key, &mut message);
+        roster.explain_preemption(&mut message);
         self.notices.post_all(unit, roster, &condition(reason_name(wait.reason), &message), now);
-        Ok(())
     }
 
     fn commit(
@@ -192,8 +220,24 @@ fn ring<'a>(place: &'a Place, census: &Census<'a>, roster: &Roster) -> Vec<&'a N
         let placed: HashSet<_> = placed.collect();
         let mut unplaced = census.waiting.iter().filter(|pod| !placed.contains(&pod.uid));
         ring.extend(unplaced.find(|pod| missing.count(role_of(pod))).map(|pod| &pod.uid));
+    } else {
+        // These complete it only if the holds of earlier commits land too.
+        ring.extend(census.held.first().map(|pod| &pod.uid));
     }
     ring
+}
+
+/// A conflict on a node that has changed since the assignment is a race, which is nobody's fault.
+fn cause_of(refusal: &Refusal, ticket: &Ticket, picture: &Picture) -> Cause {
+    if refusal.reason() != RefusalReason::Conflict {
+        return Cause::Fault;
+    }
+    let victim = picture.cluster().occupant(&refusal.uid).map(|victim| victim.node.as_str());
+    let node = victim.unwrap_or(&refusal.node);
+    let has_changed = picture.events().since(ticket.position).is_none_or(|mut events| {
+        events.any(|(_, event)| event.node().is_some_and(|changed| changed == node))
+    });
+    if has_changed { Cause::LostRace } else { Cause::Conflict }
 }
 
 fn violated(violation: Violation) -> Refusal {

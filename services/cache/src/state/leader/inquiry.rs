@@ -6,14 +6,14 @@ use prost::Message;
 use tonic::Status;
 use ullage_k8s::Pod;
 use ullage_mesh::clip;
-use ullage_mirror::Wire;
+use ullage_mirror::{MAX_UNIT_BYTES, Wire};
 use ullage_model::{Cluster, Name};
 use ullage_proto::cache::{
     GetStatusResponse, GetUnitRequest, GetUnitResponse, ListUnitsResponse, UnitStage, UnitStatus,
     get_unit_request,
 };
 
-use super::{Leader, MAX_UNIT_BYTES};
+use super::Leader;
 use crate::state::{
     Roster,
     roster::{Rank, group_key, unit_key},
@@ -31,10 +31,10 @@ pub(in crate::state) struct Inquiry<'a> {
 impl Inquiry<'_> {
     /// The part that only a leader has.
     pub(in crate::state) fn status(&self) -> GetStatusResponse {
-        let Leader { term, schedulers, settings, .. } = self.leader;
+        let Leader { term, dispatch, settings, .. } = self.leader;
         GetStatusResponse {
             term: Some(*term),
-            schedulers: schedulers.names(),
+            schedulers: dispatch.names(),
             settings: settings.clone(),
             ..GetStatusResponse::default()
         }

@@ -39,7 +39,7 @@ impl Leader {
         let Landing { pod, node, term, held_on } = landing;
         let is_held = held_on.as_ref() == Some(&node);
         if is_held && term == self.term {
-            roster.pod(&pod.uid).into_iter().for_each(|pod| self.queue.forgive(&unit_key(pod)));
+            roster.pod(&pod.uid).into_iter().for_each(|pod| self.queue.reset_backoff(&unit_key(pod)));
             return self.notices.announce(pod, node, now, &self.metrics);
         }
         let cluster = picture.cluster();
@@ -100,9 +100,9 @@ impl Leader {
                     .is_some_and(|r| r.verdict().is_some())
             };
             if !is_there {
-                self.evictions.forget(uid);
+                self.disruption.forget(uid);
             } else if !goes_with_gang() {
-                self.evictions.request(uid, vec![pod.clone()], why, now);
+                self.disruption.request(uid, vec![pod.clone()], why, now);
             }
             is_there
         });

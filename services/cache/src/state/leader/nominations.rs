@@ -4,33 +4,37 @@
 //! gone. It is then decided afresh, and may go wherever fits. A new leader knows nothing of this, but the victims
 //! are leaving by then, and a scheduler counts on such pods before it evicts any others.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
 use ullage_k8s::Condition;
-use ullage_model::{Cluster, Name, Place, Preemption, Purpose, Template, Unit, Violation};
+use ullage_model::{Cluster, Member, Name, NodeId, Occupant, Place, Preemption, Purpose, Unit, Violation};
 
-use super::{Leader, PodRef, queue::Setback, reservations::replace};
+use super::{Leader, PodRef, queue::Cause, reservations::replace};
 use crate::state::{
     Picture, Roster,
-    roster::{Census, PREEMPTED, condition},
+    roster::{PREEMPTED, condition},
 };
 
 /// After this long, victims that are still there are taken for stuck.
 const PATIENCE: Duration = Duration::from_secs(600);
 /// How long a node's report may go on showing zones as a victim's. Exporters commonly write once a minute.
 const REPORT_LAG: Duration = Duration::from_secs(90);
-/// Before a unit's key, it is the key of the unit's eviction.
-const PREFIX: &str = "for/";
 
 pub(super) struct Nomination {
-    /// Each pod's UID, node and template.
-    members: Vec<(Name, Name, Arc<Template>)>,
+    unit: Arc<Unit>,
+    /// By node: indices into the unit's members.
+    members: BTreeMap<Name, Vec<usize>>,
     /// The plan counts on NUMA zones, which are free only once the node reports it.
     needs_report: bool,
-    /// Those that have not gone yet, and their gangs' keys.
-    victims: Vec<(Name, Name)>,
+    /// Their UIDs. Those from `remaining` on have gone.
+    victims: Vec<Name>,
+    remaining: usize,
     why: Condition,
     deadline: Instant,
 }
@@ -38,56 +42,49 @@ pub(super) struct Nomination {
 impl Leader {
     pub(super) fn preempt(
         &mut self,
-        unit: &Unit,
+        unit: &Arc<Unit>,
         place: &Place,
         picture: &mut Picture,
         roster: &Roster,
         now: Instant,
     ) -> Result<(), Violation> {
         let key = &unit.key;
-        unit.check_victims(&place.victims, self.victims.iter(), picture.cluster())?;
+        unit.check_victims(&place.victims, std::iter::empty(), picture.cluster())?;
         let grants = picture.check(unit, place)?;
+        let groups = victim_groups(&place.victims, picture.cluster());
+        for pod in groups.iter().flatten() {
+            picture.assume_evicted(&pod.uid);
+            self.gang_changed(&pod.uid, picture.cluster());
+        }
+        // The preemptor's name is not for those who may read only the victim's namespace.
+        let verdict = condition(PREEMPTED, &format!("preempted for a unit of priority {}", unit.priority));
+        self.disruption.preempt(&place.victims, groups, verdict);
+
         self.end_nomination(key, "given up", picture);
         self.stop_starving(key, "given up", picture);
         self.late_members.remove(key);
         let needs_report = grants.iter().any(|grant| !grant.zones.is_empty());
-        let members: HashMap<_, _> = unit.members.iter().map(|member| (&member.uid, member)).collect();
-        let seats = place.placements.iter().filter_map(|it| Some((*members.get(&it.uid)?, it.node.clone())));
-        let reservation = unit.reservation(Purpose::Preempting);
-        let holds = seats.clone().zip(grants).map(|((member, node), grant)| unit.hold(member, node, grant));
-        let stand_ins = holds.map(|hold| reservation.clone().stand_in(hold));
-        replace(key, reservation.clone().occupants(&place.rooms(unit)).chain(stand_ins), picture);
+        let indices: HashMap<_, _> = unit.members.iter().enumerate().map(|(at, it)| (&it.uid, at)).collect();
+        let (reservation, mut members) =
+            (unit.reservation(Purpose::Preempting), BTreeMap::<_, Vec<_>>::new());
+        let mut occupants = Vec::from_iter(reservation.clone().occupants(&place.rooms(unit)));
+        for (placement, grant) in place.placements.iter().zip(grants) {
+            let Some(&index) = indices.get(&placement.uid) else { continue };
+            let hold = unit.hold(&unit.members[index], placement.node.clone(), grant);
+            occupants.push(reservation.clone().stand_in(hold));
+            members.entry(placement.node.clone()).or_default().push(index);
+            self.notices.nominate(&placement.uid, Some(placement.node.clone()));
+        }
+        replace(key, occupants.into_iter(), picture);
 
-        let cluster = picture.cluster();
-        let victims =
-            || place.victims.iter().filter_map(|uid| Some((uid, cluster.occupant(uid)?.profile()?)));
-        let staying = victims().filter(|(_, pod)| !pod.is_leaving);
-        let pods = staying.map(|(uid, pod)| PodRef {
-            namespace: pod.namespace.clone(),
-            name: pod.name.clone(),
-            uid: uid.clone(),
-        });
-        // The preemptor's name is not for those who may read only the victim's namespace.
-        let verdict = condition(PREEMPTED, &format!("preempted for a unit of priority {}", unit.priority));
-        self.evictions.request(&eviction_key(key), pods.collect(), &verdict, now);
-        self.victims.extend(place.victims.iter().cloned());
-
-        let count = place.victims.len();
+        let remaining = place.victims.len();
         let why = condition(
             "Unschedulable",
-            &format!("its room is reserved, and it waits for {count} preempted pod(s) to go"),
+            &format!("its room is reserved, and it waits for {remaining} preempted pod(s) to go"),
         );
-        place.placements.iter().for_each(|it| self.notices.nominate(&it.uid, Some(it.node.clone())));
         self.notices.post_all(unit, roster, &why, now);
-        let nomination = Nomination {
-            members: seats
-                .map(|(member, node)| (member.uid.clone(), node, member.template.clone()))
-                .collect(),
-            needs_report,
-            victims: victims().map(|(uid, pod)| (uid.clone(), pod.gang.clone())).collect(),
-            why,
-            deadline: now + PATIENCE,
-        };
+        let (unit, victims, deadline) = (unit.clone(), place.victims.clone(), now + PATIENCE);
+        let nomination = Nomination { unit, members, needs_report, victims, remaining, why, deadline };
         self.nominations.insert(key.clone(), nomination);
         self.changed.insert(key.clone());
         Ok(())
@@ -97,7 +94,7 @@ impl Leader {
     pub(super) fn awaits_victims(&self, key: &Name) -> Option<&Condition> {
         self.nominations
             .get(key)
-            .filter(|nomination| nomination.needs_report || !nomination.victims.is_empty())
+            .filter(|nomination| nomination.needs_report || nomination.remaining > 0)
             .map(|nomination| &nomination.why)
     }
 
@@ -110,74 +107,136 @@ impl Leader {
         }
     }
 
-    /// A replacement must not join a gang on the strength of members that are about to be evicted.
-    pub(super) fn is_being_preempted(&self, census: &Census) -> bool {
-        !self.victims.is_empty() && census.bound.iter().any(|pod| self.victims.contains(&pod.uid))
-    }
-
-    /// The eviction with this key failed, in whole or in part.
-    pub(super) fn eviction_failed(
+    /// These victims could not be evicted, so every plan that counts on one of them has failed.
+    pub(super) fn preemption_failed(
         &mut self,
-        eviction: &str,
+        victims: &[Name],
         refusal: Option<(Name, String)>,
         picture: &mut Picture,
         now: Instant,
     ) {
-        if let Some(key) =
-            eviction.strip_prefix(PREFIX).map(Name::from).filter(|key| self.nominations.contains_key(key))
-        {
-            refusal.into_iter().for_each(|(victim, words)| self.aversions.spare(&key, victim, words, now));
+        self.cancel_evictions(victims, picture);
+        let victims = HashSet::from_iter(victims);
+        let failed =
+            self.nominations.iter().filter(|(_, it)| it.victims.iter().any(|uid| victims.contains(uid)));
+        for key in Vec::from_iter(failed.map(|(key, _)| key.clone())) {
+            if let Some((victim, words)) = refusal.clone() {
+                self.aversions.spare(&key, victim, words, now);
+            }
             self.end_nomination(&key, "given up", picture);
-            self.queue.set_back(&key, Setback::Fault, now);
+            self.queue.requeue(&key, Cause::Fault, now);
         }
     }
 
     pub(super) fn review_nominations(&mut self, picture: &mut Picture, now: Instant) {
-        let since = std::mem::replace(&mut self.nominations_reviewed, picture.cursor().sequence);
-        let mut ended = Vec::new();
+        let since = std::mem::replace(&mut self.nominations_reviewed, picture.events().position());
+        if self.nominations.is_empty() {
+            return;
+        }
+        let events = picture.events().since(since).into_iter().flatten();
+        for node in BTreeSet::from_iter(events.filter_map(|(_, event)| event.node().cloned())) {
+            let Some(id) = picture.cluster().id(&node) else { continue };
+            let reserved = picture.cluster().reserved_on(id).filter_map(Occupant::reservation);
+            // The lowest priority first, as ending one may leave enough for the others.
+            for (_, key) in BTreeSet::from_iter(reserved.map(|it| (it.priority, it.unit.clone()))) {
+                if self.nominations.get(&key).is_some_and(|it| !it.can_use(&node, id, picture.cluster())) {
+                    self.end_nomination(&key, "given up", picture);
+                }
+            }
+        }
+        let mut lapsed = Vec::new();
         for (key, nomination) in &mut self.nominations {
-            if nomination.drop_gone(picture.cluster(), |uid| _ = self.victims.remove(uid)) {
+            if nomination.drop_gone(picture.cluster()) {
                 nomination.deadline = now + REPORT_LAG;
                 self.changed.insert(key.clone());
             }
             if nomination.deadline <= now {
-                self.waited_in_vain.extend((!nomination.victims.is_empty()).then(|| key.clone()));
-                ended.push((key.clone(), "lapsed"));
-            } else if picture.nodes_changed_since(since) && !nomination.is_admitted(picture.cluster()) {
-                ended.push((key.clone(), "given up"));
+                if nomination.remaining > 0 {
+                    self.waited_in_vain.insert(key.clone());
+                }
+                lapsed.push(key.clone());
             }
         }
-        ended.into_iter().for_each(|(key, outcome)| self.end_nomination(&key, outcome, picture));
+        for key in lapsed {
+            self.end_nomination(&key, "lapsed", picture);
+        }
     }
 
+    /// Victims that no other unit counts on, and that have not begun to go, stay.
     pub(super) fn end_nomination(&mut self, key: &Name, outcome: &'static str, picture: &mut Picture) {
-        let Some(nomination) = self.nominations.remove(key) else { return };
-        nomination.members.iter().for_each(|(uid, ..)| self.notices.nominate(uid, None));
-        for (uid, gang) in nomination.victims {
-            self.victims.remove(&uid);
-            self.changed.extend((!gang.is_empty()).then_some(gang));
+        let Some(Nomination { unit, victims, .. }) = self.nominations.remove(key) else { return };
+        for member in &unit.members {
+            self.notices.nominate(&member.uid, None);
         }
-        self.evictions.forget(&eviction_key(key));
+        let staying = self.disruption.release(&victims);
+        self.cancel_evictions(&staying, picture);
         self.unreserve(key, outcome, picture);
+    }
+
+    fn cancel_evictions(&mut self, uids: &[Name], picture: &mut Picture) {
+        for uid in uids {
+            picture.cancel_eviction(uid);
+            self.gang_changed(uid, picture.cluster());
+        }
+    }
+
+    fn gang_changed(&mut self, member: &Name, cluster: &Cluster) {
+        if let Some(pod) =
+            cluster.occupant(member).and_then(Occupant::profile).filter(|pod| !pod.gang.is_empty())
+        {
+            self.changed.insert(pod.gang.clone());
+        }
     }
 }
 
 impl Nomination {
-    fn is_admitted(&self, cluster: &Cluster) -> bool {
-        let admits = |node, template| cluster.id(node).is_some_and(|id| cluster.admits(template, id).is_ok());
-        self.members.iter().all(|(_, node, template)| admits(node, template))
+    /// Whether the node will take its members once the pods that are leaving have gone.
+    fn can_use(&self, node: &Name, id: NodeId, cluster: &Cluster) -> bool {
+        let mut members =
+            self.members.get(node).into_iter().flatten().map(|&index| &self.unit.members[index]);
+        let is_in_the_way = |other: &Occupant| match other.reservation() {
+            Some(kept) => kept.unit == self.unit.key || !self.unit.may_take(kept),
+            None => !other.profile().is_some_and(|pod| pod.is_leaving),
+        };
+        let will_be_free = |name: &Name| {
+            let going = cluster.occupants_on(id).filter(|other| !is_in_the_way(other));
+            cluster.slack(id, name)
+                + going.filter_map(|it| it.requests.get(name)).map(i128::from).sum::<i128>()
+                >= 0
+        };
+        members.all(|Member { template, .. }| {
+            cluster.admits(template, id).is_ok()
+                && template.requests.iter().all(|(name, amount)| amount == 0 || will_be_free(name))
+        })
     }
 
     /// Says whether the last of its victims has just gone.
-    fn drop_gone(&mut self, cluster: &Cluster, mut forget: impl FnMut(&Name)) -> bool {
-        let had_any = !self.victims.is_empty();
-        while let Some((uid, _)) = self.victims.pop_if(|(uid, _)| cluster.occupant(uid).is_none()) {
-            forget(&uid);
+    fn drop_gone(&mut self, cluster: &Cluster) -> bool {
+        let had_any = self.remaining > 0;
+        while self.remaining > 0 && cluster.occupant(&self.victims[self.remaining - 1]).is_none() {
+            self.remaining -= 1;
         }
-        had_any && self.victims.is_empty()
+        had_any && self.remaining == 0
     }
 }
 
-fn eviction_key(unit: &str) -> Name {
-    format!("{PREFIX}{unit}").into()
+/// The victims that are not yet leaving, in order. A gang that goes whole is one group, and any other pod is its own.
+fn victim_groups(victims: &[Name], cluster: &Cluster) -> Vec<Vec<PodRef>> {
+    let going = HashSet::from_iter(victims);
+    let (mut groups, mut gangs) = (Vec::<Vec<_>>::new(), HashMap::<&Name, Option<usize>>::default());
+    for uid in victims {
+        let pod = cluster.occupant(uid).and_then(Occupant::profile);
+        let Some(pod) = pod.filter(|pod| !pod.is_leaving) else { continue };
+        let of_gang = *gangs.entry(&pod.gang).or_insert_with(|| {
+            let mut members = cluster.gang_members(&pod.gang);
+            (!pod.gang.is_empty() && members.all(|(member, _)| going.contains(&member.uid)))
+                .then_some(groups.len())
+        });
+        let pod = PodRef { namespace: pod.namespace.clone(), name: pod.name.clone(), uid: uid.clone() };
+        match of_gang.and_then(|index| groups.get_mut(index)) {
+            Some(group) => group.push(pod),
+            None => groups.push(vec![pod]),
+        }
+    }
+    groups
 }

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use ullage_k8s::storage::Claim;
 use ullage_model::{Cluster, Mount, Name, Preemption, Unit};
 
-use super::{Bind, Leader, queue::Setback};
+use super::{Bind, Leader, pace::Pace, queue::Cause};
 use crate::state::{Picture, Roster, roster::condition, volumes::Volumes};
 
 const TURNED_DOWN: &str = "was turned down by its provisioner";
@@ -125,8 +125,13 @@ impl Leader {
     }
 
     pub(super) fn review_preparations(&mut self, picture: &mut Picture, roster: &Roster, now: Instant) {
-        let is_changed = std::mem::take(&mut self.are_volumes_changed);
-        let due = self.preparations.extract_if(|_, preparation| is_changed || preparation.deadline <= now);
+        let is_changed = self.preparations_pace.is_due(now) && std::mem::take(&mut self.are_volumes_changed);
+        if is_changed {
+            self.preparations_pace =
+                Pace::after(self.preparations.values().map(|it| it.binds.len()).sum(), now);
+        }
+        let due =
+            self.preparations.extract_if(.., |_, preparation| is_changed || preparation.deadline <= now);
         for (key, mut preparation) in Vec::from_iter(due) {
             let why = match self.advance(&key, &mut preparation, picture.cluster(), &roster.volumes, now) {
                 Ok(None) => {
@@ -148,7 +153,7 @@ impl Leader {
             let held =
                 preparation.binds.into_iter().map(|bind| bind.pod.uid).filter(|uid| self.holds.contains(uid));
             self.release(&key, held.map(|uid| (uid, why.clone())).collect(), picture, roster, now);
-            self.queue.set_back(&key, Setback::Fault, now);
+            self.queue.requeue(&key, Cause::Fault, now);
         }
     }
 

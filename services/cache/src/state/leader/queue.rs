@@ -1,60 +1,87 @@
-//! The units that wait to be placed.
+//! The units that wait to be placed, in order.
 //!
 //! ```text
-//!          offer            assign_next            park
-//!  Idle ──────────▶ Ready ──────────────▶ Assigned ──────▶ Parked
-//!   ▲                ▲ ▲    retry            │ set_back      │ a change that could help, or 60 s
-//!   │ suspend        │ └─────────────────────┤               │
-//!  (any)             ├────── BackingOff ◀────┘               │
-//!                    └───────────────────────────────────────┘
+//!          offer            pop               park
+//!  Idle ──────────▶ Ready ───────▶ Assigned ───────▶ Unschedulable
+//!   ▲                ▲ ▲  requeue     │                    │ an event that could help
+//!   │ suspend        │ └──────────────┤                    │
+//!  (any)             ├── BackingOff ◀─┤                    │
+//!                    ├── Yielding ◀───┘                    │
+//!                    └─────────────────────────────────────┘
 //! ```
 //!
 //! Offering a unit that differs from the one queued gives it a new generation and makes it ready, unless it
-//! is backing off. A decision for an older generation then finds nothing assigned.
+//! is backing off. A decision for an older generation then finds nothing assigned. A ready unit that is like an
+//! unschedulable one joins it without being assigned.
 
-use std::{
-    collections::BTreeSet,
-    sync::{Arc, LazyLock},
-    time::Duration,
-};
+mod classes;
+mod demand;
+mod demands;
+mod interests;
+mod promises;
+mod starvation;
+mod unschedulable;
 
-use foldhash::{HashMap, HashSet};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use foldhash::HashMap;
 use tokio::time::Instant;
-use ullage_model::{Name, NodeId, Reservation, Resources, Template, Toleration, Unit, Wait};
+use ullage_model::{Name, NodeId, Unit};
 use ullage_proto::cache::UnitStage;
 
+use self::unschedulable::Unschedulable;
+pub(super) use self::{classes::Failure, starvation::Starvation};
 use crate::state::{Picture, roster::Rank};
 
 /// A safety net for a scheduler whose reasons to wait are beyond what it can say in `wake_on`.
-const MAX_PARKED: Duration = Duration::from_secs(60);
-/// Pods come and go all the time, so units that wait on others are woken no more often than this.
-const PEER_PERIOD: Duration = Duration::from_millis(500);
+const MAX_UNSCHEDULABLE: Duration = Duration::from_secs(60);
 const FIRST_BACKOFF: Duration = Duration::from_secs(1);
 const MAX_BACKOFF: Duration = Duration::from_secs(60);
-/// Schedulers race for the same nodes, so losing this many times in a row is no reason to back off.
-const FREE_RACES: u32 = 8;
+/// A conflict that no change explains may still be a race, so this many in a row are no reason to back off.
+const FREE_CONFLICTS: u32 = 8;
+/// A unit gives way to more urgent ones for so long at a time, so many times in a row, and to so many of them at once.
+const MAX_YIELDING: Duration = Duration::from_secs(2);
+const MAX_YIELDS: u32 = 32;
+const MAX_RIVALS: usize = 64;
 
-pub(super) enum Setback {
-    /// Another commit came first.
-    Race,
-    /// A bind was denied, or a decision made no sense.
+/// Why an assigned unit goes back to the queue.
+#[derive(Clone, Copy)]
+pub(super) enum Cause {
+    /// Its decision was not judged on its merits.
+    Undecided,
+    /// Its node changed while it was being decided.
+    LostRace,
+    /// It does not fit where it was put, for no reason that is known to be a race.
+    Conflict,
+    /// Its scheduler went away, which the unit that it was working on may have caused.
+    SchedulerLost { was_first: bool },
+    /// A bind or an eviction was denied, or a decision made no sense.
     Fault,
+}
+
+/// What is to be done with the most urgent ready unit.
+pub(super) enum Next {
+    /// A scheduler is to decide it. The node is one that it was woken for.
+    Assign { unit: Arc<Unit>, rank: Rank, generation: u64, node: Option<NodeId> },
+    /// It has become unschedulable, since a like unit is.
+    Known(Arc<Unit>, Failure),
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Stage {
-    /// No pod needs placing just now. The entry stays to remember setbacks.
+    /// No pod needs placing just now. The entry stays to remember failed attempts.
     #[default]
     Idle,
     Ready,
     Assigned,
-    Parked {
-        until: Instant,
-        on_room: bool,
-        on_topology: bool,
-        on_peers: bool,
+    Unschedulable {
+        until: Option<Instant>,
     },
     BackingOff {
+        until: Instant,
+    },
+    /// It is ready once a more urgent unit has been decided.
+    Yielding {
         until: Instant,
     },
 }
@@ -65,7 +92,11 @@ struct Entry {
     work: Option<(Arc<Unit>, Rank)>,
     generation: u64,
     stage: Stage,
-    setbacks: u32,
+    failures: u32,
+    yields: u32,
+    has_lost_scheduler: bool,
+    /// It has been through a decision, so units that were assigned before its present turn came after its first.
+    has_waited: bool,
 }
 
 #[derive(Default)]
@@ -73,16 +104,14 @@ pub(super) struct Queue {
     entries: HashMap<Name, Entry>,
     active: usize,
     generations: u64,
-    /// Parked units have been woken for the changes up to this sequence.
-    woken_through: u64,
-    /// When those that wait on other pods were last looked at, and the sequence then.
-    peers_woken: Option<(Instant, u64)>,
-    // Each of these indexes the entries in some stages, and only `move_to` changes them.
+    // Each of these indexes the entries in some stages, and `move_to` keeps it right.
     ready: BTreeSet<(Rank, Name)>,
+    /// In play, and have waited before.
+    retrying: BTreeSet<(Rank, Name)>,
     timers: BTreeSet<(Instant, Name)>,
-    parked_on_room: HashMap<Arc<Template>, HashSet<Name>>,
-    parked_on_topology: HashSet<Name>,
-    parked_on_peers: HashSet<Name>,
+    unschedulable: Unschedulable,
+    /// By the key of a unit in play: those that have yielded to it.
+    yielded_to: HashMap<Name, Vec<Name>>,
 }
 
 impl Queue {
@@ -103,6 +132,7 @@ impl Queue {
         self.generations += 1;
         let entry = self.entries.get_mut(&key)?;
         (entry.work, entry.generation) = (Some((unit.clone(), rank)), self.generations);
+        entry.has_waited |= before == Stage::Assigned;
         self.move_to(&key, if matches!(before, Stage::BackingOff { .. }) { before } else { Stage::Ready });
         (before == Stage::Idle).then_some(unit)
     }
@@ -116,12 +146,26 @@ impl Queue {
         self.entries.remove(key);
     }
 
-    /// The most urgent ready unit, and its generation.
-    pub(super) fn assign_next(&mut self, only_repairs: bool) -> Option<(Arc<Unit>, u64)> {
-        let key = self.ready.first().filter(|(rank, _)| !(only_repairs && rank.is_ordinary))?.1.clone();
-        self.move_to(&key, Stage::Assigned);
+    /// Whether [`pop`](Self::pop) has anything to give.
+    pub(super) fn has_ready(&self, only_repairs: bool) -> bool {
+        self.ready.first().is_some_and(|(rank, _)| !(only_repairs && rank.is_ordinary))
+    }
+
+    pub(super) fn pop(&mut self, picture: &Picture) -> Option<Next> {
+        let (rank, key) = self.ready.first()?.clone();
         let entry = self.entries.get(&key)?;
-        Some((entry.work.as_ref()?.0.clone(), entry.generation))
+        let (unit, generation) = (entry.work.as_ref()?.0.clone(), entry.generation);
+        if let Some(failure) = self.unschedulable.add_if_like(&unit, &rank, picture.cluster()) {
+            self.move_to(&key, Stage::Unschedulable { until: None });
+            return Some(Next::Known(unit, failure));
+        }
+        self.move_to(&key, Stage::Assigned);
+        Some(Next::Assign {
+            unit,
+            rank,
+            generation,
+            node: self.unschedulable.promised_to(&key).first().copied(),
+        })
     }
 
     /// The unit, if this generation of it is with a scheduler.
@@ -144,170 +188,196 @@ impl Queue {
         let entry = self.entries.get(key)?;
         let stage = match entry.stage {
             Stage::Idle => return None,
-            Stage::Ready => UnitStage::Queued,
+            Stage::Ready | Stage::Yielding { .. } => UnitStage::Queued,
             Stage::Assigned => UnitStage::Deciding,
-            Stage::Parked { .. } => UnitStage::Parked,
+            Stage::Unschedulable { .. } => UnitStage::Parked,
             Stage::BackingOff { .. } => UnitStage::BackingOff,
         };
         Some((&entry.work.as_ref()?.0, stage))
     }
 
-    /// The unit is ready for a scheduler, or is with one.
+    /// The unit is with a scheduler, or waits only for its turn with one.
     pub(super) fn is_in_play(&self, key: &Name) -> bool {
-        self.entries.get(key).is_some_and(|entry| matches!(entry.stage, Stage::Ready | Stage::Assigned))
+        self.entries.get(key).is_some_and(|entry| entry.stage.is_in_play())
     }
 
     #[cfg(test)]
     pub(super) fn entries(&self) -> usize {
-        self.entries.len() + self.timers.len() + self.parked_on_room.len()
+        let Self { entries, ready, retrying, timers, unschedulable, yielded_to, active, generations: _ } =
+            self;
+        entries.len()
+            + ready.len()
+            + retrying.len()
+            + timers.len()
+            + unschedulable.entries()
+            + yielded_to.len()
+            + active
     }
 
-    pub(super) fn retry(&mut self, key: &Name) {
-        self.move_to(key, Stage::Ready);
-    }
-
-    /// One of the unit's pods has been bound, so its next setback is its first.
-    pub(super) fn forgive(&mut self, key: &Name) {
-        self.entries.get_mut(key).into_iter().for_each(|entry| entry.setbacks = 0);
-    }
-
-    pub(super) fn set_back(&mut self, key: &Name, setback: Setback, now: Instant) {
-        let Some(entry) = self.entries.get_mut(key) else { return };
-        // Several members of one commit may be denied, which is one setback.
-        if matches!(entry.stage, Stage::BackingOff { .. }) {
-            return;
+    /// One of the unit's pods has been bound, so its next failure is its first.
+    pub(super) fn reset_backoff(&mut self, key: &Name) {
+        if let Some(entry) = self.entries.get_mut(key) {
+            (entry.failures, entry.yields, entry.has_lost_scheduler) = (0, 0, false);
         }
-        let floor = if matches!(setback, Setback::Fault) { FREE_RACES } else { 0 };
-        entry.setbacks = entry.setbacks.max(floor).saturating_add(1);
-        let stage =
-            entry.setbacks.checked_sub(FREE_RACES + 1).map_or(Stage::Ready, |doublings| Stage::BackingOff {
-                until: now + FIRST_BACKOFF.saturating_mul(2u32.saturating_pow(doublings)).min(MAX_BACKOFF),
-            });
-        self.move_to(key, stage);
     }
 
-    /// Parks a unit that could not be placed in the state at `sequence`, unless help has come since.
-    pub(super) fn park(&mut self, key: &Name, wait: &Wait, sequence: u64, picture: &Picture, now: Instant) {
-        let Some(Entry { work: Some((unit, _)), setbacks, .. }) = self.entries.get_mut(key) else { return };
-        *setbacks = 0;
-        let (on_room, on_topology, on_peers) = (wait.wake_on_room, wait.wake_on_topology, wait.wake_on_peers);
-        let longest = if on_peers && picture.has_stirred(unit, sequence) { PEER_PERIOD } else { MAX_PARKED };
-        let gains = picture.gains_since(sequence);
-        let helped = on_topology && picture.topology_changed_since(sequence)
-            || on_room
-                && templates(unit)
-                    .any(|template| fits_any(template, gains.as_deref(), picture, |r| unit.may_take(r)));
-        let stage = if helped {
-            Stage::Ready
-        } else {
-            Stage::Parked {
-                until: now + wait.retry_after.map_or(longest, |time| time.min(longest)),
-                on_peers,
-                on_room,
-                on_topology,
+    pub(super) fn requeue(&mut self, key: &Name, cause: Cause, now: Instant) {
+        // Several members of one commit may be denied, which is one failure.
+        let entry =
+            self.entries.get_mut(key).filter(|entry| !matches!(entry.stage, Stage::BackingOff { .. }));
+        let Some(entry) = entry else { return };
+        entry.has_waited = true;
+        let least_failures = match cause {
+            Cause::Undecided | Cause::LostRace => None,
+            Cause::Conflict => Some(0),
+            Cause::SchedulerLost { was_first } => {
+                // A part-bound gang would lose its room to others meanwhile.
+                let is_suspect = was_first && entry.work.as_ref().is_some_and(|(_, rank)| rank.is_ordinary);
+                (std::mem::replace(&mut entry.has_lost_scheduler, true) || is_suspect)
+                    .then_some(FREE_CONFLICTS)
             }
+            Cause::Fault => Some(FREE_CONFLICTS),
         };
+        let mut stage = Stage::Ready;
+        if let Some(least) = least_failures {
+            entry.failures = entry.failures.max(least).saturating_add(1);
+            if let Some(doublings) = entry.failures.checked_sub(FREE_CONFLICTS + 1) {
+                let backoff = FIRST_BACKOFF.saturating_mul(2u32.saturating_pow(doublings));
+                stage = Stage::BackingOff { until: now + backoff.min(MAX_BACKOFF) };
+            }
+        }
         self.move_to(key, stage);
     }
 
-    /// Readies the units whose time is up, and those that the changes since the last call could help.
-    pub(super) fn wake(&mut self, picture: &Picture, now: Instant) {
-        let since = std::mem::replace(&mut self.woken_through, picture.cursor().sequence);
-        let due = self.timers.iter().take_while(|(until, _)| *until <= now);
-        let mut woken: Vec<Name> = due.map(|(_, key)| key.clone()).collect();
-        if picture.topology_changed_since(since) {
-            woken.extend(self.parked_on_topology.iter().cloned());
+    /// Makes an assigned unit unschedulable. The next [`wake`](Self::wake) shows it the events that it has missed.
+    pub(super) fn park(&mut self, key: &Name, failure: Failure, picture: &Picture, now: Instant) {
+        let Some(entry) = self.entries.get_mut(key) else { return };
+        let Some((unit, rank)) = &entry.work else { return };
+        (entry.failures, entry.yields, entry.has_lost_scheduler) = (0, 0, false);
+        let longest = (!failure.is_conclusive).then_some(MAX_UNSCHEDULABLE);
+        let until = failure.wait.retry_after.into_iter().chain(longest).min().map(|time| now + time);
+        if self.unschedulable.add(unit, rank, failure, picture) {
+            self.move_to(key, Stage::Unschedulable { until });
+        } else {
+            self.requeue(key, Cause::Undecided, now);
         }
-        if self.peers_woken.is_none_or(|(at, _)| at + PEER_PERIOD <= now) {
-            let since =
-                self.peers_woken.replace((now, self.woken_through)).map_or(0, |(_, sequence)| sequence);
-            let units =
-                self.parked_on_peers.iter().filter_map(|key| Some(&self.entries.get(key)?.work.as_ref()?.0));
-            woken.extend(units.filter(|unit| picture.has_stirred(unit, since)).map(|unit| unit.key.clone()));
+    }
+
+    /// Readies the units whose time is up, and those that the events since the last call could help.
+    pub(super) fn wake(&mut self, picture: &mut Picture, now: Instant) {
+        while let Some((_, key)) = self.timers.first().filter(|(until, _)| *until <= now).cloned() {
+            self.move_to(&key, Stage::Ready);
         }
-        let gains = picture.gains_since(since);
-        if gains.as_ref().is_none_or(|gains| !gains.is_empty()) {
-            let is_any_reserved = picture.cluster().reservations().len() > 0;
-            for (template, keys) in &self.parked_on_room {
-                let fits = |may_take: &dyn Fn(&Reservation) -> bool| {
-                    fits_any(template, gains.as_deref(), picture, may_take)
-                };
-                if fits(&|_| false) {
-                    woken.extend(keys.iter().cloned());
-                } else if is_any_reserved && fits(&|_| true) {
-                    let units = keys.iter().filter_map(|key| Some(&self.entries.get(key)?.work.as_ref()?.0));
-                    woken.extend(
-                        units.filter(|unit| fits(&|kept| unit.may_take(kept))).map(|unit| unit.key.clone()),
-                    );
-                }
+        for key in self.unschedulable.wake(picture, now) {
+            self.move_to(&key, Stage::Ready);
+        }
+    }
+
+    /// Readies every unschedulable unit, as schedulers may now answer differently.
+    pub(super) fn wake_all(&mut self) {
+        for key in Vec::from_iter(self.unschedulable.keys().cloned()) {
+            self.move_to(&key, Stage::Ready);
+        }
+    }
+
+    /// Takes the assigned unit back if a more urgent one, which was waiting when it was assigned, needs `nodes`.
+    pub(super) fn make_yield<'a>(
+        &mut self,
+        key: &Name,
+        nodes: impl Iterator<Item = &'a Name>,
+        picture: &mut Picture,
+        now: Instant,
+    ) -> bool {
+        self.wake(picture, now);
+        let Some(rival) = self.rival_of(key, nodes, picture) else { return false };
+        if let Some(entry) = self.entries.get_mut(key) {
+            (entry.yields, entry.has_waited) = (entry.yields + 1, true);
+        }
+        // Assigned again now, it would once more be decided before the rival, and take the same nodes.
+        self.yielded_to.entry(rival).or_default().push(key.clone());
+        self.move_to(key, Stage::Yielding { until: now + MAX_YIELDING });
+        true
+    }
+
+    fn rival_of<'a>(
+        &self,
+        key: &Name,
+        nodes: impl Iterator<Item = &'a Name>,
+        picture: &mut Picture,
+    ) -> Option<Name> {
+        let Entry { work: Some((_, rank)), yields: ..MAX_YIELDS, .. } = self.entries.get(key)? else {
+            return None;
+        };
+        let mut rivals = self.retrying.iter().take_while(|(other, _)| other < rank).peekable();
+        rivals.peek()?;
+        let (cluster, counter) = picture.with_counter();
+        let nodes = Vec::from_iter(BTreeSet::from_iter(nodes.filter_map(|name| cluster.id(name))));
+        let mut ahead = 0;
+        for (index, (_, rival)) in rivals.enumerate() {
+            let (unit, _) = self.find(rival)?;
+            // Units behind the rival may be waiting for what it leaves of its promise.
+            let is_promised =
+                self.unschedulable.promised_to(rival).iter().any(|id| nodes.binary_search(id).is_ok());
+            if is_promised || index == MAX_RIVALS || demand::depends_on(unit, &nodes, ahead, cluster, counter)
+            {
+                return Some(rival.clone());
             }
+            ahead += unit.members.len();
         }
-        woken.iter().for_each(|key| self.retry(key));
+        None
     }
 
     /// Does nothing to a unit that has no pods to place.
     fn move_to(&mut self, key: &Name, stage: Stage) {
         let Some(entry) = self.entries.get_mut(key) else { return };
-        let Some((unit, rank)) = entry.work.clone() else { return };
-        match std::mem::replace(&mut entry.stage, stage) {
+        let Some((_, rank)) = &entry.work else { return };
+        let place = (rank.clone(), key.clone());
+        let before = std::mem::replace(&mut entry.stage, stage);
+        match before {
             Stage::Idle => self.active += 1,
-            Stage::Assigned => {}
-            Stage::Ready => _ = self.ready.remove(&(rank.clone(), key.clone())),
-            Stage::BackingOff { until } => _ = self.timers.remove(&(until, key.clone())),
-            Stage::Parked { until, .. } => {
-                self.timers.remove(&(until, key.clone()));
-                self.parked_on_topology.remove(key);
-                self.parked_on_peers.remove(key);
-                for template in templates(&unit) {
-                    if self
-                        .parked_on_room
-                        .get_mut(template)
-                        .is_some_and(|keys| keys.remove(key) && keys.is_empty())
-                    {
-                        self.parked_on_room.remove(template);
-                    }
-                }
-            }
+            Stage::Ready => _ = self.ready.remove(&place),
+            Stage::Unschedulable { .. } => self.unschedulable.remove(key),
+            Stage::Assigned | Stage::BackingOff { .. } | Stage::Yielding { .. } => {}
+        }
+        if let Some(until) = before.until() {
+            self.timers.remove(&(until, key.clone()));
+        }
+        if let Some(until) = stage.until() {
+            self.timers.insert((until, key.clone()));
+        }
+        entry.has_waited |= matches!(stage, Stage::Unschedulable { .. });
+        if !stage.is_in_play() {
+            self.retrying.remove(&place);
+            self.unschedulable.end_promise(key);
+        } else if entry.has_waited {
+            self.retrying.insert(place.clone());
         }
         match stage {
             Stage::Idle => (entry.work, self.active) = (None, self.active - 1),
-            Stage::Assigned => {}
-            Stage::Ready => _ = self.ready.insert((rank, key.clone())),
-            Stage::BackingOff { until } => _ = self.timers.insert((until, key.clone())),
-            Stage::Parked { until, on_room, on_topology, on_peers } => {
-                self.timers.insert((until, key.clone()));
-                self.parked_on_peers.extend(on_peers.then(|| key.clone()));
-                self.parked_on_topology.extend(on_topology.then(|| key.clone()));
-                for template in templates(&unit).filter(|_| on_room) {
-                    self.parked_on_room.entry(template.clone()).or_default().insert(key.clone());
+            Stage::Ready => _ = self.ready.insert(place),
+            _ => {}
+        }
+        if !stage.is_in_play() {
+            for other in self.yielded_to.remove(key).unwrap_or_default() {
+                if self.entries.get(&other).is_some_and(|it| matches!(it.stage, Stage::Yielding { .. })) {
+                    self.move_to(&other, Stage::Ready);
                 }
             }
         }
     }
 }
 
-/// What room would help the unit: its members' templates, with neighbouring repeats left out. Its minimum
-/// resources may be found in pieces too small for any member, or on nodes that admit none.
-fn templates(unit: &Unit) -> impl Iterator<Item = &Arc<Template>> {
-    static ANYWHERE: LazyLock<Arc<Template>> = LazyLock::new(|| {
-        let tolerations = vec![Toleration { key: Name::default(), value: None, effect: None }];
-        Template { tolerations, ..Template::default() }.into()
-    });
-    let members = unit.members.chunk_by(|a, b| a.template == b.template).map(|run| &run[0].template);
-    members.chain(has_remainder(unit).then_some(&*ANYWHERE))
-}
+impl Stage {
+    fn is_in_play(self) -> bool {
+        matches!(self, Self::Ready | Self::Assigned | Self::Yielding { .. })
+    }
 
-fn has_remainder(unit: &Unit) -> bool {
-    let requests = || Resources::total(unit.members.iter().map(|member| &member.template.requests));
-    !unit.min_resources.is_empty() && !unit.min_resources.minus(&requests()).is_empty()
-}
-
-/// Whether one of the nodes that gained fits `template`. `None` is any node at all.
-fn fits_any(
-    template: &Template,
-    gains: Option<&[NodeId]>,
-    picture: &Picture,
-    may_take: impl Fn(&Reservation) -> bool,
-) -> bool {
-    gains.is_none_or(|gains| gains.iter().any(|&id| picture.cluster().fit(template, id, &may_take).is_ok()))
+    /// When it ends by itself.
+    fn until(self) -> Option<Instant> {
+        match self {
+            Self::Unschedulable { until } => until,
+            Self::BackingOff { until } | Self::Yielding { until } => Some(until),
+            Self::Idle | Self::Ready | Self::Assigned => None,
+        }
+    }
 }

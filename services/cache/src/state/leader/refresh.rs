@@ -1,9 +1,9 @@
 //! Works out what a unit calls for, from its pods and from what the leader has under way for it.
 
 use tokio::time::Instant;
-use ullage_model::{Change, Name, Precedence};
+use ullage_model::{Change, Name, Precedence, Unit};
 
-use super::{Leader, repairs::Repair};
+use super::{Leader, pace::Pace, repairs::Repair, sorted};
 use crate::state::{
     Picture, Roster,
     roster::{Census, Need, PREEMPTED, condition, is_group},
@@ -11,20 +11,30 @@ use crate::state::{
 
 impl Leader {
     pub(super) fn refresh_changed(&mut self, picture: &mut Picture, roster: &Roster, now: Instant) {
-        for key in std::mem::take(&mut self.changed) {
-            self.refresh(&key, picture, roster, now);
+        self.refresh_paces.retain(|_, pace| !pace.is_due(now));
+        for key in sorted(std::mem::take(&mut self.changed)) {
+            if self.refresh_paces.contains_key(&key) {
+                self.changed.insert(key);
+            } else {
+                self.refresh(&key, picture, roster, now);
+            }
         }
     }
 
     /// Tells the queue what a unit's pods now call for.
     pub(super) fn refresh(&mut self, key: &Name, picture: &mut Picture, roster: &Roster, now: Instant) {
         let census = roster.census(key, picture.cluster());
+        let pace = Pace::after(roster.count_members(key), now);
+        if !pace.is_due(now) {
+            self.refresh_paces.insert(key.clone(), pace);
+        }
         let mut need = roster.need(key, &census, picture.cluster());
         if is_group(key) {
             self.groups.touch(key, roster, now);
             self.publish_gang(key, &census, picture, roster);
         }
-        let is_being_preempted = self.is_being_preempted(&census);
+        // A replacement must not join a gang on the strength of members that are about to be evicted.
+        let is_being_preempted = census.bound.iter().any(|pod| picture.is_assumed_evicted(&pod.uid));
         if !is_being_preempted
             && !self.repairs.contains_key(key)
             && roster.is_part_bound(&census, picture.cluster())
@@ -68,6 +78,9 @@ impl Leader {
                 unit.is_starving = self.starvation.may_reserve(key);
                 unit.preemption = self.preemption(key, unit.preemption);
                 self.aversions.apply_to(&mut unit);
+                if self.queue.find(key).is_some_and(|(queued, _)| !asks_the_same(queued, &unit)) {
+                    self.starvation.reconsider(key);
+                }
                 if let Some(unit) = self.queue.offer(*unit, rank) {
                     unit.members.iter().for_each(|member| self.notices.withdraw(&member.uid));
                 }
@@ -81,4 +94,9 @@ impl Leader {
         let _ = if gang.is_some() { self.gangs.insert(key.clone()) } else { self.gangs.remove(key) };
         picture.apply(Change::Gang(key.clone(), gang));
     }
+}
+
+fn asks_the_same(a: &Unit, b: &Unit) -> bool {
+    (&a.members, &a.needed, &a.affinity, &a.min_resources)
+        == (&b.members, &b.needed, &b.affinity, &b.min_resources)
 }

@@ -17,7 +17,7 @@ use tokio::time::Instant;
 use ullage_k8s::Condition;
 use ullage_model::{Change, Name};
 
-use super::{Leader, PodRef, queue::Setback};
+use super::{Leader, PodRef, queue::Cause};
 use crate::state::{
     Picture, Roster,
     roster::{PART_BOUND, condition},
@@ -157,7 +157,7 @@ impl Leader {
         }
         if let Some(why) = repair.verdict() {
             self.groups.blame(key, census.group, why, now);
-            self.evictions.request(
+            self.disruption.request(
                 key,
                 census.bound.iter().map(|&pod| PodRef::from(pod)).collect(),
                 why,
@@ -183,11 +183,11 @@ impl Leader {
         if let Some(outcome) = outcome {
             self.metrics.repairs.count(outcome);
         }
-        self.evictions.forget(key);
+        self.disruption.forget(key);
         let is_denied = !repair.denied.is_empty();
         self.release(key, repair.denied, picture, roster, now);
         if is_denied {
-            self.queue.set_back(key, Setback::Fault, now);
+            self.queue.requeue(key, Cause::Fault, now);
         }
     }
 

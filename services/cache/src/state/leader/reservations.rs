@@ -7,7 +7,7 @@ use humantime::format_duration;
 use tokio::time::Instant;
 use ullage_model::{Change, Name, Occupant, Place, Purpose, Resources, Unit, Wait, WaitReason};
 
-use super::Leader;
+use super::{Leader, sorted};
 use crate::state::{
     Picture, Roster,
     roster::{Census, condition, is_group},
@@ -100,13 +100,14 @@ impl Leader {
     }
 
     pub(super) fn review_reservations(&mut self, picture: &mut Picture, now: Instant) {
-        let lapsed: Vec<_> = self.late_members.extract_if(|_, until| *until <= now).collect();
-        lapsed.iter().for_each(|(key, _)| self.unreserve(key, "lapsed", picture));
+        for key in sorted(self.late_members.extract_if(|_, until| *until <= now).map(|(key, _)| key)) {
+            self.unreserve(&key, "lapsed", picture);
+        }
         self.starvation
             .end_lapsed_turn(now)
             .into_iter()
             .for_each(|key| self.unreserve(&key, "lapsed", picture));
-        self.changed.extend(self.starvation.call_next(now));
+        self.changed.extend(self.starvation.call_next(picture.cursor().sequence, now));
     }
 
     pub(super) fn stop_starving(&mut self, key: &Name, outcome: &'static str, picture: &mut Picture) {
@@ -131,7 +132,9 @@ pub(super) fn replace(key: &str, occupants: impl Iterator<Item = Occupant>, pict
         gone.remove(&occupant.uid);
         picture.apply(Change::Occupant(occupant));
     }
-    gone.into_iter().for_each(|uid| picture.apply(Change::OccupantRemoved(uid)));
+    for uid in sorted(gone) {
+        picture.apply(Change::OccupantRemoved(uid));
+    }
 }
 
 /// Takes each pod's requests from what is kept on its own node, and the rest from the others.

@@ -58,7 +58,9 @@ impl Roster {
 
     /// What a gang with members on nodes cannot do without, should it be preempted.
     pub(in crate::state) fn gang(&self, census: &Census) -> Option<Gang> {
-        census.live().next().map(|_| Gang {
+        // Without its PodGroup or its priority, it could be cut below its minimum or by a unit that it outranks.
+        let first = census.live().next().filter(|&pod| self.unlisted.knows_group(pod, census));
+        first.map(|_| Gang {
             quorum: census.missing_beside(std::iter::empty()),
             priority: self.priority(census, census.live()),
         })
@@ -71,6 +73,7 @@ impl Roster {
     }
 
     fn unit(&self, key: &Name, oldest: &Pod, census: &Census, cluster: &Cluster) -> Result<Unit, Condition> {
+        self.unlisted.check(census)?;
         census.check_terms()?;
         let (mut affinity, shortfall, waiting) = (census.affinity()?, census.shortfall(), &census.waiting);
         if waiting.len() > MAX_MEMBERS {
@@ -118,7 +121,9 @@ impl Roster {
             labels: shared_labels(oldest, waiting),
             priority: self.priority(census, waiting.iter().copied()),
             precedence,
-            preemption: if waiting.iter().all(|pod| pod.may_preempt) {
+            preemption: if waiting.iter().all(|pod| pod.may_preempt)
+                && self.unlisted.for_preemption().is_none()
+            {
                 Preemption::Allowed
             } else {
                 Preemption::Never

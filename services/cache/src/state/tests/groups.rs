@@ -12,7 +12,7 @@ use ullage_proto::cache::RefusalReason::*;
 use super::harness::*;
 use crate::{
     actor::Input,
-    state::{EvictionResult, GroupResult, NoticeOutcome, handlers::*},
+    state::{GroupResult, NoticeOutcome, handlers::*},
 };
 
 const NOTHING: [&str; 0] = [];
@@ -72,7 +72,7 @@ fn a_surplus_of_workers_does_not_make_up_for_the_master() {
     ["p", "q"].into_iter().for_each(|name| cache.confirm(in_role(name, "worker")));
     cache.answer("z", Some("no"));
     cache.pass(30);
-    assert_eq!(cache.evictions[0].pods.len(), 2);
+    assert_eq!(cache.evict(2), ["p", "q"]);
 }
 
 #[test]
@@ -86,6 +86,7 @@ fn a_groups_class_gives_it_its_place_in_the_queue() {
     assert!(cache.write_all().iter().any(|line| line.starts_with("MissingPriorityClass: ")));
     cache.input(Input::Leave(scheduler.id));
     cache.event::<PriorityClasses>(Event::Added(PriorityClass { name: "high".into(), value: 9 }));
+    cache.pass(1);
     assert_eq!(cache.join().unwrap().take_keys(), ["group//g", "pod/lone"]);
 }
 
@@ -187,13 +188,7 @@ fn the_reason_for_an_eviction_stays_on_the_group() {
     cache.confirm(member_of(Volcano, "p", 1));
     cache.answer("q", Some("not q"));
     cache.pass(30);
-    cache.input(Input::Evicted(EvictionResult {
-        key: "group//g".into(),
-        term: 1,
-        is_done: true,
-        refusal: None,
-    }));
-    cache.delete("p");
+    assert_eq!(cache.evict(1), ["p"]);
     let written = cache.write_all();
     assert_eq!(
         written.iter().filter(|line| line.starts_with("PartBound") && line.ends_with("not q")).count(),

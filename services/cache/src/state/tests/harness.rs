@@ -260,6 +260,36 @@ impl Cache {
         format!("{}: {}", condition.reason, condition.message)
     }
 
+    /// Answers the eviction request that is in flight, and returns it.
+    #[track_caller]
+    pub(super) fn answer_eviction(&mut self, outcome: EvictionOutcome) -> (Step, String) {
+        let [Eviction { attempt, term, step, pod, .. }] =
+            std::mem::take(&mut self.evictions).try_into().unwrap();
+        self.input(Input::Evicted(EvictionResult { attempt, term, outcome }));
+        (step, pod.uid.into())
+    }
+
+    /// Answers the requests of one attempt. So many pods go, and the next eviction gets no answer. Returns all its pods.
+    pub(super) fn evict(&mut self, count: usize) -> Vec<String> {
+        let (attempt, mut asked, mut gone) = (self.evictions[0].attempt, Vec::new(), Vec::new());
+        while let Some(step) = self.evictions.first().filter(|it| it.attempt == attempt).map(|it| it.step) {
+            let is_lost = step == Step::Evict && gone.len() == count;
+            let (_, uid) = self.answer_eviction(if is_lost {
+                EvictionOutcome::Unanswered
+            } else {
+                EvictionOutcome::Done
+            });
+            if step == Step::Evict && !is_lost {
+                gone.push(uid.clone());
+            }
+            if !asked.contains(&uid) {
+                asked.push(uid);
+            }
+        }
+        gone.iter().for_each(|uid| self.delete(uid));
+        asked
+    }
+
     pub(super) fn delete(&mut self, uid: &str) {
         self.event::<Pods>(Event::Deleted(uid.into()));
     }

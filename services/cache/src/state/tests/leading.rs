@@ -104,16 +104,23 @@ fn losing_the_lease_drops_holds_and_schedulers_but_not_bound_pods() {
 }
 
 #[test]
-fn a_scheduler_that_leaves_or_hangs_gives_its_units_back() {
+fn a_scheduler_that_leaves_or_hangs_gives_its_units_back_and_the_one_that_it_was_working_on_backs_off() {
     let (mut cache, mut first) = Cache::leader();
-    cache.set(pod("p", 1));
+    ["p", "q"].into_iter().for_each(|name| cache.set(pod(name, 1)));
     let mut second = cache.join().unwrap();
     cache.input(Input::Leave(first.id));
-    assert_eq!((first.take_keys(), second.take_keys()), (vec!["pod/p".into()], vec!["pod/p".into()]));
+    assert_eq!((first.take_keys().len(), second.take_keys()), (2, vec!["pod/q".into()]));
+    cache.pass(1);
+    assert_eq!(second.take_keys(), ["pod/p"]);
+
+    // Both have now been with two schedulers that were lost.
     let mut third = cache.join().unwrap();
-    cache.pass(16);
-    cache.pass(0);
-    assert_eq!((second.is_dropped(), third.take_keys()), (true, vec!["pod/p".into()]));
+    cache.pass(15);
+    assert_eq!((second.is_dropped(), third.take_keys()), (true, vec![]));
+    for key in ["pod/q", "pod/p"] {
+        cache.pass(1);
+        assert_eq!(third.take_keys(), [key]);
+    }
 }
 
 #[test]

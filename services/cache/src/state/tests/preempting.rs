@@ -5,12 +5,9 @@ use ullage_model::{Budget, HostPort, LabelSelector, Presence, Template};
 use ullage_proto::cache::{Assignment, Preemption, RefusalReason::*, decision::Outcome};
 
 use super::harness::*;
-use crate::{
-    actor::Input,
-    state::{
-        EvictionResult,
-        handlers::{Budgets, Nodes},
-    },
+use crate::state::{
+    EvictionOutcome, Step,
+    handlers::{Budgets, Nodes},
 };
 
 fn urgent(name: &str, cpu: i64) -> Pod {
@@ -42,7 +39,7 @@ fn preempting() -> (Cache, Scheduler) {
 #[test]
 fn the_freed_room_is_kept_for_the_preemptor_which_is_nominated_meanwhile() {
     let (mut cache, mut scheduler) = preempting();
-    assert_eq!((cache.evictions[0].pods.len(), cache.binds.len()), (2, 0));
+    assert_eq!((cache.evictions[0].step, cache.binds.len()), (Step::DryRun, 0));
     assert!(cache.shown("p").ends_with("waits for 2 preempted pod(s) to go"));
     assert_eq!(cache.state.roster.pod("p").unwrap().nominated.as_deref(), Some("a"));
 
@@ -103,9 +100,7 @@ fn two_preemptors_cannot_spend_one_budget_twice() {
 fn a_nomination_ends_when_an_eviction_is_refused_or_the_victims_stay_or_the_pod_goes() {
     let (mut cache, mut scheduler) = preempting();
     cache.write_all();
-    let key = cache.evictions[0].key.clone();
-    let refusal = Some(("x".into(), "no".into()));
-    cache.input(Input::Evicted(EvictionResult { key, term: 1, is_done: false, refusal }));
+    assert_eq!(cache.answer_eviction(EvictionOutcome::Refused("no".into())), (Step::DryRun, "x".into()));
     assert_eq!((cache.state.picture.cluster().reservations().len(), scheduler.take().len()), (0, 0));
     cache.pass(1);
     assert_eq!(cache.decide_next(&mut scheduler, instead_of(&["x", "y"], &[("p", "a")])), Some(Conflict));
@@ -126,6 +121,7 @@ fn a_nomination_ends_when_an_eviction_is_refused_or_the_victims_stay_or_the_pod_
 
     let (mut cache, _scheduler) = preempting();
     cache.delete("p");
+    cache.answer_eviction(EvictionOutcome::Done);
     cache.write_all();
     assert_eq!(
         (cache.state.leader.as_ref().unwrap().entries(), cache.state.picture.cluster().reservations().len()),
@@ -170,9 +166,77 @@ fn a_victims_replacement_cannot_take_the_port_that_it_was_evicted_for() {
 fn no_victim_is_evicted_twice() {
     let (mut cache, mut scheduler) = preempting();
     cache.set(Pod { priority: 20, ..urgent("q", 2) });
-    assert_eq!(cache.decide_next(&mut scheduler, instead_of(&["x"], &[("q", "a")])), Some(Conflict));
-    cache.set(Pod { terminating: true, ..bound(pod("x", 2), "a") });
-    let q = scheduler.take().pop().unwrap();
-    assert_eq!(cache.decide(&mut scheduler, &q, instead_of(&["x"], &[("q", "a")])), None);
-    assert_eq!(cache.evictions.len(), 1);
+    assert_eq!(cache.decide_next(&mut scheduler, instead_of(&["x"], &[("q", "a")])), None);
+    // The first preemptor can no longer use the node, so y is not evicted for it.
+    assert_eq!(answer_all(&mut cache), [(Step::DryRun, "x".into()), (Step::Evict, "x".into())]);
+}
+
+fn answer_all(cache: &mut Cache) -> Vec<(Step, String)> {
+    std::iter::from_fn(|| (!cache.evictions.is_empty()).then(|| cache.answer_eviction(EvictionOutcome::Done)))
+        .collect()
+}
+
+/// Twenty gangs of eight, which fill node a, are to be evicted for p.
+fn preempting_gangs() -> (Cache, Scheduler) {
+    let (mut cache, mut scheduler) = Cache::leader();
+    cache.set_node("a", "r1", 160);
+    let victims = Vec::from_iter((0..160).map(|n| format!("{}-{}", n / 8, n % 8)));
+    for (n, name) in victims.iter().enumerate() {
+        cache.set(Pod { group: Some((n / 8).to_string().into()), ..bound(member(name, 1, 8), "a") });
+    }
+    cache.set(urgent("p", 160));
+    let plan = instead_of(&Vec::from_iter(victims.iter().map(String::as_str)), &[("p", "a")]);
+    assert_eq!(cache.decide_next(&mut scheduler, plan), None);
+    (0..160).for_each(|_| assert_eq!(cache.answer_eviction(EvictionOutcome::Done).0, Step::DryRun));
+    (cache, scheduler)
+}
+
+fn leaving(cache: &Cache) -> usize {
+    cache
+        .state
+        .picture
+        .cluster()
+        .occupants()
+        .filter(|it| it.profile().is_some_and(|pod| pod.is_leaving))
+        .count()
+}
+
+#[test]
+fn a_preemptor_that_is_deleted_finishes_the_victim_gang_in_hand_and_stops() {
+    let (mut cache, _scheduler) = preempting_gangs();
+    // Two gangs are marked, and 15 pods are evicted.
+    (0..16 + 15).for_each(|_| _ = cache.answer_eviction(EvictionOutcome::Done));
+    cache.delete("p");
+    assert_eq!(answer_all(&mut cache), [(Step::Evict, "1-7".into())]);
+    assert_eq!(leaving(&cache), 16);
+}
+
+#[test]
+fn a_victim_gang_that_stays_after_all_has_its_marks_cleared() {
+    let (mut cache, _scheduler) = preempting_gangs();
+    cache.answer_eviction(EvictionOutcome::Done);
+    cache.delete("p");
+    let unmarked = [(Step::Mark, "0-1".into()), (Step::Unmark, "0-1".into()), (Step::Unmark, "0-0".into())];
+    assert_eq!((answer_all(&mut cache), leaving(&cache)), (unmarked.into(), 0));
+
+    let (mut cache, _scheduler) = preempting_gangs();
+    (0..8).for_each(|_| _ = cache.answer_eviction(EvictionOutcome::Done));
+    assert_eq!(cache.answer_eviction(EvictionOutcome::Refused("no".into())).0, Step::Evict);
+    let steps = Vec::from_iter(answer_all(&mut cache).into_iter().map(|(step, _)| step));
+    assert_eq!((steps, leaving(&cache)), (vec![Step::Unmark; 8], 0));
+}
+
+#[test]
+fn a_shared_victim_goes_as_long_as_one_preemptor_wants_it() {
+    for (deleted, evictions) in [(&["p"][..], 1), (&["p", "q"], 0)] {
+        let (mut cache, mut scheduler) = Cache::leader();
+        ["x", "y"].into_iter().for_each(|name| cache.set(bound(member(name, 2, 2), "a")));
+        ["p", "q"].into_iter().for_each(|name| cache.set(urgent(name, 2)));
+        let [p, q] = scheduler.take().try_into().unwrap();
+        assert_eq!(cache.decide(&mut scheduler, &p, instead_of(&["x", "y"], &[("p", "a")])), None);
+        assert_eq!(cache.decide(&mut scheduler, &q, instead_of(&["x", "y"], &[("q", "a")])), None);
+        deleted.iter().for_each(|uid| cache.delete(uid));
+        let evicted = answer_all(&mut cache).into_iter().filter(|(step, _)| *step == Step::Evict);
+        assert_eq!(evicted.count(), 2 * evictions);
+    }
 }

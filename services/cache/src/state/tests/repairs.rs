@@ -4,7 +4,7 @@ use ullage_k8s::{Condition, Phase, Pod};
 use ullage_proto::cache::RefusalReason::*;
 
 use super::harness::*;
-use crate::{actor::Input, state::EvictionResult};
+use crate::{actor::Input, state::EvictionOutcome};
 
 const GANG: &str = "group//g";
 
@@ -22,19 +22,6 @@ fn after_a_crash() -> (Cache, Scheduler) {
     cache.set(Pod { priority: 1000, ..pod("urgent", 4) });
     let scheduler = cache.lead();
     (cache, scheduler)
-}
-
-/// The pods of the one eviction asked for since the last call, of which `evicted` then go.
-fn evict(cache: &mut Cache, evicted: usize) -> Vec<String> {
-    let [eviction] = std::mem::take(&mut cache.evictions).try_into().unwrap();
-    cache.input(Input::Evicted(EvictionResult {
-        key: eviction.key,
-        term: 1,
-        is_done: evicted == eviction.pods.len(),
-        refusal: None,
-    }));
-    eviction.pods[..evicted].iter().for_each(|pod| cache.delete(&pod.uid));
-    eviction.pods.iter().map(|pod| pod.uid.to_string()).collect()
 }
 
 #[test]
@@ -66,7 +53,7 @@ fn a_gang_is_evicted_only_after_its_time_and_a_failed_attempt() {
     assert_eq!(cache.evictions.len(), 0, "no scheduler has tried");
     let mut scheduler = cache.join().unwrap();
     cache.decide_next(&mut scheduler, wait("full"));
-    assert_eq!(evict(&mut cache, 0), ["p", "q"]);
+    assert_eq!(cache.evict(0), ["p", "q"]);
 
     // Nothing could be evicted, so it may still be completed.
     let gang = scheduler
@@ -79,7 +66,7 @@ fn a_gang_is_evicted_only_after_its_time_and_a_failed_attempt() {
     cache.pass(29);
     assert_eq!(cache.evictions.len(), 0);
     cache.pass(1);
-    assert_eq!(evict(&mut cache, 1), ["p", "q"]);
+    assert_eq!(cache.evict(1), ["p", "q"]);
 
     // A budget that spares the last pod must not keep the gang from being made whole again.
     cache.set(member("p2", 2, 3));
@@ -87,7 +74,7 @@ fn a_gang_is_evicted_only_after_its_time_and_a_failed_attempt() {
     cache.decide_next(&mut scheduler, wait("full"));
     cache.input(Input::Leave(scheduler.id));
     cache.pass(30);
-    assert_eq!(evict(&mut cache, 1), ["q"]);
+    assert_eq!(cache.evict(1), ["q"]);
     assert_eq!(cache.state.metrics.repairs.get("evicted"), 1);
 }
 
@@ -130,10 +117,7 @@ fn a_denied_member_keeps_its_room_until_the_gang_is_given_up() {
         "{:?}",
         cache.evictions
     );
-    assert_eq!(
-        (evict(&mut cache, 1), cache.free("a", "cpu"), cache.free("b", "cpu")),
-        (vec!["p".into()], 4, 4)
-    );
+    assert_eq!((cache.evict(1), cache.free("a", "cpu"), cache.free("b", "cpu")), (vec!["p".into()], 4, 4));
 }
 
 #[test]
@@ -158,9 +142,9 @@ fn late_binds_are_counted_and_only_the_excess_is_evicted() {
     // Another scheduler's bind is the kubelet's to judge.
     cache.set(pod("theirs", 9));
     cache.set(bound(pod("theirs", 9), "a"));
-    assert_eq!(evict(&mut cache, 0), ["excess"]);
+    assert_eq!(cache.evict(0), ["excess"]);
     cache.pass(5);
-    assert_eq!(evict(&mut cache, 1), ["excess"]);
+    assert_eq!(cache.evict(1), ["excess"]);
     assert_eq!(["harmless", "undone"].map(|outcome| cache.state.metrics.late_binds.get(outcome)), [2, 1]);
 }
 
@@ -170,7 +154,7 @@ fn a_late_bind_that_splits_a_gang_takes_the_whole_gang_with_it() {
     cache.set(old(member("p", 4, 2), "c", "q"));
     assert_eq!(cache.evictions.len(), 0, "a bind is still on its way");
     cache.confirm(member("q", 4, 2));
-    assert_eq!(evict(&mut cache, 2), ["p", "q"]);
+    assert_eq!(cache.evict(2), ["p", "q"]);
     assert_eq!(cache.state.metrics.repairs.get("evicted"), 1);
 }
 
@@ -194,7 +178,7 @@ fn a_late_member_of_a_gang_that_was_evicted_does_not_stay_alone() {
     cache.set(member("p", 1, 2));
     cache.set(old(member("p", 1, 2), "a", "evicted"));
     cache.pass(30);
-    assert_eq!(evict(&mut cache, 1), ["p"]);
+    assert_eq!(cache.evict(1), ["p"]);
 }
 
 #[test]
@@ -220,7 +204,7 @@ fn a_member_that_is_rejected_or_deleted_before_it_starts_leaves_its_gang_part_bo
             cache.delete("q");
         }
         cache.pass(30);
-        assert_eq!(evict(&mut cache, 1), ["p"]);
+        assert_eq!(cache.evict(1), ["p"]);
     }
 }
 
@@ -252,7 +236,7 @@ fn a_member_that_joins_on_the_strength_of_holds_is_part_bound_if_they_never_land
     cache.confirm(member("follower", 0, 2));
     ["p", "q"].into_iter().for_each(|name| cache.answer(name, Some("no")));
     cache.pass(30);
-    assert_eq!(evict(&mut cache, 1), ["follower"]);
+    assert_eq!(cache.evict(1), ["follower"]);
 }
 
 #[test]
@@ -261,7 +245,6 @@ fn members_that_land_while_their_gang_is_being_evicted_follow_at_once() {
     ["p", "q"].into_iter().for_each(|name| cache.set(member(name, 5, 2)));
     cache.set(old(member("p", 5, 2), "a", "q"));
     cache.set(old(member("q", 5, 2), "b", "p"));
-    let first = cache.evictions.pop().unwrap();
-    cache.input(Input::Evicted(EvictionResult { key: first.key, term: 1, is_done: true, refusal: None }));
-    assert_eq!(evict(&mut cache, 1), ["q"]);
+    assert_eq!(cache.answer_eviction(EvictionOutcome::Done).1, "p");
+    assert_eq!(cache.evict(1), ["q"]);
 }

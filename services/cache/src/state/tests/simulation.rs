@@ -11,7 +11,7 @@ use ullage_proto::cache::decision::Outcome;
 use super::harness::*;
 use crate::{
     actor::Input,
-    state::{BindResult, EvictionResult},
+    state::{BindResult, EvictionOutcome, EvictionResult, Step},
 };
 
 const NODES: [&str; 3] = ["a", "b", "c"];
@@ -72,25 +72,23 @@ impl World {
         }
     }
 
-    /// As the evictor does. Returns whether the leader crashed half way.
+    /// Answers every eviction request. Returns whether the leader crashed half way.
     fn evict(&mut self, may_crash: bool) -> bool {
-        let Some(eviction) = self.cache.evictions.pop() else { return false };
-        for pod in eviction.pods.iter().filter(|_| eviction.pods.len() > 1) {
-            self.store(Pod { disruption: Some(eviction.why.clone()), ..self.pods[&pod.uid].clone() });
-        }
-        for pod in &eviction.pods {
-            if may_crash && self.rng.u8(..3) == 0 {
-                return true;
+        while let Some(eviction) = self.cache.evictions.pop() {
+            let uid = &eviction.pod.uid;
+            match (eviction.step, self.pods.get(uid)) {
+                (Step::Mark, Some(pod)) => self.store(Pod { disruption: Some(eviction.why), ..pod.clone() }),
+                (Step::Evict, _) if may_crash && self.rng.u8(..3) == 0 => return true,
+                (Step::Evict, _) => {
+                    self.pods.remove(uid);
+                    self.cache.delete(uid);
+                }
+                _ => {}
             }
-            self.pods.remove(&pod.uid);
-            self.cache.delete(&pod.uid);
+            let result =
+                EvictionResult { attempt: eviction.attempt, term: 1, outcome: EvictionOutcome::Done };
+            self.cache.input(Input::Evicted(result));
         }
-        self.cache.input(Input::Evicted(EvictionResult {
-            key: eviction.key,
-            term: 1,
-            is_done: true,
-            refusal: None,
-        }));
         false
     }
 

@@ -3,13 +3,17 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use foldhash::{HashMap, HashMapExt};
+use prost::Message;
 use ullage_model::{
-    Affinity, Dimension, Labels, Member, Precedence, Preemption, Quorum, Shared, SortResource, SortRule,
-    Template, Unit,
+    Affinity, Claim, Dimension, Labels, Member, Precedence, Preemption, Quorum, Shared, SortResource,
+    SortRule, Template, Unit, Wanted,
 };
 use ullage_proto::cache as pb;
 
 use super::{Malformed, Wire};
+
+/// The most that a unit may take: what is left of a message that has 1 MiB of others, less its assignment's fields.
+pub const MAX_UNIT_BYTES: usize = ullage_mesh::MAX_MESSAGE_BYTES - (1 << 20) - (64 << 10);
 
 const SORT_RESOURCES: [(SortResource, pb::SortResource); 3] = [
     (SortResource::Cpu, pb::SortResource::Cpu),
@@ -23,6 +27,17 @@ impl Wire for Unit {
     fn to_wire(&self) -> pb::Unit {
         let mut templates = Vec::new();
         let mut indices = HashMap::new();
+        let (mut shared_wanted, mut wanted_indices) = (Vec::new(), HashMap::new());
+        let mut claim = |claim: &Claim| {
+            // By address, as comparing would read a list of nodes for each claim.
+            let index = claim.wanted.as_ref().map(|wanted| {
+                *wanted_indices.entry(Arc::as_ptr(wanted)).or_insert_with(|| {
+                    shared_wanted.push(wanted.to_wire());
+                    shared_wanted.len() as u32 - 1
+                })
+            });
+            pb::Claim { shared_wanted: index, ..Claim { wanted: None, ..claim.clone() }.to_wire() }
+        };
         let member = |member: &Member| {
             let template = *indices.entry(member.template.clone()).or_insert_with(|| {
                 templates.push(member.template.to_wire());
@@ -35,7 +50,7 @@ impl Wire for Unit {
                 role: member.role.to_wire(),
                 daemon: member.is_daemon,
                 labels: own.map(|(key, value)| (key.to_wire(), value.to_wire())).collect(),
-                claims: member.claims.to_wire(),
+                claims: member.claims.iter().map(&mut claim).collect(),
             }
         };
         let (needed, needed_by_role) = counts_to_wire(&self.needed);
@@ -49,7 +64,7 @@ impl Wire for Unit {
             Precedence::Running => pb::Precedence::Running,
             Precedence::PartBound => pb::Precedence::PartBound,
         };
-        pb::Unit {
+        let mut unit = pb::Unit {
             key: self.key.to_wire(),
             namespace: self.namespace.to_wire(),
             name: self.name.to_wire(),
@@ -69,7 +84,10 @@ impl Wire for Unit {
             sort_rules: self.affinity.sort_rules.iter().map(rule_to_wire).collect(),
             anchors: self.anchors.to_wire(),
             starving: self.is_starving,
-        }
+            shared_wanted,
+        };
+        inline_wanted(&mut unit);
+        unit
     }
 
     fn from_wire(unit: pb::Unit) -> Result<Self, Malformed> {
@@ -86,6 +104,16 @@ impl Wire for Unit {
         let shared = Arc::<Labels>::from_wire(unit.labels)?.shared();
         let templates = Vec::<Arc<Template>>::from_wire(unit.templates)?;
         let templates = Vec::from_iter(templates.into_iter().map(Shared::shared));
+        let shared_wanted = Vec::<Arc<Wanted>>::from_wire(unit.shared_wanted)?;
+        let claim = |claim: pb::Claim| {
+            let shared = claim.shared_wanted.map(|index| shared_wanted.get(index as usize).cloned());
+            let mut claim = Claim::from_wire(claim)?;
+            claim.wanted = match shared {
+                Some(shared) => Some(shared.ok_or(Malformed("a claim's shared_wanted is out of range"))?),
+                None => claim.wanted.map(Shared::shared),
+            };
+            Ok(claim)
+        };
         let member = |member: pb::Member| {
             let template =
                 templates.get(member.template as usize).ok_or(Malformed("a member has no template"))?;
@@ -94,8 +122,8 @@ impl Wire for Unit {
                 let own = member.labels.into_iter().map(|(key, value)| (key.into(), value.into()));
                 Arc::make_mut(&mut labels).extend(own);
             }
-            let (uid, role, claims) =
-                (member.uid.into(), member.role.into(), Wire::from_wire(member.claims)?);
+            let claims = member.claims.into_iter().map(claim).collect::<Result<_, _>>()?;
+            let (uid, role) = (member.uid.into(), member.role.into());
             Ok(Member { uid, template: template.clone(), labels, claims, role, is_daemon: member.daemon })
         };
         let roles = unit.needed_by_role.into_iter().map(|(role, count)| (role.into(), count as usize));
@@ -120,6 +148,24 @@ impl Wire for Unit {
             anchors: Wire::from_wire(unit.anchors)?,
             is_starving: unit.starving,
         })
+    }
+}
+
+/// Gives each claim its own copy of what it asks for if the unit then still fits, as every scheduler reads that form.
+fn inline_wanted(unit: &mut pb::Unit) {
+    if unit.shared_wanted.is_empty() {
+        return;
+    }
+    let sizes = Vec::from_iter(unit.shared_wanted.iter().map(Message::encoded_len));
+    let indices =
+        unit.members.iter().flat_map(|member| &member.claims).filter_map(|claim| claim.shared_wanted);
+    // Each copy may lengthen the three lengths that frame it.
+    let added: usize = indices.map(|index| sizes[index as usize] + 8).sum();
+    if unit.encoded_len() + added <= MAX_UNIT_BYTES + sizes.iter().sum::<usize>() {
+        let shared = std::mem::take(&mut unit.shared_wanted);
+        for claim in unit.members.iter_mut().flat_map(|member| &mut member.claims) {
+            claim.wanted = claim.shared_wanted.take().map(|index| shared[index as usize].clone());
+        }
     }
 }
 

@@ -1,0 +1,146 @@
+//! What a change to the cluster means for the units that wait, as kube-scheduler's cluster events do.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use ullage_model::{Change, Cluster, Name, Node, Occupant, Profile, Report};
+
+/// So many events are kept for the decisions that are under way.
+const LOG_LEN: usize = 8192;
+
+#[derive(Debug, PartialEq)]
+pub(super) enum ClusterEvent {
+    /// This node may fit more than it did.
+    Freed(Name),
+    /// Pods on these nodes may have become easier to evict.
+    Preemptible(Vec<Name>),
+    /// This node, or its report, changed in any way, or a reservation there did.
+    NodeChanged(Name),
+    /// Some node gained, lost or changed this label.
+    Label(Name),
+    /// Some node came, went or changed its taints.
+    Taints,
+    /// This pod came to this node, left it or changed.
+    Pod(Name, Arc<Profile>),
+    /// A volume became available.
+    Volume,
+    /// A pod stopped using this claim.
+    Claim(Name),
+    Namespace,
+    Budget,
+}
+
+impl ClusterEvent {
+    /// The node on which something changed.
+    pub(super) fn node(&self) -> Option<&Name> {
+        match self {
+            Self::NodeChanged(node) | Self::Pod(node, _) => Some(node),
+            _ => None,
+        }
+    }
+
+    /// The events of a change that is about to be applied to `cluster`.
+    pub(super) fn of(change: &Change, cluster: &Cluster) -> Vec<Self> {
+        let report = |name| cluster.report(cluster.id(name)?);
+        match change {
+            Change::Node(node) => of_node(&node.name, cluster.node_named(&node.name), Some(node)),
+            Change::NodeRemoved(name) => of_node(name, cluster.node_named(name), None),
+            Change::Report(new) => of_report(&new.node, report(&new.node), Some(new)),
+            Change::ReportRemoved(name) => of_report(name, report(name), None),
+            Change::Occupant(new) => of_occupant(cluster.occupant(&new.uid), Some(new)),
+            Change::OccupantRemoved(uid) => of_occupant(cluster.occupant(uid), None),
+            Change::Volume(_, Some(_)) => vec![Self::Volume],
+            Change::Namespace(..) => vec![Self::Namespace],
+            Change::Budget(..) => vec![Self::Budget],
+            Change::Volume(_, None) | Change::Gang(..) => Vec::new(),
+        }
+    }
+}
+
+fn of_node(name: &Name, old: Option<&Node>, new: Option<&Node>) -> Vec<ClusterEvent> {
+    let mut events = vec![ClusterEvent::NodeChanged(name.clone())];
+    for (one, other) in [(old, new), (new, old)] {
+        for (key, value) in one.iter().flat_map(|node| node.labels.iter()) {
+            if other.and_then(|node| node.labels.get(key)) != Some(value) {
+                events.push(ClusterEvent::Label(key.clone()));
+            }
+        }
+    }
+    if old.map(|node| &node.taints) != new.map(|node| &node.taints) {
+        events.push(ClusterEvent::Taints);
+    }
+    if new.is_some() {
+        events.push(ClusterEvent::Freed(name.clone()));
+    }
+    events
+}
+
+fn of_report(node: &Name, old: Option<&Report>, new: Option<&Report>) -> Vec<ClusterEvent> {
+    let is_only_lower = old.zip(new).is_some_and(|(old, new)| {
+        old.details == new.details && new.allocatable.minus(&old.allocatable).is_empty()
+    });
+    let mut events = vec![ClusterEvent::NodeChanged(node.clone())];
+    if !is_only_lower {
+        events.push(ClusterEvent::Freed(node.clone()));
+    }
+    events
+}
+
+fn of_occupant(old: Option<&Occupant>, new: Option<&Occupant>) -> Vec<ClusterEvent> {
+    let mut events = Vec::new();
+    let differs = |is_same: fn(&Occupant, &Occupant) -> bool| {
+        old.zip(new).is_none_or(|(old, new)| old.node != new.node || !is_same(old, new))
+    };
+    if let Some(old) = old {
+        if differs(|a, b| {
+            (&a.requests, &a.tenure, &a.mounts, &a.zones) == (&b.requests, &b.tenure, &b.mounts, &b.zones)
+        }) {
+            events.push(ClusterEvent::Freed(old.node.clone()));
+        }
+        if differs(|a, b| a.mounts == b.mounts) {
+            for mount in &old.mounts {
+                events.push(ClusterEvent::Claim(mount.claim.clone()));
+                if !mount.chosen.is_empty() {
+                    events.push(ClusterEvent::Volume);
+                }
+            }
+        }
+    }
+    if differs(|a, b| (&a.pod, &a.requests) == (&b.pod, &b.requests)) {
+        for Occupant { node, pod, .. } in old.into_iter().chain(new) {
+            events.push(match pod {
+                Some(pod) => ClusterEvent::Pod(node.clone(), pod.clone()),
+                None => ClusterEvent::NodeChanged(node.clone()),
+            });
+        }
+    }
+    events
+}
+
+/// The latest events. A position is the number of events before it.
+#[derive(Default)]
+pub(super) struct EventLog {
+    recent: VecDeque<ClusterEvent>,
+    end: u64,
+}
+
+impl EventLog {
+    pub(super) fn position(&self) -> u64 {
+        self.end
+    }
+
+    pub(super) fn extend(&mut self, events: Vec<ClusterEvent>) {
+        self.end += events.len() as u64;
+        self.recent.extend(events);
+    }
+
+    /// Each with the position after it. `None` if some of them have been dropped.
+    pub(super) fn since(&self, position: u64) -> Option<impl Iterator<Item = (u64, &ClusterEvent)>> {
+        let start = self.recent.len().checked_sub(usize::try_from(self.end.checked_sub(position)?).ok()?)?;
+        Some((position + 1..).zip(self.recent.range(start..)))
+    }
+
+    /// Drops the oldest. It is called only once the leader has read them all.
+    pub(super) fn trim(&mut self) {
+        self.recent.drain(..self.recent.len().saturating_sub(LOG_LEN));
+    }
+}

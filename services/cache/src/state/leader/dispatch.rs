@@ -1,0 +1,168 @@
+//! Which scheduler gets which unit, and in what order their answers count.
+//!
+//! One scheduler gets every unit for as long as it keeps up, since it cannot race itself. Once it falls behind, units
+//! go to all of them, and each is told a share of the cluster to try first. A placement is then not judged until the
+//! more urgent units that were assigned before it have been, so contested capacity goes where one scheduler would
+//! have put it.
+
+mod scheduler;
+
+use std::{
+    collections::BTreeMap,
+    sync::atomic::{AtomicU64, Ordering},
+    time::Duration,
+};
+
+use tokio::time::Instant;
+use tonic::Status;
+use ullage_model::{Name, Share};
+use ullage_proto::cache::{Assignment, Decision, Hello, Refusal};
+
+pub(crate) use self::scheduler::Outbox;
+use self::scheduler::Scheduler;
+pub(super) use self::scheduler::{Lost, Ticket};
+
+pub(crate) const MAX_WINDOW: u32 = 1024;
+const MAX_SCHEDULERS: usize = 256;
+/// Schedulers are behind once a unit has been with one for this long, or units have waited this long for a place.
+const BEHIND: Duration = Duration::from_millis(100);
+/// All of them get units until none has been behind for this long.
+const CAUGHT_UP: Duration = Duration::from_secs(1);
+/// A scheduler that holds others up gets at most so many more undecided units than they have. Otherwise it would take
+/// the rest of a burst, as only its window has places.
+const MAX_EXCESS: usize = 16;
+
+/// Never reused, so that a stream from an earlier term is never taken for a current one.
+pub(crate) type SchedulerId = u64;
+
+#[derive(Default)]
+pub(super) struct Dispatch {
+    schedulers: BTreeMap<SchedulerId, Scheduler>,
+    assignments: u64,
+    /// Since when a ready unit has found no place in a window.
+    full_since: Option<Instant>,
+    parallel_until: Option<Instant>,
+}
+
+impl Dispatch {
+    pub(super) fn len(&self) -> usize {
+        self.schedulers.len()
+    }
+
+    pub(super) fn names(&self) -> Vec<String> {
+        self.schedulers.values().map(|scheduler| scheduler.name().into()).collect()
+    }
+
+    pub(super) fn welcome(
+        &mut self,
+        hello: &Hello,
+        outbox: Outbox,
+        term: u64,
+    ) -> Result<SchedulerId, Status> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        if self.schedulers.len() >= MAX_SCHEDULERS {
+            return Err(Status::resource_exhausted(format!(
+                "a cache serves at most {MAX_SCHEDULERS} schedulers"
+            )));
+        }
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        self.schedulers.insert(id, Scheduler::welcome(hello, outbox, term));
+        Ok(id)
+    }
+
+    /// Ends a scheduler's stream. Returns the units that it had, in the order that it got them.
+    pub(super) fn remove(&mut self, id: SchedulerId, why: &str) -> Vec<Lost> {
+        self.schedulers.remove(&id).map(|scheduler| scheduler.dismiss(why)).unwrap_or_default()
+    }
+
+    /// Whether a scheduler can take the unit that is ready.
+    pub(super) fn has_place(&mut self, now: Instant) -> bool {
+        let oldest = self.schedulers.values().filter_map(Scheduler::busy_since).chain(self.full_since).min();
+        if self.schedulers.len() > 1 && oldest.is_some_and(|since| since + BEHIND <= now) {
+            self.parallel_until = Some(now + CAUGHT_UP);
+        }
+        let has_place = self.choose(None, now).is_some();
+        if !has_place {
+            self.full_since.get_or_insert(now);
+        }
+        has_place
+    }
+
+    /// No unit is waiting for a scheduler.
+    pub(super) fn caught_up(&mut self) {
+        self.full_since = None;
+    }
+
+    /// `node` is one that the unit is likely to be put on.
+    pub(super) fn assign(
+        &mut self,
+        assignment: Assignment,
+        ticket: Ticket,
+        node: Option<&Name>,
+        now: Instant,
+    ) {
+        if let Some(scheduler) = self.choose(node, now).and_then(|id| self.schedulers.get_mut(&id)) {
+            self.assignments += 1;
+            scheduler.assign(self.assignments, assignment, ticket, now);
+        }
+    }
+
+    pub(super) fn receive(&mut self, id: SchedulerId, decisions: Vec<Decision>, now: Instant) {
+        if let Some(scheduler) = self.schedulers.get_mut(&id) {
+            for decision in decisions {
+                scheduler.receive(decision, now);
+            }
+        }
+    }
+
+    /// The next decision to judge, with the ticket that it answers if it has one. It must get a [`verdict`](Self::verdict).
+    pub(super) fn next_decision(&mut self, now: Instant) -> Option<(SchedulerId, Decision, Option<Ticket>)> {
+        loop {
+            let heads = self.schedulers.iter().filter_map(|(&id, scheduler)| Some((scheduler.head()?, id)));
+            let may_go = |(head, id): &(scheduler::Head, SchedulerId)| {
+                let mut others = self.schedulers.iter().filter(|(other, _)| *other != id);
+                head.rank
+                    .is_none_or(|rank| !others.any(|(_, other)| other.owes_answer(head.number, rank, now)))
+            };
+            let (_, id) = heads.filter(may_go).min_by_key(|(head, _)| head.number)?;
+            if let Some((decision, ticket)) = self.schedulers.get_mut(&id)?.pop_answer() {
+                return Some((id, decision, ticket));
+            }
+        }
+    }
+
+    pub(super) fn verdict(&mut self, id: SchedulerId, decision: u64, refusal: Option<Refusal>) {
+        if let Some(scheduler) = self.schedulers.get_mut(&id) {
+            scheduler.verdict(decision, refusal);
+        }
+    }
+
+    /// Sends what is unsent. Returns the schedulers to drop, with the reason.
+    pub(super) fn flush(&mut self, now: Instant) -> Vec<(SchedulerId, &'static str)> {
+        let count = if self.is_parallel(now) { self.schedulers.len() as u32 } else { 0 };
+        let each = (0..).zip(&mut self.schedulers);
+        each.filter_map(|(index, (&id, it))| Some((id, it.flush(Share::new(index, count), now).err()?)))
+            .collect()
+    }
+
+    fn is_parallel(&self, now: Instant) -> bool {
+        self.parallel_until.is_some_and(|until| now < until)
+    }
+
+    fn choose(&self, node: Option<&Name>, now: Instant) -> Option<SchedulerId> {
+        if !self.is_parallel(now) {
+            // The first of those that take the most at once.
+            let (&id, first) =
+                self.schedulers.iter().rev().max_by_key(|(_, scheduler)| scheduler.window())?;
+            return first.has_place().then_some(id);
+        }
+        let count = self.schedulers.len() as u32;
+        let owns_node =
+            |index| Share::new(index, count).zip(node).is_some_and(|(share, node)| share.has(node));
+        let held_up = self.schedulers.values().filter(|it| it.is_held_up() && !it.is_silent(now));
+        let most = held_up.map(|it| it.undecided() + MAX_EXCESS).min().unwrap_or(usize::MAX);
+        let free = (0..).zip(&self.schedulers).filter(|(_, (_, it))| it.has_place() && it.undecided() < most);
+        let best = free.min_by_key(|&(index, (_, it))| (it.is_silent(now), !owns_node(index), it.load()));
+        best.map(|(_, (&id, _))| id)
+    }
+}

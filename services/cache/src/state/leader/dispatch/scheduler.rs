@@ -1,0 +1,270 @@
+//! One connected scheduler: what it has been given, what it has answered, and what it is still to be told.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
+
+use foldhash::HashMap;
+use hashlink::LinkedHashMap;
+use prost::Message;
+use tokio::{sync::mpsc, time::Instant};
+use tonic::Status;
+use ullage_mesh::Span;
+use ullage_model::{Name, Share};
+use ullage_proto::cache::{
+    self as pb, Assignment, Decision, Hello, Refusal, Verdict, Welcome, WorkResponse, decision::Outcome,
+    work_response::Greeting,
+};
+
+use super::MAX_WINDOW;
+use crate::{feed::BATCH_BYTES, state::roster::Rank};
+
+/// The most that a repeated field adds to each of its messages.
+const FRAMING_BYTES: usize = 5;
+const REMEMBERED_VERDICTS: usize = 4096;
+/// A scheduler that has units and decides none of them for this long holds up no other's decisions.
+const SILENT: Duration = Duration::from_secs(2);
+/// After this long it is taken for hung.
+const HUNG: Duration = Duration::from_secs(15);
+/// Schedulers hear something this often, so that they can tell an idle leader from a frozen one.
+const HEARTBEAT: Duration = Duration::from_millis(800);
+
+pub(crate) type Outbox = mpsc::Sender<Result<WorkResponse, Status>>;
+
+/// The record of one assignment, until its decision is judged.
+pub(in crate::state::leader) struct Ticket {
+    pub(in crate::state::leader) key: Name,
+    pub(in crate::state::leader) rank: Rank,
+    /// Open until the unit is decided.
+    pub(in crate::state::leader) span: Span,
+    /// The scheduler decides on a state that has the cluster's events up to this position.
+    pub(in crate::state::leader) position: u64,
+    /// A decision by the same scheduler was refused while this was out, and this one may rest on it.
+    pub(in crate::state::leader) may_be_stale: bool,
+}
+
+/// A unit that a scheduler had when it went.
+pub(in crate::state::leader) struct Lost {
+    pub(in crate::state::leader) key: Name,
+    pub(in crate::state::leader) generation: u64,
+    pub(in crate::state::leader) was_answered: bool,
+}
+
+/// The first answer that waits to be judged.
+pub(super) struct Head<'a> {
+    /// Of its assignment, or zero if it has none.
+    pub(super) number: u64,
+    /// Set if it would take capacity, and so must wait for more urgent units.
+    pub(super) rank: Option<&'a Rank>,
+}
+
+struct Unanswered {
+    ticket: Ticket,
+    generation: u64,
+    since: Instant,
+}
+
+struct Answer {
+    decision: Decision,
+    /// With its number.
+    ticket: Option<(u64, Ticket)>,
+}
+
+pub(super) struct Scheduler {
+    name: String,
+    window: usize,
+    outbox: Outbox,
+    /// By the number of the assignment.
+    unanswered: BTreeMap<u64, Unanswered>,
+    /// Those numbers, by unit key and generation.
+    numbers: HashMap<(Name, u64), u64>,
+    /// In the order that they came.
+    answers: VecDeque<Answer>,
+    last_heard: Option<Instant>,
+    last_sent: Option<Instant>,
+    share: Option<Share>,
+    verdicts: LinkedHashMap<u64, Option<Refusal>>,
+    unsent_verdicts: Vec<Verdict>,
+    unsent_assignments: Vec<Assignment>,
+}
+
+impl Scheduler {
+    pub(super) fn welcome(hello: &Hello, outbox: Outbox, term: u64) -> Self {
+        let greeting = Some(Greeting::Welcome(Welcome { term }));
+        let _ = outbox.try_send(Ok(WorkResponse { greeting, ..WorkResponse::default() }));
+        let name = ullage_mesh::clip(&hello.name);
+        tracing::info!(scheduler = name, "a scheduler joined");
+        Self {
+            name,
+            window: hello.window as usize,
+            outbox,
+            unanswered: BTreeMap::new(),
+            numbers: HashMap::default(),
+            answers: VecDeque::new(),
+            last_heard: None,
+            last_sent: None,
+            share: None,
+            verdicts: LinkedHashMap::new(),
+            unsent_verdicts: Vec::new(),
+            unsent_assignments: Vec::new(),
+        }
+    }
+
+    pub(super) fn dismiss(self, why: &str) -> Vec<Lost> {
+        tracing::info!(scheduler = self.name, "a scheduler left: {why}");
+        let _ = self.outbox.try_send(Err(Status::aborted(format!("this scheduler was dropped: {why}"))));
+        let answered = self.answers.into_iter().filter_map(|Answer { decision, ticket }| {
+            Some(Lost { key: ticket?.1.key, generation: decision.generation, was_answered: true })
+        });
+        let unanswered = self.unanswered.into_values();
+        answered
+            .chain(unanswered.map(|it| Lost {
+                key: it.ticket.key,
+                generation: it.generation,
+                was_answered: false,
+            }))
+            .collect()
+    }
+
+    pub(super) fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub(super) fn window(&self) -> usize {
+        self.window
+    }
+
+    /// How many units it has that are not yet judged.
+    pub(super) fn load(&self) -> usize {
+        self.unanswered.len() + self.answers.len()
+    }
+
+    pub(super) fn undecided(&self) -> usize {
+        self.unanswered.len()
+    }
+
+    /// Its window is full, and some of its answers wait for other schedulers'.
+    pub(super) fn is_held_up(&self) -> bool {
+        !self.has_place() && !self.answers.is_empty()
+    }
+
+    pub(super) fn has_place(&self) -> bool {
+        self.load() < self.window
+    }
+
+    /// When it got the oldest unit that it has not answered.
+    pub(super) fn busy_since(&self) -> Option<Instant> {
+        self.unanswered.first_key_value().map(|(_, it)| it.since)
+    }
+
+    pub(super) fn is_silent(&self, now: Instant) -> bool {
+        self.silence(now) > SILENT
+    }
+
+    /// Whether it is working on a unit that was assigned before `number`, and is more urgent than `rank`.
+    pub(super) fn owes_answer(&self, number: u64, rank: &Rank, now: Instant) -> bool {
+        !self.is_silent(now) && self.unanswered.range(..number).any(|(_, it)| it.ticket.rank < *rank)
+    }
+
+    pub(super) fn assign(&mut self, number: u64, assignment: Assignment, ticket: Ticket, now: Instant) {
+        if self.unanswered.is_empty() {
+            self.last_heard = Some(now);
+        }
+        self.numbers.insert((ticket.key.clone(), assignment.generation), number);
+        self.unanswered.insert(number, Unanswered { ticket, generation: assignment.generation, since: now });
+        self.unsent_assignments.push(assignment);
+    }
+
+    pub(super) fn receive(&mut self, decision: Decision, now: Instant) {
+        // A repeat must not use up a later assignment of the same unit.
+        let is_repeat = self.verdicts.contains_key(&decision.id);
+        let key = (Name::from(&decision.unit), decision.generation);
+        let number = if is_repeat { None } else { self.numbers.remove(&key) };
+        let ticket = number.and_then(|number| Some((number, self.unanswered.remove(&number)?.ticket)));
+        if ticket.is_some() {
+            self.last_heard = Some(now);
+        }
+        self.answers.push_back(Answer { decision, ticket });
+    }
+
+    pub(super) fn head(&self) -> Option<Head<'_>> {
+        let Answer { decision, ticket } = self.answers.front()?;
+        let takes_capacity = match &decision.outcome {
+            Some(Outcome::Wait(wait)) => !wait.reserve.is_empty(),
+            outcome => outcome.is_some(),
+        };
+        // More than a window of answers is a flood, which must not pile up.
+        let must_wait = takes_capacity && self.answers.len() <= MAX_WINDOW as usize;
+        Some(match ticket {
+            Some((number, ticket)) => Head { number: *number, rank: must_wait.then_some(&ticket.rank) },
+            None => Head { number: 0, rank: None },
+        })
+    }
+
+    /// `None` for a repeat, which gets its first verdict again.
+    pub(super) fn pop_answer(&mut self) -> Option<(Decision, Option<Ticket>)> {
+        let Answer { decision, ticket } = self.answers.pop_front()?;
+        if let Some(refusal) = self.verdicts.get(&decision.id).filter(|_| ticket.is_none()) {
+            self.unsent_verdicts.push(Verdict { id: decision.id, refusal: refusal.clone() });
+            return None;
+        }
+        Some((decision, ticket.map(|(_, ticket)| ticket)))
+    }
+
+    pub(super) fn verdict(&mut self, decision: u64, refusal: Option<Refusal>) {
+        if refusal.is_some() {
+            let answered = self.answers.iter_mut().filter_map(|it| Some(&mut it.ticket.as_mut()?.1));
+            for ticket in self.unanswered.values_mut().map(|it| &mut it.ticket).chain(answered) {
+                ticket.may_be_stale = true;
+            }
+        }
+        if self.verdicts.len() >= REMEMBERED_VERDICTS {
+            self.verdicts.pop_front();
+        }
+        self.verdicts.insert(decision, refusal.clone());
+        self.unsent_verdicts.push(Verdict { id: decision, refusal });
+    }
+
+    /// Fails with the reason to drop it. Verdicts go first, so that nothing assigned after a refusal is decided before
+    /// that is heard.
+    pub(super) fn flush(&mut self, share: Option<Share>, now: Instant) -> Result<(), &'static str> {
+        if self.silence(now) > HUNG {
+            return Err("it decided nothing for 15 s");
+        }
+        if self.outbox.is_closed() {
+            return Err("its stream ended");
+        }
+        let (mut verdicts, mut assignments) =
+            (self.unsent_verdicts.drain(..), self.unsent_assignments.drain(..));
+        while verdicts.len() + assignments.len() > 0
+            || self.share != share
+            || *self.last_sent.get_or_insert(now) + HEARTBEAT <= now
+        {
+            (self.last_sent, self.share) = (Some(now), share);
+            let share = share.map(Share::parts).map(|(index, count)| pb::Share { index, count });
+            let (mut response, mut bytes) = (WorkResponse { share, ..WorkResponse::default() }, 0);
+            while bytes < BATCH_BYTES {
+                if let Some(verdict) = verdicts.next() {
+                    bytes += verdict.encoded_len() + FRAMING_BYTES;
+                    response.verdicts.push(verdict);
+                } else if let Some(assignment) = assignments.next() {
+                    bytes += assignment.encoded_len() + FRAMING_BYTES;
+                    response.assignments.push(assignment);
+                } else {
+                    break;
+                }
+            }
+            self.outbox.try_send(Ok(response)).or(Err("it does not read its stream"))?;
+        }
+        Ok(())
+    }
+
+    /// For how long it has had units and answered none.
+    fn silence(&self, now: Instant) -> Duration {
+        match self.last_heard {
+            Some(at) if !self.unanswered.is_empty() => now.duration_since(at),
+            _ => Duration::ZERO,
+        }
+    }
+}

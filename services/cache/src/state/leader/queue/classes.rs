@@ -1,0 +1,246 @@
+//! The unschedulable units, in classes of those that would get the same answer.
+
+use std::{
+    collections::BTreeSet,
+    hash::{Hash, Hasher},
+    sync::Arc,
+};
+
+use foldhash::HashMap;
+use ullage_model::{Cluster, Member, Name, Unit, Wait};
+
+use super::{
+    demand::{Demand, is_own_case},
+    demands::{DemandId, Demands},
+    interests::{Interest, Interests},
+};
+use crate::state::roster::Rank;
+
+pub(super) type ClassId = u64;
+
+/// A scheduler's answer that a unit does not fit.
+#[derive(Clone)]
+pub(in crate::state::leader) struct Failure {
+    pub(in crate::state::leader) wait: Arc<Wait>,
+    /// It follows from the unit's constraints and the cluster's state alone.
+    pub(in crate::state::leader) is_conclusive: bool,
+    /// It takes account of the cluster's events up to this position.
+    pub(in crate::state::leader) position: u64,
+}
+
+pub(super) struct Class {
+    /// One of its units, present or past, which stands for them all.
+    pub(super) example: Arc<Unit>,
+    /// The latest.
+    pub(super) failure: Failure,
+    /// The position of the last event, other than freed capacity, that may help.
+    pub(super) hinted: u64,
+    pub(super) demands: Vec<DemandId>,
+    units: BTreeSet<(Rank, Name)>,
+}
+
+/// A unit, without its name and its pods' UIDs.
+struct Signature(Arc<Unit>);
+
+#[derive(Default)]
+pub(super) struct Classes {
+    all: HashMap<ClassId, Class>,
+    /// Those that like units may join.
+    by_signature: HashMap<Signature, ClassId>,
+    /// By unit key.
+    of_unit: HashMap<Name, (ClassId, Rank)>,
+    demands: Demands,
+    interests: Interests,
+    last_id: ClassId,
+}
+
+impl Class {
+    pub(super) fn first(&self) -> Option<&(Rank, Name)> {
+        self.units.first()
+    }
+
+    /// Something other than freed capacity may have helped since it last failed.
+    pub(super) fn is_hinted(&self) -> bool {
+        self.hinted > self.failure.position
+    }
+}
+
+impl Classes {
+    pub(super) fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
+    pub(super) fn keys(&self) -> impl Iterator<Item = &Name> {
+        self.of_unit.keys()
+    }
+
+    pub(super) fn get(&mut self, id: ClassId) -> Option<&mut Class> {
+        self.all.get_mut(&id)
+    }
+
+    pub(super) fn demands(&mut self) -> &mut Demands {
+        &mut self.demands
+    }
+
+    pub(super) fn interests(&self) -> &Interests {
+        &self.interests
+    }
+
+    /// Why a unit like this one has failed, if any that still waits has.
+    pub(super) fn failure_of_like(&self, unit: &Arc<Unit>, cluster: &Cluster) -> Option<&Failure> {
+        Some(&self.all.get(&self.like(unit, cluster)?)?.failure)
+    }
+
+    /// The units like this one that show another reason than `failure`, which is newer.
+    pub(super) fn outdated_by(&self, unit: &Arc<Unit>, failure: &Failure, cluster: &Cluster) -> Vec<Name> {
+        let class = self.like(unit, cluster).and_then(|id| self.all.get(&id)).filter(|class| {
+            failure.is_conclusive
+                && failure.position >= class.failure.position
+                && failure.wait.reason != class.failure.wait.reason
+        });
+        class.into_iter().flat_map(|class| &class.units).map(|(_, key)| key.clone()).collect()
+    }
+
+    pub(super) fn has(&self, key: &Name) -> bool {
+        self.of_unit.contains_key(key)
+    }
+
+    pub(super) fn add(&mut self, unit: &Arc<Unit>, rank: &Rank, failure: Failure, cluster: &Cluster) {
+        let like = self.like(unit, cluster).filter(|_| failure.is_conclusive);
+        let id = like.unwrap_or_else(|| self.create(unit, failure.clone(), cluster));
+        self.of_unit.insert(unit.key.clone(), (id, rank.clone()));
+        self.change(id, |class| {
+            class.units.insert((rank.clone(), unit.key.clone()));
+            if failure.position >= class.failure.position {
+                class.failure = failure;
+            }
+        });
+    }
+
+    pub(super) fn remove(&mut self, key: &Name) {
+        if let Some((id, rank)) = self.of_unit.remove(key) {
+            self.change(id, |class| _ = class.units.remove(&(rank, key.clone())));
+        }
+    }
+
+    /// Other pods' anti-affinity may have come to select the class, and has topology keys of its own.
+    pub(super) fn review_interest(&mut self, id: ClassId, cluster: &Cluster) {
+        if let Some(class) = self.all.get(&id) {
+            self.interests.set(id, Interest::of(&class.example, &class.failure, cluster));
+        }
+    }
+
+    #[cfg(test)]
+    pub(super) fn entries(&self) -> usize {
+        let Self { all, by_signature, of_unit, demands, interests, last_id: _ } = self;
+        all.len() + by_signature.len() + of_unit.len() + demands.entries() + interests.entries()
+    }
+
+    fn like(&self, unit: &Arc<Unit>, cluster: &Cluster) -> Option<ClassId> {
+        if self.by_signature.is_empty() || is_own_case(unit, cluster) {
+            return None;
+        }
+        self.by_signature.get(&Signature(unit.clone())).copied()
+    }
+
+    fn create(&mut self, unit: &Arc<Unit>, failure: Failure, cluster: &Cluster) -> ClassId {
+        self.last_id += 1;
+        let (id, mut demands) = (self.last_id, Vec::new());
+        if failure.wait.wake_on_room {
+            let demand = Demand::of(unit, cluster);
+            if unit.is_starving {
+                demands.push(self.demands.add(demand.of_one_member()));
+            }
+            demands.push(self.demands.add(demand));
+            demands.dedup();
+        }
+        if failure.is_conclusive && !is_own_case(unit, cluster) {
+            self.by_signature.insert(Signature(unit.clone()), id);
+        }
+        self.all
+            .insert(id, Class { example: unit.clone(), failure, hinted: 0, demands, units: BTreeSet::new() });
+        self.review_interest(id, cluster);
+        id
+    }
+
+    /// Keeps the indexes right. A class goes with its last unit.
+    fn change(&mut self, id: ClassId, change: impl FnOnce(&mut Class)) {
+        let Some(class) = self.all.get_mut(&id) else { return };
+        let before = class.first().map(|(rank, _)| rank.clone());
+        change(class);
+        let after = class.first().map(|(rank, _)| rank);
+        if before.as_ref() != after {
+            for &demand in &class.demands {
+                self.demands.rerank(demand, id, before.as_ref(), after);
+            }
+        }
+        if after.is_none()
+            && let Some(class) = self.all.remove(&id)
+        {
+            self.interests.remove(id);
+            let signature = Signature(class.example);
+            if self.by_signature.get(&signature) == Some(&id) {
+                self.by_signature.remove(&signature);
+            }
+        }
+    }
+}
+
+impl Signature {
+    fn terms(&self) -> impl Eq {
+        let Unit {
+            key: _,
+            name: _,
+            labels: _,
+            members: _,
+            namespace,
+            priority,
+            precedence,
+            preemption,
+            spared,
+            needed,
+            min_resources,
+            affinity,
+            anchors,
+            is_starving,
+        } = &*self.0;
+        (
+            namespace,
+            priority,
+            precedence,
+            preemption,
+            spared,
+            needed,
+            min_resources,
+            affinity,
+            anchors,
+            is_starving,
+        )
+    }
+
+    fn members(&self) -> impl Iterator<Item = impl Eq> {
+        let members = self.0.members.iter();
+        members.map(|Member { uid: _, template, labels, claims, role, is_daemon }| {
+            (template, labels, claims, role, is_daemon)
+        })
+    }
+}
+
+impl PartialEq for Signature {
+    fn eq(&self, other: &Self) -> bool {
+        self.terms() == other.terms() && self.members().eq(other.members())
+    }
+}
+
+impl Eq for Signature {}
+
+impl Hash for Signature {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let unit = &self.0;
+        let first = unit
+            .members
+            .first()
+            .map(|it| (&it.template, &it.labels, it.claims.first().map(|it| &it.mount.claim)));
+        (&unit.namespace, unit.priority, unit.members.len(), first).hash(state);
+    }
+}

@@ -1,0 +1,275 @@
+//! The capacity that a unit cannot do without, and how much of it a node could give.
+//!
+//! Everything here errs on the side of "it may fit", since a unit that is not woken is not looked at again.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use ullage_model::{
+    Bond, Cluster, Counter, Member, Misfit, Name, Needs, NodeId, Occupant, Precedence, Preemption, Profile,
+    Purpose, Resources, Template, Unit,
+};
+
+/// What is equal for units that the same capacity could help.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Demand {
+    /// A node that cannot take this helps no member.
+    pub(super) least: Shape,
+    /// The unit needs `count` of these within one domain of `topology`.
+    pub(super) counted: Shape,
+    pub(super) count: usize,
+    pub(super) topology: Vec<Name>,
+    /// Its minimum resources, if they are more than its members ask for.
+    pub(super) total: Resources,
+    priority: i32,
+    preemption: Preemption,
+    precedence: Precedence,
+    /// The unit's key, if what it may take or evict is its own affair.
+    owner: Option<Name>,
+}
+
+/// A pod, without its rules about other pods.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub(super) struct Shape {
+    pub(super) requests: Resources,
+    /// What the node must admit. `None` is anything.
+    admission: Option<Arc<Template>>,
+    /// Two cannot share a node.
+    pub(super) is_solitary: bool,
+}
+
+impl Shape {
+    fn of(unit: &Unit, Member { template, labels, .. }: &Member, cluster: &Cluster) -> Self {
+        let mut apart = template.presence.terms.iter().filter(|term| term.bond == Bond::Apart);
+        let avoids_itself = apart.any(|term| {
+            // Without the label, a node is in no domain and takes any number.
+            term.topology_key == "kubernetes.io/hostname"
+                && term.pods.matches(&unit.namespace, labels, cluster)
+        });
+        let admission = Template {
+            node_selector: template.node_selector.clone(),
+            node_affinity: template.node_affinity.clone(),
+            tolerations: template.tolerations.clone(),
+            qos_level: template.qos_level.clone(),
+            ..Template::default()
+        };
+        Self {
+            requests: template.requests.filter(|_, amount| amount > 0),
+            admission: Some(admission.into()),
+            is_solitary: avoids_itself || !template.presence.ports.is_empty(),
+        }
+    }
+}
+
+impl Demand {
+    pub(super) fn of(unit: &Unit, cluster: &Cluster) -> Self {
+        let mut kinds = HashMap::<&Arc<Template>, (usize, usize)>::default();
+        for (index, member) in unit.members.iter().enumerate() {
+            kinds.entry(&member.template).or_insert((0, index)).0 += 1;
+        }
+        let (most, index) = kinds.values().copied().max().unwrap_or_default();
+        let mut counted = unit.members.get(index).map(|it| Shape::of(unit, it, cluster)).unwrap_or_default();
+        counted.is_solitary &= unit.members.iter().all(|member| member.labels == unit.members[index].labels);
+        let mut count = most.saturating_sub(unit.members.len().saturating_sub(unit.needed.members));
+        let mut least = counted.clone();
+        if kinds.len() > 1 {
+            let smallest = |name: &str| kinds.keys().map(|it| it.requests.get(name).unwrap_or(0)).min();
+            let requests =
+                counted.requests.iter().map(|(name, _)| (name.clone(), smallest(name).unwrap_or(0)));
+            least = Shape { requests: requests.filter(|it| it.1 > 0).collect(), ..Shape::default() };
+        }
+        if count == 0 {
+            (counted, count) = (least.clone(), 1);
+        }
+        let mut total = Resources::default();
+        if !unit.min_resources.is_empty()
+            && let requests = Resources::total(unit.members.iter().map(|it| &it.template.requests))
+            && !unit.min_resources.minus(&requests).is_empty()
+        {
+            // The rest may be found in pieces too small for any member, or on nodes that admit none.
+            (total, least) = (unit.min_resources.clone(), Shape::default());
+        }
+        Self {
+            least,
+            counted,
+            count,
+            topology: unit.affinity.required_topology.clone(),
+            total,
+            priority: unit.priority,
+            preemption: unit.preemption,
+            precedence: unit.precedence,
+            owner: is_own_case(unit, cluster).then(|| unit.key.clone()),
+        }
+    }
+
+    /// What a starving gang would add to its reservation: free capacity for any one member.
+    pub(super) fn of_one_member(&self) -> Self {
+        let (counted, total) = (self.least.clone(), Resources::default());
+        Self { counted, count: 1, total, preemption: Preemption::Never, ..self.clone() }
+    }
+
+    /// Pods below this priority may be evicted for it.
+    pub(super) fn preempts_below(&self) -> i32 {
+        if self.preemption == Preemption::Never { i32::MIN } else { self.priority }
+    }
+
+    /// How many pods of `shape` the node could take for `unit`, once `promised` has gone to others.
+    pub(super) fn slots(
+        &self,
+        shape: &Shape,
+        unit: &Unit,
+        id: NodeId,
+        promised: Option<&Resources>,
+        cluster: &Cluster,
+    ) -> usize {
+        let below = self.preempts_below();
+        if cluster.node(id).is_none()
+            || shape.requests.iter().any(|(name, amount)| at_most(id, name, below, cluster) < amount.into())
+            || shape.admission.as_ref().is_some_and(|template| cluster.admits(template, id).is_err())
+        {
+            return 0;
+        }
+        let mut usable = Vec::from_iter(
+            cluster.reserved_on(id).filter(|kept| kept.reservation().is_some_and(|it| unit.may_take(it))),
+        );
+        if shape.requests.iter().any(|(name, _)| cluster.requested_below(id, name, below) > 0) {
+            usable.extend(victims_on(id, unit, cluster).map(|(occupant, _)| occupant));
+        }
+        let slots = |(name, amount): (&Name, i64)| {
+            let freed: i128 = usable.iter().filter_map(|it| it.requests.get(name)).map(i128::from).sum();
+            let promised = promised.and_then(|it| it.get(name)).unwrap_or(0);
+            let left = cluster.slack(id, name) + freed - i128::from(promised);
+            usize::try_from(left.max(0) / i128::from(amount)).unwrap_or(usize::MAX)
+        };
+        let slots = shape.requests.iter().map(slots).min().unwrap_or(usize::MAX);
+        if shape.is_solitary { slots.min(1) } else { slots }
+    }
+
+    /// Whether all the nodes together could give its minimum resources.
+    pub(super) fn could_reach_total(&self, cluster: &Cluster) -> bool {
+        self.total.iter().all(|(name, amount)| {
+            let mut sums = cluster.nodes().scan(0, |sum, (id, _)| {
+                *sum += at_most(id, name, self.preempts_below(), cluster).max(0);
+                Some(*sum)
+            });
+            sums.any(|sum| sum >= amount.into())
+        })
+    }
+}
+
+/// The unit has a reservation, members on nodes or victims to spare, and so is like no other.
+pub(super) fn is_own_case(unit: &Unit, cluster: &Cluster) -> bool {
+    unit.is_starving
+        || !unit.spared.is_empty()
+        || cluster.gang(&unit.key).is_some()
+        || cluster.reserved_for(&unit.key).next().is_some()
+}
+
+/// What the node would have free with no reservation, and no pod below the priority `below`.
+pub(super) fn at_most(id: NodeId, resource: &str, below: i32, cluster: &Cluster) -> i128 {
+    let reserved: i128 =
+        cluster.reserved_on(id).filter_map(|it| it.requests.get(resource)).map(i128::from).sum();
+    cluster.slack(id, resource) + reserved + cluster.requested_below(id, resource, below)
+}
+
+/// The pods on the node that `unit` outranks, but for those that a budget protects outright.
+fn victims_on<'a>(
+    id: NodeId,
+    unit: &'a Unit,
+    cluster: &'a Cluster,
+) -> impl Iterator<Item = (&'a Occupant, &'a Profile)> {
+    let outranked = cluster.occupants_on(id).filter(|it| unit.outranks(it, cluster).is_some());
+    outranked
+        .filter_map(|occupant| Some((occupant, occupant.profile()?)))
+        .filter(|(_, pod)| pod.is_leaving || cluster.budgets_of(pod).all(|(_, budget)| budget.allowed > 0))
+}
+
+/// A lone pod's rules about other pods, volumes and NUMA zones.
+pub(super) struct Rules<'a> {
+    unit: &'a Unit,
+    /// `None` where they cannot be applied without trying the unit, and so are taken to hold.
+    needs: Option<(&'a Member, Needs<'a>)>,
+}
+
+impl<'a> Rules<'a> {
+    pub(super) fn of(unit: &'a Unit, cluster: &Cluster, counter: &mut Counter) -> Self {
+        // A nominated pod counts for these rules, but not against a unit that may take its place.
+        let displaces =
+            || cluster.reservations().any(|it| it.purpose == Purpose::Preempting && unit.may_take(it));
+        let needs = match unit.members.as_slice() {
+            [pod] if unit.min_resources.is_empty() => {
+                Some((pod, Needs::new(&unit.namespace, pod, cluster, counter)))
+            }
+            _ => None,
+        };
+        Self { unit, needs: needs.filter(|(_, needs)| !needs.is_empty(cluster) && !displaces()) }
+    }
+
+    /// Fails if they rule the node out, and no eviction there could change that.
+    pub(super) fn check(&self, id: NodeId, cluster: &Cluster) -> Result<(), Misfit> {
+        let Some((member, needs)) = &self.needs else { return Ok(()) };
+        let Err(misfit) = needs.check(id, cluster) else { return Ok(()) };
+        let would_cure = |pod: &Profile| match misfit {
+            Misfit::VolumeElsewhere | Misfit::NoVolume | Misfit::PodAffinity => false,
+            // A gang may go whole, and its other members with it.
+            _ if !pod.gang.is_empty() => true,
+            Misfit::PodAntiAffinity | Misfit::Skewed => {
+                selectors(member).any(|it| it.matches(&pod.namespace, &pod.labels, cluster))
+            }
+            Misfit::Shunned => pod
+                .presence
+                .terms
+                .iter()
+                .any(|it| it.pods.matches(&self.unit.namespace, &member.labels, cluster)),
+            _ => true,
+        };
+        if victims_on(id, self.unit, cluster).any(|(_, pod)| would_cure(pod)) { Ok(()) } else { Err(misfit) }
+    }
+}
+
+/// The pods that the member's required rules are about.
+pub(super) fn selectors(member: &Member) -> impl Iterator<Item = &ullage_model::PodSelector> {
+    let terms = member.template.presence.terms.iter().filter(|term| !matches!(term.bond, Bond::Preferred(_)));
+    let spread = member.template.spread.iter().filter(|spread| spread.is_required);
+    terms.map(|term| &term.pods).chain(spread.map(|spread| &spread.pods))
+}
+
+/// Whether `unit` could use one of `nodes`, and has too little free capacity elsewhere to do without them.
+///
+/// `ahead` is how many pods of more urgent units may take that capacity first.
+pub(super) fn depends_on(
+    unit: &Unit,
+    nodes: &[NodeId],
+    ahead: usize,
+    cluster: &Cluster,
+    counter: &mut Counter,
+) -> bool {
+    let (demand, rules) = (Demand::of(unit, cluster), Rules::of(unit, cluster, counter));
+    let could_use = |&id: &NodeId| {
+        demand.slots(&demand.least, unit, id, None, cluster) > 0 && rules.check(id, cluster).is_ok()
+    };
+    if !nodes.iter().any(could_use) {
+        return false;
+    }
+    if demand.least != demand.counted || !unit.anchors.is_empty() {
+        return true;
+    }
+    let free = Demand { preemption: Preemption::Never, ..demand };
+    let passes = |id| rules.needs.as_ref().is_none_or(|(_, needs)| needs.check(id, cluster).is_ok());
+    let (mut by_domain, mut places) = (HashMap::<_, usize>::default(), 0);
+    for (id, node) in cluster.nodes().filter(|(id, _)| nodes.binary_search(id).is_err()) {
+        if free.slots(&free.counted, unit, id, None, cluster) > 0
+            && passes(id)
+            && let Some(domain) = node.domain(&free.topology)
+        {
+            // Nodes are counted and not pods, as a pod that is ahead may take a whole one.
+            let found = by_domain.entry(domain).or_default();
+            *found += 1;
+            places += usize::from(found.is_multiple_of(free.count));
+            if places > ahead {
+                return false;
+            }
+        }
+    }
+    true
+}

@@ -1,0 +1,128 @@
+//! The streams to and from the cache. They are served on the I/O thread, whatever the deciding thread is doing.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::{Stream, StreamExt, stream};
+use prost::Message;
+use tokio::{
+    sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc},
+    time::timeout,
+};
+use tokio_util::task::AbortOnDropHandle;
+use tonic::Streaming;
+use ullage_mesh::Fatal;
+use ullage_proto::cache::{Decision, Hello, WatchResponse, WorkRequest, WorkResponse};
+
+/// How many undecided units this scheduler takes at once.
+pub(crate) const WINDOW: u32 = 128;
+/// A request is closed once it is this large. The largest decision then still fits in a message.
+const BATCH_BYTES: usize = 512 << 10;
+/// A decision waits this long at most for those that follow it.
+const GATHERING: Duration = Duration::from_millis(1);
+/// A leader speaks every second. A Unix socket has no keepalive to tell of one that is frozen.
+const MAX_SILENCE: Duration = Duration::from_secs(4);
+/// So many responses, and so many changes, are read ahead. HTTP/2 closes a connection whose small messages go unread.
+const RESPONSES_AHEAD: usize = 8 * WINDOW as usize;
+const CHANGES_AHEAD: usize = 4096;
+/// An idle scheduler leaves no more changes than this to be applied before its next decision.
+const CHANGES_UNREAD: usize = 64;
+
+/// Where decisions are put to be sent.
+pub(crate) struct Decisions {
+    sender: mpsc::Sender<(Decision, bool)>,
+    last_is_made: Arc<Notify>,
+}
+
+impl Decisions {
+    /// With the requests that they become, after a hello.
+    pub(crate) fn open(hello: Hello) -> (Self, impl Stream<Item = WorkRequest>) {
+        let (sender, receiver) = mpsc::channel(WINDOW as usize);
+        let last_is_made = Arc::new(Notify::new());
+        let batches =
+            stream::unfold((receiver, last_is_made.clone()), async |(mut receiver, last_is_made)| {
+                let (first, more_follow): (Decision, _) = receiver.recv().await?;
+                if more_follow {
+                    let _ = timeout(GATHERING, last_is_made.notified()).await;
+                }
+                let (mut bytes, mut decisions) = (first.encoded_len(), vec![first]);
+                while bytes < BATCH_BYTES
+                    && let Ok((next, _)) = receiver.try_recv()
+                {
+                    bytes += next.encoded_len();
+                    decisions.push(next);
+                }
+                Some((WorkRequest { hello: None, decisions }, (receiver, last_is_made)))
+            });
+        let first = WorkRequest { hello: Some(hello), decisions: Vec::new() };
+        (Self { sender, last_is_made }, stream::iter([first]).chain(batches))
+    }
+
+    /// There is never more to send than the window holds.
+    pub(crate) fn send(&self, decision: Decision, more_follow: bool) -> Result<(), Fatal> {
+        self.sender.try_send((decision, more_follow)).or(Err("the cache takes no more decisions"))?;
+        if !more_follow {
+            self.last_is_made.notify_waiters();
+        }
+        Ok(())
+    }
+}
+
+/// The responses of a work stream. An error is the last.
+pub(crate) struct Responses {
+    pub(crate) receiver: mpsc::Receiver<Result<WorkResponse, Fatal>>,
+    _reader: AbortOnDropHandle<()>,
+}
+
+impl Responses {
+    pub(crate) fn read(mut stream: Streaming<WorkResponse>) -> Self {
+        let (sender, receiver) = mpsc::channel(RESPONSES_AHEAD);
+        let reader = tokio::spawn(async move {
+            loop {
+                let response: Result<_, Fatal> = match timeout(MAX_SILENCE, stream.message()).await {
+                    Ok(Ok(response)) => response.ok_or_else(|| "the cache ended the work stream".into()),
+                    Ok(Err(status)) => Err(status.into()),
+                    Err(_) => Err(format!("the cache said nothing for {MAX_SILENCE:?}").into()),
+                };
+                let is_last = response.is_err();
+                if sender.send(response).await.is_err() || is_last {
+                    return;
+                }
+            }
+        });
+        Self { receiver, _reader: AbortOnDropHandle::new(reader) }
+    }
+}
+
+/// The messages of a watch.
+pub(crate) struct Changes {
+    pub(crate) receiver: mpsc::UnboundedReceiver<Result<(WatchResponse, OwnedSemaphorePermit), Fatal>>,
+    /// Told when many are unread, or the watch has ended. An idle scheduler need not wake for each.
+    pub(crate) must_be_read: Arc<Notify>,
+    _reader: AbortOnDropHandle<()>,
+}
+
+impl Changes {
+    pub(crate) fn read(mut stream: Streaming<WatchResponse>) -> Self {
+        let ((sender, receiver), must_be_read) = (mpsc::unbounded_channel(), Arc::new(Notify::new()));
+        let (room, alarm) = (Arc::new(Semaphore::new(CHANGES_AHEAD)), must_be_read.clone());
+        let reader = tokio::spawn(async move {
+            let mut next = async || {
+                let response = stream.message().await?.ok_or("the cache ended the watch")?;
+                let size = response.changes.len().clamp(1, CHANGES_AHEAD / 2);
+                Ok::<_, Fatal>((response, room.clone().acquire_many_owned(size as u32).await?))
+            };
+            loop {
+                let message = next().await;
+                let is_last = message.is_err();
+                let _ = sender.send(message);
+                if is_last || room.available_permits() < CHANGES_AHEAD - CHANGES_UNREAD {
+                    alarm.notify_one();
+                }
+                if is_last {
+                    return;
+                }
+            }
+        });
+        Self { receiver, must_be_read, _reader: AbortOnDropHandle::new(reader) }
+    }
+}
