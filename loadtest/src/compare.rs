@@ -140,7 +140,7 @@ impl Scaling {
             for slow_plugin in [None, Some(self.in_flight)] {
                 let setup =
                     |more_schedulers| Setup { strategy, more_schedulers, slow_plugin, is_traced: false };
-                contenders.extend([0, 1, 3].map(|more| Contender::Ullage(launcher.clone(), setup(more))));
+                contenders.extend([0, 1, 3, 7].map(|more| Contender::Ullage(launcher.clone(), setup(more))));
             }
         }
         let options = self.conduct.options(contenders, None)?;

@@ -6,6 +6,7 @@
 //! [`time_calls`] loads each service alone. [`time_reports`] and [`time_fleet`] time reporters, with the plugins in
 //! [`plugin`]. [`chaos`] and [`churn`] try the cache, the first through a faulty [`proxy`]. [`conform`] compares the
 //! nodes that Ullage and kube-scheduler allow a pod. [`colocate`] and [`footprint`] need a real kubelet.
+//! [`simulate_seeds`] and its like need no control plane.
 
 mod advisor;
 mod audit;
@@ -29,6 +30,7 @@ mod reporters;
 mod reports;
 mod run;
 mod service;
+mod simulate;
 mod site;
 mod summary;
 mod table;
@@ -48,6 +50,10 @@ pub use report::{Cost, Outcome, Report, Score, Speed, page};
 pub use reporters::{FleetOptions, FleetTimes, time_fleet};
 pub use reports::{ReportTimes, time_reports};
 pub use run::{Options, run};
+pub use simulate::{
+    JobOptions, JobReport, SeedOptions, SeedReport, SimulatedBusy, SimulatedBusyOptions, SimulatedScaling,
+    SimulatedScalingOptions, simulate_busy, simulate_jobs, simulate_scaling, simulate_seeds,
+};
 pub use site::Target;
 pub use summary::Summary;
 pub use trace::Trace;

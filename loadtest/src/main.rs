@@ -14,9 +14,10 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use clap::{Args, Parser};
+use clap::{Args, Parser, Subcommand};
 use loadtest::{
-    BusyOptions, CallOptions, ChaosOptions, ConformOptions, FleetOptions, Launcher,
+    BusyOptions, CallOptions, ChaosOptions, ConformOptions, FleetOptions, JobOptions, Launcher, SeedOptions,
+    SimulatedBusyOptions, SimulatedScalingOptions,
     colocate::{self, ColocateOptions, Colocation},
 };
 use serde::Serialize;
@@ -35,7 +36,7 @@ enum Command {
     /// Both files are CSV of at most 64 MiB, in the layout of Alibaba's cluster-trace-gpu-v2023. Other
     /// columns are ignored.
     Replay(compare::Replay),
-    /// Put a workload through 1, 2 and 4 of Ullage's schedulers, with and without a plugin that takes 20 ms
+    /// Put a workload through 1, 2, 4 and 8 of Ullage's schedulers, with and without a plugin that takes 20 ms
     Scaling(compare::Scaling),
     /// Compare Ullage and kube-scheduler on a full cluster with a backlog, completions, drains and preemptors
     ///
@@ -45,6 +46,16 @@ enum Command {
         options: BusyOptions,
         #[command(flatten)]
         common: Common,
+    },
+    /// Run the cache and schedulers against a model of Kubernetes, in this process and on a virtual clock
+    ///
+    /// The exit status is not zero if the checker finds a rule broken.
+    Simulate {
+        #[command(subcommand)]
+        what: Simulate,
+        /// Print JSON instead of text
+        #[arg(long, global = true)]
+        json: bool,
     },
     /// Call each service alone, as fast as it answers
     Calls {
@@ -112,6 +123,18 @@ enum Command {
     },
 }
 
+#[derive(Subcommand)]
+enum Simulate {
+    /// Small, crowded clusters with delays, lost replies, restarts and failovers, one for each seed
+    Seeds(SeedOptions),
+    /// The CPU that each change costs in the busy workload, at two sizes
+    Busy(SimulatedBusyOptions),
+    /// A burst on a busy cluster through 1, 2, 4 and 8 schedulers, with cheap decisions and costly ones
+    Scaling(SimulatedScalingOptions),
+    /// GPU use and waiting times for a history of jobs
+    Jobs(JobOptions),
+}
+
 #[derive(Args)]
 struct Common {
     /// The ullage binary to run [default: the one built into this driver]
@@ -129,6 +152,7 @@ fn main() -> ExitCode {
         Command::Scaling(scaling) => scaling.run(),
         Command::Busy { options, common } => common
             .run(async |launcher| loadtest::busy(launcher, &options).await, loadtest::BusyReport::passed),
+        Command::Simulate { what, json } => what.run(&Common { ullage: None, json }),
         Command::Calls { options, common } => {
             common.run(async |launcher| loadtest::time_calls(launcher, options).await, |_| true)
         }
@@ -175,6 +199,25 @@ fn run_isolated() -> Result<ExitCode> {
     Ok(if status.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
+impl Simulate {
+    fn run(self, common: &Common) -> Result<ExitCode> {
+        match self {
+            Self::Seeds(options) => {
+                common.end(&loadtest::simulate_seeds(options), loadtest::SeedReport::passed)
+            }
+            Self::Busy(options) => {
+                common.end(&loadtest::simulate_busy(options), loadtest::SimulatedBusy::passed)
+            }
+            Self::Scaling(options) => {
+                common.end(&loadtest::simulate_scaling(options), loadtest::SimulatedScaling::passed)
+            }
+            Self::Jobs(options) => {
+                common.end(&loadtest::simulate_jobs(&options)?, loadtest::JobReport::passed)
+            }
+        }
+    }
+}
+
 impl Common {
     fn run<T: Display + Serialize>(
         &self,
@@ -182,8 +225,12 @@ impl Common {
         has_passed: fn(&T) -> bool,
     ) -> Result<ExitCode> {
         let result = tokio::runtime::Runtime::new()?.block_on(measure(&self.launcher()?))?;
-        self.print(&result)?;
-        Ok(if has_passed(&result) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+        self.end(&result, has_passed)
+    }
+
+    fn end<T: Display + Serialize>(&self, result: &T, has_passed: fn(&T) -> bool) -> Result<ExitCode> {
+        self.print(result)?;
+        Ok(if has_passed(result) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
 
     fn launcher(&self) -> Result<Launcher> {

@@ -1,6 +1,6 @@
 //! A cluster's nodes and pods, in the layout of Alibaba's cluster-trace-gpu-v2023.
 
-mod table;
+pub(crate) mod table;
 #[cfg(test)]
 mod tests;
 

@@ -96,3 +96,29 @@ fn a_dry_run_says_how_the_pods_come() -> io::Result<()> {
     }
     Ok(())
 }
+
+fn simulate_jobs(name: &str, history: &str) -> io::Result<Output> {
+    let file = format!("{}/{name}.csv", env!("CARGO_TARGET_TMPDIR"));
+    fs::write(&file, history)?;
+    Command::new(env!("CARGO_BIN_EXE_loadtest"))
+        .args(["simulate", "jobs", &file, "--nodes", "2", "--json"])
+        .output()
+}
+
+#[test]
+fn a_job_history_gives_gpu_use_and_waits_by_size() -> io::Result<()> {
+    let output = simulate_jobs("history", "submit_s,duration_s,gpus\n0,600,8\n100,200,16\n999,1,1\n")?;
+    let report: serde_json::Value = serde_json::from_slice(&output.stdout)?;
+    assert!(output.status.success(), "{report}");
+    let wait = |size: usize| report["sizes"][size]["meanWaitSeconds"].as_f64().unwrap();
+    assert!(wait(0) < 1.0 && wait(1) < 1.0 && (500.0..503.0).contains(&wait(2)), "{report}");
+    assert!((report["gpuUse"].as_f64().unwrap() - 0.5).abs() < 0.01, "{report}");
+    Ok(())
+}
+
+#[test]
+fn a_job_that_the_cluster_could_never_hold_is_refused_with_its_line() -> io::Result<()> {
+    let shown = refusal(simulate_jobs("too-large", "submit_s,duration_s,gpus\n0,1,8\n0,1,17\n")?);
+    assert!(shown.contains(".csv:3: gpus is 17"), "{shown}");
+    Ok(())
+}

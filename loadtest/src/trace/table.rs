@@ -7,6 +7,7 @@ use std::{
 };
 
 use csv::{ReaderBuilder, StringRecord};
+use flate2::read::MultiGzDecoder;
 
 use crate::error::Error;
 
@@ -17,13 +18,13 @@ const LARGEST_NUMBER: u64 = 1_000_000_000;
 const HEADER_SEARCH_ROWS: usize = 20;
 
 /// The columns to read, in lower case.
-pub(super) struct Columns {
-    pub(super) required: &'static [&'static str],
-    pub(super) optional: &'static [&'static str],
+pub(crate) struct Columns {
+    pub(crate) required: &'static [&'static str],
+    pub(crate) optional: &'static [&'static str],
 }
 
-pub(super) struct Row<'a> {
-    pub(super) line: u64,
+pub(crate) struct Row<'a> {
+    pub(crate) line: u64,
     header: &'a [String],
     fields: &'a StringRecord,
 }
@@ -32,7 +33,7 @@ pub(super) struct Row<'a> {
 type Refusal = (u64, String);
 
 /// Converts each row of a file. There is at least one.
-pub(super) fn read<T>(
+pub(crate) fn read<T>(
     path: &Path,
     columns: &Columns,
     convert: impl FnMut(&Row) -> Result<T, String>,
@@ -48,8 +49,10 @@ pub(super) fn read<T>(
 /// The file's text, with `\n` for line ends. Bytes that do not decode can only be in columns that are
 /// ignored or in values that will be refused, so they are replaced.
 fn load(path: &Path) -> io::Result<String> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(LARGEST_FILE + 1).read_to_end(&mut bytes)?;
+    let (file, mut bytes) = (File::open(path)?, Vec::new());
+    let is_gzipped = path.extension().is_some_and(|it| it.eq_ignore_ascii_case("gz"));
+    let reader: Box<dyn Read> = if is_gzipped { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
+    reader.take(LARGEST_FILE + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > LARGEST_FILE {
         let limit = format!("it is over the limit of {} MiB; use fewer rows or columns", LARGEST_FILE >> 20);
         return Err(io::Error::new(io::ErrorKind::FileTooLarge, limit));
@@ -131,7 +134,7 @@ fn clean(field: &str) -> &str {
 }
 
 /// A value as a message shows it: cut short, and with control characters escaped.
-pub(super) fn quoted(value: &str) -> String {
+pub(crate) fn quoted(value: &str) -> String {
     format!("{:?}", format!("{value:.80}"))
 }
 
@@ -178,12 +181,12 @@ impl Header {
 
 impl Row<'_> {
     /// Empty if the file has no such column, or the row ends before it.
-    pub(super) fn text(&self, column: &str) -> &str {
+    pub(crate) fn text(&self, column: &str) -> &str {
         let index = self.header.iter().position(|name| name == column);
         index.and_then(|index| self.fields.get(index)).map_or("", clean)
     }
 
-    pub(super) fn number(&self, column: &str) -> Result<u64, String> {
+    pub(crate) fn number(&self, column: &str) -> Result<u64, String> {
         let text = self.text(column);
         // Spreadsheets write 8 as 8.0 or 8,00, but 8.000 and 8,000 may each mean eight thousand.
         let whole = match text.split_once(['.', ',']) {

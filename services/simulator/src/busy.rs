@@ -29,6 +29,8 @@ pub const BACKLOG: &str = "backlog-";
 pub const NODE_STEP: usize = 10 * RACK;
 const RACK: usize = 10;
 const GANG: usize = 5;
+/// Preemptors keep to this zone, where no node is drained and no gang finishes, so that they do have to preempt.
+const PREEMPTORS_ZONE: u32 = 2;
 const GANG_MEMBER: Amounts = Amounts { millicpu: 40_000, memory_mib: 320 << 10, gpus: 8 };
 
 /// One kind of node, and the pods that fill it.
@@ -137,6 +139,23 @@ impl Busy {
         scenario
     }
 
+    /// With one burst in place of its streams: lone pods and gangs of three priorities that never preempt, and that
+    /// ask for an eighth more than is free.
+    pub fn with_burst(&self) -> Scenario {
+        let mut scenario = Self { streams: Vec::new(), ..self.clone() }.scenario();
+        // Nine units are twelve pods, and 100 nodes have room for 160.
+        for n in 0..scenario.nodes.len() * 27 / 20 {
+            let lone = job(format!("{ARRIVAL}{n}"), 1000);
+            let mut unit =
+                Workload { priority: [LOW, NORMAL, HIGH][n / 9 % 3], never_preempts: true, ..lone };
+            if n % 9 == 0 {
+                (unit.kind, unit.replicas) = (Kind::Gang { min_member: 4, one_rack: true }, 4);
+            }
+            scenario.steps.push((Duration::ZERO, Action::Create(unit)));
+        }
+        scenario
+    }
+
     fn steps(&self, stream: Stream, Scenario { nodes, workloads, .. }: &Scenario) -> Vec<(Duration, Action)> {
         let rng = &mut Rng::with_seed(stream as u64);
         // Streams start at different offsets, so that their changes do not all come at once.
@@ -144,9 +163,9 @@ impl Busy {
             let times = (7 * (stream as u64 + 1)..self.seconds * 1000).step_by(millis as usize);
             times.map(Duration::from_millis).enumerate()
         };
-        let running = |prefix: &str, rng: &mut Rng| {
-            let names = workloads.iter().map(|workload| workload.name.clone());
-            let mut names = Vec::from_iter(names.filter(|name| name.starts_with(prefix)));
+        let running = |is_such: &dyn Fn(&Workload) -> bool, rng: &mut Rng| {
+            let mut names =
+                Vec::from_iter(workloads.iter().filter(|it| is_such(it)).map(|it| it.name.clone()));
             rng.shuffle(&mut names);
             names
         };
@@ -162,18 +181,28 @@ impl Busy {
                 }
             }
             Stream::Completions => {
-                let jobs = running("job-", rng);
+                let jobs = running(&|it| it.name.starts_with("job-"), rng);
                 steps.extend(every(71).zip(jobs).map(|((_, at), name)| (at, Action::Complete(name))));
             }
             Stream::Preemptors => {
                 for (n, at) in every(500) {
                     let name = format!("{PREEMPTOR}{n}");
-                    steps.push((at, Action::Create(Workload { priority: HIGH, ..job(name.clone(), 6000) })));
+                    steps.push((
+                        at,
+                        Action::Create(Workload {
+                            priority: HIGH,
+                            zone: Some(PREEMPTORS_ZONE),
+                            ..job(name.clone(), 6000)
+                        }),
+                    ));
                     steps.push((at + Duration::from_secs(10), Action::Complete(name)));
                 }
             }
             Stream::Gangs => {
-                let mut gangs = running("gang-", rng);
+                let mut gangs = running(
+                    &|it| it.name.starts_with("gang-") && nodes[it.running_on[0]].zone != PREEMPTORS_ZONE,
+                    rng,
+                );
                 for (n, at) in every(5000) {
                     gangs.push(format!("{NEW_GANG}{n}"));
                     steps.push((at, Action::Create(gang(format!("{NEW_GANG}{n}"), GANG))));
@@ -184,7 +213,9 @@ impl Busy {
                 steps.extend(every(200).map(|(_, at)| (at, Action::Relabel(rng.usize(..nodes.len())))));
             }
             Stream::Drains => {
-                let is_general = |&index: &usize| nodes[index].allocatable == GENERAL.allocatable;
+                let is_general = |&index: &usize| {
+                    nodes[index].allocatable == GENERAL.allocatable && nodes[index].zone != PREEMPTORS_ZONE
+                };
                 let mut general = Vec::from_iter((0..nodes.len()).filter(is_general));
                 rng.shuffle(&mut general);
                 for ((_, at), node) in every(10_000).zip(general) {

@@ -15,7 +15,7 @@ pub const REVISION: &str = "example.com/revision";
 const HOST: &str = "kubernetes.io/hostname";
 const ZONE: &str = "topology.kubernetes.io/zone";
 const RACK: &str = "example.com/rack";
-const GPU: &str = "nvidia.com/gpu";
+pub(crate) const GPU: &str = "nvidia.com/gpu";
 
 fn quantities(Amounts { millicpu, memory_mib, gpus }: Amounts) -> Value {
     let mut all = json!({"cpu": format!("{millicpu}m"), "memory": format!("{memory_mib}Mi")});

@@ -18,7 +18,7 @@ pub struct Scenario {
 }
 
 /// Amounts of the resources that scenarios use.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
 pub struct Amounts {
     pub millicpu: i64,
@@ -68,7 +68,7 @@ pub struct Workload {
 }
 
 /// How a workload's pods relate to each other.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Kind {
     /// Each is scheduled alone, and restarts for ever.
     #[default]

@@ -1,0 +1,33 @@
+//! Runs in the simulator, which needs no control plane.
+
+mod busy;
+mod jobs;
+mod scaling;
+mod seeds;
+
+use std::fmt;
+
+use ullage_simulator::Violation;
+
+pub use self::{
+    busy::{SimulatedBusy, SimulatedBusyOptions, simulate_busy},
+    jobs::{JobOptions, JobReport, simulate_jobs},
+    scaling::{SimulatedScaling, SimulatedScalingOptions, simulate_scaling},
+    seeds::{SeedOptions, SeedReport, simulate_seeds},
+};
+use crate::Strategy;
+
+impl From<Strategy> for ullage_simulator::Strategy {
+    fn from(strategy: Strategy) -> Self {
+        match strategy {
+            Strategy::Spread => Self::Spread,
+            Strategy::Pack => Self::Pack,
+        }
+    }
+}
+
+/// A report's last lines.
+fn write_audit(f: &mut fmt::Formatter<'_>, violations: &[Violation]) -> fmt::Result {
+    writeln!(f, "\nThe audit {}.", if violations.is_empty() { "passed" } else { "failed" })?;
+    violations.iter().try_for_each(|violation| writeln!(f, "{violation}"))
+}

@@ -1,0 +1,110 @@
+//! Random scenarios, one for each seed.
+
+use std::{
+    fmt,
+    time::{Duration, Instant},
+};
+
+use indicatif::ProgressBar;
+use serde::Serialize;
+use ullage_sandbox::tell;
+use ullage_simulator::{Counts, Simulation, Violation, random};
+
+/// So many failing seeds end the run.
+const MAX_FAILURES: usize = 20;
+
+/// Which seeds to run.
+#[derive(Clone, Copy, Debug, clap::Args)]
+pub struct SeedOptions {
+    /// The first seed. To replay one, give it with --count 1
+    #[arg(long, value_name = "SEED", default_value_t = 0)]
+    first: u32,
+    /// How many seeds [default: 1000, or with --duration no limit]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    count: Option<u32>,
+    /// Stop after this much real time
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    duration: Option<Duration>,
+    /// Print each seed's nodes, and all that happens to them, to standard error
+    #[arg(long)]
+    show: bool,
+}
+
+/// What the seeds came to.
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SeedReport {
+    first: u32,
+    seeds: u64,
+    binds: u64,
+    counts: Counts,
+    /// Each seed that failed, with its first violation.
+    failures: Vec<(u64, Violation)>,
+}
+
+/// Runs the seeds in order, until 20 have failed.
+pub fn simulate_seeds(options: SeedOptions) -> SeedReport {
+    let count = options.count.unwrap_or(if options.duration.is_some() { u32::MAX } else { 1000 });
+    let (start, mut report) = (Instant::now(), SeedReport { first: options.first, ..SeedReport::default() });
+    let progress = match count {
+        _ if options.show => ProgressBar::hidden(),
+        u32::MAX => ProgressBar::new_spinner(),
+        _ => ProgressBar::new(count.into()),
+    };
+    for seed in (u64::from(options.first)..).take(count as usize) {
+        let (mut simulation, end) = random::simulation(seed);
+        if options.show {
+            show(seed, &mut simulation);
+        }
+        let run = simulation.run_until(end).clone();
+        report.seeds += 1;
+        report.binds += run.started.len() as u64;
+        report.counts += run.counts;
+        report.failures.extend(run.violations.into_iter().next().map(|violation| (seed, violation)));
+        progress.inc(1);
+        if report.failures.len() == MAX_FAILURES
+            || options.duration.is_some_and(|time| start.elapsed() >= time)
+        {
+            break;
+        }
+    }
+    progress.finish_and_clear();
+    report
+}
+
+fn show(seed: u64, simulation: &mut Simulation) {
+    let (scenario, options) = random::generate(seed);
+    tell!("{options:?}");
+    for node in &scenario.nodes {
+        tell!("{node:?}");
+    }
+    simulation.log_to(|at, line| tell!("{:.3} s: {line}", at.as_secs_f64()));
+}
+
+impl SeedReport {
+    /// No seed broke a rule.
+    pub fn passed(&self) -> bool {
+        self.failures.is_empty()
+    }
+}
+
+impl fmt::Display for SeedReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { first, seeds, binds, counts, failures } = self;
+        let Counts { decisions, refused, preemptions, evictions, reservations, claims, failovers, .. } =
+            counts;
+        writeln!(f, "{seeds} seed(s) from {first}: {} failed.", failures.len())?;
+        writeln!(
+            f,
+            "{decisions} decisions ({refused} refused, {preemptions} with victims), {binds} binds, {evictions} evictions, \
+             {reservations} reserved nodes, {claims} claims and {failovers} failovers."
+        )?;
+        for (seed, violation) in failures {
+            writeln!(f, "Seed {seed}: {violation}")?;
+        }
+        if let Some((seed, _)) = failures.first() {
+            writeln!(f, "To see one again: loadtest simulate seeds --first {seed} --count 1 --show")?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,281 @@
+//! Watches a simulation for broken rules.
+//!
+//! It reads the modelled API server's objects and what the leader publishes, and does its own arithmetic. Nothing here
+//! or below uses Ullage's crates.
+
+mod fit;
+mod leader;
+mod safety;
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashSet},
+    fmt,
+    time::Duration,
+};
+
+use serde::Serialize;
+
+pub(crate) use self::leader::{Reserved, Seen};
+use self::{
+    fit::{Occupancy, Victims, Waiting},
+    leader::LeaderView,
+};
+use crate::{
+    Options,
+    kubernetes::{Change, Objects, Pod},
+    scenario::Kind,
+};
+
+const MAX_VIOLATIONS: usize = 10;
+/// Longer than any backoff, and than a refused victim is spared.
+const AT_REST: Duration = Duration::from_secs(100);
+/// Longer than any backoff.
+const AFTER_FAULT: Duration = Duration::from_secs(65);
+/// Longer than a change takes to reach the leader and a request to come back, with every retry.
+const LAG: Duration = Duration::from_secs(10);
+/// Time enough to complete a gang or evict it.
+const TO_REPAIR: Duration = Duration::from_secs(150);
+/// Evictions must have stopped this long after the last pod finished or a user did anything.
+const TO_CONVERGE: Duration = Duration::from_secs(900);
+
+/// What must hold in every run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[non_exhaustive]
+pub enum Rule {
+    /// No node is given more than it has.
+    Capacity,
+    /// No pod is bound against its node selector, its anti-affinity, its volume, its gang's rack or a cordon.
+    Constraint,
+    /// A gang is held whole or not at all, and is not left running below its minimum.
+    Gang,
+    /// Nobody is preempted but for a waiting pod of a higher priority.
+    Victim,
+    /// What fits, or could fit by preemption, does not wait.
+    Progress,
+    /// Contested capacity goes to the highest priority, and then to the oldest.
+    Order,
+    /// Evictions reach a fixed point.
+    Convergence,
+    /// A cluster that does not change causes no decision and no request, and has no reservation that nobody needs.
+    Rest,
+    /// Every message can be read.
+    Protocol,
+}
+
+/// A rule that was broken.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Violation {
+    /// Which.
+    pub rule: Rule,
+    /// The virtual time, in milliseconds.
+    pub millis: u64,
+    /// How.
+    pub message: String,
+}
+
+impl fmt::Display for Violation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} at {:.3} s: {}", self.rule, self.millis as f64 / 1000.0, self.message)
+    }
+}
+
+/// What is remembered of one workload.
+#[derive(Clone, Default)]
+struct History {
+    /// When one of its pods or claims last changed in more than a condition.
+    changed: Option<Duration>,
+    /// When one of its pods last stopped waiting.
+    waited: Option<Duration>,
+    /// When one of its pods last stopped without having been evicted by Ullage.
+    disturbed: Option<Duration>,
+    /// When Ullage last evicted one of its pods.
+    evicted: Option<Duration>,
+    /// For a gang: it has had its minimum since it last had no member bound.
+    was_whole: bool,
+}
+
+pub(crate) struct Checker {
+    /// As the API server has it.
+    bound: Occupancy,
+    leader: LeaderView,
+    /// By workload.
+    histories: Vec<History>,
+    /// The workloads that have a pod with no node, each with how many.
+    waiting: BTreeMap<usize, usize>,
+    /// The gangs that Ullage has left below their minimum, and since when.
+    part_bound: BTreeMap<usize, Duration>,
+    /// The pods that Ullage is evicting.
+    victims: BTreeSet<u64>,
+    /// By node: since when.
+    cordoned: BTreeMap<usize, Duration>,
+    /// A gang that could never fit is asked about once more, up to this long after the last change.
+    last_call: Duration,
+    /// A request reaches the API server within this time of the change that it follows from.
+    reaction: Duration,
+    last_change: Duration,
+    last_outside_change: Duration,
+    last_work: Duration,
+    last_fault: Option<Duration>,
+    last_check: Duration,
+    violations: Vec<Violation>,
+}
+
+fn is_within(then: Option<Duration>, time: Duration, now: Duration) -> bool {
+    then.is_some_and(|then| now < then + time)
+}
+
+impl Checker {
+    pub(crate) fn new(objects: &Objects, options: &Options) -> Self {
+        let (histories, waiting, part_bound, victims, cordoned, violations) = Default::default();
+        let [last_change, last_outside_change, last_work, last_check] = [Duration::ZERO; 4];
+        let mut checker = Self {
+            bound: Occupancy::new(objects),
+            leader: LeaderView::new(objects),
+            histories,
+            waiting,
+            part_bound,
+            victims,
+            cordoned,
+            last_call: 16 * options.reserve_after,
+            reaction: 3 * options.api_delay + 2 * options.tick,
+            last_change,
+            last_outside_change,
+            last_work,
+            last_fault: None,
+            last_check,
+            violations,
+        };
+        for change in objects.list() {
+            checker.note_change(&change, objects, Duration::ZERO);
+        }
+        checker
+    }
+
+    pub(crate) fn violations(&self) -> &Vec<Violation> {
+        &self.violations
+    }
+
+    pub(crate) fn gpus_in_use(&self) -> i64 {
+        self.bound.total().gpus
+    }
+
+    pub(crate) fn violated(&mut self, rule: Rule, message: String, now: Duration) {
+        if self.violations.len() < MAX_VIOLATIONS {
+            self.violations.push(Violation { rule, millis: now.as_millis() as u64, message });
+        }
+    }
+
+    /// Something has gone wrong, and lasts until then. Units may back off for it.
+    pub(crate) fn note_fault(&mut self, until: Duration) {
+        self.last_fault = self.last_fault.max(Some(until));
+        self.last_change = self.last_change.max(until);
+    }
+
+    pub(crate) fn note_change(&mut self, change: &Change, objects: &Objects, now: Duration) {
+        self.histories.resize(objects.controllers.len(), History::default());
+        match change {
+            Change::Node(index, node) => {
+                self.last_outside_change = now;
+                self.bound.set_cordoned(*index, node.is_cordoned);
+                if node.is_cordoned {
+                    self.cordoned.entry(*index).or_insert(now);
+                } else {
+                    self.cordoned.remove(index);
+                }
+            }
+            Change::Pod { before, after } => {
+                let state = |pod: &Pod| (pod.node, pod.phase, pod.is_terminating);
+                if before.as_deref().map(state) == after.as_deref().map(state) {
+                    return;
+                }
+                self.note_pod(before.as_deref(), after.as_deref(), objects, now);
+            }
+            Change::Claim { workload, .. } => self.histories[*workload].changed = Some(now),
+            Change::Budget { .. } | Change::Volume { .. } => {}
+        }
+        self.last_change = self.last_change.max(now);
+    }
+
+    /// Ullage is about to evict a pod that runs.
+    pub(crate) fn note_eviction(&mut self, pod: &Pod, is_preemption: bool, objects: &Objects, now: Duration) {
+        let (victim, history) = (objects.spec(pod.workload), &self.histories[pod.workload]);
+        let is_gang_in_hand =
+            matches!(victim.kind, Kind::Gang { .. }) && is_within(history.evicted, LAG, now);
+        let could_be_for = |(workload, history): (usize, &History)| {
+            let spec = objects.spec(workload);
+            (self.waiting.contains_key(&workload) || is_within(history.waited, self.reaction, now))
+                && spec.priority > victim.priority
+                && !spec.never_preempts
+        };
+        if is_preemption && !is_gang_in_hand && !self.histories.iter().enumerate().rev().any(could_be_for) {
+            let message =
+                format!("pod {} of {} is preempted, and no higher priority waits", pod.id, victim.name);
+            self.violated(Rule::Victim, message, now);
+        }
+        if now > self.last_outside_change.max(self.last_fault.unwrap_or_default()) + TO_CONVERGE {
+            self.violated(Rule::Convergence, format!("{} is still being evicted", victim.name), now);
+        }
+        self.histories[pod.workload].evicted = Some(now);
+        self.victims.insert(pod.id);
+    }
+
+    /// Ullage has made a decision or a request.
+    pub(crate) fn note_work(&mut self, what: &str, objects: &Objects, now: Duration) {
+        self.last_work = now;
+        if now < self.last_change + AT_REST {
+            return;
+        }
+        // Gangs take turns at having capacity reserved, by the clock.
+        let mut gangs = self.waiting.keys().filter(|&&it| matches!(objects.spec(it).kind, Kind::Gang { .. }));
+        let has_turns = gangs.any(|&gang| {
+            now < self.last_change + AT_REST + self.last_call
+                || fit::could_ever_start(gang, &self.bound, objects)
+        });
+        if !has_turns {
+            let since = self.last_change.as_secs();
+            self.violated(Rule::Rest, format!("{what}, although nothing has changed since {since} s"), now);
+        }
+    }
+
+    /// One change to what the leader publishes.
+    pub(crate) fn see(&mut self, seen: Seen, objects: &Objects, now: Duration) {
+        if let Some(commit) = self.leader.take_commit_before(&seen, objects) {
+            self.check_commit(&commit, objects, now);
+        }
+        self.leader.apply(seen, objects);
+    }
+
+    pub(crate) fn check_progress(&mut self, objects: &Objects, now: Duration) {
+        let calm_since = |since: Duration| since.max(self.last_fault.unwrap_or_default());
+        for (gang, _) in
+            Vec::from_iter(self.part_bound.extract_if(.., |_, since| now > calm_since(*since) + TO_REPAIR))
+        {
+            self.violated(Rule::Gang, format!("{} is left below its minimum", objects.spec(gang).name), now);
+        }
+        let is_at_rest = now > self.last_change + AT_REST && now > self.last_work + LAG;
+        if !is_at_rest || self.last_check > self.last_work.max(self.last_change) {
+            return;
+        }
+        self.last_check = now;
+        let (mut found, reserved) = (Vec::new(), self.leader.reserved());
+        let (units, mut seen) =
+            (self.waiting.keys().flat_map(|&it| Waiting::of(it, &self.bound, objects)), HashSet::new());
+        for unit in units.filter(|unit| unit.likeness(objects).is_none_or(|likeness| seen.insert(likeness))) {
+            for (victims, how) in [(Victims::None, "fits"), (Victims::Lower, "could preempt")] {
+                if unit.fits(&self.bound, &reserved, victims, objects) {
+                    found.push((Rule::Progress, format!("{} {how}, and waits", unit.describe(objects))));
+                    break;
+                }
+            }
+        }
+        for kept in reserved {
+            let is_for = |&workload: &usize| kept.gang.as_ref() == Some(&objects.spec(workload).name);
+            if !kept.is_for_starving || !self.waiting.keys().any(is_for) {
+                found.push((Rule::Rest, format!("capacity is still reserved on node {}", kept.node)));
+            }
+        }
+        for (rule, message) in found {
+            self.violated(rule, message, now);
+        }
+    }
+}

@@ -1,0 +1,247 @@
+//! Whether a waiting unit fits, by plain arithmetic. Where that is not simple, the answer is no.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    hash::Hash,
+    time::Duration,
+};
+
+use super::Reserved;
+use crate::{
+    kubernetes::{Objects, Phase, Pod, PodId},
+    scenario::{Amounts, Kind},
+};
+
+/// Which pods take capacity on which nodes.
+pub(super) struct Occupancy {
+    /// By node.
+    nodes: Vec<Load>,
+    /// By pod: its workload and its node.
+    places: BTreeMap<PodId, (usize, usize)>,
+    by_workload: BTreeSet<(usize, PodId)>,
+    total: Amounts,
+}
+
+#[derive(Clone, Default)]
+struct Load {
+    used: Amounts,
+    used_by_priority: BTreeMap<i32, Amounts>,
+    pods: Vec<PodId>,
+    is_cordoned: bool,
+}
+
+impl Occupancy {
+    pub(super) fn new(objects: &Objects) -> Self {
+        let (places, by_workload, total) = Default::default();
+        Self { nodes: vec![Load::default(); objects.nodes.len()], places, by_workload, total }
+    }
+
+    pub(super) fn total(&self) -> Amounts {
+        self.total
+    }
+
+    pub(super) fn has(&self, pod: PodId) -> bool {
+        self.places.contains_key(&pod)
+    }
+
+    pub(super) fn free(&self, node: usize, objects: &Objects) -> Amounts {
+        objects.nodes[node].spec.allocatable - self.nodes[node].used
+    }
+
+    /// Each with its node.
+    pub(super) fn pods_of(&self, workload: usize) -> impl Iterator<Item = (PodId, usize)> {
+        self.by_workload.range((workload, 0)..(workload + 1, 0)).map(|&(_, pod)| (pod, self.places[&pod].1))
+    }
+
+    pub(super) fn set_cordoned(&mut self, node: usize, is_cordoned: bool) {
+        self.nodes[node].is_cordoned = is_cordoned;
+    }
+
+    pub(super) fn add(&mut self, pod: PodId, workload: usize, node: usize, objects: &Objects) {
+        let (load, requests) = (&mut self.nodes[node], objects.spec(workload).requests);
+        (load.used, self.total) = (load.used + requests, self.total + requests);
+        load.pods.push(pod);
+        let part = load.used_by_priority.entry(objects.spec(workload).priority).or_default();
+        *part = *part + requests;
+        self.places.insert(pod, (workload, node));
+        self.by_workload.insert((workload, pod));
+    }
+
+    pub(super) fn remove(&mut self, pod: PodId, objects: &Objects) {
+        let Some((workload, node)) = self.places.remove(&pod) else { return };
+        let (load, requests) = (&mut self.nodes[node], objects.spec(workload).requests);
+        (load.used, self.total) = (load.used - requests, self.total - requests);
+        load.pods.retain(|&other| other != pod);
+        let part = load.used_by_priority.entry(objects.spec(workload).priority).or_default();
+        *part = *part - requests;
+        self.by_workload.remove(&(workload, pod));
+    }
+}
+
+/// Whose capacity counts as free.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Victims {
+    None,
+    /// Lone pods of a lower priority, as far as their budgets allow.
+    Lower,
+}
+
+/// A lone pod, or the pods that a gang lacks.
+pub(super) struct Waiting {
+    pub(super) workload: usize,
+    /// Of the oldest.
+    pub(super) created: Duration,
+    /// All of its pods have been told that they do not fit.
+    pub(super) is_told: bool,
+    first: PodId,
+    needed: usize,
+    zone: Option<u32>,
+    rack: Option<u32>,
+}
+
+impl Waiting {
+    /// The units of the workload's pods that have no place in `occupancy`.
+    pub(super) fn of(workload: usize, occupancy: &Occupancy, objects: &Objects) -> Vec<Self> {
+        let controller = &objects.controllers[workload];
+        let pods = Vec::from_iter(
+            objects.pods_of(workload).filter(|pod| pod.node.is_none() && !occupancy.has(pod.id)),
+        );
+        let Kind::Gang { min_member, one_rack } = controller.spec.kind else {
+            return pods.into_iter().filter_map(|pod| Self::new(&[pod], 1, None, objects)).collect();
+        };
+        let is_live = |(id, _): &(PodId, usize)| objects.pods.get(id).is_some_and(Pod::is_live);
+        let live = Vec::from_iter(occupancy.pods_of(workload).filter(is_live));
+        let rack = live.first().filter(|_| one_rack).map(|&(_, node)| objects.nodes[node].spec.rack);
+        // A retry whose siblings have all finished goes where one of them ran.
+        if one_rack && rack.is_none() && !controller.succeeded.is_empty() {
+            return Vec::new();
+        }
+        // Ullage counts a member that has succeeded only while its pod exists.
+        let succeeded = objects.pods_of(workload).filter(|pod| pod.phase == Phase::Succeeded).count();
+        let needed = min_member.saturating_sub(live.len() + succeeded).max(1);
+        Vec::from_iter(Self::new(&pods, needed, rack, objects))
+    }
+
+    fn new(pods: &[&Pod], needed: usize, rack: Option<u32>, objects: &Objects) -> Option<Self> {
+        let first = pods.first().filter(|_| pods.len() >= needed)?;
+        let controller = &objects.controllers[first.workload];
+        let claims = Vec::from_iter(pods.iter().filter_map(|pod| controller.claims.get(pod.ordinal)));
+        let zones =
+            BTreeSet::from_iter(claims.iter().filter_map(|claim| claim.zone).chain(controller.spec.zone));
+        let is_being_made = claims.iter().any(|claim| claim.selected_node.is_some() && claim.zone.is_none());
+        let is_told =
+            pods.iter().all(|pod| pod.unscheduled.as_ref().is_some_and(|it| it.0 == "Unschedulable"));
+        let (workload, created, zone) = (first.workload, first.created, zones.first().copied());
+        (zones.len() < 2 && !is_being_made).then_some(Self {
+            workload,
+            created,
+            is_told,
+            first: first.id,
+            needed,
+            zone,
+            rack,
+        })
+    }
+
+    /// Equal for units that fit alike, but for a reservation of their own.
+    pub(super) fn likeness(&self, objects: &Objects) -> Option<impl Eq + Hash + use<>> {
+        let spec = objects.spec(self.workload);
+        let terms =
+            (spec.requests, spec.priority, spec.never_preempts, spec.kind, self.needed, self.zone, self.rack);
+        spec.anti_affinity.is_none().then_some(terms)
+    }
+
+    pub(super) fn describe(&self, objects: &Objects) -> String {
+        format!("pod {} of {}", self.first, objects.spec(self.workload).name)
+    }
+
+    pub(super) fn fits(
+        &self,
+        occupancy: &Occupancy,
+        reserved: &[&Reserved],
+        victims: Victims,
+        objects: &Objects,
+    ) -> bool {
+        let spec = objects.spec(self.workload);
+        let mut kept = BTreeMap::<usize, Amounts>::new();
+        for other in reserved.iter().filter(|it| it.priority >= spec.priority) {
+            if other.pod != Some(self.first) && other.gang.as_ref() != Some(&spec.name) {
+                // A nominated sibling counts for anti-affinity, so no node with any reservation is counted on.
+                let amounts = if spec.anti_affinity.is_some() {
+                    objects.nodes[other.node].spec.allocatable
+                } else {
+                    other.amounts
+                };
+                let sum = kept.entry(other.node).or_default();
+                *sum = *sum + amounts;
+            }
+        }
+        let domain = |node: usize| spec.anti_affinity.map(|it| objects.nodes[node].spec.domain(node, it));
+        let taken =
+            BTreeSet::from_iter(occupancy.pods_of(self.workload).filter_map(|(_, node)| domain(node)));
+        let mut by_rack = BTreeMap::<Option<u32>, i64>::new();
+        for (index, (node, load)) in objects.nodes.iter().map(|it| &it.spec).zip(&occupancy.nodes).enumerate()
+        {
+            if load.is_cordoned
+                || !spec.requests.fits_in(node.allocatable)
+                || self.zone.is_some_and(|zone| zone != node.zone)
+                || self.rack.is_some_and(|rack| rack != node.rack)
+                || domain(index).is_some_and(|domain| taken.contains(&domain))
+            {
+                continue;
+            }
+            let mut free = node.allocatable - load.used - kept.get(&index).copied().unwrap_or_default();
+            let lower = || load.used_by_priority.range(..spec.priority).map(|(_, &part)| part).sum();
+            if victims == Victims::Lower && !spec.never_preempts && spec.requests.fits_in(free + lower()) {
+                free = free + self.evictable(load, occupancy, objects);
+            }
+            if !spec.requests.fits_in(free) {
+                continue;
+            }
+            let most = if spec.anti_affinity.is_some() { 1 } else { i64::MAX };
+            let rack = matches!(spec.kind, Kind::Gang { one_rack: true, .. }).then_some(node.rack);
+            let found = by_rack.entry(rack).or_default();
+            *found += times(spec.requests, free).min(most);
+            if *found >= self.needed as i64 {
+                return true;
+            }
+        }
+        false
+    }
+
+    fn evictable(&self, load: &Load, occupancy: &Occupancy, objects: &Objects) -> Amounts {
+        let (mut sum, mut spent) = (Amounts::default(), BTreeMap::<usize, usize>::new());
+        for pod in &load.pods {
+            let (workload, _) = occupancy.places[pod];
+            let (victim, spent) = (&objects.controllers[workload], spent.entry(workload).or_default());
+            // A gang's members would share a budget over several nodes.
+            let is_allowed = victim.allowed.is_none_or(|allowed| self.needed == 1 && *spent < allowed);
+            let is_lone = !matches!(victim.spec.kind, Kind::Gang { .. });
+            if is_lone && is_allowed && victim.spec.priority < objects.spec(self.workload).priority {
+                (sum, *spent) = (sum + victim.spec.requests, *spent + 1);
+            }
+        }
+        sum
+    }
+}
+
+/// How many times `requests` fit in `free`.
+fn times(requests: Amounts, free: Amounts) -> i64 {
+    let pairs = [
+        (requests.millicpu, free.millicpu),
+        (requests.memory_mib, free.memory_mib),
+        (requests.gpus, free.gpus),
+    ];
+    pairs.iter().filter(|(each, _)| *each > 0).map(|(each, free)| free.max(&0) / each).min().unwrap_or(1)
+}
+
+/// Whether the nodes could hold the pods that the gang lacks if they had no others. If in doubt, yes.
+pub(super) fn could_ever_start(gang: usize, occupancy: &Occupancy, objects: &Objects) -> bool {
+    let mut empty = Occupancy::new(objects);
+    for (node, load) in occupancy.nodes.iter().enumerate() {
+        empty.set_cordoned(node, load.is_cordoned);
+    }
+    let is_simple = objects.controllers[gang].claims.iter().all(|claim| claim.zone.is_none());
+    let units = Waiting::of(gang, occupancy, objects);
+    !is_simple || units.first().is_none_or(|unit| unit.fits(&empty, &[], Victims::None, objects))
+}

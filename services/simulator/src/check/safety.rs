@@ -1,0 +1,181 @@
+//! The rules for one bind, and for one commit.
+
+use std::time::Duration;
+
+use super::{
+    AFTER_FAULT, Checker, LAG, Rule,
+    fit::{Victims, Waiting},
+    is_within,
+    leader::Commit,
+};
+use crate::{
+    kubernetes::{Objects, Phase, Pod},
+    scenario::{Kind, Topology},
+};
+
+impl Checker {
+    /// A pod has come, gone, been bound, or changed its phase.
+    pub(super) fn note_pod(
+        &mut self,
+        before: Option<&Pod>,
+        after: Option<&Pod>,
+        objects: &Objects,
+        now: Duration,
+    ) {
+        let Some(pod) = after.or(before) else { return };
+        let (spec, history) = (objects.spec(pod.workload), &mut self.histories[pod.workload]);
+        history.changed = Some(now);
+        self.leader.note_pod(pod.id, pod.workload);
+        let [waited, waits] = [before, after].map(|pod| pod.is_some_and(|pod| pod.node.is_none()));
+        if waits && !waited {
+            *self.waiting.entry(pod.workload).or_default() += 1;
+        } else if waited && !waits {
+            history.waited = Some(now);
+            if let Some(count @ 2..) = self.waiting.remove(&pod.workload) {
+                self.waiting.insert(pod.workload, count - 1);
+            }
+        }
+        let [ran, runs] =
+            [before, after].map(|pod| pod.is_some_and(|pod| pod.node.is_some() && pod.is_live()));
+        let is_victim = ran && !runs && self.victims.remove(&pod.id);
+        if ran && !runs && !is_victim {
+            history.disturbed = Some(now);
+        }
+        if history.disturbed == Some(now) || history.evicted.is_none() && before.is_none() {
+            self.last_outside_change = now;
+        }
+
+        match [before, after].map(|pod| pod.and_then(Pod::occupies)) {
+            [None, Some(node)] => {
+                if let Some((rule, why)) =
+                    self.fault_in_bind(pod, node, objects, now).filter(|_| before.is_some())
+                {
+                    self.violated(
+                        rule,
+                        format!("pod {} of {} is bound to node {node}: {why}", pod.id, spec.name),
+                        now,
+                    );
+                }
+                self.bound.add(pod.id, pod.workload, node, objects);
+            }
+            [Some(_), None] => self.bound.remove(pod.id, objects),
+            _ => {}
+        }
+        if let Kind::Gang { min_member, .. } = spec.kind
+            && ran != runs
+        {
+            self.note_gang(pod.workload, min_member, objects, now);
+        }
+    }
+
+    fn note_gang(&mut self, gang: usize, min_member: usize, objects: &Objects, now: Duration) {
+        let history = &mut self.histories[gang];
+        let running =
+            self.bound.pods_of(gang).filter(|(id, _)| objects.pods.get(id).is_some_and(Pod::is_live)).count();
+        let is_whole = running + objects.controllers[gang].succeeded.len() >= min_member;
+        let is_ours = !history.was_whole || history.evicted == Some(now);
+        // A gang that loses a member to anything else waits for its replacement.
+        if running == 0 || is_whole || is_within(history.disturbed, 3 * LAG, now) {
+            self.part_bound.remove(&gang);
+        } else if is_ours {
+            self.part_bound.entry(gang).or_insert(now);
+        }
+        history.was_whole =
+            running > 0 && (is_whole || history.was_whole || is_within(history.disturbed, 3 * LAG, now));
+    }
+
+    fn fault_in_bind(
+        &self,
+        pod: &Pod,
+        node: usize,
+        objects: &Objects,
+        now: Duration,
+    ) -> Option<(Rule, &'static str)> {
+        let (controller, here) = (&objects.controllers[pod.workload], &objects.nodes[node].spec);
+        let spec = &controller.spec;
+        let is_live = |id| objects.pods.get(&id).is_some_and(Pod::is_live);
+        let is_beside = |topology: Topology| {
+            let mut siblings = self.bound.pods_of(pod.workload);
+            siblings.any(|(_, other)| {
+                objects.nodes[other].spec.domain(other, topology) == here.domain(node, topology)
+            })
+        };
+        let is_in_another_rack =
+            |(id, other): (_, usize)| is_live(id) && objects.nodes[other].spec.rack != here.rack;
+        let why = if !spec.requests.fits_in(self.bound.free(node, objects)) {
+            return Some((Rule::Capacity, "it does not fit"));
+        } else if spec.zone.is_some_and(|zone| zone != here.zone) {
+            "that is not in its zone"
+        } else if spec.anti_affinity.is_some_and(is_beside) {
+            "it must avoid a pod there"
+        } else if spec.has_claims && controller.claims[pod.ordinal].zone != Some(here.zone) {
+            "it has no volume there"
+        } else if self.cordoned.get(&node).is_some_and(|&since| now > since + 2 * LAG) {
+            "that has long been cordoned"
+        } else if matches!(spec.kind, Kind::Gang { one_rack: true, .. })
+            && self.bound.pods_of(pod.workload).any(is_in_another_rack)
+        {
+            "its gang is in another rack"
+        } else {
+            return None;
+        };
+        Some((Rule::Constraint, why))
+    }
+
+    /// The leader's view does not have the commit yet, and has it afterwards.
+    pub(super) fn check_commit(&mut self, commit: &Commit, objects: &Objects, now: Duration) {
+        let (spec, view) = (objects.spec(commit.workload), self.leader.occupancy());
+        let has_begun = view.pods_of(commit.workload).next().is_some()
+            || objects.pods_of(commit.workload).any(|pod| pod.phase == Phase::Succeeded);
+        let mut may_go_first = false;
+        if let Kind::Gang { min_member, .. } = spec.kind {
+            // The missing members of a gang that has begun go before others.
+            may_go_first = has_begun;
+            let is_disturbed = is_within(self.histories[commit.workload].disturbed, LAG, now);
+            if !has_begun && !is_disturbed && commit.pods.len() < min_member {
+                let message =
+                    format!("{} of the {min_member} pods of {} are held", commit.pods.len(), spec.name);
+                self.violated(Rule::Gang, message, now);
+            }
+        }
+        let mut rivals = Vec::new();
+        if !may_go_first && !is_within(self.last_fault, AFTER_FAULT, now) {
+            rivals = self.rivals(commit, objects, now);
+        }
+        self.leader.hold(commit, objects);
+        let (view, reserved) = (self.leader.occupancy(), self.leader.reserved());
+        if let Some(rival) = rivals.iter().find(|it| !it.fits(view, &reserved, Victims::None, objects)) {
+            let message = format!("{} takes capacity that {} waited for", spec.name, rival.describe(objects));
+            self.violated(Rule::Order, message, now);
+        }
+    }
+
+    /// The more urgent units that have been told that they do not fit, and do as the leader sees it.
+    fn rivals(&self, commit: &Commit, objects: &Objects, now: Duration) -> Vec<Waiting> {
+        let (view, reserved) = (self.leader.occupancy(), self.leader.reserved_before(commit, objects));
+        let own = objects.spec(commit.workload).priority;
+        let created = objects.pods_of(commit.workload).filter(|pod| pod.node.is_none() && !view.has(pod.id));
+        let Some(created) = created.map(|pod| pod.created.as_secs()).min() else { return Vec::new() };
+        let is_gang = matches!(objects.spec(commit.workload).kind, Kind::Gang { .. });
+        let first = commit.pods.first().and_then(|(id, _)| objects.pods.get(id));
+        let created = first.filter(|_| !is_gang).map_or(created, |pod| pod.created.as_secs());
+        let could_contest = |&workload: &usize| {
+            let spec = objects.spec(workload);
+            // A pod that leaves another node of a zone wakes those that avoid it only twice a second.
+            spec.priority >= own
+                && workload != commit.workload
+                && spec.anti_affinity != Some(Topology::Zone)
+                && commit.pods.iter().any(|&(_, node)| spec.requests.fits_in(view.free(node, objects)))
+                && !is_within(self.histories[workload].changed, LAG, now)
+        };
+        let units =
+            self.waiting.keys().copied().filter(could_contest).flat_map(|it| Waiting::of(it, view, objects));
+        units
+            .filter(|unit| {
+                unit.is_told
+                    && (objects.spec(unit.workload).priority > own || unit.created.as_secs() < created)
+            })
+            .filter(|unit| unit.fits(view, &reserved, Victims::None, objects))
+            .collect()
+    }
+}

@@ -1,0 +1,157 @@
+//! What the modelled API server holds. Nodes and workloads are named by their indices.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use crate::scenario::{Node, Workload};
+
+pub(crate) type PodId = u64;
+/// A reason and a message.
+pub(crate) type Condition = (String, String);
+
+#[derive(Default)]
+pub(crate) struct Objects {
+    pub(crate) nodes: Vec<NodeState>,
+    pub(crate) controllers: Vec<Controller>,
+    pub(crate) pods: BTreeMap<PodId, Pod>,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct NodeState {
+    pub(crate) spec: Node,
+    pub(crate) is_cordoned: bool,
+    /// The value of the label that no pod reads.
+    pub(crate) revision: u64,
+}
+
+/// A workload, with its budget and its claims.
+#[derive(Default)]
+pub(crate) struct Controller {
+    pub(crate) spec: Workload,
+    pub(crate) pods: BTreeSet<PodId>,
+    /// By ordinal.
+    pub(crate) claims: Vec<Claim>,
+    /// Its budget's `disruptionsAllowed`, if it has one.
+    pub(crate) allowed: Option<usize>,
+    /// The ordinals that are done.
+    pub(crate) succeeded: Vec<usize>,
+    pub(crate) is_complete: bool,
+    pub(crate) is_deleted: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Claim {
+    pub(crate) version: u64,
+    pub(crate) selected_node: Option<usize>,
+    /// Of its volume, once it is bound.
+    pub(crate) zone: Option<u32>,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Pod {
+    pub(crate) id: PodId,
+    pub(crate) workload: usize,
+    /// A replacement has its predecessor's, and so its claim.
+    pub(crate) ordinal: usize,
+    pub(crate) version: u64,
+    pub(crate) created: Duration,
+    pub(crate) node: Option<usize>,
+    pub(crate) phase: Phase,
+    pub(crate) is_terminating: bool,
+    /// From its Binding's annotations.
+    pub(crate) term: Option<u64>,
+    pub(crate) next_in_commit: Option<PodId>,
+    pub(crate) unscheduled: Option<Condition>,
+    pub(crate) nominated: Option<String>,
+    pub(crate) disruption_target: Option<Condition>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Phase {
+    #[default]
+    Pending,
+    Running,
+    Succeeded,
+    Failed,
+}
+
+/// One write to the API server's objects.
+pub(crate) enum Change {
+    Node(usize, NodeState),
+    Pod {
+        before: Option<Box<Pod>>,
+        after: Option<Box<Pod>>,
+    },
+    /// `None` if it is gone.
+    Budget {
+        workload: usize,
+        allowed: Option<usize>,
+    },
+    Claim {
+        workload: usize,
+        ordinal: usize,
+        claim: Claim,
+    },
+    Volume {
+        workload: usize,
+        ordinal: usize,
+        zone: u32,
+    },
+}
+
+impl Pod {
+    /// It has not ended, and is not being deleted.
+    pub(crate) fn is_live(&self) -> bool {
+        matches!(self.phase, Phase::Pending | Phase::Running) && !self.is_terminating
+    }
+
+    pub(crate) fn describe(&self, objects: &Objects) -> String {
+        let mut text = format!("pod {} of {} is {:?}", self.id, objects.spec(self.workload).name, self.phase);
+        if let Some(node) = self.node {
+            text += &format!(" on {}", objects.nodes[node].spec.name);
+        }
+        if self.is_terminating {
+            text += ", terminating";
+        }
+        for (reason, message) in self.unscheduled.iter().chain(&self.disruption_target) {
+            text += &format!(", {reason}: {message}");
+        }
+        text
+    }
+
+    /// The node on which it takes capacity.
+    pub(crate) fn occupies(&self) -> Option<usize> {
+        self.node.filter(|_| matches!(self.phase, Phase::Pending | Phase::Running))
+    }
+}
+
+impl Objects {
+    pub(crate) fn pods_of(&self, workload: usize) -> impl Iterator<Item = &Pod> {
+        self.controllers[workload].pods.iter().filter_map(|id| self.pods.get(id))
+    }
+
+    pub(crate) fn spec(&self, workload: usize) -> &Workload {
+        &self.controllers[workload].spec
+    }
+
+    /// The changes that build these objects from nothing.
+    pub(crate) fn list(&self) -> impl Iterator<Item = Change> {
+        let nodes = self.nodes.iter().cloned().enumerate().map(|(index, node)| Change::Node(index, node));
+        let of_controllers = self.controllers.iter().enumerate().flat_map(|(workload, controller)| {
+            let mut changes = Vec::new();
+            if let allowed @ Some(_) = controller.allowed {
+                changes.push(Change::Budget { workload, allowed });
+            }
+            for (ordinal, &claim) in controller.claims.iter().enumerate() {
+                changes.extend(claim.zone.map(|zone| Change::Volume { workload, ordinal, zone }));
+                changes.push(Change::Claim { workload, ordinal, claim });
+            }
+            changes
+        });
+        let pods =
+            self.pods.values().map(|pod| Change::Pod { before: None, after: Some(pod.clone().into()) });
+        nodes.chain(of_controllers).chain(pods)
+    }
+}

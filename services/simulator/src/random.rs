@@ -1,0 +1,125 @@
+//! Small, crowded clusters that a seed makes up, with the faults that go with them.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use crate::{
+    Cost, Fault, Options, Simulation, Strategy,
+    scenario::{Action, Amounts, Kind, Node, Scenario, Topology, Workload},
+};
+
+/// How long a run goes on after its last step, so that evictions which never stop and work at rest show.
+const AFTERMATH: Duration = Duration::from_secs(1500);
+
+/// The seed's simulation, and the time at which it ends.
+pub fn simulation(seed: u64) -> (Simulation, Duration) {
+    let (scenario, options) = generate(seed);
+    let end = scenario.steps.last().map_or(Duration::ZERO, |(at, _)| *at) + AFTERMATH;
+    (Simulation::new(scenario, options), end)
+}
+
+/// Bursts of changes, with pauses between them in which the cluster can come to rest.
+pub fn generate(seed: u64) -> (Scenario, Options) {
+    let rng = &mut Rng::with_seed(seed);
+    let node = |index: usize| {
+        let gpus = pick(rng, [0, 4, 8]);
+        let rack = index as u32 / 3;
+        let allocatable = Amounts { gpus, ..Amounts::of_cpu(pick(rng, [4000, 8000, 8000])) };
+        Node { name: format!("node-{index}"), zone: rack % 3, rack, allocatable }
+    };
+    let count = Rng::with_seed(!seed).usize(3..16);
+    let mut scenario = Scenario { nodes: (0..count).map(node).collect(), ..Scenario::default() };
+    let mut options = options(seed, rng);
+    let (has_faults, mut at, mut workloads) = (rng.bool(), Duration::ZERO, 0);
+    for _ in 0..rng.usize(3..9) {
+        for _ in 0..rng.usize(1..16) {
+            let (node, name) = (rng.usize(..count), format!("w{}", rng.usize(..workloads.max(1))));
+            let action = match rng.u8(..20) {
+                0..10 => {
+                    workloads += 1;
+                    Action::Create(workload(format!("w{}", workloads - 1), rng))
+                }
+                10..12 => Action::Delete(name),
+                // Often the newest, which may be preempting just now.
+                12 => Action::Delete(format!("w{}", workloads.max(1) - 1)),
+                13 => Action::Complete(name),
+                14..16 => Action::FailPod(name),
+                16 => Action::Relabel(node),
+                17 => Action::Drain(node),
+                _ => Action::Uncordon(node),
+            };
+            scenario.steps.push((at, action));
+            if has_faults && rng.u8(..16) == 0 {
+                let soon = Duration::from_millis(pick(rng, [1, 10, 100, 1000]));
+                options.faults.push((options.lead_in + at + soon.mul_f64(rng.f64()), fault(rng)));
+            }
+            at += Duration::from_millis(pick(rng, [0, 0, 5, 50, 500, 5000])).mul_f64(rng.f64());
+        }
+        at += Duration::from_secs(pick(rng, [15, 150, 250]));
+    }
+    if has_faults {
+        (options.lost_replies, options.denied_binds) =
+            (pick(rng, [0.0, 0.02, 0.1]), pick(rng, [0.0, 0.0, 0.05]));
+    }
+    (scenario, options)
+}
+
+fn pick<T: Copy, const N: usize>(rng: &mut Rng, choices: [T; N]) -> T {
+    choices[rng.usize(..N)]
+}
+
+fn options(seed: u64, rng: &mut Rng) -> Options {
+    Options {
+        seed,
+        caches: rng.usize(1..3),
+        schedulers: pick(rng, [1, 2, 2, 3, 4]),
+        strategy: pick(rng, [Strategy::Spread, Strategy::Pack]),
+        cost: Cost::Counted(Duration::from_micros(pick(rng, [20, 5000, 60_000]))),
+        reserve_after: Duration::from_secs(20),
+        reserve_time: Duration::from_secs(150),
+        tick: Duration::from_millis(500),
+        api_delay: Duration::from_millis(pick(rng, [2, 20, 300])),
+        stream_delay: Duration::from_micros(pick(rng, [200, 5000, 50_000])),
+        grace: Duration::from_secs(pick(rng, [1, 30])),
+        ..Options::default()
+    }
+}
+
+fn workload(name: String, rng: &mut Rng) -> Workload {
+    let replicas = rng.usize(1..7);
+    let min_member = if rng.bool() { replicas } else { rng.usize(1..=replicas) };
+    let gang = Kind::Gang { min_member, one_rack: rng.u8(..3) == 0 };
+    let kind = pick(rng, [Kind::Deployment, Kind::Job, gang]);
+    let mut workload = Workload {
+        name,
+        kind,
+        replicas,
+        requests: Amounts {
+            gpus: pick(rng, [0, 0, 0, 1, 4, 8]),
+            ..Amounts::of_cpu(pick(rng, [500, 1000, 2000, 4000, 8000]))
+        },
+        priority: pick(rng, [0, 0, 100, 1000]),
+        never_preempts: rng.u8(..3) == 0,
+        zone: (rng.u8(..6) == 0).then(|| rng.u32(..3)),
+        has_claims: rng.u8(..5) == 0,
+        ..Workload::default()
+    };
+    if kind == Kind::Deployment {
+        workload.anti_affinity =
+            pick(rng, [None, Some(Topology::Host), Some(Topology::Host), Some(Topology::Zone)]);
+        workload.soft_spread = rng.bool();
+        workload.max_unavailable = pick(rng, [None, Some(0), Some(1), Some(3)]);
+    } else {
+        workload.anti_affinity = (rng.u8(..8) == 0).then_some(Topology::Host);
+        workload.run_time = pick(rng, [None, Some(3), Some(30), Some(200)]).map(Duration::from_secs);
+    }
+    workload
+}
+
+fn fault(rng: &mut Rng) -> Fault {
+    let (scheduler, time) = (rng.usize(..4), Duration::from_secs(pick(rng, [1, 5, 20])));
+    let of_scheduler =
+        [Fault::KillScheduler(scheduler), Fault::Disconnect(scheduler), Fault::Freeze(scheduler, time)];
+    if rng.bool() { pick(rng, of_scheduler) } else { pick(rng, [Fault::KillLeader, Fault::LoseLease]) }
+}

@@ -1,0 +1,93 @@
+//! What a simulation has come to so far.
+
+use std::{ops::AddAssign, time::Duration};
+
+use serde::Serialize;
+
+use crate::Violation;
+
+/// What a simulation has come to so far.
+#[derive(Clone, Debug, Default)]
+pub struct Report {
+    /// What Ullage has done.
+    pub counts: Counts,
+    /// The real time that the caches' code has taken.
+    pub cache_cpu: Duration,
+    /// The same for the schedulers.
+    pub scheduler_cpu: Duration,
+    /// Each pod that has been bound, in order.
+    pub started: Vec<Started>,
+    /// The GPUs of the pods on nodes, summed over virtual time.
+    pub gpu_seconds: f64,
+    /// The first few.
+    pub violations: Vec<Violation>,
+}
+
+/// What Ullage has done.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Counts {
+    /// Schedulers' decisions, of any outcome.
+    pub decisions: u64,
+    /// The steps of their searches.
+    pub steps: u64,
+    /// Those that the cache refused, for any reason.
+    pub refused: u64,
+    /// Those that had victims.
+    pub preemptions: u64,
+    /// Pods that were evicted.
+    pub evictions: u64,
+    /// Requests to the API server.
+    pub requests: u64,
+    /// Reservations that were made for starving gangs, by node.
+    pub reservations: u64,
+    /// Claims that were given a node.
+    pub claims: u64,
+    /// Terms that began after the first.
+    pub failovers: u64,
+}
+
+/// A pod that has been bound.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Started {
+    /// The name of its workload.
+    pub workload: String,
+    /// Its node's index.
+    pub node: usize,
+    /// When it was created.
+    pub created: Duration,
+    /// When it was bound.
+    pub bound: Duration,
+}
+
+impl AddAssign for Counts {
+    fn add_assign(&mut self, other: Self) {
+        let Self {
+            decisions,
+            steps,
+            refused,
+            preemptions,
+            evictions,
+            requests,
+            reservations,
+            claims,
+            failovers,
+        } = other;
+        self.decisions += decisions;
+        self.steps += steps;
+        self.refused += refused;
+        self.preemptions += preemptions;
+        self.evictions += evictions;
+        self.requests += requests;
+        self.reservations += reservations;
+        self.claims += claims;
+        self.failovers += failovers;
+    }
+}
+
+impl Report {
+    /// Of the caches and the schedulers together.
+    pub fn cpu(&self) -> Duration {
+        self.cache_cpu + self.scheduler_cpu
+    }
+}

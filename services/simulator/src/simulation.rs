@@ -1,0 +1,180 @@
+//! The event loop.
+
+use std::time::Duration;
+
+use crate::{
+    Fault, Options, Report, Started,
+    check::Checker,
+    clock::{Clock, Event},
+    kubernetes::{Change, Kubernetes, Objects},
+    scenario::Scenario,
+    ullage::{Cache, Scheduler, Translator},
+};
+
+/// From when a leader goes until another wins. Every request that it has sent has landed by then.
+const LEASE: Duration = Duration::from_secs(5);
+const CHECK_PERIOD: Duration = Duration::from_secs(10);
+
+/// A scenario that is being played.
+pub struct Simulation {
+    world: World,
+    caches: Vec<Cache>,
+    schedulers: Vec<Scheduler>,
+    term: u64,
+}
+
+/// All but Ullage's processes.
+pub(crate) struct World {
+    pub(crate) clock: Clock,
+    pub(crate) options: Options,
+    pub(crate) kubernetes: Kubernetes,
+    pub(crate) translator: Translator,
+    pub(crate) checker: Checker,
+    pub(crate) report: Report,
+    log: Option<Log>,
+}
+
+type Log = Box<dyn FnMut(Duration, String)>;
+
+impl World {
+    pub(crate) fn log(&mut self, line: impl FnOnce(&Objects) -> String) {
+        if let Some(log) = &mut self.log {
+            log(self.clock.now, line(self.kubernetes.objects()));
+        }
+    }
+}
+
+impl Simulation {
+    /// At time zero, with the scenario's first workloads in the API server.
+    ///
+    /// # Panics
+    ///
+    /// If the scenario names a node that it does not have.
+    pub fn new(scenario: Scenario, options: Options) -> Self {
+        let mut clock = Clock::new(options.seed);
+        let kubernetes = Kubernetes::new(&scenario, options.grace, &mut clock);
+        let (translator, checker) =
+            (Translator::new(&scenario.nodes), Checker::new(kubernetes.objects(), &options));
+        clock.after(Duration::ZERO, Event::Election);
+        clock.after(CHECK_PERIOD, Event::Check);
+        for (at, action) in scenario.steps {
+            clock.after(options.lead_in + at, Event::Step(action.into()));
+        }
+        for &(at, fault) in &options.faults {
+            clock.after(at, Event::Fault(fault));
+        }
+        let (caches, schedulers) = (options.caches.max(1), options.schedulers.max(1));
+        let mut world =
+            World { clock, options, kubernetes, translator, checker, report: Report::default(), log: None };
+        let caches = (0..caches).map(|index| Cache::start(index, 0, &mut world)).collect();
+        let schedulers = (0..schedulers).map(|index| Scheduler::start(index, 0, &mut world)).collect();
+        Self { world, caches, schedulers, term: 0 }
+    }
+
+    /// From now on, `log` is told of each step, fault, change to a pod, decision and refusal, with its time.
+    pub fn log_to(&mut self, log: impl FnMut(Duration, String) + 'static) {
+        self.world.log = Some(Box::new(log));
+    }
+
+    /// Plays on until this virtual time.
+    pub fn run_until(&mut self, end: Duration) -> &Report {
+        loop {
+            let before = self.world.clock.now;
+            let event = self.world.clock.next(end);
+            let gpus = self.world.checker.gpus_in_use() as f64;
+            self.world.report.gpu_seconds += gpus * (self.world.clock.now - before).as_secs_f64();
+            let Some(event) = event else { break };
+            self.handle(event);
+            for change in self.world.kubernetes.take_changes() {
+                self.publish(&change);
+            }
+        }
+        self.world.report.violations.clone_from(self.world.checker.violations());
+        &self.world.report
+    }
+
+    /// For each pod that has no node: the name of its workload, and the message that it has been given.
+    pub fn waiting(&self) -> Vec<(&str, &str)> {
+        let objects = self.world.kubernetes.objects();
+        let pods = objects.pods.values().filter(|pod| pod.node.is_none());
+        pods.map(|pod| (&*objects.spec(pod.workload).name, pod.unscheduled.as_ref().map_or("", |it| &it.1)))
+            .collect()
+    }
+
+    fn handle(&mut self, event: Event) {
+        let world = &mut self.world;
+        match event {
+            Event::Step(action) => {
+                world.log(|_| format!("{action:?}"));
+                world.kubernetes.act(*action, &mut world.clock);
+            }
+            Event::Kubernetes(task) => world.kubernetes.run(task, &mut world.clock),
+            Event::Cache(index, life, event) => self.caches[index].handle(life, event, world),
+            Event::Scheduler(index, life, event) => {
+                self.schedulers[index].handle(life, event, &mut self.caches, world)
+            }
+            Event::Fault(fault) => self.inject(fault),
+            Event::Election => {
+                world.report.counts.failovers = self.term;
+                self.term += 1;
+                let winner = world.clock.rng.usize(..self.caches.len());
+                self.caches[winner].win(self.term, world);
+            }
+            Event::Check => {
+                world.checker.check_progress(world.kubernetes.objects(), world.clock.now);
+                world.clock.after(CHECK_PERIOD, Event::Check);
+            }
+        }
+    }
+
+    fn publish(&mut self, change: &Change) {
+        let world = &mut self.world;
+        match change {
+            Change::Pod { after: Some(pod), .. } => world.log(|objects| pod.describe(objects)),
+            Change::Pod { before: Some(pod), .. } => world.log(|_| format!("pod {} is gone", pod.id)),
+            _ => {}
+        }
+        let (objects, now) = (world.kubernetes.objects(), world.clock.now);
+        world.checker.note_change(change, objects, now);
+        if let Change::Pod { before: Some(before), after: Some(pod) } = change
+            && let (None, Some(node)) = (before.node, pod.node)
+        {
+            let workload = objects.spec(pod.workload).name.clone();
+            world.report.started.push(Started { workload, node, created: pod.created, bound: now });
+        }
+        for cache in &mut self.caches {
+            cache.tell(change, world);
+        }
+    }
+
+    fn inject(&mut self, fault: Fault) {
+        let (world, count) = (&mut self.world, self.schedulers.len());
+        let mut lasts = Duration::ZERO;
+        world.log(|_| format!("{fault:?}"));
+        match fault {
+            Fault::KillLeader | Fault::LoseLease => {
+                let Some(leader) = self.caches.iter_mut().find(|cache| cache.leads()) else { return };
+                if matches!(fault, Fault::KillLeader) {
+                    leader.restart(world);
+                } else {
+                    leader.lose(world);
+                }
+                lasts = LEASE;
+                world.clock.after(LEASE, Event::Election);
+            }
+            Fault::KillScheduler(index) | Fault::Disconnect(index) => {
+                for cache in &mut self.caches {
+                    cache.disconnect(index % count, world);
+                }
+                if matches!(fault, Fault::KillScheduler(_)) {
+                    self.schedulers[index % count].restart(world);
+                }
+            }
+            Fault::Freeze(index, time) => {
+                lasts = time;
+                self.schedulers[index % count].freeze(world.clock.now + time);
+            }
+        }
+        world.checker.note_fault(world.clock.now + lasts);
+    }
+}

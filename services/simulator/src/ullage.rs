@@ -1,0 +1,19 @@
+//! Ullage's processes: their real state, with models of their I/O.
+
+mod cache;
+mod scheduler;
+mod translate;
+
+pub(crate) use self::{
+    cache::{Cache, CacheEvent},
+    scheduler::{Scheduler, SchedulerEvent},
+    translate::Translator,
+};
+
+/// Does some of Ullage's own work, and adds the real time that it takes to `total`.
+fn timed<T>(total: &mut std::time::Duration, work: impl FnOnce() -> T) -> T {
+    let start = std::time::Instant::now();
+    let result = work();
+    *total += start.elapsed();
+    result
+}

@@ -1,0 +1,291 @@
+//! One cache: its watches, its requests to the API server, and its streams to schedulers.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use ullage_cache::embedded::{Observed, Pending, Replica, Reply, Request, Watch, Work};
+use ullage_proto::cache::{Cursor, Decision, Hello, WorkResponse, work_response::Greeting};
+
+use super::{SchedulerEvent, Translator, timed};
+use crate::{
+    Cost,
+    check::Seen,
+    clock::{Event, Fifo},
+    kubernetes::Change,
+    simulation::World,
+};
+
+/// How long a request with no reply takes to fail.
+const TIMEOUT: Duration = Duration::from_secs(1);
+const WINDOW: u32 = 128;
+
+pub(crate) enum CacheEvent {
+    Observed(Box<Observed>),
+    /// Its pods have been listed since it won this term.
+    Listed(u64),
+    /// From the scheduler at this index, in this life.
+    Decision(usize, u64, Box<Decision>),
+    /// A request reaches the API server. Says whether an earlier copy got no reply.
+    Request(Box<Request>, Pending, bool),
+    Reply(Pending, Reply),
+    Settle,
+    Tick,
+}
+
+/// A scheduler's streams.
+struct Connection {
+    /// The scheduler's, when it opened them.
+    life: u64,
+    work: Work,
+    watch: Watch,
+    fifos: [Fifo; 2],
+    /// Whether the last response that was passed on had a share.
+    had_share: bool,
+}
+
+pub(crate) struct Cache {
+    index: usize,
+    /// Grows each time that it starts afresh.
+    life: u64,
+    replica: Replica,
+    term: Option<u64>,
+    /// One for each kind, as watches are not ordered among themselves.
+    watches: [Fifo; 4],
+    /// By scheduler.
+    connections: BTreeMap<usize, Connection>,
+    /// The checker's, while it leads.
+    witness: Option<Watch>,
+    is_settling: bool,
+    /// The real time that it has taken since it last settled, and when it is through with what came before.
+    unsettled: Duration,
+    busy_until: Duration,
+}
+
+impl Cache {
+    /// It lists everything at once.
+    pub(crate) fn start(index: usize, life: u64, world: &mut World) -> Self {
+        let mut replica = Replica::new(world.options.reserve_after, world.options.reserve_time);
+        let (objects, now) = (world.kubernetes.objects(), world.clock.instant());
+        replica.observe(Translator::storage_class(), now);
+        for (count, change) in objects.list().enumerate() {
+            let observed = world.translator.observed(&change, objects);
+            timed(&mut world.report.cache_cpu, || {
+                replica.observe(observed, now);
+                if count % 512 == 0 {
+                    replica.settle(now);
+                }
+            });
+        }
+        replica.finish_lists(None, now);
+        world.clock.after(world.options.tick, Event::Cache(index, life, CacheEvent::Tick));
+        let (watches, connections, unsettled, busy_until) = Default::default();
+        let (term, witness) = (None, None);
+        Self {
+            index,
+            life,
+            replica,
+            term,
+            watches,
+            connections,
+            witness,
+            is_settling: false,
+            unsettled,
+            busy_until,
+        }
+    }
+
+    pub(crate) fn restart(&mut self, world: &mut World) {
+        self.lose(world);
+        *self = Self::start(self.index, self.life + 1, world);
+    }
+
+    pub(super) fn life(&self) -> u64 {
+        self.life
+    }
+
+    pub(crate) fn leads(&self) -> bool {
+        self.term.is_some()
+    }
+
+    /// Its pods count as listed once its watch has delivered all that came before.
+    pub(crate) fn win(&mut self, term: u64, world: &mut World) {
+        self.term = Some(term);
+        self.replica.set_term(self.term);
+        let listed = self.event(CacheEvent::Listed(term));
+        world.clock.send(&mut self.watches[1], world.options.api_delay, listed);
+    }
+
+    pub(crate) fn lose(&mut self, world: &mut World) {
+        (self.term, self.witness) = (None, None);
+        self.replica.set_term(None);
+        for scheduler in Vec::from_iter(self.connections.keys().copied()) {
+            self.disconnect(scheduler, world);
+        }
+    }
+
+    /// Returns the term, if it takes the scheduler.
+    pub(crate) fn connect(
+        &mut self,
+        scheduler: usize,
+        life: u64,
+        from: Option<Cursor>,
+        world: &mut World,
+    ) -> Option<u64> {
+        let hello = Hello { name: scheduler.to_string(), window: WINDOW, settings: None };
+        let mut work = self.replica.join(hello)?;
+        let Greeting::Welcome(welcome) = work.read()?.pop()?.greeting? else { return None };
+        let watch = timed(&mut world.report.cache_cpu, || self.replica.watch(from))?;
+        let connection = Connection { life, work, watch, fifos: Default::default(), had_share: false };
+        self.connections.insert(scheduler, connection);
+        self.settle_soon(world);
+        Some(welcome.term)
+    }
+
+    pub(crate) fn disconnect(&mut self, scheduler: usize, world: &mut World) {
+        if let Some(Connection { life, .. }) = self.connections.remove(&scheduler) {
+            world
+                .clock
+                .after(Duration::ZERO, Event::Scheduler(scheduler, life, SchedulerEvent::Disconnected));
+        }
+    }
+
+    pub(crate) fn tell(&mut self, change: &Change, world: &mut World) {
+        let observed = world.translator.observed(change, world.kubernetes.objects());
+        let kind = match change {
+            Change::Node(..) | Change::Budget { .. } => 0,
+            Change::Pod { .. } => 1,
+            Change::Claim { .. } => 2,
+            Change::Volume { .. } => 3,
+        };
+        let (delay, event) =
+            (world.clock.up_to(world.options.api_delay), CacheEvent::Observed(observed.into()));
+        let event = self.event(event);
+        world.clock.send(&mut self.watches[kind], delay, event);
+    }
+
+    pub(crate) fn handle(&mut self, life: u64, event: CacheEvent, world: &mut World) {
+        let (now, replica, cpu) = (world.clock.instant(), &mut self.replica, &mut self.unsettled);
+        match event {
+            // A request outlives its sender.
+            CacheEvent::Request(request, pending, is_repeat) => {
+                return self.serve(life, request, pending, is_repeat, world);
+            }
+            _ if life != self.life => return,
+            CacheEvent::Observed(observed) => timed(cpu, || replica.observe(*observed, now)),
+            CacheEvent::Listed(term) => {
+                replica.finish_lists(Some(term), now);
+                if self.term == Some(term) {
+                    self.witness = replica.watch(None);
+                    world.checker.see(Seen::NewLeader, world.kubernetes.objects(), world.clock.now);
+                }
+            }
+            CacheEvent::Decision(scheduler, life, decision) => {
+                if let Some(connection) = self.connections.get(&scheduler).filter(|it| it.life == life) {
+                    timed(cpu, || replica.receive(connection.work.id, vec![*decision], now));
+                }
+            }
+            CacheEvent::Reply(pending, reply) => timed(cpu, || replica.finish(pending, reply, now)),
+            CacheEvent::Tick => world.clock.after(world.options.tick, self.event(CacheEvent::Tick)),
+            CacheEvent::Settle => return self.settle(world),
+        }
+        self.settle_soon(world);
+    }
+
+    fn event(&self, event: CacheEvent) -> Event {
+        Event::Cache(self.index, self.life, event)
+    }
+
+    /// Whatever else is due at this time joins the batch.
+    fn settle_soon(&mut self, world: &mut World) {
+        if !std::mem::replace(&mut self.is_settling, true) {
+            world
+                .clock
+                .after(self.busy_until.saturating_sub(world.clock.now), self.event(CacheEvent::Settle));
+        }
+    }
+
+    fn settle(&mut self, world: &mut World) {
+        self.is_settling = false;
+        let (requests, sent) = timed(&mut self.unsettled, || {
+            let requests = self.replica.settle(world.clock.instant());
+            let each = self.connections.iter_mut();
+            (requests, Vec::from_iter(each.map(|(&index, it)| (index, it.work.read().zip(it.watch.read())))))
+        });
+        let cpu = std::mem::take(&mut self.unsettled);
+        world.report.cache_cpu += cpu;
+        let took = if matches!(world.options.cost, Cost::Measured) { cpu } else { Duration::ZERO };
+        self.busy_until = world.clock.now + took;
+
+        let changes =
+            self.witness.as_mut().and_then(Watch::read).into_iter().flatten().flat_map(|it| it.changes);
+        for seen in changes.filter_map(|change| world.translator.seen(change)).chain([Seen::End]) {
+            world.report.counts.reservations +=
+                u64::from(matches!(&seen, Seen::Reserved(_, it) if it.is_for_starving));
+            world.checker.see(seen, world.kubernetes.objects(), world.clock.now);
+        }
+        for (request, pending) in requests {
+            let delay = took + world.clock.up_to(world.options.api_delay);
+            world.clock.after(delay, self.event(CacheEvent::Request(request.into(), pending, false)));
+        }
+        for (scheduler, messages) in sent {
+            let Some(((responses, changes), connection)) = messages.zip(self.connections.get_mut(&scheduler))
+            else {
+                self.disconnect(scheduler, world);
+                continue;
+            };
+            let is_news = |response: &WorkResponse| {
+                let has_share = response.share.is_some();
+                std::mem::replace(&mut connection.had_share, has_share) != has_share
+                    || *response != WorkResponse::default()
+            };
+            let responses =
+                responses.into_iter().filter(is_news).map(|it| (0, SchedulerEvent::Response(it.into())));
+            for (stream, event) in
+                responses.chain(changes.into_iter().map(|it| (1, SchedulerEvent::Changes(it.into()))))
+            {
+                let delay = took + world.clock.up_to(world.options.stream_delay);
+                world.clock.send(
+                    &mut connection.fifos[stream],
+                    delay,
+                    Event::Scheduler(scheduler, connection.life, event),
+                );
+            }
+        }
+    }
+
+    /// As the binder does, it repeats a bind that gets no reply for as long as its term lasts.
+    fn serve(&self, life: u64, request: Box<Request>, pending: Pending, is_repeat: bool, world: &mut World) {
+        let World { clock, options, checker, kubernetes, translator, report, .. } = world;
+        report.counts.requests += 1;
+        checker.note_work("a request", kubernetes.objects(), clock.now);
+        let is_bind = matches!(*request, Request::Bind { .. });
+        let is_lost = clock.rng.f64() < options.lost_replies;
+        let mut reply = Reply::Unanswered;
+        if is_bind && !is_repeat && clock.rng.f64() < options.denied_binds {
+            reply = Reply::Refused("a webhook denied the request".into());
+        } else if !is_lost || clock.rng.bool() {
+            if let Request::Evict { pod, is_dry_run: false, why } = &*request {
+                let pod = kubernetes.objects().pods.get(&pod.parse().unwrap_or_default());
+                if let Some(pod) = pod.filter(|pod| pod.is_live()) {
+                    report.counts.evictions += 1;
+                    checker.note_eviction(pod, why.reason == "Preempted", kubernetes.objects(), clock.now);
+                }
+            }
+            report.counts.claims += u64::from(matches!(*request, Request::SelectNode { .. }));
+            let real = translator.carry_out(&request, kubernetes, clock);
+            reply = if is_lost { Reply::Unanswered } else { real };
+        }
+        if matches!(reply, Reply::Refused(_) | Reply::Unanswered) {
+            checker.note_fault(clock.now);
+        }
+        let (delay, event) = match (&*request, reply) {
+            (Request::Bind { term, .. }, Reply::Unanswered)
+                if life == self.life && self.term == Some(*term) =>
+            {
+                (TIMEOUT, CacheEvent::Request(request, pending, true))
+            }
+            (_, Reply::Unanswered) => (TIMEOUT, CacheEvent::Reply(pending, Reply::Unanswered)),
+            (_, reply) => (clock.up_to(options.api_delay), CacheEvent::Reply(pending, reply)),
+        };
+        clock.after(delay, Event::Cache(self.index, life, event));
+    }
+}

@@ -1,0 +1,197 @@
+//! One scheduler: it takes in what has come, decides one unit, and is busy for as long as that takes.
+
+use std::{collections::VecDeque, time::Duration};
+
+use ullage_engine::{Engine, Registry};
+use ullage_proto::cache::{Assignment, Decision, WatchResponse, WorkResponse, decision::Outcome};
+use ullage_scheduler::Decider;
+
+use super::{Cache, CacheEvent, timed};
+use crate::{
+    Cost, Rule,
+    clock::{Event, Fifo},
+    simulation::World,
+};
+
+const RECONNECT: Duration = Duration::from_millis(200);
+const STEP: Duration = Duration::from_nanos(100);
+
+pub(crate) enum SchedulerEvent {
+    Connect,
+    Disconnected,
+    Response(Box<WorkResponse>),
+    Changes(Box<WatchResponse>),
+    Work,
+}
+
+/// Where its decisions go.
+struct Leader {
+    index: usize,
+    life: u64,
+    term: u64,
+    fifo: Fifo,
+}
+
+pub(crate) struct Scheduler {
+    index: usize,
+    /// Grows each time that it loses its streams.
+    life: u64,
+    decider: Decider,
+    leader: Option<Leader>,
+    responses: Vec<WorkResponse>,
+    changes: Vec<WatchResponse>,
+    assignments: VecDeque<Assignment>,
+    busy_until: Duration,
+    is_working: bool,
+}
+
+impl Scheduler {
+    pub(crate) fn start(index: usize, life: u64, world: &mut World) -> Self {
+        let plugins = Registry::in_tree().enable_all().unwrap_or_default();
+        let decider = Decider::new(Engine::new(world.options.strategy, plugins));
+        world.clock.after(RECONNECT, Event::Scheduler(index, life, SchedulerEvent::Connect));
+        let (responses, changes, assignments, busy_until) = Default::default();
+        Self {
+            index,
+            life,
+            decider,
+            leader: None,
+            responses,
+            changes,
+            assignments,
+            busy_until,
+            is_working: false,
+        }
+    }
+
+    pub(crate) fn restart(&mut self, world: &mut World) {
+        *self = Self::start(self.index, self.life + 1, world);
+    }
+
+    pub(crate) fn freeze(&mut self, until: Duration) {
+        self.busy_until = self.busy_until.max(until);
+    }
+
+    pub(crate) fn handle(
+        &mut self,
+        life: u64,
+        event: SchedulerEvent,
+        caches: &mut [Cache],
+        world: &mut World,
+    ) {
+        match event {
+            _ if life != self.life => return,
+            SchedulerEvent::Connect => return self.connect(caches, world),
+            SchedulerEvent::Disconnected => {
+                let next = Self::start(self.index, self.life + 1, world);
+                let last = std::mem::replace(self, next);
+                (self.decider, self.busy_until) = (last.decider, last.busy_until);
+                return;
+            }
+            SchedulerEvent::Response(response) => self.responses.push(*response),
+            SchedulerEvent::Changes(changes) => self.changes.push(*changes),
+            SchedulerEvent::Work => {
+                self.is_working = false;
+                if self.busy_until <= world.clock.now && !self.work(world) {
+                    return;
+                }
+            }
+        }
+        if !std::mem::replace(&mut self.is_working, true) {
+            let delay = self.busy_until.saturating_sub(world.clock.now);
+            world.clock.after(delay, Event::Scheduler(self.index, self.life, SchedulerEvent::Work));
+        }
+    }
+
+    fn connect(&mut self, caches: &mut [Cache], world: &mut World) {
+        self.decider.mirror().forget_all();
+        let cursor = self.decider.mirror().cursor();
+        if self.busy_until <= world.clock.now
+            && let Some((index, cache)) = caches.iter_mut().enumerate().find(|(_, cache)| cache.leads())
+            && let Some(term) = cache.connect(self.index, self.life, cursor, world)
+        {
+            self.leader = Some(Leader { index, life: cache.life(), term, fifo: Fifo::default() });
+        } else {
+            world.clock.after(RECONNECT, Event::Scheduler(self.index, self.life, SchedulerEvent::Connect));
+        }
+    }
+
+    /// Says whether it decided a unit.
+    fn work(&mut self, world: &mut World) -> bool {
+        let Some(leader) = &mut self.leader else { return false };
+        for verdict in self.responses.iter().flat_map(|response| &response.verdicts) {
+            if let Some(refusal) = &verdict.refusal {
+                world.log(|_| {
+                    format!(
+                        "scheduler {}, decision {} is refused: {}",
+                        self.index, verdict.id, refusal.message
+                    )
+                });
+            }
+        }
+        let (start, counts, mut cpu) = (world.clock.instant(), &mut world.report.counts, Duration::ZERO);
+        let decision = timed(&mut cpu, || {
+            for response in self.responses.drain(..) {
+                counts.refused += self.decider.hear(&response);
+                self.assignments.extend(response.assignments);
+            }
+            let mirror = self.decider.mirror();
+            self.changes.drain(..).try_for_each(|changes| mirror.apply(changes))?;
+            let next =
+                self.assignments.pop_front_if(|next| mirror.has_reached(next.cursor.unwrap_or_default()));
+            next.map(|assignment| self.decider.decide(leader.term, assignment, Vec::new(), start)).transpose()
+        });
+        world.report.scheduler_cpu += cpu;
+        let steps = if matches!(decision, Ok(Some(_))) { self.decider.last_work().steps } else { 0 };
+        let took = match (world.options.cost, &decision) {
+            (Cost::Measured, _) => cpu,
+            (Cost::Counted(each), Ok(Some(_))) => each + STEP * steps as u32,
+            (Cost::Counted(_), _) => Duration::ZERO,
+        };
+        self.busy_until = world.clock.now + took;
+        let decision = match decision {
+            Ok(Some(decision)) => decision,
+            Ok(None) => return false,
+            Err(error) => {
+                world.checker.violated(Rule::Protocol, error.to_string(), world.clock.now);
+                return false;
+            }
+        };
+        self.decider.took(start, took);
+        counts.decisions += 1;
+        counts.steps += steps;
+        counts.preemptions +=
+            u64::from(matches!(&decision.outcome, Some(Outcome::Place(it)) if !it.victims.is_empty()));
+        world.log(|_| format!("scheduler {}, decision {}: {}", self.index, decision.id, describe(&decision)));
+        world.checker.note_work("a decision", world.kubernetes.objects(), world.clock.now);
+        let delay = took + world.clock.up_to(world.options.stream_delay);
+        let event = CacheEvent::Decision(self.index, self.life, decision.into());
+        world.clock.send(&mut leader.fifo, delay, Event::Cache(leader.index, leader.life, event));
+        true
+    }
+}
+
+fn describe(Decision { unit, outcome, .. }: &Decision) -> String {
+    let unit =
+        unit.strip_prefix("pod/").map_or(unit.clone(), |uid| format!("pod {}", uid.trim_start_matches('0')));
+    match outcome {
+        Some(Outcome::Place(place)) => {
+            let nodes = Vec::from_iter(place.placements.iter().map(|it| it.node.as_str())).join(", ");
+            let victims =
+                Vec::from_iter(place.victims.iter().map(|uid| uid.trim_start_matches('0'))).join(", ");
+            format!(
+                "{unit} goes to {nodes}{}{victims}",
+                if victims.is_empty() { "" } else { ", with the victims " }
+            )
+        }
+        Some(Outcome::Wait(wait)) => {
+            let nodes = Vec::from_iter(wait.reserve.iter().map(|it| it.node.as_str())).join(", ");
+            format!(
+                "{unit} waits{}{nodes}: {}",
+                if nodes.is_empty() { "" } else { " and reserves " },
+                wait.message
+            )
+        }
+        None => unit,
+    }
+}

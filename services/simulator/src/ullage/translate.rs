@@ -1,0 +1,214 @@
+//! Between the model's objects and the forms in which Ullage reads and writes them.
+
+use std::collections::HashMap;
+
+use serde_json::{Value, json};
+use ullage_cache::embedded::{Observed, Reply, Request};
+use ullage_k8s::{
+    Decode, Event,
+    storage::{BIND_COMPLETED, SELECTED_NODE},
+};
+use ullage_proto::cache::{self as pb, change::Kind};
+
+use crate::{
+    check::{Reserved, Seen},
+    clock::Clock,
+    kubernetes::{Change, Condition, Kubernetes, NodeState, Objects, Phase, Pod, PodId, Refusal},
+    manifest::{self, NAMESPACE},
+    scenario::{Amounts, Node},
+};
+
+pub(crate) struct Translator {
+    /// By name.
+    nodes: HashMap<String, usize>,
+    /// By workload: its first pod, decoded. The others differ from it in a few fields.
+    pods: HashMap<usize, ullage_k8s::Pod>,
+}
+
+#[expect(clippy::expect_used, reason = "the manifests are the simulator's own")]
+fn decode<K: Decode>(object: &Value) -> K {
+    ullage_k8s::decode(object).expect("a simulated object can be decoded")
+}
+
+fn claim_name(workload: usize, ordinal: usize) -> String {
+    format!("claim-{workload}-{ordinal}")
+}
+
+fn claim_named(key: &str) -> Option<(usize, usize)> {
+    let (workload, ordinal) = key.split_once("claim-")?.1.split_once('-')?;
+    Some((workload.parse().ok()?, ordinal.parse().ok()?))
+}
+
+/// As long as a real one, and in the order of creation.
+fn uid(id: PodId) -> String {
+    format!("{id:036}")
+}
+
+fn condition(ullage_k8s::Condition { reason, message }: &ullage_k8s::Condition) -> Condition {
+    (reason.to_string(), message.to_string())
+}
+
+impl Translator {
+    pub(crate) fn new(nodes: &[Node]) -> Self {
+        let nodes = nodes.iter().enumerate().map(|(index, node)| (node.name.clone(), index)).collect();
+        Self { nodes, pods: HashMap::new() }
+    }
+
+    pub(super) fn storage_class() -> Observed {
+        Observed::Class(Event::Added(decode(&manifest::storage_class())))
+    }
+
+    /// The watch event for a change.
+    pub(super) fn observed(&mut self, change: &Change, objects: &Objects) -> Observed {
+        match *change {
+            Change::Node(_, NodeState { ref spec, is_cordoned, revision }) => {
+                let mut node = manifest::node(spec);
+                node["metadata"]["labels"][manifest::REVISION] = revision.to_string().into();
+                node["spec"] = json!({"unschedulable": is_cordoned});
+                Observed::Node(Event::Updated(decode(&node)))
+            }
+            Change::Pod { ref before, ref after } => Observed::Pod(Box::new(match (before, after) {
+                (None, Some(pod)) => Event::Added(self.pod(pod, objects)),
+                (Some(_), Some(pod)) => Event::Updated(self.pod(pod, objects)),
+                (before, None) => Event::Deleted(uid(before.as_ref().map_or(0, |pod| pod.id)).into()),
+            })),
+            Change::Budget { workload, allowed } => {
+                let spec = objects.spec(workload);
+                Observed::Budget(match manifest::budget(spec).zip(allowed) {
+                    Some((mut budget, allowed)) => {
+                        budget["status"] = json!({"disruptionsAllowed": allowed});
+                        Event::Updated(decode(&budget))
+                    }
+                    None => Event::Deleted(format!("{NAMESPACE}/{}", spec.name).into()),
+                })
+            }
+            Change::Claim { workload, ordinal, claim: state } => {
+                let name = claim_name(workload, ordinal);
+                let mut claim = manifest::claim(&name);
+                claim["metadata"]["uid"] = name.as_str().into();
+                claim["metadata"]["resourceVersion"] = state.version.to_string().into();
+                if let Some(node) = state.selected_node {
+                    claim["metadata"]["annotations"][SELECTED_NODE] =
+                        objects.nodes[node].spec.name.as_str().into();
+                }
+                if state.zone.is_some() {
+                    claim["metadata"]["annotations"][BIND_COMPLETED] = "yes".into();
+                    claim["spec"]["volumeName"] = name.into();
+                }
+                Observed::Claim(Event::Updated(decode(&claim)).into())
+            }
+            Change::Volume { workload, ordinal, zone } => {
+                let name = claim_name(workload, ordinal);
+                Observed::Volume(Event::Updated(decode(&manifest::volume(&name, &name, zone))).into())
+            }
+        }
+    }
+
+    fn pod(&mut self, pod: &Pod, objects: &Objects) -> ullage_k8s::Pod {
+        let spec = objects.spec(pod.workload);
+        let first =
+            self.pods.entry(pod.workload).or_insert_with(|| decode(&manifest::pod(spec, "first", "ullage")));
+        let condition = |condition: &Option<Condition>| {
+            let (reason, message) = condition.as_ref()?;
+            Some(ullage_k8s::Condition { reason: reason.into(), message: message.into() })
+        };
+        let mut decoded = ullage_k8s::Pod {
+            uid: uid(pod.id).into(),
+            name: format!("pod-{:09}", pod.id).into(),
+            resource_version: pod.version.to_string().into(),
+            created: pod.created.as_secs() as i64,
+            node: pod.node.map(|node| objects.nodes[node].spec.name.as_str().into()),
+            phase: match pod.phase {
+                Phase::Pending => ullage_k8s::Phase::Pending,
+                Phase::Running => ullage_k8s::Phase::Running,
+                Phase::Succeeded => ullage_k8s::Phase::Succeeded,
+                Phase::Failed => ullage_k8s::Phase::Failed,
+            },
+            terminating: pod.is_terminating,
+            term: pod.term,
+            next_in_commit: pod.next_in_commit.map(|id| uid(id).into()),
+            unscheduled: condition(&pod.unscheduled),
+            nominated: pod.nominated.as_ref().map(Into::into),
+            disruption: condition(&pod.disruption_target),
+            ..first.clone()
+        };
+        for claim in &mut decoded.claims {
+            claim.key = format!("{NAMESPACE}/{}", claim_name(pod.workload, pod.ordinal)).into();
+        }
+        decoded
+    }
+
+    /// The API server carries out a request.
+    pub(super) fn carry_out(
+        &self,
+        request: &Request,
+        kubernetes: &mut Kubernetes,
+        clock: &mut Clock,
+    ) -> Reply {
+        let id = |uid: &str| uid.parse::<PodId>().unwrap_or_default();
+        let result = match request {
+            Request::Bind { pod, node, term, next_in_commit } => {
+                let annotations = (*term, next_in_commit.as_deref().map(id));
+                kubernetes.bind(id(pod), self.nodes[node.as_str()], annotations, clock)
+            }
+            Request::Evict { pod, is_dry_run, .. } => kubernetes.evict(id(pod), *is_dry_run, clock),
+            Request::SetDisruptionTarget { pod, condition: why } => {
+                kubernetes.change_pod(id(pod), |pod| pod.disruption_target = why.as_ref().map(condition))
+            }
+            Request::SetUnschedulable { pod, version, condition: why, nominated } => {
+                match kubernetes.objects().pods.get(&id(pod)).filter(|it| version.parse() == Ok(it.version)) {
+                    Some(_) => kubernetes.change_pod(id(pod), |pod| {
+                        pod.unscheduled = Some(condition(why));
+                        pod.nominated = nominated.as_ref().map(ToString::to_string);
+                    }),
+                    None => Err(Refusal::Conflict),
+                }
+            }
+            Request::SelectNode { claim, version, node } => {
+                match claim_named(claim).zip(version.parse().ok()) {
+                    Some((claim, version)) => {
+                        kubernetes.select_node(claim, version, self.nodes[node.as_str()], clock)
+                    }
+                    None => Err(Refusal::Conflict),
+                }
+            }
+            Request::RecordEvent => Ok(()),
+        };
+        match result {
+            Ok(()) => Reply::Done,
+            Err(Refusal::Conflict) => Reply::Overtaken,
+            Err(Refusal::Budget) => Reply::Refused("it would violate the pod's disruption budget".into()),
+        }
+    }
+
+    /// What the checker needs of a change that the leader publishes.
+    pub(super) fn seen(&self, change: pb::Change) -> Option<Seen> {
+        Some(match change.kind? {
+            Kind::Node(node) => Seen::Node { node: self.nodes[&node.name], is_cordoned: node.unschedulable },
+            Kind::OccupantRemoved(uid) => uid.parse().map_or(Seen::Unreserved(uid), Seen::Gone),
+            Kind::Occupant(pb::Occupant { uid, node, requests, held, reservation, .. }) => {
+                let node = self.nodes[&node];
+                let Some(reservation) = reservation else {
+                    return Some(Seen::Pod { pod: uid.parse().ok()?, node, is_held: held });
+                };
+                let amount = |name| requests.iter().find(|it| it.name == name).map_or(0, |it| it.amount);
+                let (millicpu, memory_mib, gpus) =
+                    (amount("cpu"), amount("memory") >> 20, amount(manifest::GPU));
+                let reserved = Reserved {
+                    node,
+                    amounts: Amounts { millicpu, memory_mib, gpus },
+                    priority: reservation.priority,
+                    is_for_starving: reservation.purpose() == pb::Purpose::Starving,
+                    gang: reservation
+                        .unit
+                        .strip_prefix("group/")
+                        .and_then(|key| key.split_once('/'))
+                        .map(|it| it.1.into()),
+                    pod: reservation.unit.strip_prefix("pod/").and_then(|uid| uid.parse().ok()),
+                };
+                Seen::Reserved(uid, reserved)
+            }
+            _ => return None,
+        })
+    }
+}
