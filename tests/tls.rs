@@ -46,7 +46,7 @@ impl Authority {
 /// The codes that Watch and Work are answered with.
 async fn codes(channel: Channel) -> [Code; 2] {
     let mut client = CacheServiceClient::new(channel);
-    let hello = Some(Hello { name: "test".into(), window: 1, settings: None });
+    let hello = Some(Hello { name: "test".into(), window: 1, ..Hello::default() });
     let hello = WorkRequest { hello, decisions: vec![] };
     let results = [
         client.watch(WatchRequest::default()).await.err(),

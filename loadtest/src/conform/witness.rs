@@ -72,7 +72,7 @@ async fn work(address: &str, seen: &Seen) -> Result<Infallible> {
     let (requests, mut responses) = loop {
         let (requests, outgoing) = mpsc::unbounded_channel();
         requests.send(WorkRequest {
-            hello: Some(Hello { name: "witness".into(), window: 16, settings: None }),
+            hello: Some(Hello { name: "witness".into(), window: 16, ..Hello::default() }),
             decisions: Vec::new(),
         })?;
         match client.work(long_lived(UnboundedReceiverStream::new(outgoing))).await {

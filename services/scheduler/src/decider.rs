@@ -9,7 +9,7 @@ use ullage_mirror::{Malformed, Mirror, Wire};
 use ullage_model::{Cluster, Place, Share, Unit, Wait};
 use ullage_proto::cache::{Assignment, Decision, Wake, WorkResponse, decision::Outcome};
 
-/// A search of more steps than this, which take about 2 ms, is costly.
+/// While searches are put off, one may take so many steps, which is about 2 ms. One of twice as many is costly.
 const CHEAP_STEPS: u64 = 20_000;
 /// Costly searches get half of the time, and may run ahead of that by this much. Past it they are put off, so that the
 /// units behind them are decided.

@@ -42,8 +42,12 @@ pub(crate) fn run(
     mut worker: Worker,
 ) -> impl Future<Output = ()> {
     let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "localhost".into());
-    let hello =
-        Hello { name: format!("{host}/{}", std::process::id()), window: WINDOW, settings: Some(settings) };
+    let hello = Hello {
+        name: format!("{host}/{}", std::process::id()),
+        window: WINDOW,
+        settings: Some(settings),
+        concurrency: worker.max_asked().unwrap_or(1) as u32,
+    };
     let mut unready = Some(mesh.pending(AWAITED));
     let mut retry = Retry::new("working for the leading cache", MAX_BACKOFF);
     async move {

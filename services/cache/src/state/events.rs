@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use ullage_model::{Change, Cluster, Name, Node, Occupant, Profile, Report};
+use ullage_model::{Change, Cluster, Name, Node, Occupant, Profile, Report, Tenure};
 
 /// So many events are kept for the decisions that are under way.
 const LOG_LEN: usize = 8192;
@@ -27,6 +27,8 @@ pub(super) enum ClusterEvent {
     Claim(Name),
     Namespace,
     Budget,
+    /// A node may hold more than it did, even once every pod that can leave has.
+    Lasting,
 }
 
 impl ClusterEvent {
@@ -69,7 +71,7 @@ fn of_node(name: &Name, old: Option<&Node>, new: Option<&Node>) -> Vec<ClusterEv
         events.push(ClusterEvent::Taints);
     }
     if new.is_some() {
-        events.push(ClusterEvent::Freed(name.clone()));
+        events.extend([ClusterEvent::Freed(name.clone()), ClusterEvent::Lasting]);
     }
     events
 }
@@ -80,7 +82,7 @@ fn of_report(node: &Name, old: Option<&Report>, new: Option<&Report>) -> Vec<Clu
     });
     let mut events = vec![ClusterEvent::NodeChanged(node.clone())];
     if !is_only_lower {
-        events.push(ClusterEvent::Freed(node.clone()));
+        events.extend([ClusterEvent::Freed(node.clone()), ClusterEvent::Lasting]);
     }
     events
 }
@@ -95,6 +97,7 @@ fn of_occupant(old: Option<&Occupant>, new: Option<&Occupant>) -> Vec<ClusterEve
             (&a.requests, &a.tenure, &a.mounts, &a.zones) == (&b.requests, &b.tenure, &b.mounts, &b.zones)
         }) {
             events.push(ClusterEvent::Freed(old.node.clone()));
+            events.extend((old.tenure == Tenure::Resident).then_some(ClusterEvent::Lasting));
         }
         if differs(|a, b| a.mounts == b.mounts) {
             for mount in &old.mounts {
@@ -121,6 +124,7 @@ fn of_occupant(old: Option<&Occupant>, new: Option<&Occupant>) -> Vec<ClusterEve
 pub(super) struct EventLog {
     recent: VecDeque<ClusterEvent>,
     end: u64,
+    lasting_changes: u64,
 }
 
 impl EventLog {
@@ -128,7 +132,14 @@ impl EventLog {
         self.end
     }
 
+    /// How many events could have helped a gang that would not fit even on drained nodes.
+    pub(super) fn lasting_changes(&self) -> u64 {
+        self.lasting_changes
+    }
+
     pub(super) fn extend(&mut self, events: Vec<ClusterEvent>) {
+        let lasting = events.iter().filter(|it| matches!(it, ClusterEvent::Lasting | ClusterEvent::Volume));
+        self.lasting_changes += lasting.count() as u64;
         self.end += events.len() as u64;
         self.recent.extend(events);
     }

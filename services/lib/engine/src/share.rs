@@ -17,17 +17,17 @@ pub(crate) fn own_domains(share: Share, domains: &[Domain], unit: &Unit, cluster
         let is_divisible = only.circles.is_empty() && !unit.affinity.has_topology();
         return Vec::from_iter(is_divisible.then(|| only.filtered(cluster, |node| share.has(&node.name))));
     }
-    let (mut own, mut seen) = (Vec::new(), HashSet::default());
-    for domain in domains {
-        // One that overlaps an earlier one is of a coarser level, which the unit likes less.
-        if !domain.ids(cluster).iter().all(|&id| seen.insert(id)) {
-            break;
-        }
-        if share.has(&domain.name) {
-            own.push(domain.clone());
-        }
-    }
-    own
+    // One that overlaps an earlier one is of a coarser level, which the unit likes less.
+    let mut seen = HashSet::default();
+    let level =
+        Vec::from_iter(domains.iter().take_while(|it| it.ids(cluster).iter().all(|&id| seen.insert(id))));
+    // On its own nodes it races with no other scheduler, and in its own domains only with their lone pods.
+    let parts = level
+        .iter()
+        .filter(|it| it.circles.is_empty())
+        .map(|it| it.filtered(cluster, |node| share.has(&node.name)));
+    let whole = level.iter().filter(|it| share.has(&it.name)).map(|&it| it.clone());
+    parts.filter(|part| !part.is_empty()).chain(whole).collect()
 }
 
 fn has_preferences(member: &Member) -> bool {

@@ -129,6 +129,9 @@ impl Leader {
             unit.check_reserve(&failure.wait.reserve, picture.cluster()).map_err(violated)?;
         }
         self.record_wait(unit, &failure.wait, picture, roster, now);
+        if !failure.is_conclusive {
+            self.starvation.reconsider(&unit.key);
+        }
         if ticket.may_be_stale {
             self.queue.requeue(&unit.key, Cause::Undecided, now);
         } else {

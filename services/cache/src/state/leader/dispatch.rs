@@ -28,9 +28,8 @@ const MAX_SCHEDULERS: usize = 256;
 const BEHIND: Duration = Duration::from_millis(100);
 /// All of them get units until none has been behind for this long.
 const CAUGHT_UP: Duration = Duration::from_secs(1);
-/// A scheduler that holds others up gets at most so many more undecided units than they have. Otherwise it would take
-/// the rest of a burst, as only its window has places.
-const MAX_EXCESS: usize = 16;
+/// One scheduler of several gets so many units of a burst before it has shown how fast it is.
+const FIRST_UNITS: usize = 32;
 
 /// Never reused, so that a stream from an earlier term is never taken for a current one.
 pub(crate) type SchedulerId = u64;
@@ -150,18 +149,19 @@ impl Dispatch {
     }
 
     fn choose(&self, node: Option<&Name>, now: Instant) -> Option<SchedulerId> {
+        let takes_more = |it: &Scheduler, at_least| {
+            it.has_place() && (self.schedulers.len() == 1 || it.is_keeping_up(at_least, now))
+        };
         if !self.is_parallel(now) {
             // The first of those that take the most at once.
             let (&id, first) =
                 self.schedulers.iter().rev().max_by_key(|(_, scheduler)| scheduler.window())?;
-            return first.has_place().then_some(id);
+            return takes_more(first, FIRST_UNITS).then_some(id);
         }
         let count = self.schedulers.len() as u32;
         let owns_node =
             |index| Share::new(index, count).zip(node).is_some_and(|(share, node)| share.has(node));
-        let held_up = self.schedulers.values().filter(|it| it.is_held_up() && !it.is_silent(now));
-        let most = held_up.map(|it| it.undecided() + MAX_EXCESS).min().unwrap_or(usize::MAX);
-        let free = (0..).zip(&self.schedulers).filter(|(_, (_, it))| it.has_place() && it.undecided() < most);
+        let free = (0..).zip(&self.schedulers).filter(|(_, (_, scheduler))| takes_more(scheduler, 0));
         let best = free.min_by_key(|&(index, (_, it))| (it.is_silent(now), !owns_node(index), it.load()));
         best.map(|(_, (&id, _))| id)
     }

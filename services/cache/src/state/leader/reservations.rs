@@ -107,7 +107,7 @@ impl Leader {
             .end_lapsed_turn(now)
             .into_iter()
             .for_each(|key| self.unreserve(&key, "lapsed", picture));
-        self.changed.extend(self.starvation.call_next(picture.cursor().sequence, now));
+        self.changed.extend(self.starvation.call_next(picture.events().lasting_changes(), now));
     }
 
     pub(super) fn stop_starving(&mut self, key: &Name, outcome: &'static str, picture: &mut Picture) {

@@ -176,7 +176,8 @@ impl Cache {
 
     pub(super) fn join(&mut self) -> Result<Scheduler, Status> {
         let (outbox, responses) = mpsc::channel(64);
-        let id = self.state.join(Hello { name: "test".into(), window: 8, settings: None }, outbox)?.unwrap();
+        let id =
+            self.state.join(Hello { name: "test".into(), window: 8, ..Hello::default() }, outbox)?.unwrap();
         self.pass(0);
         Ok(Scheduler { id, responses, assignments: vec![], verdicts: vec![], last_decision: 0 })
     }

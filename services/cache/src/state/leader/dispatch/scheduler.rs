@@ -17,7 +17,7 @@ use ullage_proto::cache::{
     work_response::Greeting,
 };
 
-use super::MAX_WINDOW;
+use super::{BEHIND, MAX_WINDOW};
 use crate::{feed::BATCH_BYTES, state::roster::Rank};
 
 /// The most that a repeated field adds to each of its messages.
@@ -74,6 +74,7 @@ struct Answer {
 pub(super) struct Scheduler {
     name: String,
     window: usize,
+    concurrency: usize,
     outbox: Outbox,
     /// By the number of the assignment.
     unanswered: BTreeMap<u64, Unanswered>,
@@ -81,6 +82,8 @@ pub(super) struct Scheduler {
     numbers: HashMap<(Name, u64), u64>,
     /// In the order that they came.
     answers: VecDeque<Answer>,
+    /// When the last windowful of answers came.
+    answered: VecDeque<Instant>,
     last_heard: Option<Instant>,
     last_sent: Option<Instant>,
     share: Option<Share>,
@@ -98,10 +101,12 @@ impl Scheduler {
         Self {
             name,
             window: hello.window as usize,
+            concurrency: hello.concurrency as usize,
             outbox,
             unanswered: BTreeMap::new(),
             numbers: HashMap::default(),
             answers: VecDeque::new(),
+            answered: VecDeque::new(),
             last_heard: None,
             last_sent: None,
             share: None,
@@ -140,13 +145,11 @@ impl Scheduler {
         self.unanswered.len() + self.answers.len()
     }
 
-    pub(super) fn undecided(&self) -> usize {
-        self.unanswered.len()
-    }
-
-    /// Its window is full, and some of its answers wait for other schedulers'.
-    pub(super) fn is_held_up(&self) -> bool {
-        !self.has_place() && !self.answers.is_empty()
+    /// Whether it would soon get to another unit. A long line would hold back units that others could decide, and all
+    /// of it would be refused after one lost race for contested capacity.
+    pub(super) fn is_keeping_up(&self, at_least: usize, now: Instant) -> bool {
+        let recent = self.answered.len() - self.answered.partition_point(|&at| at + BEHIND <= now);
+        self.concurrency == 0 || self.unanswered.len() < at_least.max(2 * self.concurrency) + recent
     }
 
     pub(super) fn has_place(&self) -> bool {
@@ -184,6 +187,10 @@ impl Scheduler {
         let ticket = number.and_then(|number| Some((number, self.unanswered.remove(&number)?.ticket)));
         if ticket.is_some() {
             self.last_heard = Some(now);
+            if self.answered.len() == self.window {
+                self.answered.pop_front();
+            }
+            self.answered.push_back(now);
         }
         self.answers.push_back(Answer { decision, ticket });
     }

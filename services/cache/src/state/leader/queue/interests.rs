@@ -157,9 +157,10 @@ impl Interests {
             ClusterEvent::Namespace => vec![Topic::Namespace],
             ClusterEvent::Budget => vec![Topic::Budget],
             ClusterEvent::Pod(_, pod) => return self.in_pod(pod, cluster),
-            ClusterEvent::Freed(_) | ClusterEvent::Preemptible(_) | ClusterEvent::NodeChanged(_) => {
-                Vec::new()
-            }
+            ClusterEvent::Freed(_)
+            | ClusterEvent::Lasting
+            | ClusterEvent::Preemptible(_)
+            | ClusterEvent::NodeChanged(_) => Vec::new(),
         };
         topics.iter().filter_map(|topic| self.by_topic.get(topic)).flatten().copied().collect()
     }

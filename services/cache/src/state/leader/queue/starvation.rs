@@ -10,7 +10,8 @@
 //!
 //! After a turn that ran out, the gang waits as long as the turn lasted, and its next turn is twice as long. So a
 //! gang behind long jobs gets there in the end, and one that never can blocks others at most half of the time. A gang
-//! that could never fit is called again only once the cluster or the gang has changed, and less often each time.
+//! that could never fit is called again only once the gang or what the nodes offer has changed, and less often each
+//! time.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -40,8 +41,8 @@ pub(in crate::state::leader) struct Starvation {
     hopeless: BTreeSet<Name>,
     early: BTreeSet<(Instant, Name)>,
     due: BTreeSet<(Rank, Name)>,
-    /// The cluster's sequence when the hopeless gangs were last reconsidered.
-    sequence: u64,
+    /// The count of lasting changes when the hopeless gangs were last reconsidered.
+    lasting_changes: u64,
     /// And when it runs out.
     turn: Option<(Name, Instant)>,
     /// The gang that a scheduler is being asked about, and until when. The turn stays where it is meanwhile.
@@ -54,7 +55,7 @@ impl Starvation {
             times,
             gangs: HashMap::default(),
             hopeless: BTreeSet::new(),
-            sequence: 0,
+            lasting_changes: 0,
             early: BTreeSet::new(),
             due: BTreeSet::new(),
             turn: None,
@@ -127,8 +128,8 @@ impl Starvation {
     }
 
     /// Returns the gang that has been called, or that no longer is.
-    pub(in crate::state::leader) fn call_next(&mut self, sequence: u64, now: Instant) -> Option<Name> {
-        if std::mem::replace(&mut self.sequence, sequence) != sequence {
+    pub(in crate::state::leader) fn call_next(&mut self, lasting_changes: u64, now: Instant) -> Option<Name> {
+        if std::mem::replace(&mut self.lasting_changes, lasting_changes) != lasting_changes {
             for key in self.hopeless.clone() {
                 self.reconsider(&key);
             }
