@@ -116,7 +116,7 @@ impl State {
     /// Whether holding the Lease would be of use. A cache that cannot list must leave it to one that can.
     pub(crate) fn can_lead(&self) -> bool {
         let can_list = |watch: &Progress| {
-            !watch.is_awaited() && !(watch.failure.is_some() && watch.listed_in_term.is_some())
+            !watch.is_awaited() && (watch.failure.is_none() || watch.listed_in_term.is_none())
         };
         let has_ended = self.ended_term.is_some() && self.ended_term == self.standing.term();
         self.leader.is_some() || !has_ended && self.watches.values().all(can_list)

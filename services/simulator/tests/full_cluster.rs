@@ -164,7 +164,7 @@ fn evictions_stop_when_their_preemptor_is_deleted() {
     scenario.steps = at_once([Action::Create(gang("urgent", 160, gpus(8), 1000))]);
     scenario.steps.push((Duration::from_millis(470), Action::Delete("urgent".into())));
     let evictions = play(scenario, Options::default(), 5).1.counts.evictions;
-    assert!((8..=32).contains(&evictions) && evictions % 8 == 0, "{evictions}");
+    assert!((8..=32).contains(&evictions) && evictions.is_multiple_of(8), "{evictions}");
 }
 
 #[test]

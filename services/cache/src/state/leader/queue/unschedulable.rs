@@ -226,7 +226,6 @@ impl Unschedulable {
     }
 
     /// The demand's most urgent class after `last`.
-    #[expect(clippy::type_complexity)]
     fn next_class(
         &mut self,
         demand: DemandId,
