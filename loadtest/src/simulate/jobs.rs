@@ -109,8 +109,10 @@ pub fn simulate_jobs(options: &JobOptions) -> Result<JobReport, Error> {
             *wait = Some(pod.bound - pod.created);
         }
     }
+    let taken =
+        |job: &Job| if job.gpus > NODE_GPUS { job.gpus.next_multiple_of(NODE_GPUS) } else { job.gpus };
     let asked =
-        jobs.iter().map(|job| (job.gpus * job.seconds.min(last + 1 - job.submitted)) as f64).sum::<f64>();
+        jobs.iter().map(|job| (taken(job) * job.seconds.min(last + 1 - job.submitted)) as f64).sum::<f64>();
     let capacity = (gpus * (last - first + 1)) as f64;
     Ok(JobReport {
         jobs: jobs.len(),

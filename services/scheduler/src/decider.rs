@@ -68,8 +68,11 @@ impl Decider {
         unit.members.retain(|member| self.mirror.cluster().occupant(&member.uid).is_none());
 
         // Only one gang starves at a time, and an answer with no reservation would end its turn.
-        let is_rationed =
-            !unit.is_starving && self.paid_until.is_some_and(|until| until > now + COSTLY_BURST);
+        // A wait would end the unit's nomination, and its victims would have gone for nothing.
+        let has_reservation = self.mirror.cluster().reserved_for(&unit.key).next().is_some();
+        let is_rationed = !unit.is_starving
+            && !has_reservation
+            && self.paid_until.is_some_and(|until| until > now + COSTLY_BURST);
         // A remote plugin may answer differently for each unit, and each time.
         let is_advised = !advice.is_empty();
         self.last_decision += 1;

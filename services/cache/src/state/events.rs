@@ -95,6 +95,8 @@ fn of_occupant(old: Option<&Occupant>, new: Option<&Occupant>) -> Vec<ClusterEve
     if let Some(old) = old {
         if differs(|a, b| {
             (&a.requests, &a.tenure, &a.mounts, &a.zones) == (&b.requests, &b.tenure, &b.mounts, &b.zones)
+                // A hold is counted beside a report of zones, and a bound pod within it.
+                && (a.held == b.held || a.zones.is_empty())
         }) {
             events.push(ClusterEvent::Freed(old.node.clone()));
             events.extend((old.tenure == Tenure::Resident).then_some(ClusterEvent::Lasting));

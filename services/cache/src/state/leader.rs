@@ -134,6 +134,8 @@ pub(super) struct Leader {
     dispatch: Dispatch,
     /// Of the scheduler that joined last.
     settings: Option<SchedulerSettings>,
+    /// The schedulers that joined before this one may have other settings.
+    settings_since: SchedulerId,
     notices: Notices,
     groups: Groups,
     starvation: Starvation,
@@ -179,6 +181,7 @@ impl Leader {
             queue: Queue::default(),
             dispatch: Dispatch::default(),
             settings: None,
+            settings_since: 0,
             notices: Notices::default(),
             groups: Groups::default(),
             starvation: Starvation::new(times),
@@ -266,6 +269,7 @@ impl Leader {
         let settings = hello.settings.take();
         let id = self.dispatch.welcome(&hello, outbox, self.term)?;
         if settings != self.settings {
+            self.settings_since = id;
             self.queue.wake_all();
         }
         self.settings = settings.filter(|settings| settings.encoded_len() <= 2 * BATCH_BYTES);
@@ -273,6 +277,10 @@ impl Leader {
     }
 
     pub(super) fn dismiss(&mut self, id: SchedulerId, why: &str, now: Instant) {
+        // During a rollout the old schedulers go on answering by the old settings.
+        if id < self.settings_since {
+            self.queue.wake_all();
+        }
         let mut is_first = true;
         for Lost { key, generation, was_answered } in self.dispatch.remove(id, why) {
             let cause = match was_answered {

@@ -13,7 +13,9 @@ use ullage_model::{
     Details, LabelSelector, Requirement, Taint, TaintEffect, Template, Unit, VolumeShape,
     resources::RECLAIMED_MILLICPU,
 };
-use ullage_proto::cache::{Decision, Preemption, RefusalReason, WaitReason, Wake, decision::Outcome};
+use ullage_proto::cache::{
+    Decision, Hello, Preemption, RefusalReason, SchedulerSettings, WaitReason, Wake, decision::Outcome,
+};
 
 use super::harness::*;
 use crate::{actor::Input, state::handlers::*};
@@ -65,6 +67,19 @@ fn a_new_node_changes_the_reason_of_every_like_reclaimed_pod_with_one_decision()
     cache.pass(3600);
     assert_eq!(scheduler.take().len(), 0);
     assert_eq!(["p", "q"].map(|uid| cache.shown(uid)), ["InsufficientReclaimed: nothing is idle"; 2]);
+}
+
+#[test]
+fn a_unit_is_decided_again_once_a_scheduler_with_old_settings_has_gone() {
+    let (mut cache, mut old) = Cache::leader();
+    cache.set(pod("p", 1));
+    cache.decide_next(&mut old, conclusive("filtered"));
+    let settings = Some(SchedulerSettings { config: "{}".into(), ..SchedulerSettings::default() });
+    let mut new = cache.join_with(Hello { settings, ..Hello::default() }).unwrap();
+    cache.decide_next(&mut old, conclusive("filtered"));
+    cache.input(Input::Leave(old.id));
+    cache.pass(2);
+    assert_eq!(new.take_keys(), ["pod/p"]);
 }
 
 #[test]

@@ -175,9 +175,12 @@ impl Cache {
     }
 
     pub(super) fn join(&mut self) -> Result<Scheduler, Status> {
+        self.join_with(Hello::default())
+    }
+
+    pub(super) fn join_with(&mut self, hello: Hello) -> Result<Scheduler, Status> {
         let (outbox, responses) = mpsc::channel(64);
-        let id =
-            self.state.join(Hello { name: "test".into(), window: 8, ..Hello::default() }, outbox)?.unwrap();
+        let id = self.state.join(Hello { name: "test".into(), window: 8, ..hello }, outbox)?.unwrap();
         self.pass(0);
         Ok(Scheduler { id, responses, assignments: vec![], verdicts: vec![], last_decision: 0 })
     }

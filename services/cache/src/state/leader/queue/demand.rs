@@ -10,6 +10,8 @@ use ullage_model::{
     Purpose, Resources, Template, Unit,
 };
 
+const HOSTNAME: &str = "kubernetes.io/hostname";
+
 /// What is equal for units that the same capacity could help.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Demand {
@@ -41,11 +43,8 @@ pub(super) struct Shape {
 impl Shape {
     fn of(unit: &Unit, Member { template, labels, .. }: &Member, cluster: &Cluster) -> Self {
         let mut apart = template.presence.terms.iter().filter(|term| term.bond == Bond::Apart);
-        let avoids_itself = apart.any(|term| {
-            // Without the label, a node is in no domain and takes any number.
-            term.topology_key == "kubernetes.io/hostname"
-                && term.pods.matches(&unit.namespace, labels, cluster)
-        });
+        let avoids_itself = apart
+            .any(|term| term.topology_key == HOSTNAME && term.pods.matches(&unit.namespace, labels, cluster));
         let admission = Template {
             node_selector: template.node_selector.clone(),
             node_affinity: template.node_affinity.clone(),
@@ -142,7 +141,9 @@ impl Demand {
             usize::try_from(left.max(0) / i128::from(amount)).unwrap_or(usize::MAX)
         };
         let slots = shape.requests.iter().map(slots).min().unwrap_or(usize::MAX);
-        if shape.is_solitary { slots.min(1) } else { slots }
+        // Without the label, a node is in no domain and takes any number.
+        let is_domain = || cluster.node(id).is_some_and(|node| node.labels.get(HOSTNAME).is_some());
+        if shape.is_solitary && is_domain() { slots.min(1) } else { slots }
     }
 
     /// Whether all the nodes together could give its minimum resources.
