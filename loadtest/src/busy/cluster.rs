@@ -76,6 +76,8 @@ pub(super) struct Pod {
     pub(super) stage: Stage,
     pub(super) node: Option<usize>,
     pub(super) sent: Option<Instant>,
+    /// When the watch first showed it.
+    seen: Option<Instant>,
     bound: Option<Instant>,
     /// A scheduler has said why it waits.
     pub(super) is_unschedulable: bool,
@@ -194,6 +196,7 @@ impl<'a> Cluster<'a> {
         let name = &seen.metadata.name;
         let pod =
             self.pods.get_mut(name).with_context(|| format!("the driver did not create the pod {name}"))?;
+        pod.seen.get_or_insert(now);
         pod.is_unschedulable |= seen.is_unschedulable();
         pod.was_nominated |= seen.status.nominated_node_name.is_some();
         let (stage, workload) = (Stage::of(seen, is_deleted), pod.workload.clone());
@@ -272,8 +275,17 @@ impl<'a> Cluster<'a> {
 
     /// How long each pod whose name begins so waited, or `None` if it was never bound. Replacements are left out.
     pub(super) fn waits(&self, prefix: &str) -> Vec<Option<Duration>> {
-        let pods = self.pods.iter().filter(|(name, pod)| name.starts_with(prefix) && pod.first.is_none());
-        pods.map(|(_, pod)| Some(pod.bound? - pod.sent?)).collect()
+        self.originals(prefix).map(|pod| Some(pod.bound? - pod.sent?)).collect()
+    }
+
+    /// How long the API server took to create each of those pods and show it. No scheduler has a part in that.
+    pub(super) fn creations(&self, prefix: &str) -> Vec<Option<Duration>> {
+        self.originals(prefix).map(|pod| Some(pod.seen? - pod.sent?)).collect()
+    }
+
+    fn originals(&self, prefix: &str) -> impl Iterator<Item = &Pod> {
+        let pods = self.pods.iter().filter(move |(name, pod)| name.starts_with(prefix) && pod.first.is_none());
+        pods.map(|(_, pod)| pod)
     }
 }
 
@@ -287,6 +299,7 @@ impl Controller {
             stage: Stage::Waiting,
             node: None,
             sent: None,
+            seen: None,
             bound: None,
             is_unschedulable: false,
             was_nominated: false,

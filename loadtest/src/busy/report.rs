@@ -55,6 +55,8 @@ pub(super) struct Idle {
 pub(super) struct Steps {
     pub(super) seconds: f64,
     pub(super) arrivals: Latency,
+    /// The first part of the arrivals' wait: until a watch showed them.
+    pub(super) creations: Latency,
     pub(super) preemptors: Latency,
     /// The others found free capacity, as on a node that was drained.
     pub(super) preemptors_nominated: usize,
@@ -161,8 +163,9 @@ impl Outcome {
 /// A row's name, and its cell for one contender.
 type Row = (&'static str, fn(&Outcome) -> Option<String>);
 
-const ROWS: [Row; 22] = [
+const ROWS: [Row; 24] = [
     ("Empty: arrivals' p50 / p99, ms", |it| Some(it.empty.as_ref()?.arrivals.times())),
+    ("Empty: their creation alone", |it| Some(it.empty.as_ref()?.creations.times())),
     ("Empty: arrivals never bound", |it| Some(it.empty.as_ref()?.arrivals.unbound())),
     ("Idle CPU with no backlog, millicores", |it| {
         Some(format!("{:.2}", it.idle.as_ref()?.millicores_without_backlog))
@@ -172,6 +175,7 @@ const ROWS: [Row; 22] = [
     }),
     ("Backlog created and marked, s", |it| Some(format!("{:.1}", it.idle.as_ref()?.backlog_seconds))),
     ("Arrivals' p50 / p99, ms", |it| Some(it.busy.as_ref()?.arrivals.times())),
+    ("Their creation alone", |it| Some(it.busy.as_ref()?.creations.times())),
     ("Arrivals' p99 over that when empty", |it| {
         Some(format!("{:.2}", it.busy.as_ref()?.arrivals.p99_ms? / it.empty.as_ref()?.arrivals.p99_ms?))
     }),

@@ -203,6 +203,7 @@ impl Turn<'_, '_> {
         Ok(Steps {
             seconds,
             arrivals: Latency::of(&cluster.waits(ARRIVAL)),
+            creations: Latency::of(&cluster.creations(ARRIVAL)),
             preemptors: Latency::of(&cluster.waits(PREEMPTOR)),
             preemptors_nominated: cluster.count(PREEMPTOR, |pod| pod.was_nominated),
             gang_members: Latency::of(&cluster.waits(NEW_GANG)),

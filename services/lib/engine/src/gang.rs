@@ -92,7 +92,7 @@ pub(crate) fn runs<'a>(unit: &'a Unit, cluster: &Cluster) -> Vec<Run<'a>> {
 /// Pods that few nodes will do for come first, then those that want devices, then the large.
 fn hardness(Member { template, claims, .. }: &Member) -> (bool, i64, [i64; 4]) {
     let requests = &template.requests;
-    let choosy = !template.node_selector.is_empty() || template.node_affinity.is_some() || !claims.is_empty();
+    let choosy = template.selects_nodes() || !claims.is_empty();
     let devices = requests.iter().filter(|(name, _)| is_device(name)).map(|(_, amount)| amount);
     let size =
         [CPU, RECLAIMED_MILLICPU, MEMORY, RECLAIMED_MEMORY].map(|name| requests.get(name).unwrap_or(0));

@@ -32,7 +32,7 @@ impl Scope {
     pub(crate) fn of_spread(spread: &Spread, template: &Template) -> Self {
         let alike = template.spread.iter().filter(|other| other.is_required == spread.is_required);
         let other_keys = alike.map(|other| &other.topology_key).filter(|key| **key != spread.topology_key);
-        let selects = !template.node_selector.is_empty() || template.node_affinity.is_some();
+        let selects = template.selects_nodes();
         let mut pod = None::<Template>;
         if spread.honours_affinity && selects {
             let pod = pod.get_or_insert_default();

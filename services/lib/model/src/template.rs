@@ -113,6 +113,11 @@ impl Template {
         (node_selector, node_affinity, tolerations, qos_level, preferred_nodes)
     }
 
+    /// Whether it has a node selector or a required node affinity.
+    pub fn selects_nodes(&self) -> bool {
+        !self.node_selector.is_empty() || self.node_affinity.is_some()
+    }
+
     /// Applies the rules that do not depend on what else runs on the node.
     pub fn admitted_by(&self, node: &Node) -> Result<(), Misfit> {
         self.tolerated_on(node)?;

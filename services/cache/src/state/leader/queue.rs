@@ -214,7 +214,7 @@ impl Queue {
             + active
     }
 
-    /// One of the unit's pods has been bound, so its next failure is its first.
+    /// The unit has been bound or found unschedulable, so its next failure is its first.
     pub(super) fn reset_backoff(&mut self, key: &Name) {
         if let Some(entry) = self.entries.get_mut(key) {
             (entry.failures, entry.yields, entry.has_lost_scheduler) = (0, 0, false);
@@ -251,9 +251,8 @@ impl Queue {
 
     /// Makes an assigned unit unschedulable. The next [`wake`](Self::wake) shows it the events that it has missed.
     pub(super) fn park(&mut self, key: &Name, failure: Failure, picture: &Picture, now: Instant) {
-        let Some(entry) = self.entries.get_mut(key) else { return };
-        let Some((unit, rank)) = &entry.work else { return };
-        (entry.failures, entry.yields, entry.has_lost_scheduler) = (0, 0, false);
+        self.reset_backoff(key);
+        let Some((unit, rank)) = self.entries.get(key).and_then(|entry| entry.work.as_ref()) else { return };
         let longest = (!failure.is_conclusive).then_some(MAX_UNSCHEDULABLE);
         let until = failure.wait.retry_after.into_iter().chain(longest).min().map(|time| now + time);
         if self.unschedulable.add(unit, rank, failure, picture) {

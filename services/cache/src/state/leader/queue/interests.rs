@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use foldhash::HashMap;
-use ullage_model::{Bond, Cluster, LabelIndex, Labels, Name, PodSelector, SelectorIndex, Template, Unit};
+use ullage_model::{Bond, Cluster, LabelIndex, Labels, Name, PodSelector, SelectorIndex, Unit};
 
 use super::{
     classes::{ClassId, Failure},
@@ -62,8 +62,7 @@ impl Interest {
         }
         if failure.is_conclusive && asks_for_reclaimed(unit) {
             interest.topics.insert(Topic::Taints);
-            let selects = |it: &Template| !it.node_selector.is_empty() || it.node_affinity.is_some();
-            if unit.members.iter().any(|member| selects(&member.template)) {
+            if unit.members.iter().any(|member| member.template.selects_nodes()) {
                 interest.topics.insert(Topic::AnyLabel);
             }
         }
@@ -92,8 +91,7 @@ impl Interest {
             }
             // Which nodes count for a spread constraint may depend on any label, and on taints.
             for spread in template.spread.iter().filter(|spread| spread.is_required) {
-                let selects = !template.node_selector.is_empty() || template.node_affinity.is_some();
-                self.topics.insert(if selects {
+                self.topics.insert(if template.selects_nodes() {
                     Topic::AnyLabel
                 } else {
                     Topic::Label(spread.topology_key.clone())
