@@ -107,7 +107,10 @@ fn simulate_jobs(name: &str, history: &str) -> io::Result<Output> {
 
 #[test]
 fn a_job_history_gives_gpu_use_and_waits_by_size() -> io::Result<()> {
-    let output = simulate_jobs("history", "submit_s,duration_s,gpus\n0,600,8\n100,200,16\n999,1,1\n")?;
+    let output = simulate_jobs(
+        "history",
+        "submit_s,duration_s,gpus\n1700000000,600,8\n1700000100,200,16\n1700000999,1,1\n",
+    )?;
     let report: serde_json::Value = serde_json::from_slice(&output.stdout)?;
     assert!(output.status.success(), "{report}");
     let wait = |size: usize| report["sizes"][size]["meanWaitSeconds"].as_f64().unwrap();
@@ -117,8 +120,10 @@ fn a_job_history_gives_gpu_use_and_waits_by_size() -> io::Result<()> {
 }
 
 #[test]
-fn a_job_that_the_cluster_could_never_hold_is_refused_with_its_line() -> io::Result<()> {
+fn a_job_that_is_too_large_or_too_late_is_refused_with_its_line() -> io::Result<()> {
     let shown = refusal(simulate_jobs("too-large", "submit_s,duration_s,gpus\n0,1,8\n0,1,17\n")?);
     assert!(shown.contains(".csv:3: gpus is 17"), "{shown}");
+    let shown = refusal(simulate_jobs("too-late", "submit_s,duration_s,gpus\n1700000000,1,8\n0,1,1\n")?);
+    assert!(shown.contains(".csv:2: submit_s is 1700000000") && shown.contains("on line 3"), "{shown}");
     Ok(())
 }

@@ -284,7 +284,8 @@ impl<'a> Cluster<'a> {
     }
 
     fn originals(&self, prefix: &str) -> impl Iterator<Item = &Pod> {
-        let pods = self.pods.iter().filter(move |(name, pod)| name.starts_with(prefix) && pod.first.is_none());
+        let pods =
+            self.pods.iter().filter(move |(name, pod)| name.starts_with(prefix) && pod.first.is_none());
         pods.map(|(_, pod)| pod)
     }
 }

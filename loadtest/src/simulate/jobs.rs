@@ -21,6 +21,8 @@ const NODE_GPUS: u64 = 8;
 const COLUMNS: Columns = Columns { required: &["submit_s", "duration_s", "gpus"], optional: &[] };
 /// The run takes time for each virtual hour, so a history may span this long, and a job run this long.
 const MAX_SECONDS: u64 = 400 * 86_400;
+/// Unix time in seconds is within this, and in milliseconds is not.
+const LATEST_SUBMISSION: u64 = 10_000_000_000;
 const HOUR: Duration = Duration::from_secs(3600);
 
 /// The history, and the cluster to put it through.
@@ -37,6 +39,7 @@ pub struct JobOptions {
 }
 
 struct Job {
+    line: u64,
     submitted: u64,
     seconds: u64,
     gpus: u64,
@@ -74,9 +77,12 @@ pub fn simulate_jobs(options: &JobOptions) -> Result<JobReport, Error> {
     let mut jobs = table::read(&options.file, &COLUMNS, |row| job(row, gpus))?;
     jobs.sort_by_key(|job| job.submitted);
     let [first, last] = [jobs.first(), jobs.last()].map(|job| job.map_or(0, |job| job.submitted));
-    if last - first > MAX_SECONDS {
-        let cause = format!("submit_s runs from {first} to {last}, which is over {MAX_SECONDS} seconds");
-        return Err(Error::Input { path: options.file.clone(), line: 1, cause });
+    if let Some(&Job { line, submitted, .. }) = jobs.iter().find(|job| job.submitted - first > MAX_SECONDS) {
+        let cause = format!(
+            "submit_s is {submitted}, which is over {MAX_SECONDS} seconds after the {first} on line {}",
+            jobs[0].line
+        );
+        return Err(Error::Input { path: options.file.clone(), line, cause });
     }
     // Ticks only time backoffs and status writes, and at the usual rate they would be most of the run.
     let settings =
@@ -128,7 +134,8 @@ pub fn simulate_jobs(options: &JobOptions) -> Result<JobReport, Error> {
 
 fn job(row: &Row, cluster_gpus: u64) -> Result<Job, String> {
     let job = Job {
-        submitted: row.number("submit_s")?,
+        line: row.line,
+        submitted: row.number_up_to("submit_s", LATEST_SUBMISSION)?,
         seconds: row.number("duration_s")?,
         gpus: row.number("gpus")?,
     };
@@ -195,7 +202,7 @@ impl fmt::Display for JobReport {
         let [used, asked] = [self.gpu_use, self.gpu_demand].map(|share| 100.0 * share);
         writeln!(
             f,
-            "{jobs} jobs on {gpus} GPUs: {never_started} never started, and {evictions} pods were evicted."
+            "Jobs: {jobs}, on {gpus} GPUs. Never started: {never_started}. Pods evicted: {evictions}."
         )?;
         writeln!(
             f,

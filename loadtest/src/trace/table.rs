@@ -187,16 +187,20 @@ impl Row<'_> {
     }
 
     pub(crate) fn number(&self, column: &str) -> Result<u64, String> {
+        self.number_up_to(column, LARGEST_NUMBER)
+    }
+
+    pub(crate) fn number_up_to(&self, column: &str, largest: u64) -> Result<u64, String> {
         let text = self.text(column);
         // Spreadsheets write 8 as 8.0 or 8,00, but 8.000 and 8,000 may each mean eight thousand.
         let whole = match text.split_once(['.', ',']) {
             Some((whole, "0" | "00")) => whole,
             _ => text,
         };
-        whole.parse().ok().filter(|&number| number <= LARGEST_NUMBER).ok_or_else(|| {
+        whole.parse().ok().filter(|&number| number <= largest).ok_or_else(|| {
             let text = quoted(text);
             format!(
-                "{column} is {text}; write a whole number from 0 to {LARGEST_NUMBER}, with no unit, \
+                "{column} is {text}; write a whole number from 0 to {largest}, with no unit, \
                  exponent or thousands separator"
             )
         })

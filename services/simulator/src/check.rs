@@ -29,6 +29,8 @@ use crate::{
 const MAX_VIOLATIONS: usize = 10;
 /// Longer than any backoff, and than a refused victim is spared.
 const AT_REST: Duration = Duration::from_secs(100);
+/// While gangs take turns at rest, so many decisions and requests for each waiting pod are allowed in [`AT_REST`].
+const WORK_FOR_TURNS: usize = 20;
 /// Longer than any backoff.
 const AFTER_FAULT: Duration = Duration::from_secs(65);
 /// Longer than a change takes to reach the leader and a request to come back, with every retry.
@@ -115,6 +117,8 @@ pub(crate) struct Checker {
     last_change: Duration,
     last_outside_change: Duration,
     last_work: Duration,
+    /// Since when it has been counted, and how much.
+    work_at_rest: (Duration, usize),
     last_fault: Option<Duration>,
     last_check: Duration,
     violations: Vec<Violation>,
@@ -141,6 +145,7 @@ impl Checker {
             last_change,
             last_outside_change,
             last_work,
+            work_at_rest: Default::default(),
             last_fault: None,
             last_check,
             violations,
@@ -207,10 +212,21 @@ impl Checker {
                 && spec.priority > victim.priority
                 && !spec.never_preempts
         };
-        if is_preemption && !is_gang_in_hand && !self.histories.iter().enumerate().rev().any(could_be_for) {
-            let message =
-                format!("pod {} of {} is preempted, and no higher priority waits", pod.id, victim.name);
-            self.violated(Rule::Victim, message, now);
+        let fault = if !is_preemption || is_gang_in_hand {
+            None
+        } else if !self.histories.iter().enumerate().rev().any(could_be_for) {
+            Some("no higher priority waits")
+        } else {
+            let since = now.saturating_sub(self.reaction);
+            (!self.leader.has_had_preemptor_above(victim.priority, since))
+                .then_some("no higher priority has capacity reserved")
+        };
+        if let Some(why) = fault {
+            self.violated(
+                Rule::Victim,
+                format!("pod {} of {} is preempted, and {why}", pod.id, victim.name),
+                now,
+            );
         }
         if now > self.last_outside_change.max(self.last_fault.unwrap_or_default()) + TO_CONVERGE {
             self.violated(Rule::Convergence, format!("{} is still being evicted", victim.name), now);
@@ -228,10 +244,12 @@ impl Checker {
         // Gangs take turns at having capacity reserved, by the clock.
         let mut gangs = self.waiting.keys().filter(|&&it| matches!(objects.spec(it).kind, Kind::Gang { .. }));
         let has_turns = gangs.any(|&gang| {
-            now < self.last_change + AT_REST + self.last_call
+            now < (self.last_change + AT_REST + self.last_call).max(self.leader.last_recall() + LAG)
                 || fit::could_ever_start(gang, &self.bound, objects)
         });
-        if !has_turns {
+        let (counted_since, count) = self.work_at_rest;
+        self.work_at_rest = if now < counted_since + AT_REST { (counted_since, count + 1) } else { (now, 1) };
+        if !has_turns || self.work_at_rest.1 > WORK_FOR_TURNS * self.waiting.values().sum::<usize>() {
             let since = self.last_change.as_secs();
             self.violated(Rule::Rest, format!("{what}, although nothing has changed since {since} s"), now);
         }
@@ -242,7 +260,7 @@ impl Checker {
         if let Some(commit) = self.leader.take_commit_before(&seen, objects) {
             self.check_commit(&commit, objects, now);
         }
-        self.leader.apply(seen, objects);
+        self.leader.apply(seen, objects, now);
     }
 
     pub(crate) fn check_progress(&mut self, objects: &Objects, now: Duration) {

@@ -128,6 +128,39 @@ fn a_freed_node_goes_to_the_most_urgent_unit_however_many_schedulers_there_are()
 }
 
 #[test]
+fn a_starving_gang_keeps_each_freed_node_however_many_schedulers_there_are() {
+    for seed in 0..6 {
+        let mut scenario = full(3);
+        scenario.workloads.push(gang("starving", 3, gpus(8), 0));
+        // Small pods are with schedulers whenever a node is freed.
+        let at = |n: u64| Duration::from_millis(20 * n);
+        let arrive = |n: u64| {
+            (
+                at(n),
+                Action::Create(job(
+                    &format!("small-{n}"),
+                    1,
+                    Amounts { millicpu: 1000 + n as i64, ..gpus(1) },
+                    0,
+                )),
+            )
+        };
+        let free = |node: u64| (at(10 + 10 * node + seed), Action::Complete(format!("on-{node}")));
+        scenario.steps = (0..40).map(arrive).chain((0..3).map(free)).collect();
+        scenario.steps.sort_by_key(|(at, _)| *at);
+        let options = Options {
+            seed,
+            schedulers: 1 + seed as usize % 3,
+            cost: Cost::Counted(Duration::from_millis(50)),
+            reserve_after: Duration::from_secs(5),
+            ..Options::default()
+        };
+        let (_, report) = play(scenario, options, 5);
+        assert_eq!((started(&report, "starving").len(), report.started.len()), (3, 3), "seed {seed}");
+    }
+}
+
+#[test]
 fn more_schedulers_are_never_slower_and_share_out_costly_decisions() {
     for strategy in [Strategy::Spread, Strategy::Pack] {
         for (micros, least_gain) in [(20, 0.95), (20_000, 3.0)] {

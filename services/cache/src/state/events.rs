@@ -157,3 +157,17 @@ impl EventLog {
         self.recent.drain(..self.recent.len().saturating_sub(LOG_LEN));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bind_frees_nothing_unless_its_hold_had_numa_zones() {
+        for (zones, frees) in [(vec![], false), (vec![(0, [("cpu", 1)].into())], true)] {
+            let bound = Occupant { node: "a".into(), zones, ..Occupant::default() };
+            let events = of_occupant(Some(&Occupant { held: true, ..bound.clone() }), Some(&bound));
+            assert_eq!(events.contains(&ClusterEvent::Freed("a".into())), frees);
+        }
+    }
+}

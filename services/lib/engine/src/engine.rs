@@ -102,21 +102,32 @@ fn decide(
             break;
         }
     }
-    let mut wait = match choose(trial, &domains, cluster) {
-        Err(wait) if wait.reason != WaitReason::Refused => wait,
-        outcome => return outcome,
+    let mut chosen = choose(trial, &domains, cluster);
+    let lacks_room = match &chosen {
+        Ok(attempt) => attempt.seats.len() < unit.members.len(),
+        Err(wait) => wait.reason != WaitReason::Refused,
     };
-    let usable: Vec<_> =
-        cluster.reservations().filter(|it| unit.may_take(it)).map(|it| it.unit.clone()).collect();
+    let usable = cluster.reservations().filter(|it| lacks_room && unit.may_take(it));
+    let usable = Vec::from_iter(usable.map(|it| it.unit.clone()));
     if !usable.is_empty() {
+        let on_free_room = chosen.ok().inspect(|attempt| trial.release(&attempt.seats, cluster));
         usable.iter().for_each(|owner| lift(owner, lifted, cluster));
         trial.shortage = None;
         domains = plugins.domains(unit, advice, cluster)?;
-        wait = match choose(trial, &domains, cluster) {
-            Err(wait) if wait.reason != WaitReason::Refused => wait,
-            outcome => return outcome,
-        };
+        chosen = choose(trial, &domains, cluster);
+        // Reserved room is taken only if more members are placed for it.
+        let seats = chosen.as_ref().map_or(&[][..], |attempt| &attempt.seats);
+        if let Some(attempt) = on_free_room.filter(|attempt| attempt.seats.len() >= seats.len()) {
+            trial.release(seats, cluster);
+            trial.hold(&attempt.seats, cluster);
+            chosen = Ok(attempt);
+        }
     }
+    let mut wait = match chosen {
+        Ok(attempt) => return keep(trial, &attempt, cluster),
+        Err(wait) if wait.reason == WaitReason::Refused => return Err(wait),
+        Err(wait) => wait,
+    };
     if preempt::has_candidates(unit, cluster)
         && let Some((attempt, victims)) = preempt::plan(trial, &[&own[..], &domains].concat(), cluster)
     {
@@ -137,7 +148,8 @@ fn is_whole(attempt: &Attempt, unit: &Unit) -> bool {
     attempt.is_viable() && attempt.seats.len() == unit.members.len() && !attempt.is_fragmented
 }
 
-fn choose(trial: &mut Trial, domains: &[Domain], cluster: &mut Cluster) -> Result<Place, Wait> {
+/// The best attempt, whose seats are held.
+fn choose(trial: &mut Trial, domains: &[Domain], cluster: &mut Cluster) -> Result<Attempt, Wait> {
     let (mut best, mut nearest) = (None::<Attempt>, None::<(Attempt, &Domain)>);
     let possible = domains.iter().filter(|domain| domain.load <= 1.0);
     // Trying it fails, and so tells the user how near the gang came.
@@ -150,7 +162,7 @@ fn choose(trial: &mut Trial, domains: &[Domain], cluster: &mut Cluster) -> Resul
         }
         let attempt = trial.attempt(domain, cluster);
         if is_whole(&attempt, trial.unit) {
-            return keep(trial, &attempt, cluster);
+            return Ok(attempt);
         }
         trial.release(&attempt.seats, cluster);
         if attempt.is_viable() {
@@ -163,7 +175,7 @@ fn choose(trial: &mut Trial, domains: &[Domain], cluster: &mut Cluster) -> Resul
     match (best, nearest) {
         (Some(attempt), _) => {
             trial.hold(&attempt.seats, cluster);
-            keep(trial, &attempt, cluster)
+            Ok(attempt)
         }
         (None, Some((attempt, domain))) => {
             trial.hold(&attempt.seats, cluster);

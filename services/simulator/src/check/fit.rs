@@ -1,6 +1,7 @@
 //! Whether a waiting unit fits, by plain arithmetic. Where that is not simple, the answer is no.
 
 use std::{
+    cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
     hash::Hash,
     time::Duration,
@@ -93,7 +94,7 @@ pub(super) struct Waiting {
     pub(super) created: Duration,
     /// All of its pods have been told that they do not fit.
     pub(super) is_told: bool,
-    first: PodId,
+    pub(super) first: PodId,
     needed: usize,
     zone: Option<u32>,
     rack: Option<u32>,
@@ -149,6 +150,15 @@ impl Waiting {
         let terms =
             (spec.requests, spec.priority, spec.never_preempts, spec.kind, self.needed, self.zone, self.rack);
         spec.anti_affinity.is_none().then_some(terms)
+    }
+
+    /// Lower is more urgent.
+    pub(super) fn urgency(&self, objects: &Objects) -> (Reverse<i32>, u64) {
+        (Reverse(objects.spec(self.workload).priority), self.created.as_secs())
+    }
+
+    pub(super) fn is_one_pod(&self) -> bool {
+        self.needed == 1
     }
 
     pub(super) fn describe(&self, objects: &Objects) -> String {

@@ -1,6 +1,6 @@
 //! The cluster as the leader publishes it. Order is judged on this, as the leader cannot act on what it has not seen.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use super::fit::Occupancy;
 use crate::{
@@ -22,6 +22,8 @@ pub(crate) enum Seen {
         is_held: bool,
     },
     Gone(PodId),
+    /// A scheduler is given this lone pod.
+    Assigned(PodId),
     /// Each with the leader's name for it.
     Reserved(String, Reserved),
     Unreserved(String),
@@ -51,6 +53,13 @@ pub(super) struct LeaderView {
     reserved: BTreeMap<String, Reserved>,
     /// What has just been given up. A unit's reservation ends just before its pods are held.
     released: Vec<Reserved>,
+    /// By lone pod that is not yet held: when this leader first gave it to a scheduler.
+    assigned: BTreeMap<PodId, Duration>,
+    /// By priority: when a preemptor's reservation last ended.
+    preempted_until: BTreeMap<i32, Duration>,
+    /// By gang: when it first had capacity reserved for starving.
+    starving_since: BTreeMap<Option<String>, Duration>,
+    last_recall: Duration,
     /// By pod: its workload. A pod may be gone from the API server before the leader has seen it come.
     workloads: Vec<usize>,
     /// It may have more pods to come.
@@ -63,6 +72,10 @@ impl LeaderView {
             occupancy: Occupancy::new(objects),
             reserved: BTreeMap::new(),
             released: Vec::new(),
+            assigned: BTreeMap::new(),
+            preempted_until: BTreeMap::new(),
+            starving_since: BTreeMap::new(),
+            last_recall: Duration::ZERO,
             workloads: Vec::new(),
             commit: None,
         }
@@ -74,6 +87,22 @@ impl LeaderView {
 
     pub(super) fn reserved(&self) -> Vec<&Reserved> {
         self.reserved.values().collect()
+    }
+
+    /// Whether the leader had both pods in hand when it first gave `later` to a scheduler.
+    pub(super) fn was_assigned_by(&self, pod: PodId, later: PodId) -> bool {
+        self.assigned.get(&pod).zip(self.assigned.get(&later)).is_some_and(|(one, other)| one <= other)
+    }
+
+    /// Whether a preemptor of a priority above this one has had capacity reserved at any time `since`.
+    pub(super) fn has_had_preemptor_above(&self, priority: i32, since: Duration) -> bool {
+        self.reserved.values().any(|it| !it.is_for_starving && it.priority > priority)
+            || self.preempted_until.iter().any(|(&other, &until)| other > priority && until >= since)
+    }
+
+    /// A gang whose turn has ended is asked about again, as long afterwards as the turn lasted. None is after this.
+    pub(super) fn last_recall(&self) -> Duration {
+        self.last_recall
     }
 
     /// With what the commit's own unit had.
@@ -105,12 +134,16 @@ impl LeaderView {
     pub(super) fn hold(&mut self, commit: &Commit, objects: &Objects) {
         for &(pod, node) in &commit.pods {
             self.occupancy.add(pod, commit.workload, node, objects);
+            self.assigned.remove(&pod);
         }
     }
 
-    pub(super) fn apply(&mut self, seen: Seen, objects: &Objects) {
+    pub(super) fn apply(&mut self, seen: Seen, objects: &Objects, now: Duration) {
         match seen {
-            Seen::NewLeader => (self.occupancy, self.reserved) = (Occupancy::new(objects), BTreeMap::new()),
+            Seen::NewLeader => {
+                (self.occupancy, self.assigned) = (Occupancy::new(objects), BTreeMap::new());
+                std::mem::take(&mut self.reserved).values().for_each(|it| self.note_end(it, now));
+            }
             Seen::Node { node, is_cordoned } => self.occupancy.set_cordoned(node, is_cordoned),
             Seen::Pod { pod, node, is_held } => {
                 let workload = self.workloads[pod as usize];
@@ -122,9 +155,26 @@ impl LeaderView {
                 }
             }
             Seen::Gone(pod) => self.occupancy.remove(pod, objects),
-            Seen::Reserved(name, reserved) => _ = self.reserved.insert(name, reserved),
-            Seen::Unreserved(name) => self.released.extend(self.reserved.remove(&name)),
+            Seen::Assigned(pod) => _ = self.assigned.entry(pod).or_insert(now),
+            Seen::Reserved(name, reserved) => {
+                if reserved.is_for_starving {
+                    self.starving_since.entry(reserved.gang.clone()).or_insert(now);
+                }
+                self.reserved.insert(name, reserved);
+            }
+            Seen::Unreserved(name) => {
+                let ended = self.reserved.remove(&name).inspect(|it| self.note_end(it, now));
+                self.released.extend(ended);
+            }
             Seen::End => self.released.clear(),
+        }
+    }
+
+    fn note_end(&mut self, reserved: &Reserved, now: Duration) {
+        if !reserved.is_for_starving {
+            self.preempted_until.insert(reserved.priority, now);
+        } else if let Some(&since) = self.starving_since.get(&reserved.gang) {
+            self.last_recall = self.last_recall.max(2 * now - since);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The rules for one bind, and for one commit.
 
-use std::time::Duration;
+use std::{cmp::Reverse, time::Duration};
 
 use super::{
     AFTER_FAULT, Checker, LAG, Rule,
@@ -150,7 +150,7 @@ impl Checker {
         }
     }
 
-    /// The more urgent units that have been told that they do not fit, and do as the leader sees it.
+    /// The more urgent units that the leader knows of, and that fit as it sees the cluster.
     fn rivals(&self, commit: &Commit, objects: &Objects, now: Duration) -> Vec<Waiting> {
         let (view, reserved) = (self.leader.occupancy(), self.leader.reserved_before(commit, objects));
         let own = objects.spec(commit.workload).priority;
@@ -166,16 +166,25 @@ impl Checker {
                 && workload != commit.workload
                 && spec.anti_affinity != Some(Topology::Zone)
                 && commit.pods.iter().any(|&(_, node)| spec.requests.fits_in(view.free(node, objects)))
-                && !is_within(self.histories[workload].changed, LAG, now)
+        };
+        let is_known = |unit: &Waiting| {
+            let is_assigned = |&(pod, _): &(_, _)| self.leader.was_assigned_by(unit.first, pod);
+            unit.is_told && !is_within(self.histories[unit.workload].changed, LAG, now)
+                || !objects.spec(unit.workload).has_claims && commit.pods.iter().any(is_assigned)
         };
         let units =
             self.waiting.keys().copied().filter(could_contest).flat_map(|it| Waiting::of(it, view, objects));
-        units
-            .filter(|unit| {
-                unit.is_told
-                    && (objects.spec(unit.workload).priority > own || unit.created.as_secs() < created)
+        let fits = |unit: &Waiting| unit.fits(view, &reserved, Victims::None, objects);
+        // What a gang needs on other nodes may be due to a unit that is more urgent still.
+        let is_next = |gang: &Waiting| {
+            let mut others = self.waiting.keys().flat_map(|&it| Waiting::of(it, view, objects));
+            !others.any(|it| {
+                it.workload != gang.workload && it.urgency(objects) <= gang.urgency(objects) && fits(&it)
             })
-            .filter(|unit| unit.fits(view, &reserved, Victims::None, objects))
+        };
+        units
+            .filter(|unit| unit.urgency(objects) < (Reverse(own), created) && is_known(unit))
+            .filter(|unit| fits(unit) && (unit.is_one_pod() || is_next(unit)))
             .collect()
     }
 }

@@ -217,7 +217,11 @@ impl Cache {
 
         let changes =
             self.witness.as_mut().and_then(Watch::read).into_iter().flatten().flat_map(|it| it.changes);
-        for seen in changes.filter_map(|change| world.translator.seen(change)).chain([Seen::End]) {
+        let responses = sent.iter().flat_map(|(_, messages)| messages).flat_map(|(responses, _)| responses);
+        let assigned = responses.flat_map(|it| &it.assignments).filter_map(Translator::assigned);
+        for seen in
+            changes.filter_map(|change| world.translator.seen(change)).chain([Seen::End]).chain(assigned)
+        {
             world.report.counts.reservations +=
                 u64::from(matches!(&seen, Seen::Reserved(_, it) if it.is_for_starving));
             world.checker.see(seen, world.kubernetes.objects(), world.clock.now);

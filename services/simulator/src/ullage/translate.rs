@@ -181,6 +181,10 @@ impl Translator {
         }
     }
 
+    pub(super) fn assigned(assignment: &pb::Assignment) -> Option<Seen> {
+        assignment.unit.as_ref()?.key.strip_prefix("pod/")?.parse().ok().map(Seen::Assigned)
+    }
+
     /// What the checker needs of a change that the leader publishes.
     pub(super) fn seen(&self, change: pb::Change) -> Option<Seen> {
         Some(match change.kind? {

@@ -85,7 +85,7 @@ impl Leader {
                 let place = Place::from_wire(place).map_err(malformed);
                 let nodes = place.iter().flat_map(|place| &place.placements).map(|placement| &placement.node);
                 if self.queue.make_yield(key, nodes, picture, now) {
-                    return Err(stale("a more urgent unit gets room first"));
+                    return Err(refusal(RefusalReason::Conflict, "a more urgent unit gets room first"));
                 }
                 let span = parent.child("cache.commit");
                 let result = place.and_then(|place| match place.victims.is_empty() {
@@ -128,7 +128,11 @@ impl Leader {
         if !failure.wait.reserve.is_empty() {
             unit.check_reserve(&failure.wait.reserve, picture.cluster()).map_err(violated)?;
         }
-        self.record_wait(unit, &failure.wait, picture, roster, now);
+        // A refused pod may have made another domain look nearer. Moving there would free the same node for it again.
+        let has_turn = unit.is_starving && picture.cluster().reserved_for(&unit.key).next().is_some();
+        if !(ticket.may_be_stale && has_turn) {
+            self.record_wait(unit, &failure.wait, picture, roster, now);
+        }
         if !failure.is_conclusive {
             self.starvation.reconsider(&unit.key);
         }

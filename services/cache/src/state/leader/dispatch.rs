@@ -1,10 +1,11 @@
 //! Which scheduler gets which unit, and in what order their answers count.
 //!
 //! One scheduler gets every unit for as long as it keeps up, since it cannot race itself. Once it falls behind, units
-//! go to all of them, and each is told a share of the cluster to try first. A placement is then not judged until the
+//! go to several, and each is told a share of the cluster to try first. A placement is then not judged until the
 //! more urgent units that were assigned before it have been, so contested capacity goes where one scheduler would
 //! have put it.
 
+mod parallelism;
 mod scheduler;
 
 use std::{
@@ -16,18 +17,16 @@ use std::{
 use tokio::time::Instant;
 use tonic::Status;
 use ullage_model::{Name, Share};
-use ullage_proto::cache::{Assignment, Decision, Hello, Refusal};
+use ullage_proto::cache::{Assignment, Decision, Hello, Refusal, RefusalReason};
 
 pub(crate) use self::scheduler::Outbox;
-use self::scheduler::Scheduler;
 pub(super) use self::scheduler::{Lost, Ticket};
+use self::{parallelism::Parallelism, scheduler::Scheduler};
 
 pub(crate) const MAX_WINDOW: u32 = 1024;
 const MAX_SCHEDULERS: usize = 256;
 /// Schedulers are behind once a unit has been with one for this long, or units have waited this long for a place.
 const BEHIND: Duration = Duration::from_millis(100);
-/// All of them get units until none has been behind for this long.
-const CAUGHT_UP: Duration = Duration::from_secs(1);
 /// One scheduler of several gets so many units of a burst before it has shown how fast it is.
 const FIRST_UNITS: usize = 32;
 
@@ -40,7 +39,7 @@ pub(super) struct Dispatch {
     assignments: u64,
     /// Since when a ready unit has found no place in a window.
     full_since: Option<Instant>,
-    parallel_until: Option<Instant>,
+    parallelism: Parallelism,
 }
 
 impl Dispatch {
@@ -78,7 +77,7 @@ impl Dispatch {
     pub(super) fn has_place(&mut self, now: Instant) -> bool {
         let oldest = self.schedulers.values().filter_map(Scheduler::busy_since).chain(self.full_since).min();
         if self.schedulers.len() > 1 && oldest.is_some_and(|since| since + BEHIND <= now) {
-            self.parallel_until = Some(now + CAUGHT_UP);
+            self.parallelism.fell_behind(now);
         }
         let has_place = self.choose(None, now).is_some();
         if !has_place {
@@ -131,6 +130,8 @@ impl Dispatch {
     }
 
     pub(super) fn verdict(&mut self, id: SchedulerId, decision: u64, refusal: Option<Refusal>) {
+        let is_conflict = refusal.as_ref().is_some_and(|it| it.reason() == RefusalReason::Conflict);
+        self.parallelism.count_decision(is_conflict, self.schedulers.len());
         if let Some(scheduler) = self.schedulers.get_mut(&id) {
             scheduler.verdict(decision, refusal);
         }
@@ -138,31 +139,28 @@ impl Dispatch {
 
     /// Sends what is unsent. Returns the schedulers to drop, with the reason.
     pub(super) fn flush(&mut self, now: Instant) -> Vec<(SchedulerId, &'static str)> {
-        let count = if self.is_parallel(now) { self.schedulers.len() as u32 } else { 0 };
+        // Shares do not follow the limit: new ones would overlap those that the units under way were decided with.
+        let count = self.parallelism.limit(now).map_or(0, |_| self.schedulers.len() as u32);
         let each = (0..).zip(&mut self.schedulers);
         each.filter_map(|(index, (&id, it))| Some((id, it.flush(Share::new(index, count), now).err()?)))
             .collect()
-    }
-
-    fn is_parallel(&self, now: Instant) -> bool {
-        self.parallel_until.is_some_and(|until| now < until)
     }
 
     fn choose(&self, node: Option<&Name>, now: Instant) -> Option<SchedulerId> {
         let takes_more = |it: &Scheduler, at_least| {
             it.has_place() && (self.schedulers.len() == 1 || it.is_keeping_up(at_least, now))
         };
-        if !self.is_parallel(now) {
+        let Some(limit) = self.parallelism.limit(now) else {
             // The first of those that take the most at once.
             let (&id, first) =
                 self.schedulers.iter().rev().max_by_key(|(_, scheduler)| scheduler.window())?;
             return takes_more(first, FIRST_UNITS).then_some(id);
-        }
+        };
         let count = self.schedulers.len() as u32;
         let owns_node =
             |index| Share::new(index, count).zip(node).is_some_and(|(share, node)| share.has(node));
-        let free = (0..).zip(&self.schedulers).filter(|(_, (_, scheduler))| takes_more(scheduler, 0));
-        let best = free.min_by_key(|&(index, (_, it))| (it.is_silent(now), !owns_node(index), it.load()));
-        best.map(|(_, (&id, _))| id)
+        let in_use = (0..).zip(&self.schedulers).filter(|(_, (_, it))| !it.is_silent(now)).take(limit);
+        let free = in_use.filter(|(_, (_, it))| takes_more(it, 0));
+        free.min_by_key(|&(index, (_, it))| (!owns_node(index), it.load())).map(|(_, (&id, _))| id)
     }
 }

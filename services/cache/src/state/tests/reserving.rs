@@ -52,6 +52,20 @@ fn starve(cache: &mut Cache, scheduler: &mut Scheduler, seconds: u64) -> Option<
 }
 
 #[test]
+fn a_decision_that_may_rest_on_a_refused_one_does_not_move_a_reservation() {
+    let (mut cache, mut scheduler) = Cache::leader();
+    cache.set(big("g", 0, 0));
+    assert_eq!(starve(&mut cache, &mut scheduler, 102).as_deref(), Some("g"));
+    cache.set(pod("thief", 1));
+    let thief = scheduler.next();
+    cache.set_node("new", "r1", 4);
+    let gang = scheduler.next();
+    assert_eq!(cache.decide(&mut scheduler, &thief, place(&[("thief", "a")])), Some(Conflict));
+    assert_eq!(cache.decide(&mut scheduler, &gang, reserving(wait("full"), &[("b", 4)])), None);
+    assert_eq!(reserved(&cache), [4, 0, 0]);
+}
+
+#[test]
 fn freed_room_is_kept_for_a_gang_that_has_waited_its_time() {
     let (mut cache, mut scheduler) = Cache::leader();
     ["x", "y"].into_iter().for_each(|name| cache.set(bound(pod(name, 2), "a")));

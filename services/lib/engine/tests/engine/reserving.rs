@@ -106,6 +106,17 @@ fn reserved_room_goes_to_its_gang_and_to_a_higher_priority_as_a_last_resort() {
 }
 
 #[test]
+fn members_past_the_minimum_take_reserved_room_only_if_more_of_them_then_fit() {
+    let elastic = |priority| Unit { priority, needed: 1.into(), ..gang(4, ("gpu", 8), &["rack"]) };
+    let mut cluster = racks();
+    reserve(&mut cluster, "group/ns/big", Purpose::Starving, &["a1", "a2"]);
+    assert_eq!(place(&elastic(0), &cluster).unwrap(), ["b1", "b2"]);
+    assert_eq!(place(&elastic(1), &cluster).unwrap(), ["a1", "a2", "a3"]);
+    occupy(&mut cluster, "a3", [("gpu", 8)], Tenure::Batch);
+    assert_eq!(place(&elastic(1), &cluster).unwrap(), ["b1", "b2"]);
+}
+
+#[test]
 fn a_starving_gang_does_not_wait_for_its_own_members() {
     let mut cluster = racks();
     run(&mut cluster, "sibling", "b1", 8, Profile { gang: "group/ns/g".into(), ..Profile::default() });

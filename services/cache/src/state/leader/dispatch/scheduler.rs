@@ -17,12 +17,15 @@ use ullage_proto::cache::{
     work_response::Greeting,
 };
 
-use super::{BEHIND, MAX_WINDOW};
+use super::MAX_WINDOW;
 use crate::{feed::BATCH_BYTES, state::roster::Rank};
 
 /// The most that a repeated field adds to each of its messages.
 const FRAMING_BYTES: usize = 5;
 const REMEMBERED_VERDICTS: usize = 4096;
+/// One scheduler of several has as many units waiting as it decides in this time, beside two for each that it can
+/// work on at once.
+const WORK_AHEAD: Duration = Duration::from_millis(30);
 /// A scheduler that has units and decides none of them for this long holds up no other's decisions.
 const SILENT: Duration = Duration::from_secs(2);
 /// After this long it is taken for hung.
@@ -148,7 +151,7 @@ impl Scheduler {
     /// Whether it would soon get to another unit. A long line would hold back units that others could decide, and all
     /// of it would be refused after one lost race for contested capacity.
     pub(super) fn is_keeping_up(&self, at_least: usize, now: Instant) -> bool {
-        let recent = self.answered.len() - self.answered.partition_point(|&at| at + BEHIND <= now);
+        let recent = self.answered.len() - self.answered.partition_point(|&at| at + WORK_AHEAD <= now);
         self.concurrency == 0 || self.unanswered.len() < at_least.max(2 * self.concurrency) + recent
     }
 

@@ -146,6 +146,19 @@ impl Demand {
         if shape.is_solitary && is_domain() { slots.min(1) } else { slots }
     }
 
+    /// Whether the domain of one of `nodes` could take the pods that are counted.
+    fn could_fit_around(&self, nodes: &[NodeId], unit: &Unit, cluster: &Cluster) -> bool {
+        let domain_of = |id| cluster.node(id)?.domain(&self.topology);
+        let mut missing =
+            HashMap::from_iter(nodes.iter().filter_map(|&id| Some((domain_of(id)?, self.count))));
+        cluster.nodes().any(|(id, _)| {
+            domain_of(id).and_then(|domain| missing.get_mut(&domain)).is_some_and(|missing| {
+                *missing = missing.saturating_sub(self.slots(&self.counted, unit, id, None, cluster));
+                *missing == 0
+            })
+        })
+    }
+
     /// Whether all the nodes together could give its minimum resources.
     pub(super) fn could_reach_total(&self, cluster: &Cluster) -> bool {
         self.total.iter().all(|(name, amount)| {
@@ -255,6 +268,9 @@ pub(super) fn depends_on(
     if demand.least != demand.counted || !unit.anchors.is_empty() {
         return true;
     }
+    if demand.count > 1 && !demand.could_fit_around(nodes, unit, cluster) {
+        return false;
+    }
     let free = Demand { preemption: Preemption::Never, ..demand };
     let passes = |id| rules.needs.as_ref().is_none_or(|(_, needs)| needs.check(id, cluster).is_ok());
     let (mut by_domain, mut places) = (HashMap::<_, usize>::default(), 0);
@@ -273,4 +289,25 @@ pub(super) fn depends_on(
         }
     }
     true
+}
+
+#[cfg(test)]
+mod tests {
+    use ullage_model::{Change, Node};
+
+    use super::*;
+
+    #[test]
+    fn pods_that_avoid_each_other_by_host_may_share_a_node_that_has_no_hostname() {
+        let shape = Shape { requests: [("cpu", 1)].into(), admission: None, is_solitary: true };
+        let slots = [HOSTNAME, "other"].map(|key| {
+            let (labels, allocatable) = ([(key.into(), "a".into())].into(), [("cpu", 4)].into());
+            let (mut cluster, unit) = (Cluster::default(), Unit::default());
+            cluster.apply(Change::Node(
+                Node { name: "a".into(), labels, allocatable, ..Node::default() }.into(),
+            ));
+            Demand::of(&unit, &cluster).slots(&shape, &unit, cluster.id("a").unwrap(), None, &cluster)
+        });
+        assert_eq!(slots, [1, 4]);
+    }
 }
