@@ -206,7 +206,7 @@ impl fmt::Display for JobReport {
         )?;
         writeln!(
             f,
-            "Until the last submission, {used:.1}% of the GPUs were in use. With no waiting it would be {asked:.1}%.\n"
+            "Until the last submission, {used:.1}% of the GPUs were in use, and the jobs asked for {asked:.1}%.\n"
         )?;
         let mut table = Table::new(["GPUs, up to", "jobs", "mean wait, min", "p50", "p99"]);
         for size in &self.sizes {

@@ -54,7 +54,7 @@ pub(crate) fn words_for(stage: UnitStage) -> (&'static str, &'static str) {
         UnitStage::Blocked => ("blocked", "no node would help"),
         UnitStage::Queued => ("queued", "it waits for a scheduler"),
         UnitStage::Deciding => ("deciding", "a scheduler has it"),
-        UnitStage::Parked => ("parked", "it is tried again after a change that could help, or within 60 s"),
+        UnitStage::Parked => ("parked", "it is tried again after a change that could help"),
         UnitStage::BackingOff => ("backing-off", "it was refused, and is tried again within 60 s"),
         UnitStage::Binding => ("binding", "its room is held while volumes are made or binds are confirmed"),
         UnitStage::Settled => ("settled", "none of its pods waits"),

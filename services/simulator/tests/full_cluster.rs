@@ -110,6 +110,18 @@ fn freed_capacity_wakes_only_as_many_units_as_it_holds() {
 }
 
 #[test]
+fn numbered_pods_that_avoid_each_other_are_woken_as_like_pods_are() {
+    let mut scenario = Scenario { workloads: Vec::new(), ..full(5) };
+    scenario
+        .workloads
+        .push(Workload { anti_affinity: Some(Topology::Host), ..job("indexed", 200, gpus(0), 0) });
+    scenario.steps = at_once([Action::FailPod("indexed".into())]);
+    let (before, report) = play(scenario, Options::default(), 5);
+    let decisions = report.counts.decisions - before.decisions;
+    assert!(report.started.len() == 6 && decisions < 10, "{decisions} for {:?}", report.started);
+}
+
+#[test]
 fn a_freed_node_goes_to_the_most_urgent_unit_however_many_schedulers_there_are() {
     for seed in 0..30 {
         let mut scenario = full(2);

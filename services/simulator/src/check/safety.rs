@@ -161,10 +161,8 @@ impl Checker {
         let created = first.filter(|_| !is_gang).map_or(created, |pod| pod.created.as_secs());
         let could_contest = |&workload: &usize| {
             let spec = objects.spec(workload);
-            // A pod that leaves another node of a zone wakes those that avoid it only twice a second.
             spec.priority >= own
                 && workload != commit.workload
-                && spec.anti_affinity != Some(Topology::Zone)
                 && commit.pods.iter().any(|&(_, node)| spec.requests.fits_in(view.free(node, objects)))
         };
         let is_known = |unit: &Waiting| {

@@ -1,6 +1,6 @@
 //! Between the model's objects and the forms in which Ullage reads and writes them.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
 use serde_json::{Value, json};
 use ullage_cache::embedded::{Observed, Reply, Request};
@@ -15,8 +15,10 @@ use crate::{
     clock::Clock,
     kubernetes::{Change, Condition, Kubernetes, NodeState, Objects, Phase, Pod, PodId, Refusal},
     manifest::{self, NAMESPACE},
-    scenario::{Amounts, Node},
+    scenario::{self, Amounts, Node},
 };
+
+const COMPLETION_INDEX: &str = "batch.kubernetes.io/job-completion-index";
 
 pub(crate) struct Translator {
     /// By name.
@@ -132,6 +134,11 @@ impl Translator {
             disruption: condition(&pod.disruption_target),
             ..first.clone()
         };
+        if spec.kind == scenario::Kind::Job && spec.replicas > 1 {
+            let index = (COMPLETION_INDEX.into(), pod.ordinal.to_string().into());
+            let labels = decoded.labels.iter().map(|(key, value)| (key.clone(), value.clone()));
+            decoded.labels = Arc::new(labels.chain([index]).collect());
+        }
         for claim in &mut decoded.claims {
             claim.key = format!("{NAMESPACE}/{}", claim_name(pod.workload, pod.ordinal)).into();
         }

@@ -18,6 +18,7 @@ mod classes;
 mod demand;
 mod demands;
 mod interests;
+mod ordinals;
 mod promises;
 mod starvation;
 mod unschedulable;
@@ -287,8 +288,14 @@ impl Queue {
         picture: &mut Picture,
         now: Instant,
     ) -> bool {
+        let Some(Entry { work: Some((_, rank)), yields: ..MAX_YIELDS, .. }) = self.entries.get(key) else {
+            return false;
+        };
+        let nodes = Vec::from_iter(BTreeSet::from_iter(nodes.filter_map(|name| picture.cluster().id(name))));
+        let rank = rank.clone();
+        self.unschedulable.try_at_once(&rank, &nodes, picture);
         self.wake(picture, now);
-        let Some(rival) = self.rival_of(key, nodes, picture) else { return false };
+        let Some(rival) = self.rival_of(&rank, &nodes, picture) else { return false };
         if let Some(entry) = self.entries.get_mut(key) {
             (entry.yields, entry.has_waited) = (entry.yields + 1, true);
         }
@@ -298,26 +305,16 @@ impl Queue {
         true
     }
 
-    fn rival_of<'a>(
-        &self,
-        key: &Name,
-        nodes: impl Iterator<Item = &'a Name>,
-        picture: &mut Picture,
-    ) -> Option<Name> {
-        let Entry { work: Some((_, rank)), yields: ..MAX_YIELDS, .. } = self.entries.get(key)? else {
-            return None;
-        };
-        let mut rivals = self.retrying.iter().take_while(|(other, _)| other < rank).peekable();
-        rivals.peek()?;
+    fn rival_of(&self, rank: &Rank, nodes: &[NodeId], picture: &mut Picture) -> Option<Name> {
+        let rivals = self.retrying.iter().take_while(|(other, _)| other < rank);
         let (cluster, counter) = picture.with_counter();
-        let nodes = Vec::from_iter(BTreeSet::from_iter(nodes.filter_map(|name| cluster.id(name))));
         let mut ahead = 0;
         for (index, (_, rival)) in rivals.enumerate() {
             let (unit, _) = self.find(rival)?;
             // Units behind the rival may be waiting for what it leaves of its promise.
             let is_promised =
                 self.unschedulable.promised_to(rival).iter().any(|id| nodes.binary_search(id).is_ok());
-            if is_promised || index == MAX_RIVALS || demand::depends_on(unit, &nodes, ahead, cluster, counter)
+            if is_promised || index == MAX_RIVALS || demand::depends_on(unit, nodes, ahead, cluster, counter)
             {
                 return Some(rival.clone());
             }

@@ -1,6 +1,6 @@
 //! Large gangs, long backlogs, several schedulers, and kinds that cannot be listed.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use serde_json::json;
 use ullage_k8s::{
@@ -10,8 +10,8 @@ use ullage_k8s::{
 };
 use ullage_mirror::Wire;
 use ullage_model::{
-    Details, LabelSelector, Requirement, Taint, TaintEffect, Template, Unit, VolumeShape,
-    resources::RECLAIMED_MILLICPU,
+    Bond, Details, LabelSelector, PodSelector, PodTerm, Presence, Requirement, Taint, TaintEffect, Template,
+    Unit, VolumeShape, resources::RECLAIMED_MILLICPU,
 };
 use ullage_proto::cache::{
     Decision, Hello, Preemption, RefusalReason, SchedulerSettings, WaitReason, Wake, decision::Outcome,
@@ -130,6 +130,50 @@ fn a_placement_waits_for_a_more_urgent_unit_at_another_scheduler_but_not_for_lon
         let bound = Vec::from_iter(cache.binds.iter().map(|bind| bind.pod.uid.as_str()));
         assert_eq!(bound, [if is_answered { "high" } else { "low" }]);
     }
+}
+
+fn labelled(pod: Pod, key: &str, value: &str) -> Pod {
+    Pod { labels: Arc::new([(key.into(), value.into())].into()), ..pod }
+}
+
+fn avoiding(pod: Pod, key: &str, value: &str) -> Pod {
+    let labels = Some(LabelSelector(vec![Requirement::one_of(key, [value])]));
+    let pods = PodSelector { labels, namespaces: vec!["".into()], namespace_selector: None };
+    let terms = vec![PodTerm { pods, topology_key: "rack".into(), bond: Bond::Apart }];
+    let presence = Presence { terms, ..Presence::default() }.into();
+    Pod { template: Template { presence, ..Template::clone(&pod.template) }.into(), ..pod }
+}
+
+#[test]
+fn a_placement_gives_way_to_a_more_urgent_pod_whose_anti_affinity_has_just_been_met() {
+    let (mut cache, mut scheduler) = Cache::leader();
+    for node in ["b", "c"] {
+        cache.set(bound(pod(node, 4), node));
+    }
+    for blocker in ["x", "y"] {
+        cache.set(bound(labelled(pod(blocker, 0), "app", "v"), "b"));
+    }
+    cache.set(Pod { priority: 9, ..avoiding(pod("high", 4), "app", "v") });
+    cache.decide_next(&mut scheduler, conclusive("anti-affinity"));
+    cache.delete("x");
+    cache.decide_next(&mut scheduler, conclusive("anti-affinity"));
+    cache.delete("y");
+    cache.set(pod("low", 4));
+    assert_eq!(cache.decide_next(&mut scheduler, place(&[("low", "a")])), Some(RefusalReason::Conflict));
+    assert_eq!(scheduler.take_keys(), ["pod/high"]);
+}
+
+#[test]
+fn numbered_pods_are_alike_but_for_one_that_a_rule_singles_out() {
+    const INDEX: &str = "batch.kubernetes.io/job-completion-index";
+    let (mut cache, mut scheduler) = Cache::leader();
+    cache.set(bound(avoiding(pod("running", 0), INDEX, "2"), "a"));
+    cache.set(labelled(pod("p0", 9), INDEX, "0"));
+    cache.decide_next(&mut scheduler, conclusive("too large"));
+    for index in ["1", "2", "3"] {
+        cache.set(labelled(pod(&format!("p{index}"), 9), INDEX, index));
+    }
+    assert_eq!(scheduler.take_keys(), ["pod/p2"]);
 }
 
 #[test]

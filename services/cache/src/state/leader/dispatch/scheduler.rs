@@ -149,10 +149,11 @@ impl Scheduler {
     }
 
     /// Whether it would soon get to another unit. A long line would hold back units that others could decide, and all
-    /// of it would be refused after one lost race for contested capacity.
+    /// of it would be refused after one lost race for contested capacity. So would many answers that wait to be judged.
     pub(super) fn is_keeping_up(&self, at_least: usize, now: Instant) -> bool {
         let recent = self.answered.len() - self.answered.partition_point(|&at| at + WORK_AHEAD <= now);
-        self.concurrency == 0 || self.unanswered.len() < at_least.max(2 * self.concurrency) + recent
+        let most = at_least.max(2 * self.concurrency) + recent;
+        self.concurrency == 0 || self.unanswered.len().max(self.answers.len()) < most
     }
 
     pub(super) fn has_place(&self) -> bool {

@@ -13,6 +13,7 @@ use super::{
     demand::{Demand, is_own_case},
     demands::{DemandId, Demands},
     interests::{Interest, Interests},
+    ordinals::without_ordinals,
 };
 use crate::state::roster::Rank;
 
@@ -39,7 +40,7 @@ pub(super) struct Class {
     units: BTreeSet<(Rank, Name)>,
 }
 
-/// A unit, without its name and its pods' UIDs.
+/// A unit, without its name, its pods' UIDs and a lone pod's ordinal.
 struct Signature(Arc<Unit>);
 
 #[derive(Default)]
@@ -140,7 +141,7 @@ impl Classes {
         if self.by_signature.is_empty() || is_own_case(unit, cluster) {
             return None;
         }
-        self.by_signature.get(&Signature(unit.clone())).copied()
+        self.by_signature.get(&Signature::of(unit)).copied()
     }
 
     fn create(&mut self, unit: &Arc<Unit>, failure: Failure, cluster: &Cluster) -> ClassId {
@@ -155,7 +156,7 @@ impl Classes {
             demands.dedup();
         }
         if failure.is_conclusive && !is_own_case(unit, cluster) {
-            self.by_signature.insert(Signature(unit.clone()), id);
+            self.by_signature.insert(Signature::of(unit), id);
         }
         self.all
             .insert(id, Class { example: unit.clone(), failure, hinted: 0, demands, units: BTreeSet::new() });
@@ -178,7 +179,7 @@ impl Classes {
             && let Some(class) = self.all.remove(&id)
         {
             self.interests.remove(id);
-            let signature = Signature(class.example);
+            let signature = Signature::of(&class.example);
             if self.by_signature.get(&signature) == Some(&id) {
                 self.by_signature.remove(&signature);
             }
@@ -187,6 +188,10 @@ impl Classes {
 }
 
 impl Signature {
+    fn of(unit: &Arc<Unit>) -> Self {
+        Self(without_ordinals(unit))
+    }
+
     fn terms(&self) -> impl Eq {
         let Unit {
             key: _,

@@ -10,6 +10,8 @@ use ullage_model::{
     Purpose, Resources, Template, Unit,
 };
 
+use super::ordinals::is_singled_out;
+
 const HOSTNAME: &str = "kubernetes.io/hostname";
 
 /// What is equal for units that the same capacity could help.
@@ -146,6 +148,11 @@ impl Demand {
         if shape.is_solitary && is_domain() { slots.min(1) } else { slots }
     }
 
+    fn could_use(&self, nodes: &[NodeId], rules: &Rules, cluster: &Cluster) -> bool {
+        let has_slot = |id| self.slots(&self.least, rules.unit, id, None, cluster) > 0;
+        nodes.iter().any(|&id| has_slot(id) && rules.check(id, cluster).is_ok())
+    }
+
     /// Whether the domain of one of `nodes` could take the pods that are counted.
     fn could_fit_around(&self, nodes: &[NodeId], unit: &Unit, cluster: &Cluster) -> bool {
         let domain_of = |id| cluster.node(id)?.domain(&self.topology);
@@ -171,12 +178,13 @@ impl Demand {
     }
 }
 
-/// The unit has a reservation, members on nodes or victims to spare, and so is like no other.
+/// The unit has a reservation, members on nodes, victims to spare or a rule about itself alone, and so is like no other.
 pub(super) fn is_own_case(unit: &Unit, cluster: &Cluster) -> bool {
     unit.is_starving
         || !unit.spared.is_empty()
         || cluster.gang(&unit.key).is_some()
         || cluster.reserved_for(&unit.key).next().is_some()
+        || is_singled_out(unit, cluster)
 }
 
 /// What the node would have free with no reservation, and no pod below the priority `below`.
@@ -211,7 +219,8 @@ impl<'a> Rules<'a> {
         let displaces =
             || cluster.reservations().any(|it| it.purpose == Purpose::Preempting && unit.may_take(it));
         let needs = match unit.members.as_slice() {
-            [pod] if unit.min_resources.is_empty() => {
+            // The unit may stand for siblings, to which a rule that singles it out does not apply.
+            [pod] if unit.min_resources.is_empty() && !is_singled_out(unit, cluster) => {
                 Some((pod, Needs::new(&unit.namespace, pod, cluster, counter)))
             }
             _ => None,
@@ -248,6 +257,11 @@ pub(super) fn selectors(member: &Member) -> impl Iterator<Item = &ullage_model::
     terms.map(|term| &term.pods).chain(spread.map(|spread| &spread.pods))
 }
 
+/// Whether one of `nodes` could take a pod of `unit`.
+pub(super) fn could_use(unit: &Unit, nodes: &[NodeId], cluster: &Cluster, counter: &mut Counter) -> bool {
+    Demand::of(unit, cluster).could_use(nodes, &Rules::of(unit, cluster, counter), cluster)
+}
+
 /// Whether `unit` could use one of `nodes`, and has too little free capacity elsewhere to do without them.
 ///
 /// `ahead` is how many pods of more urgent units may take that capacity first.
@@ -259,10 +273,7 @@ pub(super) fn depends_on(
     counter: &mut Counter,
 ) -> bool {
     let (demand, rules) = (Demand::of(unit, cluster), Rules::of(unit, cluster, counter));
-    let could_use = |&id: &NodeId| {
-        demand.slots(&demand.least, unit, id, None, cluster) > 0 && rules.check(id, cluster).is_ok()
-    };
-    if !nodes.iter().any(could_use) {
+    if !demand.could_use(nodes, &rules, cluster) {
         return false;
     }
     if demand.least != demand.counted || !unit.anchors.is_empty() {

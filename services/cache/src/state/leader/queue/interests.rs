@@ -8,6 +8,7 @@ use ullage_model::{Bond, Cluster, LabelIndex, Labels, Name, PodSelector, Selecto
 use super::{
     classes::{ClassId, Failure},
     demand::selectors,
+    ordinals::{numbered_pod, reads_ordinal},
 };
 use crate::state::events::ClusterEvent;
 
@@ -22,6 +23,8 @@ enum Topic {
     AnyClaim,
     Namespace,
     Budget,
+    /// Anti-affinity that may select some pods of a class, and not its example.
+    Ordinal,
 }
 
 /// Such a unit's reason says whether any node admits it. Autoscalers act on that, so it is kept right even while
@@ -71,6 +74,7 @@ impl Interest {
 
     fn add_peers(&mut self, unit: &Unit, cluster: &Cluster) {
         self.topics.insert(Topic::Namespace);
+        self.topics.extend(numbered_pod(unit).map(|_| Topic::Ordinal));
         let mut seen = foldhash::HashSet::default();
         for member in &unit.members {
             for claim in &member.claims {
@@ -172,6 +176,9 @@ impl Interests {
             }
         }
         for term in pod.presence.terms.iter().filter(|term| term.bond == Bond::Apart) {
+            if reads_ordinal(&term.pods) {
+                classes.extend(self.by_topic.get(&Topic::Ordinal).into_iter().flatten());
+            }
             for class in self.by_label.candidates(&term.pods) {
                 let mut pods = self.of_class.get(class).into_iter().flat_map(|it| &it.pods);
                 if pods.any(|(namespace, labels)| term.pods.matches(namespace, labels, cluster)) {

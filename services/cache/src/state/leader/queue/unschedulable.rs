@@ -17,7 +17,7 @@ use ullage_model::{Cluster, Misfit, Name, NodeId, Unit};
 
 use super::{
     classes::{ClassId, Classes, Failure},
-    demand::Rules,
+    demand::{Rules, could_use},
     demands::{DemandId, Domain},
     interests::asks_for_reclaimed,
     promises::{Promise, Promises},
@@ -112,6 +112,23 @@ impl Unschedulable {
             .extend(nodes.into_iter().chain(std::mem::take(&mut self.contended)).map(|id| (id, false)));
         // Twice, so that a class which now fits is through in a few rounds.
         self.to_try.extend([class; 2]);
+    }
+
+    /// A unit of this rank is about to take `nodes`. The more urgent classes that could use one are tried at the next
+    /// [`wake`](Self::wake), and do not wait for their period.
+    pub(super) fn try_at_once(&mut self, rank: &Rank, nodes: &[NodeId], picture: &mut Picture) {
+        if self.classes.is_empty() {
+            return;
+        }
+        self.read_events(picture);
+        let (cluster, counter) = picture.with_counter();
+        let is_rival = |&id: &ClassId| {
+            self.classes.get(id).is_some_and(|class| {
+                class.first().is_some_and(|(first, _)| first < rank)
+                    && could_use(&class.example, nodes, cluster, counter)
+            })
+        };
+        self.to_try.extend(self.hinted.extract_if(.., is_rival));
     }
 
     /// Takes out the units that may fit now, and returns their keys.
