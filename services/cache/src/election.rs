@@ -4,6 +4,9 @@
 //! leader trusts each renewal for two thirds of that, counted from before it sent it, and so stops first. The
 //! term is the Lease's count of transitions.
 
+#[cfg(test)]
+mod tests;
+
 use std::{collections::BTreeMap, time::Duration};
 
 use k8s_openapi::{
