@@ -20,7 +20,8 @@ use crate::{Contender, Finding, Launcher, Scoring, Setup, Strategy};
 
 const MAX_NODES: usize = 5000;
 const MAX_DURATION: Duration = Duration::from_secs(3600);
-const MAX_QUIET_PERIOD: Duration = Duration::from_secs(10);
+/// The cache's `--watch-period`, so that each idle figure includes one reopening of every watch.
+const MAX_QUIET_PERIOD: Duration = Duration::from_secs(25);
 
 /// How large the cluster is, and who schedules it.
 #[derive(Clone, Debug, clap::Args)]
