@@ -208,22 +208,6 @@ async fn a_gang_whose_member_is_always_denied_is_evicted_and_one_at_rest_costs_n
 }
 
 #[tokio::test]
-async fn a_short_run_of_chaos_passes_the_audit() -> Result<()> {
-    let options = loadtest::ChaosOptions {
-        seed: 1,
-        pods: 540,
-        rounds: 1,
-        lease_duration: std::time::Duration::from_secs(5),
-    };
-    let run = loadtest::chaos(&loadtest::Launcher::new(ULLAGE)?, &options).await?;
-    assert!(run.audit.passed() && run.audit.bound > 0 && run.audit.waiting > 0, "{run}");
-    for counter in ["binds unknown", "repairs completed"] {
-        assert!(run.counters.contains_key(counter), "the faults missed:\n{run}");
-    }
-    Ok(())
-}
-
-#[tokio::test]
 async fn churn_makes_no_metric_series_for_its_pods_or_groups() -> Result<()> {
     let run =
         json!(loadtest::churn(&loadtest::Launcher::new(ULLAGE)?, std::time::Duration::from_secs(10)).await?);

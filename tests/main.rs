@@ -1,7 +1,7 @@
 //! End-to-end tests: real processes, real sockets and a real API server.
 //!
-//! They are one binary because linking is slow. `browser`, `busy`, `chart`, `clients`, `real_node` and `shared` are
-//! tiers of their own, as is most of `release`.
+//! They are one binary because linking is slow. `browser`, `busy`, `chaos`, `chart`, `clients`, `real_node` and
+//! `shared` are tiers of their own, as is most of `release`.
 
 #![cfg(test)]
 
@@ -9,6 +9,7 @@ mod asking;
 mod browser;
 mod busy;
 mod cache;
+mod chaos;
 mod chart;
 mod clients;
 mod commands;
