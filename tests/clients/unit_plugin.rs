@@ -23,7 +23,7 @@ pub(crate) async fn steers_and_outlives_a_kill(examples: &str) -> Result<()> {
     let start = || python(&cluster, examples, "unit_plugin.py", &[&cluster.addr("prices")]);
     let example = start()?;
 
-    let manual = include_str!("../../docs/unit-plugins.md").split("```yaml\n");
+    let manual = include_str!("../../docs/extending/unit-plugins.md").split("```yaml\n");
     let config = manual.filter_map(|block| block.split("```").next()).find(|block| block.contains("prices:"));
     let config =
         config.context("no configuration")?.replace("unix:/tmp/ullage/prices.sock", &cluster.addr("prices"));
