@@ -7,6 +7,7 @@ compile_error!("Ullage needs Linux. On Windows, build and run it inside WSL 2.")
 
 mod addr;
 mod admin;
+mod backoff;
 mod client;
 mod listen;
 mod logs;
@@ -24,6 +25,7 @@ mod trace;
 use std::{io, path::PathBuf};
 
 pub use addr::Addr;
+pub use backoff::Backoff;
 pub use client::{Channel, long_lived};
 pub use process::{Mesh, MeshArgs, Role, run};
 pub use readiness::Pending;

@@ -1,8 +1,8 @@
-//! Backoff for whatever reconnects.
+//! Retries with jitter, for clients that reconnect.
 
 use std::time::Duration;
 
-use crate::clip;
+use crate::{Backoff, clip};
 
 const FIRST_DELAY: Duration = Duration::from_millis(50);
 
@@ -10,15 +10,21 @@ const FIRST_DELAY: Duration = Duration::from_millis(50);
 #[derive(Debug)]
 pub struct Retry {
     what: String,
-    delay: Duration,
-    max_delay: Duration,
+    backoff: Backoff,
+    /// In a row.
+    failures: u32,
     last_error: Option<String>,
 }
 
 impl Retry {
     /// Retries `what` (as in "watching pods") after 50 ms, doubling up to `max_delay`.
     pub fn new(what: impl Into<String>, max_delay: Duration) -> Self {
-        Self { what: what.into(), delay: FIRST_DELAY, max_delay, last_error: None }
+        Self {
+            what: what.into(),
+            backoff: Backoff::new(FIRST_DELAY, max_delay),
+            failures: 0,
+            last_error: None,
+        }
     }
 
     /// Records a failure, and returns a sleep until the next attempt is due.
@@ -31,17 +37,17 @@ impl Retry {
         self.pause()
     }
 
-    /// A sleep until the next attempt is due, for a setback that is not worth a warning.
+    /// A sleep until the next attempt is due, for a failure that is not worth a warning.
     pub fn pause(&mut self) -> tokio::time::Sleep {
         // Jitter, so that the clients of a restarted server do not all return together.
-        let delay = self.delay.mul_f64(0.75 + fastrand::f64() / 4.0);
-        self.delay = (self.delay * 2).min(self.max_delay);
+        let delay = self.backoff.delay(self.failures).mul_f64(0.75 + fastrand::f64() / 4.0);
+        self.failures = self.failures.saturating_add(1);
         tokio::time::sleep(delay)
     }
 
     /// Records that it works.
     pub fn succeeded(&mut self) {
-        self.delay = FIRST_DELAY;
+        self.failures = 0;
         if self.last_error.take().is_some() {
             tracing::info!("{} works now", self.what);
         }
