@@ -16,7 +16,7 @@ use kube::{Api, api::ListParams};
 use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
-use ullage_model::Misfit;
+use ullage_model::FilterFailure;
 use ullage_sandbox::{Sandbox, tell};
 
 use self::witness::Seen;
@@ -66,7 +66,7 @@ pub async fn conform(launcher: &Launcher, options: &ConformOptions) -> Result<Co
 }
 
 fn rules() -> impl Iterator<Item = String> {
-    use Misfit::*;
+    use FilterFailure::*;
     let lacking = ["cpu", "memory", "pods", crate::workload::GPU].map(|name| Insufficient(name.into()));
     let by_pods = [PortTaken, PodAffinity, PodAntiAffinity, Shunned, Skewed];
     let by_volumes = [VolumeElsewhere, NoVolume, AttachLimit, ClaimInUse];

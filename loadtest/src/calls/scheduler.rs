@@ -108,8 +108,10 @@ pub(super) async fn rate(sandbox: &Sandbox, launcher: &Launcher, options: CallOp
         ..Default::default()
     })?;
 
-    let template =
-        Arc::new(model::Template { requests: [("cpu", 100), ("pods", 1)].into(), ..Default::default() });
+    let template = Arc::new(model::SchedulingSpec {
+        requests: [("cpu", 100), ("pods", 1)].into(),
+        ..Default::default()
+    });
     let mut numbers = 0..MAX_UNITS;
     let mut decide = async |duration| {
         let (start, mut sent, mut times, mut verdicts) =
@@ -146,7 +148,7 @@ pub(super) async fn rate(sandbox: &Sandbox, launcher: &Launcher, options: CallOp
     Rate::of("scheduler Work, one unit", &service, decide(options.duration)).await
 }
 
-fn assignment(number: u64, template: &Arc<model::Template>) -> Assignment {
+fn assignment(number: u64, template: &Arc<model::SchedulingSpec>) -> Assignment {
     let member =
         model::Member { uid: number.to_string().into(), template: template.clone(), ..Default::default() };
     let unit = model::Unit {

@@ -110,7 +110,7 @@ impl Victim {
     pub(crate) fn all(uids: &[Name], cluster: &Cluster) -> Vec<Self> {
         let victim = |uid: &Name| {
             let occupant = cluster.occupant(uid)?;
-            let pod = occupant.profile()?;
+            let pod = occupant.pod_info()?;
             Some(Self {
                 pod: format!("{}/{}", pod.namespace, pod.name),
                 node: occupant.node.clone(),

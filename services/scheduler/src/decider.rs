@@ -137,7 +137,7 @@ fn search(
 #[cfg(test)]
 mod tests {
     use ullage_engine::{Plugins, Strategy};
-    use ullage_model::{Change, Member, Node, Occupant, Preemption, Profile, Template};
+    use ullage_model::{Change, Member, Node, Occupant, PodInfo, Preemption, SchedulingSpec};
     use ullage_proto::cache::{self as pb, Cursor, Verdict, WatchResponse};
 
     use super::*;
@@ -150,7 +150,7 @@ mod tests {
             changes.push(Change::Node(Node { name, allocatable, ..Node::default() }.into()));
             changes.extend((0..32).map(|index| {
                 let (uid, requests) = (format!("{node}-{index}").into(), [("cpu", 1)].into());
-                let pod = Some(Profile::default().into());
+                let pod = Some(PodInfo::default().into());
                 Change::Occupant(Occupant {
                     uid,
                     node: node.as_str().into(),
@@ -170,7 +170,7 @@ mod tests {
     fn decide(decider: &mut Decider, name: &str, pods: usize, cpu: i64, now: Instant) -> Outcome {
         let member = |index| Member {
             uid: format!("{name}-{index}").into(),
-            template: Template { requests: [("cpu", cpu)].into(), ..Template::default() }.into(),
+            template: SchedulingSpec { requests: [("cpu", cpu)].into(), ..SchedulingSpec::default() }.into(),
             ..Member::default()
         };
         let (members, preemption) = ((0..pods).map(member).collect(), Preemption::Allowed);
@@ -209,7 +209,7 @@ mod tests {
                 .mirror()
                 .cluster()
                 .occupants()
-                .filter(|it| it.profile().is_some_and(|pod| pod.is_leaving))
+                .filter(|it| it.pod_info().is_some_and(|pod| pod.is_leaving))
                 .count()
         };
         decide(decider, "urgent", 1, 3, Instant::now());

@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use ullage_model::{Change, Cluster, Name, Node, Occupant, Profile, Report, Tenure};
+use ullage_model::{Change, Cluster, LifetimeClass, Name, Node, Occupant, PodInfo, Report};
 
 /// So many events are kept for the decisions that are under way.
 const LOG_LEN: usize = 8192;
@@ -20,7 +20,7 @@ pub(super) enum ClusterEvent {
     /// Some node came, went or changed its taints.
     Taints,
     /// This pod came to this node, left it or changed.
-    Pod(Name, Arc<Profile>),
+    Pod(Name, Arc<PodInfo>),
     /// A volume became available.
     Volume,
     /// A pod stopped using this claim.
@@ -99,7 +99,7 @@ fn of_occupant(old: Option<&Occupant>, new: Option<&Occupant>) -> Vec<ClusterEve
                 && (a.held == b.held || a.zones.is_empty())
         }) {
             events.push(ClusterEvent::Freed(old.node.clone()));
-            events.extend((old.tenure == Tenure::Resident).then_some(ClusterEvent::Lasting));
+            events.extend((old.tenure == LifetimeClass::Resident).then_some(ClusterEvent::Lasting));
         }
         if differs(|a, b| a.mounts == b.mounts) {
             for mount in &old.mounts {

@@ -10,7 +10,7 @@ use kube::Client;
 use tokio::time::Instant;
 use ullage_k8s::{Event, Kind, Lease, Node, Pod, Watch, cnr, nrt};
 use ullage_mesh::{Span, clip};
-use ullage_model::{Change, Grant, Name};
+use ullage_model::{Allocation, Change, Name};
 
 pub(crate) use self::{policies::*, storage::*};
 use super::{
@@ -275,7 +275,7 @@ impl Pods {
         match pod.node.clone().filter(|_| !pod.phase.is_terminal()) {
             Some(node) => {
                 let mounts = pod.claims.iter().map(|claim| state.roster.volumes.mount(&claim.key)).collect();
-                let grant = Grant { mounts, zones: pod.zones.clone() };
+                let grant = Allocation { mounts, zones: pod.zones.clone() };
                 state.picture.apply(Change::Occupant(occupant(&pod, node, grant)));
             }
             None if fate == Fate::Pending && is_held => {}

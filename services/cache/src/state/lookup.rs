@@ -64,7 +64,7 @@ impl State {
             name: name.into(),
             node: cluster.node(id).map(Wire::to_wire),
             report: cluster.report(id).map(Wire::to_wire),
-            allocatable: cluster.offered(id).to_wire(),
+            allocatable: cluster.allocatable(id).to_wire(),
             requested: cluster.requested(id).to_wire(),
             reserved: cluster.reserved(id).to_wire(),
             report_age_seconds: freshness.map(|(age, _)| age.as_secs()),

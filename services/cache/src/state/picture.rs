@@ -8,7 +8,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use tokio::time::Instant;
 use ullage_model::{
-    Budget, Change, Cluster, Counter, Grant, Name, Occupant, Place, Profile, Unit, Version, Violation,
+    Allocation, Budget, Change, Cluster, Counter, Name, Occupant, Place, PodInfo, Unit, Version, Violation,
 };
 use ullage_proto::cache::Cursor;
 
@@ -87,7 +87,7 @@ impl Picture {
         match &mut change {
             Change::Occupant(occupant) => {
                 if let Some(victim) = self.victims.get_mut(&occupant.uid)
-                    && let Some(pod) = occupant.profile().filter(|pod| !pod.is_leaving)
+                    && let Some(pod) = occupant.pod_info().filter(|pod| !pod.is_leaving)
                 {
                     victim.priority = pod.priority;
                     *occupant = self.cluster.as_evicted(occupant);
@@ -116,7 +116,7 @@ impl Picture {
 
     /// Takes the pod for terminating, so that other preemptors count on it and not on its budget.
     pub(super) fn assume_evicted(&mut self, uid: &Name) {
-        let pod = self.cluster.occupant(uid).and_then(Occupant::profile);
+        let pod = self.cluster.occupant(uid).and_then(Occupant::pod_info);
         let Some(pod) = pod.filter(|pod| !pod.is_leaving) else { return };
         let mut victim = Victim { priority: pod.priority, budgets: Vec::new() };
         for (key, budget) in self.cluster.budgets_of(pod) {
@@ -156,7 +156,7 @@ impl Picture {
         self.confirm_eviction(uid);
         if let Some(occupant) = self.cluster.occupant(uid) {
             let pod =
-                occupant.profile().map(|pod| Profile { is_leaving: false, priority, ..pod.clone() }.into());
+                occupant.pod_info().map(|pod| PodInfo { is_leaving: false, priority, ..pod.clone() }.into());
             self.record(Change::Occupant(Occupant { pod, ..occupant.clone() }));
         }
     }
@@ -187,7 +187,7 @@ impl Picture {
     }
 
     /// Nothing is changed.
-    pub(super) fn check(&mut self, unit: &Unit, place: &Place) -> Result<Vec<Grant>, Violation> {
+    pub(super) fn check(&mut self, unit: &Unit, place: &Place) -> Result<Vec<Allocation>, Violation> {
         unit.check(place, &mut self.cluster, &mut self.counter)
     }
 

@@ -12,7 +12,7 @@ use ullage_k8s::{
     Condition, Obstacle, Pod,
     group::{Dialect, PodGroup},
 };
-use ullage_model::{Grant, Name, Occupant, Profile};
+use ullage_model::{Allocation, Name, Occupant, PodInfo};
 
 pub(crate) use self::unlisted::NeededBy;
 use self::unlisted::Unlisted;
@@ -184,8 +184,8 @@ pub(super) fn unit_key(pod: &Pod) -> Name {
 }
 
 /// The pod on `node`. It is a hold until the pod has a node itself.
-pub(super) fn occupant(pod: &Pod, node: Name, Grant { mounts, zones }: Grant) -> Occupant {
-    let profile = Profile {
+pub(super) fn occupant(pod: &Pod, node: Name, Allocation { mounts, zones }: Allocation) -> Occupant {
+    let profile = PodInfo {
         namespace: pod.namespace.clone(),
         name: pod.name.clone(),
         labels: pod.labels.clone(),

@@ -11,8 +11,8 @@ use ullage_k8s::{
     storage::{Capacity, Claim, Class, Volume},
 };
 use ullage_model::{
-    LabelSelector, Mount, Name, NodeSelector, NodeSelectorTerm, Operator, Requirement, Shared, VolumeShape,
-    Wanted,
+    ClaimRequest, LabelSelector, Mount, Name, NodeSelector, NodeSelectorTerm, Operator, Requirement, Shared,
+    VolumeShape,
 };
 
 use super::roster::condition;
@@ -32,7 +32,7 @@ pub(super) struct Volumes {
     /// By claim: the volumes whose `claimRef` names it.
     promised: HashMap<Name, BTreeSet<Name>>,
     /// What claims of each kind ask for. It may list every node, so it is worked out once and shared.
-    wanted: Mutex<HashMap<(VolumeShape, LabelSelector), Arc<Wanted>>>,
+    wanted: Mutex<HashMap<(VolumeShape, LabelSelector), Arc<ClaimRequest>>>,
 }
 
 impl Volumes {
@@ -142,14 +142,14 @@ impl Volumes {
         }
     }
 
-    fn wanted(&self, claim: &Claim, selector: LabelSelector, class: &Class) -> Arc<Wanted> {
+    fn wanted(&self, claim: &Claim, selector: LabelSelector, class: &Class) -> Arc<ClaimRequest> {
         let mut known = self.wanted.lock().unwrap_or_else(PoisonError::into_inner);
         if known.len() >= MAX_KINDS {
             known.clear();
         }
         let wanted = known.entry((claim.shape.clone(), selector)).or_insert_with_key(|(shape, selector)| {
             let (shape, selector) = (shape.clone(), selector.clone());
-            Arc::new(Wanted { shape, selector, provision_on: self.provision_on(claim, class) }).shared()
+            Arc::new(ClaimRequest { shape, selector, provision_on: self.provision_on(claim, class) }).shared()
         });
         wanted.clone()
     }

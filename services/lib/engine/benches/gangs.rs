@@ -7,7 +7,7 @@ use std::{
 };
 
 use ullage_engine::{Engine, Registry, Strategy};
-use ullage_model::{Affinity, Change, Cluster, Member, Name, Node, Occupant, Template, Unit};
+use ullage_model::{Affinity, Change, Cluster, Member, Name, Node, Occupant, SchedulingSpec, Unit};
 
 const SIZE: usize = 5_000;
 const GOAL: Duration = Duration::from_millis(100);
@@ -36,10 +36,10 @@ fn cluster(is_one_full: bool) -> Cluster {
 fn gang(gpus: &[i64], required: &[&str], preferred: &[&str]) -> Unit {
     let template = |&gpus: &i64| {
         let requests = [("cpu", 4000), ("memory", 16 << 30), ("pods", 1), (GPU, gpus)].into();
-        Arc::new(Template { requests, ..Template::default() })
+        Arc::new(SchedulingSpec { requests, ..SchedulingSpec::default() })
     };
     let templates: Vec<_> = gpus.iter().map(template).collect();
-    let member = |(index, template): (usize, &Arc<Template>)| Member {
+    let member = |(index, template): (usize, &Arc<SchedulingSpec>)| Member {
         uid: format!("{index:036}").into(),
         template: template.clone(),
         ..Member::default()

@@ -6,7 +6,7 @@ mod oracle;
 use std::{error::Error, process::Command, sync::Arc, time::Instant};
 
 use ullage_engine::{Engine, Registry, Strategy};
-use ullage_model::{Change, Cluster, Member, Node, Template, Unit};
+use ullage_model::{Change, Cluster, Member, Node, SchedulingSpec, Unit};
 
 /// Nodes, pods and templates.
 const CASES: [(usize, usize, usize); 4] =
@@ -24,7 +24,7 @@ fn nodes(count: usize) -> impl Iterator<Item = Change> {
 fn units(count: usize, templates: usize) -> Vec<Unit> {
     let unit = |index: usize| {
         let requests = [("cpu", 500), ("memory", (1 << 30) + (index % templates) as i64), ("pods", 1)].into();
-        let template = Arc::new(Template { requests, ..Template::default() });
+        let template = Arc::new(SchedulingSpec { requests, ..SchedulingSpec::default() });
         Unit {
             members: vec![Member { uid: format!("pod-{index}").into(), template, ..Member::default() }],
             needed: 1.into(),

@@ -8,8 +8,8 @@ use std::{
 
 use ullage_engine::{Engine, Registry, Strategy};
 use ullage_model::{
-    Budget, Change, Cluster, LabelSelector, Labels, Member, Name, Node, Occupant, Preemption, Profile,
-    Requirement, Template, Unit,
+    Budget, Change, Cluster, LabelSelector, Labels, Member, Name, Node, Occupant, PodInfo, Preemption,
+    Requirement, SchedulingSpec, Unit,
 };
 
 const NODES: usize = 1_000;
@@ -30,7 +30,7 @@ fn cluster(has_budgets: bool) -> Cluster {
                 uid: format!("{name}-{pod}").into(),
                 node: name.clone(),
                 requests: [("cpu", 1000)].into(),
-                pod: Some(Profile { labels, ..Profile::default() }.into()),
+                pod: Some(PodInfo { labels, ..PodInfo::default() }.into()),
                 ..Occupant::default()
             }));
         }
@@ -47,7 +47,7 @@ fn cluster(has_budgets: bool) -> Cluster {
 
 /// From a cold engine, which has to look at every node.
 fn search(cluster: &mut Cluster) -> Result<Duration, Box<dyn Error>> {
-    let template = Template { requests: [("cpu", 4000)].into(), ..Template::default() }.into();
+    let template = SchedulingSpec { requests: [("cpu", 4000)].into(), ..SchedulingSpec::default() }.into();
     let unit = Unit {
         members: vec![Member { template, ..Member::default() }],
         needed: 1.into(),

@@ -1,6 +1,8 @@
 //! Decides a unit: free room first, then others' reserved room, then preemption.
 
-use ullage_model::{Change, Cluster, Name, Occupant, Place, Placement, Room, Share, Unit, Wait, WaitReason};
+use ullage_model::{
+    Change, Cluster, Name, NodeResources, Occupant, Place, Placement, Share, Unit, Wait, WaitReason,
+};
 
 use crate::{
     Advice, Domain, Plugins, Policy, Refusal, Shortage, Work,
@@ -206,7 +208,7 @@ fn keep(trial: &Trial, attempt: &Attempt, cluster: &mut Cluster) -> Result<Place
     let reserve: Vec<_> = attempt
         .kept
         .iter()
-        .map(|(&id, resources)| Room { node: name(id), resources: resources.clone() })
+        .map(|(&id, resources)| NodeResources { node: name(id), resources: resources.clone() })
         .collect();
     let nodes =
         placements.iter().map(|placement| &placement.node).chain(reserve.iter().map(|room| &room.node));

@@ -3,7 +3,8 @@
 use std::{collections::BTreeMap, fmt::Write, time::Duration};
 
 use ullage_model::{
-    Cluster, Member, Misfit, Name, Resources, Template, Unit, Wait, WaitReason, resources::is_reclaimed,
+    Cluster, FilterFailure, Member, Name, Resources, SchedulingSpec, Unit, Wait, WaitReason,
+    resources::is_reclaimed,
 };
 
 use crate::{
@@ -28,7 +29,7 @@ pub struct Shortage {
     /// of the group's minimum resources.
     pub lacking: Resources,
     /// How many of its nodes each rule rules out for the next member. A node may count under several.
-    pub ruled_out: Vec<(Misfit, usize)>,
+    pub ruled_out: Vec<(FilterFailure, usize)>,
     /// The key of a unit whose reserved room would fit that member.
     pub reserved_for: Option<Name>,
 }
@@ -79,7 +80,8 @@ pub(crate) fn shortage(trial: &mut Trial, attempt: &Attempt, domain: &Domain, cl
     };
     let (template, needs) = (&member.template, trial.needs(member, cluster));
     let Tools { policy, rankings, .. } = &mut *trial.tools;
-    let (ranking, mut by_peers) = (rankings.get(template, policy, cluster), BTreeMap::<Misfit, usize>::new());
+    let (ranking, mut by_peers) =
+        (rankings.get(template, policy, cluster), BTreeMap::<FilterFailure, usize>::new());
     if !needs.is_empty(cluster) {
         let roomy = ranking
             .standings()
@@ -92,8 +94,9 @@ pub(crate) fn shortage(trial: &mut Trial, attempt: &Attempt, domain: &Domain, cl
     }
     let has_rules =
         |member: &Member| !member.template.presence.terms.is_empty() || !member.template.spread.is_empty();
-    let wake_on_peers = by_peers.keys().any(|misfit| !matches!(misfit, Misfit::PortTaken | Misfit::Numa))
-        || unit.members.len() > 1 && unit.members.iter().any(has_rules);
+    let wake_on_peers =
+        by_peers.keys().any(|misfit| !matches!(misfit, FilterFailure::PortTaken | FilterFailure::Numa))
+            || unit.members.len() > 1 && unit.members.iter().any(has_rules);
     let mut ruled_out = ranking.ruled_out(template, nodes);
     ruled_out.extend(by_peers);
     for (index, (misfit, count)) in ruled_out.iter().enumerate() {
@@ -105,7 +108,7 @@ pub(crate) fn shortage(trial: &mut Trial, attempt: &Attempt, domain: &Domain, cl
     }
     let wait = wait(unit, reason(ranking.lacks_only_reclaimed(template, nodes)), message);
     let is_short = |name: &str| {
-        ruled_out.iter().any(|(it, _)| matches!(it, Misfit::Insufficient(short) if short == name))
+        ruled_out.iter().any(|(it, _)| matches!(it, FilterFailure::Insufficient(short) if short == name))
     };
     let lacking = unseated_need(trial, attempt).filter(|name, _| is_short(name));
     trial.shortage = Some(Shortage { lacking, ruled_out, reserved_for, ..outline });
@@ -120,7 +123,11 @@ fn unseated_need(trial: &Trial, attempt: &Attempt) -> Resources {
     Resources::total(unseated.filter(|it| missing.count(&it.role)).map(|it| &it.template.requests))
 }
 
-fn kept_for_another<'a>(template: &Template, domain: &Domain, cluster: &'a Cluster) -> Option<&'a Name> {
+fn kept_for_another<'a>(
+    template: &SchedulingSpec,
+    domain: &Domain,
+    cluster: &'a Cluster,
+) -> Option<&'a Name> {
     let reserved = cluster.reservations().flat_map(|reservation| cluster.reserved_for(&reservation.unit));
     let would_fit = |id| {
         domain.contains(id)

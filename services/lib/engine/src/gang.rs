@@ -9,13 +9,14 @@ use std::{
 
 use foldhash::{HashMap, HashMapExt};
 use ullage_model::{
-    Bond, Claim, Cluster, Member, Name, NodeId, NodeSelector, Resources, Template, Unit, Wanted,
+    AffinityKind, Claim, ClaimRequest, Cluster, Member, Name, NodeId, NodeSelector, Resources,
+    SchedulingSpec, Unit,
     resources::{CPU, MEMORY, RECLAIMED_MEMORY, RECLAIMED_MILLICPU, is_device},
 };
 
 /// Members that share a template and a role, and whose claims mean the same.
 pub(crate) struct Run<'a> {
-    pub(crate) template: &'a Arc<Template>,
+    pub(crate) template: &'a Arc<SchedulingSpec>,
     pub(crate) role: &'a Name,
     pub(crate) members: Vec<&'a Member>,
 }
@@ -24,7 +25,7 @@ impl Run<'_> {
     /// Whether its members cannot share a node.
     pub(crate) fn is_solitary(&self, namespace: &Name, cluster: &Cluster) -> bool {
         let presence = &self.template.presence;
-        let mut apart = presence.terms.iter().filter(|term| term.bond == Bond::Apart);
+        let mut apart = presence.terms.iter().filter(|term| term.bond == AffinityKind::Apart);
         !presence.ports.is_empty()
             || apart.any(|term| term.pods.matches(namespace, &self.members[0].labels, cluster))
     }
@@ -52,7 +53,7 @@ struct ClaimMeaning<'a> {
     name: Option<&'a Name>,
     driver: &'a Name,
     nodes: &'a [NodeSelector],
-    wanted: &'a Option<Arc<Wanted>>,
+    wanted: &'a Option<Arc<ClaimRequest>>,
 }
 
 /// Leaves out where a volume can be made, which may list every node.
@@ -124,7 +125,7 @@ mod tests {
             let requests = Resources::from([("cpu", cpu), ("x/gpu", gpus)]).filter(|_, amount| amount > 0);
             Member {
                 uid: index.to_string().into(),
-                template: Template { requests, ..Template::default() }.into(),
+                template: SchedulingSpec { requests, ..SchedulingSpec::default() }.into(),
                 ..Member::default()
             }
         };

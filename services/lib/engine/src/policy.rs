@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use serde::Deserialize;
-use ullage_model::{Cluster, Misfit, Name, NodeId, Template};
+use ullage_model::{Cluster, FilterFailure, Name, NodeId, SchedulingSpec};
 
 use crate::{PropertyFilter, PropertyScore};
 
@@ -171,17 +171,22 @@ impl Policy {
     }
 
     /// Applies every rule that does not depend on what runs on the node.
-    pub(crate) fn admits(&self, template: &Template, id: NodeId, cluster: &Cluster) -> Result<(), Misfit> {
-        cluster.admits(template, id)?;
+    pub(crate) fn admits(
+        &self,
+        template: &SchedulingSpec,
+        id: NodeId,
+        cluster: &Cluster,
+    ) -> Result<(), FilterFailure> {
+        cluster.check_static_filters(template, id)?;
         self.filters
             .iter()
             .all(|filter| filter.passes(cluster.report(id)))
             .then_some(())
-            .ok_or(Misfit::Property)
+            .ok_or(FilterFailure::Property)
     }
 
     /// The points that do not depend on what runs on the node. A [`preference`] of `most` earns them all.
-    pub(crate) fn bonus(&self, template: &Template, id: NodeId, most: u32, cluster: &Cluster) -> u32 {
+    pub(crate) fn bonus(&self, template: &SchedulingSpec, id: NodeId, most: u32, cluster: &Cluster) -> u32 {
         let (node, report) = (cluster.node(id), cluster.report(id));
         let reported = report.into_iter().flat_map(|report| template.reported_taints(&report.details));
         let welcome = match template.unwelcome(node.into_iter().flat_map(|node| &node.taints).chain(reported))
@@ -203,7 +208,7 @@ impl Policy {
 }
 
 /// The sum of the weights of the preferred terms that the node matches.
-pub(crate) fn preference(template: &Template, id: NodeId, cluster: &Cluster) -> u32 {
+pub(crate) fn preference(template: &SchedulingSpec, id: NodeId, cluster: &Cluster) -> u32 {
     let matched = template
         .preferred_nodes
         .iter()

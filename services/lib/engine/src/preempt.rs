@@ -201,7 +201,8 @@ fn greedy(
 fn by_clearing(trial: &mut Trial, domain: &Domain, cluster: &mut Cluster) -> Option<Plan> {
     let (unit, ids) = (trial.unit, domain.ids(cluster));
     let pods = || ids.iter().flat_map(|&id| cluster.occupants_on(id));
-    let levels = Vec::from_iter(BTreeSet::from_iter(pods().filter_map(|pod| unit.outranks(pod, cluster))));
+    let levels =
+        Vec::from_iter(BTreeSet::from_iter(pods().filter_map(|pod| unit.victim_priority(pod, cluster))));
     let stride = levels.len().div_ceil(MAX_CLEARINGS).max(1);
     let levels: Vec<_> = levels.chunks(stride).filter_map(|chunk| chunk.last().copied()).collect();
     levels.into_iter().flat_map(|level| [(level, false), (level, true)]).find_map(|(level, takes_gangs)| {

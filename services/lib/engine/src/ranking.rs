@@ -5,12 +5,12 @@ mod recent;
 
 use multiversion::multiversion;
 use ullage_model::{
-    Cluster, Column, Misfit, NodeId, Template, Touch, Version,
+    Cluster, Column, FilterFailure, NodeId, SchedulingSpec, Touch, Version,
     resources::{CPU, MEMORY, PODS, RECLAIMED_MEMORY, RECLAIMED_MILLICPU, is_reclaimed},
 };
 
 use self::classes::ClassTrees;
-pub(crate) use self::recent::{Rankings, TemplateKey};
+pub(crate) use self::recent::{Rankings, SpecKey};
 use crate::{Load, Policy, Strategy, policy::preference};
 
 /// A node's standing. The greatest is the best node, the lower index winning a tie.
@@ -22,8 +22,13 @@ pub(crate) struct Standing(u64);
 
 const FITS: u64 = 1 << 63;
 /// The reasons that hold until the Node or its report changes. Bits after these are the template's requests.
-const BARRED: [Misfit; 5] =
-    [Misfit::Cordoned, Misfit::Tainted, Misfit::NotSelected, Misfit::BackedOff, Misfit::Property];
+const BARRED: [FilterFailure; 5] = [
+    FilterFailure::Cordoned,
+    FilterFailure::Tainted,
+    FilterFailure::NotSelected,
+    FilterFailure::BackedOff,
+    FilterFailure::Property,
+];
 const REASONS: usize = 32;
 /// So many nodes are scored together.
 const BLOCK: usize = 128;
@@ -57,14 +62,14 @@ impl Standing {
 /// Works out standings, with the template's columns looked up once.
 pub(crate) struct Judge<'a> {
     cluster: &'a Cluster,
-    template: &'a Template,
+    template: &'a SchedulingSpec,
     policy: &'a Policy,
     requests: Vec<(&'a Column, i64)>,
     scored: [(&'a Column, i64); 4],
 }
 
 impl<'a> Judge<'a> {
-    pub(crate) fn new(cluster: &'a Cluster, template: &'a Template, policy: &'a Policy) -> Self {
+    pub(crate) fn new(cluster: &'a Cluster, template: &'a SchedulingSpec, policy: &'a Policy) -> Self {
         let requests = &template.requests;
         // No node has a resource without a name, so GPUs then count as all taken and none can be stranded.
         let gpus = if policy.strategy == Strategy::Pack { policy.gpu_resource.as_str() } else { "" };
@@ -185,18 +190,22 @@ impl Ranking {
     }
 
     /// Each reason that rules out some of `nodes` (`None` is all) for `template`, with how many.
-    pub(crate) fn ruled_out(&self, template: &Template, nodes: Option<&[NodeId]>) -> Vec<(Misfit, usize)> {
+    pub(crate) fn ruled_out(
+        &self,
+        template: &SchedulingSpec,
+        nodes: Option<&[NodeId]>,
+    ) -> Vec<(FilterFailure, usize)> {
         let tally = nodes.map_or(self.ruled_out, |nodes| {
             let mut tally = Tally::default();
             nodes.iter().for_each(|&id| tally.add(self.standing(id), 1));
             tally
         });
-        let lacking = template.requests.iter().map(|(name, _)| Misfit::Insufficient(name.clone()));
+        let lacking = template.requests.iter().map(|(name, _)| FilterFailure::Insufficient(name.clone()));
         BARRED.into_iter().chain(lacking).zip(tally.0).filter(|&(_, count)| count > 0).collect()
     }
 
     /// Whether one of `nodes` (`None` is all) lacks nothing for `template` but reclaimed resources.
-    pub(crate) fn lacks_only_reclaimed(&self, template: &Template, nodes: Option<&[NodeId]>) -> bool {
+    pub(crate) fn lacks_only_reclaimed(&self, template: &SchedulingSpec, nodes: Option<&[NodeId]>) -> bool {
         let bits = (BARRED.len()..REASONS).zip(template.requests.iter());
         let reclaimed =
             bits.filter(|(_, (name, _))| is_reclaimed(name)).fold(0, |mask, (bit, _)| mask | 1 << bit);

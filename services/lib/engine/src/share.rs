@@ -4,7 +4,7 @@
 //! that the unit has no stated preference between.
 
 use foldhash::HashSet;
-use ullage_model::{Bond, Cluster, Member, Share, Unit};
+use ullage_model::{AffinityKind, Cluster, Member, Share, Unit};
 
 use crate::Domain;
 
@@ -32,5 +32,6 @@ pub(crate) fn own_domains(share: Share, domains: &[Domain], unit: &Unit, cluster
 
 fn has_preferences(member: &Member) -> bool {
     let mut terms = member.template.presence.terms.iter();
-    !member.template.preferred_nodes.is_empty() || terms.any(|term| matches!(term.bond, Bond::Preferred(_)))
+    !member.template.preferred_nodes.is_empty()
+        || terms.any(|term| matches!(term.bond, AffinityKind::Preferred(_)))
 }

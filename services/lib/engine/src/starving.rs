@@ -5,7 +5,7 @@
 
 use std::{cmp::Reverse, collections::BinaryHeap};
 
-use ullage_model::{Cluster, Misfit, Name, NodeId, Room, Tenure};
+use ullage_model::{Cluster, FilterFailure, LifetimeClass, Name, NodeId, NodeResources};
 
 use crate::{
     Domain,
@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// Empty if no domain could ever hold the gang.
-pub(crate) fn reserve(trial: &mut Trial, domains: &[Domain], cluster: &Cluster) -> Vec<Room> {
+pub(crate) fn reserve(trial: &mut Trial, domains: &[Domain], cluster: &Cluster) -> Vec<NodeResources> {
     let (unit, mut budget) = (trial.unit, Budget::new(&trial.effort));
     // A service may never leave, so its room is counted on only if nothing else will do.
     let kept = [true, false].into_iter().find_map(|services_stay| {
@@ -27,7 +27,7 @@ pub(crate) fn reserve(trial: &mut Trial, domains: &[Domain], cluster: &Cluster) 
             kept.iter().map(|(&id, room)| to_be_freed(id, room.iter(), cluster)).sum::<u64>()
         })
     });
-    let room = |(id, resources)| Some(Room { node: cluster.node(id)?.name.clone(), resources });
+    let room = |(id, resources)| Some(NodeResources { node: cluster.node(id)?.name.clone(), resources });
     let rooms: Vec<_> =
         kept.into_iter().flatten().filter_map(room).filter(|room| !room.resources.is_empty()).collect();
     let is_lawful = unit.check_affinity(rooms.iter().map(|room| &room.node), cluster).is_ok();
@@ -47,8 +47,8 @@ fn plan(
     // Its own members will be there for as long as it waits.
     let mut own = Kept::new();
     for (member, _) in cluster.gang_members(&trial.unit.key) {
-        let is_counted =
-            member.tenure == Tenure::Resident || services_stay && member.tenure == Tenure::Service;
+        let is_counted = member.tenure == LifetimeClass::Resident
+            || services_stay && member.tenure == LifetimeClass::Service;
         if let Some(id) = cluster.id(&member.node).filter(|_| !is_counted) {
             own.entry(id)
                 .and_modify(|sum| *sum = sum.plus(&member.requests))
@@ -59,7 +59,8 @@ fn plan(
         (cluster.drained(id, name, services_stay) - own.get(&id).and_then(|own| own.get(name)).unwrap_or(0))
             .max(0)
     };
-    let is_lasting = |misfit: &Misfit| matches!(misfit, Misfit::VolumeElsewhere | Misfit::NoVolume);
+    let is_lasting =
+        |misfit: &FilterFailure| matches!(misfit, FilterFailure::VolumeElsewhere | FilterFailure::NoVolume);
     // By name, so that every scheduler makes the same plan.
     let floor = trial.floor(&domain.ids_by_name(cluster), cluster, is_lasting, drained)?;
     let (unit, runs) = (trial.unit, &trial.runs);

@@ -7,7 +7,9 @@ mod pick;
 
 use std::{collections::BinaryHeap, ops::Range};
 
-use ullage_model::{Change, Cluster, Counter, Grant, Member, Misfit, Needs, NodeId, Quorum, Resources, Unit};
+use ullage_model::{
+    Allocation, Change, Cluster, Counter, FilterFailure, FilterState, Member, NodeId, Quorum, Resources, Unit,
+};
 
 use self::pick::Picker;
 use crate::{
@@ -100,8 +102,8 @@ impl<'a> Trial<'a> {
         self.runs[seat.run].members[seat.member]
     }
 
-    pub(crate) fn needs(&mut self, member: &'a Member, cluster: &Cluster) -> Needs<'a> {
-        Needs::new(&self.unit.namespace, member, cluster, &mut self.tools.counter)
+    pub(crate) fn needs(&mut self, member: &'a Member, cluster: &Cluster) -> FilterState<'a> {
+        FilterState::new(&self.unit.namespace, member, cluster, &mut self.tools.counter)
     }
 
     /// Holds all of `seats` if each fits beside those before it, and else none.
@@ -109,7 +111,7 @@ impl<'a> Trial<'a> {
         let mut held = Vec::new();
         for seat in seats {
             let member = self.member(seat);
-            let has_room = cluster.has_room(seat.node, &member.template.requests, |_| false);
+            let has_room = cluster.check_free(seat.node, &member.template.requests, |_| false);
             let Ok(grant) = has_room.and_then(|()| self.needs(member, cluster).check(seat.node, cluster))
             else {
                 self.release(&held, cluster);
@@ -120,9 +122,9 @@ impl<'a> Trial<'a> {
         true
     }
 
-    pub(crate) fn take(&self, seat: Seat, grant: Grant, seats: &mut Vec<Seat>, cluster: &mut Cluster) {
+    pub(crate) fn take(&self, seat: Seat, grant: Allocation, seats: &mut Vec<Seat>, cluster: &mut Cluster) {
         let node = cluster.node(seat.node).map(|node| node.name.clone()).unwrap_or_default();
-        cluster.apply(Change::Occupant(self.unit.hold(self.member(&seat), node, grant)));
+        cluster.apply(Change::Occupant(self.unit.assumed_pod(self.member(&seat), node, grant)));
         seats.push(seat);
         self.effort.spend(effort::TO_MOVE);
     }
@@ -136,7 +138,7 @@ impl<'a> Trial<'a> {
         &mut self,
         nodes: &[NodeId],
         cluster: &Cluster,
-        counts: fn(&Misfit) -> bool,
+        counts: fn(&FilterFailure) -> bool,
         room: impl Fn(NodeId, &str) -> i64,
     ) -> Option<Floor> {
         if !Floor::is_affordable(&self.runs, nodes) {
@@ -160,7 +162,8 @@ impl<'a> Trial<'a> {
     /// Seats for every member, or else for a quorum if `greedy` is none.
     fn rearranged(&mut self, greedy: &[Seat], domain: &Domain, cluster: &Cluster) -> Option<Vec<Seat>> {
         // Siblings can cure these two.
-        let is_lasting = |misfit: &Misfit| !matches!(misfit, Misfit::PodAffinity | Misfit::Skewed);
+        let is_lasting =
+            |misfit: &FilterFailure| !matches!(misfit, FilterFailure::PodAffinity | FilterFailure::Skewed);
         let floor =
             self.floor(&domain.ids(cluster), cluster, is_lasting, |id, name| cluster.column(name).free(id))?;
         let everyone = Quorum::from(self.unit.members.len());

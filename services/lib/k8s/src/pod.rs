@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use kube::api::{ApiResource, ObjectMeta};
 use serde::Deserialize;
-use ullage_model::{Labels, Name, Shared, Template, Tenure, Zones};
+use ullage_model::{Labels, LifetimeClass, Name, SchedulingSpec, Shared, Zones};
 
 pub use self::{gang::GangTerms, numa::zones_annotation};
 use crate::{
@@ -62,13 +62,13 @@ pub struct Pod {
     /// A DaemonSet owns it.
     pub is_daemon: bool,
     /// How long it will stay on its node.
-    pub tenure: Tenure,
+    pub tenure: LifetimeClass,
     /// Its class, which decides where its cgroup is.
     pub qos_class: QosClass,
     /// For a mirror pod, the UID that the kubelet knows the static pod by.
     pub static_uid: Option<Name>,
     /// What it needs of a node.
-    pub template: Arc<Template>,
+    pub template: Arc<SchedulingSpec>,
     /// Its group's name.
     pub group: Option<Name>,
     /// What it says about its group, if it has one and says it properly.
@@ -182,9 +182,9 @@ impl Decode for Pod {
         let is_daemon = metadata.owner_references.iter().flatten().any(|owner| owner.kind == "DaemonSet");
         let static_uid = pod.annotation("kubernetes.io/config.mirror").map(Name::from);
         let tenure = match spec.restart_policy.as_str() {
-            _ if is_daemon || static_uid.is_some() => Tenure::Resident,
-            "Never" | "OnFailure" => Tenure::Batch,
-            _ => Tenure::Service,
+            _ if is_daemon || static_uid.is_some() => LifetimeClass::Resident,
+            "Never" | "OnFailure" => LifetimeClass::Batch,
+            _ => LifetimeClass::Service,
         };
         let labels = labels_of(metadata);
         Ok(Self {

@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 use tonic::{Status, Streaming};
 use ullage_mesh::{Channel, long_lived};
-use ullage_model::{Budget, Change, Cluster, Grant, Name, Occupant, Place, Purpose, Unit, Wait};
+use ullage_model::{Allocation, Budget, Change, Cluster, Name, Occupant, Place, Purpose, Unit, Wait};
 use ullage_proto::cache::{Cursor, WatchRequest, WatchResponse, cache_service_client::CacheServiceClient};
 
 use crate::{Malformed, Wire};
@@ -130,7 +130,9 @@ impl Mirror {
     ) -> Result<Place, Wait> {
         let outcome = place(&mut self.cluster);
         let (placements, rooms, purpose) = match &outcome {
-            Ok(place) if !place.victims.is_empty() => (&[][..], place.rooms(unit), Purpose::Preempting),
+            Ok(place) if !place.victims.is_empty() => {
+                (&[][..], place.resources_by_node(unit), Purpose::Preempting)
+            }
             Ok(place) => (&place.placements[..], place.reserve.clone(), Purpose::LateMembers),
             Err(wait) => (&[][..], wait.reserve.clone(), Purpose::Starving),
         };
@@ -208,9 +210,9 @@ impl Mirror {
 fn nominated(unit: &Unit, place: &Place) -> Vec<Occupant> {
     let members: HashMap<_, _> = unit.members.iter().map(|member| (&member.uid, member)).collect();
     let holds = place.placements.iter().filter_map(|placement| {
-        Some(unit.hold(members.get(&placement.uid)?, placement.node.clone(), Grant::default()))
+        Some(unit.assumed_pod(members.get(&placement.uid)?, placement.node.clone(), Allocation::default()))
     });
-    holds.map(|hold| unit.reservation(Purpose::Preempting).stand_in(hold)).collect()
+    holds.map(|hold| unit.reservation(Purpose::Preempting).nominated_pod(hold)).collect()
 }
 
 /// Lets each of the budgets allow one more.

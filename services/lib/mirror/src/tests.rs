@@ -65,10 +65,14 @@ fn every_change_survives_the_wire() {
         occupant("p", "n"),
         Change::OccupantRemoved("p".into()),
     ]);
-    let reserved = |purpose| Tenure::Reserved(Reservation { unit: "g".into(), priority: -1, purpose }.into());
-    for tenure in
-        [Tenure::Service, Tenure::Resident, reserved(Purpose::Starving), reserved(Purpose::LateMembers)]
-    {
+    let reserved =
+        |purpose| LifetimeClass::Reserved(Reservation { unit: "g".into(), priority: -1, purpose }.into());
+    for tenure in [
+        LifetimeClass::Service,
+        LifetimeClass::Resident,
+        reserved(Purpose::Starving),
+        reserved(Purpose::LateMembers),
+    ] {
         assert_round_trip(Occupant { tenure, ..Occupant::default() });
     }
 }
@@ -99,12 +103,12 @@ fn mount() -> Mount {
     Mount { claim: "ns/c".into(), driver: "d".into(), handle: "h".into(), chosen: "pv".into() }
 }
 
-fn presence(binding: NumaBinding) -> Arc<Presence> {
+fn presence(binding: NumaBinding) -> Arc<PodConstraints> {
     let term = |bond| PodTerm { pods: pods(), topology_key: "zone".into(), bond };
     let containers = vec![Container { requests: [("cpu", 1)].into(), is_passing: true }];
-    Arc::new(Presence {
+    Arc::new(PodConstraints {
         ports: vec![HostPort { ip: "::1".into(), protocol: "UDP".into(), port: 53 }],
-        terms: [Bond::Together, Bond::Apart, Bond::Preferred(-5)].map(term).into(),
+        terms: [AffinityKind::Together, AffinityKind::Apart, AffinityKind::Preferred(-5)].map(term).into(),
         alignment: Some(Alignment {
             containers,
             is_guaranteed: true,
@@ -117,7 +121,7 @@ fn presence(binding: NumaBinding) -> Arc<Presence> {
 #[test]
 fn pods_and_the_objects_about_them_survive_the_wire() {
     let labels = Labels::from([("a".into(), "b".into())]);
-    let profile = Profile {
+    let profile = PodInfo {
         is_nominated: true,
         namespace: "ns".into(),
         name: "p".into(),
@@ -148,7 +152,7 @@ fn a_unit_survives_the_wire_with_each_template_sent_once() {
     use Operator::*;
     let requirement = |operator| Requirement { key: "k".into(), operator, values: vec!["1".into()] };
     let labels = [In, NotIn, Exists, DoesNotExist, Gt, Lt, Unknown].map(requirement).into();
-    let choosy = Template {
+    let choosy = SchedulingSpec {
         requests: [("cpu", 1)].into(),
         node_selector: [("a".into(), "b".into())].into(),
         node_affinity: Some(NodeSelector {
@@ -171,14 +175,14 @@ fn a_unit_survives_the_wire_with_each_template_sent_once() {
         }],
         presence: presence(NumaBinding::Bound),
     };
-    let wanted = Wanted { shape: shape(), selector: selector(), provision_on: Some(vec![]) };
+    let wanted = ClaimRequest { shape: shape(), selector: selector(), provision_on: Some(vec![]) };
     let claim = Claim {
         mount: mount(),
         is_exclusive: true,
         nodes: vec![NodeSelector { terms: vec![] }],
         wanted: Some(wanted.into()),
     };
-    let member = |(uid, template): (&str, Template)| Member {
+    let member = |(uid, template): (&str, SchedulingSpec)| Member {
         uid: uid.into(),
         template: Arc::new(template),
         role: "worker".into(),
@@ -201,7 +205,7 @@ fn a_unit_survives_the_wire_with_each_template_sent_once() {
             node_selector: choosy.node_affinity.clone(),
             sort_rules: [SortResource::Cpu, SortResource::Memory, SortResource::Gpu].map(rule).into(),
         },
-        members: [("p", choosy.clone()), ("q", Template::default()), ("r", choosy)].map(member).into(),
+        members: [("p", choosy.clone()), ("q", SchedulingSpec::default()), ("r", choosy)].map(member).into(),
         needed: Quorum::new(2, [("worker".into(), 1)]),
         min_resources: [("cpu", 9)].into(),
         anchors: vec!["n".into()],
@@ -213,8 +217,8 @@ fn a_unit_survives_the_wire_with_each_template_sent_once() {
     assert_round_trip(unit);
 }
 
-fn rooms(cpu: i64) -> Vec<Room> {
-    vec![Room { node: "n".into(), resources: [("cpu", cpu)].into() }]
+fn rooms(cpu: i64) -> Vec<NodeResources> {
+    vec![NodeResources { node: "n".into(), resources: [("cpu", cpu)].into() }]
 }
 
 #[test]

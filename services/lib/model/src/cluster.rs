@@ -24,7 +24,7 @@ pub(crate) use self::index::PodVersion;
 pub use self::{
     columns::Column,
     journal::{Touch, Version},
-    occupant::{Occupant, Tenure},
+    occupant::{LifetimeClass, Occupant},
 };
 use self::{
     columns::Columns,
@@ -34,7 +34,8 @@ use self::{
     occupant::{Ledger, Taken},
 };
 use crate::{
-    Budget, Gang, Labels, Misfit, Name, Node, Report, Reservation, Resources, Template, Volume, numa,
+    Budget, FilterFailure, Gang, Labels, Name, Node, Report, Reservation, Resources, SchedulingSpec, Volume,
+    numa,
 };
 
 /// A node's dense index in one [`Cluster`]. It may be reused once nothing refers to the node.
@@ -265,7 +266,7 @@ impl Cluster {
     }
 
     /// What the node at `id` and its report offer together.
-    pub fn offered(&self, id: NodeId) -> Resources {
+    pub fn allocatable(&self, id: NodeId) -> Resources {
         self.slots.get(id).map(|slot| slot.offered.clone()).unwrap_or_default()
     }
 
@@ -308,20 +309,20 @@ impl Cluster {
     /// Whether the node at `id` can take one more pod of `template`, with the reserved room that it `may_take`.
     pub fn fit(
         &self,
-        template: &Template,
+        template: &SchedulingSpec,
         id: NodeId,
         may_take: impl Fn(&Reservation) -> bool,
-    ) -> Result<(), Misfit> {
-        self.admits(template, id)?;
-        self.has_room(id, &template.requests, may_take)
+    ) -> Result<(), FilterFailure> {
+        self.check_static_filters(template, id)?;
+        self.check_free(id, &template.requests, may_take)
     }
 
     /// Applies the rules of the Node and of its report that do not depend on what runs there.
-    pub fn admits(&self, template: &Template, id: NodeId) -> Result<(), Misfit> {
-        template.admitted_by(self.node(id).ok_or(Misfit::Absent)?)?;
+    pub fn check_static_filters(&self, template: &SchedulingSpec, id: NodeId) -> Result<(), FilterFailure> {
+        template.check_node(self.node(id).ok_or(FilterFailure::Absent)?)?;
         let is_tolerated =
             |report: &Report| template.tolerates_all(template.reported_taints(&report.details));
-        self.report(id).is_none_or(is_tolerated).then_some(()).ok_or(Misfit::Tainted)
+        self.report(id).is_none_or(is_tolerated).then_some(()).ok_or(FilterFailure::Tainted)
     }
 
     pub(crate) fn has_strict_zones(&self) -> bool {
@@ -329,12 +330,12 @@ impl Cluster {
     }
 
     /// Whether `wanted` is free on the node at `id`, with the reserved room that one `may_take`.
-    pub fn has_room(
+    pub fn check_free(
         &self,
         id: NodeId,
         wanted: &Resources,
         may_take: impl Fn(&Reservation) -> bool,
-    ) -> Result<(), Misfit> {
+    ) -> Result<(), FilterFailure> {
         let usable: Vec<_> =
             self.reserved_on(id).filter(|occupant| occupant.reservation().is_some_and(&may_take)).collect();
         let free = |name: &str| {
@@ -345,7 +346,7 @@ impl Cluster {
             self.left_by(id, name, |taken| taken.total() - usable)
         };
         let lacks = |&(name, amount): &(&Name, i64)| amount > free(name);
-        wanted.iter().find(lacks).map_or(Ok(()), |(name, _)| Err(Misfit::Insufficient(name.clone())))
+        wanted.iter().find(lacks).map_or(Ok(()), |(name, _)| Err(FilterFailure::Insufficient(name.clone())))
     }
 
     /// The current position in this cluster's history.

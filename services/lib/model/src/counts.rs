@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use hashlink::LruCache;
 
 use crate::{
-    Cluster, Domains, NodeId, PodSelector, PodTerm, Profile,
+    Cluster, Domains, NodeId, PodInfo, PodSelector, PodTerm,
     cluster::PodVersion,
     domains::{RecentDomains, Scope},
     storage::RecentVolumes,
@@ -84,7 +84,7 @@ impl Counter {
 }
 
 impl Subject {
-    fn counts(&self, pod: &Profile, cluster: &Cluster) -> bool {
+    fn counts(&self, pod: &PodInfo, cluster: &Cluster) -> bool {
         let selects = |selector: &PodSelector| selector.matches(&pod.namespace, &pod.labels, cluster);
         match self {
             Self::Avoided(selector) => selects(selector),
@@ -118,7 +118,7 @@ impl Counts {
             domains,
         };
         for occupant in candidates {
-            if occupant.profile().is_some_and(|pod| subject.counts(pod, cluster))
+            if occupant.pod_info().is_some_and(|pod| subject.counts(pod, cluster))
                 && let Some(id) = cluster.id(&occupant.node)
             {
                 counts.add(id, 1);

@@ -8,7 +8,8 @@ use std::{collections::BTreeMap, time::Duration};
 use foldhash::{HashMap, HashSet, HashSetExt};
 
 use crate::{
-    Change, Cluster, Counter, Grant, Member, Misfit, Name, Needs, NodeId, Purpose, Resources, Room, Unit,
+    Allocation, Change, Cluster, Counter, FilterFailure, FilterState, Member, Name, NodeId, NodeResources,
+    Purpose, Resources, Unit,
 };
 
 /// Nodes for a unit's members.
@@ -17,14 +18,14 @@ pub struct Place {
     /// At most one for each member. Each must fit beside those before it.
     pub placements: Vec<Placement>,
     /// Free room to keep for late members: what the placed ones leave of the unit's minimum resources.
-    pub reserve: Vec<Room>,
+    pub reserve: Vec<NodeResources>,
     /// The UIDs of the pods that must go first. If there are any, the rest is only a plan.
     pub victims: Vec<Name>,
 }
 
 impl Place {
     /// All the room that it would take on each node.
-    pub fn rooms(&self, unit: &Unit) -> Vec<Room> {
+    pub fn resources_by_node(&self, unit: &Unit) -> Vec<NodeResources> {
         let requests: HashMap<_, _> =
             unit.members.iter().map(|it| (&it.uid, &it.template.requests)).collect();
         let placed = self.placements.iter().filter_map(|it| Some((&it.node, *requests.get(&it.uid)?)));
@@ -35,7 +36,7 @@ impl Place {
                 .and_modify(|sum| *sum = sum.plus(resources))
                 .or_insert_with(|| resources.clone());
         }
-        rooms.into_iter().map(|(node, resources)| Room { node: node.clone(), resources }).collect()
+        rooms.into_iter().map(|(node, resources)| NodeResources { node: node.clone(), resources }).collect()
     }
 }
 
@@ -64,7 +65,7 @@ pub struct Wait {
     /// It may help to try again after this long, whatever changes.
     pub retry_after: Option<Duration>,
     /// Room to keep for a starving unit as it is freed.
-    pub reserve: Vec<Room>,
+    pub reserve: Vec<NodeResources>,
 }
 
 /// The kinds of reason to wait.
@@ -102,7 +103,7 @@ pub enum Violation {
         /// The first pod that does not fit.
         placement: Placement,
         /// Why.
-        misfit: Misfit,
+        misfit: FilterFailure,
     },
     /// It leaves the required topology domain.
     #[error("node {0} is outside the group's required topology domain")]
@@ -130,7 +131,7 @@ pub enum Violation {
         /// The node's name.
         node: Name,
         /// Why.
-        misfit: Misfit,
+        misfit: FilterFailure,
     },
 }
 
@@ -142,7 +143,7 @@ impl Unit {
         place: &Place,
         cluster: &mut Cluster,
         counter: &mut Counter,
-    ) -> Result<Vec<Grant>, Violation> {
+    ) -> Result<Vec<Allocation>, Violation> {
         if place.placements.len() < self.needed.members {
             return Err(Violation::TooFew { placed: place.placements.len(), needed: self.needed.members });
         }
@@ -174,7 +175,7 @@ impl Unit {
             let mut grants = Vec::new();
             let seated = self.seat(place, &members, &mut grants, cluster, counter).and_then(|()| {
                 check_rooms(&place.reserve, &remainder, cluster, |id, resources| {
-                    cluster.has_room(id, resources, |reservation| self.may_take(reservation))
+                    cluster.check_free(id, resources, |reservation| self.may_take(reservation))
                 })
             });
             members[..grants.len()].iter().rev().for_each(|member| _ = cluster.take(&member.uid));
@@ -190,20 +191,24 @@ impl Unit {
         &self,
         place: &Place,
         members: &[&Member],
-        grants: &mut Vec<Grant>,
+        grants: &mut Vec<Allocation>,
         cluster: &mut Cluster,
         counter: &mut Counter,
     ) -> Result<(), Violation> {
         for (placement, member) in place.placements.iter().zip(members) {
-            let grant = cluster.id(&placement.node).ok_or(Misfit::Absent).and_then(|id| {
+            let grant = cluster.id(&placement.node).ok_or(FilterFailure::Absent).and_then(|id| {
                 cluster.fit(&member.template, id, |reservation| self.may_take(reservation))?;
-                Needs::new(&self.namespace, member, cluster, counter).check(id, cluster)
+                FilterState::new(&self.namespace, member, cluster, counter).check(id, cluster)
             });
             let grant =
                 grant.map_err(|misfit| Violation::DoesNotFit { placement: placement.clone(), misfit })?;
             // Nothing is checked beside a lone pod.
             if members.len() > 1 || !place.reserve.is_empty() {
-                cluster.apply(Change::Occupant(self.hold(member, placement.node.clone(), grant.clone())));
+                cluster.apply(Change::Occupant(self.assumed_pod(
+                    member,
+                    placement.node.clone(),
+                    grant.clone(),
+                )));
             }
             grants.push(grant);
         }
@@ -211,12 +216,12 @@ impl Unit {
     }
 
     /// Checks room that is to be kept for this unit while it waits. It need not be free.
-    pub fn check_reserve(&self, reserve: &[Room], cluster: &Cluster) -> Result<(), Violation> {
+    pub fn check_reserve(&self, reserve: &[NodeResources], cluster: &Cluster) -> Result<(), Violation> {
         let requests = Resources::total(self.members.iter().map(|member| &member.template.requests));
         let most = if self.is_starving { requests.max(&self.min_resources) } else { Resources::default() };
         check_rooms(reserve, &most, cluster, |id, resources| {
-            let beyond = resources.minus(&cluster.offered(id));
-            beyond.iter().next().map_or(Ok(()), |(name, _)| Err(Misfit::Insufficient(name.clone())))
+            let beyond = resources.minus(&cluster.allocatable(id));
+            beyond.iter().next().map_or(Ok(()), |(name, _)| Err(FilterFailure::Insufficient(name.clone())))
         })?;
         self.check_affinity(reserve.iter().map(|room| &room.node), cluster)
     }
@@ -251,21 +256,22 @@ impl Unit {
 }
 
 fn check_rooms(
-    rooms: &[Room],
+    rooms: &[NodeResources],
     most: &Resources,
     cluster: &Cluster,
-    can_give: impl Fn(NodeId, &Resources) -> Result<(), Misfit>,
+    can_give: impl Fn(NodeId, &Resources) -> Result<(), FilterFailure>,
 ) -> Result<(), Violation> {
     let mut seen = HashSet::new();
-    let is_proper =
-        |room: &Room| !room.resources.is_empty() && room.resources.iter().all(|(_, amount)| amount > 0);
+    let is_proper = |room: &NodeResources| {
+        !room.resources.is_empty() && room.resources.iter().all(|(_, amount)| amount > 0)
+    };
     if !rooms.iter().all(|room| is_proper(room) && seen.insert(&room.node))
         || !Resources::total(rooms.iter().map(|room| &room.resources)).minus(most).is_empty()
     {
         return Err(Violation::BadReservation);
     }
-    rooms.iter().try_for_each(|Room { node, resources }| {
-        let id = cluster.id(node).filter(|&id| cluster.node(id).is_some()).ok_or(Misfit::Absent);
+    rooms.iter().try_for_each(|NodeResources { node, resources }| {
+        let id = cluster.id(node).filter(|&id| cluster.node(id).is_some()).ok_or(FilterFailure::Absent);
         id.and_then(|id| can_give(id, resources))
             .map_err(|misfit| Violation::NoRoomToReserve { node: node.clone(), misfit })
     })

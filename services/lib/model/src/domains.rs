@@ -5,7 +5,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use hashlink::LruCache;
 
-use crate::{Cluster, Name, Node, NodeId, Spread, Template, Version};
+use crate::{Cluster, Name, Node, NodeId, SchedulingSpec, Spread, Version};
 
 /// How many tables are kept.
 const MAX_SCOPES: usize = 64;
@@ -18,7 +18,7 @@ pub(crate) struct Scope {
     /// A node must have these labels too.
     other_keys: Vec<Name>,
     /// A node must match its node selector and affinity, and with `honours_taints` have no taint that repels it.
-    pod: Option<Arc<Template>>,
+    pod: Option<Arc<SchedulingSpec>>,
     honours_taints: bool,
 }
 
@@ -29,11 +29,11 @@ impl Scope {
     }
 
     /// It has only as much of the template as matters, so that most constraints on one key are equal.
-    pub(crate) fn of_spread(spread: &Spread, template: &Template) -> Self {
+    pub(crate) fn of_spread(spread: &Spread, template: &SchedulingSpec) -> Self {
         let alike = template.spread.iter().filter(|other| other.is_required == spread.is_required);
         let other_keys = alike.map(|other| &other.topology_key).filter(|key| **key != spread.topology_key);
         let selects = template.selects_nodes();
-        let mut pod = None::<Template>;
+        let mut pod = None::<SchedulingSpec>;
         if spread.honours_affinity && selects {
             let pod = pod.get_or_insert_default();
             pod.node_selector.clone_from(&template.node_selector);
@@ -51,7 +51,7 @@ impl Scope {
     }
 
     fn value<'a>(&self, node: &'a Node) -> Option<&'a Name> {
-        let is_for = |pod: &Arc<Template>| {
+        let is_for = |pod: &Arc<SchedulingSpec>| {
             pod.selects(node) && (!self.honours_taints || pod.tolerates_all(node.taints.iter()))
         };
         let is_included = self.other_keys.iter().all(|key| node.labels.contains_key(key))

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::{
-    Bond, Cluster, Counter, Domains, Member, Misfit, Mount, Name, NodeId, PodTerm, Zones,
+    AffinityKind, Cluster, Counter, Domains, FilterFailure, Member, Mount, Name, NodeId, PodTerm, Zones,
     counts::{Counts, Subject},
     domains::Scope,
     numa,
@@ -14,7 +14,7 @@ use crate::{
 const REQUIRED_TERM_WEIGHT: i32 = 1;
 
 /// One pod's rules about other pods, volumes and NUMA zones. It is right only until the cluster changes.
-pub struct Needs<'a> {
+pub struct FilterState<'a> {
     member: &'a Member,
     together: Vec<Arc<Counts>>,
     /// It must be with pods like itself, and there are none yet.
@@ -28,7 +28,7 @@ pub struct Needs<'a> {
 
 /// What a pod gets on a node, beside room.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Grant {
+pub struct Allocation {
     /// One for each of its claims.
     pub mounts: Vec<Mount>,
     /// Where the kubelet is expected to put it.
@@ -36,7 +36,7 @@ pub struct Grant {
 }
 
 /// One pod's preferences about other pods, and theirs about it.
-pub struct Leanings {
+pub struct PreferenceScores {
     weighted: Vec<(Arc<Counts>, i32)>,
     /// With what each pod weighs, and the constraint's `max_skew`.
     spread: Vec<(Arc<Counts>, f64, u32)>,
@@ -53,25 +53,25 @@ fn with_classes<'a>(counts: impl Iterator<Item = &'a Arc<Counts>>) -> Vec<Arc<Do
     tables
 }
 
-impl<'a> Needs<'a> {
+impl<'a> FilterState<'a> {
     /// For a member of a unit in `namespace`.
     pub fn new(namespace: &Name, member: &'a Member, cluster: &Cluster, counter: &mut Counter) -> Self {
         let template = &member.template;
         let own = |bond| template.presence.terms.iter().filter(move |term| term.bond == bond);
         // A pod counts for required affinity only if every term selects it.
-        let all = || Subject::Selected(own(Bond::Together).map(|term| term.pods.clone()).collect());
-        let together: Vec<_> = own(Bond::Together)
+        let all = || Subject::Selected(own(AffinityKind::Together).map(|term| term.pods.clone()).collect());
+        let together: Vec<_> = own(AffinityKind::Together)
             .map(|term| counter.get(all(), Scope::of_key(&term.topology_key), cluster))
             .collect();
         let is_first = together.iter().all(|counts| counts.is_zero())
-            && own(Bond::Together).all(|term| term.pods.matches(namespace, &member.labels, cluster));
+            && own(AffinityKind::Together).all(|term| term.pods.matches(namespace, &member.labels, cluster));
         let avoided = |term: &PodTerm| {
             counter.get(Subject::Avoided(term.pods.clone()), Scope::of_key(&term.topology_key), cluster)
         };
-        let apart = own(Bond::Apart).map(avoided).collect();
+        let apart = own(AffinityKind::Apart).map(avoided).collect();
         let shunned = cluster
             .terms_about(namespace, &member.labels)
-            .filter(|term| term.bond == Bond::Apart)
+            .filter(|term| term.bond == AffinityKind::Apart)
             .map(|term| {
                 counter.get(Subject::Having(term.clone()), Scope::of_key(&term.topology_key), cluster)
             })
@@ -101,15 +101,15 @@ impl<'a> Needs<'a> {
     }
 
     /// Applies the rules to a node that admits the pod and has room for it.
-    pub fn check(&self, id: NodeId, cluster: &Cluster) -> Result<Grant, Misfit> {
+    pub fn check(&self, id: NodeId, cluster: &Cluster) -> Result<Allocation, FilterFailure> {
         let presence = &self.member.template.presence;
         if presence.ports.iter().any(|port| cluster.ports(id).iter().any(|taken| port.clashes_with(taken))) {
-            return Err(Misfit::PortTaken);
+            return Err(FilterFailure::PortTaken);
         }
         let mounts = self.storage.mount(id, cluster)?;
         self.check_counts(id, |_| true)?;
         let zones = presence.alignment.as_ref().map(|alignment| numa::predict(alignment, id, cluster));
-        Ok(Grant { mounts, zones: zones.transpose()?.unwrap_or_default() })
+        Ok(Allocation { mounts, zones: zones.transpose()?.unwrap_or_default() })
     }
 
     /// The tables that divide the nodes for [`rules_out_class_of`](Self::rules_out_class_of).
@@ -130,41 +130,41 @@ impl<'a> Needs<'a> {
     }
 
     /// Applies the rules about other pods whose counts `is_applied` accepts.
-    fn check_counts(&self, id: NodeId, is_applied: impl Fn(&Counts) -> bool) -> Result<(), Misfit> {
+    fn check_counts(&self, id: NodeId, is_applied: impl Fn(&Counts) -> bool) -> Result<(), FilterFailure> {
         let fails = |counts: &Counts, holds: &dyn Fn(u32) -> bool| {
             is_applied(counts) && !counts.at(id).is_some_and(holds)
         };
         let has_any =
             |counts: &Arc<Counts>| is_applied(counts) && counts.at(id).is_some_and(|count| count > 0);
         if self.spread.iter().any(|(counts, most)| fails(counts, &|count| i64::from(count) <= *most)) {
-            Err(Misfit::Skewed)
+            Err(FilterFailure::Skewed)
         } else if self.together.iter().any(|counts| fails(counts, &|count| count > 0 || self.is_first)) {
-            Err(Misfit::PodAffinity)
+            Err(FilterFailure::PodAffinity)
         } else if self.apart.iter().any(has_any) {
-            Err(Misfit::PodAntiAffinity)
+            Err(FilterFailure::PodAntiAffinity)
         } else if self.shunned.iter().any(has_any) {
-            Err(Misfit::Shunned)
+            Err(FilterFailure::Shunned)
         } else {
             Ok(())
         }
     }
 }
 
-impl Leanings {
+impl PreferenceScores {
     /// For a member of a unit in `namespace`.
     pub fn new(namespace: &Name, member: &Member, cluster: &Cluster, counter: &mut Counter) -> Self {
         let (template, mut weighted) = (&member.template, Vec::new());
         for term in &template.presence.terms {
-            if let Bond::Preferred(weight) = term.bond {
+            if let AffinityKind::Preferred(weight) = term.bond {
                 let selected = Subject::Selected(vec![term.pods.clone()]);
                 weighted.push((counter.get(selected, Scope::of_key(&term.topology_key), cluster), weight));
             }
         }
         for term in cluster.terms_about(namespace, &member.labels) {
             let weight = match term.bond {
-                Bond::Together => REQUIRED_TERM_WEIGHT,
-                Bond::Preferred(weight) => weight,
-                Bond::Apart => continue,
+                AffinityKind::Together => REQUIRED_TERM_WEIGHT,
+                AffinityKind::Preferred(weight) => weight,
+                AffinityKind::Apart => continue,
             };
             weighted.push((
                 counter.get(Subject::Having(term.clone()), Scope::of_key(&term.topology_key), cluster),

@@ -6,7 +6,7 @@ mod tests;
 
 use self::ledger::available;
 use crate::{
-    Cluster, Details, Misfit, Name, NodeId, Resources, Zone,
+    Cluster, Details, FilterFailure, Name, NodeId, Resources, Zone,
     resources::{CPU, MEMORY, is_reclaimed},
 };
 
@@ -73,17 +73,21 @@ pub(crate) fn may_refuse(alignment: &Alignment, cluster: &Cluster) -> bool {
     alignment.binding != NumaBinding::None || cluster.has_strict_zones()
 }
 
-pub(crate) fn predict(alignment: &Alignment, id: NodeId, cluster: &Cluster) -> Result<Zones, Misfit> {
+pub(crate) fn predict(alignment: &Alignment, id: NodeId, cluster: &Cluster) -> Result<Zones, FilterFailure> {
     let details =
         cluster.report(id).map(|report| &*report.details).filter(|details| !details.zones.is_empty());
     let Some(details) = details else {
-        return if alignment.binding == NumaBinding::None { Ok(Zones::new()) } else { Err(Misfit::Numa) };
+        return if alignment.binding == NumaBinding::None {
+            Ok(Zones::new())
+        } else {
+            Err(FilterFailure::Numa)
+        };
     };
     if alignment.total(details).is_empty() {
         return Ok(Zones::new());
     }
     let before = available(details, id, cluster);
-    let after = alignment.seat(details, before.clone()).ok_or(Misfit::Numa)?;
+    let after = alignment.seat(details, before.clone()).ok_or(FilterFailure::Numa)?;
     let taken =
         details.zones.iter().zip(before.iter().zip(&after)).map(|(zone, (a, b))| (zone.id, a.minus(b)));
     Ok(taken.filter(|(_, taken)| !taken.is_empty()).collect())

@@ -21,12 +21,12 @@ pub struct PodTerm {
     /// Pods are together if their nodes have the same value for this label.
     pub topology_key: Name,
     /// How much it matters, and which way.
-    pub bond: Bond,
+    pub bond: AffinityKind,
 }
 
 /// What a [`PodTerm`] asks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Bond {
+pub enum AffinityKind {
     /// They must be together.
     Together,
     /// They must be apart.
@@ -63,6 +63,23 @@ pub struct HostPort {
     pub protocol: Name,
     /// Its number.
     pub port: u32,
+}
+
+impl PodTerm {
+    /// Whether it is a required term of `podAffinity`.
+    pub fn is_required_affinity(&self) -> bool {
+        self.bond == AffinityKind::Together
+    }
+
+    /// Whether it is a required term of `podAntiAffinity`.
+    pub fn is_required_anti_affinity(&self) -> bool {
+        self.bond == AffinityKind::Apart
+    }
+
+    /// Whether it is a required term of either.
+    pub fn is_required(&self) -> bool {
+        !matches!(self.bond, AffinityKind::Preferred(_))
+    }
 }
 
 impl PodSelector {

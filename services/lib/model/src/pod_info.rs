@@ -6,7 +6,7 @@ use crate::{Alignment, HostPort, Labels, Name, PodTerm};
 
 /// A pod on a node.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Profile {
+pub struct PodInfo {
     /// Its namespace.
     pub namespace: Name,
     /// Its name.
@@ -28,12 +28,34 @@ pub struct Profile {
     /// It is only expected here, once its victims have gone. So it can rule others out, but never in.
     pub is_nominated: bool,
     /// What it takes beside room, and asks of its neighbours.
-    pub presence: Arc<Presence>,
+    pub presence: Arc<PodConstraints>,
+}
+
+impl PodInfo {
+    /// Whether the pod is being deleted, or is about to be evicted.
+    pub fn is_terminating(&self) -> bool {
+        self.is_leaving
+    }
+
+    /// The pod's host ports.
+    pub fn host_ports(&self) -> &[HostPort] {
+        &self.presence.ports
+    }
+
+    /// The pod's inter-pod affinity and anti-affinity terms.
+    pub fn affinity_terms(&self) -> &[PodTerm] {
+        &self.presence.terms
+    }
+
+    /// What the pod needs of NUMA zones, if it could need anything.
+    pub fn numa_alignment(&self) -> Option<&Alignment> {
+        self.presence.alignment.as_ref()
+    }
 }
 
 /// The part of a template that goes on mattering once the pod is placed.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Presence {
+pub struct PodConstraints {
     /// Its host ports.
     pub ports: Vec<HostPort>,
     /// Its inter-pod affinity and anti-affinity.

@@ -2,7 +2,7 @@
 
 use foldhash::{HashMap, HashSet};
 
-use crate::{Cluster, LabelSelector, Name, Occupant, Profile, Quorum, Tenure, Unit, Violation};
+use crate::{Cluster, LabelSelector, LifetimeClass, Name, Occupant, PodInfo, Quorum, Unit, Violation};
 
 /// Whether a unit may have others evicted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -38,8 +38,9 @@ impl Unit {
     /// The priority that `occupant` counts as having, if it is one that this unit may evict or wait for.
     ///
     /// A gang that the cluster has no terms for is another scheduler's, and might be cut below its minimum.
-    pub fn outranks(&self, occupant: &Occupant, cluster: &Cluster) -> Option<i32> {
-        let pod = occupant.pod.as_ref().filter(|_| !occupant.held && occupant.tenure != Tenure::Resident)?;
+    pub fn victim_priority(&self, occupant: &Occupant, cluster: &Cluster) -> Option<i32> {
+        let pod =
+            occupant.pod.as_ref().filter(|_| !occupant.held && occupant.tenure != LifetimeClass::Resident)?;
         let priority = match (self.preemption, pod.is_leaving) {
             (Preemption::Never, _) | (Preemption::OfStaying, true) => return None,
             (_, false) if self.spared.contains(&occupant.uid) => return None,
@@ -60,7 +61,7 @@ impl Unit {
         let bad = |uid: &Name, why| Violation::BadVictim { uid: uid.clone(), why };
         let mut going = HashSet::default();
         for uid in victims {
-            if cluster.occupant(uid).and_then(|victim| self.outranks(victim, cluster)).is_none()
+            if cluster.occupant(uid).and_then(|victim| self.victim_priority(victim, cluster)).is_none()
                 || !going.insert(uid)
             {
                 return Err(bad(uid, "it is named twice, or is no bound pod that this unit outranks"));
@@ -99,7 +100,7 @@ impl Cluster {
         let Some(gang) = self.gang(key) else { return true };
         let (going, staying): (Vec<_>, Vec<_>) =
             self.gang_members(key).partition(|(member, _)| is_going(&member.uid));
-        let is_head = |(_, pod): &(&Occupant, &Profile)| pod.is_head;
+        let is_head = |(_, pod): &(&Occupant, &PodInfo)| pod.is_head;
         staying.is_empty()
             || !going.iter().any(is_head)
                 && gang.quorum.less(staying.iter().map(|(_, pod)| &pod.role)).is_met()

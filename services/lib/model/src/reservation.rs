@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use crate::{Mount, Name, Occupant, Profile, Resources, Tenure};
+use crate::{LifetimeClass, Mount, Name, Occupant, PodInfo, Resources};
 
 /// For whom room is kept, and why.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,7 +31,7 @@ pub enum Purpose {
 
 /// Some room on one node.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Room {
+pub struct NodeResources {
     /// The node's name.
     pub node: Name,
     /// How much.
@@ -40,25 +40,25 @@ pub struct Room {
 
 impl Reservation {
     /// The occupants that keep `rooms`. A unit has one UID for each node, the same in every process.
-    pub fn occupants(self, rooms: &[Room]) -> impl Iterator<Item = Occupant> {
+    pub fn occupants(self, rooms: &[NodeResources]) -> impl Iterator<Item = Occupant> {
         let reservation = Arc::new(self);
         rooms.iter().map(move |room| Occupant {
             uid: format!("{}@{}", reservation.unit, room.node).into(),
             node: room.node.clone(),
             requests: room.resources.clone(),
-            tenure: Tenure::Reserved(reservation.clone()),
+            tenure: LifetimeClass::Reserved(reservation.clone()),
             ..Occupant::default()
         })
     }
 
     /// Keeps all that `hold` would take but resources: its ports, zones, attachments and distance from others.
-    pub fn stand_in(self, hold: Occupant) -> Occupant {
+    pub fn nominated_pod(self, hold: Occupant) -> Occupant {
         let attached = |Mount { driver, handle, .. }| Mount { driver, handle, ..Mount::default() };
         Occupant {
             uid: format!("{}@{}", hold.uid, hold.node).into(),
             requests: Resources::default(),
-            tenure: Tenure::Reserved(self.into()),
-            pod: hold.profile().map(|pod| Profile { is_nominated: true, ..pod.clone() }.into()),
+            tenure: LifetimeClass::Reserved(self.into()),
+            pod: hold.pod_info().map(|pod| PodInfo { is_nominated: true, ..pod.clone() }.into()),
             mounts: hold.mounts.into_iter().map(attached).collect(),
             ..hold
         }

@@ -3,15 +3,15 @@
 use std::{hash::Hash, sync::Arc};
 
 use crate::{
-    Details, Labels, Name, Node, NodeSelector, NodeSelectorTerm, Presence, Resources, Spread, Taint,
-    TaintEffect,
+    Alignment, Details, HostPort, Labels, Name, Node, NodeSelector, NodeSelectorTerm, PodConstraints,
+    PodTerm, Resources, Spread, Taint, TaintEffect,
 };
 
 const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
 
 /// What decides where a pod can go, but for its labels and claims, which replicas do not share.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Template {
+pub struct SchedulingSpec {
     /// The room that the pod takes.
     pub requests: Resources,
     /// Labels that the node must have.
@@ -27,7 +27,7 @@ pub struct Template {
     /// Its topology spread constraints.
     pub spread: Vec<Spread>,
     /// What goes on mattering once it is placed.
-    pub presence: Arc<Presence>,
+    pub presence: Arc<PodConstraints>,
 }
 
 /// A Kubernetes toleration.
@@ -43,7 +43,7 @@ pub struct Toleration {
 
 /// Why a node cannot take a pod.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
-pub enum Misfit {
+pub enum FilterFailure {
     /// There is no such Node.
     #[error("no such node")]
     Absent,
@@ -97,7 +97,22 @@ pub enum Misfit {
     Numa,
 }
 
-impl Template {
+impl SchedulingSpec {
+    /// The pod's host ports.
+    pub fn host_ports(&self) -> &[HostPort] {
+        &self.presence.ports
+    }
+
+    /// The pod's inter-pod affinity and anti-affinity terms.
+    pub fn affinity_terms(&self) -> &[PodTerm] {
+        &self.presence.terms
+    }
+
+    /// What the pod needs of NUMA zones, if it could need anything.
+    pub fn numa_alignment(&self) -> Option<&Alignment> {
+        self.presence.alignment.as_ref()
+    }
+
     /// Equal for templates that the same nodes admit, and that prefer the same ones, whatever runs there.
     pub fn admission(&self) -> impl Eq + Hash {
         let Self {
@@ -119,21 +134,21 @@ impl Template {
     }
 
     /// Applies the rules that do not depend on what else runs on the node.
-    pub fn admitted_by(&self, node: &Node) -> Result<(), Misfit> {
+    pub fn check_node(&self, node: &Node) -> Result<(), FilterFailure> {
         self.tolerated_on(node)?;
         match (self.selects(node), node.backed_off) {
-            (false, _) => Err(Misfit::NotSelected),
-            (true, true) => Err(Misfit::BackedOff),
+            (false, _) => Err(FilterFailure::NotSelected),
+            (true, true) => Err(FilterFailure::BackedOff),
             (true, false) => Ok(()),
         }
     }
 
     /// Applies only the node's cordon and taints.
-    pub fn tolerated_on(&self, node: &Node) -> Result<(), Misfit> {
+    pub fn tolerated_on(&self, node: &Node) -> Result<(), FilterFailure> {
         if node.unschedulable && !self.tolerates(CORDON_TAINT, "", TaintEffect::NoSchedule) {
-            return Err(Misfit::Cordoned);
+            return Err(FilterFailure::Cordoned);
         }
-        self.tolerates_all(node.taints.iter()).then_some(()).ok_or(Misfit::Tainted)
+        self.tolerates_all(node.taints.iter()).then_some(()).ok_or(FilterFailure::Tainted)
     }
 
     /// The taints in a node's report that are for this pod's QoS level.
@@ -171,9 +186,9 @@ mod tests {
     use super::*;
     use crate::TaintEffect::*;
 
-    fn tolerating(key: &str, value: Option<&str>, effect: Option<TaintEffect>) -> Template {
+    fn tolerating(key: &str, value: Option<&str>, effect: Option<TaintEffect>) -> SchedulingSpec {
         let toleration = Toleration { key: key.into(), value: value.map(Name::from), effect };
-        Template { tolerations: vec![toleration], ..Template::default() }
+        SchedulingSpec { tolerations: vec![toleration], ..SchedulingSpec::default() }
     }
 
     fn tainted(effect: TaintEffect) -> Node {
@@ -183,9 +198,9 @@ mod tests {
     #[test]
     fn taints_repel_unless_tolerated() {
         for (template, effect, admitted) in [
-            (Template::default(), NoSchedule, false),
-            (Template::default(), NoExecute, false),
-            (Template::default(), PreferNoSchedule, true),
+            (SchedulingSpec::default(), NoSchedule, false),
+            (SchedulingSpec::default(), NoExecute, false),
+            (SchedulingSpec::default(), PreferNoSchedule, true),
             (tolerating("", None, None), NoExecute, true),
             (tolerating("gpu", None, None), NoSchedule, true),
             (tolerating("gpu", Some("a100"), Some(NoSchedule)), NoSchedule, true),
@@ -193,25 +208,27 @@ mod tests {
             (tolerating("gpu", None, Some(NoExecute)), NoSchedule, false),
             (tolerating("other", None, None), NoSchedule, false),
         ] {
-            let want = if admitted { Ok(()) } else { Err(Misfit::Tainted) };
-            assert_eq!(template.admitted_by(&tainted(effect)), want, "{template:?} on {effect:?}");
+            let want = if admitted { Ok(()) } else { Err(FilterFailure::Tainted) };
+            assert_eq!(template.check_node(&tainted(effect)), want, "{template:?} on {effect:?}");
         }
     }
 
     #[test]
     fn a_cordon_can_be_tolerated() {
         let node = Node { unschedulable: true, ..Node::default() };
-        assert_eq!(Template::default().admitted_by(&node), Err(Misfit::Cordoned));
-        assert_eq!(tolerating(CORDON_TAINT, None, Some(NoSchedule)).admitted_by(&node), Ok(()));
+        assert_eq!(SchedulingSpec::default().check_node(&node), Err(FilterFailure::Cordoned));
+        assert_eq!(tolerating(CORDON_TAINT, None, Some(NoSchedule)).check_node(&node), Ok(()));
     }
 
     #[test]
     fn the_node_selector_needs_the_same_value() {
-        let template =
-            Template { node_selector: [("zone".into(), "a".into())].into(), ..Template::default() };
+        let template = SchedulingSpec {
+            node_selector: [("zone".into(), "a".into())].into(),
+            ..SchedulingSpec::default()
+        };
         let node = |zone: &str| Node { labels: [("zone".into(), zone.into())].into(), ..Node::default() };
-        assert_eq!(template.admitted_by(&node("a")), Ok(()));
-        assert_eq!(template.admitted_by(&node("b")), Err(Misfit::NotSelected));
-        assert_eq!(template.admitted_by(&Node::default()), Err(Misfit::NotSelected));
+        assert_eq!(template.check_node(&node("a")), Ok(()));
+        assert_eq!(template.check_node(&node("b")), Err(FilterFailure::NotSelected));
+        assert_eq!(template.check_node(&Node::default()), Err(FilterFailure::NotSelected));
     }
 }

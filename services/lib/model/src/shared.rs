@@ -7,7 +7,7 @@ use std::{
 
 use foldhash::HashSet;
 
-use crate::{Labels, Name, Presence, Template, Wanted};
+use crate::{ClaimRequest, Labels, Name, PodConstraints, SchedulingSpec};
 
 /// A pool is not swept while it is smaller than this.
 const MIN_SWEPT: usize = 256;
@@ -56,7 +56,7 @@ macro_rules! pooled {
     )*};
 }
 
-pooled!(Labels, Presence, Template, Wanted, [(Name, i64)]);
+pooled!(Labels, PodConstraints, SchedulingSpec, ClaimRequest, [(Name, i64)]);
 
 #[cfg(test)]
 mod tests {

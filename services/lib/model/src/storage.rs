@@ -5,7 +5,9 @@ use std::{collections::BTreeSet, sync::Arc};
 use foldhash::HashMap;
 use hashlink::LruCache;
 
-use crate::{Cluster, LabelSelector, Labels, Misfit, Name, Node, NodeId, NodeSelector, Operator, Version};
+use crate::{
+    Cluster, FilterFailure, LabelSelector, Labels, Name, Node, NodeId, NodeSelector, Operator, Version,
+};
 
 /// For how many kinds of claim the volumes that would do are kept.
 const MAX_KINDS: usize = 64;
@@ -20,12 +22,19 @@ pub struct Claim {
     /// The node must match all of these.
     pub nodes: Vec<NodeSelector>,
     /// What it asks for, if its volume is chosen with its first pod's node.
-    pub wanted: Option<Arc<Wanted>>,
+    pub wanted: Option<Arc<ClaimRequest>>,
+}
+
+impl Claim {
+    /// What the claim asks for, if it is unbound and waits for its first consumer.
+    pub fn request(&self) -> Option<&Arc<ClaimRequest>> {
+        self.wanted.as_ref()
+    }
 }
 
 /// What an unbound claim asks for.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Wanted {
+pub struct ClaimRequest {
     /// The least that will do.
     pub shape: VolumeShape,
     /// Which free volumes will do.
@@ -129,9 +138,9 @@ impl<'a> Storage<'a> {
         Self(claims)
     }
 
-    pub(crate) fn mount(&self, id: NodeId, cluster: &Cluster) -> Result<Vec<Mount>, Misfit> {
+    pub(crate) fn mount(&self, id: NodeId, cluster: &Cluster) -> Result<Vec<Mount>, FilterFailure> {
         let (Some(node), mut mounts) = (cluster.node(id), Vec::<Mount>::new()) else {
-            return Err(Misfit::Absent);
+            return Err(FilterFailure::Absent);
         };
         let all_match =
             |selectors: &Vec<NodeSelector>| selectors.iter().all(|selector| selector.matches(node));
@@ -140,8 +149,8 @@ impl<'a> Storage<'a> {
                 || claim.wanted.as_ref().and_then(|w| w.provision_on.as_ref()).is_some_and(all_match);
             let is_for_many_nodes = || claim.wanted.as_ref().is_some_and(|it| it.shape.is_for_many_nodes());
             let chosen = match source {
-                Source::InUse => return Err(Misfit::ClaimInUse),
-                _ if !all_match(&claim.nodes) => return Err(Misfit::VolumeElsewhere),
+                Source::InUse => return Err(FilterFailure::ClaimInUse),
+                _ if !all_match(&claim.nodes) => return Err(FilterFailure::VolumeElsewhere),
                 Source::Settled => Name::default(),
                 Source::MadeOn(name) if *name == node.name => Name::default(),
                 // How far the volume reaches is known once it is made, and is checked before any bind.
@@ -149,10 +158,10 @@ impl<'a> Storage<'a> {
                 Source::Chosen(name) if cluster.volume(name).is_some_and(|it| it.reaches(node)) => {
                     name.clone()
                 }
-                Source::MadeOn(_) | Source::Chosen(_) => return Err(Misfit::VolumeElsewhere),
+                Source::MadeOn(_) | Source::Chosen(_) => return Err(FilterFailure::VolumeElsewhere),
                 Source::Open(candidates) => (candidates.smallest_on(node, &mounts, cluster))
                     .or_else(|| can_provision().then(Name::default))
-                    .ok_or(Misfit::NoVolume)?,
+                    .ok_or(FilterFailure::NoVolume)?,
             };
             mounts.push(Mount { chosen, ..claim.mount.clone() });
         }
@@ -163,7 +172,7 @@ impl<'a> Storage<'a> {
             let own = mounts.iter().filter(|mount| mount.driver == *driver).map(|mount| &mount.handle);
             let new = BTreeSet::from_iter(own.filter(is_new)).len();
             if new > 0 && (BTreeSet::from_iter(attached().map(|it| &it.1)).len() + new) as i64 > limit {
-                return Err(Misfit::AttachLimit);
+                return Err(FilterFailure::AttachLimit);
             }
         }
         Ok(mounts)
@@ -186,7 +195,7 @@ impl Default for RecentVolumes {
 }
 
 impl RecentVolumes {
-    fn get(&mut self, wanted: &Wanted, cluster: &Cluster) -> Arc<Candidates> {
+    fn get(&mut self, wanted: &ClaimRequest, cluster: &Cluster) -> Arc<Candidates> {
         let (key, version) = ((wanted.shape.clone(), wanted.selector.clone()), cluster.volume_version());
         if let Some((_, candidates)) = self.0.get(&key).filter(|(made_at, _)| *made_at == version) {
             return candidates.clone();
@@ -198,7 +207,7 @@ impl RecentVolumes {
 }
 
 impl Candidates {
-    fn new(wanted: &Wanted, cluster: &Cluster) -> Self {
+    fn new(wanted: &ClaimRequest, cluster: &Cluster) -> Self {
         let will_do = |volume: &Volume| {
             volume.shape.satisfies(&wanted.shape) && wanted.selector.matches(&volume.labels)
         };

@@ -3,8 +3,8 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use crate::{
-    Affinity, Claim, Grant, Labels, Name, Occupant, Preemption, Profile, Purpose, Reservation, Resources,
-    Template,
+    Affinity, Allocation, Claim, Labels, Name, Occupant, PodInfo, Preemption, Purpose, Reservation,
+    Resources, SchedulingSpec,
 };
 
 /// What is placed in one decision: a lone pod, or the waiting pods of a group.
@@ -46,7 +46,7 @@ pub struct Member {
     /// The pod's UID.
     pub uid: Name,
     /// What it needs.
-    pub template: Arc<Template>,
+    pub template: Arc<SchedulingSpec>,
     /// All of its labels.
     pub labels: Arc<Labels>,
     /// Its PersistentVolumeClaims.
@@ -55,6 +55,13 @@ pub struct Member {
     pub role: Name,
     /// A DaemonSet owns it.
     pub is_daemon: bool,
+}
+
+impl Member {
+    /// The part of the pod's spec that decides where it can go.
+    pub fn spec(&self) -> &Arc<SchedulingSpec> {
+        &self.template
+    }
 }
 
 /// How far a unit's gang has got, as that bears on reserved room.
@@ -131,8 +138,13 @@ impl Unit {
     }
 
     /// The hold for one of its members. It has only as much of a profile as other pods' rules read.
-    pub fn hold(&self, member: &Member, node: Name, Grant { mounts, zones }: Grant) -> Occupant {
-        let profile = Profile {
+    pub fn assumed_pod(
+        &self,
+        member: &Member,
+        node: Name,
+        Allocation { mounts, zones }: Allocation,
+    ) -> Occupant {
+        let profile = PodInfo {
             namespace: self.namespace.clone(),
             name: Name::default(),
             labels: member.labels.clone(),

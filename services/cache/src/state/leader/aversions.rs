@@ -4,7 +4,7 @@ use std::{fmt::Write, sync::Arc, time::Duration};
 
 use foldhash::HashMap;
 use tokio::time::Instant;
-use ullage_model::{Name, NodeSelector, NodeSelectorTerm, Operator, Requirement, Unit, Wanted};
+use ullage_model::{ClaimRequest, Name, NodeSelector, NodeSelectorTerm, Operator, Requirement, Unit};
 
 /// From a unit's last failure. It is longer than any backoff, so that the unit gets through all its choices.
 const MEMORY: Duration = Duration::from_secs(90);
@@ -53,7 +53,7 @@ impl Aversions {
             return;
         }
         // Claims that shared what they ask for still do.
-        let mut narrowed = Vec::<(Arc<Wanted>, Arc<Wanted>)>::new();
+        let mut narrowed = Vec::<(Arc<ClaimRequest>, Arc<ClaimRequest>)>::new();
         let claims = unit.members.iter_mut().flat_map(|member| &mut member.claims);
         for wanted in claims.filter_map(|claim| claim.wanted.as_mut()) {
             if let Some((_, new)) = narrowed.iter().find(|(old, _)| Arc::ptr_eq(old, wanted)) {

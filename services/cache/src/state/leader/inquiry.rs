@@ -80,7 +80,7 @@ impl Inquiry<'_> {
     /// The roster forgets a lone pod once it is bound.
     fn bound_pod(&self, namespace: String, name: String) -> Result<GetUnitResponse, Status> {
         let mut pods =
-            self.cluster.occupants().filter(|it| !it.held).filter_map(|it| Some((it, it.profile()?)));
+            self.cluster.occupants().filter(|it| !it.held).filter_map(|it| Some((it, it.pod_info()?)));
         let (occupant, pod) = pods
             .find(|(_, pod)| pod.name == name && pod.namespace == namespace && !pod.is_nominated)
             .ok_or_else(|| Status::not_found("no such pod has room, or waits for this cache"))?;

@@ -82,7 +82,7 @@ impl Leader {
             .keys()
             .filter_map(|uid| cluster.occupant(uid))
             .filter(|other| other.node == occupant.node);
-        let room = leaving.fold(cluster.offered(id), |room, other| room.plus(&other.requests));
+        let room = leaving.fold(cluster.allocatable(id), |room, other| room.plus(&other.requests));
         let requested = cluster.requested(id);
         let (resource, _) =
             occupant.requests.iter().find(|(name, _)| requested.get(name) > room.get(name).or(Some(0)))?;

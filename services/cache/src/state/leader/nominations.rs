@@ -67,11 +67,11 @@ impl Leader {
         let indices: HashMap<_, _> = unit.members.iter().enumerate().map(|(at, it)| (&it.uid, at)).collect();
         let (reservation, mut members) =
             (unit.reservation(Purpose::Preempting), BTreeMap::<_, Vec<_>>::new());
-        let mut occupants = Vec::from_iter(reservation.clone().occupants(&place.rooms(unit)));
+        let mut occupants = Vec::from_iter(reservation.clone().occupants(&place.resources_by_node(unit)));
         for (placement, grant) in place.placements.iter().zip(grants) {
             let Some(&index) = indices.get(&placement.uid) else { continue };
-            let hold = unit.hold(&unit.members[index], placement.node.clone(), grant);
-            occupants.push(reservation.clone().stand_in(hold));
+            let hold = unit.assumed_pod(&unit.members[index], placement.node.clone(), grant);
+            occupants.push(reservation.clone().nominated_pod(hold));
             members.entry(placement.node.clone()).or_default().push(index);
             self.notices.nominate(&placement.uid, Some(placement.node.clone()));
         }
@@ -182,7 +182,7 @@ impl Leader {
 
     fn gang_changed(&mut self, member: &Name, cluster: &Cluster) {
         if let Some(pod) =
-            cluster.occupant(member).and_then(Occupant::profile).filter(|pod| !pod.gang.is_empty())
+            cluster.occupant(member).and_then(Occupant::pod_info).filter(|pod| !pod.gang.is_empty())
         {
             self.changed.insert(pod.gang.clone());
         }
@@ -196,7 +196,7 @@ impl Nomination {
             self.members.get(node).into_iter().flatten().map(|&index| &self.unit.members[index]);
         let is_in_the_way = |other: &Occupant| match other.reservation() {
             Some(kept) => kept.unit == self.unit.key || !self.unit.may_take(kept),
-            None => !other.profile().is_some_and(|pod| pod.is_leaving),
+            None => !other.pod_info().is_some_and(|pod| pod.is_leaving),
         };
         let will_be_free = |name: &Name| {
             let going = cluster.occupants_on(id).filter(|other| !is_in_the_way(other));
@@ -205,7 +205,7 @@ impl Nomination {
                 >= 0
         };
         members.all(|Member { template, .. }| {
-            cluster.admits(template, id).is_ok()
+            cluster.check_static_filters(template, id).is_ok()
                 && template.requests.iter().all(|(name, amount)| amount == 0 || will_be_free(name))
         })
     }
@@ -225,7 +225,7 @@ fn victim_groups(victims: &[Name], cluster: &Cluster) -> Vec<Vec<PodRef>> {
     let going = HashSet::from_iter(victims);
     let (mut groups, mut gangs) = (Vec::<Vec<_>>::new(), HashMap::<&Name, Option<usize>>::default());
     for uid in victims {
-        let pod = cluster.occupant(uid).and_then(Occupant::profile);
+        let pod = cluster.occupant(uid).and_then(Occupant::pod_info);
         let Some(pod) = pod.filter(|pod| !pod.is_leaving) else { continue };
         let of_gang = *gangs.entry(&pod.gang).or_insert_with(|| {
             let mut members = cluster.gang_members(&pod.gang);

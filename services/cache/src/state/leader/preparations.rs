@@ -95,9 +95,9 @@ impl Leader {
             let Some((hold, id)) = cluster.occupant(&bind.pod.uid).zip(cluster.id(&bind.node)) else {
                 return false;
             };
-            let lacks = |wanted| cluster.has_room(id, &wanted, |kept| unit.may_take(kept)).is_err();
+            let lacks = |wanted| cluster.check_free(id, &wanted, |kept| unit.may_take(kept)).is_err();
             unit.members.chunk_by(|a, b| a.template == b.template).map(|run| &run[0].template).any(|it| {
-                cluster.admits(it, id).is_ok()
+                cluster.check_static_filters(it, id).is_ok()
                     && lacks(it.requests.clone())
                     && !lacks(it.requests.minus(&hold.requests))
             })

@@ -4,7 +4,8 @@ use std::{cmp::Reverse, collections::BTreeSet, fmt::Write, sync::Arc};
 
 use ullage_k8s::{Condition, Pod};
 use ullage_model::{
-    Affinity, Bond, Cluster, Gang, Labels, Member, Name, Precedence, Preemption, Quorum, Resources, Unit,
+    Affinity, AffinityKind, Cluster, Gang, Labels, Member, Name, Precedence, Preemption, Quorum, Resources,
+    Unit,
 };
 
 use super::{Census, Roster, condition, role_of};
@@ -143,7 +144,7 @@ impl Roster {
 
 /// The first of some pods that must be with each other may go anywhere, and should go where the rest fit too.
 fn prefer_own_affinity(affinity: &mut Affinity, pod: &Pod, cluster: &Cluster) {
-    let mut terms = pod.template.presence.terms.iter().filter(|term| term.bond == Bond::Together);
+    let mut terms = pod.template.presence.terms.iter().filter(|term| term.bond == AffinityKind::Together);
     if let Some(term) = terms.find(|term| term.pods.matches(&pod.namespace, &pod.labels, cluster)) {
         affinity.add_topology(&[], std::slice::from_ref(&term.topology_key));
     }

@@ -10,8 +10,8 @@ use ullage_k8s::{
 };
 use ullage_mirror::Wire;
 use ullage_model::{
-    Bond, Details, LabelSelector, PodSelector, PodTerm, Presence, Requirement, Taint, TaintEffect, Template,
-    Unit, VolumeShape, resources::RECLAIMED_MILLICPU,
+    AffinityKind, Details, LabelSelector, PodConstraints, PodSelector, PodTerm, Requirement, SchedulingSpec,
+    Taint, TaintEffect, Unit, VolumeShape, resources::RECLAIMED_MILLICPU,
 };
 use ullage_proto::cache::{
     Decision, Hello, Preemption, RefusalReason, SchedulerSettings, WaitReason, Wake, decision::Outcome,
@@ -55,7 +55,7 @@ fn a_conclusive_answer_stands_for_like_units_and_for_as_long_as_nothing_changes(
 #[test]
 fn a_new_node_changes_the_reason_of_every_like_reclaimed_pod_with_one_decision() {
     let (mut cache, mut scheduler) = Cache::leader();
-    let template = Template { requests: [(RECLAIMED_MILLICPU, 1)].into(), ..Template::default() };
+    let template = SchedulingSpec { requests: [(RECLAIMED_MILLICPU, 1)].into(), ..SchedulingSpec::default() };
     cache.set(Pod { template: template.clone().into(), ..pod("p", 0) });
     cache.decide_next(&mut scheduler, conclusive("tainted"));
     cache.set(Pod { template: template.into(), ..pod("q", 0) });
@@ -93,7 +93,7 @@ fn a_report_wakes_a_unit_only_if_it_may_help() {
         Event::Updated(cnr::Observed { node: node.into(), status, details, ..Default::default() })
     };
     cache.event::<Reports>(report("a", 3, vec![]));
-    let template = Template { requests: [("x/device", 1)].into(), ..Template::default() }.into();
+    let template = SchedulingSpec { requests: [("x/device", 1)].into(), ..SchedulingSpec::default() }.into();
     cache.set(Pod { template, ..pod("device", 0) });
     cache.decide_next(&mut scheduler, conclusive("filtered"));
     for (devices, woken) in [(2, 0), (4, 1)] {
@@ -139,9 +139,9 @@ fn labelled(pod: Pod, key: &str, value: &str) -> Pod {
 fn avoiding(pod: Pod, key: &str, value: &str) -> Pod {
     let labels = Some(LabelSelector(vec![Requirement::one_of(key, [value])]));
     let pods = PodSelector { labels, namespaces: vec!["".into()], namespace_selector: None };
-    let terms = vec![PodTerm { pods, topology_key: "rack".into(), bond: Bond::Apart }];
-    let presence = Presence { terms, ..Presence::default() }.into();
-    Pod { template: Template { presence, ..Template::clone(&pod.template) }.into(), ..pod }
+    let terms = vec![PodTerm { pods, topology_key: "rack".into(), bond: AffinityKind::Apart }];
+    let presence = PodConstraints { terms, ..PodConstraints::default() }.into();
+    Pod { template: SchedulingSpec { presence, ..SchedulingSpec::clone(&pod.template) }.into(), ..pod }
 }
 
 #[test]

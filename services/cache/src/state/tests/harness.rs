@@ -7,7 +7,7 @@ use ullage_k8s::{
     group::{Dialect, InDialect, PodGroup, Terms},
 };
 use ullage_mirror::Wire;
-use ullage_model::{Template, Wait, WaitReason};
+use ullage_model::{SchedulingSpec, Wait, WaitReason};
 use ullage_proto::cache::{decision::Outcome, *};
 
 use crate::{
@@ -18,7 +18,7 @@ use crate::{
 };
 
 pub(super) fn pod(name: &str, cpu: i64) -> Pod {
-    let template = Template { requests: [("cpu", cpu)].into(), ..Template::default() }.into();
+    let template = SchedulingSpec { requests: [("cpu", cpu)].into(), ..SchedulingSpec::default() }.into();
     Pod { uid: name.into(), name: name.into(), scheduler_name: "ullage".into(), template, ..Pod::default() }
 }
 

@@ -1,7 +1,7 @@
 //! What the cache does with a plan that has victims.
 
 use ullage_k8s::{Event, Pod};
-use ullage_model::{Budget, HostPort, LabelSelector, Presence, Template};
+use ullage_model::{Budget, HostPort, LabelSelector, PodConstraints, SchedulingSpec};
 use ullage_proto::cache::{Assignment, Preemption, RefusalReason::*, decision::Outcome};
 
 use super::harness::*;
@@ -147,8 +147,8 @@ fn a_gang_that_is_being_preempted_takes_no_replacement_until_it_has_gone() {
 fn a_victims_replacement_cannot_take_the_port_that_it_was_evicted_for() {
     let with_port = |pod: Pod| {
         let ports = vec![HostPort { ip: "".into(), protocol: "TCP".into(), port: 80 }];
-        let presence = Presence { ports, ..Presence::default() }.into();
-        Pod { template: Template { presence, ..(*pod.template).clone() }.into(), ..pod }
+        let presence = PodConstraints { ports, ..PodConstraints::default() }.into();
+        Pod { template: SchedulingSpec { presence, ..(*pod.template).clone() }.into(), ..pod }
     };
     let (mut cache, mut scheduler) = Cache::leader();
     cache.set(bound(with_port(pod("x", 1)), "a"));
@@ -197,7 +197,7 @@ fn leaving(cache: &Cache) -> usize {
         .picture
         .cluster()
         .occupants()
-        .filter(|it| it.profile().is_some_and(|pod| pod.is_leaving))
+        .filter(|it| it.pod_info().is_some_and(|pod| pod.is_leaving))
         .count()
 }
 

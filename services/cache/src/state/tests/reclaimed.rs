@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde_json::json;
 use ullage_k8s::{Event, Lease, Pod, cnr};
-use ullage_model::{Template, resources::RECLAIMED_MILLICPU};
+use ullage_model::{SchedulingSpec, resources::RECLAIMED_MILLICPU};
 
 use super::harness::*;
 use crate::state::handlers::{Leases, Nodes, Reports};
@@ -70,7 +70,8 @@ fn the_pods_accounting_outlives_the_report_and_the_node() {
     let mut cache = Cache::standby();
     let reclaimed = |name: &str, millicpu| {
         let template =
-            Template { requests: [(RECLAIMED_MILLICPU, millicpu)].into(), ..Template::default() }.into();
+            SchedulingSpec { requests: [(RECLAIMED_MILLICPU, millicpu)].into(), ..SchedulingSpec::default() }
+                .into();
         Pod { template, ..bound(pod(name, 0), "a") }
     };
     let pool = |cache: &Cache| {

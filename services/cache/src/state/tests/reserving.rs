@@ -7,15 +7,16 @@ use ullage_k8s::{
     group::{Dialect::Volcano, Terms},
 };
 use ullage_mirror::Wire;
-use ullage_model::Room;
+use ullage_model::NodeResources;
 use ullage_proto::cache::{RefusalReason::*, decision::Outcome};
 
 use super::harness::*;
 use crate::election::Standing;
 
 fn reserving(outcome: Outcome, rooms: &[(&str, i64)]) -> Outcome {
-    let room =
-        |&(node, cpu): &(&str, i64)| Room { node: node.into(), resources: [("cpu", cpu)].into() }.to_wire();
+    let room = |&(node, cpu): &(&str, i64)| {
+        NodeResources { node: node.into(), resources: [("cpu", cpu)].into() }.to_wire()
+    };
     let reserve = rooms.iter().map(room).collect();
     match outcome {
         Outcome::Place(place) => Outcome::Place(ullage_proto::cache::Place { reserve, ..place }),

@@ -37,7 +37,7 @@ fn only_a_change_that_makes_room_wakes_a_unit() {
 
 #[test]
 fn a_unit_that_waits_on_other_pods_is_woken_by_those_that_its_rules_are_about() {
-    use ullage_model::{Bond, LabelSelector, PodSelector, PodTerm, Requirement};
+    use ullage_model::{AffinityKind, LabelSelector, PodSelector, PodTerm, Requirement};
     let (mut cache, mut scheduler) = Cache::leader();
     let labels = Some(LabelSelector(vec![Requirement::one_of("app", ["db"])]));
     let pods = PodSelector { labels, namespaces: vec!["".into()], namespace_selector: None };
@@ -46,7 +46,7 @@ fn a_unit_that_waits_on_other_pods_is_woken_by_those_that_its_rules_are_about() 
     std::sync::Arc::make_mut(presence).terms.push(PodTerm {
         pods,
         topology_key: "rack".into(),
-        bond: Bond::Together,
+        bond: AffinityKind::Together,
     });
     cache.set(clingy);
     assert!(cache.decide_next(&mut scheduler, place(&[("p", "a")])).is_some());

@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, collections::BinaryHeap};
 
-use ullage_model::{Cluster, Grant, Member, Misfit, NodeId};
+use ullage_model::{Allocation, Cluster, FilterFailure, Member, NodeId};
 
 use super::{
     costs::NodeCosts,
@@ -70,7 +70,7 @@ impl<'a> Candidates<'a> {
         trial: &mut Trial<'u>,
         victims: &mut Victims,
         cluster: &mut Cluster,
-    ) -> Option<(NodeId, Grant)> {
+    ) -> Option<(NodeId, Allocation)> {
         while let Some(id) = self.unseen.pop()
             && trial.effort.may_go_on()
         {
@@ -84,8 +84,12 @@ impl<'a> Candidates<'a> {
         let needs = trial.needs(pod, cluster);
         let is_plain = needs.is_empty(cluster);
         // No eviction from a node cures these.
-        let is_hopeless =
-            |misfit| matches!(misfit, Misfit::VolumeElsewhere | Misfit::NoVolume | Misfit::PodAffinity);
+        let is_hopeless = |misfit| {
+            matches!(
+                misfit,
+                FilterFailure::VolumeElsewhere | FilterFailure::NoVolume | FilterFailure::PodAffinity
+            )
+        };
         let (mut best, mut tried, mut limit) = (None::<(Choice, NodeId)>, Vec::new(), MAX_TRIED_NODES);
         while tried.len() < limit
             && let Some((bound, id)) = self.pop_below(best.as_ref().map(|(best, _)| best.cost))

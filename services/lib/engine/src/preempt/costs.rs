@@ -12,7 +12,7 @@ use super::{
     node,
     victims::{Cost, Victims},
 };
-use crate::{Policy, effort::Effort, ranking::TemplateKey};
+use crate::{Policy, effort::Effort, ranking::SpecKey};
 
 /// How many tables are kept.
 const MAX_TABLES: usize = 32;
@@ -92,11 +92,11 @@ impl NodeCosts {
 
 /// What a table is for.
 #[derive(PartialEq, Eq, Hash)]
-pub(super) struct CostKey(TemplateKey, i32, bool);
+pub(super) struct CostKey(SpecKey, i32, bool);
 
 impl CostKey {
     pub(super) fn new(unit: &Unit, pod: &Member) -> Self {
-        Self(TemplateKey(pod.template.clone()), unit.priority, unit.preemption == Preemption::OfStaying)
+        Self(SpecKey(pod.template.clone()), unit.priority, unit.preemption == Preemption::OfStaying)
     }
 }
 

@@ -73,7 +73,7 @@ impl Bench for Rehearsal<'_, '_> {
     }
 
     fn fits(&mut self) -> bool {
-        self.cluster.has_room(self.id, &self.pod.template.requests, |_| false).is_ok()
+        self.cluster.check_free(self.id, &self.pod.template.requests, |_| false).is_ok()
             && self.trial.needs(self.pod, self.cluster).check(self.id, self.cluster).is_ok()
     }
 }
@@ -131,7 +131,7 @@ fn cheapest(bench: &mut impl Bench, pod: &Member, id: NodeId, victims: &mut Vict
         cluster.occupants_on(id).filter_map(|it| Some((it, victims.cost_of(it, cluster)?)))
     {
         levels.insert(cost.priority.map(|priority| floor.map_or(priority, |floor| priority.max(floor))));
-        has_gangs |= occupant.profile().is_some_and(|pod| !pod.gang.is_empty());
+        has_gangs |= occupant.pod_info().is_some_and(|pod| !pod.gang.is_empty());
     }
     // A gang may have members of a higher priority on other nodes.
     levels.extend(has_gangs.then_some(Some(i32::MAX)));

@@ -56,8 +56,8 @@ pub(super) fn spare(
         let has_room =
             |id: &NodeId| asked.get(id).into_iter().flatten().all(|name| cluster.slack(*id, name) >= 0);
         let mut is_spared = nodes.iter().all(has_room) && rest.minus(&free_then).is_empty();
-        let has_rules =
-            has_needs || lot.iter().filter_map(|it| it.0.profile()).any(|pod| !pod.presence.terms.is_empty());
+        let has_rules = has_needs
+            || lot.iter().filter_map(|it| it.0.pod_info()).any(|pod| !pod.presence.terms.is_empty());
         let is_rechecked = is_spared && has_rules && can_recheck && trial.effort.may_go_on();
         if is_rechecked {
             trial.release(seats, cluster);
@@ -81,7 +81,7 @@ fn lots(taken: Vec<(Occupant, Cost)>, cluster: &Cluster) -> Vec<Lot> {
     for victim in taken {
         let gang = victim
             .0
-            .profile()
+            .pod_info()
             .filter(|pod| !pod.is_leaving && !pod.gang.is_empty())
             .map(|pod| pod.gang.clone());
         match gang.filter(|gang| cluster.gang_members(gang).next().is_none()) {
@@ -91,7 +91,7 @@ fn lots(taken: Vec<(Occupant, Cost)>, cluster: &Cluster) -> Vec<Lot> {
     }
     lots.extend(gangs.into_values());
     lots.sort_by_cached_key(|lot| {
-        let is_head = lot[0].0.profile().is_some_and(|pod| pod.is_head);
+        let is_head = lot[0].0.pod_info().is_some_and(|pod| pod.is_head);
         Reverse((lot.iter().map(|it| it.1).fold(Cost::default(), Cost::and), is_head))
     });
     lots

@@ -7,7 +7,7 @@ use std::{
 };
 
 use foldhash::HashMap;
-use ullage_model::{Change, Cluster, Name, NodeId, Occupant, Profile, Resources, Unit};
+use ullage_model::{Change, Cluster, Name, NodeId, Occupant, PodInfo, Resources, Unit};
 
 use crate::effort::{self, Effort};
 
@@ -87,7 +87,7 @@ pub(super) struct Victims<'a> {
 }
 
 /// `None` if the pod has two budgets, which the Eviction API refuses.
-fn spending_of(pod: &Profile, cluster: &Cluster) -> Option<Spending> {
+fn spending_of(pod: &PodInfo, cluster: &Cluster) -> Option<Spending> {
     let budgets = cluster.budgets_of(pod).filter(|_| !pod.is_leaving);
     Some(budgets.map(|(key, budget)| (key.clone(), (1, budget.allowed))).collect::<Spending>())
         .filter(|it| it.len() < 2)
@@ -106,7 +106,7 @@ impl<'a> Victims<'a> {
 
     pub(super) fn cost_of(&self, occupant: &Occupant, cluster: &Cluster) -> Option<Cost> {
         Some(Cost::of(
-            self.unit.outranks(occupant, cluster)?,
+            self.unit.victim_priority(occupant, cluster)?,
             usize::from(!occupant.pod.as_ref()?.is_leaving),
         ))
     }
@@ -122,7 +122,7 @@ impl<'a> Victims<'a> {
         cluster: &Cluster,
     ) -> Vec<Item> {
         let candidate =
-            |occupant| Some((occupant, Occupant::profile(occupant)?, self.cost_of(occupant, cluster)?));
+            |occupant| Some((occupant, Occupant::pod_info(occupant)?, self.cost_of(occupant, cluster)?));
         let mut pods: Vec<_> =
             cluster.occupants_on(id).filter_map(candidate).filter(|it| it.2.priority <= level).collect();
         self.effort.spend(pods.len() * effort::TO_CONSIDER);
@@ -193,7 +193,7 @@ impl<'a> Victims<'a> {
 
     /// Puts them back. Returns their UIDs in the order to evict them, which is heads last.
     pub(super) fn restore(mut self, cluster: &mut Cluster) -> (Vec<Name>, Cost) {
-        self.taken.sort_by_key(|(occupant, _)| occupant.profile().is_some_and(|pod| pod.is_head));
+        self.taken.sort_by_key(|(occupant, _)| occupant.pod_info().is_some_and(|pod| pod.is_head));
         let cost = self.taken.iter().map(|it| it.1).fold(Cost::default(), Cost::and);
         let uids = self.taken.iter().map(|(occupant, _)| occupant.uid.clone()).collect();
         self.taken.into_iter().for_each(|(occupant, _)| _ = cluster.apply(Change::Occupant(occupant)));
@@ -208,7 +208,7 @@ impl Spare {
             (Vec::from_iter(cluster.gang_members(key)), Spending::new(), Cost::default());
         effort.spend(members.len() * effort::TO_CONSIDER);
         let is_evictable = members.iter().all(|(member, pod)| {
-            let found = unit.outranks(member, cluster).zip(spending_of(pod, cluster));
+            let found = unit.victim_priority(member, cluster).zip(spending_of(pod, cluster));
             found.iter().for_each(|(priority, own)| {
                 cost = cost.and(Cost::of(*priority, 1));
                 add(&mut spending, own);

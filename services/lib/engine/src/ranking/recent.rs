@@ -8,7 +8,7 @@ use std::{
 
 use foldhash::HashSet;
 use hashlink::LinkedHashMap;
-use ullage_model::{Cluster, Domains, Template};
+use ullage_model::{Cluster, Domains, SchedulingSpec};
 
 use super::{
     Judge, Ranking,
@@ -33,23 +33,23 @@ const MAX_PARTITIONS_EACH: usize = 3;
 
 /// A template, without its rules about other pods: no ranking depends on those.
 #[derive(Clone)]
-pub(crate) struct TemplateKey(pub(crate) Arc<Template>);
+pub(crate) struct SpecKey(pub(crate) Arc<SchedulingSpec>);
 
-impl TemplateKey {
+impl SpecKey {
     fn parts(&self) -> impl Eq + Hash {
         (&self.0.requests, self.0.admission())
     }
 }
 
-impl PartialEq for TemplateKey {
+impl PartialEq for SpecKey {
     fn eq(&self, other: &Self) -> bool {
         self.parts() == other.parts()
     }
 }
 
-impl Eq for TemplateKey {}
+impl Eq for SpecKey {}
 
-impl Hash for TemplateKey {
+impl Hash for SpecKey {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.parts().hash(state);
     }
@@ -59,8 +59,8 @@ impl Hash for TemplateKey {
 #[derive(Default)]
 pub(crate) struct Rankings {
     /// Least recently used first.
-    by_template: LinkedHashMap<TemplateKey, Ranking>,
-    newcomers: VecDeque<TemplateKey>,
+    by_template: LinkedHashMap<SpecKey, Ranking>,
+    newcomers: VecDeque<SpecKey>,
     /// The hashes of the templates that have been ranked lately.
     seen: HashSet<u64>,
     partitions: VecDeque<Arc<Partition>>,
@@ -68,14 +68,19 @@ pub(crate) struct Rankings {
 
 impl Rankings {
     /// The template's ranking, up to date with `cluster`.
-    pub(crate) fn get(&mut self, template: &Arc<Template>, policy: &Policy, cluster: &Cluster) -> &Ranking {
+    pub(crate) fn get(
+        &mut self,
+        template: &Arc<SchedulingSpec>,
+        policy: &Policy,
+        cluster: &Cluster,
+    ) -> &Ranking {
         self.get_mut(template, policy, cluster)
     }
 
     /// The nodes that fit the template, for each class of nodes that are alike in `domains`.
     pub(crate) fn by_class(
         &mut self,
-        template: &Arc<Template>,
+        template: &Arc<SchedulingSpec>,
         domains: &[Arc<Domains>],
         policy: &Policy,
         cluster: &Cluster,
@@ -105,10 +110,15 @@ impl Rankings {
         partition
     }
 
-    fn get_mut(&mut self, template: &Arc<Template>, policy: &Policy, cluster: &Cluster) -> &mut Ranking {
-        let (key, judge) = (TemplateKey(template.clone()), || Judge::new(cluster, template, policy));
+    fn get_mut(
+        &mut self,
+        template: &Arc<SchedulingSpec>,
+        policy: &Policy,
+        cluster: &Cluster,
+    ) -> &mut Ranking {
+        let (key, judge) = (SpecKey(template.clone()), || Judge::new(cluster, template, policy));
         let new = self.by_template.to_back(&key).is_none().then(|| {
-            let is_alike = |other: &TemplateKey| other.0.admission() == template.admission();
+            let is_alike = |other: &SpecKey| other.0.admission() == template.admission();
             let has_alike = self.by_template.keys().rev().take(MAX_COMPARED).any(is_alike);
             let mut ranking = Ranking { version: None, ..self.make_room(&key, has_alike, cluster) };
             let alike =
@@ -128,7 +138,7 @@ impl Rankings {
     }
 
     /// Returns a ranking whose memory can be used again.
-    fn make_room(&mut self, key: &TemplateKey, has_alike: bool, cluster: &Cluster) -> Ranking {
+    fn make_room(&mut self, key: &SpecKey, has_alike: bool, cluster: &Cluster) -> Ranking {
         let mut spare = None;
         if self.seen.len() >= MAX_SEEN {
             self.seen.clear();
@@ -149,20 +159,20 @@ impl Rankings {
 
 #[cfg(test)]
 mod tests {
-    use ullage_model::{HostPort, Presence};
+    use ullage_model::{HostPort, PodConstraints};
 
     use super::*;
     use crate::Strategy;
 
-    fn kept(templates: impl Iterator<Item = Template>) -> usize {
+    fn kept(templates: impl Iterator<Item = SchedulingSpec>) -> usize {
         let (mut rankings, policy, cluster) =
             (Rankings::default(), Strategy::Spread.into(), Cluster::default());
         templates.for_each(|template| _ = rankings.get(&template.into(), &policy, &cluster));
         rankings.by_template.len()
     }
 
-    fn asking(cpu: i64) -> Template {
-        Template { requests: [("cpu", cpu)].into(), ..Template::default() }
+    fn asking(cpu: i64) -> SchedulingSpec {
+        SchedulingSpec { requests: [("cpu", cpu)].into(), ..SchedulingSpec::default() }
     }
 
     #[test]
@@ -174,7 +184,7 @@ mod tests {
 
     #[test]
     fn each_kind_of_selector_keeps_a_ranking_for_others_to_take_from() {
-        let selecting = |turn: i64| Template {
+        let selecting = |turn: i64| SchedulingSpec {
             node_selector: [("pool".into(), (turn % 16).to_string().into())].into(),
             ..asking(turn)
         };
@@ -185,7 +195,10 @@ mod tests {
     fn rules_about_other_pods_need_no_ranking_of_their_own() {
         let listening = |port| {
             let ports = vec![HostPort { ip: "".into(), protocol: "TCP".into(), port }];
-            Template { presence: Presence { ports, ..Presence::default() }.into(), ..asking(1) }
+            SchedulingSpec {
+                presence: PodConstraints { ports, ..PodConstraints::default() }.into(),
+                ..asking(1)
+            }
         };
         assert_eq!(kept((1..10).map(listening)), 1);
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ullage_model::{Cluster, Counter, Grant, Leanings, Member, Needs, NodeId, Unit};
+use ullage_model::{Allocation, Cluster, Counter, FilterState, Member, NodeId, PreferenceScores, Unit};
 
 use crate::{
     Policy,
@@ -11,8 +11,8 @@ use crate::{
 
 pub(super) struct Picker<'a> {
     member: &'a Member,
-    needs: Needs<'a>,
-    leanings: Leanings,
+    needs: FilterState<'a>,
+    leanings: PreferenceScores,
     policy: &'a Policy,
     cluster: &'a Cluster,
 }
@@ -25,8 +25,8 @@ impl<'a> Picker<'a> {
         cluster: &'a Cluster,
         counter: &mut Counter,
     ) -> Self {
-        let needs = Needs::new(&unit.namespace, member, cluster, counter);
-        let leanings = Leanings::new(&unit.namespace, member, cluster, counter);
+        let needs = FilterState::new(&unit.namespace, member, cluster, counter);
+        let leanings = PreferenceScores::new(&unit.namespace, member, cluster, counter);
         Self { member, needs, leanings, policy, cluster }
     }
 
@@ -35,7 +35,7 @@ impl<'a> Picker<'a> {
         &self,
         best: Standing,
         all: impl Iterator<Item = Standing>,
-    ) -> Option<(NodeId, Grant)> {
+    ) -> Option<(NodeId, Allocation)> {
         best.node()?;
         if !self.leanings.is_empty() {
             return self.best_of(all.filter(|&standing| self.granted(standing).is_some()).collect());
@@ -50,7 +50,7 @@ impl<'a> Picker<'a> {
     ///
     /// Nodes of one class, such as a zone, have the same preference scores unless they are among the few exceptions.
     /// So the exceptions and the best other node of each class include the winner, and both ends of each score's range.
-    pub(super) fn pick_in_cluster(&self, rankings: &mut Rankings) -> Option<(NodeId, Grant)> {
+    pub(super) fn pick_in_cluster(&self, rankings: &mut Rankings) -> Option<(NodeId, Allocation)> {
         let template = &self.member.template;
         let ranking = rankings.get(template, self.policy, self.cluster);
         ranking.best().node()?;
@@ -87,13 +87,13 @@ impl<'a> Picker<'a> {
         self.best_of(feasible)
     }
 
-    fn granted(&self, standing: Standing) -> Option<(NodeId, Grant)> {
+    fn granted(&self, standing: Standing) -> Option<(NodeId, Allocation)> {
         let id = standing.node()?;
         Some((id, self.needs.check(id, self.cluster).ok()?))
     }
 
     /// Both preferences are scaled between the best and the worst of the nodes that fit, as kube-scheduler does.
-    fn best_of(&self, feasible: Vec<Standing>) -> Option<(NodeId, Grant)> {
+    fn best_of(&self, feasible: Vec<Standing>) -> Option<(NodeId, Allocation)> {
         let raw = |standing: Standing| {
             standing
                 .node()

@@ -63,17 +63,17 @@ impl World {
     }
 
     /// Mostly from a small set, so that rankings are reused, and sometimes new, so that they are evicted.
-    fn template(&mut self) -> Arc<Template> {
+    fn template(&mut self) -> Arc<SchedulingSpec> {
         let mut rng = Rng::with_seed(if self.rng.bool() { self.rng.u64(..6) } else { self.rng.u64(..) });
         let cpu = if rng.u8(..4) == 0 { RECLAIMED_MILLICPU } else { CPU };
         let requests = [(cpu, rng.i64(0..8)), (MEMORY, rng.i64(0..16)), (PODS, 1), (GPU, rng.i64(-3..3))];
         let rack = (rng.u8(..5) == 0).then(|| ("rack".into(), "r1".into()));
         let toleration = rng.bool().then(|| Toleration { key: "special".into(), value: None, effect: None });
-        Arc::new(Template {
+        Arc::new(SchedulingSpec {
             requests: Resources::from(requests).filter(|_, amount| amount > 0),
             node_selector: rack.into_iter().collect(),
             tolerations: toleration.into_iter().collect(),
-            ..Template::default()
+            ..SchedulingSpec::default()
         })
     }
 
@@ -110,7 +110,7 @@ impl World {
         }
     }
 
-    fn unit(&mut self, templates: Vec<Arc<Template>>) -> Unit {
+    fn unit(&mut self, templates: Vec<Arc<SchedulingSpec>>) -> Unit {
         let members: Vec<_> = templates
             .into_iter()
             .map(|template| Member { uid: self.uid(), template, ..Member::default() })
@@ -147,7 +147,7 @@ impl World {
     }
 
     /// How many like pods, up to `count`, the roomiest rack holds.
-    fn most_in_one_rack(&self, template: &Template, count: usize) -> usize {
+    fn most_in_one_rack(&self, template: &SchedulingSpec, count: usize) -> usize {
         let racks: BTreeSet<_> =
             self.oracle.nodes.values().filter_map(|node| node.labels.get("rack")).collect();
         let holds = |rack| {
@@ -192,7 +192,7 @@ fn a_lone_pod_gets_a_best_node_or_the_true_counts() {
                 assert_eq!(oracle.best(&template, world.strategy, |_| true), None);
                 assert!(wait.message.starts_with(&format!("0/{} nodes", oracle.nodes.len())), "{wait:?}");
                 for (resource, _) in template.requests.iter() {
-                    let admitting = oracle.nodes.values().filter(|node| template.admitted_by(node).is_ok());
+                    let admitting = oracle.nodes.values().filter(|node| template.check_node(node).is_ok());
                     let loads = admitting.map(|node| oracle.load(node, &template, resource));
                     let phrase = match loads.filter(|(offered, taken)| taken > offered).count() {
                         0 => None,

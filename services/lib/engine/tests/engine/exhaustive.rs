@@ -19,7 +19,7 @@ impl Problem {
     /// easy to find when it is not.
     fn new(seed: u64, kinds: usize) -> Self {
         let rng = &mut Rng::with_seed(seed);
-        let template = |_| Template {
+        let template = |_| SchedulingSpec {
             node_selector: node("", if rng.u8(..6) == 0 { "disk=ssd" } else { "" }, []).labels,
             ..asking(
                 RESOURCES
@@ -65,7 +65,7 @@ impl Problem {
                 &mut cluster,
                 &node.name,
                 [0, 1, 2].map(|at| (RESOURCES[at], 100 - room[at])),
-                Tenure::Batch,
+                LifetimeClass::Batch,
             );
         }
         cluster
@@ -84,7 +84,7 @@ impl Problem {
             let is_in_domain =
                 self.unit.affinity.required_topology.is_empty() || rack.is_none_or(|r| *r == own_rack);
             if is_in_domain
-                && member.template.admitted_by(node).is_ok()
+                && member.template.check_node(node).is_ok()
                 && (0..3).all(|at| needs[at] <= before[at])
             {
                 self.room[index] = [0, 1, 2].map(|at| before[at] - needs[at]);

@@ -30,7 +30,12 @@ pub(crate) fn racks() -> Cluster {
     )
 }
 
-pub(crate) fn occupy(cluster: &mut Cluster, node: &str, requests: impl Into<Resources>, tenure: Tenure) {
+pub(crate) fn occupy(
+    cluster: &mut Cluster,
+    node: &str,
+    requests: impl Into<Resources>,
+    tenure: LifetimeClass,
+) {
     let (uid, requests) = (format!("on-{node}-{}", cluster.occupants().count()).into(), requests.into());
     cluster.apply(Change::Occupant(Occupant {
         uid,
@@ -42,7 +47,7 @@ pub(crate) fn occupy(cluster: &mut Cluster, node: &str, requests: impl Into<Reso
 }
 
 /// A running pod of the namespace with no name, which takes so many `gpu`.
-pub(crate) fn run(cluster: &mut Cluster, uid: &str, node: &str, gpus: i64, profile: Profile) {
+pub(crate) fn run(cluster: &mut Cluster, uid: &str, node: &str, gpus: i64, profile: PodInfo) {
     let (requests, pod) = ([("gpu", gpus)].into(), Some(profile.into()));
     cluster.apply(Change::Occupant(Occupant {
         uid: uid.into(),
@@ -62,9 +67,9 @@ pub(crate) fn pods_of(app: &str) -> PodSelector {
     PodSelector { labels, namespaces: vec!["".into()], namespace_selector: None }
 }
 
-pub(crate) fn with_term(app: &str, topology_key: &str, bond: Bond) -> Arc<Presence> {
+pub(crate) fn with_term(app: &str, topology_key: &str, bond: AffinityKind) -> Arc<PodConstraints> {
     let terms = vec![PodTerm { pods: pods_of(app), topology_key: topology_key.into(), bond }];
-    Arc::new(Presence { terms, ..Presence::default() })
+    Arc::new(PodConstraints { terms, ..PodConstraints::default() })
 }
 
 pub(crate) fn within(keys: &[&str]) -> Affinity {
@@ -72,7 +77,7 @@ pub(crate) fn within(keys: &[&str]) -> Affinity {
 }
 
 /// A gang that needs all of its members.
-pub(crate) fn unit(templates: impl IntoIterator<Item = Template>) -> Unit {
+pub(crate) fn unit(templates: impl IntoIterator<Item = SchedulingSpec>) -> Unit {
     let member = |(index, template): (usize, _)| Member {
         uid: index.to_string().into(),
         template: Arc::new(template),
@@ -82,8 +87,8 @@ pub(crate) fn unit(templates: impl IntoIterator<Item = Template>) -> Unit {
     Unit { key: "group/ns/g".into(), needed: members.len().into(), members, ..Unit::default() }
 }
 
-pub(crate) fn asking(requests: impl Into<Resources>) -> Template {
-    Template { requests: requests.into(), ..Template::default() }
+pub(crate) fn asking(requests: impl Into<Resources>) -> SchedulingSpec {
+    SchedulingSpec { requests: requests.into(), ..SchedulingSpec::default() }
 }
 
 pub(crate) fn gang(pods: usize, request: (&str, i64), topology: &[&str]) -> Unit {

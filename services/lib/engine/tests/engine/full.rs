@@ -13,7 +13,7 @@ fn engine() -> Engine {
 }
 
 /// Each node has 8 GPUs, taken by pods of this size and of priority 0.
-fn full(nodes: usize, gpus: i64, profile: Profile) -> Cluster {
+fn full(nodes: usize, gpus: i64, profile: PodInfo) -> Cluster {
     let mut cluster =
         cluster((0..nodes).map(|n| node(&format!("n{n}"), &format!("host=n{n}"), [("gpu", 8)])));
     for (n, index) in (0..nodes).flat_map(|n| (0..8 / gpus).map(move |index| (n, index))) {
@@ -28,7 +28,7 @@ fn urgent(unit: Unit) -> Unit {
 
 fn with_claims(mut unit: Unit) -> Unit {
     for member in &mut unit.members {
-        let wanted = Wanted { provision_on: Some(Vec::new()), ..Wanted::default() };
+        let wanted = ClaimRequest { provision_on: Some(Vec::new()), ..ClaimRequest::default() };
         let mount = Mount { claim: member.uid.clone(), ..Mount::default() };
         member.claims = vec![Claim { mount, wanted: Some(wanted.into()), ..Claim::default() }];
     }
@@ -38,7 +38,7 @@ fn with_claims(mut unit: Unit) -> Unit {
 #[test]
 fn a_second_search_for_victims_looks_only_at_what_has_changed() {
     let (mut cluster, mut engine) =
-        (full(300, 1, Profile { labels: app("v"), ..Profile::default() }), engine());
+        (full(300, 1, PodInfo { labels: app("v"), ..PodInfo::default() }), engine());
     let pod = urgent(gang(1, ("gpu", 2), &[]));
     let mut search =
         |cluster: &mut Cluster| (engine.place(&pod, vec![], cluster).is_ok(), engine.last_work().steps);
@@ -58,7 +58,7 @@ fn a_kept_table_of_costs_gives_as_cheap_a_plan_as_a_new_engine() {
     let mut plans = 0;
     for seed in 0..10 {
         let (rng, mut cluster, mut kept) =
-            (&mut Rng::with_seed(seed), full(12, 8, Profile::default()), engine());
+            (&mut Rng::with_seed(seed), full(12, 8, PodInfo::default()), engine());
         for _ in 0..100 {
             let (n, name) = (rng.usize(..12), ["a", "b", "c"][rng.usize(..3)]);
             match rng.u8(..6) {
@@ -74,7 +74,7 @@ fn a_kept_table_of_costs_gives_as_cheap_a_plan_as_a_new_engine() {
                     for index in 0..2 {
                         let gang = if rng.u8(..3) == 0 { name.into() } else { Name::default() };
                         let priority = [0, 5, 20][rng.usize(..3)];
-                        let profile = Profile { labels: app(name), gang, priority, ..Profile::default() };
+                        let profile = PodInfo { labels: app(name), gang, priority, ..PodInfo::default() };
                         run(&mut cluster, &format!("v{n}-{index}"), &format!("n{n}"), 4, profile);
                     }
                 }
@@ -82,8 +82,10 @@ fn a_kept_table_of_costs_gives_as_cheap_a_plan_as_a_new_engine() {
             let pod = urgent(gang(1, ("gpu", [4, 8][rng.usize(..2)]), &[]));
             let [by_kept, by_new] = [&mut kept, &mut engine()].map(|engine| {
                 let victims = engine.place(&pod, vec![], &mut cluster).ok()?.victims;
-                let priority =
-                    victims.iter().map(|uid| pod.outranks(cluster.occupant(uid).unwrap(), &cluster)).max();
+                let priority = victims
+                    .iter()
+                    .map(|uid| pod.victim_priority(cluster.occupant(uid).unwrap(), &cluster))
+                    .max();
                 Some((priority, victims.len()))
             });
             assert_eq!(by_kept, by_new, "seed {seed}");
@@ -95,7 +97,7 @@ fn a_kept_table_of_costs_gives_as_cheap_a_plan_as_a_new_engine() {
 
 #[test]
 fn members_whose_claims_mean_the_same_are_alike() {
-    let mut cluster = full(200, 4, Profile::default());
+    let mut cluster = full(200, 4, PodInfo::default());
     let plain = urgent(gang(100, ("gpu", 8), &[]));
     let [without, with] = [plain.clone(), with_claims(plain)].map(|unit| {
         let mut engine = engine();
@@ -106,13 +108,13 @@ fn members_whose_claims_mean_the_same_are_alike() {
 
     // As runs of one, they would be more than a plan of reservations can hold.
     let starving = Unit { is_starving: true, ..with_claims(gang(1000, ("gpu", 8), &[])) };
-    let wait = engine().place(&starving, vec![], &mut full(1100, 8, Profile::default())).unwrap_err();
+    let wait = engine().place(&starving, vec![], &mut full(1100, 8, PodInfo::default())).unwrap_err();
     assert_eq!(wait.reserve.len(), 1000);
 }
 
 #[test]
 fn a_large_victim_gang_is_not_tried_out_for_every_domain() {
-    let mut cluster = full(500, 2, Profile { gang: "victim".into(), ..Profile::default() });
+    let mut cluster = full(500, 2, PodInfo { gang: "victim".into(), ..PodInfo::default() });
     cluster.apply(Change::Gang("victim".into(), Some(Gang { quorum: 2000.into(), priority: 0 })));
     let mut engine = engine();
     let place = engine.place(&urgent(gang(2, ("gpu", 4), &["host"])), vec![], &mut cluster).unwrap();
@@ -122,7 +124,7 @@ fn a_large_victim_gang_is_not_tried_out_for_every_domain() {
 
 #[test]
 fn a_search_that_is_cut_off_says_so() {
-    let (mut cluster, mut engine) = (full(100, 1, Profile::default()), engine());
+    let (mut cluster, mut engine) = (full(100, 1, PodInfo::default()), engine());
     let unit = urgent(gang(50, ("gpu", 8), &[]));
     engine.set_max_steps(Some(1000));
     let wait = engine.place(&unit, vec![], &mut cluster).unwrap_err();
@@ -139,10 +141,10 @@ fn a_search_that_is_cut_off_says_so() {
 fn a_victim_gangs_other_nodes_are_no_candidates_outside_the_domain() {
     let mut cluster = racks();
     for (uid, node) in [("x", "a1"), ("y", "b1")] {
-        run(&mut cluster, uid, node, 8, Profile { gang: "victim".into(), ..Profile::default() });
+        run(&mut cluster, uid, node, 8, PodInfo { gang: "victim".into(), ..PodInfo::default() });
     }
     for node in ["a2", "a3", "b2"] {
-        run(&mut cluster, node, node, 8, Profile { priority: 5, ..Profile::default() });
+        run(&mut cluster, node, node, 8, PodInfo { priority: 5, ..PodInfo::default() });
     }
     cluster.apply(Change::Gang("victim".into(), Some(Gang { quorum: 2.into(), priority: 0 })));
     let nodes = place(&urgent(gang(2, ("gpu", 8), &["rack"])), &cluster).unwrap();
@@ -189,7 +191,12 @@ fn rules_and_preferences_choose_the_node_that_scoring_every_node_does() {
             let term = |rng: &mut Rng| PodTerm {
                 pods: pods_of(apps[rng.usize(..2)]),
                 topology_key: KEYS[rng.usize(..3)].into(),
-                bond: [Bond::Together, Bond::Apart, Bond::Preferred(7), Bond::Preferred(-3)][rng.usize(..4)],
+                bond: [
+                    AffinityKind::Together,
+                    AffinityKind::Apart,
+                    AffinityKind::Preferred(7),
+                    AffinityKind::Preferred(-3),
+                ][rng.usize(..4)],
             };
             let spread = |rng: &mut Rng| Spread {
                 pods: pods_of(apps[rng.usize(..2)]),
@@ -201,9 +208,9 @@ fn rules_and_preferences_choose_the_node_that_scoring_every_node_does() {
                 honours_taints: false,
             };
             let terms = (0..rng.u8(..3) / 2).map(|_| term(rng)).collect();
-            let presence = Arc::new(Presence { terms, ..Presence::default() });
+            let presence = Arc::new(PodConstraints { terms, ..PodConstraints::default() });
             let spread = (0..rng.u8(..3)).map(|_| spread(rng)).collect();
-            let mut pod = unit([Template { presence, spread, ..asking([("cpu", rng.i64(1..3))]) }]);
+            let mut pod = unit([SchedulingSpec { presence, spread, ..asking([("cpu", rng.i64(1..3))]) }]);
             (pod.members[0].uid, pod.members[0].labels) =
                 (step.to_string().into(), app(apps[rng.usize(..2)]));
 
@@ -222,9 +229,13 @@ fn rules_and_preferences_choose_the_node_that_scoring_every_node_does() {
 #[test]
 fn a_label_that_no_rule_reads_leaves_the_counts_as_they_are() {
     let (mut cluster, counter) = (racks(), &mut Counter::default());
-    let pod = unit([Template { presence: with_term("web", "rack", Bond::Apart), ..Template::default() }]);
-    let mut table =
-        |cluster: &Cluster| Needs::new(&"".into(), &pod.members[0], cluster, counter).domains().remove(0);
+    let pod = unit([SchedulingSpec {
+        presence: with_term("web", "rack", AffinityKind::Apart),
+        ..SchedulingSpec::default()
+    }]);
+    let mut table = |cluster: &Cluster| {
+        FilterState::new(&"".into(), &pod.members[0], cluster, counter).domains().remove(0)
+    };
     let first = table(&cluster);
     for (labels, is_kept) in [("rack=a,host=a1,revision=2", true), ("rack=b,host=a1", false)] {
         cluster.apply(Change::Node(node("a1", labels, [("gpu", 8)]).into()));

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use ullage_engine::{Load, Policy, Strategy};
-use ullage_model::{Change, Name, Node, Occupant, Report, Template, resources::*};
+use ullage_model::{Change, Name, Node, Occupant, Report, SchedulingSpec, resources::*};
 
 #[derive(Clone, Default)]
 pub(crate) struct Oracle {
@@ -28,7 +28,7 @@ impl Oracle {
         }
     }
 
-    pub(crate) fn hold(&mut self, uid: &str, node: &Name, template: &Template) {
+    pub(crate) fn hold(&mut self, uid: &str, node: &Name, template: &SchedulingSpec) {
         let requests = template.requests.clone();
         self.apply(Change::Occupant(Occupant {
             uid: uid.into(),
@@ -39,7 +39,7 @@ impl Oracle {
     }
 
     /// What the node offers, and what would be taken with the pod on it.
-    pub(crate) fn load(&self, node: &Node, template: &Template, resource: &str) -> (i64, i64) {
+    pub(crate) fn load(&self, node: &Node, template: &SchedulingSpec, resource: &str) -> (i64, i64) {
         let reported = self.reports.get(&node.name).and_then(|report| report.allocatable.get(resource));
         let pods = self.pods.get(&node.name).into_iter().flatten().map(|pod| &pod.requests);
         let taken = pods.chain([&template.requests]).filter_map(|requests| requests.get(resource)).sum();
@@ -47,8 +47,8 @@ impl Oracle {
     }
 
     /// The node's score, if the pod fits.
-    pub(crate) fn score(&self, node: &Node, template: &Template, strategy: Strategy) -> Option<u32> {
-        template.admitted_by(node).ok()?;
+    pub(crate) fn score(&self, node: &Node, template: &SchedulingSpec, strategy: Strategy) -> Option<u32> {
+        template.check_node(node).ok()?;
         let mut loads = template.requests.iter().map(|(resource, _)| self.load(node, template, resource));
         if loads.any(|(offered, taken)| taken > offered) {
             return None;
@@ -67,7 +67,7 @@ impl Oracle {
     /// The best score, and a node that has it, among the nodes that `allowed` accepts.
     pub(crate) fn best(
         &self,
-        template: &Template,
+        template: &SchedulingSpec,
         strategy: Strategy,
         allowed: impl Fn(&Node) -> bool,
     ) -> Option<(u32, Name)> {

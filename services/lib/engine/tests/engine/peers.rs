@@ -21,8 +21,8 @@ fn spread(app: &str, key: &str, is_required: bool) -> Spread {
     }
 }
 
-fn replicas(count: usize, template: Template) -> Unit {
-    let mut unit = unit(vec![Template { requests: [("gpu", 1)].into(), ..template }; count]);
+fn replicas(count: usize, template: SchedulingSpec) -> Unit {
+    let mut unit = unit(vec![SchedulingSpec { requests: [("gpu", 1)].into(), ..template }; count]);
     unit.members.iter_mut().for_each(|member| member.labels = app("web"));
     unit
 }
@@ -31,25 +31,33 @@ fn replicas(count: usize, template: Template) -> Unit {
 fn members_keep_to_their_rules_about_each_other() {
     let port = HostPort { ip: "".into(), protocol: "TCP".into(), port: 80 };
     for presence in [
-        with_term("web", "host", Bond::Apart),
-        Arc::new(Presence { ports: vec![port], ..Presence::default() }),
+        with_term("web", "host", AffinityKind::Apart),
+        Arc::new(PodConstraints { ports: vec![port], ..PodConstraints::default() }),
     ] {
         let apart = |count| {
-            place(&replicas(count, Template { presence: presence.clone(), ..Template::default() }), &racks())
+            place(
+                &replicas(count, SchedulingSpec { presence: presence.clone(), ..SchedulingSpec::default() }),
+                &racks(),
+            )
         };
         assert_eq!(apart(5).unwrap(), ["a1", "a2", "a3", "b1", "b2"]);
         assert!(apart(6).unwrap_err().message.contains("room for 5 of the 6"));
     }
     for is_required in [true, false] {
-        let even =
-            replicas(6, Template { spread: vec![spread("web", "rack", is_required)], ..Template::default() });
+        let even = replicas(
+            6,
+            SchedulingSpec { spread: vec![spread("web", "rack", is_required)], ..SchedulingSpec::default() },
+        );
         assert_eq!(place(&even, &racks()).unwrap().iter().filter(|node| node.starts_with('a')).count(), 3);
     }
 }
 
 #[test]
 fn a_worker_that_must_be_with_its_launcher_waits_for_its_seat() {
-    let worker = Template { presence: with_term("launcher", "host", Bond::Together), ..asking([("gpu", 4)]) };
+    let worker = SchedulingSpec {
+        presence: with_term("launcher", "host", AffinityKind::Together),
+        ..asking([("gpu", 4)])
+    };
     let mut unit = unit([worker, asking([("gpu", 1)])]);
     unit.members[1].labels = app("launcher");
     assert_eq!(place(&unit, &racks()).unwrap(), ["a1", "a1"]);
@@ -58,11 +66,14 @@ fn a_worker_that_must_be_with_its_launcher_waits_for_its_seat() {
 #[test]
 fn preferences_hold_both_ways() {
     let mut cluster = racks();
-    run(&mut cluster, "db", "b2", 0, Profile { labels: app("db"), ..Profile::default() });
+    run(&mut cluster, "db", "b2", 0, PodInfo { labels: app("db"), ..PodInfo::default() });
     let liking = |weight| {
         replicas(
             1,
-            Template { presence: with_term("db", "rack", Bond::Preferred(weight)), ..Template::default() },
+            SchedulingSpec {
+                presence: with_term("db", "rack", AffinityKind::Preferred(weight)),
+                ..SchedulingSpec::default()
+            },
         )
     };
     assert_eq!(place(&liking(1), &cluster).unwrap(), ["b1"]);
@@ -71,7 +82,7 @@ fn preferences_hold_both_ways() {
         "shy",
         "b1",
         0,
-        Profile { presence: with_term("web", "host", Bond::Preferred(-9)), ..Profile::default() },
+        PodInfo { presence: with_term("web", "host", AffinityKind::Preferred(-9)), ..PodInfo::default() },
     );
     assert_eq!(place(&liking(1), &cluster).unwrap(), ["b2"]);
     assert_eq!(place(&liking(-1), &cluster).unwrap(), ["a1"]);
@@ -89,8 +100,10 @@ fn each_member_gets_a_local_volume_of_its_own() {
     let claiming = |count| {
         let mut unit = gang(count, ("gpu", 1), &[]);
         for member in &mut unit.members {
-            let wanted =
-                Wanted { shape: VolumeShape { bytes: 2, ..VolumeShape::default() }, ..Wanted::default() };
+            let wanted = ClaimRequest {
+                shape: VolumeShape { bytes: 2, ..VolumeShape::default() },
+                ..ClaimRequest::default()
+            };
             let mount = Mount { claim: member.uid.clone(), ..Mount::default() };
             member.claims = vec![Claim { mount, wanted: Some(wanted.into()), ..Claim::default() }];
         }
@@ -114,7 +127,8 @@ fn counts_that_are_kept_by_deltas_equal_those_made_afresh() {
             (&mut Rng::with_seed(seed), Cluster::default(), Counter::default());
         let pick = |rng: &mut Rng, names: [&'static str; 2]| names[rng.usize(..2)];
         let presence = |rng: &mut Rng| {
-            let bond = [Bond::Together, Bond::Apart, Bond::Preferred(3)][rng.usize(..3)];
+            let bond =
+                [AffinityKind::Together, AffinityKind::Apart, AffinityKind::Preferred(3)][rng.usize(..3)];
             let mut presence = with_term(pick(rng, ["web", "db"]), pick(rng, ["rack", "host"]), bond);
             let by_team = LabelSelector(vec![Requirement::one_of("app", ["team"])]);
             Arc::make_mut(&mut presence).terms[0].pods.namespace_selector = Some(by_team);
@@ -136,23 +150,24 @@ fn counts_that_are_kept_by_deltas_equal_those_made_afresh() {
                 4..10 => _ = cluster.take(&uid),
                 _ => {
                     let (labels, namespace) = (app(pick(rng, ["web", "db"])), pick(rng, ["", "ns"]).into());
-                    let profile = Profile {
+                    let profile = PodInfo {
                         labels,
                         namespace,
                         is_leaving: rng.bool(),
                         presence: presence(rng),
-                        ..Profile::default()
+                        ..PodInfo::default()
                     };
                     run(&mut cluster, &uid, &name, 0, profile);
                 }
             }
             let spread = Vec::from_iter(rng.bool().then(|| spread("web", "rack", rng.bool())));
             let member =
-                &replicas(1, Template { presence: presence(rng), spread, ..Template::default() }).members[0];
+                &replicas(1, SchedulingSpec { presence: presence(rng), spread, ..SchedulingSpec::default() })
+                    .members[0];
             let [by_deltas, afresh] = [&mut kept, &mut Counter::default()].map(|counter| {
                 let (needs, leanings) = (
-                    Needs::new(&"".into(), member, &cluster, counter),
-                    Leanings::new(&"".into(), member, &cluster, counter),
+                    FilterState::new(&"".into(), member, &cluster, counter),
+                    PreferenceScores::new(&"".into(), member, &cluster, counter),
                 );
                 Vec::from_iter(cluster.nodes().map(|(id, _)| {
                     (needs.check(id, &cluster).err(), leanings.affinity(id), leanings.crowding(id))
@@ -168,18 +183,21 @@ fn counts_that_are_kept_by_deltas_equal_those_made_afresh() {
 #[test]
 fn a_nominated_pod_rules_others_out_of_its_whole_domain_but_never_in() {
     let mut cluster = racks();
-    let mut preemptor =
-        replicas(1, Template { presence: with_term("m", "rack", Bond::Apart), ..Template::default() });
+    let mut preemptor = replicas(
+        1,
+        SchedulingSpec { presence: with_term("m", "rack", AffinityKind::Apart), ..SchedulingSpec::default() },
+    );
     (preemptor.key, preemptor.priority) = ("pod/p".into(), 10);
-    let hold = preemptor.hold(&preemptor.members[0], "a1".into(), Grant::default());
-    cluster.apply(Change::Occupant(preemptor.reservation(Purpose::Preempting).stand_in(hold)));
+    let hold = preemptor.assumed_pod(&preemptor.members[0], "a1".into(), Allocation::default());
+    cluster.apply(Change::Occupant(preemptor.reservation(Purpose::Preempting).nominated_pod(hold)));
 
     let mut replacements = gang(2, ("gpu", 8), &[]);
     replacements.members.iter_mut().for_each(|member| member.labels = app("m"));
     assert_eq!(place(&replacements, &cluster).unwrap(), ["b1", "b2"]);
-    let beside = |bond| unit([Template { presence: with_term("web", "rack", bond), ..asking([("gpu", 1)]) }]);
-    assert!(place(&beside(Bond::Apart), &cluster).unwrap()[0].starts_with('b'));
-    assert!(place(&beside(Bond::Together), &cluster).is_err());
+    let beside =
+        |bond| unit([SchedulingSpec { presence: with_term("web", "rack", bond), ..asking([("gpu", 1)]) }]);
+    assert!(place(&beside(AffinityKind::Apart), &cluster).unwrap()[0].starts_with('b'));
+    assert!(place(&beside(AffinityKind::Together), &cluster).is_err());
 
     let mut three = gang(3, ("gpu", 8), &[]);
     three.members.iter_mut().for_each(|member| member.labels = app("m"));

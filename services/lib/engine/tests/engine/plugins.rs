@@ -53,9 +53,9 @@ fn daemon_pods_keep_the_nodes_that_they_are_pinned_to() {
         (&[(false, Some("n1")), (true, Some("n3"))], "n1 n2 n3"),
         (&[(true, None)], "n1 n2 n3"),
     ] {
-        let pinned = |pin: Option<&str>| Template {
+        let pinned = |pin: Option<&str>| SchedulingSpec {
             node_affinity: pin.map(|node| selector("metadata.name", node)),
-            ..Template::default()
+            ..SchedulingSpec::default()
         };
         let mut unit = unit(pods.iter().map(|pod| pinned(pod.1)));
         unit.members.iter_mut().zip(pods).for_each(|(member, pod)| member.is_daemon = pod.0);
@@ -66,7 +66,8 @@ fn daemon_pods_keep_the_nodes_that_they_are_pinned_to() {
 #[test]
 fn pods_that_all_select_virtual_nodes_keep_those() {
     let cluster = labelled(&["type=virtual-kubelet", "kind=serverless"]);
-    let selecting = |labels| Template { node_selector: node("", labels, []).labels, ..Template::default() };
+    let selecting =
+        |labels| SchedulingSpec { node_selector: node("", labels, []).labels, ..SchedulingSpec::default() };
     let (plain, choosy) = (selecting(""), selecting("type=virtual-kubelet"));
     assert_eq!(sets(&unit([plain.clone()]), &cluster), ["n1 n2"]);
     assert_eq!(sets(&unit([choosy.clone()]), &cluster), ["n1"]);
@@ -134,7 +135,7 @@ fn sort_rules_order_domains() {
         }
     }
     let mut busy = three_domains();
-    occupy(&mut busy, "d3", [(GPU, 6)], Tenure::Batch);
+    occupy(&mut busy, "d3", [(GPU, 6)], LifetimeClass::Batch);
     assert_eq!(order(&sorted(("cpu", 1), &[rule(Gpu, Available, true)]), &busy), ["d2", "d3", "d1"]);
     assert_eq!(order(&sorted(("cpu", 1), &[rule(Gpu, Capacity, true)]), &busy), ["d3", "d2", "d1"]);
 }
@@ -153,7 +154,7 @@ fn a_domain_whose_free_sums_are_too_small_is_pruned() {
         }
     }
     let mut busy = three_domains();
-    occupy(&mut busy, "d3", [(GPU, 11)], Tenure::Batch);
+    occupy(&mut busy, "d3", [(GPU, 11)], LifetimeClass::Batch);
     assert_eq!(order(&sorted((GPU, 2), &by_gpus), &busy), ["d2"]);
 }
 

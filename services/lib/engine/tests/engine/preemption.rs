@@ -19,7 +19,7 @@ fn with(nodes: &[&str], pods: &[Running], gangs: &[(&str, usize)]) -> Cluster {
             uid,
             node,
             gpus,
-            Profile { priority, gang, is_head, labels, is_leaving, ..Profile::default() },
+            PodInfo { priority, gang, is_head, labels, is_leaving, ..PodInfo::default() },
         );
     }
     for &(key, minimum) in gangs {
@@ -111,7 +111,10 @@ fn a_gang_gives_up_its_surplus_and_then_goes_whole_with_its_head_last() {
 fn a_pod_that_only_stands_in_the_way_is_a_victim_too() {
     let cluster = with(&["a1"], &[("p", "a1", 1, 0), ("q", "a1", 1, 0), ("r", "a1", 6, 0)], &[]);
     let shy = |gpus| {
-        urgent(unit([Template { presence: with_term("p", "host", Bond::Apart), ..asking([("gpu", gpus)]) }]))
+        urgent(unit([SchedulingSpec {
+            presence: with_term("p", "host", AffinityKind::Apart),
+            ..asking([("gpu", gpus)])
+        }]))
     };
     assert_eq!([1, 7].map(|gpus| victims(&shy(gpus), &cluster)), ["p", "p r"]);
 }

@@ -4,7 +4,7 @@ use ullage_model::*;
 
 use crate::fixtures::*;
 
-fn described(rooms: &[Room]) -> Vec<String> {
+fn described(rooms: &[NodeResources]) -> Vec<String> {
     rooms.iter().map(|room| format!("{}: {}", room.node, room.resources)).collect()
 }
 
@@ -18,8 +18,9 @@ fn kept_while_waiting(unit: Unit, cluster: &Cluster) -> Vec<String> {
 }
 
 fn reserve(cluster: &mut Cluster, unit: &str, purpose: Purpose, nodes: &[&str]) {
-    let rooms =
-        Vec::from_iter(nodes.iter().map(|&node| Room { node: node.into(), resources: [("gpu", 8)].into() }));
+    let rooms = Vec::from_iter(
+        nodes.iter().map(|&node| NodeResources { node: node.into(), resources: [("gpu", 8)].into() }),
+    );
     let reservation = Reservation { unit: unit.into(), priority: 0, purpose };
     reservation.occupants(&rooms).for_each(|occupant| _ = cluster.apply(Change::Occupant(occupant)));
 }
@@ -69,7 +70,7 @@ fn tainted_nodes_count_for_the_rest_only_if_they_have_a_device_that_it_names() {
 fn a_starving_gang_keeps_what_is_free_and_what_is_nearest_to_it() {
     let mut cluster = racks();
     for (node, gpus) in [("a1", 8), ("a2", 2), ("a3", 6), ("b1", 8), ("b2", 5)] {
-        occupy(&mut cluster, node, [("gpu", gpus)], Tenure::Batch);
+        occupy(&mut cluster, node, [("gpu", gpus)], LifetimeClass::Batch);
     }
     assert_eq!(kept_while_waiting(gang(2, ("gpu", 8), &[]), &cluster), ["a2: gpu 8", "b2: gpu 8"]);
     assert_eq!(kept_while_waiting(gang(2, ("gpu", 8), &["rack"]), &cluster), ["a2: gpu 8", "a3: gpu 8"]);
@@ -81,7 +82,13 @@ fn a_starving_gang_keeps_what_is_free_and_what_is_nearest_to_it() {
 #[test]
 fn nothing_is_kept_for_a_gang_that_could_never_fit_and_services_are_the_last_to_be_waited_for() {
     let mut cluster = racks();
-    let tenures = [Tenure::Resident, Tenure::Service, Tenure::Batch, Tenure::Batch, Tenure::Batch];
+    let tenures = [
+        LifetimeClass::Resident,
+        LifetimeClass::Service,
+        LifetimeClass::Batch,
+        LifetimeClass::Batch,
+        LifetimeClass::Batch,
+    ];
     for ((node, gpus), tenure) in
         [("a1", 1), ("a2", 1), ("a3", 8), ("b1", 8), ("b2", 8)].into_iter().zip(tenures)
     {
@@ -112,15 +119,15 @@ fn members_past_the_minimum_take_reserved_room_only_if_more_of_them_then_fit() {
     reserve(&mut cluster, "group/ns/big", Purpose::Starving, &["a1", "a2"]);
     assert_eq!(place(&elastic(0), &cluster).unwrap(), ["b1", "b2"]);
     assert_eq!(place(&elastic(1), &cluster).unwrap(), ["a1", "a2", "a3"]);
-    occupy(&mut cluster, "a3", [("gpu", 8)], Tenure::Batch);
+    occupy(&mut cluster, "a3", [("gpu", 8)], LifetimeClass::Batch);
     assert_eq!(place(&elastic(1), &cluster).unwrap(), ["b1", "b2"]);
 }
 
 #[test]
 fn a_starving_gang_does_not_wait_for_its_own_members() {
     let mut cluster = racks();
-    run(&mut cluster, "sibling", "b1", 8, Profile { gang: "group/ns/g".into(), ..Profile::default() });
-    run(&mut cluster, "other", "b2", 8, Profile::default());
+    run(&mut cluster, "sibling", "b1", 8, PodInfo { gang: "group/ns/g".into(), ..PodInfo::default() });
+    run(&mut cluster, "other", "b2", 8, PodInfo::default());
     let lacking = |pods| Unit { anchors: names(&["b1"]), ..gang(pods, ("gpu", 8), &["rack"]) };
     assert_eq!(kept_while_waiting(lacking(1), &cluster), ["b2: gpu 8"]);
     assert_eq!(kept_while_waiting(lacking(2), &cluster), [""; 0]);
@@ -130,8 +137,8 @@ fn a_starving_gang_does_not_wait_for_its_own_members() {
 fn a_domain_whose_free_room_is_in_crumbs_is_the_last_resort_for_late_members() {
     let nodes = ["a1", "a2", "a3", "a4", "a5", "b1", "b2", "b3"];
     let mut cluster = cluster(nodes.map(|name| node(name, &format!("rack={}", &name[..1]), [("gpu", 8)])));
-    nodes[..5].iter().for_each(|node| occupy(&mut cluster, node, [("gpu", 4)], Tenure::Batch));
+    nodes[..5].iter().for_each(|node| occupy(&mut cluster, node, [("gpu", 4)], LifetimeClass::Batch));
     assert_eq!(place(&spark(17), &cluster).unwrap(), ["b1"]);
-    occupy(&mut cluster, "b1", [("gpu", 8)], Tenure::Batch);
+    occupy(&mut cluster, "b1", [("gpu", 8)], LifetimeClass::Batch);
     assert_eq!(place(&spark(17), &cluster).unwrap(), ["a1"]);
 }

@@ -19,12 +19,14 @@ fn a_soft_taint_outweighs_a_preference_which_outweighs_room_unless_the_weights_s
     let sized = |name, labels| node(name, labels, [("cpu", 8), ("memory", 8)]);
     let tainted = Node { taints: vec![taint(TaintEffect::PreferNoSchedule)], ..sized("tainted", "disk=ssd") };
     let mut cluster = cluster([sized("empty", ""), sized("busy", "disk=ssd"), tainted]);
-    occupy(&mut cluster, "busy", [("cpu", 6), ("memory", 6)], Tenure::Batch);
+    occupy(&mut cluster, "busy", [("cpu", 6), ("memory", 6)], LifetimeClass::Batch);
     // A heavier term that no node matches does not water down the one that some do.
     let preferred_nodes =
         [(1, "ssd"), (100, "nvme")].map(|(weight, disk)| (weight, selector("disk", disk).terms.remove(0)));
-    let pod =
-        unit([Template { preferred_nodes: preferred_nodes.into(), ..asking([("cpu", 1), ("memory", 1)]) }]);
+    let pod = unit([SchedulingSpec {
+        preferred_nodes: preferred_nodes.into(),
+        ..asking([("cpu", 1), ("memory", 1)])
+    }]);
     for (weights, want) in
         [(json!({}), "busy"), (json!({"taints": 0}), "tainted"), (json!({"allocation": 9}), "empty")]
     {
@@ -40,7 +42,8 @@ fn a_soft_taint_outweighs_a_preference_which_outweighs_room_unless_the_weights_s
 fn a_reported_taint_is_for_its_level_alone_and_a_ranking_follows_it() {
     let (mut cluster, mut engine) = (cluster([node("n", "", [])]), Engine::new(Strategy::Spread, in_tree()));
     let mut fits = |cluster: &mut Cluster, level: &str, tolerations| {
-        let pod = unit([Template { qos_level: level.into(), tolerations, ..Template::default() }]);
+        let pod =
+            unit([SchedulingSpec { qos_level: level.into(), tolerations, ..SchedulingSpec::default() }]);
         let outcome = engine.place(&pod, vec![], cluster);
         cluster.take("0");
         outcome.is_ok()
@@ -74,7 +77,7 @@ fn properties_filter_and_score_and_a_missing_one_follows_its_rule() {
         let filters = Vec::from_iter(named(filter).map(|it| serde_json::from_value(it).unwrap()));
         let scores = Vec::from_iter(named(score).map(|it| serde_json::from_value(it).unwrap()));
         let engine = Engine::new(Policy { filters, scores, ..Strategy::Spread.into() }, in_tree());
-        decide_by(engine, &unit([Template::default()]), vec![], &cluster)
+        decide_by(engine, &unit([SchedulingSpec::default()]), vec![], &cluster)
             .map_or_else(|wait| wait.message, |it| nodes_of(it)[0].to_string())
     };
     for (filter, score, want) in [

@@ -1,7 +1,9 @@
 //! A pod's affinity, topology spread and host ports.
 
 use serde::Deserialize;
-use ullage_model::{Bond, HostPort, LabelSelector, Labels, Name, PodSelector, PodTerm, Requirement, Spread};
+use ullage_model::{
+    AffinityKind, HostPort, LabelSelector, Labels, Name, PodSelector, PodTerm, Requirement, Spread,
+};
 
 use crate::raw::{RawLabelSelector, Selector, Term, fields};
 
@@ -58,14 +60,15 @@ fields! {
 impl Affinity {
     pub(super) fn pod_terms(&self, namespace: &str) -> Vec<PodTerm> {
         let mut terms = Vec::new();
-        for (affinity, bond, sign) in
-            [(&self.pod_affinity, Bond::Together, 1), (&self.pod_anti_affinity, Bond::Apart, -1)]
-        {
+        for (affinity, bond, sign) in [
+            (&self.pod_affinity, AffinityKind::Together, 1),
+            (&self.pod_anti_affinity, AffinityKind::Apart, -1),
+        ] {
             let required = affinity.required.iter().map(|term| (term, bond));
             let preferred = affinity
                 .preferred
                 .iter()
-                .map(|it| (&it.pod_affinity_term, Bond::Preferred(it.weight.saturating_mul(sign))));
+                .map(|it| (&it.pod_affinity_term, AffinityKind::Preferred(it.weight.saturating_mul(sign))));
             terms.extend(required.chain(preferred).map(|(term, bond)| term.model(namespace, bond)));
         }
         terms
@@ -74,7 +77,7 @@ impl Affinity {
 
 impl RawTerm {
     /// The API server has already put `matchLabelKeys` and `mismatchLabelKeys` into the selector.
-    fn model(&self, namespace: &str, bond: Bond) -> PodTerm {
+    fn model(&self, namespace: &str, bond: AffinityKind) -> PodTerm {
         let is_own = self.namespaces.is_empty() && self.namespace_selector.is_none();
         let pods = PodSelector {
             labels: self.label_selector.as_ref().map(RawLabelSelector::model),

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, de::IgnoredAny};
 use ullage_model::{
-    InitContainer, Labels, Name, PodRequests, Presence, Resources, Shared, Template, Toleration,
+    InitContainer, Labels, Name, PodConstraints, PodRequests, Resources, SchedulingSpec, Shared, Toleration,
 };
 
 use super::{
@@ -95,7 +95,7 @@ impl Container {
     }
 }
 
-pub(super) fn template(pod: &Raw, labels: &Labels) -> Template {
+pub(super) fn template(pod: &Raw, labels: &Labels) -> SchedulingSpec {
     let (spec, status) = (&pod.spec, &pod.status);
     let init = |container: &Container| {
         let sidecar = container.is_sidecar();
@@ -117,13 +117,13 @@ pub(super) fn template(pod: &Raw, labels: &Labels) -> Template {
     };
     let lasting =
         spec.init_containers.iter().filter(|container| container.is_sidecar()).chain(&spec.containers);
-    let presence = Presence {
+    let presence = PodConstraints {
         ports: lasting.flat_map(|container| &container.ports).filter_map(Port::model).collect(),
         terms: spec.affinity.pod_terms(namespace),
         alignment: numa::alignment(pod, parts),
     };
     let nodes = &spec.affinity.node_affinity;
-    Template {
+    SchedulingSpec {
         requests,
         node_selector: spec.node_selector.clone(),
         node_affinity: nodes.required.as_ref().map(Selector::model),

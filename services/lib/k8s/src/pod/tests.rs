@@ -33,7 +33,7 @@ fn a_template_has_the_whole_request_and_the_hard_constraints() {
         "tolerations": [{"key": "a", "operator": "Exists", "effect": "NoExecute"}, {"key": "b"}, {"operator": "Lt"}],
     }));
     let newer = Requirement { key: "gen".into(), operator: Operator::Gt, values: vec!["3".into()] };
-    let want = Template {
+    let want = SchedulingSpec {
         requests: [("cpu", 9000), ("memory", i64::MAX), ("pods", 1)].into(),
         node_selector: [("zone".into(), "a".into())].into(),
         node_affinity: Some(NodeSelector {
@@ -44,7 +44,7 @@ fn a_template_has_the_whole_request_and_the_hard_constraints() {
             Toleration { key: "b".into(), value: Some("".into()), effect: None },
         ],
         qos_level: "shared_cores".into(),
-        ..Template::default()
+        ..SchedulingSpec::default()
     };
     assert_eq!((pod.template, pod.obstacle), (want.into(), None));
 }
@@ -139,9 +139,9 @@ fn each_dialect_names_its_group() {
 #[test]
 fn a_pods_tenure_comes_from_its_owner_and_its_restart_policy() {
     for (owner, policy, want) in [
-        ("Job", "Never", Tenure::Batch),
-        ("ReplicaSet", "Always", Tenure::Service),
-        ("DaemonSet", "Always", Tenure::Resident),
+        ("Job", "Never", LifetimeClass::Batch),
+        ("ReplicaSet", "Always", LifetimeClass::Service),
+        ("DaemonSet", "Always", LifetimeClass::Resident),
     ] {
         let pod = decode(
             json!({"ownerReferences": [{"kind": owner}]}),

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use ullage_model::{Place, Placement, Room, Wait, WaitReason};
+use ullage_model::{NodeResources, Place, Placement, Wait, WaitReason};
 use ullage_proto::cache as pb;
 
 use super::{Malformed, Wire, wire};
 
 wire! { Place => pb::Place, convert { placements, reserve, victims } copy {} always {} }
 wire! { Placement => pb::Placement, convert { uid, node } copy {} always {} }
-wire! { Room => pb::Room, convert { node, resources } copy {} always {} }
+wire! { NodeResources => pb::Room, convert { node, resources } copy {} always {} }
 
 impl Wire for Wait {
     type Message = pb::Wait;

@@ -1,15 +1,15 @@
 //! Pods as their neighbours and preemption see them.
 
 use ullage_model::{
-    Alignment, Bond, Budget, Container, Gang, HostPort, NumaBinding, PodSelector, PodTerm, Presence, Profile,
-    Quorum, Resources, Spread,
+    AffinityKind, Alignment, Budget, Container, Gang, HostPort, NumaBinding, PodConstraints, PodInfo,
+    PodSelector, PodTerm, Quorum, Resources, Spread,
 };
 use ullage_proto::cache as pb;
 
 use super::{Malformed, Wire, or_default, unit::counts_to_wire, wire};
 
 wire! {
-    Profile => pb::Profile,
+    PodInfo => pb::Profile,
     convert { namespace, name, labels, gang, role }
     copy {
         priority as priority, created as created, is_leaving as leaving, is_head as head,
@@ -17,7 +17,7 @@ wire! {
     }
     always { presence }
 }
-wire! { Presence => pb::Presence, convert { ports, terms, alignment } copy {} always {} }
+wire! { PodConstraints => pb::Presence, convert { ports, terms, alignment } copy {} always {} }
 wire! { HostPort => pb::HostPort, convert { ip, protocol } copy { port as port } always {} }
 wire! { PodSelector => pb::PodSelector, convert { labels, namespaces, namespace_selector } copy {} always {} }
 wire! {
@@ -37,9 +37,9 @@ impl Wire for PodTerm {
 
     fn to_wire(&self) -> pb::PodTerm {
         let (required, weight) = match self.bond {
-            Bond::Together => (true, 1),
-            Bond::Apart => (true, -1),
-            Bond::Preferred(weight) => (false, weight),
+            AffinityKind::Together => (true, 1),
+            AffinityKind::Apart => (true, -1),
+            AffinityKind::Preferred(weight) => (false, weight),
         };
         pb::PodTerm {
             pods: Some(self.pods.to_wire()),
@@ -51,9 +51,9 @@ impl Wire for PodTerm {
 
     fn from_wire(term: pb::PodTerm) -> Result<Self, Malformed> {
         let bond = match (term.required, term.weight) {
-            (false, weight) => Bond::Preferred(weight),
-            (true, ..0) => Bond::Apart,
-            (true, _) => Bond::Together,
+            (false, weight) => AffinityKind::Preferred(weight),
+            (true, ..0) => AffinityKind::Apart,
+            (true, _) => AffinityKind::Together,
         };
         Ok(Self { pods: or_default(term.pods)?, topology_key: term.topology_key.into(), bond })
     }

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use ullage_model::{
-    Change, Labels, Node, Occupant, Profile, Purpose, Reservation, Resources, Shared, Taint, TaintEffect,
-    Tenure,
+    Change, Labels, LifetimeClass, Node, Occupant, PodInfo, Purpose, Reservation, Resources, Shared, Taint,
+    TaintEffect,
 };
 use ullage_proto::cache::{self as pb, change::Kind};
 
@@ -60,9 +60,9 @@ impl Wire for Occupant {
 
     fn to_wire(&self) -> pb::Occupant {
         let tenure = match self.tenure {
-            Tenure::Batch | Tenure::Reserved(_) => pb::Tenure::Unspecified,
-            Tenure::Service => pb::Tenure::Service,
-            Tenure::Resident => pb::Tenure::Resident,
+            LifetimeClass::Batch | LifetimeClass::Reserved(_) => pb::Tenure::Unspecified,
+            LifetimeClass::Service => pb::Tenure::Service,
+            LifetimeClass::Resident => pb::Tenure::Resident,
         };
         pb::Occupant {
             uid: self.uid.to_wire(),
@@ -79,13 +79,13 @@ impl Wire for Occupant {
 
     fn from_wire(occupant: pb::Occupant) -> Result<Self, Malformed> {
         let tenure = match (occupant.tenure(), occupant.reservation) {
-            (_, Some(reservation)) => Tenure::Reserved(Reservation::from_wire(reservation)?.into()),
-            (pb::Tenure::Unspecified, None) => Tenure::Batch,
-            (pb::Tenure::Service, None) => Tenure::Service,
-            (pb::Tenure::Resident, None) => Tenure::Resident,
+            (_, Some(reservation)) => LifetimeClass::Reserved(Reservation::from_wire(reservation)?.into()),
+            (pb::Tenure::Unspecified, None) => LifetimeClass::Batch,
+            (pb::Tenure::Service, None) => LifetimeClass::Service,
+            (pb::Tenure::Resident, None) => LifetimeClass::Resident,
         };
-        let shared = |pod: Profile| {
-            Profile { labels: pod.labels.shared(), presence: pod.presence.shared(), ..pod }.into()
+        let shared = |pod: PodInfo| {
+            PodInfo { labels: pod.labels.shared(), presence: pod.presence.shared(), ..pod }.into()
         };
         Ok(Self {
             uid: occupant.uid.into(),

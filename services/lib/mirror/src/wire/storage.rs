@@ -1,6 +1,6 @@
 //! Claims and volumes.
 
-use ullage_model::{Claim, Mount, Volume, VolumeShape, Wanted};
+use ullage_model::{Claim, ClaimRequest, Mount, Volume, VolumeShape};
 use ullage_proto::cache as pb;
 
 use super::{Malformed, Wire, or_default, wire};
@@ -15,7 +15,7 @@ wire! {
     always {}
 }
 
-impl Wire for Wanted {
+impl Wire for ClaimRequest {
     type Message = pb::Wanted;
 
     fn to_wire(&self) -> pb::Wanted {

@@ -1,7 +1,7 @@
 //! Templates and selectors.
 
 use ullage_model::{
-    LabelSelector, NodeSelector, NodeSelectorTerm, Operator, Requirement, Template, Toleration,
+    LabelSelector, NodeSelector, NodeSelectorTerm, Operator, Requirement, SchedulingSpec, Toleration,
 };
 use ullage_proto::cache as pb;
 
@@ -21,7 +21,7 @@ const OPERATORS: [(Operator, pb::Operator); 6] = [
 ];
 
 wire! {
-    Template => pb::Template,
+    SchedulingSpec => pb::Template,
     convert { requests, node_selector, node_affinity, tolerations, qos_level, preferred_nodes, spread }
     copy {}
     always { presence }

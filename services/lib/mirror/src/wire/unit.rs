@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, sync::Arc};
 use foldhash::{HashMap, HashMapExt};
 use prost::Message;
 use ullage_model::{
-    Affinity, Claim, Dimension, Labels, Member, Precedence, Preemption, Quorum, Shared, SortResource,
-    SortRule, Template, Unit, Wanted,
+    Affinity, Claim, ClaimRequest, Dimension, Labels, Member, Precedence, Preemption, Quorum, SchedulingSpec,
+    Shared, SortResource, SortRule, Unit,
 };
 use ullage_proto::cache as pb;
 
@@ -102,9 +102,9 @@ impl Wire for Unit {
             pb::Preemption::OfStaying => Preemption::OfStaying,
         };
         let shared = Arc::<Labels>::from_wire(unit.labels)?.shared();
-        let templates = Vec::<Arc<Template>>::from_wire(unit.templates)?;
+        let templates = Vec::<Arc<SchedulingSpec>>::from_wire(unit.templates)?;
         let templates = Vec::from_iter(templates.into_iter().map(Shared::shared));
-        let shared_wanted = Vec::<Arc<Wanted>>::from_wire(unit.shared_wanted)?;
+        let shared_wanted = Vec::<Arc<ClaimRequest>>::from_wire(unit.shared_wanted)?;
         let claim = |claim: pb::Claim| {
             let shared = claim.shared_wanted.map(|index| shared_wanted.get(index as usize).cloned());
             let mut claim = Claim::from_wire(claim)?;

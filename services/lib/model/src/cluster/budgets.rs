@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Budget, Name, PodSelector, Profile, SelectorIndex};
+use crate::{Budget, Name, PodInfo, PodSelector, SelectorIndex};
 
 #[derive(Debug, Default)]
 pub(super) struct Budgets {
@@ -47,7 +47,7 @@ impl Budgets {
         before
     }
 
-    pub(super) fn of<'a>(&'a self, pod: &'a Profile) -> impl Iterator<Item = (&'a Name, &'a Budget)> {
+    pub(super) fn of<'a>(&'a self, pod: &'a PodInfo) -> impl Iterator<Item = (&'a Name, &'a Budget)> {
         let candidates = self.index.candidates(&pod.namespace, &pod.labels).into_iter();
         candidates.filter_map(|key| self.all.get_key_value(key)).filter(|(key, budget)| {
             namespace_of(key) == pod.namespace && budget.selector.matches(&pod.labels)

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::{Cluster, NodeId, Occupant, Tenure, Version, budgets::selector_of};
-use crate::{Budget, Change, Name, PodSelector, Profile};
+use super::{Cluster, LifetimeClass, NodeId, Occupant, Version, budgets::selector_of};
+use crate::{Budget, Change, Name, PodInfo, PodSelector};
 
 /// Whoever has missed more changes than this looks at every node again.
 const JOURNAL_LEN: usize = 16_384;
@@ -61,7 +61,7 @@ impl Cluster {
                     for occupant in self.pods_near(selector) {
                         nodes.extend(self.id(&occupant.node));
                         // A gang may go whole, so one member's budget bears on the nodes of the others.
-                        gangs.extend(occupant.profile().map(|pod| &pod.gang));
+                        gangs.extend(occupant.pod_info().map(|pod| &pod.gang));
                     }
                 }
                 Eased::Covered(_) => {}
@@ -76,7 +76,7 @@ impl Cluster {
     /// There are none if it is terminating already.
     pub fn changes_of_evicting(&self, uid: &str) -> Vec<Change> {
         let Some(victim) = self.occupant(uid) else { return Vec::new() };
-        let Some(pod) = victim.profile().filter(|pod| !pod.is_leaving) else { return Vec::new() };
+        let Some(pod) = victim.pod_info().filter(|pod| !pod.is_leaving) else { return Vec::new() };
         let spend = |(key, budget): (&Name, &Budget)| {
             let allowed = budget.allowed.saturating_sub(1);
             Change::Budget(key.clone(), Some(Budget { allowed, ..budget.clone() }))
@@ -88,11 +88,11 @@ impl Cluster {
 
     /// The pod as terminating. It has its gang's priority, so that only a unit which could have evicted it counts on that.
     pub fn as_evicted(&self, victim: &Occupant) -> Occupant {
-        let evicted = |pod: &Profile| {
+        let evicted = |pod: &PodInfo| {
             let priority = self.gang(&pod.gang).map_or(pod.priority, |gang| gang.priority.max(pod.priority));
-            Profile { is_leaving: true, priority, ..pod.clone() }.into()
+            PodInfo { is_leaving: true, priority, ..pod.clone() }.into()
         };
-        Occupant { pod: victim.profile().map(evicted), ..victim.clone() }
+        Occupant { pod: victim.pod_info().map(evicted), ..victim.clone() }
     }
 
     pub(super) fn ease(&mut self, eased: Eased) {
@@ -123,11 +123,11 @@ impl Cluster {
 
     /// Adds (`sign` 1) or removes (`sign` -1) an occupant.
     pub(super) fn charge_by_priority(&mut self, occupant: &Occupant, id: NodeId, sign: i8) {
-        let Some(pod) = occupant.profile() else { return };
+        let Some(pod) = occupant.pod_info() else { return };
         if !pod.gang.is_empty() {
             self.ease(Eased::Gang(pod.gang.clone()));
         }
-        if !occupant.held && occupant.tenure != Tenure::Resident {
+        if !occupant.held && occupant.tenure != LifetimeClass::Resident {
             for (resource, amount) in occupant.requests.iter() {
                 self.slots[id].by_priority.add(pod.priority, resource, i128::from(sign) * i128::from(amount));
             }

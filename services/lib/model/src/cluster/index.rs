@@ -9,7 +9,7 @@ use std::{
 use foldhash::HashMap;
 
 use super::{Cluster, NodeId, Occupant, Version, budgets::Budgets, journal::Journal, terms::Terms};
-use crate::{Budget, Gang, HostPort, LabelIndex, Labels, Name, PodSelector, PodTerm, Profile, Volume};
+use crate::{Budget, Gang, HostPort, LabelIndex, Labels, Name, PodInfo, PodSelector, PodTerm, Volume};
 
 /// Counts that have missed more comings and goings than this are made afresh.
 const POD_JOURNAL_LEN: usize = 16_384;
@@ -26,7 +26,7 @@ pub(super) struct Index {
     pub(super) budgets: Budgets,
     pub(super) gangs: HashMap<Name, Gang>,
     /// Each pod that came (1) or went (-1). It starts anew when a namespace changes.
-    pub(super) journal: Journal<(NodeId, Arc<Profile>, i8)>,
+    pub(super) journal: Journal<(NodeId, Arc<PodInfo>, i8)>,
     // The rest are worked out from the occupants.
     terms: Terms,
     /// UIDs. It is made when a selector is first asked about, so that a cluster without any pays nothing.
@@ -121,7 +121,7 @@ impl Cluster {
     }
 
     /// The gang's members that have room and are not leaving, by UID.
-    pub fn gang_members(&self, key: &str) -> impl Iterator<Item = (&Occupant, &Profile)> + use<'_> {
+    pub fn gang_members(&self, key: &str) -> impl Iterator<Item = (&Occupant, &PodInfo)> + use<'_> {
         let members =
             self.index.gang_members.get(key).into_iter().flatten().filter_map(|uid| self.occupant(uid));
         members.filter_map(|member| Some((member, member.pod.as_deref().filter(|pod| !pod.is_leaving)?)))
@@ -133,7 +133,7 @@ impl Cluster {
     }
 
     /// The budgets that cover the pod, with their keys.
-    pub fn budgets_of<'a>(&'a self, pod: &'a Profile) -> impl Iterator<Item = (&'a Name, &'a Budget)> {
+    pub fn budgets_of<'a>(&'a self, pod: &'a PodInfo) -> impl Iterator<Item = (&'a Name, &'a Budget)> {
         self.index.budgets.of(pod)
     }
 
@@ -146,7 +146,7 @@ impl Cluster {
     pub(crate) fn pods_near(&self, selector: &PodSelector) -> Vec<&Occupant> {
         let by_label = self.index.by_label.get_or_init(|| {
             let mut by_label = LabelIndex::default();
-            for (occupant, pod) in self.occupants().filter_map(|it| Some((it, it.profile()?))) {
+            for (occupant, pod) in self.occupants().filter_map(|it| Some((it, it.pod_info()?))) {
                 by_label.insert(&pod.namespace, &pod.labels, &occupant.uid);
             }
             by_label
@@ -208,7 +208,7 @@ impl Cluster {
     pub(crate) fn pods_since(
         &self,
         version: PodVersion,
-    ) -> Option<impl ExactSizeIterator<Item = (NodeId, &Profile, i8)>> {
+    ) -> Option<impl ExactSizeIterator<Item = (NodeId, &PodInfo, i8)>> {
         Some(self.index.journal.since(version)?.map(|(id, pod, sign)| (*id, &**pod, *sign)))
     }
 }

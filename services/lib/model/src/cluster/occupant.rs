@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Alignment, Mount, Name, Profile, Reservation, Resources, Zones};
+use crate::{Alignment, Mount, Name, PodInfo, Reservation, Resources, Zones};
 
 /// A pod, a reservation or an attached volume on a node.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -16,9 +16,9 @@ pub struct Occupant {
     /// Its bind is not yet confirmed.
     pub held: bool,
     /// When the room can be expected back.
-    pub tenure: Tenure,
+    pub tenure: LifetimeClass,
     /// Who it is, if it is a pod.
-    pub pod: Option<Arc<Profile>>,
+    pub pod: Option<Arc<PodInfo>>,
     /// Its volumes.
     pub mounts: Vec<Mount>,
     /// The NUMA zones that it was predicted to take.
@@ -27,7 +27,7 @@ pub struct Occupant {
 
 /// How long an occupant stays.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum Tenure {
+pub enum LifetimeClass {
     /// Until it finishes.
     #[default]
     Batch,
@@ -41,8 +41,13 @@ pub enum Tenure {
 
 impl Occupant {
     /// Who it is, if it is a pod.
-    pub fn profile(&self) -> Option<&Profile> {
+    pub fn pod_info(&self) -> Option<&PodInfo> {
         self.pod.as_deref()
+    }
+
+    /// Whether it is a pod that has been given this node, and that the API server does not yet show as bound.
+    pub fn is_assumed(&self) -> bool {
+        self.held
     }
 
     pub(crate) fn alignment(&self) -> Option<&Alignment> {
@@ -51,7 +56,7 @@ impl Occupant {
 
     /// What it keeps room for, if it is no pod.
     pub fn reservation(&self) -> Option<&Reservation> {
-        if let Tenure::Reserved(reservation) = &self.tenure { Some(reservation) } else { None }
+        if let LifetimeClass::Reserved(reservation) = &self.tenure { Some(reservation) } else { None }
     }
 }
 
@@ -79,7 +84,7 @@ impl Ledger {
     }
 
     /// Returns the new total.
-    pub(super) fn add(&mut self, resource: &Name, tenure: &Tenure, amount: i128) -> i128 {
+    pub(super) fn add(&mut self, resource: &Name, tenure: &LifetimeClass, amount: i128) -> i128 {
         let index = self.0.iter().position(|(name, _)| name == resource).unwrap_or_else(|| {
             self.0.reserve_exact(1);
             self.0.push((resource.clone(), Taken::default()));
@@ -95,12 +100,12 @@ impl Ledger {
 }
 
 impl Taken {
-    fn add(&mut self, tenure: &Tenure, amount: i128) {
+    fn add(&mut self, tenure: &LifetimeClass, amount: i128) {
         *match tenure {
-            Tenure::Batch => &mut self.batch,
-            Tenure::Service => &mut self.services,
-            Tenure::Resident => &mut self.residents,
-            Tenure::Reserved(_) => &mut self.reserved,
+            LifetimeClass::Batch => &mut self.batch,
+            LifetimeClass::Service => &mut self.services,
+            LifetimeClass::Resident => &mut self.residents,
+            LifetimeClass::Reserved(_) => &mut self.reserved,
         } += amount;
     }
 

@@ -123,7 +123,12 @@ fn state_is_a_function_of_the_final_objects() {
 #[test]
 fn room_is_counted_by_how_long_its_occupants_stay() {
     let reservation = Reservation { unit: "g".into(), priority: 0, purpose: crate::Purpose::Starving };
-    let tenures = [Tenure::Batch, Tenure::Service, Tenure::Resident, Tenure::Reserved(reservation.into())];
+    let tenures = [
+        LifetimeClass::Batch,
+        LifetimeClass::Service,
+        LifetimeClass::Resident,
+        LifetimeClass::Reserved(reservation.into()),
+    ];
     let occupants = tenures.into_iter().zip([1, 2, 4, 16]).map(|(tenure, cpu)| {
         let (uid, requests) = (cpu.to_string().into(), [("cpu", cpu)].into());
         Change::Occupant(Occupant { uid, node: "n".into(), requests, tenure, ..Occupant::default() })

@@ -15,7 +15,7 @@ fn cluster() -> Cluster {
 
 /// A one-rack gang of three pods of 2 CPUs, of which two are needed. Each has its name as its role.
 fn gang() -> Unit {
-    let template = Arc::new(Template { requests: [("cpu", 2)].into(), ..Template::default() });
+    let template = Arc::new(SchedulingSpec { requests: [("cpu", 2)].into(), ..SchedulingSpec::default() });
     let member = |uid: &str| Member {
         uid: uid.into(),
         role: uid.into(),
@@ -31,8 +31,11 @@ fn gang() -> Unit {
     }
 }
 
-fn rooms(rooms: &[(&str, i64)]) -> Vec<Room> {
-    rooms.iter().map(|&(node, cpu)| Room { node: node.into(), resources: [("cpu", cpu)].into() }).collect()
+fn rooms(rooms: &[(&str, i64)]) -> Vec<NodeResources> {
+    rooms
+        .iter()
+        .map(|&(node, cpu)| NodeResources { node: node.into(), resources: [("cpu", cpu)].into() })
+        .collect()
 }
 
 fn place(placements: &[(&str, &str)]) -> Place {

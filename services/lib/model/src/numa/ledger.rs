@@ -15,7 +15,7 @@ pub(super) fn available(details: &Details, id: NodeId, cluster: &Cluster) -> Vec
     let staying = cluster.occupants_on(id).map(|pod| (pod, true));
     let all = staying.chain(set_aside.iter().map(|pod| (pod, false)));
     let mut pods: Vec<_> = all.filter_map(|(pod, stays)| Some((pod, pod.alignment()?, stays))).collect();
-    pods.sort_by_key(|(pod, ..)| (pod.held, pod.profile().map(|profile| profile.created), &pod.uid));
+    pods.sort_by_key(|(pod, ..)| (pod.held, pod.pod_info().map(|profile| profile.created), &pod.uid));
     let (mut uncovered, mut exclusive) = (Vec::new(), Vec::new());
     for (pod, alignment, stays) in pods {
         let indices = |is_its: &dyn Fn(&Zone) -> bool| {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{NumaBinding::*, *};
-use crate::{Change, Occupant, Presence, Profile, Report};
+use crate::{Change, Occupant, PodConstraints, PodInfo, Report};
 
 const SC: &str = "SingleNUMANodeContainerLevel";
 const SP: &str = "SingleNUMANodePodLevel";
@@ -77,8 +77,9 @@ fn passing(policy: &str, pod: &Alignment) -> String {
 fn admit(cluster: &mut Cluster, uid: &str, alignment: &Alignment) -> Option<Vec<u32>> {
     let zones = predict(alignment, 0, cluster).ok()?;
     let ids = zones.iter().map(|(id, _)| *id).collect();
-    let presence = Arc::new(Presence { alignment: Some(alignment.clone()), ..Presence::default() });
-    let pod = Some(Arc::new(Profile { presence, ..Profile::default() }));
+    let presence =
+        Arc::new(PodConstraints { alignment: Some(alignment.clone()), ..PodConstraints::default() });
+    let pod = Some(Arc::new(PodInfo { presence, ..PodInfo::default() }));
     cluster.apply(Change::Occupant(Occupant {
         uid: uid.into(),
         node: "n".into(),
@@ -124,7 +125,7 @@ fn a_bound_pod_keeps_each_container_in_one_zone() {
             "{containers:?}"
         );
     }
-    assert_eq!(predict(&pod(&[(1.0, 1, 0)], Bound), 0, &node(Details::default())), Err(Misfit::Numa));
+    assert_eq!(predict(&pod(&[(1.0, 1, 0)], Bound), 0, &node(Details::default())), Err(FilterFailure::Numa));
 }
 
 #[test]
@@ -191,7 +192,7 @@ fn a_container_must_follow_the_init_container_whose_cpus_it_reuses() {
     let mut with_init = pod(&[(1.0, 0, 0), (4.0, 0, 0)], None);
     assert!(predict(&with_init, 0, &cluster).is_ok());
     with_init.containers[0].is_passing = true;
-    assert_eq!(predict(&with_init, 0, &cluster), Err(Misfit::Numa));
+    assert_eq!(predict(&with_init, 0, &cluster), Err(FilterFailure::Numa));
 }
 
 #[test]
@@ -205,9 +206,9 @@ fn a_plan_frees_its_victims_zones_but_a_pod_that_has_gone_keeps_them_until_the_r
         report(&mut cluster, full);
         let zone = |cluster: &mut Cluster| predict(&gpus, 0, cluster).map(|zones| zones[0].0);
         assert_eq!(cluster.without(&["q".into()], zone), Ok(1), "{consumer:?}");
-        assert_eq!(zone(&mut cluster), Err(Misfit::Numa));
+        assert_eq!(zone(&mut cluster), Err(FilterFailure::Numa));
         cluster.apply(Change::OccupantRemoved("q".into()));
-        assert_eq!(zone(&mut cluster), Err(Misfit::Numa));
+        assert_eq!(zone(&mut cluster), Err(FilterFailure::Numa));
     }
 }
 

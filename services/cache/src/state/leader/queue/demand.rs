@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use ullage_model::{
-    Bond, Cluster, Counter, Member, Misfit, Name, Needs, NodeId, Occupant, Precedence, Preemption, Profile,
-    Purpose, Resources, Template, Unit,
+    AffinityKind, Cluster, Counter, FilterFailure, FilterState, Member, Name, NodeId, Occupant, PodInfo,
+    Precedence, Preemption, Purpose, Resources, SchedulingSpec, Unit,
 };
 
 use super::ordinals::is_singled_out;
@@ -37,22 +37,22 @@ pub(super) struct Demand {
 pub(super) struct Shape {
     pub(super) requests: Resources,
     /// What the node must admit. `None` is anything.
-    admission: Option<Arc<Template>>,
+    admission: Option<Arc<SchedulingSpec>>,
     /// Two cannot share a node.
     pub(super) is_solitary: bool,
 }
 
 impl Shape {
     fn of(unit: &Unit, Member { template, labels, .. }: &Member, cluster: &Cluster) -> Self {
-        let mut apart = template.presence.terms.iter().filter(|term| term.bond == Bond::Apart);
+        let mut apart = template.presence.terms.iter().filter(|term| term.bond == AffinityKind::Apart);
         let avoids_itself = apart
             .any(|term| term.topology_key == HOSTNAME && term.pods.matches(&unit.namespace, labels, cluster));
-        let admission = Template {
+        let admission = SchedulingSpec {
             node_selector: template.node_selector.clone(),
             node_affinity: template.node_affinity.clone(),
             tolerations: template.tolerations.clone(),
             qos_level: template.qos_level.clone(),
-            ..Template::default()
+            ..SchedulingSpec::default()
         };
         Self {
             requests: template.requests.filter(|_, amount| amount > 0),
@@ -64,7 +64,7 @@ impl Shape {
 
 impl Demand {
     pub(super) fn of(unit: &Unit, cluster: &Cluster) -> Self {
-        let mut kinds = HashMap::<&Arc<Template>, (usize, usize)>::default();
+        let mut kinds = HashMap::<&Arc<SchedulingSpec>, (usize, usize)>::default();
         for (index, member) in unit.members.iter().enumerate() {
             kinds.entry(&member.template).or_insert((0, index)).0 += 1;
         }
@@ -126,7 +126,10 @@ impl Demand {
         let below = self.preempts_below();
         if cluster.node(id).is_none()
             || shape.requests.iter().any(|(name, amount)| at_most(id, name, below, cluster) < amount.into())
-            || shape.admission.as_ref().is_some_and(|template| cluster.admits(template, id).is_err())
+            || shape
+                .admission
+                .as_ref()
+                .is_some_and(|template| cluster.check_static_filters(template, id).is_err())
         {
             return 0;
         }
@@ -199,10 +202,10 @@ fn victims_on<'a>(
     id: NodeId,
     unit: &'a Unit,
     cluster: &'a Cluster,
-) -> impl Iterator<Item = (&'a Occupant, &'a Profile)> {
-    let outranked = cluster.occupants_on(id).filter(|it| unit.outranks(it, cluster).is_some());
+) -> impl Iterator<Item = (&'a Occupant, &'a PodInfo)> {
+    let outranked = cluster.occupants_on(id).filter(|it| unit.victim_priority(it, cluster).is_some());
     outranked
-        .filter_map(|occupant| Some((occupant, occupant.profile()?)))
+        .filter_map(|occupant| Some((occupant, occupant.pod_info()?)))
         .filter(|(_, pod)| pod.is_leaving || cluster.budgets_of(pod).all(|(_, budget)| budget.allowed > 0))
 }
 
@@ -210,7 +213,7 @@ fn victims_on<'a>(
 pub(super) struct Rules<'a> {
     unit: &'a Unit,
     /// `None` where they cannot be applied without trying the unit, and so are taken to hold.
-    needs: Option<(&'a Member, Needs<'a>)>,
+    needs: Option<(&'a Member, FilterState<'a>)>,
 }
 
 impl<'a> Rules<'a> {
@@ -221,7 +224,7 @@ impl<'a> Rules<'a> {
         let needs = match unit.members.as_slice() {
             // The unit may stand for siblings, to which a rule that singles it out does not apply.
             [pod] if unit.min_resources.is_empty() && !is_singled_out(unit, cluster) => {
-                Some((pod, Needs::new(&unit.namespace, pod, cluster, counter)))
+                Some((pod, FilterState::new(&unit.namespace, pod, cluster, counter)))
             }
             _ => None,
         };
@@ -229,17 +232,17 @@ impl<'a> Rules<'a> {
     }
 
     /// Fails if they rule the node out, and no eviction there could change that.
-    pub(super) fn check(&self, id: NodeId, cluster: &Cluster) -> Result<(), Misfit> {
+    pub(super) fn check(&self, id: NodeId, cluster: &Cluster) -> Result<(), FilterFailure> {
         let Some((member, needs)) = &self.needs else { return Ok(()) };
         let Err(misfit) = needs.check(id, cluster) else { return Ok(()) };
-        let would_cure = |pod: &Profile| match misfit {
-            Misfit::VolumeElsewhere | Misfit::NoVolume | Misfit::PodAffinity => false,
+        let would_cure = |pod: &PodInfo| match misfit {
+            FilterFailure::VolumeElsewhere | FilterFailure::NoVolume | FilterFailure::PodAffinity => false,
             // A gang may go whole, and its other members with it.
             _ if !pod.gang.is_empty() => true,
-            Misfit::PodAntiAffinity | Misfit::Skewed => {
+            FilterFailure::PodAntiAffinity | FilterFailure::Skewed => {
                 selectors(member).any(|it| it.matches(&pod.namespace, &pod.labels, cluster))
             }
-            Misfit::Shunned => pod
+            FilterFailure::Shunned => pod
                 .presence
                 .terms
                 .iter()
@@ -252,7 +255,8 @@ impl<'a> Rules<'a> {
 
 /// The pods that the member's required rules are about.
 pub(super) fn selectors(member: &Member) -> impl Iterator<Item = &ullage_model::PodSelector> {
-    let terms = member.template.presence.terms.iter().filter(|term| !matches!(term.bond, Bond::Preferred(_)));
+    let terms =
+        member.template.presence.terms.iter().filter(|term| !matches!(term.bond, AffinityKind::Preferred(_)));
     let spread = member.template.spread.iter().filter(|spread| spread.is_required);
     terms.map(|term| &term.pods).chain(spread.map(|spread| &spread.pods))
 }

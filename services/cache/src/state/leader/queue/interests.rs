@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use foldhash::HashMap;
-use ullage_model::{Bond, Cluster, LabelIndex, Labels, Name, PodSelector, SelectorIndex, Unit};
+use ullage_model::{AffinityKind, Cluster, LabelIndex, Labels, Name, PodSelector, SelectorIndex, Unit};
 
 use super::{
     classes::{ClassId, Failure},
@@ -88,7 +88,7 @@ impl Interest {
                 self.pods.push((unit.namespace.clone(), member.labels.clone()));
                 let theirs = cluster.terms_about(&unit.namespace, &member.labels).map(|term| &**term);
                 for term in template.presence.terms.iter().chain(theirs) {
-                    if !matches!(term.bond, Bond::Preferred(_)) {
+                    if !matches!(term.bond, AffinityKind::Preferred(_)) {
                         self.topics.insert(Topic::Label(term.topology_key.clone()));
                     }
                 }
@@ -167,7 +167,7 @@ impl Interests {
         topics.iter().filter_map(|topic| self.by_topic.get(topic)).flatten().copied().collect()
     }
 
-    fn in_pod(&self, pod: &ullage_model::Profile, cluster: &Cluster) -> Vec<ClassId> {
+    fn in_pod(&self, pod: &ullage_model::PodInfo, cluster: &Cluster) -> Vec<ClassId> {
         let mut classes = Vec::new();
         for class in self.by_selector.candidates(&pod.namespace, &pod.labels) {
             let mut selectors = self.of_class.get(class).into_iter().flat_map(|it| &it.selectors);
@@ -175,7 +175,7 @@ impl Interests {
                 classes.push(*class);
             }
         }
-        for term in pod.presence.terms.iter().filter(|term| term.bond == Bond::Apart) {
+        for term in pod.presence.terms.iter().filter(|term| term.bond == AffinityKind::Apart) {
             if reads_ordinal(&term.pods) {
                 classes.extend(self.by_topic.get(&Topic::Ordinal).into_iter().flatten());
             }

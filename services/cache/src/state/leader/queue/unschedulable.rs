@@ -13,7 +13,7 @@ use std::{
 };
 
 use tokio::time::Instant;
-use ullage_model::{Cluster, Misfit, Name, NodeId, Unit};
+use ullage_model::{Cluster, FilterFailure, Name, NodeId, Unit};
 
 use super::{
     classes::{ClassId, Classes, Failure},
@@ -279,7 +279,7 @@ impl Unschedulable {
             } else if is_one_pod && entry.demand.total.is_empty() {
                 match rules.get_or_insert_with(|| Rules::of(&unit, cluster, counter)).check(node, cluster) {
                     Ok(()) => promise = Some(vec![(node, least.requests.clone())]),
-                    Err(misfit) => is_shunned |= misfit == Misfit::Shunned,
+                    Err(misfit) => is_shunned |= misfit == FilterFailure::Shunned,
                 }
                 if promise.is_some() && least.is_solitary {
                     offer.taken.insert((id, node));

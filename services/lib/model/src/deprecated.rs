@@ -1,0 +1,96 @@
+//! The names that items had in release 1.
+//!
+//! An enum's old name is a re-export, because variants cannot be imported through a type alias.
+
+#![allow(missing_docs)]
+
+use crate::{
+    Allocation, ClaimRequest, Cluster, FilterFailure, FilterState, Member, Name, Node, NodeId, NodeResources,
+    Occupant, Place, PodConstraints, PodInfo, PreferenceScores, Reservation, Resources, SchedulingSpec, Unit,
+};
+
+#[deprecated = "renamed to `AffinityKind`"]
+pub use crate::AffinityKind as Bond;
+#[deprecated = "renamed to `FilterFailure`"]
+pub use crate::FilterFailure as Misfit;
+#[deprecated = "renamed to `LifetimeClass`"]
+pub use crate::LifetimeClass as Tenure;
+
+#[deprecated = "renamed to `Allocation`"]
+pub type Grant = Allocation;
+#[deprecated = "renamed to `PreferenceScores`"]
+pub type Leanings = PreferenceScores;
+#[deprecated = "renamed to `FilterState`"]
+pub type Needs<'a> = FilterState<'a>;
+#[deprecated = "renamed to `PodConstraints`"]
+pub type Presence = PodConstraints;
+#[deprecated = "renamed to `PodInfo`"]
+pub type Profile = PodInfo;
+#[deprecated = "renamed to `NodeResources`"]
+pub type Room = NodeResources;
+#[deprecated = "renamed to `SchedulingSpec`"]
+pub type Template = SchedulingSpec;
+#[deprecated = "renamed to `ClaimRequest`"]
+pub type Wanted = ClaimRequest;
+
+impl Cluster {
+    #[deprecated = "renamed to `check_static_filters`"]
+    pub fn admits(&self, spec: &SchedulingSpec, id: NodeId) -> Result<(), FilterFailure> {
+        self.check_static_filters(spec, id)
+    }
+
+    #[deprecated = "renamed to `check_free`"]
+    pub fn has_room(
+        &self,
+        id: NodeId,
+        wanted: &Resources,
+        may_take: impl Fn(&Reservation) -> bool,
+    ) -> Result<(), FilterFailure> {
+        self.check_free(id, wanted, may_take)
+    }
+
+    #[deprecated = "renamed to `allocatable`"]
+    pub fn offered(&self, id: NodeId) -> Resources {
+        self.allocatable(id)
+    }
+}
+
+impl Occupant {
+    #[deprecated = "renamed to `pod_info`"]
+    pub fn profile(&self) -> Option<&PodInfo> {
+        self.pod_info()
+    }
+}
+
+impl Place {
+    #[deprecated = "renamed to `resources_by_node`"]
+    pub fn rooms(&self, unit: &Unit) -> Vec<NodeResources> {
+        self.resources_by_node(unit)
+    }
+}
+
+impl Reservation {
+    #[deprecated = "renamed to `nominated_pod`"]
+    pub fn stand_in(self, assumed: Occupant) -> Occupant {
+        self.nominated_pod(assumed)
+    }
+}
+
+impl SchedulingSpec {
+    #[deprecated = "renamed to `check_node`"]
+    pub fn admitted_by(&self, node: &Node) -> Result<(), FilterFailure> {
+        self.check_node(node)
+    }
+}
+
+impl Unit {
+    #[deprecated = "renamed to `assumed_pod`"]
+    pub fn hold(&self, member: &Member, node: Name, allocation: Allocation) -> Occupant {
+        self.assumed_pod(member, node, allocation)
+    }
+
+    #[deprecated = "renamed to `victim_priority`"]
+    pub fn outranks(&self, occupant: &Occupant, cluster: &Cluster) -> Option<i32> {
+        self.victim_priority(occupant, cluster)
+    }
+}
