@@ -158,7 +158,7 @@ async fn the_go_plugin_is_polled_and_heals() -> Result<()> {
 #[tokio::test]
 #[ignore = "tier clients: needs grpcurl"]
 async fn the_manuals_push_works_as_printed() -> Result<()> {
-    let script = include_str!("../../docs/operating/reporter.md")
+    let script = include_str!("../../docs/extending/reporter-plugins.md")
         .split_once("\n## Pushing\n")
         .and_then(|(_, section)| section.split_once("```sh\n")?.1.split_once("```"))
         .context("the manual has no script under \"Pushing\"")?
@@ -183,7 +183,7 @@ async fn a_python_plugins_number_changes_where_a_pod_goes() -> Result<()> {
     let cluster = Cluster::with_node().await?;
     let silent = ullage_sandbox::SimulatedNode::new("silent").resource("cpu", "8").resource("memory", "16Gi");
     cluster.sandbox.create_nodes(&[silent]).await?;
-    let manual = include_str!("../../docs/using/scheduling.md").split("```yaml\n");
+    let manual = include_str!("../../docs/operating/configuration.md").split("```yaml\n");
     let config =
         manual.filter_map(|block| block.split("```").next()).find(|block| block.contains("propertyScores:"));
     fs::write(cluster.path("config.yaml"), config.context("no configuration")?)?;

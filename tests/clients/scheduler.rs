@@ -149,7 +149,7 @@ pub(crate) async fn follows_the_leader(examples: &str) -> Result<()> {
 #[ignore = "tier clients: needs grpcurl"]
 async fn the_manuals_look_ups_work_as_printed() -> Result<()> {
     const PRINTED: &str = "127.0.0.1:7102";
-    let manual = include_str!("../../docs/internals/cache.md");
+    let manual = include_str!("../../docs/using/commands.md");
     let commands: Vec<_> = manual.lines().filter(|line| line.starts_with("grpcurl ")).collect();
     let [get, list] = commands[..] else { anyhow::bail!("the manual has other look-ups: {commands:?}") };
 
