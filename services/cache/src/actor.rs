@@ -12,10 +12,10 @@ use ullage_proto::cache::Decision;
 
 use crate::{
     binder::Binder,
-    election::{Fitness, Standing},
+    election::{Eligibility, LeaseStatus},
     evictor::Evictor,
-    notifier::Notifier,
     state::{BindResult, EvictionResult, GroupResult, NoticeResult, SchedulerId, State, VolumeResult},
+    status_writer::StatusWriter,
 };
 
 const BATCH_LEN: usize = 512;
@@ -57,11 +57,11 @@ impl Input {
 pub(crate) struct Actor {
     pub(crate) state: State,
     pub(crate) inputs: mpsc::Receiver<Input>,
-    pub(crate) standing: watch::Receiver<Standing>,
-    pub(crate) fitness: watch::Sender<Fitness>,
+    pub(crate) lease_status: watch::Receiver<LeaseStatus>,
+    pub(crate) eligibility: watch::Sender<Eligibility>,
     pub(crate) binder: Binder,
     pub(crate) evictor: Evictor,
-    pub(crate) notifier: Notifier,
+    pub(crate) status_writer: StatusWriter,
     pub(crate) unlisted: Option<Pending>,
 }
 
@@ -76,7 +76,7 @@ impl Actor {
                 _ = ticks.tick() => {}
             }
             let now = Instant::now();
-            self.state.set_standing(self.standing.borrow().clone());
+            self.state.set_standing(self.lease_status.borrow().clone());
             for input in batch.drain(..) {
                 self.state.apply(input, now);
             }
@@ -84,15 +84,19 @@ impl Actor {
             writes.binds.into_iter().for_each(|bind| self.binder.start(bind));
             writes.volumes.into_iter().for_each(|write| self.binder.prepare(write));
             writes.evictions.into_iter().for_each(|eviction| self.evictor.start(eviction));
-            writes.notices.into_iter().for_each(|notice| self.notifier.start(notice));
-            writes.announcements.into_iter().for_each(|announcement| self.notifier.announce(announcement));
-            writes.groups.into_iter().for_each(|write| self.notifier.write_group(write));
-            let fitness = Fitness { can_lead: self.state.can_lead(), as_of: now };
-            self.fitness
-                .send_if_modified(|last| std::mem::replace(last, fitness).can_lead != fitness.can_lead);
+            writes.notices.into_iter().for_each(|notice| self.status_writer.start(notice));
+            writes
+                .announcements
+                .into_iter()
+                .for_each(|announcement| self.status_writer.announce(announcement));
+            writes.groups.into_iter().for_each(|write| self.status_writer.write_group(write));
+            let eligibility = Eligibility { can_lead: self.state.can_lead(), as_of: now };
+            self.eligibility.send_if_modified(|last| {
+                std::mem::replace(last, eligibility).can_lead != eligibility.can_lead
+            });
             self.unlisted.take_if(|_| self.state.require_synced().is_ok());
-            mesh.coalesce_wakeups(self.state.is_swamped());
-            if self.state.is_backlogged() && self.inputs.len() < BATCH_LEN {
+            mesh.coalesce_wakeups(self.state.are_writes_backlogged());
+            if self.state.are_binds_backlogged() && self.inputs.len() < BATCH_LEN {
                 tokio::time::sleep(GATHERING).await;
             }
         }

@@ -16,7 +16,7 @@ use ullage_mesh::{Retry, Span};
 
 use crate::{
     actor::{Inbox, Input},
-    election::Standing,
+    election::LeaseStatus,
     metrics::Metrics,
     state::{Bind, BindResult},
 };
@@ -24,7 +24,7 @@ use crate::{
 /// Each request in flight takes a connection of its own.
 const MAX_IN_FLIGHT: usize = 256;
 /// First attempts, and repeats, each start so many at a time. More would not be answered any sooner.
-const LANE_WIDTH: usize = 32;
+const CONCURRENCY: usize = 32;
 /// A request that takes longer leaves its lane, so that pods behind a hung webhook do not hold up the rest.
 const SLOW: Duration = Duration::from_secs(1);
 /// A pod is told once its bind has gone unsettled for this long.
@@ -47,7 +47,7 @@ impl InFlight {
 #[derive(Clone)]
 pub(crate) struct Binder {
     client: Client,
-    standing: watch::Receiver<Standing>,
+    lease_status: watch::Receiver<LeaseStatus>,
     inbox: Inbox,
     metrics: Arc<Metrics>,
     in_flight: InFlight,
@@ -60,7 +60,7 @@ pub(crate) struct Binder {
 enum Outcome {
     Bound,
     /// The pod is gone or already has a node. The watch will show which, and the hold stands until then.
-    Overtaken,
+    Outdated,
     Denied,
     /// It may have landed, or may yet.
     Unknown,
@@ -69,15 +69,15 @@ enum Outcome {
 impl Binder {
     pub(crate) fn new(
         client: Client,
-        standing: watch::Receiver<Standing>,
+        lease_status: watch::Receiver<LeaseStatus>,
         inbox: Inbox,
         metrics: Arc<Metrics>,
     ) -> Self {
         let in_flight = InFlight(Arc::new(Semaphore::new(MAX_IN_FLIGHT)));
-        let [first_attempts, repeats] = [(); 2].map(|()| Arc::new(Semaphore::new(LANE_WIDTH)));
+        let [first_attempts, repeats] = [(); 2].map(|()| Arc::new(Semaphore::new(CONCURRENCY)));
         Self {
             client,
-            standing,
+            lease_status,
             inbox,
             metrics,
             in_flight,
@@ -99,7 +99,7 @@ impl Binder {
                 .send(Input::Bound(BindResult {
                     uid: bind.pod.uid,
                     term: bind.term,
-                    has_company: bind.next.is_some(),
+                    has_siblings: bind.next.is_some(),
                     denial,
                 }))
                 .await;
@@ -122,15 +122,15 @@ impl Binder {
         // When the first attempt was sent, and until when any that got no clear answer may still land.
         let (mut first_sent, mut in_doubt_until, mut is_reported) = (None, None, false);
         loop {
-            let lane = if retry.is_some() { &self.repeats } else { &self.first_attempts };
-            let Some((result, sent)) = self.attempt(bind, lane, span).await else {
+            let limit = if retry.is_some() { &self.repeats } else { &self.first_attempts };
+            let Some((result, sent)) = self.attempt(bind, limit, span).await else {
                 span.fail("the term ended");
                 return None;
             };
             let mut outcome = classify(&result);
             self.metrics.binds.count(match outcome {
                 Outcome::Bound => "bound",
-                Outcome::Overtaken => "overtaken",
+                Outcome::Outdated => "overtaken",
                 Outcome::Denied => "denied",
                 Outcome::Unknown => "unknown",
             });
@@ -139,7 +139,7 @@ impl Binder {
                 outcome = Box::pin(self.look_up(bind, until)).await;
             }
             let error = match result {
-                Err(error) if outcome != Outcome::Overtaken => error,
+                Err(error) if outcome != Outcome::Outdated => error,
                 _ => {
                     tracing::debug!(pod = %bind.pod, node = bind.node.as_str(), ?outcome, "bind settled");
                     return None;
@@ -173,12 +173,12 @@ impl Binder {
     async fn attempt(
         &self,
         bind: &Bind,
-        lane: &Semaphore,
+        limit: &Semaphore,
         span: &Span,
     ) -> Option<(Result<(), RequestError>, Instant)> {
-        let place = lane.acquire().await.ok()?;
+        let place = limit.acquire().await.ok()?;
         let _connection = self.in_flight.0.acquire().await.ok()?;
-        let left = self.standing.borrow().time_left_in(bind.term)?;
+        let left = self.lease_status.borrow().time_left_in(bind.term)?;
         // Boxed, so that the many binds that wait for a lane carry no room for a request.
         let (sent, mut request) = (Instant::now(), Box::pin(self.post(bind, left.min(SERVER_TIMEOUT), span)));
         if let Ok(result) = timeout(SLOW, &mut request).await {
@@ -200,7 +200,7 @@ impl Binder {
             {
                 Outcome::Denied
             }
-            Ok(_) => Outcome::Overtaken,
+            Ok(_) => Outcome::Outdated,
             Err(_) => Outcome::Unknown,
         }
     }
@@ -232,8 +232,8 @@ fn classify(result: &Result<(), RequestError>) -> Outcome {
         Err(RequestError::Answered(status)) => status,
     };
     match status.code {
-        404 if status.reason == "NotFound" => Outcome::Overtaken,
-        409 if OVERTAKEN.iter().any(|text| status.message.contains(text)) => Outcome::Overtaken,
+        404 if status.reason == "NotFound" => Outcome::Outdated,
+        409 if OVERTAKEN.iter().any(|text| status.message.contains(text)) => Outcome::Outdated,
         // Admission comes before storage, whatever code a webhook or its absence gives.
         _ if status.message.contains("failed calling webhook")
             || status.message.contains("denied the request") =>
@@ -255,13 +255,13 @@ mod tests {
     #[test]
     fn only_a_clear_refusal_gives_up_a_hold() {
         for (code, reason, message, want) in [
-            (404, "NotFound", "pods \"p\" not found", Outcome::Overtaken),
-            (409, "Conflict", "pod p is already assigned to node \"n\"", Outcome::Overtaken),
+            (404, "NotFound", "pods \"p\" not found", Outcome::Outdated),
+            (409, "Conflict", "pod p is already assigned to node \"n\"", Outcome::Outdated),
             (
                 409,
                 "Conflict",
                 "Precondition failed: UID in precondition: a, UID in object meta: b",
-                Outcome::Overtaken,
+                Outcome::Outdated,
             ),
             (409, "", "admission webhook \"w\" denied the request", Outcome::Denied),
             (500, "InternalError", "Internal error occurred: failed calling webhook \"w\"", Outcome::Denied),

@@ -38,7 +38,7 @@ const RELEASE_DEADLINE: Duration = Duration::from_millis(800);
 
 /// This cache's place in the election.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Standing {
+pub(crate) enum LeaseStatus {
     /// No leader is known.
     #[default]
     Undecided,
@@ -53,7 +53,7 @@ pub(crate) enum Standing {
     },
 }
 
-impl Standing {
+impl LeaseStatus {
     /// The term, if this cache leads at this very moment. A process that was frozen finds that it does not.
     pub(crate) fn term(&self) -> Option<u64> {
         match *self {
@@ -75,19 +75,19 @@ impl Standing {
 
 /// The actor's last word on whether the state is fit to lead from.
 #[derive(Clone, Copy)]
-pub(crate) struct Fitness {
+pub(crate) struct Eligibility {
     pub(crate) can_lead: bool,
     pub(crate) as_of: Instant,
 }
 
 /// Where a leader is found, which its Lease tells schedulers and people.
-pub(crate) struct Whereabouts {
+pub(crate) struct LeaderAddress {
     pub(crate) advertise: Addr,
     pub(crate) read_listen: Option<Addr>,
     pub(crate) pod: Option<String>,
 }
 
-impl Whereabouts {
+impl LeaderAddress {
     fn write(&self, annotations: &mut BTreeMap<String, String>) {
         let read_listen = self.read_listen.as_ref().map(Addr::to_string);
         let advertise = Some(self.advertise.to_string());
@@ -101,10 +101,10 @@ impl Whereabouts {
 pub(crate) struct Election {
     api: Api<Lease>,
     identity: String,
-    whereabouts: Whereabouts,
+    address: LeaderAddress,
     duration: Duration,
-    standing: watch::Sender<Standing>,
-    fitness: watch::Receiver<Fitness>,
+    lease_status: watch::Sender<LeaseStatus>,
+    eligibility: watch::Receiver<Eligibility>,
     /// The Lease's spec as last seen, and since when it has been so.
     observed: Option<(LeaseSpec, Instant)>,
     last_term: i32,
@@ -113,14 +113,14 @@ pub(crate) struct Election {
 impl Election {
     pub(crate) fn new(
         client: &Client,
-        whereabouts: Whereabouts,
+        address: LeaderAddress,
         duration: Duration,
-        standing: watch::Sender<Standing>,
-        fitness: watch::Receiver<Fitness>,
+        lease_status: watch::Sender<LeaseStatus>,
+        eligibility: watch::Receiver<Eligibility>,
     ) -> Self {
-        let identity = format!("{}_{:08x}", whereabouts.advertise, fastrand::u32(..));
+        let identity = format!("{}_{:08x}", address.advertise, fastrand::u32(..));
         let api = Api::default_namespaced(client.clone());
-        Self { api, identity, whereabouts, duration, standing, fitness, observed: None, last_term: 0 }
+        Self { api, identity, address, duration, lease_status, eligibility, observed: None, last_term: 0 }
     }
 
     /// Stands for election until `stopping`. It then lets accepted binds finish, and hands the Lease over.
@@ -130,7 +130,7 @@ impl Election {
             () = stopping => {}
         }
         let _ = timeout(BIND_DRAIN, binder.drained()).await;
-        self.standing.send_replace(Standing::Undecided);
+        self.lease_status.send_replace(LeaseStatus::Undecided);
         // A successor that lists before a bind has landed would give its room away.
         let is_quiet = timeout(ANSWER_DEADLINE, binder.in_flight().answered()).await.is_ok();
         if !is_quiet || !matches!(timeout(RELEASE_DEADLINE, self.release()).await, Ok(Ok(()))) {
@@ -141,30 +141,30 @@ impl Election {
     async fn campaign(&mut self) {
         let mut retry = Retry::new(format!("keeping the Lease {LEASE_NAME}"), POLL);
         loop {
-            let until = match *self.standing.borrow() {
-                Standing::Leading { until, .. } => until,
+            let until = match *self.lease_status.borrow() {
+                LeaseStatus::Leading { until, .. } => until,
                 _ => Instant::now() + self.duration,
             };
             match timeout_at(until, self.step()).await {
-                Ok(Ok(standing)) => {
+                Ok(Ok(lease_status)) => {
                     retry.succeeded();
-                    let pause = if standing.term().is_some() { self.duration / 5 } else { POLL };
-                    self.standing.send_replace(standing);
-                    let _ = timeout(pause, self.fitness.changed()).await;
+                    let pause = if lease_status.term().is_some() { self.duration / 5 } else { POLL };
+                    self.lease_status.send_replace(lease_status);
+                    let _ = timeout(pause, self.eligibility.changed()).await;
                 }
                 // Another cache wrote first. The next read shows which.
                 Ok(Err(error)) if error.code() == Some(409) => retry.pause().await,
                 Ok(Err(error)) => retry.failed(&error.to_string()).await,
                 Err(_) => retry.failed("no answer in time").await,
             }
-            if Instant::now() >= until && self.standing.borrow().term().is_none() {
-                self.standing.send_replace(Standing::Undecided);
+            if Instant::now() >= until && self.lease_status.borrow().term().is_none() {
+                self.lease_status.send_replace(LeaseStatus::Undecided);
             }
         }
     }
 
     /// Reads the Lease, and renews or takes it if it may.
-    async fn step(&mut self) -> Result<Standing, RequestError> {
+    async fn step(&mut self) -> Result<LeaseStatus, RequestError> {
         let start = Instant::now();
         let existing = within_deadline(self.api.get_opt(LEASE_NAME)).await?;
         let mut lease = existing.clone().unwrap_or_default();
@@ -173,16 +173,16 @@ impl Election {
         self.last_term = self.last_term.max(spec.lease_transitions.unwrap_or(0));
         if !ours && self.is_held(&spec) {
             let address = lease.annotations().get(ADVERTISE).cloned();
-            return Ok(address.map_or(Standing::Undecided, Standing::Following));
+            return Ok(address.map_or(LeaseStatus::Undecided, LeaseStatus::Following));
         }
-        let Fitness { can_lead, as_of } = *self.fitness.borrow();
+        let Eligibility { can_lead, as_of } = *self.eligibility.borrow();
         if !can_lead || as_of.elapsed() > HUNG {
-            return Ok(Standing::Undecided);
+            return Ok(LeaseStatus::Undecided);
         }
 
         let now = MicroTime(jiff::Timestamp::now());
         // After any gap the term is new, even for the same holder, so that pods are listed again.
-        if !ours || self.standing.borrow().term().is_none() {
+        if !ours || self.lease_status.borrow().term().is_none() {
             spec.lease_transitions = Some(self.last_term.saturating_add(1));
             spec.acquire_time = Some(now.clone());
         }
@@ -192,12 +192,12 @@ impl Election {
         let term = spec.lease_transitions.unwrap_or(0).unsigned_abs().into();
         lease.spec = Some(spec);
         lease.metadata.name = Some(LEASE_NAME.into());
-        self.whereabouts.write(lease.annotations_mut());
+        self.address.write(lease.annotations_mut());
         match existing {
             Some(_) => within_deadline(self.api.replace(LEASE_NAME, &PostParams::default(), &lease)).await?,
             None => within_deadline(self.api.create(&PostParams::default(), &lease)).await?,
         };
-        Ok(Standing::Leading { term, until: start + self.duration * 2 / 3, lapses: start + self.duration })
+        Ok(LeaseStatus::Leading { term, until: start + self.duration * 2 / 3, lapses: start + self.duration })
     }
 
     /// Whether another cache may still be leading.

@@ -13,11 +13,11 @@ use ullage_proto::cache::{Cursor, Decision, Hello, WatchResponse, WorkResponse};
 
 use crate::{
     actor::Input,
-    election::Standing,
+    election::LeaseStatus,
     feed::Feed,
     service::OUTBOX_LEN,
     state::{
-        BindResult, Eviction, EvictionOutcome, EvictionResult, NoticeOutcome, NoticeResult, Settings, State,
+        BindResult, Eviction, EvictionOutcome, EvictionResult, NoticeResult, PatchOutcome, Settings, State,
         Step, Times, VolumeResult, Writes,
         handlers::{self, Handler, Registry},
     },
@@ -52,7 +52,7 @@ pub enum Reply {
     /// It was done.
     Done,
     /// The object is gone, or has changed.
-    Overtaken,
+    Outdated,
     /// With the API server's words.
     Refused(String),
     /// It may or may not have been done.
@@ -119,8 +119,8 @@ impl Replica {
     pub fn set_term(&mut self, term: Option<u64>) {
         // The election reads the real clock, on which a simulated term must never end.
         let until = Instant::now() + Duration::from_secs(365 * 86_400);
-        let standing = term.map(|term| Standing::Leading { term, until, lapses: until });
-        self.state.set_standing(standing.unwrap_or_default());
+        let lease_status = term.map(|term| LeaseStatus::Leading { term, until, lapses: until });
+        self.state.set_standing(lease_status.unwrap_or_default());
     }
 
     /// Opens a scheduler's work stream, if it leads.
@@ -157,10 +157,10 @@ impl Replica {
         let mut requests = Vec::new();
         let mut send = |request, finish| requests.push((request, Pending(finish)));
         for bind in binds {
-            let (uid, term, has_company) = (bind.pod.uid, bind.term, bind.next.is_some());
+            let (uid, term, has_siblings) = (bind.pod.uid, bind.term, bind.next.is_some());
             let request =
                 Request::Bind { pod: uid.clone(), node: bind.node, term, next_in_commit: bind.next };
-            let result = move |reply: Reply| BindResult { uid, term, has_company, denial: reply.refusal() };
+            let result = move |reply: Reply| BindResult { uid, term, has_siblings, denial: reply.refusal() };
             send(request, Box::new(move |reply| Some(Input::Bound(result(reply)))));
         }
         for write in volumes {
@@ -205,18 +205,18 @@ impl Reply {
 
     fn of_eviction(self) -> EvictionOutcome {
         match self {
-            Self::Done | Self::Overtaken => EvictionOutcome::Done,
+            Self::Done | Self::Outdated => EvictionOutcome::Done,
             Self::Refused(words) => EvictionOutcome::Refused(words),
             Self::Unanswered => EvictionOutcome::Unanswered,
         }
     }
 
-    fn of_notice(self) -> NoticeOutcome {
+    fn of_notice(self) -> PatchOutcome {
         match self {
-            Self::Done => NoticeOutcome::Written,
-            Self::Overtaken => NoticeOutcome::Overtaken,
-            Self::Refused(_) => NoticeOutcome::Denied,
-            Self::Unanswered => NoticeOutcome::Failed,
+            Self::Done => PatchOutcome::Written,
+            Self::Outdated => PatchOutcome::Outdated,
+            Self::Refused(_) => PatchOutcome::Denied,
+            Self::Unanswered => PatchOutcome::Failed,
         }
     }
 }

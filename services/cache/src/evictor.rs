@@ -8,18 +8,18 @@ use ullage_k8s::RequestError;
 
 use crate::{
     actor::{Inbox, Input},
-    election::Standing,
+    election::LeaseStatus,
     metrics::Metrics,
-    notifier::Notifier,
     state::{Eviction, EvictionOutcome, EvictionResult, Step},
+    status_writer::StatusWriter,
 };
 
 #[derive(Clone)]
 pub(crate) struct Evictor {
     pub(crate) client: Client,
-    pub(crate) standing: watch::Receiver<Standing>,
+    pub(crate) lease_status: watch::Receiver<LeaseStatus>,
     pub(crate) inbox: Inbox,
-    pub(crate) notifier: Notifier,
+    pub(crate) status_writer: StatusWriter,
     pub(crate) metrics: Arc<Metrics>,
 }
 
@@ -28,7 +28,7 @@ impl Evictor {
         let evictor = self.clone();
         tokio::spawn(async move {
             let Eviction { attempt, step, ref pod, ref why, term } = eviction;
-            if evictor.standing.borrow().term() != Some(term) {
+            if evictor.lease_status.borrow().term() != Some(term) {
                 return;
             }
             let result = evictor.send(&eviction).await;
@@ -37,7 +37,7 @@ impl Evictor {
             let _ = evictor.inbox.send(Input::Evicted(EvictionResult { attempt, term, outcome })).await;
             if is_evicted {
                 tracing::warn!(%pod, why = why.message.as_str(), "evicted a pod");
-                evictor.notifier.record(pod, "Warning", &why.reason, &why.message).await;
+                evictor.status_writer.record(pod, "Warning", &why.reason, &why.message).await;
             }
         });
     }
@@ -45,9 +45,9 @@ impl Evictor {
     async fn send(&self, Eviction { step, pod, why, .. }: &Eviction) -> Result<(), RequestError> {
         match step {
             Step::DryRun => pod.id().evict(&self.client, true).await,
-            Step::Mark => self.notifier.mark_for_eviction(pod, Some(why)).await,
+            Step::Mark => self.status_writer.mark_for_eviction(pod, Some(why)).await,
             Step::Evict => pod.id().evict(&self.client, false).await,
-            Step::Unmark => self.notifier.mark_for_eviction(pod, None).await,
+            Step::Unmark => self.status_writer.mark_for_eviction(pod, None).await,
         }
     }
 

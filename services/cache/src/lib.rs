@@ -12,9 +12,9 @@ pub mod embedded;
 mod evictor;
 mod feed;
 mod metrics;
-mod notifier;
 mod service;
 mod state;
+mod status_writer;
 mod watches;
 
 use std::{ops::RangeInclusive, sync::Arc, time::Duration};
@@ -32,13 +32,13 @@ pub use crate::state::WhatIf;
 use crate::{
     actor::Actor,
     binder::Binder,
-    election::{Election, Fitness, Standing, Whereabouts},
+    election::{Election, Eligibility, LeaderAddress, LeaseStatus},
     evictor::Evictor,
     feed::Feed,
     metrics::Metrics,
-    notifier::Notifier,
     service::Service,
     state::{Settings, State, Times, handlers},
+    status_writer::StatusWriter,
     watches::Watches,
 };
 
@@ -132,23 +132,23 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
     }
 
     let metrics = Arc::new(Metrics::register(&mesh));
-    let (publish_standing, standing) = watch::channel(Standing::default());
-    let binder = Binder::new(client.clone(), standing.clone(), inbox.clone(), metrics.clone());
-    let notifier = Notifier::new(client.clone(), inbox.clone(), metrics.clone());
+    let (publish_status, lease_status) = watch::channel(LeaseStatus::default());
+    let binder = Binder::new(client.clone(), lease_status.clone(), inbox.clone(), metrics.clone());
+    let status_writer = StatusWriter::new(client.clone(), inbox.clone(), metrics.clone());
     let evictor = Evictor {
         client: client.clone(),
-        standing: standing.clone(),
+        lease_status: lease_status.clone(),
         inbox: inbox.clone(),
-        notifier: notifier.clone(),
+        status_writer: status_writer.clone(),
         metrics: metrics.clone(),
     };
-    let fitness = watch::Sender::new(Fitness { can_lead: false, as_of: Instant::now() });
-    let whereabouts = Whereabouts { advertise, read_listen, pod: args.pod_name };
+    let eligibility = watch::Sender::new(Eligibility { can_lead: false, as_of: Instant::now() });
+    let address = LeaderAddress { advertise, read_listen, pod: args.pod_name };
     // A client's connections run on the runtime that made it.
     let (control, kube) = (mesh.control(), args.kube.clone());
     let lease_client = control.spawn(async move { kube.client().await }).await??;
     let election =
-        Election::new(&lease_client, whereabouts, args.lease_duration, publish_standing, fitness.subscribe());
+        Election::new(&lease_client, address, args.lease_duration, publish_status, eligibility.subscribe());
     let times = Times {
         repair: args.part_bound_deadline,
         reserve_after: args.reserve_after,
@@ -164,7 +164,7 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
         mesh: mesh.clone(),
         client,
         inbox,
-        standing: standing.clone(),
+        lease_status: lease_status.clone(),
         binds,
         reopen_seconds,
     });
@@ -174,7 +174,8 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
     }
     let unlisted = Some(mesh.pending("the first lists of nodes, pods and the other kinds that it watches"));
     mesh.spawn(
-        Actor { state, inputs, standing, fitness, binder, evictor, notifier, unlisted }.run(mesh.clone()),
+        Actor { state, inputs, lease_status, eligibility, binder, evictor, status_writer, unlisted }
+            .run(mesh.clone()),
     );
     Ok(())
 }

@@ -1,17 +1,17 @@
 //! Everything that the cache knows and decides, with no I/O and with time passed in.
 //!
-//! Every replica keeps the [`Picture`] of the cluster and the [`Roster`] of its own pods. Only the leader has
+//! Every replica keeps the [`ClusterState`] of the cluster and the [`PodStore`] of its own pods. Only the leader has
 //! a [`Leader`], with the queue and the holds. It is built from the roster when a term begins and dropped when
 //! the term ends, so nothing carries over from one term to the next.
 
+mod cluster_state;
 mod events;
 pub(crate) mod handlers;
 mod leader;
 mod lookup;
 mod offers;
-mod picture;
 mod rejections;
-mod roster;
+mod store;
 #[cfg(test)]
 mod tests;
 mod volumes;
@@ -26,18 +26,18 @@ use ullage_model::{Name, Resources};
 use ullage_proto::cache::{Hello, Redirect, WorkResponse, work_response::Greeting};
 
 pub(crate) use self::leader::{
-    Announcement, Bind, BindResult, Eviction, EvictionOutcome, EvictionResult, GroupResult, GroupWrite,
-    MAX_WINDOW, Notice, NoticeOutcome, NoticeResult, Outbox, PodRef, SchedulerId, Step, VolumeResult,
+    Bind, BindResult, ConditionWrite, Eviction, EvictionOutcome, EvictionResult, GroupResult, GroupWrite,
+    MAX_WINDOW, NoticeResult, Outbox, PatchOutcome, PodRef, ScheduledEvent, SchedulerId, Step, VolumeResult,
     VolumeWrite, Writes,
 };
 pub use self::what_if::WhatIf;
 use self::{
-    handlers::Progress, leader::Leader, offers::Offers, picture::Picture, rejections::Rejections,
-    roster::Roster,
+    cluster_state::ClusterState, handlers::Progress, leader::Leader, offers::NodeReports,
+    rejections::Rejections, store::PodStore,
 };
 use crate::{
     actor::Input,
-    election::Standing,
+    election::LeaseStatus,
     feed::{Feed, Snapshot},
     metrics::Metrics,
 };
@@ -64,15 +64,15 @@ pub(crate) struct Times {
 }
 
 pub(crate) struct State {
-    picture: Picture,
-    offers: Offers,
-    roster: Roster,
+    cluster_state: ClusterState,
+    offers: NodeReports,
+    store: PodStore,
     rejections: Rejections,
     /// By node.
     attach_limits: HashMap<Name, Resources>,
     /// By handler.
     watches: BTreeMap<&'static str, Progress>,
-    standing: Standing,
+    lease_status: LeaseStatus,
     leader: Option<Leader>,
     /// A renewal may arrive just after this term was given up. Its holds are gone, so it cannot be taken up again.
     ended_term: Option<u64>,
@@ -84,13 +84,13 @@ pub(crate) struct State {
 impl State {
     pub(crate) fn new(settings: Settings, feed: Feed, metrics: Arc<Metrics>) -> Self {
         let mut state = Self {
-            picture: Picture::new(feed),
-            offers: Offers::new(settings.namespace),
-            roster: Roster::new(settings.scheduler_names),
+            cluster_state: ClusterState::new(feed),
+            offers: NodeReports::new(settings.namespace),
+            store: PodStore::new(settings.scheduler_names),
             rejections: Rejections::default(),
             attach_limits: HashMap::default(),
             watches: BTreeMap::new(),
-            standing: Standing::default(),
+            lease_status: LeaseStatus::default(),
             leader: None,
             ended_term: None,
             ages_measured: None,
@@ -118,48 +118,50 @@ impl State {
         let can_list = |watch: &Progress| {
             !watch.is_awaited() && (watch.failure.is_none() || watch.listed_in_term.is_none())
         };
-        let has_ended = self.ended_term.is_some() && self.ended_term == self.standing.term();
+        let has_ended = self.ended_term.is_some() && self.ended_term == self.lease_status.term();
         self.leader.is_some() || !has_ended && self.watches.values().all(can_list)
     }
 
     pub(crate) fn snapshot(&mut self) -> Result<Snapshot, Status> {
-        self.require_synced().map(|()| self.picture.snapshot())
+        self.require_synced().map(|()| self.cluster_state.snapshot())
     }
 
-    pub(crate) fn set_standing(&mut self, standing: Standing) {
-        if let Some(leader) = self.leader.take_if(|leader| Some(leader.term()) != standing.term()) {
+    pub(crate) fn set_standing(&mut self, lease_status: LeaseStatus) {
+        if let Some(leader) = self.leader.take_if(|leader| Some(leader.term()) != lease_status.term()) {
             tracing::warn!(term = leader.term(), "no longer leading");
             self.ended_term = Some(leader.term());
-            leader.resign(&mut self.picture);
+            leader.resign(&mut self.cluster_state);
         }
-        self.standing = standing;
+        self.lease_status = lease_status;
     }
 
     pub(crate) fn apply(&mut self, input: Input, now: Instant) {
         match input {
             Input::Call(call) => call(self, now),
-            Input::Decisions(id, decisions) => self.lead(|leader, picture, roster| {
-                leader.decide(id, decisions, picture, roster, now);
+            Input::Decisions(id, decisions) => self.lead(|leader, cluster_state, store| {
+                leader.decide(id, decisions, cluster_state, store, now);
             }),
             Input::Leave(id) => self.lead(|leader, _, _| leader.dismiss(id, "its stream ended", now)),
             Input::Bound(result) => {
-                self.lead(|leader, picture, roster| leader.bound(result, picture, roster, now))
+                self.lead(|leader, cluster_state, store| leader.bound(result, cluster_state, store, now))
             }
             Input::Stalled { uid, term, why } => {
-                self.lead(|leader, _, roster| leader.stalled(&uid, term, &why, roster, now))
+                self.lead(|leader, _, store| leader.stalled(&uid, term, &why, store, now))
             }
             Input::Noticed(result) => self.lead(|leader, _, _| leader.noticed(result, now)),
             Input::GroupWritten(result) => self.lead(|leader, _, _| leader.group_written(result, now)),
             Input::VolumeWritten(result) => self.lead(|leader, _, _| leader.volume_written(result)),
             Input::Announced { term } => self.lead(|leader, _, _| leader.announced(term)),
-            Input::Evicted(result) => self.lead(|leader, picture, _| leader.evicted(result, picture, now)),
+            Input::Evicted(result) => {
+                self.lead(|leader, cluster_state, _| leader.evicted(result, cluster_state, now))
+            }
         }
     }
 
     /// Acts on everything applied so far, and returns the API writes to start.
     pub(crate) fn settle(&mut self, now: Instant) -> Writes {
-        self.offers.settle(now, &mut self.picture);
-        self.rejections.settle(now, &mut self.picture);
+        self.offers.settle(now, &mut self.cluster_state);
+        self.rejections.settle(now, &mut self.cluster_state);
         let is_current = |term| {
             self.watches
                 .values()
@@ -167,28 +169,29 @@ impl State {
         };
         if self.leader.is_none()
             && let Some(term) =
-                self.standing.term().filter(|&term| is_current(term) && self.ended_term != Some(term))
+                self.lease_status.term().filter(|&term| is_current(term) && self.ended_term != Some(term))
         {
             tracing::info!(term, "leading");
-            self.leader = Some(Leader::new(term, &self.roster, self.times, self.metrics.clone()));
+            self.leader = Some(Leader::new(term, &self.store, self.times, self.metrics.clone()));
         }
-        let writes = self.leader.as_mut().map(|leader| leader.settle(&mut self.picture, &self.roster, now));
-        self.picture.publish();
-        self.picture.trim_events();
+        let writes =
+            self.leader.as_mut().map(|leader| leader.settle(&mut self.cluster_state, &self.store, now));
+        self.cluster_state.publish();
+        self.cluster_state.trim_events();
         self.measure(now);
         writes.unwrap_or_default()
     }
 
-    pub(crate) fn is_backlogged(&self) -> bool {
-        self.leader.as_ref().is_some_and(Leader::is_backlogged)
+    pub(crate) fn are_binds_backlogged(&self) -> bool {
+        self.leader.as_ref().is_some_and(Leader::are_binds_backlogged)
     }
 
-    pub(crate) fn is_swamped(&self) -> bool {
-        self.leader.as_ref().is_some_and(Leader::is_swamped)
+    pub(crate) fn are_writes_backlogged(&self) -> bool {
+        self.leader.as_ref().is_some_and(Leader::are_writes_backlogged)
     }
 
     fn measure(&mut self, now: Instant) {
-        self.metrics.nodes.set(self.picture.cluster().node_count() as i64);
+        self.metrics.nodes.set(self.cluster_state.cluster().node_count() as i64);
         self.metrics.nodes_backed_off.set(self.rejections.backed_off() as i64);
         if self.ages_measured.is_some_and(|at| now < at + Duration::from_millis(250)) {
             return;
@@ -200,25 +203,25 @@ impl State {
     }
 
     /// What comes for a term that has ended is dropped.
-    fn lead(&mut self, act: impl FnOnce(&mut Leader, &mut Picture, &Roster)) {
+    fn lead(&mut self, act: impl FnOnce(&mut Leader, &mut ClusterState, &PodStore)) {
         if let Some(leader) = &mut self.leader {
-            act(leader, &mut self.picture, &self.roster);
+            act(leader, &mut self.cluster_state, &self.store);
         }
     }
 
     /// `None` if the scheduler was sent elsewhere.
     pub(crate) fn join(&mut self, hello: Hello, outbox: Outbox) -> Result<Option<SchedulerId>, Status> {
-        match (&mut self.leader, &self.standing) {
+        match (&mut self.leader, &self.lease_status) {
             (Some(leader), _) => leader.welcome(hello, outbox).map(Some),
-            (None, Standing::Following(address)) => {
+            (None, LeaseStatus::Following(address)) => {
                 let greeting = Some(Greeting::Redirect(Redirect { address: address.clone() }));
                 let _ = outbox.try_send(Ok(WorkResponse { greeting, ..WorkResponse::default() }));
                 Ok(None)
             }
-            (None, Standing::Leading { .. }) => {
+            (None, LeaseStatus::Leading { .. }) => {
                 Err(Status::unavailable("the leader is still listing the cluster"))
             }
-            (None, Standing::Undecided) => Err(Status::unavailable("no cache holds the Lease yet")),
+            (None, LeaseStatus::Undecided) => Err(Status::unavailable("no cache holds the Lease yet")),
         }
     }
 }

@@ -8,7 +8,7 @@ use ullage_mesh::Mesh;
 use crate::{
     actor::{Inbox, Input},
     binder::InFlight,
-    election::Standing,
+    election::LeaseStatus,
     state::handlers::{Handler, Registry},
 };
 
@@ -17,7 +17,7 @@ pub(crate) struct Watches {
     pub(crate) mesh: Mesh,
     pub(crate) client: Client,
     pub(crate) inbox: Inbox,
-    pub(crate) standing: watch::Receiver<Standing>,
+    pub(crate) lease_status: watch::Receiver<LeaseStatus>,
     pub(crate) binds: InFlight,
     pub(crate) reopen_seconds: u32,
 }
@@ -35,8 +35,8 @@ impl Watches {
         loop {
             let event = tokio::select! {
                 event = watch.next() => event,
-                Ok(()) = self.standing.changed(), if H::IS_LISTED_EACH_TERM => {
-                    let term = self.standing.borrow().term();
+                Ok(()) = self.lease_status.changed(), if H::IS_LISTED_EACH_TERM => {
+                    let term = self.lease_status.borrow().term();
                     if term.is_some() && term != listed_for {
                         // This process may have led the term before, and the list must show those binds too.
                         self.binds.answered().await;

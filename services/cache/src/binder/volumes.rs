@@ -23,7 +23,7 @@ impl Binder {
         let binder = self.clone();
         tokio::spawn(async move {
             let place = binder.first_attempts.acquire().await;
-            if binder.standing.borrow().time_left_in(write.term).is_none() {
+            if binder.lease_status.borrow().time_left_in(write.term).is_none() {
                 return;
             }
             let result = binder.patch(&write).await;

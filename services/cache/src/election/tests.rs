@@ -34,13 +34,13 @@ fn api_server() -> Client {
 }
 
 /// Starts a cache's election. The test stands in for its actor.
-fn campaign(client: &Client, advertise: &str) -> (watch::Receiver<Standing>, watch::Sender<Fitness>) {
-    let (publish, standing) = watch::channel(Standing::default());
-    let fitness = watch::Sender::new(Fitness { can_lead: true, as_of: Instant::now() });
-    let whereabouts = Whereabouts { advertise: advertise.parse().unwrap(), read_listen: None, pod: None };
-    let mut election = Election::new(client, whereabouts, DURATION, publish, fitness.subscribe());
+fn campaign(client: &Client, advertise: &str) -> (watch::Receiver<LeaseStatus>, watch::Sender<Eligibility>) {
+    let (publish, lease_status) = watch::channel(LeaseStatus::default());
+    let eligibility = watch::Sender::new(Eligibility { can_lead: true, as_of: Instant::now() });
+    let address = LeaderAddress { advertise: advertise.parse().unwrap(), read_listen: None, pod: None };
+    let mut election = Election::new(client, address, DURATION, publish, eligibility.subscribe());
     tokio::spawn(async move { election.campaign().await });
-    (standing, fitness)
+    (lease_status, eligibility)
 }
 
 #[tokio::test(start_paused = true)]
@@ -49,11 +49,11 @@ async fn a_busy_cache_keeps_its_lease_for_a_minute_and_then_lets_the_standby_lea
     // The leader's actor never finishes its batch.
     let (leader, _busy) = campaign(&client, "127.0.0.1:1");
     sleep(POLL).await;
-    let (standby, fitness) = campaign(&client, "127.0.0.1:2");
+    let (standby, eligibility) = campaign(&client, "127.0.0.1:2");
 
     let mut terms = Vec::new();
     for _ in 1..=100 {
-        fitness.send_modify(|fitness| fitness.as_of = Instant::now());
+        eligibility.send_modify(|eligibility| eligibility.as_of = Instant::now());
         sleep(Duration::from_secs(1)).await;
         terms.push((leader.borrow().term(), standby.borrow().term()));
     }

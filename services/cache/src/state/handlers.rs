@@ -15,8 +15,8 @@ use ullage_model::{Allocation, Change, Name};
 pub(crate) use self::{policies::*, storage::*};
 use super::{
     State,
-    leader::{Fate, Landing},
-    roster::{NeededBy, occupant},
+    leader::{ObservedBind, PodState},
+    store::{NeededBy, occupant},
 };
 
 /// What is done with each handler, such as starting its watch.
@@ -136,8 +136,8 @@ impl State {
             if is_skipped {
                 tracing::warn!("going on without {}; the pods that need them wait", H::NAME);
             }
-            self.roster.set_unlisted(H::NAME, is_skipped.then_some(H::NEEDED_BY));
-            self.lead(|leader, _, roster| leader.terms_changed(roster.unit_keys().cloned()));
+            self.store.set_unlisted(H::NAME, is_skipped.then_some(H::NEEDED_BY));
+            self.lead(|leader, _, store| leader.terms_changed(store.unit_keys().cloned()));
         }
     }
 
@@ -155,12 +155,12 @@ impl Handler for Nodes {
     fn add(state: &mut State, Node { mut model, .. }: Node, _: Instant) {
         model.attach_limits = state.attach_limits.get(&model.name).cloned().unwrap_or_default();
         model.backed_off = state.rejections.is_backed_off(&model.name);
-        state.picture.apply(Change::Node(model.into()));
+        state.cluster_state.apply(Change::Node(model.into()));
     }
 
     fn delete(state: &mut State, name: Name, _: Instant) {
         state.rejections.forget(&name);
-        state.picture.apply(Change::NodeRemoved(name));
+        state.cluster_state.apply(Change::NodeRemoved(name));
     }
 }
 
@@ -172,7 +172,7 @@ impl Handler for Reports {
     const NEEDED_BY: NeededBy = NeededBy::Reports;
 
     fn add(state: &mut State, cnr: cnr::Observed, now: Instant) {
-        state.offers.set_report(&cnr, &mut state.picture, now);
+        state.offers.set_report(&cnr, &mut state.cluster_state, now);
     }
 
     fn update(state: &mut State, cnr: cnr::Observed, now: Instant) {
@@ -184,7 +184,7 @@ impl Handler for Reports {
     }
 
     fn delete(state: &mut State, node: Name, _: Instant) {
-        state.offers.remove_report(node, &mut state.picture);
+        state.offers.remove_report(node, &mut state.cluster_state);
     }
 }
 
@@ -196,11 +196,11 @@ impl Handler for Topologies {
     const NEEDED_BY: NeededBy = NeededBy::Zones;
 
     fn add(state: &mut State, nrt: nrt::Observed, _: Instant) {
-        state.offers.set_topology(nrt.node, Some(nrt.details), &mut state.picture);
+        state.offers.set_topology(nrt.node, Some(nrt.details), &mut state.cluster_state);
     }
 
     fn delete(state: &mut State, node: Name, _: Instant) {
-        state.offers.set_topology(node, None, &mut state.picture);
+        state.offers.set_topology(node, None, &mut state.cluster_state);
     }
 }
 
@@ -236,52 +236,52 @@ impl Handler for Pods {
     }
 
     fn update(state: &mut State, pod: Pod, now: Instant) {
-        let occupant = state.picture.cluster().occupant(&pod.uid);
+        let occupant = state.cluster_state.cluster().occupant(&pod.uid);
         let held_on = occupant.filter(|occupant| occupant.held).map(|occupant| occupant.node.clone());
-        let was_pending = state.roster.pod(&pod.uid).is_some_and(|known| known.node.is_none());
+        let was_pending = state.store.pod(&pod.uid).is_some_and(|known| known.node.is_none());
         let is_news = was_pending || occupant.is_some();
-        let landing = Landing::of(&pod, held_on).filter(|_| was_pending);
-        let is_rejected = pod.rejected && is_news && state.roster.answers_to(&pod.scheduler_name);
+        let observed = ObservedBind::of(&pod, held_on).filter(|_| was_pending);
+        let is_rejected = pod.rejected && is_news && state.store.answers_to(&pod.scheduler_name);
         if let Some(node) = pod.node.as_ref().filter(|_| is_rejected) {
-            state.rejections.add(node, &mut state.picture, now);
+            state.rejections.add(node, &mut state.cluster_state, now);
         }
         Self::set(state, pod, is_rejected, now);
-        if let Some(landing) = landing {
-            state.lead(|leader, picture, roster| leader.landed(landing, picture, roster, now));
+        if let Some(observed) = observed {
+            state.lead(|leader, cluster_state, store| leader.landed(observed, cluster_state, store, now));
         }
     }
 
     fn delete(state: &mut State, uid: Name, now: Instant) {
-        state.picture.apply(Change::OccupantRemoved(uid.clone()));
-        let unit = state.roster.remove(&uid);
-        state.lead(|leader, _, _| leader.pod_changed(&uid, Fate::Gone, unit, now));
+        state.cluster_state.apply(Change::OccupantRemoved(uid.clone()));
+        let unit = state.store.remove(&uid);
+        state.lead(|leader, _, _| leader.pod_changed(&uid, PodState::Gone, unit, now));
     }
 }
 
 impl Pods {
     fn set(state: &mut State, pod: Pod, is_rejected: bool, now: Instant) {
         let uid = pod.uid.clone();
-        let fate = match pod.node {
-            Some(_) if is_rejected => Fate::Rejected,
-            Some(_) => Fate::Bound,
+        let pod_state = match pod.node {
+            Some(_) if is_rejected => PodState::Rejected,
+            Some(_) => PodState::Bound,
             // One that is deleted before it has a node can never be bound, however long its finalizers keep it.
-            None if pod.terminating || pod.phase.is_terminal() => Fate::Gone,
-            None => Fate::Pending,
+            None if pod.terminating || pod.phase.is_terminal() => PodState::Gone,
+            None => PodState::Pending,
         };
         if pod.terminating {
-            state.picture.confirm_eviction(&uid);
+            state.cluster_state.confirm_eviction(&uid);
         }
-        let is_held = state.picture.cluster().occupant(&uid).is_some_and(|occupant| occupant.held);
+        let is_held = state.cluster_state.cluster().occupant(&uid).is_some_and(|occupant| occupant.held);
         match pod.node.clone().filter(|_| !pod.phase.is_terminal()) {
             Some(node) => {
-                let mounts = pod.claims.iter().map(|claim| state.roster.volumes.mount(&claim.key)).collect();
-                let grant = Allocation { mounts, zones: pod.zones.clone() };
-                state.picture.apply(Change::Occupant(occupant(&pod, node, grant)));
+                let mounts = pod.claims.iter().map(|claim| state.store.volumes.mount(&claim.key)).collect();
+                let allocation = Allocation { mounts, zones: pod.zones.clone() };
+                state.cluster_state.apply(Change::Occupant(occupant(&pod, node, allocation)));
             }
-            None if fate == Fate::Pending && is_held => {}
-            None => state.picture.apply(Change::OccupantRemoved(uid.clone())),
+            None if pod_state == PodState::Pending && is_held => {}
+            None => state.cluster_state.apply(Change::OccupantRemoved(uid.clone())),
         }
-        let units = state.roster.set(pod);
-        state.lead(|leader, _, _| leader.pod_changed(&uid, fate, units, now));
+        let units = state.store.set(pod);
+        state.lead(|leader, _, _| leader.pod_changed(&uid, pod_state, units, now));
     }
 }

@@ -1,9 +1,9 @@
 //! What only the leader does: it hands out units, checks decisions, and holds room until binds settle.
 
-mod aversions;
 mod decisions;
 mod dispatch;
 mod disruption;
+mod exclusions;
 mod groups;
 mod inquiry;
 mod landings;
@@ -29,12 +29,12 @@ use ullage_model::{Change, Name, Zones};
 use ullage_proto::cache::{Assignment, Hello, SchedulerSettings};
 
 use self::{
-    aversions::Aversions,
-    dispatch::{Dispatch, Lost, Ticket},
+    dispatch::{Dispatch, InFlightAssignment, Lost},
     disruption::{Disruption, Failed},
+    exclusions::Exclusions,
     groups::Groups,
     nominations::Nomination,
-    notices::Notices,
+    notices::PodStatus,
     pace::Pace,
     preparations::Preparation,
     queue::{Cause, Next, Queue, Starvation},
@@ -44,13 +44,13 @@ pub(crate) use self::{
     dispatch::{MAX_WINDOW, Outbox, SchedulerId},
     disruption::{Eviction, EvictionOutcome, EvictionResult, Step},
     groups::{GroupResult, GroupWrite},
-    notices::{Announcement, Notice, NoticeOutcome, NoticeResult},
+    notices::{ConditionWrite, NoticeResult, PatchOutcome, ScheduledEvent},
     preparations::{VolumeResult, VolumeWrite},
 };
-pub(super) use self::{inquiry::Inquiry, landings::Landing};
+pub(super) use self::{inquiry::Inquiry, landings::ObservedBind};
 use super::{
-    Picture, Roster, Times,
-    roster::{condition, unit_key},
+    ClusterState, PodStore, Times,
+    store::{condition, unit_key},
 };
 use crate::{feed::BATCH_BYTES, metrics::Metrics};
 
@@ -101,14 +101,14 @@ pub(crate) struct BindResult {
     pub(crate) uid: Name,
     pub(crate) term: u64,
     /// Its commit has other pods too.
-    pub(crate) has_company: bool,
+    pub(crate) has_siblings: bool,
     /// The API server's words, if it said no.
     pub(crate) denial: Option<String>,
 }
 
 /// What the watch has just shown of a pod.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Fate {
+pub(super) enum PodState {
     Pending,
     Bound,
     /// Its kubelet has just refused it.
@@ -123,8 +123,8 @@ pub(crate) struct Writes {
     pub(crate) binds: Vec<Bind>,
     pub(crate) volumes: Vec<VolumeWrite>,
     pub(crate) evictions: Vec<Eviction>,
-    pub(crate) notices: Vec<Notice>,
-    pub(crate) announcements: Vec<Announcement>,
+    pub(crate) notices: Vec<ConditionWrite>,
+    pub(crate) announcements: Vec<ScheduledEvent>,
     pub(crate) groups: Vec<GroupWrite>,
 }
 
@@ -136,7 +136,7 @@ pub(super) struct Leader {
     settings: Option<SchedulerSettings>,
     /// The schedulers that joined before this one may have other settings.
     settings_since: SchedulerId,
-    notices: Notices,
+    notices: PodStatus,
     groups: Groups,
     starvation: Starvation,
     /// By unit key: until when room is kept for its late members.
@@ -145,7 +145,7 @@ pub(super) struct Leader {
     nominations: BTreeMap<Name, Nomination>,
     /// Units whose victims did not go.
     waited_in_vain: HashSet<Name>,
-    aversions: Aversions,
+    exclusions: Exclusions,
     /// The position in the cluster's events when nominated nodes were last looked at.
     nominations_reviewed: u64,
     /// The keys of the gangs whose terms are in the picture.
@@ -174,7 +174,7 @@ pub(super) struct Leader {
 }
 
 impl Leader {
-    pub(super) fn new(term: u64, roster: &Roster, times: Times, metrics: Arc<Metrics>) -> Self {
+    pub(super) fn new(term: u64, store: &PodStore, times: Times, metrics: Arc<Metrics>) -> Self {
         metrics.leading.set(1);
         Self {
             term,
@@ -182,13 +182,13 @@ impl Leader {
             dispatch: Dispatch::default(),
             settings: None,
             settings_since: 0,
-            notices: Notices::default(),
+            notices: PodStatus::default(),
             groups: Groups::default(),
             starvation: Starvation::new(times),
             late_members: HashMap::default(),
             nominations: BTreeMap::new(),
             waited_in_vain: HashSet::default(),
-            aversions: Aversions::default(),
+            exclusions: Exclusions::default(),
             nominations_reviewed: 0,
             gangs: HashSet::default(),
             preparations: BTreeMap::new(),
@@ -196,7 +196,7 @@ impl Leader {
             refresh_paces: HashMap::default(),
             are_volumes_changed: false,
             volume_writes: Vec::new(),
-            changed: roster.unit_keys().chain(roster.groups().map(|((_, unit), _)| unit)).cloned().collect(),
+            changed: store.unit_keys().chain(store.groups().map(|((_, unit), _)| unit)).cloned().collect(),
             holds: HashSet::default(),
             repairs: BTreeMap::new(),
             times,
@@ -214,13 +214,13 @@ impl Leader {
     }
 
     /// There are enough binds to keep the API server busy for a while.
-    pub(super) fn is_backlogged(&self) -> bool {
+    pub(super) fn are_binds_backlogged(&self) -> bool {
         self.unanswered_binds.len() > BACKLOG
     }
 
     /// The same, or enough conditions and events.
-    pub(super) fn is_swamped(&self) -> bool {
-        self.is_backlogged() || self.notices.is_at_full_speed()
+    pub(super) fn are_writes_backlogged(&self) -> bool {
+        self.are_binds_backlogged() || self.notices.is_at_full_speed()
     }
 
     /// How many things it remembers about pods and units.
@@ -247,17 +247,17 @@ impl Leader {
         self.repairs.len()
     }
 
-    pub(super) fn resign(self, picture: &mut Picture) {
+    pub(super) fn resign(self, cluster_state: &mut ClusterState) {
         self.metrics.events.add("dropped", self.notices.unannounced());
         for uid in sorted(self.holds) {
-            picture.apply(Change::OccupantRemoved(uid));
+            cluster_state.apply(Change::OccupantRemoved(uid));
         }
-        picture.cancel_all_evictions();
-        for key in Vec::from_iter(picture.cluster().reservations().map(|kept| kept.unit.clone())) {
-            reservations::replace(&key, std::iter::empty(), picture);
+        cluster_state.cancel_all_evictions();
+        for key in Vec::from_iter(cluster_state.cluster().reservations().map(|kept| kept.unit.clone())) {
+            reservations::replace(&key, std::iter::empty(), cluster_state);
         }
         for key in sorted(self.gangs) {
-            picture.apply(Change::Gang(key, None));
+            cluster_state.apply(Change::Gang(key, None));
         }
         let Metrics { leading, schedulers, units, holds, reserving, .. } = &*self.metrics;
         for gauge in [leading, schedulers, units, holds, reserving] {
@@ -297,16 +297,16 @@ impl Leader {
     pub(super) fn pod_changed(
         &mut self,
         uid: &Name,
-        fate: Fate,
+        pod_state: PodState,
         units: impl IntoIterator<Item = Name>,
         now: Instant,
     ) {
-        let was_held = fate != Fate::Pending && self.holds.remove(uid);
-        if fate != Fate::Pending {
+        let was_held = pod_state != PodState::Pending && self.holds.remove(uid);
+        if pod_state != PodState::Pending {
             self.notices.withdraw(uid);
         }
         for key in units {
-            if fate == Fate::Rejected || fate == Fate::Gone && was_held {
+            if pod_state == PodState::Rejected || pod_state == PodState::Gone && was_held {
                 self.suspect(&key, uid.clone(), now);
             }
             self.are_volumes_changed |= was_held && self.preparations.contains_key(&key);
@@ -320,30 +320,36 @@ impl Leader {
     }
 
     /// The bind goes on being sent, but no longer holds up the queue or the notices.
-    pub(super) fn stalled(&mut self, uid: &Name, term: u64, why: &str, roster: &Roster, now: Instant) {
+    pub(super) fn stalled(&mut self, uid: &Name, term: u64, why: &str, store: &PodStore, now: Instant) {
         if term == self.term && self.unanswered_binds.remove(uid) && self.holds.contains(uid) {
             let why =
                 condition("BindStalled", &format!("its room is held, and its bind is being repeated: {why}"));
-            roster.pod(uid).into_iter().for_each(|pod| self.notices.post(pod, why.clone(), now));
+            store.pod(uid).into_iter().for_each(|pod| self.notices.post(pod, why.clone(), now));
         }
     }
 
-    pub(super) fn bound(&mut self, result: BindResult, picture: &mut Picture, roster: &Roster, now: Instant) {
-        let BindResult { uid, term, has_company, denial } = result;
+    pub(super) fn bound(
+        &mut self,
+        result: BindResult,
+        cluster_state: &mut ClusterState,
+        store: &PodStore,
+        now: Instant,
+    ) {
+        let BindResult { uid, term, has_siblings, denial } = result;
         if term != self.term {
             return;
         }
         self.unanswered_binds.remove(&uid);
         if let Some(denial) = denial
-            && let Some(pod) = roster.pod(&uid).filter(|_| self.holds.contains(&uid))
+            && let Some(pod) = store.pod(&uid).filter(|_| self.holds.contains(&uid))
         {
             let (key, denial) = (unit_key(pod), condition("BindDenied", &denial));
             // A lone replacement that is denied leaves its gang no worse than it was.
-            if has_company || self.repairs.contains_key(&key) {
+            if has_siblings || self.repairs.contains_key(&key) {
                 self.notices.post(pod, denial.clone(), now);
                 self.keep_room_for(&key, uid, denial, now);
             } else {
-                self.release(&key, vec![(uid, denial)], picture, roster, now);
+                self.release(&key, vec![(uid, denial)], cluster_state, store, now);
                 self.queue.requeue(&key, Cause::Fault, now);
             }
         }
@@ -355,13 +361,13 @@ impl Leader {
         }
     }
 
-    pub(super) fn evicted(&mut self, result: EvictionResult, picture: &mut Picture, now: Instant) {
+    pub(super) fn evicted(&mut self, result: EvictionResult, cluster_state: &mut ClusterState, now: Instant) {
         if result.term != self.term {
             return;
         }
         match self.disruption.finish(result, now) {
             Some(Failed::Preemption { victims, refusal }) => {
-                self.preemption_failed(&victims, refusal, picture, now)
+                self.preemption_failed(&victims, refusal, cluster_state, now)
             }
             Some(Failed::Requested(key)) => {
                 if let Some(repair) = self.repairs.get_mut(&key) {
@@ -386,48 +392,53 @@ impl Leader {
     }
 
     /// Brings the queue up to date, hands out units, and returns the API writes to start.
-    pub(super) fn settle(&mut self, picture: &mut Picture, roster: &Roster, now: Instant) -> Writes {
-        self.judge_due(picture, roster, now);
-        self.refresh_changed(picture, roster, now);
-        self.review_preparations(picture, roster, now);
-        self.review_nominations(picture, now);
-        self.review_reservations(picture, now);
-        self.changed.extend(self.aversions.expire(now));
-        self.refresh_changed(picture, roster, now);
-        self.review_repairs(picture, roster, now);
-        self.evict_excess(picture, roster, now);
-        picture.log_preemptible(now);
-        self.queue.wake(picture, now);
-        self.hand_out(picture, roster, now);
+    pub(super) fn settle(
+        &mut self,
+        cluster_state: &mut ClusterState,
+        store: &PodStore,
+        now: Instant,
+    ) -> Writes {
+        self.judge_due(cluster_state, store, now);
+        self.refresh_changed(cluster_state, store, now);
+        self.review_preparations(cluster_state, store, now);
+        self.review_nominations(cluster_state, now);
+        self.review_reservations(cluster_state, now);
+        self.changed.extend(self.exclusions.expire(now));
+        self.refresh_changed(cluster_state, store, now);
+        self.review_repairs(cluster_state, store, now);
+        self.evict_excess(cluster_state, store, now);
+        cluster_state.log_preemptible(now);
+        self.queue.wake(cluster_state, now);
+        self.hand_out(cluster_state, store, now);
         for (id, why) in self.dispatch.flush(now) {
             self.dismiss(id, why, now);
         }
         self.metrics.schedulers.set(self.dispatch.len() as i64);
         self.metrics.units.set(self.queue.len() as i64);
         self.metrics.holds.set(self.holds.len() as i64);
-        self.metrics.reserving.set(picture.cluster().reservations().len() as i64);
+        self.metrics.reserving.set(cluster_state.cluster().reservations().len() as i64);
         let is_binding = !self.unanswered_binds.is_empty();
         Writes {
             binds: std::mem::take(&mut self.new_binds),
             volumes: std::mem::take(&mut self.volume_writes),
             evictions: self.disruption.due(now),
-            notices: self.notices.due(self.term, roster, is_binding, now),
+            notices: self.notices.due(self.term, store, is_binding, now),
             announcements: self.notices.due_announcements(self.term, is_binding, now),
-            groups: self.groups.due(self.term, roster, picture.cluster(), is_binding, now),
+            groups: self.groups.due(self.term, store, cluster_state.cluster(), is_binding, now),
         }
     }
 
-    fn hand_out(&mut self, picture: &mut Picture, roster: &Roster, now: Instant) {
+    fn hand_out(&mut self, cluster_state: &mut ClusterState, store: &PodStore, now: Instant) {
         let only_repairs = self.is_repairing();
         while self.unanswered_binds.len() < MAX_BINDS_AHEAD && self.queue.has_ready(only_repairs) {
             if !self.dispatch.has_place(now) {
                 return;
             }
-            let (unit, rank, generation, node) = match self.queue.pop(picture) {
+            let (unit, rank, generation, node) = match self.queue.pop(cluster_state) {
                 Some(Next::Assign { unit, rank, generation, node }) => (unit, rank, generation, node),
                 Some(Next::Known(unit, failure)) => {
                     self.metrics.remembered.inc();
-                    self.record_wait(&unit, &failure.wait, picture, roster, now);
+                    self.record_wait(&unit, &failure.wait, cluster_state, store, now);
                     continue;
                 }
                 None => break,
@@ -437,19 +448,19 @@ impl Leader {
                 let why = format!(
                     "the group's pods differ too much: together they take over {MAX_UNIT_BYTES} bytes to describe"
                 );
-                self.notices.post_all(&unit, roster, &condition("InvalidGroup", &why), now);
+                self.notices.post_all(&unit, store, &condition("InvalidGroup", &why), now);
                 self.queue.suspend(&unit.key);
                 continue;
             }
             let span = Span::root("cache.assign");
             span.set("ullage.unit", || unit.key.to_string());
-            let (cursor, traceparent) = (Some(picture.cursor()), span.traceparent());
+            let (cursor, traceparent) = (Some(cluster_state.cursor()), span.traceparent());
             let assignment = Assignment { unit: Some(message), generation, cursor, traceparent };
-            let (key, position) = (unit.key.clone(), picture.events().position());
-            let node = node.and_then(|id| picture.cluster().node(id)).map(|node| &node.name);
+            let (key, position) = (unit.key.clone(), cluster_state.events().position());
+            let node = node.and_then(|id| cluster_state.cluster().node(id)).map(|node| &node.name);
             self.dispatch.assign(
                 assignment,
-                Ticket { key, rank, span, position, may_be_stale: false },
+                InFlightAssignment { key, rank, span, position, may_be_stale: false },
                 node,
                 now,
             );

@@ -12,7 +12,7 @@ use ullage_proto::cache::{
 };
 
 use super::{State, leader::Inquiry};
-use crate::{election::Standing, feed::BATCH_BYTES};
+use crate::{election::LeaseStatus, feed::BATCH_BYTES};
 
 const PAGE_LEN: usize = 500;
 const MAX_OCCUPANTS: usize = 4096;
@@ -20,7 +20,7 @@ const MAX_OCCUPANTS: usize = 4096;
 impl State {
     pub(crate) fn node(&self, name: &str) -> Result<GetNodeResponse, Status> {
         self.require_synced()?;
-        let cluster = self.picture.cluster();
+        let cluster = self.cluster_state.cluster();
         let id = cluster
             .id(name)
             .ok_or_else(|| Status::not_found("no Node, report or pod has this node's name"))?;
@@ -30,14 +30,14 @@ impl State {
         Ok(GetNodeResponse {
             state: Some(self.describe(name, id)),
             occupants,
-            cursor: Some(self.picture.cursor()),
+            cursor: Some(self.cluster_state.cursor()),
         })
     }
 
     /// The page token is the last name of the page before.
     pub(crate) fn nodes_after(&self, name: &str) -> Result<ListNodesResponse, Status> {
         self.require_synced()?;
-        let cluster = self.picture.cluster();
+        let cluster = self.cluster_state.cluster();
         let mut rest: Vec<_> = cluster
             .nodes()
             .map(|(id, node)| (&node.name, id))
@@ -55,11 +55,12 @@ impl State {
         }
         let last = nodes.last().filter(|_| nodes.len() < rest.len());
         let next_page_token = last.map(|node| node.name.clone()).unwrap_or_default();
-        Ok(ListNodesResponse { nodes, next_page_token, cursor: Some(self.picture.cursor()) })
+        Ok(ListNodesResponse { nodes, next_page_token, cursor: Some(self.cluster_state.cursor()) })
     }
 
     fn describe(&self, name: &str, id: NodeId) -> NodeState {
-        let (cluster, freshness) = (self.picture.cluster(), self.offers.freshness(name, Instant::now()));
+        let (cluster, freshness) =
+            (self.cluster_state.cluster(), self.offers.freshness(name, Instant::now()));
         NodeState {
             name: name.into(),
             node: cluster.node(id).map(Wire::to_wire),
@@ -68,7 +69,7 @@ impl State {
             requested: cluster.requested(id).to_wire(),
             reserved: cluster.reserved(id).to_wire(),
             report_age_seconds: freshness.map(|(age, _)| age.as_secs()),
-            report_stale: freshness.is_some_and(|(_, is_vouched)| !is_vouched),
+            report_stale: freshness.is_some_and(|(_, is_lease_fresh)| !is_lease_fresh),
         }
     }
 
@@ -81,7 +82,7 @@ impl State {
         GetStatusResponse {
             version: env!("CARGO_PKG_VERSION").into(),
             leader: self.followed().unwrap_or_default(),
-            scheduler_names: self.roster.scheduler_names().iter().map(ToString::to_string).collect(),
+            scheduler_names: self.store.scheduler_names().iter().map(ToString::to_string).collect(),
             watches: watches.collect(),
             ..self.inquiry().map(|leader| leader.status()).unwrap_or_default()
         }
@@ -96,7 +97,7 @@ impl State {
     }
 
     fn followed(&self) -> Option<String> {
-        if let Standing::Following(address) = &self.standing { Some(clip(address)) } else { None }
+        if let LeaseStatus::Following(address) = &self.lease_status { Some(clip(address)) } else { None }
     }
 
     fn inquiry(&self) -> Result<Inquiry<'_>, Status> {
@@ -104,6 +105,6 @@ impl State {
             let other = self.followed().map_or(" yet".into(), |address| format!("; {address} does"));
             Status::failed_precondition(format!("this cache does not lead{other}"))
         })?;
-        Ok(Inquiry { leader, roster: &self.roster, cluster: self.picture.cluster() })
+        Ok(Inquiry { leader, store: &self.store, cluster: self.cluster_state.cluster() })
     }
 }

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use ullage_k8s::{Lease, cnr};
 use ullage_model::{Change, Details, Name, Report, Resources, resources::is_reclaimed};
 
-use super::Picture;
+use super::ClusterState;
 
 const EXPIRY_CHECK: Duration = Duration::from_millis(500);
 
@@ -18,7 +18,7 @@ struct Offer {
     lease: Option<Name>,
     traceparent: Option<Name>,
     /// Whether the picture has its reclaimed resources.
-    vouched: bool,
+    is_lease_fresh: bool,
     seen: Instant,
 }
 
@@ -30,7 +30,7 @@ struct Renewal {
     seen: (Instant, Duration),
 }
 
-pub(super) struct Offers {
+pub(super) struct NodeReports {
     namespace: Name,
     by_node: HashMap<Name, Offer>,
     /// What each node's NodeResourceTopology says.
@@ -42,7 +42,7 @@ pub(super) struct Offers {
     next_expiry_check: Option<Instant>,
 }
 
-impl Offers {
+impl NodeReports {
     pub(super) fn new(namespace: Name) -> Self {
         let (by_node, topologies, leases) = Default::default();
         Self { namespace, by_node, topologies, leases, leases_flipped: false, next_expiry_check: None }
@@ -58,10 +58,10 @@ impl Offers {
         let name = offer.lease.as_ref().and_then(|lease| name_within(&self.namespace, lease));
         let renewal = name.and_then(|name| self.leases.get(name));
         let (at, age) = renewal.map_or((offer.seen, Duration::ZERO), |renewal| renewal.seen);
-        Some((now - at + age, offer.vouched))
+        Some((now - at + age, offer.is_lease_fresh))
     }
 
-    pub(super) fn set_report(&mut self, cnr: &cnr::Observed, picture: &mut Picture, now: Instant) {
+    pub(super) fn set_report(&mut self, cnr: &cnr::Observed, cluster_state: &mut ClusterState, now: Instant) {
         let old = self.by_node.get(&cnr.node);
         if let Some(lease) = &cnr.lease
             && old.is_none_or(|old| old.lease != cnr.lease)
@@ -80,20 +80,25 @@ impl Offers {
             details: cnr.details.clone(),
             lease: cnr.lease.clone(),
             traceparent: cnr.traceparent.clone(),
-            vouched: is_vouched(&cnr.lease, &self.namespace, &self.leases),
+            is_lease_fresh: is_lease_fresh(&cnr.lease, &self.namespace, &self.leases),
             seen: now,
         };
-        picture.apply(change(&cnr.node, Some(&offer), self.topologies.get(&cnr.node)));
+        cluster_state.apply(change(&cnr.node, Some(&offer), self.topologies.get(&cnr.node)));
         self.by_node.insert(cnr.node.clone(), offer);
     }
 
-    pub(super) fn remove_report(&mut self, node: Name, picture: &mut Picture) {
+    pub(super) fn remove_report(&mut self, node: Name, cluster_state: &mut ClusterState) {
         self.by_node.remove(&node);
-        picture.apply(change(&node, None, self.topologies.get(&node)));
+        cluster_state.apply(change(&node, None, self.topologies.get(&node)));
     }
 
-    pub(super) fn set_topology(&mut self, node: Name, topology: Option<Details>, picture: &mut Picture) {
-        picture.apply(change(&node, self.by_node.get(&node), topology.as_ref()));
+    pub(super) fn set_topology(
+        &mut self,
+        node: Name,
+        topology: Option<Details>,
+        cluster_state: &mut ClusterState,
+    ) {
+        cluster_state.apply(change(&node, self.by_node.get(&node), topology.as_ref()));
         self.topologies.remove(&node);
         self.topologies.extend(topology.map(|topology| (node, topology)));
     }
@@ -118,7 +123,7 @@ impl Offers {
         self.leases_flipped |= self.leases.remove(name).is_some();
     }
 
-    pub(super) fn settle(&mut self, now: Instant, picture: &mut Picture) {
+    pub(super) fn settle(&mut self, now: Instant, cluster_state: &mut ClusterState) {
         if self.next_expiry_check.is_none_or(|due| due <= now) {
             self.next_expiry_check = Some(now + EXPIRY_CHECK);
             for lease in self.leases.values_mut() {
@@ -127,9 +132,9 @@ impl Offers {
         }
         if std::mem::take(&mut self.leases_flipped) {
             for (node, offer) in &mut self.by_node {
-                if offer.vouched != is_vouched(&offer.lease, &self.namespace, &self.leases) {
-                    offer.vouched = !offer.vouched;
-                    picture.apply(change(node, Some(offer), self.topologies.get(node)));
+                if offer.is_lease_fresh != is_lease_fresh(&offer.lease, &self.namespace, &self.leases) {
+                    offer.is_lease_fresh = !offer.is_lease_fresh;
+                    cluster_state.apply(change(node, Some(offer), self.topologies.get(node)));
                 }
             }
         }
@@ -154,7 +159,7 @@ fn change(node: &Name, offer: Option<&Offer>, topology: Option<&Details>) -> Cha
             Details { properties: own.properties.clone(), taints: own.taints.clone(), ..topology.clone() }
                 .into();
     }
-    if offer.is_some_and(|offer| !offer.vouched) {
+    if offer.is_some_and(|offer| !offer.is_lease_fresh) {
         let zones = Arc::make_mut(&mut report.details).zones.iter_mut().map(|zone| &mut zone.allocatable);
         zones
             .chain([&mut report.allocatable])
@@ -163,7 +168,7 @@ fn change(node: &Name, offer: Option<&Offer>, topology: Option<&Details>) -> Cha
     Change::Report(report)
 }
 
-fn is_vouched(lease: &Option<Name>, namespace: &str, leases: &HashMap<Name, Renewal>) -> bool {
+fn is_lease_fresh(lease: &Option<Name>, namespace: &str, leases: &HashMap<Name, Renewal>) -> bool {
     let is_live = |name| leases.get(name).is_some_and(|renewal: &Renewal| renewal.expires.is_some());
     lease.as_ref().is_none_or(|lease| name_within(namespace, lease).is_some_and(is_live))
 }

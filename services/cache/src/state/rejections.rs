@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use tokio::time::Instant;
 use ullage_model::{Change, Name, Node};
 
-use super::Picture;
+use super::ClusterState;
 
 const FIRST_BACKOFF: Duration = Duration::from_secs(10);
 const MAX_BACKOFF: Duration = Duration::from_secs(300);
@@ -33,7 +33,7 @@ impl Rejections {
     }
 
     /// Pods that were bound together and are rejected one by one make one backoff.
-    pub(super) fn add(&mut self, node: &Name, picture: &mut Picture, now: Instant) {
+    pub(super) fn add(&mut self, node: &Name, cluster_state: &mut ClusterState, now: Instant) {
         if !self.is_backed_off(node) {
             let length = self.0.get(node).map_or(FIRST_BACKOFF, |last| (last.length * 2).min(MAX_BACKOFF));
             tracing::warn!(
@@ -41,7 +41,7 @@ impl Rejections {
                 "its kubelet rejected a pod, so this node gets none for {length:?}"
             );
             self.0.insert(node.clone(), Backoff { length, until: now + length, is_over: false });
-            mark(node, true, picture);
+            mark(node, true, cluster_state);
         }
     }
 
@@ -49,18 +49,18 @@ impl Rejections {
         self.0.remove(node);
     }
 
-    pub(super) fn settle(&mut self, now: Instant, picture: &mut Picture) {
+    pub(super) fn settle(&mut self, now: Instant, cluster_state: &mut ClusterState) {
         self.0.retain(|node, backoff| {
             if backoff.until <= now && !std::mem::replace(&mut backoff.is_over, true) {
-                mark(node, false, picture);
+                mark(node, false, cluster_state);
             }
             now < backoff.until + MEMORY
         });
     }
 }
 
-fn mark(name: &str, backed_off: bool, picture: &mut Picture) {
-    if let Some(node) = picture.cluster().node_named(name) {
-        picture.apply(Change::Node(Node { backed_off, ..node.clone() }.into()));
+fn mark(name: &str, backed_off: bool, cluster_state: &mut ClusterState) {
+    if let Some(node) = cluster_state.cluster().node_named(name) {
+        cluster_state.apply(Change::Node(Node { backed_off, ..node.clone() }.into()));
     }
 }

@@ -15,7 +15,7 @@ use ullage_model::{
     VolumeShape,
 };
 
-use super::roster::condition;
+use super::store::condition;
 
 /// For so many kinds of claim, what they ask for is kept.
 const MAX_KINDS: usize = 1024;

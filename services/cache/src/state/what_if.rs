@@ -11,7 +11,7 @@ use ullage_model::{Change, Cluster, Name, Unit};
 use super::{
     Settings, State,
     handlers::{self, Handler, Registry},
-    roster::{Need, is_group, unit_key},
+    store::{PreEnqueue, is_group, unit_key},
 };
 
 type Add = fn(&mut State, &Value) -> Result<(), String>;
@@ -38,7 +38,7 @@ impl WhatIf {
         let settings = Settings { scheduler_names, namespace: Name::default(), times: Default::default() };
         let (mut state, mut kinds) =
             (State::new(settings, Default::default(), Default::default()), Kinds::default());
-        *state.picture.scratch() = cluster;
+        *state.cluster_state.scratch() = cluster;
         handlers::register_all(&mut kinds);
         Self { state, kinds }
     }
@@ -58,35 +58,35 @@ impl WhatIf {
 
     /// The keys of the units of the pods with these UIDs, most urgent first. Call it once all objects are added.
     pub fn queue<'a>(&mut self, uids: impl Iterator<Item = &'a Name>) -> Vec<Name> {
-        let State { roster, picture, .. } = &mut self.state;
-        for key in roster.unit_keys().filter(|key| is_group(key)) {
-            let gang = roster.gang(&roster.census(key, picture.cluster()));
-            picture.apply(Change::Gang(key.clone(), gang));
+        let State { store, cluster_state, .. } = &mut self.state;
+        for key in store.unit_keys().filter(|key| is_group(key)) {
+            let gang = store.gang(&store.census(key, cluster_state.cluster()));
+            cluster_state.apply(Change::Gang(key.clone(), gang));
         }
-        let (mut seen, cluster) = (BTreeSet::new(), picture.cluster());
-        let keys = uids.filter_map(|uid| roster.pod(uid)).map(unit_key);
+        let (mut seen, cluster) = (BTreeSet::new(), cluster_state.cluster());
+        let keys = uids.filter_map(|uid| store.pod(uid)).map(unit_key);
         let mut keys: Vec<_> = keys.filter(|key| seen.insert(key.clone())).collect();
         // The sort is stable, so the order of the files stands for age.
-        keys.sort_by_cached_key(|key| match roster.need(key, &roster.census(key, cluster), cluster) {
-            Need::Placing(_, rank) => Some(rank.priority),
-            Need::Nothing | Need::Blocked(_) => None,
+        keys.sort_by_cached_key(|key| match store.need(key, &store.census(key, cluster), cluster) {
+            PreEnqueue::Schedulable(_, rank) => Some(rank.priority),
+            PreEnqueue::Nothing | PreEnqueue::Blocked(_) => None,
         });
         keys
     }
 
     /// The unit that a scheduler would be given, or why there would be none. `None` if no pod of it waits.
     pub fn unit(&self, key: &Name) -> Option<Result<Unit, Condition>> {
-        let (roster, cluster) = (&self.state.roster, self.state.picture.cluster());
-        match roster.need(key, &roster.census(key, cluster), cluster) {
-            Need::Nothing => None,
-            Need::Blocked(why) => Some(Err(why)),
-            Need::Placing(unit, _) => Some(Ok(*unit)),
+        let (store, cluster) = (&self.state.store, self.state.cluster_state.cluster());
+        match store.need(key, &store.census(key, cluster), cluster) {
+            PreEnqueue::Nothing => None,
+            PreEnqueue::Blocked(why) => Some(Err(why)),
+            PreEnqueue::Schedulable(unit, _) => Some(Ok(*unit)),
         }
     }
 
     /// The UID and `NAMESPACE/NAME` of each pod of the unit that has no room.
     pub fn waiting(&self, key: &Name) -> Vec<(Name, String)> {
-        let census = self.state.roster.census(key, self.state.picture.cluster());
+        let census = self.state.store.census(key, self.state.cluster_state.cluster());
         census
             .waiting
             .iter()
@@ -96,6 +96,6 @@ impl WhatIf {
 
     /// For placing units in.
     pub fn cluster(&mut self) -> &mut Cluster {
-        self.state.picture.scratch()
+        self.state.cluster_state.scratch()
     }
 }

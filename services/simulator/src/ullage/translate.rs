@@ -183,7 +183,7 @@ impl Translator {
         };
         match result {
             Ok(()) => Reply::Done,
-            Err(Refusal::Conflict) => Reply::Overtaken,
+            Err(Refusal::Conflict) => Reply::Outdated,
             Err(Refusal::Budget) => Reply::Refused("it would violate the pod's disruption budget".into()),
         }
     }

@@ -8,7 +8,7 @@ use ullage_k8s::{
 use ullage_model::{Change, Name};
 
 use super::{Handler, NeededBy, Registry};
-use crate::state::{State, roster::group_key};
+use crate::state::{State, store::group_key};
 
 pub(super) fn register_all(registry: &mut impl Registry) {
     registry.add::<Namespaces>();
@@ -26,11 +26,11 @@ impl Handler for Namespaces {
     const NAME: &'static str = "namespaces";
 
     fn add(state: &mut State, Namespace { name, labels }: Namespace, _: Instant) {
-        state.picture.apply(Change::Namespace(name, Some(labels)));
+        state.cluster_state.apply(Change::Namespace(name, Some(labels)));
     }
 
     fn delete(state: &mut State, name: Name, _: Instant) {
-        state.picture.apply(Change::Namespace(name, None));
+        state.cluster_state.apply(Change::Namespace(name, None));
     }
 }
 
@@ -42,11 +42,11 @@ impl Handler for Budgets {
     const NEEDED_BY: NeededBy = NeededBy::Preemption;
 
     fn add(state: &mut State, Budget { key, model }: Budget, _: Instant) {
-        state.picture.apply(Change::Budget(key, model));
+        state.cluster_state.apply(Change::Budget(key, model));
     }
 
     fn delete(state: &mut State, key: Name, _: Instant) {
-        state.picture.apply(Change::Budget(key, None));
+        state.cluster_state.apply(Change::Budget(key, None));
     }
 }
 
@@ -58,12 +58,12 @@ impl Handler for PriorityClasses {
     const NEEDED_BY: NeededBy = NeededBy::GroupPriorities;
 
     fn add(state: &mut State, class: PriorityClass, _: Instant) {
-        let units = state.roster.set_priority(class.name, Some(class.value));
+        let units = state.store.set_priority(class.name, Some(class.value));
         state.lead(|leader, _, _| leader.terms_changed(units));
     }
 
     fn delete(state: &mut State, name: Name, _: Instant) {
-        let units = state.roster.set_priority(name, None);
+        let units = state.store.set_priority(name, None);
         state.lead(|leader, _, _| leader.terms_changed(units));
     }
 }
@@ -88,7 +88,7 @@ impl<const INDEX: usize> Handler for Groups<INDEX> {
 impl<const INDEX: usize> Groups<INDEX> {
     fn set(state: &mut State, key: &str, group: Option<PodGroup>) {
         let unit = group_key(key);
-        state.roster.set_group((Dialect::ALL[INDEX], unit.clone()), group);
+        state.store.set_group((Dialect::ALL[INDEX], unit.clone()), group);
         state.lead(|leader, _, _| leader.terms_changed([unit]));
     }
 }

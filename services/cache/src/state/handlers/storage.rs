@@ -21,22 +21,22 @@ impl State {
     /// What these claims mean has changed, for the pods that have room and for those that wait.
     fn claims_changed(&mut self, keys: &[Name]) {
         for key in keys {
-            let fresh = self.roster.volumes.mount(key);
-            for mut user in Vec::from_iter(self.picture.cluster().users_of(key).cloned()) {
+            let fresh = self.store.volumes.mount(key);
+            for mut user in Vec::from_iter(self.cluster_state.cluster().users_of(key).cloned()) {
                 for mount in user.mounts.iter_mut().filter(|mount| mount.claim == *key) {
                     *mount = Mount { chosen: std::mem::take(&mut mount.chosen), ..fresh.clone() };
                 }
-                self.picture.apply(Change::Occupant(user));
+                self.cluster_state.apply(Change::Occupant(user));
             }
         }
-        let units: Vec<_> = keys.iter().flat_map(|key| self.roster.claimants_of(key)).collect();
+        let units: Vec<_> = keys.iter().flat_map(|key| self.store.claimants_of(key)).collect();
         self.lead(|leader, _, _| leader.volumes_changed(units));
     }
 
     /// Where new volumes can be made has changed.
     fn provisioning_changed(&mut self) {
-        self.roster.volumes.provisioning_changed();
-        let units = self.roster.all_claimants();
+        self.store.volumes.provisioning_changed();
+        let units = self.store.all_claimants();
         self.lead(|leader, _, _| leader.volumes_changed(units));
     }
 }
@@ -50,12 +50,12 @@ impl Handler for Claims {
 
     fn add(state: &mut State, claim: Claim, _: Instant) {
         let key = claim.key.clone();
-        state.roster.volumes.claims.insert(key.clone(), claim);
+        state.store.volumes.claims.insert(key.clone(), claim);
         state.claims_changed(&[key]);
     }
 
     fn delete(state: &mut State, key: Name, _: Instant) {
-        state.roster.volumes.claims.remove(&key);
+        state.store.volumes.claims.remove(&key);
         state.claims_changed(&[key]);
     }
 }
@@ -70,14 +70,14 @@ impl Handler for Volumes {
     fn add(state: &mut State, volume: Volume, _: Instant) {
         let (name, available) =
             (volume.name.clone(), volume.is_available.then(|| volume.model.clone().into()));
-        let claims = state.roster.volumes.set_volume(&name, Some(volume));
-        state.picture.apply(Change::Volume(name, available));
+        let claims = state.store.volumes.set_volume(&name, Some(volume));
+        state.cluster_state.apply(Change::Volume(name, available));
         state.claims_changed(&claims);
     }
 
     fn delete(state: &mut State, name: Name, _: Instant) {
-        let claims = state.roster.volumes.set_volume(&name, None);
-        state.picture.apply(Change::Volume(name, None));
+        let claims = state.store.volumes.set_volume(&name, None);
+        state.cluster_state.apply(Change::Volume(name, None));
         state.claims_changed(&claims);
     }
 }
@@ -91,20 +91,20 @@ impl Handler for Classes {
 
     fn add(state: &mut State, class: Class, _: Instant) {
         let name = class.name.clone();
-        state.roster.volumes.classes.insert(name.clone(), class);
+        state.store.volumes.classes.insert(name.clone(), class);
         Self::changed(state, &name);
     }
 
     fn delete(state: &mut State, name: Name, _: Instant) {
-        state.roster.volumes.classes.remove(&name);
+        state.store.volumes.classes.remove(&name);
         Self::changed(state, &name);
     }
 }
 
 impl Classes {
     fn changed(state: &mut State, name: &Name) {
-        state.roster.volumes.provisioning_changed();
-        let claims = state.roster.volumes.claims.values().filter(|claim| claim.shape.class == *name);
+        state.store.volumes.provisioning_changed();
+        let claims = state.store.volumes.claims.values().filter(|claim| claim.shape.class == *name);
         state.claims_changed(&Vec::from_iter(claims.map(|claim| claim.key.clone())));
     }
 }
@@ -129,8 +129,8 @@ impl Handler for CsiNodes {
 
 impl CsiNodes {
     fn set(state: &mut State, name: &str, attach_limits: Resources) {
-        if let Some(node) = state.picture.cluster().node_named(name).cloned() {
-            state.picture.apply(Change::Node(Node { attach_limits, ..node }.into()));
+        if let Some(node) = state.cluster_state.cluster().node_named(name).cloned() {
+            state.cluster_state.apply(Change::Node(Node { attach_limits, ..node }.into()));
         }
     }
 }
@@ -144,11 +144,11 @@ impl Handler for CsiDrivers {
 
     fn add(state: &mut State, driver: CsiDriver, now: Instant) {
         Self::delete(state, driver.name.clone(), now);
-        state.roster.volumes.reporting.extend(driver.reports_capacity.then_some(driver.name));
+        state.store.volumes.reporting.extend(driver.reports_capacity.then_some(driver.name));
     }
 
     fn delete(state: &mut State, name: Name, _: Instant) {
-        state.roster.volumes.reporting.remove(&name);
+        state.store.volumes.reporting.remove(&name);
         state.provisioning_changed();
     }
 }
@@ -161,13 +161,13 @@ impl Handler for Capacities {
     const NEEDED_BY: NeededBy = NeededBy::Claims;
 
     fn add(state: &mut State, capacity: Capacity, _: Instant) {
-        if state.roster.volumes.capacities.insert(capacity.key.clone(), capacity.clone()) != Some(capacity) {
+        if state.store.volumes.capacities.insert(capacity.key.clone(), capacity.clone()) != Some(capacity) {
             state.provisioning_changed();
         }
     }
 
     fn delete(state: &mut State, key: Name, _: Instant) {
-        state.roster.volumes.capacities.remove(&key);
+        state.store.volumes.capacities.remove(&key);
         state.provisioning_changed();
     }
 }
@@ -182,7 +182,7 @@ impl Handler for Attachments {
 
     fn add(state: &mut State, Attachment { name, node, driver, volume }: Attachment, _: Instant) {
         let mounts = Vec::from_iter(volume.map(|handle| Mount { driver, handle, ..Mount::default() }));
-        state.picture.apply(Change::Occupant(Occupant {
+        state.cluster_state.apply(Change::Occupant(Occupant {
             uid: Self::uid(&name),
             node,
             mounts,
@@ -191,7 +191,7 @@ impl Handler for Attachments {
     }
 
     fn delete(state: &mut State, name: Name, _: Instant) {
-        state.picture.apply(Change::OccupantRemoved(Self::uid(&name)));
+        state.cluster_state.apply(Change::OccupantRemoved(Self::uid(&name)));
     }
 }
 

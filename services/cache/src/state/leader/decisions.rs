@@ -11,13 +11,13 @@ use ullage_proto::cache::{Decision, Refusal, RefusalReason, Wake, decision::Outc
 
 use super::{
     Bind, Leader, SchedulerId,
-    dispatch::Ticket,
+    dispatch::InFlightAssignment,
     queue::{Cause, Failure},
     repairs::Repair,
 };
 use crate::state::{
-    Picture, Roster,
-    roster::{Census, condition, occupant, role_of},
+    ClusterState, PodStore,
+    store::{UnitPods, condition, occupant, role_of},
 };
 
 impl Leader {
@@ -25,19 +25,19 @@ impl Leader {
         &mut self,
         id: SchedulerId,
         decisions: Vec<Decision>,
-        picture: &mut Picture,
-        roster: &Roster,
+        cluster_state: &mut ClusterState,
+        store: &PodStore,
         now: Instant,
     ) {
         self.dispatch.receive(id, decisions, now);
-        self.judge_due(picture, roster, now);
+        self.judge_due(cluster_state, store, now);
     }
 
     /// Judges the decisions that no longer wait for a more urgent unit's.
-    pub(super) fn judge_due(&mut self, picture: &mut Picture, roster: &Roster, now: Instant) {
-        while let Some((id, decision, ticket)) = self.dispatch.next_decision(now) {
+    pub(super) fn judge_due(&mut self, cluster_state: &mut ClusterState, store: &PodStore, now: Instant) {
+        while let Some((id, decision, in_flight)) = self.dispatch.next_decision(now) {
             let decision_id = decision.id;
-            let result = self.judge(decision, ticket, picture, roster, now);
+            let result = self.judge(decision, in_flight, cluster_state, store, now);
             self.metrics.decisions.count(match &result {
                 Ok(outcome) => outcome,
                 Err(refusal) if refusal.reason() == RefusalReason::Stale => "stale",
@@ -52,22 +52,22 @@ impl Leader {
     fn judge(
         &mut self,
         decision: Decision,
-        ticket: Option<Ticket>,
-        picture: &mut Picture,
-        roster: &Roster,
+        in_flight: Option<InFlightAssignment>,
+        cluster_state: &mut ClusterState,
+        store: &PodStore,
         now: Instant,
     ) -> Result<&'static str, Refusal> {
         let stale = |why: &str| refusal(RefusalReason::Stale, why);
-        let ticket =
-            ticket.ok_or_else(|| stale("this scheduler does not have that generation of the unit"))?;
-        let key = &ticket.key;
+        let in_flight =
+            in_flight.ok_or_else(|| stale("this scheduler does not have that generation of the unit"))?;
+        let key = &in_flight.key;
         if self.changed.remove(key) {
-            self.refresh(key, picture, roster, now);
+            self.refresh(key, cluster_state, store, now);
         }
         let unit =
             self.queue.assigned(key, decision.generation).ok_or_else(|| stale("the unit has changed"))?;
         let parent = if decision.traceparent.is_empty() {
-            ticket.span.clone()
+            in_flight.span.clone()
         } else {
             Span::remote(&decision.traceparent)
         };
@@ -84,14 +84,14 @@ impl Leader {
             Some(Outcome::Place(place)) => {
                 let place = Place::from_wire(place).map_err(malformed);
                 let nodes = place.iter().flat_map(|place| &place.placements).map(|placement| &placement.node);
-                if self.queue.make_yield(key, nodes, picture, now) {
+                if self.queue.make_yield(key, nodes, cluster_state, now) {
                     return Err(refusal(RefusalReason::Conflict, "a more urgent unit gets room first"));
                 }
                 let span = parent.child("cache.commit");
                 let result = place.and_then(|place| match place.victims.is_empty() {
-                    true => self.commit(&unit, &place, &span, picture, roster, now).map(|()| "placed"),
+                    true => self.commit(&unit, &place, &span, cluster_state, store, now).map(|()| "placed"),
                     false => self
-                        .preempt(&unit, &place, picture, roster, now)
+                        .preempt(&unit, &place, cluster_state, store, now)
                         .map(|()| "preempting")
                         .map_err(violated),
                 });
@@ -102,16 +102,16 @@ impl Leader {
                 let is_conclusive =
                     wait.wake_on().any(|wake| wake == Wake::NothingElse) && wait.retry_after_seconds == 0;
                 Wait::from_wire(wait).map_err(malformed).and_then(|wait| {
-                    let failure = Failure { wait: wait.into(), is_conclusive, position: ticket.position };
-                    self.park(&unit, failure, &ticket, picture, roster, now).map(|()| "waiting")
+                    let failure = Failure { wait: wait.into(), is_conclusive, position: in_flight.position };
+                    self.park(&unit, failure, &in_flight, cluster_state, store, now).map(|()| "waiting")
                 })
             }
         };
         result.inspect_err(|refusal| {
-            self.queue.requeue(key, cause_of(refusal, &ticket, picture), now);
-            if !self.queue.is_in_play(key) {
+            self.queue.requeue(key, cause_of(refusal, &in_flight, cluster_state), now);
+            if !self.queue.awaits_decision(key) {
                 let why = format!("the cache refused a scheduler's decision: {}", refusal.message);
-                self.notices.post_all(&unit, roster, &condition("Refused", &why), now);
+                self.notices.post_all(&unit, store, &condition("Refused", &why), now);
             }
         })
     }
@@ -120,26 +120,26 @@ impl Leader {
         &mut self,
         unit: &Arc<Unit>,
         failure: Failure,
-        ticket: &Ticket,
-        picture: &mut Picture,
-        roster: &Roster,
+        in_flight: &InFlightAssignment,
+        cluster_state: &mut ClusterState,
+        store: &PodStore,
         now: Instant,
     ) -> Result<(), Refusal> {
         if !failure.wait.reserve.is_empty() {
-            unit.check_reserve(&failure.wait.reserve, picture.cluster()).map_err(violated)?;
+            unit.check_reserve(&failure.wait.reserve, cluster_state.cluster()).map_err(violated)?;
         }
         // A refused pod may have made another domain look nearer. Moving there would free the same node for it again.
-        let has_turn = unit.is_starving && picture.cluster().reserved_for(&unit.key).next().is_some();
-        if !(ticket.may_be_stale && has_turn) {
-            self.record_wait(unit, &failure.wait, picture, roster, now);
+        let has_turn = unit.is_starving && cluster_state.cluster().reserved_for(&unit.key).next().is_some();
+        if !(in_flight.may_be_stale && has_turn) {
+            self.record_wait(unit, &failure.wait, cluster_state, store, now);
         }
         if !failure.is_conclusive {
             self.starvation.reconsider(&unit.key);
         }
-        if ticket.may_be_stale {
+        if in_flight.may_be_stale {
             self.queue.requeue(&unit.key, Cause::Undecided, now);
         } else {
-            self.queue.park(&unit.key, failure, picture, now);
+            self.queue.park(&unit.key, failure, cluster_state, now);
         }
         Ok(())
     }
@@ -149,19 +149,19 @@ impl Leader {
         &mut self,
         unit: &Unit,
         wait: &Wait,
-        picture: &mut Picture,
-        roster: &Roster,
+        cluster_state: &mut ClusterState,
+        store: &PodStore,
         now: Instant,
     ) {
         if let Some(why) = self.awaits_victims(&unit.key).cloned() {
-            return self.notices.post_all(unit, roster, &why, now);
+            return self.notices.post_all(unit, store, &why, now);
         }
-        self.end_nomination(&unit.key, "given up", picture);
-        self.take_prepared_room(unit, picture.cluster());
-        let mut message = self.reserve_for_starving(unit, wait, picture, roster, now);
-        self.aversions.explain(&unit.key, &mut message);
-        roster.explain_preemption(&mut message);
-        self.notices.post_all(unit, roster, &condition(reason_name(wait.reason), &message), now);
+        self.end_nomination(&unit.key, "given up", cluster_state);
+        self.take_prepared_room(unit, cluster_state.cluster());
+        let mut message = self.reserve_for_starving(unit, wait, cluster_state, store, now);
+        self.exclusions.explain(&unit.key, &mut message);
+        store.explain_preemption(&mut message);
+        self.notices.post_all(unit, store, &condition(reason_name(wait.reason), &message), now);
     }
 
     fn commit(
@@ -169,24 +169,24 @@ impl Leader {
         unit: &Unit,
         place: &Place,
         span: &Span,
-        picture: &mut Picture,
-        roster: &Roster,
+        cluster_state: &mut ClusterState,
+        store: &PodStore,
         now: Instant,
     ) -> Result<(), Refusal> {
-        let grants = picture.check(unit, place).map_err(violated)?;
-        self.end_nomination(&unit.key, "used", picture);
-        let census = roster.census(&unit.key, picture.cluster());
-        let ring = ring(place, &census, roster);
+        let allocations = cluster_state.check(unit, place).map_err(violated)?;
+        self.end_nomination(&unit.key, "used", cluster_state);
+        let census = store.census(&unit.key, cluster_state.cluster());
+        let ring = ring(place, &census, store);
         let successors: HashMap<_, _> = ring.iter().copied().zip(ring.iter().copied().skip(1)).collect();
         self.commits += 1;
         let commit = Name::from(format!("{}.{}", self.term, self.commits));
         let mut binds = Vec::new();
-        for (placement, grant) in place.placements.iter().zip(grants) {
-            let (Some(pod), node) = (roster.pod(&placement.uid), placement.node.clone()) else { continue };
-            let (zones, commit) = (grant.zones.clone(), commit.clone());
+        for (placement, allocation) in place.placements.iter().zip(allocations) {
+            let (Some(pod), node) = (store.pod(&placement.uid), placement.node.clone()) else { continue };
+            let (zones, commit) = (allocation.zones.clone(), commit.clone());
             self.notices.withdraw(&pod.uid);
             self.holds.insert(pod.uid.clone());
-            picture.apply(Change::Occupant(occupant(pod, node.clone(), grant)));
+            cluster_state.apply(Change::Occupant(occupant(pod, node.clone(), allocation)));
             binds.push(Bind {
                 zones,
                 pod: pod.into(),
@@ -202,8 +202,8 @@ impl Leader {
                 commit_span: span.as_parent(),
             });
         }
-        self.bind_when_ready(unit, binds, picture, roster, now);
-        self.reserve_for_late_members(unit, place, &census, picture, now);
+        self.bind_when_ready(unit, binds, cluster_state, store, now);
+        self.reserve_for_late_members(unit, place, &census, cluster_state, now);
         self.queue.suspend(&unit.key);
         self.changed.insert(unit.key.clone());
         Ok(())
@@ -212,7 +212,7 @@ impl Leader {
 
 /// The members that the gang cannot do without, placed ones first. Each names the next in its Binding, and the
 /// last and any others name the first. So if some land and too few, one of those names a pod that still waits.
-fn ring<'a>(place: &'a Place, census: &Census<'a>, roster: &Roster) -> Vec<&'a Name> {
+fn ring<'a>(place: &'a Place, census: &UnitPods<'a>, store: &PodStore) -> Vec<&'a Name> {
     let (mut missing, mut placed) =
         (census.shortfall(), place.placements.iter().map(|placement| &placement.uid));
     if missing.is_met() {
@@ -221,7 +221,7 @@ fn ring<'a>(place: &'a Place, census: &Census<'a>, roster: &Roster) -> Vec<&'a N
         return Vec::from_iter(held.map(|pod| &pod.uid).or(placed.next()));
     }
     let mut ring: Vec<_> =
-        placed.clone().filter(|uid| roster.pod(uid).is_some_and(|pod| missing.count(role_of(pod)))).collect();
+        placed.clone().filter(|uid| store.pod(uid).is_some_and(|pod| missing.count(role_of(pod)))).collect();
     // A part-bound gang takes what it can get, so it may need more than its unit says.
     if !missing.is_met() {
         let placed: HashSet<_> = placed.collect();
@@ -235,13 +235,13 @@ fn ring<'a>(place: &'a Place, census: &Census<'a>, roster: &Roster) -> Vec<&'a N
 }
 
 /// A conflict on a node that has changed since the assignment is a race, which is nobody's fault.
-fn cause_of(refusal: &Refusal, ticket: &Ticket, picture: &Picture) -> Cause {
+fn cause_of(refusal: &Refusal, in_flight: &InFlightAssignment, cluster_state: &ClusterState) -> Cause {
     if refusal.reason() != RefusalReason::Conflict {
         return Cause::Fault;
     }
-    let victim = picture.cluster().occupant(&refusal.uid).map(|victim| victim.node.as_str());
+    let victim = cluster_state.cluster().occupant(&refusal.uid).map(|victim| victim.node.as_str());
     let node = victim.unwrap_or(&refusal.node);
-    let has_changed = picture.events().since(ticket.position).is_none_or(|mut events| {
+    let has_changed = cluster_state.events().since(in_flight.position).is_none_or(|mut events| {
         events.any(|(_, event)| event.node().is_some_and(|changed| changed == node))
     });
     if has_changed { Cause::LostRace } else { Cause::Conflict }

@@ -20,7 +20,7 @@ use ullage_model::{Name, Share};
 use ullage_proto::cache::{Assignment, Decision, Hello, Refusal, RefusalReason};
 
 pub(crate) use self::scheduler::Outbox;
-pub(super) use self::scheduler::{Lost, Ticket};
+pub(super) use self::scheduler::{InFlightAssignment, Lost};
 use self::{parallelism::Parallelism, scheduler::Scheduler};
 
 pub(crate) const MAX_WINDOW: u32 = 1024;
@@ -95,13 +95,13 @@ impl Dispatch {
     pub(super) fn assign(
         &mut self,
         assignment: Assignment,
-        ticket: Ticket,
+        in_flight: InFlightAssignment,
         node: Option<&Name>,
         now: Instant,
     ) {
         if let Some(scheduler) = self.choose(node, now).and_then(|id| self.schedulers.get_mut(&id)) {
             self.assignments += 1;
-            scheduler.assign(self.assignments, assignment, ticket, now);
+            scheduler.assign(self.assignments, assignment, in_flight, now);
         }
     }
 
@@ -114,7 +114,10 @@ impl Dispatch {
     }
 
     /// The next decision to judge, with the ticket that it answers if it has one. It must get a [`verdict`](Self::verdict).
-    pub(super) fn next_decision(&mut self, now: Instant) -> Option<(SchedulerId, Decision, Option<Ticket>)> {
+    pub(super) fn next_decision(
+        &mut self,
+        now: Instant,
+    ) -> Option<(SchedulerId, Decision, Option<InFlightAssignment>)> {
         loop {
             let heads = self.schedulers.iter().filter_map(|(&id, scheduler)| Some((scheduler.head()?, id)));
             let may_go = |(head, id): &(scheduler::Head, SchedulerId)| {
@@ -123,8 +126,8 @@ impl Dispatch {
                     .is_none_or(|rank| !others.any(|(_, other)| other.owes_answer(head.number, rank, now)))
             };
             let (_, id) = heads.filter(may_go).min_by_key(|(head, _)| head.number)?;
-            if let Some((decision, ticket)) = self.schedulers.get_mut(&id)?.pop_answer() {
-                return Some((id, decision, ticket));
+            if let Some((decision, in_flight)) = self.schedulers.get_mut(&id)?.pop_answer() {
+                return Some((id, decision, in_flight));
             }
         }
     }

@@ -16,8 +16,8 @@ use ullage_k8s::{
 use ullage_model::{Cluster, Name};
 
 use self::progress::Memory;
-use super::NoticeOutcome;
-use crate::state::{Roster, roster::GroupKey};
+use super::PatchOutcome;
+use crate::state::{PodStore, store::GroupKey};
 
 /// Changes within this time become one write.
 const DELAY: Duration = Duration::from_millis(300);
@@ -45,7 +45,7 @@ pub(crate) struct GroupResult {
     pub(crate) key: GroupKey,
     /// Of the object that was to be changed.
     pub(crate) version: Name,
-    pub(crate) status: Option<NoticeOutcome>,
+    pub(crate) status: Option<PatchOutcome>,
     pub(crate) term: u64,
 }
 
@@ -73,9 +73,9 @@ pub(super) struct Groups {
 
 impl Groups {
     /// The pods of this unit have changed, or a PodGroup with its name has.
-    pub(super) fn touch(&mut self, unit: &Name, roster: &Roster, now: Instant) {
+    pub(super) fn touch(&mut self, unit: &Name, store: &PodStore, now: Instant) {
         for key in Dialect::ALL.map(|dialect| (dialect, unit.clone())) {
-            let uid = roster.group(&key).map(|group| &group.uid);
+            let uid = store.group(&key).map(|group| &group.uid);
             if self.records.get(&key).is_some_and(|record| Some(&record.uid) != uid)
                 && let Some(Record { due: Some(due), .. }) = self.records.remove(&key)
             {
@@ -113,7 +113,7 @@ impl Groups {
     pub(super) fn due(
         &mut self,
         term: u64,
-        roster: &Roster,
+        store: &PodStore,
         cluster: &Cluster,
         is_binding: bool,
         now: Instant,
@@ -126,9 +126,9 @@ impl Groups {
         {
             let Some(record) = self.records.get_mut(&key) else { continue };
             record.due = None;
-            let Some(group) = roster.group(&key).filter(|_| !record.is_in_flight) else { continue };
+            let Some(group) = store.group(&key).filter(|_| !record.is_in_flight) else { continue };
             let mut events = std::mem::take(&mut record.events);
-            let progress = record.memory.review(&key.1, group, roster, cluster, &mut events, now);
+            let progress = record.memory.review(&key.1, group, store, cluster, &mut events, now);
             let is_current = record.outdated.as_ref() != Some(&group.resource_version);
             let progress = progress.filter(|progress| is_current && !group.shows(progress));
             if progress.is_some() || !events.is_empty() {
@@ -146,13 +146,13 @@ impl Groups {
         let Some(record) = self.records.get_mut(&key) else { return };
         record.is_in_flight = false;
         match status {
-            Some(NoticeOutcome::Failed) => {
+            Some(PatchOutcome::Failed) => {
                 let pause = record.backoff.map_or(FIRST_BACKOFF, |(_, pause)| (pause * 2).min(MAX_BACKOFF));
                 record.backoff = Some((now + pause, pause));
             }
             Some(outcome) => {
                 (record.outdated, record.backoff) = (Some(version), None);
-                let is_written = matches!(outcome, NoticeOutcome::Written);
+                let is_written = matches!(outcome, PatchOutcome::Written);
                 record.memory.writes_left = record.memory.writes_left.saturating_sub(is_written.into());
             }
             None => {}

@@ -15,8 +15,8 @@ use ullage_proto::cache::{
 
 use super::Leader;
 use crate::state::{
-    Roster,
-    roster::{Rank, group_key, unit_key},
+    PodStore,
+    store::{Rank, group_key, unit_key},
 };
 
 const MAX_LISTED: usize = 1000;
@@ -24,7 +24,7 @@ const FIRST_AHEAD: usize = 5;
 
 pub(in crate::state) struct Inquiry<'a> {
     pub(in crate::state) leader: &'a Leader,
-    pub(in crate::state) roster: &'a Roster,
+    pub(in crate::state) store: &'a PodStore,
     pub(in crate::state) cluster: &'a Cluster,
 }
 
@@ -45,7 +45,7 @@ impl Inquiry<'_> {
             let oldest = self.unbound(key).min_by_key(|pod| pod.created)?;
             Some(self.leader.queue.rank(key).cloned().unwrap_or_else(|| Rank::new(oldest.priority, oldest)))
         };
-        let waiting = Vec::from_iter(self.roster.unit_keys().filter_map(|key| Some((rank(key)?, key))));
+        let waiting = Vec::from_iter(self.store.unit_keys().filter_map(|key| Some((rank(key)?, key))));
         let limit = if limit == 0 { MAX_LISTED } else { MAX_LISTED.min(limit as usize) };
         ListUnitsResponse { total: waiting.len() as u32, units: self.first(waiting, limit) }
     }
@@ -54,14 +54,14 @@ impl Inquiry<'_> {
         let namespace = request.namespace;
         let key = match request.name.ok_or_else(|| Status::invalid_argument("name a pod or a group"))? {
             get_unit_request::Name::Group(name) => Some(group_key(format_args!("{namespace}/{name}")))
-                .filter(|key| self.roster.has_unit(key))
+                .filter(|key| self.store.has_unit(key))
                 .ok_or_else(|| Status::not_found("no pod that this cache schedules is in that group"))?,
-            get_unit_request::Name::Pod(name) => match self.roster.pod_named(&namespace, &name) {
+            get_unit_request::Name::Pod(name) => match self.store.pod_named(&namespace, &name) {
                 Some(pod) => unit_key(pod),
                 None => return self.bound_pod(namespace, name),
             },
         };
-        let (queue, members) = (&self.leader.queue, self.roster.members(&key));
+        let (queue, members) = (&self.leader.queue, self.store.members(&key));
         let ahead = Vec::from_iter(queue.ranks().filter(|&(rank, _)| Some(rank) < queue.rank(&key)));
         let nodes =
             BTreeSet::from_iter(members.filter_map(|pod| Some(&self.cluster.occupant(&pod.uid)?.node)));
@@ -102,7 +102,7 @@ impl Inquiry<'_> {
     }
 
     fn unbound(&self, key: &Name) -> impl Iterator<Item = &Pod> {
-        self.roster
+        self.store
             .members(key)
             .filter(|pod| pod.node.is_none() && !pod.terminating && !pod.phase.is_terminal())
     }
@@ -117,7 +117,7 @@ impl Inquiry<'_> {
     }
 
     fn describe(&self, key: &Name) -> UnitStatus {
-        let (census, any) = (self.roster.census(key, self.cluster), self.roster.members(key).next());
+        let (census, any) = (self.store.census(key, self.cluster), self.store.members(key).next());
         let stage = match self.leader.queue.find(key) {
             Some((_, stage)) => stage,
             None if !census.held.is_empty() => UnitStage::Binding,
@@ -130,7 +130,7 @@ impl Inquiry<'_> {
             key: key.to_string(),
             namespace: any.map(|pod| pod.namespace.to_string()).unwrap_or_default(),
             name: any.map(|pod| pod.group.as_ref().unwrap_or(&pod.name).to_string()).unwrap_or_default(),
-            priority: self.roster.priority(&census, self.unbound(key).chain(census.live())),
+            priority: self.store.priority(&census, self.unbound(key).chain(census.live())),
             stage: stage.into(),
             waiting: (census.waiting.len() + census.gated) as u32,
             placed: census.live().count() as u32,

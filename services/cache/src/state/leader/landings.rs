@@ -9,11 +9,11 @@ use ullage_model::{Cluster, Name};
 
 use super::{Leader, PodRef};
 use crate::state::{
-    Picture, Roster,
-    roster::{LATE_BIND, condition, unit_key},
+    ClusterState, PodStore,
+    store::{LATE_BIND, condition, unit_key},
 };
 
-pub(in crate::state) struct Landing {
+pub(in crate::state) struct ObservedBind {
     pod: PodRef,
     node: Name,
     term: u64,
@@ -21,7 +21,7 @@ pub(in crate::state) struct Landing {
     held_on: Option<Name>,
 }
 
-impl Landing {
+impl ObservedBind {
     /// `None` unless a cache bound it.
     pub(in crate::state) fn of(pod: &Pod, held_on: Option<Name>) -> Option<Self> {
         Some(Self { node: pod.node.clone()?, term: pod.term?, pod: pod.into(), held_on })
@@ -31,28 +31,28 @@ impl Landing {
 impl Leader {
     pub(in crate::state) fn landed(
         &mut self,
-        landing: Landing,
-        picture: &Picture,
-        roster: &Roster,
+        observed: ObservedBind,
+        cluster_state: &ClusterState,
+        store: &PodStore,
         now: Instant,
     ) {
-        let Landing { pod, node, term, held_on } = landing;
+        let ObservedBind { pod, node, term, held_on } = observed;
         let is_held = held_on.as_ref() == Some(&node);
         if is_held && term == self.term {
-            roster.pod(&pod.uid).into_iter().for_each(|pod| self.queue.reset_backoff(&unit_key(pod)));
+            store.pod(&pod.uid).into_iter().for_each(|pod| self.queue.reset_backoff(&unit_key(pod)));
             return self.notices.announce(pod, node, now, &self.metrics);
         }
-        let cluster = picture.cluster();
+        let cluster = cluster_state.cluster();
         let harm = self
             .excess_of(&pod.uid, cluster)
-            .or_else(|| split_by(&pod.uid, cluster, roster))
+            .or_else(|| split_by(&pod.uid, cluster, store))
             .filter(|_| !is_held);
         tracing::warn!(%pod, node = node.as_str(), term, harm, "a bind landed late");
         self.metrics.late_binds.count(if harm.is_some() { "undone" } else { "harmless" });
-        let gang = roster.pod(&pod.uid).map(unit_key);
+        let gang = store.pod(&pod.uid).map(unit_key);
         let Some(harm) = harm else {
             // The pod that it names as next may have been evicted by now, and then nothing else shows the gap.
-            if let Some(key) = gang.filter(|key| roster.census(key, cluster).is_short()) {
+            if let Some(key) = gang.filter(|key| store.census(key, cluster).is_short()) {
                 self.begin_repair(&key, now);
             }
             return self.notices.announce(pod, node, now, &self.metrics);
@@ -62,7 +62,7 @@ impl Leader {
             &format!("the bind of {} to {node} landed after it was given up, and {harm}", pod.name),
         );
         if let Some(key) = gang {
-            let census = roster.census(&key, cluster);
+            let census = store.census(&key, cluster);
             let staying = census
                 .live()
                 .filter(|member| member.uid != pod.uid && !self.excess.contains_key(&member.uid));
@@ -89,12 +89,12 @@ impl Leader {
         Some(format!("took the node past its {resource}"))
     }
 
-    pub(super) fn evict_excess(&mut self, picture: &Picture, roster: &Roster, now: Instant) {
+    pub(super) fn evict_excess(&mut self, cluster_state: &ClusterState, store: &PodStore, now: Instant) {
         self.excess.retain(|uid, (pod, why): &mut (PodRef, Condition)| {
-            let is_there = picture.cluster().occupant(uid).is_some();
+            let is_there = cluster_state.cluster().occupant(uid).is_some();
             // A gang that goes as a whole goes in its own order.
             let goes_with_gang = || {
-                roster
+                store
                     .pod(uid)
                     .and_then(|pod| self.repairs.get(&unit_key(pod)))
                     .is_some_and(|r| r.verdict().is_some())
@@ -109,8 +109,8 @@ impl Leader {
     }
 }
 
-fn split_by(uid: &str, cluster: &Cluster, roster: &Roster) -> Option<String> {
-    let census = roster.census(&unit_key(roster.pod(uid)?), cluster);
+fn split_by(uid: &str, cluster: &Cluster, store: &PodStore) -> Option<String> {
+    let census = store.census(&unit_key(store.pod(uid)?), cluster);
     let keys = census.affinity().ok()?.required_topology;
     let domain = |uid: &str| cluster.node_named(&cluster.occupant(uid)?.node)?.domain(&keys);
     let own = domain(uid)?;

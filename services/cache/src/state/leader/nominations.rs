@@ -17,8 +17,8 @@ use ullage_model::{Cluster, Member, Name, NodeId, Occupant, Place, Preemption, P
 
 use super::{Leader, PodRef, queue::Cause, reservations::replace};
 use crate::state::{
-    Picture, Roster,
-    roster::{PREEMPTED, condition},
+    ClusterState, PodStore,
+    store::{PREEMPTED, condition},
 };
 
 /// After this long, victims that are still there are taken for stuck.
@@ -44,45 +44,45 @@ impl Leader {
         &mut self,
         unit: &Arc<Unit>,
         place: &Place,
-        picture: &mut Picture,
-        roster: &Roster,
+        cluster_state: &mut ClusterState,
+        store: &PodStore,
         now: Instant,
     ) -> Result<(), Violation> {
         let key = &unit.key;
-        unit.check_victims(&place.victims, std::iter::empty(), picture.cluster())?;
-        let grants = picture.check(unit, place)?;
-        let groups = victim_groups(&place.victims, picture.cluster());
+        unit.check_victims(&place.victims, std::iter::empty(), cluster_state.cluster())?;
+        let allocations = cluster_state.check(unit, place)?;
+        let groups = victim_groups(&place.victims, cluster_state.cluster());
         for pod in groups.iter().flatten() {
-            picture.assume_evicted(&pod.uid);
-            self.gang_changed(&pod.uid, picture.cluster());
+            cluster_state.assume_evicted(&pod.uid);
+            self.gang_changed(&pod.uid, cluster_state.cluster());
         }
         // The preemptor's name is not for those who may read only the victim's namespace.
         let verdict = condition(PREEMPTED, &format!("preempted for a unit of priority {}", unit.priority));
         self.disruption.preempt(&place.victims, groups, verdict);
 
-        self.end_nomination(key, "given up", picture);
-        self.stop_starving(key, "given up", picture);
+        self.end_nomination(key, "given up", cluster_state);
+        self.stop_starving(key, "given up", cluster_state);
         self.late_members.remove(key);
-        let needs_report = grants.iter().any(|grant| !grant.zones.is_empty());
+        let needs_report = allocations.iter().any(|allocation| !allocation.zones.is_empty());
         let indices: HashMap<_, _> = unit.members.iter().enumerate().map(|(at, it)| (&it.uid, at)).collect();
         let (reservation, mut members) =
             (unit.reservation(Purpose::Preempting), BTreeMap::<_, Vec<_>>::new());
         let mut occupants = Vec::from_iter(reservation.clone().occupants(&place.resources_by_node(unit)));
-        for (placement, grant) in place.placements.iter().zip(grants) {
+        for (placement, allocation) in place.placements.iter().zip(allocations) {
             let Some(&index) = indices.get(&placement.uid) else { continue };
-            let hold = unit.assumed_pod(&unit.members[index], placement.node.clone(), grant);
+            let hold = unit.assumed_pod(&unit.members[index], placement.node.clone(), allocation);
             occupants.push(reservation.clone().nominated_pod(hold));
             members.entry(placement.node.clone()).or_default().push(index);
             self.notices.nominate(&placement.uid, Some(placement.node.clone()));
         }
-        replace(key, occupants.into_iter(), picture);
+        replace(key, occupants.into_iter(), cluster_state);
 
         let remaining = place.victims.len();
         let why = condition(
             "Unschedulable",
             &format!("its room is reserved, and it waits for {remaining} preempted pod(s) to go"),
         );
-        self.notices.post_all(unit, roster, &why, now);
+        self.notices.post_all(unit, store, &why, now);
         let (unit, victims, deadline) = (unit.clone(), place.victims.clone(), now + PATIENCE);
         let nomination = Nomination { unit, members, needs_report, victims, remaining, why, deadline };
         self.nominations.insert(key.clone(), nomination);
@@ -112,41 +112,45 @@ impl Leader {
         &mut self,
         victims: &[Name],
         refusal: Option<(Name, String)>,
-        picture: &mut Picture,
+        cluster_state: &mut ClusterState,
         now: Instant,
     ) {
-        self.cancel_evictions(victims, picture);
+        self.cancel_evictions(victims, cluster_state);
         let victims = HashSet::from_iter(victims);
         let failed =
             self.nominations.iter().filter(|(_, it)| it.victims.iter().any(|uid| victims.contains(uid)));
         for key in Vec::from_iter(failed.map(|(key, _)| key.clone())) {
             if let Some((victim, words)) = refusal.clone() {
-                self.aversions.spare(&key, victim, words, now);
+                self.exclusions.spare(&key, victim, words, now);
             }
-            self.end_nomination(&key, "given up", picture);
+            self.end_nomination(&key, "given up", cluster_state);
             self.queue.requeue(&key, Cause::Fault, now);
         }
     }
 
-    pub(super) fn review_nominations(&mut self, picture: &mut Picture, now: Instant) {
-        let since = std::mem::replace(&mut self.nominations_reviewed, picture.events().position());
+    pub(super) fn review_nominations(&mut self, cluster_state: &mut ClusterState, now: Instant) {
+        let since = std::mem::replace(&mut self.nominations_reviewed, cluster_state.events().position());
         if self.nominations.is_empty() {
             return;
         }
-        let events = picture.events().since(since).into_iter().flatten();
+        let events = cluster_state.events().since(since).into_iter().flatten();
         for node in BTreeSet::from_iter(events.filter_map(|(_, event)| event.node().cloned())) {
-            let Some(id) = picture.cluster().id(&node) else { continue };
-            let reserved = picture.cluster().reserved_on(id).filter_map(Occupant::reservation);
+            let Some(id) = cluster_state.cluster().id(&node) else { continue };
+            let reserved = cluster_state.cluster().reserved_on(id).filter_map(Occupant::reservation);
             // The lowest priority first, as ending one may leave enough for the others.
             for (_, key) in BTreeSet::from_iter(reserved.map(|it| (it.priority, it.unit.clone()))) {
-                if self.nominations.get(&key).is_some_and(|it| !it.can_use(&node, id, picture.cluster())) {
-                    self.end_nomination(&key, "given up", picture);
+                if self
+                    .nominations
+                    .get(&key)
+                    .is_some_and(|it| !it.can_use(&node, id, cluster_state.cluster()))
+                {
+                    self.end_nomination(&key, "given up", cluster_state);
                 }
             }
         }
         let mut lapsed = Vec::new();
         for (key, nomination) in &mut self.nominations {
-            if nomination.drop_gone(picture.cluster()) {
+            if nomination.drop_gone(cluster_state.cluster()) {
                 nomination.deadline = now + REPORT_LAG;
                 self.changed.insert(key.clone());
             }
@@ -158,25 +162,30 @@ impl Leader {
             }
         }
         for key in lapsed {
-            self.end_nomination(&key, "lapsed", picture);
+            self.end_nomination(&key, "lapsed", cluster_state);
         }
     }
 
     /// Victims that no other unit counts on, and that have not begun to go, stay.
-    pub(super) fn end_nomination(&mut self, key: &Name, outcome: &'static str, picture: &mut Picture) {
+    pub(super) fn end_nomination(
+        &mut self,
+        key: &Name,
+        outcome: &'static str,
+        cluster_state: &mut ClusterState,
+    ) {
         let Some(Nomination { unit, victims, .. }) = self.nominations.remove(key) else { return };
         for member in &unit.members {
             self.notices.nominate(&member.uid, None);
         }
         let staying = self.disruption.release(&victims);
-        self.cancel_evictions(&staying, picture);
-        self.unreserve(key, outcome, picture);
+        self.cancel_evictions(&staying, cluster_state);
+        self.unreserve(key, outcome, cluster_state);
     }
 
-    fn cancel_evictions(&mut self, uids: &[Name], picture: &mut Picture) {
+    fn cancel_evictions(&mut self, uids: &[Name], cluster_state: &mut ClusterState) {
         for uid in uids {
-            picture.cancel_eviction(uid);
-            self.gang_changed(uid, picture.cluster());
+            cluster_state.cancel_eviction(uid);
+            self.gang_changed(uid, cluster_state.cluster());
         }
     }
 

@@ -10,7 +10,7 @@ use ullage_k8s::{Condition, Pod};
 use ullage_model::{Name, Unit};
 
 use super::PodRef;
-use crate::{metrics::Metrics, state::Roster};
+use crate::{metrics::Metrics, state::PodStore};
 
 /// Long enough for the rest of a gang to be created, so that its first pods are not told that it is short.
 const DELAY: Duration = Duration::from_millis(500);
@@ -24,14 +24,14 @@ const MAX_ANNOUNCEMENTS: usize = 10_000;
 
 /// A Scheduled event.
 #[derive(Debug)]
-pub(crate) struct Announcement {
+pub(crate) struct ScheduledEvent {
     pub(crate) pod: PodRef,
     pub(crate) node: Name,
     pub(crate) term: u64,
 }
 
 #[derive(Debug)]
-pub(crate) struct Notice {
+pub(crate) struct ConditionWrite {
     pub(crate) pod: PodRef,
     pub(crate) resource_version: Name,
     pub(crate) condition: Condition,
@@ -41,22 +41,22 @@ pub(crate) struct Notice {
     pub(super) term: u64,
 }
 
-pub(crate) enum NoticeOutcome {
+pub(crate) enum PatchOutcome {
     Written,
     /// The pod has changed since it was read.
-    Overtaken,
+    Outdated,
     /// Asking again would not help this pod, and says nothing about others.
     Denied,
     Failed,
 }
 
 pub(crate) struct NoticeResult {
-    pub(crate) notice: Notice,
-    pub(crate) outcome: NoticeOutcome,
+    pub(crate) notice: ConditionWrite,
+    pub(crate) outcome: PatchOutcome,
 }
 
 #[derive(Default)]
-pub(super) struct Notices {
+pub(super) struct PodStatus {
     /// By UID: what each pod should be told.
     wanted: HashMap<Name, Condition>,
     /// By UID: the node on which room is being made for each pod.
@@ -70,7 +70,7 @@ pub(super) struct Notices {
     paused_until: Option<Instant>,
 }
 
-impl Notices {
+impl PodStatus {
     pub(super) fn post(&mut self, pod: &Pod, condition: Condition, now: Instant) {
         if self.is_told(pod, &condition) {
             self.withdraw(&pod.uid);
@@ -80,8 +80,8 @@ impl Notices {
         }
     }
 
-    pub(super) fn post_all(&mut self, unit: &Unit, roster: &Roster, condition: &Condition, now: Instant) {
-        for pod in unit.members.iter().filter_map(|member| roster.pod(&member.uid)) {
+    pub(super) fn post_all(&mut self, unit: &Unit, store: &PodStore, condition: &Condition, now: Instant) {
+        for pod in unit.members.iter().filter_map(|member| store.pod(&member.uid)) {
             self.post(pod, condition.clone(), now);
         }
     }
@@ -102,7 +102,13 @@ impl Notices {
     }
 
     /// The notices to send now.
-    pub(super) fn due(&mut self, term: u64, roster: &Roster, is_binding: bool, now: Instant) -> Vec<Notice> {
+    pub(super) fn due(
+        &mut self,
+        term: u64,
+        store: &PodStore,
+        is_binding: bool,
+        now: Instant,
+    ) -> Vec<ConditionWrite> {
         let (wait, limit) = budget(is_binding);
         let mut notices = Vec::new();
         while self.in_flight < limit
@@ -110,7 +116,7 @@ impl Notices {
             && let Some((_, uid)) = self.line.pop_front_if(|(since, _)| *since + wait <= now)
         {
             let Some((pod, condition)) =
-                roster.pod(&uid).zip(self.wanted.get(&uid)).filter(|(p, c)| !self.is_told(p, c))
+                store.pod(&uid).zip(self.wanted.get(&uid)).filter(|(p, c)| !self.is_told(p, c))
             else {
                 self.in_hand.remove(&uid);
                 self.withdraw(&uid);
@@ -118,7 +124,7 @@ impl Notices {
             };
             self.in_flight += 1;
             let (resource_version, is_first) = (pod.resource_version.clone(), pod.unscheduled.is_none());
-            notices.push(Notice {
+            notices.push(ConditionWrite {
                 pod: pod.into(),
                 resource_version,
                 condition: condition.clone(),
@@ -135,14 +141,14 @@ impl Notices {
         self.in_flight -= 1;
         self.in_hand.remove(uid);
         match outcome {
-            NoticeOutcome::Written | NoticeOutcome::Denied
+            PatchOutcome::Written | PatchOutcome::Denied
                 if self.wanted.get(uid) == Some(&notice.condition)
                     && self.nominated.get(uid) == notice.nominated.as_ref() =>
             {
                 self.withdraw(uid)
             }
-            NoticeOutcome::Written | NoticeOutcome::Denied | NoticeOutcome::Overtaken => {}
-            NoticeOutcome::Failed => self.paused_until = Some(now + PAUSE_AFTER_FAILURE),
+            PatchOutcome::Written | PatchOutcome::Denied | PatchOutcome::Outdated => {}
+            PatchOutcome::Failed => self.paused_until = Some(now + PAUSE_AFTER_FAILURE),
         }
         if self.wanted.contains_key(uid) {
             self.enqueue(uid, now);
@@ -163,14 +169,14 @@ impl Notices {
         term: u64,
         is_binding: bool,
         now: Instant,
-    ) -> Vec<Announcement> {
+    ) -> Vec<ScheduledEvent> {
         let (wait, limit) = budget(is_binding);
         let mut due = Vec::new();
         while self.in_flight < limit
             && let Some((_, pod, node)) = self.announcements.pop_front_if(|(since, ..)| *since + wait <= now)
         {
             self.in_flight += 1;
-            due.push(Announcement { pod, node, term });
+            due.push(ScheduledEvent { pod, node, term });
         }
         due
     }

@@ -10,7 +10,7 @@ use ullage_k8s::storage::Claim;
 use ullage_model::{Cluster, Mount, Name, Preemption, Unit};
 
 use super::{Bind, Leader, pace::Pace, queue::Cause};
-use crate::state::{Picture, Roster, roster::condition, volumes::Volumes};
+use crate::state::{ClusterState, PodStore, store::condition, volumes::Volumes};
 
 const TURNED_DOWN: &str = "was turned down by its provisioner";
 
@@ -54,16 +54,16 @@ impl Leader {
         &mut self,
         unit: &Unit,
         binds: Vec<Bind>,
-        picture: &Picture,
-        roster: &Roster,
+        cluster_state: &ClusterState,
+        store: &PodStore,
         now: Instant,
     ) {
         let mounts = binds
             .iter()
-            .filter_map(|bind| picture.cluster().occupant(&bind.pod.uid))
+            .filter_map(|bind| cluster_state.cluster().occupant(&bind.pod.uid))
             .flat_map(|it| &it.mounts);
         let mut unbound =
-            mounts.filter(|mount| !roster.volumes.claims.get(&mount.claim).is_some_and(|it| it.is_bound));
+            mounts.filter(|mount| !store.volumes.claims.get(&mount.claim).is_some_and(|it| it.is_bound));
         let Some((mount, first)) = unbound.next().zip(binds.first()) else { return self.start_binds(binds) };
         let why = condition(
             "BindingVolumes",
@@ -71,7 +71,7 @@ impl Leader {
         );
         binds
             .iter()
-            .filter_map(|bind| roster.pod(&bind.pod.uid))
+            .filter_map(|bind| store.pod(&bind.pod.uid))
             .for_each(|pod| self.notices.post(pod, why.clone(), now));
         let (commit, deadline) = (first.commit.clone(), now + self.times.volumes);
         self.preparations.insert(
@@ -124,7 +124,12 @@ impl Leader {
         }
     }
 
-    pub(super) fn review_preparations(&mut self, picture: &mut Picture, roster: &Roster, now: Instant) {
+    pub(super) fn review_preparations(
+        &mut self,
+        cluster_state: &mut ClusterState,
+        store: &PodStore,
+        now: Instant,
+    ) {
         let is_changed = self.preparations_pace.is_due(now) && std::mem::take(&mut self.are_volumes_changed);
         if is_changed {
             self.preparations_pace =
@@ -133,7 +138,8 @@ impl Leader {
         let due =
             self.preparations.extract_if(.., |_, preparation| is_changed || preparation.deadline <= now);
         for (key, mut preparation) in Vec::from_iter(due) {
-            let why = match self.advance(&key, &mut preparation, picture.cluster(), &roster.volumes, now) {
+            let why = match self.advance(&key, &mut preparation, cluster_state.cluster(), &store.volumes, now)
+            {
                 Ok(None) => {
                     preparation.binds.iter().for_each(|bind| self.notices.withdraw(&bind.pod.uid));
                     self.start_binds(preparation.binds);
@@ -152,7 +158,7 @@ impl Leader {
             let why = condition("VolumeBindingFailed", &why);
             let held =
                 preparation.binds.into_iter().map(|bind| bind.pod.uid).filter(|uid| self.holds.contains(uid));
-            self.release(&key, held.map(|uid| (uid, why.clone())).collect(), picture, roster, now);
+            self.release(&key, held.map(|uid| (uid, why.clone())).collect(), cluster_state, store, now);
             self.queue.requeue(&key, Cause::Fault, now);
         }
     }
@@ -181,7 +187,7 @@ impl Leader {
                 let claim = claim.ok_or_else(|| format!("the claim {} is being deleted", mount.claim))?;
                 let step = step(claim, mount, node, &mut preparation.asked, cluster, volumes);
                 if matches!(step, Err(TURNED_DOWN)) {
-                    self.aversions.provision_elsewhere(key, node.clone(), now);
+                    self.exclusions.provision_elsewhere(key, node.clone(), now);
                 }
                 match step.map_err(|why| format!("the claim {} {why}", claim.key))? {
                     Step::Ready => continue,

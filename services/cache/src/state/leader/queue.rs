@@ -17,9 +17,9 @@
 mod classes;
 mod demand;
 mod demands;
-mod interests;
+mod hints;
 mod ordinals;
-mod promises;
+mod soft_reservations;
 mod starvation;
 mod unschedulable;
 
@@ -32,7 +32,7 @@ use ullage_proto::cache::UnitStage;
 
 use self::unschedulable::Unschedulable;
 pub(super) use self::{classes::Failure, starvation::Starvation};
-use crate::state::{Picture, roster::Rank};
+use crate::state::{ClusterState, store::Rank};
 
 /// A safety net for a scheduler whose reasons to wait are beyond what it can say in `wake_on`.
 const MAX_UNSCHEDULABLE: Duration = Duration::from_secs(60);
@@ -152,11 +152,11 @@ impl Queue {
         self.ready.first().is_some_and(|(rank, _)| !(only_repairs && rank.is_ordinary))
     }
 
-    pub(super) fn pop(&mut self, picture: &Picture) -> Option<Next> {
+    pub(super) fn pop(&mut self, cluster_state: &ClusterState) -> Option<Next> {
         let (rank, key) = self.ready.first()?.clone();
         let entry = self.entries.get(&key)?;
         let (unit, generation) = (entry.work.as_ref()?.0.clone(), entry.generation);
-        if let Some(failure) = self.unschedulable.add_if_like(&unit, &rank, picture.cluster()) {
+        if let Some(failure) = self.unschedulable.add_if_like(&unit, &rank, cluster_state.cluster()) {
             self.move_to(&key, Stage::Unschedulable { until: None });
             return Some(Next::Known(unit, failure));
         }
@@ -165,7 +165,7 @@ impl Queue {
             unit,
             rank,
             generation,
-            node: self.unschedulable.promised_to(&key).first().copied(),
+            node: self.unschedulable.woken_for(&key).first().copied(),
         })
     }
 
@@ -198,8 +198,8 @@ impl Queue {
     }
 
     /// The unit is with a scheduler, or waits only for its turn with one.
-    pub(super) fn is_in_play(&self, key: &Name) -> bool {
-        self.entries.get(key).is_some_and(|entry| entry.stage.is_in_play())
+    pub(super) fn awaits_decision(&self, key: &Name) -> bool {
+        self.entries.get(key).is_some_and(|entry| entry.stage.awaits_decision())
     }
 
     #[cfg(test)]
@@ -251,12 +251,12 @@ impl Queue {
     }
 
     /// Makes an assigned unit unschedulable. The next [`wake`](Self::wake) shows it the events that it has missed.
-    pub(super) fn park(&mut self, key: &Name, failure: Failure, picture: &Picture, now: Instant) {
+    pub(super) fn park(&mut self, key: &Name, failure: Failure, cluster_state: &ClusterState, now: Instant) {
         self.reset_backoff(key);
         let Some((unit, rank)) = self.entries.get(key).and_then(|entry| entry.work.as_ref()) else { return };
         let longest = (!failure.is_conclusive).then_some(MAX_UNSCHEDULABLE);
         let until = failure.wait.retry_after.into_iter().chain(longest).min().map(|time| now + time);
-        if self.unschedulable.add(unit, rank, failure, picture) {
+        if self.unschedulable.add(unit, rank, failure, cluster_state) {
             self.move_to(key, Stage::Unschedulable { until });
         } else {
             self.requeue(key, Cause::Undecided, now);
@@ -264,11 +264,11 @@ impl Queue {
     }
 
     /// Readies the units whose time is up, and those that the events since the last call could help.
-    pub(super) fn wake(&mut self, picture: &mut Picture, now: Instant) {
+    pub(super) fn wake(&mut self, cluster_state: &mut ClusterState, now: Instant) {
         while let Some((_, key)) = self.timers.first().filter(|(until, _)| *until <= now).cloned() {
             self.move_to(&key, Stage::Ready);
         }
-        for key in self.unschedulable.wake(picture, now) {
+        for key in self.unschedulable.wake(cluster_state, now) {
             self.move_to(&key, Stage::Ready);
         }
     }
@@ -285,17 +285,18 @@ impl Queue {
         &mut self,
         key: &Name,
         nodes: impl Iterator<Item = &'a Name>,
-        picture: &mut Picture,
+        cluster_state: &mut ClusterState,
         now: Instant,
     ) -> bool {
         let Some(Entry { work: Some((_, rank)), yields: ..MAX_YIELDS, .. }) = self.entries.get(key) else {
             return false;
         };
-        let nodes = Vec::from_iter(BTreeSet::from_iter(nodes.filter_map(|name| picture.cluster().id(name))));
+        let nodes =
+            Vec::from_iter(BTreeSet::from_iter(nodes.filter_map(|name| cluster_state.cluster().id(name))));
         let rank = rank.clone();
-        self.unschedulable.try_at_once(&rank, &nodes, picture);
-        self.wake(picture, now);
-        let Some(rival) = self.rival_of(&rank, &nodes, picture) else { return false };
+        self.unschedulable.try_at_once(&rank, &nodes, cluster_state);
+        self.wake(cluster_state, now);
+        let Some(rival) = self.rival_of(&rank, &nodes, cluster_state) else { return false };
         if let Some(entry) = self.entries.get_mut(key) {
             (entry.yields, entry.has_waited) = (entry.yields + 1, true);
         }
@@ -305,15 +306,15 @@ impl Queue {
         true
     }
 
-    fn rival_of(&self, rank: &Rank, nodes: &[NodeId], picture: &mut Picture) -> Option<Name> {
+    fn rival_of(&self, rank: &Rank, nodes: &[NodeId], cluster_state: &mut ClusterState) -> Option<Name> {
         let rivals = self.retrying.iter().take_while(|(other, _)| other < rank);
-        let (cluster, counter) = picture.with_counter();
+        let (cluster, counter) = cluster_state.with_counter();
         let mut ahead = 0;
         for (index, (_, rival)) in rivals.enumerate() {
             let (unit, _) = self.find(rival)?;
             // Units behind the rival may be waiting for what it leaves of its promise.
             let is_promised =
-                self.unschedulable.promised_to(rival).iter().any(|id| nodes.binary_search(id).is_ok());
+                self.unschedulable.woken_for(rival).iter().any(|id| nodes.binary_search(id).is_ok());
             if is_promised || index == MAX_RIVALS || demand::depends_on(unit, nodes, ahead, cluster, counter)
             {
                 return Some(rival.clone());
@@ -342,9 +343,9 @@ impl Queue {
             self.timers.insert((until, key.clone()));
         }
         entry.has_waited |= matches!(stage, Stage::Unschedulable { .. });
-        if !stage.is_in_play() {
+        if !stage.awaits_decision() {
             self.retrying.remove(&place);
-            self.unschedulable.end_promise(key);
+            self.unschedulable.end_soft_reservation(key);
         } else if entry.has_waited {
             self.retrying.insert(place.clone());
         }
@@ -353,7 +354,7 @@ impl Queue {
             Stage::Ready => _ = self.ready.insert(place),
             _ => {}
         }
-        if !stage.is_in_play() {
+        if !stage.awaits_decision() {
             for other in self.yielded_to.remove(key).unwrap_or_default() {
                 if self.entries.get(&other).is_some_and(|it| matches!(it.stage, Stage::Yielding { .. })) {
                     self.move_to(&other, Stage::Ready);
@@ -364,7 +365,7 @@ impl Queue {
 }
 
 impl Stage {
-    fn is_in_play(self) -> bool {
+    fn awaits_decision(self) -> bool {
         matches!(self, Self::Ready | Self::Assigned | Self::Yielding { .. })
     }
 

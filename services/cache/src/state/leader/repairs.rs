@@ -19,8 +19,8 @@ use ullage_model::{Change, Name};
 
 use super::{Leader, PodRef, queue::Cause};
 use crate::state::{
-    Picture, Roster,
-    roster::{PART_BOUND, condition},
+    ClusterState, PodStore,
+    store::{PART_BOUND, condition},
 };
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);
@@ -107,19 +107,24 @@ impl Leader {
 
     /// A part-bound gang is waiting for a scheduler's answer, so no other unit may take room.
     pub(super) fn is_repairing(&self) -> bool {
-        self.repairs.iter().any(|(key, repair)| repair.is_completing() && self.queue.is_in_play(key))
+        self.repairs.iter().any(|(key, repair)| repair.is_completing() && self.queue.awaits_decision(key))
     }
 
-    pub(super) fn review_repairs(&mut self, picture: &mut Picture, roster: &Roster, now: Instant) {
+    pub(super) fn review_repairs(
+        &mut self,
+        cluster_state: &mut ClusterState,
+        store: &PodStore,
+        now: Instant,
+    ) {
         for key in self.repairs.keys().cloned().collect::<Vec<_>>() {
-            self.review(&key, picture, roster, now);
+            self.review(&key, cluster_state, store, now);
         }
     }
 
-    fn review(&mut self, key: &Name, picture: &mut Picture, roster: &Roster, now: Instant) {
+    fn review(&mut self, key: &Name, cluster_state: &mut ClusterState, store: &PodStore, now: Instant) {
         let Some(repair) = self.repairs.get_mut(key) else { return };
         repair.denied.retain(|(uid, _)| self.holds.contains(uid));
-        let census = roster.census(key, picture.cluster());
+        let census = store.census(key, cluster_state.cluster());
         let is_binding = census.held.len() > repair.denied.len();
         let staying = || census.bound.iter().copied().filter(|pod| !self.excess.contains_key(&pod.uid));
         let is_whole = repair.verdict().is_none()
@@ -131,7 +136,7 @@ impl Leader {
                 Stage::Completing => Some(if is_whole { "completed" } else { "gone" }),
                 Stage::Evicting(_) => Some("evicted"),
             };
-            return self.end_repair(key, outcome, picture, roster, now);
+            return self.end_repair(key, outcome, cluster_state, store, now);
         }
         if is_binding {
             return;
@@ -140,12 +145,13 @@ impl Leader {
             // If none of this commit landed, the members that run are no worse off than they were.
             let is_missed = |uid: &Name| repair.missing.contains(uid);
             if !census.bound.iter().filter_map(|pod| pod.next_in_commit.as_ref()).any(is_missed) {
-                return self.end_repair(key, None, picture, roster, now);
+                return self.end_repair(key, None, cluster_state, store, now);
             }
             self.begin_repair(key, now);
-            return self.refresh(key, picture, roster, now);
+            return self.refresh(key, cluster_state, store, now);
         }
-        let is_given_up = repair.is_completing() && repair.deadline <= now && !self.queue.is_in_play(key);
+        let is_given_up =
+            repair.is_completing() && repair.deadline <= now && !self.queue.awaits_decision(key);
         if is_given_up {
             let (bound, needed, time) = (census.bound.len(), census.quorum.members, self.times.repair);
             let cause =
@@ -167,7 +173,7 @@ impl Leader {
         let is_due = !repair.denied.is_empty() && repair.retry.is_some_and(|(due, _)| due <= now);
         if is_given_up || is_due {
             let denied = std::mem::take(&mut repair.denied);
-            self.release(key, denied, picture, roster, now);
+            self.release(key, denied, cluster_state, store, now);
         }
     }
 
@@ -175,8 +181,8 @@ impl Leader {
         &mut self,
         key: &Name,
         outcome: Option<&'static str>,
-        picture: &mut Picture,
-        roster: &Roster,
+        cluster_state: &mut ClusterState,
+        store: &PodStore,
         now: Instant,
     ) {
         let Some(repair) = self.repairs.remove(key) else { return };
@@ -185,7 +191,7 @@ impl Leader {
         }
         self.disruption.forget(key);
         let is_denied = !repair.denied.is_empty();
-        self.release(key, repair.denied, picture, roster, now);
+        self.release(key, repair.denied, cluster_state, store, now);
         if is_denied {
             self.queue.requeue(key, Cause::Fault, now);
         }
@@ -196,17 +202,17 @@ impl Leader {
         &mut self,
         key: &Name,
         denied: Vec<(Name, Condition)>,
-        picture: &mut Picture,
-        roster: &Roster,
+        cluster_state: &mut ClusterState,
+        store: &PodStore,
         now: Instant,
     ) {
         for (uid, _) in &denied {
             self.holds.remove(uid);
-            picture.apply(Change::OccupantRemoved(uid.clone()));
+            cluster_state.apply(Change::OccupantRemoved(uid.clone()));
         }
-        self.refresh(key, picture, roster, now);
+        self.refresh(key, cluster_state, store, now);
         for (uid, denial) in denied {
-            roster.pod(&uid).into_iter().for_each(|pod| self.notices.post(pod, denial.clone(), now));
+            store.pod(&uid).into_iter().for_each(|pod| self.notices.post(pod, denial.clone(), now));
         }
     }
 }

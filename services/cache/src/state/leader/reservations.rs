@@ -9,8 +9,8 @@ use ullage_model::{Change, Name, Occupant, Place, Purpose, Resources, Unit, Wait
 
 use super::{Leader, sorted};
 use crate::state::{
-    Picture, Roster,
-    roster::{Census, condition, is_group},
+    ClusterState, PodStore,
+    store::{UnitPods, condition, is_group},
 };
 
 /// A group's own timeout is a user's word, and must not keep the cluster's room for longer.
@@ -22,29 +22,33 @@ impl Leader {
         &mut self,
         unit: &Unit,
         place: &Place,
-        census: &Census,
-        picture: &mut Picture,
+        census: &UnitPods,
+        cluster_state: &mut ClusterState,
         now: Instant,
     ) {
-        self.stop_starving(&unit.key, "used", picture);
+        self.stop_starving(&unit.key, "used", cluster_state);
         if !place.reserve.is_empty() {
             let timeout = census.group.and_then(|group| group.terms.timeout);
             let time = timeout.map_or(self.times.late_members, |time| time.min(MAX_LATE_MEMBER_TIME));
             self.late_members.insert(unit.key.clone(), now + time);
-            replace(&unit.key, unit.reservation(Purpose::LateMembers).occupants(&place.reserve), picture);
+            replace(
+                &unit.key,
+                unit.reservation(Purpose::LateMembers).occupants(&place.reserve),
+                cluster_state,
+            );
             let total = Resources::total(place.reserve.iter().map(|room| &room.resources));
             let message =
                 format!("the rest of minResources is kept for up to {}: {total}", format_duration(time));
             self.groups.tell(&unit.key, census.group, ("Normal", condition("Reserved", &message)), now);
         } else if self.late_members.contains_key(&unit.key) {
-            let cluster = picture.cluster();
+            let cluster = cluster_state.cluster();
             let placed = place.placements.iter().filter_map(|placement| cluster.occupant(&placement.uid));
             let left = shrunk(cluster.reserved_for(&unit.key), placed);
             if left.is_empty() {
                 self.late_members.remove(&unit.key);
                 self.metrics.reservations.count("used");
             }
-            replace(&unit.key, left.into_iter(), picture);
+            replace(&unit.key, left.into_iter(), cluster_state);
         }
     }
 
@@ -53,16 +57,16 @@ impl Leader {
         &mut self,
         unit: &Unit,
         wait: &Wait,
-        picture: &mut Picture,
-        roster: &Roster,
+        cluster_state: &mut ClusterState,
+        store: &PodStore,
         now: Instant,
     ) -> String {
         let key = &unit.key;
         if unit.is_starving && !wait.reserve.is_empty() {
             if let Some(outranked) = self.starvation.begin_turn(key, now) {
-                self.unreserve(&outranked, "given up", picture);
+                self.unreserve(&outranked, "given up", cluster_state);
             }
-            replace(key, unit.reservation(Purpose::Starving).occupants(&wait.reserve), picture);
+            replace(key, unit.reservation(Purpose::Starving).occupants(&wait.reserve), cluster_state);
             let (nodes, time) = (wait.reserve.len(), format_duration(self.starvation.length_of_turn(key)));
             return format!(
                 "room on {nodes} node(s) is reserved for this group, for up to {time}; {}",
@@ -71,12 +75,12 @@ impl Leader {
         }
         if unit.is_starving {
             self.starvation.pass(key, now);
-            self.unreserve(key, "given up", picture);
+            self.unreserve(key, "given up", cluster_state);
         } else if let Some(rank) = self.queue.rank(key).filter(|rank| rank.is_ordinary)
             && wait.reason != WaitReason::Refused
             && is_group(key)
             && !self.late_members.contains_key(key)
-            && !roster.census(key, picture.cluster()).shortfall().is_met()
+            && !store.census(key, cluster_state.cluster()).shortfall().is_met()
         {
             self.starvation.waits(key, rank, now);
         }
@@ -87,53 +91,63 @@ impl Leader {
     pub(super) fn drop_unused_room(
         &mut self,
         key: &Name,
-        census: &Census,
+        census: &UnitPods,
         is_placing: bool,
-        picture: &mut Picture,
+        cluster_state: &mut ClusterState,
     ) {
         if !is_placing || census.shortfall().is_met() {
-            self.stop_starving(key, "given up", picture);
+            self.stop_starving(key, "given up", cluster_state);
         }
         if census.live().next().is_none() && self.late_members.remove(key).is_some() {
-            self.unreserve(key, "given up", picture);
+            self.unreserve(key, "given up", cluster_state);
         }
     }
 
-    pub(super) fn review_reservations(&mut self, picture: &mut Picture, now: Instant) {
+    pub(super) fn review_reservations(&mut self, cluster_state: &mut ClusterState, now: Instant) {
         for key in sorted(self.late_members.extract_if(|_, until| *until <= now).map(|(key, _)| key)) {
-            self.unreserve(&key, "lapsed", picture);
+            self.unreserve(&key, "lapsed", cluster_state);
         }
         self.starvation
             .end_lapsed_turn(now)
             .into_iter()
-            .for_each(|key| self.unreserve(&key, "lapsed", picture));
-        self.changed.extend(self.starvation.call_next(picture.events().lasting_changes(), now));
+            .for_each(|key| self.unreserve(&key, "lapsed", cluster_state));
+        self.changed.extend(self.starvation.call_next(cluster_state.events().lasting_changes(), now));
     }
 
-    pub(super) fn stop_starving(&mut self, key: &Name, outcome: &'static str, picture: &mut Picture) {
+    pub(super) fn stop_starving(
+        &mut self,
+        key: &Name,
+        outcome: &'static str,
+        cluster_state: &mut ClusterState,
+    ) {
         if self.starvation.forget(key) {
-            self.unreserve(key, outcome, picture);
+            self.unreserve(key, outcome, cluster_state);
         }
     }
 
-    pub(super) fn unreserve(&mut self, key: &Name, outcome: &'static str, picture: &mut Picture) {
-        if picture.cluster().reserved_for(key).next().is_some() {
+    pub(super) fn unreserve(&mut self, key: &Name, outcome: &'static str, cluster_state: &mut ClusterState) {
+        if cluster_state.cluster().reserved_for(key).next().is_some() {
             self.metrics.reservations.count(outcome);
         }
-        replace(key, std::iter::empty(), picture);
+        replace(key, std::iter::empty(), cluster_state);
         self.changed.insert(key.clone());
     }
 }
 
 /// Makes `occupants` all that is kept for the unit. What stays the same causes no change.
-pub(super) fn replace(key: &str, occupants: impl Iterator<Item = Occupant>, picture: &mut Picture) {
-    let mut gone: HashSet<Name> = picture.cluster().reserved_for(key).map(|kept| kept.uid.clone()).collect();
+pub(super) fn replace(
+    key: &str,
+    occupants: impl Iterator<Item = Occupant>,
+    cluster_state: &mut ClusterState,
+) {
+    let mut gone: HashSet<Name> =
+        cluster_state.cluster().reserved_for(key).map(|kept| kept.uid.clone()).collect();
     for occupant in occupants {
         gone.remove(&occupant.uid);
-        picture.apply(Change::Occupant(occupant));
+        cluster_state.apply(Change::Occupant(occupant));
     }
     for uid in sorted(gone) {
-        picture.apply(Change::OccupantRemoved(uid));
+        cluster_state.apply(Change::OccupantRemoved(uid));
     }
 }
 

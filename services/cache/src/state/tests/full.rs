@@ -282,7 +282,7 @@ fn an_optional_kind_that_cannot_be_listed_holds_up_only_what_needs_it() {
     );
     assert!(cache.shown("claims").starts_with("KindUnavailable: the cache cannot list csinodes"));
     assert!(cache.shown("member").starts_with("KindUnavailable: the cache cannot list podgroups"));
-    assert_eq!(cache.state.picture.cluster().gang("group//g"), None, "its minimum is not known");
+    assert_eq!(cache.state.cluster_state.cluster().gang("group//g"), None, "its minimum is not known");
 
     cache.finish_lists();
     assert_eq!(scheduler.next().unit.unwrap().preemption(), Preemption::Allowed);

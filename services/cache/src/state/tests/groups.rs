@@ -12,7 +12,7 @@ use ullage_proto::cache::RefusalReason::*;
 use super::harness::*;
 use crate::{
     actor::Input,
-    state::{GroupResult, NoticeOutcome, handlers::*},
+    state::{GroupResult, PatchOutcome, handlers::*},
 };
 
 const NOTHING: [&str; 0] = [];
@@ -115,7 +115,7 @@ fn each_dialects_status_follows_confirmed_binds() {
         let (mut cache, mut scheduler) = Cache::leader();
         let phase = |cache: &mut Cache| {
             cache.write_all();
-            cache.state.roster.group(&(dialect, "group//g".into())).unwrap().phase().to_owned()
+            cache.state.store.group(&(dialect, "group//g".into())).unwrap().phase().to_owned()
         };
         let [p, q] = ["p", "q"].map(|name| member_of(dialect, name, 1));
         cache.set_group(group(dialect, of(2)));
@@ -198,7 +198,7 @@ fn the_reason_for_an_eviction_stays_on_the_group() {
         !written.contains(&"Running".into()) && cache.shown("q").starts_with("MissingMembers"),
         "{written:?}"
     );
-    let status = &cache.state.roster.group(&(Volcano, "group//g".into())).unwrap().status;
+    let status = &cache.state.store.group(&(Volcano, "group//g".into())).unwrap().status;
     assert_eq!(status["conditions"][0]["reason"], "PartBound");
 }
 
@@ -210,9 +210,9 @@ fn a_new_leader_has_nothing_to_write_and_nothing_is_kept_of_a_group_that_is_gone
     cache.decide_next(&mut scheduler, wait("3 lack cpu"));
     cache.write_all();
 
-    let (mut next, roster) = (Cache::standby(), &cache.state.roster);
-    next.set_group((**roster.group(&(Volcano, Name::from("group//g"))).unwrap()).clone());
-    next.set(roster.pod("p").unwrap().clone());
+    let (mut next, store) = (Cache::standby(), &cache.state.store);
+    next.set_group((**store.group(&(Volcano, Name::from("group//g"))).unwrap()).clone());
+    next.set(store.pod("p").unwrap().clone());
     let mut scheduler = next.lead();
     next.decide_next(&mut scheduler, wait("4 lack cpu"));
     assert_eq!(next.write_all(), NOTHING);
@@ -229,7 +229,7 @@ fn a_status_that_cannot_be_written_backs_off() {
     for second in 1..=20 {
         cache.pass(1);
         for write in std::mem::take(&mut cache.group_writes) {
-            let status = Some(NoticeOutcome::Failed);
+            let status = Some(PatchOutcome::Failed);
             cache.input(Input::GroupWritten(GroupResult {
                 key: write.key,
                 version: "1".into(),

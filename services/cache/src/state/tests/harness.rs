@@ -12,7 +12,7 @@ use ullage_proto::cache::{decision::Outcome, *};
 
 use crate::{
     actor::Input,
-    election::Standing,
+    election::LeaseStatus,
     feed::Feed,
     state::{handlers::*, *},
 };
@@ -68,8 +68,8 @@ pub(super) struct Cache {
     pub(super) state: State,
     pub(super) now: Instant,
     pub(super) binds: Vec<Bind>,
-    pub(super) notices: Vec<Notice>,
-    pub(super) announcements: Vec<Announcement>,
+    pub(super) notices: Vec<ConditionWrite>,
+    pub(super) announcements: Vec<ScheduledEvent>,
     pub(super) evictions: Vec<Eviction>,
     pub(super) volume_writes: Vec<VolumeWrite>,
     pub(super) group_writes: Vec<GroupWrite>,
@@ -145,11 +145,11 @@ impl Cache {
     }
 
     pub(super) fn answer(&mut self, uid: &str, denial: Option<&str>) {
-        let has_company = self.binds.iter().rfind(|bind| bind.pod.uid == uid).unwrap().next.is_some();
+        let has_siblings = self.binds.iter().rfind(|bind| bind.pod.uid == uid).unwrap().next.is_some();
         self.input(Input::Bound(BindResult {
             uid: uid.into(),
             term: 1,
-            has_company,
+            has_siblings,
             denial: denial.map(Into::into),
         }));
     }
@@ -170,7 +170,7 @@ impl Cache {
 
     pub(super) fn win(&mut self, term: u64) {
         let until = Instant::now() + Duration::from_secs(3600);
-        self.state.set_standing(Standing::Leading { term, until, lapses: until });
+        self.state.set_standing(LeaseStatus::Leading { term, until, lapses: until });
         self.pass(0);
     }
 
@@ -225,7 +225,7 @@ impl Cache {
         for _ in 0..4 {
             self.pass(1);
             for notice in std::mem::take(&mut self.notices) {
-                let pod = self.state.roster.pod(&notice.pod.uid).cloned();
+                let pod = self.state.store.pod(&notice.pod.uid).cloned();
                 pod.into_iter().for_each(|pod| {
                     self.set(Pod {
                         unscheduled: Some(notice.condition.clone()),
@@ -233,7 +233,7 @@ impl Cache {
                         ..pod
                     })
                 });
-                self.input(Input::Noticed(NoticeResult { notice, outcome: NoticeOutcome::Written }));
+                self.input(Input::Noticed(NoticeResult { notice, outcome: PatchOutcome::Written }));
             }
             for GroupWrite { key, group, progress, events, term } in std::mem::take(&mut self.group_writes) {
                 let version = group.resource_version.clone();
@@ -249,7 +249,7 @@ impl Cache {
                 }
                 written
                     .extend(events.iter().map(|(_, event)| format!("{}: {}", event.reason, event.message)));
-                let status = progress.map(|_| NoticeOutcome::Written);
+                let status = progress.map(|_| PatchOutcome::Written);
                 self.input(Input::GroupWritten(GroupResult { key, version, status, term }));
             }
         }
@@ -260,7 +260,7 @@ impl Cache {
     /// What the pod has been told.
     pub(super) fn shown(&mut self, uid: &str) -> String {
         self.write_all();
-        let condition = self.state.roster.pod(uid).unwrap().unscheduled.clone().unwrap();
+        let condition = self.state.store.pod(uid).unwrap().unscheduled.clone().unwrap();
         format!("{}: {}", condition.reason, condition.message)
     }
 
@@ -299,7 +299,7 @@ impl Cache {
     }
 
     pub(super) fn free(&self, node: &str, resource: &str) -> i64 {
-        let cluster = self.state.picture.cluster();
+        let cluster = self.state.cluster_state.cluster();
         cluster.column(resource).free(cluster.id(node).unwrap())
     }
 

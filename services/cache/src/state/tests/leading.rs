@@ -4,7 +4,7 @@ use ullage_k8s::{Event, Phase, Pod};
 use ullage_proto::cache::RefusalReason::*;
 
 use super::harness::*;
-use crate::{actor::Input, election::Standing, state::handlers::Pods};
+use crate::{actor::Input, election::LeaseStatus, state::handlers::Pods};
 
 #[test]
 fn a_winner_hands_out_nothing_until_it_has_listed_pods_in_its_own_term() {
@@ -99,7 +99,7 @@ fn losing_the_lease_drops_holds_and_schedulers_but_not_bound_pods() {
         cache.decide_next(&mut scheduler, place(&[(name, node)]));
     }
     cache.set(bound(pod("q", 3), "b"));
-    cache.state.set_standing(Standing::Undecided);
+    cache.state.set_standing(LeaseStatus::Undecided);
     assert_eq!((cache.free("a", "cpu"), cache.free("b", "cpu"), scheduler.is_dropped()), (4, 1, true));
 }
 
@@ -184,7 +184,7 @@ fn a_cache_that_cannot_list_or_has_given_up_the_term_does_not_hold_the_lease() {
     cache.event::<Pods>(Event::Failed("429".into()));
     assert!(cache.state.can_lead(), "a leader's holds are right without the watch");
 
-    cache.state.set_standing(Standing::Undecided);
+    cache.state.set_standing(LeaseStatus::Undecided);
     cache.list_pods_in(1);
     cache.win(1);
     assert!(cache.join().is_err() && !cache.state.can_lead());

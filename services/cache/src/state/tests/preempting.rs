@@ -41,7 +41,7 @@ fn the_freed_room_is_kept_for_the_preemptor_which_is_nominated_meanwhile() {
     let (mut cache, mut scheduler) = preempting();
     assert_eq!((cache.evictions[0].step, cache.binds.len()), (Step::DryRun, 0));
     assert!(cache.shown("p").ends_with("waits for 2 preempted pod(s) to go"));
-    assert_eq!(cache.state.roster.pod("p").unwrap().nominated.as_deref(), Some("a"));
+    assert_eq!(cache.state.store.pod("p").unwrap().nominated.as_deref(), Some("a"));
 
     cache.delete("x");
     cache.set(Pod { priority: 10, ..pod("rival", 2) });
@@ -101,13 +101,13 @@ fn a_nomination_ends_when_an_eviction_is_refused_or_the_victims_stay_or_the_pod_
     let (mut cache, mut scheduler) = preempting();
     cache.write_all();
     assert_eq!(cache.answer_eviction(EvictionOutcome::Refused("no".into())), (Step::DryRun, "x".into()));
-    assert_eq!((cache.state.picture.cluster().reservations().len(), scheduler.take().len()), (0, 0));
+    assert_eq!((cache.state.cluster_state.cluster().reservations().len(), scheduler.take().len()), (0, 0));
     cache.pass(1);
     assert_eq!(cache.decide_next(&mut scheduler, instead_of(&["x", "y"], &[("p", "a")])), Some(Conflict));
     cache.pass(2);
     cache.decide_next(&mut scheduler, wait("full"));
     assert_eq!(cache.shown("p"), "Unschedulable: full; 1 pod(s) could not be preempted: no");
-    assert_eq!(cache.state.roster.pod("p").unwrap().nominated, None);
+    assert_eq!(cache.state.store.pod("p").unwrap().nominated, None);
     cache.pass(90);
     assert_eq!(cache.decide_next(&mut scheduler, instead_of(&["x", "y"], &[("p", "a")])), None);
 
@@ -124,7 +124,10 @@ fn a_nomination_ends_when_an_eviction_is_refused_or_the_victims_stay_or_the_pod_
     cache.answer_eviction(EvictionOutcome::Done);
     cache.write_all();
     assert_eq!(
-        (cache.state.leader.as_ref().unwrap().entries(), cache.state.picture.cluster().reservations().len()),
+        (
+            cache.state.leader.as_ref().unwrap().entries(),
+            cache.state.cluster_state.cluster().reservations().len()
+        ),
         (0, 0)
     );
 }
@@ -194,7 +197,7 @@ fn preempting_gangs() -> (Cache, Scheduler) {
 fn leaving(cache: &Cache) -> usize {
     cache
         .state
-        .picture
+        .cluster_state
         .cluster()
         .occupants()
         .filter(|it| it.pod_info().is_some_and(|pod| pod.is_leaving))

@@ -13,7 +13,7 @@ use ullage_proto::cache::{ListNodesResponse, WatchResponse};
 use super::harness::*;
 use crate::{
     actor::Input,
-    state::{NoticeOutcome, NoticeResult, handlers::*},
+    state::{NoticeResult, PatchOutcome, handlers::*},
 };
 
 /// One kind's objects on the server, and the events that a faulty watch gives for them.
@@ -159,8 +159,8 @@ fn any_order_repeat_or_loss_of_events_gives_the_state_built_afresh_and_a_mirror_
         nodes.list::<Nodes>(&mut afresh);
         leases.list::<Leases>(&mut afresh);
         afresh.finish_lists();
-        let want = contents(afresh.state.picture.cluster());
-        assert_eq!(contents(cache.state.picture.cluster()), want, "seed {seed}");
+        let want = contents(afresh.state.cluster_state.cluster());
+        assert_eq!(contents(cache.state.cluster_state.cluster()), want, "seed {seed}");
         assert_eq!(contents(mirror.cluster()), want, "the mirror, seed {seed}");
         let [work, want] = [cache, afresh]
             .map(|mut cache| cache.lead().take().into_iter().map(|a| a.unit).collect::<Vec<_>>());
@@ -188,7 +188,7 @@ fn nothing_is_remembered_of_groups_that_have_come_and_gone() {
         [p, q].into_iter().for_each(|uid| cache.delete(uid));
         cache.pass(1);
         for notice in std::mem::take(&mut cache.notices) {
-            cache.input(Input::Noticed(NoticeResult { notice, outcome: NoticeOutcome::Overtaken }));
+            cache.input(Input::Noticed(NoticeResult { notice, outcome: PatchOutcome::Outdated }));
         }
         std::mem::take(&mut cache.announcements)
             .iter()
@@ -197,8 +197,8 @@ fn nothing_is_remembered_of_groups_that_have_come_and_gone() {
     let state = &cache.state;
     let kept = [
         state.leader.as_ref().unwrap().entries(),
-        state.roster.unit_keys().count(),
-        state.picture.cluster().occupants().count(),
+        state.store.unit_keys().count(),
+        state.cluster_state.cluster().occupants().count(),
     ];
     assert_eq!(kept, [0; 3]);
 }

@@ -11,7 +11,7 @@ use ullage_model::NodeResources;
 use ullage_proto::cache::{RefusalReason::*, decision::Outcome};
 
 use super::harness::*;
-use crate::election::Standing;
+use crate::election::LeaseStatus;
 
 fn reserving(outcome: Outcome, rooms: &[(&str, i64)]) -> Outcome {
     let room = |&(node, cpu): &(&str, i64)| {
@@ -25,7 +25,7 @@ fn reserving(outcome: Outcome, rooms: &[(&str, i64)]) -> Outcome {
 }
 
 fn reserved(cache: &Cache) -> [i64; 3] {
-    let cluster = cache.state.picture.cluster();
+    let cluster = cache.state.cluster_state.cluster();
     ["a", "b", "c"].map(|node| cluster.reserved(cluster.id(node).unwrap()).get("cpu").unwrap_or(0))
 }
 
@@ -47,7 +47,7 @@ fn starve(cache: &mut Cache, scheduler: &mut Scheduler, seconds: u64) -> Option<
         }
     }
     let owners: Vec<_> =
-        cache.state.picture.cluster().reservations().map(|kept| kept.unit.to_string()).collect();
+        cache.state.cluster_state.cluster().reservations().map(|kept| kept.unit.to_string()).collect();
     assert!(owners.len() <= 1);
     owners.first().map(|key| key.replace("group//", ""))
 }
@@ -150,7 +150,7 @@ fn kept_room_ends_with_its_gang_and_with_the_term() {
         if is_deleted {
             cache.delete("g")
         } else {
-            cache.state.set_standing(Standing::Undecided)
+            cache.state.set_standing(LeaseStatus::Undecided)
         }
         assert_eq!(reserved(&cache), [0; 3]);
     }

@@ -42,7 +42,8 @@ impl World {
                     tried.placements.push(Placement { uid: member.uid.clone(), node: node.into() });
                     tried
                 });
-                if let Some(found) = tries.find(|tried| self.cache.state.picture.check(&unit, tried).is_ok())
+                if let Some(found) =
+                    tries.find(|tried| self.cache.state.cluster_state.check(&unit, tried).is_ok())
                 {
                     place = found;
                     missing.count(&member.role);
@@ -58,9 +59,9 @@ impl World {
             return;
         }
         let bind = self.cache.binds.swap_remove(self.rng.usize(..self.cache.binds.len()));
-        let (uid, has_company, denial) =
+        let (uid, has_siblings, denial) =
             (bind.pod.uid.clone(), bind.next.is_some(), is_denied.then(String::new));
-        self.cache.input(Input::Bound(BindResult { uid, term: 1, has_company, denial }));
+        self.cache.input(Input::Bound(BindResult { uid, term: 1, has_siblings, denial }));
         if !is_denied {
             let pod = bound(self.pods[&bind.pod.uid].clone(), &bind.node);
             self.store(Pod { term: Some(1), next_in_commit: bind.next, ..pod });

@@ -117,7 +117,7 @@ fn a_pods_mounts_are_the_same_in_any_order_of_events() {
     for order in [[0, 1, 2], [0, 2, 1], [1, 0, 2], [2, 1, 0]] {
         let mut cache = Cache::standby();
         order.into_iter().for_each(|step| steps[step](&mut cache));
-        let mount = &cache.state.picture.cluster().occupant("p").unwrap().mounts[0];
+        let mount = &cache.state.cluster_state.cluster().occupant("p").unwrap().mounts[0];
         assert_eq!([&mount.driver, &mount.handle], ["csi", "v"], "{order:?}");
     }
 }

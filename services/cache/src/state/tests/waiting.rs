@@ -6,7 +6,7 @@ use ullage_proto::cache::{Wait, decision::Outcome};
 use super::harness::*;
 use crate::{
     actor::Input,
-    state::{NoticeOutcome, NoticeResult},
+    state::{NoticeResult, PatchOutcome},
 };
 
 /// Node a is full with `big` and `small`, and `p`, which wants 3 CPUs, is with the scheduler.
@@ -91,7 +91,7 @@ fn a_pod_is_told_again_when_the_kind_of_reason_changes_and_not_when_a_count_does
         assert_eq!(cache.notices.len(), usize::from(is_told), "{message}");
         if let Some(notice) = cache.notices.pop() {
             cache.set(Pod { unscheduled: Some(notice.condition.clone()), ..pod("p", 3) });
-            cache.input(Input::Noticed(NoticeResult { notice, outcome: NoticeOutcome::Written }));
+            cache.input(Input::Noticed(NoticeResult { notice, outcome: PatchOutcome::Written }));
         }
         cache.pass(60);
     }
@@ -106,7 +106,7 @@ fn a_notice_that_lost_a_race_is_sent_again_but_never_once_the_pod_is_placed() {
         cache.pass(1);
         let notice = cache.notices.pop().unwrap();
         assert_eq!(notice.resource_version, version);
-        cache.input(Input::Noticed(NoticeResult { notice, outcome: NoticeOutcome::Overtaken }));
+        cache.input(Input::Noticed(NoticeResult { notice, outcome: PatchOutcome::Outdated }));
     }
     cache.delete("big");
     cache.decide_next(&mut scheduler, place(&[("p", "a")]));
@@ -157,7 +157,7 @@ fn a_notice_that_is_denied_is_dropped_and_holds_up_no_other() {
     cache.decide_next(&mut scheduler, wait("full"));
     cache.pass(1);
     let notice = cache.notices.pop().unwrap();
-    cache.input(Input::Noticed(NoticeResult { notice, outcome: NoticeOutcome::Denied }));
+    cache.input(Input::Noticed(NoticeResult { notice, outcome: PatchOutcome::Denied }));
     cache.set(pod("q", 3));
     cache.decide_next(&mut scheduler, wait("full"));
     cache.pass(1);
@@ -172,8 +172,8 @@ fn only_a_queue_of_writes_makes_the_cache_gather_its_inputs() {
         let name = format!("p{count}");
         cache.set(pod(&name, 1));
         assert_eq!(cache.decide_next(&mut scheduler, place(&[(&name, "a")])), None);
-        assert_eq!(cache.state.is_swamped(), count > 128, "{count} binds");
+        assert_eq!(cache.state.are_writes_backlogged(), count > 128, "{count} binds");
     }
     (1..=129).for_each(|count| cache.answer(&format!("p{count}"), None));
-    assert!(!cache.state.is_swamped());
+    assert!(!cache.state.are_writes_backlogged());
 }

@@ -18,7 +18,7 @@ use ullage_proto::cache::{
 };
 
 use super::MAX_WINDOW;
-use crate::{feed::BATCH_BYTES, state::roster::Rank};
+use crate::{feed::BATCH_BYTES, state::store::Rank};
 
 /// The most that a repeated field adds to each of its messages.
 const FRAMING_BYTES: usize = 5;
@@ -36,7 +36,7 @@ const HEARTBEAT: Duration = Duration::from_millis(800);
 pub(crate) type Outbox = mpsc::Sender<Result<WorkResponse, Status>>;
 
 /// The record of one assignment, until its decision is judged.
-pub(in crate::state::leader) struct Ticket {
+pub(in crate::state::leader) struct InFlightAssignment {
     pub(in crate::state::leader) key: Name,
     pub(in crate::state::leader) rank: Rank,
     /// Open until the unit is decided.
@@ -63,7 +63,7 @@ pub(super) struct Head<'a> {
 }
 
 struct Unanswered {
-    ticket: Ticket,
+    in_flight: InFlightAssignment,
     generation: u64,
     since: Instant,
 }
@@ -71,7 +71,7 @@ struct Unanswered {
 struct Answer {
     decision: Decision,
     /// With its number.
-    ticket: Option<(u64, Ticket)>,
+    in_flight: Option<(u64, InFlightAssignment)>,
 }
 
 pub(super) struct Scheduler {
@@ -122,13 +122,13 @@ impl Scheduler {
     pub(super) fn dismiss(self, why: &str) -> Vec<Lost> {
         tracing::info!(scheduler = self.name, "a scheduler left: {why}");
         let _ = self.outbox.try_send(Err(Status::aborted(format!("this scheduler was dropped: {why}"))));
-        let answered = self.answers.into_iter().filter_map(|Answer { decision, ticket }| {
-            Some(Lost { key: ticket?.1.key, generation: decision.generation, was_answered: true })
+        let answered = self.answers.into_iter().filter_map(|Answer { decision, in_flight }| {
+            Some(Lost { key: in_flight?.1.key, generation: decision.generation, was_answered: true })
         });
         let unanswered = self.unanswered.into_values();
         answered
             .chain(unanswered.map(|it| Lost {
-                key: it.ticket.key,
+                key: it.in_flight.key,
                 generation: it.generation,
                 was_answered: false,
             }))
@@ -171,15 +171,22 @@ impl Scheduler {
 
     /// Whether it is working on a unit that was assigned before `number`, and is more urgent than `rank`.
     pub(super) fn owes_answer(&self, number: u64, rank: &Rank, now: Instant) -> bool {
-        !self.is_silent(now) && self.unanswered.range(..number).any(|(_, it)| it.ticket.rank < *rank)
+        !self.is_silent(now) && self.unanswered.range(..number).any(|(_, it)| it.in_flight.rank < *rank)
     }
 
-    pub(super) fn assign(&mut self, number: u64, assignment: Assignment, ticket: Ticket, now: Instant) {
+    pub(super) fn assign(
+        &mut self,
+        number: u64,
+        assignment: Assignment,
+        in_flight: InFlightAssignment,
+        now: Instant,
+    ) {
         if self.unanswered.is_empty() {
             self.last_heard = Some(now);
         }
-        self.numbers.insert((ticket.key.clone(), assignment.generation), number);
-        self.unanswered.insert(number, Unanswered { ticket, generation: assignment.generation, since: now });
+        self.numbers.insert((in_flight.key.clone(), assignment.generation), number);
+        self.unanswered
+            .insert(number, Unanswered { in_flight, generation: assignment.generation, since: now });
         self.unsent_assignments.push(assignment);
     }
 
@@ -188,46 +195,46 @@ impl Scheduler {
         let is_repeat = self.verdicts.contains_key(&decision.id);
         let key = (Name::from(&decision.unit), decision.generation);
         let number = if is_repeat { None } else { self.numbers.remove(&key) };
-        let ticket = number.and_then(|number| Some((number, self.unanswered.remove(&number)?.ticket)));
-        if ticket.is_some() {
+        let in_flight = number.and_then(|number| Some((number, self.unanswered.remove(&number)?.in_flight)));
+        if in_flight.is_some() {
             self.last_heard = Some(now);
             if self.answered.len() == self.window {
                 self.answered.pop_front();
             }
             self.answered.push_back(now);
         }
-        self.answers.push_back(Answer { decision, ticket });
+        self.answers.push_back(Answer { decision, in_flight });
     }
 
     pub(super) fn head(&self) -> Option<Head<'_>> {
-        let Answer { decision, ticket } = self.answers.front()?;
+        let Answer { decision, in_flight } = self.answers.front()?;
         let takes_capacity = match &decision.outcome {
             Some(Outcome::Wait(wait)) => !wait.reserve.is_empty(),
             outcome => outcome.is_some(),
         };
         // More than a window of answers is a flood, which must not pile up.
         let must_wait = takes_capacity && self.answers.len() <= MAX_WINDOW as usize;
-        Some(match ticket {
-            Some((number, ticket)) => Head { number: *number, rank: must_wait.then_some(&ticket.rank) },
+        Some(match in_flight {
+            Some((number, in_flight)) => Head { number: *number, rank: must_wait.then_some(&in_flight.rank) },
             None => Head { number: 0, rank: None },
         })
     }
 
     /// `None` for a repeat, which gets its first verdict again.
-    pub(super) fn pop_answer(&mut self) -> Option<(Decision, Option<Ticket>)> {
-        let Answer { decision, ticket } = self.answers.pop_front()?;
-        if let Some(refusal) = self.verdicts.get(&decision.id).filter(|_| ticket.is_none()) {
+    pub(super) fn pop_answer(&mut self) -> Option<(Decision, Option<InFlightAssignment>)> {
+        let Answer { decision, in_flight } = self.answers.pop_front()?;
+        if let Some(refusal) = self.verdicts.get(&decision.id).filter(|_| in_flight.is_none()) {
             self.unsent_verdicts.push(Verdict { id: decision.id, refusal: refusal.clone() });
             return None;
         }
-        Some((decision, ticket.map(|(_, ticket)| ticket)))
+        Some((decision, in_flight.map(|(_, in_flight)| in_flight)))
     }
 
     pub(super) fn verdict(&mut self, decision: u64, refusal: Option<Refusal>) {
         if refusal.is_some() {
-            let answered = self.answers.iter_mut().filter_map(|it| Some(&mut it.ticket.as_mut()?.1));
-            for ticket in self.unanswered.values_mut().map(|it| &mut it.ticket).chain(answered) {
-                ticket.may_be_stale = true;
+            let answered = self.answers.iter_mut().filter_map(|it| Some(&mut it.in_flight.as_mut()?.1));
+            for in_flight in self.unanswered.values_mut().map(|it| &mut it.in_flight).chain(answered) {
+                in_flight.may_be_stale = true;
             }
         }
         if self.verdicts.len() >= REMEMBERED_VERDICTS {

@@ -11,8 +11,8 @@ use ullage_model::{Cluster, Name};
 
 use super::Event;
 use crate::state::{
-    Roster,
-    roster::{Census, MISSING_MEMBERS, condition, obstructed},
+    PodStore,
+    store::{MISSING_MEMBERS, UnitPods, condition, obstructed},
 };
 
 /// Gödel's, for a group that sets none.
@@ -46,15 +46,15 @@ impl Memory {
         &mut self,
         unit: &Name,
         group: &PodGroup,
-        roster: &Roster,
+        store: &PodStore,
         cluster: &Cluster,
         events: &mut Vec<Event>,
         now: Instant,
     ) -> Option<Progress> {
-        let census = roster.census(unit, cluster);
+        let census = store.census(unit, cluster);
         let census = census.group.is_some_and(|named| named.dialect == group.dialect).then_some(census);
         let is_new = group.phase().is_empty() || group.is_at(Stage::Invalid) || group.is_at(Stage::Gathering);
-        let is_claimed = is_new && roster.answers_to(group.dialect.scheduler_name());
+        let is_claimed = is_new && store.answers_to(group.dialect.scheduler_name());
         self.writes_left = if census.is_some() { WRITES_AFTER_PODS } else { self.writes_left };
         // A group that has finished stays so when its pods are cleared away.
         let is_over = group.dialect != Dialect::Godel
@@ -95,7 +95,7 @@ impl Memory {
             events.push(("Warning", why.clone()));
         }
         if !group.is_at(Stage::Started) && !is_over {
-            let warnings = warnings(group, roster);
+            let warnings = warnings(group, store);
             events.extend(
                 warnings.iter().filter(|new| !self.warned.contains(new)).map(|new| ("Warning", new.clone())),
             );
@@ -105,8 +105,8 @@ impl Memory {
     }
 }
 
-fn progress(group: &PodGroup, census: &Census) -> Progress {
-    let Census { bound, held, waiting, succeeded, failed, .. } = census;
+fn progress(group: &PodGroup, census: &UnitPods) -> Progress {
+    let UnitPods { bound, held, waiting, succeeded, failed, .. } = census;
     let has_pending = !held.is_empty() || !waiting.is_empty() || census.gated > 0;
     let stage = match (bound.is_empty(), has_pending) {
         (true, false) if failed.iter().any(|pod| pod.is_head) => Stage::Failed,
@@ -135,20 +135,19 @@ fn progress(group: &PodGroup, census: &Census) -> Progress {
 }
 
 /// What the group asks for and does not get, although it is scheduled.
-fn warnings(group: &PodGroup, roster: &Roster) -> Vec<Condition> {
+fn warnings(group: &PodGroup, store: &PodStore) -> Vec<Condition> {
     let queue = group.terms.queue.as_ref().map(|queue| {
         let message = format!(
             "spec.queue is {queue:?}, but Ullage has no queues: its quota and share are not enforced"
         );
         condition("QueueNotEnforced", &message)
     });
-    let class = group.terms.priority_class.as_ref().filter(|class| roster.priority_of(class).is_none()).map(
-        |class| {
+    let class =
+        group.terms.priority_class.as_ref().filter(|class| store.priority_of(class).is_none()).map(|class| {
             let message = format!(
                 "spec.priorityClassName is {class:?}, which does not exist, so the pods' priority is used"
             );
             condition("MissingPriorityClass", &message)
-        },
-    );
+        });
     queue.into_iter().chain(class).collect()
 }

@@ -10,12 +10,12 @@ use foldhash::HashMap;
 use ullage_model::{Cluster, Member, Name, Unit, Wait};
 
 use super::{
-    demand::{Demand, is_own_case},
+    demand::{Demand, is_unique},
     demands::{DemandId, Demands},
-    interests::{Interest, Interests},
+    hints::{Hints, Subscription},
     ordinals::without_ordinals,
 };
-use crate::state::roster::Rank;
+use crate::state::store::Rank;
 
 pub(super) type ClassId = u64;
 
@@ -51,7 +51,7 @@ pub(super) struct Classes {
     /// By unit key.
     of_unit: HashMap<Name, (ClassId, Rank)>,
     demands: Demands,
-    interests: Interests,
+    hints: Hints,
     last_id: ClassId,
 }
 
@@ -83,8 +83,8 @@ impl Classes {
         &mut self.demands
     }
 
-    pub(super) fn interests(&self) -> &Interests {
-        &self.interests
+    pub(super) fn hints(&self) -> &Hints {
+        &self.hints
     }
 
     /// Why a unit like this one has failed, if any that still waits has.
@@ -125,20 +125,20 @@ impl Classes {
     }
 
     /// Other pods' anti-affinity may have come to select the class, and has topology keys of its own.
-    pub(super) fn review_interest(&mut self, id: ClassId, cluster: &Cluster) {
+    pub(super) fn update_subscription(&mut self, id: ClassId, cluster: &Cluster) {
         if let Some(class) = self.all.get(&id) {
-            self.interests.set(id, Interest::of(&class.example, &class.failure, cluster));
+            self.hints.set(id, Subscription::of(&class.example, &class.failure, cluster));
         }
     }
 
     #[cfg(test)]
     pub(super) fn entries(&self) -> usize {
-        let Self { all, by_signature, of_unit, demands, interests, last_id: _ } = self;
-        all.len() + by_signature.len() + of_unit.len() + demands.entries() + interests.entries()
+        let Self { all, by_signature, of_unit, demands, hints, last_id: _ } = self;
+        all.len() + by_signature.len() + of_unit.len() + demands.entries() + hints.entries()
     }
 
     fn like(&self, unit: &Arc<Unit>, cluster: &Cluster) -> Option<ClassId> {
-        if self.by_signature.is_empty() || is_own_case(unit, cluster) {
+        if self.by_signature.is_empty() || is_unique(unit, cluster) {
             return None;
         }
         self.by_signature.get(&Signature::of(unit)).copied()
@@ -155,12 +155,12 @@ impl Classes {
             demands.push(self.demands.add(demand));
             demands.dedup();
         }
-        if failure.is_conclusive && !is_own_case(unit, cluster) {
+        if failure.is_conclusive && !is_unique(unit, cluster) {
             self.by_signature.insert(Signature::of(unit), id);
         }
         self.all
             .insert(id, Class { example: unit.clone(), failure, hinted: 0, demands, units: BTreeSet::new() });
-        self.review_interest(id, cluster);
+        self.update_subscription(id, cluster);
         id
     }
 
@@ -178,7 +178,7 @@ impl Classes {
         if after.is_none()
             && let Some(class) = self.all.remove(&id)
         {
-            self.interests.remove(id);
+            self.hints.remove(id);
             let signature = Signature::of(&class.example);
             if self.by_signature.get(&signature) == Some(&id) {
                 self.by_signature.remove(&signature);

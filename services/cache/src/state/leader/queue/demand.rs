@@ -10,7 +10,7 @@ use ullage_model::{
     Precedence, Preemption, Purpose, Resources, SchedulingSpec, Unit,
 };
 
-use super::ordinals::is_singled_out;
+use super::ordinals::is_ordinal_significant;
 
 const HOSTNAME: &str = "kubernetes.io/hostname";
 
@@ -39,7 +39,7 @@ pub(super) struct Shape {
     /// What the node must admit. `None` is anything.
     admission: Option<Arc<SchedulingSpec>>,
     /// Two cannot share a node.
-    pub(super) is_solitary: bool,
+    pub(super) is_one_per_node: bool,
 }
 
 impl Shape {
@@ -57,7 +57,7 @@ impl Shape {
         Self {
             requests: template.requests.filter(|_, amount| amount > 0),
             admission: Some(admission.into()),
-            is_solitary: avoids_itself || !template.presence.ports.is_empty(),
+            is_one_per_node: avoids_itself || !template.presence.ports.is_empty(),
         }
     }
 }
@@ -70,7 +70,8 @@ impl Demand {
         }
         let (most, index) = kinds.values().copied().max().unwrap_or_default();
         let mut counted = unit.members.get(index).map(|it| Shape::of(unit, it, cluster)).unwrap_or_default();
-        counted.is_solitary &= unit.members.iter().all(|member| member.labels == unit.members[index].labels);
+        counted.is_one_per_node &=
+            unit.members.iter().all(|member| member.labels == unit.members[index].labels);
         let mut count = most.saturating_sub(unit.members.len().saturating_sub(unit.needed.members));
         let mut least = counted.clone();
         if kinds.len() > 1 {
@@ -99,7 +100,7 @@ impl Demand {
             priority: unit.priority,
             preemption: unit.preemption,
             precedence: unit.precedence,
-            owner: is_own_case(unit, cluster).then(|| unit.key.clone()),
+            owner: is_unique(unit, cluster).then(|| unit.key.clone()),
         }
     }
 
@@ -148,12 +149,12 @@ impl Demand {
         let slots = shape.requests.iter().map(slots).min().unwrap_or(usize::MAX);
         // Without the label, a node is in no domain and takes any number.
         let is_domain = || cluster.node(id).is_some_and(|node| node.labels.get(HOSTNAME).is_some());
-        if shape.is_solitary && is_domain() { slots.min(1) } else { slots }
+        if shape.is_one_per_node && is_domain() { slots.min(1) } else { slots }
     }
 
-    fn could_use(&self, nodes: &[NodeId], rules: &Rules, cluster: &Cluster) -> bool {
-        let has_slot = |id| self.slots(&self.least, rules.unit, id, None, cluster) > 0;
-        nodes.iter().any(|&id| has_slot(id) && rules.check(id, cluster).is_ok())
+    fn could_use(&self, nodes: &[NodeId], filters: &DynamicFilters, cluster: &Cluster) -> bool {
+        let has_slot = |id| self.slots(&self.least, filters.unit, id, None, cluster) > 0;
+        nodes.iter().any(|&id| has_slot(id) && filters.check(id, cluster).is_ok())
     }
 
     /// Whether the domain of one of `nodes` could take the pods that are counted.
@@ -182,12 +183,12 @@ impl Demand {
 }
 
 /// The unit has a reservation, members on nodes, victims to spare or a rule about itself alone, and so is like no other.
-pub(super) fn is_own_case(unit: &Unit, cluster: &Cluster) -> bool {
+pub(super) fn is_unique(unit: &Unit, cluster: &Cluster) -> bool {
     unit.is_starving
         || !unit.spared.is_empty()
         || cluster.gang(&unit.key).is_some()
         || cluster.reserved_for(&unit.key).next().is_some()
-        || is_singled_out(unit, cluster)
+        || is_ordinal_significant(unit, cluster)
 }
 
 /// What the node would have free with no reservation, and no pod below the priority `below`.
@@ -210,20 +211,20 @@ fn victims_on<'a>(
 }
 
 /// A lone pod's rules about other pods, volumes and NUMA zones.
-pub(super) struct Rules<'a> {
+pub(super) struct DynamicFilters<'a> {
     unit: &'a Unit,
     /// `None` where they cannot be applied without trying the unit, and so are taken to hold.
     needs: Option<(&'a Member, FilterState<'a>)>,
 }
 
-impl<'a> Rules<'a> {
+impl<'a> DynamicFilters<'a> {
     pub(super) fn of(unit: &'a Unit, cluster: &Cluster, counter: &mut Counter) -> Self {
         // A nominated pod counts for these rules, but not against a unit that may take its place.
         let displaces =
             || cluster.reservations().any(|it| it.purpose == Purpose::Preempting && unit.may_take(it));
         let needs = match unit.members.as_slice() {
             // The unit may stand for siblings, to which a rule that singles it out does not apply.
-            [pod] if unit.min_resources.is_empty() && !is_singled_out(unit, cluster) => {
+            [pod] if unit.min_resources.is_empty() && !is_ordinal_significant(unit, cluster) => {
                 Some((pod, FilterState::new(&unit.namespace, pod, cluster, counter)))
             }
             _ => None,
@@ -234,8 +235,8 @@ impl<'a> Rules<'a> {
     /// Fails if they rule the node out, and no eviction there could change that.
     pub(super) fn check(&self, id: NodeId, cluster: &Cluster) -> Result<(), FilterFailure> {
         let Some((member, needs)) = &self.needs else { return Ok(()) };
-        let Err(misfit) = needs.check(id, cluster) else { return Ok(()) };
-        let would_cure = |pod: &PodInfo| match misfit {
+        let Err(failure) = needs.check(id, cluster) else { return Ok(()) };
+        let would_cure = |pod: &PodInfo| match failure {
             FilterFailure::VolumeElsewhere | FilterFailure::NoVolume | FilterFailure::PodAffinity => false,
             // A gang may go whole, and its other members with it.
             _ if !pod.gang.is_empty() => true,
@@ -249,7 +250,7 @@ impl<'a> Rules<'a> {
                 .any(|it| it.pods.matches(&self.unit.namespace, &member.labels, cluster)),
             _ => true,
         };
-        if victims_on(id, self.unit, cluster).any(|(_, pod)| would_cure(pod)) { Ok(()) } else { Err(misfit) }
+        if victims_on(id, self.unit, cluster).any(|(_, pod)| would_cure(pod)) { Ok(()) } else { Err(failure) }
     }
 }
 
@@ -263,7 +264,7 @@ pub(super) fn selectors(member: &Member) -> impl Iterator<Item = &ullage_model::
 
 /// Whether one of `nodes` could take a pod of `unit`.
 pub(super) fn could_use(unit: &Unit, nodes: &[NodeId], cluster: &Cluster, counter: &mut Counter) -> bool {
-    Demand::of(unit, cluster).could_use(nodes, &Rules::of(unit, cluster, counter), cluster)
+    Demand::of(unit, cluster).could_use(nodes, &DynamicFilters::of(unit, cluster, counter), cluster)
 }
 
 /// Whether `unit` could use one of `nodes`, and has too little free capacity elsewhere to do without them.
@@ -276,8 +277,8 @@ pub(super) fn depends_on(
     cluster: &Cluster,
     counter: &mut Counter,
 ) -> bool {
-    let (demand, rules) = (Demand::of(unit, cluster), Rules::of(unit, cluster, counter));
-    if !demand.could_use(nodes, &rules, cluster) {
+    let (demand, filters) = (Demand::of(unit, cluster), DynamicFilters::of(unit, cluster, counter));
+    if !demand.could_use(nodes, &filters, cluster) {
         return false;
     }
     if demand.least != demand.counted || !unit.anchors.is_empty() {
@@ -287,7 +288,7 @@ pub(super) fn depends_on(
         return false;
     }
     let free = Demand { preemption: Preemption::Never, ..demand };
-    let passes = |id| rules.needs.as_ref().is_none_or(|(_, needs)| needs.check(id, cluster).is_ok());
+    let passes = |id| filters.needs.as_ref().is_none_or(|(_, needs)| needs.check(id, cluster).is_ok());
     let (mut by_domain, mut places) = (HashMap::<_, usize>::default(), 0);
     for (id, node) in cluster.nodes().filter(|(id, _)| nodes.binary_search(id).is_err()) {
         if free.slots(&free.counted, unit, id, None, cluster) > 0
@@ -314,7 +315,7 @@ mod tests {
 
     #[test]
     fn pods_that_avoid_each_other_by_host_may_share_a_node_that_has_no_hostname() {
-        let shape = Shape { requests: [("cpu", 1)].into(), admission: None, is_solitary: true };
+        let shape = Shape { requests: [("cpu", 1)].into(), admission: None, is_one_per_node: true };
         let slots = [HOSTNAME, "other"].map(|key| {
             let (labels, allocatable) = ([(key.into(), "a".into())].into(), [("cpu", 4)].into());
             let (mut cluster, unit) = (Cluster::default(), Unit::default());

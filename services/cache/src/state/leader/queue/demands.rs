@@ -11,9 +11,9 @@ use ullage_model::{Cluster, Name, NodeId, Resources, Unit};
 use super::{
     classes::ClassId,
     demand::{Demand, at_most},
-    promises::Promise,
+    soft_reservations::SoftReservation,
 };
-use crate::state::roster::Rank;
+use crate::state::store::Rank;
 
 pub(super) type DemandId = u64;
 /// The values of a demand's topology keys.
@@ -136,13 +136,13 @@ impl Entry {
     }
 
     /// Capacity in `domain` for all the counted pods, if there is enough.
-    pub(super) fn promise_in(
+    pub(super) fn reserve_in(
         &mut self,
         domain: &Domain,
         unit: &Unit,
         promised: impl Fn(NodeId) -> Option<Resources>,
         cluster: &Cluster,
-    ) -> Option<Promise> {
+    ) -> Option<SoftReservation> {
         self.list_nodes(unit, cluster);
         let (demand, all) = (&self.demand, self.nodes.as_mut()?);
         let nodes = all.get_mut(domain)?;
@@ -179,7 +179,7 @@ impl Entry {
     pub(super) fn could_fit(&mut self, unit: &Unit, cluster: &Cluster) -> bool {
         self.list_nodes(unit, cluster);
         let domains = Vec::from_iter(self.nodes.iter().flatten().map(|(domain, _)| domain.clone()));
-        domains.iter().any(|domain| self.promise_in(domain, unit, |_| None, cluster).is_some())
+        domains.iter().any(|domain| self.reserve_in(domain, unit, |_| None, cluster).is_some())
     }
 
     fn list_nodes(&mut self, unit: &Unit, cluster: &Cluster) {

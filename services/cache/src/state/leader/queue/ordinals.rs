@@ -32,7 +32,7 @@ pub(super) fn reads_ordinal(selector: &PodSelector) -> bool {
 }
 
 /// Whether the pod's own rules, or other pods' rules about it, may tell it from its siblings.
-pub(super) fn is_singled_out(unit: &Unit, cluster: &Cluster) -> bool {
+pub(super) fn is_ordinal_significant(unit: &Unit, cluster: &Cluster) -> bool {
     numbered_pod(unit).is_some_and(|pod| {
         selectors(pod).any(reads_ordinal)
             || cluster.terms_about(&unit.namespace, &pod.labels).any(|term| reads_ordinal(&term.pods))

@@ -19,7 +19,7 @@ use foldhash::HashMap;
 use tokio::time::Instant;
 use ullage_model::Name;
 
-use crate::state::{Times, roster::Rank};
+use crate::state::{Times, store::Rank};
 
 const MAX_DOUBLINGS: u32 = 4;
 /// A gang whose decisions keep being refused does not hold up the others for longer.

@@ -17,12 +17,12 @@ use ullage_model::{Cluster, FilterFailure, Name, NodeId, Unit};
 
 use super::{
     classes::{ClassId, Classes, Failure},
-    demand::{Rules, could_use},
+    demand::{DynamicFilters, could_use},
     demands::{DemandId, Domain},
-    interests::asks_for_reclaimed,
-    promises::{Promise, Promises},
+    hints::asks_for_reclaimed,
+    soft_reservations::{SoftReservation, SoftReservations},
 };
-use crate::state::{Picture, events::ClusterEvent, roster::Rank};
+use crate::state::{ClusterState, events::ClusterEvent, store::Rank};
 
 /// Pods come and go all the time, so the units that wait on others are woken no more often than this.
 const HINT_PERIOD: Duration = Duration::from_millis(500);
@@ -44,7 +44,7 @@ pub(super) struct Unschedulable {
     next_period: Option<Instant>,
     /// The units whose class now waits for another reason. They are woken only to be given it.
     outdated: Vec<Name>,
-    promises: Promises,
+    soft_reservations: SoftReservations,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -66,13 +66,19 @@ struct Offer {
 
 impl Unschedulable {
     /// Says whether the unit was added. It is not if events that it has missed can no longer be read.
-    pub(super) fn add(&mut self, unit: &Arc<Unit>, rank: &Rank, failure: Failure, picture: &Picture) -> bool {
-        if picture.events().since(failure.position).is_none() {
+    pub(super) fn add(
+        &mut self,
+        unit: &Arc<Unit>,
+        rank: &Rank,
+        failure: Failure,
+        cluster_state: &ClusterState,
+    ) -> bool {
+        if cluster_state.events().since(failure.position).is_none() {
             return false;
         }
         self.read = self.read.min(failure.position);
-        self.outdated.extend(self.classes.outdated_by(unit, &failure, picture.cluster()));
-        self.classes.add(unit, rank, failure, picture.cluster());
+        self.outdated.extend(self.classes.outdated_by(unit, &failure, cluster_state.cluster()));
+        self.classes.add(unit, rank, failure, cluster_state.cluster());
         true
     }
 
@@ -83,7 +89,7 @@ impl Unschedulable {
         rank: &Rank,
         cluster: &Cluster,
     ) -> Option<Failure> {
-        if self.promises.has(&unit.key) {
+        if self.soft_reservations.has(&unit.key) {
             return None;
         }
         let failure = self.classes.failure_of_like(unit, cluster)?.clone();
@@ -101,13 +107,13 @@ impl Unschedulable {
     }
 
     /// The nodes that the unit was woken for.
-    pub(super) fn promised_to(&self, key: &Name) -> &[NodeId] {
-        self.promises.nodes_of(key)
+    pub(super) fn woken_for(&self, key: &Name) -> &[NodeId] {
+        self.soft_reservations.nodes_of(key)
     }
 
     /// The unit has been decided or is gone. If it was woken, what it was promised is offered again.
-    pub(super) fn end_promise(&mut self, key: &Name) {
-        let Some((class, nodes)) = self.promises.remove(key) else { return };
+    pub(super) fn end_soft_reservation(&mut self, key: &Name) {
+        let Some((class, nodes)) = self.soft_reservations.remove(key) else { return };
         self.to_offer
             .extend(nodes.into_iter().chain(std::mem::take(&mut self.contended)).map(|id| (id, false)));
         // Twice, so that a class which now fits is through in a few rounds.
@@ -116,12 +122,12 @@ impl Unschedulable {
 
     /// A unit of this rank is about to take `nodes`. The more urgent classes that could use one are tried at the next
     /// [`wake`](Self::wake), and do not wait for their period.
-    pub(super) fn try_at_once(&mut self, rank: &Rank, nodes: &[NodeId], picture: &mut Picture) {
+    pub(super) fn try_at_once(&mut self, rank: &Rank, nodes: &[NodeId], cluster_state: &mut ClusterState) {
         if self.classes.is_empty() {
             return;
         }
-        self.read_events(picture);
-        let (cluster, counter) = picture.with_counter();
+        self.read_events(cluster_state);
+        let (cluster, counter) = cluster_state.with_counter();
         let is_rival = |&id: &ClassId| {
             self.classes.get(id).is_some_and(|class| {
                 class.first().is_some_and(|(first, _)| first < rank)
@@ -132,39 +138,39 @@ impl Unschedulable {
     }
 
     /// Takes out the units that may fit now, and returns their keys.
-    pub(super) fn wake(&mut self, picture: &mut Picture, now: Instant) -> Vec<Name> {
+    pub(super) fn wake(&mut self, cluster_state: &mut ClusterState, now: Instant) -> Vec<Name> {
         let mut keys = std::mem::take(&mut self.outdated);
         keys.retain(|key| self.classes.has(key));
         if self.classes.is_empty() {
-            self.read = picture.events().position();
+            self.read = cluster_state.events().position();
             (self.to_offer, self.hinted, self.to_try) = Default::default();
             return keys;
         }
-        self.read_events(picture);
-        self.offer_nodes(&mut keys, picture);
+        self.read_events(cluster_state);
+        self.offer_nodes(&mut keys, cluster_state);
         if !self.hinted.is_empty() && self.next_period.is_none_or(|due| due <= now) {
             self.next_period = Some(now + HINT_PERIOD);
             self.to_try.extend(std::mem::take(&mut self.hinted));
         }
         for class in std::mem::take(&mut self.to_try) {
-            self.try_class(class, &mut keys, picture.cluster());
+            self.try_class(class, &mut keys, cluster_state.cluster());
         }
         keys
     }
 
     #[cfg(test)]
     pub(super) fn entries(&self) -> usize {
-        let Self { classes, to_offer, contended, hinted, to_try, promises, .. } = self;
+        let Self { classes, to_offer, contended, hinted, to_try, soft_reservations, .. } = self;
         classes.entries()
             + to_offer.len()
             + contended.len()
             + hinted.len()
             + to_try.len()
-            + promises.entries()
+            + soft_reservations.entries()
     }
 
-    fn read_events(&mut self, picture: &Picture) {
-        let (cluster, events) = (picture.cluster(), picture.events());
+    fn read_events(&mut self, cluster_state: &ClusterState) {
+        let (cluster, events) = (cluster_state.cluster(), cluster_state.events());
         self.freed.resize(cluster.id_limit(), Freed::default());
         for (position, event) in events.since(self.read).into_iter().flatten() {
             match event {
@@ -187,7 +193,7 @@ impl Unschedulable {
     }
 
     fn hint(&mut self, event: &ClusterEvent, position: u64, cluster: &Cluster) {
-        for id in self.classes.interests().in_event(event, cluster) {
+        for id in self.classes.hints().in_event(event, cluster) {
             let Some(class) = self.classes.get(id).filter(|it| it.failure.position < position) else {
                 continue;
             };
@@ -217,11 +223,11 @@ impl Unschedulable {
         }
     }
 
-    fn offer_nodes(&mut self, keys: &mut Vec<Name>, picture: &mut Picture) {
+    fn offer_nodes(&mut self, keys: &mut Vec<Name>, cluster_state: &mut ClusterState) {
         let mut offers = BTreeMap::<DemandId, Offer>::new();
         for (id, by_preemption) in std::mem::take(&mut self.to_offer).into_iter().rev() {
             let Freed { capacity, victims } = self.freed.get(id).copied().unwrap_or_default();
-            for demand in self.classes.demands().helped_by(id, by_preemption, picture.cluster()) {
+            for demand in self.classes.demands().helped_by(id, by_preemption, cluster_state.cluster()) {
                 let entry = self.classes.demands().get(demand);
                 let preempts = entry.is_some_and(|it| it.demand.preempts_below() > i32::MIN);
                 let offer = offers.entry(demand).or_default();
@@ -233,7 +239,7 @@ impl Unschedulable {
         while let Some(Reverse((place, demand))) = line.pop() {
             let (_, class) = place;
             let Some(offer) = offers.get_mut(&demand) else { continue };
-            if let Some(promise) = self.find_capacity(class, demand, offer, picture) {
+            if let Some(promise) = self.find_capacity(class, demand, offer, cluster_state) {
                 self.wake_first(class, promise, keys);
             }
             if !offer.nodes.is_empty() {
@@ -260,14 +266,14 @@ impl Unschedulable {
         id: ClassId,
         demand: DemandId,
         offer: &mut Offer,
-        picture: &mut Picture,
-    ) -> Option<Promise> {
+        cluster_state: &mut ClusterState,
+    ) -> Option<SoftReservation> {
         let class = self.classes.get(id)?;
         let (unit, failed_at) = (class.example.clone(), class.failure.position);
         let rank = class.first()?.0.clone();
-        let promised = |node| self.promises.ahead_of(&rank, node);
-        let (cluster, counter) = picture.with_counter();
-        let (mut rules, mut is_shunned, mut promise) = (None, false, None);
+        let promised = |node| self.soft_reservations.ahead_of(&rank, node);
+        let (cluster, counter) = cluster_state.with_counter();
+        let (mut filters, mut has_existing_anti_affinity, mut promise) = (None, false, None);
         let entry = self.classes.demands().get(demand)?;
         let is_one_pod = entry.demand.count == 1 && entry.demand.counted == entry.demand.least;
         for index in (0..offer.nodes.len()).rev() {
@@ -277,19 +283,22 @@ impl Unschedulable {
             } else if freed_at <= failed_at || offer.taken.contains(&(id, node)) {
                 continue;
             } else if is_one_pod && entry.demand.total.is_empty() {
-                match rules.get_or_insert_with(|| Rules::of(&unit, cluster, counter)).check(node, cluster) {
+                match filters
+                    .get_or_insert_with(|| DynamicFilters::of(&unit, cluster, counter))
+                    .check(node, cluster)
+                {
                     Ok(()) => promise = Some(vec![(node, least.requests.clone())]),
-                    Err(misfit) => is_shunned |= misfit == FilterFailure::Shunned,
+                    Err(failure) => has_existing_anti_affinity |= failure == FilterFailure::Shunned,
                 }
-                if promise.is_some() && least.is_solitary {
+                if promise.is_some() && least.is_one_per_node {
                     offer.taken.insert((id, node));
                 }
             } else {
                 let domain = entry.domain_of(node, cluster);
                 if let Some(domain) = domain.as_ref().filter(|domain| !offer.exhausted.contains(*domain)) {
-                    promise = entry.promise_in(domain, &unit, promised, cluster);
+                    promise = entry.reserve_in(domain, &unit, promised, cluster);
                 }
-                if promise.is_some() || !self.promises.is_empty() {
+                if promise.is_some() || !self.soft_reservations.is_empty() {
                     self.contended.insert(node);
                 }
                 // Minimum resources are promised to nobody, so the gangs that have them are woken one at a time.
@@ -302,16 +311,16 @@ impl Unschedulable {
                 break;
             }
         }
-        if is_shunned {
-            self.classes.review_interest(id, cluster);
+        if has_existing_anti_affinity {
+            self.classes.update_subscription(id, cluster);
         }
         promise
     }
 
-    fn wake_first(&mut self, class: ClassId, promise: Promise, keys: &mut Vec<Name>) {
+    fn wake_first(&mut self, class: ClassId, promise: SoftReservation, keys: &mut Vec<Name>) {
         let Some(first) = self.classes.get(class).and_then(|class| class.first().cloned()) else { return };
         self.classes.remove(&first.1);
-        self.promises.add(&first, class, promise);
+        self.soft_reservations.add(&first, class, promise);
         keys.push(first.1);
     }
 }

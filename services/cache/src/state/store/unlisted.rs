@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use ullage_k8s::{Condition, Pod, group::Dialect};
 use ullage_model::NumaBinding;
 
-use super::{Census, condition};
+use super::{UnitPods, condition};
 
 /// What cannot be done safely without a kind.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,14 +44,14 @@ impl Unlisted {
     }
 
     /// Whether all that a gang's member says about its gang can be looked up.
-    pub(super) fn knows_group(&self, member: &Pod, census: &Census) -> bool {
+    pub(super) fn knows_group(&self, member: &Pod, census: &UnitPods) -> bool {
         let mut about_groups =
             self.0.values().filter(|it| matches!(it, NeededBy::Groups(_) | NeededBy::GroupPriorities));
         !about_groups.any(|needed_by| needed_by.includes(member, census))
     }
 
     /// Fails if a waiting pod needs such a kind.
-    pub(super) fn check(&self, census: &Census) -> Result<(), Condition> {
+    pub(super) fn check(&self, census: &UnitPods) -> Result<(), Condition> {
         match self
             .0
             .iter()
@@ -67,7 +67,7 @@ impl Unlisted {
 }
 
 impl NeededBy {
-    fn includes(self, pod: &Pod, census: &Census) -> bool {
+    fn includes(self, pod: &Pod, census: &UnitPods) -> bool {
         let is_reclaimed = pod.template.requests.any_reclaimed();
         let has_binding =
             pod.template.presence.alignment.as_ref().is_some_and(|it| it.binding != NumaBinding::None);

@@ -5,17 +5,17 @@ use std::collections::BTreeMap;
 use ullage_k8s::{Condition, GangTerms, Pod, annotations, group::PodGroup};
 use ullage_model::{Affinity, Name, Quorum};
 
-use super::{Census, Roster, condition, obstructed};
+use super::{PodStore, UnitPods, condition, obstructed};
 
 /// Each pod that has terms, with them.
 fn said<'a>(pods: impl Iterator<Item = &'a Pod>) -> impl Iterator<Item = (&'a Pod, &'a GangTerms)> {
     pods.filter_map(|pod| Some((pod, pod.gang_terms.as_deref()?)))
 }
 
-impl Roster {
+impl PodStore {
     /// The pods that have no node yet speak for the gang, as older ones may be of an earlier run.
-    pub(super) fn group_and_quorum(&self, key: &Name, census: &Census) -> (Option<&PodGroup>, Quorum) {
-        let Census { waiting, held, bound, succeeded, failed, .. } = census;
+    pub(super) fn group_and_quorum(&self, key: &Name, census: &UnitPods) -> (Option<&PodGroup>, Quorum) {
+        let UnitPods { waiting, held, bound, succeeded, failed, .. } = census;
         let speakers = [waiting, held, bound, succeeded, failed].into_iter().find(|pods| !pods.is_empty());
         let Some((_, first)) = said(speakers.into_iter().flatten().copied()).next() else {
             return (None, 1.into());
@@ -35,7 +35,7 @@ impl Roster {
     }
 }
 
-impl Census<'_> {
+impl UnitPods<'_> {
     /// Why the waiting pods cannot be placed whatever the cluster's state.
     pub(super) fn check_terms(&self) -> Result<(), Condition> {
         if let Some((pod, obstacle)) = self.waiting.iter().find_map(|pod| Some((pod, pod.obstacle.as_ref()?)))

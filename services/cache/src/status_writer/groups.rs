@@ -11,39 +11,39 @@ use ullage_k8s::{
     within_deadline,
 };
 
-use super::Notifier;
+use super::StatusWriter;
 use crate::{
     actor::Input,
-    state::{GroupResult, GroupWrite, NoticeOutcome},
+    state::{GroupResult, GroupWrite, PatchOutcome},
 };
 
-impl Notifier {
+impl StatusWriter {
     pub(crate) fn write_group(&self, GroupWrite { key, group, progress, events, term }: GroupWrite) {
-        let notifier = self.clone();
+        let status_writer = self.clone();
         tokio::spawn(async move {
             let status = match &progress {
-                Some(progress) => Some(notifier.write_status(&group, progress).await),
+                Some(progress) => Some(status_writer.write_status(&group, progress).await),
                 None => None,
             };
             let api_version = group.dialect.resource().api_version;
             let PodGroup { namespace, name, uid, .. } = &*group;
             let about = Reference { api_version: &api_version, kind: "PodGroup", namespace, name, uid };
             for (kind, event) in events {
-                notifier.record_about(about, kind, &event.reason, &event.message).await;
+                status_writer.record_about(about, kind, &event.reason, &event.message).await;
             }
             let result = GroupResult { key, version: group.resource_version.clone(), status, term };
-            let _ = notifier.inbox.send(Input::GroupWritten(result)).await;
+            let _ = status_writer.inbox.send(Input::GroupWritten(result)).await;
         });
     }
 
-    async fn write_status(&self, group: &PodGroup, progress: &Progress) -> NoticeOutcome {
+    async fn write_status(&self, group: &PodGroup, progress: &Progress) -> PatchOutcome {
         let (label, outcome) = match self.patch_group(group, progress).await {
-            Ok(()) => ("written", NoticeOutcome::Written),
-            Err(error) if matches!(error.code(), Some(404 | 409)) => ("overtaken", NoticeOutcome::Overtaken),
+            Ok(()) => ("written", PatchOutcome::Written),
+            Err(error) if matches!(error.code(), Some(404 | 409)) => ("overtaken", PatchOutcome::Outdated),
             Err(error) => {
                 let (namespace, error) = (group.namespace.as_str(), ullage_mesh::clip(&error.to_string()));
                 tracing::warn!(namespace, %group, error, "cannot write a group's status");
-                ("failed", NoticeOutcome::Failed)
+                ("failed", PatchOutcome::Failed)
             }
         };
         self.metrics.group_writes.count(label);

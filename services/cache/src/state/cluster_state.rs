@@ -18,7 +18,7 @@ use crate::feed::{Feed, Snapshot};
 /// A budget or a gang may have pods on every node, so their changes are gathered for this long.
 const PREEMPTIBLE_PERIOD: Duration = Duration::from_millis(500);
 
-pub(super) struct Picture {
+pub(super) struct ClusterState {
     cluster: Cluster,
     feed: Feed,
     sequence: u64,
@@ -45,7 +45,7 @@ struct Spent {
     victims: u32,
 }
 
-impl Picture {
+impl ClusterState {
     pub(super) fn new(feed: Feed) -> Self {
         let cluster = Cluster::default();
         Self {

@@ -14,7 +14,7 @@ use crate::state::events::ClusterEvent;
 
 /// A kind of event, with what it is about.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-enum Topic {
+enum EventKind {
     Label(Name),
     AnyLabel,
     Taints,
@@ -35,52 +35,52 @@ pub(super) fn asks_for_reclaimed(unit: &Unit) -> bool {
 
 /// What one class is interested in.
 #[derive(Default)]
-pub(super) struct Interest {
-    topics: BTreeSet<Topic>,
+pub(super) struct Subscription {
+    kinds: BTreeSet<EventKind>,
     /// The pods that its rules are about.
     selectors: Vec<PodSelector>,
     /// Its own pods, which other pods' rules may be about.
     pods: Vec<(Name, Arc<Labels>)>,
 }
 
-impl Interest {
+impl Subscription {
     pub(super) fn of(unit: &Unit, failure: &Failure, cluster: &Cluster) -> Self {
-        let mut interest = Self::default();
+        let mut subscription = Self::default();
         if failure.is_conclusive || failure.wait.wake_on_peers {
-            interest.add_peers(unit, cluster);
+            subscription.add_peers(unit, cluster);
         }
         if !failure.is_conclusive {
             if failure.wait.wake_on_topology {
-                interest.topics.extend([Topic::AnyLabel, Topic::Taints]);
+                subscription.kinds.extend([EventKind::AnyLabel, EventKind::Taints]);
             }
             if failure.wait.wake_on_peers {
-                interest.topics.insert(Topic::Budget);
+                subscription.kinds.insert(EventKind::Budget);
                 if unit.members.iter().any(|member| !member.claims.is_empty()) {
-                    interest.topics.extend([Topic::Volume, Topic::AnyClaim]);
+                    subscription.kinds.extend([EventKind::Volume, EventKind::AnyClaim]);
                 }
             }
         } else if !unit.anchors.is_empty() {
             // A node that joins a domain is freed capacity there. But an anchor takes the whole gang with it.
-            interest.topics.extend(unit.affinity.required_topology.iter().cloned().map(Topic::Label));
+            subscription.kinds.extend(unit.affinity.required_topology.iter().cloned().map(EventKind::Label));
         }
         if failure.is_conclusive && asks_for_reclaimed(unit) {
-            interest.topics.insert(Topic::Taints);
+            subscription.kinds.insert(EventKind::Taints);
             if unit.members.iter().any(|member| member.template.selects_nodes()) {
-                interest.topics.insert(Topic::AnyLabel);
+                subscription.kinds.insert(EventKind::AnyLabel);
             }
         }
-        interest
+        subscription
     }
 
     fn add_peers(&mut self, unit: &Unit, cluster: &Cluster) {
-        self.topics.insert(Topic::Namespace);
-        self.topics.extend(numbered_pod(unit).map(|_| Topic::Ordinal));
+        self.kinds.insert(EventKind::Namespace);
+        self.kinds.extend(numbered_pod(unit).map(|_| EventKind::Ordinal));
         let mut seen = foldhash::HashSet::default();
         for member in &unit.members {
             for claim in &member.claims {
-                self.topics.insert(Topic::Claim(claim.mount.claim.clone()));
+                self.kinds.insert(EventKind::Claim(claim.mount.claim.clone()));
                 if claim.wanted.is_some() {
-                    self.topics.insert(Topic::Volume);
+                    self.kinds.insert(EventKind::Volume);
                 }
             }
             let template = &member.template;
@@ -89,19 +89,19 @@ impl Interest {
                 let theirs = cluster.terms_about(&unit.namespace, &member.labels).map(|term| &**term);
                 for term in template.presence.terms.iter().chain(theirs) {
                     if !matches!(term.bond, AffinityKind::Preferred(_)) {
-                        self.topics.insert(Topic::Label(term.topology_key.clone()));
+                        self.kinds.insert(EventKind::Label(term.topology_key.clone()));
                     }
                 }
             }
             // Which nodes count for a spread constraint may depend on any label, and on taints.
             for spread in template.spread.iter().filter(|spread| spread.is_required) {
-                self.topics.insert(if template.selects_nodes() {
-                    Topic::AnyLabel
+                self.kinds.insert(if template.selects_nodes() {
+                    EventKind::AnyLabel
                 } else {
-                    Topic::Label(spread.topology_key.clone())
+                    EventKind::Label(spread.topology_key.clone())
                 });
                 if spread.honours_taints {
-                    self.topics.insert(Topic::Taints);
+                    self.kinds.insert(EventKind::Taints);
                 }
             }
         }
@@ -111,60 +111,60 @@ impl Interest {
 }
 
 #[derive(Default)]
-pub(super) struct Interests {
-    of_class: HashMap<ClassId, Interest>,
-    by_topic: HashMap<Topic, BTreeSet<ClassId>>,
+pub(super) struct Hints {
+    of_class: HashMap<ClassId, Subscription>,
+    by_kind: HashMap<EventKind, BTreeSet<ClassId>>,
     by_selector: SelectorIndex<ClassId>,
     by_label: LabelIndex<ClassId>,
 }
 
-impl Interests {
+impl Hints {
     /// Replaces what the class was interested in.
-    pub(super) fn set(&mut self, class: ClassId, interest: Interest) {
+    pub(super) fn set(&mut self, class: ClassId, subscription: Subscription) {
         self.remove(class);
-        for topic in &interest.topics {
-            self.by_topic.entry(topic.clone()).or_default().insert(class);
+        for kind in &subscription.kinds {
+            self.by_kind.entry(kind.clone()).or_default().insert(class);
         }
-        for selector in &interest.selectors {
+        for selector in &subscription.selectors {
             self.by_selector.insert(selector, &class);
         }
-        for (namespace, labels) in &interest.pods {
+        for (namespace, labels) in &subscription.pods {
             self.by_label.insert(namespace, labels, &class);
         }
-        self.of_class.insert(class, interest);
+        self.of_class.insert(class, subscription);
     }
 
     pub(super) fn remove(&mut self, class: ClassId) {
-        let Some(interest) = self.of_class.remove(&class) else { return };
-        for topic in &interest.topics {
-            if self.by_topic.get_mut(topic).is_some_and(|all| all.remove(&class) && all.is_empty()) {
-                self.by_topic.remove(topic);
+        let Some(subscription) = self.of_class.remove(&class) else { return };
+        for kind in &subscription.kinds {
+            if self.by_kind.get_mut(kind).is_some_and(|all| all.remove(&class) && all.is_empty()) {
+                self.by_kind.remove(kind);
             }
         }
-        for selector in &interest.selectors {
+        for selector in &subscription.selectors {
             self.by_selector.remove(selector, &class);
         }
-        for (namespace, labels) in &interest.pods {
+        for (namespace, labels) in &subscription.pods {
             self.by_label.remove(namespace, labels, &class);
         }
     }
 
     /// The classes that the event may help, with repeats.
     pub(super) fn in_event(&self, event: &ClusterEvent, cluster: &Cluster) -> Vec<ClassId> {
-        let topics = match event {
-            ClusterEvent::Label(key) => vec![Topic::Label(key.clone()), Topic::AnyLabel],
-            ClusterEvent::Claim(key) => vec![Topic::Claim(key.clone()), Topic::AnyClaim],
-            ClusterEvent::Taints => vec![Topic::Taints],
-            ClusterEvent::Volume => vec![Topic::Volume],
-            ClusterEvent::Namespace => vec![Topic::Namespace],
-            ClusterEvent::Budget => vec![Topic::Budget],
+        let kinds = match event {
+            ClusterEvent::Label(key) => vec![EventKind::Label(key.clone()), EventKind::AnyLabel],
+            ClusterEvent::Claim(key) => vec![EventKind::Claim(key.clone()), EventKind::AnyClaim],
+            ClusterEvent::Taints => vec![EventKind::Taints],
+            ClusterEvent::Volume => vec![EventKind::Volume],
+            ClusterEvent::Namespace => vec![EventKind::Namespace],
+            ClusterEvent::Budget => vec![EventKind::Budget],
             ClusterEvent::Pod(_, pod) => return self.in_pod(pod, cluster),
             ClusterEvent::Freed(_)
             | ClusterEvent::Lasting
             | ClusterEvent::Preemptible(_)
             | ClusterEvent::NodeChanged(_) => Vec::new(),
         };
-        topics.iter().filter_map(|topic| self.by_topic.get(topic)).flatten().copied().collect()
+        kinds.iter().filter_map(|kind| self.by_kind.get(kind)).flatten().copied().collect()
     }
 
     fn in_pod(&self, pod: &ullage_model::PodInfo, cluster: &Cluster) -> Vec<ClassId> {
@@ -177,7 +177,7 @@ impl Interests {
         }
         for term in pod.presence.terms.iter().filter(|term| term.bond == AffinityKind::Apart) {
             if reads_ordinal(&term.pods) {
-                classes.extend(self.by_topic.get(&Topic::Ordinal).into_iter().flatten());
+                classes.extend(self.by_kind.get(&EventKind::Ordinal).into_iter().flatten());
             }
             for class in self.by_label.candidates(&term.pods) {
                 let mut pods = self.of_class.get(class).into_iter().flat_map(|it| &it.pods);
@@ -192,6 +192,6 @@ impl Interests {
     #[cfg(test)]
     pub(super) fn entries(&self) -> usize {
         let indexes = [self.by_selector.is_empty(), self.by_label.is_empty()];
-        self.of_class.len() + self.by_topic.len() + indexes.iter().filter(|&&is_empty| !is_empty).count()
+        self.of_class.len() + self.by_kind.len() + indexes.iter().filter(|&&is_empty| !is_empty).count()
     }
 }

@@ -4,19 +4,19 @@ use foldhash::HashMap;
 use ullage_model::{Name, NodeId, Resources};
 
 use super::classes::ClassId;
-use crate::state::roster::Rank;
+use crate::state::store::Rank;
 
 /// What is promised to one unit on each node.
-pub(super) type Promise = Vec<(NodeId, Resources)>;
+pub(super) type SoftReservation = Vec<(NodeId, Resources)>;
 
 #[derive(Default)]
-pub(super) struct Promises {
+pub(super) struct SoftReservations {
     /// By unit key: the class that it was woken from, and its nodes.
     by_unit: HashMap<Name, (ClassId, Vec<NodeId>)>,
     by_node: HashMap<NodeId, Vec<(Rank, Name, Resources)>>,
 }
 
-impl Promises {
+impl SoftReservations {
     pub(super) fn is_empty(&self) -> bool {
         self.by_unit.is_empty()
     }
@@ -35,7 +35,7 @@ impl Promises {
         Some(Resources::total(ahead.map(|(.., amounts)| amounts)))
     }
 
-    pub(super) fn add(&mut self, (rank, key): &(Rank, Name), class: ClassId, promise: Promise) {
+    pub(super) fn add(&mut self, (rank, key): &(Rank, Name), class: ClassId, promise: SoftReservation) {
         self.by_unit.insert(key.clone(), (class, promise.iter().map(|&(id, _)| id).collect()));
         for (id, amounts) in promise {
             self.by_node.entry(id).or_default().push((rank.clone(), key.clone(), amounts));
@@ -46,9 +46,9 @@ impl Promises {
     pub(super) fn remove(&mut self, key: &Name) -> Option<(ClassId, Vec<NodeId>)> {
         let (class, nodes) = self.by_unit.remove(key)?;
         for id in &nodes {
-            let Some(promises) = self.by_node.get_mut(id) else { continue };
-            promises.retain(|(_, other, _)| other != key);
-            if promises.is_empty() {
+            let Some(soft_reservations) = self.by_node.get_mut(id) else { continue };
+            soft_reservations.retain(|(_, other, _)| other != key);
+            if soft_reservations.is_empty() {
                 self.by_node.remove(id);
             }
         }

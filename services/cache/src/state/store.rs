@@ -17,8 +17,8 @@ use ullage_model::{Allocation, Name, Occupant, PodInfo};
 pub(crate) use self::unlisted::NeededBy;
 use self::unlisted::Unlisted;
 pub(super) use self::{
-    census::{Census, role_of},
-    need::{MISSING_MEMBERS, Need, Rank},
+    census::{UnitPods, role_of},
+    need::{MISSING_MEMBERS, PreEnqueue, Rank},
 };
 use super::volumes::Volumes;
 
@@ -31,7 +31,7 @@ pub(crate) const PREEMPTED: &str = "Preempted";
 pub(crate) type GroupKey = (Dialect, Name);
 
 #[derive(Default)]
-pub(super) struct Roster {
+pub(super) struct PodStore {
     scheduler_names: Vec<Name>,
     /// By UID: our pending pods, and all members of our groups.
     pods: HashMap<Name, Box<Pod>>,
@@ -47,7 +47,7 @@ pub(super) struct Roster {
     unlisted: Unlisted,
 }
 
-impl Roster {
+impl PodStore {
     pub(super) fn new(scheduler_names: Vec<Name>) -> Self {
         Self { scheduler_names, ..Self::default() }
     }

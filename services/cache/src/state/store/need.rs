@@ -8,7 +8,7 @@ use ullage_model::{
     Unit,
 };
 
-use super::{Census, Roster, condition, role_of};
+use super::{PodStore, UnitPods, condition, role_of};
 
 pub(in crate::state) const MISSING_MEMBERS: &str = "MissingMembers";
 /// More waiting members than this would not fit in a message.
@@ -37,28 +37,30 @@ impl Rank {
 
 /// What a unit's pods call for.
 #[derive(Debug, PartialEq, Eq)]
-pub(in crate::state) enum Need {
+pub(in crate::state) enum PreEnqueue {
     /// None of them waits.
     Nothing,
     /// Those that wait cannot be helped by any scheduler.
     Blocked(Condition),
-    Placing(Box<Unit>, Rank),
+    Schedulable(Box<Unit>, Rank),
 }
 
-impl Roster {
-    pub(in crate::state) fn need(&self, key: &Name, census: &Census, cluster: &Cluster) -> Need {
-        let Some(oldest) = census.waiting.iter().min_by_key(|pod| pod.created) else { return Need::Nothing };
+impl PodStore {
+    pub(in crate::state) fn need(&self, key: &Name, census: &UnitPods, cluster: &Cluster) -> PreEnqueue {
+        let Some(oldest) = census.waiting.iter().min_by_key(|pod| pod.created) else {
+            return PreEnqueue::Nothing;
+        };
         match self.unit(key, oldest, census, cluster) {
-            Err(why) => Need::Blocked(why),
+            Err(why) => PreEnqueue::Blocked(why),
             Ok(unit) => {
                 let rank = Rank::new(unit.priority, oldest);
-                Need::Placing(unit.into(), rank)
+                PreEnqueue::Schedulable(unit.into(), rank)
             }
         }
     }
 
     /// What a gang with members on nodes cannot do without, should it be preempted.
-    pub(in crate::state) fn gang(&self, census: &Census) -> Option<Gang> {
+    pub(in crate::state) fn gang(&self, census: &UnitPods) -> Option<Gang> {
         // Without its PodGroup or its priority, it could be cut below its minimum or by a unit that it outranks.
         let first = census.live().next().filter(|&pod| self.unlisted.knows_group(pod, census));
         first.map(|_| Gang {
@@ -68,12 +70,22 @@ impl Roster {
     }
 
     /// The group's class's, or else the highest of `pods`.
-    pub(in crate::state) fn priority<'a>(&self, census: &Census, pods: impl Iterator<Item = &'a Pod>) -> i32 {
+    pub(in crate::state) fn priority<'a>(
+        &self,
+        census: &UnitPods,
+        pods: impl Iterator<Item = &'a Pod>,
+    ) -> i32 {
         let class = census.group.and_then(|group| self.priority_of(group.terms.priority_class.as_ref()?));
         class.or_else(|| pods.map(|pod| pod.priority).max()).unwrap_or(0)
     }
 
-    fn unit(&self, key: &Name, oldest: &Pod, census: &Census, cluster: &Cluster) -> Result<Unit, Condition> {
+    fn unit(
+        &self,
+        key: &Name,
+        oldest: &Pod,
+        census: &UnitPods,
+        cluster: &Cluster,
+    ) -> Result<Unit, Condition> {
         self.unlisted.check(census)?;
         census.check_terms()?;
         let (mut affinity, shortfall, waiting) = (census.affinity()?, census.shortfall(), &census.waiting);
@@ -151,7 +163,7 @@ fn prefer_own_affinity(affinity: &mut Affinity, pod: &Pod, cluster: &Cluster) {
 }
 
 /// A retry whose siblings have all finished goes where the last of them ran.
-fn anchors(census: &Census, cluster: &Cluster) -> Vec<Name> {
+fn anchors(census: &UnitPods, cluster: &Cluster) -> Vec<Name> {
     let nodes: BTreeSet<_> =
         census.live().filter_map(|pod| Some(&cluster.occupant(&pod.uid)?.node)).collect();
     let last = census.succeeded.iter().filter(|_| nodes.is_empty()).max_by_key(|pod| pod.created);
@@ -168,7 +180,7 @@ fn shared_labels(one: &Pod, all: &[&Pod]) -> Arc<Labels> {
     }
 }
 
-fn missing_members(census: &Census, absent: &Quorum) -> Condition {
+fn missing_members(census: &UnitPods, absent: &Quorum) -> Condition {
     let mut message =
         format!("the group needs {} members and lacks {}", census.quorum.members, absent.members);
     for (index, (role, count)) in absent.roles.iter().enumerate() {

@@ -15,36 +15,36 @@ use ullage_k8s::{Condition, Reference, RequestError, record_event, within_deadli
 use crate::{
     actor::{Inbox, Input},
     metrics::Metrics,
-    state::{Announcement, Notice, NoticeOutcome, NoticeResult, PodRef},
+    state::{ConditionWrite, NoticeResult, PatchOutcome, PodRef, ScheduledEvent},
 };
 
 #[derive(Clone)]
-pub(crate) struct Notifier {
+pub(crate) struct StatusWriter {
     client: Client,
     inbox: Inbox,
     metrics: Arc<Metrics>,
 }
 
-impl Notifier {
+impl StatusWriter {
     pub(crate) fn new(client: Client, inbox: Inbox, metrics: Arc<Metrics>) -> Self {
         Self { client, inbox, metrics }
     }
 
-    pub(crate) fn start(&self, notice: Notice) {
-        let notifier = self.clone();
+    pub(crate) fn start(&self, notice: ConditionWrite) {
+        let status_writer = self.clone();
         tokio::spawn(async move {
-            let outcome = notifier.tell(&notice).await;
-            let _ = notifier.inbox.send(Input::Noticed(NoticeResult { notice, outcome })).await;
+            let outcome = status_writer.tell(&notice).await;
+            let _ = status_writer.inbox.send(Input::Noticed(NoticeResult { notice, outcome })).await;
         });
     }
 
-    pub(crate) fn announce(&self, Announcement { pod, node, term }: Announcement) {
-        let notifier = self.clone();
+    pub(crate) fn announce(&self, ScheduledEvent { pod, node, term }: ScheduledEvent) {
+        let status_writer = self.clone();
         tokio::spawn(async move {
-            notifier
+            status_writer
                 .record(&pod, "Normal", "Scheduled", &format!("Successfully assigned {pod} to {node}"))
                 .await;
-            let _ = notifier.inbox.send(Input::Announced { term }).await;
+            let _ = status_writer.inbox.send(Input::Announced { term }).await;
         });
     }
 
@@ -67,31 +67,31 @@ impl Notifier {
         }
     }
 
-    async fn tell(&self, notice: &Notice) -> NoticeOutcome {
+    async fn tell(&self, notice: &ConditionWrite) -> PatchOutcome {
         match self.patch_condition(notice).await {
             Ok(()) => {
                 self.metrics.notices.count("written");
                 self.record(&notice.pod, "Warning", "FailedScheduling", &notice.condition.message).await;
-                NoticeOutcome::Written
+                PatchOutcome::Written
             }
             Err(error) if matches!(error.code(), Some(404 | 409)) => {
                 self.metrics.notices.count("overtaken");
-                NoticeOutcome::Overtaken
+                PatchOutcome::Outdated
             }
             Err(error) => {
                 self.metrics.notices.count("failed");
                 tracing::warn!(pod = %notice.pod, error = ullage_mesh::clip(&error.to_string()), "cannot write a pod's condition");
                 if matches!(error.code(), Some(400 | 403 | 422)) {
-                    NoticeOutcome::Denied
+                    PatchOutcome::Denied
                 } else {
-                    NoticeOutcome::Failed
+                    PatchOutcome::Failed
                 }
             }
         }
     }
 
-    async fn patch_condition(&self, notice: &Notice) -> Result<(), RequestError> {
-        let Notice { pod, condition, .. } = notice;
+    async fn patch_condition(&self, notice: &ConditionWrite) -> Result<(), RequestError> {
+        let ConditionWrite { pod, condition, .. } = notice;
         let mut scheduled = json!({"type": "PodScheduled", "status": "False", "reason": condition.reason, "message": condition.message});
         if notice.is_first {
             scheduled["lastTransitionTime"] = format!("{:.0}", jiff::Timestamp::now()).into();

@@ -6,11 +6,11 @@
 use ullage_k8s::{Phase, Pod, group::PodGroup};
 use ullage_model::{Cluster, Name, Quorum};
 
-use super::{LATE_BIND, PART_BOUND, PREEMPTED, Roster};
+use super::{LATE_BIND, PART_BOUND, PREEMPTED, PodStore};
 
 /// A unit's pods that are not leaving, in order of name.
 #[derive(Default)]
-pub(in crate::state) struct Census<'a> {
+pub(in crate::state) struct UnitPods<'a> {
     pub(in crate::state) quorum: Quorum,
     /// The PodGroup that they name, if it exists.
     pub(in crate::state) group: Option<&'a PodGroup>,
@@ -28,7 +28,7 @@ pub(in crate::state) fn role_of(pod: &Pod) -> &Name {
     pod.gang_terms.as_ref().map_or(&NONE, |terms| &terms.role)
 }
 
-impl<'a> Census<'a> {
+impl<'a> UnitPods<'a> {
     /// Those that have room.
     pub(in crate::state) fn live(&self) -> impl Iterator<Item = &'a Pod> {
         self.bound.iter().chain(&self.held).copied()
@@ -55,10 +55,10 @@ impl<'a> Census<'a> {
     }
 }
 
-impl Roster {
+impl PodStore {
     /// `cluster` says which of the pods have room.
-    pub(in crate::state) fn census(&self, key: &Name, cluster: &Cluster) -> Census<'_> {
-        let mut census = Census::default();
+    pub(in crate::state) fn census(&self, key: &Name, cluster: &Cluster) -> UnitPods<'_> {
+        let mut census = UnitPods::default();
         for pod in self.members(key).filter(|pod| !pod.terminating) {
             match (cluster.occupant(&pod.uid), pod.phase) {
                 (Some(occupant), _) if occupant.held => census.held.push(pod),
@@ -82,7 +82,7 @@ impl Roster {
 
     /// The gang is short because a pod that was placed with its bound members never got its bind, or because
     /// its eviction was left half done. One that lost a member later, or is finishing, is not.
-    pub(in crate::state) fn is_part_bound(&self, census: &Census, cluster: &Cluster) -> bool {
+    pub(in crate::state) fn is_part_bound(&self, census: &UnitPods, cluster: &Cluster) -> bool {
         let is_marked = |pod: &Pod| {
             pod.disruption
                 .as_ref()

@@ -12,10 +12,10 @@ const MEMORY: Duration = Duration::from_secs(90);
 const MAX_EACH: usize = 256;
 
 #[derive(Default)]
-pub(super) struct Aversions(HashMap<Name, (Instant, Aversion)>);
+pub(super) struct Exclusions(HashMap<Name, (Instant, Excluded)>);
 
 #[derive(Default)]
-struct Aversion {
+struct Excluded {
     /// The UIDs of pods whose eviction was refused, and the last refusal.
     victims: Vec<Name>,
     refusal: String,
@@ -23,28 +23,28 @@ struct Aversion {
     nodes: Vec<Name>,
 }
 
-impl Aversions {
+impl Exclusions {
     pub(super) fn spare(&mut self, unit: &Name, victim: Name, refusal: String, now: Instant) {
-        let aversion = self.renew(unit, now);
-        aversion.victims.push(victim);
-        aversion.refusal = refusal;
+        let excluded = self.renew(unit, now);
+        excluded.victims.push(victim);
+        excluded.refusal = refusal;
     }
 
     pub(super) fn provision_elsewhere(&mut self, unit: &Name, node: Name, now: Instant) {
         self.renew(unit, now).nodes.push(node);
     }
 
-    fn renew(&mut self, unit: &Name, now: Instant) -> &mut Aversion {
-        let (until, aversion) = self.0.entry(unit.clone()).or_insert_with(|| (now, Aversion::default()));
+    fn renew(&mut self, unit: &Name, now: Instant) -> &mut Excluded {
+        let (until, excluded) = self.0.entry(unit.clone()).or_insert_with(|| (now, Excluded::default()));
         *until = now + MEMORY;
-        if aversion.victims.len() + aversion.nodes.len() >= MAX_EACH {
-            *aversion = Aversion::default();
+        if excluded.victims.len() + excluded.nodes.len() >= MAX_EACH {
+            *excluded = Excluded::default();
         }
-        aversion
+        excluded
     }
 
     pub(super) fn apply_to(&self, unit: &mut Unit) {
-        let Some((_, Aversion { victims, nodes, .. })) = self.0.get(&unit.key) else { return };
+        let Some((_, Excluded { victims, nodes, .. })) = self.0.get(&unit.key) else { return };
         unit.spared.clone_from(victims);
         let others =
             Requirement { key: "metadata.name".into(), operator: Operator::NotIn, values: nodes.clone() };
@@ -70,7 +70,7 @@ impl Aversions {
 
     /// Adds to the reason for which the unit waits.
     pub(super) fn explain(&self, unit: &Name, message: &mut String) {
-        let Some((_, Aversion { victims, refusal, nodes })) = self.0.get(unit) else { return };
+        let Some((_, Excluded { victims, refusal, nodes })) = self.0.get(unit) else { return };
         if !nodes.is_empty() {
             let _ = write!(message, "; a provisioner has just turned down {} node(s)", nodes.len());
         }
