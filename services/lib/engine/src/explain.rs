@@ -94,9 +94,8 @@ pub(crate) fn shortage(trial: &mut Trial, attempt: &Attempt, domain: &Domain, cl
     }
     let has_rules =
         |member: &Member| !member.template.presence.terms.is_empty() || !member.template.spread.is_empty();
-    let wake_on_peers =
-        by_peers.keys().any(|misfit| !matches!(misfit, FilterFailure::PortTaken | FilterFailure::Numa))
-            || unit.members.len() > 1 && unit.members.iter().any(has_rules);
+    let wake_on_peers = by_peers.keys().any(|misfit| misfit.remedy().needs_peer_events())
+        || unit.members.len() > 1 && unit.members.iter().any(has_rules);
     let mut ruled_out = ranking.ruled_out(template, nodes);
     ruled_out.extend(by_peers);
     for (index, (misfit, count)) in ruled_out.iter().enumerate() {

@@ -59,8 +59,7 @@ fn plan(
         (cluster.drained(id, name, services_stay) - own.get(&id).and_then(|own| own.get(name)).unwrap_or(0))
             .max(0)
     };
-    let is_lasting =
-        |misfit: &FilterFailure| matches!(misfit, FilterFailure::VolumeElsewhere | FilterFailure::NoVolume);
+    let is_lasting = |misfit: &FilterFailure| !misfit.remedy().pod_turnover_can_help();
     // By name, so that every scheduler makes the same plan.
     let floor = trial.floor(&domain.ids_by_name(cluster), cluster, is_lasting, drained)?;
     let (unit, runs) = (trial.unit, &trial.runs);

@@ -161,9 +161,7 @@ impl<'a> Trial<'a> {
 
     /// Seats for every member, or else for a quorum if `greedy` is none.
     fn rearranged(&mut self, greedy: &[Seat], domain: &Domain, cluster: &Cluster) -> Option<Vec<Seat>> {
-        // Siblings can cure these two.
-        let is_lasting =
-            |misfit: &FilterFailure| !matches!(misfit, FilterFailure::PodAffinity | FilterFailure::Skewed);
+        let is_lasting = |misfit: &FilterFailure| !misfit.remedy().arrival_can_help();
         let floor =
             self.floor(&domain.ids(cluster), cluster, is_lasting, |id, name| cluster.column(name).free(id))?;
         let everyone = Quorum::from(self.unit.members.len());

@@ -3,8 +3,8 @@
 use std::{hash::Hash, sync::Arc};
 
 use crate::{
-    Alignment, Details, HostPort, Labels, Name, Node, NodeSelector, NodeSelectorTerm, PodConstraints,
-    PodTerm, Resources, Spread, Taint, TaintEffect,
+    Alignment, Details, FilterFailure, HostPort, Labels, Name, Node, NodeSelector, NodeSelectorTerm,
+    PodConstraints, PodTerm, Resources, Spread, Taint, TaintEffect,
 };
 
 const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
@@ -39,62 +39,6 @@ pub struct Toleration {
     pub value: Option<Name>,
     /// The taint effect. `None` matches every effect.
     pub effect: Option<TaintEffect>,
-}
-
-/// Why a node cannot take a pod.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
-pub enum FilterFailure {
-    /// There is no such Node.
-    #[error("no such node")]
-    Absent,
-    /// The node is cordoned.
-    #[error("cordoned")]
-    Cordoned,
-    /// The node has a taint that the pod does not tolerate.
-    #[error("untolerated taint")]
-    Tainted,
-    /// The node fails the pod's node selector or affinity.
-    #[error("node selector or affinity not matched")]
-    NotSelected,
-    /// The node's kubelet has rejected a pod lately.
-    #[error("backed off after its kubelet rejected a pod")]
-    BackedOff,
-    /// The node has too little of this resource free.
-    #[error("insufficient {0}")]
-    Insufficient(Name),
-    /// The node fails one of the scheduler's filters on reported properties.
-    #[error("ruled out by a property filter")]
-    Property,
-    /// A pod there has one of its host ports.
-    #[error("host port in use")]
-    PortTaken,
-    /// The node is not beside the pods that it must be with.
-    #[error("pod affinity not matched")]
-    PodAffinity,
-    /// The node is beside pods that it must avoid.
-    #[error("pod anti-affinity not matched")]
-    PodAntiAffinity,
-    /// The node is beside pods that must avoid it.
-    #[error("other pods' anti-affinity not matched")]
-    Shunned,
-    /// The node lacks a topology label, or its domain has too many pods of the kind.
-    #[error("topology spread not matched")]
-    Skewed,
-    /// One of its volumes cannot be reached from the node.
-    #[error("volume node affinity not matched")]
-    VolumeElsewhere,
-    /// No volume for one of its claims is free there, or can be made.
-    #[error("no volume to bind or provision")]
-    NoVolume,
-    /// The node cannot attach that many volumes.
-    #[error("volume attach limit reached")]
-    AttachLimit,
-    /// Another pod uses its ReadWriteOncePod claim.
-    #[error("ReadWriteOncePod claim in use")]
-    ClaimInUse,
-    /// The node's NUMA zones cannot hold it as the kubelet's policy, or its own binding, demands.
-    #[error("no NUMA zone fits")]
-    Numa,
 }
 
 impl SchedulingSpec {

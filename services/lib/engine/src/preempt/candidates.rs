@@ -83,13 +83,7 @@ impl<'a> Candidates<'a> {
 
         let needs = trial.needs(pod, cluster);
         let is_plain = needs.is_empty(cluster);
-        // No eviction from a node cures these.
-        let is_hopeless = |misfit| {
-            matches!(
-                misfit,
-                FilterFailure::VolumeElsewhere | FilterFailure::NoVolume | FilterFailure::PodAffinity
-            )
-        };
+        let is_hopeless = |misfit: FilterFailure| !misfit.remedy().eviction_can_help();
         let (mut best, mut tried, mut limit) = (None::<(Choice, NodeId)>, Vec::new(), MAX_TRIED_NODES);
         while tried.len() < limit
             && let Some((bound, id)) = self.pop_below(best.as_ref().map(|(best, _)| best.cost))
