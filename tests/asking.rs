@@ -121,7 +121,7 @@ async fn simulate_changes_nothing_and_is_right_live_and_offline() -> Result<()> 
 }
 
 #[tokio::test]
-async fn nodes_and_doctor_follow_a_cluster_through_its_faults() -> Result<()> {
+async fn nodes_and_doctor_follow_a_cluster_through_its_failures() -> Result<()> {
     let (cluster, host) = (Cluster::bare().await?, HostTree::new()?);
     cluster.add_node().await?;
     assert!(

@@ -10,7 +10,7 @@ use crate::harness::ULLAGE;
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "tier busy: takes minutes"]
-async fn both_contenders_pass_the_audit_of_a_busy_cluster() -> Result<()> {
+async fn both_schedulers_pass_the_audit_of_a_busy_cluster() -> Result<()> {
     let report = busy(&Launcher::new(ULLAGE)?, &BusyOptions::new(100, Duration::from_secs(3))).await?;
     assert!(report.passed(), "{report}");
     for outcome in [0, 1].map(|index| json!(report)["outcomes"][index].clone()) {

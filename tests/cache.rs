@@ -148,7 +148,7 @@ async fn a_node_whose_kubelet_rejects_a_pod_gets_none_for_a_while() -> Result<()
 }
 
 #[tokio::test]
-async fn a_bind_whose_reply_is_lost_keeps_its_room_until_the_outcome_is_known() -> Result<()> {
+async fn a_pod_stays_assumed_until_the_outcome_of_a_lost_bind_is_known() -> Result<()> {
     let cluster = Cluster::with_node().await?;
     let proxy = Proxy::start(&cluster.sandbox).await?;
     let _services = [cluster.start_cache_behind(&proxy, "cache", &[])?, cluster.start("scheduler", &[])?];
@@ -219,7 +219,7 @@ async fn churn_makes_no_metric_series_for_its_pods_or_groups() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_denial_after_a_lost_reply_does_not_give_the_room_away() -> Result<()> {
+async fn a_denial_after_a_lost_reply_does_not_free_the_capacity() -> Result<()> {
     let cluster = Cluster::with_node().await?;
     let (proxy, first_bind, look_up) =
         (Proxy::start(&cluster.sandbox).await?, Gate::default(), Gate::default());

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::harness::{PATIENCE, ULLAGE};
 
-async fn in_small(name: &str, scale: f64, contenders: Vec<Contender>) -> Result<Report> {
+async fn in_small(name: &str, scale: f64, contenders: Vec<SchedulerUnderTest>) -> Result<Report> {
     let file = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../../loadtest/workloads/{name}.yaml"));
     let options = Options { contenders, rounds: 1, deadline: PATIENCE, target: None };
     // Slowly enough for some of the pods that come to go again.
@@ -18,8 +18,8 @@ async fn in_small(name: &str, scale: f64, contenders: Vec<Contender>) -> Result<
     Ok(report)
 }
 
-fn ullage(setup: Setup) -> Result<Contender> {
-    Ok(Contender::Ullage(Launcher::new(ULLAGE)?, setup))
+fn ullage(setup: Setup) -> Result<SchedulerUnderTest> {
+    Ok(SchedulerUnderTest::Ullage(Launcher::new(ULLAGE)?, setup))
 }
 
 #[tokio::test]
@@ -46,7 +46,7 @@ async fn each_kind_of_workload_passes_the_audit() -> Result<()> {
 async fn the_ceiling_only_binds_and_ullage_adds_one_event() -> Result<()> {
     let several =
         Setup { strategy: Some(Strategy::Pack), more_schedulers: 3, slow_plugin: Some(2), is_traced: true };
-    let report = in_small("plain", 0.01, vec![Contender::Ceiling, ullage(several)?]).await?;
+    let report = in_small("plain", 0.01, vec![SchedulerUnderTest::Ceiling, ullage(several)?]).await?;
     let writes =
         |index: usize, kind| json!(report)["outcomes"][index]["score"]["writes_per_pod"][kind].as_f64();
     assert_eq!([writes(0, "pods/binding"), writes(0, "events")], [Some(1.0), None]);
@@ -66,9 +66,11 @@ async fn each_service_answers_under_load() -> Result<()> {
 }
 
 #[tokio::test]
-async fn each_change_in_a_fleet_reaches_the_cache() -> Result<()> {
-    let times =
-        json!(time_fleet(&Launcher::new(ULLAGE)?, FleetOptions { nodes: 4, rate: 4, changes: 4 }).await?);
+async fn each_change_of_many_reporters_reaches_the_cache() -> Result<()> {
+    let times = json!(
+        time_many_reporters(&Launcher::new(ULLAGE)?, ManyReportersOptions { nodes: 4, rate: 4, changes: 4 })
+            .await?
+    );
     assert_eq!(times["writes_per_change"], 1.0, "{times}");
     Ok(())
 }

@@ -46,7 +46,7 @@ fn guaranteed(name: &str, cpus: u32) -> Value {
 }
 
 #[tokio::test]
-async fn a_cnrs_zones_and_taints_hold() -> Result<()> {
+async fn a_cnrs_numa_zones_and_taints_are_enforced() -> Result<()> {
     let cluster = Cluster::with_two_zones(&ullage_k8s::crds()?).await?;
     let taints = json!({"taints": [{"key": "noisy", "effect": "NoSchedule", "qosLevel": "reclaimed_cores"}]});
     cluster.report_zones("SingleNUMANodePodLevel", 1, taints).await?;

@@ -44,7 +44,7 @@ impl Cluster {
 }
 
 #[tokio::test]
-async fn a_pod_preempts_within_budgets_and_gets_the_room_even_across_a_restart() -> Result<()> {
+async fn a_pod_preempts_within_budgets_and_gets_the_capacity_even_across_a_restart() -> Result<()> {
     let cluster = Cluster::bare().await?;
     cluster.sandbox.create_nodes(&racks().split_off(3)).await?;
     cluster.kubectl_apply(CLASSES).await?;

@@ -135,7 +135,7 @@ async fn the_strategy_comes_from_the_flag_or_else_the_file() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_denied_bind_says_why_and_leaves_the_room_to_the_next_pod() -> Result<()> {
+async fn a_denied_bind_says_why_and_frees_the_capacity_for_the_next_pod() -> Result<()> {
     let cluster = Cluster::with_node().await?;
     cluster.deny_binds_of_denied().await?;
     let _services = cluster.start_scheduling()?;
@@ -147,7 +147,7 @@ async fn a_denied_bind_says_why_and_leaves_the_room_to_the_next_pod() -> Result<
 }
 
 #[tokio::test]
-async fn gang_jobs_take_turns_on_one_rack_until_all_complete() -> Result<()> {
+async fn gang_jobs_run_one_after_another_on_one_rack_until_all_complete() -> Result<()> {
     let sandbox = Sandbox::start(Options { controller_manager: true, kube_scheduler: false }).await?;
     let cluster = Cluster { sandbox, env: Vec::new() };
     let (_kubelets, _services) =
@@ -180,7 +180,8 @@ async fn a_small_trace_passes_the_load_drivers_audit() -> Result<()> {
         "name,cpu_milli,memory_mib,num_gpu\n".to_owned()
             + &rows(120, |n| format!("p{n},{},512,{}\n", 500 * (n % 7), n % 3)),
     )?;
-    let contenders = vec![loadtest::Contender::Ullage(loadtest::Launcher::new(ULLAGE)?, Default::default())];
+    let contenders =
+        vec![loadtest::SchedulerUnderTest::Ullage(loadtest::Launcher::new(ULLAGE)?, Default::default())];
     let options =
         loadtest::Options { contenders, rounds: 1, deadline: Duration::from_secs(120), target: None };
     let report = loadtest::run(&loadtest::Trace::read(&nodes, &pods)?.into(), &options).await?;

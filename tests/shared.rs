@@ -37,7 +37,7 @@ async fn with_waiting_pod(crd: &str) -> Result<(Cluster, [ullage_sandbox::Proces
 
 #[tokio::test]
 #[ignore = "tier shared: needs ../shared/data"]
-async fn katalysts_pod_is_bound_once_a_cnr_offers_the_room_and_not_before() -> Result<()> {
+async fn katalysts_pod_is_bound_once_a_cnr_reports_enough_capacity_and_not_before() -> Result<()> {
     for crd in [data(UPSTREAM_CNR)?, ullage_k8s::crds()?] {
         let (cluster, _services) = with_waiting_pod(&crd).await?;
         let cnr = json!({"apiVersion": "node.katalyst.kubewharf.io/v1alpha1", "kind": "CustomNodeResource", "metadata": {"name": NODE}});

@@ -27,7 +27,7 @@ use self::{
 };
 use crate::{
     error::Error,
-    site::{CNRS, NODES, Site},
+    test_cluster::{CNRS, NODES, TestCluster},
     workload::{Entry, Workload},
 };
 
@@ -95,8 +95,8 @@ impl Audit {
         self.findings.is_empty()
     }
 
-    pub(crate) async fn of_run(site: &Site, workload: &Workload) -> Result<Self, Error> {
-        let (client, selector) = (&site.client, site.selector());
+    pub(crate) async fn of_run(test_cluster: &TestCluster, workload: &Workload) -> Result<Self, Error> {
+        let (client, selector) = (&test_cluster.client, test_cluster.selector());
         let mut nodes: Vec<Node> = list(client, NODES, &selector).await?;
         if workload.nodes.iter().any(|node| node.reclaimed.is_some()) {
             let cnrs: Vec<DynamicObject> = list(client, CNRS, &selector).await?;
@@ -104,15 +104,16 @@ impl Audit {
                 cnrs.iter().map(|cnr| (cnr.name_any(), &cnr.data["status"]["resources"]["allocatable"])),
             );
             for node in &mut nodes {
-                let offer = cnrs.get(&node.name_any()).and_then(|offer| BTreeMap::deserialize(*offer).ok());
+                let reported =
+                    cnrs.get(&node.name_any()).and_then(|reported| BTreeMap::deserialize(*reported).ok());
                 node.status
                     .get_or_insert_default()
                     .allocatable
                     .get_or_insert_default()
-                    .extend(offer.unwrap_or_default());
+                    .extend(reported.unwrap_or_default());
             }
         }
-        let pods = list(client, &site.pods_url(), "").await?;
+        let pods = list(client, &test_cluster.pods_url(), "").await?;
         let mut audit = Self::of(&nodes, &pods)?;
         let staying = workload
             .pods
@@ -133,64 +134,67 @@ impl Audit {
     }
 
     pub(crate) fn of(nodes: &[Node], pods: &[Pod]) -> Result<Self, Error> {
-        let ledgers = nodes.iter().map(|node| Ok((node.name_any(), Ledger::new(node)?)));
-        let mut ledgers = ledgers.collect::<Result<BTreeMap<_, _>, Error>>()?;
+        let usages = nodes.iter().map(|node| Ok((node.name_any(), NodeUsage::new(node)?)));
+        let mut usages = usages.collect::<Result<BTreeMap<_, _>, Error>>()?;
         let mut audit = Self::default();
         let mut waiting = Vec::new();
 
         for pod in pods {
-            let demand = Demand::new(pod)?;
+            let requirements = PodRequirements::new(pod)?;
             let Some(node) = pod.spec.as_ref().and_then(|spec| spec.node_name.clone()) else {
-                waiting.push((pod, demand));
+                waiting.push((pod, requirements));
                 continue;
             };
             audit.bound += 1;
-            let Some(ledger) = ledgers.get_mut(&node) else {
+            let Some(usage) = usages.get_mut(&node) else {
                 audit.findings.push(Finding::NoSuchNode { pod: pod.name_any(), node });
                 continue;
             };
-            ledger.requested = ledger.requested.plus(demand.requests);
-            if !demand.allows(ledger.labels) {
+            usage.requested = usage.requested.plus(requirements.requests);
+            if !requirements.allows(usage.labels) {
                 audit.findings.push(Finding::AffinityBroken { pod: pod.name_any(), node });
             }
         }
 
-        for (node, ledger) in &ledgers {
-            audit.gpus = audit.gpus.saturating_add(ledger.allocatable.gpus());
-            audit.gpus_allocated = audit.gpus_allocated.saturating_add(ledger.requested.gpus());
-            audit.findings.extend(ledger.requested.beyond(ledger.allocatable).map(|index| {
+        for (node, usage) in &usages {
+            audit.gpus = audit.gpus.saturating_add(usage.allocatable.gpus());
+            audit.gpus_allocated = audit.gpus_allocated.saturating_add(usage.requested.gpus());
+            audit.findings.extend(usage.requested.beyond(usage.allocatable).map(|index| {
                 Finding::OverCapacity {
                     node: node.clone(),
                     resource: RESOURCES[index],
-                    requested: ledger.requested.units(index),
-                    allocatable: ledger.allocatable.units(index),
+                    requested: usage.requested.units(index),
+                    allocatable: usage.allocatable.units(index),
                 }
             }));
         }
 
-        let peers = Peers::new(&ledgers, pods)?;
+        let peers = Peers::new(&usages, pods)?;
         audit.findings.extend(peers.findings());
         audit.waiting = waiting.len();
-        for (pod, demand) in waiting.into_iter().filter(|(pod, _)| !pod.annotations().contains_key(GROUP)) {
-            if let Some((node, _)) =
-                ledgers.iter().find(|(_, ledger)| ledger.room_for(&demand, 1) > 0 && peers.allow(pod, ledger))
+        for (pod, requirements) in
+            waiting.into_iter().filter(|(pod, _)| !pod.annotations().contains_key(GROUP))
+        {
+            if let Some((node, _)) = usages
+                .iter()
+                .find(|(_, usage)| usage.count_fitting(&requirements, 1) > 0 && peers.allow(pod, usage))
             {
                 audit.findings.push(Finding::WouldFit { pod: pod.name_any(), node: node.clone() });
             }
         }
-        audit.findings.extend(gangs::findings(&ledgers, pods)?);
+        audit.findings.extend(gangs::findings(&usages, pods)?);
         Ok(audit)
     }
 }
 
 /// What a node offers, and what is taken.
-struct Ledger<'a> {
+struct NodeUsage<'a> {
     labels: &'a BTreeMap<String, String>,
     allocatable: Amounts,
     requested: Amounts,
 }
 
-impl<'a> Ledger<'a> {
+impl<'a> NodeUsage<'a> {
     fn new(node: &'a Node) -> Result<Self, Error> {
         let allocatable = Amounts::parse(node.status.as_ref().and_then(|status| status.allocatable.as_ref()))
             .map_err(|cause| Error::Unauditable { object: format!("node {}", node.name_any()), cause })?;
@@ -198,23 +202,25 @@ impl<'a> Ledger<'a> {
     }
 
     /// How many more such pods it can take, up to `most`.
-    fn room_for(&self, demand: &Demand, most: usize) -> usize {
+    fn count_fitting(&self, requirements: &PodRequirements, most: usize) -> usize {
         let totals =
-            std::iter::successors(Some(self.requested), |total| Some(total.plus(demand.requests))).skip(1);
-        let fits =
-            |total: &Amounts| total.beyond(self.allocatable).next().is_none() && demand.allows(self.labels);
+            std::iter::successors(Some(self.requested), |total| Some(total.plus(requirements.requests)))
+                .skip(1);
+        let fits = |total: &Amounts| {
+            total.beyond(self.allocatable).next().is_none() && requirements.allows(self.labels)
+        };
         totals.take(most).take_while(fits).count()
     }
 }
 
 /// What a pod needs of a node.
-struct Demand<'a> {
+struct PodRequirements<'a> {
     requests: Amounts,
     /// Alternatives, of which one must hold. `None` allows every node.
     affinity: Option<&'a [NodeSelectorTerm]>,
 }
 
-impl<'a> Demand<'a> {
+impl<'a> PodRequirements<'a> {
     fn new(pod: &'a Pod) -> Result<Self, Error> {
         let unauditable = |cause| Error::Unauditable { object: format!("pod {}", pod.name_any()), cause };
         let mut requests = Amounts::ONE_POD;

@@ -1,22 +1,22 @@
 //! Plays the simulator's `busy` workload on a real control plane, for each contender in turn.
 //!
-//! [`cluster`] decides what controllers and kubelets would write, [`driver`] sends that, and [`turn`] measures.
+//! [`cluster`] decides what controllers and kubelets would write, [`driver`] sends that, and [`measurement`] measures.
 
 mod audit;
 mod cluster;
 mod driver;
+mod measurement;
 mod report;
-mod turn;
 
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use ullage_sandbox::tell;
+use ullage_sandbox::try_eprintln;
 use ullage_simulator::busy::{Busy, NODE_STEP, Stream};
 
 pub use self::report::BusyReport;
 use self::report::Outcome;
-use crate::{Contender, Finding, Launcher, Scoring, Setup, Strategy};
+use crate::{Finding, Launcher, SchedulerUnderTest, Scoring, Setup, Strategy};
 
 const MAX_NODES: usize = 5000;
 const MAX_DURATION: Duration = Duration::from_secs(3600);
@@ -80,22 +80,22 @@ impl BusyOptions {
         Ok(busy)
     }
 
-    fn contenders(&self, launcher: &Launcher) -> Result<Vec<Contender>> {
+    fn schedulers_under_test(&self, launcher: &Launcher) -> Result<Vec<SchedulerUnderTest>> {
         ensure!(
             self.only.contains(&BuiltIn::Ullage) || (self.schedulers == 1 && self.strategy.is_none()),
             "--schedulers and --strategy are for ullage, which --only leaves out"
         );
         let more_schedulers = usize::from(self.schedulers) - 1;
         let setup = Setup { strategy: self.strategy, more_schedulers, ..Setup::default() };
-        let mut contenders = Vec::new();
+        let mut schedulers_under_test = Vec::new();
         for (index, built_in) in self.only.iter().enumerate() {
             ensure!(!self.only[..index].contains(built_in), "--only names a contender twice");
-            contenders.push(match built_in {
-                BuiltIn::Ullage => Contender::Ullage(launcher.clone(), setup),
-                BuiltIn::KubeScheduler => Contender::KubeScheduler(Scoring::Default),
+            schedulers_under_test.push(match built_in {
+                BuiltIn::Ullage => SchedulerUnderTest::Ullage(launcher.clone(), setup),
+                BuiltIn::KubeScheduler => SchedulerUnderTest::KubeScheduler(Scoring::Default),
             });
         }
-        Ok(contenders)
+        Ok(schedulers_under_test)
     }
 }
 
@@ -104,21 +104,21 @@ impl BusyOptions {
 ///
 /// A contender that fails, or fails an audit, is not an error: see [`BusyReport::passed`].
 pub async fn busy(launcher: &Launcher, options: &BusyOptions) -> Result<BusyReport> {
-    let (workload, contenders) = (options.workload()?, options.contenders(launcher)?);
+    let (workload, schedulers_under_test) = (options.workload()?, options.schedulers_under_test(launcher)?);
     let (empty, full) = (workload.emptied().scenario(), workload.scenario());
     let quiet_period = options.duration.min(MAX_QUIET_PERIOD);
     let mut report = BusyReport::new(&full, options.duration, quiet_period);
-    for contender in &contenders {
-        let mut outcome = Outcome::new(contender);
-        let turns = async {
-            outcome.empty = Some(turn::on_empty_cluster(contender, &empty).await?);
-            let (idle, busy) = turn::on_busy_cluster(contender, &full, quiet_period).await?;
+    for scheduler in &schedulers_under_test {
+        let mut outcome = Outcome::new(scheduler);
+        let measurements = async {
+            outcome.empty = Some(measurement::on_empty_cluster(scheduler, &empty).await?);
+            let (idle, busy) = measurement::on_busy_cluster(scheduler, &full, quiet_period).await?;
             (outcome.idle, outcome.busy) = (Some(idle), Some(busy));
             anyhow::Ok(())
         };
-        if let Err(error) = turns.await {
+        if let Err(error) = measurements.await {
             let failure = Finding::Unfinished { error: format!("{error:#}") };
-            tell!("{}: {failure}", outcome.scheduler);
+            try_eprintln!("{}: {failure}", outcome.scheduler);
             outcome.failure = Some(failure);
         }
         report.outcomes.push(outcome);

@@ -21,7 +21,7 @@ use ullage_proto::{
 };
 
 use crate::{
-    Launcher, fleet,
+    Launcher, generator,
     meter::{self, percentiles},
     service::{Service, address},
     table::Table,
@@ -29,7 +29,7 @@ use crate::{
 };
 
 const NODE: &str = "n0";
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The settings of [`time_calls`].
 #[derive(Clone, Copy, Debug, clap::Args)]
@@ -88,7 +88,7 @@ impl CallOptions {
                 sleep(Duration::from_millis(100)).await;
             }
         };
-        timeout(PATIENCE, ready)
+        timeout(TIMEOUT, ready)
             .await
             .with_context(|| format!("{name} never answered: {}", service.process.log_tail()))?;
         let start = Instant::now();
@@ -111,10 +111,10 @@ pub async fn time_calls(launcher: &Launcher, options: CallOptions) -> Result<Cal
     ensure!(options.duration.as_secs() <= 60, "--duration must be at most 1m");
     let sandbox = ullage_sandbox::Sandbox::start(Default::default()).await?;
     sandbox.install_crds(&ullage_k8s::crds()?).await?;
-    sandbox.create_nodes(&fleet::nodes(options.nodes as usize)).await?;
-    let mut pods = fleet::Units::new(1).take(PODS_PER_NODE);
+    sandbox.create_nodes(&generator::nodes(options.nodes as usize)).await?;
+    let mut pods = generator::Units::new(1).take(PODS_PER_NODE);
     pods.iter_mut().for_each(|pod| pod["spec"]["nodeName"] = NODE.into());
-    fleet::create(&sandbox.client(), &pods).await?;
+    generator::create(&sandbox.client(), &pods).await?;
 
     let (mesh, informer_socket) = (Mesh::for_calls(None)?, address(&sandbox, "informer"));
     let [plugins, state] = ["plugins", "state"].map(|name| sandbox.dir().join(name).display().to_string());

@@ -1,7 +1,7 @@
 //! Pods and gangs compete for too little room while caches, schedulers and the API server fail in turn.
 
-mod stage;
-mod witness;
+mod bind_history;
+mod cluster;
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
@@ -13,21 +13,21 @@ use tokio::{
     time::{Instant, sleep},
 };
 use tokio_util::task::AbortOnDropHandle;
-use ullage_sandbox::{Sandbox, tell};
+use ullage_sandbox::{Sandbox, try_eprintln};
 
 use self::{
-    stage::{FAULTS, Fault, Stage},
-    witness::Testimony,
+    bind_history::BindHistory,
+    cluster::{ChaosCluster, FAULTS, Fault},
 };
 use crate::{
     Audit, Finding, Launcher,
-    fleet::{self, CPUS_PER_NODE, Units},
+    generator::{self, CPUS_PER_NODE, Units},
 };
 
 /// Less than the 60 s after which a waiting unit is tried again anyway, so that a missed wake-up shows.
 const QUIET_DEADLINE: Duration = Duration::from_secs(45);
 const QUIET_TIME: Duration = Duration::from_secs(2);
-const TRAP_PATIENCE: Duration = Duration::from_secs(15);
+const BLOCK_TIMEOUT: Duration = Duration::from_secs(15);
 const COUNTERS: [&str; 4] = ["repairs", "late_binds", "evictions", "binds"];
 
 /// What [`chaos`] does.
@@ -55,7 +55,7 @@ pub struct Chaos {
     pods: usize,
     binds: usize,
     lease_seconds: f64,
-    faults: Vec<Strike>,
+    faults: Vec<InjectedFault>,
     /// Nodes that a frozen leader's late bind took over their capacity for a while.
     overcommitted_by_frozen_leaders: usize,
     /// The caches' own counts, by metric and outcome.
@@ -67,7 +67,7 @@ pub struct Chaos {
 }
 
 #[derive(Debug, Serialize)]
-struct Strike {
+struct InjectedFault {
     fault: Fault,
     seconds_until_binding_resumed: Option<f64>,
 }
@@ -89,69 +89,73 @@ pub async fn chaos(launcher: &Launcher, options: &ChaosOptions) -> Result<Chaos>
     // A pod takes 2.5 CPUs on average, so one wave alone is more than there is room for.
     let nodes = (wave * 2 / CPUS_PER_NODE).next_multiple_of(4);
     let sandbox = Sandbox::start(Default::default()).await?;
-    sandbox.create_nodes(&fleet::nodes(nodes)).await?;
-    let (client, testimony) = (sandbox.client(), watch::Sender::<Testimony>::default());
-    let _witness = AbortOnDropHandle::new(tokio::spawn(witness::observe(client.clone(), testimony.clone())));
-    let mut stage = Stage::set(sandbox, launcher, options).await?;
+    sandbox.create_nodes(&generator::nodes(nodes)).await?;
+    let (client, history) = (sandbox.client(), watch::Sender::<BindHistory>::default());
+    let _watcher =
+        AbortOnDropHandle::new(tokio::spawn(bind_history::observe(client.clone(), history.clone())));
+    let mut cluster = ChaosCluster::start(sandbox, launcher, options).await?;
 
     let (mut units, mut faults, mut audit) = (Units::new(options.seed), Vec::new(), Audit::default());
     for (index, &fault) in plan.iter().enumerate() {
-        tell!("{}/{}: {fault:?}", index + 1, plan.len());
-        let mut trap = stage.set_trap(rng.usize(..4));
+        try_eprintln!("{}/{}: {fault:?}", index + 1, plan.len());
+        let mut blocker = cluster.block_binds(rng.usize(..4));
         let finished: Vec<_> =
-            testimony.borrow().bound_units().into_iter().filter(|_| rng.u8(..4) > 0).collect();
+            history.borrow().bound_units().into_iter().filter(|_| rng.u8(..4) > 0).collect();
         let pods = units.take(wave);
-        tokio::try_join!(fleet::create(&client, &pods), fleet::delete(&client, &finished))?;
+        tokio::try_join!(generator::create(&client, &pods), generator::delete(&client, &finished))?;
         // The room may all have gone to lone pods.
-        if !trap.springs_within(TRAP_PATIENCE).await {
-            let rest = Vec::from_iter(testimony.borrow().bound_units());
-            fleet::delete(&client, &rest).await?;
+        if !blocker.blocks_within(BLOCK_TIMEOUT).await {
+            let rest = Vec::from_iter(history.borrow().bound_units());
+            generator::delete(&client, &rest).await?;
         }
-        let failover = stage.inflict(fault, trap, &testimony, &mut rng).await?;
-        faults.push(Strike { fault, seconds_until_binding_resumed: failover.map(|time| time.as_secs_f64()) });
-        stage.check_running()?;
+        let failover = cluster.inject(fault, blocker, &history, &mut rng).await?;
+        faults.push(InjectedFault {
+            fault,
+            seconds_until_binding_resumed: failover.map(|time| time.as_secs_f64()),
+        });
+        cluster.check_running()?;
         // Half of the faults strike a cluster that has not yet healed from the one before.
         if index % 2 == 1 || index + 1 == plan.len() {
-            audit = audit_when_quiet(&stage, &testimony).await?;
+            audit = audit_when_quiet(&cluster, &history).await?;
             if !audit.passed() {
                 break;
             }
         }
     }
-    stage.check_running()?;
-    let counters = stage.counters().await?.into_iter().filter_map(|(series, count)| {
+    cluster.check_running()?;
+    let counters = cluster.counters().await?.into_iter().filter_map(|(series, count)| {
         let (name, outcome) = series.strip_prefix("ullage_cache_")?.split_once("_total{outcome=\"")?;
         COUNTERS
             .contains(&name)
             .then(|| (format!("{name} {}", outcome.trim_end_matches("\"}")), count as u64))
     });
-    let testimony = testimony.borrow();
-    let unexcused = testimony.overcommitted.iter().filter(|(_, is_excused)| !**is_excused);
-    audit.findings.extend(unexcused.map(|(node, _)| Finding::WasOvercommitted { node: node.clone() }));
+    let history = history.borrow();
+    let unexplained = history.overcommitted.iter().filter(|(_, has_late_bind)| !**has_late_bind);
+    audit.findings.extend(unexplained.map(|(node, _)| Finding::WasOvercommitted { node: node.clone() }));
     Ok(Chaos {
         seed: options.seed,
         nodes,
         pods: wave * faults.len(),
-        binds: testimony.binds,
+        binds: history.binds,
         lease_seconds: options.lease_duration.as_secs_f64(),
         faults,
-        overcommitted_by_frozen_leaders: testimony
+        overcommitted_by_frozen_leaders: history
             .overcommitted
             .values()
-            .filter(|is_excused| **is_excused)
+            .filter(|has_late_bind| **has_late_bind)
             .count(),
         counters: counters.collect(),
-        evidence: audit.findings.first().map(|finding| stage.logged_about(finding)).unwrap_or_default(),
+        evidence: audit.findings.first().map(|finding| cluster.logged_about(finding)).unwrap_or_default(),
         audit,
     })
 }
 
 /// The first audit that passes with no bind since the one before, or the last one by the deadline.
-async fn audit_when_quiet(stage: &Stage, testimony: &watch::Sender<Testimony>) -> Result<Audit> {
+async fn audit_when_quiet(cluster: &ChaosCluster, history: &watch::Sender<BindHistory>) -> Result<Audit> {
     let (start, mut previous) = (Instant::now(), None);
     loop {
-        let audit = Audit::of_objects(&stage.sandbox.client()).await?;
-        let state = Some((audit.clone(), testimony.borrow().binds));
+        let audit = Audit::of_objects(&cluster.sandbox.client()).await?;
+        let state = Some((audit.clone(), history.borrow().binds));
         if audit.passed() && previous == state || start.elapsed() > QUIET_DEADLINE {
             return Ok(audit);
         }
@@ -165,7 +169,7 @@ impl Chaos {
     pub fn failed_over_in_time(&self) -> bool {
         self.faults
             .iter()
-            .filter_map(|strike| strike.seconds_until_binding_resumed)
+            .filter_map(|injected| injected.seconds_until_binding_resumed)
             .all(|seconds| seconds <= self.lease_seconds + 5.0)
     }
 }
@@ -181,7 +185,7 @@ impl fmt::Display for Chaos {
         for (fault, seconds) in self
             .faults
             .iter()
-            .filter_map(|strike| Some((strike.fault, strike.seconds_until_binding_resumed?)))
+            .filter_map(|injected| Some((injected.fault, injected.seconds_until_binding_resumed?)))
         {
             writeln!(
                 f,

@@ -10,7 +10,7 @@ use ullage_sandbox::Sandbox;
 
 use crate::{
     Launcher,
-    fleet::{self, UNIT_LABEL, Units},
+    generator::{self, UNIT_LABEL, Units},
     service::{Service, address},
 };
 
@@ -41,7 +41,7 @@ struct Sample {
 pub async fn churn(launcher: &Launcher, duration: Duration) -> Result<Churn> {
     anyhow::ensure!((10..=86_400).contains(&duration.as_secs()), "the duration must be from 10 s to a day");
     let sandbox = Sandbox::start(Default::default()).await?;
-    sandbox.create_nodes(&fleet::nodes(NODES)).await?;
+    sandbox.create_nodes(&generator::nodes(NODES)).await?;
     let (client, socket) = (sandbox.client(), address(&sandbox, "cache"));
     let mut cache = Service::start(&sandbox, launcher, "cache", &["cache", "--listen", &socket])?;
     let mut scheduler = Service::start(&sandbox, launcher, "scheduler", &["scheduler", "--cache", &socket])?;
@@ -54,7 +54,7 @@ pub async fn churn(launcher: &Launcher, duration: Duration) -> Result<Churn> {
         for _ in (duration * (sample - 1) / SAMPLES).as_secs()..(duration * sample / SAMPLES).as_secs() {
             ticks.tick().await;
             let wave = units.take(PODS_PER_SECOND);
-            fleet::create(&client, &wave).await?;
+            generator::create(&client, &wave).await?;
             pods += wave.len();
             let mut names: Vec<_> = wave
                 .iter()
@@ -63,7 +63,7 @@ pub async fn churn(launcher: &Launcher, duration: Duration) -> Result<Churn> {
             names.dedup();
             alive.push_back(names);
             if alive.len() > WAVES_ALIVE {
-                fleet::delete(&client, &alive.pop_front().unwrap_or_default()).await?;
+                generator::delete(&client, &alive.pop_front().unwrap_or_default()).await?;
             }
             progress.inc(1);
         }

@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use tokio::{task::spawn_blocking, time::sleep};
-use ullage_sandbox::tell;
+use ullage_sandbox::try_eprintln;
 
 use self::{node::Node, service::Load};
 use crate::{Launcher, meter::percentiles};
@@ -69,7 +69,7 @@ impl ColocateOptions {
 /// It must run under [`isolate`](ullage_sandbox::real_node::isolate). Progress goes to standard error.
 pub async fn colocate(launcher: &Launcher, options: ColocateOptions) -> Result<Colocation> {
     let (cpus, rounds) = (std::thread::available_parallelism()?.get(), service::rounds_for(options.work));
-    tell!("starting a node");
+    try_eprintln!("starting a node");
     // Pods are held to what they asked for, so with the default offer the node would stay just under 60%.
     let node =
         Node::start(launcher, &["--cpu-reclaim-threshold-percent", "65", "--growth-window", "2s"]).await?;
@@ -107,7 +107,7 @@ pub async fn colocate(launcher: &Launcher, options: ColocateOptions) -> Result<C
 }
 
 async fn phase(name: &str, load: Load) -> Result<Phase> {
-    tell!("measuring the service {name}");
+    try_eprintln!("measuring the service {name}");
     spawn_blocking(move || Load { duration: Duration::from_secs(4), ..load }.send()).await??;
     let (cpu_use, latencies) = cpu_use(spawn_blocking(move || load.send())).await?;
     let latencies = latencies??;

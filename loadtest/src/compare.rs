@@ -5,7 +5,8 @@ use std::{collections::HashSet, fmt, fs, path::PathBuf, process::ExitCode, time:
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use loadtest::{
-    Adjustments, Contender, Options, Report, Scoring, Setup, Strategy, Summary, Target, Trace, Workload,
+    Adjustments, Options, Report, SchedulerUnderTest, Scoring, Setup, Strategy, Summary, Target, Trace,
+    Workload,
 };
 use serde::Serialize;
 
@@ -19,9 +20,9 @@ pub(crate) struct Run {
     #[command(flatten)]
     adjustments: Adjustments,
     #[command(flatten)]
-    lineup: Lineup,
+    scheduler_args: SchedulerArgs,
     #[command(flatten)]
-    conduct: Conduct,
+    run_args: RunArgs,
 }
 
 #[derive(Args)]
@@ -37,9 +38,9 @@ pub(crate) struct Replay {
     #[arg(long, value_name = "SEED")]
     shuffle: Option<u64>,
     #[command(flatten)]
-    lineup: Lineup,
+    scheduler_args: SchedulerArgs,
     #[command(flatten)]
-    conduct: Conduct,
+    run_args: RunArgs,
 }
 
 #[derive(Args)]
@@ -56,12 +57,12 @@ pub(crate) struct Scaling {
     #[command(flatten)]
     adjustments: Adjustments,
     #[command(flatten)]
-    conduct: Conduct,
+    run_args: RunArgs,
 }
 
 /// Who runs, and where.
 #[derive(Args)]
-struct Lineup {
+struct SchedulerArgs {
     /// Which built-in contenders run [default: ceiling,ullage,kube-scheduler; with --context, ceiling]
     #[arg(long, value_name = "CONTENDER", value_delimiter = ',')]
     only: Vec<BuiltIn>,
@@ -98,7 +99,7 @@ enum BuiltIn {
 }
 
 #[derive(Args)]
-struct Conduct {
+struct RunArgs {
     /// How long each scheduler has to decide on the backlog, and again after the last arrival
     #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = humantime::parse_duration)]
     deadline: Duration,
@@ -122,34 +123,36 @@ impl Run {
             .iter()
             .map(|file| Workload::read(file, self.adjustments))
             .collect::<Result<Vec<_>>>()?;
-        self.conduct.run(&workloads, &self.lineup.options(&self.conduct)?)
+        self.run_args.run(&workloads, &self.scheduler_args.options(&self.run_args)?)
     }
 }
 
 impl Replay {
     pub(crate) fn run(self) -> Result<ExitCode> {
         let trace = self.shuffle.into_iter().fold(Trace::read(&self.nodes, &self.pods)?, Trace::shuffled);
-        self.conduct.run(&[trace.into()], &self.lineup.options(&self.conduct)?)
+        self.run_args.run(&[trace.into()], &self.scheduler_args.options(&self.run_args)?)
     }
 }
 
 impl Scaling {
     pub(crate) fn run(self) -> Result<ExitCode> {
-        let (launcher, mut contenders) = (self.conduct.common.launcher()?, Vec::new());
+        let (launcher, mut schedulers) = (self.run_args.common.launcher()?, Vec::new());
         for strategy in self.strategy.into_iter().map(Some) {
             for slow_plugin in [None, Some(self.in_flight)] {
                 let setup =
                     |more_schedulers| Setup { strategy, more_schedulers, slow_plugin, is_traced: false };
-                contenders.extend([0, 1, 3, 7].map(|more| Contender::Ullage(launcher.clone(), setup(more))));
+                schedulers.extend(
+                    [0, 1, 3, 7].map(|more| SchedulerUnderTest::Ullage(launcher.clone(), setup(more))),
+                );
             }
         }
-        let options = self.conduct.options(contenders, None)?;
-        self.conduct.run(&[Workload::read(&self.file, self.adjustments)?], &options)
+        let options = self.run_args.options(schedulers, None)?;
+        self.run_args.run(&[Workload::read(&self.file, self.adjustments)?], &options)
     }
 }
 
-impl Lineup {
-    fn options(&self, conduct: &Conduct) -> Result<Options> {
+impl SchedulerArgs {
+    fn options(&self, run_args: &RunArgs) -> Result<Options> {
         let target = self
             .kubeconfig
             .clone()
@@ -158,21 +161,20 @@ impl Lineup {
         let usual = [BuiltIn::Ceiling, BuiltIn::Ullage, BuiltIn::KubeScheduler];
         let chosen =
             if self.only.is_empty() { &usual[..if target.is_some() { 1 } else { 3 }] } else { &self.only };
-        let (launcher, mut contenders) = (conduct.common.launcher()?, Vec::new());
+        let (launcher, mut schedulers) = (run_args.common.launcher()?, Vec::new());
         let ullage = |is_traced| {
-            Contender::Ullage(
+            SchedulerUnderTest::Ullage(
                 launcher.clone(),
                 Setup { strategy: self.strategy, is_traced, ..Setup::default() },
             )
         };
         for built_in in chosen {
             match built_in {
-                BuiltIn::Ceiling => contenders.push(Contender::Ceiling),
-                BuiltIn::Ullage => contenders.push(ullage(false)),
-                BuiltIn::UllageTraced => contenders.push(ullage(true)),
-                BuiltIn::KubeScheduler => {
-                    contenders.extend(self.kube_scoring.iter().copied().map(Contender::KubeScheduler))
-                }
+                BuiltIn::Ceiling => schedulers.push(SchedulerUnderTest::Ceiling),
+                BuiltIn::Ullage => schedulers.push(ullage(false)),
+                BuiltIn::UllageTraced => schedulers.push(ullage(true)),
+                BuiltIn::KubeScheduler => schedulers
+                    .extend(self.kube_scoring.iter().copied().map(SchedulerUnderTest::KubeScheduler)),
                 BuiltIn::None => {}
             }
         }
@@ -181,14 +183,15 @@ impl Lineup {
                 text.split_once('=').map_or((&**text, None), |(name, command)| (name, Some(command)));
             let can_run = command.map_or(target.is_some(), |command| !command.trim().is_empty());
             ensure!(!name.is_empty() && can_run, "--scheduler {text:?} must be NAME=COMMAND");
-            contenders.push(Contender::Other { name: name.into(), command: command.map(Into::into) });
+            schedulers
+                .push(SchedulerUnderTest::Other { name: name.into(), command: command.map(Into::into) });
         }
-        ensure!(!contenders.is_empty(), "there is nobody to run: give --scheduler");
+        ensure!(!schedulers.is_empty(), "there is nobody to run: give --scheduler");
         ensure!(
-            target.is_none() || !contenders.iter().any(Contender::has_processes),
+            target.is_none() || !schedulers.iter().any(SchedulerUnderTest::has_processes),
             "no scheduler is started against your cluster: name one that runs there, with --scheduler NAME"
         );
-        conduct.options(contenders, target)
+        run_args.options(schedulers, target)
     }
 }
 
@@ -201,16 +204,16 @@ impl<T: fmt::Display> fmt::Display for Several<T> {
     }
 }
 
-impl Conduct {
-    fn options(&self, contenders: Vec<Contender>, target: Option<Target>) -> Result<Options> {
+impl RunArgs {
+    fn options(&self, schedulers: Vec<SchedulerUnderTest>, target: Option<Target>) -> Result<Options> {
         let mut names = HashSet::new();
-        for name in contenders.iter().map(Contender::name) {
+        for name in schedulers.iter().map(SchedulerUnderTest::name) {
             ensure!(
                 names.insert(name.clone()),
                 "two contenders are called {name}: for more turns, give --rounds"
             );
         }
-        Ok(Options { contenders, rounds: self.rounds.into(), deadline: self.deadline, target })
+        Ok(Options { contenders: schedulers, rounds: self.rounds.into(), deadline: self.deadline, target })
     }
 
     fn run(&self, workloads: &[Workload], options: &Options) -> Result<ExitCode> {

@@ -1,11 +1,11 @@
 //! Compares the nodes that Ullage and the real kube-scheduler allow a pod.
 //!
 //! Each random pod is created twice, once for each scheduler, in a cluster that does not change. Neither scheduler
-//! binds anything. Ullage's cache is the real one, and [`witness`] has its engine try each node in turn.
+//! binds anything. Ullage's cache is the real one, and [`filter_results`] has its engine try each node in turn.
 
+mod filter_results;
 pub(crate) mod objects;
 mod pods;
-mod witness;
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
@@ -17,15 +17,15 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 use ullage_model::FilterFailure;
-use ullage_sandbox::{Sandbox, tell};
+use ullage_sandbox::{Sandbox, try_eprintln};
 
-use self::witness::Seen;
+use self::filter_results::SharedResults;
 use crate::{
     Launcher,
     service::{Service, address},
 };
 
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 /// How much to compare.
 #[derive(Clone, Debug, clap::Args)]
@@ -59,7 +59,7 @@ pub async fn conform(launcher: &Launcher, options: &ConformOptions) -> Result<Co
     let mut result = Conformance { rules: rules().map(|rule| (rule, 0)).collect(), ..Conformance::default() };
     let mut rng = Rng::with_seed(options.seed);
     for cluster in 1..=options.clusters {
-        tell!("cluster {cluster} of {}", options.clusters);
+        try_eprintln!("cluster {cluster} of {}", options.clusters);
         compare(launcher, &mut rng, options.pods, &mut result).await?;
     }
     Ok(result)
@@ -71,7 +71,7 @@ fn rules() -> impl Iterator<Item = String> {
     let by_pods = [PortTaken, PodAffinity, PodAntiAffinity, Shunned, Skewed];
     let by_volumes = [VolumeElsewhere, NoVolume, AttachLimit, ClaimInUse];
     let all = [Cordoned, Tainted, NotSelected].into_iter().chain(lacking).chain(by_pods).chain(by_volumes);
-    all.map(|misfit| misfit.to_string())
+    all.map(|failure| failure.to_string())
 }
 
 async fn compare(launcher: &Launcher, rng: &mut Rng, count: u64, result: &mut Conformance) -> Result<()> {
@@ -88,25 +88,26 @@ async fn compare(launcher: &Launcher, rng: &mut Rng, count: u64, result: &mut Co
         }
     }
 
-    let (seen, cache) = (Seen::default(), address(&sandbox, "cache"));
-    let (extender, _server) = witness::serve_extender(seen.clone()).await?;
+    let (results, cache) = (SharedResults::default(), address(&sandbox, "cache"));
+    let (extender, _server) = filter_results::serve_extender(results.clone()).await?;
     let extenders = json!([{"urlPrefix": extender, "filterVerb": "filter", "nodeCacheCapable": true}]);
     let _theirs = sandbox.start_kube_scheduler(&[("extenders", extenders)]).await?;
     let _ours = Service::start(&sandbox, launcher, "cache", &["cache", "--listen", &cache])?;
     tokio::select! {
-        error = witness::work_for(&cache, &seen) => return Err(error),
-        decided = timeout(PATIENCE, all_decided(&sandbox)) => decided.context("some pods were never decided")??,
+        error = filter_results::work_for(&cache, &results) => return Err(error),
+        decided = timeout(TIMEOUT, all_decided(&sandbox)) => decided.context("some pods were never decided")??,
     }
 
-    let seen = seen.take();
-    seen.reasons.values().flatten().for_each(|why| *result.rules.entry(why.clone()).or_default() += 1);
+    let results = results.take();
+    results.reasons.values().flatten().for_each(|why| *result.rules.entry(why.clone()).or_default() += 1);
     for (index, pod) in pods.iter().enumerate() {
-        let [theirs, ours] = ["default-scheduler", "ullage"]
-            .map(|scheduler| seen.allowed.get(&format!("{scheduler}-{index}")).cloned().unwrap_or_default());
+        let [theirs, ours] = ["default-scheduler", "ullage"].map(|scheduler| {
+            results.allowed.get(&format!("{scheduler}-{index}")).cloned().unwrap_or_default()
+        });
         result.pods += 1;
         result.discerning += u64::from((1..objects::NODES).contains(&theirs.len()));
         if theirs != ours {
-            let reasons = seen.reasons.get(&format!("ullage-{index}")).cloned().unwrap_or_default();
+            let reasons = results.reasons.get(&format!("ullage-{index}")).cloned().unwrap_or_default();
             result.differences.push(format!(
                 "kube-scheduler allows {theirs:?} and Ullage {ours:?} for {pod}. Ullage's reasons: {reasons:?}"
             ));

@@ -8,7 +8,7 @@ use std::{
 use anyhow::Result;
 use serde::Serialize;
 use tokio::time::sleep;
-use ullage_sandbox::tell;
+use ullage_sandbox::try_eprintln;
 
 use crate::{Launcher, colocate::node::Node, meter, table::Table, workload::PODS_PER_NODE};
 
@@ -28,13 +28,13 @@ struct Share {
 
 /// It must run under [`isolate`](ullage_sandbox::real_node::isolate). Progress goes to standard error.
 pub async fn footprint(launcher: &Launcher) -> Result<Footprint> {
-    tell!("starting a node with {PODS_PER_NODE} pods");
+    try_eprintln!("starting a node with {PODS_PER_NODE} pods");
     let mut node = Node::start(launcher, &[]).await?;
     node.start_sleepers(PODS_PER_NODE).await?;
     // They would share the binary's pages, which a real node's services have to themselves.
     node.scheduling.clear();
     sleep(SETTLING_TIME).await;
-    tell!("measuring for {DURATION:?}");
+    try_eprintln!("measuring for {DURATION:?}");
     let cpu = || node.services.each_ref().map(|service| meter::cpu_time([service.process.id()]));
     let (start, before) = (Instant::now(), cpu());
     sleep(DURATION).await;

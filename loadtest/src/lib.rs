@@ -1,14 +1,13 @@
 //! Measures Ullage, and other schedulers, on a real control plane.
 //!
-//! [`run`] gives a [`Workload`] to each [`Contender`] in turn. Every run ends with an audit of the API server's
+//! [`run`] gives a [`Workload`] to each [`SchedulerUnderTest`] in turn. Every run ends with an audit of the API server's
 //! objects, and one that fails it has no [`Score`]. [`busy()`] compares them on a full cluster that keeps changing.
 //!
-//! [`time_calls`] loads each service alone. [`time_reports`] and [`time_fleet`] time reporters, with the plugins in
+//! [`time_calls`] loads each service alone. [`time_reports`] and [`time_many_reporters`] time reporters, with the plugins in
 //! [`plugin`]. [`chaos`] and [`churn`] try the cache, the first through a faulty [`proxy`]. [`conform`] compares the
 //! nodes that Ullage and kube-scheduler allow a pod. [`colocate`] and [`footprint`] need a real kubelet.
 //! [`simulate_seeds`] and its like need no control plane.
 
-mod advisor;
 mod audit;
 mod busy;
 mod calls;
@@ -16,24 +15,26 @@ mod chaos;
 mod churn;
 pub mod colocate;
 mod conform;
-mod contender;
+mod deprecated;
 mod error;
-mod fleet;
 mod footprint;
+mod generator;
+mod many_reporters;
 mod meter;
 mod observer;
 mod plan;
 pub mod plugin;
 pub mod proxy;
 mod report;
-mod reporters;
 mod reports;
 mod run;
+mod scheduler;
 mod service;
 mod simulate;
-mod site;
+mod slow_plugin;
 mod summary;
 mod table;
+mod test_cluster;
 mod trace;
 mod workload;
 
@@ -43,18 +44,20 @@ pub use calls::{CallOptions, CallRates, time_calls};
 pub use chaos::{Chaos, ChaosOptions, chaos};
 pub use churn::{Churn, churn};
 pub use conform::{ConformOptions, Conformance, conform};
-pub use contender::{Contender, Launcher, Scoring, Setup, Strategy};
+#[allow(deprecated)]
+pub use deprecated::*;
 pub use error::Error;
 pub use footprint::{Footprint, footprint};
+pub use many_reporters::{ManyReportersOptions, ManyReportersTimes, time_many_reporters};
 pub use report::{Cost, Outcome, Report, Score, Speed, page};
-pub use reporters::{FleetOptions, FleetTimes, time_fleet};
 pub use reports::{ReportTimes, time_reports};
 pub use run::{Options, run};
+pub use scheduler::{Launcher, SchedulerUnderTest, Scoring, Setup, Strategy};
 pub use simulate::{
     JobOptions, JobReport, SeedOptions, SeedReport, SimulatedBusy, SimulatedBusyOptions, SimulatedScaling,
     SimulatedScalingOptions, simulate_busy, simulate_jobs, simulate_scaling, simulate_seeds,
 };
-pub use site::Target;
 pub use summary::Summary;
+pub use test_cluster::Target;
 pub use trace::Trace;
 pub use workload::{Adjustments, Workload};

@@ -16,12 +16,12 @@ use std::{
 use anyhow::{Context, Result};
 use clap::{Args, Parser, Subcommand};
 use loadtest::{
-    BusyOptions, CallOptions, ChaosOptions, ConformOptions, FleetOptions, JobOptions, Launcher, SeedOptions,
-    SimulatedBusyOptions, SimulatedScalingOptions,
+    BusyOptions, CallOptions, ChaosOptions, ConformOptions, JobOptions, Launcher, ManyReportersOptions,
+    SeedOptions, SimulatedBusyOptions, SimulatedScalingOptions,
     colocate::{self, ColocateOptions, Colocation},
 };
 use serde::Serialize;
-use ullage_sandbox::{real_node, tell};
+use ullage_sandbox::{real_node, try_eprintln};
 
 /// Measures Ullage on a real Kubernetes control plane, started on this machine.
 #[derive(Parser)]
@@ -67,7 +67,7 @@ enum Command {
     /// Time plugins' changes into the cache, from a fleet of simulated nodes with real reporters
     Fleet {
         #[command(flatten)]
-        options: FleetOptions,
+        options: ManyReportersOptions,
         #[command(flatten)]
         common: Common,
     },
@@ -157,7 +157,7 @@ fn main() -> ExitCode {
             common.run(async |launcher| loadtest::time_calls(launcher, options).await, |_| true)
         }
         Command::Fleet { options, common } => {
-            common.run(async |launcher| loadtest::time_fleet(launcher, options).await, |_| true)
+            common.run(async |launcher| loadtest::time_many_reporters(launcher, options).await, |_| true)
         }
         Command::Footprint(common) if real_node::is_isolated() => common.run(loadtest::footprint, |_| true),
         Command::Footprint(_) => run_isolated(),
@@ -186,7 +186,7 @@ fn main() -> ExitCode {
         Command::Ullage { args } => Ok(ullage::main(iter::once("ullage".into()).chain(args))),
     };
     outcome.unwrap_or_else(|error| {
-        tell!("error: {error:#}");
+        try_eprintln!("error: {error:#}");
         ExitCode::FAILURE
     })
 }

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fs, path::PathBuf, time::Duration};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::site::Site;
+use crate::test_cluster::TestCluster;
 
 const USER_TICK: Duration = Duration::from_millis(10);
 
@@ -96,10 +96,13 @@ pub(crate) struct ApiCounts {
 }
 
 impl ApiCounts {
-    pub(crate) async fn read(site: &Site) -> Result<Self> {
+    pub(crate) async fn read(test_cluster: &TestCluster) -> Result<Self> {
         let mut counts = Self::default();
-        for (series, value) in
-            site.send("GET", "/metrics", &Value::Null).await?.lines().filter_map(|it| it.rsplit_once(' '))
+        for (series, value) in test_cluster
+            .send("GET", "/metrics", &Value::Null)
+            .await?
+            .lines()
+            .filter_map(|it| it.rsplit_once(' '))
         {
             let label = |name: &str| {
                 series.split(&format!(",{name}=\"")).nth(1).and_then(|rest| rest.split('"').next())

@@ -85,7 +85,7 @@ enum Decision {
 
 /// The decisions seen so far, and when.
 #[derive(Debug, Default)]
-pub(crate) struct Tally {
+pub(crate) struct DecisionLog {
     decisions: HashMap<String, Decision>,
     /// When each arrival was due to be created.
     arrivals: HashMap<String, Instant>,
@@ -95,7 +95,7 @@ pub(crate) struct Tally {
     pub(crate) is_warm: bool,
 }
 
-impl Tally {
+impl DecisionLog {
     pub(crate) fn expect(&mut self, name: &str, due: Instant) {
         self.arrivals.insert(name.into(), due);
     }
@@ -145,10 +145,10 @@ pub(crate) async fn observe(
     client: Client,
     url: String,
     version: String,
-    tally: watch::Sender<Tally>,
+    decision_log: watch::Sender<DecisionLog>,
 ) -> kube::Result<Infallible> {
     let record = |pod: SlimPod, is_deleted| {
-        tally.send_modify(|tally| tally.record(&pod, is_deleted, Instant::now()));
+        decision_log.send_modify(|decision_log| decision_log.record(&pod, is_deleted, Instant::now()));
         pod.metadata.resource_version
     };
     follow(client, url, version, record).await
@@ -198,17 +198,17 @@ mod tests {
     fn times_each_decision_once_and_arrivals_from_when_they_were_due() {
         let start = Instant::now();
         let at = |seconds| start + std::time::Duration::from_secs(seconds);
-        let mut tally = Tally::default();
-        tally.record(&pod("a", None, "Unschedulable"), false, at(1));
-        tally.record(&pod("b", Some("n"), ""), false, at(2));
-        assert_eq!(tally.speed(start).pods_per_second, None, "one bind has no rate");
+        let mut decision_log = DecisionLog::default();
+        decision_log.record(&pod("a", None, "Unschedulable"), false, at(1));
+        decision_log.record(&pod("b", Some("n"), ""), false, at(2));
+        assert_eq!(decision_log.speed(start).pods_per_second, None, "one bind has no rate");
 
         for (name, second) in [("a", 3), ("c", 6), ("b", 7)] {
-            tally.record(&pod(name, Some("n"), ""), false, at(second));
+            decision_log.record(&pod(name, Some("n"), ""), false, at(second));
         }
-        tally.record(&pod("d", None, "SchedulerError"), false, at(7));
-        assert_eq!(tally.decided(), 3, "an error is not a decision");
-        tally.record(&pod("d", None, "SchedulerError"), true, at(8));
+        decision_log.record(&pod("d", None, "SchedulerError"), false, at(7));
+        assert_eq!(decision_log.decided(), 3, "an error is not a decision");
+        decision_log.record(&pod("d", None, "SchedulerError"), true, at(8));
         let want = Speed {
             pods_per_second: Some(0.5),
             p50_ms: Some(3000.0),
@@ -217,10 +217,13 @@ mod tests {
             deleted_unbound: 1,
             curve: vec![(2.0, 1), (3.0, 2), (6.0, 3)],
         };
-        assert_eq!(tally.speed(start), want);
+        assert_eq!(decision_log.speed(start), want);
 
-        tally.expect("e", at(10));
-        tally.record(&pod("e", Some("n"), ""), false, at(11));
-        assert_eq!((tally.speed(start).p50_ms, tally.speed(start).p99_ms), (Some(1000.0), Some(1000.0)));
+        decision_log.expect("e", at(10));
+        decision_log.record(&pod("e", Some("n"), ""), false, at(11));
+        assert_eq!(
+            (decision_log.speed(start).p50_ms, decision_log.speed(start).p99_ms),
+            (Some(1000.0), Some(1000.0))
+        );
     }
 }

@@ -9,7 +9,7 @@ use std::{collections::BTreeMap, fmt, iter, slice};
 use serde::Serialize;
 
 pub use self::page::page;
-use crate::{audit::Audit, contender::Contender, summary::Summary, table::Table};
+use crate::{audit::Audit, scheduler::SchedulerUnderTest, summary::Summary, table::Table};
 
 pub(crate) const FINDINGS_SHOWN: usize = 10;
 pub(crate) const DEBUG_WARNING: &str =
@@ -157,14 +157,14 @@ impl Outcome {
     }
 
     /// The median by pods/s, or the slower of two in the middle. If a turn failed its audit, that one.
-    pub(crate) fn median(mut turns: Vec<Self>) -> Option<Self> {
-        let Some(rounds) = turns.iter().map(|turn| turn.score.clone()).collect() else {
-            return turns.into_iter().find(|turn| turn.score.is_none());
+    pub(crate) fn median(mut runs: Vec<Self>) -> Option<Self> {
+        let Some(rounds) = runs.iter().map(|run| run.score.clone()).collect() else {
+            return runs.into_iter().find(|run| run.score.is_none());
         };
-        let rate = |turn: &Self| turn.score.as_ref().and_then(|it| it.speed.pods_per_second).unwrap_or(0.0);
-        turns.sort_by(|a, b| rate(a).total_cmp(&rate(b)));
-        let middle = turns.len().checked_sub(1)? / 2;
-        Some(Self { rounds, ..turns.swap_remove(middle) })
+        let rate = |run: &Self| run.score.as_ref().and_then(|it| it.speed.pods_per_second).unwrap_or(0.0);
+        runs.sort_by(|a, b| rate(a).total_cmp(&rate(b)));
+        let middle = runs.len().checked_sub(1)? / 2;
+        Some(Self { rounds, ..runs.swap_remove(middle) })
     }
 }
 
@@ -195,13 +195,14 @@ impl Report {
 
     /// Against the ceiling, kube-scheduler, and the same setup with one scheduler or with no tracing.
     fn ratios(&self, ours: &Outcome) -> impl Iterator<Item = String> {
-        let is_yardstick = |other: &&Outcome| {
-            [Contender::CEILING, Contender::KUBE_SCHEDULER].contains(&other.scheduler.as_str())
+        let is_baseline = |other: &&Outcome| {
+            [SchedulerUnderTest::CEILING, SchedulerUnderTest::KUBE_SCHEDULER]
+                .contains(&other.scheduler.as_str())
                 || ours.scheduler.rsplit_once('/').is_some_and(|(rest, last)| {
                     rest == other.scheduler && (last == "traced" || last.starts_with('x'))
                 })
         };
-        self.outcomes.iter().filter(is_yardstick).filter_map(|other| {
+        self.outcomes.iter().filter(is_baseline).filter_map(|other| {
             let ratio = |it: &Figure| Some(format!("{} {:.2}", it.name, it.ratio(ours, other)?));
             let ratios = Vec::from_iter(COMPARED.into_iter().filter_map(ratio));
             (!ratios.is_empty())
@@ -236,7 +237,7 @@ impl Report {
                 lines.extend((!shown.is_empty()).then(|| format!("{scheduler} wrote for each pod: {shown}")));
             }
             let family = scheduler.split_once('/').map_or(&**scheduler, |(family, _)| family);
-            if ![Contender::CEILING, Contender::KUBE_SCHEDULER].contains(&family) {
+            if ![SchedulerUnderTest::CEILING, SchedulerUnderTest::KUBE_SCHEDULER].contains(&family) {
                 lines.extend(self.ratios(outcome));
             }
         }

@@ -13,29 +13,29 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tokio_util::task::AbortOnDropHandle;
-use ullage_sandbox::tell;
+use ullage_sandbox::try_eprintln;
 
 use self::driver::Driver;
 use crate::{
     audit::{Audit, Finding},
-    contender::{Contender, Running},
     meter::{self, ApiCounts},
-    observer::{self, Tally},
+    observer::{self, DecisionLog},
     report::{Cost, Outcome, Report, Score},
-    site::{Site, Target},
+    scheduler::{Running, SchedulerUnderTest},
+    test_cluster::{Target, TestCluster},
     workload::Workload,
 };
 
 /// A scheduler has finished when the API server has had no write from it for this long.
 const QUIET_TIME: Duration = Duration::from_millis(1500);
 /// One that never stops writing is measured up to this long after its last decision.
-const MAX_AFTERMATH: Duration = Duration::from_secs(60);
+const MAX_WAIT_FOR_WRITES: Duration = Duration::from_secs(60);
 
 /// Whom to run, where, and for how long.
 #[derive(Clone, Debug)]
 pub struct Options {
     /// They run one after another, in this order and then back again.
-    pub contenders: Vec<Contender>,
+    pub contenders: Vec<SchedulerUnderTest>,
     /// How many times they all do. Each is judged by its median turn.
     pub rounds: usize,
     /// How long each has for the backlog, and again after the last arrival. Missing it fails the audit.
@@ -48,47 +48,55 @@ pub struct Options {
 ///
 /// A contender that fails, or fails the audit, is not an error: see [`Report::passed`].
 pub async fn run(workload: &Workload, options: &Options) -> Result<Report> {
-    let (left_out, contenders): (Vec<_>, Vec<_>) = options.contenders.iter().partition(|contender| {
-        matches!(contender, Contender::KubeScheduler(_)) && workload.is_beyond_kube_scheduler()
+    let (left_out, schedulers): (Vec<_>, Vec<_>) = options.contenders.iter().partition(|scheduler| {
+        matches!(scheduler, SchedulerUnderTest::KubeScheduler(_)) && workload.is_beyond_kube_scheduler()
     });
-    let mut turns = vec![Vec::new(); contenders.len()];
-    for (turn, index) in order(options.rounds, contenders.len()).enumerate() {
-        if options.rounds > 1 && turn % contenders.len() == 0 {
-            tell!("{}: round {} of {}", workload.name, turn / contenders.len() + 1, options.rounds);
+    let mut outcomes_by_scheduler = vec![Vec::new(); schedulers.len()];
+    for (position, index) in order(options.rounds, schedulers.len()).enumerate() {
+        if options.rounds > 1 && position % schedulers.len() == 0 {
+            try_eprintln!(
+                "{}: round {} of {}",
+                workload.name,
+                position / schedulers.len() + 1,
+                options.rounds
+            );
         }
-        if turns[index].iter().any(|earlier: &Outcome| earlier.score.is_none()) {
+        if outcomes_by_scheduler[index].iter().any(|earlier: &Outcome| earlier.score.is_none()) {
             continue;
         }
-        let contender = contenders[index];
-        let site = Site::open(options.target.as_ref()).await?;
+        let scheduler = schedulers[index];
+        let test_cluster = TestCluster::open(options.target.as_ref()).await?;
         let failed = |error: anyhow::Error| {
             let findings = vec![Finding::Unfinished { error: format!("{error:#}") }];
-            Outcome::new(contender.name(), Audit { findings, ..Audit::default() }, Score::default())
+            Outcome::new(scheduler.name(), Audit { findings, ..Audit::default() }, Score::default())
         };
         let outcome = tokio::select! {
-            outcome = take_turn(workload, contender, options.deadline, &site) => Ok(outcome.unwrap_or_else(failed)),
-            error = site.keep_alive(&workload.nodes) => Ok(failed(error)),
-            error = interruption(), if site.sandbox.is_none() => Err(error),
+            outcome = run_one(workload, scheduler, options.deadline, &test_cluster) => Ok(outcome.unwrap_or_else(failed)),
+            error = test_cluster.keep_alive(&workload.nodes) => Ok(failed(error)),
+            error = interruption(), if test_cluster.sandbox.is_none() => Err(error),
         };
-        if site.sandbox.is_none() {
-            tell!("cleaning up");
-            let cleaned =
-                tokio::select! { done = site.clean_up() => done, error = interruption() => Err(error) };
-            cleaned.with_context(|| site.remedy())?;
+        if test_cluster.sandbox.is_none() {
+            try_eprintln!("cleaning up");
+            let cleaned = tokio::select! { done = test_cluster.clean_up() => done, error = interruption() => Err(error) };
+            cleaned.with_context(|| test_cluster.remedy())?;
         }
         let outcome = outcome?;
         // A long run that is interrupted has still told what it measured.
-        tell!("{}, {}: {}", workload.name, outcome.scheduler, outcome.brief());
-        turns[index].push(outcome);
+        try_eprintln!("{}, {}: {}", workload.name, outcome.scheduler, outcome.brief());
+        outcomes_by_scheduler[index].push(outcome);
     }
-    let outcomes = turns.into_iter().filter_map(Outcome::median).collect();
-    Ok(Report::new(workload.summary(), outcomes, left_out.into_iter().map(Contender::name).collect()))
+    let outcomes = outcomes_by_scheduler.into_iter().filter_map(Outcome::median).collect();
+    Ok(Report::new(
+        workload.summary(),
+        outcomes,
+        left_out.into_iter().map(SchedulerUnderTest::name).collect(),
+    ))
 }
 
 /// Whose turn it is. Every second round goes backwards, so that a steady drift in speed favours nobody.
-fn order(rounds: usize, contenders: usize) -> impl Iterator<Item = usize> {
+fn order(rounds: usize, schedulers: usize) -> impl Iterator<Item = usize> {
     (0..rounds).flat_map(move |round| {
-        (0..contenders).map(move |place| if round % 2 == 0 { place } else { contenders - 1 - place })
+        (0..schedulers).map(move |place| if round % 2 == 0 { place } else { schedulers - 1 - place })
     })
 }
 
@@ -104,45 +112,51 @@ async fn interruption() -> anyhow::Error {
     listen.await.unwrap_or_else(|error| error)
 }
 
-async fn take_turn(
+async fn run_one(
     workload: &Workload,
-    contender: &Contender,
+    scheduler: &SchedulerUnderTest,
     deadline: Duration,
-    site: &Site,
+    test_cluster: &TestCluster,
 ) -> Result<Outcome> {
-    let name = contender.name();
-    let say = |what: &str| tell!("{}, {name}: {what}", workload.name);
-    let (tally, _receiver) = watch::channel(Tally::default());
-    let driver = Driver::new(workload, contender, site, &tally);
+    let name = scheduler.name();
+    let say = |what: &str| try_eprintln!("{}, {name}: {what}", workload.name);
+    let (decision_log, _receiver) = watch::channel(DecisionLog::default());
+    let driver = Driver::new(workload, scheduler, test_cluster, &decision_log);
     say(&format!(
         "creating {} nodes and the backlog in the namespace {}",
         workload.nodes.len(),
-        site.scope.namespace()
+        test_cluster.scope.namespace()
     ));
-    site.create_nodes(&workload.nodes).await?;
+    test_cluster.create_nodes(&workload.nodes).await?;
     driver.create_running().await?;
     // A scheduler that is not ours to start takes the backlog as it comes.
-    let is_early = contender.has_processes() || matches!(contender, Contender::Ceiling);
+    let is_early = scheduler.has_processes() || matches!(scheduler, SchedulerUnderTest::Ceiling);
     if is_early {
         driver.create_backlog().await?;
     }
 
     say("scheduling");
-    let version = site.version_of(&site.pods_url()).await?;
+    let version = test_cluster.version_of(&test_cluster.pods_url()).await?;
     // A task of its own, so that nothing done here delays its timestamps.
-    let observer = observer::observe(site.client.clone(), site.pods_url(), version, tally.clone());
+    let observer = observer::observe(
+        test_cluster.client.clone(),
+        test_cluster.pods_url(),
+        version,
+        decision_log.clone(),
+    );
     let observer = AbortOnDropHandle::new(tokio::spawn(observer));
     // Another cluster has other writers, and may have several API servers.
-    let before = if site.sandbox.is_some() { Some(ApiCounts::read(site).await?) } else { None };
+    let before =
+        if test_cluster.sandbox.is_some() { Some(ApiCounts::read(test_cluster).await?) } else { None };
     let started = Instant::now();
-    let mut running = contender.start(site.sandbox.as_ref()).await?;
+    let mut running = scheduler.start(test_cluster.sandbox.as_ref()).await?;
     let work = async {
         if !is_early {
             driver.create_backlog().await?;
         }
         let undecided = driver.drive(deadline).await?;
         let after = match &before {
-            Some(before) if undecided == 0 => Some(quiet(site, &tally).await?.since(before)),
+            Some(before) if undecided == 0 => Some(quiet(test_cluster, &decision_log).await?.since(before)),
             _ => None,
         };
         anyhow::Ok((undecided, after))
@@ -153,15 +167,15 @@ async fn take_turn(
         ended = observer => match ended?.context("cannot watch the pods")? {},
     };
     let (speed, decided) = {
-        let tally = tally.borrow();
-        (tally.speed(started), tally.decided())
+        let decision_log = decision_log.borrow();
+        (decision_log.speed(started), decision_log.decided())
     };
     let cost = cost(&running, api, decided).await;
     // The audit should see a cluster that nobody is changing.
     drop(running);
 
     say("auditing");
-    let mut audit = Audit::of_run(site, workload).await?;
+    let mut audit = Audit::of_run(test_cluster, workload).await?;
     if undecided > 0 {
         audit.findings.insert(0, Finding::Undecided { pods: undecided });
     }
@@ -169,19 +183,19 @@ async fn take_turn(
 }
 
 /// Waits for the events and conditions that follow the binds, so that they count too.
-async fn quiet(site: &Site, tally: &watch::Sender<Tally>) -> Result<ApiCounts> {
-    let mut last = ApiCounts::read(site).await?;
+async fn quiet(test_cluster: &TestCluster, decision_log: &watch::Sender<DecisionLog>) -> Result<ApiCounts> {
+    let mut last = ApiCounts::read(test_cluster).await?;
     let settling = async {
         loop {
             sleep(QUIET_TIME).await;
-            let now = ApiCounts::read(site).await?;
-            let is_settled = tally.borrow().last_decision.is_none_or(|at| at.elapsed() >= QUIET_TIME);
+            let now = ApiCounts::read(test_cluster).await?;
+            let is_settled = decision_log.borrow().last_decision.is_none_or(|at| at.elapsed() >= QUIET_TIME);
             if std::mem::replace(&mut last, now).writes == last.writes && is_settled {
                 return anyhow::Ok(());
             }
         }
     };
-    timeout(MAX_AFTERMATH, settling).await.unwrap_or(Ok(()))?;
+    timeout(MAX_WAIT_FOR_WRITES, settling).await.unwrap_or(Ok(()))?;
     Ok(last)
 }
 

@@ -6,7 +6,7 @@ use super::*;
 
 #[tokio::test]
 #[ignore = "tier clients: needs Python with the examples' requirements"]
-async fn it_sends_units_to_the_cheapest_pool_that_holds_them_and_outlives_a_kill() -> Result<()> {
+async fn it_sends_units_to_the_cheapest_pool_that_fits_and_outlives_a_kill() -> Result<()> {
     steers_and_outlives_a_kill(EXAMPLES).await
 }
 

@@ -50,7 +50,7 @@ async fn batch_work_gets_idle_capacity_and_gives_it_back() -> Result<()> {
         let _scheduling = cluster.start_scheduling()?;
         let rig = &mut Rig { reclaimer: cluster.start("reclaimer", &ROOMY)?, cluster, node };
 
-        rig.pods_are_held_to_what_they_asked_for().await?;
+        rig.pods_are_limited_to_their_requests().await?;
         rig.a_busy_service_cuts_batch_work_until_it_rests().await?;
         rig.node.restart_kubelet(&rig.cluster.sandbox).await?;
         rig.restart_reclaimer(&[])?;
@@ -165,7 +165,7 @@ impl Rig {
         Ok(dirs)
     }
 
-    async fn pods_are_held_to_what_they_asked_for(&self) -> Result<()> {
+    async fn pods_are_limited_to_their_requests(&self) -> Result<()> {
         // Its second container has a limit above the pod's quota, and starts only once that could have been set.
         let mut burstable = batch("burstable", ASKED, 64 << 20, "yes >/dev/null");
         let main = &mut burstable["spec"]["containers"][0];

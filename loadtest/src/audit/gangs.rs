@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
-use super::{Demand, Finding, Ledger};
+use super::{Finding, NodeUsage, PodRequirements};
 use crate::error::Error;
 
 pub(crate) const GROUP: &str = "ullage.dev/group";
 
-pub(super) fn findings(ledgers: &BTreeMap<String, Ledger>, pods: &[Pod]) -> Result<Vec<Finding>, Error> {
+pub(super) fn findings(usages: &BTreeMap<String, NodeUsage>, pods: &[Pod]) -> Result<Vec<Finding>, Error> {
     let mut gangs = BTreeMap::<_, Vec<_>>::new();
     for pod in pods {
         if let Some(name) = pod.annotations().get(GROUP) {
@@ -19,18 +19,18 @@ pub(super) fn findings(ledgers: &BTreeMap<String, Ledger>, pods: &[Pod]) -> Resu
     }
     let mut findings = Vec::new();
     for (gang, members) in gangs {
-        let note = |key| members[0].annotations().get(key);
-        let minimum = note("ullage.dev/min-member").and_then(|text| text.parse::<usize>().ok());
+        let annotation = |key| members[0].annotations().get(key);
+        let minimum = annotation("ullage.dev/min-member").and_then(|text| text.parse::<usize>().ok());
         let minimum = minimum.ok_or_else(|| Error::Unauditable {
             object: format!("gang {gang}"),
             cause: "it has no minimum".into(),
         })?;
-        let domain_of = |ledger: &Ledger| {
-            note("ullage.dev/required-topology")
-                .map_or(Some(String::new()), |key| ledger.labels.get(key).cloned())
+        let domain_of = |usage: &NodeUsage| {
+            annotation("ullage.dev/required-topology")
+                .map_or(Some(String::new()), |key| usage.labels.get(key).cloned())
         };
         let nodes: Vec<_> =
-            members.iter().filter_map(|pod| ledgers.get(pod.spec.as_ref()?.node_name.as_ref()?)).collect();
+            members.iter().filter_map(|pod| usages.get(pod.spec.as_ref()?.node_name.as_ref()?)).collect();
         let (bound, domains) = (nodes.len(), nodes.into_iter().map(domain_of).collect::<BTreeSet<_>>());
         if (1..minimum).contains(&bound) {
             findings.push(Finding::PartBound { gang: gang.clone(), bound, minimum });
@@ -39,17 +39,17 @@ pub(super) fn findings(ledgers: &BTreeMap<String, Ledger>, pods: &[Pod]) -> Resu
             findings.push(Finding::Split { gang: gang.clone() });
         }
 
-        let (needed, demand) = (minimum.saturating_sub(bound).max(1), Demand::new(members[0])?);
-        let mut room = BTreeMap::<_, usize>::new();
-        for ledger in
-            ledgers.values().filter(|ledger| domains.is_empty() || domains.contains(&domain_of(ledger)))
+        let (needed, requirements) =
+            (minimum.saturating_sub(bound).max(1), PodRequirements::new(members[0])?);
+        let mut fitting = BTreeMap::<_, usize>::new();
+        for usage in usages.values().filter(|usage| domains.is_empty() || domains.contains(&domain_of(usage)))
         {
-            if let Some(domain) = domain_of(ledger) {
-                *room.entry(domain).or_default() += ledger.room_for(&demand, needed);
+            if let Some(domain) = domain_of(usage) {
+                *fitting.entry(domain).or_default() += usage.count_fitting(&requirements, needed);
             }
         }
         if let Some((domain, _)) =
-            room.into_iter().find(|&(_, room)| room.min(members.len() - bound) >= needed)
+            fitting.into_iter().find(|&(_, fitting)| fitting.min(members.len() - bound) >= needed)
         {
             findings.push(Finding::GangWouldFit { gang, domain });
         }

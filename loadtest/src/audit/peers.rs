@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
-use super::{Finding, Ledger};
+use super::{Finding, NodeUsage};
 use crate::error::Error;
 
 type Labels = BTreeMap<String, String>;
@@ -23,16 +23,16 @@ struct Rule<'a> {
 }
 
 impl<'a> Peers<'a> {
-    pub(super) fn new(ledgers: &BTreeMap<String, Ledger>, pods: &'a [Pod]) -> Result<Self, Error> {
+    pub(super) fn new(usages: &BTreeMap<String, NodeUsage>, pods: &'a [Pod]) -> Result<Self, Error> {
         let mut families = BTreeMap::new();
         for pod in pods {
             if !families.contains_key(pod.labels()) {
-                families.insert(pod.labels(), rules(pod, ledgers)?);
+                families.insert(pod.labels(), rules(pod, usages)?);
             }
-            let ledger = pod.spec.as_ref().and_then(|spec| ledgers.get(spec.node_name.as_ref()?));
-            for (ledger, rules) in ledger.into_iter().zip(families.get_mut(pod.labels())) {
+            let usage = pod.spec.as_ref().and_then(|spec| usages.get(spec.node_name.as_ref()?));
+            for (usage, rules) in usage.into_iter().zip(families.get_mut(pod.labels())) {
                 for rule in rules {
-                    ledger
+                    usage
                         .labels
                         .get(rule.key)
                         .into_iter()
@@ -58,9 +58,9 @@ impl<'a> Peers<'a> {
     }
 
     /// Whether one more such pod could go there.
-    pub(super) fn allow(&self, pod: &Pod, ledger: &Ledger) -> bool {
+    pub(super) fn allow(&self, pod: &Pod, usage: &NodeUsage) -> bool {
         self.0.get(pod.labels()).into_iter().flatten().all(|rule| {
-            let count = ledger.labels.get(rule.key).and_then(|domain| rule.counts.get(domain));
+            let count = usage.labels.get(rule.key).and_then(|domain| rule.counts.get(domain));
             rule.max_skew.map_or(count.is_none(), |max_skew| {
                 count.is_some_and(|count| count - rule.least() < max_skew)
             })
@@ -74,17 +74,18 @@ impl Rule<'_> {
     }
 }
 
-fn rules<'a>(pod: &'a Pod, ledgers: &BTreeMap<String, Ledger>) -> Result<Vec<Rule<'a>>, Error> {
+fn rules<'a>(pod: &'a Pod, usages: &BTreeMap<String, NodeUsage>) -> Result<Vec<Rule<'a>>, Error> {
     let Some(spec) = &pod.spec else { return Ok(Vec::new()) };
-    let apart = spec.affinity.iter().flat_map(|it| &it.pod_anti_affinity);
-    let apart = apart.flat_map(|it| &it.required_during_scheduling_ignored_during_execution).flatten();
+    let anti_affinity = spec.affinity.iter().flat_map(|it| &it.pod_anti_affinity);
+    let anti_affinity =
+        anti_affinity.flat_map(|it| &it.required_during_scheduling_ignored_during_execution).flatten();
     let spread = spec
         .topology_spread_constraints
         .iter()
         .flatten()
         .filter(|it| it.when_unsatisfiable == "DoNotSchedule");
-    let apart = apart.map(|it| (&it.label_selector, &it.topology_key, None));
-    let all = apart
+    let anti_affinity = anti_affinity.map(|it| (&it.label_selector, &it.topology_key, None));
+    let all = anti_affinity
         .chain(spread.map(|it| (&it.label_selector, &it.topology_key, usize::try_from(it.max_skew).ok())));
     all.map(|(selector, key, max_skew)| {
         if selector.as_ref().and_then(|it| it.match_labels.as_ref()) != Some(pod.labels()) {
@@ -93,7 +94,7 @@ fn rules<'a>(pod: &'a Pod, ledgers: &BTreeMap<String, Ledger>) -> Result<Vec<Rul
             return Err(Error::Unauditable { object, cause });
         }
         let domains =
-            ledgers.values().filter(|_| max_skew.is_some()).filter_map(|ledger| ledger.labels.get(key));
+            usages.values().filter(|_| max_skew.is_some()).filter_map(|usage| usage.labels.get(key));
         let counts = BTreeSet::from_iter(domains).into_iter().map(|domain| (domain.clone(), 0)).collect();
         Ok(Rule { first_pod: pod.name_any(), key, max_skew, counts })
     })

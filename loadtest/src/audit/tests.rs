@@ -63,7 +63,7 @@ fn catches_a_waiting_pod_only_if_it_fits() {
 }
 
 #[test]
-fn holds_pods_to_their_node_affinity() {
+fn checks_node_affinity() {
     assert_eq!(findings(&[picky(Some("n"), "In", &["H2", "H1"])]), [""; 0]);
     assert_eq!(findings(&[picky(None, "In", &["H2"])]), [""; 0]);
     assert_eq!(findings(&[picky(None, "In", &["H1"])]), ["pod p is waiting, but fits on n"]);
@@ -79,7 +79,7 @@ fn catches_a_bind_to_nowhere() {
 }
 
 #[test]
-fn does_not_pass_what_it_cannot_judge() {
+fn does_not_pass_what_it_cannot_check() {
     for pod in [pod(None, "cpu", "1e3"), picky(None, "NotIn", &["H1"])] {
         assert!(matches!(audit(&[pod]), Err(Error::Unauditable { .. })));
     }
@@ -103,11 +103,11 @@ fn reads_canonical_quantities() {
 }
 
 #[test]
-fn catches_a_gang_that_is_part_bound_split_or_would_fit() {
+fn catches_a_gang_that_is_partially_bound_split_or_would_fit() {
     let gang = |topology: &str, cpu, nodes: &[Option<&str>]| {
-        let notes = json!({"ullage.dev/group": "g", "ullage.dev/min-member": "2", "ullage.dev/required-topology": topology});
+        let annotations = json!({"ullage.dev/group": "g", "ullage.dev/min-member": "2", "ullage.dev/required-topology": topology});
         let mut pods: Vec<_> = nodes.iter().map(|&node| pod(node, "cpu", cpu)).collect();
-        pods.iter_mut().for_each(|pod| pod["metadata"]["annotations"] = notes.clone());
+        pods.iter_mut().for_each(|pod| pod["metadata"]["annotations"] = annotations.clone());
         findings(&pods).join("; ")
     };
     assert_eq!(gang("model", "1", &[Some("n"), Some("n"), None]), "");
@@ -124,7 +124,7 @@ fn catches_a_gang_that_is_part_bound_split_or_would_fit() {
 }
 
 #[test]
-fn catches_pods_that_are_together_or_skewed_and_knows_why_one_waits() {
+fn catches_broken_anti_affinity_and_spread_and_knows_why_a_pod_waits() {
     let node = |(name, zone)| {
         let labels = json!({"host": name, "zone": zone});
         from_value(

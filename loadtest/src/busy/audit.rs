@@ -9,24 +9,30 @@ use ullage_simulator::{
 };
 
 use crate::{
-    Audit, Contender, Finding,
+    Audit, Finding, SchedulerUnderTest,
     audit::{GROUP, list},
-    site::{NODES, Site},
+    test_cluster::{NODES, TestCluster},
 };
 
 /// kube-scheduler takes a gang's members for plain pods.
-pub(super) fn understands_gangs(contender: &Contender) -> bool {
-    matches!(contender, Contender::Ullage(..))
+pub(super) fn understands_gangs(scheduler: &SchedulerUnderTest) -> bool {
+    matches!(scheduler, SchedulerUnderTest::Ullage(..))
 }
 
-pub(super) async fn of_site(site: &Site, scenario: &Scenario, checks_gangs: bool) -> Result<Audit> {
-    let (nodes, pods) =
-        (list(&site.client, NODES, "").await?, list(&site.client, &site.pods_url(), "").await?);
+pub(super) async fn of_cluster(
+    test_cluster: &TestCluster,
+    scenario: &Scenario,
+    checks_gangs: bool,
+) -> Result<Audit> {
+    let (nodes, pods) = (
+        list(&test_cluster.client, NODES, "").await?,
+        list(&test_cluster.client, &test_cluster.pods_url(), "").await?,
+    );
     let backlog = scenario.workloads.iter().filter(|workload| workload.name.starts_with(BACKLOG));
-    judge(&nodes, pods, backlog.map(|workload| workload.replicas).sum(), checks_gangs)
+    audit_objects(&nodes, pods, backlog.map(|workload| workload.replicas).sum(), checks_gangs)
 }
 
-fn judge(nodes: &[Node], mut pods: Vec<Pod>, backlog: usize, checks_gangs: bool) -> Result<Audit> {
+fn audit_objects(nodes: &[Node], mut pods: Vec<Pod>, backlog: usize, checks_gangs: bool) -> Result<Audit> {
     let is_about_gang =
         |finding: &Finding| matches!(finding, Finding::PartBound { .. } | Finding::Split { .. });
     let (mut findings, mut found) = (Vec::new(), 0);
@@ -78,7 +84,7 @@ mod tests {
                 scenario::Node { name: name.into(), zone: 0, rack, allocatable: Amounts::of_cpu(2000) };
             from_value(manifest::node(&node)).unwrap()
         });
-        let audit = judge(&nodes, from_value(pods.into()).unwrap(), backlog, checks_gangs).unwrap();
+        let audit = audit_objects(&nodes, from_value(pods.into()).unwrap(), backlog, checks_gangs).unwrap();
         audit.findings.iter().map(Finding::to_string).collect()
     }
 
@@ -110,7 +116,7 @@ mod tests {
     }
 
     #[test]
-    fn catches_a_part_bound_or_split_gang_only_where_gangs_are_understood() {
+    fn catches_a_partially_bound_or_split_gang_only_where_gangs_are_understood() {
         let gang = Workload { kind: Kind::Gang { min_member: 2, one_rack: true }, ..workload("g") };
         for (second, want) in [
             (Some("a"), None),

@@ -42,7 +42,7 @@ pub(super) enum Write {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Stage {
+pub(super) enum PodState {
     Waiting,
     Bound,
     Running,
@@ -51,7 +51,7 @@ pub(super) enum Stage {
     Gone,
 }
 
-impl Stage {
+impl PodState {
     fn of(pod: &SlimPod, is_deleted: bool) -> Self {
         match pod.status.phase.as_str() {
             _ if is_deleted => Self::Gone,
@@ -73,7 +73,7 @@ pub(super) struct Pod {
     pub(super) workload: Rc<Workload>,
     /// The pod that this one replaces, or that one's own `first`. They share a claim, which has that name.
     pub(super) first: Option<String>,
-    pub(super) stage: Stage,
+    pub(super) state: PodState,
     pub(super) node: Option<usize>,
     pub(super) sent: Option<Instant>,
     /// When the watch first showed it.
@@ -157,7 +157,7 @@ impl<'a> Cluster<'a> {
         for index in 0..workload.replicas {
             let (name, mut pod) = controller.new_pod(None);
             if let Some(&node) = workload.running_on.get(index) {
-                (pod.stage, pod.node) = (Stage::Running, Some(node));
+                (pod.state, pod.node) = (PodState::Running, Some(node));
                 self.requested[node] = self.requested[node] + workload.requests;
             }
             self.pods.insert(name.clone(), pod);
@@ -175,14 +175,14 @@ impl<'a> Cluster<'a> {
         let controller =
             self.controllers.get_mut(name).with_context(|| format!("there is no workload {name}"))?;
         controller.is_complete = true;
-        let running = controller.pods.iter().filter(|&name| self.pods[name].stage == Stage::Running);
+        let running = controller.pods.iter().filter(|&name| self.pods[name].state == PodState::Running);
         Ok(running.cloned().map(Write::Succeed).collect())
     }
 
     fn drain(&mut self, node: usize) -> Write {
         let mut pods = Vec::new();
         for (name, pod) in &mut self.pods {
-            if pod.node == Some(node) && matches!(pod.stage, Stage::Bound | Stage::Running) {
+            if pod.node == Some(node) && matches!(pod.state, PodState::Bound | PodState::Running) {
                 pod.is_drained = true;
                 pods.push(name.clone());
             }
@@ -199,9 +199,9 @@ impl<'a> Cluster<'a> {
         pod.seen.get_or_insert(now);
         pod.is_unschedulable |= seen.is_unschedulable();
         pod.was_nominated |= seen.status.nominated_node_name.is_some();
-        let (stage, workload) = (Stage::of(seen, is_deleted), pod.workload.clone());
-        let before = mem::replace(&mut pod.stage, stage);
-        if before == stage {
+        let (state, workload) = (PodState::of(seen, is_deleted), pod.workload.clone());
+        let before = mem::replace(&mut pod.state, state);
+        if before == state {
             return Ok(Vec::new());
         }
 
@@ -213,9 +213,9 @@ impl<'a> Cluster<'a> {
         }
         if let Some(node) = pod.node {
             let requested = &mut self.requested[node];
-            if before.uses_node() && !stage.uses_node() {
+            if before.uses_node() && !state.uses_node() {
                 *requested = *requested - workload.requests;
-            } else if stage.uses_node() && !before.uses_node() {
+            } else if state.uses_node() && !before.uses_node() {
                 *requested = *requested + workload.requests;
                 if !requested.fits_in(self.nodes[node].allocatable) {
                     self.findings
@@ -223,19 +223,19 @@ impl<'a> Cluster<'a> {
                 }
             }
         }
-        if workload.max_unavailable.is_some() && [before, stage].contains(&Stage::Running) {
+        if workload.max_unavailable.is_some() && [before, state].contains(&PodState::Running) {
             self.stale_budgets.insert(workload.name.clone());
         }
 
         let controller = self.controllers.get_mut(&workload.name).context("a pod has no workload")?;
-        let mut writes = match stage {
-            Stage::Bound => vec![Write::Start(name.clone())],
-            Stage::Running if controller.is_complete => vec![Write::Succeed(name.clone())],
-            Stage::Terminating => vec![Write::Remove(name.clone())],
+        let mut writes = match state {
+            PodState::Bound => vec![Write::Start(name.clone())],
+            PodState::Running if controller.is_complete => vec![Write::Succeed(name.clone())],
+            PodState::Terminating => vec![Write::Remove(name.clone())],
             _ => Vec::new(),
         };
-        let was_active = matches!(before, Stage::Waiting | Stage::Bound | Stage::Running);
-        if was_active && matches!(stage, Stage::Terminating | Stage::Gone) {
+        let was_active = matches!(before, PodState::Waiting | PodState::Bound | PodState::Running);
+        if was_active && matches!(state, PodState::Terminating | PodState::Gone) {
             if pod.is_drained {
                 self.drained += 1;
             } else {
@@ -255,7 +255,8 @@ impl<'a> Cluster<'a> {
     pub(super) fn budget_status(&self, name: &str, mut disrupted: Map<String, Value>) -> Result<Value> {
         let Controller { workload, pods, .. } =
             self.controllers.get(name).with_context(|| format!("there is no workload {name}"))?;
-        let is_running = |name: &String| self.pods.get(name).is_some_and(|pod| pod.stage == Stage::Running);
+        let is_running =
+            |name: &String| self.pods.get(name).is_some_and(|pod| pod.state == PodState::Running);
         disrupted.retain(|name, _| is_running(name));
         let healthy = pods.iter().filter(|&name| is_running(name) && !disrupted.contains_key(name)).count();
         let desired = workload.replicas.saturating_sub(workload.max_unavailable.unwrap_or(0));
@@ -297,7 +298,7 @@ impl Controller {
         let pod = Pod {
             workload: self.workload.clone(),
             first,
-            stage: Stage::Waiting,
+            state: PodState::Waiting,
             node: None,
             sent: None,
             seen: None,

@@ -24,7 +24,7 @@ use ullage_simulator::{
 use super::cluster::{Cluster, Write};
 use crate::{
     observer::{SlimPod, follow},
-    site::{CONCURRENCY, NODES, Site, status_code},
+    test_cluster::{CONCURRENCY, NODES, TestCluster, status_code},
 };
 
 const PODS: &str = "/api/v1/namespaces/default/pods";
@@ -41,7 +41,7 @@ const BUDGET_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Everyone in a cluster but the scheduler.
 pub(super) struct Driver<'a> {
-    site: &'a Site,
+    test_cluster: &'a TestCluster,
     nodes: &'a [Node],
     scheduler_name: &'a str,
     pub(super) cluster: RefCell<Cluster<'a>>,
@@ -61,14 +61,14 @@ pub(super) struct Inputs {
 impl<'a> Driver<'a> {
     /// Creates the nodes, the classes and the workloads that run already. Nothing watches yet, which is faster.
     pub(super) async fn set_up(
-        site: &'a Site,
+        test_cluster: &'a TestCluster,
         scenario: &'a Scenario,
         scheduler_name: &'a str,
         progress: impl Fn(usize, usize),
     ) -> Result<(Self, Inputs)> {
         let (queue, writes) = mpsc::unbounded();
         let driver = Self {
-            site,
+            test_cluster,
             nodes: &scenario.nodes,
             scheduler_name,
             cluster: RefCell::new(Cluster::new(&scenario.nodes)),
@@ -77,12 +77,12 @@ impl<'a> Driver<'a> {
             unfinished: Cell::new(0),
         };
         driver.create_classes(scenario).await?;
-        let create = async |node| site.send("POST", NODES, &manifest::node(node)).await.map(drop);
+        let create = async |node| test_cluster.send("POST", NODES, &manifest::node(node)).await.map(drop);
         stream::iter(&scenario.nodes).map(Ok).try_for_each_concurrent(CONCURRENCY, create).await?;
         let running = scenario.workloads.iter().filter(|workload| !workload.running_on.is_empty());
         driver.create_all(running, progress).await?;
         driver.update_budgets().await?;
-        let versions = (site.version_of(PODS).await?, site.version_of(CLAIMS).await?);
+        let versions = (test_cluster.version_of(PODS).await?, test_cluster.version_of(CLAIMS).await?);
         Ok((driver, Inputs { writes, versions }))
     }
 
@@ -101,10 +101,12 @@ impl<'a> Driver<'a> {
                     "value": workload.priority,
                     "preemptionPolicy": manifest::pod(workload, "", "")["spec"]["preemptionPolicy"],
                 });
-                self.site.send("POST", "/apis/scheduling.k8s.io/v1/priorityclasses", &class).await?;
+                self.test_cluster.send("POST", "/apis/scheduling.k8s.io/v1/priorityclasses", &class).await?;
             }
         }
-        self.site.send("POST", "/apis/storage.k8s.io/v1/storageclasses", &manifest::storage_class()).await?;
+        self.test_cluster
+            .send("POST", "/apis/storage.k8s.io/v1/storageclasses", &manifest::storage_class())
+            .await?;
         Ok(())
     }
 
@@ -159,7 +161,7 @@ impl<'a> Driver<'a> {
             }
             claim.resource_version().unwrap_or_default()
         };
-        let client = &self.site.client;
+        let client = &self.test_cluster.client;
         // A task of its own, so that nothing done here delays its timestamps.
         let pod_watch =
             AbortOnDropHandle::new(tokio::spawn(follow(client.clone(), PODS.into(), versions.0, on_pod)));
@@ -212,7 +214,7 @@ impl<'a> Driver<'a> {
             Write::Remove(name) => {
                 sleep(GRACE_PERIOD).await;
                 let path = format!("{PODS}/{name}?gracePeriodSeconds=0");
-                unless_gone(self.site.send("DELETE", &path, &Value::Null).await.map(drop))
+                unless_gone(self.test_cluster.send("DELETE", &path, &Value::Null).await.map(drop))
             }
             Write::Relabel { node, revision } => {
                 self.patch_node(node, json!({"metadata": {"labels": {REVISION: revision.to_string()}}})).await
@@ -229,7 +231,7 @@ impl<'a> Driver<'a> {
     }
 
     async fn patch_node(&self, node: usize, patch: Value) -> Result<()> {
-        self.site.patch(&format!("{NODES}/{}", self.nodes[node].name), &patch).await
+        self.test_cluster.patch(&format!("{NODES}/{}", self.nodes[node].name), &patch).await
     }
 
     async fn create_pod(&self, name: &str) -> Result<()> {
@@ -249,24 +251,24 @@ impl<'a> Driver<'a> {
             }
         }
         self.cluster.borrow_mut().pod_mut(name)?.sent = Some(Instant::now());
-        self.site.send("POST", PODS, &pod).await?;
+        self.test_cluster.send("POST", PODS, &pod).await?;
         if node.is_some() {
             // A creation drops the status. An update costs the API server less than a patch.
             let running = json!({"metadata": pod["metadata"], "status": pod_status("Running")});
-            self.site.send("PUT", &format!("{PODS}/{name}/status"), &running).await?;
+            self.test_cluster.send("PUT", &format!("{PODS}/{name}/status"), &running).await?;
         }
         Ok(())
     }
 
     async fn set_phase(&self, name: &str, phase: &str) -> Result<()> {
         let patch = json!({"status": pod_status(phase)});
-        unless_gone(self.site.patch(&format!("{PODS}/{name}/status"), &patch).await)
+        unless_gone(self.test_cluster.patch(&format!("{PODS}/{name}/status"), &patch).await)
     }
 
     /// Asks once. A pod whose budget refuses stays.
     async fn evict(&self, name: &str) -> Result<()> {
         let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}});
-        match self.site.send("POST", &format!("{PODS}/{name}/eviction"), &eviction).await {
+        match self.test_cluster.send("POST", &format!("{PODS}/{name}/eviction"), &eviction).await {
             Err(error) if status_code(&error) == Some(429) => {
                 self.cluster.borrow_mut().pod_mut(name)?.is_drained = false;
                 Ok(())
@@ -277,7 +279,7 @@ impl<'a> Driver<'a> {
 
     async fn create_claim(&self, name: &str, node: Option<&Node>) -> Result<()> {
         let claim: PersistentVolumeClaim =
-            serde_json::from_str(&self.site.send("POST", CLAIMS, &manifest::claim(name)).await?)?;
+            serde_json::from_str(&self.test_cluster.send("POST", CLAIMS, &manifest::claim(name)).await?)?;
         match node {
             Some(node) => self.provision(name, &claim.uid().unwrap_or_default(), node.zone).await,
             None => Ok(()),
@@ -287,18 +289,18 @@ impl<'a> Driver<'a> {
     /// Makes a claim's volume, and binds the two.
     async fn provision(&self, claim: &str, uid: &str, zone: u32) -> Result<()> {
         let is_bound = json!({"status": {"phase": "Bound"}});
-        self.site.send("POST", VOLUMES, &manifest::volume(claim, uid, zone)).await?;
-        self.site.patch(&format!("{VOLUMES}/{claim}/status"), &is_bound).await?;
+        self.test_cluster.send("POST", VOLUMES, &manifest::volume(claim, uid, zone)).await?;
+        self.test_cluster.patch(&format!("{VOLUMES}/{claim}/status"), &is_bound).await?;
         let binding =
             json!({"metadata": {"annotations": {BIND_COMPLETED: "yes"}}, "spec": {"volumeName": claim}});
-        self.site.patch(&format!("{CLAIMS}/{claim}"), &binding).await?;
-        self.site.patch(&format!("{CLAIMS}/{claim}/status"), &is_bound).await
+        self.test_cluster.patch(&format!("{CLAIMS}/{claim}"), &binding).await?;
+        self.test_cluster.patch(&format!("{CLAIMS}/{claim}/status"), &is_bound).await
     }
 
     async fn create_budget(&self, name: String) -> Result<()> {
         let workload = self.cluster.borrow().workload(&name)?;
         let budget = manifest::budget(&workload).with_context(|| format!("{name} has no budget"))?;
-        let budget = serde_json::from_str(&self.site.send("POST", BUDGETS, &budget).await?)?;
+        let budget = serde_json::from_str(&self.test_cluster.send("POST", BUDGETS, &budget).await?)?;
         self.budgets.borrow_mut().insert(name.clone(), budget);
         self.cluster.borrow_mut().stale_budgets.insert(name);
         Ok(())
@@ -319,10 +321,11 @@ impl<'a> Driver<'a> {
         loop {
             let disrupted = budget["status"]["disruptedPods"].as_object().cloned().unwrap_or_default();
             budget["status"] = self.cluster.borrow().budget_status(&name, disrupted)?;
-            match self.site.send("PUT", &path, &budget).await {
+            match self.test_cluster.send("PUT", &path, &budget).await {
                 // The Eviction API writes the status too.
                 Err(error) if status_code(&error) == Some(409) => {
-                    budget = serde_json::from_str(&self.site.send("GET", &path, &Value::Null).await?)?;
+                    budget =
+                        serde_json::from_str(&self.test_cluster.send("GET", &path, &Value::Null).await?)?;
                 }
                 written => {
                     self.budgets.borrow_mut().insert(name, serde_json::from_str(&written?)?);

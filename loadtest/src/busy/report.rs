@@ -7,7 +7,7 @@ use ullage_simulator::scenario::Scenario;
 
 use super::audit::understands_gangs;
 use crate::{
-    Audit, Contender, Finding,
+    Audit, Finding, SchedulerUnderTest,
     meter::percentiles,
     report::{DEBUG_WARNING, FINDINGS_SHOWN},
     table::Table,
@@ -120,8 +120,8 @@ impl Steps {
 }
 
 impl Outcome {
-    pub(super) fn new(contender: &Contender) -> Self {
-        let (scheduler, gangs_audited) = (contender.name(), understands_gangs(contender));
+    pub(super) fn new(scheduler: &SchedulerUnderTest) -> Self {
+        let (scheduler, gangs_audited) = (scheduler.name(), understands_gangs(scheduler));
         Self { scheduler, gangs_audited, empty: None, idle: None, busy: None, failure: None }
     }
 
@@ -221,7 +221,7 @@ impl BusyReport {
     /// Ullage's figures over kube-scheduler's, if both passed.
     fn ratios(&self) -> Option<String> {
         let (theirs, ours): (Vec<_>, Vec<_>) =
-            self.outcomes.iter().partition(|outcome| outcome.scheduler == Contender::KUBE_SCHEDULER);
+            self.outcomes.iter().partition(|outcome| outcome.scheduler == SchedulerUnderTest::KUBE_SCHEDULER);
         let ([ours], [theirs], true) = (&ours[..], &theirs[..], self.passed()) else { return None };
         let (our, their) = (ours.busy.as_ref()?, theirs.busy.as_ref()?);
         Some(format!(

@@ -25,7 +25,7 @@ use ullage_proto::cache::{
 };
 use ullage_sandbox::Sandbox;
 
-use super::{CallOptions, PATIENCE, Rate};
+use super::{CallOptions, Rate, TIMEOUT};
 use crate::{
     Launcher,
     service::{Service, address},
@@ -37,15 +37,15 @@ const MAX_UNITS: u64 = 500_000;
 
 type Reply<T> = Result<Response<T>, Status>;
 type Responses<T> = BoxStream<'static, Result<T, Status>>;
-type Link = (Streaming<WorkRequest>, mpsc::UnboundedSender<WorkResponse>);
+type WorkStreams = (Streaming<WorkRequest>, mpsc::UnboundedSender<WorkResponse>);
 
-struct StandIn {
+struct FakeCache {
     nodes: u32,
-    link: Mutex<Option<tokio::sync::oneshot::Sender<Link>>>,
+    streams: Mutex<Option<tokio::sync::oneshot::Sender<WorkStreams>>>,
 }
 
 #[tonic::async_trait]
-impl CacheService for StandIn {
+impl CacheService for FakeCache {
     type WatchStream = Responses<WatchResponse>;
     type WorkStream = Responses<WorkResponse>;
 
@@ -63,8 +63,9 @@ impl CacheService for StandIn {
 
     async fn work(&self, request: Request<Streaming<WorkRequest>>) -> Reply<Self::WorkStream> {
         let (sender, responses) = mpsc::unbounded_channel();
-        let link = self.link.lock().unwrap_or_else(PoisonError::into_inner).take();
-        let _ = link.ok_or_else(|| Status::aborted("the run is over"))?.send((request.into_inner(), sender));
+        let streams = self.streams.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let _ =
+            streams.ok_or_else(|| Status::aborted("the run is over"))?.send((request.into_inner(), sender));
         Ok(Response::new(UnboundedReceiverStream::new(responses).map(Ok).boxed()))
     }
 
@@ -90,11 +91,12 @@ impl CacheService for StandIn {
 }
 
 pub(super) async fn rate(sandbox: &Sandbox, launcher: &Launcher, options: CallOptions) -> Result<Rate> {
-    let (link, linked) = tokio::sync::oneshot::channel();
-    let stand_in = CacheServiceServer::new(StandIn { nodes: options.nodes, link: Some(link).into() });
+    let (streams, connected) = tokio::sync::oneshot::channel();
+    let fake_cache =
+        CacheServiceServer::new(FakeCache { nodes: options.nodes, streams: Some(streams).into() });
     let incoming = UnixListenerStream::new(UnixListener::bind(sandbox.dir().join("stand-in.sock"))?);
     let _server =
-        AbortOnDropHandle::new(tokio::spawn(Server::builder().serve_with_incoming(stand_in, incoming)));
+        AbortOnDropHandle::new(tokio::spawn(Server::builder().serve_with_incoming(fake_cache, incoming)));
     let service = Service::start(
         sandbox,
         launcher,
@@ -102,7 +104,7 @@ pub(super) async fn rate(sandbox: &Sandbox, launcher: &Launcher, options: CallOp
         &["scheduler", "--cache", &address(sandbox, "stand-in")],
     )?;
     let (mut requests, responses) =
-        timeout(PATIENCE, linked).await.context("the scheduler did not ask for work")??;
+        timeout(TIMEOUT, connected).await.context("the scheduler did not ask for work")??;
     responses.send(WorkResponse {
         greeting: Some(Greeting::Welcome(Welcome { term: 1 })),
         ..Default::default()
@@ -118,9 +120,9 @@ pub(super) async fn rate(sandbox: &Sandbox, launcher: &Launcher, options: CallOp
             (Instant::now(), VecDeque::new(), Vec::new(), Vec::new());
         loop {
             let is_on = start.elapsed() < duration || times.is_empty() && sent.is_empty();
-            let room = if is_on { usize::from(options.concurrency) - sent.len() } else { 0 };
+            let free_slots = if is_on { usize::from(options.concurrency) - sent.len() } else { 0 };
             let assignments =
-                Vec::from_iter(numbers.by_ref().take(room).map(|number| assignment(number, &template)));
+                Vec::from_iter(numbers.by_ref().take(free_slots).map(|number| assignment(number, &template)));
             sent.extend(assignments.iter().map(|_| Instant::now()));
             responses.send(WorkResponse {
                 assignments,
@@ -132,7 +134,7 @@ pub(super) async fn rate(sandbox: &Sandbox, launcher: &Launcher, options: CallOp
                 return Ok(times);
             }
             for decision in
-                timeout(PATIENCE, requests.message()).await??.context("the scheduler left")?.decisions
+                timeout(TIMEOUT, requests.message()).await??.context("the scheduler left")?.decisions
             {
                 ensure!(
                     matches!(decision.outcome, Some(Outcome::Place(_))),

@@ -21,7 +21,7 @@ use crate::{
 };
 
 const NAME: &str = "node";
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 /// Each of the two batch pods asks for this much of each CPU.
 const BATCH_MILLICPU: usize = 225;
 
@@ -133,5 +133,5 @@ async fn until(what: &str, is_done: impl AsyncFn() -> Result<bool>) -> Result<()
         }
         Ok(())
     };
-    timeout(PATIENCE, polling).await.with_context(|| format!("gave up waiting for {what}"))?
+    timeout(TIMEOUT, polling).await.with_context(|| format!("gave up waiting for {what}"))?
 }

@@ -14,7 +14,7 @@ use anyhow::{Context, Result};
 
 pub(super) const SOCKET: &str = "/run/service.sock";
 const CLIENT_SOCKET: &str = "/run/client.sock";
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A request is the rounds to do and when it was sent. A reply is zero and the latency.
 fn pack(first: u64, second: u64) -> [u8; 16] {
@@ -38,13 +38,13 @@ fn work(rounds: u64) {
 
 /// How many rounds take `time` at this machine's best.
 pub(super) fn rounds_for(time: Duration) -> u64 {
-    const TRIAL: u64 = 1 << 20;
-    let trial = |_| {
+    const SAMPLE_ROUNDS: u64 = 1 << 20;
+    let sample = |_| {
         let start = Instant::now();
-        work(TRIAL);
+        work(SAMPLE_ROUNDS);
         start.elapsed()
     };
-    (TRIAL as f64 * time.div_duration_f64((0..20).map(trial).min().unwrap_or(time))) as u64
+    (SAMPLE_ROUNDS as f64 * time.div_duration_f64((0..20).map(sample).min().unwrap_or(time))) as u64
 }
 
 /// Serves with a thread for each CPU, until it is killed.
@@ -79,8 +79,8 @@ impl Load {
         let arrivals: Vec<_> = std::iter::from_fn(next).collect();
         let _ = std::fs::remove_file(CLIENT_SOCKET);
         let (socket, start) = (UnixDatagram::bind(CLIENT_SOCKET)?, Instant::now());
-        socket.set_read_timeout(Some(PATIENCE))?;
-        socket.set_write_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(TIMEOUT))?;
+        socket.set_write_timeout(Some(TIMEOUT))?;
         thread::scope(|scope| {
             scope.spawn(|| {
                 arrivals.iter().try_for_each(|&due| {

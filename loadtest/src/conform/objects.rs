@@ -95,11 +95,11 @@ fn node(index: usize, rng: &mut Rng) -> Value {
     };
     let taints = Vec::from_iter(chance(rng, 25).then(|| taint(rng)));
     let pods = if index == 1 { 1 } else { rng.u8(4..12) };
-    let room = json!({"cpu": rng.u8(4..17), "memory": format!("{}Gi", rng.u8(6..33)), "pods": pods, GPU: rng.u8(..5)});
+    let allocatable = json!({"cpu": rng.u8(4..17), "memory": format!("{}Gi", rng.u8(6..33)), "pods": pods, GPU: rng.u8(..5)});
     json!({
         "metadata": {"name": name, "labels": labels},
         "spec": {"unschedulable": index == 0, "taints": taints},
-        "status": {"capacity": room, "allocatable": room},
+        "status": {"capacity": allocatable, "allocatable": allocatable},
     })
 }
 

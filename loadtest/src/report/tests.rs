@@ -14,17 +14,17 @@ fn report(name: &str, our_findings: Vec<Finding>) -> Report {
 
 /// A rate of zero stands for a failed audit.
 fn median(rates: &[f64]) -> Report {
-    let turn = |&rate: &f64| {
+    let run = |&rate: &f64| {
         let findings = Vec::from_iter((rate == 0.0).then_some(Finding::Undecided { pods: 1 }));
         let speed = Speed { pods_per_second: Some(rate), ..Speed::default() };
         Outcome::new("a".into(), Audit { findings, ..Audit::default() }, Score { speed, ..Score::default() })
     };
-    let outcomes = Vec::from_iter(Outcome::median(rates.iter().map(turn).collect()));
+    let outcomes = Vec::from_iter(Outcome::median(rates.iter().map(run).collect()));
     Report::new(Summary::new("", [].iter(), [].iter()), outcomes, Vec::new())
 }
 
 #[test]
-fn compares_contenders_that_pass() {
+fn compares_schedulers_that_pass() {
     let report = report("ullage", Vec::new());
     let text = report.to_string();
     assert!(report.passed() && text.contains("\nullage over kube-scheduler: Pods/s 3.00\n"), "{text}");
@@ -35,7 +35,7 @@ fn compares_contenders_that_pass() {
 }
 
 #[test]
-fn a_name_that_begins_like_a_yardsticks_is_compared_too() {
+fn a_name_that_begins_like_a_baselines_is_compared_too() {
     assert!(report("ceiling-fan", Vec::new()).to_string().contains("\nceiling-fan over kube-scheduler"));
     assert!(!report("kube-scheduler/most-allocated", Vec::new()).to_string().contains(" over "));
 }
@@ -51,7 +51,7 @@ fn no_writes_are_a_plain_zero_and_only_a_short_run_is_doubted() {
 }
 
 #[test]
-fn the_median_turn_stands_for_a_contender_unless_one_failed() {
+fn the_median_run_is_reported_unless_one_failed() {
     let rate = |rates| FIGURES[0].value(&median(rates).outcomes[0]);
     assert_eq!([&[9.0, 1.0, 5.0][..], &[9.0, 1.0], &[9.0, 0.0, 5.0]].map(rate), [Some(5.0), Some(1.0), None]);
     assert!(
@@ -63,7 +63,7 @@ fn the_median_turn_stands_for_a_contender_unless_one_failed() {
 }
 
 #[test]
-fn a_ratio_compares_turns_of_the_same_round() {
+fn a_ratio_compares_runs_of_the_same_round() {
     let ratio = |ours, other| FIGURES[0].ratio(&median(ours).outcomes[0], &median(other).outcomes[0]);
     // The median turns alone would make these look equal.
     assert_eq!(ratio(&[2.0, 8.0, 9.0], &[4.0, 16.0, 8.0]), Some(0.5));
@@ -83,7 +83,7 @@ fn a_failed_audit_has_no_score() {
 }
 
 #[test]
-fn a_turn_is_told_in_one_line() {
+fn a_run_is_summarized_in_one_line() {
     let outcomes = report("ullage", vec![Finding::Undecided { pods: 2 }]).outcomes;
     let lines = Vec::from_iter(outcomes.iter().map(Outcome::brief));
     assert_eq!(

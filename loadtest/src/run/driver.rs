@@ -16,11 +16,11 @@ use tokio::{
 use ullage_k8s::PodId;
 
 use crate::{
-    Contender,
-    observer::Tally,
+    SchedulerUnderTest,
+    observer::DecisionLog,
     observer::WARM_UP,
     plan::plan,
-    site::{CONCURRENCY, Site},
+    test_cluster::{CONCURRENCY, TestCluster},
     workload::{Entry, Family, Pod, Workload},
 };
 
@@ -34,9 +34,9 @@ const MAX_ARRIVING: usize = 256;
 
 pub(super) struct Driver<'a> {
     workload: &'a Workload,
-    contender: &'a Contender,
-    site: &'a Site,
-    tally: &'a watch::Sender<Tally>,
+    scheduler: &'a SchedulerUnderTest,
+    test_cluster: &'a TestCluster,
+    decision_log: &'a watch::Sender<DecisionLog>,
     /// Each pod, with the node that was planned for it.
     pods: Vec<(&'a Pod, Option<usize>)>,
 }
@@ -44,15 +44,21 @@ pub(super) struct Driver<'a> {
 impl<'a> Driver<'a> {
     pub(super) fn new(
         workload: &'a Workload,
-        contender: &'a Contender,
-        site: &'a Site,
-        tally: &'a watch::Sender<Tally>,
+        scheduler: &'a SchedulerUnderTest,
+        test_cluster: &'a TestCluster,
+        decision_log: &'a watch::Sender<DecisionLog>,
     ) -> Self {
-        Self { workload, contender, site, tally, pods: workload.pods.iter().zip(plan(workload)).collect() }
+        Self {
+            workload,
+            scheduler,
+            test_cluster,
+            decision_log,
+            pods: workload.pods.iter().zip(plan(workload)).collect(),
+        }
     }
 
     fn is_ceiling(&self) -> bool {
-        matches!(self.contender, Contender::Ceiling)
+        matches!(self.scheduler, SchedulerUnderTest::Ceiling)
     }
 
     fn entering(&self, entry: Entry) -> Vec<(&'a Pod, Option<usize>)> {
@@ -60,23 +66,24 @@ impl<'a> Driver<'a> {
     }
 
     fn node_name(&self, node: usize) -> String {
-        self.site.scope.node_name(&self.workload.nodes[node])
+        self.test_cluster.scope.node_name(&self.workload.nodes[node])
     }
 
     async fn create(&self, pod: &Pod, node: Option<usize>) -> Result<()> {
-        let mut object = self.site.scope.pod(pod, self.contender.scheduler_name());
+        let mut object = self.test_cluster.scope.pod(pod, self.scheduler.scheduler_name());
         if pod.entry == Entry::Running {
             object["spec"]["nodeName"] =
                 self.node_name(node.context("the running pods do not fit the nodes")?).into();
         }
-        self.site.send("POST", &self.site.pods_url(), &object).await.map(drop)
+        self.test_cluster.send("POST", &self.test_cluster.pods_url(), &object).await.map(drop)
     }
 
     async fn bind(&self, pod: &Pod, node: Option<usize>) -> Result<()> {
         let Some(node) = node.filter(|_| self.is_ceiling()) else { return Ok(()) };
         // The request that Ullage sends, less the UID and the annotations.
-        let id = PodId { namespace: self.site.scope.namespace(), name: &pod.row.name, uid: "" };
-        let bound = id.bind(&self.site.client, &self.node_name(node), BTreeMap::new(), BIND_TIMEOUT).await;
+        let id = PodId { namespace: self.test_cluster.scope.namespace(), name: &pod.row.name, uid: "" };
+        let bound =
+            id.bind(&self.test_cluster.client, &self.node_name(node), BTreeMap::new(), BIND_TIMEOUT).await;
         bound.with_context(|| format!("cannot bind the pod {}", id.name))
     }
 
@@ -114,19 +121,19 @@ impl<'a> Driver<'a> {
                 self.arrive().await?;
                 let _ = timeout(deadline, self.until_decided(all)).await;
             }
-            Ok(all.saturating_sub(self.tally.borrow().decided()))
+            Ok(all.saturating_sub(self.decision_log.borrow().decided()))
         };
         let (progress, mut working) = (progress_bar(all), std::pin::pin!(working));
         loop {
             if let Ok(outcome) = timeout(POLL_INTERVAL, &mut working).await {
                 return outcome;
             }
-            progress.set_position(self.tally.borrow().decided() as u64);
+            progress.set_position(self.decision_log.borrow().decided() as u64);
         }
     }
 
     async fn until_decided(&self, count: usize) {
-        while self.tally.borrow().decided() < count {
+        while self.decision_log.borrow().decided() < count {
             sleep(POLL_INTERVAL).await;
         }
     }
@@ -150,7 +157,7 @@ impl<'a> Driver<'a> {
                 Ok(arrival)
             });
             let create = async |(at, deleted_at, pod, node): (Duration, Option<Duration>, &'a Pod, _)| {
-                self.tally.send_modify(|tally| tally.expect(&pod.row.name, start + at));
+                self.decision_log.send_modify(|decision_log| decision_log.expect(&pod.row.name, start + at));
                 self.create(pod, node).await?;
                 self.bind(pod, node).await?;
                 deleted_at.into_iter().for_each(|at| _ = created.unbounded_send((at, pod)));
@@ -160,8 +167,8 @@ impl<'a> Driver<'a> {
         };
         let delete = async |(at, pod): (Duration, &Pod)| {
             sleep_until((start + at).into()).await;
-            let url = format!("{}/{}", self.site.pods_url(), pod.row.name);
-            self.site.send("DELETE", &url, &Value::Null).await.map(drop)
+            let url = format!("{}/{}", self.test_cluster.pods_url(), pod.row.name);
+            self.test_cluster.send("DELETE", &url, &Value::Null).await.map(drop)
         };
         tokio::try_join!(creations, to_delete.map(Ok).try_for_each_concurrent(None, delete)).map(drop)
     }
@@ -172,10 +179,12 @@ impl<'a> Driver<'a> {
         let pod = Pod { row, family: Family::None, is_reclaimed: false, entry: Entry::Backlog };
         self.create(&pod, None).await?;
         self.bind(&pod, Some(0)).await?;
-        let mut tally = self.tally.subscribe();
-        let warm = async { tally.wait_for(|tally| tally.is_warm).await.map(drop) };
+        let mut decision_log = self.decision_log.subscribe();
+        let warm = async { decision_log.wait_for(|decision_log| decision_log.is_warm).await.map(drop) };
         timeout(WARM_UP_TIME, warm).await.context("the scheduler did not take a first pod")??;
-        self.site.send("DELETE", &format!("{}/{WARM_UP}", self.site.pods_url()), &Value::Null).await?;
+        self.test_cluster
+            .send("DELETE", &format!("{}/{WARM_UP}", self.test_cluster.pods_url()), &Value::Null)
+            .await?;
         sleep(SETTLING_TIME).await;
         Ok(())
     }

@@ -18,12 +18,12 @@ fn trace() -> Result<Workload> {
     Ok(Trace::read(&nodes, &pods)?.into())
 }
 
-fn options(contender: Contender, millis: u64) -> Options {
-    Options { contenders: vec![contender], rounds: 1, deadline: Duration::from_millis(millis), target: None }
+fn options(scheduler: SchedulerUnderTest, millis: u64) -> Options {
+    Options { contenders: vec![scheduler], rounds: 1, deadline: Duration::from_millis(millis), target: None }
 }
 
-fn command(script: &str) -> Contender {
-    Contender::Other { name: "other".into(), command: Some(script.into()) }
+fn command(script: &str) -> SchedulerUnderTest {
+    SchedulerUnderTest::Other { name: "other".into(), command: Some(script.into()) }
 }
 
 #[test]
@@ -34,7 +34,8 @@ fn every_second_round_goes_backwards() {
 #[tokio::test]
 async fn kube_scheduler_passes_the_audit_and_its_costs_are_counted() -> Result<()> {
     let report =
-        run(&trace()?, &options(Contender::KubeScheduler(Scoring::MostAllocatedGpu), 120_000)).await?;
+        run(&trace()?, &options(SchedulerUnderTest::KubeScheduler(Scoring::MostAllocatedGpu), 120_000))
+            .await?;
     let Outcome { audit, score, .. } = &report.outcomes[0];
     assert_eq!(*audit, Audit { bound: 3, waiting: 3, gpus_allocated: 3, gpus: 4, findings: Vec::new() });
     let Score { speed, cost } = score.as_ref().unwrap();
@@ -55,10 +56,13 @@ async fn a_scheduler_that_does_nothing_has_no_score() -> Result<()> {
 
 #[tokio::test]
 async fn a_scheduler_that_stops_is_reported_with_its_log_and_the_next_one_runs() -> Result<()> {
-    let contender = command(r#"test -f "$KUBECONFIG" && echo found; exit 3"#);
-    let contenders = vec![contender, Contender::Ceiling];
-    let report =
-        run(&trace()?, &Options { contenders, rounds: 2, ..options(Contender::Ceiling, 120_000) }).await?;
+    let scheduler = command(r#"test -f "$KUBECONFIG" && echo found; exit 3"#);
+    let schedulers = vec![scheduler, SchedulerUnderTest::Ceiling];
+    let report = run(
+        &trace()?,
+        &Options { contenders: schedulers, rounds: 2, ..options(SchedulerUnderTest::Ceiling, 120_000) },
+    )
+    .await?;
     let error = "command stopped during the run (exit status: 3). Its log ends:\nfound".into();
     assert_eq!(report.outcomes[0].audit.findings, [Finding::Unfinished { error }]);
     assert!(!report.passed() && report.outcomes[1].score.is_some(), "{report}");
@@ -76,15 +80,17 @@ async fn in_a_users_cluster_it_keeps_to_its_own_objects_and_removes_them() -> Re
     let _scheduler = sandbox.start_kube_scheduler(&[]).await?;
     let context = kube::config::Kubeconfig::read_from(sandbox.kubeconfig())?.contexts.remove(0).name;
     let target = Some(Target { kubeconfig: sandbox.kubeconfig().into(), context });
-    let theirs = Contender::Other { name: "default-scheduler".into(), command: None };
+    let theirs = SchedulerUnderTest::Other { name: "default-scheduler".into(), command: None };
     let files = Path::new(env!("CARGO_MANIFEST_DIR")).join("workloads");
-    for (name, contender) in
-        [("spread", theirs), ("gangs", Contender::Ceiling), ("reclaimed", Contender::Ceiling)]
-    {
+    for (name, scheduler) in [
+        ("spread", theirs),
+        ("gangs", SchedulerUnderTest::Ceiling),
+        ("reclaimed", SchedulerUnderTest::Ceiling),
+    ] {
         let workload =
             Workload::read(&files.join(format!("{name}.yaml")), Adjustments { scale: 0.004, rate: None })?;
         let report =
-            run(&workload, &Options { target: target.clone(), ..options(contender, 120_000) }).await?;
+            run(&workload, &Options { target: target.clone(), ..options(scheduler, 120_000) }).await?;
         assert!(report.passed() && report.outcomes[0].audit.bound >= 19, "{report}");
     }
     let refused = run(&trace()?, &Options { target, ..options(command("true"), 1) }).await?;

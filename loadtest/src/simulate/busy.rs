@@ -3,7 +3,7 @@
 use std::{fmt, time::Duration};
 
 use serde::Serialize;
-use ullage_sandbox::tell;
+use ullage_sandbox::try_eprintln;
 use ullage_simulator::{
     Cost, Options, Simulation, Violation,
     busy::{ARRIVAL, Busy, NODE_STEP, PREEMPTOR, Stream},
@@ -82,7 +82,7 @@ pub fn simulate_busy(options: SimulatedBusyOptions) -> SimulatedBusy {
         let seconds = (options.nodes as u64 / 25).min(120);
         let (whole, time) = (Busy::new(nodes, WARM_UP + seconds), Duration::from_secs(seconds));
         let mut run = |what: &str, busy: Busy, time| {
-            tell!("{nodes} nodes: {what}");
+            try_eprintln!("{nodes} nodes: {what}");
             measure(&busy, options.strategy, time, &mut violations)
         };
         let only = |streams: &[Stream]| Busy { streams: streams.into(), ..whole.clone() };

@@ -7,7 +7,7 @@ use std::{
 
 use indicatif::ProgressBar;
 use serde::Serialize;
-use ullage_sandbox::tell;
+use ullage_sandbox::try_eprintln;
 use ullage_simulator::{Counts, Simulation, Violation, random};
 
 /// So many failing seeds end the run.
@@ -74,11 +74,11 @@ pub fn simulate_seeds(options: SeedOptions) -> SeedReport {
 
 fn show(seed: u64, simulation: &mut Simulation) {
     let (scenario, options) = random::generate(seed);
-    tell!("{options:?}");
+    try_eprintln!("{options:?}");
     for node in &scenario.nodes {
-        tell!("{node:?}");
+        try_eprintln!("{node:?}");
     }
-    simulation.log_to(|at, line| tell!("{:.3} s: {line}", at.as_secs_f64()));
+    simulation.log_to(|at, line| try_eprintln!("{:.3} s: {line}", at.as_secs_f64()));
 }
 
 impl SeedReport {

@@ -34,7 +34,7 @@ fn a_share_rounds_up_to_a_whole_gpu() {
 }
 
 #[test]
-fn reads_files_as_people_save_them() {
+fn reads_files_as_users_save_them() {
     let want = read(NODES, PODS).unwrap();
     for nodes in [
         format!("\u{feff}{}", NODES.replace('\n', "\r\n")),

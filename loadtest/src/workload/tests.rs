@@ -59,7 +59,7 @@ fn scaling_adds_no_pod_by_rounding() {
 }
 
 #[test]
-fn the_ceiling_uses_the_room_that_deleted_pods_leave() {
+fn the_ceiling_reuses_the_capacity_of_deleted_pods() {
     let text = format!("{NODES}pods: [{{count: 500, requests: {{cpu: 1}}, perSecond: 10, lifetime: 5s}}]");
     assert!(crate::plan::plan(&parse(&text, 1.0).unwrap()).iter().all(Option::is_some));
 }

@@ -80,7 +80,7 @@ async fn reconcile(
             .with_context(|| format!("cannot read the Secret {name}"))?;
         let (written, verb) = match found {
             Some(Secret { data: Some(files), .. }) if is_good(&files) => {
-                say!("{name} is up to date");
+                try_println!("{name} is up to date");
                 return Ok(files);
             }
             Some(old) => {
@@ -103,7 +103,7 @@ async fn reconcile(
             Err(error) if error.code() == Some(409) && races_left > 0 => races_left -= 1,
             written => {
                 let secret = written.with_context(|| format!("cannot write the Secret {name}"))?;
-                say!("{name} was {verb}");
+                try_println!("{name} was {verb}");
                 return Ok(secret.data.unwrap_or_default());
             }
         }
@@ -189,18 +189,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_certificate_is_kept_only_while_it_is_ours_whole_and_young() {
+    fn a_certificate_is_kept_only_if_it_is_ours_matches_its_key_and_is_not_due() {
         let now = Timestamp::now();
         let [ours, foreign] = [(); 2].map(|()| new_authority(now).unwrap());
         let [good, other] = [(); 2].map(|()| issue("cache.ullage", &ours, now).unwrap());
-        let holds =
+        let is_valid =
             |files: &Files, name, authority, later| verify(files, name, authority, now + days(later)).is_ok();
         assert_eq!(
-            [0, 240, 250].map(|later| holds(&good, "cache.ullage", &ours, later)),
+            [0, 240, 250].map(|later| is_valid(&good, "cache.ullage", &ours, later)),
             [true, true, false]
         );
-        assert!(!holds(&good, "scheduler.ullage", &ours, 0) && !holds(&good, "cache.ullage", &foreign, 0));
+        assert!(
+            !is_valid(&good, "scheduler.ullage", &ours, 0) && !is_valid(&good, "cache.ullage", &foreign, 0)
+        );
         let mixed = good.into_iter().chain(other.into_iter().filter(|(name, _)| name == "tls.key")).collect();
-        assert!(!holds(&mixed, "cache.ullage", &ours, 0));
+        assert!(!is_valid(&mixed, "cache.ullage", &ours, 0));
     }
 }

@@ -1,6 +1,6 @@
 //! `ullage demo`: the whole mesh on a throwaway control plane.
 
-mod stage;
+mod cluster;
 mod steps;
 mod tree;
 
@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use tokio::signal::unix::{SignalKind, signal};
 
-use self::stage::Stage;
+use self::cluster::DemoCluster;
 
 /// The demo's flags.
 #[derive(Clone, Debug, clap::Args)]
@@ -34,31 +34,31 @@ pub(crate) async fn run(args: DemoArgs) -> Result<()> {
 }
 
 async fn show(args: &DemoArgs, is_shown: &mut bool) -> Result<()> {
-    let mut stage = Stage::set(args).await?;
-    let steps = steps::Steps::new(&stage);
+    let mut cluster = DemoCluster::start(args).await?;
+    let steps = steps::Steps::new(&cluster);
     tokio::select! {
-        result = steps.run() => result.map_err(|error| anyhow::anyhow!("{error:#}\n{}", stage.log_tails()))?,
-        error = stage.failure() => return Err(error),
+        result = steps.run() => result.map_err(|error| anyhow::anyhow!("{error:#}\n{}", cluster.log_tails()))?,
+        error = cluster.failure() => return Err(error),
     }
     *is_shown = true;
     if !args.stay {
-        say!("\nDone. To try it yourself with kubectl, run the demo again with --stay.");
+        try_println!("\nDone. To try it yourself with kubectl, run the demo again with --stay.");
         return Ok(());
     }
-    say!("\nEverything keeps running until Ctrl-C. Pods with `schedulerName: ullage` are Ullage's.");
-    say!(
+    try_println!("\nEverything keeps running until Ctrl-C. Pods with `schedulerName: ullage` are Ullage's.");
+    try_println!(
         "The kubelets are simulated, so no container starts. The logs are in {}.\n",
-        stage.sandbox.dir().display()
+        cluster.sandbox.dir().display()
     );
-    say!("  export KUBECONFIG={}", stage.sandbox.kubeconfig().display());
-    say!("  {} get pods,kcnr -o wide", stage.sandbox.kubectl().await?.display());
-    let (program, dir) = (std::env::current_exe()?, stage.sandbox.dir().display());
+    try_println!("  export KUBECONFIG={}", cluster.sandbox.kubeconfig().display());
+    try_println!("  {} get pods,kcnr -o wide", cluster.sandbox.kubectl().await?.display());
+    let (program, dir) = (std::env::current_exe()?, cluster.sandbox.dir().display());
     for command in
         ["nodes", "explain group/too-big", "doctor", &format!("plugins --reporter unix:{dir}/reporter.sock")]
     {
-        say!("  {} {command}", program.display());
+        try_println!("  {} {command}", program.display());
     }
-    say!("\nThe informer is at unix:{dir}/informer.sock, and plugins go in {dir}/plugins.");
-    say!("{}", stage.start_page().await?);
-    Err(stage.failure().await)
+    try_println!("\nThe informer is at unix:{dir}/informer.sock, and plugins go in {dir}/plugins.");
+    try_println!("{}", cluster.start_page().await?);
+    Err(cluster.failure().await)
 }

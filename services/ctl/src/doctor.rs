@@ -74,8 +74,8 @@ pub(crate) async fn run(DoctorArgs { patience, output, target }: DoctorArgs) -> 
         all.check_pending(&client, &names, patience).await;
     }
     output.print(&all)?;
-    let faults = all.findings.iter().filter(|it| it.verdict == Verdict::Fault).count();
-    ensure!(faults == 0, "found {}", counted(faults, "fault"));
+    let errors = all.findings.iter().filter(|it| it.verdict == Verdict::Fault).count();
+    ensure!(errors == 0, "found {}", counted(errors, "fault"));
     Ok(())
 }
 
@@ -88,7 +88,7 @@ impl Findings {
         self.findings.push(Finding { check, verdict: Verdict::Warning, detail, remedy: Some(remedy.into()) });
     }
 
-    fn fault(&mut self, check: &'static str, detail: String, remedy: &str) {
+    fn error(&mut self, check: &'static str, detail: String, remedy: &str) {
         self.findings.push(Finding { check, verdict: Verdict::Fault, detail, remedy: Some(remedy.into()) });
     }
 
@@ -101,13 +101,13 @@ impl Findings {
         let version = match within_deadline(client.apiserver_version()).await {
             Ok(version) => version,
             Err(error) => {
-                self.fault("kubernetes", error.to_string(), "Check --kubeconfig and --context.");
+                self.error("kubernetes", error.to_string(), "Check --kubeconfig and --context.");
                 return false;
             }
         };
         match version.minor.trim_end_matches('+').parse::<u32>() {
             Ok(..OLDEST_MINOR) => {
-                self.fault("kubernetes", version.git_version, "Upgrade to Kubernetes 1.33 or later.")
+                self.error("kubernetes", version.git_version, "Upgrade to Kubernetes 1.33 or later.")
             }
             _ => self.ok("kubernetes", version.git_version),
         }
@@ -147,7 +147,7 @@ impl Findings {
 
     async fn check_leader(&mut self, target: &Target, client: &Client) -> Option<Cache> {
         const START: &str = "Start a cache. If one runs, its log and /readyz say what it waits for.";
-        let fault = match target.lease(client).await {
+        let error = match target.lease(client).await {
             _ if target.cache.is_some() => None,
             Err(error) if error.downcast_ref().and_then(RequestError::code) == Some(403) => {
                 self.unchecked("leader", error);
@@ -159,8 +159,8 @@ impl Findings {
             }
             _ => None,
         };
-        if let Some(fault) = fault {
-            self.fault("leader", fault.into(), START);
+        if let Some(error) = error {
+            self.error("leader", error.into(), START);
             return None;
         }
         let remedy =
@@ -168,16 +168,18 @@ impl Findings {
         let cache = target
             .connect(Some(client))
             .await
-            .inspect_err(|error| self.fault("leader", format!("{error:#}"), remedy))
+            .inspect_err(|error| self.error("leader", format!("{error:#}"), remedy))
             .ok()?;
         match (cache.status.term, cache.status.leader.as_str()) {
-            (Some(term), _) => self
-                .ok("leader", format!("{}, version {}, in term {term}", cache.place, cache.status.version)),
+            (Some(term), _) => self.ok(
+                "leader",
+                format!("{}, version {}, in term {term}", cache.location, cache.status.version),
+            ),
             (None, "") => {
-                self.fault("leader", format!("{} does not lead, and follows nobody", cache.place), START)
+                self.error("leader", format!("{} does not lead, and follows nobody", cache.location), START)
             }
             (None, leader) => {
-                self.warn("leader", format!("{} follows {leader}", cache.place), "Ask the leader.")
+                self.warn("leader", format!("{} follows {leader}", cache.location), "Ask the leader.")
             }
         }
         Some(cache)
@@ -187,7 +189,7 @@ impl Findings {
         let remedy = "Start one. If one runs, its log says what is wrong: its --cache, its certificate, or a NetworkPolicy.";
         match (status.term, status.schedulers.len()) {
             (None, _) => {}
-            (_, 0) => self.fault("schedulers", "none is connected, so nothing is placed".into(), remedy),
+            (_, 0) => self.error("schedulers", "none is connected, so nothing is placed".into(), remedy),
             (_, count) => {
                 self.ok("schedulers", format!("{count} connected, for {}", status.scheduler_names.join(", ")))
             }
@@ -210,7 +212,7 @@ impl Findings {
                 .ok("nodes", format!("{reporting} of {} have a report, and none is stale", nodes.len()));
         }
         let remedy = "Restart the reporter there, in the cache's namespace. If it is gone for good, delete the node's CustomNodeResource.";
-        self.fault(
+        self.error(
             "nodes",
             format!("stale reports, which offer no reclaimed capacity: {}", some_of(&stale)),
             remedy,
@@ -232,7 +234,7 @@ impl Findings {
                     "Correct their schedulerName, start that scheduler, or add {scheduler} to the chart's schedulerNames."
                 ),
             };
-            self.fault(
+            self.error(
                 "pending",
                 format!("nothing has answered to {scheduler:?} for {}", some_of(&pods)),
                 &remedy,

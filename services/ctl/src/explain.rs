@@ -13,8 +13,8 @@ use ullage_proto::cache::{self as pb, GetUnitRequest, get_unit_request::Name};
 
 use crate::{
     output::{Output, Table, age, counted, some_of},
-    shortage::{Deciding, Shortage, Victim, write_notes},
-    target::{self, Cache, Target, refused},
+    shortage::{SchedulerArgs, Shortage, Victim, write_notes},
+    target::{self, Cache, Target, cache_error},
     units::{Unit, words_for},
 };
 
@@ -28,7 +28,7 @@ pub struct ExplainArgs {
     #[arg(short, long, env = "ULLAGE_NAMESPACE", value_name = "NAME", value_parser = target::namespace)]
     namespace: Option<String>,
     #[command(flatten)]
-    deciding: Deciding,
+    scheduler_args: SchedulerArgs,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
@@ -81,12 +81,12 @@ pub(crate) async fn run(args: ExplainArgs) -> Result<()> {
         Err(status) if status.code() == tonic::Code::NotFound => {
             return Err(unknown(&args.subject, namespace, &cache, kubernetes.as_ref()).await);
         }
-        answer => answer.map_err(refused)?.into_inner(),
+        answer => answer.map_err(cache_error)?.into_inner(),
     };
     let mut notes =
         Vec::from_iter(cache.status.schedulers.is_empty().then(|| "no scheduler is connected".into()));
     let now = match answer.unit {
-        Some(unit) => decide(unit, &args.deciding, &mut cache, &mut notes).await?,
+        Some(unit) => decide(unit, &args.scheduler_args, &mut cache, &mut notes).await?,
         None => None,
     };
     let status = answer.status.unwrap_or_default();
@@ -103,7 +103,7 @@ pub(crate) async fn run(args: ExplainArgs) -> Result<()> {
 
 async fn decide(
     unit: pb::Unit,
-    deciding: &Deciding,
+    scheduler_args: &SchedulerArgs,
     cache: &mut Cache,
     notes: &mut Vec<String>,
 ) -> Result<Option<Now>> {
@@ -112,7 +112,7 @@ async fn decide(
         notes.push("it has just been given room".into());
         return Ok(None);
     }
-    let mut scheduler = deciding.scheduler(cache.status.settings.clone(), notes)?;
+    let mut scheduler = scheduler_args.scheduler(cache.status.settings.clone(), notes)?;
     let (outcome, shortage) = scheduler.engine.explain(&unit, Vec::new(), &mut cluster);
     let now = Now { shortage: shortage.map(|it| Shortage::new(&unit, it)), ..Now::default() };
     Ok(Some(match outcome {

@@ -1,7 +1,7 @@
 //! Commands for people.
 
 /// Prints a line, and returns an error where `println!` would panic, as on a closed pipe.
-macro_rules! say {
+macro_rules! try_println {
     ($($arguments:tt)*) => {{
         use std::io::Write;
         writeln!(std::io::stdout(), $($arguments)*)?
@@ -64,7 +64,7 @@ impl Command {
             Self::Ui(args) => ui::run(args).await,
             Self::Plugins(args) => plugins::run(args).await,
             Self::Crds => {
-                say!("{}", ullage_k8s::crds()?.trim_end());
+                try_println!("{}", ullage_k8s::crds()?.trim_end());
                 Ok(())
             }
             Self::Certs(args) => certs::run(args).await,
@@ -79,7 +79,7 @@ fn exit_with(command: impl FnOnce() -> anyhow::Result<()>) -> ExitCode {
         Err(error) if error.downcast_ref().is_some_and(is_closed_pipe) => ExitCode::FAILURE,
         Err(error) => {
             let text = format!("{error:#}").replace(|c: char| c.is_control() && c != '\n', " ");
-            ullage_sandbox::tell!("error: {text}");
+            ullage_sandbox::try_eprintln!("error: {text}");
             ExitCode::FAILURE
         }
     }

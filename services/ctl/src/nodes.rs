@@ -10,7 +10,7 @@ use ullage_proto::cache::{self as pb, GetNodeRequest, NodeState};
 
 use crate::{
     output::{Amounts, Output, Table, age, amounts, noun, quantity},
-    target::{Target, refused},
+    target::{Target, cache_error},
 };
 
 /// The flags of `ullage nodes`.
@@ -75,7 +75,7 @@ pub(crate) async fn run(NodesArgs { name, output, target }: NodesArgs) -> Result
     };
     let answer = match cache.client.get_node(GetNodeRequest { name: name.clone() }).await {
         Err(status) if status.code() == tonic::Code::NotFound => bail!("there is no node {name:?}"),
-        answer => answer.map_err(refused)?.into_inner(),
+        answer => answer.map_err(cache_error)?.into_inner(),
     };
     let mut occupants = Vec::from_iter(answer.occupants.into_iter().filter_map(Occupant::new));
     occupants.sort_by(|a, b| a.name.cmp(&b.name));
@@ -119,7 +119,7 @@ impl Occupant {
     fn new(occupant: pb::Occupant) -> Option<Self> {
         let requests = amounts(&occupant.requests);
         let (name, priority, state) = match (occupant.pod, occupant.reservation) {
-            (None, Some(kept)) => (kept.unit, kept.priority, "reserved"),
+            (None, Some(reservation)) => (reservation.unit, reservation.priority, "reserved"),
             (Some(pod), None) => (
                 format!("{}/{}", pod.namespace, pod.name),
                 pod.priority,

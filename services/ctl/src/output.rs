@@ -27,8 +27,8 @@ enum Format {
 impl Output {
     pub(crate) fn print(self, answer: &(impl fmt::Display + Serialize)) -> Result<()> {
         match self.output {
-            Format::Table => say!("{}", answer.to_string().trim_end()),
-            Format::Json => say!("{}", serde_json::to_string_pretty(answer)?),
+            Format::Table => try_println!("{}", answer.to_string().trim_end()),
+            Format::Json => try_println!("{}", serde_json::to_string_pretty(answer)?),
         }
         Ok(())
     }
@@ -113,7 +113,7 @@ mod tests {
     }
 
     #[test]
-    fn amounts_are_in_the_units_that_people_use() {
+    fn amounts_are_in_familiar_units() {
         let all = [(CPU, 1500), (RECLAIMED_MILLICPU, 100), (MEMORY, 3 << 29), (MEMORY, 0), ("x/gpu", 2048)];
         assert_eq!(all.map(|(name, amount)| quantity(name, amount)), ["1.5", "0.1", "1.5Gi", "0", "2048"]);
     }

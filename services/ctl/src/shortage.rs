@@ -13,7 +13,7 @@ use ullage_scheduler::Offline;
 use crate::output::{Amounts, Table, counted, noun, quantity};
 
 #[derive(Clone, Debug, clap::Args)]
-pub(crate) struct Deciding {
+pub(crate) struct SchedulerArgs {
     /// Decide by this scheduler configuration [default: the running schedulers', else the default one]
     #[arg(long, env = "ULLAGE_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
@@ -22,7 +22,7 @@ pub(crate) struct Deciding {
     strategy: Option<Strategy>,
 }
 
-impl Deciding {
+impl SchedulerArgs {
     pub(crate) fn scheduler(
         &self,
         running: Option<SchedulerSettings>,

@@ -5,9 +5,9 @@
 //! ```
 
 mod admission;
-mod forecast;
 mod live;
 mod manifest;
+mod report;
 #[cfg(test)]
 mod tests;
 mod workload;
@@ -20,10 +20,10 @@ use ullage_cache::WhatIf;
 use ullage_k8s::{Pod, annotations};
 use ullage_model::{Cluster, Name};
 
-use self::{admission::Admission, forecast::Forecast, manifest::Object, workload::Workload};
+use self::{admission::Admission, manifest::Object, report::Report, workload::Workload};
 use crate::{
     output::{Output, counted},
-    shortage::Deciding,
+    shortage::SchedulerArgs,
     target::{self, Target},
 };
 
@@ -51,7 +51,7 @@ pub struct SimulateArgs {
     )]
     scheduler_name: Vec<Name>,
     #[command(flatten)]
-    deciding: Deciding,
+    scheduler_args: SchedulerArgs,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
@@ -60,89 +60,94 @@ pub struct SimulateArgs {
 
 pub(crate) async fn run(args: SimulateArgs) -> Result<()> {
     let read = |paths: &[PathBuf]| paths.iter().map(|path| manifest::read(path)).collect::<Result<Vec<_>>>();
-    let mut plan = Plan::new(read(&args.filename)?.into_iter().flatten())?;
-    let (mut stage, settings) = if args.cluster.is_empty() {
+    let mut manifests = Manifests::new(read(&args.filename)?.into_iter().flatten())?;
+    let (mut simulated, settings) = if args.cluster.is_empty() {
         let kubernetes = args.target.kubernetes().await?;
         let mut cache = args.target.connect(kubernetes.as_ref()).await?;
         let usual = kubernetes.as_ref().map_or("default", kube::Client::default_namespace);
         let names = cache.status.scheduler_names.iter().map(Name::from).collect();
-        let mut stage =
-            Stage::new(cache.snapshot().await?, names, args.namespace.as_deref().unwrap_or(usual));
+        let mut simulated =
+            SimulatedCluster::new(cache.snapshot().await?, names, args.namespace.as_deref().unwrap_or(usual));
         match &kubernetes {
-            Some(client) => live::complete(&mut stage, &plan.workloads, client).await?,
-            None => stage
+            Some(client) => live::complete(&mut simulated, &manifests.workloads, client).await?,
+            None => simulated
                 .note("without --kubeconfig, classes, PodGroups and volumes come only from the files".into()),
         }
-        (stage, cache.status.settings)
+        (simulated, cache.status.settings)
     } else {
         let namespace = args.namespace.as_deref().unwrap_or("default");
-        let mut stage = Stage::new(Cluster::default(), args.scheduler_name, namespace);
-        read(&args.cluster)?.into_iter().flatten().try_for_each(|object| stage.add(object).map(drop))?;
+        let mut simulated = SimulatedCluster::new(Cluster::default(), args.scheduler_name, namespace);
+        read(&args.cluster)?.into_iter().flatten().try_for_each(|object| simulated.add(object).map(drop))?;
         ensure!(
-            stage.what_if.cluster().node_count() > 0,
+            simulated.what_if.cluster().node_count() > 0,
             "--cluster has no Node; include `kubectl get nodes -o yaml`"
         );
-        (stage, None)
+        (simulated, None)
     };
-    let mut scheduler = args.deciding.scheduler(settings, &mut plan.notes)?;
-    args.output.print(&plan.play(&mut stage, &mut scheduler.engine)?)
+    let mut scheduler = args.scheduler_args.scheduler(settings, &mut manifests.notes)?;
+    args.output.print(&manifests.simulate(&mut simulated, &mut scheduler.engine)?)
 }
 
 /// What the files ask for.
-struct Plan {
+struct Manifests {
     workloads: Vec<Workload>,
     others: Vec<Object>,
     notes: Vec<String>,
 }
 
-impl Plan {
+impl Manifests {
     fn new(objects: impl Iterator<Item = Object>) -> Result<Self> {
-        let (mut plan, mut pods) = (Self { workloads: Vec::new(), others: Vec::new(), notes: Vec::new() }, 0);
+        let (mut manifests, mut pods) =
+            (Self { workloads: Vec::new(), others: Vec::new(), notes: Vec::new() }, 0);
         for object in objects {
-            if !Workload::is_one(&object) {
-                plan.others.push(object);
+            if !Workload::is_workload(&object) {
+                manifests.others.push(object);
                 continue;
             }
-            let workload = Workload::new(object, &mut plan.notes)?;
+            let workload = Workload::new(object, &mut manifests.notes)?;
             pods += workload.count;
             if pods > MAX_PODS {
                 return Err(workload
                     .object
-                    .fault("", &format!("the files ask for more than {MAX_PODS} pods")));
+                    .error_at("", &format!("the files ask for more than {MAX_PODS} pods")));
             }
-            plan.workloads.push(workload);
+            manifests.workloads.push(workload);
         }
-        if plan.workloads.is_empty() {
-            let found = plan
+        if manifests.workloads.is_empty() {
+            let found = manifests
                 .others
                 .first()
                 .map(|object| format!("; they begin with {:?}", ullage_mesh::clip(&object.title())));
             bail!("the files have no {}{}", workload::KINDS, found.unwrap_or_default());
         }
-        Ok(plan)
+        Ok(manifests)
     }
 
-    fn play(mut self, stage: &mut Stage, engine: &mut ullage_engine::Engine) -> Result<Forecast> {
-        stage.notes.extend(self.notes);
+    fn simulate(
+        mut self,
+        simulated: &mut SimulatedCluster,
+        engine: &mut ullage_engine::Engine,
+    ) -> Result<Report> {
+        simulated.notes.extend(self.notes);
         // They need their classes.
         self.others.sort_by_key(Object::is_claim);
         for object in self.others {
             let title = object.title();
-            if !stage.add(object)? {
-                stage
+            if !simulated.add(object)? {
+                simulated
                     .note(format!("{title} was skipped: it has no pods that this command knows how to make"));
             }
         }
         let mut uids = Vec::new();
         for workload in &self.workloads {
-            stage.create(workload, &mut uids)?;
+            simulated.create(workload, &mut uids)?;
         }
-        Ok(Forecast::new(&mut stage.what_if, &uids, engine, std::mem::take(&mut stage.notes)))
+        Ok(Report::new(&mut simulated.what_if, &uids, engine, std::mem::take(&mut simulated.notes)))
     }
 }
 
 /// The copy of the cluster.
-struct Stage {
+struct SimulatedCluster {
     what_if: WhatIf,
     admission: Admission,
     scheduler_names: Vec<Name>,
@@ -154,7 +159,7 @@ struct Stage {
     notes: Vec<String>,
 }
 
-impl Stage {
+impl SimulatedCluster {
     fn new(cluster: Cluster, scheduler_names: Vec<Name>, namespace: &str) -> Self {
         let (admission, made, groups, notes) = Default::default();
         let what_if = WhatIf::new(cluster, scheduler_names.clone());
@@ -179,17 +184,20 @@ impl Stage {
         }
         if object.value["metadata"]["uid"].is_null() {
             if object.is_claim() {
-                return self.claim(object.value.clone()).map(|()| true).map_err(|why| object.fault("", &why));
+                return self
+                    .claim(object.value.clone())
+                    .map(|()| true)
+                    .map_err(|why| object.error_at("", &why));
             }
             if object.is("v1", "Pod") {
                 workload::check_pod(&object, &mut self.notes)?;
             }
             self.admission
                 .admit(&mut object.value, &self.namespace)
-                .map_err(|(at, why)| object.fault(at, &why))?;
+                .map_err(|(at, why)| object.error_at(at, &why))?;
         }
         self.admission.learn(&object.value);
-        self.what_if.add(&object.value).map_err(|why| object.fault("", &why))
+        self.what_if.add(&object.value).map_err(|why| object.error_at("", &why))
     }
 
     /// Makes a claim. One that exists keeps its volume, as it would if the file were applied.
@@ -236,12 +244,14 @@ impl Stage {
                 ));
                 pod["spec"]["schedulerName"] = ours.as_str().into();
             }
-            self.admission.admit(&mut pod, &self.namespace).map_err(|(at, why)| workload.fault(at, &why))?;
-            let read: Pod = ullage_k8s::decode(&pod).map_err(|why| workload.fault("", &why))?;
+            self.admission
+                .admit(&mut pod, &self.namespace)
+                .map_err(|(at, why)| workload.error_at(at, &why))?;
+            let read: Pod = ullage_k8s::decode(&pod).map_err(|why| workload.error_at("", &why))?;
             if !self.made.insert(format!("{}/{}", read.namespace, read.name)) {
                 return Err(workload
                     .object
-                    .fault("/metadata/name", &format!("the pod {} is in the files twice", read.name)));
+                    .error_at("/metadata/name", &format!("the pod {} is in the files twice", read.name)));
             }
             if let Some(group) = read.group.as_ref().map(|group| format!("{}/{group}", read.namespace))
                 && self.groups.insert(group.clone())
@@ -249,9 +259,9 @@ impl Stage {
                 self.note_members(&group);
             }
             for claim in workload.claims(&pod) {
-                self.claim(claim).map_err(|why| workload.object.fault("", &why))?;
+                self.claim(claim).map_err(|why| workload.object.error_at("", &why))?;
             }
-            self.what_if.add(&pod).map_err(|why| workload.fault("", &why))?;
+            self.what_if.add(&pod).map_err(|why| workload.error_at("", &why))?;
             uids.push(read.uid);
         }
         Ok(())

@@ -47,7 +47,7 @@ pub(crate) struct Cache {
     pub(crate) client: CacheServiceClient<Channel>,
     pub(crate) status: GetStatusResponse,
     /// Its pod or its address.
-    pub(crate) place: String,
+    pub(crate) location: String,
 }
 
 /// It becomes part of URLs.
@@ -58,7 +58,7 @@ pub(crate) fn namespace(text: &str) -> Result<String, &'static str> {
     is_valid.then(|| text.into()).ok_or("a namespace has 1 to 63 lower-case letters, digits and '-'")
 }
 
-pub(crate) fn refused(status: Status) -> Error {
+pub(crate) fn cache_error(status: Status) -> Error {
     anyhow!("the cache answered: {}", clip(&causes(&status)))
 }
 
@@ -74,8 +74,8 @@ impl Target {
         if let Some(addr) = &self.cache {
             let may_need_tls = self.tls_dir.is_none() && matches!(addr, Addr::Tcp(_));
             let hint = if may_need_tls { " (without TLS, as there is no --tls-dir)" } else { "" };
-            let greeting = Cache::greet(mesh.channel(addr, Role::Cache)?, addr.to_string()).await;
-            return greeting.map_err(|error| anyhow!("{error}{hint}"));
+            let connected = Cache::connect(mesh.channel(addr, Role::Cache)?, addr.to_string()).await;
+            return connected.map_err(|error| anyhow!("{error}{hint}"));
         }
         let client = kubernetes.context("give --cache or a kubeconfig")?;
         let lease = self.lease(client).await?.filter(is_held);
@@ -84,12 +84,13 @@ impl Target {
         if let (Some(pod), Some(Addr::Tcp(read))) = (lease.annotations().get(POD), addr(READ_LISTEN)) {
             let namespace = lease.namespace().unwrap_or_default();
             let (pods, port) = (Api::namespaced(client.clone(), &namespace), read.port_u16().unwrap_or(0));
-            let (name, place) = (pod.clone(), format!("the pod {namespace}/{}", clip(pod)));
-            return Cache::greet(mesh.tunnel(move || forward(pods.clone(), name.clone(), port)), place).await;
+            let (name, location) = (pod.clone(), format!("the pod {namespace}/{}", clip(pod)));
+            return Cache::connect(mesh.tunnel(move || forward(pods.clone(), name.clone(), port)), location)
+                .await;
         }
         let addr = addr(READ_LISTEN).filter(|_| self.tls_dir.is_none()).or(addr(ADVERTISE));
         let addr = addr.context("the Lease does not say where the leader is; give --cache")?;
-        Cache::greet(mesh.channel(&addr, Role::Cache)?, addr.to_string()).await
+        Cache::connect(mesh.channel(&addr, Role::Cache)?, addr.to_string()).await
     }
 
     /// The caches' Lease. Few people may list all namespaces' Leases, so that comes last.
@@ -144,20 +145,24 @@ async fn forward(
 }
 
 impl Cache {
-    async fn greet(channel: Channel, place: String) -> Result<Self> {
+    async fn connect(channel: Channel, location: String) -> Result<Self> {
         let mut client = CacheServiceClient::new(channel);
         let status = client.get_status(GetStatusRequest {}).await;
         let status = status
-            .map_err(|status| anyhow!("cannot reach the cache at {place}: {}", clip(&causes(&status))))?;
-        Ok(Self { client, status: status.into_inner(), place })
+            .map_err(|status| anyhow!("cannot reach the cache at {location}: {}", clip(&causes(&status))))?;
+        Ok(Self { client, status: status.into_inner(), location })
     }
 
     /// By name.
     pub(crate) async fn nodes(&mut self) -> Result<Vec<NodeState>> {
         let (mut nodes, mut page_token) = (Vec::new(), String::new());
         loop {
-            let page =
-                self.client.list_nodes(ListNodesRequest { page_token }).await.map_err(refused)?.into_inner();
+            let page = self
+                .client
+                .list_nodes(ListNodesRequest { page_token })
+                .await
+                .map_err(cache_error)?
+                .into_inner();
             nodes.extend(page.nodes);
             page_token = page.next_page_token;
             if page_token.is_empty() {

@@ -64,7 +64,7 @@ pub(crate) async fn run(args: UiArgs) -> Result<()> {
         .route("/state", get(serve_state))
         .layer(middleware::from_fn(guard))
         .with_state(source);
-    say!("The page is at http://{}/ until Ctrl-C.", listener.local_addr()?);
+    try_println!("The page is at http://{}/ until Ctrl-C.", listener.local_addr()?);
     Ok(axum::serve(listener, router).await?)
 }
 

@@ -202,7 +202,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_file_is_read_as_people_save_it() {
+    fn a_file_is_read_as_users_save_it() {
         for (text, want) in [
             ("", None),
             ("# nothing yet\n", None),

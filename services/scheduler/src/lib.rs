@@ -5,10 +5,10 @@
 //! signals are served however long a unit takes.
 
 mod config;
-mod decider;
-mod link;
+mod connection;
 mod offline;
 mod remote;
+mod state;
 mod streams;
 mod worker;
 
@@ -18,9 +18,9 @@ use ullage_engine::{Engine, Policy, Strategy};
 use ullage_mesh::{Addr, Fatal, Mesh, Role, Services};
 use ullage_proto::cache::SchedulerSettings;
 
-#[doc(hidden)]
-pub use crate::decider::Decider;
 pub use crate::offline::Offline;
+#[doc(hidden)]
+pub use crate::state::SchedulerState;
 use crate::{remote::Remotes, worker::Worker};
 
 /// The scheduler's flags.
@@ -59,6 +59,6 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
         mesh.serve(addr, Services::default()).await?;
     }
     let worker = Worker::new(&mesh, engine, remotes);
-    mesh.spawn_thread("decider", link::run(mesh.clone(), args.cache, settings, worker))?;
+    mesh.spawn_thread("scheduling", connection::run(mesh.clone(), args.cache, settings, worker))?;
     Ok(())
 }

@@ -3,9 +3,9 @@
 //! Each is asked once for each unit, before the engine runs. Several units are asked about at a time, so a slow
 //! plugin costs latency and little throughput.
 
+mod sent_nodes;
 mod settings;
 mod stream;
-mod told;
 
 use std::time::Duration;
 

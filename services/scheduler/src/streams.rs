@@ -18,7 +18,7 @@ pub(crate) const WINDOW: u32 = 128;
 /// A request is closed once it is this large. The largest decision then still fits in a message.
 const BATCH_BYTES: usize = 512 << 10;
 /// A decision waits this long at most for those that follow it.
-const GATHERING: Duration = Duration::from_millis(1);
+const BATCH_DELAY: Duration = Duration::from_millis(1);
 /// A leader speaks every second. A Unix socket has no keepalive to tell of one that is frozen.
 const MAX_SILENCE: Duration = Duration::from_secs(4);
 /// So many responses, and so many changes, are read ahead. HTTP/2 closes a connection whose small messages go unread.
@@ -30,19 +30,19 @@ const CHANGES_UNREAD: usize = 64;
 /// Where decisions are put to be sent.
 pub(crate) struct Decisions {
     sender: mpsc::Sender<(Decision, bool)>,
-    last_is_made: Arc<Notify>,
+    batch_complete: Arc<Notify>,
 }
 
 impl Decisions {
     /// With the requests that they become, after a hello.
     pub(crate) fn open(hello: Hello) -> (Self, impl Stream<Item = WorkRequest>) {
         let (sender, receiver) = mpsc::channel(WINDOW as usize);
-        let last_is_made = Arc::new(Notify::new());
+        let batch_complete = Arc::new(Notify::new());
         let batches =
-            stream::unfold((receiver, last_is_made.clone()), async |(mut receiver, last_is_made)| {
+            stream::unfold((receiver, batch_complete.clone()), async |(mut receiver, batch_complete)| {
                 let (first, more_follow): (Decision, _) = receiver.recv().await?;
                 if more_follow {
-                    let _ = timeout(GATHERING, last_is_made.notified()).await;
+                    let _ = timeout(BATCH_DELAY, batch_complete.notified()).await;
                 }
                 let (mut bytes, mut decisions) = (first.encoded_len(), vec![first]);
                 while bytes < BATCH_BYTES
@@ -51,17 +51,17 @@ impl Decisions {
                     bytes += next.encoded_len();
                     decisions.push(next);
                 }
-                Some((WorkRequest { hello: None, decisions }, (receiver, last_is_made)))
+                Some((WorkRequest { hello: None, decisions }, (receiver, batch_complete)))
             });
         let first = WorkRequest { hello: Some(hello), decisions: Vec::new() };
-        (Self { sender, last_is_made }, stream::iter([first]).chain(batches))
+        (Self { sender, batch_complete }, stream::iter([first]).chain(batches))
     }
 
     /// There is never more to send than the window holds.
     pub(crate) fn send(&self, decision: Decision, more_follow: bool) -> Result<(), Fatal> {
         self.sender.try_send((decision, more_follow)).or(Err("the cache takes no more decisions"))?;
         if !more_follow {
-            self.last_is_made.notify_waiters();
+            self.batch_complete.notify_waiters();
         }
         Ok(())
     }
@@ -104,19 +104,19 @@ pub(crate) struct Changes {
 impl Changes {
     pub(crate) fn read(mut stream: Streaming<WatchResponse>) -> Self {
         let ((sender, receiver), must_be_read) = (mpsc::unbounded_channel(), Arc::new(Notify::new()));
-        let (room, alarm) = (Arc::new(Semaphore::new(CHANGES_AHEAD)), must_be_read.clone());
+        let (permits, notify) = (Arc::new(Semaphore::new(CHANGES_AHEAD)), must_be_read.clone());
         let reader = tokio::spawn(async move {
             let mut next = async || {
                 let response = stream.message().await?.ok_or("the cache ended the watch")?;
                 let size = response.changes.len().clamp(1, CHANGES_AHEAD / 2);
-                Ok::<_, Fatal>((response, room.clone().acquire_many_owned(size as u32).await?))
+                Ok::<_, Fatal>((response, permits.clone().acquire_many_owned(size as u32).await?))
             };
             loop {
                 let message = next().await;
                 let is_last = message.is_err();
                 let _ = sender.send(message);
-                if is_last || room.available_permits() < CHANGES_AHEAD - CHANGES_UNREAD {
-                    alarm.notify_one();
+                if is_last || permits.available_permits() < CHANGES_AHEAD - CHANGES_UNREAD {
+                    notify.notify_one();
                 }
                 if is_last {
                     return;

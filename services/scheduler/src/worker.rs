@@ -10,10 +10,10 @@ use ullage_mesh::{Mesh, Span};
 use ullage_mirror::{Malformed, Mirror};
 use ullage_proto::cache::{Assignment, Decision, WorkResponse};
 
-use crate::{Decider, remote::Remotes};
+use crate::{SchedulerState, remote::Remotes};
 
 pub(crate) struct Worker {
-    decider: Decider,
+    state: SchedulerState,
     remotes: Remotes,
     seconds: Histogram,
     refusals: Counter,
@@ -25,7 +25,7 @@ impl Worker {
         let buckets = Histogram::new(exponential_buckets(1e-5, 4.0, 9));
         let counter = |name, help| mesh.metric(name, help, Counter::default());
         Self {
-            decider: Decider::new(engine),
+            state: SchedulerState::new(engine),
             remotes,
             seconds: mesh.metric("scheduler_decision_seconds", "Time to decide one unit", buckets),
             refusals: counter("scheduler_refusals", "Decisions that the cache refused"),
@@ -34,11 +34,11 @@ impl Worker {
     }
 
     pub(crate) fn mirror(&mut self) -> &mut Mirror {
-        self.decider.mirror()
+        self.state.mirror()
     }
 
     /// How many units the remote plugins may be asked about at once. `None` if there are none.
-    pub(crate) fn max_asked(&self) -> Option<usize> {
+    pub(crate) fn max_in_flight(&self) -> Option<usize> {
         self.remotes.max_in_flight()
     }
 
@@ -48,7 +48,7 @@ impl Worker {
     ) -> impl Future<Output = (Assignment, Vec<Advice>)> + use<> {
         let span = Span::remote(&assignment.traceparent);
         let advice =
-            self.remotes.ask(assignment.unit.get_or_insert_default(), self.decider.mirror().cluster(), &span);
+            self.remotes.ask(assignment.unit.get_or_insert_default(), self.state.mirror().cluster(), &span);
         async move { (assignment, advice.await) }
     }
 
@@ -59,15 +59,15 @@ impl Worker {
         advice: Vec<Advice>,
     ) -> Result<Decision, Malformed> {
         let start = Instant::now();
-        let decision = self.decider.decide(term, assignment, advice, start)?;
+        let decision = self.state.decide(term, assignment, advice, start)?;
         let time = start.elapsed();
-        self.decider.took(start, time);
+        self.state.record_duration(start, time);
         self.seconds.observe(time.as_secs_f64());
-        self.cut_off.inc_by(self.decider.last_work().is_cut_off.into());
+        self.cut_off.inc_by(self.state.last_work().is_cut_off.into());
         Ok(decision)
     }
 
-    pub(crate) fn hear(&mut self, response: &WorkResponse) {
-        self.refusals.inc_by(self.decider.hear(response));
+    pub(crate) fn handle_response(&mut self, response: &WorkResponse) {
+        self.refusals.inc_by(self.state.handle_response(response));
     }
 }

@@ -15,7 +15,7 @@ use std::{
 
 use serde::Serialize;
 
-pub(crate) use self::leader::{Reserved, Seen};
+pub(crate) use self::leader::{Published, Reserved};
 use self::{
     fit::{Occupancy, Victims, Waiting},
     leader::LeaderView,
@@ -30,15 +30,15 @@ const MAX_VIOLATIONS: usize = 10;
 /// Longer than any backoff, and than a refused victim is spared.
 const AT_REST: Duration = Duration::from_secs(100);
 /// While gangs take turns at rest, so many decisions and requests for each waiting pod are allowed in [`AT_REST`].
-const WORK_FOR_TURNS: usize = 20;
+const WORK_PER_WAITING_POD: usize = 20;
 /// Longer than any backoff.
 const AFTER_FAULT: Duration = Duration::from_secs(65);
 /// Longer than a change takes to reach the leader and a request to come back, with every retry.
 const LAG: Duration = Duration::from_secs(10);
 /// Time enough to complete a gang or evict it.
-const TO_REPAIR: Duration = Duration::from_secs(150);
+const PARTIAL_GANG_DEADLINE: Duration = Duration::from_secs(150);
 /// Evictions must have stopped this long after the last pod finished or a user did anything.
-const TO_CONVERGE: Duration = Duration::from_secs(900);
+const CONVERGENCE_DEADLINE: Duration = Duration::from_secs(900);
 
 /// What must hold in every run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -105,13 +105,13 @@ pub(crate) struct Checker {
     /// The workloads that have a pod with no node, each with how many.
     waiting: BTreeMap<usize, usize>,
     /// The gangs that Ullage has left below their minimum, and since when.
-    part_bound: BTreeMap<usize, Duration>,
+    partial_gangs: BTreeMap<usize, Duration>,
     /// The pods that Ullage is evicting.
     victims: BTreeSet<u64>,
     /// By node: since when.
     cordoned: BTreeMap<usize, Duration>,
     /// A gang that could never fit is asked about once more, up to this long after the last change.
-    last_call: Duration,
+    max_recheck_delay: Duration,
     /// A request reaches the API server within this time of the change that it follows from.
     reaction: Duration,
     last_change: Duration,
@@ -130,17 +130,17 @@ fn is_within(then: Option<Duration>, time: Duration, now: Duration) -> bool {
 
 impl Checker {
     pub(crate) fn new(objects: &Objects, options: &Options) -> Self {
-        let (histories, waiting, part_bound, victims, cordoned, violations) = Default::default();
+        let (histories, waiting, partial_gangs, victims, cordoned, violations) = Default::default();
         let [last_change, last_outside_change, last_work, last_check] = [Duration::ZERO; 4];
         let mut checker = Self {
             bound: Occupancy::new(objects),
             leader: LeaderView::new(objects),
             histories,
             waiting,
-            part_bound,
+            partial_gangs,
             victims,
             cordoned,
-            last_call: 16 * options.reserve_after,
+            max_recheck_delay: 16 * options.reserve_after,
             reaction: 3 * options.api_delay + 2 * options.tick,
             last_change,
             last_outside_change,
@@ -204,7 +204,7 @@ impl Checker {
     /// Ullage is about to evict a pod that runs.
     pub(crate) fn note_eviction(&mut self, pod: &Pod, is_preemption: bool, objects: &Objects, now: Duration) {
         let (victim, history) = (objects.spec(pod.workload), &self.histories[pod.workload]);
-        let is_gang_in_hand =
+        let is_gang_being_evicted =
             matches!(victim.kind, Kind::Gang { .. }) && is_within(history.evicted, LAG, now);
         let could_be_for = |(workload, history): (usize, &History)| {
             let spec = objects.spec(workload);
@@ -212,7 +212,7 @@ impl Checker {
                 && spec.priority > victim.priority
                 && !spec.never_preempts
         };
-        let fault = if !is_preemption || is_gang_in_hand {
+        let violation = if !is_preemption || is_gang_being_evicted {
             None
         } else if !self.histories.iter().enumerate().rev().any(could_be_for) {
             Some("no higher priority waits")
@@ -221,14 +221,14 @@ impl Checker {
             (!self.leader.has_had_preemptor_above(victim.priority, since))
                 .then_some("no higher priority has capacity reserved")
         };
-        if let Some(why) = fault {
+        if let Some(why) = violation {
             self.violated(
                 Rule::Victim,
                 format!("pod {} of {} is preempted, and {why}", pod.id, victim.name),
                 now,
             );
         }
-        if now > self.last_outside_change.max(self.last_fault.unwrap_or_default()) + TO_CONVERGE {
+        if now > self.last_outside_change.max(self.last_fault.unwrap_or_default()) + CONVERGENCE_DEADLINE {
             self.violated(Rule::Convergence, format!("{} is still being evicted", victim.name), now);
         }
         self.histories[pod.workload].evicted = Some(now);
@@ -243,20 +243,20 @@ impl Checker {
         }
         // Gangs take turns at having capacity reserved, by the clock.
         let mut gangs = self.waiting.keys().filter(|&&it| matches!(objects.spec(it).kind, Kind::Gang { .. }));
-        let has_turns = gangs.any(|&gang| {
-            now < (self.last_change + AT_REST + self.last_call).max(self.leader.last_recall() + LAG)
+        let may_reserve = gangs.any(|&gang| {
+            now < (self.last_change + AT_REST + self.max_recheck_delay).max(self.leader.last_recheck() + LAG)
                 || fit::could_ever_start(gang, &self.bound, objects)
         });
         let (counted_since, count) = self.work_at_rest;
         self.work_at_rest = if now < counted_since + AT_REST { (counted_since, count + 1) } else { (now, 1) };
-        if !has_turns || self.work_at_rest.1 > WORK_FOR_TURNS * self.waiting.values().sum::<usize>() {
+        if !may_reserve || self.work_at_rest.1 > WORK_PER_WAITING_POD * self.waiting.values().sum::<usize>() {
             let since = self.last_change.as_secs();
             self.violated(Rule::Rest, format!("{what}, although nothing has changed since {since} s"), now);
         }
     }
 
     /// One change to what the leader publishes.
-    pub(crate) fn see(&mut self, seen: Seen, objects: &Objects, now: Duration) {
+    pub(crate) fn see(&mut self, seen: Published, objects: &Objects, now: Duration) {
         if let Some(commit) = self.leader.take_commit_before(&seen, objects) {
             self.check_commit(&commit, objects, now);
         }
@@ -264,10 +264,10 @@ impl Checker {
     }
 
     pub(crate) fn check_progress(&mut self, objects: &Objects, now: Duration) {
-        let calm_since = |since: Duration| since.max(self.last_fault.unwrap_or_default());
-        for (gang, _) in
-            Vec::from_iter(self.part_bound.extract_if(.., |_, since| now > calm_since(*since) + TO_REPAIR))
-        {
+        let after_faults = |since: Duration| since.max(self.last_fault.unwrap_or_default());
+        for (gang, _) in Vec::from_iter(
+            self.partial_gangs.extract_if(.., |_, since| now > after_faults(*since) + PARTIAL_GANG_DEADLINE),
+        ) {
             self.violated(Rule::Gang, format!("{} is left below its minimum", objects.spec(gang).name), now);
         }
         let is_at_rest = now > self.last_change + AT_REST && now > self.last_work + LAG;
@@ -278,7 +278,9 @@ impl Checker {
         let (mut found, reserved) = (Vec::new(), self.leader.reserved());
         let (units, mut seen) =
             (self.waiting.keys().flat_map(|&it| Waiting::of(it, &self.bound, objects)), HashSet::new());
-        for unit in units.filter(|unit| unit.likeness(objects).is_none_or(|likeness| seen.insert(likeness))) {
+        for unit in units.filter(|unit| {
+            unit.equivalence_key(objects).is_none_or(|equivalence_key| seen.insert(equivalence_key))
+        }) {
             for (victims, how) in [(Victims::None, "fits"), (Victims::Lower, "could preempt")] {
                 if unit.fits(&self.bound, &reserved, victims, objects) {
                     found.push((Rule::Progress, format!("{} {how}, and waits", unit.describe(objects))));
@@ -286,10 +288,10 @@ impl Checker {
                 }
             }
         }
-        for kept in reserved {
-            let is_for = |&workload: &usize| kept.gang.as_ref() == Some(&objects.spec(workload).name);
-            if !kept.is_for_starving || !self.waiting.keys().any(is_for) {
-                found.push((Rule::Rest, format!("capacity is still reserved on node {}", kept.node)));
+        for reservation in reserved {
+            let is_for = |&workload: &usize| reservation.gang.as_ref() == Some(&objects.spec(workload).name);
+            if !reservation.is_for_starving || !self.waiting.keys().any(is_for) {
+                found.push((Rule::Rest, format!("capacity is still reserved on node {}", reservation.node)));
             }
         }
         for (rule, message) in found {

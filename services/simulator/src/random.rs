@@ -10,12 +10,12 @@ use crate::{
 };
 
 /// How long a run goes on after its last step, so that evictions which never stop and work at rest show.
-const AFTERMATH: Duration = Duration::from_secs(1500);
+const RUN_AFTER_LAST_STEP: Duration = Duration::from_secs(1500);
 
 /// The seed's simulation, and the time at which it ends.
 pub fn simulation(seed: u64) -> (Simulation, Duration) {
     let (scenario, options) = generate(seed);
-    let end = scenario.steps.last().map_or(Duration::ZERO, |(at, _)| *at) + AFTERMATH;
+    let end = scenario.steps.last().map_or(Duration::ZERO, |(at, _)| *at) + RUN_AFTER_LAST_STEP;
     (Simulation::new(scenario, options), end)
 }
 

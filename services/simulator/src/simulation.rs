@@ -109,9 +109,9 @@ impl Simulation {
                 world.kubernetes.act(*action, &mut world.clock);
             }
             Event::Kubernetes(task) => world.kubernetes.run(task, &mut world.clock),
-            Event::Cache(index, life, event) => self.caches[index].handle(life, event, world),
-            Event::Scheduler(index, life, event) => {
-                self.schedulers[index].handle(life, event, &mut self.caches, world)
+            Event::Cache(index, incarnation, event) => self.caches[index].handle(incarnation, event, world),
+            Event::Scheduler(index, incarnation, event) => {
+                self.schedulers[index].handle(incarnation, event, &mut self.caches, world)
             }
             Event::Fault(fault) => self.inject(fault),
             Event::Election => {
@@ -143,7 +143,7 @@ impl Simulation {
             world.report.started.push(Started { workload, node, created: pod.created, bound: now });
         }
         for cache in &mut self.caches {
-            cache.tell(change, world);
+            cache.send_watch_event(change, world);
         }
     }
 

@@ -95,7 +95,7 @@ fn nothing_is_decided_or_written_while_nothing_changes() {
 }
 
 #[test]
-fn freed_capacity_wakes_only_as_many_units_as_it_holds() {
+fn freed_capacity_wakes_only_as_many_units_as_fit() {
     let like = vec![job("like", 600, gpus(4), 0)];
     let unlike =
         (0..600).map(|n| job(&format!("unlike-{n}"), 1, Amounts { millicpu: 1000 + n, ..gpus(4) }, 0));

@@ -11,32 +11,32 @@ use ullage_k8s::{annotations, cnr::CustomNodeResource};
 use ullage_model::resources::{RECLAIMED_MEMORY, RECLAIMED_MILLICPU};
 use ullage_sandbox::Collector;
 
-use super::{stage::*, tree};
+use super::{cluster::*, tree};
 
 const STEP_DEADLINE: Duration = Duration::from_secs(30);
 /// Starting up keeps a small machine busy, and an offer takes 10 s to grow.
-const IDLE_PATIENCE: Duration = Duration::from_secs(14);
-const BATCH_POD: Offer = Offer { millicpu: 50, memory_bytes: 16 << 20 };
+const IDLE_TIMEOUT: Duration = Duration::from_secs(14);
+const BATCH_POD: Reclaimed = Reclaimed { millicpu: 50, memory_bytes: 16 << 20 };
 
 #[derive(Clone, Copy)]
-struct Offer {
+struct Reclaimed {
     millicpu: i64,
     memory_bytes: i64,
 }
 
-impl Offer {
+impl Reclaimed {
     fn of(cnr: &CustomNodeResource) -> Option<Self> {
         let allocatable = cnr.status.as_ref()?.resources.as_ref()?.allocatable.as_ref()?;
         let amount = |resource| allocatable.get(resource)?.amount_of(resource).ok();
         Some(Self { millicpu: amount(RECLAIMED_MILLICPU)?, memory_bytes: amount(RECLAIMED_MEMORY)? })
     }
 
-    fn holds(self, pod: Self) -> bool {
+    fn fits(self, pod: Self) -> bool {
         self.millicpu >= pod.millicpu && self.memory_bytes >= pod.memory_bytes
     }
 }
 
-impl std::fmt::Display for Offer {
+impl std::fmt::Display for Reclaimed {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{}m of CPU and {} MiB of memory", self.millicpu, self.memory_bytes >> 20)
     }
@@ -50,27 +50,27 @@ pub(super) struct Steps {
 }
 
 impl Steps {
-    pub(super) fn new(stage: &Stage) -> Self {
-        let client = stage.sandbox.client();
+    pub(super) fn new(cluster: &DemoCluster) -> Self {
+        let client = cluster.sandbox.client();
         let (nodes, cnrs) = (Api::all(client.clone()), Api::all(client.clone()));
-        Self { pods: Api::default_namespaced(client), nodes, cnrs, collector: stage.collector.clone() }
+        Self { pods: Api::default_namespaced(client), nodes, cnrs, collector: cluster.collector.clone() }
     }
 
     pub(super) async fn run(&self) -> Result<()> {
         self.show_capacity().await?;
         self.place_reclaimed_pod().await?;
         let member = self.place_gang().await?;
-        self.refuse_gang().await?;
+        self.show_unschedulable_gang().await?;
         self.show_trace(&member).await
     }
 
     async fn show_capacity(&self) -> Result<()> {
-        say!("\n1. What this machine reports, in its CustomNodeResource");
+        try_println!("\n1. What this machine reports, in its CustomNodeResource");
         let start = Instant::now();
-        let (cnr, offer) = eventually("this machine's report", async || {
+        let (cnr, reclaimed) = eventually("this machine's report", async || {
             let report =
                 self.report().await?.filter(|(cnr, _)| !cnr.spec.node_resource_properties.is_empty());
-            Ok(report.filter(|(_, offer)| offer.holds(BATCH_POD) || start.elapsed() > IDLE_PATIENCE))
+            Ok(report.filter(|(_, reclaimed)| reclaimed.fits(BATCH_POD) || start.elapsed() > IDLE_TIMEOUT))
         })
         .await?;
         let property = |name: &str| {
@@ -80,18 +80,18 @@ impl Steps {
                 property.and_then(|property| property.property_quantity.as_ref()?.amount_of("").ok());
             amount.with_context(|| format!("the report has no property {name}"))
         };
-        say!("   size: {} CPUs and {} MiB of memory", property("cpu")?, property("memory")? >> 20);
-        say!("   idle and on offer, up to 60% of the CPU and 90% of the memory: {offer}");
+        try_println!("   size: {} CPUs and {} MiB of memory", property("cpu")?, property("memory")? >> 20);
+        try_println!("   idle and on offer, up to 60% of the CPU and 90% of the memory: {reclaimed}");
         Ok(())
     }
 
     async fn place_reclaimed_pod(&self) -> Result<()> {
-        say!("\n2. A pod that asks only for reclaimed capacity: {BATCH_POD}");
+        try_println!("\n2. A pod that asks only for reclaimed capacity: {BATCH_POD}");
         let request = json!({RECLAIMED_MILLICPU: BATCH_POD.millicpu.to_string(), RECLAIMED_MEMORY: BATCH_POD.memory_bytes.to_string()});
         self.create_pod("batch", "batch", json!({}), request).await?;
         let outcome = eventually("the reclaimed pod to be bound", async || {
             let pod = self.pods.get("batch").await?;
-            let is_busy = self.report().await?.is_some_and(|(_, offer)| !offer.holds(BATCH_POD));
+            let is_busy = self.report().await?.is_some_and(|(_, reclaimed)| !reclaimed.fits(BATCH_POD));
             Ok(match (node_of(&pod), waiting_reason(&pod)) {
                 (Some(THIS_MACHINE), _) => Some(format!("batch is bound to {THIS_MACHINE}")),
                 (Some(other), _) => bail!("the reclaimed pod went to {other}, which offers nothing"),
@@ -101,14 +101,14 @@ impl Steps {
                 (None, _) => None,
             })
         });
-        say!("   {}", outcome.await?);
+        try_println!("   {}", outcome.await?);
         Ok(())
     }
 
     /// Returns one of its members.
     async fn place_gang(&self) -> Result<Pod> {
         let size = NODES_PER_RACK - 1;
-        say!("\n3. A gang of {size} pods with {GPUS_PER_NODE} GPUs each, which must share a rack");
+        try_println!("\n3. A gang of {size} pods with {GPUS_PER_NODE} GPUs each, which must share a rack");
         self.create_gang("train", size).await?;
         let is_bound = |pods: &Vec<Pod>| pods.iter().all(|pod| node_of(pod).is_some());
         let mut members = eventually("the gang to be bound", async || {
@@ -119,16 +119,16 @@ impl Steps {
         for member in &members {
             let node = self.nodes.get(node_of(member).unwrap_or_default()).await?;
             let rack = node.labels().get(RACK_LABEL).context("a member is on a node with no rack")?;
-            say!("   {} is bound to {}, in rack {rack}", member.name_any(), node.name_any());
+            try_println!("   {} is bound to {}, in rack {rack}", member.name_any(), node.name_any());
             racks.insert(rack.clone());
         }
         ensure!(racks.len() == 1 && members.len() == size, "the gang is not whole within one rack");
         members.pop().context("the gang has no members")
     }
 
-    async fn refuse_gang(&self) -> Result<()> {
+    async fn show_unschedulable_gang(&self) -> Result<()> {
         let size = NODES_PER_RACK + 1;
-        say!("\n4. A gang of {size} such pods, which the cluster could hold but no one rack can");
+        try_println!("\n4. A gang of {size} such pods, which the cluster could hold but no one rack can");
         self.create_gang("too-big", size).await?;
         let (reason, message) = eventually("the gang to be told why it waits", async || {
             let members = self.members("too-big").await?;
@@ -136,11 +136,11 @@ impl Steps {
                 members.iter().all(|pod| node_of(pod).is_none()),
                 "part of a gang that cannot fit was bound"
             );
-            let told = |pod| waiting_reason(pod).filter(|(reason, _)| reason == "Unschedulable");
-            Ok(members.iter().map(told).collect::<Option<Vec<_>>>().and_then(|mut all| all.pop()))
+            let unschedulable = |pod| waiting_reason(pod).filter(|(reason, _)| reason == "Unschedulable");
+            Ok(members.iter().map(unschedulable).collect::<Option<Vec<_>>>().and_then(|mut all| all.pop()))
         })
         .await?;
-        say!("   None is bound. Each says {reason}:\n   {message}");
+        try_println!("   None is bound. Each says {reason}:\n   {message}");
         Ok(())
     }
 
@@ -148,7 +148,10 @@ impl Steps {
         let traceparent =
             member.annotations().get(annotations::TRACEPARENT).context("the pod names no trace")?;
         let trace_id = traceparent.split('-').nth(1).context("the pod's trace context is malformed")?;
-        say!("\n5. The trace that {} names, as the services exported it: {trace_id}", member.name_any());
+        try_println!(
+            "\n5. The trace that {} names, as the services exported it: {trace_id}",
+            member.name_any()
+        );
         let tree = eventually("the whole trace", async || {
             let spans: Vec<_> =
                 self.collector.spans().into_iter().filter(|span| span.trace_id == trace_id).collect();
@@ -156,13 +159,17 @@ impl Steps {
             Ok(tree::draw(&spans).filter(|_| binds == NODES_PER_RACK - 1))
         });
         for line in tree.await? {
-            say!("   {line}");
+            try_println!("   {line}");
         }
         Ok(())
     }
 
-    async fn report(&self) -> Result<Option<(CustomNodeResource, Offer)>> {
-        Ok(self.cnrs.get_opt(THIS_MACHINE).await?.and_then(|cnr| Offer::of(&cnr).map(|offer| (cnr, offer))))
+    async fn report(&self) -> Result<Option<(CustomNodeResource, Reclaimed)>> {
+        Ok(self
+            .cnrs
+            .get_opt(THIS_MACHINE)
+            .await?
+            .and_then(|cnr| Reclaimed::of(&cnr).map(|reclaimed| (cnr, reclaimed))))
     }
 
     async fn members(&self, job: &str) -> Result<Vec<Pod>> {
@@ -170,21 +177,21 @@ impl Steps {
     }
 
     async fn create_gang(&self, name: &str, size: usize) -> Result<()> {
-        let notes = json!({
+        let annotations = json!({
             annotations::GROUP: name,
             annotations::MIN_MEMBER: size.to_string(),
             annotations::REQUIRED_TOPOLOGY: RACK_LABEL,
         });
         for index in 0..size {
             let request = json!({"cpu": "8", GPU: GPUS_PER_NODE.to_string()});
-            self.create_pod(&format!("{name}-{index}"), name, notes.clone(), request).await?;
+            self.create_pod(&format!("{name}-{index}"), name, annotations.clone(), request).await?;
         }
         Ok(())
     }
 
-    async fn create_pod(&self, name: &str, job: &str, notes: Value, request: Value) -> Result<()> {
+    async fn create_pod(&self, name: &str, job: &str, annotations: Value, request: Value) -> Result<()> {
         let pod = serde_json::from_value(json!({
-            "metadata": {"name": name, "labels": {"job": job}, "annotations": notes},
+            "metadata": {"name": name, "labels": {"job": job}, "annotations": annotations},
             "spec": {
                 "schedulerName": "ullage",
                 "containers": [{"name": "main", "image": "busybox", "resources": {"limits": request}}],

@@ -33,7 +33,7 @@ struct Rights {
 
 /// A service in one of the chart's pods.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Runner {
+struct ServiceIdentity {
     service: String,
     namespace: String,
     account: String,
@@ -51,7 +51,7 @@ pub(super) async fn check(
         for watch in &failing {
             let remedy =
                 "If it is forbidden, grant the cache list and watch on it. Otherwise look to the API server.";
-            findings.fault(
+            findings.error(
                 "watches",
                 format!("the cache cannot follow {}: {}", watch.kind, watch.error),
                 remedy,
@@ -68,47 +68,48 @@ pub(super) async fn check(
 
 async fn check_accounts(findings: &mut Findings, client: &Client, namespace: Option<&str>) -> Result<()> {
     let needed: BTreeMap<String, Rights> = serde_saphyr::from_str(NEEDED)?;
-    let mut whole = Vec::new();
-    let runners = runners(client, namespace).await?;
-    for (runner, rights) in runners.iter().filter_map(|it| Some((it, needed.get(&it.service)?))) {
-        let (Runner { service, namespace, account }, lacking) =
-            (runner, runner.lacking(rights, client).await?);
+    let mut healthy = Vec::new();
+    let identities = identities(client, namespace).await?;
+    for (identity, rights) in identities.iter().filter_map(|it| Some((it, needed.get(&it.service)?))) {
+        let (ServiceIdentity { service, namespace, account }, lacking) =
+            (identity, identity.lacking(rights, client).await?);
         match lacking.is_empty() {
-            true => whole.push(service),
-            false => findings.fault(
+            true => healthy.push(service),
+            false => findings.error(
                 "rights",
                 format!("the {service}, as {namespace}/{account}, may not {}", some_of(&lacking)),
                 REMEDY,
             ),
         }
     }
-    if runners.is_empty() {
+    if identities.is_empty() {
         let remedy = "If you start the services yourself, their logs name any right that they lack.";
         findings.warn("rights", "not checked: no pod of the chart was found".into(), remedy);
-    } else if !whole.is_empty() {
-        findings.ok("rights", format!("these have all that they need: {}", some_of(&whole)));
+    } else if !healthy.is_empty() {
+        findings.ok("rights", format!("these have all that they need: {}", some_of(&healthy)));
     }
     Ok(())
 }
 
-async fn runners(client: &Client, namespace: Option<&str>) -> Result<BTreeSet<Runner>> {
+async fn identities(client: &Client, namespace: Option<&str>) -> Result<BTreeSet<ServiceIdentity>> {
     let pods: Api<Pod> =
         namespace.map_or_else(|| Api::all(client.clone()), |it| Api::namespaced(client.clone(), it));
-    let mut runners = BTreeSet::new();
+    let mut identities = BTreeSet::new();
     for component in ["cache", "node"] {
         let labels = format!("app.kubernetes.io/name=ullage,app.kubernetes.io/component={component}");
         for pod in within_deadline(pods.list(&ListParams::default().labels(&labels).limit(PODS_EACH))).await?
         {
             let (namespace, spec) = (pod.namespace().unwrap_or_default(), pod.spec.unwrap_or_default());
             let account = spec.service_account_name.unwrap_or("default".into());
-            let runner = |service| Runner { service, namespace: namespace.clone(), account: account.clone() };
-            runners.extend(spec.containers.into_iter().map(|container| runner(container.name)));
+            let identity =
+                |service| ServiceIdentity { service, namespace: namespace.clone(), account: account.clone() };
+            identities.extend(spec.containers.into_iter().map(|container| identity(container.name)));
         }
     }
-    Ok(runners)
+    Ok(identities)
 }
 
-impl Runner {
+impl ServiceIdentity {
     /// Each as `VERB RESOURCE`.
     async fn lacking(&self, rights: &Rights, client: &Client) -> Result<Vec<String>> {
         let Self { namespace, account, .. } = self;

@@ -12,7 +12,7 @@ use crate::output::some_of;
 
 pub(super) async fn check(findings: &mut Findings, client: &Client, namespace: Option<&str>) {
     let ours = ListParams::default().labels("app.kubernetes.io/name=ullage");
-    let mut whole = Vec::new();
+    let mut healthy = Vec::new();
     for (resource, counts) in [
         (ApiResource::erase::<Deployment>(&()), ["/status/readyReplicas", "/spec/replicas"]),
         (ApiResource::erase::<DaemonSet>(&()), ["/status/numberReady", "/status/desiredNumberScheduled"]),
@@ -35,14 +35,14 @@ pub(super) async fn check(findings: &mut Findings, client: &Client, namespace: O
                 "`kubectl -n {namespace} get events` says why, as when Pod Security or a quota refuses them."
             );
             match ready {
-                _ if ready >= wanted => whole.push(name),
-                0 => findings.fault("workloads", detail, &remedy),
+                _ if ready >= wanted => healthy.push(name),
+                0 => findings.error("workloads", detail, &remedy),
                 // A rollout, or a node that is down.
                 _ => findings.warn("workloads", detail, &remedy),
             }
         }
     }
-    if !whole.is_empty() {
-        findings.ok("workloads", format!("all pods of these are ready: {}", some_of(&whole)));
+    if !healthy.is_empty() {
+        findings.ok("workloads", format!("all pods of these are ready: {}", some_of(&healthy)));
     }
 }

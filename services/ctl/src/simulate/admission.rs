@@ -19,7 +19,7 @@ const SYSTEM_PRIORITIES: [(&str, i64); 2] =
     [("system-cluster-critical", 2_000_000_000), ("system-node-critical", 2_000_001_000)];
 
 /// A JSON pointer into the object, and what is wrong there.
-type Fault = (&'static str, String);
+type FieldError = (&'static str, String);
 
 #[derive(Default)]
 pub(super) struct Admission {
@@ -77,7 +77,7 @@ impl Admission {
     }
 
     /// A pod's fields must have been checked for their types.
-    pub(super) fn admit(&mut self, object: &mut Value, namespace: &str) -> Result<(), Fault> {
+    pub(super) fn admit(&mut self, object: &mut Value, namespace: &str) -> Result<(), FieldError> {
         without_nulls(object);
         if let Some(part) =
             ["/spec", "/status"].into_iter().find(|it| object.pointer(it).is_some_and(|it| !it.is_object()))
@@ -106,7 +106,7 @@ impl Admission {
         Ok(())
     }
 
-    fn admit_pod(&self, pod: &mut Value) -> Result<(), Fault> {
+    fn admit_pod(&self, pod: &mut Value) -> Result<(), FieldError> {
         let labels = pod["metadata"]["labels"].clone();
         let spec = &mut pod["spec"];
         let name = spec["priorityClassName"].as_str().unwrap_or_default().to_owned();

@@ -10,14 +10,19 @@ use kube::{
 use serde_json::{Value, json};
 use ullage_k8s::{Kind, Pod, RequestError, within_deadline};
 
-use super::{Stage, workload::Workload};
+use super::{SimulatedCluster, workload::Workload};
 
 const PAGE_LEN: u32 = 500;
 const STORAGE: [&str; 5] =
     ["PersistentVolumeClaim", "PersistentVolume", "StorageClass", "CSIDriver", "CSIStorageCapacity"];
 
-pub(super) async fn complete(stage: &mut Stage, workloads: &[Workload], client: &Client) -> Result<()> {
-    let pods = workloads.iter().filter_map(|it| ullage_k8s::decode::<Pod>(&it.pod(0, &stage.namespace)).ok());
+pub(super) async fn complete(
+    simulated: &mut SimulatedCluster,
+    workloads: &[Workload],
+    client: &Client,
+) -> Result<()> {
+    let pods =
+        workloads.iter().filter_map(|it| ullage_k8s::decode::<Pod>(&it.pod(0, &simulated.namespace)).ok());
     let pods = Vec::from_iter(pods);
     let groups =
         BTreeSet::from_iter(pods.iter().filter_map(|pod| Some((&pod.namespace, pod.group.as_ref()?))));
@@ -26,7 +31,7 @@ pub(super) async fn complete(stage: &mut Stage, workloads: &[Workload], client: 
     // Members that exist count towards their group's minimum, and tie it to their domain.
     let is_member = |pod: Pod| pod.group.is_some_and(|group| groups.contains(&(&pod.namespace, &group)));
 
-    for resource in Vec::from_iter(stage.what_if.kinds().cloned()) {
+    for resource in Vec::from_iter(simulated.what_if.kinds().cloned()) {
         let is_pod = resource == Pod::resource();
         let apis = match resource.kind.as_str() {
             "Pod" | "PodGroup" => {
@@ -41,14 +46,14 @@ pub(super) async fn complete(stage: &mut Stage, workloads: &[Workload], client: 
             let listed = each(&api, &resource, |object| {
                 // The cache takes an object that it cannot read as absent, too.
                 if !is_pod || ullage_k8s::decode(&object).is_ok_and(is_member) {
-                    stage.admission.learn(&object);
-                    let _ = stage.what_if.add(&object);
+                    simulated.admission.learn(&object);
+                    let _ = simulated.what_if.add(&object);
                 }
             });
             match listed.await {
                 Err(error) if error.code() == Some(404) => {}
                 Err(error) if error.code() == Some(403) => {
-                    stage.note(format!(
+                    simulated.note(format!(
                         "you may not list {}, so they come only from the files",
                         resource.plural
                     ));

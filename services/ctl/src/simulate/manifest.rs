@@ -141,7 +141,7 @@ impl Object {
     }
 
     /// `at` is a JSON pointer into the object.
-    pub(super) fn fault(&self, at: &str, why: &str) -> Error {
+    pub(super) fn error_at(&self, at: &str, why: &str) -> Error {
         let line = outline::line_of(&self.source.text, &format!("{}{at}", self.at));
         let line = line.map(|line| format!(", line {line}")).unwrap_or_default();
         anyhow!("{}{line}: {}", self.source.name, clip(&format!("{}: {why}", self.place(at))))
@@ -168,7 +168,7 @@ impl Object {
             (list, Some(_)) if list.get("items").is_some() => match list["items"].take() {
                 Value::Array(items) => (items, self.at + "/items"),
                 Value::Null => return Ok(()),
-                _ => return Err(self.fault("/items", "expected a list")),
+                _ => return Err(self.error_at("/items", "expected a list")),
             },
             _ => return self.check().map(|()| objects.push(self)),
         };
@@ -185,10 +185,10 @@ impl Object {
 
     fn check(&self) -> Result<()> {
         if !self.value["apiVersion"].is_string() || !self.value["kind"].is_string() {
-            return Err(self.fault("", "expected a Kubernetes object, with apiVersion and kind"));
+            return Err(self.error_at("", "expected a Kubernetes object, with apiVersion and kind"));
         }
         match self.name() {
-            "" => Err(self.fault("/metadata/name", "expected a name, in quotes if it is a number")),
+            "" => Err(self.error_at("/metadata/name", "expected a name, in quotes if it is a number")),
             _ => Ok(()),
         }
     }
@@ -197,7 +197,7 @@ impl Object {
     pub(super) fn normalize(&mut self) -> Result<()> {
         // Kubernetes checks no custom resource's quantities, and the cache has its own rules for them.
         let is_strict = self.value["kind"] != "CustomNodeResource";
-        normalize(&mut self.value, is_strict).map_err(|(at, why)| self.fault(&at, &why))
+        normalize(&mut self.value, is_strict).map_err(|(at, why)| self.error_at(&at, &why))
     }
 }
 
@@ -207,7 +207,7 @@ fn normalize(value: &mut Value, is_strict: bool) -> Result<(), (String, String)>
     };
     match value {
         Value::Array(items) => items.iter_mut().enumerate().try_for_each(|(index, item)| {
-            normalize(item, is_strict).or_else(|fault| within(&index.to_string(), Err(fault)))
+            normalize(item, is_strict).or_else(|error| within(&index.to_string(), Err(error)))
         }),
         Value::Object(fields) => fields.iter_mut().try_for_each(|(key, field)| {
             let outcome = match (key.as_str(), field) {

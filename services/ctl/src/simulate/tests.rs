@@ -15,22 +15,22 @@ fn racks() -> String {
     ["r1a", "r1b", "r1c", "r2a"].map(node).concat()
 }
 
-fn forecast(cluster: &str, files: &str) -> Result<Forecast> {
-    let mut stage = Stage::new(Cluster::default(), vec!["ullage".into()], "default");
+fn report(cluster: &str, files: &str) -> Result<Report> {
+    let mut simulated = SimulatedCluster::new(Cluster::default(), vec!["ullage".into()], "default");
     manifest::parse("cluster".into(), cluster.into())?
         .into_iter()
-        .try_for_each(|it| stage.add(it).map(drop))?;
-    let plan = Plan::new(manifest::parse("file".into(), files.into())?.into_iter())?;
-    plan.play(&mut stage, &mut Offline::new(Default::default(), None, None).unwrap().engine)
+        .try_for_each(|it| simulated.add(it).map(drop))?;
+    let manifests = Manifests::new(manifest::parse("file".into(), files.into())?.into_iter())?;
+    manifests.simulate(&mut simulated, &mut Offline::new(Default::default(), None, None).unwrap().engine)
 }
 
 fn text(cluster: &str, files: &str) -> String {
-    forecast(cluster, files).map_or_else(|error| format!("{error:#}"), |forecast| forecast.to_string())
+    report(cluster, files).map_or_else(|error| format!("{error:#}"), |report| report.to_string())
 }
 
 fn counts(cluster: &str, files: &str) -> [u64; 3] {
-    let forecast = json!(forecast(cluster, files).unwrap());
-    ["placed", "waiting", "preempted"].map(|key| forecast[key].as_u64().unwrap())
+    let report = json!(report(cluster, files).unwrap());
+    ["placed", "waiting", "preempted"].map(|key| report[key].as_u64().unwrap())
 }
 
 fn pod(name: &str, spec: &str, limits: &str) -> String {
@@ -61,7 +61,7 @@ fn each_kind_makes_as_many_pods_as_its_controller_would() {
 }
 
 #[test]
-fn a_gang_that_does_not_fit_is_told_what_its_nearest_rack_lacks() {
+fn a_gang_that_does_not_fit_shows_what_the_closest_rack_lacks() {
     let gang =
         "annotations: {ullage.dev/group: g, ullage.dev/min-member: '5', ullage.dev/required-topology: rack}";
     let shown = text(&racks(), &workload("Job", "parallelism: 5", gang, "", "cpu: 1, x/gpu: 8"));
@@ -164,7 +164,7 @@ fn scalars_mean_what_they_do_to_kubectl() {
 }
 
 #[test]
-fn files_are_read_as_people_save_them() {
+fn files_are_read_as_users_save_them() {
     let plain = pod("a", "", "cpu: 5") + &pod("b", "", "cpu: 5");
     let objects =
         Vec::from_iter(manifest::parse(String::new(), plain.clone()).unwrap().into_iter().map(|it| it.value));
@@ -221,7 +221,7 @@ fn a_bad_file_is_refused_with_its_line_and_cause() {
         (format!("a0: &a0 x\n{bomb}"), "file: "),
         (wide, "file: "),
     ] {
-        let error = format!("{:#}", forecast(&racks(), &file).map(drop).unwrap_err());
+        let error = format!("{:#}", report(&racks(), &file).map(drop).unwrap_err());
         assert!(error.contains(want), "no {want:?} in {error}");
     }
 }
@@ -270,7 +270,7 @@ fn a_field_of_any_type_anywhere_is_an_error_or_an_answer() {
     {
         let mut file = all.clone();
         *file.pointer_mut(place).unwrap() = odd;
-        refused += usize::from(forecast(&file.to_string(), &file.to_string()).is_err());
+        refused += usize::from(report(&file.to_string(), &file.to_string()).is_err());
     }
     assert!((places.len()..5 * places.len()).contains(&refused), "{refused} of {}", 5 * places.len());
 }

@@ -52,15 +52,15 @@ impl Kind {
 }
 
 impl Workload {
-    pub(super) fn is_one(object: &Object) -> bool {
+    pub(super) fn is_workload(object: &Object) -> bool {
         Kind::of(object).is_some()
     }
 
     pub(super) fn new(mut object: Object, notes: &mut Vec<String>) -> Result<Self> {
-        let kind = Kind::of(&object).ok_or_else(|| object.fault("", &format!("expected a {KINDS}")))?;
+        let kind = Kind::of(&object).ok_or_else(|| object.error_at("", &format!("expected a {KINDS}")))?;
         object.value.as_object_mut().and_then(|fields| fields.remove("status"));
         if object.value.to_string().len() > MAX_BYTES {
-            return Err(object.fault("", "it is larger than 1.5 MiB"));
+            return Err(object.error_at("", "it is larger than 1.5 MiB"));
         }
         object.normalize()?;
         match kind {
@@ -71,7 +71,7 @@ impl Workload {
             Kind::Job => check::<Job>(&object, notes),
         }?;
         let number = |field: &str| match object.value["spec"][field].as_i64() {
-            Some(..0) => Err(object.fault(&format!("/spec/{field}"), "it must not be negative")),
+            Some(..0) => Err(object.error_at(&format!("/spec/{field}"), "it must not be negative")),
             other => Ok(other.map(|number| number as usize)),
         };
         let count = match kind {
@@ -91,7 +91,7 @@ impl Workload {
         let spec = self.object.value.pointer_mut(&at).and_then(Value::as_object_mut);
         let Some(spec) = spec.filter(|spec| spec.get("containers").is_some_and(|all| all.get(0).is_some()))
         else {
-            return Err(self.fault("/spec/containers", "a pod needs a container"));
+            return Err(self.error_at("/spec/containers", "a pod needs a container"));
         };
         let is_set = |value: &Value| !value.is_null() && *value != json!([]) && value != "";
         for field in ["nodeName", "schedulingGates"] {
@@ -110,12 +110,12 @@ impl Workload {
     }
 
     /// `at` is a JSON pointer into one of its pods.
-    pub(super) fn fault(&self, at: &str, why: &str) -> Error {
-        self.object.fault(&format!("{}{at}", self.kind.template()), why)
+    pub(super) fn error_at(&self, at: &str, why: &str) -> Error {
+        self.object.error_at(&format!("{}{at}", self.kind.template()), why)
     }
 
     /// Where Kubernetes would make up a name, the pod has its index.
-    pub(super) fn pod(&self, index: usize, usual_namespace: &str) -> Value {
+    pub(super) fn pod(&self, index: usize, default_namespace: &str) -> Value {
         let (own, owner) = (&self.object.value, self.object.name());
         let template = own.pointer(self.kind.template()).unwrap_or(own);
         let ordinal = index as u64 + own["spec"]["ordinals"]["start"].as_u64().unwrap_or(0);
@@ -125,7 +125,7 @@ impl Workload {
             format!("{}-{ordinal}", owner.trim_end_matches('-'))
         };
         let namespace =
-            own["metadata"]["namespace"].as_str().filter(|it| !it.is_empty()).unwrap_or(usual_namespace);
+            own["metadata"]["namespace"].as_str().filter(|it| !it.is_empty()).unwrap_or(default_namespace);
         let (labels, annotations) = (&template["metadata"]["labels"], &template["metadata"]["annotations"]);
         let metadata =
             json!({"name": name, "namespace": namespace, "labels": labels, "annotations": annotations});
@@ -214,7 +214,7 @@ fn check<T: DeserializeOwned + Serialize>(object: &Object, notes: &mut Vec<Strin
             Segment::Map { key } => Some(step(key)),
             Segment::Enum { .. } | Segment::Unknown => None,
         });
-        object.fault(&String::from_iter(steps), &error.inner().to_string())
+        object.error_at(&String::from_iter(steps), &error.inner().to_string())
     })?;
     unknown_fields(&value, &serde_json::to_value(typed)?, "", &mut |at| {
         let (file, place) = (object.file(), object.place(at));
@@ -223,14 +223,14 @@ fn check<T: DeserializeOwned + Serialize>(object: &Object, notes: &mut Vec<Strin
     Ok(())
 }
 
-fn unknown_fields(given: &Value, kept: &Value, at: &str, found: &mut impl FnMut(&str)) {
+fn unknown_fields(given: &Value, known: &Value, at: &str, found: &mut impl FnMut(&str)) {
     for (key, field) in given.as_object().into_iter().flatten() {
-        match kept.get(key) {
-            Some(kept) => unknown_fields(field, kept, &(at.to_owned() + &step(key)), found),
+        match known.get(key) {
+            Some(known) => unknown_fields(field, known, &(at.to_owned() + &step(key)), found),
             None => found(&(at.to_owned() + &step(key))),
         }
     }
-    for (index, (given, kept)) in list(given).zip(list(kept)).enumerate() {
-        unknown_fields(given, kept, &format!("{at}/{index}"), found);
+    for (index, (given, known)) in list(given).zip(list(known)).enumerate() {
+        unknown_fields(given, known, &format!("{at}/{index}"), found);
     }
 }

@@ -9,7 +9,7 @@ use ullage_proto::cache::{GetStatusRequest, ListUnitsRequest, NodeState, Resourc
 
 use crate::{
     output::noun,
-    target::{Cache, refused},
+    target::{Cache, cache_error},
     units::Unit,
 };
 
@@ -39,9 +39,13 @@ struct Node {
 }
 
 pub(super) async fn read(cache: &mut Cache, rack_label: Option<&str>) -> Result<State> {
-    let status = cache.client.get_status(GetStatusRequest {}).await.map_err(refused)?.into_inner();
-    let queue =
-        cache.client.list_units(ListUnitsRequest { limit: MAX_UNITS }).await.map_err(refused)?.into_inner();
+    let status = cache.client.get_status(GetStatusRequest {}).await.map_err(cache_error)?.into_inner();
+    let queue = cache
+        .client
+        .list_units(ListUnitsRequest { limit: MAX_UNITS })
+        .await
+        .map_err(cache_error)?
+        .into_inner();
     let nodes = cache.nodes().await?;
     let labels = nodes.iter().flat_map(|it| &it.node).flat_map(|node| node.labels.keys());
     let racks = commonest(labels.filter(|key| key.to_ascii_lowercase().ends_with("rack")));
@@ -58,7 +62,7 @@ pub(super) async fn read(cache: &mut Cache, rack_label: Option<&str>) -> Result<
         racks.entry(rack.cloned().unwrap_or_default()).or_default().push(Node::new(node, &resources));
     }
     Ok(State {
-        cache: cache.place.clone(),
+        cache: cache.location.clone(),
         schedulers: status.schedulers.len(),
         rack_label: rack_label.into(),
         resources: resources.into_iter().map(|name| noun(name).into()).collect(),

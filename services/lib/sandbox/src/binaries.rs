@@ -23,9 +23,9 @@ use tokio::sync::oneshot;
 pub(crate) use self::program::Program;
 use self::{program::Version, release::Mirrors};
 use crate::{
-    enclosure,
     error::{During, Error},
     process::{POLL_INTERVAL, tail},
+    process_scope,
 };
 
 const PROBE_TIME: Duration = Duration::from_secs(60);
@@ -106,7 +106,7 @@ impl Locator {
         let mut command = program.command(path);
         command.args(program.version_args()).stdin(Stdio::null());
         command.env("HOME", &self.home).env("KUBECONFIG", &self.kubeconfig);
-        enclosure::isolate(&mut command);
+        process_scope::isolate(&mut command);
         let output = run(command, PROBE_TIME)?;
         match Version::reported_in(&output) {
             Some(version) if version >= program.oldest() => Ok(()),

@@ -14,10 +14,10 @@ use tokio::time::{sleep, timeout};
 use crate::{
     binaries::{self, Program},
     credentials::{Credentials, NODE_ADDRESS},
-    enclosure::Enclosure,
     error::Error,
     port::free_port,
     process::{POLL_INTERVAL, Process},
+    process_scope::ProcessScope,
 };
 
 /// Generous, since many sandboxes may be starting on few cores.
@@ -32,7 +32,7 @@ const ETCD_PEER_SOCKET: &str = "etcd-peer:0";
 
 pub(crate) struct ControlPlane {
     pub(crate) credentials: Credentials,
-    pub(crate) enclosure: Enclosure,
+    pub(crate) process_scope: ProcessScope,
     pub(crate) kubeconfig: PathBuf,
     /// Real pods call the API server, which is safe only in a real node's private network.
     pub(crate) serves_pods: bool,
@@ -47,11 +47,11 @@ impl ControlPlane {
         // This fails only if the application has chosen a provider already.
         #[allow(deprecated, reason = "ring lacks post-quantum algorithms, which loopback can do without")]
         let _ = rustls::crypto::ring::default_provider().install_default();
-        let enclosure = Enclosure::new()?;
+        let process_scope = ProcessScope::new()?;
         Ok(Self {
-            credentials: Credentials::generate(&enclosure)?,
-            kubeconfig: enclosure.dir().join("kubeconfig"),
-            enclosure,
+            credentials: Credentials::generate(&process_scope)?,
+            kubeconfig: process_scope.dir().join("kubeconfig"),
+            process_scope,
             serves_pods: false,
             api_port: None,
             pick_port: Box::new(free_port),
@@ -59,7 +59,7 @@ impl ControlPlane {
     }
 
     pub(crate) async fn locate(&self, program: Program) -> Result<PathBuf, Error> {
-        binaries::locate(program, self.enclosure.dir(), &self.kubeconfig).await
+        binaries::locate(program, self.process_scope.dir(), &self.kubeconfig).await
     }
 
     pub(crate) async fn start_etcd(&self) -> Result<Process, Error> {
@@ -74,8 +74,8 @@ impl ControlPlane {
             .env("ETCD_UNSAFE_NO_FSYNC", "true")
             // Without progress reports, watches of a quiet kind get no bookmarks and may time out.
             .env("ETCD_EXPERIMENTAL_WATCH_PROGRESS_NOTIFY_INTERVAL", "1s");
-        let mut etcd = self.enclosure.spawn("etcd", command)?;
-        let socket = self.enclosure.dir().join(ETCD_SOCKET);
+        let mut etcd = self.process_scope.spawn("etcd", command)?;
+        let socket = self.process_scope.dir().join(ETCD_SOCKET);
         let listening = async {
             while !socket.exists() {
                 sleep(POLL_INTERVAL).await;
@@ -121,7 +121,7 @@ impl ControlPlane {
             }
         };
         if self.api_port.replace(port).is_none() {
-            self.enclosure.write("kubeconfig", keys.kubeconfig(port))?;
+            self.process_scope.write("kubeconfig", keys.kubeconfig(port))?;
         }
         Ok((server, keys.client(port)?))
     }
@@ -158,7 +158,7 @@ impl ControlPlane {
             "leaderElection": { "leaderElect": false },
         });
         more.iter().for_each(|(key, value)| config[key] = value.clone());
-        let config = self.enclosure.write("kube-scheduler.json", config.to_string())?;
+        let config = self.process_scope.write("kube-scheduler.json", config.to_string())?;
         let configure = |command: &mut Command| {
             command.arg("--config").arg(&config);
         };
@@ -167,7 +167,7 @@ impl ControlPlane {
 
     fn command(&self, program: Program, path: &Path) -> Command {
         let mut command = program.command(path);
-        command.current_dir(self.enclosure.dir());
+        command.current_dir(self.process_scope.dir());
         command
     }
 
@@ -193,7 +193,7 @@ impl ControlPlane {
                 .arg("--tls-private-key-file")
                 .arg(&self.credentials.serving_key);
             configure(&mut command);
-            let mut process = self.enclosure.spawn(program.name(), command)?;
+            let mut process = self.process_scope.spawn(program.name(), command)?;
             match process.until(STARTUP_TIME, answers(&client, ready)).await {
                 Err(Error::Exited { log, .. })
                     if attempt < PORT_ATTEMPTS && log.contains("address already in use") =>

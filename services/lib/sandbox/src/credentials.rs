@@ -8,9 +8,9 @@ use ring::rand::{self, SystemRandom};
 use serde_json::json;
 
 use crate::{
-    enclosure::Enclosure,
     error::{During, Error},
     hex,
+    process_scope::ProcessScope,
 };
 
 /// A real node's, in its private network. The kubelet refuses loopback, and this is reserved for documentation.
@@ -30,7 +30,7 @@ pub(crate) struct Credentials {
 }
 
 impl Credentials {
-    pub(crate) fn generate(enclosure: &Enclosure) -> Result<Self, Error> {
+    pub(crate) fn generate(process_scope: &ProcessScope) -> Result<Self, Error> {
         let serving = rcgen::generate_simple_self_signed(
             ["127.0.0.1", "localhost", NODE_ADDRESS, API_SERVICE_ADDRESS].map(String::from),
         )
@@ -38,11 +38,11 @@ impl Credentials {
         let account = KeyPair::generate().map_err(failed)?;
         let token = hex(&rand::generate::<[u8; 16]>(&SystemRandom::new()).map_err(failed)?.expose());
         Ok(Self {
-            serving_cert: enclosure.write("serving.crt", serving.cert.pem())?,
-            serving_key: enclosure.write("serving.key", serving.signing_key.serialize_pem())?,
-            account_private_key: enclosure.write("service-account.key", account.serialize_pem())?,
-            account_public_key: enclosure.write("service-account.pub", account.public_key_pem())?,
-            token_file: enclosure.write("tokens.csv", format!("{token},admin,admin,system:masters\n"))?,
+            serving_cert: process_scope.write("serving.crt", serving.cert.pem())?,
+            serving_key: process_scope.write("serving.key", serving.signing_key.serialize_pem())?,
+            account_private_key: process_scope.write("service-account.key", account.serialize_pem())?,
+            account_public_key: process_scope.write("service-account.pub", account.public_key_pem())?,
+            token_file: process_scope.write("tokens.csv", format!("{token},admin,admin,system:masters\n"))?,
             serving_cert_der: serving.cert.der().to_vec(),
             token,
         })

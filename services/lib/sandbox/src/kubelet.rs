@@ -48,8 +48,9 @@ pub struct Kubelets {
 
 impl Kubelets {
     pub(crate) fn start(client: Client, nodes: Vec<SimulatedNode>) -> Self {
-        let fleet = Arc::new(Fleet { client, nodes: nodes.into_iter().map(|node| node.name).collect() });
-        let task = tokio::spawn(future::join(fleet.clone().renew_leases(), fleet.run_pods()));
+        let simulator =
+            Arc::new(KubeletSimulator { client, nodes: nodes.into_iter().map(|node| node.name).collect() });
+        let task = tokio::spawn(future::join(simulator.clone().renew_leases(), simulator.run_pods()));
         Self { _task: AbortOnDropHandle::new(task) }
     }
 }
@@ -64,12 +65,12 @@ pub(crate) async fn register(client: &Client, nodes: &[SimulatedNode]) -> Result
         .await
 }
 
-struct Fleet {
+struct KubeletSimulator {
     client: Client,
     nodes: HashSet<String>,
 }
 
-impl Fleet {
+impl KubeletSimulator {
     async fn renew_leases(self: Arc<Self>) {
         let mut rounds = interval(RENEW_INTERVAL);
         rounds.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -103,14 +104,14 @@ impl Fleet {
             .await;
     }
 
-    async fn sync_pod(pod: Arc<Pod>, fleet: Arc<Self>) -> kube::Result<Action> {
+    async fn sync_pod(pod: Arc<Pod>, simulator: Arc<Self>) -> kube::Result<Action> {
         let node = pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref());
-        if !node.is_some_and(|node| fleet.nodes.contains(node)) {
+        if !node.is_some_and(|node| simulator.nodes.contains(node)) {
             return Ok(Action::await_change());
         }
-        let pods = Api::<Pod>::namespaced(fleet.client.clone(), &pod.namespace().unwrap_or_default());
+        let pods = Api::<Pod>::namespaced(simulator.client.clone(), &pod.namespace().unwrap_or_default());
         match pod::next_step(&pod, Timestamp::now()) {
-            Step::Rest => {}
+            Step::Idle => {}
             Step::Wait(time) => return Ok(Action::requeue(time)),
             Step::Report(status) => {
                 // The version keeps a stale view from moving a pod backwards, or touching a namesake.

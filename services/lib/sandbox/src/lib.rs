@@ -19,12 +19,13 @@ mod collector;
 mod control_plane;
 mod crds;
 mod credentials;
-mod enclosure;
+mod deprecated;
 mod error;
 mod kubelet;
 mod os;
 mod port;
 mod process;
+mod process_scope;
 #[cfg(target_os = "linux")]
 pub mod real_node;
 mod sandbox;
@@ -41,7 +42,7 @@ pub use sandbox::{Options, Sandbox};
 
 /// Prints a line to standard error. Where that is closed `eprintln!` would panic, and skip the cleaning up.
 #[macro_export]
-macro_rules! tell {
+macro_rules! try_eprintln {
     ($($arguments:tt)*) => {{
         use std::io::Write;
         let _ = writeln!(std::io::stderr(), $($arguments)*);

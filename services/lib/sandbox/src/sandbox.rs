@@ -8,10 +8,11 @@ use kube::Client;
 use crate::{
     binaries::Program,
     control_plane::ControlPlane,
-    crds, enclosure,
+    crds,
     error::Error,
     kubelet::{self, Kubelets, SimulatedNode},
     process::Process,
+    process_scope,
 };
 
 /// What to run beside etcd and kube-apiserver.
@@ -82,7 +83,7 @@ impl Sandbox {
 
     /// A private scratch directory, with a path short enough to hold Unix sockets.
     pub fn dir(&self) -> &Path {
-        self.plane.enclosure.dir()
+        self.plane.process_scope.dir()
     }
 
     /// The path of a recent enough kubectl, which is installed if there is none.
@@ -101,10 +102,10 @@ impl Sandbox {
     /// `KUBECONFIG` is the sandbox's. `ULLAGE_*`, `OTEL_*`, `KUBERNETES_*`, `KUBE_*`, `ETCD_*` and proxy
     /// variables are not inherited. Whatever is set on `command` itself wins.
     pub fn spawn(&self, name: &str, mut command: Command) -> Result<Process, Error> {
-        if !enclosure::is_set(&command, "KUBECONFIG".as_ref()) {
+        if !process_scope::is_set(&command, "KUBECONFIG".as_ref()) {
             command.env("KUBECONFIG", self.kubeconfig());
         }
-        self.plane.enclosure.spawn(name, command)
+        self.plane.process_scope.spawn(name, command)
     }
 
     /// Starts kube-scheduler with no rate limit and no leader election, and waits until it is ready. `more` are

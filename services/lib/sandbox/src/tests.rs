@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use tokio::time::{sleep, timeout};
 
 /// Only a failing test waits this long.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> Result<bool>) -> Result<()> {
     let poll = async {
@@ -18,7 +18,7 @@ async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> Result<bool>) ->
         }
         Ok(())
     };
-    timeout(PATIENCE, poll).await.with_context(|| format!("gave up waiting until {what}"))?
+    timeout(TIMEOUT, poll).await.with_context(|| format!("gave up waiting until {what}"))?
 }
 
 fn shell(script: &str) -> Command {

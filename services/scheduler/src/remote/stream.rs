@@ -23,7 +23,7 @@ use ullage_proto::{
     },
 };
 
-use super::told::Told;
+use super::sent_nodes::SentNodes;
 
 /// A request is closed once it is this large. The largest unit then still fits in a message.
 const BATCH_BYTES: usize = 512 << 10;
@@ -33,17 +33,17 @@ pub(super) struct Stream {
     requests: mpsc::UnboundedSender<AdviseRequest>,
     /// Until the first request has taken them.
     args_json: String,
-    told: Told,
+    sent_nodes: SentNodes,
     last_question: u64,
-    exchange: Exchange,
+    shared_state: SharedState,
     _reader: AbortOnDropHandle<()>,
 }
 
 #[derive(Clone)]
-struct Exchange(Arc<Mutex<Open>>);
+struct SharedState(Arc<Mutex<StreamState>>);
 
 #[derive(Default)]
-struct Open {
+struct StreamState {
     plugin: String,
     /// By id.
     questions: HashMap<u64, oneshot::Sender<AdviseResponse>>,
@@ -52,13 +52,13 @@ struct Open {
     failure: Option<(Instant, String)>,
 }
 
-impl Exchange {
-    fn lock(&self) -> MutexGuard<'_, Open> {
+impl SharedState {
+    fn lock(&self) -> MutexGuard<'_, StreamState> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Open {
+impl StreamState {
     fn fail(&mut self, why: &str) {
         if self.failure.is_none() {
             tracing::warn!(plugin = self.plugin, error = clip(why), "a unit plugin failed");
@@ -71,17 +71,20 @@ impl Open {
 impl Stream {
     pub(super) fn open(plugin: &str, mut client: UnitPluginServiceClient<Channel>, args_json: &str) -> Self {
         let (requests, outgoing) = mpsc::unbounded_channel();
-        let exchange = Exchange(Arc::new(Mutex::new(Open { plugin: plugin.into(), ..Open::default() })));
-        let shared = exchange.clone();
+        let shared_state = SharedState(Arc::new(Mutex::new(StreamState {
+            plugin: plugin.into(),
+            ..StreamState::default()
+        })));
+        let shared = shared_state.clone();
         let reader = tokio::spawn(async move {
             let read = async {
                 let mut answers =
                     client.advise(long_lived(UnboundedReceiverStream::new(outgoing))).await?.into_inner();
                 while let Some(answer) = answers.message().await? {
-                    let mut open = shared.lock();
-                    if let Some(asker) = open.questions.remove(&answer.id) {
-                        open.answered = Some(Instant::now());
-                        let _ = asker.send(answer);
+                    let mut state = shared.lock();
+                    if let Some(sender) = state.questions.remove(&answer.id) {
+                        state.answered = Some(Instant::now());
+                        let _ = sender.send(answer);
                     }
                 }
                 Ok::<_, Fatal>("it ended the stream".to_owned())
@@ -89,12 +92,13 @@ impl Stream {
             let why = read.await.unwrap_or_else(|error| format!("its stream is down: {}", causes(&*error)));
             shared.lock().fail(&why);
         });
-        let (args_json, told, _reader) = (args_json.into(), Told::default(), AbortOnDropHandle::new(reader));
-        Self { requests, args_json, told, last_question: 0, exchange, _reader }
+        let (args_json, sent_nodes, _reader) =
+            (args_json.into(), SentNodes::default(), AbortOnDropHandle::new(reader));
+        Self { requests, args_json, sent_nodes, last_question: 0, shared_state, _reader }
     }
 
     pub(super) fn failed_at(&self) -> Option<Instant> {
-        self.exchange.lock().failure.as_ref().map(|(at, _)| *at)
+        self.shared_state.lock().failure.as_ref().map(|(at, _)| *at)
     }
 
     /// Sends the question now, after whatever has changed in `cluster`.
@@ -106,24 +110,25 @@ impl Stream {
         timeout: Duration,
     ) -> impl Future<Output = Result<AdviseResponse, String>> + use<> {
         self.last_question += 1;
-        let (id, (asker, answer), exchange) = (self.last_question, oneshot::channel(), self.exchange.clone());
+        let (id, (sender, answer), shared_state) =
+            (self.last_question, oneshot::channel(), self.shared_state.clone());
         if self.failed_at().is_none() {
-            exchange.lock().questions.insert(id, asker);
+            shared_state.lock().questions.insert(id, sender);
             self.send(Question { id, unit: Some(unit.clone()), traceparent }, cluster);
         }
         let asked = Instant::now();
         async move {
             let outcome = timeout_at(asked + timeout, answer).await;
-            let mut open = exchange.lock();
+            let mut state = shared_state.lock();
             match outcome {
                 Ok(Ok(answer)) => Ok(answer),
-                Ok(Err(_)) => Err(open.failure.as_ref().map(|(_, why)| why.clone()).unwrap_or_default()),
+                Ok(Err(_)) => Err(state.failure.as_ref().map(|(_, why)| why.clone()).unwrap_or_default()),
                 Err(_) => {
                     let why = format!("it gave no answer within {timeout:?}");
-                    open.questions.remove(&id);
+                    state.questions.remove(&id);
                     // One slow answer is no reason to fail the others, or to send every node again.
-                    if open.answered.is_none_or(|answered| answered < asked) {
-                        open.fail(&why);
+                    if state.answered.is_none_or(|answered| answered < asked) {
+                        state.fail(&why);
                     }
                     Err(why)
                 }
@@ -136,7 +141,7 @@ impl Stream {
         let mut request =
             AdviseRequest { args_json: std::mem::take(&mut self.args_json), ..AdviseRequest::default() };
         let mut bytes = request.args_json.len();
-        for change in self.told.catch_up(cluster).iter().map(Wire::to_wire) {
+        for change in self.sent_nodes.take_changes(cluster).iter().map(Wire::to_wire) {
             bytes += change.encoded_len();
             request.changes.push(change);
             if bytes >= BATCH_BYTES {

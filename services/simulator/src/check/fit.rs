@@ -93,7 +93,7 @@ pub(super) struct Waiting {
     /// Of the oldest.
     pub(super) created: Duration,
     /// All of its pods have been told that they do not fit.
-    pub(super) is_told: bool,
+    pub(super) is_marked_unschedulable: bool,
     pub(super) first: PodId,
     needed: usize,
     zone: Option<u32>,
@@ -130,13 +130,13 @@ impl Waiting {
         let zones =
             BTreeSet::from_iter(claims.iter().filter_map(|claim| claim.zone).chain(controller.spec.zone));
         let is_being_made = claims.iter().any(|claim| claim.selected_node.is_some() && claim.zone.is_none());
-        let is_told =
+        let is_marked_unschedulable =
             pods.iter().all(|pod| pod.unscheduled.as_ref().is_some_and(|it| it.0 == "Unschedulable"));
         let (workload, created, zone) = (first.workload, first.created, zones.first().copied());
         (zones.len() < 2 && !is_being_made).then_some(Self {
             workload,
             created,
-            is_told,
+            is_marked_unschedulable,
             first: first.id,
             needed,
             zone,
@@ -145,7 +145,7 @@ impl Waiting {
     }
 
     /// Equal for units that fit alike, but for a reservation of their own.
-    pub(super) fn likeness(&self, objects: &Objects) -> Option<impl Eq + Hash + use<>> {
+    pub(super) fn equivalence_key(&self, objects: &Objects) -> Option<impl Eq + Hash + use<>> {
         let spec = objects.spec(self.workload);
         let terms =
             (spec.requests, spec.priority, spec.never_preempts, spec.kind, self.needed, self.zone, self.rack);
@@ -173,7 +173,7 @@ impl Waiting {
         objects: &Objects,
     ) -> bool {
         let spec = objects.spec(self.workload);
-        let mut kept = BTreeMap::<usize, Amounts>::new();
+        let mut reserved_by_node = BTreeMap::<usize, Amounts>::new();
         for other in reserved.iter().filter(|it| it.priority >= spec.priority) {
             if other.pod != Some(self.first) && other.gang.as_ref() != Some(&spec.name) {
                 // A nominated sibling counts for anti-affinity, so no node with any reservation is counted on.
@@ -182,7 +182,7 @@ impl Waiting {
                 } else {
                     other.amounts
                 };
-                let sum = kept.entry(other.node).or_default();
+                let sum = reserved_by_node.entry(other.node).or_default();
                 *sum = *sum + amounts;
             }
         }
@@ -200,7 +200,8 @@ impl Waiting {
             {
                 continue;
             }
-            let mut free = node.allocatable - load.used - kept.get(&index).copied().unwrap_or_default();
+            let mut free =
+                node.allocatable - load.used - reserved_by_node.get(&index).copied().unwrap_or_default();
             let lower = || load.used_by_priority.range(..spec.priority).map(|(_, &part)| part).sum();
             if victims == Victims::Lower && !spec.never_preempts && spec.requests.fits_in(free + lower()) {
                 free = free + self.evictable(load, occupancy, objects);

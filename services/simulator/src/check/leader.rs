@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// One change to what the leader publishes.
-pub(crate) enum Seen {
+pub(crate) enum Published {
     /// A snapshot follows.
     NewLeader,
     Node {
@@ -19,7 +19,7 @@ pub(crate) enum Seen {
     Pod {
         pod: PodId,
         node: usize,
-        is_held: bool,
+        is_assumed: bool,
     },
     Gone(PodId),
     /// A scheduler is given this lone pod.
@@ -59,7 +59,7 @@ pub(super) struct LeaderView {
     preempted_until: BTreeMap<i32, Duration>,
     /// By gang: when it first had capacity reserved for starving.
     starving_since: BTreeMap<Option<String>, Duration>,
-    last_recall: Duration,
+    last_recheck: Duration,
     /// By pod: its workload. A pod may be gone from the API server before the leader has seen it come.
     workloads: Vec<usize>,
     /// It may have more pods to come.
@@ -75,7 +75,7 @@ impl LeaderView {
             assigned: BTreeMap::new(),
             preempted_until: BTreeMap::new(),
             starving_since: BTreeMap::new(),
-            last_recall: Duration::ZERO,
+            last_recheck: Duration::ZERO,
             workloads: Vec::new(),
             commit: None,
         }
@@ -101,8 +101,8 @@ impl LeaderView {
     }
 
     /// A gang whose turn has ended is asked about again, as long afterwards as the turn lasted. None is after this.
-    pub(super) fn last_recall(&self) -> Duration {
-        self.last_recall
+    pub(super) fn last_recheck(&self) -> Duration {
+        self.last_recheck
     }
 
     /// With what the commit's own unit had.
@@ -120,9 +120,9 @@ impl LeaderView {
     }
 
     /// The commit that is complete unless `next` is part of it. It must be [held](Self::hold).
-    pub(super) fn take_commit_before(&mut self, next: &Seen, objects: &Objects) -> Option<Commit> {
+    pub(super) fn take_commit_before(&mut self, next: &Published, objects: &Objects) -> Option<Commit> {
         let gang = match *next {
-            Seen::Pod { pod, is_held: true, .. } if !self.occupancy.has(pod) => {
+            Published::Pod { pod, is_assumed: true, .. } if !self.occupancy.has(pod) => {
                 Some(self.workloads[pod as usize])
             }
             _ => None,
@@ -131,42 +131,42 @@ impl LeaderView {
         self.commit.take_if(|commit| Some(commit.workload) != gang)
     }
 
-    pub(super) fn hold(&mut self, commit: &Commit, objects: &Objects) {
+    pub(super) fn assume(&mut self, commit: &Commit, objects: &Objects) {
         for &(pod, node) in &commit.pods {
             self.occupancy.add(pod, commit.workload, node, objects);
             self.assigned.remove(&pod);
         }
     }
 
-    pub(super) fn apply(&mut self, seen: Seen, objects: &Objects, now: Duration) {
+    pub(super) fn apply(&mut self, seen: Published, objects: &Objects, now: Duration) {
         match seen {
-            Seen::NewLeader => {
+            Published::NewLeader => {
                 (self.occupancy, self.assigned) = (Occupancy::new(objects), BTreeMap::new());
                 std::mem::take(&mut self.reserved).values().for_each(|it| self.note_end(it, now));
             }
-            Seen::Node { node, is_cordoned } => self.occupancy.set_cordoned(node, is_cordoned),
-            Seen::Pod { pod, node, is_held } => {
+            Published::Node { node, is_cordoned } => self.occupancy.set_cordoned(node, is_cordoned),
+            Published::Pod { pod, node, is_assumed } => {
                 let workload = self.workloads[pod as usize];
-                if is_held && !self.occupancy.has(pod) {
+                if is_assumed && !self.occupancy.has(pod) {
                     self.commit.get_or_insert(Commit { workload, pods: Vec::new() }).pods.push((pod, node));
                 } else {
                     self.occupancy.remove(pod, objects);
                     self.occupancy.add(pod, workload, node, objects);
                 }
             }
-            Seen::Gone(pod) => self.occupancy.remove(pod, objects),
-            Seen::Assigned(pod) => _ = self.assigned.entry(pod).or_insert(now),
-            Seen::Reserved(name, reserved) => {
+            Published::Gone(pod) => self.occupancy.remove(pod, objects),
+            Published::Assigned(pod) => _ = self.assigned.entry(pod).or_insert(now),
+            Published::Reserved(name, reserved) => {
                 if reserved.is_for_starving {
                     self.starving_since.entry(reserved.gang.clone()).or_insert(now);
                 }
                 self.reserved.insert(name, reserved);
             }
-            Seen::Unreserved(name) => {
+            Published::Unreserved(name) => {
                 let ended = self.reserved.remove(&name).inspect(|it| self.note_end(it, now));
                 self.released.extend(ended);
             }
-            Seen::End => self.released.clear(),
+            Published::End => self.released.clear(),
         }
     }
 
@@ -174,7 +174,7 @@ impl LeaderView {
         if !reserved.is_for_starving {
             self.preempted_until.insert(reserved.priority, now);
         } else if let Some(&since) = self.starving_since.get(&reserved.gang) {
-            self.last_recall = self.last_recall.max(2 * now - since);
+            self.last_recheck = self.last_recheck.max(2 * now - since);
         }
     }
 }

@@ -48,7 +48,7 @@ impl Checker {
         match [before, after].map(|pod| pod.and_then(Pod::occupies)) {
             [None, Some(node)] => {
                 if let Some((rule, why)) =
-                    self.fault_in_bind(pod, node, objects, now).filter(|_| before.is_some())
+                    self.violation_in_bind(pod, node, objects, now).filter(|_| before.is_some())
                 {
                     self.violated(
                         rule,
@@ -76,15 +76,15 @@ impl Checker {
         let is_ours = !history.was_whole || history.evicted == Some(now);
         // A gang that loses a member to anything else waits for its replacement.
         if running == 0 || is_whole || is_within(history.disturbed, 3 * LAG, now) {
-            self.part_bound.remove(&gang);
+            self.partial_gangs.remove(&gang);
         } else if is_ours {
-            self.part_bound.entry(gang).or_insert(now);
+            self.partial_gangs.entry(gang).or_insert(now);
         }
         history.was_whole =
             running > 0 && (is_whole || history.was_whole || is_within(history.disturbed, 3 * LAG, now));
     }
 
-    fn fault_in_bind(
+    fn violation_in_bind(
         &self,
         pod: &Pod,
         node: usize,
@@ -138,20 +138,22 @@ impl Checker {
                 self.violated(Rule::Gang, message, now);
             }
         }
-        let mut rivals = Vec::new();
+        let mut more_urgent_units = Vec::new();
         if !may_go_first && !is_within(self.last_fault, AFTER_FAULT, now) {
-            rivals = self.rivals(commit, objects, now);
+            more_urgent_units = self.more_urgent_units(commit, objects, now);
         }
-        self.leader.hold(commit, objects);
+        self.leader.assume(commit, objects);
         let (view, reserved) = (self.leader.occupancy(), self.leader.reserved());
-        if let Some(rival) = rivals.iter().find(|it| !it.fits(view, &reserved, Victims::None, objects)) {
-            let message = format!("{} takes capacity that {} waited for", spec.name, rival.describe(objects));
+        if let Some(unit) =
+            more_urgent_units.iter().find(|it| !it.fits(view, &reserved, Victims::None, objects))
+        {
+            let message = format!("{} takes capacity that {} waited for", spec.name, unit.describe(objects));
             self.violated(Rule::Order, message, now);
         }
     }
 
     /// The more urgent units that the leader knows of, and that fit as it sees the cluster.
-    fn rivals(&self, commit: &Commit, objects: &Objects, now: Duration) -> Vec<Waiting> {
+    fn more_urgent_units(&self, commit: &Commit, objects: &Objects, now: Duration) -> Vec<Waiting> {
         let (view, reserved) = (self.leader.occupancy(), self.leader.reserved_before(commit, objects));
         let own = objects.spec(commit.workload).priority;
         let created = objects.pods_of(commit.workload).filter(|pod| pod.node.is_none() && !view.has(pod.id));
@@ -159,7 +161,7 @@ impl Checker {
         let is_gang = matches!(objects.spec(commit.workload).kind, Kind::Gang { .. });
         let first = commit.pods.first().and_then(|(id, _)| objects.pods.get(id));
         let created = first.filter(|_| !is_gang).map_or(created, |pod| pod.created.as_secs());
-        let could_contest = |&workload: &usize| {
+        let could_compete = |&workload: &usize| {
             let spec = objects.spec(workload);
             spec.priority >= own
                 && workload != commit.workload
@@ -167,11 +169,11 @@ impl Checker {
         };
         let is_known = |unit: &Waiting| {
             let is_assigned = |&(pod, _): &(_, _)| self.leader.was_assigned_by(unit.first, pod);
-            unit.is_told && !is_within(self.histories[unit.workload].changed, LAG, now)
+            unit.is_marked_unschedulable && !is_within(self.histories[unit.workload].changed, LAG, now)
                 || !objects.spec(unit.workload).has_claims && commit.pods.iter().any(is_assigned)
         };
         let units =
-            self.waiting.keys().copied().filter(could_contest).flat_map(|it| Waiting::of(it, view, objects));
+            self.waiting.keys().copied().filter(could_compete).flat_map(|it| Waiting::of(it, view, objects));
         let fits = |unit: &Waiting| unit.fits(view, &reserved, Victims::None, objects);
         // What a gang needs on other nodes may be due to a unit that is more urgent still.
         let is_next = |gang: &Waiting| {

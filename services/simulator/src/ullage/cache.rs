@@ -8,7 +8,7 @@ use ullage_proto::cache::{Cursor, Decision, Hello, WorkResponse, work_response::
 use super::{SchedulerEvent, Translator, timed};
 use crate::{
     Cost,
-    check::Seen,
+    check::Published,
     clock::{Event, Fifo},
     kubernetes::Change,
     simulation::World,
@@ -34,7 +34,7 @@ pub(crate) enum CacheEvent {
 /// A scheduler's streams.
 struct Connection {
     /// The scheduler's, when it opened them.
-    life: u64,
+    incarnation: u64,
     work: Work,
     watch: Watch,
     fifos: [Fifo; 2],
@@ -45,7 +45,7 @@ struct Connection {
 pub(crate) struct Cache {
     index: usize,
     /// Grows each time that it starts afresh.
-    life: u64,
+    incarnation: u64,
     replica: Replica,
     term: Option<u64>,
     /// One for each kind, as watches are not ordered among themselves.
@@ -53,7 +53,7 @@ pub(crate) struct Cache {
     /// By scheduler.
     connections: BTreeMap<usize, Connection>,
     /// The checker's, while it leads.
-    witness: Option<Watch>,
+    checker_watch: Option<Watch>,
     is_settling: bool,
     /// The real time that it has taken since it last settled, and when it is through with what came before.
     unsettled: Duration,
@@ -62,7 +62,7 @@ pub(crate) struct Cache {
 
 impl Cache {
     /// It lists everything at once.
-    pub(crate) fn start(index: usize, life: u64, world: &mut World) -> Self {
+    pub(crate) fn start(index: usize, incarnation: u64, world: &mut World) -> Self {
         let mut replica = Replica::new(world.options.reserve_after, world.options.reserve_time);
         let (objects, now) = (world.kubernetes.objects(), world.clock.instant());
         replica.observe(Translator::storage_class(), now);
@@ -76,17 +76,17 @@ impl Cache {
             });
         }
         replica.finish_lists(None, now);
-        world.clock.after(world.options.tick, Event::Cache(index, life, CacheEvent::Tick));
+        world.clock.after(world.options.tick, Event::Cache(index, incarnation, CacheEvent::Tick));
         let (watches, connections, unsettled, busy_until) = Default::default();
-        let (term, witness) = (None, None);
+        let (term, checker_watch) = (None, None);
         Self {
             index,
-            life,
+            incarnation,
             replica,
             term,
             watches,
             connections,
-            witness,
+            checker_watch,
             is_settling: false,
             unsettled,
             busy_until,
@@ -95,11 +95,11 @@ impl Cache {
 
     pub(crate) fn restart(&mut self, world: &mut World) {
         self.lose(world);
-        *self = Self::start(self.index, self.life + 1, world);
+        *self = Self::start(self.index, self.incarnation + 1, world);
     }
 
-    pub(super) fn life(&self) -> u64 {
-        self.life
+    pub(super) fn incarnation(&self) -> u64 {
+        self.incarnation
     }
 
     pub(crate) fn leads(&self) -> bool {
@@ -115,7 +115,7 @@ impl Cache {
     }
 
     pub(crate) fn lose(&mut self, world: &mut World) {
-        (self.term, self.witness) = (None, None);
+        (self.term, self.checker_watch) = (None, None);
         self.replica.set_term(None);
         for scheduler in Vec::from_iter(self.connections.keys().copied()) {
             self.disconnect(scheduler, world);
@@ -126,7 +126,7 @@ impl Cache {
     pub(crate) fn connect(
         &mut self,
         scheduler: usize,
-        life: u64,
+        incarnation: u64,
         from: Option<Cursor>,
         world: &mut World,
     ) -> Option<u64> {
@@ -134,21 +134,22 @@ impl Cache {
         let mut work = self.replica.join(hello)?;
         let Greeting::Welcome(welcome) = work.read()?.pop()?.greeting? else { return None };
         let watch = timed(&mut world.report.cache_cpu, || self.replica.watch(from))?;
-        let connection = Connection { life, work, watch, fifos: Default::default(), had_share: false };
+        let connection = Connection { incarnation, work, watch, fifos: Default::default(), had_share: false };
         self.connections.insert(scheduler, connection);
         self.settle_soon(world);
         Some(welcome.term)
     }
 
     pub(crate) fn disconnect(&mut self, scheduler: usize, world: &mut World) {
-        if let Some(Connection { life, .. }) = self.connections.remove(&scheduler) {
-            world
-                .clock
-                .after(Duration::ZERO, Event::Scheduler(scheduler, life, SchedulerEvent::Disconnected));
+        if let Some(Connection { incarnation, .. }) = self.connections.remove(&scheduler) {
+            world.clock.after(
+                Duration::ZERO,
+                Event::Scheduler(scheduler, incarnation, SchedulerEvent::Disconnected),
+            );
         }
     }
 
-    pub(crate) fn tell(&mut self, change: &Change, world: &mut World) {
+    pub(crate) fn send_watch_event(&mut self, change: &Change, world: &mut World) {
         let observed = world.translator.observed(change, world.kubernetes.objects());
         let kind = match change {
             Change::Node(..) | Change::Budget { .. } => 0,
@@ -162,24 +163,26 @@ impl Cache {
         world.clock.send(&mut self.watches[kind], delay, event);
     }
 
-    pub(crate) fn handle(&mut self, life: u64, event: CacheEvent, world: &mut World) {
+    pub(crate) fn handle(&mut self, incarnation: u64, event: CacheEvent, world: &mut World) {
         let (now, replica, cpu) = (world.clock.instant(), &mut self.replica, &mut self.unsettled);
         match event {
             // A request outlives its sender.
             CacheEvent::Request(request, pending, is_repeat) => {
-                return self.serve(life, request, pending, is_repeat, world);
+                return self.serve(incarnation, request, pending, is_repeat, world);
             }
-            _ if life != self.life => return,
+            _ if incarnation != self.incarnation => return,
             CacheEvent::Observed(observed) => timed(cpu, || replica.observe(*observed, now)),
             CacheEvent::Listed(term) => {
                 replica.finish_lists(Some(term), now);
                 if self.term == Some(term) {
-                    self.witness = replica.watch(None);
-                    world.checker.see(Seen::NewLeader, world.kubernetes.objects(), world.clock.now);
+                    self.checker_watch = replica.watch(None);
+                    world.checker.see(Published::NewLeader, world.kubernetes.objects(), world.clock.now);
                 }
             }
-            CacheEvent::Decision(scheduler, life, decision) => {
-                if let Some(connection) = self.connections.get(&scheduler).filter(|it| it.life == life) {
+            CacheEvent::Decision(scheduler, incarnation, decision) => {
+                if let Some(connection) =
+                    self.connections.get(&scheduler).filter(|it| it.incarnation == incarnation)
+                {
                     timed(cpu, || replica.receive(connection.work.id, vec![*decision], now));
                 }
             }
@@ -191,7 +194,7 @@ impl Cache {
     }
 
     fn event(&self, event: CacheEvent) -> Event {
-        Event::Cache(self.index, self.life, event)
+        Event::Cache(self.index, self.incarnation, event)
     }
 
     /// Whatever else is due at this time joins the batch.
@@ -216,14 +219,14 @@ impl Cache {
         self.busy_until = world.clock.now + took;
 
         let changes =
-            self.witness.as_mut().and_then(Watch::read).into_iter().flatten().flat_map(|it| it.changes);
+            self.checker_watch.as_mut().and_then(Watch::read).into_iter().flatten().flat_map(|it| it.changes);
         let responses = sent.iter().flat_map(|(_, messages)| messages).flat_map(|(responses, _)| responses);
         let assigned = responses.flat_map(|it| &it.assignments).filter_map(Translator::assigned);
         for seen in
-            changes.filter_map(|change| world.translator.seen(change)).chain([Seen::End]).chain(assigned)
+            changes.filter_map(|change| world.translator.seen(change)).chain([Published::End]).chain(assigned)
         {
             world.report.counts.reservations +=
-                u64::from(matches!(&seen, Seen::Reserved(_, it) if it.is_for_starving));
+                u64::from(matches!(&seen, Published::Reserved(_, it) if it.is_for_starving));
             world.checker.see(seen, world.kubernetes.objects(), world.clock.now);
         }
         for (request, pending) in requests {
@@ -250,14 +253,21 @@ impl Cache {
                 world.clock.send(
                     &mut connection.fifos[stream],
                     delay,
-                    Event::Scheduler(scheduler, connection.life, event),
+                    Event::Scheduler(scheduler, connection.incarnation, event),
                 );
             }
         }
     }
 
     /// As the binder does, it repeats a bind that gets no reply for as long as its term lasts.
-    fn serve(&self, life: u64, request: Box<Request>, pending: Pending, is_repeat: bool, world: &mut World) {
+    fn serve(
+        &self,
+        incarnation: u64,
+        request: Box<Request>,
+        pending: Pending,
+        is_repeat: bool,
+        world: &mut World,
+    ) {
         let World { clock, options, checker, kubernetes, translator, report, .. } = world;
         report.counts.requests += 1;
         checker.note_work("a request", kubernetes.objects(), clock.now);
@@ -283,13 +293,13 @@ impl Cache {
         }
         let (delay, event) = match (&*request, reply) {
             (Request::Bind { term, .. }, Reply::Unanswered)
-                if life == self.life && self.term == Some(*term) =>
+                if incarnation == self.incarnation && self.term == Some(*term) =>
             {
                 (TIMEOUT, CacheEvent::Request(request, pending, true))
             }
             (_, Reply::Unanswered) => (TIMEOUT, CacheEvent::Reply(pending, Reply::Unanswered)),
             (_, reply) => (clock.up_to(options.api_delay), CacheEvent::Reply(pending, reply)),
         };
-        clock.after(delay, Event::Cache(self.index, life, event));
+        clock.after(delay, Event::Cache(self.index, incarnation, event));
     }
 }

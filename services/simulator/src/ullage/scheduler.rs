@@ -4,7 +4,7 @@ use std::{collections::VecDeque, time::Duration};
 
 use ullage_engine::{Engine, Registry};
 use ullage_proto::cache::{Assignment, Decision, WatchResponse, WorkResponse, decision::Outcome};
-use ullage_scheduler::Decider;
+use ullage_scheduler::SchedulerState;
 
 use super::{Cache, CacheEvent, timed};
 use crate::{
@@ -27,7 +27,7 @@ pub(crate) enum SchedulerEvent {
 /// Where its decisions go.
 struct Leader {
     index: usize,
-    life: u64,
+    incarnation: u64,
     term: u64,
     fifo: Fifo,
 }
@@ -35,8 +35,8 @@ struct Leader {
 pub(crate) struct Scheduler {
     index: usize,
     /// Grows each time that it loses its streams.
-    life: u64,
-    decider: Decider,
+    incarnation: u64,
+    state: SchedulerState,
     leader: Option<Leader>,
     responses: Vec<WorkResponse>,
     changes: Vec<WatchResponse>,
@@ -46,15 +46,15 @@ pub(crate) struct Scheduler {
 }
 
 impl Scheduler {
-    pub(crate) fn start(index: usize, life: u64, world: &mut World) -> Self {
+    pub(crate) fn start(index: usize, incarnation: u64, world: &mut World) -> Self {
         let plugins = Registry::in_tree().enable_all().unwrap_or_default();
-        let decider = Decider::new(Engine::new(world.options.strategy, plugins));
-        world.clock.after(RECONNECT, Event::Scheduler(index, life, SchedulerEvent::Connect));
+        let state = SchedulerState::new(Engine::new(world.options.strategy, plugins));
+        world.clock.after(RECONNECT, Event::Scheduler(index, incarnation, SchedulerEvent::Connect));
         let (responses, changes, assignments, busy_until) = Default::default();
         Self {
             index,
-            life,
-            decider,
+            incarnation,
+            state,
             leader: None,
             responses,
             changes,
@@ -65,7 +65,7 @@ impl Scheduler {
     }
 
     pub(crate) fn restart(&mut self, world: &mut World) {
-        *self = Self::start(self.index, self.life + 1, world);
+        *self = Self::start(self.index, self.incarnation + 1, world);
     }
 
     pub(crate) fn freeze(&mut self, until: Duration) {
@@ -74,18 +74,18 @@ impl Scheduler {
 
     pub(crate) fn handle(
         &mut self,
-        life: u64,
+        incarnation: u64,
         event: SchedulerEvent,
         caches: &mut [Cache],
         world: &mut World,
     ) {
         match event {
-            _ if life != self.life => return,
+            _ if incarnation != self.incarnation => return,
             SchedulerEvent::Connect => return self.connect(caches, world),
             SchedulerEvent::Disconnected => {
-                let next = Self::start(self.index, self.life + 1, world);
+                let next = Self::start(self.index, self.incarnation + 1, world);
                 let last = std::mem::replace(self, next);
-                (self.decider, self.busy_until) = (last.decider, last.busy_until);
+                (self.state, self.busy_until) = (last.state, last.busy_until);
                 return;
             }
             SchedulerEvent::Response(response) => self.responses.push(*response),
@@ -99,20 +99,23 @@ impl Scheduler {
         }
         if !std::mem::replace(&mut self.is_working, true) {
             let delay = self.busy_until.saturating_sub(world.clock.now);
-            world.clock.after(delay, Event::Scheduler(self.index, self.life, SchedulerEvent::Work));
+            world.clock.after(delay, Event::Scheduler(self.index, self.incarnation, SchedulerEvent::Work));
         }
     }
 
     fn connect(&mut self, caches: &mut [Cache], world: &mut World) {
-        self.decider.mirror().forget_all();
-        let cursor = self.decider.mirror().cursor();
+        self.state.mirror().forget_all();
+        let cursor = self.state.mirror().cursor();
         if self.busy_until <= world.clock.now
             && let Some((index, cache)) = caches.iter_mut().enumerate().find(|(_, cache)| cache.leads())
-            && let Some(term) = cache.connect(self.index, self.life, cursor, world)
+            && let Some(term) = cache.connect(self.index, self.incarnation, cursor, world)
         {
-            self.leader = Some(Leader { index, life: cache.life(), term, fifo: Fifo::default() });
+            self.leader =
+                Some(Leader { index, incarnation: cache.incarnation(), term, fifo: Fifo::default() });
         } else {
-            world.clock.after(RECONNECT, Event::Scheduler(self.index, self.life, SchedulerEvent::Connect));
+            world
+                .clock
+                .after(RECONNECT, Event::Scheduler(self.index, self.incarnation, SchedulerEvent::Connect));
         }
     }
 
@@ -132,17 +135,17 @@ impl Scheduler {
         let (start, counts, mut cpu) = (world.clock.instant(), &mut world.report.counts, Duration::ZERO);
         let decision = timed(&mut cpu, || {
             for response in self.responses.drain(..) {
-                counts.refused += self.decider.hear(&response);
+                counts.refused += self.state.handle_response(&response);
                 self.assignments.extend(response.assignments);
             }
-            let mirror = self.decider.mirror();
+            let mirror = self.state.mirror();
             self.changes.drain(..).try_for_each(|changes| mirror.apply(changes))?;
             let next =
                 self.assignments.pop_front_if(|next| mirror.has_reached(next.cursor.unwrap_or_default()));
-            next.map(|assignment| self.decider.decide(leader.term, assignment, Vec::new(), start)).transpose()
+            next.map(|assignment| self.state.decide(leader.term, assignment, Vec::new(), start)).transpose()
         });
         world.report.scheduler_cpu += cpu;
-        let steps = if matches!(decision, Ok(Some(_))) { self.decider.last_work().steps } else { 0 };
+        let steps = if matches!(decision, Ok(Some(_))) { self.state.last_work().steps } else { 0 };
         let took = match (world.options.cost, &decision) {
             (Cost::Measured, _) => cpu,
             (Cost::Counted(each), Ok(Some(_))) => each + STEP * steps as u32,
@@ -157,7 +160,7 @@ impl Scheduler {
                 return false;
             }
         };
-        self.decider.took(start, took);
+        self.state.record_duration(start, took);
         counts.decisions += 1;
         counts.steps += steps;
         counts.preemptions +=
@@ -165,8 +168,8 @@ impl Scheduler {
         world.log(|_| format!("scheduler {}, decision {}: {}", self.index, decision.id, describe(&decision)));
         world.checker.note_work("a decision", world.kubernetes.objects(), world.clock.now);
         let delay = took + world.clock.up_to(world.options.stream_delay);
-        let event = CacheEvent::Decision(self.index, self.life, decision.into());
-        world.clock.send(&mut leader.fifo, delay, Event::Cache(leader.index, leader.life, event));
+        let event = CacheEvent::Decision(self.index, self.incarnation, decision.into());
+        world.clock.send(&mut leader.fifo, delay, Event::Cache(leader.index, leader.incarnation, event));
         true
     }
 }

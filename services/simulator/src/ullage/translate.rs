@@ -11,7 +11,7 @@ use ullage_k8s::{
 use ullage_proto::cache::{self as pb, change::Kind};
 
 use crate::{
-    check::{Reserved, Seen},
+    check::{Published, Reserved},
     clock::Clock,
     kubernetes::{Change, Condition, Kubernetes, NodeState, Objects, Phase, Pod, PodId, Refusal},
     manifest::{self, NAMESPACE},
@@ -188,19 +188,21 @@ impl Translator {
         }
     }
 
-    pub(super) fn assigned(assignment: &pb::Assignment) -> Option<Seen> {
-        assignment.unit.as_ref()?.key.strip_prefix("pod/")?.parse().ok().map(Seen::Assigned)
+    pub(super) fn assigned(assignment: &pb::Assignment) -> Option<Published> {
+        assignment.unit.as_ref()?.key.strip_prefix("pod/")?.parse().ok().map(Published::Assigned)
     }
 
     /// What the checker needs of a change that the leader publishes.
-    pub(super) fn seen(&self, change: pb::Change) -> Option<Seen> {
+    pub(super) fn seen(&self, change: pb::Change) -> Option<Published> {
         Some(match change.kind? {
-            Kind::Node(node) => Seen::Node { node: self.nodes[&node.name], is_cordoned: node.unschedulable },
-            Kind::OccupantRemoved(uid) => uid.parse().map_or(Seen::Unreserved(uid), Seen::Gone),
+            Kind::Node(node) => {
+                Published::Node { node: self.nodes[&node.name], is_cordoned: node.unschedulable }
+            }
+            Kind::OccupantRemoved(uid) => uid.parse().map_or(Published::Unreserved(uid), Published::Gone),
             Kind::Occupant(pb::Occupant { uid, node, requests, held, reservation, .. }) => {
                 let node = self.nodes[&node];
                 let Some(reservation) = reservation else {
-                    return Some(Seen::Pod { pod: uid.parse().ok()?, node, is_held: held });
+                    return Some(Published::Pod { pod: uid.parse().ok()?, node, is_assumed: held });
                 };
                 let amount = |name| requests.iter().find(|it| it.name == name).map_or(0, |it| it.amount);
                 let (millicpu, memory_mib, gpus) =
@@ -217,7 +219,7 @@ impl Translator {
                         .map(|it| it.1.into()),
                     pod: reservation.unit.strip_prefix("pod/").and_then(|uid| uid.parse().ok()),
                 };
-                Seen::Reserved(uid, reserved)
+                Published::Reserved(uid, reserved)
             }
             _ => return None,
         })

@@ -71,7 +71,7 @@ impl Entry {
         match file.try_lock() {
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => {
-                crate::tell!("Waiting for another installation to release {}", self.lock.display());
+                crate::try_eprintln!("Waiting for another installation to release {}", self.lock.display());
                 file.lock()?;
             }
             Err(TryLockError::Error(error)) => return Err(error),

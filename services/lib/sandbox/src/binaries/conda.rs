@@ -21,7 +21,10 @@ pub(super) fn find(dirs: &[PathBuf]) -> Option<PathBuf> {
 
 pub(super) fn install(conda: &Path, program: Program, prefix: &Path, lock: &File) -> Result<(), Failure> {
     let package = format!("{}={}", program.conda_package(), program.pinned());
-    crate::tell!("Installing {package} from conda-forge into {} (needed only once)", prefix.display());
+    crate::try_eprintln!(
+        "Installing {package} from conda-forge into {} (needed only once)",
+        prefix.display()
+    );
     let spinner = ProgressBar::new_spinner().with_style(ProgressStyle::with_template("{spinner} {elapsed}")?);
     spinner.enable_steady_tick(Duration::from_millis(100));
 

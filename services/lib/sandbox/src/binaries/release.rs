@@ -18,7 +18,7 @@ use crate::{hex, os};
 
 const LARGEST_CHECKSUMS: u64 = 64 << 10;
 const LARGEST_PROGRAM: u64 = 512 << 20;
-const SILENCE_TIME: Duration = Duration::from_secs(30);
+const READ_TIMEOUT: Duration = Duration::from_secs(30);
 const DOWNLOAD_TIME: Duration = Duration::from_secs(20 * 60);
 
 /// The base URLs under which each project has a directory per version.
@@ -70,7 +70,7 @@ pub(super) fn architecture() -> Result<&'static str, Failure> {
 /// Copies `base/name` into `file`, and fails unless it matches its entry in `base/checksums`.
 fn fetch_checked(base: &str, name: &str, checksums: &str, file: &mut File) -> Result<(), Failure> {
     let (url, checksums_url) = (format!("{base}/{name}"), format!("{base}/{checksums}"));
-    crate::tell!("Downloading {url} (needed only once)");
+    crate::try_eprintln!("Downloading {url} (needed only once)");
     let listing = get(&checksums_url)
         .and_then(|body| Ok(body.into_with_config().limit(LARGEST_CHECKSUMS).read_to_string()?))
         .map_err(|cause| format!("cannot download {checksums_url}: {cause}"))?;
@@ -89,8 +89,8 @@ fn get(url: &str) -> Result<Body, Failure> {
     let mut config = Agent::config_builder()
         // An HTTPS source must not be redirected to plain HTTP.
         .https_only(url.starts_with("https:"))
-        .timeout_connect(Some(SILENCE_TIME))
-        .timeout_per_read(Some(SILENCE_TIME))
+        .timeout_connect(Some(READ_TIMEOUT))
+        .timeout_per_read(Some(READ_TIMEOUT))
         .timeout_global(Some(DOWNLOAD_TIME));
     if matches!(url.parse::<http::Uri>()?.host(), Some("127.0.0.1" | "[::1]" | "localhost")) {
         config = config.proxy(None);

@@ -27,7 +27,7 @@ const KILLED_BY_SIGTERM: i32 = 143;
 #[derive(Debug, PartialEq)]
 pub(super) enum Step {
     /// Nothing happens until the pod changes.
-    Rest,
+    Idle,
     Wait(Duration),
     /// Merge this into the pod's status.
     Report(Value),
@@ -40,7 +40,7 @@ pub(super) fn next_step(pod: &Pod, now: Timestamp) -> Step {
     if matches!(phase, Some("Succeeded" | "Failed")) {
         // With no grace period left, only finalizers hold the pod.
         let awaits_kubelet = deleted && pod.metadata.deletion_grace_period_seconds != Some(0);
-        return if awaits_kubelet { Step::Remove } else { Step::Rest };
+        return if awaits_kubelet { Step::Remove } else { Step::Idle };
     }
     if deleted {
         return Step::Report(ended(pod, now, KILLED_BY_SIGTERM));
@@ -50,7 +50,7 @@ pub(super) fn next_step(pod: &Pod, now: Timestamp) -> Step {
             Step::Report(json!({ "phase": "Failed", "reason": "InvalidRunTime", "message": message }))
         }
         (Ok(_), None) => Step::Report(running(pod, now)),
-        (Ok(None), Some(_)) => Step::Rest,
+        (Ok(None), Some(_)) => Step::Idle,
         (Ok(Some(run_time)), Some(start)) => {
             let elapsed = Duration::try_from(now.duration_since(start)).unwrap_or_default();
             match run_time.saturating_add(CLOCK_RESOLUTION).saturating_sub(elapsed) {
@@ -149,8 +149,8 @@ mod tests {
             ("Never", lasting("5s"), -9, "Wait(6s)"),
             ("Never", lasting("500000000000years"), 0, "Wait(3600s)"),
             ("Never", lasting("soon"), 0, "Failed"),
-            ("Always", lasting("5s"), 60, "Rest"),
-            ("Never", json!({}), 60, "Rest"),
+            ("Always", lasting("5s"), 60, "Idle"),
+            ("Never", json!({}), 60, "Idle"),
             ("Never", of_job, 3, "Succeeded"),
             ("Always", deleted, 0, "Failed"),
         ] {

@@ -1,7 +1,7 @@
 //! The cgroups that a node sees as its roots: one under this process's own, in each hierarchy.
 //!
 //! Namespaces end with their processes, but cgroups stay. So a shell waits for its pipe from the owner to
-//! close, as in an [`Enclosure`](crate::enclosure::Enclosure), and then removes them.
+//! close, as in an [`ProcessScope`](crate::process_scope::ProcessScope), and then removes them.
 
 use std::{
     ffi::OsStr,
@@ -11,15 +11,15 @@ use std::{
 };
 
 use crate::{
-    enclosure,
     error::{During, Error},
+    process_scope,
 };
 
 /// The kubelet does not start without these.
 const REQUIRED: [&str; 5] = ["cpu", "cpuacct", "cpuset", "memory", "pids"];
 
 // A cgroup can go only once its processes have, and a frozen process cannot die.
-const SWEEPER: &str = r#"trap '' HUP INT TERM; read _
+const CLEANER: &str = r#"trap '' HUP INT TERM; read _
 for _ in $(seq 300); do
   find "$@" -name freezer.state -exec sh -c 'for state; do echo THAWED >"$state"; done' sh {} +
   find "$@" -type d -delete
@@ -79,15 +79,15 @@ impl Hierarchy {
 /// Dropping this waits until they are gone, so their processes must be killed first.
 pub(super) struct Roots {
     pub(super) dirs: Vec<PathBuf>,
-    sweeper: Child,
+    cleaner: Child,
 }
 
 impl Roots {
     pub(super) fn create(hierarchies: &[Hierarchy], name: &OsStr) -> Result<Self, Error> {
         let dirs: Vec<_> = hierarchies.iter().map(|hierarchy| hierarchy.own.join(name)).collect();
-        let mut sweeper = enclosure::shell(SWEEPER);
-        sweeper.args(&dirs).stdin(Stdio::piped()).stdout(Stdio::null());
-        let roots = Self { sweeper: enclosure::start(&mut sweeper)?, dirs };
+        let mut cleaner = process_scope::shell(CLEANER);
+        cleaner.args(&dirs).stdin(Stdio::piped()).stdout(Stdio::null());
+        let roots = Self { cleaner: process_scope::start(&mut cleaner)?, dirs };
         for (hierarchy, dir) in hierarchies.iter().zip(&roots.dirs) {
             fs::create_dir(dir).during(format!("create the cgroup {}", dir.display()))?;
             // A new cpuset is empty, and so takes no process.
@@ -104,7 +104,7 @@ impl Roots {
 impl Drop for Roots {
     fn drop(&mut self) {
         // Waiting closes the pipe first.
-        let _ = self.sweeper.wait();
+        let _ = self.cleaner.wait();
     }
 }
 

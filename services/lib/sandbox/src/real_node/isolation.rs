@@ -14,8 +14,8 @@ use super::{
 };
 use crate::{
     binaries::{self, Program},
-    enclosure::Enclosure,
     error::{During, Error},
+    process_scope::ProcessScope,
 };
 
 /// It exists only in the private `/run`. It is also `TMPDIR`, so that no killed process leaves a file.
@@ -77,21 +77,22 @@ pub async fn isolate(command: &Command) -> Result<ExitStatus, Error> {
     Tools::find()?;
     // Declared first to be dropped last, once the enclosure has killed what runs in them.
     let roots;
-    let enclosure = Enclosure::new()?;
+    let process_scope = ProcessScope::new()?;
     // Nothing can be installed from inside.
     for program in PROGRAMS {
-        let path = binaries::locate(program, enclosure.dir(), &enclosure.dir().join("kubeconfig")).await?;
+        let path =
+            binaries::locate(program, process_scope.dir(), &process_scope.dir().join("kubeconfig")).await?;
         require_visible(&path)?;
     }
     require_visible(command.get_program().as_ref())?;
-    require_visible(enclosure.dir())?;
-    roots = Roots::create(&hierarchies, enclosure.dir().file_name().unwrap_or(OsStr::new("ullage")))?;
+    require_visible(process_scope.dir())?;
+    roots = Roots::create(&hierarchies, process_scope.dir().file_name().unwrap_or(OsStr::new("ullage")))?;
 
     let cgroups: String = roots.dirs.iter().map(|dir| format!("{}\n", dir.display())).collect();
     let mut wrapper = Command::new("/bin/sh");
-    wrapper.args(["-c", ENTER, "ullage-node"]).arg(enclosure.write("cgroups", cgroups)?);
+    wrapper.args(["-c", ENTER, "ullage-node"]).arg(process_scope.write("cgroups", cgroups)?);
     wrapper.args(["/bin/sh", "-c", INIT, "ullage-node"]);
-    wrapper.arg(enclosure.write("fstab", fstab(&hierarchies, &enclosure)?)?).arg(ADDRESS);
+    wrapper.arg(process_scope.write("fstab", fstab(&hierarchies, &process_scope)?)?).arg(ADDRESS);
     wrapper.arg(command.get_program()).args(command.get_args());
     for (name, value) in command.get_envs() {
         match value {
@@ -103,7 +104,7 @@ pub async fn isolate(command: &Command) -> Result<ExitStatus, Error> {
         wrapper.current_dir(dir);
     }
     wrapper.env("TMPDIR", SCRATCH);
-    enclosure.run(wrapper).await.during("start /bin/sh, which enters the node's namespaces")
+    process_scope.run(wrapper).await.during("start /bin/sh, which enters the node's namespaces")
 }
 
 fn require_visible(path: &Path) -> Result<(), Error> {
@@ -113,7 +114,7 @@ fn require_visible(path: &Path) -> Result<(), Error> {
     }
 }
 
-fn fstab(hierarchies: &[Hierarchy], enclosure: &Enclosure) -> Result<String, Error> {
+fn fstab(hierarchies: &[Hierarchy], process_scope: &ProcessScope) -> Result<String, Error> {
     let mut table = String::new();
     let mut add = |source: &Path, target: &Path, kind: &str, options: &str| {
         let [source, target] = [source, target].map(|path| path.to_string_lossy().replace(' ', r"\040"));
@@ -128,7 +129,12 @@ fn fstab(hierarchies: &[Hierarchy], enclosure: &Enclosure) -> Result<String, Err
     for (setting, value) in KERNEL_SETTINGS {
         let target = Path::new("/proc/sys").join(setting);
         if target.exists() {
-            add(&enclosure.write(&setting.replace('/', "."), format!("{value}\n"))?, &target, "none", "bind");
+            add(
+                &process_scope.write(&setting.replace('/', "."), format!("{value}\n"))?,
+                &target,
+                "none",
+                "bind",
+            );
         }
     }
     for dir in PRIVATE_DIRS {

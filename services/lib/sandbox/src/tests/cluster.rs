@@ -102,7 +102,7 @@ async fn workloads_run_on_simulated_nodes() -> Result<()> {
         a_job_completes(&client),
         a_deployment_becomes_available(&client),
         an_evicted_pod_is_removed(&client),
-        only_the_fleets_own_pods_run(&client),
+        only_pods_on_simulated_nodes_run(&client),
         nodes_stay_ready(&client),
     )?;
     Ok(())
@@ -150,7 +150,7 @@ async fn an_evicted_pod_is_removed(client: &Client) -> Result<()> {
     eventually("the pod is gone", async || Ok(pods.get_opt("victim").await?.is_none())).await
 }
 
-async fn only_the_fleets_own_pods_run(client: &Client) -> Result<()> {
+async fn only_pods_on_simulated_nodes_run(client: &Client) -> Result<()> {
     let pods = Api::<Pod>::default_namespaced(client.clone());
     for node in ["elsewhere", "a"] {
         let mut spec = pod_spec("OnFailure");

@@ -11,8 +11,8 @@ use std::{
 
 use anyhow::Result;
 
-use super::{PATIENCE, eventually, shell};
-use crate::{Error, Options, Sandbox, enclosure::Enclosure};
+use super::{TIMEOUT, eventually, shell};
+use crate::{Error, Options, Sandbox, process_scope::ProcessScope};
 
 /// Set in the copy of the test binary that plays the owner, to the file where it names its directory.
 const OWNER: &str = "SANDBOX_TEST_OWNER";
@@ -43,7 +43,7 @@ async fn a_killed_owner_leaves_nothing() -> Result<()> {
     if let Some(report) = env::var_os(OWNER) {
         return be_the_owner(report.as_ref()).await;
     }
-    let outer = Enclosure::new()?;
+    let outer = ProcessScope::new()?;
     let report = outer.dir().join("sandbox");
     let mut command = Command::new(env::current_exe()?);
     command.args(["--exact", "tests::lifetime::a_killed_owner_leaves_nothing"]).env(OWNER, &report);
@@ -70,15 +70,15 @@ async fn a_killed_owner_leaves_nothing() -> Result<()> {
 }
 
 #[tokio::test]
-async fn children_outlive_the_spawning_thread_but_not_the_enclosure() -> Result<()> {
-    let enclosure = Enclosure::new()?;
-    let dir = enclosure.dir().to_owned();
+async fn children_outlive_the_spawning_thread_but_not_the_process_scope() -> Result<()> {
+    let process_scope = ProcessScope::new()?;
+    let dir = process_scope.dir().to_owned();
     assert_eq!(fs::metadata(&dir)?.permissions().mode() & 0o777, 0o700);
-    let spawn = || enclosure.spawn("child", shell("sleep 0.2; echo alive; exec sleep 600"));
+    let spawn = || process_scope.spawn("child", shell("sleep 0.2; echo alive; exec sleep 600"));
     let mut child = thread::scope(|scope| scope.spawn(spawn).join().unwrap())?;
     eventually("the child speaks", async || Ok(child.log() == "alive\n")).await?;
 
-    drop(enclosure);
+    drop(process_scope);
     assert!(!dir.exists());
     assert_eq!(child.exited().await.signal(), Some(9));
     Ok(())
@@ -86,13 +86,13 @@ async fn children_outlive_the_spawning_thread_but_not_the_enclosure() -> Result<
 
 #[tokio::test]
 async fn terminate_tells_a_clean_exit_from_a_stubborn_process() -> Result<()> {
-    let enclosure = Enclosure::new()?;
+    let process_scope = ProcessScope::new()?;
     let trapping = |action| shell(&format!("trap '{action}' TERM; echo up; while :; do sleep 0.05; done"));
-    let mut polite = enclosure.spawn("polite", trapping("exit 7"))?;
-    let mut stubborn = enclosure.spawn("stubborn", trapping(""))?;
+    let mut polite = process_scope.spawn("polite", trapping("exit 7"))?;
+    let mut stubborn = process_scope.spawn("stubborn", trapping(""))?;
     eventually("both are up", async || Ok(polite.log() == "up\n" && stubborn.log() == "up\n")).await?;
 
-    assert_eq!(polite.terminate(PATIENCE).await?.code(), Some(7));
+    assert_eq!(polite.terminate(TIMEOUT).await?.code(), Some(7));
     let outcome = stubborn.terminate(Duration::from_millis(200)).await;
     assert!(matches!(outcome, Err(Error::StillRunning { .. })), "{outcome:?}");
     stubborn.kill();
@@ -102,10 +102,10 @@ async fn terminate_tells_a_clean_exit_from_a_stubborn_process() -> Result<()> {
 
 #[tokio::test]
 async fn a_failed_start_shows_the_end_of_the_log() -> Result<()> {
-    let enclosure = Enclosure::new()?;
+    let process_scope = ProcessScope::new()?;
     let mut process =
-        enclosure.spawn("server", shell("echo first; seq 5000; echo 'bad flag' >&2; exit 1"))?;
-    let error = process.until(PATIENCE, std::future::pending()).await.unwrap_err().to_string();
+        process_scope.spawn("server", shell("echo first; seq 5000; echo 'bad flag' >&2; exit 1"))?;
+    let error = process.until(TIMEOUT, std::future::pending()).await.unwrap_err().to_string();
     assert!(error.starts_with("server stopped") && error.ends_with("5000\nbad flag"), "{error}");
     assert!(!error.contains("first"), "{error}");
     Ok(())

@@ -47,12 +47,12 @@ impl Units {
             self.made += 1;
             let (name, rng) = (format!("u{}", self.made), &mut self.rng);
             let size = if rng.bool() { 1 } else { rng.usize(2..=6) }.min(count - pods.len());
-            let mut notes = json!({});
+            let mut annotations = json!({});
             if size > 1 {
                 let minimum = if rng.u8(..5) == 0 { size - 1 } else { size };
-                notes = json!({"ullage.dev/group": name, "ullage.dev/min-member": minimum.to_string()});
+                annotations = json!({"ullage.dev/group": name, "ullage.dev/min-member": minimum.to_string()});
                 if rng.u8(..4) > 0 {
-                    notes["ullage.dev/required-topology"] = "rack".into();
+                    annotations["ullage.dev/required-topology"] = "rack".into();
                 }
             }
             let container =
@@ -60,7 +60,7 @@ impl Units {
             // With no grace period, a deleted pod goes without a kubelet.
             let spec = json!({"schedulerName": "ullage", "terminationGracePeriodSeconds": 0, "containers": [container]});
             pods.extend((0..size).map(|index| {
-                let metadata = json!({"name": format!("{name}-{index}"), "labels": {UNIT_LABEL: name}, "annotations": notes});
+                let metadata = json!({"name": format!("{name}-{index}"), "labels": {UNIT_LABEL: name}, "annotations": annotations});
                 json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
             }));
         }

@@ -14,7 +14,7 @@ use tokio::{
 };
 use ullage_sandbox::Sandbox;
 
-use super::{ChaosOptions, witness::Testimony};
+use super::{ChaosOptions, bind_history::BindHistory};
 use crate::{
     Finding, Launcher,
     proxy::{Call, Flow, Gate, Proxy, Treatment},
@@ -28,7 +28,7 @@ const WATCH_PERIOD: Duration = Duration::from_secs(2);
 const SILENCE: Duration = Duration::from_secs(5);
 const FAULT_TIME: Duration = Duration::from_secs(3);
 /// Only a bound on hanging.
-const PATIENCE: Duration = Duration::from_secs(90);
+const TIMEOUT: Duration = Duration::from_secs(90);
 
 /// Each strikes while binds are in flight and a gang is half bound.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -62,19 +62,19 @@ pub(super) const FAULTS: [Fault; 9] = {
 };
 
 /// Binds that are being kept from the API server.
-pub(super) struct Trap {
+pub(super) struct BindBlocker {
     gate: Gate,
     /// The cache that sent the first, and its term.
     leader: watch::Receiver<Option<(String, u64)>>,
 }
 
-impl Trap {
-    pub(super) async fn springs_within(&mut self, time: Duration) -> bool {
+impl BindBlocker {
+    pub(super) async fn blocks_within(&mut self, time: Duration) -> bool {
         timeout(time, self.leader.wait_for(Option::is_some)).await.is_ok()
     }
 }
 
-pub(super) struct Stage {
+pub(super) struct ChaosCluster {
     caches: BTreeMap<String, Service>,
     schedulers: Vec<Service>,
     /// The counters of caches that have been killed.
@@ -85,23 +85,23 @@ pub(super) struct Stage {
     pub(super) sandbox: Sandbox,
 }
 
-fn note(call: &Call, key: &str) -> Option<String> {
+fn annotation(call: &Call, key: &str) -> Option<String> {
     call.binding()?.remove(&format!("ullage.dev/{key}"))
 }
 
 fn term_of(call: &Call) -> Option<u64> {
-    note(call, "term")?.parse().ok()
+    annotation(call, "term")?.parse().ok()
 }
 
-impl Stage {
-    pub(super) async fn set(sandbox: Sandbox, launcher: &Launcher, options: &ChaosOptions) -> Result<Self> {
+impl ChaosCluster {
+    pub(super) async fn start(sandbox: Sandbox, launcher: &Launcher, options: &ChaosOptions) -> Result<Self> {
         let (proxy, launcher, lease_duration) =
             (Proxy::start(&sandbox).await?, launcher.clone(), options.lease_duration);
         let (caches, schedulers, counted) = Default::default();
-        let mut stage = Self { caches, schedulers, counted, proxy, launcher, lease_duration, sandbox };
-        CACHES.iter().try_for_each(|name| stage.start_cache(name))?;
-        stage.start_schedulers()?;
-        Ok(stage)
+        let mut cluster = Self { caches, schedulers, counted, proxy, launcher, lease_duration, sandbox };
+        CACHES.iter().try_for_each(|name| cluster.start_cache(name))?;
+        cluster.start_schedulers()?;
+        Ok(cluster)
     }
 
     fn start_cache(&mut self, name: &str) -> Result<()> {
@@ -160,35 +160,36 @@ impl Stage {
     }
 
     /// Lets `passing` binds through, and then holds every one from the second of some gang's commit on.
-    pub(super) fn set_trap(&self, mut passing: usize) -> Trap {
-        let (gate, (sprung, leader), mut commits) = (Gate::default(), watch::channel(None), HashSet::new());
-        let trap = Trap { gate: gate.clone(), leader };
+    pub(super) fn block_binds(&self, mut passing: usize) -> BindBlocker {
+        let (gate, (first_blocked, leader), mut commits) =
+            (Gate::default(), watch::channel(None), HashSet::new());
+        let blocker = BindBlocker { gate: gate.clone(), leader };
         self.proxy.set_rule(move |call| {
-            let (Some(term), Some(commit)) = (term_of(call), note(call, "commit")) else {
+            let (Some(term), Some(commit)) = (term_of(call), annotation(call, "commit")) else {
                 return Treatment::Pass;
             };
             passing = passing.saturating_sub(1);
-            if sprung.borrow().is_none() && !commits.insert(commit) && passing == 0 {
-                sprung.send_replace(Some((call.client.clone(), term)));
+            if first_blocked.borrow().is_none() && !commits.insert(commit) && passing == 0 {
+                first_blocked.send_replace(Some((call.client.clone(), term)));
             }
-            if sprung.borrow().is_some() { Treatment::Hold(gate.clone()) } else { Treatment::Pass }
+            if first_blocked.borrow().is_some() { Treatment::Hold(gate.clone()) } else { Treatment::Pass }
         });
-        trap
+        blocker
     }
 
     /// Returns the time from a leader's end to its successor's first bind, if the fault is of that kind.
-    pub(super) async fn inflict(
+    pub(super) async fn inject(
         &mut self,
         fault: Fault,
-        Trap { gate, mut leader }: Trap,
-        testimony: &watch::Sender<Testimony>,
+        BindBlocker { gate, mut leader }: BindBlocker,
+        history: &watch::Sender<BindHistory>,
         rng: &mut Rng,
     ) -> Result<Option<Duration>> {
-        let sprung = timeout(PATIENCE, leader.wait_for(Option::is_some))
+        let first_blocked = timeout(TIMEOUT, leader.wait_for(Option::is_some))
             .await
             .context("no gang was being bound")??
             .clone();
-        let (leader, term) = sprung.unwrap_or_default();
+        let (leader, term) = first_blocked.unwrap_or_default();
         let cache = self.caches.get_mut(&leader).context("an unknown cache is binding")?;
         let pass = |proxy: &Proxy| {
             proxy.set_rule(|_| Treatment::Pass);
@@ -208,7 +209,7 @@ impl Stage {
                 cache.process.freeze()?;
                 failover = Some(self.successor_of(term, &gate).await?);
                 sleep(FAULT_TIME).await;
-                testimony.send_modify(|testimony| _ = testimony.frozen_terms.insert(term));
+                history.send_modify(|history| _ = history.frozen_terms.insert(term));
                 pass(&self.proxy);
                 self.caches.get_mut(&leader).map(|cache| cache.process.thaw()).transpose()?;
                 // A late bind is undone by the leader that sees it land.
@@ -274,9 +275,8 @@ impl Stage {
             None => Treatment::Pass,
         });
         async move {
-            let seen = timeout(PATIENCE, seen.wait_for(Option::is_some))
-                .await
-                .context("binding never resumed")??;
+            let seen =
+                timeout(TIMEOUT, seen.wait_for(Option::is_some)).await.context("binding never resumed")??;
             Ok(seen.unwrap_or_default())
         }
     }

@@ -18,16 +18,16 @@ pub(super) const NODES_PER_RACK: usize = 4;
 const RACKS: usize = 3;
 
 /// Fields are dropped in order, so the control plane goes last.
-pub(super) struct Stage {
+pub(super) struct DemoCluster {
     services: Vec<Process>,
     kubelets: Option<Kubelets>,
     pub(super) collector: Arc<Collector>,
     pub(super) sandbox: Sandbox,
 }
 
-impl Stage {
-    pub(super) async fn set(args: &DemoArgs) -> Result<Self> {
-        say!("Starting etcd and kube-apiserver on loopback. Your own cluster is not touched.");
+impl DemoCluster {
+    pub(super) async fn start(args: &DemoArgs) -> Result<Self> {
+        try_println!("Starting etcd and kube-apiserver on loopback. Your own cluster is not touched.");
         let sandbox =
             Sandbox::start(Options { controller_manager: args.stay, kube_scheduler: args.stay }).await?;
         sandbox.install_crds(&ullage_k8s::crds()?).await?;
@@ -41,10 +41,10 @@ impl Stage {
         };
         kube::Api::all(sandbox.client()).create(&Default::default(), &class).await?;
         let collector = Arc::new(Collector::start().await?);
-        let mut stage = Self { services: Vec::new(), kubelets: None, collector, sandbox };
+        let mut cluster = Self { services: Vec::new(), kubelets: None, collector, sandbox };
 
-        say!("Starting the informer, reporter, reclaimer, cache and scheduler.");
-        let path = |name| format!("{}/{name}", stage.sandbox.dir().display());
+        try_println!("Starting the informer, reporter, reclaimer, cache and scheduler.");
+        let path = |name| format!("{}/{name}", cluster.sandbox.dir().display());
         let (plugins, state) = (path("plugins"), path("state"));
         let [informer, reporter, cache] =
             ["informer.sock", "reporter.sock", "cache.sock"].map(|name| format!("unix:{}", path(name)));
@@ -81,19 +81,19 @@ impl Stage {
             &["cache", "--listen", &cache],
             &["scheduler", "--cache", &cache],
         ] {
-            stage.start_service(command)?;
+            cluster.start_service(command)?;
         }
 
-        say!(
+        try_println!(
             "Adding this machine as a node, and {RACKS} racks of {NODES_PER_RACK} simulated nodes with {GPUS_PER_NODE} GPUs each."
         );
         let this_machine = tokio::select! {
             node = this_machine(&informer) => node?,
-            error = stage.failure() => return Err(error),
+            error = cluster.failure() => return Err(error),
         };
-        stage.kubelets =
-            Some(stage.sandbox.simulate_nodes(gpu_nodes().chain([this_machine]).collect()).await?);
-        Ok(stage)
+        cluster.kubelets =
+            Some(cluster.sandbox.simulate_nodes(gpu_nodes().chain([this_machine]).collect()).await?);
+        Ok(cluster)
     }
 
     fn start_service(&mut self, arguments: &[&str]) -> Result<()> {

@@ -24,33 +24,36 @@ use ullage_proto::cache::{
 
 /// Both are by the pod's name.
 #[derive(Default)]
-pub(super) struct Findings {
+pub(super) struct FilterResults {
     pub(super) allowed: BTreeMap<String, BTreeSet<String>>,
     /// Ullage's, for each node that it rules out.
     pub(super) reasons: BTreeMap<String, Vec<String>>,
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Seen(Arc<Mutex<Findings>>);
+pub(super) struct SharedResults(Arc<Mutex<FilterResults>>);
 
-impl Seen {
-    fn lock(&self) -> MutexGuard<'_, Findings> {
+impl SharedResults {
+    fn lock(&self) -> MutexGuard<'_, FilterResults> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn take(&self) -> Findings {
+    pub(super) fn take(&self) -> FilterResults {
         std::mem::take(&mut self.lock())
     }
 }
 
 /// An extender, which kube-scheduler offers the nodes that have passed its filters. Returns its URL.
-pub(super) async fn serve_extender(seen: Seen) -> Result<(String, AbortOnDropHandle<std::io::Result<()>>)> {
+pub(super) async fn serve_extender(
+    results: SharedResults,
+) -> Result<(String, AbortOnDropHandle<std::io::Result<()>>)> {
     let filter = async move |body: String| {
-        let offer: Value = serde_json::from_str(&body).unwrap_or_default();
-        let pod = offer["Pod"]["metadata"]["name"].as_str().unwrap_or_default().into();
-        seen.lock()
+        let request: Value = serde_json::from_str(&body).unwrap_or_default();
+        let pod = request["Pod"]["metadata"]["name"].as_str().unwrap_or_default().into();
+        results
+            .lock()
             .allowed
-            .insert(pod, serde_json::from_value(offer["NodeNames"].clone()).unwrap_or_default());
+            .insert(pod, serde_json::from_value(request["NodeNames"].clone()).unwrap_or_default());
         json!({"NodeNames": []}).to_string()
     };
     let listener = TcpListener::bind("127.0.0.1:0").await?;
@@ -60,12 +63,12 @@ pub(super) async fn serve_extender(seen: Seen) -> Result<(String, AbortOnDropHan
 }
 
 /// Plays the scheduler for the cache at `address`, until that fails.
-pub(super) async fn work_for(address: &str, seen: &Seen) -> anyhow::Error {
-    let Err(error) = work(address, seen).await;
+pub(super) async fn work_for(address: &str, results: &SharedResults) -> anyhow::Error {
+    let Err(error) = work(address, results).await;
     error
 }
 
-async fn work(address: &str, seen: &Seen) -> Result<Infallible> {
+async fn work(address: &str, results: &SharedResults) -> Result<Infallible> {
     let channel =
         Mesh::for_calls(None)?.channel(&address.parse().map_err(anyhow::Error::msg)?, Role::Cache)?;
     let mut client = CacheServiceClient::new(channel);
@@ -94,7 +97,7 @@ async fn work(address: &str, seen: &Seen) -> Result<Infallible> {
                 mirror.advance().await?;
             }
             let unit = Unit::from_wire(assignment.unit.unwrap_or_default())?;
-            try_each_node(&unit, &mut engine, &mut mirror, seen);
+            try_each_node(&unit, &mut engine, &mut mirror, results);
             id += 1;
             let (generation, outcome) = (assignment.generation, Some(Outcome::Wait(Wait::default())));
             let decision =
@@ -104,7 +107,7 @@ async fn work(address: &str, seen: &Seen) -> Result<Infallible> {
     }
 }
 
-fn try_each_node(unit: &Unit, engine: &mut Engine, mirror: &mut Mirror, seen: &Seen) {
+fn try_each_node(unit: &Unit, engine: &mut Engine, mirror: &mut Mirror, results: &SharedResults) {
     let (mut allowed, mut reasons) = (BTreeSet::new(), Vec::new());
     for node in Vec::from_iter(mirror.cluster().nodes().map(|(_, node)| node.name.clone())) {
         let advice = Advice {
@@ -119,7 +122,7 @@ fn try_each_node(unit: &Unit, engine: &mut Engine, mirror: &mut Mirror, seen: &S
         }
         mirror.forget(0);
     }
-    let mut seen = seen.lock();
-    seen.allowed.insert(unit.name.to_string(), allowed);
-    seen.reasons.insert(unit.name.to_string(), reasons);
+    let mut results = results.lock();
+    results.allowed.insert(unit.name.to_string(), allowed);
+    results.reasons.insert(unit.name.to_string(), reasons);
 }

@@ -19,13 +19,13 @@ use crate::service::address;
 
 const DELAY: Duration = Duration::from_millis(20);
 
-pub(crate) struct Advisor {
+pub(crate) struct SlowPlugin {
     /// The path of a scheduler's configuration that lists it.
     pub(crate) config: String,
     _server: AbortOnDropHandle<Result<(), tonic::transport::Error>>,
 }
 
-impl Advisor {
+impl SlowPlugin {
     pub(crate) fn start(sandbox: &Sandbox, in_flight: u8) -> Result<Self> {
         let incoming = UnixListenerStream::new(UnixListener::bind(sandbox.dir().join("advisor.sock"))?);
         let server = Server::builder().serve_with_incoming(UnitPluginServiceServer::new(Slow), incoming);

@@ -25,22 +25,22 @@ use crate::{
     process::Process,
 };
 
-const ANCHOR: &str = "trap '' HUP INT TERM; read _; kill -s KILL 0";
+const GROUP_LEADER: &str = "trap '' HUP INT TERM; read _; kill -s KILL 0";
 // A process that is still dying can add a file behind `rm`, hence the retries.
-const SWEEPER: &str =
+const CLEANER: &str =
     r#"trap '' HUP INT TERM; read _; for _ in 1 2 3 4 5; do rm -rf -- "$1" && exit; sleep 1; done"#;
 
 /// A Unix socket's path has at most 107 bytes, and most are left to those who put sockets here.
 const LONGEST_PARENT: usize = 32;
 
 #[derive(Debug)]
-pub(crate) struct Enclosure {
+pub(crate) struct ProcessScope {
     dir: PathBuf,
-    anchor: Child,
-    sweeper: Child,
+    group_leader: Child,
+    cleaner: Child,
 }
 
-impl Enclosure {
+impl ProcessScope {
     pub(crate) fn new() -> Result<Self, Error> {
         let parent = Some(env::temp_dir())
             .filter(|dir| dir.is_absolute() && dir.as_os_str().len() <= LONGEST_PARENT)
@@ -51,10 +51,10 @@ impl Enclosure {
             .during(format!("create a directory in {} (TMPDIR chooses the place)", parent.display()))?;
         os::set_mode(dir.path(), 0o700).during("make the sandbox's directory private")?;
 
-        let (from_anchor, to_sweeper) = std::io::pipe().during("create a pipe")?;
-        let sweeper = start(shell(SWEEPER).arg(dir.path()).stdin(from_anchor).stdout(Stdio::null()))?;
-        let anchor = start(shell(ANCHOR).stdin(Stdio::piped()).stdout(to_sweeper))?;
-        Ok(Self { dir: dir.keep(), anchor, sweeper })
+        let (from_group_leader, to_cleaner) = std::io::pipe().during("create a pipe")?;
+        let cleaner = start(shell(CLEANER).arg(dir.path()).stdin(from_group_leader).stdout(Stdio::null()))?;
+        let group_leader = start(shell(GROUP_LEADER).stdin(Stdio::piped()).stdout(to_cleaner))?;
+        Ok(Self { dir: dir.keep(), group_leader, cleaner })
     }
 
     pub(crate) fn dir(&self) -> &Path {
@@ -69,7 +69,7 @@ impl Enclosure {
 
     pub(crate) fn spawn(&self, name: &str, mut command: Command) -> Result<Process, Error> {
         isolate(&mut command);
-        Process::spawn(name, command, self.dir.join(format!("{name}.log")), self.anchor.id())
+        Process::spawn(name, command, self.dir.join(format!("{name}.log")), self.group_leader.id())
     }
 
     /// Runs a command to its end, with the owner's standard output and error.
@@ -77,15 +77,15 @@ impl Enclosure {
     pub(crate) async fn run(&self, mut command: Command) -> std::io::Result<std::process::ExitStatus> {
         isolate(&mut command);
         let mut command = tokio::process::Command::from(command);
-        command.stdin(Stdio::null()).process_group(self.anchor.id().cast_signed()).status().await
+        command.stdin(Stdio::null()).process_group(self.group_leader.id().cast_signed()).status().await
     }
 }
 
-impl Drop for Enclosure {
+impl Drop for ProcessScope {
     fn drop(&mut self) {
         // Waiting closes the anchor's pipe first, so this is the same path as the owner's death.
-        let _ = self.anchor.wait();
-        let _ = self.sweeper.wait();
+        let _ = self.group_leader.wait();
+        let _ = self.cleaner.wait();
     }
 }
 

@@ -35,13 +35,13 @@ pub struct Target {
     pub context: String,
 }
 
-pub(crate) struct Site {
+pub(crate) struct TestCluster {
     pub(crate) client: Client,
     pub(crate) scope: Scope,
     pub(crate) sandbox: Option<Sandbox>,
 }
 
-impl Site {
+impl TestCluster {
     /// Without a target, a fresh control plane. Nothing is written to a target yet.
     pub(crate) async fn open(target: Option<&Target>) -> Result<Self> {
         let Some(Target { kubeconfig, context }) = target else {

@@ -11,19 +11,19 @@ use ullage_mirror::Mirror;
 use ullage_proto::cache::cache_service_client::CacheServiceClient;
 
 use crate::{
-    Launcher, fleet,
+    Launcher, generator,
     meter::{self, ApiCounts, percentiles},
     plugin::{Conduct, Plugin, field},
     service::{Service, address},
-    site::Site,
+    test_cluster::TestCluster,
 };
 
 const RESOURCE: &str = "example.com/changes";
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
-/// The settings of [`fleet`](time_fleet).
+/// The settings of [`generator`](time_many_reporters).
 #[derive(Clone, Copy, Debug, clap::Args)]
-pub struct FleetOptions {
+pub struct ManyReportersOptions {
     /// How many nodes. Each takes a process
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..=2000))]
     pub nodes: u32,
@@ -35,9 +35,9 @@ pub struct FleetOptions {
     pub changes: u32,
 }
 
-/// The result of [`time_fleet`]. Times run from a plugin's change until the cache's watch shows it.
+/// The result of [`time_many_reporters`]. Times run from a plugin's change until the cache's watch shows it.
 #[derive(Debug, Serialize)]
-pub struct FleetTimes {
+pub struct ManyReportersTimes {
     nodes: u32,
     changes: u32,
     p50_ms: f64,
@@ -47,15 +47,15 @@ pub struct FleetTimes {
 }
 
 /// The nodes take turns to change a number that they offer.
-pub async fn time_fleet(
+pub async fn time_many_reporters(
     launcher: &Launcher,
-    FleetOptions { nodes, rate, changes }: FleetOptions,
-) -> Result<FleetTimes> {
+    ManyReportersOptions { nodes, rate, changes }: ManyReportersOptions,
+) -> Result<ManyReportersTimes> {
     ensure!(rate <= nodes, "--rate must not be above --nodes, as a reporter paces each plugin");
-    let site = Site::open(None).await?;
-    let sandbox = site.sandbox.as_ref().context("no sandbox")?;
+    let test_cluster = TestCluster::open(None).await?;
+    let sandbox = test_cluster.sandbox.as_ref().context("no sandbox")?;
     sandbox.install_crds(&ullage_k8s::crds()?).await?;
-    sandbox.create_nodes(&fleet::nodes(nodes as usize)).await?;
+    sandbox.create_nodes(&generator::nodes(nodes as usize)).await?;
     let socket = address(sandbox, "cache");
     let cache = Service::start(sandbox, launcher, "cache", &["cache", "--listen", &socket])?;
     let start = |index| {
@@ -67,7 +67,7 @@ pub async fn time_fleet(
         let args = ["reporter", "--node-name", &name, "--plugin-dir", &plugins, "--state-dir", &dir];
         anyhow::Ok((plugin, Service::start(sandbox, launcher, &name, &args)?))
     };
-    let fleet = (0..nodes).map(start).collect::<Result<Vec<_>>>()?;
+    let reporters = (0..nodes).map(start).collect::<Result<Vec<_>>>()?;
 
     let mut client = CacheServiceClient::new(
         Mesh::for_calls(None)?.channel(&socket.parse().map_err(anyhow::Error::msg)?, Role::Cache)?,
@@ -78,7 +78,7 @@ pub async fn time_fleet(
             sleep(Duration::from_millis(100)).await;
         }
     };
-    timeout(PATIENCE, following)
+    timeout(TIMEOUT, following)
         .await
         .with_context(|| format!("the cache does not answer: {}", cache.process.log_tail()))?;
     let mut time = async |numbers: std::ops::Range<u32>, rate: u32| {
@@ -88,10 +88,10 @@ pub async fn time_fleet(
             tokio::select! {
                 _ = ticks.tick(), if numbers.peek().is_some() => if let Some(number) = numbers.next() {
                     let offer = json!({"allocatable": {RESOURCE: (number + 1).to_string()}});
-                    fleet[(number % nodes) as usize].0.report_cnr([field("Status.Resources", offer)]);
+                    reporters[(number % nodes) as usize].0.report_cnr([field("Status.Resources", offer)]);
                     pending.insert(number, Instant::now());
                 },
-                advanced = timeout(PATIENCE, mirror.advance()) => advanced.context("a change never reached the cache")??,
+                advanced = timeout(TIMEOUT, mirror.advance()) => advanced.context("a change never reached the cache")??,
             }
             let cluster = mirror.cluster();
             let offered = |number| {
@@ -108,17 +108,17 @@ pub async fn time_fleet(
     // The first change on each node waits for its start-up.
     time(0..nodes, nodes).await?;
     sleep(Duration::from_secs(1)).await;
-    let (api, cpu) = (ApiCounts::read(&site).await?, meter::cpu_time([cache.process.id()]));
+    let (api, cpu) = (ApiCounts::read(&test_cluster).await?, meter::cpu_time([cache.process.id()]));
     let [p50_ms, p99_ms] =
         percentiles(time(nodes..nodes + changes, rate).await?).context("no change was timed")?;
     let cpu_ms = (meter::cpu_time([cache.process.id()]) - cpu).as_secs_f64() * 1000.0;
-    let writes: f64 = ApiCounts::read(&site).await?.since(&api).writes.values().sum();
+    let writes: f64 = ApiCounts::read(&test_cluster).await?.since(&api).writes.values().sum();
     let [writes_per_change, cache_cpu_ms_per_change] =
         [writes, cpu_ms].map(|total| total / f64::from(changes));
-    Ok(FleetTimes { nodes, changes, p50_ms, p99_ms, writes_per_change, cache_cpu_ms_per_change })
+    Ok(ManyReportersTimes { nodes, changes, p50_ms, p99_ms, writes_per_change, cache_cpu_ms_per_change })
 }
 
-impl fmt::Display for FleetTimes {
+impl fmt::Display for ManyReportersTimes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { nodes, changes, p50_ms, p99_ms, writes_per_change: writes, cache_cpu_ms_per_change: cpu } =
             self;

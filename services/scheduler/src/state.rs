@@ -14,23 +14,23 @@ const CHEAP_STEPS: u64 = 20_000;
 /// Costly searches get half of the time, and may run ahead of that by this much. Past it they are put off, so that the
 /// units behind them are decided.
 const COSTLY_BURST: Duration = Duration::from_millis(200);
-const PUT_OFF_FOR: Duration = Duration::from_secs(1);
-const PUT_OFF: &str = "it does not fit in free capacity at first sight, and a longer search is put off for a second \
+const DEFERRAL: Duration = Duration::from_secs(1);
+const DEFERRED_MESSAGE: &str = "it does not fit in free capacity at first sight, and a longer search is put off for a second \
                        because the scheduler is busy with others";
 
 /// A scheduler's mirror and engine. It is public only for the simulator, and may change in any release.
-pub struct Decider {
+pub struct SchedulerState {
     mirror: Mirror,
     engine: Engine,
     last_decision: u64,
     /// When costly searches will have had no more than their half of the time.
-    paid_until: Option<Instant>,
+    throttled_until: Option<Instant>,
 }
 
-impl Decider {
+impl SchedulerState {
     /// With an empty mirror.
     pub fn new(engine: Engine) -> Self {
-        Self { mirror: Mirror::default(), engine, last_decision: 0, paid_until: None }
+        Self { mirror: Mirror::default(), engine, last_decision: 0, throttled_until: None }
     }
 
     /// For keeping it up to date.
@@ -39,7 +39,7 @@ impl Decider {
     }
 
     /// Takes in a response's verdicts and share. Returns how many decisions were refused.
-    pub fn hear(&mut self, response: &WorkResponse) -> u64 {
+    pub fn handle_response(&mut self, response: &WorkResponse) -> u64 {
         self.engine.set_share(response.share.and_then(|share| Share::new(share.index, share.count)));
         let mut refusals = 0;
         for verdict in &response.verdicts {
@@ -52,7 +52,7 @@ impl Decider {
         refusals
     }
 
-    /// The mirror must have reached the assignment's cursor. Follow it with [`took`](Self::took).
+    /// The mirror must have reached the assignment's cursor. Follow it with [`record_duration`](Self::record_duration).
     pub fn decide(
         &mut self,
         term: u64,
@@ -70,13 +70,13 @@ impl Decider {
         // Only one gang starves at a time, and an answer with no reservation would end its turn.
         // A wait would end the unit's nomination, and its victims would have gone for nothing.
         let has_reservation = self.mirror.cluster().reserved_for(&unit.key).next().is_some();
-        let is_rationed = !unit.is_starving
+        let is_throttled = !unit.is_starving
             && !has_reservation
-            && self.paid_until.is_some_and(|until| until > now + COSTLY_BURST);
+            && self.throttled_until.is_some_and(|until| until > now + COSTLY_BURST);
         // A remote plugin may answer differently for each unit, and each time.
         let is_advised = !advice.is_empty();
         self.last_decision += 1;
-        let search = |cluster: &mut Cluster| search(&mut self.engine, &unit, advice, is_rationed, cluster);
+        let search = |cluster: &mut Cluster| search(&mut self.engine, &unit, advice, is_throttled, cluster);
         let outcome = match self.mirror.assume(self.last_decision, &unit, search) {
             Ok(place) => {
                 span.set("ullage.placed", || place.placements.len() as i64);
@@ -110,9 +110,10 @@ impl Decider {
     }
 
     /// The last decision began at `start`, and took `time`.
-    pub fn took(&mut self, start: Instant, time: Duration) {
+    pub fn record_duration(&mut self, start: Instant, time: Duration) {
         if self.last_work().steps > 2 * CHEAP_STEPS {
-            self.paid_until = Some(self.paid_until.map_or(start, |until| until.max(start)) + 2 * time);
+            self.throttled_until =
+                Some(self.throttled_until.map_or(start, |until| until.max(start)) + 2 * time);
         }
     }
 }
@@ -121,15 +122,19 @@ fn search(
     engine: &mut Engine,
     unit: &Unit,
     advice: Vec<Advice>,
-    is_rationed: bool,
+    is_throttled: bool,
     cluster: &mut Cluster,
 ) -> Result<Place, Wait> {
-    engine.set_max_steps(is_rationed.then_some(CHEAP_STEPS));
+    engine.set_max_steps(is_throttled.then_some(CHEAP_STEPS));
     let outcome = engine.place(unit, advice, cluster);
     // Victims that a short search has found may be worse ones than a whole search would.
     let is_placed = outcome.as_ref().is_ok_and(|place| place.victims.is_empty());
-    if is_rationed && engine.last_work().is_cut_off && !is_placed {
-        return Err(Wait { message: PUT_OFF.into(), retry_after: Some(PUT_OFF_FOR), ..Wait::default() });
+    if is_throttled && engine.last_work().is_cut_off && !is_placed {
+        return Err(Wait {
+            message: DEFERRED_MESSAGE.into(),
+            retry_after: Some(DEFERRAL),
+            ..Wait::default()
+        });
     }
     outcome
 }
@@ -143,7 +148,7 @@ mod tests {
     use super::*;
 
     /// Each of its 200 nodes is full with 32 pods of one CPU.
-    fn decider() -> Decider {
+    fn state() -> SchedulerState {
         let mut changes = Vec::new();
         for node in (0..200).map(|n| format!("n{n}")) {
             let (name, allocatable) = (node.as_str().into(), [("cpu", 32)].into());
@@ -160,14 +165,14 @@ mod tests {
                 })
             }));
         }
-        let mut decider = Decider::new(Engine::new(Strategy::Spread, Plugins::default()));
+        let mut state = SchedulerState::new(Engine::new(Strategy::Spread, Plugins::default()));
         let snapshot =
             WatchResponse { reset: true, changes: changes.to_wire(), cursor: Some(Cursor::default()) };
-        decider.mirror().apply(snapshot).unwrap();
-        decider
+        state.mirror().apply(snapshot).unwrap();
+        state
     }
 
-    fn decide(decider: &mut Decider, name: &str, pods: usize, cpu: i64, now: Instant) -> Outcome {
+    fn decide(state: &mut SchedulerState, name: &str, pods: usize, cpu: i64, now: Instant) -> Outcome {
         let member = |index| Member {
             uid: format!("{name}-{index}").into(),
             template: SchedulingSpec { requests: [("cpu", cpu)].into(), ..SchedulingSpec::default() }.into(),
@@ -183,39 +188,39 @@ mod tests {
             ..Unit::default()
         };
         let assignment = Assignment { unit: Some(unit.to_wire()), ..Assignment::default() };
-        let decision = decider.decide(1, assignment, Vec::new(), now).unwrap();
-        decider.took(now, Duration::from_secs(1));
+        let decision = state.decide(1, assignment, Vec::new(), now).unwrap();
+        state.record_duration(now, Duration::from_secs(1));
         decision.outcome.unwrap()
     }
 
     #[test]
     fn costly_searches_leave_half_of_the_time_to_the_units_behind_them() {
-        let (decider, start) = (&mut decider(), Instant::now());
-        let [busy, rested] = [1, 2].map(|seconds| start + Duration::from_secs(seconds));
-        assert!(matches!(decide(decider, "first", 20, 32, start), Outcome::Place(_)));
-        let Outcome::Wait(put_off) = decide(decider, "second", 20, 31, busy) else { panic!() };
-        assert_eq!((put_off.retry_after_seconds, put_off.wake_on.len()), (1, 0));
-        assert!(matches!(decide(decider, "fits", 1, 0, busy), Outcome::Place(_)));
-        let Outcome::Wait(hopeless) = decide(decider, "hopeless", 1, 33, busy) else { panic!() };
-        assert!(hopeless.wake_on().any(|wake| wake == Wake::NothingElse));
-        assert!(matches!(decide(decider, "second", 20, 31, rested), Outcome::Place(_)));
+        let (state, start) = (&mut state(), Instant::now());
+        let [busy, later] = [1, 2].map(|seconds| start + Duration::from_secs(seconds));
+        assert!(matches!(decide(state, "first", 20, 32, start), Outcome::Place(_)));
+        let Outcome::Wait(deferred) = decide(state, "second", 20, 31, busy) else { panic!() };
+        assert_eq!((deferred.retry_after_seconds, deferred.wake_on.len()), (1, 0));
+        assert!(matches!(decide(state, "fits", 1, 0, busy), Outcome::Place(_)));
+        let Outcome::Wait(too_large) = decide(state, "hopeless", 1, 33, busy) else { panic!() };
+        assert!(too_large.wake_on().any(|wake| wake == Wake::NothingElse));
+        assert!(matches!(decide(state, "second", 20, 31, later), Outcome::Place(_)));
     }
 
     #[test]
     fn the_victims_of_a_refused_plan_stay() {
-        let decider = &mut decider();
-        let leaving = |decider: &mut Decider| {
-            decider
+        let state = &mut state();
+        let terminating = |state: &mut SchedulerState| {
+            state
                 .mirror()
                 .cluster()
                 .occupants()
                 .filter(|it| it.pod_info().is_some_and(|pod| pod.is_leaving))
                 .count()
         };
-        decide(decider, "urgent", 1, 3, Instant::now());
-        assert_eq!(leaving(decider), 3);
+        decide(state, "urgent", 1, 3, Instant::now());
+        assert_eq!(terminating(state), 3);
         let verdicts = vec![Verdict { id: 1, refusal: Some(pb::Refusal::default()) }];
-        assert_eq!(decider.hear(&WorkResponse { verdicts, ..WorkResponse::default() }), 1);
-        assert_eq!((leaving(decider), decider.mirror().cluster().occupants().count()), (0, 6400));
+        assert_eq!(state.handle_response(&WorkResponse { verdicts, ..WorkResponse::default() }), 1);
+        assert_eq!((terminating(state), state.mirror().cluster().occupants().count()), (0, 6400));
     }
 }

@@ -22,7 +22,7 @@ const MAX_BACKOFF: Duration = Duration::from_millis(500);
 const AWAITED: &str = "a leading cache";
 
 /// An open work stream to the leader.
-struct Link {
+struct LeaderConnection {
     leader: Addr,
     client: CacheServiceClient<ullage_mesh::Channel>,
     term: u64,
@@ -30,8 +30,8 @@ struct Link {
     responses: Streaming<WorkResponse>,
 }
 
-enum Greeted {
-    Welcome(Box<Link>),
+enum HelloReply {
+    Welcome(Box<LeaderConnection>),
     Redirect(Addr),
 }
 
@@ -46,7 +46,7 @@ pub(crate) fn run(
         name: format!("{host}/{}", std::process::id()),
         window: WINDOW,
         settings: Some(settings),
-        concurrency: worker.max_asked().unwrap_or(1) as u32,
+        concurrency: worker.max_in_flight().unwrap_or(1) as u32,
     };
     let mut unready = Some(mesh.pending(AWAITED));
     let mut retry = Retry::new("working for the leading cache", MAX_BACKOFF);
@@ -56,10 +56,11 @@ pub(crate) fn run(
         loop {
             // All at once, because a frozen cache takes its time not to answer.
             let known = caches.iter().chain(last_leader.iter().filter(|leader| !caches.contains(leader)));
-            let link = select_all(known.map(|addr| Box::pin(keep_asking(&mesh, addr, &hello)))).await.0;
+            let connection =
+                select_all(known.map(|addr| Box::pin(connect_with_retries(&mesh, addr, &hello)))).await.0;
             let began = Instant::now();
-            last_leader = Some(link.leader.clone());
-            let Err(error) = work(link, &mut worker, &mut unready).await;
+            last_leader = Some(connection.leader.clone());
+            let Err(error) = work(connection, &mut worker, &mut unready).await;
             unready = Some(mesh.pending(AWAITED));
             if began.elapsed() > MAX_BACKOFF {
                 retry.succeeded();
@@ -69,29 +70,29 @@ pub(crate) fn run(
     }
 }
 
-async fn keep_asking(mesh: &Mesh, addr: &Addr, hello: &Hello) -> Link {
+async fn connect_with_retries(mesh: &Mesh, addr: &Addr, hello: &Hello) -> LeaderConnection {
     let mut retry = Retry::new(format!("asking {addr} for work"), MAX_BACKOFF);
     loop {
         match find_leader(mesh, addr, hello).await {
-            Ok(link) => return link,
+            Ok(connection) => return connection,
             Err(error) => retry.failed(&causes(&*error)).await,
         }
     }
 }
 
-async fn find_leader(mesh: &Mesh, addr: &Addr, hello: &Hello) -> Result<Link, Fatal> {
-    let leader = match greet(mesh, addr, hello).await? {
-        Greeted::Welcome(link) => return Ok(*link),
-        Greeted::Redirect(leader) => leader,
+async fn find_leader(mesh: &Mesh, addr: &Addr, hello: &Hello) -> Result<LeaderConnection, Fatal> {
+    let leader = match send_hello(mesh, addr, hello).await? {
+        HelloReply::Welcome(connection) => return Ok(*connection),
+        HelloReply::Redirect(leader) => leader,
     };
-    match greet(mesh, &leader, hello).await {
-        Ok(Greeted::Welcome(link)) => Ok(*link),
-        Ok(Greeted::Redirect(_)) => Err(format!("it says that {leader} leads, which does not yet").into()),
+    match send_hello(mesh, &leader, hello).await {
+        Ok(HelloReply::Welcome(connection)) => Ok(*connection),
+        Ok(HelloReply::Redirect(_)) => Err(format!("it says that {leader} leads, which does not yet").into()),
         Err(error) => Err(format!("it says that {leader} leads: {}", causes(&*error)).into()),
     }
 }
 
-async fn greet(mesh: &Mesh, addr: &Addr, hello: &Hello) -> Result<Greeted, Fatal> {
+async fn send_hello(mesh: &Mesh, addr: &Addr, hello: &Hello) -> Result<HelloReply, Fatal> {
     let mut client = CacheServiceClient::new(mesh.channel(addr, Role::Cache)?);
     let (decisions, requests) = Decisions::open(hello.clone());
     let opening = async {
@@ -101,10 +102,10 @@ async fn greet(mesh: &Mesh, addr: &Addr, hello: &Hello) -> Result<Greeted, Fatal
     let (greeting, responses) =
         timeout(GREETING_DEADLINE, opening).await.map_err(|_| "it does not answer")??;
     Ok(match greeting.ok_or("it sent no greeting")? {
-        Greeting::Redirect(redirect) => Greeted::Redirect(redirect.address.parse()?),
+        Greeting::Redirect(redirect) => HelloReply::Redirect(redirect.address.parse()?),
         Greeting::Welcome(welcome) => {
             tracing::info!(cache = %addr, term = welcome.term, "found the leading cache");
-            Greeted::Welcome(Box::new(Link {
+            HelloReply::Welcome(Box::new(LeaderConnection {
                 leader: addr.clone(),
                 client,
                 term: welcome.term,
@@ -116,21 +117,21 @@ async fn greet(mesh: &Mesh, addr: &Addr, hello: &Hello) -> Result<Greeted, Fatal
 }
 
 async fn work(
-    mut link: Link,
+    mut connection: LeaderConnection,
     worker: &mut Worker,
     unready: &mut Option<Pending>,
 ) -> Result<std::convert::Infallible, Fatal> {
-    let mut responses = Responses::read(link.responses);
+    let mut responses = Responses::read(connection.responses);
     // Whatever was assumed is dropped: if the cache took it, it is in the stream.
     worker.mirror().forget_all();
-    let watch = link.client.watch(long_lived(WatchRequest { resume_from: worker.mirror().cursor() }));
+    let watch = connection.client.watch(long_lived(WatchRequest { resume_from: worker.mirror().cursor() }));
     let watch = timeout(WATCH_DEADLINE, watch).await.map_err(|_| "its watch does not answer")??;
     let mut changes = Changes::read(watch.into_inner());
     // Units are decided in the order that they came, which is the queue's, however the plugins answer.
     let (mut assignments, mut asked, mut advised) = (VecDeque::new(), FuturesOrdered::new(), VecDeque::new());
     loop {
-        let is_whole = worker.mirror().cursor().is_some();
-        if is_whole {
+        let is_synced = worker.mirror().cursor().is_some();
+        if is_synced {
             *unready = None;
         }
         let mut response = None;
@@ -138,7 +139,7 @@ async fn work(
             tokio::select! {
                 biased;
                 next = responses.receiver.recv() => response = Some(next.ok_or("the work stream ended")?),
-                Some(change) = changes.receiver.recv(), if !is_whole || !assignments.is_empty() => {
+                Some(change) = changes.receiver.recv(), if !is_synced || !assignments.is_empty() => {
                     worker.mirror().apply(change?.0)?;
                 }
                 () = changes.must_be_read.notified() => {}
@@ -150,24 +151,26 @@ async fn work(
         }
         while let Some(next) = response.take().or_else(|| responses.receiver.try_recv().ok()) {
             let next = next?;
-            worker.hear(&next);
+            worker.handle_response(&next);
             assignments.extend(next.assignments);
         }
         while let Ok(change) = changes.receiver.try_recv() {
             worker.mirror().apply(change?.0)?;
         }
         advised.extend(std::iter::from_fn(|| asked.next().now_or_never().flatten()));
-        while worker.max_asked().is_none_or(|most| asked.len() < most)
+        while worker.max_in_flight().is_none_or(|most| asked.len() < most)
             && let Some(assignment) =
                 assignments.pop_front_if(|next| worker.mirror().has_reached(next.cursor.unwrap_or_default()))
         {
-            match worker.max_asked() {
+            match worker.max_in_flight() {
                 Some(_) => asked.push_back(worker.ask(assignment)),
                 None => advised.push_back((assignment, Vec::new())),
             }
         }
         if let Some((assignment, advice)) = advised.pop_front() {
-            link.decisions.send(worker.decide(link.term, assignment, advice)?, !advised.is_empty())?;
+            connection
+                .decisions
+                .send(worker.decide(connection.term, assignment, advice)?, !advised.is_empty())?;
         }
     }
 }

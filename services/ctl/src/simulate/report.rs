@@ -15,17 +15,17 @@ use crate::{
 };
 
 #[derive(Serialize)]
-pub(super) struct Forecast {
+pub(super) struct Report {
     placed: usize,
     waiting: usize,
     preempted: usize,
     /// In the order that they were decided.
-    units: Vec<Fate>,
+    units: Vec<UnitResult>,
     notes: Vec<String>,
 }
 
 #[derive(Default, Serialize)]
-struct Fate {
+struct UnitResult {
     kind: &'static str,
     /// `NAMESPACE/NAME`, as for every pod here.
     name: String,
@@ -43,53 +43,54 @@ struct Placement {
     node: Name,
 }
 
-impl Forecast {
+impl Report {
     pub(super) fn new(what_if: &mut WhatIf, uids: &[Name], engine: &mut Engine, notes: Vec<String>) -> Self {
-        let units =
-            Vec::from_iter(what_if.queue(uids.iter()).iter().map(|key| Fate::new(key, what_if, engine)));
-        let sum = |count: fn(&Fate) -> usize| units.iter().map(count).sum();
+        let units = Vec::from_iter(
+            what_if.queue(uids.iter()).iter().map(|key| UnitResult::new(key, what_if, engine)),
+        );
+        let sum = |count: fn(&UnitResult) -> usize| units.iter().map(count).sum();
         let (placed, waiting) = (sum(|it| it.placements.len()), sum(|it| it.waiting.len()));
         Self { placed, waiting, preempted: sum(|it| it.victims.len()), units, notes }
     }
 }
 
-impl Fate {
+impl UnitResult {
     /// As the cache does, it offers the unit again for as long as some of it is placed and some is not.
     fn new(key: &Name, what_if: &mut WhatIf, engine: &mut Engine) -> Self {
         let names: HashMap<_, _> = what_if.waiting(key).into_iter().collect();
         let name = key.strip_prefix("group/").map(String::from).or_else(|| names.values().next().cloned());
-        let mut fate = Self { kind: kind_of(key), name: name.unwrap_or_default(), ..Self::default() };
+        let mut result = Self { kind: kind_of(key), name: name.unwrap_or_default(), ..Self::default() };
         while let Some(unit) = what_if.unit(key) {
             let unit = match unit {
                 Ok(unit) => unit,
                 Err(why) => {
-                    fate.message = why.message.into();
+                    result.message = why.message.into();
                     break;
                 }
             };
             let cluster = what_if.cluster();
             match engine.explain(&unit, Vec::new(), cluster) {
                 (Ok(place), _) if place.victims.is_empty() => {
-                    let kept = unit.reservation(Purpose::LateMembers).occupants(&place.reserve);
-                    kept.for_each(|room| _ = cluster.apply(Change::Occupant(room)));
+                    let reserved = unit.reservation(Purpose::LateMembers).occupants(&place.reserve);
+                    reserved.for_each(|reservation| _ = cluster.apply(Change::Occupant(reservation)));
                     let placed = place.placements.into_iter();
                     let named = placed
                         .filter_map(|it| Some(Placement { pod: names.get(&it.uid)?.clone(), node: it.node }));
-                    fate.placements.extend(named);
+                    result.placements.extend(named);
                 }
                 (Ok(place), _) => {
-                    fate.victims.extend(Victim::all(&place.victims, cluster));
+                    result.victims.extend(Victim::all(&place.victims, cluster));
                     place.victims.iter().for_each(|uid| evict(uid, cluster));
                 }
                 (Err(wait), shortage) => {
-                    (fate.message, fate.shortage) =
+                    (result.message, result.shortage) =
                         (wait.message, shortage.map(|it| Shortage::new(&unit, it)));
                     break;
                 }
             }
         }
-        fate.waiting = what_if.waiting(key).into_iter().map(|(_, name)| name).collect();
-        fate
+        result.waiting = what_if.waiting(key).into_iter().map(|(_, name)| name).collect();
+        result
     }
 }
 
@@ -101,7 +102,7 @@ fn evict(uid: &Name, cluster: &mut Cluster) {
     cluster.take(uid);
 }
 
-impl fmt::Display for Forecast {
+impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { placed, waiting, preempted, units, notes } = self;
         writeln!(
@@ -114,16 +115,16 @@ impl fmt::Display for Forecast {
                 units.iter().flat_map(|it| &it.placements).map(|it| [it.pod.clone(), it.node.to_string()]);
             write!(f, "\n{}", Table::new(["POD", "NODE"], rows))?;
         }
-        for fate in units {
-            Victim::write(f, &clip(&format!("The {} {}", fate.kind, fate.name)), &fate.victims)?;
+        for result in units {
+            Victim::write(f, &clip(&format!("The {} {}", result.kind, result.name)), &result.victims)?;
         }
-        let stuck = Vec::from_iter(units.iter().filter(|fate| !fate.waiting.is_empty()));
+        let unplaced = Vec::from_iter(units.iter().filter(|result| !result.waiting.is_empty()));
         // Replicas wait for the same reason, which is told once.
-        for alike in stuck.chunk_by(|a, b| (a.kind, b.kind) == ("pod", "pod") && a.message == b.message) {
+        for alike in unplaced.chunk_by(|a, b| (a.kind, b.kind) == ("pod", "pod") && a.message == b.message) {
             writeln!(
                 f,
                 "\nWaiting: {}",
-                some_of(&Vec::from_iter(alike.iter().flat_map(|fate| &fate.waiting)))
+                some_of(&Vec::from_iter(alike.iter().flat_map(|result| &result.waiting)))
             )?;
             match &alike[0].shortage {
                 Some(shortage) => write!(f, "{shortage}")?,

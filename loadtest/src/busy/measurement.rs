@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use kube::{Config, config::Kubeconfig};
 use tokio::time::{sleep, sleep_until, timeout};
-use ullage_sandbox::tell;
+use ullage_sandbox::try_eprintln;
 use ullage_simulator::{
     busy::{ARRIVAL, BACKLOG, NEW_GANG, PREEMPTOR},
     scenario::{Action, Amounts, Kind, Scenario, Topology, Workload},
@@ -17,16 +17,16 @@ use ullage_simulator::{
 
 use super::{
     audit,
-    cluster::{Cluster, Pod, Stage},
+    cluster::{Cluster, Pod, PodState},
     driver::Driver,
     report::{Idle, Latency, Steps},
 };
 use crate::{
-    Contender,
-    contender::Running,
+    SchedulerUnderTest,
     meter::{self, ApiCounts, CpuTimer},
     observer::WARM_UP,
-    site::Site,
+    scheduler::Running,
+    test_cluster::TestCluster,
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -44,52 +44,57 @@ const QUIET_TIME: Duration = Duration::from_secs(2);
 const METRICS_TIME: Duration = Duration::from_secs(10);
 
 /// Plays the steps alone.
-pub(super) async fn on_empty_cluster(contender: &Contender, scenario: &Scenario) -> Result<Steps> {
-    let ((), steps) = take("empty", contender, scenario, async |_, _| Ok(())).await?;
+pub(super) async fn on_empty_cluster(scheduler: &SchedulerUnderTest, scenario: &Scenario) -> Result<Steps> {
+    let ((), steps) = measure("empty", scheduler, scenario, async |_, _| Ok(())).await?;
     Ok(steps)
 }
 
 /// Measures the idle scheduler without the backlog and with it, and then plays the steps.
 pub(super) async fn on_busy_cluster(
-    contender: &Contender,
+    scheduler: &SchedulerUnderTest,
     scenario: &Scenario,
     quiet_period: Duration,
 ) -> Result<(Idle, Steps)> {
-    take("busy", contender, scenario, async |turn, pids| turn.measure_idle(pids, quiet_period).await).await
+    measure("busy", scheduler, scenario, async |measurement, pids| {
+        measurement.measure_idle(pids, quiet_period).await
+    })
+    .await
 }
 
-async fn take<T>(
+async fn measure<T>(
     name: &str,
-    contender: &Contender,
+    scheduler: &SchedulerUnderTest,
     scenario: &Scenario,
-    before_steps: impl AsyncFnOnce(&Turn, &[u32]) -> Result<T>,
+    before_steps: impl AsyncFnOnce(&Measurement, &[u32]) -> Result<T>,
 ) -> Result<(T, Steps)> {
-    let progress = Progress::new(format!("{}, {name}", contender.name()));
+    let progress = Progress::new(format!("{}, {name}", scheduler.name()));
     progress.say(&format!("starting a control plane with {} nodes", scenario.nodes.len()));
-    let site = open_site().await?;
+    let test_cluster = open_cluster().await?;
     let (driver, inputs) =
-        Driver::set_up(&site, scenario, contender.scheduler_name(), |done, all| progress.count(done, all))
-            .await?;
-    let turn = Turn { site: &site, driver: &driver, scenario, progress };
+        Driver::set_up(&test_cluster, scenario, scheduler.scheduler_name(), |done, all| {
+            progress.count(done, all)
+        })
+        .await?;
+    let measurement = Measurement { test_cluster: &test_cluster, driver: &driver, scenario, progress };
 
     let work = async {
-        turn.progress.say("starting the scheduler");
-        let mut running = contender.start(site.sandbox.as_ref()).await?;
+        measurement.progress.say("starting the scheduler");
+        let mut running = scheduler.start(test_cluster.sandbox.as_ref()).await?;
         let pids = running.pids();
         let prepare = async {
-            turn.warm_up().await?;
-            before_steps(&turn, &pids).await
+            measurement.warm_up().await?;
+            before_steps(&measurement, &pids).await
         };
         let before = unless_stopped(&mut running, prepare).await?;
-        let mut steps = turn.measure_steps(&mut running).await?;
+        let mut steps = measurement.measure_steps(&mut running).await?;
         // The audit should see a cluster that nobody is changing.
         drop(running);
-        turn.until(SETTLING_TIME, |_| driver.unfinished.get() == 0).await;
-        turn.progress.say("auditing");
-        steps.audit = audit::of_site(&site, scenario, audit::understands_gangs(contender)).await?;
+        measurement.until(SETTLING_TIME, |_| driver.unfinished.get() == 0).await;
+        measurement.progress.say("auditing");
+        steps.audit = audit::of_cluster(&test_cluster, scenario, audit::understands_gangs(scheduler)).await?;
         steps.audit.findings.append(&mut driver.cluster.borrow_mut().findings);
         // A long run that is interrupted has still told what it measured.
-        turn.progress.say(&steps.brief());
+        measurement.progress.say(&steps.brief());
         Ok((before, steps))
     };
     tokio::select! {
@@ -99,14 +104,14 @@ async fn take<T>(
 }
 
 /// The sandbox's own client would repeat an eviction that a budget refuses, even after the drain has ended.
-async fn open_site() -> Result<Site> {
-    let mut site = Site::open(None).await?;
+async fn open_cluster() -> Result<TestCluster> {
+    let mut test_cluster = TestCluster::open(None).await?;
     let kubeconfig =
-        Kubeconfig::read_from(site.sandbox.as_ref().context("there is no sandbox")?.kubeconfig())?;
+        Kubeconfig::read_from(test_cluster.sandbox.as_ref().context("there is no sandbox")?.kubeconfig())?;
     let mut config = Config::from_custom_kubeconfig(kubeconfig, &Default::default()).await?;
     (config.default_retry, config.proxy_url) = (false, None);
-    site.client = config.try_into()?;
-    Ok(site)
+    test_cluster.client = config.try_into()?;
+    Ok(test_cluster)
 }
 
 async fn unless_stopped<T>(running: &mut Running, work: impl Future<Output = Result<T>>) -> Result<T> {
@@ -121,14 +126,14 @@ async fn decisions(running: &Running) -> Result<Option<BTreeMap<String, u64>>> {
     timeout(METRICS_TIME, running.decisions()).await.ok().transpose()
 }
 
-struct Turn<'a, 'b> {
-    site: &'a Site,
+struct Measurement<'a, 'b> {
+    test_cluster: &'a TestCluster,
     driver: &'b Driver<'a>,
     scenario: &'a Scenario,
     progress: Progress,
 }
 
-impl Turn<'_, '_> {
+impl Measurement<'_, '_> {
     /// Has a few pods bound, so that no figure includes the scheduler's start.
     async fn warm_up(&self) -> Result<()> {
         let workload = Workload {
@@ -142,7 +147,7 @@ impl Turn<'_, '_> {
         };
         self.driver.act(&Action::Create(workload))?;
         self.driver.act(&Action::Complete(WARM_UP.into()))?;
-        let is_done = |cluster: &Cluster| cluster.count(WARM_UP, |pod| pod.stage != Stage::Succeeded) == 0;
+        let is_done = |cluster: &Cluster| cluster.count(WARM_UP, |pod| pod.state != PodState::Succeeded) == 0;
         ensure!(
             self.until(WARM_UP_TIME, is_done).await,
             "the scheduler did not bind its first pods within {WARM_UP_TIME:?}"
@@ -183,20 +188,21 @@ impl Turn<'_, '_> {
 
     async fn measure_steps(&self, running: &mut Running) -> Result<Steps> {
         self.progress.say(&format!("playing {} steps", self.scenario.steps.len()));
-        let (decisions_before, api_before) = (decisions(running).await?, ApiCounts::read(self.site).await?);
+        let (decisions_before, api_before) =
+            (decisions(running).await?, ApiCounts::read(self.test_cluster).await?);
         let (start, timer) = (Instant::now(), CpuTimer::start(running.pids())?);
         let lag = unless_stopped(running, self.play()).await?;
         let (cpu, seconds) = (timer.elapsed()?, start.elapsed().as_secs_f64());
-        let api_server_cpu_seconds = ApiCounts::read(self.site).await?.since(&api_before).cpu_seconds;
+        let api_server_cpu_seconds = ApiCounts::read(self.test_cluster).await?.since(&api_before).cpu_seconds;
 
         self.progress.say("waiting for the last pods");
-        unless_stopped(running, self.settle()).await?;
+        unless_stopped(running, self.wait_for_last_pods()).await?;
         let cpu_until_settled = timer.elapsed()?;
-        let mut judged = BTreeMap::new();
+        let mut decision_counts = BTreeMap::new();
         if let (Some(before), Some(after)) = (decisions_before, decisions(running).await?) {
             for (outcome, count) in after {
                 let earlier = before.get(&outcome).copied().unwrap_or(0);
-                judged.insert(outcome, count.saturating_sub(earlier));
+                decision_counts.insert(outcome, count.saturating_sub(earlier));
             }
         }
         let cluster = self.driver.cluster.borrow();
@@ -213,8 +219,8 @@ impl Turn<'_, '_> {
             cpu_seconds: cpu.as_secs_f64(),
             cpu_seconds_until_settled: cpu_until_settled.as_secs_f64(),
             peak_mib: meter::peak_mib(running.pids()),
-            refused_share: Steps::refused_share(&judged),
-            decisions: judged,
+            refused_share: Steps::refused_share(&decision_counts),
+            decisions: decision_counts,
             api_server_cpu_seconds,
             greatest_lag_ms: lag.as_secs_f64() * 1000.0,
             audit: Default::default(),
@@ -232,11 +238,11 @@ impl Turn<'_, '_> {
         Ok(lag)
     }
 
-    async fn settle(&self) -> Result<()> {
+    async fn wait_for_last_pods(&self) -> Result<()> {
         // Other pods may have taken the capacity that a gang needs, so no gang is waited for.
         let should_be_bound = |pod: &Pod| {
             let Workload { name, kind, .. } = &*pod.workload;
-            pod.stage == Stage::Waiting && !name.starts_with(BACKLOG) && !matches!(kind, Kind::Gang { .. })
+            pod.state == PodState::Waiting && !name.starts_with(BACKLOG) && !matches!(kind, Kind::Gang { .. })
         };
         self.until(LAST_PODS_TIME, |cluster| cluster.count("", should_be_bound) == 0).await;
         self.until_writes_stop().await.map(drop)
@@ -256,10 +262,10 @@ impl Turn<'_, '_> {
 
     /// Returns whether they stopped in time.
     async fn until_writes_stop(&self) -> Result<bool> {
-        let (start, mut last) = (Instant::now(), ApiCounts::read(self.site).await?.writes);
+        let (start, mut last) = (Instant::now(), ApiCounts::read(self.test_cluster).await?.writes);
         while start.elapsed() < SETTLING_TIME {
             sleep(QUIET_TIME).await;
-            let writes = ApiCounts::read(self.site).await?.writes;
+            let writes = ApiCounts::read(self.test_cluster).await?.writes;
             if writes == last && self.driver.unfinished.get() == 0 {
                 return Ok(true);
             }
@@ -271,19 +277,19 @@ impl Turn<'_, '_> {
 
 /// Tells standard error how far a turn has come.
 struct Progress {
-    turn: String,
+    measurement: String,
     started: Instant,
     last_said: Cell<Instant>,
 }
 
 impl Progress {
-    fn new(turn: String) -> Self {
-        Self { turn, started: Instant::now(), last_said: Cell::new(Instant::now()) }
+    fn new(measurement: String) -> Self {
+        Self { measurement, started: Instant::now(), last_said: Cell::new(Instant::now()) }
     }
 
     fn say(&self, what: &str) {
         self.last_said.set(Instant::now());
-        tell!("{}, at {} s: {what}", self.turn, self.started.elapsed().as_secs());
+        try_eprintln!("{}, at {} s: {what}", self.measurement, self.started.elapsed().as_secs());
     }
 
     fn count(&self, done: usize, all: usize) {

@@ -13,15 +13,15 @@ use serde_json::{Value, json};
 use ullage_sandbox::{Collector, Process, Sandbox};
 
 use crate::{
-    advisor::Advisor,
     error::Error,
     service::{Service, address},
+    slow_plugin::SlowPlugin,
     workload::GPU,
 };
 
 /// A scheduler to put a workload through.
 #[derive(Clone, Debug)]
-pub enum Contender {
+pub enum SchedulerUnderTest {
     /// The driver itself, which only posts ready-made bindings.
     Ceiling,
     /// One cache and its schedulers, as separate processes.
@@ -56,7 +56,7 @@ pub(crate) struct Running {
     /// Ullage's, the cache first.
     services: Vec<Service>,
     other: Option<Process>,
-    _helpers: (Option<Advisor>, Option<Collector>),
+    _helpers: (Option<SlowPlugin>, Option<Collector>),
 }
 
 /// How kube-scheduler scores resources.
@@ -135,7 +135,7 @@ fn name_of(value: impl clap::ValueEnum) -> String {
     value.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
 }
 
-impl Contender {
+impl SchedulerUnderTest {
     pub(crate) const CEILING: &str = "ceiling";
     pub(crate) const KUBE_SCHEDULER: &str = "kube-scheduler";
 
@@ -198,16 +198,16 @@ impl Contender {
 async fn start_ullage(mut launcher: Launcher, setup: &Setup, sandbox: &Sandbox) -> Result<Running> {
     let collector = if setup.is_traced { Some(Collector::start().await?) } else { None };
     launcher.env.extend(collector.iter().map(|it| ("OTEL_EXPORTER_OTLP_ENDPOINT", it.endpoint())));
-    let advisor = setup.slow_plugin.map(|in_flight| Advisor::start(sandbox, in_flight)).transpose()?;
+    let slow_plugin = setup.slow_plugin.map(|in_flight| SlowPlugin::start(sandbox, in_flight)).transpose()?;
     let (socket, strategy) = (address(sandbox, "cache"), setup.strategy.map(name_of));
     let mut args = vec!["scheduler", "--cache", &socket];
     args.extend(strategy.iter().flat_map(|strategy| ["--strategy", strategy]));
-    args.extend(advisor.iter().flat_map(|advisor| ["--config", &advisor.config]));
+    args.extend(slow_plugin.iter().flat_map(|slow_plugin| ["--config", &slow_plugin.config]));
     let mut services = vec![Service::start(sandbox, &launcher, "cache", &["cache", "--listen", &socket])?];
     for number in 0..=setup.more_schedulers {
         services.push(Service::start(sandbox, &launcher, &format!("scheduler-{number}"), &args)?);
     }
-    Ok(Running { services, other: None, _helpers: (advisor, collector) })
+    Ok(Running { services, other: None, _helpers: (slow_plugin, collector) })
 }
 
 impl Running {

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use ullage_model::{Change, Cluster, Node, NodeId, Report, Version};
 
 #[derive(Default)]
-pub(super) struct Told {
+pub(super) struct SentNodes {
     version: Option<Version>,
     /// By node id.
     slots: Vec<(Option<Arc<Node>>, Option<Report>)>,
 }
 
-impl Told {
-    pub(super) fn catch_up(&mut self, cluster: &Cluster) -> Vec<Change> {
+impl SentNodes {
+    pub(super) fn take_changes(&mut self, cluster: &Cluster) -> Vec<Change> {
         self.slots.resize(self.slots.len().max(cluster.id_limit()), (None, None));
         let touched: Vec<NodeId> = match self.version.and_then(|version| cluster.touched_since(version)) {
             Some(touched) => touched.map(|(id, _)| id).collect(),
@@ -59,7 +59,8 @@ mod tests {
     fn the_changes_make_a_copy_and_pods_cause_none() {
         for seed in 0..100 {
             let mut rng = fastrand::Rng::with_seed(seed);
-            let (mut cluster, mut copy, mut told) = (Cluster::default(), Cluster::default(), Told::default());
+            let (mut cluster, mut copy, mut sent_nodes) =
+                (Cluster::default(), Cluster::default(), SentNodes::default());
             for step in 0..200 {
                 let (name, allocatable) = (rng.u8(..6).to_string().into(), [("cpu", rng.i64(..3))].into());
                 cluster.apply(match rng.u8(..4) {
@@ -74,15 +75,15 @@ mod tests {
                     snapshot.into_iter().for_each(|change| _ = cluster.apply(change));
                 }
                 if rng.u8(..8) == 0 {
-                    told.catch_up(&cluster).into_iter().for_each(|change| _ = copy.apply(change));
+                    sent_nodes.take_changes(&cluster).into_iter().for_each(|change| _ = copy.apply(change));
                     assert_eq!(objects(&copy), objects(&cluster), "seed {seed}");
                 }
             }
-            told.catch_up(&cluster);
+            sent_nodes.take_changes(&cluster);
             for uid in (0..100).map(|uid| uid.to_string().into()) {
                 cluster.apply(Change::Occupant(Occupant { uid, node: "0".into(), ..Occupant::default() }));
             }
-            assert_eq!(told.catch_up(&cluster), []);
+            assert_eq!(sent_nodes.take_changes(&cluster), []);
         }
     }
 }
