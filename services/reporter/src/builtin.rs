@@ -16,30 +16,30 @@ use ullage_proto::{
     reporter::PluginOrigin,
 };
 
-use crate::board::{Board, Voice};
+use crate::store::{PluginSession, ReportStore};
 
 /// A quiet stream does not show that the informer still answers.
 const POLL: Duration = Duration::from_secs(5);
 const MAX_BACKOFF: Duration = Duration::from_secs(2);
 
-type Plugin = (Voice, fn(&Topology) -> Vec<ReportContent>);
+type Plugin = (PluginSession, fn(&Topology) -> Vec<ReportContent>);
 
-pub(crate) async fn report(mut informer: InformerServiceClient<Channel>, board: Board) {
-    let voice = |name| board.voice(name, PluginOrigin::BuiltIn);
+pub(crate) async fn report(mut informer: InformerServiceClient<Channel>, store: ReportStore) {
+    let session = |name| store.session(name, PluginOrigin::BuiltIn);
     let plugins: [Plugin; 2] =
-        [(voice("ullage-system"), reports::properties), (voice("ullage-topology"), reports::zones)];
+        [(session("ullage-system"), reports::properties), (session("ullage-topology"), reports::zones)];
     let mut retry = Retry::new("reading the topology from the informer", MAX_BACKOFF);
     loop {
-        let Err(status) = follow(&mut informer, &board, &plugins, &mut retry).await;
+        let Err(status) = follow(&mut informer, &store, &plugins, &mut retry).await;
         let error = format!("the informer: {}", causes(&status));
-        plugins.iter().for_each(|(voice, _)| voice.fail(&error));
+        plugins.iter().for_each(|(session, _)| session.fail(&error));
         retry.failed(&error).await;
     }
 }
 
 async fn follow(
     informer: &mut InformerServiceClient<Channel>,
-    board: &Board,
+    store: &ReportStore,
     plugins: &[Plugin],
     retry: &mut Retry,
 ) -> Result<Infallible, Status> {
@@ -60,11 +60,12 @@ async fn follow(
         };
         let topology = topology.ok_or_else(|| Status::internal("it sent no topology"))?;
         retry.succeeded();
-        for (voice, content) in plugins {
+        for (session, content) in plugins {
             let mut content = content(&topology);
-            content
-                .retain(|content| content.group_version_kind.as_ref().is_some_and(|kind| board.takes(kind)));
-            voice.report(&GetReportContentResponse { content, traceparent: String::new() });
+            content.retain(|content| {
+                content.group_version_kind.as_ref().is_some_and(|kind| store.accepts_kind(kind))
+            });
+            session.report(&GetReportContentResponse { content, traceparent: String::new() });
         }
     }
 }

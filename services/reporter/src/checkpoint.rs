@@ -16,8 +16,8 @@ use ullage_mesh::{Fatal, Retry};
 use ullage_model::Name;
 
 use crate::{
-    board::{Board, Saved},
     service::MAX_TTL,
+    store::{ReportStore, Saved},
 };
 
 const FILE_NAME: &str = "reports.json";
@@ -40,13 +40,13 @@ struct StoredReport {
 
 pub(crate) struct Checkpoint {
     path: PathBuf,
-    board: Board,
+    store: ReportStore,
     saved: BTreeMap<Name, Saved>,
 }
 
 impl Checkpoint {
-    /// Puts the saved reports on the `board`. A file that cannot be used is set aside.
-    pub(crate) fn restore(dir: &Path, board: Board) -> Self {
+    /// Puts the saved reports on the `store`. A file that cannot be used is set aside.
+    pub(crate) fn restore(dir: &Path, store: ReportStore) -> Self {
         let path = dir.join(FILE_NAME);
         let plugins = read(&path).unwrap_or_else(|error| {
             let aside = path.with_extension("unusable");
@@ -61,11 +61,11 @@ impl Checkpoint {
                 .map(|time| Duration::try_from(time.duration_since(Timestamp::now())).unwrap_or_default());
             let report = Saved { fields, expires: left.map(|left| Instant::now() + left.min(MAX_TTL)) };
             if left != Some(Duration::ZERO) {
-                board.restore(name.clone(), report.clone());
+                store.restore(name.clone(), report.clone());
             }
             saved.insert(name, report);
         }
-        Self { path, board, saved }
+        Self { path, store, saved }
     }
 
     /// Saves the board whenever what would be saved changes, and once more at the end.
@@ -80,7 +80,7 @@ impl Checkpoint {
     }
 
     async fn keep_saved(&mut self) {
-        let mut changes = self.board.subscribe();
+        let mut changes = self.store.subscribe();
         let mut retry = Retry::new(format!("writing {}", self.path.display()), Duration::from_secs(30));
         loop {
             match tokio::task::block_in_place(|| self.save()) {
@@ -95,7 +95,7 @@ impl Checkpoint {
     }
 
     fn save(&mut self) -> io::Result<()> {
-        let reports = self.board.save();
+        let reports = self.store.save();
         if reports == self.saved {
             return Ok(());
         }
@@ -135,14 +135,14 @@ fn read(path: &Path) -> Result<BTreeMap<Name, StoredReport>, Fatal> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::board::tests::board;
+    use crate::store::tests::store;
 
     const VERSION_1: &str = r#"{"version":1,"plugins":{"p":{"fields":{"CustomNodeResource.Status.Resources":{"allocatable":{"a/b":"1"}},"NodeResourceTopology.Zones":[{"name":"z","type":"Node"}]}}}}"#;
 
     fn restored(text: &str) -> (tempfile::TempDir, Checkpoint) {
         let dir = tempfile::tempdir().unwrap();
         fs::write(dir.path().join(FILE_NAME), text).unwrap();
-        let checkpoint = Checkpoint::restore(dir.path(), board());
+        let checkpoint = Checkpoint::restore(dir.path(), store());
         (dir, checkpoint)
     }
 
@@ -156,11 +156,11 @@ mod tests {
     }
 
     #[test]
-    fn a_push_keeps_its_time() {
+    fn a_push_keeps_its_expiry_time() {
         for (expires, count) in [("2001-01-01T00:00:00Z", 0), ("9001-01-01T00:00:00Z", 1)] {
             let (_dir, checkpoint) =
                 restored(&VERSION_1.replace(r#"{"fields""#, &format!(r#"{{"expires":"{expires}","fields""#)));
-            let reports = checkpoint.board.save();
+            let reports = checkpoint.store.save();
             assert_eq!(reports.len(), count);
             assert!(reports.values().all(|report| report.expires.unwrap() <= Instant::now() + MAX_TTL));
         }
@@ -170,7 +170,7 @@ mod tests {
     fn an_unusable_file_is_kept_aside() {
         for text in [&VERSION_1[..40], r#"{"version":2,"sources":[]}"#, ""] {
             let (dir, checkpoint) = restored(text);
-            assert!(checkpoint.board.save().is_empty());
+            assert!(checkpoint.store.save().is_empty());
             assert_eq!(fs::read_to_string(dir.path().join("reports.unusable")).unwrap(), text);
         }
     }

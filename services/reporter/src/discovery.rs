@@ -19,7 +19,7 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 use ullage_mesh::Mesh;
 
-use crate::{board::Board, plugin};
+use crate::{plugin, store::ReportStore};
 
 /// For what a watch misses: a machine may be out of watches, and the directory may be replaced.
 const RESCAN: Duration = Duration::from_secs(2);
@@ -36,9 +36,9 @@ struct Socket {
     created: Option<SystemTime>,
 }
 
-pub(crate) async fn run(mesh: Mesh, dir: PathBuf, board: Board) {
+pub(crate) async fn run(mesh: Mesh, dir: PathBuf, store: ReportStore) {
     let mut tasks = BTreeMap::<Socket, AbortOnDropHandle<()>>::new();
-    let (mut was_crowded, changed) = (false, Arc::new(Notify::new()));
+    let (mut was_over_limit, changed) = (false, Arc::new(Notify::new()));
     let (mut watched, mut _watcher) = (None, None);
     loop {
         let identity = fs::metadata(&dir).ok().map(|dir| (dir.ino(), dir.created().ok()));
@@ -57,19 +57,19 @@ pub(crate) async fn run(mesh: Mesh, dir: PathBuf, board: Board) {
         let mut busy = tasks.values().filter(|task| !task.is_finished()).count();
         for socket in &found {
             if busy < MAX_SOCKETS && !tasks.contains_key(socket) {
-                let task = tokio::spawn(plugin::follow(mesh.clone(), socket.path.clone(), board.clone()));
+                let task = tokio::spawn(plugin::follow(mesh.clone(), socket.path.clone(), store.clone()));
                 tasks.insert(socket.clone(), AbortOnDropHandle::new(task));
                 busy += 1;
             }
         }
-        let is_crowded = tasks.len() < found.len();
-        if is_crowded && !was_crowded {
+        let is_over_limit = tasks.len() < found.len();
+        if is_over_limit && !was_over_limit {
             tracing::warn!(
                 "{} has more than {MAX_SOCKETS} live sockets; the rest are ignored",
                 dir.display()
             );
         }
-        was_crowded = is_crowded;
+        was_over_limit = is_over_limit;
         sleep(MIN_PERIOD).await;
         let _ = timeout(RESCAN, changed.notified()).await;
     }

@@ -16,7 +16,7 @@ use tokio::{
 use ullage_k8s::{Kind, RequestError, cnr, within_deadline};
 use ullage_mesh::Retry;
 
-use crate::{FIELD_MANAGER, board::Board, owner::Owner};
+use crate::{FIELD_MANAGER, owner::Owner, store::ReportStore};
 
 /// As for the kubelet's own Lease.
 const DURATION_SECONDS: u32 = 40;
@@ -45,12 +45,12 @@ impl NodeLease {
 
     pub(crate) async fn hold(
         self,
-        board: Board,
+        store: ReportStore,
         owner: watch::Receiver<Owner>,
         stopping: impl Future<Output = ()>,
     ) {
         tokio::select! {
-            () = self.keep_renewed(board, owner) => {}
+            () = self.keep_renewed(store, owner) => {}
             () = stopping => {}
         }
         // This ends reclaimed placements on the node now. If it fails, the Lease lapses by itself.
@@ -58,8 +58,8 @@ impl NodeLease {
     }
 
     /// The Lease vouches for the report, so it is renewed only while the report is written.
-    async fn keep_renewed(&self, board: Board, owner: watch::Receiver<Owner>) {
-        let (mut states, kind) = (board.subscribe(), cnr::Observed::resource().kind);
+    async fn keep_renewed(&self, store: ReportStore, owner: watch::Receiver<Owner>) {
+        let (mut states, kind) = (store.subscribe(), cnr::Observed::resource().kind);
         let mut retry = Retry::new("renewing the node's Lease", MAX_BACKOFF);
         while states.wait_for(|state| state.is_written(&kind)).await.is_ok() {
             let owner = owner.borrow().clone();

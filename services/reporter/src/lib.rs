@@ -4,25 +4,25 @@
 //! plugin, builtin, service ──intake──▶ board ──plan──▶ a writer for each kind ──▶ Kubernetes
 //! ```
 //!
-//! Each plugin has a task of its own. [`intake`] converts and checks its report by the [`registry`], and the
-//! [`board`] remembers who said what, so one plugin's fault or departure touches only its own fields.
+//! Each plugin has a task of its own. [`parse`] converts and checks its report by the [`registry`], and the
+//! [`store`] remembers who said what, so one plugin's fault or departure touches only its own fields.
 
-mod board;
 mod builtin;
 mod checkpoint;
+mod desired;
 mod discovery;
-mod intake;
 mod json;
 mod kinds;
 mod lease;
 mod metrics;
 mod owner;
-mod pace;
-mod plan;
+mod parse;
 mod plugin;
+mod rate_limit;
 mod registry;
+mod schema;
 mod service;
-mod shape;
+mod store;
 mod writer;
 
 use std::{fs, path::PathBuf, sync::Arc, time::Duration};
@@ -36,11 +36,11 @@ use ullage_proto::{
 };
 
 use crate::{
-    board::Board,
     checkpoint::Checkpoint,
     lease::NodeLease,
     registry::{Context, Registry},
     service::Service,
+    store::ReportStore,
     writer::Writer,
 };
 
@@ -87,26 +87,26 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
     let registry =
         Registry::new(&kinds::INITIALISERS, &Context { lease: lease.reference() }, &args.skip_kind)?;
     let registry = Arc::new(registry);
-    let board = Board::new(registry.clone(), args.plugin_grace);
-    let checkpoint = Checkpoint::restore(&args.state_dir, board.clone());
+    let store = ReportStore::new(registry.clone(), args.plugin_grace);
+    let checkpoint = Checkpoint::restore(&args.state_dir, store.clone());
 
     if let Some(addr) = &args.listen {
-        mesh.serve(addr, Services::default().with(ReporterServiceServer::new(Service(board.clone()))))
+        mesh.serve(addr, Services::default().with(ReporterServiceServer::new(Service(store.clone()))))
             .await?;
     }
     if let Some(addr) = &args.informer {
         mesh.spawn(builtin::report(
             InformerServiceClient::new(mesh.channel(addr, Role::Informer)?),
-            board.clone(),
+            store.clone(),
         ));
     }
-    let (owner, writes) = (owner::follow(&mesh, &client, &args.node_name), metrics::start(&mesh, &board));
+    let (owner, writes) = (owner::follow(&mesh, &client, &args.node_name), metrics::start(&mesh, &store));
     for reporter in registry.reporters() {
-        mesh.spawn(Writer::new(&mesh, &client, &args.node_name, reporter, &board, &owner, &writes).run());
+        mesh.spawn(Writer::new(&mesh, &client, &args.node_name, reporter, &store, &owner, &writes).run());
     }
-    mesh.spawn(discovery::run(mesh.clone(), args.plugin_dir, board.clone()));
+    mesh.spawn(discovery::run(mesh.clone(), args.plugin_dir, store.clone()));
     mesh.spawn_draining(checkpoint.follow(mesh.stopping()));
-    mesh.spawn(board.clone().keep_time());
-    mesh.spawn_draining(lease.hold(board, owner, mesh.stopping()));
+    mesh.spawn(store.clone().run_expiry());
+    mesh.spawn_draining(lease.hold(store, owner, mesh.stopping()));
     Ok(())
 }

@@ -6,14 +6,14 @@ use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge}
 use ullage_mesh::Mesh;
 use ullage_proto::reporter::PluginState;
 
-use crate::board::Board;
+use crate::store::ReportStore;
 
 const MIN_PERIOD: Duration = Duration::from_secs(1);
 
 /// By kind and outcome.
 pub(crate) type Writes = Family<[(&'static str, String); 2], Counter>;
 
-pub(crate) fn start(mesh: &Mesh, board: &Board) -> Writes {
+pub(crate) fn start(mesh: &Mesh, store: &ReportStore) -> Writes {
     let by_state = Family::<[(&str, &str); 1], Gauge>::default();
     let plugins = mesh.metric("reporter_plugins", "Plugins, by state", by_state);
     let refusals = mesh.metric(
@@ -23,7 +23,7 @@ pub(crate) fn start(mesh: &Mesh, board: &Board) -> Writes {
     );
     let conflicts =
         mesh.metric("reporter_conflicts", "Values on which plugins disagree", Gauge::<i64>::default());
-    let mut states = board.subscribe();
+    let mut states = store.subscribe();
     mesh.spawn(async move {
         loop {
             let list = states.borrow_and_update().describe();

@@ -21,9 +21,9 @@ use ullage_proto::{
 };
 
 use crate::{
-    board::{Board, Voice},
-    pace::Pace,
-    shape::names,
+    rate_limit::RateLimiter,
+    schema::names,
+    store::{PluginSession, ReportStore},
 };
 
 const POLL: Duration = Duration::from_secs(5);
@@ -36,43 +36,43 @@ const MAX_STREAMED_BYTES: usize = 8 << 20;
 const SECOND: Duration = Duration::from_secs(1);
 
 /// Runs until it is dropped, or finds that the socket is some other type of plugin's.
-pub(crate) async fn follow(mesh: Mesh, socket: PathBuf, board: Board) {
+pub(crate) async fn follow(mesh: Mesh, socket: PathBuf, store: ReportStore) {
     let mut retry = Retry::new(format!("following the plugin at {}", socket.display()), MAX_BACKOFF);
     // It is listed under its path until it has given a name.
-    let mut voice = board.voice(&clip(&socket.display().to_string()), PluginOrigin::Socket);
+    let mut session = store.session(&clip(&socket.display().to_string()), PluginOrigin::Socket);
     loop {
-        let error = match introduce(&mesh, &socket).await {
+        let error = match handshake(&mesh, &socket).await {
             Ok(None) => return,
             Ok(Some((info, mut registration))) => {
-                if voice.name() != info.name {
-                    voice = board.voice(&info.name, PluginOrigin::Socket);
+                if session.name() != info.name {
+                    session = store.session(&info.name, PluginOrigin::Socket);
                 }
                 let endpoint = if info.endpoint.is_empty() {
                     &socket
                 } else {
                     Path::new(info.endpoint.trim_start_matches("unix://"))
                 };
-                let link = Link::new(mesh.unix_channel(endpoint), &voice);
+                let connection = Connection::new(mesh.unix_channel(endpoint), &session);
                 // A plugin that does not care to be told is followed all the same.
-                let telling = async {
-                    let _ = registration.notify_registration_status(verdict(None)).await;
+                let notifying = async {
+                    let _ = registration.notify_registration_status(registration_status(None)).await;
                     std::future::pending().await
                 };
                 let Err(status) = tokio::select! {
                     biased;
-                    result = link.listen(&mut retry) => result,
-                    result = telling => result,
+                    result = connection.listen(&mut retry) => result,
+                    result = notifying => result,
                 };
                 format!("{}: {}", endpoint.display(), causes(&status))
             }
             Err(error) => format!("it has not registered: {}", causes(&*error)),
         };
-        voice.fail(&error);
+        session.fail(&error);
         retry.failed(&error).await;
     }
 }
 
-async fn introduce(
+async fn handshake(
     mesh: &Mesh,
     socket: &Path,
 ) -> Result<Option<(PluginInfo, RegistrationClient<Channel>)>, Fatal> {
@@ -84,7 +84,7 @@ async fn introduce(
         tracing::info!(socket = %socket.display(), kind = clip(&info.r#type), "leaving a plugin that is no {PLUGIN_TYPE}");
         return Ok(None);
     }
-    let fault = match names::plugin(&info.name) {
+    let error = match names::plugin(&info.name) {
         Err(why) => format!("a plugin's name {why}"),
         Ok(()) if info.r#type != PLUGIN_TYPE => format!("the type must be spelled {PLUGIN_TYPE}"),
         Ok(()) if info.supported_versions.iter().any(|version| version == PLUGIN_VERSION) => {
@@ -92,18 +92,18 @@ async fn introduce(
         }
         Ok(()) => format!("a plugin must support version {PLUGIN_VERSION}"),
     };
-    let _ = registration.notify_registration_status(verdict(Some(&fault))).await;
-    Err(fault.into())
+    let _ = registration.notify_registration_status(registration_status(Some(&error))).await;
+    Err(error.into())
 }
 
-fn verdict(fault: Option<&str>) -> RegistrationStatus {
-    RegistrationStatus { plugin_registered: fault.is_none(), error: fault.unwrap_or_default().into() }
+fn registration_status(error: Option<&str>) -> RegistrationStatus {
+    RegistrationStatus { plugin_registered: error.is_none(), error: error.unwrap_or_default().into() }
 }
 
 /// A registered plugin.
-struct Link<'a> {
+struct Connection<'a> {
     client: ReporterPluginClient<Channel>,
-    voice: &'a Voice,
+    session: &'a PluginSession,
     /// Only the latest word waits for its turn.
     latest: watch::Sender<Option<Result<Report, String>>>,
     /// Its stream is open and has sent a report.
@@ -111,40 +111,47 @@ struct Link<'a> {
     poll_now: Notify,
 }
 
-impl<'a> Link<'a> {
-    fn new(channel: Channel, voice: &'a Voice) -> Self {
+impl<'a> Connection<'a> {
+    fn new(channel: Channel, session: &'a PluginSession) -> Self {
         let (latest, streamed) = Default::default();
-        Self { client: ReporterPluginClient::new(channel), voice, latest, streamed, poll_now: Notify::new() }
+        Self {
+            client: ReporterPluginClient::new(channel),
+            session,
+            latest,
+            streamed,
+            poll_now: Notify::new(),
+        }
     }
 
     /// Returns when the plugin cannot be reached.
     async fn listen(&self, retry: &mut Retry) -> Result<Infallible, Status> {
         tokio::select! {
             biased;
-            never = self.pass_on() => match never {},
+            never = self.forward() => match never {},
             never = self.stream() => match never {},
             status = self.poll(retry) => Err(status),
         }
     }
 
     /// Puts reports on the board, at a pace that leaves the API server and the other plugins in peace.
-    async fn pass_on(&self) -> Infallible {
-        let (mut latest, mut pace, mut previous) = (self.latest.subscribe(), Pace::new(CHANGE_BURST), None);
+    async fn forward(&self) -> Infallible {
+        let (mut latest, mut limiter, mut previous) =
+            (self.latest.subscribe(), RateLimiter::new(CHANGE_BURST), None);
         loop {
             let _ = latest.changed().await;
-            let word = latest.borrow_and_update().clone();
-            match word {
+            let result = latest.borrow_and_update().clone();
+            match result {
                 Some(Ok(report)) => {
-                    self.voice.report(&report);
+                    self.session.report(&report);
                     if previous.as_ref() != Some(&report.content) {
                         previous = Some(report.content);
-                        pace.take();
+                        limiter.take();
                     }
                 }
-                Some(Err(error)) => self.voice.fail(&error),
+                Some(Err(error)) => self.session.fail(&error),
                 None => {}
             }
-            sleep(pace.delay()).await;
+            sleep(limiter.delay()).await;
         }
     }
 
@@ -155,7 +162,7 @@ impl<'a> Link<'a> {
             streamed.mark_unchanged();
             let answer = client.get_report_content(Empty {}).await;
             // What was streamed meanwhile may be newer than this answer.
-            let is_overtaken = streamed.has_changed().unwrap_or(false) && *streamed.borrow();
+            let is_outdated = streamed.has_changed().unwrap_or(false) && *streamed.borrow();
             let pause = match answer {
                 Err(status) if status.code() == Code::Unavailable => return status,
                 Err(status) if status.code() != Code::Unimplemented || !*streamed.borrow() => {
@@ -163,12 +170,12 @@ impl<'a> Link<'a> {
                     retry.failed(&causes(&status))
                 }
                 answer => {
-                    if let (Ok(report), false) = (answer, is_overtaken) {
+                    if let (Ok(report), false) = (answer, is_outdated) {
                         self.latest.send_replace(Some(Ok(report.into_inner())));
                     }
                     retry.succeeded();
                     if std::mem::take(&mut is_first) {
-                        tracing::info!(plugin = self.voice.name(), "a plugin registered");
+                        tracing::info!(plugin = self.session.name(), "a plugin registered");
                     }
                     sleep(POLL)
                 }
@@ -190,8 +197,8 @@ impl<'a> Link<'a> {
             // The plugin may have died, and a poll finds out at once.
             self.poll_now.notify_one();
             if is_flood {
-                self.voice
-                    .note("it streams more than 100 reports or 8 MiB a second, so it is polled instead");
+                self.session
+                    .warn("it streams more than 100 reports or 8 MiB a second, so it is polled instead");
                 for _ in 0..POLL.as_secs() {
                     sleep(SECOND).await;
                     self.poll_now.notify_one();
@@ -212,7 +219,7 @@ impl<'a> Link<'a> {
             let report = match reports.message().await {
                 Ok(Some(report)) => report,
                 Err(status) if status.code() == Code::OutOfRange => {
-                    self.voice.note(&format!("its stream was closed: {}", status.message()));
+                    self.session.warn(&format!("its stream was closed: {}", status.message()));
                     return false;
                 }
                 Ok(None) | Err(_) => return false,

@@ -12,7 +12,7 @@ use serde_json::Value;
 use ullage_model::Name;
 use ullage_proto::plugin::FieldType;
 
-use crate::shape::Shape;
+use crate::schema::Schema;
 
 /// Adds one kind's reporter or converter to the registry.
 pub(crate) type Initialiser = fn(&mut Registry, &Context) -> Result<(), String>;
@@ -28,31 +28,31 @@ pub(crate) type Owned = BTreeSet<String>;
 /// All plugins' values as one, by the field's label.
 pub(crate) type Merged = BTreeMap<&'static str, Value>;
 /// Puts what is `reported` (if any plugin names the field) into what is `stored`, and says what is then ours.
-pub(crate) type Blend = fn(stored: &Value, reported: Option<&Value>, owned: &Owned) -> (Value, Owned);
+pub(crate) type Apply = fn(stored: &Value, reported: Option<&Value>, owned: &Owned) -> (Value, Owned);
 /// The last word on the whole object.
-pub(crate) type Revise = Box<dyn Fn(&mut Value, &Merged) + Send + Sync>;
+pub(crate) type PostProcess = Box<dyn Fn(&mut Value, &Merged) + Send + Sync>;
 
 /// How one kind of object is made from reports. The object has the node's name and no namespace.
 pub(crate) struct Reporter {
     pub(crate) resource: ApiResource,
     pub(crate) fields: &'static [&'static Field],
-    pub(crate) revise: Revise,
+    pub(crate) post_process: PostProcess,
     /// The cache reads it. So it exists even while nothing is reported, and carries sampled traces onward.
-    pub(crate) feeds_cache: bool,
+    pub(crate) is_read_by_cache: bool,
 }
 
 /// A first-level field that plugins may report.
 pub(crate) struct Field {
     /// `Spec.Taints` is `spec.taints`. A label with no dot is at the top of the object, under any field type.
     pub(crate) label: &'static str,
-    pub(crate) shape: &'static Shape,
-    pub(crate) blend: Blend,
+    pub(crate) schema: &'static Schema,
+    pub(crate) apply: Apply,
 }
 
 impl Field {
     /// A field that is all ours for as long as any plugin reports it.
-    pub(crate) const fn whole(label: &'static str, shape: &'static Shape) -> Self {
-        Self { label, shape, blend: |_, reported, _| (reported.cloned().unwrap_or_default(), Owned::new()) }
+    pub(crate) const fn whole(label: &'static str, schema: &'static Schema) -> Self {
+        Self { label, schema, apply: |_, reported, _| (reported.cloned().unwrap_or_default(), Owned::new()) }
     }
 
     pub(crate) fn is_named(&self, part: FieldType, name: &str) -> bool {
@@ -99,7 +99,7 @@ impl fmt::Display for FieldId {
 }
 
 /// A field as a plugin gave it: parsed, but not checked.
-pub(crate) struct Said {
+pub(crate) struct ReportedField {
     pub(crate) part: FieldType,
     pub(crate) name: String,
     pub(crate) value: Result<Value, String>,
@@ -109,7 +109,7 @@ pub(crate) struct Said {
 /// that it spoils.
 pub(crate) struct Converter {
     pub(crate) to: ApiResource,
-    pub(crate) convert: fn(Said) -> Vec<Said>,
+    pub(crate) convert: fn(ReportedField) -> Vec<ReportedField>,
 }
 
 #[derive(Default)]

@@ -5,12 +5,12 @@ use std::time::Duration;
 use tonic::{Request, Response, Status};
 use ullage_proto::reporter::{reporter_service_server::ReporterService, *};
 
-use crate::{board::Board, shape::names};
+use crate::{schema::names, store::ReportStore};
 
 const MIN_TTL: Duration = Duration::from_secs(1);
 pub(crate) const MAX_TTL: Duration = Duration::from_secs(3600);
 
-pub(crate) struct Service(pub(crate) Board);
+pub(crate) struct Service(pub(crate) ReportStore);
 
 #[tonic::async_trait]
 impl ReporterService for Service {

@@ -1,7 +1,7 @@
 //! Keeps one kind's object equal to the board. Each kind has a writer of its own, so none waits for another.
 
-mod blame;
 mod object;
+mod rejection;
 
 use std::{sync::Arc, time::Duration};
 
@@ -16,12 +16,12 @@ use ullage_model::Name;
 
 use self::object::Object;
 use crate::{
-    board::{Board, Contribution},
+    desired,
     metrics::Writes,
     owner::Owner,
-    pace::Pace,
-    plan,
+    rate_limit::RateLimiter,
     registry::Reporter,
+    store::{Contribution, ReportStore},
 };
 
 /// Plugins that outlived the last reporter report in this time, so that their fields do not flap.
@@ -29,23 +29,23 @@ const START_DELAY: Duration = Duration::from_millis(500);
 /// After a write, changes gather for this long.
 const PAUSE: Duration = Duration::from_millis(200);
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
-const MAX_RACES_LOST: usize = 4;
-const REPAIR_BURST: u32 = 5;
+const MAX_QUIET_CONFLICTS: usize = 4;
+const REWRITE_BURST: u32 = 5;
 
 pub(crate) struct Writer {
     kind: String,
-    board: Board,
+    store: ReportStore,
     owner: watch::Receiver<Owner>,
     object: Object,
     versions: Watch<Version>,
-    unlisted: Option<Pending>,
+    awaiting_list: Option<Pending>,
     /// What the object was last made from, until someone else touches it. The server may add defaults or drop
     /// fields, so comparing with the object itself could mean writing for ever.
-    settled: Option<(Vec<Contribution>, Owner)>,
-    cause: Span,
+    synced_inputs: Option<(Vec<Contribution>, Owner)>,
+    parent_span: Span,
     retry: Retry,
-    races_lost: usize,
-    repairs: Pace,
+    write_conflicts: usize,
+    rewrite_limit: RateLimiter,
     is_contested: bool,
     not_before: Instant,
     writes: Writes,
@@ -57,22 +57,22 @@ impl Writer {
         client: &Client,
         node_name: &Name,
         reporter: &Arc<Reporter>,
-        board: &Board,
+        store: &ReportStore,
         owner: &watch::Receiver<Owner>,
         writes: &Writes,
     ) -> Self {
         let kind = reporter.resource.kind.clone();
         Self {
-            board: board.clone(),
+            store: store.clone(),
             owner: owner.clone(),
             object: Object::new(client.clone(), reporter.clone(), node_name.clone()),
             versions: Watch::of_resource(client, reporter.resource.clone(), node_name),
-            unlisted: Some(mesh.pending("the objects that it writes")),
-            settled: None,
-            cause: Span::default(),
+            awaiting_list: Some(mesh.pending("the objects that it writes")),
+            synced_inputs: None,
+            parent_span: Span::default(),
             retry: Retry::new(format!("writing the {kind}"), MAX_BACKOFF),
-            races_lost: 0,
-            repairs: Pace::new(REPAIR_BURST),
+            write_conflicts: 0,
+            rewrite_limit: RateLimiter::new(REWRITE_BURST),
             is_contested: false,
             not_before: Instant::now() + START_DELAY,
             writes: writes.clone(),
@@ -81,13 +81,13 @@ impl Writer {
     }
 
     pub(crate) async fn run(mut self) {
-        let mut states = self.board.subscribe();
+        let mut states = self.store.subscribe();
         loop {
             let inputs = (
                 states.borrow_and_update().contributions(&self.kind),
                 self.owner.borrow_and_update().clone(),
             );
-            let is_due = self.can_write(&inputs.1) && self.settled.as_ref() != Some(&inputs);
+            let is_due = self.can_write(&inputs.1) && self.synced_inputs.as_ref() != Some(&inputs);
             if is_due && Instant::now() >= self.not_before {
                 self.not_before = self.attempt(inputs).await;
                 continue;
@@ -106,10 +106,10 @@ impl Writer {
             _ if !self.versions.is_served() => "its CRD is not installed",
             Owner::Deleted => "the Node was deleted",
             Owner::Unknown => "the Node has not been read yet",
-            _ => return self.unlisted.is_none(),
+            _ => return self.awaiting_list.is_none(),
         };
-        self.board.unwritten(&self.kind, obstacle);
-        self.unsettle();
+        self.store.record_write_error(&self.kind, obstacle);
+        self.invalidate();
         false
     }
 
@@ -117,46 +117,49 @@ impl Writer {
         match event {
             Event::Added(Version(version)) | Event::Updated(Version(version))
                 if self.object.has_seen(&version) => {}
-            Event::Added(_) | Event::Updated(_) | Event::Deleted(_) => self.unsettle(),
-            Event::Synced => self.unlisted = None,
-            Event::Failed(error) if self.unlisted.is_some() => self.board.unwritten(&self.kind, &error),
+            Event::Added(_) | Event::Updated(_) | Event::Deleted(_) => self.invalidate(),
+            Event::Synced => self.awaiting_list = None,
+            Event::Failed(error) if self.awaiting_list.is_some() => {
+                self.store.record_write_error(&self.kind, &error)
+            }
             Event::Failed(_) | Event::Alive | Event::Skipped => {}
         }
     }
 
-    fn unsettle(&mut self) {
-        self.settled = None;
-        self.object.forget();
+    fn invalidate(&mut self) {
+        self.synced_inputs = None;
+        self.object.invalidate();
     }
 
     /// Returns when the next attempt may be made.
     async fn attempt(&mut self, (contributions, owner): (Vec<Contribution>, Owner)) -> Instant {
-        self.settled = None;
-        if blame::refuse_excess(&self.board, &contributions) {
+        self.synced_inputs = None;
+        if rejection::refuse_oversized(&self.store, &contributions) {
             return Instant::now();
         }
-        let cause = self.board.take_cause(&self.kind);
-        if cause.is_sampled() || !self.cause.is_sampled() {
-            self.cause = cause;
+        let parent_span = self.store.take_parent_span(&self.kind);
+        if parent_span.is_sampled() || !self.parent_span.is_sampled() {
+            self.parent_span = parent_span;
         }
-        let (merged, conflicts) = plan::merge(&contributions);
-        match self.object.write(&merged, &owner, &self.cause).await {
+        let (merged, conflicts) = desired::merge(&contributions);
+        match self.object.write(&merged, &owner, &self.parent_span).await {
             Ok(has_written) => {
                 self.retry.succeeded();
-                self.races_lost = 0;
-                let is_repair =
-                    self.board.subscribe().borrow().last_written(&self.kind) == Some(&contributions);
-                self.board.written(&self.kind, &contributions, conflicts);
-                (self.settled, self.cause) = (Some((contributions, owner)), Span::default());
+                self.write_conflicts = 0;
+                let is_rewrite =
+                    self.store.subscribe().borrow().last_written(&self.kind) == Some(&contributions);
+                self.store.record_write(&self.kind, &contributions, conflicts);
+                (self.synced_inputs, self.parent_span) = (Some((contributions, owner)), Span::default());
                 if !has_written {
                     return Instant::now();
                 }
                 self.count("written");
-                Instant::now() + if is_repair { self.pause_after_repair() } else { PAUSE }
+                Instant::now() + if is_rewrite { self.pause_after_rewrite() } else { PAUSE }
             }
-            Err(error) if blame::is_rejection(&error) => {
+            Err(error) if rejection::is_rejection(&error) => {
                 self.count("rejected");
-                match blame::refuse_culprits(&self.board, &mut self.object, &contributions, &owner).await {
+                match rejection::refuse_rejected(&self.store, &mut self.object, &contributions, &owner).await
+                {
                     Ok(true) => Instant::now(),
                     Ok(false) => self.back_off(&error),
                     Err(error) => self.back_off(&error),
@@ -170,9 +173,9 @@ impl Writer {
     }
 
     /// Two writers that each undo the other must not do so as fast as they can.
-    fn pause_after_repair(&mut self) -> Duration {
-        self.repairs.take();
-        let is_contested = !self.repairs.delay().is_zero();
+    fn pause_after_rewrite(&mut self) -> Duration {
+        self.rewrite_limit.take();
+        let is_contested = !self.rewrite_limit.delay().is_zero();
         if is_contested && !self.is_contested {
             tracing::warn!(
                 "something else keeps changing what is reported in the {}: is another agent running?",
@@ -180,17 +183,17 @@ impl Writer {
             );
         }
         self.is_contested = is_contested;
-        self.repairs.delay().max(PAUSE)
+        self.rewrite_limit.delay().max(PAUSE)
     }
 
     fn back_off(&mut self, error: &RequestError) -> Instant {
-        self.object.forget();
+        self.object.invalidate();
         // Another writer got there first, which is no fault unless it goes on.
-        if matches!(error.code(), Some(404 | 409)) && self.races_lost < MAX_RACES_LOST {
-            self.races_lost += 1;
+        if matches!(error.code(), Some(404 | 409)) && self.write_conflicts < MAX_QUIET_CONFLICTS {
+            self.write_conflicts += 1;
             return self.retry.pause().deadline();
         }
-        self.board.unwritten(&self.kind, &error.to_string());
+        self.store.record_write_error(&self.kind, &error.to_string());
         self.retry.failed(&error.to_string()).deadline()
     }
 

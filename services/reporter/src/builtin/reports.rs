@@ -132,7 +132,7 @@ mod tests {
     use ullage_proto::informer::{Allocation, Socket};
 
     use super::*;
-    use crate::intake::tests::checked;
+    use crate::parse::tests::checked;
 
     fn machine(available: Option<i64>, kubelet: Option<KubeletConfig>) -> Topology {
         let cpu = ZoneResource { name: CPU.into(), capacity: 4000, allocatable: 3500, available };
@@ -194,7 +194,7 @@ mod tests {
     }
 
     #[test]
-    fn what_is_not_known_is_not_promised() {
+    fn a_pinned_resource_with_unknown_allocations_is_not_available() {
         for (kubelet, available, count) in [(pinning(), "0", 5), (None, "3500m", 2)] {
             let fields = checked(&zones(&machine(None, kubelet)));
             assert_eq!(fields["NodeResourceTopology.Zones"][0]["resources"][0]["available"], available);

@@ -7,7 +7,7 @@ use super::metadata::{ANNOTATIONS, LABELS};
 use crate::{
     json::{drop_reclaimed, set},
     registry::{Context, Field, Merged, Owned, Registry, Reporter},
-    shape::{Shape, Shape::*, TEXT, names, null_if_empty, optional, or_zero, required},
+    schema::{Schema, Schema::*, TEXT, names, null_if_empty, optional, or_zero, required},
 };
 
 /// Taints under this prefix are the reporter's, whoever wrote them, for as long as any plugin reports taints.
@@ -19,7 +19,7 @@ const RESOURCES_LABEL: &str = "Status.Resources";
 
 pub(super) fn register(registry: &mut Registry, context: &Context) -> Result<(), String> {
     let lease = context.lease.clone();
-    let revise = move |object: &mut Value, reported: &Merged| {
+    let post_process = move |object: &mut Value, reported: &Merged| {
         set(object, &["metadata", "annotations", annotations::LEASE], lease.as_str().into());
         // The Lease must not vouch for idle capacity that an earlier agent left behind.
         if !reported.contains_key(RESOURCES_LABEL) {
@@ -27,7 +27,12 @@ pub(super) fn register(registry: &mut Registry, context: &Context) -> Result<(),
         }
     };
     let resource = cnr::Observed::resource();
-    registry.add_reporter(Reporter { resource, fields: &FIELDS, revise: Box::new(revise), feeds_cache: true })
+    registry.add_reporter(Reporter {
+        resource,
+        fields: &FIELDS,
+        post_process: Box::new(post_process),
+        is_read_by_cache: true,
+    })
 }
 
 static FIELDS: [&Field; 9] = [
@@ -36,8 +41,8 @@ static FIELDS: [&Field; 9] = [
     &Field::whole("Spec.NodeResourceProperties", &List(&PROPERTY)),
     &Field {
         label: "Spec.Taints",
-        shape: &Keyed(TAINT_KEY, &Revised(&TAINT, modernise)),
-        blend: blend_taints,
+        schema: &ListMap(TAINT_KEY, &Normalized(&TAINT, upgrade_effect)),
+        apply: apply_taints,
     },
     &Field::whole("Status.Conditions", &List(&CONDITION)),
     &Field::whole("Status.NodeMetricStatus", &METRICS),
@@ -46,21 +51,21 @@ static FIELDS: [&Field; 9] = [
     &Field::whole("Status.TopologyZone", &ZONES),
 ];
 
-static QOS_LEVEL: Shape = Text(|level| {
+static QOS_LEVEL: Schema = Text(|level| {
     names::one_of(level, &["reclaimed_cores", "shared_cores", "dedicated_cores", "system_cores"])
 });
-static AMOUNTS: Shape = Map(names::qualified, &Amount);
-pub(super) static ATTRIBUTES: Shape =
-    Keyed(&["name"], &Object(&[required("name", &TEXT), or_zero("value", &TEXT, || json!(""))]));
+static AMOUNTS: Schema = Map(names::qualified, &Amount);
+pub(super) static ATTRIBUTES: Schema =
+    ListMap(&["name"], &Object(&[required("name", &TEXT), or_zero("value", &TEXT, || json!(""))]));
 
 // Katalyst's own plugins send a property with no name.
-static PROPERTY: Shape = Object(&[
+static PROPERTY: Schema = Object(&[
     or_zero("propertyName", &TEXT, || json!("")),
     optional("propertyValues", &List(&TEXT)),
     optional("propertyQuantity", &Number),
 ]);
 
-static TAINT: Shape = Object(&[
+static TAINT: Schema = Object(&[
     required("key", &Text(names::qualified)),
     optional("value", &Text(names::label_value)),
     required(
@@ -71,7 +76,7 @@ static TAINT: Shape = Object(&[
     or_zero("qosLevel", &QOS_LEVEL, || json!("reclaimed_cores")),
 ]);
 
-static CONDITION: Shape = Object(&[
+static CONDITION: Schema = Object(&[
     required("type", &TEXT),
     required("status", &TEXT),
     optional("lastHeartbeatTime", &Time),
@@ -79,10 +84,10 @@ static CONDITION: Shape = Object(&[
     optional("message", &TEXT),
 ]);
 
-static NUMA_USAGE: Shape =
+static NUMA_USAGE: Schema =
     List(&Object(&[or_zero("numaId", &Integer, || json!(0)), or_zero("usage", &AMOUNTS, || json!({}))]));
 
-static METRICS: Shape = Object(&[
+static METRICS: Schema = Object(&[
     required("updateTime", &Time),
     optional(
         "nodeMetric",
@@ -91,58 +96,58 @@ static METRICS: Shape = Object(&[
     optional("groupMetric", &List(&GROUP_METRIC)),
 ]);
 
-static GROUP_METRIC: Shape = Object(&[
+static GROUP_METRIC: Schema = Object(&[
     required("QoSLevel", &QOS_LEVEL),
     optional("podList", &List(&TEXT)),
     optional("genericUsage", &AMOUNTS),
     optional("numaUsage", &NUMA_USAGE),
 ]);
 
-static RESOURCES: Shape = Object(&[
+static RESOURCES: Schema = Object(&[
     optional("allocatable", &AMOUNTS),
     optional("capacity", &AMOUNTS),
-    optional("resourcePackages", &Keyed(&["packageName"], &PACKAGE)),
-    optional("resourcePools", &Keyed(&["poolName"], &POOL)),
+    optional("resourcePackages", &ListMap(&["packageName"], &PACKAGE)),
+    optional("resourcePools", &ListMap(&["poolName"], &POOL)),
 ]);
 
-static PACKAGE: Shape = Object(&[
+static PACKAGE: Schema = Object(&[
     required("packageName", &TEXT),
     optional("allocatable", &AMOUNTS),
     optional("attributes", &ATTRIBUTES),
 ]);
 
-static POOL: Shape = Object(&[
+static POOL: Schema = Object(&[
     required("poolName", &TEXT),
     optional("minAllocatable", &AMOUNTS),
     optional("maxAllocatable", &AMOUNTS),
     optional("attributes", &ATTRIBUTES),
 ]);
 
-static ZONES: Shape = Keyed(&["type", "name"], &ZONE);
+static ZONES: Schema = ListMap(&["type", "name"], &ZONE);
 
-static ZONE: Shape = Object(&[
+static ZONE: Schema = Object(&[
     required("type", &TEXT),
     required("name", &TEXT),
     optional("resources", &RESOURCES),
     optional("attributes", &ATTRIBUTES),
-    optional("allocations", &Keyed(&["consumer"], &ALLOCATION)),
+    optional("allocations", &ListMap(&["consumer"], &ALLOCATION)),
     optional("children", &Nested(&ZONES)),
-    optional("siblings", &Keyed(&["type", "name"], &SIBLING)),
+    optional("siblings", &ListMap(&["type", "name"], &SIBLING)),
 ]);
 
-static ALLOCATION: Shape = Object(&[required("consumer", &TEXT), optional("requests", &AMOUNTS)]);
+static ALLOCATION: Schema = Object(&[required("consumer", &TEXT), optional("requests", &AMOUNTS)]);
 
-static SIBLING: Shape =
+static SIBLING: Schema =
     Object(&[required("type", &TEXT), required("name", &TEXT), optional("attributes", &ATTRIBUTES)]);
 
-fn modernise(taint: &mut Value) {
+fn upgrade_effect(taint: &mut Value) {
     if taint["effect"] == OLD_EFFECT {
         taint["effect"] = "NoSchedule".into();
     }
 }
 
 /// Another writer's taint survives, and beats a reported one with the same key, level and effect.
-fn blend_taints(stored: &Value, reported: Option<&Value>, owned: &Owned) -> (Value, Owned) {
+fn apply_taints(stored: &Value, reported: Option<&Value>, owned: &Owned) -> (Value, Owned) {
     let text = |taint: &Value, key: &str| taint[key].as_str().unwrap_or_default().to_owned();
     let key = |taint: &Value| TAINT_KEY.iter().map(|key| text(taint, key)).collect::<Vec<_>>();
     let id = |taint: &Value| key(taint).join(":");

@@ -4,17 +4,17 @@ use serde_json::Value;
 
 use crate::{
     registry::{Field, Owned},
-    shape::{Shape, TEXT, names, null_if_empty},
+    schema::{Schema, TEXT, names, null_if_empty},
 };
 
 pub(super) static LABELS: Field = Field {
     label: "Metadata.Labels",
-    shape: &Shape::Map(names::qualified, &Shape::Text(names::label_value)),
-    blend: by_key,
+    schema: &Schema::Map(names::qualified, &Schema::Text(names::label_value)),
+    apply: by_key,
 };
 
 pub(super) static ANNOTATIONS: Field =
-    Field { label: "Metadata.Annotations", shape: &Shape::Map(annotation_key, &TEXT), blend: by_key };
+    Field { label: "Metadata.Annotations", schema: &Schema::Map(annotation_key, &TEXT), apply: by_key };
 
 fn annotation_key(key: &str) -> Result<(), String> {
     // The API server is as lenient about case here.

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     json::set,
     registry::{Context, Field, Merged, Registry, Reporter},
-    shape::{Shape, Shape::*, TEXT, names, optional, or_zero, required},
+    schema::{Schema, Schema::*, TEXT, names, optional, or_zero, required},
 };
 
 /// Each name for a policy, with the kubelet's policy and scope. The first name for a pair is the usual one.
@@ -29,7 +29,7 @@ pub(crate) const POLICIES: [(&str, &str, &str); 10] = [
 
 pub(super) fn register(registry: &mut Registry, _: &Context) -> Result<(), String> {
     // The CRD requires the list.
-    let revise = |object: &mut Value, _: &Merged| {
+    let post_process = |object: &mut Value, _: &Merged| {
         if object["zones"].is_null() {
             set(object, &["zones"], json!([]));
         }
@@ -37,8 +37,8 @@ pub(super) fn register(registry: &mut Registry, _: &Context) -> Result<(), Strin
     registry.add_reporter(Reporter {
         resource: nrt::resource(),
         fields: &FIELDS,
-        revise: Box::new(revise),
-        feeds_cache: false,
+        post_process: Box::new(post_process),
+        is_read_by_cache: false,
     })
 }
 
@@ -47,23 +47,23 @@ static FIELDS: [&Field; 5] = [
     &LABELS,
     &Field::whole("Attributes", &ATTRIBUTES),
     // Readers take the first policy, and a node has only one.
-    &Field::whole("TopologyPolicies", &Whole(&List(&TEXT))),
-    &Field::whole("Zones", &Keyed(&["name"], &ZONE)),
+    &Field::whole("TopologyPolicies", &Atomic(&List(&TEXT))),
+    &Field::whole("Zones", &ListMap(&["name"], &ZONE)),
 ];
 
-static ZONE: Shape = Object(&[
+static ZONE: Schema = Object(&[
     required("name", &TEXT),
     required("type", &TEXT),
     optional("parent", &TEXT),
     optional(
         "costs",
-        &Keyed(&["name"], &Object(&[required("name", &TEXT), or_zero("value", &Integer, || json!(0))])),
+        &ListMap(&["name"], &Object(&[required("name", &TEXT), or_zero("value", &Integer, || json!(0))])),
     ),
     optional("attributes", &ATTRIBUTES),
-    optional("resources", &Keyed(&["name"], &RESOURCE)),
+    optional("resources", &ListMap(&["name"], &RESOURCE)),
 ]);
 
-static RESOURCE: Shape = Object(&[
+static RESOURCE: Schema = Object(&[
     required("name", &Text(names::qualified)),
     required("capacity", &Amount),
     required("allocatable", &Amount),

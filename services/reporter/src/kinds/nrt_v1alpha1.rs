@@ -5,22 +5,22 @@ use serde_json::{Value, json};
 use ullage_k8s::nrt;
 
 use super::POLICIES;
-use crate::registry::{Context, Converter, Registry, Said};
+use crate::registry::{Context, Converter, Registry, ReportedField};
 
 pub(super) fn register(registry: &mut Registry, _: &Context) -> Result<(), String> {
     let from = ApiResource { version: "v1alpha1".into(), ..nrt::resource() };
     registry.add_converter(&from, Converter { to: nrt::resource(), convert })
 }
 
-fn convert(said: Said) -> Vec<Said> {
-    if said.name != "TopologyPolicies" {
-        return vec![said];
+fn convert(reported: ReportedField) -> Vec<ReportedField> {
+    if reported.name != "TopologyPolicies" {
+        return vec![reported];
     }
-    let attributes = said.value.clone().and_then(|policies| attributes_of(&policies));
-    let policies = attributes.clone().and(said.value);
+    let attributes = reported.value.clone().and_then(|policies| attributes_of(&policies));
+    let policies = attributes.clone().and(reported.value);
     vec![
-        Said { part: said.part, name: "Attributes".into(), value: attributes },
-        Said { value: policies, ..said },
+        ReportedField { part: reported.part, name: "Attributes".into(), value: attributes },
+        ReportedField { value: policies, ..reported },
     ]
 }
 

@@ -15,9 +15,9 @@ use ullage_model::Name;
 
 use crate::{
     FIELD_MANAGER,
+    desired::{self, Ownership},
     json::{merge_patch, set},
     owner::Owner,
-    plan::{self, Ownership},
     registry::{Merged, Reporter},
 };
 
@@ -63,7 +63,7 @@ impl Object {
         self.versions.iter().any(|seen| seen == version)
     }
 
-    pub(super) fn forget(&mut self) {
+    pub(super) fn invalidate(&mut self) {
         self.stored = None;
     }
 
@@ -72,32 +72,32 @@ impl Object {
         &mut self,
         merged: &Merged,
         owner: &Owner,
-        cause: &Span,
+        parent_span: &Span,
     ) -> Result<bool, RequestError> {
         let stored = self.read().await?;
-        let Some((mut wanted, interim)) = self.plan(&stored, merged, owner) else { return Ok(false) };
-        if [Part::Main, Part::Status].into_iter().all(|part| patch_for(part, &stored, &wanted).is_none()) {
-            self.owned = Ownership::of(&wanted);
+        let Some((mut desired, interim)) = self.plan(&stored, merged, owner) else { return Ok(false) };
+        if [Part::Main, Part::Status].into_iter().all(|part| patch_for(part, &stored, &desired).is_none()) {
+            self.owned = Ownership::of(&desired);
             return Ok(false);
         }
-        let span = cause.child("reporter.write");
+        let span = parent_span.child("reporter.write");
         span.set("k8s.node.name", || self.name.to_string());
         span.set("ullage.kind", || self.reporter.resource.kind.clone());
         let writing = async {
             self.put(Part::Main, &interim).await?;
-            self.put(Part::Status, &wanted).await?;
+            self.put(Part::Status, &desired).await?;
             // A status write cannot carry an annotation, so a trace costs one more. Only a sampled one pays.
-            let ownership = Ownership::of(&wanted);
-            wanted = self.read().await?;
-            ownership.note_on(&mut wanted);
-            if span.is_sampled() && self.reporter.feeds_cache {
+            let ownership = Ownership::of(&desired);
+            desired = self.read().await?;
+            ownership.annotate(&mut desired);
+            if span.is_sampled() && self.reporter.is_read_by_cache {
                 set(
-                    &mut wanted,
+                    &mut desired,
                     &["metadata", "annotations", annotations::TRACEPARENT],
                     span.traceparent().into(),
                 );
             }
-            self.put(Part::Main, &wanted).await?;
+            self.put(Part::Main, &desired).await?;
             tracing::debug!(kind = self.reporter.resource.kind, "wrote the report");
             Ok(true)
         };
@@ -105,12 +105,12 @@ impl Object {
     }
 
     /// Asks whether the API server would take `merged`, and changes nothing.
-    pub(super) async fn rehearse(&mut self, merged: &Merged, owner: &Owner) -> Result<(), RequestError> {
+    pub(super) async fn dry_run(&mut self, merged: &Merged, owner: &Owner) -> Result<(), RequestError> {
         let stored = self.read().await?;
-        let Some((wanted, interim)) = self.plan(&stored, merged, owner) else { return Ok(()) };
+        let Some((desired, interim)) = self.plan(&stored, merged, owner) else { return Ok(()) };
         self.send(Part::Main, &stored, &interim, true).await?;
         if !stored.is_null() {
-            self.send(Part::Status, &stored, &wanted, true).await?;
+            self.send(Part::Status, &stored, &desired, true).await?;
         }
         Ok(())
     }
@@ -119,22 +119,22 @@ impl Object {
     /// there that are about to be cleared. `None` if the object is none of our business.
     fn plan(&self, stored: &Value, merged: &Merged, owner: &Owner) -> Option<(Value, Value)> {
         let owned =
-            if stored.is_null() { Ownership::default() } else { Ownership::of(stored).united(&self.owned) };
-        if merged.is_empty() && owned.is_empty() && !self.reporter.feeds_cache {
+            if stored.is_null() { Ownership::default() } else { Ownership::of(stored).union(&self.owned) };
+        if merged.is_empty() && owned.is_empty() && !self.reporter.is_read_by_cache {
             return None;
         }
         let resource = &self.reporter.resource;
         let blank = json!({"apiVersion": resource.api_version, "kind": resource.kind, "metadata": {"name": self.name}});
-        let wanted = plan::wanted(
+        let desired = desired::object(
             &self.reporter,
             if stored.is_null() { &blank } else { stored },
             merged,
             &owned,
             owner,
         );
-        let mut interim = wanted.clone();
-        Ownership::of(&wanted).united(&owned.in_status()).note_on(&mut interim);
-        Some((wanted, interim))
+        let mut interim = desired.clone();
+        Ownership::of(&desired).union(&owned.in_status()).annotate(&mut interim);
+        Some((desired, interim))
     }
 
     async fn read(&mut self) -> Result<Value, RequestError> {
@@ -157,11 +157,11 @@ impl Object {
         self.stored.insert(stored)
     }
 
-    async fn put(&mut self, part: Part, wanted: &Value) -> Result<(), RequestError> {
+    async fn put(&mut self, part: Part, desired: &Value) -> Result<(), RequestError> {
         let stored = self.read().await?;
         // A write that fails may have landed.
-        self.forget();
-        let written = self.send(part, &stored, wanted, false).await?.unwrap_or(stored);
+        self.invalidate();
+        let written = self.send(part, &stored, desired, false).await?.unwrap_or(stored);
         self.owned = Ownership::of(&written);
         self.keep(written);
         Ok(())
@@ -172,10 +172,10 @@ impl Object {
         &self,
         part: Part,
         stored: &Value,
-        wanted: &Value,
+        desired: &Value,
         dry_run: bool,
     ) -> Result<Option<Value>, RequestError> {
-        let Some(mut body) = patch_for(part, stored, wanted) else { return Ok(None) };
+        let Some(mut body) = patch_for(part, stored, desired) else { return Ok(None) };
         let field_manager = Some(FIELD_MANAGER.into());
         let request = if stored.is_null() {
             self.request.create(&PostParams { dry_run, field_manager }, body.to_string().into())
@@ -200,8 +200,8 @@ impl Object {
     }
 }
 
-fn patch_for(part: Part, stored: &Value, wanted: &Value) -> Option<Value> {
-    let [stored, wanted] = [stored, wanted].map(|object| match part {
+fn patch_for(part: Part, stored: &Value, desired: &Value) -> Option<Value> {
+    let [stored, desired] = [stored, desired].map(|object| match part {
         Part::Status => json!({"status": object["status"]}),
         Part::Main => {
             let mut rest = object.clone();
@@ -209,5 +209,5 @@ fn patch_for(part: Part, stored: &Value, wanted: &Value) -> Option<Value> {
             rest
         }
     });
-    merge_patch(&stored, &wanted)
+    merge_patch(&stored, &desired)
 }

@@ -14,10 +14,10 @@ use ullage_model::{Quantity, QuantityError};
 const MAX_DEPTH: usize = 8;
 
 /// Says what is wrong with a text, as the rest of a sentence about it.
-pub(crate) type Rule = fn(&str) -> Result<(), String>;
+pub(crate) type Validator = fn(&str) -> Result<(), String>;
 
-pub(crate) enum Shape {
-    Text(Rule),
+pub(crate) enum Schema {
+    Text(Validator),
     Integer,
     Time,
     /// A quantity that is not negative.
@@ -25,24 +25,24 @@ pub(crate) enum Shape {
     /// Any quantity. -1 is a common way to say "none".
     Number,
     /// Reports are united key by key.
-    Map(Rule, &'static Shape),
+    Map(Validator, &'static Schema),
     /// Reports are united member by member.
-    Object(&'static [Member]),
+    Object(&'static [Property]),
     /// Reports are appended.
-    List(&'static Shape),
+    List(&'static Schema),
     /// A list sorted by these members, in which items that agree on them are united.
-    Keyed(&'static [&'static str], &'static Shape),
+    ListMap(&'static [&'static str], &'static Schema),
     /// Reports are not united, whatever the shape.
-    Whole(&'static Shape),
+    Atomic(&'static Schema),
     /// One level down in a recursive shape.
-    Nested(&'static Shape),
+    Nested(&'static Schema),
     /// Rewritten after the check.
-    Revised(&'static Shape, fn(&mut Value)),
+    Normalized(&'static Schema, fn(&mut Value)),
 }
 
-pub(crate) struct Member {
+pub(crate) struct Property {
     name: &'static str,
-    shape: &'static Shape,
+    schema: &'static Schema,
     when_absent: WhenAbsent,
 }
 
@@ -53,27 +53,27 @@ enum WhenAbsent {
     Zero(fn() -> Value),
 }
 
-pub(crate) const fn optional(name: &'static str, shape: &'static Shape) -> Member {
-    Member { name, shape, when_absent: WhenAbsent::LeaveOut }
+pub(crate) const fn optional(name: &'static str, schema: &'static Schema) -> Property {
+    Property { name, schema, when_absent: WhenAbsent::LeaveOut }
 }
 
-pub(crate) const fn required(name: &'static str, shape: &'static Shape) -> Member {
-    Member { name, shape, when_absent: WhenAbsent::Refuse }
+pub(crate) const fn required(name: &'static str, schema: &'static Schema) -> Property {
+    Property { name, schema, when_absent: WhenAbsent::Refuse }
 }
 
-pub(crate) const fn or_zero(name: &'static str, shape: &'static Shape, zero: fn() -> Value) -> Member {
-    Member { name, shape, when_absent: WhenAbsent::Zero(zero) }
+pub(crate) const fn or_zero(name: &'static str, schema: &'static Schema, zero: fn() -> Value) -> Property {
+    Property { name, schema, when_absent: WhenAbsent::Zero(zero) }
 }
 
-pub(crate) static TEXT: Shape = Shape::Text(|_| Ok(()));
+pub(crate) static TEXT: Schema = Schema::Text(|_| Ok(()));
 
 /// What is wrong, and where. The path is built on the way out, so a good value costs no text.
-struct Fault {
+struct Invalid {
     path: String,
     why: String,
 }
 
-impl Fault {
+impl Invalid {
     fn new(why: impl Into<String>) -> Self {
         Self { path: String::new(), why: why.into() }
     }
@@ -84,21 +84,21 @@ impl Fault {
     }
 }
 
-impl Shape {
+impl Schema {
     /// The value as it will be written, or what is wrong with it.
     pub(crate) fn check(&self, value: &Value) -> Result<Value, String> {
-        self.check_at(value, 1).map_err(|Fault { path, why }| match path.trim_start_matches('.') {
+        self.check_at(value, 1).map_err(|Invalid { path, why }| match path.trim_start_matches('.') {
             "" => why,
             path => format!("{path}: {why}"),
         })
     }
 
-    fn check_at(&self, value: &Value, depth: usize) -> Result<Value, Fault> {
-        let about = |text: &str, why: String| Fault::new(format!("{} {why}", quoted(text)));
+    fn check_at(&self, value: &Value, depth: usize) -> Result<Value, Invalid> {
+        let about = |text: &str, why: String| Invalid::new(format!("{} {why}", quoted(text)));
         match (self, value) {
             (_, Value::Null) => Ok(Value::Null),
-            (Self::Text(rule), Value::String(text)) => {
-                rule(text).map(|()| value.clone()).map_err(|why| about(text, why))
+            (Self::Text(validate), Value::String(text)) => {
+                validate(text).map(|()| value.clone()).map_err(|why| about(text, why))
             }
             (Self::Integer, Value::Number(number)) if number.is_i64() => Ok(value.clone()),
             (Self::Time, Value::String(text)) => match text.parse::<jiff::Timestamp>() {
@@ -119,25 +119,26 @@ impl Shape {
                     Ok(_) => Ok(text.into()),
                 }
             }
-            (Self::Map(rule, shape), Value::Object(entries)) => {
+            (Self::Map(validate, schema), Value::Object(entries)) => {
                 let mut checked = Map::new();
                 for (key, value) in entries {
-                    rule(key).map_err(|why| about(key, why))?;
-                    let within = |fault: Fault| fault.within(&format!("[{key}]"));
+                    validate(key).map_err(|why| about(key, why))?;
+                    let within = |invalid: Invalid| invalid.within(&format!("[{key}]"));
                     // Go would read zero, but a gauge that has no value is not a measured zero.
-                    match shape.check_at(value, depth).map_err(within)? {
-                        Value::Null => return Err(within(Fault::new("it is null"))),
+                    match schema.check_at(value, depth).map_err(within)? {
+                        Value::Null => return Err(within(Invalid::new("it is null"))),
                         value => checked.insert(key.clone(), value),
                     };
                 }
                 Ok(null_if_empty(checked.into()))
             }
-            (Self::Object(members), Value::Object(given)) => check_members(members, given, depth),
-            (Self::List(shape) | Self::Keyed(_, shape), Value::Array(items)) => {
+            (Self::Object(properties), Value::Object(given)) => check_properties(properties, given, depth),
+            (Self::List(schema) | Self::ListMap(_, schema), Value::Array(items)) => {
                 let mut checked = Vec::new();
                 for (index, item) in items.iter().enumerate() {
-                    let item =
-                        shape.check_at(item, depth).map_err(|fault| fault.within(&format!("[{index}]")))?;
+                    let item = schema
+                        .check_at(item, depth)
+                        .map_err(|invalid| invalid.within(&format!("[{index}]")))?;
                     checked.extend((!item.is_null()).then_some(item));
                 }
                 // Merging into nothing sorts a keyed list and unites its repeats.
@@ -145,17 +146,17 @@ impl Shape {
                 self.merge(&mut list, checked.into());
                 Ok(null_if_empty(list))
             }
-            (Self::Whole(shape), _) => shape.check_at(value, depth),
+            (Self::Atomic(schema), _) => schema.check_at(value, depth),
             (Self::Nested(_), Value::Array(items)) if depth >= MAX_DEPTH && !items.is_empty() => {
-                Err(Fault::new(format!("zones are nested more than {MAX_DEPTH} deep")))
+                Err(Invalid::new(format!("zones are nested more than {MAX_DEPTH} deep")))
             }
-            (Self::Nested(shape), _) => shape.check_at(value, depth + 1),
-            (Self::Revised(shape, revise), _) => {
-                let mut checked = shape.check_at(value, depth)?;
-                revise(&mut checked);
+            (Self::Nested(schema), _) => schema.check_at(value, depth + 1),
+            (Self::Normalized(schema, normalize), _) => {
+                let mut checked = schema.check_at(value, depth)?;
+                normalize(&mut checked);
                 Ok(checked)
             }
-            _ => Err(Fault::new(format!(
+            _ => Err(Invalid::new(format!(
                 "expected {}, found {}",
                 self.description(),
                 quoted(&value.to_string())
@@ -169,29 +170,33 @@ impl Shape {
             Self::Integer => "a whole number",
             Self::Amount | Self::Number => "a quantity",
             Self::Map(..) | Self::Object(_) => "an object",
-            Self::List(_) | Self::Keyed(..) => "a list",
-            Self::Whole(shape) | Self::Nested(shape) | Self::Revised(shape, _) => shape.description(),
+            Self::List(_) | Self::ListMap(..) => "a list",
+            Self::Atomic(schema) | Self::Nested(schema) | Self::Normalized(schema, _) => schema.description(),
         }
     }
 }
 
-fn check_members(members: &[Member], given: &Map<String, Value>, depth: usize) -> Result<Value, Fault> {
+fn check_properties(
+    properties: &[Property],
+    given: &Map<String, Value>,
+    depth: usize,
+) -> Result<Value, Invalid> {
     // Read as empty, a misspelt key or a missing wrapper would clear the last good value in silence.
-    let is_known = |key: &String| members.iter().any(|member| key.eq_ignore_ascii_case(member.name));
+    let is_known = |key: &String| properties.iter().any(|property| key.eq_ignore_ascii_case(property.name));
     if let Some(key) = given.keys().next().filter(|_| !given.keys().any(is_known)) {
-        let known: Vec<_> = members.iter().map(|member| member.name).collect();
-        return Err(Fault::new(format!("{} is not one of the keys {}", quoted(key), known.join(", "))));
+        let known: Vec<_> = properties.iter().map(|property| property.name).collect();
+        return Err(Invalid::new(format!("{} is not one of the keys {}", quoted(key), known.join(", "))));
     }
     let mut checked = Map::new();
-    for Member { name, shape, when_absent } in members {
+    for Property { name, schema, when_absent } in properties {
         let in_any_case =
             || given.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value);
         let value =
             given.get(*name).or_else(in_any_case).filter(|value| *value != "").unwrap_or(&Value::Null);
-        let value = shape.check_at(value, depth).map_err(|fault| fault.within(&format!(".{name}")))?;
+        let value = schema.check_at(value, depth).map_err(|invalid| invalid.within(&format!(".{name}")))?;
         let value = match (value, when_absent) {
             (Value::Null, WhenAbsent::LeaveOut) => continue,
-            (Value::Null, WhenAbsent::Refuse) => return Err(Fault::new(format!("it has no {name}"))),
+            (Value::Null, WhenAbsent::Refuse) => return Err(Invalid::new(format!("it has no {name}"))),
             (Value::Null, WhenAbsent::Zero(zero)) => zero(),
             (value, _) => value,
         };

@@ -17,23 +17,23 @@ use ullage_proto::{
 };
 
 use super::{
-    Board, State,
-    entry::{Entry, without_reclaimed},
-    slot::Slot,
+    ReportStore, State,
+    field_state::FieldState,
+    plugin_entry::{PluginEntry, without_reclaimed},
 };
 use crate::{
-    intake::{self, Report},
+    parse::{self, Report},
     registry,
 };
 
 const MAX_PUSH_SOURCES: usize = 64;
 /// Plugins that come back under ever new names must not fill the board.
 const MAX_GONE: usize = 64;
-const WRITE_PATIENCE: Duration = Duration::from_secs(3);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// One plugin's hold on its place on the board. Dropping it marks the plugin as gone.
-pub(crate) struct Voice {
-    board: Board,
+pub(crate) struct PluginSession {
+    store: ReportStore,
     name: Name,
     origin: PluginOrigin,
     id: u64,
@@ -48,15 +48,20 @@ pub(crate) struct Saved {
     pub(crate) expires: Option<Instant>,
 }
 
-impl Board {
+impl ReportStore {
     /// A way to report as `name`. It overrules any older voice of that name for as long as it is live.
-    pub(crate) fn voice(&self, name: &str, origin: PluginOrigin) -> Voice {
+    pub(crate) fn session(&self, name: &str, origin: PluginOrigin) -> PluginSession {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-        Voice { board: self.clone(), name: name.into(), origin, id: NEXT_ID.fetch_add(1, Ordering::Relaxed) }
+        PluginSession {
+            store: self.clone(),
+            name: name.into(),
+            origin,
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+        }
     }
 
     /// Whether content of this kind would be written.
-    pub(crate) fn takes(&self, kind: &GroupVersionKind) -> bool {
+    pub(crate) fn accepts_kind(&self, kind: &GroupVersionKind) -> bool {
         self.registry.route(&registry::key(&kind.group, &kind.version, &kind.kind)).is_some()
     }
 
@@ -71,7 +76,7 @@ impl Board {
         contents: &[ReportContent],
         ttl: Duration,
     ) -> Result<PushContentsResponse, Status> {
-        let (report, mut admitted) = (intake::read(&self.registry, contents), Ok(()));
+        let (report, mut admitted) = (parse::report(&self.registry, contents), Ok(()));
         self.state.send_if_modified(|state| {
             admitted = state.admit_push(&source, ttl);
             if admitted.is_ok() {
@@ -84,12 +89,12 @@ impl Board {
         });
         admitted?;
         let mut states = self.subscribe();
-        let _ = timeout(WRITE_PATIENCE, states.wait_for(|state| state.verdict(&source).is_some())).await;
+        let _ = timeout(WRITE_TIMEOUT, states.wait_for(|state| state.write_result(&source).is_some())).await;
         let state = states.borrow();
-        let refusals = state.entries.get(&source).map(Entry::refusals).unwrap_or_default();
+        let refusals = state.entries.get(&source).map(PluginEntry::refusals).unwrap_or_default();
         Ok(PushContentsResponse {
             refusals,
-            written: state.verdict(&source) == Some(true),
+            written: state.write_result(&source) == Some(true),
             ttl: ttl.try_into().ok(),
         })
     }
@@ -113,16 +118,16 @@ impl Board {
     /// A plugin counts as one that has just gone, and a push keeps its time.
     pub(crate) fn restore(&self, name: Name, Saved { fields, expires }: Saved) {
         let mut entry =
-            Entry::new(if expires.is_some() { PluginOrigin::Push } else { PluginOrigin::Unspecified });
+            PluginEntry::new(if expires.is_some() { PluginOrigin::Push } else { PluginOrigin::Unspecified });
         for (id, value) in
             fields.into_iter().filter_map(|(field, value)| Some((self.registry.field(&field)?, value)))
         {
-            let value = id.field.shape.check(&without_reclaimed(&id, &value.into()));
-            entry.slots.insert(id, Slot::new(value));
+            let value = id.field.schema.check(&without_reclaimed(&id, &value.into()));
+            entry.fields.insert(id, FieldState::new(value));
         }
         entry.expires = expires;
         if expires.is_none() {
-            entry.fall_silent(PluginState::Gone, "not heard from since the reporter started");
+            entry.start_grace_period(PluginState::Gone, "not heard from since the reporter started");
         }
         self.state.send_modify(|state| _ = state.entries.insert(name, entry));
     }
@@ -130,7 +135,7 @@ impl Board {
 
 impl State {
     fn admit_push(&mut self, source: &Name, ttl: Duration) -> Result<(), Status> {
-        let is_push = |entry: &&Entry| entry.origin == PluginOrigin::Push;
+        let is_push = |entry: &&PluginEntry| entry.origin == PluginOrigin::Push;
         match self.entries.get(source) {
             Some(entry) if is_push(&entry) && !entry.pushes.delay().is_zero() => {
                 return Err(Status::resource_exhausted(
@@ -148,13 +153,14 @@ impl State {
             }
             _ => {}
         }
-        let entry = self.entries.entry(source.clone()).or_insert_with(|| Entry::new(PluginOrigin::Push));
-        (entry.origin, entry.voice, entry.expires) = (PluginOrigin::Push, 0, Some(Instant::now() + ttl));
+        let entry =
+            self.entries.entry(source.clone()).or_insert_with(|| PluginEntry::new(PluginOrigin::Push));
+        (entry.origin, entry.session, entry.expires) = (PluginOrigin::Push, 0, Some(Instant::now() + ttl));
         entry.pushes.take();
         Ok(())
     }
 
-    fn accept(&mut self, plugin: &Name, report: Result<Report, String>, cause: &Span) {
+    fn accept(&mut self, plugin: &Name, report: Result<Report, String>, parent_span: &Span) {
         let before = self.contributions_of(plugin);
         let Some(entry) = self.entries.get_mut(plugin) else { return };
         let refused_before = entry.refusals();
@@ -169,32 +175,32 @@ impl State {
         if before == after {
             return;
         }
-        let span = cause.child("reporter.accept");
+        let span = parent_span.child("reporter.accept");
         span.set("ullage.plugin", || plugin.to_string());
         let changed = before
             .iter()
             .filter(|old| !after.contains(old))
             .chain(after.iter().filter(|new| !before.contains(new)));
         for contribution in changed {
-            let outcome = self.kinds.entry(contribution.id.kind.clone()).or_default();
+            let status = self.kinds.entry(contribution.id.kind.clone()).or_default();
             // Several reports may share a write, which can continue only one trace. A sampled one comes first,
             // and most of all one that began in another process.
-            if !outcome.cause.is_sampled() || cause.is_sampled() {
-                outcome.cause = span.as_parent();
+            if !status.parent_span.is_sampled() || parent_span.is_sampled() {
+                status.parent_span = span.as_parent();
             }
         }
     }
 
     /// Whether all that counts of `source` is written. `None` while a write is still to be tried.
-    fn verdict(&self, source: &Name) -> Option<bool> {
+    fn write_result(&self, source: &Name) -> Option<bool> {
         let is_untried =
-            self.entries.get(source).is_some_and(|entry| entry.slots.values().any(Slot::is_untried));
+            self.entries.get(source).is_some_and(|entry| entry.fields.values().any(FieldState::is_untried));
         let (wanted, mut is_written) = (self.contributions_of(source), true);
-        for (kind, outcome) in &self.kinds {
+        for (kind, status) in &self.kinds {
             let written =
-                outcome.written.iter().flatten().filter(|contribution| contribution.plugin == *source);
+                status.written.iter().flatten().filter(|contribution| contribution.plugin == *source);
             if !written.eq(wanted.iter().filter(|contribution| contribution.id.kind == *kind)) {
-                if outcome.error.is_empty() {
+                if status.error.is_empty() {
                     return None;
                 }
                 is_written = false;
@@ -204,65 +210,72 @@ impl State {
     }
 }
 
-impl Voice {
+impl PluginSession {
     pub(crate) fn name(&self) -> &str {
         &self.name
     }
 
     /// Replaces the plugin's whole report.
     pub(crate) fn report(&self, response: &GetReportContentResponse) {
-        let report = intake::read(&self.board.registry, &response.content);
-        self.board.state.send_modify(|state| {
-            if self.claim(state, |entry| entry.voice < self.id || entry.state != PluginState::Live).is_some()
+        let report = parse::report(&self.store.registry, &response.content);
+        self.store.state.send_modify(|state| {
+            if self
+                .acquire(state, |entry| entry.session < self.id || entry.state != PluginState::Live)
+                .is_some()
             {
                 state.accept(&self.name, report, &Span::remote(&response.traceparent));
             } else if let Some(entry) = state.entries.get_mut(&self.name) {
-                entry.note("an older plugin has the same name, and its reports are ignored");
+                entry.warn("an older plugin has the same name, and its reports are ignored");
             }
         });
     }
 
     /// Starts the plugin's grace period, unless it has begun.
     pub(crate) fn fail(&self, why: &str) {
-        self.board.state.send_modify(|state| {
-            if let Some(entry) = self.claim(state, |entry| entry.state == PluginState::Gone) {
-                entry.fall_silent(PluginState::Failing, why);
+        self.store.state.send_modify(|state| {
+            if let Some(entry) = self.acquire(state, |entry| entry.state == PluginState::Gone) {
+                entry.start_grace_period(PluginState::Failing, why);
             }
         });
     }
 
     /// Shows a fault that does not stop the plugin's reports.
-    pub(crate) fn note(&self, notice: &str) {
-        self.board.state.send_modify(|state| {
-            self.claim(state, |_| false).into_iter().for_each(|entry| entry.note(notice))
+    pub(crate) fn warn(&self, warning: &str) {
+        self.store.state.send_modify(|state| {
+            self.acquire(state, |_| false).into_iter().for_each(|entry| entry.warn(warning))
         });
     }
 
     /// The entry of this name, unless it is another's and may not be taken.
-    fn claim<'a>(&self, state: &'a mut State, may_take: impl Fn(&Entry) -> bool) -> Option<&'a mut Entry> {
+    fn acquire<'a>(
+        &self,
+        state: &'a mut State,
+        may_take: impl Fn(&PluginEntry) -> bool,
+    ) -> Option<&'a mut PluginEntry> {
         let entry = state.entries.entry(self.name.clone()).or_insert_with(|| {
-            let mut entry = Entry::new(self.origin);
-            entry.voice = self.id;
+            let mut entry = PluginEntry::new(self.origin);
+            entry.session = self.id;
             entry
         });
-        if entry.voice != self.id && !may_take(entry) {
+        if entry.session != self.id && !may_take(entry) {
             return None;
         }
-        (entry.origin, entry.voice, entry.expires) = (self.origin, self.id, None);
+        (entry.origin, entry.session, entry.expires) = (self.origin, self.id, None);
         Some(entry)
     }
 }
 
-impl Drop for Voice {
+impl Drop for PluginSession {
     fn drop(&mut self) {
-        self.board.state.send_modify(|State { entries, .. }| {
-            let Some(entry) = entries.get_mut(&self.name).filter(|entry| entry.voice == self.id) else {
+        self.store.state.send_modify(|State { entries, .. }| {
+            let Some(entry) = entries.get_mut(&self.name).filter(|entry| entry.session == self.id) else {
                 return;
             };
-            entry.fall_silent(PluginState::Gone, "its socket was removed");
-            entries.retain(|_, entry| entry.state != PluginState::Gone || !entry.slots.is_empty());
+            entry.start_grace_period(PluginState::Gone, "its socket was removed");
+            entries.retain(|_, entry| entry.state != PluginState::Gone || !entry.fields.is_empty());
             let gone = || entries.iter().filter(|(_, entry)| entry.state == PluginState::Gone);
-            let oldest = gone().min_by_key(|(_, entry)| entry.silent_since).map(|(name, _)| name.clone());
+            let oldest =
+                gone().min_by_key(|(_, entry)| entry.unresponsive_since).map(|(name, _)| name.clone());
             if let Some(oldest) = oldest.filter(|_| gone().count() > MAX_GONE) {
                 entries.remove(&oldest);
             }

@@ -24,8 +24,8 @@ pub(crate) fn nrt(version: &str, field: Vec<ReportField>) -> ReportContent {
 
 /// Each field's value by its name, where nothing is refused.
 pub(crate) fn checked(contents: &[ReportContent]) -> Value {
-    let report = read(&registry(), contents).unwrap();
-    assert_eq!(report.strays, []);
+    let report = super::report(&registry(), contents).unwrap();
+    assert_eq!(report.unknown_fields, []);
     report.fields.into_iter().map(|(id, value)| (id.to_string(), value.unwrap())).collect()
 }
 
@@ -77,9 +77,10 @@ fn a_bad_field_is_refused_with_its_cause_and_the_rest_stands() {
         (field("Spec.Resources", "{}"), "it cannot be reported"),
         (ReportField { field_type: 9, ..amount("1") }, "9 is not a field type"),
     ] {
-        let report = read(&registry(), &[ReportContent::for_cnr(vec![bad, good.clone()])]).unwrap();
+        let report = super::report(&registry(), &[ReportContent::for_cnr(vec![bad, good.clone()])]).unwrap();
         let errors = report.fields.values().filter_map(|value| value.as_ref().err());
-        let errors: Vec<_> = errors.chain(report.strays.iter().map(|stray| &stray.reason)).collect();
+        let errors: Vec<_> =
+            errors.chain(report.unknown_fields.iter().map(|unknown| &unknown.reason)).collect();
         assert!(matches!(errors[..], [error] if error.contains(want)), "{errors:?} lacks {want}");
         assert!(report.fields.values().any(|value| *value == Ok(json!("None"))));
     }
@@ -138,8 +139,8 @@ fn an_unknown_kind_or_a_failed_conversion_blocks_nothing_else() {
         nrt("v1alpha1", vec![field("TopologyPolicies", r#"["Tight"]"#), field("Zones", "[]")]),
         ReportContent::for_cnr(vec![field("Metadata.Labels", "{}")]),
     ];
-    let report = read(&registry(), &contents).unwrap();
-    assert_eq!(report.strays[1].field, "topology.node.k8s.io/v9 NodeResourceTopology");
+    let report = super::report(&registry(), &contents).unwrap();
+    assert_eq!(report.unknown_fields[1].field, "topology.node.k8s.io/v9 NodeResourceTopology");
     let outcomes: Vec<_> = report.fields.iter().map(|(id, value)| (id.field.label, value.is_ok())).collect();
     assert_eq!(
         outcomes,
@@ -149,7 +150,9 @@ fn an_unknown_kind_or_a_failed_conversion_blocks_nothing_else() {
 
 #[test]
 fn a_report_past_the_limit_is_not_parsed() {
-    let report =
-        read(&registry(), &[ReportContent::for_cnr(vec![field("Metadata.Labels", " ".repeat(256 << 10))])]);
+    let report = super::report(
+        &registry(),
+        &[ReportContent::for_cnr(vec![field("Metadata.Labels", " ".repeat(256 << 10))])],
+    );
     assert!(report.err().unwrap().contains("the limit is 256 KiB"));
 }

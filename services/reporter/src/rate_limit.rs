@@ -7,23 +7,23 @@ use tokio::time::Instant;
 const INTERVAL: Duration = Duration::from_millis(500);
 
 /// Allows a burst, and then two a second.
-pub(crate) struct Pace {
+pub(crate) struct RateLimiter {
     burst: u32,
     /// When all that has been taken will have been earned.
-    paid_until: Instant,
+    refilled_at: Instant,
 }
 
-impl Pace {
+impl RateLimiter {
     pub(crate) fn new(burst: u32) -> Self {
-        Self { burst, paid_until: Instant::now() }
+        Self { burst, refilled_at: Instant::now() }
     }
 
     /// How long until the next is allowed.
     pub(crate) fn delay(&self) -> Duration {
-        self.paid_until.duration_since(Instant::now()).saturating_sub(INTERVAL * (self.burst - 1))
+        self.refilled_at.duration_since(Instant::now()).saturating_sub(INTERVAL * (self.burst - 1))
     }
 
     pub(crate) fn take(&mut self) {
-        self.paid_until = self.paid_until.max(Instant::now()) + INTERVAL;
+        self.refilled_at = self.refilled_at.max(Instant::now()) + INTERVAL;
     }
 }

@@ -9,8 +9,8 @@ use tokio::time::Instant;
 const RETRY_SAME: Duration = Duration::from_secs(30);
 const RETRY_OTHER: Duration = Duration::from_secs(1);
 
-pub(super) struct Slot {
-    offered: Result<Arc<Value>, String>,
+pub(super) struct FieldState {
+    reported: Result<Arc<Value>, String>,
     last_good: Option<Arc<Value>>,
     rejection: Option<Rejection>,
     /// Since when no good value has come.
@@ -23,14 +23,14 @@ struct Rejection {
     at: Instant,
 }
 
-impl Slot {
+impl FieldState {
     pub(super) fn new(value: Result<Value, String>) -> Self {
         let bad_since = value.is_err().then(Instant::now);
-        Self { offered: value.map(Arc::new), last_good: None, rejection: None, bad_since }
+        Self { reported: value.map(Arc::new), last_good: None, rejection: None, bad_since }
     }
 
-    pub(super) fn offer(&mut self, value: Result<Value, String>) {
-        match (&value, &self.offered) {
+    pub(super) fn update(&mut self, value: Result<Value, String>) {
+        match (&value, &self.reported) {
             (Ok(new), Ok(old)) if *new == **old => return,
             (Ok(new), _) if self.rejection.is_none() || self.last_good.as_deref() == Some(new) => {
                 (self.rejection, self.bad_since) = (None, None);
@@ -40,17 +40,17 @@ impl Slot {
             }
             _ => {}
         }
-        self.offered = value.map(Arc::new);
+        self.reported = value.map(Arc::new);
     }
 
     /// The value to publish.
     pub(super) fn value(&self) -> Option<&Arc<Value>> {
-        let is_held = |offered: &Arc<Value>| {
+        let is_backing_off = |reported: &Arc<Value>| {
             let pause =
-                |rejection: &Rejection| if rejection.value == *offered { RETRY_SAME } else { RETRY_OTHER };
+                |rejection: &Rejection| if rejection.value == *reported { RETRY_SAME } else { RETRY_OTHER };
             self.rejection.as_ref().is_some_and(|rejection| rejection.at.elapsed() < pause(rejection))
         };
-        self.offered.as_ref().ok().filter(|offered| !is_held(offered)).or(self.last_good.as_ref())
+        self.reported.as_ref().ok().filter(|reported| !is_backing_off(reported)).or(self.last_good.as_ref())
     }
 
     /// What to publish instead if the API server will not take [`value`](Self::value).
@@ -59,7 +59,7 @@ impl Slot {
     }
 
     pub(super) fn refusal(&self) -> Option<&str> {
-        self.offered
+        self.reported
             .as_ref()
             .err()
             .or(self.rejection.as_ref().map(|rejection| &rejection.why))
@@ -68,20 +68,20 @@ impl Slot {
 
     /// An earlier value was rejected, and the one on offer has not been tried yet.
     pub(super) fn is_untried(&self) -> bool {
-        matches!((&self.offered, &self.rejection), (Ok(offered), Some(rejection)) if rejection.value != *offered)
+        matches!((&self.reported, &self.rejection), (Ok(reported), Some(rejection)) if rejection.value != *reported)
     }
 
     pub(super) fn bad_since(&self) -> Option<Instant> {
         self.bad_since
     }
 
-    pub(super) fn written(&mut self, value: &Arc<Value>) {
-        if self.offered.as_ref() == Ok(value) {
+    pub(super) fn record_write(&mut self, value: &Arc<Value>) {
+        if self.reported.as_ref() == Ok(value) {
             (self.last_good, self.rejection, self.bad_since) = (Some(value.clone()), None, None);
         }
     }
 
-    pub(super) fn rejected(&mut self, value: &Arc<Value>, why: String) {
+    pub(super) fn record_rejection(&mut self, value: &Arc<Value>, why: String) {
         self.last_good.take_if(|good| good == value);
         self.rejection = Some(Rejection { value: value.clone(), why, at: Instant::now() });
         self.bad_since.get_or_insert_with(Instant::now);
@@ -91,9 +91,9 @@ impl Slot {
         self.last_good = self.last_good.as_ref().and_then(edit);
     }
 
-    pub(super) fn edit_offered(&mut self, edit: impl FnOnce(&Arc<Value>) -> Arc<Value>) {
-        if let Ok(offered) = &mut self.offered {
-            *offered = edit(offered);
+    pub(super) fn edit_reported(&mut self, edit: impl FnOnce(&Arc<Value>) -> Arc<Value>) {
+        if let Ok(reported) = &mut self.reported {
+            *reported = edit(reported);
         }
     }
 }

@@ -6,9 +6,9 @@ use ullage_k8s::RequestError;
 
 use super::object::Object;
 use crate::{
-    board::{Board, Contribution},
+    desired,
     owner::Owner,
-    plan,
+    store::{Contribution, ReportStore},
 };
 
 /// Half of what etcd takes, which a dry run does not check. Every cache reads these objects too.
@@ -19,16 +19,16 @@ const SHARED_FIELDS: [&str; 3] = ["Metadata.Annotations", "Metadata.Labels", "Sp
 
 /// Refuses the largest contribution if they are too large together, and says whether it did. Left to the API
 /// server, the refusal would fall on whichever plugin came last.
-pub(super) fn refuse_excess(board: &Board, contributions: &[Contribution]) -> bool {
+pub(super) fn refuse_oversized(store: &ReportStore, contributions: &[Contribution]) -> bool {
     let shared =
         contributions.iter().filter(|contribution| SHARED_FIELDS.contains(&contribution.id.field.label));
     refuse_largest(
-        board,
+        store,
         shared,
         MAX_SHARED_BYTES,
         "all plugins' labels, annotations and taints would pass 96 KiB",
     ) || refuse_largest(
-        board,
+        store,
         contributions.iter(),
         MAX_OBJECT_BYTES,
         "all plugins' fields would pass 768 KiB",
@@ -36,7 +36,7 @@ pub(super) fn refuse_excess(board: &Board, contributions: &[Contribution]) -> bo
 }
 
 fn refuse_largest<'a>(
-    board: &Board,
+    store: &ReportStore,
     among: impl Iterator<Item = &'a Contribution>,
     limit: usize,
     why: &str,
@@ -44,7 +44,7 @@ fn refuse_largest<'a>(
     let sizes: Vec<_> = among.map(|contribution| (stored_len(&contribution.value), contribution)).collect();
     let is_excessive = sizes.iter().map(|(bytes, _)| bytes).sum::<usize>() > limit;
     if let Some((_, largest)) = sizes.iter().max_by_key(|(bytes, _)| bytes).filter(|_| is_excessive) {
-        board.rejected(largest, &format!("together {why}, and this is the largest"));
+        store.record_rejection(largest, &format!("together {why}, and this is the largest"));
     }
     is_excessive
 }
@@ -67,37 +67,37 @@ pub(super) fn is_rejection(error: &RequestError) -> bool {
 
 /// Starts from values that the server takes, and tries each other one on top in a dry run. Refuses those that
 /// fail, and says whether there were any.
-pub(super) async fn refuse_culprits(
-    board: &Board,
+pub(super) async fn refuse_rejected(
+    store: &ReportStore,
     object: &mut Object,
     contributions: &[Contribution],
     owner: &Owner,
 ) -> Result<bool, RequestError> {
-    let mut rehearse = async |taken: &[Option<Contribution>]| {
-        let (merged, _) = plan::merge(&taken.iter().flatten().cloned().collect::<Vec<_>>());
-        match object.rehearse(&merged, owner).await {
+    let mut dry_run = async |accepted: &[Option<Contribution>]| {
+        let (merged, _) = desired::merge(&accepted.iter().flatten().cloned().collect::<Vec<_>>());
+        match object.dry_run(&merged, owner).await {
             Err(error) if is_rejection(&error) => Ok(Some(error)),
             other => other.map(|()| None),
         }
     };
-    let states = board.subscribe();
-    let mut taken: Vec<_> =
+    let states = store.subscribe();
+    let mut accepted: Vec<_> =
         contributions.iter().map(|contribution| states.borrow().last_good(contribution)).collect();
     // The server's rules may have changed since those were written.
-    if rehearse(&taken).await?.is_some() {
-        taken.fill(None);
-        if rehearse(&taken).await?.is_some() {
+    if dry_run(&accepted).await?.is_some() {
+        accepted.fill(None);
+        if dry_run(&accepted).await?.is_some() {
             return Ok(false);
         }
     }
     let mut has_refused = false;
     for (index, contribution) in contributions.iter().enumerate() {
-        let before = taken[index].replace(contribution.clone());
-        if before != taken[index]
-            && let Some(error) = rehearse(&taken).await?
+        let before = accepted[index].replace(contribution.clone());
+        if before != accepted[index]
+            && let Some(error) = dry_run(&accepted).await?
         {
-            board.rejected(contribution, &error.to_string());
-            (taken[index], has_refused) = (before, true);
+            store.record_rejection(contribution, &error.to_string());
+            (accepted[index], has_refused) = (before, true);
         }
     }
     Ok(has_refused)

@@ -11,10 +11,10 @@ use ullage_mesh::clip;
 use ullage_proto::reporter::Conflict;
 
 use crate::{
-    board::Contribution,
     json::{get, set},
     owner::Owner,
     registry::{Merged, Owned, Reporter},
+    store::Contribution,
 };
 
 const MAX_CONFLICTS: usize = 32;
@@ -35,7 +35,7 @@ impl Ownership {
         self.0.is_empty()
     }
 
-    pub(crate) fn united(mut self, other: &Self) -> Self {
+    pub(crate) fn union(mut self, other: &Self) -> Self {
         for (label, owned) in &other.0 {
             self.0.entry(label.clone()).or_default().extend(owned.iter().cloned());
         }
@@ -47,7 +47,7 @@ impl Ownership {
         Self(self.0.clone().into_iter().filter(|(label, _)| label.starts_with("Status.")).collect())
     }
 
-    pub(crate) fn note_on(&self, object: &mut Value) {
+    pub(crate) fn annotate(&self, object: &mut Value) {
         let note = if self.is_empty() { Value::Null } else { json!(self.0).to_string().into() };
         set(object, &OWNERSHIP_PATH, note);
     }
@@ -58,7 +58,7 @@ pub(crate) fn merge(contributions: &[Contribution]) -> (Merged, Vec<Conflict>) {
     let (mut merged, mut conflicts) = (Merged::new(), Vec::new());
     for (index, later) in contributions.iter().enumerate() {
         let field = later.id.field;
-        let lost_to = |earlier: &mut Value| field.shape.merge(earlier, Value::clone(&later.value));
+        let lost_to = |earlier: &mut Value| field.schema.merge(earlier, Value::clone(&later.value));
         let mut unexplained = lost_to(merged.entry(field.label).or_default());
         unexplained.truncate(MAX_CONFLICTS - conflicts.len());
         // The winner at a path is the first plugin that would have won there alone.
@@ -78,7 +78,7 @@ pub(crate) fn merge(contributions: &[Contribution]) -> (Merged, Vec<Conflict>) {
 }
 
 /// A field that is neither reported nor `owned` is left as it is.
-pub(crate) fn wanted(
+pub(crate) fn object(
     reporter: &Reporter,
     stored: &Value,
     merged: &Merged,
@@ -90,13 +90,13 @@ pub(crate) fn wanted(
         let (reported, owned) = (merged.get(field.label), owned.0.get(field.label));
         if reported.is_some() || owned.is_some() {
             let (value, owned) =
-                (field.blend)(get(stored, &field.path()), reported, owned.unwrap_or(&Owned::new()));
+                (field.apply)(get(stored, &field.path()), reported, owned.unwrap_or(&Owned::new()));
             set(&mut object, &field.path(), value);
             ownership.0.extend(reported.map(|_| (field.label.into(), owned)));
         }
     }
-    (reporter.revise)(&mut object, merged);
-    ownership.note_on(&mut object);
+    (reporter.post_process)(&mut object, merged);
+    ownership.annotate(&mut object);
     if let Some(reference) = owner.reference() {
         adopt(&mut object, reference);
     }

@@ -3,9 +3,9 @@
 use serde_json::Value;
 use ullage_model::Quantity;
 
-use super::Shape;
+use super::Schema;
 
-impl Shape {
+impl Schema {
     /// Adds `later` to `earlier`. Returns the paths at which `later` said something else, and lost.
     pub(crate) fn merge(&self, earlier: &mut Value, later: Value) -> Vec<String> {
         let under =
@@ -14,33 +14,33 @@ impl Shape {
         match (self, earlier, later) {
             (_, _, Value::Null) => {}
             (_, earlier @ Value::Null, later) => *earlier = later,
-            (Self::Nested(shape) | Self::Revised(shape, _), earlier, later) => {
-                return shape.merge(earlier, later);
+            (Self::Nested(schema) | Self::Normalized(schema, _), earlier, later) => {
+                return schema.merge(earlier, later);
             }
-            (Self::Map(_, shape), Value::Object(earlier), Value::Object(later)) => {
+            (Self::Map(_, schema), Value::Object(earlier), Value::Object(later)) => {
                 for (key, value) in later {
-                    let paths = shape.merge(earlier.entry(&key).or_insert(Value::Null), value);
+                    let paths = schema.merge(earlier.entry(&key).or_insert(Value::Null), value);
                     lost.extend(under(format!("[{key}]"), paths));
                 }
             }
-            (Self::Object(members), Value::Object(earlier), Value::Object(mut later)) => {
-                for member in *members {
-                    if let Some(value) = later.remove(member.name) {
+            (Self::Object(properties), Value::Object(earlier), Value::Object(mut later)) => {
+                for property in *properties {
+                    if let Some(value) = later.remove(property.name) {
                         let paths =
-                            member.shape.merge(earlier.entry(member.name).or_insert(Value::Null), value);
-                        lost.extend(under(format!(".{}", member.name), paths));
+                            property.schema.merge(earlier.entry(property.name).or_insert(Value::Null), value);
+                        lost.extend(under(format!(".{}", property.name), paths));
                     }
                 }
             }
             (Self::List(_), Value::Array(earlier), Value::Array(later)) => earlier.extend(later),
-            (Self::Keyed(keys, shape), Value::Array(earlier), Value::Array(later)) => {
+            (Self::ListMap(keys, schema), Value::Array(earlier), Value::Array(later)) => {
                 // The earlier list is sorted already, so many small reports cost no more than one large.
                 for item in later {
                     match earlier.binary_search_by(|other| key_of(other, keys).cmp(key_of(&item, keys))) {
                         Err(index) => earlier.insert(index, item),
                         Ok(index) => {
                             let step = format!("[{}]", key_of(&item, keys).collect::<Vec<_>>().join(" "));
-                            lost.extend(under(step, shape.merge(&mut earlier[index], item)));
+                            lost.extend(under(step, schema.merge(&mut earlier[index], item)));
                         }
                     }
                 }

@@ -4,8 +4,8 @@ use ullage_proto::plugin::{GetReportContentResponse, ReportContent, ReportField}
 
 use super::*;
 use crate::{
-    board::tests::board,
-    intake::tests::{field, registry},
+    parse::tests::{field, registry},
+    store::tests::store,
 };
 
 const PREFIX: &str = "node.katalyst.kubewharf.io";
@@ -16,12 +16,12 @@ fn report(fields: Vec<ReportField>) -> GetReportContentResponse {
 
 /// One plugin for each value, named in the order given.
 fn contributions(label: &str, values: &[Value]) -> Vec<Contribution> {
-    let board = board();
+    let store = store();
     for (index, value) in values.iter().enumerate() {
-        board.plugin(&format!("p{index}")).report(&report(vec![field(label, value)]));
+        store.plugin(&format!("p{index}")).report(&report(vec![field(label, value)]));
     }
-    assert_eq!(board.current().len(), values.len(), "a value was refused");
-    board.current()
+    assert_eq!(store.current().len(), values.len(), "a value was refused");
+    store.current()
 }
 
 fn merged(label: &str, values: &[Value]) -> Value {
@@ -30,7 +30,7 @@ fn merged(label: &str, values: &[Value]) -> Value {
 
 fn written(stored: &Value, contributions: &[Contribution]) -> Value {
     let (registry, owner) = (registry(), Owner::Node { name: "n".into(), uid: "u".into() });
-    wanted(
+    super::object(
         registry.reporters().next().unwrap(),
         stored,
         &merge(contributions).0,
@@ -199,21 +199,21 @@ fn the_order_in_which_reports_arrive_never_changes_the_object() {
         };
         let histories: Vec<_> = (0..4).map(&mut history).collect();
         // Only each plugin's last report, all in one write.
-        let afresh = board();
+        let afresh = store();
         for (plugin, history) in histories.iter().enumerate() {
             afresh.plugin(&plugin.to_string()).report(&history[0]);
         }
         let want = (written(&theirs, &afresh.current()), merge(&afresh.current()).1);
 
-        let (board, mut left, mut object) = (board(), histories, theirs.clone());
+        let (store, mut left, mut object) = (store(), histories, theirs.clone());
         let mut order: Vec<_> = (0..12).map(|turn| turn % 4).collect();
         rng.shuffle(&mut order);
         for plugin in order {
-            board.plugin(&plugin.to_string()).report(&left[plugin].pop().unwrap());
+            store.plugin(&plugin.to_string()).report(&left[plugin].pop().unwrap());
             if rng.bool() {
-                object = written(&object, &board.current());
+                object = written(&object, &store.current());
             }
         }
-        assert_eq!((written(&object, &board.current()), merge(&board.current()).1), want, "seed {seed}");
+        assert_eq!((written(&object, &store.current()), merge(&store.current()).1), want, "seed {seed}");
     }
 }

@@ -1,4 +1,4 @@
-//! Kubernetes' rules for names, as [`Rule`](super::Rule)s.
+//! Kubernetes' rules for names, as [`Validator`](super::Validator)s.
 
 /// A label's key, or a resource's name.
 pub(crate) fn qualified(text: &str) -> Result<(), String> {

@@ -3,9 +3,9 @@
 //! It remembers who said what. That is what lets one bad field be refused while the rest is published, and a
 //! departed plugin's fields be cleared.
 
-mod entry;
-mod slot;
-mod speakers;
+mod field_state;
+mod plugin_entry;
+mod session;
 #[cfg(test)]
 pub(crate) mod tests;
 
@@ -17,8 +17,8 @@ use ullage_mesh::{Span, clip};
 use ullage_model::Name;
 use ullage_proto::reporter::{Conflict, ListPluginsResponse, Target};
 
-pub(crate) use self::speakers::{Saved, Voice};
-use self::{entry::Entry, slot::Slot};
+pub(crate) use self::session::{PluginSession, Saved};
+use self::{field_state::FieldState, plugin_entry::PluginEntry};
 use crate::registry::{FieldId, Registry};
 
 /// How late a grace period may end.
@@ -34,19 +34,19 @@ pub(crate) struct Contribution {
 
 #[derive(Default)]
 pub(crate) struct State {
-    entries: BTreeMap<Name, Entry>,
-    kinds: BTreeMap<Name, Outcome>,
+    entries: BTreeMap<Name, PluginEntry>,
+    kinds: BTreeMap<Name, WriteStatus>,
 }
 
 /// How writing one kind is going.
 #[derive(Default)]
-struct Outcome {
+struct WriteStatus {
     /// What the object held after the last write that succeeded.
     written: Option<Vec<Contribution>>,
     conflicts: Vec<Conflict>,
     error: String,
     /// The trace to continue when the changes so far are written.
-    cause: Span,
+    parent_span: Span,
 }
 
 impl State {
@@ -59,16 +59,17 @@ impl State {
     }
 
     fn contributions_of(&self, plugin: &Name) -> Vec<Contribution> {
-        let slots = self.entries.get(plugin).into_iter().flat_map(|entry| &entry.slots);
-        let of = |(id, slot): (&FieldId, &Slot)| {
-            Some(Contribution { id: id.clone(), plugin: plugin.clone(), value: slot.value()?.clone() })
+        let fields = self.entries.get(plugin).into_iter().flat_map(|entry| &entry.fields);
+        let of = |(id, field): (&FieldId, &FieldState)| {
+            Some(Contribution { id: id.clone(), plugin: plugin.clone(), value: field.value()?.clone() })
         };
-        slots.filter_map(of).collect()
+        fields.filter_map(of).collect()
     }
 
     /// The same contribution with its last good value, if it has one.
     pub(crate) fn last_good(&self, contribution: &Contribution) -> Option<Contribution> {
-        let value = self.entries.get(&contribution.plugin)?.slots.get(&contribution.id)?.last_good()?.clone();
+        let value =
+            self.entries.get(&contribution.plugin)?.fields.get(&contribution.id)?.last_good()?.clone();
         Some(Contribution { value, ..contribution.clone() })
     }
 
@@ -78,14 +79,14 @@ impl State {
 
     /// The last attempt to write `kind` succeeded.
     pub(crate) fn is_written(&self, kind: &str) -> bool {
-        self.kinds.get(kind).is_some_and(|outcome| outcome.written.is_some() && outcome.error.is_empty())
+        self.kinds.get(kind).is_some_and(|status| status.written.is_some() && status.error.is_empty())
     }
 
     pub(crate) fn describe(&self) -> ListPluginsResponse {
-        let target = |(kind, outcome): (&Name, &Outcome)| Target {
+        let target = |(kind, status): (&Name, &WriteStatus)| Target {
             kind: kind.to_string(),
-            error: outcome.error.clone(),
-            conflicts: outcome.conflicts.clone(),
+            error: status.error.clone(),
+            conflicts: status.conflicts.clone(),
         };
         ListPluginsResponse {
             plugins: self.entries.iter().map(|(name, entry)| entry.describe(name)).collect(),
@@ -93,22 +94,23 @@ impl State {
         }
     }
 
-    fn slot(&mut self, contribution: &Contribution) -> Option<&mut Slot> {
-        self.entries.get_mut(&contribution.plugin)?.slots.get_mut(&contribution.id)
+    fn field(&mut self, contribution: &Contribution) -> Option<&mut FieldState> {
+        self.entries.get_mut(&contribution.plugin)?.fields.get_mut(&contribution.id)
     }
 }
 
 #[derive(Clone)]
-pub(crate) struct Board {
+pub(crate) struct ReportStore {
     state: watch::Sender<State>,
     registry: Arc<Registry>,
     grace: Duration,
 }
 
-impl Board {
+impl ReportStore {
     pub(crate) fn new(registry: Arc<Registry>, grace: Duration) -> Self {
-        let kinds =
-            registry.reporters().map(|reporter| (reporter.resource.kind.as_str().into(), Outcome::default()));
+        let kinds = registry
+            .reporters()
+            .map(|reporter| (reporter.resource.kind.as_str().into(), WriteStatus::default()));
         let state = State { entries: BTreeMap::new(), kinds: kinds.collect() };
         Self { state: watch::Sender::new(state), registry, grace }
     }
@@ -119,9 +121,10 @@ impl Board {
     }
 
     /// Ends grace periods, for ever. It sleeps while there are none.
-    pub(crate) async fn keep_time(self) {
+    pub(crate) async fn run_expiry(self) {
         let mut states = self.subscribe();
-        while states.wait_for(|state| !state.entries.values().all(Entry::is_steady)).await.is_ok() {
+        while states.wait_for(|state| !state.entries.values().all(PluginEntry::has_no_deadline)).await.is_ok()
+        {
             sleep(TICK).await;
             self.expire();
         }
@@ -130,9 +133,9 @@ impl Board {
     fn expire(&self) {
         self.state.send_modify(|state| {
             state.entries.retain(|name, entry| {
-                let had_fields = !entry.slots.is_empty();
+                let had_fields = !entry.fields.is_empty();
                 let stays = entry.expire(self.grace);
-                if had_fields && (!stays || entry.slots.is_empty()) {
+                if had_fields && (!stays || entry.fields.is_empty()) {
                     tracing::info!(plugin = name.as_str(), "clearing a report that was not renewed");
                 }
                 stays
@@ -141,34 +144,37 @@ impl Board {
     }
 
     /// The trace that led to the changes to `kind` since the last call.
-    pub(crate) fn take_cause(&self, kind: &str) -> Span {
-        let mut cause = None;
+    pub(crate) fn take_parent_span(&self, kind: &str) -> Span {
+        let mut parent_span = None;
         self.state.send_if_modified(|state| {
-            cause = state.kinds.get_mut(kind).map(|outcome| std::mem::take(&mut outcome.cause));
+            parent_span = state.kinds.get_mut(kind).map(|status| std::mem::take(&mut status.parent_span));
             false
         });
-        cause.unwrap_or_default()
+        parent_span.unwrap_or_default()
     }
 
     /// The object now holds these `contributions`.
-    pub(crate) fn written(&self, kind: &str, contributions: &[Contribution], conflicts: Vec<Conflict>) {
+    pub(crate) fn record_write(&self, kind: &str, contributions: &[Contribution], conflicts: Vec<Conflict>) {
         self.state.send_modify(|state| {
             for contribution in contributions {
-                state.slot(contribution).into_iter().for_each(|slot| slot.written(&contribution.value));
+                state
+                    .field(contribution)
+                    .into_iter()
+                    .for_each(|field| field.record_write(&contribution.value));
             }
-            let outcome = state.kinds.entry(kind.into()).or_default();
+            let status = state.kinds.entry(kind.into()).or_default();
             if let Some(Conflict { path, winner, loser }) =
-                conflicts.iter().find(|new| !outcome.conflicts.contains(new))
+                conflicts.iter().find(|new| !status.conflicts.contains(new))
             {
                 tracing::warn!(kind, path, winner, loser, "two plugins disagree");
             }
-            (outcome.written, outcome.conflicts, outcome.error) =
+            (status.written, status.conflicts, status.error) =
                 (Some(contributions.into()), conflicts, String::new());
         });
     }
 
     /// The object cannot be written, through no plugin's fault.
-    pub(crate) fn unwritten(&self, kind: &str, why: &str) {
+    pub(crate) fn record_write_error(&self, kind: &str, why: &str) {
         self.state.send_if_modified(|state| {
             let error = &mut state.kinds.entry(kind.into()).or_default().error;
             std::mem::replace(error, clip(why)) != *error
@@ -176,14 +182,14 @@ impl Board {
     }
 
     /// The object cannot be written with this contribution.
-    pub(crate) fn rejected(&self, contribution: &Contribution, why: &str) {
+    pub(crate) fn record_rejection(&self, contribution: &Contribution, why: &str) {
         self.state.send_modify(|state| {
-            let Some(slot) = state.slot(contribution) else { return };
-            if slot.refusal().is_none() {
+            let Some(field) = state.field(contribution) else { return };
+            if field.refusal().is_none() {
                 let (plugin, field) = (contribution.plugin.as_str(), contribution.id.to_string());
                 tracing::warn!(plugin, field, reason = clip(why), "refusing part of a report");
             }
-            slot.rejected(&contribution.value, clip(why));
+            field.record_rejection(&contribution.value, clip(why));
         });
     }
 }
