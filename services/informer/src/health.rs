@@ -8,7 +8,7 @@ use ullage_mesh::clip;
 use ullage_proto::informer::Source;
 
 /// How long a first attempt that hangs may hold up the calls and the sources that would like its result.
-pub(crate) const FIRST_ATTEMPT: Duration = Duration::from_secs(5);
+pub(crate) const FIRST_READ_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug)]
 pub(crate) struct Health {
@@ -78,12 +78,12 @@ impl Health {
     }
 
     /// The first attempt has ended, one way or the other, or is not worth waiting for any longer.
-    pub(crate) fn is_settled(&self) -> bool {
-        self.is_synced() || !self.error.is_empty() || self.started.elapsed() >= FIRST_ATTEMPT
+    pub(crate) fn is_done_waiting(&self) -> bool {
+        self.is_synced() || !self.error.is_empty() || self.started.elapsed() >= FIRST_READ_TIMEOUT
     }
 
     pub(crate) fn describe(&self) -> Source {
-        let overdue = !self.is_synced() && self.error.is_empty() && self.is_settled();
+        let overdue = !self.is_synced() && self.error.is_empty() && self.is_done_waiting();
         Source {
             name: self.name.into(),
             synced: self.is_synced(),
@@ -104,12 +104,12 @@ impl Health {
 
 /// The last good value of a source.
 #[derive(Clone, Debug)]
-pub(crate) struct Sourced<T> {
+pub(crate) struct WithHealth<T> {
     pub(crate) value: T,
     pub(crate) health: Health,
 }
 
-impl<T: Default> Sourced<T> {
+impl<T: Default> WithHealth<T> {
     pub(crate) fn new(health: Health) -> Self {
         Self { value: T::default(), health }
     }

@@ -12,7 +12,7 @@ use std::{
 };
 
 pub(crate) use self::{
-    cgroups::{CgroupArgs, Cgroups, Meter},
+    cgroups::{CgroupArgs, CgroupReader, Cgroups},
     topology::id_list,
 };
 

@@ -9,10 +9,10 @@ mod health;
 mod host;
 mod sampler;
 mod service;
+mod snapshot;
 mod sources;
 mod status;
 mod subscribers;
-mod view;
 mod zones;
 
 use std::path::PathBuf;
@@ -57,9 +57,9 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
 
     let sources = Sources::start(&mesh, &args.node_name, &host, &args.kube, args.kubelet).await?;
     let claims = sources.claims.clone();
-    let views = view::maintain(&mesh, host.clone(), args.cgroups, sources);
-    let usage = sampler::start(&mesh, args.node_name, host, views.clone());
-    let service = Service { mesh: mesh.clone(), views, claims, usage, subscribers: Default::default() };
+    let snapshots = snapshot::maintain(&mesh, host.clone(), args.cgroups, sources);
+    let usage = sampler::start(&mesh, args.node_name, host, snapshots.clone());
+    let service = Service { mesh: mesh.clone(), snapshots, claims, usage, subscribers: Default::default() };
     status::publish(&mesh, service.clone());
     mesh.serve(&args.listen, Services::default().with(InformerServiceServer::new(service))).await?;
     Ok(())

@@ -20,13 +20,13 @@ use ullage_proto::informer::{
 
 use crate::{
     health::Health,
-    host::{Host, HostError, Meter, id_list},
-    view::{View, Views},
+    host::{CgroupReader, Host, HostError, id_list},
+    snapshot::{Snapshot, Snapshots},
 };
 
 const PERIOD: Duration = Duration::from_secs(1);
 /// So many cgroups have their three files kept open, which leaves enough of the usual 1,024 for all the sockets.
-const MAX_METERS: usize = 128;
+const MAX_OPEN_READERS: usize = 128;
 const RESERVATION: &str = "node.koordinator.sh/reservation";
 
 /// The latest sample, and how sampling is going.
@@ -37,27 +37,29 @@ pub(crate) struct Usage {
 }
 
 /// The CPU counters of one pass.
-struct Pass {
+struct CpuCounters {
     at: Instant,
     machine: Duration,
-    by_cgroup: HashMap<String, (Duration, Meter)>,
+    by_cgroup: HashMap<String, (Duration, CgroupReader)>,
 }
 
 struct Sampler {
     node_name: Name,
     host: Host,
-    previous: Option<Pass>,
+    previous: Option<CpuCounters>,
 }
 
-pub(crate) fn start(mesh: &Mesh, node_name: Name, host: Host, mut views: Views) -> Usage {
+pub(crate) fn start(mesh: &Mesh, node_name: Name, host: Host, mut snapshots: Snapshots) -> Usage {
     let samples = watch::Sender::new(None);
     let publish = samples.clone();
     let (publish_health, health) = watch::channel(Health::new("usage"));
     let mut sampler = Sampler { node_name, host, previous: None };
     mesh.spawn(async move {
-        let _ = views
-            .wait_for(|view| {
-                [&view.node.health, &view.pods.health, &view.node_slo.health].iter().all(|it| it.is_settled())
+        let _ = snapshots
+            .wait_for(|snapshot| {
+                [&snapshot.node.health, &snapshot.pods.health, &snapshot.node_slo.health]
+                    .iter()
+                    .all(|it| it.is_done_waiting())
             })
             .await;
         let mut ticks = tokio::time::interval(PERIOD);
@@ -66,8 +68,9 @@ pub(crate) fn start(mesh: &Mesh, node_name: Name, host: Host, mut views: Views) 
             ticks.tick().await;
             let span = Span::root("informer.sample");
             let _entered = span.enter();
-            let view = views.borrow().clone();
-            let Some(outcome) = block_in_place(|| sampler.sample(&view, Instant::now())).transpose() else {
+            let snapshot = snapshots.borrow().clone();
+            let Some(outcome) = block_in_place(|| sampler.sample(&snapshot, Instant::now())).transpose()
+            else {
                 continue;
             };
             let outcome = outcome.map_err(|error| causes(&error));
@@ -85,7 +88,7 @@ pub(crate) fn start(mesh: &Mesh, node_name: Name, host: Host, mut views: Views) 
 
 impl Sampler {
     /// `None` on the first pass, which has nothing to measure CPU against.
-    fn sample(&mut self, view: &View, now: Instant) -> Result<Option<WatchUsageResponse>, HostError> {
+    fn sample(&mut self, snapshot: &Snapshot, now: Instant) -> Result<Option<WatchUsageResponse>, HostError> {
         let mut previous = self.previous.take();
         let (cpu, memory) = (self.host.cpu_time()?, self.host.memory()?);
         let elapsed = previous.as_ref().map(|previous| now.duration_since(previous.at));
@@ -94,21 +97,22 @@ impl Sampler {
                 .ok()
         };
 
-        let mut pass = Pass { at: now, machine: cpu.busy, by_cgroup: HashMap::default() };
+        let mut current = CpuCounters { at: now, machine: cpu.busy, by_cgroup: HashMap::default() };
         let mut measure = |dir: &str| {
-            let Some(cgroups) = view.cgroups.as_ref().filter(|_| !dir.is_empty()) else {
+            let Some(cgroups) = snapshot.cgroups.as_ref().filter(|_| !dir.is_empty()) else {
                 return (None, String::new());
             };
             // Two host applications may name one cgroup, so its time stays for the second.
             let known = previous.as_mut().and_then(|previous| previous.by_cgroup.get_mut(dir));
-            let (before, meter) = known.map(|(time, meter)| (*time, std::mem::take(meter))).unzip();
-            let mut meter = meter.unwrap_or_default();
-            let counters = match meter.read(cgroups, dir) {
+            let (before, reader) = known.map(|(time, reader)| (*time, std::mem::take(reader))).unzip();
+            let mut reader = reader.unwrap_or_default();
+            let counters = match reader.read(cgroups, dir) {
                 Ok(Some(counters)) => counters,
                 other => return (None, other.err().unwrap_or_default()),
             };
-            let kept = if pass.by_cgroup.len() < MAX_METERS { meter } else { Meter::default() };
-            pass.by_cgroup.insert(dir.into(), (counters.cpu_time, kept));
+            let kept =
+                if current.by_cgroup.len() < MAX_OPEN_READERS { reader } else { CgroupReader::default() };
+            current.by_cgroup.insert(dir.into(), (counters.cpu_time, kept));
             let millicpu = before.and_then(|before| millicpu_since(before, counters.cpu_time));
             (
                 millicpu.map(|millicpu| Amounts { millicpu, memory_bytes: counters.working_set_bytes }),
@@ -116,7 +120,7 @@ impl Sampler {
             )
         };
         let unfinished =
-            view.pods.value.iter().filter(|pod| !matches!(pod.phase.as_str(), "Succeeded" | "Failed"));
+            snapshot.pods.value.iter().filter(|pod| !matches!(pod.phase.as_str(), "Succeeded" | "Failed"));
         let pods = unfinished.map(|pod| {
             let bare = PodMeta {
                 labels: Default::default(),
@@ -132,9 +136,9 @@ impl Sampler {
             let (used, error) = measure(&application.cgroup_dir);
             HostApplicationUsage { application: Some(application.clone()), used, error }
         };
-        let host_applications = view.node_slo.value.host_applications.iter().map(usage_of).collect();
+        let host_applications = snapshot.node_slo.value.host_applications.iter().map(usage_of).collect();
 
-        let node = view.node.value.as_ref();
+        let node = snapshot.node.value.as_ref();
         let stated_or = |stated: Option<&std::collections::BTreeMap<String, i64>>, fallback: Amounts| {
             let get = |resource| stated?.get(resource).copied();
             Amounts {
@@ -145,7 +149,7 @@ impl Sampler {
         let machine = Amounts { millicpu: cpu.cpus as i64 * 1000, memory_bytes: memory.total_bytes };
         let capacity = stated_or(node.map(|node| &node.capacity), machine);
         let millicpu = previous.as_ref().and_then(|previous| millicpu_since(previous.machine, cpu.busy));
-        self.previous = Some(pass);
+        self.previous = Some(current);
         Ok(millicpu.map(|millicpu| WatchUsageResponse {
             node: self.node_name.to_string(),
             time: Some(SystemTime::now().into()),
@@ -154,10 +158,10 @@ impl Sampler {
             used: Some(Amounts { millicpu, memory_bytes: memory.working_set_bytes }),
             pods,
             host_applications,
-            pods_source: Some(view.pods.health.describe()),
-            cgroups: view.layout.value.clone(),
-            thresholds: view.node_slo.value.written.as_ref().and_then(|spec| spec.thresholds.clone()),
-            node_slo_source: Some(view.node_slo.health.describe()),
+            pods_source: Some(snapshot.pods.health.describe()),
+            cgroups: snapshot.layout.value.clone(),
+            thresholds: snapshot.node_slo.value.written.as_ref().and_then(|spec| spec.thresholds.clone()),
+            node_slo_source: Some(snapshot.node_slo.health.describe()),
             reservation: Some(node.and_then(reservation).unwrap_or_default()),
             traceparent: String::new(),
         }))
@@ -192,8 +196,8 @@ mod tests {
     }
 
     #[test]
-    fn a_sample_is_the_difference_between_two_passes() {
-        let (tree, start, mut view) = (Tree::new(), Instant::now(), View::empty());
+    fn a_sample_is_the_difference_between_two_readings() {
+        let (tree, start, mut snapshot) = (Tree::new(), Instant::now(), Snapshot::empty());
         for (dir, cpu_micros) in [("steady", 1_000_000), ("restarted", 9_000_000), ("application", 0)] {
             tree.write_v2_cgroup(dir, cpu_micros, 10);
         }
@@ -202,13 +206,13 @@ mod tests {
             phase: phase.into(),
             ..PodMeta::default()
         };
-        view.pods.value = ["steady", "new", "restarted", ""].map(|dir| pod(dir, "Running")).into();
-        view.pods.value.push(pod("steady", "Succeeded"));
-        view.node_slo.value.host_applications =
+        snapshot.pods.value = ["steady", "new", "restarted", ""].map(|dir| pod(dir, "Running")).into();
+        snapshot.pods.value.push(pod("steady", "Succeeded"));
+        snapshot.node_slo.value.host_applications =
             vec![HostApplication { cgroup_dir: "application".into(), ..Default::default() }];
-        view.cgroups = Some(tree.host().cgroups(&CgroupArgs::default(), None, &[]));
+        snapshot.cgroups = Some(tree.host().cgroups(&CgroupArgs::default(), None, &[]));
         let mut sampler = sampler(&tree);
-        assert_eq!(sampler.sample(&view, start).unwrap(), None);
+        assert_eq!(sampler.sample(&snapshot, start).unwrap(), None);
 
         tree.set_user_ticks(300);
         for (dir, cpu_micros) in
@@ -216,7 +220,7 @@ mod tests {
         {
             tree.write_v2_cgroup(dir, cpu_micros, 20);
         }
-        let sample = sampler.sample(&view, start + Duration::from_secs(2)).unwrap().unwrap();
+        let sample = sampler.sample(&snapshot, start + Duration::from_secs(2)).unwrap().unwrap();
         assert_eq!(sample.used, amounts(1500, 3 << 20));
         assert_eq!((sample.capacity, sample.allocatable), (amounts(4000, 8 << 20), amounts(4000, 8 << 20)));
         assert_eq!(
@@ -240,12 +244,12 @@ mod tests {
 
     #[test]
     fn the_node_states_the_capacity_where_it_can() {
-        let (tree, start, mut view) = (Tree::new(), Instant::now(), View::empty());
+        let (tree, start, mut snapshot) = (Tree::new(), Instant::now(), Snapshot::empty());
         let [capacity, allocatable] = [3000, 2500].map(|millicpu| [(CPU.into(), millicpu)].into());
-        view.node.value = Some(Node { capacity, allocatable, ..Node::default() });
+        snapshot.node.value = Some(Node { capacity, allocatable, ..Node::default() });
         let mut sampler = sampler(&tree);
-        sampler.sample(&view, start).unwrap();
-        let sample = sampler.sample(&view, start + PERIOD).unwrap().unwrap();
+        sampler.sample(&snapshot, start).unwrap();
+        let sample = sampler.sample(&snapshot, start + PERIOD).unwrap().unwrap();
         assert_eq!((sample.capacity, sample.allocatable), (amounts(3000, 8 << 20), amounts(2500, 8 << 20)));
     }
 }

@@ -8,11 +8,11 @@ use ullage_mesh::{Mesh, ResponseStream, latest_values};
 use ullage_proto::informer::{informer_service_server::InformerService, *};
 
 use crate::{
-    health::FIRST_ATTEMPT,
+    health::FIRST_READ_TIMEOUT,
     sampler::Usage,
+    snapshot::{Snapshot, Snapshots},
     sources::Claims,
     subscribers::Subscribers,
-    view::{View, Views},
 };
 
 const MAX_USAGE_STREAMS: usize = 64;
@@ -22,7 +22,7 @@ type Reply<T> = Result<Response<T>, Status>;
 #[derive(Clone)]
 pub(crate) struct Service {
     pub(crate) mesh: Mesh,
-    pub(crate) views: Views,
+    pub(crate) snapshots: Snapshots,
     pub(crate) claims: watch::Receiver<Claims>,
     pub(crate) usage: Usage,
     pub(crate) subscribers: Subscribers,
@@ -30,17 +30,17 @@ pub(crate) struct Service {
 
 impl Service {
     pub(crate) fn health(&self) -> HasSyncedResponse {
-        let view = self.views.borrow().clone();
+        let snapshot = self.snapshots.borrow().clone();
         let sources = [
-            &view.node.health,
-            &view.pods.health,
-            &view.node_slo.health,
+            &snapshot.node.health,
+            &snapshot.pods.health,
+            &snapshot.node_slo.health,
             &self.claims.borrow().health(),
-            &view.topology.health,
+            &snapshot.topology.health,
             &self.usage.health.borrow(),
-            &view.layout.health,
-            &view.pod_resources,
-            &view.kubelet_config,
+            &snapshot.layout.health,
+            &snapshot.pod_resources,
+            &snapshot.kubelet_config,
         ]
         .map(|health| health.describe());
         let synced = sources.iter().all(|source| source.synced || source.needs_kubelet);
@@ -48,9 +48,9 @@ impl Service {
     }
 
     /// The current view, once it is worth answering from. Every source settles within seconds of the start.
-    async fn view(&self, is_settled: impl Fn(&View) -> bool) -> Arc<View> {
-        let _ = self.views.clone().wait_for(|view| is_settled(view)).await;
-        self.views.borrow().clone()
+    async fn snapshot(&self, is_done_waiting: impl Fn(&Snapshot) -> bool) -> Arc<Snapshot> {
+        let _ = self.snapshots.clone().wait_for(|snapshot| is_done_waiting(snapshot)).await;
+        self.snapshots.borrow().clone()
     }
 }
 
@@ -64,33 +64,33 @@ impl InformerService for Service {
     }
 
     async fn get_node(&self, _: Request<GetNodeRequest>) -> Reply<GetNodeResponse> {
-        let view = self.view(|view| view.node.health.is_settled()).await;
-        let source = Some(view.node.health.require()?);
+        let snapshot = self.snapshot(|snapshot| snapshot.node.health.is_done_waiting()).await;
+        let source = Some(snapshot.node.health.require()?);
         let node =
-            view.node.value.clone().ok_or_else(|| Status::not_found("no Node has this node's name"))?;
+            snapshot.node.value.clone().ok_or_else(|| Status::not_found("no Node has this node's name"))?;
         Ok(Response::new(GetNodeResponse { node: Some(node), source }))
     }
 
     async fn get_node_slo(&self, _: Request<GetNodeSloRequest>) -> Reply<GetNodeSloResponse> {
-        let view = self.view(|view| view.node_slo.health.is_settled()).await;
-        let source = Some(view.node_slo.health.require()?);
-        Ok(Response::new(GetNodeSloResponse { node_slo: Some(view.node_slo.value.clone()), source }))
+        let snapshot = self.snapshot(|snapshot| snapshot.node_slo.health.is_done_waiting()).await;
+        let source = Some(snapshot.node_slo.health.require()?);
+        Ok(Response::new(GetNodeSloResponse { node_slo: Some(snapshot.node_slo.value.clone()), source }))
     }
 
     async fn get_all_pods(&self, _: Request<GetAllPodsRequest>) -> Reply<GetAllPodsResponse> {
-        let view = self.view(|view| view.pods.health.is_settled()).await;
-        let (source, cgroups) = (Some(view.pods.health.require()?), view.layout.value.clone());
-        Ok(Response::new(GetAllPodsResponse { pods: view.pods.value.clone(), source, cgroups }))
+        let snapshot = self.snapshot(|snapshot| snapshot.pods.health.is_done_waiting()).await;
+        let (source, cgroups) = (Some(snapshot.pods.health.require()?), snapshot.layout.value.clone());
+        Ok(Response::new(GetAllPodsResponse { pods: snapshot.pods.value.clone(), source, cgroups }))
     }
 
     async fn get_node_topo(&self, _: Request<GetNodeTopoRequest>) -> Reply<GetNodeTopoResponse> {
-        let view = self.view(View::is_topology_settled).await;
+        let snapshot = self.snapshot(Snapshot::is_topology_done_waiting).await;
         let sources = vec![
-            view.topology.health.require()?,
-            view.pod_resources.describe(),
-            view.kubelet_config.describe(),
+            snapshot.topology.health.require()?,
+            snapshot.pod_resources.describe(),
+            snapshot.kubelet_config.describe(),
         ];
-        Ok(Response::new(GetNodeTopoResponse { topology: Some(view.topology.value.clone()), sources }))
+        Ok(Response::new(GetNodeTopoResponse { topology: Some(snapshot.topology.value.clone()), sources }))
     }
 
     async fn get_volume_name(&self, request: Request<GetVolumeNameRequest>) -> Reply<GetVolumeNameResponse> {
@@ -100,8 +100,8 @@ impl InformerService for Service {
         }
         let mut claims = self.claims.clone();
         let _ = timeout(
-            FIRST_ATTEMPT,
-            claims.wait_for(|claims| claims.volume(&namespace, &claim).health.is_settled()),
+            FIRST_READ_TIMEOUT,
+            claims.wait_for(|claims| claims.volume(&namespace, &claim).health.is_done_waiting()),
         )
         .await;
         let volume = claims.borrow().volume(&namespace, &claim);
@@ -112,7 +112,7 @@ impl InformerService for Service {
     }
 
     async fn watch(&self, request: Request<WatchRequest>) -> Reply<Self::WatchStream> {
-        Ok(self.mesh.respond(self.subscribers.subscribe(request.into_inner(), self.views.clone())?))
+        Ok(self.mesh.respond(self.subscribers.subscribe(request.into_inner(), self.snapshots.clone())?))
     }
 
     async fn list_subscribers(&self, _: Request<ListSubscribersRequest>) -> Reply<ListSubscribersResponse> {

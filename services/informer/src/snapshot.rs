@@ -1,28 +1,28 @@
 //! Everything that is served, as one snapshot that all readers share.
 
+mod builder;
 mod messages;
-mod viewer;
 
 use std::sync::Arc;
 
 use tokio::sync::watch;
 use ullage_proto::informer::{CgroupLayout, Kind, Node, NodeSlo, PodMeta, Topology};
 
-pub(crate) use self::viewer::maintain;
+pub(crate) use self::builder::maintain;
 use crate::{
-    health::{Health, Sourced},
+    health::{Health, WithHealth},
     host::Cgroups,
 };
 
-pub(crate) type Views = watch::Receiver<Arc<View>>;
+pub(crate) type Snapshots = watch::Receiver<Arc<Snapshot>>;
 
 #[derive(Clone, Debug)]
-pub(crate) struct View {
-    pub(crate) node: Sourced<Option<Node>>,
-    pub(crate) node_slo: Sourced<NodeSlo>,
-    pub(crate) pods: Sourced<Vec<PodMeta>>,
-    pub(crate) layout: Sourced<Option<CgroupLayout>>,
-    pub(crate) topology: Sourced<Topology>,
+pub(crate) struct Snapshot {
+    pub(crate) node: WithHealth<Option<Node>>,
+    pub(crate) node_slo: WithHealth<NodeSlo>,
+    pub(crate) pods: WithHealth<Vec<PodMeta>>,
+    pub(crate) layout: WithHealth<Option<CgroupLayout>>,
+    pub(crate) topology: WithHealth<Topology>,
     pub(crate) pod_resources: Health,
     pub(crate) kubelet_config: Health,
     /// `None` only in the first view, which is made before anything has been read.
@@ -34,15 +34,15 @@ pub(crate) struct View {
 
 const KINDS: [Kind; 4] = [Kind::NodeSloSpec, Kind::AllPods, Kind::NodeTopology, Kind::NodeMetadata];
 
-impl View {
+impl Snapshot {
     pub(crate) fn empty() -> Self {
         let unread = || Health::new("");
         Self {
-            node: Sourced::new(unread()),
-            node_slo: Sourced::new(unread()),
-            pods: Sourced::new(unread()),
-            layout: Sourced::new(Health::of_kubelet("cgroups")),
-            topology: Sourced::new(unread()),
+            node: WithHealth::new(unread()),
+            node_slo: WithHealth::new(unread()),
+            pods: WithHealth::new(unread()),
+            layout: WithHealth::new(Health::of_kubelet("cgroups")),
+            topology: WithHealth::new(unread()),
             pod_resources: unread(),
             kubelet_config: unread(),
             cgroups: None,
@@ -60,10 +60,10 @@ impl View {
     }
 
     /// Until then the topology would lack, for a moment, what the kubelet has handed out.
-    pub(crate) fn is_topology_settled(&self) -> bool {
+    pub(crate) fn is_topology_done_waiting(&self) -> bool {
         [&self.topology.health, &self.pod_resources, &self.kubelet_config, &self.pods.health]
             .iter()
-            .all(|part| part.is_settled())
+            .all(|part| part.is_done_waiting())
     }
 
     /// Whether some cgroup that should come has not been found.
@@ -74,7 +74,7 @@ impl View {
     }
 
     /// Numbers this view, and the kinds that differ from those of the view before it.
-    pub(crate) fn following(mut self, previous: &Self) -> Self {
+    pub(crate) fn numbered_after(mut self, previous: &Self) -> Self {
         self.number = previous.number + 1;
         self.revisions = KINDS.map(|kind| {
             let (has_value, is_same) = self.compare(previous, kind);
@@ -95,19 +95,19 @@ impl View {
             Kind::AllPods => (self.pods.health.is_synced(), self.pods.value == other.pods.value),
             Kind::NodeTopology => {
                 // The wording of an error is no change to the machine.
-                let settings = |view: &Self| {
-                    let mut topology = view.topology.value.clone();
+                let settings = |snapshot: &Self| {
+                    let mut topology = snapshot.topology.value.clone();
                     topology.kubelet.iter_mut().for_each(|kubelet| kubelet.configz_error.clear());
                     topology
                 };
                 (
-                    self.topology.health.is_synced() && self.is_topology_settled(),
+                    self.topology.health.is_synced() && self.is_topology_done_waiting(),
                     settings(self) == settings(other),
                 )
             }
             Kind::NodeMetadata => {
-                let [ours, theirs] = [self, other].map(|view| {
-                    view.node.value.as_ref().map(|node| (&node.uid, &node.labels, &node.annotations))
+                let [ours, theirs] = [self, other].map(|snapshot| {
+                    snapshot.node.value.as_ref().map(|node| (&node.uid, &node.labels, &node.annotations))
                 });
                 (self.node.health.is_synced(), ours == theirs)
             }
@@ -122,15 +122,15 @@ mod tests {
 
     #[test]
     fn only_a_cgroup_that_may_yet_come_is_awaited() {
-        let mut view = View::empty();
-        assert!(view.awaits_cgroups());
-        view.layout.value = Some(CgroupLayout::default());
+        let mut snapshot = Snapshot::empty();
+        assert!(snapshot.awaits_cgroups());
+        snapshot.layout.value = Some(CgroupLayout::default());
         for (dir, running_or_pending, want) in [("pod", true, false), ("", true, true), ("", false, false)] {
-            view.pods.value =
+            snapshot.pods.value =
                 vec![PodMeta { cgroup_dir: dir.into(), running_or_pending, ..PodMeta::default() }];
-            assert_eq!(view.awaits_cgroups(), want, "{dir:?} {running_or_pending}");
+            assert_eq!(snapshot.awaits_cgroups(), want, "{dir:?} {running_or_pending}");
         }
-        view.node_slo.value.host_applications.push(Default::default());
-        assert!(view.awaits_cgroups());
+        snapshot.node_slo.value.host_applications.push(Default::default());
+        assert!(snapshot.awaits_cgroups());
     }
 }

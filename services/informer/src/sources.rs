@@ -15,7 +15,7 @@ use ullage_proto::informer::{KubeletConfig, Topology};
 
 pub(crate) use self::{claims::Claims, pod_resources::PodResources};
 use crate::{
-    health::{Health, Sourced},
+    health::{Health, WithHealth},
     host::Host,
 };
 
@@ -36,7 +36,7 @@ pub(crate) struct KubeletArgs {
     pod_resources_socket: Option<PathBuf>,
 }
 
-pub(crate) type Latest<T> = watch::Receiver<Sourced<T>>;
+pub(crate) type Latest<T> = watch::Receiver<WithHealth<T>>;
 /// By key. Empty until the first list is whole.
 pub(crate) type Objects<K> = BTreeMap<Name, Arc<K>>;
 
@@ -106,12 +106,12 @@ fn follow<K: Kind + Sync>(
     mut watch: Watch<K>,
     key: fn(&K) -> &Name,
 ) -> Latest<Objects<K>> {
-    let (sender, receiver) = watch::channel(Sourced::new(Health::new(name)));
+    let (sender, receiver) = watch::channel(WithHealth::new(Health::new(name)));
     mesh.spawn(async move {
         let mut first_list = Some(Objects::new());
         loop {
             let event = watch.next().await;
-            sender.send_modify(|Sourced { value, health }| {
+            sender.send_modify(|WithHealth { value, health }| {
                 let objects = first_list.as_mut().unwrap_or(value);
                 match event {
                     Event::Added(object) | Event::Updated(object) => {
@@ -133,7 +133,7 @@ fn follow<K: Kind + Sync>(
 
 /// CPUs go offline, and huge pages are set aside, with no event to watch.
 fn poll_machine(mesh: &Mesh, host: Host) -> Latest<Topology> {
-    let (sender, receiver) = watch::channel(Sourced::new(Health::new("topology")));
+    let (sender, receiver) = watch::channel(WithHealth::new(Health::new("topology")));
     mesh.spawn(async move {
         loop {
             let topology = block_in_place(|| host.topology()).map_err(|error| causes(&error));

@@ -14,17 +14,17 @@ use ullage_proto::informer::{
     Kind, PodChanges, PodMeta, Subscriber, Target, WatchRequest, WatchResponse, watch_response::Value,
 };
 
-use crate::view::{View, Views};
+use crate::snapshot::{Snapshot, Snapshots};
 
 const MAX_SUBSCRIBERS: usize = 64;
 const MAX_NAME_BYTES: usize = 253;
 const MAX_DESCRIPTION_BYTES: usize = 1000;
 
 #[derive(Clone, Default)]
-pub(crate) struct Subscribers(Arc<Mutex<Roll>>);
+pub(crate) struct Subscribers(Arc<Mutex<Registry>>);
 
 #[derive(Default)]
-struct Roll {
+struct Registry {
     next_id: u64,
     by_id: BTreeMap<u64, Subscriber>,
 }
@@ -33,51 +33,53 @@ struct Roll {
 struct Subscription {
     subscribers: Subscribers,
     id: u64,
-    views: Views,
+    snapshots: Snapshots,
     /// The revision last sent of each kind.
     sent: BTreeMap<Kind, u64>,
     /// The view from which the pods were last sent.
-    pods_sent: Option<Arc<View>>,
+    pods_sent: Option<Arc<Snapshot>>,
 }
 
 impl Subscribers {
     pub(crate) fn list(&self) -> Vec<Subscriber> {
-        self.roll().by_id.values().cloned().collect()
+        self.registry().by_id.values().cloned().collect()
     }
 
     pub(crate) fn subscribe(
         &self,
         request: WatchRequest,
-        views: Views,
+        snapshots: Snapshots,
     ) -> Result<impl Stream<Item = Result<WatchResponse, Status>> + use<>, Status> {
         let sent = kinds_of(&request).map_err(Status::invalid_argument)?.into_iter().map(|kind| (kind, 0));
         let sent: BTreeMap<_, _> = sent.collect();
         let WatchRequest { name, description, .. } = request;
         let kinds = sent.keys().map(|&kind| kind.into()).collect();
 
-        let mut roll = self.roll();
-        let mut namesakes = roll.by_id.values().filter(|other| other.name == name);
-        if let Some(kind) = namesakes.find_map(|other| other.kinds().find(|kind| sent.contains_key(kind))) {
+        let mut registry = self.registry();
+        let mut same_name = registry.by_id.values().filter(|other| other.name == name);
+        if let Some(kind) = same_name.find_map(|other| other.kinds().find(|kind| sent.contains_key(kind))) {
             return Err(Status::already_exists(format!(
                 "{name:?} is already watching {}",
                 kind.as_str_name()
             )));
         }
-        if roll.by_id.len() >= MAX_SUBSCRIBERS {
+        if registry.by_id.len() >= MAX_SUBSCRIBERS {
             return Err(Status::resource_exhausted(format!(
                 "there are already {MAX_SUBSCRIBERS} subscribers"
             )));
         }
-        let (id, since) = (roll.next_id, Some(SystemTime::now().into()));
-        roll.next_id += 1;
-        roll.by_id.insert(id, Subscriber { name, description: clip(&description), kinds, since, sent: 0 });
-        let subscription = Subscription { subscribers: self.clone(), id, views, sent, pods_sent: None };
+        let (id, since) = (registry.next_id, Some(SystemTime::now().into()));
+        registry.next_id += 1;
+        registry
+            .by_id
+            .insert(id, Subscriber { name, description: clip(&description), kinds, since, sent: 0 });
+        let subscription = Subscription { subscribers: self.clone(), id, snapshots, sent, pods_sent: None };
         Ok(stream::unfold(subscription, async |mut subscription| {
             Some((Ok(subscription.next().await?), subscription))
         }))
     }
 
-    fn roll(&self) -> MutexGuard<'_, Roll> {
+    fn registry(&self) -> MutexGuard<'_, Registry> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -102,53 +104,59 @@ fn kinds_of(request: &WatchRequest) -> Result<BTreeSet<Kind>, String> {
 impl Subscription {
     async fn next(&mut self) -> Option<WatchResponse> {
         loop {
-            let view = self.views.borrow_and_update().clone();
+            let snapshot = self.snapshots.borrow_and_update().clone();
             // Oldest change first, so that a busy kind cannot keep a slow reader from the others.
-            let changed = self.sent.iter_mut().filter(|(kind, sent)| view.revision(**kind) > **sent);
-            if let Some((&kind, sent)) = changed.min_by_key(|(kind, _)| view.revision(**kind))
-                && view.pods.health.is_settled()
-                && view.node_slo.health.is_settled()
+            let changed = self.sent.iter_mut().filter(|(kind, sent)| snapshot.revision(**kind) > **sent);
+            if let Some((&kind, sent)) = changed.min_by_key(|(kind, _)| snapshot.revision(**kind))
+                && snapshot.pods.health.is_done_waiting()
+                && snapshot.node_slo.health.is_done_waiting()
             {
-                *sent = view.revision(kind);
-                self.subscribers.roll().by_id.entry(self.id).and_modify(|subscriber| subscriber.sent += 1);
+                *sent = snapshot.revision(kind);
+                self.subscribers
+                    .registry()
+                    .by_id
+                    .entry(self.id)
+                    .and_modify(|subscriber| subscriber.sent += 1);
                 let pod_changes = (kind == Kind::AllPods).then(|| {
-                    let before = self.pods_sent.replace(view.clone());
-                    changes(before.as_ref().map_or(&[], |before| &before.pods.value), &view.pods.value)
+                    let before = self.pods_sent.replace(snapshot.clone());
+                    changes(before.as_ref().map_or(&[], |before| &before.pods.value), &snapshot.pods.value)
                 });
-                return Some(WatchResponse { pod_changes, ..response(&view, kind) });
+                return Some(WatchResponse { pod_changes, ..response(&snapshot, kind) });
             }
-            drop(view);
-            self.views.changed().await.ok()?;
+            drop(snapshot);
+            self.snapshots.changed().await.ok()?;
         }
     }
 }
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        self.subscribers.roll().by_id.remove(&self.id);
+        self.subscribers.registry().by_id.remove(&self.id);
     }
 }
 
-fn response(view: &View, kind: Kind) -> WatchResponse {
+fn response(snapshot: &Snapshot, kind: Kind) -> WatchResponse {
     let value = match kind {
-        Kind::NodeSloSpec => Some(Value::NodeSlo(view.node_slo.value.clone())),
-        Kind::NodeTopology => Some(Value::Topology(view.topology.value.clone())),
-        Kind::NodeMetadata => view.node.value.clone().map(Value::Node),
+        Kind::NodeSloSpec => Some(Value::NodeSlo(snapshot.node_slo.value.clone())),
+        Kind::NodeTopology => Some(Value::Topology(snapshot.topology.value.clone())),
+        Kind::NodeMetadata => snapshot.node.value.clone().map(Value::Node),
         Kind::AllPods | Kind::Unspecified => None,
     };
     let target = Target {
-        pods: view.pods.value.clone(),
-        host_applications: view.node_slo.value.host_applications.clone(),
-        pods_synced: view.pods.health.is_synced(),
-        cgroups: view.layout.value.clone(),
+        pods: snapshot.pods.value.clone(),
+        host_applications: snapshot.node_slo.value.host_applications.clone(),
+        pods_synced: snapshot.pods.health.is_synced(),
+        cgroups: snapshot.layout.value.clone(),
     };
     let of_value = match kind {
-        Kind::NodeTopology => &[&view.topology.health, &view.pod_resources, &view.kubelet_config][..],
-        Kind::NodeMetadata => &[&view.node.health],
+        Kind::NodeTopology => {
+            &[&snapshot.topology.health, &snapshot.pod_resources, &snapshot.kubelet_config][..]
+        }
+        Kind::NodeMetadata => &[&snapshot.node.health],
         Kind::NodeSloSpec | Kind::AllPods | Kind::Unspecified => &[],
     };
-    let sources = of_value.iter().copied().chain([&view.pods.health, &view.node_slo.health]);
-    let (sources, revision) = (sources.map(|health| health.describe()).collect(), view.revision(kind));
+    let sources = of_value.iter().copied().chain([&snapshot.pods.health, &snapshot.node_slo.health]);
+    let (sources, revision) = (sources.map(|health| health.describe()).collect(), snapshot.revision(kind));
     WatchResponse { kind: kind.into(), value, target: Some(target), revision, pod_changes: None, sources }
 }
 
@@ -182,11 +190,11 @@ mod tests {
         }
     }
 
-    fn change(views: &watch::Sender<Arc<View>>, edit: impl FnOnce(&mut View)) {
-        let previous = views.borrow().clone();
-        let mut view = View::clone(&previous);
-        edit(&mut view);
-        views.send_replace(Arc::new(view.following(&previous)));
+    fn change(snapshots: &watch::Sender<Arc<Snapshot>>, edit: impl FnOnce(&mut Snapshot)) {
+        let previous = snapshots.borrow().clone();
+        let mut snapshot = Snapshot::clone(&previous);
+        edit(&mut snapshot);
+        snapshots.send_replace(Arc::new(snapshot.numbered_after(&previous)));
     }
 
     /// The kind and the number of pods of each response that is ready.
@@ -197,33 +205,35 @@ mod tests {
 
     #[test]
     fn a_subscriber_gets_the_current_value_and_then_only_the_latest_change() {
-        let (views, subscribers) = (watch::Sender::new(Arc::new(View::empty())), Subscribers::default());
+        let (snapshots, subscribers) =
+            (watch::Sender::new(Arc::new(Snapshot::empty())), Subscribers::default());
         let request = request("a", &[Kind::AllPods, Kind::NodeMetadata]);
-        let mut stream = subscribers.subscribe(request, views.subscribe()).unwrap().boxed();
-        change(&views, |view| view.node.health.succeeded());
+        let mut stream = subscribers.subscribe(request, snapshots.subscribe()).unwrap().boxed();
+        change(&snapshots, |snapshot| snapshot.node.health.succeeded());
         assert_eq!(drain(&mut stream), [], "the target is not known yet");
-        change(&views, |view| {
-            [&mut view.pods.health, &mut view.node_slo.health].into_iter().for_each(|h| h.succeeded())
+        change(&snapshots, |snapshot| {
+            [&mut snapshot.pods.health, &mut snapshot.node_slo.health].into_iter().for_each(|h| h.succeeded())
         });
         assert_eq!(drain(&mut stream), [(Kind::NodeMetadata, 0), (Kind::AllPods, 0)]);
 
-        change(&views, |view| view.node.value = Some(Node::default()));
-        (0..100).for_each(|_| change(&views, |view| view.pods.value.push(PodMeta::default())));
+        change(&snapshots, |snapshot| snapshot.node.value = Some(Node::default()));
+        (0..100).for_each(|_| change(&snapshots, |snapshot| snapshot.pods.value.push(PodMeta::default())));
         assert_eq!(drain(&mut stream), [(Kind::NodeMetadata, 100), (Kind::AllPods, 100)]);
 
-        change(&views, |view| {
-            view.node.value = Some(Node { capacity: [("cpu".into(), 1)].into(), ..Node::default() })
+        change(&snapshots, |snapshot| {
+            snapshot.node.value = Some(Node { capacity: [("cpu".into(), 1)].into(), ..Node::default() })
         });
-        change(&views, |view| view.node_slo.value.exists = true);
-        change(&views, |view| view.pods.health.failed("away"));
+        change(&snapshots, |snapshot| snapshot.node_slo.value.exists = true);
+        change(&snapshots, |snapshot| snapshot.pods.health.failed("away"));
         assert_eq!(drain(&mut stream), []);
         assert_eq!(subscribers.list()[0].sent, 4);
     }
 
     #[test]
     fn a_refusal_names_its_cause_and_leaving_frees_the_name() {
-        let (views, subscribers) = (watch::Sender::new(Arc::new(View::empty())), Subscribers::default());
-        let subscribe = |request| subscribers.subscribe(request, views.subscribe());
+        let (snapshots, subscribers) =
+            (watch::Sender::new(Arc::new(Snapshot::empty())), Subscribers::default());
+        let subscribe = |request| subscribers.subscribe(request, snapshots.subscribe());
         let first = subscribe(request("a", &[Kind::AllPods, Kind::AllPods])).unwrap();
         let _other_kind = subscribe(request("a", &[Kind::NodeTopology])).unwrap();
         for (request, code, cause) in [

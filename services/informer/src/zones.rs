@@ -17,7 +17,7 @@ use crate::sources::PodResources;
 const MILLIS_PER_CPU: i64 = 1000;
 
 /// A pod that the kubelet lists, and that has not finished.
-struct Holder<'a> {
+struct ListedPod<'a> {
     key: String,
     uid: &'a str,
     containers: &'a [ContainerResources],
@@ -27,7 +27,7 @@ struct Holder<'a> {
 struct DeviceState<'a> {
     numa_nodes: BTreeSet<u32>,
     is_healthy: bool,
-    holder: Option<&'a Holder<'a>>,
+    owner: Option<&'a ListedPod<'a>>,
 }
 
 struct Zone {
@@ -39,48 +39,50 @@ struct Zone {
 pub(crate) fn assemble(
     machine: &Topology,
     kubelet: Option<&KubeletConfig>,
-    answers: Option<&PodResources>,
+    pod_resources: Option<&PodResources>,
     pods: &[&Pod],
 ) -> Topology {
     let mut zones: Vec<Zone> =
-        machine.numa_nodes.iter().map(|node| Zone::new(node, kubelet, answers)).collect();
+        machine.numa_nodes.iter().map(|node| Zone::new(node, kubelet, pod_resources)).collect();
     let mut devices = Vec::new();
-    if let Some(answers) = answers {
-        let holders = holders(answers, pods);
+    if let Some(pod_resources) = pod_resources {
+        let listed_pods = listed_pods(pod_resources, pods);
         for zone in &mut zones {
-            holders.iter().for_each(|holder| zone.pin_cpus(holder));
+            listed_pods.iter().for_each(|owner| zone.pin_cpus(owner));
         }
-        pin_memory(&mut zones, &holders);
-        devices = place_devices(&mut zones, &answers.allocatable.devices, &holders);
+        pin_memory(&mut zones, &listed_pods);
+        devices = place_devices(&mut zones, &pod_resources.allocatable.devices, &listed_pods);
     }
     let numa_nodes = zones.into_iter().map(Zone::finish).collect();
     Topology { numa_nodes, devices, kubelet: kubelet.cloned(), ..machine.clone() }
 }
 
 /// Some kubelets go on listing a finished pod, whose CPUs they would give to the next one.
-fn holders<'a>(answers: &'a PodResources, pods: &[&'a Pod]) -> Vec<Holder<'a>> {
+fn listed_pods<'a>(pod_resources: &'a PodResources, pods: &[&'a Pod]) -> Vec<ListedPod<'a>> {
     let by_name: BTreeMap<_, _> =
         pods.iter().map(|&pod| ((pod.namespace.as_str(), pod.name.as_str()), pod)).collect();
-    let holders = answers.pods.iter().filter_map(|listed| {
+    let listed_pods = pod_resources.pods.iter().filter_map(|listed| {
         let uid = match by_name.get(&(listed.namespace.as_str(), listed.name.as_str())) {
             Some(pod) if pod.phase.is_terminal() => return None,
             Some(pod) => pod.uid.as_str(),
             None => "",
         };
-        Some(Holder {
+        Some(ListedPod {
             key: format!("{}/{}", listed.namespace, listed.name),
             uid,
             containers: &listed.containers,
         })
     });
-    holders.collect()
+    listed_pods.collect()
 }
 
 impl Zone {
-    fn new(node: &NumaNode, kubelet: Option<&KubeletConfig>, answers: Option<&PodResources>) -> Self {
-        let offered = answers.map(|answers| &answers.allocatable);
-        let is_allocatable = |cpu: &&u32| match offered.filter(|offered| !offered.cpu_ids.is_empty()) {
-            Some(offered) => offered.cpu_ids.contains(&i64::from(**cpu)),
+    fn new(node: &NumaNode, kubelet: Option<&KubeletConfig>, pod_resources: Option<&PodResources>) -> Self {
+        let allocatable_resources = pod_resources.map(|pod_resources| &pod_resources.allocatable);
+        let is_allocatable = |cpu: &&u32| match allocatable_resources
+            .filter(|allocatable_resources| !allocatable_resources.cpu_ids.is_empty())
+        {
+            Some(allocatable_resources) => allocatable_resources.cpu_ids.contains(&i64::from(**cpu)),
             None => kubelet.is_none_or(|kubelet| !kubelet.reserved_cpus.contains(cpu)),
         };
         let millis = |cpus: usize| cpus as i64 * MILLIS_PER_CPU;
@@ -98,13 +100,19 @@ impl Zone {
         memory.iter().for_each(|(_, bytes, _)| ordinary = (ordinary - bytes).max(0));
         memory.push((MEMORY.to_owned(), node.memory_bytes, ordinary));
         // Only the static memory manager knows each zone's share of the reservations.
-        if let Some(offered) = offered.filter(|offered| !offered.memory.is_empty()) {
+        if let Some(allocatable_resources) =
+            allocatable_resources.filter(|allocatable_resources| !allocatable_resources.memory.is_empty())
+        {
             for (name, _, allocatable) in &mut memory {
                 let is_here = |block: &&ContainerMemory| {
                     block.memory_type == *name && ids(&block.topology).contains(&node.id)
                 };
-                *allocatable =
-                    offered.memory.iter().filter(is_here).map(bytes_of).fold(0, i64::saturating_add);
+                *allocatable = allocatable_resources
+                    .memory
+                    .iter()
+                    .filter(is_here)
+                    .map(bytes_of)
+                    .fold(0, i64::saturating_add);
             }
         } else if let Some(kubelet) = kubelet.filter(|kubelet| kubelet.memory_manager_policy == "Static") {
             let here = || kubelet.reserved_memory.iter().filter(|reserved| reserved.numa_node == node.id);
@@ -119,21 +127,21 @@ impl Zone {
         let resources = sizes.into_iter().map(|(name, capacity, allocatable)| {
             (
                 name.clone(),
-                ZoneResource { name, capacity, allocatable, available: answers.map(|_| allocatable) },
+                ZoneResource { name, capacity, allocatable, available: pod_resources.map(|_| allocatable) },
             )
         });
         Self { node: node.clone(), resources: resources.collect(), allocations: BTreeMap::new() }
     }
 
     /// An app container may reuse the CPUs of an init container, so they are counted as a set.
-    fn pin_cpus(&mut self, holder: &Holder) {
-        let pinned: BTreeSet<i64> = holder.containers.iter().flat_map(|c| &c.cpu_ids).copied().collect();
+    fn pin_cpus(&mut self, owner: &ListedPod) {
+        let pinned: BTreeSet<i64> = owner.containers.iter().flat_map(|c| &c.cpu_ids).copied().collect();
         let cpus: Vec<u32> =
             self.node.cpus.iter().copied().filter(|&cpu| pinned.contains(&cpu.into())).collect();
         if !cpus.is_empty() {
             let millis = cpus.len() as i64 * MILLIS_PER_CPU;
             self.take(CPU, millis);
-            self.allocate(holder, CPU, millis).cpus = cpus;
+            self.allocate(owner, CPU, millis).cpus = cpus;
         }
     }
 
@@ -146,9 +154,9 @@ impl Zone {
         self.resources.entry(resource.into()).and_modify(|resource| resource.available = Some(left));
     }
 
-    fn allocate(&mut self, holder: &Holder, resource: &str, amount: i64) -> &mut Allocation {
-        let new = || Allocation { pod: holder.key.clone(), uid: holder.uid.into(), ..Allocation::default() };
-        let allocation = self.allocations.entry(holder.key.clone()).or_insert_with(new);
+    fn allocate(&mut self, owner: &ListedPod, resource: &str, amount: i64) -> &mut Allocation {
+        let new = || Allocation { pod: owner.key.clone(), uid: owner.uid.into(), ..Allocation::default() };
+        let allocation = self.allocations.entry(owner.key.clone()).or_insert_with(new);
         let held = allocation.resources.entry(resource.into()).or_default();
         *held = held.saturating_add(amount);
         allocation
@@ -162,22 +170,22 @@ impl Zone {
 }
 
 /// A block that spans zones does not say how. The kubelet fills them in order, and so does this.
-fn pin_memory(zones: &mut [Zone], holders: &[Holder]) {
+fn pin_memory(zones: &mut [Zone], listed_pods: &[ListedPod]) {
     let mut blocks = Vec::new();
-    for holder in holders {
-        let memory = holder.containers.iter().flat_map(|container| &container.memory);
-        blocks.extend(memory.map(|block| (ids(&block.topology), holder, block)));
+    for owner in listed_pods {
+        let memory = owner.containers.iter().flat_map(|container| &container.memory);
+        blocks.extend(memory.map(|block| (ids(&block.topology), owner, block)));
     }
     // The kubelet lists pods in any order, and that must not look like a change.
-    blocks.sort_by_key(|(ids, holder, _)| (ids.len(), &holder.key));
-    for (ids, holder, block) in blocks {
+    blocks.sort_by_key(|(ids, owner, _)| (ids.len(), &owner.key));
+    for (ids, owner, block) in blocks {
         let mut left = bytes_of(block);
         for zone in zones.iter_mut().filter(|zone| ids.contains(&zone.node.id)) {
             let is_last = ids.last() == Some(&zone.node.id);
             let bytes = if is_last { left } else { left.min(zone.available(&block.memory_type)) };
             if bytes > 0 {
                 zone.take(&block.memory_type, bytes);
-                zone.allocate(holder, &block.memory_type, bytes);
+                zone.allocate(owner, &block.memory_type, bytes);
                 left -= bytes;
             }
         }
@@ -188,23 +196,23 @@ fn pin_memory(zones: &mut [Zone], holders: &[Holder]) {
 fn place_devices<'a>(
     zones: &mut [Zone],
     healthy: &'a [ContainerDevices],
-    holders: &'a [Holder],
+    listed_pods: &'a [ListedPod],
 ) -> Vec<Device> {
-    let held = holders.iter().flat_map(|holder| {
-        holder
+    let held = listed_pods.iter().flat_map(|owner| {
+        owner
             .containers
             .iter()
             .flat_map(|container| &container.devices)
-            .map(move |batch| (batch, Some(holder)))
+            .map(move |batch| (batch, Some(owner)))
     });
     let mut states = BTreeMap::<_, DeviceState>::new();
-    for (batch, holder) in healthy.iter().map(|batch| (batch, None)).chain(held) {
+    for (batch, owner) in healthy.iter().map(|batch| (batch, None)).chain(held) {
         for id in &batch.device_ids {
             let state = states.entry((batch.resource_name.as_str(), id.as_str())).or_default();
-            state.is_healthy |= holder.is_none();
-            state.holder = holder.or(state.holder);
+            state.is_healthy |= owner.is_none();
+            state.owner = owner.or(state.owner);
             // A pod's batch may list the zones of all its devices together.
-            if holder.is_none() || !state.is_healthy {
+            if owner.is_none() || !state.is_healthy {
                 state.numa_nodes.extend(ids(&batch.topology));
             }
         }
@@ -215,13 +223,13 @@ fn place_devices<'a>(
             let counts = zone.resources.entry(resource.into()).or_insert_with(new);
             counts.capacity = counts.capacity.saturating_add(1);
             counts.allocatable = counts.allocatable.saturating_add(state.is_healthy.into());
-            let is_free = state.is_healthy && state.holder.is_none();
+            let is_free = state.is_healthy && state.owner.is_none();
             counts.available = Some(counts.available().saturating_add(is_free.into()));
-            if let Some(holder) = state.holder {
-                zone.allocate(holder, resource, 1);
+            if let Some(owner) = state.owner {
+                zone.allocate(owner, resource, 1);
             }
         }
-        let pod = state.holder.map(|holder| holder.key.clone()).unwrap_or_default();
+        let pod = state.owner.map(|owner| owner.key.clone()).unwrap_or_default();
         Device {
             resource: resource.into(),
             id: id.into(),

@@ -1,7 +1,7 @@
 //! Finding the cgroups of pods, containers and host applications.
 
 mod layout;
-mod meter;
+mod reader;
 #[cfg(test)]
 mod tests;
 
@@ -10,8 +10,8 @@ use std::path::PathBuf;
 use ullage_k8s::{Pod, QosClass, slo::HostApplication};
 use ullage_proto::informer::{CgroupLayout, KubeletConfig};
 
-use self::layout::{Driver, Layout, confined};
-pub(crate) use self::meter::Meter;
+use self::layout::{Driver, Layout, relative_path};
+pub(crate) use self::reader::CgroupReader;
 use super::Host;
 
 /// The usual root, and kind's.
@@ -21,7 +21,7 @@ const ROOTS: [&str; 2] = ["", "kubelet"];
 #[derive(Clone, Debug, Default, clap::Args)]
 pub(crate) struct CgroupArgs {
     /// The kubelet's cgroupRoot, such as /kubelet [default: detected]
-    #[arg(long, env = "ULLAGE_CGROUP_ROOT", value_name = "CGROUP", value_parser = |root: &str| confined(&[root]))]
+    #[arg(long, env = "ULLAGE_CGROUP_ROOT", value_name = "CGROUP", value_parser = |root: &str| relative_path(&[root]))]
     cgroup_root: Option<String>,
     /// The kubelet's cgroup driver [default: detected]
     #[arg(long, env = "ULLAGE_CGROUP_DRIVER", value_name = "DRIVER")]
@@ -81,7 +81,7 @@ fn candidates(args: &CgroupArgs, kubelet: Option<&KubeletConfig>) -> Vec<Layout>
     let roots: Vec<String> = match &args.cgroup_root {
         Some(root) => vec![root.clone()],
         None => {
-            let configured = kubelet.and_then(|kubelet| confined(&[&kubelet.cgroup_root]).ok());
+            let configured = kubelet.and_then(|kubelet| relative_path(&[&kubelet.cgroup_root]).ok());
             configured.into_iter().chain(ROOTS.map(String::from)).collect()
         }
     };
@@ -139,12 +139,12 @@ impl Cgroups {
                         return Err(format!("its base is {other:?}, and must be {known}"));
                     }
                 };
-                confined(&[&base, &path.parent_dir, &path.relative_path])?
+                relative_path(&[&base, &path.parent_dir, &path.relative_path])?
             }
             (None, _) if application.name.is_empty() => String::new(),
-            (None, "LSE" | "LSR" | "LS") => confined(&["host-latency-sensitive", &application.name])?,
-            (None, "BE") => confined(&["host-best-effort", &application.name])?,
-            (None, _) => confined(&[&application.name])?,
+            (None, "LSE" | "LSR" | "LS") => relative_path(&["host-latency-sensitive", &application.name])?,
+            (None, "BE") => relative_path(&["host-best-effort", &application.name])?,
+            (None, _) => relative_path(&[&application.name])?,
         };
         match dir.as_str() {
             "" => Err("it names no cgroup below the root".into()),

@@ -10,21 +10,21 @@ use tokio::{
 use ullage_k8s::{Pod, slo};
 use ullage_mesh::Mesh;
 
-use super::{View, Views, messages};
+use super::{Snapshot, Snapshots, messages};
 use crate::{
-    health::{Health, Sourced},
+    health::{Health, WithHealth},
     host::{CgroupArgs, Host},
     sources::{PodResources, Sources},
     zones,
 };
 
 /// Changes within this time make one view.
-const BURST: Duration = Duration::from_millis(50);
+const DEBOUNCE: Duration = Duration::from_millis(50);
 /// Cgroups come and go with no event. One that comes must be found soon, so that it can be limited.
 const MAX_AGE: Duration = Duration::from_secs(5);
 const MAX_AGE_WHILE_AWAITING: Duration = Duration::from_secs(1);
 
-struct Viewer {
+struct SnapshotBuilder {
     host: Host,
     cgroup_args: CgroupArgs,
     sources: Sources,
@@ -35,28 +35,28 @@ struct Viewer {
 }
 
 /// Keeps a view of `sources` up to date.
-pub(crate) fn maintain(mesh: &Mesh, host: Host, cgroup_args: CgroupArgs, sources: Sources) -> Views {
-    let mut viewer = Viewer { host, cgroup_args, sources, node_slo: None, finished: Vec::new() };
-    let (sender, receiver) = watch::channel(Arc::new(viewer.view(&View::empty())));
+pub(crate) fn maintain(mesh: &Mesh, host: Host, cgroup_args: CgroupArgs, sources: Sources) -> Snapshots {
+    let mut builder = SnapshotBuilder { host, cgroup_args, sources, node_slo: None, finished: Vec::new() };
+    let (sender, receiver) = watch::channel(Arc::new(builder.build(&Snapshot::empty())));
     mesh.spawn(async move {
         loop {
             let previous = sender.borrow().clone();
             let max_age = if previous.awaits_cgroups() { MAX_AGE_WHILE_AWAITING } else { MAX_AGE };
-            if timeout(max_age, viewer.sources.changed()).await.is_ok() {
-                sleep(BURST).await;
+            if timeout(max_age, builder.sources.changed()).await.is_ok() {
+                sleep(DEBOUNCE).await;
             }
-            sender.send_replace(Arc::new(block_in_place(|| viewer.view(&previous))));
+            sender.send_replace(Arc::new(block_in_place(|| builder.build(&previous))));
         }
     });
     receiver
 }
 
-impl Viewer {
-    fn view(&mut self, previous: &View) -> View {
+impl SnapshotBuilder {
+    fn build(&mut self, previous: &Snapshot) -> Snapshot {
         let node = self.sources.node.borrow_and_update().clone();
         let pods = self.sources.pods.borrow_and_update().clone();
         let machine = self.sources.machine.borrow_and_update().clone();
-        let answers = self.sources.pod_resources.borrow_and_update().clone();
+        let pod_resources = self.sources.pod_resources.borrow_and_update().clone();
         let kubelet = self.sources.kubelet_config.borrow_and_update().clone();
         let slo_health = self.read_node_slo(previous);
 
@@ -64,7 +64,7 @@ impl Viewer {
         let cgroups = self.host.cgroups(&self.cgroup_args, kubelet.value.as_ref(), &common);
         let mut layout = previous.layout.clone();
         // A root that only the kubelet's settings name is not missing before they are read.
-        if kubelet.health.is_settled() || cgroups.describe().is_ok() {
+        if kubelet.health.is_done_waiting() || cgroups.describe().is_ok() {
             layout.value = layout.health.record(cgroups.describe());
         }
         if let Some(found) = layout.value.as_ref().filter(|_| layout.value != previous.layout.value) {
@@ -76,45 +76,45 @@ impl Viewer {
         {
             tracing::warn!("no Node has this node's name; check --node-name, unless it has yet to register");
         }
-        self.remember_finished(&common, answers.value.as_ref());
+        self.remember_finished(&common, pod_resources.value.as_ref());
         let known: Vec<_> = self.finished.iter().chain(common).collect();
         let topology =
-            zones::assemble(&machine.value, kubelet.value.as_ref(), answers.value.as_ref(), &known);
-        let view = View {
-            node: Sourced {
+            zones::assemble(&machine.value, kubelet.value.as_ref(), pod_resources.value.as_ref(), &known);
+        let snapshot = Snapshot {
+            node: WithHealth {
                 value: node.value.values().next().map(|node| messages::node(node)),
                 health: node.health,
             },
-            node_slo: Sourced {
+            node_slo: WithHealth {
                 value: messages::node_slo(self.node_slo.as_ref(), &cgroups),
                 health: slo_health,
             },
-            pods: Sourced { value: messages::pods(&pods.value, &cgroups), health: pods.health },
+            pods: WithHealth { value: messages::pods(&pods.value, &cgroups), health: pods.health },
             layout,
-            topology: Sourced { value: topology, health: machine.health },
-            pod_resources: answers.health,
+            topology: WithHealth { value: topology, health: machine.health },
+            pod_resources: pod_resources.health,
             kubelet_config: kubelet.health,
             cgroups: Some(cgroups),
-            ..View::empty()
+            ..Snapshot::empty()
         };
-        view.following(previous)
+        snapshot.numbered_after(previous)
     }
 
-    fn remember_finished(&mut self, pods: &[&Pod], answers: Option<&PodResources>) {
+    fn remember_finished(&mut self, pods: &[&Pod], pod_resources: Option<&PodResources>) {
         let is_listed = |pod: &Pod| {
-            let mut listed = answers.iter().flat_map(|answers| &answers.pods);
+            let mut listed = pod_resources.iter().flat_map(|pod_resources| &pod_resources.pods);
             listed.any(|listed| listed.name == pod.name && listed.namespace == pod.namespace)
         };
-        let has_namesake =
+        let is_name_reused =
             |old: &Pod| pods.iter().any(|pod| pod.name == old.name && pod.namespace == old.namespace);
-        self.finished.retain(|pod| is_listed(pod) && !has_namesake(pod));
+        self.finished.retain(|pod| is_listed(pod) && !is_name_reused(pod));
         self.finished
             .extend(pods.iter().copied().filter(|pod| pod.phase.is_terminal() && is_listed(pod)).cloned());
     }
 
     /// A spec that cannot be used leaves the last one standing: the defaults might undo what it says.
-    fn read_node_slo(&mut self, previous: &View) -> Health {
-        let Sourced { value, mut health } = self.sources.node_slo.borrow_and_update().clone();
+    fn read_node_slo(&mut self, previous: &Snapshot) -> Health {
+        let WithHealth { value, mut health } = self.sources.node_slo.borrow_and_update().clone();
         let merge = |written: &slo::Settings| (written.clone(), written.merged());
         match value.values().next().map(|observed| &observed.spec) {
             None => self.node_slo = None,

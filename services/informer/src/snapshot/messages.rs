@@ -29,14 +29,14 @@ pub(super) fn node(node: &local::Node) -> Node {
 
 pub(super) fn pods(pods: &Objects<local::Pod>, cgroups: &Cgroups) -> Vec<PodMeta> {
     // Anyone can write a mirror pod's annotation. A cgroup is its own pod's, or else the oldest claimant's.
-    let is_rightful = |pod: &Pod| {
+    let owns_cgroup = |pod: &Pod| {
         let Some(uid) = &pod.static_uid else { return true };
-        let claimants =
+        let mirror_pods =
             pods.values().map(|other| &other.common).filter(|other| other.static_uid == pod.static_uid);
         !pods.contains_key(uid)
-            && claimants.min_by_key(|other| other.created).is_some_and(|first| first.uid == pod.uid)
+            && mirror_pods.min_by_key(|other| other.created).is_some_and(|first| first.uid == pod.uid)
     };
-    let dir_of = |pod: &Pod| cgroups.pod_dir(pod).filter(|_| is_rightful(pod));
+    let dir_of = |pod: &Pod| cgroups.pod_dir(pod).filter(|_| owns_cgroup(pod));
     let mut pods: Vec<_> = pods.values().map(|pod| pod_meta(pod, dir_of(&pod.common), cgroups)).collect();
     if pods.iter().map(Message::encoded_len).sum::<usize>() > MAX_PODS_BYTES {
         for pod in &mut pods {
@@ -153,7 +153,7 @@ mod tests {
     }
 
     #[test]
-    fn a_crowded_node_loses_metadata_and_no_pod() {
+    fn too_large_a_pod_list_drops_metadata_and_keeps_every_pod() {
         let cgroups = Tree::new().host().cgroups(&CgroupArgs::default(), None, &[]);
         let pod = Arc::new(local::Pod {
             annotations: [("a".into(), "x".repeat(4000))].into(),

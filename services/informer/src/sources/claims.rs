@@ -11,7 +11,7 @@ use ullage_mesh::Mesh;
 use ullage_model::Name;
 
 use super::{Latest, Objects};
-use crate::health::{Health, Sourced};
+use crate::health::{Health, WithHealth};
 
 const NAME: &str = "claims";
 /// Each watch is a connection.
@@ -23,7 +23,7 @@ type Key = (Name, Name);
 #[derive(Debug)]
 pub(crate) struct Claims {
     /// The volume of each claim in use.
-    volumes: BTreeMap<Key, Sourced<Name>>,
+    volumes: BTreeMap<Key, WithHealth<Name>>,
     /// Of the list of pods, which says which claims are in use.
     pods: Health,
     /// Once true, a new pod's claim does not make the informer unsynced again.
@@ -32,9 +32,9 @@ pub(crate) struct Claims {
 
 impl Claims {
     /// Empty for a claim that is unbound, gone or not in use here.
-    pub(crate) fn volume(&self, namespace: &str, claim: &str) -> Sourced<Name> {
+    pub(crate) fn volume(&self, namespace: &str, claim: &str) -> WithHealth<Name> {
         let known = self.volumes.get(&(namespace.into(), claim.into()));
-        known.cloned().unwrap_or_else(|| Sourced::new(self.pods.clone()))
+        known.cloned().unwrap_or_else(|| WithHealth::new(self.pods.clone()))
     }
 
     pub(crate) fn health(&self) -> Health {
@@ -67,7 +67,7 @@ pub(super) fn follow(
                         if watches.contains_key(&key) {
                             continue;
                         }
-                        let mut volume = Sourced::new(Health::new(NAME));
+                        let mut volume = WithHealth::new(Health::new(NAME));
                         if watches.len() < MAX_WATCHED {
                             let watch = Watch::<local::Claim>::named(&client, &key.0, &key.1);
                             watches.insert(key.clone(), watch.into_stream().boxed());
@@ -83,7 +83,7 @@ pub(super) fn follow(
                 else => return,
             }
             sender.send_if_modified(|claims| {
-                let is_read = |(key, volume): (_, &Sourced<Name>)| volume.health.is_synced() || !watches.contains_key(key);
+                let is_read = |(key, volume): (_, &WithHealth<Name>)| volume.health.is_synced() || !watches.contains_key(key);
                 claims.has_synced |= claims.pods.is_synced() && claims.volumes.iter().all(is_read);
                 false
             });
@@ -99,7 +99,7 @@ fn in_use(pods: &Objects<local::Pod>) -> BTreeSet<Key> {
         .collect()
 }
 
-fn apply(volume: &mut Sourced<Name>, event: Event<local::Claim>) {
+fn apply(volume: &mut WithHealth<Name>, event: Event<local::Claim>) {
     match event {
         Event::Added(claim) | Event::Updated(claim) => volume.value = claim.volume_name,
         Event::Deleted(_) => volume.value = Name::default(),

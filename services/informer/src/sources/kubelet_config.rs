@@ -22,7 +22,7 @@ use ullage_mesh::{Fatal, Mesh, causes, clip};
 use ullage_proto::informer::{KubeletConfig, KubeletConfigOrigin};
 
 use super::{Latest, Objects, POLL_PERIOD};
-use crate::health::{Health, Sourced};
+use crate::health::{Health, WithHealth};
 
 /// Settings change only when the kubelet restarts, and each try is a TLS handshake that it may log.
 const PERIOD: Duration = Duration::from_secs(60);
@@ -36,7 +36,7 @@ pub(super) struct Reader {
     /// The API server's credentials, with the CA for the kubelet.
     client: Config,
     file: PathBuf,
-    configz_stands_until: Instant,
+    configz_grace_ends: Instant,
 }
 
 impl Reader {
@@ -48,7 +48,7 @@ impl Reader {
             (client.root_cert, client.root_cert_file) = (Some(Vec::new()), Some(ca));
             Client::try_from(client.clone()).map_err(|error| format!("{what}: {}", causes(&error)))?;
         }
-        Ok(Self { client, file, configz_stands_until: Instant::now() })
+        Ok(Self { client, file, configz_grace_ends: Instant::now() })
     }
 
     pub(super) fn poll(
@@ -56,12 +56,12 @@ impl Reader {
         mesh: &Mesh,
         mut node: Latest<Objects<local::Node>>,
     ) -> Latest<Option<KubeletConfig>> {
-        let (sender, receiver) = watch::channel(Sourced::new(Health::of_kubelet("kubelet_config")));
-        let kubelet_of = |node: &Sourced<Objects<local::Node>>| {
+        let (sender, receiver) = watch::channel(WithHealth::new(Health::of_kubelet("kubelet_config")));
+        let kubelet_of = |node: &WithHealth<Objects<local::Node>>| {
             node.value.iter().find_map(|(name, node)| Some((name.clone(), node.kubelet?)))
         };
         mesh.spawn(async move {
-            let _ = timeout(DEADLINE, node.wait_for(|node| node.health.is_settled())).await;
+            let _ = timeout(DEADLINE, node.wait_for(|node| node.health.is_done_waiting())).await;
             loop {
                 let kubelet = kubelet_of(&node.borrow());
                 let outcome =
@@ -77,10 +77,10 @@ impl Reader {
     async fn read(&mut self, kubelet: Option<(&str, SocketAddr)>) -> Result<KubeletConfig, String> {
         let configz_error = match self.read_configz(kubelet).await {
             Ok(config) => {
-                self.configz_stands_until = Instant::now() + CONFIGZ_GRACE;
+                self.configz_grace_ends = Instant::now() + CONFIGZ_GRACE;
                 return Ok(config);
             }
-            Err(error) if Instant::now() < self.configz_stands_until => {
+            Err(error) if Instant::now() < self.configz_grace_ends => {
                 return Err(error);
             }
             Err(error) => error,
@@ -165,9 +165,9 @@ mod tests {
         std::fs::write(&file, "kind: KubeletConfiguration").unwrap();
         let mut reader =
             Reader::new(Config::new("https://localhost".parse().unwrap()), None, file.path().into()).unwrap();
-        reader.configz_stands_until = Instant::now() + CONFIGZ_GRACE;
+        reader.configz_grace_ends = Instant::now() + CONFIGZ_GRACE;
         assert!(reader.read(None).await.unwrap_err().contains("no Node gives"));
-        reader.configz_stands_until = Instant::now();
+        reader.configz_grace_ends = Instant::now();
         assert_eq!(reader.read(None).await.unwrap().origin(), KubeletConfigOrigin::File);
     }
 }

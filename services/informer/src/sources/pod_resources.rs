@@ -14,7 +14,7 @@ use ullage_proto::pod_resources::{
 };
 
 use super::{Latest, Objects, POLL_PERIOD};
-use crate::health::{Health, Sourced};
+use crate::health::{Health, WithHealth};
 
 /// The kubelet limits the rate of calls, and others need the socket too.
 const MIN_PERIOD: Duration = Duration::from_millis(500);
@@ -31,7 +31,7 @@ pub(super) fn poll(
     socket: PathBuf,
     mut pods: Latest<Objects<local::Pod>>,
 ) -> Latest<Option<PodResources>> {
-    let (sender, receiver) = watch::channel(Sourced::new(Health::of_kubelet("pod_resources")));
+    let (sender, receiver) = watch::channel(WithHealth::new(Health::of_kubelet("pod_resources")));
     let mut kubelet = PodResourcesListerClient::new(mesh.unix_channel(&socket));
     mesh.spawn(async move {
         loop {

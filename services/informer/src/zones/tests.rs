@@ -49,7 +49,7 @@ fn amounts(topology: &Topology, name: &str) -> Vec<(i64, i64, Option<i64>)> {
 }
 
 #[test]
-fn without_the_kubelets_word_nothing_is_said_to_be_available() {
+fn without_pod_resources_the_available_amounts_are_unknown() {
     let kubelet = KubeletConfig {
         reserved_cpus: vec![0],
         memory_manager_policy: "Static".into(),
@@ -65,10 +65,10 @@ fn without_the_kubelets_word_nothing_is_said_to_be_available() {
 }
 
 #[test]
-fn a_finished_pod_that_is_still_listed_holds_nothing() {
-    let mut answers = PodResources::default();
-    answers.allocatable.cpu_ids = (1..8).collect();
-    answers.pods = vec![
+fn a_finished_pod_that_is_still_listed_has_no_allocations() {
+    let mut pod_resources = PodResources::default();
+    pod_resources.allocatable.cpu_ids = (1..8).collect();
+    pod_resources.pods = vec![
         listed("live", vec![pinned(&[3]), pinned(&[3, 4])]),
         listed("done", vec![pinned(&[5, 6])]),
         listed("unknown", vec![pinned(&[7, 99])]),
@@ -82,7 +82,7 @@ fn a_finished_pod_that_is_still_listed_holds_nothing() {
         ..Pod::default()
     };
     let pods = [&pod("live", Phase::Running), &pod("done", Phase::Succeeded)];
-    let topology = assemble(&machine(), None, Some(&answers), &pods);
+    let topology = assemble(&machine(), None, Some(&pod_resources), &pods);
     assert_eq!(amounts(&topology, CPU), [(4000, 3000, Some(2000)), (4000, 4000, Some(2000))]);
     let allocation = |pod: &str, uid: &str, cpu| Allocation {
         pod: pod.into(),
@@ -101,24 +101,24 @@ fn a_finished_pod_that_is_still_listed_holds_nothing() {
 fn memory_that_spans_zones_fills_them_in_order_however_pods_are_listed() {
     let holding =
         |name, block| listed(name, vec![ContainerResources { memory: vec![block], ..Default::default() }]);
-    let mut answers = PodResources::default();
-    answers.allocatable.memory = vec![memory(7, &[0]), memory(6, &[2])];
-    answers.pods = vec![holding("a", memory(8, &[0, 2])), holding("b", memory(1, &[0]))];
-    let topology = assemble(&machine(), None, Some(&answers), &[]);
+    let mut pod_resources = PodResources::default();
+    pod_resources.allocatable.memory = vec![memory(7, &[0]), memory(6, &[2])];
+    pod_resources.pods = vec![holding("a", memory(8, &[0, 2])), holding("b", memory(1, &[0]))];
+    let topology = assemble(&machine(), None, Some(&pod_resources), &[]);
     assert_eq!(amounts(&topology, MEMORY), [(8 * GIB, 7 * GIB, Some(0)), (8 * GIB, 6 * GIB, Some(4 * GIB))]);
     assert_eq!(topology.numa_nodes[1].allocations[0].resources[MEMORY], 2 * GIB);
-    answers.pods.reverse();
-    assert_eq!(assemble(&machine(), None, Some(&answers), &[]), topology);
+    pod_resources.pods.reverse();
+    assert_eq!(assemble(&machine(), None, Some(&pod_resources), &[]), topology);
 }
 
 #[test]
 fn a_device_counts_once_and_an_unhealthy_one_is_never_available() {
-    let mut answers = PodResources::default();
-    answers.allocatable.devices =
+    let mut pod_resources = PodResources::default();
+    pod_resources.allocatable.devices =
         vec![gpus(&["a", "b"], &[0]), gpus(&["b"], &[2]), gpus(&["c"], &[2]), gpus(&["nowhere"], &[-1])];
     let devices = vec![gpus(&["a", "c"], &[0, 2]), gpus(&["broken"], &[2])];
-    answers.pods = vec![listed("p", vec![ContainerResources { devices, ..Default::default() }])];
-    let topology = assemble(&machine(), None, Some(&answers), &[]);
+    pod_resources.pods = vec![listed("p", vec![ContainerResources { devices, ..Default::default() }])];
+    let topology = assemble(&machine(), None, Some(&pod_resources), &[]);
     assert_eq!(amounts(&topology, GPU), [(2, 2, Some(1)), (2, 1, Some(0))]);
     let devices: Vec<_> =
         topology.devices.iter().map(|d| (d.id.as_str(), &d.numa_nodes[..], d.pod.as_str())).collect();

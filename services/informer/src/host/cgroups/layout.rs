@@ -34,7 +34,7 @@ pub(super) struct Layout {
 }
 
 impl Layout {
-    /// `root` is [`confined`]. It is spelled as the kubelet's setting is, or as the directories are.
+    /// `root` is [`relative_path`]. It is spelled as the kubelet's setting is, or as the directories are.
     pub(super) fn new(root: &str, driver: Driver) -> Self {
         let root = match root.is_empty() || root.ends_with(".slice") {
             true => root.to_owned(),
@@ -89,7 +89,7 @@ fn is_plain(id: &str) -> bool {
 }
 
 /// Joins paths into a relative one that cannot lead out of the directory that it is joined to.
-pub(super) fn confined(paths: &[&str]) -> Result<String, String> {
+pub(super) fn relative_path(paths: &[&str]) -> Result<String, String> {
     let names: Vec<_> =
         paths.iter().flat_map(|path| path.split('/')).filter(|name| !matches!(*name, "" | ".")).collect();
     match names.iter().any(|name| *name == ".." || name.contains(char::is_control)) {

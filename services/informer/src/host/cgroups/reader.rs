@@ -14,7 +14,7 @@ use crate::host::{HostError, number_after};
 /// Several times the longest `memory.stat`.
 const MAX_FILE_BYTES: usize = 8 << 10;
 /// `memory.stat` costs the kernel more than the rest together, so a cgroup at rest has it read only so often.
-const MAX_READINGS_AT_REST: u8 = 10;
+const MAX_IDLE_READINGS: u8 = 10;
 
 /// A cgroup's counters.
 #[derive(Debug, PartialEq, Eq)]
@@ -25,10 +25,10 @@ pub(crate) struct Counters {
 
 /// Reads one cgroup again and again. Its files stay open, as opening one costs several times as much as reading it.
 #[derive(Default)]
-pub(crate) struct Meter {
-    cpu: Kept,
-    used: Kept,
-    stat: Kept,
+pub(crate) struct CgroupReader {
+    cpu: OpenFile,
+    used: OpenFile,
+    stat: OpenFile,
     last: Option<Reading>,
 }
 
@@ -42,9 +42,9 @@ struct Reading {
 }
 
 #[derive(Default)]
-struct Kept(Option<File>);
+struct OpenFile(Option<File>);
 
-impl Meter {
+impl CgroupReader {
     /// `None` if the cgroup has gone. One that lacks a controller is an error.
     pub(crate) fn read(&mut self, cgroups: &Cgroups, dir: &str) -> Result<Option<Counters>, String> {
         match self.take_reading(cgroups, dir) {
@@ -72,9 +72,7 @@ impl Meter {
         };
         let used = self.used.number(memory(used), None)?;
         Ok(match self.last {
-            Some(last)
-                if (last.cpu_time, last.used) == (cpu_time, used) && last.uses < MAX_READINGS_AT_REST =>
-            {
+            Some(last) if (last.cpu_time, last.used) == (cpu_time, used) && last.uses < MAX_IDLE_READINGS => {
                 Reading { uses: last.uses + 1, ..last }
             }
             _ => {
@@ -85,7 +83,7 @@ impl Meter {
     }
 }
 
-impl Kept {
+impl OpenFile {
     /// The number after `key`, or without one the whole file. It is not negative.
     fn number(&mut self, path: impl Fn() -> PathBuf, key: Option<&str>) -> Result<i64, HostError> {
         let mut buffer = [0; MAX_FILE_BYTES];

@@ -152,8 +152,8 @@ fn both_versions_give_the_working_set() {
     v1.write_v1_cgroup("kubepods/podx", 2_000_000, 400);
     v2.write_v2_cgroup("kubepods/podx", 2_000_000, 400);
     for cgroups in [detect(&v1), detect(&v2)] {
-        let want = meter::Counters { cpu_time: Duration::from_secs(2), working_set_bytes: 400 };
-        let read = |dir| Meter::default().read(&cgroups, dir);
+        let want = reader::Counters { cpu_time: Duration::from_secs(2), working_set_bytes: 400 };
+        let read = |dir| CgroupReader::default().read(&cgroups, dir);
         assert_eq!(read("kubepods/podx"), Ok(Some(want)));
         assert_eq!(read("kubepods/pody"), Ok(None));
         assert!(read("kubepods").unwrap_err().contains("is accounting on?"));
@@ -161,11 +161,11 @@ fn both_versions_give_the_working_set() {
 }
 
 #[test]
-fn a_meter_follows_a_cgroup_that_rests_wakes_goes_and_comes_back() {
+fn a_reader_follows_a_cgroup_that_is_idle_busy_removed_and_created_again() {
     let ([_, tree], dir) = (trees(&[]), "kubepods/podx");
     tree.write_v2_cgroup(dir, 1, 400);
-    let (cgroups, mut meter) = (detect(&tree), Meter::default());
-    let mut read = || meter.read(&cgroups, dir).unwrap().map(|counters| counters.working_set_bytes);
+    let (cgroups, mut reader) = (detect(&tree), CgroupReader::default());
+    let mut read = || reader.read(&cgroups, dir).unwrap().map(|counters| counters.working_set_bytes);
     let write = |file: &str, text| tree.write(&format!("sys/fs/cgroup/{dir}/{file}"), text);
     assert_eq!(read(), Some(400));
 
