@@ -13,7 +13,7 @@ use rustix::{
 };
 use ullage_proto::informer::{CgroupLayout, PodMeta};
 
-use crate::budget::MIN_QUOTA;
+use crate::cpu_quota::MIN_QUOTA;
 
 const MIN_QUOTA_MICROS: i64 = 1000;
 /// The kernel refuses much more, and no machine has as much.
@@ -26,9 +26,9 @@ pub(crate) enum Error {
     #[error("cannot read or write {0}: {1}")]
     File(PathBuf, io::Error),
     #[error("{0:?} is not the pod's own cgroup")]
-    Foreign(String),
+    NotOwnCgroup(String),
     #[error("it uses more memory than its limit")]
-    Overgrown,
+    OverLimit,
 }
 
 /// One machine's hierarchies.
@@ -74,7 +74,9 @@ impl Tree {
             && dir.starts_with(&self.pods_dir)
             && dir.components().all(|part| matches!(part, Component::Normal(_)))
             && name.trim_end_matches(".slice").ends_with(&format!("pod{}", pod.uid));
-        is_own.then_some(PodCgroup { tree: self, pod }).ok_or_else(|| Error::Foreign(pod.cgroup_dir.clone()))
+        is_own
+            .then_some(PodCgroup { tree: self, pod })
+            .ok_or_else(|| Error::NotOwnCgroup(pod.cgroup_dir.clone()))
     }
 }
 
@@ -165,16 +167,16 @@ impl PodCgroup<'_> {
             return Ok(());
         }
         write(&path, &text).map_err(|error| match error {
-            Error::File(_, error) if Errno::from_io_error(&error) == Some(Errno::BUSY) => Error::Overgrown,
+            Error::File(_, error) if Errno::from_io_error(&error) == Some(Errno::BUSY) => Error::OverLimit,
             other => other,
         })
     }
 
     /// Kills every process of the pod.
     pub(crate) fn kill(&self) -> Result<(), Error> {
-        let (dir, switch) = (self.memory_dir(), self.memory_dir().join("cgroup.kill"));
-        if switch.exists() {
-            return write(&switch, "1");
+        let (dir, kill_file) = (self.memory_dir(), self.memory_dir().join("cgroup.kill"));
+        if kill_file.exists() {
+            return write(&kill_file, "1");
         }
         let pids = processes(&dir);
         let outcomes: Vec<_> =

@@ -13,8 +13,8 @@ use ullage_proto::{
 };
 
 use crate::{
-    Args, Mode, damper::Damper, enforcer::Enforcer, formula::Formula, limiter::Limits, offer::Publisher,
-    pressure::is_past_evict_threshold, usage::Usage,
+    Args, Mode, enforcer::Enforcer, idle::IdleCalculator, limiter::Limits,
+    memory_pressure::is_past_evict_threshold, publisher::Publisher, stabilizer::Stabilizer, usage::Usage,
 };
 
 /// With no sample for this long, the informer is taken to hang.
@@ -24,16 +24,16 @@ const MAX_SOURCE_AGE_SECONDS: i64 = 180;
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
 const AWAITED: &str = "a usage sample from the informer";
 
-pub(crate) struct Control {
+pub(crate) struct Controller {
     mesh: Mesh,
     args: Args,
     publisher: Publisher,
     /// Only in the mode that enforces.
     enforcer: Option<Enforcer>,
-    formulas: [Formula; 2],
-    damper: Damper,
+    calculators: [IdleCalculator; 2],
+    stabilizer: Stabilizer,
     /// What the NodeSLO last said. Until it has been read, the flags may be the opposite of what is wanted.
-    written: Option<Thresholds>,
+    thresholds: Option<Thresholds>,
     /// The latest sample, until it has been acted on as a stale one.
     last: Option<(WatchUsageResponse, Settings, Instant)>,
     /// What the pods were last held to.
@@ -41,22 +41,22 @@ pub(crate) struct Control {
     stale: Option<Pending>,
 }
 
-impl Control {
+impl Controller {
     pub(crate) fn new(mesh: &Mesh, args: Args, publisher: Publisher, enforcer: Option<Enforcer>) -> Self {
-        let mut control = Self {
+        let mut controller = Self {
             mesh: mesh.clone(),
-            damper: Damper::new(args.growth_window),
+            stabilizer: Stabilizer::new(args.growth_window),
             args,
             publisher,
             enforcer,
-            formulas: Default::default(),
-            written: None,
+            calculators: Default::default(),
+            thresholds: None,
             last: None,
             limits: Limits::default(),
             stale: None,
         };
-        control.withdraw();
-        control
+        controller.withdraw();
+        controller
     }
 
     pub(crate) async fn run(mut self, mut informer: InformerServiceClient<Channel>) {
@@ -83,8 +83,8 @@ impl Control {
                 .map_err(silent)??
                 .ok_or("it ended the stream")?;
             if sample.node != self.args.node_name {
-                let (theirs, ours) = (sample.node, &self.args.node_name);
-                return Err(format!("it is for node {theirs:?}, and --node-name is {ours:?}").into());
+                let (theirs, own) = (sample.node, &self.args.node_name);
+                return Err(format!("it is for node {theirs:?}, and --node-name is {own:?}").into());
             }
             // Without the pod list, room promised to pods that have not started would look idle.
             if let Some(pods) = sample.pods_source.as_ref().filter(|pods| !pods.synced) {
@@ -100,17 +100,17 @@ impl Control {
         let _entered = span.enter();
         let (flags, now) = (self.args.flags, Instant::now());
         if sample.node_slo_source.as_ref().is_none_or(|source| source.synced) {
-            self.written = Some(sample.thresholds.clone().unwrap_or_default());
+            self.thresholds = Some(sample.thresholds.clone().unwrap_or_default());
         }
-        let settings = flags.settings(&self.written.clone().unwrap_or_default(), self.enforcer.is_some());
-        if let (Some(enforcer), Some(_)) = (&mut self.enforcer, &self.written) {
+        let settings = flags.settings(&self.thresholds.clone().unwrap_or_default(), self.enforcer.is_some());
+        if let (Some(enforcer), Some(_)) = (&mut self.enforcer, &self.thresholds) {
             let limits = enforcer.enforce(&sample, &settings);
-            if let Some(error) = limits.fault.as_ref().filter(|_| self.limits.fault.is_none()) {
+            if let Some(error) = limits.error.as_ref().filter(|_| self.limits.error.is_none()) {
                 tracing::error!(error, "cannot set reclaimed pods' limits");
             }
             self.limits = limits;
         }
-        let [cpu, memory] = &mut self.formulas;
+        let [cpu, memory] = &mut self.calculators;
         let mut terms = [
             cpu.terms(
                 Usage::cpu(&sample),
@@ -125,8 +125,8 @@ impl Control {
         ];
         let withheld = self.withheld(&sample, &settings);
         match withheld {
-            Some(_) => self.damper.reset(),
-            None => self.damper.update(&mut terms, now),
+            Some(_) => self.stabilizer.reset(),
+            None => self.stabilizer.update(&mut terms, now),
         }
         let ([millicpu, memory_bytes], withheld) = (terms.map(Some), withheld.unwrap_or_default());
         self.publisher.publish(
@@ -145,7 +145,7 @@ impl Control {
     fn withheld(&self, sample: &WatchUsageResponse, settings: &Settings) -> Option<String> {
         let is_old = |source: &&Source| source.age.is_none_or(|age| age.seconds > MAX_SOURCE_AGE_SECONDS);
         let old = sample.pods_source.iter().chain(&sample.node_slo_source).find(is_old);
-        match (&self.limits.fault, old) {
+        match (&self.limits.error, old) {
             _ if self.args.mode == Mode::Observe => Some("--mode is observe".into()),
             _ if !settings.enabled => Some("the NodeSLO or --enable has turned reclaim off".into()),
             (Some(fault), _) => Some(format!("reclaimed pods cannot be limited: {fault}")),
@@ -161,12 +161,12 @@ impl Control {
     fn withdraw(&mut self) {
         // An informer that is only restarting costs the pods nothing.
         if let Some((sample, settings, _)) = self.last.take_if(|(.., at)| at.elapsed() >= STALE_AFTER)
-            && let (Some(enforcer), Some(_)) = (&mut self.enforcer, &self.written)
+            && let (Some(enforcer), Some(_)) = (&mut self.enforcer, &self.thresholds)
         {
-            self.limits = enforcer.assume_the_worst(sample, &settings);
+            self.limits = enforcer.limit_as_if_busy(sample, &settings);
         }
-        self.damper.reset();
-        self.formulas = Default::default();
+        self.stabilizer.reset();
+        self.calculators = Default::default();
         self.stale = Some(self.mesh.pending(AWAITED));
         let offer =
             GetOfferResponse { stale: true, withheld: format!("waiting for {AWAITED}"), ..self.response() };

@@ -12,13 +12,13 @@ use crate::{
     cgroup::Tree,
     evictor::Evictor,
     limiter::{Limiter, Limits},
-    pressure::{Action, Pressure},
+    memory_pressure::{Action, MemoryPressure},
     usage::Usage,
 };
 
 pub(crate) struct Enforcer {
     limiter: Limiter,
-    pressure: Pressure,
+    pressure: MemoryPressure,
     evictor: Evictor,
     refusals: mpsc::UnboundedReceiver<String>,
 }
@@ -27,7 +27,7 @@ impl Enforcer {
     pub(crate) fn new(mesh: &Mesh, client: Client) -> Self {
         let (refuse, refusals) = mpsc::unbounded_channel();
         let evictor = Evictor::new(mesh, client, refuse);
-        Self { limiter: Limiter::default(), pressure: Pressure::default(), evictor, refusals }
+        Self { limiter: Limiter::default(), pressure: MemoryPressure::default(), evictor, refusals }
     }
 
     pub(crate) fn enforce(&mut self, sample: &WatchUsageResponse, settings: &Settings) -> Limits {
@@ -39,12 +39,13 @@ impl Enforcer {
             self.pressure.refused(&uid, now);
         }
         if let Some(tree) = sample.cgroups.as_ref().map(Tree::new) {
-            let (memory, is_ours) = (Usage::memory(sample), |pod: &PodMeta| tree.pod(pod).is_ok());
-            for verdict in self.pressure.judge(memory, settings, &limits.overgrown, is_ours, now) {
-                match verdict.action {
-                    Action::Evict => self.evictor.start_evicting(verdict),
-                    Action::Kill if self.evictor.kill(&verdict, &tree) => {}
-                    Action::Kill => self.pressure.survived(&verdict.pod.uid),
+            let (memory, is_managed) = (Usage::memory(sample), |pod: &PodMeta| tree.pod(pod).is_ok());
+            for victim in self.pressure.select_victims(memory, settings, &limits.over_limit, is_managed, now)
+            {
+                match victim.action {
+                    Action::Evict => self.evictor.start_evicting(victim),
+                    Action::Kill if self.evictor.kill(&victim, &tree) => {}
+                    Action::Kill => self.pressure.record_failed_kill(&victim.pod.uid),
                 }
             }
         }
@@ -52,7 +53,7 @@ impl Enforcer {
     }
 
     /// With no samples, the node is taken to be busy. Nobody is evicted on such a guess.
-    pub(crate) fn assume_the_worst(&mut self, mut last: WatchUsageResponse, settings: &Settings) -> Limits {
+    pub(crate) fn limit_as_if_busy(&mut self, mut last: WatchUsageResponse, settings: &Settings) -> Limits {
         last.used = None;
         last.pods.iter_mut().for_each(|pod| pod.used = None);
         last.host_applications.clear();

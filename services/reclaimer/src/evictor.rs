@@ -12,10 +12,10 @@ use ullage_k8s::{PodId, record_event};
 use ullage_mesh::{Mesh, Retry, clip};
 use ullage_proto::informer::PodMeta;
 
-use crate::{cgroup::Tree, pressure::Verdict};
+use crate::{cgroup::Tree, memory_pressure::Victim};
 
 /// A pod is killed when the API server may be away, so its event is worth waiting for.
-const EVENT_PATIENCE: Duration = Duration::from_secs(600);
+const EVENT_TIMEOUT: Duration = Duration::from_secs(600);
 const MAX_EVENT_BACKOFF: Duration = Duration::from_secs(5);
 const MAX_WAITING_EVENTS: usize = 256;
 
@@ -37,13 +37,13 @@ impl Evictor {
         Self { mesh: mesh.clone(), client, refusals, waiting_events, outcomes }
     }
 
-    pub(crate) fn start_evicting(&self, Verdict { pod, why, .. }: Verdict) {
+    pub(crate) fn start_evicting(&self, Victim { pod, why, .. }: Victim) {
         let (evictor, pod) = (self.clone(), pod.clone());
         self.mesh.spawn(async move { evictor.evict(&pod, &why).await });
     }
 
     /// Returns whether it worked.
-    pub(crate) fn kill(&self, Verdict { pod, why, .. }: &Verdict, tree: &Tree) -> bool {
+    pub(crate) fn kill(&self, Victim { pod, why, .. }: &Victim, tree: &Tree) -> bool {
         if let Err(error) = tree.pod(pod).and_then(|cgroup| cgroup.kill()) {
             self.count("not killed");
             tracing::error!(pod = pod.key, error = clip(&error.to_string()), "cannot kill a pod");
@@ -52,7 +52,7 @@ impl Evictor {
         self.count("killed");
         tracing::warn!(pod = pod.key, why, "killed a pod");
         let (evictor, pod, why) = (self.clone(), PodMeta::clone(pod), why.clone());
-        self.mesh.spawn(async move { evictor.tell(&pod, "Killed", &why).await });
+        self.mesh.spawn(async move { evictor.write_event(&pod, "Killed", &why).await });
         true
     }
 
@@ -61,7 +61,7 @@ impl Evictor {
             Ok(()) => {
                 self.count("evicted");
                 tracing::warn!(pod = pod.key, why, "evicted a pod");
-                self.tell(pod, "Evicted", why).await;
+                self.write_event(pod, "Evicted", why).await;
             }
             Err(error) => {
                 self.count(if matches!(error.code(), Some(404 | 409)) { "overtaken" } else { "failed" });
@@ -71,7 +71,7 @@ impl Evictor {
         }
     }
 
-    async fn tell(&self, pod: &PodMeta, reason: &str, why: &str) {
+    async fn write_event(&self, pod: &PodMeta, reason: &str, why: &str) {
         let Ok(_permit) = self.waiting_events.try_acquire() else { return };
         let (about, mut retry) = (id(pod).reference(), Retry::new("writing an event", MAX_EVENT_BACKOFF));
         let attempts = async {
@@ -83,7 +83,7 @@ impl Evictor {
                 pause.await;
             }
         };
-        let _ = timeout(EVENT_PATIENCE, attempts).await;
+        let _ = timeout(EVENT_TIMEOUT, attempts).await;
     }
 
     fn count(&self, outcome: &'static str) {

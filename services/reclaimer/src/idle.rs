@@ -21,13 +21,13 @@ const MAX_CARRIED_SAMPLES: u8 = 5;
 /// What a reclaimed pod uses in its first and last second is in the node's figure and in no pod's. So while one
 /// comes or goes, the system counts for no more than it did before.
 #[derive(Default)]
-pub(crate) struct Formula {
+pub(crate) struct IdleCalculator {
     measured: BTreeSet<String>,
     system: Option<i64>,
     carried: u8,
 }
 
-impl Formula {
+impl IdleCalculator {
     /// With nothing offered yet.
     pub(crate) fn terms(&mut self, usage: Usage, threshold_percent: u32, policy: Policy) -> Terms {
         let (capacity, reserved) = (usage.capacity(), usage.reserved());
@@ -51,10 +51,10 @@ impl Formula {
         let measured =
             usage.reclaimed_pods().filter_map(|(pod, used)| used.map(|_| pod.uid.clone())).collect();
         let before = std::mem::replace(&mut self.measured, measured);
-        let is_in_flux = !before.is_subset(&self.measured)
+        let is_changing = !before.is_subset(&self.measured)
             || usage.reclaimed_pods().any(|(pod, used)| used.is_none() && !pod.cgroup_dir.is_empty());
         let carried =
-            self.system.filter(|&last| is_in_flux && last < seen && self.carried < MAX_CARRIED_SAMPLES);
+            self.system.filter(|&last| is_changing && last < seen && self.carried < MAX_CARRIED_SAMPLES);
         self.carried = carried.map_or(0, |_| self.carried + 1);
         *self.system.insert(carried.unwrap_or(seen))
     }
@@ -78,7 +78,7 @@ mod tests {
     }
 
     fn idle_by(sample: &WatchUsageResponse, cpu: (u32, Policy), memory: (u32, Policy)) -> Pair {
-        let idle = |usage, (percent, policy)| Formula::default().terms(usage, percent, policy).idle;
+        let idle = |usage, (percent, policy)| IdleCalculator::default().terms(usage, percent, policy).idle;
         let both = (idle(usage::Usage::cpu(sample), cpu), idle(usage::Usage::memory(sample), memory));
         assert_eq!((both.0 % 1000, both.1 % G), (0, 0));
         (both.0 / 1000, both.1 / G)
@@ -134,9 +134,10 @@ mod tests {
 
     #[test]
     fn the_figure_does_not_jump_when_a_batch_pod_starts_or_ends() {
-        let mut formula = Formula::default();
-        let mut idle =
-            |used, pods| formula.terms(usage::Usage::cpu(&sample((100, 1), (used, 0), pods)), 60, Usage).idle;
+        let mut calculator = IdleCalculator::default();
+        let mut idle = |used, pods| {
+            calculator.terms(usage::Usage::cpu(&sample((100, 1), (used, 0), pods)), 60, Usage).idle
+        };
         assert_eq!(idle(5, vec![]), 55_000);
         assert_eq!(idle(25, vec![batch("b", (30, 0), None)]), 55_000);
         assert_eq!(idle(35, vec![batch("b", (30, 0), Some((30, 0)))]), 55_000);

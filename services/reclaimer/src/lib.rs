@@ -9,20 +9,20 @@
 //! Idle capacity reaches the cluster only through the plugin socket, so a node whose reclaimer has died stops
 //! offering it.
 
-mod budget;
 mod cgroup;
-mod control;
-mod damper;
+mod controller;
+mod cpu_quota;
 mod enforcer;
 mod evictor;
 #[cfg(test)]
 mod fixtures;
-mod formula;
+mod idle;
 mod limiter;
-mod offer;
-mod pressure;
+mod memory_pressure;
+mod publisher;
 mod service;
 mod settings;
+mod stabilizer;
 mod usage;
 
 use std::{path::PathBuf, time::Duration};
@@ -37,7 +37,7 @@ use ullage_proto::{
     registration::registration_server::RegistrationServer,
 };
 
-use crate::{control::Control, enforcer::Enforcer, offer::Publisher, settings::Flags};
+use crate::{controller::Controller, enforcer::Enforcer, publisher::Publisher, settings::Flags};
 
 const PLUGIN_NAME: &str = "ullage-reclaimer";
 
@@ -94,7 +94,7 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
         Mode::Observe | Mode::Unenforced => None,
     };
     let (publisher, service) = Publisher::new(&mesh);
-    let control = Control::new(&mesh, args.clone(), publisher, enforcer);
+    let controller = Controller::new(&mesh, args.clone(), publisher, enforcer);
 
     if args.mode != Mode::Observe {
         let socket = Addr::Unix(args.plugin_dir.join(format!("{PLUGIN_NAME}.sock")));
@@ -104,6 +104,6 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
     if let Some(addr) = &args.listen {
         mesh.serve(addr, Services::default().with(ReclaimerServiceServer::new(service))).await?;
     }
-    mesh.spawn(control.run(informer));
+    mesh.spawn(controller.run(informer));
     Ok(())
 }

@@ -14,8 +14,8 @@ use ullage_proto::{
 };
 
 use crate::{
-    budget::{self, Claim},
     cgroup::{Error, PodCgroup, Tree},
+    cpu_quota::{self, CpuDemand},
     usage::{Usage, total},
 };
 
@@ -36,9 +36,9 @@ pub(crate) struct Limits {
     pub(crate) budget: Option<Budget>,
     pub(crate) pods: Vec<PodLimits>,
     /// The UIDs of pods that had outgrown their memory limit before it was set, with that limit.
-    pub(crate) overgrown: Vec<(String, i64)>,
+    pub(crate) over_limit: Vec<(String, i64)>,
     /// Why more reclaimed pods could not be held to their limits.
-    pub(crate) fault: Option<String>,
+    pub(crate) error: Option<String>,
 }
 
 impl Limiter {
@@ -47,37 +47,37 @@ impl Limiter {
         let Some(tree) = tree else {
             let is_needed = usage.reclaimed_pods().any(|(pod, _)| pod.phase == "Running");
             let fault = "reclaimed pods are running, and the informer has not found their cgroups";
-            return Limits { fault: is_needed.then(|| fault.into()), ..Limits::default() };
+            return Limits { error: is_needed.then(|| fault.into()), ..Limits::default() };
         };
         let pods: Vec<_> = cgroups(&tree, usage).collect();
         let found = || pods.iter().map(|(.., cgroup)| cgroup.millicpu()).collect::<Option<Vec<_>>>();
         let before = self.granted.or_else(|| found().filter(|quotas| !quotas.is_empty()).map(total));
-        let budget = budget::budget(usage, settings, before);
+        let budget = cpu_quota::available(usage, settings, before);
         self.granted = Some(budget.granted);
 
-        let claims: Vec<_> = pods.iter().map(|&(pod, used, _)| claim(pod, used)).collect();
+        let demands: Vec<_> = pods.iter().map(|&(pod, used, _)| demand(pod, used)).collect();
         let mut limits = Limits { budget: Some(budget), ..Limits::default() };
-        for ((pod, _, cgroup), millicpu) in pods.iter().zip(budget::divide(budget.granted, &claims)) {
+        for ((pod, _, cgroup), millicpu) in pods.iter().zip(cpu_quota::divide(budget.granted, &demands)) {
             let memory_bytes = memory_limit(pod);
             let error = match cgroup.limit_memory(memory_bytes).and(cgroup.limit_cpu(Some(millicpu))) {
                 Err(_) if cgroup.is_gone() => continue,
-                Err(error @ Error::Overgrown) => {
-                    limits.overgrown.extend(memory_bytes.map(|limit| (pod.uid.clone(), limit)));
+                Err(error @ Error::OverLimit) => {
+                    limits.over_limit.extend(memory_bytes.map(|limit| (pod.uid.clone(), limit)));
                     error.to_string()
                 }
-                Err(error) => limits.fault.insert(clip(&error.to_string())).clone(),
+                Err(error) => limits.error.insert(clip(&error.to_string())).clone(),
                 Ok(()) => String::new(),
             };
             limits.pods.push(PodLimits { key: pod.key.clone(), millicpu, memory_bytes, error });
         }
         let is_lost = |pod: &PodMeta| pod.phase == "Running" && !pod.terminating && pod.cgroup_dir.is_empty();
         if let Some((pod, _)) = usage.reclaimed_pods().find(|(pod, _)| is_lost(pod)) {
-            limits.fault = Some(format!("{} is running, and the informer has not found its cgroup", pod.key));
+            limits.error = Some(format!("{} is running, and the informer has not found its cgroup", pod.key));
         }
-        self.failures = limits.fault.as_ref().map_or(0, |_| self.failures.saturating_add(1));
-        let lasting = limits.fault.filter(|_| self.failures > TOLERATED_FAILURES);
+        self.failures = limits.error.as_ref().map_or(0, |_| self.failures.saturating_add(1));
+        let lasting = limits.error.filter(|_| self.failures > TOLERATED_FAILURES);
         Limits {
-            fault: tree.check_writable().err().map(|error| clip(&error.to_string())).or(lasting),
+            error: tree.check_writable().err().map(|error| clip(&error.to_string())).or(lasting),
             ..limits
         }
     }
@@ -91,7 +91,7 @@ impl Limiter {
             let error = cgroup.limit_cpu(millicpu).and(cgroup.limit_memory(bytes)).err();
             fault = fault.or(error.filter(|_| !cgroup.is_gone()).map(|error| clip(&error.to_string())));
         }
-        Limits { fault, ..Limits::default() }
+        Limits { error: fault, ..Limits::default() }
     }
 }
 
@@ -102,10 +102,10 @@ fn cgroups<'a>(
     usage.reclaimed_pods().filter_map(|(pod, used)| Some((pod, used, tree.pod(pod).ok()?)))
 }
 
-fn claim(pod: &PodMeta, used: Option<i64>) -> Claim {
+fn demand(pod: &PodMeta, used: Option<i64>) -> CpuDemand {
     let asked = pod.requests.get(RECLAIMED_MILLICPU).copied();
-    let most = asked.into_iter().chain(pod.limits.get(CPU).copied()).min().unwrap_or(i64::MAX);
-    Claim { most: most.max(0), weight: asked.unwrap_or(DEFAULT_WEIGHT), used }
+    let max = asked.into_iter().chain(pod.limits.get(CPU).copied()).min().unwrap_or(i64::MAX);
+    CpuDemand { max: max.max(0), weight: asked.unwrap_or(DEFAULT_WEIGHT), used }
 }
 
 /// Never below the ordinary memory that the pod was promised, nor above its ordinary limit.

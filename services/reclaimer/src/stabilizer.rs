@@ -13,7 +13,7 @@ const TOLERANCE_DIVISOR: i64 = 100;
 /// Fewer differences than this would take one step for jitter.
 const MIN_DIFFERENCES: usize = 3;
 
-pub(crate) struct Damper {
+pub(crate) struct Stabilizer {
     window: Duration,
     /// The idle figures within the window.
     recent: VecDeque<(Instant, [i64; 2])>,
@@ -21,7 +21,7 @@ pub(crate) struct Damper {
     offer: Option<([i64; 2], Instant)>,
 }
 
-impl Damper {
+impl Stabilizer {
     pub(crate) fn new(window: Duration) -> Self {
         Self { window, recent: VecDeque::new(), offer: None }
     }
@@ -68,17 +68,17 @@ mod tests {
 
     /// For a sample each second, on a node of 1000 and 1000.
     fn offers(idle: impl IntoIterator<Item = [i64; 2]>) -> Vec<[i64; 2]> {
-        let (mut damper, start) = (Damper::new(Duration::from_secs(60)), Instant::now());
+        let (mut stabilizer, start) = (Stabilizer::new(Duration::from_secs(60)), Instant::now());
         let offer = |(second, idle): (usize, [i64; 2])| {
             let mut terms = idle.map(|idle| Terms { idle, capacity: 1000, ..Terms::default() });
-            damper.update(&mut terms, start + Duration::from_secs(second as u64));
+            stabilizer.update(&mut terms, start + Duration::from_secs(second as u64));
             terms.map(|terms| terms.offered)
         };
         idle.into_iter().enumerate().map(offer).collect()
     }
 
     #[test]
-    fn it_shrinks_at_once_and_grows_only_to_what_has_lasted() {
+    fn the_offer_shrinks_at_once_and_grows_only_to_what_has_lasted() {
         let idle = [[500; 10].as_slice(), &[492, 300, 8, 0, 900, 800], &[900; 70]].concat();
         let offers: Vec<_> = offers(idle.into_iter().map(|idle| [idle, 0])).iter().map(|it| it[0]).collect();
         assert_eq!(offers[9..14], [500, 500, 300, 8, 0]);
@@ -86,7 +86,7 @@ mod tests {
     }
 
     #[test]
-    fn a_steady_noisy_load_changes_it_at_most_twice_in_any_minute() {
+    fn a_steady_noisy_load_changes_the_offer_at_most_twice_in_any_minute() {
         type Noise = fn(&mut fastrand::Rng, usize) -> f64;
         let noises: [Noise; 5] = [
             |rng, _| rng.f64() * 2.0 - 1.0,

@@ -60,8 +60,8 @@ impl<'a> Usage<'a> {
         total(counted.filter_map(|it| self.amount(it.used)))
     }
 
-    /// What is used outside every measured pod, and outside the host applications that are `apart`.
-    pub(crate) fn by_system(self, apart: impl Fn(&HostApplication) -> bool) -> i64 {
-        (self.used() - total([self.by_pods(|_| true), self.by_applications(apart)])).max(0)
+    /// What is used outside every measured pod, and outside the host applications that are `is_excluded`.
+    pub(crate) fn by_system(self, is_excluded: impl Fn(&HostApplication) -> bool) -> i64 {
+        (self.used() - total([self.by_pods(|_| true), self.by_applications(is_excluded)])).max(0)
     }
 }

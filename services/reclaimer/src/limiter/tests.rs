@@ -87,9 +87,9 @@ fn only_a_reclaimed_pods_own_cgroup_is_written_and_turning_off_restores_it() {
         ];
         let (sample, mut limiter) = (machine.sample(0, pods), Limiter::default());
         let limits = limiter.limit(&sample, &settings(""));
-        assert_eq!((limits.pods.len(), limits.fault), (1, None));
+        assert_eq!((limits.pods.len(), limits.error), (1, None));
         assert_eq!(machine.written(), limited);
-        assert_eq!(Limiter::default().restore(&sample).fault, None);
+        assert_eq!(Limiter::default().restore(&sample).error, None);
         assert_eq!(
             Vec::from_iter(machine.written().iter().map(|it| it.split_once(' ').unwrap().1)),
             restored
@@ -114,7 +114,7 @@ fn ordinary_requests_and_limits_bound_the_reclaimed_ones() {
         let mut pod = with_memory(100).pod.unwrap();
         pod.requests.insert(MEMORY.into(), request);
         pod.limits.extend([(MEMORY.into(), limit), (CPU.into(), limit)]);
-        (claim(&pod, None).most, memory_limit(&pod).unwrap())
+        (demand(&pod, None).max, memory_limit(&pod).unwrap())
     };
     assert_eq!([pod(10, 9000), pod(200, 9000), pod(10, 50)], [(4000, 100), (4000, 200), (50, 50)]);
 }
@@ -151,20 +151,20 @@ fn in_version_1_containers_go_down_with_their_pod_and_one_that_waits_can_still_s
 }
 
 #[test]
-fn limits_that_cannot_be_set_are_a_fault_that_names_the_path() {
+fn limits_that_cannot_be_set_give_an_error_that_names_the_path() {
     let (machine, mut limiter) = (Machine::new(2, &[POD]), Limiter::default());
     fs::remove_file(machine.0.path().join(POD).join("cpu.max")).unwrap();
     let sample = machine.sample(0, vec![edited(with_memory(G), |pod| pod.phase = "Running".into())]);
-    let faults = [(); 6].map(|()| limiter.limit(&sample, &settings("")).fault);
+    let faults = [(); 6].map(|()| limiter.limit(&sample, &settings("")).error);
     assert!(faults[4].is_none() && faults[5].as_ref().unwrap().contains("poda/cpu.max"), "{faults:?}");
 
-    let mut fault = |sample| limiter.limit(&sample, &settings("")).fault.unwrap();
-    assert!(fault(WatchUsageResponse { cgroups: None, ..sample }).contains("has not found their cgroups"));
-    assert!(fault(Machine::new(2, &[]).sample(0, vec![])).contains("kubepods"));
+    let mut error = |sample| limiter.limit(&sample, &settings("")).error.unwrap();
+    assert!(error(WatchUsageResponse { cgroups: None, ..sample }).contains("has not found their cgroups"));
+    assert!(error(Machine::new(2, &[]).sample(0, vec![])).contains("kubepods"));
 }
 
 #[test]
-fn a_pod_is_killed_by_its_switch_or_else_process_by_process() {
+fn a_pod_is_killed_through_cgroup_kill_or_else_process_by_process() {
     let machine = Machine::new(2, &[POD]);
     let (tree, pod) = (Tree::new(&machine.sample(0, vec![]).cgroups.unwrap()), with_memory(G).pod.unwrap());
     machine.write(&format!("{POD}/cgroup.procs"), "0\n");
@@ -181,11 +181,11 @@ fn a_pod_is_killed_by_its_switch_or_else_process_by_process() {
 }
 
 #[test]
-fn a_running_pod_whose_cgroup_stays_unknown_is_a_fault() {
+fn a_running_pod_whose_cgroup_stays_unknown_is_an_error() {
     let (machine, mut limiter) = (Machine::new(2, &[POD]), Limiter::default());
     let lost = edited(with_memory(G), |pod| (pod.phase, pod.cgroup_dir) = ("Running".into(), String::new()));
     let sample = machine.sample(0, vec![lost]);
-    let faults = [(); 6].map(|()| limiter.limit(&sample, &settings("")).fault);
+    let faults = [(); 6].map(|()| limiter.limit(&sample, &settings("")).error);
     assert_eq!(faults[4], None);
     assert!(faults[5].as_ref().unwrap().starts_with("ns/a is running"));
 }

@@ -5,10 +5,10 @@ use crate::fixtures::*;
 
 /// It has 100G, so it evicts from 70 down to 68 and kills from 90 down to 88.
 struct Node {
-    pressure: Pressure,
+    pressure: MemoryPressure,
     pods: Vec<PodUsage>,
     reserved: i64,
-    overgrown: Vec<(String, i64)>,
+    over_limit: Vec<(String, i64)>,
     now: Instant,
 }
 
@@ -16,12 +16,18 @@ struct Node {
 fn node(pods: &[(&str, i32, i64)]) -> Node {
     let pod = |&(name, priority, used): &(&str, i32, i64)| {
         edited(batch(name, (1, 1), Some((0, used))), |pod| {
-            (pod.priority, pod.head, pod.terminating) = (priority, name == "head", name == "leaving");
+            (pod.priority, pod.head, pod.terminating) = (priority, name == "head", name == "terminating");
             pod.reclaimed = name != "service";
         })
     };
     let pods = pods.iter().map(pod).collect();
-    Node { pressure: Pressure::default(), pods, reserved: 0, overgrown: Vec::new(), now: Instant::now() }
+    Node {
+        pressure: MemoryPressure::default(),
+        pods,
+        reserved: 0,
+        over_limit: Vec::new(),
+        now: Instant::now(),
+    }
 }
 
 impl Node {
@@ -30,12 +36,13 @@ impl Node {
         self.now += Duration::from_secs(1);
         let reservation = Some(amounts((0, self.reserved)));
         let sample = WatchUsageResponse { reservation, ..sample((1, 100), (0, used), self.pods.clone()) };
-        let (usage, is_ours) = (Usage::memory(&sample), |pod: &PodMeta| pod.uid != "static");
-        let verdicts = self.pressure.judge(usage, &settings(""), &self.overgrown, is_ours, self.now);
-        let name = |it: &Verdict| {
+        let (usage, is_managed) = (Usage::memory(&sample), |pod: &PodMeta| pod.uid != "static");
+        let victims =
+            self.pressure.select_victims(usage, &settings(""), &self.over_limit, is_managed, self.now);
+        let name = |it: &Victim| {
             if it.action == Action::Kill { it.pod.uid.to_uppercase() } else { it.pod.uid.clone() }
         };
-        Vec::from_iter(verdicts.iter().map(name)).join(" ")
+        Vec::from_iter(victims.iter().map(name)).join(" ")
     }
 }
 
@@ -63,13 +70,13 @@ fn the_lowest_priorities_go_first_and_no_more_than_are_needed() {
 }
 
 #[test]
-fn pods_that_are_leaving_count_as_freed() {
-    let mut node = node(&[("leaving", 9, 2), ("a", 0, 3), ("b", 1, 3)]);
+fn terminating_pods_count_as_freed() {
+    let mut node = node(&[("terminating", 9, 2), ("a", 0, 3), ("b", 1, 3)]);
     assert_eq!([70, 71, 71, 73, 74].map(|used| node.uses(used)), ["", "a", "", "", "b"]);
 }
 
 #[test]
-fn a_refused_pod_is_made_up_for_but_not_by_a_head_and_is_asked_for_again() {
+fn a_refused_eviction_is_retried_and_meanwhile_replaced_by_any_pod_but_a_head() {
     let mut node = node(&[("a", 0, 3), ("b", 1, 3), ("head", 0, 3)]);
     let mut asked = Vec::new();
     for _ in 0..7 {
@@ -96,8 +103,8 @@ fn a_reservation_counts_as_used_for_killing_alone() {
 
 #[test]
 fn a_pod_that_outgrew_its_limit_before_it_was_set_is_evicted_once() {
-    let overgrown = vec![("a".into(), G), ("b".into(), 2 * G)];
-    let mut node = Node { overgrown, ..node(&[("a", 0, 2), ("b", 0, 2)]) };
+    let over_limit = vec![("a".into(), G), ("b".into(), 2 * G)];
+    let mut node = Node { over_limit, ..node(&[("a", 0, 2), ("b", 0, 2)]) };
     assert_eq!([10, 10].map(|used| node.uses(used)), ["a", ""]);
 }
 
@@ -111,7 +118,7 @@ fn one_step_in_memory_use_kills_nobody() {
 fn a_kill_that_failed_frees_nothing() {
     let mut node = node(&[("a", 0, 30), ("b", 1, 30)]);
     assert_eq!(node.uses(91), "a A");
-    node.pressure.survived("a");
+    node.pressure.record_failed_kill("a");
     assert_eq!(node.uses(91), "b B");
 }
 
