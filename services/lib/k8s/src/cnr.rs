@@ -186,7 +186,7 @@ mod tests {
     }
 
     #[test]
-    fn one_bad_amount_costs_only_itself() {
+    fn only_the_invalid_amounts_are_ignored() {
         let allocatable = json!({"a": "2k", "b": 7, "c": "-1", "d": "1e999", "e": null, "f": [1]});
         let cnr =
             decode(json!({"resources": {"allocatable": allocatable}, "topologyPolicy": "none"})).unwrap();
@@ -194,7 +194,7 @@ mod tests {
     }
 
     #[test]
-    fn a_wrong_shape_fails_that_object_and_not_its_list() {
+    fn a_wrong_type_fails_that_object_and_not_its_list() {
         assert!(decode(json!({"resources": 3})).unwrap_err().starts_with("status: invalid type"));
         assert_eq!(decode(Value::Null).unwrap().allocatable(), Resources::default());
     }

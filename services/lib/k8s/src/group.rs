@@ -1,7 +1,7 @@
 //! The PodGroups of Gödel, scheduler-plugins and Volcano, read into one form.
 
 mod crd;
-pub(crate) mod own_keys;
+pub(crate) mod shared_annotations;
 mod spec;
 mod status;
 #[cfg(test)]

@@ -1,8 +1,8 @@
 //! Pods.
 
+mod affinity;
 mod gang;
 mod numa;
-mod peers;
 mod raw;
 #[cfg(test)]
 mod tests;
@@ -188,7 +188,7 @@ impl Decode for Pod {
         };
         let labels = labels_of(metadata);
         Ok(Self {
-            template: Arc::new(raw::template(&pod, &labels)).shared(),
+            template: Arc::new(raw::scheduling_spec(&pod, &labels)).shared(),
             labels: Arc::new(labels).shared(),
             may_preempt: spec.preemption_policy != "Never",
             is_head: gang::is_head(&pod),

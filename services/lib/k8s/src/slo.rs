@@ -123,7 +123,7 @@ impl Settings {
             return Err("its spec is larger than 256 KiB".into());
         }
         let spec = Spec::deserialize(&json).map_err(|error| format!("its spec has an {error}"))?;
-        if let Some(path) = defaults::misfit_in(&json) {
+        if let Some(path) = defaults::type_mismatch_in(&json) {
             return Err(format!("spec{path} has the wrong type of value"));
         }
         if spec.host_applications.iter().flatten().count() > MAX_HOST_APPLICATIONS {

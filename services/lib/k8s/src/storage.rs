@@ -80,7 +80,7 @@ fields! {
         volume_attributes_class_name: Name,
         volume_mode: Name,
         // Of a claim.
-        resources: Asked,
+        resources: Requirements,
         selector: RawLabelSelector,
         volume_name: Option<Name>,
         // Of a volume.
@@ -95,7 +95,7 @@ fields! {
     pub struct Status {
         phase: Name,
     }
-    pub(crate) struct Asked {
+    pub(crate) struct Requirements {
         requests: ResourceList,
     }
     pub(crate) struct Reference {
@@ -177,7 +177,7 @@ impl Decode for Volume {
             .claim_ref
             .as_ref()
             .map(|it| (format!("{}/{}", it.namespace, it.name).into(), it.uid.clone()));
-        let migrated = || spec.others.keys().find_map(|source| drivers::in_place_of(source));
+        let migrated = || spec.others.keys().find_map(|source| drivers::migrated_driver(source));
         Ok(Self {
             name: name_of(&metadata.name),
             resource_version: name_of(&metadata.resource_version),

@@ -3,8 +3,8 @@
 //! On top of the protocol, this adds what a consumer needs to mirror a kind: deletes for objects that
 //! vanished between lists, backoff, objects that cannot be read, and CRDs that come and go.
 
-mod known;
 mod protocol;
+mod tracker;
 
 use std::{fmt::Debug, pin::Pin, time::Duration};
 
@@ -17,8 +17,8 @@ use ullage_mesh::{Retry, clip};
 use ullage_model::Name;
 
 use self::{
-    known::{Known, Read},
     protocol::Step,
+    tracker::{KeyTracker, Read},
 };
 use crate::{Decode, Kind, Object, RequestError};
 
@@ -57,10 +57,10 @@ pub struct Watch<K> {
     fields: Option<String>,
     seconds: u32,
     /// Objects are parsed one by one, which is slower, because one of them once spoiled a whole list.
-    is_wary: bool,
+    decodes_individually: bool,
     /// `None` when a list is due.
     steps: Option<Steps<K>>,
-    known: Known<K>,
+    tracker: KeyTracker<K>,
     retry: Retry,
     backoff: Option<Pin<Box<Sleep>>>,
     served: bool,
@@ -105,9 +105,9 @@ impl<K: Decode> Watch<K> {
             namespace: namespace.map(Into::into),
             fields: field.map(|(field, value)| format!("{field}={}", escaped(value))),
             seconds: DEFAULT_SECONDS,
-            is_wary: false,
+            decodes_individually: false,
             steps: None,
-            known: Known::default(),
+            tracker: KeyTracker::default(),
             retry: Retry::new(format!("watching {}", resource.plural), MAX_BACKOFF),
             resource,
             backoff: None,
@@ -124,7 +124,7 @@ impl<K: Decode> Watch<K> {
 
     /// Starts over with a consistent list.
     pub fn relist(&mut self) {
-        self.known.events.retain(|event| !matches!(event, Event::Synced));
+        self.tracker.events.retain(|event| !matches!(event, Event::Synced));
         self.steps = None;
     }
 
@@ -136,7 +136,7 @@ impl<K: Decode> Watch<K> {
     /// The next event. Safe to cancel.
     pub async fn next(&mut self) -> Event<K> {
         loop {
-            if let Some(event) = self.known.events.pop_front() {
+            if let Some(event) = self.tracker.events.pop_front() {
                 return event;
             }
             if let Some(backoff) = &mut self.backoff {
@@ -146,7 +146,9 @@ impl<K: Decode> Watch<K> {
             let steps = match self.steps.take() {
                 Some(steps) => steps,
                 None if K::IS_FLAT => self.start(|object| K::decode(Object::flat(object).typed()?)),
-                None if self.is_wary => self.start(|object: Object<Value, Value>| K::decode(object.typed()?)),
+                None if self.decodes_individually => {
+                    self.start(|object: Object<Value, Value>| K::decode(object.typed()?))
+                }
                 None => self.start(K::decode),
             };
             match self.steps.insert(steps).next().await {
@@ -197,20 +199,22 @@ impl<K: Decode> Watch<K> {
             Step::Alive => self.retry.succeeded(),
             _ => {}
         }
-        self.known.step(step);
+        self.tracker.step(step);
     }
 
     fn recover(&mut self, error: &RequestError) {
         match error.code() {
             Some(404) if !BUILT_IN_GROUPS.contains(&self.resource.group.as_str()) => self.not_served(),
             Some(410) => self.backoff = Some(Box::pin(self.retry.pause())),
-            _ if matches!(error, RequestError::Undecodable(error) if error.is_data()) && !self.is_wary => {
-                self.is_wary = true;
+            _ if matches!(error, RequestError::Undecodable(error) if error.is_data())
+                && !self.decodes_individually =>
+            {
+                self.decodes_individually = true;
                 self.relist();
             }
             _ => {
                 self.backoff = Some(Box::pin(self.retry.failed(&error.to_string())));
-                self.known.events.push_back(Event::Failed(error.to_string()));
+                self.tracker.events.push_back(Event::Failed(error.to_string()));
             }
         }
     }
@@ -222,9 +226,9 @@ impl<K: Decode> Watch<K> {
             tracing::warn!(
                 "the {kind} CRD of {group} is not installed, so its features are off (see `ullage crds`)"
             );
-            self.known.step(Step::Page { objects: Vec::new(), first: true, last: true });
+            self.tracker.step(Step::Page { objects: Vec::new(), first: true, last: true });
         }
-        self.known.step(Step::Alive);
+        self.tracker.step(Step::Alive);
         self.backoff = Some(Box::pin(self.retry.pause()));
     }
 }

@@ -96,7 +96,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn what_makes_sense_is_kept() {
+    fn invalid_entries_are_skipped_and_the_rest_are_kept() {
         let spec = json!({
             "nodeResourceProperties": [{"propertyName": "nbw", "propertyQuantity": -1}, {"propertyName": ""}],
             "taints": [{"key": "k", "effect": "NoScheduleForReclaimedTasks"}],

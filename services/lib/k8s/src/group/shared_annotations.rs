@@ -14,9 +14,9 @@ use crate::{
 pub(crate) const KOORDINATOR_GROUPS: &str = "gang.scheduling.koordinator.sh/groups";
 const KOORDINATOR_TOPOLOGY: &str = "gang.scheduling.koordinator.sh/network-topology-spec";
 /// An annotation that is so few edits from one of ours is taken for a misspelling.
-const MAX_SLIPS: usize = 2;
+const MAX_TYPOS: usize = 2;
 /// Every bound pod has some of these, and measuring their distance would cost more than decoding it.
-const BY_THE_CACHE: [&str; 5] = [TERM, COMMIT, COMMIT_NEXT, NUMA, TRACEPARENT];
+const WRITTEN_BY_CACHE: [&str; 5] = [TERM, COMMIT, COMMIT_NEXT, NUMA, TRACEPARENT];
 const MAX_TOPOLOGY_KEYS: usize = 8;
 /// A prefix of 253 bytes, a slash and a name of 63.
 const MAX_LABEL_KEY_BYTES: usize = 317;
@@ -30,12 +30,12 @@ pub(crate) fn topology<Spec, Status>(object: &Object<Spec, Status>) -> Result<[V
         return Err(format!("{key} is a label here, and must be an annotation"));
     }
     let letters = |key: &str| key.to_ascii_lowercase().replace(['-', '_'], "");
-    let is_odd = |key: &&String| {
-        key.starts_with("ullage.dev/") && !keys.iter().chain(&BY_THE_CACHE).any(|known| known == key)
+    let is_unknown = |key: &&String| {
+        key.starts_with("ullage.dev/") && !keys.iter().chain(&WRITTEN_BY_CACHE).any(|known| known == key)
     };
-    for given in object.metadata.annotations.iter().flat_map(|all| all.keys()).filter(is_odd) {
+    for given in object.metadata.annotations.iter().flat_map(|all| all.keys()).filter(is_unknown) {
         if let Some(key) =
-            keys.iter().find(|key| strsim::osa_distance(&letters(key), &letters(given)) <= MAX_SLIPS)
+            keys.iter().find(|key| strsim::osa_distance(&letters(key), &letters(given)) <= MAX_TYPOS)
         {
             return Err(format!("{given} must be spelled {key}"));
         }

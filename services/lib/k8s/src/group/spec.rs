@@ -7,7 +7,7 @@ use serde_json::Value;
 use ullage_mesh::clip;
 use ullage_model::{Affinity, Dimension, Name, NodeSelector, Operator, Resources, SortResource, SortRule};
 
-use super::{Dialect, Terms, own_keys};
+use super::{Dialect, Terms, shared_annotations};
 use crate::{
     Object, Obstacle, annotations::MIN_MEMBER, cnr::QuantityText, object::namespaced_key, raw::Selector,
 };
@@ -35,7 +35,7 @@ pub(super) fn read(
 }
 
 fn annotations(object: &Object<Value, Value>, terms: &mut Terms) -> Result<(), Obstacle> {
-    let [required, preferred] = own_keys::topology(object).map_err(Obstacle::InvalidGroup)?;
+    let [required, preferred] = shared_annotations::topology(object).map_err(Obstacle::InvalidGroup)?;
     terms.affinity.add_topology(&required, &preferred);
     if let Some(text) = object.annotation(MIN_MEMBER) {
         let wrong =
@@ -47,10 +47,12 @@ fn annotations(object: &Object<Value, Value>, terms: &mut Terms) -> Result<(), O
         !serde_json::from_str::<Vec<Name>>(text).is_ok_and(|ids| ids.iter().all(|id| *id == own))
     };
     let peers = object
-        .annotation(own_keys::KOORDINATOR_GROUPS)
+        .annotation(shared_annotations::KOORDINATOR_GROUPS)
         .filter(names_others)
-        .map(|_| own_keys::KOORDINATOR_GROUPS);
-    peers.or(own_keys::network_topology(object)).map_or(Ok(()), |key| Err(Obstacle::Unsupported(key.into())))
+        .map(|_| shared_annotations::KOORDINATOR_GROUPS);
+    peers
+        .or(shared_annotations::network_topology(object))
+        .map_or(Ok(()), |key| Err(Obstacle::Unsupported(key.into())))
 }
 
 fn invalid(path: &str, why: impl std::fmt::Display) -> Obstacle {
@@ -102,8 +104,10 @@ fn volcano(spec: &Value, terms: &mut Terms) -> Result<(), Obstacle> {
 fn godel_affinity(spec: &Value) -> Result<Affinity, Obstacle> {
     let keys = |path: &str| {
         let terms = field::<Vec<BTreeMap<String, String>>>(spec, path)?;
-        own_keys::label_keys(terms.iter().filter_map(|term| term.get("topologyKey")).map(String::as_str))
-            .map_err(|expected| invalid(path, format!("expected {expected}")))
+        shared_annotations::label_keys(
+            terms.iter().filter_map(|term| term.get("topologyKey")).map(String::as_str),
+        )
+        .map_err(|expected| invalid(path, format!("expected {expected}")))
     };
     for kind in ["required", "preferred"] {
         if !keys(&format!("affinity.podGroupAntiAffinity.{kind}"))?.is_empty() {

@@ -10,7 +10,7 @@ use crate::{
     annotations::{GROUP, HEAD, MIN_MEMBER, PREFERRED_TOPOLOGY, REQUIRED_TOPOLOGY},
     group::{
         Dialect,
-        own_keys::{self, KOORDINATOR_GROUPS},
+        shared_annotations::{self, KOORDINATOR_GROUPS},
     },
 };
 
@@ -20,7 +20,7 @@ const MAX_PEERS: usize = 16;
 /// It names a PodGroup, unless the pod gives Koordinator a minimum.
 const OLD_LABEL: &str = "pod-group.scheduling.sigs.k8s.io";
 /// Each key that names a gang, and the PodGroup that it needs. Other projects' are read as labels or annotations.
-const LINKS: [(&str, Option<Dialect>); 8] = [
+const GROUP_KEYS: [(&str, Option<Dialect>); 8] = [
     ("godel.bytedance.com/pod-group-name", Some(Dialect::Godel)),
     ("scheduling.x-k8s.io/pod-group", Some(Dialect::Coscheduling)),
     ("scheduling.k8s.io/group-name", Some(Dialect::Volcano)),
@@ -56,13 +56,13 @@ pub struct GangTerms {
     pub preferred_topology: Vec<Name>,
 }
 
-struct Link<'a> {
+struct GroupRef<'a> {
     key: &'static str,
     dialect: Option<Dialect>,
     name: &'a str,
 }
 
-fn said<'a>(pod: &'a Raw, key: &str) -> Option<&'a str> {
+fn annotation_or_label<'a>(pod: &'a Raw, key: &str) -> Option<&'a str> {
     pod.annotation(key).or_else(|| pod.label(key)).map(str::trim)
 }
 
@@ -76,26 +76,27 @@ pub(super) fn is_head(pod: &Raw) -> bool {
         VOLCANO_TASK,
     ];
     const HEADS: [&str; 5] = ["driver", "head", "master", "launcher", "chief"];
-    let by_role = || ROLES.iter().filter_map(|key| said(pod, key)).any(|role| HEADS.contains(&role));
-    said(pod, HEAD).map_or_else(by_role, |text| text == "true")
+    let by_role =
+        || ROLES.iter().filter_map(|key| annotation_or_label(pod, key)).any(|role| HEADS.contains(&role));
+    annotation_or_label(pod, HEAD).map_or_else(by_role, |text| text == "true")
 }
 
 /// Other projects take an empty name for none.
-fn links(pod: &Raw) -> impl Iterator<Item = Link<'_>> {
+fn group_refs(pod: &Raw) -> impl Iterator<Item = GroupRef<'_>> {
     let values = |(key, dialect)| {
         let names = [pod.annotation(key), pod.label(key)].into_iter().flatten().map(str::trim);
-        names.filter(move |name| key == GROUP || !name.is_empty()).map(move |name| Link {
+        names.filter(move |name| key == GROUP || !name.is_empty()).map(move |name| GroupRef {
             key,
             dialect,
             name,
         })
     };
-    LINKS.into_iter().flat_map(values)
+    GROUP_KEYS.into_iter().flat_map(values)
 }
 
 /// The group that the pod is in, even if the rest of its terms are wrong.
 pub(super) fn name(pod: &Raw) -> Option<Name> {
-    let name = links(pod).next()?.name;
+    let name = group_refs(pod).next()?.name;
     (1..=MAX_NAME_BYTES).contains(&name.len()).then(|| match peers(pod, name) {
         Ok(peers) if !peers.is_empty() => peers.join("+").into(),
         _ => name.into(),
@@ -104,18 +105,18 @@ pub(super) fn name(pod: &Raw) -> Option<Name> {
 
 /// A pod that seems meant for a gang is never taken for a lone one.
 pub(super) fn terms(pod: &Raw) -> Result<Option<GangTerms>, String> {
-    let [required_topology, preferred_topology] = own_keys::topology(pod)?;
-    let Some(first) = links(pod).next() else {
+    let [required_topology, preferred_topology] = shared_annotations::topology(pod)?;
+    let Some(first) = group_refs(pod).next() else {
         let mut keys = MINIMUMS.iter().chain(&[REQUIRED_TOPOLOGY, PREFERRED_TOPOLOGY, KOORDINATOR_GROUPS]);
-        let stray = keys.find(|key| said(pod, key).is_some());
-        return stray.map_or(Ok(None), |key| {
+        let orphan = keys.find(|key| annotation_or_label(pod, key).is_some());
+        return orphan.map_or(Ok(None), |key| {
             Err(format!("{key} needs the annotation {GROUP}, or another group name"))
         });
     };
     if !(1..=MAX_NAME_BYTES).contains(&first.name.len()) {
         return Err(format!("{} must be a name of 1 to {MAX_NAME_BYTES} bytes", first.key));
     }
-    if let Some(other) = links(pod).find(|link| link.name != first.name) {
+    if let Some(other) = group_refs(pod).find(|reference| reference.name != first.name) {
         let (a, b) = (first.key, other.key);
         return Err(clip(&format!(
             "it is in two groups: {a} says {:?} and {b} says {:?}",
@@ -124,16 +125,21 @@ pub(super) fn terms(pod: &Raw) -> Result<Option<GangTerms>, String> {
     }
     let min_member = minimum(pod)?;
     // A manifest that is written for several schedulers follows the one that it is sent to.
-    let dialects = || links(pod).filter_map(|link| link.dialect);
+    let dialects = || group_refs(pod).filter_map(|reference| reference.dialect);
     let dialect = (dialects().find(|dialect| pod.spec.scheduler_name == dialect.scheduler_name()))
         .or_else(|| dialects().next())
-        .or((min_member == 0 && said(pod, OLD_LABEL).is_some()).then_some(Dialect::Coscheduling));
+        .or((min_member == 0 && annotation_or_label(pod, OLD_LABEL).is_some())
+            .then_some(Dialect::Coscheduling));
     let peers = peers(pod, first.name)?;
     if min_member == 0 && (dialect.is_none() || !peers.is_empty()) {
         let minimum = if first.key == GROUP { MIN_MEMBER } else { KOORDINATOR_MINIMUM };
         return Err(format!("{} needs the annotation {minimum}", first.key));
     }
-    let role = if peers.is_empty() { said(pod, VOLCANO_TASK).unwrap_or_default() } else { first.name };
+    let role = if peers.is_empty() {
+        annotation_or_label(pod, VOLCANO_TASK).unwrap_or_default()
+    } else {
+        first.name
+    };
     let dialect = dialect.filter(|_| peers.is_empty());
     Ok(Some(GangTerms {
         dialect,
@@ -147,7 +153,7 @@ pub(super) fn terms(pod: &Raw) -> Result<Option<GangTerms>, String> {
 
 fn minimum(pod: &Raw) -> Result<u32, String> {
     let mut found = None;
-    for (key, text) in MINIMUMS.into_iter().filter_map(|key| Some((key, said(pod, key)?))) {
+    for (key, text) in MINIMUMS.into_iter().filter_map(|key| Some((key, annotation_or_label(pod, key)?))) {
         let count = (text.parse().ok().filter(|&count| count > 0))
             .ok_or_else(|| clip(&format!("{key} must be a whole number above 0, not {text:?}")))?;
         match *found.get_or_insert((key, count)) {

@@ -8,8 +8,9 @@ use ullage_model::{
 };
 
 use super::{
-    Phase, QosClass, Raw, numa,
-    peers::{Affinity, Port, RawSpread},
+    Phase, QosClass, Raw,
+    affinity::{Affinity, Port, RawSpread},
+    numa,
 };
 use crate::{
     node::taint_effect,
@@ -95,7 +96,7 @@ impl Container {
     }
 }
 
-pub(super) fn template(pod: &Raw, labels: &Labels) -> SchedulingSpec {
+pub(super) fn scheduling_spec(pod: &Raw, labels: &Labels) -> SchedulingSpec {
     let (spec, status) = (&pod.spec, &pod.status);
     let init = |container: &Container| {
         let sidecar = container.is_sidecar();
@@ -117,7 +118,7 @@ pub(super) fn template(pod: &Raw, labels: &Labels) -> SchedulingSpec {
     };
     let lasting =
         spec.init_containers.iter().filter(|container| container.is_sidecar()).chain(&spec.containers);
-    let presence = PodConstraints {
+    let constraints = PodConstraints {
         ports: lasting.flat_map(|container| &container.ports).filter_map(Port::model).collect(),
         terms: spec.affinity.pod_terms(namespace),
         alignment: numa::alignment(pod, parts),
@@ -135,7 +136,7 @@ pub(super) fn template(pod: &Raw, labels: &Labels) -> SchedulingSpec {
             .iter()
             .map(|spread| spread.model(namespace, labels))
             .collect(),
-        presence: Arc::new(presence).shared(),
+        presence: Arc::new(constraints).shared(),
     }
 }
 

@@ -21,7 +21,7 @@ fn cpu(amount: &str) -> Value {
 }
 
 #[test]
-fn a_template_has_the_whole_request_and_the_hard_constraints() {
+fn a_scheduling_spec_has_the_total_request_and_the_hard_constraints() {
     let pod = with_spec(json!({
         "containers": [{"resources": {"requests": {"cpu": "4", "memory": "100E"}}}],
         "initContainers": [{"resources": cpu("4"), "restartPolicy": "Always"}],
@@ -74,7 +74,7 @@ fn a_constraint_that_is_not_implemented_is_named() {
 }
 
 #[test]
-fn preferences_and_local_volumes_are_no_obstacle() {
+fn preferences_and_local_volumes_are_supported() {
     let pod = with_spec(json!({
         "affinity": {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [{}]}},
         "topologySpreadConstraints": [{"whenUnsatisfiable": "ScheduleAnyway"}],
@@ -85,7 +85,7 @@ fn preferences_and_local_volumes_are_no_obstacle() {
 }
 
 #[test]
-fn gang_annotations_are_read_as_people_type_them() {
+fn gang_annotations_may_have_extra_spaces_and_commas() {
     let pod = with_metadata(json!({"annotations": {
         "ullage.dev/group": "train\n",
         "ullage.dev/min-member": " 4 ",
@@ -137,7 +137,7 @@ fn each_dialect_names_its_group() {
 }
 
 #[test]
-fn a_pods_tenure_comes_from_its_owner_and_its_restart_policy() {
+fn a_pods_lifetime_class_comes_from_its_owner_and_its_restart_policy() {
     for (owner, policy, want) in [
         ("Job", "Never", LifetimeClass::Batch),
         ("ReplicaSet", "Always", LifetimeClass::Service),
@@ -153,7 +153,7 @@ fn a_pods_tenure_comes_from_its_owner_and_its_restart_policy() {
 }
 
 #[test]
-fn a_broken_gang_is_never_a_lone_pod() {
+fn a_pod_with_invalid_gang_annotations_is_never_scheduled_alone() {
     use crate::annotations::*;
     for (metadata, want) in [
         (json!({"annotations": {GROUP: "g"}}), "needs the annotation ullage.dev/min-member"),

@@ -3,7 +3,7 @@
 use ullage_model::Name;
 
 use super::Raw;
-use crate::group::own_keys;
+use crate::group::shared_annotations;
 
 /// Disks that are written into the pod itself. Each has rules of its own on where it can be attached.
 const INLINE_DISKS: [&str; 8] = [
@@ -31,5 +31,5 @@ pub(super) fn first_in(pod: &Raw) -> Option<Name> {
             .find(|source| INLINE_DISKS.contains(&source.as_str()))
             .map(|s| format!("spec.volumes[].{s}").into())
     };
-    field.or_else(|| own_keys::network_topology(pod)).map(Name::new_static).or_else(disk)
+    field.or_else(|| shared_annotations::network_topology(pod)).map(Name::new_static).or_else(disk)
 }

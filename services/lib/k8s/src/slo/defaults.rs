@@ -26,7 +26,7 @@ pub(super) fn under(written: &Value) -> Value {
 }
 
 /// The first place where `written` has a different type of value than the defaults have.
-pub(super) fn misfit_in(written: &Value) -> Option<String> {
+pub(super) fn type_mismatch_in(written: &Value) -> Option<String> {
     fn find(default: &Value, written: &Value) -> Option<String> {
         match (default, written) {
             (_, Value::Null) => None,

@@ -77,7 +77,7 @@ fn host_applications_pass_through_and_extensions_do_not() {
 }
 
 #[test]
-fn a_wrong_shape_is_named() {
+fn an_invalid_spec_is_refused_with_its_cause() {
     for (spec, cause) in [
         (json!({"hostApplications": 3}), "invalid type: integer `3`"),
         (json!({"resourceUsedThresholdWithBE": {"enable": "yes"}}), "expected a boolean"),

@@ -22,7 +22,7 @@ const MIGRATED: [[&str; 3]; 6] = [
     ["vsphereVolume", "kubernetes.io/vsphere-volume", "csi.vsphere.vmware.com"],
 ];
 
-pub(super) fn in_place_of(old: &str) -> Option<&'static str> {
+pub(super) fn migrated_driver(old: &str) -> Option<&'static str> {
     MIGRATED.iter().find(|names| names[..2].contains(&old)).map(|names| names[2])
 }
 
@@ -159,7 +159,7 @@ impl Decode for Class {
             name: name_of(&metadata.name),
             driver: match spec.provisioner.as_str() {
                 "kubernetes.io/no-provisioner" => Name::default(),
-                name => in_place_of(name).unwrap_or(name).into(),
+                name => migrated_driver(name).unwrap_or(name).into(),
             },
             waits_for_consumer: spec.volume_binding_mode == "WaitForFirstConsumer",
             nodes: (!terms.is_empty()).then_some(NodeSelector { terms }),

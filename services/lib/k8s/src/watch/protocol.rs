@@ -70,7 +70,7 @@ struct Protocol<T> {
     state: State<T>,
     version: String,
     opened: Option<Instant>,
-    heard: Instant,
+    last_event: Instant,
 }
 
 /// Starts with a consistent list, and never ends. The caller backs off after an error.
@@ -83,11 +83,18 @@ where
     T: Resource + Clone + Debug + DeserializeOwned + Send + 'static,
 {
     let state = State::List { next_page: None };
-    let protocol =
-        Protocol { api, fields, seconds, state, version: String::new(), opened: None, heard: Instant::now() };
+    let protocol = Protocol {
+        api,
+        fields,
+        seconds,
+        state,
+        version: String::new(),
+        opened: None,
+        last_event: Instant::now(),
+    };
     stream::unfold(protocol, async |mut protocol| {
         let step = match protocol.step().await {
-            Err(error) if error.code() == Some(404) => Err(protocol.vet_not_found(error).await),
+            Err(error) if error.code() == Some(404) => Err(protocol.check_not_found(error).await),
             step => step,
         };
         Some((step, protocol))
@@ -133,7 +140,7 @@ impl<T: Resource + Clone + Debug + DeserializeOwned + Send + 'static> Protocol<T
         let params = WatchParams { field_selector: self.fields.clone(), ..Default::default() };
         let events = within_deadline(self.api.watch(&params.timeout(self.seconds), &self.version)).await;
         self.state = State::Read(events.map_err(|error| self.resume_after(error))?.boxed());
-        self.heard = Instant::now();
+        self.last_event = Instant::now();
         Ok(Step::Alive)
     }
 
@@ -143,7 +150,7 @@ impl<T: Resource + Clone + Debug + DeserializeOwned + Send + 'static> Protocol<T
         mut events: BoxStream<'static, kube::Result<WatchEvent<T>>>,
     ) -> Result<Option<Step<T>>, RequestError> {
         let silence = Duration::from_secs(self.seconds.into()) + OVERDUE;
-        let event = match timeout_at(self.heard + silence, events.next()).await {
+        let event = match timeout_at(self.last_event + silence, events.next()).await {
             Ok(Some(event)) => event,
             Ok(None) => {
                 self.state = State::Open;
@@ -164,12 +171,12 @@ impl<T: Resource + Clone + Debug + DeserializeOwned + Send + 'static> Protocol<T
             Err(error) => return Err(self.resume_after(error.into())),
         };
         self.version = version.ok_or_else(|| RequestError::Unanswered("an event has no version".into()))?;
-        (self.state, self.heard) = (State::Read(events), Instant::now());
+        (self.state, self.last_event) = (State::Read(events), Instant::now());
         Ok(Some(step))
     }
 
     /// A proxy with nothing behind it may answer 404 too, and that must not pass for a missing CRD.
-    async fn vet_not_found(&mut self, error: RequestError) -> RequestError {
+    async fn check_not_found(&mut self, error: RequestError) -> RequestError {
         match within_deadline(self.api.clone().into_client().apiserver_version()).await {
             Ok(_) => error,
             Err(_) => RequestError::Unanswered("something else answered 404 in its place".into()),

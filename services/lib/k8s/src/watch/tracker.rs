@@ -10,7 +10,7 @@ use super::{Event, protocol::Step};
 /// An object's key, and the object or why it cannot be read.
 pub(super) type Read<K> = (Name, Result<K, String>);
 
-pub(super) struct Known<K> {
+pub(super) struct KeyTracker<K> {
     keys: HashSet<Name>,
     /// The keys in the pages so far of a list that is under way. Objects are passed on page by page, so a
     /// second list costs no second copy of them.
@@ -18,13 +18,13 @@ pub(super) struct Known<K> {
     pub(super) events: VecDeque<Event<K>>,
 }
 
-impl<K> Default for Known<K> {
+impl<K> Default for KeyTracker<K> {
     fn default() -> Self {
         Self { keys: HashSet::default(), listed: HashSet::default(), events: VecDeque::new() }
     }
 }
 
-impl<K> Known<K> {
+impl<K> KeyTracker<K> {
     pub(super) fn step(&mut self, step: Step<Read<K>>) {
         match step {
             Step::Page { objects, first, last } => {
@@ -71,21 +71,22 @@ mod tests {
     use super::*;
 
     #[test]
-    fn whatever_is_lost_or_repeated_a_whole_list_leaves_the_consumer_with_the_servers_objects() {
+    fn after_lost_and_repeated_events_a_complete_list_leaves_the_consumer_with_the_servers_objects() {
         // A value of 0 stands for an object that cannot be read.
         let read = |(key, &value): (&Name, &u8)| {
             (key.clone(), if value == 0 { Err(String::new()) } else { Ok((key.clone(), value)) })
         };
         for seed in 0..200 {
             let mut rng = fastrand::Rng::with_seed(seed);
-            let (mut server, mut consumer, mut known) = (BTreeMap::new(), BTreeMap::new(), Known::default());
+            let (mut server, mut consumer, mut tracker) =
+                (BTreeMap::new(), BTreeMap::new(), KeyTracker::default());
             for round in (0..10).rev() {
                 for _ in 0..rng.u8(..8) {
                     let (key, value, is_delete) =
                         (Name::from(rng.u8(..6).to_string()), rng.u8(..4), rng.u8(..3) == 0);
                     let _ = if is_delete { server.remove(&key) } else { server.insert(key.clone(), value) };
                     for _ in 0..rng.u8(..3) {
-                        known.step(if is_delete { Step::Deleted } else { Step::Applied }(read((
+                        tracker.step(if is_delete { Step::Deleted } else { Step::Applied }(read((
                             &key, &value,
                         ))));
                     }
@@ -94,10 +95,10 @@ mod tests {
                 let pages_before_410 = if round == 0 { pages } else { rng.usize(..=pages) };
                 for page in 0..pages_before_410 {
                     let objects = server.iter().skip(2 * page).take(2).map(read).collect();
-                    known.step(Step::Page { objects, first: page == 0, last: page + 1 == pages });
+                    tracker.step(Step::Page { objects, first: page == 0, last: page + 1 == pages });
                 }
             }
-            for event in known.events {
+            for event in tracker.events {
                 match event {
                     Event::Added((key, value)) => {
                         assert_eq!(consumer.insert(key, value), None, "seed {seed}")
