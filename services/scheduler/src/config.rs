@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    fmt::Display,
     fs::File,
     io::Read,
     path::{Path, PathBuf},
@@ -9,10 +10,9 @@ use std::{
 
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use serde_json::Value;
+use serde_path_to_error::Segment;
 use serde_saphyr::Spanned;
-use ullage_engine::{
-    Key, Plugins, Policy, PropertyFilter, PropertyScore, Registry, RegistryError, Strategy, Weights,
-};
+use ullage_engine::{Key, Plugins, Policy, PropertyFilter, PropertyScore, Registry, Strategy, Weights};
 use ullage_mesh::Fatal;
 
 use crate::remote;
@@ -20,14 +20,13 @@ use crate::remote;
 const MAX_BYTES: u64 = 1 << 20;
 const MAX_PLUGINS: usize = 32;
 const MAX_NAME_BYTES: usize = 63;
-/// In a longer mapping, the key that is wrong is not looked for.
-const MAX_BLAMED_KEYS: usize = 64;
 
+/// A parsed and validated configuration.
 pub(crate) struct Config {
     pub(crate) text: String,
     pub(crate) policy: Policy,
     pub(crate) plugins: Plugins,
-    /// One for each advised plugin, in order.
+    /// The remote plugins, in the order in which the engine expects their advice.
     pub(crate) remotes: Vec<remote::Plugin>,
 }
 
@@ -49,7 +48,7 @@ struct Entry {
     name: Spanned<String>,
     #[serde(default)]
     args: Mapping,
-    /// An empty one is not an absent one.
+    /// An empty `remote:` is an error, and does not mean an in-tree plugin.
     #[serde(default, deserialize_with = "present")]
     remote: Option<Mapping>,
 }
@@ -58,7 +57,7 @@ fn present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Mapping>
     Mapping::deserialize(deserializer).map(Some)
 }
 
-/// As much of a document as it takes to say whose entry a line is in.
+/// The part of a document that is needed to find which plugin's entry a line is in.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Outline {
@@ -108,10 +107,8 @@ pub(crate) fn parse(text: &str) -> Result<Config, Fatal> {
         filters: rules::<PropertyFilter>("propertyFilters", document.property_filters)?,
         scores: rules::<PropertyScore>("propertyScores", document.property_scores)?,
     };
-    let (registry, mut config) = (
-        Registry::in_tree(),
-        Config { text: text.into(), policy, plugins: Plugins::default(), remotes: Vec::new() },
-    );
+    let registry = Registry::in_tree();
+    let mut config = Config { text: text.into(), policy, plugins: Plugins::default(), remotes: Vec::new() };
     match document.unit_plugins {
         None => config.plugins = registry.enable_all()?,
         Some(entries) if entries.len() > MAX_PLUGINS => {
@@ -119,10 +116,10 @@ pub(crate) fn parse(text: &str) -> Result<Config, Fatal> {
         }
         Some(entries) => {
             for entry in entries {
-                let own_line = entry.name.referenced.line();
-                config
-                    .add(entry, &registry)
-                    .map_err(|(line, error)| format!("line {}: {error}", line.unwrap_or(own_line)))?;
+                let name_line = entry.name.referenced.line();
+                config.add(entry, &registry).map_err(|error| {
+                    format!("line {}: {}", error.line.unwrap_or(name_line), error.message)
+                })?;
             }
         }
     }
@@ -147,53 +144,70 @@ fn rules<T: DeserializeOwned>(key: &str, listed: Option<Vec<Spanned<Value>>>) ->
     listed.into_iter().map(rule).collect()
 }
 
-/// What is wrong, and its line if that is not the one with the plugin's name.
-type Mistake = (Option<u64>, String);
+/// An error in one entry of `unitPlugins`.
+struct EntryError {
+    /// The line of the bad key. `None` if the error is about the whole entry.
+    line: Option<u64>,
+    message: String,
+}
+
+impl EntryError {
+    fn new(message: impl ToString) -> Self {
+        Self { line: None, message: message.to_string() }
+    }
+}
 
 impl Config {
-    fn add(&mut self, Entry { name, args, remote }: Entry, registry: &Registry) -> Result<(), Mistake> {
-        let (name, here) = (name.value, |error: RegistryError| (None, error.to_string()));
+    fn add(&mut self, Entry { name, args, remote }: Entry, registry: &Registry) -> Result<(), EntryError> {
+        let name = name.value;
         let Some(remote) = remote else {
-            args.read(|args| {
-                registry.enable(&mut Plugins::default(), &name, args).map_err(|e| e.to_string())
-            })?;
-            return registry.enable(&mut self.plugins, &name, args.without(None)).map_err(here);
+            return registry.enable(&mut self.plugins, &name, args.to_json()).map_err(|error| match registry
+                .path_to_bad_argument(&name, args.to_json())
+            {
+                Some(path) => args.error_at(&path, error),
+                None => EntryError::new(error),
+            });
         };
-        let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
-        if !is_plain
-            || !(1..=MAX_NAME_BYTES).contains(&name.len())
-            || registry.names().any(|known| known == name)
-        {
-            let rule = format!(
-                "1 to {MAX_NAME_BYTES} letters, digits, '-', '_' and '.', and not an in-tree plugin's"
-            );
-            return Err((None, format!("the name of the remote unit plugin {name:?} must be {rule}")));
-        }
-        let settings = remote.read(|settings| {
-            serde_json::from_value(settings)
-                .map_err(|error| format!("unit plugin {name:?} has bad remote settings: {error}"))
+        check_remote_name(&name, registry)
+            .map_err(|rule| EntryError::new(format!("the name of the remote unit plugin {name:?} {rule}")))?;
+        let settings = serde_path_to_error::deserialize(remote.to_json()).map_err(|error| {
+            let message = format!("unit plugin {name:?} has bad remote settings: {}", error.inner());
+            remote.error_at(error.path(), message)
         })?;
-        self.plugins.push_advised(&name).map_err(here)?;
-        self.remotes.push(remote::Plugin { name, settings, args_json: args.without(None).to_string() });
+        self.plugins.push_advised(&name).map_err(EntryError::new)?;
+        self.remotes.push(remote::Plugin { name, settings, args_json: args.to_json().to_string() });
         Ok(())
     }
 }
 
+fn check_remote_name(name: &str, registry: &Registry) -> Result<(), String> {
+    if !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte)) {
+        return Err("may have only letters, digits, '-', '_' and '.'".into());
+    }
+    if !(1..=MAX_NAME_BYTES).contains(&name.len()) {
+        return Err(format!("must have 1 to {MAX_NAME_BYTES} characters"));
+    }
+    if registry.names().any(|known| known == name) {
+        return Err("is taken by an in-tree plugin".into());
+    }
+    Ok(())
+}
+
 impl Mapping {
-    fn without(&self, left_out: Option<&String>) -> Value {
-        let kept = self.0.iter().flatten().filter(|(key, _)| Some(*key) != left_out);
-        Value::Object(kept.map(|(key, value)| (key.clone(), value.value.clone())).collect())
+    fn to_json(&self) -> Value {
+        Value::Object(
+            self.0.iter().flatten().map(|(key, value)| (key.clone(), value.value.clone())).collect(),
+        )
     }
 
-    /// An error is blamed on the key without which it would be another.
-    fn read<T>(&self, read: impl Fn(Value) -> Result<T, String>) -> Result<T, Mistake> {
-        read(self.without(None)).map_err(|error| {
-            let mut entries = self.0.iter().filter(|entries| entries.len() <= MAX_BLAMED_KEYS).flatten();
-            match entries.find(|(key, _)| read(self.without(Some(key))).err().as_ref() != Some(&error)) {
-                Some((key, value)) => (Some(value.referenced.line()), format!("{error} (in {key:?})")),
-                None => (None, error),
-            }
-        })
+    /// An error with the key that `path` starts at, and that key's line. A missing field has an empty path.
+    fn error_at(&self, path: &serde_path_to_error::Path, message: impl Display) -> EntryError {
+        let Some(Segment::Map { key }) = path.iter().next() else { return EntryError::new(message) };
+        let value = self.0.as_ref().and_then(|entries| entries.get(key));
+        EntryError {
+            line: value.map(|value| value.referenced.line()),
+            message: format!("{message} (in {key:?})"),
+        }
     }
 }
 
@@ -233,11 +247,23 @@ mod tests {
             ("unitPlugins:\n- name: Noop\n  args: {x: 1}\n", ["line 3", "\"Noop\" has bad arguments"]),
             (
                 "unitPlugins:\n- name: VirtualKubelet\n  args:\n    labelKey: a\n    labelValue: [b]\n",
-                ["line 5", "\"VirtualKubelet\" has bad arguments"],
+                [
+                    "line 5",
+                    "\"VirtualKubelet\" has bad arguments: invalid type: sequence, expected a string (in \"labelValue\")",
+                ],
             ),
             ("unitPlugins:\n- name: Noop\n- name: Noop\n", ["line 3", "\"Noop\" is listed twice"]),
             ("unitPlugins:\n- name: p\n  remote: {}\n", ["line 2", "\"p\" has bad remote settings: missing"]),
-            ("unitPlugins:\n- name: Noop\n  remote: {address: 'unix:a'}\n", ["line 2", "not an in-tree"]),
+            (
+                "unitPlugins:\n- name: Noop\n  remote: {address: 'unix:a'}\n",
+                ["line 2", "taken by an in-tree"],
+            ),
+            (
+                "unitPlugins:\n- name: a b\n  remote: {address: 'unix:a'}\n",
+                ["line 2", "may have only letters"],
+            ),
+            ("unitPlugins:\n- name: ''\n  remote: {address: 'unix:a'}\n", ["line 2", "1 to 63 characters"]),
+            (&remote("address: unix:a\n    retries: 1"), ["line 5", "unknown field `retries`"]),
             (&remote("address: nowhere"), ["line 4", "expected host:port"]),
             (&remote("address: unix:a\n    timeout: 1m"), ["line 5", "from 1ms to 10s"]),
             (&remote("address: unix:a\n    failurePolicy: ignore"), ["line 5", "`Fail` or `Ignore`"]),
@@ -252,10 +278,10 @@ mod tests {
             ("weights:\n  taints: 0.5\n", ["line 2", "a whole number"]),
             ("propertyFilters:\n- {name: heat}\n", ["line 2", "needs min, max or oneOf"]),
             ("propertyScores:\n- {name: heat, worst: hot, best: 0}\n", ["line 2", "expected a number"]),
-            ("\nstrategy: tight\n", ["line 2", "tight"]),
-            ("plugins: []\n", ["line 1", "plugins"]),
-            ("strategy: pack\n---\nstrategy: spread\n", ["more than one", "document"]),
-            (&format!("unitPlugins:\n- args: {}", "[".repeat(100_000)), ["line 2", ""]),
+            ("\nstrategy: tight\n", ["line 2", "unknown variant `tight`, expected one of spread, pack"]),
+            ("plugins: []\n", ["line 1", "unknown field `plugins`"]),
+            ("strategy: pack\n---\nstrategy: spread\n", ["more than one", "YAML document"]),
+            (&format!("unitPlugins:\n- args: {}", "[".repeat(100_000)), ["line 2", "expected mapping start"]),
         ] {
             let error = parse(text).err().unwrap().to_string();
             assert!(wants.iter().all(|want| error.contains(want)), "{error}");

@@ -1,4 +1,4 @@
-//! Finds the leading cache, and works for it for as long as it leads.
+//! Connects to the leading cache and decides the units that it assigns. Reconnects when the leader changes.
 
 use std::{collections::VecDeque, time::Duration};
 
@@ -35,6 +35,7 @@ enum HelloReply {
     Redirect(Addr),
 }
 
+/// Returns the scheduler's main loop, which never ends.
 pub(crate) fn run(
     mesh: Mesh,
     caches: Vec<Addr>,
@@ -51,10 +52,10 @@ pub(crate) fn run(
     let mut unready = Some(mesh.pending(AWAITED));
     let mut retry = Retry::new("working for the leading cache", MAX_BACKOFF);
     async move {
-        // The cache that pointed the way to it may be gone by the next time.
+        // Remembered because the standby that redirected to it may be gone at the next reconnection.
         let mut last_leader = None;
         loop {
-            // All at once, because a frozen cache takes its time not to answer.
+            // Try all caches at once, because an attempt on a frozen cache fails only at its deadline.
             let known = caches.iter().chain(last_leader.iter().filter(|leader| !caches.contains(leader)));
             let connection =
                 select_all(known.map(|addr| Box::pin(connect_with_retries(&mesh, addr, &hello)))).await.0;
@@ -87,8 +88,10 @@ async fn find_leader(mesh: &Mesh, addr: &Addr, hello: &Hello) -> Result<LeaderCo
     };
     match send_hello(mesh, &leader, hello).await {
         Ok(HelloReply::Welcome(connection)) => Ok(*connection),
-        Ok(HelloReply::Redirect(_)) => Err(format!("it says that {leader} leads, which does not yet").into()),
-        Err(error) => Err(format!("it says that {leader} leads: {}", causes(&*error)).into()),
+        Ok(HelloReply::Redirect(_)) => {
+            Err(format!("it redirects to {leader}, which is not the leader yet").into())
+        }
+        Err(error) => Err(format!("it redirects to {leader}: {}", causes(&*error)).into()),
     }
 }
 
@@ -99,9 +102,10 @@ async fn send_hello(mesh: &Mesh, addr: &Addr, hello: &Hello) -> Result<HelloRepl
         let mut responses = client.work(long_lived(requests)).await?.into_inner();
         responses.message().await.map(|first| (first.and_then(|first| first.greeting), responses))
     };
-    let (greeting, responses) =
-        timeout(GREETING_DEADLINE, opening).await.map_err(|_| "it does not answer")??;
-    Ok(match greeting.ok_or("it sent no greeting")? {
+    let (greeting, responses) = timeout(GREETING_DEADLINE, opening)
+        .await
+        .map_err(|_| "the cache did not answer the hello in time")??;
+    Ok(match greeting.ok_or("the cache sent no greeting")? {
         Greeting::Redirect(redirect) => HelloReply::Redirect(redirect.address.parse()?),
         Greeting::Welcome(welcome) => {
             tracing::info!(cache = %addr, term = welcome.term, "found the leading cache");
@@ -116,19 +120,24 @@ async fn send_hello(mesh: &Mesh, addr: &Addr, hello: &Hello) -> Result<HelloRepl
     })
 }
 
+/// Decides the leader's assignments until the connection fails.
 async fn work(
     mut connection: LeaderConnection,
     worker: &mut Worker,
     unready: &mut Option<Pending>,
 ) -> Result<std::convert::Infallible, Fatal> {
     let mut responses = Responses::read(connection.responses);
-    // Whatever was assumed is dropped: if the cache took it, it is in the stream.
+    // Forget all assumed pods. The watch will deliver those that the cache accepted.
     worker.mirror().forget_all();
     let watch = connection.client.watch(long_lived(WatchRequest { resume_from: worker.mirror().cursor() }));
-    let watch = timeout(WATCH_DEADLINE, watch).await.map_err(|_| "its watch does not answer")??;
+    let watch = timeout(WATCH_DEADLINE, watch)
+        .await
+        .map_err(|_| "the cache did not answer the watch request in time")??;
     let mut changes = Changes::read(watch.into_inner());
-    // Units are decided in the order that they came, which is the queue's, however the plugins answer.
-    let (mut assignments, mut asked, mut advised) = (VecDeque::new(), FuturesOrdered::new(), VecDeque::new());
+    // Units pass through these three queues in the order of the cache's queue, whichever plugin call ends first.
+    let mut assignments = VecDeque::new();
+    let mut asked = FuturesOrdered::new();
+    let mut advised = VecDeque::new();
     loop {
         let is_synced = worker.mirror().cursor().is_some();
         if is_synced {
@@ -146,7 +155,7 @@ async fn work(
                 Some(answer) = asked.next() => advised.push_back(answer),
             }
         } else {
-            // This is where the thread sees that the service is stopping.
+            // Yield, so that the thread can notice a shutdown.
             tokio::task::yield_now().await;
         }
         while let Some(next) = response.take().or_else(|| responses.receiver.try_recv().ok()) {

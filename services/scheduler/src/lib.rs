@@ -1,8 +1,8 @@
 //! The scheduler: decides where units go.
 //!
-//! It keeps a mirror of the leading cache, decides each unit it is handed with no call but to its remote
-//! plugins, and has no state that it cannot lose. It decides on a thread of its own, so that its streams, probes and
-//! signals are served however long a unit takes.
+//! A scheduler keeps a mirror of the leading cache and decides each unit that it is assigned, calling only its remote
+//! plugins. It has no state that must survive a restart. Decisions are made on a thread of their own, so that streams,
+//! probes and signals are served however long a unit takes.
 
 mod config;
 mod connection;
@@ -27,7 +27,7 @@ use crate::{remote::Remotes, worker::Worker};
 #[derive(Clone, Debug, clap::Args)]
 #[group(skip)]
 pub struct Args {
-    /// The caches, separated by commas. Any one that is up leads this scheduler to the leader
+    /// The caches, separated by commas. A standby redirects the scheduler to the leader
     #[arg(long, env = "ULLAGE_CACHE", value_name = "ADDR", required = true, value_delimiter = ',')]
     cache: Vec<Addr>,
     /// Serve gRPC health and reflection on this address
@@ -51,7 +51,7 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
         config.plugins,
     );
     let remotes = Remotes::new(&mesh, config.remotes)?;
-    // An address that can never work is reported now, and not retried for ever.
+    // Report an address that can never work now, instead of retrying it for ever.
     for addr in &args.cache {
         mesh.channel(addr, Role::Cache)?;
     }

@@ -1,4 +1,4 @@
-//! A scheduler's engine, for commands that only work out what it would do.
+//! A scheduler's engine for dry runs, such as `ullage simulate` and `ullage explain`.
 
 use std::path::Path;
 
@@ -10,25 +10,25 @@ use crate::config;
 
 /// An engine that is set up as a scheduler's would be.
 pub struct Offline {
-    /// It must be given no advice.
+    /// The engine. Call it with no advice.
     pub engine: Engine,
-    /// The names of the remote plugins, which it does not ask.
+    /// The names of the configured remote plugins, which a dry run does not call.
     pub unasked: Vec<String>,
 }
 
 impl Offline {
-    /// With a scheduler's `settings`, unless there is a `file`. A `strategy` overrides both.
+    /// Uses the configuration in `file` if there is one, and otherwise `settings`. A `strategy` overrides both.
     pub fn new(
         settings: SchedulerSettings,
         file: Option<&Path>,
         strategy: Option<Strategy>,
     ) -> Result<Self, Fatal> {
-        let (config, theirs) = match file {
+        let (config, running) = match file {
             Some(_) => (config::load(file)?, None),
             None => (config::parse(&settings.config)?, settings.strategy.parse().ok()),
         };
         let policy =
-            Policy { strategy: strategy.or(theirs).unwrap_or(config.policy.strategy), ..config.policy };
+            Policy { strategy: strategy.or(running).unwrap_or(config.policy.strategy), ..config.policy };
         let unasked = config.remotes.into_iter().map(|remote| remote.name).collect();
         Ok(Self { engine: Engine::new(policy, config.plugins), unasked })
     }

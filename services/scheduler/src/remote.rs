@@ -1,7 +1,7 @@
 //! Unit plugins in other processes.
 //!
-//! Each is asked once for each unit, before the engine runs. Several units are asked about at a time, so a slow
-//! plugin costs latency and little throughput.
+//! Each plugin is called once for each unit, before the engine runs. Calls for several units are in flight at once, so
+//! a slow plugin costs latency but little throughput.
 
 mod sent_nodes;
 mod settings;
@@ -39,6 +39,7 @@ pub(crate) struct Plugin {
     pub(crate) args_json: String,
 }
 
+/// The clients of all remote plugins, in the order of the configuration.
 pub(crate) struct Remotes(Vec<Remote>);
 
 struct Remote {
@@ -65,12 +66,12 @@ impl Remotes {
         plugins.into_iter().map(remote).collect::<Result<_, _>>().map(Self)
     }
 
-    /// How many units may be asked about at once. `None` if there is nobody to ask.
+    /// How many units may have calls in flight at once. `None` if there are no remote plugins.
     pub(crate) fn max_in_flight(&self) -> Option<usize> {
         self.0.iter().map(|remote| remote.plugin.settings.max_in_flight.into()).min()
     }
 
-    /// Sends every plugin its question now. The advice is in their order.
+    /// Sends the unit to every plugin now. The advice is in the order of the plugins.
     pub(crate) fn ask(
         &mut self,
         unit: &Unit,
@@ -92,7 +93,9 @@ impl Remote {
         let stream = self.stream.get_or_insert_with(|| Stream::open(name, self.client.clone(), args_json));
         let answer = stream.ask(unit, span.traceparent(), cluster, settings.timeout);
 
-        let (name, policy, calls) = (name.clone(), settings.failure_policy, self.calls.clone());
+        let name = name.clone();
+        let policy = settings.failure_policy;
+        let calls = self.calls.clone();
         async move {
             let advice = answer.await.and_then(advice).inspect_err(|why| span.fail(why));
             let outcome = match &advice {

@@ -1,4 +1,4 @@
-//! Turns assignments into decisions, with no I/O and with time passed in.
+//! Turns assignments into decisions. It does no I/O and reads no clock.
 
 use std::time::Duration;
 
@@ -9,36 +9,37 @@ use ullage_mirror::{Malformed, Mirror, Wire};
 use ullage_model::{Cluster, Place, Share, Unit, Wait};
 use ullage_proto::cache::{Assignment, Decision, Wake, WorkResponse, decision::Outcome};
 
-/// While searches are put off, one may take so many steps, which is about 2 ms. One of twice as many is costly.
+/// The step limit of a search while the scheduler is throttled, which is about 2 ms. A search of twice as many steps
+/// counts as costly.
 const CHEAP_STEPS: u64 = 20_000;
-/// Costly searches get half of the time, and may run ahead of that by this much. Past it they are put off, so that the
+/// Costly searches get half of the time, and may exceed that by this much. Beyond it they are deferred, so that the
 /// units behind them are decided.
 const COSTLY_BURST: Duration = Duration::from_millis(200);
 const DEFERRAL: Duration = Duration::from_secs(1);
-const DEFERRED_MESSAGE: &str = "it does not fit in free capacity at first sight, and a longer search is put off for a second \
-                       because the scheduler is busy with others";
+const DEFERRED_MESSAGE: &str = "a quick search found no free capacity, and the full search is deferred for a second because the scheduler is busy";
 
-/// A scheduler's mirror and engine. It is public only for the simulator, and may change in any release.
+/// A scheduler's mirror of the cache and its engine, which together decide where a unit goes. Public only for the
+/// simulator, and may change in any release.
 pub struct SchedulerState {
     mirror: Mirror,
     engine: Engine,
     last_decision: u64,
-    /// When costly searches will have had no more than their half of the time.
+    /// The time by which costly searches will again have used no more than half of the time.
     throttled_until: Option<Instant>,
 }
 
 impl SchedulerState {
-    /// With an empty mirror.
+    /// Starts with an empty mirror.
     pub fn new(engine: Engine) -> Self {
         Self { mirror: Mirror::default(), engine, last_decision: 0, throttled_until: None }
     }
 
-    /// For keeping it up to date.
+    /// The mirror, to which the caller applies the cache's changes.
     pub fn mirror(&mut self) -> &mut Mirror {
         &mut self.mirror
     }
 
-    /// Takes in a response's verdicts and share. Returns how many decisions were refused.
+    /// Applies a response's verdicts and share of the nodes. Returns how many decisions were refused.
     pub fn handle_response(&mut self, response: &WorkResponse) -> u64 {
         self.engine.set_share(response.share.and_then(|share| Share::new(share.index, share.count)));
         let mut refusals = 0;
@@ -52,7 +53,8 @@ impl SchedulerState {
         refusals
     }
 
-    /// The mirror must have reached the assignment's cursor. Follow it with [`record_duration`](Self::record_duration).
+    /// Decides one unit. The mirror must have reached the assignment's cursor. Call
+    /// [`record_duration`](Self::record_duration) afterwards.
     pub fn decide(
         &mut self,
         term: u64,
@@ -63,12 +65,12 @@ impl SchedulerState {
         let span = Span::remote(&assignment.traceparent).child("scheduler.decide");
         let _entered = span.enter();
         let mut unit = Unit::from_wire(assignment.unit.unwrap_or_default())?;
-        // A member with room was bound or placed since the assignment was made, so the cache will refuse
-        // whatever is decided. Its true place in the mirror must not be overwritten meanwhile.
+        // A member that is already on a node was bound or assumed after the assignment was made, so the cache will
+        // refuse this decision. Leaving the member out keeps its real node in the mirror.
         unit.members.retain(|member| self.mirror.cluster().occupant(&member.uid).is_none());
 
-        // Only one gang starves at a time, and an answer with no reservation would end its turn.
-        // A wait would end the unit's nomination, and its victims would have gone for nothing.
+        // Two kinds of unit are never deferred. A starving gang would lose its reservation to another gang, and a
+        // preemptor would lose its nomination after its victims were evicted.
         let has_reservation = self.mirror.cluster().reserved_for(&unit.key).next().is_some();
         let is_throttled = !unit.is_starving
             && !has_reservation
@@ -104,12 +106,12 @@ impl SchedulerState {
         })
     }
 
-    /// What the last decision's search took.
+    /// The work that the last decision's search did.
     pub fn last_work(&self) -> Work {
         self.engine.last_work()
     }
 
-    /// The last decision began at `start`, and took `time`.
+    /// Records that the last decision began at `start` and took `time`, to throttle costly searches.
     pub fn record_duration(&mut self, start: Instant, time: Duration) {
         if self.last_work().steps > 2 * CHEAP_STEPS {
             self.throttled_until =
@@ -127,7 +129,7 @@ fn search(
 ) -> Result<Place, Wait> {
     engine.set_max_steps(is_throttled.then_some(CHEAP_STEPS));
     let outcome = engine.place(unit, advice, cluster);
-    // Victims that a short search has found may be worse ones than a whole search would.
+    // A search that was cut off may have found worse victims than a full search would.
     let is_placed = outcome.as_ref().is_ok_and(|place| place.victims.is_empty());
     if is_throttled && engine.last_work().is_cut_off && !is_placed {
         return Err(Wait {
@@ -147,7 +149,7 @@ mod tests {
 
     use super::*;
 
-    /// Each of its 200 nodes is full with 32 pods of one CPU.
+    /// A scheduler with 200 nodes, each full with 32 pods of one CPU.
     fn state() -> SchedulerState {
         let mut changes = Vec::new();
         for node in (0..200).map(|n| format!("n{n}")) {
@@ -214,7 +216,7 @@ mod tests {
                 .mirror()
                 .cluster()
                 .occupants()
-                .filter(|it| it.pod_info().is_some_and(|pod| pod.is_leaving))
+                .filter(|it| it.pod_info().is_some_and(|pod| pod.is_terminating()))
                 .count()
         };
         decide(state, "urgent", 1, 3, Instant::now());

@@ -1,4 +1,4 @@
-//! The streams to and from the cache. They are served on the I/O thread, whatever the deciding thread is doing.
+//! The streams to and from the cache. They are served on the I/O thread, even while a decision takes long.
 
 use std::{sync::Arc, time::Duration};
 
@@ -15,26 +15,26 @@ use ullage_proto::cache::{Decision, Hello, WatchResponse, WorkRequest, WorkRespo
 
 /// How many undecided units this scheduler takes at once.
 pub(crate) const WINDOW: u32 = 128;
-/// A request is closed once it is this large. The largest decision then still fits in a message.
+/// A batch is sent once it is this large, so that the largest decision still fits in the same message.
 const BATCH_BYTES: usize = 512 << 10;
-/// A decision waits this long at most for those that follow it.
+/// How long a decision may wait to be batched with those that follow it.
 const BATCH_DELAY: Duration = Duration::from_millis(1);
-/// A leader speaks every second. A Unix socket has no keepalive to tell of one that is frozen.
+/// A leader sends a message every second. A Unix socket has no keepalive that would detect a frozen leader.
 const MAX_SILENCE: Duration = Duration::from_secs(4);
-/// So many responses, and so many changes, are read ahead. HTTP/2 closes a connection whose small messages go unread.
+/// How many responses and changes are read ahead. HTTP/2 closes a connection whose small messages go unread.
 const RESPONSES_AHEAD: usize = 8 * WINDOW as usize;
 const CHANGES_AHEAD: usize = 4096;
 /// An idle scheduler leaves no more changes than this to be applied before its next decision.
 const CHANGES_UNREAD: usize = 64;
 
-/// Where decisions are put to be sent.
+/// The sending half of the work stream, which batches decisions.
 pub(crate) struct Decisions {
     sender: mpsc::Sender<(Decision, bool)>,
     batch_complete: Arc<Notify>,
 }
 
 impl Decisions {
-    /// With the requests that they become, after a hello.
+    /// Also returns the stream of requests: the hello, and then the batches of decisions.
     pub(crate) fn open(hello: Hello) -> (Self, impl Stream<Item = WorkRequest>) {
         let (sender, receiver) = mpsc::channel(WINDOW as usize);
         let batch_complete = Arc::new(Notify::new());
@@ -44,7 +44,8 @@ impl Decisions {
                 if more_follow {
                     let _ = timeout(BATCH_DELAY, batch_complete.notified()).await;
                 }
-                let (mut bytes, mut decisions) = (first.encoded_len(), vec![first]);
+                let mut bytes = first.encoded_len();
+                let mut decisions = vec![first];
                 while bytes < BATCH_BYTES
                     && let Ok((next, _)) = receiver.try_recv()
                 {
@@ -57,7 +58,7 @@ impl Decisions {
         (Self { sender, batch_complete }, stream::iter([first]).chain(batches))
     }
 
-    /// There is never more to send than the window holds.
+    /// Never waits, because the channel holds a whole window of decisions.
     pub(crate) fn send(&self, decision: Decision, more_follow: bool) -> Result<(), Fatal> {
         self.sender.try_send((decision, more_follow)).or(Err("the cache takes no more decisions"))?;
         if !more_follow {
@@ -67,7 +68,7 @@ impl Decisions {
     }
 }
 
-/// The responses of a work stream. An error is the last.
+/// The responses of a work stream. Nothing follows an error.
 pub(crate) struct Responses {
     pub(crate) receiver: mpsc::Receiver<Result<WorkResponse, Fatal>>,
     _reader: AbortOnDropHandle<()>,
@@ -81,7 +82,7 @@ impl Responses {
                 let response: Result<_, Fatal> = match timeout(MAX_SILENCE, stream.message()).await {
                     Ok(Ok(response)) => response.ok_or_else(|| "the cache ended the work stream".into()),
                     Ok(Err(status)) => Err(status.into()),
-                    Err(_) => Err(format!("the cache said nothing for {MAX_SILENCE:?}").into()),
+                    Err(_) => Err(format!("the cache sent nothing for {MAX_SILENCE:?}").into()),
                 };
                 let is_last = response.is_err();
                 if sender.send(response).await.is_err() || is_last {
@@ -96,15 +97,17 @@ impl Responses {
 /// The messages of a watch.
 pub(crate) struct Changes {
     pub(crate) receiver: mpsc::UnboundedReceiver<Result<(WatchResponse, OwnedSemaphorePermit), Fatal>>,
-    /// Told when many are unread, or the watch has ended. An idle scheduler need not wake for each.
+    /// Notified when many messages are unread or the watch has ended, so that an idle scheduler need not wake for each.
     pub(crate) must_be_read: Arc<Notify>,
     _reader: AbortOnDropHandle<()>,
 }
 
 impl Changes {
     pub(crate) fn read(mut stream: Streaming<WatchResponse>) -> Self {
-        let ((sender, receiver), must_be_read) = (mpsc::unbounded_channel(), Arc::new(Notify::new()));
-        let (permits, notify) = (Arc::new(Semaphore::new(CHANGES_AHEAD)), must_be_read.clone());
+        let (sender, receiver) = mpsc::unbounded_channel();
+        let must_be_read = Arc::new(Notify::new());
+        let notify = must_be_read.clone();
+        let permits = Arc::new(Semaphore::new(CHANGES_AHEAD));
         let reader = tokio::spawn(async move {
             let mut next = async || {
                 let response = stream.message().await?.ok_or("the cache ended the watch")?;

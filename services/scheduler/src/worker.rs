@@ -1,4 +1,4 @@
-//! A decider with its remote plugins, its clock and its metrics.
+//! Adds the remote plugins, the clock and the metrics to a [`SchedulerState`].
 
 use prometheus_client::metrics::{
     counter::Counter,
@@ -37,7 +37,7 @@ impl Worker {
         self.state.mirror()
     }
 
-    /// How many units the remote plugins may be asked about at once. `None` if there are none.
+    /// How many units may have calls to remote plugins in flight at once. `None` if there are no remote plugins.
     pub(crate) fn max_in_flight(&self) -> Option<usize> {
         self.remotes.max_in_flight()
     }

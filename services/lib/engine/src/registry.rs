@@ -9,7 +9,8 @@ use crate::{
     plugins::{DaemonSet, JobLevelAffinity, NoArguments, Noop, VirtualKubelet},
 };
 
-type Factory = Box<dyn Fn(Value) -> Result<Box<dyn UnitPlugin>, serde_json::Error>>;
+type Factory =
+    Box<dyn Fn(Value) -> Result<Box<dyn UnitPlugin>, serde_path_to_error::Error<serde_json::Error>>>;
 
 /// Maps names to factories of unit plugins.
 pub struct Registry {
@@ -67,8 +68,15 @@ impl Registry {
             return Err(RegistryError::Unknown { name: name.into(), known });
         };
         let arguments = if arguments.is_null() { Value::Object(Default::default()) } else { arguments };
-        let plugin = factory(arguments).map_err(|error| RegistryError::BadArguments(name.clone(), error))?;
+        let plugin = factory(arguments)
+            .map_err(|error| RegistryError::BadArguments(name.clone(), error.into_inner()))?;
         plugins.push(name, Some(plugin))
+    }
+
+    /// Where in `arguments` the plugin called `name` finds an error, if it finds one.
+    pub fn path_to_bad_argument(&self, name: &str, arguments: Value) -> Option<serde_path_to_error::Path> {
+        let (_, factory) = self.factories.iter().find(|(known, _)| known == name)?;
+        Some(factory(arguments).err()?.path().clone())
     }
 
     /// Every registered plugin, in the order of registration, without arguments.
@@ -85,5 +93,5 @@ impl Registry {
 }
 
 fn factory<A: DeserializeOwned, P: UnitPlugin + 'static>(make: impl Fn(A) -> P + 'static) -> Factory {
-    Box::new(move |arguments| Ok(Box::new(make(serde_json::from_value(arguments)?))))
+    Box::new(move |arguments| Ok(Box::new(make(serde_path_to_error::deserialize(arguments)?))))
 }

@@ -24,10 +24,10 @@ pub(crate) struct Settings {
 /// What becomes of a unit when the plugin gives no usable answer in time.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Deserialize)]
 pub(super) enum FailurePolicy {
-    /// It waits, and is tried again.
+    /// The unit waits, and is tried again.
     #[default]
     Fail,
-    /// It is placed as if the plugin were not listed.
+    /// The unit is placed as if the plugin were not listed.
     Ignore,
 }
 

@@ -1,4 +1,4 @@
-//! One stream to a plugin. Once it has failed it stays failed, and its owner opens another.
+//! One gRPC stream to a remote plugin. A failed stream is not reused: its owner opens another.
 
 use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
@@ -25,13 +25,13 @@ use ullage_proto::{
 
 use super::sent_nodes::SentNodes;
 
-/// A request is closed once it is this large. The largest unit then still fits in a message.
+/// A request is sent once it is this large, so that the largest unit still fits in the same message.
 const BATCH_BYTES: usize = 512 << 10;
 
 pub(super) struct Stream {
-    /// What is unsent cannot pile up: a plugin that has stopped reading fails within one timeout.
+    /// Unbounded, but cannot grow for long: a plugin that stops reading fails within one timeout.
     requests: mpsc::UnboundedSender<AdviseRequest>,
-    /// Until the first request has taken them.
+    /// The plugin's arguments. Only the first request carries them, and leaves this empty.
     args_json: String,
     sent_nodes: SentNodes,
     last_question: u64,
@@ -42,10 +42,11 @@ pub(super) struct Stream {
 #[derive(Clone)]
 struct SharedState(Arc<Mutex<StreamState>>);
 
+/// What the sender shares with the task that reads the answers.
 #[derive(Default)]
 struct StreamState {
     plugin: String,
-    /// By id.
+    /// The unanswered questions, by id.
     questions: HashMap<u64, oneshot::Sender<AdviseResponse>>,
     /// When an answer last came in time.
     answered: Option<Instant>,
@@ -92,9 +93,14 @@ impl Stream {
             let why = read.await.unwrap_or_else(|error| format!("its stream is down: {}", causes(&*error)));
             shared.lock().fail(&why);
         });
-        let (args_json, sent_nodes, _reader) =
-            (args_json.into(), SentNodes::default(), AbortOnDropHandle::new(reader));
-        Self { requests, args_json, sent_nodes, last_question: 0, shared_state, _reader }
+        Self {
+            requests,
+            args_json: args_json.into(),
+            sent_nodes: SentNodes::default(),
+            last_question: 0,
+            shared_state,
+            _reader: AbortOnDropHandle::new(reader),
+        }
     }
 
     pub(super) fn failed_at(&self) -> Option<Instant> {
@@ -110,8 +116,9 @@ impl Stream {
         timeout: Duration,
     ) -> impl Future<Output = Result<AdviseResponse, String>> + use<> {
         self.last_question += 1;
-        let (id, (sender, answer), shared_state) =
-            (self.last_question, oneshot::channel(), self.shared_state.clone());
+        let id = self.last_question;
+        let (sender, answer) = oneshot::channel();
+        let shared_state = self.shared_state.clone();
         if self.failed_at().is_none() {
             shared_state.lock().questions.insert(id, sender);
             self.send(Question { id, unit: Some(unit.clone()), traceparent }, cluster);
@@ -136,7 +143,7 @@ impl Stream {
         }
     }
 
-    /// If the call has ended, the reader says why.
+    /// Ignores send errors, because the reader task reports why the stream ended.
     fn send(&mut self, question: Question, cluster: &Cluster) {
         let mut request =
             AdviseRequest { args_json: std::mem::take(&mut self.args_json), ..AdviseRequest::default() };
