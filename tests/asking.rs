@@ -31,7 +31,7 @@ async fn explain_says_what_a_unit_lacks_and_what_it_is_behind() -> Result<()> {
     cluster.says("explain pod/small", &["is queued", "It fits now, on", "no scheduler is connected"]).await?;
     let _scheduler = cluster.start("scheduler", &[])?;
     let node = cluster.bound("small").await?;
-    cluster.says("explain pod/small", &["is settled", &format!("Placed: 1 pod, on {node}.")]).await?;
+    cluster.says("explain pod/small", &["is scheduled", &format!("Placed: 1 pod, on {node}.")]).await?;
 
     let mut huge = pod("huge", json!({"cpu": "9"}));
     huge["spec"]["priorityClassName"] = "urgent".into();
@@ -42,8 +42,8 @@ async fn explain_says_what_a_unit_lacks_and_what_it_is_behind() -> Result<()> {
     cluster.says("explain group/train", &["is blocked", "needs 5 members and lacks 1"]).await?;
     cluster.create(member("train", 4, 5, json!({GPU: "8"}))).await?;
     let wanted = [
-        "is parked",
-        "rack=a, holds 3 of 5: it needs 16 more nvidia.com/gpu",
+        "is unschedulable",
+        "rack=a, fits 3 of the 5 pods: it needs 16 more nvidia.com/gpu",
         "behind 1 unit",
         "pod default/huge  100",
     ];
@@ -51,6 +51,7 @@ async fn explain_says_what_a_unit_lacks_and_what_it_is_behind() -> Result<()> {
     let answer = cluster.ask_json(&format!("explain pod/huge --cache {}", cluster.addr("cache"))).await?;
     assert_eq!(answer["now"]["shortage"]["ruledOut"], json!([{"rule": "insufficient cpu", "nodes": 5}]));
     assert_eq!(answer["ahead"], 0);
+    assert_eq!((&answer["stage"], &answer["now"]["shortage"]["holds"]), (&json!("parked"), &json!(0)));
 
     let mut theirs = pod("theirs", json!({}));
     theirs["spec"]["schedulerName"] = "other".into();
@@ -125,7 +126,9 @@ async fn nodes_and_doctor_follow_a_cluster_through_its_failures() -> Result<()> 
     let (cluster, host) = (Cluster::bare().await?, HostTree::new()?);
     cluster.add_node().await?;
     assert!(
-        !cluster.says("doctor", &["no node can offer reclaimed", "FAULT    leader", "Start a cache"]).await?
+        !cluster
+            .says("doctor", &["no node can report reclaimed", "ERROR    leader", "Start a cache"])
+            .await?
     );
     assert!(!cluster.says("nodes", &["no cache leads"]).await?);
 
@@ -137,11 +140,11 @@ async fn nodes_and_doctor_follow_a_cluster_through_its_failures() -> Result<()> 
     cluster.kubectl("create deployment unready --image none").await?;
     cluster.kubectl("label deployment unready app.kubernetes.io/name=ullage").await?;
     let wanted = [
-        "FAULT    workloads   the Deployment unready has 0 of 1",
-        "FAULT    schedulers",
+        "ERROR    workloads   the Deployment unready has 0 of 1",
+        "ERROR    schedulers",
         "warning  nodes       none has a report",
-        "nothing has answered to \"ulage\" for default/typo",
-        "found 3 faults",
+        "no scheduler named \"ulage\" has seen default/typo",
+        "found 3 errors",
     ];
     assert!(!cluster.says("doctor --patience 0s", &wanted).await?);
 
@@ -154,8 +157,8 @@ async fn nodes_and_doctor_follow_a_cluster_through_its_failures() -> Result<()> 
             .says(&format!("doctor --kubeconfig {stranger}"), &["warning  leader      not checked"])
             .await?
     );
-    let (_scheduler, [_informer, _reclaimer, mut reporter]) =
-        (cluster.start("scheduler", &[])?, cluster.start_node_services(&host)?);
+    let _scheduler = cluster.start("scheduler", &[])?;
+    let [_informer, _reclaimer, mut reporter] = cluster.start_node_services(&host)?;
     cluster.create(pod("batch", json!({RECLAIMED_MILLICPU: "500", "cpu": "250m"}))).await?;
     cluster.bound("batch").await?;
     assert!(cluster.says("doctor", &["ok       schedulers", "1 of 1 have a report"]).await?);

@@ -1,6 +1,6 @@
 //! `ullage certs`: an authority and a certificate for each role, kept in Secrets.
 //!
-//! Each run looks only at what is there, so any number may run, at any time and at once.
+//! The command is idempotent, and several copies may run at once.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -47,9 +47,10 @@ fn label(text: &str) -> Result<String, &'static str> {
 type Files = BTreeMap<String, ByteString>;
 
 pub(crate) async fn run(args: CertsArgs) -> Result<()> {
-    let (secrets, now) = (Api::default_namespaced(args.kube.client().await?), Timestamp::now());
+    let secrets = Api::default_namespaced(args.kube.client().await?);
+    let now = Timestamp::now();
     let name = format!("{}-ca", args.prefix);
-    // Replacing an authority would cut off every service, so a broken one is left to a person.
+    // Replacing an authority would cut off every service, so a broken one is left to the operator.
     let authority = reconcile(&secrets, &name, |_| true, || new_authority(now)).await?;
     for role in &args.role {
         let dns_name = format!("{role}.ullage");
@@ -57,7 +58,7 @@ pub(crate) async fn run(args: CertsArgs) -> Result<()> {
         let make = || {
             issue(&dns_name, &authority, now).with_context(|| {
                 format!(
-                    "the Secret {name} is no authority that this command made; delete it to get a new one"
+                    "the Secret {name} is not a certificate authority that this command made; delete it to get a new one"
                 )
             })
         };
@@ -66,7 +67,7 @@ pub(crate) async fn run(args: CertsArgs) -> Result<()> {
     Ok(())
 }
 
-/// Returns what the Secret has in the end.
+/// Creates the Secret, or replaces its data unless `is_good`. Returns the data that it has afterwards.
 async fn reconcile(
     secrets: &Api<Secret>,
     name: &str,
@@ -149,7 +150,8 @@ fn new_authority(now: Timestamp) -> Result<Files> {
 
 fn issue(dns_name: &str, authority: &Files, now: Timestamp) -> Result<Files> {
     let signer = KeyPair::from_pem(str::from_utf8(file(authority, "tls.key")?)?)?;
-    let (mut params, key) = (params(dns_name, now, LIFETIME_DAYS), KeyPair::generate()?);
+    let mut params = params(dns_name, now, LIFETIME_DAYS);
+    let key = KeyPair::generate()?;
     params.subject_alt_names = vec![rcgen::SanType::DnsName(dns_name.try_into()?)];
     params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
     params.extended_key_usages =
@@ -167,9 +169,9 @@ fn issue(dns_name: &str, authority: &Files, now: Timestamp) -> Result<Files> {
 /// Fails unless the files belong together, are for `dns_name`, and will last until after their next renewal.
 fn verify(files: &Files, dns_name: &str, authority: &Files, now: Timestamp) -> Result<()> {
     anyhow::ensure!(file(files, "ca.crt")? == file(authority, "tls.crt")?, "it has another authority");
-    let [root, own] =
-        ["ca.crt", "tls.crt"].map(|name| anyhow::Ok(CertificateDer::from_pem_slice(file(files, name)?)?));
-    let (root, own, provider) = (root?, own?, ullage_mesh::crypto_provider());
+    let root = CertificateDer::from_pem_slice(file(files, "ca.crt")?)?;
+    let own = CertificateDer::from_pem_slice(file(files, "tls.crt")?)?;
+    let provider = ullage_mesh::crypto_provider();
     CertifiedKey::from_der(
         vec![own.clone()],
         PrivateKeyDer::from_pem_slice(file(files, "tls.key")?)?,
@@ -177,9 +179,10 @@ fn verify(files: &Files, dns_name: &str, authority: &Files, now: Timestamp) -> R
     )?;
 
     let then = Duration::from_secs((now + days(RENEW_WITH_DAYS_LEFT)).as_second().unsigned_abs());
-    let (anchors, own) = ([webpki::anchor_from_trusted_cert(&root)?], webpki::EndEntityCert::try_from(&own)?);
-    let (algorithms, usage) =
-        (provider.signature_verification_algorithms.all, webpki::KeyUsage::client_auth());
+    let anchors = [webpki::anchor_from_trusted_cert(&root)?];
+    let own = webpki::EndEntityCert::try_from(&own)?;
+    let algorithms = provider.signature_verification_algorithms.all;
+    let usage = webpki::KeyUsage::client_auth();
     own.verify_for_usage(algorithms, &anchors, &[], UnixTime::since_unix_epoch(then), usage, None, None)?;
     Ok(own.verify_is_valid_for_subject_name(&ServerName::try_from(dns_name)?)?)
 }

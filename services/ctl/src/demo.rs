@@ -1,15 +1,20 @@
-//! `ullage demo`: the whole mesh on a throwaway control plane.
+//! `ullage demo`: all five services on a throwaway control plane.
 
 mod cluster;
 mod steps;
 mod tree;
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Duration};
 
-use anyhow::{Result, bail};
-use tokio::signal::unix::{SignalKind, signal};
+use anyhow::{Context, Result, bail};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    time::{sleep, timeout},
+};
 
 use self::cluster::DemoCluster;
+
+const STEP_DEADLINE: Duration = Duration::from_secs(30);
 
 /// The demo's flags.
 #[derive(Clone, Debug, clap::Args)]
@@ -52,7 +57,8 @@ async fn show(args: &DemoArgs, is_shown: &mut bool) -> Result<()> {
     );
     try_println!("  export KUBECONFIG={}", cluster.sandbox.kubeconfig().display());
     try_println!("  {} get pods,kcnr -o wide", cluster.sandbox.kubectl().await?.display());
-    let (program, dir) = (std::env::current_exe()?, cluster.sandbox.dir().display());
+    let program = std::env::current_exe()?;
+    let dir = cluster.sandbox.dir().display();
     for command in
         ["nodes", "explain group/too-big", "doctor", &format!("plugins --reporter unix:{dir}/reporter.sock")]
     {
@@ -61,4 +67,17 @@ async fn show(args: &DemoArgs, is_shown: &mut bool) -> Result<()> {
     try_println!("\nThe informer is at unix:{dir}/informer.sock, and plugins go in {dir}/plugins.");
     try_println!("{}", cluster.start_page().await?);
     Err(cluster.failure().await)
+}
+
+/// Calls `check` until it gives a value or fails.
+async fn eventually<T>(what: &str, check: impl AsyncFn() -> Result<Option<T>>) -> Result<T> {
+    let polling = async {
+        loop {
+            match check().await? {
+                Some(value) => return Ok(value),
+                None => sleep(Duration::from_millis(200)).await,
+            }
+        }
+    };
+    timeout(STEP_DEADLINE, polling).await.ok().with_context(|| format!("gave up waiting for {what}"))?
 }

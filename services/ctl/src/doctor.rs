@@ -1,9 +1,10 @@
 //! `ullage doctor`: looks for what commonly goes wrong.
 
+mod findings;
 mod rights;
 mod workloads;
 
-use std::{collections::BTreeMap, fmt, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::Pod;
@@ -11,10 +12,10 @@ use kube::{
     Api, Client, ResourceExt,
     api::{ApiResource, ListParams},
 };
-use serde::Serialize;
-use ullage_k8s::{Kind, RequestError, cnr, group::Dialect, nrt, slo, within_deadline};
-use ullage_mesh::clip;
 
+use ullage_k8s::{Kind, RequestError, cnr, group::Dialect, nrt, slo, within_deadline};
+
+use self::findings::Findings;
 use crate::{
     output::{Output, counted, some_of},
     target::{Cache, Target, is_held},
@@ -26,7 +27,7 @@ const PAGE_LEN: u32 = 500;
 /// The flags of `ullage doctor`.
 #[derive(Clone, Debug, clap::Args)]
 pub struct DoctorArgs {
-    /// A pod is unclaimed if no scheduler has said anything of it for this long
+    /// Report a pending pod that no scheduler has given a PodScheduled condition for this long
     #[arg(long, env = "ULLAGE_PATIENCE", value_name = "TIME", default_value = "30s")]
     #[arg(value_parser = humantime::parse_duration)]
     patience: Duration,
@@ -36,217 +37,176 @@ pub struct DoctorArgs {
     target: Target,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Verdict {
-    Ok,
-    /// It may be meant, or could not be checked.
-    Warning,
-    Fault,
-}
-
-#[derive(Serialize)]
-struct Finding {
-    check: &'static str,
-    verdict: Verdict,
-    detail: String,
-    remedy: Option<String>,
-}
-
-#[derive(Default, Serialize)]
-struct Findings {
-    findings: Vec<Finding>,
-}
-
 pub(crate) async fn run(DoctorArgs { patience, output, target }: DoctorArgs) -> Result<()> {
     let client = target.kubernetes().await?.context("with --cache, also give --kubeconfig or --context")?;
     let mut all = Findings::default();
-    if all.check_server(&client).await {
-        all.check_crds(&client).await;
+    if check_server(&mut all, &client).await {
+        check_crds(&mut all, &client).await;
         workloads::check(&mut all, &client, target.system_namespace.as_deref()).await;
-        let mut cache = all.check_leader(&target, &client).await;
+        let mut cache = check_leader(&mut all, &target, &client).await;
         rights::check(&mut all, &client, target.system_namespace.as_deref(), cache.as_ref()).await;
         if let Some(cache) = &mut cache {
-            all.check_schedulers(cache);
-            all.check_reports(cache).await;
+            check_schedulers(&mut all, cache);
+            check_reports(&mut all, cache).await;
         }
         let names = cache.map(|cache| cache.status.scheduler_names).unwrap_or_default();
-        all.check_pending(&client, &names, patience).await;
+        check_pending(&mut all, &client, &names, patience).await;
     }
     output.print(&all)?;
-    let errors = all.findings.iter().filter(|it| it.verdict == Verdict::Fault).count();
-    ensure!(errors == 0, "found {}", counted(errors, "fault"));
+    let errors = all.error_count();
+    ensure!(errors == 0, "found {}", counted(errors, "error"));
     Ok(())
 }
 
-impl Findings {
-    fn ok(&mut self, check: &'static str, detail: String) {
-        self.findings.push(Finding { check, verdict: Verdict::Ok, detail, remedy: None });
-    }
-
-    fn warn(&mut self, check: &'static str, detail: String, remedy: &str) {
-        self.findings.push(Finding { check, verdict: Verdict::Warning, detail, remedy: Some(remedy.into()) });
-    }
-
-    fn error(&mut self, check: &'static str, detail: String, remedy: &str) {
-        self.findings.push(Finding { check, verdict: Verdict::Fault, detail, remedy: Some(remedy.into()) });
-    }
-
-    fn unchecked(&mut self, check: &'static str, why: impl fmt::Display) {
-        self.warn(check, format!("not checked: {why:#}"), "Run this again, as someone who may read that.");
-    }
-
-    /// Returns whether it answers.
-    async fn check_server(&mut self, client: &Client) -> bool {
-        let version = match within_deadline(client.apiserver_version()).await {
-            Ok(version) => version,
-            Err(error) => {
-                self.error("kubernetes", error.to_string(), "Check --kubeconfig and --context.");
-                return false;
-            }
-        };
-        match version.minor.trim_end_matches('+').parse::<u32>() {
-            Ok(..OLDEST_MINOR) => {
-                self.error("kubernetes", version.git_version, "Upgrade to Kubernetes 1.33 or later.")
-            }
-            _ => self.ok("kubernetes", version.git_version),
+/// Returns whether the API server answers.
+async fn check_server(findings: &mut Findings, client: &Client) -> bool {
+    let version = match within_deadline(client.apiserver_version()).await {
+        Ok(version) => version,
+        Err(error) => {
+            findings.error("kubernetes", error.to_string(), "Check --kubeconfig and --context.");
+            return false;
         }
-        true
-    }
-
-    async fn check_crds(&mut self, client: &Client) {
-        let name = |it: &ApiResource| format!("{}.{}", it.plural, it.group);
-        let report = cnr::Observed::resource();
-        let others = [nrt::Observed::resource(), slo::Observed::resource()]
-            .into_iter()
-            .chain(Dialect::ALL.map(Dialect::resource));
-        let (mut served, mut absent) = (Vec::new(), Vec::new());
-        for resource in [report.clone()].into_iter().chain(others) {
-            match within_deadline(client.list_api_group_resources(&resource.api_version)).await {
-                Ok(list) if list.resources.iter().any(|it| it.name == resource.plural) => {
-                    served.push(name(&resource))
-                }
-                Err(error) if error.code() != Some(404) => return self.unchecked("crds", error),
-                _ => absent.push(name(&resource)),
-            }
+    };
+    match version.minor.trim_end_matches('+').parse::<u32>() {
+        Ok(..OLDEST_MINOR) => {
+            findings.error("kubernetes", version.git_version, "Upgrade to Kubernetes 1.33 or later.")
         }
-        if !served.contains(&name(&report)) {
-            let remedy =
-                "Set crds.customNodeResource in the chart, or run: ullage crds | kubectl create -f -";
-            self.warn(
-                "crds",
-                format!("{} is missing, so no node can offer reclaimed capacity", name(&report)),
-                remedy,
-            );
-        } else if absent.is_empty() {
-            self.ok("crds", format!("all {} are served", served.len()));
-        } else {
-            self.ok("crds", format!("these optional ones are absent: {}", absent.join(", ")));
+        _ => findings.ok("kubernetes", version.git_version),
+    }
+    true
+}
+
+async fn check_crds(findings: &mut Findings, client: &Client) {
+    let name = |it: &ApiResource| format!("{}.{}", it.plural, it.group);
+    let report = cnr::Observed::resource();
+    let others = [nrt::Observed::resource(), slo::Observed::resource()]
+        .into_iter()
+        .chain(Dialect::ALL.map(Dialect::resource));
+    let (mut served, mut absent) = (Vec::new(), Vec::new());
+    for resource in [report.clone()].into_iter().chain(others) {
+        match within_deadline(client.list_api_group_resources(&resource.api_version)).await {
+            Ok(list) if list.resources.iter().any(|it| it.name == resource.plural) => {
+                served.push(name(&resource))
+            }
+            Err(error) if error.code() != Some(404) => return findings.unchecked("crds", error),
+            _ => absent.push(name(&resource)),
         }
     }
-
-    async fn check_leader(&mut self, target: &Target, client: &Client) -> Option<Cache> {
-        const START: &str = "Start a cache. If one runs, its log and /readyz say what it waits for.";
-        let error = match target.lease(client).await {
-            _ if target.cache.is_some() => None,
-            Err(error) if error.downcast_ref().and_then(RequestError::code) == Some(403) => {
-                self.unchecked("leader", error);
-                return None;
-            }
-            Ok(None) => Some("there is no Lease, so no cache has ever led"),
-            Ok(Some(lease)) if !is_held(&lease) => {
-                Some("the last leader has left, and no cache has taken over")
-            }
-            _ => None,
-        };
-        if let Some(error) = error {
-            self.error("leader", error.into(), START);
-            return None;
-        }
-        let remedy =
-            "Check that the cache runs, and that you may read its Lease and forward ports to its pod.";
-        let cache = target
-            .connect(Some(client))
-            .await
-            .inspect_err(|error| self.error("leader", format!("{error:#}"), remedy))
-            .ok()?;
-        match (cache.status.term, cache.status.leader.as_str()) {
-            (Some(term), _) => self.ok(
-                "leader",
-                format!("{}, version {}, in term {term}", cache.location, cache.status.version),
-            ),
-            (None, "") => {
-                self.error("leader", format!("{} does not lead, and follows nobody", cache.location), START)
-            }
-            (None, leader) => {
-                self.warn("leader", format!("{} follows {leader}", cache.location), "Ask the leader.")
-            }
-        }
-        Some(cache)
-    }
-
-    fn check_schedulers(&mut self, Cache { status, .. }: &Cache) {
-        let remedy = "Start one. If one runs, its log says what is wrong: its --cache, its certificate, or a NetworkPolicy.";
-        match (status.term, status.schedulers.len()) {
-            (None, _) => {}
-            (_, 0) => self.error("schedulers", "none is connected, so nothing is placed".into(), remedy),
-            (_, count) => {
-                self.ok("schedulers", format!("{count} connected, for {}", status.scheduler_names.join(", ")))
-            }
-        }
-    }
-
-    async fn check_reports(&mut self, cache: &mut Cache) {
-        let nodes = match cache.nodes().await {
-            Ok(nodes) => nodes,
-            Err(error) => return self.unchecked("nodes", error),
-        };
-        let stale = Vec::from_iter(nodes.iter().filter(|node| node.report_stale).map(|node| &node.name));
-        let reporting = nodes.iter().filter(|node| node.report_age_seconds.is_some()).count();
-        if stale.is_empty() && reporting == 0 {
-            let remedy = "If Ullage is meant to run on the nodes, see the log of a reporter.";
-            return self.warn("nodes", "none has a report, so none offers reclaimed capacity".into(), remedy);
-        }
-        if stale.is_empty() {
-            return self
-                .ok("nodes", format!("{reporting} of {} have a report, and none is stale", nodes.len()));
-        }
-        let remedy = "Restart the reporter there, in the cache's namespace. If it is gone for good, delete the node's CustomNodeResource.";
-        self.error(
-            "nodes",
-            format!("stale reports, which offer no reclaimed capacity: {}", some_of(&stale)),
+    if !served.contains(&name(&report)) {
+        let remedy = "Set crds.customNodeResource in the chart, or run: ullage crds | kubectl create -f -";
+        findings.warn(
+            "crds",
+            format!("{} is missing, so no node can report reclaimed capacity", name(&report)),
             remedy,
         );
+    } else if absent.is_empty() {
+        findings.ok("crds", format!("all {} are served", served.len()));
+    } else {
+        findings.ok("crds", format!("these optional ones are absent: {}", absent.join(", ")));
     }
+}
 
-    async fn check_pending(&mut self, client: &Client, ours: &[String], patience: Duration) {
-        let unclaimed = match unclaimed(client, patience).await {
-            Ok(unclaimed) => unclaimed,
-            Err(error) => return self.unchecked("pending", error),
-        };
-        if unclaimed.is_empty() {
-            self.ok("pending", "every pending pod has been claimed by a scheduler".into());
+async fn check_leader(findings: &mut Findings, target: &Target, client: &Client) -> Option<Cache> {
+    const START: &str = "Start a cache. If one runs, its log and /readyz say what it waits for.";
+    let error = match target.lease(client).await {
+        _ if target.cache.is_some() => None,
+        Err(error) if error.downcast_ref().and_then(RequestError::code) == Some(403) => {
+            findings.unchecked("leader", error);
+            return None;
         }
-        for (scheduler, pods) in unclaimed {
-            let remedy = match ours.contains(&scheduler) {
-                true => "They are Ullage's, so see the faults above, or run `ullage explain` on one.".into(),
-                false => format!(
-                    "Correct their schedulerName, start that scheduler, or add {scheduler} to the chart's schedulerNames."
-                ),
-            };
-            self.error(
-                "pending",
-                format!("nothing has answered to {scheduler:?} for {}", some_of(&pods)),
-                &remedy,
-            );
+        Ok(None) => Some("there is no Lease, so no cache has ever led"),
+        Ok(Some(lease)) if !is_held(&lease) => Some("the last leader has left, and no cache has taken over"),
+        _ => None,
+    };
+    if let Some(error) = error {
+        findings.error("leader", error.into(), START);
+        return None;
+    }
+    let remedy = "Check that the cache runs, and that you may read its Lease and forward ports to its pod.";
+    let cache = match target.connect(Some(client)).await {
+        Ok(cache) => cache,
+        Err(error) => {
+            findings.error("leader", format!("{error:#}"), remedy);
+            return None;
+        }
+    };
+    match (cache.status.term, cache.status.leader.as_str()) {
+        (Some(term), _) => findings
+            .ok("leader", format!("{}, version {}, in term {term}", cache.location, cache.status.version)),
+        (None, "") => {
+            findings.error("leader", format!("{} does not lead, and follows nobody", cache.location), START)
+        }
+        (None, leader) => {
+            findings.warn("leader", format!("{} follows {leader}", cache.location), "Ask the leader.")
+        }
+    }
+    Some(cache)
+}
+
+fn check_schedulers(findings: &mut Findings, Cache { status, .. }: &Cache) {
+    let remedy = "Start one. If one runs, its log says what is wrong: its --cache, its certificate, or a NetworkPolicy.";
+    match (status.term, status.schedulers.len()) {
+        (None, _) => {}
+        (_, 0) => findings.error("schedulers", "none is connected, so nothing is placed".into(), remedy),
+        (_, count) => {
+            findings.ok("schedulers", format!("{count} connected, for {}", status.scheduler_names.join(", ")))
         }
     }
 }
 
-/// By `schedulerName`. Any scheduler binds a pod, or says why not.
+async fn check_reports(findings: &mut Findings, cache: &mut Cache) {
+    let nodes = match cache.nodes().await {
+        Ok(nodes) => nodes,
+        Err(error) => return findings.unchecked("nodes", error),
+    };
+    let stale = Vec::from_iter(nodes.iter().filter(|node| node.report_stale).map(|node| &node.name));
+    let reporting = nodes.iter().filter(|node| node.report_age_seconds.is_some()).count();
+    if stale.is_empty() && reporting == 0 {
+        let remedy = "If Ullage is meant to run on the nodes, see the log of a reporter.";
+        return findings.warn("nodes", "none has a report, so none has reclaimed capacity".into(), remedy);
+    }
+    if stale.is_empty() {
+        return findings
+            .ok("nodes", format!("{reporting} of {} have a report, and none is stale", nodes.len()));
+    }
+    let remedy = "Restart the reporter there, in the cache's namespace. If it is gone for good, delete the node's CustomNodeResource.";
+    findings.error(
+        "nodes",
+        format!("stale reports, whose reclaimed capacity is not used: {}", some_of(&stale)),
+        remedy,
+    );
+}
+
+async fn check_pending(findings: &mut Findings, client: &Client, ours: &[String], patience: Duration) {
+    let unclaimed = match unclaimed(client, patience).await {
+        Ok(unclaimed) => unclaimed,
+        Err(error) => return findings.unchecked("pending", error),
+    };
+    if unclaimed.is_empty() {
+        findings.ok("pending", "a scheduler has seen every pending pod".into());
+    }
+    for (scheduler, pods) in unclaimed {
+        let remedy = if ours.contains(&scheduler) {
+            "They are Ullage's, so see the errors above, or run `ullage explain` on one.".into()
+        } else {
+            format!(
+                "Correct their schedulerName, start that scheduler, or add {scheduler} to the chart's schedulerNames."
+            )
+        };
+        findings.error(
+            "pending",
+            format!("no scheduler named {scheduler:?} has seen {}", some_of(&pods)),
+            &remedy,
+        );
+    }
+}
+
+/// The pending pods that no scheduler has seen, by `schedulerName`. Every scheduler either binds a pod or sets its
+/// PodScheduled condition.
 async fn unclaimed(client: &Client, patience: Duration) -> Result<BTreeMap<String, Vec<String>>> {
     let mut params = ListParams::default().fields("spec.nodeName=,status.phase=Pending").limit(PAGE_LEN);
-    let (mut unclaimed, now) = (BTreeMap::<_, Vec<_>>::new(), jiff::Timestamp::now());
+    let mut unclaimed = BTreeMap::<_, Vec<_>>::new();
+    let now = jiff::Timestamp::now();
     loop {
         let page = within_deadline(Api::<Pod>::all(client.clone()).list(&params)).await?;
         for pod in page.items.into_iter().filter(|pod| pod.metadata.deletion_timestamp.is_none()) {
@@ -265,19 +225,5 @@ async fn unclaimed(client: &Client, patience: Duration) -> Result<BTreeMap<Strin
         if params.continue_token.is_none() {
             return Ok(unclaimed);
         }
-    }
-}
-
-impl fmt::Display for Findings {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.findings.iter().try_for_each(|Finding { check, verdict, detail, remedy }| {
-            let verdict = match verdict {
-                Verdict::Ok => "ok",
-                Verdict::Warning => "warning",
-                Verdict::Fault => "FAULT",
-            };
-            writeln!(f, "{verdict:7}  {check:10}  {}", clip(detail))?;
-            remedy.iter().try_for_each(|remedy| writeln!(f, "{:19}  {}", "", clip(remedy)))
-        })
     }
 }

@@ -1,4 +1,4 @@
-//! `ullage explain`: where a unit is in the queue, and what a scheduler would make of it now.
+//! `ullage explain`: where a unit is in the queue, and what a scheduler would decide for it now.
 
 use std::{collections::BTreeSet, fmt};
 
@@ -15,7 +15,7 @@ use crate::{
     output::{Output, Table, age, counted, some_of},
     shortage::{SchedulerArgs, Shortage, Victim, write_notes},
     target::{self, Cache, Target, cache_error},
-    units::{Unit, words_for},
+    units::Unit,
 };
 
 /// The flags of `ullage explain`.
@@ -24,7 +24,7 @@ pub struct ExplainArgs {
     /// What to explain. A member of a group is explained with its group
     #[arg(value_name = "pod/NAME|group/NAME", value_parser = subject)]
     subject: Name,
-    /// Its namespace [default: the context's]
+    /// The namespace of the pod or group [default: the context's]
     #[arg(short, long, env = "ULLAGE_NAMESPACE", value_name = "NAME", value_parser = target::namespace)]
     namespace: Option<String>,
     #[command(flatten)]
@@ -45,16 +45,16 @@ fn subject(text: &str) -> Result<Name, &'static str> {
     }
 }
 
+/// The output of `ullage explain`.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Explanation {
     #[serde(flatten)]
     unit: Unit,
-    #[serde(skip)]
-    meaning: &'static str,
-    /// Where its pods have room.
+
+    /// The nodes on which the unit's pods are bound or assumed.
     nodes: Vec<String>,
-    /// Absent unless it is in the queue.
+    /// `None` unless the unit is in the queue.
     now: Option<Now>,
     ahead: u32,
     first_ahead: Vec<Unit>,
@@ -64,7 +64,7 @@ struct Explanation {
 /// What a scheduler would decide at this moment.
 #[derive(Default, Serialize)]
 struct Now {
-    /// Where it would go. Empty if it would wait.
+    /// The nodes that the unit would go to. Empty if it would wait.
     nodes: Vec<String>,
     victims: Vec<Victim>,
     message: String,
@@ -74,8 +74,8 @@ struct Now {
 pub(crate) async fn run(args: ExplainArgs) -> Result<()> {
     let kubernetes = args.target.kubernetes().await?;
     let mut cache = args.target.connect(kubernetes.as_ref()).await?;
-    let usual = kubernetes.as_ref().map_or("default", Client::default_namespace);
-    let namespace = args.namespace.as_deref().unwrap_or(usual);
+    let default_namespace = kubernetes.as_ref().map_or("default", Client::default_namespace);
+    let namespace = args.namespace.as_deref().unwrap_or(default_namespace);
     let request = GetUnitRequest { namespace: namespace.into(), name: Some(args.subject.clone()) };
     let answer = match cache.client.get_unit(request).await {
         Err(status) if status.code() == tonic::Code::NotFound => {
@@ -83,15 +83,16 @@ pub(crate) async fn run(args: ExplainArgs) -> Result<()> {
         }
         answer => answer.map_err(cache_error)?.into_inner(),
     };
-    let mut notes =
-        Vec::from_iter(cache.status.schedulers.is_empty().then(|| "no scheduler is connected".into()));
+    let mut notes = Vec::new();
+    if cache.status.schedulers.is_empty() {
+        notes.push("no scheduler is connected".into());
+    }
     let now = match answer.unit {
         Some(unit) => decide(unit, &args.scheduler_args, &mut cache, &mut notes).await?,
         None => None,
     };
     let status = answer.status.unwrap_or_default();
     args.output.print(&Explanation {
-        meaning: words_for(status.stage()).1,
         unit: status.into(),
         nodes: answer.nodes,
         now,
@@ -107,9 +108,10 @@ async fn decide(
     cache: &mut Cache,
     notes: &mut Vec<String>,
 ) -> Result<Option<Now>> {
-    let (unit, mut cluster) = (ullage_model::Unit::from_wire(unit)?, cache.snapshot().await?);
+    let unit = ullage_model::Unit::from_wire(unit)?;
+    let mut cluster = cache.snapshot().await?;
     if unit.members.iter().any(|member| cluster.occupant(&member.uid).is_some()) {
-        notes.push("it has just been given room".into());
+        notes.push("it has just been placed".into());
         return Ok(None);
     }
     let mut scheduler = scheduler_args.scheduler(cache.status.settings.clone(), notes)?;
@@ -124,7 +126,7 @@ async fn decide(
     }))
 }
 
-/// Kubernetes may know why the cache does not.
+/// The error for a pod or group that the cache does not know. The API server may have the reason.
 async fn unknown(subject: &Name, namespace: &str, cache: &Cache, kubernetes: Option<&Client>) -> Error {
     let names = &cache.status.scheduler_names;
     let ours = format!("Ullage takes pods whose schedulerName is {}", names.join(" or "));
@@ -149,15 +151,17 @@ async fn unknown(subject: &Name, namespace: &str, cache: &Cache, kubernetes: Opt
                 spec.scheduler_name.unwrap_or_default()
             )
         }
-        _ => anyhow!("the cache knows no pod {namespace}/{name} that waits or runs; {ours}"),
+        _ => anyhow!("the cache does not know the pod {namespace}/{name}; {ours}"),
     }
 }
 
 impl fmt::Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { unit, meaning, .. } = self;
-        writeln!(f, "The {} is {}: {meaning}.", unit.title(), unit.stage)?;
-        if let Some(seconds) = unit.waiting_seconds.filter(|_| unit.waiting > 0) {
+        let unit = &self.unit;
+        writeln!(f, "The {} is {}: {}.", unit.title(), unit.state.name, unit.state.meaning)?;
+        if let Some(seconds) = unit.waiting_seconds
+            && unit.waiting > 0
+        {
             let pods = counted(unit.waiting as usize, "pod");
             writeln!(f, "Waiting: {pods}, for {}, at priority {}.", age(seconds), unit.priority)?;
         }
@@ -165,7 +169,7 @@ impl fmt::Display for Explanation {
             writeln!(f, "Placed: {}, on {}.", counted(unit.placed as usize, "pod"), some_of(&self.nodes))?;
         }
         if !unit.reason.is_empty() {
-            writeln!(f, "Last told: {}: {}", clip(&unit.reason), clip(&unit.message))?;
+            writeln!(f, "Last condition: {}: {}", clip(&unit.reason), clip(&unit.message))?;
         }
         if let Some(now) = &self.now {
             match &now.shortage {
@@ -189,10 +193,11 @@ impl Explanation {
         }
         writeln!(
             f,
-            "\nIt is behind {}, offered freed room before it:",
+            "\nIt is behind {}, which will be tried first when capacity is freed:",
             counted(self.ahead as usize, "unit")
         )?;
-        let row = |it: &Unit| [it.title(), it.priority.to_string(), it.waiting.to_string(), it.stage.into()];
-        write!(f, "{}", Table::new(["UNIT", "PRIORITY", "PODS", "STAGE"], self.first_ahead.iter().map(row)))
+        let row =
+            |it: &Unit| [it.title(), it.priority.to_string(), it.waiting.to_string(), it.state.name.into()];
+        write!(f, "{}", Table::new(["UNIT", "PRIORITY", "PODS", "STATE"], self.first_ahead.iter().map(row)))
     }
 }

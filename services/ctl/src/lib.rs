@@ -1,4 +1,4 @@
-//! Commands for people.
+//! The commands that users run, as opposed to the services.
 
 /// Prints a line, and returns an error where `println!` would panic, as on a closed pipe.
 macro_rules! try_println {
@@ -23,20 +23,20 @@ mod units;
 
 use std::{io, process::ExitCode};
 
-/// The commands for people.
+/// The commands that users run.
 #[derive(Clone, Debug, clap::Subcommand)]
 pub enum Command {
     /// Run all five services on a throwaway control plane, and show them at work
     Demo(demo::DemoArgs),
-    /// List the nodes, with what they offer and what is taken
+    /// List the nodes, with their allocatable and requested resources
     Nodes(nodes::NodesArgs),
     /// Say why a pod or a group waits
     Explain(explain::ExplainArgs),
-    /// Say where manifests would go, and whom they would preempt. Nothing is changed
+    /// Say where manifests would go, and which pods they would preempt. Nothing is changed
     Simulate(simulate::SimulateArgs),
-    /// Look for faults in the installation, and say what to do about each
+    /// Look for problems in the installation, and say what to do about each
     ///
-    /// The exit status is not zero if there is a fault. Warnings do not count.
+    /// The exit status is not zero if there is an error. Warnings do not count.
     Doctor(doctor::DoctorArgs),
     /// Serve a live, read-only page of the nodes and the queue on loopback
     Ui(ui::UiArgs),
@@ -49,7 +49,7 @@ pub enum Command {
 }
 
 impl Command {
-    /// Runs it as this process.
+    /// Runs the command, and returns the process's exit code.
     pub fn run(self) -> ExitCode {
         exit_with(|| tokio::runtime::Runtime::new()?.block_on(self.perform()))
     }
@@ -75,7 +75,7 @@ impl Command {
 fn exit_with(command: impl FnOnce() -> anyhow::Result<()>) -> ExitCode {
     match command() {
         Ok(()) => ExitCode::SUCCESS,
-        // As under `head`, which has seen all that it wants.
+        // The reader, such as `head`, has seen all that it wants.
         Err(error) if error.downcast_ref().is_some_and(is_closed_pipe) => ExitCode::FAILURE,
         Err(error) => {
             let text = format!("{error:#}").replace(|c: char| c.is_control() && c != '\n', " ");

@@ -1,4 +1,4 @@
-//! `ullage nodes`: what nodes offer, and what is taken.
+//! `ullage nodes`: each node's allocatable and requested resources.
 
 use std::{collections::BTreeSet, fmt};
 
@@ -28,7 +28,7 @@ pub struct NodesArgs {
 #[serde(rename_all = "camelCase")]
 struct Node {
     name: String,
-    /// What keeps pods off it, if anything does.
+    /// What keeps pods off the node, or `open` if nothing does.
     state: &'static str,
     allocatable: Amounts,
     requested: Amounts,
@@ -47,13 +47,33 @@ struct Zone {
     allocated: Amounts,
 }
 
+/// A pod or a reservation on a node.
 #[derive(Serialize)]
 struct Occupant {
-    /// A pod's `NAMESPACE/NAME`, or the key of the unit that room is reserved for.
+    /// A pod's `NAMESPACE/NAME`, or the key of the unit that resources are reserved for.
     name: String,
-    state: &'static str,
+    state: OccupantState,
     priority: i32,
     requests: Amounts,
+}
+
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum OccupantState {
+    Bound,
+    #[serde(rename = "held")]
+    Assumed,
+    Reserved,
+}
+
+impl OccupantState {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Bound => "bound",
+            Self::Assumed => "assumed",
+            Self::Reserved => "reserved",
+        }
+    }
 }
 
 #[derive(Serialize)]
@@ -115,15 +135,15 @@ impl From<NodeState> for Node {
 }
 
 impl Occupant {
-    /// `None` for a volume's attachment, or a nominated pod's stand-in.
+    /// `None` for a volume attachment or a nominated pod, which are not shown.
     fn new(occupant: pb::Occupant) -> Option<Self> {
         let requests = amounts(&occupant.requests);
         let (name, priority, state) = match (occupant.pod, occupant.reservation) {
-            (None, Some(reservation)) => (reservation.unit, reservation.priority, "reserved"),
+            (None, Some(reservation)) => (reservation.unit, reservation.priority, OccupantState::Reserved),
             (Some(pod), None) => (
                 format!("{}/{}", pod.namespace, pod.name),
                 pod.priority,
-                if occupant.held { "held" } else { "bound" },
+                if occupant.held { OccupantState::Assumed } else { OccupantState::Bound },
             ),
             _ => return None,
         };
@@ -135,16 +155,17 @@ fn cell(amounts: &Amounts, resource: &str) -> String {
     quantity(resource, amounts.get(resource).copied().unwrap_or(0))
 }
 
-/// `TAKEN/OFFERED`.
-fn share(taken: &Amounts, offered: &Amounts, resource: &str) -> String {
-    match [taken, offered].map(|amounts| cell(amounts, resource)) {
-        [taken, offered] if taken == "0" && offered == "0" => "-".into(),
-        [taken, offered] => format!("{taken}/{offered}"),
+/// `REQUESTED/ALLOCATABLE`.
+fn share(requested: &Amounts, allocatable: &Amounts, resource: &str) -> String {
+    match [requested, allocatable].map(|amounts| cell(amounts, resource)) {
+        [requested, allocatable] if requested == "0" && allocatable == "0" => "-".into(),
+        [requested, allocatable] => format!("{requested}/{allocatable}"),
     }
 }
 
 fn listed(items: impl Iterator<Item = String>) -> String {
-    Some(Vec::from_iter(items).join(", ")).filter(|text| !text.is_empty()).unwrap_or("-".into())
+    let text = Vec::from_iter(items).join(", ");
+    if text.is_empty() { "-".into() } else { text }
 }
 
 impl Node {
@@ -219,7 +240,7 @@ impl fmt::Display for One {
                 };
                 [
                     zone.id.to_string(),
-                    listed(Some(node.topology_policy.clone()).into_iter()),
+                    listed(std::iter::once(node.topology_policy.clone())),
                     listed(zone.allocatable.keys().map(pinned)),
                 ]
             };
@@ -229,11 +250,11 @@ impl fmt::Display for One {
             let requests = it.requests.keys().filter(|name| *name != PODS);
             let requests =
                 listed(requests.map(|name| format!("{} {}", noun(name), cell(&it.requests, name))));
-            [it.name.clone(), it.state.into(), it.priority.to_string(), requests]
+            [it.name.clone(), it.state.name().into(), it.priority.to_string(), requests]
         };
-        match occupants.is_empty() {
-            true => writeln!(f, "It has no pods."),
-            false => Table::new(["POD", "STATE", "PRIORITY", "REQUESTS"], occupants.iter().map(row)).fmt(f),
+        if occupants.is_empty() {
+            return writeln!(f, "It has no pods.");
         }
+        Table::new(["POD", "STATE", "PRIORITY", "REQUESTS"], occupants.iter().map(row)).fmt(f)
     }
 }

@@ -8,7 +8,7 @@ use ullage_mesh::clip;
 use ullage_model::resources::{CPU, MEMORY, RECLAIMED_MEMORY, RECLAIMED_MILLICPU};
 use ullage_proto::cache::Resource;
 
-/// By resource. CPU is in millicores.
+/// Amounts by resource name. CPU is in millicores.
 pub(crate) type Amounts = BTreeMap<String, i64>;
 
 #[derive(Clone, Copy, Debug, clap::Args)]
@@ -34,7 +34,7 @@ impl Output {
     }
 }
 
-/// Cells may be anybody's text.
+/// Aligned columns. Cells are clipped and stripped of control characters, because they may hold untrusted text.
 pub(crate) struct Table<const N: usize>(Vec<[String; N]>);
 
 impl<const N: usize> Table<N> {
@@ -49,10 +49,11 @@ impl<const N: usize> fmt::Display for Table<N> {
         let widths: [usize; N] = std::array::from_fn(|column| {
             self.0.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
         });
-        self.0.iter().try_for_each(|row| {
+        for row in &self.0 {
             let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
-            writeln!(f, "{}", String::from_iter(cells).trim_end())
-        })
+            writeln!(f, "{}", String::from_iter(cells).trim_end())?;
+        }
+        Ok(())
     }
 }
 
@@ -65,10 +66,12 @@ pub(crate) fn quantity(resource: &str, amount: i64) -> String {
     let is_bytes = [MEMORY, RECLAIMED_MEMORY, "ephemeral-storage"].contains(&resource)
         || resource.starts_with("hugepages-");
     let units = [(40, "Ti"), (30, "Gi"), (20, "Mi"), (10, "Ki")];
-    match units.into_iter().find(|(shift, _)| is_bytes && amount >> shift > 0) {
-        Some((shift, unit)) => format!("{}{unit}", (amount as f64 * 10.0 / 2f64.powi(shift)).round() / 10.0),
-        None if [CPU, RECLAIMED_MILLICPU].contains(&resource) => (amount as f64 / 1000.0).to_string(),
-        None => amount.to_string(),
+    if is_bytes && let Some((shift, unit)) = units.into_iter().find(|(shift, _)| amount >> shift > 0) {
+        format!("{}{unit}", (amount as f64 * 10.0 / 2f64.powi(shift)).round() / 10.0)
+    } else if [CPU, RECLAIMED_MILLICPU].contains(&resource) {
+        (amount as f64 / 1000.0).to_string()
+    } else {
+        amount.to_string()
     }
 }
 

@@ -1,4 +1,4 @@
-//! `ullage plugins`: what one node's reporter is hearing and writing.
+//! `ullage plugins`: what one node's reporter receives from its plugins, and what it writes.
 
 use std::{fmt, path::PathBuf};
 
@@ -49,7 +49,8 @@ struct Listing(ListPluginsResponse);
 impl Serialize for Listing {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let plugins = self.0.plugins.iter().map(|it| {
-            let ((origin, state, _), age) = (columns(it), it.age.map(|age| age.seconds));
+            let (origin, state, _) = columns(it);
+            let age = it.age.map(|age| age.seconds);
             let refusals = Value::from_iter(
                 it.refusals.iter().map(|it| json!({"field": it.field, "reason": it.reason})),
             );

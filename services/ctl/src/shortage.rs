@@ -1,4 +1,4 @@
-//! Works out what a scheduler would decide, and says what a unit lacks.
+//! What `explain` and `simulate` share: the scheduler's settings, what a unit lacks, and its victims.
 
 use std::{fmt, path::PathBuf};
 
@@ -12,6 +12,7 @@ use ullage_scheduler::Offline;
 
 use crate::output::{Amounts, Table, counted, noun, quantity};
 
+/// The flags that configure the scheduler of a dry run.
 #[derive(Clone, Debug, clap::Args)]
 pub(crate) struct SchedulerArgs {
     /// Decide by this scheduler configuration [default: the running schedulers', else the default one]
@@ -37,13 +38,16 @@ impl SchedulerArgs {
     }
 }
 
+/// How much of a unit fits in the topology domain that comes closest, and what is lacking there.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Shortage {
     /// Empty for the whole cluster.
     domain: String,
     nodes: usize,
-    holds: usize,
+    /// How many of the unit's pods fit.
+    #[serde(rename = "holds")]
+    fitting: usize,
     needed: usize,
     lacking: Amounts,
     ruled_out: Vec<RuledOut>,
@@ -63,7 +67,7 @@ impl Shortage {
         Self {
             domain: shortage.domain.into(),
             nodes: shortage.nodes,
-            holds: shortage.holds,
+            fitting: shortage.holds,
             needed: unit.needed.members,
             lacking: shortage.lacking.iter().map(|(name, amount)| (name.to_string(), amount)).collect(),
             ruled_out: ruled_out.collect(),
@@ -74,22 +78,22 @@ impl Shortage {
 
 impl fmt::Display for Shortage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { domain, holds, needed, .. } = self;
+        let Self { domain, fitting, needed, .. } = self;
         let place =
             if domain.is_empty() { "The cluster".into() } else { format!("The nearest domain, {domain},") };
         let more = |(name, &amount): (&String, _)| format!("{} more {}", quantity(name, amount), noun(name));
         let lacking = Vec::from_iter(self.lacking.iter().map(more)).join(" and ");
         let line = match (needed, lacking.is_empty()) {
             (1, true) => format!("{place} has no node for it"),
-            (1, false) if *holds == 0 => {
+            (1, false) if *fitting == 0 => {
                 format!("{place} has no node for it, as it needs {}", lacking.replace(" more", ""))
             }
-            (_, true) => format!("{place} holds {holds} of {needed}"),
-            (_, false) => format!("{place} holds {holds} of {needed}: it needs {lacking}"),
+            (_, true) => format!("{place} fits {fitting} of the {needed} pods"),
+            (_, false) => format!("{place} fits {fitting} of the {needed} pods: it needs {lacking}"),
         };
         writeln!(f, "{}.", clip(&line))?;
         if let Some(unit) = &self.reserved_for {
-            writeln!(f, "Room that would fit is reserved for {}.", clip(unit))?;
+            writeln!(f, "Capacity that would fit is reserved for {}.", clip(unit))?;
         }
         if self.ruled_out.is_empty() {
             return Ok(());
@@ -120,7 +124,7 @@ impl Victim {
         uids.iter().filter_map(victim).collect()
     }
 
-    /// Nothing if there are none.
+    /// Writes a table of the victims, or nothing if there are none.
     pub(crate) fn write(f: &mut fmt::Formatter<'_>, who: &str, victims: &[Self]) -> fmt::Result {
         if victims.is_empty() {
             return Ok(());
@@ -132,6 +136,11 @@ impl Victim {
 }
 
 pub(crate) fn write_notes(f: &mut fmt::Formatter<'_>, notes: &[String]) -> fmt::Result {
-    f.write_str(if notes.is_empty() { "" } else { "\n" })?;
-    notes.iter().try_for_each(|note| writeln!(f, "Note: {}.", clip(note)))
+    if !notes.is_empty() {
+        writeln!(f)?;
+    }
+    for note in notes {
+        writeln!(f, "Note: {}.", clip(note))?;
+    }
+    Ok(())
 }

@@ -1,10 +1,11 @@
 //! `ullage simulate`: runs the cache's and the scheduler's own code on a copy of a cluster.
 //!
 //! ```text
-//! files ──manifest──▶ objects ──workload──▶ pods ──admission──▶ WhatIf ──forecast──▶ placements
+//! files ──manifest──▶ objects ──workload──▶ pods ──admission──▶ WhatIf ──report──▶ placements
 //! ```
 
 mod admission;
+mod cluster;
 mod live;
 mod manifest;
 mod report;
@@ -12,17 +13,15 @@ mod report;
 mod tests;
 mod workload;
 
-use std::{collections::BTreeSet, path::PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
-use serde_json::Value;
-use ullage_cache::WhatIf;
-use ullage_k8s::{Pod, annotations};
+
 use ullage_model::{Cluster, Name};
 
-use self::{admission::Admission, manifest::Object, report::Report, workload::Workload};
+use self::{cluster::SimulatedCluster, manifest::Object, report::Report, workload::Workload};
 use crate::{
-    output::{Output, counted},
+    output::Output,
     shortage::SchedulerArgs,
     target::{self, Target},
 };
@@ -64,10 +63,13 @@ pub(crate) async fn run(args: SimulateArgs) -> Result<()> {
     let (mut simulated, settings) = if args.cluster.is_empty() {
         let kubernetes = args.target.kubernetes().await?;
         let mut cache = args.target.connect(kubernetes.as_ref()).await?;
-        let usual = kubernetes.as_ref().map_or("default", kube::Client::default_namespace);
+        let default_namespace = kubernetes.as_ref().map_or("default", kube::Client::default_namespace);
         let names = cache.status.scheduler_names.iter().map(Name::from).collect();
-        let mut simulated =
-            SimulatedCluster::new(cache.snapshot().await?, names, args.namespace.as_deref().unwrap_or(usual));
+        let mut simulated = SimulatedCluster::new(
+            cache.snapshot().await?,
+            names,
+            args.namespace.as_deref().unwrap_or(default_namespace),
+        );
         match &kubernetes {
             Some(client) => live::complete(&mut simulated, &manifests.workloads, client).await?,
             None => simulated
@@ -77,18 +79,17 @@ pub(crate) async fn run(args: SimulateArgs) -> Result<()> {
     } else {
         let namespace = args.namespace.as_deref().unwrap_or("default");
         let mut simulated = SimulatedCluster::new(Cluster::default(), args.scheduler_name, namespace);
-        read(&args.cluster)?.into_iter().flatten().try_for_each(|object| simulated.add(object).map(drop))?;
-        ensure!(
-            simulated.what_if.cluster().node_count() > 0,
-            "--cluster has no Node; include `kubectl get nodes -o yaml`"
-        );
+        for object in read(&args.cluster)?.into_iter().flatten() {
+            simulated.add(object)?;
+        }
+        ensure!(simulated.has_nodes(), "--cluster has no Node; include `kubectl get nodes -o yaml`");
         (simulated, None)
     };
     let mut scheduler = args.scheduler_args.scheduler(settings, &mut manifests.notes)?;
     args.output.print(&manifests.simulate(&mut simulated, &mut scheduler.engine)?)
 }
 
-/// What the files ask for.
+/// The objects that the user asked to simulate.
 struct Manifests {
     workloads: Vec<Workload>,
     others: Vec<Object>,
@@ -97,8 +98,8 @@ struct Manifests {
 
 impl Manifests {
     fn new(objects: impl Iterator<Item = Object>) -> Result<Self> {
-        let (mut manifests, mut pods) =
-            (Self { workloads: Vec::new(), others: Vec::new(), notes: Vec::new() }, 0);
+        let mut manifests = Self { workloads: Vec::new(), others: Vec::new(), notes: Vec::new() };
+        let mut pods = 0;
         for object in objects {
             if !Workload::is_workload(&object) {
                 manifests.others.push(object);
@@ -128,8 +129,8 @@ impl Manifests {
         simulated: &mut SimulatedCluster,
         engine: &mut ullage_engine::Engine,
     ) -> Result<Report> {
-        simulated.notes.extend(self.notes);
-        // They need their classes.
+        simulated.add_notes(self.notes);
+        // Claims go last, because they need their StorageClasses.
         self.others.sort_by_key(Object::is_claim);
         for object in self.others {
             let title = object.title();
@@ -142,128 +143,6 @@ impl Manifests {
         for workload in &self.workloads {
             simulated.create(workload, &mut uids)?;
         }
-        Ok(Report::new(&mut simulated.what_if, &uids, engine, std::mem::take(&mut simulated.notes)))
-    }
-}
-
-/// The copy of the cluster.
-struct SimulatedCluster {
-    what_if: WhatIf,
-    admission: Admission,
-    scheduler_names: Vec<Name>,
-    namespace: String,
-    /// `NAMESPACE/NAME` of each pod that was made.
-    made: BTreeSet<String>,
-    /// The same of the groups that those pods name.
-    groups: BTreeSet<String>,
-    notes: Vec<String>,
-}
-
-impl SimulatedCluster {
-    fn new(cluster: Cluster, scheduler_names: Vec<Name>, namespace: &str) -> Self {
-        let (admission, made, groups, notes) = Default::default();
-        let what_if = WhatIf::new(cluster, scheduler_names.clone());
-        Self { what_if, admission, scheduler_names, namespace: namespace.into(), made, groups, notes }
-    }
-
-    fn note(&mut self, note: String) {
-        if !self.notes.contains(&note) {
-            self.notes.push(note);
-        }
-    }
-
-    /// Returns whether it bears on scheduling.
-    fn add(&mut self, mut object: Object) -> Result<bool> {
-        if !self.what_if.kinds().any(|kind| object.is(&kind.api_version, &kind.kind)) {
-            return Ok(false);
-        }
-        object.normalize()?;
-        // A dump is older than any Lease lasts, so its offers are taken as they are.
-        if let Some(Value::Object(all)) = object.value.pointer_mut("/metadata/annotations") {
-            all.remove(annotations::LEASE);
-        }
-        if object.value["metadata"]["uid"].is_null() {
-            if object.is_claim() {
-                return self
-                    .claim(object.value.clone())
-                    .map(|()| true)
-                    .map_err(|why| object.error_at("", &why));
-            }
-            if object.is("v1", "Pod") {
-                workload::check_pod(&object, &mut self.notes)?;
-            }
-            self.admission
-                .admit(&mut object.value, &self.namespace)
-                .map_err(|(at, why)| object.error_at(at, &why))?;
-        }
-        self.admission.learn(&object.value);
-        self.what_if.add(&object.value).map_err(|why| object.error_at("", &why))
-    }
-
-    /// Makes a claim. One that exists keeps its volume, as it would if the file were applied.
-    fn claim(&mut self, mut claim: Value) -> Result<(), String> {
-        self.admission
-            .admit(&mut claim, &self.namespace)
-            .map_err(|(at, why)| format!("{}: {why}", &at[1..]))?;
-        if self.admission.has_claim(&claim) {
-            return Ok(());
-        }
-        if let Some(volume) = self.admission.provision(&mut claim) {
-            let class = &claim["spec"]["storageClassName"];
-            self.note(format!(
-                "new volumes of {class} are taken to reach every node, but its provisioner decides that"
-            ));
-            self.what_if.add(&volume)?;
-        }
-        self.admission.learn(&claim);
-        self.what_if.add(&claim).map(drop)
-    }
-
-    /// `group` is `NAMESPACE/NAME`.
-    fn note_members(&mut self, group: &str) {
-        let waiting = self.what_if.waiting(&format!("group/{group}").into());
-        let count = waiting.iter().filter(|(uid, _)| !uid.starts_with(admission::UID_PREFIX)).count();
-        if count > 0 {
-            self.note(format!(
-                "the group {group} has {} waiting already, counted with these",
-                counted(count, "pod")
-            ));
-        }
-    }
-
-    /// Adds the workload's pods and claims, and appends the pods' UIDs.
-    fn create(&mut self, workload: &Workload, uids: &mut Vec<Name>) -> Result<()> {
-        let (title, ours) =
-            (workload.object.title(), self.scheduler_names.first().cloned().unwrap_or_default());
-        for index in 0..workload.count {
-            let mut pod = workload.pod(index, &self.namespace);
-            let wanted = pod["spec"]["schedulerName"].as_str().unwrap_or("default-scheduler");
-            if !self.scheduler_names.iter().any(|name| name == wanted) {
-                self.note(format!(
-                    "{title} is for {wanted}; to have it placed like this, set schedulerName: {ours}"
-                ));
-                pod["spec"]["schedulerName"] = ours.as_str().into();
-            }
-            self.admission
-                .admit(&mut pod, &self.namespace)
-                .map_err(|(at, why)| workload.error_at(at, &why))?;
-            let read: Pod = ullage_k8s::decode(&pod).map_err(|why| workload.error_at("", &why))?;
-            if !self.made.insert(format!("{}/{}", read.namespace, read.name)) {
-                return Err(workload
-                    .object
-                    .error_at("/metadata/name", &format!("the pod {} is in the files twice", read.name)));
-            }
-            if let Some(group) = read.group.as_ref().map(|group| format!("{}/{group}", read.namespace))
-                && self.groups.insert(group.clone())
-            {
-                self.note_members(&group);
-            }
-            for claim in workload.claims(&pod) {
-                self.claim(claim).map_err(|why| workload.object.error_at("", &why))?;
-            }
-            self.what_if.add(&pod).map_err(|why| workload.error_at("", &why))?;
-            uids.push(read.uid);
-        }
-        Ok(())
+        Ok(simulated.schedule(&uids, engine))
     }
 }

@@ -1,4 +1,4 @@
-//! Finds the leading cache, by address or through its Lease, and asks it.
+//! Finds the leading cache, by address or through its Lease, and connects to it.
 
 use std::{io, path::PathBuf, time::Duration};
 
@@ -21,10 +21,11 @@ use ullage_proto::cache::{
 };
 
 const LEASE: &str = ullage_k8s::Lease::OF_CACHES;
-/// Where the manual installs it.
+/// The namespace in which the manual installs Ullage.
 const USUAL_NAMESPACE: &str = "ullage";
 const SNAPSHOT_DEADLINE: Duration = Duration::from_secs(120);
 
+/// The flags that say where Ullage runs.
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Finding Ullage")]
 pub(crate) struct Target {
@@ -42,20 +43,20 @@ pub(crate) struct Target {
     pub(crate) kube: KubeArgs,
 }
 
-/// A cache that has answered.
+/// A connection to a cache, with the status that it gave.
 pub(crate) struct Cache {
     pub(crate) client: CacheServiceClient<Channel>,
     pub(crate) status: GetStatusResponse,
-    /// Its pod or its address.
+    /// The cache's pod or address, for messages.
     pub(crate) location: String,
 }
 
-/// It becomes part of URLs.
+/// Validates a namespace's name, which becomes part of URLs.
 pub(crate) fn namespace(text: &str) -> Result<String, &'static str> {
     let is_plain =
         text.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-');
     let is_valid = is_plain && (1..=63).contains(&text.len());
-    is_valid.then(|| text.into()).ok_or("a namespace has 1 to 63 lower-case letters, digits and '-'")
+    if is_valid { Ok(text.into()) } else { Err("a namespace has 1 to 63 lower-case letters, digits and '-'") }
 }
 
 pub(crate) fn cache_error(status: Status) -> Error {
@@ -63,7 +64,8 @@ pub(crate) fn cache_error(status: Status) -> Error {
 }
 
 impl Target {
-    /// The environment's cluster may not be the one whose cache was named, so that takes a flag.
+    /// A Kubernetes client. With `--cache` there is none unless a flag names the cluster, because the default
+    /// kubeconfig may be for another one.
     pub(crate) async fn kubernetes(&self) -> Result<Option<Client>> {
         let is_wanted = self.cache.is_none() || self.kube.is_given();
         Ok(if is_wanted { Some(self.kube.client().await?) } else { None })
@@ -83,17 +85,20 @@ impl Target {
         let addr = |key| lease.annotations().get(key).and_then(|text| text.parse::<Addr>().ok());
         if let (Some(pod), Some(Addr::Tcp(read))) = (lease.annotations().get(POD), addr(READ_LISTEN)) {
             let namespace = lease.namespace().unwrap_or_default();
-            let (pods, port) = (Api::namespaced(client.clone(), &namespace), read.port_u16().unwrap_or(0));
-            let (name, location) = (pod.clone(), format!("the pod {namespace}/{}", clip(pod)));
+            let pods = Api::namespaced(client.clone(), &namespace);
+            let port = read.port_u16().unwrap_or(0);
+            let name = pod.clone();
+            let location = format!("the pod {namespace}/{}", clip(pod));
             return Cache::connect(mesh.tunnel(move || forward(pods.clone(), name.clone(), port)), location)
                 .await;
         }
-        let addr = addr(READ_LISTEN).filter(|_| self.tls_dir.is_none()).or(addr(ADVERTISE));
+        let addr =
+            if self.tls_dir.is_some() { addr(ADVERTISE) } else { addr(READ_LISTEN).or(addr(ADVERTISE)) };
         let addr = addr.context("the Lease does not say where the leader is; give --cache")?;
         Cache::connect(mesh.channel(&addr, Role::Cache)?, addr.to_string()).await
     }
 
-    /// The caches' Lease. Few people may list all namespaces' Leases, so that comes last.
+    /// The caches' Lease. Few users may list all namespaces' Leases, so that comes last.
     pub(crate) async fn lease(&self, client: &Client) -> Result<Option<Lease>> {
         let get = async |namespace: &str| {
             within_deadline(Api::namespaced(client.clone(), namespace).get_opt(LEASE)).await
@@ -153,9 +158,10 @@ impl Cache {
         Ok(Self { client, status: status.into_inner(), location })
     }
 
-    /// By name.
+    /// All nodes, sorted by name.
     pub(crate) async fn nodes(&mut self) -> Result<Vec<NodeState>> {
-        let (mut nodes, mut page_token) = (Vec::new(), String::new());
+        let mut nodes = Vec::new();
+        let mut page_token = String::new();
         loop {
             let page = self
                 .client
@@ -171,7 +177,7 @@ impl Cache {
         }
     }
 
-    /// All that a scheduler would see.
+    /// The cluster state, as a scheduler's mirror would have it.
     pub(crate) async fn snapshot(&mut self) -> Result<Cluster> {
         let reading = async {
             let mut mirror = Mirror::default();

@@ -36,6 +36,7 @@ pub struct UiArgs {
     target: Target,
 }
 
+/// Reads the page's state from the cache, and keeps the latest result.
 struct Source {
     args: UiArgs,
     kubernetes: Option<Client>,
@@ -48,7 +49,7 @@ pub(crate) async fn run(args: UiArgs) -> Result<()> {
     let listen = args.listen;
     ensure!(
         listen.ip().is_loopback(),
-        "--listen must be a loopback address, because the page asks nobody who they are"
+        "--listen must be a loopback address, because the page has no authentication"
     );
     let kubernetes = args.target.kubernetes().await?;
     let source = Arc::new(Mutex::new(Source { args, kubernetes, cache: None, latest: None }));
@@ -68,7 +69,7 @@ pub(crate) async fn run(args: UiArgs) -> Result<()> {
     Ok(axum::serve(listener, router).await?)
 }
 
-/// Another site could otherwise point a name of its own at loopback, and read the state from a browser.
+/// Refuses any Host but loopback, against DNS rebinding, and adds security headers.
 async fn guard(request: Request, next: Next) -> Response {
     let host = request.headers().get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
     if !host

@@ -1,6 +1,6 @@
-//! A unit's status, as people and programs are shown it.
+//! A unit's status, as text and as JSON.
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 use ullage_proto::cache::{UnitStage, UnitStatus};
 
 #[derive(Serialize)]
@@ -10,7 +10,8 @@ pub(crate) struct Unit {
     pub(crate) namespace: String,
     pub(crate) name: String,
     pub(crate) priority: i32,
-    pub(crate) stage: &'static str,
+    #[serde(rename = "stage")]
+    pub(crate) state: State,
     pub(crate) waiting: u32,
     pub(crate) placed: u32,
     pub(crate) waiting_seconds: Option<u64>,
@@ -24,7 +25,7 @@ impl From<UnitStatus> for Unit {
             |since: i64| jiff::Timestamp::now().as_second().saturating_sub(since).max(0).unsigned_abs();
         Self {
             kind: kind_of(&status.key),
-            stage: words_for(status.stage()).0,
+            state: status.stage().into(),
             waiting_seconds: Some(status.waiting_since).filter(|&since| since > 0).map(waited),
             namespace: status.namespace,
             name: status.name,
@@ -47,17 +48,42 @@ pub(crate) fn kind_of(key: &str) -> &'static str {
     if key.starts_with("group/") { "group" } else { "pod" }
 }
 
-/// Its name, and what it means.
-pub(crate) fn words_for(stage: UnitStage) -> (&'static str, &'static str) {
-    match stage {
-        UnitStage::Gated => ("gated", "it has scheduling gates, which their owner must remove"),
-        UnitStage::Blocked => ("blocked", "no node would help"),
-        UnitStage::Queued => ("queued", "it waits for a scheduler"),
-        UnitStage::Deciding => ("deciding", "a scheduler has it"),
-        UnitStage::Parked => ("parked", "it is tried again after a change that could help"),
-        UnitStage::BackingOff => ("backing-off", "it was refused, and is tried again within 60 s"),
-        UnitStage::Binding => ("binding", "its room is held while volumes are made or binds are confirmed"),
-        UnitStage::Settled => ("settled", "none of its pods waits"),
-        UnitStage::Unspecified => ("unknown", "the cache is newer than this command"),
+/// Where a unit is on its way from the queue to a node.
+pub(crate) struct State {
+    /// The value in JSON, which has to stay as it was released.
+    json: &'static str,
+    /// The name in text.
+    pub(crate) name: &'static str,
+    pub(crate) meaning: &'static str,
+}
+
+impl From<UnitStage> for State {
+    fn from(stage: UnitStage) -> Self {
+        let (json, name, meaning) = match stage {
+            UnitStage::Gated => ("gated", "gated", "it has scheduling gates, which their owner must remove"),
+            UnitStage::Blocked => ("blocked", "blocked", "no node would help"),
+            UnitStage::Queued => ("queued", "queued", "it waits for a scheduler"),
+            UnitStage::Deciding => ("deciding", "being scheduled", "a scheduler is deciding where it goes"),
+            UnitStage::Parked => {
+                ("parked", "unschedulable", "it is tried again after a change that could help")
+            }
+            UnitStage::BackingOff => {
+                ("backing-off", "backing off", "an attempt failed, and it is tried again within 60 s")
+            }
+            UnitStage::Binding => (
+                "binding",
+                "binding",
+                "its pods are assumed while volumes are provisioned and binds are confirmed",
+            ),
+            UnitStage::Settled => ("settled", "scheduled", "none of its pods waits"),
+            UnitStage::Unspecified => ("unknown", "unknown", "the cache is newer than this command"),
+        };
+        Self { json, name, meaning }
+    }
+}
+
+impl Serialize for State {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.json)
     }
 }

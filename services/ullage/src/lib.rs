@@ -14,7 +14,7 @@ use ullage_mesh::{Fatal, Mesh, MeshArgs, Role};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// Finds the unfilled room in a Kubernetes cluster, and fills it safely.
+/// Finds the unused capacity in a Kubernetes cluster, and fills it safely.
 ///
 /// ADDR is host:port or unix:PATH. Start with `ullage demo`.
 #[derive(Parser)]
@@ -28,13 +28,13 @@ enum Command {
         /// Which shell
         shell: Shell,
     },
-    /// Know one node: its pods, cgroups, NodeSLO, topology and usage
+    /// Serve one node's pods, cgroups, NodeSLO, topology and usage
     Informer(Service<ullage_informer::Args>),
     /// Publish what one node's plugins report
     Reporter(Service<ullage_reporter::Args>),
-    /// Work out one node's idle capacity, and offer it
+    /// Measure one node's idle capacity, and report it as reclaimed resources
     Reclaimer(Service<ullage_reclaimer::Args>),
-    /// Hold the cluster's state, hand units to schedulers, and bind pods
+    /// Keep the cluster's state, assign units to schedulers, and bind pods
     Cache(Service<ullage_cache::Args>),
     /// Decide where pods and gangs go
     Scheduler(Service<ullage_scheduler::Args>),
@@ -54,11 +54,11 @@ impl<A: Args> Service<A> {
     }
 }
 
-/// Runs the command in `args`, whose first is the program's name.
+/// Runs the command in `args`. The first argument is the program's name.
 pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
     let command = Command::parse_from(args);
     if matches!(command, Command::Cache(_) | Command::Scheduler(_)) {
-        // They free much in bursts. Kept for the default second, that adds a tenth to their peak.
+        // These services free memory in bursts. Keeping it for the default second adds a tenth to their peak.
         mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, 0);
     }
     match command {

@@ -8,7 +8,7 @@ use kube::api::ObjectMeta;
 use ullage_proto::informer::{GetNodeTopoRequest, informer_service_client::InformerServiceClient};
 use ullage_sandbox::{Collector, Kubelets, Options, Process, Sandbox, SimulatedNode};
 
-use super::{DemoArgs, steps::eventually};
+use super::{DemoArgs, eventually};
 
 pub(super) const THIS_MACHINE: &str = "this-machine";
 pub(super) const RACK_LABEL: &str = "example.com/rack";
@@ -17,7 +17,8 @@ pub(super) const GPUS_PER_NODE: usize = 8;
 pub(super) const NODES_PER_RACK: usize = 4;
 const RACKS: usize = 3;
 
-/// Fields are dropped in order, so the control plane goes last.
+/// The demo's control plane, services and simulated kubelets. Fields are dropped in order, so the control plane stops
+/// last.
 pub(super) struct DemoCluster {
     services: Vec<Process>,
     kubelets: Option<Kubelets>,
@@ -31,7 +32,7 @@ impl DemoCluster {
         let sandbox =
             Sandbox::start(Options { controller_manager: args.stay, kube_scheduler: args.stay }).await?;
         sandbox.install_crds(&ullage_k8s::crds()?).await?;
-        // The chart has it, and the manual's recipes name it.
+        // The chart installs this class, and the manual's examples use it.
         let metadata = ObjectMeta { name: Some("ullage-reclaimed".into()), ..Default::default() };
         let class = PriorityClass {
             metadata,
@@ -48,7 +49,8 @@ impl DemoCluster {
         let (plugins, state) = (path("plugins"), path("state"));
         let [informer, reporter, cache] =
             ["informer.sock", "reporter.sock", "cache.sock"].map(|name| format!("unix:{}", path(name)));
-        let (node, host_root) = (THIS_MACHINE, std::path::absolute(&args.host_root)?.display().to_string());
+        let node = THIS_MACHINE;
+        let host_root = std::path::absolute(&args.host_root)?.display().to_string();
         for command in [
             &["informer", "--node-name", node, "--listen", &informer, "--host-root", &host_root][..],
             &[
@@ -119,7 +121,7 @@ impl DemoCluster {
         anyhow!("the {} ended with {status}:\n{}", service.name(), service.log_tail())
     }
 
-    /// The logs go with the sandbox, so a failure has to show them.
+    /// The end of each service's log. The logs are deleted with the sandbox, so an error has to include them.
     pub(super) fn log_tails(&self) -> String {
         self.services.iter().map(Process::log_tail).collect::<Vec<_>>().join("\n")
     }

@@ -6,18 +6,18 @@ use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{Api, ResourceExt, api::ListParams};
 use serde_json::{Value, json};
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 use ullage_k8s::{annotations, cnr::CustomNodeResource};
 use ullage_model::resources::{RECLAIMED_MEMORY, RECLAIMED_MILLICPU};
 use ullage_sandbox::Collector;
 
-use super::{cluster::*, tree};
+use super::{cluster::*, eventually, tree};
 
-const STEP_DEADLINE: Duration = Duration::from_secs(30);
-/// Starting up keeps a small machine busy, and an offer takes 10 s to grow.
+/// Starting up keeps a small machine busy, and reclaimed capacity takes 10 s to grow.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(14);
 const BATCH_POD: Reclaimed = Reclaimed { millicpu: 50, memory_bytes: 16 << 20 };
 
+/// An amount of reclaimed CPU and memory.
 #[derive(Clone, Copy)]
 struct Reclaimed {
     millicpu: i64,
@@ -81,7 +81,7 @@ impl Steps {
             amount.with_context(|| format!("the report has no property {name}"))
         };
         try_println!("   size: {} CPUs and {} MiB of memory", property("cpu")?, property("memory")? >> 20);
-        try_println!("   idle and on offer, up to 60% of the CPU and 90% of the memory: {reclaimed}");
+        try_println!("   idle and reclaimed, up to 60% of the CPU and 90% of the memory: {reclaimed}");
         Ok(())
     }
 
@@ -94,7 +94,9 @@ impl Steps {
             let is_busy = self.report().await?.is_some_and(|(_, reclaimed)| !reclaimed.fits(BATCH_POD));
             Ok(match (node_of(&pod), waiting_reason(&pod)) {
                 (Some(THIS_MACHINE), _) => Some(format!("batch is bound to {THIS_MACHINE}")),
-                (Some(other), _) => bail!("the reclaimed pod went to {other}, which offers nothing"),
+                (Some(other), _) => {
+                    bail!("the reclaimed pod went to {other}, which has no reclaimed capacity")
+                }
                 (None, Some((reason, _))) if is_busy => Some(format!(
                     "This machine is too busy to have that much idle, so batch rightly waits: {reason}"
                 )),
@@ -105,14 +107,14 @@ impl Steps {
         Ok(())
     }
 
-    /// Returns one of its members.
+    /// Returns one of the gang's pods.
     async fn place_gang(&self) -> Result<Pod> {
         let size = NODES_PER_RACK - 1;
         try_println!("\n3. A gang of {size} pods with {GPUS_PER_NODE} GPUs each, which must share a rack");
         self.create_gang("train", size).await?;
-        let is_bound = |pods: &Vec<Pod>| pods.iter().all(|pod| node_of(pod).is_some());
         let mut members = eventually("the gang to be bound", async || {
-            Ok(Some(self.members("train").await?).filter(is_bound))
+            let pods = self.members("train").await?;
+            Ok(pods.iter().all(|pod| node_of(pod).is_some()).then_some(pods))
         })
         .await?;
         let mut racks = BTreeSet::new();
@@ -122,15 +124,18 @@ impl Steps {
             try_println!("   {} is bound to {}, in rack {rack}", member.name_any(), node.name_any());
             racks.insert(rack.clone());
         }
-        ensure!(racks.len() == 1 && members.len() == size, "the gang is not whole within one rack");
+        ensure!(members.len() == size, "the gang has {} of its {size} pods", members.len());
+        ensure!(racks.len() == 1, "the gang is spread over {} racks", racks.len());
         members.pop().context("the gang has no members")
     }
 
     async fn show_unschedulable_gang(&self) -> Result<()> {
         let size = NODES_PER_RACK + 1;
-        try_println!("\n4. A gang of {size} such pods, which the cluster could hold but no one rack can");
+        try_println!(
+            "\n4. A gang of {size} such pods, which would fit in the cluster but not in any one rack"
+        );
         self.create_gang("too-big", size).await?;
-        let (reason, message) = eventually("the gang to be told why it waits", async || {
+        let (reason, message) = eventually("the gang to be marked unschedulable", async || {
             let members = self.members("too-big").await?;
             ensure!(
                 members.iter().all(|pod| node_of(pod).is_none()),
@@ -156,7 +161,7 @@ impl Steps {
             let spans: Vec<_> =
                 self.collector.spans().into_iter().filter(|span| span.trace_id == trace_id).collect();
             let binds = spans.iter().filter(|span| span.name == "cache.bind").count();
-            Ok(tree::draw(&spans).filter(|_| binds == NODES_PER_RACK - 1))
+            Ok(if binds == NODES_PER_RACK - 1 { tree::draw(&spans) } else { None })
         });
         for line in tree.await? {
             try_println!("   {line}");
@@ -200,22 +205,6 @@ impl Steps {
         self.pods.create(&Default::default(), &pod).await?;
         Ok(())
     }
-}
-
-/// Calls `check` until it gives a value or fails.
-pub(super) async fn eventually<T>(what: &str, check: impl AsyncFn() -> Result<Option<T>>) -> Result<T> {
-    let polling = async {
-        loop {
-            match check().await? {
-                Some(value) => return Ok(value),
-                None => sleep(Duration::from_millis(200)).await,
-            }
-        }
-    };
-    tokio::time::timeout(STEP_DEADLINE, polling)
-        .await
-        .ok()
-        .with_context(|| format!("gave up waiting for {what}"))?
 }
 
 fn node_of(pod: &Pod) -> Option<&str> {

@@ -11,7 +11,8 @@ pub(super) fn draw(spans: &[Span]) -> Option<Vec<String>> {
 }
 
 fn add(span: &Span, spans: &[Span], branch: &str, trunk: &str, lines: &mut Vec<String>) {
-    let (name, milliseconds) = (format!("{branch}{}", span.name), span.duration.as_secs_f64() * 1000.0);
+    let name = format!("{branch}{}", span.name);
+    let milliseconds = span.duration.as_secs_f64() * 1000.0;
     let pod = span.attributes.get("k8s.pod.name").map_or("", String::as_str);
     lines.push(format!("{name:<24} {:<17} {milliseconds:>6.1} ms  {pod}", span.service).trim_end().into());
 

@@ -1,4 +1,4 @@
-//! Whether the services may do what they must.
+//! Checks that the services have the RBAC permissions that they need.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,7 +16,7 @@ use ullage_k8s::within_deadline;
 use super::Findings;
 use crate::{output::some_of, target::Cache};
 
-/// The chart grants these very rules.
+/// The same file from which the chart makes its roles.
 const NEEDED: &str = include_str!("../../../../deploy/chart/files/rights.yaml");
 /// A sample is enough, as all of a component's pods have one account.
 const PODS_EACH: u32 = 20;
@@ -31,7 +31,7 @@ struct Rights {
     namespace: Vec<PolicyRule>,
 }
 
-/// A service in one of the chart's pods.
+/// A service in one of the chart's pods, and its service account.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct ServiceIdentity {
     service: String,
@@ -45,7 +45,7 @@ pub(super) async fn check(
     namespace: Option<&str>,
     cache: Option<&Cache>,
 ) {
-    // This much holds for a cache that runs anywhere.
+    // The watches can be checked even for a cache that the chart did not install.
     if let Some(Cache { status, .. }) = cache {
         let failing = Vec::from_iter(status.watches.iter().filter(|watch| !watch.error.is_empty()));
         for watch in &failing {
@@ -53,12 +53,12 @@ pub(super) async fn check(
                 "If it is forbidden, grant the cache list and watch on it. Otherwise look to the API server.";
             findings.error(
                 "watches",
-                format!("the cache cannot follow {}: {}", watch.kind, watch.error),
+                format!("the cache cannot watch {}: {}", watch.kind, watch.error),
                 remedy,
             );
         }
         if failing.is_empty() {
-            findings.ok("watches", format!("the cache follows all {} kinds", status.watches.len()));
+            findings.ok("watches", format!("the cache watches all {} kinds", status.watches.len()));
         }
     }
     if let Err(error) = check_accounts(findings, client, namespace).await {
@@ -71,15 +71,13 @@ async fn check_accounts(findings: &mut Findings, client: &Client, namespace: Opt
     let mut healthy = Vec::new();
     let identities = identities(client, namespace).await?;
     for (identity, rights) in identities.iter().filter_map(|it| Some((it, needed.get(&it.service)?))) {
-        let (ServiceIdentity { service, namespace, account }, lacking) =
-            (identity, identity.lacking(rights, client).await?);
-        match lacking.is_empty() {
-            true => healthy.push(service),
-            false => findings.error(
-                "rights",
-                format!("the {service}, as {namespace}/{account}, may not {}", some_of(&lacking)),
-                REMEDY,
-            ),
+        let ServiceIdentity { service, namespace, account } = identity;
+        let lacking = identity.lacking(rights, client).await?;
+        if lacking.is_empty() {
+            healthy.push(service);
+        } else {
+            let detail = format!("the {service}, as {namespace}/{account}, may not {}", some_of(&lacking));
+            findings.error("rights", detail, REMEDY);
         }
     }
     if identities.is_empty() {
@@ -99,7 +97,8 @@ async fn identities(client: &Client, namespace: Option<&str>) -> Result<BTreeSet
         let labels = format!("app.kubernetes.io/name=ullage,app.kubernetes.io/component={component}");
         for pod in within_deadline(pods.list(&ListParams::default().labels(&labels).limit(PODS_EACH))).await?
         {
-            let (namespace, spec) = (pod.namespace().unwrap_or_default(), pod.spec.unwrap_or_default());
+            let namespace = pod.namespace().unwrap_or_default();
+            let spec = pod.spec.unwrap_or_default();
             let account = spec.service_account_name.unwrap_or("default".into());
             let identity =
                 |service| ServiceIdentity { service, namespace: namespace.clone(), account: account.clone() };
@@ -110,7 +109,7 @@ async fn identities(client: &Client, namespace: Option<&str>) -> Result<BTreeSet
 }
 
 impl ServiceIdentity {
-    /// Each as `VERB RESOURCE`.
+    /// The permissions that the service account lacks, each as `VERB RESOURCE`.
     async fn lacking(&self, rights: &Rights, client: &Client) -> Result<Vec<String>> {
         let Self { namespace, account, .. } = self;
         let everywhere = rights.cluster.iter().flat_map(|rule| requests(rule, None));
@@ -138,7 +137,7 @@ impl ServiceIdentity {
     }
 }
 
-/// Every request that `rule` allows, with words for it.
+/// Every request that `rule` allows, each with its description.
 fn requests(rule: &PolicyRule, namespace: Option<&String>) -> Vec<(String, ResourceAttributes)> {
     let mut all = Vec::new();
     for group in rule.api_groups.iter().flatten() {

@@ -1,4 +1,4 @@
-//! Whether the chart's pods run.
+//! Checks that the pods of the chart's Deployments and DaemonSets are ready.
 
 use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
 use kube::{
@@ -28,8 +28,9 @@ pub(super) async fn check(findings: &mut Findings, client: &Client, namespace: O
         for workload in workloads {
             let [ready, wanted] =
                 counts.map(|at| workload.data.pointer(at).and_then(|it| it.as_u64()).unwrap_or(0));
-            let (namespace, kind, name) =
-                (workload.namespace().unwrap_or_default(), &resource.kind, workload.name_any());
+            let namespace = workload.namespace().unwrap_or_default();
+            let kind = &resource.kind;
+            let name = workload.name_any();
             let detail = format!("the {kind} {name} has {ready} of {wanted} pods ready");
             let remedy = format!(
                 "`kubectl -n {namespace} get events` says why, as when Pod Security or a quota refuses them."

@@ -1,4 +1,4 @@
-//! What the API server fills in when an object is created, as far as that bears on placement.
+//! What the API server fills in when an object is created, as far as that affects placement.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -21,9 +21,10 @@ const SYSTEM_PRIORITIES: [(&str, i64); 2] =
 /// A JSON pointer into the object, and what is wrong there.
 type FieldError = (&'static str, String);
 
+/// A model of the API server's defaulting and admission, with the classes and claims that it has seen.
 #[derive(Default)]
 pub(super) struct Admission {
-    /// By name. The default one also has the empty name.
+    /// By name. The default class is also stored under the empty name.
     priority_classes: BTreeMap<String, Value>,
     default_storage_class: Option<Value>,
     /// By class: the provisioners that make a volume without waiting for a pod.
@@ -41,8 +42,12 @@ impl Admission {
         let name = &object["metadata"]["name"];
         match object["kind"].as_str() {
             Some("PriorityClass") => {
-                let names = name.as_str().into_iter().chain((object["globalDefault"] == true).then_some(""));
-                self.priority_classes.extend(names.map(|name| (name.into(), object.clone())));
+                if let Some(name) = name.as_str() {
+                    self.priority_classes.insert(name.into(), object.clone());
+                }
+                if object["globalDefault"] == true {
+                    self.priority_classes.insert(String::new(), object.clone());
+                }
             }
             Some("StorageClass") => {
                 if object["metadata"]["annotations"][DEFAULT_CLASS] == "true" {
@@ -76,7 +81,7 @@ impl Admission {
         Some(json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": spec}))
     }
 
-    /// A pod's fields must have been checked for their types.
+    /// Gives a new object a UID and its defaults. The types of a pod's fields must have been checked.
     pub(super) fn admit(&mut self, object: &mut Value, namespace: &str) -> Result<(), FieldError> {
         without_nulls(object);
         if let Some(part) =
@@ -119,32 +124,38 @@ impl Admission {
             None if name.is_empty() || !spec["priority"].is_null() => {}
             None => return Err(("/spec/priorityClassName", format!("there is no PriorityClass {name:?}"))),
         }
-        let (is_on_host, mut is_guaranteed) = (spec["hostNetwork"] == true, true);
+        let is_on_host = spec["hostNetwork"] == true;
+        let mut is_guaranteed = true;
         for (field, at) in [("containers", "/spec/containers"), ("initContainers", "/spec/initContainers")] {
             for container in spec.get_mut(field).and_then(Value::as_array_mut).into_iter().flatten() {
                 is_guaranteed &= request_limits(container, |_| true);
                 check_requests(container).map_err(|why| (at, format!("in {}, {why}", container["name"])))?;
-                let ports = container.get_mut("ports").and_then(Value::as_array_mut).filter(|_| is_on_host);
-                ports.into_iter().flatten().for_each(|port| port["hostPort"] = port["containerPort"].clone());
+                if is_on_host && let Some(Value::Array(ports)) = container.get_mut("ports") {
+                    for port in ports {
+                        port["hostPort"] = port["containerPort"].clone();
+                    }
+                }
             }
         }
         let containers =
             Vec::from_iter(list(&spec["containers"]).chain(list(&spec["initContainers"])).cloned());
         request_limits(spec, |name| containers.iter().all(|it| it["resources"]["requests"][name].is_null()));
-        spec.get_mut("affinity").into_iter().for_each(|affinity| merge_label_keys(affinity, &labels));
+        if let Some(affinity) = spec.get_mut("affinity") {
+            merge_label_keys(affinity, &labels);
+        }
         fill(&mut pod["status"], "qosClass", if is_guaranteed { "Guaranteed" } else { "Burstable" }.into());
         Ok(())
     }
 }
 
-/// Sets a field of a mapping, or of nothing, unless it has a value.
+/// Sets a field unless it has a value. `parent` must be a mapping or null.
 fn fill(parent: &mut Value, field: &str, value: Value) {
     if parent[field].is_null() && !value.is_null() {
         parent[field] = value;
     }
 }
 
-/// A limit with no request is the request too. Returns whether the two are equal for both CPU and memory.
+/// Defaults each missing request to its limit. Returns whether requests equal limits for both CPU and memory.
 fn request_limits(owner: &mut Value, applies: impl Fn(&str) -> bool) -> bool {
     let limits = owner.pointer("/resources/limits").cloned().unwrap_or_default();
     for (name, amount) in limits.as_object().into_iter().flatten().filter(|(name, _)| applies(name)) {
@@ -174,7 +185,7 @@ fn check_requests(container: &Value) -> Result<(), String> {
     Ok(())
 }
 
-/// Each term about other pods takes the pod's own values for `matchLabelKeys` and `mismatchLabelKeys`.
+/// Merges the pod's own values for `matchLabelKeys` and `mismatchLabelKeys` into each affinity term's selector.
 fn merge_label_keys(value: &mut Value, labels: &Value) {
     if value["labelSelector"].is_object() {
         let mut expressions = Vec::from_iter(list(&value["labelSelector"]["matchExpressions"]).cloned());
@@ -185,8 +196,12 @@ fn merge_label_keys(value: &mut Value, labels: &Value) {
         }
         value["labelSelector"]["matchExpressions"] = expressions.into();
     } else if let Some(fields) = value.as_object_mut() {
-        fields.values_mut().for_each(|field| merge_label_keys(field, labels));
-    } else {
-        value.as_array_mut().into_iter().flatten().for_each(|item| merge_label_keys(item, labels));
+        for field in fields.values_mut() {
+            merge_label_keys(field, labels);
+        }
+    } else if let Some(items) = value.as_array_mut() {
+        for item in items {
+            merge_label_keys(item, labels);
+        }
     }
 }

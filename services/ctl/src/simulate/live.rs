@@ -21,8 +21,9 @@ pub(super) async fn complete(
     workloads: &[Workload],
     client: &Client,
 ) -> Result<()> {
-    let pods =
-        workloads.iter().filter_map(|it| ullage_k8s::decode::<Pod>(&it.pod(0, &simulated.namespace)).ok());
+    let pods = workloads
+        .iter()
+        .filter_map(|it| ullage_k8s::decode::<Pod>(&it.pod(0, simulated.default_namespace())).ok());
     let pods = Vec::from_iter(pods);
     let groups =
         BTreeSet::from_iter(pods.iter().filter_map(|pod| Some((&pod.namespace, pod.group.as_ref()?))));
@@ -31,7 +32,7 @@ pub(super) async fn complete(
     // Members that exist count towards their group's minimum, and tie it to their domain.
     let is_member = |pod: Pod| pod.group.is_some_and(|group| groups.contains(&(&pod.namespace, &group)));
 
-    for resource in Vec::from_iter(simulated.what_if.kinds().cloned()) {
+    for resource in simulated.kinds() {
         let is_pod = resource == Pod::resource();
         let apis = match resource.kind.as_str() {
             "Pod" | "PodGroup" => {
@@ -44,10 +45,8 @@ pub(super) async fn complete(
         };
         for api in apis {
             let listed = each(&api, &resource, |object| {
-                // The cache takes an object that it cannot read as absent, too.
                 if !is_pod || ullage_k8s::decode(&object).is_ok_and(is_member) {
-                    simulated.admission.learn(&object);
-                    let _ = simulated.what_if.add(&object);
+                    simulated.add_existing(&object);
                 }
             });
             match listed.await {
@@ -65,6 +64,7 @@ pub(super) async fn complete(
     Ok(())
 }
 
+/// Lists `api` page by page, and calls `take` with each object.
 async fn each(
     api: &Api<DynamicObject>,
     resource: &ApiResource,

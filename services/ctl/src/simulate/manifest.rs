@@ -1,4 +1,4 @@
-//! Reads Kubernetes objects from files, as people and their tools save them.
+//! Reads Kubernetes objects from files, as users and their tools save them.
 
 mod outline;
 
@@ -10,6 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use ullage_mesh::clip;
@@ -26,58 +27,54 @@ struct Source {
     text: String,
 }
 
-/// It has an `apiVersion`, a `kind` and a map of `metadata`.
+/// A Kubernetes object from a file. It is known to have an `apiVersion`, a `kind` and a name.
 pub(super) struct Object {
     pub(super) value: Value,
     source: Rc<Source>,
-    /// A JSON pointer to it among its file's documents.
+    /// A JSON pointer to the object among its file's documents.
     at: String,
 }
 
-/// `-` is standard input.
+/// Reads the objects in a file. `-` is standard input.
 pub(super) fn read(path: &Path) -> Result<Vec<Object>> {
-    let is_input = path == Path::new("-");
-    let name = if is_input { "standard input".into() } else { path.display().to_string() };
-    let load = || {
-        let file: Box<dyn Read> = if is_input { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
-        let mut bytes = Vec::new();
-        file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
-        ensure!(bytes.len() <= MAX_BYTES, "it is larger than {} MiB", MAX_BYTES >> 20);
-        decode(bytes)
-    };
-    let text = load().with_context(|| format!("cannot read {name}"))?;
+    if path == Path::new("-") {
+        return read_from("standard input".into(), io::stdin());
+    }
+    let name = path.display().to_string();
+    let file = File::open(path).with_context(|| format!("cannot read {name}"))?;
+    read_from(name, file)
+}
+
+pub(super) fn read_from(name: String, reader: impl Read) -> Result<Vec<Object>> {
+    let text = read_text(reader).with_context(|| format!("cannot read {name}"))?;
     parse(name, text)
 }
 
-/// Windows PowerShell's `>` writes UTF-16.
-fn decode(bytes: Vec<u8>) -> Result<String> {
-    let unit = match bytes[..] {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => {
-            return String::from_utf8(bytes).map_err(|error| {
-                let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-                anyhow!(
-                    "line {} is not UTF-8 text; save it as UTF-8",
-                    valid.split(|&byte| byte == b'\n').count()
-                )
-            });
-        }
-    };
-    let units = bytes.as_chunks().0.iter().copied().map(unit);
-    char::decode_utf16(units).collect::<Result<_, _>>().context("it is not UTF-16 text; save it as UTF-8")
+/// Reads UTF-8, or the UTF-16 that Windows PowerShell's `>` writes.
+fn read_text(reader: impl Read) -> Result<String> {
+    let mut limited = reader.take(MAX_BYTES as u64 + 1);
+    let mut bytes = Vec::new();
+    DecodeReaderBytesBuilder::new()
+        .utf8_passthru(true)
+        .strip_bom(true)
+        .build(&mut limited)
+        .read_to_end(&mut bytes)?;
+    ensure!(limited.limit() > 0, "it is larger than {} MiB", MAX_BYTES >> 20);
+    String::from_utf8(bytes).map_err(|error| {
+        let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+        let line = valid.split(|&byte| byte == b'\n').count();
+        anyhow!("line {line} is not UTF-8 text; save it as UTF-8")
+    })
 }
 
 pub(super) fn parse(name: String, mut text: String) -> Result<Vec<Object>> {
-    if text.starts_with('\u{feff}') {
-        text.remove(0);
-    }
-    // Each of several files that were joined may have had one.
+    // Files that were joined with `cat` may each have brought a byte-order mark.
     if text.contains("\n\u{feff}") {
         text = text.replace("\n\u{feff}", "\n");
     }
     let documents = documents(&text).map_err(|error| anyhow!("{name}: {}", clip(&error.to_string())))?;
-    let (source, mut objects) = (Rc::new(Source { name, text }), Vec::new());
+    let source = Rc::new(Source { name, text });
+    let mut objects = Vec::new();
     for (index, value) in documents.into_iter().enumerate() {
         Object { value, source: source.clone(), at: format!("/{index}") }.flatten_into(&mut objects)?;
     }
@@ -86,14 +83,13 @@ pub(super) fn parse(name: String, mut text: String) -> Result<Vec<Object>> {
 
 /// JSON is tried first, as it is faster and its values may follow each other with nothing between.
 fn documents(text: &str) -> Result<Vec<Value>> {
-    let as_json = text
-        .trim_start()
-        .starts_with(['{', '['])
-        .then(|| serde_json::Deserializer::from_str(text).into_iter().collect());
-    match (as_json, || yaml(text).map(|documents| outline::without_overflows(documents, text))) {
-        (Some(Ok(documents)), _) => Ok(documents),
-        (Some(Err(error)), as_yaml) => as_yaml().or_else(|other| bail!("as JSON, {error}; as YAML, {other}")),
-        (None, as_yaml) => as_yaml(),
+    let as_yaml = || yaml(text).map(|documents| outline::without_overflows(documents, text));
+    if !text.trim_start().starts_with(['{', '[']) {
+        return as_yaml();
+    }
+    match serde_json::Deserializer::from_str(text).into_iter().collect() {
+        Ok(documents) => Ok(documents),
+        Err(error) => as_yaml().or_else(|other| bail!("as JSON, {error}; as YAML, {other}")),
     }
 }
 
@@ -140,7 +136,7 @@ impl Object {
         format!("{} {}", self.value["kind"].as_str().unwrap_or("the object"), self.name()).trim_end().into()
     }
 
-    /// `at` is a JSON pointer into the object.
+    /// An error that names the file, the line and the field. `at` is a JSON pointer into the object.
     pub(super) fn error_at(&self, at: &str, why: &str) -> Error {
         let line = outline::line_of(&self.source.text, &format!("{}{at}", self.at));
         let line = line.map(|line| format!(", line {line}")).unwrap_or_default();
@@ -151,7 +147,7 @@ impl Object {
         &self.source.name
     }
 
-    /// As `Pod web, spec.containers.0`.
+    /// Describes a field, as in `Pod web, spec.containers.0`.
     pub(super) fn place(&self, at: &str) -> String {
         let field = at.replacen('/', ", ", 1).replace('/', ".").replace("~1", "/").replace("~0", "~");
         self.title() + &field
@@ -161,7 +157,8 @@ impl Object {
     fn flatten_into(mut self, objects: &mut Vec<Self>) -> Result<()> {
         let item_kind =
             self.value["kind"].as_str().and_then(|kind| kind.strip_suffix("List")).map(String::from);
-        let (version, source) = (self.value["apiVersion"].clone(), self.source.clone());
+        let version = self.value["apiVersion"].clone();
+        let source = self.source.clone();
         let (items, at) = match (&mut self.value, &item_kind) {
             (Value::Null, _) => return Ok(()),
             (Value::Array(items), _) => (std::mem::take(items), self.at),
@@ -170,17 +167,22 @@ impl Object {
                 Value::Null => return Ok(()),
                 _ => return Err(self.error_at("/items", "expected a list")),
             },
-            _ => return self.check().map(|()| objects.push(self)),
+            _ => {
+                self.check()?;
+                objects.push(self);
+                return Ok(());
+            }
         };
-        items.into_iter().enumerate().try_for_each(|(index, mut value)| {
+        for (index, mut value) in items.into_iter().enumerate() {
             if let (Value::Object(item), Some(kind)) =
                 (&mut value, item_kind.as_deref().filter(|it| !it.is_empty()))
             {
                 item.entry("kind").or_insert(kind.into());
                 item.entry("apiVersion").or_insert(version.clone());
             }
-            Self { value, source: source.clone(), at: format!("{at}/{index}") }.flatten_into(objects)
-        })
+            Self { value, source: source.clone(), at: format!("{at}/{index}") }.flatten_into(objects)?;
+        }
+        Ok(())
     }
 
     fn check(&self) -> Result<()> {
@@ -193,7 +195,7 @@ impl Object {
         }
     }
 
-    /// Makes quantities that are bare numbers text, as the API server does, and refuses those that are none.
+    /// Turns quantities that are bare numbers into strings, as the API server does, and refuses invalid ones.
     pub(super) fn normalize(&mut self) -> Result<()> {
         // Kubernetes checks no custom resource's quantities, and the cache has its own rules for them.
         let is_strict = self.value["kind"] != "CustomNodeResource";

@@ -1,4 +1,4 @@
-//! Places each unit in turn, and says what came of it.
+//! Schedules each unit in queue order, and reports the results.
 
 use std::{collections::HashMap, fmt};
 
@@ -14,6 +14,7 @@ use crate::{
     units::kind_of,
 };
 
+/// The output of `ullage simulate`.
 #[derive(Serialize)]
 pub(super) struct Report {
     placed: usize,
@@ -32,7 +33,7 @@ struct UnitResult {
     placements: Vec<Placement>,
     victims: Vec<Victim>,
     waiting: Vec<String>,
-    /// Why those wait.
+    /// Why the pods in `waiting` wait.
     message: String,
     shortage: Option<Shortage>,
 }
@@ -55,7 +56,7 @@ impl Report {
 }
 
 impl UnitResult {
-    /// As the cache does, it offers the unit again for as long as some of it is placed and some is not.
+    /// Schedules the unit. Like the cache, this tries it again for as long as each attempt places some of its pods.
     fn new(key: &Name, what_if: &mut WhatIf, engine: &mut Engine) -> Self {
         let names: HashMap<_, _> = what_if.waiting(key).into_iter().collect();
         let name = key.strip_prefix("group/").map(String::from).or_else(|| names.values().next().cloned());
@@ -72,7 +73,9 @@ impl UnitResult {
             match engine.explain(&unit, Vec::new(), cluster) {
                 (Ok(place), _) if place.victims.is_empty() => {
                     let reserved = unit.reservation(Purpose::LateMembers).occupants(&place.reserve);
-                    reserved.for_each(|reservation| _ = cluster.apply(Change::Occupant(reservation)));
+                    for reservation in reserved {
+                        cluster.apply(Change::Occupant(reservation));
+                    }
                     let placed = place.placements.into_iter();
                     let named = placed
                         .filter_map(|it| Some(Placement { pod: names.get(&it.uid)?.clone(), node: it.node }));
@@ -80,11 +83,13 @@ impl UnitResult {
                 }
                 (Ok(place), _) => {
                     result.victims.extend(Victim::all(&place.victims, cluster));
-                    place.victims.iter().for_each(|uid| evict(uid, cluster));
+                    for uid in &place.victims {
+                        evict(uid, cluster);
+                    }
                 }
                 (Err(wait), shortage) => {
-                    (result.message, result.shortage) =
-                        (wait.message, shortage.map(|it| Shortage::new(&unit, it)));
+                    result.message = wait.message;
+                    result.shortage = shortage.map(|it| Shortage::new(&unit, it));
                     break;
                 }
             }
@@ -94,7 +99,7 @@ impl UnitResult {
     }
 }
 
-/// Later units find that much less left of its disruption budgets.
+/// Removes a victim, and charges its disruption budgets so that later units find less left.
 fn evict(uid: &Name, cluster: &mut Cluster) {
     for change in cluster.changes_of_evicting(uid) {
         cluster.apply(change);
@@ -119,7 +124,7 @@ impl fmt::Display for Report {
             Victim::write(f, &clip(&format!("The {} {}", result.kind, result.name)), &result.victims)?;
         }
         let unplaced = Vec::from_iter(units.iter().filter(|result| !result.waiting.is_empty()));
-        // Replicas wait for the same reason, which is told once.
+        // Replicas wait for the same reason, which is printed once.
         for alike in unplaced.chunk_by(|a, b| (a.kind, b.kind) == ("pod", "pod") && a.message == b.message) {
             writeln!(
                 f,

@@ -1,4 +1,4 @@
-use serde_json::json;
+use serde_json::{Value, json};
 use ullage_scheduler::Offline;
 
 use super::*;
@@ -17,10 +17,10 @@ fn racks() -> String {
 
 fn report(cluster: &str, files: &str) -> Result<Report> {
     let mut simulated = SimulatedCluster::new(Cluster::default(), vec!["ullage".into()], "default");
-    manifest::parse("cluster".into(), cluster.into())?
-        .into_iter()
-        .try_for_each(|it| simulated.add(it).map(drop))?;
-    let manifests = Manifests::new(manifest::parse("file".into(), files.into())?.into_iter())?;
+    for object in manifest::parse("cluster".into(), cluster.into())? {
+        simulated.add(object)?;
+    }
+    let manifests = Manifests::new(manifest::read_from("file".into(), files.as_bytes())?.into_iter())?;
     manifests.simulate(&mut simulated, &mut Offline::new(Default::default(), None, None).unwrap().engine)
 }
 
@@ -65,7 +65,7 @@ fn a_gang_that_does_not_fit_shows_what_the_closest_rack_lacks() {
     let gang =
         "annotations: {ullage.dev/group: g, ullage.dev/min-member: '5', ullage.dev/required-topology: rack}";
     let shown = text(&racks(), &workload("Job", "parallelism: 5", gang, "", "cpu: 1, x/gpu: 8"));
-    assert!(shown.contains("rack=r1, holds 3 of 5: it needs 16 more x/gpu."), "{shown}");
+    assert!(shown.contains("rack=r1, fits 3 of the 5 pods: it needs 16 more x/gpu."), "{shown}");
     assert!(
         shown.contains("3 of 3  insufficient x/gpu") && shown.starts_with("0 pods would be placed, 5 would"),
         "{shown}"
@@ -188,6 +188,20 @@ fn files_are_read_as_users_save_them() {
 }
 
 #[test]
+fn utf16_is_decoded_and_other_encodings_are_refused_with_the_line() {
+    let file = "\u{feff}{\"apiVersion\": \"v1\", \"kind\": \"X\",\n\"metadata\": {\"name\": \"é\"}}";
+    let name = |bytes: &[u8]| manifest::read_from("file".into(), bytes).map(|all| all[0].name().to_owned());
+    assert_eq!(name(file.as_bytes()).unwrap(), "é");
+    for to_bytes in [u16::to_le_bytes, u16::to_be_bytes] {
+        assert_eq!(name(&Vec::from_iter(file.encode_utf16().flat_map(to_bytes))).unwrap(), "é");
+    }
+    for latin1 in [&b"a: 1\nb: \xe9\n"[..], b"\xef\xbb\xbfa: 1\nb: \xe9\n"] {
+        let error = format!("{:#}", name(latin1).unwrap_err());
+        assert_eq!(error, "cannot read file: line 2 is not UTF-8 text; save it as UTF-8");
+    }
+}
+
+#[test]
 fn a_bad_file_is_refused_with_its_line_and_cause() {
     let good = pod("a", "", "cpu: 1");
     let bomb = String::from_iter((1..30).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}, *a{0}]\n", n - 1)));
@@ -195,9 +209,12 @@ fn a_bad_file_is_refused_with_its_line_and_cause() {
     for (file, want) in [
         (
             format!("---\n# empty\n{good}{}", pod("b", "", "cpu: lots")),
-            "file, line 24: Pod b, spec.containers.0.resources.limits.cpu: \"lots\"",
+            "file, line 24: Pod b, spec.containers.0.resources.limits.cpu: \"lots\" is not a quantity",
         ),
-        (pod("a", "", "x/gpu: -1"), "line 11: Pod a, spec.containers.0.resources.limits.x/gpu"),
+        (
+            pod("a", "", "x/gpu: -1"),
+            "line 11: Pod a, spec.containers.0.resources.limits.x/gpu: \"-1\" is negative",
+        ),
         (
             pod("a", "nodeSelector: {ssd: true}", ""),
             "line 7: Pod a, spec.nodeSelector.ssd: invalid type: boolean",
@@ -207,7 +224,10 @@ fn a_bad_file_is_refused_with_its_line_and_cause() {
         (pod("a", "", "x/gpu: 1").replace("limits", "requests"), "x/gpu needs an equal limit"),
         (good.clone() + "      requests: {cpu: 2}", "for cpu is above its limit"),
         (good.repeat(2), "line 15: Pod a, metadata.name: the pod a is in the files twice"),
-        (workload("Job", "parallelism: -1", "", "", ""), "line 6: Job w, spec.parallelism"),
+        (
+            workload("Job", "parallelism: -1", "", "", ""),
+            "line 6: Job w, spec.parallelism: it must not be negative",
+        ),
         (workload("Deployment", "replicas: 10001", "", "", ""), "more than 10000 pods"),
         (workload("Deployment", "", "", "", "").replace("apps/v1", "extensions/v1beta1"), "expected apps/v1"),
         ("{apiVersion: v1, kind: Pod, metadata: {name: a}}".into(), "a pod needs a container"),
@@ -216,10 +236,10 @@ fn a_bad_file_is_refused_with_its_line_and_cause() {
             "or Job; they begin with \"Service a",
         ),
         ("just words".into(), "line 1: the object: expected a Kubernetes object"),
-        ("a: 1\n\nb: [}".into(), "line 3"),
+        ("a: 1\n\nb: [}".into(), "mismatched bracket '[' closed by '}' at line 3"),
         ("[".repeat(100_000), "recursion limit"),
-        (format!("a0: &a0 x\n{bomb}"), "file: "),
-        (wide, "file: "),
+        (format!("a0: &a0 x\n{bomb}"), "limits breached: RecordedAnchorEvents"),
+        (wide, "limits breached: ScalarBytes"),
     ] {
         let error = format!("{:#}", report(&racks(), &file).map(drop).unwrap_err());
         assert!(error.contains(want), "no {want:?} in {error}");
@@ -246,7 +266,9 @@ fn a_field_of_any_type_anywhere_is_an_error_or_an_answer() {
     fn pointers(value: &Value, at: String, all: &mut Vec<String>) {
         let fields = value.as_object().into_iter().flatten().map(|(key, it)| (manifest::step(key), it));
         let items = workload::list(value).enumerate().map(|(index, it)| (format!("/{index}"), it));
-        fields.chain(items).for_each(|(step, it)| pointers(it, at.clone() + &step, all));
+        for (step, child) in fields.chain(items) {
+            pointers(child, at.clone() + &step, all);
+        }
         all.push(at);
     }
     let spec = "hostNetwork: true\n      affinity: {podAffinity: {}}\n      volumes: [{name: v, ephemeral: {volumeClaimTemplate: {spec: {}}}}]";
@@ -261,8 +283,9 @@ fn a_field_of_any_type_anywhere_is_an_error_or_an_answer() {
     );
     let all = manifest::parse(String::new(), racks() + &set + &pod("p", "nodeName: r1a", "cpu: 1") + claim)
         .unwrap();
-    let (all, mut places, mut refused) =
-        (Value::from_iter(all.into_iter().skip(3).map(|it| it.value)), Vec::new(), 0);
+    let all = Value::from_iter(all.into_iter().skip(3).map(|it| it.value));
+    let mut places = Vec::new();
+    let mut refused = 0;
     pointers(&all, String::new(), &mut places);
     for (place, odd) in places
         .iter()

@@ -16,6 +16,7 @@ pub(super) const KINDS: &str = "Pod, Deployment, ReplicaSet, StatefulSet or Job"
 /// Kubernetes stores nothing larger.
 const MAX_BYTES: usize = 3 << 19;
 
+/// A pod, or a controller that makes `count` pods from a template.
 pub(super) struct Workload {
     pub(super) object: Object,
     pub(super) count: usize,
@@ -32,10 +33,13 @@ enum Kind {
 }
 
 impl Kind {
-    /// A version that Kubernetes no longer serves is ours too, so that it is refused by name.
+    /// Also matches a version that Kubernetes no longer serves, so that the error can name it.
     fn of(object: &Object) -> Option<Self> {
-        let is_built_in = !object.value["apiVersion"].as_str()?.contains('.');
-        Some(match object.value["kind"].as_str().filter(|_| is_built_in)? {
+        // Only custom resources' groups have a dot.
+        if object.value["apiVersion"].as_str()?.contains('.') {
+            return None;
+        }
+        Some(match object.value["kind"].as_str()? {
             "Pod" => Self::Pod,
             "Deployment" => Self::Deployment,
             "ReplicaSet" => Self::ReplicaSet,
@@ -45,7 +49,7 @@ impl Kind {
         })
     }
 
-    /// A JSON pointer to what its pods are made from.
+    /// A JSON pointer to the pod template.
     fn template(self) -> &'static str {
         if self == Self::Pod { "" } else { "/spec/template" }
     }
@@ -58,7 +62,9 @@ impl Workload {
 
     pub(super) fn new(mut object: Object, notes: &mut Vec<String>) -> Result<Self> {
         let kind = Kind::of(&object).ok_or_else(|| object.error_at("", &format!("expected a {KINDS}")))?;
-        object.value.as_object_mut().and_then(|fields| fields.remove("status"));
+        if let Some(fields) = object.value.as_object_mut() {
+            fields.remove("status");
+        }
         if object.value.to_string().len() > MAX_BYTES {
             return Err(object.error_at("", "it is larger than 1.5 MiB"));
         }
@@ -87,7 +93,8 @@ impl Workload {
     }
 
     fn check_template(&mut self, notes: &mut Vec<String>) -> Result<()> {
-        let (title, at) = (self.object.title(), format!("{}/spec", self.kind.template()));
+        let title = self.object.title();
+        let at = format!("{}/spec", self.kind.template());
         let spec = self.object.value.pointer_mut(&at).and_then(Value::as_object_mut);
         let Some(spec) = spec.filter(|spec| spec.get("containers").is_some_and(|all| all.get(0).is_some()))
         else {
@@ -95,11 +102,9 @@ impl Workload {
         };
         let is_set = |value: &Value| !value.is_null() && *value != json!([]) && value != "";
         for field in ["nodeName", "schedulingGates"] {
-            notes.extend(
-                spec.remove(field)
-                    .filter(is_set)
-                    .map(|_| format!("{title} is placed as if it had no {field}")),
-            );
+            if spec.remove(field).as_ref().is_some_and(is_set) {
+                notes.push(format!("{title} is placed as if it had no {field}"));
+            }
         }
         if spec.get("runtimeClassName").is_some_and(is_set) && !spec.contains_key("overhead") {
             notes.push(format!(
@@ -116,7 +121,8 @@ impl Workload {
 
     /// Where Kubernetes would make up a name, the pod has its index.
     pub(super) fn pod(&self, index: usize, default_namespace: &str) -> Value {
-        let (own, owner) = (&self.object.value, self.object.name());
+        let own = &self.object.value;
+        let owner = self.object.name();
         let template = own.pointer(self.kind.template()).unwrap_or(own);
         let ordinal = index as u64 + own["spec"]["ordinals"]["start"].as_u64().unwrap_or(0);
         let name = if self.kind == Kind::Pod {
@@ -141,7 +147,9 @@ impl Workload {
             ],
             Kind::Job => &[("job-name", owner), ("batch.kubernetes.io/job-name", owner)],
         };
-        added.iter().for_each(|&(key, value)| pod["metadata"]["labels"][key] = value.into());
+        for &(key, value) in added {
+            pod["metadata"]["labels"][key] = value.into();
+        }
         let mut volumes = Vec::from_iter(list(&pod["spec"]["volumes"]).cloned());
         for volume in self.claim_templates().filter_map(|claim| claim["metadata"]["name"].as_str()) {
             volumes.retain(|other| other["name"] != volume);
@@ -154,10 +162,10 @@ impl Workload {
         pod
     }
 
-    /// Those that would be made for one of its pods.
+    /// The claims that controllers would make for one of the workload's pods.
     pub(super) fn claims(&self, pod: &Value) -> Vec<Value> {
-        let (metadata, text) =
-            (&pod["metadata"], |value: &Value| value.as_str().unwrap_or_default().to_owned());
+        let metadata = &pod["metadata"];
+        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         let claim = |name: String, spec: &Value| {
             let owners = json!([{"kind": "Pod", "uid": metadata["uid"]}]);
             let metadata =
@@ -180,7 +188,10 @@ impl Workload {
     }
 
     fn claim_templates(&self) -> impl Iterator<Item = &Value> {
-        list(&self.object.value["spec"]["volumeClaimTemplates"]).filter(|_| self.kind == Kind::StatefulSet)
+        list(match self.kind {
+            Kind::StatefulSet => &self.object.value["spec"]["volumeClaimTemplates"],
+            _ => &Value::Null,
+        })
     }
 }
 
@@ -193,9 +204,15 @@ pub(super) fn without_nulls(value: &mut Value) {
     match value {
         Value::Object(fields) => {
             fields.retain(|_, field| !field.is_null());
-            fields.values_mut().for_each(without_nulls);
+            for field in fields.values_mut() {
+                without_nulls(field);
+            }
         }
-        Value::Array(items) => items.iter_mut().for_each(without_nulls),
+        Value::Array(items) => {
+            for item in items {
+                without_nulls(item);
+            }
+        }
         _ => {}
     }
 }

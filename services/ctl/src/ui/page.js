@@ -1,4 +1,4 @@
-// Names and messages are anybody's text, so they reach the page only as text nodes.
+// Names and messages are untrusted text, so they reach the page only as text nodes.
 
 const PAUSE_MS = 2000;
 const FEW_NODES = 200;
@@ -111,7 +111,7 @@ function drawDetail() {
 function drawUnits(matches) {
   const texts = (unit) => [
     `${unit.kind} ${unit.namespace}/${unit.name}`,
-    [unit.stage, counted(unit.waiting, "pod"), `priority ${unit.priority}`, age(unit.waitingSeconds ?? 0)].join(" · "),
+    [unit.state, counted(unit.waiting, "pod"), `priority ${unit.priority}`, age(unit.waitingSeconds ?? 0)].join(" · "),
     unit.reason && `${unit.reason}: ${unit.message.replaceAll("resource.katalyst.kubewharf.io/", "")}`,
   ];
   const rows = state.units.map(texts).filter((row) => row.some(matches));

@@ -24,16 +24,24 @@ pub(super) struct State {
     schedulers: usize,
     rack_label: String,
     resources: Vec<String>,
-    /// By the value of their label.
+    /// The nodes, by their value of `rack_label`.
     racks: BTreeMap<String, Vec<Node>>,
-    units: Vec<Unit>,
+    units: Vec<WaitingUnit>,
     total_units: u32,
+}
+
+#[derive(Serialize)]
+struct WaitingUnit {
+    #[serde(flatten)]
+    unit: Unit,
+    /// The name of the unit's state, as text output gives it.
+    state: &'static str,
 }
 
 #[derive(Serialize)]
 struct Node {
     name: String,
-    /// What is taken and what is offered, of each of the state's resources.
+    /// The requested and the allocatable amount of each of the state's resources.
     amounts: Vec<[i64; 2]>,
     trouble: Option<&'static str>,
 }
@@ -67,15 +75,22 @@ pub(super) async fn read(cache: &mut Cache, rack_label: Option<&str>) -> Result<
         rack_label: rack_label.into(),
         resources: resources.into_iter().map(|name| noun(name).into()).collect(),
         racks,
-        units: queue.units.into_iter().map(Unit::from).collect(),
+        units: queue
+            .units
+            .into_iter()
+            .map(Unit::from)
+            .map(|unit| WaitingUnit { state: unit.state.name, unit })
+            .collect(),
         total_units: queue.total,
     })
 }
 
-/// Each once, the most frequent first.
+/// The distinct names, the most frequent first.
 fn commonest<'a>(names: impl Iterator<Item = &'a String>) -> Vec<&'a str> {
     let mut counts = BTreeMap::<&str, usize>::new();
-    names.for_each(|name| *counts.entry(name).or_default() += 1);
+    for name in names {
+        *counts.entry(name).or_default() += 1;
+    }
     let mut names = Vec::from_iter(counts.keys().copied());
     names.sort_by_key(|name| Reverse(counts[name]));
     names

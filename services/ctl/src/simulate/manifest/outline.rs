@@ -16,12 +16,14 @@ struct Outline(Vec<(String, Spanned<Outline>)>);
 /// The line of as much of the JSON `pointer` as exists. Its first step is the index of a document.
 pub(super) fn line_of(text: &str, pointer: &str) -> Option<u64> {
     let documents = Outline(numbered(super::yaml(text).ok()?));
-    let (mut outline, mut line) = (&documents, None);
+    let mut outline = &documents;
+    let mut line = None;
     for step in pointer.split('/').skip(1) {
         let Some((_, child)) = outline.0.iter().find(|(key, _)| super::step(key)[1..] == *step) else {
             break;
         };
-        (outline, line) = (&child.value, Some(child.referenced.line()));
+        outline = &child.value;
+        line = Some(child.referenced.line());
     }
     line
 }
@@ -30,7 +32,9 @@ pub(super) fn line_of(text: &str, pointer: &str) -> Option<u64> {
 pub(super) fn without_overflows(mut documents: Vec<Value>, text: &str) -> Vec<Value> {
     if documents.iter().any(has_overflow) {
         let outlines: Vec<Spanned<Outline>> = super::yaml(text).unwrap_or_default();
-        documents.iter_mut().zip(&outlines).for_each(|(document, outline)| restore(document, outline, text));
+        for (document, outline) in documents.iter_mut().zip(&outlines) {
+            restore(document, outline, text);
+        }
     }
     documents
 }
@@ -54,7 +58,9 @@ fn restore(value: &mut Value, outline: &Spanned<Outline>, text: &str) {
     }
     for (index, (key, child)) in outline.value.0.iter().enumerate() {
         let part = if value.is_array() { value.get_mut(index) } else { value.get_mut(key) };
-        part.into_iter().for_each(|part| restore(part, child, text));
+        if let Some(part) = part {
+            restore(part, child, text);
+        }
     }
 }
 

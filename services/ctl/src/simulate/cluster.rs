@@ -1,0 +1,176 @@
+//! The copy of a cluster that the simulation runs on.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use kube::api::ApiResource;
+use serde_json::Value;
+use ullage_cache::WhatIf;
+use ullage_engine::Engine;
+use ullage_k8s::{Pod, annotations};
+use ullage_model::{Cluster, Name};
+
+use super::{
+    admission::{self, Admission},
+    manifest::Object,
+    report::Report,
+    workload::{self, Workload},
+};
+use crate::output::counted;
+
+/// A cluster's objects, from a cache or from files, to which pods can be added and scheduled.
+pub(super) struct SimulatedCluster {
+    what_if: WhatIf,
+    admission: Admission,
+    scheduler_names: Vec<Name>,
+    namespace: String,
+    /// `NAMESPACE/NAME` of each pod that was made.
+    made: BTreeSet<String>,
+    /// `NAMESPACE/NAME` of each group that those pods name.
+    groups: BTreeSet<String>,
+    notes: Vec<String>,
+}
+
+impl SimulatedCluster {
+    pub(super) fn new(cluster: Cluster, scheduler_names: Vec<Name>, namespace: &str) -> Self {
+        Self {
+            what_if: WhatIf::new(cluster, scheduler_names.clone()),
+            admission: Admission::default(),
+            scheduler_names,
+            namespace: namespace.into(),
+            made: BTreeSet::new(),
+            groups: BTreeSet::new(),
+            notes: Vec::new(),
+        }
+    }
+
+    /// The namespace of objects that name none.
+    pub(super) fn default_namespace(&self) -> &str {
+        &self.namespace
+    }
+
+    /// The kinds that affect scheduling.
+    pub(super) fn kinds(&self) -> Vec<ApiResource> {
+        self.what_if.kinds().cloned().collect()
+    }
+
+    pub(super) fn has_nodes(&mut self) -> bool {
+        self.what_if.cluster().node_count() > 0
+    }
+
+    /// Adds an object from the API server. One that cannot be decoded is left out, as the cache leaves it out.
+    pub(super) fn add_existing(&mut self, object: &Value) {
+        self.admission.learn(object);
+        let _ = self.what_if.add(object);
+    }
+
+    /// Schedules the pods with these UIDs.
+    pub(super) fn schedule(&mut self, uids: &[Name], engine: &mut Engine) -> Report {
+        Report::new(&mut self.what_if, uids, engine, std::mem::take(&mut self.notes))
+    }
+
+    pub(super) fn add_notes(&mut self, notes: Vec<String>) {
+        self.notes.extend(notes);
+    }
+
+    pub(super) fn note(&mut self, note: String) {
+        if !self.notes.contains(&note) {
+            self.notes.push(note);
+        }
+    }
+
+    /// Adds an object. Returns whether its kind affects scheduling.
+    pub(super) fn add(&mut self, mut object: Object) -> Result<bool> {
+        if !self.what_if.kinds().any(|kind| object.is(&kind.api_version, &kind.kind)) {
+            return Ok(false);
+        }
+        object.normalize()?;
+        // Any Lease has expired since the dump was made, so take the reported resources as they are.
+        if let Some(Value::Object(all)) = object.value.pointer_mut("/metadata/annotations") {
+            all.remove(annotations::LEASE);
+        }
+        if object.value["metadata"]["uid"].is_null() {
+            if object.is_claim() {
+                return self
+                    .claim(object.value.clone())
+                    .map(|()| true)
+                    .map_err(|why| object.error_at("", &why));
+            }
+            if object.is("v1", "Pod") {
+                workload::check_pod(&object, &mut self.notes)?;
+            }
+            self.admission
+                .admit(&mut object.value, &self.namespace)
+                .map_err(|(at, why)| object.error_at(at, &why))?;
+        }
+        self.admission.learn(&object.value);
+        self.what_if.add(&object.value).map_err(|why| object.error_at("", &why))
+    }
+
+    /// Adds a claim. A claim that exists keeps its volume, as it would if the file were applied.
+    fn claim(&mut self, mut claim: Value) -> Result<(), String> {
+        self.admission
+            .admit(&mut claim, &self.namespace)
+            .map_err(|(at, why)| format!("{}: {why}", &at[1..]))?;
+        if self.admission.has_claim(&claim) {
+            return Ok(());
+        }
+        if let Some(volume) = self.admission.provision(&mut claim) {
+            let class = &claim["spec"]["storageClassName"];
+            self.note(format!(
+                "new volumes of {class} are taken to reach every node, but its provisioner decides that"
+            ));
+            self.what_if.add(&volume)?;
+        }
+        self.admission.learn(&claim);
+        self.what_if.add(&claim).map(drop)
+    }
+
+    /// Adds a note if the cluster already has waiting pods of `group`, which is `NAMESPACE/NAME`.
+    fn note_members(&mut self, group: &str) {
+        let waiting = self.what_if.waiting(&format!("group/{group}").into());
+        let count = waiting.iter().filter(|(uid, _)| !uid.starts_with(admission::UID_PREFIX)).count();
+        if count > 0 {
+            self.note(format!(
+                "the group {group} has {} waiting already, counted with these",
+                counted(count, "pod")
+            ));
+        }
+    }
+
+    /// Adds the workload's pods and claims, and appends the pods' UIDs.
+    pub(super) fn create(&mut self, workload: &Workload, uids: &mut Vec<Name>) -> Result<()> {
+        let title = workload.object.title();
+        let ours = self.scheduler_names.first().cloned().unwrap_or_default();
+        for index in 0..workload.count {
+            let mut pod = workload.pod(index, &self.namespace);
+            let wanted = pod["spec"]["schedulerName"].as_str().unwrap_or("default-scheduler");
+            if !self.scheduler_names.iter().any(|name| name == wanted) {
+                self.note(format!(
+                    "{title} is for {wanted}; to have it placed like this, set schedulerName: {ours}"
+                ));
+                pod["spec"]["schedulerName"] = ours.as_str().into();
+            }
+            self.admission
+                .admit(&mut pod, &self.namespace)
+                .map_err(|(at, why)| workload.error_at(at, &why))?;
+            let read: Pod = ullage_k8s::decode(&pod).map_err(|why| workload.error_at("", &why))?;
+            if !self.made.insert(format!("{}/{}", read.namespace, read.name)) {
+                return Err(workload
+                    .object
+                    .error_at("/metadata/name", &format!("the pod {} is in the files twice", read.name)));
+            }
+            if let Some(group) = read.group.as_ref().map(|group| format!("{}/{group}", read.namespace))
+                && self.groups.insert(group.clone())
+            {
+                self.note_members(&group);
+            }
+            for claim in workload.claims(&pod) {
+                self.claim(claim).map_err(|why| workload.object.error_at("", &why))?;
+            }
+            self.what_if.add(&pod).map_err(|why| workload.error_at("", &why))?;
+            uids.push(read.uid);
+        }
+        Ok(())
+    }
+}
