@@ -1,4 +1,4 @@
-//! Judges a finished run from the API server's objects.
+//! Checks a finished run from the API server's objects.
 //!
 //! It shares no code with any scheduler, so that a mistake in one cannot hide itself. It knows the rules
 //! that the workloads use: containers' requests, the pod count, required node affinity with `In`, reclaimed
@@ -38,11 +38,11 @@ const PAGE_SIZE: u32 = 500;
 pub struct Audit {
     /// Pods that have a node.
     pub bound: usize,
-    /// Pods that have none.
+    /// Pods that have no node.
     pub waiting: usize,
     /// GPUs that bound pods ask for.
     pub gpus_allocated: u64,
-    /// GPUs that the nodes offer.
+    /// The nodes' allocatable GPUs.
     pub gpus: u64,
     /// Empty if the run passed.
     pub findings: Vec<Finding>,
@@ -83,7 +83,7 @@ pub enum Finding {
     WasOvercommitted { node: String },
     #[error("pod {pod} was bound to {node}, which had too little free capacity for it")]
     DidNotFit { pod: String, node: String },
-    #[error("pod {pod} of the backlog is bound to {node}, although no node should hold it")]
+    #[error("pod {pod} of the backlog is bound to {node}, although it should fit on no node")]
     BacklogBound { pod: String, node: String },
     #[error("pod {pod} arrived to a cluster with capacity for it, and is still waiting")]
     ArrivalWaiting { pod: String },
@@ -96,7 +96,8 @@ impl Audit {
     }
 
     pub(crate) async fn of_run(test_cluster: &TestCluster, workload: &Workload) -> Result<Self, Error> {
-        let (client, selector) = (&test_cluster.client, test_cluster.selector());
+        let client = &test_cluster.client;
+        let selector = test_cluster.selector();
         let mut nodes: Vec<Node> = list(client, NODES, &selector).await?;
         if workload.nodes.iter().any(|node| node.reclaimed.is_some()) {
             let cnrs: Vec<DynamicObject> = list(client, CNRS, &selector).await?;
@@ -187,7 +188,7 @@ impl Audit {
     }
 }
 
-/// What a node offers, and what is taken.
+/// A node's allocatable and requested resources.
 struct NodeUsage<'a> {
     labels: &'a BTreeMap<String, String>,
     allocatable: Amounts,
@@ -201,7 +202,7 @@ impl<'a> NodeUsage<'a> {
         Ok(Self { labels: node.labels(), allocatable, requested: Amounts::default() })
     }
 
-    /// How many more such pods it can take, up to `most`.
+    /// How many more such pods fit on the node, up to `most`.
     fn count_fitting(&self, requirements: &PodRequirements, most: usize) -> usize {
         let totals =
             std::iter::successors(Some(self.requested), |total| Some(total.plus(requirements.requests)))
@@ -216,7 +217,7 @@ impl<'a> NodeUsage<'a> {
 /// What a pod needs of a node.
 struct PodRequirements<'a> {
     requests: Amounts,
-    /// Alternatives, of which one must hold. `None` allows every node.
+    /// The terms of its required node affinity, of which one must match. `None` allows every node.
     affinity: Option<&'a [NodeSelectorTerm]>,
 }
 

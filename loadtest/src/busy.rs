@@ -1,4 +1,4 @@
-//! Plays the simulator's `busy` workload on a real control plane, for each contender in turn.
+//! Plays the simulator's `busy` workload on a real control plane, for one scheduler after another.
 //!
 //! [`cluster`] decides what controllers and kubelets would write, [`driver`] sends that, and [`measurement`] measures.
 
@@ -32,8 +32,8 @@ pub struct BusyOptions {
     /// How long pods arrive, in whole seconds
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = humantime::parse_duration)]
     duration: Duration,
-    /// Which contenders run, in this order
-    #[arg(long, value_name = "CONTENDER", value_delimiter = ',', default_value = "ullage,kube-scheduler")]
+    /// Which schedulers run, in this order
+    #[arg(long, value_name = "SCHEDULER", value_delimiter = ',', default_value = "ullage,kube-scheduler")]
     only: Vec<BuiltIn>,
     /// How many of Ullage's schedulers run, up to 16
     #[arg(long, value_name = "COUNT", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=16))]
@@ -52,7 +52,7 @@ enum BuiltIn {
 }
 
 impl BusyOptions {
-    /// Both contenders, as they are by default.
+    /// Compares Ullage and kube-scheduler, each with its defaults.
     pub fn new(nodes: usize, duration: Duration) -> Self {
         let only = vec![BuiltIn::Ullage, BuiltIn::KubeScheduler];
         Self { nodes, duration, only, schedulers: 1, strategy: None }
@@ -89,7 +89,7 @@ impl BusyOptions {
         let setup = Setup { strategy: self.strategy, more_schedulers, ..Setup::default() };
         let mut schedulers_under_test = Vec::new();
         for (index, built_in) in self.only.iter().enumerate() {
-            ensure!(!self.only[..index].contains(built_in), "--only names a contender twice");
+            ensure!(!self.only[..index].contains(built_in), "--only names a scheduler twice");
             schedulers_under_test.push(match built_in {
                 BuiltIn::Ullage => SchedulerUnderTest::Ullage(launcher.clone(), setup),
                 BuiltIn::KubeScheduler => SchedulerUnderTest::KubeScheduler(Scoring::Default),
@@ -99,13 +99,15 @@ impl BusyOptions {
     }
 }
 
-/// Gives each contender the arrivals on an empty cluster, and then the whole workload. Progress goes to standard
+/// Gives each scheduler the arrivals on an empty cluster, and then the whole workload. Progress goes to standard
 /// error.
 ///
-/// A contender that fails, or fails an audit, is not an error: see [`BusyReport::passed`].
+/// A scheduler that fails, or fails an audit, is not an error: see [`BusyReport::passed`].
 pub async fn busy(launcher: &Launcher, options: &BusyOptions) -> Result<BusyReport> {
-    let (workload, schedulers_under_test) = (options.workload()?, options.schedulers_under_test(launcher)?);
-    let (empty, full) = (workload.emptied().scenario(), workload.scenario());
+    let workload = options.workload()?;
+    let schedulers_under_test = options.schedulers_under_test(launcher)?;
+    let empty = workload.emptied().scenario();
+    let full = workload.scenario();
     let quiet_period = options.duration.min(MAX_QUIET_PERIOD);
     let mut report = BusyReport::new(&full, options.duration, quiet_period);
     for scheduler in &schedulers_under_test {

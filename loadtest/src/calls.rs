@@ -55,7 +55,7 @@ struct Rate {
     per_second: f64,
     p50_ms: f64,
     p99_ms: f64,
-    /// The service's.
+    /// The service's CPU time for each call.
     cpu_us_per_call: f64,
 }
 
@@ -113,10 +113,13 @@ pub async fn time_calls(launcher: &Launcher, options: CallOptions) -> Result<Cal
     sandbox.install_crds(&ullage_k8s::crds()?).await?;
     sandbox.create_nodes(&generator::nodes(options.nodes as usize)).await?;
     let mut pods = generator::Units::new(1).take(PODS_PER_NODE);
-    pods.iter_mut().for_each(|pod| pod["spec"]["nodeName"] = NODE.into());
+    for pod in &mut pods {
+        pod["spec"]["nodeName"] = NODE.into();
+    }
     generator::create(&sandbox.client(), &pods).await?;
 
-    let (mesh, informer_socket) = (Mesh::for_calls(None)?, address(&sandbox, "informer"));
+    let mesh = Mesh::for_calls(None)?;
+    let informer_socket = address(&sandbox, "informer");
     let [plugins, state] = ["plugins", "state"].map(|name| sandbox.dir().join(name).display().to_string());
     let start = |role, args: &[&[&str]]| {
         let (name, socket) = (args[0][0], address(&sandbox, args[0][0]));

@@ -1,4 +1,4 @@
-//! Pods and gangs compete for too little room while caches, schedulers and the API server fail in turn.
+//! Pods and gangs compete for too little capacity while caches, schedulers and the API server fail in turn.
 
 mod bind_history;
 mod cluster;
@@ -6,6 +6,7 @@ mod cluster;
 use std::{collections::BTreeMap, fmt, time::Duration};
 
 use anyhow::Result;
+use clap::ValueEnum;
 use fastrand::Rng;
 use serde::Serialize;
 use tokio::{
@@ -17,7 +18,7 @@ use ullage_sandbox::{Sandbox, try_eprintln};
 
 use self::{
     bind_history::BindHistory,
-    cluster::{ChaosCluster, FAULTS, Fault},
+    cluster::{ChaosCluster, Fault},
 };
 use crate::{
     Audit, Finding, Launcher,
@@ -39,7 +40,7 @@ pub struct ChaosOptions {
     /// How many pods to create, in one wave for each fault
     #[arg(long, default_value_t = 2000, value_parser = clap::value_parser!(u32).range(1..=100_000))]
     pub pods: u32,
-    /// How many times each of the 9 faults strikes
+    /// How many times each of the 9 faults is injected
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..=100))]
     pub rounds: u32,
     /// The caches' --lease-duration
@@ -79,31 +80,38 @@ pub async fn chaos(launcher: &Launcher, options: &ChaosOptions) -> Result<Chaos>
         "the lease duration must be from 2 s to 1 min"
     );
     let mut rng = Rng::with_seed(options.seed);
-    let mut plan = FAULTS.repeat(options.rounds as usize);
+    let mut plan = Fault::value_variants().repeat(options.rounds as usize);
     rng.shuffle(&mut plan);
     let wave = (options.pods as usize).div_ceil(plan.len());
     anyhow::ensure!(
         wave >= 40,
         "give at least 360 pods for each round, so that every fault finds binds in flight"
     );
-    // A pod takes 2.5 CPUs on average, so one wave alone is more than there is room for.
+    // A pod takes 2.5 CPUs on average, so one wave alone is more than fits.
     let nodes = (wave * 2 / CPUS_PER_NODE).next_multiple_of(4);
     let sandbox = Sandbox::start(Default::default()).await?;
     sandbox.create_nodes(&generator::nodes(nodes)).await?;
-    let (client, history) = (sandbox.client(), watch::Sender::<BindHistory>::default());
+    let client = sandbox.client();
+    let history = watch::Sender::<BindHistory>::default();
     let _watcher =
         AbortOnDropHandle::new(tokio::spawn(bind_history::observe(client.clone(), history.clone())));
     let mut cluster = ChaosCluster::start(sandbox, launcher, options).await?;
 
-    let (mut units, mut faults, mut audit) = (Units::new(options.seed), Vec::new(), Audit::default());
+    let mut units = Units::new(options.seed);
+    let mut faults = Vec::new();
+    let mut audit = Audit::default();
     for (index, &fault) in plan.iter().enumerate() {
         try_eprintln!("{}/{}: {fault:?}", index + 1, plan.len());
         let mut blocker = cluster.block_binds(rng.usize(..4));
-        let finished: Vec<_> =
-            history.borrow().bound_units().into_iter().filter(|_| rng.u8(..4) > 0).collect();
+        let mut finished = Vec::new();
+        for unit in history.borrow().bound_units() {
+            if rng.u8(..4) > 0 {
+                finished.push(unit);
+            }
+        }
         let pods = units.take(wave);
         tokio::try_join!(generator::create(&client, &pods), generator::delete(&client, &finished))?;
-        // The room may all have gone to lone pods.
+        // Single pods may have taken all the capacity, so that no gang is being bound.
         if !blocker.blocks_within(BLOCK_TIMEOUT).await {
             let rest = Vec::from_iter(history.borrow().bound_units());
             generator::delete(&client, &rest).await?;
@@ -114,7 +122,7 @@ pub async fn chaos(launcher: &Launcher, options: &ChaosOptions) -> Result<Chaos>
             seconds_until_binding_resumed: failover.map(|time| time.as_secs_f64()),
         });
         cluster.check_running()?;
-        // Half of the faults strike a cluster that has not yet healed from the one before.
+        // Half of the faults hit a cluster that has not yet recovered from the one before.
         if index % 2 == 1 || index + 1 == plan.len() {
             audit = audit_when_quiet(&cluster, &history).await?;
             if !audit.passed() {
@@ -199,14 +207,21 @@ impl fmt::Display for Chaos {
             "Nodes that a frozen leader overcommitted for a while: {}\n",
             self.overcommitted_by_frozen_leaders
         )?;
-        self.counters.iter().try_for_each(|(name, count)| writeln!(f, "{name:22} {count:6}"))?;
+        for (name, count) in &self.counters {
+            writeln!(f, "{name:22} {count:6}")?;
+        }
         let Audit { bound, waiting, findings, .. } = &self.audit;
         writeln!(
             f,
             "\nAt the end {bound} pods are bound and {waiting} wait. The audit {}.",
             if findings.is_empty() { "passed" } else { "failed" }
         )?;
-        findings.iter().take(20).try_for_each(|finding| writeln!(f, "  {finding}"))?;
-        self.evidence.iter().try_for_each(|line| writeln!(f, "{line}"))
+        for finding in findings.iter().take(20) {
+            writeln!(f, "  {finding}")?;
+        }
+        for line in &self.evidence {
+            writeln!(f, "{line}")?;
+        }
+        Ok(())
     }
 }

@@ -16,7 +16,7 @@ use crate::{
 
 const NODES: usize = 16;
 const PODS_PER_SECOND: usize = 60;
-/// Each wave lives this many seconds, which is more than there is room for, so some pods only ever wait.
+/// Each wave lives this many seconds, which is more pods than fit, so some pods only ever wait.
 const WAVES_ALIVE: usize = 2;
 const SAMPLES: u32 = 10;
 const MAX_GROWTH: f64 = 1.1;
@@ -42,13 +42,18 @@ pub async fn churn(launcher: &Launcher, duration: Duration) -> Result<Churn> {
     anyhow::ensure!((10..=86_400).contains(&duration.as_secs()), "the duration must be from 10 s to a day");
     let sandbox = Sandbox::start(Default::default()).await?;
     sandbox.create_nodes(&generator::nodes(NODES)).await?;
-    let (client, socket) = (sandbox.client(), address(&sandbox, "cache"));
+    let client = sandbox.client();
+    let socket = address(&sandbox, "cache");
     let mut cache = Service::start(&sandbox, launcher, "cache", &["cache", "--listen", &socket])?;
     let mut scheduler = Service::start(&sandbox, launcher, "scheduler", &["scheduler", "--cache", &socket])?;
 
-    let (mut units, mut alive, mut pods, mut samples) = (Units::new(1), VecDeque::new(), 0, Vec::new());
-    let (start, mut ticks, progress) =
-        (Instant::now(), interval(Duration::from_secs(1)), ProgressBar::new(duration.as_secs()));
+    let mut units = Units::new(1);
+    let mut alive = VecDeque::new();
+    let mut pods = 0;
+    let mut samples = Vec::new();
+    let start = Instant::now();
+    let mut ticks = interval(Duration::from_secs(1));
+    let progress = ProgressBar::new(duration.as_secs());
     for sample in 1..=SAMPLES {
         // Counted in waves and not by the clock, so that a slow machine does the same work between samples.
         for _ in (duration * (sample - 1) / SAMPLES).as_secs()..(duration * sample / SAMPLES).as_secs() {

@@ -66,11 +66,13 @@ impl ColocateOptions {
     }
 }
 
-/// It must run under [`isolate`](ullage_sandbox::real_node::isolate). Progress goes to standard error.
+/// Measures the service alone and beside batch pods. The caller must run under
+/// [`isolate`](ullage_sandbox::real_node::isolate). Progress goes to standard error.
 pub async fn colocate(launcher: &Launcher, options: ColocateOptions) -> Result<Colocation> {
-    let (cpus, rounds) = (std::thread::available_parallelism()?.get(), service::rounds_for(options.work));
+    let cpus = std::thread::available_parallelism()?.get();
+    let rounds = service::rounds_for(options.work);
     try_eprintln!("starting a node");
-    // Pods are held to what they asked for, so with the default offer the node would stay just under 60%.
+    // Pods are limited to their requests, so with the default threshold the node would stay just under 60%.
     let node =
         Node::start(launcher, &["--cpu-reclaim-threshold-percent", "65", "--growth-window", "2s"]).await?;
     node.start_service(cpus).await?;
@@ -124,7 +126,8 @@ async fn cpu_use<T>(work: impl Future<Output = T>) -> Result<(f64, T)> {
             stat.split_whitespace().skip(1).take(8).map(str::parse).collect::<Result<Vec<f64>, _>>()?;
         Ok((ticks.iter().skip(3).take(2).sum(), ticks.iter().sum()))
     };
-    let (before, output) = (ticks()?, work.await);
+    let before = ticks()?;
+    let output = work.await;
     let after = ticks()?;
     Ok((1.0 - (after.0 - before.0) / (after.1 - before.1), output))
 }
@@ -163,8 +166,9 @@ impl fmt::Display for Colocation {
         }
         writeln!(f, "\nSeconds until a burst had halved the batch pods' CPU: {:.1?}", self.cut_seconds)?;
         writeln!(f, "Seconds from its end until they had it back: {:.1?}\n", self.restored_seconds)?;
-        self.goals()
-            .iter()
-            .try_for_each(|(goal, is_met)| writeln!(f, "{goal}: {}", if *is_met { "met" } else { "missed" }))
+        for (goal, is_met) in self.goals() {
+            writeln!(f, "{goal}: {}", if is_met { "met" } else { "missed" })?;
+        }
+        Ok(())
     }
 }

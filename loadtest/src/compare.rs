@@ -60,11 +60,11 @@ pub(crate) struct Scaling {
     run_args: RunArgs,
 }
 
-/// Who runs, and where.
+/// Which schedulers run, and in which cluster.
 #[derive(Args)]
 struct SchedulerArgs {
-    /// Which built-in contenders run [default: ceiling,ullage,kube-scheduler; with --context, ceiling]
-    #[arg(long, value_name = "CONTENDER", value_delimiter = ',')]
+    /// Which built-in schedulers run [default: ceiling,ullage,kube-scheduler; with --context, ceiling]
+    #[arg(long, value_name = "SCHEDULER", value_delimiter = ',')]
     only: Vec<BuiltIn>,
     /// How Ullage chooses among the nodes that fit [default: the scheduler's own]
     #[arg(long)]
@@ -86,7 +86,7 @@ struct SchedulerArgs {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum BuiltIn {
-    /// A client that only posts ready-made bindings
+    /// The upper bound: a client that only posts ready-made bindings
     Ceiling,
     /// One cache and one scheduler
     Ullage,
@@ -98,12 +98,13 @@ enum BuiltIn {
     None,
 }
 
+/// The flags that every comparison has.
 #[derive(Args)]
 struct RunArgs {
     /// How long each scheduler has to decide on the backlog, and again after the last arrival
     #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = humantime::parse_duration)]
     deadline: Duration,
-    /// Give the contenders so many turns each, up to 25, and report each one's median turn by pods/s
+    /// Run each scheduler this many times, up to 25, and report its median run by pods/s
     #[arg(long, value_name = "COUNT", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=25))]
     rounds: u8,
     /// Also write a page with plots to this file
@@ -129,14 +130,18 @@ impl Run {
 
 impl Replay {
     pub(crate) fn run(self) -> Result<ExitCode> {
-        let trace = self.shuffle.into_iter().fold(Trace::read(&self.nodes, &self.pods)?, Trace::shuffled);
+        let mut trace = Trace::read(&self.nodes, &self.pods)?;
+        if let Some(seed) = self.shuffle {
+            trace = trace.shuffled(seed);
+        }
         self.run_args.run(&[trace.into()], &self.scheduler_args.options(&self.run_args)?)
     }
 }
 
 impl Scaling {
     pub(crate) fn run(self) -> Result<ExitCode> {
-        let (launcher, mut schedulers) = (self.run_args.common.launcher()?, Vec::new());
+        let launcher = self.run_args.common.launcher()?;
+        let mut schedulers = Vec::new();
         for strategy in self.strategy.into_iter().map(Some) {
             for slow_plugin in [None, Some(self.in_flight)] {
                 let setup =
@@ -161,7 +166,8 @@ impl SchedulerArgs {
         let usual = [BuiltIn::Ceiling, BuiltIn::Ullage, BuiltIn::KubeScheduler];
         let chosen =
             if self.only.is_empty() { &usual[..if target.is_some() { 1 } else { 3 }] } else { &self.only };
-        let (launcher, mut schedulers) = (run_args.common.launcher()?, Vec::new());
+        let launcher = run_args.common.launcher()?;
+        let mut schedulers = Vec::new();
         let ullage = |is_traced| {
             SchedulerUnderTest::Ullage(
                 launcher.clone(),
@@ -182,11 +188,12 @@ impl SchedulerArgs {
             let (name, command) =
                 text.split_once('=').map_or((&**text, None), |(name, command)| (name, Some(command)));
             let can_run = command.map_or(target.is_some(), |command| !command.trim().is_empty());
-            ensure!(!name.is_empty() && can_run, "--scheduler {text:?} must be NAME=COMMAND");
+            ensure!(!name.is_empty(), "--scheduler {text:?} has no name: give NAME=COMMAND");
+            ensure!(can_run, "--scheduler {text:?} needs a command: give NAME=COMMAND");
             schedulers
                 .push(SchedulerUnderTest::Other { name: name.into(), command: command.map(Into::into) });
         }
-        ensure!(!schedulers.is_empty(), "there is nobody to run: give --scheduler");
+        ensure!(!schedulers.is_empty(), "there is no scheduler to run: give --scheduler");
         ensure!(
             target.is_none() || !schedulers.iter().any(SchedulerUnderTest::has_processes),
             "no scheduler is started against your cluster: name one that runs there, with --scheduler NAME"
@@ -210,7 +217,7 @@ impl RunArgs {
         for name in schedulers.iter().map(SchedulerUnderTest::name) {
             ensure!(
                 names.insert(name.clone()),
-                "two contenders are called {name}: for more turns, give --rounds"
+                "two schedulers are called {name}: for more runs, give --rounds"
             );
         }
         Ok(Options { contenders: schedulers, rounds: self.rounds.into(), deadline: self.deadline, target })
@@ -223,21 +230,23 @@ impl RunArgs {
         }
         // A bad path is reported before the runs, and a failure loses neither the runs before it nor an older page.
         let unwritable = |path: &PathBuf| format!("cannot write {path:?}");
-        for path in self.html.iter() {
+        if let Some(path) = &self.html {
             fs::File::options().create(true).append(true).open(path).with_context(|| unwritable(path))?;
         }
-        let save = |reports: &[Report]| {
-            let write = |path| fs::write(path, loadtest::page(reports)).with_context(|| unwritable(path));
-            self.html.iter().try_for_each(write)
+        let runtime = tokio::runtime::Runtime::new()?;
+        let mut reports = Several(Vec::new());
+        let mut run_all = || {
+            for workload in workloads {
+                reports.0.push(runtime.block_on(loadtest::run(workload, options))?);
+                if let Some(path) = &self.html {
+                    fs::write(path, loadtest::page(&reports.0)).with_context(|| unwritable(path))?;
+                }
+            }
+            anyhow::Ok(())
         };
-        let (runtime, mut reports) = (tokio::runtime::Runtime::new()?, Several(Vec::new()));
-        let outcome = workloads.iter().try_for_each(|workload| {
-            reports.0.push(runtime.block_on(loadtest::run(workload, options))?);
-            save(&reports.0)
-        });
+        let outcome = run_all();
         self.common.print(&reports)?;
-        outcome.map(
-            |()| if reports.0.iter().all(Report::passed) { ExitCode::SUCCESS } else { ExitCode::FAILURE },
-        )
+        outcome?;
+        Ok(if reports.0.iter().all(Report::passed) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
 }

@@ -88,7 +88,8 @@ async fn compare(launcher: &Launcher, rng: &mut Rng, count: u64, result: &mut Co
         }
     }
 
-    let (results, cache) = (SharedResults::default(), address(&sandbox, "cache"));
+    let results = SharedResults::default();
+    let cache = address(&sandbox, "cache");
     let (extender, _server) = filter_results::serve_extender(results.clone()).await?;
     let extenders = json!([{"urlPrefix": extender, "filterVerb": "filter", "nodeCacheCapable": true}]);
     let _theirs = sandbox.start_kube_scheduler(&[("extenders", extenders)]).await?;
@@ -99,7 +100,9 @@ async fn compare(launcher: &Launcher, rng: &mut Rng, count: u64, result: &mut Co
     }
 
     let results = results.take();
-    results.reasons.values().flatten().for_each(|why| *result.rules.entry(why.clone()).or_default() += 1);
+    for why in results.reasons.values().flatten() {
+        *result.rules.entry(why.clone()).or_default() += 1;
+    }
     for (index, pod) in pods.iter().enumerate() {
         let [theirs, ours] = ["default-scheduler", "ullage"].map(|scheduler| {
             results.allowed.get(&format!("{scheduler}-{index}")).cloned().unwrap_or_default()
@@ -116,7 +119,7 @@ async fn compare(launcher: &Launcher, rng: &mut Rng, count: u64, result: &mut Co
     Ok(())
 }
 
-/// Each scheduler marks a pod only after it has shown its witness the nodes.
+/// Waits until every pod has a condition. Each scheduler's filter results are recorded before it sets one.
 async fn all_decided(sandbox: &Sandbox) -> Result<()> {
     let (pods, unbound) = (Api::<Pod>::all(sandbox.client()), ListParams::default().fields("spec.nodeName="));
     loop {
@@ -148,7 +151,12 @@ impl fmt::Display for Conformance {
             differences.len()
         )?;
         writeln!(f, "\nNodes ruled out:")?;
-        rules.iter().try_for_each(|(rule, count)| writeln!(f, "{count:>7} {rule}"))?;
-        differences.iter().take(10).try_for_each(|difference| writeln!(f, "\n{difference}"))
+        for (rule, count) in rules {
+            writeln!(f, "{count:>7} {rule}")?;
+        }
+        for difference in differences.iter().take(10) {
+            writeln!(f, "\n{difference}")?;
+        }
+        Ok(())
     }
 }

@@ -17,7 +17,7 @@ pub enum Error {
     #[error("cannot {action}")]
     Api { action: String, source: Box<kube::Error> },
 
-    #[error("the audit cannot judge {object}: {cause}")]
+    #[error("the audit cannot check {object}: {cause}")]
     Unauditable { object: String, cause: String },
 }
 

@@ -26,7 +26,8 @@ struct Share {
     percent_of_a_core: f64,
 }
 
-/// It must run under [`isolate`](ullage_sandbox::real_node::isolate). Progress goes to standard error.
+/// Measures the node services. The caller must run under [`isolate`](ullage_sandbox::real_node::isolate). Progress goes
+/// to standard error.
 pub async fn footprint(launcher: &Launcher) -> Result<Footprint> {
     try_eprintln!("starting a node with {PODS_PER_NODE} pods");
     let mut node = Node::start(launcher, &[]).await?;
@@ -38,7 +39,8 @@ pub async fn footprint(launcher: &Launcher) -> Result<Footprint> {
     let cpu = || node.services.each_ref().map(|service| meter::cpu_time([service.process.id()]));
     let (start, before) = (Instant::now(), cpu());
     sleep(DURATION).await;
-    let (after, mut shares) = (cpu(), Vec::new());
+    let after = cpu();
+    let mut shares = Vec::new();
     for (index, service) in node.services.iter().enumerate() {
         shares.push(Share {
             service: service.process.name().into(),

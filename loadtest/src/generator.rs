@@ -1,4 +1,4 @@
-//! Racks of nodes, and seeded pods and gangs that come and go on them.
+//! Generates racks of nodes, and pods and gangs from a seed.
 
 use anyhow::{Context, Result};
 use fastrand::Rng;
@@ -45,7 +45,8 @@ impl Units {
         let mut pods = Vec::new();
         while pods.len() < count {
             self.made += 1;
-            let (name, rng) = (format!("u{}", self.made), &mut self.rng);
+            let name = format!("u{}", self.made);
+            let rng = &mut self.rng;
             let size = if rng.bool() { 1 } else { rng.usize(2..=6) }.min(count - pods.len());
             let mut annotations = json!({});
             if size > 1 {

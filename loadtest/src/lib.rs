@@ -1,12 +1,13 @@
 //! Measures Ullage, and other schedulers, on a real control plane.
 //!
-//! [`run`] gives a [`Workload`] to each [`SchedulerUnderTest`] in turn. Every run ends with an audit of the API server's
-//! objects, and one that fails it has no [`Score`]. [`busy()`] compares them on a full cluster that keeps changing.
+//! [`run`] gives a [`Workload`] to each [`SchedulerUnderTest`]. Every run ends with an audit of the API server's
+//! objects, and one that fails it has no [`Score`]. [`busy()`] compares schedulers on a full cluster that keeps
+//! changing.
 //!
-//! [`time_calls`] loads each service alone. [`time_reports`] and [`time_many_reporters`] time reporters, with the plugins in
-//! [`plugin`]. [`chaos`] and [`churn`] try the cache, the first through a faulty [`proxy`]. [`conform`] compares the
-//! nodes that Ullage and kube-scheduler allow a pod. [`colocate`] and [`footprint`] need a real kubelet.
-//! [`simulate_seeds`] and its like need no control plane.
+//! [`time_calls`] loads each service alone. [`time_reports`] and [`time_many_reporters`] time reporters, with the
+//! plugins in [`plugin`]. [`chaos`] and [`churn`] stress the cache, the first through a [`proxy`] that injects faults.
+//! [`conform`] compares the nodes that Ullage and kube-scheduler allow for a pod. [`colocate`] and [`footprint`] need a
+//! real kubelet. [`simulate_seeds`] and the other `simulate_` functions need no control plane.
 
 mod audit;
 mod busy;

@@ -64,7 +64,7 @@ enum Command {
         #[command(flatten)]
         common: Common,
     },
-    /// Time plugins' changes into the cache, from a fleet of simulated nodes with real reporters
+    /// Time plugins' changes into the cache, from many simulated nodes with real reporters
     Fleet {
         #[command(flatten)]
         options: ManyReportersOptions,
@@ -173,13 +173,12 @@ fn main() -> ExitCode {
         Command::Churn { duration, common } => {
             common.run(async |launcher| loadtest::churn(launcher, duration).await, loadtest::Churn::is_flat)
         }
-        Command::Colocate { options, common } => {
-            options.check().and_then(|()| match real_node::is_isolated() {
-                true => common
-                    .run(async |launcher| colocate::colocate(launcher, options).await, Colocation::met_goals),
-                false => run_isolated(),
-            })
-        }
+        Command::Colocate { options, common } => options.check().and_then(|()| {
+            if !real_node::is_isolated() {
+                return run_isolated();
+            }
+            common.run(async |launcher| colocate::colocate(launcher, options).await, Colocation::met_goals)
+        }),
         Command::ColocatedService => {
             colocate::service::serve().map(|()| ExitCode::SUCCESS).map_err(Into::into)
         }
@@ -191,7 +190,7 @@ fn main() -> ExitCode {
     })
 }
 
-/// Runs this command line again, on a machine of its own.
+/// Runs this command line again, in namespaces of its own.
 fn run_isolated() -> Result<ExitCode> {
     let mut command = std::process::Command::new(env::current_exe().context("cannot find this program")?);
     let status =

@@ -1,4 +1,4 @@
-//! A fleet of simulated nodes, each with a real reporter, and how soon their plugins' changes reach the cache.
+//! Many simulated nodes, each with a real reporter, and how soon their plugins' changes reach the cache.
 
 use std::{collections::HashMap, fmt, time::Duration};
 
@@ -21,13 +21,13 @@ use crate::{
 const RESOURCE: &str = "example.com/changes";
 const TIMEOUT: Duration = Duration::from_secs(120);
 
-/// The settings of [`generator`](time_many_reporters).
+/// The settings of [`time_many_reporters`].
 #[derive(Clone, Copy, Debug, clap::Args)]
 pub struct ManyReportersOptions {
     /// How many nodes. Each takes a process
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..=2000))]
     pub nodes: u32,
-    /// Changes a second over the whole fleet, and at most one for each node
+    /// Changes a second over all nodes, and at most one for each node
     #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u32).range(1..))]
     pub rate: u32,
     /// How many changes to time
@@ -46,7 +46,7 @@ pub struct ManyReportersTimes {
     cache_cpu_ms_per_change: f64,
 }
 
-/// The nodes take turns to change a number that they offer.
+/// Has one node after another change a resource that it reports, and times each change.
 pub async fn time_many_reporters(
     launcher: &Launcher,
     ManyReportersOptions { nodes, rate, changes }: ManyReportersOptions,
@@ -60,10 +60,8 @@ pub async fn time_many_reporters(
     let cache = Service::start(sandbox, launcher, "cache", &["cache", "--listen", &socket])?;
     let start = |index| {
         let (name, dir) = (format!("n{index}"), format!("{}/n{index}", sandbox.dir().display()));
-        let (plugins, plugin) = (
-            format!("{dir}/plugins"),
-            Plugin::start(format!("{dir}/plugins").as_ref(), "counter", Conduct::Prompt)?,
-        );
+        let plugins = format!("{dir}/plugins");
+        let plugin = Plugin::start(plugins.as_ref(), "counter", Conduct::Prompt)?;
         let args = ["reporter", "--node-name", &name, "--plugin-dir", &plugins, "--state-dir", &dir];
         anyhow::Ok((plugin, Service::start(sandbox, launcher, &name, &args)?))
     };
@@ -82,24 +80,26 @@ pub async fn time_many_reporters(
         .await
         .with_context(|| format!("the cache does not answer: {}", cache.process.log_tail()))?;
     let mut time = async |numbers: std::ops::Range<u32>, rate: u32| {
-        let (mut numbers, mut ticks) = (numbers.peekable(), interval(Duration::from_secs(1) / rate));
-        let (mut pending, mut times) = (HashMap::new(), Vec::new());
+        let mut numbers = numbers.peekable();
+        let mut ticks = interval(Duration::from_secs(1) / rate);
+        let mut pending = HashMap::new();
+        let mut times = Vec::new();
         while numbers.peek().is_some() || !pending.is_empty() {
             tokio::select! {
                 _ = ticks.tick(), if numbers.peek().is_some() => if let Some(number) = numbers.next() {
-                    let offer = json!({"allocatable": {RESOURCE: (number + 1).to_string()}});
-                    reporters[(number % nodes) as usize].0.report_cnr([field("Status.Resources", offer)]);
+                    let resources = json!({"allocatable": {RESOURCE: (number + 1).to_string()}});
+                    reporters[(number % nodes) as usize].0.report_cnr([field("Status.Resources", resources)]);
                     pending.insert(number, Instant::now());
                 },
                 advanced = timeout(TIMEOUT, mirror.advance()) => advanced.context("a change never reached the cache")??,
             }
             let cluster = mirror.cluster();
-            let offered = |number| {
+            let reported = |number| {
                 cluster.report(cluster.id(&format!("n{}", number % nodes))?)?.allocatable.get(RESOURCE)
             };
             times.extend(
                 pending
-                    .extract_if(|&number, _| offered(number) > Some(number.into()))
+                    .extract_if(|&number, _| reported(number) > Some(number.into()))
                     .map(|(_, at)| at.elapsed()),
             );
         }

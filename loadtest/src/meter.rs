@@ -9,13 +9,14 @@ use crate::test_cluster::TestCluster;
 
 const USER_TICK: Duration = Duration::from_millis(10);
 
-/// With all that they have started.
+/// The processes and all that they have started.
 fn with_descendants(pids: impl IntoIterator<Item = u32>) -> Vec<u32> {
     let parent_of = |pid: u32| Some((pid, stat(pid).ok()?.get(1)?.parse::<u32>().ok()?));
     let all = fs::read_dir("/proc").into_iter().flatten().flatten();
     let parents: Vec<_> =
         all.filter_map(|entry| parent_of(entry.file_name().to_str()?.parse().ok()?)).collect();
-    let (mut found, mut next) = (Vec::from_iter(pids), 0);
+    let mut found = Vec::from_iter(pids);
+    let mut next = 0;
     while let Some(&parent) = found.get(next) {
         found.extend(parents.iter().filter(|(_, its)| *its == parent).map(|(pid, _)| pid));
         next += 1;
@@ -29,7 +30,7 @@ fn stat(pid: u32) -> Result<Vec<String>> {
     Ok(text.rsplit(')').next().unwrap_or_default().split_whitespace().map(String::from).collect())
 }
 
-/// Since they started, descendants included.
+/// The processes' CPU time since they started, descendants included.
 pub(crate) fn cpu_time(pids: impl IntoIterator<Item = u32>) -> Duration {
     let stats = with_descendants(pids).into_iter().filter_map(|pid| stat(pid).ok());
     let ticks =
@@ -87,7 +88,7 @@ pub(crate) fn peak_mib(pids: impl IntoIterator<Item = u32>) -> f64 {
     with_descendants(pids).into_iter().filter_map(|pid| mib(pid, "status", "VmHWM:").ok()).sum()
 }
 
-/// Since the API server started.
+/// The API server's writes and CPU time since it started.
 #[derive(Default)]
 pub(crate) struct ApiCounts {
     /// By resource and subresource. Leases, and pods that are created or deleted, are left out.
@@ -123,7 +124,9 @@ impl ApiCounts {
     }
 
     pub(crate) fn since(mut self, before: &Self) -> Self {
-        self.writes.iter_mut().for_each(|(kind, count)| *count -= before.writes.get(kind).unwrap_or(&0.0));
+        for (kind, count) in &mut self.writes {
+            *count -= before.writes.get(kind).unwrap_or(&0.0);
+        }
         self.writes.retain(|_, count| *count > 0.0);
         Self { cpu_seconds: self.cpu_seconds - before.cpu_seconds, ..self }
     }

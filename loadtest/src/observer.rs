@@ -1,4 +1,4 @@
-//! Times a scheduler from outside, by one watch of its pods, so that every contender is measured alike.
+//! Times a scheduler from outside, by one watch of its pods, so that every scheduler is measured alike.
 //!
 //! A pod is undecided until it is seen bound or marked unschedulable, and a marked pod may still be bound.
 //! The watch shares the machine with what it measures, so it decodes only the fields that it needs.
@@ -126,7 +126,8 @@ impl DecisionLog {
             counted.map(|&(at, due)| (at - started, at - due.unwrap_or(started))).unzip();
         let (first, last) = (binds.first(), binds.last());
         let window = first.zip(last).map(|(first, last)| *last - *first).filter(|window| !window.is_zero());
-        let (latency, step) = (percentiles(waits), binds.len().div_ceil(CURVE_POINTS).max(1));
+        let latency = percentiles(waits);
+        let step = binds.len().div_ceil(CURVE_POINTS).max(1);
         let points =
             binds.iter().zip(1..).filter(|&(_, count)| (count - 1) % step == 0 || count == binds.len());
         Speed {
@@ -140,7 +141,7 @@ impl DecisionLog {
     }
 }
 
-/// Records every change after `version`, for as long as the API server can tell of them.
+/// Records every change after `version`, for as long as the API server can send them.
 pub(crate) async fn observe(
     client: Client,
     url: String,

@@ -7,10 +7,10 @@ use std::{
 
 use crate::{
     trace::Size,
-    workload::{Entry, Family, Node, PODS_PER_NODE, Pod, Workload},
+    workload::{Entry, Grouping, Node, PODS_PER_NODE, Pod, Workload},
 };
 
-/// What is left on a node of ordinary CPU and memory, reclaimed CPU and memory, GPUs and pods.
+/// Amounts of ordinary CPU and memory, reclaimed CPU and memory, GPUs and pods.
 type Resources = [u64; 6];
 
 fn resources(ordinary: Size, reclaimed: Size, pods: usize) -> Resources {
@@ -18,16 +18,19 @@ fn resources(ordinary: Size, reclaimed: Size, pods: usize) -> Resources {
     [ordinary.cpu_milli, ordinary.memory_mib, reclaimed.cpu_milli, reclaimed.memory_mib, gpus, pods as u64]
 }
 
-fn wanted(pod: &Pod) -> Resources {
+fn requests(pod: &Pod) -> Resources {
     let (size, none) = (pod.row.size, Size::default());
     if pod.is_reclaimed { resources(none, size, 1) } else { resources(size, none, 1) }
 }
 
 fn give_back(free: &mut [Resources], index: usize, freed: Resources) {
-    free[index].iter_mut().zip(freed).for_each(|(left, freed)| *left += freed);
+    for (left, freed) in free[index].iter_mut().zip(freed) {
+        *left += freed;
+    }
 }
 
-/// The index of each pod's node, if it has room. Nodes are taken in turn, and a pod that is deleted frees its room.
+/// The index of each pod's node, or `None` if it fits nowhere. Nodes are used round-robin, and a deleted pod frees its
+/// resources.
 pub(crate) fn plan(workload: &Workload) -> Vec<Option<usize>> {
     place(&workload.nodes, &workload.pods)
 }
@@ -43,37 +46,45 @@ fn place(nodes: &[Node], pods: &[Pod]) -> Vec<Option<usize>> {
         .map(|it| resources(it.row.size, it.reclaimed.unwrap_or_default(), PODS_PER_NODE))
         .collect();
     let take = |pod: &Pod, index: usize, free: &mut [Resources]| {
-        let wanted = wanted(pod);
-        let fits = wanted.iter().zip(free[index]).all(|(&wanted, left)| wanted <= left)
+        let requests = requests(pod);
+        let fits = requests.iter().zip(free[index]).all(|(&requests, left)| requests <= left)
             && (pod.row.models.is_empty()
                 || nodes[index].row.model.iter().any(|it| pod.row.models.contains(it)));
-        free[index].iter_mut().zip(wanted).filter(|_| fits).for_each(|(left, wanted)| *left -= wanted);
+        if fits {
+            for (left, request) in free[index].iter_mut().zip(requests) {
+                *left -= request;
+            }
+        }
         fits
     };
     let zones = nodes.iter().map(|node| node.zone + 1).max().unwrap_or(1);
-    let (mut planned, mut next) = (Vec::new(), 0);
-    let (mut spread, mut deletions) = (HashMap::<&str, Vec<usize>>::new(), BinaryHeap::new());
-    for pods in pods.chunk_by(|a, b| matches!(a.family, Family::Gang(..)) && a.family == b.family) {
+    let mut planned = Vec::new();
+    let mut next = 0;
+    let mut spread = HashMap::<&str, Vec<usize>>::new();
+    let mut deletions = BinaryHeap::new();
+    for pods in pods.chunk_by(|a, b| matches!(a.grouping, Grouping::Gang(..)) && a.grouping == b.grouping) {
         while let Some(&Reverse((deleted_at, index, freed))) = deletions.peek()
             && matches!(pods[0].entry, Entry::Arrival { at, .. } if deleted_at <= at)
         {
             deletions.pop();
             give_back(&mut free, index, freed);
         }
-        // A running pod without room spoils the workload, and looking for room for the rest could take hours.
+        // One running pod that does not fit makes the workload invalid, and searching for the rest could take hours.
         if pods[0].entry == Entry::Running && planned.last() == Some(&None) {
             planned.push(None);
             continue;
         }
         let mut round_robin = (next..nodes.len()).chain(0..next);
-        let found = match &pods[0].family {
-            Family::None => {
+        let found = match &pods[0].grouping {
+            Grouping::None => {
                 round_robin.find(|&index| take(&pods[0], index, &mut free)).map(|index| vec![index])
             }
-            Family::Spread(name) => {
+            Grouping::Spread(name) => {
                 let used = spread.entry(name).or_default();
                 let mut counts = vec![0; zones];
-                used.iter().for_each(|&index| counts[nodes[index].zone] += 1);
+                for &index in used.iter() {
+                    counts[nodes[index].zone] += 1;
+                }
                 let least = counts.iter().min();
                 let is_open =
                     |&index: &usize| Some(&counts[nodes[index].zone]) == least && !used.contains(&index);
@@ -81,7 +92,7 @@ fn place(nodes: &[Node], pods: &[Pod]) -> Vec<Option<usize>> {
                 used.extend(found);
                 found.map(|index| vec![index])
             }
-            Family::Gang(..) => {
+            Grouping::Gang(..) => {
                 let mut firsts =
                     round_robin.filter(|&index| index == 0 || nodes[index - 1].rack != nodes[index].rack);
                 firsts.find_map(|first| {
@@ -99,7 +110,7 @@ fn place(nodes: &[Node], pods: &[Pod]) -> Vec<Option<usize>> {
         };
         next = found.iter().flatten().last().map_or(next, |last| last + 1);
         if let Entry::Arrival { deleted_at: Some(at), .. } = pods[0].entry {
-            deletions.extend(found.iter().flatten().map(|&index| Reverse((at, index, wanted(&pods[0])))));
+            deletions.extend(found.iter().flatten().map(|&index| Reverse((at, index, requests(&pods[0])))));
         }
         planned.extend((0..pods.len()).map(|member| found.as_ref().map(|nodes| nodes[member])));
     }

@@ -27,7 +27,7 @@ use ullage_proto::{
     },
 };
 
-/// What a [`Plugin`] does when it is called.
+/// How a [`Plugin`] behaves when it is called.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Conduct {
     /// It answers polls, and streams each change.
@@ -89,7 +89,7 @@ impl Plugin {
         self.report(vec![ReportContent::for_cnr(fields.into())]);
     }
 
-    /// What a reporter last told it of its registration.
+    /// The registration status that a reporter last sent to the plugin.
     pub fn verdict(&self) -> Option<RegistrationStatus> {
         self.served.verdict.borrow().clone()
     }

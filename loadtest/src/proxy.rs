@@ -1,4 +1,4 @@
-//! A proxy in front of a sandbox's API server that delays, refuses and loses what it is told to.
+//! A proxy in front of a sandbox's API server that delays or refuses chosen requests, or loses their replies.
 
 use std::{
     collections::BTreeMap,
@@ -21,12 +21,12 @@ use tokio::{net::TcpListener, sync::watch};
 use tokio_util::task::AbortOnDropHandle;
 use ullage_sandbox::Sandbox;
 
-/// One request.
+/// One request to the API server.
 #[derive(Clone, Debug)]
 pub struct Call {
     /// The name in the [kubeconfig](Proxy::kubeconfig) that it was sent with.
     pub client: String,
-    /// With its query.
+    /// The path, with its query.
     pub path: String,
     method: Method,
     body: Bytes,
@@ -71,7 +71,7 @@ pub enum Treatment {
     Hold(Gate),
 }
 
-/// Holds calls until it is told what to do with them.
+/// Blocks calls until it is opened.
 #[derive(Clone, Debug, Default)]
 pub struct Gate {
     verdict: watch::Sender<Option<Treatment>>,
@@ -79,7 +79,7 @@ pub struct Gate {
 }
 
 impl Gate {
-    /// Applies to the calls that are held, and to any that come later.
+    /// Applies to the calls that are blocked, and to any that come later.
     pub fn open(&self, treatment: Treatment) {
         self.verdict.send_replace(Some(treatment));
     }
@@ -121,7 +121,7 @@ struct Shared {
     watches: Mutex<Vec<(Call, watch::Sender<Flow>)>>,
 }
 
-/// It stops when it is dropped.
+/// A proxy that injects faults between clients and the API server. It stops when it is dropped.
 pub struct Proxy {
     shared: Arc<Shared>,
     url: String,
@@ -130,7 +130,7 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    /// At first it passes everything.
+    /// Starts a proxy that passes everything.
     pub async fn start(sandbox: &Sandbox) -> io::Result<Self> {
         let listener = TcpListener::bind("127.0.0.1:0").await?;
         let secret = format!("{:032x}", fastrand::u128(..));

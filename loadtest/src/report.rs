@@ -15,29 +15,29 @@ pub(crate) const FINDINGS_SHOWN: usize = 10;
 pub(crate) const DEBUG_WARNING: &str =
     "This is a debug build: use --release, for Ullage too, before quoting its speed.";
 
-/// How each contender did on the same workload.
+/// How each scheduler did on the same workload.
 #[derive(Clone, Debug, Serialize)]
 pub struct Report {
     /// What was run.
     pub workload: Summary,
     /// In the order in which they ran.
     pub outcomes: Vec<Outcome>,
-    /// Contenders that cannot schedule this workload, and were not run.
+    /// Schedulers that cannot schedule this workload, and were not run.
     pub left_out: Vec<String>,
     /// Whether the driver was built without optimization, as an Ullage built with it then is too.
     pub debug_build: bool,
 }
 
-/// One contender's run.
+/// One scheduler's result.
 #[derive(Clone, Debug, Serialize)]
 pub struct Outcome {
-    /// Its name, with whatever is not its default.
+    /// The scheduler's name, with any setting that is not its default.
     pub scheduler: String,
-    /// What it left behind.
+    /// The check of the objects that the scheduler left behind.
     pub audit: Audit,
     /// `None` if it failed the audit.
     pub score: Option<Score>,
-    /// The score of each of its turns, in order. Empty if it failed an audit.
+    /// The score of each of its runs, in order. Empty if it failed an audit.
     pub rounds: Vec<Score>,
 }
 
@@ -57,15 +57,15 @@ pub struct Score {
 pub struct Speed {
     /// The binds after the first, over the time from the first to the last.
     pub pods_per_second: Option<f64>,
-    /// From creation to bind. For a backlog, from the contender's start.
+    /// From creation to bind. For a backlog, from the scheduler's start.
     pub p50_ms: Option<f64>,
     /// The same, at the 99th percentile.
     pub p99_ms: Option<f64>,
-    /// From the contender's start until every pod was bound or marked unschedulable.
+    /// From the scheduler's start until every pod was bound or marked unschedulable.
     pub last_decision_seconds: Option<f64>,
     /// Pods whose lifetime ended while they waited. No latency counts them.
     pub deleted_unbound: usize,
-    /// Seconds from the contender's start, and how many pods were bound by then.
+    /// Seconds from the scheduler's start, and how many pods were bound by then.
     pub curve: Vec<(f64, usize)>,
 }
 
@@ -75,7 +75,7 @@ impl Speed {
     }
 }
 
-/// From the contender's start until its last write, for each pod that it decided.
+/// From the scheduler's start until its last write, for each pod that it decided.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Cost {
     /// Of all its processes.
@@ -124,7 +124,7 @@ impl Figure {
         outcome.score.as_ref().and_then(self.of)
     }
 
-    /// The median of each round's ratio. Turns of one round are close in time, so a drift in speed cancels out.
+    /// The median of each round's ratio. Runs of one round are close in time, so a drift in speed cancels out.
     fn ratio(&self, ours: &Outcome, other: &Outcome) -> Option<f64> {
         let ratio = |(ours, other)| Some((self.of)(ours)? / (self.of)(other)?);
         let mut ratios: Vec<f64> =
@@ -144,7 +144,7 @@ impl Outcome {
         Self { scheduler, audit, rounds: Vec::from_iter(score.clone()), score }
     }
 
-    /// One turn's main figures, on one line.
+    /// One run's main figures, on one line.
     pub(crate) fn brief(&self) -> String {
         let Some(score) = &self.score else {
             return format!(
@@ -156,7 +156,7 @@ impl Outcome {
         Vec::from_iter(iter::once("passed the audit".into()).chain(figures)).join("; ")
     }
 
-    /// The median by pods/s, or the slower of two in the middle. If a turn failed its audit, that one.
+    /// The median by pods/s, or the slower of two in the middle. If a run failed its audit, that one.
     pub(crate) fn median(mut runs: Vec<Self>) -> Option<Self> {
         let Some(rounds) = runs.iter().map(|run| run.score.clone()).collect() else {
             return runs.into_iter().find(|run| run.score.is_none());
@@ -173,7 +173,7 @@ impl Report {
         Self { workload, outcomes, left_out, debug_build: cfg!(debug_assertions) }
     }
 
-    /// Whether every contender passed its audit.
+    /// Whether every scheduler passed its audit.
     pub fn passed(&self) -> bool {
         self.outcomes.iter().all(|outcome| outcome.audit.passed())
     }
@@ -215,41 +215,46 @@ impl Report {
         for outcome @ Outcome { scheduler, audit, score, rounds } in &self.outcomes {
             if rounds.len() > 1 {
                 let figures = Vec::from_iter(COMPARED.iter().filter_map(|figure| figure.series(rounds)));
-                lines.push(format!("{scheduler} is shown by its median turn, of: {}", figures.join("; ")));
+                lines.push(format!("{scheduler} is shown by its median run, of: {}", figures.join("; ")));
             }
             if !audit.passed() {
                 lines.push(format!("{scheduler} failed the audit, and has no score:"));
                 lines
                     .extend(audit.findings.iter().take(FINDINGS_SHOWN).map(|finding| format!("  {finding}")));
                 let more = audit.findings.len().saturating_sub(FINDINGS_SHOWN);
-                lines.extend((more > 0).then(|| format!("  and {more} more, which --json lists")));
+                if more > 0 {
+                    lines.push(format!("  and {more} more, which --json lists"));
+                }
             }
-            let unbound = score.iter().map(|score| score.speed.deleted_unbound).find(|&count| count > 0);
-            lines.extend(
-                unbound.map(|count| format!("{scheduler} had not bound {count} pods when they were deleted")),
-            );
+            let unbound = score.as_ref().map_or(0, |score| score.speed.deleted_unbound);
+            if unbound > 0 {
+                lines.push(format!("{scheduler} had not bound {unbound} pods when they were deleted"));
+            }
             if let Some(writes) = score.as_ref().and_then(|score| score.cost.writes_per_pod.as_ref()) {
                 let shown = writes
                     .iter()
                     .filter(|(_, each)| **each >= 0.005)
                     .map(|(kind, each)| format!("{each:.2} {kind}"));
                 let shown = Vec::from_iter(shown).join(", ");
-                lines.extend((!shown.is_empty()).then(|| format!("{scheduler} wrote for each pod: {shown}")));
+                if !shown.is_empty() {
+                    lines.push(format!("{scheduler} wrote for each pod: {shown}"));
+                }
             }
             let family = scheduler.split_once('/').map_or(&**scheduler, |(family, _)| family);
             if ![SchedulerUnderTest::CEILING, SchedulerUnderTest::KUBE_SCHEDULER].contains(&family) {
                 lines.extend(self.ratios(outcome));
             }
         }
-        lines.extend(
-            self.left_out
-                .iter()
-                .map(|name| format!("{name} was not run: it has no gangs or reclaimed capacity")),
-        );
+        for name in &self.left_out {
+            lines.push(format!("{name} was not run: it supports neither gangs nor reclaimed capacity"));
+        }
         let mut scores = self.outcomes.iter().filter_map(|outcome| outcome.score.as_ref());
-        let warning = "The binds took under a second, which is too short for pods/s to mean much.";
-        lines.extend(scores.any(|score| score.speed.is_brief()).then(|| warning.into()));
-        lines.extend(self.debug_build.then(|| DEBUG_WARNING.into()));
+        if scores.any(|score| score.speed.is_brief()) {
+            lines.push("The binds took under a second, which is too short for pods/s to mean much.".into());
+        }
+        if self.debug_build {
+            lines.push(DEBUG_WARNING.into());
+        }
         lines
     }
 }
@@ -257,6 +262,9 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}\n{}", self.workload, self.table())?;
-        self.remarks().iter().try_for_each(|line| writeln!(f, "{line}"))
+        for line in self.remarks() {
+            writeln!(f, "{line}")?;
+        }
+        Ok(())
     }
 }

@@ -63,17 +63,18 @@ pub async fn time_reports(launcher: &Launcher) -> Result<ReportTimes> {
 }
 
 async fn time_changes(plugin: &Plugin, cnrs: &Api<DynamicObject>, phase: &str) -> Result<Latency> {
-    let (mut times, mut rng) = (Vec::new(), fastrand::Rng::with_seed(1));
+    let mut times = Vec::new();
+    let mut rng = fastrand::Rng::with_seed(1);
     for change in 0..=CHANGES {
         let (value, start) = (format!("{phase}-{change}"), Instant::now());
         plugin.report_cnr([field("Metadata.Labels", json!({"good": value}))]);
-        let landing = async {
+        let written = async {
             while cnrs.get_opt(NODE).await?.is_none_or(|cnr| cnr.labels().get("good") != Some(&value)) {
                 sleep(POLL).await;
             }
             anyhow::Ok(start.elapsed())
         };
-        times.push(timeout(DEADLINE, landing).await.context("a change never reached the API server")??);
+        times.push(timeout(DEADLINE, written).await.context("a change never reached the API server")??);
         sleep(Duration::from_millis(rng.u64(GAP_MILLIS))).await;
     }
     // The first one waits for start-up.

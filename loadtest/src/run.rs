@@ -1,4 +1,4 @@
-//! Runs a workload through each contender in turn.
+//! Runs a workload through one scheduler after another.
 
 mod driver;
 #[cfg(test)]
@@ -31,22 +31,22 @@ const QUIET_TIME: Duration = Duration::from_millis(1500);
 /// One that never stops writing is measured up to this long after its last decision.
 const MAX_WAIT_FOR_WRITES: Duration = Duration::from_secs(60);
 
-/// Whom to run, where, and for how long.
+/// Which schedulers to run, where, and for how long.
 #[derive(Clone, Debug)]
 pub struct Options {
-    /// They run one after another, in this order and then back again.
+    /// The schedulers under test. They run one after another, in this order and then in reverse.
     pub contenders: Vec<SchedulerUnderTest>,
-    /// How many times they all do. Each is judged by its median turn.
+    /// How many times each scheduler runs. Its median run is reported.
     pub rounds: usize,
     /// How long each has for the backlog, and again after the last arrival. Missing it fails the audit.
     pub deadline: Duration,
-    /// Without one, each contender gets a fresh control plane.
+    /// Without one, each scheduler gets a fresh control plane.
     pub target: Option<Target>,
 }
 
-/// Gives each contender the workload, and audits the result. No pod ever starts. Progress goes to standard error.
+/// Gives each scheduler the workload, and audits the result. No pod ever starts. Progress goes to standard error.
 ///
-/// A contender that fails, or fails the audit, is not an error: see [`Report::passed`].
+/// A scheduler that fails, or fails the audit, is not an error: see [`Report::passed`].
 pub async fn run(workload: &Workload, options: &Options) -> Result<Report> {
     let (left_out, schedulers): (Vec<_>, Vec<_>) = options.contenders.iter().partition(|scheduler| {
         matches!(scheduler, SchedulerUnderTest::KubeScheduler(_)) && workload.is_beyond_kube_scheduler()
@@ -81,7 +81,7 @@ pub async fn run(workload: &Workload, options: &Options) -> Result<Report> {
             cleaned.with_context(|| test_cluster.remedy())?;
         }
         let outcome = outcome?;
-        // A long run that is interrupted has still told what it measured.
+        // Print the figures now, in case a long run is interrupted.
         try_eprintln!("{}, {}: {}", workload.name, outcome.scheduler, outcome.brief());
         outcomes_by_scheduler[index].push(outcome);
     }
@@ -93,7 +93,8 @@ pub async fn run(workload: &Workload, options: &Options) -> Result<Report> {
     ))
 }
 
-/// Whose turn it is. Every second round goes backwards, so that a steady drift in speed favours nobody.
+/// The index of the scheduler for each run. Every second round goes backwards, so that a steady drift in the machine's
+/// speed favours none.
 fn order(rounds: usize, schedulers: usize) -> impl Iterator<Item = usize> {
     (0..rounds).flat_map(move |round| {
         (0..schedulers).map(move |place| if round % 2 == 0 { place } else { schedulers - 1 - place })
@@ -200,8 +201,8 @@ async fn quiet(test_cluster: &TestCluster, decision_log: &watch::Sender<Decision
 }
 
 async fn cost(running: &Running, api: Option<ApiCounts>, pods: usize) -> Cost {
-    let (pids, each) =
-        (Some(running.pids()).filter(|pids| !pids.is_empty()), |total: f64| total / pods.max(1) as f64);
+    let pids = Some(running.pids()).filter(|pids| !pids.is_empty());
+    let each = |total: f64| total / pods.max(1) as f64;
     Cost {
         cpu_ms_per_pod: pids.clone().map(|pids| each(meter::cpu_time(pids).as_secs_f64() * 1000.0)),
         peak_mib: pids.map(meter::peak_mib),

@@ -22,15 +22,15 @@ use crate::{
 /// A scheduler to put a workload through.
 #[derive(Clone, Debug)]
 pub enum SchedulerUnderTest {
-    /// The driver itself, which only posts ready-made bindings.
+    /// The upper bound on throughput: the driver itself, which only posts ready-made bindings.
     Ceiling,
     /// One cache and its schedulers, as separate processes.
     Ullage(Launcher, Setup),
     /// The real kube-scheduler, with no rate limit.
     KubeScheduler(Scoring),
-    /// Any other.
+    /// Any other scheduler.
     Other {
-        /// The `schedulerName` of the pods that it claims.
+        /// The `schedulerName` of the pods that it schedules.
         name: String,
         /// A shell command that runs it, with `KUBECONFIG` set. `None` if it runs already.
         command: Option<String>,
@@ -42,18 +42,18 @@ pub enum SchedulerUnderTest {
 pub struct Setup {
     /// How the schedulers choose.
     pub strategy: Option<Strategy>,
-    /// How many there are beyond the first.
+    /// How many schedulers run beyond the first.
     pub more_schedulers: usize,
-    /// Each asks a plugin that takes 20 ms, with so many questions in flight.
+    /// Each scheduler calls a plugin that takes 20 ms, with this many calls in flight.
     pub slow_plugin: Option<u8>,
     /// Traces are exported, at the default sampling.
     pub is_traced: bool,
 }
 
-/// A contender's processes, and what serves them.
+/// The processes of a scheduler under test, and the servers that they call.
 #[derive(Default)]
 pub(crate) struct Running {
-    /// Ullage's, the cache first.
+    /// Ullage's services, the cache first.
     services: Vec<Service>,
     other: Option<Process>,
     _helpers: (Option<SlowPlugin>, Option<Collector>),
@@ -139,7 +139,7 @@ impl SchedulerUnderTest {
     pub(crate) const CEILING: &str = "ceiling";
     pub(crate) const KUBE_SCHEDULER: &str = "kube-scheduler";
 
-    /// What a report calls it.
+    /// The scheduler's name in a report.
     pub fn name(&self) -> String {
         match self {
             Self::Ceiling => Self::CEILING.into(),
@@ -159,7 +159,7 @@ impl SchedulerUnderTest {
         }
     }
 
-    /// The `schedulerName` of the pods that it claims.
+    /// The `schedulerName` of the pods that it schedules.
     pub(crate) fn scheduler_name(&self) -> &str {
         match self {
             Self::Ceiling => "loadtest-ceiling",
@@ -197,12 +197,19 @@ impl SchedulerUnderTest {
 
 async fn start_ullage(mut launcher: Launcher, setup: &Setup, sandbox: &Sandbox) -> Result<Running> {
     let collector = if setup.is_traced { Some(Collector::start().await?) } else { None };
-    launcher.env.extend(collector.iter().map(|it| ("OTEL_EXPORTER_OTLP_ENDPOINT", it.endpoint())));
+    if let Some(collector) = &collector {
+        launcher.env.push(("OTEL_EXPORTER_OTLP_ENDPOINT", collector.endpoint()));
+    }
     let slow_plugin = setup.slow_plugin.map(|in_flight| SlowPlugin::start(sandbox, in_flight)).transpose()?;
-    let (socket, strategy) = (address(sandbox, "cache"), setup.strategy.map(name_of));
+    let socket = address(sandbox, "cache");
+    let strategy = setup.strategy.map(name_of);
     let mut args = vec!["scheduler", "--cache", &socket];
-    args.extend(strategy.iter().flat_map(|strategy| ["--strategy", strategy]));
-    args.extend(slow_plugin.iter().flat_map(|slow_plugin| ["--config", &slow_plugin.config]));
+    if let Some(strategy) = &strategy {
+        args.extend(["--strategy", strategy]);
+    }
+    if let Some(plugin) = &slow_plugin {
+        args.extend(["--config", &plugin.config]);
+    }
     let mut services = vec![Service::start(sandbox, &launcher, "cache", &["cache", "--listen", &socket])?];
     for number in 0..=setup.more_schedulers {
         services.push(Service::start(sandbox, &launcher, &format!("scheduler-{number}"), &args)?);
@@ -228,7 +235,7 @@ impl Running {
         )
     }
 
-    /// How many decisions Ullage's cache has judged, by outcome. Empty for any other contender.
+    /// How many decisions Ullage's cache has validated, by outcome. Empty for any other scheduler.
     pub(crate) async fn decisions(&self) -> Result<BTreeMap<String, u64>> {
         let mut counts = BTreeMap::new();
         let Some(cache) = self.services.first() else { return Ok(counts) };

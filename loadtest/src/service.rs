@@ -24,8 +24,8 @@ pub(crate) fn address(sandbox: &Sandbox, name: &str) -> String {
 impl Service {
     /// `args` begin with the subcommand.
     pub(crate) fn start(sandbox: &Sandbox, launcher: &Launcher, name: &str, args: &[&str]) -> Result<Self> {
-        let (admin, mut command) =
-            (sandbox.dir().join(format!("{name}-admin.sock")), launcher.command(args[0]));
+        let admin = sandbox.dir().join(format!("{name}-admin.sock"));
+        let mut command = launcher.command(args[0]);
         command.args(&args[1..]).arg("--admin").arg(format!("unix:{}", admin.display()));
         Ok(Self { process: sandbox.spawn(name, command)?, admin })
     }

@@ -29,5 +29,8 @@ impl From<Strategy> for ullage_simulator::Strategy {
 /// A report's last lines.
 fn write_audit(f: &mut fmt::Formatter<'_>, violations: &[Violation]) -> fmt::Result {
     writeln!(f, "\nThe audit {}.", if violations.is_empty() { "passed" } else { "failed" })?;
-    violations.iter().try_for_each(|violation| writeln!(f, "{violation}"))
+    for violation in violations {
+        writeln!(f, "{violation}")?;
+    }
+    Ok(())
 }

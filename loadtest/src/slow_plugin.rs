@@ -1,4 +1,4 @@
-//! A remote unit plugin that takes its time, and changes nothing.
+//! A remote unit plugin that answers after 20 ms, and changes no placement.
 
 use std::time::Duration;
 

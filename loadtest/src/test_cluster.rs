@@ -29,12 +29,13 @@ const MAX_DELETE_ATTEMPTS: u32 = 10;
 /// A cluster of the user's. Nothing is ever taken from the environment.
 #[derive(Clone, Debug)]
 pub struct Target {
-    /// Its credentials.
+    /// The file with the cluster's address and credentials.
     pub kubeconfig: PathBuf,
     /// Which context of that file.
     pub context: String,
 }
 
+/// The cluster of one run: a fresh sandbox, or a namespace and labelled nodes in a user's cluster.
 pub(crate) struct TestCluster {
     pub(crate) client: Client,
     pub(crate) scope: Scope,
@@ -100,19 +101,19 @@ impl TestCluster {
             let account = json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default"}, "automountServiceAccountToken": false});
             self.apply(&format!("/api/v1/namespaces/{run}/serviceaccounts/default"), &account).await?;
         }
-        if let Some(sandbox) =
-            self.sandbox.as_ref().filter(|_| nodes.iter().any(|node| node.reclaimed.is_some()))
+        if let Some(sandbox) = &self.sandbox
+            && nodes.iter().any(|node| node.reclaimed.is_some())
         {
             sandbox.install_crds(&ullage_k8s::crds()?).await?;
         }
         let create = async |node: &Node| {
             self.send("POST", NODES, &self.scope.node(node)).await?;
-            let Some(offer) = node.reclaimed.map(objects::reclaimed) else { return Ok(()) };
+            let Some(reclaimed) = node.reclaimed.map(objects::reclaimed) else { return Ok(()) };
             let name = self.scope.node_name(node);
             let (version, metadata) = ("node.katalyst.kubewharf.io/v1alpha1", self.scope.metadata(&name));
             let cnr = json!({"apiVersion": version, "kind": "CustomNodeResource", "metadata": metadata});
             let mut cnr: Value = serde_json::from_str(&self.send("POST", CNRS, &cnr).await?)?;
-            cnr["status"] = json!({"resources": {"allocatable": offer, "capacity": offer}});
+            cnr["status"] = json!({"resources": {"allocatable": reclaimed, "capacity": reclaimed}});
             self.send("PUT", &format!("{CNRS}/{name}/status"), &cnr).await.map(drop)
         };
         stream::iter(nodes).map(create).buffer_unordered(CONCURRENCY).try_collect().await
@@ -129,7 +130,10 @@ impl TestCluster {
         };
         loop {
             tokio::time::sleep(HEARTBEAT).await;
-            let nodes = stream::iter(nodes.iter().filter(|_| self.sandbox.is_none()));
+            if self.sandbox.is_some() {
+                continue;
+            }
+            let nodes = stream::iter(nodes);
             if let Err(error) = nodes.map(renew).buffer_unordered(CONCURRENCY).try_collect::<()>().await {
                 return error;
             }

@@ -67,7 +67,9 @@ impl Trace {
     pub fn shuffled(mut self, seed: u64) -> Self {
         let names: Vec<_> = self.pods.iter().map(|pod| pod.name.clone()).collect();
         fastrand::Rng::with_seed(seed).shuffle(&mut self.pods);
-        self.pods.iter_mut().zip(names).for_each(|(pod, name)| pod.name = name);
+        for (pod, name) in self.pods.iter_mut().zip(names) {
+            pod.name = name;
+        }
         self
     }
 
@@ -80,14 +82,14 @@ impl Trace {
 fn node(row: &Row, names: &mut Names) -> Result<Node, String> {
     let model = Some(row.text("model")).filter(|model| !model.is_empty());
     Ok(Node {
-        name: names.claim(row, "sn")?,
+        name: names.add(row, "sn")?,
         size: size(row, "gpu")?,
         model: model.map(gpu_model).transpose()?,
     })
 }
 
 fn pod(row: &Row, names: &mut Names) -> Result<Pod, String> {
-    let name = names.claim(row, "name")?;
+    let name = names.add(row, "name")?;
     let mut size = size(row, "num_gpu")?;
     let share = if row.text("gpu_milli").is_empty() { 0 } else { row.number("gpu_milli")? };
     if share > 1000 {
@@ -135,7 +137,7 @@ fn is_word(text: &str, punctuation: &[char]) -> bool {
 struct Names(HashMap<String, u64>);
 
 impl Names {
-    fn claim(&mut self, row: &Row, column: &str) -> Result<String, String> {
+    fn add(&mut self, row: &Row, column: &str) -> Result<String, String> {
         let name = row.text(column);
         let is_subdomain = name.len() <= 253
             && !name.contains(char::is_uppercase)

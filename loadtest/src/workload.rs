@@ -38,25 +38,26 @@ pub(crate) struct Node {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Pod {
     pub(crate) row: trace::Pod,
-    pub(crate) family: Family,
+    pub(crate) grouping: Grouping,
     /// Its CPU and memory are reclaimed ones.
     pub(crate) is_reclaimed: bool,
     pub(crate) entry: Entry,
 }
 
-/// Each family has a name, and its pods are next to each other.
+/// The gang or the spread set that a pod belongs to. Each has a name, and its pods are next to each other.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Family {
+pub(crate) enum Grouping {
     None,
-    /// So many, all in one rack.
+    /// A gang of this many pods, all in one rack.
     Gang(String, usize),
     /// Even over the zones, and no two on a node.
     Spread(String),
 }
 
+/// When and how a pod is created.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Entry {
-    /// It is created with a node.
+    /// The pod is created with a node.
     Running,
     Backlog,
     /// Both times count from when the backlog has been decided.
@@ -69,7 +70,7 @@ pub(crate) enum Entry {
 impl From<Trace> for Workload {
     fn from(Trace { nodes, pods }: Trace) -> Self {
         let node = |row| Node { row, rack: 0, zone: 0, reclaimed: None };
-        let pod = |row| Pod { row, family: Family::None, is_reclaimed: false, entry: Entry::Backlog };
+        let pod = |row| Pod { row, grouping: Grouping::None, is_reclaimed: false, entry: Entry::Backlog };
         let (nodes, pods) = (nodes.into_iter().map(node).collect(), pods.into_iter().map(pod).collect());
         Self { name: "trace".into(), nodes, pods, is_ordered: true }
     }
@@ -82,7 +83,7 @@ impl Workload {
         let mut summary = Summary::new(&self.name, nodes, pods);
         let mix = &mut summary.mix;
         for pod in &self.pods {
-            mix.in_gangs += usize::from(matches!(pod.family, Family::Gang(..)));
+            mix.in_gangs += usize::from(matches!(pod.grouping, Grouping::Gang(..)));
             match pod.entry {
                 Entry::Running => mix.running += 1,
                 Entry::Backlog => {}
@@ -97,6 +98,6 @@ impl Workload {
 
     /// It has gangs or reclaimed pods, which kube-scheduler knows nothing of.
     pub(crate) fn is_beyond_kube_scheduler(&self) -> bool {
-        self.pods.iter().any(|pod| pod.is_reclaimed || matches!(pod.family, Family::Gang(..)))
+        self.pods.iter().any(|pod| pod.is_reclaimed || matches!(pod.grouping, Grouping::Gang(..)))
     }
 }

@@ -30,9 +30,10 @@ fn a_run_goes_on_when_nobody_reads_its_progress() -> io::Result<()> {
 #[test]
 fn bad_flags_are_refused_before_anything_starts() -> io::Result<()> {
     for (flags, want) in [
-        ("--only ullage,ullage", "error: two contenders are called ullage"),
-        ("--scheduler ceiling=true", "error: two contenders are called ceiling"),
-        ("--scheduler mine=", "error: --scheduler \"mine=\" must be NAME=COMMAND"),
+        ("--only ullage,ullage", "error: two schedulers are called ullage"),
+        ("--scheduler ceiling=true", "error: two schedulers are called ceiling"),
+        ("--scheduler mine=", "error: --scheduler \"mine=\" needs a command: give NAME=COMMAND"),
+        ("--scheduler =true", "error: --scheduler \"=true\" has no name"),
         ("--html /dev/null/page", "error: cannot write \"/dev/null/page\""),
     ] {
         let shown = refusal(plain(flags).output()?);
@@ -50,7 +51,7 @@ fn busy_refuses_bad_flags_before_anything_starts() -> io::Result<()> {
         ("--duration 0s", "error: --duration must be whole seconds"),
         ("--duration 1500ms", "error: --duration must be whole seconds"),
         ("--nodes 100 --duration 10m", "error: the Jobs of 100 nodes have all finished after"),
-        ("--nodes 100 --only ullage,ullage", "error: --only names a contender twice"),
+        ("--nodes 100 --only ullage,ullage", "error: --only names a scheduler twice"),
         (
             "--nodes 100 --only kube-scheduler --schedulers 2",
             "error: --schedulers and --strategy are for ullage",
@@ -68,7 +69,7 @@ fn busy_refuses_bad_flags_before_anything_starts() -> io::Result<()> {
 fn scaling_refuses_a_strategy_given_twice() -> io::Result<()> {
     let args = ["scaling", "workloads/scaling.yaml", "--strategy", "pack,pack", "--dry-run"];
     let shown = refusal(Command::new(env!("CARGO_BIN_EXE_loadtest")).args(args).output()?);
-    assert!(shown.starts_with("error: two contenders are called ullage/pack"), "{shown}");
+    assert!(shown.starts_with("error: two schedulers are called ullage/pack"), "{shown}");
     Ok(())
 }
 
@@ -77,7 +78,7 @@ fn a_run_with_no_result_leaves_an_older_page() -> io::Result<()> {
     let page = tempfile::NamedTempFile::new()?;
     fs::write(&page, "older")?;
     let shown = refusal(plain("--kubeconfig /none --context none --html").arg(page.path()).output()?);
-    assert!(shown.contains("/none"), "{shown}");
+    assert!(shown.starts_with("error: cannot use the context"), "{shown}");
     assert_eq!(fs::read_to_string(&page)?, "older");
     Ok(())
 }

@@ -1,4 +1,4 @@
-# Pods of which eight fill a node, so that schedulers race for room.
+# Pods of which eight fill a node, so that schedulers compete for capacity.
 nodes:
   count: 1000
   resources: {cpu: 32, memory: 256Gi}

@@ -31,7 +31,8 @@ pub(super) fn findings(usages: &BTreeMap<String, NodeUsage>, pods: &[Pod]) -> Re
         };
         let nodes: Vec<_> =
             members.iter().filter_map(|pod| usages.get(pod.spec.as_ref()?.node_name.as_ref()?)).collect();
-        let (bound, domains) = (nodes.len(), nodes.into_iter().map(domain_of).collect::<BTreeSet<_>>());
+        let bound = nodes.len();
+        let domains = BTreeSet::from_iter(nodes.into_iter().map(domain_of));
         if (1..minimum).contains(&bound) {
             findings.push(Finding::PartBound { gang: gang.clone(), bound, minimum });
         }
@@ -39,8 +40,8 @@ pub(super) fn findings(usages: &BTreeMap<String, NodeUsage>, pods: &[Pod]) -> Re
             findings.push(Finding::Split { gang: gang.clone() });
         }
 
-        let (needed, requirements) =
-            (minimum.saturating_sub(bound).max(1), PodRequirements::new(members[0])?);
+        let needed = minimum.saturating_sub(bound).max(1);
+        let requirements = PodRequirements::new(members[0])?;
         let mut fitting = BTreeMap::<_, usize>::new();
         for usage in usages.values().filter(|usage| domains.is_empty() || domains.contains(&domain_of(usage)))
         {

@@ -1,6 +1,6 @@
 //! Required anti-affinity and spread, where each rule selects just the pods that have its own pod's labels.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
@@ -10,43 +10,40 @@ use crate::error::Error;
 
 type Labels = BTreeMap<String, String>;
 
-/// The rules of each family, by its labels.
+/// The rules of each set of pods that have the same labels, by those labels.
 pub(super) struct Peers<'a>(BTreeMap<&'a Labels, Vec<Rule<'a>>>);
 
 struct Rule<'a> {
     first_pod: String,
     key: &'a str,
-    /// Without one, it is an anti-affinity.
+    /// `None` for an anti-affinity.
     max_skew: Option<usize>,
-    /// By domain. For a spread, empty ones are listed too.
+    /// The number of pods in each domain. For a spread, empty domains are listed too.
     counts: BTreeMap<String, usize>,
 }
 
 impl<'a> Peers<'a> {
     pub(super) fn new(usages: &BTreeMap<String, NodeUsage>, pods: &'a [Pod]) -> Result<Self, Error> {
-        let mut families = BTreeMap::new();
+        let mut by_labels = BTreeMap::new();
         for pod in pods {
-            if !families.contains_key(pod.labels()) {
-                families.insert(pod.labels(), rules(pod, usages)?);
+            if !by_labels.contains_key(pod.labels()) {
+                by_labels.insert(pod.labels(), rules(pod, usages)?);
             }
             let usage = pod.spec.as_ref().and_then(|spec| usages.get(spec.node_name.as_ref()?));
-            for (usage, rules) in usage.into_iter().zip(families.get_mut(pod.labels())) {
-                for rule in rules {
-                    usage
-                        .labels
-                        .get(rule.key)
-                        .into_iter()
-                        .for_each(|it| *rule.counts.entry(it.clone()).or_default() += 1);
+            let (Some(usage), Some(rules)) = (usage, by_labels.get_mut(pod.labels())) else { continue };
+            for rule in rules {
+                if let Some(domain) = usage.labels.get(rule.key) {
+                    *rule.counts.entry(domain.clone()).or_default() += 1;
                 }
             }
         }
-        Ok(Self(families))
+        Ok(Self(by_labels))
     }
 
     pub(super) fn findings(&self) -> impl Iterator<Item = Finding> {
         self.0.values().flatten().filter_map(|rule| {
-            let ((domain, &most), pod) =
-                (rule.counts.iter().max_by_key(|(_, count)| **count)?, rule.first_pod.clone());
+            let (domain, &most) = rule.counts.iter().max_by_key(|(_, count)| **count)?;
+            let pod = rule.first_pod.clone();
             let skew = most - rule.least();
             match rule.max_skew {
                 None => (most > 1).then(|| Finding::Together { pod, domain: domain.clone(), pods: most }),
@@ -57,7 +54,7 @@ impl<'a> Peers<'a> {
         })
     }
 
-    /// Whether one more such pod could go there.
+    /// Whether the rules allow one more such pod on the node.
     pub(super) fn allow(&self, pod: &Pod, usage: &NodeUsage) -> bool {
         self.0.get(pod.labels()).into_iter().flatten().all(|rule| {
             let count = usage.labels.get(rule.key).and_then(|domain| rule.counts.get(domain));
@@ -89,13 +86,15 @@ fn rules<'a>(pod: &'a Pod, usages: &BTreeMap<String, NodeUsage>) -> Result<Vec<R
         .chain(spread.map(|it| (&it.label_selector, &it.topology_key, usize::try_from(it.max_skew).ok())));
     all.map(|(selector, key, max_skew)| {
         if selector.as_ref().and_then(|it| it.match_labels.as_ref()) != Some(pod.labels()) {
-            let (object, cause) =
-                (format!("pod {}", pod.name_any()), "it has a rule about unlike pods".into());
-            return Err(Error::Unauditable { object, cause });
+            let cause = "it has a rule about pods with other labels".into();
+            return Err(Error::Unauditable { object: format!("pod {}", pod.name_any()), cause });
         }
-        let domains =
-            usages.values().filter(|_| max_skew.is_some()).filter_map(|usage| usage.labels.get(key));
-        let counts = BTreeSet::from_iter(domains).into_iter().map(|domain| (domain.clone(), 0)).collect();
+        let mut counts = BTreeMap::new();
+        if max_skew.is_some() {
+            for domain in usages.values().filter_map(|usage| usage.labels.get(key)) {
+                counts.insert(domain.clone(), 0);
+            }
+        }
         Ok(Rule { first_pod: pod.name_any(), key, max_skew, counts })
     })
     .collect()

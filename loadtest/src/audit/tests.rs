@@ -107,7 +107,9 @@ fn catches_a_gang_that_is_partially_bound_split_or_would_fit() {
     let gang = |topology: &str, cpu, nodes: &[Option<&str>]| {
         let annotations = json!({"ullage.dev/group": "g", "ullage.dev/min-member": "2", "ullage.dev/required-topology": topology});
         let mut pods: Vec<_> = nodes.iter().map(|&node| pod(node, "cpu", cpu)).collect();
-        pods.iter_mut().for_each(|pod| pod["metadata"]["annotations"] = annotations.clone());
+        for pod in &mut pods {
+            pod["metadata"]["annotations"] = annotations.clone();
+        }
         findings(&pods).join("; ")
     };
     assert_eq!(gang("model", "1", &[Some("n"), Some("n"), None]), "");
@@ -134,8 +136,8 @@ fn catches_broken_anti_affinity_and_spread_and_knows_why_a_pod_waits() {
     };
     let nodes: [Node; 4] = [("a1", "a"), ("a2", "a"), ("a3", "a"), ("b1", "b")].map(node);
     let replica = |node: &&str| {
-        let (mut pod, selector) =
-            (pod(Some(*node).filter(|it| !it.is_empty()), "cpu", "0"), json!({"matchLabels": {"app": "x"}}));
+        let mut pod = pod(Some(*node).filter(|it| !it.is_empty()), "cpu", "0");
+        let selector = json!({"matchLabels": {"app": "x"}});
         pod["metadata"]["labels"] = json!({"app": "x"});
         pod["spec"]["affinity"]["podAntiAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"] =
             json!([{"labelSelector": selector, "topologyKey": "host"}]);

@@ -1,4 +1,4 @@
-//! Judges a cluster from its objects, after the last step.
+//! Checks a cluster's objects after the last step.
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::{Node, Pod};
@@ -35,9 +35,11 @@ pub(super) async fn of_cluster(
 fn audit_objects(nodes: &[Node], mut pods: Vec<Pod>, backlog: usize, checks_gangs: bool) -> Result<Audit> {
     let is_about_gang =
         |finding: &Finding| matches!(finding, Finding::PartBound { .. } | Finding::Split { .. });
-    let (mut findings, mut found) = (Vec::new(), 0);
+    let mut findings = Vec::new();
+    let mut found = 0;
     for pod in &pods {
-        let (name, node) = (pod.name_any(), pod.spec.as_ref().and_then(|spec| spec.node_name.clone()));
+        let name = pod.name_any();
+        let node = pod.spec.as_ref().and_then(|spec| spec.node_name.clone());
         found += usize::from(name.starts_with(BACKLOG));
         match node {
             Some(node) if name.starts_with(BACKLOG) => {
@@ -140,7 +142,7 @@ mod tests {
                 Some("b"),
                 Some("a"),
                 1,
-                Some("pod backlog-0 of the backlog is bound to b, although no node should hold it"),
+                Some("pod backlog-0 of the backlog is bound to b, although it should fit on no node"),
             ),
             (
                 None,

@@ -1,7 +1,7 @@
 //! The driver's view of the cluster, and what controllers and kubelets would write. It does no I/O.
 //!
 //! A pod goes from `Waiting` through `Bound` and `Running` to `Succeeded`. An eviction or a deletion takes it
-//! through `Terminating` to `Gone`, and its workload replaces it. Only the watch moves a pod to another stage.
+//! through `Terminating` to `Gone`, and its workload replaces it. Only the watch moves a pod to another state.
 
 #[cfg(test)]
 mod tests;
@@ -79,7 +79,7 @@ pub(super) struct Pod {
     /// When the watch first showed it.
     seen: Option<Instant>,
     bound: Option<Instant>,
-    /// A scheduler has said why it waits.
+    /// A scheduler has marked the pod unschedulable.
     pub(super) is_unschedulable: bool,
     /// A scheduler has preempted for it.
     pub(super) was_nominated: bool,
@@ -90,7 +90,7 @@ pub(super) struct Pod {
 /// A workload's controller.
 struct Controller {
     workload: Rc<Workload>,
-    /// All that it has ever made.
+    /// Every pod that the controller has made.
     pods: Vec<String>,
     is_complete: bool,
 }
@@ -191,7 +191,7 @@ impl<'a> Cluster<'a> {
         Write::Drain { node, pods }
     }
 
-    /// Takes in what the watch showed at the time `now`.
+    /// Applies a change that the watch showed at the time `now`.
     pub(super) fn observe(&mut self, seen: &SlimPod, is_deleted: bool, now: Instant) -> Result<Vec<Write>> {
         let name = &seen.metadata.name;
         let pod =
@@ -199,7 +199,8 @@ impl<'a> Cluster<'a> {
         pod.seen.get_or_insert(now);
         pod.is_unschedulable |= seen.is_unschedulable();
         pod.was_nominated |= seen.status.nominated_node_name.is_some();
-        let (state, workload) = (PodState::of(seen, is_deleted), pod.workload.clone());
+        let state = PodState::of(seen, is_deleted);
+        let workload = pod.workload.clone();
         let before = mem::replace(&mut pod.state, state);
         if before == state {
             return Ok(Vec::new());

@@ -39,7 +39,7 @@ const GRACE_PERIOD: Duration = Duration::from_secs(1);
 /// The changes to a budget's pods within this time make one write.
 const BUDGET_INTERVAL: Duration = Duration::from_millis(200);
 
-/// Everyone in a cluster but the scheduler.
+/// Plays every client of the API server except the scheduler.
 pub(super) struct Driver<'a> {
     test_cluster: &'a TestCluster,
     nodes: &'a [Node],
@@ -110,7 +110,7 @@ impl<'a> Driver<'a> {
         Ok(())
     }
 
-    /// Creates workloads as fast as the API server allows. `progress` is told how many objects of how many exist.
+    /// Creates workloads as fast as the API server allows. `progress` is called with the number created and the total.
     pub(super) async fn create_all(
         &self,
         workloads: impl Iterator<Item = &Workload>,
@@ -146,7 +146,8 @@ impl<'a> Driver<'a> {
 
     /// Keeps the cluster going. Returns only a failure.
     pub(super) async fn run(&self, Inputs { writes, versions }: Inputs) -> Result<Infallible> {
-        let ((pod_sender, mut pods), (claim_sender, claims)) = (mpsc::unbounded(), mpsc::unbounded());
+        let (pod_sender, mut pods) = mpsc::unbounded();
+        let (claim_sender, claims) = mpsc::unbounded();
         let on_pod = move |pod: SlimPod, is_deleted| {
             let version = pod.metadata.resource_version.clone();
             let _ = pod_sender.unbounded_send((pod, is_deleted, Instant::now()));

@@ -1,4 +1,4 @@
-//! One contender on one fresh control plane: what is measured, and in which order.
+//! One scheduler on one fresh control plane: what is measured, and in which order.
 
 use std::{
     cell::Cell,
@@ -33,9 +33,9 @@ const POLL_INTERVAL: Duration = Duration::from_millis(250);
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(10);
 /// For the scheduler to start and bind its first pods.
 const WARM_UP_TIME: Duration = Duration::from_secs(180);
-/// For it to mark the backlog as unschedulable.
+/// For the scheduler to mark the backlog as unschedulable.
 const BACKLOG_TIME: Duration = Duration::from_secs(120);
-/// For it to bind what still waits after the last step.
+/// For the scheduler to bind what still waits after the last step.
 const LAST_PODS_TIME: Duration = Duration::from_secs(60);
 /// For writes to stop.
 const SETTLING_TIME: Duration = Duration::from_secs(30);
@@ -93,7 +93,7 @@ async fn measure<T>(
         measurement.progress.say("auditing");
         steps.audit = audit::of_cluster(&test_cluster, scenario, audit::understands_gangs(scheduler)).await?;
         steps.audit.findings.append(&mut driver.cluster.borrow_mut().findings);
-        // A long run that is interrupted has still told what it measured.
+        // Print the figures now, in case a long run is interrupted.
         measurement.progress.say(&steps.brief());
         Ok((before, steps))
     };
@@ -126,6 +126,7 @@ async fn decisions(running: &Running) -> Result<Option<BTreeMap<String, u64>>> {
     timeout(METRICS_TIME, running.decisions()).await.ok().transpose()
 }
 
+/// The steps of measuring one scheduler on one cluster.
 struct Measurement<'a, 'b> {
     test_cluster: &'a TestCluster,
     driver: &'b Driver<'a>,
@@ -171,8 +172,8 @@ impl Measurement<'_, '_> {
         let unmarked =
             |cluster: &Cluster| cluster.count(BACKLOG, |pod| !pod.is_unschedulable && pod.node.is_none());
         self.until(BACKLOG_TIME, |cluster| unmarked(cluster) == 0).await;
-        let (backlog_seconds, backlog_unmarked) =
-            (start.elapsed().as_secs_f64(), unmarked(&self.driver.cluster.borrow()));
+        let backlog_seconds = start.elapsed().as_secs_f64();
+        let backlog_unmarked = unmarked(&self.driver.cluster.borrow());
         let writes_stopped = self.until_writes_stop().await?;
 
         self.progress.say("measuring CPU with the backlog");
@@ -188,9 +189,10 @@ impl Measurement<'_, '_> {
 
     async fn measure_steps(&self, running: &mut Running) -> Result<Steps> {
         self.progress.say(&format!("playing {} steps", self.scenario.steps.len()));
-        let (decisions_before, api_before) =
-            (decisions(running).await?, ApiCounts::read(self.test_cluster).await?);
-        let (start, timer) = (Instant::now(), CpuTimer::start(running.pids())?);
+        let decisions_before = decisions(running).await?;
+        let api_before = ApiCounts::read(self.test_cluster).await?;
+        let start = Instant::now();
+        let timer = CpuTimer::start(running.pids())?;
         let lag = unless_stopped(running, self.play()).await?;
         let (cpu, seconds) = (timer.elapsed()?, start.elapsed().as_secs_f64());
         let api_server_cpu_seconds = ApiCounts::read(self.test_cluster).await?.since(&api_before).cpu_seconds;
@@ -275,21 +277,21 @@ impl Measurement<'_, '_> {
     }
 }
 
-/// Tells standard error how far a turn has come.
+/// Prints a measurement's progress to standard error.
 struct Progress {
-    measurement: String,
+    name: String,
     started: Instant,
     last_said: Cell<Instant>,
 }
 
 impl Progress {
-    fn new(measurement: String) -> Self {
-        Self { measurement, started: Instant::now(), last_said: Cell::new(Instant::now()) }
+    fn new(name: String) -> Self {
+        Self { name, started: Instant::now(), last_said: Cell::new(Instant::now()) }
     }
 
     fn say(&self, what: &str) {
         self.last_said.set(Instant::now());
-        try_eprintln!("{}, at {} s: {what}", self.measurement, self.started.elapsed().as_secs());
+        try_eprintln!("{}, at {} s: {what}", self.name, self.started.elapsed().as_secs());
     }
 
     fn count(&self, done: usize, all: usize) {

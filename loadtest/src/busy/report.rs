@@ -16,7 +16,7 @@ use crate::{
 /// The outcomes of decisions that Ullage's cache did not take.
 const REFUSALS: [&str; 3] = ["conflict", "stale", "invalid"];
 
-/// How each contender did on an empty cluster and on a busy one.
+/// How each scheduler did on an empty cluster and on a busy one.
 #[derive(Clone, Debug, Serialize)]
 pub struct BusyReport {
     nodes: usize,
@@ -28,7 +28,7 @@ pub struct BusyReport {
     debug_build: bool,
 }
 
-/// One contender's figures. A part is `None` if the run failed before its turn ended.
+/// One scheduler's figures. A part is `None` if the run failed before it was measured.
 #[derive(Clone, Debug, Serialize)]
 pub(super) struct Outcome {
     pub(super) scheduler: String,
@@ -114,15 +114,22 @@ impl Steps {
     }
 
     pub(super) fn brief(&self) -> String {
-        let (times, verdict) = (self.arrivals.times(), if self.audit.passed() { "passed" } else { "failed" });
+        let times = self.arrivals.times();
+        let verdict = if self.audit.passed() { "passed" } else { "failed" };
         format!("{verdict} the audit; arrivals' p50 / p99 {times} ms; CPU {:.2} s", self.cpu_seconds)
     }
 }
 
 impl Outcome {
     pub(super) fn new(scheduler: &SchedulerUnderTest) -> Self {
-        let (scheduler, gangs_audited) = (scheduler.name(), understands_gangs(scheduler));
-        Self { scheduler, gangs_audited, empty: None, idle: None, busy: None, failure: None }
+        Self {
+            scheduler: scheduler.name(),
+            gangs_audited: understands_gangs(scheduler),
+            empty: None,
+            idle: None,
+            busy: None,
+            failure: None,
+        }
     }
 
     fn findings(&self) -> Vec<&Finding> {
@@ -160,7 +167,7 @@ impl Outcome {
     }
 }
 
-/// A row's name, and its cell for one contender.
+/// A row's name, and its cell for one scheduler.
 type Row = (&'static str, fn(&Outcome) -> Option<String>);
 
 const ROWS: [Row; 24] = [
@@ -213,7 +220,7 @@ impl BusyReport {
         }
     }
 
-    /// Whether every contender finished, and passed both audits.
+    /// Whether every scheduler finished, and passed both audits.
     pub fn passed(&self) -> bool {
         self.outcomes.iter().all(|outcome| outcome.findings().is_empty())
     }
@@ -222,7 +229,10 @@ impl BusyReport {
     fn ratios(&self) -> Option<String> {
         let (theirs, ours): (Vec<_>, Vec<_>) =
             self.outcomes.iter().partition(|outcome| outcome.scheduler == SchedulerUnderTest::KUBE_SCHEDULER);
-        let ([ours], [theirs], true) = (&ours[..], &theirs[..], self.passed()) else { return None };
+        let ([ours], [theirs]) = (&ours[..], &theirs[..]) else { return None };
+        if !self.passed() {
+            return None;
+        }
         let (our, their) = (ours.busy.as_ref()?, theirs.busy.as_ref()?);
         Some(format!(
             "{} over {}: arrivals' p99 {:.2}, CPU {:.3}, peak memory {:.2}",

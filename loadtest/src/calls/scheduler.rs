@@ -1,4 +1,4 @@
-//! A stand-in for the cache, which keeps one scheduler busy with lone pods.
+//! A fake cache, which keeps one scheduler busy with single pods.
 
 use std::{
     collections::VecDeque,
@@ -56,7 +56,8 @@ impl CacheService for FakeCache {
                 (format!("n{index}").into(), [("cpu", 1 << 40), ("pods", 1 << 20)].into());
             let changes =
                 vec![Change::Node(model::Node { name, allocatable, ..Default::default() }.into()).to_wire()];
-            Ok(WatchResponse { reset: index == 0, changes, cursor: CURSOR.filter(|_| index + 1 == nodes) })
+            let cursor = if index + 1 == nodes { CURSOR } else { None };
+            Ok(WatchResponse { reset: index == 0, changes, cursor })
         };
         Ok(Response::new(stream::iter(0..nodes).map(chunk).chain(stream::pending()).boxed()))
     }
@@ -94,14 +95,14 @@ pub(super) async fn rate(sandbox: &Sandbox, launcher: &Launcher, options: CallOp
     let (streams, connected) = tokio::sync::oneshot::channel();
     let fake_cache =
         CacheServiceServer::new(FakeCache { nodes: options.nodes, streams: Some(streams).into() });
-    let incoming = UnixListenerStream::new(UnixListener::bind(sandbox.dir().join("stand-in.sock"))?);
+    let incoming = UnixListenerStream::new(UnixListener::bind(sandbox.dir().join("fake-cache.sock"))?);
     let _server =
         AbortOnDropHandle::new(tokio::spawn(Server::builder().serve_with_incoming(fake_cache, incoming)));
     let service = Service::start(
         sandbox,
         launcher,
         "scheduler",
-        &["scheduler", "--cache", &address(sandbox, "stand-in")],
+        &["scheduler", "--cache", &address(sandbox, "fake-cache")],
     )?;
     let (mut requests, responses) =
         timeout(TIMEOUT, connected).await.context("the scheduler did not ask for work")??;
@@ -110,19 +111,21 @@ pub(super) async fn rate(sandbox: &Sandbox, launcher: &Launcher, options: CallOp
         ..Default::default()
     })?;
 
-    let template = Arc::new(model::SchedulingSpec {
+    let spec = Arc::new(model::SchedulingSpec {
         requests: [("cpu", 100), ("pods", 1)].into(),
         ..Default::default()
     });
     let mut numbers = 0..MAX_UNITS;
     let mut decide = async |duration| {
-        let (start, mut sent, mut times, mut verdicts) =
-            (Instant::now(), VecDeque::new(), Vec::new(), Vec::new());
+        let start = Instant::now();
+        let mut sent = VecDeque::new();
+        let mut times = Vec::new();
+        let mut verdicts = Vec::new();
         loop {
             let is_on = start.elapsed() < duration || times.is_empty() && sent.is_empty();
             let free_slots = if is_on { usize::from(options.concurrency) - sent.len() } else { 0 };
             let assignments =
-                Vec::from_iter(numbers.by_ref().take(free_slots).map(|number| assignment(number, &template)));
+                Vec::from_iter(numbers.by_ref().take(free_slots).map(|number| assignment(number, &spec)));
             sent.extend(assignments.iter().map(|_| Instant::now()));
             responses.send(WorkResponse {
                 assignments,
@@ -150,9 +153,9 @@ pub(super) async fn rate(sandbox: &Sandbox, launcher: &Launcher, options: CallOp
     Rate::of("scheduler Work, one unit", &service, decide(options.duration)).await
 }
 
-fn assignment(number: u64, template: &Arc<model::SchedulingSpec>) -> Assignment {
+fn assignment(number: u64, spec: &Arc<model::SchedulingSpec>) -> Assignment {
     let member =
-        model::Member { uid: number.to_string().into(), template: template.clone(), ..Default::default() };
+        model::Member { uid: number.to_string().into(), template: spec.clone(), ..Default::default() };
     let unit = model::Unit {
         key: format!("pod/{number}").into(),
         members: vec![member],

@@ -1,4 +1,4 @@
-//! Watches every bind as it lands, so that an overcommit is caught even if it is soon undone.
+//! Watches every bind, so that an overcommit is caught even if it is soon undone.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -22,16 +22,17 @@ struct Bound {
     unit: String,
     node: String,
     cpus: usize,
-    /// When it landed, if it was bound by a leader that had been frozen.
+    /// When the bind was seen, if a leader that had been frozen sent it.
     late_bind_at: Option<Instant>,
 }
 
+/// The pods that are bound now, and every overcommit that the watch has shown.
 #[derive(Default)]
 pub(super) struct BindHistory {
     /// By name.
     bound: HashMap<String, Bound>,
     pub(super) frozen_terms: BTreeSet<u64>,
-    /// Each node that was ever over, and whether a frozen leader's bind was on it every time.
+    /// Each node that was ever overcommitted, and whether a frozen leader's bind was on it every time.
     pub(super) overcommitted: BTreeMap<String, bool>,
     pub(super) binds: usize,
 }
@@ -41,8 +42,12 @@ impl BindHistory {
         self.bound.values().map(|pod| pod.unit.clone()).collect()
     }
 
+    /// Returns `None` unless the pod is newly bound.
     fn record_bind(&mut self, pod: &Pod) -> Option<()> {
-        let spec = pod.spec.as_ref().filter(|_| !self.bound.contains_key(&pod.name_any()))?;
+        if self.bound.contains_key(&pod.name_any()) {
+            return None;
+        }
+        let spec = pod.spec.as_ref()?;
         let cpus =
             spec.containers.first()?.resources.as_ref()?.requests.as_ref()?.get("cpu")?.0.parse().ok()?;
         let is_late = self.frozen_terms.contains(&pod.annotations().get("ullage.dev/term")?.parse().ok()?);
@@ -57,10 +62,8 @@ impl BindHistory {
         let mut nodes = BTreeMap::<_, (usize, bool)>::new();
         for pod in self.bound.values() {
             let (cpus, has_late) = nodes.entry(&pod.node).or_default();
-            (*cpus, *has_late) = (
-                *cpus + pod.cpus,
-                *has_late || pod.late_bind_at.is_some_and(|at| at.elapsed() < LATE_BIND_WINDOW),
-            );
+            *cpus += pod.cpus;
+            *has_late |= pod.late_bind_at.is_some_and(|at| at.elapsed() < LATE_BIND_WINDOW);
         }
         for (node, (_, has_late)) in nodes.into_iter().filter(|(_, (cpus, _))| *cpus > CPUS_PER_NODE) {
             *self.overcommitted.entry(node.clone()).or_insert(true) &= has_late;
@@ -77,7 +80,9 @@ pub(super) async fn observe(client: Client, history: watch::Sender<BindHistory>)
         let Ok(event) = event else { continue };
         history.send_modify(|history| match event {
             watcher::Event::Apply(pod) => {
-                history.record_bind(&pod).into_iter().for_each(|()| history.check())
+                if history.record_bind(&pod).is_some() {
+                    history.check();
+                }
             }
             watcher::Event::Delete(pod) => _ = history.bound.remove(&pod.name_any()),
             watcher::Event::Init => listed.clear(),

@@ -1,4 +1,4 @@
-//! Two caches and three schedulers behind a proxy, and the faults that can be done to them.
+//! Two caches and three schedulers behind a proxy, and the faults that can be injected.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -30,12 +30,12 @@ const FAULT_TIME: Duration = Duration::from_secs(3);
 /// Only a bound on hanging.
 const TIMEOUT: Duration = Duration::from_secs(90);
 
-/// Each strikes while binds are in flight and a gang is half bound.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+/// A fault to inject. Each is injected while binds are in flight and a gang is partially bound.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Fault {
     KillLeader,
-    /// Its binds in flight land after another cache has taken over.
+    /// The leader's binds in flight reach the API server after another cache has taken over.
     FreezeLeader,
     KillSchedulers,
     RestartApiServer,
@@ -46,25 +46,10 @@ pub(super) enum Fault {
     DeniedBinds,
 }
 
-pub(super) const FAULTS: [Fault; 9] = {
-    use Fault::*;
-    [
-        KillLeader,
-        FreezeLeader,
-        KillSchedulers,
-        RestartApiServer,
-        SilentWatches,
-        ExpiredWatches,
-        TooManyRequests,
-        LostReplies,
-        DeniedBinds,
-    ]
-};
-
-/// Binds that are being kept from the API server.
+/// Keeps binds from the API server until a fault has been injected.
 pub(super) struct BindBlocker {
     gate: Gate,
-    /// The cache that sent the first, and its term.
+    /// The cache that sent the first blocked bind, and its term.
     leader: watch::Receiver<Option<(String, u64)>>,
 }
 
@@ -74,6 +59,7 @@ impl BindBlocker {
     }
 }
 
+/// The processes under test, and the proxy between the caches and the API server.
 pub(super) struct ChaosCluster {
     caches: BTreeMap<String, Service>,
     schedulers: Vec<Service>,
@@ -95,20 +81,28 @@ fn term_of(call: &Call) -> Option<u64> {
 
 impl ChaosCluster {
     pub(super) async fn start(sandbox: Sandbox, launcher: &Launcher, options: &ChaosOptions) -> Result<Self> {
-        let (proxy, launcher, lease_duration) =
-            (Proxy::start(&sandbox).await?, launcher.clone(), options.lease_duration);
-        let (caches, schedulers, counted) = Default::default();
-        let mut cluster = Self { caches, schedulers, counted, proxy, launcher, lease_duration, sandbox };
-        CACHES.iter().try_for_each(|name| cluster.start_cache(name))?;
+        let mut cluster = Self {
+            caches: BTreeMap::new(),
+            schedulers: Vec::new(),
+            counted: BTreeMap::new(),
+            proxy: Proxy::start(&sandbox).await?,
+            launcher: launcher.clone(),
+            lease_duration: options.lease_duration,
+            sandbox,
+        };
+        for name in CACHES {
+            cluster.start_cache(name)?;
+        }
         cluster.start_schedulers()?;
         Ok(cluster)
     }
 
     fn start_cache(&mut self, name: &str) -> Result<()> {
-        let (listen, kubeconfig) = (address(&self.sandbox, name), self.proxy.kubeconfig(name)?);
+        let listen = address(&self.sandbox, name);
+        let kubeconfig = self.proxy.kubeconfig(name)?;
         let [lease, period] = [self.lease_duration, WATCH_PERIOD].map(|time| format!("{}s", time.as_secs()));
         let times = ["--lease-duration", &lease, "--watch-period", &period, "--part-bound-deadline", "5s"];
-        // The audit cannot see reserved room, and would fail a unit that waits beside it.
+        // The audit cannot see reservations, and would fail a unit that waits because of one.
         let unreserved = ["--reserve-after", "24h"];
         let args =
             [&["cache", "--listen", &listen, "--kubeconfig", &kubeconfig][..], &times, &unreserved].concat();
@@ -159,10 +153,11 @@ impl ChaosCluster {
         Ok(sums)
     }
 
-    /// Lets `passing` binds through, and then holds every one from the second of some gang's commit on.
+    /// Lets `passing` binds through, and then blocks every bind, starting with the second bind of some gang.
     pub(super) fn block_binds(&self, mut passing: usize) -> BindBlocker {
-        let (gate, (first_blocked, leader), mut commits) =
-            (Gate::default(), watch::channel(None), HashSet::new());
+        let gate = Gate::default();
+        let (first_blocked, leader) = watch::channel(None);
+        let mut commits = HashSet::new();
         let blocker = BindBlocker { gate: gate.clone(), leader };
         self.proxy.set_rule(move |call| {
             let (Some(term), Some(commit)) = (term_of(call), annotation(call, "commit")) else {
@@ -211,8 +206,10 @@ impl ChaosCluster {
                 sleep(FAULT_TIME).await;
                 history.send_modify(|history| _ = history.frozen_terms.insert(term));
                 pass(&self.proxy);
-                self.caches.get_mut(&leader).map(|cache| cache.process.thaw()).transpose()?;
-                // A late bind is undone by the leader that sees it land.
+                if let Some(cache) = self.caches.get_mut(&leader) {
+                    cache.process.thaw()?;
+                }
+                // Give the new leader time to see the late binds and undo them.
                 sleep(FAULT_TIME).await;
             }
             Fault::KillSchedulers => {
@@ -263,9 +260,11 @@ impl ChaosCluster {
         Ok(failover)
     }
 
-    /// Goes on holding the binds of `term`, and completes with the time until one of a later term comes.
+    /// Keeps blocking the binds of `term`, and completes with the time until a bind of a later term comes.
     fn successor_of(&self, term: u64, gate: &Gate) -> impl Future<Output = Result<Duration>> + use<> {
-        let (start, gate, (first_bind, mut seen)) = (Instant::now(), gate.clone(), watch::channel(None));
+        let start = Instant::now();
+        let gate = gate.clone();
+        let (first_bind, mut seen) = watch::channel(None);
         self.proxy.set_rule(move |call| match term_of(call) {
             Some(old) if old <= term => Treatment::Hold(gate.clone()),
             Some(_) => {

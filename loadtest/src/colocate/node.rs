@@ -97,7 +97,7 @@ impl Node {
         self.batch_millicpu_until(|millicpu| millicpu == 0.0).await
     }
 
-    /// What the reclaimer has divided among their quotas. Zero while it does not limit them.
+    /// The CPU that the reclaimer has divided among the batch pods' quotas. Zero while it does not limit them.
     pub(super) async fn batch_millicpu(&self) -> Result<f64> {
         let granted =
             self.services[0].metrics().await?.remove(r#"ullage_reclaimer_budget_millicpu{term="granted"}"#);
@@ -109,7 +109,8 @@ impl Node {
     }
 
     async fn run(&self, pods: &[Value]) -> Result<()> {
-        let (client, api) = (self.sandbox.client(), Api::<Pod>::default_namespaced(self.sandbox.client()));
+        let client = self.sandbox.client();
+        let api = Api::<Pod>::default_namespaced(client.clone());
         for pod in pods {
             create(&client, "v1", "Pod", pod.clone()).await?;
         }

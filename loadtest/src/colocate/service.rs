@@ -56,7 +56,9 @@ pub fn serve() -> io::Result<()> {
         socket.send_to(&pack(0, nanos_now().saturating_sub(sent)), CLIENT_SOCKET)?;
     };
     thread::scope(|scope| {
-        (1..thread::available_parallelism()?.get()).for_each(|_| _ = scope.spawn(answer));
+        for _ in 1..thread::available_parallelism()?.get() {
+            scope.spawn(answer);
+        }
         answer()
     })
 }
@@ -71,14 +73,16 @@ pub(super) struct Load {
 impl Load {
     /// Poisson arrivals, the same ones every time. Returns each latency.
     pub(super) fn send(self) -> Result<Vec<Duration>> {
-        let (mut rng, mut at) = (fastrand::Rng::with_seed(1), Duration::ZERO);
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut at = Duration::ZERO;
         let next = || {
             at += Duration::from_secs_f64(-(1.0 - rng.f64()).ln() / self.per_second);
             (at < self.duration).then_some(at)
         };
         let arrivals: Vec<_> = std::iter::from_fn(next).collect();
         let _ = std::fs::remove_file(CLIENT_SOCKET);
-        let (socket, start) = (UnixDatagram::bind(CLIENT_SOCKET)?, Instant::now());
+        let socket = UnixDatagram::bind(CLIENT_SOCKET)?;
+        let start = Instant::now();
         socket.set_read_timeout(Some(TIMEOUT))?;
         socket.set_write_timeout(Some(TIMEOUT))?;
         thread::scope(|scope| {

@@ -1,4 +1,4 @@
-//! Reads out of each scheduler which nodes it allows a pod, and lets it bind none.
+//! Records which nodes pass each scheduler's filters for a pod, and lets neither scheduler bind it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -22,11 +22,11 @@ use ullage_proto::cache::{
     work_response::Greeting,
 };
 
-/// Both are by the pod's name.
+/// The results so far, by the pod's name.
 #[derive(Default)]
 pub(super) struct FilterResults {
     pub(super) allowed: BTreeMap<String, BTreeSet<String>>,
-    /// Ullage's, for each node that it rules out.
+    /// Ullage's reason for each node that it rules out.
     pub(super) reasons: BTreeMap<String, Vec<String>>,
 }
 
@@ -43,7 +43,7 @@ impl SharedResults {
     }
 }
 
-/// An extender, which kube-scheduler offers the nodes that have passed its filters. Returns its URL.
+/// Serves an extender, to which kube-scheduler sends the nodes that have passed its filters. Returns its URL.
 pub(super) async fn serve_extender(
     results: SharedResults,
 ) -> Result<(String, AbortOnDropHandle<std::io::Result<()>>)> {
@@ -75,7 +75,7 @@ async fn work(address: &str, results: &SharedResults) -> Result<Infallible> {
     let (requests, mut responses) = loop {
         let (requests, outgoing) = mpsc::unbounded_channel();
         requests.send(WorkRequest {
-            hello: Some(Hello { name: "witness".into(), window: 16, ..Hello::default() }),
+            hello: Some(Hello { name: "conform".into(), window: 16, ..Hello::default() }),
             decisions: Vec::new(),
         })?;
         match client.work(long_lived(UnboundedReceiverStream::new(outgoing))).await {
@@ -83,10 +83,13 @@ async fn work(address: &str, results: &SharedResults) -> Result<Infallible> {
             Err(_) => sleep(Duration::from_millis(200)).await,
         }
     };
-    let (mut mirror, mut plugins) = (Mirror::default(), Registry::in_tree().enable_all()?);
+    let mut mirror = Mirror::default();
+    let mut plugins = Registry::in_tree().enable_all()?;
     mirror.follow(&mut client).await?;
     plugins.push_advised("one-node")?;
-    let (mut engine, mut term, mut id) = (Engine::new(Strategy::Spread, plugins), 0, 0);
+    let mut engine = Engine::new(Strategy::Spread, plugins);
+    let mut term = 0;
+    let mut id = 0;
     loop {
         let response = responses.message().await?.context("the cache ended the work stream")?;
         if let Some(Greeting::Welcome(welcome)) = response.greeting {
@@ -99,7 +102,8 @@ async fn work(address: &str, results: &SharedResults) -> Result<Infallible> {
             let unit = Unit::from_wire(assignment.unit.unwrap_or_default())?;
             try_each_node(&unit, &mut engine, &mut mirror, results);
             id += 1;
-            let (generation, outcome) = (assignment.generation, Some(Outcome::Wait(Wait::default())));
+            let generation = assignment.generation;
+            let outcome = Some(Outcome::Wait(Wait::default()));
             let decision =
                 Decision { id, term, unit: unit.key.into(), generation, outcome, ..Decision::default() };
             requests.send(WorkRequest { hello: None, decisions: vec![decision] })?;

@@ -80,7 +80,7 @@ pub(super) async fn create_cluster(client: &Client, rng: &mut Rng) -> Result<()>
     Ok(())
 }
 
-/// The first is cordoned and the second has room for few pods, so that even one cluster has every rule in play.
+/// The first is cordoned and the second allows only one pod, so that even one cluster has every rule in play.
 fn node(index: usize, rng: &mut Rng) -> Value {
     let name = format!("n{index}");
     let mut labels = json!({HOST: name, "generation": rng.u8(1..6).to_string()});

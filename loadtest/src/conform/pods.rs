@@ -43,7 +43,11 @@ fn base(rng: &mut Rng, apps: &[&str], largest: u32) -> Value {
     });
     if chance(rng, 25) {
         let mut inits = ["first", "second"].map(|name| container(name, rng, largest));
-        inits.iter_mut().filter(|_| rng.bool()).for_each(|init| init["restartPolicy"] = "Always".into());
+        for init in &mut inits {
+            if rng.bool() {
+                init["restartPolicy"] = "Always".into();
+            }
+        }
         pod["spec"]["initContainers"] = json!(inits);
     }
     pod
@@ -117,11 +121,10 @@ fn node_term(rng: &mut Rng) -> Value {
             json!({"key": ZONE, "operator": pick(rng, &["In", "NotIn"]), "values": [pick(rng, &ZONES), pick(rng, &ZONES)]})
         }
     };
-    match chance(rng, 15) {
-        true => {
-            json!({"matchFields": [{"key": "metadata.name", "operator": pick(rng, &["In", "NotIn"]), "values": [node_name(rng)]}]})
-        }
-        false => json!({"matchExpressions": some(rng, 2, expression)}),
+    if chance(rng, 15) {
+        json!({"matchFields": [{"key": "metadata.name", "operator": pick(rng, &["In", "NotIn"]), "values": [node_name(rng)]}]})
+    } else {
+        json!({"matchExpressions": some(rng, 2, expression)})
     }
 }
 
@@ -137,7 +140,7 @@ fn toleration(rng: &mut Rng) -> Value {
     }
 }
 
-/// It may be absent, which matches nothing, or empty, which matches everything.
+/// A selector may be absent, which matches nothing, or empty, which matches everything.
 fn pod_selector(rng: &mut Rng) -> Value {
     match rng.u8(..16) {
         0 => Value::Null,

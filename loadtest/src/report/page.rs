@@ -9,7 +9,8 @@ const HEIGHT: f64 = 130.0;
 
 /// A table and plots for each report.
 pub fn page(reports: &[Report]) -> String {
-    let (style, sections) = (include_str!("page.css"), String::from_iter(reports.iter().map(section)));
+    let style = include_str!("page.css");
+    let sections = String::from_iter(reports.iter().map(section));
     format!(
         "<!doctype html>\n<html lang=en><meta charset=utf-8><meta name=viewport content=\"width=device-width\">\
          <title>Ullage load test</title><style>{style}</style><h1>Ullage load test</h1>\n{sections}</html>\n"
@@ -69,7 +70,8 @@ fn curves(report: &Report) -> String {
         };
         format!("<polyline stroke=\"{colour}\" points=\"{}\"/>", String::from_iter(curve.iter().map(at)))
     };
-    let (lines, below) = (String::from_iter(curves.iter().map(line)), HEIGHT + 14.0);
+    let lines = String::from_iter(curves.iter().map(line));
+    let below = HEIGHT + 14.0;
     let key = |(outcome, colour): (&Outcome, &str)| {
         format!("<span><i style=\"background:{colour}\"></i>{}</span>", escape(&outcome.scheduler))
     };

@@ -55,9 +55,7 @@ fn the_median_run_is_reported_unless_one_failed() {
     let rate = |rates| FIGURES[0].value(&median(rates).outcomes[0]);
     assert_eq!([&[9.0, 1.0, 5.0][..], &[9.0, 1.0], &[9.0, 0.0, 5.0]].map(rate), [Some(5.0), Some(1.0), None]);
     assert!(
-        median(&[9.0, 1.0, 5.0])
-            .to_string()
-            .contains("\na is shown by its median turn, of: Pods/s 9, 1, 5\n")
+        median(&[9.0, 1.0, 5.0]).to_string().contains("\na is shown by its median run, of: Pods/s 9, 1, 5\n")
     );
     assert!(!median(&[9.0, 0.0, 5.0]).passed());
 }
@@ -65,7 +63,7 @@ fn the_median_run_is_reported_unless_one_failed() {
 #[test]
 fn a_ratio_compares_runs_of_the_same_round() {
     let ratio = |ours, other| FIGURES[0].ratio(&median(ours).outcomes[0], &median(other).outcomes[0]);
-    // The median turns alone would make these look equal.
+    // The median runs alone would make these look equal.
     assert_eq!(ratio(&[2.0, 8.0, 9.0], &[4.0, 16.0, 8.0]), Some(0.5));
     assert_eq!(ratio(&[1.0, 8.0], &[4.0, 16.0]), Some(0.375));
     assert_eq!(ratio(&[1.0, 8.0], &[4.0, 0.0]), None);

@@ -21,7 +21,7 @@ use crate::{
     observer::WARM_UP,
     plan::plan,
     test_cluster::{CONCURRENCY, TestCluster},
-    workload::{Entry, Family, Pod, Workload},
+    workload::{Entry, Grouping, Pod, Workload},
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
@@ -79,7 +79,10 @@ impl<'a> Driver<'a> {
     }
 
     async fn bind(&self, pod: &Pod, node: Option<usize>) -> Result<()> {
-        let Some(node) = node.filter(|_| self.is_ceiling()) else { return Ok(()) };
+        let Some(node) = node else { return Ok(()) };
+        if !self.is_ceiling() {
+            return Ok(());
+        }
         // The request that Ullage sends, less the UID and the annotations.
         let id = PodId { namespace: self.test_cluster.scope.namespace(), name: &pod.row.name, uid: "" };
         let bound =
@@ -123,7 +126,8 @@ impl<'a> Driver<'a> {
             }
             Ok(all.saturating_sub(self.decision_log.borrow().decided()))
         };
-        let (progress, mut working) = (progress_bar(all), std::pin::pin!(working));
+        let progress = progress_bar(all);
+        let mut working = std::pin::pin!(working);
         loop {
             if let Ok(outcome) = timeout(POLL_INTERVAL, &mut working).await {
                 return outcome;
@@ -150,7 +154,8 @@ impl<'a> Driver<'a> {
         }
         self.warm_up().await?;
         // A pod is handed over once it exists, so that its deletion cannot overtake it.
-        let (start, (created, to_delete)) = (Instant::now(), mpsc::unbounded());
+        let start = Instant::now();
+        let (created, to_delete) = mpsc::unbounded();
         let creations = async move {
             let due = stream::iter(arrivals).then(async |arrival| {
                 sleep_until((start + arrival.0).into()).await;
@@ -160,7 +165,9 @@ impl<'a> Driver<'a> {
                 self.decision_log.send_modify(|decision_log| decision_log.expect(&pod.row.name, start + at));
                 self.create(pod, node).await?;
                 self.bind(pod, node).await?;
-                deleted_at.into_iter().for_each(|at| _ = created.unbounded_send((at, pod)));
+                if let Some(at) = deleted_at {
+                    let _ = created.unbounded_send((at, pod));
+                }
                 anyhow::Ok(())
             };
             due.try_for_each_concurrent(MAX_ARRIVING, create).await
@@ -176,7 +183,7 @@ impl<'a> Driver<'a> {
     /// Has one pod bound, so that no arrival's latency includes the scheduler's start.
     async fn warm_up(&self) -> Result<()> {
         let row = crate::trace::Pod { name: WARM_UP.into(), size: Default::default(), models: Vec::new() };
-        let pod = Pod { row, family: Family::None, is_reclaimed: false, entry: Entry::Backlog };
+        let pod = Pod { row, grouping: Grouping::None, is_reclaimed: false, entry: Entry::Backlog };
         self.create(&pod, None).await?;
         self.bind(&pod, Some(0)).await?;
         let mut decision_log = self.decision_log.subscribe();
@@ -190,7 +197,7 @@ impl<'a> Driver<'a> {
     }
 }
 
-/// It is drawn only on a terminal, and cleared when dropped.
+/// A progress bar that is drawn only on a terminal, and cleared when dropped.
 fn progress_bar(pods: usize) -> ProgressBar {
     let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} pods, {elapsed}");
     ProgressBar::new(pods as u64).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))

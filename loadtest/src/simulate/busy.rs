@@ -13,7 +13,7 @@ use ullage_simulator::{
 use super::write_audit;
 use crate::{Strategy, meter::percentiles, table::Table};
 
-/// The backlog has been told by then, and its gangs have been found unable to start.
+/// The backlog has been marked unschedulable by then, and its gangs have been found unable to start.
 const LEAD_IN: Duration = Duration::from_secs(90);
 /// The first use of each index and ranking builds it, which is not the cost of a change.
 const WARM_UP: u64 = 5;

@@ -87,11 +87,14 @@ pub fn simulate_jobs(options: &JobOptions) -> Result<JobReport, Error> {
     // Ticks only time backoffs and status writes, and at the usual rate they would be most of the run.
     let settings =
         Options { strategy: options.strategy.into(), tick: Duration::from_secs(2), ..Options::default() };
-    let (span, mut now) = (settings.lead_in + Duration::from_secs(last - first + 1), Duration::ZERO);
+    let span = settings.lead_in + Duration::from_secs(last - first + 1);
+    let mut now = Duration::ZERO;
     let mut simulation = Simulation::new(scenario(&jobs, options.nodes), settings);
 
-    let (pods, mut gpu_seconds) = (jobs.iter().map(|job| job.gpus.div_ceil(NODE_GPUS)).sum(), 0.0);
-    let (progress, longest) = (ProgressBar::new(pods), jobs.iter().map(|job| job.seconds).max().unwrap_or(0));
+    let pods = jobs.iter().map(|job| job.gpus.div_ceil(NODE_GPUS)).sum();
+    let longest = jobs.iter().map(|job| job.seconds).max().unwrap_or(0);
+    let progress = ProgressBar::new(pods);
+    let mut gpu_seconds = 0.0;
     let report = loop {
         now = if now < span { span.min(now + HOUR) } else { now + HOUR };
         let report = simulation.run_until(now);

@@ -1,4 +1,4 @@
-//! A burst that is more than a busy cluster holds, through 1, 2, 4 and 8 schedulers in virtual time.
+//! A burst of more pods than fit in a busy cluster, through 1, 2, 4 and 8 schedulers in virtual time.
 
 use std::{fmt, time::Duration};
 

@@ -45,7 +45,8 @@ pub struct SeedReport {
 /// Runs the seeds in order, until 20 have failed.
 pub fn simulate_seeds(options: SeedOptions) -> SeedReport {
     let count = options.count.unwrap_or(if options.duration.is_some() { u32::MAX } else { 1000 });
-    let (start, mut report) = (Instant::now(), SeedReport { first: options.first, ..SeedReport::default() });
+    let start = Instant::now();
+    let mut report = SeedReport { first: options.first, ..SeedReport::default() };
     let progress = match count {
         _ if options.show => ProgressBar::hidden(),
         u32::MAX => ProgressBar::new_spinner(),
@@ -60,7 +61,9 @@ pub fn simulate_seeds(options: SeedOptions) -> SeedReport {
         report.seeds += 1;
         report.binds += run.started.len() as u64;
         report.counts += run.counts;
-        report.failures.extend(run.violations.into_iter().next().map(|violation| (seed, violation)));
+        if let Some(violation) = run.violations.into_iter().next() {
+            report.failures.push((seed, violation));
+        }
         progress.inc(1);
         if report.failures.len() == MAX_FAILURES
             || options.duration.is_some_and(|time| start.elapsed() >= time)

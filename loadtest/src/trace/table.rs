@@ -1,4 +1,4 @@
-//! Reads CSV as people and spreadsheets save it, and refuses what is ambiguous.
+//! Reads CSV as users and spreadsheets save it, and refuses what is ambiguous.
 
 use std::{
     fs::File,
@@ -7,6 +7,7 @@ use std::{
 };
 
 use csv::{ReaderBuilder, StringRecord};
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
 
 use crate::error::Error;
@@ -30,7 +31,7 @@ pub(crate) struct Row<'a> {
 }
 
 /// A line number, and what is wrong there.
-type Refusal = (u64, String);
+type LineError = (u64, String);
 
 /// Converts each row of a file. There is at least one.
 pub(crate) fn read<T>(
@@ -49,22 +50,21 @@ pub(crate) fn read<T>(
 /// The file's text, with `\n` for line ends. Bytes that do not decode can only be in columns that are
 /// ignored or in values that will be refused, so they are replaced.
 fn load(path: &Path) -> io::Result<String> {
-    let (file, mut bytes) = (File::open(path)?, Vec::new());
+    let file = File::open(path)?;
     let is_gzipped = path.extension().is_some_and(|it| it.eq_ignore_ascii_case("gz"));
     let reader: Box<dyn Read> = if is_gzipped { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
-    reader.take(LARGEST_FILE + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > LARGEST_FILE {
+    let mut limited = reader.take(LARGEST_FILE + 1);
+    let mut text = String::new();
+    DecodeReaderBytesBuilder::new()
+        .encoding(Some(encoding_rs::UTF_8))
+        .bom_override(true)
+        .build(&mut limited)
+        .read_to_string(&mut text)?;
+    if limited.limit() == 0 {
         let limit = format!("it is over the limit of {} MiB; use fewer rows or columns", LARGEST_FILE >> 20);
         return Err(io::Error::new(io::ErrorKind::FileTooLarge, limit));
     }
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    let text = match bytes.as_slice() {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
-    };
+
     Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
@@ -72,7 +72,7 @@ fn parse<T>(
     text: &str,
     columns: &Columns,
     mut convert: impl FnMut(&Row) -> Result<T, String>,
-) -> Result<Vec<T>, Refusal> {
+) -> Result<Vec<T>, LineError> {
     let header = Header::find(text, columns)?;
     let mut rows = Vec::new();
     for record in records(text, header.delimiter) {
@@ -98,7 +98,7 @@ fn parse<T>(
 }
 
 /// The records that are not blank, each with the line on which it starts.
-fn records(text: &str, delimiter: u8) -> impl Iterator<Item = Result<(u64, StringRecord), Refusal>> {
+fn records(text: &str, delimiter: u8) -> impl Iterator<Item = Result<(u64, StringRecord), LineError>> {
     let mut reader = ReaderBuilder::new()
         .delimiter(delimiter)
         .has_headers(false)
@@ -147,7 +147,7 @@ struct Header {
 
 impl Header {
     /// The row and the delimiter that together give the most of the required columns.
-    fn find(text: &str, columns: &Columns) -> Result<Self, Refusal> {
+    fn find(text: &str, columns: &Columns) -> Result<Self, LineError> {
         let candidates = b",;\t|".iter().flat_map(|&delimiter| {
             records(text, delimiter).take(HEADER_SEARCH_ROWS).flatten().map(move |(line, fields)| {
                 let names = fields.iter().map(|name| clean(name).to_lowercase().replace([' ', '-'], "_"));

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Deserializer, de::Error};
 use ullage_model::Quantity;
 
-use super::{Entry, Family, Node, Pod, Workload};
+use super::{Entry, Grouping, Node, Pod, Workload};
 use crate::{
     plan::running_pods_fit,
     trace::{self, Size, Trace},
@@ -154,7 +154,8 @@ impl Workload {
             (None, Some(nodes), Some(last)) => {
                 last.per_second = rate.or(last.per_second);
                 let whole = if scale == 1.0 { 1 } else { nodes.per_rack() };
-                let (nodes, mut pods) = (nodes.expand(scaled(nodes.count.get(), whole))?, Vec::new());
+                let nodes = nodes.expand(scaled(nodes.count.get(), whole))?;
+                let mut pods = Vec::new();
                 for (index, set) in document.pods.iter().enumerate() {
                     let count = scaled(set.count.get(), set.gang_size.map_or(1, NonZeroUsize::get));
                     ensure!(count <= MAX_PODS - pods.len(), "it has more than {MAX_PODS} pods");
@@ -192,7 +193,6 @@ impl Nodes {
 
 impl Pods {
     fn check(&self) -> Result<()> {
-        let family_size = self.gang_size.or(self.spread_size);
         ensure!(self.gang_size.and(self.spread_size).is_none(), "gangSize and spreadSize exclude each other");
         ensure!(
             self.gang_size.is_none_or(|size| self.count.get() % size == 0),
@@ -205,10 +205,11 @@ impl Pods {
         );
         ensure!(self.lifetime.is_none() || self.per_second.is_some(), "lifetime needs perSecond");
         ensure!(self.lifetime.and(self.spread_size).is_none(), "spread pods cannot have a lifetime");
-        ensure!(
-            !self.running || family_size.is_none() && self.per_second.is_none(),
-            "running pods must be lone ones, with no rate"
-        );
+        if self.running {
+            ensure!(self.gang_size.is_none(), "running pods cannot have a gangSize");
+            ensure!(self.spread_size.is_none(), "running pods cannot have a spreadSize");
+            ensure!(self.per_second.is_none(), "running pods cannot have a rate");
+        }
         Ok(())
     }
 
@@ -219,10 +220,10 @@ impl Pods {
             size.memory_mib += number as u64 / CPU_STEPS;
         }
         let name_by = |size: NonZeroUsize| format!("s{set}-f{}", number / size);
-        let family = match (self.gang_size, self.spread_size) {
-            (Some(size), _) => Family::Gang(name_by(size), size.get()),
-            (_, Some(size)) => Family::Spread(name_by(size)),
-            (None, None) => Family::None,
+        let grouping = match (self.gang_size, self.spread_size) {
+            (Some(size), _) => Grouping::Gang(name_by(size), size.get()),
+            (_, Some(size)) => Grouping::Spread(name_by(size)),
+            (None, None) => Grouping::None,
         };
         let first_of_gang = number - self.gang_size.map_or(0, |size| number % size);
         let entry = match self.per_second.map(|rate| Duration::from_secs_f64(first_of_gang as f64 / rate)) {
@@ -231,11 +232,11 @@ impl Pods {
             None => Entry::Backlog,
         };
         let row = trace::Pod { name: format!("s{set}-{number}"), size, models: Vec::new() };
-        Pod { row, family, is_reclaimed: self.reclaimed, entry }
+        Pod { row, grouping, is_reclaimed: self.reclaimed, entry }
     }
 }
 
-/// A pod whose time would be up after the last arrival stays, so that the audit has something to judge.
+/// A pod whose time would be up after the last arrival stays, so that the audit has something to check.
 fn in_order(mut pods: Vec<Pod>) -> Vec<Pod> {
     let arrival = |pod: &Pod| if let Entry::Arrival { at, .. } = pod.entry { Some(at) } else { None };
     pods.sort_by_key(|pod| (pod.entry != Entry::Running, arrival(pod)));

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use ullage_k8s::annotations;
 use ullage_model::resources::{RECLAIMED_MEMORY, RECLAIMED_MILLICPU};
 
-use super::{Family, GPU, Node, PODS_PER_NODE, Pod};
+use super::{GPU, Grouping, Node, PODS_PER_NODE, Pod};
 use crate::trace::Size;
 
 /// In a cluster that is not ours, a run's objects have this label. Its nodes have it as a taint too.
@@ -37,7 +37,9 @@ impl Scope {
         let labels = &mut metadata["labels"];
         labels[HOST] = name[..name.len().min(63)].trim_end_matches(['-', '.']).into();
         (labels["rack"], labels[ZONE]) = (format!("r{}", node.rack).into(), format!("z{}", node.zone).into());
-        node.row.model.iter().for_each(|model| labels[MODEL] = model.as_str().into());
+        if let Some(model) = &node.row.model {
+            labels[MODEL] = model.as_str().into();
+        }
         let mut resources = ordinary(node.row.size);
         resources["pods"] = PODS_PER_NODE.to_string().into();
         let taints = Value::from_iter(
@@ -50,10 +52,8 @@ impl Scope {
     pub(crate) fn pod(&self, pod: &Pod, scheduler_name: &str) -> Value {
         // Kubernetes wants an extended resource's limit to equal its request.
         let size = pod.row.size;
-        let (mut requests, mut limits) = match pod.is_reclaimed {
-            true => (reclaimed(size), reclaimed(size)),
-            false => (ordinary(size), json!({})),
-        };
+        let (mut requests, mut limits) =
+            if pod.is_reclaimed { (reclaimed(size), reclaimed(size)) } else { (ordinary(size), json!({})) };
         if size.gpus > 0 {
             (requests[GPU], limits[GPU]) = (size.gpus.to_string().into(), size.gpus.to_string().into());
         }
@@ -72,17 +72,19 @@ impl Scope {
             spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"] =
                 json!({"nodeSelectorTerms": [{"matchExpressions": rules}]});
         }
-        self.0.iter().for_each(|run| spec["tolerations"] = json!([{"key": RUN, "value": run}]));
-        match &pod.family {
-            Family::None => {}
-            Family::Gang(name, size) => {
+        if let Some(run) = &self.0 {
+            spec["tolerations"] = json!([{"key": RUN, "value": run}]);
+        }
+        match &pod.grouping {
+            Grouping::None => {}
+            Grouping::Gang(name, size) => {
                 metadata["annotations"] = json!({
                     annotations::GROUP: name,
                     annotations::MIN_MEMBER: size.to_string(),
                     annotations::REQUIRED_TOPOLOGY: "rack",
                 });
             }
-            Family::Spread(name) => {
+            Grouping::Spread(name) => {
                 metadata["labels"] = json!({"app": name});
                 let selector = json!({"matchLabels": {"app": name}});
                 spec["affinity"]["podAntiAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"] =

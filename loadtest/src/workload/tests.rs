@@ -15,7 +15,7 @@ fn scaling_keeps_racks_and_gangs_whole_and_arrivals_come_last() {
     let workload = parse(&format!("\u{feff}{NODES}{pods}").replace('\n', "\r\n"), 0.1).unwrap();
     assert_eq!((workload.nodes.len(), workload.pods.len()), (20, 18));
     assert_eq!(workload.nodes[0].row.size, Size { cpu_milli: 1500, memory_mib: 1024, gpus: 0 });
-    assert_eq!(workload.pods[7].family, Family::Gang("s1-f0".into(), 8));
+    assert_eq!(workload.pods[7].grouping, Grouping::Gang("s1-f0".into(), 8));
     let at = |millis| Duration::from_millis(millis);
     assert_eq!(workload.pods[13].entry, Entry::Arrival { at: at(2500), deleted_at: Some(at(4500)) });
     assert_eq!(workload.pods[14].entry, Entry::Arrival { at: at(3000), deleted_at: None });
@@ -32,11 +32,14 @@ fn no_two_distinct_pods_are_alike() {
 #[test]
 fn a_bad_file_is_refused_with_the_cause() {
     for (fields, want) in [
-        ("count: 0, requests: {}", "line 2"),
-        ("count: 1, requests: {cpu: lots}", "cpu: "),
-        ("count: 1, requests: {memory: -1}", "memory: "),
-        ("count: 1, requests: {gpu: 1}", "gpus"),
-        ("count: 1, requests: {}, rate: 5", "perSecond"),
+        ("count: 0, requests: {}", "expected a nonzero usize at line 2"),
+        ("count: 1, requests: {cpu: lots}", "cpu: is not a quantity"),
+        ("count: 1, requests: {memory: -1}", "memory: is negative"),
+        ("count: 1, requests: {gpu: 1}", "unknown field `gpu`, expected one of cpu, memory, gpus"),
+        ("count: 1, requests: {}, rate: 5", "unknown field `rate`, expected one of count,"),
+        ("count: 2, requests: {}, running: true, gangSize: 2", "running pods cannot have a gangSize"),
+        ("count: 2, requests: {}, running: true, spreadSize: 2", "running pods cannot have a spreadSize"),
+        ("count: 2, requests: {}, running: true, perSecond: 2", "running pods cannot have a rate"),
         ("count: 1, requests: {}, perSecond: 0", "in pods[0]: the rate must be"),
         ("count: 1, requests: {}, lifetime: 5s", "needs perSecond"),
         ("count: 1, requests: {}, perSecond: 1, lifetime: 5", "with its unit"),
@@ -61,5 +64,5 @@ fn scaling_adds_no_pod_by_rounding() {
 #[test]
 fn the_ceiling_reuses_the_capacity_of_deleted_pods() {
     let text = format!("{NODES}pods: [{{count: 500, requests: {{cpu: 1}}, perSecond: 10, lifetime: 5s}}]");
-    assert!(crate::plan::plan(&parse(&text, 1.0).unwrap()).iter().all(Option::is_some));
+    assert_eq!(crate::plan::plan(&parse(&text, 1.0).unwrap()).iter().flatten().count(), 500);
 }
