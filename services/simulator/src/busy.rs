@@ -143,7 +143,7 @@ impl Busy {
     /// ask for an eighth more than is free.
     pub fn with_burst(&self) -> Scenario {
         let mut scenario = Self { streams: Vec::new(), ..self.clone() }.scenario();
-        // Nine units are twelve pods, and 100 nodes have room for 160.
+        // Nine units are twelve pods, and 100 nodes have free capacity for 160.
         for n in 0..scenario.nodes.len() * 27 / 20 {
             let lone = job(format!("{ARRIVAL}{n}"), 1000);
             let mut unit =
@@ -279,7 +279,7 @@ fn fill(first: usize, pool: &Pool, workloads: &mut Vec<Workload>) {
 /// What waits for each [`NODE_STEP`] nodes: 200 pods that no completion, drain or eviction here can help.
 fn backlog(step: usize) -> Vec<Workload> {
     let mut all = Vec::new();
-    // Only an empty large node would hold one, and those are not drained.
+    // Only an empty large node would fit one, and those are not drained.
     for n in 0..8 {
         all.push(deployment(format!("{BACKLOG}web-{step}-{n}"), 56_000));
     }
@@ -306,7 +306,9 @@ mod tests {
         let Scenario { nodes, workloads, .. } = Busy::new(200, 0).scenario();
         let (mut taken, mut waiting) = (vec![Amounts::default(); nodes.len()], 0);
         for workload in &workloads {
-            workload.running_on.iter().for_each(|&node| taken[node] = taken[node] + workload.requests);
+            for &node in &workload.running_on {
+                taken[node] = taken[node] + workload.requests;
+            }
             waiting += workload.replicas - workload.running_on.len();
         }
         for (node, taken) in nodes.iter().zip(taken) {

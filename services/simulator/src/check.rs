@@ -18,18 +18,19 @@ use serde::Serialize;
 pub(crate) use self::leader::{Published, Reserved};
 use self::{
     fit::{Occupancy, Victims, Waiting},
-    leader::LeaderView,
+    leader::{Commit, LeaderView},
 };
 use crate::{
     Options,
-    kubernetes::{Change, Objects, Pod},
+    kubernetes::{Change, Objects, Phase, Pod},
     scenario::Kind,
 };
 
 const MAX_VIOLATIONS: usize = 10;
-/// Longer than any backoff, and than a refused victim is spared.
+/// Longer than any backoff, and than a victim whose eviction was refused is excluded.
 const AT_REST: Duration = Duration::from_secs(100);
-/// While gangs take turns at rest, so many decisions and requests for each waiting pod are allowed in [`AT_REST`].
+/// While starving gangs reserve capacity one after another, each waiting pod may cause this many decisions and requests
+/// in [`AT_REST`].
 const WORK_PER_WAITING_POD: usize = 20;
 /// Longer than any backoff.
 const AFTER_FAULT: Duration = Duration::from_secs(65);
@@ -48,7 +49,7 @@ pub enum Rule {
     Capacity,
     /// No pod is bound against its node selector, its anti-affinity, its volume, its gang's rack or a cordon.
     Constraint,
-    /// A gang is held whole or not at all, and is not left running below its minimum.
+    /// A gang is assumed whole or not at all, and is not left running below its minimum.
     Gang,
     /// Nobody is preempted but for a waiting pod of a higher priority.
     Victim,
@@ -67,11 +68,11 @@ pub enum Rule {
 /// A rule that was broken.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Violation {
-    /// Which.
+    /// The rule.
     pub rule: Rule,
     /// The virtual time, in milliseconds.
     pub millis: u64,
-    /// How.
+    /// How the rule was broken.
     pub message: String,
 }
 
@@ -96,8 +97,9 @@ struct History {
     was_whole: bool,
 }
 
+/// Follows the API server's objects and the leader's published state, and records each broken [`Rule`].
 pub(crate) struct Checker {
-    /// As the API server has it.
+    /// The bound pods, as the API server has them.
     bound: Occupancy,
     leader: LeaderView,
     /// By workload.
@@ -108,16 +110,16 @@ pub(crate) struct Checker {
     partial_gangs: BTreeMap<usize, Duration>,
     /// The pods that Ullage is evicting.
     victims: BTreeSet<u64>,
-    /// By node: since when.
+    /// When each cordoned node was cordoned.
     cordoned: BTreeMap<usize, Duration>,
-    /// A gang that could never fit is asked about once more, up to this long after the last change.
+    /// A gang that could never fit is tried once more, up to this long after the last change.
     max_recheck_delay: Duration,
     /// A request reaches the API server within this time of the change that it follows from.
     reaction: Duration,
     last_change: Duration,
     last_outside_change: Duration,
     last_work: Duration,
-    /// Since when it has been counted, and how much.
+    /// The start of the current period at rest, and the decisions and requests in it.
     work_at_rest: (Duration, usize),
     last_fault: Option<Duration>,
     last_check: Duration,
@@ -130,25 +132,23 @@ fn is_within(then: Option<Duration>, time: Duration, now: Duration) -> bool {
 
 impl Checker {
     pub(crate) fn new(objects: &Objects, options: &Options) -> Self {
-        let (histories, waiting, partial_gangs, victims, cordoned, violations) = Default::default();
-        let [last_change, last_outside_change, last_work, last_check] = [Duration::ZERO; 4];
         let mut checker = Self {
             bound: Occupancy::new(objects),
             leader: LeaderView::new(objects),
-            histories,
-            waiting,
-            partial_gangs,
-            victims,
-            cordoned,
+            histories: Vec::new(),
+            waiting: BTreeMap::new(),
+            partial_gangs: BTreeMap::new(),
+            victims: BTreeSet::new(),
+            cordoned: BTreeMap::new(),
             max_recheck_delay: 16 * options.reserve_after,
             reaction: 3 * options.api_delay + 2 * options.tick,
-            last_change,
-            last_outside_change,
-            last_work,
-            work_at_rest: Default::default(),
+            last_change: Duration::ZERO,
+            last_outside_change: Duration::ZERO,
+            last_work: Duration::ZERO,
+            work_at_rest: (Duration::ZERO, 0),
             last_fault: None,
-            last_check,
-            violations,
+            last_check: Duration::ZERO,
+            violations: Vec::new(),
         };
         for change in objects.list() {
             checker.note_change(&change, objects, Duration::ZERO);
@@ -170,7 +170,7 @@ impl Checker {
         }
     }
 
-    /// Something has gone wrong, and lasts until then. Units may back off for it.
+    /// Records an injected fault that lasts `until` then. Units may back off because of it.
     pub(crate) fn note_fault(&mut self, until: Duration) {
         self.last_fault = self.last_fault.max(Some(until));
         self.last_change = self.last_change.max(until);
@@ -241,7 +241,7 @@ impl Checker {
         if now < self.last_change + AT_REST {
             return;
         }
-        // Gangs take turns at having capacity reserved, by the clock.
+        // Starving gangs reserve capacity one after another, on a timer.
         let mut gangs = self.waiting.keys().filter(|&&it| matches!(objects.spec(it).kind, Kind::Gang { .. }));
         let may_reserve = gangs.any(|&gang| {
             now < (self.last_change + AT_REST + self.max_recheck_delay).max(self.leader.last_recheck() + LAG)
@@ -275,9 +275,10 @@ impl Checker {
             return;
         }
         self.last_check = now;
-        let (mut found, reserved) = (Vec::new(), self.leader.reserved());
-        let (units, mut seen) =
-            (self.waiting.keys().flat_map(|&it| Waiting::of(it, &self.bound, objects)), HashSet::new());
+        let mut found = Vec::new();
+        let reserved = self.leader.reserved();
+        let units = self.waiting.keys().flat_map(|&it| Waiting::of(it, &self.bound, objects));
+        let mut seen = HashSet::new();
         for unit in units.filter(|unit| {
             unit.equivalence_key(objects).is_none_or(|equivalence_key| seen.insert(equivalence_key))
         }) {
@@ -296,6 +297,104 @@ impl Checker {
         }
         for (rule, message) in found {
             self.violated(rule, message, now);
+        }
+    }
+
+    /// A pod has come, gone, been bound, or changed its phase.
+    fn note_pod(&mut self, before: Option<&Pod>, after: Option<&Pod>, objects: &Objects, now: Duration) {
+        let Some(pod) = after.or(before) else { return };
+        let (spec, history) = (objects.spec(pod.workload), &mut self.histories[pod.workload]);
+        history.changed = Some(now);
+        self.leader.note_pod(pod.id, pod.workload);
+        let [waited, waits] = [before, after].map(|pod| pod.is_some_and(|pod| pod.node.is_none()));
+        if waits && !waited {
+            *self.waiting.entry(pod.workload).or_default() += 1;
+        } else if waited && !waits {
+            history.waited = Some(now);
+            if let Some(count @ 2..) = self.waiting.remove(&pod.workload) {
+                self.waiting.insert(pod.workload, count - 1);
+            }
+        }
+        let [ran, runs] =
+            [before, after].map(|pod| pod.is_some_and(|pod| pod.node.is_some() && pod.is_live()));
+        let is_victim = ran && !runs && self.victims.remove(&pod.id);
+        if ran && !runs && !is_victim {
+            history.disturbed = Some(now);
+        }
+        if history.disturbed == Some(now) || history.evicted.is_none() && before.is_none() {
+            self.last_outside_change = now;
+        }
+
+        match [before, after].map(|pod| pod.and_then(Pod::occupies)) {
+            [None, Some(node)] => {
+                let cordoned_since = self.cordoned.get(&node).copied();
+                if before.is_some()
+                    && let Some((rule, why)) =
+                        safety::violation_in_bind(pod, node, &self.bound, cordoned_since, objects, now)
+                {
+                    self.violated(
+                        rule,
+                        format!("pod {} of {} is bound to node {node}: {why}", pod.id, spec.name),
+                        now,
+                    );
+                }
+                self.bound.add(pod.id, pod.workload, node, objects);
+            }
+            [Some(_), None] => self.bound.remove(pod.id, objects),
+            _ => {}
+        }
+        if let Kind::Gang { min_member, .. } = spec.kind
+            && ran != runs
+        {
+            self.note_gang(pod.workload, min_member, objects, now);
+        }
+    }
+
+    fn note_gang(&mut self, gang: usize, min_member: usize, objects: &Objects, now: Duration) {
+        let history = &mut self.histories[gang];
+        let running =
+            self.bound.pods_of(gang).filter(|(id, _)| objects.pods.get(id).is_some_and(Pod::is_live)).count();
+        let is_whole = running + objects.controllers[gang].succeeded.len() >= min_member;
+        let is_ours = !history.was_whole || history.evicted == Some(now);
+        // A gang that loses a member to anything else waits for its replacement.
+        if running == 0 || is_whole || is_within(history.disturbed, 3 * LAG, now) {
+            self.partial_gangs.remove(&gang);
+        } else if is_ours {
+            self.partial_gangs.entry(gang).or_insert(now);
+        }
+        history.was_whole =
+            running > 0 && (is_whole || history.was_whole || is_within(history.disturbed, 3 * LAG, now));
+    }
+
+    /// Checks a commit that the leader's view does not have yet, and then adds it to the view.
+    fn check_commit(&mut self, commit: &Commit, objects: &Objects, now: Duration) {
+        let (spec, view) = (objects.spec(commit.workload), self.leader.occupancy());
+        let has_begun = view.pods_of(commit.workload).next().is_some()
+            || objects.pods_of(commit.workload).any(|pod| pod.phase == Phase::Succeeded);
+        let mut may_go_first = false;
+        if let Kind::Gang { min_member, .. } = spec.kind {
+            // The missing members of a gang that has begun go before others.
+            may_go_first = has_begun;
+            let is_disturbed = is_within(self.histories[commit.workload].disturbed, LAG, now);
+            if !has_begun && !is_disturbed && commit.pods.len() < min_member {
+                let message =
+                    format!("{} of the {min_member} pods of {} are assumed", commit.pods.len(), spec.name);
+                self.violated(Rule::Gang, message, now);
+            }
+        }
+        let mut more_urgent_units = Vec::new();
+        if !may_go_first && !is_within(self.last_fault, AFTER_FAULT, now) {
+            let has_changed_lately = |workload: usize| is_within(self.histories[workload].changed, LAG, now);
+            more_urgent_units =
+                safety::more_urgent_units(commit, &self.leader, &self.waiting, has_changed_lately, objects);
+        }
+        self.leader.assume(commit, objects);
+        let (view, reserved) = (self.leader.occupancy(), self.leader.reserved());
+        if let Some(unit) =
+            more_urgent_units.iter().find(|it| !it.fits(view, &reserved, Victims::None, objects))
+        {
+            let message = format!("{} takes capacity that {} waited for", spec.name, unit.describe(objects));
+            self.violated(Rule::Order, message, now);
         }
     }
 }

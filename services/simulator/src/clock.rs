@@ -1,4 +1,4 @@
-//! Virtual time, what is due in it, and the one source of chance.
+//! Virtual time, what is due in it, and the only source of randomness.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -16,7 +16,7 @@ pub(crate) enum Event {
     Step(Box<Action>),
     Fault(Fault),
     Kubernetes(Task),
-    /// With the index of the cache or the scheduler, and the life of it that the event is for.
+    /// With the index of the cache or the scheduler, and the incarnation of it that the event is for.
     Cache(usize, u64, CacheEvent),
     Scheduler(usize, u64, SchedulerEvent),
     /// Some cache wins the Lease.
@@ -25,6 +25,7 @@ pub(crate) enum Event {
     Check,
 }
 
+/// The queue of future events, and the random generator that all delays come from.
 pub(crate) struct Clock {
     pub(crate) now: Duration,
     pub(crate) rng: Rng,
@@ -43,7 +44,7 @@ impl Clock {
         Self { now: Duration::ZERO, rng, start, due: BTreeMap::new(), scheduled: 0 }
     }
 
-    /// The present, as Ullage's code is told it.
+    /// The present, as an `Instant` for Ullage's code.
     pub(crate) fn instant(&self) -> Instant {
         self.start + self.now
     }

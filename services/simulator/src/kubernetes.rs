@@ -33,12 +33,13 @@ pub(crate) enum Refusal {
     Budget,
 }
 
+/// The modelled API server, kubelets and controllers.
 pub(crate) struct Kubernetes {
     objects: Objects,
     by_name: BTreeMap<String, usize>,
     grace: Duration,
     last_pod: PodId,
-    /// Those that nobody has been told of yet.
+    /// The changes that have not been sent to any watch yet.
     changes: Vec<Change>,
 }
 
@@ -123,12 +124,16 @@ impl Kubernetes {
         (term, next_in_commit): (u64, Option<PodId>),
         clock: &mut Clock,
     ) -> Result<(), Refusal> {
-        self.objects.pods.get(&id).filter(|pod| pod.node.is_none()).ok_or(Refusal::Conflict)?;
+        if self.objects.pods.get(&id).is_none_or(|pod| pod.node.is_some()) {
+            return Err(Refusal::Conflict);
+        }
         let start = clock.up_to(START_TIME);
         clock.after(start, Event::Kubernetes(Task::Start(id)));
         self.change_pod(id, |pod| {
-            (pod.node, pod.term, pod.next_in_commit, pod.unscheduled) =
-                (Some(node), Some(term), next_in_commit, None);
+            pod.node = Some(node);
+            pod.term = Some(term);
+            pod.next_in_commit = next_in_commit;
+            pod.unscheduled = None;
         })
     }
 
@@ -279,7 +284,8 @@ impl Kubernetes {
 
     fn update_budget(&mut self, workload: usize) {
         let controller = &self.objects.controllers[workload];
-        let allowed = controller.spec.max_unavailable.filter(|_| !controller.is_deleted).map(|most| {
+        let max_unavailable = if controller.is_deleted { None } else { controller.spec.max_unavailable };
+        let allowed = max_unavailable.map(|most| {
             let healthy =
                 self.objects.pods_of(workload).filter(|pod| pod.is_live() && pod.phase == Phase::Running);
             (most + healthy.count()).saturating_sub(controller.spec.replicas)

@@ -9,13 +9,13 @@ use ullage_engine::Strategy;
 pub struct Options {
     /// Fixes every delay and every lost reply.
     pub seed: u64,
-    /// One leads, and the others stand by.
+    /// The number of caches. One leads, and the others stand by.
     pub caches: usize,
-    /// How many there are.
+    /// The number of schedulers.
     pub schedulers: usize,
-    /// How they choose.
+    /// How the schedulers choose among the nodes that fit.
     pub strategy: Strategy,
-    /// How much virtual time their work takes.
+    /// How much virtual time Ullage's work takes.
     pub cost: Cost,
     /// The cache's `--reserve-after`.
     pub reserve_after: Duration,
@@ -35,7 +35,7 @@ pub struct Options {
     pub denied_binds: f64,
     /// When the scenario's steps begin.
     pub lead_in: Duration,
-    /// Each with its time.
+    /// The faults to inject, each with its time.
     pub faults: Vec<(Duration, Fault)>,
 }
 
@@ -57,9 +57,9 @@ pub enum Fault {
     LoseLease,
     /// The scheduler at this index is killed, and starts again with nothing.
     KillScheduler(usize),
-    /// Its streams break, and it keeps its mirror.
+    /// The streams of the scheduler at this index break, and it keeps its mirror.
     Disconnect(usize),
-    /// It does nothing for this long.
+    /// The scheduler at this index does nothing for this long.
     Freeze(usize, Duration),
 }
 

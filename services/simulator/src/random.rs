@@ -31,7 +31,9 @@ pub fn generate(seed: u64) -> (Scenario, Options) {
     let count = Rng::with_seed(!seed).usize(3..16);
     let mut scenario = Scenario { nodes: (0..count).map(node).collect(), ..Scenario::default() };
     let mut options = options(seed, rng);
-    let (has_faults, mut at, mut workloads) = (rng.bool(), Duration::ZERO, 0);
+    let has_faults = rng.bool();
+    let mut at = Duration::ZERO;
+    let mut workloads = 0;
     for _ in 0..rng.usize(3..9) {
         for _ in 0..rng.usize(1..16) {
             let (node, name) = (rng.usize(..count), format!("w{}", rng.usize(..workloads.max(1))));

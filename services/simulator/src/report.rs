@@ -19,7 +19,7 @@ pub struct Report {
     pub started: Vec<Started>,
     /// The GPUs of the pods on nodes, summed over virtual time.
     pub gpu_seconds: f64,
-    /// The first few.
+    /// The first few broken rules.
     pub violations: Vec<Violation>,
 }
 
@@ -31,9 +31,9 @@ pub struct Counts {
     pub decisions: u64,
     /// The steps of their searches.
     pub steps: u64,
-    /// Those that the cache refused, for any reason.
+    /// Decisions that the cache refused, for any reason.
     pub refused: u64,
-    /// Those that had victims.
+    /// Decisions that had victims.
     pub preemptions: u64,
     /// Pods that were evicted.
     pub evictions: u64,
@@ -52,7 +52,7 @@ pub struct Counts {
 pub struct Started {
     /// The name of its workload.
     pub workload: String,
-    /// Its node's index.
+    /// The index of the pod's node.
     pub node: usize,
     /// When it was created.
     pub created: Duration,

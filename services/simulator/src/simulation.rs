@@ -11,7 +11,7 @@ use crate::{
     ullage::{Cache, Scheduler, Translator},
 };
 
-/// From when a leader goes until another wins. Every request that it has sent has landed by then.
+/// From when a leader goes until another wins. Every request that it has sent has been served by then.
 const LEASE: Duration = Duration::from_secs(5);
 const CHECK_PERIOD: Duration = Duration::from_secs(10);
 
@@ -23,7 +23,7 @@ pub struct Simulation {
     term: u64,
 }
 
-/// All but Ullage's processes.
+/// Everything in a simulation except Ullage's processes.
 pub(crate) struct World {
     pub(crate) clock: Clock,
     pub(crate) options: Options,
@@ -53,8 +53,8 @@ impl Simulation {
     pub fn new(scenario: Scenario, options: Options) -> Self {
         let mut clock = Clock::new(options.seed);
         let kubernetes = Kubernetes::new(&scenario, options.grace, &mut clock);
-        let (translator, checker) =
-            (Translator::new(&scenario.nodes), Checker::new(kubernetes.objects(), &options));
+        let translator = Translator::new(&scenario.nodes);
+        let checker = Checker::new(kubernetes.objects(), &options);
         clock.after(Duration::ZERO, Event::Election);
         clock.after(CHECK_PERIOD, Event::Check);
         for (at, action) in scenario.steps {
@@ -71,7 +71,7 @@ impl Simulation {
         Self { world, caches, schedulers, term: 0 }
     }
 
-    /// From now on, `log` is told of each step, fault, change to a pod, decision and refusal, with its time.
+    /// From now on, `log` is called for each step, fault, change to a pod, decision and refusal, with its time.
     pub fn log_to(&mut self, log: impl FnMut(Duration, String) + 'static) {
         self.world.log = Some(Box::new(log));
     }

@@ -233,7 +233,9 @@ fn random_scenarios_break_no_rule_and_a_seed_replays() {
     let mut total = Counts::default();
     for seed in 0..6 {
         let first = run(seed);
-        assert!(seed >= 2 || first == run(seed), "seed {seed} ran differently");
+        if seed < 2 {
+            assert!(first == run(seed), "seed {seed} ran differently");
+        }
         total += first.0;
     }
     assert!(

@@ -43,6 +43,7 @@ pub(crate) async fn locate(program: Program, home: &Path, kubeconfig: &Path) -> 
     located.await.map_err(io::Error::other).during(format!("look for {}", program.name()))?
 }
 
+/// Where programs are looked for, and how missing ones are installed.
 struct Locator {
     search: Vec<PathBuf>,
     cache: Option<PathBuf>,
@@ -61,7 +62,7 @@ impl Locator {
         };
         let path = dirs("PATH");
         Self {
-            conda: conda::find(&path).filter(|_| setting("ULLAGE_SANDBOX_NO_CONDA").is_none()),
+            conda: if setting("ULLAGE_SANDBOX_NO_CONDA").is_none() { conda::find(&path) } else { None },
             search: [dirs("KUBEBUILDER_ASSETS"), path].concat(),
             cache: cache::user_dir(),
             mirrors: Mirrors::from_env(),

@@ -42,9 +42,9 @@ pub struct Collector {
 pub struct Span {
     /// The trace's id, in hexadecimal.
     pub trace_id: String,
-    /// Its own id, in hexadecimal.
+    /// The span's id, in hexadecimal.
     pub span_id: String,
-    /// Its parent's id, unless it is a root.
+    /// The parent span's id. `None` for a root.
     pub parent_id: Option<String>,
     /// The `service.name` of its sender.
     pub service: String,

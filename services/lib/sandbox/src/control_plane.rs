@@ -30,6 +30,7 @@ const PORT_ATTEMPTS: usize = 5;
 const ETCD_SOCKET: &str = "etcd:0";
 const ETCD_PEER_SOCKET: &str = "etcd-peer:0";
 
+/// What the components of one control plane share, and how to start each of them.
 pub(crate) struct ControlPlane {
     pub(crate) credentials: Credentials,
     pub(crate) process_scope: ProcessScope,
@@ -157,7 +158,9 @@ impl ControlPlane {
             "clientConnection": { "kubeconfig": self.kubeconfig.to_string_lossy(), "qps": -1 },
             "leaderElection": { "leaderElect": false },
         });
-        more.iter().for_each(|(key, value)| config[key] = value.clone());
+        for (key, value) in more {
+            config[key] = value.clone();
+        }
         let config = self.process_scope.write("kube-scheduler.json", config.to_string())?;
         let configure = |command: &mut Command| {
             command.arg("--config").arg(&config);

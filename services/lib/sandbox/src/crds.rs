@@ -1,3 +1,5 @@
+//! Installs CRDs, and waits until they are served.
+
 use std::time::Duration;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition as Crd;
@@ -40,11 +42,17 @@ pub(crate) async fn install(client: &Client, yaml: &str) -> Result<(), Error> {
 fn parse(yaml: &str) -> Result<Vec<(String, Value)>, Error> {
     let documents: Vec<Value> =
         serde_saphyr::from_multiple(yaml).map_err(|error| Error::InvalidCrds(error.to_string()))?;
-    let named = |(index, document): (usize, Value)| match document["metadata"]["name"].as_str() {
-        Some(name) if document["kind"] == "CustomResourceDefinition" => Ok((name.to_owned(), document)),
-        _ => Err(Error::InvalidCrds(format!("document {} has another kind, or no name", index + 1))),
-    };
-    documents.into_iter().filter(|document| !document.is_null()).enumerate().map(named).collect()
+    let mut named = Vec::new();
+    for (number, document) in (1..).zip(documents.into_iter().filter(|document| !document.is_null())) {
+        if document["kind"] != "CustomResourceDefinition" {
+            return Err(Error::InvalidCrds(format!("document {number} has another kind")));
+        }
+        let Some(name) = document["metadata"]["name"].as_str() else {
+            return Err(Error::InvalidCrds(format!("document {number} has no name")));
+        };
+        named.push((name.to_owned(), document));
+    }
+    Ok(named)
 }
 
 /// Discovery and the handlers each learn of a CRD a moment after it is established.

@@ -28,7 +28,7 @@ use self::pod::Step;
 pub use self::{node::SimulatedNode, pod::RUN_TIME_ANNOTATION};
 use crate::error::{During, Error};
 
-/// Requests in flight, for each of a fleet's jobs.
+/// Requests in flight, for each of creating nodes, renewing Leases and syncing pods.
 const CONCURRENCY: u16 = 16;
 const RENEW_INTERVAL: Duration = Duration::from_secs(10);
 const RETRY_DELAY: Duration = Duration::from_millis(500);
@@ -114,7 +114,7 @@ impl KubeletSimulator {
             Step::Idle => {}
             Step::Wait(time) => return Ok(Action::requeue(time)),
             Step::Report(status) => {
-                // The version keeps a stale view from moving a pod backwards, or touching a namesake.
+                // The version keeps a stale view from moving a pod backwards, or changing a new pod of the same name.
                 let patch =
                     json!({ "metadata": { "resourceVersion": pod.resource_version() }, "status": status });
                 pods.patch_status(&pod.name_any(), &PatchParams::default(), &Patch::Strategic(patch)).await?;

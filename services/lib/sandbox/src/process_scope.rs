@@ -4,12 +4,12 @@
 //! grandchildren and removes no files. So two idle shells wait on a chain of pipes instead:
 //!
 //! ```text
-//! owner ──pipe──▶ anchor ──pipe──▶ sweeper
+//! owner ──pipe──▶ group leader ──pipe──▶ cleaner
 //! ```
 //!
-//! However the owner goes, the kernel closes its pipe. The anchor then kills the process group that it
-//! leads, which every child has joined. Its own death closes the second pipe, and the sweeper removes the
-//! directory. No process is ever named by an id that might have been reused.
+//! However the owner ends, the kernel closes its pipe. The group leader then kills its process group, which every child
+//! has joined. Its own death closes the second pipe, and the cleaner removes the directory. No process is ever named by
+//! an id that might have been reused.
 
 use std::{
     env,
@@ -33,6 +33,7 @@ const CLEANER: &str =
 /// A Unix socket's path has at most 107 bytes, and most are left to those who put sockets here.
 const LONGEST_PARENT: usize = 32;
 
+/// A temporary directory and a process group. Both are removed when the owner drops this, exits or is killed.
 #[derive(Debug)]
 pub(crate) struct ProcessScope {
     dir: PathBuf,
@@ -83,7 +84,7 @@ impl ProcessScope {
 
 impl Drop for ProcessScope {
     fn drop(&mut self) {
-        // Waiting closes the anchor's pipe first, so this is the same path as the owner's death.
+        // Waiting closes the group leader's pipe first, so this is the same path as the owner's death.
         let _ = self.group_leader.wait();
         let _ = self.cleaner.wait();
     }

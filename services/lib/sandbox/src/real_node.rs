@@ -86,9 +86,10 @@ impl RealNode {
 }
 
 fn require_isolation() -> Result<(), Error> {
-    is_isolated()
-        .then_some(())
-        .ok_or(Error::RealNode("namespaces of its own: run this program through `isolate`".into()))
+    if !is_isolated() {
+        return Err(Error::RealNode("namespaces of its own: run this program through `isolate`".into()));
+    }
+    Ok(())
 }
 
 async fn start_containerd(sandbox: &Sandbox, tools: &Tools) -> Result<Process, Error> {

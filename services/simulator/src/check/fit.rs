@@ -33,8 +33,12 @@ struct Load {
 
 impl Occupancy {
     pub(super) fn new(objects: &Objects) -> Self {
-        let (places, by_workload, total) = Default::default();
-        Self { nodes: vec![Load::default(); objects.nodes.len()], places, by_workload, total }
+        Self {
+            nodes: vec![Load::default(); objects.nodes.len()],
+            places: BTreeMap::new(),
+            by_workload: BTreeSet::new(),
+            total: Amounts::default(),
+        }
     }
 
     pub(super) fn total(&self) -> Amounts {
@@ -90,9 +94,9 @@ pub(super) enum Victims {
 /// A lone pod, or the pods that a gang lacks.
 pub(super) struct Waiting {
     pub(super) workload: usize,
-    /// Of the oldest.
+    /// When the unit's oldest pod was created.
     pub(super) created: Duration,
-    /// All of its pods have been told that they do not fit.
+    /// All of the unit's pods are marked Unschedulable.
     pub(super) is_marked_unschedulable: bool,
     pub(super) first: PodId,
     needed: usize,
@@ -112,7 +116,7 @@ impl Waiting {
         };
         let is_live = |(id, _): &(PodId, usize)| objects.pods.get(id).is_some_and(Pod::is_live);
         let live = Vec::from_iter(occupancy.pods_of(workload).filter(is_live));
-        let rack = live.first().filter(|_| one_rack).map(|&(_, node)| objects.nodes[node].spec.rack);
+        let rack = if one_rack { live.first().map(|&(_, node)| objects.nodes[node].spec.rack) } else { None };
         // A retry whose siblings have all finished goes where one of them ran.
         if one_rack && rack.is_none() && !controller.succeeded.is_empty() {
             return Vec::new();
@@ -124,7 +128,10 @@ impl Waiting {
     }
 
     fn new(pods: &[&Pod], needed: usize, rack: Option<u32>, objects: &Objects) -> Option<Self> {
-        let first = pods.first().filter(|_| pods.len() >= needed)?;
+        if pods.len() < needed {
+            return None;
+        }
+        let first = pods.first()?;
         let controller = &objects.controllers[first.workload];
         let claims = Vec::from_iter(pods.iter().filter_map(|pod| controller.claims.get(pod.ordinal)));
         let zones =
@@ -229,7 +236,8 @@ impl Waiting {
             let is_allowed = victim.allowed.is_none_or(|allowed| self.needed == 1 && *spent < allowed);
             let is_lone = !matches!(victim.spec.kind, Kind::Gang { .. });
             if is_lone && is_allowed && victim.spec.priority < objects.spec(self.workload).priority {
-                (sum, *spent) = (sum + victim.spec.requests, *spent + 1);
+                sum = sum + victim.spec.requests;
+                *spent += 1;
             }
         }
         sum
@@ -246,7 +254,7 @@ fn times(requests: Amounts, free: Amounts) -> i64 {
     pairs.iter().filter(|(each, _)| *each > 0).map(|(each, free)| free.max(&0) / each).min().unwrap_or(1)
 }
 
-/// Whether the nodes could hold the pods that the gang lacks if they had no others. If in doubt, yes.
+/// Whether the pods that the gang lacks would fit on empty nodes. If in doubt, yes.
 pub(super) fn could_ever_start(gang: usize, occupancy: &Occupancy, objects: &Objects) -> bool {
     let mut empty = Occupancy::new(objects);
     for (node, load) in occupancy.nodes.iter().enumerate() {

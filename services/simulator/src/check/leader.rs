@@ -1,4 +1,4 @@
-//! The cluster as the leader publishes it. Order is judged on this, as the leader cannot act on what it has not seen.
+//! The cluster as the leader publishes it. Order is checked on this, as the leader cannot act on what it has not seen.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -27,11 +27,11 @@ pub(crate) enum Published {
     /// Each with the leader's name for it.
     Reserved(String, Reserved),
     Unreserved(String),
-    /// There are no more for now.
+    /// The end of a batch of changes.
     End,
 }
 
-/// Capacity that is kept on one node.
+/// Capacity that is reserved on one node.
 pub(crate) struct Reserved {
     pub(crate) node: usize,
     pub(crate) amounts: Amounts,
@@ -48,12 +48,13 @@ pub(super) struct Commit {
     pub(super) pods: Vec<(PodId, usize)>,
 }
 
+/// The pods and reservations that the leader has published.
 pub(super) struct LeaderView {
     occupancy: Occupancy,
     reserved: BTreeMap<String, Reserved>,
-    /// What has just been given up. A unit's reservation ends just before its pods are held.
+    /// The reservations that ended in this batch. A unit's reservation ends just before its pods are assumed.
     released: Vec<Reserved>,
-    /// By lone pod that is not yet held: when this leader first gave it to a scheduler.
+    /// By lone pod that is not yet assumed: when this leader first gave it to a scheduler.
     assigned: BTreeMap<PodId, Duration>,
     /// By priority: when a preemptor's reservation last ended.
     preempted_until: BTreeMap<i32, Duration>,
@@ -62,7 +63,7 @@ pub(super) struct LeaderView {
     last_recheck: Duration,
     /// By pod: its workload. A pod may be gone from the API server before the leader has seen it come.
     workloads: Vec<usize>,
-    /// It may have more pods to come.
+    /// The commit that is being published, which may have more pods to come.
     commit: Option<Commit>,
 }
 
@@ -89,7 +90,7 @@ impl LeaderView {
         self.reserved.values().collect()
     }
 
-    /// Whether the leader had both pods in hand when it first gave `later` to a scheduler.
+    /// Whether the leader had already assigned `pod` when it first gave `later` to a scheduler.
     pub(super) fn was_assigned_by(&self, pod: PodId, later: PodId) -> bool {
         self.assigned.get(&pod).zip(self.assigned.get(&later)).is_some_and(|(one, other)| one <= other)
     }
@@ -100,12 +101,13 @@ impl LeaderView {
             || self.preempted_until.iter().any(|(&other, &until)| other > priority && until >= since)
     }
 
-    /// A gang whose turn has ended is asked about again, as long afterwards as the turn lasted. None is after this.
+    /// The latest time at which the leader may try a gang again. After a starving gang's reservation ends, the gang is
+    /// tried again as long afterwards as the reservation lasted.
     pub(super) fn last_recheck(&self) -> Duration {
         self.last_recheck
     }
 
-    /// With what the commit's own unit had.
+    /// The current reservations, and those that the commit's own unit has just given up.
     pub(super) fn reserved_before(&self, commit: &Commit, objects: &Objects) -> Vec<&Reserved> {
         let is_own = |it: &&Reserved| {
             it.gang.as_ref() == Some(&objects.spec(commit.workload).name)
@@ -119,7 +121,7 @@ impl LeaderView {
         self.workloads[pod as usize] = workload;
     }
 
-    /// The commit that is complete unless `next` is part of it. It must be [held](Self::hold).
+    /// The commit that is complete unless `next` is part of it. Pass it to [`assume`](Self::assume).
     pub(super) fn take_commit_before(&mut self, next: &Published, objects: &Objects) -> Option<Commit> {
         let gang = match *next {
             Published::Pod { pod, is_assumed: true, .. } if !self.occupancy.has(pod) => {
@@ -142,7 +144,9 @@ impl LeaderView {
         match seen {
             Published::NewLeader => {
                 (self.occupancy, self.assigned) = (Occupancy::new(objects), BTreeMap::new());
-                std::mem::take(&mut self.reserved).values().for_each(|it| self.note_end(it, now));
+                for reserved in std::mem::take(&mut self.reserved).values() {
+                    self.note_end(reserved, now);
+                }
             }
             Published::Node { node, is_cordoned } => self.occupancy.set_cordoned(node, is_cordoned),
             Published::Pod { pod, node, is_assumed } => {
@@ -163,8 +167,10 @@ impl LeaderView {
                 self.reserved.insert(name, reserved);
             }
             Published::Unreserved(name) => {
-                let ended = self.reserved.remove(&name).inspect(|it| self.note_end(it, now));
-                self.released.extend(ended);
+                if let Some(ended) = self.reserved.remove(&name) {
+                    self.note_end(&ended, now);
+                    self.released.push(ended);
+                }
             }
             Published::End => self.released.clear(),
         }

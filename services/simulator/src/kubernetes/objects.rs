@@ -123,7 +123,10 @@ impl Pod {
 
     /// The node on which it takes capacity.
     pub(crate) fn occupies(&self) -> Option<usize> {
-        self.node.filter(|_| matches!(self.phase, Phase::Pending | Phase::Running))
+        match self.phase {
+            Phase::Pending | Phase::Running => self.node,
+            Phase::Succeeded | Phase::Failed => None,
+        }
     }
 }
 
@@ -145,7 +148,9 @@ impl Objects {
                 changes.push(Change::Budget { workload, allowed });
             }
             for (ordinal, &claim) in controller.claims.iter().enumerate() {
-                changes.extend(claim.zone.map(|zone| Change::Volume { workload, ordinal, zone }));
+                if let Some(zone) = claim.zone {
+                    changes.push(Change::Volume { workload, ordinal, zone });
+                }
                 changes.push(Change::Claim { workload, ordinal, claim });
             }
             changes

@@ -32,6 +32,7 @@ struct Leader {
     fifo: Fifo,
 }
 
+/// A real [`SchedulerState`], with modelled streams to the leading cache.
 pub(crate) struct Scheduler {
     index: usize,
     /// Grows each time that it loses its streams.
@@ -50,16 +51,16 @@ impl Scheduler {
         let plugins = Registry::in_tree().enable_all().unwrap_or_default();
         let state = SchedulerState::new(Engine::new(world.options.strategy, plugins));
         world.clock.after(RECONNECT, Event::Scheduler(index, incarnation, SchedulerEvent::Connect));
-        let (responses, changes, assignments, busy_until) = Default::default();
+
         Self {
             index,
             incarnation,
             state,
             leader: None,
-            responses,
-            changes,
-            assignments,
-            busy_until,
+            responses: Vec::new(),
+            changes: Vec::new(),
+            assignments: VecDeque::new(),
+            busy_until: Duration::ZERO,
             is_working: false,
         }
     }
@@ -132,7 +133,9 @@ impl Scheduler {
                 });
             }
         }
-        let (start, counts, mut cpu) = (world.clock.instant(), &mut world.report.counts, Duration::ZERO);
+        let start = world.clock.instant();
+        let counts = &mut world.report.counts;
+        let mut cpu = Duration::ZERO;
         let decision = timed(&mut cpu, || {
             for response in self.responses.drain(..) {
                 counts.refused += self.state.handle_response(&response);

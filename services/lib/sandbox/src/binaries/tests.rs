@@ -1,4 +1,4 @@
-//! Every source is a stand-in made here: scripts for programs, and a loopback server for the releases.
+//! Every source is a fake made here: scripts for programs, and a loopback server for the releases.
 
 use std::{
     collections::HashMap,

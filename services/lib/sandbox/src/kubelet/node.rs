@@ -22,7 +22,7 @@ pub struct SimulatedNode {
 }
 
 impl SimulatedNode {
-    /// A Linux node with a hostname label, room for 110 pods and no other resource.
+    /// A Linux node with a hostname label, a capacity of 110 pods and no other resource.
     pub fn new(name: impl Into<String>) -> Self {
         let name = name.into();
         Self { name: name.clone(), labels: BTreeMap::new(), resources: BTreeMap::new() }

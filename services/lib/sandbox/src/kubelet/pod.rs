@@ -45,7 +45,8 @@ pub(super) fn next_step(pod: &Pod, now: Timestamp) -> Step {
     if deleted {
         return Step::Report(ended(pod, now, KILLED_BY_SIGTERM));
     }
-    match (run_time(pod), start_time(pod).filter(|_| phase == Some("Running"))) {
+    let running_since = if phase == Some("Running") { start_time(pod) } else { None };
+    match (run_time(pod), running_since) {
         (Err(message), _) => {
             Step::Report(json!({ "phase": "Failed", "reason": "InvalidRunTime", "message": message }))
         }

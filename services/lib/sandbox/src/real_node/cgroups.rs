@@ -1,7 +1,7 @@
 //! The cgroups that a node sees as its roots: one under this process's own, in each hierarchy.
 //!
 //! Namespaces end with their processes, but cgroups stay. So a shell waits for its pipe from the owner to
-//! close, as in an [`ProcessScope`](crate::process_scope::ProcessScope), and then removes them.
+//! close, as in a [`ProcessScope`](crate::process_scope::ProcessScope), and then removes them.
 
 use std::{
     ffi::OsStr,
@@ -64,7 +64,9 @@ impl Hierarchy {
     fn at(mount: &str, controllers: &str, cgroup: &str) -> Option<Self> {
         let (place, source) = mount.split_once(" - cgroup ")?;
         let options: Vec<_> = source.rsplit([' ', ',']).collect();
-        controllers.split(',').all(|controller| options.contains(&controller)).then_some(())?;
+        if !controllers.split(',').all(|controller| options.contains(&controller)) {
+            return None;
+        }
         let mut fields = place.split(' ').skip(3);
         let (root, mount_point) = (fields.next()?, Path::new(fields.next()?));
         let own = mount_point.join(Path::new(cgroup).strip_prefix(root).ok()?);
@@ -76,7 +78,7 @@ impl Hierarchy {
     }
 }
 
-/// Dropping this waits until they are gone, so their processes must be killed first.
+/// The node's root cgroups. Dropping this waits until they are gone, so their processes must be killed first.
 pub(super) struct Roots {
     pub(super) dirs: Vec<PathBuf>,
     cleaner: Child,
@@ -90,8 +92,11 @@ impl Roots {
         let roots = Self { cleaner: process_scope::start(&mut cleaner)?, dirs };
         for (hierarchy, dir) in hierarchies.iter().zip(&roots.dirs) {
             fs::create_dir(dir).during(format!("create the cgroup {}", dir.display()))?;
+            if !hierarchy.has("cpuset") {
+                continue;
+            }
             // A new cpuset is empty, and so takes no process.
-            for file in ["cpuset.cpus", "cpuset.mems"].into_iter().filter(|_| hierarchy.has("cpuset")) {
+            for file in ["cpuset.cpus", "cpuset.mems"] {
                 fs::read(hierarchy.own.join(file))
                     .and_then(|inherited| fs::write(dir.join(file), inherited))
                     .during(format!("set {file} of {}", dir.display()))?;

@@ -1,4 +1,4 @@
-//! A machine of its own for one command.
+//! Runs one command in namespaces and cgroups of its own.
 
 use std::{
     ffi::OsStr,
@@ -75,7 +75,7 @@ pub async fn isolate(command: &Command) -> Result<ExitStatus, Error> {
     }
     let hierarchies = Hierarchy::all()?;
     Tools::find()?;
-    // Declared first to be dropped last, once the enclosure has killed what runs in them.
+    // Declared first to be dropped last, once the process scope has killed what runs in them.
     let roots;
     let process_scope = ProcessScope::new()?;
     // Nothing can be installed from inside.

@@ -62,7 +62,7 @@ async fn a_killed_owner_leaves_nothing() -> Result<()> {
     assert!(!environment.contains("=inherited"), "the child inherited a variable");
     assert!(environment.contains("OTEL_SERVICE_NAME=chosen\n"));
     assert!(environment.contains(&format!("KUBECONFIG={}/kubeconfig\n", dir.display())));
-    // etcd, kube-apiserver, the child, its own child and the sweeper.
+    // etcd, kube-apiserver, the child, its own child and the cleaner.
     assert_eq!(processes_in(&dir)?, 5);
 
     owner.kill();
