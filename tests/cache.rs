@@ -152,7 +152,7 @@ async fn a_pod_stays_assumed_until_the_outcome_of_a_lost_bind_is_known() -> Resu
     let cluster = Cluster::with_node().await?;
     let proxy = Proxy::start(&cluster.sandbox).await?;
     let _services = [cluster.start_cache_behind(&proxy, "cache", &[])?, cluster.start("scheduler", &[])?];
-    // The first binds do not land at all, which the cache cannot tell from landing.
+    // The first binds never reach the API server, which the cache cannot tell from a lost reply.
     proxy.set_rule(|call| if call.binding().is_some() { Treatment::Refuse(504) } else { Treatment::Pass });
     cluster.create(taking("first", 8)).await?;
     cluster.admin_shows("cache", "/metrics", "ullage_cache_binds_total{outcome=\"unknown\"}").await?;

@@ -1,4 +1,4 @@
-//! The load driver's chaos run at its smallest: each fault strikes once.
+//! The load driver's chaos run at its smallest: each fault is injected once.
 
 use std::time::Duration;
 

@@ -121,8 +121,8 @@ async fn renders_are_identical_and_follow_their_values() -> Result<()> {
     assert!(count(&own, "Job") == 0 && json!(own).to_string().contains(r#""secretName":"two""#));
     for (value, want) in [
         ("tls.source=secret", "set tls.secrets."),
-        ("cache.replica=3", "replica"),
-        ("cache.resources.limit.cpu=3", "limit"),
+        ("cache.replica=3", "at '/cache': additional properties 'replica' not allowed"),
+        ("cache.resources.limit.cpu=3", "at '/cache/resources': additional properties 'limit' not allowed"),
         ("reclaimedPriorityClass.value=0", "maximum"),
     ] {
         let error = cluster.render(&format!("--set {value}")).await.unwrap_err().to_string();

@@ -1,4 +1,4 @@
-//! The commands that people run.
+//! The commands that users run.
 
 use std::{fs, process::Stdio};
 
@@ -128,11 +128,18 @@ async fn an_error_that_nobody_reads_is_no_panic() -> Result<()> {
 
 #[tokio::test]
 async fn every_flag_has_its_variable() -> Result<()> {
-    for command in
-        "demo nodes explain simulate doctor ui certs informer reporter reclaimer cache scheduler".split(' ')
-    {
+    let (_, help) = output(&["--help"]).await?;
+    let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1);
+    let mut commands = Vec::from_iter(listed.map_while(|line| line.split_whitespace().next()));
+    commands.retain(|command| !["help", "completion", "crds"].contains(command));
+    assert!(commands.contains(&"plugins") && commands.contains(&"scheduler"), "{help}");
+    for command in commands {
         let (_, help) = output(&[command, "--help"]).await?;
-        let flags = help.lines().filter_map(|line| line.trim().strip_prefix("--")?.split(' ').next());
+        // A flag's line starts with `--name` or with `-n, --name`.
+        let lines = help.lines().map(str::trim).filter(|line| line.starts_with('-'));
+        let flags = lines
+            .filter_map(|line| line.split_once("--")?.1.split(' ').next())
+            .filter(|flag| *flag != "help");
         let variables: Vec<_> =
             flags.map(|flag| format!("[env: ULLAGE_{}=", flag.to_uppercase().replace('-', "_"))).collect();
         assert!(variables.len() > 1 && variables.iter().all(|variable| help.contains(variable)), "{help}");

@@ -1,4 +1,4 @@
-//! Gangs in every dialect, and the faults that other gang schedulers have had.
+//! Gangs in every dialect, and the bugs that other gang schedulers have had.
 
 pub(crate) mod operators;
 mod pressure;

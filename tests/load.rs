@@ -8,9 +8,9 @@ use serde_json::json;
 
 use crate::harness::{PATIENCE, ULLAGE};
 
-async fn in_small(name: &str, scale: f64, contenders: Vec<SchedulerUnderTest>) -> Result<Report> {
+async fn in_small(name: &str, scale: f64, schedulers: Vec<SchedulerUnderTest>) -> Result<Report> {
     let file = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../../loadtest/workloads/{name}.yaml"));
-    let options = Options { contenders, rounds: 1, deadline: PATIENCE, target: None };
+    let options = Options { contenders: schedulers, rounds: 1, deadline: PATIENCE, target: None };
     // Slowly enough for some of the pods that come to go again.
     let rate = (name == "churn").then_some(2.0);
     let report = run(&Workload::read(&file, Adjustments { scale, rate })?, &options).await?;

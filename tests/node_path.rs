@@ -1,4 +1,4 @@
-//! From a machine's idle capacity to a bound pod, and what happens when a link in that chain goes.
+//! From a machine's idle capacity to a bound pod, and what happens when one of the services in between stops.
 
 use std::{fs, os::unix::net::UnixListener, time::Duration};
 
@@ -115,7 +115,7 @@ async fn reclaimed_capacity_goes_with_any_node_service_and_ordinary_pods_go_on()
     let _reclaimer = cluster.start("reclaimer", &[])?;
     offers(Some(HostTree::IDLE_MILLICPU)).await?;
 
-    // The object still offers room, but nobody vouches for it.
+    // The object still reports capacity, but its Lease is stale.
     reporter.terminate(DRAIN).await?;
     cluster.create(pod("ordinary", json!({"memory": "1Mi"}))).await?;
     cluster.bound("ordinary").await?;

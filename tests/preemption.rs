@@ -27,7 +27,7 @@ fn of_class(class: &str, mut pod: Value) -> Value {
 
 impl Cluster {
     /// With no kubelet, an evicted pod stays until the test removes it.
-    async fn leaving(&self) -> Result<Vec<String>> {
+    async fn terminating(&self) -> Result<Vec<String>> {
         let pods = self.pods().list(&Default::default()).await?;
         Ok(pods
             .iter()
@@ -62,12 +62,12 @@ async fn a_pod_preempts_within_budgets_and_gets_the_capacity_even_across_a_resta
 
     cluster.create(of_class("polite", pod("polite", gpus(4)))).await?;
     cluster.waits("polite", "Unschedulable").await?;
-    assert_eq!(cluster.leaving().await?, [""; 0]);
+    assert_eq!(cluster.terminating().await?, [""; 0]);
     cluster.remove("polite").await?;
     cluster.create(of_class("high", pod("urgent", gpus(8)))).await?;
     assert_eq!(cluster.nominated("urgent").await?, "b2");
     assert_eq!(cluster.events("y", "Preempted").await?, ["preempted for a unit of priority 10"]);
-    until("both victims to be leaving", async || Ok(cluster.leaving().await? == ["x", "y"])).await?;
+    until("both victims to be terminating", async || Ok(cluster.terminating().await? == ["x", "y"])).await?;
 
     cluster.remove("x").await?;
     cluster.create(of_class("middle", pod("thief", gpus(4)))).await?;
@@ -77,7 +77,7 @@ async fn a_pod_preempts_within_budgets_and_gets_the_capacity_even_across_a_resta
     cluster.admin_shows("cache", "/metrics", "ullage_cache_reserving 1").await?;
     cluster.remove("y").await?;
     assert_eq!(cluster.bound("urgent").await?, "b2");
-    assert_eq!(cluster.leaving().await?, [""; 0]);
+    assert_eq!(cluster.terminating().await?, [""; 0]);
 
     let allowed = json!({"status": {"observedGeneration": 1, "disruptionsAllowed": 1}});
     budgets.patch_status("b", &Default::default(), &Patch::Merge(allowed)).await?;
@@ -105,18 +105,19 @@ async fn a_gang_takes_another_gangs_surplus_and_then_all_of_it_but_only_for_a_pl
 
     create("huge", 4).await?;
     cluster.waits("huge-3", "Unschedulable").await?;
-    assert_eq!(cluster.leaving().await?, [""; 0]);
+    assert_eq!(cluster.terminating().await?, [""; 0]);
     create("one", 1).await?;
     cluster.nominated("one-0").await?;
     let [surplus] =
-        eventually("a victim", async || Ok(<[String; 1]>::try_from(cluster.leaving().await?).ok())).await?;
+        eventually("a victim", async || Ok(<[String; 1]>::try_from(cluster.terminating().await?).ok()))
+            .await?;
     assert_ne!(surplus, "low-2");
     cluster.remove(&surplus).await?;
     cluster.bound("one-0").await?;
 
     create("next", 1).await?;
-    until("the whole gang to be leaving", async || Ok(cluster.leaving().await?.len() == 2)).await?;
-    for name in cluster.leaving().await? {
+    until("the whole gang to be terminating", async || Ok(cluster.terminating().await?.len() == 2)).await?;
+    for name in cluster.terminating().await? {
         cluster.remove(&name).await?;
     }
     cluster.bound("next-0").await.map(drop)
@@ -152,6 +153,6 @@ async fn a_gang_that_is_marked_stays_and_loses_its_marks_when_the_preemptor_is_d
     cluster.admin_shows("cache", "/metrics", "ullage_cache_reserving 0").await?;
     marks.open(Treatment::Pass);
     until("the marks to be cleared", async || Ok(marked().await? == 0)).await?;
-    assert_eq!(cluster.leaving().await?, [""; 0]);
+    assert_eq!(cluster.terminating().await?, [""; 0]);
     Ok(())
 }

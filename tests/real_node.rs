@@ -56,13 +56,13 @@ async fn reaches(cluster: &Cluster, name: &str, phase: &str) -> Result<Pod> {
         let pod = cluster.pods().get_opt(name).await?;
         status = json!(pod)["status"].take();
         ensure!(status["phase"] == phase || status["phase"] != "Failed", "it failed");
-        Ok(pod.filter(|_| status["phase"] == phase))
+        Ok(if status["phase"] == phase { pod } else { None })
     })
     .await;
     reached.with_context(|| format!("the status of {name} is {status}"))
 }
 
-/// Deletes pods gracefully, so that the kubelet has their room back when this returns.
+/// Deletes pods gracefully, so that the kubelet has freed their resources when this returns.
 async fn delete(cluster: &Cluster, names: &[&str]) -> Result<()> {
     for name in names {
         cluster.pods().delete(name, &Default::default()).await?;

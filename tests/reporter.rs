@@ -219,7 +219,8 @@ pub(crate) async fn topology_is_published(crds: &str) -> Result<()> {
         nodes.delete(NODE, &Default::default()).await?;
         cluster
             .list_where("writing to stop", |list| {
-                list.targets.iter().all(|t| t.error == "the Node was deleted").then_some(())
+                let has_stopped = list.targets.iter().all(|target| target.error == "the Node was deleted");
+                (has_stopped && !list.targets.is_empty()).then_some(())
             })
             .await?;
     }
@@ -285,7 +286,12 @@ async fn the_plugins_command_shows_states_refusals_and_conflicts() -> Result<()>
     second.report_cnr([label("zone", "b"), field("Spec.\u{1b}[2J", "1")]);
     cluster.list_where("the conflict", |list| list.targets[0].conflicts.first().cloned()).await?;
     cluster.labelled("zone", "a").await?;
-    assert!(old.verdict().context("it was not told")?.error.contains("must support version v1alpha1"));
+    assert!(
+        old.verdict()
+            .context("it got no registration status")?
+            .error
+            .contains("must support version v1alpha1")
+    );
 
     let (is_success, text) = plugins().await?;
     let words = text.split_whitespace().collect::<Vec<_>>().join(" ");

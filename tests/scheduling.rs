@@ -57,7 +57,7 @@ async fn a_gang_is_bound_whole_inside_one_rack_or_not_at_all() -> Result<()> {
     };
     until("an event", async || Ok(events.list(&Default::default()).await?.iter().any(is_reported))).await?;
 
-    // The gang that does not fit holds nothing.
+    // The gang that does not fit reserves nothing.
     cluster.create(pod("small", json!({"nvidia.com/gpu": "8"}))).await?;
     cluster.bound("small").await?;
     cluster.remove("small").await?;
@@ -162,6 +162,7 @@ async fn gang_jobs_run_one_after_another_on_one_rack_until_all_complete() -> Res
     let is_complete = |job: &Job| job.status.as_ref().is_some_and(|status| status.succeeded == Some(3));
     until("both jobs", async || Ok(jobs.list(&Default::default()).await?.iter().all(is_complete))).await?;
     let pods = cluster.pods().list(&Default::default()).await?;
+    assert_eq!(pods.items.len(), 6);
     assert!(pods.iter().all(|pod| node_of(pod).is_some_and(|node| node.starts_with('a'))));
     Ok(())
 }

@@ -32,6 +32,7 @@ async fn each_service_can_be_probed_and_drains_with_clients_attached() -> Result
         Some("reclaimer.v1.Reclaimer"),
         Some("reporter.v1.Reporter"),
     ];
+    assert_eq!(services.len(), apis.len());
     let mut open_streams = Vec::new();
     for (service, api) in services.iter().zip(apis) {
         let (name, api) = (service.name(), api.map(|api| format!("ullage.{api}Service")));
@@ -63,7 +64,9 @@ async fn each_service_can_be_probed_and_drains_with_clients_attached() -> Result
 
     let drains = services.into_iter().map(async |mut service| {
         assert!(service.terminate(DRAIN).await?.success());
-        for line in service.log().lines() {
+        let log = service.log();
+        assert!(!log.is_empty(), "{} logged nothing", service.name());
+        for line in log.lines() {
             assert_eq!(serde_json::from_str::<Value>(line)?["service"], service.name());
         }
         assert!(!std::fs::exists(cluster.path(&format!("{}.sock", service.name())))?);

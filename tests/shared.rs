@@ -48,11 +48,11 @@ async fn katalysts_pod_is_bound_once_a_cnr_reports_enough_capacity_and_not_befor
         };
         offer("1999").await?;
         // This pod is bound only once the cache has the offer that is one millicore short.
-        let mut witness = pod("witness", json!({RECLAIMED_MILLICPU: "1"}));
-        witness["spec"]["schedulerName"] = "katalyst-scheduler".into();
-        cluster.create(witness).await?;
-        cluster.bound("witness").await?;
-        cluster.remove("witness").await?;
+        let mut marker = pod("marker", json!({RECLAIMED_MILLICPU: "1"}));
+        marker["spec"]["schedulerName"] = "katalyst-scheduler".into();
+        cluster.create(marker).await?;
+        cluster.bound("marker").await?;
+        cluster.remove("marker").await?;
         cluster.waits(POD, "InsufficientReclaimed").await?;
         offer("2k").await?;
         assert_eq!(cluster.bound(POD).await?, NODE);

@@ -8,7 +8,7 @@ use ullage_k8s::{Decode, Event, Kind, Object, Watch};
 
 use super::*;
 
-/// More than one page of pods that take no room here. They are listed before all others.
+/// More than one page of pods that take no capacity here. They are listed before all others.
 async fn create_many(cluster: &Cluster) -> Result<()> {
     let create = async |index| {
         let mut pod = taking(&format!("a-{index}"), 1);
@@ -31,10 +31,14 @@ async fn nothing_is_bound_until_every_list_is_whole_and_a_broken_relist_is_made_
     cluster.create(taking("a-a-waiting", 1)).await?;
     let (proxy, nodes, last_page) = (Proxy::start(&cluster.sandbox).await?, Gate::default(), Gate::default());
     let gates = [nodes.clone(), last_page.clone()];
-    proxy.set_rule(move |call| match () {
-        () if call.lists("nodes") => Treatment::Hold(gates[0].clone()),
-        () if call.lists("pods") && call.path.contains("continue=") => Treatment::Hold(gates[1].clone()),
-        () => Treatment::Pass,
+    proxy.set_rule(move |call| {
+        if call.lists("nodes") {
+            Treatment::Hold(gates[0].clone())
+        } else if call.lists("pods") && call.path.contains("continue=") {
+            Treatment::Hold(gates[1].clone())
+        } else {
+            Treatment::Pass
+        }
     });
     let _services = [cluster.start_cache_behind(&proxy, "cache", &[])?, cluster.start("scheduler", &[])?];
     last_page.reached_by(1).await?;
@@ -194,10 +198,14 @@ async fn only_pods_that_need_a_kind_wait_while_it_cannot_be_listed() -> Result<(
     cluster.create(claiming).await?;
     cluster.create(taking("plain", 1)).await?;
     let proxy = Proxy::start(&cluster.sandbox).await?;
-    proxy.set_rule(|call| match () {
-        () if call.lists("csinodes") => Treatment::Refuse(403),
-        () if call.lists("poddisruptionbudgets") => Treatment::Refuse(500),
-        () => Treatment::Pass,
+    proxy.set_rule(|call| {
+        if call.lists("csinodes") {
+            Treatment::Refuse(403)
+        } else if call.lists("poddisruptionbudgets") {
+            Treatment::Refuse(500)
+        } else {
+            Treatment::Pass
+        }
     });
     let _services = [cluster.start_cache_behind(&proxy, "cache", &[])?, cluster.start("scheduler", &[])?];
     cluster.bound("plain").await?;

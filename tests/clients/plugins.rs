@@ -39,7 +39,7 @@ impl Example<'_> {
         (self.set)(1)?;
         let (mut plugin, mut reporter) = ((self.start)()?, start_reporter(cluster)?);
         self.shows(cluster, Some(1)).await?;
-        until("the plugin to be told", async || Ok(plugin.log().contains("registered\n"))).await?;
+        until("the plugin to be registered", async || Ok(plugin.log().contains("registered\n"))).await?;
         self.changes_to(cluster, 2).await?;
 
         let killed = Instant::now();

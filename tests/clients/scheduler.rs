@@ -43,7 +43,7 @@ pub(crate) async fn binds_and_explains(examples: &str) -> Result<()> {
     cluster.create(pod("lone", json!({"cpu": "3"}))).await?;
     assert_eq!(cluster.bound("lone").await?, "a1");
 
-    // Rack a has room for only one of the two.
+    // Only one of the two fits in rack a.
     for index in 0..2 {
         cluster.create(member("pair", index, 2, json!({"cpu": "4"}))).await?;
     }
@@ -155,9 +155,9 @@ async fn the_manuals_look_ups_work_as_printed() -> Result<()> {
 
     let cluster = Cluster::bare().await?;
     cluster.sandbox.create_nodes(&["my-node", "other"].map(node)).await?;
-    let mut resident = pod("resident", json!({"cpu": "3"}));
-    resident["spec"]["nodeName"] = "my-node".into();
-    cluster.create(resident).await?;
+    let mut running = pod("running", json!({"cpu": "3"}));
+    running["spec"]["nodeName"] = "my-node".into();
+    cluster.create(running).await?;
     let address = format!("127.0.0.1:{}", free_port()?);
     let _cache = cluster.start("cache", &["--read-listen", &address])?;
     cluster.ready("cache").await?;
@@ -173,7 +173,7 @@ async fn the_manuals_look_ups_work_as_printed() -> Result<()> {
         found["state"]["requested"],
         json!([{"name": "cpu", "amount": "3000"}, {"name": "pods", "amount": "1"}])
     );
-    assert_eq!(found["occupants"][0]["uid"], json!(cluster.pods().get("resident").await?.metadata.uid));
+    assert_eq!(found["occupants"][0]["uid"], json!(cluster.pods().get("running").await?.metadata.uid));
     let page = run("list-nodes", list).await?;
     let names: Vec<_> =
         page["nodes"].as_array().context("no nodes")?.iter().map(|node| &node["name"]).collect();

@@ -93,7 +93,7 @@ async fn a_whole_cluster_gang_starts_behind_a_steady_stream_of_small_jobs() -> R
         cluster.create(with_gpus(&small(index), 4)).await?;
         cluster.bound(&small(index)).await?;
     }
-    // The older gang could never fit, and must not have the turn.
+    // The older gang could never fit, and must not get the reservation.
     for (gang, size) in [("huge", 3), ("whole", 2)] {
         for index in 0..size {
             cluster.create(in_gang(gang, index, size, 8)).await?;
@@ -101,7 +101,7 @@ async fn a_whole_cluster_gang_starts_behind_a_steady_stream_of_small_jobs() -> R
     }
     cluster.waits("whole-1", "Unschedulable").await?;
 
-    // Each small job ends only once the next is waiting for its room, so the cluster is never empty by chance.
+    // Each small job ends only once the next is waiting for its capacity, so the cluster is never empty by chance.
     let mut ended = 0;
     until("the gang to start", async || {
         let pods = cluster.pods().list(&Default::default()).await?;

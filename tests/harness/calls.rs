@@ -1,4 +1,4 @@
-//! Running a command to its end, as a person at the sandbox would.
+//! Running a command to its end, as a user at the sandbox would.
 
 use std::ffi::OsStr;
 

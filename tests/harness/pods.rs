@@ -103,7 +103,7 @@ spec: {policyName: no-binds, validationActions: [Deny]}
         eventually(&format!("{name} to be bound"), async || Ok(node_of(&self.pods().get(name).await?))).await
     }
 
-    /// Waits for the pod to be told that it waits for `reason`, and returns the message. Being bound fails.
+    /// Waits for the pod to have PodScheduled=False for `reason`, and returns the message. Being bound fails.
     pub(crate) async fn waits(&self, name: &str, reason: &str) -> Result<String> {
         let message = async || {
             let pod = self.pods().get(name).await?;

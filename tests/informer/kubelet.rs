@@ -81,7 +81,7 @@ async fn a_finished_pods_cpus_are_available_and_a_failing_socket_keeps_the_last_
 #[tokio::test]
 async fn a_kubelet_that_cannot_be_verified_is_passed_over_for_its_file() -> Result<()> {
     let (cluster, host) = (Cluster::with_node().await?, HostTree::new()?);
-    // The API server stands in for a kubelet whose certificate nobody vouches for.
+    // The API server stands in for a kubelet whose certificate is not trusted.
     let mut port = String::new();
     let unverified = cluster.edited_kubeconfig("unverified", |config| {
         let cluster = &mut config["clusters"][0]["cluster"];

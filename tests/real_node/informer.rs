@@ -168,10 +168,10 @@ async fn a_pod_at_its_limit_reads_as_its_limit(cluster: &Cluster, informer: &mut
 async fn zones_hold(informer: &mut Informer, pods: &[&str]) -> Result<Vec<NumaNode>> {
     let zones = eventually(&format!("the NUMA zones to hold {pods:?}"), async || {
         let zones = topology(informer).await?.numa_nodes;
-        let held = zones.iter().flat_map(|zone| &zone.allocations).map(|allocation| &allocation.pod);
+        let pinned = zones.iter().flat_map(|zone| &zone.allocations).map(|allocation| &allocation.pod);
         let is_known =
             zones.iter().flat_map(|zone| &zone.resources).all(|resource| resource.available.is_some());
-        Ok((is_known && held.eq(pods)).then_some(zones))
+        Ok((is_known && pinned.eq(pods)).then_some(zones))
     })
     .await?;
     for zone in &zones {

@@ -51,7 +51,7 @@ pub(super) fn marks(pod: &Value) -> impl Iterator<Item = &Value> {
     conditions.filter(|it| it["type"] == "DisruptionTarget").map(|it| &it["reason"])
 }
 
-/// The binds and evictions that never land.
+/// The binds and evictions that never reach the API server.
 fn cut_short(proxy: &Proxy) {
     let (never, mut preemptions) = (Gate::default(), 0);
     proxy.set_rule(move |call| {
@@ -173,7 +173,7 @@ impl Cluster {
         }
         self.bound("cut-0").await?;
 
-        // Last, because its room is reserved only until the eviction times out.
+        // Last, because its capacity is reserved only until the eviction times out.
         let mut urgent = taking("urgent", 8);
         urgent["spec"]["nodeSelector"] = json!({"kubernetes.io/hostname": "a2"});
         urgent["spec"]["priorityClassName"] = "urgent".into();
@@ -201,7 +201,7 @@ impl Cluster {
             ("doctor", "doctor"),
             ("plugins", &format!("plugins --reporter {}", self.addr("reporter"))),
         ] {
-            // A fault makes the doctor fail, and it still prints its findings.
+            // An error makes the doctor fail, and it still prints its findings.
             let (_, output, errors) = self.attempt(ULLAGE, &format!("{line} -o json")).await?;
             ensure!(!output.is_empty(), "{line} failed: {errors}");
             self.record(&format!("output/{name}.json"), &output)?;

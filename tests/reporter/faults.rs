@@ -153,7 +153,7 @@ async fn killing_the_reporter_or_the_api_server_heals_with_the_right_object() ->
         Api::<k8s_openapi::api::coordination::v1::Lease>::default_namespaced(cluster.sandbox.client());
     let renewed = async || anyhow::Ok(leases.get_opt("ullage-node-node-a").await?.map(|lease| lease.spec));
     let last = renewed().await?;
-    until("it to vouch for the object", async || Ok(renewed().await? != last)).await?;
+    until("it to renew its Lease", async || Ok(renewed().await? != last)).await?;
     assert_eq!(version(json!(cluster.cnrs().get(NODE).await?)), before, "the object flapped");
 
     // What it wrote is noted on the object, so it is cleared even without the checkpoint.
