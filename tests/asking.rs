@@ -76,8 +76,9 @@ async fn simulate_changes_nothing_and_is_right_live_and_offline() -> Result<()> 
     }
     let mut gang = [0, 1, 2].map(|index| member("train", index, 3, json!({GPU: 8})));
     for pod in &mut gang {
-        (pod["apiVersion"], pod["kind"], pod["spec"]["priorityClassName"]) =
-            ("v1".into(), "Pod".into(), "urgent".into());
+        pod["apiVersion"] = "v1".into();
+        pod["kind"] = "Pod".into();
+        pod["spec"]["priorityClassName"] = "urgent".into();
     }
     let manifest = json!({"apiVersion": "v1", "kind": "List", "items": gang}).to_string();
     fs::write(cluster.path("gang.json"), &manifest)?;
@@ -123,7 +124,8 @@ async fn simulate_changes_nothing_and_is_right_live_and_offline() -> Result<()> 
 
 #[tokio::test]
 async fn nodes_and_doctor_follow_a_cluster_through_its_failures() -> Result<()> {
-    let (cluster, host) = (Cluster::bare().await?, HostTree::new()?);
+    let cluster = Cluster::bare().await?;
+    let host = HostTree::new()?;
     cluster.add_node().await?;
     assert!(
         !cluster
@@ -193,7 +195,8 @@ async fn nodes_and_doctor_follow_a_cluster_through_its_failures() -> Result<()> 
         ("GET /state", "rebound.example", "403 Forbidden"),
         ("POST /state", "localhost", "405 Method"),
     ] {
-        let (mut stream, mut response) = (TcpStream::connect(&address).await?, String::new());
+        let mut stream = TcpStream::connect(&address).await?;
+        let mut response = String::new();
         stream.write_all(format!("{request} HTTP/1.0\r\nHost: {host}\r\n\r\n").as_bytes()).await?;
         stream.read_to_string(&mut response).await?;
         assert!(response.contains(want), "{response}");

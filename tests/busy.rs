@@ -14,7 +14,8 @@ async fn both_schedulers_pass_the_audit_of_a_busy_cluster() -> Result<()> {
     let report = busy(&Launcher::new(ULLAGE)?, &BusyOptions::new(100, Duration::from_secs(3))).await?;
     assert!(report.passed(), "{report}");
     for outcome in [0, 1].map(|index| json!(report)["outcomes"][index].clone()) {
-        let (idle, steps) = (&outcome["idle"], &outcome["busy"]);
+        let idle = &outcome["idle"];
+        let steps = &outcome["busy"];
         assert_eq!([&outcome["empty"]["arrivals"]["pods"], &steps["arrivals"]["pods"]], [60, 60], "{report}");
         assert_eq!([&idle["backlog_unmarked"], &steps["preemptors"]["never_bound"]], [0, 0], "{report}");
         for figure in [&steps["victims"], &steps["drained"], &steps["cpu_seconds"]] {

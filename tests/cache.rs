@@ -115,15 +115,15 @@ async fn a_pods_sidecar_and_overhead_count_and_so_does_a_pod_that_is_terminating
     cluster.create(nine).await?;
     cluster.waits("nine", "Unschedulable").await?;
 
-    cluster.create(pod("leaving", json!({"cpu": "8"}))).await?;
-    cluster.bound("leaving").await?;
-    cluster.pods().delete("leaving", &Default::default()).await?;
+    cluster.create(pod("terminating", json!({"cpu": "8"}))).await?;
+    cluster.bound("terminating").await?;
+    cluster.pods().delete("terminating", &Default::default()).await?;
     cluster.create(taking("next", 8)).await?;
     cluster.waits("next", "Unschedulable").await?;
     cluster
         .pods()
         .patch_status(
-            "leaving",
+            "terminating",
             &PatchParams::default(),
             &Patch::Merge(json!({"status": {"phase": "Failed"}})),
         )
@@ -221,9 +221,11 @@ async fn churn_makes_no_metric_series_for_its_pods_or_groups() -> Result<()> {
 #[tokio::test]
 async fn a_denial_after_a_lost_reply_does_not_free_the_capacity() -> Result<()> {
     let cluster = Cluster::with_node().await?;
-    let (proxy, first_bind, look_up) =
-        (Proxy::start(&cluster.sandbox).await?, Gate::default(), Gate::default());
-    let (mut first, read) = (Some(first_bind.clone()), look_up.clone());
+    let proxy = Proxy::start(&cluster.sandbox).await?;
+    let first_bind = Gate::default();
+    let look_up = Gate::default();
+    let mut first = Some(first_bind.clone());
+    let read = look_up.clone();
     proxy.set_rule(move |call| match call.binding() {
         Some(_) => first.take().map_or(Treatment::Refuse(403), Treatment::Hold),
         None if call.path.contains("/pods/x") => Treatment::Hold(read.clone()),
@@ -249,7 +251,8 @@ async fn a_denial_after_a_lost_reply_does_not_free_the_capacity() -> Result<()> 
 #[tokio::test]
 async fn binds_that_hang_are_explained_and_hold_up_no_other() -> Result<()> {
     let cluster = Cluster::with_node().await?;
-    let (proxy, hung) = (Proxy::start(&cluster.sandbox).await?, Gate::default());
+    let proxy = Proxy::start(&cluster.sandbox).await?;
+    let hung = Gate::default();
     let gate = hung.clone();
     proxy.set_rule(move |call| {
         if call.binding().is_some() && call.path.contains("/hung-") {

@@ -32,8 +32,8 @@ impl Cluster {
         let mut line = format!("create token {account}");
         if let Some(node) = node {
             let mut holder = pod(&format!("on-{node}"), json!({}));
-            (holder["spec"]["nodeName"], holder["spec"]["serviceAccountName"]) =
-                (node.into(), account.into());
+            holder["spec"]["nodeName"] = node.into();
+            holder["spec"]["serviceAccountName"] = account.into();
             self.create(holder).await?;
             line += &format!(" --bound-object-kind Pod --bound-object-name on-{node}");
         }
@@ -134,7 +134,8 @@ async fn renders_are_identical_and_follow_their_values() -> Result<()> {
 #[tokio::test]
 #[ignore = "tier chart: needs helm"]
 async fn credentials_reach_no_further_than_their_node_or_their_term() -> Result<()> {
-    let (cluster, host) = (Cluster::bare().await?, HostTree::new()?);
+    let cluster = Cluster::bare().await?;
+    let host = HostTree::new()?;
     cluster.add_node().await?;
     cluster.sandbox.create_nodes(&racks()).await?;
     let theirs =
@@ -145,10 +146,8 @@ async fn credentials_reach_no_further_than_their_node_or_their_term() -> Result<
     let managed = cluster.kubectl("get crds -l app.kubernetes.io/name=ullage -o name").await?;
     assert!(managed.lines().count() == 5 && !managed.contains("nodeslos"), "{managed}");
 
-    let (own, other) = (
-        cluster.token_of("ullage-node", Some(NODE)).await?,
-        cluster.token_of("ullage-node", Some("b1")).await?,
-    );
+    let own = cluster.token_of("ullage-node", Some(NODE)).await?;
+    let other = cluster.token_of("ullage-node", Some("b1")).await?;
     let unbound = cluster.token_of("ullage-node", None).await?;
     let label = "label kcnr node-a x=y --dry-run=server";
     let _informer = cluster.start("informer", &["--host-root", host.root(), "--kubeconfig", &own])?;

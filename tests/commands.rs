@@ -28,7 +28,8 @@ async fn output(args: &[&str]) -> Result<(bool, String)> {
 async fn the_demo_shows_each_step_and_with_stay_leaves_a_cluster_until_it_is_stopped() -> Result<()> {
     let host = HostTree::new()?;
     let mut demo = ullage(&["demo", "--stay", "--host-root", host.root()]).stdout(Stdio::piped()).spawn()?;
-    let (mut lines, mut shown) = (BufReader::new(demo.stdout.take().unwrap()).lines(), String::new());
+    let mut lines = BufReader::new(demo.stdout.take().unwrap()).lines();
+    let mut shown = String::new();
     let kubeconfig = loop {
         let line = lines.next_line().await?.with_context(|| format!("the demo ended after:\n{shown}"))?;
         match line.trim().strip_prefix("export KUBECONFIG=") {

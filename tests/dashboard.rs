@@ -8,7 +8,8 @@ use crate::harness::*;
 
 #[tokio::test]
 async fn every_metric_and_label_of_the_dashboard_exists() -> Result<()> {
-    let (cluster, host) = (Cluster::with_node().await?, HostTree::new()?);
+    let cluster = Cluster::with_node().await?;
+    let host = HostTree::new()?;
     let _services = (cluster.start_scheduling()?, cluster.start_node_services(&host)?);
     cluster.create(pod("batch", json!({RECLAIMED_MILLICPU: "1"}))).await?;
     cluster.events("batch", "Scheduled").await?;

@@ -36,8 +36,8 @@ impl Cluster {
         if groups.get_opt(name).await?.is_some() {
             groups.patch(name, &Default::default(), &Patch::Merge(object)).await?;
         } else {
-            (object["apiVersion"], object["kind"]) =
-                (dialect.resource().api_version.into(), "PodGroup".into());
+            object["apiVersion"] = dialect.resource().api_version.into();
+            object["kind"] = "PodGroup".into();
             object["metadata"]["name"] = name.into();
             groups.create(&Default::default(), &serde_json::from_value(object)?).await?;
         }
@@ -99,7 +99,8 @@ async fn pods_may_come_before_their_group_and_its_crd_and_stay_in_their_rack_aft
     for mut service in services {
         service.terminate(DRAIN).await?;
     }
-    let (node, writes) = (cluster.bound("p").await?, cluster.writes("podgroups").await?);
+    let node = cluster.bound("p").await?;
+    let writes = cluster.writes("podgroups").await?;
     cluster.remove("p").await?;
     cluster.create(member_of(Godel, "pair", "replacement", 8)).await?;
     let _services = cluster.start_scheduling()?;

@@ -70,8 +70,11 @@ impl Cluster {
 
     /// Starts a service by the usual command line and `extra`, listening at its own name.
     pub(crate) fn start(&self, service: &str, extra: &[&str]) -> Result<Process> {
-        let (informer, cache, listen) = (self.addr("informer"), self.addr("cache"), self.addr(service));
-        let (plugins, state) = (self.path("plugins"), self.path("state"));
+        let informer = self.addr("informer");
+        let cache = self.addr("cache");
+        let listen = self.addr(service);
+        let plugins = self.path("plugins");
+        let state = self.path("state");
         let usual: &[&str] = match service {
             "informer" => &["--node-name", NODE],
             "reporter" => &[
@@ -173,7 +176,8 @@ impl Cluster {
         let rbac = "rbac.authorization.k8s.io";
         let object =
             |kind| json!({"apiVersion": format!("{rbac}/v1"), "kind": kind, "metadata": {"name": name}});
-        let (mut role, mut binding) = (object("ClusterRole"), object("ClusterRoleBinding"));
+        let mut role = object("ClusterRole");
+        let mut binding = object("ClusterRoleBinding");
         role["rules"] = rules;
         binding["roleRef"] = json!({"apiGroup": rbac, "kind": "ClusterRole", "name": name});
         binding["subjects"] = json!([{"apiGroup": rbac, "kind": "User", "name": name}]);

@@ -92,7 +92,8 @@ impl Cluster {
 
 #[tokio::test]
 async fn a_subscriber_gets_each_kind_at_once_and_then_only_its_changes() -> Result<()> {
-    let (cluster, host) = (Cluster::with_node().await?, HostTree::new()?);
+    let cluster = Cluster::with_node().await?;
+    let host = HostTree::new()?;
     host.add_cgroup("kubepods", 0)?;
     let (_informer, mut client) = start(&cluster, &host, &[]).await?;
     cluster.ready("informer").await?;
@@ -172,7 +173,8 @@ async fn a_node_slo_is_served_as_written_and_merged_until_it_is_deleted() -> Res
 }
 
 pub(crate) async fn node_slo_comes_and_goes(crd: &str) -> Result<()> {
-    let (cluster, host) = (Cluster::bare().await?, HostTree::new()?);
+    let cluster = Cluster::bare().await?;
+    let host = HostTree::new()?;
     host.add_cgroup("host-latency-sensitive/proxy", 8192)?;
     let (_informer, mut client) = start(&cluster, &host, &[]).await?;
     let mut changes = subscribe(&mut client, "slo", &[Kind::NodeSloSpec]).await?;
@@ -236,7 +238,8 @@ pub(crate) async fn node_slo_comes_and_goes(crd: &str) -> Result<()> {
 
 #[tokio::test]
 async fn volumes_are_known_for_the_claims_of_local_pods_alone() -> Result<()> {
-    let (cluster, host) = (Cluster::with_node().await?, HostTree::new()?);
+    let cluster = Cluster::with_node().await?;
+    let host = HostTree::new()?;
     let claims = Api::<core::PersistentVolumeClaim>::default_namespaced(cluster.sandbox.client());
     for (node, name, volume) in [(NODE, "near", "pv-1"), (NODE, "late", ""), ("another-node", "far", "pv-2")]
     {

@@ -68,7 +68,8 @@ async fn this_machines_idle_memory_reaches_a_pod_whatever_order_things_start_in(
 
 #[tokio::test]
 async fn the_offer_follows_the_formula_and_bounds_what_is_placed() -> Result<()> {
-    let (cluster, host) = (Cluster::with_node().await?, HostTree::new()?);
+    let cluster = Cluster::with_node().await?;
+    let host = HostTree::new()?;
     fs::create_dir(cluster.path("plugins"))?;
     let _hung_plugin = UnixListener::bind(cluster.path("plugins/a-hung.sock"))?;
     let _services = (cluster.start_node_services(&host)?, cluster.start_scheduling()?);
@@ -88,7 +89,8 @@ async fn the_offer_follows_the_formula_and_bounds_what_is_placed() -> Result<()>
 
 #[tokio::test]
 async fn reclaimed_capacity_goes_with_any_node_service_and_ordinary_pods_go_on() -> Result<()> {
-    let (cluster, host) = (Cluster::with_node().await?, HostTree::new()?);
+    let cluster = Cluster::with_node().await?;
+    let host = HostTree::new()?;
     let [mut informer, mut reclaimer, mut reporter] = cluster.start_node_services(&host)?;
     let _scheduling = cluster.start_scheduling()?;
     let offers = async |millicpu| cluster.offers(RECLAIMED_MILLICPU, millicpu).await;
@@ -129,7 +131,8 @@ async fn reclaimed_capacity_goes_with_any_node_service_and_ordinary_pods_go_on()
 
 #[tokio::test]
 async fn the_reporter_repairs_its_object_and_keeps_reports_over_a_restart() -> Result<()> {
-    let (cluster, host) = (Cluster::with_node().await?, HostTree::new()?);
+    let cluster = Cluster::with_node().await?;
+    let host = HostTree::new()?;
     let [informer, reclaimer, reporter] = cluster.start_node_services(&host)?;
     let has_properties = |cnr: &Value| cnr["spec"]["nodeResourceProperties"][0]["propertyQuantity"] == "8";
     cluster.offers(RECLAIMED_MILLICPU, Some(HostTree::IDLE_MILLICPU)).await?;
@@ -155,7 +158,8 @@ async fn the_reporter_repairs_its_object_and_keeps_reports_over_a_restart() -> R
 
 #[tokio::test]
 async fn in_observe_mode_nothing_is_offered() -> Result<()> {
-    let (cluster, host) = (Cluster::with_node().await?, HostTree::new()?);
+    let cluster = Cluster::with_node().await?;
+    let host = HostTree::new()?;
     let _informer = cluster.start("informer", &["--host-root", host.root()])?;
     let _reclaimer = cluster.start("reclaimer", &["--mode", "observe"])?;
     let term =
@@ -168,7 +172,8 @@ async fn in_observe_mode_nothing_is_offered() -> Result<()> {
 
 #[tokio::test]
 async fn an_unsampled_report_is_one_write_and_at_rest_there_are_none() -> Result<()> {
-    let (mut cluster, host) = (Cluster::with_node().await?, HostTree::new()?);
+    let mut cluster = Cluster::with_node().await?;
+    let host = HostTree::new()?;
     let collector = ullage_sandbox::Collector::start().await?;
     cluster.env = vec![
         ("OTEL_EXPORTER_OTLP_ENDPOINT", collector.endpoint()),

@@ -29,10 +29,8 @@ impl Cluster {
     pub(crate) async fn report_zones(&self, policy: &str, taken: u32, spec: Value) -> Result<()> {
         let cnr = json!({"apiVersion": "node.katalyst.kubewharf.io/v1alpha1", "kind": "CustomNodeResource", "metadata": {"name": NODE}, "spec": spec});
         self.cnrs().create(&Default::default(), &serde_json::from_value(cnr)?).await?;
-        let (each, allocations) = (
-            json!({"cpu": 4, "memory": "8Gi", GPU: 4}),
-            json!([{"consumer": "ns/o/o", "requests": {"cpu": taken}}]),
-        );
+        let each = json!({"cpu": 4, "memory": "8Gi", GPU: 4});
+        let allocations = json!([{"consumer": "ns/o/o", "requests": {"cpu": taken}}]);
         let zone = |id: &str| json!({"type": "Numa", "name": id, "resources": {"allocatable": each}, "allocations": allocations});
         let socket = json!({"type": "Socket", "name": "0", "children": [zone("0"), zone("1")]});
         let status = json!({"topologyPolicy": policy, "topologyZone": [socket], "resources": {"allocatable": {RECLAIMED_MILLICPU: 1000}}});

@@ -52,7 +52,8 @@ async fn a_pod_preempts_within_budgets_and_gets_the_capacity_even_across_a_resta
     let budget = json!({"metadata": {"name": "b"}, "spec": {"minAvailable": 1, "selector": {"matchLabels": {"app": "guarded"}}}});
     budgets.create(&Default::default(), &serde_json::from_value(budget)?).await?;
     let mut guarded = pod("guarded", gpus(8));
-    (guarded["metadata"]["labels"]["app"], guarded["spec"]["nodeName"]) = ("guarded".into(), "b1".into());
+    guarded["metadata"]["labels"]["app"] = "guarded".into();
+    guarded["spec"]["nodeName"] = "b1".into();
     cluster.create(guarded).await?;
     let [_scheduler, mut cache] = cluster.start_scheduling()?;
     for name in ["x", "y"] {
@@ -128,7 +129,8 @@ async fn a_gang_that_is_marked_stays_and_loses_its_marks_when_the_preemptor_is_d
     let cluster = Cluster::bare().await?;
     cluster.sandbox.create_nodes(&racks()[..2]).await?;
     cluster.kubectl_apply(CLASSES).await?;
-    let (proxy, marks) = (Proxy::start(&cluster.sandbox).await?, Gate::default());
+    let proxy = Proxy::start(&cluster.sandbox).await?;
+    let marks = Gate::default();
     let _services = [cluster.start_cache_behind(&proxy, "cache", &[])?, cluster.start("scheduler", &[])?];
     for index in 0..2 {
         cluster.create(member("low", index, 2, gpus(8))).await?;

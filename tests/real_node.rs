@@ -21,7 +21,8 @@ const PASSED: &str = "E2E_PASSED";
 
 /// A command that runs the calling test again, alone.
 fn this_test() -> Result<Command> {
-    let (thread, mut command) = (thread::current(), Command::new(env::current_exe()?));
+    let thread = thread::current();
+    let mut command = Command::new(env::current_exe()?);
     let name = thread.name().context("the test runner did not name this thread")?;
     command.args(["--ignored", "--quiet", "--exact", name]);
     Ok(command)

@@ -30,7 +30,8 @@ async fn shows(host: &HostTree, dir: &str, file: &str, want: &str) -> Result<()>
 
 #[tokio::test]
 async fn limits_follow_the_node_slo_and_fail_closed() -> Result<()> {
-    let (cluster, host) = (Cluster::with_node().await?, HostTree::new()?);
+    let cluster = Cluster::with_node().await?;
+    let host = HostTree::new()?;
     let dir = &run_batch(&cluster, &host).await?;
     let [mut informer, _reclaimer, _reporter] = cluster.start_node_services(&host)?;
     shows(&host, dir, "cpu.max", "150000 100000").await?;
@@ -58,7 +59,8 @@ async fn limits_follow_the_node_slo_and_fail_closed() -> Result<()> {
 
 #[tokio::test]
 async fn a_disruption_budget_holds_until_memory_runs_out() -> Result<()> {
-    let (cluster, host) = (Cluster::with_node().await?, HostTree::new()?);
+    let cluster = Cluster::with_node().await?;
+    let host = HostTree::new()?;
     let dir = &run_batch(&cluster, &host).await?;
     cluster.kubectl_apply(&format!("---\n{GUARD}")).await?;
     host.use_memory_gib(12)?;

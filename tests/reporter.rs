@@ -28,7 +28,9 @@ const PREFIX: &str = "node.katalyst.kubewharf.io";
 impl Cluster {
     /// With no informer, and so no built-in plugins.
     pub(crate) fn start_lone_reporter(&self, flags: &[&str]) -> Result<Process> {
-        let (plugins, state, listen) = (self.path("plugins"), self.path("state"), self.addr("reporter"));
+        let plugins = self.path("plugins");
+        let state = self.path("state");
+        let listen = self.addr("reporter");
         let usual = [
             "reporter",
             "--node-name",
@@ -82,7 +84,8 @@ impl Cluster {
     }
 
     pub(crate) async fn edit_cnr(&self, patch: Value) -> Result<()> {
-        let (cnrs, params) = (self.cnrs(), PatchParams::default());
+        let cnrs = self.cnrs();
+        let params = PatchParams::default();
         match patch.get("status") {
             Some(_) => cnrs.patch_status(NODE, &params, &Patch::Merge(patch)).await?,
             None => cnrs.patch(NODE, &params, &Patch::Merge(patch)).await?,
@@ -115,7 +118,8 @@ pub(crate) async fn every_field_comes_and_goes(crds: &str) -> Result<()> {
     cluster.add_node().await?;
     let time = "2030-01-02T03:04:05Z";
     let taint = |key: &str| json!({"key": key, "effect": "NoSchedule", "qosLevel": "reclaimed_cores"});
-    let (amounts, attributes) = (json!({"cpu": "2"}), json!([{"name": "a", "value": ""}]));
+    let amounts = json!({"cpu": "2"});
+    let attributes = json!([{"name": "a", "value": ""}]);
     let numa =
         json!({"type": "Numa", "name": "0", "allocations": [{"consumer": "ns/p/u", "requests": amounts}]});
     let usage = json!([{"numaId": 0, "usage": amounts}]);
@@ -189,7 +193,8 @@ async fn the_informers_topology_reaches_both_kinds() -> Result<()> {
 }
 
 pub(crate) async fn topology_is_published(crds: &str) -> Result<()> {
-    let (cluster, host) = (Cluster::bare().await?, HostTree::new()?);
+    let cluster = Cluster::bare().await?;
+    let host = HostTree::new()?;
     cluster.sandbox.install_crds(crds).await?;
     let _services =
         [cluster.start("reporter", &[])?, cluster.start("informer", &["--host-root", host.root()])?];
@@ -281,8 +286,8 @@ async fn the_plugins_command_shows_states_refusals_and_conflicts() -> Result<()>
     let polled = Plugin::start(&PathBuf::from(cluster.path("plugins/a/b")), "first", Conduct::Unstreaming)?;
     cluster.listed("first", |plugin| plugin.age.is_some()).await?;
     polled.report_cnr([label("zone", "a")]);
-    let (second, old) =
-        (cluster.plugin("second", Conduct::Prompt)?, cluster.plugin("old", Conduct::Incompatible)?);
+    let second = cluster.plugin("second", Conduct::Prompt)?;
+    let old = cluster.plugin("old", Conduct::Incompatible)?;
     second.report_cnr([label("zone", "b"), field("Spec.\u{1b}[2J", "1")]);
     cluster.list_where("the conflict", |list| list.targets[0].conflicts.first().cloned()).await?;
     cluster.labelled("zone", "a").await?;

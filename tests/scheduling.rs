@@ -118,7 +118,8 @@ async fn constraints_are_honoured_or_named_and_other_schedulers_pods_left_alone(
 async fn the_strategy_comes_from_the_flag_or_else_the_file() -> Result<()> {
     let cluster = Cluster::bare().await?;
     cluster.sandbox.create_nodes(&racks()).await?;
-    let (_cache, config) = (cluster.start("cache", &[])?, cluster.path("config.yaml"));
+    let _cache = cluster.start("cache", &[])?;
+    let config = cluster.path("config.yaml");
     fs::write(&config, "strategy: pack\nunitPlugins:\n  - name: JobLevelAffinity\n")?;
     for (flags, nodes_used) in
         [(&["--config", &config][..], 1), (&["--config", &config, "--strategy", "spread"], 3)]
@@ -150,8 +151,8 @@ async fn a_denied_bind_says_why_and_frees_the_capacity_for_the_next_pod() -> Res
 async fn gang_jobs_run_one_after_another_on_one_rack_until_all_complete() -> Result<()> {
     let sandbox = Sandbox::start(Options { controller_manager: true, kube_scheduler: false }).await?;
     let cluster = Cluster { sandbox, env: Vec::new() };
-    let (_kubelets, _services) =
-        (cluster.sandbox.simulate_nodes(racks()).await?, cluster.start_scheduling()?);
+    let _kubelets = cluster.sandbox.simulate_nodes(racks()).await?;
+    let _services = cluster.start_scheduling()?;
     let jobs = Api::<Job>::default_namespaced(cluster.sandbox.client());
     for name in ["first", "second"] {
         let mut template = member(name, 0, 3, json!({"nvidia.com/gpu": "8"}));
@@ -170,7 +171,8 @@ async fn gang_jobs_run_one_after_another_on_one_rack_until_all_complete() -> Res
 #[tokio::test]
 async fn a_small_trace_passes_the_load_drivers_audit() -> Result<()> {
     let dir = tempfile::tempdir()?;
-    let (nodes, pods) = (dir.path().join("nodes.csv"), dir.path().join("pods.csv"));
+    let nodes = dir.path().join("nodes.csv");
+    let pods = dir.path().join("pods.csv");
     let rows = |count, row: fn(usize) -> String| (0..count).map(row).collect::<String>();
     fs::write(
         &nodes,

@@ -22,7 +22,8 @@ async fn reflect(cluster: &Cluster, name: &str, request: MessageRequest) -> Resu
 
 #[tokio::test]
 async fn each_service_can_be_probed_and_drains_with_clients_attached() -> Result<()> {
-    let (cluster, host) = (Cluster::with_node().await?, HostTree::new()?);
+    let cluster = Cluster::with_node().await?;
+    let host = HostTree::new()?;
     let services: Vec<_> =
         cluster.start_scheduling()?.into_iter().chain(cluster.start_node_services(&host)?).collect();
     let apis = [
@@ -35,7 +36,8 @@ async fn each_service_can_be_probed_and_drains_with_clients_attached() -> Result
     assert_eq!(services.len(), apis.len());
     let mut open_streams = Vec::new();
     for (service, api) in services.iter().zip(apis) {
-        let (name, api) = (service.name(), api.map(|api| format!("ullage.{api}Service")));
+        let name = service.name();
+        let api = api.map(|api| format!("ullage.{api}Service"));
         cluster.ready(name).await?;
         cluster.admin_shows(name, "/healthz", "200 OK").await?;
 

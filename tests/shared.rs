@@ -23,7 +23,8 @@ fn data(file: &str) -> Result<String> {
 
 /// Katalyst's example pod, waiting in a cluster that has `crd` and a node.
 async fn with_waiting_pod(crd: &str) -> Result<(Cluster, [ullage_sandbox::Process; 2])> {
-    let (manifest, cluster) = (data("manifests/katalyst-reclaimed-pod.yaml")?, Cluster::bare().await?);
+    let manifest = data("manifests/katalyst-reclaimed-pod.yaml")?;
+    let cluster = Cluster::bare().await?;
     cluster.sandbox.install_crds(crd).await?;
     cluster.add_node().await?;
     let services = [
@@ -63,7 +64,8 @@ async fn katalysts_pod_is_bound_once_a_cnr_reports_enough_capacity_and_not_befor
 #[tokio::test]
 #[ignore = "tier shared: needs ../shared/data"]
 async fn the_reporter_fills_and_clears_katalysts_own_crd() -> Result<()> {
-    let ((cluster, _services), host) = (with_waiting_pod(&data(UPSTREAM_CNR)?).await?, HostTree::new()?);
+    let (cluster, _services) = with_waiting_pod(&data(UPSTREAM_CNR)?).await?;
+    let host = HostTree::new()?;
     let [_informer, reclaimer, _reporter] = cluster.start_node_services(&host)?;
     assert_eq!(cluster.bound(POD).await?, NODE);
     drop(reclaimer);

@@ -57,7 +57,9 @@ async fn codes(channel: Channel) -> [Code; 2] {
 
 #[tokio::test]
 async fn only_a_schedulers_certificate_takes_work() -> Result<()> {
-    let (cluster, ours, foreign) = (Cluster::with_node().await?, Authority::new()?, Authority::new()?);
+    let cluster = Cluster::with_node().await?;
+    let ours = Authority::new()?;
+    let foreign = Authority::new()?;
     let [listen, read_listen] = [free_port()?, free_port()?].map(|port| format!("127.0.0.1:{port}"));
     let cache_dir = ours.write_dir(cluster.path("cache-tls"), "cache.ullage")?;
     let scheduler_dir = ours.write_dir(cluster.path("scheduler-tls"), "scheduler.ullage")?;
@@ -109,13 +111,15 @@ async fn mount(cluster: &Cluster, role: &str) -> Result<String> {
 
 #[tokio::test]
 async fn certificates_are_made_once_and_replaced_without_a_restart() -> Result<()> {
-    let (cluster, listen) = (Cluster::with_node().await?, format!("127.0.0.1:{}", free_port()?));
+    let cluster = Cluster::with_node().await?;
+    let listen = format!("127.0.0.1:{}", free_port()?);
     let certs = "certs --role cache,scheduler,reader";
     let (first, second) = tokio::try_join!(cluster.ask(certs), cluster.ask(certs))?;
     assert_eq!((first + &second).matches("was created").count(), 4);
     assert_eq!(cluster.ask(certs).await?.matches("is up to date").count(), 4);
 
-    let (cache, scheduler) = (mount(&cluster, "cache").await?, mount(&cluster, "scheduler").await?);
+    let cache = mount(&cluster, "cache").await?;
+    let scheduler = mount(&cluster, "scheduler").await?;
     let _cache = cluster.run("cache", &["cache", "--listen", &listen, "--tls-dir", &cache])?;
     let nodes = format!("nodes --tls-dir {}", mount(&cluster, "reader").await?);
     assert!(cluster.says(&nodes, &[NODE]).await?);

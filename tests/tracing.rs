@@ -46,10 +46,12 @@ pub(crate) async fn lineage_in(collector: &Collector, traceparent: &str, leaf: &
 
 #[tokio::test]
 async fn a_pods_trace_and_a_reports_each_cross_their_services() -> Result<()> {
-    let (mut cluster, host, collector) =
-        (Cluster::with_node().await?, HostTree::new()?, Collector::start().await?);
+    let mut cluster = Cluster::with_node().await?;
+    let host = HostTree::new()?;
+    let collector = Collector::start().await?;
     cluster.env = export_everything_to(collector.endpoint());
-    let (_node_services, scheduling) = (cluster.start_node_services(&host)?, cluster.start_scheduling()?);
+    let _node_services = cluster.start_node_services(&host)?;
+    let scheduling = cluster.start_scheduling()?;
 
     cluster.create(pod("traced", json!({RECLAIMED_MEMORY: "1Mi"}))).await?;
     cluster.bound("traced").await?;

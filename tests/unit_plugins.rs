@@ -78,8 +78,9 @@ async fn create_doing(cluster: &Cluster, what: &str) -> Result<()> {
 
 #[tokio::test]
 async fn a_plugin_is_asked_once_for_each_unit_within_its_trace_and_sent_each_node_once() -> Result<()> {
-    let (mut cluster, plugin, collector) =
-        (Cluster::bare().await?, Plugin::default(), Collector::start().await?);
+    let mut cluster = Cluster::bare().await?;
+    let plugin = Plugin::default();
+    let collector = Collector::start().await?;
     cluster.env = export_everything_to(collector.endpoint());
     cluster.sandbox.create_nodes(&racks()).await?;
     let _server = plugin.serve(&cluster)?;
@@ -107,9 +108,11 @@ async fn a_plugin_is_asked_once_for_each_unit_within_its_trace_and_sent_each_nod
 
 #[tokio::test]
 async fn a_plugin_that_fails_holds_up_its_units_or_is_ignored_as_its_policy_says() -> Result<()> {
-    let (cluster, plugin) = (Cluster::bare().await?, Plugin::default());
+    let cluster = Cluster::bare().await?;
+    let plugin = Plugin::default();
     cluster.sandbox.create_nodes(&racks()).await?;
-    let (_cache, scheduler) = (cluster.start("cache", &[])?, start_scheduler(&cluster, json!({}))?);
+    let _cache = cluster.start("cache", &[])?;
+    let scheduler = start_scheduler(&cluster, json!({}))?;
     cluster.create(pod("early", json!({}))).await?;
     assert!(cluster.waits("early", "Refused").await?.starts_with("the unit plugin picky failed: "));
     let _server = plugin.serve(&cluster)?;

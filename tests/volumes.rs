@@ -59,10 +59,8 @@ impl Cluster {
             Ok(self.claims().get_opt(name).await?.filter(|it| it.annotations().contains_key(SELECTED_NODE)))
         };
         let claim = eventually(&format!("a node for {name}"), selected).await?;
-        let (node, reference) = (
-            &claim.annotations()[SELECTED_NODE],
-            json!({"namespace": "default", "name": name, "uid": claim.uid()}),
-        );
+        let node = &claim.annotations()[SELECTED_NODE];
+        let reference = json!({"namespace": "default", "name": name, "uid": claim.uid()});
         self.create_volume(&format!("made-{name}"), "made", "2Gi", node, reference).await?;
         Ok(node.clone())
     }
@@ -77,8 +75,8 @@ fn claiming(mut pod: Value, claim: &str) -> Value {
 async fn volumes_are_matched_or_made_before_any_member_is_bound() -> Result<()> {
     let sandbox = Sandbox::start(Options { controller_manager: true, kube_scheduler: false }).await?;
     let cluster = Cluster { sandbox, env: Vec::new() };
-    let (_kubelets, _services) =
-        (cluster.sandbox.simulate_nodes(racks()).await?, cluster.start_scheduling()?);
+    let _kubelets = cluster.sandbox.simulate_nodes(racks()).await?;
+    let _services = cluster.start_scheduling()?;
     cluster.create_class("local", "kubernetes.io/no-provisioner").await?;
     cluster.create_class("made", "disks.example.com").await?;
 

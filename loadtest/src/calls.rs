@@ -65,9 +65,11 @@ impl Rate {
         service: &Service,
         load: impl Future<Output = Result<Vec<Duration>>>,
     ) -> Result<Self> {
-        let (start, cpu) = (Instant::now(), meter::cpu_time([service.process.id()]));
+        let start = Instant::now();
+        let cpu = meter::cpu_time([service.process.id()]);
         let times = load.await.with_context(|| format!("{call} failed: {}", service.process.log_tail()))?;
-        let (count, seconds) = (times.len() as f64, start.elapsed().as_secs_f64());
+        let count = times.len() as f64;
+        let seconds = start.elapsed().as_secs_f64();
         let cpu_us_per_call =
             (meter::cpu_time([service.process.id()]).saturating_sub(cpu)).as_secs_f64() * 1e6 / count;
         let [p50_ms, p99_ms] = percentiles(times).context("no call was made: give a longer --duration")?;
@@ -122,7 +124,8 @@ pub async fn time_calls(launcher: &Launcher, options: CallOptions) -> Result<Cal
     let informer_socket = address(&sandbox, "informer");
     let [plugins, state] = ["plugins", "state"].map(|name| sandbox.dir().join(name).display().to_string());
     let start = |role, args: &[&[&str]]| {
-        let (name, socket) = (args[0][0], address(&sandbox, args[0][0]));
+        let name = args[0][0];
+        let socket = address(&sandbox, args[0][0]);
         let service =
             Service::start(&sandbox, launcher, name, &[&args.concat()[..], &["--listen", &socket]].concat())?;
         anyhow::Ok((service, mesh.channel(&socket.parse().map_err(anyhow::Error::msg)?, role)?))

@@ -89,11 +89,13 @@ pub async fn colocate(launcher: &Launcher, options: ColocateOptions) -> Result<C
     let alone = phase("alone", steady).await?;
     node.start_batch(cpus).await?;
     let managed = phase("beside managed batch pods", steady).await?;
-    let (mut cut_seconds, mut restored_seconds) = (Vec::new(), Vec::new());
+    let mut cut_seconds = Vec::new();
+    let mut restored_seconds = Vec::new();
     for burst in 0..BURSTS {
         // So that the bursts begin at different points between two samples.
         sleep(Duration::from_secs(3) + Duration::from_secs(1) * burst / BURSTS).await;
-        let (before, start) = (node.batch_millicpu().await?, Instant::now());
+        let before = node.batch_millicpu().await?;
+        let start = Instant::now();
         let flood = load(0.8, BURST);
         let flood = spawn_blocking(move || flood.send());
         node.batch_millicpu_until(|millicpu| millicpu <= before / 2.0).await?;
@@ -158,7 +160,8 @@ impl fmt::Display for Colocation {
             [("none", &self.alone), ("unmanaged", &self.unmanaged), ("managed", &self.managed)]
         {
             let Phase { requests, p50_ms, p99_ms, cpu_use } = phase;
-            let (ratio, percent) = (p99_ms / self.alone.p99_ms, cpu_use * 100.0);
+            let ratio = p99_ms / self.alone.p99_ms;
+            let percent = cpu_use * 100.0;
             writeln!(
                 f,
                 "{name:10} {requests:9} {p50_ms:7.2} ms {p99_ms:7.2} ms {ratio:14.2} {percent:7.1}%"

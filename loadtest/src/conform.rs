@@ -82,8 +82,8 @@ async fn compare(launcher: &Launcher, rng: &mut Rng, count: u64, result: &mut Co
     for (index, pod) in pods.iter().enumerate() {
         for scheduler in ["default-scheduler", "ullage"] {
             let mut twin = pod.clone();
-            (twin["metadata"]["name"], twin["spec"]["schedulerName"]) =
-                (format!("{scheduler}-{index}").into(), scheduler.into());
+            twin["metadata"]["name"] = format!("{scheduler}-{index}").into();
+            twin["spec"]["schedulerName"] = scheduler.into();
             objects::create(&client, "v1", "Pod", twin).await?;
         }
     }
@@ -121,7 +121,8 @@ async fn compare(launcher: &Launcher, rng: &mut Rng, count: u64, result: &mut Co
 
 /// Waits until every pod has a condition. Each scheduler's filter results are recorded before it sets one.
 async fn all_decided(sandbox: &Sandbox) -> Result<()> {
-    let (pods, unbound) = (Api::<Pod>::all(sandbox.client()), ListParams::default().fields("spec.nodeName="));
+    let pods = Api::<Pod>::all(sandbox.client());
+    let unbound = ListParams::default().fields("spec.nodeName=");
     loop {
         let listed = serde_json::to_value(pods.list(&unbound).await?.items)?;
         let conditions = listed.as_array().into_iter().flatten().map(|pod| &pod["status"]["conditions"][0]);

@@ -59,7 +59,8 @@ pub async fn time_many_reporters(
     let socket = address(sandbox, "cache");
     let cache = Service::start(sandbox, launcher, "cache", &["cache", "--listen", &socket])?;
     let start = |index| {
-        let (name, dir) = (format!("n{index}"), format!("{}/n{index}", sandbox.dir().display()));
+        let name = format!("n{index}");
+        let dir = format!("{}/n{index}", sandbox.dir().display());
         let plugins = format!("{dir}/plugins");
         let plugin = Plugin::start(plugins.as_ref(), "counter", Conduct::Prompt)?;
         let args = ["reporter", "--node-name", &name, "--plugin-dir", &plugins, "--state-dir", &dir];
@@ -108,7 +109,8 @@ pub async fn time_many_reporters(
     // The first change on each node waits for its start-up.
     time(0..nodes, nodes).await?;
     sleep(Duration::from_secs(1)).await;
-    let (api, cpu) = (ApiCounts::read(&test_cluster).await?, meter::cpu_time([cache.process.id()]));
+    let api = ApiCounts::read(&test_cluster).await?;
+    let cpu = meter::cpu_time([cache.process.id()]);
     let [p50_ms, p99_ms] =
         percentiles(time(nodes..nodes + changes, rate).await?).context("no change was timed")?;
     let cpu_ms = (meter::cpu_time([cache.process.id()]) - cpu).as_secs_f64() * 1000.0;

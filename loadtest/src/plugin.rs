@@ -116,7 +116,8 @@ fn flood() -> GetReportContentResponse {
 impl Registration for Served {
     async fn get_info(&self, _: Request<InfoRequest>) -> Reply<PluginInfo> {
         let version = if self.conduct == Conduct::Incompatible { "v0" } else { PLUGIN_VERSION };
-        let (r#type, name) = (PLUGIN_TYPE.into(), self.name.clone());
+        let r#type = PLUGIN_TYPE.into();
+        let name = self.name.clone();
         Ok(Response::new(PluginInfo {
             r#type,
             name,

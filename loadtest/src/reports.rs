@@ -66,7 +66,8 @@ async fn time_changes(plugin: &Plugin, cnrs: &Api<DynamicObject>, phase: &str) -
     let mut times = Vec::new();
     let mut rng = fastrand::Rng::with_seed(1);
     for change in 0..=CHANGES {
-        let (value, start) = (format!("{phase}-{change}"), Instant::now());
+        let value = format!("{phase}-{change}");
+        let start = Instant::now();
         plugin.report_cnr([field("Metadata.Labels", json!({"good": value}))]);
         let written = async {
             while cnrs.get_opt(NODE).await?.is_none_or(|cnr| cnr.labels().get("good") != Some(&value)) {

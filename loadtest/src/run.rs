@@ -106,7 +106,9 @@ async fn interruption() -> anyhow::Error {
     let listen = async {
         let [interrupt, terminate, hangup] =
             [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()].map(signal);
-        let (mut interrupt, mut terminate, mut hangup) = (interrupt?, terminate?, hangup?);
+        let mut interrupt = interrupt?;
+        let mut terminate = terminate?;
+        let mut hangup = hangup?;
         tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {}, _ = hangup.recv() => {} }
         anyhow::Ok(anyhow!("interrupted"))
     };

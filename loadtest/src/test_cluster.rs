@@ -110,7 +110,8 @@ impl TestCluster {
             self.send("POST", NODES, &self.scope.node(node)).await?;
             let Some(reclaimed) = node.reclaimed.map(objects::reclaimed) else { return Ok(()) };
             let name = self.scope.node_name(node);
-            let (version, metadata) = ("node.katalyst.kubewharf.io/v1alpha1", self.scope.metadata(&name));
+            let version = "node.katalyst.kubewharf.io/v1alpha1";
+            let metadata = self.scope.metadata(&name);
             let cnr = json!({"apiVersion": version, "kind": "CustomNodeResource", "metadata": metadata});
             let mut cnr: Value = serde_json::from_str(&self.send("POST", CNRS, &cnr).await?)?;
             cnr["status"] = json!({"resources": {"allocatable": reclaimed, "capacity": reclaimed}});
@@ -144,8 +145,8 @@ impl TestCluster {
     pub(crate) async fn clean_up(&self) -> Result<()> {
         let Some(run) = &self.scope.0 else { return Ok(()) };
         let labelled = [NODES, CNRS, LEASES].map(|path| format!("{path}?labelSelector={RUN}%3D{run}"));
-        let (pods, namespace) =
-            (format!("{}?gracePeriodSeconds=0", self.pods_url()), format!("/api/v1/namespaces/{run}"));
+        let pods = format!("{}?gracePeriodSeconds=0", self.pods_url());
+        let namespace = format!("/api/v1/namespaces/{run}");
         let mut outcome = Ok(());
         for path in [&pods].into_iter().chain(&labelled).chain([&namespace]) {
             outcome = outcome.and(self.delete_all(path).await);

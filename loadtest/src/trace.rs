@@ -55,7 +55,8 @@ impl Trace {
     /// | nodes | `sn`, `cpu_milli`, `memory_mib`, `gpu` | `model` |
     /// | pods | `name`, `cpu_milli`, `memory_mib`, `num_gpu` | `gpu_milli`, `gpu_spec` |
     pub fn read(nodes: &Path, pods: &Path) -> Result<Self, Error> {
-        let (mut node_names, mut pod_names) = (Names::default(), Names::default());
+        let mut node_names = Names::default();
+        let mut pod_names = Names::default();
         Ok(Self {
             nodes: table::read(nodes, &NODE_COLUMNS, |row| node(row, &mut node_names))?,
             pods: table::read(pods, &POD_COLUMNS, |row| pod(row, &mut pod_names))?,

@@ -71,7 +71,8 @@ impl From<Trace> for Workload {
     fn from(Trace { nodes, pods }: Trace) -> Self {
         let node = |row| Node { row, rack: 0, zone: 0, reclaimed: None };
         let pod = |row| Pod { row, grouping: Grouping::None, is_reclaimed: false, entry: Entry::Backlog };
-        let (nodes, pods) = (nodes.into_iter().map(node).collect(), pods.into_iter().map(pod).collect());
+        let nodes = nodes.into_iter().map(node).collect();
+        let pods = pods.into_iter().map(pod).collect();
         Self { name: "trace".into(), nodes, pods, is_ordered: true }
     }
 }
@@ -79,7 +80,8 @@ impl From<Trace> for Workload {
 impl Workload {
     /// Its name and totals.
     pub fn summary(&self) -> Summary {
-        let (nodes, pods) = (self.nodes.iter().map(|node| &node.row), self.pods.iter().map(|pod| &pod.row));
+        let nodes = self.nodes.iter().map(|node| &node.row);
+        let pods = self.pods.iter().map(|pod| &pod.row);
         let mut summary = Summary::new(&self.name, nodes, pods);
         let mix = &mut summary.mix;
         for pod in &self.pods {

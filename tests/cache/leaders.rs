@@ -43,7 +43,8 @@ async fn a_standby_whose_watch_lags_does_not_fill_the_node_again() -> Result<()>
 #[tokio::test]
 async fn a_frozen_leaders_late_bind_is_counted_and_its_excess_evicted() -> Result<()> {
     let cluster = Cluster::with_node().await?;
-    let (proxy, frozen) = (Proxy::start(&cluster.sandbox).await?, Gate::default());
+    let proxy = Proxy::start(&cluster.sandbox).await?;
+    let frozen = Gate::default();
     let gate = frozen.clone();
     proxy.set_rule(move |call| {
         if call.client == "first" && call.binding().is_some() {
@@ -74,7 +75,8 @@ async fn a_frozen_leaders_late_bind_is_counted_and_its_excess_evicted() -> Resul
 #[tokio::test]
 async fn a_leader_that_cannot_renew_its_lease_stops_sending_binds() -> Result<()> {
     let cluster = Cluster::with_node().await?;
-    let (proxy, binds) = (Proxy::start(&cluster.sandbox).await?, Gate::default());
+    let proxy = Proxy::start(&cluster.sandbox).await?;
+    let binds = Gate::default();
     let _services =
         [cluster.start_cache_behind(&proxy, "cache", &SHORT_LEASE)?, cluster.start("scheduler", &[])?];
     // The bind fails in a way that has it sent again and again.

@@ -29,7 +29,9 @@ async fn nothing_is_bound_until_every_list_is_whole_and_a_broken_relist_is_made_
     create_many(&cluster).await?;
     cluster.create(on_node(taking("web-0", 8))).await?;
     cluster.create(taking("a-a-waiting", 1)).await?;
-    let (proxy, nodes, last_page) = (Proxy::start(&cluster.sandbox).await?, Gate::default(), Gate::default());
+    let proxy = Proxy::start(&cluster.sandbox).await?;
+    let nodes = Gate::default();
+    let last_page = Gate::default();
     let gates = [nodes.clone(), last_page.clone()];
     proxy.set_rule(move |call| {
         if call.lists("nodes") {
@@ -57,10 +59,8 @@ async fn nothing_is_bound_until_every_list_is_whole_and_a_broken_relist_is_made_
     silence_pods(&proxy).await?;
     cluster.remove("web-0").await?;
     cluster.create(taking("web-0", 8)).await?;
-    let (mut script, times) = (
-        vec![None, Some(410), Some(429), Some(429), Some(429)].into_iter(),
-        Arc::new(Mutex::new(Vec::new())),
-    );
+    let mut script = vec![None, Some(410), Some(429), Some(429), Some(429)].into_iter();
+    let times = Arc::new(Mutex::new(Vec::new()));
     let noted = times.clone();
     proxy.set_rule(move |call| {
         let code = call
@@ -86,7 +86,8 @@ async fn pods_count_on_a_node_that_is_listed_after_them() -> Result<()> {
     let cluster = Cluster::with_node().await?;
     cluster.create(on_node(taking("running", 8))).await?;
     cluster.create(taking("waiting", 1)).await?;
-    let (proxy, nodes) = (Proxy::start(&cluster.sandbox).await?, Gate::default());
+    let proxy = Proxy::start(&cluster.sandbox).await?;
+    let nodes = Gate::default();
     let gate = nodes.clone();
     proxy.set_rule(
         move |call| if call.lists("nodes") { Treatment::Hold(gate.clone()) } else { Treatment::Pass },

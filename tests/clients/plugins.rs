@@ -37,7 +37,8 @@ impl Example<'_> {
     /// Kills the plugin and then the reporter. Returns both, restarted, and the object that they healed.
     async fn survives_kills(&self, cluster: &Cluster) -> Result<(Process, Process, Value)> {
         (self.set)(1)?;
-        let (mut plugin, mut reporter) = ((self.start)()?, start_reporter(cluster)?);
+        let mut plugin = (self.start)()?;
+        let mut reporter = start_reporter(cluster)?;
         self.shows(cluster, Some(1)).await?;
         until("the plugin to be registered", async || Ok(plugin.log().contains("registered\n"))).await?;
         self.changes_to(cluster, 2).await?;
@@ -130,7 +131,8 @@ pub(crate) async fn reports_streams_and_heals(examples: &str) -> Result<()> {
 #[ignore = "tier clients: needs Go and buf"]
 async fn the_go_plugin_is_polled_and_heals() -> Result<()> {
     let cluster = Cluster::with_node().await?;
-    let (program, devices) = (cluster.path("reporter-plugin"), cluster.path("devices"));
+    let program = cluster.path("reporter-plugin");
+    let devices = cluster.path("devices");
     // With no deadline, because a cold build also compiles Go's standard library.
     for arguments in [&["generate"][..], &["build", "-o", &program]] {
         let mut go = tokio::process::Command::new("go");

@@ -126,7 +126,8 @@ pub(crate) async fn follows_the_leader(examples: &str) -> Result<()> {
     cluster.create(pod("before", json!({"cpu": "4"}))).await?;
 
     let mut example = start_example(&cluster, examples, "second").await?;
-    let (old, new) = (cluster.addr("first"), cluster.addr("second"));
+    let old = cluster.addr("first");
+    let new = cluster.addr("second");
     prints(&mut example, &format!("{new}: redirects to {old}")).await?;
     assert_eq!(cluster.bound("before").await?, "n0000");
 

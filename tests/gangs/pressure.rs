@@ -31,8 +31,8 @@ fn has_succeeded(pod: &Pod) -> bool {
 #[tokio::test]
 async fn sixty_gangs_with_interleaved_pods_all_run_to_completion_on_two_nodes() -> Result<()> {
     let cluster = Cluster::bare().await?;
-    let (_kubelets, _services) =
-        (cluster.sandbox.simulate_nodes(two_nodes()).await?, cluster.start_scheduling()?);
+    let _kubelets = cluster.sandbox.simulate_nodes(two_nodes()).await?;
+    let _services = cluster.start_scheduling()?;
     let size = |gang: usize| 1 + gang * 5 % 8;
     for index in 0..8 {
         for gang in (0..60).filter(|&gang| index < size(gang)) {

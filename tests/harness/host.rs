@@ -46,7 +46,8 @@ impl HostTree {
 
     /// Atomic, as the informer may be reading.
     pub(crate) fn write(&self, path: &str, text: &str) -> Result<()> {
-        let (path, draft) = (self.0.path().join(path), self.0.path().join("draft"));
+        let path = self.0.path().join(path);
+        let draft = self.0.path().join("draft");
         fs::create_dir_all(path.parent().unwrap())?;
         fs::write(&draft, text)?;
         Ok(fs::rename(draft, path)?)

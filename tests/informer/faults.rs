@@ -51,7 +51,8 @@ impl Cluster {
 
 #[tokio::test]
 async fn with_the_api_server_away_the_last_state_is_served_with_its_age() -> Result<()> {
-    let (mut cluster, host) = (Cluster::with_node().await?, HostTree::new()?);
+    let mut cluster = Cluster::with_node().await?;
+    let host = HostTree::new()?;
     cluster.create(pod_on(NODE, "before")).await?;
     let (informer, mut client) = start(&cluster, &host, &[]).await?;
     cluster.ready("informer").await?;
@@ -105,7 +106,8 @@ async fn with_the_api_server_away_the_last_state_is_served_with_its_age() -> Res
 
 #[tokio::test]
 async fn a_forbidden_source_leaves_the_others_served() -> Result<()> {
-    let (cluster, host) = (Cluster::with_node().await?, HostTree::new()?);
+    let cluster = Cluster::with_node().await?;
+    let host = HostTree::new()?;
     let rules = json!([{"apiGroups": [""], "resources": ["nodes", "pods"], "verbs": ["list", "watch"]}]);
     let (_informer, mut client) =
         start(&cluster, &host, &["--kubeconfig", &cluster.account("limited", rules).await?]).await?;
@@ -127,7 +129,8 @@ async fn a_forbidden_source_leaves_the_others_served() -> Result<()> {
 #[tokio::test]
 async fn a_stuck_subscriber_delays_nobody_and_skips_to_the_latest_value() -> Result<()> {
     const CHANGES: usize = 30;
-    let (cluster, host) = (Cluster::with_node().await?, HostTree::new()?);
+    let cluster = Cluster::with_node().await?;
+    let host = HostTree::new()?;
     let (mut informer, mut client) = start(&cluster, &host, &[]).await?;
     let narrow = Endpoint::from_shared(cluster.addr("informer"))?.initial_stream_window_size(1 << 16);
     let mut stuck =

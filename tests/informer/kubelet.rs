@@ -44,7 +44,8 @@ async fn topology(client: &mut Client) -> Result<Topology> {
 
 #[tokio::test]
 async fn a_finished_pods_cpus_are_available_and_a_failing_socket_keeps_the_last_answer() -> Result<()> {
-    let (cluster, host) = (Cluster::with_node().await?, HostTree::new()?);
+    let cluster = Cluster::with_node().await?;
+    let host = HostTree::new()?;
     let (fail, fails) = tokio::sync::watch::channel(false);
     let dir = format!("{}/var/lib/kubelet/pod-resources", host.root());
     fs::create_dir_all(&dir)?;
@@ -80,7 +81,8 @@ async fn a_finished_pods_cpus_are_available_and_a_failing_socket_keeps_the_last_
 
 #[tokio::test]
 async fn a_kubelet_that_cannot_be_verified_is_passed_over_for_its_file() -> Result<()> {
-    let (cluster, host) = (Cluster::with_node().await?, HostTree::new()?);
+    let cluster = Cluster::with_node().await?;
+    let host = HostTree::new()?;
     // The API server stands in for a kubelet whose certificate is not trusted.
     let mut port = String::new();
     let unverified = cluster.edited_kubeconfig("unverified", |config| {

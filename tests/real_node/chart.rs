@@ -21,7 +21,8 @@ fn values() -> Value {
 
 fn scheduled(name: &str, limits: Value) -> Value {
     let mut pod = real_pod(name, json!({"limits": limits}), "sleep 1d");
-    (pod["spec"]["nodeName"], pod["spec"]["schedulerName"]) = (Value::Null, "ullage".into());
+    pod["spec"]["nodeName"] = Value::Null;
+    pod["spec"]["schedulerName"] = "ullage".into();
     pod
 }
 

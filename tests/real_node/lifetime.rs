@@ -58,7 +58,9 @@ async fn a_killed_owner_leaves_no_container_cgroup_or_file() -> Result<()> {
         anyhow::bail!("the node stopped ({})", real_node::isolate(&this_test()?).await?);
     }
     // The owner's own temporary directory, so that what it leaves can be seen.
-    let (before, dir, scratch) = (machine(), tempfile::tempdir()?, tempfile::tempdir_in("/tmp")?);
+    let before = machine();
+    let dir = tempfile::tempdir()?;
+    let scratch = tempfile::tempdir_in("/tmp")?;
     let report = dir.path().join("namespace");
     let mut command = tokio::process::Command::from(this_test()?);
     command.env(REPORT, &report).env("TMPDIR", scratch.path());
@@ -71,7 +73,8 @@ async fn a_killed_owner_leaves_no_container_cgroup_or_file() -> Result<()> {
 
     // The cgroups are named after the owner's one directory.
     let name = fs::read_dir(&scratch)?.next().context("the owner has no directory")??.file_name();
-    let (name, namespace) = (name.to_str().unwrap(), fs::read_link(&report)?);
+    let name = name.to_str().unwrap();
+    let namespace = fs::read_link(&report)?;
     let is_member = |dir: &Path| {
         fs::read_link(dir.join("ns/pid")).is_ok_and(|link| link == namespace)
             || fs::read_to_string(dir.join("cgroup")).is_ok_and(|cgroups| cgroups.contains(name))

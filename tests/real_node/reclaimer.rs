@@ -46,7 +46,8 @@ async fn batch_work_gets_idle_capacity_and_gives_it_back() -> Result<()> {
         cluster.sandbox.install_crds(&ullage_k8s::crds()?).await?;
         fs::create_dir_all(SIGNALS)?;
         let node = RealNode::start(&cluster.sandbox, NODE, []).await?;
-        let (_informer, mut reporter) = (cluster.start("informer", &[])?, cluster.start("reporter", &[])?);
+        let _informer = cluster.start("informer", &[])?;
+        let mut reporter = cluster.start("reporter", &[])?;
         let _scheduling = cluster.start_scheduling()?;
         let rig = &mut Rig { reclaimer: cluster.start("reclaimer", &ROOMY)?, cluster, node };
 
@@ -76,7 +77,8 @@ async fn batch_work_gets_idle_capacity_and_gives_it_back() -> Result<()> {
 fn scheduled(name: &str, resources: Value, script: &str) -> Value {
     let mut pod = real_pod(name, resources, script);
     let spec = &mut pod["spec"];
-    (spec["nodeName"], spec["schedulerName"]) = (Value::Null, "ullage".into());
+    spec["nodeName"] = Value::Null;
+    spec["schedulerName"] = "ullage".into();
     spec["volumes"] = json!([{"name": "signals", "hostPath": {"path": SIGNALS}}]);
     spec["containers"][0]["volumeMounts"] = json!([{"name": "signals", "mountPath": SIGNALS}]);
     pod
@@ -169,8 +171,8 @@ impl Rig {
         // Its second container has a limit above the pod's quota, and starts only once that could have been set.
         let mut burstable = batch("burstable", ASKED, 64 << 20, "yes >/dev/null");
         let main = &mut burstable["spec"]["containers"][0];
-        (main["resources"]["requests"], main["resources"]["limits"]["cpu"]) =
-            (json!({"cpu": "500m"}), "1".into());
+        main["resources"]["requests"] = json!({"cpu": "500m"});
+        main["resources"]["limits"]["cpu"] = "1".into();
         let image = main["image"].clone();
         burstable["spec"]["initContainers"] =
             json!([{"name": "first", "image": image, "command": ["sleep", "3"]}]);
@@ -185,7 +187,8 @@ impl Rig {
 
         for dir in self.have_their_share().await? {
             assert_eq!(number("memory", &dir, "memory.limit_in_bytes")?, 64 << 20);
-            let (start, before) = (Instant::now(), number("cpuacct", &dir, "cpuacct.usage")?);
+            let start = Instant::now();
+            let before = number("cpuacct", &dir, "cpuacct.usage")?;
             sleep(Duration::from_secs(2)).await;
             let millicpu =
                 (number("cpuacct", &dir, "cpuacct.usage")? - before) / start.elapsed().as_micros() as i64;
@@ -250,8 +253,8 @@ impl Rig {
                 / 100;
         for (name, class) in [("worker", "low"), ("driver", "lowest")] {
             let mut pod = batch(name, 500, 5 * percent, &holding(4 * percent, ""));
-            (pod["spec"]["priorityClassName"], pod["metadata"]["labels"]["spark-role"]) =
-                (class.into(), name.into());
+            pod["spec"]["priorityClassName"] = class.into();
+            pod["metadata"]["labels"]["spark-role"] = name.into();
             self.run(pod).await?;
         }
         for (name, bytes) in [("first", percent * 3), ("second", percent * 4)] {

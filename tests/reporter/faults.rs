@@ -15,10 +15,11 @@ async fn hung_garbled_and_flooding_plugins_do_not_keep_a_fourth_from_being_publi
     let cluster = Cluster::with_node().await?;
     let _others = [cluster.plugin("a-hung", Conduct::Hung)?, cluster.plugin("a-flood", Conduct::Flooding)?];
     let _deaf = UnixListener::bind(cluster.path("plugins/a-deaf.sock"))?;
-    let (garbled, good) =
-        (cluster.plugin("a-garbled", Conduct::Prompt)?, cluster.plugin("good", Conduct::Prompt)?);
+    let garbled = cluster.plugin("a-garbled", Conduct::Prompt)?;
+    let good = cluster.plugin("good", Conduct::Prompt)?;
     garbled.report_cnr([amount("a/b", 1), label("garbled", "1")]);
-    let (_reporter, start) = (cluster.start_lone_reporter(&["--plugin-grace", "15s"])?, Instant::now());
+    let _reporter = cluster.start_lone_reporter(&["--plugin-grace", "15s"])?;
+    let start = Instant::now();
     cluster.offers("a/b", Some(1)).await?;
 
     garbled.report_cnr([field("Status.Resources", "{\"allocatable\": NaN}"), label("garbled", "2")]);
@@ -38,7 +39,8 @@ async fn hung_garbled_and_flooding_plugins_do_not_keep_a_fourth_from_being_publi
         garbled.report_cnr([field("Metadata.Annotations", json!({"a": "x".repeat(bytes)}))]);
         cluster.listed("a-garbled", |plugin| is_refused(why)(plugin) || plugin.error.contains(why)).await?;
     }
-    let (writes, seconds) = (cluster.writes("customnoderesources").await?, start.elapsed().as_secs());
+    let writes = cluster.writes("customnoderesources").await?;
+    let seconds = start.elapsed().as_secs();
     assert!(writes <= 30 + 2 * seconds, "a flood caused {writes} writes in {seconds} s");
     Ok(())
 }
@@ -59,12 +61,13 @@ async fn a_value_that_the_api_server_rejects_is_traced_to_its_plugin() -> Result
     ];
     cluster.kubectl_apply(&json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string()).await?;
     let _reporter = cluster.start_lone_reporter(&[])?;
-    let (bad, good) = (cluster.plugin("bad", Conduct::Prompt)?, cluster.plugin("good", Conduct::Prompt)?);
+    let bad = cluster.plugin("bad", Conduct::Prompt)?;
+    let good = cluster.plugin("good", Conduct::Prompt)?;
     let policy = |name: &str| field("Status.TopologyPolicy", json!(name));
     bad.report_cnr([policy("Fine")]);
     cluster.cnr_where("the policy", |cnr| cnr["status"]["topologyPolicy"] == "Fine").await?;
-    let (params, banned) =
-        (PatchParams::default().dry_run(), Patch::Merge(json!({"status": {"topologyPolicy": "Banned"}})));
+    let params = PatchParams::default().dry_run();
+    let banned = Patch::Merge(json!({"status": {"topologyPolicy": "Banned"}}));
     until("the policy to apply", async || {
         Ok(cluster.cnrs().patch_status(NODE, &params, &banned).await.is_err())
     })
@@ -131,8 +134,8 @@ async fn a_kind_that_cannot_be_written_blocks_no_other_and_blames_no_plugin() ->
 #[tokio::test]
 async fn killing_the_reporter_or_the_api_server_heals_with_the_right_object() -> Result<()> {
     let mut cluster = Cluster::with_node().await?;
-    let (stays, leaves) =
-        (cluster.plugin("stays", Conduct::Prompt)?, cluster.plugin("leaves", Conduct::Prompt)?);
+    let stays = cluster.plugin("stays", Conduct::Prompt)?;
+    let leaves = cluster.plugin("leaves", Conduct::Prompt)?;
     stays.report_cnr([label("stays", "1"), amount("a/b", 1)]);
     leaves.report_cnr([label("leaves", "1")]);
     let mut reporter = cluster.start_lone_reporter(&[])?;

@@ -24,10 +24,8 @@ pub(super) async fn of_cluster(
     scenario: &Scenario,
     checks_gangs: bool,
 ) -> Result<Audit> {
-    let (nodes, pods) = (
-        list(&test_cluster.client, NODES, "").await?,
-        list(&test_cluster.client, &test_cluster.pods_url(), "").await?,
-    );
+    let nodes = list(&test_cluster.client, NODES, "").await?;
+    let pods = list(&test_cluster.client, &test_cluster.pods_url(), "").await?;
     let backlog = scenario.workloads.iter().filter(|workload| workload.name.starts_with(BACKLOG));
     audit_objects(&nodes, pods, backlog.map(|workload| workload.replicas).sum(), checks_gangs)
 }
@@ -96,7 +94,8 @@ mod tests {
 
     fn pod(workload: &Workload, node: Option<&str>, phase: &str) -> Value {
         let mut pod = manifest::pod(workload, &workload.name, "any");
-        (pod["spec"]["nodeName"], pod["status"]) = (json!(node), json!({"phase": phase}));
+        pod["spec"]["nodeName"] = json!(node);
+        pod["status"] = json!({"phase": phase});
         pod
     }
 
@@ -135,7 +134,8 @@ mod tests {
 
     #[test]
     fn catches_a_bound_or_missing_backlog_and_a_waiting_arrival() {
-        let (backlog, arrival) = (workload("backlog-0"), workload("arrival-0"));
+        let backlog = workload("backlog-0");
+        let arrival = workload("arrival-0");
         for (backlog_node, arrival_node, created, want) in [
             (None, Some("a"), 1, None),
             (

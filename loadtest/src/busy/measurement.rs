@@ -109,7 +109,8 @@ async fn open_cluster() -> Result<TestCluster> {
     let kubeconfig =
         Kubeconfig::read_from(test_cluster.sandbox.as_ref().context("there is no sandbox")?.kubeconfig())?;
     let mut config = Config::from_custom_kubeconfig(kubeconfig, &Default::default()).await?;
-    (config.default_retry, config.proxy_url) = (false, None);
+    config.default_retry = false;
+    config.proxy_url = None;
     test_cluster.client = config.try_into()?;
     Ok(test_cluster)
 }
@@ -194,7 +195,8 @@ impl Measurement<'_, '_> {
         let start = Instant::now();
         let timer = CpuTimer::start(running.pids())?;
         let lag = unless_stopped(running, self.play()).await?;
-        let (cpu, seconds) = (timer.elapsed()?, start.elapsed().as_secs_f64());
+        let cpu = timer.elapsed()?;
+        let seconds = start.elapsed().as_secs_f64();
         let api_server_cpu_seconds = ApiCounts::read(self.test_cluster).await?.since(&api_before).cpu_seconds;
 
         self.progress.say("waiting for the last pods");
@@ -264,7 +266,8 @@ impl Measurement<'_, '_> {
 
     /// Returns whether they stopped in time.
     async fn until_writes_stop(&self) -> Result<bool> {
-        let (start, mut last) = (Instant::now(), ApiCounts::read(self.test_cluster).await?.writes);
+        let start = Instant::now();
+        let mut last = ApiCounts::read(self.test_cluster).await?.writes;
         while start.elapsed() < SETTLING_TIME {
             sleep(QUIET_TIME).await;
             let writes = ApiCounts::read(self.test_cluster).await?.writes;

@@ -138,7 +138,8 @@ impl Outcome {
     }
 
     fn write_remarks(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (name, findings) = (&self.scheduler, self.findings());
+        let name = &self.scheduler;
+        let findings = self.findings();
         if !findings.is_empty() {
             writeln!(f, "{name} failed the audit:")?;
         }
@@ -233,7 +234,8 @@ impl BusyReport {
         if !self.passed() {
             return None;
         }
-        let (our, their) = (ours.busy.as_ref()?, theirs.busy.as_ref()?);
+        let our = ours.busy.as_ref()?;
+        let their = theirs.busy.as_ref()?;
         Some(format!(
             "{} over {}: arrivals' p99 {:.2}, CPU {:.3}, peak memory {:.2}",
             ours.scheduler,

@@ -52,8 +52,8 @@ impl CacheService for FakeCache {
     async fn watch(&self, _: Request<WatchRequest>) -> Reply<Self::WatchStream> {
         let nodes = self.nodes;
         let chunk = move |index: u32| {
-            let (name, allocatable) =
-                (format!("n{index}").into(), [("cpu", 1 << 40), ("pods", 1 << 20)].into());
+            let name = format!("n{index}").into();
+            let allocatable = [("cpu", 1 << 40), ("pods", 1 << 20)].into();
             let changes =
                 vec![Change::Node(model::Node { name, allocatable, ..Default::default() }.into()).to_wire()];
             let cursor = if index + 1 == nodes { CURSOR } else { None };

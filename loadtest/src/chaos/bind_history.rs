@@ -51,7 +51,8 @@ impl BindHistory {
         let cpus =
             spec.containers.first()?.resources.as_ref()?.requests.as_ref()?.get("cpu")?.0.parse().ok()?;
         let is_late = self.frozen_terms.contains(&pod.annotations().get("ullage.dev/term")?.parse().ok()?);
-        let (unit, node) = (pod.labels().get(UNIT_LABEL)?.clone(), spec.node_name.clone()?);
+        let unit = pod.labels().get(UNIT_LABEL)?.clone();
+        let node = spec.node_name.clone()?;
         self.bound
             .insert(pod.name_any(), Bound { unit, node, cpus, late_bind_at: is_late.then(Instant::now) });
         self.binds += 1;

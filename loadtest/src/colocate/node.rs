@@ -38,7 +38,8 @@ impl Node {
         let sandbox = Sandbox::start(Default::default()).await?;
         sandbox.install_crds(&ullage_k8s::crds()?).await?;
         let node = RealNode::start(&sandbox, NAME, []).await?;
-        let (informer, cache) = (address(&sandbox, "informer"), address(&sandbox, "cache"));
+        let informer = address(&sandbox, "informer");
+        let cache = address(&sandbox, "cache");
         let start = |args: &[&[&str]]| Service::start(&sandbox, launcher, args[0][0], &args.concat());
         let plugin: &[&str] = &["--node-name", NAME, "--informer", &informer, "--plugin-dir", "/run/plugins"];
         let services = [

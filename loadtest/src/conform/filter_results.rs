@@ -112,7 +112,8 @@ async fn work(address: &str, results: &SharedResults) -> Result<Infallible> {
 }
 
 fn try_each_node(unit: &Unit, engine: &mut Engine, mirror: &mut Mirror, results: &SharedResults) {
-    let (mut allowed, mut reasons) = (BTreeSet::new(), Vec::new());
+    let mut allowed = BTreeSet::new();
+    let mut reasons = Vec::new();
     for node in Vec::from_iter(mirror.cluster().nodes().map(|(_, node)| node.name.clone())) {
         let advice = Advice {
             located: Some(NodeSet { names: vec![node.clone()], selector: None }),

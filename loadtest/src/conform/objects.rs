@@ -33,7 +33,8 @@ fn api(client: &Client, api_version: &str, kind: &str, object: &Value) -> Api<Dy
 }
 
 pub(crate) async fn create(client: &Client, api_version: &str, kind: &str, mut object: Value) -> Result<()> {
-    (object["apiVersion"], object["kind"]) = (api_version.into(), kind.into());
+    object["apiVersion"] = api_version.into();
+    object["kind"] = kind.into();
     let api = api(client, api_version, kind, &object);
     let created = api.create(&Default::default(), &serde_json::from_value(object.clone())?).await;
     let name = created.with_context(|| format!("cannot create {object}"))?.metadata.name.unwrap_or_default();
@@ -173,7 +174,8 @@ fn volume(name: &str, class: &str, rng: &mut Rng) -> Value {
 }
 
 fn claim(namespace: &str, index: usize, rng: &mut Rng, objects: &mut Objects) {
-    let (name, volume_name) = (format!("claim-{index}"), format!("{namespace}-{index}"));
+    let name = format!("claim-{index}");
+    let volume_name = format!("{namespace}-{index}");
     let class = if index < BOUND_CLAIMS {
         "zonal"
     } else {
@@ -190,11 +192,11 @@ fn claim(namespace: &str, index: usize, rng: &mut Rng, objects: &mut Objects) {
     });
     if index < BOUND_CLAIMS {
         let mut bound = volume(&volume_name, class, rng);
-        (bound["spec"]["claimRef"], bound["status"]) =
-            (json!({"namespace": namespace, "name": name}), json!({"phase": "Bound"}));
+        bound["spec"]["claimRef"] = json!({"namespace": namespace, "name": name});
+        bound["status"] = json!({"phase": "Bound"});
         objects.push(("v1", "PersistentVolume", bound));
-        (claim["spec"]["volumeName"], claim["status"]) =
-            (volume_name.as_str().into(), json!({"phase": "Bound"}));
+        claim["spec"]["volumeName"] = volume_name.as_str().into();
+        claim["status"] = json!({"phase": "Bound"});
         claim["metadata"]["annotations"] = json!({"pv.kubernetes.io/bind-completed": "yes"});
         if index == BOUND_CLAIMS - 1 {
             let spec = json!({"attacher": DRIVERS[0], "nodeName": node_name(rng), "source": {"persistentVolumeName": volume_name}});

@@ -29,7 +29,8 @@ fn container(name: &str, rng: &mut Rng, largest: u32) -> Value {
     let mut container = json!({"name": name, "image": "none", "resources": {"limits": limits}});
     if chance(rng, 18) {
         // Each container has a port of its own, as the API server demands.
-        let (port, ip) = (8000 + name.len() as u32, pick(rng, &["", "0.0.0.0", "192.0.2.1", "192.0.2.2"]));
+        let port = 8000 + name.len() as u32;
+        let ip = pick(rng, &["", "0.0.0.0", "192.0.2.1", "192.0.2.2"]);
         container["ports"] = json!([{"containerPort": 80, "hostPort": port, "hostIP": ip, "protocol": pick(rng, &["TCP", "TCP", "UDP"])}]);
     }
     container
@@ -62,12 +63,12 @@ fn mount(pod: &mut Value, claims: impl Iterator<Item = usize>) {
 /// None has the last of the apps, and some are being deleted.
 pub(super) fn running(index: usize, rng: &mut Rng) -> Value {
     let mut pod = base(rng, &APPS[..4], 1);
-    (pod["metadata"]["name"], pod["spec"]["nodeName"]) =
-        (format!("running-{index}").into(), node_name(rng).into());
+    pod["metadata"]["name"] = format!("running-{index}").into();
+    pod["spec"]["nodeName"] = node_name(rng).into();
     if chance(rng, 12) {
         let mut term = pod_term(rng);
-        (term["labelSelector"], term["matchLabelKeys"]) =
-            (json!({"matchLabels": {"app": pick(rng, &APPS)}}), Value::Null);
+        term["labelSelector"] = json!({"matchLabels": {"app": pick(rng, &APPS)}});
+        term["matchLabelKeys"] = Value::Null;
         pod["spec"]["affinity"]["podAntiAffinity"][REQUIRED] = json!([term]);
     }
     if chance(rng, 40) {
@@ -129,10 +130,8 @@ fn node_term(rng: &mut Rng) -> Value {
 }
 
 fn toleration(rng: &mut Rng) -> Value {
-    let (key, effect) = (
-        pick(rng, &["special", "spot", "node.kubernetes.io/unschedulable"]),
-        pick(rng, &["", "NoSchedule", "NoExecute"]),
-    );
+    let key = pick(rng, &["special", "spot", "node.kubernetes.io/unschedulable"]);
+    let effect = pick(rng, &["", "NoSchedule", "NoExecute"]);
     match rng.u8(..5) {
         0 => json!({"operator": "Exists", "effect": effect}),
         1 | 2 => json!({"key": key, "operator": "Exists", "effect": effect}),

@@ -48,7 +48,8 @@ fn bars(report: &Report, figure: &Figure) -> Option<String> {
         .reduce(f64::max)
         .filter(|&most| most > 0.0)?;
     let bar = |(outcome, colour)| {
-        let (percent, text) = (100.0 * figure.value(outcome)? / most, figure.text(outcome));
+        let percent = 100.0 * figure.value(outcome)? / most;
+        let text = figure.text(outcome);
         Some(format!(
             "<div class=row><span>{}</span>{text}</div><div class=bar style=\"width:{percent:.1}%;background:{colour}\"></div>",
             escape(&outcome.scheduler)
@@ -62,8 +63,8 @@ fn curves(report: &Report) -> String {
     let curves: Vec<_> =
         coloured(report).filter_map(|(it, colour)| Some((&it.score.as_ref()?.speed.curve, colour))).collect();
     let points = || curves.iter().flat_map(|(curve, _)| curve.iter());
-    let (seconds, pods) =
-        (points().map(|it| it.0).fold(0.001, f64::max), points().map(|it| it.1).max().unwrap_or(1));
+    let seconds = points().map(|it| it.0).fold(0.001, f64::max);
+    let pods = points().map(|it| it.1).max().unwrap_or(1);
     let line = |(curve, colour): &(&Vec<(f64, usize)>, &str)| {
         let at = |&(x, y): &(f64, usize)| {
             format!("{:.1},{:.1} ", WIDTH * x / seconds, HEIGHT * (1.0 - y as f64 / pods as f64))

@@ -115,8 +115,8 @@ impl<'a> Driver<'a> {
                 |(pod, node): &&(&Pod, Option<usize>)| !self.is_ceiling() || node.is_some() || is_gone(pod);
             self.pods.iter().filter(is_decidable).filter(|(pod, _)| counts(pod.entry)).count()
         };
-        let (backlog, all) =
-            (awaited(|entry| entry == Entry::Backlog), awaited(|entry| entry != Entry::Running));
+        let backlog = awaited(|entry| entry == Entry::Backlog);
+        let all = awaited(|entry| entry != Entry::Running);
         let binds = stream::iter(self.entering(Entry::Backlog)).map(|(pod, node)| self.bind(pod, node));
         let working = async {
             binds.buffer_unordered(CONCURRENCY).try_collect::<()>().await?;

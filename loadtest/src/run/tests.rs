@@ -10,7 +10,8 @@ use crate::{Adjustments, Scoring, Trace};
 /// In any order `huge`, `rare` and one `picky` pod wait, and the other three are bound.
 fn trace() -> Result<Workload> {
     let dir = tempfile::tempdir()?;
-    let (nodes, pods) = (dir.path().join("nodes.csv"), dir.path().join("pods.csv"));
+    let nodes = dir.path().join("nodes.csv");
+    let pods = dir.path().join("pods.csv");
     fs::write(&nodes, "sn,cpu_milli,memory_mib,gpu,model\na,8000,8192,1,H1\nb,8000,8192,3,H2\n")?;
     let rows = "plain,500,0,0,0,\npicky-1,100,64,1,300,H1\npicky-2,100,64,1,300,H1\npair,100,64,2,1000,\n\
                 huge,9000,64,0,0,\nrare,100,64,1,1000,H3|H4\n";
@@ -96,7 +97,8 @@ async fn in_a_users_cluster_it_keeps_to_its_own_objects_and_removes_them() -> Re
     let refused = run(&trace()?, &Options { target, ..options(command("true"), 1) }).await?;
     assert!(refused.to_string().contains("only on a control plane of the driver's own"));
 
-    let (client, all) = (sandbox.client(), Default::default());
+    let client = sandbox.client();
+    let all = Default::default();
     assert_eq!(
         Vec::from_iter(Api::<Node>::all(client.clone()).list(&all).await?.iter().map(ResourceExt::name_any)),
         ["theirs"]

@@ -80,7 +80,8 @@ pub fn simulate_busy(options: SimulatedBusyOptions) -> SimulatedBusy {
     let sizes = [options.nodes / 10, options.nodes].map(|nodes| {
         // As long as the smaller cluster has Jobs to complete.
         let seconds = (options.nodes as u64 / 25).min(120);
-        let (whole, time) = (Busy::new(nodes, WARM_UP + seconds), Duration::from_secs(seconds));
+        let whole = Busy::new(nodes, WARM_UP + seconds);
+        let time = Duration::from_secs(seconds);
         let mut run = |what: &str, busy: Busy, time| {
             try_eprintln!("{nodes} nodes: {what}");
             measure(&busy, options.strategy, time, &mut violations)
@@ -89,7 +90,8 @@ pub fn simulate_busy(options: SimulatedBusyOptions) -> SimulatedBusy {
         let each = |run: Run| run.cpu_us / run.changes.max(1) as f64;
         let quiet = run("no change", only(&[]), QUIET_TIME);
         let calm = run("no change and no backlog", Busy { has_backlog: false, ..only(&[]) }, QUIET_TIME);
-        let (all, empty) = (run("everything", whole.clone(), time), run("empty", whole.emptied(), time));
+        let all = run("everything", whole.clone(), time);
+        let empty = run("empty", whole.emptied(), time);
         let workloads = only(&[]).scenario().workloads;
         let pods = workloads.iter().map(|it| it.running_on.len()).sum();
         Size {
@@ -114,7 +116,8 @@ pub fn simulate_busy(options: SimulatedBusyOptions) -> SimulatedBusy {
 }
 
 fn measure(busy: &Busy, strategy: Strategy, time: Duration, violations: &mut Vec<Violation>) -> Run {
-    let (mut scenario, warm) = (busy.scenario(), Duration::from_secs(WARM_UP));
+    let mut scenario = busy.scenario();
+    let warm = Duration::from_secs(WARM_UP);
     scenario.steps.retain(|(at, _)| *at < warm + time);
     let count = |action: &Action| match action {
         Action::Create(workload) => workload.replicas,
@@ -124,7 +127,8 @@ fn measure(busy: &Busy, strategy: Strategy, time: Duration, violations: &mut Vec
     let changes = scenario.steps.iter().filter(|(at, _)| *at >= warm).map(|(_, action)| count(action)).sum();
     let options =
         Options { strategy: strategy.into(), cost: Cost::Measured, lead_in: LEAD_IN, ..Options::default() };
-    let (mut simulation, start) = (Simulation::new(scenario, options), LEAD_IN + warm);
+    let mut simulation = Simulation::new(scenario, options);
+    let start = LEAD_IN + warm;
     let before = simulation.run_until(start).clone();
     let after = simulation.run_until(start + time).clone();
     // Until the checker has seen the cluster at rest, and so that a pod which is bound late is counted.

@@ -178,7 +178,8 @@ fn sizes(jobs: &[Job], waits: Vec<Option<Duration>>) -> Vec<Size> {
         by_size.entry(job.gpus.next_power_of_two()).or_default().extend(wait);
     }
     let size = |(gpus, waits): (u64, Vec<Duration>)| {
-        let (jobs, total) = (waits.len(), waits.iter().sum::<Duration>());
+        let jobs = waits.len();
+        let total = waits.iter().sum::<Duration>();
         let [p50_wait_seconds, p99_wait_seconds] =
             percentiles(waits).unwrap_or_default().map(|ms| ms / 1000.0);
         Size {

@@ -47,7 +47,8 @@ struct Row {
 /// Runs every combination.
 pub fn simulate_scaling(options: SimulatedScalingOptions) -> SimulatedScaling {
     let scenario = Busy::new(options.nodes.into(), 0).with_burst();
-    let (mut rows, mut violations) = (Vec::<Row>::new(), Vec::new());
+    let mut rows = Vec::<Row>::new();
+    let mut violations = Vec::new();
     for strategy in [Strategy::Spread, Strategy::Pack] {
         for cost in [CHEAP, Duration::from_millis(options.costly.into())] {
             let mut of_one = None;

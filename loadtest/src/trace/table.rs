@@ -81,7 +81,8 @@ fn parse<T>(
             continue;
         }
         if fields.iter().skip(header.names.len()).any(|field| !clean(field).is_empty()) {
-            let (found, wanted) = (fields.len(), header.names.len());
+            let found = fields.len();
+            let wanted = header.names.len();
             let cause = format!(
                 "{found} fields, but the header has {wanted}; quote any value that holds a separator"
             );

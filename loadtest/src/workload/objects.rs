@@ -36,7 +36,8 @@ impl Scope {
         let mut metadata = self.metadata(&name);
         let labels = &mut metadata["labels"];
         labels[HOST] = name[..name.len().min(63)].trim_end_matches(['-', '.']).into();
-        (labels["rack"], labels[ZONE]) = (format!("r{}", node.rack).into(), format!("z{}", node.zone).into());
+        labels["rack"] = format!("r{}", node.rack).into();
+        labels[ZONE] = format!("z{}", node.zone).into();
         if let Some(model) = &node.row.model {
             labels[MODEL] = model.as_str().into();
         }
@@ -55,7 +56,8 @@ impl Scope {
         let (mut requests, mut limits) =
             if pod.is_reclaimed { (reclaimed(size), reclaimed(size)) } else { (ordinary(size), json!({})) };
         if size.gpus > 0 {
-            (requests[GPU], limits[GPU]) = (size.gpus.to_string().into(), size.gpus.to_string().into());
+            requests[GPU] = size.gpus.to_string().into();
+            limits[GPU] = size.gpus.to_string().into();
         }
         let container =
             json!({"name": "main", "image": "pause", "resources": {"requests": requests, "limits": limits}});

@@ -121,7 +121,8 @@ fn params(common_name: &str, now: Timestamp, lifetime_days: i64) -> CertificateP
         rcgen::date_time_ymd(date.year().into(), date.month().unsigned_abs(), date.day().unsigned_abs())
     };
     let mut params = CertificateParams::default();
-    (params.not_before, params.not_after) = (midnight(-BACKDATED_DAYS), midnight(lifetime_days));
+    params.not_before = midnight(-BACKDATED_DAYS);
+    params.not_after = midnight(lifetime_days);
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, common_name);
     params

@@ -28,7 +28,8 @@ pub struct DemoArgs {
 }
 
 pub(crate) async fn run(args: DemoArgs) -> Result<()> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
     let mut is_shown = false;
     tokio::select! {
         result = show(&args, &mut is_shown) => return result,

@@ -153,10 +153,12 @@ mod tests {
     fn state() -> SchedulerState {
         let mut changes = Vec::new();
         for node in (0..200).map(|n| format!("n{n}")) {
-            let (name, allocatable) = (node.as_str().into(), [("cpu", 32)].into());
+            let name = node.as_str().into();
+            let allocatable = [("cpu", 32)].into();
             changes.push(Change::Node(Node { name, allocatable, ..Node::default() }.into()));
             changes.extend((0..32).map(|index| {
-                let (uid, requests) = (format!("{node}-{index}").into(), [("cpu", 1)].into());
+                let uid = format!("{node}-{index}").into();
+                let requests = [("cpu", 1)].into();
                 let pod = Some(PodInfo::default().into());
                 Change::Occupant(Occupant {
                     uid,
@@ -180,7 +182,8 @@ mod tests {
             template: SchedulingSpec { requests: [("cpu", cpu)].into(), ..SchedulingSpec::default() }.into(),
             ..Member::default()
         };
-        let (members, preemption) = ((0..pods).map(member).collect(), Preemption::Allowed);
+        let members = (0..pods).map(member).collect();
+        let preemption = Preemption::Allowed;
         let unit = Unit {
             key: name.into(),
             members,

@@ -149,7 +149,8 @@ impl Busy {
             let mut unit =
                 Workload { priority: [LOW, NORMAL, HIGH][n / 9 % 3], never_preempts: true, ..lone };
             if n % 9 == 0 {
-                (unit.kind, unit.replicas) = (Kind::Gang { min_member: 4, one_rack: true }, 4);
+                unit.kind = Kind::Gang { min_member: 4, one_rack: true };
+                unit.replicas = 4;
             }
             scenario.steps.push((Duration::ZERO, Action::Create(unit)));
         }
@@ -288,7 +289,8 @@ fn backlog(step: usize) -> Vec<Workload> {
         all.push(job(format!("{BACKLOG}job-{step}-{n}"), 50_000 + (80 * step + n) as i64));
     }
     for n in 0..28 {
-        let (name, requests) = (format!("{BACKLOG}gpus-{step}-{n}"), Amounts { gpus: 16, ..GANG_MEMBER });
+        let name = format!("{BACKLOG}gpus-{step}-{n}");
+        let requests = Amounts { gpus: 16, ..GANG_MEMBER };
         all.push(Workload { priority: HIGH, requests, ..job(name, 0) });
     }
     // Its pods are too large for a node, so that they also wait where gangs are not understood.
@@ -304,7 +306,8 @@ mod tests {
     #[test]
     fn every_node_is_95_percent_full_with_30_pods_on_average_and_two_waiting() {
         let Scenario { nodes, workloads, .. } = Busy::new(200, 0).scenario();
-        let (mut taken, mut waiting) = (vec![Amounts::default(); nodes.len()], 0);
+        let mut taken = vec![Amounts::default(); nodes.len()];
+        let mut waiting = 0;
         for workload in &workloads {
             for &node in &workload.running_on {
                 taken[node] = taken[node] + workload.requests;

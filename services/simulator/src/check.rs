@@ -203,7 +203,8 @@ impl Checker {
 
     /// Ullage is about to evict a pod that runs.
     pub(crate) fn note_eviction(&mut self, pod: &Pod, is_preemption: bool, objects: &Objects, now: Duration) {
-        let (victim, history) = (objects.spec(pod.workload), &self.histories[pod.workload]);
+        let victim = objects.spec(pod.workload);
+        let history = &self.histories[pod.workload];
         let is_gang_being_evicted =
             matches!(victim.kind, Kind::Gang { .. }) && is_within(history.evicted, LAG, now);
         let could_be_for = |(workload, history): (usize, &History)| {
@@ -303,7 +304,8 @@ impl Checker {
     /// A pod has come, gone, been bound, or changed its phase.
     fn note_pod(&mut self, before: Option<&Pod>, after: Option<&Pod>, objects: &Objects, now: Duration) {
         let Some(pod) = after.or(before) else { return };
-        let (spec, history) = (objects.spec(pod.workload), &mut self.histories[pod.workload]);
+        let spec = objects.spec(pod.workload);
+        let history = &mut self.histories[pod.workload];
         history.changed = Some(now);
         self.leader.note_pod(pod.id, pod.workload);
         let [waited, waits] = [before, after].map(|pod| pod.is_some_and(|pod| pod.node.is_none()));
@@ -368,7 +370,8 @@ impl Checker {
 
     /// Checks a commit that the leader's view does not have yet, and then adds it to the view.
     fn check_commit(&mut self, commit: &Commit, objects: &Objects, now: Duration) {
-        let (spec, view) = (objects.spec(commit.workload), self.leader.occupancy());
+        let spec = objects.spec(commit.workload);
+        let view = self.leader.occupancy();
         let has_begun = view.pods_of(commit.workload).next().is_some()
             || objects.pods_of(commit.workload).any(|pod| pod.phase == Phase::Succeeded);
         let mut may_go_first = false;
@@ -389,7 +392,8 @@ impl Checker {
                 safety::more_urgent_units(commit, &self.leader, &self.waiting, has_changed_lately, objects);
         }
         self.leader.assume(commit, objects);
-        let (view, reserved) = (self.leader.occupancy(), self.leader.reserved());
+        let view = self.leader.occupancy();
+        let reserved = self.leader.reserved();
         if let Some(unit) =
             more_urgent_units.iter().find(|it| !it.fits(view, &reserved, Victims::None, objects))
         {

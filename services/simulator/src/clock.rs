@@ -40,7 +40,8 @@ pub(crate) struct Fifo(Duration);
 
 impl Clock {
     pub(crate) fn new(seed: u64) -> Self {
-        let (rng, start) = (Rng::with_seed(seed), Instant::now());
+        let rng = Rng::with_seed(seed);
+        let start = Instant::now();
         Self { now: Duration::ZERO, rng, start, due: BTreeMap::new(), scheduled: 0 }
     }
 

@@ -186,7 +186,8 @@ impl Kubernetes {
     }
 
     fn create(&mut self, spec: Workload, clock: &mut Clock) {
-        let (index, running_on) = (self.objects.controllers.len(), spec.running_on.clone());
+        let index = self.objects.controllers.len();
+        let running_on = spec.running_on.clone();
         self.by_name.insert(spec.name.clone(), index);
         let claims = vec![Claim::default(); if spec.has_claims { spec.replicas } else { 0 }];
         self.objects.controllers.push(Controller { spec, claims, ..Controller::default() });

@@ -36,7 +36,8 @@ pub fn generate(seed: u64) -> (Scenario, Options) {
     let mut workloads = 0;
     for _ in 0..rng.usize(3..9) {
         for _ in 0..rng.usize(1..16) {
-            let (node, name) = (rng.usize(..count), format!("w{}", rng.usize(..workloads.max(1))));
+            let node = rng.usize(..count);
+            let name = format!("w{}", rng.usize(..workloads.max(1)));
             let action = match rng.u8(..20) {
                 0..10 => {
                     workloads += 1;
@@ -61,8 +62,8 @@ pub fn generate(seed: u64) -> (Scenario, Options) {
         at += Duration::from_secs(pick(rng, [15, 150, 250]));
     }
     if has_faults {
-        (options.lost_replies, options.denied_binds) =
-            (pick(rng, [0.0, 0.02, 0.1]), pick(rng, [0.0, 0.0, 0.05]));
+        options.lost_replies = pick(rng, [0.0, 0.02, 0.1]);
+        options.denied_binds = pick(rng, [0.0, 0.0, 0.05]);
     }
     (scenario, options)
 }
@@ -120,7 +121,8 @@ fn workload(name: String, rng: &mut Rng) -> Workload {
 }
 
 fn fault(rng: &mut Rng) -> Fault {
-    let (scheduler, time) = (rng.usize(..4), Duration::from_secs(pick(rng, [1, 5, 20])));
+    let scheduler = rng.usize(..4);
+    let time = Duration::from_secs(pick(rng, [1, 5, 20]));
     let of_scheduler =
         [Fault::KillScheduler(scheduler), Fault::Disconnect(scheduler), Fault::Freeze(scheduler, time)];
     if rng.bool() { pick(rng, of_scheduler) } else { pick(rng, [Fault::KillLeader, Fault::LoseLease]) }

@@ -63,7 +63,8 @@ impl Simulation {
         for &(at, fault) in &options.faults {
             clock.after(at, Event::Fault(fault));
         }
-        let (caches, schedulers) = (options.caches.max(1), options.schedulers.max(1));
+        let caches = options.caches.max(1);
+        let schedulers = options.schedulers.max(1);
         let mut world =
             World { clock, options, kubernetes, translator, checker, report: Report::default(), log: None };
         let caches = (0..caches).map(|index| Cache::start(index, 0, &mut world)).collect();
@@ -134,7 +135,8 @@ impl Simulation {
             Change::Pod { before: Some(pod), .. } => world.log(|_| format!("pod {} is gone", pod.id)),
             _ => {}
         }
-        let (objects, now) = (world.kubernetes.objects(), world.clock.now);
+        let objects = world.kubernetes.objects();
+        let now = world.clock.now;
         world.checker.note_change(change, objects, now);
         if let Change::Pod { before: Some(before), after: Some(pod) } = change
             && let (None, Some(node)) = (before.node, pod.node)
@@ -148,7 +150,8 @@ impl Simulation {
     }
 
     fn inject(&mut self, fault: Fault) {
-        let (world, count) = (&mut self.world, self.schedulers.len());
+        let world = &mut self.world;
+        let count = self.schedulers.len();
         let mut lasts = Duration::ZERO;
         world.log(|_| format!("{fault:?}"));
         match fault {

@@ -52,7 +52,8 @@ pub(super) struct Steps {
 impl Steps {
     pub(super) fn new(cluster: &DemoCluster) -> Self {
         let client = cluster.sandbox.client();
-        let (nodes, cnrs) = (Api::all(client.clone()), Api::all(client.clone()));
+        let nodes = Api::all(client.clone());
+        let cnrs = Api::all(client.clone());
         Self { pods: Api::default_namespaced(client), nodes, cnrs, collector: cluster.collector.clone() }
     }
 

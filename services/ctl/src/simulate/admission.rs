@@ -77,7 +77,8 @@ impl Admission {
         let name = claim["metadata"]["uid"].clone();
         claim["spec"]["volumeName"] = name.clone();
         claim["metadata"]["annotations"] = json!({BIND_COMPLETED: "yes"});
-        let (metadata, spec) = (json!({"name": name}), json!({"csi": {"driver": driver}}));
+        let metadata = json!({"name": name});
+        let spec = json!({"csi": {"driver": driver}});
         Some(json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": spec}))
     }
 
@@ -172,7 +173,8 @@ fn request_limits(owner: &mut Value, applies: impl Fn(&str) -> bool) -> bool {
 fn check_requests(container: &Value) -> Result<(), String> {
     let thousandths = |it: &Value| it.as_str()?.parse::<Quantity>().ok()?.amount_of(CPU).ok();
     for (name, text) in container["resources"]["requests"].as_object().into_iter().flatten() {
-        let (request, limit) = (thousandths(text), thousandths(&container["resources"]["limits"][name]));
+        let request = thousandths(text);
+        let limit = thousandths(&container["resources"]["limits"][name]);
         let is_extended = name.contains('/') && !name.contains("kubernetes.io/");
         let why = match request {
             Some(amount) if is_extended && amount % 1000 != 0 => "must be a whole number",

@@ -74,7 +74,8 @@ async fn each(
     loop {
         let page = within_deadline(api.list(&params)).await?;
         for mut object in page.items.into_iter().map(|object| json!(object)) {
-            (object["apiVersion"], object["kind"]) = (json!(resource.api_version), json!(resource.kind));
+            object["apiVersion"] = json!(resource.api_version);
+            object["kind"] = json!(resource.kind);
             take(object);
         }
         params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());

@@ -50,7 +50,8 @@ impl Report {
             what_if.queue(uids.iter()).iter().map(|key| UnitResult::new(key, what_if, engine)),
         );
         let sum = |count: fn(&UnitResult) -> usize| units.iter().map(count).sum();
-        let (placed, waiting) = (sum(|it| it.placements.len()), sum(|it| it.waiting.len()));
+        let placed = sum(|it| it.placements.len());
+        let waiting = sum(|it| it.waiting.len());
         Self { placed, waiting, preempted: sum(|it| it.victims.len()), units, notes }
     }
 }

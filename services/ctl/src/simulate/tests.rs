@@ -92,10 +92,8 @@ fn victims_are_named_and_a_budget_is_spent_only_once() {
         "---\n{apiVersion: scheduling.k8s.io/v1, kind: PriorityClass, metadata: {name: high}, value: 9}\n";
     let budget = "---\n{apiVersion: policy/v1, kind: PodDisruptionBudget, metadata: {name: b}, \
                   spec: {selector: {matchLabels: {app: low}}}, status: {disruptionsAllowed: 1}}\n";
-    let (cluster, urgent) = (
-        racks() + class + &running.concat(),
-        workload("Deployment", "replicas: 2", "", "priorityClassName: high", "cpu: 8"),
-    );
+    let cluster = racks() + class + &running.concat();
+    let urgent = workload("Deployment", "replicas: 2", "", "priorityClassName: high", "cpu: 8");
     assert_eq!(counts(&cluster, &urgent), [2, 0, 2]);
     assert!(
         text(&cluster, &urgent)

@@ -132,7 +132,8 @@ impl Workload {
         };
         let namespace =
             own["metadata"]["namespace"].as_str().filter(|it| !it.is_empty()).unwrap_or(default_namespace);
-        let (labels, annotations) = (&template["metadata"]["labels"], &template["metadata"]["annotations"]);
+        let labels = &template["metadata"]["labels"];
+        let annotations = &template["metadata"]["annotations"];
         let metadata =
             json!({"name": name, "namespace": namespace, "labels": labels, "annotations": annotations});
         let mut pod =

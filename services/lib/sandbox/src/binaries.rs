@@ -85,7 +85,8 @@ impl Locator {
 
     fn install(&self, program: Program) -> Result<PathBuf, Failure> {
         let cache = self.cache.as_ref().ok_or("there is no cache directory: set XDG_CACHE_HOME or HOME")?;
-        let (name, version) = (program.name(), program.pinned());
+        let name = program.name();
+        let version = program.pinned();
         let packaged = cache::Entry::new(cache, &format!("conda-{}-{version}", program.conda_package()));
         let released = cache::Entry::new(cache, &format!("release-{name}-{version}"));
         if let Some(installed) = packaged.get(name).or_else(|| released.get(name)) {

@@ -64,7 +64,8 @@ impl ControlPlane {
     }
 
     pub(crate) async fn start_etcd(&self) -> Result<Process, Error> {
-        let (clients, peers) = (format!("unix://{ETCD_SOCKET}"), format!("unix://{ETCD_PEER_SOCKET}"));
+        let clients = format!("unix://{ETCD_SOCKET}");
+        let peers = format!("unix://{ETCD_PEER_SOCKET}");
         let mut command = self.command(Program::Etcd, &self.locate(Program::Etcd).await?);
         command
             .args(["--name=sandbox", "--data-dir=etcd", "--enable-grpc-gateway=false"])

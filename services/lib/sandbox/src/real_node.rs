@@ -93,7 +93,8 @@ fn require_isolation() -> Result<(), Error> {
 }
 
 async fn start_containerd(sandbox: &Sandbox, tools: &Tools) -> Result<Process, Error> {
-    let (settings, archive) = (sandbox.dir().join("containerd.toml"), sandbox.dir().join("image.tar"));
+    let settings = sandbox.dir().join("containerd.toml");
+    let archive = sandbox.dir().join("image.tar");
     write(&settings, config::containerd(&tools.cni_plugins))?;
     write(&Path::new(config::NETWORKS).join("pods.conflist"), config::network().to_string())?;
     write(&archive, image::archive(&tools.busybox).during("build the node's image")?)?;

@@ -63,8 +63,10 @@ impl Occupancy {
     }
 
     pub(super) fn add(&mut self, pod: PodId, workload: usize, node: usize, objects: &Objects) {
-        let (load, requests) = (&mut self.nodes[node], objects.spec(workload).requests);
-        (load.used, self.total) = (load.used + requests, self.total + requests);
+        let load = &mut self.nodes[node];
+        let requests = objects.spec(workload).requests;
+        load.used = load.used + requests;
+        self.total = self.total + requests;
         load.pods.push(pod);
         let part = load.used_by_priority.entry(objects.spec(workload).priority).or_default();
         *part = *part + requests;
@@ -74,8 +76,10 @@ impl Occupancy {
 
     pub(super) fn remove(&mut self, pod: PodId, objects: &Objects) {
         let Some((workload, node)) = self.places.remove(&pod) else { return };
-        let (load, requests) = (&mut self.nodes[node], objects.spec(workload).requests);
-        (load.used, self.total) = (load.used - requests, self.total - requests);
+        let load = &mut self.nodes[node];
+        let requests = objects.spec(workload).requests;
+        load.used = load.used - requests;
+        self.total = self.total - requests;
         load.pods.retain(|&other| other != pod);
         let part = load.used_by_priority.entry(objects.spec(workload).priority).or_default();
         *part = *part - requests;
@@ -139,7 +143,9 @@ impl Waiting {
         let is_being_made = claims.iter().any(|claim| claim.selected_node.is_some() && claim.zone.is_none());
         let is_marked_unschedulable =
             pods.iter().all(|pod| pod.unscheduled.as_ref().is_some_and(|it| it.0 == "Unschedulable"));
-        let (workload, created, zone) = (first.workload, first.created, zones.first().copied());
+        let workload = first.workload;
+        let created = first.created;
+        let zone = zones.first().copied();
         (zones.len() < 2 && !is_being_made).then_some(Self {
             workload,
             created,
@@ -231,7 +237,8 @@ impl Waiting {
         let (mut sum, mut spent) = (Amounts::default(), BTreeMap::<usize, usize>::new());
         for pod in &load.pods {
             let (workload, _) = occupancy.places[pod];
-            let (victim, spent) = (&objects.controllers[workload], spent.entry(workload).or_default());
+            let victim = &objects.controllers[workload];
+            let spent = spent.entry(workload).or_default();
             // A gang's members would share a budget over several nodes.
             let is_allowed = victim.allowed.is_none_or(|allowed| self.needed == 1 && *spent < allowed);
             let is_lone = !matches!(victim.spec.kind, Kind::Gang { .. });

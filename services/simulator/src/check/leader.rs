@@ -143,7 +143,8 @@ impl LeaderView {
     pub(super) fn apply(&mut self, seen: Published, objects: &Objects, now: Duration) {
         match seen {
             Published::NewLeader => {
-                (self.occupancy, self.assigned) = (Occupancy::new(objects), BTreeMap::new());
+                self.occupancy = Occupancy::new(objects);
+                self.assigned = BTreeMap::new();
                 for reserved in std::mem::take(&mut self.reserved).values() {
                     self.note_end(reserved, now);
                 }

@@ -21,7 +21,8 @@ pub(super) fn violation_in_bind(
     objects: &Objects,
     now: Duration,
 ) -> Option<(Rule, &'static str)> {
-    let (controller, here) = (&objects.controllers[pod.workload], &objects.nodes[node].spec);
+    let controller = &objects.controllers[pod.workload];
+    let here = &objects.nodes[node].spec;
     let spec = &controller.spec;
     let is_live = |id| objects.pods.get(&id).is_some_and(Pod::is_live);
     let is_beside = |topology: Topology| {
@@ -60,7 +61,8 @@ pub(super) fn more_urgent_units(
     has_changed_lately: impl Fn(usize) -> bool,
     objects: &Objects,
 ) -> Vec<Waiting> {
-    let (view, reserved) = (leader.occupancy(), leader.reserved_before(commit, objects));
+    let view = leader.occupancy();
+    let reserved = leader.reserved_before(commit, objects);
     let own = objects.spec(commit.workload).priority;
     let created = objects.pods_of(commit.workload).filter(|pod| pod.node.is_none() && !view.has(pod.id));
     let Some(created) = created.map(|pod| pod.created.as_secs()).min() else { return Vec::new() };

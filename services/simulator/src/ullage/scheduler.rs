@@ -86,7 +86,8 @@ impl Scheduler {
             SchedulerEvent::Disconnected => {
                 let next = Self::start(self.index, self.incarnation + 1, world);
                 let last = std::mem::replace(self, next);
-                (self.state, self.busy_until) = (last.state, last.busy_until);
+                self.state = last.state;
+                self.busy_until = last.busy_until;
                 return;
             }
             SchedulerEvent::Response(response) => self.responses.push(*response),

@@ -39,7 +39,9 @@ impl Mirrors {
     }
 
     pub(super) fn download(&self, program: Program, destination: &Path) -> Result<(), Failure> {
-        let (name, version, arch) = (program.name(), program.pinned(), architecture()?);
+        let name = program.name();
+        let version = program.pinned();
+        let arch = architecture()?;
         let dir = destination.parent().ok_or("the destination has no directory")?;
         fs::create_dir_all(dir)?;
         if program == Program::Etcd {
@@ -69,7 +71,8 @@ pub(super) fn architecture() -> Result<&'static str, Failure> {
 
 /// Copies `base/name` into `file`, and fails unless it matches its entry in `base/checksums`.
 fn fetch_checked(base: &str, name: &str, checksums: &str, file: &mut File) -> Result<(), Failure> {
-    let (url, checksums_url) = (format!("{base}/{name}"), format!("{base}/{checksums}"));
+    let url = format!("{base}/{name}");
+    let checksums_url = format!("{base}/{checksums}");
     crate::try_eprintln!("Downloading {url} (needed only once)");
     let listing = get(&checksums_url)
         .and_then(|body| Ok(body.into_with_config().limit(LARGEST_CHECKSUMS).read_to_string()?))

@@ -68,7 +68,8 @@ impl Hierarchy {
             return None;
         }
         let mut fields = place.split(' ').skip(3);
-        let (root, mount_point) = (fields.next()?, Path::new(fields.next()?));
+        let root = fields.next()?;
+        let mount_point = Path::new(fields.next()?);
         let own = mount_point.join(Path::new(cgroup).strip_prefix(root).ok()?);
         Some(Self { controllers: controllers.into(), mount_point: mount_point.into(), own })
     }

@@ -52,7 +52,8 @@ impl FullCluster {
         proxy.args(["--oom-score-adj=0", "--conntrack-max-per-core=0"]);
         proxy.args(["--conntrack-tcp-timeout-established=0", "--conntrack-tcp-timeout-close-wait=0"]);
 
-        let (corefile, kubeconfig) = (sandbox.dir().join("Corefile"), sandbox.kubeconfig().display());
+        let corefile = sandbox.dir().join("Corefile");
+        let kubeconfig = sandbox.kubeconfig().display();
         write(
             &corefile,
             format!(". {{\nbind {ADDRESS}\nkubernetes cluster.local {{\nkubeconfig {kubeconfig}\n}}\n}}\n"),
