@@ -65,6 +65,8 @@ fn load(path: &Path) -> io::Result<String> {
         return Err(io::Error::new(io::ErrorKind::FileTooLarge, limit));
     }
 
+    // A newline that `echo >>` appended to UTF-16 is half a character.
+    let text = text.strip_suffix("\n\u{fffd}").unwrap_or(&text);
     Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 

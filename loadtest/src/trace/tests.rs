@@ -51,7 +51,8 @@ fn reads_files_as_users_save_them() {
     }
     for to_bytes in [u16::to_le_bytes, u16::to_be_bytes] {
         let utf16: Vec<_> = format!("\u{feff}{NODES}").encode_utf16().flat_map(to_bytes).collect();
-        assert_eq!(read(utf16, PODS).unwrap(), want);
+        assert_eq!(read(&utf16, PODS).unwrap(), want);
+        assert_eq!(read([&utf16[..], b"\n"].concat(), PODS).unwrap(), want);
     }
     let latin1_title = [b"Caf\xe9\n", NODES.as_bytes()].concat();
     assert_eq!(read(latin1_title, PODS).unwrap(), want);

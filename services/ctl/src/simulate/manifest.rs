@@ -68,6 +68,10 @@ fn read_text(reader: impl Read) -> Result<String> {
 }
 
 pub(super) fn parse(name: String, mut text: String) -> Result<Vec<Object>> {
+    // A newline that `echo >>` appended to UTF-16 is half a character.
+    if text.ends_with("\n\u{fffd}") {
+        text.pop();
+    }
     // Files that were joined with `cat` may each have brought a byte-order mark.
     if text.contains("\n\u{feff}") {
         text = text.replace("\n\u{feff}", "\n");

@@ -187,11 +187,13 @@ fn files_are_read_as_users_save_them() {
 
 #[test]
 fn utf16_is_decoded_and_other_encodings_are_refused_with_the_line() {
-    let file = "\u{feff}{\"apiVersion\": \"v1\", \"kind\": \"X\",\n\"metadata\": {\"name\": \"é\"}}";
+    let file = "\u{feff}{\"apiVersion\": \"v1\", \"kind\": \"X\",\n\"metadata\": {\"name\": \"é\"}}\n";
     let name = |bytes: &[u8]| manifest::read_from("file".into(), bytes).map(|all| all[0].name().to_owned());
     assert_eq!(name(file.as_bytes()).unwrap(), "é");
     for to_bytes in [u16::to_le_bytes, u16::to_be_bytes] {
-        assert_eq!(name(&Vec::from_iter(file.encode_utf16().flat_map(to_bytes))).unwrap(), "é");
+        let utf16 = Vec::from_iter(file.encode_utf16().flat_map(to_bytes));
+        assert_eq!(name(&utf16).unwrap(), "é");
+        assert_eq!(name(&[&utf16[..], b"\n"].concat()).unwrap(), "é");
     }
     for latin1 in [&b"a: 1\nb: \xe9\n"[..], b"\xef\xbb\xbfa: 1\nb: \xe9\n"] {
         let error = format!("{:#}", name(latin1).unwrap_err());
