@@ -22,7 +22,7 @@ pub(crate) enum CacheEvent {
     Observed(Box<Observed>),
     /// Its pods have been listed since it won this term.
     Listed(u64),
-    /// From the scheduler at this index, in this life.
+    /// From the scheduler at this index, in this incarnation.
     Decision(usize, u64, Box<Decision>),
     /// A request reaches the API server. Says whether an earlier copy got no reply.
     Request(Box<Request>, Pending, bool),
@@ -33,7 +33,7 @@ pub(crate) enum CacheEvent {
 
 /// A scheduler's streams.
 struct Connection {
-    /// The scheduler's, when it opened them.
+    /// The scheduler's incarnation when it opened the streams.
     incarnation: u64,
     work: Work,
     watch: Watch,
@@ -42,6 +42,7 @@ struct Connection {
     had_share: bool,
 }
 
+/// A real cache [`Replica`], with modelled watches, requests and streams.
 pub(crate) struct Cache {
     index: usize,
     /// Grows each time that it starts afresh.
@@ -52,7 +53,7 @@ pub(crate) struct Cache {
     watches: [Fifo; 4],
     /// By scheduler.
     connections: BTreeMap<usize, Connection>,
-    /// The checker's, while it leads.
+    /// The watch from which the checker reads what this cache publishes, while it leads.
     checker_watch: Option<Watch>,
     is_settling: bool,
     /// The real time that it has taken since it last settled, and when it is through with what came before.
@@ -77,19 +78,18 @@ impl Cache {
         }
         replica.finish_lists(None, now);
         world.clock.after(world.options.tick, Event::Cache(index, incarnation, CacheEvent::Tick));
-        let (watches, connections, unsettled, busy_until) = Default::default();
-        let (term, checker_watch) = (None, None);
+
         Self {
             index,
             incarnation,
             replica,
-            term,
-            watches,
-            connections,
-            checker_watch,
+            term: None,
+            watches: Default::default(),
+            connections: BTreeMap::new(),
+            checker_watch: None,
             is_settling: false,
-            unsettled,
-            busy_until,
+            unsettled: Duration::ZERO,
+            busy_until: Duration::ZERO,
         }
     }
 

@@ -20,6 +20,7 @@ use crate::{
 
 const COMPLETION_INDEX: &str = "batch.kubernetes.io/job-completion-index";
 
+/// Converts the model's changes to watch events, and the cache's requests to changes of the model.
 pub(crate) struct Translator {
     /// By name.
     nodes: HashMap<String, usize>,
