@@ -7,7 +7,7 @@ use std::{
 };
 
 use csv::{ReaderBuilder, StringRecord};
-use encoding_rs_io::DecodeReaderBytesBuilder;
+
 use flate2::read::MultiGzDecoder;
 
 use crate::error::Error;
@@ -53,18 +53,15 @@ fn load(path: &Path) -> io::Result<String> {
     let file = File::open(path)?;
     let is_gzipped = path.extension().is_some_and(|it| it.eq_ignore_ascii_case("gz"));
     let reader: Box<dyn Read> = if is_gzipped { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
-    let mut limited = reader.take(LARGEST_FILE + 1);
-    let mut text = String::new();
-    DecodeReaderBytesBuilder::new()
-        .encoding(Some(encoding_rs::UTF_8))
-        .bom_override(true)
-        .build(&mut limited)
-        .read_to_string(&mut text)?;
-    if limited.limit() == 0 {
+    let mut bytes = Vec::new();
+    reader.take(LARGEST_FILE + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > LARGEST_FILE {
         let limit = format!("it is over the limit of {} MiB; use fewer rows or columns", LARGEST_FILE >> 20);
         return Err(io::Error::new(io::ErrorKind::FileTooLarge, limit));
     }
 
+    // A byte-order mark overrides the encoding, and is removed.
+    let (text, _, _) = encoding_rs::UTF_8.decode(&bytes);
     // A newline that `echo >>` appended to UTF-16 is half a character.
     let text = text.strip_suffix("\n\u{fffd}").unwrap_or(&text);
     Ok(text.replace("\r\n", "\n").replace('\r', "\n"))

@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
-use encoding_rs_io::DecodeReaderBytesBuilder;
+
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use ullage_mesh::clip;
@@ -52,26 +52,23 @@ pub(super) fn read_from(name: String, reader: impl Read) -> Result<Vec<Object>> 
 
 /// Reads UTF-8, or the UTF-16 that Windows PowerShell's `>` writes.
 fn read_text(reader: impl Read) -> Result<String> {
-    let mut limited = reader.take(MAX_BYTES as u64 + 1);
     let mut bytes = Vec::new();
-    DecodeReaderBytesBuilder::new()
-        .utf8_passthru(true)
-        .strip_bom(true)
-        .build(&mut limited)
-        .read_to_end(&mut bytes)?;
-    ensure!(limited.limit() > 0, "it is larger than {} MiB", MAX_BYTES >> 20);
-    String::from_utf8(bytes).map_err(|error| {
-        let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-        let line = valid.split(|&byte| byte == b'\n').count();
-        anyhow!("line {line} is not UTF-8 text; save it as UTF-8")
-    })
-}
-
-pub(super) fn parse(name: String, mut text: String) -> Result<Vec<Object>> {
+    reader.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() <= MAX_BYTES, "it is larger than {} MiB", MAX_BYTES >> 20);
+    // A byte-order mark overrides the encoding, and is removed.
+    let (text, _, has_errors) = encoding_rs::UTF_8.decode(&bytes);
+    let mut text = text.into_owned();
     // A newline that `echo >>` appended to UTF-16 is half a character.
     if text.ends_with("\n\u{fffd}") {
         text.pop();
     }
+    if has_errors && let Some((valid, _)) = text.split_once('\u{fffd}') {
+        bail!("line {} is not UTF-8 text; save it as UTF-8", valid.split('\n').count());
+    }
+    Ok(text)
+}
+
+pub(super) fn parse(name: String, mut text: String) -> Result<Vec<Object>> {
     // Files that were joined with `cat` may each have brought a byte-order mark.
     if text.contains("\n\u{feff}") {
         text = text.replace("\n\u{feff}", "\n");
