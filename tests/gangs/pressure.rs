@@ -118,7 +118,7 @@ async fn a_whole_cluster_gang_starts_behind_a_steady_stream_of_small_jobs() -> R
     .await?;
     let events = cluster.events("whole-0", "FailedScheduling").await?;
     assert!(
-        events.iter().any(|event| event.starts_with("room on 2 node(s) is reserved for this group")),
+        events.iter().any(|event| event.starts_with("resources on 2 node(s) are reserved for this group")),
         "{events:?}"
     );
     cluster.admin_shows("cache", "/metrics", "ullage_cache_reservations_total{outcome=\"used\"} 1").await

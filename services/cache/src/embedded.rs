@@ -1,4 +1,4 @@
-//! One cache's state for the simulator, which stands in for its watches, its election, its gRPC and its writers.
+//! One cache's state for the simulator, which replaces its watches, its election, its gRPC and its writers.
 //!
 //! It is public only for that, and may change in any release.
 
@@ -7,32 +7,21 @@ use std::time::Duration;
 use futures::{FutureExt, StreamExt, stream::BoxStream};
 use tokio::{sync::mpsc, time::Instant};
 use tonic::Status;
-use ullage_k8s::{Budget, Condition, Event, Node, Pod, storage};
+use ullage_k8s::{Condition, Event};
 use ullage_model::Name;
 use ullage_proto::cache::{Cursor, Decision, Hello, WatchResponse, WorkResponse};
 
+pub use crate::input::WatchEvent;
 use crate::{
-    actor::Input,
-    election::LeaseStatus,
+    context::Timeouts,
     feed::Feed,
+    handlers::{self, Handler, Registry},
+    input::{Input, LeaderState},
+    objects::reports::WallClock,
     service::OUTBOX_LEN,
-    state::{
-        BindResult, Eviction, EvictionOutcome, EvictionResult, NoticeResult, PatchOutcome, Settings, State,
-        Step, Times, VolumeResult, Writes,
-        handlers::{self, Handler, Registry},
-    },
+    state::{Settings, State},
+    writes::{Eviction, EvictionOutcome, EvictionStep, PatchOutcome, Write, WriteResult},
 };
-
-/// What a watch gives.
-#[allow(missing_docs)]
-pub enum Observed {
-    Node(Event<Node>),
-    Pod(Box<Event<Pod>>),
-    Budget(Event<Budget>),
-    Class(Event<storage::Class>),
-    Claim(Box<Event<storage::Claim>>),
-    Volume(Box<Event<storage::Volume>>),
-}
 
 /// What the cache asks of the API server. Pods are named by UID.
 #[derive(Clone, Debug)]
@@ -53,14 +42,19 @@ pub enum Reply {
     Done,
     /// The object is gone, or has changed.
     Outdated,
-    /// With the API server's words.
+    /// With the API server's message.
     Refused(String),
     /// It may or may not have been done.
     Unanswered,
 }
 
 /// Turns the reply to one request into the cache's input.
-pub struct Pending(Box<dyn FnOnce(Reply) -> Option<Input>>);
+pub struct Pending {
+    term: u64,
+    result_of: ResultOf,
+}
+
+type ResultOf = Box<dyn FnOnce(Reply) -> Option<WriteResult>>;
 
 /// A cache, with the default flags but for the times that it is given.
 pub struct Replica {
@@ -81,46 +75,40 @@ pub struct Work {
 pub struct Watch(BoxStream<'static, Result<WatchResponse, Status>>);
 
 impl Replica {
-    /// It has listed nothing.
+    /// A cache that has listed nothing.
     pub fn new(reserve_after: Duration, reserve: Duration) -> Self {
-        let [repair, late_members, volumes] = [30, 120, 600].map(Duration::from_secs);
-        let times = Times { repair, reserve_after, reserve, late_members, volumes };
-        let settings = Settings { scheduler_names: vec!["ullage".into()], namespace: Name::default(), times };
+        let [partial_gang, late_members, pre_bind] = [30, 120, 600].map(Duration::from_secs);
+        let settings = Settings {
+            scheduler_names: vec!["ullage".into()],
+            namespace: Name::default(),
+            timeouts: Timeouts { partial_gang, reserve_after, reserve, late_members, pre_bind },
+            clock: WallClock::new(Instant::now(), jiff::Timestamp::UNIX_EPOCH),
+        };
         let feed = Feed::default();
         Self { state: State::new(settings, feed.clone(), Default::default()), feed, listed_for: None }
     }
 
     /// Applies one event.
-    pub fn observe(&mut self, observed: Observed, now: Instant) {
-        let (state, term) = (&mut self.state, self.listed_for);
-        match observed {
-            Observed::Node(event) => state.handle::<handlers::Nodes>(event, term, now),
-            Observed::Pod(event) => state.handle::<handlers::Pods>(*event, term, now),
-            Observed::Budget(event) => state.handle::<handlers::Budgets>(event, term, now),
-            Observed::Class(event) => state.handle::<handlers::Classes>(event, term, now),
-            Observed::Claim(event) => state.handle::<handlers::Claims>(*event, term, now),
-            Observed::Volume(event) => state.handle::<handlers::Volumes>(*event, term, now),
-        }
+    pub fn observe(&mut self, event: WatchEvent, now: Instant) {
+        self.state.handle(event, self.listed_for, now);
     }
 
     /// Every kind has been listed, and pods since `term` was won.
     pub fn finish_lists(&mut self, term: Option<u64>, now: Instant) {
-        struct Lists<'a>(&'a mut State, Option<u64>, Instant);
+        struct Lists<'a>(&'a mut Replica, Instant);
         impl Registry for Lists<'_> {
-            fn add<H: Handler>(&mut self) {
-                self.0.handle::<H>(Event::Synced, self.1, self.2);
+            fn add<H: Handler>(&mut self, wrap: fn(Event<H::Object>) -> WatchEvent) {
+                self.0.observe(wrap(Event::Synced), self.1);
             }
         }
         self.listed_for = term;
-        handlers::register_all(&mut Lists(&mut self.state, term, now));
+        handlers::register_all(&mut Lists(self, now));
     }
 
-    /// It holds the Lease in this term from now on, or does not hold it.
-    pub fn set_term(&mut self, term: Option<u64>) {
-        // The election reads the real clock, on which a simulated term must never end.
-        let until = Instant::now() + Duration::from_secs(365 * 86_400);
-        let lease_status = term.map(|term| LeaseStatus::Leading { term, until, lapses: until });
-        self.state.set_standing(lease_status.unwrap_or_default());
+    /// This cache holds the Lease in this term from now on, or does not hold it.
+    pub fn set_term(&mut self, term: Option<u64>, now: Instant) {
+        self.state
+            .set_leader_state(term.map_or(LeaderState::Unknown, |term| LeaderState::Leading { term }), now);
     }
 
     /// Opens a scheduler's work stream, if it leads.
@@ -140,78 +128,88 @@ impl Replica {
 
     /// A scheduler's request has come.
     pub fn receive(&mut self, scheduler: u64, decisions: Vec<Decision>, now: Instant) {
-        self.state.apply(Input::Decisions(scheduler, decisions), now);
+        self.state.apply(Input::Decisions(scheduler, decisions, None), now);
     }
 
     /// The API server has answered.
-    pub fn finish(&mut self, pending: Pending, reply: Reply, now: Instant) {
-        if let Some(input) = pending.0(reply) {
-            self.state.apply(input, now);
+    pub fn finish(&mut self, Pending { term, result_of }: Pending, reply: Reply, now: Instant) {
+        if let Some(result) = result_of(reply) {
+            self.state.apply(Input::Written(term, result), now);
         }
     }
 
     /// Acts on everything applied so far, and returns the requests to send.
-    pub fn settle(&mut self, now: Instant) -> Vec<(Request, Pending)> {
-        // A simulated cluster has no PodGroups.
-        let Writes { binds, volumes, evictions, notices, announcements, groups: _ } = self.state.settle(now);
-        let mut requests = Vec::new();
-        let mut send = |request, finish| requests.push((request, Pending(finish)));
-        for bind in binds {
-            let (uid, term, has_siblings) = (bind.pod.uid, bind.term, bind.next.is_some());
-            let request =
-                Request::Bind { pod: uid.clone(), node: bind.node, term, next_in_commit: bind.next };
-            let result = move |reply: Reply| BindResult { uid, term, has_siblings, denial: reply.refusal() };
-            send(request, Box::new(move |reply| Some(Input::Bound(result(reply)))));
-        }
-        for write in volumes {
-            let (claim, version) = (write.claim.key, write.claim.resource_version);
-            let failure =
-                VolumeResult { unit: write.unit, commit: write.commit, why: "cannot bind a claim".into() };
-            let finish = move |reply| (reply != Reply::Done).then_some(Input::VolumeWritten(failure));
-            send(Request::SelectNode { claim, version, node: write.node }, Box::new(finish));
-        }
-        for Eviction { attempt, step, pod, why, term } in evictions {
-            let request = match step {
-                Step::DryRun | Step::Evict => {
-                    Request::Evict { pod: pod.uid, is_dry_run: step == Step::DryRun, why }
-                }
-                Step::Mark => Request::SetDisruptionTarget { pod: pod.uid, condition: Some(why) },
-                Step::Unmark => Request::SetDisruptionTarget { pod: pod.uid, condition: None },
-            };
-            let result = move |reply: Reply| EvictionResult { attempt, term, outcome: reply.of_eviction() };
-            send(request, Box::new(move |reply| Some(Input::Evicted(result(reply)))));
-        }
-        for notice in notices {
-            let request = Request::SetUnschedulable {
-                pod: notice.pod.uid.clone(),
-                version: notice.resource_version.clone(),
-                condition: notice.condition.clone(),
-                nominated: notice.nominated.clone(),
-            };
-            let result = move |reply: Reply| NoticeResult { notice, outcome: reply.of_notice() };
-            send(request, Box::new(move |reply| Some(Input::Noticed(result(reply)))));
-        }
-        for announcement in announcements {
-            send(Request::RecordEvent, Box::new(move |_| Some(Input::Announced { term: announcement.term })));
-        }
-        requests
+    pub fn reconcile(&mut self, now: Instant) -> Vec<(Request, Pending)> {
+        let Some((term, writes)) = self.state.reconcile(now) else { return Vec::new() };
+        let requests = writes.into_iter().filter_map(request);
+        requests.map(|(request, result_of)| (request, Pending { term, result_of })).collect()
     }
+}
+
+/// `None` for a PodGroup's status, since a simulated cluster has no PodGroups.
+fn request(write: Write) -> Option<(Request, ResultOf)> {
+    Some(match write {
+        Write::Bind(bind) => {
+            let request = Request::Bind {
+                pod: bind.pod.uid.clone(),
+                node: bind.node.clone(),
+                term: bind.commit.term,
+                next_in_commit: bind.next.clone(),
+            };
+            (request, Box::new(|reply| Some(bind.result(reply.refusal()))))
+        }
+        Write::Volume(write) => {
+            let failure =
+                WriteResult::PreBindFailed { commit: write.commit, error: "cannot bind a claim".into() };
+            let request = Request::SelectNode {
+                claim: write.claim.key,
+                version: write.claim.resource_version,
+                node: write.node,
+            };
+            (request, Box::new(|reply| (reply != Reply::Done).then_some(failure)))
+        }
+        Write::Eviction(Eviction { attempt, step, pod, why }) => {
+            let request = match step {
+                EvictionStep::DryRun => Request::Evict { pod: pod.uid, is_dry_run: true, why },
+                EvictionStep::Evict => Request::Evict { pod: pod.uid, is_dry_run: false, why },
+                EvictionStep::Mark => Request::SetDisruptionTarget { pod: pod.uid, condition: Some(why) },
+                EvictionStep::Unmark => Request::SetDisruptionTarget { pod: pod.uid, condition: None },
+            };
+            (
+                request,
+                Box::new(move |reply| Some(WriteResult::Eviction { attempt, outcome: reply.of_eviction() })),
+            )
+        }
+        Write::Condition(write) => {
+            let request = Request::SetUnschedulable {
+                pod: write.pod.uid.clone(),
+                version: write.resource_version.clone(),
+                condition: write.condition.clone(),
+                nominated: write.nominated.clone(),
+            };
+            (request, Box::new(|reply| Some(WriteResult::Condition { write, outcome: reply.of_patch() })))
+        }
+        Write::ScheduledEvent { .. } => {
+            (Request::RecordEvent, Box::new(|_| Some(WriteResult::ScheduledEvent)))
+        }
+        Write::Group(_) => return None,
+    })
 }
 
 impl Reply {
     fn refusal(self) -> Option<String> {
-        if let Self::Refused(words) = self { Some(words) } else { None }
+        if let Self::Refused(message) = self { Some(message) } else { None }
     }
 
     fn of_eviction(self) -> EvictionOutcome {
         match self {
             Self::Done | Self::Outdated => EvictionOutcome::Done,
-            Self::Refused(words) => EvictionOutcome::Refused(words),
+            Self::Refused(message) => EvictionOutcome::Refused(message),
             Self::Unanswered => EvictionOutcome::Unanswered,
         }
     }
 
-    fn of_notice(self) -> PatchOutcome {
+    fn of_patch(self) -> PatchOutcome {
         match self {
             Self::Done => PatchOutcome::Written,
             Self::Outdated => PatchOutcome::Outdated,

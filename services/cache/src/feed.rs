@@ -3,14 +3,12 @@
 //! There is one log for all watchers, and each has only a position in it. So a slow watcher costs nothing
 //! until it falls off the end, and is then cut off.
 
-use std::collections::VecDeque;
-
 use futures::{Stream, StreamExt, stream};
 use prost::Message;
 use tokio::sync::watch;
 use tonic::Status;
 use ullage_mirror::Wire;
-use ullage_model::Change;
+use ullage_model::{Change, Log};
 use ullage_proto::cache::{Cursor, WatchResponse};
 
 const LOG_LEN: usize = 16_384;
@@ -19,30 +17,17 @@ const BATCH_LEN: usize = 1024;
 /// because Kubernetes stores none above 1.5 MiB.
 pub(crate) const BATCH_BYTES: usize = 1 << 20;
 
-#[derive(Debug, Default)]
-struct Log {
-    /// The sequence after the last change.
-    end: u64,
-    changes: VecDeque<Change>,
-}
-
-impl Log {
-    fn since(&self, sequence: u64) -> Option<impl Iterator<Item = &Change>> {
-        let behind = usize::try_from(self.end.checked_sub(sequence)?).ok()?;
-        Some(self.changes.range(self.changes.len().checked_sub(behind)?..))
-    }
-}
-
 /// The whole state at one position.
 pub(crate) struct Snapshot {
     pub(crate) changes: Vec<Change>,
     pub(crate) cursor: Cursor,
 }
 
+/// The changes of one cache process, numbered from its start.
 #[derive(Clone, Debug)]
 pub(crate) struct Feed {
     incarnation: u64,
-    log: watch::Sender<Log>,
+    log: watch::Sender<Log<Change>>,
 }
 
 impl Default for Feed {
@@ -59,12 +44,10 @@ impl Feed {
     pub(crate) fn publish(&self, changes: &mut Vec<Change>) {
         if !changes.is_empty() {
             self.log.send_modify(|log| {
-                log.end += changes.len() as u64;
                 for change in changes.drain(..) {
-                    if log.changes.len() == LOG_LEN {
-                        log.changes.pop_front();
-                    }
-                    log.changes.push_back(change);
+                    // First, so that the buffer never grows past the limit.
+                    log.trim(LOG_LEN - 1);
+                    log.push(change);
                 }
             });
         }
@@ -81,7 +64,7 @@ impl Feed {
     ) -> impl Stream<Item = Result<WatchResponse, Status>> + use<> {
         stream::try_unfold((self.log.subscribe(), cursor), async |(mut log, mut cursor)| {
             // Cloned under the lock and encoded outside it, so that no watcher holds up the actor.
-            let batch: Option<Vec<Change>> = match log.wait_for(|log| log.end > cursor.sequence).await {
+            let batch: Option<Vec<Change>> = match log.wait_for(|log| log.end() > cursor.sequence).await {
                 Ok(log) => {
                     log.since(cursor.sequence).map(|changes| changes.take(BATCH_LEN).cloned().collect())
                 }

@@ -1,21 +1,43 @@
-//! The cache: the one picture of the cluster, and the one door through which pods are bound.
+//! The cache: it holds the cluster's state and the scheduling queue, and is the only service that binds pods.
 //!
-//! One task, the [`actor`], owns all [`state`]. Watches, gRPC streams and API writes run around it and talk to
-//! it through one bounded channel, so no rule needs a lock and every burst becomes a batch. The [`election`] has a thread
-//! and a connection of its own, so that a busy cache keeps its Lease.
+//! One task, the `actor`, owns all `state`. Watches, gRPC streams and API writes run around it and send it typed
+//! `input`s through one bounded channel, so nothing needs a lock and every burst becomes a batch. The election has a
+//! thread and a connection of its own, so that a busy cache keeps its Lease.
+//!
+//! `docs/architecture.md` maps the modules.
 
 mod actor;
-mod binder;
-mod election;
+mod api;
+mod binding;
+mod cluster_state;
+mod context;
+mod controller;
+mod dispatch;
+mod disruption;
 #[doc(hidden)]
 pub mod embedded;
-mod evictor;
 mod feed;
+mod handlers;
+mod input;
+mod key;
+mod leader;
 mod metrics;
+mod objects;
+mod pre_enqueue;
+mod queue;
+mod reason;
 mod service;
 mod state;
-mod status_writer;
-mod watches;
+mod status;
+mod store;
+#[cfg(test)]
+mod tests;
+mod throttle;
+mod unit;
+mod unit_pods;
+mod update;
+mod what_if;
+mod writes;
 
 use std::{ops::RangeInclusive, sync::Arc, time::Duration};
 
@@ -28,18 +50,16 @@ use ullage_mesh::{Addr, Fatal, Mesh, Services};
 use ullage_model::Name;
 use ullage_proto::cache::cache_service_server::CacheServiceServer;
 
-pub use crate::state::WhatIf;
+pub use crate::what_if::WhatIf;
 use crate::{
     actor::Actor,
-    binder::Binder,
-    election::{Election, Eligibility, LeaderAddress, LeaseStatus},
-    evictor::Evictor,
+    api::{Election, Eligibility, LeaderAddress, LeaseStatus, Watches, Writers},
+    context::Timeouts,
     feed::Feed,
     metrics::Metrics,
+    objects::reports::WallClock,
     service::Service,
-    state::{Settings, State, Times, handlers},
-    status_writer::StatusWriter,
-    watches::Watches,
+    state::{Settings, State},
 };
 
 const INBOX_LEN: usize = 1024;
@@ -57,7 +77,7 @@ pub struct Args {
     /// Also serve the state, and no work, in plaintext on this loopback address
     #[arg(long, env = "ULLAGE_READ_LISTEN", value_name = "ADDR")]
     read_listen: Option<Addr>,
-    /// The pod that this cache runs in, so that people's commands can forward a port to --read-listen
+    /// The pod that this cache runs in, so that `ullage explain` and other commands can forward a port to --read-listen
     #[arg(long, env = "ULLAGE_POD_NAME", value_name = "NAME", requires = "read_listen")]
     pod_name: Option<String>,
     /// Schedule the pods that have this schedulerName (repeatable)
@@ -73,23 +93,23 @@ pub struct Args {
     #[arg(long, env = "ULLAGE_LEASE_DURATION", value_name = "TIME", default_value = "15s")]
     #[arg(value_parser = |text: &str| whole_seconds(text, 2..=3600))]
     lease_duration: Duration,
-    /// How long a part-bound gang has to be completed before it is evicted, from 1s to 1h
+    /// How long a partially bound gang has to be completed before it is evicted, from 1s to 1h
     #[arg(long, env = "ULLAGE_PART_BOUND_DEADLINE", value_name = "TIME", default_value = "30s")]
     #[arg(value_parser = |text: &str| whole_seconds(text, 1..=3600))]
     part_bound_deadline: Duration,
-    /// How long a gang waits before freed room is kept for it, from 1s to 24h
+    /// How long a gang waits before freed capacity is reserved for it, from 1s to 24h
     #[arg(long, env = "ULLAGE_RESERVE_AFTER", value_name = "TIME", default_value = "1m")]
     #[arg(value_parser = |text: &str| whole_seconds(text, 1..=86_400))]
     reserve_after: Duration,
-    /// How long room is kept for such a gang at first, from 1s to 24h
+    /// How long capacity is reserved for such a gang at first, from 1s to 24h
     #[arg(long, env = "ULLAGE_RESERVE_TIME", value_name = "TIME", default_value = "10m")]
     #[arg(value_parser = |text: &str| whole_seconds(text, 1..=86_400))]
     reserve_time: Duration,
-    /// How long the rest of a group's minResources is kept if it has no timeout of its own, from 1s to 1h
+    /// How long the rest of a group's minResources is reserved if it has no timeout of its own, from 1s to 1h
     #[arg(long, env = "ULLAGE_LATE_MEMBER_TIME", value_name = "TIME", default_value = "2m")]
     #[arg(value_parser = |text: &str| whole_seconds(text, 1..=3600))]
     late_member_time: Duration,
-    /// How long room is held for pods whose volumes are being bound or made, from 1s to 1h
+    /// How long pods keep their nodes while their volumes are being bound or provisioned, from 1s to 1h
     #[arg(long, env = "ULLAGE_VOLUME_TIMEOUT", value_name = "TIME", default_value = "10m")]
     #[arg(value_parser = |text: &str| whole_seconds(text, 1..=3600))]
     volume_timeout: Duration,
@@ -106,7 +126,7 @@ fn whole_seconds(text: &str, range: RangeInclusive<u64>) -> Result<Duration, Str
     let is_usable = range.contains(&duration.as_secs()) && duration.subsec_nanos() == 0;
     let [least, most] =
         [range.start(), range.end()].map(|&seconds| humantime::format_duration(Duration::from_secs(seconds)));
-    is_usable.then_some(duration).ok_or_else(|| format!("expected whole seconds, from {least} to {most}"))
+    if is_usable { Ok(duration) } else { Err(format!("expected whole seconds, from {least} to {most}")) }
 }
 
 /// Starts the cache.
@@ -133,15 +153,7 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
 
     let metrics = Arc::new(Metrics::register(&mesh));
     let (publish_status, lease_status) = watch::channel(LeaseStatus::default());
-    let binder = Binder::new(client.clone(), lease_status.clone(), inbox.clone(), metrics.clone());
-    let status_writer = StatusWriter::new(client.clone(), inbox.clone(), metrics.clone());
-    let evictor = Evictor {
-        client: client.clone(),
-        lease_status: lease_status.clone(),
-        inbox: inbox.clone(),
-        status_writer: status_writer.clone(),
-        metrics: metrics.clone(),
-    };
+    let writers = Writers::new(&client, &lease_status, &inbox, &metrics);
     let eligibility = watch::Sender::new(Eligibility { can_lead: false, as_of: Instant::now() });
     let address = LeaderAddress { advertise, read_listen, pod: args.pod_name };
     // A client's connections run on the runtime that made it.
@@ -149,33 +161,34 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
     let lease_client = control.spawn(async move { kube.client().await }).await??;
     let election =
         Election::new(&lease_client, address, args.lease_duration, publish_status, eligibility.subscribe());
-    let times = Times {
-        repair: args.part_bound_deadline,
-        reserve_after: args.reserve_after,
-        reserve: args.reserve_time,
-        late_members: args.late_member_time,
-        volumes: args.volume_timeout,
+    let settings = Settings {
+        scheduler_names: args.scheduler_name,
+        namespace: client.default_namespace().into(),
+        timeouts: Timeouts {
+            partial_gang: args.part_bound_deadline,
+            reserve_after: args.reserve_after,
+            reserve: args.reserve_time,
+            late_members: args.late_member_time,
+            pre_bind: args.volume_timeout,
+        },
+        clock: WallClock::new(Instant::now(), jiff::Timestamp::now()),
     };
-    let (scheduler_names, namespace) = (args.scheduler_name, client.default_namespace().into());
-    let state = State::new(Settings { scheduler_names, namespace, times }, feed, metrics);
+    let state = State::new(settings, feed, metrics);
 
-    let (binds, reopen_seconds) = (binder.in_flight(), args.watch_period.as_secs() as u32);
     handlers::register_all(&mut Watches {
         mesh: mesh.clone(),
         client,
         inbox,
         lease_status: lease_status.clone(),
-        binds,
-        reopen_seconds,
+        binds: writers.binder().in_flight(),
+        reopen_seconds: args.watch_period.as_secs() as u32,
     });
     {
         let _entered = control.enter();
-        mesh.spawn_draining(election.run(mesh.stopping(), binder.clone()));
+        mesh.spawn_draining(election.run(mesh.stopping(), writers.binder().clone()));
     }
-    let unlisted = Some(mesh.pending("the first lists of nodes, pods and the other kinds that it watches"));
-    mesh.spawn(
-        Actor { state, inputs, lease_status, eligibility, binder, evictor, status_writer, unlisted }
-            .run(mesh.clone()),
-    );
+    let first_lists =
+        Some(mesh.pending("the first lists of nodes, pods and the other kinds that it watches"));
+    mesh.spawn(Actor { state, inputs, lease_status, eligibility, writers, first_lists }.run(mesh.clone()));
     Ok(())
 }

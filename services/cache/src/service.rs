@@ -15,9 +15,9 @@ use ullage_proto::cache::{
 };
 
 use crate::{
-    actor::{Inbox, Input},
+    dispatch::MAX_WINDOW,
     feed::{BATCH_BYTES, Feed},
-    state::{MAX_WINDOW, SchedulerId, State},
+    input::{Inbox, Input, Query, Reply, SchedulerId},
 };
 
 /// Enough for a full window of assignments and their verdicts, each in a message of its own.
@@ -31,15 +31,17 @@ pub(crate) struct Service {
     pub(crate) takes_work: bool,
 }
 
+/// Sends the actor an input, and waits for its reply.
+async fn ask<T>(inbox: &Inbox, input: impl FnOnce(Reply<T>) -> Input) -> Result<T, Status> {
+    let (reply, answer) = oneshot::channel();
+    // If the actor has stopped, the reply's sender is dropped with the input.
+    let _ = inbox.send(input(reply)).await;
+    answer.await.unwrap_or_else(|_| Err(Status::unavailable("the cache is stopping")))
+}
+
 impl Service {
-    async fn ask<T: Send + 'static>(
-        &self,
-        question: impl FnOnce(&mut State) -> Result<T, Status> + Send + 'static,
-    ) -> Result<T, Status> {
-        let (reply, answer) = oneshot::channel();
-        // If the actor has stopped, the reply's sender is dropped with the input.
-        let _ = self.inbox.send(Input::call(|state, _| _ = reply.send(question(state)))).await;
-        answer.await.unwrap_or_else(|_| Err(Status::unavailable("the cache is stopping")))
+    async fn query<T>(&self, query: impl FnOnce(Reply<T>) -> Query) -> Result<T, Status> {
+        ask(&self.inbox, |reply| Input::Query(query(reply))).await
     }
 }
 
@@ -51,25 +53,25 @@ impl CacheService for Service {
     async fn watch(&self, request: Request<WatchRequest>) -> Result<Response<Self::WatchStream>, Status> {
         Ok(match request.into_inner().resume_from.filter(|&cursor| self.feed.can_resume(cursor)) {
             Some(cursor) => self.mesh.respond(self.feed.changes_after(cursor)),
-            None => self.mesh.respond(self.feed.starting_with(self.ask(State::snapshot).await?)),
+            None => self.mesh.respond(self.feed.starting_with(self.query(Query::Snapshot).await?)),
         })
     }
 
     async fn get_node(&self, request: Request<GetNodeRequest>) -> Result<Response<GetNodeResponse>, Status> {
         let name = request.into_inner().name;
-        self.ask(move |state| state.node(&name)).await.map(Response::new)
+        self.query(|reply| Query::Node { name, reply }).await.map(Response::new)
     }
 
     async fn list_nodes(
         &self,
         request: Request<ListNodesRequest>,
     ) -> Result<Response<ListNodesResponse>, Status> {
-        let token = request.into_inner().page_token;
-        self.ask(move |state| state.nodes_after(&token)).await.map(Response::new)
+        let after = request.into_inner().page_token;
+        self.query(|reply| Query::Nodes { after, reply }).await.map(Response::new)
     }
 
     async fn get_status(&self, _: Request<GetStatusRequest>) -> Result<Response<GetStatusResponse>, Status> {
-        self.ask(|state| Ok(state.status())).await.map(Response::new)
+        self.query(Query::Status).await.map(Response::new)
     }
 
     async fn list_units(
@@ -77,11 +79,11 @@ impl CacheService for Service {
         request: Request<ListUnitsRequest>,
     ) -> Result<Response<ListUnitsResponse>, Status> {
         let limit = request.into_inner().limit;
-        self.ask(move |state| state.units(limit)).await.map(Response::new)
+        self.query(|reply| Query::Units { limit, reply }).await.map(Response::new)
     }
 
     async fn get_unit(&self, request: Request<GetUnitRequest>) -> Result<Response<GetUnitResponse>, Status> {
-        self.ask(|state| state.unit(request.into_inner())).await.map(Response::new)
+        self.query(|reply| Query::Unit(request.into_inner(), reply)).await.map(Response::new)
     }
 
     async fn work(
@@ -104,7 +106,7 @@ impl CacheService for Service {
             ))
         })?;
         let (outbox, responses) = mpsc::channel(OUTBOX_LEN);
-        if let Some(id) = self.ask(|state| state.join(hello, outbox)).await? {
+        if let Some(id) = ask(&self.inbox, |reply| Input::Join(hello.into(), outbox, reply)).await? {
             self.mesh.spawn(forward_decisions(id, requests, self.inbox.clone()));
         }
         Ok(self.mesh.respond(ReceiverStream::new(responses)))
@@ -125,10 +127,7 @@ async fn forward_decisions(id: SchedulerId, mut requests: Streaming<WorkRequest>
             bytes += next.as_ref().map_or(0, |request| request.encoded_len().max(1));
             batch.decisions.extend(next.into_iter().flat_map(|request| request.decisions));
         }
-        let (done, judged) = oneshot::channel();
-        let _ = inbox.send(Input::Decisions(id, batch.decisions)).await;
-        let _ = inbox.send(Input::call(|_, _| _ = done.send(()))).await;
-        let _ = judged.await;
+        let _ = ask(&inbox, |reply| Input::Decisions(id, batch.decisions, Some(reply))).await;
     }
     let _ = inbox.send(Input::Leave(id)).await;
 }

@@ -1,227 +1,241 @@
-//! Everything that the cache knows and decides, with no I/O and with time passed in.
+//! All that the cache knows and decides. It does no I/O and reads no clock: the time comes with each call.
 //!
-//! Every replica keeps the [`ClusterState`] of the cluster and the [`PodStore`] of its own pods. Only the leader has
-//! a [`Leader`], with the queue and the holds. It is built from the roster when a term begins and dropped when
-//! the term ends, so nothing carries over from one term to the next.
+//! Every replica keeps the [`Objects`]. Only the leader has a [`Leader`], with the queue and the assumed pods. That is
+//! made from the objects when a term begins and dropped when the term ends.
 
-mod cluster_state;
-mod events;
-pub(crate) mod handlers;
-mod leader;
-mod lookup;
-mod offers;
-mod rejections;
-mod store;
-#[cfg(test)]
-mod tests;
-mod volumes;
-mod what_if;
+mod node_queries;
+mod unit_queries;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use foldhash::HashMap;
 use tokio::time::Instant;
 use tonic::Status;
-use ullage_model::{Name, Resources};
-use ullage_proto::cache::{Hello, Redirect, WorkResponse, work_response::Greeting};
+use ullage_mesh::clip;
+use ullage_model::Name;
+use ullage_proto::cache::{GetStatusResponse, Hello, Redirect, WorkResponse, work_response::Greeting};
 
-pub(crate) use self::leader::{
-    Bind, BindResult, ConditionWrite, Eviction, EvictionOutcome, EvictionResult, GroupResult, GroupWrite,
-    MAX_WINDOW, NoticeResult, Outbox, PatchOutcome, PodRef, ScheduledEvent, SchedulerId, Step, VolumeResult,
-    VolumeWrite, Writes,
-};
-pub use self::what_if::WhatIf;
-use self::{
-    cluster_state::ClusterState, handlers::Progress, leader::Leader, offers::NodeReports,
-    rejections::Rejections, store::PodStore,
-};
+use self::unit_queries::UnitQueries;
 use crate::{
-    actor::Input,
-    election::LeaseStatus,
+    context::{Context, Timeouts},
     feed::{Feed, Snapshot},
+    handlers,
+    input::{Input, LeaderState, Outbox, Query, SchedulerId, WatchEvent},
+    leader::Leader,
     metrics::Metrics,
+    objects::{Objects, reports::WallClock},
+    writes::Write,
 };
+
+const WATCH_AGE_PERIOD: Duration = Duration::from_millis(250);
 
 pub(crate) struct Settings {
     pub(crate) scheduler_names: Vec<Name>,
     /// Where the Leases are.
     pub(crate) namespace: Name,
-    pub(crate) times: Times,
-}
-
-/// How long a leader waits for gangs.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Times {
-    /// For a part-bound gang to be completed.
-    pub(crate) repair: Duration,
-    /// Before room is kept for a gang that does not fit, and then for that room to be freed.
-    pub(crate) reserve_after: Duration,
-    pub(crate) reserve: Duration,
-    /// For the members that a gang's minimum resources are kept for.
-    pub(crate) late_members: Duration,
-    /// For the volumes of a commit to be bound.
-    pub(crate) volumes: Duration,
+    pub(crate) timeouts: Timeouts,
+    pub(crate) clock: WallClock,
 }
 
 pub(crate) struct State {
-    cluster_state: ClusterState,
-    offers: NodeReports,
-    store: PodStore,
-    rejections: Rejections,
-    /// By node.
-    attach_limits: HashMap<Name, Resources>,
-    /// By handler.
-    watches: BTreeMap<&'static str, Progress>,
-    lease_status: LeaseStatus,
+    objects: Objects,
+    leader_state: LeaderState,
     leader: Option<Leader>,
-    /// A renewal may arrive just after this term was given up. Its holds are gone, so it cannot be taken up again.
+    /// A renewal may arrive just after this term was given up. Its assumed pods are forgotten, so it cannot go on.
     ended_term: Option<u64>,
-    ages_measured: Option<Instant>,
-    times: Times,
+    watch_ages_set: Option<Instant>,
+    timeouts: Timeouts,
     metrics: Arc<Metrics>,
 }
 
 impl State {
     pub(crate) fn new(settings: Settings, feed: Feed, metrics: Arc<Metrics>) -> Self {
-        let mut state = Self {
-            cluster_state: ClusterState::new(feed),
-            offers: NodeReports::new(settings.namespace),
-            store: PodStore::new(settings.scheduler_names),
-            rejections: Rejections::default(),
-            attach_limits: HashMap::default(),
-            watches: BTreeMap::new(),
-            lease_status: LeaseStatus::default(),
+        let Settings { scheduler_names, namespace, timeouts, clock } = settings;
+        let mut objects = Objects::new(scheduler_names, namespace, clock, feed);
+        handlers::register_all(&mut objects);
+        Self {
+            objects,
+            leader_state: LeaderState::Unknown,
             leader: None,
             ended_term: None,
-            ages_measured: None,
-            times: settings.times,
+            watch_ages_set: None,
+            timeouts,
             metrics,
-        };
-        handlers::register_all(&mut state);
-        state
-    }
-
-    /// Fails, naming what is missing, until a list of every kind has been applied or, if it is optional, has failed.
-    pub(crate) fn require_synced(&self) -> Result<(), Status> {
-        let unlisted: Vec<_> =
-            self.watches.iter().filter(|(_, watch)| watch.is_awaited()).map(|(&name, _)| name).collect();
-        match unlisted.is_empty() {
-            true => Ok(()),
-            false => {
-                Err(Status::unavailable(format!("the cache has not yet listed {}", unlisted.join(", "))))
-            }
         }
     }
 
-    /// Whether holding the Lease would be of use. A cache that cannot list must leave it to one that can.
-    pub(crate) fn can_lead(&self) -> bool {
-        let can_list = |watch: &Progress| {
-            !watch.is_awaited() && (watch.failure.is_none() || watch.listed_in_term.is_none())
-        };
-        let has_ended = self.ended_term.is_some() && self.ended_term == self.lease_status.term();
-        self.leader.is_some() || !has_ended && self.watches.values().all(can_list)
-    }
-
-    pub(crate) fn snapshot(&mut self) -> Result<Snapshot, Status> {
-        self.require_synced().map(|()| self.cluster_state.snapshot())
-    }
-
-    pub(crate) fn set_standing(&mut self, lease_status: LeaseStatus) {
-        if let Some(leader) = self.leader.take_if(|leader| Some(leader.term()) != lease_status.term()) {
+    /// Call it before each batch of inputs.
+    pub(crate) fn set_leader_state(&mut self, leader_state: LeaderState, now: Instant) {
+        if let Some(leader) = self.leader.take_if(|leader| Some(leader.term()) != leader_state.term()) {
             tracing::warn!(term = leader.term(), "no longer leading");
             self.ended_term = Some(leader.term());
-            leader.resign(&mut self.cluster_state);
+            leader.end_term(&mut self.split(now).1);
         }
-        self.lease_status = lease_status;
+        self.leader_state = leader_state;
     }
 
     pub(crate) fn apply(&mut self, input: Input, now: Instant) {
         match input {
-            Input::Call(call) => call(self, now),
-            Input::Decisions(id, decisions) => self.lead(|leader, cluster_state, store| {
-                leader.decide(id, decisions, cluster_state, store, now);
-            }),
-            Input::Leave(id) => self.lead(|leader, _, _| leader.dismiss(id, "its stream ended", now)),
-            Input::Bound(result) => {
-                self.lead(|leader, cluster_state, store| leader.bound(result, cluster_state, store, now))
+            Input::Watch { event, listed_for } => self.handle(*event, listed_for, now),
+            Input::Join(hello, outbox, reply) => _ = reply.send(self.join(*hello, outbox)),
+            Input::Decisions(id, decisions, reply) => {
+                if let (Some(leader), mut cx) = self.split(now) {
+                    leader.receive(id, decisions, &mut cx);
+                }
+                if let Some(reply) = reply {
+                    let _ = reply.send(Ok(()));
+                }
             }
-            Input::Stalled { uid, term, why } => {
-                self.lead(|leader, _, store| leader.stalled(&uid, term, &why, store, now))
+            Input::Leave(id) => {
+                if let (Some(leader), cx) = self.split(now) {
+                    leader.remove_scheduler(id, "its stream ended", &cx);
+                }
             }
-            Input::Noticed(result) => self.lead(|leader, _, _| leader.noticed(result, now)),
-            Input::GroupWritten(result) => self.lead(|leader, _, _| leader.group_written(result, now)),
-            Input::VolumeWritten(result) => self.lead(|leader, _, _| leader.volume_written(result)),
-            Input::Announced { term } => self.lead(|leader, _, _| leader.announced(term)),
-            Input::Evicted(result) => {
-                self.lead(|leader, cluster_state, _| leader.evicted(result, cluster_state, now))
+            Input::Written(term, result) => {
+                if let (Some(leader), mut cx) = self.split(now)
+                    && leader.term() == term
+                {
+                    leader.controller_mut().written(result, &mut cx);
+                }
             }
+            Input::Query(query) => self.answer(query, now),
         }
     }
 
-    /// Acts on everything applied so far, and returns the API writes to start.
-    pub(crate) fn settle(&mut self, now: Instant) -> Writes {
-        self.offers.settle(now, &mut self.cluster_state);
-        self.rejections.settle(now, &mut self.cluster_state);
-        let is_current = |term| {
-            self.watches
-                .values()
-                .all(|watch| !watch.is_awaited() && watch.listed_in_term.is_none_or(|t| t == term))
-        };
+    pub(crate) fn handle(&mut self, event: WatchEvent, listed_for: Option<u64>, now: Instant) {
+        handlers::handle(&mut self.objects, event, listed_for, &self.metrics, now);
+        let mut updates = std::mem::take(&mut self.objects.updates);
+        if let (Some(leader), mut cx) = self.split(now) {
+            for update in updates.drain(..) {
+                leader.controller_mut().update(update, &mut cx);
+            }
+        }
+        updates.clear();
+        self.objects.updates = updates;
+    }
+
+    /// Acts on all inputs so far. If this cache leads, returns its term and the API writes to start.
+    pub(crate) fn reconcile(&mut self, now: Instant) -> Option<(u64, Vec<Write>)> {
+        let Objects { cluster, reports, rejections, watches, .. } = &mut self.objects;
+        reports.expire_leases(cluster, now);
+        rejections.expire(cluster, now);
         if self.leader.is_none()
-            && let Some(term) =
-                self.lease_status.term().filter(|&term| is_current(term) && self.ended_term != Some(term))
+            && let Some(term) = self.leader_state.term()
+            && self.ended_term != Some(term)
+            && watches.is_synced_for(term)
         {
             tracing::info!(term, "leading");
-            self.leader = Some(Leader::new(term, &self.store, self.times, self.metrics.clone()));
+            self.leader = Some(Leader::new(term, &self.split(now).1));
         }
-        let writes =
-            self.leader.as_mut().map(|leader| leader.settle(&mut self.cluster_state, &self.store, now));
-        self.cluster_state.publish();
-        self.cluster_state.trim_events();
-        self.measure(now);
-        writes.unwrap_or_default()
+        let (leader, mut cx) = self.split(now);
+        let writes = leader.map(|leader| (leader.term(), leader.reconcile(&mut cx)));
+        self.objects.cluster.publish();
+        self.objects.cluster.trim_events();
+        self.set_gauges(now);
+        writes
     }
 
-    pub(crate) fn are_binds_backlogged(&self) -> bool {
-        self.leader.as_ref().is_some_and(Leader::are_binds_backlogged)
-    }
-
-    pub(crate) fn are_writes_backlogged(&self) -> bool {
-        self.leader.as_ref().is_some_and(Leader::are_writes_backlogged)
-    }
-
-    fn measure(&mut self, now: Instant) {
-        self.metrics.nodes.set(self.cluster_state.cluster().node_count() as i64);
-        self.metrics.nodes_backed_off.set(self.rejections.backed_off() as i64);
-        if self.ages_measured.is_some_and(|at| now < at + Duration::from_millis(250)) {
-            return;
-        }
-        self.ages_measured = Some(now);
-        for (&kind, heard) in self.watches.iter().filter_map(|(kind, watch)| Some((kind, watch.heard?))) {
-            self.metrics.watch_age.get_or_create(&[("kind", kind)]).set((now - heard).as_secs() as i64);
-        }
-    }
-
-    /// What comes for a term that has ended is dropped.
-    fn lead(&mut self, act: impl FnOnce(&mut Leader, &mut ClusterState, &PodStore)) {
-        if let Some(leader) = &mut self.leader {
-            act(leader, &mut self.cluster_state, &self.store);
-        }
-    }
-
-    /// `None` if the scheduler was sent elsewhere.
+    /// `None` if the scheduler was redirected to the leader.
     pub(crate) fn join(&mut self, hello: Hello, outbox: Outbox) -> Result<Option<SchedulerId>, Status> {
-        match (&mut self.leader, &self.lease_status) {
-            (Some(leader), _) => leader.welcome(hello, outbox).map(Some),
-            (None, LeaseStatus::Following(address)) => {
+        match (&mut self.leader, &self.leader_state) {
+            (Some(leader), _) => leader.add_scheduler(hello, outbox).map(Some),
+            (None, LeaderState::Following(address)) => {
                 let greeting = Some(Greeting::Redirect(Redirect { address: address.clone() }));
                 let _ = outbox.try_send(Ok(WorkResponse { greeting, ..WorkResponse::default() }));
                 Ok(None)
             }
-            (None, LeaseStatus::Leading { .. }) => {
+            (None, LeaderState::Leading { .. }) => {
                 Err(Status::unavailable("the leader is still listing the cluster"))
             }
-            (None, LeaseStatus::Undecided) => Err(Status::unavailable("no cache holds the Lease yet")),
+            (None, LeaderState::Unknown) => Err(Status::unavailable("no cache holds the Lease yet")),
+        }
+    }
+
+    pub(crate) fn snapshot(&mut self) -> Result<Snapshot, Status> {
+        self.require_synced()?;
+        Ok(self.objects.cluster.snapshot())
+    }
+
+    pub(crate) fn require_synced(&self) -> Result<(), Status> {
+        self.objects.watches.require_synced()
+    }
+
+    /// Whether holding the Lease would be of use. A cache that cannot list must leave it to one that can.
+    pub(crate) fn can_lead(&self) -> bool {
+        let has_ended = self.ended_term.is_some() && self.ended_term == self.leader_state.term();
+        self.leader.is_some() || !has_ended && self.objects.watches.can_list()
+    }
+
+    pub(crate) fn are_binds_backlogged(&self) -> bool {
+        self.leader.as_ref().is_some_and(|leader| leader.controller().are_binds_backlogged())
+    }
+
+    pub(crate) fn are_writes_backlogged(&self) -> bool {
+        self.leader.as_ref().is_some_and(|leader| leader.controller().are_writes_backlogged())
+    }
+
+    /// The leader, if this cache leads, and what it works with.
+    pub(crate) fn split(&mut self, now: Instant) -> (Option<&mut Leader>, Context<'_>) {
+        let Objects { cluster, store, .. } = &mut self.objects;
+        (
+            self.leader.as_mut(),
+            Context { cluster, store, metrics: &self.metrics, timeouts: &self.timeouts, now },
+        )
+    }
+
+    #[cfg(test)]
+    pub(crate) fn parts(&self) -> (&Objects, Option<&Leader>, &Metrics) {
+        (&self.objects, self.leader.as_ref(), &self.metrics)
+    }
+
+    fn answer(&mut self, query: Query, now: Instant) {
+        // A caller that has gone needs no reply.
+        match query {
+            Query::Snapshot(reply) => _ = reply.send(self.snapshot()),
+            Query::Status(reply) => _ = reply.send(Ok(self.status())),
+            Query::Node { name, reply } => _ = reply.send(node_queries::get(&name, &self.objects, now)),
+            Query::Nodes { after, reply } => _ = reply.send(node_queries::list(&after, &self.objects, now)),
+            Query::Unit(request, reply) => _ = reply.send(self.unit_queries().and_then(|it| it.get(request))),
+            Query::Units { limit, reply } => _ = reply.send(self.unit_queries().map(|it| it.list(limit))),
+        }
+    }
+
+    fn status(&self) -> GetStatusResponse {
+        let dispatch = self.leader.as_ref().map(Leader::dispatch);
+        GetStatusResponse {
+            version: env!("CARGO_PKG_VERSION").into(),
+            leader: self.followed().unwrap_or_default(),
+            scheduler_names: self.objects.store.scheduler_names().iter().map(ToString::to_string).collect(),
+            watches: self.objects.watches.to_wire(),
+            term: self.leader.as_ref().map(Leader::term),
+            schedulers: dispatch.map(|it| it.names()).unwrap_or_default(),
+            settings: dispatch.and_then(|it| it.settings().cloned()),
+        }
+    }
+
+    fn unit_queries(&self) -> Result<UnitQueries<'_>, Status> {
+        let Some(leader) = &self.leader else {
+            let other = self.followed().map_or(" yet".into(), |address| format!("; {address} does"));
+            return Err(Status::failed_precondition(format!("this cache does not lead{other}")));
+        };
+        Ok(UnitQueries::new(leader.controller(), &self.objects.store, &self.objects.cluster))
+    }
+
+    /// The address of the cache that leads, if another does.
+    fn followed(&self) -> Option<String> {
+        match &self.leader_state {
+            LeaderState::Following(address) => Some(clip(address)),
+            LeaderState::Unknown | LeaderState::Leading { .. } => None,
+        }
+    }
+
+    fn set_gauges(&mut self, now: Instant) {
+        self.metrics.nodes.set(self.objects.cluster.node_count() as i64);
+        self.metrics.nodes_backed_off.set(self.objects.rejections.backed_off() as i64);
+        if self.watch_ages_set.is_none_or(|at| at + WATCH_AGE_PERIOD <= now) {
+            self.watch_ages_set = Some(now);
+            for (kind, heard) in self.objects.watches.last_heard() {
+                self.metrics.watch_age.get_or_create(&[("kind", kind)]).set((now - heard).as_secs() as i64);
+            }
         }
     }
 }

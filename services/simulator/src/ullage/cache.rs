@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use ullage_cache::embedded::{Observed, Pending, Replica, Reply, Request, Watch, Work};
+use ullage_cache::embedded::{Pending, Replica, Reply, Request, Watch, WatchEvent, Work};
 use ullage_proto::cache::{Cursor, Decision, Hello, WorkResponse, work_response::Greeting};
 
 use super::{SchedulerEvent, Translator, timed};
@@ -19,7 +19,7 @@ const TIMEOUT: Duration = Duration::from_secs(1);
 const WINDOW: u32 = 128;
 
 pub(crate) enum CacheEvent {
-    Observed(Box<Observed>),
+    Observed(Box<WatchEvent>),
     /// Its pods have been listed since it won this term.
     Listed(u64),
     /// From the scheduler at this index, in this incarnation.
@@ -72,7 +72,7 @@ impl Cache {
             timed(&mut world.report.cache_cpu, || {
                 replica.observe(observed, now);
                 if count % 512 == 0 {
-                    replica.settle(now);
+                    replica.reconcile(now);
                 }
             });
         }
@@ -109,14 +109,14 @@ impl Cache {
     /// Its pods count as listed once its watch has delivered all that came before.
     pub(crate) fn win(&mut self, term: u64, world: &mut World) {
         self.term = Some(term);
-        self.replica.set_term(self.term);
+        self.replica.set_term(self.term, world.clock.instant());
         let listed = self.event(CacheEvent::Listed(term));
         world.clock.send(&mut self.watches[1], world.options.api_delay, listed);
     }
 
     pub(crate) fn lose(&mut self, world: &mut World) {
         (self.term, self.checker_watch) = (None, None);
-        self.replica.set_term(None);
+        self.replica.set_term(None, world.clock.instant());
         for scheduler in Vec::from_iter(self.connections.keys().copied()) {
             self.disconnect(scheduler, world);
         }
@@ -209,7 +209,7 @@ impl Cache {
     fn settle(&mut self, world: &mut World) {
         self.is_settling = false;
         let (requests, sent) = timed(&mut self.unsettled, || {
-            let requests = self.replica.settle(world.clock.instant());
+            let requests = self.replica.reconcile(world.clock.instant());
             let each = self.connections.iter_mut();
             (requests, Vec::from_iter(each.map(|(&index, it)| (index, it.work.read().zip(it.watch.read())))))
         });

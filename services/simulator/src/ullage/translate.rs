@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use serde_json::{Value, json};
-use ullage_cache::embedded::{Observed, Reply, Request};
+use ullage_cache::embedded::{Reply, Request, WatchEvent};
 use ullage_k8s::{
     Decode, Event,
     storage::{BIND_COMPLETED, SELECTED_NODE},
@@ -57,27 +57,27 @@ impl Translator {
         Self { nodes, pods: HashMap::new() }
     }
 
-    pub(super) fn storage_class() -> Observed {
-        Observed::Class(Event::Added(decode(&manifest::storage_class())))
+    pub(super) fn storage_class() -> WatchEvent {
+        WatchEvent::Class(Event::Added(decode(&manifest::storage_class())))
     }
 
     /// The watch event for a change.
-    pub(super) fn observed(&mut self, change: &Change, objects: &Objects) -> Observed {
+    pub(super) fn observed(&mut self, change: &Change, objects: &Objects) -> WatchEvent {
         match *change {
             Change::Node(_, NodeState { ref spec, is_cordoned, revision }) => {
                 let mut node = manifest::node(spec);
                 node["metadata"]["labels"][manifest::REVISION] = revision.to_string().into();
                 node["spec"] = json!({"unschedulable": is_cordoned});
-                Observed::Node(Event::Updated(decode(&node)))
+                WatchEvent::Node(Event::Updated(decode(&node)))
             }
-            Change::Pod { ref before, ref after } => Observed::Pod(Box::new(match (before, after) {
+            Change::Pod { ref before, ref after } => WatchEvent::Pod(match (before, after) {
                 (None, Some(pod)) => Event::Added(self.pod(pod, objects)),
                 (Some(_), Some(pod)) => Event::Updated(self.pod(pod, objects)),
                 (before, None) => Event::Deleted(uid(before.as_ref().map_or(0, |pod| pod.id)).into()),
-            })),
+            }),
             Change::Budget { workload, allowed } => {
                 let spec = objects.spec(workload);
-                Observed::Budget(match manifest::budget(spec).zip(allowed) {
+                WatchEvent::Budget(match manifest::budget(spec).zip(allowed) {
                     Some((mut budget, allowed)) => {
                         budget["status"] = json!({"disruptionsAllowed": allowed});
                         Event::Updated(decode(&budget))
@@ -98,11 +98,11 @@ impl Translator {
                     claim["metadata"]["annotations"][BIND_COMPLETED] = "yes".into();
                     claim["spec"]["volumeName"] = name.into();
                 }
-                Observed::Claim(Event::Updated(decode(&claim)).into())
+                WatchEvent::Claim(Event::Updated(decode(&claim)))
             }
             Change::Volume { workload, ordinal, zone } => {
                 let name = claim_name(workload, ordinal);
-                Observed::Volume(Event::Updated(decode(&manifest::volume(&name, &name, zone))).into())
+                WatchEvent::Volume(Event::Updated(decode(&manifest::volume(&name, &name, zone))))
             }
         }
     }

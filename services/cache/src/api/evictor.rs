@@ -1,0 +1,103 @@
+//! Sends the requests that evict pods. The leader decides their order.
+
+use std::sync::Arc;
+
+use kube::Client;
+use tokio::sync::watch;
+use ullage_k8s::RequestError;
+
+use super::{lease_status::LeaseStatus, status_writer::StatusWriter};
+use crate::{
+    input::{Inbox, Input},
+    metrics::{EvictOutcome, Metrics},
+    writes::{EventType, Eviction, EvictionOutcome, EvictionStep, WriteResult},
+};
+
+#[derive(Clone)]
+pub(super) struct Evictor {
+    client: Client,
+    lease_status: watch::Receiver<LeaseStatus>,
+    inbox: Inbox,
+    status: StatusWriter,
+    metrics: Arc<Metrics>,
+}
+
+impl Evictor {
+    pub(super) fn new(
+        client: Client,
+        lease_status: watch::Receiver<LeaseStatus>,
+        inbox: Inbox,
+        status: StatusWriter,
+        metrics: Arc<Metrics>,
+    ) -> Self {
+        Self { client, lease_status, inbox, status, metrics }
+    }
+
+    pub(super) fn start(&self, eviction: Eviction, term: u64) {
+        let evictor = self.clone();
+        tokio::spawn(async move {
+            let Eviction { attempt, step, ref pod, ref why } = eviction;
+            if evictor.lease_status.borrow().term() != Some(term) {
+                return;
+            }
+            let result = evictor.send(&eviction).await;
+            let is_evicted = step == EvictionStep::Evict && result.is_ok();
+            let outcome = evictor.outcome(&eviction, result);
+            let _ =
+                evictor.inbox.send(Input::Written(term, WriteResult::Eviction { attempt, outcome })).await;
+            if is_evicted {
+                tracing::warn!(%pod, why = why.message.as_str(), "evicted a pod");
+                evictor
+                    .status
+                    .record_event(pod.id().reference(), EventType::Warning, &why.reason, &why.message)
+                    .await;
+            }
+        });
+    }
+
+    async fn send(&self, Eviction { step, pod, why, .. }: &Eviction) -> Result<(), RequestError> {
+        match step {
+            EvictionStep::DryRun => pod.id().evict(&self.client, true).await,
+            EvictionStep::Mark => self.status.set_disruption_target(pod, Some(why)).await,
+            EvictionStep::Evict => pod.id().evict(&self.client, false).await,
+            EvictionStep::Unmark => self.status.set_disruption_target(pod, None).await,
+        }
+    }
+
+    fn outcome(
+        &self,
+        Eviction { step, pod, .. }: &Eviction,
+        result: Result<(), RequestError>,
+    ) -> EvictionOutcome {
+        // The pod is deleted already, or its name is another pod's by now.
+        let is_gone = |error: &RequestError| {
+            matches!(
+                (error.code(), step),
+                (Some(404 | 409), _) | (Some(422), EvictionStep::Mark | EvictionStep::Unmark)
+            )
+        };
+        let (label, outcome) = match result {
+            Ok(()) => (EvictOutcome::Evicted, EvictionOutcome::Done),
+            Err(error) if is_gone(&error) => (EvictOutcome::AlreadyDeleted, EvictionOutcome::Done),
+            Err(error) => {
+                let what = match step {
+                    EvictionStep::DryRun => "cannot preempt a pod",
+                    EvictionStep::Mark => "cannot mark a pod for eviction",
+                    EvictionStep::Evict => "cannot evict a pod",
+                    EvictionStep::Unmark => "cannot clear a pod's DisruptionTarget",
+                };
+                let message = ullage_mesh::clip(&error.to_string());
+                tracing::warn!(%pod, error = message, "{what}");
+                let is_answered = error.code().is_some();
+                (
+                    EvictOutcome::Failed,
+                    if is_answered { EvictionOutcome::Refused(message) } else { EvictionOutcome::Unanswered },
+                )
+            }
+        };
+        if *step == EvictionStep::Evict {
+            self.metrics.evictions.count(label);
+        }
+        outcome
+    }
+}

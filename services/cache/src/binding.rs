@@ -1,0 +1,219 @@
+//! The binding cycle: assumes the pods of an accepted placement, runs its pre-bind steps, and binds them.
+//!
+//! ```text
+//! assume ──▶ pre-bind steps ──▶ bind ──▶ the watch shows the pod bound
+//!                 │ fail          │ denied
+//!                 └──▶ forget ◀───┘
+//! ```
+//!
+//! An assumed pod takes its resources in the cluster state. It stays assumed until the watch shows it bound or deleted,
+//! or it is forgotten. So a bind whose outcome is unknown never frees its node.
+
+mod commit_order;
+pub(crate) mod late;
+mod pre_bind;
+mod volumes;
+
+use std::collections::BTreeMap;
+
+use foldhash::HashSet;
+use ullage_k8s::Condition;
+use ullage_mesh::Span;
+use ullage_model::{Allocation, Change, Cluster, Name, Place, Preemption, Unit};
+
+pub(crate) use self::pre_bind::PreBindFailure;
+use self::{
+    commit_order::CommitOrder,
+    pre_bind::{PreBind, PreBindStep},
+    volumes::VolumeBinding,
+};
+use crate::{
+    cluster_state::ClusterState,
+    context::Context,
+    key::{CommitId, UnitKey},
+    store::occupant,
+    throttle::Throttle,
+    unit_pods::UnitPods,
+    writes::{Bind, Write},
+};
+
+/// The pre-bind steps that these binds need. To add a kind of step, implement [`PreBindStep`] and list it here.
+fn pre_bind_steps(binds: &[Bind], cx: &Context) -> Vec<Box<dyn PreBindStep>> {
+    [VolumeBinding::for_binds(binds, cx)].into_iter().flatten().collect()
+}
+
+/// The pods that are assumed, and how far the bind of each has got.
+#[derive(Debug)]
+pub(crate) struct Binding {
+    last_commit: CommitId,
+    /// UIDs.
+    assumed: HashSet<Name>,
+    pre_binds: BTreeMap<UnitKey, PreBind>,
+    /// Something that a pre-bind step may wait for has changed.
+    are_pre_binds_stale: bool,
+    pre_bind_throttle: Throttle,
+    /// The UIDs of the pods whose binds have been started, and are neither answered nor stalled.
+    unanswered: HashSet<Name>,
+    writes: Vec<Write>,
+}
+
+/// A commit whose pre-bind steps have ended.
+pub(crate) struct PreBindResult {
+    pub(crate) key: UnitKey,
+    /// The UIDs of its pods.
+    pub(crate) pods: Vec<Name>,
+    /// Without one, their binds have been started.
+    pub(crate) failure: Option<PreBindFailure>,
+}
+
+impl Binding {
+    pub(crate) fn new(term: u64) -> Self {
+        Self {
+            last_commit: CommitId { term, number: 0 },
+            assumed: HashSet::default(),
+            pre_binds: BTreeMap::new(),
+            are_pre_binds_stale: false,
+            pre_bind_throttle: Throttle::default(),
+            unanswered: HashSet::default(),
+            writes: Vec::new(),
+        }
+    }
+
+    /// Assumes the pods of a placement that has passed its checks, and starts their binds or their pre-bind steps.
+    /// In the latter case, returns the condition that the pods are to show meanwhile.
+    pub(crate) fn assume(
+        &mut self,
+        (unit, pods): (&Unit, &UnitPods),
+        place: &Place,
+        allocations: Vec<Allocation>,
+        span: &Span,
+        cx: &mut Context,
+    ) -> Option<Condition> {
+        self.last_commit.number += 1;
+        let order = CommitOrder::new(place, pods, cx.store);
+        let mut binds = Vec::new();
+        for (placement, allocation) in place.placements.iter().zip(allocations) {
+            let Some(pod) = cx.store.pod(&placement.uid) else { continue };
+            binds.push(Bind {
+                pod: pod.into(),
+                node: placement.node.clone(),
+                commit: self.last_commit,
+                next: order.next_after(&pod.uid),
+                zones: allocation.zones.clone(),
+                commit_span: span.as_parent(),
+            });
+            self.assumed.insert(pod.uid.clone());
+            cx.cluster.apply(Change::Occupant(occupant(pod, placement.node.clone(), allocation)));
+        }
+        let steps = pre_bind_steps(&binds, cx);
+        let Some(condition) = steps.first().map(|step| step.condition()) else {
+            self.start(binds);
+            return None;
+        };
+        let deadline = cx.now + cx.timeouts.pre_bind;
+        self.pre_binds.insert(UnitKey::of(unit), PreBind::new(unit.priority, binds, steps, deadline));
+        self.are_pre_binds_stale = true;
+        Some(condition)
+    }
+
+    /// Stops assuming the pod, which frees its resources.
+    pub(crate) fn forget(&mut self, uid: &Name, cluster: &mut ClusterState) {
+        self.assumed.remove(uid);
+        cluster.apply(Change::OccupantRemoved(uid.clone()));
+    }
+
+    pub(crate) fn forget_all(self, cluster: &mut ClusterState) {
+        let mut uids = Vec::from_iter(self.assumed);
+        uids.sort_unstable();
+        for uid in uids {
+            cluster.apply(Change::OccupantRemoved(uid));
+        }
+    }
+
+    /// The watch shows the pod bound or deleted. Says whether it was assumed.
+    pub(crate) fn observe(&mut self, uid: &Name, units: &[Option<UnitKey>]) -> bool {
+        let was_assumed = self.assumed.remove(uid);
+        self.are_pre_binds_stale |= was_assumed && units.iter().flatten().any(|key| self.is_pre_binding(key));
+        was_assumed
+    }
+
+    /// Says whether the bind was still counted as unanswered.
+    pub(crate) fn mark_answered(&mut self, uid: &Name) -> bool {
+        self.unanswered.remove(uid)
+    }
+
+    pub(crate) fn is_assumed(&self, uid: &Name) -> bool {
+        self.assumed.contains(uid)
+    }
+
+    pub(crate) fn assumed_count(&self) -> usize {
+        self.assumed.len()
+    }
+
+    pub(crate) fn unanswered_count(&self) -> usize {
+        self.unanswered.len()
+    }
+
+    pub(crate) fn is_pre_binding(&self, key: &UnitKey) -> bool {
+        self.pre_binds.contains_key(key)
+    }
+
+    /// An object that a pre-bind step may wait for has changed.
+    pub(crate) fn recheck_pre_binds(&mut self) {
+        self.are_pre_binds_stale = true;
+    }
+
+    pub(crate) fn fail_pre_bind(&mut self, commit: CommitId, error: String) {
+        if let Some(pre_bind) = self.pre_binds.values_mut().find(|it| it.is_for(commit)) {
+            pre_bind.fail(error);
+            self.are_pre_binds_stale = true;
+        }
+    }
+
+    /// Fails the pre-bind of a commit of lower priority that keeps `unit` off a node. None of its pods runs yet, so
+    /// nothing is evicted.
+    pub(crate) fn preempt_pre_bind(&mut self, unit: &Unit, cluster: &Cluster) {
+        if unit.preemption == Preemption::Never {
+            return;
+        }
+        if let Some(pre_bind) = self.pre_binds.values_mut().find(|it| it.blocks(unit, cluster)) {
+            pre_bind.fail("its node went to a pod of higher priority before it could be bound".into());
+            self.are_pre_binds_stale = true;
+        }
+    }
+
+    /// Advances the pre-bind steps, and returns the commits whose steps have ended.
+    pub(crate) fn advance_pre_binds(&mut self, cx: &Context) -> Vec<PreBindResult> {
+        let are_all_due =
+            self.pre_bind_throttle.is_due(cx.now) && std::mem::take(&mut self.are_pre_binds_stale);
+        if are_all_due {
+            self.pre_bind_throttle = Throttle::after(self.pre_binds.values().map(PreBind::len).sum(), cx.now);
+        }
+        let due = self.pre_binds.extract_if(.., |_, pre_bind| are_all_due || pre_bind.has_timed_out(cx.now));
+        let mut results = Vec::new();
+        for (key, mut pre_bind) in Vec::from_iter(due) {
+            let Some(result) = pre_bind.advance(cx, &mut self.writes) else {
+                self.pre_binds.insert(key, pre_bind);
+                continue;
+            };
+            let binds = pre_bind.into_binds();
+            let pods = binds.iter().map(|bind| bind.pod.uid.clone()).collect();
+            if result.is_ok() {
+                self.start(binds);
+            }
+            results.push(PreBindResult { key, pods, failure: result.err() });
+        }
+        results
+    }
+
+    /// The binds, and then the other writes, since the last call.
+    pub(crate) fn take_writes(&mut self) -> Vec<Write> {
+        self.writes.sort_by_key(|write| !matches!(write, Write::Bind(_)));
+        std::mem::take(&mut self.writes)
+    }
+
+    fn start(&mut self, binds: Vec<Bind>) {
+        self.unanswered.extend(binds.iter().map(|bind| bind.pod.uid.clone()));
+        self.writes.extend(binds.into_iter().map(Write::Bind));
+    }
+}

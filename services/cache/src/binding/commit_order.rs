@@ -1,0 +1,56 @@
+//! Links the pods of a commit, so that a later leader can tell from the bound ones that it was cut short.
+//!
+//! The members that the gang cannot do without form a ring: each names the next in its `ullage.dev/commit-next`
+//! annotation, and the last and all other pods name the first. So if some are bound but too few, one of those names a
+//! pod that is still pending.
+
+use foldhash::{HashMap, HashSet};
+use ullage_model::{Name, Place};
+
+use crate::{
+    store::{PodStore, role_of},
+    unit_pods::UnitPods,
+};
+
+pub(super) struct CommitOrder<'a> {
+    first: Option<&'a Name>,
+    successors: HashMap<&'a Name, &'a Name>,
+}
+
+impl<'a> CommitOrder<'a> {
+    /// `pods` are from before the placed pods were assumed.
+    pub(super) fn new(place: &'a Place, pods: &UnitPods<'a>, store: &PodStore) -> Self {
+        let ring = ring(place, pods, store);
+        let successors = ring.iter().copied().zip(ring.iter().copied().skip(1)).collect();
+        Self { first: ring.first().copied(), successors }
+    }
+
+    /// The UID that the pod names. `None` if it would name itself.
+    pub(super) fn next_after(&self, uid: &Name) -> Option<Name> {
+        self.successors.get(uid).copied().or(self.first).filter(|&next| next != uid).cloned()
+    }
+}
+
+/// The UIDs of the members that the gang cannot do without, placed ones first.
+fn ring<'a>(place: &'a Place, pods: &UnitPods<'a>, store: &PodStore) -> Vec<&'a Name> {
+    let mut missing = pods.shortfall();
+    let mut placed = place.placements.iter().map(|placement| &placement.uid);
+    let first_assumed = pods.assumed.first().map(|pod| &pod.uid);
+    if missing.is_met() {
+        // Pods that join members which are only assumed are partially bound themselves if those are never bound.
+        let relied_on = if pods.has_minimum_bound() { None } else { first_assumed };
+        return Vec::from_iter(relied_on.or(placed.next()));
+    }
+    let is_needed = |uid: &&Name| store.pod(uid).is_some_and(|pod| missing.count(role_of(pod)));
+    let mut ring = Vec::from_iter(placed.clone().filter(is_needed));
+    if missing.is_met() {
+        // These complete the gang only if the assumed pods of earlier commits are bound too.
+        ring.extend(first_assumed);
+    } else {
+        // A partially bound gang takes what it can get, so it may need more pods than were placed.
+        let placed: HashSet<_> = placed.collect();
+        let mut unplaced = pods.pending.iter().filter(|pod| !placed.contains(&pod.uid));
+        ring.extend(unplaced.find(|pod| missing.count(role_of(pod))).map(|pod| &pod.uid));
+    }
+    ring
+}

@@ -1,0 +1,67 @@
+//! Binds that take effect after their pod was forgotten, or after their term ended.
+//!
+//! A Lease does not fence: a leader that froze while it was sending a bind can deliver it in another leader's term.
+//! Such a pod is counted like any other, and is evicted if it overcommits its node or splits its gang.
+
+use std::collections::BTreeMap;
+
+use ullage_k8s::{Condition, Pod};
+use ullage_model::{Cluster, Name};
+
+use crate::{context::Context, key::UnitKey, writes::PodRef};
+
+/// The pods that are to be evicted because their binds were late.
+#[derive(Debug, Default)]
+pub(crate) struct LateBinds(BTreeMap<Name, (PodRef, Condition)>);
+
+impl LateBinds {
+    /// What the bound pod breaks, if anything. The text follows "the bind".
+    pub(crate) fn violation_by(&self, uid: &str, cx: &Context) -> Option<String> {
+        match self.overcommitted_resource(uid, cx.cluster) {
+            Some(resource) => Some(format!("took the node past its {resource}")),
+            None if splits_gang(uid, cx) => Some("left its group's topology domain".into()),
+            None => None,
+        }
+    }
+
+    pub(crate) fn add(&mut self, pod: PodRef, why: Condition) {
+        self.0.insert(pod.uid.clone(), (pod, why));
+    }
+
+    /// Those of `pods` that are not to be evicted.
+    pub(crate) fn staying<'a>(&self, pods: impl Iterator<Item = &'a Pod>) -> impl Iterator<Item = &'a Pod> {
+        pods.filter(|pod| !self.0.contains_key(&pod.uid))
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &(PodRef, Condition)> {
+        self.0.values()
+    }
+
+    /// Takes out the pods that have been deleted, and returns their UIDs.
+    pub(crate) fn take_deleted(&mut self, cluster: &Cluster) -> Vec<Name> {
+        self.0.extract_if(.., |uid, _| cluster.occupant(uid).is_none()).map(|(uid, _)| uid).collect()
+    }
+
+    /// Pods that are already to be evicted do not count.
+    fn overcommitted_resource(&self, uid: &str, cluster: &Cluster) -> Option<Name> {
+        let pod = cluster.occupant(uid)?;
+        let id = cluster.id(&pod.node).filter(|&id| cluster.node(id).is_some())?;
+        let evicted =
+            self.0.keys().filter_map(|uid| cluster.occupant(uid)).filter(|other| other.node == pod.node);
+        let limit = evicted.fold(cluster.allocatable(id), |limit, other| limit.plus(&other.requests));
+        let requested = cluster.requested(id);
+        let mut resources = pod.requests.iter().map(|(name, _)| name);
+        resources.find(|name| requested.get(name).unwrap_or(0) > limit.get(name).unwrap_or(0)).cloned()
+    }
+}
+
+fn splits_gang(uid: &str, cx: &Context) -> bool {
+    let Some(pod) = cx.store.pod(uid) else { return false };
+    let pods = cx.pods(&UnitKey::of_pod(pod));
+    let Ok(affinity) = pods.affinity() else { return false };
+    let domain = |uid: &str| {
+        cx.cluster.node_named(&cx.cluster.occupant(uid)?.node)?.domain(&affinity.required_topology)
+    };
+    domain(uid)
+        .is_some_and(|own| pods.on_nodes().filter_map(|member| domain(&member.uid)).any(|other| other != own))
+}

@@ -1,0 +1,252 @@
+//! The cluster as the cache knows it, with a sequence number for each change.
+//!
+//! Beside what the watches have shown, it has what the leader has decided: assumed pods, reservations, and victims,
+//! which count as terminating from the moment that their eviction is decided.
+
+pub(crate) mod events;
+
+use std::{collections::BTreeSet, ops::Deref, time::Duration};
+
+use foldhash::HashMap;
+use tokio::time::Instant;
+use ullage_model::{
+    Allocation, Budget, Change, Cluster, Counter, Gang, Name, Occupant, Place, PodInfo, Unit, Version,
+    Violation,
+};
+use ullage_proto::cache::Cursor;
+
+use self::events::{ClusterEvent, EventLog};
+use crate::{
+    feed::{Feed, Snapshot},
+    key::UnitKey,
+};
+
+/// A budget or a gang may have pods on every node, so their changes are collected for this long.
+const PREEMPTIBLE_PERIOD: Duration = Duration::from_millis(500);
+
+/// A [`Cluster`] whose every change is sent to watchers and logged as [cluster events](events).
+///
+/// It dereferences to the cluster for reading.
+pub(crate) struct ClusterState {
+    cluster: Cluster,
+    feed: Feed,
+    sequence: u64,
+    unpublished: Vec<Change>,
+    counter: Counter,
+    events: EventLog,
+    /// Up to where `Preemptible` events have been logged, and when the last was.
+    preemptible: (Version, Option<Instant>),
+    /// By UID: victims that the watch has not yet shown as terminating.
+    victims: HashMap<Name, Victim>,
+    /// By key: the disruption budgets that cover such victims.
+    budgets_in_use: HashMap<Name, BudgetUse>,
+    /// The gangs whose minimum is in the cluster.
+    gangs: BTreeSet<UnitKey>,
+}
+
+struct Victim {
+    /// As the watch last showed it.
+    priority: i32,
+    budgets: Vec<Name>,
+}
+
+struct BudgetUse {
+    /// As the watch last showed it.
+    allowed: u32,
+    victims: u32,
+}
+
+impl Deref for ClusterState {
+    type Target = Cluster;
+
+    fn deref(&self) -> &Cluster {
+        &self.cluster
+    }
+}
+
+impl ClusterState {
+    pub(crate) fn new(feed: Feed) -> Self {
+        let cluster = Cluster::default();
+        Self {
+            preemptible: (cluster.eviction_version(), None),
+            cluster,
+            feed,
+            sequence: 0,
+            unpublished: Vec::new(),
+            counter: Counter::default(),
+            events: EventLog::default(),
+            victims: HashMap::default(),
+            budgets_in_use: HashMap::default(),
+            gangs: BTreeSet::new(),
+        }
+    }
+
+    /// For a state that has no watchers and no leader, since neither hears of changes made through this.
+    pub(crate) fn unlogged(&mut self) -> &mut Cluster {
+        &mut self.cluster
+    }
+
+    /// For running a pod's inter-pod filters.
+    pub(crate) fn with_counter(&mut self) -> (&Cluster, &mut Counter) {
+        (&self.cluster, &mut self.counter)
+    }
+
+    pub(crate) fn cursor(&self) -> Cursor {
+        self.feed.cursor(self.sequence)
+    }
+
+    pub(crate) fn events(&self) -> &EventLog {
+        &self.events
+    }
+
+    /// Checks that the cluster fits a placement, and changes nothing.
+    pub(crate) fn check(&mut self, unit: &Unit, place: &Place) -> Result<Vec<Allocation>, Violation> {
+        unit.check(place, &mut self.cluster, &mut self.counter)
+    }
+
+    /// A victim stays terminating, and its budgets stay reduced, whatever the change says.
+    pub(crate) fn apply(&mut self, mut change: Change) {
+        match &mut change {
+            Change::Occupant(occupant) => {
+                if let Some(victim) = self.victims.get_mut(&occupant.uid)
+                    && let Some(pod) = occupant.pod_info().filter(|pod| !pod.is_terminating())
+                {
+                    victim.priority = pod.priority;
+                    *occupant = self.cluster.as_evicted(occupant);
+                }
+            }
+            Change::OccupantRemoved(uid) => self.confirm_eviction(&uid.clone()),
+            Change::Budget(key, Some(budget)) => {
+                if let Some(used) = self.budgets_in_use.get_mut(key) {
+                    used.allowed = budget.allowed;
+                    budget.allowed = budget.allowed.saturating_sub(used.victims);
+                }
+            }
+            _ => {}
+        }
+        self.record(change);
+    }
+
+    fn record(&mut self, change: Change) {
+        let events = ClusterEvent::of(&change, &self.cluster);
+        if self.cluster.apply(change.clone()) {
+            self.sequence += 1;
+            self.unpublished.push(change);
+            self.events.extend(events);
+        }
+    }
+
+    /// Makes `occupants` the unit's whole reservation. Those that stay the same cause no change.
+    pub(crate) fn set_reservation(&mut self, key: &str, occupants: Vec<Occupant>) {
+        let mut stale = BTreeSet::from_iter(self.cluster.reserved_for(key).map(|it| it.uid.clone()));
+        for occupant in occupants {
+            stale.remove(&occupant.uid);
+            self.apply(Change::Occupant(occupant));
+        }
+        for uid in stale {
+            self.apply(Change::OccupantRemoved(uid));
+        }
+    }
+
+    /// Tells schedulers which members the gang cannot do without, should they preempt it.
+    pub(crate) fn set_gang(&mut self, key: &UnitKey, gang: Option<Gang>) {
+        if gang.is_some() {
+            self.gangs.insert(key.clone());
+        } else {
+            self.gangs.remove(key);
+        }
+        self.apply(Change::Gang(key.to_name(), gang));
+    }
+
+    /// Counts the pod as terminating, so that other preemptors count on its resources and not on its budget.
+    pub(crate) fn assume_evicted(&mut self, uid: &Name) {
+        let pod = self.cluster.occupant(uid).and_then(Occupant::pod_info);
+        let Some(pod) = pod.filter(|pod| !pod.is_terminating()) else { return };
+        let mut victim = Victim { priority: pod.priority, budgets: Vec::new() };
+        for (key, budget) in self.cluster.budgets_of(pod) {
+            let unused = BudgetUse { allowed: budget.allowed, victims: 0 };
+            self.budgets_in_use.entry(key.clone()).or_insert(unused).victims += 1;
+            victim.budgets.push(key.clone());
+        }
+        self.victims.insert(uid.clone(), victim);
+        for change in self.cluster.changes_of_evicting(uid) {
+            self.record(change);
+        }
+    }
+
+    pub(crate) fn is_assumed_evicted(&self, uid: &str) -> bool {
+        self.victims.contains_key(uid)
+    }
+
+    /// The watch shows the pod terminating or gone. Its budgets' own status accounts for it from now on.
+    pub(crate) fn confirm_eviction(&mut self, uid: &str) {
+        for key in self.victims.remove(uid).map(|victim| victim.budgets).unwrap_or_default() {
+            let Some(used) = self.budgets_in_use.get_mut(&key) else { continue };
+            used.victims -= 1;
+            let allowed = used.allowed.saturating_sub(used.victims);
+            if used.victims == 0 {
+                self.budgets_in_use.remove(&key);
+            }
+            if let Some(budget) = self.cluster.budget(&key) {
+                let budget = Budget { allowed, ..budget.clone() };
+                self.record(Change::Budget(key, Some(budget)));
+            }
+        }
+    }
+
+    /// Undoes [`assume_evicted`](Self::assume_evicted).
+    pub(crate) fn cancel_eviction(&mut self, uid: &str) {
+        let Some(priority) = self.victims.get(uid).map(|victim| victim.priority) else { return };
+        self.confirm_eviction(uid);
+        if let Some(occupant) = self.cluster.occupant(uid) {
+            let pod =
+                occupant.pod_info().map(|pod| PodInfo { is_leaving: false, priority, ..pod.clone() }.into());
+            self.record(Change::Occupant(Occupant { pod, ..occupant.clone() }));
+        }
+    }
+
+    /// Takes out the leader's victims, reservations and gangs.
+    pub(crate) fn end_term(&mut self) {
+        for uid in BTreeSet::from_iter(self.victims.keys().cloned()) {
+            self.cancel_eviction(&uid);
+        }
+        for key in Vec::from_iter(self.cluster.reservations().map(|reservation| reservation.unit.clone())) {
+            self.set_reservation(&key, Vec::new());
+        }
+        for key in std::mem::take(&mut self.gangs) {
+            self.set_gang(&key, None);
+        }
+    }
+
+    /// Logs an event for the nodes whose pods may have become easier to evict.
+    pub(crate) fn log_preemptible(&mut self, now: Instant) {
+        let (version, logged) = self.preemptible;
+        if version == self.cluster.eviction_version()
+            || logged.is_some_and(|at| now < at + PREEMPTIBLE_PERIOD)
+        {
+            return;
+        }
+        self.preemptible = (self.cluster.eviction_version(), Some(now));
+        let name = |id| Some(self.cluster.node(id)?.name.clone());
+        let nodes = match self.cluster.easier_to_preempt_since(version) {
+            Some(ids) => ids.into_iter().filter_map(name).collect(),
+            None => (0..self.cluster.id_limit()).filter_map(name).collect(),
+        };
+        self.events.extend(vec![ClusterEvent::Preemptible(nodes)]);
+    }
+
+    /// Sends the changes since the last call to watchers.
+    pub(crate) fn publish(&mut self) {
+        self.feed.publish(&mut self.unpublished);
+    }
+
+    /// Call it only once the leader has read all events.
+    pub(crate) fn trim_events(&mut self) {
+        self.events.trim();
+    }
+
+    pub(crate) fn snapshot(&mut self) -> Snapshot {
+        self.publish();
+        Snapshot { changes: self.cluster.snapshot(), cursor: self.cursor() }
+    }
+}

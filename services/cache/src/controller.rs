@@ -1,0 +1,615 @@
+//! The unit controller: takes each unit from its pods to the queue, and from a scheduler's decision to binds,
+//! evictions or a condition that says why it waits.
+//!
+//! It owns the parts that do this, and is the only code that calls more than one of them. It turns what happens into
+//! [events](Event) for the [unit's state machine](crate::unit), and carries out the [actions](Action) that come back.
+
+mod sync_queue;
+mod unit_states;
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use foldhash::HashSet;
+use humantime::format_duration;
+use ullage_k8s::{Condition, Pod};
+use ullage_mesh::Span;
+use ullage_model::{Name, Occupant, Place, Purpose, Resources, Unit, Violation, Wait, WaitReason};
+
+use self::{sync_queue::SyncQueue, unit_states::UnitStates};
+use crate::{
+    binding::{Binding, PreBindResult, late::LateBinds},
+    cluster_state::ClusterState,
+    context::Context,
+    disruption::{Disruption, Failed, Requester},
+    key::UnitKey,
+    metrics::{EventOutcome, LateBindOutcome, ReservationOutcome},
+    pre_enqueue::{self, PreEnqueue},
+    queue::{Cause, Queue},
+    reason::Reason,
+    status::{GroupStatus, PodStatus},
+    unit::{Action, Environment, Event, GangStatus, Nomination, late_members, victim_groups},
+    unit_pods::UnitPods,
+    update::{ObservedBind, PodState, Update},
+    writes::{EventType, PodRef, Write, WriteResult},
+};
+
+/// With more binds than this unanswered, the API server has enough to do for a while.
+const BIND_BACKLOG: usize = 128;
+
+#[derive(Debug)]
+pub(crate) struct Controller {
+    term: u64,
+    to_sync: SyncQueue,
+    units: UnitStates,
+    queue: Queue,
+    binding: Binding,
+    late_binds: LateBinds,
+    disruption: Disruption,
+    pod_status: PodStatus,
+    group_status: GroupStatus,
+    /// The position in the cluster's events up to which nominated nodes have been checked.
+    nominations_checked: u64,
+}
+
+impl Controller {
+    pub(crate) fn new(term: u64, cx: &Context) -> Self {
+        let mut to_sync = SyncQueue::default();
+        for key in cx.store.unit_keys().chain(cx.store.groups().map(|((_, unit), _)| unit)) {
+            to_sync.add(key.clone());
+        }
+        Self {
+            term,
+            to_sync,
+            units: UnitStates::default(),
+            queue: Queue::new(cx.timeouts),
+            binding: Binding::new(term),
+            late_binds: LateBinds::default(),
+            disruption: Disruption::default(),
+            pod_status: PodStatus::default(),
+            group_status: GroupStatus::default(),
+            nominations_checked: 0,
+        }
+    }
+
+    /// Takes all that this term has added out of the cluster state.
+    pub(crate) fn end_term(self, cx: &mut Context) {
+        cx.metrics.events.add(EventOutcome::Dropped, self.pod_status.unsent_events());
+        self.binding.forget_all(cx.cluster);
+        cx.cluster.end_term();
+        for gauge in [&cx.metrics.units, &cx.metrics.assumed, &cx.metrics.reserving] {
+            gauge.set(0);
+        }
+    }
+
+    // Inputs: the watches, and the results of writes.
+
+    pub(crate) fn update(&mut self, update: Update, cx: &mut Context) {
+        match update {
+            Update::Pod { uid, state, units } => self.pod_changed(&uid, state, units, cx),
+            Update::Bound(bind) => self.bind_observed(bind, cx),
+            Update::Units(keys) => self.sync_later(keys),
+            Update::Volumes(keys) => {
+                self.sync_later(keys);
+                self.binding.recheck_pre_binds();
+            }
+        }
+    }
+
+    pub(crate) fn written(&mut self, result: WriteResult, cx: &mut Context) {
+        match result {
+            WriteResult::Bind { uid, has_siblings, denial } => {
+                self.binding.mark_answered(&uid);
+                if let Some(denial) = denial
+                    && self.binding.is_assumed(&uid)
+                    && let Some(pod) = cx.store.pod(&uid)
+                {
+                    let event = Event::BindDenied { uid, why: Reason::BindDenied.with(denial), has_siblings };
+                    self.step(&UnitKey::of_pod(pod), event, cx);
+                }
+            }
+            // The bind goes on being retried, but no longer holds up the queue or the status writes.
+            WriteResult::BindStalled { uid, error } => {
+                if self.binding.mark_answered(&uid) && self.binding.is_assumed(&uid) {
+                    let message = format!("the pod has a node, and its bind is being retried: {error}");
+                    self.pod_status.set([&uid], &Reason::BindStalled.with(message), cx);
+                }
+            }
+            WriteResult::PreBindFailed { commit, error } => self.binding.fail_pre_bind(commit, error),
+            WriteResult::Eviction { attempt, outcome } => {
+                match self.disruption.finish(attempt, outcome, cx.now) {
+                    Some(Failed::Preemption { victims, refusal }) => {
+                        self.preemption_failed(&victims, refusal, cx)
+                    }
+                    Some(Failed::Requested(Requester::PartialGang(key))) => {
+                        self.step(&key, Event::GangEvictionFailed, cx);
+                    }
+                    Some(Failed::Requested(Requester::LateBind(_))) | None => {}
+                }
+            }
+            WriteResult::Condition { write, outcome } => {
+                self.pod_status.finish_condition(&write, outcome, cx.now)
+            }
+            WriteResult::ScheduledEvent => self.pod_status.finish_event(),
+            WriteResult::Group { key, version, status } => {
+                self.group_status.finish(&key, version, status, cx.now)
+            }
+        }
+    }
+
+    fn pod_changed(&mut self, uid: &Name, state: PodState, units: [Option<UnitKey>; 2], cx: &mut Context) {
+        let mut was_assumed = false;
+        if state != PodState::Pending {
+            was_assumed = self.binding.observe(uid, &units);
+            self.pod_status.cancel([uid]);
+        }
+        for key in units.into_iter().flatten() {
+            if state == PodState::Rejected || state == PodState::Gone && was_assumed {
+                self.step(&key, Event::MemberLost(uid.clone()), cx);
+            }
+            self.to_sync.add(key);
+        }
+    }
+
+    fn bind_observed(
+        &mut self,
+        ObservedBind { pod, node, term, was_assumed }: ObservedBind,
+        cx: &mut Context,
+    ) {
+        // The store keeps a bound pod only if it is in a gang.
+        let gang = cx.store.pod(&pod.uid).map(UnitKey::of_pod);
+        if was_assumed && term == self.term {
+            if let Some(key) = &gang {
+                self.queue.reset_backoff(key);
+            }
+            return self.pod_status.record_scheduled(pod, node, cx);
+        }
+        let violation = if was_assumed { None } else { self.late_binds.violation_by(&pod.uid, cx) };
+        tracing::warn!(%pod, node = node.as_str(), term, violation, "a bind took effect late");
+        let Some(violation) = violation else {
+            cx.metrics.late_binds.count(LateBindOutcome::Harmless);
+            // The pod that this one names as next may have been evicted by now, and then nothing else shows the gap.
+            if let Some(key) = gang.filter(|key| cx.pods(key).is_below_minimum()) {
+                self.step(&key, Event::FoundPartiallyBound, cx);
+            }
+            return self.pod_status.record_scheduled(pod, node, cx);
+        };
+        cx.metrics.late_binds.count(LateBindOutcome::Undone);
+        let why = Reason::LateBind.with(format!(
+            "the bind of {} to {node} took effect after it was given up, and {violation}",
+            pod.name
+        ));
+        self.late_binds.add(pod, why.clone());
+        if let Some(key) = gang {
+            let pods = cx.pods(&key);
+            if !pods.missing_beside(self.late_binds.staying(pods.on_nodes())).is_met() {
+                self.step(&key, Event::MustBeEvicted(why), cx);
+            }
+        }
+    }
+
+    /// These victims were not evicted, so every preemption that counts on one of them has failed.
+    fn preemption_failed(&mut self, victims: &[Name], refusal: Option<(Name, String)>, cx: &mut Context) {
+        self.cancel_evictions(victims, cx.cluster);
+        let victims = HashSet::from_iter(victims);
+        for key in self.units.find(|state| state.victims().iter().any(|uid| victims.contains(uid))) {
+            self.step(&key, Event::PreemptionFailed(refusal.clone()), cx);
+        }
+    }
+
+    // Inputs: schedulers' decisions.
+
+    /// Checks a placement without victims, and assumes its pods.
+    pub(crate) fn commit(
+        &mut self,
+        unit: &Unit,
+        place: &Place,
+        span: &Span,
+        cx: &mut Context,
+    ) -> Result<(), Violation> {
+        let allocations = cx.cluster.check(unit, place)?;
+        let key = UnitKey::of(unit);
+        self.queue.starvation().remove(&key);
+        self.step(&key, Event::Placed, cx);
+
+        let pods = cx.pods(&key);
+        let uids = || place.placements.iter().map(|placement| &placement.uid);
+        self.pod_status.cancel(uids());
+        if let Some(condition) = self.binding.assume((unit, &pods), place, allocations, span, cx) {
+            self.pod_status.set(uids(), &condition, cx);
+        }
+        if !place.reserve.is_empty() {
+            self.reserve_for_late_members(unit, place, &pods, cx);
+        } else if self.units.get(&key).has_late_members() {
+            let placed = uids().filter_map(|uid| cx.cluster.occupant(uid));
+            let left = late_members::left_by(placed, cx.cluster.reserved_for(&key));
+            self.step(&key, Event::LateMembersPlaced(left), cx);
+        }
+        self.queue.deactivate(&key);
+        self.to_sync.add(key);
+        Ok(())
+    }
+
+    /// Checks a placement with victims, starts their eviction, and nominates the unit.
+    pub(crate) fn preempt(
+        &mut self,
+        unit: &Arc<Unit>,
+        place: &Place,
+        cx: &mut Context,
+    ) -> Result<(), Violation> {
+        unit.check_victims(&place.victims, std::iter::empty(), cx.cluster)?;
+        let allocations = cx.cluster.check(unit, place)?;
+        let groups = victim_groups(&place.victims, cx.cluster);
+        for pod in groups.iter().flatten() {
+            cx.cluster.assume_evicted(&pod.uid);
+            self.sync_gang_of(&pod.uid, cx.cluster);
+        }
+        // The preemptor's name is not for those who may read only the victim's namespace.
+        let why = Reason::Preempted.with(format!("preempted for a unit of priority {}", unit.priority));
+        self.disruption.preempt(&place.victims, groups, why);
+
+        let key = UnitKey::of(unit);
+        let (nomination, occupants) = Nomination::new(unit, place, allocations, cx.now);
+        self.queue.starvation().remove(&key);
+        self.step(&key, Event::Nominated(nomination.into(), occupants), cx);
+        if let Some(condition) = self.units.get(&key).waiting_for_victims() {
+            self.pod_status.set(member_uids(unit), condition, cx);
+        }
+        Ok(())
+    }
+
+    /// Does all that follows when a unit does not fit, but for moving it in the queue.
+    pub(crate) fn record_no_fit(&mut self, unit: &Unit, wait: &Wait, cx: &mut Context) {
+        let key = UnitKey::of(unit);
+        self.step(&key, Event::NoFit, cx);
+        if let Some(condition) = self.units.get(&key).waiting_for_victims() {
+            return self.pod_status.set(member_uids(unit), condition, cx);
+        }
+        self.binding.preempt_pre_bind(unit, cx.cluster);
+        let mut message = self.track_starvation(&key, unit, wait, cx);
+        message += &wait.message;
+        self.units.get(&key).explain(&mut message);
+        cx.store.unlisted().explain_preemption(&mut message);
+        self.set_condition(unit, &Reason::from(wait.reason).with(message), cx);
+    }
+
+    /// Sets the `PodScheduled` condition of the unit's pods.
+    pub(crate) fn set_condition(&mut self, unit: &Unit, condition: &Condition, cx: &Context) {
+        self.pod_status.set(member_uids(unit), condition, cx);
+    }
+
+    fn reserve_for_late_members(&mut self, unit: &Unit, place: &Place, pods: &UnitPods, cx: &mut Context) {
+        let (key, time) = (UnitKey::of(unit), late_members::time(pods.group, cx.timeouts.late_members));
+        let occupants = unit.reservation(Purpose::LateMembers).occupants(&place.reserve).collect();
+        self.step(&key, Event::LateMembersReserved { until: cx.now + time, occupants }, cx);
+        let total = Resources::total(place.reserve.iter().map(|it| &it.resources));
+        let message =
+            format!("the rest of minResources is reserved for up to {}: {total}", format_duration(time));
+        self.group_status.record_event(
+            &key,
+            pods.group,
+            (EventType::Normal, Reason::Reserved.with(message)),
+            cx.now,
+        );
+    }
+
+    /// Counts the wait towards a gang's starvation, or reserves what it names. Returns the start of the unit's message.
+    fn track_starvation(&mut self, key: &UnitKey, unit: &Unit, wait: &Wait, cx: &mut Context) -> String {
+        let given_up = || Event::StarvationEnded(ReservationOutcome::GivenUp);
+        if unit.is_starving && !wait.reserve.is_empty() {
+            if let Some(previous) = self.queue.starvation().begin_turn(key, cx.now) {
+                self.step(&previous, given_up(), cx);
+            }
+            let occupants = unit.reservation(Purpose::Starving).occupants(&wait.reserve).collect();
+            self.step(key, Event::StarvationReserved(occupants), cx);
+            let (nodes, time) =
+                (wait.reserve.len(), format_duration(self.queue.starvation().length_of_turn(key)));
+            return format!("resources on {nodes} node(s) are reserved for this group, for up to {time}; ");
+        }
+        if unit.is_starving {
+            self.queue.starvation().mark_infeasible(key, cx.now);
+            self.step(key, given_up(), cx);
+        } else if key.is_group()
+            && wait.reason != WaitReason::Refused
+            && !self.units.get(key).has_late_members()
+            && let Some(rank) = self.queue.rank(key).filter(|rank| !rank.is_partially_bound()).cloned()
+            && !cx.pods(key).shortfall().is_met()
+        {
+            self.queue.starvation().add(key, rank, cx.now);
+        }
+        String::new()
+    }
+
+    // Reconciling.
+
+    /// Brings the queue up to date with all inputs so far, and with the time.
+    pub(crate) fn reconcile(&mut self, cx: &mut Context) {
+        // First, so that nothing below goes on for a unit whose pods have been deleted.
+        self.sync_changed(cx);
+        self.advance_pre_binds(cx);
+        self.check_nominated_nodes(cx);
+        for key in self.units.find(|state| state.needs_tick(cx.cluster, cx.now)) {
+            self.step(&key, Event::Tick, cx);
+        }
+        if let Some(key) = self.queue.starvation().end_lapsed_turn(cx.now) {
+            self.step(&key, Event::StarvationEnded(ReservationOutcome::Lapsed), cx);
+        }
+        let candidate =
+            self.queue.starvation().next_candidate(cx.cluster.events().capacity_changes(), cx.now);
+        self.sync_later(candidate);
+        // Again, because a partially bound gang is evicted only if the queue shows that it awaits no decision.
+        self.sync_changed(cx);
+        self.check_partial_gangs(cx);
+        // After the gangs, because a gang that is evicted whole takes its late pods with it.
+        self.evict_late_binds(cx);
+        // Last, because all of the above can free capacity.
+        cx.cluster.log_preemptible(cx.now);
+        self.queue.wake(cx.cluster, cx.now);
+    }
+
+    /// The API writes to start now. Status writes give way to binds.
+    pub(crate) fn take_writes(&mut self, cx: &Context) -> Vec<Write> {
+        cx.metrics.units.set(self.queue.len() as i64);
+        cx.metrics.assumed.set(self.binding.assumed_count() as i64);
+        cx.metrics.reserving.set(cx.cluster.reservations().len() as i64);
+        let is_binding = self.binding.unanswered_count() > 0;
+        let mut writes = self.binding.take_writes();
+        self.disruption.add_due(&mut writes, cx.now);
+        self.pod_status.add_due(&mut writes, is_binding, cx);
+        self.group_status.add_due(&mut writes, is_binding, cx);
+        writes
+    }
+
+    /// Syncs the unit at once if it has changed, so that a decision about its earlier form is seen to be stale.
+    pub(crate) fn sync_if_changed(&mut self, key: &UnitKey, cx: &mut Context) {
+        if self.to_sync.remove(key) {
+            self.sync(key, cx);
+        }
+    }
+
+    fn sync_later(&mut self, keys: impl IntoIterator<Item = UnitKey>) {
+        for key in keys {
+            self.to_sync.add(key);
+        }
+    }
+
+    fn sync_gang_of(&mut self, uid: &Name, cluster: &ClusterState) {
+        if let Some(pod) = cluster.occupant(uid).and_then(Occupant::pod_info)
+            && !pod.gang.is_empty()
+        {
+            self.to_sync.add(UnitKey::from_text(pod.gang.clone()));
+        }
+    }
+
+    fn sync_changed(&mut self, cx: &mut Context) {
+        for key in self.to_sync.take_due(cx.now) {
+            self.sync(&key, cx);
+        }
+    }
+
+    /// Reads a unit's pods, and adds it to the queue, updates it there or takes it out.
+    fn sync(&mut self, key: &UnitKey, cx: &mut Context) {
+        let pods = cx.pods(key);
+        self.to_sync.throttle(key, cx.store.count_members(key), cx.now);
+        if key.is_group() {
+            self.group_status.mark_changed(key, cx);
+            cx.cluster.set_gang(key, pods.as_gang(cx.store));
+        }
+        let is_being_preempted = pods.bound.iter().any(|pod| cx.cluster.is_assumed_evicted(&pod.uid));
+        if !is_being_preempted
+            && !self.units.get(key).may_be_partially_bound()
+            && pods.is_partially_bound(cx.store, cx.cluster)
+        {
+            self.step(key, Event::FoundPartiallyBound, cx);
+        }
+        let outcome = self.pre_enqueue(key, &pods, is_being_preempted, cx);
+
+        let is_schedulable = matches!(outcome, PreEnqueue::Schedulable(..));
+        let has_minimum = pods.shortfall().is_met();
+        if !is_schedulable || has_minimum {
+            self.queue.starvation().remove(key);
+        }
+        let has_members_on_nodes = pods.on_nodes().next().is_some();
+        self.step(key, Event::Synced { is_schedulable, has_minimum, has_members_on_nodes }, cx);
+
+        match outcome {
+            PreEnqueue::NothingToPlace if cx.store.has_unit(key) => self.queue.deactivate(key),
+            PreEnqueue::NothingToPlace => self.queue.remove(key),
+            PreEnqueue::Blocked(condition) => {
+                self.queue.deactivate(key);
+                self.pod_status.set(pods.pending.iter().map(|pod| &pod.uid), &condition, cx);
+            }
+            PreEnqueue::Schedulable(mut unit, rank) => {
+                unit.is_starving = self.queue.starvation().may_reserve(key);
+                self.units.get(key).restrict(&mut unit);
+                if let Some(added) = self.queue.add_or_update(*unit, rank) {
+                    self.pod_status.cancel(member_uids(&added));
+                }
+            }
+        }
+    }
+
+    /// Whether the unit's pods may enter the queue, given what is under way for it.
+    fn pre_enqueue(
+        &self,
+        key: &UnitKey,
+        pods: &UnitPods,
+        is_being_preempted: bool,
+        cx: &Context,
+    ) -> PreEnqueue {
+        let state = self.units.get(key);
+        match (pre_enqueue::check(key, pods, cx.store, cx.cluster), state.eviction_reason()) {
+            (PreEnqueue::NothingToPlace, _) => PreEnqueue::NothingToPlace,
+            (_, Some(why)) => PreEnqueue::Blocked(why.clone()),
+            // A replacement must not count on members that are about to be evicted,
+            (PreEnqueue::Schedulable(..), None) if is_being_preempted => {
+                PreEnqueue::Blocked(Reason::Preempted.with("members of its gang are being preempted"))
+            }
+            // or that may yet be forgotten.
+            (PreEnqueue::Schedulable(..), None) if self.binding.is_pre_binding(key) => {
+                PreEnqueue::NothingToPlace
+            }
+            (PreEnqueue::Schedulable(mut unit, mut rank), None)
+                if state.is_completing() && pods.is_below_minimum() =>
+            {
+                pre_enqueue::place_one_at_a_time(&mut unit, &mut rank);
+                PreEnqueue::Schedulable(unit, rank)
+            }
+            (outcome, None) => outcome,
+        }
+    }
+
+    fn advance_pre_binds(&mut self, cx: &mut Context) {
+        for PreBindResult { key, pods, failure } in self.binding.advance_pre_binds(cx) {
+            let Some(failure) = failure else {
+                self.pod_status.cancel(&pods);
+                self.to_sync.add(key);
+                continue;
+            };
+            let assumed = pods.into_iter().filter(|uid| self.binding.is_assumed(uid)).collect();
+            let event =
+                Event::PreBindFailed { assumed, why: failure.condition, failed_node: failure.failed_node };
+            self.step(&key, event, cx);
+        }
+    }
+
+    fn check_nominated_nodes(&mut self, cx: &mut Context) {
+        let since = std::mem::replace(&mut self.nominations_checked, cx.cluster.events().position());
+        if self.units.is_empty() {
+            return;
+        }
+        let events = cx.cluster.events().since(since).into_iter().flatten();
+        for node in BTreeSet::from_iter(events.filter_map(|(_, event)| event.node().cloned())) {
+            let Some(id) = cx.cluster.id(&node) else { continue };
+            let reservations = cx.cluster.reserved_on(id).filter_map(Occupant::reservation);
+            // The lowest priority first, as ending one nomination may leave enough for the others.
+            for (_, key) in BTreeSet::from_iter(reservations.map(|it| (it.priority, it.unit.clone()))) {
+                if self.units.get(&key).has_lost_node(&node, id, cx.cluster) {
+                    self.step(&UnitKey::from_text(key), Event::NominatedNodeLost, cx);
+                }
+            }
+        }
+    }
+
+    fn check_partial_gangs(&mut self, cx: &mut Context) {
+        for key in Vec::from_iter(self.units.partial_gangs().cloned()) {
+            let pods = cx.pods(&key);
+            let staying = Vec::from_iter(self.late_binds.staying(pods.bound.iter().copied()));
+            let has_minimum_bound = !staying.is_empty() && pods.missing_beside(staying.into_iter()).is_met();
+            let status = GangStatus {
+                pods: &pods,
+                has_minimum_bound,
+                awaits_decision: self.queue.awaits_decision(&key),
+            };
+            self.step(&key, Event::GangChecked(status), cx);
+        }
+    }
+
+    fn evict_late_binds(&mut self, cx: &Context) {
+        for uid in self.late_binds.take_deleted(cx.cluster) {
+            self.disruption.forget(&Requester::LateBind(uid));
+        }
+        for (pod, why) in self.late_binds.iter() {
+            let gang = cx.store.pod(&pod.uid).map(UnitKey::of_pod);
+            if gang.is_none_or(|key| self.units.get(&key).eviction_reason().is_none()) {
+                self.disruption.request(Requester::LateBind(pod.uid.clone()), vec![pod.clone()], why, cx.now);
+            }
+        }
+    }
+
+    // The state machine.
+
+    fn step(&mut self, key: &UnitKey, event: Event, cx: &mut Context) {
+        let env = Environment { cluster: cx.cluster, timeouts: cx.timeouts, now: cx.now };
+        for action in self.units.step(key, event, &env) {
+            self.run(key, action, cx);
+        }
+    }
+
+    fn run(&mut self, key: &UnitKey, action: Action, cx: &mut Context) {
+        match action {
+            Action::SyncLater => self.to_sync.add(key.clone()),
+            Action::SyncNow => self.sync(key, cx),
+            Action::BackOff => self.queue.requeue(key, Cause::Error, cx.now),
+            Action::Reserve(occupants) => cx.cluster.set_reservation(key, occupants),
+            Action::Unreserve(outcome) => {
+                cx.metrics.reservations.count(outcome);
+                cx.cluster.set_reservation(key, Vec::new());
+            }
+            Action::SetNominatedNodes(nodes) => self.pod_status.set_nominated_nodes(nodes),
+            Action::ReleaseVictims(victims) => {
+                let staying = self.disruption.release(&victims);
+                self.cancel_evictions(&staying, cx.cluster);
+            }
+            Action::SetCondition(uid, condition) => self.pod_status.set([&uid], &condition, cx),
+            Action::Forget(pods) => {
+                for (uid, _) in &pods {
+                    self.binding.forget(uid, cx.cluster);
+                }
+                // Before the conditions are set, because entering the queue cancels those that are not yet written.
+                self.sync(key, cx);
+                for (uid, condition) in &pods {
+                    self.pod_status.set([uid], condition, cx);
+                }
+            }
+            Action::EvictGang(why) => {
+                let pods = cx.pods(key);
+                self.group_status.record_eviction(key, pods.group, &why, cx.now);
+                let bound = pods.bound.iter().map(|&pod| PodRef::from(pod)).collect();
+                self.disruption.request(Requester::PartialGang(key.clone()), bound, &why, cx.now);
+            }
+            Action::EndPartialGang(outcome) => {
+                if let Some(outcome) = outcome {
+                    cx.metrics.partial_gangs.count(outcome);
+                }
+                self.disruption.forget(&Requester::PartialGang(key.clone()));
+            }
+        }
+    }
+
+    fn cancel_evictions(&mut self, uids: &[Name], cluster: &mut ClusterState) {
+        for uid in uids {
+            cluster.cancel_eviction(uid);
+            self.sync_gang_of(uid, cluster);
+        }
+    }
+
+    // For the leader.
+
+    pub(crate) fn queue(&self) -> &Queue {
+        &self.queue
+    }
+
+    pub(crate) fn queue_mut(&mut self) -> &mut Queue {
+        &mut self.queue
+    }
+
+    /// Whether a partially bound gang awaits a scheduler's decision, so that no other unit may be placed.
+    pub(crate) fn is_completing_a_gang(&self) -> bool {
+        self.units.partial_gangs().any(|key| self.is_completing(key) && self.queue.awaits_decision(key))
+    }
+
+    pub(crate) fn is_completing(&self, key: &UnitKey) -> bool {
+        self.units.get(key).is_completing()
+    }
+
+    /// The condition that the pod is about to get, or else the one that it has.
+    pub(crate) fn latest_condition<'a>(&'a self, pod: &'a Pod) -> Option<&'a Condition> {
+        self.pod_status.latest(pod)
+    }
+
+    pub(crate) fn unanswered_binds(&self) -> usize {
+        self.binding.unanswered_count()
+    }
+
+    pub(crate) fn are_binds_backlogged(&self) -> bool {
+        self.unanswered_binds() > BIND_BACKLOG
+    }
+
+    pub(crate) fn are_writes_backlogged(&self) -> bool {
+        self.are_binds_backlogged() || self.pod_status.is_at_limit()
+    }
+}
+
+fn member_uids(unit: &Unit) -> impl Iterator<Item = &Name> {
+    unit.members.iter().map(|member| &member.uid)
+}

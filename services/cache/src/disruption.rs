@@ -1,0 +1,281 @@
+//! Every eviction that the leader makes: for preemption, for a partially bound gang and for a late bind.
+//!
+//! An attempt evicts some groups of pods, with one request in flight at a time. A group is one pod, or a gang that
+//! goes whole.
+//!
+//! ```text
+//! dry run of every pod ──▶ for each group: mark each pod of a gang ──▶ evict each pod
+//! ```
+//!
+//! A preemption's victims may be wanted by several units. A group that none wants any more is dropped and its marks are
+//! cleared, unless its first eviction has been sent: a gang is not left running without some of its members.
+
+use std::{
+    collections::{BTreeSet, VecDeque},
+    time::Duration,
+};
+
+use foldhash::HashMap;
+use tokio::time::Instant;
+use ullage_k8s::Condition;
+use ullage_model::Name;
+
+use crate::{
+    key::UnitKey,
+    writes::{AttemptId, Eviction, EvictionOutcome, EvictionStep, PodRef, Write},
+};
+
+const MAX_IN_FLIGHT: usize = 8;
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
+
+/// What an eviction is for, other than a preemption.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Requester {
+    PartialGang(UnitKey),
+    /// With the pod's UID.
+    LateBind(Name),
+}
+
+/// An attempt that has failed.
+pub(crate) enum Failed {
+    /// These victims stay. If the API server refused one, its UID and the message.
+    Preemption {
+        victims: Vec<Name>,
+        refusal: Option<(Name, String)>,
+    },
+    Requested(Requester),
+}
+
+#[derive(Debug)]
+struct Request {
+    step: EvictionStep,
+    pod: PodRef,
+    /// An index into its attempt's groups.
+    group: usize,
+}
+
+#[derive(Debug)]
+struct Attempt {
+    /// `None` for a preemption.
+    requester: Option<Requester>,
+    why: Condition,
+    /// By group: the UIDs. One that has been dropped is empty.
+    groups: Vec<Vec<Name>>,
+    pending: VecDeque<Request>,
+    in_flight: Option<Request>,
+    /// The pods of the current group that have been marked, until its first eviction has succeeded or may have.
+    marked: Vec<Request>,
+    /// The groups before this one have had an eviction sent.
+    begun: usize,
+}
+
+/// What is remembered of a requester's last attempt.
+#[derive(Debug)]
+struct Requested {
+    /// The UIDs of the pods that have been asked for, in order.
+    pods: Vec<Name>,
+    /// `None` while the attempt is under way.
+    not_before: Option<Instant>,
+}
+
+/// The eviction attempts that are under way.
+#[derive(Debug, Default)]
+pub(crate) struct Disruption {
+    last_attempt: AttemptId,
+    attempts: HashMap<AttemptId, Attempt>,
+    /// Those that have no request in flight.
+    ready: VecDeque<AttemptId>,
+    in_flight: usize,
+    /// By UID: how many units count on the pod's going.
+    wanted: HashMap<Name, usize>,
+    /// By UID: the preemption that is to evict the pod.
+    attempt_of: HashMap<Name, AttemptId>,
+    requested: HashMap<Requester, Requested>,
+}
+
+impl Disruption {
+    /// A unit counts on `victims`. Of those, `groups` are not yet being evicted.
+    pub(crate) fn preempt(&mut self, victims: &[Name], groups: Vec<Vec<PodRef>>, why: Condition) {
+        for uid in victims {
+            *self.wanted.entry(uid.clone()).or_default() += 1;
+        }
+        if !groups.is_empty() {
+            let uids = Vec::from_iter(groups.iter().flatten().map(|pod| pod.uid.clone()));
+            let id = self.begin(None, groups, why);
+            self.attempt_of.extend(uids.into_iter().map(|uid| (uid, id)));
+        }
+    }
+
+    /// A unit no longer counts on `victims`. Returns the UIDs of the pods that therefore stay.
+    pub(crate) fn release(&mut self, victims: &[Name]) -> Vec<Name> {
+        let mut attempts = BTreeSet::new();
+        for uid in victims {
+            match self.wanted.get_mut(uid) {
+                Some(1) => {
+                    self.wanted.remove(uid);
+                    attempts.extend(self.attempt_of.get(uid));
+                }
+                Some(count) => *count -= 1,
+                None => {}
+            }
+        }
+        let mut staying = Vec::new();
+        for id in attempts {
+            let Some(attempt) = self.attempts.get_mut(&id) else { continue };
+            let begun = attempt.begun;
+            let is_unwanted = |group: usize, uids: &[Name]| {
+                group >= begun && !uids.iter().any(|uid| self.wanted.contains_key(uid))
+            };
+            staying.extend(attempt.drop_groups(is_unwanted));
+        }
+        self.forget_victims(&staying);
+        staying
+    }
+
+    /// Evicts `pods` as one group, unless an attempt of this requester is under way or has just failed. Pods that the
+    /// last attempt evicted are not asked for again.
+    pub(crate) fn request(
+        &mut self,
+        requester: Requester,
+        mut pods: Vec<PodRef>,
+        why: &Condition,
+        now: Instant,
+    ) {
+        let mut uids = Vec::new();
+        if let Some(last) = self.requested.get(&requester) {
+            if last.not_before.is_none_or(|due| now < due) {
+                return;
+            }
+            pods.retain(|pod| last.pods.binary_search(&pod.uid).is_err());
+            uids.clone_from(&last.pods);
+        }
+        if !pods.is_empty() {
+            uids.extend(pods.iter().map(|pod| pod.uid.clone()));
+            uids.sort_unstable();
+            self.requested.insert(requester.clone(), Requested { pods: uids, not_before: None });
+            self.begin(Some(requester), vec![pods], why.clone());
+        }
+    }
+
+    /// The requester wants nothing more evicted.
+    pub(crate) fn forget(&mut self, requester: &Requester) {
+        self.requested.remove(requester);
+    }
+
+    /// Adds the requests to send now.
+    pub(crate) fn add_due(&mut self, writes: &mut Vec<Write>, now: Instant) {
+        while self.in_flight < MAX_IN_FLIGHT
+            && let Some(id) = self.ready.pop_front()
+        {
+            let Some(attempt) = self.attempts.get_mut(&id) else { continue };
+            let Some(request) = attempt.pending.pop_front() else {
+                self.end(id, now);
+                continue;
+            };
+            let (step, pod, group) = (request.step, request.pod.clone(), request.group);
+            match step {
+                EvictionStep::Mark => {
+                    attempt.marked.push(Request { step: EvictionStep::Unmark, pod: pod.clone(), group })
+                }
+                EvictionStep::Evict => attempt.begun = group + 1,
+                EvictionStep::DryRun | EvictionStep::Unmark => {}
+            }
+            attempt.in_flight = Some(request);
+            self.in_flight += 1;
+            writes.push(Write::Eviction(Eviction { attempt: id, step, pod, why: attempt.why.clone() }));
+        }
+    }
+
+    pub(crate) fn finish(&mut self, id: AttemptId, outcome: EvictionOutcome, now: Instant) -> Option<Failed> {
+        let attempt = self.attempts.get_mut(&id)?;
+        let Request { step, pod, group } = attempt.in_flight.take()?;
+        self.in_flight -= 1;
+        self.ready.push_back(id);
+        if step == EvictionStep::Evict && !matches!(outcome, EvictionOutcome::Refused(_)) {
+            attempt.marked.clear();
+        }
+        let refusal = match outcome {
+            EvictionOutcome::Done => {
+                if step == EvictionStep::Evict {
+                    self.attempt_of.remove(&pod.uid);
+                }
+                if attempt.pending.is_empty() {
+                    self.end(id, now);
+                }
+                return None;
+            }
+            // Kubernetes clears a mark that is left for two minutes.
+            _ if step == EvictionStep::Unmark => return None,
+            EvictionOutcome::Refused(message) => Some((pod.uid, message)),
+            EvictionOutcome::Unanswered => None,
+        };
+        if let Some(requester) = attempt.requester.take() {
+            // The marks stay, as the gang is still to be evicted.
+            attempt.pending.clear();
+            if let Some(last) = self.requested.get_mut(&requester) {
+                *last = Requested { pods: Vec::new(), not_before: Some(now + PAUSE_AFTER_FAILURE) };
+            }
+            return Some(Failed::Requested(requester));
+        }
+        let mut victims = attempt.drop_groups(|other, _| other == group);
+        victims.retain(|uid| self.attempt_of.contains_key(uid));
+        self.forget_victims(&victims);
+        Some(Failed::Preemption { victims, refusal })
+    }
+
+    fn begin(&mut self, requester: Option<Requester>, groups: Vec<Vec<PodRef>>, why: Condition) -> AttemptId {
+        let requests = |step, group: usize| {
+            groups[group].iter().map(move |pod| Request { step, pod: pod.clone(), group })
+        };
+        let mut pending = VecDeque::new();
+        if requester.is_none() && groups.iter().flatten().count() > 1 {
+            pending.extend((0..groups.len()).flat_map(|group| requests(EvictionStep::DryRun, group)));
+        }
+        for (group, pods) in groups.iter().enumerate() {
+            if pods.len() > 1 {
+                pending.extend(requests(EvictionStep::Mark, group));
+            }
+            pending.extend(requests(EvictionStep::Evict, group));
+        }
+        let groups = groups.iter().map(|pods| pods.iter().map(|pod| pod.uid.clone()).collect()).collect();
+        self.last_attempt += 1;
+        let attempt =
+            Attempt { requester, why, groups, pending, in_flight: None, marked: Vec::new(), begun: 0 };
+        self.attempts.insert(self.last_attempt, attempt);
+        self.ready.push_back(self.last_attempt);
+        self.last_attempt
+    }
+
+    fn end(&mut self, id: AttemptId, now: Instant) {
+        let requester = self.attempts.remove(&id).and_then(|attempt| attempt.requester);
+        if let Some(last) = requester.and_then(|requester| self.requested.get_mut(&requester)) {
+            last.not_before = Some(now);
+        }
+    }
+
+    fn forget_victims(&mut self, uids: &[Name]) {
+        for uid in uids {
+            self.attempt_of.remove(uid);
+        }
+    }
+}
+
+impl Attempt {
+    /// Sends nothing more for the groups that `is_dropped` accepts, but to clear their marks. Returns their UIDs.
+    fn drop_groups(&mut self, is_dropped: impl Fn(usize, &[Name]) -> bool) -> Vec<Name> {
+        let mut dropped = Vec::new();
+        for (group, uids) in self.groups.iter_mut().enumerate() {
+            if is_dropped(group, uids) {
+                dropped.append(uids);
+            }
+        }
+        let is_live = |request: &Request| !self.groups[request.group].is_empty();
+        self.pending.retain(|request| request.step == EvictionStep::Unmark || is_live(request));
+        if self.marked.first().is_some_and(|mark| !is_live(mark)) {
+            for unmark in self.marked.drain(..) {
+                self.pending.push_front(unmark);
+            }
+        }
+        dropped
+    }
+}

@@ -1,0 +1,30 @@
+//! What the cache must know about a kind to watch it.
+
+use kube::Client;
+use tokio::time::Instant;
+use ullage_k8s::{Kind, Watch};
+use ullage_model::Name;
+
+use crate::{objects::Objects, store::NeededBy};
+
+pub(crate) trait Handler: 'static {
+    type Object: Kind;
+    /// The kind's name in metrics and messages.
+    const NAME: &'static str;
+    /// What must wait if the kind cannot be listed.
+    const NEEDED_BY: NeededBy = NeededBy::Everything;
+    /// A standby's watch may lag behind the old leader's writes to this kind, so each term lists it again.
+    const IS_LISTED_EACH_TERM: bool = false;
+
+    fn watch(client: &Client) -> Watch<Self::Object> {
+        Watch::all(client)
+    }
+
+    fn add(objects: &mut Objects, object: Self::Object, now: Instant);
+
+    fn update(objects: &mut Objects, object: Self::Object, now: Instant) {
+        Self::add(objects, object, now);
+    }
+
+    fn delete(objects: &mut Objects, key: Name, now: Instant);
+}

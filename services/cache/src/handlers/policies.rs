@@ -1,0 +1,85 @@
+//! The handlers of what governs pods: groups, priorities, budgets and namespaces.
+
+use tokio::time::Instant;
+use ullage_k8s::{
+    Budget, Namespace, PriorityClass,
+    group::{Dialect, InDialect, PodGroup},
+};
+use ullage_model::{Change, Name};
+
+use super::Handler;
+use crate::{key::UnitKey, objects::Objects, store::NeededBy, update::Update};
+
+pub(crate) struct Namespaces;
+
+impl Handler for Namespaces {
+    type Object = Namespace;
+    const NAME: &'static str = "namespaces";
+
+    fn add(objects: &mut Objects, Namespace { name, labels }: Namespace, _: Instant) {
+        objects.cluster.apply(Change::Namespace(name, Some(labels)));
+    }
+
+    fn delete(objects: &mut Objects, name: Name, _: Instant) {
+        objects.cluster.apply(Change::Namespace(name, None));
+    }
+}
+
+pub(crate) struct Budgets;
+
+impl Handler for Budgets {
+    type Object = Budget;
+    const NAME: &'static str = "poddisruptionbudgets";
+    const NEEDED_BY: NeededBy = NeededBy::Preemption;
+
+    fn add(objects: &mut Objects, Budget { key, model }: Budget, _: Instant) {
+        objects.cluster.apply(Change::Budget(key, model));
+    }
+
+    fn delete(objects: &mut Objects, key: Name, _: Instant) {
+        objects.cluster.apply(Change::Budget(key, None));
+    }
+}
+
+pub(crate) struct PriorityClasses;
+
+impl Handler for PriorityClasses {
+    type Object = PriorityClass;
+    const NAME: &'static str = "priorityclasses";
+    const NEEDED_BY: NeededBy = NeededBy::GroupPriorities;
+
+    fn add(objects: &mut Objects, class: PriorityClass, _: Instant) {
+        let units = objects.store.set_priority(class.name, Some(class.value));
+        objects.updates.push(Update::Units(units));
+    }
+
+    fn delete(objects: &mut Objects, name: Name, _: Instant) {
+        let units = objects.store.set_priority(name, None);
+        objects.updates.push(Update::Units(units));
+    }
+}
+
+/// The PodGroups of the dialect at this index.
+pub(crate) struct Groups<const INDEX: usize>;
+
+impl<const INDEX: usize> Handler for Groups<INDEX> {
+    type Object = InDialect<INDEX>;
+    const NAME: &'static str = Dialect::ALL[INDEX].crd_name();
+    const NEEDED_BY: NeededBy = NeededBy::Groups(Dialect::ALL[INDEX]);
+
+    fn add(objects: &mut Objects, InDialect(group): InDialect<INDEX>, _: Instant) {
+        Self::set(objects, &format!("{}/{}", group.namespace, group.name), Some(group));
+    }
+
+    fn delete(objects: &mut Objects, key: Name, _: Instant) {
+        Self::set(objects, &key, None);
+    }
+}
+
+impl<const INDEX: usize> Groups<INDEX> {
+    fn set(objects: &mut Objects, key: &str, group: Option<PodGroup>) {
+        let unit = UnitKey::of_group(key);
+        objects.store.set_group((Dialect::ALL[INDEX], unit.clone()), group);
+        objects.updates.push(Update::Units(vec![unit]));
+    }
+}

@@ -1,0 +1,43 @@
+//! All that the cache knows from its watches. Every replica keeps this, whether it leads or not.
+
+pub(crate) mod rejections;
+pub(crate) mod reports;
+pub(crate) mod watch_status;
+
+use foldhash::HashMap;
+use ullage_model::{Name, Resources};
+
+use self::{
+    rejections::Rejections,
+    reports::{NodeReports, WallClock},
+    watch_status::WatchStatuses,
+};
+use crate::{cluster_state::ClusterState, feed::Feed, store::PodStore, update::Update};
+
+/// The stores that the [handlers](crate::handlers) write to. Each keeps its own invariants.
+pub(crate) struct Objects {
+    pub(crate) cluster: ClusterState,
+    pub(crate) store: PodStore,
+    pub(crate) reports: NodeReports,
+    pub(crate) rejections: Rejections,
+    /// By node, from its CSINode.
+    pub(crate) attach_limits: HashMap<Name, Resources>,
+    pub(crate) watches: WatchStatuses,
+    /// What the last event means for the leader, until it has been told.
+    pub(crate) updates: Vec<Update>,
+}
+
+impl Objects {
+    /// The reporters' Leases are in `namespace`.
+    pub(crate) fn new(scheduler_names: Vec<Name>, namespace: Name, clock: WallClock, feed: Feed) -> Self {
+        Self {
+            cluster: ClusterState::new(feed),
+            store: PodStore::new(scheduler_names),
+            reports: NodeReports::new(namespace, clock),
+            rejections: Rejections::default(),
+            attach_limits: HashMap::default(),
+            watches: WatchStatuses::default(),
+            updates: Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! Makes the unit that a scheduler gets from some pods, or says why they cannot enter the queue.
+
+use std::{collections::BTreeSet, fmt::Write, sync::Arc};
+
+use ullage_k8s::{Condition, Pod};
+use ullage_model::{
+    Affinity, Cluster, Labels, Member, Name, Precedence, Preemption, Quorum, Resources, Unit,
+};
+
+use crate::{
+    key::{Rank, UnitKey},
+    reason::Reason,
+    store::{PodStore, role_of},
+    unit_pods::{UnitPods, gang_spec},
+};
+
+/// More pending members than this would not fit in a message.
+const MAX_MEMBERS: usize = 10_000;
+
+/// Whether a unit's pods enter the queue, as kube-scheduler's PreEnqueue decides for a pod.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum PreEnqueue {
+    NothingToPlace,
+    /// No scheduler could place the pending pods, whatever is free.
+    Blocked(Condition),
+    Schedulable(Box<Unit>, Rank),
+}
+
+pub(crate) fn check(key: &UnitKey, pods: &UnitPods, store: &PodStore, cluster: &Cluster) -> PreEnqueue {
+    let Some(oldest) = pods.pending.iter().min_by_key(|pod| pod.created) else {
+        return PreEnqueue::NothingToPlace;
+    };
+    match unit(key, oldest, pods, store, cluster) {
+        Err(why) => PreEnqueue::Blocked(why),
+        Ok(unit) => {
+            let rank = Rank::new(unit.priority, oldest);
+            PreEnqueue::Schedulable(unit.into(), rank)
+        }
+    }
+}
+
+/// Makes the unit of a partially bound gang go first, and accept a node for any one missing member. Capacity that is
+/// freed one pod at a time would otherwise go to other units.
+pub(crate) fn place_one_at_a_time(unit: &mut Unit, rank: &mut Rank) {
+    let missing = std::mem::replace(&mut unit.needed, 1.into());
+    if !missing.roles.is_empty() {
+        unit.members.retain(|member| missing.clone().count(&member.role));
+    }
+    unit.precedence = Precedence::PartBound;
+    rank.set_partially_bound();
+}
+
+fn unit(
+    key: &UnitKey,
+    oldest: &Pod,
+    pods: &UnitPods,
+    store: &PodStore,
+    cluster: &Cluster,
+) -> Result<Unit, Condition> {
+    let pending = &pods.pending;
+    store.unlisted().check(pending, pods.group)?;
+    gang_spec::validate(pending, pods.group)?;
+    let mut affinity = pods.affinity()?;
+    if pending.len() > MAX_MEMBERS {
+        return Err(Reason::InvalidGroup.with(format!("a group may have at most {MAX_MEMBERS} pods waiting")));
+    }
+    let shortfall = pods.shortfall();
+    let absent = shortfall.less(pending.iter().map(|pod| role_of(pod)));
+    if !absent.is_met() {
+        return Err(missing_members(pods, &absent));
+    }
+    let mut members = Vec::with_capacity(pending.len());
+    for pod in pending {
+        let role = role_of(pod);
+        members.push(Member {
+            uid: pod.uid.clone(),
+            template: pod.template.clone(),
+            labels: pod.labels.clone(),
+            claims: store.volumes().resolve(pod)?,
+            role: if shortfall.roles.contains_key(role) { role.clone() } else { Name::default() },
+            is_daemon: pod.is_daemon,
+        });
+    }
+    if pending.len() > 1 {
+        prefer_own_affinity(&mut affinity, oldest, cluster);
+    }
+    let has_started = pods.on_nodes().next().is_some() || !pods.succeeded.is_empty();
+    let may_preempt =
+        pending.iter().all(|pod| pod.may_preempt) && store.unlisted().for_preemption().is_none();
+    Ok(Unit {
+        key: key.to_name(),
+        namespace: oldest.namespace.clone(),
+        name: oldest.group.clone().unwrap_or_else(|| oldest.name.clone()),
+        labels: shared_labels(oldest, pending),
+        priority: pods.priority(pending.iter().copied(), store),
+        precedence: precedence(pods, &shortfall),
+        preemption: if may_preempt { Preemption::Allowed } else { Preemption::Never },
+        spared: Vec::new(),
+        members,
+        needed: if shortfall.is_met() { 1.into() } else { shortfall },
+        min_resources: match pods.group {
+            Some(group) if !has_started => group.terms.min_resources.clone(),
+            _ => Resources::default(),
+        },
+        anchors: if affinity.has_topology() { anchors(pods, cluster) } else { Vec::new() },
+        affinity,
+        is_starving: false,
+    })
+}
+
+/// `Running` if the gang has members on nodes, and cannot be expected to finish without its pending ones.
+fn precedence(pods: &UnitPods, shortfall: &Quorum) -> Precedence {
+    if pods.on_nodes().next().is_none() {
+        return Precedence::Ordinary;
+    }
+    let requested = || Resources::total(pods.on_nodes().map(|pod| &pod.template.requests));
+    let needs_more = !shortfall.is_met()
+        || pods.on_nodes().any(|pod| pod.is_head)
+        || pods.group.is_some_and(|group| !group.terms.min_resources.minus(&requested()).is_empty());
+    if needs_more { Precedence::Running } else { Precedence::Ordinary }
+}
+
+/// The first of some pods that have affinity to each other may go anywhere, and should go where the rest fit too.
+fn prefer_own_affinity(affinity: &mut Affinity, pod: &Pod, cluster: &Cluster) {
+    let mut terms = pod.template.affinity_terms().iter().filter(|term| term.is_required_affinity());
+    if let Some(term) = terms.find(|term| term.pods.matches(&pod.namespace, &pod.labels, cluster)) {
+        affinity.add_topology(&[], std::slice::from_ref(&term.topology_key));
+    }
+}
+
+/// The nodes that fix the gang's topology domain. A retry whose siblings have all finished goes where the last ran.
+fn anchors(pods: &UnitPods, cluster: &Cluster) -> Vec<Name> {
+    let nodes: BTreeSet<_> =
+        pods.on_nodes().filter_map(|pod| Some(&cluster.occupant(&pod.uid)?.node)).collect();
+    if nodes.is_empty() {
+        let last = pods.succeeded.iter().max_by_key(|pod| pod.created);
+        return Vec::from_iter(last.and_then(|pod| pod.node.clone()));
+    }
+    nodes.into_iter().cloned().collect()
+}
+
+fn shared_labels(one: &Pod, all: &[&Pod]) -> Arc<Labels> {
+    if all.len() == 1 {
+        return one.labels.clone();
+    }
+    let is_shared = |(key, value): &(&Name, &Name)| all.iter().all(|pod| pod.labels.get(key) == Some(value));
+    Arc::new(one.labels.iter().filter(is_shared).map(|(key, value)| (key.clone(), value.clone())).collect())
+}
+
+fn missing_members(pods: &UnitPods, absent: &Quorum) -> Condition {
+    let mut message = format!("the group needs {} members and lacks {}", pods.quorum.members, absent.members);
+    for (index, (role, count)) in absent.roles.iter().enumerate() {
+        let _ = write!(message, "{} {count} of {role}", if index == 0 { ", among them" } else { " and" });
+    }
+    if pods.gated > 0 {
+        let _ = write!(message, "; {} with scheduling gates do not count yet", pods.gated);
+    }
+    Reason::MissingMembers.with(message)
+}

@@ -1,0 +1,419 @@
+//! The scheduling queue: the units that have pods to place, in order.
+//!
+//! ```text
+//!           add_or_update          pop            mark_unschedulable
+//!  Inactive ─────────────▶ Active ─────▶ InFlight ──────────────────▶ Unschedulable
+//!     ▲                     ▲  ▲  requeue   │                              │ a cluster event
+//!     │ deactivate          │  └────────────┤                              │ that could help
+//!   (any)                   ├─ BackingOff ◀─┤                              │
+//!                           ├─ Yielding ◀───┘                              │
+//!                           └──────────────────────────────────────────────┘
+//! ```
+//!
+//! Updating a unit gives it a new generation and makes it active, unless it is backing off. A decision for an older
+//! generation then finds nothing in flight. An active unit that is equivalent to an unschedulable one becomes
+//! unschedulable too, without going to a scheduler.
+
+mod classes;
+mod demand;
+mod demands;
+mod hints;
+mod ordinals;
+mod soft_reservations;
+mod starvation;
+mod unschedulable;
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use foldhash::HashMap;
+use tokio::time::Instant;
+use ullage_mesh::Backoff;
+use ullage_model::{Name, NodeId, Unit};
+use ullage_proto::cache::UnitStage;
+
+use self::unschedulable::Unschedulable;
+pub(crate) use self::{classes::Failure, starvation::Starvation};
+use crate::{
+    cluster_state::ClusterState,
+    context::Timeouts,
+    key::{Rank, UnitKey},
+};
+
+/// A unit is tried again after this long if its scheduler may have reasons that it cannot express in `wake_on`.
+const MAX_UNSCHEDULABLE: Duration = Duration::from_secs(60);
+const BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(60));
+/// A conflict that no change explains may still be a race, so this many in a row are no reason to back off.
+const FREE_CONFLICTS: u32 = 8;
+/// How long a unit gives way to a more urgent one, and how many times in a row.
+const MAX_YIELDING: Duration = Duration::from_secs(2);
+const MAX_YIELDS: u32 = 32;
+/// Past this many more urgent units, a unit gives way without checking whether they need its nodes.
+const MAX_COMPETITORS: usize = 64;
+
+/// Why a unit goes back to the queue.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Cause {
+    /// Its decision was dropped for a reason that has nothing to do with the unit.
+    Undecided,
+    /// Its node changed while it was being decided.
+    LostRace,
+    /// It does not fit where it was put, for no reason that is known to be a race.
+    Conflict,
+    /// Its scheduler went away. The first of that scheduler's units may have caused that.
+    SchedulerLost { was_first: bool },
+    /// A bind, an eviction or a pre-bind step failed, or a decision was invalid.
+    Error,
+}
+
+/// What is to be done with the most urgent active unit.
+pub(crate) enum Next {
+    /// A scheduler is to decide it. The node is one that it was woken for.
+    Assign { unit: Arc<Unit>, rank: Rank, generation: u64, node: Option<NodeId> },
+    /// It has become unschedulable, because an equivalent unit is.
+    Unschedulable(Arc<Unit>, Failure),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Stage {
+    /// No pod needs placing just now. The entry stays to remember failed attempts.
+    #[default]
+    Inactive,
+    Active,
+    /// A scheduler has the unit.
+    InFlight,
+    Unschedulable {
+        until: Option<Instant>,
+    },
+    BackingOff {
+        until: Instant,
+    },
+    /// The unit becomes active once a more urgent unit has been decided.
+    Yielding {
+        until: Instant,
+    },
+}
+
+#[derive(Debug, Default)]
+struct Entry {
+    /// `None` exactly while inactive.
+    queued: Option<(Arc<Unit>, Rank)>,
+    generation: u64,
+    stage: Stage,
+    failures: u32,
+    yields: u32,
+    has_lost_scheduler: bool,
+    /// The unit has been through a decision, so less urgent units may have been assigned since it first was.
+    has_waited: bool,
+}
+
+/// Holds every unit that has pods to place, in one [`Stage`].
+#[derive(Debug)]
+pub(crate) struct Queue {
+    entries: HashMap<UnitKey, Entry>,
+    /// How many entries are not inactive.
+    len: usize,
+    generations: u64,
+    // Each of these indexes the entries in some stages, and `move_to` keeps it right.
+    active: BTreeSet<(Rank, UnitKey)>,
+    /// The units that await a decision, and have had one before.
+    retrying: BTreeSet<(Rank, UnitKey)>,
+    timers: BTreeSet<(Instant, UnitKey)>,
+    unschedulable: Unschedulable,
+    /// For a unit that awaits a decision: the units that have yielded to it.
+    yielded_to: HashMap<UnitKey, Vec<UnitKey>>,
+    starvation: Starvation,
+}
+
+impl Queue {
+    pub(crate) fn new(timeouts: &Timeouts) -> Self {
+        Self {
+            entries: HashMap::default(),
+            len: 0,
+            generations: 0,
+            active: BTreeSet::new(),
+            retrying: BTreeSet::new(),
+            timers: BTreeSet::new(),
+            unschedulable: Unschedulable::default(),
+            yielded_to: HashMap::default(),
+            starvation: Starvation::new(*timeouts),
+        }
+    }
+
+    pub(crate) fn starvation(&mut self) -> &mut Starvation {
+        &mut self.starvation
+    }
+
+    /// How many units have pods to place.
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Queues a unit. Returns it if it was not queued in any form before.
+    pub(crate) fn add_or_update(&mut self, unit: Unit, rank: Rank) -> Option<Arc<Unit>> {
+        let key = UnitKey::of(&unit);
+        let entry = self.entries.entry(key.clone()).or_default();
+        if let Some((queued, queued_rank)) = &entry.queued {
+            if **queued == unit && *queued_rank == rank {
+                return None;
+            }
+            if !requests_the_same(queued, &unit) {
+                self.starvation.reconsider(&key);
+            }
+        }
+        let (before, unit) = (entry.stage, Arc::new(unit));
+        self.deactivate(&key);
+        self.generations += 1;
+        let entry = self.entries.get_mut(&key)?;
+        entry.queued = Some((unit.clone(), rank));
+        entry.generation = self.generations;
+        entry.has_waited |= before == Stage::InFlight;
+        self.move_to(&key, if matches!(before, Stage::BackingOff { .. }) { before } else { Stage::Active });
+        (before == Stage::Inactive).then_some(unit)
+    }
+
+    pub(crate) fn deactivate(&mut self, key: &UnitKey) {
+        self.move_to(key, Stage::Inactive);
+    }
+
+    pub(crate) fn remove(&mut self, key: &UnitKey) {
+        self.deactivate(key);
+        self.entries.remove(key);
+    }
+
+    /// Whether [`pop`](Self::pop) has anything to give.
+    pub(crate) fn can_pop(&self, only_partial_gangs: bool) -> bool {
+        self.active.first().is_some_and(|(rank, _)| !only_partial_gangs || rank.is_partially_bound())
+    }
+
+    pub(crate) fn pop(&mut self, cluster: &ClusterState) -> Option<Next> {
+        let (rank, key) = self.active.first()?.clone();
+        let entry = self.entries.get(&key)?;
+        let (unit, generation) = (entry.queued.as_ref()?.0.clone(), entry.generation);
+        if let Some(failure) = self.unschedulable.add_if_equivalent(&unit, &rank, cluster) {
+            self.move_to(&key, Stage::Unschedulable { until: None });
+            return Some(Next::Unschedulable(unit, failure));
+        }
+        self.move_to(&key, Stage::InFlight);
+        Some(Next::Assign {
+            unit,
+            rank,
+            generation,
+            node: self.unschedulable.woken_for(&key).first().copied(),
+        })
+    }
+
+    /// The unit, if this generation of it is with a scheduler.
+    pub(crate) fn in_flight(&self, key: &UnitKey, generation: u64) -> Option<Arc<Unit>> {
+        let entry =
+            self.entries.get(key).filter(|e| e.stage == Stage::InFlight && e.generation == generation)?;
+        Some(entry.queued.as_ref()?.0.clone())
+    }
+
+    pub(crate) fn rank(&self, key: &UnitKey) -> Option<&Rank> {
+        Some(&self.entries.get(key)?.queued.as_ref()?.1)
+    }
+
+    /// Each unit that has pods to place, in no order.
+    pub(crate) fn ranks(&self) -> impl Iterator<Item = (&Rank, &UnitKey)> {
+        self.entries.iter().filter_map(|(key, entry)| Some((&entry.queued.as_ref()?.1, key)))
+    }
+
+    pub(crate) fn find(&self, key: &UnitKey) -> Option<(&Unit, UnitStage)> {
+        let entry = self.entries.get(key)?;
+        let stage = match entry.stage {
+            Stage::Inactive => return None,
+            Stage::Active | Stage::Yielding { .. } => UnitStage::Queued,
+            Stage::InFlight => UnitStage::Deciding,
+            Stage::Unschedulable { .. } => UnitStage::Parked,
+            Stage::BackingOff { .. } => UnitStage::BackingOff,
+        };
+        Some((&entry.queued.as_ref()?.0, stage))
+    }
+
+    /// Whether the unit is with a scheduler, or waits only for one to be free.
+    pub(crate) fn awaits_decision(&self, key: &UnitKey) -> bool {
+        self.entries.get(key).is_some_and(|entry| entry.stage.awaits_decision())
+    }
+
+    /// The unit has been bound or found unschedulable, so its next failure is its first.
+    pub(crate) fn reset_backoff(&mut self, key: &UnitKey) {
+        if let Some(entry) = self.entries.get_mut(key) {
+            (entry.failures, entry.yields, entry.has_lost_scheduler) = (0, 0, false);
+        }
+    }
+
+    pub(crate) fn requeue(&mut self, key: &UnitKey, cause: Cause, now: Instant) {
+        // Several members of one commit may be denied, which is one failure.
+        let entry =
+            self.entries.get_mut(key).filter(|entry| !matches!(entry.stage, Stage::BackingOff { .. }));
+        let Some(entry) = entry else { return };
+        entry.has_waited = true;
+        let least_failures = match cause {
+            Cause::Undecided | Cause::LostRace => None,
+            Cause::Conflict => Some(0),
+            Cause::SchedulerLost { was_first } => {
+                // A partially bound gang would lose its capacity to other units during a backoff.
+                let may_have_caused_it =
+                    was_first && entry.queued.as_ref().is_some_and(|(_, rank)| !rank.is_partially_bound());
+                (std::mem::replace(&mut entry.has_lost_scheduler, true) || may_have_caused_it)
+                    .then_some(FREE_CONFLICTS)
+            }
+            Cause::Error => Some(FREE_CONFLICTS),
+        };
+        let mut stage = Stage::Active;
+        if let Some(least) = least_failures {
+            entry.failures = entry.failures.max(least).saturating_add(1);
+            if let Some(earlier) = entry.failures.checked_sub(FREE_CONFLICTS + 1) {
+                stage = Stage::BackingOff { until: now + BACKOFF.delay(earlier) };
+            }
+        }
+        self.move_to(key, stage);
+    }
+
+    /// For a unit that is in flight. The next [`wake`](Self::wake) shows it the events that it has missed.
+    pub(crate) fn mark_unschedulable(
+        &mut self,
+        key: &UnitKey,
+        failure: Failure,
+        cluster: &ClusterState,
+        now: Instant,
+    ) {
+        self.reset_backoff(key);
+        let Some((unit, rank)) = self.entries.get(key).and_then(|entry| entry.queued.as_ref()) else {
+            return;
+        };
+        let longest = (!failure.is_conclusive).then_some(MAX_UNSCHEDULABLE);
+        let until = failure.wait.retry_after.into_iter().chain(longest).min().map(|time| now + time);
+        if self.unschedulable.add(unit, rank, failure, cluster) {
+            self.move_to(key, Stage::Unschedulable { until });
+        } else {
+            self.requeue(key, Cause::Undecided, now);
+        }
+    }
+
+    /// Activates the units whose time is up, and those that the events since the last call could help.
+    pub(crate) fn wake(&mut self, cluster: &mut ClusterState, now: Instant) {
+        while let Some((_, key)) = self.timers.first().filter(|(until, _)| *until <= now).cloned() {
+            self.move_to(&key, Stage::Active);
+        }
+        for key in self.unschedulable.wake(cluster, now) {
+            self.move_to(&key, Stage::Active);
+        }
+    }
+
+    /// Activates every unschedulable unit, as schedulers may now answer differently.
+    pub(crate) fn wake_all(&mut self) {
+        for key in Vec::from_iter(self.unschedulable.keys().cloned()) {
+            self.move_to(&key, Stage::Active);
+        }
+    }
+
+    /// Takes a unit in flight back if a more urgent one, which was waiting when it was assigned, needs `nodes`.
+    /// Says whether it did.
+    pub(crate) fn yield_if_contended<'a>(
+        &mut self,
+        key: &UnitKey,
+        nodes: impl Iterator<Item = &'a Name>,
+        cluster: &mut ClusterState,
+        now: Instant,
+    ) -> bool {
+        let Some(Entry { queued: Some((_, rank)), yields: ..MAX_YIELDS, .. }) = self.entries.get(key) else {
+            return false;
+        };
+        let nodes = Vec::from_iter(BTreeSet::from_iter(nodes.filter_map(|name| cluster.id(name))));
+        let rank = rank.clone();
+        self.unschedulable.try_at_once(&rank, &nodes, cluster);
+        self.wake(cluster, now);
+        let Some(competitor) = self.competitor_for(&rank, &nodes, cluster) else { return false };
+        if let Some(entry) = self.entries.get_mut(key) {
+            entry.yields += 1;
+            entry.has_waited = true;
+        }
+        // Assigned again now, it would once more be decided before its competitor, and take the same nodes.
+        self.yielded_to.entry(competitor).or_default().push(key.clone());
+        self.move_to(key, Stage::Yielding { until: now + MAX_YIELDING });
+        true
+    }
+
+    fn competitor_for(&self, rank: &Rank, nodes: &[NodeId], cluster: &mut ClusterState) -> Option<UnitKey> {
+        let competitors = self.retrying.iter().take_while(|(other, _)| other < rank);
+        let (cluster, counter) = cluster.with_counter();
+        let mut ahead = 0;
+        for (index, (_, competitor)) in competitors.enumerate() {
+            let (unit, _) = self.find(competitor)?;
+            // Units behind the competitor may be waiting for what it leaves of its soft reservation.
+            let is_reserved =
+                self.unschedulable.woken_for(competitor).iter().any(|id| nodes.binary_search(id).is_ok());
+            if is_reserved
+                || index == MAX_COMPETITORS
+                || demand::depends_on(unit, nodes, ahead, cluster, counter)
+            {
+                return Some(competitor.clone());
+            }
+            ahead += unit.members.len();
+        }
+        None
+    }
+
+    /// Does nothing to a unit that has no pods to place.
+    fn move_to(&mut self, key: &UnitKey, stage: Stage) {
+        let Some(entry) = self.entries.get_mut(key) else { return };
+        let Some((_, rank)) = &entry.queued else { return };
+        let position = (rank.clone(), key.clone());
+        let before = std::mem::replace(&mut entry.stage, stage);
+        match before {
+            Stage::Inactive => self.len += 1,
+            Stage::Active => _ = self.active.remove(&position),
+            Stage::Unschedulable { .. } => self.unschedulable.remove(key),
+            Stage::InFlight | Stage::BackingOff { .. } | Stage::Yielding { .. } => {}
+        }
+        if let Some(until) = before.until() {
+            self.timers.remove(&(until, key.clone()));
+        }
+        if let Some(until) = stage.until() {
+            self.timers.insert((until, key.clone()));
+        }
+        entry.has_waited |= matches!(stage, Stage::Unschedulable { .. });
+        if !stage.awaits_decision() {
+            self.retrying.remove(&position);
+            self.unschedulable.end_soft_reservation(key);
+        } else if entry.has_waited {
+            self.retrying.insert(position.clone());
+        }
+        match stage {
+            Stage::Inactive => {
+                entry.queued = None;
+                self.len -= 1;
+            }
+            Stage::Active => _ = self.active.insert(position),
+            _ => {}
+        }
+        if !stage.awaits_decision() {
+            for other in self.yielded_to.remove(key).unwrap_or_default() {
+                if self.entries.get(&other).is_some_and(|it| matches!(it.stage, Stage::Yielding { .. })) {
+                    self.move_to(&other, Stage::Active);
+                }
+            }
+        }
+    }
+}
+
+fn requests_the_same(a: &Unit, b: &Unit) -> bool {
+    (&a.members, &a.needed, &a.affinity, &a.min_resources)
+        == (&b.members, &b.needed, &b.affinity, &b.min_resources)
+}
+
+impl Stage {
+    fn awaits_decision(self) -> bool {
+        matches!(self, Self::Active | Self::InFlight | Self::Yielding { .. })
+    }
+
+    /// When the stage ends by itself.
+    fn until(self) -> Option<Instant> {
+        match self {
+            Self::Unschedulable { until } => until,
+            Self::BackingOff { until } | Self::Yielding { until } => Some(until),
+            Self::Inactive | Self::Active | Self::InFlight => None,
+        }
+    }
+}

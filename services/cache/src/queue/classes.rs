@@ -1,0 +1,246 @@
+//! The unschedulable units, in equivalence classes: the units of a class would get the same decision.
+
+use std::{
+    collections::BTreeSet,
+    hash::{Hash, Hasher},
+    sync::Arc,
+};
+
+use foldhash::HashMap;
+use ullage_model::{Cluster, Member, Unit, Wait};
+
+use super::{
+    demand::{Demand, is_unique},
+    demands::{DemandId, Demands},
+    hints::{Hints, Subscription},
+    ordinals::without_ordinals,
+};
+use crate::key::{Rank, UnitKey};
+
+pub(super) type ClassId = u64;
+
+/// A scheduler's answer that a unit does not fit.
+#[derive(Clone, Debug)]
+pub(crate) struct Failure {
+    pub(crate) wait: Arc<Wait>,
+    /// The answer follows from the unit's constraints and the cluster's state alone.
+    pub(crate) is_conclusive: bool,
+    /// The answer takes account of the cluster's events up to this position.
+    pub(crate) position: u64,
+}
+
+#[derive(Debug)]
+pub(super) struct Class {
+    /// One of its units, present or past, which stands for them all.
+    pub(super) example: Arc<Unit>,
+    /// The latest for any of its units.
+    pub(super) failure: Failure,
+    /// The position of the last event, other than freed capacity, that may help.
+    pub(super) hinted: u64,
+    pub(super) demands: Vec<DemandId>,
+    units: BTreeSet<(Rank, UnitKey)>,
+}
+
+/// The key of a class: a unit without its name, its pods' UIDs and a lone pod's ordinal.
+#[derive(Debug)]
+struct Signature(Arc<Unit>);
+
+#[derive(Debug, Default)]
+pub(super) struct Classes {
+    all: HashMap<ClassId, Class>,
+    /// The classes that equivalent units may join.
+    by_signature: HashMap<Signature, ClassId>,
+    of_unit: HashMap<UnitKey, (ClassId, Rank)>,
+    demands: Demands,
+    hints: Hints,
+    last_id: ClassId,
+}
+
+impl Class {
+    pub(super) fn first(&self) -> Option<&(Rank, UnitKey)> {
+        self.units.first()
+    }
+
+    /// Something other than freed capacity may have helped since it last failed.
+    pub(super) fn is_hinted(&self) -> bool {
+        self.hinted > self.failure.position
+    }
+}
+
+impl Classes {
+    pub(super) fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
+    pub(super) fn keys(&self) -> impl Iterator<Item = &UnitKey> {
+        self.of_unit.keys()
+    }
+
+    pub(super) fn get(&mut self, id: ClassId) -> Option<&mut Class> {
+        self.all.get_mut(&id)
+    }
+
+    pub(super) fn demands(&mut self) -> &mut Demands {
+        &mut self.demands
+    }
+
+    pub(super) fn hints(&self) -> &Hints {
+        &self.hints
+    }
+
+    /// The failure of an equivalent unit, if one is unschedulable.
+    pub(super) fn failure_of_equivalent(&self, unit: &Arc<Unit>, cluster: &Cluster) -> Option<&Failure> {
+        Some(&self.all.get(&self.equivalent(unit, cluster)?)?.failure)
+    }
+
+    /// The equivalent units that show another reason than `failure`, which is newer.
+    pub(super) fn outdated_by(&self, unit: &Arc<Unit>, failure: &Failure, cluster: &Cluster) -> Vec<UnitKey> {
+        let class = self.equivalent(unit, cluster).and_then(|id| self.all.get(&id)).filter(|class| {
+            failure.is_conclusive
+                && failure.position >= class.failure.position
+                && failure.wait.reason != class.failure.wait.reason
+        });
+        class.into_iter().flat_map(|class| &class.units).map(|(_, key)| key.clone()).collect()
+    }
+
+    pub(super) fn has(&self, key: &UnitKey) -> bool {
+        self.of_unit.contains_key(key)
+    }
+
+    pub(super) fn add(&mut self, unit: &Arc<Unit>, rank: &Rank, failure: Failure, cluster: &Cluster) {
+        let equivalent = if failure.is_conclusive { self.equivalent(unit, cluster) } else { None };
+        let id = equivalent.unwrap_or_else(|| self.create(unit, failure.clone(), cluster));
+        self.of_unit.insert(UnitKey::of(unit), (id, rank.clone()));
+        self.change(id, |class| {
+            class.units.insert((rank.clone(), UnitKey::of(unit)));
+            if failure.position >= class.failure.position {
+                class.failure = failure;
+            }
+        });
+    }
+
+    pub(super) fn remove(&mut self, key: &UnitKey) {
+        if let Some((id, rank)) = self.of_unit.remove(key) {
+            self.change(id, |class| _ = class.units.remove(&(rank, key.clone())));
+        }
+    }
+
+    /// Other pods' anti-affinity may have come to select the class, and has topology keys of its own.
+    pub(super) fn update_subscription(&mut self, id: ClassId, cluster: &Cluster) {
+        if let Some(class) = self.all.get(&id) {
+            self.hints.set(id, Subscription::of(&class.example, &class.failure, cluster));
+        }
+    }
+
+    fn equivalent(&self, unit: &Arc<Unit>, cluster: &Cluster) -> Option<ClassId> {
+        if self.by_signature.is_empty() || is_unique(unit, cluster) {
+            return None;
+        }
+        self.by_signature.get(&Signature::of(unit)).copied()
+    }
+
+    fn create(&mut self, unit: &Arc<Unit>, failure: Failure, cluster: &Cluster) -> ClassId {
+        self.last_id += 1;
+        let (id, mut demands) = (self.last_id, Vec::new());
+        if failure.wait.wake_on_room {
+            let demand = Demand::of(unit, cluster);
+            if unit.is_starving {
+                demands.push(self.demands.add(demand.of_one_member()));
+            }
+            demands.push(self.demands.add(demand));
+            demands.dedup();
+        }
+        if failure.is_conclusive && !is_unique(unit, cluster) {
+            self.by_signature.insert(Signature::of(unit), id);
+        }
+        self.all
+            .insert(id, Class { example: unit.clone(), failure, hinted: 0, demands, units: BTreeSet::new() });
+        self.update_subscription(id, cluster);
+        id
+    }
+
+    /// Keeps the indexes right. A class goes with its last unit.
+    fn change(&mut self, id: ClassId, change: impl FnOnce(&mut Class)) {
+        let Some(class) = self.all.get_mut(&id) else { return };
+        let before = class.first().map(|(rank, _)| rank.clone());
+        change(class);
+        let after = class.first().map(|(rank, _)| rank);
+        if before.as_ref() != after {
+            for &demand in &class.demands {
+                self.demands.rerank(demand, id, before.as_ref(), after);
+            }
+        }
+        if after.is_none()
+            && let Some(class) = self.all.remove(&id)
+        {
+            self.hints.remove(id);
+            let signature = Signature::of(&class.example);
+            if self.by_signature.get(&signature) == Some(&id) {
+                self.by_signature.remove(&signature);
+            }
+        }
+    }
+}
+
+impl Signature {
+    fn of(unit: &Arc<Unit>) -> Self {
+        Self(without_ordinals(unit))
+    }
+
+    fn terms(&self) -> impl Eq {
+        let Unit {
+            key: _,
+            name: _,
+            labels: _,
+            members: _,
+            namespace,
+            priority,
+            precedence,
+            preemption,
+            spared,
+            needed,
+            min_resources,
+            affinity,
+            anchors,
+            is_starving,
+        } = &*self.0;
+        (
+            namespace,
+            priority,
+            precedence,
+            preemption,
+            spared,
+            needed,
+            min_resources,
+            affinity,
+            anchors,
+            is_starving,
+        )
+    }
+
+    fn members(&self) -> impl Iterator<Item = impl Eq> {
+        let members = self.0.members.iter();
+        members.map(|Member { uid: _, template: spec, labels, claims, role, is_daemon }| {
+            (spec, labels, claims, role, is_daemon)
+        })
+    }
+}
+
+impl PartialEq for Signature {
+    fn eq(&self, other: &Self) -> bool {
+        self.terms() == other.terms() && self.members().eq(other.members())
+    }
+}
+
+impl Eq for Signature {}
+
+impl Hash for Signature {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let unit = &self.0;
+        let first = unit
+            .members
+            .first()
+            .map(|it| (it.spec(), &it.labels, it.claims.first().map(|it| &it.mount.claim)));
+        (&unit.namespace, unit.priority, unit.members.len(), first).hash(state);
+    }
+}

@@ -1,0 +1,333 @@
+//! The capacity that a unit cannot do without, and how much of it a node could give.
+//!
+//! This is the queueing hint for freed capacity. Everything here errs on the side of "it may fit", since a unit that is not woken is not looked at again.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use ullage_model::{
+    Cluster, Counter, FilterFailure, FilterState, Member, Name, NodeId, Occupant, PodInfo, Precedence,
+    Preemption, Purpose, Resources, SchedulingSpec, Unit,
+};
+
+use super::ordinals::is_ordinal_significant;
+
+const HOSTNAME: &str = "kubernetes.io/hostname";
+
+/// What is equal for units that the same capacity could help.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Demand {
+    /// A node that cannot take this helps no member.
+    pub(super) least: PodShape,
+    /// The unit needs `count` of these within one domain of `topology`.
+    pub(super) counted: PodShape,
+    pub(super) count: usize,
+    pub(super) topology: Vec<Name>,
+    /// Its minimum resources, if they are more than its members ask for.
+    pub(super) total: Resources,
+    priority: i32,
+    preemption: Preemption,
+    precedence: Precedence,
+    /// The unit's key, if what it may take or evict differs from other units of its priority.
+    owner: Option<Name>,
+}
+
+/// What a pod needs of a node, without its inter-pod constraints.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct PodShape {
+    pub(super) requests: Resources,
+    /// The node must pass the static filters of this spec. `None` is any node.
+    static_filters: Option<Arc<SchedulingSpec>>,
+    /// Two such pods cannot share a node.
+    pub(super) is_one_per_node: bool,
+}
+
+impl PodShape {
+    fn of(unit: &Unit, member: &Member, cluster: &Cluster) -> Self {
+        let (spec, labels) = (member.spec(), &member.labels);
+        let mut apart = spec.affinity_terms().iter().filter(|term| term.is_required_anti_affinity());
+        let avoids_itself = apart
+            .any(|term| term.topology_key == HOSTNAME && term.pods.matches(&unit.namespace, labels, cluster));
+        let static_filters = SchedulingSpec {
+            node_selector: spec.node_selector.clone(),
+            node_affinity: spec.node_affinity.clone(),
+            tolerations: spec.tolerations.clone(),
+            qos_level: spec.qos_level.clone(),
+            ..SchedulingSpec::default()
+        };
+        Self {
+            requests: spec.requests.filter(|_, amount| amount > 0),
+            static_filters: Some(static_filters.into()),
+            is_one_per_node: avoids_itself || !spec.host_ports().is_empty(),
+        }
+    }
+}
+
+impl Demand {
+    pub(super) fn of(unit: &Unit, cluster: &Cluster) -> Self {
+        let mut kinds = HashMap::<&Arc<SchedulingSpec>, (usize, usize)>::default();
+        for (index, member) in unit.members.iter().enumerate() {
+            kinds.entry(member.spec()).or_insert((0, index)).0 += 1;
+        }
+        let (most, index) = kinds.values().copied().max().unwrap_or_default();
+        let mut counted =
+            unit.members.get(index).map(|it| PodShape::of(unit, it, cluster)).unwrap_or_default();
+        counted.is_one_per_node &=
+            unit.members.iter().all(|member| member.labels == unit.members[index].labels);
+        let mut count = most.saturating_sub(unit.members.len().saturating_sub(unit.needed.members));
+        let mut least = counted.clone();
+        if kinds.len() > 1 {
+            let smallest = |name: &str| kinds.keys().map(|it| it.requests.get(name).unwrap_or(0)).min();
+            let requests =
+                counted.requests.iter().map(|(name, _)| (name.clone(), smallest(name).unwrap_or(0)));
+            least = PodShape { requests: requests.filter(|it| it.1 > 0).collect(), ..PodShape::default() };
+        }
+        if count == 0 {
+            (counted, count) = (least.clone(), 1);
+        }
+        let mut total = Resources::default();
+        if !unit.min_resources.is_empty()
+            && let requests = Resources::total(unit.members.iter().map(|it| &it.spec().requests))
+            && !unit.min_resources.minus(&requests).is_empty()
+        {
+            // The rest may be found in pieces too small for any member, or on nodes that no member can use.
+            (total, least) = (unit.min_resources.clone(), PodShape::default());
+        }
+        Self {
+            least,
+            counted,
+            count,
+            topology: unit.affinity.required_topology.clone(),
+            total,
+            priority: unit.priority,
+            preemption: unit.preemption,
+            precedence: unit.precedence,
+            owner: is_unique(unit, cluster).then(|| unit.key.clone()),
+        }
+    }
+
+    /// What a starving gang would add to its reservation: free capacity for any one member.
+    pub(super) fn of_one_member(&self) -> Self {
+        let (counted, total) = (self.least.clone(), Resources::default());
+        Self { counted, count: 1, total, preemption: Preemption::Never, ..self.clone() }
+    }
+
+    /// Pods below this priority may be evicted for it.
+    pub(super) fn preempts_below(&self) -> i32 {
+        if self.preemption == Preemption::Never { i32::MIN } else { self.priority }
+    }
+
+    /// How many pods of `shape` the node could take for `unit`, beside what is `reserved` for other units.
+    pub(super) fn slots(
+        &self,
+        shape: &PodShape,
+        unit: &Unit,
+        id: NodeId,
+        reserved: Option<&Resources>,
+        cluster: &Cluster,
+    ) -> usize {
+        let below = self.preempts_below();
+        if cluster.node(id).is_none()
+            || shape.requests.iter().any(|(name, amount)| at_most(id, name, below, cluster) < amount.into())
+            || shape
+                .static_filters
+                .as_ref()
+                .is_some_and(|spec| cluster.check_static_filters(spec, id).is_err())
+        {
+            return 0;
+        }
+        let mut usable = Vec::from_iter(
+            cluster
+                .reserved_on(id)
+                .filter(|reserved| reserved.reservation().is_some_and(|it| unit.may_take(it))),
+        );
+        if shape.requests.iter().any(|(name, _)| cluster.requested_below(id, name, below) > 0) {
+            usable.extend(victims_on(id, unit, cluster).map(|(occupant, _)| occupant));
+        }
+        let slots = |(name, amount): (&Name, i64)| {
+            let freed: i128 = usable.iter().filter_map(|it| it.requests.get(name)).map(i128::from).sum();
+            let reserved = reserved.and_then(|it| it.get(name)).unwrap_or(0);
+            let left = cluster.slack(id, name) + freed - i128::from(reserved);
+            usize::try_from(left.max(0) / i128::from(amount)).unwrap_or(usize::MAX)
+        };
+        let slots = shape.requests.iter().map(slots).min().unwrap_or(usize::MAX);
+        // Without the label, a node is in no domain and takes any number.
+        let is_domain = || cluster.node(id).is_some_and(|node| node.labels.get(HOSTNAME).is_some());
+        if shape.is_one_per_node && is_domain() { slots.min(1) } else { slots }
+    }
+
+    fn could_use(&self, nodes: &[NodeId], filters: &DynamicFilters, cluster: &Cluster) -> bool {
+        let has_slot = |id| self.slots(&self.least, filters.unit, id, None, cluster) > 0;
+        nodes.iter().any(|&id| has_slot(id) && filters.check(id, cluster).is_ok())
+    }
+
+    /// Whether the domain of one of `nodes` could take the pods that are counted.
+    fn could_fit_around(&self, nodes: &[NodeId], unit: &Unit, cluster: &Cluster) -> bool {
+        let domain_of = |id| cluster.node(id)?.domain(&self.topology);
+        let mut missing =
+            HashMap::from_iter(nodes.iter().filter_map(|&id| Some((domain_of(id)?, self.count))));
+        cluster.nodes().any(|(id, _)| {
+            domain_of(id).and_then(|domain| missing.get_mut(&domain)).is_some_and(|missing| {
+                *missing = missing.saturating_sub(self.slots(&self.counted, unit, id, None, cluster));
+                *missing == 0
+            })
+        })
+    }
+
+    /// Whether all the nodes together could give its minimum resources.
+    pub(super) fn could_reach_total(&self, cluster: &Cluster) -> bool {
+        self.total.iter().all(|(name, amount)| {
+            let mut sums = cluster.nodes().scan(0, |sum, (id, _)| {
+                *sum += at_most(id, name, self.preempts_below(), cluster).max(0);
+                Some(*sum)
+            });
+            sums.any(|sum| sum >= amount.into())
+        })
+    }
+}
+
+/// Whether the unit is equivalent to no other: it has a reservation, members on nodes, excluded victims, or a
+/// constraint that tells it from its siblings.
+pub(super) fn is_unique(unit: &Unit, cluster: &Cluster) -> bool {
+    unit.is_starving
+        || !unit.spared.is_empty()
+        || cluster.gang(&unit.key).is_some()
+        || cluster.reserved_for(&unit.key).next().is_some()
+        || is_ordinal_significant(unit, cluster)
+}
+
+/// What the node would have free with no reservation, and no pod below the priority `below`.
+pub(super) fn at_most(id: NodeId, resource: &str, below: i32, cluster: &Cluster) -> i128 {
+    let reserved: i128 =
+        cluster.reserved_on(id).filter_map(|it| it.requests.get(resource)).map(i128::from).sum();
+    cluster.slack(id, resource) + reserved + cluster.requested_below(id, resource, below)
+}
+
+/// The pods on the node that `unit` may preempt, without those whose disruption budget allows no eviction.
+fn victims_on<'a>(
+    id: NodeId,
+    unit: &'a Unit,
+    cluster: &'a Cluster,
+) -> impl Iterator<Item = (&'a Occupant, &'a PodInfo)> {
+    let outranked = cluster.occupants_on(id).filter(|it| unit.victim_priority(it, cluster).is_some());
+    outranked.filter_map(|occupant| Some((occupant, occupant.pod_info()?))).filter(|(_, pod)| {
+        pod.is_terminating() || cluster.budgets_of(pod).all(|(_, budget)| budget.allowed > 0)
+    })
+}
+
+/// The filters of a single pod that depend on other pods, volumes and NUMA zones.
+pub(super) struct DynamicFilters<'a> {
+    unit: &'a Unit,
+    /// `None` where they cannot be applied without trying the unit, and so are taken to hold.
+    state: Option<(&'a Member, FilterState<'a>)>,
+}
+
+impl<'a> DynamicFilters<'a> {
+    pub(super) fn of(unit: &'a Unit, cluster: &Cluster, counter: &mut Counter) -> Self {
+        // A nominated pod counts for these filters, but not against a unit that may take its place.
+        let displaces =
+            || cluster.reservations().any(|it| it.purpose == Purpose::Preempting && unit.may_take(it));
+        let state = match unit.members.as_slice() {
+            // The unit may stand for siblings, to which a constraint on its ordinal does not apply.
+            [pod] if unit.min_resources.is_empty() && !is_ordinal_significant(unit, cluster) => {
+                Some((pod, FilterState::new(&unit.namespace, pod, cluster, counter)))
+            }
+            _ => None,
+        };
+        Self { unit, state: state.filter(|(_, state)| !state.is_empty(cluster) && !displaces()) }
+    }
+
+    /// Fails if the filters rule the node out, and no eviction there could change that.
+    pub(super) fn check(&self, id: NodeId, cluster: &Cluster) -> Result<(), FilterFailure> {
+        let Some((member, state)) = &self.state else { return Ok(()) };
+        let Err(failure) = state.check(id, cluster) else { return Ok(()) };
+        let would_help = |pod: &PodInfo| match failure {
+            FilterFailure::VolumeElsewhere | FilterFailure::NoVolume | FilterFailure::PodAffinity => false,
+            // A gang may go whole, and its other members with it.
+            _ if !pod.gang.is_empty() => true,
+            FilterFailure::PodAntiAffinity | FilterFailure::Skewed => {
+                selectors(member).any(|it| it.matches(&pod.namespace, &pod.labels, cluster))
+            }
+            FilterFailure::Shunned => pod
+                .presence
+                .terms
+                .iter()
+                .any(|it| it.pods.matches(&self.unit.namespace, &member.labels, cluster)),
+            _ => true,
+        };
+        if victims_on(id, self.unit, cluster).any(|(_, pod)| would_help(pod)) { Ok(()) } else { Err(failure) }
+    }
+}
+
+/// The selectors of the member's required affinity terms and spread constraints.
+pub(super) fn selectors(member: &Member) -> impl Iterator<Item = &ullage_model::PodSelector> {
+    let terms = member.spec().affinity_terms().iter().filter(|term| term.is_required());
+    let spread = member.spec().spread.iter().filter(|spread| spread.is_required);
+    terms.map(|term| &term.pods).chain(spread.map(|spread| &spread.pods))
+}
+
+/// Whether one of `nodes` could take a pod of `unit`.
+pub(super) fn could_use(unit: &Unit, nodes: &[NodeId], cluster: &Cluster, counter: &mut Counter) -> bool {
+    Demand::of(unit, cluster).could_use(nodes, &DynamicFilters::of(unit, cluster, counter), cluster)
+}
+
+/// Whether `unit` could use one of `nodes`, and has too little free capacity elsewhere to do without them.
+///
+/// `ahead` is how many pods of more urgent units may take that capacity first.
+pub(super) fn depends_on(
+    unit: &Unit,
+    nodes: &[NodeId],
+    ahead: usize,
+    cluster: &Cluster,
+    counter: &mut Counter,
+) -> bool {
+    let (demand, filters) = (Demand::of(unit, cluster), DynamicFilters::of(unit, cluster, counter));
+    if !demand.could_use(nodes, &filters, cluster) {
+        return false;
+    }
+    if demand.least != demand.counted || !unit.anchors.is_empty() {
+        return true;
+    }
+    if demand.count > 1 && !demand.could_fit_around(nodes, unit, cluster) {
+        return false;
+    }
+    let free = Demand { preemption: Preemption::Never, ..demand };
+    let passes = |id| filters.state.as_ref().is_none_or(|(_, state)| state.check(id, cluster).is_ok());
+    let (mut by_domain, mut places) = (HashMap::<_, usize>::default(), 0);
+    for (id, node) in cluster.nodes().filter(|(id, _)| nodes.binary_search(id).is_err()) {
+        if free.slots(&free.counted, unit, id, None, cluster) > 0
+            && passes(id)
+            && let Some(domain) = node.domain(&free.topology)
+        {
+            // Nodes are counted and not pods, as a pod that is ahead may take a whole one.
+            let found = by_domain.entry(domain).or_default();
+            *found += 1;
+            places += usize::from(found.is_multiple_of(free.count));
+            if places > ahead {
+                return false;
+            }
+        }
+    }
+    true
+}
+
+#[cfg(test)]
+mod tests {
+    use ullage_model::{Change, Node};
+
+    use super::*;
+
+    #[test]
+    fn pods_that_avoid_each_other_by_host_may_share_a_node_that_has_no_hostname() {
+        let shape = PodShape { requests: [("cpu", 1)].into(), static_filters: None, is_one_per_node: true };
+        let slots = [HOSTNAME, "other"].map(|key| {
+            let (labels, allocatable) = ([(key.into(), "a".into())].into(), [("cpu", 4)].into());
+            let (mut cluster, unit) = (Cluster::default(), Unit::default());
+            cluster.apply(Change::Node(
+                Node { name: "a".into(), labels, allocatable, ..Node::default() }.into(),
+            ));
+            Demand::of(&unit, &cluster).slots(&shape, &unit, cluster.id("a").unwrap(), None, &cluster)
+        });
+        assert_eq!(slots, [1, 4]);
+    }
+}

@@ -1,0 +1,64 @@
+//! The freed capacity that units have been woken for, until they are decided.
+//!
+//! A soft reservation only keeps the queue from waking more units than could fit. Schedulers do not see it.
+
+use foldhash::HashMap;
+use ullage_model::{NodeId, Resources};
+
+use super::classes::ClassId;
+use crate::key::{Rank, UnitKey};
+
+/// What one unit was woken for on each node.
+pub(super) type SoftReservation = Vec<(NodeId, Resources)>;
+
+#[derive(Debug, Default)]
+pub(super) struct SoftReservations {
+    /// The class that each unit was woken from, and its nodes.
+    by_unit: HashMap<UnitKey, (ClassId, Vec<NodeId>)>,
+    by_node: HashMap<NodeId, Vec<(Rank, UnitKey, Resources)>>,
+}
+
+impl SoftReservations {
+    pub(super) fn is_empty(&self) -> bool {
+        self.by_unit.is_empty()
+    }
+
+    pub(super) fn has(&self, key: &UnitKey) -> bool {
+        self.by_unit.contains_key(key)
+    }
+
+    pub(super) fn nodes_of(&self, key: &UnitKey) -> &[NodeId] {
+        self.by_unit.get(key).map_or(&[], |(_, nodes)| nodes)
+    }
+
+    /// What is reserved on the node for units that are at least as urgent. The others do not keep this unit asleep.
+    pub(super) fn ahead_of(&self, rank: &Rank, id: NodeId) -> Option<Resources> {
+        let ahead = self.by_node.get(&id)?.iter().filter(|(other, ..)| other <= rank);
+        Some(Resources::total(ahead.map(|(.., amounts)| amounts)))
+    }
+
+    pub(super) fn add(
+        &mut self,
+        (rank, key): &(Rank, UnitKey),
+        class: ClassId,
+        reservation: SoftReservation,
+    ) {
+        self.by_unit.insert(key.clone(), (class, reservation.iter().map(|&(id, _)| id).collect()));
+        for (id, amounts) in reservation {
+            self.by_node.entry(id).or_default().push((rank.clone(), key.clone(), amounts));
+        }
+    }
+
+    /// Returns the class that the unit was woken from, and the nodes that it was woken for.
+    pub(super) fn remove(&mut self, key: &UnitKey) -> Option<(ClassId, Vec<NodeId>)> {
+        let (class, nodes) = self.by_unit.remove(key)?;
+        for id in &nodes {
+            let Some(soft_reservations) = self.by_node.get_mut(id) else { continue };
+            soft_reservations.retain(|(_, other, _)| other != key);
+            if soft_reservations.is_empty() {
+                self.by_node.remove(id);
+            }
+        }
+        Some((class, nodes))
+    }
+}

@@ -1,0 +1,111 @@
+//! The reasons that the cache writes in conditions and events.
+
+use strum::{EnumString, IntoStaticStr};
+use ullage_k8s::{Condition, Obstacle};
+use ullage_model::{Name, WaitReason};
+
+/// Why a pod waits or was evicted, or what an event is about. A variant's name is the text that users see.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumString, IntoStaticStr)]
+#[cfg_attr(test, derive(strum::EnumIter))]
+pub(crate) enum Reason {
+    /// Autoscalers add nodes for this reason, so it is used only when nodes would help.
+    Unschedulable,
+    InsufficientReclaimed,
+    Refused,
+    InvalidGroup,
+    Unsupported,
+    MissingGroup,
+    MissingMembers,
+    KindUnavailable,
+    VolumeNotReady,
+    BindingVolumes,
+    VolumeBindingFailed,
+    BindStalled,
+    BindDenied,
+    PartBound,
+    LateBind,
+    Preempted,
+    Reserved,
+    QueueNotEnforced,
+    MissingPriorityClass,
+}
+
+/// What a reason says about the pod that has it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stage {
+    /// The pod has no node.
+    Pending,
+    /// The pod is assumed on a node, and its bind has not succeeded yet.
+    Binding,
+    /// The cache evicts the pod. The reason is that of its `DisruptionTarget` condition.
+    Evicting,
+    /// Nothing: the reason is only for events on a PodGroup.
+    GroupEvent,
+}
+
+impl Reason {
+    /// `None` if another component wrote the condition.
+    pub(crate) fn of(condition: &Condition) -> Option<Self> {
+        condition.reason.parse().ok()
+    }
+
+    /// A condition with this reason. The message is cut and escaped, so it may include outside text.
+    pub(crate) fn with(self, message: impl AsRef<str>) -> Condition {
+        Condition {
+            reason: Name::new_static(self.into()),
+            message: ullage_mesh::clip(message.as_ref()).into(),
+        }
+    }
+
+    pub(crate) fn stage(self) -> Stage {
+        match self {
+            Self::Unschedulable
+            | Self::InsufficientReclaimed
+            | Self::Refused
+            | Self::InvalidGroup
+            | Self::Unsupported
+            | Self::MissingGroup
+            | Self::MissingMembers
+            | Self::KindUnavailable
+            | Self::VolumeNotReady
+            | Self::VolumeBindingFailed => Stage::Pending,
+            Self::BindingVolumes | Self::BindStalled | Self::BindDenied => Stage::Binding,
+            Self::PartBound | Self::LateBind | Self::Preempted => Stage::Evicting,
+            Self::Reserved | Self::QueueNotEnforced | Self::MissingPriorityClass => Stage::GroupEvent,
+        }
+    }
+}
+
+impl From<WaitReason> for Reason {
+    fn from(reason: WaitReason) -> Self {
+        match reason {
+            WaitReason::NoFit => Self::Unschedulable,
+            WaitReason::ReclaimedShortage => Self::InsufficientReclaimed,
+            WaitReason::Refused => Self::Refused,
+        }
+    }
+}
+
+/// The condition for an object whose spec Ullage cannot honour. `object` names a pod or a PodGroup.
+pub(crate) fn invalid_spec(object: &str, obstacle: &Obstacle) -> Condition {
+    match obstacle {
+        Obstacle::InvalidGroup(why) => Reason::InvalidGroup.with(format!("{object}: {why}")),
+        Obstacle::Unsupported(field) => Reason::Unsupported.with(format!(
+            "{object} uses {field}, which Ullage does not implement; use another scheduler for it"
+        )),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use strum::IntoEnumIterator;
+
+    use super::*;
+
+    #[test]
+    fn the_manual_explains_every_reason() {
+        let manual = include_str!("../../../docs/using/troubleshooting.md");
+        let missing = Vec::from_iter(Reason::iter().filter(|it| !manual.contains(&format!("`{it:?}`"))));
+        assert_eq!(missing, []);
+    }
+}

@@ -1,0 +1,149 @@
+//! Answers `GetUnit` and `ListUnits`.
+//!
+//! Users ask seldom, so nothing is indexed for this. Each answer reads all pending units, and the actor does nothing
+//! else meanwhile.
+
+use std::collections::BTreeSet;
+
+use prost::Message;
+use tonic::Status;
+use ullage_k8s::Pod;
+use ullage_mesh::clip;
+use ullage_mirror::{MAX_UNIT_BYTES, Wire};
+use ullage_model::{Cluster, Name};
+use ullage_proto::cache::{
+    GetUnitRequest, GetUnitResponse, ListUnitsResponse, UnitStage, UnitStatus, get_unit_request,
+};
+
+use crate::{
+    controller::Controller,
+    key::{Rank, UnitKey},
+    store::PodStore,
+    unit_pods::UnitPods,
+};
+
+const MAX_LISTED: usize = 1000;
+/// How many of the units ahead of one are described.
+const FIRST_AHEAD: usize = 5;
+
+pub(super) struct UnitQueries<'a> {
+    controller: &'a Controller,
+    store: &'a PodStore,
+    cluster: &'a Cluster,
+}
+
+impl<'a> UnitQueries<'a> {
+    pub(super) fn new(controller: &'a Controller, store: &'a PodStore, cluster: &'a Cluster) -> Self {
+        Self { controller, store, cluster }
+    }
+
+    pub(super) fn list(&self, limit: u32) -> ListUnitsResponse {
+        let rank = |key| {
+            let oldest = self.unbound(key).min_by_key(|pod| pod.created)?;
+            Some(
+                self.controller
+                    .queue()
+                    .rank(key)
+                    .cloned()
+                    .unwrap_or_else(|| Rank::new(oldest.priority, oldest)),
+            )
+        };
+        let waiting = Vec::from_iter(self.store.unit_keys().filter_map(|key| Some((rank(key)?, key))));
+        let limit = if limit == 0 { MAX_LISTED } else { MAX_LISTED.min(limit as usize) };
+        ListUnitsResponse { total: waiting.len() as u32, units: self.describe_first(waiting, limit) }
+    }
+
+    pub(super) fn get(&self, request: GetUnitRequest) -> Result<GetUnitResponse, Status> {
+        let namespace = request.namespace;
+        let key = match request.name.ok_or_else(|| Status::invalid_argument("name a pod or a group"))? {
+            get_unit_request::Name::Group(name) => UnitKey::of_group(format_args!("{namespace}/{name}")),
+            get_unit_request::Name::Pod(name) => match self.store.pod_named(&namespace, &name) {
+                Some(pod) => UnitKey::of_pod(pod),
+                None => return self.bound_pod(namespace, name),
+            },
+        };
+        if !self.store.has_unit(&key) {
+            return Err(Status::not_found("no pod that this cache schedules is in that group"));
+        }
+        let queue = self.controller.queue();
+        let ahead = Vec::from_iter(queue.ranks().filter(|&(rank, _)| Some(rank) < queue.rank(&key)));
+        let occupants = self.store.members(&key).filter_map(|pod| self.cluster.occupant(&pod.uid));
+        let nodes = BTreeSet::from_iter(occupants.map(|occupant| &occupant.node));
+        Ok(GetUnitResponse {
+            status: Some(self.describe(&key)),
+            unit: queue
+                .find(&key)
+                .map(|(unit, _)| unit.to_wire())
+                .filter(|it| it.encoded_len() <= MAX_UNIT_BYTES),
+            nodes: nodes.into_iter().take(MAX_LISTED).map(Name::to_string).collect(),
+            ahead: ahead.len() as u32,
+            first_ahead: self.describe_first(ahead, FIRST_AHEAD),
+        })
+    }
+
+    /// The store drops a pod that is in no gang once it is bound.
+    fn bound_pod(&self, namespace: String, name: String) -> Result<GetUnitResponse, Status> {
+        let mut pods = self
+            .cluster
+            .occupants()
+            .filter(|it| !it.is_assumed())
+            .filter_map(|it| Some((it, it.pod_info()?)));
+        let (occupant, pod) = pods
+            .find(|(_, pod)| pod.name == name && pod.namespace == namespace && !pod.is_nominated)
+            .ok_or_else(|| Status::not_found("no such pod is on a node, or waits for this cache"))?;
+        let status = UnitStatus {
+            key: UnitKey::of_single_pod(&occupant.uid).to_string(),
+            namespace,
+            name,
+            priority: pod.priority,
+            stage: UnitStage::Settled.into(),
+            placed: 1,
+            ..Default::default()
+        };
+        Ok(GetUnitResponse {
+            status: Some(status),
+            nodes: vec![occupant.node.to_string()],
+            ..Default::default()
+        })
+    }
+
+    fn unbound(&self, key: &UnitKey) -> impl Iterator<Item = &Pod> {
+        self.store
+            .members(key)
+            .filter(|pod| pod.node.is_none() && !pod.terminating && !pod.phase.is_terminal())
+    }
+
+    fn describe_first(&self, mut units: Vec<(impl Ord, &UnitKey)>, count: usize) -> Vec<UnitStatus> {
+        if units.len() > count {
+            units.select_nth_unstable(count);
+            units.truncate(count);
+        }
+        units.sort_unstable();
+        units.into_iter().map(|(_, key)| self.describe(key)).collect()
+    }
+
+    fn describe(&self, key: &UnitKey) -> UnitStatus {
+        let pods = UnitPods::of(key, self.store, self.cluster);
+        let stage = match self.controller.queue().find(key) {
+            Some((_, stage)) => stage,
+            None if !pods.assumed.is_empty() => UnitStage::Binding,
+            None if !pods.pending.is_empty() => UnitStage::Blocked,
+            None if pods.gated > 0 => UnitStage::Gated,
+            None => UnitStage::Settled,
+        };
+        let any = self.store.members(key).next();
+        let condition = self.unbound(key).find_map(|pod| self.controller.latest_condition(pod));
+        UnitStatus {
+            key: key.to_string(),
+            namespace: any.map(|pod| pod.namespace.to_string()).unwrap_or_default(),
+            name: any.map(|pod| pod.group.as_ref().unwrap_or(&pod.name).to_string()).unwrap_or_default(),
+            priority: pods.priority(self.unbound(key).chain(pods.on_nodes()), self.store),
+            stage: stage.into(),
+            waiting: (pods.pending.len() + pods.gated) as u32,
+            placed: pods.on_nodes().count() as u32,
+            waiting_since: self.unbound(key).map(|pod| pod.created).min().unwrap_or(0),
+            reason: condition.map(|it| clip(&it.reason)).unwrap_or_default(),
+            message: condition.map(|it| clip(&it.message)).unwrap_or_default(),
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! The pods that this cache schedules, grouped into units, and the objects that their specs refer to.
+
+mod unlisted;
+mod volumes;
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use foldhash::HashMap;
+use ullage_k8s::{Pod, group::PodGroup};
+use ullage_model::{Allocation, Name, Occupant, PodInfo};
+
+pub(crate) use self::{
+    unlisted::{NeededBy, Unlisted},
+    volumes::Volumes,
+};
+use crate::key::{GroupKey, UnitKey};
+
+/// Every replica of the cache keeps one, so a new leader needs nothing from the old.
+#[derive(Default)]
+pub(crate) struct PodStore {
+    scheduler_names: Vec<Name>,
+    /// By UID: our pending pods, and all members of our groups.
+    pods: HashMap<Name, Box<Pod>>,
+    /// The name and UID of each unit's pods, in order. Most units have one, which a tree would waste memory on.
+    units: HashMap<UnitKey, Vec<(Name, Name)>>,
+    /// Every PodGroup, as none says which scheduler it is for.
+    groups: HashMap<GroupKey, Arc<PodGroup>>,
+    /// By PriorityClass.
+    priorities: HashMap<Name, i32>,
+    volumes: Volumes,
+    /// By claim: the UIDs of the pods without a node that use it.
+    claim_users: HashMap<Name, BTreeSet<Name>>,
+    unlisted: Unlisted,
+}
+
+impl PodStore {
+    pub(crate) fn new(scheduler_names: Vec<Name>) -> Self {
+        Self { scheduler_names, ..Self::default() }
+    }
+
+    pub(crate) fn scheduler_names(&self) -> &[Name] {
+        &self.scheduler_names
+    }
+
+    pub(crate) fn is_own_scheduler_name(&self, scheduler_name: &str) -> bool {
+        self.scheduler_names.iter().any(|name| name == scheduler_name)
+    }
+
+    pub(crate) fn pod(&self, uid: &str) -> Option<&Pod> {
+        self.pods.get(uid).map(|pod| &**pod)
+    }
+
+    /// A terminating pod is returned only if its name has not been used again.
+    pub(crate) fn pod_named(&self, namespace: &str, name: &str) -> Option<&Pod> {
+        let named = self.pods.values().filter(|pod| pod.name == name && pod.namespace == namespace);
+        named.map(|pod| &**pod).min_by_key(|pod| pod.terminating)
+    }
+
+    pub(crate) fn members(&self, key: &UnitKey) -> impl Iterator<Item = &Pod> + use<'_> {
+        self.units.get(key).into_iter().flatten().filter_map(|(_, uid)| self.pod(uid))
+    }
+
+    pub(crate) fn count_members(&self, key: &UnitKey) -> usize {
+        self.units.get(key).map_or(0, Vec::len)
+    }
+
+    pub(crate) fn has_unit(&self, key: &UnitKey) -> bool {
+        self.units.contains_key(key)
+    }
+
+    pub(crate) fn unit_keys(&self) -> impl Iterator<Item = &UnitKey> {
+        self.units.keys()
+    }
+
+    /// Returns the unit that the pod was in, and the one that it is in now.
+    pub(crate) fn set(&mut self, pod: Pod) -> [Option<UnitKey>; 2] {
+        let before = self.remove(&pod.uid);
+        let is_bound_single_pod = pod.group.is_none() && pod.node.is_some();
+        if is_bound_single_pod || !self.is_own_scheduler_name(&pod.scheduler_name) {
+            return [before, None];
+        }
+        let key = UnitKey::of_pod(&pod);
+        let members = self.units.entry(key.clone()).or_insert_with(|| Vec::with_capacity(1));
+        let member = (pod.name.clone(), pod.uid.clone());
+        members.insert(members.partition_point(|other| *other < member), member);
+        if pod.node.is_none() {
+            for claim in &pod.claims {
+                self.claim_users.entry(claim.key.clone()).or_default().insert(pod.uid.clone());
+            }
+        }
+        self.pods.insert(pod.uid.clone(), pod.into());
+        [before, Some(key)]
+    }
+
+    /// Returns the unit that the pod was in.
+    pub(crate) fn remove(&mut self, uid: &str) -> Option<UnitKey> {
+        let pod = self.pods.remove(uid)?;
+        for claim in &pod.claims {
+            if self.claim_users.get_mut(&claim.key).is_some_and(|uids| uids.remove(uid) && uids.is_empty()) {
+                self.claim_users.remove(&claim.key);
+            }
+        }
+        let key = UnitKey::of_pod(&pod);
+        let members = self.units.get_mut(&key)?;
+        members.remove(members.binary_search(&(pod.name, pod.uid)).ok()?);
+        if members.is_empty() {
+            self.units.remove(&key);
+        }
+        Some(key)
+    }
+
+    /// The units that have a pod without a node which uses the claim.
+    pub(crate) fn units_using(&self, claim: &str) -> impl Iterator<Item = UnitKey> + use<'_> {
+        self.claim_users.get(claim).into_iter().flatten().filter_map(|uid| self.pod(uid)).map(UnitKey::of_pod)
+    }
+
+    pub(crate) fn units_with_claims(&self) -> Vec<UnitKey> {
+        self.claim_users.keys().flat_map(|claim| self.units_using(claim)).collect()
+    }
+
+    pub(crate) fn group(&self, key: &GroupKey) -> Option<&Arc<PodGroup>> {
+        self.groups.get(key)
+    }
+
+    pub(crate) fn groups(&self) -> impl Iterator<Item = (&GroupKey, &Arc<PodGroup>)> {
+        self.groups.iter()
+    }
+
+    pub(crate) fn set_group(&mut self, key: GroupKey, group: Option<PodGroup>) {
+        match group {
+            Some(group) => self.groups.insert(key, group.into()),
+            None => self.groups.remove(&key),
+        };
+    }
+
+    pub(crate) fn priority_of(&self, class: &str) -> Option<i32> {
+        self.priorities.get(class).copied()
+    }
+
+    /// Returns the units whose groups name the class.
+    pub(crate) fn set_priority(&mut self, class: Name, value: Option<i32>) -> Vec<UnitKey> {
+        let naming =
+            self.groups.iter().filter(|(_, group)| group.terms.priority_class.as_ref() == Some(&class));
+        let units = naming.map(|((_, unit), _)| unit.clone()).collect();
+        match value {
+            Some(value) => self.priorities.insert(class, value),
+            None => self.priorities.remove(&class),
+        };
+        units
+    }
+
+    pub(crate) fn volumes(&self) -> &Volumes {
+        &self.volumes
+    }
+
+    pub(crate) fn volumes_mut(&mut self) -> &mut Volumes {
+        &mut self.volumes
+    }
+
+    pub(crate) fn unlisted(&self) -> &Unlisted {
+        &self.unlisted
+    }
+
+    pub(crate) fn unlisted_mut(&mut self) -> &mut Unlisted {
+        &mut self.unlisted
+    }
+}
+
+/// The pod's role in its gang. Empty if it has none.
+pub(crate) fn role_of(pod: &Pod) -> &Name {
+    static NONE: Name = Name::new_static("");
+    pod.gang_terms.as_ref().map_or(&NONE, |terms| &terms.role)
+}
+
+/// The pod on `node`, for the cluster state. It is assumed unless the pod has a node itself.
+pub(crate) fn occupant(pod: &Pod, node: Name, Allocation { mounts, zones }: Allocation) -> Occupant {
+    let info = PodInfo {
+        namespace: pod.namespace.clone(),
+        name: pod.name.clone(),
+        labels: pod.labels.clone(),
+        priority: pod.priority,
+        created: pod.created,
+        is_leaving: pod.terminating,
+        gang: if pod.group.is_some() { UnitKey::of_pod(pod).to_name() } else { Name::default() },
+        role: role_of(pod).clone(),
+        is_head: pod.is_head,
+        is_nominated: false,
+        presence: pod.template.presence.clone(),
+    };
+    Occupant {
+        uid: pod.uid.clone(),
+        node,
+        requests: pod.template.requests.clone(),
+        held: pod.node.is_none(),
+        tenure: pod.tenure.clone(),
+        pod: Some(info.into()),
+        mounts,
+        zones,
+    }
+}

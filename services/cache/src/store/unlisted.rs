@@ -1,0 +1,91 @@
+//! What waits while some kind of object cannot be listed.
+
+use std::collections::BTreeMap;
+
+use ullage_k8s::{
+    Condition, Pod,
+    group::{Dialect, PodGroup},
+};
+use ullage_model::NumaBinding;
+
+use crate::reason::Reason;
+
+/// What cannot be done safely without a kind.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum NeededBy {
+    Everything,
+    /// Pods that have PersistentVolumeClaims.
+    Claims,
+    /// Pods that name a PodGroup of this dialect.
+    Groups(Dialect),
+    /// Gangs whose PodGroup names a PriorityClass.
+    GroupPriorities,
+    Preemption,
+    /// Pods that request reclaimed resources.
+    Reclaimed,
+    /// Pods that ask for a NUMA binding.
+    NumaBinding,
+    ReclaimedAndNumaBinding,
+}
+
+/// By name: the kinds that the cache runs without.
+#[derive(Default)]
+pub(crate) struct Unlisted(BTreeMap<&'static str, NeededBy>);
+
+impl Unlisted {
+    /// `None` once the kind has been listed.
+    pub(crate) fn set(&mut self, kind: &'static str, needed_by: Option<NeededBy>) {
+        match needed_by {
+            Some(needed_by) => self.0.insert(kind, needed_by),
+            None => self.0.remove(kind),
+        };
+    }
+
+    /// The kind without which no pod may be preempted.
+    pub(crate) fn for_preemption(&self) -> Option<&'static str> {
+        self.0.iter().find(|(_, needed_by)| **needed_by == NeededBy::Preemption).map(|(&kind, _)| kind)
+    }
+
+    /// Adds to the message that says why a unit waits, if no pod may be preempted.
+    pub(crate) fn explain_preemption(&self, message: &mut String) {
+        if let Some(kind) = self.for_preemption() {
+            *message += &format!("; no pod is preempted while the cache cannot list {kind}");
+        }
+    }
+
+    /// Whether the minimum and the priority of this member's gang can be looked up.
+    pub(crate) fn knows_group(&self, member: &Pod, group: Option<&PodGroup>) -> bool {
+        let mut about_groups =
+            self.0.values().filter(|it| matches!(it, NeededBy::Groups(_) | NeededBy::GroupPriorities));
+        !about_groups.any(|needed_by| needed_by.includes(member, group))
+    }
+
+    /// Fails if one of `pods`, which are in `group`, needs such a kind.
+    pub(crate) fn check(&self, pods: &[&Pod], group: Option<&PodGroup>) -> Result<(), Condition> {
+        for (kind, needed_by) in &self.0 {
+            if pods.iter().any(|pod| needed_by.includes(pod, group)) {
+                return Err(Reason::KindUnavailable.with(format!(
+                    "the cache cannot list {kind}, which this pod needs; `ullage doctor` says why"
+                )));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl NeededBy {
+    fn includes(self, pod: &Pod, group: Option<&PodGroup>) -> bool {
+        let is_reclaimed = pod.template.requests.any_reclaimed();
+        let has_binding = pod.template.numa_alignment().is_some_and(|it| it.binding != NumaBinding::None);
+        match self {
+            Self::Everything => true,
+            Self::Claims => !pod.claims.is_empty(),
+            Self::Groups(dialect) => pod.gang_terms.as_ref().is_some_and(|it| it.dialect == Some(dialect)),
+            Self::GroupPriorities => group.is_some_and(|it| it.terms.priority_class.is_some()),
+            Self::Preemption => false,
+            Self::Reclaimed => is_reclaimed,
+            Self::NumaBinding => has_binding,
+            Self::ReclaimedAndNumaBinding => is_reclaimed || has_binding,
+        }
+    }
+}

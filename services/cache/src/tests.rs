@@ -1,0 +1,16 @@
+//! The cache's rules, driven through its inputs with the test playing the scheduler.
+
+mod full;
+mod gangs;
+mod groups;
+mod harness;
+mod leading;
+mod partial_gangs;
+mod preempting;
+mod properties;
+mod reclaimed;
+mod reserving;
+mod simulation;
+mod structure;
+mod volumes;
+mod waiting;

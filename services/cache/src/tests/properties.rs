@@ -1,0 +1,221 @@
+//! What must hold whatever the history.
+
+use std::{collections::BTreeMap, pin::pin};
+
+use fastrand::Rng;
+use futures::{FutureExt, Stream, StreamExt};
+use serde_json::json;
+use ullage_k8s::{Event, Lease, Node, Phase, Pod, cnr};
+use ullage_mirror::Mirror;
+use ullage_model::{Change, Cluster, Name, resources::RECLAIMED_MILLICPU};
+use ullage_proto::cache::{ListNodesResponse, WatchResponse};
+
+use super::harness::*;
+use crate::{
+    input::WatchEvent,
+    writes::{PatchOutcome, WriteResult},
+};
+
+/// One kind's objects on the server, and the events that a faulty watch gives for them.
+struct History<K> {
+    objects: BTreeMap<Name, K>,
+    events: Vec<Event<K>>,
+}
+
+fn history<K: Clone>(rng: &mut Rng, keys: u8, make: impl Fn(&mut Rng, &str) -> K) -> History<K> {
+    let (mut objects, mut events, mut known) = (BTreeMap::<Name, K>::new(), Vec::new(), Vec::new());
+    for step in (0..60).rev() {
+        let key = Name::from(rng.u8(..keys).to_string());
+        let _ = if rng.u8(..4) == 0 {
+            objects.remove(&key)
+        } else {
+            objects.insert(key.clone(), make(rng, &key))
+        };
+        // An event is lost, given or repeated. A relist gives every object, and the deletes that were missed.
+        let mut due = vec![key; rng.usize(..3)];
+        if step == 0 || rng.u8(..20) == 0 {
+            due = (0..keys).map(|key| key.to_string().into()).collect();
+            rng.shuffle(&mut due);
+        }
+        for key in due {
+            let was_known = known.contains(&key);
+            known.retain(|other| *other != key);
+            known.extend(objects.contains_key(&key).then(|| key.clone()));
+            events.extend(match objects.get(&key).cloned() {
+                Some(object) => Some(if was_known { Event::Updated(object) } else { Event::Added(object) }),
+                None => was_known.then_some(Event::Deleted(key)),
+            });
+        }
+    }
+    events.reverse();
+    History { objects, events }
+}
+
+impl<K: Clone> History<K> {
+    fn play_one(&mut self, wrap: fn(Event<K>) -> WatchEvent, cache: &mut Cache) {
+        if let Some(event) = self.events.pop() {
+            cache.event(wrap(event));
+        }
+    }
+
+    fn list(&self, wrap: fn(Event<K>) -> WatchEvent, cache: &mut Cache) {
+        for object in self.objects.values() {
+            cache.event(wrap(Event::Added(object.clone())));
+        }
+    }
+}
+
+fn random_node(rng: &mut Rng, name: &str) -> Node {
+    let (labels, allocatable) =
+        ([("rack".into(), rng.u8(..2).to_string().into())].into(), [("cpu", rng.i64(0..9))].into());
+    let model = ullage_model::Node {
+        name: name.into(),
+        labels,
+        allocatable,
+        unschedulable: rng.bool(),
+        ..Default::default()
+    };
+    Node { uid: name.into(), capacity: Default::default(), model }
+}
+
+fn random_report(rng: &mut Rng, name: &str) -> cnr::Observed {
+    let status = json!({"resources": {"allocatable": {RECLAIMED_MILLICPU: rng.u8(..9), "cpu": 99}}});
+    let lease = rng.bool().then(|| format!("ns/{}", rng.u8(..3)).into());
+    cnr::Observed {
+        node: name.into(),
+        lease,
+        status: serde_json::from_value(status).unwrap(),
+        ..Default::default()
+    }
+}
+
+fn random_lease(rng: &mut Rng, name: &str) -> Lease {
+    Lease {
+        name: name.into(),
+        renewed: rng.bool().then(jiff::Timestamp::now),
+        duration: std::time::Duration::from_secs(3600),
+    }
+}
+
+/// Any version may follow any other, which is more than Kubernetes allows.
+fn random_pod(rng: &mut Rng, uid: &str) -> Pod {
+    let pod = if rng.bool() { pod(uid, rng.i64(1..4)) } else { member(uid, rng.i64(1..4), 2) };
+    let phase = *rng.choice(&[Phase::Pending, Phase::Running, Phase::Running, Phase::Succeeded]).unwrap();
+    Pod {
+        node: (rng.u8(..3) > 0).then(|| rng.u8(..5).to_string().into()),
+        phase,
+        terminating: rng.u8(..5) == 0,
+        ..pod
+    }
+}
+
+fn contents(cluster: &Cluster) -> Vec<String> {
+    let mut objects: Vec<_> =
+        cluster.snapshot().iter().map(|change: &Change| format!("{change:?}")).collect();
+    let amounts = |(id, node): (_, &ullage_model::Node)| {
+        format!(
+            "{} {:?} {:?}",
+            node.name,
+            cluster.requested(id),
+            ["cpu", RECLAIMED_MILLICPU].map(|name| cluster.column(name).free(id))
+        )
+    };
+    objects.extend(cluster.nodes().map(amounts));
+    objects.sort();
+    objects
+}
+
+fn follow(
+    mirror: &mut Mirror,
+    stream: &mut (impl Stream<Item = Result<WatchResponse, tonic::Status>> + Unpin),
+) {
+    while let Some(Some(response)) = stream.next().now_or_never() {
+        mirror.apply(response.unwrap()).unwrap();
+    }
+}
+
+#[test]
+fn any_order_repeat_or_loss_of_events_gives_the_state_built_afresh_and_a_mirror_equals_it() {
+    for seed in 0..100 {
+        let rng = &mut Rng::with_seed(seed);
+        let (mut nodes, mut reports) = (history(rng, 4, random_node), history(rng, 5, random_report));
+        let (mut leases, mut pods) = (history(rng, 3, random_lease), history(rng, 12, random_pod));
+        let (mut cache, mut mirror) = (Cache::new(), Mirror::default());
+        cache.finish_lists();
+        let feed = cache.feed.clone();
+        let mut stream = feed.starting_with(cache.state.snapshot().unwrap()).boxed();
+        while nodes.events.len() + reports.events.len() + leases.events.len() + pods.events.len() > 0 {
+            match rng.u8(..40) {
+                0..8 => nodes.play_one(WatchEvent::Node, &mut cache),
+                8..16 => reports.play_one(WatchEvent::Report, &mut cache),
+                16..24 => leases.play_one(WatchEvent::Lease, &mut cache),
+                24..36 => pods.play_one(WatchEvent::Pod, &mut cache),
+                36..38 => follow(&mut mirror, &mut stream),
+                38 => stream = mirror.cursor().map_or(stream, |cursor| feed.changes_after(cursor).boxed()),
+                _ => stream = feed.starting_with(cache.state.snapshot().unwrap()).boxed(),
+            }
+        }
+        follow(&mut mirror, &mut pin!(stream));
+
+        let mut afresh = Cache::new();
+        pods.list(WatchEvent::Pod, &mut afresh);
+        reports.list(WatchEvent::Report, &mut afresh);
+        nodes.list(WatchEvent::Node, &mut afresh);
+        leases.list(WatchEvent::Lease, &mut afresh);
+        afresh.finish_lists();
+        let want = contents(afresh.cluster());
+        assert_eq!(contents(cache.cluster()), want, "seed {seed}");
+        assert_eq!(contents(mirror.cluster()), want, "the mirror, seed {seed}");
+        let [work, want] = [cache, afresh]
+            .map(|mut cache| cache.lead().take().into_iter().map(|a| a.unit).collect::<Vec<_>>());
+        assert_eq!(work, want, "the work, seed {seed}");
+    }
+}
+
+#[test]
+fn nothing_is_remembered_of_groups_that_have_come_and_gone() {
+    let (mut cache, mut scheduler) = Cache::leader();
+    for round in 0..300 {
+        let pods = ["p", "q"].map(|name| Pod {
+            group: Some(format!("g{round}").into()),
+            ..member(&format!("{name}{round}"), 1, 2)
+        });
+        pods.iter().for_each(|pod| cache.set(pod.clone()));
+        let [p, q] = [0, 1].map(|index| pods[index].uid.as_str());
+        if round % 3 == 0 {
+            cache.decide_next(&mut scheduler, wait("full"));
+        } else {
+            cache.decide_next(&mut scheduler, place(&[(p, "a"), (q, "a")]));
+            cache.confirm(pods[0].clone());
+            cache.answer(q, (round % 3 == 1).then_some("no"));
+        }
+        assert!(!cache.remembered().is_empty());
+        cache.delete(p);
+        cache.delete(q);
+        cache.pass(1);
+        for write in std::mem::take(&mut cache.conditions) {
+            cache.written(WriteResult::Condition { write, outcome: PatchOutcome::Outdated });
+        }
+        std::mem::take(&mut cache.scheduled_events)
+            .iter()
+            .for_each(|_| cache.written(WriteResult::ScheduledEvent));
+    }
+    assert_eq!(cache.remembered(), [""; 0]);
+    assert_eq!((cache.store().unit_keys().count(), cache.cluster().occupants().count()), (0, 0));
+}
+
+#[test]
+fn pages_of_nodes_cover_each_once() {
+    let mut cache = Cache::new();
+    assert!(cache.nodes_after("").unwrap_err().message().contains(" leases, namespaces, nodes, "));
+    (0..1100).for_each(|n| cache.set_node(&n.to_string(), &"r".repeat(if n < 10 { 400_000 } else { 1 }), 1));
+    cache.finish_lists();
+    let (mut names, mut token) = (Vec::new(), String::new());
+    while names.is_empty() || !token.is_empty() {
+        let page: ListNodesResponse = cache.nodes_after(&token).unwrap();
+        assert!(page.nodes.len() <= 500 && prost::Message::encoded_len(&page) < 2 << 20);
+        names.extend(page.nodes.into_iter().map(|node| node.name));
+        token = page.next_page_token;
+    }
+    assert!(names.len() == 1100 && names.is_sorted_by(|a, b| a < b));
+}

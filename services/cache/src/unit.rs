@@ -1,0 +1,410 @@
+//! The state machine of a unit: what the leader has under way for it, beside its place in the [queue](crate::queue).
+//!
+//! [`UnitState::step`] is the only transition function. It takes an [`Event`] and returns [`Action`]s, which the
+//! [controller](crate::controller) carries out. A unit's state has two independent parts. The first says why resources
+//! are reserved for the unit:
+//!
+//! ```text
+//!                 StarvationReserved                  Nominated
+//!   Starving ◀───────────────────────── Nothing ─────────────────────▶ Nominated
+//!      │                                 │ ▲ ▲                            │
+//!      └─────────────────────────────────┼─┘ └────────────────────────────┘
+//!        Placed, StarvationEnded         │     Placed, NoFit, NominatedNodeLost,
+//!                                        │     PreemptionFailed, or its time is up
+//!                    LateMembersReserved ▼
+//!                                   LateMembers ──▶ Nothing, once they are placed or its time is up
+//! ```
+//!
+//! The second says whether the unit is a [partially bound gang](partial_gang). Such a gang may preempt, so it can be
+//! in any of the states above too.
+
+mod exclusions;
+pub(crate) mod late_members;
+mod nomination;
+mod partial_gang;
+#[cfg(test)]
+mod tests;
+
+use tokio::time::Instant;
+use ullage_k8s::Condition;
+use ullage_model::{Cluster, Name, NodeId, Occupant, Preemption, Unit};
+
+use self::{
+    exclusions::Exclusions,
+    partial_gang::{PartialGang, Review},
+};
+pub(crate) use self::{
+    nomination::{Nomination, victim_groups},
+    partial_gang::GangStatus,
+};
+use crate::{
+    context::Timeouts,
+    metrics::{GangOutcome, ReservationOutcome},
+};
+
+/// All that the leader remembers of one unit, outside the queue. Most units stay in the initial state.
+#[derive(Debug)]
+pub(crate) struct UnitState {
+    reserved: Reserved,
+    partial_gang: Option<PartialGang>,
+    exclusions: Option<Exclusions>,
+    /// Its last victims did not terminate in time, so its next preemption does not count on terminating pods.
+    victims_timed_out: bool,
+}
+
+/// Why resources are reserved for a unit. The reservation itself is in the cluster state, where schedulers see it.
+#[derive(Debug, Default)]
+enum Reserved {
+    #[default]
+    Nothing,
+    /// The gang has waited too long, and collects capacity as that is freed.
+    Starving,
+    /// Pods are being preempted for the unit.
+    Nominated(Box<Nomination>),
+    /// The gang has started, and the rest of its `minResources` is reserved for members that do not exist yet.
+    LateMembers { until: Instant },
+}
+
+/// What can happen to a unit.
+pub(crate) enum Event<'a> {
+    /// Its pods have been read again.
+    Synced {
+        /// It has pods that a scheduler is to place.
+        is_schedulable: bool,
+        /// Enough of its members are assumed, bound or have succeeded.
+        has_minimum: bool,
+        has_members_on_nodes: bool,
+    },
+    /// Some time has passed, or a victim may have gone.
+    Tick,
+    /// A placement was accepted, and its pods are about to be assumed.
+    Placed,
+    /// A scheduler found no place for it.
+    NoFit,
+
+    /// A placement with victims was accepted. The occupants are its reservation.
+    Nominated(Box<Nomination>, Vec<Occupant>),
+    /// A nominated node will not fit its members even once the victims have gone.
+    NominatedNodeLost,
+    /// One of its victims was not evicted. If the API server refused, that victim's UID and the message.
+    PreemptionFailed(Option<(Name, String)>),
+
+    StarvationReserved(Vec<Occupant>),
+    /// It is no longer the one starving gang that may have a reservation.
+    StarvationEnded(ReservationOutcome),
+    LateMembersReserved {
+        until: Instant,
+        occupants: Vec<Occupant>,
+    },
+    /// Some late members were assumed, and this is what they leave of the reservation.
+    LateMembersPlaced(Vec<Occupant>),
+
+    PreBindFailed {
+        /// The UIDs of the commit's pods that are still assumed.
+        assumed: Vec<Name>,
+        why: Condition,
+        /// The node, if provisioning would fail there again.
+        failed_node: Option<Name>,
+    },
+    BindDenied {
+        uid: Name,
+        why: Condition,
+        /// The pod's commit has other pods too.
+        has_siblings: bool,
+    },
+    /// The member with this UID was assumed or bound, and was deleted or rejected before it could start.
+    MemberLost(Name),
+    /// Some of its members are bound, and the rest of their commit never was.
+    FoundPartiallyBound,
+    /// The gang cannot stay as it is bound.
+    MustBeEvicted(Condition),
+    GangEvictionFailed,
+    /// Sent at each reconcile to a gang that is or may be partially bound.
+    GangChecked(GangStatus<'a>),
+}
+
+/// What the controller is to do about a unit, in order.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Action {
+    /// Read its pods again and update the queue, before more units are assigned.
+    SyncLater,
+    SyncNow,
+    /// Put it back in the queue after a backoff.
+    BackOff,
+    /// Make these occupants its whole reservation.
+    Reserve(Vec<Occupant>),
+    Unreserve(ReservationOutcome),
+    /// Set or clear the `nominatedNodeName` of the pods with these UIDs.
+    SetNominatedNodes(Vec<(Name, Option<Name>)>),
+    /// It no longer needs the pods with these UIDs to be evicted.
+    ReleaseVictims(Vec<Name>),
+    /// Set the `PodScheduled` condition of the pod with this UID.
+    SetCondition(Name, Condition),
+    /// Stop assuming these pods, sync, and set their conditions.
+    Forget(Vec<(Name, Condition)>),
+    /// Evict its bound members.
+    EvictGang(Condition),
+    /// It is not partially bound, or no longer is. The outcome is `None` if it never was.
+    EndPartialGang(Option<GangOutcome>),
+}
+
+/// What a transition may read.
+pub(crate) struct Environment<'a> {
+    pub(crate) cluster: &'a Cluster,
+    pub(crate) timeouts: &'a Timeouts,
+    pub(crate) now: Instant,
+}
+
+impl UnitState {
+    /// The state of a unit for which nothing is under way.
+    pub(crate) const INITIAL: Self =
+        Self { reserved: Reserved::Nothing, partial_gang: None, exclusions: None, victims_timed_out: false };
+
+    pub(crate) fn step(&mut self, event: Event, env: &Environment) -> Vec<Action> {
+        use ReservationOutcome::{GivenUp, Lapsed, Used};
+
+        let mut actions = Vec::new();
+        let out = &mut actions;
+        match event {
+            Event::Synced { is_schedulable, has_minimum, has_members_on_nodes } => {
+                let is_needed = match self.reserved {
+                    Reserved::Nothing => true,
+                    Reserved::Starving => is_schedulable && !has_minimum,
+                    Reserved::Nominated(_) => is_schedulable,
+                    Reserved::LateMembers { .. } => has_members_on_nodes,
+                };
+                if !is_needed {
+                    self.unreserve(GivenUp, out);
+                }
+                self.victims_timed_out &= is_schedulable;
+            }
+            Event::Tick => {
+                if let Reserved::Nominated(nomination) = &mut self.reserved
+                    && nomination.note_deleted_victims(env.cluster, env.now)
+                {
+                    out.push(Action::SyncLater);
+                }
+                if self.reserved.deadline().is_some_and(|deadline| deadline <= env.now) {
+                    self.victims_timed_out |= self.nomination().is_some_and(Nomination::has_victims_left);
+                    self.unreserve(Lapsed, out);
+                }
+                if self.exclusions.take_if(|it| it.has_expired(env.now)).is_some() {
+                    out.push(Action::SyncLater);
+                }
+            }
+            Event::Placed => match self.reserved {
+                Reserved::Starving | Reserved::Nominated(_) => self.unreserve(Used, out),
+                Reserved::Nothing | Reserved::LateMembers { .. } => {}
+            },
+            Event::NoFit => {
+                if self.nomination().is_some_and(|it| it.waiting_condition().is_none()) {
+                    self.unreserve(GivenUp, out);
+                }
+            }
+
+            Event::Nominated(nomination, occupants) => {
+                match self.reserved {
+                    Reserved::Starving | Reserved::Nominated(_) => self.unreserve(GivenUp, out),
+                    Reserved::Nothing | Reserved::LateMembers { .. } => {}
+                }
+                let nodes = nomination.nodes().map(|(uid, node)| (uid.clone(), Some(node.clone())));
+                out.extend([
+                    Action::SetNominatedNodes(nodes.collect()),
+                    Action::Reserve(occupants),
+                    Action::SyncLater,
+                ]);
+                self.reserved = Reserved::Nominated(nomination);
+            }
+            Event::NominatedNodeLost => {
+                if self.nomination().is_some() {
+                    self.unreserve(GivenUp, out);
+                }
+            }
+            Event::PreemptionFailed(refusal) => {
+                if self.nomination().is_some() {
+                    if let Some((victim, message)) = refusal {
+                        Exclusions::renew(&mut self.exclusions, env.now).add_victim(victim, message);
+                    }
+                    self.unreserve(GivenUp, out);
+                    out.push(Action::BackOff);
+                }
+            }
+
+            Event::StarvationReserved(occupants) => {
+                self.reserved = Reserved::Starving;
+                out.push(Action::Reserve(occupants));
+            }
+            Event::StarvationEnded(outcome) => match self.reserved {
+                Reserved::Starving => self.unreserve(outcome, out),
+                // Schedulers must hear that it may no longer reserve.
+                _ => out.push(Action::SyncLater),
+            },
+            Event::LateMembersReserved { until, occupants } => {
+                self.reserved = Reserved::LateMembers { until };
+                out.push(Action::Reserve(occupants));
+            }
+            Event::LateMembersPlaced(left) => match self.reserved {
+                Reserved::LateMembers { .. } if left.is_empty() => self.unreserve(Used, out),
+                Reserved::LateMembers { .. } => out.push(Action::Reserve(left)),
+                _ => {}
+            },
+
+            Event::PreBindFailed { assumed, why, failed_node } => {
+                if let Some(node) = failed_node {
+                    Exclusions::renew(&mut self.exclusions, env.now).add_node(node);
+                }
+                out.push(Action::Forget(assumed.into_iter().map(|uid| (uid, why.clone())).collect()));
+                out.push(Action::BackOff);
+            }
+            // A single replacement that is denied leaves its gang no worse than it was.
+            Event::BindDenied { uid, why, has_siblings: false } if self.partial_gang.is_none() => {
+                out.extend([Action::Forget(vec![(uid, why)]), Action::BackOff]);
+            }
+            Event::BindDenied { uid, why, .. } => {
+                out.push(Action::SetCondition(uid.clone(), why.clone()));
+                self.partial_gang(env).add_denied(uid, why, env.now);
+            }
+            Event::MemberLost(uid) => self.partial_gang(env).add_missing(uid),
+            Event::FoundPartiallyBound => {
+                if self.partial_gang(env).start_completing() {
+                    out.push(Action::SyncLater);
+                }
+            }
+            Event::MustBeEvicted(why) => {
+                self.partial_gang(env).start_evicting(why);
+                out.push(Action::SyncLater);
+            }
+            Event::GangEvictionFailed => {
+                // A disruption budget may not allow the eviction until the gang has been completed.
+                if let Some(gang) = &mut self.partial_gang {
+                    gang.resume_completing(env.now + env.timeouts.partial_gang);
+                    out.push(Action::SyncLater);
+                }
+            }
+            Event::GangChecked(status) => self.review_partial_gang(&status, env, out),
+        }
+        actions
+    }
+
+    fn unreserve(&mut self, outcome: ReservationOutcome, out: &mut Vec<Action>) {
+        if let Reserved::Nominated(nomination) = std::mem::take(&mut self.reserved) {
+            out.push(Action::SetNominatedNodes(
+                nomination.members().map(|uid| (uid.clone(), None)).collect(),
+            ));
+            out.push(Action::ReleaseVictims(nomination.into_victims()));
+        }
+        out.extend([Action::Unreserve(outcome), Action::SyncLater]);
+    }
+
+    fn review_partial_gang(&mut self, status: &GangStatus, env: &Environment, out: &mut Vec<Action>) {
+        let Some(gang) = &mut self.partial_gang else { return };
+        match gang.review(status, env.timeouts.partial_gang, env.cluster, env.now) {
+            Review::Confirmed => out.extend([Action::SyncLater, Action::SyncNow]),
+            Review::Continues { evict, forget } => {
+                out.extend(evict.map(Action::EvictGang));
+                out.extend(forget.map(Action::Forget));
+            }
+            Review::Ended { outcome, denied } => {
+                self.partial_gang = None;
+                let was_denied = !denied.is_empty();
+                out.extend([Action::EndPartialGang(outcome), Action::Forget(denied)]);
+                if was_denied {
+                    out.push(Action::BackOff);
+                }
+            }
+        }
+    }
+
+    fn partial_gang(&mut self, env: &Environment) -> &mut PartialGang {
+        self.partial_gang.get_or_insert_with(|| PartialGang::new(env.now + env.timeouts.partial_gang))
+    }
+
+    fn nomination(&self) -> Option<&Nomination> {
+        match &self.reserved {
+            Reserved::Nominated(nomination) => Some(nomination),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn is_initial(&self) -> bool {
+        matches!(
+            self,
+            Self {
+                reserved: Reserved::Nothing,
+                partial_gang: None,
+                exclusions: None,
+                victims_timed_out: false
+            }
+        )
+    }
+
+    /// Whether [`Event::Tick`] would change anything.
+    pub(crate) fn needs_tick(&self, cluster: &Cluster, now: Instant) -> bool {
+        self.reserved.deadline().is_some_and(|deadline| deadline <= now)
+            || self.nomination().is_some_and(|it| it.has_newly_deleted_victim(cluster))
+            || self.exclusions.as_ref().is_some_and(|it| it.has_expired(now))
+    }
+
+    /// The condition for its pods, if it waits for victims to terminate.
+    pub(crate) fn waiting_for_victims(&self) -> Option<&Condition> {
+        self.nomination()?.waiting_condition()
+    }
+
+    /// Whether it is nominated to this node, and will no longer fit there.
+    pub(crate) fn has_lost_node(&self, node: &Name, id: NodeId, cluster: &Cluster) -> bool {
+        self.nomination().is_some_and(|it| !it.will_fit(node, id, cluster))
+    }
+
+    /// The UIDs of the pods that are being preempted for it.
+    pub(crate) fn victims(&self) -> &[Name] {
+        self.nomination().map_or(&[], Nomination::victims)
+    }
+
+    pub(crate) fn has_late_members(&self) -> bool {
+        matches!(self.reserved, Reserved::LateMembers { .. })
+    }
+
+    pub(crate) fn may_be_partially_bound(&self) -> bool {
+        self.partial_gang.is_some()
+    }
+
+    /// Whether it is a partially bound gang whose missing members go before every other unit.
+    pub(crate) fn is_completing(&self) -> bool {
+        self.partial_gang.as_ref().is_some_and(PartialGang::is_completing)
+    }
+
+    /// Why the gang's bound members are being evicted, if they are.
+    pub(crate) fn eviction_reason(&self) -> Option<&Condition> {
+        self.partial_gang.as_ref()?.eviction_reason()
+    }
+
+    /// Limits what a scheduler may preempt and choose for `unit`, by what has happened to it.
+    pub(crate) fn restrict(&self, unit: &mut Unit) {
+        if self.waiting_for_victims().is_some() {
+            unit.preemption = Preemption::Never;
+        } else if self.victims_timed_out && unit.preemption == Preemption::Allowed {
+            unit.preemption = Preemption::OfStaying;
+        }
+        if let Some(exclusions) = &self.exclusions {
+            exclusions.apply_to(unit);
+        }
+    }
+
+    /// Adds those limits to the message that says why the unit waits.
+    pub(crate) fn explain(&self, message: &mut String) {
+        if let Some(exclusions) = &self.exclusions {
+            exclusions.explain(message);
+        }
+    }
+}
+
+impl Reserved {
+    /// When it lapses. A starving gang's time is kept by the queue, which gives one gang a turn at a time.
+    fn deadline(&self) -> Option<Instant> {
+        match self {
+            Self::Nothing | Self::Starving => None,
+            Self::Nominated(nomination) => Some(nomination.deadline()),
+            Self::LateMembers { until } => Some(*until),
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! A unit for which pods are being preempted.
+//!
+//! Resources are reserved on its nominated nodes, and it may not preempt again until its victims have gone. It is then
+//! scheduled again, and may go wherever it fits. A new leader knows no nominations. But the victims are terminating by
+//! then, and a scheduler counts on terminating pods before it evicts any others.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use foldhash::{HashMap, HashSet};
+use tokio::time::Instant;
+use ullage_k8s::Condition;
+use ullage_model::{Allocation, Cluster, Name, NodeId, Occupant, Place, PodInfo, Purpose, Unit};
+
+use crate::{reason::Reason, writes::PodRef};
+
+/// Victims that still exist after this long are taken to be stuck.
+const VICTIM_TIMEOUT: Duration = Duration::from_secs(600);
+/// How long a node's report may go on showing NUMA zones as a victim's. Exporters commonly write once a minute.
+const REPORT_LAG: Duration = Duration::from_secs(90);
+
+#[derive(Debug)]
+pub(crate) struct Nomination {
+    unit: Arc<Unit>,
+    /// By node: indices into the unit's members.
+    members: BTreeMap<Name, Vec<usize>>,
+    /// The placement counts on NUMA zones, which are free only once the node reports that they are.
+    needs_report: bool,
+    /// UIDs. Those from `victims_left` on have been deleted.
+    victims: Vec<Name>,
+    victims_left: usize,
+    condition: Condition,
+    deadline: Instant,
+}
+
+impl Nomination {
+    /// Returns it with the occupants that make up its reservation. `allocations` has one for each placement.
+    pub(crate) fn new(
+        unit: &Arc<Unit>,
+        place: &Place,
+        allocations: Vec<Allocation>,
+        now: Instant,
+    ) -> (Self, Vec<Occupant>) {
+        let needs_report = allocations.iter().any(|allocation| !allocation.zones.is_empty());
+        let indices: HashMap<_, _> = unit.members.iter().enumerate().map(|(at, it)| (&it.uid, at)).collect();
+        let reservation = unit.reservation(Purpose::Preempting);
+        let mut occupants = Vec::from_iter(reservation.clone().occupants(&place.resources_by_node(unit)));
+        let mut members = BTreeMap::<_, Vec<_>>::new();
+        for (placement, allocation) in place.placements.iter().zip(allocations) {
+            let Some(&index) = indices.get(&placement.uid) else { continue };
+            let assumed = unit.assumed_pod(&unit.members[index], placement.node.clone(), allocation);
+            occupants.push(reservation.clone().nominated_pod(assumed));
+            members.entry(placement.node.clone()).or_default().push(index);
+        }
+        let victims_left = place.victims.len();
+        let nomination = Self {
+            unit: unit.clone(),
+            members,
+            needs_report,
+            victims: place.victims.clone(),
+            victims_left,
+            condition: Reason::Unschedulable.with(format!(
+                "waiting for {victims_left} preempted pod(s) to terminate; their resources are reserved"
+            )),
+            deadline: now + VICTIM_TIMEOUT,
+        };
+        (nomination, occupants)
+    }
+
+    /// The condition for the unit's pods, while the victims' resources are not known to be free.
+    pub(crate) fn waiting_condition(&self) -> Option<&Condition> {
+        (self.needs_report || self.has_victims_left()).then_some(&self.condition)
+    }
+
+    /// The UID and node of each member that has a nominated node.
+    pub(super) fn nodes(&self) -> impl Iterator<Item = (&Name, &Name)> {
+        let members = &self.unit.members;
+        self.members
+            .iter()
+            .flat_map(move |(node, indices)| indices.iter().map(move |&at| (&members[at].uid, node)))
+    }
+
+    /// The UIDs of all the unit's members.
+    pub(super) fn members(&self) -> impl Iterator<Item = &Name> {
+        self.unit.members.iter().map(|member| &member.uid)
+    }
+
+    pub(super) fn victims(&self) -> &[Name] {
+        &self.victims
+    }
+
+    pub(super) fn into_victims(self) -> Vec<Name> {
+        self.victims
+    }
+
+    pub(super) fn has_victims_left(&self) -> bool {
+        self.victims_left > 0
+    }
+
+    pub(super) fn deadline(&self) -> Instant {
+        self.deadline
+    }
+
+    /// Only the last victim is looked up, which is enough to notice when all have gone.
+    pub(super) fn has_newly_deleted_victim(&self, cluster: &Cluster) -> bool {
+        self.victims[..self.victims_left].last().is_some_and(|uid| cluster.occupant(uid).is_none())
+    }
+
+    /// Says whether the last of the victims has just gone.
+    pub(super) fn note_deleted_victims(&mut self, cluster: &Cluster, now: Instant) -> bool {
+        while self.has_newly_deleted_victim(cluster) {
+            self.victims_left -= 1;
+            if self.victims_left == 0 {
+                self.deadline = now + REPORT_LAG;
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Whether the node will fit the members that are nominated to it, once its terminating pods have gone.
+    pub(super) fn will_fit(&self, node: &Name, id: NodeId, cluster: &Cluster) -> bool {
+        let gives_way = |other: &&Occupant| match other.reservation() {
+            Some(reservation) => reservation.unit != self.unit.key && self.unit.may_take(reservation),
+            None => other.pod_info().is_some_and(PodInfo::is_terminating),
+        };
+        let will_be_free = |resource: &Name| {
+            let freed = cluster.occupants_on(id).filter(gives_way).filter_map(|it| it.requests.get(resource));
+            cluster.slack(id, resource) + freed.map(i128::from).sum::<i128>() >= 0
+        };
+        self.members.get(node).into_iter().flatten().all(|&index| {
+            let spec = self.unit.members[index].spec();
+            cluster.check_static_filters(spec, id).is_ok()
+                && spec.requests.iter().all(|(resource, amount)| amount == 0 || will_be_free(resource))
+        })
+    }
+}
+
+/// The victims that are not terminating yet, in order. A gang that goes whole is one group, and any other pod is its own.
+pub(crate) fn victim_groups(victims: &[Name], cluster: &Cluster) -> Vec<Vec<PodRef>> {
+    let all = HashSet::from_iter(victims);
+    let mut groups = Vec::<Vec<_>>::new();
+    // By gang: the index of its group, if it goes whole.
+    let mut gangs = HashMap::<&Name, Option<usize>>::default();
+    for uid in victims {
+        let pod = cluster.occupant(uid).and_then(Occupant::pod_info);
+        let Some(pod) = pod.filter(|pod| !pod.is_terminating()) else { continue };
+        let index = *gangs.entry(&pod.gang).or_insert_with(|| {
+            let mut members = cluster.gang_members(&pod.gang);
+            let goes_whole = !pod.gang.is_empty() && members.all(|(member, _)| all.contains(&member.uid));
+            goes_whole.then_some(groups.len())
+        });
+        let pod = PodRef { namespace: pod.namespace.clone(), name: pod.name.clone(), uid: uid.clone() };
+        match index.and_then(|index| groups.get_mut(index)) {
+            Some(group) => group.push(pod),
+            None => groups.push(vec![pod]),
+        }
+    }
+    groups
+}

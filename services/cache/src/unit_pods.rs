@@ -1,0 +1,129 @@
+//! A unit's pods, sorted by how far each has got.
+//!
+//! A gang's minimum counts the members that are assumed, bound or have succeeded. So a restarted job is a gang again,
+//! and the retry of one failed member does not wait for siblings that are done.
+
+pub(crate) mod gang_spec;
+
+use ullage_k8s::{Condition, Phase, Pod, group::PodGroup};
+use ullage_model::{Affinity, Cluster, Gang, Quorum};
+
+use crate::{
+    key::UnitKey,
+    reason::{Reason, Stage},
+    store::{PodStore, role_of},
+};
+
+/// A view of one unit's pods that are not terminating. Each list is in order of name.
+#[derive(Default)]
+pub(crate) struct UnitPods<'a> {
+    /// How many members the unit needs, in all and in each role.
+    pub(crate) quorum: Quorum,
+    /// The PodGroup that the pods name, if it exists.
+    pub(crate) group: Option<&'a PodGroup>,
+    /// They have a node and have not finished.
+    pub(crate) bound: Vec<&'a Pod>,
+    pub(crate) assumed: Vec<&'a Pod>,
+    /// They are not assumed and have no scheduling gates.
+    pub(crate) pending: Vec<&'a Pod>,
+    pub(crate) succeeded: Vec<&'a Pod>,
+    pub(crate) failed: Vec<&'a Pod>,
+    /// How many have scheduling gates.
+    pub(crate) gated: usize,
+}
+
+impl<'a> UnitPods<'a> {
+    /// `cluster` says which of the pods are assumed or bound.
+    pub(crate) fn of(key: &UnitKey, store: &'a PodStore, cluster: &Cluster) -> Self {
+        let mut pods = Self::default();
+        for pod in store.members(key).filter(|pod| !pod.terminating) {
+            match (cluster.occupant(&pod.uid), pod.phase) {
+                (Some(occupant), _) if occupant.is_assumed() => pods.assumed.push(pod),
+                (Some(_), _) => pods.bound.push(pod),
+                (None, Phase::Succeeded) => pods.succeeded.push(pod),
+                (None, Phase::Failed) => pods.failed.push(pod),
+                (None, _) if pod.gated => pods.gated += 1,
+                (None, _) => pods.pending.push(pod),
+            }
+        }
+        // PodGroups of two kinds may have one name, and the members of one do not count for the other.
+        let kind = |pod: &Pod| pod.gang_terms.as_ref().map(|terms| terms.dialect);
+        if let Some(own) = pods.pending.iter().chain(&pods.assumed).find_map(|pod| kind(pod)) {
+            for list in [&mut pods.bound, &mut pods.succeeded, &mut pods.failed] {
+                list.retain(|pod| kind(pod).is_none_or(|theirs| theirs == own));
+            }
+        }
+        // The pods that have no node yet define the gang, as older ones may be of an earlier run.
+        let Self { pending, assumed, bound, succeeded, failed, .. } = &pods;
+        let newest = [pending, assumed, bound, succeeded, failed].into_iter().find(|list| !list.is_empty());
+        let oldest_first = [succeeded, bound, assumed, pending].into_iter().flatten().copied();
+        let (group, quorum) =
+            gang_spec::group_and_quorum(key, newest.into_iter().flatten().copied(), oldest_first, store);
+        Self { group, quorum, ..pods }
+    }
+
+    /// The bound and the assumed pods.
+    pub(crate) fn on_nodes(&self) -> impl Iterator<Item = &'a Pod> {
+        self.bound.iter().chain(&self.assumed).copied()
+    }
+
+    /// What the quorum lacks beside `members` and the pods that have succeeded.
+    pub(crate) fn missing_beside(&self, members: impl Iterator<Item = &'a Pod>) -> Quorum {
+        self.quorum.less(members.chain(self.succeeded.iter().copied()).map(role_of))
+    }
+
+    /// How many more members need a node.
+    pub(crate) fn shortfall(&self) -> Quorum {
+        self.missing_beside(self.on_nodes())
+    }
+
+    /// Whether the quorum is met without the assumed pods.
+    pub(crate) fn has_minimum_bound(&self) -> bool {
+        self.missing_beside(self.bound.iter().copied()).is_met()
+    }
+
+    /// Whether some of the gang is bound, and too few of its members have a node.
+    pub(crate) fn is_below_minimum(&self) -> bool {
+        !self.bound.is_empty() && !self.shortfall().is_met()
+    }
+
+    /// Whether the gang is below its minimum because a pod that was placed with its bound members was never bound, or
+    /// because its eviction was left half done. A gang that lost a member later, or is finishing, is not.
+    pub(crate) fn is_partially_bound(&self, store: &PodStore, cluster: &Cluster) -> bool {
+        let is_marked = |pod: &Pod| {
+            pod.disruption
+                .as_ref()
+                .and_then(Reason::of)
+                .is_some_and(|reason| reason.stage() == Stage::Evicting)
+        };
+        let is_next_pending = |pod: &Pod| {
+            let next = pod.next_in_commit.as_ref().and_then(|uid| store.pod(uid));
+            next.is_some_and(|next| {
+                next.node.is_none() && !next.terminating && cluster.occupant(&next.uid).is_none()
+            })
+        };
+        let mut placed = self.bound.iter().chain(&self.succeeded).chain(&self.failed);
+        self.is_below_minimum() && placed.any(|pod| is_marked(pod) || is_next_pending(pod))
+    }
+
+    /// The gang's topology keys, node selector and sort rules.
+    pub(crate) fn affinity(&self) -> Result<Affinity, Condition> {
+        gang_spec::affinity(self.group, &self.pending, [&self.bound, &self.assumed])
+    }
+
+    /// The value of the PodGroup's PriorityClass, or else the highest priority of `pods`.
+    pub(crate) fn priority<'b>(&self, pods: impl Iterator<Item = &'b Pod>, store: &PodStore) -> i32 {
+        let of_class = self.group.and_then(|group| store.priority_of(group.terms.priority_class.as_ref()?));
+        of_class.or_else(|| pods.map(|pod| pod.priority).max()).unwrap_or(0)
+    }
+
+    /// What a preemptor must know of the gang. `None` if no member has a node, or if the gang's PodGroup or priority
+    /// cannot be listed: it could then be cut below its minimum, or preempted by a unit of lower priority.
+    pub(crate) fn as_gang(&self, store: &PodStore) -> Option<Gang> {
+        let member = self.on_nodes().next()?;
+        store.unlisted().knows_group(member, self.group).then(|| Gang {
+            quorum: self.missing_beside(std::iter::empty()),
+            priority: self.priority(self.on_nodes(), store),
+        })
+    }
+}

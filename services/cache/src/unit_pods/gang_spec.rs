@@ -1,0 +1,98 @@
+//! What a gang asks for, put together from its PodGroup and from its pods' annotations.
+
+use std::collections::BTreeMap;
+
+use ullage_k8s::{Condition, GangTerms, Pod, annotations, group::PodGroup};
+use ullage_model::{Affinity, Name, Quorum};
+
+use crate::{
+    key::UnitKey,
+    reason::{Reason, invalid_spec},
+    store::PodStore,
+};
+
+/// Each pod that says something about its gang, with what it says.
+fn with_terms<'a>(pods: impl Iterator<Item = &'a Pod>) -> impl Iterator<Item = (&'a Pod, &'a GangTerms)> {
+    pods.filter_map(|pod| Some((pod, pod.gang_terms.as_deref()?)))
+}
+
+/// The first of `defining` says which kind of group it is. Of `all`, the last pod of each role gives its minimum.
+pub(super) fn group_and_quorum<'a>(
+    key: &UnitKey,
+    defining: impl Iterator<Item = &'a Pod>,
+    all: impl Iterator<Item = &'a Pod>,
+    store: &'a PodStore,
+) -> (Option<&'a PodGroup>, Quorum) {
+    let Some((_, first)) = with_terms(defining).next() else { return (None, 1.into()) };
+    if !first.peers.is_empty() {
+        let mut roles: BTreeMap<_, _> = first.peers.iter().map(|peer| (peer.clone(), 1)).collect();
+        for (_, terms) in with_terms(all) {
+            if let Some(count) = roles.get_mut(&terms.role) {
+                *count = terms.min_member as usize;
+            }
+        }
+        return (None, Quorum::new(1, roles));
+    }
+    let group = first.dialect.and_then(|dialect| store.group(&(dialect, key.clone()))).map(|group| &**group);
+    let members = first.min_member.max(group.map_or(0, |group| group.terms.min_member)).max(1);
+    let roles = group.iter().flat_map(|group| &group.terms.min_roles);
+    (group, Quorum::new(members as usize, roles.map(|(role, &count)| (role.clone(), count as usize))))
+}
+
+/// Fails if the pending pods cannot be placed whatever the cluster's state.
+pub(crate) fn validate(pending: &[&Pod], group: Option<&PodGroup>) -> Result<(), Condition> {
+    for pod in pending {
+        if let Some(obstacle) = &pod.obstacle {
+            return Err(invalid_spec(&format!("pod {}", pod.name), obstacle));
+        }
+    }
+    let (mut first, mut minimums) = (None, BTreeMap::new());
+    for (pod, terms) in with_terms(pending.iter().copied()) {
+        let (other, theirs) = *first.get_or_insert((pod, terms));
+        if (theirs.dialect, &theirs.peers) != (terms.dialect, &terms.peers) {
+            return Err(differ(other, pod, "the kind of group that they name"));
+        }
+        let role = (!terms.peers.is_empty()).then_some(&terms.role);
+        let (other, minimum) = *minimums.entry(role).or_insert((pod, terms.min_member));
+        if minimum != terms.min_member {
+            return Err(differ(other, pod, "their minimum"));
+        }
+    }
+    match (group, first.and_then(|(pod, terms)| Some((terms.dialect?, pod.group.as_ref()?)))) {
+        (Some(group @ PodGroup { obstacle: Some(obstacle), .. }), _) => {
+            Err(invalid_spec(&group.to_string(), obstacle))
+        }
+        (None, Some((dialect, name))) => {
+            Err(Reason::MissingGroup.with(format!("{}/{name} does not exist yet", dialect.crd_name())))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// A pod without a topology annotation follows those that have it, as Spark's executors follow their driver.
+pub(super) fn affinity(
+    group: Option<&PodGroup>,
+    pending: &[&Pod],
+    on_nodes: [&[&Pod]; 2],
+) -> Result<Affinity, Condition> {
+    let keys = |annotation, of: fn(&GangTerms) -> &Vec<Name>| {
+        let has_keys = |(_, terms): &(&Pod, &GangTerms)| !of(terms).is_empty();
+        let mut pending = with_terms(pending.iter().copied()).filter(has_keys);
+        let placed = || with_terms(on_nodes.into_iter().flatten().copied()).find(has_keys);
+        let Some((first, terms)) = pending.next().or_else(placed) else { return Ok(&[][..]) };
+        match pending.find(|(_, other)| of(other) != of(terms)) {
+            Some((other, _)) => Err(differ(first, other, annotation)),
+            None => Ok(&of(terms)[..]),
+        }
+    };
+    let mut affinity = group.map(|group| group.terms.affinity.clone()).unwrap_or_default();
+    affinity.add_topology(
+        keys(annotations::REQUIRED_TOPOLOGY, |terms| &terms.required_topology)?,
+        keys(annotations::PREFERRED_TOPOLOGY, |terms| &terms.preferred_topology)?,
+    );
+    Ok(affinity)
+}
+
+fn differ(a: &Pod, b: &Pod, what: &str) -> Condition {
+    Reason::InvalidGroup.with(format!("pods {} and {} of one group differ in {what}", a.name, b.name))
+}

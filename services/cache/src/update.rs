@@ -1,0 +1,43 @@
+//! What the handlers of watch events tell the leader.
+
+use ullage_model::Name;
+
+use crate::{key::UnitKey, writes::PodRef};
+
+/// A change to the objects that bears on some units. Changes to capacity are
+/// [cluster events](crate::cluster_state::events) instead.
+pub(crate) enum Update {
+    Pod {
+        uid: Name,
+        state: PodState,
+        /// The unit that the pod has left, and the one that it is in. They may be the same.
+        units: [Option<UnitKey>; 2],
+    },
+    /// It follows the pod's own update.
+    Bound(ObservedBind),
+    /// A PodGroup, a PriorityClass or something else that these units depend on has changed.
+    Units(Vec<UnitKey>),
+    /// A claim, a volume or a StorageClass has changed. The units are those whose pending pods use it.
+    Volumes(Vec<UnitKey>),
+}
+
+/// What the watch has just shown of a pod.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum PodState {
+    Pending,
+    Bound,
+    /// Its kubelet has just rejected it.
+    Rejected,
+    /// It is deleted, or can never be bound.
+    Gone,
+}
+
+/// A pod that was pending, and that a cache has bound.
+pub(crate) struct ObservedBind {
+    pub(crate) pod: PodRef,
+    pub(crate) node: Name,
+    /// The term in which the bind was sent.
+    pub(crate) term: u64,
+    /// The pod was assumed on that node.
+    pub(crate) was_assumed: bool,
+}

@@ -1,0 +1,111 @@
+//! The cache's own handlers and rules for forming units, with no leader and no writes.
+
+use std::{cmp::Reverse, collections::BTreeSet};
+
+use kube::api::ApiResource;
+use serde_json::Value;
+use tokio::time::Instant;
+use ullage_k8s::{Condition, Event, Kind};
+use ullage_model::{Cluster, Name, Unit};
+
+use crate::{
+    feed::Feed,
+    handlers::{self, Handler, Registry},
+    input::WatchEvent,
+    key::UnitKey,
+    objects::{Objects, reports::WallClock},
+    pre_enqueue::{self, PreEnqueue},
+    unit_pods::UnitPods,
+};
+
+/// Decodes an object of one kind, and gives it to its handler.
+type Add = fn(&mut Objects, &Value) -> Result<(), String>;
+
+#[derive(Default)]
+struct Kinds(Vec<(ApiResource, Add)>);
+
+impl Registry for Kinds {
+    fn add<H: Handler>(&mut self, _: fn(Event<H::Object>) -> WatchEvent) {
+        let add: Add = |objects, object| {
+            H::add(objects, ullage_k8s::decode(object)?, Instant::now());
+            objects.updates.clear();
+            Ok(())
+        };
+        self.0.push((H::Object::resource(), add));
+    }
+}
+
+/// A cache's state that belongs to no cluster, for working out what would happen.
+pub struct WhatIf {
+    objects: Objects,
+    kinds: Kinds,
+}
+
+impl WhatIf {
+    /// Starts from `cluster`, and schedules the pods that have one of `scheduler_names`.
+    pub fn new(cluster: Cluster, scheduler_names: Vec<Name>) -> Self {
+        let clock = WallClock::new(Instant::now(), jiff::Timestamp::now());
+        let mut objects = Objects::new(scheduler_names, Name::default(), clock, Feed::default());
+        *objects.cluster.unlogged() = cluster;
+        let mut kinds = Kinds::default();
+        handlers::register_all(&mut kinds);
+        Self { objects, kinds }
+    }
+
+    /// The kinds that bear on scheduling.
+    pub fn kinds(&self) -> impl Iterator<Item = &ApiResource> {
+        self.kinds.0.iter().map(|(resource, _)| resource)
+    }
+
+    /// Adds or replaces an object as the API server would serve it. Returns whether it is of one of those kinds.
+    pub fn add(&mut self, object: &Value) -> Result<bool, String> {
+        let mut kinds = self.kinds.0.iter();
+        match kinds.find(|(it, _)| object["kind"] == *it.kind && object["apiVersion"] == *it.api_version) {
+            Some((_, add)) => add(&mut self.objects, object).map(|()| true),
+            None => Ok(false),
+        }
+    }
+
+    /// The keys of the units of the pods with these UIDs, most urgent first. Call it once all objects are added.
+    pub fn queue<'a>(&mut self, uids: impl Iterator<Item = &'a Name>) -> Vec<Name> {
+        let Objects { store, cluster, .. } = &mut self.objects;
+        for key in store.unit_keys().filter(|key| key.is_group()) {
+            let gang = UnitPods::of(key, store, cluster).as_gang(store);
+            cluster.set_gang(key, gang);
+        }
+        let mut seen = BTreeSet::new();
+        let keys = uids.filter_map(|uid| store.pod(uid)).map(UnitKey::of_pod);
+        let mut keys = Vec::from_iter(keys.filter(|key| seen.insert(key.clone())));
+        // The sort is stable, so the order of the files stands for age.
+        keys.sort_by_cached_key(|key| match self.pre_enqueue(key) {
+            PreEnqueue::Schedulable(_, rank) => Some(Reverse(rank.priority())),
+            PreEnqueue::NothingToPlace | PreEnqueue::Blocked(_) => None,
+        });
+        keys.iter().map(UnitKey::to_name).collect()
+    }
+
+    /// The unit that a scheduler would be given, or why there would be none. `None` if none of its pods is pending.
+    pub fn unit(&self, key: &Name) -> Option<Result<Unit, Condition>> {
+        match self.pre_enqueue(&UnitKey::from_text(key.clone())) {
+            PreEnqueue::NothingToPlace => None,
+            PreEnqueue::Blocked(why) => Some(Err(why)),
+            PreEnqueue::Schedulable(unit, _) => Some(Ok(*unit)),
+        }
+    }
+
+    /// The UID and `NAMESPACE/NAME` of each pending pod of the unit.
+    pub fn waiting(&self, key: &Name) -> Vec<(Name, String)> {
+        let pods = UnitPods::of(&UnitKey::from_text(key.clone()), &self.objects.store, &self.objects.cluster);
+        pods.pending.iter().map(|pod| (pod.uid.clone(), format!("{}/{}", pod.namespace, pod.name))).collect()
+    }
+
+    /// The cluster, for placing units in.
+    pub fn cluster(&mut self) -> &mut Cluster {
+        self.objects.cluster.unlogged()
+    }
+
+    fn pre_enqueue(&self, key: &UnitKey) -> PreEnqueue {
+        let Objects { store, cluster, .. } = &self.objects;
+        pre_enqueue::check(key, &UnitPods::of(key, store, cluster), store, cluster)
+    }
+}

@@ -1,0 +1,190 @@
+//! The API writes that the state asks for, and their results.
+//!
+//! The state and the [writers](crate::api) share only these types.
+
+use std::{fmt, sync::Arc};
+
+use ullage_k8s::{
+    Condition, Pod, PodId,
+    group::{PodGroup, Progress},
+    storage::Claim,
+};
+use ullage_mesh::Span;
+use ullage_model::{Name, Zones};
+
+use crate::key::{CommitId, GroupKey};
+
+/// One request to the API server, or a few that belong together.
+#[derive(Debug)]
+pub(crate) enum Write {
+    Bind(Bind),
+    Volume(Box<VolumeWrite>),
+    Eviction(Eviction),
+    Condition(ConditionWrite),
+    ScheduledEvent { pod: PodRef, node: Name },
+    Group(Box<GroupWrite>),
+}
+
+/// What came of a [`Write`].
+#[derive(Debug)]
+pub(crate) enum WriteResult {
+    /// The API server has accepted or denied the bind, or the pod can no longer be bound.
+    Bind {
+        uid: Name,
+        /// Its commit has other pods too.
+        has_siblings: bool,
+        /// The API server's message, if it denied the bind.
+        denial: Option<String>,
+    },
+    /// A bind's outcome is still unknown after several attempts, and it is being retried.
+    BindStalled {
+        uid: Name,
+        error: String,
+    },
+    /// A write of a pre-bind step failed. The watch shows those that succeed.
+    PreBindFailed {
+        commit: CommitId,
+        error: String,
+    },
+    Eviction {
+        attempt: AttemptId,
+        outcome: EvictionOutcome,
+    },
+    Condition {
+        write: ConditionWrite,
+        outcome: PatchOutcome,
+    },
+    ScheduledEvent,
+    Group {
+        key: GroupKey,
+        /// The resource version of the object that was to be patched.
+        version: Name,
+        /// `None` if only events were written.
+        status: Option<PatchOutcome>,
+    },
+}
+
+/// Names a pod to the API server.
+#[derive(Clone, Debug)]
+pub(crate) struct PodRef {
+    pub(crate) namespace: Name,
+    pub(crate) name: Name,
+    pub(crate) uid: Name,
+}
+
+impl PodRef {
+    pub(crate) fn id(&self) -> PodId<'_> {
+        PodId { namespace: &self.namespace, name: &self.name, uid: &self.uid }
+    }
+}
+
+impl From<&Pod> for PodRef {
+    fn from(pod: &Pod) -> Self {
+        Self { namespace: pod.namespace.clone(), name: pod.name.clone(), uid: pod.uid.clone() }
+    }
+}
+
+impl fmt::Display for PodRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}
+
+/// Creates a pod's Binding.
+#[derive(Debug)]
+pub(crate) struct Bind {
+    pub(crate) pod: PodRef,
+    pub(crate) node: Name,
+    pub(crate) commit: CommitId,
+    /// The UID of the next pod in the commit, if there is another.
+    pub(crate) next: Option<Name>,
+    pub(crate) zones: Zones,
+    pub(crate) commit_span: Span,
+}
+
+impl Bind {
+    pub(crate) fn result(self, denial: Option<String>) -> WriteResult {
+        WriteResult::Bind { uid: self.pod.uid, has_siblings: self.next.is_some(), denial }
+    }
+}
+
+/// Binds a PersistentVolumeClaim to a volume, or selects the node for which one is to be provisioned.
+#[derive(Debug)]
+pub(crate) struct VolumeWrite {
+    pub(crate) commit: CommitId,
+    pub(crate) claim: Claim,
+    /// The name and resource version of the volume. Without one, a volume is to be provisioned for `node`.
+    pub(crate) volume: Option<(Name, Name)>,
+    pub(crate) node: Name,
+}
+
+/// Identifies the requests that evict some pods for one purpose.
+pub(crate) type AttemptId = u64;
+
+/// One request on the way to evicting a pod.
+#[derive(Debug)]
+pub(crate) struct Eviction {
+    pub(crate) attempt: AttemptId,
+    pub(crate) step: EvictionStep,
+    pub(crate) pod: PodRef,
+    pub(crate) why: Condition,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum EvictionStep {
+    /// Comes first, so that no pod is evicted for a preemption of which a part would be refused.
+    DryRun,
+    /// Sets `DisruptionTarget`. If this term ends half way through a gang, that tells the next leader to go on.
+    Mark,
+    Evict,
+    /// Clears `DisruptionTarget`.
+    Unmark,
+}
+
+#[derive(Debug)]
+pub(crate) enum EvictionOutcome {
+    /// The request succeeded, or the pod is gone.
+    Done,
+    /// With the API server's message.
+    Refused(String),
+    Unanswered,
+}
+
+/// Sets a pod's `PodScheduled` condition to false, with its `nominatedNodeName` and a FailedScheduling event.
+#[derive(Debug)]
+pub(crate) struct ConditionWrite {
+    pub(crate) pod: PodRef,
+    pub(crate) resource_version: Name,
+    pub(crate) condition: Condition,
+    pub(crate) nominated: Option<Name>,
+    /// The condition is not false yet, so its `lastTransitionTime` is set too.
+    pub(crate) is_first: bool,
+}
+
+/// What came of patching an object's status.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum PatchOutcome {
+    Written,
+    /// The object has changed since it was read, or is gone.
+    Outdated,
+    /// Retrying would not help this object, and says nothing about others.
+    Denied,
+    Failed,
+}
+
+/// Patches a PodGroup's status, and records events on it.
+#[derive(Debug)]
+pub(crate) struct GroupWrite {
+    pub(crate) key: GroupKey,
+    pub(crate) group: Arc<PodGroup>,
+    /// `None` if the stored status is right.
+    pub(crate) progress: Option<Progress>,
+    pub(crate) events: Vec<(EventType, Condition)>,
+}
+
+/// The `type` of a Kubernetes event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+pub(crate) enum EventType {
+    Normal,
+    Warning,
+}
