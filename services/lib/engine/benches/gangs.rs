@@ -34,20 +34,20 @@ fn cluster(is_one_full: bool) -> Cluster {
 
 /// Its members ask in turn for each number of `gpus`.
 fn gang(gpus: &[i64], required: &[&str], preferred: &[&str]) -> Unit {
-    let template = |&gpus: &i64| {
+    let spec = |&gpus: &i64| {
         let requests = [("cpu", 4000), ("memory", 16 << 30), ("pods", 1), (GPU, gpus)].into();
         Arc::new(SchedulingSpec { requests, ..SchedulingSpec::default() })
     };
-    let templates: Vec<_> = gpus.iter().map(template).collect();
-    let member = |(index, template): (usize, &Arc<SchedulingSpec>)| Member {
+    let specs: Vec<_> = gpus.iter().map(spec).collect();
+    let member = |(index, spec): (usize, &Arc<SchedulingSpec>)| Member {
         uid: format!("{index:036}").into(),
-        template: template.clone(),
+        template: spec.clone(),
         ..Member::default()
     };
     let [required_topology, preferred_topology] =
         [required, preferred].map(|keys| keys.iter().map(Name::new).collect());
     Unit {
-        members: templates.iter().cycle().take(SIZE).enumerate().map(member).collect(),
+        members: specs.iter().cycle().take(SIZE).enumerate().map(member).collect(),
         needed: SIZE.into(),
         affinity: Affinity { required_topology, preferred_topology, ..Affinity::default() },
         ..Unit::default()

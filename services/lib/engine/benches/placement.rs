@@ -21,12 +21,12 @@ fn nodes(count: usize) -> impl Iterator<Item = Change> {
     })
 }
 
-fn units(count: usize, templates: usize) -> Vec<Unit> {
+fn units(count: usize, specs: usize) -> Vec<Unit> {
     let unit = |index: usize| {
-        let requests = [("cpu", 500), ("memory", (1 << 30) + (index % templates) as i64), ("pods", 1)].into();
-        let template = Arc::new(SchedulingSpec { requests, ..SchedulingSpec::default() });
+        let requests = [("cpu", 500), ("memory", (1 << 30) + (index % specs) as i64), ("pods", 1)].into();
+        let spec = Arc::new(SchedulingSpec { requests, ..SchedulingSpec::default() });
         Unit {
-            members: vec![Member { uid: format!("pod-{index}").into(), template, ..Member::default() }],
+            members: vec![Member { uid: format!("pod-{index}").into(), template: spec, ..Member::default() }],
             needed: 1.into(),
             ..Unit::default()
         }
@@ -62,8 +62,8 @@ fn scan_rate(node_count: usize, units: &[Unit]) -> Result<f64, Box<dyn Error>> {
     nodes(node_count).for_each(|node| oracle.apply(node));
     let start = Instant::now();
     for member in units.iter().flat_map(|unit| &unit.members) {
-        let (_, node) = oracle.best(&member.template, Strategy::Spread, |_| true).ok_or("no room")?;
-        oracle.hold(&member.uid, &node, &member.template);
+        let (_, node) = oracle.best(member.spec(), Strategy::Spread, |_| true).ok_or("no room")?;
+        oracle.assume(&member.uid, &node, member.spec());
     }
     Ok(units.len() as f64 / start.elapsed().as_secs_f64())
 }
@@ -71,7 +71,7 @@ fn scan_rate(node_count: usize, units: &[Unit]) -> Result<f64, Box<dyn Error>> {
 /// Each case runs in a process of its own, which is given its index, so that none reuses another's memory.
 fn main() -> Result<(), Box<dyn Error>> {
     let chosen = std::env::args().nth(1).and_then(|index| CASES.get(index.parse::<usize>().ok()?));
-    let Some(&(node_count, pods, templates)) = chosen else {
+    let Some(&(node_count, pods, specs)) = chosen else {
         println!(
             "{:>7} {:>10} {:>10} {:>8} {:>8} {:>11}",
             "nodes", "templates", "engine/s", "scan/s", "ratio", "bytes/node"
@@ -82,12 +82,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         }
         return Ok(());
     };
-    let units = units(pods, templates);
+    let units = units(pods, specs);
     let (engine, bytes) = engine_rate(node_count, &units)?;
     let scan = scan_rate(node_count, &units[..500_000 / node_count + 1])?;
-    println!(
-        "{node_count:>7} {templates:>10} {engine:>10.0} {scan:>8.1} {:>8.0} {bytes:>11.0}",
-        engine / scan
-    );
+    println!("{node_count:>7} {specs:>10} {engine:>10.0} {scan:>8.1} {:>8.0} {bytes:>11.0}", engine / scan);
     Ok(())
 }

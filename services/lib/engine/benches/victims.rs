@@ -47,9 +47,9 @@ fn cluster(has_budgets: bool) -> Cluster {
 
 /// From a cold engine, which has to look at every node.
 fn search(cluster: &mut Cluster) -> Result<Duration, Box<dyn Error>> {
-    let template = SchedulingSpec { requests: [("cpu", 4000)].into(), ..SchedulingSpec::default() }.into();
+    let spec = SchedulingSpec { requests: [("cpu", 4000)].into(), ..SchedulingSpec::default() }.into();
     let unit = Unit {
-        members: vec![Member { template, ..Member::default() }],
+        members: vec![Member { template: spec, ..Member::default() }],
         needed: 1.into(),
         priority: 10,
         preemption: Preemption::Allowed,

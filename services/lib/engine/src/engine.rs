@@ -6,18 +6,18 @@ use ullage_model::{
 
 use crate::{
     Advice, Domain, Plugins, Policy, Refusal, Shortage, Work,
+    cycle::{Attempt, Cycle, EngineState},
     effort::Effort,
     explain, preempt,
     share::own_domains,
     starving,
-    trial::{Attempt, Tools, Trial},
 };
 
 const CUT_OFF: &str = "; the search was cut off at its limit, so a placement may exist";
 
 /// Decides where units go.
 pub struct Engine {
-    tools: Tools,
+    state: EngineState,
     plugins: Plugins,
     share: Option<Share>,
     max_steps: Option<u64>,
@@ -28,8 +28,8 @@ impl Engine {
     /// An engine that scores by `policy` and runs `plugins` for each unit.
     pub fn new(policy: impl Into<Policy>, plugins: Plugins) -> Self {
         let (rankings, counter, costs) = Default::default();
-        let tools = Tools { policy: policy.into(), rankings, counter, costs };
-        Self { tools, plugins, share: None, max_steps: None, last_work: Work::default() }
+        let state = EngineState { policy: policy.into(), rankings, counter, costs };
+        Self { state, plugins, share: None, max_steps: None, last_work: Work::default() }
     }
 
     /// From now on, tries this share of the cluster first.
@@ -65,108 +65,110 @@ impl Engine {
         cluster: &mut Cluster,
     ) -> (Result<Place, Wait>, Option<Shortage>) {
         let effort = Effort::new(unit, self.max_steps);
-        let (mut trial, mut lifted) = (Trial::new(unit, &mut self.tools, effort, cluster), Vec::new());
+        let (mut cycle, mut lifted) = (Cycle::new(unit, &mut self.state, effort, cluster), Vec::new());
         // A plugin's domains are in its own order of preference.
         let share = self.share.filter(|_| advice.iter().all(|advice| advice.domains.is_empty()));
-        lift(&unit.key, &mut lifted, cluster);
-        let mut outcome = decide(&mut trial, &mut self.plugins, advice, share, &mut lifted, cluster);
+        remove_reservation(&unit.key, &mut lifted, cluster);
+        let mut outcome = decide(&mut cycle, &mut self.plugins, advice, share, &mut lifted, cluster);
         for occupant in lifted {
             cluster.apply(Change::Occupant(occupant));
         }
-        self.last_work = trial.effort.work();
+        self.last_work = cycle.effort.work();
         if let Err(wait) = &mut outcome
             && self.last_work.is_cut_off
         {
             wait.message.push_str(CUT_OFF);
         }
-        (outcome, trial.shortage)
+        (outcome, cycle.shortage)
     }
 }
 
 fn decide(
-    trial: &mut Trial,
+    cycle: &mut Cycle,
     plugins: &mut Plugins,
     advice: Vec<Advice>,
     share: Option<Share>,
     lifted: &mut Vec<Occupant>,
     cluster: &mut Cluster,
 ) -> Result<Place, Wait> {
-    let unit = trial.unit;
+    let unit = cycle.unit;
     let mut domains = plugins.domains(unit, advice.clone(), cluster)?;
     let own = share.map(|share| own_domains(share, &domains, unit, cluster)).unwrap_or_default();
     for domain in own.iter().filter(|domain| domain.load <= 1.0) {
-        let attempt = trial.attempt(domain, cluster);
+        let attempt = cycle.attempt(domain, cluster);
         if is_whole(&attempt, unit) {
-            return keep(trial, &attempt, cluster);
+            return keep(cycle, &attempt, cluster);
         }
-        trial.release(&attempt.seats, cluster);
-        if !trial.effort.may_go_on() {
+        cycle.forget(&attempt.assignments, cluster);
+        if !cycle.effort.may_go_on() {
             break;
         }
     }
-    let mut chosen = choose(trial, &domains, cluster);
-    let lacks_room = match &chosen {
-        Ok(attempt) => attempt.seats.len() < unit.members.len(),
+    let mut chosen = choose(cycle, &domains, cluster);
+    let lacks_capacity = match &chosen {
+        Ok(attempt) => attempt.assignments.len() < unit.members.len(),
         Err(wait) => wait.reason != WaitReason::Refused,
     };
-    let usable = cluster.reservations().filter(|it| lacks_room && unit.may_take(it));
+    let usable = cluster.reservations().filter(|it| lacks_capacity && unit.may_take(it));
     let usable = Vec::from_iter(usable.map(|it| it.unit.clone()));
     if !usable.is_empty() {
-        let on_free_room = chosen.ok().inspect(|attempt| trial.release(&attempt.seats, cluster));
-        usable.iter().for_each(|owner| lift(owner, lifted, cluster));
-        trial.shortage = None;
+        let on_free_capacity = chosen.ok().inspect(|attempt| cycle.forget(&attempt.assignments, cluster));
+        usable.iter().for_each(|owner| remove_reservation(owner, lifted, cluster));
+        cycle.shortage = None;
         domains = plugins.domains(unit, advice, cluster)?;
-        chosen = choose(trial, &domains, cluster);
+        chosen = choose(cycle, &domains, cluster);
         // Reserved room is taken only if more members are placed for it.
-        let seats = chosen.as_ref().map_or(&[][..], |attempt| &attempt.seats);
-        if let Some(attempt) = on_free_room.filter(|attempt| attempt.seats.len() >= seats.len()) {
-            trial.release(seats, cluster);
-            trial.hold(&attempt.seats, cluster);
+        let assignments = chosen.as_ref().map_or(&[][..], |attempt| &attempt.assignments);
+        if let Some(attempt) =
+            on_free_capacity.filter(|attempt| attempt.assignments.len() >= assignments.len())
+        {
+            cycle.forget(assignments, cluster);
+            cycle.assume_all(&attempt.assignments, cluster);
             chosen = Ok(attempt);
         }
     }
     let mut wait = match chosen {
-        Ok(attempt) => return keep(trial, &attempt, cluster),
+        Ok(attempt) => return keep(cycle, &attempt, cluster),
         Err(wait) if wait.reason == WaitReason::Refused => return Err(wait),
         Err(wait) => wait,
     };
     if preempt::has_candidates(unit, cluster)
-        && let Some((attempt, victims)) = preempt::plan(trial, &[&own[..], &domains].concat(), cluster)
+        && let Some((attempt, victims)) = preempt::plan(cycle, &[&own[..], &domains].concat(), cluster)
     {
         if victims.is_empty() {
-            trial.hold(&attempt.seats, cluster);
+            cycle.assume_all(&attempt.assignments, cluster);
         }
-        return keep(trial, &attempt, cluster).map(|place| Place { victims, ..place });
+        return keep(cycle, &attempt, cluster).map(|place| Place { victims, ..place });
     }
     if unit.is_starving {
-        trial.effort = trial.effort.renewed();
-        wait.reserve = starving::reserve(trial, &domains, cluster);
+        cycle.effort = cycle.effort.renewed();
+        wait.reserve = starving::reserve(cycle, &domains, cluster);
     }
     Err(wait)
 }
 
 /// No other domain could do better.
 fn is_whole(attempt: &Attempt, unit: &Unit) -> bool {
-    attempt.is_viable() && attempt.seats.len() == unit.members.len() && !attempt.is_fragmented
+    attempt.is_viable() && attempt.assignments.len() == unit.members.len() && !attempt.is_fragmented
 }
 
 /// The best attempt, whose seats are held.
-fn choose(trial: &mut Trial, domains: &[Domain], cluster: &mut Cluster) -> Result<Attempt, Wait> {
+fn choose(cycle: &mut Cycle, domains: &[Domain], cluster: &mut Cluster) -> Result<Attempt, Wait> {
     let (mut best, mut nearest) = (None::<Attempt>, None::<(Attempt, &Domain)>);
     let possible = domains.iter().filter(|domain| domain.load <= 1.0);
     // Trying it fails, and so tells the user how near the gang came.
     let least_short =
         domains.iter().rev().filter(|domain| domain.load > 1.0).min_by(|a, b| a.load.total_cmp(&b.load));
-    let merit = |attempt: &Attempt| (attempt.seats.len(), !attempt.is_fragmented);
+    let merit = |attempt: &Attempt| (attempt.assignments.len(), !attempt.is_fragmented);
     for (tried, domain) in possible.chain(least_short).enumerate() {
-        if tried > 0 && !trial.effort.may_go_on() {
+        if tried > 0 && !cycle.effort.may_go_on() {
             break;
         }
-        let attempt = trial.attempt(domain, cluster);
-        if is_whole(&attempt, trial.unit) {
+        let attempt = cycle.attempt(domain, cluster);
+        if is_whole(&attempt, cycle.unit) {
             return Ok(attempt);
         }
-        trial.release(&attempt.seats, cluster);
+        cycle.forget(&attempt.assignments, cluster);
         if attempt.is_viable() {
             best = best.filter(|best| merit(best) >= merit(&attempt)).or(Some(attempt));
         } else if nearest.as_ref().is_none_or(|(other, _)| attempt.missing.members <= other.missing.members) {
@@ -176,34 +178,37 @@ fn choose(trial: &mut Trial, domains: &[Domain], cluster: &mut Cluster) -> Resul
     }
     match (best, nearest) {
         (Some(attempt), _) => {
-            trial.hold(&attempt.seats, cluster);
+            cycle.assume_all(&attempt.assignments, cluster);
             Ok(attempt)
         }
         (None, Some((attempt, domain))) => {
-            trial.hold(&attempt.seats, cluster);
-            let wait = explain::shortage(trial, &attempt, domain, cluster);
-            trial.release(&attempt.seats, cluster);
+            cycle.assume_all(&attempt.assignments, cluster);
+            let wait = explain::shortage(cycle, &attempt, domain, cluster);
+            cycle.forget(&attempt.assignments, cluster);
             Err(wait)
         }
         (None, None) => {
-            Err(explain::refusal(trial.unit, "", Refusal::NoFit("there are no nodes to try".into())))
+            Err(explain::refusal(cycle.unit, "", Refusal::NoFit("there are no nodes to try".into())))
         }
     }
 }
 
 /// Takes out the room that is reserved for `owner`.
-fn lift(owner: &Name, lifted: &mut Vec<Occupant>, cluster: &mut Cluster) {
+fn remove_reservation(owner: &Name, lifted: &mut Vec<Occupant>, cluster: &mut Cluster) {
     let uids: Vec<_> = cluster.reserved_for(owner).map(|kept| kept.uid.clone()).collect();
     lifted.extend(uids.iter().filter_map(|uid| cluster.take(uid)));
 }
 
 /// Turns an attempt into a decision, unless no plugin kept it to the gang's affinity.
-fn keep(trial: &Trial, attempt: &Attempt, cluster: &mut Cluster) -> Result<Place, Wait> {
+fn keep(cycle: &Cycle, attempt: &Attempt, cluster: &mut Cluster) -> Result<Place, Wait> {
     let name = |id| cluster.node(id).map(|node| node.name.clone()).unwrap_or_default();
     let placements: Vec<_> = attempt
-        .seats
+        .assignments
         .iter()
-        .map(|seat| Placement { uid: trial.member(seat).uid.clone(), node: name(seat.node) })
+        .map(|assignment| Placement {
+            uid: cycle.member(assignment).uid.clone(),
+            node: name(assignment.node),
+        })
         .collect();
     let reserve: Vec<_> = attempt
         .kept
@@ -211,11 +216,11 @@ fn keep(trial: &Trial, attempt: &Attempt, cluster: &mut Cluster) -> Result<Place
         .map(|(&id, resources)| NodeResources { node: name(id), resources: resources.clone() })
         .collect();
     let nodes =
-        placements.iter().map(|placement| &placement.node).chain(reserve.iter().map(|room| &room.node));
-    if trial.unit.check_affinity(nodes, cluster).is_err() {
-        trial.release(&attempt.seats, cluster);
+        placements.iter().map(|placement| &placement.node).chain(reserve.iter().map(|on_node| &on_node.node));
+    if cycle.unit.check_affinity(nodes, cluster).is_err() {
+        cycle.forget(&attempt.assignments, cluster);
         let why = "the group has a required topology or a node selector, and this plugin is not enabled";
-        return Err(explain::refusal(trial.unit, "JobLevelAffinity", Refusal::Refused(why.into())));
+        return Err(explain::refusal(cycle.unit, "JobLevelAffinity", Refusal::Refused(why.into())));
     }
     Ok(Place { placements, reserve, victims: Vec::new() })
 }

@@ -8,8 +8,9 @@ use ullage_model::{
 };
 
 use crate::{
-    Domain, Refusal, gang,
-    trial::{Attempt, Tools, Trial},
+    Domain, Refusal,
+    cycle::{Attempt, Cycle, EngineState},
+    gang,
 };
 
 const RETRY_AFTER_FAILURE: Duration = Duration::from_secs(5);
@@ -46,8 +47,8 @@ pub(crate) fn refusal(unit: &Unit, plugin: &str, refusal: Refusal) -> Wait {
 }
 
 /// What stopped `attempt`, whose seats are held.
-pub(crate) fn shortage(trial: &mut Trial, attempt: &Attempt, domain: &Domain, cluster: &Cluster) -> Wait {
-    let unit = trial.unit;
+pub(crate) fn shortage(cycle: &mut Cycle, attempt: &Attempt, domain: &Domain, cluster: &Cluster) -> Wait {
+    let unit = cycle.unit;
     let place = match domain.name.as_str() {
         "" => "the cluster".to_owned(),
         name => format!("the nearest domain, {name},"),
@@ -57,14 +58,15 @@ pub(crate) fn shortage(trial: &mut Trial, attempt: &Attempt, domain: &Domain, cl
     let (count, needed) = (nodes.map_or(cluster.node_count(), <[_]>::len), unit.needed.members);
     let found = needed - attempt.missing.members;
     let outline = Shortage { domain: domain.name.clone(), nodes: count, holds: found, ..Shortage::default() };
-    let mut runs = trial.runs.iter().zip(gang::counts(&trial.runs, &attempt.seats));
-    let stuck =
-        runs.find(|(run, seated)| *seated < run.members.len() && attempt.missing.clone().count(run.role));
-    let Some(member) = stuck.map(|(run, seated)| run.members[seated]) else {
+    let mut classes = cycle.classes.iter().zip(gang::counts(&cycle.classes, &attempt.assignments));
+    let stuck = classes.find(|(class, assigned)| {
+        *assigned < class.members.len() && attempt.missing.clone().count(class.role)
+    });
+    let Some(member) = stuck.map(|(class, assigned)| class.members[assigned]) else {
         let lacking: Vec<_> = attempt.lacking.iter().map(|(name, _)| name.as_str()).collect();
         let (names, minimum) = (lacking.join(" and "), &unit.min_resources);
         let message = format!("{place} has too little {names} free for the group's minResources ({minimum})");
-        trial.shortage = Some(Shortage { lacking: attempt.lacking.clone(), ..outline });
+        cycle.shortage = Some(Shortage { lacking: attempt.lacking.clone(), ..outline });
         return wait(unit, reason(lacking.into_iter().all(is_reclaimed)), message);
     };
 
@@ -78,60 +80,56 @@ pub(crate) fn shortage(trial: &mut Trial, attempt: &Attempt, domain: &Domain, cl
             "{place} has room for {found} of the {needed} pods needed; 0/{count} of its nodes fit the next"
         ),
     };
-    let (template, needs) = (&member.template, trial.needs(member, cluster));
-    let Tools { policy, rankings, .. } = &mut *trial.tools;
+    let (spec, filters) = (member.spec(), cycle.pre_filter(member, cluster));
+    let EngineState { policy, rankings, .. } = &mut *cycle.state;
     let (ranking, mut by_peers) =
-        (rankings.get(template, policy, cluster), BTreeMap::<FilterFailure, usize>::new());
-    if !needs.is_empty(cluster) {
+        (rankings.get(spec, policy, cluster), BTreeMap::<FilterFailure, usize>::new());
+    if !filters.is_empty(cluster) {
         let roomy = ranking
-            .standings()
+            .node_scores()
             .iter()
-            .filter_map(|standing| standing.node())
+            .filter_map(|node_score| node_score.node())
             .filter(|&id| domain.contains(id));
         roomy
-            .filter_map(|id| needs.check(id, cluster).err())
-            .for_each(|misfit| *by_peers.entry(misfit).or_default() += 1);
+            .filter_map(|id| filters.check(id, cluster).err())
+            .for_each(|failure| *by_peers.entry(failure).or_default() += 1);
     }
     let has_rules =
-        |member: &Member| !member.template.presence.terms.is_empty() || !member.template.spread.is_empty();
-    let wake_on_peers = by_peers.keys().any(|misfit| misfit.remedy().needs_peer_events())
+        |member: &Member| !member.spec().affinity_terms().is_empty() || !member.spec().spread.is_empty();
+    let wake_on_peers = by_peers.keys().any(|failure| failure.remedy().needs_peer_events())
         || unit.members.len() > 1 && unit.members.iter().any(has_rules);
-    let mut ruled_out = ranking.ruled_out(template, nodes);
+    let mut ruled_out = ranking.ruled_out(spec, nodes);
     ruled_out.extend(by_peers);
-    for (index, (misfit, count)) in ruled_out.iter().enumerate() {
-        let _ = write!(message, "{} {count} {misfit}", if index == 0 { ":" } else { "," });
+    for (index, (failure, count)) in ruled_out.iter().enumerate() {
+        let _ = write!(message, "{} {count} {failure}", if index == 0 { ":" } else { "," });
     }
-    let reserved_for = kept_for_another(template, domain, cluster).cloned();
+    let reserved_for = kept_for_another(spec, domain, cluster).cloned();
     if let Some(owner) = &reserved_for {
         let _ = write!(message, "; room that would fit is reserved for {owner}");
     }
-    let wait = wait(unit, reason(ranking.lacks_only_reclaimed(template, nodes)), message);
+    let wait = wait(unit, reason(ranking.lacks_only_reclaimed(spec, nodes)), message);
     let is_short = |name: &str| {
         ruled_out.iter().any(|(it, _)| matches!(it, FilterFailure::Insufficient(short) if short == name))
     };
-    let lacking = unseated_need(trial, attempt).filter(|name, _| is_short(name));
-    trial.shortage = Some(Shortage { lacking, ruled_out, reserved_for, ..outline });
+    let lacking = unassigned_requests(cycle, attempt).filter(|name, _| is_short(name));
+    cycle.shortage = Some(Shortage { lacking, ruled_out, reserved_for, ..outline });
     Wait { wake_on_peers, wake_on_topology: wait.wake_on_topology || wake_on_peers, ..wait }
 }
 
 /// What the members that the quorum still lacks ask for together.
-fn unseated_need(trial: &Trial, attempt: &Attempt) -> Resources {
+fn unassigned_requests(cycle: &Cycle, attempt: &Attempt) -> Resources {
     let mut missing = attempt.missing.clone();
-    let runs = trial.runs.iter().zip(gang::counts(&trial.runs, &attempt.seats));
-    let unseated = runs.flat_map(|(run, seated)| &run.members[seated..]);
-    Resources::total(unseated.filter(|it| missing.count(&it.role)).map(|it| &it.template.requests))
+    let classes = cycle.classes.iter().zip(gang::counts(&cycle.classes, &attempt.assignments));
+    let unassigned = classes.flat_map(|(class, assigned)| &class.members[assigned..]);
+    Resources::total(unassigned.filter(|it| missing.count(&it.role)).map(|it| &it.spec().requests))
 }
 
-fn kept_for_another<'a>(
-    template: &SchedulingSpec,
-    domain: &Domain,
-    cluster: &'a Cluster,
-) -> Option<&'a Name> {
+fn kept_for_another<'a>(spec: &SchedulingSpec, domain: &Domain, cluster: &'a Cluster) -> Option<&'a Name> {
     let reserved = cluster.reservations().flat_map(|reservation| cluster.reserved_for(&reservation.unit));
     let would_fit = |id| {
         domain.contains(id)
-            && cluster.fit(template, id, |_| true).is_ok()
-            && cluster.fit(template, id, |_| false).is_err()
+            && cluster.fit(spec, id, |_| true).is_ok()
+            && cluster.fit(spec, id, |_| false).is_err()
     };
     let kept =
         reserved.take(MAX_RESERVED_NODES).find(|kept| cluster.id(&kept.node).is_some_and(would_fit))?;

@@ -15,16 +15,16 @@ use ullage_model::{
 };
 
 /// Members that share a template and a role, and whose claims mean the same.
-pub(crate) struct Run<'a> {
-    pub(crate) template: &'a Arc<SchedulingSpec>,
+pub(crate) struct PodClass<'a> {
+    pub(crate) spec: &'a Arc<SchedulingSpec>,
     pub(crate) role: &'a Name,
     pub(crate) members: Vec<&'a Member>,
 }
 
-impl Run<'_> {
+impl PodClass<'_> {
     /// Whether its members cannot share a node.
-    pub(crate) fn is_solitary(&self, namespace: &Name, cluster: &Cluster) -> bool {
-        let presence = &self.template.presence;
+    pub(crate) fn is_one_per_node(&self, namespace: &Name, cluster: &Cluster) -> bool {
+        let presence = &self.spec.presence;
         let mut apart = presence.terms.iter().filter(|term| term.bond == AffinityKind::Apart);
         !presence.ports.is_empty()
             || apart.any(|term| term.pods.matches(namespace, &self.members[0].labels, cluster))
@@ -33,16 +33,16 @@ impl Run<'_> {
 
 /// A node for one member. The members of a run are seated in their order.
 #[derive(Clone, Copy)]
-pub(crate) struct Seat {
-    pub(crate) run: usize,
+pub(crate) struct Assignment {
+    pub(crate) class: usize,
     pub(crate) member: usize,
     pub(crate) node: NodeId,
 }
 
 /// How many of each run are seated.
-pub(crate) fn counts(runs: &[Run], seats: &[Seat]) -> Vec<usize> {
-    let mut counts = vec![0; runs.len()];
-    seats.iter().for_each(|seat| counts[seat.run] += 1);
+pub(crate) fn counts(classes: &[PodClass], assignments: &[Assignment]) -> Vec<usize> {
+    let mut counts = vec![0; classes.len()];
+    assignments.iter().for_each(|assignment| counts[assignment.class] += 1);
     counts
 }
 
@@ -64,11 +64,11 @@ impl Hash for ClaimMeaning<'_> {
 }
 
 /// The unit's members by template, hardest to place first.
-pub(crate) fn runs<'a>(unit: &'a Unit, cluster: &Cluster) -> Vec<Run<'a>> {
+pub(crate) fn classes<'a>(unit: &'a Unit, cluster: &Cluster) -> Vec<PodClass<'a>> {
     if let [member] = unit.members.as_slice() {
-        return vec![Run { template: &member.template, role: &member.role, members: vec![member] }];
+        return vec![PodClass { spec: member.spec(), role: &member.role, members: vec![member] }];
     }
-    let mut runs: Vec<Run> = Vec::new();
+    let mut classes: Vec<PodClass> = Vec::new();
     let (mut indices, mut users) = (HashMap::new(), HashMap::<&Name, usize>::new());
     for claim in unit.members.iter().flat_map(|member| &member.claims) {
         *users.entry(&claim.mount.claim).or_default() += 1;
@@ -79,32 +79,32 @@ pub(crate) fn runs<'a>(unit: &'a Unit, cluster: &Cluster) -> Vec<Run<'a>> {
     };
     for member in &unit.members {
         let index = *indices
-            .entry((&member.template, &member.role, Vec::from_iter(member.claims.iter().map(meaning))))
+            .entry((member.spec(), &member.role, Vec::from_iter(member.claims.iter().map(meaning))))
             .or_insert_with(|| {
-                runs.push(Run { template: &member.template, role: &member.role, members: Vec::new() });
-                runs.len() - 1
+                classes.push(PodClass { spec: member.spec(), role: &member.role, members: Vec::new() });
+                classes.len() - 1
             });
-        runs[index].members.push(member);
+        classes[index].members.push(member);
     }
-    runs.sort_by_cached_key(|run| Reverse(hardness(run.members[0])));
-    runs
+    classes.sort_by_cached_key(|class| Reverse(difficulty(class.members[0])));
+    classes
 }
 
 /// Pods that few nodes will do for come first, then those that want devices, then the large.
-fn hardness(Member { template, claims, .. }: &Member) -> (bool, i64, [i64; 4]) {
-    let requests = &template.requests;
-    let choosy = template.selects_nodes() || !claims.is_empty();
+fn difficulty(Member { template: spec, claims, .. }: &Member) -> (bool, i64, [i64; 4]) {
+    let requests = &spec.requests;
+    let selects_nodes = spec.selects_nodes() || !claims.is_empty();
     let devices = requests.iter().filter(|(name, _)| is_device(name)).map(|(_, amount)| amount);
     let size =
         [CPU, RECLAIMED_MILLICPU, MEMORY, RECLAIMED_MEMORY].map(|name| requests.get(name).unwrap_or(0));
-    (choosy, devices.fold(0, i64::saturating_add), size)
+    (selects_nodes, devices.fold(0, i64::saturating_add), size)
 }
 
 /// For each resource, the sum of the `needed` smallest requests, or the unit's minimum if that is more. No
 /// placement can take less.
-pub(crate) fn least_need(unit: &Unit) -> Resources {
+pub(crate) fn least_requests(unit: &Unit) -> Resources {
     let mut amounts: BTreeMap<&Name, Vec<i64>> = BTreeMap::new();
-    for (name, amount) in unit.members.iter().flat_map(|member| member.template.requests.iter()) {
+    for (name, amount) in unit.members.iter().flat_map(|member| member.spec().requests.iter()) {
         amounts.entry(name).or_default().push(amount);
     }
     let least = amounts.into_iter().map(|(name, mut amounts)| {
@@ -139,9 +139,9 @@ mod tests {
     #[test]
     fn the_least_need_never_overstates() {
         let requests = [(20, 2), (20, 2), (15, 3), (30, 0)];
-        assert_eq!(least_need(&unit(&requests, 4)), [("cpu", 85), ("x/gpu", 7)].into());
-        assert_eq!(least_need(&unit(&requests, 2)), [("cpu", 35), ("x/gpu", 2)].into());
-        assert_eq!(least_need(&unit(&requests, 1)), [("cpu", 15)].into());
+        assert_eq!(least_requests(&unit(&requests, 4)), [("cpu", 85), ("x/gpu", 7)].into());
+        assert_eq!(least_requests(&unit(&requests, 2)), [("cpu", 35), ("x/gpu", 2)].into());
+        assert_eq!(least_requests(&unit(&requests, 1)), [("cpu", 15)].into());
     }
 
     #[test]
@@ -154,7 +154,7 @@ mod tests {
             ([b, b, c], 3, (55, 70)),
             ([b, b, c], 1, (15, 20)),
         ] {
-            let need = least_need(&unit(&requests, needed));
+            let need = least_requests(&unit(&requests, needed));
             assert_eq!((need.get("cpu"), need.get("x/gpu").unwrap_or(0)), (Some(cpu), gpus));
         }
     }
@@ -162,9 +162,9 @@ mod tests {
     #[test]
     fn like_members_run_together_and_the_hardest_go_first() {
         let unit = unit(&[(30, 0), (20, 2), (15, 3), (20, 2), (40, 0)], 5);
-        let order: Vec<Vec<&str>> = runs(&unit, &Cluster::default())
+        let order: Vec<Vec<&str>> = classes(&unit, &Cluster::default())
             .iter()
-            .map(|run| run.members.iter().map(|it| it.uid.as_str()).collect())
+            .map(|class| class.members.iter().map(|it| it.uid.as_str()).collect())
             .collect();
         assert_eq!(order, [vec!["2"], vec!["1", "3"], vec!["4"], vec!["0"]]);
     }

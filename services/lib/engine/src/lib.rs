@@ -5,11 +5,12 @@
 //! does I/O.
 
 mod advice;
+mod capacity_matrix;
 mod chain;
+mod cycle;
 mod effort;
 mod engine;
 mod explain;
-mod floor;
 mod gang;
 mod plugin;
 mod plugins;
@@ -23,7 +24,6 @@ mod search;
 mod share;
 mod starving;
 mod topology;
-mod trial;
 
 pub use advice::{Advice, NodeSet};
 pub use chain::Plugins;

@@ -26,11 +26,11 @@ impl Domain {
 
     /// The part of this domain that is also among `nodes`, which must be ascending.
     pub fn narrowed_to(&self, nodes: &Arc<[NodeId]>) -> Self {
-        let circles = self.circles.iter().map(|circle| common(circle, nodes));
+        let circles = self.circles.iter().map(|subdomain| common(subdomain, nodes));
         Self {
             name: self.name.clone(),
             nodes: Some(self.nodes.as_ref().map_or_else(|| nodes.clone(), |own| common(own, nodes))),
-            circles: circles.filter(|circle| !circle.is_empty()).collect(),
+            circles: circles.filter(|subdomain| !subdomain.is_empty()).collect(),
             load: self.load,
         }
     }

@@ -171,13 +171,13 @@ impl Policy {
     }
 
     /// Applies every rule that does not depend on what runs on the node.
-    pub(crate) fn admits(
+    pub(crate) fn check_static_filters(
         &self,
-        template: &SchedulingSpec,
+        spec: &SchedulingSpec,
         id: NodeId,
         cluster: &Cluster,
     ) -> Result<(), FilterFailure> {
-        cluster.check_static_filters(template, id)?;
+        cluster.check_static_filters(spec, id)?;
         self.filters
             .iter()
             .all(|filter| filter.passes(cluster.report(id)))
@@ -186,11 +186,16 @@ impl Policy {
     }
 
     /// The points that do not depend on what runs on the node. A [`preference`] of `most` earns them all.
-    pub(crate) fn bonus(&self, template: &SchedulingSpec, id: NodeId, most: u32, cluster: &Cluster) -> u32 {
+    pub(crate) fn static_score(
+        &self,
+        spec: &SchedulingSpec,
+        id: NodeId,
+        most: u32,
+        cluster: &Cluster,
+    ) -> u32 {
         let (node, report) = (cluster.node(id), cluster.report(id));
-        let reported = report.into_iter().flat_map(|report| template.reported_taints(&report.details));
-        let welcome = match template.unwelcome(node.into_iter().flat_map(|node| &node.taints).chain(reported))
-        {
+        let reported = report.into_iter().flat_map(|report| spec.reported_taints(&report.details));
+        let welcome = match spec.unwelcome(node.into_iter().flat_map(|node| &node.taints).chain(reported)) {
             0 => 1.0,
             // The first costs nearly everything, as it does with kube-scheduler where no node has two.
             count => 0.1 / count as f64,
@@ -198,7 +203,7 @@ impl Policy {
         let preferred = if most == 0 {
             0.0
         } else {
-            f64::from(preference(template, id, cluster).min(most)) / f64::from(most)
+            f64::from(preference(spec, id, cluster).min(most)) / f64::from(most)
         };
         let properties = self.scores.iter().map(|score| score.points(report)).fold(0, u32::saturating_add);
         properties.saturating_add(
@@ -208,8 +213,8 @@ impl Policy {
 }
 
 /// The sum of the weights of the preferred terms that the node matches.
-pub(crate) fn preference(template: &SchedulingSpec, id: NodeId, cluster: &Cluster) -> u32 {
-    let matched = template
+pub(crate) fn preference(spec: &SchedulingSpec, id: NodeId, cluster: &Cluster) -> u32 {
+    let matched = spec
         .preferred_nodes
         .iter()
         .filter(|(_, term)| cluster.node(id).is_some_and(|node| term.matches(node)));

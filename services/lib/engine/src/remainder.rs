@@ -8,19 +8,21 @@ use ullage_model::{Cluster, Node, NodeId, Resources, Unit, resources::is_device}
 
 use crate::{
     Domain,
-    gang::{Run, Seat},
-    trial::Trial,
+    cycle::Cycle,
+    gang::{Assignment, PodClass},
 };
 
 /// Room by node.
-pub(crate) type Kept = BTreeMap<NodeId, Resources>;
+pub(crate) type ToReserve = BTreeMap<NodeId, Resources>;
 
 /// What the seated members leave of the unit's minimum resources.
-pub(crate) fn beyond(unit: &Unit, runs: &[Run], seats: &[Seat]) -> Resources {
+pub(crate) fn beyond(unit: &Unit, classes: &[PodClass], assignments: &[Assignment]) -> Resources {
     if unit.min_resources.is_empty() {
         return Resources::default();
     }
-    unit.min_resources.minus(&Resources::total(seats.iter().map(|seat| &runs[seat.run].template.requests)))
+    unit.min_resources.minus(&Resources::total(
+        assignments.iter().map(|assignment| &classes[assignment.class].spec.requests),
+    ))
 }
 
 /// The nodes that late members can be expected to use, by name.
@@ -28,7 +30,7 @@ pub(crate) fn beyond(unit: &Unit, runs: &[Run], seats: &[Seat]) -> Resources {
 /// They are those that admit a member. If those could never hold the minimum, the late members must be meant for
 /// others, as Spark's executors often are: any whose taints a member tolerates, or that have a device it names.
 pub(crate) fn nodes_for(
-    Trial { unit, runs, tools, .. }: &Trial,
+    Cycle { unit, classes, state, .. }: &Cycle,
     domain: &Domain,
     cluster: &Cluster,
 ) -> Vec<NodeId> {
@@ -36,8 +38,9 @@ pub(crate) fn nodes_for(
     let those = |is_such: &dyn Fn(NodeId, &Node) -> bool| -> Vec<NodeId> {
         ids.iter().copied().filter(|&id| cluster.node(id).is_some_and(|node| is_such(id, node))).collect()
     };
-    let admitting =
-        those(&|id, _| runs.iter().any(|run| tools.policy.admits(run.template, id, cluster).is_ok()));
+    let admitting = those(&|id, _| {
+        classes.iter().any(|class| state.policy.check_static_filters(class.spec, id, cluster).is_ok())
+    });
     let could_hold = unit.min_resources.iter().all(|(name, amount)| {
         let column = cluster.column(name);
         admitting.iter().map(|&id| column.capacity(id)).fold(0, i64::saturating_add) >= amount
@@ -49,7 +52,7 @@ pub(crate) fn nodes_for(
         unit.min_resources.iter().any(|(name, _)| is_device(name) && cluster.column(name).capacity(id) > 0)
     };
     those(&|id, node| {
-        runs.iter().any(|run| run.template.tolerated_on(node).is_ok())
+        classes.iter().any(|class| class.spec.tolerated_on(node).is_ok())
             || !node.unschedulable && has_device(id)
     })
 }
@@ -65,13 +68,13 @@ pub(crate) fn fewest_nodes(wanted: &Resources, nodes: &[NodeId], cluster: &Clust
 }
 
 /// Adds `wanted` to `kept`, out of what that leaves of each node's `room`. Returns what is lacking.
-pub(crate) fn share_out(
+pub(crate) fn distribute(
     wanted: &Resources,
     nodes: &[NodeId],
-    kept: &mut Kept,
+    kept: &mut ToReserve,
     room: impl Fn(NodeId, &str) -> i64,
 ) -> Resources {
-    let spare = |kept: &Kept, id, name: &str| {
+    let spare = |kept: &ToReserve, id, name: &str| {
         (room(id, name) - kept.get(&id).and_then(|kept| kept.get(name)).unwrap_or(0)).max(0)
     };
     let share = |id| {

@@ -6,9 +6,9 @@
 use ullage_model::Quorum;
 
 use crate::{
+    capacity_matrix::CapacityMatrix,
     effort::Effort,
-    floor::Floor,
-    gang::{Run, Seat},
+    gang::{Assignment, PodClass},
 };
 
 /// How many rows all of a unit's searches may look at, beyond their first descents. It takes milliseconds.
@@ -16,44 +16,50 @@ const STEPS: usize = 2_000_000;
 /// So many of the runs to come have their slots counted before the search goes on to them.
 const LOOK_AHEAD: usize = 4;
 
-pub(crate) struct Budget {
+pub(crate) struct SearchLimit {
     rows: usize,
     effort: Effort,
 }
 
-impl Budget {
+impl SearchLimit {
     pub(crate) fn new(effort: &Effort) -> Self {
         Self { rows: STEPS, effort: effort.clone() }
     }
 }
 
 /// Seats for just enough members to meet `quorum`.
-pub(crate) fn seats(floor: &Floor, runs: &[Run], quorum: &Quorum, budget: &mut Budget) -> Option<Vec<Seat>> {
-    let slots = |run| (0..floor.nodes.len()).map(|row| floor.slots(run, row)).fold(0, usize::saturating_add);
-    let mut by_slots: Vec<_> = (0..runs.len()).map(|run| (slots(run), run)).collect();
+pub(crate) fn assign(
+    matrix: &CapacityMatrix,
+    classes: &[PodClass],
+    quorum: &Quorum,
+    search_limit: &mut SearchLimit,
+) -> Option<Vec<Assignment>> {
+    let slots =
+        |class| (0..matrix.nodes.len()).map(|row| matrix.slots(class, row)).fold(0, usize::saturating_add);
+    let mut by_slots: Vec<_> = (0..classes.len()).map(|class| (slots(class), class)).collect();
     by_slots.sort_unstable();
     let roles: Vec<_> = quorum.roles.keys().collect();
-    let stage = |&(slots, run): &(usize, usize)| {
-        let role = roles.binary_search(&runs[run].role).unwrap_or(roles.len());
-        Stage { run, role, most: runs[run].members.len().min(slots) }
+    let stage = |&(slots, class): &(usize, usize)| {
+        let role = roles.binary_search(&classes[class].role).unwrap_or(roles.len());
+        Stage { class, role, most: classes[class].members.len().min(slots) }
     };
     let stages: Vec<_> = by_slots.iter().map(stage).collect();
 
     // Backtracking would never get from the hardest members of a large gang to its easiest quorum.
     let (mut easiest, mut missing) = (stages.clone(), quorum.clone());
     for stage in easiest.iter_mut().rev() {
-        stage.most = (0..stage.most).take_while(|_| missing.count(runs[stage.run].role)).count();
+        stage.most = (0..stage.most).take_while(|_| missing.count(classes[stage.class].role)).count();
     }
     if !missing.is_met() {
         return None;
     }
-    let mut search = |stages| Search::new(floor.clone(), stages, quorum).run(budget);
+    let mut search = |stages| Search::new(matrix.clone(), stages, quorum).solve(search_limit);
     search(&easiest).or_else(|| (easiest != stages).then(|| search(&stages))?)
 }
 
 #[derive(Clone, PartialEq)]
 struct Stage {
-    run: usize,
+    class: usize,
     /// An index into [`Search::missing`].
     role: usize,
     /// How many of its members may be seated.
@@ -69,7 +75,7 @@ struct Choice {
 }
 
 struct Search<'a> {
-    floor: Floor,
+    matrix: CapacityMatrix,
     stages: &'a [Stage],
     /// For each role, and last for members of any role.
     missing: Vec<usize>,
@@ -79,55 +85,55 @@ struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    fn new(floor: Floor, stages: &'a [Stage], quorum: &Quorum) -> Self {
+    fn new(matrix: CapacityMatrix, stages: &'a [Stage], quorum: &Quorum) -> Self {
         let mut missing: Vec<_> = quorum.roles.values().copied().collect();
         missing.push(quorum.members - missing.iter().sum::<usize>());
-        Self { floor, stages, missing, wanted: quorum.members, choices: Vec::new(), steps: 0 }
+        Self { matrix, stages, missing, wanted: quorum.members, choices: Vec::new(), steps: 0 }
     }
 
-    fn run(mut self, budget: &mut Budget) -> Option<Vec<Seat>> {
+    fn solve(mut self, search_limit: &mut SearchLimit) -> Option<Vec<Assignment>> {
         let first_descent =
-            self.stages.len() * (self.floor.nodes.len() * (LOOK_AHEAD + 1) + self.stages.len());
+            self.stages.len() * (self.matrix.nodes.len() * (LOOK_AHEAD + 1) + self.stages.len());
         // Each search leaves most of the budget to the domains after it.
-        let limit = first_descent + self.wanted + budget.rows / 4;
+        let limit = first_descent + self.wanted + search_limit.rows / 4;
         let (mut stage, mut from) = (0, 0);
         while self.choices.len() < self.wanted && self.steps <= limit {
-            if let Some(row) = self.seat_next(stage, from) {
+            if let Some(row) = self.assign_next(stage, from) {
                 from = row;
             } else if self.could_finish_from(stage + 1) {
                 (stage, from) = (stage + 1, 0);
             } else {
                 let Some(last) = self.choices.pop() else { break };
-                self.floor.seat(self.stages[last.stage].run, last.row, -1);
+                self.matrix.add(self.stages[last.stage].class, last.row, -1);
                 self.missing[last.credit] += 1;
                 (stage, from) = (last.stage, last.row + 1);
             }
         }
-        budget.rows = budget.rows.saturating_sub(self.steps.saturating_sub(first_descent));
-        budget.effort.spend(self.steps / 16);
+        search_limit.rows = search_limit.rows.saturating_sub(self.steps.saturating_sub(first_descent));
+        search_limit.effort.spend(self.steps / 16);
         if self.choices.len() < self.wanted && self.steps > limit {
-            budget.effort.cut_off();
+            search_limit.effort.cut_off();
         }
-        let seat = |choice: &Choice| Seat {
-            run: self.stages[choice.stage].run,
+        let assignment = |choice: &Choice| Assignment {
+            class: self.stages[choice.stage].class,
             member: choice.member,
-            node: self.floor.nodes[choice.row],
+            node: self.matrix.nodes[choice.row],
         };
-        (self.choices.len() == self.wanted).then(|| self.choices.iter().map(seat).collect())
+        (self.choices.len() == self.wanted).then(|| self.choices.iter().map(assignment).collect())
     }
 
     /// Seats the stage's next member on a row at or after `from`, if that would bring the quorum nearer.
-    fn seat_next(&mut self, stage: usize, from: usize) -> Option<usize> {
-        let &Stage { run, role, most } = self.stages.get(stage)?;
+    fn assign_next(&mut self, stage: usize, from: usize) -> Option<usize> {
+        let &Stage { class, role, most } = self.stages.get(stage)?;
         let previous = self.choices.last().filter(|choice| choice.stage == stage);
         let (member, first_row) = previous.map_or((0, 0), |choice| (choice.member + 1, choice.row));
         let credit =
             [role, self.missing.len() - 1].into_iter().find(|&at| member < most && self.missing[at] > 0)?;
-        let row = (from..self.floor.nodes.len()).find(|&row| {
+        let row = (from..self.matrix.nodes.len()).find(|&row| {
             self.steps += 1;
-            self.floor.fits(run, row) && !(row > first_row && self.floor.are_alike(row - 1, row))
+            self.matrix.fits(class, row) && !(row > first_row && self.matrix.are_alike(row - 1, row))
         })?;
-        self.floor.seat(run, row, 1);
+        self.matrix.add(class, row, 1);
         self.missing[credit] -= 1;
         self.choices.push(Choice { stage, member, row, credit });
         Some(row)
@@ -148,12 +154,12 @@ impl<'a> Search<'a> {
     }
 
     fn slots_for(&mut self, stage: &Stage) -> usize {
-        let (mut slots, mut rows) = (0_usize, 0..self.floor.nodes.len());
+        let (mut slots, mut rows) = (0_usize, 0..self.matrix.nodes.len());
         while slots < stage.most
             && let Some(row) = rows.next()
         {
             self.steps += 1;
-            slots = slots.saturating_add(self.floor.slots(stage.run, row));
+            slots = slots.saturating_add(self.matrix.slots(stage.class, row));
         }
         slots.min(stage.most)
     }

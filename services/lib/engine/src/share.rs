@@ -31,7 +31,7 @@ pub(crate) fn own_domains(share: Share, domains: &[Domain], unit: &Unit, cluster
 }
 
 fn has_preferences(member: &Member) -> bool {
-    let mut terms = member.template.presence.terms.iter();
-    !member.template.preferred_nodes.is_empty()
+    let mut terms = member.spec().affinity_terms().iter();
+    !member.spec().preferred_nodes.is_empty()
         || terms.any(|term| matches!(term.bond, AffinityKind::Preferred(_)))
 }

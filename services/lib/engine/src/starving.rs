@@ -9,20 +9,21 @@ use ullage_model::{Cluster, FilterFailure, LifetimeClass, Name, NodeId, NodeReso
 
 use crate::{
     Domain,
-    floor::Floor,
-    gang::{self, Seat},
-    remainder::{self, Kept},
-    search::{self, Budget},
-    trial::Trial,
+    capacity_matrix::CapacityMatrix,
+    cycle::Cycle,
+    gang::{self, Assignment},
+    remainder::{self, ToReserve},
+    search::{self, SearchLimit},
 };
 
 /// Empty if no domain could ever hold the gang.
-pub(crate) fn reserve(trial: &mut Trial, domains: &[Domain], cluster: &Cluster) -> Vec<NodeResources> {
-    let (unit, mut budget) = (trial.unit, Budget::new(&trial.effort));
+pub(crate) fn reserve(cycle: &mut Cycle, domains: &[Domain], cluster: &Cluster) -> Vec<NodeResources> {
+    let (unit, mut search_limit) = (cycle.unit, SearchLimit::new(&cycle.effort));
     // A service may never leave, so its room is counted on only if nothing else will do.
     let kept = [true, false].into_iter().find_map(|services_stay| {
-        let plans =
-            domains.iter().filter_map(|domain| plan(trial, domain, services_stay, &mut budget, cluster));
+        let plans = domains
+            .iter()
+            .filter_map(|domain| plan(cycle, domain, services_stay, &mut search_limit, cluster));
         plans.min_by_key(|kept| {
             kept.iter().map(|(&id, room)| to_be_freed(id, room.iter(), cluster)).sum::<u64>()
         })
@@ -30,23 +31,23 @@ pub(crate) fn reserve(trial: &mut Trial, domains: &[Domain], cluster: &Cluster) 
     let room = |(id, resources)| Some(NodeResources { node: cluster.node(id)?.name.clone(), resources });
     let rooms: Vec<_> =
         kept.into_iter().flatten().filter_map(room).filter(|room| !room.resources.is_empty()).collect();
-    let is_lawful = unit.check_affinity(rooms.iter().map(|room| &room.node), cluster).is_ok();
-    if is_lawful { rooms } else { Vec::new() }
+    let is_allowed = unit.check_affinity(rooms.iter().map(|room| &room.node), cluster).is_ok();
+    if is_allowed { rooms } else { Vec::new() }
 }
 
 fn plan(
-    trial: &mut Trial,
+    cycle: &mut Cycle,
     domain: &Domain,
     services_stay: bool,
-    budget: &mut Budget,
+    search_limit: &mut SearchLimit,
     cluster: &Cluster,
-) -> Option<Kept> {
-    if !trial.effort.may_go_on() {
+) -> Option<ToReserve> {
+    if !cycle.effort.may_go_on() {
         return None;
     }
     // Its own members will be there for as long as it waits.
-    let mut own = Kept::new();
-    for (member, _) in cluster.gang_members(&trial.unit.key) {
+    let mut own = ToReserve::new();
+    for (member, _) in cluster.gang_members(&cycle.unit.key) {
         let is_counted = member.tenure == LifetimeClass::Resident
             || services_stay && member.tenure == LifetimeClass::Service;
         if let Some(id) = cluster.id(&member.node).filter(|_| !is_counted) {
@@ -59,45 +60,51 @@ fn plan(
         (cluster.drained(id, name, services_stay) - own.get(&id).and_then(|own| own.get(name)).unwrap_or(0))
             .max(0)
     };
-    let is_lasting = |misfit: &FilterFailure| !misfit.remedy().pod_turnover_can_help();
+    let is_lasting = |failure: &FilterFailure| !failure.remedy().pod_turnover_can_help();
     // By name, so that every scheduler makes the same plan.
-    let floor = trial.floor(&domain.ids_by_name(cluster), cluster, is_lasting, drained)?;
-    let (unit, runs) = (trial.unit, &trial.runs);
-    let seats = search::seats(&floor, runs, &unit.needed, budget)?;
-    let seats = nearest_to_free(floor, &gang::counts(runs, &seats), cluster).unwrap_or(seats);
-    let mut kept = Kept::new();
-    for seat in &seats {
-        let room = kept.entry(seat.node).or_default();
-        *room = room.plus(&runs[seat.run].template.requests).filter(|_, amount| amount > 0);
+    let matrix = cycle.matrix(&domain.ids_by_name(cluster), cluster, is_lasting, drained)?;
+    let (unit, classes) = (cycle.unit, &cycle.classes);
+    let assignments = search::assign(&matrix, classes, &unit.needed, search_limit)?;
+    let assignments =
+        nearest_to_free(matrix, &gang::counts(classes, &assignments), cluster).unwrap_or(assignments);
+    let mut kept = ToReserve::new();
+    for assignment in &assignments {
+        let room = kept.entry(assignment.node).or_default();
+        *room = room.plus(&classes[assignment.class].spec.requests).filter(|_, amount| amount > 0);
     }
-    let mut lacking = remainder::beyond(unit, runs, &seats);
+    let mut lacking = remainder::beyond(unit, classes, &assignments);
     if !lacking.is_empty() {
-        let nodes = remainder::nodes_for(trial, domain, cluster);
-        lacking = remainder::share_out(&lacking, &nodes, &mut kept, |id, name| cluster.column(name).free(id));
-        lacking = remainder::share_out(&lacking, &nodes, &mut kept, drained);
+        let nodes = remainder::nodes_for(cycle, domain, cluster);
+        lacking =
+            remainder::distribute(&lacking, &nodes, &mut kept, |id, name| cluster.column(name).free(id));
+        lacking = remainder::distribute(&lacking, &nodes, &mut kept, drained);
     }
     lacking.is_empty().then_some(kept)
 }
 
 /// Seats so many of each run, each where the least would then have to be freed.
-fn nearest_to_free(mut floor: Floor, counts: &[usize], cluster: &Cluster) -> Option<Vec<Seat>> {
-    let (empty, mut seats) = (floor.clone(), Vec::new());
-    for (run, &count) in counts.iter().enumerate().filter(|(_, count)| **count > 0) {
-        let entry = |floor: &Floor, row| {
-            let taken = empty.room(row).iter().zip(floor.room(row)).map(|(before, now)| before - now);
-            let wanted = taken.zip(floor.need(run)).map(|(taken, need)| taken + need);
-            let cost = || to_be_freed(floor.nodes[row], floor.resources.iter().zip(wanted), cluster);
-            floor.fits(run, row).then(cost).map(|cost| Reverse((cost, row)))
+fn nearest_to_free(
+    mut matrix: CapacityMatrix,
+    counts: &[usize],
+    cluster: &Cluster,
+) -> Option<Vec<Assignment>> {
+    let (empty, mut assignments) = (matrix.clone(), Vec::new());
+    for (class, &count) in counts.iter().enumerate().filter(|(_, count)| **count > 0) {
+        let entry = |matrix: &CapacityMatrix, row| {
+            let taken = empty.room(row).iter().zip(matrix.room(row)).map(|(before, now)| before - now);
+            let wanted = taken.zip(matrix.need(class)).map(|(taken, need)| taken + need);
+            let cost = || to_be_freed(matrix.nodes[row], matrix.resources.iter().zip(wanted), cluster);
+            matrix.fits(class, row).then(cost).map(|cost| Reverse((cost, row)))
         };
-        let mut heap: BinaryHeap<_> = (0..floor.nodes.len()).filter_map(|row| entry(&floor, row)).collect();
+        let mut heap: BinaryHeap<_> = (0..matrix.nodes.len()).filter_map(|row| entry(&matrix, row)).collect();
         for member in 0..count {
             let Reverse((_, row)) = heap.pop()?;
-            floor.seat(run, row, 1);
-            seats.push(Seat { run, member, node: floor.nodes[row] });
-            heap.extend(entry(&floor, row));
+            matrix.add(class, row, 1);
+            assignments.push(Assignment { class, member, node: matrix.nodes[row] });
+            heap.extend(entry(&matrix, row));
         }
     }
-    Some(seats)
+    Some(assignments)
 }
 
 /// The share of the node, in millionths, that must be freed before it has `wanted`.

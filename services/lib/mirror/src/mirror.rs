@@ -129,7 +129,7 @@ impl Mirror {
         place: impl FnOnce(&mut Cluster) -> Result<Place, Wait>,
     ) -> Result<Place, Wait> {
         let outcome = place(&mut self.cluster);
-        let (placements, rooms, purpose) = match &outcome {
+        let (placements, to_reserve, purpose) = match &outcome {
             Ok(place) if !place.victims.is_empty() => {
                 (&[][..], place.resources_by_node(unit), Purpose::Preempting)
             }
@@ -142,9 +142,9 @@ impl Mirror {
             self.assume_used(unit, decision);
         }
         // Room that the cache has reserved already is the cache's to change: a refusal could not put it back.
-        if !rooms.is_empty() && self.cluster.reserved_for(&unit.key).next().is_none() {
+        if !to_reserve.is_empty() && self.cluster.reserved_for(&unit.key).next().is_none() {
             let nominated = plan.map(|place| nominated(unit, place)).unwrap_or_default();
-            for occupant in unit.reservation(purpose).occupants(&rooms).chain(nominated) {
+            for occupant in unit.reservation(purpose).occupants(&to_reserve).chain(nominated) {
                 self.assumed.insert(occupant.uid.clone(), decision);
                 self.cluster.apply(Change::Occupant(occupant));
             }
@@ -209,10 +209,10 @@ impl Mirror {
 /// The members where a plan puts them, so that the next unit keeps to their ports and anti-affinity.
 fn nominated(unit: &Unit, place: &Place) -> Vec<Occupant> {
     let members: HashMap<_, _> = unit.members.iter().map(|member| (&member.uid, member)).collect();
-    let holds = place.placements.iter().filter_map(|placement| {
+    let assumed = place.placements.iter().filter_map(|placement| {
         Some(unit.assumed_pod(members.get(&placement.uid)?, placement.node.clone(), Allocation::default()))
     });
-    holds.map(|hold| unit.reservation(Purpose::Preempting).nominated_pod(hold)).collect()
+    assumed.map(|pod| unit.reservation(Purpose::Preempting).nominated_pod(pod)).collect()
 }
 
 /// Lets each of the budgets allow one more.

@@ -121,7 +121,7 @@ fn presence(binding: NumaBinding) -> Arc<PodConstraints> {
 #[test]
 fn pods_and_the_objects_about_them_survive_the_wire() {
     let labels = Labels::from([("a".into(), "b".into())]);
-    let profile = PodInfo {
+    let pod_info = PodInfo {
         is_nominated: true,
         namespace: "ns".into(),
         name: "p".into(),
@@ -134,7 +134,7 @@ fn pods_and_the_objects_about_them_survive_the_wire() {
         is_head: false,
         presence: presence(NumaBinding::Exclusive),
     };
-    let (pod, zones) = (Some(profile.into()), vec![(3, [("cpu", 1)].into())]);
+    let (pod, zones) = (Some(pod_info.into()), vec![(3, [("cpu", 1)].into())]);
     assert_round_trip(vec![
         Change::Occupant(Occupant { pod, mounts: vec![mount()], zones, ..Occupant::default() }),
         Change::Namespace("ns".into(), Some(Labels::new())),
@@ -144,7 +144,7 @@ fn pods_and_the_objects_about_them_survive_the_wire() {
         Change::Gang("g".into(), Some(Gang { quorum: Quorum::new(3, [("r".into(), 1)]), priority: 4 })),
         Change::Gang("g".into(), None),
     ]);
-    assert_round_trip(Place { placements: vec![], reserve: rooms(1), victims: vec!["v".into()] });
+    assert_round_trip(Place { placements: vec![], reserve: on_nodes(1), victims: vec!["v".into()] });
 }
 
 #[test]
@@ -152,7 +152,7 @@ fn a_unit_survives_the_wire_with_each_template_sent_once() {
     use Operator::*;
     let requirement = |operator| Requirement { key: "k".into(), operator, values: vec!["1".into()] };
     let labels = [In, NotIn, Exists, DoesNotExist, Gt, Lt, Unknown].map(requirement).into();
-    let choosy = SchedulingSpec {
+    let selective = SchedulingSpec {
         requests: [("cpu", 1)].into(),
         node_selector: [("a".into(), "b".into())].into(),
         node_affinity: Some(NodeSelector {
@@ -196,16 +196,18 @@ fn a_unit_survives_the_wire_with_each_template_sent_once() {
         key: "group/ns/g".into(),
         namespace: "ns".into(),
         name: "g".into(),
-        labels: choosy.node_selector.clone().into(),
+        labels: selective.node_selector.clone().into(),
         priority: -3,
         precedence: Precedence::Running,
         affinity: Affinity {
             required_topology: vec!["zone".into()],
             preferred_topology: vec!["rack".into()],
-            node_selector: choosy.node_affinity.clone(),
+            node_selector: selective.node_affinity.clone(),
             sort_rules: [SortResource::Cpu, SortResource::Memory, SortResource::Gpu].map(rule).into(),
         },
-        members: [("p", choosy.clone()), ("q", SchedulingSpec::default()), ("r", choosy)].map(member).into(),
+        members: [("p", selective.clone()), ("q", SchedulingSpec::default()), ("r", selective)]
+            .map(member)
+            .into(),
         needed: Quorum::new(2, [("worker".into(), 1)]),
         min_resources: [("cpu", 9)].into(),
         anchors: vec!["n".into()],
@@ -217,7 +219,7 @@ fn a_unit_survives_the_wire_with_each_template_sent_once() {
     assert_round_trip(unit);
 }
 
-fn rooms(cpu: i64) -> Vec<NodeResources> {
+fn on_nodes(cpu: i64) -> Vec<NodeResources> {
     vec![NodeResources { node: "n".into(), resources: [("cpu", cpu)].into() }]
 }
 
@@ -233,7 +235,7 @@ fn every_wait_survives_the_wire() {
             wake_on_topology: index == 1,
             wake_on_peers: index == 2,
             retry_after: (index == 2).then(|| std::time::Duration::from_secs(5)),
-            reserve: rooms(index as i64),
+            reserve: on_nodes(index as i64),
         });
     }
 }
@@ -281,7 +283,9 @@ fn a_refusal_drops_only_what_the_cache_has_not_spoken_of() {
 fn reserved_room_is_assumed_only_until_the_cache_has_some_for_the_unit() {
     let (mut mirror, unit) = (Mirror::default(), Unit { key: "g".into(), ..Unit::default() });
     let reserve = |mirror: &mut Mirror, decision, cpu| {
-        mirror.assume(decision, &unit, |_| Err(Wait { reserve: rooms(cpu), ..Wait::default() })).unwrap_err();
+        mirror
+            .assume(decision, &unit, |_| Err(Wait { reserve: on_nodes(cpu), ..Wait::default() }))
+            .unwrap_err();
     };
     let kept = |mirror: &Mirror| mirror.cluster().reserved_for("g").find_map(|kept| kept.requests.get("cpu"));
     reserve(&mut mirror, 1, 1);
@@ -289,7 +293,7 @@ fn reserved_room_is_assumed_only_until_the_cache_has_some_for_the_unit() {
     mirror.forget(1);
     assert_eq!(kept(&mirror), None);
 
-    let theirs = unit.reservation(Purpose::Starving).occupants(&rooms(2)).map(Change::Occupant).collect();
+    let theirs = unit.reservation(Purpose::Starving).occupants(&on_nodes(2)).map(Change::Occupant).collect();
     mirror.apply(message(false, theirs, Some(1))).unwrap();
     reserve(&mut mirror, 2, 3);
     mirror.forget(2);

@@ -3,9 +3,9 @@
 mod decision;
 mod pods;
 mod report;
+mod scheduling_spec;
 mod state;
 mod storage;
-mod template;
 mod unit;
 
 use std::sync::Arc;

@@ -28,8 +28,8 @@ pub use self::{
 };
 use self::{
     columns::Columns,
-    evictions::{ByPriority, Eased},
-    index::{Index, Tenants},
+    evictions::{ByPriority, EasierToEvict},
+    index::{Index, NodeOccupants},
     journal::Journal,
     occupant::{Ledger, Taken},
 };
@@ -74,7 +74,7 @@ struct Slot {
     offered: Resources,
     taken: Ledger,
     by_priority: ByPriority,
-    tenants: Tenants,
+    tenants: NodeOccupants,
     /// The UIDs of the occupants that are reservations.
     reservations: Vec<Name>,
 }
@@ -105,7 +105,7 @@ pub struct Cluster {
     journal: Journal<(NodeId, Touch)>,
     /// The nodes that came, went or changed their labels or taints.
     label_journal: Journal<NodeId>,
-    eviction_journal: Journal<Eased>,
+    eviction_journal: Journal<EasierToEvict>,
 }
 
 /// For any kind of map. Says whether that made a difference.
@@ -147,7 +147,7 @@ impl Cluster {
             Change::Gang(key, gang) => {
                 let is_changed = set_or_remove!(self.index.gangs, key.clone(), gang);
                 if is_changed {
-                    self.ease(Eased::Gang(key));
+                    self.ease(EasierToEvict::Gang(key));
                 }
                 is_changed
             }
@@ -306,22 +306,21 @@ impl Cluster {
         self.columns.get(resource)
     }
 
-    /// Whether the node at `id` can take one more pod of `template`, with the reserved room that it `may_take`.
+    /// Whether the node at `id` can take one more pod of `spec`, with the reserved room that it `may_take`.
     pub fn fit(
         &self,
-        template: &SchedulingSpec,
+        spec: &SchedulingSpec,
         id: NodeId,
         may_take: impl Fn(&Reservation) -> bool,
     ) -> Result<(), FilterFailure> {
-        self.check_static_filters(template, id)?;
-        self.check_free(id, &template.requests, may_take)
+        self.check_static_filters(spec, id)?;
+        self.check_free(id, &spec.requests, may_take)
     }
 
     /// Applies the rules of the Node and of its report that do not depend on what runs there.
-    pub fn check_static_filters(&self, template: &SchedulingSpec, id: NodeId) -> Result<(), FilterFailure> {
-        template.check_node(self.node(id).ok_or(FilterFailure::Absent)?)?;
-        let is_tolerated =
-            |report: &Report| template.tolerates_all(template.reported_taints(&report.details));
+    pub fn check_static_filters(&self, spec: &SchedulingSpec, id: NodeId) -> Result<(), FilterFailure> {
+        spec.check_node(self.node(id).ok_or(FilterFailure::Absent)?)?;
+        let is_tolerated = |report: &Report| spec.tolerates_all(spec.reported_taints(&report.details));
         self.report(id).is_none_or(is_tolerated).then_some(()).ok_or(FilterFailure::Tainted)
     }
 
@@ -436,7 +435,7 @@ impl Cluster {
             }
         }
         if self.remove(&occupant.uid).is_some() {
-            self.ease(Eased::Node(occupant.node.clone()));
+            self.ease(EasierToEvict::Node(occupant.node.clone()));
         }
         self.charge(&occupant, 1);
         self.occupants.insert(occupant.uid.clone(), occupant.into());

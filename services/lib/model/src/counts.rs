@@ -88,12 +88,12 @@ impl Subject {
         let selects = |selector: &PodSelector| selector.matches(&pod.namespace, &pod.labels, cluster);
         match self {
             Self::Avoided(selector) => selects(selector),
-            Self::Having(term) => pod.presence.terms.contains(term),
+            Self::Having(term) => pod.affinity_terms().contains(term),
             _ if pod.is_nominated => false,
             Self::Selected(selectors) => selectors.iter().all(selects),
             // To kube-scheduler an empty selector counts no pod here, although it matches them all.
             Self::Spread(pods) => {
-                !pod.is_leaving
+                !pod.is_terminating()
                     && pods.labels.as_ref().is_some_and(|labels| !labels.0.is_empty())
                     && selects(pods)
             }

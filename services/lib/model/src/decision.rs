@@ -26,17 +26,21 @@ pub struct Place {
 impl Place {
     /// All the room that it would take on each node.
     pub fn resources_by_node(&self, unit: &Unit) -> Vec<NodeResources> {
-        let requests: HashMap<_, _> =
-            unit.members.iter().map(|it| (&it.uid, &it.template.requests)).collect();
+        let requests: HashMap<_, _> = unit.members.iter().map(|it| (&it.uid, &it.spec().requests)).collect();
         let placed = self.placements.iter().filter_map(|it| Some((&it.node, *requests.get(&it.uid)?)));
-        let mut rooms = BTreeMap::<&Name, Resources>::new();
-        for (node, resources) in placed.chain(self.reserve.iter().map(|room| (&room.node, &room.resources))) {
-            rooms
+        let mut on_nodes = BTreeMap::<&Name, Resources>::new();
+        for (node, resources) in
+            placed.chain(self.reserve.iter().map(|on_node| (&on_node.node, &on_node.resources)))
+        {
+            on_nodes
                 .entry(node)
                 .and_modify(|sum| *sum = sum.plus(resources))
                 .or_insert_with(|| resources.clone());
         }
-        rooms.into_iter().map(|(node, resources)| NodeResources { node: node.clone(), resources }).collect()
+        on_nodes
+            .into_iter()
+            .map(|(node, resources)| NodeResources { node: node.clone(), resources })
+            .collect()
     }
 }
 
@@ -160,30 +164,31 @@ impl Unit {
         let remainder = match self.min_resources.is_empty() {
             true => Resources::default(),
             false => {
-                self.min_resources.minus(&Resources::total(members.iter().map(|it| &it.template.requests)))
+                self.min_resources.minus(&Resources::total(members.iter().map(|it| &it.spec().requests)))
             }
         };
-        let unreserved = remainder.minus(&Resources::total(place.reserve.iter().map(|room| &room.resources)));
+        let unreserved =
+            remainder.minus(&Resources::total(place.reserve.iter().map(|on_node| &on_node.resources)));
         if !unreserved.is_empty() {
             return Err(Violation::TooLittle(unreserved));
         }
         let usable =
             cluster.reservations().filter(|it| it.purpose == Purpose::Preempting && self.may_take(it));
-        let stand_ins = usable.flat_map(|it| cluster.reserved_for(&it.unit)).filter(|it| it.pod.is_some());
-        let absent = Vec::from_iter(stand_ins.map(|it| &it.uid).chain(&place.victims).cloned());
-        let grants = cluster.without(&absent, |cluster| {
-            let mut grants = Vec::new();
-            let seated = self.seat(place, &members, &mut grants, cluster, counter).and_then(|()| {
-                check_rooms(&place.reserve, &remainder, cluster, |id, resources| {
+        let nominated = usable.flat_map(|it| cluster.reserved_for(&it.unit)).filter(|it| it.pod.is_some());
+        let absent = Vec::from_iter(nominated.map(|it| &it.uid).chain(&place.victims).cloned());
+        let allocations = cluster.without(&absent, |cluster| {
+            let mut allocations = Vec::new();
+            let seated = self.seat(place, &members, &mut allocations, cluster, counter).and_then(|()| {
+                check_reserve_on_nodes(&place.reserve, &remainder, cluster, |id, resources| {
                     cluster.check_free(id, resources, |reservation| self.may_take(reservation))
                 })
             });
-            members[..grants.len()].iter().rev().for_each(|member| _ = cluster.take(&member.uid));
-            seated.map(|()| grants)
+            members[..allocations.len()].iter().rev().for_each(|member| _ = cluster.take(&member.uid));
+            seated.map(|()| allocations)
         })?;
         let nodes = place.placements.iter().map(|placement| &placement.node);
-        self.check_affinity(nodes.chain(place.reserve.iter().map(|room| &room.node)), cluster)
-            .map(|()| grants)
+        self.check_affinity(nodes.chain(place.reserve.iter().map(|on_node| &on_node.node)), cluster)
+            .map(|()| allocations)
     }
 
     /// Holds each member in turn, as far as they fit.
@@ -191,39 +196,39 @@ impl Unit {
         &self,
         place: &Place,
         members: &[&Member],
-        grants: &mut Vec<Allocation>,
+        allocations: &mut Vec<Allocation>,
         cluster: &mut Cluster,
         counter: &mut Counter,
     ) -> Result<(), Violation> {
         for (placement, member) in place.placements.iter().zip(members) {
-            let grant = cluster.id(&placement.node).ok_or(FilterFailure::Absent).and_then(|id| {
-                cluster.fit(&member.template, id, |reservation| self.may_take(reservation))?;
+            let allocation = cluster.id(&placement.node).ok_or(FilterFailure::Absent).and_then(|id| {
+                cluster.fit(member.spec(), id, |reservation| self.may_take(reservation))?;
                 FilterState::new(&self.namespace, member, cluster, counter).check(id, cluster)
             });
-            let grant =
-                grant.map_err(|misfit| Violation::DoesNotFit { placement: placement.clone(), misfit })?;
+            let allocation = allocation
+                .map_err(|misfit| Violation::DoesNotFit { placement: placement.clone(), misfit })?;
             // Nothing is checked beside a lone pod.
             if members.len() > 1 || !place.reserve.is_empty() {
                 cluster.apply(Change::Occupant(self.assumed_pod(
                     member,
                     placement.node.clone(),
-                    grant.clone(),
+                    allocation.clone(),
                 )));
             }
-            grants.push(grant);
+            allocations.push(allocation);
         }
         Ok(())
     }
 
     /// Checks room that is to be kept for this unit while it waits. It need not be free.
     pub fn check_reserve(&self, reserve: &[NodeResources], cluster: &Cluster) -> Result<(), Violation> {
-        let requests = Resources::total(self.members.iter().map(|member| &member.template.requests));
+        let requests = Resources::total(self.members.iter().map(|member| &member.spec().requests));
         let most = if self.is_starving { requests.max(&self.min_resources) } else { Resources::default() };
-        check_rooms(reserve, &most, cluster, |id, resources| {
+        check_reserve_on_nodes(reserve, &most, cluster, |id, resources| {
             let beyond = resources.minus(&cluster.allocatable(id));
             beyond.iter().next().map_or(Ok(()), |(name, _)| Err(FilterFailure::Insufficient(name.clone())))
         })?;
-        self.check_affinity(reserve.iter().map(|room| &room.node), cluster)
+        self.check_affinity(reserve.iter().map(|on_node| &on_node.node), cluster)
     }
 
     /// Checks only that `nodes` match the gang's selector, and share a required domain with the anchors.
@@ -255,22 +260,22 @@ impl Unit {
     }
 }
 
-fn check_rooms(
-    rooms: &[NodeResources],
+fn check_reserve_on_nodes(
+    on_nodes: &[NodeResources],
     most: &Resources,
     cluster: &Cluster,
     can_give: impl Fn(NodeId, &Resources) -> Result<(), FilterFailure>,
 ) -> Result<(), Violation> {
     let mut seen = HashSet::new();
-    let is_proper = |room: &NodeResources| {
-        !room.resources.is_empty() && room.resources.iter().all(|(_, amount)| amount > 0)
+    let is_proper = |on_node: &NodeResources| {
+        !on_node.resources.is_empty() && on_node.resources.iter().all(|(_, amount)| amount > 0)
     };
-    if !rooms.iter().all(|room| is_proper(room) && seen.insert(&room.node))
-        || !Resources::total(rooms.iter().map(|room| &room.resources)).minus(most).is_empty()
+    if !on_nodes.iter().all(|on_node| is_proper(on_node) && seen.insert(&on_node.node))
+        || !Resources::total(on_nodes.iter().map(|on_node| &on_node.resources)).minus(most).is_empty()
     {
         return Err(Violation::BadReservation);
     }
-    rooms.iter().try_for_each(|NodeResources { node, resources }| {
+    on_nodes.iter().try_for_each(|NodeResources { node, resources }| {
         let id = cluster.id(node).filter(|&id| cluster.node(id).is_some()).ok_or(FilterFailure::Absent);
         id.and_then(|id| can_give(id, resources))
             .map_err(|misfit| Violation::NoRoomToReserve { node: node.clone(), misfit })

@@ -29,18 +29,18 @@ impl Scope {
     }
 
     /// It has only as much of the template as matters, so that most constraints on one key are equal.
-    pub(crate) fn of_spread(spread: &Spread, template: &SchedulingSpec) -> Self {
-        let alike = template.spread.iter().filter(|other| other.is_required == spread.is_required);
+    pub(crate) fn of_spread(spread: &Spread, spec: &SchedulingSpec) -> Self {
+        let alike = spec.spread.iter().filter(|other| other.is_required == spread.is_required);
         let other_keys = alike.map(|other| &other.topology_key).filter(|key| **key != spread.topology_key);
-        let selects = template.selects_nodes();
+        let selects = spec.selects_nodes();
         let mut pod = None::<SchedulingSpec>;
         if spread.honours_affinity && selects {
             let pod = pod.get_or_insert_default();
-            pod.node_selector.clone_from(&template.node_selector);
-            pod.node_affinity.clone_from(&template.node_affinity);
+            pod.node_selector.clone_from(&spec.node_selector);
+            pod.node_affinity.clone_from(&spec.node_affinity);
         }
         if spread.honours_taints {
-            pod.get_or_insert_default().tolerations.clone_from(&template.tolerations);
+            pod.get_or_insert_default().tolerations.clone_from(&spec.tolerations);
         }
         Self {
             key: spread.topology_key.clone(),

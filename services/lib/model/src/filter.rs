@@ -56,8 +56,8 @@ fn with_classes<'a>(counts: impl Iterator<Item = &'a Arc<Counts>>) -> Vec<Arc<Do
 impl<'a> FilterState<'a> {
     /// For a member of a unit in `namespace`.
     pub fn new(namespace: &Name, member: &'a Member, cluster: &Cluster, counter: &mut Counter) -> Self {
-        let template = &member.template;
-        let own = |bond| template.presence.terms.iter().filter(move |term| term.bond == bond);
+        let spec = member.spec();
+        let own = |bond| spec.affinity_terms().iter().filter(move |term| term.bond == bond);
         // A pod counts for required affinity only if every term selects it.
         let all = || Subject::Selected(own(AffinityKind::Together).map(|term| term.pods.clone()).collect());
         let together: Vec<_> = own(AffinityKind::Together)
@@ -76,12 +76,9 @@ impl<'a> FilterState<'a> {
                 counter.get(Subject::Having(term.clone()), Scope::of_key(&term.topology_key), cluster)
             })
             .collect();
-        let spread = template.spread.iter().filter(|spread| spread.is_required).map(|spread| {
-            let counts = counter.get(
-                Subject::Spread(spread.pods.clone()),
-                Scope::of_spread(spread, template),
-                cluster,
-            );
+        let spread = spec.spread.iter().filter(|spread| spread.is_required).map(|spread| {
+            let counts =
+                counter.get(Subject::Spread(spread.pods.clone()), Scope::of_spread(spread, spec), cluster);
             let least = if counts.domains().len() < spread.min_domains as usize { 0 } else { counts.least() };
             let itself = spread.pods.matches(namespace, &member.labels, cluster);
             (counts, i64::from(least) + i64::from(spread.max_skew) - i64::from(itself))
@@ -93,7 +90,7 @@ impl<'a> FilterState<'a> {
 
     /// Whether no node of `cluster` could fail these.
     pub fn is_empty(&self, cluster: &Cluster) -> bool {
-        let presence = &self.member.template.presence;
+        let presence = &self.member.spec().presence;
         [self.together.len(), self.apart.len(), self.shunned.len(), self.spread.len()] == [0; 4]
             && presence.ports.is_empty()
             && self.member.claims.is_empty()
@@ -102,7 +99,7 @@ impl<'a> FilterState<'a> {
 
     /// Applies the rules to a node that admits the pod and has room for it.
     pub fn check(&self, id: NodeId, cluster: &Cluster) -> Result<Allocation, FilterFailure> {
-        let presence = &self.member.template.presence;
+        let presence = &self.member.spec().presence;
         if presence.ports.iter().any(|port| cluster.ports(id).iter().any(|taken| port.clashes_with(taken))) {
             return Err(FilterFailure::PortTaken);
         }
@@ -153,8 +150,8 @@ impl<'a> FilterState<'a> {
 impl PreferenceScores {
     /// For a member of a unit in `namespace`.
     pub fn new(namespace: &Name, member: &Member, cluster: &Cluster, counter: &mut Counter) -> Self {
-        let (template, mut weighted) = (&member.template, Vec::new());
-        for term in &template.presence.terms {
+        let (spec, mut weighted) = (member.spec(), Vec::new());
+        for term in spec.affinity_terms() {
             if let AffinityKind::Preferred(weight) = term.bond {
                 let selected = Subject::Selected(vec![term.pods.clone()]);
                 weighted.push((counter.get(selected, Scope::of_key(&term.topology_key), cluster), weight));
@@ -172,12 +169,9 @@ impl PreferenceScores {
             ));
         }
         weighted.retain(|(counts, _)| !counts.is_zero());
-        let spread = template.spread.iter().filter(|spread| !spread.is_required).map(|spread| {
-            let counts = counter.get(
-                Subject::Spread(spread.pods.clone()),
-                Scope::of_spread(spread, template),
-                cluster,
-            );
+        let spread = spec.spread.iter().filter(|spread| !spread.is_required).map(|spread| {
+            let counts =
+                counter.get(Subject::Spread(spread.pods.clone()), Scope::of_spread(spread, spec), cluster);
             // So that a few large domains do not outweigh many small ones.
             let weight = (counts.domains().len() as f64 + 2.0).ln();
             (counts, weight, spread.max_skew)

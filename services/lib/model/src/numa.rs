@@ -133,17 +133,17 @@ impl Alignment {
         peak
     }
 
-    /// What is left of `room`, by zone, once the pod has been admitted.
-    fn seat(&self, details: &Details, mut room: Vec<Resources>) -> Option<Vec<Resources>> {
+    /// What is left of `free`, by zone, once the pod has been admitted.
+    fn seat(&self, details: &Details, mut free: Vec<Resources>) -> Option<Vec<Resources>> {
         let is_exclusive = self.binding == NumaBinding::Exclusive;
         if is_exclusive || details.topology_policy.ends_with("PodLevel") {
             let total = self.total(details);
-            let zones = self.choose(&total, &[], details, &room)?;
-            take(&total, &zones, &mut room);
+            let zones = self.choose(&total, &[], details, &free)?;
+            take(&total, &zones, &mut free);
             for &zone in zones.iter().filter(|_| is_exclusive) {
-                room[zone] = room[zone].filter(|name, _| !self.binds(name));
+                free[zone] = free[zone].filter(|name, _| !self.binds(name));
             }
-            return Some(room);
+            return Some(free);
         }
         // What an init container leaves is reused, so the next one that wants any of it must use the same zones.
         let (mut reusable, mut reused_zones) = (Resources::default(), Vec::new());
@@ -153,16 +153,16 @@ impl Alignment {
                 continue;
             }
             let is_tied = wanted.iter().any(|(name, _)| reusable.get(name).is_some());
-            let zones = self.choose(&wanted, if is_tied { &reused_zones } else { &[] }, details, &room)?;
+            let zones = self.choose(&wanted, if is_tied { &reused_zones } else { &[] }, details, &free)?;
             if container.is_passing {
                 (reusable, reused_zones) = (reusable.max(&wanted), zones);
             } else {
-                take(&wanted, &zones, &mut room);
+                take(&wanted, &zones, &mut free);
                 reusable = reusable.minus(&wanted);
             }
         }
-        take(&reusable, &reused_zones, &mut room);
-        Some(room)
+        take(&reusable, &reused_zones, &mut free);
+        Some(free)
     }
 
     /// The indices of the lowest zones that may hold `wanted`, among which must be all of `including`.
@@ -171,7 +171,7 @@ impl Alignment {
         wanted: &Resources,
         including: &[usize],
         details: &Details,
-        room: &[Resources],
+        free: &[Resources],
     ) -> Option<Vec<usize>> {
         let zones = &details.zones;
         let fewest = wanted.iter().map(|(name, amount)| fewest_zones(name, amount, zones));
@@ -183,7 +183,7 @@ impl Alignment {
             _ => most,
         };
         let is_untouched = |&index: &usize| {
-            zones[index].allocatable.minus(&room[index]).iter().all(|(name, _)| !self.binds(name))
+            zones[index].allocatable.minus(&free[index]).iter().all(|(name, _)| !self.binds(name))
         };
         let per_socket = |zone: &Zone| zones.iter().filter(|other| other.socket == zone.socket).count();
         let suits_exclusive = |set: &[usize]| {
@@ -193,7 +193,7 @@ impl Alignment {
         };
         sets(zones.len(), size).find(|set| {
             including.iter().all(|index| set.contains(index))
-                && wanted.minus(&Resources::total(set.iter().map(|&index| &room[index]))).is_empty()
+                && wanted.minus(&Resources::total(set.iter().map(|&index| &free[index]))).is_empty()
                 && (self.binding != NumaBinding::Exclusive || suits_exclusive(set))
         })
     }
@@ -218,9 +218,9 @@ fn sets(count: usize, size: usize) -> impl Iterator<Item = Vec<usize>> {
 }
 
 /// Fills the zones in order.
-fn take(wanted: &Resources, zones: &[usize], room: &mut [Resources]) {
+fn take(wanted: &Resources, zones: &[usize], free: &mut [Resources]) {
     let mut left = wanted.clone();
     for &zone in zones {
-        (room[zone], left) = (room[zone].minus(&left), left.minus(&room[zone]));
+        (free[zone], left) = (free[zone].minus(&left), left.minus(&free[zone]));
     }
 }

@@ -41,10 +41,10 @@ impl Unit {
     pub fn victim_priority(&self, occupant: &Occupant, cluster: &Cluster) -> Option<i32> {
         let pod =
             occupant.pod.as_ref().filter(|_| !occupant.held && occupant.tenure != LifetimeClass::Resident)?;
-        let priority = match (self.preemption, pod.is_leaving) {
+        let priority = match (self.preemption, pod.is_terminating()) {
             (Preemption::Never, _) | (Preemption::OfStaying, true) => return None,
             (_, false) if self.spared.contains(&occupant.uid) => return None,
-            _ if pod.is_leaving || pod.gang.is_empty() => pod.priority,
+            _ if pod.is_terminating() || pod.gang.is_empty() => pod.priority,
             _ if pod.gang == self.key => return None,
             _ => pod.priority.max(cluster.gang(&pod.gang)?.priority),
         };
@@ -67,7 +67,7 @@ impl Unit {
                 return Err(bad(uid, "it is named twice, or is no bound pod that this unit outranks"));
             }
         }
-        let staying = |uid: &Name| cluster.occupant(uid)?.pod.as_deref().filter(|pod| !pod.is_leaving);
+        let staying = |uid: &Name| cluster.occupant(uid)?.pod.as_deref().filter(|pod| !pod.is_terminating());
         for uid in evicting {
             if !going.insert(uid) && staying(uid).is_some() {
                 return Err(bad(uid, "it is about to be evicted for another unit"));

@@ -39,13 +39,13 @@ pub struct NodeResources {
 }
 
 impl Reservation {
-    /// The occupants that keep `rooms`. A unit has one UID for each node, the same in every process.
-    pub fn occupants(self, rooms: &[NodeResources]) -> impl Iterator<Item = Occupant> {
+    /// The occupants that keep `on_nodes`. A unit has one UID for each node, the same in every process.
+    pub fn occupants(self, on_nodes: &[NodeResources]) -> impl Iterator<Item = Occupant> {
         let reservation = Arc::new(self);
-        rooms.iter().map(move |room| Occupant {
-            uid: format!("{}@{}", reservation.unit, room.node).into(),
-            node: room.node.clone(),
-            requests: room.resources.clone(),
+        on_nodes.iter().map(move |on_node| Occupant {
+            uid: format!("{}@{}", reservation.unit, on_node.node).into(),
+            node: on_node.node.clone(),
+            requests: on_node.resources.clone(),
             tenure: LifetimeClass::Reserved(reservation.clone()),
             ..Occupant::default()
         })

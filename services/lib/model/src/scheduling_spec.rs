@@ -141,7 +141,7 @@ mod tests {
 
     #[test]
     fn taints_repel_unless_tolerated() {
-        for (template, effect, admitted) in [
+        for (spec, effect, admitted) in [
             (SchedulingSpec::default(), NoSchedule, false),
             (SchedulingSpec::default(), NoExecute, false),
             (SchedulingSpec::default(), PreferNoSchedule, true),
@@ -153,7 +153,7 @@ mod tests {
             (tolerating("other", None, None), NoSchedule, false),
         ] {
             let want = if admitted { Ok(()) } else { Err(FilterFailure::Tainted) };
-            assert_eq!(template.check_node(&tainted(effect)), want, "{template:?} on {effect:?}");
+            assert_eq!(spec.check_node(&tainted(effect)), want, "{spec:?} on {effect:?}");
         }
     }
 
@@ -166,13 +166,13 @@ mod tests {
 
     #[test]
     fn the_node_selector_needs_the_same_value() {
-        let template = SchedulingSpec {
+        let spec = SchedulingSpec {
             node_selector: [("zone".into(), "a".into())].into(),
             ..SchedulingSpec::default()
         };
         let node = |zone: &str| Node { labels: [("zone".into(), zone.into())].into(), ..Node::default() };
-        assert_eq!(template.check_node(&node("a")), Ok(()));
-        assert_eq!(template.check_node(&node("b")), Err(FilterFailure::NotSelected));
-        assert_eq!(template.check_node(&Node::default()), Err(FilterFailure::NotSelected));
+        assert_eq!(spec.check_node(&node("a")), Ok(()));
+        assert_eq!(spec.check_node(&node("b")), Err(FilterFailure::NotSelected));
+        assert_eq!(spec.check_node(&Node::default()), Err(FilterFailure::NotSelected));
     }
 }

@@ -144,7 +144,7 @@ impl Unit {
         node: Name,
         Allocation { mounts, zones }: Allocation,
     ) -> Occupant {
-        let profile = PodInfo {
+        let pod_info = PodInfo {
             namespace: self.namespace.clone(),
             name: Name::default(),
             labels: member.labels.clone(),
@@ -155,10 +155,10 @@ impl Unit {
             role: Name::default(),
             is_head: false,
             is_nominated: false,
-            presence: member.template.presence.clone(),
+            presence: member.spec().presence.clone(),
         };
         let (uid, requests, pod) =
-            (member.uid.clone(), member.template.requests.clone(), Some(profile.into()));
+            (member.uid.clone(), member.spec().requests.clone(), Some(pod_info.into()));
         Occupant { uid, node, requests, held: true, tenure: Default::default(), pod, mounts, zones }
     }
 

@@ -18,7 +18,7 @@ impl UnitPlugin for DaemonSet {
 
 /// The node names in each term of a DaemonSet pod's affinity. `None` if it may go elsewhere too.
 fn pins(member: &Member) -> Option<Vec<&Vec<Name>>> {
-    let terms = &member.template.node_affinity.as_ref().filter(|_| member.is_daemon)?.terms;
+    let terms = &member.spec().node_affinity.as_ref().filter(|_| member.is_daemon)?.terms;
     let pins = terms.iter().map(|term| {
         term.fields.iter().find(|field| field.key == "metadata.name" && field.operator == Operator::In)
     });

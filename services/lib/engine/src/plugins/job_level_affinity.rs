@@ -63,24 +63,24 @@ impl UnitPlugin for JobLevelAffinity {
         let whole = self.topologies.entry(keys.clone()).or_insert_with(Topology::default);
         whole.catch_up(&keys, cluster);
         let mut narrowed = within.nodes.as_ref().map(|nodes| whole.narrowed_to(nodes));
-        let survey = Survey::new(narrowed.as_mut().unwrap_or(whole), unit, &self.arguments, cluster);
+        let view = UnitTopology::new(narrowed.as_mut().unwrap_or(whole), unit, &self.arguments, cluster);
 
         let required = keys.0.join(", ");
-        if survey.anchors > 0 && !survey.topology.roots().any(|root| survey.holds_every_anchor(root)) {
+        if view.anchors > 0 && !view.topology.roots().any(|root| view.holds_every_anchor(root)) {
             return Err(Refusal::Refused(format!(
                 "the members already placed are not in one domain of {required}"
             )));
         }
         let domain = |index: usize| {
-            let (part, load) = (&survey.topology.parts()[index], survey.marks[index].load);
+            let (part, load) = (&view.topology.parts()[index], view.summaries[index].load);
             let mut circles = Vec::new();
             if load <= 1.0 && !part.children.is_empty() {
-                survey.add_circles(index, &mut circles);
+                view.add_subdomains(index, &mut circles);
             }
             Domain { name: within.name_of_part(&part.name), nodes: Some(part.nodes.clone()), circles, load }
         };
-        let domains: Vec<_> = survey.levels().into_iter().rev().flatten().map(domain).collect();
-        match (domains.is_empty(), survey.anchors) {
+        let domains: Vec<_> = view.levels().into_iter().rev().flatten().map(domain).collect();
+        match (domains.is_empty(), view.anchors) {
             (false, _) => Ok(domains),
             (true, 0) if required.is_empty() => Err(Refusal::NoFit("there are no nodes".into())),
             (true, 0) => Err(Refusal::NoFit(format!("no node has the labels {required}"))),
@@ -90,15 +90,15 @@ impl UnitPlugin for JobLevelAffinity {
 }
 
 /// A topology as one unit sees it.
-struct Survey<'a> {
+struct UnitTopology<'a> {
     topology: &'a Topology,
     /// By part.
-    marks: Vec<Mark>,
+    summaries: Vec<PartSummary>,
     anchors: usize,
     has_rules: bool,
 }
 
-struct Mark {
+struct PartSummary {
     anchors: usize,
     /// For each sort rule. The least comes first.
     sums: Vec<i64>,
@@ -106,10 +106,10 @@ struct Mark {
     load: f64,
 }
 
-impl<'a> Survey<'a> {
+impl<'a> UnitTopology<'a> {
     fn new(topology: &'a mut Topology, unit: &Unit, arguments: &Arguments, cluster: &Cluster) -> Self {
-        let (need, rules) = (gang::least_need(unit), &unit.affinity.sort_rules);
-        let is_reclaimed = unit.members.iter().all(|member| member.template.requests.any_reclaimed());
+        let (need, rules) = (gang::least_requests(unit), &unit.affinity.sort_rules);
+        let is_reclaimed = unit.members.iter().all(|member| member.spec().requests.any_reclaimed());
         let name_of = |resource| match (resource, is_reclaimed) {
             (SortResource::Cpu, false) => CPU,
             (SortResource::Cpu, true) => RECLAIMED_MILLICPU,
@@ -118,7 +118,7 @@ impl<'a> Survey<'a> {
             (SortResource::Gpu, _) => &arguments.gpu_resource.0,
         };
         let parts = 0..topology.parts().len();
-        let mark = |index| {
+        let summary = |index| {
             let mut sum = |name: &str, dimension| topology.sum(index, name, dimension, cluster);
             let shares =
                 need.iter().map(|(name, amount)| amount as f64 / sum(name, Dimension::Available) as f64);
@@ -126,21 +126,21 @@ impl<'a> Survey<'a> {
             let sums = rules.iter().map(|rule| {
                 sum(name_of(rule.resource), rule.dimension) * if rule.descending { -1 } else { 1 }
             });
-            Mark { anchors: 0, sums: sums.collect(), load }
+            PartSummary { anchors: 0, sums: sums.collect(), load }
         };
-        let mut marks: Vec<_> = parts.map(mark).collect();
+        let mut summaries: Vec<_> = parts.map(summary).collect();
         let anchors = named(unit.anchors.iter(), cluster);
-        anchors.iter().flat_map(|&id| topology.path(id)).for_each(|index| marks[index].anchors += 1);
-        Self { topology, marks, anchors: anchors.len(), has_rules: !rules.is_empty() }
+        anchors.iter().flat_map(|&id| topology.path(id)).for_each(|index| summaries[index].anchors += 1);
+        Self { topology, summaries, anchors: anchors.len(), has_rules: !rules.is_empty() }
     }
 
     fn holds_every_anchor(&self, index: usize) -> bool {
-        self.marks[index].anchors == self.anchors
+        self.summaries[index].anchors == self.anchors
     }
 
     /// The parts to try, from the roots down. Sort rules order siblings, and without any the tightest is first.
     fn levels(&self) -> Vec<Vec<usize>> {
-        let tightest = |a: &Mark, b: &Mark| a.sums.cmp(&b.sums).then(b.load.total_cmp(&a.load));
+        let tightest = |a: &PartSummary, b: &PartSummary| a.sums.cmp(&b.sums).then(b.load.total_cmp(&a.load));
         let candidates =
             |siblings| self.sorted(siblings, tightest).filter(|&part| self.holds_every_anchor(part));
         let (mut levels, mut level) = (Vec::new(), Vec::from_iter(candidates(self.topology.roots())));
@@ -149,7 +149,7 @@ impl<'a> Survey<'a> {
                 level.iter().flat_map(|&parent| candidates(self.topology.parts()[parent].children.clone()));
             let mut below = Vec::from_iter(below);
             if !self.has_rules {
-                below.sort_by(|&a, &b| tightest(&self.marks[a], &self.marks[b]));
+                below.sort_by(|&a, &b| tightest(&self.summaries[a], &self.summaries[b]));
             }
             levels.push(std::mem::replace(&mut level, below));
         }
@@ -157,7 +157,7 @@ impl<'a> Survey<'a> {
     }
 
     /// A gang that spans children starts beside its members, or else in the roomiest, so that it spans few.
-    fn add_circles(&self, index: usize, circles: &mut Vec<Arc<[NodeId]>>) {
+    fn add_subdomains(&self, index: usize, circles: &mut Vec<Arc<[NodeId]>>) {
         let parts = self.topology.parts();
         let part = &parts[index];
         if parts[part.children.clone()].iter().map(|child| child.nodes.len()).sum::<usize>()
@@ -165,21 +165,21 @@ impl<'a> Survey<'a> {
         {
             return circles.push(part.nodes.clone());
         }
-        let order = |a: &Mark, b: &Mark| {
+        let order = |a: &PartSummary, b: &PartSummary| {
             b.anchors.cmp(&a.anchors).then_with(|| a.sums.cmp(&b.sums)).then(a.load.total_cmp(&b.load))
         };
-        self.sorted(part.children.clone(), order).for_each(|child| self.add_circles(child, circles));
+        self.sorted(part.children.clone(), order).for_each(|child| self.add_subdomains(child, circles));
     }
 
     /// Those of `siblings` that have nodes.
     fn sorted(
         &self,
         siblings: Range<usize>,
-        order: fn(&Mark, &Mark) -> Ordering,
+        order: fn(&PartSummary, &PartSummary) -> Ordering,
     ) -> std::vec::IntoIter<usize> {
         let mut parts: Vec<_> =
             siblings.filter(|&index| !self.topology.parts()[index].nodes.is_empty()).collect();
-        parts.sort_by(|&a, &b| order(&self.marks[a], &self.marks[b]));
+        parts.sort_by(|&a, &b| order(&self.summaries[a], &self.summaries[b]));
         parts.into_iter()
     }
 }

@@ -22,7 +22,7 @@ impl Default for VirtualKubelet {
 impl UnitPlugin for VirtualKubelet {
     fn locate(&mut self, unit: &Unit, cluster: &Cluster, located: Domain) -> Result<Domain, Refusal> {
         let is_virtual = |labels: &Labels| labels.get(&self.label_key.0) == Some(&self.label_value);
-        Ok(match unit.members.iter().all(|member| is_virtual(&member.template.node_selector)) {
+        Ok(match unit.members.iter().all(|member| is_virtual(&member.spec().node_selector)) {
             true => located.filtered(cluster, |node| is_virtual(&node.labels)),
             false => located,
         })

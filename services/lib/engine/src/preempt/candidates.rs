@@ -9,7 +9,7 @@ use super::{
     node::{self, Choice},
     victims::{Cost, Victims},
 };
-use crate::{Domain, trial::Trial};
+use crate::{Domain, cycle::Cycle};
 
 /// For each member, its rules about other pods are tried out on so many nodes at most, and on fewer once one will do.
 const MAX_TRIED_NODES: usize = 1000;
@@ -23,7 +23,7 @@ pub(super) struct Candidates<'a> {
     by_cost: BinaryHeap<Reverse<(Cost, NodeId)>>,
     /// For the whole cluster: the table that further nodes come from, and the last that did.
     more: Option<(&'a NodeCosts, Option<(Cost, NodeId)>)>,
-    floor: Option<i32>,
+    base_priority: Option<i32>,
 }
 
 impl<'a> Candidates<'a> {
@@ -35,13 +35,19 @@ impl<'a> Candidates<'a> {
         cluster: &Cluster,
     ) -> Self {
         let unseen = victims.nodes.iter().copied().filter(|&id| domain.contains(id)).collect();
-        let mut candidates =
-            Self { domain, unseen, by_cost: BinaryHeap::new(), more: None, floor: victims.floor };
+        let mut candidates = Self {
+            domain,
+            unseen,
+            by_cost: BinaryHeap::new(),
+            more: None,
+            base_priority: victims.base_priority,
+        };
         match (costs, &domain.nodes) {
             (None, _) => candidates.unseen = domain.ids(cluster).iter().rev().copied().collect(),
             (Some(costs), None) => candidates.more = Some((costs, None)),
             (Some(costs), Some(nodes)) => {
-                let bound = |&id: &NodeId| Some(Reverse((costs.of(id)?.least_with(victims.floor), id)));
+                let bound =
+                    |&id: &NodeId| Some(Reverse((costs.of(id)?.least_with(victims.base_priority), id)));
                 candidates.by_cost = nodes.iter().filter_map(bound).collect();
                 victims.effort.spend(nodes.len() / 8);
             }
@@ -53,7 +59,7 @@ impl<'a> Candidates<'a> {
     fn pop_below(&mut self, limit: Option<Cost>) -> Option<(Cost, NodeId)> {
         if let Some((costs, last)) = &mut self.more
             && let Some(next @ (cost, id)) = costs.after(*last)
-            && let entry = Reverse((cost.least_with(self.floor), id))
+            && let entry = Reverse((cost.least_with(self.base_priority), id))
             && self.by_cost.peek().is_none_or(|first| entry > *first)
         {
             *last = Some(next);
@@ -67,30 +73,30 @@ impl<'a> Candidates<'a> {
     pub(super) fn clear_one<'u>(
         &mut self,
         pod: &'u Member,
-        trial: &mut Trial<'u>,
+        cycle: &mut Cycle<'u>,
         victims: &mut Victims,
         cluster: &mut Cluster,
     ) -> Option<(NodeId, Allocation)> {
         while let Some(id) = self.unseen.pop()
-            && trial.effort.may_go_on()
+            && cycle.effort.may_go_on()
         {
-            if trial.tools.policy.admits(&pod.template, id, cluster).is_ok()
+            if cycle.state.policy.check_static_filters(pod.spec(), id, cluster).is_ok()
                 && let Some(choice) = node::by_resources(pod, id, victims, cluster)
             {
                 self.by_cost.push(Reverse((choice.cost, id)));
             }
         }
 
-        let needs = trial.needs(pod, cluster);
-        let is_plain = needs.is_empty(cluster);
-        let is_hopeless = |misfit: FilterFailure| !misfit.remedy().eviction_can_help();
+        let filters = cycle.pre_filter(pod, cluster);
+        let is_plain = filters.is_empty(cluster);
+        let is_hopeless = |failure: FilterFailure| !failure.remedy().eviction_can_help();
         let (mut best, mut tried, mut limit) = (None::<(Choice, NodeId)>, Vec::new(), MAX_TRIED_NODES);
         while tried.len() < limit
             && let Some((bound, id)) = self.pop_below(best.as_ref().map(|(best, _)| best.cost))
-            && trial.effort.may_go_on()
+            && cycle.effort.may_go_on()
         {
-            trial.effort.spend(1);
-            if !is_plain && needs.check(id, cluster).is_err_and(is_hopeless) {
+            cycle.effort.spend(1);
+            if !is_plain && filters.check(id, cluster).is_err_and(is_hopeless) {
                 continue;
             }
             let Some(rough) = node::by_resources(pod, id, victims, cluster) else { continue };
@@ -99,7 +105,7 @@ impl<'a> Candidates<'a> {
                 continue;
             }
             let exact =
-                if is_plain { Some(rough) } else { node::by_all_rules(pod, id, trial, victims, cluster) };
+                if is_plain { Some(rough) } else { node::by_all_rules(pod, id, cycle, victims, cluster) };
             tried.push(Reverse((exact.as_ref().map_or(Cost::HIGHEST, |_| bound), id)));
             if let Some(choice) = exact
                 && best.as_ref().is_none_or(|(best, _)| choice.cost < best.cost)
@@ -107,15 +113,15 @@ impl<'a> Candidates<'a> {
                 (best, limit) = (Some((choice, id)), limit.min(tried.len() + TRIED_AFTER_SUCCESS));
             }
         }
-        drop(needs);
+        drop(filters);
         if best.is_none() && tried.len() == limit {
-            trial.effort.cut_off();
+            cycle.effort.cut_off();
         }
         self.by_cost.extend(tried);
         let (choice, id) = best?;
         // These nodes may now cost the next member less.
         let freed = victims.evict(&choice.items, cluster);
         self.unseen.extend(freed.into_iter().filter(|&id| self.domain.contains(id)));
-        Some((id, trial.needs(pod, cluster).check(id, cluster).ok()?))
+        Some((id, cycle.pre_filter(pod, cluster).check(id, cluster).ok()?))
     }
 }

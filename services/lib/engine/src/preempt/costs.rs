@@ -61,7 +61,7 @@ impl NodeCosts {
             && effort.may_prepare()
             && let Some(id) = self.unknown.pop_first()
         {
-            if policy.admits(&pod.template, id, cluster).is_ok()
+            if policy.check_static_filters(pod.spec(), id, cluster).is_ok()
                 && let Some(choice) = node::by_resources(pod, id, &mut victims, cluster)
             {
                 self.of_node[id] = Some(choice.cost);
@@ -74,9 +74,9 @@ impl NodeCosts {
         let changed = self.versions.and_then(|(nodes, evictions)| {
             Some((cluster.touched_since(nodes)?, cluster.easier_to_preempt_since(evictions)?))
         });
-        if let Some((touched, eased)) = changed {
+        if let Some((touched, easier)) = changed {
             self.of_node.resize(cluster.id_limit(), None);
-            for id in touched.map(|(id, _)| id).chain(eased) {
+            for id in touched.map(|(id, _)| id).chain(easier) {
                 self.unknown.insert(id);
                 if let Some(cost) = self.of_node[id].take() {
                     self.cheapest.remove(&(cost, id));
@@ -96,7 +96,7 @@ pub(super) struct CostKey(SpecKey, i32, bool);
 
 impl CostKey {
     pub(super) fn new(unit: &Unit, pod: &Member) -> Self {
-        Self(SpecKey(pod.template.clone()), unit.priority, unit.preemption == Preemption::OfStaying)
+        Self(SpecKey(pod.spec().clone()), unit.priority, unit.preemption == Preemption::OfStaying)
     }
 }
 

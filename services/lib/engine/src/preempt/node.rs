@@ -5,7 +5,7 @@ use std::{cmp::Reverse, collections::BTreeSet};
 use ullage_model::{Change, Cluster, Member, Name, NodeId, Occupant, Resources};
 
 use super::victims::{Cost, Item, Victims};
-use crate::{effort, trial::Trial};
+use crate::{cycle::Cycle, effort};
 
 pub(super) struct Choice {
     pub(super) items: Vec<Item>,
@@ -13,7 +13,7 @@ pub(super) struct Choice {
 }
 
 /// A node from which pods can be taken and put back.
-trait Bench {
+trait NodeSimulator {
     fn cluster(&self) -> &Cluster;
     fn remove(&mut self, item: &Item);
     fn restore(&mut self, item: &Item);
@@ -21,12 +21,12 @@ trait Bench {
 }
 
 /// Only does the sums, and leaves the cluster alone.
-struct Sums<'a> {
+struct ResourceSums<'a> {
     cluster: &'a Cluster,
     lacking: Vec<(&'a Name, i128)>,
 }
 
-impl Bench for Sums<'_> {
+impl NodeSimulator for ResourceSums<'_> {
     fn cluster(&self) -> &Cluster {
         self.cluster
     }
@@ -49,21 +49,21 @@ impl Bench for Sums<'_> {
 }
 
 /// Really takes the pods out, so that every rule sees it.
-struct Rehearsal<'a, 'b> {
+struct DryRun<'a, 'b> {
     cluster: &'b mut Cluster,
-    trial: &'b mut Trial<'a>,
+    cycle: &'b mut Cycle<'a>,
     pod: &'a Member,
     id: NodeId,
     absent: foldhash::HashMap<Name, Occupant>,
 }
 
-impl Bench for Rehearsal<'_, '_> {
+impl NodeSimulator for DryRun<'_, '_> {
     fn cluster(&self) -> &Cluster {
         self.cluster
     }
 
     fn remove(&mut self, item: &Item) {
-        self.trial.effort.spend(item.uids.len() * effort::TO_MOVE);
+        self.cycle.effort.spend(item.uids.len() * effort::TO_MOVE);
         self.absent.extend(item.uids.iter().filter_map(|uid| Some((uid.clone(), self.cluster.take(uid)?))));
     }
 
@@ -73,13 +73,13 @@ impl Bench for Rehearsal<'_, '_> {
     }
 
     fn fits(&mut self) -> bool {
-        self.cluster.check_free(self.id, &self.pod.template.requests, |_| false).is_ok()
-            && self.trial.needs(self.pod, self.cluster).check(self.id, self.cluster).is_ok()
+        self.cluster.check_free(self.id, &self.pod.spec().requests, |_| false).is_ok()
+            && self.cycle.pre_filter(self.pod, self.cluster).check(self.id, self.cluster).is_ok()
     }
 }
 
 fn lacking<'a>(pod: &'a Member, id: NodeId, cluster: &Cluster) -> Vec<(&'a Name, i128)> {
-    let asked = pod.template.requests.iter().filter(|&(_, amount)| amount > 0);
+    let asked = pod.spec().requests.iter().filter(|&(_, amount)| amount > 0);
     asked
         .map(|(name, amount)| (name, i128::from(amount) - cluster.slack(id, name)))
         .filter(|it| it.1 > 0)
@@ -92,7 +92,7 @@ pub(super) fn by_resources(
     victims: &mut Victims,
     cluster: &Cluster,
 ) -> Option<Choice> {
-    if pod.template.requests.iter().any(|(name, amount)| amount > cluster.column(name).capacity(id)) {
+    if pod.spec().requests.iter().any(|(name, amount)| amount > cluster.column(name).capacity(id)) {
         return None;
     }
     victims.effort.spend(1);
@@ -100,25 +100,30 @@ pub(super) fn by_resources(
     if lacking.iter().any(|&(name, amount)| amount > cluster.requested_below(id, name, priority)) {
         return None;
     }
-    cheapest(&mut Sums { cluster, lacking }, pod, id, victims)
+    cheapest(&mut ResourceSums { cluster, lacking }, pod, id, victims)
 }
 
 pub(super) fn by_all_rules<'a>(
     pod: &'a Member,
     id: NodeId,
-    trial: &mut Trial<'a>,
+    cycle: &mut Cycle<'a>,
     victims: &mut Victims,
     cluster: &mut Cluster,
 ) -> Option<Choice> {
-    cheapest(&mut Rehearsal { cluster, trial, pod, id, absent: Default::default() }, pod, id, victims)
+    cheapest(&mut DryRun { cluster, cycle, pod, id, absent: Default::default() }, pod, id, victims)
 }
 
-fn cheapest(bench: &mut impl Bench, pod: &Member, id: NodeId, victims: &mut Victims) -> Option<Choice> {
-    let floor = victims.floor;
-    if bench.fits() {
+fn cheapest(
+    simulator: &mut impl NodeSimulator,
+    pod: &Member,
+    id: NodeId,
+    victims: &mut Victims,
+) -> Option<Choice> {
+    let base_priority = victims.base_priority;
+    if simulator.fits() {
         return Some(Choice { items: Vec::new(), cost: Cost::default() });
     }
-    let cluster = bench.cluster();
+    let cluster = simulator.cluster();
     let lacking = lacking(pod, id, cluster);
     let use_of = |frees: &Resources| {
         lacking
@@ -130,7 +135,10 @@ fn cheapest(bench: &mut impl Bench, pod: &Member, id: NodeId, victims: &mut Vict
     for (occupant, cost) in
         cluster.occupants_on(id).filter_map(|it| Some((it, victims.cost_of(it, cluster)?)))
     {
-        levels.insert(cost.priority.map(|priority| floor.map_or(priority, |floor| priority.max(floor))));
+        levels.insert(
+            cost.priority
+                .map(|priority| base_priority.map_or(priority, |base_priority| priority.max(base_priority))),
+        );
         has_gangs |= occupant.pod_info().is_some_and(|pod| !pod.gang.is_empty());
     }
     // A gang may have members of a higher priority on other nodes.
@@ -138,12 +146,12 @@ fn cheapest(bench: &mut impl Bench, pod: &Member, id: NodeId, victims: &mut Vict
     levels.into_iter().find_map(|level| {
         let choices = [false, true].into_iter().filter(|&takes_gangs| has_gangs || !takes_gangs).filter_map(
             |takes_gangs| {
-                let items = victims.lawful_on(id, level, takes_gangs, use_of, bench.cluster());
-                let items = fewest(bench, items, use_of)?;
+                let items = victims.evictable_on(id, level, takes_gangs, use_of, simulator.cluster());
+                let items = fewest(simulator, items, use_of)?;
                 let cost = items.iter().map(|item| item.cost).fold(Cost::default(), Cost::and);
                 Some(Choice {
                     items,
-                    cost: Cost { priority: cost.priority.max(cost.priority.and(floor)), ..cost },
+                    cost: Cost { priority: cost.priority.max(cost.priority.and(base_priority)), ..cost },
                 })
             },
         );
@@ -153,12 +161,12 @@ fn cheapest(bench: &mut impl Bench, pod: &Member, id: NodeId, victims: &mut Vict
 
 /// Those of `items` that the member cannot do without, if they are enough at all.
 fn fewest(
-    bench: &mut impl Bench,
+    simulator: &mut impl NodeSimulator,
     mut items: Vec<Item>,
     use_of: impl Fn(&Resources) -> f64,
 ) -> Option<Vec<Item>> {
-    items.iter().for_each(|item| bench.remove(item));
-    let is_enough = bench.fits();
+    items.iter().for_each(|item| simulator.remove(item));
+    let is_enough = simulator.fits();
     if is_enough {
         // The first to be spared are heads, and then those that free the least for each eviction.
         let worth = |item: &Item| {
@@ -169,14 +177,14 @@ fn fewest(
                 .then((Reverse(a.cost), a.created).cmp(&(Reverse(b.cost), b.created)))
         });
         items.retain(|item| {
-            bench.restore(item);
-            let is_needed = !bench.fits();
+            simulator.restore(item);
+            let is_needed = !simulator.fits();
             if is_needed {
-                bench.remove(item);
+                simulator.remove(item);
             }
             is_needed
         });
     }
-    items.iter().for_each(|item| bench.restore(item));
+    items.iter().for_each(|item| simulator.restore(item));
     is_enough.then_some(items)
 }

@@ -36,10 +36,12 @@ impl Cost {
         Self { priority: (count > 0).then_some(priority), count }
     }
 
-    /// The least that this could come to if all priorities up to `floor` cost alike.
-    pub(super) fn least_with(self, floor: Option<i32>) -> Self {
-        match (self.priority, floor) {
-            (Some(priority), Some(floor)) => Self { priority: Some(priority.max(floor)), count: 1 },
+    /// The least that this could come to if all priorities up to `base_priority` cost alike.
+    pub(super) fn least_with(self, base_priority: Option<i32>) -> Self {
+        match (self.priority, base_priority) {
+            (Some(priority), Some(base_priority)) => {
+                Self { priority: Some(priority.max(base_priority)), count: 1 }
+            }
             _ => self,
         }
     }
@@ -78,7 +80,7 @@ pub(super) struct Victims<'a> {
     pub(super) unit: &'a Unit,
     pub(super) effort: Effort,
     /// No priority costs less than this.
-    pub(super) floor: Option<i32>,
+    pub(super) base_priority: Option<i32>,
     pub(super) taken: Vec<(Occupant, Cost)>,
     /// The nodes that they were on.
     pub(super) nodes: BTreeSet<NodeId>,
@@ -88,7 +90,7 @@ pub(super) struct Victims<'a> {
 
 /// `None` if the pod has two budgets, which the Eviction API refuses.
 fn spending_of(pod: &PodInfo, cluster: &Cluster) -> Option<Spending> {
-    let budgets = cluster.budgets_of(pod).filter(|_| !pod.is_leaving);
+    let budgets = cluster.budgets_of(pod).filter(|_| !pod.is_terminating());
     Some(budgets.map(|(key, budget)| (key.clone(), (1, budget.allowed))).collect::<Spending>())
         .filter(|it| it.len() < 2)
 }
@@ -99,21 +101,21 @@ fn add(spent: &mut Spending, more: &Spending) {
 }
 
 impl<'a> Victims<'a> {
-    pub(super) fn new(unit: &'a Unit, floor: Option<i32>, effort: &Effort) -> Self {
+    pub(super) fn new(unit: &'a Unit, base_priority: Option<i32>, effort: &Effort) -> Self {
         let (taken, nodes, spent, gangs) = Default::default();
-        Self { unit, effort: effort.clone(), floor, taken, nodes, spent, gangs }
+        Self { unit, effort: effort.clone(), base_priority, taken, nodes, spent, gangs }
     }
 
     pub(super) fn cost_of(&self, occupant: &Occupant, cluster: &Cluster) -> Option<Cost> {
         Some(Cost::of(
             self.unit.victim_priority(occupant, cluster)?,
-            usize::from(!occupant.pod.as_ref()?.is_leaving),
+            usize::from(!occupant.pod.as_ref()?.is_terminating()),
         ))
     }
 
     /// As much on the node as may be evicted together, up to the priority `level`. Where a budget or a gang's
     /// surplus allows only some, those of most `use_of` go. With `takes_gangs`, gangs go whole or not at all.
-    pub(super) fn lawful_on(
+    pub(super) fn evictable_on(
         &mut self,
         id: NodeId,
         level: Option<i32>,
@@ -136,7 +138,7 @@ impl<'a> Victims<'a> {
             let (uids, frees) = (Rc::from([occupant.uid.clone()]), occupant.requests.clone());
             let mut item = Item { uids, frees, cost, is_head: pod.is_head, created: pod.created };
             let mut spending = spending_of(pod, cluster);
-            if !pod.gang.is_empty() && !pod.is_leaving {
+            if !pod.gang.is_empty() && !pod.is_terminating() {
                 let (unit, effort) = (self.unit, &self.effort);
                 let spare = self
                     .gangs
@@ -146,7 +148,7 @@ impl<'a> Victims<'a> {
                 if takes_gangs {
                     let is_new = spare.cost.priority <= level && whole.insert(&pod.gang);
                     let Some((uids, all)) = spare.whole.clone().filter(|_| is_new) else { continue };
-                    let here = pods.iter().filter(|it| it.1.gang == pod.gang && !it.1.is_leaving);
+                    let here = pods.iter().filter(|it| it.1.gang == pod.gang && !it.1.is_terminating());
                     let frees = Resources::total(here.map(|it| &it.0.requests));
                     (item, spending) =
                         (Item { uids, frees, cost: spare.cost, is_head: false, ..item }, Some(all));
@@ -166,7 +168,7 @@ impl<'a> Victims<'a> {
                 && spending.iter().all(|(key, &(count, allowed))| so_far(key) + count <= allowed)
             {
                 add(&mut spent, &spending);
-                losses.extend((!pod.is_leaving).then_some((&pod.gang, &pod.role)));
+                losses.extend((!pod.is_terminating()).then_some((&pod.gang, &pod.role)));
                 items.push(item);
             }
         }

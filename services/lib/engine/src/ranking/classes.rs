@@ -5,7 +5,7 @@ use std::{collections::BinaryHeap, ops::Range, sync::Arc};
 use foldhash::HashMap;
 use ullage_model::{Domains, NodeId};
 
-use super::Standing;
+use super::NodeScore;
 
 /// The nodes in classes: those of one class are alike in each of some tables of domains.
 pub(super) struct Partition {
@@ -50,28 +50,28 @@ impl Partition {
 /// A tournament tree for each class, laid out like a ranking's.
 pub(super) struct ClassTrees {
     pub(super) partition: Arc<Partition>,
-    entries: Vec<Standing>,
+    entries: Vec<NodeScore>,
 }
 
 impl ClassTrees {
-    /// `standings` are by node.
-    pub(super) fn new(partition: Arc<Partition>, standings: &[Standing]) -> Self {
-        let mut entries = vec![Standing::default(); 2 * partition.places.len()];
-        for (&(class, place), &standing) in partition.places.iter().zip(standings) {
+    /// `node_scores` are by node.
+    pub(super) fn new(partition: Arc<Partition>, node_scores: &[NodeScore]) -> Self {
+        let mut entries = vec![NodeScore::default(); 2 * partition.places.len()];
+        for (&(class, place), &node_score) in partition.places.iter().zip(node_scores) {
             let tree = &partition.trees[class as usize];
-            entries[tree.start + tree.len() / 2 + place as usize] = standing;
+            entries[tree.start + tree.len() / 2 + place as usize] = node_score;
         }
         for tree in &partition.trees {
-            super::play_off(&mut entries[tree.clone()]);
+            super::rebuild_tree(&mut entries[tree.clone()]);
         }
         Self { partition, entries }
     }
 
     /// A node that the partition does not know is left out, as another partition is then made.
-    pub(super) fn update(&mut self, id: NodeId, standing: Standing) {
+    pub(super) fn update(&mut self, id: NodeId, node_score: NodeScore) {
         if let Some(&(class, place)) = self.partition.places.get(id) {
             let tree = &mut self.entries[self.partition.trees[class as usize].clone()];
-            super::set_leaf(tree, place as usize, standing);
+            super::set_leaf(tree, place as usize, node_score);
         }
     }
 
@@ -82,19 +82,19 @@ impl ClassTrees {
 
 /// The nodes of one tree that fit, best first.
 pub(crate) struct BestFirst<'a> {
-    tree: &'a [Standing],
+    tree: &'a [NodeScore],
     /// The subtrees that have not been visited, by their winners.
-    rest: BinaryHeap<(Standing, usize)>,
+    rest: BinaryHeap<(NodeScore, usize)>,
 }
 
 impl<'a> BestFirst<'a> {
-    pub(super) fn new(tree: &'a [Standing]) -> Self {
+    pub(super) fn new(tree: &'a [NodeScore]) -> Self {
         Self { tree, rest: tree.get(1).map(|&root| (root, 1)).into_iter().collect() }
     }
 }
 
 impl Iterator for BestFirst<'_> {
-    type Item = (NodeId, Standing);
+    type Item = (NodeId, NodeScore);
 
     fn next(&mut self) -> Option<Self::Item> {
         let (winner, mut entry) = self.rest.pop()?;

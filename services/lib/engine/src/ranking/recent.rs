@@ -11,22 +11,22 @@ use hashlink::LinkedHashMap;
 use ullage_model::{Cluster, Domains, SchedulingSpec};
 
 use super::{
-    Judge, Ranking,
+    Ranking, Scorer,
     classes::{BestFirst, ClassTrees, Partition},
 };
 use crate::Policy;
 
 /// Rankings are dropped, least recently used first, past this many tree entries (40 MiB) or templates.
 const MAX_ENTRIES: usize = 4 << 20;
-const MAX_TEMPLATES: usize = 256;
+const MAX_SPECS: usize = 256;
 /// So many are kept however large the cluster is.
-const MIN_TEMPLATES: usize = 16;
+const MIN_SPECS: usize = 16;
 /// A new template takes what it can from one of so many recent ones.
-const MAX_COMPARED: usize = 16 + MAX_NEWCOMERS;
+const MAX_COMPARED: usize = 16 + MAX_ON_PROBATION;
 /// Templates that are ranked for the first time take turns in so many places, which stay in the processor's cache.
 /// One that comes back after that is kept, and so is one that had none to take from.
-const MAX_NEWCOMERS: usize = 4;
-const MAX_SEEN: usize = 4 * MAX_TEMPLATES;
+const MAX_ON_PROBATION: usize = 4;
+const MAX_SEEN: usize = 4 * MAX_SPECS;
 /// So many partitions of the nodes are kept, and each ranking is kept divided by a few of them.
 const MAX_PARTITIONS: usize = 16;
 const MAX_PARTITIONS_EACH: usize = 3;
@@ -59,8 +59,8 @@ impl Hash for SpecKey {
 #[derive(Default)]
 pub(crate) struct Rankings {
     /// Least recently used first.
-    by_template: LinkedHashMap<SpecKey, Ranking>,
-    newcomers: VecDeque<SpecKey>,
+    by_spec: LinkedHashMap<SpecKey, Ranking>,
+    on_probation: VecDeque<SpecKey>,
     /// The hashes of the templates that have been ranked lately.
     seen: HashSet<u64>,
     partitions: VecDeque<Arc<Partition>>,
@@ -68,31 +68,26 @@ pub(crate) struct Rankings {
 
 impl Rankings {
     /// The template's ranking, up to date with `cluster`.
-    pub(crate) fn get(
-        &mut self,
-        template: &Arc<SchedulingSpec>,
-        policy: &Policy,
-        cluster: &Cluster,
-    ) -> &Ranking {
-        self.get_mut(template, policy, cluster)
+    pub(crate) fn get(&mut self, spec: &Arc<SchedulingSpec>, policy: &Policy, cluster: &Cluster) -> &Ranking {
+        self.get_mut(spec, policy, cluster)
     }
 
     /// The nodes that fit the template, for each class of nodes that are alike in `domains`.
     pub(crate) fn by_class(
         &mut self,
-        template: &Arc<SchedulingSpec>,
+        spec: &Arc<SchedulingSpec>,
         domains: &[Arc<Domains>],
         policy: &Policy,
         cluster: &Cluster,
     ) -> Vec<BestFirst<'_>> {
         if domains.is_empty() {
-            return vec![BestFirst::new(&self.get(template, policy, cluster).tree)];
+            return vec![BestFirst::new(&self.get(spec, policy, cluster).tree)];
         }
         let partition = self.partition(domains, cluster);
-        let ranking = self.get_mut(template, policy, cluster);
+        let ranking = self.get_mut(spec, policy, cluster);
         let trees = match ranking.by_class.iter().position(|it| Arc::ptr_eq(&it.partition, &partition)) {
             Some(at) => ranking.by_class.remove(at),
-            None => ClassTrees::new(partition, ranking.standings()),
+            None => ClassTrees::new(partition, ranking.node_scores()),
         };
         if ranking.by_class.len() == MAX_PARTITIONS_EACH {
             ranking.by_class.remove(0);
@@ -110,48 +105,42 @@ impl Rankings {
         partition
     }
 
-    fn get_mut(
-        &mut self,
-        template: &Arc<SchedulingSpec>,
-        policy: &Policy,
-        cluster: &Cluster,
-    ) -> &mut Ranking {
-        let (key, judge) = (SpecKey(template.clone()), || Judge::new(cluster, template, policy));
-        let new = self.by_template.to_back(&key).is_none().then(|| {
-            let is_alike = |other: &SpecKey| other.0.admission() == template.admission();
-            let has_alike = self.by_template.keys().rev().take(MAX_COMPARED).any(is_alike);
-            let mut ranking = Ranking { version: None, ..self.make_room(&key, has_alike, cluster) };
-            let alike =
-                self.by_template.iter_mut().rev().take(MAX_COMPARED).find(|(other, _)| is_alike(other));
+    fn get_mut(&mut self, spec: &Arc<SchedulingSpec>, policy: &Policy, cluster: &Cluster) -> &mut Ranking {
+        let (key, scorer) = (SpecKey(spec.clone()), || Scorer::new(cluster, spec, policy));
+        let new = self.by_spec.to_back(&key).is_none().then(|| {
+            let is_alike = |other: &SpecKey| other.0.admission() == spec.admission();
+            let has_alike = self.by_spec.keys().rev().take(MAX_COMPARED).any(is_alike);
+            let mut ranking = Ranking { version: None, ..self.evict_for(&key, has_alike, cluster) };
+            let alike = self.by_spec.iter_mut().rev().take(MAX_COMPARED).find(|(other, _)| is_alike(other));
             let alike = alike.map(|(other, alike)| {
-                alike.catch_up(&Judge::new(cluster, &other.0, policy), None);
+                alike.catch_up(&Scorer::new(cluster, &other.0, policy), None);
                 &*alike
             });
-            ranking.catch_up(&judge(), alike);
+            ranking.catch_up(&scorer(), alike);
             ranking
         });
-        let ranking = self.by_template.entry(key).or_insert_with(|| new.unwrap_or_default());
+        let ranking = self.by_spec.entry(key).or_insert_with(|| new.unwrap_or_default());
         if ranking.version != Some(cluster.version()) {
-            ranking.catch_up(&judge(), None);
+            ranking.catch_up(&scorer(), None);
         }
         ranking
     }
 
     /// Returns a ranking whose memory can be used again.
-    fn make_room(&mut self, key: &SpecKey, has_alike: bool, cluster: &Cluster) -> Ranking {
+    fn evict_for(&mut self, key: &SpecKey, has_alike: bool, cluster: &Cluster) -> Ranking {
         let mut spare = None;
         if self.seen.len() >= MAX_SEEN {
             self.seen.clear();
         }
-        if has_alike && self.seen.insert(self.by_template.hasher().hash_one(key)) {
-            self.newcomers.push_back(key.clone());
-            if self.newcomers.len() > MAX_NEWCOMERS {
-                spare = self.newcomers.pop_front().and_then(|oldest| self.by_template.remove(&oldest));
+        if has_alike && self.seen.insert(self.by_spec.hasher().hash_one(key)) {
+            self.on_probation.push_back(key.clone());
+            if self.on_probation.len() > MAX_ON_PROBATION {
+                spare = self.on_probation.pop_front().and_then(|oldest| self.by_spec.remove(&oldest));
             }
         }
-        let room = (MAX_ENTRIES / (2 * cluster.id_limit() + 1)).clamp(MIN_TEMPLATES, MAX_TEMPLATES);
-        while self.by_template.len() >= room {
-            spare = self.by_template.pop_front().map(|(_, oldest)| oldest);
+        let room = (MAX_ENTRIES / (2 * cluster.id_limit() + 1)).clamp(MIN_SPECS, MAX_SPECS);
+        while self.by_spec.len() >= room {
+            spare = self.by_spec.pop_front().map(|(_, oldest)| oldest);
         }
         spare.unwrap_or_default()
     }
@@ -164,11 +153,11 @@ mod tests {
     use super::*;
     use crate::Strategy;
 
-    fn kept(templates: impl Iterator<Item = SchedulingSpec>) -> usize {
+    fn kept(specs: impl Iterator<Item = SchedulingSpec>) -> usize {
         let (mut rankings, policy, cluster) =
             (Rankings::default(), Strategy::Spread.into(), Cluster::default());
-        templates.for_each(|template| _ = rankings.get(&template.into(), &policy, &cluster));
-        rankings.by_template.len()
+        specs.for_each(|spec| _ = rankings.get(&spec.into(), &policy, &cluster));
+        rankings.by_spec.len()
     }
 
     fn asking(cpu: i64) -> SchedulingSpec {
@@ -177,9 +166,9 @@ mod tests {
 
     #[test]
     fn only_templates_that_come_back_are_kept() {
-        assert_eq!(kept((0..5000).map(asking)), 1 + MAX_NEWCOMERS);
+        assert_eq!(kept((0..5000).map(asking)), 1 + MAX_ON_PROBATION);
         assert_eq!(kept((0..300).map(|turn| asking(turn % 100))), 100);
-        assert_eq!(kept((0..1500).map(|turn| asking(turn % 500))), MAX_TEMPLATES);
+        assert_eq!(kept((0..1500).map(|turn| asking(turn % 500))), MAX_SPECS);
     }
 
     #[test]
@@ -188,7 +177,7 @@ mod tests {
             node_selector: [("pool".into(), (turn % 16).to_string().into())].into(),
             ..asking(turn)
         };
-        assert_eq!(kept((0..1000).map(selecting)), 16 + MAX_NEWCOMERS);
+        assert_eq!(kept((0..1000).map(selecting)), 16 + MAX_ON_PROBATION);
     }
 
     #[test]

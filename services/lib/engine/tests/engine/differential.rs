@@ -63,7 +63,7 @@ impl World {
     }
 
     /// Mostly from a small set, so that rankings are reused, and sometimes new, so that they are evicted.
-    fn template(&mut self) -> Arc<SchedulingSpec> {
+    fn spec(&mut self) -> Arc<SchedulingSpec> {
         let mut rng = Rng::with_seed(if self.rng.bool() { self.rng.u64(..6) } else { self.rng.u64(..) });
         let cpu = if rng.u8(..4) == 0 { RECLAIMED_MILLICPU } else { CPU };
         let requests = [(cpu, rng.i64(0..8)), (MEMORY, rng.i64(0..16)), (PODS, 1), (GPU, rng.i64(-3..3))];
@@ -93,8 +93,7 @@ impl World {
                 }
                 6 => Change::ReportRemoved(self.node_name()),
                 7 => {
-                    let (uid, node, requests) =
-                        (self.uid(), self.node_name(), self.template().requests.clone());
+                    let (uid, node, requests) = (self.uid(), self.node_name(), self.spec().requests.clone());
                     self.pods.push(uid.clone());
                     Change::Occupant(Occupant { uid, node, requests, ..Occupant::default() })
                 }
@@ -110,10 +109,10 @@ impl World {
         }
     }
 
-    fn unit(&mut self, templates: Vec<Arc<SchedulingSpec>>) -> Unit {
-        let members: Vec<_> = templates
+    fn unit(&mut self, specs: Vec<Arc<SchedulingSpec>>) -> Unit {
+        let members: Vec<_> = specs
             .into_iter()
-            .map(|template| Member { uid: self.uid(), template, ..Member::default() })
+            .map(|spec| Member { uid: self.uid(), template: spec, ..Member::default() })
             .collect();
         Unit { needed: self.rng.usize(1..=members.len()).into(), members, ..Unit::default() }
     }
@@ -126,36 +125,36 @@ impl World {
     /// alike must each get a best node.
     fn confirm(&mut self, unit: &Unit, placements: &[Placement]) {
         let rack_of = |oracle: &Oracle, name: &Name| oracle.nodes[name].labels.get("rack").cloned();
-        let are_alike = unit.members.iter().all(|member| member.template == unit.members[0].template);
+        let are_alike = unit.members.iter().all(|member| member.spec() == unit.members[0].spec());
         let rack = rack_of(&self.oracle, &placements[0].node);
         assert!(
             placements.len() >= unit.needed.members
                 && (rack.is_some() || unit.affinity.required_topology.is_empty())
         );
         for Placement { uid, node } in placements {
-            let template = &unit.members.iter().find(|member| member.uid == *uid).unwrap().template;
+            let spec = &unit.members.iter().find(|member| member.uid == *uid).unwrap().spec();
             let allowed = |node: &Node| {
                 unit.affinity.required_topology.is_empty() || node.labels.get("rack") == rack.as_ref()
             };
-            let best = self.oracle.best(template, self.strategy, allowed).expect("the oracle finds no room");
+            let best = self.oracle.best(spec, self.strategy, allowed).expect("the oracle finds no room");
             assert!(allowed(&self.oracle.nodes[node]));
-            let score = self.oracle.score(&self.oracle.nodes[node], template, self.strategy).unwrap();
+            let score = self.oracle.score(&self.oracle.nodes[node], spec, self.strategy).unwrap();
             assert!(score == best.0 || !are_alike);
-            self.oracle.hold(uid, node, template);
+            self.oracle.assume(uid, node, spec);
             self.pods.push(uid.clone());
         }
     }
 
     /// How many like pods, up to `count`, the roomiest rack holds.
-    fn most_in_one_rack(&self, template: &SchedulingSpec, count: usize) -> usize {
+    fn most_in_one_rack(&self, spec: &SchedulingSpec, count: usize) -> usize {
         let racks: BTreeSet<_> =
             self.oracle.nodes.values().filter_map(|node| node.labels.get("rack")).collect();
         let holds = |rack| {
             let mut oracle = self.oracle.clone();
             let mut hold_one = || {
                 let (_, node) =
-                    oracle.best(template, self.strategy, |node| node.labels.get("rack") == Some(rack))?;
-                oracle.hold("trial", &node, template);
+                    oracle.best(spec, self.strategy, |node| node.labels.get("rack") == Some(rack))?;
+                oracle.assume("trial", &node, spec);
                 Some(())
             };
             (0..count).map_while(|_| hold_one()).count()
@@ -182,18 +181,18 @@ fn run(seeds: u64, steps: usize, step: impl Fn(&mut World) -> bool) {
 #[test]
 fn a_lone_pod_gets_a_best_node_or_the_true_counts() {
     run(12, 800, |world| {
-        let template = world.template();
-        let unit = world.unit(vec![template.clone()]);
+        let spec = world.spec();
+        let unit = world.unit(vec![spec.clone()]);
         let outcome = world.place(&unit);
         match &outcome {
             Ok(placements) => world.confirm(&unit, placements),
             Err(wait) => {
                 let oracle = &world.oracle;
-                assert_eq!(oracle.best(&template, world.strategy, |_| true), None);
+                assert_eq!(oracle.best(&spec, world.strategy, |_| true), None);
                 assert!(wait.message.starts_with(&format!("0/{} nodes", oracle.nodes.len())), "{wait:?}");
-                for (resource, _) in template.requests.iter() {
-                    let admitting = oracle.nodes.values().filter(|node| template.check_node(node).is_ok());
-                    let loads = admitting.map(|node| oracle.load(node, &template, resource));
+                for (resource, _) in spec.requests.iter() {
+                    let admitting = oracle.nodes.values().filter(|node| spec.check_node(node).is_ok());
+                    let loads = admitting.map(|node| oracle.load(node, &spec, resource));
                     let phrase = match loads.filter(|(offered, taken)| taken > offered).count() {
                         0 => None,
                         short => Some(format!(" {short} insufficient {resource}")),
@@ -210,9 +209,9 @@ fn a_lone_pod_gets_a_best_node_or_the_true_counts() {
 #[test]
 fn a_gang_of_like_pods_is_placed_whenever_one_rack_holds_it() {
     run(20, 150, |world| {
-        let (template, count) = (world.template(), world.rng.usize(1..8));
-        let unit = Unit { affinity: within(&["rack"]), ..world.unit(vec![template.clone(); count]) };
-        let most = world.most_in_one_rack(&template, count);
+        let (spec, count) = (world.spec(), world.rng.usize(1..8));
+        let unit = Unit { affinity: within(&["rack"]), ..world.unit(vec![spec.clone(); count]) };
+        let most = world.most_in_one_rack(&spec, count);
         let outcome = world.place(&unit);
         assert_eq!(
             outcome.as_ref().ok().map(Vec::len),
@@ -226,9 +225,9 @@ fn a_gang_of_like_pods_is_placed_whenever_one_rack_holds_it() {
 #[test]
 fn a_mixed_gang_is_placed_soundly_or_leaves_nothing_behind() {
     run(20, 150, |world| {
-        let templates = (0..world.rng.usize(2..7)).map(|_| world.template()).collect();
+        let specs = (0..world.rng.usize(2..7)).map(|_| world.spec()).collect();
         let affinity = within(if world.rng.bool() { &["rack"] } else { &[] });
-        let unit = Unit { affinity, ..world.unit(templates) };
+        let unit = Unit { affinity, ..world.unit(specs) };
         let outcome = world.place(&unit);
         let held = unit.members.iter().filter(|member| world.cluster.occupant(&member.uid).is_some()).count();
         assert_eq!(held, outcome.as_ref().map_or(0, Vec::len));

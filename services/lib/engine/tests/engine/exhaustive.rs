@@ -10,7 +10,7 @@ const RESOURCES: [&str; 3] = ["cpu", "memory", "x/gpu"];
 struct Problem {
     nodes: Vec<Node>,
     /// By node: what its pods leave.
-    room: Vec<[i64; 3]>,
+    free: Vec<[i64; 3]>,
     unit: Unit,
 }
 
@@ -19,7 +19,7 @@ impl Problem {
     /// easy to find when it is not.
     fn new(seed: u64, kinds: usize) -> Self {
         let rng = &mut Rng::with_seed(seed);
-        let template = |_| SchedulingSpec {
+        let spec = |_| SchedulingSpec {
             node_selector: node("", if rng.u8(..6) == 0 { "disk=ssd" } else { "" }, []).labels,
             ..asking(
                 RESOURCES
@@ -28,7 +28,7 @@ impl Problem {
                     .collect::<Resources>(),
             )
         };
-        let kinds: Vec<_> = (0..kinds).map(template).collect();
+        let kinds: Vec<_> = (0..kinds).map(spec).collect();
         let size = rng.usize(kinds.len()..=10);
         let mut unit =
             unit((0..size).map(|index| kinds.get(index).or_else(|| rng.choice(&kinds)).unwrap().clone()));
@@ -42,12 +42,12 @@ impl Problem {
             _ => Affinity::default(),
         };
 
-        let mut room = vec![[0; 3]; rng.usize(2..=6)];
+        let mut free = vec![[0; 3]; rng.usize(2..=6)];
         for member in unit.members.iter().take(unit.needed.members) {
-            let room = rng.choice(&mut room).unwrap();
-            (0..3).for_each(|at| room[at] += member.template.requests.get(RESOURCES[at]).unwrap());
+            let free = rng.choice(&mut free).unwrap();
+            (0..3).for_each(|at| free[at] += member.spec().requests.get(RESOURCES[at]).unwrap());
         }
-        room.iter_mut()
+        free.iter_mut()
             .flatten()
             .for_each(|amount| *amount = (*amount + rng.i64(-1..6).min(rng.i64(0..9))).max(0));
         let node = |index| {
@@ -55,16 +55,16 @@ impl Problem {
                 format!("rack=r{},disk={}", rng.u8(..5) / 4, if rng.u8(..5) == 0 { "hdd" } else { "ssd" });
             node(&format!("n{index}"), &labels, RESOURCES.map(|name| (name, 100)))
         };
-        Self { nodes: (0..room.len()).map(node).collect(), room, unit }
+        Self { nodes: (0..free.len()).map(node).collect(), free, unit }
     }
 
     fn cluster(&self) -> Cluster {
         let mut cluster = cluster(self.nodes.clone());
-        for (node, room) in self.nodes.iter().zip(&self.room) {
+        for (node, free) in self.nodes.iter().zip(&self.free) {
             occupy(
                 &mut cluster,
                 &node.name,
-                [0, 1, 2].map(|at| (RESOURCES[at], 100 - room[at])),
+                [0, 1, 2].map(|at| (RESOURCES[at], 100 - free[at])),
                 LifetimeClass::Batch,
             );
         }
@@ -77,19 +77,19 @@ impl Problem {
             return missing.is_met();
         }
         let member = self.unit.members[next].clone();
-        let needs = RESOURCES.map(|name| member.template.requests.get(name).unwrap());
+        let requests = RESOURCES.map(|name| member.spec().requests.get(name).unwrap());
         for index in 0..self.nodes.len() {
-            let (node, before) = (&self.nodes[index], self.room[index]);
+            let (node, before) = (&self.nodes[index], self.free[index]);
             let own_rack = node.labels.get("rack").unwrap().clone();
             let is_in_domain =
                 self.unit.affinity.required_topology.is_empty() || rack.is_none_or(|r| *r == own_rack);
             if is_in_domain
-                && member.template.check_node(node).is_ok()
-                && (0..3).all(|at| needs[at] <= before[at])
+                && member.spec().check_node(node).is_ok()
+                && (0..3).all(|at| requests[at] <= before[at])
             {
-                self.room[index] = [0, 1, 2].map(|at| before[at] - needs[at]);
+                self.free[index] = [0, 1, 2].map(|at| before[at] - requests[at]);
                 let is_found = self.can_finish(next + 1, &missing.less([&member.role]), Some(&own_rack));
-                self.room[index] = before;
+                self.free[index] = before;
                 if is_found {
                     return true;
                 }

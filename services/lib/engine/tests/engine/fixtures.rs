@@ -47,8 +47,8 @@ pub(crate) fn occupy(
 }
 
 /// A running pod of the namespace with no name, which takes so many `gpu`.
-pub(crate) fn run(cluster: &mut Cluster, uid: &str, node: &str, gpus: i64, profile: PodInfo) {
-    let (requests, pod) = ([("gpu", gpus)].into(), Some(profile.into()));
+pub(crate) fn run(cluster: &mut Cluster, uid: &str, node: &str, gpus: i64, pod_info: PodInfo) {
+    let (requests, pod) = ([("gpu", gpus)].into(), Some(pod_info.into()));
     cluster.apply(Change::Occupant(Occupant {
         uid: uid.into(),
         node: node.into(),
@@ -77,13 +77,13 @@ pub(crate) fn within(keys: &[&str]) -> Affinity {
 }
 
 /// A gang that needs all of its members.
-pub(crate) fn unit(templates: impl IntoIterator<Item = SchedulingSpec>) -> Unit {
-    let member = |(index, template): (usize, _)| Member {
+pub(crate) fn unit(specs: impl IntoIterator<Item = SchedulingSpec>) -> Unit {
+    let member = |(index, spec): (usize, _)| Member {
         uid: index.to_string().into(),
-        template: Arc::new(template),
+        template: Arc::new(spec),
         ..Member::default()
     };
-    let members: Vec<_> = templates.into_iter().enumerate().map(member).collect();
+    let members: Vec<_> = specs.into_iter().enumerate().map(member).collect();
     Unit { key: "group/ns/g".into(), needed: members.len().into(), members, ..Unit::default() }
 }
 

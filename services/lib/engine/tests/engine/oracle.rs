@@ -28,8 +28,8 @@ impl Oracle {
         }
     }
 
-    pub(crate) fn hold(&mut self, uid: &str, node: &Name, template: &SchedulingSpec) {
-        let requests = template.requests.clone();
+    pub(crate) fn assume(&mut self, uid: &str, node: &Name, spec: &SchedulingSpec) {
+        let requests = spec.requests.clone();
         self.apply(Change::Occupant(Occupant {
             uid: uid.into(),
             node: node.clone(),
@@ -39,25 +39,25 @@ impl Oracle {
     }
 
     /// What the node offers, and what would be taken with the pod on it.
-    pub(crate) fn load(&self, node: &Node, template: &SchedulingSpec, resource: &str) -> (i64, i64) {
+    pub(crate) fn load(&self, node: &Node, spec: &SchedulingSpec, resource: &str) -> (i64, i64) {
         let reported = self.reports.get(&node.name).and_then(|report| report.allocatable.get(resource));
         let pods = self.pods.get(&node.name).into_iter().flatten().map(|pod| &pod.requests);
-        let taken = pods.chain([&template.requests]).filter_map(|requests| requests.get(resource)).sum();
+        let taken = pods.chain([&spec.requests]).filter_map(|requests| requests.get(resource)).sum();
         (node.allocatable.get(resource).or(reported).unwrap_or(0), taken)
     }
 
     /// The node's score, if the pod fits.
-    pub(crate) fn score(&self, node: &Node, template: &SchedulingSpec, strategy: Strategy) -> Option<u32> {
-        template.check_node(node).ok()?;
-        let mut loads = template.requests.iter().map(|(resource, _)| self.load(node, template, resource));
+    pub(crate) fn score(&self, node: &Node, spec: &SchedulingSpec, strategy: Strategy) -> Option<u32> {
+        spec.check_node(node).ok()?;
+        let mut loads = spec.requests.iter().map(|(resource, _)| self.load(node, spec, resource));
         if loads.any(|(offered, taken)| taken > offered) {
             return None;
         }
-        let share = |resource| match self.load(node, template, resource) {
+        let share = |resource| match self.load(node, spec, resource) {
             (0, _) => 1.0,
             (offered, taken) => (taken as f64 / offered as f64).min(1.0),
         };
-        let [cpu, memory, gpus, pods] = match template.requests.any_reclaimed() {
+        let [cpu, memory, gpus, pods] = match spec.requests.any_reclaimed() {
             true => [RECLAIMED_MILLICPU, RECLAIMED_MEMORY, "", PODS].map(share),
             false => [CPU, MEMORY, Policy::GPU_RESOURCE, PODS].map(share),
         };
@@ -67,11 +67,11 @@ impl Oracle {
     /// The best score, and a node that has it, among the nodes that `allowed` accepts.
     pub(crate) fn best(
         &self,
-        template: &SchedulingSpec,
+        spec: &SchedulingSpec,
         strategy: Strategy,
         allowed: impl Fn(&Node) -> bool,
     ) -> Option<(u32, Name)> {
         let nodes = self.nodes.values().filter(|node| allowed(node));
-        nodes.filter_map(|node| Some((self.score(node, template, strategy)?, node.name.clone()))).max()
+        nodes.filter_map(|node| Some((self.score(node, spec, strategy)?, node.name.clone()))).max()
     }
 }

@@ -21,8 +21,8 @@ fn spread(app: &str, key: &str, is_required: bool) -> Spread {
     }
 }
 
-fn replicas(count: usize, template: SchedulingSpec) -> Unit {
-    let mut unit = unit(vec![SchedulingSpec { requests: [("gpu", 1)].into(), ..template }; count]);
+fn replicas(count: usize, spec: SchedulingSpec) -> Unit {
+    let mut unit = unit(vec![SchedulingSpec { requests: [("gpu", 1)].into(), ..spec }; count]);
     unit.members.iter_mut().for_each(|member| member.labels = app("web"));
     unit
 }
@@ -110,9 +110,9 @@ fn each_member_gets_a_local_volume_of_its_own() {
         unit
     };
     let place = decide(in_tree(), &claiming(3), vec![], &cluster).unwrap();
-    let grants = claiming(3).check(&place, &mut cluster, &mut Counter::default()).unwrap();
+    let allocations = claiming(3).check(&place, &mut cluster, &mut Counter::default()).unwrap();
     assert_eq!(
-        Vec::from_iter(grants.iter().map(|grant| grant.mounts[0].chosen.as_str())),
+        Vec::from_iter(allocations.iter().map(|allocation| allocation.mounts[0].chosen.as_str())),
         ["other", "fitting", "large"]
     );
     let wait = decide(in_tree(), &claiming(4), vec![], &cluster).unwrap_err();
@@ -150,14 +150,14 @@ fn counts_that_are_kept_by_deltas_equal_those_made_afresh() {
                 4..10 => _ = cluster.take(&uid),
                 _ => {
                     let (labels, namespace) = (app(pick(rng, ["web", "db"])), pick(rng, ["", "ns"]).into());
-                    let profile = PodInfo {
+                    let pod_info = PodInfo {
                         labels,
                         namespace,
                         is_leaving: rng.bool(),
                         presence: presence(rng),
                         ..PodInfo::default()
                     };
-                    run(&mut cluster, &uid, &name, 0, profile);
+                    run(&mut cluster, &uid, &name, 0, pod_info);
                 }
             }
             let spread = Vec::from_iter(rng.bool().then(|| spread("web", "rack", rng.bool())));
@@ -165,12 +165,12 @@ fn counts_that_are_kept_by_deltas_equal_those_made_afresh() {
                 &replicas(1, SchedulingSpec { presence: presence(rng), spread, ..SchedulingSpec::default() })
                     .members[0];
             let [by_deltas, afresh] = [&mut kept, &mut Counter::default()].map(|counter| {
-                let (needs, leanings) = (
+                let (filters, preferences) = (
                     FilterState::new(&"".into(), member, &cluster, counter),
                     PreferenceScores::new(&"".into(), member, &cluster, counter),
                 );
                 Vec::from_iter(cluster.nodes().map(|(id, _)| {
-                    (needs.check(id, &cluster).err(), leanings.affinity(id), leanings.crowding(id))
+                    (filters.check(id, &cluster).err(), preferences.affinity(id), preferences.crowding(id))
                 }))
             });
             assert_eq!(by_deltas, afresh, "seed {seed}");
@@ -188,8 +188,8 @@ fn a_nominated_pod_rules_others_out_of_its_whole_domain_but_never_in() {
         SchedulingSpec { presence: with_term("m", "rack", AffinityKind::Apart), ..SchedulingSpec::default() },
     );
     (preemptor.key, preemptor.priority) = ("pod/p".into(), 10);
-    let hold = preemptor.assumed_pod(&preemptor.members[0], "a1".into(), Allocation::default());
-    cluster.apply(Change::Occupant(preemptor.reservation(Purpose::Preempting).nominated_pod(hold)));
+    let assume = preemptor.assumed_pod(&preemptor.members[0], "a1".into(), Allocation::default());
+    cluster.apply(Change::Occupant(preemptor.reservation(Purpose::Preempting).nominated_pod(assume)));
 
     let mut replacements = gang(2, ("gpu", 8), &[]);
     replacements.members.iter_mut().for_each(|member| member.labels = app("m"));

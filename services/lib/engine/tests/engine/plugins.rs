@@ -68,10 +68,10 @@ fn pods_that_all_select_virtual_nodes_keep_those() {
     let cluster = labelled(&["type=virtual-kubelet", "kind=serverless"]);
     let selecting =
         |labels| SchedulingSpec { node_selector: node("", labels, []).labels, ..SchedulingSpec::default() };
-    let (plain, choosy) = (selecting(""), selecting("type=virtual-kubelet"));
+    let (plain, selective) = (selecting(""), selecting("type=virtual-kubelet"));
     assert_eq!(sets(&unit([plain.clone()]), &cluster), ["n1 n2"]);
-    assert_eq!(sets(&unit([choosy.clone()]), &cluster), ["n1"]);
-    assert_eq!(sets(&unit([plain, choosy]), &cluster), ["n1 n2"]);
+    assert_eq!(sets(&unit([selective.clone()]), &cluster), ["n1"]);
+    assert_eq!(sets(&unit([plain, selective]), &cluster), ["n1 n2"]);
 
     let (mut plugins, arguments) =
         (Plugins::default(), json!({"labelKey": "kind", "labelValue": "serverless"}));
@@ -172,10 +172,13 @@ fn the_whole_tree_is_offered_deepest_first_with_its_circles() {
         ..within(&["bigPod"])
     };
     let unit = Unit { affinity, ..gang(1, ("cpu", 7), &[]) };
-    let tor = |circle: &[NodeId]| cluster.node(circle[0]).unwrap().labels.get("tor").unwrap().as_str();
+    let tor = |subdomain: &[NodeId]| cluster.node(subdomain[0]).unwrap().labels.get("tor").unwrap().as_str();
     let described =
         domains(&unit, &cluster).unwrap().into_iter().zip(order(&unit, &cluster)).map(|(domain, name)| {
-            format!("{name}({})", Vec::from_iter(domain.circles.iter().map(|circle| tor(circle))).join(","))
+            format!(
+                "{name}({})",
+                Vec::from_iter(domain.circles.iter().map(|subdomain| tor(subdomain))).join(",")
+            )
         });
     assert_eq!(
         Vec::from_iter(described).join(" "),

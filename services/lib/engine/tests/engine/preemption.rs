@@ -110,13 +110,13 @@ fn a_gang_gives_up_its_surplus_and_then_goes_whole_with_its_head_last() {
 #[test]
 fn a_pod_that_only_stands_in_the_way_is_a_victim_too() {
     let cluster = with(&["a1"], &[("p", "a1", 1, 0), ("q", "a1", 1, 0), ("r", "a1", 6, 0)], &[]);
-    let shy = |gpus| {
+    let avoiding = |gpus| {
         urgent(unit([SchedulingSpec {
             presence: with_term("p", "host", AffinityKind::Apart),
             ..asking([("gpu", gpus)])
         }]))
     };
-    assert_eq!([1, 7].map(|gpus| victims(&shy(gpus), &cluster)), ["p", "p r"]);
+    assert_eq!([1, 7].map(|gpus| victims(&avoiding(gpus), &cluster)), ["p", "p r"]);
 }
 
 #[test]
@@ -158,26 +158,26 @@ fn on_small_clusters_a_plan_is_lawful_and_minimal_and_nearly_always_the_cheapest
         let unit =
             urgent(gang(rng.usize(1..4), ("gpu", rng.i64(2..7)), if rng.bool() { &["rack"] } else { &[] }));
 
-        let is_lawful = |victims: &[Name]| unit.check_victims(victims, std::iter::empty(), &cluster).is_ok();
+        let is_allowed = |victims: &[Name]| unit.check_victims(victims, std::iter::empty(), &cluster).is_ok();
         let cost = |victims: &[Name]| {
             (running.iter().filter(|it| victims.contains(&it.0.into())).map(|it| it.3).max(), victims.len())
         };
         let subset = |mask: usize| {
             Vec::from_iter((0..8).filter(|at| mask >> at & 1 == 1).map(|at| Name::from(running[at].0)))
         };
-        let mut lawful: Vec<_> = (0..256).map(subset).filter(|victims| is_lawful(victims)).collect();
-        lawful.sort_by_key(|victims| cost(victims));
+        let mut allowed: Vec<_> = (0..256).map(subset).filter(|victims| is_allowed(victims)).collect();
+        allowed.sort_by_key(|victims| cost(victims));
         let best =
-            lawful.iter().find(|victims| is_enough(&unit, victims, &cluster)).map(|victims| cost(victims));
+            allowed.iter().find(|victims| is_enough(&unit, victims, &cluster)).map(|victims| cost(victims));
         possible += usize::from(best.is_some());
         let Ok(Place { victims, placements, .. }) = decide(in_tree(), &unit, vec![], &cluster) else {
             continue;
         };
-        for spared in &victims {
-            let victims: Vec<_> = victims.iter().filter(|uid| *uid != spared).cloned().collect();
+        for reprieved in &victims {
+            let victims: Vec<_> = victims.iter().filter(|uid| *uid != reprieved).cloned().collect();
             let place = Place { victims, placements: placements.clone(), reserve: vec![] };
             let fits = unit.check(&place, &mut copy(&cluster), &mut Counter::default()).is_ok();
-            assert!(!(fits && is_lawful(&place.victims)), "seed {seed}: {spared} could be spared");
+            assert!(!(fits && is_allowed(&place.victims)), "seed {seed}: {reprieved} could be spared");
         }
         found += 1;
         lowest += usize::from(Some(cost(&victims).0) == best.map(|best| best.0));

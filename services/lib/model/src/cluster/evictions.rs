@@ -10,7 +10,7 @@ const JOURNAL_LEN: usize = 16_384;
 
 /// Something whose pods may have become easier to evict.
 #[derive(Debug, PartialEq)]
-pub(super) enum Eased {
+pub(super) enum EasierToEvict {
     /// A pod on this node was bound, or changed.
     Node(Name),
     /// The gang with this key changed its terms or its members.
@@ -53,18 +53,18 @@ impl Cluster {
     pub fn easier_to_preempt_since(&self, version: Version) -> Option<BTreeSet<NodeId>> {
         let (mut nodes, mut gangs) = (BTreeSet::new(), BTreeSet::new());
         let mut selectors = foldhash::HashSet::default();
-        for eased in self.eviction_journal.since(version)? {
-            match eased {
-                Eased::Node(name) => nodes.extend(self.id(name)),
-                Eased::Gang(key) => _ = gangs.insert(key),
-                Eased::Covered(selector) if selectors.insert(selector) => {
+        for change in self.eviction_journal.since(version)? {
+            match change {
+                EasierToEvict::Node(name) => nodes.extend(self.id(name)),
+                EasierToEvict::Gang(key) => _ = gangs.insert(key),
+                EasierToEvict::Covered(selector) if selectors.insert(selector) => {
                     for occupant in self.pods_near(selector) {
                         nodes.extend(self.id(&occupant.node));
                         // A gang may go whole, so one member's budget bears on the nodes of the others.
                         gangs.extend(occupant.pod_info().map(|pod| &pod.gang));
                     }
                 }
-                Eased::Covered(_) => {}
+                EasierToEvict::Covered(_) => {}
             }
         }
         let members = gangs.into_iter().flat_map(|key| self.gang_members(key));
@@ -76,7 +76,7 @@ impl Cluster {
     /// There are none if it is terminating already.
     pub fn changes_of_evicting(&self, uid: &str) -> Vec<Change> {
         let Some(victim) = self.occupant(uid) else { return Vec::new() };
-        let Some(pod) = victim.pod_info().filter(|pod| !pod.is_leaving) else { return Vec::new() };
+        let Some(pod) = victim.pod_info().filter(|pod| !pod.is_terminating()) else { return Vec::new() };
         let spend = |(key, budget): (&Name, &Budget)| {
             let allowed = budget.allowed.saturating_sub(1);
             Change::Budget(key.clone(), Some(Budget { allowed, ..budget.clone() }))
@@ -95,8 +95,8 @@ impl Cluster {
         Occupant { pod: victim.pod_info().map(evicted), ..victim.clone() }
     }
 
-    pub(super) fn ease(&mut self, eased: Eased) {
-        self.eviction_journal.record_once(eased, JOURNAL_LEN);
+    pub(super) fn ease(&mut self, change: EasierToEvict) {
+        self.eviction_journal.record_once(change, JOURNAL_LEN);
     }
 
     pub(super) fn set_budget(&mut self, key: &Name, budget: Option<Budget>) -> bool {
@@ -108,7 +108,7 @@ impl Cluster {
                 .budget(key)
                 .is_none_or(|now| now.allowed > before.allowed || now.selector != before.selector)
         {
-            self.ease(Eased::Covered(selector_of(key, &before).into()));
+            self.ease(EasierToEvict::Covered(selector_of(key, &before).into()));
         }
         true
     }
@@ -117,7 +117,7 @@ impl Cluster {
     pub(super) fn confirm(&mut self, occupant: &Occupant) {
         if let Some(id) = self.id(&occupant.node) {
             self.charge_by_priority(occupant, id, 1);
-            self.ease(Eased::Node(occupant.node.clone()));
+            self.ease(EasierToEvict::Node(occupant.node.clone()));
         }
     }
 
@@ -125,7 +125,7 @@ impl Cluster {
     pub(super) fn charge_by_priority(&mut self, occupant: &Occupant, id: NodeId, sign: i8) {
         let Some(pod) = occupant.pod_info() else { return };
         if !pod.gang.is_empty() {
-            self.ease(Eased::Gang(pod.gang.clone()));
+            self.ease(EasierToEvict::Gang(pod.gang.clone()));
         }
         if !occupant.held && occupant.tenure != LifetimeClass::Resident {
             for (resource, amount) in occupant.requests.iter() {

@@ -39,7 +39,7 @@ pub(super) struct Index {
 
 /// What one node's occupants have beside room. Each list may have repeats.
 #[derive(Debug, Default)]
-pub(super) struct Tenants {
+pub(super) struct NodeOccupants {
     pub(super) uids: Vec<Name>,
     ports: Vec<HostPort>,
     /// Driver, handle, and whether a pod uses it.
@@ -74,7 +74,7 @@ fn list<T: PartialEq + Clone>(items: &mut Vec<T>, item: &T, sign: i8) {
 
 impl Index {
     /// Adds (`sign` 1) or removes (`sign` -1) an occupant of the node at `id`.
-    pub(super) fn charge(&mut self, occupant: &Occupant, id: NodeId, tenants: &mut Tenants, sign: i8) {
+    pub(super) fn charge(&mut self, occupant: &Occupant, id: NodeId, tenants: &mut NodeOccupants, sign: i8) {
         list(&mut tenants.uids, &occupant.uid, sign);
         for mount in &occupant.mounts {
             enrol(&mut self.claim_users, &mount.claim, &occupant.uid, sign);
@@ -93,7 +93,7 @@ impl Index {
             change(by_label, &pod.namespace, &pod.labels, &occupant.uid);
         }
         if !pod.is_nominated {
-            count(&mut self.priorities, &(pod.priority, pod.is_leaving), sign);
+            count(&mut self.priorities, &(pod.priority, pod.is_terminating()), sign);
         }
         enrol(&mut self.gang_members, &pod.gang, &occupant.uid, sign);
         self.journal.record((id, pod.clone(), sign), POD_JOURNAL_LEN);
@@ -124,7 +124,8 @@ impl Cluster {
     pub fn gang_members(&self, key: &str) -> impl Iterator<Item = (&Occupant, &PodInfo)> + use<'_> {
         let members =
             self.index.gang_members.get(key).into_iter().flatten().filter_map(|uid| self.occupant(uid));
-        members.filter_map(|member| Some((member, member.pod.as_deref().filter(|pod| !pod.is_leaving)?)))
+        members
+            .filter_map(|member| Some((member, member.pod.as_deref().filter(|pod| !pod.is_terminating())?)))
     }
 
     /// Each priority that some pod has, and whether that one is leaving. In no order.

@@ -21,7 +21,7 @@ fn built_from(changes: impl IntoIterator<Item = Change>) -> Cluster {
 }
 
 /// Capacity and free.
-fn room(cluster: &Cluster, node: &str, resource: &str) -> (i64, i64) {
+fn capacity_and_free(cluster: &Cluster, node: &str, resource: &str) -> (i64, i64) {
     let column = cluster.column(resource);
     cluster.id(node).map_or((0, 0), |id| (column.capacity(id), column.free(id)))
 }
@@ -29,10 +29,10 @@ fn room(cluster: &Cluster, node: &str, resource: &str) -> (i64, i64) {
 #[test]
 fn pods_count_before_their_node_comes_and_after_it_goes() {
     let mut cluster = built_from([pod("p", "n", [("cpu", 3)].into()), node("n", [("cpu", 4)].into())]);
-    assert_eq!(room(&cluster, "n", "cpu"), (4, 1));
+    assert_eq!(capacity_and_free(&cluster, "n", "cpu"), (4, 1));
     cluster.apply(Change::NodeRemoved("n".into()));
     cluster.apply(node("n", [("cpu", 8)].into()));
-    assert_eq!(room(&cluster, "n", "cpu"), (8, 5));
+    assert_eq!(capacity_and_free(&cluster, "n", "cpu"), (8, 5));
 }
 
 #[test]
@@ -41,7 +41,7 @@ fn the_node_wins_over_its_report_even_with_a_zero() {
         node("n", [("a", 1), ("b", 0)].into()),
         report("n", [("a", 9), ("b", 9), ("c", 9)].into()),
     ]);
-    assert_eq!(["a", "b", "c"].map(|resource| room(&cluster, "n", resource).0), [1, 0, 9]);
+    assert_eq!(["a", "b", "c"].map(|resource| capacity_and_free(&cluster, "n", resource).0), [1, 0, 9]);
 }
 
 #[test]
@@ -51,10 +51,10 @@ fn an_offer_may_fall_below_what_is_requested() {
         pod("p", "n", [("idle", 6)].into()),
         report("n", [("idle", 2)].into()),
     ]);
-    assert_eq!(room(&cluster, "n", "idle"), (2, 0));
+    assert_eq!(capacity_and_free(&cluster, "n", "idle"), (2, 0));
     cluster.apply(Change::ReportRemoved("n".into()));
     cluster.apply(report("n", [("idle", 7)].into()));
-    assert_eq!(room(&cluster, "n", "idle"), (7, 1));
+    assert_eq!(capacity_and_free(&cluster, "n", "idle"), (7, 1));
 }
 
 #[test]
@@ -63,9 +63,9 @@ fn huge_requests_leave_no_trace() {
     let mut cluster =
         built_from([node("n", [("cpu", 4)].into()), pod("p", "n", huge()), pod("q", "n", huge())]);
     cluster.apply(Change::OccupantRemoved("p".into()));
-    assert_eq!(room(&cluster, "n", "cpu"), (4, 0));
+    assert_eq!(capacity_and_free(&cluster, "n", "cpu"), (4, 0));
     cluster.apply(Change::OccupantRemoved("q".into()));
-    assert_eq!(room(&cluster, "n", "cpu"), (4, 4));
+    assert_eq!(capacity_and_free(&cluster, "n", "cpu"), (4, 4));
 }
 
 #[test]
@@ -112,7 +112,11 @@ fn state_is_a_function_of_the_final_objects() {
         rng.shuffle(&mut objects);
         for other in [built_from(objects), built_from(cluster.snapshot())] {
             for (name, resource) in NODES.into_iter().flat_map(|name| [(name, "a"), (name, "b")]) {
-                assert_eq!(room(&cluster, name, resource), room(&other, name, resource), "seed {seed}");
+                assert_eq!(
+                    capacity_and_free(&cluster, name, resource),
+                    capacity_and_free(&other, name, resource),
+                    "seed {seed}"
+                );
                 assert_eq!(cluster.id(name).is_some(), other.id(name).is_some(), "seed {seed}");
             }
         }
@@ -123,20 +127,20 @@ fn state_is_a_function_of_the_final_objects() {
 #[test]
 fn room_is_counted_by_how_long_its_occupants_stay() {
     let reservation = Reservation { unit: "g".into(), priority: 0, purpose: crate::Purpose::Starving };
-    let tenures = [
+    let classes = [
         LifetimeClass::Batch,
         LifetimeClass::Service,
         LifetimeClass::Resident,
         LifetimeClass::Reserved(reservation.into()),
     ];
-    let occupants = tenures.into_iter().zip([1, 2, 4, 16]).map(|(tenure, cpu)| {
+    let occupants = classes.into_iter().zip([1, 2, 4, 16]).map(|(tenure, cpu)| {
         let (uid, requests) = (cpu.to_string().into(), [("cpu", cpu)].into());
         Change::Occupant(Occupant { uid, node: "n".into(), requests, tenure, ..Occupant::default() })
     });
     let mut cluster = built_from(occupants.chain([node("n", [("cpu", 16)].into())]));
     assert_eq!((cluster.requested(0), cluster.reserved(0)), ([("cpu", 7)].into(), [("cpu", 16)].into()));
     assert_eq!([true, false].map(|services_stay| cluster.drained(0, "cpu", services_stay)), [10, 12]);
-    assert_eq!((room(&cluster, "n", "cpu").1, cluster.reserved_for("g").count()), (0, 1));
+    assert_eq!((capacity_and_free(&cluster, "n", "cpu").1, cluster.reserved_for("g").count()), (0, 1));
     cluster.apply(Change::OccupantRemoved("16".into()));
-    assert_eq!((room(&cluster, "n", "cpu").1, cluster.reservations().count()), (9, 0));
+    assert_eq!((capacity_and_free(&cluster, "n", "cpu").1, cluster.reservations().count()), (9, 0));
 }

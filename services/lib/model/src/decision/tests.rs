@@ -15,13 +15,9 @@ fn cluster() -> Cluster {
 
 /// A one-rack gang of three pods of 2 CPUs, of which two are needed. Each has its name as its role.
 fn gang() -> Unit {
-    let template = Arc::new(SchedulingSpec { requests: [("cpu", 2)].into(), ..SchedulingSpec::default() });
-    let member = |uid: &str| Member {
-        uid: uid.into(),
-        role: uid.into(),
-        template: template.clone(),
-        ..Member::default()
-    };
+    let spec = Arc::new(SchedulingSpec { requests: [("cpu", 2)].into(), ..SchedulingSpec::default() });
+    let member =
+        |uid: &str| Member { uid: uid.into(), role: uid.into(), template: spec.clone(), ..Member::default() };
     Unit {
         key: "group/ns/g".into(),
         members: ["p", "q", "r"].map(member).into(),
@@ -31,8 +27,8 @@ fn gang() -> Unit {
     }
 }
 
-fn rooms(rooms: &[(&str, i64)]) -> Vec<NodeResources> {
-    rooms
+fn on_nodes(on_nodes: &[(&str, i64)]) -> Vec<NodeResources> {
+    on_nodes
         .iter()
         .map(|&(node, cpu)| NodeResources { node: node.into(), resources: [("cpu", cpu)].into() })
         .collect()
@@ -92,7 +88,7 @@ fn exactly_the_rest_of_the_minimum_resources_is_reserved_from_free_room_in_the_d
         (&[("a1", 3)], "cannot be reserved on node a1: insufficient cpu"),
         (&[("b1", 3)], "node b1 is outside"),
     ] {
-        let place = Place { reserve: rooms(reserve), ..place(&[("p", "a1"), ("q", "a2")]) };
+        let place = Place { reserve: on_nodes(reserve), ..place(&[("p", "a1"), ("q", "a2")]) };
         assert_outcome(unit.check(&place, &mut cluster(), &mut Counter::default()), want);
     }
 }
@@ -107,7 +103,7 @@ fn only_a_starving_unit_keeps_room_and_no_more_than_it_could_use() {
         (true, &[("a1", 5)], "insufficient cpu"),
         (true, &[("nowhere", 1)], "no such node"),
     ] {
-        assert_outcome(Unit { is_starving, ..gang() }.check_reserve(&rooms(reserve), &cluster()), want);
+        assert_outcome(Unit { is_starving, ..gang() }.check_reserve(&on_nodes(reserve), &cluster()), want);
     }
 }
 
@@ -123,7 +119,7 @@ fn reserved_room_is_for_its_unit_and_for_those_that_go_before_it() {
         ("other", LateMembers, 0, Running, "insufficient cpu"),
         ("other", LateMembers, -1, PartBound, "passes"),
     ] {
-        let (mut cluster, kept) = (cluster(), rooms(&[("a1", 4)]));
+        let (mut cluster, kept) = (cluster(), on_nodes(&[("a1", 4)]));
         let reservation = Reservation { unit: owner.into(), priority: 0, purpose };
         reservation.occupants(&kept).for_each(|occupant| _ = cluster.apply(Change::Occupant(occupant)));
         let unit = Unit { priority, precedence, ..gang() };

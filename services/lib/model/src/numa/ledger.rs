@@ -15,7 +15,7 @@ pub(super) fn available(details: &Details, id: NodeId, cluster: &Cluster) -> Vec
     let staying = cluster.occupants_on(id).map(|pod| (pod, true));
     let all = staying.chain(set_aside.iter().map(|pod| (pod, false)));
     let mut pods: Vec<_> = all.filter_map(|(pod, stays)| Some((pod, pod.alignment()?, stays))).collect();
-    pods.sort_by_key(|(pod, ..)| (pod.held, pod.pod_info().map(|profile| profile.created), &pod.uid));
+    pods.sort_by_key(|(pod, ..)| (pod.held, pod.pod_info().map(|pod_info| pod_info.created), &pod.uid));
     let (mut uncovered, mut exclusive) = (Vec::new(), Vec::new());
     for (pod, alignment, stays) in pods {
         let indices = |is_its: &dyn Fn(&Zone) -> bool| {
@@ -43,12 +43,12 @@ pub(super) fn available(details: &Details, id: NodeId, cluster: &Cluster) -> Vec
 
     let is_held = |consumer: &Name| !consumer.is_empty() && !set_aside.iter().any(|pod| names(consumer, pod));
     let left = |(zone, unnamed): (&Zone, _)| zone.allocatable.minus(&sum(zone, &is_held)).minus(unnamed);
-    let mut room: Vec<_> = details.zones.iter().zip(&unnamed).map(left).collect();
+    let mut free: Vec<_> = details.zones.iter().zip(&unnamed).map(left).collect();
     for (zone, alignment) in exclusive {
-        room[zone] = room[zone].filter(|name, _| !alignment.binds(name));
+        free[zone] = free[zone].filter(|name, _| !alignment.binds(name));
     }
-    uncovered.iter().for_each(|(amounts, predicted)| deduct(amounts, predicted, details, &mut room));
-    room
+    uncovered.iter().for_each(|(amounts, predicted)| deduct(amounts, predicted, details, &mut free));
+    free
 }
 
 fn names(consumer: &str, pod: &Occupant) -> bool {
@@ -56,14 +56,14 @@ fn names(consumer: &str, pod: &Occupant) -> bool {
 }
 
 /// From the predicted zones. A pod that another scheduler bound has none, and goes to the first with room.
-fn deduct(uncovered: &Resources, predicted: &Zones, details: &Details, room: &mut [Resources]) {
+fn deduct(uncovered: &Resources, predicted: &Zones, details: &Details, free: &mut [Resources]) {
     let mut left = uncovered.clone();
     for (id, taken) in predicted {
         if let Some(index) = details.zones.iter().position(|zone| zone.id == *id) {
             let here = taken.filter(|name, _| uncovered.get(name).is_some());
-            (room[index], left) = (room[index].minus(&here), left.minus(&here));
+            (free[index], left) = (free[index].minus(&here), left.minus(&here));
         }
     }
-    let first = (0..room.len()).find(|&index| left.minus(&room[index]).is_empty());
-    take(&left, &first.map_or_else(|| (0..room.len()).collect(), |index| vec![index]), room);
+    let first = (0..free.len()).find(|&index| left.minus(&free[index]).is_empty());
+    take(&left, &first.map_or_else(|| (0..free.len()).collect(), |index| vec![index]), free);
 }

@@ -6,13 +6,13 @@ use ullage_model::{Allocation, Cluster, Counter, FilterState, Member, NodeId, Pr
 
 use crate::{
     Policy,
-    ranking::{Rankings, Standing},
+    ranking::{NodeScore, Rankings},
 };
 
 pub(super) struct Picker<'a> {
     member: &'a Member,
-    needs: FilterState<'a>,
-    leanings: PreferenceScores,
+    filters: FilterState<'a>,
+    preferences: PreferenceScores,
     policy: &'a Policy,
     cluster: &'a Cluster,
 }
@@ -25,24 +25,24 @@ impl<'a> Picker<'a> {
         cluster: &'a Cluster,
         counter: &mut Counter,
     ) -> Self {
-        let needs = FilterState::new(&unit.namespace, member, cluster, counter);
-        let leanings = PreferenceScores::new(&unit.namespace, member, cluster, counter);
-        Self { member, needs, leanings, policy, cluster }
+        let filters = FilterState::new(&unit.namespace, member, cluster, counter);
+        let preferences = PreferenceScores::new(&unit.namespace, member, cluster, counter);
+        Self { member, filters, preferences, policy, cluster }
     }
 
     /// The best of `all`. `best` is the greatest of them, and for most pods the only one that is looked at.
     pub(super) fn pick(
         &self,
-        best: Standing,
-        all: impl Iterator<Item = Standing>,
+        best: NodeScore,
+        all: impl Iterator<Item = NodeScore>,
     ) -> Option<(NodeId, Allocation)> {
         best.node()?;
-        if !self.leanings.is_empty() {
-            return self.best_of(all.filter(|&standing| self.granted(standing).is_some()).collect());
+        if !self.preferences.is_empty() {
+            return self.best_of(all.filter(|&node_score| self.allocate(node_score).is_some()).collect());
         }
-        self.granted(best).or_else(|| {
-            let better = |best, next| if next > best && self.granted(next).is_some() { next } else { best };
-            self.granted(all.fold(Standing::default(), better))
+        self.allocate(best).or_else(|| {
+            let better = |best, next| if next > best && self.allocate(next).is_some() { next } else { best };
+            self.allocate(all.fold(NodeScore::default(), better))
         })
     }
 
@@ -51,35 +51,35 @@ impl<'a> Picker<'a> {
     /// Nodes of one class, such as a zone, have the same preference scores unless they are among the few exceptions.
     /// So the exceptions and the best other node of each class include the winner, and both ends of each score's range.
     pub(super) fn pick_in_cluster(&self, rankings: &mut Rankings) -> Option<(NodeId, Allocation)> {
-        let template = &self.member.template;
-        let ranking = rankings.get(template, self.policy, self.cluster);
+        let spec = self.member.spec();
+        let ranking = rankings.get(spec, self.policy, self.cluster);
         ranking.best().node()?;
-        if self.leanings.is_empty()
-            && let Some(found) = self.granted(ranking.best())
+        if self.preferences.is_empty()
+            && let Some(found) = self.allocate(ranking.best())
         {
             return Some(found);
         }
-        let only_nodes = self.needs.only_nodes();
+        let only_nodes = self.filters.only_nodes();
         let is_narrowed = only_nodes.is_some();
-        let exceptions = only_nodes.unwrap_or_else(|| self.leanings.exceptions());
-        let mut feasible = Vec::from_iter(exceptions.iter().map(|&id| ranking.standing(id)));
-        feasible.retain(|&standing| self.granted(standing).is_some());
+        let exceptions = only_nodes.unwrap_or_else(|| self.preferences.exceptions());
+        let mut feasible = Vec::from_iter(exceptions.iter().map(|&id| ranking.node_score(id)));
+        feasible.retain(|&node_score| self.allocate(node_score).is_some());
         if is_narrowed {
             return self.best_of(feasible);
         }
-        let mut domains = self.needs.domains();
-        for table in self.leanings.domains() {
+        let mut domains = self.filters.domains();
+        for table in self.preferences.domains() {
             if !domains.iter().any(|known| Arc::ptr_eq(known, &table)) {
                 domains.push(table);
             }
         }
-        for class in rankings.by_class(template, &domains, self.policy, self.cluster) {
-            for (id, standing) in class.filter(|(id, _)| exceptions.binary_search(id).is_err()) {
-                if self.granted(standing).is_some() {
-                    feasible.push(standing);
+        for class in rankings.by_class(spec, &domains, self.policy, self.cluster) {
+            for (id, node_score) in class.filter(|(id, _)| exceptions.binary_search(id).is_err()) {
+                if self.allocate(node_score).is_some() {
+                    feasible.push(node_score);
                     break;
                 }
-                if self.needs.rules_out_class_of(id) {
+                if self.filters.rules_out_class_of(id) {
                     break;
                 }
             }
@@ -87,24 +87,24 @@ impl<'a> Picker<'a> {
         self.best_of(feasible)
     }
 
-    fn granted(&self, standing: Standing) -> Option<(NodeId, Allocation)> {
-        let id = standing.node()?;
-        Some((id, self.needs.check(id, self.cluster).ok()?))
+    fn allocate(&self, node_score: NodeScore) -> Option<(NodeId, Allocation)> {
+        let id = node_score.node()?;
+        Some((id, self.filters.check(id, self.cluster).ok()?))
     }
 
     /// Both preferences are scaled between the best and the worst of the nodes that fit, as kube-scheduler does.
-    fn best_of(&self, feasible: Vec<Standing>) -> Option<(NodeId, Allocation)> {
-        let raw = |standing: Standing| {
-            standing
+    fn best_of(&self, feasible: Vec<NodeScore>) -> Option<(NodeId, Allocation)> {
+        let raw = |node_score: NodeScore| {
+            node_score
                 .node()
-                .map(|id| (standing, self.leanings.affinity(id) as f64, self.leanings.crowding(id)))
+                .map(|id| (node_score, self.preferences.affinity(id) as f64, self.preferences.crowding(id)))
         };
         let raw: Vec<_> = feasible.into_iter().filter_map(raw).collect();
         let range = |(least, most): (f64, f64), value: f64| (least.min(value), most.max(value));
         let (least_liked, most_liked) = raw.iter().map(|it| it.1).fold((f64::MAX, f64::MIN), range);
         let (emptiest, fullest) = raw.iter().filter_map(|it| it.2).fold((f64::MAX, 0.0), range);
         let weights = &self.policy.weights;
-        let total = |(standing, affinity, crowding): (Standing, f64, Option<f64>)| {
+        let total = |(node_score, affinity, crowding): (NodeScore, f64, Option<f64>)| {
             let liked = if most_liked > least_liked {
                 (affinity - least_liked) / (most_liked - least_liked)
             } else {
@@ -112,8 +112,8 @@ impl<'a> Picker<'a> {
             };
             let spread = crowding
                 .map_or(0.0, |it| if fullest > 0.0 { (fullest + emptiest - it) / fullest } else { 1.0 });
-            standing.plus(weights.pod_affinity.points(liked) + weights.topology_spread.points(spread))
+            node_score.plus(weights.pod_affinity.points(liked) + weights.topology_spread.points(spread))
         };
-        self.granted(raw.into_iter().map(total).max()?)
+        self.allocate(raw.into_iter().map(total).max()?)
     }
 }

@@ -4,8 +4,8 @@ use ullage_model::*;
 
 use crate::fixtures::*;
 
-fn described(rooms: &[NodeResources]) -> Vec<String> {
-    rooms.iter().map(|room| format!("{}: {}", room.node, room.resources)).collect()
+fn described(on_nodes: &[NodeResources]) -> Vec<String> {
+    on_nodes.iter().map(|on_node| format!("{}: {}", on_node.node, on_node.resources)).collect()
 }
 
 /// A driver of one `gpu`, whose group needs `total` in one rack.
@@ -18,11 +18,11 @@ fn kept_while_waiting(unit: Unit, cluster: &Cluster) -> Vec<String> {
 }
 
 fn reserve(cluster: &mut Cluster, unit: &str, purpose: Purpose, nodes: &[&str]) {
-    let rooms = Vec::from_iter(
+    let on_nodes = Vec::from_iter(
         nodes.iter().map(|&node| NodeResources { node: node.into(), resources: [("gpu", 8)].into() }),
     );
     let reservation = Reservation { unit: unit.into(), priority: 0, purpose };
-    reservation.occupants(&rooms).for_each(|occupant| _ = cluster.apply(Change::Occupant(occupant)));
+    reservation.occupants(&on_nodes).for_each(|occupant| _ = cluster.apply(Change::Occupant(occupant)));
 }
 
 #[test]
@@ -82,7 +82,7 @@ fn a_starving_gang_keeps_what_is_free_and_what_is_nearest_to_it() {
 #[test]
 fn nothing_is_kept_for_a_gang_that_could_never_fit_and_services_are_the_last_to_be_waited_for() {
     let mut cluster = racks();
-    let tenures = [
+    let classes = [
         LifetimeClass::Resident,
         LifetimeClass::Service,
         LifetimeClass::Batch,
@@ -90,7 +90,7 @@ fn nothing_is_kept_for_a_gang_that_could_never_fit_and_services_are_the_last_to_
         LifetimeClass::Batch,
     ];
     for ((node, gpus), tenure) in
-        [("a1", 1), ("a2", 1), ("a3", 8), ("b1", 8), ("b2", 8)].into_iter().zip(tenures)
+        [("a1", 1), ("a2", 1), ("a3", 8), ("b1", 8), ("b2", 8)].into_iter().zip(classes)
     {
         occupy(&mut cluster, node, [("gpu", gpus)], tenure);
     }

@@ -13,11 +13,11 @@ fn engine() -> Engine {
 }
 
 /// Each node has 8 GPUs, taken by pods of this size and of priority 0.
-fn full(nodes: usize, gpus: i64, profile: PodInfo) -> Cluster {
+fn full(nodes: usize, gpus: i64, pod_info: PodInfo) -> Cluster {
     let mut cluster =
         cluster((0..nodes).map(|n| node(&format!("n{n}"), &format!("host=n{n}"), [("gpu", 8)])));
     for (n, index) in (0..nodes).flat_map(|n| (0..8 / gpus).map(move |index| (n, index))) {
-        run(&mut cluster, &format!("v{n}-{index}"), &format!("n{n}"), gpus, profile.clone());
+        run(&mut cluster, &format!("v{n}-{index}"), &format!("n{n}"), gpus, pod_info.clone());
     }
     cluster
 }
@@ -74,8 +74,8 @@ fn a_kept_table_of_costs_gives_as_cheap_a_plan_as_a_new_engine() {
                     for index in 0..2 {
                         let gang = if rng.u8(..3) == 0 { name.into() } else { Name::default() };
                         let priority = [0, 5, 20][rng.usize(..3)];
-                        let profile = PodInfo { labels: app(name), gang, priority, ..PodInfo::default() };
-                        run(&mut cluster, &format!("v{n}-{index}"), &format!("n{n}"), 4, profile);
+                        let pod_info = PodInfo { labels: app(name), gang, priority, ..PodInfo::default() };
+                        run(&mut cluster, &format!("v{n}-{index}"), &format!("n{n}"), 4, pod_info);
                     }
                 }
             }
