@@ -200,8 +200,7 @@ impl<'a> Cycle<'a> {
         domain: &Domain,
         cluster: &mut Cluster,
     ) -> Vec<Assignment> {
-        let has_rules =
-            |class: &PodClass| !class.spec.affinity_terms().is_empty() || !class.spec.spread.is_empty();
+        let has_rules = |class: &PodClass| class.members[0].has_peer_rules();
         for _ in 0..MAX_PASSES {
             let before = assignments.len();
             for (class, assigned) in gang::counts(&self.classes, &assignments).into_iter().enumerate() {

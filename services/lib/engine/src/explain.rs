@@ -94,10 +94,9 @@ pub(crate) fn shortage(cycle: &mut Cycle, attempt: &Attempt, domain: &Domain, cl
             .filter_map(|id| filters.check(id, cluster).err())
             .for_each(|failure| *by_peers.entry(failure).or_default() += 1);
     }
-    let has_rules =
-        |member: &Member| !member.spec().affinity_terms().is_empty() || !member.spec().spread.is_empty();
+
     let wake_on_peers = by_peers.keys().any(|failure| failure.remedy().needs_peer_events())
-        || unit.members.len() > 1 && unit.members.iter().any(has_rules);
+        || unit.members.len() > 1 && unit.members.iter().any(Member::has_peer_rules);
     let mut ruled_out = ranking.ruled_out(spec, nodes);
     ruled_out.extend(by_peers);
     for (index, (failure, count)) in ruled_out.iter().enumerate() {

@@ -9,10 +9,10 @@ use foldhash::HashMap;
 use hashlink::LruCache;
 
 use crate::{
-    Cluster, Domains, NodeId, PodInfo, PodSelector, PodTerm,
+    ClaimRequest, Cluster, Domains, Name, NodeId, PodInfo, PodSelector, PodTerm, SchedulingSpec, Spread,
     cluster::PodVersion,
     domains::{RecentDomains, Scope},
-    storage::RecentVolumes,
+    matching_volumes::{MatchingVolumes, RecentVolumes},
 };
 
 /// How many counts are kept.
@@ -24,7 +24,7 @@ const SETUP_COST: usize = 16;
 pub struct Counter {
     counts: LruCache<(Subject, Scope), Arc<Counts>>,
     domains: RecentDomains,
-    pub(crate) volumes: RecentVolumes,
+    volumes: RecentVolumes,
 }
 
 /// Which pods are counted.
@@ -33,7 +33,7 @@ pub(crate) enum Subject {
     /// Those that all of these select.
     Selected(Vec<PodSelector>),
     /// Those that this selects, nominated ones too.
-    Avoided(PodSelector),
+    SelectedOrNominated(PodSelector),
     /// Those that have this term.
     Having(Arc<PodTerm>),
     /// Those that count for a spread constraint with this selector.
@@ -59,7 +59,30 @@ impl Default for Counter {
 }
 
 impl Counter {
-    pub(crate) fn get(&mut self, subject: Subject, scope: Scope, cluster: &Cluster) -> Arc<Counts> {
+    /// Counts the pods of `subject` in each domain of the node label `key`.
+    pub(crate) fn by_key(&mut self, subject: Subject, key: &Name, cluster: &Cluster) -> Arc<Counts> {
+        self.get(subject, Scope::of_key(key), cluster)
+    }
+
+    /// Counts the pods for one of the spread constraints of `spec`.
+    pub(crate) fn for_spread(
+        &mut self,
+        spread: &Spread,
+        spec: &SchedulingSpec,
+        cluster: &Cluster,
+    ) -> Arc<Counts> {
+        self.get(Subject::Spread(spread.pods.clone()), Scope::of_spread(spread, spec), cluster)
+    }
+
+    pub(crate) fn matching_volumes(
+        &mut self,
+        request: &ClaimRequest,
+        cluster: &Cluster,
+    ) -> Arc<MatchingVolumes> {
+        self.volumes.get(request, cluster)
+    }
+
+    fn get(&mut self, subject: Subject, scope: Scope, cluster: &Cluster) -> Arc<Counts> {
         let domains = self.domains.get(&scope, cluster);
         let key = (subject, scope);
         if let Some(counts) = self.counts.get_mut(&key)
@@ -87,7 +110,7 @@ impl Subject {
     fn counts(&self, pod: &PodInfo, cluster: &Cluster) -> bool {
         let selects = |selector: &PodSelector| selector.matches(&pod.namespace, &pod.labels, cluster);
         match self {
-            Self::Avoided(selector) => selects(selector),
+            Self::SelectedOrNominated(selector) => selects(selector),
             Self::Having(term) => pod.affinity_terms().contains(term),
             _ if pod.is_nominated => false,
             Self::Selected(selectors) => selectors.iter().all(selects),
@@ -105,7 +128,7 @@ impl Counts {
     fn new(subject: &Subject, domains: Arc<Domains>, cluster: &Cluster) -> Self {
         let candidates = match subject {
             Subject::Having(term) => cluster.pods_having(term),
-            Subject::Avoided(selector) | Subject::Spread(selector) => cluster.pods_near(selector),
+            Subject::SelectedOrNominated(selector) | Subject::Spread(selector) => cluster.pods_near(selector),
             Subject::Selected(selectors) => {
                 selectors.first().map(|it| cluster.pods_near(it)).unwrap_or_default()
             }
@@ -146,6 +169,11 @@ impl Counts {
     #[inline]
     pub(crate) fn at(&self, id: NodeId) -> Option<u32> {
         Some(self.pods.get(&self.domains.of(id)?).copied().unwrap_or(0))
+    }
+
+    /// Whether [`at`](Self::at) is the same for every node of this node's [class](Domains::class_of).
+    pub(crate) fn is_same_in_class_of(&self, id: NodeId) -> bool {
+        self.domains.is_coarse() || self.domains.of(id).is_none()
     }
 
     pub(crate) fn domains(&self) -> &Arc<Domains> {

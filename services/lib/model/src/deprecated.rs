@@ -69,6 +69,13 @@ impl Place {
     }
 }
 
+impl PreferenceScores {
+    #[deprecated = "renamed to `topology_spread`"]
+    pub fn crowding(&self, id: NodeId) -> Option<f64> {
+        self.topology_spread(id)
+    }
+}
+
 impl Reservation {
     #[deprecated = "renamed to `nominated_pod`"]
     pub fn stand_in(self, assumed: Occupant) -> Occupant {

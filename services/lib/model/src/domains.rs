@@ -122,8 +122,19 @@ impl Domains {
     }
 
     /// Whether nodes may differ in their [class](Self::class_of).
-    pub(crate) fn has_classes(&self) -> bool {
+    fn has_classes(&self) -> bool {
         self.is_coarse() || !self.has_every_node
+    }
+
+    /// Those of `tables` in which nodes may differ in their class, without repeats.
+    pub(crate) fn distinct_with_classes<'a>(tables: impl Iterator<Item = &'a Arc<Self>>) -> Vec<Arc<Self>> {
+        let mut distinct = Vec::new();
+        for table in tables {
+            if table.has_classes() && !distinct.iter().any(|known| Arc::ptr_eq(known, table)) {
+                distinct.push(table.clone());
+            }
+        }
+        distinct
     }
 }
 

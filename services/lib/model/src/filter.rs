@@ -1,220 +1,193 @@
-//! The rules and preferences that depend on what else runs in the cluster, with kube-scheduler's meanings.
+//! The filters that depend on what else runs in the cluster, with kube-scheduler's meanings.
+//!
+//! Each is a [`Constraint`] in a module of its own. The engine's search, preemption and the cache's check all apply
+//! them through [`FilterState`], and name none of them.
+
+mod host_ports;
+mod numa;
+mod pod_affinity;
+mod topology_spread;
+mod volumes;
 
 use std::sync::Arc;
 
-use crate::{
-    AffinityKind, Cluster, Counter, Domains, FilterFailure, Member, Mount, Name, NodeId, PodTerm, Zones,
-    counts::{Counts, Subject},
-    domains::Scope,
-    numa,
-    storage::Storage,
-};
+use crate::{Cluster, Counter, Domains, FilterFailure, Member, Mount, Name, NodeId, PodInfo, Zones};
 
-/// What a required term of a running pod adds to the score of a pod that it selects.
-const REQUIRED_TERM_WEIGHT: i32 = 1;
+/// One filter's state for one pod, like a kube-scheduler plugin with its `PreFilter` and `Filter`.
+///
+/// To add a constraint, implement this trait in a module under `filter/` and list the type in `constraints!` below.
+///
+/// The model's released types cannot gain fields or variants. So a new constraint:
+///
+/// - fails with [`FilterFailure::Insufficient`] and the name of what is lacking, which counts as cured by pods
+///   leaving that node;
+/// - reads what a pod asks for from its requests or labels, what a node has from its labels, allocatable or reported
+///   properties, and what is in use from [`Cluster::occupants_on`];
+/// - keeps an index over all pods in a private part of [`Cluster`], and a cache between pods in [`Counter`].
+trait Constraint<'a> {
+    /// Does the work that is the same for every node.
+    fn pre_filter(namespace: &Name, member: &'a Member, cluster: &Cluster, counter: &mut Counter) -> Self;
 
-/// One pod's rules about other pods, volumes and NUMA zones. It is right only until the cluster changes.
-pub struct FilterState<'a> {
-    member: &'a Member,
-    together: Vec<Arc<Counts>>,
-    /// It must be with pods like itself, and there are none yet.
-    is_first: bool,
-    apart: Vec<Arc<Counts>>,
-    shunned: Vec<Arc<Counts>>,
-    /// With the most that a domain may have before the pod joins it.
-    spread: Vec<(Arc<Counts>, i64)>,
-    storage: Storage<'a>,
+    /// False only if [`filter`](Self::filter) passes on every node, so that callers can skip it.
+    fn can_fail(&self, cluster: &Cluster) -> bool;
+
+    /// Checks one node, and adds what the pod would get there to `allocation`.
+    fn filter(&self, id: NodeId, cluster: &Cluster, allocation: &mut Allocation)
+    -> Result<(), FilterFailure>;
+
+    /// False only if `failure` is this constraint's, and evicting `victim` could not cure it.
+    fn could_eviction_help(&self, _failure: &FilterFailure, _victim: &PodInfo, _cluster: &Cluster) -> bool {
+        true
+    }
+
+    /// Whether the member may come to fit, or to prefer other nodes, as the rest of its gang is placed.
+    fn has_peer_rules(_member: &Member) -> bool {
+        false
+    }
+
+    /// Whether `pod` may restrict a pod for which [`can_fail`](Self::can_fail) was false without it.
+    fn restricts_others(_pod: &PodInfo) -> bool {
+        false
+    }
+
+    /// The topology tables that divide the nodes into classes for [`rules_out_class_of`](Self::rules_out_class_of).
+    fn domains(&self) -> impl Iterator<Item = &Arc<Domains>> {
+        std::iter::empty()
+    }
+
+    /// True only if the filter fails on every node of this node's class, so that the search can skip them all.
+    fn rules_out_class_of(&self, _id: NodeId) -> bool {
+        false
+    }
+
+    /// The only nodes that could pass, if they are known to be few.
+    fn only_nodes(&self) -> Option<Vec<NodeId>> {
+        None
+    }
 }
 
-/// What a pod gets on a node, beside room.
+/// Defines `Constraints`, which applies each of the listed constraints in turn without dynamic dispatch.
+macro_rules! constraints {
+    ($($name:ident: $kind:ty,)*) => {
+        struct Constraints<'a> {
+            $($name: $kind,)*
+        }
+
+        impl<'a> Constraint<'a> for Constraints<'a> {
+            fn pre_filter(namespace: &Name, member: &'a Member, cluster: &Cluster, counter: &mut Counter) -> Self {
+                Self { $($name: <$kind>::pre_filter(namespace, member, cluster, counter),)* }
+            }
+
+            fn can_fail(&self, cluster: &Cluster) -> bool {
+                $(self.$name.can_fail(cluster))||*
+            }
+
+            fn filter(&self, id: NodeId, cluster: &Cluster, allocation: &mut Allocation) -> Result<(), FilterFailure> {
+                $(self.$name.filter(id, cluster, allocation)?;)*
+                Ok(())
+            }
+
+            fn could_eviction_help(&self, failure: &FilterFailure, victim: &PodInfo, cluster: &Cluster) -> bool {
+                $(self.$name.could_eviction_help(failure, victim, cluster))&&*
+            }
+
+            fn has_peer_rules(member: &Member) -> bool {
+                $(<$kind>::has_peer_rules(member))||*
+            }
+
+            fn restricts_others(pod: &PodInfo) -> bool {
+                $(<$kind>::restricts_others(pod))||*
+            }
+
+            fn domains(&self) -> impl Iterator<Item = &Arc<Domains>> {
+                std::iter::empty()$(.chain(self.$name.domains()))*
+            }
+
+            fn rules_out_class_of(&self, id: NodeId) -> bool {
+                $(self.$name.rules_out_class_of(id))||*
+            }
+
+            fn only_nodes(&self) -> Option<Vec<NodeId>> {
+                None$(.or_else(|| self.$name.only_nodes()))*
+            }
+        }
+    };
+}
+
+// A node's failure is that of the first constraint here that fails.
+constraints! {
+    host_ports: host_ports::HostPorts<'a>,
+    volumes: volumes::Volumes<'a>,
+    topology_spread: topology_spread::TopologySpread<'a>,
+    pod_affinity: pod_affinity::InterPodAffinity<'a>,
+    numa: numa::Numa<'a>,
+}
+
+/// What a pod gets on a node, beyond its requests.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Allocation {
-    /// One for each of its claims.
+    /// One mount for each of the pod's claims.
     pub mounts: Vec<Mount>,
-    /// Where the kubelet is expected to put it.
+    /// The NUMA zones where the kubelet is expected to put the pod.
     pub zones: Zones,
 }
 
-/// One pod's preferences about other pods, and theirs about it.
-pub struct PreferenceScores {
-    weighted: Vec<(Arc<Counts>, i32)>,
-    /// With what each pod weighs, and the constraint's `max_skew`.
-    spread: Vec<(Arc<Counts>, f64, u32)>,
-}
-
-/// Those of the tables that tell some nodes from others, each once.
-fn with_classes<'a>(counts: impl Iterator<Item = &'a Arc<Counts>>) -> Vec<Arc<Domains>> {
-    let mut tables = Vec::<Arc<Domains>>::new();
-    for domains in counts.map(|counts| counts.domains()) {
-        if domains.has_classes() && !tables.iter().any(|known| Arc::ptr_eq(known, domains)) {
-            tables.push(domains.clone());
-        }
-    }
-    tables
-}
+/// The state of every filter for one pod: host ports, volumes, topology spread, inter-pod affinity and NUMA zones.
+///
+/// The state is valid only until the cluster changes.
+pub struct FilterState<'a>(Constraints<'a>);
 
 impl<'a> FilterState<'a> {
-    /// For a member of a unit in `namespace`.
+    /// Builds the state for a member of a unit in `namespace`.
     pub fn new(namespace: &Name, member: &'a Member, cluster: &Cluster, counter: &mut Counter) -> Self {
-        let spec = member.spec();
-        let own = |bond| spec.affinity_terms().iter().filter(move |term| term.bond == bond);
-        // A pod counts for required affinity only if every term selects it.
-        let all = || Subject::Selected(own(AffinityKind::Together).map(|term| term.pods.clone()).collect());
-        let together: Vec<_> = own(AffinityKind::Together)
-            .map(|term| counter.get(all(), Scope::of_key(&term.topology_key), cluster))
-            .collect();
-        let is_first = together.iter().all(|counts| counts.is_zero())
-            && own(AffinityKind::Together).all(|term| term.pods.matches(namespace, &member.labels, cluster));
-        let avoided = |term: &PodTerm| {
-            counter.get(Subject::Avoided(term.pods.clone()), Scope::of_key(&term.topology_key), cluster)
-        };
-        let apart = own(AffinityKind::Apart).map(avoided).collect();
-        let shunned = cluster
-            .terms_about(namespace, &member.labels)
-            .filter(|term| term.bond == AffinityKind::Apart)
-            .map(|term| {
-                counter.get(Subject::Having(term.clone()), Scope::of_key(&term.topology_key), cluster)
-            })
-            .collect();
-        let spread = spec.spread.iter().filter(|spread| spread.is_required).map(|spread| {
-            let counts =
-                counter.get(Subject::Spread(spread.pods.clone()), Scope::of_spread(spread, spec), cluster);
-            let least = if counts.domains().len() < spread.min_domains as usize { 0 } else { counts.least() };
-            let itself = spread.pods.matches(namespace, &member.labels, cluster);
-            (counts, i64::from(least) + i64::from(spread.max_skew) - i64::from(itself))
-        });
-        let spread = spread.collect();
-        let storage = Storage::new(&member.claims, cluster, &mut counter.volumes);
-        Self { member, together, is_first, apart, shunned, spread, storage }
+        Self(Constraints::pre_filter(namespace, member, cluster, counter))
     }
 
-    /// Whether no node of `cluster` could fail these.
+    /// Whether no node of `cluster` could fail these filters.
     pub fn is_empty(&self, cluster: &Cluster) -> bool {
-        let presence = &self.member.spec().presence;
-        [self.together.len(), self.apart.len(), self.shunned.len(), self.spread.len()] == [0; 4]
-            && presence.ports.is_empty()
-            && self.member.claims.is_empty()
-            && presence.alignment.as_ref().is_none_or(|alignment| !numa::may_refuse(alignment, cluster))
+        !self.0.can_fail(cluster)
     }
 
-    /// Applies the rules to a node that admits the pod and has room for it.
+    /// Applies the filters to a node that passes the static filters and has enough free capacity.
     pub fn check(&self, id: NodeId, cluster: &Cluster) -> Result<Allocation, FilterFailure> {
-        let presence = &self.member.spec().presence;
-        if presence.ports.iter().any(|port| cluster.ports(id).iter().any(|taken| port.clashes_with(taken))) {
-            return Err(FilterFailure::PortTaken);
-        }
-        let mounts = self.storage.mount(id, cluster)?;
-        self.check_counts(id, |_| true)?;
-        let zones = presence.alignment.as_ref().map(|alignment| numa::predict(alignment, id, cluster));
-        Ok(Allocation { mounts, zones: zones.transpose()?.unwrap_or_default() })
+        let mut allocation = Allocation::default();
+        self.0.filter(id, cluster, &mut allocation)?;
+        Ok(allocation)
     }
 
-    /// The tables that divide the nodes for [`rules_out_class_of`](Self::rules_out_class_of).
+    /// False only if evicting `victim` could not cure `failure`, which [`check`](Self::check) gave for its node.
+    pub fn could_eviction_help(&self, failure: &FilterFailure, victim: &PodInfo, cluster: &Cluster) -> bool {
+        // A gang may be evicted whole, and one of its other members may be the pod in the way.
+        failure.remedy().eviction_can_help()
+            && (!victim.gang.is_empty() || self.0.could_eviction_help(failure, victim, cluster))
+    }
+
+    /// The topology tables that divide the nodes for [`rules_out_class_of`](Self::rules_out_class_of).
     pub fn domains(&self) -> Vec<Arc<Domains>> {
-        let spread = self.spread.iter().map(|(counts, _)| counts);
-        with_classes(spread.chain(&self.together).chain(&self.apart).chain(&self.shunned))
+        Domains::distinct_with_classes(self.0.domains())
     }
 
-    /// Whether it fails on every node that has this one's class in each of its [domains](Self::domains).
+    /// Whether the pod fails on every node that has this node's class in each of the [domains](Self::domains).
     pub fn rules_out_class_of(&self, id: NodeId) -> bool {
-        self.check_counts(id, |counts| counts.domains().is_coarse() || counts.at(id).is_none()).is_err()
+        self.0.rules_out_class_of(id)
     }
 
-    /// The only nodes that could do, if required affinity leaves few.
+    /// The only nodes that could pass, if a filter such as required affinity leaves few.
     pub fn only_nodes(&self) -> Option<Vec<NodeId>> {
-        let narrow = self.together.iter().find(|counts| !self.is_first && !counts.domains().is_coarse());
-        Some(narrow?.nodes_with_pods().collect())
-    }
-
-    /// Applies the rules about other pods whose counts `is_applied` accepts.
-    fn check_counts(&self, id: NodeId, is_applied: impl Fn(&Counts) -> bool) -> Result<(), FilterFailure> {
-        let fails = |counts: &Counts, holds: &dyn Fn(u32) -> bool| {
-            is_applied(counts) && !counts.at(id).is_some_and(holds)
-        };
-        let has_any =
-            |counts: &Arc<Counts>| is_applied(counts) && counts.at(id).is_some_and(|count| count > 0);
-        if self.spread.iter().any(|(counts, most)| fails(counts, &|count| i64::from(count) <= *most)) {
-            Err(FilterFailure::Skewed)
-        } else if self.together.iter().any(|counts| fails(counts, &|count| count > 0 || self.is_first)) {
-            Err(FilterFailure::PodAffinity)
-        } else if self.apart.iter().any(has_any) {
-            Err(FilterFailure::PodAntiAffinity)
-        } else if self.shunned.iter().any(has_any) {
-            Err(FilterFailure::Shunned)
-        } else {
-            Ok(())
-        }
+        self.0.only_nodes()
     }
 }
 
-impl PreferenceScores {
-    /// For a member of a unit in `namespace`.
-    pub fn new(namespace: &Name, member: &Member, cluster: &Cluster, counter: &mut Counter) -> Self {
-        let (spec, mut weighted) = (member.spec(), Vec::new());
-        for term in spec.affinity_terms() {
-            if let AffinityKind::Preferred(weight) = term.bond {
-                let selected = Subject::Selected(vec![term.pods.clone()]);
-                weighted.push((counter.get(selected, Scope::of_key(&term.topology_key), cluster), weight));
-            }
-        }
-        for term in cluster.terms_about(namespace, &member.labels) {
-            let weight = match term.bond {
-                AffinityKind::Together => REQUIRED_TERM_WEIGHT,
-                AffinityKind::Preferred(weight) => weight,
-                AffinityKind::Apart => continue,
-            };
-            weighted.push((
-                counter.get(Subject::Having(term.clone()), Scope::of_key(&term.topology_key), cluster),
-                weight,
-            ));
-        }
-        weighted.retain(|(counts, _)| !counts.is_zero());
-        let spread = spec.spread.iter().filter(|spread| !spread.is_required).map(|spread| {
-            let counts =
-                counter.get(Subject::Spread(spread.pods.clone()), Scope::of_spread(spread, spec), cluster);
-            // So that a few large domains do not outweigh many small ones.
-            let weight = (counts.domains().len() as f64 + 2.0).ln();
-            (counts, weight, spread.max_skew)
-        });
-        Self { weighted, spread: spread.collect() }
+impl Member {
+    /// Whether the member may come to fit, or to prefer other nodes, as the rest of its gang is placed.
+    pub fn has_peer_rules(&self) -> bool {
+        Constraints::has_peer_rules(self)
     }
+}
 
-    /// Whether all nodes are alike to it.
-    pub fn is_empty(&self) -> bool {
-        self.weighted.is_empty() && self.spread.is_empty()
-    }
-
-    /// Nodes that have one class in each of these score alike, but for the [exceptions](Self::exceptions).
-    pub fn domains(&self) -> Vec<Arc<Domains>> {
-        with_classes(self.counts())
-    }
-
-    /// The nodes of the small domains, such as hosts, that have pods which it counts. Ascending.
-    pub fn exceptions(&self) -> Vec<NodeId> {
-        let fine = self.counts().filter(|counts| !counts.domains().is_coarse());
-        let mut nodes = Vec::from_iter(fine.flat_map(|counts| counts.nodes_with_pods()));
-        nodes.sort_unstable();
-        nodes.dedup();
-        nodes
-    }
-
-    fn counts(&self) -> impl Iterator<Item = &Arc<Counts>> {
-        self.weighted.iter().map(|(counts, _)| counts).chain(self.spread.iter().map(|(counts, ..)| counts))
-    }
-
-    /// The sum of the weights of the pods beside the node. Higher is better.
-    pub fn affinity(&self, id: NodeId) -> i64 {
-        self.weighted
-            .iter()
-            .map(|(counts, weight)| i64::from(counts.at(id).unwrap_or(0)) * i64::from(*weight))
-            .sum()
-    }
-
-    /// How crowded the node's domains are. Lower is better, and `None`, for a node that lacks a label, is worst.
-    pub fn crowding(&self, id: NodeId) -> Option<f64> {
-        let each = |(counts, weight, max_skew): &(Arc<Counts>, f64, u32)| {
-            Some(f64::from(counts.at(id)?) * weight + f64::from(max_skew.saturating_sub(1)))
-        };
-        self.spread.iter().map(each).sum()
+impl PodInfo {
+    /// Whether this pod may restrict a pod that has no constraints of its own.
+    pub fn restricts_others(&self) -> bool {
+        Constraints::restricts_others(self)
     }
 }

@@ -69,10 +69,6 @@ pub(crate) fn is_strict(details: &Details) -> bool {
     policy(details).is_some() && !details.zones.is_empty()
 }
 
-pub(crate) fn may_refuse(alignment: &Alignment, cluster: &Cluster) -> bool {
-    alignment.binding != NumaBinding::None || cluster.has_strict_zones()
-}
-
 pub(crate) fn predict(alignment: &Alignment, id: NodeId, cluster: &Cluster) -> Result<Zones, FilterFailure> {
     let details =
         cluster.report(id).map(|report| &*report.details).filter(|details| !details.zones.is_empty());

@@ -66,6 +66,11 @@ pub struct HostPort {
 }
 
 impl PodTerm {
+    /// Whether the term is required or preferred, and whether it is affinity or anti-affinity.
+    pub fn kind(&self) -> AffinityKind {
+        self.bond
+    }
+
     /// Whether it is a required term of `podAffinity`.
     pub fn is_required_affinity(&self) -> bool {
         self.bond == AffinityKind::Together
@@ -88,12 +93,5 @@ impl PodSelector {
         let by_selector = |selector: &LabelSelector| selector.matches(cluster.namespace_labels(namespace));
         (self.namespaces.contains(namespace) || self.namespace_selector.as_ref().is_some_and(by_selector))
             && self.labels.as_ref().is_some_and(|selector| selector.matches(labels))
-    }
-}
-
-impl HostPort {
-    pub(crate) fn clashes_with(&self, other: &Self) -> bool {
-        (self.port, &self.protocol) == (other.port, &other.protocol)
-            && (self.ip == other.ip || self.ip.is_empty() || other.ip.is_empty())
     }
 }

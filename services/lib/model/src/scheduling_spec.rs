@@ -3,8 +3,8 @@
 use std::{hash::Hash, sync::Arc};
 
 use crate::{
-    Alignment, Details, FilterFailure, HostPort, Labels, Name, Node, NodeSelector, NodeSelectorTerm,
-    PodConstraints, PodTerm, Resources, Spread, Taint, TaintEffect,
+    Alignment, Cluster, Details, FilterFailure, HostPort, Labels, Name, Node, NodeSelector, NodeSelectorTerm,
+    PodConstraints, PodInfo, PodSelector, PodTerm, Resources, Spread, Taint, TaintEffect,
 };
 
 const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
@@ -55,6 +55,17 @@ impl SchedulingSpec {
     /// What the pod needs of NUMA zones, if it could need anything.
     pub fn numa_alignment(&self) -> Option<&Alignment> {
         self.presence.alignment.as_ref()
+    }
+
+    /// The selectors of the pod's required affinity, required anti-affinity and `DoNotSchedule` spread.
+    pub fn required_pod_selectors(&self) -> impl Iterator<Item = &PodSelector> {
+        let terms = self.affinity_terms().iter().filter(|term| term.is_required());
+        let spread = self.spread.iter().filter(|spread| spread.is_required);
+        terms.map(|term| &term.pods).chain(spread.map(|spread| &spread.pods))
+    }
+
+    pub(crate) fn has_required_rule_about(&self, pod: &PodInfo, cluster: &Cluster) -> bool {
+        self.required_pod_selectors().any(|selector| selector.matches(&pod.namespace, &pod.labels, cluster))
     }
 
     /// Equal for templates that the same nodes admit, and that prefer the same ones, whatever runs there.

@@ -95,9 +95,9 @@ impl<'a> Picker<'a> {
     /// Both preferences are scaled between the best and the worst of the nodes that fit, as kube-scheduler does.
     fn best_of(&self, feasible: Vec<NodeScore>) -> Option<(NodeId, Allocation)> {
         let raw = |node_score: NodeScore| {
-            node_score
-                .node()
-                .map(|id| (node_score, self.preferences.affinity(id) as f64, self.preferences.crowding(id)))
+            node_score.node().map(|id| {
+                (node_score, self.preferences.affinity(id) as f64, self.preferences.topology_spread(id))
+            })
         };
         let raw: Vec<_> = feasible.into_iter().filter_map(raw).collect();
         let range = |(least, most): (f64, f64), value: f64| (least.min(value), most.max(value));

@@ -58,8 +58,8 @@ pub(super) fn reprieve_victims(
         let has_room =
             |id: &NodeId| asked.get(id).into_iter().flatten().all(|name| cluster.slack(*id, name) >= 0);
         let mut is_reprieved = nodes.iter().all(has_room) && rest.minus(&free_then).is_empty();
-        let has_rules = has_filters
-            || group.iter().filter_map(|it| it.0.pod_info()).any(|pod| !pod.affinity_terms().is_empty());
+        let has_rules =
+            has_filters || group.iter().filter_map(|it| it.0.pod_info()).any(|pod| pod.restricts_others());
         let is_rechecked = is_reprieved && has_rules && can_recheck && cycle.effort.may_go_on();
         if is_rechecked {
             cycle.forget(assignments, cluster);

@@ -170,7 +170,11 @@ fn counts_that_are_kept_by_deltas_equal_those_made_afresh() {
                     PreferenceScores::new(&"".into(), member, &cluster, counter),
                 );
                 Vec::from_iter(cluster.nodes().map(|(id, _)| {
-                    (filters.check(id, &cluster).err(), preferences.affinity(id), preferences.crowding(id))
+                    (
+                        filters.check(id, &cluster).err(),
+                        preferences.affinity(id),
+                        preferences.topology_spread(id),
+                    )
                 }))
             });
             assert_eq!(by_deltas, afresh, "seed {seed}");

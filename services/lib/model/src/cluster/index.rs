@@ -42,10 +42,17 @@ pub(super) struct Index {
 pub(super) struct NodeOccupants {
     pub(super) uids: Vec<Name>,
     ports: Vec<HostPort>,
-    /// Driver, handle, and whether a pod uses it.
-    attached: Vec<(Name, Name, bool)>,
+    attached: Vec<AttachedVolume>,
     /// Aligned pods that a plan has taken out, and that the node's report may still cover.
     pub(super) set_aside: Vec<Occupant>,
+}
+
+/// A volume that counts against a node's attach limit.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct AttachedVolume {
+    pub(crate) driver: Name,
+    pub(crate) handle: Name,
+    pub(crate) is_used_by_pod: bool,
 }
 
 fn count<K: Hash + Eq + Clone>(counts: &mut HashMap<K, usize>, key: &K, sign: i8) {
@@ -78,7 +85,11 @@ impl Index {
         list(&mut tenants.uids, &occupant.uid, sign);
         for mount in &occupant.mounts {
             enrol(&mut self.claim_users, &mount.claim, &occupant.uid, sign);
-            let attached = (mount.driver.clone(), mount.handle.clone(), occupant.pod.is_some());
+            let attached = AttachedVolume {
+                driver: mount.driver.clone(),
+                handle: mount.handle.clone(),
+                is_used_by_pod: occupant.pod.is_some(),
+            };
             list(&mut tenants.attached, &attached, sign);
             count(&mut self.chosen_volumes, &mount.chosen, sign);
         }
@@ -194,7 +205,7 @@ impl Cluster {
         self.slots.get(id).map_or(&[], |slot| &slot.tenants.ports)
     }
 
-    pub(crate) fn attached(&self, id: NodeId) -> &[(Name, Name, bool)] {
+    pub(crate) fn attached(&self, id: NodeId) -> &[AttachedVolume] {
         self.slots.get(id).map_or(&[], |slot| &slot.tenants.attached)
     }
 
