@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 use tonic::{Status, Streaming};
 use ullage_mesh::{Channel, long_lived};
-use ullage_model::{Allocation, Budget, Change, Cluster, Name, Occupant, Place, Purpose, Unit, Wait};
+use ullage_model::{Allocation, Change, Cluster, Name, Occupant, Place, Purpose, Unit, Wait};
 use ullage_proto::cache::{Cursor, WatchRequest, WatchResponse, cache_service_client::CacheServiceClient};
 
 use crate::{Malformed, Wire};
@@ -219,8 +219,7 @@ fn nominated(unit: &Unit, place: &Place) -> Vec<Occupant> {
 fn give_back(budgets: &[Name], cluster: &mut Cluster) {
     for key in budgets {
         if let Some(budget) = cluster.budget(key) {
-            let budget = Budget { allowed: budget.allowed.saturating_add(1), ..budget.clone() };
-            cluster.apply(Change::Budget(key.clone(), Some(budget)));
+            cluster.apply(Change::Budget(key.clone(), Some(budget.after_cancelled_eviction())));
         }
     }
 }

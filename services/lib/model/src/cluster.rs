@@ -1,4 +1,4 @@
-//! The state of a cluster: nodes, their reports, and the pods that take room on them.
+//! The state of a cluster: nodes, their reports, and what takes up resources on them.
 //!
 //! The state is a function of the objects, never of the order in which they came. A node's slot lives while
 //! anything refers to it, because nodes, reports and pods arrive on separate watches.
@@ -6,9 +6,11 @@
 mod budgets;
 mod columns;
 mod evictions;
-mod index;
 mod journal;
+mod node_occupants;
 mod occupant;
+mod occupant_index;
+mod requested;
 mod terms;
 #[cfg(test)]
 mod tests;
@@ -20,25 +22,29 @@ use std::{
 
 use foldhash::HashMap;
 
-pub(crate) use self::index::PodVersion;
+use self::{
+    budgets::Budgets,
+    columns::Columns,
+    evictions::{EasierToEvict, EvictionJournal},
+    journal::Journal,
+    node_occupants::{AttachedVolume, NodeOccupants},
+    occupant_index::OccupantIndex,
+    requested::{ByLifetime, ByPriority, Requested},
+};
 pub use self::{
     columns::Column,
     journal::{Touch, Version},
-    occupant::{LifetimeClass, Occupant},
-};
-use self::{
-    columns::Columns,
-    evictions::{ByPriority, EasierToEvict},
-    index::{Index, NodeOccupants},
-    journal::Journal,
-    occupant::{Ledger, Taken},
+    occupant::{LifetimeClass, Occupant, OccupantKind},
 };
 use crate::{
-    Budget, FilterFailure, Gang, Labels, Name, Node, Report, Reservation, Resources, SchedulingSpec, Volume,
-    numa,
+    Budget, Details, FilterFailure, Gang, HostPort, Labels, Name, Node, PodInfo, PodSelector, PodTerm,
+    Report, Reservation, Resources, SchedulingSpec, Volume, numa,
 };
 
-/// A node's dense index in one [`Cluster`]. It may be reused once nothing refers to the node.
+/// Pod counts that have missed more arrivals and departures than this are rebuilt.
+const POD_JOURNAL_LEN: usize = 16_384;
+
+/// A node's dense index in one [`Cluster`]. The index may be reused once nothing refers to the node.
 pub type NodeId = usize;
 
 /// Creates, replaces or removes one object.
@@ -54,61 +60,63 @@ pub enum Change {
     ReportRemoved(Name),
     /// An occupant, by UID.
     Occupant(Occupant),
-    /// The UID of a pod that no longer takes room.
+    /// The UID of an occupant that is gone.
     OccupantRemoved(Name),
-    /// A namespace's labels, or `None` if it is gone.
+    /// A namespace's labels, or `None` if the namespace is gone.
     Namespace(Name, Option<Labels>),
     /// A PersistentVolume, or `None` if it is no longer available.
     Volume(Name, Option<Arc<Volume>>),
-    /// A budget by `NAMESPACE/NAME`, or `None` if it is gone.
+    /// A PodDisruptionBudget by `NAMESPACE/NAME`, or `None` if it is gone.
     Budget(Name, Option<Budget>),
     /// A gang by its unit key, or `None` if it has no member on a node.
     Gang(Name, Option<Gang>),
 }
 
+/// Everything that is known under one node name.
 #[derive(Debug, Default)]
 struct Slot {
     node: Option<Arc<Node>>,
     report: Option<Report>,
     /// The Node's and the report's allocatable together. Empty without a Node.
-    offered: Resources,
-    taken: Ledger,
-    by_priority: ByPriority,
-    tenants: NodeOccupants,
-    /// The UIDs of the occupants that are reservations.
-    reservations: Vec<Name>,
+    allocatable: Resources,
+    requested: ByLifetime,
+    preemptible: ByPriority,
+    occupants: NodeOccupants,
 }
 
-impl Slot {
-    fn taken(&self, part: fn(&Taken) -> i128) -> Resources {
-        let amounts =
-            self.taken.iter().map(|(name, taken)| (name.clone(), part(taken).try_into().unwrap_or(i64::MAX)));
-        amounts.filter(|&(_, amount)| amount > 0).collect()
-    }
-}
-
-/// The state of a cluster.
+/// The state of a cluster, as far as scheduling reads it. The cache and each scheduler keep one.
+///
+/// [`apply`](Self::apply) keeps the indexes up to date and writes journals, from which derived state such as the
+/// engine's rankings catches up without a scan.
 #[derive(Debug, Default)]
 pub struct Cluster {
     ids: HashMap<Name, NodeId>,
     slots: Vec<Slot>,
     vacant: Vec<NodeId>,
-    node_count: usize,
-    /// Boxed, as a table is up to half empty, and is held twice while it grows.
+    /// Boxed, because a hash table is up to half empty, and exists twice while it grows.
     occupants: HashMap<Name, Box<Occupant>>,
-    /// By unit key, with the UIDs of its occupants.
-    reservations: BTreeMap<Name, (Reservation, BTreeSet<Name>)>,
+    namespaces: HashMap<Name, Labels>,
+    volumes: BTreeMap<Name, Arc<Volume>>,
+    budgets: Budgets,
+    gangs: HashMap<Name, Gang>,
+
+    node_count: usize,
+    /// How many nodes have NUMA zones and a topology policy that rejects pods.
+    strict_numa_nodes: usize,
     columns: Columns,
-    index: Index,
-    /// How many nodes have zones and a policy that rejects pods.
-    strict_nodes: usize,
-    journal: Journal<(NodeId, Touch)>,
+    index: OccupantIndex,
+
+    node_journal: Journal<(NodeId, Touch)>,
     /// The nodes that came, went or changed their labels or taints.
     label_journal: Journal<NodeId>,
-    eviction_journal: Journal<EasierToEvict>,
+    /// Each pod that came (1) or went (-1). Restarted when a namespace changes, since selectors read its labels.
+    pod_journal: Journal<(NodeId, Arc<PodInfo>, i8)>,
+    /// Only the version is read, which changes with the volumes.
+    volume_journal: Journal<()>,
+    eviction_journal: EvictionJournal,
 }
 
-/// For any kind of map. Says whether that made a difference.
+/// Sets or removes an entry of any kind of map, and says whether that made a difference.
 macro_rules! set_or_remove {
     ($map:expr, $key:expr, $value:expr) => {
         match $value {
@@ -118,63 +126,48 @@ macro_rules! set_or_remove {
     };
 }
 
+/// Changes.
 impl Cluster {
     /// Applies one change, and says whether it made a difference.
     pub fn apply(&mut self, change: Change) -> bool {
         match change {
-            Change::Node(node) => self.reshape(&node.name.clone(), |slot| &mut slot.node, Some(node)),
-            Change::NodeRemoved(name) => self.reshape(&name, |slot| &mut slot.node, None),
+            Change::Node(node) => self.set_in_slot(&node.name.clone(), |slot| &mut slot.node, Some(node)),
+            Change::NodeRemoved(name) => self.set_in_slot(&name, |slot| &mut slot.node, None),
             Change::Report(report) => {
-                self.reshape(&report.node.clone(), |slot| &mut slot.report, Some(report))
+                self.set_in_slot(&report.node.clone(), |slot| &mut slot.report, Some(report))
             }
-            Change::ReportRemoved(name) => self.reshape(&name, |slot| &mut slot.report, None),
-            Change::Occupant(occupant) => self.occupy(occupant),
-            Change::OccupantRemoved(uid) => self.remove(&uid).is_some(),
+            Change::ReportRemoved(name) => self.set_in_slot(&name, |slot| &mut slot.report, None),
+            Change::Occupant(occupant) => self.set_occupant(occupant),
+            Change::OccupantRemoved(uid) => self.remove_occupant(&uid).is_some(),
             Change::Namespace(name, labels) => {
-                if self.index.namespaces.get(&name) != labels.as_ref() {
-                    self.index.journal = Journal::default();
+                let is_changed = set_or_remove!(self.namespaces, name, labels);
+                if is_changed {
+                    self.pod_journal = Journal::default();
                 }
-                set_or_remove!(self.index.namespaces, name, labels)
+                is_changed
             }
             Change::Volume(name, volume) => {
-                let is_changed = set_or_remove!(self.index.volumes, name, volume);
+                let is_changed = set_or_remove!(self.volumes, name, volume);
                 if is_changed {
-                    self.index.volume_journal.record((), 0);
+                    self.volume_journal.record((), 0);
                 }
                 is_changed
             }
             Change::Budget(key, budget) => self.set_budget(&key, budget),
             Change::Gang(key, gang) => {
-                let is_changed = set_or_remove!(self.index.gangs, key.clone(), gang);
+                let is_changed = set_or_remove!(self.gangs, key.clone(), gang);
                 if is_changed {
-                    self.ease(EasierToEvict::Gang(key));
+                    self.eviction_journal.record(EasierToEvict::Gang(key));
                 }
                 is_changed
             }
         }
     }
 
-    /// Takes these occupants out while `act` runs. It must leave the cluster as it found it.
-    pub fn without<T>(&mut self, uids: &[Name], act: impl FnOnce(&mut Self) -> T) -> T {
-        let absent: Vec<_> = uids.iter().filter_map(|uid| self.take(uid)).collect();
-        let result = act(self);
-        absent.into_iter().for_each(|occupant| _ = self.occupy(occupant));
-        result
-    }
-
-    /// Takes an occupant out for a plan. A bound pod must be put back, and until then its NUMA zones are free
+    /// Removes an occupant for a dry run. A bound pod must be put back, and until then its NUMA zones count as free
     /// whatever its node's report says.
     pub fn take(&mut self, uid: &str) -> Option<Occupant> {
-        let occupant = self.remove(uid)?;
-        if let Some(id) = self.id(&occupant.node).filter(|_| !occupant.held && occupant.alignment().is_some())
-        {
-            self.slots[id].tenants.set_aside.push(occupant.clone());
-        }
-        Some(occupant)
-    }
-
-    fn remove(&mut self, uid: &str) -> Option<Occupant> {
-        self.occupants.remove(uid).map(|occupant| *occupant).inspect(|occupant| self.charge(occupant, -1))
+        self.remove_for_dry_run(uid).map(|occupant| *occupant)
     }
 
     /// The changes that build this state from nothing, nodes first.
@@ -182,7 +175,7 @@ impl Cluster {
         let nodes = self.slots.iter().filter_map(|slot| slot.node.clone()).map(Change::Node);
         let reports = self.slots.iter().filter_map(|slot| slot.report.clone()).map(Change::Report);
         let mut changes: Vec<_> = nodes.chain(reports).collect();
-        let Index { namespaces, volumes, budgets, gangs, .. } = &self.index;
+        let Self { namespaces, volumes, budgets, gangs, .. } = self;
         changes.extend(namespaces.iter().map(|(name, it)| Change::Namespace(name.clone(), Some(it.clone()))));
         changes.extend(volumes.iter().map(|(name, it)| Change::Volume(name.clone(), Some(it.clone()))));
         changes.extend(budgets.iter().map(|(key, it)| Change::Budget(key.clone(), Some(it.clone()))));
@@ -192,6 +185,184 @@ impl Cluster {
         changes
     }
 
+    /// Replaces the Node or the report in a slot.
+    fn set_in_slot<T: PartialEq>(
+        &mut self,
+        name: &Name,
+        part: fn(&mut Slot) -> &mut Option<T>,
+        new: Option<T>,
+    ) -> bool {
+        if new.is_none() && self.id(name).is_none() {
+            return false;
+        }
+        let id = self.id_or_insert(name);
+        let slot = &mut self.slots[id];
+        if *part(slot) == new {
+            return false;
+        }
+        let old_node = slot.node.clone();
+        let old_details = slot.report.as_ref().map(|report| report.details.clone());
+        *part(slot) = new;
+        self.update_allocatable(id);
+
+        let slot = &self.slots[id];
+        self.node_count =
+            self.node_count + usize::from(slot.node.is_some()) - usize::from(old_node.is_some());
+        let details = [old_details.as_deref(), slot.report.as_ref().map(|report| &*report.details)];
+        let [was_strict, is_strict] =
+            details.map(|details| usize::from(details.is_some_and(numa::is_strict)));
+        self.strict_numa_nodes = self.strict_numa_nodes + is_strict - was_strict;
+
+        let [old_labels, labels] =
+            [&old_node, &slot.node].map(|node| node.as_ref().map(|node| (&node.labels, &node.taints)));
+        if labels != old_labels {
+            self.label_journal.record(id, self.slots.len());
+        }
+        let [old_filtered, filtered] =
+            details.map(|details| details.map(|Details { taints, properties, .. }| (taints, properties)));
+        let touch = if slot.node != old_node {
+            Touch::Node
+        } else if filtered != old_filtered {
+            Touch::Report
+        } else {
+            Touch::Room
+        };
+        self.record_touch(name, id, touch);
+        true
+    }
+
+    fn update_allocatable(&mut self, id: NodeId) {
+        let slot = &mut self.slots[id];
+        for (resource, _) in slot.allocatable.iter() {
+            self.columns.remove(resource, id);
+        }
+        slot.allocatable = match (&slot.node, &slot.report) {
+            (Some(node), Some(report)) => node.allocatable.or(&report.allocatable),
+            (Some(node), None) => node.allocatable.clone(),
+            (None, _) => Resources::default(),
+        };
+        for (resource, amount) in slot.allocatable.iter() {
+            self.columns.insert(resource, id, amount, slot.requested.get(resource).total());
+        }
+    }
+
+    fn set_budget(&mut self, key: &Name, budget: Option<Budget>) -> bool {
+        if self.budget(key) == budget.as_ref() {
+            return false;
+        }
+        if let Some(old) = self.budgets.set(key, budget)
+            && self.budget(key).is_none_or(|new| new.allowed > old.allowed || new.selector != old.selector)
+        {
+            self.eviction_journal.record(EasierToEvict::Covered(budgets::selector_of(key, &old).into()));
+        }
+        true
+    }
+
+    fn set_occupant(&mut self, occupant: Occupant) -> bool {
+        if let Some(known) = self.occupants.get_mut(&occupant.uid) {
+            let was_assumed = std::mem::replace(&mut known.held, occupant.held);
+            let is_otherwise_same = **known == occupant;
+            known.held = was_assumed;
+            if is_otherwise_same && was_assumed == occupant.held {
+                return false;
+            }
+            // Every bind ends like this, and only preemption can tell an assumed pod from a bound one.
+            if is_otherwise_same && was_assumed {
+                known.held = false;
+                if let Some(id) = self.id(&occupant.node) {
+                    self.update_preemptible(&occupant, id, 1);
+                    self.eviction_journal.record(EasierToEvict::Node(occupant.node));
+                }
+                return true;
+            }
+        }
+        self.insert_occupant(occupant.into());
+        true
+    }
+
+    /// Returns the occupant that had the same UID.
+    pub(crate) fn insert_occupant(&mut self, occupant: Box<Occupant>) -> Option<Box<Occupant>> {
+        let replaced = self.remove_occupant(&occupant.uid);
+        if replaced.is_some() {
+            self.eviction_journal.record(EasierToEvict::Node(occupant.node.clone()));
+        }
+        self.update_indexes(&occupant, 1);
+        self.occupants.insert(occupant.uid.clone(), occupant);
+        replaced
+    }
+
+    pub(crate) fn remove_occupant(&mut self, uid: &str) -> Option<Box<Occupant>> {
+        let occupant = self.occupants.remove(uid)?;
+        self.update_indexes(&occupant, -1);
+        Some(occupant)
+    }
+
+    /// See [`take`](Self::take).
+    pub(crate) fn remove_for_dry_run(&mut self, uid: &str) -> Option<Box<Occupant>> {
+        let occupant = self.remove_occupant(uid)?;
+        if let Some(id) = self.id(&occupant.node) {
+            self.slots[id].occupants.note_dry_run_removal(&occupant);
+        }
+        Some(occupant)
+    }
+
+    /// Adds (`sign` 1) or removes (`sign` -1) an occupant in every sum, index and journal.
+    fn update_indexes(&mut self, occupant: &Occupant, sign: i8) {
+        let id = self.id_or_insert(&occupant.node);
+        let slot = &mut self.slots[id];
+        slot.occupants.update(occupant, sign);
+        self.index.update(occupant, sign);
+        for (resource, amount) in occupant.requests.iter() {
+            let amount = i128::from(sign) * i128::from(amount);
+            let total = slot.requested.add(resource, occupant.lifetime_class(), amount);
+            self.columns.set_requested(resource, id, total);
+        }
+        if let Some(pod) = &occupant.pod {
+            self.pod_journal.record((id, pod.clone(), sign), POD_JOURNAL_LEN);
+        }
+        self.update_preemptible(occupant, id, sign);
+        self.record_touch(&occupant.node, id, Touch::Room);
+    }
+
+    /// Adds (`sign` 1) or removes (`sign` -1) an occupant in what preemption reads.
+    fn update_preemptible(&mut self, occupant: &Occupant, id: NodeId, sign: i8) {
+        if let Some(pod) = occupant.pod_info()
+            && !pod.gang.is_empty()
+        {
+            self.eviction_journal.record(EasierToEvict::Gang(pod.gang.clone()));
+        }
+        if let Ok(pod) = occupant.as_preemptible() {
+            for (resource, amount) in occupant.requests.iter() {
+                self.slots[id].preemptible.add(pod.priority, resource, i128::from(sign) * i128::from(amount));
+            }
+        }
+    }
+
+    fn id_or_insert(&mut self, name: &Name) -> NodeId {
+        if let Some(id) = self.id(name) {
+            return id;
+        }
+        let id = self.vacant.pop().unwrap_or(self.slots.len());
+        if id == self.slots.len() {
+            self.slots.push(Slot::default());
+        }
+        self.ids.insert(name.clone(), id);
+        id
+    }
+
+    /// Records a change to a slot, and frees the slot if nothing refers to it any more.
+    fn record_touch(&mut self, name: &Name, id: NodeId, touch: Touch) {
+        self.node_journal.record_once((id, touch), self.slots.len());
+        let slot = &self.slots[id];
+        if slot.node.is_none() && slot.report.is_none() && slot.occupants.uids().is_empty() {
+            self.ids.remove(name);
+            self.vacant.push(id);
+        }
+    }
+}
+
+/// Nodes and their resources.
+impl Cluster {
     /// Every [`NodeId`] is below this.
     pub fn id_limit(&self) -> usize {
         self.slots.len()
@@ -212,7 +383,7 @@ impl Cluster {
         self.slots.get(id)?.node.as_deref()
     }
 
-    /// As [`node`](Self::node), for those who keep it.
+    /// Like [`node`](Self::node), for a caller that keeps the Node.
     pub fn shared_node(&self, id: NodeId) -> Option<&Arc<Node>> {
         self.slots.get(id)?.node.as_ref()
     }
@@ -227,86 +398,58 @@ impl Cluster {
         self.slots.iter().enumerate().filter_map(|(id, slot)| Some((id, slot.node.as_deref()?)))
     }
 
-    /// The occupant with this UID.
-    pub fn occupant(&self, uid: &str) -> Option<&Occupant> {
-        self.occupants.get(uid).map(|occupant| &**occupant)
-    }
-
-    /// Every occupant, in no order.
-    pub fn occupants(&self) -> impl Iterator<Item = &Occupant> {
-        self.occupants.values().map(|occupant| &**occupant)
-    }
-
-    /// Each unit's reservation, by its key.
-    pub fn reservations(&self) -> impl ExactSizeIterator<Item = &Reservation> {
-        self.reservations.values().map(|(reservation, _)| reservation)
-    }
-
-    /// The occupants that keep room for the unit with this key.
-    pub fn reserved_for(&self, unit: &str) -> impl Iterator<Item = &Occupant> + use<'_> {
-        self.reservations
-            .get(unit)
-            .into_iter()
-            .flat_map(|(_, uids)| uids)
-            .filter_map(|uid| self.occupant(uid))
-    }
-
-    /// The occupants that keep room on the node at `id`.
-    pub fn reserved_on(&self, id: NodeId) -> impl Iterator<Item = &Occupant> {
-        self.slots
-            .get(id)
-            .into_iter()
-            .flat_map(|slot| &slot.reservations)
-            .filter_map(|uid| self.occupant(uid))
-    }
-
     /// The report of the node at `id`.
     pub fn report(&self, id: NodeId) -> Option<&Report> {
         self.slots.get(id)?.report.as_ref()
     }
 
-    /// What the node at `id` and its report offer together.
+    /// The allocatable of the node at `id` and of its report together.
     pub fn allocatable(&self, id: NodeId) -> Resources {
-        self.slots.get(id).map(|slot| slot.offered.clone()).unwrap_or_default()
+        self.slots.get(id).map(|slot| slot.allocatable.clone()).unwrap_or_default()
     }
 
-    /// What the pods on the node at `id` take, which may be more than it offers.
+    /// What the pods on the node at `id` request, which may be more than is allocatable.
     pub fn requested(&self, id: NodeId) -> Resources {
-        self.slots.get(id).map(|slot| slot.taken(Taken::by_pods)).unwrap_or_default()
+        self.slots.get(id).map(|slot| slot.requested.to_resources(Requested::by_pods)).unwrap_or_default()
     }
 
-    /// What reservations keep on the node at `id`, whether it is free yet or not.
+    /// What is reserved on the node at `id`, whether it is free yet or not.
     pub fn reserved(&self, id: NodeId) -> Resources {
-        self.slots.get(id).map(|slot| slot.taken(|taken| taken.reserved)).unwrap_or_default()
+        self.slots
+            .get(id)
+            .map(|slot| slot.requested.to_resources(Requested::by_reservations))
+            .unwrap_or_default()
     }
 
-    /// What would be free of `resource` at `id` with only its residents left, and its services if they stay.
+    /// What the bound pods below `priority` request of `resource` at `id`, without DaemonSet and static pods. No
+    /// preemption there frees more.
+    pub fn requested_below(&self, id: NodeId, resource: &str, priority: i32) -> i128 {
+        self.slots.get(id).map_or(0, |slot| slot.preemptible.below(priority, resource))
+    }
+
+    /// What would be free of `resource` at `id` with only DaemonSet and static pods left, and services if they stay.
     pub fn drained(&self, id: NodeId, resource: &str, services_stay: bool) -> i64 {
-        let staying = |taken: &Taken| taken.residents + if services_stay { taken.services } else { 0 };
-        self.left_by(id, resource, staying)
+        self.allocatable_minus(id, resource, |requested| requested.after_drain(services_stay))
     }
 
-    /// What is free of `resource` at `id`, or below zero by how much the node is overcommitted.
+    /// What is free of `resource` at `id`. Negative if the node is overcommitted.
     pub fn slack(&self, id: NodeId, resource: &str) -> i128 {
-        let slack = |slot: &Slot| {
-            i128::from(slot.offered.get(resource).unwrap_or(0))
-                - slot.taken.get(resource).map_or(0, Taken::total)
-        };
-        self.slots.get(id).map_or(0, slack)
-    }
-
-    fn left_by(&self, id: NodeId, resource: &str, part: impl Fn(&Taken) -> i128) -> i64 {
         let Some(slot) = self.slots.get(id) else { return 0 };
-        let offered = i128::from(slot.offered.get(resource).unwrap_or(0));
-        (offered - slot.taken.get(resource).map_or(0, part)).clamp(0, offered) as i64
+        i128::from(slot.allocatable.get(resource).unwrap_or(0)) - slot.requested.get(resource).total()
     }
 
-    /// Every node's capacity and free amount of `resource`. All zero if no node offers it.
+    fn allocatable_minus(&self, id: NodeId, resource: &str, part: impl Fn(Requested) -> i128) -> i64 {
+        let Some(slot) = self.slots.get(id) else { return 0 };
+        let allocatable = i128::from(slot.allocatable.get(resource).unwrap_or(0));
+        (allocatable - part(slot.requested.get(resource))).clamp(0, allocatable) as i64
+    }
+
+    /// Every node's allocatable and free amount of `resource`. All zero if no node has any.
     pub fn column(&self, resource: &str) -> &Column {
         self.columns.get(resource)
     }
 
-    /// Whether the node at `id` can take one more pod of `spec`, with the reserved room that it `may_take`.
+    /// Applies the static filters to the node at `id`, and checks that the requests of `spec` are free there.
     pub fn fit(
         &self,
         spec: &SchedulingSpec,
@@ -317,46 +460,189 @@ impl Cluster {
         self.check_free(id, &spec.requests, may_take)
     }
 
-    /// Applies the rules of the Node and of its report that do not depend on what runs there.
+    /// Applies the filters on the Node and on its report, which do not depend on what runs there.
     pub fn check_static_filters(&self, spec: &SchedulingSpec, id: NodeId) -> Result<(), FilterFailure> {
         spec.check_node(self.node(id).ok_or(FilterFailure::Absent)?)?;
-        let is_tolerated = |report: &Report| spec.tolerates_all(spec.reported_taints(&report.details));
-        self.report(id).is_none_or(is_tolerated).then_some(()).ok_or(FilterFailure::Tainted)
+        if let Some(report) = self.report(id)
+            && !spec.tolerates_all(spec.reported_taints(&report.details))
+        {
+            return Err(FilterFailure::Tainted);
+        }
+        Ok(())
     }
 
-    pub(crate) fn has_strict_zones(&self) -> bool {
-        self.strict_nodes > 0
-    }
-
-    /// Whether `wanted` is free on the node at `id`, with the reserved room that one `may_take`.
+    /// Checks that `requests` are free on the node at `id`. Reservations that `may_take` accepts count as free.
     pub fn check_free(
         &self,
         id: NodeId,
-        wanted: &Resources,
+        requests: &Resources,
         may_take: impl Fn(&Reservation) -> bool,
     ) -> Result<(), FilterFailure> {
         let usable: Vec<_> =
             self.reserved_on(id).filter(|occupant| occupant.reservation().is_some_and(&may_take)).collect();
-        let free = |name: &str| {
-            if usable.is_empty() {
-                return self.column(name).free(id);
+        for (name, amount) in requests.iter() {
+            let free = if usable.is_empty() {
+                self.column(name).free(id)
+            } else {
+                let usable: i128 = usable.iter().filter_map(|it| it.requests.get(name)).map(i128::from).sum();
+                self.allocatable_minus(id, name, |requested| requested.total() - usable)
+            };
+            if amount > free {
+                return Err(FilterFailure::Insufficient(name.clone()));
             }
-            let usable: i128 = usable.iter().filter_map(|kept| kept.requests.get(name)).map(i128::from).sum();
-            self.left_by(id, name, |taken| taken.total() - usable)
-        };
-        let lacks = |&(name, amount): &(&Name, i64)| amount > free(name);
-        wanted.iter().find(lacks).map_or(Ok(()), |(name, _)| Err(FilterFailure::Insufficient(name.clone())))
+        }
+        Ok(())
     }
 
-    /// The current position in this cluster's history.
+    pub(crate) fn has_strict_numa_nodes(&self) -> bool {
+        self.strict_numa_nodes > 0
+    }
+}
+
+/// Occupants.
+impl Cluster {
+    /// The occupant with this UID.
+    pub fn occupant(&self, uid: &str) -> Option<&Occupant> {
+        self.occupants.get(uid).map(|occupant| &**occupant)
+    }
+
+    /// Every occupant, in no order.
+    pub fn occupants(&self) -> impl Iterator<Item = &Occupant> {
+        self.occupants.values().map(|occupant| &**occupant)
+    }
+
+    /// The occupants of the node at `id`, in no order.
+    pub fn occupants_on(&self, id: NodeId) -> impl Iterator<Item = &Occupant> {
+        let uids = self.slots.get(id).map_or(&[][..], |slot| slot.occupants.uids());
+        uids.iter().filter_map(|uid| self.occupant(uid))
+    }
+
+    /// Each unit's reservation, in the order of the units' keys.
+    pub fn reservations(&self) -> impl ExactSizeIterator<Item = &Reservation> {
+        self.index.reservations()
+    }
+
+    /// The reserved resources and nominated pods of the unit with this key.
+    pub fn reserved_for(&self, unit: &str) -> impl Iterator<Item = &Occupant> + use<'_> {
+        self.index.reserved_for(unit).filter_map(|uid| self.occupant(uid))
+    }
+
+    /// The reserved resources and nominated pods on the node at `id`.
+    pub fn reserved_on(&self, id: NodeId) -> impl Iterator<Item = &Occupant> {
+        let uids = self.slots.get(id).map_or(&[][..], |slot| slot.occupants.reserved_uids());
+        uids.iter().filter_map(|uid| self.occupant(uid))
+    }
+
+    /// The pods that use the claim `NAMESPACE/NAME`.
+    pub fn users_of(&self, claim: &str) -> impl Iterator<Item = &Occupant> + use<'_> {
+        self.index.users_of(claim).filter_map(|uid| self.occupant(uid))
+    }
+
+    /// The gang's bound and assumed members that are not terminating, in the order of their UIDs.
+    pub fn gang_members(&self, key: &str) -> impl Iterator<Item = (&Occupant, &PodInfo)> + use<'_> {
+        let members = self.index.gang_members(key).filter_map(|uid| self.occupant(uid));
+        members
+            .filter_map(|member| Some((member, member.pod_info()?)))
+            .filter(|(_, pod)| !pod.is_terminating())
+    }
+
+    /// Each priority that some bound or assumed pod has, and whether that pod is terminating. In no order.
+    pub fn priorities(&self) -> impl Iterator<Item = (i32, bool)> {
+        self.index.priorities()
+    }
+
+    /// The distinct affinity terms of existing pods that select a pod with this namespace and these labels.
+    pub fn terms_about<'a>(
+        &'a self,
+        namespace: &'a Name,
+        labels: &'a Labels,
+    ) -> impl Iterator<Item = &'a Arc<PodTerm>> {
+        self.index
+            .candidate_terms(namespace, labels)
+            .filter(|term| term.pods.matches(namespace, labels, self))
+    }
+
+    /// Every pod that the selector matches, and perhaps more.
+    pub(crate) fn candidates_for(&self, selector: &PodSelector) -> Vec<&Occupant> {
+        let uids = self.index.candidates_for(selector, self.occupants());
+        uids.into_iter().filter_map(|uid| self.occupant(uid)).collect()
+    }
+
+    pub(crate) fn pods_having(&self, term: &PodTerm) -> Vec<&Occupant> {
+        self.index.pods_having(term).filter_map(|uid| self.occupant(uid)).collect()
+    }
+
+    /// Whether a pod has chosen this available volume for one of its claims.
+    pub(crate) fn is_chosen(&self, volume: &str) -> bool {
+        self.index.is_chosen(volume)
+    }
+
+    pub(crate) fn ports(&self, id: NodeId) -> &[HostPort] {
+        self.slots.get(id).map_or(&[], |slot| slot.occupants.ports())
+    }
+
+    pub(crate) fn attached(&self, id: NodeId) -> &[AttachedVolume] {
+        self.slots.get(id).map_or(&[], |slot| slot.occupants.attached())
+    }
+
+    /// The NUMA-aligned pods that a dry run has [removed](Self::take) from the node at `id`.
+    pub(crate) fn removed_for_dry_run(&self, id: NodeId) -> &[Occupant] {
+        self.slots.get(id).map_or(&[], |slot| slot.occupants.removed_for_dry_run())
+    }
+}
+
+/// Objects that belong to no node.
+impl Cluster {
+    /// The quorum and priority of the gang with this unit key.
+    pub fn gang(&self, key: &str) -> Option<&Gang> {
+        self.gangs.get(key)
+    }
+
+    /// The PodDisruptionBudget `NAMESPACE/NAME`.
+    pub fn budget(&self, key: &str) -> Option<&Budget> {
+        self.budgets.get(key)
+    }
+
+    /// The PodDisruptionBudgets that cover the pod, with their keys.
+    pub fn budgets_of<'a>(&'a self, pod: &'a PodInfo) -> impl Iterator<Item = (&'a Name, &'a Budget)> {
+        self.budgets.of(pod)
+    }
+
+    pub(crate) fn volume(&self, name: &str) -> Option<&Volume> {
+        self.volumes.get(name).map(|volume| &**volume)
+    }
+
+    /// The available volumes, by name. Pods may have [chosen](Self::is_chosen) some.
+    pub(crate) fn volumes(&self) -> impl Iterator<Item = (&Name, &Arc<Volume>)> {
+        self.volumes.iter()
+    }
+
+    pub(crate) fn namespace_labels(&self, name: &str) -> &Labels {
+        static NONE: Labels = Labels::new();
+        self.namespaces.get(name).unwrap_or(&NONE)
+    }
+}
+
+/// Journals. Each has versions of its own, and gives `None` for a version that is too old or is another journal's.
+impl Cluster {
+    /// The position that [`touched_since`](Self::touched_since) counts from.
     pub fn version(&self) -> Version {
-        self.journal.version()
+        self.node_journal.version()
     }
 
-    /// The nodes touched since `version`, with repeats. `None` if that is so long ago, or so foreign, that
-    /// looking at every node is the better way.
+    /// The nodes that have changed since `version`, with repeats. After `None`, look at every node.
     pub fn touched_since(&self, version: Version) -> Option<impl ExactSizeIterator<Item = (NodeId, Touch)>> {
-        Some(self.journal.since(version)?.copied())
+        Some(self.node_journal.since(version)?.copied())
+    }
+
+    /// The position that [`easier_to_preempt_since`](Self::easier_to_preempt_since) counts from.
+    pub fn eviction_version(&self) -> Version {
+        self.eviction_journal.version()
+    }
+
+    /// The nodes where a pod may have become easier to evict since `version`. After `None`, look at every node.
+    pub fn easier_to_preempt_since(&self, version: Version) -> Option<BTreeSet<NodeId>> {
+        self.eviction_journal.nodes_since(version, self)
     }
 
     pub(crate) fn label_version(&self) -> Version {
@@ -367,129 +653,19 @@ impl Cluster {
         Some(self.label_journal.since(version)?.copied())
     }
 
-    /// Replaces the Node or the report in a slot.
-    fn reshape<T: PartialEq>(
-        &mut self,
-        name: &Name,
-        part: fn(&mut Slot) -> &mut Option<T>,
-        new: Option<T>,
-    ) -> bool {
-        let id = match (self.id(name), &new) {
-            (None, None) => return false,
-            _ => self.claim(name),
-        };
-        let slot = &mut self.slots[id];
-        if *part(slot) == new {
-            return false;
-        }
-        let (node_before, details_before) =
-            (slot.node.clone(), slot.report.as_ref().map(|it| it.details.clone()));
-        *part(slot) = new;
-        let offered = match (&slot.node, &slot.report) {
-            (Some(node), Some(report)) => node.allocatable.or(&report.allocatable),
-            (Some(node), None) => node.allocatable.clone(),
-            (None, _) => Resources::default(),
-        };
-        for (resource, _) in slot.offered.iter() {
-            self.columns.withdraw(resource, id);
-        }
-        for (resource, amount) in offered.iter() {
-            self.columns.offer(resource, id, amount, slot.taken.get(resource).map_or(0, Taken::total));
-        }
-        slot.offered = offered;
-        self.node_count =
-            self.node_count + usize::from(slot.node.is_some()) - usize::from(node_before.is_some());
-        let details = [details_before.as_deref(), slot.report.as_ref().map(|report| &*report.details)];
-        let [was_strict, is_strict] =
-            details.map(|details| usize::from(details.is_some_and(numa::is_strict)));
-        self.strict_nodes = self.strict_nodes + is_strict - was_strict;
-        let [marks_before, marks] = details.map(|details| details.map(|it| (&it.taints, &it.properties)));
-        let [domains_before, domains] =
-            [&node_before, &slot.node].map(|it| it.as_ref().map(|it| (&it.labels, &it.taints)));
-        let is_relabelled = domains != domains_before;
-        let touch = match (slot.node == node_before, marks == marks_before) {
-            (true, true) => Touch::Room,
-            (true, false) => Touch::Report,
-            (false, _) => Touch::Node,
-        };
-        if is_relabelled {
-            self.label_journal.record(id, self.slots.len());
-        }
-        self.touched(name, id, touch);
-        true
+    pub(crate) fn pod_version(&self) -> Version {
+        self.pod_journal.version()
     }
 
-    fn occupy(&mut self, occupant: Occupant) -> bool {
-        if let Some(known) = self.occupants.get_mut(&occupant.uid) {
-            let was_held = std::mem::replace(&mut known.held, occupant.held);
-            let is_same = **known == occupant;
-            known.held = was_held;
-            if is_same && was_held == occupant.held {
-                return false;
-            }
-            // Every bind ends like this, and nothing but preemption can tell the difference.
-            if is_same && was_held {
-                known.held = false;
-                self.confirm(&occupant);
-                return true;
-            }
-        }
-        if self.remove(&occupant.uid).is_some() {
-            self.ease(EasierToEvict::Node(occupant.node.clone()));
-        }
-        self.charge(&occupant, 1);
-        self.occupants.insert(occupant.uid.clone(), occupant.into());
-        true
+    /// Each pod that came (1) or went (-1), with its node.
+    pub(crate) fn pods_since(
+        &self,
+        version: Version,
+    ) -> Option<impl ExactSizeIterator<Item = (NodeId, &PodInfo, i8)>> {
+        Some(self.pod_journal.since(version)?.map(|(id, pod, sign)| (*id, &**pod, *sign)))
     }
 
-    /// Adds (`sign` 1) or removes (`sign` -1) an occupant's requests.
-    fn charge(&mut self, occupant: &Occupant, sign: i8) {
-        let id = self.claim(&occupant.node);
-        let slot = &mut self.slots[id];
-        slot.tenants.set_aside.retain(|aside| aside.uid != occupant.uid);
-        self.index.charge(occupant, id, &mut slot.tenants, sign);
-        for (resource, amount) in occupant.requests.iter() {
-            let total = slot.taken.add(resource, &occupant.tenure, i128::from(sign) * i128::from(amount));
-            self.columns.set_requested(resource, id, total);
-        }
-        if let Some(reservation @ Reservation { unit, .. }) = occupant.reservation() {
-            let (latest, uids) = self
-                .reservations
-                .entry(unit.clone())
-                .or_insert_with(|| (reservation.clone(), BTreeSet::new()));
-            if sign > 0 {
-                *latest = reservation.clone();
-                uids.insert(occupant.uid.clone());
-                slot.reservations.push(occupant.uid.clone());
-            } else {
-                slot.reservations.retain(|uid| *uid != occupant.uid);
-                if uids.remove(&occupant.uid) && uids.is_empty() {
-                    self.reservations.remove(unit);
-                }
-            }
-        }
-        self.charge_by_priority(occupant, id, sign);
-        self.touched(&occupant.node, id, Touch::Room);
-    }
-
-    fn claim(&mut self, name: &Name) -> NodeId {
-        self.id(name).unwrap_or_else(|| {
-            let id = self.vacant.pop().unwrap_or_else(|| {
-                self.slots.push(Slot::default());
-                self.slots.len() - 1
-            });
-            self.ids.insert(name.clone(), id);
-            id
-        })
-    }
-
-    /// Records a change to a slot, and frees the slot if nothing refers to it any more.
-    fn touched(&mut self, name: &Name, id: NodeId, touch: Touch) {
-        self.journal.record_once((id, touch), self.slots.len());
-        let slot = &self.slots[id];
-        if slot.node.is_none() && slot.report.is_none() && slot.tenants.uids.is_empty() {
-            self.ids.remove(name);
-            self.vacant.push(id);
-        }
+    pub(crate) fn volume_version(&self) -> Version {
+        self.volume_journal.version()
     }
 }

@@ -10,7 +10,7 @@ use hashlink::LruCache;
 
 use crate::{
     ClaimRequest, Cluster, Domains, Name, NodeId, PodInfo, PodSelector, PodTerm, SchedulingSpec, Spread,
-    cluster::PodVersion,
+    Version,
     domains::{RecentDomains, Scope},
     matching_volumes::{MatchingVolumes, RecentVolumes},
 };
@@ -42,7 +42,7 @@ pub(crate) enum Subject {
 
 #[derive(Clone)]
 pub(crate) struct Counts {
-    version: PodVersion,
+    version: Version,
     domains: Arc<Domains>,
     /// By domain, for those that have any.
     pods: HashMap<u32, u32>,
@@ -128,9 +128,11 @@ impl Counts {
     fn new(subject: &Subject, domains: Arc<Domains>, cluster: &Cluster) -> Self {
         let candidates = match subject {
             Subject::Having(term) => cluster.pods_having(term),
-            Subject::SelectedOrNominated(selector) | Subject::Spread(selector) => cluster.pods_near(selector),
+            Subject::SelectedOrNominated(selector) | Subject::Spread(selector) => {
+                cluster.candidates_for(selector)
+            }
             Subject::Selected(selectors) => {
-                selectors.first().map(|it| cluster.pods_near(it)).unwrap_or_default()
+                selectors.first().map(|it| cluster.candidates_for(it)).unwrap_or_default()
             }
         };
         let mut counts = Self {

@@ -8,39 +8,33 @@ use std::{collections::BTreeMap, time::Duration};
 use foldhash::{HashMap, HashSet, HashSetExt};
 
 use crate::{
-    Allocation, Change, Cluster, Counter, FilterFailure, FilterState, Member, Name, NodeId, NodeResources,
-    Purpose, Resources, Unit,
+    Allocation, Cluster, Counter, FilterFailure, FilterState, Member, Name, NodeId, NodeResources,
+    OccupantKind, Purpose, Resources, Transaction, Unit,
 };
 
 /// Nodes for a unit's members.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Place {
-    /// At most one for each member. Each must fit beside those before it.
+    /// At most one for each member. Each pod must fit once those before it are placed.
     pub placements: Vec<Placement>,
-    /// Free room to keep for late members: what the placed ones leave of the unit's minimum resources.
+    /// Free capacity to reserve for late members: what the placed ones leave of the unit's minimum resources.
     pub reserve: Vec<NodeResources>,
-    /// The UIDs of the pods that must go first. If there are any, the rest is only a plan.
+    /// The UIDs of the pods that must be evicted first. If there are any, the placements are only nominations.
     pub victims: Vec<Name>,
 }
 
 impl Place {
-    /// All the room that it would take on each node.
+    /// The resources that the placed pods and the reservation would take on each node.
     pub fn resources_by_node(&self, unit: &Unit) -> Vec<NodeResources> {
         let requests: HashMap<_, _> = unit.members.iter().map(|it| (&it.uid, &it.spec().requests)).collect();
         let placed = self.placements.iter().filter_map(|it| Some((&it.node, *requests.get(&it.uid)?)));
-        let mut on_nodes = BTreeMap::<&Name, Resources>::new();
-        for (node, resources) in
-            placed.chain(self.reserve.iter().map(|on_node| (&on_node.node, &on_node.resources)))
-        {
-            on_nodes
-                .entry(node)
+        let mut sums = BTreeMap::<&Name, Resources>::new();
+        for (node, resources) in placed.chain(self.reserve.iter().map(|it| (&it.node, &it.resources))) {
+            sums.entry(node)
                 .and_modify(|sum| *sum = sum.plus(resources))
                 .or_insert_with(|| resources.clone());
         }
-        on_nodes
-            .into_iter()
-            .map(|(node, resources)| NodeResources { node: node.clone(), resources })
-            .collect()
+        sums.into_iter().map(|(node, resources)| NodeResources { node: node.clone(), resources }).collect()
     }
 }
 
@@ -58,17 +52,17 @@ pub struct Placement {
 pub struct Wait {
     /// The kind of reason.
     pub reason: WaitReason,
-    /// The reason, for people.
+    /// The reason, for users.
     pub message: String,
-    /// It may help if a node comes to fit one of the unit's templates.
+    /// Requeue the unit when a node comes to have the free capacity for one of its pods.
     pub wake_on_room: bool,
-    /// It may help if any node comes, goes or changes its labels.
+    /// Requeue the unit when any node comes, goes or changes its labels.
     pub wake_on_topology: bool,
-    /// It may help if pods that its rules are about come or go, or if volumes or budgets change.
+    /// Requeue the unit when pods that its rules select come or go, or when volumes or budgets change.
     pub wake_on_peers: bool,
-    /// It may help to try again after this long, whatever changes.
+    /// Requeue the unit after this long, whatever changes.
     pub retry_after: Option<Duration>,
-    /// Room to keep for a starving unit as it is freed.
+    /// Resources to reserve for a starving unit, which it gets as they are freed.
     pub reserve: Vec<NodeResources>,
 }
 
@@ -87,151 +81,172 @@ pub enum WaitReason {
 /// Why a decision cannot be committed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Violation {
-    /// It covers too few members.
+    /// The decision places too few members.
     #[error("{placed} pods are placed and {needed} are needed")]
     TooFew {
-        /// Members with a node.
+        /// How many members have a node.
         placed: usize,
         /// The unit's minimum.
         needed: usize,
     },
-    /// It covers too few members of this role.
+    /// The decision places too few members of this role.
     #[error("too few pods of the role {0} are placed")]
     RoleShort(Name),
-    /// It names a pod twice, or one outside the unit.
-    #[error("pod {0} is placed twice or is not in the unit")]
+    /// The decision places a pod twice, or a pod outside the unit. [`describe`](Self::describe) says which.
+    #[error("pod {0} is not an unplaced member of the unit")]
     NotAMember(Name),
     /// A node cannot take its pod.
     #[error("pod {} does not fit node {}: {misfit}", placement.uid, placement.node)]
     DoesNotFit {
         /// The first pod that does not fit.
         placement: Placement,
-        /// Why.
+        /// The filter that fails.
         misfit: FilterFailure,
     },
-    /// It leaves the required topology domain.
+    /// The decision uses a node outside the required topology domain.
     #[error("node {0} is outside the group's required topology domain")]
     OutsideDomain(Name),
-    /// It uses a node that the gang's own selector rules out.
+    /// The decision uses a node that the gang's own selector rules out.
     #[error("node {0} does not match the group's node selector")]
     NotSelected(Name),
-    /// It places and reserves this much less than the unit's minimum resources.
-    #[error("the placed pods and the reserved room fall short of the group's minimum resources by {0}")]
+    /// The decision places and reserves this much less than the unit's minimum resources.
+    #[error("the placed pods and the reserved resources fall short of the group's minimum resources by {0}")]
     TooLittle(Resources),
-    /// It reserves more than the unit could use, an empty room, or two on one node.
-    #[error("the reserved room is more than the unit may keep, or is empty or repeated on a node")]
+    /// The decision reserves more than the unit could use, nothing on a node, or twice on a node.
+    /// [`describe`](Self::describe) says which.
+    #[error("the reservation is not one that the unit may have")]
     BadReservation,
     /// A pod may not be evicted for the unit.
     #[error("pod {uid} may not be preempted: {why}")]
     BadVictim {
         /// The pod's UID.
         uid: Name,
-        /// The rule.
+        /// The rule that forbids it.
         why: &'static str,
     },
-    /// A node cannot give the room to be reserved.
-    #[error("room cannot be reserved on node {node}: {misfit}")]
+    /// A node does not have the resources that are to be reserved on it.
+    #[error("resources cannot be reserved on node {node}: {misfit}")]
     NoRoomToReserve {
         /// The node's name.
         node: Name,
-        /// Why.
+        /// The filter that fails.
         misfit: FilterFailure,
     },
 }
 
+impl Violation {
+    /// The message for a decision about `unit` that reserves `reserve`. Unlike `Display`, this names the exact cause of
+    /// `NotAMember` and `BadReservation`, whose released shapes cannot hold it.
+    pub fn describe(&self, unit: &Unit, reserve: &[NodeResources]) -> String {
+        match self {
+            Self::NotAMember(uid) if unit.members.iter().any(|member| member.uid == *uid) => {
+                format!("pod {uid} is placed twice")
+            }
+            Self::NotAMember(uid) => format!("pod {uid} is not in the unit"),
+            Self::BadReservation => match malformed_entry(reserve) {
+                Some((node, fault)) => format!("the reservation on node {node} {fault}"),
+                None => "the reservation is larger than the unit may have".into(),
+            },
+            _ => self.to_string(),
+        }
+    }
+}
+
 impl Unit {
     /// Checks that `cluster` can take all of `place` together once its victims are gone, and leaves it as it was.
-    /// Returns what each placement is granted.
+    /// Returns each placement's allocation.
     pub fn check(
         &self,
         place: &Place,
         cluster: &mut Cluster,
         counter: &mut Counter,
     ) -> Result<Vec<Allocation>, Violation> {
+        let members = self.placed_members(place)?;
+        let remainder = if self.min_resources.is_empty() {
+            Resources::default()
+        } else {
+            self.min_resources.minus(&Resources::total(members.iter().map(|member| &member.spec().requests)))
+        };
+        let unreserved = remainder.minus(&Resources::total(place.reserve.iter().map(|it| &it.resources)));
+        if !unreserved.is_empty() {
+            return Err(Violation::TooLittle(unreserved));
+        }
+
+        let mut cluster = Transaction::new(cluster);
+        for uid in self.displaceable_nominated_pods(&cluster).iter().chain(&place.victims) {
+            cluster.remove(uid);
+        }
+        let mut allocations = Vec::new();
+        for (placement, member) in place.placements.iter().zip(&members) {
+            let allocation = self
+                .check_member(member, &placement.node, &cluster, counter)
+                .map_err(|misfit| Violation::DoesNotFit { placement: placement.clone(), misfit })?;
+            // A lone pod need not be assumed, since nothing is checked after it.
+            if members.len() > 1 || !place.reserve.is_empty() {
+                cluster.assume(self.assumed_pod(member, placement.node.clone(), allocation.clone()));
+            }
+            allocations.push(allocation);
+        }
+        check_reserve_on_nodes(&place.reserve, &remainder, &cluster, |id, resources| {
+            cluster.check_free(id, resources, |reservation| self.may_take(reservation))
+        })?;
+        let nodes = place.placements.iter().map(|placement| &placement.node);
+        self.check_affinity(nodes.chain(place.reserve.iter().map(|it| &it.node)), &cluster)?;
+        Ok(allocations)
+    }
+
+    /// The member for each placement, if together they meet the quorum.
+    fn placed_members(&self, place: &Place) -> Result<Vec<&Member>, Violation> {
         if place.placements.len() < self.needed.members {
             return Err(Violation::TooFew { placed: place.placements.len(), needed: self.needed.members });
         }
         let mut unplaced: HashMap<&Name, &Member> =
             self.members.iter().map(|member| (&member.uid, member)).collect();
-        let member =
-            |it: &Placement| unplaced.remove(&it.uid).ok_or_else(|| Violation::NotAMember(it.uid.clone()));
-        let members = place.placements.iter().map(member).collect::<Result<Vec<_>, _>>()?;
-        if let Some(role) =
-            self.needed.less(members.iter().map(|member| &member.role)).roles.into_keys().next()
-        {
-            return Err(Violation::RoleShort(role));
+        let mut members = Vec::with_capacity(place.placements.len());
+        for Placement { uid, .. } in &place.placements {
+            members.push(unplaced.remove(uid).ok_or_else(|| Violation::NotAMember(uid.clone()))?);
         }
-        let remainder = match self.min_resources.is_empty() {
-            true => Resources::default(),
-            false => {
-                self.min_resources.minus(&Resources::total(members.iter().map(|it| &it.spec().requests)))
-            }
-        };
-        let unreserved =
-            remainder.minus(&Resources::total(place.reserve.iter().map(|on_node| &on_node.resources)));
-        if !unreserved.is_empty() {
-            return Err(Violation::TooLittle(unreserved));
+        match self.needed.less(members.iter().map(|member| &member.role)).roles.into_keys().next() {
+            Some(role) => Err(Violation::RoleShort(role)),
+            None => Ok(members),
         }
+    }
+
+    /// The UIDs of the nominated pods whose place this unit may take.
+    fn displaceable_nominated_pods(&self, cluster: &Cluster) -> Vec<Name> {
         let usable =
             cluster.reservations().filter(|it| it.purpose == Purpose::Preempting && self.may_take(it));
-        let nominated = usable.flat_map(|it| cluster.reserved_for(&it.unit)).filter(|it| it.pod.is_some());
-        let absent = Vec::from_iter(nominated.map(|it| &it.uid).chain(&place.victims).cloned());
-        let allocations = cluster.without(&absent, |cluster| {
-            let mut allocations = Vec::new();
-            let seated = self.seat(place, &members, &mut allocations, cluster, counter).and_then(|()| {
-                check_reserve_on_nodes(&place.reserve, &remainder, cluster, |id, resources| {
-                    cluster.check_free(id, resources, |reservation| self.may_take(reservation))
-                })
-            });
-            members[..allocations.len()].iter().rev().for_each(|member| _ = cluster.take(&member.uid));
-            seated.map(|()| allocations)
-        })?;
-        let nodes = place.placements.iter().map(|placement| &placement.node);
-        self.check_affinity(nodes.chain(place.reserve.iter().map(|on_node| &on_node.node)), cluster)
-            .map(|()| allocations)
+        let reserved = usable.flat_map(|reservation| cluster.reserved_for(&reservation.unit));
+        let nominated = reserved.filter(|occupant| matches!(occupant.kind(), OccupantKind::NominatedPod(..)));
+        nominated.map(|occupant| occupant.uid.clone()).collect()
     }
 
-    /// Holds each member in turn, as far as they fit.
-    fn seat(
+    fn check_member(
         &self,
-        place: &Place,
-        members: &[&Member],
-        allocations: &mut Vec<Allocation>,
-        cluster: &mut Cluster,
+        member: &Member,
+        node: &str,
+        cluster: &Cluster,
         counter: &mut Counter,
-    ) -> Result<(), Violation> {
-        for (placement, member) in place.placements.iter().zip(members) {
-            let allocation = cluster.id(&placement.node).ok_or(FilterFailure::Absent).and_then(|id| {
-                cluster.fit(member.spec(), id, |reservation| self.may_take(reservation))?;
-                FilterState::new(&self.namespace, member, cluster, counter).check(id, cluster)
-            });
-            let allocation = allocation
-                .map_err(|misfit| Violation::DoesNotFit { placement: placement.clone(), misfit })?;
-            // Nothing is checked beside a lone pod.
-            if members.len() > 1 || !place.reserve.is_empty() {
-                cluster.apply(Change::Occupant(self.assumed_pod(
-                    member,
-                    placement.node.clone(),
-                    allocation.clone(),
-                )));
-            }
-            allocations.push(allocation);
-        }
-        Ok(())
+    ) -> Result<Allocation, FilterFailure> {
+        let id = cluster.id(node).ok_or(FilterFailure::Absent)?;
+        cluster.fit(member.spec(), id, |reservation| self.may_take(reservation))?;
+        FilterState::new(&self.namespace, member, cluster, counter).check(id, cluster)
     }
 
-    /// Checks room that is to be kept for this unit while it waits. It need not be free.
+    /// Checks resources that are to be reserved for this unit while it waits. They need not be free.
     pub fn check_reserve(&self, reserve: &[NodeResources], cluster: &Cluster) -> Result<(), Violation> {
         let requests = Resources::total(self.members.iter().map(|member| &member.spec().requests));
-        let most = if self.is_starving { requests.max(&self.min_resources) } else { Resources::default() };
-        check_reserve_on_nodes(reserve, &most, cluster, |id, resources| {
-            let beyond = resources.minus(&cluster.allocatable(id));
-            beyond.iter().next().map_or(Ok(()), |(name, _)| Err(FilterFailure::Insufficient(name.clone())))
+        let limit = if self.is_starving { requests.max(&self.min_resources) } else { Resources::default() };
+        check_reserve_on_nodes(reserve, &limit, cluster, |id, resources| {
+            match resources.minus(&cluster.allocatable(id)).iter().next() {
+                Some((name, _)) => Err(FilterFailure::Insufficient(name.clone())),
+                None => Ok(()),
+            }
         })?;
-        self.check_affinity(reserve.iter().map(|on_node| &on_node.node), cluster)
+        self.check_affinity(reserve.iter().map(|it| &it.node), cluster)
     }
 
-    /// Checks only that `nodes` match the gang's selector, and share a required domain with the anchors.
+    /// Checks only that `nodes` match the gang's selector, and share a required domain with the placed members.
     pub fn check_affinity<'a>(
         &'a self,
         nodes: impl Iterator<Item = &'a Name> + Clone,
@@ -249,7 +264,7 @@ impl Unit {
             return Ok(());
         }
         let mut first = None;
-        // An anchor whose Node is gone pins nothing: its pods are about to be collected.
+        // A placed member whose Node is gone pins no domain, as it is about to be garbage-collected.
         for node in self.anchors.iter().chain(nodes).filter_map(|name| cluster.node_named(name)) {
             match node.domain(keys) {
                 Some(domain) if *first.get_or_insert_with(|| domain.clone()) == domain => {}
@@ -260,24 +275,41 @@ impl Unit {
     }
 }
 
+/// Checks that `reserve` adds up to no more than `limit`, and that `check_node` passes for each of its nodes.
 fn check_reserve_on_nodes(
-    on_nodes: &[NodeResources],
-    most: &Resources,
+    reserve: &[NodeResources],
+    limit: &Resources,
     cluster: &Cluster,
-    can_give: impl Fn(NodeId, &Resources) -> Result<(), FilterFailure>,
+    check_node: impl Fn(NodeId, &Resources) -> Result<(), FilterFailure>,
 ) -> Result<(), Violation> {
-    let mut seen = HashSet::new();
-    let is_proper = |on_node: &NodeResources| {
-        !on_node.resources.is_empty() && on_node.resources.iter().all(|(_, amount)| amount > 0)
-    };
-    if !on_nodes.iter().all(|on_node| is_proper(on_node) && seen.insert(&on_node.node))
-        || !Resources::total(on_nodes.iter().map(|on_node| &on_node.resources)).minus(most).is_empty()
+    if malformed_entry(reserve).is_some()
+        || !Resources::total(reserve.iter().map(|it| &it.resources)).minus(limit).is_empty()
     {
         return Err(Violation::BadReservation);
     }
-    on_nodes.iter().try_for_each(|NodeResources { node, resources }| {
-        let id = cluster.id(node).filter(|&id| cluster.node(id).is_some()).ok_or(FilterFailure::Absent);
-        id.and_then(|id| can_give(id, resources))
-            .map_err(|misfit| Violation::NoRoomToReserve { node: node.clone(), misfit })
-    })
+    for NodeResources { node, resources } in reserve {
+        let outcome = match cluster.id(node) {
+            Some(id) if cluster.node(id).is_some() => check_node(id, resources),
+            _ => Err(FilterFailure::Absent),
+        };
+        outcome.map_err(|misfit| Violation::NoRoomToReserve { node: node.clone(), misfit })?;
+    }
+    Ok(())
+}
+
+/// The node of the first entry that no unit may reserve, and what is wrong with that entry.
+fn malformed_entry(reserve: &[NodeResources]) -> Option<(&Name, &'static str)> {
+    let mut seen = HashSet::new();
+    for NodeResources { node, resources } in reserve {
+        if resources.is_empty() {
+            return Some((node, "is empty"));
+        }
+        if resources.iter().any(|(_, amount)| amount == 0) {
+            return Some((node, "has an amount of zero"));
+        }
+        if !seen.insert(node) {
+            return Some((node, "is listed twice"));
+        }
+    }
+    None
 }

@@ -5,8 +5,9 @@
 #![allow(missing_docs)]
 
 use crate::{
-    Allocation, ClaimRequest, Cluster, FilterFailure, FilterState, Member, Name, Node, NodeId, NodeResources,
-    Occupant, Place, PodConstraints, PodInfo, PreferenceScores, Reservation, Resources, SchedulingSpec, Unit,
+    Allocation, Change, ClaimRequest, Cluster, FilterFailure, FilterState, Member, Name, Node, NodeId,
+    NodeResources, Occupant, Place, PodConstraints, PodInfo, PreferenceScores, Reservation, Resources,
+    SchedulingSpec, Unit,
 };
 
 #[deprecated = "renamed to `AffinityKind`"]
@@ -34,6 +35,17 @@ pub type Template = SchedulingSpec;
 pub type Wanted = ClaimRequest;
 
 impl Cluster {
+    /// Takes these occupants out while `act` runs. `act` must leave the cluster as it found it.
+    #[deprecated = "use a `Transaction`"]
+    pub fn without<T>(&mut self, uids: &[Name], act: impl FnOnce(&mut Self) -> T) -> T {
+        let removed: Vec<_> = uids.iter().filter_map(|uid| self.take(uid)).collect();
+        let result = act(self);
+        for occupant in removed {
+            self.apply(Change::Occupant(occupant));
+        }
+        result
+    }
+
     #[deprecated = "renamed to `check_static_filters`"]
     pub fn admits(&self, spec: &SchedulingSpec, id: NodeId) -> Result<(), FilterFailure> {
         self.check_static_filters(spec, id)

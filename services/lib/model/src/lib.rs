@@ -31,10 +31,11 @@ mod selector_index;
 mod share;
 mod shared;
 mod storage;
+mod transaction;
 mod unit;
 
 pub use affinity::{Affinity, Dimension, SortResource, SortRule};
-pub use cluster::{Change, Cluster, Column, LifetimeClass, NodeId, Occupant, Touch, Version};
+pub use cluster::{Change, Cluster, Column, LifetimeClass, NodeId, Occupant, OccupantKind, Touch, Version};
 pub use counts::Counter;
 pub use decision::{Place, Placement, Violation, Wait, WaitReason};
 #[allow(deprecated)]
@@ -48,7 +49,7 @@ pub use node::{Node, Taint, TaintEffect, parse_node_name};
 pub use numa::{Alignment, Container, NumaBinding, Zones};
 pub use peers::{AffinityKind, HostPort, PodSelector, PodTerm, Spread};
 pub use pod_info::{PodConstraints, PodInfo};
-pub use preemption::{Budget, Gang, Preemption};
+pub use preemption::{Budget, BudgetUse, Gang, GangSurplus, Preemption};
 pub use preference_scores::PreferenceScores;
 pub use quantity::{Quantity, QuantityError};
 pub use report::{Details, Property, Report, Zone};
@@ -61,6 +62,7 @@ pub use selector_index::{LabelIndex, SelectorIndex};
 pub use share::Share;
 pub use shared::Shared;
 pub use storage::{Claim, ClaimRequest, Mount, Volume, VolumeShape};
+pub use transaction::Transaction;
 pub use unit::{Member, Precedence, Quorum, Unit};
 
 /// A name, key or UID. Cloning one never allocates.

@@ -1,16 +1,16 @@
 //! Predicts where a kubelet will put a pod among a node's NUMA zones, and whether it will reject it.
 
-mod ledger;
+mod available;
 #[cfg(test)]
 mod tests;
 
-use self::ledger::available;
+use self::available::available;
 use crate::{
     Cluster, Details, FilterFailure, Name, NodeId, Resources, Zone,
     resources::{CPU, MEMORY, is_reclaimed},
 };
 
-/// Sets of several zones are tried among so many at most. A kubelet allows 8 unless it is told otherwise.
+/// Sets of several zones are drawn from at most this many. A kubelet allows 8 unless it is told otherwise.
 const MAX_COMBINED_ZONES: usize = 12;
 
 /// What a pod takes in each zone, by the zone's id.
@@ -19,23 +19,30 @@ pub type Zones = Vec<(u32, Resources)>;
 /// What a pod may need of NUMA zones.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Alignment {
-    /// In the order that they start.
+    /// The pod's containers, in the order that they start.
     pub containers: Vec<Container>,
-    /// Its QoS class is Guaranteed.
+    /// The pod's QoS class is Guaranteed.
     pub is_guaranteed: bool,
-    /// What it asks of Katalyst.
+    /// What the pod asks of Katalyst.
     pub binding: NumaBinding,
-    /// What a binding covers beside CPU and memory.
+    /// What a binding covers besides CPU and memory.
     pub also_bound: Vec<Name>,
 }
 
-/// One container's requests.
+/// One container of a pod.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Container {
-    /// What it requests.
+    /// The container's requests.
     pub requests: Resources,
-    /// It is an init container that ends before the next one starts.
+    /// A non-sidecar init container, which ends before the next container starts.
     pub is_passing: bool,
+}
+
+impl Container {
+    /// Whether this is an init container that ends before the next container starts.
+    pub fn is_non_sidecar_init(&self) -> bool {
+        self.is_passing
+    }
 }
 
 /// Katalyst's `numa_binding` and `numa_exclusive`.
@@ -50,42 +57,74 @@ pub enum NumaBinding {
     Exclusive,
 }
 
-/// The kubelet's policies that reject pods.
+/// The policy of the kubelet's topology manager.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Policy {
-    SingleZone,
-    FewestZones,
+    /// Everything that is aligned must fit in one zone.
+    SingleNumaNode,
+    /// Everything that is aligned must fit in as few zones as it would on an empty node.
+    Restricted,
+    /// `none`, `best-effort` or an unknown policy. The kubelet rejects no pod.
+    Permissive,
 }
 
-fn policy(details: &Details) -> Option<Policy> {
-    match details.topology_policy.as_str() {
-        name if name.starts_with("SingleNUMANode") => Some(Policy::SingleZone),
-        name if name.starts_with("Restricted") => Some(Policy::FewestZones),
-        _ => None,
+/// What the topology manager aligns as a whole.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Scope {
+    Container,
+    Pod,
+}
+
+/// The NUMA part of a node's report, with its topology policy parsed.
+struct NodeTopology<'a> {
+    policy: Policy,
+    scope: Scope,
+    pins_cpus: Option<bool>,
+    pins_memory: Option<bool>,
+    zones: &'a [Zone],
+}
+
+impl<'a> NodeTopology<'a> {
+    /// `None` if the report has no zones.
+    fn of(details: &'a Details) -> Option<Self> {
+        let Details { topology_policy, pins_cpus, pins_memory, zones, .. } = details;
+        if zones.is_empty() {
+            return None;
+        }
+        let policy = if topology_policy.starts_with("SingleNUMANode") {
+            Policy::SingleNumaNode
+        } else if topology_policy.starts_with("Restricted") {
+            Policy::Restricted
+        } else {
+            Policy::Permissive
+        };
+        let scope = if topology_policy.ends_with("PodLevel") { Scope::Pod } else { Scope::Container };
+        Some(Self { policy, scope, pins_cpus: *pins_cpus, pins_memory: *pins_memory, zones })
     }
 }
 
+/// Whether the node's kubelet rejects pods that its NUMA zones cannot hold.
 pub(crate) fn is_strict(details: &Details) -> bool {
-    policy(details).is_some() && !details.zones.is_empty()
+    NodeTopology::of(details).is_some_and(|topology| topology.policy != Policy::Permissive)
 }
 
+/// What the pod would take in each zone of the node at `id`.
 pub(crate) fn predict(alignment: &Alignment, id: NodeId, cluster: &Cluster) -> Result<Zones, FilterFailure> {
-    let details =
-        cluster.report(id).map(|report| &*report.details).filter(|details| !details.zones.is_empty());
-    let Some(details) = details else {
+    let Some(topology) = cluster.report(id).and_then(|report| NodeTopology::of(&report.details)) else {
         return if alignment.binding == NumaBinding::None {
             Ok(Zones::new())
         } else {
             Err(FilterFailure::Numa)
         };
     };
-    if alignment.total(details).is_empty() {
+    let topology = &topology;
+    if alignment.total(topology).is_empty() {
         return Ok(Zones::new());
     }
-    let before = available(details, id, cluster);
-    let after = alignment.seat(details, before.clone()).ok_or(FilterFailure::Numa)?;
+    let before = available(topology, id, cluster);
+    let after = alignment.admit(topology, before.clone()).ok_or(FilterFailure::Numa)?;
     let taken =
-        details.zones.iter().zip(before.iter().zip(&after)).map(|(zone, (a, b))| (zone.id, a.minus(b)));
+        topology.zones.iter().zip(before.iter().zip(&after)).map(|(zone, (a, b))| (zone.id, a.minus(b)));
     Ok(taken.filter(|(_, taken)| !taken.is_empty()).collect())
 }
 
@@ -99,30 +138,31 @@ impl Alignment {
     }
 
     /// The container's requests that must be met within zones on this node.
-    fn aligned(&self, container: &Container, details: &Details) -> Resources {
+    fn aligned(&self, container: &Container, topology: &NodeTopology) -> Resources {
         let has_own_cpus =
             self.is_guaranteed && container.requests.get(CPU).is_some_and(|cpu| cpu % 1000 == 0);
         let is_pinned = |name: &str| match name {
-            CPU => has_own_cpus && details.pins_cpus != Some(false),
+            CPU => has_own_cpus && topology.pins_cpus != Some(false),
             _ if name == MEMORY || name.starts_with("hugepages-") => {
-                details.pins_memory.map_or(has_own_cpus, |pins| pins && self.is_guaranteed)
+                topology.pins_memory.map_or(has_own_cpus, |pins| pins && self.is_guaranteed)
             }
             _ => !is_reclaimed(name),
         };
         container.requests.filter(|name, amount| {
             amount > 0
-                && (self.binds(name) || policy(details).is_some() && is_pinned(name))
-                && details.zones.iter().any(|zone| zone.allocatable.get(name).is_some())
+                && (self.binds(name) || topology.policy != Policy::Permissive && is_pinned(name))
+                && topology.zones.iter().any(|zone| zone.allocatable.get(name).is_some())
         })
     }
 
     /// The most that is aligned at any one time.
-    fn total(&self, details: &Details) -> Resources {
-        let (mut running, mut peak) = (Resources::default(), Resources::default());
+    fn total(&self, topology: &NodeTopology) -> Resources {
+        let mut running = Resources::default();
+        let mut peak = Resources::default();
         for container in &self.containers {
-            let with_it = running.plus(&self.aligned(container, details));
+            let with_it = running.plus(&self.aligned(container, topology));
             peak = peak.max(&with_it);
-            if !container.is_passing {
+            if !container.is_non_sidecar_init() {
                 running = with_it;
             }
         }
@@ -130,52 +170,56 @@ impl Alignment {
     }
 
     /// What is left of `free`, by zone, once the pod has been admitted.
-    fn seat(&self, details: &Details, mut free: Vec<Resources>) -> Option<Vec<Resources>> {
+    fn admit(&self, topology: &NodeTopology, mut free: Vec<Resources>) -> Option<Vec<Resources>> {
         let is_exclusive = self.binding == NumaBinding::Exclusive;
-        if is_exclusive || details.topology_policy.ends_with("PodLevel") {
-            let total = self.total(details);
-            let zones = self.choose(&total, &[], details, &free)?;
+        if is_exclusive || topology.scope == Scope::Pod {
+            let total = self.total(topology);
+            let zones = self.choose(&total, &[], topology, &free)?;
             take(&total, &zones, &mut free);
-            for &zone in zones.iter().filter(|_| is_exclusive) {
-                free[zone] = free[zone].filter(|name, _| !self.binds(name));
+            if is_exclusive {
+                for zone in zones {
+                    free[zone] = free[zone].filter(|name, _| !self.binds(name));
+                }
             }
             return Some(free);
         }
         // What an init container leaves is reused, so the next one that wants any of it must use the same zones.
-        let (mut reusable, mut reused_zones) = (Resources::default(), Vec::new());
+        let mut reusable = Resources::default();
+        let mut reused_zones = Vec::new();
         for container in &self.containers {
-            let wanted = self.aligned(container, details);
-            if wanted.is_empty() {
+            let requests = self.aligned(container, topology);
+            if requests.is_empty() {
                 continue;
             }
-            let is_tied = wanted.iter().any(|(name, _)| reusable.get(name).is_some());
-            let zones = self.choose(&wanted, if is_tied { &reused_zones } else { &[] }, details, &free)?;
-            if container.is_passing {
-                (reusable, reused_zones) = (reusable.max(&wanted), zones);
+            let reuses = requests.iter().any(|(name, _)| reusable.get(name).is_some());
+            let zones = self.choose(&requests, if reuses { &reused_zones } else { &[] }, topology, &free)?;
+            if container.is_non_sidecar_init() {
+                reusable = reusable.max(&requests);
+                reused_zones = zones;
             } else {
-                take(&wanted, &zones, &mut free);
-                reusable = reusable.minus(&wanted);
+                take(&requests, &zones, &mut free);
+                reusable = reusable.minus(&requests);
             }
         }
         take(&reusable, &reused_zones, &mut free);
         Some(free)
     }
 
-    /// The indices of the lowest zones that may hold `wanted`, among which must be all of `including`.
+    /// The indices of the lowest zones that may hold `requests`, among which must be all of `including`.
     fn choose(
         &self,
-        wanted: &Resources,
+        requests: &Resources,
         including: &[usize],
-        details: &Details,
+        topology: &NodeTopology,
         free: &[Resources],
     ) -> Option<Vec<usize>> {
-        let zones = &details.zones;
-        let fewest = wanted.iter().map(|(name, amount)| fewest_zones(name, amount, zones));
+        let zones = topology.zones;
+        let fewest = requests.iter().map(|(name, amount)| fewest_zones(name, amount, zones));
         let (least, most) = (fewest.clone().min()?, fewest.max()?);
-        let size = match (policy(details), self.binding) {
-            (Some(Policy::SingleZone), _) | (_, NumaBinding::Bound) => 1,
+        let size = match (topology.policy, self.binding) {
+            (Policy::SingleNumaNode, _) | (_, NumaBinding::Bound) => 1,
             // The kubelet wants one set that is the smallest for every resource.
-            (Some(Policy::FewestZones), _) if least != most => return None,
+            (Policy::Restricted, _) if least != most => return None,
             _ => most,
         };
         let is_untouched = |&index: &usize| {
@@ -189,33 +233,40 @@ impl Alignment {
         };
         sets(zones.len(), size).find(|set| {
             including.iter().all(|index| set.contains(index))
-                && wanted.minus(&Resources::total(set.iter().map(|&index| &free[index]))).is_empty()
+                && requests.minus(&Resources::total(set.iter().map(|&index| &free[index]))).is_empty()
                 && (self.binding != NumaBinding::Exclusive || suits_exclusive(set))
         })
     }
 }
 
-/// How many zones it would take if they were all empty.
+/// How many zones `amount` would take if they were all empty.
 fn fewest_zones(resource: &str, amount: i64, zones: &[Zone]) -> usize {
     let size = |zone: &Zone| zone.capacity.get(resource).or(zone.allocatable.get(resource)).unwrap_or(0);
     let mut sizes: Vec<_> = zones.iter().map(size).collect();
     sizes.sort_unstable_by(|a, b| b.cmp(a));
-    let totals =
-        sizes.iter().scan(0_i64, |total, &size| Some(std::mem::replace(total, total.saturating_add(size))));
-    totals.take_while(|&before| before < amount).count()
+    let mut missing = amount;
+    let mut count = 0;
+    for size in sizes {
+        if missing <= 0 {
+            break;
+        }
+        missing -= size;
+        count += 1;
+    }
+    count
 }
 
 /// Every set of `size` indices below `count`, in the kubelet's order.
 fn sets(count: usize, size: usize) -> impl Iterator<Item = Vec<usize>> {
-    let singles = (0..count).filter(move |_| size == 1).map(|index| vec![index]);
+    let singles = (0..if size == 1 { count } else { 0 }).map(|index| vec![index]);
     let masks = 0..if size > 1 { 1_u32 << count.min(MAX_COMBINED_ZONES) } else { 0 };
     let members = |mask: u32| (0..MAX_COMBINED_ZONES).filter(|index| mask >> index & 1 == 1).collect();
     singles.chain(masks.filter(move |mask| mask.count_ones() as usize == size).map(members))
 }
 
 /// Fills the zones in order.
-fn take(wanted: &Resources, zones: &[usize], free: &mut [Resources]) {
-    let mut left = wanted.clone();
+fn take(requests: &Resources, zones: &[usize], free: &mut [Resources]) {
+    let mut left = requests.clone();
     for &zone in zones {
         (free[zone], left) = (free[zone].minus(&left), left.minus(&free[zone]));
     }

@@ -1,57 +1,144 @@
-//! Who may be evicted for whom.
+//! Who may displace whom: priorities, PodDisruptionBudgets, and what a gang may lose.
+//!
+//! The engine searches for victims by these rules, and the cache checks a decision by the same ones.
 
-use foldhash::{HashMap, HashSet};
+#[cfg(test)]
+mod tests;
 
-use crate::{Cluster, LabelSelector, LifetimeClass, Name, Occupant, PodInfo, Quorum, Unit, Violation};
+use std::collections::BTreeMap;
 
-/// Whether a unit may have others evicted.
+use foldhash::HashSet;
+
+use crate::{
+    Change, Cluster, LabelSelector, Name, Occupant, OccupantKind, PodInfo, Precedence, Purpose, Quorum,
+    Reservation, Unit, Violation,
+};
+
+/// Whether a unit may have other pods evicted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Preemption {
-    /// Its policy forbids it, or its victims are still leaving.
+    /// The unit may evict nothing, because of its `preemptionPolicy` or because its victims are still terminating.
     #[default]
     Never,
-    /// Pods of a lower priority.
+    /// The unit may evict pods of a lower priority, or wait for those that are terminating.
     Allowed,
-    /// The same, but not counting on those that are being deleted: it has waited for such in vain.
+    /// Like `Allowed`, but ignoring terminating pods, because the unit's wait for such pods has timed out.
     OfStaying,
 }
 
 /// A PodDisruptionBudget.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Budget {
-    /// The pods in its namespace that it covers.
+    /// The pods in the budget's namespace that it covers.
     pub selector: LabelSelector,
-    /// How many of them may be evicted now.
+    /// How many of those pods may be evicted now.
     pub allowed: u32,
 }
 
 /// A gang that has members on nodes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Gang {
-    /// How many of those it cannot do without.
+    /// How many members the gang cannot do without.
     pub quorum: Quorum,
-    /// No member counts as having a lower one.
+    /// No member counts as having a lower priority than this.
     pub priority: i32,
 }
 
-impl Unit {
-    /// The priority that `occupant` counts as having, if it is one that this unit may evict or wait for.
-    ///
-    /// A gang that the cluster has no terms for is another scheduler's, and might be cut below its minimum.
-    pub fn victim_priority(&self, occupant: &Occupant, cluster: &Cluster) -> Option<i32> {
-        let pod =
-            occupant.pod.as_ref().filter(|_| !occupant.held && occupant.tenure != LifetimeClass::Resident)?;
-        let priority = match (self.preemption, pod.is_terminating()) {
-            (Preemption::Never, _) | (Preemption::OfStaying, true) => return None,
-            (_, false) if self.spared.contains(&occupant.uid) => return None,
-            _ if pod.is_terminating() || pod.gang.is_empty() => pod.priority,
-            _ if pod.gang == self.key => return None,
-            _ => pod.priority.max(cluster.gang(&pod.gang)?.priority),
-        };
-        (priority < self.priority).then_some(priority)
+impl Preemption {
+    /// The priority below which a unit of this `priority` may preempt. `i32::MIN` if it may not preempt.
+    pub fn threshold(self, priority: i32) -> i32 {
+        match self {
+            Self::Never => i32::MIN,
+            Self::Allowed | Self::OfStaying => priority,
+        }
+    }
+}
+
+impl Budget {
+    /// The budget once one more of its pods has been evicted.
+    fn after_eviction(&self) -> Self {
+        Self { allowed: self.allowed.saturating_sub(1), ..self.clone() }
     }
 
-    /// Checks priorities, gangs and budgets. `evicting` are the UIDs of earlier victims.
+    /// The budget once an eviction that was counted against it has been called off.
+    pub fn after_cancelled_eviction(&self) -> Self {
+        Self { allowed: self.allowed.saturating_add(1), ..self.clone() }
+    }
+}
+
+impl Occupant {
+    /// The pod if some unit could preempt it, or else why none can.
+    pub(crate) fn as_preemptible(&self) -> Result<&PodInfo, &'static str> {
+        match self.kind() {
+            OccupantKind::BoundPod(_) if self.is_daemon_or_static() => Err("it is a DaemonSet or static pod"),
+            OccupantKind::BoundPod(pod) => Ok(pod),
+            OccupantKind::AssumedPod(_) | OccupantKind::NominatedPod(..) => Err("it is not bound yet"),
+            OccupantKind::Reservation(_) | OccupantKind::VolumeAttachment => Err("it is not a pod"),
+        }
+    }
+}
+
+impl Unit {
+    /// The priority below which this unit may preempt. `i32::MIN` if it may not preempt.
+    pub fn preempts_below(&self) -> i32 {
+        self.preemption.threshold(self.priority)
+    }
+
+    /// Whether this unit's priority and preemption policy let it displace a pod of `priority`.
+    pub fn may_preempt(&self, priority: i32) -> bool {
+        priority < self.preempts_below()
+    }
+
+    /// Whether this unit may use the resources of `reservation`. That evicts nothing, so its preemption policy does
+    /// not matter.
+    pub fn may_take(&self, reservation: &Reservation) -> bool {
+        reservation.unit == self.key
+            || reservation.priority < self.priority
+            || match self.precedence {
+                Precedence::Ordinary => false,
+                Precedence::Running => reservation.purpose == Purpose::Starving,
+                Precedence::PartBound => reservation.purpose != Purpose::Preempting,
+            }
+    }
+
+    /// The priority that `occupant` counts as having, if this unit may evict it or wait for it to terminate.
+    pub fn victim_priority(&self, occupant: &Occupant, cluster: &Cluster) -> Option<i32> {
+        self.check_victim(occupant, cluster).ok()
+    }
+
+    /// The [`victim_priority`](Self::victim_priority), or why there is none.
+    fn check_victim(&self, occupant: &Occupant, cluster: &Cluster) -> Result<i32, &'static str> {
+        let pod = occupant.as_preemptible()?;
+        if self.preemption == Preemption::Never {
+            return Err("this unit may not preempt");
+        }
+        if !self.may_preempt(pod.priority) {
+            return Err("its priority is not below this unit's");
+        }
+        if pod.is_terminating() {
+            if self.preemption == Preemption::OfStaying {
+                return Err("it is terminating, and this unit no longer waits for terminating pods");
+            }
+            return Ok(pod.priority);
+        }
+        if self.excluded_victims().contains(&occupant.uid) {
+            return Err("its eviction was refused recently");
+        }
+        if pod.gang.is_empty() {
+            return Ok(pod.priority);
+        }
+        if pod.gang == self.key {
+            return Err("it is a member of this unit's own gang");
+        }
+        // Such a gang is another scheduler's, and might be cut below its minimum.
+        let gang = cluster.gang(&pod.gang).ok_or("its gang's minimum is not known")?;
+        if !self.may_preempt(gang.priority) {
+            return Err("its gang's priority is not below this unit's");
+        }
+        Ok(pod.priority.max(gang.priority))
+    }
+
+    /// Checks priorities, budgets and gangs. `evicting` are the UIDs of other units' victims.
     pub fn check_victims<'a>(
         &self,
         victims: &'a [Name],
@@ -59,35 +146,36 @@ impl Unit {
         cluster: &Cluster,
     ) -> Result<(), Violation> {
         let bad = |uid: &Name, why| Violation::BadVictim { uid: uid.clone(), why };
-        let mut going = HashSet::default();
+        let mut evicted = HashSet::default();
         for uid in victims {
-            if cluster.occupant(uid).and_then(|victim| self.victim_priority(victim, cluster)).is_none()
-                || !going.insert(uid)
-            {
-                return Err(bad(uid, "it is named twice, or is no bound pod that this unit outranks"));
+            let victim = cluster.occupant(uid).ok_or_else(|| bad(uid, "it is not on any node"))?;
+            self.check_victim(victim, cluster).map_err(|why| bad(uid, why))?;
+            if !evicted.insert(uid) {
+                return Err(bad(uid, "it is named twice"));
             }
         }
-        let staying = |uid: &Name| cluster.occupant(uid)?.pod.as_deref().filter(|pod| !pod.is_terminating());
+        let running = |uid: &Name| cluster.occupant(uid)?.pod_info().filter(|pod| !pod.is_terminating());
         for uid in evicting {
-            if !going.insert(uid) && staying(uid).is_some() {
+            if !evicted.insert(uid) && running(uid).is_some() {
                 return Err(bad(uid, "it is about to be evicted for another unit"));
             }
         }
-        let mut spent = HashMap::<_, u32>::default();
-        for budget in going.iter().filter_map(|uid| staying(uid)).flat_map(|pod| cluster.budgets_of(pod)) {
-            *spent.entry(budget.0).or_default() += 1;
+        let mut total = BudgetUse::default();
+        for pod in evicted.iter().filter_map(|uid| running(uid)) {
+            total.add(&BudgetUse::of_every_budget(pod, cluster));
         }
         let mut gangs = HashSet::default();
-        for (uid, pod) in victims.iter().filter_map(|uid| Some((uid, staying(uid)?))) {
-            // The Eviction API refuses a pod that has two budgets.
-            let mut budgets = cluster.budgets_of(pod);
-            if budgets.next().is_some_and(|(key, budget)| spent[key] > budget.allowed)
-                || budgets.next().is_some()
-            {
+        for uid in victims {
+            let Some(pod) = running(uid) else { continue };
+            let own = BudgetUse::of(pod, cluster)
+                .ok_or_else(|| bad(uid, "it has more than one disruption budget"))?;
+            if own.0.iter().any(|(key, own)| total.evictions(key) > own.allowed) {
                 return Err(bad(uid, "its disruption budget does not allow it"));
             }
-            if gangs.insert(&pod.gang) && !cluster.can_lose(&pod.gang, |uid| going.contains(uid)) {
-                return Err(bad(uid, "its gang would be left running without its minimum or its head"));
+            if gangs.insert(&pod.gang) {
+                cluster
+                    .check_gang_loss(&pod.gang, |uid| evicted.contains(uid))
+                    .map_err(|why| bad(uid, why))?;
             }
         }
         Ok(())
@@ -95,14 +183,142 @@ impl Unit {
 }
 
 impl Cluster {
-    /// Whether the gang is whole, or else gone altogether, without the members that `is_going` accepts.
-    pub fn can_lose(&self, key: &str, is_going: impl Fn(&Name) -> bool) -> bool {
-        let Some(gang) = self.gang(key) else { return true };
-        let (going, staying): (Vec<_>, Vec<_>) =
-            self.gang_members(key).partition(|(member, _)| is_going(&member.uid));
-        let is_head = |(_, pod): &(&Occupant, &PodInfo)| pod.is_head;
-        staying.is_empty()
-            || !going.iter().any(is_head)
-                && gang.quorum.less(staying.iter().map(|(_, pod)| &pod.role)).is_met()
+    /// Whether the gang either keeps its quorum and its head, or has no member left, without the members that
+    /// `is_evicted` accepts.
+    pub fn can_lose(&self, key: &str, is_evicted: impl Fn(&Name) -> bool) -> bool {
+        self.check_gang_loss(key, is_evicted).is_ok()
+    }
+
+    fn check_gang_loss(&self, key: &str, is_evicted: impl Fn(&Name) -> bool) -> Result<(), &'static str> {
+        let Some(gang) = self.gang(key) else { return Ok(()) };
+        let members = Vec::from_iter(self.gang_members(key));
+        let evicted = members.iter().filter(|(member, _)| is_evicted(&member.uid)).map(|&(_, pod)| pod);
+        let evicted = Vec::from_iter(evicted);
+        if evicted.len() == members.len() {
+            return Ok(());
+        }
+        GangSurplus::new(gang, members.iter().map(|&(_, pod)| pod)).check(evicted.iter().copied())
+    }
+
+    /// Whether one of the pod's budgets allows no eviction at all. A terminating pod needs none.
+    pub fn is_protected_by_budget(&self, pod: &PodInfo) -> bool {
+        !pod.is_terminating() && self.budgets_of(pod).any(|(_, budget)| budget.allowed == 0)
+    }
+
+    /// The changes that evicting this pod will bring: the pod terminates, and its budgets allow one eviction fewer.
+    /// There are none if the pod is terminating already.
+    pub fn changes_of_evicting(&self, uid: &str) -> Vec<Change> {
+        let mut changes = Vec::new();
+        if let Some(victim) = self.occupant(uid)
+            && let Some(pod) = victim.pod_info()
+            && !pod.is_terminating()
+        {
+            for (key, budget) in self.budgets_of(pod) {
+                changes.push(Change::Budget(key.clone(), Some(budget.after_eviction())));
+            }
+            changes.push(Change::Occupant(self.as_evicted(victim)));
+        }
+        changes
+    }
+
+    /// The victim as a terminating pod. It gets its gang's priority, so that only a unit which could have evicted it
+    /// counts on its resources.
+    pub fn as_evicted(&self, victim: &Occupant) -> Occupant {
+        let evicted = |pod: &PodInfo| {
+            let priority = self.gang(&pod.gang).map_or(pod.priority, |gang| gang.priority.max(pod.priority));
+            PodInfo { is_leaving: true, priority, ..pod.clone() }.into()
+        };
+        Occupant { pod: victim.pod_info().map(evicted), ..victim.clone() }
+    }
+}
+
+/// What evicting some pods would use of their PodDisruptionBudgets.
+#[derive(Clone, Debug, Default)]
+pub struct BudgetUse(BTreeMap<Name, Disruptions>);
+
+#[derive(Clone, Copy, Debug)]
+struct Disruptions {
+    evictions: u32,
+    allowed: u32,
+}
+
+impl BudgetUse {
+    /// What evicting `pod` would use. `None` if the pod has several budgets, since the Eviction API then refuses.
+    pub fn of(pod: &PodInfo, cluster: &Cluster) -> Option<Self> {
+        let used = Self::of_every_budget(pod, cluster);
+        (used.0.len() <= 1).then_some(used)
+    }
+
+    fn of_every_budget(pod: &PodInfo, cluster: &Cluster) -> Self {
+        let mut used = Self::default();
+        if !pod.is_terminating() {
+            for (key, budget) in cluster.budgets_of(pod) {
+                used.0.insert(key.clone(), Disruptions { evictions: 1, allowed: budget.allowed });
+            }
+        }
+        used
+    }
+
+    /// Adds the evictions of `other`.
+    pub fn add(&mut self, other: &Self) {
+        for (key, more) in &other.0 {
+            self.0.entry(key.clone()).or_insert(Disruptions { evictions: 0, ..*more }).evictions +=
+                more.evictions;
+        }
+    }
+
+    /// Whether the budgets allow these evictions on top of the `earlier` ones.
+    pub fn is_allowed_after(&self, earlier: &[&Self]) -> bool {
+        self.0.iter().all(|(key, own)| {
+            earlier.iter().map(|used| used.evictions(key)).sum::<u32>() + own.evictions <= own.allowed
+        })
+    }
+
+    fn evictions(&self, key: &str) -> u32 {
+        self.0.get(key).map_or(0, |budget| budget.evictions)
+    }
+}
+
+/// How many members a gang can lose and go on running. To lose more, or its head, it must be evicted whole.
+#[derive(Clone, Debug, Default)]
+pub struct GangSurplus {
+    /// `None` if the gang is below its quorum already.
+    members: Option<usize>,
+    /// For each role that has a minimum.
+    roles: Vec<(Name, usize)>,
+}
+
+impl GangSurplus {
+    /// The surplus of `gang`, counting on these `members`.
+    pub fn new<'a>(gang: &Gang, members: impl Iterator<Item = &'a PodInfo> + Clone) -> Self {
+        let quorum = &gang.quorum;
+        if !quorum.less(members.clone().map(|pod| &pod.role)).is_met() {
+            return Self::default();
+        }
+        let surplus = |(role, minimum): (&Name, &usize)| {
+            (role.clone(), members.clone().filter(|pod| pod.role == *role).count().saturating_sub(*minimum))
+        };
+        let roles = quorum.roles.iter().map(surplus).collect();
+        Self { members: Some(members.count() - quorum.members), roles }
+    }
+
+    /// Whether the gang can go on running without the `evicted` members.
+    pub fn covers<'a>(&self, evicted: impl Iterator<Item = &'a PodInfo> + Clone) -> bool {
+        self.check(evicted).is_ok()
+    }
+
+    fn check<'a>(&self, evicted: impl Iterator<Item = &'a PodInfo> + Clone) -> Result<(), &'static str> {
+        if evicted.clone().any(|pod| pod.is_head) {
+            return Err("its gang would be left running without its head");
+        }
+        if self.members.is_none_or(|surplus| evicted.clone().count() > surplus) {
+            return Err("its gang would be left running below its minimum");
+        }
+        for (role, surplus) in &self.roles {
+            if evicted.clone().filter(|pod| pod.role == *role).count() > *surplus {
+                return Err("its gang would be left running below the minimum of a role");
+            }
+        }
+        Ok(())
     }
 }

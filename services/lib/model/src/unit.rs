@@ -126,15 +126,9 @@ impl From<usize> for Quorum {
 }
 
 impl Unit {
-    /// Whether this unit may take the room that `reservation` keeps.
-    pub fn may_take(&self, reservation: &Reservation) -> bool {
-        reservation.unit == self.key
-            || self.priority > reservation.priority
-            || match self.precedence {
-                Precedence::Ordinary => false,
-                Precedence::Running => reservation.purpose == Purpose::Starving,
-                Precedence::PartBound => reservation.purpose != Purpose::Preempting,
-            }
+    /// The UIDs of the pods that this unit may not preempt, because their eviction was refused recently.
+    pub fn excluded_victims(&self) -> &[Name] {
+        &self.spared
     }
 
     /// The hold for one of its members. It has only as much of a profile as other pods' rules read.

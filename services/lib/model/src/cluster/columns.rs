@@ -76,7 +76,7 @@ impl Columns {
     }
 
     /// Fills a cell that is empty.
-    pub(super) fn offer(&mut self, resource: &Name, id: NodeId, capacity: i64, requested: i128) {
+    pub(super) fn insert(&mut self, resource: &Name, id: NodeId, capacity: i64, requested: i128) {
         if capacity > 0 {
             let column = self.0.entry(resource.clone()).or_default();
             column.set(id, capacity, requested);
@@ -85,7 +85,7 @@ impl Columns {
     }
 
     /// Empties a cell.
-    pub(super) fn withdraw(&mut self, resource: &str, id: NodeId) {
+    pub(super) fn remove(&mut self, resource: &str, id: NodeId) {
         if let Some(column) = self.0.get_mut(resource)
             && column.capacity(id) > 0
         {

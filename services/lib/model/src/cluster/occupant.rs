@@ -1,119 +1,92 @@
-//! What takes room on a node, and for how long.
+//! Whatever takes up resources on a node.
 
 use std::sync::Arc;
 
-use crate::{Alignment, Mount, Name, PodInfo, Reservation, Resources, Zones};
+use crate::{Mount, Name, PodInfo, Reservation, Resources, Zones};
 
-/// A pod, a reservation or an attached volume on a node.
+/// A pod, a reservation or an attached volume on a node. [`kind`](Self::kind) says which.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Occupant {
-    /// The pod's UID.
+    /// The pod's UID. An occupant that is not a pod has a made-up one.
     pub uid: Name,
     /// The node's name.
     pub node: Name,
-    /// The room that it takes.
+    /// The resources that the occupant takes.
     pub requests: Resources,
-    /// Its bind is not yet confirmed.
+    /// The pod is assumed: its bind is not yet confirmed. See [`is_assumed`](Self::is_assumed).
     pub held: bool,
-    /// When the room can be expected back.
+    /// When the resources can be expected back. See [`lifetime_class`](Self::lifetime_class).
     pub tenure: LifetimeClass,
-    /// Who it is, if it is a pod.
+    /// What other pods' rules and preemption read, if the occupant is a pod.
     pub pod: Option<Arc<PodInfo>>,
-    /// Its volumes.
+    /// The volumes that the occupant uses.
     pub mounts: Vec<Mount>,
-    /// The NUMA zones that it was predicted to take.
+    /// The NUMA zones that the pod was predicted to take.
     pub zones: Zones,
+}
+
+/// What an [`Occupant`] is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OccupantKind<'a> {
+    /// A pod that the API server shows on the node.
+    BoundPod(&'a PodInfo),
+    /// A pod that has been given the node, and whose bind is not yet confirmed.
+    AssumedPod(&'a PodInfo),
+    /// A pod that is expected on the node once its victims have gone. Its requests are in a separate reservation.
+    NominatedPod(&'a PodInfo, &'a Reservation),
+    /// Resources that are reserved for a unit.
+    Reservation(&'a Reservation),
+    /// A volume that is attached for no pod. Any occupant with neither pod info nor a reservation counts as one.
+    VolumeAttachment,
 }
 
 /// How long an occupant stays.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum LifetimeClass {
-    /// Until it finishes.
+    /// Until the pod finishes.
     #[default]
     Batch,
-    /// Until someone deletes it, as its containers are always restarted.
+    /// Until someone deletes the pod, as its containers are always restarted.
     Service,
-    /// As long as its node: it is a DaemonSet's pod or a static one.
+    /// As long as the node: a DaemonSet's pod or a static pod.
     Resident,
-    /// It is no pod, but room that is kept for a while.
+    /// Until the reservation ends.
     Reserved(Arc<Reservation>),
 }
 
 impl Occupant {
-    /// Who it is, if it is a pod.
+    /// What the occupant is.
+    pub fn kind(&self) -> OccupantKind<'_> {
+        match (self.pod_info(), self.reservation()) {
+            (Some(pod), None) if self.held => OccupantKind::AssumedPod(pod),
+            (Some(pod), None) => OccupantKind::BoundPod(pod),
+            (Some(pod), Some(reservation)) => OccupantKind::NominatedPod(pod, reservation),
+            (None, Some(reservation)) => OccupantKind::Reservation(reservation),
+            (None, None) => OccupantKind::VolumeAttachment,
+        }
+    }
+
+    /// The pod, whether it is bound, assumed or nominated.
     pub fn pod_info(&self) -> Option<&PodInfo> {
         self.pod.as_deref()
     }
 
-    /// Whether it is a pod that has been given this node, and that the API server does not yet show as bound.
+    /// Whether the API server does not yet show the pod as bound. This is true of a nominated pod too.
     pub fn is_assumed(&self) -> bool {
         self.held
     }
 
-    pub(crate) fn alignment(&self) -> Option<&Alignment> {
-        self.pod.as_ref()?.presence.alignment.as_ref()
+    /// When the occupant's resources can be expected back.
+    pub fn lifetime_class(&self) -> &LifetimeClass {
+        &self.tenure
     }
 
-    /// What it keeps room for, if it is no pod.
+    /// The reservation, if the occupant is reserved resources or a nominated pod.
     pub fn reservation(&self) -> Option<&Reservation> {
         if let LifetimeClass::Reserved(reservation) = &self.tenure { Some(reservation) } else { None }
     }
-}
 
-/// What a node's occupants take of one resource. Wide enough to be exact, so that removing one always undoes
-/// adding it.
-#[derive(Debug, Default, PartialEq, Eq)]
-pub(super) struct Taken {
-    pub(super) batch: i128,
-    pub(super) services: i128,
-    pub(super) residents: i128,
-    pub(super) reserved: i128,
-}
-
-/// By resource. A node has few, and a tree for each node would take several times the memory.
-#[derive(Debug, Default)]
-pub(super) struct Ledger(Vec<(Name, Taken)>);
-
-impl Ledger {
-    pub(super) fn get(&self, resource: &str) -> Option<&Taken> {
-        self.0.iter().find(|(name, _)| name == resource).map(|(_, taken)| taken)
-    }
-
-    pub(super) fn iter(&self) -> impl Iterator<Item = &(Name, Taken)> {
-        self.0.iter()
-    }
-
-    /// Returns the new total.
-    pub(super) fn add(&mut self, resource: &Name, tenure: &LifetimeClass, amount: i128) -> i128 {
-        let index = self.0.iter().position(|(name, _)| name == resource).unwrap_or_else(|| {
-            self.0.reserve_exact(1);
-            self.0.push((resource.clone(), Taken::default()));
-            self.0.len() - 1
-        });
-        self.0[index].1.add(tenure, amount);
-        let total = self.0[index].1.total();
-        if self.0[index].1 == Taken::default() {
-            self.0.swap_remove(index);
-        }
-        total
-    }
-}
-
-impl Taken {
-    fn add(&mut self, tenure: &LifetimeClass, amount: i128) {
-        *match tenure {
-            LifetimeClass::Batch => &mut self.batch,
-            LifetimeClass::Service => &mut self.services,
-            LifetimeClass::Resident => &mut self.residents,
-            LifetimeClass::Reserved(_) => &mut self.reserved,
-        } += amount;
-    }
-
-    pub(super) fn by_pods(&self) -> i128 {
-        self.batch + self.services + self.residents
-    }
-
-    pub(super) fn total(&self) -> i128 {
-        self.by_pods() + self.reserved
+    pub(crate) fn is_daemon_or_static(&self) -> bool {
+        self.tenure == LifetimeClass::Resident
     }
 }

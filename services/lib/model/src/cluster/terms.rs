@@ -29,7 +29,9 @@ impl Terms {
     }
 
     pub(super) fn remove(&mut self, term: &PodTerm, uid: &Name) {
-        if self.owners.get_mut(term).is_some_and(|(_, uids)| uids.remove(uid) && uids.is_empty())
+        if let Some((_, uids)) = self.owners.get_mut(term)
+            && uids.remove(uid)
+            && uids.is_empty()
             && let Some((number, _)) = self.owners.remove(term)
         {
             self.index.remove(&term.pods, &number);
@@ -38,7 +40,7 @@ impl Terms {
     }
 
     /// Every term that selects such a pod, and perhaps more.
-    pub(super) fn near(
+    pub(super) fn candidates(
         &self,
         namespace: &Name,
         labels: &Labels,

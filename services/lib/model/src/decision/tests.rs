@@ -40,9 +40,15 @@ fn place(placements: &[(&str, &str)]) -> Place {
 }
 
 #[track_caller]
-fn assert_outcome<T>(outcome: Result<T, Violation>, want: &str) {
-    let got = outcome.map_or_else(|violation| violation.to_string(), |_| "passes".into());
+fn assert_outcome(outcome: Result<(), Violation>, unit: &Unit, reserve: &[NodeResources], want: &str) {
+    let got = outcome.map_or_else(|violation| violation.describe(unit, reserve), |()| "passes".into());
     assert!(got.contains(want), "{got}");
+}
+
+#[track_caller]
+fn assert_check(unit: &Unit, place: &Place, cluster: &mut Cluster, want: &str) {
+    let outcome = unit.check(place, cluster, &mut Counter::default()).map(drop);
+    assert_outcome(outcome, unit, &place.reserve, want);
 }
 
 #[test]
@@ -52,7 +58,7 @@ fn each_violation_of_a_placement_is_named() {
         (&["a2", "deleted"], &[("p", "a1"), ("q", "a1")], "passes"),
         (&[], &[("p", "a1")], "1 pods are placed and 2 are needed"),
         (&[], &[("p", "a1"), ("p", "a2")], "pod p is placed twice"),
-        (&[], &[("p", "a1"), ("z", "a2")], "pod z is placed twice or is not in the unit"),
+        (&[], &[("p", "a1"), ("z", "a2")], "pod z is not in the unit"),
         (&[], &[("p", "a1"), ("q", "nowhere")], "no such node"),
         (&[], &[("p", "a1"), ("q", "a1"), ("r", "a1")], "pod r does not fit node a1: insufficient cpu"),
         (&[], &[("p", "a1"), ("q", "b1")], "node b1 is outside"),
@@ -60,7 +66,7 @@ fn each_violation_of_a_placement_is_named() {
         (&["b1"], &[("p", "a1"), ("q", "a2")], "node a1 is outside"),
     ] {
         let unit = Unit { anchors: anchors.iter().map(Name::new).collect(), ..gang() };
-        assert_outcome(unit.check(&place(placements), &mut cluster(), &mut Counter::default()), want);
+        assert_check(&unit, &place(placements), &mut cluster(), want);
     }
 }
 
@@ -68,13 +74,10 @@ fn each_violation_of_a_placement_is_named() {
 fn roles_and_the_gangs_selector_hold() {
     let pair = place(&[("p", "a1"), ("q", "a1")]);
     let unit = Unit { needed: Quorum::new(2, [("r".into(), 1)]), ..gang() };
-    assert_outcome(unit.check(&pair, &mut cluster(), &mut Counter::default()), "too few pods of the role r");
+    assert_check(&unit, &pair, &mut cluster(), "too few pods of the role r");
     let mut unit = gang();
     unit.affinity.node_selector = Some(NodeSelector { terms: vec![] });
-    assert_outcome(
-        unit.check(&pair, &mut cluster(), &mut Counter::default()),
-        "node a1 does not match the group's node selector",
-    );
+    assert_check(&unit, &pair, &mut cluster(), "node a1 does not match the group's node selector");
 }
 
 #[test]
@@ -83,13 +86,13 @@ fn exactly_the_rest_of_the_minimum_resources_is_reserved_from_free_room_in_the_d
     for (reserve, want) in [
         (&[("a1", 1), ("a2", 2)][..], "passes"),
         (&[("a1", 2)], "fall short of the group's minimum resources by cpu 1m"),
-        (&[("a1", 2), ("a2", 2)], "more than the unit may keep"),
-        (&[("a1", 2), ("a1", 1)], "repeated"),
+        (&[("a1", 2), ("a2", 2)], "larger than the unit may have"),
+        (&[("a1", 2), ("a1", 1)], "on node a1 is listed twice"),
         (&[("a1", 3)], "cannot be reserved on node a1: insufficient cpu"),
         (&[("b1", 3)], "node b1 is outside"),
     ] {
         let place = Place { reserve: on_nodes(reserve), ..place(&[("p", "a1"), ("q", "a2")]) };
-        assert_outcome(unit.check(&place, &mut cluster(), &mut Counter::default()), want);
+        assert_check(&unit, &place, &mut cluster(), want);
     }
 }
 
@@ -97,13 +100,14 @@ fn exactly_the_rest_of_the_minimum_resources_is_reserved_from_free_room_in_the_d
 fn only_a_starving_unit_keeps_room_and_no_more_than_it_could_use() {
     for (is_starving, reserve, want) in [
         (true, &[("a1", 4), ("a2", 2)][..], "passes"),
-        (false, &[("a1", 1)], "more than the unit may keep"),
-        (true, &[("a1", 4), ("a2", 3)], "more than the unit may keep"),
-        (true, &[("a1", 0)], "empty"),
+        (false, &[("a1", 1)], "larger than the unit may have"),
+        (true, &[("a1", 4), ("a2", 3)], "larger than the unit may have"),
+        (true, &[("a1", 0)], "on node a1 has an amount of zero"),
         (true, &[("a1", 5)], "insufficient cpu"),
         (true, &[("nowhere", 1)], "no such node"),
     ] {
-        assert_outcome(Unit { is_starving, ..gang() }.check_reserve(&on_nodes(reserve), &cluster()), want);
+        let (unit, reserve) = (Unit { is_starving, ..gang() }, on_nodes(reserve));
+        assert_outcome(unit.check_reserve(&reserve, &cluster()), &unit, &reserve, want);
     }
 }
 
@@ -123,11 +127,8 @@ fn reserved_room_is_for_its_unit_and_for_those_that_go_before_it() {
         let reservation = Reservation { unit: owner.into(), priority: 0, purpose };
         reservation.occupants(&kept).for_each(|occupant| _ = cluster.apply(Change::Occupant(occupant)));
         let unit = Unit { priority, precedence, ..gang() };
-        assert_outcome(
-            unit.check(&place(&[("p", "a1"), ("q", "a1")]), &mut cluster, &mut Counter::default()),
-            want,
-        );
+        assert_check(&unit, &place(&[("p", "a1"), ("q", "a1")]), &mut cluster, want);
         let overfull = place(&[("p", "a1"), ("q", "a1"), ("r", "a1")]);
-        assert_outcome(unit.check(&overfull, &mut cluster, &mut Counter::default()), "insufficient cpu");
+        assert_check(&unit, &overfull, &mut cluster, "insufficient cpu");
     }
 }

@@ -11,7 +11,9 @@ impl<'a> Constraint<'a> for Numa<'a> {
     }
 
     fn can_fail(&self, cluster: &Cluster) -> bool {
-        self.0.is_some_and(|alignment| alignment.binding != NumaBinding::None || cluster.has_strict_zones())
+        self.0.is_some_and(|alignment| {
+            alignment.binding != NumaBinding::None || cluster.has_strict_numa_nodes()
+        })
     }
 
     fn filter(

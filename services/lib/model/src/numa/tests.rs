@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{NumaBinding::*, *};
-use crate::{Change, Occupant, PodConstraints, PodInfo, Report};
+use crate::{Change, Occupant, PodConstraints, PodInfo, Report, Transaction};
 
 const SC: &str = "SingleNUMANodeContainerLevel";
 const SP: &str = "SingleNUMANodePodLevel";
@@ -204,11 +204,14 @@ fn a_plan_frees_its_victims_zones_but_a_pod_that_has_gone_keeps_them_until_the_r
         let mut full = details(SC, 2, (4.0, 8, 4), &[0, 1], (consumer, (0.0, 0, 4)));
         full.zones[0].allocations[0].0 = consumer.replace('q', "p").into();
         report(&mut cluster, full);
-        let zone = |cluster: &mut Cluster| predict(&gpus, 0, cluster).map(|zones| zones[0].0);
-        assert_eq!(cluster.without(&["q".into()], zone), Ok(1), "{consumer:?}");
-        assert_eq!(zone(&mut cluster), Err(FilterFailure::Numa));
+        let zone = |cluster: &Cluster| predict(&gpus, 0, cluster).map(|zones| zones[0].0);
+        let mut dry_run = Transaction::new(&mut cluster);
+        dry_run.remove("q");
+        assert_eq!(zone(&dry_run), Ok(1), "{consumer:?}");
+        drop(dry_run);
+        assert_eq!(zone(&cluster), Err(FilterFailure::Numa));
         cluster.apply(Change::OccupantRemoved("q".into()));
-        assert_eq!(zone(&mut cluster), Err(FilterFailure::Numa));
+        assert_eq!(zone(&cluster), Err(FilterFailure::Numa));
     }
 }
 
