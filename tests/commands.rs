@@ -42,7 +42,7 @@ async fn the_demo_shows_each_step_and_with_stay_leaves_a_cluster_until_it_is_sto
         "of the memory: 4800m of CPU",
         "batch is bound to this-machine",
         "train-2 is bound to gpu-",
-        "has room for 4 of the 5 pods needed",
+        "fits 4 of the 5 pods needed",
         "└─ scheduler.decide",
     ] {
         assert!(shown.contains(want), "no {want:?} in:\n{shown}");

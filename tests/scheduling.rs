@@ -45,10 +45,7 @@ async fn a_gang_is_bound_whole_inside_one_rack_or_not_at_all() -> Result<()> {
     }
     for index in 0..4 {
         let message = cluster.waits(&format!("four-{index}"), "Unschedulable").await?;
-        assert!(
-            message.starts_with("the nearest domain, rack=a, has room for 3 of the 4 pods needed"),
-            "{message}"
-        );
+        assert!(message.starts_with("the nearest domain, rack=a, fits 3 of the 4 pods needed"), "{message}");
     }
     let events = Api::<Event>::default_namespaced(cluster.sandbox.client());
     let is_reported = |event: &Event| {

@@ -71,7 +71,7 @@ async fn a_gang_that_does_not_fit_never_gets_a_single_bind_and_holds_up_no_plain
     for index in 0..10 {
         cluster.create(in_gang("ten", index, 10, 1)).await?;
     }
-    assert!(cluster.waits("ten-9", "Unschedulable").await?.contains("has room for 9 of the 10"));
+    assert!(cluster.waits("ten-9", "Unschedulable").await?.contains("fits 9 of the 10"));
     for round in (0..20).map(|round| format!("pair{round}")) {
         cluster.create(in_gang(&round, 0, 2, 8)).await?;
         cluster.create(in_gang(&round, 1, 2, 8)).await?;

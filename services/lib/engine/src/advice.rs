@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use ullage_model::{Cluster, Name, NodeId, NodeSelector, Unit};
 
-use crate::{Domain, Refusal, UnitPlugin, plugin::named};
+use crate::{Domain, Refusal, UnitPlugin, domain::named};
 
 /// A plugin's two steps for one unit. The default changes nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -1,6 +1,6 @@
-//! Tries a unit whole in one domain.
+//! One unit's scheduling cycle, which tries the unit in one domain at a time.
 //!
-//! Each member goes to its best node in turn, which is exact for members that are alike and have no rules about
+//! Each member in turn goes to its best node, which is exact for members that are alike and have no rules about
 //! other pods. If members that differ do not all fit that way, a bounded search looks for another arrangement.
 
 mod pick;
@@ -8,87 +8,96 @@ mod pick;
 use std::{collections::BinaryHeap, ops::Range};
 
 use ullage_model::{
-    Allocation, Change, Cluster, Counter, FilterFailure, FilterState, Member, NodeId, Quorum, Resources, Unit,
+    Allocation, Cluster, Counter, FilterFailure, FilterState, Member, NodeId, Quorum, Remedy, Resources,
+    Transaction, Unit,
 };
 
 use self::pick::Picker;
 use crate::{
-    Domain, Policy, Shortage,
+    Domain, Policy,
     capacity_matrix::CapacityMatrix,
     effort::{self, Effort},
     gang::{self, Assignment, PodClass},
-    preempt::RecentCosts,
     ranking::{NodeScore, Rankings, Scorer},
     remainder::{self, ToReserve},
     search::{self, SearchLimit},
 };
 
-/// So few nodes are judged afresh, which is cheaper than bringing a ranking of them all up to date.
+/// Up to this many nodes are scored directly, which is cheaper than bringing a ranking of all nodes up to date.
 const FEW_NODES: usize = 64;
-/// A member may fit only once a sibling that it must be with has a node, so a gang is gone through again.
+/// A member may fit only once another member that it has affinity to is placed, so a gang gets several passes.
 const MAX_PASSES: usize = 4;
 
-/// What an engine keeps from one unit to the next.
-pub(crate) struct EngineState {
-    pub(crate) policy: Policy,
-    pub(crate) rankings: Rankings,
-    pub(crate) counter: Counter,
-    pub(crate) costs: RecentCosts,
-}
-
+/// What every attempt to place one unit shares: the unit's pod classes, the engine's caches and the limit on work.
 pub(crate) struct Cycle<'a> {
     pub(crate) unit: &'a Unit,
     pub(crate) classes: Vec<PodClass<'a>>,
-    pub(crate) state: &'a mut EngineState,
-    /// Why the last choice of a domain failed.
-    pub(crate) shortage: Option<Shortage>,
+    pub(crate) policy: &'a Policy,
+    pub(crate) rankings: &'a mut Rankings,
+    counter: &'a mut Counter,
     pub(crate) effort: Effort,
     search_limit: SearchLimit,
 }
 
-/// What came of trying a unit in one domain.
+/// The result of trying a unit in one domain.
 #[derive(Default)]
 pub(crate) struct Attempt {
-    /// In the order that they were taken.
+    /// In the order in which the members were assumed.
     pub(crate) assignments: Vec<Assignment>,
+    /// What the assigned members leave of the unit's quorum.
     pub(crate) missing: Quorum,
-    /// The room for late members, and what could not be found of it.
-    pub(crate) kept: ToReserve,
+    /// The resources to reserve for late members.
+    pub(crate) to_reserve: ToReserve,
+    /// The resources for late members that could not be found.
     pub(crate) lacking: Resources,
-    /// That room is in so many pieces that the late members may not fit them.
+    /// The resources to reserve are in so many pieces that the late members may not fit them.
     pub(crate) is_fragmented: bool,
 }
 
 impl Attempt {
+    /// Whether the unit could start with this attempt.
     pub(crate) fn is_viable(&self) -> bool {
         !self.assignments.is_empty() && self.missing.is_met() && self.lacking.is_empty()
+    }
+
+    /// Whether the attempt places all of `unit`, so that no other domain could do better.
+    pub(crate) fn is_whole(&self, unit: &Unit) -> bool {
+        self.is_viable() && self.assignments.len() == unit.members.len() && !self.is_fragmented
     }
 }
 
 impl<'a> Cycle<'a> {
-    pub(crate) fn new(unit: &'a Unit, state: &'a mut EngineState, effort: Effort, cluster: &Cluster) -> Self {
-        let (classes, search_limit) = (gang::classes(unit, cluster), SearchLimit::new(&effort));
-        Self { unit, classes, state, shortage: None, effort, search_limit }
+    pub(crate) fn new(
+        unit: &'a Unit,
+        policy: &'a Policy,
+        rankings: &'a mut Rankings,
+        counter: &'a mut Counter,
+        effort: Effort,
+        cluster: &Cluster,
+    ) -> Self {
+        let classes = gang::classes(unit, cluster);
+        let search_limit = SearchLimit::new(&effort);
+        Self { unit, classes, policy, rankings, counter, effort, search_limit }
     }
 
-    /// Holds as many members as it can in `domain`.
-    pub(crate) fn attempt(&mut self, domain: &Domain, cluster: &mut Cluster) -> Attempt {
+    /// Assumes as many members as fit in `domain`. The transaction must not have assumed any yet.
+    pub(crate) fn attempt(&mut self, domain: &Domain, cluster: &mut Transaction) -> Attempt {
         let mut assignments = self.fill(Vec::new(), domain, cluster);
         if assignments.len() < self.unit.members.len() && self.classes.len() > 1 {
-            self.forget(&assignments, cluster);
-            // The search knows nothing of what members ask of each other.
-            match self
-                .rearranged(&assignments, domain, cluster)
-                .filter(|found| self.assume_all(found, cluster))
+            cluster.forget_assumed();
+            // The search ignores members' rules about each other, so assuming its result can fail.
+            if let Some(found) = self.rearrange(&assignments, domain, cluster)
+                && self.assume_all(&found, cluster)
             {
-                Some(found) => assignments = self.fill(found, domain, cluster),
-                None => _ = self.assume_all(&assignments, cluster),
+                assignments = self.fill(found, domain, cluster);
+            } else {
+                self.assume_all(&assignments, cluster);
             }
         }
         self.complete(assignments, domain, cluster)
     }
 
-    /// Looks for the rest of the unit's minimum resources beside `assignments`, which are held.
+    /// Looks for what `assignments`, which are assumed, leave of the unit's minimum resources.
     pub(crate) fn complete(
         &self,
         assignments: Vec<Assignment>,
@@ -98,12 +107,17 @@ impl<'a> Cycle<'a> {
         let mut attempt = Attempt { missing: self.missing(&assignments), assignments, ..Attempt::default() };
         let rest = remainder::beyond(self.unit, &self.classes, &attempt.assignments);
         if attempt.missing.is_met() && !rest.is_empty() {
-            let nodes = remainder::nodes_for(self, domain, cluster);
+            let nodes = self.nodes_for_late_members(domain, cluster);
             let free = |id, name: &str| cluster.column(name).free(id);
-            attempt.lacking = remainder::distribute(&rest, &nodes, &mut attempt.kept, free);
-            attempt.is_fragmented = attempt.kept.len() > remainder::fewest_nodes(&rest, &nodes, cluster) + 1;
+            attempt.lacking = remainder::distribute(&rest, &nodes, &mut attempt.to_reserve, free);
+            attempt.is_fragmented =
+                attempt.to_reserve.len() > remainder::fewest_nodes(&rest, &nodes, cluster) + 1;
         }
         attempt
+    }
+
+    pub(crate) fn nodes_for_late_members(&self, domain: &Domain, cluster: &Cluster) -> Vec<NodeId> {
+        remainder::nodes_for(self.unit, &self.classes, self.policy, domain, cluster)
     }
 
     pub(crate) fn member(&self, assignment: &Assignment) -> &'a Member {
@@ -111,50 +125,46 @@ impl<'a> Cycle<'a> {
     }
 
     pub(crate) fn pre_filter(&mut self, member: &'a Member, cluster: &Cluster) -> FilterState<'a> {
-        FilterState::new(&self.unit.namespace, member, cluster, &mut self.state.counter)
+        FilterState::new(&self.unit.namespace, member, cluster, self.counter)
     }
 
-    /// Holds all of `assignments` if each fits beside those before it, and else none.
-    pub(crate) fn assume_all(&mut self, assignments: &[Assignment], cluster: &mut Cluster) -> bool {
-        let mut held = Vec::new();
+    /// Checks that the member's requests are free on the node, and applies its constraints there.
+    pub(crate) fn filter(
+        &mut self,
+        member: &'a Member,
+        id: NodeId,
+        cluster: &Cluster,
+    ) -> Result<Allocation, FilterFailure> {
+        cluster.check_free(id, &member.spec().requests, |_| false)?;
+        self.pre_filter(member, cluster).check(id, cluster)
+    }
+
+    /// Assumes all of `assignments` if each fits after those before it, and otherwise none. Says which.
+    pub(crate) fn assume_all(&mut self, assignments: &[Assignment], cluster: &mut Transaction) -> bool {
+        let mut cluster = cluster.nested();
         for assignment in assignments {
-            let member = self.member(assignment);
-            let has_room = cluster.check_free(assignment.node, &member.spec().requests, |_| false);
-            let Ok(allocation) =
-                has_room.and_then(|()| self.pre_filter(member, cluster).check(assignment.node, cluster))
-            else {
-                self.forget(&held, cluster);
+            let Ok(allocation) = self.filter(self.member(assignment), assignment.node, &cluster) else {
                 return false;
             };
-            self.assume(*assignment, allocation, &mut held, cluster);
+            self.assume(assignment, allocation, &mut cluster);
         }
+        cluster.commit();
         true
     }
 
-    pub(crate) fn assume(
-        &self,
-        assignment: Assignment,
-        allocation: Allocation,
-        assignments: &mut Vec<Assignment>,
-        cluster: &mut Cluster,
-    ) {
+    pub(crate) fn assume(&self, assignment: &Assignment, allocation: Allocation, cluster: &mut Transaction) {
         let node = cluster.node(assignment.node).map(|node| node.name.clone()).unwrap_or_default();
-        cluster.apply(Change::Occupant(self.unit.assumed_pod(self.member(&assignment), node, allocation)));
-        assignments.push(assignment);
+        cluster.assume(self.unit.assumed_pod(self.member(assignment), node, allocation));
         self.effort.spend(effort::TO_MOVE);
     }
 
-    pub(crate) fn forget(&self, assignments: &[Assignment], cluster: &mut Cluster) {
-        assignments.iter().rev().for_each(|assignment| _ = cluster.take(&self.member(assignment).uid));
-    }
-
-    /// The table of `nodes`. Of the rules that depend on other pods, those for which `counts` holds rule a node out.
-    pub(crate) fn matrix(
+    /// The capacity matrix of `nodes`. A constraint's failure rules a node out unless `is_curable` accepts its remedy.
+    pub(crate) fn capacity_matrix(
         &mut self,
         nodes: &[NodeId],
         cluster: &Cluster,
-        counts: fn(&FilterFailure) -> bool,
-        room: impl Fn(NodeId, &str) -> i64,
+        is_curable: fn(Remedy) -> bool,
+        free: impl Fn(NodeId, &str) -> i64,
     ) -> Option<CapacityMatrix> {
         if !CapacityMatrix::is_affordable(&self.classes, nodes) {
             self.effort.cut_off();
@@ -164,43 +174,41 @@ impl<'a> Cycle<'a> {
         let filters: Vec<_> = (0..self.classes.len())
             .map(|class| self.pre_filter(self.classes[class].members[0], cluster))
             .collect();
-        let admits = |class: usize, id| {
-            self.state.policy.check_static_filters(self.classes[class].spec, id, cluster).is_ok()
-                && !filters[class].check(id, cluster).is_err_and(|failure| counts(&failure))
+        let is_feasible = |class: usize, id| {
+            self.policy.check_static_filters(self.classes[class].spec, id, cluster).is_ok()
+                && filters[class].check(id, cluster).err().is_none_or(|failure| is_curable(failure.remedy()))
         };
-        CapacityMatrix::new(self.unit, &self.classes, nodes, cluster, admits, room)
+        CapacityMatrix::new(self.unit, &self.classes, nodes, cluster, is_feasible, free)
     }
 
     fn missing(&self, assignments: &[Assignment]) -> Quorum {
         self.unit.needed.less(assignments.iter().map(|assignment| self.classes[assignment.class].role))
     }
 
-    /// Seats for every member, or else for a quorum if `greedy` is none.
-    fn rearranged(
+    /// Searches for nodes for every member, or else for a quorum if `greedy` falls short of one.
+    fn rearrange(
         &mut self,
         greedy: &[Assignment],
         domain: &Domain,
         cluster: &Cluster,
     ) -> Option<Vec<Assignment>> {
-        let is_lasting = |failure: &FilterFailure| !failure.remedy().arrival_can_help();
-        let matrix =
-            self.matrix(&domain.ids(cluster), cluster, is_lasting, |id, name| cluster.column(name).free(id))?;
+        let free = |id, name: &str| cluster.column(name).free(id);
+        let matrix = self.capacity_matrix(&domain.ids(cluster), cluster, Remedy::arrival_can_help, free)?;
         let everyone = Quorum::from(self.unit.members.len());
-        let wants_quorum = self.unit.needed.members < everyone.members && !self.missing(greedy).is_met();
-        search::assign(&matrix, &self.classes, &everyone, &mut self.search_limit).or_else(|| {
-            wants_quorum
-                .then(|| search::assign(&matrix, &self.classes, &self.unit.needed, &mut self.search_limit))?
-        })
+        let found = search::assign(&matrix, &self.classes, &everyone, &mut self.search_limit);
+        if found.is_none() && self.unit.needed.members < everyone.members && !self.missing(greedy).is_met() {
+            return search::assign(&matrix, &self.classes, &self.unit.needed, &mut self.search_limit);
+        }
+        found
     }
 
-    /// Adds to `assignments`, which are held, the best node for each further member that has one.
+    /// Adds to `assignments`, which are assumed, the best node for each further member that fits.
     fn fill(
         &mut self,
         mut assignments: Vec<Assignment>,
         domain: &Domain,
-        cluster: &mut Cluster,
+        cluster: &mut Transaction,
     ) -> Vec<Assignment> {
-        let has_rules = |class: &PodClass| class.members[0].has_peer_rules();
         for _ in 0..MAX_PASSES {
             let before = assignments.len();
             for (class, assigned) in gang::counts(&self.classes, &assignments).into_iter().enumerate() {
@@ -209,15 +217,18 @@ impl<'a> Cycle<'a> {
                     self.fill_cluster(class, members, &mut assignments, cluster);
                     continue;
                 };
-                let circles =
-                    if domain.circles.is_empty() { std::slice::from_ref(nodes) } else { &domain.circles };
-                for subdomain in circles {
+                let subdomains = match domain.subdomains() {
+                    [] => std::slice::from_ref(nodes),
+                    subdomains => subdomains,
+                };
+                for nodes in subdomains {
                     members.start +=
-                        self.fill_subdomain(class, members.clone(), subdomain, &mut assignments, cluster);
+                        self.fill_subdomain(class, members.clone(), nodes, &mut assignments, cluster);
                 }
             }
-            if [before, self.unit.members.len()].contains(&assignments.len())
-                || !self.classes.iter().any(has_rules)
+            if assignments.len() == before
+                || assignments.len() == self.unit.members.len()
+                || !self.classes.iter().any(|class| class.members[0].has_peer_rules())
             {
                 break;
             }
@@ -230,53 +241,51 @@ impl<'a> Cycle<'a> {
         class: usize,
         members: Range<usize>,
         assignments: &mut Vec<Assignment>,
-        cluster: &mut Cluster,
+        cluster: &mut Transaction,
     ) {
         for member in members {
-            let EngineState { policy, rankings, counter, .. } = &mut *self.state;
-            let picker =
-                Picker::new(self.unit, self.classes[class].members[member], policy, cluster, counter);
-            let Some((node, allocation)) = picker.pick_in_cluster(rankings) else { break };
-            self.assume(Assignment { class, member, node }, allocation, assignments, cluster);
+            let pod = self.classes[class].members[member];
+            let picker = Picker::new(self.unit, pod, self.policy, cluster, self.counter);
+            let Some((node, allocation)) = picker.pick_in_cluster(self.rankings) else { break };
+            self.assume(assignments.push_mut(Assignment { class, member, node }), allocation, cluster);
         }
     }
 
-    /// The tree ranks the whole cluster, so a circle gets a heap of its own. Returns how many it took.
+    /// A ranking covers the whole cluster, so a subdomain gets a heap of its own. Returns how many members fit.
     fn fill_subdomain(
         &mut self,
         class: usize,
         members: Range<usize>,
         nodes: &[NodeId],
         assignments: &mut Vec<Assignment>,
-        cluster: &mut Cluster,
+        cluster: &mut Transaction,
     ) -> usize {
         if members.is_empty() {
             return 0;
         }
-        let (spec, before) = (self.classes[class].spec, assignments.len());
+        let spec = self.classes[class].spec;
+        let before = assignments.len();
         self.effort.spend(nodes.len() / 8);
-        let EngineState { policy, rankings, .. } = &mut *self.state;
-        let scorer = Scorer::new(cluster, spec, policy);
-        let most = scorer.most_preferred(nodes.iter().copied());
-        let mut heap: BinaryHeap<NodeScore> = if nodes.len() <= FEW_NODES || most > 0 {
-            nodes.iter().map(|&id| scorer.node_score(id, most).0).collect()
+        let scorer = Scorer::new(cluster, spec, self.policy);
+        let most_preferred = scorer.most_preferred(nodes.iter().copied());
+        let mut heap: BinaryHeap<NodeScore> = if nodes.len() <= FEW_NODES || most_preferred > 0 {
+            nodes.iter().map(|&id| scorer.node_score(id, most_preferred).0).collect()
         } else {
-            let ranking = rankings.get(spec, policy, cluster);
+            let ranking = self.rankings.get(spec, self.policy, cluster);
             nodes.iter().map(|&id| ranking.node_score(id)).collect()
         };
         for member in members {
-            let EngineState { policy, counter, .. } = &mut *self.state;
-            let picker =
-                Picker::new(self.unit, self.classes[class].members[member], policy, cluster, counter);
+            let pod = self.classes[class].members[member];
+            let picker = Picker::new(self.unit, pod, self.policy, cluster, self.counter);
             let best = heap.peek().copied().unwrap_or_default();
             let Some((node, allocation)) = picker.pick(best, heap.iter().copied()) else { break };
             if best.node() == Some(node) {
                 heap.pop();
             } else {
-                heap.retain(|node_score| node_score.node() != Some(node));
+                heap.retain(|score| score.node() != Some(node));
             }
-            self.assume(Assignment { class, member, node }, allocation, assignments, cluster);
-            heap.push(Scorer::new(cluster, spec, &self.state.policy).node_score(node, most).0);
+            self.assume(assignments.push_mut(Assignment { class, member, node }), allocation, cluster);
+            heap.push(Scorer::new(cluster, spec, self.policy).node_score(node, most_preferred).0);
         }
         assignments.len() - before
     }

@@ -1,24 +1,32 @@
-//! Decides a unit: free room first, then others' reserved room, then preemption.
+//! Decides a unit: on free capacity first, then on other units' reservations, then by preemption.
 
 use ullage_model::{
-    Change, Cluster, Name, NodeResources, Occupant, Place, Placement, Share, Unit, Wait, WaitReason,
+    Cluster, Counter, NodeResources, Place, Placement, Share, Transaction, Unit, Violation, Wait, WaitReason,
 };
 
 use crate::{
     Advice, Domain, Plugins, Policy, Refusal, Shortage, Work,
-    cycle::{Attempt, Cycle, EngineState},
+    cycle::{Attempt, Cycle},
     effort::Effort,
-    explain, preempt,
+    explain,
+    preempt::{self, RecentCosts},
+    ranking::Rankings,
     share::own_domains,
     starving,
 };
 
 const CUT_OFF: &str = "; the search was cut off at its limit, so a placement may exist";
 
-/// Decides where units go.
+/// Decides where units go, one at a time.
+///
+/// An engine caches node rankings, pod counts and preemption costs between units. They catch up with whichever
+/// cluster it is given, so it is fastest when that is always the same one.
 pub struct Engine {
-    state: EngineState,
+    policy: Policy,
     plugins: Plugins,
+    rankings: Rankings,
+    counter: Counter,
+    costs: RecentCosts,
     share: Option<Share>,
     max_steps: Option<u64>,
     last_work: Work,
@@ -27,9 +35,16 @@ pub struct Engine {
 impl Engine {
     /// An engine that scores by `policy` and runs `plugins` for each unit.
     pub fn new(policy: impl Into<Policy>, plugins: Plugins) -> Self {
-        let (rankings, counter, costs) = Default::default();
-        let state = EngineState { policy: policy.into(), rankings, counter, costs };
-        Self { state, plugins, share: None, max_steps: None, last_work: Work::default() }
+        Self {
+            policy: policy.into(),
+            plugins,
+            rankings: Rankings::default(),
+            counter: Counter::default(),
+            costs: RecentCosts::default(),
+            share: None,
+            max_steps: None,
+            last_work: Work::default(),
+        }
     }
 
     /// From now on, tries this share of the cluster first.
@@ -37,13 +52,13 @@ impl Engine {
         self.share = share;
     }
 
-    /// From now on, cuts each unit's search off after so many [steps](Work::steps), if that is sooner than it would.
+    /// From now on, cuts each unit's search off after this many [steps](Work::steps), if its own limit is higher.
     /// A unit's first attempt on free capacity is always completed.
     pub fn set_max_steps(&mut self, steps: Option<u64>) {
         self.max_steps = steps;
     }
 
-    /// What the last unit took.
+    /// The work that the last unit took.
     pub fn last_work(&self) -> Work {
         self.last_work
     }
@@ -51,176 +66,219 @@ impl Engine {
     /// Places at least the needed members of `unit`, none of which may be in `cluster` yet. `advice` has one
     /// entry for each [advised plugin](Plugins::push_advised), in order.
     ///
-    /// The first domain that holds every member wins, else the one that holds the most. Unless there are victims,
-    /// the placed members stay in `cluster` as holds, so that the next unit sees them. Nothing else is changed.
+    /// The first domain that fits every member wins, or else the one that fits the most. Unless there are victims,
+    /// the placed members stay in `cluster` as assumed pods, so that the next unit sees them. Nothing else changes.
     pub fn place(&mut self, unit: &Unit, advice: Vec<Advice>, cluster: &mut Cluster) -> Result<Place, Wait> {
         self.explain(unit, advice, cluster).0
     }
 
-    /// As [`place`](Self::place), and with what the unit lacks if free room does not hold it.
+    /// Like [`place`](Self::place), but also says what the unit lacks if it does not fit in free capacity.
     pub fn explain(
         &mut self,
         unit: &Unit,
         advice: Vec<Advice>,
         cluster: &mut Cluster,
     ) -> (Result<Place, Wait>, Option<Shortage>) {
+        let mut cluster = Transaction::new(cluster);
         let effort = Effort::new(unit, self.max_steps);
-        let (mut cycle, mut lifted) = (Cycle::new(unit, &mut self.state, effort, cluster), Vec::new());
-        // A plugin's domains are in its own order of preference.
-        let share = self.share.filter(|_| advice.iter().all(|advice| advice.domains.is_empty()));
-        remove_reservation(&unit.key, &mut lifted, cluster);
-        let mut outcome = decide(&mut cycle, &mut self.plugins, advice, share, &mut lifted, cluster);
-        for occupant in lifted {
-            cluster.apply(Change::Occupant(occupant));
+        let mut decider = Decider {
+            cycle: Cycle::new(unit, &self.policy, &mut self.rankings, &mut self.counter, effort, &cluster),
+            plugins: &mut self.plugins,
+            costs: &mut self.costs,
+            shortage: None,
+        };
+        // A plugin's domains are in its own order of preference, which a share must not override.
+        let share = if advice.iter().all(|advice| advice.domains.is_empty()) { self.share } else { None };
+        remove_reservation(&unit.key, &mut cluster);
+        let mut outcome = decider.decide(advice, share, &mut cluster);
+        self.last_work = decider.cycle.effort.work();
+        match &mut outcome {
+            Ok(place) if place.victims.is_empty() => cluster.commit(),
+            Err(wait) if self.last_work.is_cut_off => wait.message.push_str(CUT_OFF),
+            _ => {}
         }
-        self.last_work = cycle.effort.work();
-        if let Err(wait) = &mut outcome
-            && self.last_work.is_cut_off
+        (outcome, decider.shortage)
+    }
+}
+
+/// Takes one unit through the stages of a decision.
+struct Decider<'a> {
+    cycle: Cycle<'a>,
+    plugins: &'a mut Plugins,
+    costs: &'a mut RecentCosts,
+    /// Why the last choice of a domain failed.
+    shortage: Option<Shortage>,
+}
+
+impl Decider<'_> {
+    /// The members of a placement without victims are left assumed in `cluster`.
+    fn decide(
+        &mut self,
+        advice: Vec<Advice>,
+        share: Option<Share>,
+        cluster: &mut Transaction,
+    ) -> Result<Place, Wait> {
+        let unit = self.cycle.unit;
+        let mut domains = self.plugins.domains(unit, advice.clone(), cluster)?;
+        let own = share.map(|share| own_domains(share, &domains, unit, cluster)).unwrap_or_default();
+        if let Some(attempt) = self.try_own_share(&own, cluster) {
+            return self.to_place(&attempt, cluster);
+        }
+
+        let mut chosen = self.choose(&domains, cluster);
+        let lacks_capacity = match &chosen {
+            Ok(attempt) => attempt.assignments.len() < unit.members.len(),
+            Err(wait) => wait.reason != WaitReason::Refused,
+        };
+        if lacks_capacity && cluster.reservations().any(|it| unit.may_take(it)) {
+            cluster.forget_assumed();
+            let usable = cluster.reservations().filter(|it| unit.may_take(it));
+            for owner in Vec::from_iter(usable.map(|it| it.unit.clone())) {
+                remove_reservation(&owner, cluster);
+            }
+            self.shortage = None;
+            domains = self.plugins.domains(unit, advice, cluster)?;
+            chosen = self.choose_again(chosen.ok(), &domains, cluster);
+        }
+        let mut wait = match chosen {
+            Ok(attempt) => return self.to_place(&attempt, cluster),
+            Err(wait) if wait.reason == WaitReason::Refused => return Err(wait),
+            Err(wait) => wait,
+        };
+
+        if preempt::has_candidates(unit, cluster)
+            && let Some(plan) =
+                preempt::plan(&mut self.cycle, self.costs, &[&own[..], &domains].concat(), cluster)
         {
-            wait.message.push_str(CUT_OFF);
+            if plan.victims.is_empty() {
+                self.cycle.assume_all(&plan.attempt.assignments, cluster);
+            }
+            return Ok(Place { victims: plan.victims, ..self.to_place(&plan.attempt, cluster)? });
         }
-        (outcome, cycle.shortage)
+        if unit.is_starving {
+            self.cycle.effort = self.cycle.effort.renewed();
+            wait.reserve = starving::reserve(&mut self.cycle, &domains, cluster);
+        }
+        Err(wait)
     }
-}
 
-fn decide(
-    cycle: &mut Cycle,
-    plugins: &mut Plugins,
-    advice: Vec<Advice>,
-    share: Option<Share>,
-    lifted: &mut Vec<Occupant>,
-    cluster: &mut Cluster,
-) -> Result<Place, Wait> {
-    let unit = cycle.unit;
-    let mut domains = plugins.domains(unit, advice.clone(), cluster)?;
-    let own = share.map(|share| own_domains(share, &domains, unit, cluster)).unwrap_or_default();
-    for domain in own.iter().filter(|domain| domain.load <= 1.0) {
-        let attempt = cycle.attempt(domain, cluster);
-        if is_whole(&attempt, unit) {
-            return keep(cycle, &attempt, cluster);
+    /// The first attempt in `domains` that places the whole unit. Its members are left assumed.
+    fn try_own_share(&mut self, domains: &[Domain], cluster: &mut Transaction) -> Option<Attempt> {
+        for domain in domains.iter().filter(|domain| domain.load <= 1.0) {
+            let attempt = self.attempt_whole(domain, cluster);
+            if attempt.is_whole(self.cycle.unit) {
+                return Some(attempt);
+            }
+            if !self.cycle.effort.may_go_on() {
+                break;
+            }
         }
-        cycle.forget(&attempt.assignments, cluster);
-        if !cycle.effort.may_go_on() {
-            break;
-        }
+        None
     }
-    let mut chosen = choose(cycle, &domains, cluster);
-    let lacks_capacity = match &chosen {
-        Ok(attempt) => attempt.assignments.len() < unit.members.len(),
-        Err(wait) => wait.reason != WaitReason::Refused,
-    };
-    let usable = cluster.reservations().filter(|it| lacks_capacity && unit.may_take(it));
-    let usable = Vec::from_iter(usable.map(|it| it.unit.clone()));
-    if !usable.is_empty() {
-        let on_free_capacity = chosen.ok().inspect(|attempt| cycle.forget(&attempt.assignments, cluster));
-        usable.iter().for_each(|owner| remove_reservation(owner, lifted, cluster));
-        cycle.shortage = None;
-        domains = plugins.domains(unit, advice, cluster)?;
-        chosen = choose(cycle, &domains, cluster);
-        // Reserved room is taken only if more members are placed for it.
-        let assignments = chosen.as_ref().map_or(&[][..], |attempt| &attempt.assignments);
-        if let Some(attempt) =
-            on_free_capacity.filter(|attempt| attempt.assignments.len() >= assignments.len())
-        {
-            cycle.forget(assignments, cluster);
-            cycle.assume_all(&attempt.assignments, cluster);
-            chosen = Ok(attempt);
-        }
-    }
-    let mut wait = match chosen {
-        Ok(attempt) => return keep(cycle, &attempt, cluster),
-        Err(wait) if wait.reason == WaitReason::Refused => return Err(wait),
-        Err(wait) => wait,
-    };
-    if preempt::has_candidates(unit, cluster)
-        && let Some((attempt, victims)) = preempt::plan(cycle, &[&own[..], &domains].concat(), cluster)
-    {
-        if victims.is_empty() {
-            cycle.assume_all(&attempt.assignments, cluster);
-        }
-        return keep(cycle, &attempt, cluster).map(|place| Place { victims, ..place });
-    }
-    if unit.is_starving {
-        cycle.effort = cycle.effort.renewed();
-        wait.reserve = starving::reserve(cycle, &domains, cluster);
-    }
-    Err(wait)
-}
 
-/// No other domain could do better.
-fn is_whole(attempt: &Attempt, unit: &Unit) -> bool {
-    attempt.is_viable() && attempt.assignments.len() == unit.members.len() && !attempt.is_fragmented
-}
-
-/// The best attempt, whose seats are held.
-fn choose(cycle: &mut Cycle, domains: &[Domain], cluster: &mut Cluster) -> Result<Attempt, Wait> {
-    let (mut best, mut nearest) = (None::<Attempt>, None::<(Attempt, &Domain)>);
-    let possible = domains.iter().filter(|domain| domain.load <= 1.0);
-    // Trying it fails, and so tells the user how near the gang came.
-    let least_short =
-        domains.iter().rev().filter(|domain| domain.load > 1.0).min_by(|a, b| a.load.total_cmp(&b.load));
-    let merit = |attempt: &Attempt| (attempt.assignments.len(), !attempt.is_fragmented);
-    for (tried, domain) in possible.chain(least_short).enumerate() {
-        if tried > 0 && !cycle.effort.may_go_on() {
-            break;
+    /// Tries the unit in `domain`. Its members are left assumed only if the attempt [is whole](Attempt::is_whole).
+    fn attempt_whole(&mut self, domain: &Domain, cluster: &mut Transaction) -> Attempt {
+        let mut dry_run = cluster.nested();
+        let attempt = self.cycle.attempt(domain, &mut dry_run);
+        if attempt.is_whole(self.cycle.unit) {
+            dry_run.commit();
         }
-        let attempt = cycle.attempt(domain, cluster);
-        if is_whole(&attempt, cycle.unit) {
+        attempt
+    }
+
+    /// The best attempt in any of `domains`. Its members are left assumed.
+    fn choose(&mut self, domains: &[Domain], cluster: &mut Transaction) -> Result<Attempt, Wait> {
+        let possible = domains.iter().filter(|domain| domain.load <= 1.0);
+        // This one fails, but trying it tells the user how near the gang came.
+        let least_overloaded =
+            domains.iter().rev().filter(|domain| domain.load > 1.0).min_by(|a, b| a.load.total_cmp(&b.load));
+        let quality = |attempt: &Attempt| (attempt.assignments.len(), !attempt.is_fragmented);
+        let mut best: Option<Attempt> = None;
+        let mut nearest: Option<(Attempt, &Domain)> = None;
+        for (tried, domain) in possible.chain(least_overloaded).enumerate() {
+            if tried > 0 && !self.cycle.effort.may_go_on() {
+                break;
+            }
+            let attempt = self.attempt_whole(domain, cluster);
+            if attempt.is_whole(self.cycle.unit) {
+                return Ok(attempt);
+            }
+            if attempt.is_viable() {
+                if best.as_ref().is_none_or(|best| quality(&attempt) > quality(best)) {
+                    best = Some(attempt);
+                }
+            } else if nearest
+                .as_ref()
+                .is_none_or(|(other, _)| attempt.missing.members <= other.missing.members)
+            {
+                // On a tie the later domain is the wider one, which is the one to report.
+                nearest = Some((attempt, domain));
+            }
+        }
+        if let Some(attempt) = best {
+            self.cycle.assume_all(&attempt.assignments, cluster);
             return Ok(attempt);
         }
-        cycle.forget(&attempt.assignments, cluster);
-        if attempt.is_viable() {
-            best = best.filter(|best| merit(best) >= merit(&attempt)).or(Some(attempt));
-        } else if nearest.as_ref().is_none_or(|(other, _)| attempt.missing.members <= other.missing.members) {
-            // On a tie the later domain is the wider, which is the one that matters.
-            nearest = Some((attempt, domain));
+        let Some((attempt, domain)) = nearest else {
+            return Err(explain::refusal(
+                self.cycle.unit,
+                "",
+                Refusal::NoFit("there are no nodes to try".into()),
+            ));
+        };
+        let mut dry_run = cluster.nested();
+        self.cycle.assume_all(&attempt.assignments, &mut dry_run);
+        let (wait, shortage) = explain::shortage(&mut self.cycle, &attempt, domain, &dry_run);
+        self.shortage = Some(shortage);
+        Err(wait)
+    }
+
+    /// Chooses with other units' reservations removed. The attempt on free capacity wins unless this places more.
+    fn choose_again(
+        &mut self,
+        on_free_capacity: Option<Attempt>,
+        domains: &[Domain],
+        cluster: &mut Transaction,
+    ) -> Result<Attempt, Wait> {
+        let chosen = self.choose(domains, cluster);
+        let placed = chosen.as_ref().map_or(0, |attempt| attempt.assignments.len());
+        match on_free_capacity {
+            Some(attempt) if attempt.assignments.len() >= placed => {
+                cluster.forget_assumed();
+                self.cycle.assume_all(&attempt.assignments, cluster);
+                Ok(attempt)
+            }
+            _ => chosen,
         }
     }
-    match (best, nearest) {
-        (Some(attempt), _) => {
-            cycle.assume_all(&attempt.assignments, cluster);
-            Ok(attempt)
-        }
-        (None, Some((attempt, domain))) => {
-            cycle.assume_all(&attempt.assignments, cluster);
-            let wait = explain::shortage(cycle, &attempt, domain, cluster);
-            cycle.forget(&attempt.assignments, cluster);
-            Err(wait)
-        }
-        (None, None) => {
-            Err(explain::refusal(cycle.unit, "", Refusal::NoFit("there are no nodes to try".into())))
-        }
+
+    /// Turns an attempt into a decision. Fails if no plugin has kept the attempt to the gang's affinity.
+    fn to_place(&self, attempt: &Attempt, cluster: &Cluster) -> Result<Place, Wait> {
+        let name = |id| cluster.node(id).map(|node| node.name.clone()).unwrap_or_default();
+        let placements: Vec<_> = attempt
+            .assignments
+            .iter()
+            .map(|it| Placement { uid: self.cycle.member(it).uid.clone(), node: name(it.node) })
+            .collect();
+        let reserve: Vec<_> = attempt
+            .to_reserve
+            .iter()
+            .map(|(&id, resources)| NodeResources { node: name(id), resources: resources.clone() })
+            .collect();
+        let nodes = placements.iter().map(|it| &it.node).chain(reserve.iter().map(|it| &it.node));
+        let unmet = match self.cycle.unit.check_affinity(nodes, cluster) {
+            Ok(()) => return Ok(Place { placements, reserve, victims: Vec::new() }),
+            Err(Violation::NotSelected(_)) => "a node selector",
+            Err(_) => "a required topology",
+        };
+        let why = format!("the group has {unmet}, and this plugin is not enabled");
+        Err(explain::refusal(self.cycle.unit, "JobLevelAffinity", Refusal::Refused(why)))
     }
 }
 
-/// Takes out the room that is reserved for `owner`.
-fn remove_reservation(owner: &Name, lifted: &mut Vec<Occupant>, cluster: &mut Cluster) {
-    let uids: Vec<_> = cluster.reserved_for(owner).map(|kept| kept.uid.clone()).collect();
-    lifted.extend(uids.iter().filter_map(|uid| cluster.take(uid)));
-}
-
-/// Turns an attempt into a decision, unless no plugin kept it to the gang's affinity.
-fn keep(cycle: &Cycle, attempt: &Attempt, cluster: &mut Cluster) -> Result<Place, Wait> {
-    let name = |id| cluster.node(id).map(|node| node.name.clone()).unwrap_or_default();
-    let placements: Vec<_> = attempt
-        .assignments
-        .iter()
-        .map(|assignment| Placement {
-            uid: cycle.member(assignment).uid.clone(),
-            node: name(assignment.node),
-        })
-        .collect();
-    let reserve: Vec<_> = attempt
-        .kept
-        .iter()
-        .map(|(&id, resources)| NodeResources { node: name(id), resources: resources.clone() })
-        .collect();
-    let nodes =
-        placements.iter().map(|placement| &placement.node).chain(reserve.iter().map(|on_node| &on_node.node));
-    if cycle.unit.check_affinity(nodes, cluster).is_err() {
-        cycle.forget(&attempt.assignments, cluster);
-        let why = "the group has a required topology or a node selector, and this plugin is not enabled";
-        return Err(explain::refusal(cycle.unit, "JobLevelAffinity", Refusal::Refused(why.into())));
+/// Removes the reserved resources and nominated pods of the unit with the key `owner`.
+fn remove_reservation(owner: &str, cluster: &mut Transaction) {
+    for uid in Vec::from_iter(cluster.reserved_for(owner).map(|occupant| occupant.uid.clone())) {
+        cluster.remove(&uid);
     }
-    Ok(Place { placements, reserve, victims: Vec::new() })
 }

@@ -9,12 +9,12 @@ use ullage_model::{
 
 use crate::{
     Domain, Refusal,
-    cycle::{Attempt, Cycle, EngineState},
+    cycle::{Attempt, Cycle},
     gang,
 };
 
 const RETRY_AFTER_FAILURE: Duration = Duration::from_secs(5);
-/// Only so much reserved room is looked at, so that a long backlog does not pay for a large reservation.
+/// Only this many reserved nodes are examined, so that a long backlog does not pay for a large reservation.
 const MAX_RESERVED_NODES: usize = 256;
 
 /// How near a unit came to fitting.
@@ -22,16 +22,16 @@ const MAX_RESERVED_NODES: usize = 256;
 pub struct Shortage {
     /// The nearest domain. Empty for the whole cluster.
     pub domain: Name,
-    /// How many nodes that has.
+    /// How many nodes the domain has.
     pub nodes: usize,
-    /// How many of the needed members it holds.
+    /// How many of the needed members fit in the domain.
     pub holds: usize,
-    /// What the others ask for, of the resources that its nodes are short of. If it holds them all, what it lacks
-    /// of the group's minimum resources.
+    /// What the other members request, of the resources that the nodes are short of. If all members fit, what the
+    /// domain lacks of the group's minimum resources.
     pub lacking: Resources,
-    /// How many of its nodes each rule rules out for the next member. A node may count under several.
+    /// How many of the domain's nodes each filter rules out for the next member. A node may count under several.
     pub ruled_out: Vec<(FilterFailure, usize)>,
-    /// The key of a unit whose reserved room would fit that member.
+    /// The key of a unit whose reserved resources would fit that member.
     pub reserved_for: Option<Name>,
 }
 
@@ -46,93 +46,121 @@ pub(crate) fn refusal(unit: &Unit, plugin: &str, refusal: Refusal) -> Wait {
     }
 }
 
-/// What stopped `attempt`, whose seats are held.
-pub(crate) fn shortage(cycle: &mut Cycle, attempt: &Attempt, domain: &Domain, cluster: &Cluster) -> Wait {
+/// What stopped `attempt`, whose members are assumed.
+pub(crate) fn shortage(
+    cycle: &mut Cycle,
+    attempt: &Attempt,
+    domain: &Domain,
+    cluster: &Cluster,
+) -> (Wait, Shortage) {
     let unit = cycle.unit;
-    let place = match domain.name.as_str() {
-        "" => "the cluster".to_owned(),
-        name => format!("the nearest domain, {name},"),
+    let mut shortage = Shortage {
+        domain: domain.name.clone(),
+        nodes: domain.node_count(cluster),
+        holds: unit.needed.members - attempt.missing.members,
+        ..Shortage::default()
     };
-    let reason = |is_reclaimed| if is_reclaimed { WaitReason::ReclaimedShortage } else { WaitReason::NoFit };
-    let nodes = domain.nodes.as_deref();
-    let (count, needed) = (nodes.map_or(cluster.node_count(), <[_]>::len), unit.needed.members);
-    let found = needed - attempt.missing.members;
-    let outline = Shortage { domain: domain.name.clone(), nodes: count, holds: found, ..Shortage::default() };
-    let mut classes = cycle.classes.iter().zip(gang::counts(&cycle.classes, &attempt.assignments));
-    let stuck = classes.find(|(class, assigned)| {
-        *assigned < class.members.len() && attempt.missing.clone().count(class.role)
-    });
-    let Some(member) = stuck.map(|(class, assigned)| class.members[assigned]) else {
+    let Some(member) = unassigned_members(cycle, attempt).next() else {
         let lacking: Vec<_> = attempt.lacking.iter().map(|(name, _)| name.as_str()).collect();
-        let (names, minimum) = (lacking.join(" and "), &unit.min_resources);
-        let message = format!("{place} has too little {names} free for the group's minResources ({minimum})");
-        cycle.shortage = Some(Shortage { lacking: attempt.lacking.clone(), ..outline });
-        return wait(unit, reason(lacking.into_iter().all(is_reclaimed)), message);
+        let message = format!(
+            "{} has too little {} free for the group's minResources ({})",
+            subject(&domain.name),
+            lacking.join(" and "),
+            unit.min_resources
+        );
+        shortage.lacking = attempt.lacking.clone();
+        return (wait(unit, no_fit(lacking.into_iter().all(is_reclaimed)), message), shortage);
     };
 
-    let mut message = match (domain.name.as_str(), unit.members.len()) {
-        ("", 1) => format!("0/{count} nodes fit"),
-        (name, 1) => format!("0/{count} nodes fit in {name}, the nearest of the domains that it may use"),
-        ("", _) => {
-            format!("{place} has room for {found} of the {needed} pods needed; 0/{count} nodes fit the next")
-        }
-        _ => format!(
-            "{place} has room for {found} of the {needed} pods needed; 0/{count} of its nodes fit the next"
-        ),
-    };
-    let (spec, filters) = (member.spec(), cycle.pre_filter(member, cluster));
-    let EngineState { policy, rankings, .. } = &mut *cycle.state;
-    let (ranking, mut by_peers) =
-        (rankings.get(spec, policy, cluster), BTreeMap::<FilterFailure, usize>::new());
+    let spec = member.spec();
+    let filters = cycle.pre_filter(member, cluster);
+    let ranking = cycle.rankings.get(spec, cycle.policy, cluster);
+    let mut by_constraints = BTreeMap::<FilterFailure, usize>::new();
     if !filters.is_empty(cluster) {
-        let roomy = ranking
-            .node_scores()
-            .iter()
-            .filter_map(|node_score| node_score.node())
-            .filter(|&id| domain.contains(id));
-        roomy
-            .filter_map(|id| filters.check(id, cluster).err())
-            .for_each(|failure| *by_peers.entry(failure).or_default() += 1);
+        for id in ranking.node_scores().iter().filter_map(|score| score.node()) {
+            if domain.contains(id)
+                && let Err(failure) = filters.check(id, cluster)
+            {
+                *by_constraints.entry(failure).or_default() += 1;
+            }
+        }
     }
-
-    let wake_on_peers = by_peers.keys().any(|failure| failure.remedy().needs_peer_events())
+    let wake_on_peers = by_constraints.keys().any(|failure| failure.remedy().needs_peer_events())
         || unit.members.len() > 1 && unit.members.iter().any(Member::has_peer_rules);
-    let mut ruled_out = ranking.ruled_out(spec, nodes);
-    ruled_out.extend(by_peers);
+    let reason = no_fit(ranking.lacks_only_reclaimed(spec, domain.nodes.as_deref()));
+    shortage.ruled_out = ranking.ruled_out(spec, domain.nodes.as_deref());
+    shortage.ruled_out.extend(by_constraints);
+    shortage.reserved_for = blocking_reservation(spec, domain, cluster).cloned();
+    let is_short = |name: &str| {
+        shortage
+            .ruled_out
+            .iter()
+            .any(|(it, _)| matches!(it, FilterFailure::Insufficient(short) if short == name))
+    };
+    let requests = Resources::total(unassigned_members(cycle, attempt).map(|member| &member.spec().requests));
+    shortage.lacking = requests.filter(|name, _| is_short(name));
+
+    let mut wait = wait(unit, reason, message(unit, &shortage));
+    wait.wake_on_peers = wake_on_peers;
+    wait.wake_on_topology |= wake_on_peers;
+    (wait, shortage)
+}
+
+/// The message for a unit one of whose members fits no node.
+fn message(unit: &Unit, Shortage { domain, nodes, holds, ruled_out, reserved_for, .. }: &Shortage) -> String {
+    let mut message = if unit.members.len() > 1 {
+        format!(
+            "{} fits {holds} of the {} pods needed; the next pod fits 0/{nodes} nodes{}",
+            subject(domain),
+            unit.needed.members,
+            if domain.is_empty() { "" } else { " there" }
+        )
+    } else if domain.is_empty() {
+        format!("0/{nodes} nodes fit")
+    } else {
+        format!("0/{nodes} nodes fit in {domain}, the nearest of the domains that it may use")
+    };
     for (index, (failure, count)) in ruled_out.iter().enumerate() {
         let _ = write!(message, "{} {count} {failure}", if index == 0 { ":" } else { "," });
     }
-    let reserved_for = kept_for_another(spec, domain, cluster).cloned();
-    if let Some(owner) = &reserved_for {
-        let _ = write!(message, "; room that would fit is reserved for {owner}");
+    if let Some(owner) = reserved_for {
+        let _ = write!(message, "; capacity that would fit the pod is reserved for {owner}");
     }
-    let wait = wait(unit, reason(ranking.lacks_only_reclaimed(spec, nodes)), message);
-    let is_short = |name: &str| {
-        ruled_out.iter().any(|(it, _)| matches!(it, FilterFailure::Insufficient(short) if short == name))
-    };
-    let lacking = unassigned_requests(cycle, attempt).filter(|name, _| is_short(name));
-    cycle.shortage = Some(Shortage { lacking, ruled_out, reserved_for, ..outline });
-    Wait { wake_on_peers, wake_on_topology: wait.wake_on_topology || wake_on_peers, ..wait }
+    message
 }
 
-/// What the members that the quorum still lacks ask for together.
-fn unassigned_requests(cycle: &Cycle, attempt: &Attempt) -> Resources {
+/// A domain as the subject of a sentence.
+fn subject(domain: &str) -> String {
+    if domain.is_empty() { "the cluster".into() } else { format!("the nearest domain, {domain},") }
+}
+
+fn no_fit(lacks_only_reclaimed: bool) -> WaitReason {
+    if lacks_only_reclaimed { WaitReason::ReclaimedShortage } else { WaitReason::NoFit }
+}
+
+/// The next members that would complete the quorum.
+fn unassigned_members<'a>(cycle: &Cycle<'a>, attempt: &Attempt) -> impl Iterator<Item = &'a Member> {
     let mut missing = attempt.missing.clone();
     let classes = cycle.classes.iter().zip(gang::counts(&cycle.classes, &attempt.assignments));
-    let unassigned = classes.flat_map(|(class, assigned)| &class.members[assigned..]);
-    Resources::total(unassigned.filter(|it| missing.count(&it.role)).map(|it| &it.spec().requests))
+    let unassigned = classes.flat_map(|(class, assigned)| &class.members[assigned..]).copied();
+    unassigned.filter(move |member| missing.count(&member.role))
 }
 
-fn kept_for_another<'a>(spec: &SchedulingSpec, domain: &Domain, cluster: &'a Cluster) -> Option<&'a Name> {
+/// The key of a unit that has a reservation on a node which would otherwise fit `spec`.
+fn blocking_reservation<'a>(
+    spec: &SchedulingSpec,
+    domain: &Domain,
+    cluster: &'a Cluster,
+) -> Option<&'a Name> {
     let reserved = cluster.reservations().flat_map(|reservation| cluster.reserved_for(&reservation.unit));
     let would_fit = |id| {
         domain.contains(id)
             && cluster.fit(spec, id, |_| true).is_ok()
             && cluster.fit(spec, id, |_| false).is_err()
     };
-    let kept =
-        reserved.take(MAX_RESERVED_NODES).find(|kept| cluster.id(&kept.node).is_some_and(would_fit))?;
-    Some(&kept.reservation()?.unit)
+    let blocking =
+        reserved.take(MAX_RESERVED_NODES).find(|it| cluster.id(&it.node).is_some_and(would_fit))?;
+    Some(&blocking.reservation()?.unit)
 }
 
 fn wait(unit: &Unit, reason: WaitReason, message: String) -> Wait {

@@ -5,10 +5,8 @@ use std::str::FromStr;
 use serde::Deserialize;
 use ullage_model::{Cluster, FilterFailure, Name, NodeId, SchedulingSpec};
 
-use crate::{PropertyFilter, PropertyScore};
+use crate::{PropertyFilter, PropertyScore, Weight};
 
-/// The points for a part that scores 1 and weighs 1.
-const POINTS: f64 = 1e6;
 /// Enough to separate nodes for pods that request nothing, too little to outweigh a request.
 const POD_COUNT_WEIGHT: f64 = 0.01;
 /// Under `pack`, so much more is lost by stranding all of a node's GPUs than is won by filling it.
@@ -50,11 +48,6 @@ impl Strategy {
     }
 }
 
-/// From 0 to 100.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "f64")]
-pub struct Weight(u8);
-
 /// The defaults are kube-scheduler's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
@@ -87,30 +80,6 @@ impl FromStr for Strategy {
             "pack" => Ok(Self::Pack),
             _ => Err("expected spread or pack"),
         }
-    }
-}
-
-impl TryFrom<f64> for Weight {
-    type Error = &'static str;
-
-    fn try_from(weight: f64) -> Result<Self, Self::Error> {
-        let is_valid = (0.0..=100.0).contains(&weight) && weight.fract() == 0.0;
-        is_valid.then_some(Self(weight as u8)).ok_or("expected a whole number from 0 to 100")
-    }
-}
-
-impl Default for Weight {
-    fn default() -> Self {
-        Self(1)
-    }
-}
-
-impl Weight {
-    #[inline]
-    pub(crate) fn points(self, score: f64) -> u32 {
-        // Adding 2^52 leaves the rounded number in the low bits. A cast must check its range, and is not vectorized.
-        let points = f64::from(self.0) * POINTS * score;
-        (if points > 0.0 { points } else { 0.0 } + (1_u64 << 52) as f64).to_bits() as u32
     }
 }
 

@@ -1,9 +1,9 @@
-//! Finds the pods to evict for a unit that has no room.
+//! Finds the pods to evict for a unit that does not fit.
 //!
-//! A plan costs its highest victim's priority, and then its number of victims. Each member in turn takes the node
-//! that costs least. A gang then goes again knowing that priority, so that all victims up to it cost alike. If that
-//! finds nothing, a domain is cleared priority by priority and tried like free room. Last, every victim that the
-//! plan can do without is put back.
+//! A plan's cost is its highest victim's priority, and then its number of victims. Each member in turn takes the
+//! cheapest node. A gang then gets a second pass, in which all priorities up to the first plan's cost the same. If
+//! that finds nothing, the domain is cleared one priority at a time and tried like free capacity. Last, every victim
+//! that the plan can do without is reprieved.
 
 mod candidates;
 mod costs;
@@ -13,7 +13,7 @@ mod victims;
 
 use std::collections::BTreeSet;
 
-use ullage_model::{Cluster, Name, NodeId, Preemption, Resources, Unit};
+use ullage_model::{Cluster, Name, NodeId, Preemption, Resources, Transaction, Unit};
 
 pub(crate) use self::costs::RecentCosts;
 use self::{
@@ -27,67 +27,82 @@ use crate::{
     gang::{self, Assignment},
 };
 
-/// A domain is cleared up to so many different priorities at most.
+/// A domain is cleared up to at most this many different priorities.
 const MAX_CLEARINGS: usize = 8;
-/// So few nodes are looked at afresh, which is cheaper than bringing a table of them all up to date.
+/// Up to this many nodes are examined directly, which is cheaper than bringing a table of all nodes up to date.
 const FEW_NODES: usize = 4;
-/// So many of a unit's templates get a table.
+/// At most this many of a unit's scheduling specs get a table of costs.
 const MAX_TABLES: usize = 8;
 
-struct Plan {
-    attempt: Attempt,
-    victims: Vec<Name>,
+/// Nodes for a unit's members, and the pods that must be evicted first.
+pub(crate) struct Plan {
+    pub(crate) attempt: Attempt,
+    /// UIDs, in the order in which to evict them.
+    pub(crate) victims: Vec<Name>,
     cost: Cost,
 }
 
+/// Whether any pod has a priority that `unit` may preempt.
 pub(crate) fn has_candidates(unit: &Unit, cluster: &Cluster) -> bool {
-    unit.preemption != Preemption::Never && cluster.priorities().any(|(priority, _)| priority < unit.priority)
+    unit.preemption != Preemption::Never
+        && cluster.priorities().any(|(priority, _)| unit.may_preempt(priority))
 }
 
-/// The tables of costs for a unit's runs.
+/// The tables of costs for a unit's pod classes.
 #[derive(Default)]
 struct Tables {
-    /// Each with the first run that it is for.
+    /// Each table, with the first class that uses it.
     all: Vec<(CostKey, usize, NodeCosts)>,
-    /// By run: an index into `all`.
+    /// By class: an index into `all`.
     of_class: Vec<Option<usize>>,
 }
 
 impl Tables {
+    /// `table_for` is called once for each distinct key.
+    fn new(cycle: &Cycle, mut table_for: impl FnMut(&CostKey) -> NodeCosts) -> Self {
+        let mut tables = Self::default();
+        for (index, class) in cycle.classes.iter().enumerate() {
+            let key = CostKey::new(cycle.unit, class.members[0]);
+            let mut at = tables.all.iter().position(|(other, ..)| *other == key);
+            if at.is_none() && tables.all.len() < MAX_TABLES {
+                at = Some(tables.all.len());
+                let costs = table_for(&key);
+                tables.all.push((key, index, costs));
+            }
+            tables.of_class.push(at);
+        }
+        tables
+    }
+
     fn of(&self, class: usize) -> Option<&NodeCosts> {
         Some(&self.all[(*self.of_class.get(class)?)?].2)
     }
 
     fn fill_in(&mut self, enough: Option<Cost>, cycle: &Cycle, cluster: &Cluster) {
         for (_, class, costs) in &mut self.all {
-            let pod = (cycle.unit, cycle.classes[*class].members[0]);
-            costs.fill_in(enough, pod, &cycle.state.policy, &cycle.effort, cluster);
+            costs.fill_in(enough, cycle.classes[*class].members[0], cycle, cluster);
         }
     }
 }
 
-/// The seats and the victims. `cluster` is left as it was.
+/// The cheapest plan that is found in any of `domains`. `cluster` is left as it was.
 pub(crate) fn plan(
     cycle: &mut Cycle,
+    recent: &mut RecentCosts,
     domains: &[Domain],
-    cluster: &mut Cluster,
-) -> Option<(Attempt, Vec<Name>)> {
-    let (unit, mut tables) = (cycle.unit, Tables::default());
-    // Such a unit may not evict some pods that others of its priority may.
-    let has_own_costs = !unit.spared.is_empty() || cluster.gang_members(&unit.key).next().is_some();
-    let nodes = domains.iter().map(|it| it.nodes.as_ref().map_or(cluster.node_count(), |ids| ids.len()));
-    if nodes.sum::<usize>() > FEW_NODES {
-        for (index, class) in cycle.classes.iter().enumerate() {
-            let key = CostKey::new(unit, class.members[0]);
-            let at = tables.all.iter().position(|(other, ..)| *other == key).unwrap_or(tables.all.len());
-            if at == tables.all.len() && at < MAX_TABLES {
-                let costs = if has_own_costs { NodeCosts::default() } else { cycle.state.costs.take(&key) };
-                tables.all.push((key, index, costs));
-            }
-            tables.of_class.push((at < MAX_TABLES).then_some(at));
-        }
-    }
-    // For a lone pod, any node that costs the least there is will do.
+    cluster: &mut Transaction,
+) -> Option<Plan> {
+    let unit = cycle.unit;
+    // Such a unit may not evict some pods that others of its priority may, so it cannot share their tables.
+    let has_own_costs =
+        !unit.excluded_victims().is_empty() || cluster.gang_members(&unit.key).next().is_some();
+    let nodes: usize = domains.iter().map(|domain| domain.node_count(cluster)).sum();
+    let mut tables = if nodes > FEW_NODES {
+        Tables::new(cycle, |key| if has_own_costs { NodeCosts::default() } else { recent.take(key) })
+    } else {
+        Tables::default()
+    };
+    // For a lone pod, any node that has the lowest possible cost will do.
     let enough = (unit.members.len() == 1).then(|| Cost::least(unit, cluster));
     tables.fill_in(enough, cycle, cluster);
     let mut best = cheapest_plan(cycle, domains, &tables, cluster);
@@ -99,54 +114,53 @@ pub(crate) fn plan(
     }
     if !has_own_costs {
         for (key, _, costs) in tables.all {
-            cycle.state.costs.keep(key, costs);
+            recent.keep(key, costs);
         }
     }
-    best.map(|plan| (plan.attempt, plan.victims))
+    best
 }
 
 fn cheapest_plan(
     cycle: &mut Cycle,
     domains: &[Domain],
     tables: &Tables,
-    cluster: &mut Cluster,
+    cluster: &mut Transaction,
 ) -> Option<Plan> {
-    let (unit, mut best) = (cycle.unit, None::<(Plan, &Domain)>);
-    let (least, need) = (Cost::least(unit, cluster), gang::least_requests(unit));
+    let unit = cycle.unit;
+    let least_cost = Cost::least(unit, cluster);
+    let least_requests = gang::least_requests(unit);
     let is_simple = cycle.classes.len() == 1 && unit.min_resources.is_empty();
-    // No plan costs less than the cheapest node for one member that it must have.
-    let required =
-        tables.of(0).filter(|_| cycle.classes.len() == 1 || unit.needed.members == unit.members.len());
+    // If the first class must be placed, no plan costs less than the cheapest node for one of its members.
+    let needs_first_class = cycle.classes.len() == 1 || unit.needed.members == unit.members.len();
+    let lower_bounds = if needs_first_class { tables.of(0) } else { None };
+    let mut best: Option<(Plan, &Domain)> = None;
     for domain in domains {
         if !cycle.effort.may_go_on() {
             break;
         }
-        if let (Some((best, _)), Some(costs), Some(nodes)) = (&best, required, &domain.nodes)
+        if let (Some((best, _)), Some(costs), Some(nodes)) = (&best, lower_bounds, &domain.nodes)
             && nodes.iter().filter_map(|&id| costs.of(id)).all(|cost| cost >= best.cost)
         {
             continue;
         }
-        if (unit.members.len() > 1 || !is_simple) && !could_hold(cycle, &need, domain, cluster) {
+        if (unit.members.len() > 1 || !is_simple) && !could_fit(cycle, &least_requests, domain, cluster) {
             continue;
         }
-        let first = greedy(cycle, domain, tables, None, false, cluster);
-        let base_priority =
-            first.as_ref().and_then(|plan| plan.cost.priority).filter(|_| unit.needed.members > 1);
-        let second = base_priority
-            .and_then(|base_priority| greedy(cycle, domain, tables, Some(base_priority), false, cluster));
-        let mut found = first.into_iter().chain(second).min_by_key(|plan| plan.cost);
+        let mut found = greedy_for_quorum(cycle, domain, tables, cluster);
         if found.is_none() && !is_simple {
             found = by_clearing(cycle, domain, cluster);
         }
-        if let Some(plan) = found {
-            best = best.filter(|(best, _)| best.cost <= plan.cost).or(Some((plan, domain)));
+        if let Some(plan) = found
+            && best.as_ref().is_none_or(|(best, _)| plan.cost < best.cost)
+        {
+            best = Some((plan, domain));
         }
-        if best.as_ref().is_some_and(|(plan, _)| plan.cost <= least) {
+        if best.as_ref().is_some_and(|(plan, _)| plan.cost <= least_cost) {
             break;
         }
     }
     let (plan, domain) = best?;
-    // The members past the quorum would each preempt next, and wait for its own victims in turn.
+    // Otherwise the members past the quorum would preempt one after another, each waiting for its own victims.
     if plan.attempt.assignments.len() < unit.members.len()
         && let Some(larger) = greedy(cycle, domain, tables, plan.cost.priority, true, cluster)
         && larger.attempt.assignments.len() > plan.attempt.assignments.len()
@@ -156,90 +170,117 @@ fn cheapest_plan(
     Some(plan)
 }
 
-/// Whether what is free and what the pods of a lower priority take add up to `need`.
-fn could_hold(cycle: &Cycle, need: &Resources, domain: &Domain, cluster: &Cluster) -> bool {
+/// Whether what is free and what the pods of a lower priority request add up to `requests`.
+fn could_fit(cycle: &Cycle, requests: &Resources, domain: &Domain, cluster: &Cluster) -> bool {
     let ids = domain.ids(cluster);
+    let threshold = cycle.unit.preempts_below();
     cycle.effort.spend(ids.len());
-    need.iter().all(|(name, amount)| {
-        let free = cluster.column(name);
+    requests.iter().all(|(name, amount)| {
+        let column = cluster.column(name);
         let at_most =
-            |&id: &NodeId| i128::from(free.free(id)) + cluster.requested_below(id, name, cycle.unit.priority);
+            |&id: &NodeId| i128::from(column.free(id)) + cluster.requested_below(id, name, threshold);
         ids.iter().map(at_most).sum::<i128>() >= amount.into()
     })
 }
 
-/// Seats a quorum, or with `takes_all` as many as it can. No priority costs less than `base_priority`.
+/// A gang gets a second pass, because once one victim of some priority is needed, more of that priority may mean
+/// fewer victims in all.
+fn greedy_for_quorum(
+    cycle: &mut Cycle,
+    domain: &Domain,
+    tables: &Tables,
+    cluster: &mut Transaction,
+) -> Option<Plan> {
+    let first = greedy(cycle, domain, tables, None, false, cluster)?;
+    if cycle.unit.needed.members > 1
+        && first.cost.priority.is_some()
+        && let Some(second) = greedy(cycle, domain, tables, first.cost.priority, false, cluster)
+        && second.cost < first.cost
+    {
+        return Some(second);
+    }
+    Some(first)
+}
+
+/// Assigns a quorum, and with `takes_all` as many more as fit. All priorities up to `base_priority` cost the same.
 fn greedy(
     cycle: &mut Cycle,
     domain: &Domain,
     tables: &Tables,
     base_priority: Option<i32>,
     takes_all: bool,
-    cluster: &mut Cluster,
+    cluster: &mut Transaction,
 ) -> Option<Plan> {
-    let (mut victims, mut assignments) = (Victims::new(cycle.unit, base_priority, &cycle.effort), Vec::new());
-    let (mut missing, mut assigned) = (cycle.unit.needed.clone(), vec![0; cycle.classes.len()]);
-    for is_surplus in [false, true].into_iter().filter(|&is_surplus| takes_all || !is_surplus) {
-        for (class, assigned) in assigned.iter_mut().enumerate() {
+    let mut cluster = cluster.nested();
+    let mut victims = Victims::new(cycle.unit, base_priority, &cycle.effort);
+    let mut assignments = Vec::new();
+    let mut missing = cycle.unit.needed.clone();
+    let mut assigned = vec![0; cycle.classes.len()];
+    let passes: &[bool] = if takes_all { &[false, true] } else { &[false] };
+    for &is_past_quorum in passes {
+        for (class, member) in assigned.iter_mut().enumerate() {
             if !cycle.effort.may_go_on() {
                 break;
             }
             let role = cycle.classes[class].role;
-            let mut nodes = Candidates::new(domain, tables.of(class), &victims, cluster);
-            while let Some(&pod) = cycle.classes[class].members.get(*assigned)
-                && (is_surplus || missing.clone().count(role))
-                && let Some((node, allocation)) = nodes.clear_one(pod, cycle, &mut victims, cluster)
+            let mut nodes = Candidates::new(domain, tables.of(class), &victims, &cluster);
+            while let Some(&pod) = cycle.classes[class].members.get(*member)
+                && (is_past_quorum || missing.clone().count(role))
+                && let Some((node, allocation)) = nodes.evict_for(pod, cycle, &mut victims, &mut cluster)
             {
-                cycle.assume(
-                    Assignment { class, member: *assigned, node },
-                    allocation,
-                    &mut assignments,
-                    cluster,
-                );
+                let assignment = Assignment { class, member: *member, node };
+                cycle.assume(&assignment, allocation, &mut cluster);
+                assignments.push(assignment);
                 missing.count(role);
-                *assigned += 1;
+                *member += 1;
             }
         }
     }
-    let attempt = cycle.complete(assignments, domain, cluster);
+    let attempt = cycle.complete(assignments, domain, &cluster);
     finish(cycle, attempt, victims, domain, cluster)
 }
 
-fn by_clearing(cycle: &mut Cycle, domain: &Domain, cluster: &mut Cluster) -> Option<Plan> {
-    let (unit, ids) = (cycle.unit, domain.ids(cluster));
-    let pods = || ids.iter().flat_map(|&id| cluster.occupants_on(id));
-    let levels =
-        Vec::from_iter(BTreeSet::from_iter(pods().filter_map(|pod| unit.victim_priority(pod, cluster))));
-    let stride = levels.len().div_ceil(MAX_CLEARINGS).max(1);
-    let levels: Vec<_> = levels.chunks(stride).filter_map(|chunk| chunk.last().copied()).collect();
-    levels.into_iter().flat_map(|level| [(level, false), (level, true)]).find_map(|(level, takes_gangs)| {
-        if !cycle.effort.may_go_on() {
-            return None;
+/// Evicts everything up to some priority and tries the unit as on free capacity, from the lowest priority up.
+fn by_clearing(cycle: &mut Cycle, domain: &Domain, cluster: &mut Transaction) -> Option<Plan> {
+    let unit = cycle.unit;
+    let ids = domain.ids(cluster);
+    let pods = ids.iter().flat_map(|&id| cluster.occupants_on(id));
+    let priorities =
+        Vec::from_iter(BTreeSet::from_iter(pods.filter_map(|pod| unit.victim_priority(pod, cluster))));
+    let stride = priorities.len().div_ceil(MAX_CLEARINGS).max(1);
+    for max_priority in priorities.chunks(stride).map(|chunk| chunk.last().copied()) {
+        for takes_gangs in [false, true] {
+            if !cycle.effort.may_go_on() {
+                return None;
+            }
+            let mut cluster = cluster.nested();
+            let mut victims = Victims::new(unit, None, &cycle.effort);
+            for &id in ids.iter() {
+                let all = victims.evictable_on(id, max_priority, takes_gangs, |_| 0.0, &cluster);
+                victims.evict(&all, &mut cluster);
+            }
+            let attempt = cycle.attempt(domain, &mut cluster);
+            if let Some(plan) = finish(cycle, attempt, victims, domain, cluster) {
+                return Some(plan);
+            }
         }
-        let mut victims = Victims::new(unit, None, &cycle.effort);
-        for &id in ids.iter() {
-            let all = victims.evictable_on(id, Some(level), takes_gangs, |_| 0.0, cluster);
-            victims.evict(&all, cluster);
-        }
-        let attempt = cycle.attempt(domain, cluster);
-        finish(cycle, attempt, victims, domain, cluster)
-    })
+    }
+    None
 }
 
-/// Takes the holds of `attempt` out of the cluster, and puts the victims back.
+/// Reprieves the victims that `attempt` can do without, and ends the transaction that assumed it and removed them.
 fn finish(
     cycle: &mut Cycle,
-    mut attempt: Attempt,
+    attempt: Attempt,
     mut victims: Victims,
     domain: &Domain,
-    cluster: &mut Cluster,
+    mut cluster: Transaction,
 ) -> Option<Plan> {
-    let is_viable = attempt.is_viable();
-    if is_viable {
-        reprieve::reprieve_victims(cycle, &attempt.assignments, &mut victims, domain, cluster);
-        attempt = cycle.complete(attempt.assignments, domain, cluster);
+    if !attempt.is_viable() {
+        return None;
     }
-    cycle.forget(&attempt.assignments, cluster);
-    let (victims, cost) = victims.restore(cluster);
-    (is_viable && attempt.is_viable()).then_some(Plan { attempt, victims, cost })
+    reprieve::reprieve_victims(cycle, &attempt.assignments, &mut victims, domain, &mut cluster);
+    let attempt = cycle.complete(attempt.assignments, domain, &cluster);
+    let (victims, cost) = victims.into_eviction_order();
+    attempt.is_viable().then_some(Plan { attempt, victims, cost })
 }

@@ -5,7 +5,7 @@ use serde_json::Value;
 use ullage_model::Name;
 
 use crate::{
-    Plugins, UnitPlugin,
+    Plugins, RegistryError, UnitPlugin,
     plugins::{DaemonSet, JobLevelAffinity, NoArguments, Noop, VirtualKubelet},
 };
 
@@ -15,25 +15,6 @@ type Factory =
 /// Maps names to factories of unit plugins.
 pub struct Registry {
     factories: Vec<(Name, Factory)>,
-}
-
-/// Why a plugin could not be registered or enabled.
-#[derive(Debug, thiserror::Error)]
-pub enum RegistryError {
-    /// The name is taken.
-    #[error("unit plugin {0:?} is listed twice")]
-    Repeated(Name),
-    /// No factory has this name.
-    #[error("there is no unit plugin {name:?}; the plugins are {known}")]
-    Unknown {
-        /// The name asked for.
-        name: Name,
-        /// The registered names.
-        known: String,
-    },
-    /// The arguments are not the plugin's.
-    #[error("unit plugin {0:?} has bad arguments: {1}")]
-    BadArguments(Name, serde_json::Error),
 }
 
 impl Registry {

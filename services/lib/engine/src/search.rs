@@ -35,7 +35,7 @@ pub(crate) fn assign(
     search_limit: &mut SearchLimit,
 ) -> Option<Vec<Assignment>> {
     let slots =
-        |class| (0..matrix.nodes.len()).map(|row| matrix.slots(class, row)).fold(0, usize::saturating_add);
+        |class| (0..matrix.nodes().len()).map(|row| matrix.slots(class, row)).fold(0, usize::saturating_add);
     let mut by_slots: Vec<_> = (0..classes.len()).map(|class| (slots(class), class)).collect();
     by_slots.sort_unstable();
     let roles: Vec<_> = quorum.roles.keys().collect();
@@ -93,7 +93,7 @@ impl<'a> Search<'a> {
 
     fn solve(mut self, search_limit: &mut SearchLimit) -> Option<Vec<Assignment>> {
         let first_descent =
-            self.stages.len() * (self.matrix.nodes.len() * (LOOK_AHEAD + 1) + self.stages.len());
+            self.stages.len() * (self.matrix.nodes().len() * (LOOK_AHEAD + 1) + self.stages.len());
         // Each search leaves most of the budget to the domains after it.
         let limit = first_descent + self.wanted + search_limit.rows / 4;
         let (mut stage, mut from) = (0, 0);
@@ -117,7 +117,7 @@ impl<'a> Search<'a> {
         let assignment = |choice: &Choice| Assignment {
             class: self.stages[choice.stage].class,
             member: choice.member,
-            node: self.matrix.nodes[choice.row],
+            node: self.matrix.nodes()[choice.row],
         };
         (self.choices.len() == self.wanted).then(|| self.choices.iter().map(assignment).collect())
     }
@@ -129,7 +129,7 @@ impl<'a> Search<'a> {
         let (member, first_row) = previous.map_or((0, 0), |choice| (choice.member + 1, choice.row));
         let credit =
             [role, self.missing.len() - 1].into_iter().find(|&at| member < most && self.missing[at] > 0)?;
-        let row = (from..self.matrix.nodes.len()).find(|&row| {
+        let row = (from..self.matrix.nodes().len()).find(|&row| {
             self.steps += 1;
             self.matrix.fits(class, row) && !(row > first_row && self.matrix.are_alike(row - 1, row))
         })?;
@@ -154,7 +154,7 @@ impl<'a> Search<'a> {
     }
 
     fn slots_for(&mut self, stage: &Stage) -> usize {
-        let (mut slots, mut rows) = (0_usize, 0..self.matrix.nodes.len());
+        let (mut slots, mut rows) = (0_usize, 0..self.matrix.nodes().len());
         while slots < stage.most
             && let Some(row) = rows.next()
         {

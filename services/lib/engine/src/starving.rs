@@ -1,11 +1,11 @@
-//! Chooses the room to keep for a gang that has waited too long.
+//! Chooses the resources to reserve for a gang that has waited too long.
 //!
-//! The gang is seated on the cluster as it would be once drained, where the least has yet to be freed. That is
-//! done afresh whenever one more member would fit, so the gang keeps what it has and gathers more elsewhere.
+//! The gang is placed on the cluster as it would be once drained, on the nodes where the least has yet to be freed.
+//! That is repeated whenever one more member would fit, so the gang keeps what it has and adds more elsewhere.
 
 use std::{cmp::Reverse, collections::BinaryHeap};
 
-use ullage_model::{Cluster, FilterFailure, LifetimeClass, Name, NodeId, NodeResources};
+use ullage_model::{Cluster, LifetimeClass, Name, NodeId, NodeResources, Remedy};
 
 use crate::{
     Domain,
@@ -16,41 +16,49 @@ use crate::{
     search::{self, SearchLimit},
 };
 
-/// Empty if no domain could ever hold the gang.
+/// The resources to reserve. Empty if no domain could ever fit the gang.
 pub(crate) fn reserve(cycle: &mut Cycle, domains: &[Domain], cluster: &Cluster) -> Vec<NodeResources> {
-    let (unit, mut search_limit) = (cycle.unit, SearchLimit::new(&cycle.effort));
-    // A service may never leave, so its room is counted on only if nothing else will do.
-    let kept = [true, false].into_iter().find_map(|services_stay| {
-        let plans = domains
-            .iter()
-            .filter_map(|domain| plan(cycle, domain, services_stay, &mut search_limit, cluster));
-        plans.min_by_key(|kept| {
-            kept.iter().map(|(&id, room)| to_be_freed(id, room.iter(), cluster)).sum::<u64>()
-        })
-    });
-    let room = |(id, resources)| Some(NodeResources { node: cluster.node(id)?.name.clone(), resources });
-    let rooms: Vec<_> =
-        kept.into_iter().flatten().filter_map(room).filter(|room| !room.resources.is_empty()).collect();
-    let is_allowed = unit.check_affinity(rooms.iter().map(|room| &room.node), cluster).is_ok();
-    if is_allowed { rooms } else { Vec::new() }
+    let mut limit = SearchLimit::new(&cycle.effort);
+    let mut best_plan = |services_stay| {
+        let plans =
+            domains.iter().filter_map(|domain| plan(cycle, domain, services_stay, &mut limit, cluster));
+        plans.min_by_key(|plan| plan.iter().map(|(&id, it)| to_be_freed(id, it.iter(), cluster)).sum::<u64>())
+    };
+    // A service may never leave, so its resources are counted on only if nothing else will do.
+    let best = best_plan(true).or_else(|| best_plan(false));
+    let mut reserve = Vec::new();
+    for (id, resources) in best.unwrap_or_default() {
+        if let Some(node) = cluster.node(id)
+            && !resources.is_empty()
+        {
+            reserve.push(NodeResources { node: node.name.clone(), resources });
+        }
+    }
+    match cycle.unit.check_affinity(reserve.iter().map(|it| &it.node), cluster) {
+        Ok(()) => reserve,
+        Err(_) => Vec::new(),
+    }
 }
 
 fn plan(
     cycle: &mut Cycle,
     domain: &Domain,
     services_stay: bool,
-    search_limit: &mut SearchLimit,
+    limit: &mut SearchLimit,
     cluster: &Cluster,
 ) -> Option<ToReserve> {
     if !cycle.effort.may_go_on() {
         return None;
     }
-    // Its own members will be there for as long as it waits.
+    // The gang's own members stay for as long as it waits, although `Cluster::drained` counts some of them as gone.
     let mut own = ToReserve::new();
     for (member, _) in cluster.gang_members(&cycle.unit.key) {
-        let is_counted = member.tenure == LifetimeClass::Resident
-            || services_stay && member.tenure == LifetimeClass::Service;
-        if let Some(id) = cluster.id(&member.node).filter(|_| !is_counted) {
+        let stays_after_drain = match member.lifetime_class() {
+            LifetimeClass::Resident => true,
+            LifetimeClass::Service => services_stay,
+            LifetimeClass::Batch | LifetimeClass::Reserved(_) => false,
+        };
+        if !stays_after_drain && let Some(id) = cluster.id(&member.node) {
             own.entry(id)
                 .and_modify(|sum| *sum = sum.plus(&member.requests))
                 .or_insert_with(|| member.requests.clone());
@@ -60,54 +68,61 @@ fn plan(
         (cluster.drained(id, name, services_stay) - own.get(&id).and_then(|own| own.get(name)).unwrap_or(0))
             .max(0)
     };
-    let is_lasting = |failure: &FilterFailure| !failure.remedy().pod_turnover_can_help();
     // By name, so that every scheduler makes the same plan.
-    let matrix = cycle.matrix(&domain.ids_by_name(cluster), cluster, is_lasting, drained)?;
-    let (unit, classes) = (cycle.unit, &cycle.classes);
-    let assignments = search::assign(&matrix, classes, &unit.needed, search_limit)?;
+    let nodes = domain.ids_by_name(cluster);
+    let matrix = cycle.capacity_matrix(&nodes, cluster, Remedy::pod_turnover_can_help, drained)?;
+    let Cycle { unit, classes, .. } = &*cycle;
+    let assignments = search::assign(&matrix, classes, &unit.needed, limit)?;
     let assignments =
         nearest_to_free(matrix, &gang::counts(classes, &assignments), cluster).unwrap_or(assignments);
-    let mut kept = ToReserve::new();
+    let mut to_reserve = ToReserve::new();
     for assignment in &assignments {
-        let room = kept.entry(assignment.node).or_default();
-        *room = room.plus(&classes[assignment.class].spec.requests).filter(|_, amount| amount > 0);
+        let sum = to_reserve.entry(assignment.node).or_default();
+        *sum = sum.plus(&classes[assignment.class].spec.requests).filter(|_, amount| amount > 0);
     }
     let mut lacking = remainder::beyond(unit, classes, &assignments);
     if !lacking.is_empty() {
-        let nodes = remainder::nodes_for(cycle, domain, cluster);
-        lacking =
-            remainder::distribute(&lacking, &nodes, &mut kept, |id, name| cluster.column(name).free(id));
-        lacking = remainder::distribute(&lacking, &nodes, &mut kept, drained);
+        let nodes = cycle.nodes_for_late_members(domain, cluster);
+        let free = |id, name: &str| cluster.column(name).free(id);
+        lacking = remainder::distribute(&lacking, &nodes, &mut to_reserve, free);
+        lacking = remainder::distribute(&lacking, &nodes, &mut to_reserve, drained);
     }
-    lacking.is_empty().then_some(kept)
+    lacking.is_empty().then_some(to_reserve)
 }
 
-/// Seats so many of each run, each where the least would then have to be freed.
+/// Assigns `counts` members of each class, each to the node where the least would then have to be freed.
 fn nearest_to_free(
     mut matrix: CapacityMatrix,
     counts: &[usize],
     cluster: &Cluster,
 ) -> Option<Vec<Assignment>> {
-    let (empty, mut assignments) = (matrix.clone(), Vec::new());
+    let empty = matrix.clone();
+    let mut assignments = Vec::new();
     for (class, &count) in counts.iter().enumerate().filter(|(_, count)| **count > 0) {
         let entry = |matrix: &CapacityMatrix, row| {
-            let taken = empty.room(row).iter().zip(matrix.room(row)).map(|(before, now)| before - now);
-            let wanted = taken.zip(matrix.need(class)).map(|(taken, need)| taken + need);
-            let cost = || to_be_freed(matrix.nodes[row], matrix.resources.iter().zip(wanted), cluster);
-            matrix.fits(class, row).then(cost).map(|cost| Reverse((cost, row)))
+            if !matrix.fits(class, row) {
+                return None;
+            }
+            let taken = empty.free(row).iter().zip(matrix.free(row)).map(|(before, now)| before - now);
+            let wanted = taken.zip(matrix.requests(class)).map(|(taken, request)| taken + request);
+            Some(Reverse((
+                to_be_freed(matrix.nodes()[row], matrix.resources().iter().zip(wanted), cluster),
+                row,
+            )))
         };
-        let mut heap: BinaryHeap<_> = (0..matrix.nodes.len()).filter_map(|row| entry(&matrix, row)).collect();
+        let mut heap: BinaryHeap<_> =
+            (0..matrix.nodes().len()).filter_map(|row| entry(&matrix, row)).collect();
         for member in 0..count {
             let Reverse((_, row)) = heap.pop()?;
             matrix.add(class, row, 1);
-            assignments.push(Assignment { class, member, node: matrix.nodes[row] });
+            assignments.push(Assignment { class, member, node: matrix.nodes()[row] });
             heap.extend(entry(&matrix, row));
         }
     }
     Some(assignments)
 }
 
-/// The share of the node, in millionths, that must be freed before it has `wanted`.
+/// The share of the node, in millionths, that must be freed before `wanted` is free.
 fn to_be_freed<'a>(id: NodeId, wanted: impl Iterator<Item = (&'a Name, i64)>, cluster: &Cluster) -> u64 {
     let share = |(name, amount): (&Name, i64)| {
         let column = cluster.column(name);

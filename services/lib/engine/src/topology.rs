@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use ullage_model::{Cluster, Dimension, Name, NodeId, Touch, Version};
 
-use crate::plugin::common;
+use crate::domain::common;
 
 /// The required and the preferred keys.
 pub(crate) type Keys = (Vec<Name>, Vec<Name>);

@@ -42,6 +42,11 @@ pub struct Toleration {
 }
 
 impl SchedulingSpec {
+    /// The pod's host ports, affinity terms and NUMA alignment.
+    pub fn constraints(&self) -> &Arc<PodConstraints> {
+        &self.presence
+    }
+
     /// The pod's host ports.
     pub fn host_ports(&self) -> &[HostPort] {
         &self.presence.ports

@@ -2,7 +2,7 @@
 
 use ullage_model::{Cluster, Member, Name, Operator, Unit};
 
-use crate::{Domain, Refusal, UnitPlugin, plugin::named};
+use crate::{Domain, Refusal, UnitPlugin, domain::named};
 
 /// Each such pod has a template of its own, so without this every node would be ranked for each.
 pub(crate) struct DaemonSet;

@@ -10,8 +10,9 @@ use ullage_model::{
 };
 
 use crate::{
-    Domain, Key, Policy, Refusal, UnitPlugin, gang,
-    plugin::named,
+    Domain, Key, Policy, Refusal, UnitPlugin,
+    domain::named,
+    gang,
     topology::{Keys, Topology},
 };
 

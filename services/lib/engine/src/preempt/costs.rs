@@ -1,7 +1,7 @@
-//! What it would cost to make room for one more pod on each node, kept from one unit to the next.
+//! What it would cost to make one more pod fit on each node, cached from one unit to the next.
 //!
-//! A cost is worked out when it is needed, and forgotten when its node changes or a pod there becomes easier to evict.
-//! So it may be too low, which is found out when the node is tried, but never too high.
+//! A cost is computed when it is needed, and dropped when its node changes or a pod there becomes easier to evict.
+//! So a cached cost is never too high. It may be too low, which shows when the node is tried.
 
 use std::{collections::BTreeSet, ops::Bound};
 
@@ -12,15 +12,15 @@ use super::{
     node,
     victims::{Cost, Victims},
 };
-use crate::{Policy, effort::Effort, ranking::SpecKey};
+use crate::{cycle::Cycle, ranking::SpecKey};
 
 /// How many tables are kept.
 const MAX_TABLES: usize = 32;
 
-/// The costs for pods of one template and priority.
+/// The costs for pods of one scheduling spec and priority.
 #[derive(Default)]
 pub(super) struct NodeCosts {
-    /// Of the cluster's nodes, and of its evictions.
+    /// The positions in the cluster's node journal and eviction journal.
     versions: Option<(Version, Version)>,
     unknown: BTreeSet<NodeId>,
     /// `None` where no eviction helps, or the cost is unknown.
@@ -45,23 +45,16 @@ impl NodeCosts {
         self.unknown.is_empty()
     }
 
-    /// Works out the costs that are unknown, or only as many as it takes to know one that is `enough` or less.
-    pub(super) fn fill_in(
-        &mut self,
-        enough: Option<Cost>,
-        (unit, pod): (&Unit, &Member),
-        policy: &Policy,
-        effort: &Effort,
-        cluster: &Cluster,
-    ) {
+    /// Computes the costs that are unknown, or only as many as it takes to know one that is `enough` or less.
+    pub(super) fn fill_in(&mut self, enough: Option<Cost>, pod: &Member, cycle: &Cycle, cluster: &Cluster) {
         self.catch_up(cluster);
-        let mut victims = Victims::new(unit, None, effort);
+        let mut victims = Victims::new(cycle.unit, None, &cycle.effort);
         while self.cheapest.first().zip(enough).is_none_or(|(first, enough)| first.0 > enough)
             && !self.is_complete()
-            && effort.may_prepare()
+            && cycle.effort.may_prepare()
             && let Some(id) = self.unknown.pop_first()
         {
-            if policy.check_static_filters(pod.spec(), id, cluster).is_ok()
+            if cycle.policy.check_static_filters(pod.spec(), id, cluster).is_ok()
                 && let Some(choice) = node::by_resources(pod, id, &mut victims, cluster)
             {
                 self.of_node[id] = Some(choice.cost);
@@ -90,7 +83,7 @@ impl NodeCosts {
     }
 }
 
-/// What a table is for.
+/// The scheduling spec, the priority, and whether terminating pods are ignored.
 #[derive(PartialEq, Eq, Hash)]
 pub(super) struct CostKey(SpecKey, i32, bool);
 
@@ -100,7 +93,7 @@ impl CostKey {
     }
 }
 
-/// The tables that were used lately.
+/// The tables that were used recently.
 pub(crate) struct RecentCosts(LruCache<CostKey, NodeCosts>);
 
 impl Default for RecentCosts {

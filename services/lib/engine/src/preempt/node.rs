@@ -1,26 +1,27 @@
-//! The cheapest victims that let one member onto one node.
+//! The cheapest victims that make one member fit one node.
 
 use std::{cmp::Reverse, collections::BTreeSet};
 
-use ullage_model::{Change, Cluster, Member, Name, NodeId, Occupant, Resources};
+use ullage_model::{Cluster, Member, Name, NodeId, Resources, Transaction};
 
-use super::victims::{Cost, Item, Victims};
+use super::victims::{Cost, Eviction, Victims};
 use crate::{cycle::Cycle, effort};
 
+/// The evictions that one node needs, and their cost.
 pub(super) struct Choice {
-    pub(super) items: Vec<Item>,
+    pub(super) evictions: Vec<Eviction>,
     pub(super) cost: Cost,
 }
 
-/// A node from which pods can be taken and put back.
+/// Says whether the member would fit the node as pods are removed and put back.
 trait NodeSimulator {
     fn cluster(&self) -> &Cluster;
-    fn remove(&mut self, item: &Item);
-    fn restore(&mut self, item: &Item);
+    fn remove(&mut self, eviction: &Eviction);
+    fn put_back(&mut self, eviction: &Eviction);
     fn fits(&mut self) -> bool;
 }
 
-/// Only does the sums, and leaves the cluster alone.
+/// Only adds up resources, and leaves the cluster alone.
 struct ResourceSums<'a> {
     cluster: &'a Cluster,
     lacking: Vec<(&'a Name, i128)>,
@@ -31,16 +32,16 @@ impl NodeSimulator for ResourceSums<'_> {
         self.cluster
     }
 
-    fn remove(&mut self, item: &Item) {
-        self.lacking
-            .iter_mut()
-            .for_each(|(name, amount)| *amount -= i128::from(item.frees.get(name).unwrap_or(0)));
+    fn remove(&mut self, eviction: &Eviction) {
+        for (name, amount) in &mut self.lacking {
+            *amount -= i128::from(eviction.frees.get(name).unwrap_or(0));
+        }
     }
 
-    fn restore(&mut self, item: &Item) {
-        self.lacking
-            .iter_mut()
-            .for_each(|(name, amount)| *amount += i128::from(item.frees.get(name).unwrap_or(0)));
+    fn put_back(&mut self, eviction: &Eviction) {
+        for (name, amount) in &mut self.lacking {
+            *amount += i128::from(eviction.frees.get(name).unwrap_or(0));
+        }
     }
 
     fn fits(&mut self) -> bool {
@@ -48,44 +49,47 @@ impl NodeSimulator for ResourceSums<'_> {
     }
 }
 
-/// Really takes the pods out, so that every rule sees it.
+/// Removes the pods from the cluster, so that every constraint sees them gone.
 struct DryRun<'a, 'b> {
-    cluster: &'b mut Cluster,
+    cluster: Transaction<'b>,
     cycle: &'b mut Cycle<'a>,
     pod: &'a Member,
     id: NodeId,
-    absent: foldhash::HashMap<Name, Occupant>,
 }
 
 impl NodeSimulator for DryRun<'_, '_> {
     fn cluster(&self) -> &Cluster {
-        self.cluster
+        &self.cluster
     }
 
-    fn remove(&mut self, item: &Item) {
-        self.cycle.effort.spend(item.uids.len() * effort::TO_MOVE);
-        self.absent.extend(item.uids.iter().filter_map(|uid| Some((uid.clone(), self.cluster.take(uid)?))));
+    fn remove(&mut self, eviction: &Eviction) {
+        self.cycle.effort.spend(eviction.uids.len() * effort::TO_MOVE);
+        for uid in eviction.uids.iter() {
+            self.cluster.remove(uid);
+        }
     }
 
-    fn restore(&mut self, item: &Item) {
-        let absent = item.uids.iter().filter_map(|uid| self.absent.remove(uid));
-        absent.for_each(|occupant| _ = self.cluster.apply(Change::Occupant(occupant)));
+    fn put_back(&mut self, eviction: &Eviction) {
+        for uid in eviction.uids.iter() {
+            self.cluster.put_back(uid);
+        }
     }
 
     fn fits(&mut self) -> bool {
-        self.cluster.check_free(self.id, &self.pod.spec().requests, |_| false).is_ok()
-            && self.cycle.pre_filter(self.pod, self.cluster).check(self.id, self.cluster).is_ok()
+        self.cycle.filter(self.pod, self.id, &self.cluster).is_ok()
     }
 }
 
+/// How much more of each resource the node would need to have free for `pod`.
 fn lacking<'a>(pod: &'a Member, id: NodeId, cluster: &Cluster) -> Vec<(&'a Name, i128)> {
-    let asked = pod.spec().requests.iter().filter(|&(_, amount)| amount > 0);
-    asked
+    let requests = pod.spec().requests.iter().filter(|&(_, amount)| amount > 0);
+    requests
         .map(|(name, amount)| (name, i128::from(amount) - cluster.slack(id, name)))
-        .filter(|it| it.1 > 0)
+        .filter(|&(_, amount)| amount > 0)
         .collect()
 }
 
+/// The cheapest evictions that free the pod's requests. Its constraints may need more.
 pub(super) fn by_resources(
     pod: &Member,
     id: NodeId,
@@ -96,21 +100,23 @@ pub(super) fn by_resources(
         return None;
     }
     victims.effort.spend(1);
-    let (lacking, priority) = (lacking(pod, id, cluster), victims.unit.priority);
-    if lacking.iter().any(|&(name, amount)| amount > cluster.requested_below(id, name, priority)) {
+    let lacking = lacking(pod, id, cluster);
+    let threshold = victims.unit.preempts_below();
+    if lacking.iter().any(|&(name, amount)| amount > cluster.requested_below(id, name, threshold)) {
         return None;
     }
     cheapest(&mut ResourceSums { cluster, lacking }, pod, id, victims)
 }
 
-pub(super) fn by_all_rules<'a>(
+/// The cheapest evictions that free the pod's requests and satisfy its constraints.
+pub(super) fn by_all_filters<'a>(
     pod: &'a Member,
     id: NodeId,
     cycle: &mut Cycle<'a>,
     victims: &mut Victims,
-    cluster: &mut Cluster,
+    cluster: &mut Transaction,
 ) -> Option<Choice> {
-    cheapest(&mut DryRun { cluster, cycle, pod, id, absent: Default::default() }, pod, id, victims)
+    cheapest(&mut DryRun { cluster: cluster.nested(), cycle, pod, id }, pod, id, victims)
 }
 
 fn cheapest(
@@ -119,72 +125,79 @@ fn cheapest(
     id: NodeId,
     victims: &mut Victims,
 ) -> Option<Choice> {
-    let base_priority = victims.base_priority;
     if simulator.fits() {
-        return Some(Choice { items: Vec::new(), cost: Cost::default() });
+        return Some(Choice { evictions: Vec::new(), cost: Cost::default() });
     }
     let cluster = simulator.cluster();
     let lacking = lacking(pod, id, cluster);
-    let use_of = |frees: &Resources| {
+    let usefulness = |frees: &Resources| {
         lacking
             .iter()
             .map(|&(name, amount)| (frees.get(name).unwrap_or(0) as f64 / amount as f64).min(1.0))
             .sum::<f64>()
     };
-    let (mut levels, mut has_gangs) = (BTreeSet::new(), false);
-    for (occupant, cost) in
-        cluster.occupants_on(id).filter_map(|it| Some((it, victims.cost_of(it, cluster)?)))
-    {
-        levels.insert(
-            cost.priority
-                .map(|priority| base_priority.map_or(priority, |base_priority| priority.max(base_priority))),
-        );
-        has_gangs |= occupant.pod_info().is_some_and(|pod| !pod.gang.is_empty());
+    let mut priorities = BTreeSet::new();
+    let mut has_gangs = false;
+    for occupant in cluster.occupants_on(id) {
+        if let Some(cost) = Cost::of_victim(occupant, victims.unit, cluster) {
+            priorities.insert(cost.raised_to(victims.base_priority).priority);
+            has_gangs |= occupant.pod_info().is_some_and(|pod| !pod.gang.is_empty());
+        }
     }
-    // A gang may have members of a higher priority on other nodes.
-    levels.extend(has_gangs.then_some(Some(i32::MAX)));
-    levels.into_iter().find_map(|level| {
-        let choices = [false, true].into_iter().filter(|&takes_gangs| has_gangs || !takes_gangs).filter_map(
-            |takes_gangs| {
-                let items = victims.evictable_on(id, level, takes_gangs, use_of, simulator.cluster());
-                let items = fewest(simulator, items, use_of)?;
-                let cost = items.iter().map(|item| item.cost).fold(Cost::default(), Cost::and);
-                Some(Choice {
-                    items,
-                    cost: Cost { priority: cost.priority.max(cost.priority.and(base_priority)), ..cost },
-                })
-            },
-        );
-        choices.min_by_key(|choice| choice.cost)
-    })
+    if has_gangs {
+        // A gang may have members of a higher priority on other nodes.
+        priorities.insert(Some(i32::MAX));
+    }
+    let gang_modes: &[bool] = if has_gangs { &[false, true] } else { &[false] };
+    for max_priority in priorities {
+        let mut best: Option<Choice> = None;
+        for &takes_gangs in gang_modes {
+            let evictable =
+                victims.evictable_on(id, max_priority, takes_gangs, usefulness, simulator.cluster());
+            let Some(evictions) = fewest(simulator, evictable, usefulness) else { continue };
+            let cost = Cost::total(evictions.iter().map(|it| it.cost)).raised_to(victims.base_priority);
+            if best.as_ref().is_none_or(|best| cost < best.cost) {
+                best = Some(Choice { evictions, cost });
+            }
+        }
+        if best.is_some() {
+            return best;
+        }
+    }
+    None
 }
 
-/// Those of `items` that the member cannot do without, if they are enough at all.
+/// Those of `evictions` that the member cannot do without. `None` if even all of them are not enough.
 fn fewest(
     simulator: &mut impl NodeSimulator,
-    mut items: Vec<Item>,
-    use_of: impl Fn(&Resources) -> f64,
-) -> Option<Vec<Item>> {
-    items.iter().for_each(|item| simulator.remove(item));
+    mut evictions: Vec<Eviction>,
+    usefulness: impl Fn(&Resources) -> f64,
+) -> Option<Vec<Eviction>> {
+    for eviction in &evictions {
+        simulator.remove(eviction);
+    }
     let is_enough = simulator.fits();
     if is_enough {
-        // The first to be spared are heads, and then those that free the least for each eviction.
-        let worth = |item: &Item| {
-            if item.cost.count == 0 { f64::MAX } else { use_of(&item.frees) / item.cost.count as f64 }
+        // Heads are reprieved first, and then those that free the least for each evicted pod.
+        let per_pod = |eviction: &Eviction| match eviction.cost.count {
+            0 => f64::MAX,
+            count => usefulness(&eviction.frees) / count as f64,
         };
-        items.sort_by(|a, b| {
-            (b.is_head.cmp(&a.is_head).then(worth(a).total_cmp(&worth(b))))
+        evictions.sort_by(|a, b| {
+            (b.is_head.cmp(&a.is_head).then(per_pod(a).total_cmp(&per_pod(b))))
                 .then((Reverse(a.cost), a.created).cmp(&(Reverse(b.cost), b.created)))
         });
-        items.retain(|item| {
-            simulator.restore(item);
+        evictions.retain(|eviction| {
+            simulator.put_back(eviction);
             let is_needed = !simulator.fits();
             if is_needed {
-                simulator.remove(item);
+                simulator.remove(eviction);
             }
             is_needed
         });
     }
-    items.iter().for_each(|item| simulator.restore(item));
-    is_enough.then_some(items)
+    for eviction in &evictions {
+        simulator.put_back(eviction);
+    }
+    is_enough.then_some(evictions)
 }

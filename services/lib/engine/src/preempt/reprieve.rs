@@ -5,96 +5,101 @@ use std::{
     collections::{BTreeMap, BTreeSet},
 };
 
-use ullage_model::{Change, Cluster, Name, NodeId, Occupant, Resources};
+use ullage_model::{Cluster, Name, NodeId, Resources, Transaction};
 
-use super::victims::{Cost, Victims};
+use super::victims::{Cost, Victim, Victims};
 use crate::{Domain, cycle::Cycle, effort, gang::Assignment, remainder};
 
-/// Past so many members times victims, rules about other pods are not checked again, and the victims stay so.
+/// Past this many members times victim groups, constraints are not checked again, and victims that might break one
+/// are not reprieved.
 const MAX_RECHECKS: usize = 1 << 20;
 
-/// Victims that stay or go together.
-type VictimGroup = Vec<(Occupant, Cost)>;
+/// Victims that are reprieved or evicted together.
+type VictimGroup = Vec<Victim>;
 
-/// `assignments` are held, and are still so afterwards.
+/// The transaction has assumed `assignments` and removed `victims`, both before and after.
 pub(super) fn reprieve_victims(
     cycle: &mut Cycle,
     assignments: &[Assignment],
     victims: &mut Victims,
     domain: &Domain,
-    cluster: &mut Cluster,
+    cluster: &mut Transaction,
 ) {
-    let mut asked = BTreeMap::<NodeId, BTreeSet<&Name>>::new();
+    let mut requested = BTreeMap::<NodeId, BTreeSet<&Name>>::new();
     for assignment in assignments {
-        asked
-            .entry(assignment.node)
-            .or_default()
-            .extend(cycle.member(assignment).spec().requests.iter().map(|it| it.0));
+        let names = cycle.member(assignment).spec().requests.iter().map(|(name, _)| name);
+        requested.entry(assignment.node).or_default().extend(names);
     }
+    // What the late members need must stay free too, on the nodes that they could use.
     let rest = remainder::beyond(cycle.unit, &cycle.classes, assignments);
-    let for_rest = BTreeSet::from_iter(if rest.is_empty() {
-        Vec::new()
-    } else {
-        remainder::nodes_for(cycle, domain, cluster)
-    });
-    let free_on = |nodes: &mut dyn Iterator<Item = &NodeId>, cluster: &Cluster| -> Resources {
-        nodes
-            .flat_map(|&id| rest.iter().map(move |(name, _)| (name.clone(), cluster.column(name).free(id))))
-            .collect()
-    };
-    let mut free = free_on(&mut for_rest.iter(), cluster);
+    let mut late_nodes = BTreeSet::new();
+    if !rest.is_empty() {
+        late_nodes = BTreeSet::from_iter(cycle.nodes_for_late_members(domain, cluster));
+    }
+    let mut free = free_on(late_nodes.iter(), &rest, cluster);
 
-    let groups = victim_groups(std::mem::take(&mut victims.taken), cluster);
+    let groups = victim_groups(std::mem::take(&mut victims.evicted), cluster);
     let can_recheck = groups.len() * assignments.len() <= MAX_RECHECKS;
-    let has_filters = assignments
-        .iter()
-        .any(|assignment| !cycle.pre_filter(cycle.member(assignment), cluster).is_empty(cluster));
+    let has_constraints =
+        assignments.iter().any(|it| !cycle.pre_filter(cycle.member(it), cluster).is_empty(cluster));
     for group in groups {
         cycle.effort.spend(group.len() * effort::TO_MOVE);
-        let nodes: BTreeSet<_> = group.iter().filter_map(|(pod, _)| cluster.id(&pod.node)).collect();
-        let free_elsewhere = free.minus(&free_on(&mut nodes.intersection(&for_rest), cluster));
-        group.iter().for_each(|(pod, _)| _ = cluster.apply(Change::Occupant(pod.clone())));
-        let free_then = free_elsewhere.plus(&free_on(&mut nodes.intersection(&for_rest), cluster));
-        let has_room =
-            |id: &NodeId| asked.get(id).into_iter().flatten().all(|name| cluster.slack(*id, name) >= 0);
-        let mut is_reprieved = nodes.iter().all(has_room) && rest.minus(&free_then).is_empty();
-        let has_rules =
-            has_filters || group.iter().filter_map(|it| it.0.pod_info()).any(|pod| pod.restricts_others());
-        let is_rechecked = is_reprieved && has_rules && can_recheck && cycle.effort.may_go_on();
-        if is_rechecked {
-            cycle.forget(assignments, cluster);
+        let nodes: BTreeSet<_> = group.iter().filter_map(|victim| cluster.id(&victim.node)).collect();
+        let free_elsewhere = free.minus(&free_on(nodes.intersection(&late_nodes), &rest, cluster));
+        for victim in &group {
+            cluster.put_back(&victim.uid);
         }
-        is_reprieved &= !has_rules || is_rechecked && cycle.assume_all(assignments, cluster);
+        let free_with_group = free_elsewhere.plus(&free_on(nodes.intersection(&late_nodes), &rest, cluster));
+        let members_fit =
+            |id: &NodeId| requested.get(id).into_iter().flatten().all(|name| cluster.slack(*id, name) >= 0);
+        let mut is_reprieved = nodes.iter().all(members_fit) && rest.minus(&free_with_group).is_empty();
+        let mut is_rechecked = false;
+        if is_reprieved && (has_constraints || group.iter().any(|victim| victim.pod.restricts_others())) {
+            is_rechecked = can_recheck && cycle.effort.may_go_on();
+            is_reprieved = is_rechecked && assume_again(cycle, assignments, cluster);
+        }
         if is_reprieved {
-            free = free_then;
+            free = free_with_group;
             continue;
         }
-        group.iter().for_each(|(pod, _)| _ = cluster.take(&pod.uid));
-        if is_rechecked {
-            cycle.assume_all(assignments, cluster);
+        for victim in &group {
+            cluster.remove(&victim.uid);
         }
-        victims.taken.extend(group);
+        if is_rechecked {
+            assume_again(cycle, assignments, cluster);
+        }
+        victims.evicted.extend(group);
     }
 }
 
-/// The most worth sparing first. A gang that has no member left comes back whole or not at all.
-fn victim_groups(taken: Vec<(Occupant, Cost)>, cluster: &Cluster) -> Vec<VictimGroup> {
-    let (mut groups, mut gangs) = (Vec::new(), BTreeMap::<Name, VictimGroup>::new());
-    for victim in taken {
-        let gang = victim
-            .0
-            .pod_info()
-            .filter(|pod| !pod.is_terminating() && !pod.gang.is_empty())
-            .map(|pod| pod.gang.clone());
-        match gang.filter(|gang| cluster.gang_members(gang).next().is_none()) {
-            Some(gang) => gangs.entry(gang).or_default().push(victim),
-            None => groups.push(vec![victim]),
+/// Applies the members' constraints to the cluster as it is now. If one fails, no member is left assumed.
+fn assume_again(cycle: &mut Cycle, assignments: &[Assignment], cluster: &mut Transaction) -> bool {
+    cluster.forget_assumed();
+    cycle.assume_all(assignments, cluster)
+}
+
+/// What is free on `nodes` together, of the resources that `names` lists.
+fn free_on<'a>(nodes: impl Iterator<Item = &'a NodeId>, names: &Resources, cluster: &Cluster) -> Resources {
+    nodes
+        .flat_map(|&id| names.iter().map(move |(name, _)| (name.clone(), cluster.column(name).free(id))))
+        .collect()
+}
+
+/// The costliest first. A gang that has no member left is reprieved whole or not at all.
+fn victim_groups(victims: Vec<Victim>, cluster: &Cluster) -> Vec<VictimGroup> {
+    let mut groups = Vec::new();
+    let mut gangs = BTreeMap::<Name, VictimGroup>::new();
+    for victim in victims {
+        let gang = &victim.pod.gang;
+        if !gang.is_empty() && !victim.pod.is_terminating() && cluster.gang_members(gang).next().is_none() {
+            gangs.entry(gang.clone()).or_default().push(victim);
+        } else {
+            groups.push(vec![victim]);
         }
     }
     groups.extend(gangs.into_values());
     groups.sort_by_cached_key(|group| {
-        let is_head = group[0].0.pod_info().is_some_and(|pod| pod.is_head);
-        Reverse((group.iter().map(|it| it.1).fold(Cost::default(), Cost::and), is_head))
+        Reverse((Cost::total(group.iter().map(|it| it.cost)), group[0].pod.is_head))
     });
     groups
 }

@@ -20,8 +20,8 @@ fn a_gang_that_fits_no_rack_hears_how_near_it_came() {
     let wait = place(&gang(4, ("gpu", 8), &["rack"]), &racks()).unwrap_err();
     assert_eq!(
         wait.message,
-        "the nearest domain, rack=a, has room for 3 of the 4 pods needed; \
-         0/3 of its nodes fit the next: 3 insufficient gpu"
+        "the nearest domain, rack=a, fits 3 of the 4 pods needed; \
+         the next pod fits 0/3 nodes there: 3 insufficient gpu"
     );
     assert_eq!((wait.reason, wait.wake_on_topology), (WaitReason::NoFit, true));
     let wait = place(&gang(1, ("gpu", 8), &["row"]), &racks()).unwrap_err();
@@ -125,7 +125,7 @@ fn each_role_gets_its_minimum_before_another_gets_more() {
 
     Arc::make_mut(&mut unit.members[5].template).requests = [("gpu", 9)].into();
     let message = place(&unit, &racks()).unwrap_err().message;
-    assert!(message.starts_with("the cluster has room for 2 of the 3 pods needed"), "{message}");
+    assert!(message.starts_with("the cluster fits 2 of the 3 pods needed"), "{message}");
 }
 
 #[test]
@@ -155,7 +155,7 @@ fn advice_narrows_and_splits_what_the_other_plugins_leave() {
     assert_eq!(advised(advice.clone(), &pair).unwrap(), ["a2", "a3"]);
     assert_eq!(advised(advice.clone(), &gang(2, ("gpu", 8), &[])).unwrap(), ["a1", "b1"]);
     let message = advised(advice, &gang(3, ("gpu", 8), &["rack"])).unwrap_err().message;
-    assert!(message.starts_with("the nearest domain, rack=a,y, has room for 2"), "{message}");
+    assert!(message.starts_with("the nearest domain, rack=a,y, fits 2"), "{message}");
 
     let nowhere = advised(Advice { located: named(&[]), ..Advice::default() }, &pair).unwrap_err();
     assert_eq!(nowhere.message, "the unit plugin remote left no nodes to try");

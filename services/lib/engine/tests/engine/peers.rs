@@ -41,7 +41,7 @@ fn members_keep_to_their_rules_about_each_other() {
             )
         };
         assert_eq!(apart(5).unwrap(), ["a1", "a2", "a3", "b1", "b2"]);
-        assert!(apart(6).unwrap_err().message.contains("room for 5 of the 6"));
+        assert!(apart(6).unwrap_err().message.contains("fits 5 of the 6"));
     }
     for is_required in [true, false] {
         let even = replicas(

@@ -106,7 +106,7 @@ fn reserved_room_goes_to_its_gang_and_to_a_higher_priority_as_a_last_resort() {
     reserve(&mut cluster, "group/ns/big", Purpose::Starving, &["a1", "a2", "a3", "b1"]);
     let (one, two) = (gang(1, ("gpu", 8), &[]), gang(2, ("gpu", 8), &["rack"]));
     let message = place(&two, &cluster).unwrap_err().message;
-    assert!(message.ends_with("; room that would fit is reserved for group/ns/big"), "{message}");
+    assert!(message.ends_with("; capacity that would fit the pod is reserved for group/ns/big"), "{message}");
     assert_eq!(place(&Unit { priority: 1, ..one }, &cluster).unwrap(), ["b2"]);
     assert_eq!(place(&Unit { priority: 1, ..two.clone() }, &cluster).unwrap(), ["b1", "b2"]);
     assert_eq!(place(&Unit { key: "group/ns/big".into(), ..two }, &cluster).unwrap(), ["b1", "b2"]);
