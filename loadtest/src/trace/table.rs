@@ -63,7 +63,7 @@ fn load(path: &Path) -> io::Result<String> {
     // A byte-order mark overrides the encoding, and is removed.
     let (text, _, _) = encoding_rs::UTF_8.decode(&bytes);
     // A newline that `echo >>` appended to UTF-16 is half a character.
-    let text = text.strip_suffix("\n\u{fffd}").unwrap_or(&text);
+    let text = if bytes.ends_with(b"\n") { text.trim_end_matches('\u{fffd}') } else { &text };
     Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 

@@ -59,7 +59,7 @@ fn read_text(reader: impl Read) -> Result<String> {
     let (text, _, has_errors) = encoding_rs::UTF_8.decode(&bytes);
     let mut text = text.into_owned();
     // A newline that `echo >>` appended to UTF-16 is half a character.
-    if text.ends_with("\n\u{fffd}") {
+    if bytes.ends_with(b"\n") && text.ends_with('\u{fffd}') {
         text.pop();
     }
     if has_errors && let Some((valid, _)) = text.split_once('\u{fffd}') {

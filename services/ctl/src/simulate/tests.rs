@@ -193,7 +193,9 @@ fn utf16_is_decoded_and_other_encodings_are_refused_with_the_line() {
     for to_bytes in [u16::to_le_bytes, u16::to_be_bytes] {
         let utf16 = Vec::from_iter(file.encode_utf16().flat_map(to_bytes));
         assert_eq!(name(&utf16).unwrap(), "é");
-        assert_eq!(name(&[&utf16[..], b"\n"].concat()).unwrap(), "é");
+        for text in [&utf16[..], &utf16[..utf16.len() - 2]] {
+            assert_eq!(name(&[text, b"\n"].concat()).unwrap(), "é");
+        }
     }
     for latin1 in [&b"a: 1\nb: \xe9\n"[..], b"\xef\xbb\xbfa: 1\nb: \xe9\n"] {
         let error = format!("{:#}", name(latin1).unwrap_err());
