@@ -59,13 +59,13 @@ class Plugin(RegistrationServicer, ReporterPluginServicer):
         try:
             return report(self.labels_file, self.number_files)
         except (OSError, UnicodeError) as error:
-            # An error leaves the last report standing for the grace. An empty report would clear it at once.
+            # After an error the last report is kept for the grace period. An empty one would clear it.
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
 
     async def ListAndWatchReportContent(
         self, request: api.Empty, context: grpc.aio.ServicerContext[Any, Any]
     ) -> AsyncIterator[api.GetReportContentResponse]:
-        # Each stream remembers for itself, because a restarted reporter needs the whole report again.
+        # Each stream tracks what it sent, because a restarted reporter needs the whole report again.
         sent = None
         while True:
             current = await self.GetReportContent(request, context)
@@ -92,7 +92,7 @@ async def serve(plugin_dir: Path, plugin: Plugin) -> None:
         await server.start()
         await stopping.wait()
     finally:
-        # A grace would be spent waiting for the reporter's stream, which never ends.
+        # A graceful stop would wait for the reporter's stream, which never ends.
         await server.stop(grace=None)
         socket.unlink(missing_ok=True)
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 Work: TypeAlias = "grpc.aio.StreamStreamCall[api.WorkRequest, api.WorkResponse]"
 
-# A leader speaks every second.
+# A leader sends a response every second.
 SILENCE_SECONDS = 4
 # The cache drops a scheduler that decides nothing for 15 s.
 MIRROR_SECONDS = 10
@@ -43,7 +43,7 @@ class Mirror:
         self.occupants: dict[str, Occupant] = {}
         # None while a snapshot is incomplete.
         self.cursor: api.Cursor | None = None
-        self.moved = asyncio.Event()
+        self.changed = asyncio.Event()
 
     def apply(self, response: api.WatchResponse) -> None:
         if response.reset:
@@ -63,7 +63,7 @@ class Mirror:
                 case "occupant_removed":
                     self.occupants.pop(change.occupant_removed, None)
         self.cursor = response.cursor if response.HasField("cursor") else None
-        self.moved.set()
+        self.changed.set()
 
     async def follow(self, cache: "CacheServiceAsyncStub") -> NoReturn:
         async for response in cache.Watch(api.WatchRequest(resume_from=self.cursor)):
@@ -76,19 +76,19 @@ class Mirror:
             and self.cursor.incarnation == wanted.incarnation
             and self.cursor.sequence >= wanted.sequence
         ):
-            self.moved.clear()
-            await self.moved.wait()
+            self.changed.clear()
+            await self.changed.wait()
 
-    def room(self) -> dict[str, Counter[str]]:
+    def free(self) -> dict[str, Counter[str]]:
         """What is free on each node. A scheduler for a large cluster would keep this up to date in apply."""
-        room = {}
+        free = {}
         for name, node in self.nodes.items():
             reported = self.reports.get(name, Report()).allocatable
-            room[name] = Counter(amounts(reported) | amounts(node.allocatable))
+            free[name] = Counter(amounts(reported) | amounts(node.allocatable))
         for occupant in self.occupants.values():
-            if occupant.node in room:
-                room[occupant.node].subtract(amounts(occupant.requests))
-        return room
+            if occupant.node in free:
+                free[occupant.node].subtract(amounts(occupant.requests))
+        return free
 
 
 def domains(mirror: Mirror, unit: Unit) -> list[list[str]]:
@@ -101,20 +101,20 @@ def domains(mirror: Mirror, unit: Unit) -> list[list[str]]:
     return [nodes for nodes in by_values.values() if anchors.issubset(nodes)]
 
 
-def fits(requests: dict[str, int], room: Counter[str]) -> bool:
-    # Room is negative on a node that offers less than its pods take.
-    return all(amount <= max(room[name], 0) for name, amount in requests.items())
+def fits(requests: dict[str, int], free: Counter[str]) -> bool:
+    # The free amount is negative on a node whose pods request more than its allocatable.
+    return all(amount <= max(free[name], 0) for name, amount in requests.items())
 
 
 def first_fit(mirror: Mirror, unit: Unit, avoid: Container[str]) -> api.Place | None:
-    room = mirror.room()
+    free = mirror.free()
     for nodes in domains(mirror, unit):
         place = api.Place()
         for member in unit.members:
             requests = amounts(unit.templates[member.template].requests)
             for node in nodes:
-                if node not in avoid and fits(requests, room[node]):
-                    room[node].subtract(requests)
+                if node not in avoid and fits(requests, free[node]):
+                    free[node].subtract(requests)
                     place.placements.add(uid=member.uid, node=node)
                     break
         if len(place.placements) >= unit.needed:
@@ -125,7 +125,7 @@ def first_fit(mirror: Mirror, unit: Unit, avoid: Container[str]) -> api.Place | 
 class Scheduler:
     def __init__(self) -> None:
         self.mirror = Mirror()
-        # By unit key: the nodes that the cache has refused, and why. Forgotten once a decision is taken.
+        # By unit key: the nodes that the cache has refused, and why. Forgotten once a decision is accepted.
         self.refused: dict[str, dict[str, str]] = {}
 
     def decide(self, assignment: api.Assignment) -> api.Decision:
@@ -143,7 +143,7 @@ class Scheduler:
                 decision.wait.wake_on.append(api.WAKE_TOPOLOGY)
         return decision
 
-    def hear(self, decision: api.Decision, verdict: api.Verdict) -> None:
+    def handle_verdict(self, decision: api.Decision, verdict: api.Verdict) -> None:
         nodes = [placement.node for placement in decision.place.placements]
         if not verdict.HasField("refusal"):
             outcome = f"placed on {', '.join(nodes)}" if nodes else f"waits: {decision.wait.message}"
@@ -164,7 +164,7 @@ class Scheduler:
         while True:
             response = await receive(work)
             for verdict in response.verdicts:
-                self.hear(sent.pop(verdict.id), verdict)
+                self.handle_verdict(sent.pop(verdict.id), verdict)
             for assignment in response.assignments:
                 await asyncio.wait_for(self.mirror.reach(assignment.cursor), MIRROR_SECONDS)
                 decision = self.decide(assignment)
@@ -173,14 +173,14 @@ class Scheduler:
                 await send(work, api.WorkRequest(decisions=[decision]))
 
     async def work_for(self, address: str) -> str:
-        """Works for a leader until something fails. If the cache is a standby, returns whom it follows."""
+        """Works for a leader until something fails. From a standby, returns the leader's address."""
         # By default grpcio sends a socket's path as the HTTP/2 authority, which the server refuses.
         options = [("grpc.default_authority", "localhost")]
         async with grpc.aio.insecure_channel(address, options) as channel:
             cache = CacheServiceStub(channel)
             work = cache.Work()
             # With a window of 1, each assignment's cursor covers all of our earlier placements. With more,
-            # we would have to count them ourselves until their holds arrive.
+            # we would have to count them ourselves until Watch shows them as assumed pods.
             await send(work, api.WorkRequest(hello=api.Hello(name=f"python-{os.getpid()}", window=1)))
             greeting = await receive(work)
             if greeting.HasField("welcome"):

@@ -1,7 +1,7 @@
 """A unit plugin that sends each unit to the cheapest pool of nodes that holds it.
 
 A node's pool is its label example.com/pool, and the plugin's args give each pool's price. A unit whose pods
-have the label example.com/max-price is kept out of dearer pools.
+have the label example.com/max-price is kept out of more expensive pools.
 """
 
 import argparse
@@ -28,12 +28,12 @@ MAX_PRICE = "example.com/max-price"
 
 def advise(unit: Unit, nodes: dict[str, Node], prices: dict[str, float]) -> api.AdviseResponse:
     try:
-        most = float(unit.labels.get(MAX_PRICE, "inf"))
+        max_price = float(unit.labels.get(MAX_PRICE, "inf"))
     except ValueError:
         return api.AdviseResponse(refusal=f"{MAX_PRICE} must be a number")
-    affordable = sorted((pool for pool, price in prices.items() if price <= most), key=prices.__getitem__)
+    affordable = sorted((pool for pool in prices if prices[pool] <= max_price), key=prices.__getitem__)
     if not affordable:
-        return api.AdviseResponse(refusal=f"no pool costs {most:g} or less")
+        return api.AdviseResponse(refusal=f"no pool costs {max_price:g} or less")
 
     answer = api.AdviseResponse()
     # Locate. A selector stays small however many nodes it matches.
@@ -51,7 +51,7 @@ class Plugin(UnitPluginServiceServicer):
     async def Advise(
         self, requests: AsyncIterator[api.AdviseRequest], context: object
     ) -> AsyncIterator[api.AdviseResponse]:
-        # Each scheduler has a stream of its own, which brings all that there is to know.
+        # Each scheduler has a stream of its own, which starts with all the nodes.
         nodes: dict[str, Node] = {}
         prices: dict[str, float] = {}
         async for request in requests:
@@ -66,8 +66,8 @@ class Plugin(UnitPluginServiceServicer):
                 unit = request.question.unit
                 answer = advise(unit, nodes, prices)
                 answer.id = request.question.id
-                verdict = answer.refusal or ", ".join(domain.name for domain in answer.domains)
-                print(f"{unit.namespace}/{unit.name}: {verdict}", flush=True)
+                outcome = answer.refusal or ", ".join(domain.name for domain in answer.domains)
+                print(f"{unit.namespace}/{unit.name}: {outcome}", flush=True)
                 yield answer
 
 
