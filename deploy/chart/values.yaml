@@ -8,7 +8,7 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# Ullage takes the pods whose schedulerName is one of these. Add `volcano` or `godel-scheduler` only where that
+# Ullage schedules the pods whose schedulerName is one of these. Add `volcano` or `godel-scheduler` only where that
 # scheduler does not run.
 schedulerNames: [ullage]
 
@@ -21,7 +21,7 @@ ipv6: false
 criticalPodsQuota: true
 
 cache:
-  # One leads, and the others are warm standbys.
+  # One replica is the leader, and the others are warm standbys.
   replicas: 2
   # Further flags of `ullage cache`.
   args: []
@@ -48,12 +48,12 @@ scheduler:
   resources:
     requests: {cpu: 100m, memory: 192Mi}
     limits: {memory: 768Mi}
-  # It replaces `replicas`, and needs metrics-server.
+  # Autoscaling replaces `replicas`, and needs metrics-server.
   autoscaling:
     enabled: false
     minReplicas: 2
     maxReplicas: 4
-    # Of the scheduler's CPU request, and its sidecars'.
+    # A percentage of the CPU requests of the scheduler and its sidecars.
     targetCPUUtilizationPercentage: 400
   disruptionBudget: true
   priorityClassName: system-cluster-critical
@@ -68,7 +68,7 @@ node:
   enabled: true
   # The kubelet's --root-dir.
   kubeletDir: /var/lib/kubelet
-  # Its configuration file, such as /var/lib/kubelet/config.yaml. Set this where the cluster's authority has not
+  # The kubelet's configuration file, such as /var/lib/kubelet/config.yaml. Set this where the cluster's CA has not
   # signed the kubelets' certificates, as with kubeadm, or their NUMA policies stay unknown.
   kubeletConfig: ""
   informer:
@@ -79,7 +79,7 @@ node:
   reporter:
     args: []
     resources: *small
-  # The only privileged container. Without it no idle capacity is offered.
+  # The only privileged container. Without the reclaimer no idle capacity is reported.
   reclaimer:
     enabled: true
     args: []
@@ -94,7 +94,7 @@ node:
   podAnnotations: {}
   podLabels: {}
 
-# Other projects' CRDs, in Ullage's own wording. Helm leaves alone any that is there already. Argo CD cannot see
+# Ullage's versions of other projects' CRDs. Helm leaves alone any that is there already. Argo CD cannot see
 # that, so with it turn on only those that the cluster lacks. None is ever deleted.
 crds:
   customNodeResource: true
@@ -111,8 +111,8 @@ reclaimedPriorityClass:
   value: -100
 
 tls:
-  # job:          a Job makes an authority and certificates if there are none, and a CronJob renews them.
-  # cert-manager: Certificates from `issuerRef`, or else from an authority of the chart's own.
+  # job:          a Job makes a CA and certificates if there are none, and a CronJob renews them.
+  # cert-manager: Certificates from `issuerRef`, or else from a CA that the chart creates.
   # secret:       you make the Secrets below, each with ca.crt, tls.crt and tls.key.
   source: job
   issuerRef: {}
@@ -127,10 +127,10 @@ tls:
 admission:
   # A node's token may write only that node's report, topology and Lease.
   confineNodes: true
-  # Binds from a cache that no longer leads are refused.
+  # Binds from a cache that is no longer the leader are refused.
   fenceLeaders: true
   # A node's token may evict only that node's pods. The API server then looks at every pod of the namespace for
-  # anyone's eviction: beside 3,000 pods, 0.8 s for ours and 0.17 s for others', in place of 0.012 s.
+  # every eviction: with 3,000 pods, that takes 0.8 s for Ullage's and 0.17 s for others', instead of 0.012 s.
   confineEvictions: false
 
 networkPolicy:

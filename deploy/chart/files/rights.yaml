@@ -1,4 +1,4 @@
-# What each service may do, in the whole cluster and in its own namespace. The chart grants these rules, and
+# Each service's RBAC rules, in the whole cluster and in its own namespace. The chart grants these rules, and
 # `ullage doctor` checks them. The scheduler needs none.
 cache:
   cluster:

@@ -3,7 +3,7 @@
 {{- contains "ullage" .Release.Name | ternary .Release.Name (printf "%s-ullage" .Release.Name) | trunc 40 | trimSuffix "-" -}}
 {{- end -}}
 
-{{/* The next five take (list ROOT COMPONENT). */}}
+{{/* The next five templates take (list ROOT COMPONENT). */}}
 {{- define "ullage.selector" -}}
 app.kubernetes.io/name: ullage
 app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
@@ -68,7 +68,7 @@ securityContext:
   seccompProfile: {type: RuntimeDefault}
 {{- end -}}
 
-{{/* What every pod's spec has. It takes (list ROOT COMPONENT VALUES). */}}
+{{/* The fields that every pod's spec has. Takes (list ROOT COMPONENT VALUES). */}}
 {{- define "ullage.pod" -}}
 {{- $root := first . }}{{ $values := last . -}}
 serviceAccountName: {{ include "ullage.name" $root }}-{{ index . 1 }}
@@ -81,7 +81,7 @@ tolerations: {{ toJson $values.tolerations }}
 affinity: {{ toJson $values.affinity }}
 {{- end -}}
 
-{{/* It takes (list ROOT COMPONENT). */}}
+{{/* Spreads a component's replicas. Takes (list ROOT COMPONENT). */}}
 {{- define "ullage.spread" -}}
 topologySpreadConstraints:
   - maxSkew: 1
@@ -91,7 +91,7 @@ topologySpreadConstraints:
       matchLabels: {{- include "ullage.selector" . | nindent 8 }}
 {{- end -}}
 
-{{/* What every service's container has. It takes (dict "root" "name" "values" "port" "args"). */}}
+{{/* The fields that every service's container has. Takes (dict "root" "name" "values" "port" "args"). */}}
 {{- define "ullage.service" -}}
 name: {{ .name }}
 {{ include "ullage.image" .root }}
@@ -116,7 +116,7 @@ ports:
   - {name: {{ .name }}, containerPort: {{ .port }}}
 {{- end -}}
 
-{{/* Users' containers, each with the volume `sockets` mounted, and no capabilities unless it has its own context. */}}
+{{/* Users' sidecars. Each mounts the volume `sockets`, and has no capabilities unless it sets a securityContext. */}}
 {{- define "ullage.sidecars" -}}
 {{- range . }}
 {{- $mounts := append (.volumeMounts | default list) (dict "name" "sockets" "mountPath" "/run/ullage") }}

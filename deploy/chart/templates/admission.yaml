@@ -2,7 +2,7 @@
 {{- /* Only a token that is bound to a pod or a node has this claim. */}}
 {{- $ownNode := "request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')" }}
 
-{{- /* A policy's head, for one account. It takes (list ROOT NAME ACCOUNT PARAMETER). */}}
+{{- /* The start of a policy that applies to one service account. Takes (list ROOT NAME ACCOUNT PARAMETER). */}}
 {{- define "ullage.policy" }}
 {{- $name := printf "%s-%s" (include "ullage.name" (first .)) (index . 1) }}
 ---
@@ -43,7 +43,7 @@ spec:
       expression: {{ quote $ownNode }}
     - name: isLease
       expression: request.resource.resource == 'leases'
-    # A node's name of over 241 characters is hashed for its Lease, which CEL cannot do.
+    # A node name of over 241 characters is hashed for its Lease, which CEL cannot do.
     - name: isHashedLease
       expression: >-
         variables.isLease && size(variables.node) > 241 && request.name.matches('^ullage-node-[0-9a-f]{64}$') &&
@@ -64,7 +64,7 @@ spec:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods/binding]}
   validations:
-    # The API server's copy of the Lease may lag, so a later term passes.
+    # The API server's copy of the Lease may lag, so a bind with a later term is allowed.
     - expression: >-
         int(object.metadata.?annotations[?'ullage.dev/term'].orValue('0')) >= params.spec.?leaseTransitions.orValue(0)
       message: the bind is from a cache that no longer leads

@@ -47,7 +47,8 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-cer
 subjects:
   - {kind: ServiceAccount, name: {{ $name }}-certs, namespace: {{ quote .Release.Namespace }}}
 ---
-# A Job cannot be changed, so its name follows its content. It is no hook, as the pods that Helm waits for need it.
+# A Job cannot be changed, so its name has a hash of its content.
+# It is not a Helm hook, because the pods that Helm waits for need it.
 apiVersion: batch/v1
 kind: Job
 metadata:

@@ -7,6 +7,6 @@ metadata:
   labels: {{- include "ullage.labels" (list $ "") | nindent 4 }}
 value: {{ int .value }}
 preemptionPolicy: Never
-description: For pods on idle capacity. They go first, and Cluster Autoscaler neither adds nor keeps nodes for them.
+description: For pods on idle capacity. They are preempted first, and Cluster Autoscaler neither adds nor keeps nodes for them.
 {{- end }}
 {{- end }}
