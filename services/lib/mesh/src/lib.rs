@@ -9,6 +9,7 @@ mod addr;
 mod admin;
 mod backoff;
 mod client;
+mod deprecated;
 mod listen;
 mod logs;
 mod observe;

@@ -3,10 +3,7 @@
 use std::{
     path::{Path, PathBuf},
     process::ExitCode,
-    sync::{
-        Arc, Mutex, MutexGuard, OnceLock, PoisonError,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
     time::Duration,
 };
 
@@ -30,7 +27,6 @@ use crate::{
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 const RUNTIME_TIMEOUT: Duration = Duration::from_millis(200);
-const REST: Duration = Duration::from_millis(2);
 
 /// The five services, and a scheduler's remote plugin.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,7 +91,6 @@ pub(crate) struct Shared {
     stop: CancellationToken,
     tasks: TaskTracker,
     failure: OnceLock<Fatal>,
-    is_coalescing: AtomicBool,
     control: OnceLock<Handle>,
 }
 
@@ -111,7 +106,6 @@ impl Mesh {
             stop: CancellationToken::new(),
             tasks: TaskTracker::new(),
             failure: OnceLock::new(),
-            is_coalescing: AtomicBool::new(false),
             control: OnceLock::new(),
         }))
     }
@@ -169,18 +163,6 @@ impl Mesh {
     pub fn metric<M: Metric + Clone>(&self, name: &str, help: &str, metric: M) -> M {
         self.registry().register(name, help, metric.clone());
         metric
-    }
-
-    /// While this is on, a thread that runs out of work rests for 2 ms, and then takes all that has come. Waking for
-    /// each of many answers costs more than handling it.
-    pub fn coalesce_wakeups(&self, is_on: bool) {
-        self.0.is_coalescing.store(is_on, Ordering::Relaxed);
-    }
-
-    fn rest(&self) {
-        if self.0.is_coalescing.load(Ordering::Relaxed) {
-            std::thread::sleep(REST);
-        }
     }
 
     /// Stops the service with an error.
@@ -242,12 +224,7 @@ fn run_to_end(
     start: impl AsyncFnOnce(Mesh) -> Result<(), Fatal>,
 ) -> Result<(), String> {
     let mesh = Mesh::new(args.tls_dir.as_deref().map(Tls::load).transpose().map_err(|error| causes(&error))?);
-    let resting = mesh.clone();
-    let runtime = Builder::new_multi_thread()
-        .worker_threads(role.worker_threads())
-        .on_thread_park(move || resting.rest())
-        .enable_all()
-        .build();
+    let runtime = Builder::new_multi_thread().worker_threads(role.worker_threads()).enable_all().build();
     let cannot_start = |error| format!("cannot start the runtime: {error}");
     let runtime = runtime.map_err(cannot_start)?;
     let mut control = None;
