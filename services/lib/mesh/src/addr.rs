@@ -14,7 +14,7 @@ pub enum Addr {
 }
 
 impl Addr {
-    /// Whether traffic to this address stays on this machine. No name but `localhost` is trusted to.
+    /// Whether traffic to this address stays on this machine. `localhost` is the only host name that counts.
     pub fn is_local(&self) -> bool {
         match self {
             Self::Unix(_) => true,
@@ -46,8 +46,9 @@ impl FromStr for Addr {
             return if path.is_empty() { Err(EXPECTED) } else { Ok(Self::Unix(path.into())) };
         }
         let authority: Authority = text.parse().map_err(|_| EXPECTED)?;
-        let whole = authority.port_u16().is_some() && !authority.host().is_empty() && !text.contains('@');
-        if whole { Ok(Self::Tcp(authority)) } else { Err(EXPECTED) }
+        let is_host_and_port =
+            authority.port_u16().is_some() && !authority.host().is_empty() && !text.contains('@');
+        if is_host_and_port { Ok(Self::Tcp(authority)) } else { Err(EXPECTED) }
     }
 }
 

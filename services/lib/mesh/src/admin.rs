@@ -25,7 +25,7 @@ pub(crate) async fn serve(mesh: &Mesh, addr: &Addr) -> Result<(), Error> {
 }
 
 async fn ready(State(mesh): State<Mesh>) -> (StatusCode, String) {
-    match mesh.0.readiness.subscribe().borrow().as_slice() {
+    match mesh.readiness().subscribe().borrow().as_slice() {
         [] => (StatusCode::OK, "ok\n".into()),
         pending => (StatusCode::SERVICE_UNAVAILABLE, format!("waiting for {}\n", pending.join(", "))),
     }

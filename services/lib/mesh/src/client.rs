@@ -1,8 +1,9 @@
 //! gRPC clients: the tower stack over a connection that is made, and remade, when a call needs it.
 
-use std::{io, time::Duration};
+use std::{io, path::Path};
 
 use futures::TryFutureExt;
+use http::uri::Authority;
 use hyper_util::rt::TokioIo;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -11,13 +12,12 @@ use tokio::{
 use tonic::{Request, Status, body::Body, transport::Endpoint};
 use tower::{ServiceBuilder, ServiceExt, service_fn, util::BoxCloneSyncService};
 
-use crate::{Addr, Error, Mesh, Role, server::MAX_CALLS_IN_FLIGHT};
-
-/// How long a call may wait for its response to begin, unless it sets a deadline of its own.
-pub(crate) const DEADLINE: Duration = Duration::from_secs(10);
-pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-/// A TCP peer is pinged this often, and dropped if it is silent for as long again.
-pub(crate) const KEEPALIVE: Duration = Duration::from_secs(5);
+use crate::{
+    Role,
+    limits::{CONNECT_TIMEOUT, DEADLINE, KEEPALIVE, MAX_CALLS_IN_FLIGHT},
+    observe::ObserveLayer,
+    tls::Tls,
+};
 
 /// What a generated client is made from.
 pub type Channel = BoxCloneSyncService<http::Request<Body>, http::Response<Body>, Status>;
@@ -25,23 +25,32 @@ pub type Channel = BoxCloneSyncService<http::Request<Body>, http::Response<Body>
 #[derive(Clone)]
 struct LongLived;
 
-/// A request for a stream. It gets no deadline, because servers would end the stream with it.
+/// A request for a stream. The request gets no deadline, because servers would end the stream at that time.
 pub fn long_lived<T>(message: T) -> Request<T> {
     let mut request = Request::new(message);
     request.extensions_mut().insert(LongLived);
     request
 }
 
-impl Mesh {
-    /// A channel to the `server` at `addr`. It connects on first use, so services start in any order.
-    pub fn channel(&self, addr: &Addr, server: Role) -> Result<Channel, Error> {
-        let authority = match addr {
-            Addr::Tcp(authority) => authority,
-            Addr::Unix(path) => return Ok(self.unix_channel(path)),
-        };
-        let (tls, host) = (self.tls_for(addr)?.cloned(), authority.to_string());
-        let endpoint = Endpoint::from_shared(format!("http://{authority}"));
-        let endpoint = endpoint.map_err(|error| Error::Transport(addr.clone(), error))?;
+/// Makes a service's channels, which share one set of metrics.
+pub(crate) struct Clients {
+    observe: ObserveLayer,
+}
+
+impl Clients {
+    pub(crate) fn new(observe: ObserveLayer) -> Self {
+        Self { observe }
+    }
+
+    /// With `tls`, the server's certificate must be for the role `server`.
+    pub(crate) fn tcp(
+        &self,
+        authority: &Authority,
+        tls: Option<Tls>,
+        server: Role,
+    ) -> Result<Channel, tonic::transport::Error> {
+        let host = authority.to_string();
+        let endpoint = Endpoint::from_shared(format!("http://{authority}"))?;
         let endpoint = endpoint.http2_keep_alive_interval(KEEPALIVE).keep_alive_timeout(KEEPALIVE);
         let Some(tls) = tls else {
             return Ok(self.stack(endpoint.connect_timeout(CONNECT_TIMEOUT).connect_lazy()));
@@ -56,16 +65,12 @@ impl Mesh {
         }))
     }
 
-    /// A channel to whatever serves the Unix socket at `path`.
-    ///
-    /// It sends no pings: the kernel tells of a dead peer, and Go's servers hang up on frequent ones.
-    pub fn unix_channel(&self, path: &std::path::Path) -> Channel {
+    pub(crate) fn unix(&self, path: &Path) -> Channel {
         let path = path.to_owned();
         self.connect_by(local().connect_timeout(CONNECT_TIMEOUT), move || UnixStream::connect(path.clone()))
     }
 
-    /// A channel over the streams that `open` makes, such as forwarded ports.
-    pub fn tunnel<Io, Opening>(&self, open: impl Fn() -> Opening + Send + 'static) -> Channel
+    pub(crate) fn tunnel<Io, Opening>(&self, open: impl Fn() -> Opening + Send + 'static) -> Channel
     where
         Io: AsyncRead + AsyncWrite + Send + Unpin + 'static,
         Opening: Future<Output = io::Result<Io>> + Send + 'static,
@@ -87,11 +92,11 @@ impl Mesh {
 
     fn stack(&self, connection: tonic::transport::Channel) -> Channel {
         let stack = ServiceBuilder::new()
-            .layer(self.0.client_layer.clone())
+            .layer(self.observe.clone())
             .load_shed()
             .concurrency_limit(MAX_CALLS_IN_FLIGHT)
             .map_request(with_deadline)
-            // Always ready, so that only the limit sheds load and a connection being made does not.
+            // This inner service is always ready, so only the concurrency limit sheds load, and connecting does not.
             .service_fn(move |request| connection.clone().oneshot(request));
         Channel::new(stack)
     }
@@ -102,7 +107,7 @@ fn local() -> Endpoint {
     Endpoint::from_static("http://localhost")
 }
 
-/// Both this client and the server enforce the header.
+/// Sets `grpc-timeout`, which both this client and the server enforce.
 fn with_deadline(mut request: http::Request<Body>) -> http::Request<Body> {
     if request.extensions().get::<LongLived>().is_none()
         && let Ok(deadline) = format!("{}S", DEADLINE.as_secs()).try_into()

@@ -10,13 +10,17 @@ mod admin;
 mod backoff;
 mod client;
 mod deprecated;
+mod handle;
+mod limits;
 mod listen;
 mod logs;
 mod observe;
 mod process;
 mod readiness;
 mod retry;
+mod role;
 mod server;
+mod tasks;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -28,15 +32,17 @@ use std::{io, path::PathBuf};
 pub use addr::Addr;
 pub use backoff::Backoff;
 pub use client::{Channel, long_lived};
-pub use process::{Mesh, MeshArgs, Role, run};
+pub use handle::Mesh;
+pub use process::{MeshArgs, run};
 pub use readiness::Pending;
 pub use retry::Retry;
+pub use role::Role;
 pub use server::{ResponseStream, Services, latest_values};
 pub use text::{causes, clip};
 pub use tls::{crypto_provider, require_peer};
 pub use trace::Span;
 
-/// The largest gRPC message that any server or client accepts. It is every gRPC library's default.
+/// The largest gRPC message that any server or client accepts. This is every gRPC library's default.
 pub const MAX_MESSAGE_BYTES: usize = 4 << 20;
 
 /// Why a service stopped.

@@ -15,7 +15,7 @@ pub(crate) enum Listener {
     Unix(UnixListener, SocketFile),
 }
 
-/// Removes the socket's file when dropped, unless a successor has replaced it.
+/// Removes the socket's file when dropped, unless another server has replaced the file.
 pub(crate) struct SocketFile {
     path: PathBuf,
     identity: (u64, i64, i64),
@@ -54,7 +54,8 @@ impl Listener {
     }
 }
 
-/// File systems reuse inode numbers at once, so the time is part of it.
+/// Tells a file from a later one at the same path. File systems reuse inode numbers at once, so this includes the
+/// time.
 fn identity(path: &Path) -> io::Result<(u64, i64, i64)> {
     fs::symlink_metadata(path).map(|file| (file.ino(), file.mtime(), file.mtime_nsec()))
 }

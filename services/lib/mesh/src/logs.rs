@@ -40,7 +40,7 @@ impl<S: Subscriber> Layer<S> for JsonLines {
     }
 }
 
-/// An unclosed JSON object. A map would sort the keys, and people read the time and message first.
+/// An unclosed JSON object. A map would sort the keys, and users read the time and message first.
 struct Line(String);
 
 impl Line {

@@ -5,7 +5,7 @@ use tokio::sync::watch;
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Readiness(watch::Sender<Vec<&'static str>>);
 
-/// Keeps the service from being ready until it is dropped.
+/// Keeps the service from being ready until this guard is dropped.
 #[derive(Debug)]
 #[must_use]
 pub struct Pending {

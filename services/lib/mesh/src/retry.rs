@@ -6,12 +6,12 @@ use crate::{Backoff, clip};
 
 const FIRST_DELAY: Duration = Duration::from_millis(50);
 
-/// Paces the attempts at one thing, and logs each distinct failure once.
+/// Backs off between the attempts at one operation, and logs each distinct failure once.
 #[derive(Debug)]
 pub struct Retry {
     what: String,
     backoff: Backoff,
-    /// In a row.
+    /// Consecutive failures.
     failures: u32,
     last_error: Option<String>,
 }
@@ -45,7 +45,7 @@ impl Retry {
         tokio::time::sleep(delay)
     }
 
-    /// Records that it works.
+    /// Records a success, which resets the backoff.
     pub fn succeeded(&mut self) {
         self.failures = 0;
         if self.last_error.take().is_some() {

@@ -9,7 +9,7 @@ use tokio::{
 };
 use tokio_stream::wrappers::{UnixListenerStream, WatchStream};
 use tonic::{
-    Response, Status,
+    Status,
     body::Body,
     server::NamedService,
     service::Routes,
@@ -22,14 +22,15 @@ use tonic_health::ServingStatus;
 use tower::{Service, ServiceBuilder, limit::GlobalConcurrencyLimitLayer};
 
 use crate::{
-    Addr, Error, Mesh, causes,
-    client::{DEADLINE, KEEPALIVE},
+    Addr, Error, causes,
+    limits::{DEADLINE, KEEPALIVE, MAX_CALLS_IN_FLIGHT},
     listen::Listener,
+    observe::ObserveLayer,
+    readiness::Readiness,
+    tasks::Tasks,
     tls::Tls,
 };
 
-/// More calls than this awaiting their response are refused with RESOURCE_EXHAUSTED.
-pub(crate) const MAX_CALLS_IN_FLIGHT: usize = 256;
 const MAX_STREAMS_PER_CONNECTION: u32 = 1024;
 
 /// The responses of a streaming call.
@@ -61,31 +62,26 @@ impl Services {
     }
 }
 
-impl Mesh {
-    /// Serves `services` on `addr` until shutdown, and returns the address that was bound.
-    ///
-    /// TCP uses mutual TLS if `--tls-dir` was given, and must otherwise be on loopback.
-    pub async fn serve(&self, addr: &Addr, services: Services) -> Result<Addr, Error> {
-        self.start(self.tls_for(addr)?.cloned(), addr, services).await
+/// Starts a service's gRPC servers, which share its metrics, readiness and shutdown.
+#[derive(Clone)]
+pub(crate) struct Servers {
+    observe: ObserveLayer,
+    readiness: Readiness,
+    tasks: Tasks,
+}
+
+impl Servers {
+    pub(crate) fn new(observe: ObserveLayer, readiness: Readiness, tasks: Tasks) -> Self {
+        Self { observe, readiness, tasks }
     }
 
-    /// As [`serve`](Self::serve), but always in plaintext, and so only on this machine.
-    pub async fn serve_local(&self, addr: &Addr, services: Services) -> Result<Addr, Error> {
-        if !addr.is_local() {
-            return Err(Error::NotLocal(addr.clone()));
-        }
-        self.start(None, addr, services).await
-    }
-
-    /// Answers a streaming call. The stream ends at shutdown, which would otherwise wait for it.
-    pub fn respond<T: Send + 'static>(
+    /// Returns the address that was bound.
+    pub(crate) async fn start(
         &self,
-        responses: impl Stream<Item = Result<T, Status>> + Send + 'static,
-    ) -> Response<ResponseStream<T>> {
-        Response::new(responses.take_until(self.stopping()).boxed())
-    }
-
-    async fn start(&self, tls: Option<Tls>, addr: &Addr, services: Services) -> Result<Addr, Error> {
+        tls: Option<Tls>,
+        addr: &Addr,
+        services: Services,
+    ) -> Result<Addr, Error> {
         let routes = self.with_health_and_reflection(services).await?;
         let (listener, bound) = Listener::bind(addr).await?;
         tracing::info!(address = %bound, "serving gRPC");
@@ -96,15 +92,15 @@ impl Mesh {
                 let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
                 match tls {
                     Some(tls) => {
-                        self.spawn_draining(self.clone().accept(server, routes, tls.accept(incoming)))
+                        self.tasks.spawn_draining(self.clone().accept(server, routes, tls.accept(incoming)))
                     }
-                    None => self.spawn_draining(self.clone().accept(server, routes, incoming)),
+                    None => self.tasks.spawn_draining(self.clone().accept(server, routes, incoming)),
                 }
             }
             Listener::Unix(listener, file) => {
                 let serving =
                     self.clone().accept(Server::builder(), routes, UnixListenerStream::new(listener));
-                self.spawn_draining(async move {
+                self.tasks.spawn_draining(async move {
                     let _file = file;
                     serving.await;
                 });
@@ -118,15 +114,15 @@ impl Mesh {
         Io: AsyncRead + AsyncWrite + Connected + Unpin + Send + 'static,
     {
         let stack = ServiceBuilder::new()
-            .layer(self.0.server_layer.clone())
+            .layer(self.observe.clone())
             .load_shed()
             .layer(GlobalConcurrencyLimitLayer::new(MAX_CALLS_IN_FLIGHT));
         let mut server =
             server.timeout(DEADLINE).max_concurrent_streams(MAX_STREAMS_PER_CONNECTION).layer(stack);
         if let Err(error) =
-            server.add_routes(routes).serve_with_incoming_shutdown(incoming, self.stopping()).await
+            server.add_routes(routes).serve_with_incoming_shutdown(incoming, self.tasks.stopping()).await
         {
-            self.fail(format!("a gRPC server stopped: {}", causes(&error)).into());
+            self.tasks.fail(format!("a gRPC server stopped: {}", causes(&error)).into());
         }
     }
 
@@ -150,7 +146,7 @@ impl Mesh {
                 health.set_service_status(name, status).await;
             }
         };
-        let mut pending = self.0.readiness.subscribe();
+        let mut pending = self.readiness.subscribe();
         let ready = pending.borrow_and_update().is_empty();
         publish(ready).await;
         tokio::spawn(async move {

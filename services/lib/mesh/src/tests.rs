@@ -13,7 +13,7 @@ use ullage_proto::plugin::{
     *,
 };
 
-use crate::{server::MAX_CALLS_IN_FLIGHT, *};
+use crate::{limits::MAX_CALLS_IN_FLIGHT, *};
 
 /// Counts its calls as permits, and answers each with `reply`, or never.
 struct Probe {
@@ -54,7 +54,8 @@ struct Served {
 
 impl Served {
     async fn at(addr: &str, reply: Option<GetReportContentResponse>) -> Result<Self, Error> {
-        let (mesh, calls) = (Mesh::new(None), Arc::new(Semaphore::new(0)));
+        let mesh = Mesh::new(None, None);
+        let calls = Arc::new(Semaphore::new(0));
         let probe = ReporterPluginServer::new(Probe { mesh: mesh.clone(), calls: calls.clone(), reply });
         let addr = mesh.serve(&addr.parse().unwrap(), Services::default().with(probe)).await?;
         Ok(Self { mesh, addr, calls })
@@ -150,7 +151,8 @@ async fn a_dead_socket_is_replaced_and_nothing_else_is() {
 
 #[tokio::test]
 async fn plaintext_never_leaves_the_machine() {
-    let (mesh, addr) = (Mesh::new(None), "0.0.0.0:0".parse().unwrap());
+    let mesh = Mesh::new(None, None);
+    let addr = "0.0.0.0:0".parse().unwrap();
     assert!(matches!(mesh.serve(&addr, Services::default()).await, Err(Error::NeedsTls(_))));
     assert!(matches!(mesh.serve_local(&addr, Services::default()).await, Err(Error::NotLocal(_))));
     assert!(matches!(mesh.channel(&addr, Role::Cache), Err(Error::NeedsTls(_))));

@@ -22,9 +22,10 @@ pub fn causes(error: &(dyn Error + 'static)) -> String {
 pub fn clip(text: &str) -> String {
     const MAX_BYTES: usize = 1000;
     const ELLIPSIS: &str = "...";
-    let (kept, tail) = match text.len() > MAX_BYTES {
-        true => (&text[..text.floor_char_boundary(MAX_BYTES - ELLIPSIS.len())], ELLIPSIS),
-        false => (text, ""),
+    let (kept, tail) = if text.len() > MAX_BYTES {
+        (&text[..text.floor_char_boundary(MAX_BYTES - ELLIPSIS.len())], ELLIPSIS)
+    } else {
+        (text, "")
     };
     kept.replace(char::is_control, " ") + tail
 }

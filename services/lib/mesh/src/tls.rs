@@ -22,7 +22,7 @@ use tokio::{
 use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
 use tonic::{Request, Status};
 
-use crate::{Error, Fatal, Role, causes, client::CONNECT_TIMEOUT, clip};
+use crate::{Error, Fatal, Role, causes, clip, limits::CONNECT_TIMEOUT};
 
 /// Further connections wait in the kernel's backlog.
 const MAX_HANDSHAKES: usize = 256;

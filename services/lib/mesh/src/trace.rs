@@ -44,7 +44,7 @@ impl Span {
         self.child_of_kind(name, SpanKind::Internal)
     }
 
-    /// This span as a parent only: keeping it does not keep the span open.
+    /// A handle that can only be a parent: keeping the handle does not keep this span open.
     pub fn as_parent(&self) -> Self {
         Self(Context::new().with_remote_span_context(self.0.span().span_context().clone()))
     }
