@@ -4,7 +4,8 @@ use std::time::Duration;
 
 /// Delays that double with each failure in a row, up to a limit.
 ///
-/// They have no jitter, so that the cache's state is repeatable. [`Retry`](crate::Retry) adds it for connections.
+/// The delays have no jitter, so that the cache's state is repeatable. [`Retry`](crate::Retry) adds jitter for
+/// connections.
 #[derive(Clone, Copy, Debug)]
 pub struct Backoff {
     first: Duration,

@@ -56,7 +56,8 @@ impl Clients {
             return Ok(self.stack(endpoint.connect_timeout(CONNECT_TIMEOUT).connect_lazy()));
         };
         Ok(self.connect_by(endpoint.connect_timeout(CONNECT_TIMEOUT), move || {
-            let (tls, host) = (tls.clone(), host.clone());
+            let tls = tls.clone();
+            let host = host.clone();
             async move {
                 let tcp = TcpStream::connect(host).await?;
                 tcp.set_nodelay(true)?;

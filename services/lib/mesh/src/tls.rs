@@ -21,6 +21,7 @@ use tokio::{
 };
 use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
 use tonic::{Request, Status};
+use x509_parser::{nom::Parser, prelude::X509CertificateParser};
 
 use crate::{Error, Fatal, Role, causes, clip, limits::CONNECT_TIMEOUT};
 
@@ -30,14 +31,15 @@ const EXPIRY_CHECK_PERIOD: Duration = Duration::from_secs(60);
 /// Anyone can connect, so refusals are logged no more often than this.
 const REFUSAL_LOG_PERIOD: Duration = Duration::from_secs(10);
 
-/// The authorities, the certificate and the key, as PEM.
+/// The CA certificates, the service's certificate and its key, as PEM.
 type Files = [Vec<u8>; 3];
 
-/// The files are read for each connection, so new ones need no restart. Connections are few and last long.
+/// A service's TLS configuration. The files are read for each connection, so new certificates need no restart. That
+/// is cheap, because connections are few and long-lived.
 #[derive(Clone)]
 pub(crate) struct Tls {
     dir: PathBuf,
-    /// The files as last read, and the last that were usable.
+    /// The files as last read, and the configuration from the last files that were usable.
     latest: Arc<Mutex<(Files, Configs)>>,
 }
 
@@ -58,7 +60,9 @@ impl Tls {
 
     fn current(&self) -> Configs {
         let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(files) = read(&self.dir).ok().filter(|files| *files != latest.0) {
+        if let Ok(files) = read(&self.dir)
+            && files != latest.0
+        {
             match Configs::new(&files) {
                 Ok(configs) => {
                     tracing::info!("using the new certificates");
@@ -92,7 +96,7 @@ impl Tls {
         TlsConnector::from(self.current().client).connect(name, tcp).await
     }
 
-    /// Those of `incoming` whose peers have a certificate from our authority.
+    /// The connections in `incoming` whose peers have a certificate from our CA.
     pub(crate) fn accept(
         self,
         incoming: impl Stream<Item = io::Result<TcpStream>>,
@@ -103,7 +107,7 @@ impl Tls {
         };
         let mut logged: Option<Instant> = None;
         let mut log = move |error: &io::Error| {
-            // A probe that only connects and leaves is no news.
+            // A probe that connects and closes is not worth a warning.
             let is_refusal = error.kind() == io::ErrorKind::InvalidData;
             if is_refusal && logged.is_none_or(|at| at.elapsed() >= REFUSAL_LOG_PERIOD) {
                 logged = Some(Instant::now());
@@ -111,18 +115,29 @@ impl Tls {
             }
         };
         incoming.map_ok(handshake).try_buffer_unordered(MAX_HANDSHAKES).try_filter_map(move |in_time| {
-            std::future::ready(Ok(in_time.ok().and_then(|shaken| shaken.inspect_err(&mut log).ok())))
+            std::future::ready(Ok(in_time.ok().and_then(|handshake| handshake.inspect_err(&mut log).ok())))
         })
     }
 }
 
-/// webpki has no getter for this, but names it when it refuses a certificate at the end of time.
-fn not_after(certificate: &CertificateDer<'_>) -> Option<u64> {
-    let (never, usage) = (UnixTime::since_unix_epoch(Duration::MAX), webpki::KeyUsage::client_auth());
-    let certificate = webpki::EndEntityCert::try_from(certificate).ok()?;
-    match certificate.verify_for_usage(&[], &[], &[], never, usage, None, None) {
-        Err(webpki::Error::CertExpired { not_after, .. }) => Some(not_after.as_secs()),
-        _ => None,
+/// When the service's certificate expires, in Unix seconds.
+fn not_after(certificate: &CertificateDer<'_>) -> Result<u64, String> {
+    // The extensions are of no interest here, and rustls checks them.
+    let parsed = X509CertificateParser::new().with_deep_parse_extensions(false).parse(certificate);
+    let (_, certificate) = parsed.map_err(|error| format!("tls.crt is not an X.509 certificate: {error}"))?;
+    let validity = certificate.validity();
+    if validity.not_after < validity.not_before {
+        return Err("tls.crt expires before it becomes valid".into());
+    }
+    u64::try_from(validity.not_after.timestamp()).map_err(|_| "tls.crt expired before 1970".into())
+}
+
+/// Never returns an empty list.
+fn certificates(file_name: &str, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {
+    match CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>() {
+        Err(error) => Err(format!("{file_name} is not valid PEM: {error}")),
+        Ok(all) if all.is_empty() => Err(format!("{file_name} has no certificate in PEM")),
+        Ok(all) => Ok(all),
     }
 }
 
@@ -133,15 +148,14 @@ fn read(dir: &Path) -> Result<Files, Error> {
 
 impl Configs {
     fn new([authorities, chain, key]: &Files) -> Result<Self, Fatal> {
-        let certificates = |name: &str, pem| {
-            let all = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>();
-            all.ok().filter(|all| !all.is_empty()).ok_or_else(|| format!("{name} has no certificate in PEM"))
-        };
         let mut roots = RootCertStore::empty();
-        certificates("ca.crt", authorities)?.into_iter().try_for_each(|root| roots.add(root))?;
-        let (roots, chain) = (Arc::new(roots), certificates("tls.crt", chain)?);
+        for root in certificates("ca.crt", authorities)? {
+            roots.add(root)?;
+        }
+        let roots = Arc::new(roots);
+        let chain = certificates("tls.crt", chain)?;
         let key = PrivateKeyDer::from_pem_slice(key).or(Err("tls.key has no private key in PEM"))?;
-        let expires = chain.first().and_then(not_after).ok_or("tls.crt has no valid lifetime")?;
+        let expires = not_after(&chain[0])?;
 
         let verifier =
             WebPkiClientVerifier::builder_with_provider(roots.clone(), crypto_provider()).build()?;
@@ -152,7 +166,8 @@ impl Configs {
         let client =
             ClientConfig::builder_with_provider(crypto_provider()).with_safe_default_protocol_versions()?;
         let mut client = client.with_root_certificates(roots).with_client_auth_cert(chain, key)?;
-        (server.alpn_protocols, client.alpn_protocols) = (vec![b"h2".into()], vec![b"h2".into()]);
+        server.alpn_protocols = vec![b"h2".into()];
+        client.alpn_protocols = vec![b"h2".into()];
         Ok(Self { server: server.into(), client: client.into(), expires })
     }
 }
@@ -179,4 +194,46 @@ pub fn require_peer<T>(request: &Request<T>, role: Role) -> Result<(), Status> {
         certificate.verify_is_valid_for_subject_name(&ServerName::try_from(name.as_str()).ok()?).ok()
     };
     is_named().ok_or_else(|| Status::permission_denied(format!("this call needs a certificate for {name}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A self-signed certificate that is valid from the start of one year to the start of another.
+    fn files(from: i32, until: i32) -> Files {
+        let key = rcgen::KeyPair::generate().unwrap();
+        let mut params = rcgen::CertificateParams::new([dns_name(Role::Cache)]).unwrap();
+        params.not_before = rcgen::date_time_ymd(from, 1, 1);
+        params.not_after = rcgen::date_time_ymd(until, 1, 1);
+        let certificate = params.self_signed(&key).unwrap().pem();
+        [certificate.clone().into(), certificate.into(), key.serialize_pem().into()]
+    }
+
+    #[test]
+    fn the_expiry_is_read_from_both_of_x509s_time_formats() {
+        // Years from 2050 are a GeneralizedTime, and earlier ones a UTCTime.
+        for (until, seconds) in [(2000, 946_684_800), (2100, 4_102_444_800)] {
+            assert_eq!(Configs::new(&files(1990, until)).unwrap().expires, seconds);
+        }
+    }
+
+    #[test]
+    fn an_unusable_certificate_is_refused_with_its_cause() {
+        let with_chain = |chain: String| {
+            let [authorities, _, key] = files(1990, 2100);
+            [authorities, chain.into(), key]
+        };
+        let pem = |body| format!("-----BEGIN CERTIFICATE-----\n{body}\n-----END CERTIFICATE-----\n");
+        for (files, cause) in [
+            (with_chain(String::new()), "tls.crt has no certificate in PEM"),
+            (with_chain(pem("!!!!")), "tls.crt is not valid PEM"),
+            (with_chain(pem("AAAA")), "tls.crt is not an X.509 certificate"),
+            (files(2100, 2000), "tls.crt expires before it becomes valid"),
+            (files(1950, 1960), "tls.crt expired before 1970"),
+        ] {
+            let error = Configs::new(&files).err().unwrap().to_string();
+            assert!(error.starts_with(cause), "{error}");
+        }
+    }
 }
