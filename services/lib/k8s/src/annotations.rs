@@ -1,4 +1,4 @@
-//! Ullage's own annotations.
+//! The annotations that Ullage reads and writes.
 
 /// On a pod: the name of its group, within its namespace.
 pub const GROUP: &str = "ullage.dev/group";
@@ -8,24 +8,24 @@ pub const MIN_MEMBER: &str = "ullage.dev/min-member";
 pub const REQUIRED_TOPOLOGY: &str = "ullage.dev/required-topology";
 /// On a pod or a PodGroup: comma-separated node label keys, coarse first, whose values the group should share.
 pub const PREFERRED_TOPOLOGY: &str = "ullage.dev/preferred-topology";
-/// On a pod: `true` if it is a driver or a head, and so the last of its job to be preempted.
+/// On a pod: `true` if the pod is a driver or a head, and so the last of its job to be preempted.
 pub const HEAD: &str = "ullage.dev/head";
 /// On a pod: comma-separated resources that its NUMA binding covers beside CPU and memory.
 pub const NUMA_ALIGNED: &str = "ullage.dev/numa-aligned";
 
-/// On a Binding, and so on its pod: what it is predicted to take in each NUMA zone, as JSON.
+/// On a Binding, and so on its pod: the resources that the pod is predicted to use in each NUMA zone, as JSON.
 pub const NUMA: &str = "ullage.dev/numa";
-/// On a Binding, and so on its pod: the term of the leader that bound it.
+/// On a Binding, and so on its pod: the term of the leader that bound the pod.
 pub const TERM: &str = "ullage.dev/term";
 /// On a Binding, and so on its pod: names the commit, which all pods placed together share.
 pub const COMMIT: &str = "ullage.dev/commit";
-/// On a gang member's Binding: the UID of the next pod in its commit, the last naming the first. If a commit is
-/// cut short, some bound pod therefore names one that still waits.
+/// On a gang member's Binding: the UID of the next pod in its commit. The last pod names the first, so if a commit is
+/// interrupted, some bound pod names one that is still pending.
 pub const COMMIT_NEXT: &str = "ullage.dev/commit-next";
 /// On a Binding or a CustomNodeResource: the W3C context of the trace that wrote it, if that was sampled.
 pub const TRACEPARENT: &str = "ullage.dev/traceparent";
 
-/// On a CustomNodeResource: `NAMESPACE/NAME` of the Lease that vouches for its reclaimed resources.
+/// On a CustomNodeResource: `NAMESPACE/NAME` of the Lease that must be fresh for its reclaimed resources to count.
 pub const LEASE: &str = "ullage.dev/lease";
 /// On an object that the reporter writes: the fields, keys and taints that it put there, as JSON.
 pub const REPORTED: &str = "ullage.dev/reported";
@@ -35,3 +35,6 @@ pub const ADVERTISE: &str = "ullage.dev/advertise";
 pub const READ_LISTEN: &str = "ullage.dev/read-listen";
 /// On the caches' Lease: the leader's pod, if it runs in one.
 pub const POD: &str = "ullage.dev/pod";
+
+/// On a pod: Katalyst's QoS level.
+pub(crate) const QOS_LEVEL: &str = "katalyst.kubewharf.io/qos_level";

@@ -1,12 +1,10 @@
 //! A Binding in Kubernetes' protobuf encoding.
 //!
-//! The API server limits how fast pods are bound, and it decodes this for less than JSON.
+//! The API server limits how fast pods are bound, and protobuf costs it less to decode than JSON.
 
 use std::collections::BTreeMap;
 
 use prost::Message;
-
-use crate::PodId;
 
 pub(crate) const CONTENT_TYPE: &str = "application/vnd.kubernetes.protobuf";
 const MAGIC: &[u8] = b"k8s\0";
@@ -54,18 +52,18 @@ struct ObjectReference {
     name: String,
 }
 
-pub(crate) fn encode(pod: PodId<'_>, node: &str, annotations: BTreeMap<String, String>) -> Vec<u8> {
+pub(crate) fn encode(name: &str, uid: &str, node: &str, annotations: BTreeMap<String, String>) -> Vec<u8> {
     let envelope = Envelope {
         type_meta: TypeMeta { api_version: "v1".into(), kind: "Binding".into() },
         binding: Binding {
-            metadata: ObjectMeta { name: pod.name.into(), uid: pod.uid.into(), annotations },
+            metadata: ObjectMeta { name: name.into(), uid: uid.into(), annotations },
             target: ObjectReference { kind: "Node".into(), name: node.into() },
         },
     };
     [MAGIC, &envelope.encode_to_vec()].concat()
 }
 
-/// The annotations in a request that [`PodId::bind`] sent. `None` for any other body.
+/// The annotations in a request that [`PodId::bind`](crate::PodId::bind) sent. `None` for any other body.
 pub fn annotations_of_bind(body: &[u8]) -> Option<BTreeMap<String, String>> {
     let Envelope { type_meta, binding } = Envelope::decode(body.strip_prefix(MAGIC)?).ok()?;
     (type_meta.kind == "Binding").then_some(binding.metadata.annotations)
@@ -78,7 +76,7 @@ mod tests {
     #[test]
     fn a_binding_has_kubernetes_field_numbers() {
         let annotations = BTreeMap::from([("k".into(), "v".into())]);
-        let body = encode(PodId { namespace: "default", name: "p", uid: "u" }, "n", annotations.clone());
+        let body = encode("p", "u", "n", annotations.clone());
         let want: [&[u8]; 4] = [
             b"k8s\0",
             b"\x0a\x0d\x0a\x02v1\x12\x07Binding",

@@ -15,7 +15,7 @@ use crate::{
 pub struct Budget {
     /// `NAMESPACE/NAME`.
     pub key: Name,
-    /// `None` if it covers no pod.
+    /// `None` if the budget has no selector, and so covers no pod.
     pub model: Option<ullage_model::Budget>,
 }
 

@@ -59,13 +59,13 @@ impl KubeArgs {
 /// Why a request to the API server failed.
 #[derive(Debug, thiserror::Error)]
 pub enum RequestError {
-    /// It answered with an error.
+    /// The API server answered with an error.
     #[error("the API server answered {}: {}", .0.code, .0.message.trim())]
     Answered(Box<Status>),
-    /// It may or may not have acted.
+    /// No answer came, so the request may or may not have taken effect.
     #[error("no answer from the API server: {0}")]
     Unanswered(String),
-    /// It answered with something that does not fit the type asked for.
+    /// The answer does not match the type asked for.
     #[error("cannot read the API server's answer: {0}")]
     Undecodable(serde_json::Error),
 }

@@ -1,4 +1,7 @@
 //! The CustomNodeResource: what a node reports beyond its Node. The field names are Katalyst's.
+//!
+//! The types here generate the CRD, which declares only a few fields and preserves the rest. The reporter's
+//! `kinds/cnr.rs` validates every field, and its tests check that schema against this CRD and this decoder.
 
 #![allow(clippy::duplicated_attributes, reason = "printer columns may have the same type")]
 
@@ -47,17 +50,17 @@ pub struct Spec {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Property {
-    /// Its name.
+    /// The property's name.
     pub property_name: String,
-    /// Its value, if that is a list of texts.
+    /// The property's value, if that is a list of strings.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub property_values: Option<Vec<String>>,
-    /// Its value, if that is a number.
+    /// The property's value, if that is a number.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub property_quantity: Option<QuantityText>,
 }
 
-/// What a node offers.
+/// The resources that a node reports.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
 pub struct Status {
@@ -73,12 +76,12 @@ pub struct Offer {
     /// What pods may request.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub allocatable: Option<BTreeMap<String, QuantityText>>,
-    /// What there is in all.
+    /// The total amounts.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub capacity: Option<BTreeMap<String, QuantityText>>,
 }
 
-/// A quantity as someone wrote it, which may be no valid quantity at all.
+/// A quantity as it was written, which may be invalid.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "Value")]
 pub struct QuantityText(pub String);
@@ -116,37 +119,40 @@ impl JsonSchema for QuantityText {
     }
 }
 
-/// A CustomNodeResource, as those who watch it need it.
+/// The fields of a CustomNodeResource that Ullage reads.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Observed {
     /// The node's name.
     pub node: Name,
-    /// Its properties, taints and zones.
+    /// The node's properties, taints and NUMA zones.
     pub details: Arc<Details>,
-    /// Its status.
+    /// The reported resources.
     pub status: Status,
-    /// `NAMESPACE/NAME` of the Lease that vouches for its reclaimed resources.
+    /// `NAMESPACE/NAME` of the Lease that must be fresh for the reclaimed resources to count.
     pub lease: Option<Name>,
     /// The trace of the last report that was sampled.
     pub traceparent: Option<Name>,
 }
 
 impl Observed {
-    /// What it offers. An entry that is not a usable quantity offers nothing, and is logged.
+    /// The reported allocatable resources. An entry that is not a usable quantity is logged and skipped.
     pub fn allocatable(&self) -> Resources {
         let entries = self.status.resources.iter().flat_map(|offer| &offer.allocatable).flatten();
-        let usable = entries.filter_map(|(resource, quantity)| {
-            let warn = |error: &QuantityError| {
-                let resource = ullage_mesh::clip(resource);
-                tracing::warn!(
-                    node = self.node.as_str(),
-                    resource,
-                    "ignoring a reported amount that {error}"
-                );
-            };
-            Some((resource.as_str(), quantity.amount_of(resource).inspect_err(warn).ok()?))
-        });
-        usable.collect()
+        let mut usable = Vec::new();
+        for (resource, quantity) in entries {
+            match quantity.amount_of(resource) {
+                Ok(amount) => usable.push((resource.as_str(), amount)),
+                Err(error) => {
+                    let resource = ullage_mesh::clip(resource);
+                    tracing::warn!(
+                        node = self.node.as_str(),
+                        resource,
+                        "ignoring a reported amount that {error}"
+                    );
+                }
+            }
+        }
+        usable.into_iter().collect()
     }
 }
 

@@ -20,22 +20,22 @@ use crate::{
     object::{name_of, namespaced_key},
 };
 
-/// Whose PodGroup it is.
+/// The project whose PodGroup API an object belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Dialect {
-    /// Gödel's.
+    /// Gödel.
     Godel,
-    /// That of scheduler-plugins.
+    /// The coscheduling plugin of scheduler-plugins.
     Coscheduling,
-    /// Volcano's.
+    /// Volcano.
     Volcano,
 }
 
 impl Dialect {
-    /// Each is at the index that it casts to.
+    /// Every dialect, each at the index that it casts to.
     pub const ALL: [Self; 3] = [Self::Godel, Self::Coscheduling, Self::Volcano];
 
-    /// The name of its CRD.
+    /// The name of the dialect's CRD.
     pub const fn crd_name(self) -> &'static str {
         match self {
             Self::Godel => "podgroups.scheduling.godel.kubewharf.io",
@@ -44,7 +44,7 @@ impl Dialect {
         }
     }
 
-    /// The `schedulerName` that its own scheduler usually has.
+    /// The `schedulerName` that the project's own scheduler usually has.
     pub fn scheduler_name(self) -> &'static str {
         match self {
             Self::Godel => "godel-scheduler",
@@ -53,7 +53,7 @@ impl Dialect {
         }
     }
 
-    /// Where the API server keeps them.
+    /// The API resource of the dialect's PodGroups.
     pub fn resource(self) -> ApiResource {
         let group = self.crd_name().trim_start_matches("podgroups.");
         let version = if self == Self::Volcano { "v1beta1" } else { "v1alpha1" };
@@ -61,43 +61,43 @@ impl Dialect {
     }
 }
 
-/// A PodGroup.
+/// The fields of a PodGroup that Ullage reads, in any dialect.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PodGroup {
-    /// Its kind.
+    /// The project whose PodGroup this is.
     pub dialect: Dialect,
-    /// Its namespace.
+    /// The PodGroup's namespace.
     pub namespace: Name,
-    /// Its name.
+    /// The PodGroup's name.
     pub name: Name,
-    /// Its UID.
+    /// The PodGroup's UID.
     pub uid: Name,
-    /// The object's version.
+    /// The object's `resourceVersion`.
     pub resource_version: Name,
-    /// What it asks for. If it has an obstacle, only as much as could be read.
+    /// The PodGroup's spec. If `obstacle` is set, this has only the fields that could be read.
     pub terms: Terms,
-    /// Why it cannot be scheduled whatever the cluster's state.
+    /// Why the PodGroup cannot be scheduled whatever the cluster's state.
     pub obstacle: Option<Obstacle>,
-    /// Its status, as it is stored.
+    /// The PodGroup's status, as it is stored.
     pub status: Value,
 }
 
-/// What a PodGroup asks for.
+/// A PodGroup's spec, in one form for every dialect.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Terms {
-    /// How many members must be placed together. Zero if it does not say.
+    /// How many members must be placed together. Zero if not set.
     pub min_member: u32,
-    /// How many of each role.
+    /// How many members of each role must be placed together.
     pub min_roles: BTreeMap<Name, u32>,
-    /// What must be free for it to start, with the members that do not exist yet.
+    /// The resources that must be free for the gang to start, including those of members that do not exist yet.
     pub min_resources: Resources,
-    /// The class that gives it a priority.
+    /// The name of the PodGroup's PriorityClass.
     pub priority_class: Option<Name>,
-    /// Its `scheduleTimeoutSeconds`, if that is above zero.
+    /// The PodGroup's `scheduleTimeoutSeconds`, if that is above zero.
     pub timeout: Option<Duration>,
-    /// Its constraints as a whole.
+    /// The constraints on the gang as a whole.
     pub affinity: Affinity,
-    /// Its Volcano queue, if that is not the default one.
+    /// The PodGroup's Volcano queue, if that is not the default one.
     pub queue: Option<Name>,
 }
 
@@ -118,7 +118,7 @@ impl<const INDEX: usize> Kind for InDialect<INDEX> {
     }
 }
 
-/// Any object is read. One that counted as absent would tell its pods that it does not exist.
+/// Decoding never fails. A skipped PodGroup would count as absent, and its pods' conditions would wrongly say so.
 impl<const INDEX: usize> Decode for InDialect<INDEX> {
     type Spec = Value;
     type Status = Value;
@@ -128,7 +128,8 @@ impl<const INDEX: usize> Decode for InDialect<INDEX> {
     }
 
     fn decode(object: Object<Value, Value>) -> Result<Self, String> {
-        let (dialect, mut terms) = (Dialect::ALL[INDEX], Terms::default());
+        let dialect = Dialect::ALL[INDEX];
+        let mut terms = Terms::default();
         let obstacle = spec::read(dialect, &object, &mut terms).err();
         let Object { metadata, status, .. } = object;
         Ok(Self(PodGroup {

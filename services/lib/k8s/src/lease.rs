@@ -1,4 +1,4 @@
-//! Leases, as those who watch them need them.
+//! Leases.
 
 use std::time::Duration;
 
@@ -10,19 +10,19 @@ use ullage_model::Name;
 
 use crate::{Decode, Kind, Object, object::name_of};
 
-/// A Lease.
+/// The fields of a Lease that Ullage reads.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Lease {
-    /// Its name.
+    /// The Lease's name.
     pub name: Name,
-    /// When it was last renewed, by its holder's clock.
+    /// When the Lease was last renewed, by its holder's clock.
     pub renewed: Option<Timestamp>,
     /// How long a renewal lasts.
     pub duration: Duration,
 }
 
 impl Lease {
-    /// The name of the one by which caches elect their leader.
+    /// The name of the Lease by which caches elect their leader.
     pub const OF_CACHES: &str = "ullage-cache";
 }
 

@@ -7,7 +7,9 @@ mod binding;
 mod budget;
 mod client;
 pub mod cnr;
+mod condition;
 pub mod group;
+mod json;
 mod lease;
 pub mod local;
 mod namespace;
@@ -25,11 +27,12 @@ mod writes;
 pub use binding::annotations_of_bind;
 pub use budget::Budget;
 pub use client::{ConnectError, KubeArgs, RequestError, within_deadline};
+pub use condition::{Condition, Obstacle};
 pub use lease::Lease;
 pub use namespace::Namespace;
 pub use node::Node;
 pub use object::{Decode, Kind, Object, Version, decode};
-pub use pod::{ClaimRef, Condition, GangTerms, Obstacle, Phase, Pod, QosClass, zones_annotation};
+pub use pod::{ClaimRef, GangTerms, Phase, Pod, QosClass, zones_annotation};
 pub use priority::PriorityClass;
 pub use watch::{Event, Watch};
 pub use writes::{PodId, Reference, record_event};
@@ -41,7 +44,9 @@ pub fn crds() -> Result<String, serde_saphyr::ser::Error> {
     // The derive makes `spec` required, and these objects may be without one.
     let versions = crds.iter_mut().flat_map(|crd| &mut crd.spec.versions);
     let schemas = versions.filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut());
-    schemas.for_each(|schema| schema.required = None);
+    for schema in schemas {
+        schema.required = None;
+    }
     let [cnr, slo] = crds.map(|crd| serde_json::json!(crd));
     let groups = group::Dialect::ALL.map(group::crd);
     serde_saphyr::to_string_multiple(&[[cnr, nrt::crd(), slo], groups].concat())

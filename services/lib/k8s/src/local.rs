@@ -1,4 +1,4 @@
-//! Objects as the node that they belong to needs them: with what the cluster's cache has no room for.
+//! Objects as the informer on their node decodes them, with fields that the cache omits to save memory.
 
 use std::{
     collections::BTreeMap,
@@ -16,21 +16,22 @@ use ullage_model::{
 
 use crate::{
     Decode, Kind, Object,
+    annotations::QOS_LEVEL,
+    json::{list, text},
     object::{ResourceList, name_of},
 };
 
 /// A pod's labels may take this much, and so may its annotations, so that a node's pods fit one message.
 const MAX_METADATA_BYTES: usize = 4 << 10;
-const QOS_LEVEL: &str = "katalyst.kubewharf.io/qos_level";
 
 /// This node's Node.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Node {
-    /// What the whole cluster knows of it.
+    /// The fields that the cache decodes too.
     pub common: crate::Node,
-    /// Its annotations.
+    /// The Node's annotations.
     pub annotations: BTreeMap<String, String>,
-    /// Where its kubelet listens, if it says.
+    /// The kubelet's address, if the Node's status has one.
     pub kubelet: Option<SocketAddr>,
 }
 
@@ -62,25 +63,25 @@ impl Decode for Node {
 /// A pod on this node.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pod {
-    /// What the whole cluster knows of it.
+    /// The fields that the cache decodes too.
     pub common: crate::Pod,
-    /// Katalyst's level of service.
+    /// Katalyst's QoS level.
     pub qos_level: QosLevel,
-    /// The CPU and memory limits that a kubelet gives its cgroup.
+    /// The CPU and memory limits that a kubelet sets on the pod's cgroup.
     pub limits: Resources,
-    /// Its init, app and ephemeral containers.
+    /// The pod's init, app and ephemeral containers.
     pub containers: Vec<Container>,
-    /// The claims that it mounts, within its namespace.
+    /// The PersistentVolumeClaims that the pod mounts, within its namespace.
     pub claims: Vec<Name>,
-    /// Its labels.
+    /// The pod's labels.
     pub labels: BTreeMap<String, String>,
-    /// Its annotations.
+    /// The pod's annotations.
     pub annotations: BTreeMap<String, String>,
     /// The longest labels or annotations were left out.
     pub metadata_cut: bool,
 }
 
-/// Katalyst's levels of service.
+/// Katalyst's QoS levels.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum QosLevel {
@@ -94,13 +95,13 @@ pub enum QosLevel {
 /// A container of a pod.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Container {
-    /// Its name.
+    /// The container's name.
     pub name: Name,
-    /// `RUNTIME://ID`, or empty until it has been created.
+    /// `RUNTIME://ID`, or empty until the container has been created.
     pub id: Name,
-    /// Its own CPU limit, or else its pod's.
+    /// The container's own CPU limit, or else its pod's.
     pub millicpu_limit: Option<i64>,
-    /// It is neither running nor terminated.
+    /// The container is neither running nor terminated.
     pub is_waiting: bool,
 }
 
@@ -121,14 +122,15 @@ impl Decode for Pod {
     fn decode(pod: Object<Value, Value>) -> Result<Self, String> {
         let common: crate::Pod = common(&pod)?;
         let qos_level = match pod.annotation(QOS_LEVEL) {
-            _ if common.template.requests.any_reclaimed() => QosLevel::Reclaimed,
+            _ if common.spec().requests.any_reclaimed() => QosLevel::Reclaimed,
             Some("reclaimed_cores") => QosLevel::Reclaimed,
             Some("dedicated_cores") => QosLevel::Dedicated,
             Some("system_cores") => QosLevel::System,
             _ => QosLevel::Shared,
         };
         let Object { metadata, spec, status } = pod;
-        let (limits, pod_limit) = (cgroup_limits(&spec), limits_of(&spec).get(CPU));
+        let limits = cgroup_limits(&spec);
+        let pod_limit = limits_of(&spec).get(CPU);
         let containers = [
             ("initContainers", "initContainerStatuses"),
             ("containers", "containerStatuses"),
@@ -154,10 +156,11 @@ impl Decode for Pod {
             Some(_) => Some(format!("{}-{}", common.name, text(&volume["name"])).into()),
             None => volume["persistentVolumeClaim"]["claimName"].as_str().map(Name::from),
         });
-        let (mut labels, mut annotations) =
-            (metadata.labels.unwrap_or_default(), metadata.annotations.unwrap_or_default());
+        let mut labels = metadata.labels.unwrap_or_default();
+        let mut annotations = metadata.annotations.unwrap_or_default();
         let metadata_cut = cut_longest(&mut labels) | cut_longest(&mut annotations);
-        let (containers, claims) = (containers.collect(), claims.collect());
+        let containers = containers.collect();
+        let claims = claims.collect();
         Ok(Self { common, qos_level, limits, containers, claims, labels, annotations, metadata_cut })
     }
 }
@@ -165,7 +168,7 @@ impl Decode for Pod {
 /// A PersistentVolumeClaim.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Claim {
-    /// Empty while it is unbound.
+    /// Empty while the claim is unbound.
     pub volume_name: Name,
 }
 
@@ -184,7 +187,7 @@ impl Decode for Claim {
     }
 }
 
-/// A container's, or a pod spec's own.
+/// The CPU and memory limits of a container, or those in a pod spec's own `resources`.
 fn limits_of(holder: &Value) -> Resources {
     amounts(&holder["resources"]["limits"]).filter(|name, amount| [CPU, MEMORY].contains(&name) && amount > 0)
 }
@@ -193,7 +196,7 @@ fn amounts(list: &Value) -> Resources {
     ResourceList::deserialize(list).unwrap_or_default().amounts()
 }
 
-/// Limits add up as requests do, but a pod has one only if it states it or all of its containers do.
+/// Limits add up as requests do, but a pod has a limit only if it sets one itself or all of its containers do.
 fn cgroup_limits(spec: &Value) -> Resources {
     let init =
         |it: &Value| InitContainer { requests: limits_of(it), sidecar: it["restartPolicy"] == "Always" };
@@ -213,23 +216,19 @@ fn common<K: Decode>(object: &Object<Value, Value>) -> Result<K, String> {
     K::decode(object.typed()?)
 }
 
-fn list(value: &Value) -> impl Iterator<Item = &Value> {
-    value.as_array().into_iter().flatten()
-}
-
-fn text(value: &Value) -> Name {
-    value.as_str().unwrap_or_default().into()
-}
-
-/// Returns whether any entry had to go.
+/// Drops the longest entries until the rest fit [`MAX_METADATA_BYTES`]. Returns whether any was dropped.
 fn cut_longest(entries: &mut BTreeMap<String, String>) -> bool {
-    let (count, mut total) = (entries.len(), 0);
+    let count = entries.len();
+    let mut total = 0;
     let mut by_size: Vec<_> = std::mem::take(entries).into_iter().collect();
     by_size.sort_by_key(|(key, value)| key.len() + value.len());
-    entries.extend(by_size.into_iter().take_while(|(key, value)| {
+    for (key, value) in by_size {
         total += key.len() + value.len();
-        total <= MAX_METADATA_BYTES
-    }));
+        if total > MAX_METADATA_BYTES {
+            break;
+        }
+        entries.insert(key, value);
+    }
     entries.len() < count
 }
 

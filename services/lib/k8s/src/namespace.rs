@@ -12,9 +12,9 @@ use crate::{
 /// A Namespace.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Namespace {
-    /// Its name.
+    /// The namespace's name.
     pub name: Name,
-    /// Its labels.
+    /// The namespace's labels.
     pub labels: Labels,
 }
 

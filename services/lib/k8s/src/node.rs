@@ -12,11 +12,11 @@ use crate::{
 /// A Node.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Node {
-    /// Its UID.
+    /// The Node's UID.
     pub uid: Name,
-    /// Its `status.capacity`.
+    /// The Node's `status.capacity`.
     pub capacity: Resources,
-    /// What bears on placement.
+    /// The fields that matter for scheduling.
     pub model: ullage_model::Node,
 }
 
@@ -42,7 +42,7 @@ pub struct Status {
     allocatable: ResourceList,
 }
 
-/// An effect from a newer Kubernetes keeps pods off.
+/// An effect from a newer Kubernetes is treated as `NoSchedule`.
 pub(crate) fn taint_effect(effect: &str) -> TaintEffect {
     match effect {
         "PreferNoSchedule" => TaintEffect::PreferNoSchedule,

@@ -10,17 +10,18 @@ use crate::{
     Decode, Kind, Object,
     cnr::{
         QuantityText,
-        details::{attribute, list, pinning},
+        details::{attribute, pinning},
     },
+    json::list,
     object::name_of,
 };
 
-/// A NodeResourceTopology, as those who watch it need it.
+/// The fields of a NodeResourceTopology that Ullage reads.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Observed {
     /// The node's name.
     pub node: Name,
-    /// Its zones and the kubelet's policies.
+    /// The node's NUMA zones and the kubelet's policies.
     pub details: Details,
 }
 
@@ -59,7 +60,10 @@ impl Decode for Observed {
 
 /// A NUMA zone's name ends with its id, as in `node-0`.
 fn zone(zone: &Value) -> Option<Zone> {
-    let name = zone["name"].as_str().filter(|_| zone["type"] == "Node")?;
+    if zone["type"] != "Node" {
+        return None;
+    }
+    let name = zone["name"].as_str()?;
     let id = name.rsplit(|c: char| !c.is_ascii_digit()).next()?.parse().ok()?;
     let [capacity, allocatable, available] =
         ["capacity", "allocatable", "available"].map(|key| -> Resources {
@@ -73,16 +77,17 @@ fn zone(zone: &Value) -> Option<Zone> {
     Some(Zone { id, socket: None, capacity, allocatable, allocations })
 }
 
-/// Where the API server keeps them, in version `v1alpha2`.
+/// The API resource, in version `v1alpha2`.
 pub fn resource() -> ApiResource {
     let kind = GroupVersionKind::gvk("topology.node.k8s.io", "v1alpha2", "NodeResourceTopology");
     ApiResource::from_gvk_with_plural(&kind, "noderesourcetopologies")
 }
 
-/// Written out, because the kind has no spec for a derive to start from.
+/// The CRD is written by hand, because the kind has no spec for a derive to start from.
 pub(crate) fn crd() -> Value {
     let ApiResource { group, version, kind, plural, .. } = resource();
-    let (text, quantity) = (json!({"type": "string"}), QuantityText::json_schema(&mut Default::default()));
+    let text = json!({"type": "string"});
+    let quantity = QuantityText::json_schema(&mut Default::default());
     let list = |required: &[&str], properties: Value| json!({"type": "array", "items": {"type": "object", "required": required, "properties": properties}});
     let attributes = list(&["name", "value"], json!({"name": text, "value": text}));
     let amounts = json!({"name": text, "capacity": quantity, "allocatable": quantity, "available": quantity});

@@ -1,4 +1,4 @@
-//! The envelope that every watched object is first read into.
+//! The generic object that every watched object is first read into, and the traits that decode it.
 
 use std::{borrow::Cow, collections::BTreeMap, fmt::Debug};
 
@@ -15,13 +15,13 @@ use serde::{
 use serde_json::Value;
 use ullage_model::{Labels, Name, Quantity, QuantityError, Resources};
 
-/// A form that belongs to one kind of object.
+/// A decoded type that belongs to one Kubernetes kind.
 pub trait Kind: Decode {
-    /// Where the API server keeps them.
+    /// The kind's API resource.
     fn resource() -> ApiResource;
 }
 
-/// A form in which Ullage keeps objects that it watches.
+/// A type into which Ullage decodes the objects that it watches.
 pub trait Decode: Sized + Send + 'static {
     /// The fields read from `spec`. An object that does not match is skipped.
     type Spec: Part;
@@ -30,20 +30,21 @@ pub trait Decode: Sized + Send + 'static {
     /// The kind has no `spec`, and [`Spec`](Self::Spec) is read from the object itself.
     const IS_FLAT: bool = false;
 
-    /// What tells objects apart.
+    /// The key that identifies an object among those of its kind.
     fn key(metadata: &ObjectMeta) -> Name {
         metadata.name.as_deref().unwrap_or_default().into()
     }
 
-    /// The kept form, or what is wrong with the object.
+    /// The decoded object, or what is wrong with it.
     fn decode(object: Object<Self::Spec, Self::Status>) -> Result<Self, String>;
 }
 
 /// Decodes one object that does not come from a watch.
 pub fn decode<K: Decode>(object: &Value) -> Result<K, String> {
-    let object = match K::IS_FLAT {
-        true => DynamicObject::deserialize(object).map(Object::flat),
-        false => Object::deserialize(object),
+    let object = if K::IS_FLAT {
+        DynamicObject::deserialize(object).map(Object::flat)
+    } else {
+        Object::deserialize(object)
     };
     K::decode(object.map_err(|error| error.to_string())?.typed()?)
 }

@@ -16,83 +16,83 @@ use ullage_model::{Labels, LifetimeClass, Name, SchedulingSpec, Shared, Zones};
 
 pub use self::{gang::GangTerms, numa::zones_annotation};
 use crate::{
-    Decode, Kind, Object, annotations,
+    Condition, Decode, Kind, Object, Obstacle, annotations,
     object::{labels_of, name_of},
 };
 
 type Raw = Object<raw::Spec, raw::Status>;
 
-/// A Pod.
+/// The fields of a Pod that Ullage reads.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pod {
-    /// Its UID, which is its key: a name may be used again.
+    /// The pod's UID, which is its key: a name may be used again.
     pub uid: Name,
-    /// Its namespace.
+    /// The pod's namespace.
     pub namespace: Name,
-    /// Its name.
+    /// The pod's name.
     pub name: Name,
-    /// The object's version.
+    /// The object's `resourceVersion`.
     pub resource_version: Name,
-    /// When it was created, in Unix seconds.
+    /// When the pod was created, in Unix seconds.
     pub created: i64,
-    /// Its priority.
+    /// The pod's priority.
     pub priority: i32,
-    /// The scheduler that it asks for.
+    /// The pod's `schedulerName`.
     pub scheduler_name: Name,
-    /// The node that it is bound to.
+    /// The node that the pod is bound to.
     pub node: Option<Name>,
-    /// Its phase.
+    /// The pod's phase.
     pub phase: Phase,
-    /// It is being deleted.
+    /// The pod is being deleted.
     pub terminating: bool,
-    /// It has scheduling gates.
+    /// The pod has scheduling gates.
     pub gated: bool,
-    /// Its labels.
+    /// The pod's labels.
     pub labels: Arc<Labels>,
-    /// Its `preemptionPolicy` is not `Never`.
+    /// The pod's `preemptionPolicy` is not `Never`.
     pub may_preempt: bool,
-    /// It is a driver or a head.
+    /// The pod is a driver or a head.
     pub is_head: bool,
-    /// Its `nominatedNodeName`.
+    /// The pod's `nominatedNodeName`.
     pub nominated: Option<Name>,
-    /// Its PersistentVolumeClaims.
+    /// The pod's PersistentVolumeClaims.
     pub claims: Vec<ClaimRef>,
-    /// The NUMA zones that the leader which bound it predicted.
+    /// The NUMA zones that the leader predicted when it bound the pod.
     pub zones: Zones,
-    /// A DaemonSet owns it.
+    /// A DaemonSet owns the pod.
     pub is_daemon: bool,
-    /// How long it will stay on its node.
+    /// The pod's lifetime class: how long it will stay on its node.
     pub tenure: LifetimeClass,
-    /// Its class, which decides where its cgroup is.
+    /// The pod's QoS class, which decides where its cgroup is.
     pub qos_class: QosClass,
     /// For a mirror pod, the UID that the kubelet knows the static pod by.
     pub static_uid: Option<Name>,
-    /// What it needs of a node.
+    /// The pod's scheduling spec. Read it through [`spec`](Self::spec).
     pub template: Arc<SchedulingSpec>,
-    /// Its group's name.
+    /// The pod's group's name.
     pub group: Option<Name>,
-    /// What it says about its group, if it has one and says it properly.
+    /// The gang settings in the pod's labels and annotations, if it has valid ones.
     pub gang_terms: Option<Box<GangTerms>>,
-    /// Why it cannot be scheduled whatever the cluster's state.
+    /// Why the pod cannot be scheduled whatever the cluster's state.
     pub obstacle: Option<Obstacle>,
-    /// Its `PodScheduled` condition, while that is false.
+    /// The pod's `PodScheduled` condition, while that is false.
     pub unscheduled: Option<Condition>,
-    /// The term of the leader that bound it.
+    /// The term of the leader that bound the pod.
     pub term: Option<u64>,
-    /// The UID of the next pod in the commit that bound it.
+    /// The UID of the next pod in the commit that bound this one.
     pub next_in_commit: Option<Name>,
-    /// Its `DisruptionTarget` condition, while that is true.
+    /// The pod's `DisruptionTarget` condition, while that is true.
     pub disruption: Option<Condition>,
-    /// Its kubelet refused to run it.
+    /// The kubelet rejected the pod at admission.
     pub rejected: bool,
 }
 
-/// A claim that a pod names.
+/// A PersistentVolumeClaim that a pod names.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ClaimRef {
     /// `NAMESPACE/NAME`.
     pub key: Name,
-    /// It is made for this pod, and must be owned by it.
+    /// The claim is for a generic ephemeral volume, so the pod must own it.
     pub is_ephemeral: bool,
 }
 
@@ -110,7 +110,7 @@ pub enum Phase {
 }
 
 impl Phase {
-    /// The pod has finished, and takes no room.
+    /// The pod has finished, and uses no resources.
     pub fn is_terminal(self) -> bool {
         matches!(self, Self::Succeeded | Self::Failed)
     }
@@ -127,31 +127,10 @@ pub enum QosClass {
     BestEffort,
 }
 
-/// Why a pod or a group cannot be scheduled whatever the cluster's state.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Obstacle {
-    /// It has this hard constraint, which Ullage does not implement and must not ignore.
-    Unsupported(Name),
-    /// What it says about its gang is wrong in this way.
-    InvalidGroup(String),
-}
-
-/// The reason and message of a pod condition.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Condition {
-    /// One word, for programs.
-    pub reason: Name,
-    /// For people.
-    pub message: Name,
-}
-
-impl Condition {
-    /// Whether the two differ in nothing but their numbers.
-    pub fn is_like(&self, other: &Self) -> bool {
-        fn words(condition: &Condition) -> impl Iterator<Item = char> {
-            condition.message.chars().filter(|c| !c.is_ascii_digit())
-        }
-        self.reason == other.reason && words(self).eq(words(other))
+impl Pod {
+    /// The part of the pod's spec that decides where it can go.
+    pub fn spec(&self) -> &Arc<SchedulingSpec> {
+        &self.template
     }
 }
 
@@ -181,7 +160,7 @@ impl Decode for Pod {
         };
         let is_daemon = metadata.owner_references.iter().flatten().any(|owner| owner.kind == "DaemonSet");
         let static_uid = pod.annotation("kubernetes.io/config.mirror").map(Name::from);
-        let tenure = match spec.restart_policy.as_str() {
+        let lifetime_class = match spec.restart_policy.as_str() {
             _ if is_daemon || static_uid.is_some() => LifetimeClass::Resident,
             "Never" | "OnFailure" => LifetimeClass::Batch,
             _ => LifetimeClass::Service,
@@ -196,7 +175,7 @@ impl Decode for Pod {
             claims: claims(&pod),
             zones: if spec.node_name.is_empty() { Zones::new() } else { numa::zones(&pod) },
             is_daemon,
-            tenure,
+            tenure: lifetime_class,
             uid: name_of(&metadata.uid),
             namespace: name_of(&metadata.namespace),
             name: name_of(&metadata.name),
@@ -224,19 +203,19 @@ impl Decode for Pod {
 
 fn claims(pod: &Raw) -> Vec<ClaimRef> {
     let [namespace, name] = [&pod.metadata.namespace, &pod.metadata.name].map(name_of);
-    let claim = |volume: &raw::Volume| {
-        let key = match (&volume.persistent_volume_claim, volume.ephemeral) {
-            (Some(claim), _) => format!("{namespace}/{}", claim.claim_name),
-            (None, ephemeral) => ephemeral.map(|_| format!("{namespace}/{name}-{}", volume.name))?,
-        };
-        Some(ClaimRef { key: key.into(), is_ephemeral: volume.ephemeral.is_some() })
-    };
-    // The order stays, as it decides which of two claims of one size gets a volume that both could use.
+    // The order is kept, because it decides which of two claims of one size gets a volume that both could use.
+    let mut claims = Vec::new();
     let mut seen = std::collections::BTreeSet::new();
-    pod.spec
-        .volumes
-        .iter()
-        .filter_map(claim)
-        .filter(|it| seen.insert((it.key.clone(), it.is_ephemeral)))
-        .collect()
+    for volume in &pod.spec.volumes {
+        let is_ephemeral = volume.ephemeral.is_some();
+        let key = match &volume.persistent_volume_claim {
+            Some(claim) => Name::from(format!("{namespace}/{}", claim.claim_name)),
+            None if is_ephemeral => Name::from(format!("{namespace}/{name}-{}", volume.name)),
+            None => continue,
+        };
+        if seen.insert((key.clone(), is_ephemeral)) {
+            claims.push(ClaimRef { key, is_ephemeral });
+        }
+    }
+    claims
 }

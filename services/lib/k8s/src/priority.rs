@@ -10,10 +10,10 @@ use crate::{Decode, Kind, Object, object::name_of};
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default)]
 pub struct PriorityClass {
-    /// Its name.
+    /// The class's name.
     #[serde(skip)]
     pub name: Name,
-    /// The priority that it stands for.
+    /// The class's priority.
     pub value: i32,
 }
 

@@ -1,4 +1,4 @@
-//! Selectors as Kubernetes writes them, and the way that slim structs are declared.
+//! Selectors as Kubernetes writes them, and the macro that declares structs with only the fields that Ullage reads.
 
 use serde::Deserialize;
 use ullage_model::{LabelSelector, Labels, Name, NodeSelector, NodeSelectorTerm, Operator, Requirement};

@@ -13,7 +13,7 @@ use ullage_model::Name;
 use crate::{Decode, Kind, Object, object::name_of};
 
 const MAX_SPEC_BYTES: usize = 256 << 10;
-/// Each is looked for, and measured, every second.
+/// Each host application's cgroup is looked up and measured every second.
 const MAX_HOST_APPLICATIONS: usize = 256;
 
 /// The settings that Ullage reads. All others are kept, and served as JSON.
@@ -29,7 +29,7 @@ const MAX_HOST_APPLICATIONS: usize = 256;
 )]
 #[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
 pub struct Spec {
-    /// When best-effort work must give way.
+    /// When best-effort work is throttled and evicted.
     #[serde(rename = "resourceUsedThresholdWithBE", skip_serializing_if = "Option::is_none")]
     pub thresholds: Option<Thresholds>,
     /// Processes outside any pod that have a cgroup of their own.
@@ -41,7 +41,7 @@ pub struct Spec {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Status {}
 
-/// When best-effort work must give way.
+/// When best-effort work is throttled and evicted.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
@@ -51,13 +51,13 @@ pub struct Thresholds {
     /// The share of the node's CPU above which best-effort work is throttled.
     #[schemars(range(min = 0, max = 100))]
     pub cpu_suppress_threshold_percent: Option<i64>,
-    /// The share that it always keeps.
+    /// The share of the node's CPU that best-effort work always keeps.
     #[schemars(range(min = 0, max = 100))]
     pub cpu_suppress_min_percent: Option<i64>,
     /// cpuset or cfsQuota.
     #[schemars(regex(pattern = "^(cpuset|cfsQuota)?$"))]
     pub cpu_suppress_policy: Option<String>,
-    /// The share of the node's memory above which it is evicted.
+    /// The share of the node's memory above which best-effort work is evicted.
     #[schemars(range(min = 0, max = 100))]
     pub memory_evict_threshold_percent: Option<i64>,
     /// The share at which eviction stops.
@@ -70,16 +70,16 @@ pub struct Thresholds {
 #[serde(default, rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
 pub struct HostApplication {
-    /// Its name.
+    /// The application's name.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub name: String,
-    /// Its priority class, such as koord-prod.
+    /// The application's priority class, such as koord-prod.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub priority: String,
-    /// Its QoS class, such as LS or BE.
+    /// The application's QoS class, such as LS or BE.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub qos: String,
-    /// Where its cgroup is. The default depends on its name and QoS class.
+    /// Where the application's cgroup is. The default depends on its name and QoS class.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cgroup_path: Option<CgroupPath>,
 }
@@ -94,15 +94,15 @@ pub struct CgroupPath {
     /// A directory under the base.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub parent_dir: String,
-    /// A directory under that.
+    /// A directory under parentDir.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub relative_path: String,
 }
 
-/// A spec, both whole and typed.
+/// A NodeSLO's spec, both as JSON and typed.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
-    /// All of it.
+    /// The whole spec.
     pub json: Value,
     /// The part that Ullage reads.
     pub spec: Spec,
@@ -120,14 +120,14 @@ impl Settings {
             return Ok(Self::default());
         }
         if json.to_string().len() > MAX_SPEC_BYTES {
-            return Err("its spec is larger than 256 KiB".into());
+            return Err("the spec is larger than 256 KiB".into());
         }
-        let spec = Spec::deserialize(&json).map_err(|error| format!("its spec has an {error}"))?;
+        let spec = Spec::deserialize(&json).map_err(|error| format!("the spec has an {error}"))?;
         if let Some(path) = defaults::type_mismatch_in(&json) {
             return Err(format!("spec{path} has the wrong type of value"));
         }
         if spec.host_applications.iter().flatten().count() > MAX_HOST_APPLICATIONS {
-            return Err(format!("it has more than {MAX_HOST_APPLICATIONS} host applications"));
+            return Err(format!("the spec has more than {MAX_HOST_APPLICATIONS} host applications"));
         }
         Ok(Self { json, spec })
     }
@@ -140,12 +140,12 @@ impl Settings {
     }
 }
 
-/// A NodeSLO, as those who watch it need it.
+/// The fields of a NodeSLO that Ullage reads.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Observed {
     /// The node's name.
     pub name: Name,
-    /// Its spec, or why that cannot be used, which is not the same as having none.
+    /// The spec, or why it cannot be used, which is not the same as having none.
     pub spec: Result<Settings, String>,
 }
 

@@ -15,14 +15,14 @@ use crate::{
     raw::{RawLabelSelector, Selector, fields},
 };
 
-/// On a claim: the node for which its volume is to be made.
+/// On a claim: the node for which its volume is to be provisioned.
 pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
-/// On a volume: its `claimRef` was not written by a person.
+/// On a volume: its `claimRef` was written by a controller.
 pub const BOUND_BY_CONTROLLER: &str = "pv.kubernetes.io/bound-by-controller";
-/// On a claim: Kubernetes has bound it.
+/// On a claim: Kubernetes has bound the claim.
 pub const BIND_COMPLETED: &str = "pv.kubernetes.io/bind-completed";
 const OLD_CLASS: &str = "volume.beta.kubernetes.io/storage-class";
-/// Each with the label that has replaced it.
+/// Each deprecated topology label, with the label that has replaced it.
 const ZONE_LABELS: [(&str, &str); 2] = [
     ("failure-domain.beta.kubernetes.io/zone", "topology.kubernetes.io/zone"),
     ("failure-domain.beta.kubernetes.io/region", "topology.kubernetes.io/region"),
@@ -33,42 +33,42 @@ const ZONE_LABELS: [(&str, &str); 2] = [
 pub struct Claim {
     /// `NAMESPACE/NAME`.
     pub key: Name,
-    /// Its UID.
+    /// The claim's UID.
     pub uid: Name,
-    /// The object's version.
+    /// The object's `resourceVersion`.
     pub resource_version: Name,
-    /// The UIDs of its owners.
+    /// The UIDs of the claim's owners.
     pub owners: Vec<Name>,
-    /// What it asks for.
+    /// The class, size and modes that the claim requests.
     pub shape: VolumeShape,
-    /// Which existing volumes will do.
+    /// Selects among the existing volumes.
     pub selector: LabelSelector,
-    /// The volume that it names.
+    /// The claim's `volumeName`.
     pub volume: Option<Name>,
-    /// Kubernetes has bound it to that volume.
+    /// Kubernetes has bound the claim to that volume.
     pub is_bound: bool,
-    /// It is being deleted, or its volume is gone.
+    /// The claim is being deleted, or its volume is gone.
     pub is_unusable: bool,
-    /// Its [`SELECTED_NODE`].
+    /// The claim's [`SELECTED_NODE`].
     pub selected_node: Option<Name>,
 }
 
 /// A PersistentVolume.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Volume {
-    /// Its name.
+    /// The volume's name.
     pub name: Name,
-    /// The object's version.
+    /// The object's `resourceVersion`.
     pub resource_version: Name,
-    /// What it is, and where.
+    /// The volume's class, size, modes, labels and node affinity.
     pub model: ullage_model::Volume,
-    /// What its zone and region labels ask of a node.
+    /// The node selectors that the volume's zone and region labels imply.
     pub zones: Vec<NodeSelector>,
-    /// The CSI driver that attaches it. Empty if there is none.
+    /// The CSI driver that attaches the volume. Empty if there is none.
     pub driver: Name,
-    /// The `NAMESPACE/NAME` and the UID, which may be empty, of the claim that it is for.
+    /// The volume's `claimRef`: the claim's `NAMESPACE/NAME`, and its UID, which may be empty.
     pub claim: Option<(Name, Name)>,
-    /// Any claim may have it.
+    /// Any claim may be bound to the volume.
     pub is_available: bool,
 }
 
@@ -171,8 +171,8 @@ impl Decode for Volume {
 
     fn decode(volume: Object<Spec, Status>) -> Result<Self, String> {
         let Object { metadata, spec, status } = &volume;
-        let (labels, nodes) =
-            (labels_of(metadata), spec.node_affinity.required.as_ref().map(Selector::model));
+        let labels = labels_of(metadata);
+        let nodes = spec.node_affinity.required.as_ref().map(Selector::model);
         let claim = spec
             .claim_ref
             .as_ref()

@@ -1,4 +1,4 @@
-//! The watch loop: list, watch, and list again, as one stream of whole truths.
+//! Lists and watches one kind, and lists again when the watch expires.
 //!
 //! On top of the protocol, this adds what a consumer needs to mirror a kind: deletes for objects that
 //! vanished between lists, backoff, objects that cannot be read, and CRDs that come and go.
@@ -22,7 +22,7 @@ use self::{
 };
 use crate::{Decode, Kind, Object, RequestError};
 
-/// Those that are watched here. Their kinds cannot be missing.
+/// The built-in API groups that Ullage watches. A 404 for one of these never means a missing CRD.
 const BUILT_IN_GROUPS: [&str; 5] =
     ["", "coordination.k8s.io", "policy", "scheduling.k8s.io", "storage.k8s.io"];
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
@@ -31,9 +31,9 @@ const DEFAULT_SECONDS: u32 = 55;
 /// What a [`Watch`] yields.
 #[derive(Debug)]
 pub enum Event<K> {
-    /// An object has come.
+    /// An object was added.
     Added(K),
-    /// An object that is known has this content, which may be what it had.
+    /// A known object has this content, which may be unchanged.
     Updated(K),
     /// The object with this [key](Decode::key) is gone, or can no longer be read.
     Deleted(Name),
@@ -49,14 +49,14 @@ pub enum Event<K> {
 
 type Steps<K> = BoxStream<'static, Result<Step<Read<K>>, RequestError>>;
 
-/// Follows all objects of one kind, for ever.
+/// Lists and watches the objects of one kind for ever, like client-go's reflector.
 pub struct Watch<K> {
     client: Client,
     resource: ApiResource,
     namespace: Option<String>,
     fields: Option<String>,
     seconds: u32,
-    /// Objects are parsed one by one, which is slower, because one of them once spoiled a whole list.
+    /// Objects are parsed one by one, which is slower, because an invalid one has failed a whole list.
     decodes_individually: bool,
     /// `None` when a list is due.
     steps: Option<Steps<K>>,
@@ -115,8 +115,7 @@ impl<K: Decode> Watch<K> {
         }
     }
 
-    /// Reopens the watch after so many seconds, instead of 55. One that was dropped in silence is noticed 5 s
-    /// after that.
+    /// Reopens the watch after this many seconds, instead of 55. A silently dropped watch is noticed 5 s after that.
     #[must_use]
     pub fn reopened_every(self, seconds: u32) -> Self {
         Self { seconds, ..self }
@@ -124,7 +123,7 @@ impl<K: Decode> Watch<K> {
 
     /// Starts over with a consistent list.
     pub fn relist(&mut self) {
-        self.tracker.events.retain(|event| !matches!(event, Event::Synced));
+        self.tracker.discard_synced();
         self.steps = None;
     }
 
@@ -136,7 +135,7 @@ impl<K: Decode> Watch<K> {
     /// The next event. Safe to cancel.
     pub async fn next(&mut self) -> Event<K> {
         loop {
-            if let Some(event) = self.tracker.events.pop_front() {
+            if let Some(event) = self.tracker.pop() {
                 return event;
             }
             if let Some(backoff) = &mut self.backoff {
@@ -176,15 +175,15 @@ impl<K: Decode> Watch<K> {
         let kind = self.resource.kind.clone();
         let read = move |object: T| {
             let key = K::key(object.meta());
-            let warn = |error: &String| {
+            let decoded = decode(object);
+            if let Err(error) = &decoded {
                 tracing::warn!(
                     kind,
                     key = key.as_str(),
                     error = clip(error),
                     "skipping an object that cannot be read"
                 );
-            };
-            let decoded = decode(object).inspect_err(warn);
+            }
             (key, decoded)
         };
         protocol::steps(api, self.fields.clone(), self.seconds).map_ok(move |step| step.map(&read)).boxed()
@@ -192,7 +191,8 @@ impl<K: Decode> Watch<K> {
 
     fn step(&mut self, step: Step<Read<K>>) {
         match step {
-            Step::Page { .. } if !std::mem::replace(&mut self.served, true) => {
+            Step::Page { .. } if !self.served => {
+                self.served = true;
                 tracing::info!("the API server now serves {}", self.resource.plural);
             }
             // A list alone does not end the backoff, as each watch after it may be refused.
@@ -214,14 +214,15 @@ impl<K: Decode> Watch<K> {
             }
             _ => {
                 self.backoff = Some(Box::pin(self.retry.failed(&error.to_string())));
-                self.tracker.events.push_back(Event::Failed(error.to_string()));
+                self.tracker.push(Event::Failed(error.to_string()));
             }
         }
     }
 
     /// A missing CRD is an empty list, which is tried again until the CRD is installed.
     fn not_served(&mut self) {
-        if std::mem::replace(&mut self.served, false) {
+        if self.served {
+            self.served = false;
             let ApiResource { kind, group, .. } = &self.resource;
             tracing::warn!(
                 "the {kind} CRD of {group} is not installed, so its features are off (see `ullage crds`)"

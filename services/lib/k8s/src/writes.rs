@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::{RequestError, binding, within_deadline};
 
-/// Names a pod to the API server. A later pod of the same name is another.
+/// Identifies a pod to the API server. The UID tells it from a later pod of the same name.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
 pub struct PodId<'a> {
@@ -30,7 +30,7 @@ pub struct Reference<'a> {
     pub uid: &'a str,
 }
 
-// There is an event for every pod, so it is written without a tree of values in between.
+// There is an event for every pod, so events are serialized from this struct, with no `Value` in between.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Event<'a> {
@@ -57,13 +57,13 @@ struct Source {
 }
 
 impl<'a> PodId<'a> {
-    /// For an event about it.
+    /// The pod as an event's `involvedObject`.
     pub fn reference(self) -> Reference<'a> {
         let Self { namespace, name, uid } = self;
         Reference { api_version: "v1", kind: "Pod", namespace, name, uid }
     }
 
-    /// Binds it, unless another pod has its name by now. An empty UID stands for any pod of that name.
+    /// Binds the pod, unless another pod has its name by now. An empty UID stands for any pod of that name.
     ///
     /// The API server gives up after `timeout`.
     pub async fn bind(
@@ -73,13 +73,13 @@ impl<'a> PodId<'a> {
         annotations: BTreeMap<String, String>,
         timeout: Duration,
     ) -> Result<(), RequestError> {
-        let Self { namespace, name, .. } = self;
+        let Self { namespace, name, uid } = self;
         let millis = timeout.as_millis().max(1);
         let path = format!("/api/v1/namespaces/{namespace}/pods/{name}/binding?timeout={millis}ms");
-        post(client, path, binding::CONTENT_TYPE, binding::encode(self, node, annotations)).await
+        post(client, path, binding::CONTENT_TYPE, binding::encode(name, uid, node, annotations)).await
     }
 
-    /// Asks the Eviction API. It answers 404 or 409 if this pod has gone.
+    /// Evicts the pod through the Eviction API, which answers 404 or 409 if this pod is gone.
     pub async fn evict(self, client: &Client, is_dry_run: bool) -> Result<(), RequestError> {
         let Self { namespace, name, uid } = self;
         let eviction = json!({
@@ -125,8 +125,13 @@ async fn post_json(client: &Client, path: String, body: &impl Serialize) -> Resu
     post(client, path, "application/json", body).await
 }
 
-/// The answer is JSON whatever is sent, as no other kind is asked for.
-async fn post(client: &Client, path: String, kind: &'static str, body: Vec<u8>) -> Result<(), RequestError> {
-    let request = http::Request::post(path).header(CONTENT_TYPE, HeaderValue::from_static(kind));
+/// The request has no `Accept` header, so the response is JSON whatever the content type.
+async fn post(
+    client: &Client,
+    path: String,
+    content_type: &'static str,
+    body: Vec<u8>,
+) -> Result<(), RequestError> {
+    let request = http::Request::post(path).header(CONTENT_TYPE, HeaderValue::from_static(content_type));
     within_deadline(client.request_text(request.body(body).map_err(kube::Error::HttpError)?)).await.map(drop)
 }

@@ -1,13 +1,16 @@
-//! A report's properties, taints and zones. The CRD leaves zones' children unchecked, so an entry that makes no
-//! sense is passed over and the rest is kept.
+//! Reads a report's properties, taints and NUMA zones. The CRD does not validate zones' children, so an invalid entry
+//! is skipped and the rest are kept.
 
 use std::collections::BTreeMap;
 
 use serde_json::Value;
-use ullage_model::{Details, Name, Property, Resources, Taint, Zone};
+use ullage_model::{Details, Property, Resources, Taint, Zone};
 
 use super::QuantityText;
-use crate::node::taint_effect;
+use crate::{
+    json::{list, text},
+    node::taint_effect,
+};
 
 pub(super) fn read(spec: &Value, status: &Value) -> Details {
     let property = |property: &Value| Property {
@@ -23,10 +26,12 @@ pub(super) fn read(spec: &Value, status: &Value) -> Details {
         let effect = taint_effect(&text(&taint["effect"]));
         (level.into(), Taint { key: text(&taint["key"]), value: text(&taint["value"]), effect })
     };
-    let (mut zones, mut attributes) = (BTreeMap::new(), &Value::Null);
+    let mut zones = BTreeMap::new();
+    let mut attributes = &Value::Null;
     for top in list(&status["topologyZone"]) {
         let socket = id_of(top, "Socket");
-        for numa in list(&top["children"]).filter(|_| socket.is_some()).chain([top]) {
+        let children = if socket.is_some() { &top["children"] } else { &Value::Null };
+        for numa in list(children).chain([top]) {
             if let Some(id) = id_of(numa, "Numa") {
                 zones.entry(id).or_insert_with(|| zone(id, socket, numa));
                 attributes = &numa["attributes"];
@@ -46,7 +51,7 @@ pub(super) fn read(spec: &Value, status: &Value) -> Details {
     }
 }
 
-/// What the attributes `cpuManagerPolicy` and `memoryManagerPolicy` say, and nothing else.
+/// Details with only the fields that the attributes `cpuManagerPolicy` and `memoryManagerPolicy` give.
 pub(crate) fn pinning(attributes: &Value) -> Details {
     let pins = |name| attribute(attributes, name).map(|policy| !policy.eq_ignore_ascii_case("none"));
     Details {
@@ -70,7 +75,10 @@ fn zone(id: u32, socket: Option<u32>, numa: &Value) -> Zone {
 }
 
 fn id_of(zone: &Value, kind: &str) -> Option<u32> {
-    zone["name"].as_str().filter(|_| zone["type"] == kind)?.parse().ok()
+    if zone["type"] != kind {
+        return None;
+    }
+    zone["name"].as_str()?.parse().ok()
 }
 
 fn amounts(quantities: &Value) -> Resources {
@@ -78,14 +86,6 @@ fn amounts(quantities: &Value) -> Resources {
     entries
         .filter_map(|(name, value)| Some((name, QuantityText::from(value.clone()).amount_of(name).ok()?)))
         .collect()
-}
-
-pub(crate) fn list(value: &Value) -> impl Iterator<Item = &Value> {
-    value.as_array().into_iter().flatten()
-}
-
-fn text(value: &Value) -> Name {
-    value.as_str().unwrap_or_default().into()
 }
 
 #[cfg(test)]

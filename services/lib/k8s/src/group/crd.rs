@@ -1,6 +1,6 @@
 //! CRDs for clusters that have none of these projects installed.
 //!
-//! They keep unknown fields, so that a constraint that Ullage lacks reaches it and is refused by name.
+//! These CRDs preserve unknown fields, so that an unsupported constraint reaches Ullage and is refused by name.
 
 use kube::api::ApiResource;
 use serde_json::{Value, json};

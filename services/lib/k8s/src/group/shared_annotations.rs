@@ -13,16 +13,16 @@ use crate::{
 
 pub(crate) const KOORDINATOR_GROUPS: &str = "gang.scheduling.koordinator.sh/groups";
 const KOORDINATOR_TOPOLOGY: &str = "gang.scheduling.koordinator.sh/network-topology-spec";
-/// An annotation that is so few edits from one of ours is taken for a misspelling.
+/// An annotation within this edit distance of one of ours is taken for a misspelling.
 const MAX_TYPOS: usize = 2;
-/// Every bound pod has some of these, and measuring their distance would cost more than decoding it.
+/// Every bound pod has some of these. Measuring their edit distance would cost more than decoding the pod.
 const WRITTEN_BY_CACHE: [&str; 5] = [TERM, COMMIT, COMMIT_NEXT, NUMA, TRACEPARENT];
 const MAX_TOPOLOGY_KEYS: usize = 8;
 /// A prefix of 253 bytes, a slash and a name of 63.
 const MAX_LABEL_KEY_BYTES: usize = 317;
 
-/// The required and the preferred keys. A near miss of any of our annotations is an error, as it would otherwise
-/// be a constraint that is ignored.
+/// The required and the preferred topology keys. A misspelling of any of our annotations is an error, because it
+/// would otherwise be a constraint that is silently ignored.
 pub(crate) fn topology<Spec, Status>(object: &Object<Spec, Status>) -> Result<[Vec<Name>; 2], String> {
     let keys = [GROUP, MIN_MEMBER, REQUIRED_TOPOLOGY, PREFERRED_TOPOLOGY];
     if let Some(key) = keys.iter().find(|key| object.label(key).is_some() && object.annotation(key).is_none())
@@ -43,20 +43,17 @@ pub(crate) fn topology<Spec, Status>(object: &Object<Spec, Status>) -> Result<[V
     let read = |key| {
         let text = object.annotation(key).unwrap_or_default();
         label_keys(text.split(','))
-            .map_err(|expected| clip(&format!("{key} must be {expected}, separated by commas, not {text:?}")))
+            .map_err(|why| clip(&format!("{key}: {why} (expected keys separated by commas)")))
     };
     Ok([read(REQUIRED_TOPOLOGY)?, read(PREFERRED_TOPOLOGY)?])
 }
 
-/// The key of Koordinator's network topology, if the object has one that must hold.
+/// The annotation key of Koordinator's network topology, if the object has one that is a hard constraint.
 pub(crate) fn network_topology<Spec, Status>(object: &Object<Spec, Status>) -> Option<&'static str> {
-    object
-        .annotation(KOORDINATOR_TOPOLOGY)
-        .filter(|spec| spec.contains("MustGather"))
-        .map(|_| KOORDINATOR_TOPOLOGY)
+    object.annotation(KOORDINATOR_TOPOLOGY)?.contains("MustGather").then_some(KOORDINATOR_TOPOLOGY)
 }
 
-/// Empty ones are skipped. The error says what was expected.
+/// Validates node label keys, and skips empty ones.
 pub(super) fn label_keys<'a>(keys: impl Iterator<Item = &'a str>) -> Result<Vec<Name>, String> {
     let keys: Vec<_> =
         keys.map(str::trim).filter(|key| !key.is_empty()).take(MAX_TOPOLOGY_KEYS + 1).collect();
@@ -64,8 +61,11 @@ pub(super) fn label_keys<'a>(keys: impl Iterator<Item = &'a str>) -> Result<Vec<
         key.len() <= MAX_LABEL_KEY_BYTES
             && key.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_./".contains(&b))
     };
-    if keys.len() > MAX_TOPOLOGY_KEYS || !keys.iter().all(is_label_key) {
-        return Err(format!("at most {MAX_TOPOLOGY_KEYS} node label keys"));
+    if keys.len() > MAX_TOPOLOGY_KEYS {
+        return Err(format!("there are more than {MAX_TOPOLOGY_KEYS} node label keys"));
+    }
+    if let Some(key) = keys.iter().find(|key| !is_label_key(key)) {
+        return Err(format!("{key:?} is not a node label key"));
     }
     Ok(keys.into_iter().map(Name::from).collect())
 }

@@ -12,7 +12,7 @@ use crate::{
     Object, Obstacle, annotations::MIN_MEMBER, cnr::QuantityText, object::namespaced_key, raw::Selector,
 };
 
-/// For the entries of `minResources`, `minTaskMember` and `sortRules`.
+/// The limit on any list or map, such as `minResources`, `minTaskMember` and `sortRules`.
 const MAX_ENTRIES: usize = 64;
 
 pub(super) fn read(
@@ -43,16 +43,17 @@ fn annotations(object: &Object<Value, Value>, terms: &mut Terms) -> Result<(), O
         terms.min_member = terms.min_member.max(text.trim().parse().map_err(wrong)?);
     }
     let own = namespaced_key(&object.metadata);
-    let names_others = |text: &&str| {
-        !serde_json::from_str::<Vec<Name>>(text).is_ok_and(|ids| ids.iter().all(|id| *id == own))
-    };
-    let peers = object
-        .annotation(shared_annotations::KOORDINATOR_GROUPS)
-        .filter(names_others)
-        .map(|_| shared_annotations::KOORDINATOR_GROUPS);
-    peers
-        .or(shared_annotations::network_topology(object))
-        .map_or(Ok(()), |key| Err(Obstacle::Unsupported(key.into())))
+    let names_only_itself =
+        |text| serde_json::from_str::<Vec<Name>>(text).is_ok_and(|ids| ids.iter().all(|id| *id == own));
+    if let Some(groups) = object.annotation(shared_annotations::KOORDINATOR_GROUPS)
+        && !names_only_itself(groups)
+    {
+        return Err(Obstacle::Unsupported(shared_annotations::KOORDINATOR_GROUPS.into()));
+    }
+    match shared_annotations::network_topology(object) {
+        Some(key) => Err(Obstacle::Unsupported(key.into())),
+        None => Ok(()),
+    }
 }
 
 fn invalid(path: &str, why: impl std::fmt::Display) -> Obstacle {
@@ -63,7 +64,7 @@ fn at<'a>(spec: &'a Value, path: &str) -> &'a Value {
     path.split('.').fold(spec, |value, key| &value[key])
 }
 
-/// The default if it is absent.
+/// The field at `path`, or the default if the field is absent.
 fn field<T: DeserializeOwned + Default>(spec: &Value, path: &str) -> Result<T, Obstacle> {
     let value = at(spec, path);
     if value.as_array().map(Vec::len).or(value.as_object().map(|map| map.len())) > Some(MAX_ENTRIES) {
@@ -107,7 +108,7 @@ fn godel_affinity(spec: &Value) -> Result<Affinity, Obstacle> {
         shared_annotations::label_keys(
             terms.iter().filter_map(|term| term.get("topologyKey")).map(String::as_str),
         )
-        .map_err(|expected| invalid(path, format!("expected {expected}")))
+        .map_err(|why| invalid(path, why))
     };
     for kind in ["required", "preferred"] {
         if !keys(&format!("affinity.podGroupAntiAffinity.{kind}"))?.is_empty() {
@@ -126,13 +127,13 @@ fn godel_affinity(spec: &Value) -> Result<Affinity, Obstacle> {
 fn node_selector(spec: &Value, path: &str) -> Result<Option<NodeSelector>, Obstacle> {
     let selector = field::<Option<Selector>>(spec, path)?.as_ref().map(Selector::model);
     let terms = selector.iter().flat_map(|selector| &selector.terms);
-    let odd = terms
+    let unknown = terms
         .flat_map(|term| term.labels.iter().chain(&term.fields))
         .find(|r| r.operator == Operator::Unknown);
-    match odd {
-        Some(odd) => Err(invalid(
+    match unknown {
+        Some(unknown) => Err(invalid(
             path,
-            format!("the operator for {} must be In, NotIn, Exists, DoesNotExist, Gt or Lt", odd.key),
+            format!("the operator for {} must be In, NotIn, Exists, DoesNotExist, Gt or Lt", unknown.key),
         )),
         None => Ok(selector),
     }

@@ -1,4 +1,4 @@
-//! A group's progress, in each dialect's words.
+//! Writes a group's progress as each dialect's PodGroup status.
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -17,29 +17,29 @@ pub struct Progress {
     pub succeeded: usize,
     /// Members in the phase `Failed`.
     pub failed: usize,
-    /// Why it has not started.
+    /// Why the group has not started.
     pub why: Option<Condition>,
 }
 
 /// The stages of a group. None is final, as a job may be restarted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Stage {
-    /// It cannot be scheduled as it is written.
+    /// The group's spec is invalid or unsupported.
     Invalid,
-    /// Too few of its members exist.
+    /// Fewer members exist than the minimum.
     #[default]
     Gathering,
-    /// Enough exist, and they wait for room.
+    /// Enough members exist, and they are pending.
     Waiting,
-    /// They have waited longer than its timeout, and are still being tried.
+    /// The members have been pending longer than the group's timeout, and are still being retried.
     Overdue,
-    /// Some are bound, too few, and the rest have no room.
+    /// The gang is partially bound: too few members are bound, and the rest do not fit.
     Short,
-    /// Its minimum is bound or has succeeded.
+    /// The group's minimum is bound or has succeeded.
     Started,
-    /// Every member has finished, and its minimum succeeded or none failed.
+    /// Every member has finished, and either the minimum succeeded or none failed.
     Succeeded,
-    /// Every member has finished, and its head or too many failed.
+    /// Every member has finished, and the head or too many members failed.
     Failed,
 }
 
@@ -54,9 +54,9 @@ impl PodGroup {
         self.phase() == phase(self.dialect, stage)
     }
 
-    /// Whether the stored status gives this reason, give or take its numbers.
+    /// Whether the stored status has this condition, ignoring the numbers in its message.
     pub fn explains(&self, why: &Condition) -> bool {
-        self.conditions().any(|stored| gives(stored, why))
+        self.conditions().any(|stored| is_like(stored, why))
     }
 
     /// Whether the stored status is already the one for `progress`.
@@ -69,21 +69,23 @@ impl PodGroup {
             .all(|(key, value)| self.status[key] == *value || is_blank(&self.status[key]) && is_blank(value))
     }
 
-    /// The fields to merge into the status. What is already true keeps its time and its words.
+    /// The fields to merge into the status. A condition that is already true keeps its time and its message.
     pub fn status_for(&self, progress: &Progress, now: Timestamp) -> Value {
         let Progress { stage, running, succeeded, failed, why } = progress;
-        let (now, phase) = (format!("{now:.0}"), phase(self.dialect, *stage));
+        let now = format!("{now:.0}");
+        let phase = phase(self.dialect, *stage);
         let mut status =
             json!({"phase": phase, "running": running, "succeeded": succeeded, "failed": failed});
         let condition = |key: &str, name: &str, why: Option<&Condition>| {
             let stored = self.conditions().find(|stored| stored[key] == name);
             let is_current =
-                |stored: &&Value| why.map_or(stored["reason"].is_null(), |why| gives(stored, why));
+                |stored: &&Value| why.map_or(stored["reason"].is_null(), |why| is_like(stored, why));
             stored.filter(is_current).cloned().unwrap_or_else(|| {
                 let since = stored.and_then(|stored| stored["lastTransitionTime"].as_str()).unwrap_or(&now);
                 let mut condition = json!({key: name, "status": "True", "lastTransitionTime": since});
                 if let Some(why) = why {
-                    (condition["reason"], condition["message"]) = (json!(why.reason), json!(why.message));
+                    condition["reason"] = json!(why.reason);
+                    condition["message"] = json!(why.message);
                 }
                 condition
             })
@@ -115,7 +117,7 @@ impl PodGroup {
     }
 }
 
-fn gives(stored: &Value, why: &Condition) -> bool {
+fn is_like(stored: &Value, why: &Condition) -> bool {
     let [reason, message] = ["reason", "message"].map(|key| stored[key].as_str().unwrap_or_default().into());
     why.is_like(&Condition { reason, message })
 }

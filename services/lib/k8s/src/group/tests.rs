@@ -15,6 +15,13 @@ fn decode(dialect: Dialect, annotations: Value, spec: Value) -> PodGroup {
     }
 }
 
+fn error_of(group: PodGroup) -> String {
+    match group.obstacle.unwrap() {
+        Obstacle::Unsupported(constraint) => format!("unsupported: {constraint}"),
+        Obstacle::InvalidGroup(why) => why,
+    }
+}
+
 fn with_affinity(affinity: Value) -> Value {
     json!({"affinity": {"podGroupAffinity": affinity}})
 }
@@ -57,7 +64,7 @@ fn the_field_that_is_wrong_or_unsupported_is_named() {
     for (dialect, spec, want) in [
         (Godel, json!({"minMember": -1}), "spec.minMember: it must not be negative"),
         (Godel, json!({"minMember": "2"}), "spec.minMember: invalid type"),
-        (Godel, anti, "Unsupported(\"spec.affinity.podGroupAntiAffinity"),
+        (Godel, anti, "unsupported: spec.affinity.podGroupAntiAffinity"),
         (
             Godel,
             rule(json!({"resource": "cpu", "order": "Ascending"})),
@@ -66,14 +73,23 @@ fn the_field_that_is_wrong_or_unsupported_is_named() {
         (Godel, rule(json!({"resource": "CPU"})), "sortRules[0].order"),
         (Godel, rule(json!({"resource": "CPU", "dimension": "Free"})), "sortRules[0].dimension"),
         (Godel, with_affinity(json!({"nodeSelector": odd})), "nodeSelector: the operator for a"),
-        (Godel, with_affinity(json!({"required": [{"topologyKey": "a b"}]})), "required: expected at most 8"),
+        (
+            Godel,
+            with_affinity(json!({"required": [{"topologyKey": "a b"}]})),
+            "required: \"a b\" is not a node label key",
+        ),
+        (
+            Godel,
+            with_affinity(json!({"required": vec![json!({"topologyKey": "a"}); 9]})),
+            "required: there are more than 8",
+        ),
         (Coscheduling, json!({"minResources": {"cpu": "-1"}}), "spec.minResources.cpu"),
         (Volcano, json!({"minTaskMember": {"a": -1}}), "spec.minTaskMember"),
-        (Volcano, json!({"subGroupPolicy": [{}]}), "Unsupported(\"spec.subGroupPolicy"),
-        (Volcano, json!({"networkTopology": {}}), "Unsupported(\"spec.networkTopology"),
+        (Volcano, json!({"subGroupPolicy": [{}]}), "unsupported: spec.subGroupPolicy"),
+        (Volcano, json!({"networkTopology": {}}), "unsupported: spec.networkTopology"),
         (Volcano, json!({"subGroupPolicy": vec![0; 65]}), "more than 64 entries"),
     ] {
-        let got = format!("{:?}", decode(dialect, json!({}), spec).obstacle);
+        let got = error_of(decode(dialect, json!({}), spec));
         assert!(got.contains(want), "{got}");
     }
 }
@@ -81,16 +97,20 @@ fn the_field_that_is_wrong_or_unsupported_is_named() {
 #[test]
 fn no_annotation_that_constrains_a_group_is_ignored() {
     for (key, value, want) in [
-        ("gang.scheduling.koordinator.sh/groups", r#"["ns/other"]"#, "Unsupported"),
+        (
+            "gang.scheduling.koordinator.sh/groups",
+            r#"["ns/other"]"#,
+            "unsupported: gang.scheduling.koordinator.sh",
+        ),
         (
             "gang.scheduling.koordinator.sh/network-topology-spec",
             r#"{"strategy": "MustGather"}"#,
-            "Unsupported",
+            "unsupported: gang.scheduling.koordinator.sh",
         ),
         ("ullage.dev/require-topology", "rack", "must be spelled ullage.dev/required-topology"),
         ("ullage.dev/min-member", "x", "whole number"),
     ] {
-        let got = format!("{:?}", decode(Coscheduling, json!({key: value}), json!({})).obstacle);
+        let got = error_of(decode(Coscheduling, json!({key: value}), json!({})));
         assert!(got.contains(want), "{got}");
     }
     assert_eq!(
@@ -99,13 +119,35 @@ fn no_annotation_that_constrains_a_group_is_ignored() {
     );
 }
 
+/// The stage after `stage` in a cycle through all of them. The match makes the compiler ask for a new stage's place.
+fn next(stage: Stage) -> Stage {
+    use Stage::*;
+    match stage {
+        Gathering => Waiting,
+        Waiting => Overdue,
+        Overdue => Short,
+        Short => Started,
+        Started => Succeeded,
+        Succeeded => Failed,
+        Failed => Invalid,
+        Invalid => Gathering,
+    }
+}
+
 #[test]
 fn a_status_once_written_is_left_alone_until_more_than_a_count_in_its_reason_changes() {
-    use Stage::*;
+    let mut stages = vec![Stage::Invalid];
+    while let Some(&last) = stages.last()
+        && next(last) != Stage::Invalid
+    {
+        stages.push(next(last));
+    }
+    // A job may be restarted.
+    stages.push(Stage::Gathering);
     let why = |message: &str| Some(Condition { reason: "Unschedulable".into(), message: message.into() });
     for dialect in Dialect::ALL {
         let mut group = decode(dialect, json!({}), json!({}));
-        for stage in [Invalid, Gathering, Waiting, Overdue, Short, Started, Succeeded, Failed, Gathering] {
+        for &stage in &stages {
             let progress = Progress { stage, why: why("3 lack cpu"), running: 1, ..Progress::default() };
             group.status = group.status_for(&progress, Timestamp::MAX);
             assert!(
@@ -114,7 +156,7 @@ fn a_status_once_written_is_left_alone_until_more_than_a_count_in_its_reason_cha
             assert!(!group.shows(&Progress { running: 2, ..progress }));
         }
         let other = Progress { why: why("3 lack memory"), running: 1, ..Progress::default() };
-        assert_eq!(group.shows(&other), dialect == Coscheduling, "it has no conditions");
+        assert_eq!(group.shows(&other), dialect == Coscheduling, "only coscheduling has no conditions");
     }
 }
 

@@ -60,16 +60,16 @@ fields! {
 impl Affinity {
     pub(super) fn pod_terms(&self, namespace: &str) -> Vec<PodTerm> {
         let mut terms = Vec::new();
-        for (affinity, bond, sign) in [
+        for (affinity, kind, sign) in [
             (&self.pod_affinity, AffinityKind::Together, 1),
             (&self.pod_anti_affinity, AffinityKind::Apart, -1),
         ] {
-            let required = affinity.required.iter().map(|term| (term, bond));
+            let required = affinity.required.iter().map(|term| (term, kind));
             let preferred = affinity
                 .preferred
                 .iter()
                 .map(|it| (&it.pod_affinity_term, AffinityKind::Preferred(it.weight.saturating_mul(sign))));
-            terms.extend(required.chain(preferred).map(|(term, bond)| term.model(namespace, bond)));
+            terms.extend(required.chain(preferred).map(|(term, kind)| term.model(namespace, kind)));
         }
         terms
     }
@@ -77,14 +77,14 @@ impl Affinity {
 
 impl RawTerm {
     /// The API server has already put `matchLabelKeys` and `mismatchLabelKeys` into the selector.
-    fn model(&self, namespace: &str, bond: AffinityKind) -> PodTerm {
+    fn model(&self, namespace: &str, kind: AffinityKind) -> PodTerm {
         let is_own = self.namespaces.is_empty() && self.namespace_selector.is_none();
         let pods = PodSelector {
             labels: self.label_selector.as_ref().map(RawLabelSelector::model),
             namespaces: if is_own { vec![namespace.into()] } else { self.namespaces.clone() },
             namespace_selector: self.namespace_selector.as_ref().map(RawLabelSelector::model),
         };
-        PodTerm { pods, topology_key: self.topology_key.clone(), bond }
+        PodTerm { pods, topology_key: self.topology_key.clone(), bond: kind }
     }
 }
 

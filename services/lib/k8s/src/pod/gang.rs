@@ -17,9 +17,10 @@ use crate::{
 const MAX_NAME_BYTES: usize = 253;
 const MAX_PEERS: usize = 16;
 
-/// It names a PodGroup, unless the pod gives Koordinator a minimum.
+/// This label names a PodGroup, unless the pod also gives a minimum, as Koordinator allows.
 const OLD_LABEL: &str = "pod-group.scheduling.sigs.k8s.io";
-/// Each key that names a gang, and the PodGroup that it needs. Other projects' are read as labels or annotations.
+/// Each key that names a gang, and the kind of PodGroup that it refers to. Other projects' keys are read as labels or
+/// annotations.
 const GROUP_KEYS: [(&str, Option<Dialect>); 8] = [
     ("godel.bytedance.com/pod-group-name", Some(Dialect::Godel)),
     ("scheduling.x-k8s.io/pod-group", Some(Dialect::Coscheduling)),
@@ -39,23 +40,24 @@ const MINIMUMS: [&str; 4] = [
 const KOORDINATOR_MINIMUM: &str = "gang.scheduling.koordinator.sh/min-available";
 const VOLCANO_TASK: &str = "volcano.sh/task-spec";
 
-/// What a pod says about its group.
+/// The gang settings in a pod's labels and annotations.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct GangTerms {
-    /// The kind of PodGroup that has the rest of the terms. Without one, the pod gives a minimum.
+    /// The kind of PodGroup that has the rest of the settings. Without one, the pod gives a minimum.
     pub dialect: Option<Dialect>,
-    /// How many members must be placed together, or with `peers` how many of its role. Zero if it does not say.
+    /// How many members must be placed together, or with `peers` how many of this pod's role. Zero if not set.
     pub min_member: u32,
-    /// Its Volcano task, or which of the `peers` it belongs to.
+    /// The pod's Volcano task, or which of the `peers` it belongs to.
     pub role: Name,
     /// Koordinator gangs that start together, and so are one group here. Empty for a gang on its own.
     pub peers: Vec<Name>,
     /// Node label keys whose values all members must share.
     pub required_topology: Vec<Name>,
-    /// Node label keys, coarse first, whose values they should share.
+    /// Node label keys, coarse first, whose values the members should share.
     pub preferred_topology: Vec<Name>,
 }
 
+/// A label or annotation that names a pod's group.
 struct GroupRef<'a> {
     key: &'static str,
     dialect: Option<Dialect>,
@@ -66,7 +68,7 @@ fn annotation_or_label<'a>(pod: &'a Raw, key: &str) -> Option<&'a str> {
     pod.annotation(key).or_else(|| pod.label(key)).map(str::trim)
 }
 
-/// By our own annotation, or by the labels of Spark, KubeRay, Kubeflow and Volcano.
+/// Whether the pod is its job's head, by our own annotation or by the labels of Spark, KubeRay, Kubeflow and Volcano.
 pub(super) fn is_head(pod: &Raw) -> bool {
     const ROLES: [&str; 5] = [
         "spark-role",
@@ -81,7 +83,7 @@ pub(super) fn is_head(pod: &Raw) -> bool {
     annotation_or_label(pod, HEAD).map_or_else(by_role, |text| text == "true")
 }
 
-/// Other projects take an empty name for none.
+/// Every reference to a group. As in the other projects, an empty value under one of their keys is no reference.
 fn group_refs(pod: &Raw) -> impl Iterator<Item = GroupRef<'_>> {
     let values = |(key, dialect)| {
         let names = [pod.annotation(key), pod.label(key)].into_iter().flatten().map(str::trim);
@@ -94,42 +96,45 @@ fn group_refs(pod: &Raw) -> impl Iterator<Item = GroupRef<'_>> {
     GROUP_KEYS.into_iter().flat_map(values)
 }
 
-/// The group that the pod is in, even if the rest of its terms are wrong.
+/// The group that the pod is in, even if the rest of its gang settings are invalid.
 pub(super) fn name(pod: &Raw) -> Option<Name> {
     let name = group_refs(pod).next()?.name;
-    (1..=MAX_NAME_BYTES).contains(&name.len()).then(|| match peers(pod, name) {
-        Ok(peers) if !peers.is_empty() => peers.join("+").into(),
-        _ => name.into(),
-    })
+    if !(1..=MAX_NAME_BYTES).contains(&name.len()) {
+        return None;
+    }
+    match peers(pod, name) {
+        Ok(peers) if !peers.is_empty() => Some(peers.join("+").into()),
+        _ => Some(name.into()),
+    }
 }
 
-/// A pod that seems meant for a gang is never taken for a lone one.
+/// Incomplete gang settings are an error, so that a pod that is meant for a gang is never scheduled alone.
 pub(super) fn terms(pod: &Raw) -> Result<Option<GangTerms>, String> {
     let [required_topology, preferred_topology] = shared_annotations::topology(pod)?;
     let Some(first) = group_refs(pod).next() else {
         let mut keys = MINIMUMS.iter().chain(&[REQUIRED_TOPOLOGY, PREFERRED_TOPOLOGY, KOORDINATOR_GROUPS]);
-        let orphan = keys.find(|key| annotation_or_label(pod, key).is_some());
-        return orphan.map_or(Ok(None), |key| {
-            Err(format!("{key} needs the annotation {GROUP}, or another group name"))
-        });
+        return match keys.find(|key| annotation_or_label(pod, key).is_some()) {
+            Some(key) => Err(format!("{key} needs the annotation {GROUP}, or another group name")),
+            None => Ok(None),
+        };
     };
     if !(1..=MAX_NAME_BYTES).contains(&first.name.len()) {
         return Err(format!("{} must be a name of 1 to {MAX_NAME_BYTES} bytes", first.key));
     }
     if let Some(other) = group_refs(pod).find(|reference| reference.name != first.name) {
-        let (a, b) = (first.key, other.key);
         return Err(clip(&format!(
-            "it is in two groups: {a} says {:?} and {b} says {:?}",
-            first.name, other.name
+            "the pod is in two groups: {} says {:?} and {} says {:?}",
+            first.key, first.name, other.key, other.name
         )));
     }
     let min_member = minimum(pod)?;
     // A manifest that is written for several schedulers follows the one that it is sent to.
     let dialects = || group_refs(pod).filter_map(|reference| reference.dialect);
-    let dialect = (dialects().find(|dialect| pod.spec.scheduler_name == dialect.scheduler_name()))
-        .or_else(|| dialects().next())
-        .or((min_member == 0 && annotation_or_label(pod, OLD_LABEL).is_some())
-            .then_some(Dialect::Coscheduling));
+    let own_scheduler = dialects().find(|dialect| pod.spec.scheduler_name == dialect.scheduler_name());
+    let mut dialect = own_scheduler.or_else(|| dialects().next());
+    if dialect.is_none() && min_member == 0 && annotation_or_label(pod, OLD_LABEL).is_some() {
+        dialect = Some(Dialect::Coscheduling);
+    }
     let peers = peers(pod, first.name)?;
     if min_member == 0 && (dialect.is_none() || !peers.is_empty()) {
         let minimum = if first.key == GROUP { MIN_MEMBER } else { KOORDINATOR_MINIMUM };
@@ -140,7 +145,9 @@ pub(super) fn terms(pod: &Raw) -> Result<Option<GangTerms>, String> {
     } else {
         first.name
     };
-    let dialect = dialect.filter(|_| peers.is_empty());
+    if !peers.is_empty() {
+        dialect = None;
+    }
     Ok(Some(GangTerms {
         dialect,
         min_member,
@@ -156,9 +163,9 @@ fn minimum(pod: &Raw) -> Result<u32, String> {
     for (key, text) in MINIMUMS.into_iter().filter_map(|key| Some((key, annotation_or_label(pod, key)?))) {
         let count = (text.parse().ok().filter(|&count| count > 0))
             .ok_or_else(|| clip(&format!("{key} must be a whole number above 0, not {text:?}")))?;
-        match *found.get_or_insert((key, count)) {
-            (first, other) if other != count => return Err(format!("{first} and {key} differ")),
-            _ => {}
+        let (first_key, first_count) = *found.get_or_insert((key, count));
+        if first_count != count {
+            return Err(format!("{first_key} and {key} differ"));
         }
     }
     Ok(found.map_or(0, |(_, count)| count))
@@ -170,15 +177,22 @@ fn peers(pod: &Raw, own: &str) -> Result<Vec<Name>, String> {
         return Ok(Vec::new());
     };
     let prefix = format!("{}/", pod.metadata.namespace.as_deref().unwrap_or_default());
-    let names =
-        serde_json::from_str::<Vec<String>>(text).ok().filter(|ids| ids.len() <= MAX_PEERS).and_then(|ids| {
-            let name = |id: &String| {
-                id.strip_prefix(&prefix).filter(|name| name.len() <= MAX_NAME_BYTES).map(Name::from)
-            };
-            ids.iter().map(name).chain([Some(own.into())]).collect::<Option<BTreeSet<_>>>()
-        });
-    let names = names.ok_or_else(|| {
-        format!("{KOORDINATOR_GROUPS} must be a JSON list of at most {MAX_PEERS} \"{prefix}NAME\", all in the pod's own namespace")
-    })?;
+    let ids: Vec<String> = serde_json::from_str(text)
+        .map_err(|_| format!("{KOORDINATOR_GROUPS} must be a JSON list of \"{prefix}NAME\""))?;
+    if ids.len() > MAX_PEERS {
+        return Err(format!("{KOORDINATOR_GROUPS} lists more than {MAX_PEERS} gangs"));
+    }
+    let mut names = BTreeSet::from([Name::from(own)]);
+    for id in &ids {
+        let Some(name) = id.strip_prefix(&prefix) else {
+            return Err(clip(&format!(
+                "{KOORDINATOR_GROUPS} lists {id:?}, which is not in the pod's own namespace"
+            )));
+        };
+        if name.len() > MAX_NAME_BYTES {
+            return Err(format!("{KOORDINATOR_GROUPS} lists a name of more than {MAX_NAME_BYTES} bytes"));
+        }
+        names.insert(name.into());
+    }
     Ok(if names.len() > 1 { names.into_iter().collect() } else { Vec::new() })
 }

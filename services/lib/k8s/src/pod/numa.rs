@@ -1,4 +1,4 @@
-//! What a pod needs of NUMA zones, and the prediction that its Binding carries.
+//! A pod's NUMA alignment, and the predicted zones that its Binding carries.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,4 @@
-//! The fields read from a Pod's JSON, and the template that they make.
+//! The fields read from a Pod's JSON, and the scheduling spec that they make.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -13,12 +13,11 @@ use super::{
     numa,
 };
 use crate::{
+    annotations::QOS_LEVEL,
     node::taint_effect,
     object::ResourceList,
     raw::{Selector, fields},
 };
-
-const QOS_LEVEL: &str = "katalyst.kubewharf.io/qos_level";
 
 fields! {
     pub struct Spec {
@@ -97,7 +96,8 @@ impl Container {
 }
 
 pub(super) fn scheduling_spec(pod: &Raw, labels: &Labels) -> SchedulingSpec {
-    let (spec, status) = (&pod.spec, &pod.status);
+    let spec = &pod.spec;
+    let status = &pod.status;
     let init = |container: &Container| {
         let sidecar = container.is_sidecar();
         let requests =
@@ -110,16 +110,17 @@ pub(super) fn scheduling_spec(pod: &Raw, labels: &Labels) -> SchedulingSpec {
         pod_level: spec.resources.requests.amounts(),
         overhead: spec.overhead.amounts(),
     };
-    let (requests, namespace) = (parts.total(), pod.metadata.namespace.as_deref().unwrap_or_default());
+    let requests = parts.total();
+    let namespace = pod.metadata.namespace.as_deref().unwrap_or_default();
     let qos_level = match pod.annotation(QOS_LEVEL) {
         _ if requests.any_reclaimed() => "reclaimed_cores",
         Some(level @ ("dedicated_cores" | "reclaimed_cores" | "system_cores")) => level,
         _ => "shared_cores",
     };
-    let lasting =
+    let long_running =
         spec.init_containers.iter().filter(|container| container.is_sidecar()).chain(&spec.containers);
     let constraints = PodConstraints {
-        ports: lasting.flat_map(|container| &container.ports).filter_map(Port::model).collect(),
+        ports: long_running.flat_map(|container| &container.ports).filter_map(Port::model).collect(),
         terms: spec.affinity.pod_terms(namespace),
         alignment: numa::alignment(pod, parts),
     };
@@ -141,7 +142,8 @@ pub(super) fn scheduling_spec(pod: &Raw, labels: &Labels) -> SchedulingSpec {
 }
 
 impl Status {
-    /// The kubelet has a reason for each admission rule, and one way to begin the message.
+    /// Whether the kubelet rejected the pod at admission. Each admission rule has its own reason, and the messages
+    /// share a prefix.
     pub(super) fn is_rejection(&self) -> bool {
         const REASONS: [&str; 4] =
             ["OutOf", "TopologyAffinityError", "UnexpectedAdmissionError", "SMTAlignmentError"];
@@ -150,8 +152,8 @@ impl Status {
                 || REASONS.iter().any(|reason| self.reason.starts_with(reason)))
     }
 
-    /// During a resize in place a container takes the larger of what it has and what it asks for, unless the
-    /// kubelet has said that it will never get that.
+    /// During an in-place resize a container counts for the larger of its current and its requested resources, unless
+    /// the kubelet has marked the resize infeasible.
     fn requests_of(&self, container: &Container) -> Resources {
         let asked = container.resources.requests.amounts();
         let mut statuses = self.container_statuses.iter().chain(&self.init_container_statuses);
@@ -163,13 +165,13 @@ impl Status {
         let has = actual.requests.amounts().max(&allocated_resources.amounts());
         let infeasible =
             self.conditions.iter().any(|c| c.r#type == "PodResizePending" && c.reason == "Infeasible");
-        // Only what the status lists can be resized. Any other request stands.
+        // Only what the status lists can be resized. Any other request is unchanged.
         if infeasible { has.or(&asked) } else { has.max(&asked) }
     }
 }
 
 impl RawToleration {
-    /// One with an operator from a newer Kubernetes tolerates nothing.
+    /// A toleration with an operator from a newer Kubernetes tolerates nothing.
     fn model(&self) -> Option<Toleration> {
         let value = match self.operator.as_str() {
             "" | "Equal" => Some(self.value.clone()),

@@ -155,6 +155,7 @@ fn a_pods_lifetime_class_comes_from_its_owner_and_its_restart_policy() {
 #[test]
 fn a_pod_with_invalid_gang_annotations_is_never_scheduled_alone() {
     use crate::annotations::*;
+    let with_peers = |peers: String| json!({"namespace": "ns", "annotations": {KOORDINATOR: "g", MIN_AVAILABLE: "2", PEERS: peers}});
     for (metadata, want) in [
         (json!({"annotations": {GROUP: "g"}}), "needs the annotation ullage.dev/min-member"),
         (json!({"annotations": {GROUP: "g", MIN_MEMBER: "0"}}), "above 0, not \"0\""),
@@ -162,7 +163,7 @@ fn a_pod_with_invalid_gang_annotations_is_never_scheduled_alone() {
         (json!({"annotations": {GROUP: "", MIN_MEMBER: "2"}}), "1 to 253 bytes"),
         (
             json!({"annotations": {GROUP: "g", MIN_MEMBER: "2", REQUIRED_TOPOLOGY: "a b"}}),
-            "separated by commas",
+            "\"a b\" is not a node label key",
         ),
         (json!({"annotations": {MIN_MEMBER: "2"}}), "needs the annotation ullage.dev/group"),
         (
@@ -178,9 +179,12 @@ fn a_pod_with_invalid_gang_annotations_is_never_scheduled_alone() {
         (json!({"annotations": {KOORDINATOR: "g", MIN_AVAILABLE: "2", MIN_MEMBER: "3"}}), "differ"),
         (
             json!({"annotations": {KOORDINATOR: "g", MIN_AVAILABLE: "2", PEERS: "[\"other/h\"]"}}),
-            "own namespace",
+            "\"other/h\", which is not in the pod's own namespace",
         ),
-        (json!({"annotations": {GODEL: "g"}, "labels": {GODEL: "h"}}), "it is in two groups"),
+        (with_peers("ns/h".into()), "must be a JSON list"),
+        (with_peers(json!(vec!["ns/h"; 17]).to_string()), "lists more than 16 gangs"),
+        (with_peers(json!([format!("ns/{}", "h".repeat(254))]).to_string()), "more than 253 bytes"),
+        (json!({"annotations": {GODEL: "g"}, "labels": {GODEL: "h"}}), "the pod is in two groups"),
     ] {
         let obstacle = with_metadata(metadata).obstacle;
         assert!(matches!(&obstacle, Some(Obstacle::InvalidGroup(why)) if why.contains(want)), "{obstacle:?}");

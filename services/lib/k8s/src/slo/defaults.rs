@@ -21,7 +21,9 @@ pub(super) fn under(written: &Value) -> Value {
         }
     }
     // An extension counts only if it has a default, and none has.
-    merged.as_object_mut().and_then(|spec| spec.remove("extensions"));
+    if let Some(spec) = merged.as_object_mut() {
+        spec.remove("extensions");
+    }
     merged
 }
 
@@ -41,7 +43,7 @@ pub(super) fn type_mismatch_in(written: &Value) -> Option<String> {
     find(&defaults(), written)
 }
 
-/// An explicit 0 or false wins, an empty text does not, and a list replaces.
+/// An explicit 0 or false overrides the default, an empty string does not, and a list replaces the default list.
 fn overlay(base: &mut Value, written: &Value) {
     match (base, written) {
         (Value::Object(base), Value::Object(written)) => {

@@ -12,7 +12,7 @@ use crate::{
     raw::{RawLabelSelector, fields},
 };
 
-/// Kubernetes' old disks: the field of a volume, the provisioner of a class, and the driver that now serves them.
+/// In-tree volume plugins that have migrated to CSI: the volume's field, the class's provisioner, and the CSI driver.
 const MIGRATED: [[&str; 3]; 6] = [
     ["awsElasticBlockStore", "kubernetes.io/aws-ebs", "ebs.csi.aws.com"],
     ["azureDisk", "kubernetes.io/azure-disk", "disk.csi.azure.com"],
@@ -29,13 +29,13 @@ pub(super) fn migrated_driver(old: &str) -> Option<&'static str> {
 /// A StorageClass.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Class {
-    /// Its name.
+    /// The class's name.
     pub name: Name,
-    /// The driver that makes its volumes. Empty if none does.
+    /// The driver that provisions the class's volumes. Empty if there is none.
     pub driver: Name,
-    /// Its claims are bound only once a pod has a node.
+    /// The binding mode is `WaitForFirstConsumer`.
     pub waits_for_consumer: bool,
-    /// Its `allowedTopologies`.
+    /// The class's `allowedTopologies`.
     pub nodes: Option<NodeSelector>,
 }
 
@@ -44,16 +44,16 @@ pub struct Class {
 pub struct CsiNode {
     /// The node's name.
     pub name: Name,
-    /// By driver.
+    /// How many volumes each driver can attach.
     pub attach_limits: Resources,
 }
 
 /// A CSIDriver.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CsiDriver {
-    /// Its name.
+    /// The driver's name.
     pub name: Name,
-    /// It makes volumes only where a [`Capacity`] says that there is space.
+    /// The driver provisions volumes only where a [`Capacity`] says that there is space.
     pub reports_capacity: bool,
 }
 
@@ -64,16 +64,16 @@ pub struct Capacity {
     pub key: Name,
     /// The StorageClass.
     pub class: Name,
-    /// `None` is no node.
+    /// The nodes that can reach the storage. `None` matches no node.
     pub nodes: Option<LabelSelector>,
-    /// The largest volume that can be made there.
+    /// The largest volume that can be provisioned there.
     pub bytes: Option<i64>,
 }
 
 /// A VolumeAttachment.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Attachment {
-    /// Its name.
+    /// The attachment's name.
     pub name: Name,
     /// The node's name.
     pub node: Name,
@@ -214,7 +214,11 @@ impl Decode for Attachment {
     type Status = IgnoredAny;
 
     fn decode(Object { metadata, spec, .. }: Object<AttachmentSpec, IgnoredAny>) -> Result<Self, String> {
-        let (node, driver, volume) = (spec.node_name, spec.attacher, spec.source.persistent_volume_name);
-        Ok(Self { name: name_of(&metadata.name), node, driver, volume })
+        Ok(Self {
+            name: name_of(&metadata.name),
+            node: spec.node_name,
+            driver: spec.attacher,
+            volume: spec.source.persistent_volume_name,
+        })
     }
 }

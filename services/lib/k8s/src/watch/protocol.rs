@@ -24,7 +24,7 @@ use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use crate::{RequestError, within_deadline};
 
-/// A watch that outlives its time by this much has been dropped by something on the way.
+/// A watch that outlives its timeout by this much has been dropped somewhere on the network.
 const OVERDUE: Duration = Duration::from_secs(5);
 /// Keeps a server that ends every watch at once from being asked in a tight loop.
 const REOPEN_PERIOD: Duration = Duration::from_secs(1);
@@ -105,7 +105,7 @@ where
 impl<T: Resource + Clone + Debug + DeserializeOwned + Send + 'static> Protocol<T> {
     async fn step(&mut self) -> Result<Step<T>, RequestError> {
         loop {
-            // Whatever fails without saying where to go on from starts over.
+            // A step that fails without setting the next state leads to a new list.
             match std::mem::replace(&mut self.state, State::List { next_page: None }) {
                 State::List { next_page } => return self.list(next_page).await,
                 State::Open => return self.open().await,
@@ -119,7 +119,8 @@ impl<T: Resource + Clone + Debug + DeserializeOwned + Send + 'static> Protocol<T
     }
 
     async fn list(&mut self, continue_token: Option<String>) -> Result<Step<T>, RequestError> {
-        let (first, field_selector) = (continue_token.is_none(), self.fields.clone());
+        let first = continue_token.is_none();
+        let field_selector = self.fields.clone();
         let params =
             ListParams { field_selector, continue_token, limit: Some(PAGE_SIZE), ..Default::default() };
         let page = timeout(PAGE_DEADLINE, self.api.list(&params)).await;
@@ -171,11 +172,12 @@ impl<T: Resource + Clone + Debug + DeserializeOwned + Send + 'static> Protocol<T
             Err(error) => return Err(self.resume_after(error.into())),
         };
         self.version = version.ok_or_else(|| RequestError::Unanswered("an event has no version".into()))?;
-        (self.state, self.last_event) = (State::Read(events), Instant::now());
+        self.state = State::Read(events);
+        self.last_event = Instant::now();
         Ok(Some(step))
     }
 
-    /// A proxy with nothing behind it may answer 404 too, and that must not pass for a missing CRD.
+    /// A proxy with no backend may answer 404 too, and that must not be taken for a missing CRD.
     async fn check_not_found(&mut self, error: RequestError) -> RequestError {
         match within_deadline(self.api.clone().into_client().apiserver_version()).await {
             Ok(_) => error,

@@ -1,0 +1,31 @@
+//! Why a pod or a PodGroup is not scheduled.
+
+use ullage_model::Name;
+
+/// Why a pod or a group cannot be scheduled whatever the cluster's state.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Obstacle {
+    /// The object has this hard constraint, which Ullage does not implement and must not ignore.
+    Unsupported(Name),
+    /// The object's gang settings are invalid, for this reason.
+    InvalidGroup(String),
+}
+
+/// The reason and message of a pod condition.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Condition {
+    /// A machine-readable reason.
+    pub reason: Name,
+    /// A human-readable message.
+    pub message: Name,
+}
+
+impl Condition {
+    /// Whether the two conditions differ only in the numbers in their messages.
+    pub fn is_like(&self, other: &Self) -> bool {
+        fn words(condition: &Condition) -> impl Iterator<Item = char> {
+            condition.message.chars().filter(|c| !c.is_ascii_digit())
+        }
+        self.reason == other.reason && words(self).eq(words(other))
+    }
+}
