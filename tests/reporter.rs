@@ -254,7 +254,7 @@ async fn a_push_is_answered_replaced_and_expired() -> Result<()> {
         refusals,
         [
             "CustomNodeResource.Status.Resources: allocatable[a/b]: \"-1\" is negative",
-            "topology.node.k8s.io/v1alpha2 NodeResourceTopology: this group, version and kind is unknown, or is skipped",
+            "topology.node.k8s.io/v1alpha2 NodeResourceTopology: this kind is skipped by --skip-kind",
         ]
     );
     until("a push to be confirmed", async || {
@@ -301,9 +301,9 @@ async fn the_plugins_command_shows_states_refusals_and_conflicts() -> Result<()>
     let (is_success, text) = plugins().await?;
     let words = text.split_whitespace().collect::<Vec<_>>().join(" ");
     for shown in [
-        "old.sock socket failing - error it has not registered: a plugin must support version v1alpha1",
+        "old.sock socket failing - error the plugin has not registered: a plugin must support version v1alpha1",
         "second socket live",
-        "field CustomNodeResource.Metadata.Labels refused CustomNodeResource.Spec. [2J: it cannot be reported",
+        "field CustomNodeResource.Metadata.Labels refused CustomNodeResource.Spec. [2J: this field cannot be reported",
         "CustomNodeResource: up to date conflict Metadata.Labels[zone]: first overrules second",
     ] {
         assert!(is_success && words.contains(shown), "no {shown:?} in:\n{text}");

@@ -24,7 +24,7 @@ async fn hung_garbled_and_flooding_plugins_do_not_keep_a_fourth_from_being_publi
 
     garbled.report_cnr([field("Status.Resources", "{\"allocatable\": NaN}"), label("garbled", "2")]);
     assert_eq!(cluster.labelled("garbled", "2").await?["status"]["resources"]["allocatable"]["a/b"], "1");
-    cluster.listed("a-garbled", is_refused("it is not JSON")).await?;
+    cluster.listed("a-garbled", is_refused("the value is not JSON")).await?;
     cluster.listed("a-flood", |plugin| plugin.error.contains("so it is polled instead")).await?;
     for change in ["1", "2", "3"] {
         good.report_cnr([label("good", change)]);

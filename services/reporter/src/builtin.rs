@@ -32,7 +32,9 @@ pub(crate) async fn report(mut informer: InformerServiceClient<Channel>, store: 
     loop {
         let Err(status) = follow(&mut informer, &store, &plugins, &mut retry).await;
         let error = format!("the informer: {}", causes(&status));
-        plugins.iter().for_each(|(session, _)| session.fail(&error));
+        for (session, _) in &plugins {
+            session.fail(&error);
+        }
         retry.failed(&error).await;
     }
 }
@@ -49,16 +51,17 @@ async fn follow(
         kinds: vec![Kind::NodeTopology.into()],
     };
     let opening = timeout(POLL, informer.watch(long_lived(request))).await;
-    let mut changes = opening.map_err(|_| Status::deadline_exceeded("it did not answer"))??.into_inner();
+    let mut changes =
+        opening.map_err(|_| Status::deadline_exceeded("the stream was not opened in time"))??.into_inner();
     loop {
         let topology = match timeout(POLL, changes.message()).await {
-            Ok(change) => match change?.ok_or_else(|| Status::unavailable("it ended the stream"))?.value {
+            Ok(change) => match change?.ok_or_else(|| Status::unavailable("the stream ended"))?.value {
                 Some(Value::Topology(topology)) => Some(topology),
                 _ => None,
             },
             Err(_) => informer.get_node_topo(GetNodeTopoRequest {}).await?.into_inner().topology,
         };
-        let topology = topology.ok_or_else(|| Status::internal("it sent no topology"))?;
+        let topology = topology.ok_or_else(|| Status::internal("the response has no topology"))?;
         retry.succeeded();
         for (session, content) in plugins {
             let mut content = content(&topology);

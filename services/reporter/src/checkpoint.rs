@@ -1,4 +1,4 @@
-//! Carries the last reports over a restart, so that the objects do not flap.
+//! Keeps the last reports over a restart, so that the objects do not flap.
 
 use std::{
     collections::BTreeMap,
@@ -38,6 +38,7 @@ struct StoredReport {
     expires: Option<Timestamp>,
 }
 
+/// The file of saved reports, and what was last written to it.
 pub(crate) struct Checkpoint {
     path: PathBuf,
     store: ReportStore,
@@ -45,7 +46,7 @@ pub(crate) struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// Puts the saved reports on the `store`. A file that cannot be used is set aside.
+    /// Puts the saved reports in the `store`. A file that cannot be used is renamed, and kept for inspection.
     pub(crate) fn restore(dir: &Path, store: ReportStore) -> Self {
         let path = dir.join(FILE_NAME);
         let plugins = read(&path).unwrap_or_else(|error| {
@@ -68,7 +69,7 @@ impl Checkpoint {
         Self { path, store, saved }
     }
 
-    /// Saves the board whenever what would be saved changes, and once more at the end.
+    /// Writes the file whenever its content would change, and once more at shutdown.
     pub(crate) async fn follow(mut self, stopping: impl Future<Output = ()>) {
         tokio::select! {
             () = self.keep_saved() => {}
@@ -127,7 +128,7 @@ fn read(path: &Path) -> Result<BTreeMap<Name, StoredReport>, Fatal> {
     match serde_json::from_slice(&bytes)? {
         Header { version: VERSION } => Ok(serde_json::from_slice::<Stored>(&bytes)?.plugins),
         Header { version } => {
-            Err(format!("it is of version {version}, and this reporter reads {VERSION}").into())
+            Err(format!("the file is of version {version}, and this reporter reads {VERSION}").into())
         }
     }
 }

@@ -1,4 +1,4 @@
-//! From the plugins' values and the stored object to the object that is wanted. Nothing here does I/O.
+//! Works out the desired object from the plugins' values and the stored object. Nothing here does I/O.
 
 #[cfg(test)]
 mod tests;
@@ -20,15 +20,16 @@ use crate::{
 const MAX_CONFLICTS: usize = 32;
 const OWNERSHIP_PATH: [&str; 3] = ["metadata", "annotations", annotations::REPORTED];
 
-/// The fields that the reporter wrote, by label. It is kept on the object, so it survives the state directory.
+/// The fields that the reporter wrote, by label. This is kept in an annotation, so it survives the loss of the state
+/// directory.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Ownership(BTreeMap<String, Owned>);
 
 impl Ownership {
-    /// A note that cannot be read claims nothing.
+    /// An annotation that cannot be read counts as owning nothing.
     pub(crate) fn of(object: &Value) -> Self {
-        let note = get(object, &OWNERSHIP_PATH).as_str();
-        Self(note.and_then(|note| serde_json::from_str(note).ok()).unwrap_or_default())
+        let annotation = get(object, &OWNERSHIP_PATH).as_str();
+        Self(annotation.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default())
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -48,14 +49,15 @@ impl Ownership {
     }
 
     pub(crate) fn annotate(&self, object: &mut Value) {
-        let note = if self.is_empty() { Value::Null } else { json!(self.0).to_string().into() };
-        set(object, &OWNERSHIP_PATH, note);
+        let annotation = if self.is_empty() { Value::Null } else { json!(self.0).to_string().into() };
+        set(object, &OWNERSHIP_PATH, annotation);
     }
 }
 
-/// `contributions` are in the order of precedence.
+/// Merges the plugins' values, and lists where they disagree. `contributions` are in the order of precedence.
 pub(crate) fn merge(contributions: &[Contribution]) -> (Merged, Vec<Conflict>) {
-    let (mut merged, mut conflicts) = (Merged::new(), Vec::new());
+    let mut merged = Merged::new();
+    let mut conflicts = Vec::new();
     for (index, later) in contributions.iter().enumerate() {
         let field = later.id.field;
         let lost_to = |earlier: &mut Value| field.schema.merge(earlier, Value::clone(&later.value));
@@ -77,7 +79,8 @@ pub(crate) fn merge(contributions: &[Contribution]) -> (Merged, Vec<Conflict>) {
     (merged, conflicts)
 }
 
-/// A field that is neither reported nor `owned` is left as it is.
+/// The `stored` object with the `merged` reports applied. A field that is neither reported nor `owned` is left as it
+/// is.
 pub(crate) fn object(
     reporter: &Reporter,
     stored: &Value,
@@ -85,14 +88,18 @@ pub(crate) fn object(
     owned: &Ownership,
     owner: &Owner,
 ) -> Value {
-    let (mut object, mut ownership) = (stored.clone(), Ownership::default());
+    let mut object = stored.clone();
+    let mut ownership = Ownership::default();
     for field in reporter.fields {
-        let (reported, owned) = (merged.get(field.label), owned.0.get(field.label));
+        let reported = merged.get(field.label);
+        let owned = owned.0.get(field.label);
         if reported.is_some() || owned.is_some() {
             let (value, owned) =
                 (field.apply)(get(stored, &field.path()), reported, owned.unwrap_or(&Owned::new()));
             set(&mut object, &field.path(), value);
-            ownership.0.extend(reported.map(|_| (field.label.into(), owned)));
+            if reported.is_some() {
+                ownership.0.insert(field.label.into(), owned);
+            }
         }
     }
     (reporter.post_process)(&mut object, merged);
@@ -103,7 +110,7 @@ pub(crate) fn object(
     object
 }
 
-/// Other owners stay, and an object can have only one controller.
+/// Makes the Node an owner of the object. Other owners stay, and an object can have only one controller.
 fn adopt(object: &mut Value, mut node: Value) {
     let path = ["metadata", "ownerReferences"];
     let mut owners = get(object, &path).as_array().cloned().unwrap_or_default();

@@ -21,14 +21,14 @@ use ullage_mesh::Mesh;
 
 use crate::{plugin, store::ReportStore};
 
-/// For what a watch misses: a machine may be out of watches, and the directory may be replaced.
+/// A rescan finds what a watch misses: a machine may be out of inotify watches, and the directory may be replaced.
 const RESCAN: Duration = Duration::from_secs(2);
 /// Keeps a busy file in the directory from causing a scan for each write.
 const MIN_PERIOD: Duration = Duration::from_millis(50);
 const MAX_DEPTH: usize = 4;
 const MAX_SOCKETS: usize = 64;
 
-/// A socket made again under the same name is another plugin.
+/// A socket that is created again under the same name belongs to another plugin.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 struct Socket {
     path: PathBuf,
@@ -38,13 +38,16 @@ struct Socket {
 
 pub(crate) async fn run(mesh: Mesh, dir: PathBuf, store: ReportStore) {
     let mut tasks = BTreeMap::<Socket, AbortOnDropHandle<()>>::new();
-    let (mut was_over_limit, changed) = (false, Arc::new(Notify::new()));
-    let (mut watched, mut _watcher) = (None, None);
+    let changed = Arc::new(Notify::new());
+    let mut was_over_limit = false;
+    let mut watched = None;
+    let mut _watcher = None;
     loop {
         let identity = fs::metadata(&dir).ok().map(|dir| (dir.ino(), dir.created().ok()));
         if identity.is_some() && identity != watched {
             let warn = |error: &_| tracing::warn!(%error, "cannot watch {}; it is rescanned every {RESCAN:?}", dir.display());
-            (watched, _watcher) = (identity, watch(&dir, changed.clone()).inspect_err(warn).ok());
+            watched = identity;
+            _watcher = watch(&dir, changed.clone()).inspect_err(warn).ok();
         }
         let mut found = BTreeSet::new();
         scan(&dir, MAX_DEPTH, &mut found);
@@ -90,7 +93,7 @@ async fn only_listening(sockets: BTreeSet<Socket>) -> BTreeSet<Socket> {
 
 fn watch(dir: &Path, changed: Arc<Notify>) -> notify::Result<RecommendedWatcher> {
     let mut watcher = notify::recommended_watcher(move |event: notify::Result<notify::Event>| {
-        // A scan is itself an access.
+        // Accesses are ignored, because a scan is itself an access.
         if !event.is_ok_and(|event| event.kind.is_access()) {
             changed.notify_one();
         }

@@ -9,7 +9,10 @@ pub(crate) fn get<'a>(object: &'a Value, path: &[impl AsRef<str>]) -> &'a Value 
 
 /// Setting `null` removes the key, and makes no parents.
 pub(crate) fn set(object: &mut Value, path: &[impl AsRef<str>], value: Value) {
-    let [key, rest @ ..] = path else { return *object = value };
+    let [key, rest @ ..] = path else {
+        *object = value;
+        return;
+    };
     if value.is_null() && get(object, path).is_null() {
         return;
     }
@@ -17,7 +20,9 @@ pub(crate) fn set(object: &mut Value, path: &[impl AsRef<str>], value: Value) {
         *object = Map::new().into();
     }
     match object.as_object_mut() {
-        Some(entries) if rest.is_empty() && value.is_null() => _ = entries.remove(key.as_ref()),
+        Some(entries) if rest.is_empty() && value.is_null() => {
+            entries.remove(key.as_ref());
+        }
         _ => set(&mut object[key.as_ref()], rest, value),
     }
 }
@@ -38,11 +43,15 @@ pub(crate) fn drop_reclaimed(value: &mut Value) {
     match value {
         Value::Object(entries) => {
             entries.retain(|key, _| !is_reclaimed(key));
-            entries.values_mut().for_each(drop_reclaimed);
+            for value in entries.values_mut() {
+                drop_reclaimed(value);
+            }
         }
         Value::Array(items) => {
             items.retain(|item| !item["name"].as_str().is_some_and(is_reclaimed));
-            items.iter_mut().for_each(drop_reclaimed);
+            for item in items {
+                drop_reclaimed(item);
+            }
         }
         _ => {}
     }

@@ -4,6 +4,8 @@ mod cnr;
 mod metadata;
 mod nrt;
 mod nrt_v1alpha1;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use self::nrt::POLICIES;
 use crate::registry::Initialiser;

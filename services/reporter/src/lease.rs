@@ -1,4 +1,4 @@
-//! The Lease that vouches for a node's reclaimed capacity. The cache counts none without it.
+//! The node's Lease. The cache counts a node's reclaimed resources only while this Lease is fresh.
 
 use std::time::Duration;
 
@@ -22,7 +22,7 @@ use crate::{FIELD_MANAGER, owner::Owner, store::ReportStore};
 const DURATION_SECONDS: u32 = 40;
 const RENEW_EVERY: Duration = Duration::from_secs(10);
 const MAX_BACKOFF: Duration = Duration::from_secs(2);
-const GIVE_UP_DEADLINE: Duration = Duration::from_secs(2);
+const DELETE_DEADLINE: Duration = Duration::from_secs(2);
 const MAX_NAME_BYTES: usize = 253;
 
 pub(crate) struct NodeLease {
@@ -34,7 +34,8 @@ pub(crate) struct NodeLease {
 
 impl NodeLease {
     pub(crate) fn new(client: &Client, node_name: &str) -> Self {
-        let (api, namespace) = (Api::default_namespaced(client.clone()), client.default_namespace().into());
+        let api = Api::default_namespaced(client.clone());
+        let namespace = client.default_namespace().into();
         Self { api, namespace, name: name_for(node_name), holder: node_name.into() }
     }
 
@@ -43,6 +44,7 @@ impl NodeLease {
         format!("{}/{}", self.namespace, self.name)
     }
 
+    /// Renews the Lease until `stopping` completes, and then deletes it.
     pub(crate) async fn hold(
         self,
         store: ReportStore,
@@ -53,13 +55,15 @@ impl NodeLease {
             () = self.keep_renewed(store, owner) => {}
             () = stopping => {}
         }
-        // This ends reclaimed placements on the node now. If it fails, the Lease lapses by itself.
-        let _ = timeout(GIVE_UP_DEADLINE, self.api.delete(&self.name, &DeleteParams::default())).await;
+        // Deleting the Lease stops reclaimed pods from being placed on the node now. If that fails, the Lease expires
+        // by itself.
+        let _ = timeout(DELETE_DEADLINE, self.api.delete(&self.name, &DeleteParams::default())).await;
     }
 
-    /// The Lease vouches for the report, so it is renewed only while the report is written.
+    /// A fresh Lease says that the report is current, so the Lease is renewed only while writing the report succeeds.
     async fn keep_renewed(&self, store: ReportStore, owner: watch::Receiver<Owner>) {
-        let (mut states, kind) = (store.subscribe(), cnr::Observed::resource().kind);
+        let mut states = store.subscribe();
+        let kind = cnr::Observed::resource().kind;
         let mut retry = Retry::new("renewing the node's Lease", MAX_BACKOFF);
         while states.wait_for(|state| state.is_written(&kind)).await.is_ok() {
             let owner = owner.borrow().clone();

@@ -1,11 +1,12 @@
 //! The reporter manager: publishes what one node's plugins report.
 //!
 //! ```text
-//! plugin, builtin, service ──intake──▶ board ──plan──▶ a writer for each kind ──▶ Kubernetes
+//! plugin, builtin, service ──parse──▶ store ──desired──▶ a writer for each kind ──▶ Kubernetes
 //! ```
 //!
-//! Each plugin has a task of its own. [`parse`] converts and checks its report by the [`registry`], and the
-//! [`store`] remembers who said what, so one plugin's fault or departure touches only its own fields.
+//! Each plugin has a task of its own. [`parse`] converts and validates its report by the [`registry`], and the
+//! [`store`] remembers which plugin reported each field, so one plugin's failure or removal affects only its own
+//! fields. [`desired`] works out each object from the merged reports.
 
 mod builtin;
 mod checkpoint;
@@ -65,7 +66,7 @@ pub struct Args {
     /// Take pushed reports, and serve the list of plugins, on this address
     #[arg(long, env = "ULLAGE_LISTEN", value_name = "ADDR")]
     listen: Option<Addr>,
-    /// How long the report of a plugin that is gone or failing still stands
+    /// How long the report of a plugin that is gone or failing is kept
     #[arg(long, env = "ULLAGE_PLUGIN_GRACE", value_name = "TIME", default_value = "60s")]
     #[arg(value_parser = humantime::parse_duration)]
     plugin_grace: Duration,
@@ -100,7 +101,8 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
             store.clone(),
         ));
     }
-    let (owner, writes) = (owner::follow(&mesh, &client, &args.node_name), metrics::start(&mesh, &store));
+    let owner = owner::follow(&mesh, &client, &args.node_name);
+    let writes = metrics::start(&mesh, &store);
     for reporter in registry.reporters() {
         mesh.spawn(Writer::new(&mesh, &client, &args.node_name, reporter, &store, &owner, &writes).run());
     }

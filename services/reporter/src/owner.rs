@@ -44,7 +44,9 @@ pub(crate) fn follow(mesh: &Mesh, client: &Client, node_name: &str) -> watch::Re
                     Event::Synced if *owner == Owner::Unknown => Owner::Unregistered,
                     Event::Synced | Event::Alive | Event::Skipped | Event::Failed(_) => return false,
                 };
-                std::mem::replace(owner, new) != *owner
+                let is_changed = *owner != new;
+                *owner = new;
+                is_changed
             });
         }
     });

@@ -1,4 +1,4 @@
-//! From a report as it arrived to checked fields. Whatever is wrong spoils only its own field.
+//! Parses and validates a report. An invalid field is refused without affecting the others.
 
 #[cfg(test)]
 pub(crate) mod tests;
@@ -20,9 +20,9 @@ const MAX_UNKNOWN_FIELDS: usize = 16;
 
 #[derive(Default)]
 pub(crate) struct Report {
-    /// Each known field that it names, with the checked value or why there is none.
+    /// Each known field in the report, with its validated value or why it is refused.
     pub(crate) fields: BTreeMap<FieldId, Result<Value, String>>,
-    /// The kinds and fields that it names and nothing knows.
+    /// The kinds and fields in the report that the registry does not have.
     pub(crate) unknown_fields: Vec<Refusal>,
 }
 
@@ -36,24 +36,28 @@ pub(crate) fn report(registry: &Registry, contents: &[ReportContent]) -> Result<
     for content in contents {
         let kind = content.group_version_kind.clone().unwrap_or_default();
         let key = registry::key(&kind.group, &kind.version, &kind.kind);
-        let Some((reporter, converter)) = registry.route(&key) else {
-            report.unknown(&key, "this group, version and kind is unknown, or is skipped".into());
-            continue;
+        let (reporter, converter) = match registry.route(&key) {
+            Ok(route) => route,
+            Err(error) => {
+                report.add_unknown(&key, error.to_string());
+                continue;
+            }
         };
         for field in &content.field {
             let Ok(part) = FieldType::try_from(field.field_type) else {
                 let why = format!("{} is not a field type", field.field_type);
-                report.unknown(&format!("{}.{}", kind.kind, field.field_name), why);
+                report.add_unknown(&format!("{}.{}", kind.kind, field.field_name), why);
                 continue;
             };
-            let value =
-                serde_json::from_slice(&field.value).map_err(|error| format!("it is not JSON: {error}"));
+            let value = serde_json::from_slice(&field.value)
+                .map_err(|error| format!("the value is not JSON: {error}"));
             let reported = ReportedField { part, name: field.field_name.clone(), value };
-            match converter {
-                Some(converter) => (converter.convert)(reported)
-                    .into_iter()
-                    .for_each(|reported| report.add(reporter, reported)),
-                None => report.add(reporter, reported),
+            let converted = match converter {
+                Some(converter) => (converter.convert)(reported),
+                None => vec![reported],
+            };
+            for reported in converted {
+                report.add(reporter, reported);
             }
         }
     }
@@ -65,21 +69,25 @@ impl Report {
         let kind = &reporter.resource.kind;
         let Some(field) = reporter.fields.iter().find(|field| field.is_named(part, &name)) else {
             let known: Vec<_> = reporter.fields.iter().map(|field| field.label).collect();
-            let why = format!("it cannot be reported; the fields are {}", known.join(", "));
-            return self.unknown(&format!("{kind}.{}.{name}", part.as_str_name()), why);
+            let why = format!("this field cannot be reported; the fields are {}", known.join(", "));
+            return self.add_unknown(&format!("{kind}.{}.{name}", part.as_str_name()), why);
         };
         let value = value.and_then(|value| field.schema.check(&value)).map_err(|why| clip(&why));
         match self.fields.entry(FieldId { kind: kind.into(), field }) {
-            Entry::Vacant(entry) => _ = entry.insert(value),
+            Entry::Vacant(entry) => {
+                entry.insert(value);
+            }
             Entry::Occupied(mut entry) => match (entry.get_mut(), value) {
-                (Ok(earlier), Ok(later)) => _ = field.schema.merge(earlier, later),
+                (Ok(earlier), Ok(later)) => {
+                    field.schema.merge(earlier, later);
+                }
                 (earlier @ Ok(_), refused) => *earlier = refused,
                 (Err(_), _) => {}
             },
         }
     }
 
-    fn unknown(&mut self, field: &str, reason: String) {
+    fn add_unknown(&mut self, field: &str, reason: String) {
         if self.unknown_fields.len() < MAX_UNKNOWN_FIELDS {
             self.unknown_fields.push(Refusal { field: clip(field), reason });
         }

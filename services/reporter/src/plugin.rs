@@ -1,4 +1,4 @@
-//! Follows one socket: the handshake, and then the plugin's stream and polls side by side.
+//! Follows one plugin's socket: the registration handshake, and then the plugin's stream and polls side by side.
 
 use std::{
     convert::Infallible,
@@ -30,7 +30,8 @@ const POLL: Duration = Duration::from_secs(5);
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(5);
 const CHANGE_BURST: u32 = 10;
-/// A stream that passes either of these within a second is closed for [`POLL`], and polled each second.
+/// A stream that exceeds either of these within a second is closed for [`POLL`], and the plugin is polled each
+/// second.
 const MAX_STREAMED_REPORTS: usize = 100;
 const MAX_STREAMED_BYTES: usize = 8 << 20;
 const SECOND: Duration = Duration::from_secs(1);
@@ -38,7 +39,7 @@ const SECOND: Duration = Duration::from_secs(1);
 /// Runs until it is dropped, or finds that the socket is some other type of plugin's.
 pub(crate) async fn follow(mesh: Mesh, socket: PathBuf, store: ReportStore) {
     let mut retry = Retry::new(format!("following the plugin at {}", socket.display()), MAX_BACKOFF);
-    // It is listed under its path until it has given a name.
+    // The plugin is listed under its path until it has given a name.
     let mut session = store.session(&clip(&socket.display().to_string()), PluginOrigin::Socket);
     loop {
         let error = match handshake(&mesh, &socket).await {
@@ -53,7 +54,7 @@ pub(crate) async fn follow(mesh: Mesh, socket: PathBuf, store: ReportStore) {
                     Path::new(info.endpoint.trim_start_matches("unix://"))
                 };
                 let connection = Connection::new(mesh.unix_channel(endpoint), &session);
-                // A plugin that does not care to be told is followed all the same.
+                // A plugin that fails or ignores this call is followed all the same.
                 let notifying = async {
                     let _ = registration.notify_registration_status(registration_status(None)).await;
                     std::future::pending().await
@@ -65,7 +66,7 @@ pub(crate) async fn follow(mesh: Mesh, socket: PathBuf, store: ReportStore) {
                 };
                 format!("{}: {}", endpoint.display(), causes(&status))
             }
-            Err(error) => format!("it has not registered: {}", causes(&*error)),
+            Err(error) => format!("the plugin has not registered: {}", causes(&*error)),
         };
         session.fail(&error);
         retry.failed(&error).await;
@@ -81,7 +82,7 @@ async fn handshake(
     let info =
         info.map_err(|_| format!("GetInfo got no answer within {HANDSHAKE_DEADLINE:?}"))??.into_inner();
     if !info.r#type.eq_ignore_ascii_case(PLUGIN_TYPE) {
-        tracing::info!(socket = %socket.display(), kind = clip(&info.r#type), "leaving a plugin that is no {PLUGIN_TYPE}");
+        tracing::info!(socket = %socket.display(), kind = clip(&info.r#type), "ignoring a plugin that is not a {PLUGIN_TYPE}");
         return Ok(None);
     }
     let error = match names::plugin(&info.name) {
@@ -100,13 +101,13 @@ fn registration_status(error: Option<&str>) -> RegistrationStatus {
     RegistrationStatus { plugin_registered: error.is_none(), error: error.unwrap_or_default().into() }
 }
 
-/// A registered plugin.
+/// The connection to a registered plugin.
 struct Connection<'a> {
     client: ReporterPluginClient<Channel>,
     session: &'a PluginSession,
-    /// Only the latest word waits for its turn.
+    /// The latest report or error. Earlier ones that the rate limit has delayed are dropped.
     latest: watch::Sender<Option<Result<Report, String>>>,
-    /// Its stream is open and has sent a report.
+    /// The plugin's stream is open and has sent a report.
     streamed: watch::Sender<bool>,
     poll_now: Notify,
 }
@@ -133,10 +134,11 @@ impl<'a> Connection<'a> {
         }
     }
 
-    /// Puts reports on the board, at a pace that leaves the API server and the other plugins in peace.
+    /// Forwards reports to the store, with a rate limit that protects the API server and the other plugins.
     async fn forward(&self) -> Infallible {
-        let (mut latest, mut limiter, mut previous) =
-            (self.latest.subscribe(), RateLimiter::new(CHANGE_BURST), None);
+        let mut latest = self.latest.subscribe();
+        let mut limiter = RateLimiter::new(CHANGE_BURST);
+        let mut previous = None;
         loop {
             let _ = latest.changed().await;
             let result = latest.borrow_and_update().clone();
@@ -155,9 +157,11 @@ impl<'a> Connection<'a> {
         }
     }
 
-    /// Polls decide whether a plugin is there, because some never use their stream.
+    /// Polls decide whether a plugin is live, because some plugins never use their stream.
     async fn poll(&self, retry: &mut Retry) -> Status {
-        let (mut client, mut streamed, mut is_first) = (self.client.clone(), self.streamed.subscribe(), true);
+        let mut client = self.client.clone();
+        let mut streamed = self.streamed.subscribe();
+        let mut is_first = true;
         loop {
             streamed.mark_unchanged();
             let answer = client.get_report_content(Empty {}).await;
@@ -170,11 +174,12 @@ impl<'a> Connection<'a> {
                     retry.failed(&causes(&status))
                 }
                 answer => {
-                    if let (Ok(report), false) = (answer, is_outdated) {
+                    if !is_outdated && let Ok(report) = answer {
                         self.latest.send_replace(Some(Ok(report.into_inner())));
                     }
                     retry.succeeded();
-                    if std::mem::take(&mut is_first) {
+                    if is_first {
+                        is_first = false;
                         tracing::info!(plugin = self.session.name(), "a plugin registered");
                     }
                     sleep(POLL)
@@ -189,16 +194,16 @@ impl<'a> Connection<'a> {
         let mut pauses = Retry::new("", POLL);
         loop {
             let opened = Instant::now();
-            let is_flood = match client.list_and_watch_report_content(long_lived(Empty {})).await {
+            let exceeded = match client.list_and_watch_report_content(long_lived(Empty {})).await {
                 Ok(reports) => self.read(reports.into_inner()).await,
-                Err(_) => false,
+                Err(_) => None,
             };
             self.streamed.send_replace(false);
             // The plugin may have died, and a poll finds out at once.
             self.poll_now.notify_one();
-            if is_flood {
+            if let Some(limit) = exceeded {
                 self.session
-                    .warn("it streams more than 100 reports or 8 MiB a second, so it is polled instead");
+                    .warn(&format!("the plugin streams more than {limit} a second, so it is polled instead"));
                 for _ in 0..POLL.as_secs() {
                     sleep(SECOND).await;
                     self.poll_now.notify_one();
@@ -212,26 +217,34 @@ impl<'a> Connection<'a> {
         }
     }
 
-    /// Reads until the stream ends or floods, and says whether it flooded.
-    async fn read(&self, mut reports: Streaming<Report>) -> bool {
-        let (mut second, mut count, mut bytes) = (Instant::now(), 0, 0);
+    /// Reads until the stream ends. If it exceeds a rate limit first, returns that limit as text.
+    async fn read(&self, mut reports: Streaming<Report>) -> Option<String> {
+        let mut second = Instant::now();
+        let mut count = 0;
+        let mut bytes = 0;
         loop {
             let report = match reports.message().await {
                 Ok(Some(report)) => report,
                 Err(status) if status.code() == Code::OutOfRange => {
-                    self.session.warn(&format!("its stream was closed: {}", status.message()));
-                    return false;
+                    self.session.warn(&format!("the plugin's stream was closed: {}", status.message()));
+                    return None;
                 }
-                Ok(None) | Err(_) => return false,
+                Ok(None) | Err(_) => return None,
             };
             if second.elapsed() >= SECOND {
-                (second, count, bytes) = (Instant::now(), 0, 0);
+                second = Instant::now();
+                count = 0;
+                bytes = 0;
             }
-            (count, bytes) = (count + 1, bytes + report.encoded_len());
+            count += 1;
+            bytes += report.encoded_len();
             self.streamed.send_replace(true);
             self.latest.send_replace(Some(Ok(report)));
-            if count > MAX_STREAMED_REPORTS || bytes > MAX_STREAMED_BYTES {
-                return true;
+            if count > MAX_STREAMED_REPORTS {
+                return Some(format!("{MAX_STREAMED_REPORTS} reports"));
+            }
+            if bytes > MAX_STREAMED_BYTES {
+                return Some(format!("{} MiB", MAX_STREAMED_BYTES >> 20));
             }
         }
     }

@@ -6,10 +6,10 @@ use tokio::time::Instant;
 
 const INTERVAL: Duration = Duration::from_millis(500);
 
-/// Allows a burst, and then two a second.
+/// A token bucket that allows a burst, and then two changes a second.
 pub(crate) struct RateLimiter {
     burst: u32,
-    /// When all that has been taken will have been earned.
+    /// When the bucket will be full again.
     refilled_at: Instant,
 }
 
@@ -18,7 +18,7 @@ impl RateLimiter {
         Self { burst, refilled_at: Instant::now() }
     }
 
-    /// How long until the next is allowed.
+    /// How long until the next change is allowed.
     pub(crate) fn delay(&self) -> Duration {
         self.refilled_at.duration_since(Instant::now()).saturating_sub(INTERVAL * (self.burst - 1))
     }

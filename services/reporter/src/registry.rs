@@ -23,13 +23,14 @@ pub(crate) struct Context {
     pub(crate) lease: String,
 }
 
-/// The keys or items of a field that the reporter put there, and so must take away.
+/// The keys or items of a field that the reporter wrote, and so must remove when they are no longer reported.
 pub(crate) type Owned = BTreeSet<String>;
-/// All plugins' values as one, by the field's label.
+/// All plugins' values merged, by the field's label.
 pub(crate) type Merged = BTreeMap<&'static str, Value>;
-/// Puts what is `reported` (if any plugin names the field) into what is `stored`, and says what is then ours.
+/// Applies what is `reported` (if any plugin names the field) to what is `stored`. Returns the new value, and the
+/// parts of it that the reporter then owns.
 pub(crate) type Apply = fn(stored: &Value, reported: Option<&Value>, owned: &Owned) -> (Value, Owned);
-/// The last word on the whole object.
+/// Edits the whole object after every field has been applied.
 pub(crate) type PostProcess = Box<dyn Fn(&mut Value, &Merged) + Send + Sync>;
 
 /// How one kind of object is made from reports. The object has the node's name and no namespace.
@@ -37,7 +38,7 @@ pub(crate) struct Reporter {
     pub(crate) resource: ApiResource,
     pub(crate) fields: &'static [&'static Field],
     pub(crate) post_process: PostProcess,
-    /// The cache reads it. So it exists even while nothing is reported, and carries sampled traces onward.
+    /// The cache reads this kind, so the object exists even while nothing is reported, and carries sampled traces.
     pub(crate) is_read_by_cache: bool,
 }
 
@@ -50,7 +51,7 @@ pub(crate) struct Field {
 }
 
 impl Field {
-    /// A field that is all ours for as long as any plugin reports it.
+    /// A field that the reporter owns completely for as long as any plugin reports it.
     pub(crate) const fn whole(label: &'static str, schema: &'static Schema) -> Self {
         Self { label, schema, apply: |_, reported, _| (reported.cloned().unwrap_or_default(), Owned::new()) }
     }
@@ -59,7 +60,7 @@ impl Field {
         self.label.split_once('.').map_or(self.label == name, |label| label == (part.as_str_name(), name))
     }
 
-    /// Its JSON keys, from the top of the object.
+    /// The field's JSON keys, from the top of the object.
     pub(crate) fn path(&self) -> Vec<String> {
         self.label.split('.').map(|name| name[..1].to_lowercase() + &name[1..]).collect()
     }
@@ -105,15 +106,27 @@ pub(crate) struct ReportedField {
     pub(crate) value: Result<Value, String>,
 }
 
-/// Turns fields of one group, version and kind into those of another. A failure is the value of the fields
-/// that it spoils.
+/// Converts fields of one group, version and kind into those of another. A failure becomes the error of each field
+/// that it affects.
 pub(crate) struct Converter {
     pub(crate) to: ApiResource,
     pub(crate) convert: fn(ReportedField) -> Vec<ReportedField>,
 }
 
+/// Why content of some group, version and kind is not accepted.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum RouteError {
+    #[error("this group, version and kind is unknown")]
+    Unknown,
+    #[error("this kind is skipped by --skip-kind")]
+    Skipped,
+}
+
+/// The kinds of object that the reporter writes, and the other versions in which plugins may report them.
 #[derive(Default)]
 pub(crate) struct Registry {
+    /// The keys of the reporters that `--skip-kind` has removed.
+    skipped: BTreeSet<String>,
     reporters: BTreeMap<String, Arc<Reporter>>,
     converters: BTreeMap<String, Converter>,
 }
@@ -148,11 +161,13 @@ impl Registry {
         errors.extend(
             unknown.map(|kind| format!("cannot skip {kind:?}: the kinds are {}", kinds.join(" and "))),
         );
-        registry.reporters.retain(|_, reporter| !skipped.contains(&reporter.resource.kind));
+        let removed =
+            registry.reporters.extract_if(.., |_, reporter| skipped.contains(&reporter.resource.kind));
+        registry.skipped = removed.map(|(key, _)| key).collect();
         if errors.is_empty() { Ok(registry) } else { Err(errors.join("; ")) }
     }
 
-    /// One for each kind, as two versions of a kind are one object.
+    /// A kind has only one reporter, because two versions of a kind are one object.
     pub(crate) fn add_reporter(&mut self, reporter: Reporter) -> Result<(), String> {
         if self.reporters().any(|other| other.resource.kind == reporter.resource.kind) {
             return Err(format!("{} has two reporters", reporter.resource.kind));
@@ -173,10 +188,14 @@ impl Registry {
     }
 
     /// The reporter for content under `key`, and the one conversion that may come before it.
-    pub(crate) fn route(&self, key: &str) -> Option<(&Reporter, Option<&Converter>)> {
+    pub(crate) fn route(&self, key: &str) -> Result<(&Reporter, Option<&Converter>), RouteError> {
         let converter = self.converters.get(key);
         let key = converter.map_or(key.into(), |converter| key_of(&converter.to));
-        Some((self.reporters.get(&key)?, converter))
+        match self.reporters.get(&key) {
+            Some(reporter) => Ok((reporter, converter)),
+            None if self.skipped.contains(&key) => Err(RouteError::Skipped),
+            None => Err(RouteError::Unknown),
+        }
     }
 
     /// The field that is displayed as `name`.

@@ -1,10 +1,9 @@
-//! What a reported value must look like. One description drives both the check and the [merge](Shape::merge).
+//! The schema of a reported value. One schema drives both [validation](Schema::check) and [merging](Schema::merge).
 //!
-//! Values are read as Go reads them, because plugins were written against that: keys match in any case, unknown
-//! keys beside known ones are dropped, and `null` is the same as absent. A checked value has no empty maps or lists, and is itself
-//! `null` if nothing is left.
+//! Values are read as Go reads them, because plugins were written against that: keys match in any case, unknown keys
+//! beside known ones are dropped, and `null` is the same as absent. A validated value has no empty maps or lists, and
+//! is itself `null` if nothing is left.
 
-mod merge;
 pub(crate) mod names;
 
 use serde_json::{Map, Value};
@@ -13,9 +12,11 @@ use ullage_model::{Quantity, QuantityError};
 /// How deep zones may nest.
 const MAX_DEPTH: usize = 8;
 
-/// Says what is wrong with a text, as the rest of a sentence about it.
+/// Validates a string. The error is the rest of a sentence whose subject is the string.
 pub(crate) type Validator = fn(&str) -> Result<(), String>;
 
+/// The type of a value, and how two plugins' values of that type are merged. The merge rules are like those of
+/// Kubernetes' `x-kubernetes-list-type`.
 pub(crate) enum Schema {
     Text(Validator),
     Integer,
@@ -24,32 +25,32 @@ pub(crate) enum Schema {
     Amount,
     /// Any quantity. -1 is a common way to say "none".
     Number,
-    /// Reports are united key by key.
+    /// Reports are merged key by key.
     Map(Validator, &'static Schema),
-    /// Reports are united member by member.
+    /// Reports are merged property by property.
     Object(&'static [Property]),
     /// Reports are appended.
     List(&'static Schema),
-    /// A list sorted by these members, in which items that agree on them are united.
+    /// A list sorted by these properties, in which items that agree on them are merged.
     ListMap(&'static [&'static str], &'static Schema),
-    /// Reports are not united, whatever the shape.
+    /// Reports are not merged, whatever the inner schema.
     Atomic(&'static Schema),
-    /// One level down in a recursive shape.
+    /// One level down in a recursive schema.
     Nested(&'static Schema),
-    /// Rewritten after the check.
+    /// Rewritten after validation.
     Normalized(&'static Schema, fn(&mut Value)),
 }
 
 pub(crate) struct Property {
-    name: &'static str,
-    schema: &'static Schema,
-    when_absent: WhenAbsent,
+    pub(crate) name: &'static str,
+    pub(crate) schema: &'static Schema,
+    pub(crate) when_absent: WhenAbsent,
 }
 
-enum WhenAbsent {
+pub(crate) enum WhenAbsent {
     LeaveOut,
     Refuse,
-    /// The CRD requires it, and Go would have written its zero value.
+    /// The CRD requires the property, and Go would have written its zero value.
     Zero(fn() -> Value),
 }
 
@@ -67,7 +68,7 @@ pub(crate) const fn or_zero(name: &'static str, schema: &'static Schema, zero: f
 
 pub(crate) static TEXT: Schema = Schema::Text(|_| Ok(()));
 
-/// What is wrong, and where. The path is built on the way out, so a good value costs no text.
+/// What is wrong, and where. The path is built as the error returns, so a valid value allocates none.
 struct Invalid {
     path: String,
     why: String,
@@ -126,7 +127,7 @@ impl Schema {
                     let within = |invalid: Invalid| invalid.within(&format!("[{key}]"));
                     // Go would read zero, but a gauge that has no value is not a measured zero.
                     match schema.check_at(value, depth).map_err(within)? {
-                        Value::Null => return Err(within(Invalid::new("it is null"))),
+                        Value::Null => return Err(within(Invalid::new("the value is null"))),
                         value => checked.insert(key.clone(), value),
                     };
                 }
@@ -139,9 +140,11 @@ impl Schema {
                     let item = schema
                         .check_at(item, depth)
                         .map_err(|invalid| invalid.within(&format!("[{index}]")))?;
-                    checked.extend((!item.is_null()).then_some(item));
+                    if !item.is_null() {
+                        checked.push(item);
+                    }
                 }
-                // Merging into nothing sorts a keyed list and unites its repeats.
+                // Merging into nothing sorts a keyed list and merges its repeated items.
                 let mut list = Value::Array(Vec::new());
                 self.merge(&mut list, checked.into());
                 Ok(null_if_empty(list))
@@ -164,6 +167,62 @@ impl Schema {
         }
     }
 
+    /// Merges the validated value `later` into `earlier`. Amounts are never added up: where both give one, the
+    /// earlier wins. Returns the paths at which `later` had a different value.
+    pub(crate) fn merge(&self, earlier: &mut Value, later: Value) -> Vec<String> {
+        let under =
+            |step: String, paths: Vec<String>| paths.into_iter().map(move |path| format!("{step}{path}"));
+        let mut lost = Vec::new();
+        match (self, earlier, later) {
+            (_, _, Value::Null) => {}
+            (_, earlier @ Value::Null, later) => *earlier = later,
+            (Self::Nested(schema) | Self::Normalized(schema, _), earlier, later) => {
+                return schema.merge(earlier, later);
+            }
+            (Self::Map(_, schema), Value::Object(earlier), Value::Object(later)) => {
+                for (key, value) in later {
+                    let paths = schema.merge(earlier.entry(&key).or_insert(Value::Null), value);
+                    lost.extend(under(format!("[{key}]"), paths));
+                }
+            }
+            (Self::Object(properties), Value::Object(earlier), Value::Object(mut later)) => {
+                for property in *properties {
+                    if let Some(value) = later.remove(property.name) {
+                        let paths =
+                            property.schema.merge(earlier.entry(property.name).or_insert(Value::Null), value);
+                        lost.extend(under(format!(".{}", property.name), paths));
+                    }
+                }
+            }
+            (Self::List(_), Value::Array(earlier), Value::Array(later)) => earlier.extend(later),
+            (Self::ListMap(keys, schema), Value::Array(earlier), Value::Array(later)) => {
+                // The earlier list is sorted already, so many small reports cost no more than one large.
+                for item in later {
+                    match earlier.binary_search_by(|other| key_of(other, keys).cmp(key_of(&item, keys))) {
+                        Err(index) => earlier.insert(index, item),
+                        Ok(index) => {
+                            let step = format!("[{}]", key_of(&item, keys).collect::<Vec<_>>().join(" "));
+                            lost.extend(under(step, schema.merge(&mut earlier[index], item)));
+                        }
+                    }
+                }
+            }
+            (_, earlier, later) => {
+                if !self.is_same(earlier, &later) {
+                    lost.push(String::new());
+                }
+            }
+        }
+        lost
+    }
+
+    fn is_same(&self, a: &Value, b: &Value) -> bool {
+        let quantity = |value: &Value| value.as_str()?.parse::<Quantity>().ok();
+        a == b
+            || matches!(self, Self::Amount | Self::Number)
+                && quantity(a).is_some_and(|a| Some(a) == quantity(b))
+    }
+
     fn description(&self) -> &'static str {
         match self {
             Self::Text(_) | Self::Time => "a string",
@@ -183,7 +242,9 @@ fn check_properties(
 ) -> Result<Value, Invalid> {
     // Read as empty, a misspelt key or a missing wrapper would clear the last good value in silence.
     let is_known = |key: &String| properties.iter().any(|property| key.eq_ignore_ascii_case(property.name));
-    if let Some(key) = given.keys().next().filter(|_| !given.keys().any(is_known)) {
+    if let Some(key) = given.keys().next()
+        && !given.keys().any(is_known)
+    {
         let known: Vec<_> = properties.iter().map(|property| property.name).collect();
         return Err(Invalid::new(format!("{} is not one of the keys {}", quoted(key), known.join(", "))));
     }
@@ -196,7 +257,7 @@ fn check_properties(
         let value = schema.check_at(value, depth).map_err(|invalid| invalid.within(&format!(".{name}")))?;
         let value = match (value, when_absent) {
             (Value::Null, WhenAbsent::LeaveOut) => continue,
-            (Value::Null, WhenAbsent::Refuse) => return Err(Invalid::new(format!("it has no {name}"))),
+            (Value::Null, WhenAbsent::Refuse) => return Err(Invalid::new(format!("{name} is required"))),
             (Value::Null, WhenAbsent::Zero(zero)) => zero(),
             (value, _) => value,
         };
@@ -213,8 +274,12 @@ pub(crate) fn null_if_empty(value: Value) -> Value {
     }
 }
 
-/// Short enough to leave room for the cause after it.
+/// Quotes the start of `text`, so that the cause after it is not cut off.
 fn quoted(text: &str) -> String {
     let shown = &text[..text.floor_char_boundary(80)];
     format!("{shown:?}{}", if shown.len() < text.len() { "..." } else { "" })
+}
+
+fn key_of<'a>(item: &'a Value, keys: &'a [&str]) -> impl Iterator<Item = &'a str> {
+    keys.iter().map(|&key| item[key].as_str().unwrap_or_default())
 }

@@ -1,104 +1,52 @@
-//! What each plugin last said, whether that still counts, and what has been written of it.
+//! The report store: each plugin's last report, whether that still counts, and what has been written of it.
 //!
-//! It remembers who said what. That is what lets one bad field be refused while the rest is published, and a
-//! departed plugin's fields be cleared.
+//! The store remembers which plugin reported each field. So one bad field can be refused while the rest is
+//! published, and the fields of a plugin that is gone can be cleared.
 
 mod field_state;
 mod plugin_entry;
-mod session;
+mod state;
 #[cfg(test)]
 pub(crate) mod tests;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
 
-use serde_json::Value;
-use tokio::{sync::watch, time::sleep};
-use ullage_mesh::{Span, clip};
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
+use tonic::Status;
+use ullage_mesh::Span;
 use ullage_model::Name;
-use ullage_proto::reporter::{Conflict, ListPluginsResponse, Target};
+use ullage_proto::{
+    plugin::{GetReportContentResponse, GroupVersionKind, ReportContent},
+    reporter::{Conflict, PluginOrigin, PushContentsResponse},
+};
 
-pub(crate) use self::session::{PluginSession, Saved};
-use self::{field_state::FieldState, plugin_entry::PluginEntry};
-use crate::registry::{FieldId, Registry};
+pub(crate) use self::{
+    plugin_entry::Saved,
+    state::{Contribution, State},
+};
+use self::{plugin_entry::SessionId, state::WriteProgress};
+use crate::{
+    parse,
+    registry::{self, Registry},
+};
 
 /// How late a grace period may end.
 const TICK: Duration = Duration::from_millis(250);
+/// How long a push waits for its report to be written.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// One plugin's value for one field.
-#[derive(Clone, PartialEq)]
-pub(crate) struct Contribution {
-    pub(crate) id: FieldId,
-    pub(crate) plugin: Name,
-    pub(crate) value: Arc<Value>,
-}
-
-#[derive(Default)]
-pub(crate) struct State {
-    entries: BTreeMap<Name, PluginEntry>,
-    kinds: BTreeMap<Name, WriteStatus>,
-}
-
-/// How writing one kind is going.
-#[derive(Default)]
-struct WriteStatus {
-    /// What the object held after the last write that succeeded.
-    written: Option<Vec<Contribution>>,
-    conflicts: Vec<Conflict>,
-    error: String,
-    /// The trace to continue when the changes so far are written.
-    parent_span: Span,
-}
-
-impl State {
-    /// By field, and then by plugin name, which is the order of precedence.
-    pub(crate) fn contributions(&self, kind: &str) -> Vec<Contribution> {
-        let mut all: Vec<_> = self.entries.keys().flat_map(|plugin| self.contributions_of(plugin)).collect();
-        all.retain(|contribution| contribution.id.kind == kind);
-        all.sort_by(|a, b| a.id.cmp(&b.id));
-        all
-    }
-
-    fn contributions_of(&self, plugin: &Name) -> Vec<Contribution> {
-        let fields = self.entries.get(plugin).into_iter().flat_map(|entry| &entry.fields);
-        let of = |(id, field): (&FieldId, &FieldState)| {
-            Some(Contribution { id: id.clone(), plugin: plugin.clone(), value: field.value()?.clone() })
-        };
-        fields.filter_map(of).collect()
-    }
-
-    /// The same contribution with its last good value, if it has one.
-    pub(crate) fn last_good(&self, contribution: &Contribution) -> Option<Contribution> {
-        let value =
-            self.entries.get(&contribution.plugin)?.fields.get(&contribution.id)?.last_good()?.clone();
-        Some(Contribution { value, ..contribution.clone() })
-    }
-
-    pub(crate) fn last_written(&self, kind: &str) -> Option<&Vec<Contribution>> {
-        self.kinds.get(kind)?.written.as_ref()
-    }
-
-    /// The last attempt to write `kind` succeeded.
-    pub(crate) fn is_written(&self, kind: &str) -> bool {
-        self.kinds.get(kind).is_some_and(|status| status.written.is_some() && status.error.is_empty())
-    }
-
-    pub(crate) fn describe(&self) -> ListPluginsResponse {
-        let target = |(kind, status): (&Name, &WriteStatus)| Target {
-            kind: kind.to_string(),
-            error: status.error.clone(),
-            conflicts: status.conflicts.clone(),
-        };
-        ListPluginsResponse {
-            plugins: self.entries.iter().map(|(name, entry)| entry.describe(name)).collect(),
-            targets: self.kinds.iter().map(target).collect(),
-        }
-    }
-
-    fn field(&mut self, contribution: &Contribution) -> Option<&mut FieldState> {
-        self.entries.get_mut(&contribution.plugin)?.fields.get_mut(&contribution.id)
-    }
-}
-
+/// A shared handle on the [`State`], which notifies subscribers of changes. Reports come in through a
+/// [`PluginSession`], a [push](Self::push) or the [checkpoint](Self::restore).
 #[derive(Clone)]
 pub(crate) struct ReportStore {
     state: watch::Sender<State>,
@@ -106,90 +54,148 @@ pub(crate) struct ReportStore {
     grace: Duration,
 }
 
+/// One plugin's connection to the store. Dropping the session marks the plugin as gone.
+pub(crate) struct PluginSession {
+    store: ReportStore,
+    name: Name,
+    id: SessionId,
+}
+
 impl ReportStore {
     pub(crate) fn new(registry: Arc<Registry>, grace: Duration) -> Self {
-        let kinds = registry
-            .reporters()
-            .map(|reporter| (reporter.resource.kind.as_str().into(), WriteStatus::default()));
-        let state = State { entries: BTreeMap::new(), kinds: kinds.collect() };
-        Self { state: watch::Sender::new(state), registry, grace }
+        let kinds = registry.reporters().map(|reporter| reporter.resource.kind.as_str().into());
+        Self { state: watch::Sender::new(State::new(kinds)), registry, grace }
     }
 
-    /// Subscribers may be woken with nothing new.
+    /// Subscribers may be notified when nothing has changed.
     pub(crate) fn subscribe(&self) -> watch::Receiver<State> {
         self.state.subscribe()
     }
 
-    /// Ends grace periods, for ever. It sleeps while there are none.
+    /// Whether content of this kind would be written.
+    pub(crate) fn accepts_kind(&self, kind: &GroupVersionKind) -> bool {
+        self.registry.route(&registry::key(&kind.group, &kind.version, &kind.kind)).is_ok()
+    }
+
+    pub(crate) fn grace(&self) -> Duration {
+        self.grace
+    }
+
+    /// Starts a session for the plugin `name`. While it is live, it overrides older sessions of that name.
+    pub(crate) fn session(&self, name: &str, origin: PluginOrigin) -> PluginSession {
+        static NEXT_NUMBER: AtomicU64 = AtomicU64::new(1);
+        let id = SessionId { number: NEXT_NUMBER.fetch_add(1, Ordering::Relaxed), origin };
+        PluginSession { store: self.clone(), name: name.into(), id }
+    }
+
+    /// Replaces the report of `source`, and waits a short time for the API server to accept or reject it.
+    pub(crate) async fn push(
+        &self,
+        source: Name,
+        contents: &[ReportContent],
+        ttl: Duration,
+    ) -> Result<PushContentsResponse, Status> {
+        let report = parse::report(&self.registry, contents);
+        let mut admitted = Ok(());
+        self.state.send_if_modified(|state| {
+            admitted = state.admit_push(&source, ttl);
+            if admitted.is_ok() {
+                state.accept(&source, report, &Span::current());
+                if contents.is_empty() {
+                    state.remove(&source);
+                }
+            }
+            admitted.is_ok()
+        });
+        admitted?;
+        let mut states = self.subscribe();
+        let attempted = states.wait_for(|state| state.write_progress(&source) != WriteProgress::Pending);
+        let _ = timeout(WRITE_TIMEOUT, attempted).await;
+        let state = states.borrow();
+        Ok(PushContentsResponse {
+            refusals: state.refusals(&source),
+            written: state.write_progress(&source) == WriteProgress::Written,
+            ttl: ttl.try_into().ok(),
+        })
+    }
+
+    /// Each report as the checkpoint keeps it, which is without its reclaimed resources.
+    pub(crate) fn save(&self) -> BTreeMap<Name, Saved> {
+        self.state.borrow().save()
+    }
+
+    /// Adds a report from the checkpoint. A plugin counts as having just gone, and a push keeps its expiry time.
+    pub(crate) fn restore(&self, name: Name, saved: Saved) {
+        self.state.send_modify(|state| state.restore(name, saved, &self.registry));
+    }
+
+    /// Ends grace periods as they expire, for ever. The task sleeps while there are none.
     pub(crate) async fn run_expiry(self) {
         let mut states = self.subscribe();
-        while states.wait_for(|state| !state.entries.values().all(PluginEntry::has_no_deadline)).await.is_ok()
-        {
+        while states.wait_for(State::has_deadlines).await.is_ok() {
             sleep(TICK).await;
             self.expire();
         }
     }
 
     fn expire(&self) {
-        self.state.send_modify(|state| {
-            state.entries.retain(|name, entry| {
-                let had_fields = !entry.fields.is_empty();
-                let stays = entry.expire(self.grace);
-                if had_fields && (!stays || entry.fields.is_empty()) {
-                    tracing::info!(plugin = name.as_str(), "clearing a report that was not renewed");
-                }
-                stays
-            });
-        });
+        self.state.send_modify(|state| state.expire(self.grace));
     }
 
-    /// The trace that led to the changes to `kind` since the last call.
+    /// The span that led to the changes to `kind` since the last call.
     pub(crate) fn take_parent_span(&self, kind: &str) -> Span {
-        let mut parent_span = None;
+        let mut span = Span::default();
         self.state.send_if_modified(|state| {
-            parent_span = state.kinds.get_mut(kind).map(|status| std::mem::take(&mut status.parent_span));
+            span = state.take_parent_span(kind);
             false
         });
-        parent_span.unwrap_or_default()
+        span
     }
 
-    /// The object now holds these `contributions`.
+    /// Records that the object of this `kind` now has these `contributions`.
     pub(crate) fn record_write(&self, kind: &str, contributions: &[Contribution], conflicts: Vec<Conflict>) {
-        self.state.send_modify(|state| {
-            for contribution in contributions {
-                state
-                    .field(contribution)
-                    .into_iter()
-                    .for_each(|field| field.record_write(&contribution.value));
-            }
-            let status = state.kinds.entry(kind.into()).or_default();
-            if let Some(Conflict { path, winner, loser }) =
-                conflicts.iter().find(|new| !status.conflicts.contains(new))
-            {
-                tracing::warn!(kind, path, winner, loser, "two plugins disagree");
-            }
-            (status.written, status.conflicts, status.error) =
-                (Some(contributions.into()), conflicts, String::new());
-        });
+        self.state.send_modify(|state| state.record_write(kind, contributions, conflicts));
     }
 
-    /// The object cannot be written, through no plugin's fault.
+    /// Records that the object cannot be written, through no plugin's fault.
     pub(crate) fn record_write_error(&self, kind: &str, why: &str) {
-        self.state.send_if_modified(|state| {
-            let error = &mut state.kinds.entry(kind.into()).or_default().error;
-            std::mem::replace(error, clip(why)) != *error
+        self.state.send_if_modified(|state| state.record_write_error(kind, why));
+    }
+
+    /// Records that the object cannot be written with this contribution.
+    pub(crate) fn record_rejection(&self, contribution: &Contribution, why: &str) {
+        self.state.send_modify(|state| state.record_rejection(contribution, why));
+    }
+}
+
+impl PluginSession {
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Replaces the plugin's whole report.
+    pub(crate) fn report(&self, response: &GetReportContentResponse) {
+        let report = parse::report(&self.store.registry, &response.content);
+        self.store.state.send_modify(|state| {
+            if state.entry_for(&self.name, self.id).acquire_to_report(self.id) {
+                state.accept(&self.name, report, &Span::remote(&response.traceparent));
+            }
         });
     }
 
-    /// The object cannot be written with this contribution.
-    pub(crate) fn record_rejection(&self, contribution: &Contribution, why: &str) {
-        self.state.send_modify(|state| {
-            let Some(field) = state.field(contribution) else { return };
-            if field.refusal().is_none() {
-                let (plugin, field) = (contribution.plugin.as_str(), contribution.id.to_string());
-                tracing::warn!(plugin, field, reason = clip(why), "refusing part of a report");
-            }
-            field.record_rejection(&contribution.value, clip(why));
-        });
+    /// Starts the plugin's grace period, unless it has begun.
+    pub(crate) fn fail(&self, why: &str) {
+        self.store.state.send_modify(|state| state.entry_for(&self.name, self.id).fail(self.id, why));
+    }
+
+    /// Shows a problem that does not stop the plugin's reports.
+    pub(crate) fn warn(&self, warning: &str) {
+        self.store.state.send_modify(|state| state.entry_for(&self.name, self.id).warn(self.id, warning));
+    }
+}
+
+impl Drop for PluginSession {
+    fn drop(&mut self) {
+        self.store.state.send_modify(|state| state.end_session(&self.name, self.id));
     }
 }

@@ -1,4 +1,5 @@
-//! Keeps one kind's object equal to the board. Each kind has a writer of its own, so none waits for another.
+//! Keeps one kind's object in sync with the report store. Each kind has a writer of its own, so none waits for
+//! another.
 
 mod object;
 mod rejection;
@@ -24,22 +25,26 @@ use crate::{
     store::{Contribution, ReportStore},
 };
 
-/// Plugins that outlived the last reporter report in this time, so that their fields do not flap.
+/// The first write waits this long for plugins that outlived the last reporter, so that their fields do not flap.
 const START_DELAY: Duration = Duration::from_millis(500);
-/// After a write, changes gather for this long.
+/// After a write, changes are batched for this long.
 const PAUSE: Duration = Duration::from_millis(200);
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
+/// This many 404s and 409s in a row are retried without reporting an error.
 const MAX_QUIET_CONFLICTS: usize = 4;
+/// How often what another writer has changed is rewritten before the rate limit applies.
 const REWRITE_BURST: u32 = 5;
 
+/// The controller for one object. It writes when the reports, the owner or the object itself change.
 pub(crate) struct Writer {
     kind: String,
     store: ReportStore,
     owner: watch::Receiver<Owner>,
     object: Object,
     versions: Watch<Version>,
+    /// Keeps the reporter from being ready until the object has been listed.
     awaiting_list: Option<Pending>,
-    /// What the object was last made from, until someone else touches it. The server may add defaults or drop
+    /// The inputs of the last write, until someone else changes the object. The server may add defaults or drop
     /// fields, so comparing with the object itself could mean writing for ever.
     synced_inputs: Option<(Vec<Contribution>, Owner)>,
     parent_span: Span,
@@ -102,13 +107,13 @@ impl Writer {
     }
 
     fn can_write(&mut self, owner: &Owner) -> bool {
-        let obstacle = match owner {
-            _ if !self.versions.is_served() => "its CRD is not installed",
+        let why = match owner {
+            _ if !self.versions.is_served() => "the CRD is not installed",
             Owner::Deleted => "the Node was deleted",
             Owner::Unknown => "the Node has not been read yet",
             _ => return self.awaiting_list.is_none(),
         };
-        self.store.record_write_error(&self.kind, obstacle);
+        self.store.record_write_error(&self.kind, why);
         self.invalidate();
         false
     }
@@ -149,7 +154,8 @@ impl Writer {
                 let is_rewrite =
                     self.store.subscribe().borrow().last_written(&self.kind) == Some(&contributions);
                 self.store.record_write(&self.kind, &contributions, conflicts);
-                (self.synced_inputs, self.parent_span) = (Some((contributions, owner)), Span::default());
+                self.synced_inputs = Some((contributions, owner));
+                self.parent_span = Span::default();
                 if !has_written {
                     return Instant::now();
                 }
@@ -188,7 +194,7 @@ impl Writer {
 
     fn back_off(&mut self, error: &RequestError) -> Instant {
         self.object.invalidate();
-        // Another writer got there first, which is no fault unless it goes on.
+        // A conflict with another writer is not an error unless it keeps happening.
         if matches!(error.code(), Some(404 | 409)) && self.write_conflicts < MAX_QUIET_CONFLICTS {
             self.write_conflicts += 1;
             return self.retry.pause().deadline();

@@ -1,4 +1,4 @@
-//! The informer's topology, in the words of the CustomNodeResource and of the NodeResourceTopology.
+//! Converts the informer's topology into fields of the CustomNodeResource and of the NodeResourceTopology.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +13,8 @@ use ullage_proto::{
 use crate::kinds::POLICIES;
 
 pub(super) fn properties(topology: &Topology) -> Vec<ReportContent> {
-    let (cpus, zones) = (topology.cpus.len() as i64, topology.numa_nodes.len() as i64);
+    let cpus = topology.cpus.len() as i64;
+    let zones = topology.numa_nodes.len() as i64;
     let quantities = [("cpu", cpus), ("memory", topology.memory_bytes), ("numa", zones)];
     let value =
         json!(quantities.map(|(name, quantity)| json!({"propertyName": name, "propertyQuantity": quantity})));
@@ -44,7 +45,7 @@ pub(super) fn zones(topology: &Topology) -> Vec<ReportContent> {
     vec![ReportContent::for_cnr(cnr), ReportContent { group_version_kind: Some(kind), field: nrt }]
 }
 
-/// They tell a scheduler which resources the topology policy applies to.
+/// The CPU and memory manager policies, which tell a scheduler which resources the topology policy applies to.
 fn pinning_policies(kubelet: Option<&KubeletConfig>) -> impl Iterator<Item = Value> {
     let policies = kubelet.into_iter().flat_map(|kubelet| {
         [
@@ -59,18 +60,18 @@ fn field(part: FieldType, name: &str, value: &Value) -> ReportField {
     ReportField { field_type: part.into(), field_name: name.into(), value: value.to_string().into_bytes() }
 }
 
-/// Each NUMA zone under its first socket. One with no CPUs has no socket, and stands beside them.
+/// Each NUMA zone under its first socket. A zone with no CPUs has no socket, and is listed at the top level.
 fn sockets(topology: &Topology) -> Value {
-    let (mut children, mut zones) = (BTreeMap::<u32, Vec<Value>>::new(), Vec::new());
+    let mut children = BTreeMap::<u32, Vec<Value>>::new();
+    let mut zones = Vec::new();
     for node in &topology.numa_nodes {
-        let socket = topology.sockets.iter().find(|socket| socket.numa_nodes.contains(&node.id));
-        match socket {
-            _ if node.cpus.is_empty() => zones.push(cnr_zone(node, topology.kubelet.as_ref())),
+        let zone = cnr_zone(node, topology.kubelet.as_ref());
+        if node.cpus.is_empty() {
+            zones.push(zone);
+        } else {
             // Readers look for zones only under sockets, so a kernel that names none gets socket 0.
-            socket => children
-                .entry(socket.map_or(0, |socket| socket.id))
-                .or_default()
-                .push(cnr_zone(node, topology.kubelet.as_ref())),
+            let socket = topology.sockets.iter().find(|socket| socket.numa_nodes.contains(&node.id));
+            children.entry(socket.map_or(0, |socket| socket.id)).or_default().push(zone);
         }
     }
     zones.extend(
@@ -99,7 +100,7 @@ fn cnr_zone(node: &NumaNode, kubelet: Option<&KubeletConfig>) -> Value {
 
 fn nrt_zone(node: &NumaNode, kubelet: Option<&KubeletConfig>) -> Value {
     let resources = node.resources.iter().map(|ZoneResource { name, capacity, allocatable, available }| {
-        // Where the kubelet pins a resource and has not said to whom, none of it can be promised.
+        // If the kubelet pins a resource and its allocations are unknown, none of the resource counts as available.
         let is_pinned = kubelet.is_some_and(|kubelet| match name.as_str() {
             CPU => kubelet.cpu_manager_policy == "static",
             name => {
@@ -136,7 +137,7 @@ mod tests {
 
     fn machine(available: Option<i64>, kubelet: Option<KubeletConfig>) -> Topology {
         let cpu = ZoneResource { name: CPU.into(), capacity: 4000, allocatable: 3500, available };
-        let held = Allocation {
+        let allocation = Allocation {
             pod: "ns/p".into(),
             uid: "u".into(),
             cpus: vec![1],
@@ -146,7 +147,7 @@ mod tests {
             id: 2,
             cpus: vec![1],
             resources: vec![cpu],
-            allocations: vec![held],
+            allocations: vec![allocation],
             ..Default::default()
         };
         let numa_nodes = vec![busy, NumaNode { id: 9, ..NumaNode::default() }];

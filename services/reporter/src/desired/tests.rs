@@ -1,4 +1,4 @@
-use fastrand::Rng;
+use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 use ullage_model::resources::RECLAIMED_MEMORY;
 use ullage_proto::plugin::{GetReportContentResponse, ReportContent, ReportField};
 
@@ -29,7 +29,8 @@ fn merged(label: &str, values: &[Value]) -> Value {
 }
 
 fn written(stored: &Value, contributions: &[Contribution]) -> Value {
-    let (registry, owner) = (registry(), Owner::Node { name: "n".into(), uid: "u".into() });
+    let registry = registry();
+    let owner = Owner::Node { name: "n".into(), uid: "u".into() };
     super::object(
         registry.reporters().next().unwrap(),
         stored,
@@ -45,7 +46,7 @@ fn zone(kind: &str, name: &str, mut rest: Value) -> Value {
 }
 
 #[test]
-fn lists_append_and_maps_and_objects_unite() {
+fn lists_are_appended_and_maps_and_objects_are_merged() {
     let [memory, cpu] =
         [("memory", "10Gi"), ("cpu", "10")].map(|(n, q)| json!({"propertyName": n, "propertyQuantity": q}));
     assert_eq!(merged("Spec.NodeResourceProperties", &[json!([memory]), json!([cpu])]), json!([memory, cpu]));
@@ -60,10 +61,11 @@ fn lists_append_and_maps_and_objects_unite() {
 }
 
 #[test]
-fn within_a_zone_lists_are_sorted_and_the_earlier_value_stands() {
+fn within_a_zone_lists_are_sorted_and_the_earlier_value_wins() {
     let attribute = |name, value| json!({"name": name, "value": value});
     let allocation = |consumer, requests| json!({"consumer": consumer, "requests": requests});
-    let (cpu, memory) = (json!({"cpu": "10"}), json!({"memory": "10"}));
+    let cpu = json!({"cpu": "10"});
+    let memory = json!({"memory": "10"});
     for (key, first, second, want) in [
         (
             "attributes",
@@ -94,12 +96,12 @@ fn within_a_zone_lists_are_sorted_and_the_earlier_value_stands() {
 }
 
 #[test]
-fn zones_unite_at_every_depth_and_are_never_added_up() {
-    let numa = |name, has: Value, held: Value| {
+fn zones_are_merged_at_every_depth_and_are_never_added_up() {
+    let numa = |name, has: Value, requests: Value| {
         zone(
             "Numa",
             name,
-            json!({"resources": {"allocatable": has}, "allocations": [{"consumer": "pod-1", "requests": held}]}),
+            json!({"resources": {"allocatable": has}, "allocations": [{"consumer": "pod-1", "requests": requests}]}),
         )
     };
     let socket = |name, numa: &Value| zone("Socket", name, json!({"children": [numa]}));
@@ -158,8 +160,10 @@ fn only_what_was_reported_is_cleared() {
 #[test]
 fn other_writers_taints_survive_and_ours_are_cleared() {
     let taint = |key: &str, value| json!({"key": key, "value": value, "effect": "NoSchedule", "qosLevel": "reclaimed_cores"});
-    let (stale, ours) = (taint(&format!("{PREFIX}/key1"), "v"), taint(&format!("{PREFIX}/key2"), "v"));
-    let (preferred, theirs) = (json!({"key": "key2", "effect": "PreferNoSchedule"}), taint("same", "theirs"));
+    let stale = taint(&format!("{PREFIX}/key1"), "v");
+    let ours = taint(&format!("{PREFIX}/key2"), "v");
+    let preferred = json!({"key": "key2", "effect": "PreferNoSchedule"});
+    let theirs = taint("same", "theirs");
     let stored = json!({"spec": {"taints": [stale, preferred, theirs]}});
     assert_eq!(written(&stored, &[])["spec"], stored["spec"]);
     let reported = json!([ours, taint("same", "ours"), taint("unprefixed", "v")]);
@@ -168,52 +172,81 @@ fn other_writers_taints_survive_and_ours_are_cleared() {
     assert_eq!(written(&during, &[])["spec"]["taints"], json!([preferred, theirs]));
 }
 
-/// Few names and values, so that plugins collide often.
-fn random_field(rng: &mut Rng, is_last: bool) -> ReportField {
-    let [a, b, c] = [(); 3].map(|()| rng.u8(..3).to_string());
-    let numa = zone(
-        "Numa",
-        &b,
-        json!({"resources": {"capacity": {&a: c}}, "attributes": [{"name": a, "value": c}]}),
-    );
-    let (label, value) = match rng.u8(..7) {
-        0 => ("Metadata.Labels", json!({a: b})),
-        1 => ("Metadata.Annotations", json!({a: b})),
-        2 => ("Spec.NodeResourceProperties", json!([{"propertyName": a, "propertyQuantity": b}])),
-        3 => ("Spec.Taints", json!([{"key": a, "value": b, "effect": "NoSchedule"}])),
-        4 => ("Status.Resources", json!({"allocatable": {a: b}})),
-        5 => ("Status.TopologyPolicy", json!(a)),
-        _ => ("Status.TopologyZone", json!([zone("Socket", &a, json!({"children": [numa]}))])),
-    };
-    if !is_last && rng.u8(..5) == 0 { field(label, "{garbage") } else { field(label, value) }
+const PLUGINS: usize = 4;
+
+/// A field's label and its JSON text.
+type FieldText = (&'static str, String);
+
+/// Uses few names and values, so that plugins collide often.
+fn valid_field() -> impl Strategy<Value = FieldText> {
+    (0..7u8, prop::array::uniform3(0..3u8)).prop_map(|(choice, digits)| {
+        let [a, b, c] = digits.map(|digit| digit.to_string());
+        let numa = zone(
+            "Numa",
+            &b,
+            json!({"resources": {"capacity": {&a: c}}, "attributes": [{"name": a, "value": c}]}),
+        );
+        let (label, value) = match choice {
+            0 => ("Metadata.Labels", json!({a: b})),
+            1 => ("Metadata.Annotations", json!({a: b})),
+            2 => ("Spec.NodeResourceProperties", json!([{"propertyName": a, "propertyQuantity": b}])),
+            3 => ("Spec.Taints", json!([{"key": a, "value": b, "effect": "NoSchedule"}])),
+            4 => ("Status.Resources", json!({"allocatable": {a: b}})),
+            5 => ("Status.TopologyPolicy", json!(a)),
+            _ => ("Status.TopologyZone", json!([zone("Socket", &a, json!({"children": [numa]}))])),
+        };
+        (label, value.to_string())
+    })
 }
 
-#[test]
-fn the_order_in_which_reports_arrive_never_changes_the_object() {
-    let theirs = json!({"metadata": {"labels": {"theirs": "x"}}, "spec": {"taints": [{"key": "theirs"}]}, "status": {}});
-    for seed in 0..200 {
-        let rng = &mut Rng::with_seed(seed);
-        let mut history = |_| {
-            let mut one = |is_last| report((0..rng.u8(..5)).map(|_| random_field(rng, is_last)).collect());
-            vec![one(true), one(false), one(false)]
-        };
-        let histories: Vec<_> = (0..4).map(&mut history).collect();
-        // Only each plugin's last report, all in one write.
-        let afresh = store();
-        for (plugin, history) in histories.iter().enumerate() {
-            afresh.plugin(&plugin.to_string()).report(&history[0]);
-        }
-        let want = (written(&theirs, &afresh.current()), merge(&afresh.current()).1);
+fn any_field() -> impl Strategy<Value = FieldText> {
+    prop_oneof![4 => valid_field(), 1 => valid_field().prop_map(|(label, _)| (label, "{garbage".into()))]
+}
 
-        let (store, mut left, mut object) = (store(), histories, theirs.clone());
-        let mut order: Vec<_> = (0..12).map(|turn| turn % 4).collect();
-        rng.shuffle(&mut order);
-        for plugin in order {
-            store.plugin(&plugin.to_string()).report(&left[plugin].pop().unwrap());
-            if rng.bool() {
-                object = written(&object, &store.current());
-            }
-        }
-        assert_eq!((written(&object, &store.current()), merge(&store.current()).1), want, "seed {seed}");
+/// One plugin's reports in order. The last is valid, and the two before it may not be.
+fn history() -> impl Strategy<Value = [Vec<FieldText>; 3]> {
+    (vec(any_field(), 0..5), vec(any_field(), 0..5), vec(valid_field(), 0..5)).prop_map(Into::into)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 200,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn the_order_in_which_reports_arrive_never_changes_the_object(
+        histories in vec(history(), PLUGINS),
+        order in Just(Vec::from_iter((0..3 * PLUGINS).map(|turn| turn % PLUGINS))).prop_shuffle(),
+        writes in vec(any::<bool>(), 3 * PLUGINS),
+    ) {
+        check_order(&histories, &order, &writes);
     }
+}
+
+/// At each turn one plugin in `order` sends its next report, and then the object is written if `writes` says so.
+fn check_order(histories: &[[Vec<FieldText>; 3]], order: &[usize], writes: &[bool]) {
+    let theirs = json!({"metadata": {"labels": {"theirs": "x"}}, "spec": {"taints": [{"key": "theirs"}]}, "status": {}});
+    let report_of =
+        |fields: &[FieldText]| report(fields.iter().map(|(label, text)| field(label, text)).collect());
+    // Only each plugin's last report, all in one write.
+    let fresh = store();
+    for (plugin, [.., last]) in histories.iter().enumerate() {
+        fresh.plugin(&plugin.to_string()).report(&report_of(last));
+    }
+
+    let store = store();
+    let mut object = theirs.clone();
+    let mut sent = [0; PLUGINS];
+    for (&plugin, &is_written) in order.iter().zip(writes) {
+        store.plugin(&plugin.to_string()).report(&report_of(&histories[plugin][sent[plugin]]));
+        sent[plugin] += 1;
+        if is_written {
+            object = written(&object, &store.current());
+        }
+    }
+    assert_eq!(written(&object, &store.current()), written(&theirs, &fresh.current()));
+    assert_eq!(merge(&store.current()).1, merge(&fresh.current()).1);
 }

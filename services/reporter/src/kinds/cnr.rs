@@ -1,4 +1,7 @@
 //! The CustomNodeResource, with Katalyst's field names and merge rules.
+//!
+//! This is the kind's complete schema. The CRD and the cache's decoder in `ullage-k8s` each cover a part of it, and
+//! the tests of `kinds` fail if either disagrees with this file.
 
 use serde_json::{Value, json};
 use ullage_k8s::{Kind, annotations, cnr};
@@ -13,7 +16,7 @@ use crate::{
 /// Taints under this prefix are the reporter's, whoever wrote them, for as long as any plugin reports taints.
 const TAINT_PREFIX: &str = "node.katalyst.kubewharf.io";
 const TAINT_KEY: &[&str] = &["key", "qosLevel", "effect"];
-/// From before taints had a QoS level, when all were for reclaimed pods.
+/// The effect that Katalyst used before taints had a QoS level, when all were for reclaimed pods.
 const OLD_EFFECT: &str = "NoScheduleForReclaimedTasks";
 const RESOURCES_LABEL: &str = "Status.Resources";
 
@@ -21,9 +24,11 @@ pub(super) fn register(registry: &mut Registry, context: &Context) -> Result<(),
     let lease = context.lease.clone();
     let post_process = move |object: &mut Value, reported: &Merged| {
         set(object, &["metadata", "annotations", annotations::LEASE], lease.as_str().into());
-        // The Lease must not vouch for idle capacity that an earlier agent left behind.
-        if !reported.contains_key(RESOURCES_LABEL) {
-            object.pointer_mut("/status/resources").into_iter().for_each(drop_reclaimed);
+        // A fresh Lease must not make reclaimed resources count that an earlier agent left behind.
+        if !reported.contains_key(RESOURCES_LABEL)
+            && let Some(resources) = object.pointer_mut("/status/resources")
+        {
+            drop_reclaimed(resources);
         }
     };
     let resource = cnr::Observed::resource();

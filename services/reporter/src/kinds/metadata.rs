@@ -17,7 +17,7 @@ pub(super) static ANNOTATIONS: Field =
     Field { label: "Metadata.Annotations", schema: &Schema::Map(annotation_key, &TEXT), apply: by_key };
 
 fn annotation_key(key: &str) -> Result<(), String> {
-    // The API server is as lenient about case here.
+    // The API server also ignores case when it validates an annotation's key.
     let key = key.to_ascii_lowercase();
     if key.starts_with("ullage.dev/") { Err("is Ullage's own".into()) } else { names::qualified(&key) }
 }

@@ -1,4 +1,4 @@
-//! The NodeResourceTopology, from `v1alpha1` to `v1alpha2`, which states the policy in attributes as well.
+//! Converts the NodeResourceTopology from `v1alpha1` to `v1alpha2`, which states the policy in attributes as well.
 
 use kube::api::ApiResource;
 use serde_json::{Value, json};

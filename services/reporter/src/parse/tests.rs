@@ -10,7 +10,7 @@ pub(crate) fn registry() -> Arc<Registry> {
     Arc::new(Registry::new(&INITIALISERS, &Context { lease: "ns/lease".into() }, &[]).unwrap())
 }
 
-/// From a label such as `Status.Resources`.
+/// A reported field, from a label such as `Status.Resources`.
 pub(crate) fn field(label: &str, json: impl ToString) -> ReportField {
     let (part, name) = label.split_once('.').unwrap_or(("Spec", label));
     let field_type = FieldType::from_str_name(part).unwrap().into();
@@ -22,7 +22,7 @@ pub(crate) fn nrt(version: &str, field: Vec<ReportField>) -> ReportContent {
     ReportContent { group_version_kind: Some(GroupVersionKind { group, version, kind }), field }
 }
 
-/// Each field's value by its name, where nothing is refused.
+/// Each field's value by its name. Panics if anything is refused.
 pub(crate) fn checked(contents: &[ReportContent]) -> Value {
     let report = super::report(&registry(), contents).unwrap();
     assert_eq!(report.unknown_fields, []);
@@ -34,16 +34,16 @@ fn nested_zones(depth: usize) -> Value {
 }
 
 #[test]
-fn a_bad_field_is_refused_with_its_cause_and_the_rest_stands() {
+fn a_bad_field_is_refused_with_its_cause_and_the_rest_is_kept() {
     let good = field("Status.TopologyPolicy", "\"None\"");
     let amount = |text: &str| field("Status.Resources", format!(r#"{{"capacity": {{"x": {text}}}}}"#));
     let taint = |key, effect| field("Spec.Taints", json!([{"key": key, "effect": effect}]));
     for (bad, want) in [
-        (field("Status.Resources", ""), "it is not JSON: EOF"),
-        (ReportField { value: b"\"\xff\"".into(), ..amount("") }, "it is not JSON"),
-        (amount("NaN"), "it is not JSON"),
+        (field("Status.Resources", ""), "the value is not JSON: EOF"),
+        (ReportField { value: b"\"\xff\"".into(), ..amount("") }, "the value is not JSON"),
+        (amount("NaN"), "the value is not JSON"),
         (amount("\"NaN\""), "capacity[x]: \"NaN\" is not a quantity"),
-        (amount("null"), "capacity[x]: it is null"),
+        (amount("null"), "capacity[x]: the value is null"),
         (amount("-1"), "\"-1\" is negative"),
         (amount("\"1e999\""), "is too large"),
         (amount("9223372036854775808"), "is too large"),
@@ -61,7 +61,7 @@ fn a_bad_field_is_refused_with_its_cause_and_the_rest_stands() {
                 "Status.TopologyZone",
                 r#"[{"type": "Socket", "name": "0", "children": [{"type": "Numa", "name": ""}]}]"#,
             ),
-            "[0].children[0]: it has no name",
+            "[0].children[0]: name is required",
         ),
         (field("Status.TopologyZone", nested_zones(9)), "nested more than 8 deep"),
         (field("Metadata.Labels", r#"{"a": "two words"}"#), "[a]: \"two words\" is not a label value"),
@@ -69,12 +69,15 @@ fn a_bad_field_is_refused_with_its_cause_and_the_rest_stands() {
         (field("Metadata.Labels", r#"{"Example.com/a": "b"}"#), "is not a name"),
         (field("Metadata.Annotations", r#"{"ullage.dev/lease": ""}"#), "is Ullage's own"),
         (taint("k", "Never"), "is not one of NoSchedule"),
-        (taint("", "NoSchedule"), "it has no key"),
+        (taint("", "NoSchedule"), "key is required"),
         (field("Status.NodeMetricStatus", r#"{"updateTime": "today"}"#), "is not a time"),
-        (field("Status.Conditions", r#"[{"type": "AgentReady"}]"#), "it has no status"),
-        (field("Metadata.Name", "\"other\""), "it cannot be reported; the fields are Metadata.Annotations"),
-        (field("Metadata.Finalizers", "[]"), "it cannot be reported"),
-        (field("Spec.Resources", "{}"), "it cannot be reported"),
+        (field("Status.Conditions", r#"[{"type": "AgentReady"}]"#), "status is required"),
+        (
+            field("Metadata.Name", "\"other\""),
+            "this field cannot be reported; the fields are Metadata.Annotations",
+        ),
+        (field("Metadata.Finalizers", "[]"), "this field cannot be reported"),
+        (field("Spec.Resources", "{}"), "this field cannot be reported"),
         (ReportField { field_type: 9, ..amount("1") }, "9 is not a field type"),
     ] {
         let report = super::report(&registry(), &[ReportContent::for_cnr(vec![bad, good.clone()])]).unwrap();
@@ -146,6 +149,17 @@ fn an_unknown_kind_or_a_failed_conversion_blocks_nothing_else() {
         outcomes,
         [("Metadata.Labels", true), ("Attributes", false), ("TopologyPolicies", false), ("Zones", true)]
     );
+}
+
+#[test]
+fn a_skipped_kind_is_told_apart_from_an_unknown_one() {
+    let context = Context { lease: String::new() };
+    let registry = Registry::new(&INITIALISERS, &context, &["NodeResourceTopology".into()]).unwrap();
+    let contents = ["v1alpha2", "v1alpha1", "v9"].map(|version| nrt(version, Vec::new()));
+    let report = super::report(&registry, &contents).unwrap();
+    let reasons = Vec::from_iter(report.unknown_fields.iter().map(|refusal| refusal.reason.as_str()));
+    let skipped = "this kind is skipped by --skip-kind";
+    assert_eq!(reasons, [skipped, skipped, "this group, version and kind is unknown"]);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Kubernetes' rules for names, as [`Validator`](super::Validator)s.
 
-/// A label's key, or a resource's name.
+/// Validates a label's key, or a resource's name.
 pub(crate) fn qualified(text: &str) -> Result<(), String> {
     let is_valid = match text.split_once('/') {
         Some((prefix, name)) => is_subdomain(prefix) && is_name(name),
@@ -18,11 +18,11 @@ pub(crate) fn one_of(text: &str, known: &[&str]) -> Result<(), String> {
     if known.contains(&text) { Ok(()) } else { Err(format!("is not one of {}", known.join(", "))) }
 }
 
-/// A plugin's or a source's name.
+/// Validates the name of a plugin or of a source that pushes.
 pub(crate) fn plugin(text: &str) -> Result<(), String> {
-    let is_valid =
-        (1..=253).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_graphic() || byte == b' ');
-    ensure(is_valid, "must be 1 to 253 visible ASCII characters")
+    ensure((1..=253).contains(&text.len()), "must be 1 to 253 characters long")?;
+    let is_visible = text.bytes().all(|byte| byte.is_ascii_graphic() || byte == b' ');
+    ensure(is_visible, "must have only visible ASCII characters")
 }
 
 fn ensure(holds: bool, otherwise: &str) -> Result<(), String> {

@@ -1,11 +1,11 @@
-//! One plugin's one field: what it offers, and what stands in for that while it is refused.
+//! One field of one plugin: the value that is reported, and the last good value, which replaces a refused one.
 
 use std::{sync::Arc, time::Duration};
 
 use serde_json::Value;
 use tokio::time::Instant;
 
-/// How long after the API server has rejected a value the same one, or another, is tried.
+/// How long after the API server has rejected a value the same value, or a different one, is tried.
 const RETRY_SAME: Duration = Duration::from_secs(30);
 const RETRY_OTHER: Duration = Duration::from_secs(1);
 
@@ -13,7 +13,7 @@ pub(super) struct FieldState {
     reported: Result<Arc<Value>, String>,
     last_good: Option<Arc<Value>>,
     rejection: Option<Rejection>,
-    /// Since when no good value has come.
+    /// When the current run of refused values began.
     bad_since: Option<Instant>,
 }
 
@@ -33,10 +33,12 @@ impl FieldState {
         match (&value, &self.reported) {
             (Ok(new), Ok(old)) if *new == **old => return,
             (Ok(new), _) if self.rejection.is_none() || self.last_good.as_deref() == Some(new) => {
-                (self.rejection, self.bad_since) = (None, None);
+                self.rejection = None;
+                self.bad_since = None;
             }
             (Err(_), Ok(old)) if self.rejection.is_none() => {
-                (self.last_good, self.bad_since) = (Some(old.clone()), Some(Instant::now()));
+                self.last_good = Some(old.clone());
+                self.bad_since = Some(Instant::now());
             }
             _ => {}
         }
@@ -45,15 +47,18 @@ impl FieldState {
 
     /// The value to publish.
     pub(super) fn value(&self) -> Option<&Arc<Value>> {
-        let is_backing_off = |reported: &Arc<Value>| {
-            let pause =
-                |rejection: &Rejection| if rejection.value == *reported { RETRY_SAME } else { RETRY_OTHER };
-            self.rejection.as_ref().is_some_and(|rejection| rejection.at.elapsed() < pause(rejection))
-        };
-        self.reported.as_ref().ok().filter(|reported| !is_backing_off(reported)).or(self.last_good.as_ref())
+        match &self.reported {
+            Ok(reported) if !self.is_backing_off(reported) => Some(reported),
+            _ => self.last_good.as_ref(),
+        }
     }
 
-    /// What to publish instead if the API server will not take [`value`](Self::value).
+    fn is_backing_off(&self, value: &Arc<Value>) -> bool {
+        let Some(rejection) = &self.rejection else { return false };
+        rejection.at.elapsed() < if rejection.value == *value { RETRY_SAME } else { RETRY_OTHER }
+    }
+
+    /// What to publish instead if the API server rejects [`value`](Self::value).
     pub(super) fn last_good(&self) -> Option<&Arc<Value>> {
         self.last_good.as_ref()
     }
@@ -66,7 +71,7 @@ impl FieldState {
             .map(String::as_str)
     }
 
-    /// An earlier value was rejected, and the one on offer has not been tried yet.
+    /// Whether an earlier value was rejected, and the one that is reported now has not been tried yet.
     pub(super) fn is_untried(&self) -> bool {
         matches!((&self.reported, &self.rejection), (Ok(reported), Some(rejection)) if rejection.value != *reported)
     }
@@ -77,7 +82,9 @@ impl FieldState {
 
     pub(super) fn record_write(&mut self, value: &Arc<Value>) {
         if self.reported.as_ref() == Ok(value) {
-            (self.last_good, self.rejection, self.bad_since) = (Some(value.clone()), None, None);
+            self.last_good = Some(value.clone());
+            self.rejection = None;
+            self.bad_since = None;
         }
     }
 

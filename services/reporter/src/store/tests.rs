@@ -1,4 +1,4 @@
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::time::advance;
 use tonic::Code;
 use ullage_model::resources::RECLAIMED_MILLICPU;
@@ -31,7 +31,7 @@ impl ReportStore {
         self.state.borrow().contributions(CNR)
     }
 
-    /// The amounts that would be published `seconds` from now, run together.
+    /// The amounts that would be published `seconds` from now, concatenated.
     async fn after(&self, seconds: u64) -> String {
         advance(Duration::from_secs(seconds)).await;
         self.expire();
@@ -58,17 +58,21 @@ async fn after_any_failure_reclaimed_resources_are_kept_for_five_seconds_and_the
     ];
     for (index, failure) in failures.into_iter().enumerate() {
         let store = store();
-        let (stays, leaves) = (store.plugin("a"), store.plugin("b"));
+        let stays = store.plugin("a");
+        let leaves = store.plugin("b");
         stays.report(&reporting(json!({"a": 1})));
         leaves.report(&reporting(json!({"b": 2, RECLAIMED_MILLICPU: 3})));
         assert_eq!(store.save()["b"].fields.values().next(), Some(&json!({"allocatable": {"b": "2"}})));
+        assert!(!store.state.borrow().has_deadlines());
         let left = failure(leaves);
-        assert!(!store.state.borrow().entries["b"].has_no_deadline());
+        assert!(store.state.borrow().has_deadlines(), "failure {index}");
         for (seconds, want) in [(4, "123"), (1, "12"), (54, "12"), (1, "1")] {
-            assert_eq!(store.after(seconds).await, want, "trouble {index}");
+            assert_eq!(store.after(seconds).await, want, "failure {index}");
         }
-        assert_eq!(store.listed().len(), 1 + left.iter().count(), "trouble {index}");
-        left.iter().for_each(|session| session.report(&reporting(json!({"b": 4}))));
+        assert_eq!(store.listed().len(), 1 + left.iter().count(), "failure {index}");
+        if let Some(session) = &left {
+            session.report(&reporting(json!({"b": 4})));
+        }
         assert_eq!(
             store.listed().iter().filter(|plugin| plugin.refusals.len() + plugin.error.len() > 0).count(),
             0
@@ -103,7 +107,8 @@ async fn a_value_that_the_server_rejects_is_replaced_by_the_last_one_written() {
 #[tokio::test(start_paused = true)]
 async fn a_newer_plugin_overrides_one_of_the_same_name_while_it_is_live() {
     let store = store();
-    let (old, new) = (store.plugin("p"), store.plugin("p"));
+    let old = store.plugin("p");
+    let new = store.plugin("p");
     old.report(&reporting(json!({"x": 1})));
     new.fail("starting");
     assert_eq!(store.listed()[0].state(), PluginState::Live);
@@ -143,6 +148,8 @@ async fn a_push_replaces_its_source_and_expires_unless_repeated() {
 #[test]
 fn plugins_that_keep_changing_their_names_do_not_fill_the_store() {
     let store = store();
-    (0..200).for_each(|n| store.plugin(&n.to_string()).report(&reporting(json!({"x": n}))));
+    for n in 0..200 {
+        store.plugin(&n.to_string()).report(&reporting(json!({"x": n})));
+    }
     assert_eq!(store.listed().len(), 64);
 }

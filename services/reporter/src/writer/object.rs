@@ -24,16 +24,17 @@ use crate::{
 /// More than the writes of one round, whose events the watch has yet to deliver.
 const VERSIONS_KEPT: usize = 16;
 
+/// Reads and writes one object, and caches its last known content.
 pub(super) struct Object {
     client: Client,
     request: Request,
     reporter: Arc<Reporter>,
     name: Name,
-    /// What the API server holds, with `null` for no object. `None` when it has to be read again.
+    /// The object in the API server, or `null` if there is none. `None` when it has to be read again.
     stored: Option<Value>,
     /// The versions that `stored` has had.
     versions: VecDeque<String>,
-    /// As of the last write, in case someone removes the note from the object.
+    /// The ownership as of the last write, in case someone removes the annotation from the object.
     owned: Ownership,
 }
 
@@ -67,7 +68,7 @@ impl Object {
         self.stored = None;
     }
 
-    /// Makes the object hold `merged`. Says whether that took a write.
+    /// Applies `merged` to the object. Returns whether that needed a write.
     pub(super) async fn write(
         &mut self,
         merged: &Merged,
@@ -86,7 +87,7 @@ impl Object {
         let writing = async {
             self.put(Part::Main, &interim).await?;
             self.put(Part::Status, &desired).await?;
-            // A status write cannot carry an annotation, so a trace costs one more. Only a sampled one pays.
+            // A status write cannot carry an annotation, so a trace costs one more write. Only sampled traces get it.
             let ownership = Ownership::of(&desired);
             desired = self.read().await?;
             ownership.annotate(&mut desired);
@@ -104,7 +105,7 @@ impl Object {
         span.around(writing).await.inspect_err(|error: &RequestError| span.fail(&error.to_string()))
     }
 
-    /// Asks whether the API server would take `merged`, and changes nothing.
+    /// Asks whether the API server would accept `merged`, and changes nothing.
     pub(super) async fn dry_run(&mut self, merged: &Merged, owner: &Owner) -> Result<(), RequestError> {
         let stored = self.read().await?;
         let Some((desired, interim)) = self.plan(&stored, merged, owner) else { return Ok(()) };
@@ -115,8 +116,8 @@ impl Object {
         Ok(())
     }
 
-    /// The wanted object, and the same as it must be until the status is written: still claiming the fields
-    /// there that are about to be cleared. `None` if the object is none of our business.
+    /// The desired object, and an interim one to write first, which still owns the status fields that are about to be
+    /// cleared. `None` if the reporter has no reason to write the object.
     fn plan(&self, stored: &Value, merged: &Merged, owner: &Owner) -> Option<(Value, Value)> {
         let owned =
             if stored.is_null() { Ownership::default() } else { Ownership::of(stored).union(&self.owned) };
@@ -159,7 +160,7 @@ impl Object {
 
     async fn put(&mut self, part: Part, desired: &Value) -> Result<(), RequestError> {
         let stored = self.read().await?;
-        // A write that fails may have landed.
+        // A write that fails may still have been applied.
         self.invalidate();
         let written = self.send(part, &stored, desired, false).await?.unwrap_or(stored);
         self.owned = Ownership::of(&written);
@@ -181,8 +182,8 @@ impl Object {
             self.request.create(&PostParams { dry_run, field_manager }, body.to_string().into())
         } else {
             set(&mut body, &["metadata", "resourceVersion"], stored["metadata"]["resourceVersion"].clone());
-            let (params, patch) =
-                (PatchParams { dry_run, field_manager, ..Default::default() }, Patch::Merge(body));
+            let params = PatchParams { dry_run, field_manager, ..Default::default() };
+            let patch = Patch::Merge(body);
             match part {
                 Part::Main => self.request.patch(&self.name, &params, &patch),
                 Part::Status => self.request.patch_subresource("status", &self.name, &params, &patch),

@@ -1,5 +1,5 @@
-//! Finds out whose value the API server will not take. Admission policies and CRD versions differ from
-//! cluster to cluster, so only the server can say.
+//! Finds out which plugin's value the API server rejects. Admission policies and CRD versions differ from cluster to
+//! cluster, so only the server can say.
 
 use serde_json::Value;
 use ullage_k8s::RequestError;
@@ -11,9 +11,9 @@ use crate::{
     store::{Contribution, ReportStore},
 };
 
-/// Half of what etcd takes, which a dry run does not check. Every cache reads these objects too.
+/// Half of etcd's limit, which a dry run does not check. Every cache reads these objects too.
 const MAX_OBJECT_BYTES: usize = 768 << 10;
-/// Annotations may take 256 KiB, and the note of what is ours repeats the keys of these fields.
+/// Annotations may take 256 KiB, and the ownership annotation repeats the keys of these fields.
 const MAX_SHARED_BYTES: usize = 96 << 10;
 const SHARED_FIELDS: [&str; 3] = ["Metadata.Annotations", "Metadata.Labels", "Spec.Taints"];
 
@@ -43,7 +43,7 @@ fn refuse_largest<'a>(
 ) -> bool {
     let sizes: Vec<_> = among.map(|contribution| (stored_len(&contribution.value), contribution)).collect();
     let is_excessive = sizes.iter().map(|(bytes, _)| bytes).sum::<usize>() > limit;
-    if let Some((_, largest)) = sizes.iter().max_by_key(|(bytes, _)| bytes).filter(|_| is_excessive) {
+    if is_excessive && let Some((_, largest)) = sizes.iter().max_by_key(|(bytes, _)| bytes) {
         store.record_rejection(largest, &format!("together {why}, and this is the largest"));
     }
     is_excessive
@@ -55,7 +55,9 @@ fn stored_len(value: &Value) -> usize {
     text.len() + 5 * text.matches(['<', '>', '&', '\u{2028}', '\u{2029}']).count()
 }
 
-/// The answer may be about what was sent, and not about who sent it or when.
+/// Whether the error may be about the object's content, and not about the client or the timing.
+///
+/// RBAC and admission both answer 403 with the reason `Forbidden`, so only the message tells them apart.
 pub(super) fn is_rejection(error: &RequestError) -> bool {
     match error {
         RequestError::Answered(status) if status.code == 403 => {
@@ -65,8 +67,8 @@ pub(super) fn is_rejection(error: &RequestError) -> bool {
     }
 }
 
-/// Starts from values that the server takes, and tries each other one on top in a dry run. Refuses those that
-/// fail, and says whether there were any.
+/// Starts from values that the server accepts, and adds each other value in a dry run. Refuses those that fail, and
+/// returns whether there were any.
 pub(super) async fn refuse_rejected(
     store: &ReportStore,
     object: &mut Object,
@@ -97,7 +99,8 @@ pub(super) async fn refuse_rejected(
             && let Some(error) = dry_run(&accepted).await?
         {
             store.record_rejection(contribution, &error.to_string());
-            (accepted[index], has_refused) = (before, true);
+            accepted[index] = before;
+            has_refused = true;
         }
     }
     Ok(has_refused)
