@@ -3,7 +3,7 @@
 mod cgroups;
 #[cfg(test)]
 pub(crate) mod tests;
-mod topology;
+pub(crate) mod topology;
 
 use std::{
     fs, io,
@@ -51,6 +51,11 @@ impl Host {
         Self { root }
     }
 
+    /// Where the machine's file at this path, relative to `/`, is.
+    fn path(&self, relative: &str) -> PathBuf {
+        self.root.join(relative)
+    }
+
     pub(crate) fn kubelet_dir(&self) -> PathBuf {
         self.root.join("var/lib/kubelet")
     }
@@ -59,7 +64,8 @@ impl Host {
         parse_file(&self.root.join("proc/stat"), |text| {
             let ticks = text.lines().next()?.strip_prefix("cpu ")?.split_whitespace().map(|n| n.parse().ok());
             let ticks: Vec<u64> = ticks.collect::<Option<_>>()?;
-            // Stolen time is not ours to offer. Guest time, which follows, is already part of user time.
+            // Stolen time counts as busy, because no pod can use it. Guest time, which follows, is already part of
+            // user time.
             let &[user, nice, system, _idle, _iowait, irq, softirq, steal, ..] = ticks.as_slice() else {
                 return None;
             };
@@ -79,7 +85,8 @@ impl Host {
                 .into_iter()
                 .try_fold(0i64, |sum, key| sum.checked_add(get(key)?));
             // Some sandboxed kernels leave out the finer figures.
-            let (total_bytes, spare) = (get("MemTotal:")?, spare.or_else(|| get("MemAvailable:"))?);
+            let total_bytes = get("MemTotal:")?;
+            let spare = spare.or_else(|| get("MemAvailable:"))?;
             Some(Memory { total_bytes, working_set_bytes: (total_bytes - spare).max(0) })
         })
     }

@@ -1,8 +1,8 @@
 //! The states informer: everything about one node, over gRPC.
 //!
 //! ```text
-//! sources ──▶ view ──▶ getters and subscribers
-//!               └────▶ sampler ──▶ the usage stream
+//! sources ──▶ snapshot ──▶ getters and subscribers
+//!                 └──────▶ sampler ──▶ the usage stream
 //! ```
 
 mod health;

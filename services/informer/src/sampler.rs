@@ -1,4 +1,4 @@
-//! One pass a second over the machine, its pods and its host applications.
+//! Samples the usage of the machine, its pods and its host applications once a second.
 
 use std::time::{Duration, SystemTime};
 
@@ -25,7 +25,8 @@ use crate::{
 };
 
 const PERIOD: Duration = Duration::from_secs(1);
-/// So many cgroups have their three files kept open, which leaves enough of the usual 1,024 for all the sockets.
+/// This many cgroups have their three files kept open, which leaves enough of the usual 1,024 file descriptors for
+/// sockets.
 const MAX_OPEN_READERS: usize = 128;
 const RESERVATION: &str = "node.koordinator.sh/reservation";
 
@@ -36,7 +37,7 @@ pub(crate) struct Usage {
     pub(crate) health: watch::Receiver<Health>,
 }
 
-/// The CPU counters of one pass.
+/// The CPU counters as of one sample.
 struct CpuCounters {
     at: Instant,
     machine: Duration,
@@ -75,7 +76,8 @@ pub(crate) fn start(mesh: &Mesh, node_name: Name, host: Host, mut snapshots: Sna
             };
             let outcome = outcome.map_err(|error| causes(&error));
             publish_health.send_modify(|health| {
-                // After a failure, an old sample must not greet a new subscriber as if it were current.
+                // After a failure the old sample is cleared, so that a new subscriber does not take it for a current
+                // one.
                 let sample = health.record(outcome);
                 publish.send_replace(
                     sample.map(|sample| WatchUsageResponse { traceparent: span.traceparent(), ..sample }),
@@ -87,10 +89,11 @@ pub(crate) fn start(mesh: &Mesh, node_name: Name, host: Host, mut snapshots: Sna
 }
 
 impl Sampler {
-    /// `None` on the first pass, which has nothing to measure CPU against.
+    /// `None` the first time, when there is no earlier reading to measure CPU against.
     fn sample(&mut self, snapshot: &Snapshot, now: Instant) -> Result<Option<WatchUsageResponse>, HostError> {
         let mut previous = self.previous.take();
-        let (cpu, memory) = (self.host.cpu_time()?, self.host.memory()?);
+        let cpu = self.host.cpu_time()?;
+        let memory = self.host.memory()?;
         let elapsed = previous.as_ref().map(|previous| now.duration_since(previous.at));
         let millicpu_since = |before: Duration, after: Duration| {
             i64::try_from((after.checked_sub(before)?.as_nanos() * 1000).checked_div(elapsed?.as_nanos())?)
@@ -99,8 +102,9 @@ impl Sampler {
 
         let mut current = CpuCounters { at: now, machine: cpu.busy, by_cgroup: HashMap::default() };
         let mut measure = |dir: &str| {
-            let Some(cgroups) = snapshot.cgroups.as_ref().filter(|_| !dir.is_empty()) else {
-                return (None, String::new());
+            let cgroups = match &snapshot.cgroups {
+                Some(cgroups) if !dir.is_empty() => cgroups,
+                _ => return (None, String::new()),
             };
             // Two host applications may name one cgroup, so its time stays for the second.
             let known = previous.as_mut().and_then(|previous| previous.by_cgroup.get_mut(dir));
@@ -168,7 +172,7 @@ impl Sampler {
     }
 }
 
-/// Koordinator's. A list of CPUs outweighs an amount of them.
+/// The resources in Koordinator's reservation annotation. A list of CPUs overrides an amount of CPU.
 fn reservation(node: &Node) -> Option<Amounts> {
     let stated: Value = serde_json::from_str(node.annotations.get(RESERVATION)?).ok()?;
     let amount = |name| {
@@ -185,7 +189,7 @@ fn reservation(node: &Node) -> Option<Amounts> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::host::{CgroupArgs, tests::Tree};
+    use crate::host::tests::Tree;
 
     fn amounts(millicpu: i64, memory_bytes: i64) -> Option<Amounts> {
         Some(Amounts { millicpu, memory_bytes })
@@ -197,7 +201,9 @@ mod tests {
 
     #[test]
     fn a_sample_is_the_difference_between_two_readings() {
-        let (tree, start, mut snapshot) = (Tree::new(), Instant::now(), Snapshot::empty());
+        let tree = Tree::new();
+        let start = Instant::now();
+        let mut snapshot = Snapshot::empty();
         for (dir, cpu_micros) in [("steady", 1_000_000), ("restarted", 9_000_000), ("application", 0)] {
             tree.write_v2_cgroup(dir, cpu_micros, 10);
         }
@@ -210,7 +216,7 @@ mod tests {
         snapshot.pods.value.push(pod("steady", "Succeeded"));
         snapshot.node_slo.value.host_applications =
             vec![HostApplication { cgroup_dir: "application".into(), ..Default::default() }];
-        snapshot.cgroups = Some(tree.host().cgroups(&CgroupArgs::default(), None, &[]));
+        snapshot.cgroups = Some(tree.cgroups());
         let mut sampler = sampler(&tree);
         assert_eq!(sampler.sample(&snapshot, start).unwrap(), None);
 
@@ -244,7 +250,9 @@ mod tests {
 
     #[test]
     fn the_node_states_the_capacity_where_it_can() {
-        let (tree, start, mut snapshot) = (Tree::new(), Instant::now(), Snapshot::empty());
+        let tree = Tree::new();
+        let start = Instant::now();
+        let mut snapshot = Snapshot::empty();
         let [capacity, allocatable] = [3000, 2500].map(|millicpu| [(CPU.into(), millicpu)].into());
         snapshot.node.value = Some(Node { capacity, allocatable, ..Node::default() });
         let mut sampler = sampler(&tree);

@@ -47,7 +47,7 @@ impl Service {
         HasSyncedResponse { synced, sources: sources.into() }
     }
 
-    /// The current view, once it is worth answering from. Every source settles within seconds of the start.
+    /// The current snapshot, once the sources that a call needs have been read, have failed or have timed out.
     async fn snapshot(&self, is_done_waiting: impl Fn(&Snapshot) -> bool) -> Arc<Snapshot> {
         let _ = self.snapshots.clone().wait_for(|snapshot| is_done_waiting(snapshot)).await;
         self.snapshots.borrow().clone()
@@ -79,7 +79,8 @@ impl InformerService for Service {
 
     async fn get_all_pods(&self, _: Request<GetAllPodsRequest>) -> Reply<GetAllPodsResponse> {
         let snapshot = self.snapshot(|snapshot| snapshot.pods.health.is_done_waiting()).await;
-        let (source, cgroups) = (Some(snapshot.pods.health.require()?), snapshot.layout.value.clone());
+        let source = Some(snapshot.pods.health.require()?);
+        let cgroups = snapshot.layout.value.clone();
         Ok(Response::new(GetAllPodsResponse { pods: snapshot.pods.value.clone(), source, cgroups }))
     }
 
@@ -95,8 +96,11 @@ impl InformerService for Service {
 
     async fn get_volume_name(&self, request: Request<GetVolumeNameRequest>) -> Reply<GetVolumeNameResponse> {
         let GetVolumeNameRequest { namespace, claim } = request.into_inner();
-        if namespace.is_empty() || claim.is_empty() {
-            return Err(Status::invalid_argument("give both the namespace and the claim"));
+        if namespace.is_empty() {
+            return Err(Status::invalid_argument("the namespace is required"));
+        }
+        if claim.is_empty() {
+            return Err(Status::invalid_argument("the claim is required"));
         }
         let mut claims = self.claims.clone();
         let _ = timeout(

@@ -16,6 +16,7 @@ use crate::{
 
 pub(crate) type Snapshots = watch::Receiver<Arc<Snapshot>>;
 
+/// The informer's state at one moment, in the API's messages. A snapshot never changes once it is published.
 #[derive(Clone, Debug)]
 pub(crate) struct Snapshot {
     pub(crate) node: WithHealth<Option<Node>>,
@@ -25,9 +26,9 @@ pub(crate) struct Snapshot {
     pub(crate) topology: WithHealth<Topology>,
     pub(crate) pod_resources: Health,
     pub(crate) kubelet_config: Health,
-    /// `None` only in the first view, which is made before anything has been read.
+    /// `None` only in the first snapshot, which is made before anything has been read.
     pub(crate) cgroups: Option<Cgroups>,
-    /// For each kind, the number of the view in which it last changed. Zero until it has a value.
+    /// For each kind, the number of the snapshot in which it last changed. Zero until the kind has a value.
     revisions: [u64; KINDS.len()],
     number: u64,
 }
@@ -59,21 +60,22 @@ impl Snapshot {
             .map_or(0, |(_, revision)| revision)
     }
 
-    /// Until then the topology would lack, for a moment, what the kubelet has handed out.
+    /// Whether every source of the topology is done waiting. Until then the topology would lack the kubelet's
+    /// allocations.
     pub(crate) fn is_topology_done_waiting(&self) -> bool {
         [&self.topology.health, &self.pod_resources, &self.kubelet_config, &self.pods.health]
             .iter()
             .all(|part| part.is_done_waiting())
     }
 
-    /// Whether some cgroup that should come has not been found.
+    /// Whether some cgroup that is expected has not been found yet.
     fn awaits_cgroups(&self) -> bool {
         self.layout.value.is_none()
             || self.pods.value.iter().any(|pod| pod.running_or_pending && pod.cgroup_dir.is_empty())
             || self.node_slo.value.host_applications.iter().any(|it| it.cgroup_dir.is_empty())
     }
 
-    /// Numbers this view, and the kinds that differ from those of the view before it.
+    /// Gives this snapshot the next number, and uses that as the revision of each kind that has changed.
     pub(crate) fn numbered_after(mut self, previous: &Self) -> Self {
         self.number = previous.number + 1;
         self.revisions = KINDS.map(|kind| {
@@ -87,6 +89,7 @@ impl Snapshot {
         self
     }
 
+    /// Whether this snapshot has a value for `kind`, and whether that is the same as in `other`.
     fn compare(&self, other: &Self, kind: Kind) -> (bool, bool) {
         match kind {
             Kind::NodeSloSpec => {
@@ -97,7 +100,9 @@ impl Snapshot {
                 // The wording of an error is no change to the machine.
                 let settings = |snapshot: &Self| {
                     let mut topology = snapshot.topology.value.clone();
-                    topology.kubelet.iter_mut().for_each(|kubelet| kubelet.configz_error.clear());
+                    if let Some(kubelet) = &mut topology.kubelet {
+                        kubelet.configz_error.clear();
+                    }
                     topology
                 };
                 (

@@ -16,10 +16,10 @@ use ullage_proto::informer::{KubeletConfig, Topology};
 pub(crate) use self::{claims::Claims, pod_resources::PodResources};
 use crate::{
     health::{Health, WithHealth},
-    host::Host,
+    host::{Host, topology},
 };
 
-/// For what cannot be watched.
+/// The period for sources that cannot be watched.
 const POLL_PERIOD: Duration = Duration::from_secs(5);
 
 /// How to reach the kubelet.
@@ -37,14 +37,15 @@ pub(crate) struct KubeletArgs {
 }
 
 pub(crate) type Latest<T> = watch::Receiver<WithHealth<T>>;
-/// By key. Empty until the first list is whole.
+/// Objects by key. Empty until the first list is complete.
 pub(crate) type Objects<K> = BTreeMap<Name, Arc<K>>;
 
+/// The latest value and health of every source.
 #[derive(Clone, Debug)]
 pub(crate) struct Sources {
-    /// At most one.
+    /// Has at most one object.
     pub(crate) node: Latest<Objects<local::Node>>,
-    /// At most one.
+    /// Has at most one object.
     pub(crate) node_slo: Latest<Objects<slo::Observed>>,
     pub(crate) pods: Latest<Objects<local::Pod>>,
     pub(crate) claims: watch::Receiver<Claims>,
@@ -82,7 +83,7 @@ impl Sources {
         })
     }
 
-    /// Completes when any source that a view is made from has news, which may be only of its health.
+    /// Completes when the value or the health of any source of a snapshot changes.
     pub(crate) async fn changed(&mut self) {
         tokio::select! {
             Ok(()) = self.node.changed() => {}
@@ -115,9 +116,11 @@ fn follow<K: Kind + Sync>(
                 let objects = first_list.as_mut().unwrap_or(value);
                 match event {
                     Event::Added(object) | Event::Updated(object) => {
-                        _ = objects.insert(key(&object).clone(), Arc::new(object))
+                        objects.insert(key(&object).clone(), Arc::new(object));
                     }
-                    Event::Deleted(key) => _ = objects.remove(&key),
+                    Event::Deleted(key) => {
+                        objects.remove(&key);
+                    }
                     Event::Synced => value.extend(first_list.take().into_iter().flatten()),
                     Event::Alive | Event::Skipped => {}
                     Event::Failed(error) => return health.failed(&error),
@@ -136,7 +139,7 @@ fn poll_machine(mesh: &Mesh, host: Host) -> Latest<Topology> {
     let (sender, receiver) = watch::channel(WithHealth::new(Health::new("topology")));
     mesh.spawn(async move {
         loop {
-            let topology = block_in_place(|| host.topology()).map_err(|error| causes(&error));
+            let topology = block_in_place(|| topology::read(&host)).map_err(|error| causes(&error));
             sender.send_modify(|machine| machine.record(topology));
             tokio::time::sleep(POLL_PERIOD).await;
         }

@@ -10,7 +10,8 @@ use crate::service::Service;
 const PERIOD: Duration = Duration::from_secs(1);
 const PERIOD_UNTIL_SYNCED: Duration = Duration::from_millis(100);
 
-/// The informer is ready once it has synced, and stays so: old state with its age is better than none.
+/// Updates readiness and the metrics. The informer is ready once it has synced, and stays ready: old state with its
+/// age is better than none.
 pub(crate) fn publish(mesh: &Mesh, service: Service) {
     let family = Family::<[(&str, String); 1], Gauge>::default;
     let failing =
@@ -22,7 +23,9 @@ pub(crate) fn publish(mesh: &Mesh, service: Service) {
     mesh.spawn(async move {
         loop {
             let health = service.health();
-            unsynced.take_if(|_| health.synced);
+            if health.synced {
+                unsynced = None;
+            }
             for source in health.sources {
                 let labels = [("source", source.name)];
                 failing.get_or_create(&labels).set((!source.error.is_empty()).into());

@@ -1,5 +1,5 @@
-//! Watch calls. A subscriber remembers only what it was last sent, and its next message is made when the
-//! connection can take one. So nothing queues, and one that is stuck holds up nobody.
+//! Watch calls. A subscriber remembers only what it was last sent, and its next message is made when the connection
+//! can take one. So nothing queues, and a stuck subscriber delays no other.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -20,6 +20,7 @@ const MAX_SUBSCRIBERS: usize = 64;
 const MAX_NAME_BYTES: usize = 253;
 const MAX_DESCRIPTION_BYTES: usize = 1000;
 
+/// The open Watch calls.
 #[derive(Clone, Default)]
 pub(crate) struct Subscribers(Arc<Mutex<Registry>>);
 
@@ -29,14 +30,14 @@ struct Registry {
     by_id: BTreeMap<u64, Subscriber>,
 }
 
-/// On the roll until it is dropped.
+/// One Watch call. It is listed in the [`Registry`] until it is dropped.
 struct Subscription {
     subscribers: Subscribers,
     id: u64,
     snapshots: Snapshots,
     /// The revision last sent of each kind.
     sent: BTreeMap<Kind, u64>,
-    /// The view from which the pods were last sent.
+    /// The snapshot from which the pods were last sent.
     pods_sent: Option<Arc<Snapshot>>,
 }
 
@@ -68,7 +69,8 @@ impl Subscribers {
                 "there are already {MAX_SUBSCRIBERS} subscribers"
             )));
         }
-        let (id, since) = (registry.next_id, Some(SystemTime::now().into()));
+        let id = registry.next_id;
+        let since = Some(SystemTime::now().into());
         registry.next_id += 1;
         registry
             .by_id
@@ -85,8 +87,11 @@ impl Subscribers {
 }
 
 fn kinds_of(request: &WatchRequest) -> Result<BTreeSet<Kind>, String> {
-    if !(1..=MAX_NAME_BYTES).contains(&request.name.len()) || request.name.contains(char::is_control) {
-        return Err(format!("the name must be 1 to {MAX_NAME_BYTES} bytes, with no control characters"));
+    if !(1..=MAX_NAME_BYTES).contains(&request.name.len()) {
+        return Err(format!("the name must be 1 to {MAX_NAME_BYTES} bytes"));
+    }
+    if request.name.contains(char::is_control) {
+        return Err("the name may not contain control characters".into());
     }
     if request.description.len() > MAX_DESCRIPTION_BYTES {
         return Err(format!("the description is longer than {MAX_DESCRIPTION_BYTES} bytes"));
@@ -112,16 +117,16 @@ impl Subscription {
                 && snapshot.node_slo.health.is_done_waiting()
             {
                 *sent = snapshot.revision(kind);
-                self.subscribers
-                    .registry()
-                    .by_id
-                    .entry(self.id)
-                    .and_modify(|subscriber| subscriber.sent += 1);
-                let pod_changes = (kind == Kind::AllPods).then(|| {
+                if let Some(subscriber) = self.subscribers.registry().by_id.get_mut(&self.id) {
+                    subscriber.sent += 1;
+                }
+                let mut response = response(&snapshot, kind);
+                if kind == Kind::AllPods {
                     let before = self.pods_sent.replace(snapshot.clone());
-                    changes(before.as_ref().map_or(&[], |before| &before.pods.value), &snapshot.pods.value)
-                });
-                return Some(WatchResponse { pod_changes, ..response(&snapshot, kind) });
+                    let before = before.as_ref().map_or(&[][..], |before| &before.pods.value);
+                    response.pod_changes = Some(changes(before, &snapshot.pods.value));
+                }
+                return Some(response);
             }
             drop(snapshot);
             self.snapshots.changed().await.ok()?;
@@ -156,7 +161,8 @@ fn response(snapshot: &Snapshot, kind: Kind) -> WatchResponse {
         Kind::NodeSloSpec | Kind::AllPods | Kind::Unspecified => &[],
     };
     let sources = of_value.iter().copied().chain([&snapshot.pods.health, &snapshot.node_slo.health]);
-    let (sources, revision) = (sources.map(|health| health.describe()).collect(), snapshot.revision(kind));
+    let sources = sources.map(|health| health.describe()).collect();
+    let revision = snapshot.revision(kind);
     WatchResponse { kind: kind.into(), value, target: Some(target), revision, pod_changes: None, sources }
 }
 
@@ -205,19 +211,22 @@ mod tests {
 
     #[test]
     fn a_subscriber_gets_the_current_value_and_then_only_the_latest_change() {
-        let (snapshots, subscribers) =
-            (watch::Sender::new(Arc::new(Snapshot::empty())), Subscribers::default());
+        let snapshots = watch::Sender::new(Arc::new(Snapshot::empty()));
+        let subscribers = Subscribers::default();
         let request = request("a", &[Kind::AllPods, Kind::NodeMetadata]);
         let mut stream = subscribers.subscribe(request, snapshots.subscribe()).unwrap().boxed();
         change(&snapshots, |snapshot| snapshot.node.health.succeeded());
         assert_eq!(drain(&mut stream), [], "the target is not known yet");
         change(&snapshots, |snapshot| {
-            [&mut snapshot.pods.health, &mut snapshot.node_slo.health].into_iter().for_each(|h| h.succeeded())
+            snapshot.pods.health.succeeded();
+            snapshot.node_slo.health.succeeded();
         });
         assert_eq!(drain(&mut stream), [(Kind::NodeMetadata, 0), (Kind::AllPods, 0)]);
 
         change(&snapshots, |snapshot| snapshot.node.value = Some(Node::default()));
-        (0..100).for_each(|_| change(&snapshots, |snapshot| snapshot.pods.value.push(PodMeta::default())));
+        for _ in 0..100 {
+            change(&snapshots, |snapshot| snapshot.pods.value.push(PodMeta::default()));
+        }
         assert_eq!(drain(&mut stream), [(Kind::NodeMetadata, 100), (Kind::AllPods, 100)]);
 
         change(&snapshots, |snapshot| {
@@ -231,15 +240,15 @@ mod tests {
 
     #[test]
     fn a_refusal_names_its_cause_and_leaving_frees_the_name() {
-        let (snapshots, subscribers) =
-            (watch::Sender::new(Arc::new(Snapshot::empty())), Subscribers::default());
+        let snapshots = watch::Sender::new(Arc::new(Snapshot::empty()));
+        let subscribers = Subscribers::default();
         let subscribe = |request| subscribers.subscribe(request, snapshots.subscribe());
         let first = subscribe(request("a", &[Kind::AllPods, Kind::AllPods])).unwrap();
         let _other_kind = subscribe(request("a", &[Kind::NodeTopology])).unwrap();
         for (request, code, cause) in [
             (request("a", &[Kind::NodeMetadata, Kind::AllPods]), Code::AlreadyExists, "KIND_ALL_PODS"),
-            (request("", &[Kind::AllPods]), Code::InvalidArgument, "the name"),
-            (request("\u{1b}[2J", &[Kind::AllPods]), Code::InvalidArgument, "the name"),
+            (request("", &[Kind::AllPods]), Code::InvalidArgument, "1 to 253 bytes"),
+            (request("\u{1b}[2J", &[Kind::AllPods]), Code::InvalidArgument, "control characters"),
             (request("b", &[]), Code::InvalidArgument, "at least one"),
             (
                 WatchRequest { kinds: vec![1, 9], ..request("b", &[]) },

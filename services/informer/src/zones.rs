@@ -1,4 +1,5 @@
-//! What each NUMA zone has, has to give, and has given: the machine and the kubelet's answers put together.
+//! Combines the machine's topology with the kubelet's PodResources into each NUMA zone's capacity, allocatable
+//! resources and allocations.
 
 #[cfg(test)]
 mod tests;
@@ -30,6 +31,7 @@ struct DeviceState<'a> {
     owner: Option<&'a ListedPod<'a>>,
 }
 
+/// One NUMA zone, while its allocations are being added up.
 struct Zone {
     node: NumaNode,
     resources: BTreeMap<String, ZoneResource>,
@@ -48,7 +50,9 @@ pub(crate) fn assemble(
     if let Some(pod_resources) = pod_resources {
         let listed_pods = listed_pods(pod_resources, pods);
         for zone in &mut zones {
-            listed_pods.iter().for_each(|owner| zone.pin_cpus(owner));
+            for pod in &listed_pods {
+                zone.pin_cpus(pod);
+            }
         }
         pin_memory(&mut zones, &listed_pods);
         devices = place_devices(&mut zones, &pod_resources.allocatable.devices, &listed_pods);
@@ -97,7 +101,9 @@ impl Zone {
             .map(|size| (huge_page_resource(size.page_bytes), size.pages.saturating_mul(size.page_bytes)));
         let mut ordinary = node.memory_bytes;
         let mut memory: Vec<_> = huge_pages.map(|(name, bytes)| (name, bytes, bytes)).collect();
-        memory.iter().for_each(|(_, bytes, _)| ordinary = (ordinary - bytes).max(0));
+        for (_, bytes, _) in &memory {
+            ordinary = (ordinary - bytes).max(0);
+        }
         memory.push((MEMORY.to_owned(), node.memory_bytes, ordinary));
         // Only the static memory manager knows each zone's share of the reservations.
         if let Some(allocatable_resources) =
@@ -151,25 +157,28 @@ impl Zone {
 
     fn take(&mut self, resource: &str, amount: i64) {
         let left = (self.available(resource) - amount).max(0);
-        self.resources.entry(resource.into()).and_modify(|resource| resource.available = Some(left));
+        if let Some(resource) = self.resources.get_mut(resource) {
+            resource.available = Some(left);
+        }
     }
 
     fn allocate(&mut self, owner: &ListedPod, resource: &str, amount: i64) -> &mut Allocation {
         let new = || Allocation { pod: owner.key.clone(), uid: owner.uid.into(), ..Allocation::default() };
         let allocation = self.allocations.entry(owner.key.clone()).or_insert_with(new);
-        let held = allocation.resources.entry(resource.into()).or_default();
-        *held = held.saturating_add(amount);
+        let total = allocation.resources.entry(resource.into()).or_default();
+        *total = total.saturating_add(amount);
         allocation
     }
 
     fn finish(self) -> NumaNode {
-        let (resources, allocations) =
-            (self.resources.into_values().collect(), self.allocations.into_values().collect());
+        let resources = self.resources.into_values().collect();
+        let allocations = self.allocations.into_values().collect();
         NumaNode { resources, allocations, ..self.node }
     }
 }
 
-/// A block that spans zones does not say how. The kubelet fills them in order, and so does this.
+/// A memory block that spans zones does not say how it is split. The kubelet fills the zones in order, and so does
+/// this.
 fn pin_memory(zones: &mut [Zone], listed_pods: &[ListedPod]) {
     let mut blocks = Vec::new();
     for owner in listed_pods {
@@ -192,13 +201,13 @@ fn pin_memory(zones: &mut [Zone], listed_pods: &[ListedPod]) {
     }
 }
 
-/// A device that has turned unhealthy is not offered, but its pod still has it.
+/// An unhealthy device is not allocatable, but stays allocated to its pod.
 fn place_devices<'a>(
     zones: &mut [Zone],
     healthy: &'a [ContainerDevices],
     listed_pods: &'a [ListedPod],
 ) -> Vec<Device> {
-    let held = listed_pods.iter().flat_map(|owner| {
+    let allocated = listed_pods.iter().flat_map(|owner| {
         owner
             .containers
             .iter()
@@ -206,7 +215,7 @@ fn place_devices<'a>(
             .map(move |batch| (batch, Some(owner)))
     });
     let mut states = BTreeMap::<_, DeviceState>::new();
-    for (batch, owner) in healthy.iter().map(|batch| (batch, None)).chain(held) {
+    for (batch, owner) in healthy.iter().map(|batch| (batch, None)).chain(allocated) {
         for id in &batch.device_ids {
             let state = states.entry((batch.resource_name.as_str(), id.as_str())).or_default();
             state.is_healthy |= owner.is_none();
@@ -240,7 +249,7 @@ fn place_devices<'a>(
     states.into_iter().map(place).collect()
 }
 
-/// Device plugins write -1 for a device that is near no zone.
+/// Device plugins write -1 for a device that has no NUMA affinity.
 fn ids(topology: &Option<TopologyInfo>) -> BTreeSet<u32> {
     topology.iter().flat_map(|topology| &topology.nodes).filter_map(|node| node.id.try_into().ok()).collect()
 }
@@ -249,7 +258,7 @@ fn bytes_of(block: &ContainerMemory) -> i64 {
     block.size.try_into().unwrap_or(i64::MAX)
 }
 
-/// Such as `hugepages-2Mi`. A page is a whole number of KiB.
+/// The resource's name, such as `hugepages-2Mi`. A page is a whole number of KiB.
 fn huge_page_resource(page_bytes: i64) -> String {
     let units = [("Gi", 30), ("Mi", 20)];
     let (unit, shift) =

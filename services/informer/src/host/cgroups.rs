@@ -17,7 +17,7 @@ use super::Host;
 /// The usual root, and kind's.
 const ROOTS: [&str; 2] = ["", "kubelet"];
 
-/// What overrides detection.
+/// The flags that override detection.
 #[derive(Clone, Debug, Default, clap::Args)]
 pub(crate) struct CgroupArgs {
     /// The kubelet's cgroupRoot, such as /kubelet [default: detected]
@@ -39,26 +39,30 @@ pub(crate) struct Cgroups {
     mount: PathBuf,
     cpu: PathBuf,
     memory: PathBuf,
-    /// The kubelet's, or the paths that were tried.
+    /// The kubelet's layout, or an error that lists the paths that were tried.
     layout: Result<Layout, String>,
 }
 
-impl Host {
+impl Cgroups {
     /// Looks for the kubelet's cgroups. Its settings are only a hint: the container runtime may overrule them.
-    pub(crate) fn cgroups(
-        &self,
+    pub(crate) fn detect(
+        host: &Host,
         args: &CgroupArgs,
         kubelet: Option<&KubeletConfig>,
         pods: &[&Pod],
-    ) -> Cgroups {
-        let mount = self.root.join("sys/fs/cgroup");
+    ) -> Self {
+        let mount = host.path("sys/fs/cgroup");
         let is_v2 = args.cgroup_version.map_or_else(|| mount.join("cgroup.controllers").exists(), |v| v == 2);
-        let hierarchy = |names: &[&str]| match is_v2 {
-            true => mount.clone(),
-            false => mount.join(names.iter().find(|name| mount.join(name).is_dir()).unwrap_or(&names[0])),
+        let hierarchy = |names: &[&str]| {
+            if is_v2 {
+                mount.clone()
+            } else {
+                mount.join(names.iter().find(|name| mount.join(name).is_dir()).unwrap_or(&names[0]))
+            }
         };
-        let (cpu, memory) = (hierarchy(&["cpuacct", "cpu,cpuacct", "cpu"]), hierarchy(&["memory"]));
-        let mut cgroups = Cgroups { is_v2, mount, cpu, memory, layout: Err(String::new()) };
+        let cpu = hierarchy(&["cpuacct", "cpu,cpuacct", "cpu"]);
+        let memory = hierarchy(&["memory"]);
+        let mut cgroups = Self { is_v2, mount, cpu, memory, layout: Err(String::new()) };
 
         let candidates = candidates(args, kubelet);
         let found = candidates.iter().filter(|layout| cgroups.exists(layout.pods_dir()));
@@ -75,8 +79,80 @@ impl Host {
         });
         cgroups
     }
+
+    /// The kubelet's layout, or the paths that were tried.
+    pub(crate) fn describe(&self) -> Result<CgroupLayout, String> {
+        let layout = self.layout.as_ref()?;
+        let driver = layout.driver().name().into();
+        let pods_dir = layout.pods_dir().into();
+        let mount =
+            std::path::absolute(&self.mount).map_err(|error| error.to_string())?.display().to_string();
+        Ok(CgroupLayout { version: if self.is_v2 { 2 } else { 1 }, driver, pods_dir, mount })
+    }
+
+    /// The pod's cgroup, or `None` while that does not exist, as before the pod starts and after it ends.
+    pub(crate) fn pod_dir(&self, pod: &Pod) -> Option<String> {
+        self.layout.as_ref().ok()?.pod_dir(pod).filter(|dir| self.exists(dir))
+    }
+
+    /// The container's cgroup, `None` while that does not exist, or an error if the `id` can never name one.
+    pub(crate) fn container_dir(&self, pod_dir: Option<&str>, id: &str) -> Result<Option<String>, String> {
+        let Ok(layout) = &self.layout else { return Ok(None) };
+        if id.is_empty() {
+            return Ok(None);
+        }
+        let names = layout.container_names(id)?;
+        let mut dirs =
+            pod_dir.into_iter().flat_map(|pod| names.iter().map(move |name| format!("{pod}/{name}")));
+        Ok(dirs.find(|dir| self.exists(dir)))
+    }
+
+    pub(crate) fn host_application_dir(&self, application: &HostApplication) -> Result<String, String> {
+        let under_pods = |class| self.layout.as_ref().map(|layout| layout.class_dir(class));
+        let dir = match (&application.cgroup_path, application.qos.as_str()) {
+            (Some(path), _) => {
+                let base = match path.base.as_str() {
+                    "" | "CgroupRoot" => String::new(),
+                    "Kubepods" => under_pods(QosClass::Guaranteed)?,
+                    "KubepodsBurstable" => under_pods(QosClass::Burstable)?,
+                    "KubepodsBesteffort" => under_pods(QosClass::BestEffort)?,
+                    other => {
+                        let known = "CgroupRoot, Kubepods, KubepodsBurstable or KubepodsBesteffort";
+                        return Err(format!("cgroupPath.base is {other:?}, and must be {known}"));
+                    }
+                };
+                relative_path(&[&base, &path.parent_dir, &path.relative_path])?
+            }
+            (None, _) if application.name.is_empty() => String::new(),
+            (None, "LSE" | "LSR" | "LS") => relative_path(&["host-latency-sensitive", &application.name])?,
+            (None, "BE") => relative_path(&["host-best-effort", &application.name])?,
+            (None, _) => relative_path(&[&application.name])?,
+        };
+        match dir.as_str() {
+            "" => Err("the application names no cgroup below the root".into()),
+            _ if self.exists(&dir) => Ok(dir),
+            _ => Err(format!("{} does not exist", self.cpu.join(dir).display())),
+        }
+    }
+
+    fn is_v2(&self) -> bool {
+        self.is_v2
+    }
+
+    fn cpu_dir(&self, dir: &str) -> PathBuf {
+        self.cpu.join(dir)
+    }
+
+    fn memory_dir(&self, dir: &str) -> PathBuf {
+        self.memory.join(dir)
+    }
+
+    fn exists(&self, dir: &str) -> bool {
+        self.cpu.join(dir).is_dir() || (!self.is_v2 && self.memory.join(dir).is_dir())
+    }
 }
 
+/// The layouts to try, the most likely first.
 fn candidates(args: &CgroupArgs, kubelet: Option<&KubeletConfig>) -> Vec<Layout> {
     let roots: Vec<String> = match &args.cgroup_root {
         Some(root) => vec![root.clone()],
@@ -99,61 +175,4 @@ fn candidates(args: &CgroupArgs, kubelet: Option<&KubeletConfig>) -> Vec<Layout>
         }
     }
     candidates
-}
-
-impl Cgroups {
-    /// The kubelet's layout, or the paths that were tried.
-    pub(crate) fn describe(&self) -> Result<CgroupLayout, String> {
-        let layout = self.layout.as_ref()?;
-        let (driver, pods_dir) = (layout.driver().name().into(), layout.pods_dir().into());
-        let mount =
-            std::path::absolute(&self.mount).map_err(|error| error.to_string())?.display().to_string();
-        Ok(CgroupLayout { version: if self.is_v2 { 2 } else { 1 }, driver, pods_dir, mount })
-    }
-
-    /// `None` while it does not exist, as before a pod starts and after it ends.
-    pub(crate) fn pod_dir(&self, pod: &Pod) -> Option<String> {
-        self.layout.as_ref().ok()?.pod_dir(pod).filter(|dir| self.exists(dir))
-    }
-
-    /// `None` while it does not exist, and an error if it never can.
-    pub(crate) fn container_dir(&self, pod_dir: Option<&str>, id: &str) -> Result<Option<String>, String> {
-        let (Ok(layout), false) = (&self.layout, id.is_empty()) else { return Ok(None) };
-        let names = layout.container_names(id)?;
-        let mut dirs =
-            pod_dir.into_iter().flat_map(|pod| names.iter().map(move |name| format!("{pod}/{name}")));
-        Ok(dirs.find(|dir| self.exists(dir)))
-    }
-
-    pub(crate) fn host_application_dir(&self, application: &HostApplication) -> Result<String, String> {
-        let under_pods = |class| self.layout.as_ref().map(|layout| layout.class_dir(class));
-        let dir = match (&application.cgroup_path, application.qos.as_str()) {
-            (Some(path), _) => {
-                let base = match path.base.as_str() {
-                    "" | "CgroupRoot" => String::new(),
-                    "Kubepods" => under_pods(QosClass::Guaranteed)?,
-                    "KubepodsBurstable" => under_pods(QosClass::Burstable)?,
-                    "KubepodsBesteffort" => under_pods(QosClass::BestEffort)?,
-                    other => {
-                        let known = "CgroupRoot, Kubepods, KubepodsBurstable or KubepodsBesteffort";
-                        return Err(format!("its base is {other:?}, and must be {known}"));
-                    }
-                };
-                relative_path(&[&base, &path.parent_dir, &path.relative_path])?
-            }
-            (None, _) if application.name.is_empty() => String::new(),
-            (None, "LSE" | "LSR" | "LS") => relative_path(&["host-latency-sensitive", &application.name])?,
-            (None, "BE") => relative_path(&["host-best-effort", &application.name])?,
-            (None, _) => relative_path(&[&application.name])?,
-        };
-        match dir.as_str() {
-            "" => Err("it names no cgroup below the root".into()),
-            _ if self.exists(&dir) => Ok(dir),
-            _ => Err(format!("{} does not exist", self.cpu.join(dir).display())),
-        }
-    }
-
-    fn exists(&self, dir: &str) -> bool {
-        self.cpu.join(dir).is_dir() || (!self.is_v2 && self.memory.join(dir).is_dir())
-    }
 }

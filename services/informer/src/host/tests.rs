@@ -50,6 +50,11 @@ impl Tree {
         self.write(&format!("sys/fs/cgroup/{dir}/memory.stat"), "active_file 7\ninactive_file 100\n");
     }
 
+    /// The cgroups as they are detected with no flags, kubelet settings or pods.
+    pub(crate) fn cgroups(&self) -> Cgroups {
+        Cgroups::detect(&self.host(), &CgroupArgs::default(), None, &[])
+    }
+
     pub(crate) fn host(&self) -> Host {
         Host::new(self.0.path().into())
     }
@@ -74,7 +79,10 @@ fn a_wrong_file_is_named() {
     }
     for text in ["0-4294967295,0-9", "3-1", "0-"] {
         tree.write("sys/devices/system/cpu/online", text);
-        assert!(tree.host().topology().unwrap_err().to_string().contains("cpu/online is not in"), "{text}");
+        assert!(
+            topology::read(&tree.host()).unwrap_err().to_string().contains("cpu/online is not in"),
+            "{text}"
+        );
     }
 }
 
@@ -102,7 +110,7 @@ fn topology_allows_offline_cpus_and_sparse_numa_nodes_that_lack_cpus_or_memory()
     ] {
         tree.write(&format!("sys/devices/system/{path}"), text);
     }
-    let topology = tree.host().topology().unwrap();
+    let topology = topology::read(&tree.host()).unwrap();
     assert_eq!(topology.cpus.iter().map(|cpu| cpu.id).collect::<Vec<_>>(), [0, 2, 3, 4]);
     assert_eq!(topology.cpus[1], Cpu { id: 2, core: Some(1), socket: Some(0), numa_node: Some(2) });
     assert_eq!(topology.cpus[3], Cpu { id: 4, ..Cpu::default() });
@@ -128,5 +136,5 @@ fn a_kernel_without_numa_has_one_node() {
     tree.write("sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages", "1\n");
     let huge_pages = vec![HugePages { page_bytes: 2 << 20, pages: 1 }];
     let want = NumaNode { cpus: vec![0, 1], memory_bytes: 8 << 20, huge_pages, ..NumaNode::default() };
-    assert_eq!(tree.host().topology().unwrap().numa_nodes, [want]);
+    assert_eq!(topology::read(&tree.host()).unwrap().numa_nodes, [want]);
 }

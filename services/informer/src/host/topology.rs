@@ -13,60 +13,58 @@ use super::{Host, HostError, kibibytes, parse_file};
 /// The most CPUs that a kernel can be built for. It bounds the work that a wrong file can cause.
 const MAX_IDS: usize = 8192;
 
-impl Host {
-    /// The machine's layout, with nothing of the kubelet's.
-    pub(crate) fn topology(&self) -> Result<Topology, HostError> {
-        let system = self.root.join("sys/devices/system");
-        let online: BTreeSet<u32> = parse_file(&system.join("cpu/online"), id_list)?;
-        // "offline" also lists empty slots, which a virtual machine may have by the hundred.
-        let present = parse_file(&system.join("cpu/present"), id_list).unwrap_or_default();
-        let memory_bytes = self.memory()?.total_bytes;
+/// The machine's topology from sysfs, without the kubelet's settings and allocations.
+pub(crate) fn read(host: &Host) -> Result<Topology, HostError> {
+    let system = host.path("sys/devices/system");
+    let online: BTreeSet<u32> = parse_file(&system.join("cpu/online"), id_list)?;
+    // "offline" also lists empty slots, which a virtual machine may have by the hundred.
+    let present = parse_file(&system.join("cpu/present"), id_list).unwrap_or_default();
+    let memory_bytes = host.memory()?.total_bytes;
 
-        let numa_node = |id| {
-            let dir = system.join(format!("node/node{id}"));
-            Ok(NumaNode {
-                id,
-                cpus: parse_file(&dir.join("cpulist"), id_list)?.intersection(&online).copied().collect(),
-                memory_bytes: parse_file(&dir.join("meminfo"), |text| kibibytes(text, "MemTotal:"))?,
-                huge_pages: huge_pages(&dir.join("hugepages"))?,
-                ..NumaNode::default()
-            })
-        };
-        let online_nodes = system.join("node/online");
-        let numa_nodes = if online_nodes.exists() {
-            parse_file(&online_nodes, id_list)?.into_iter().map(numa_node).collect::<Result<_, _>>()?
-        } else {
-            let huge_pages = huge_pages(&self.root.join("sys/kernel/mm/hugepages"))?;
-            vec![NumaNode {
-                cpus: online.iter().copied().collect(),
-                memory_bytes,
-                huge_pages,
-                ..Default::default()
-            }]
-        };
-
-        let cpu = |&id: &u32| {
-            // Some machines show -1 here, and some have no such file.
-            let path = |file| system.join(format!("cpu/cpu{id}/topology/{file}"));
-            let read = |file| parse_file(&path(file), |text| text.parse().ok()).ok();
-            let numa_node = numa_nodes.iter().find(|node| node.cpus.binary_search(&id).is_ok());
-            Cpu {
-                id,
-                core: read("core_id"),
-                socket: read("physical_package_id"),
-                numa_node: numa_node.map(|node| node.id),
-            }
-        };
-        let cpus: Vec<Cpu> = online.iter().map(cpu).collect();
-        Ok(Topology {
-            sockets: sockets(&cpus),
-            cpus,
-            offline_cpus: present.difference(&online).copied().collect(),
-            numa_nodes,
-            memory_bytes,
-            ..Topology::default()
+    let numa_node = |id| {
+        let dir = system.join(format!("node/node{id}"));
+        Ok(NumaNode {
+            id,
+            cpus: parse_file(&dir.join("cpulist"), id_list)?.intersection(&online).copied().collect(),
+            memory_bytes: parse_file(&dir.join("meminfo"), |text| kibibytes(text, "MemTotal:"))?,
+            huge_pages: huge_pages(&dir.join("hugepages"))?,
+            ..NumaNode::default()
         })
-    }
+    };
+    let online_nodes = system.join("node/online");
+    let numa_nodes = if online_nodes.exists() {
+        parse_file(&online_nodes, id_list)?.into_iter().map(numa_node).collect::<Result<_, _>>()?
+    } else {
+        let huge_pages = huge_pages(&host.path("sys/kernel/mm/hugepages"))?;
+        vec![NumaNode {
+            cpus: online.iter().copied().collect(),
+            memory_bytes,
+            huge_pages,
+            ..Default::default()
+        }]
+    };
+
+    let cpu = |&id: &u32| {
+        // Some machines show -1 here, and some have no such file.
+        let path = |file| system.join(format!("cpu/cpu{id}/topology/{file}"));
+        let read = |file| parse_file(&path(file), |text| text.parse().ok()).ok();
+        let numa_node = numa_nodes.iter().find(|node| node.cpus.binary_search(&id).is_ok());
+        Cpu {
+            id,
+            core: read("core_id"),
+            socket: read("physical_package_id"),
+            numa_node: numa_node.map(|node| node.id),
+        }
+    };
+    let cpus: Vec<Cpu> = online.iter().map(cpu).collect();
+    Ok(Topology {
+        sockets: sockets(&cpus),
+        cpus,
+        offline_cpus: present.difference(&online).copied().collect(),
+        numa_nodes,
+        memory_bytes,
+        ..Topology::default()
+    })
 }
 
 fn sockets(cpus: &[Cpu]) -> Vec<Socket> {
@@ -79,7 +77,7 @@ fn sockets(cpus: &[Cpu]) -> Vec<Socket> {
     sockets.into_iter().map(|(id, nodes)| Socket { id, numa_nodes: nodes.into_iter().collect() }).collect()
 }
 
-/// A node without memory has no such directory.
+/// A NUMA node without memory has no such directory.
 fn huge_pages(dir: &Path) -> Result<Vec<HugePages>, HostError> {
     let mut sizes = Vec::new();
     for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
@@ -94,12 +92,13 @@ fn huge_pages(dir: &Path) -> Result<Vec<HugePages>, HostError> {
     Ok(sizes)
 }
 
-/// The kernel's list format, such as `0-3,8`.
+/// Parses the kernel's list format, such as `0-3,8`.
 pub(crate) fn id_list(text: &str) -> Option<BTreeSet<u32>> {
     let mut ids = Vec::new();
     for range in text.trim().split_terminator(',').map(str::trim) {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
-        let (first, last) = (first.parse::<u32>().ok()?, last.parse().ok()?);
+        let first = first.parse::<u32>().ok()?;
+        let last = last.parse().ok()?;
         if first > last || ids.len() + (last - first) as usize >= MAX_IDS {
             return None;
         }

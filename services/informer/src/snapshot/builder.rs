@@ -1,4 +1,4 @@
-//! Makes a new view whenever a source has news.
+//! Builds a new snapshot whenever a source changes.
 
 use std::{sync::Arc, time::Duration};
 
@@ -13,14 +13,14 @@ use ullage_mesh::Mesh;
 use super::{Snapshot, Snapshots, messages};
 use crate::{
     health::{Health, WithHealth},
-    host::{CgroupArgs, Host},
+    host::{CgroupArgs, Cgroups, Host},
     sources::{PodResources, Sources},
     zones,
 };
 
-/// Changes within this time make one view.
+/// Changes within this time go into one snapshot.
 const DEBOUNCE: Duration = Duration::from_millis(50);
-/// Cgroups come and go with no event. One that comes must be found soon, so that it can be limited.
+/// Cgroups are created and removed with no event. A new one must be found soon, so that it can be limited.
 const MAX_AGE: Duration = Duration::from_secs(5);
 const MAX_AGE_WHILE_AWAITING: Duration = Duration::from_secs(1);
 
@@ -28,13 +28,13 @@ struct SnapshotBuilder {
     host: Host,
     cgroup_args: CgroupArgs,
     sources: Sources,
-    /// The last that could be used, and the same over the defaults. `None` if there is no NodeSLO.
+    /// The last usable NodeSLO spec, and the same merged over the defaults. `None` if there is no NodeSLO.
     node_slo: Option<(slo::Settings, slo::Settings)>,
     /// Pods that have finished and that the kubelet still lists, even if they have been deleted since.
     finished: Vec<Pod>,
 }
 
-/// Keeps a view of `sources` up to date.
+/// Keeps a snapshot of `sources` up to date.
 pub(crate) fn maintain(mesh: &Mesh, host: Host, cgroup_args: CgroupArgs, sources: Sources) -> Snapshots {
     let mut builder = SnapshotBuilder { host, cgroup_args, sources, node_slo: None, finished: Vec::new() };
     let (sender, receiver) = watch::channel(Arc::new(builder.build(&Snapshot::empty())));
@@ -61,13 +61,15 @@ impl SnapshotBuilder {
         let slo_health = self.read_node_slo(previous);
 
         let common: Vec<_> = pods.value.values().map(|pod| &pod.common).collect();
-        let cgroups = self.host.cgroups(&self.cgroup_args, kubelet.value.as_ref(), &common);
+        let cgroups = Cgroups::detect(&self.host, &self.cgroup_args, kubelet.value.as_ref(), &common);
         let mut layout = previous.layout.clone();
         // A root that only the kubelet's settings name is not missing before they are read.
         if kubelet.health.is_done_waiting() || cgroups.describe().is_ok() {
             layout.value = layout.health.record(cgroups.describe());
         }
-        if let Some(found) = layout.value.as_ref().filter(|_| layout.value != previous.layout.value) {
+        if let Some(found) = &layout.value
+            && layout.value != previous.layout.value
+        {
             tracing::info!(found.version, found.driver, found.pods_dir, "found the pods' cgroups");
         }
         if node.health.is_synced()
@@ -112,7 +114,7 @@ impl SnapshotBuilder {
             .extend(pods.iter().copied().filter(|pod| pod.phase.is_terminal() && is_listed(pod)).cloned());
     }
 
-    /// A spec that cannot be used leaves the last one standing: the defaults might undo what it says.
+    /// A spec that cannot be used leaves the last usable one in force, because the defaults might contradict it.
     fn read_node_slo(&mut self, previous: &Snapshot) -> Health {
         let WithHealth { value, mut health } = self.sources.node_slo.borrow_and_update().clone();
         let merge = |written: &slo::Settings| (written.clone(), written.merged());

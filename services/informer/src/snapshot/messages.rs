@@ -28,7 +28,8 @@ pub(super) fn node(node: &local::Node) -> Node {
 }
 
 pub(super) fn pods(pods: &Objects<local::Pod>, cgroups: &Cgroups) -> Vec<PodMeta> {
-    // Anyone can write a mirror pod's annotation. A cgroup is its own pod's, or else the oldest claimant's.
+    // Anyone can write a mirror pod's annotation. A cgroup belongs to the pod with its UID, or else to the oldest
+    // mirror pod that names that UID.
     let owns_cgroup = |pod: &Pod| {
         let Some(uid) = &pod.static_uid else { return true };
         let mirror_pods =
@@ -36,11 +37,13 @@ pub(super) fn pods(pods: &Objects<local::Pod>, cgroups: &Cgroups) -> Vec<PodMeta
         !pods.contains_key(uid)
             && mirror_pods.min_by_key(|other| other.created).is_some_and(|first| first.uid == pod.uid)
     };
-    let dir_of = |pod: &Pod| cgroups.pod_dir(pod).filter(|_| owns_cgroup(pod));
+    let dir_of = |pod: &Pod| if owns_cgroup(pod) { cgroups.pod_dir(pod) } else { None };
     let mut pods: Vec<_> = pods.values().map(|pod| pod_meta(pod, dir_of(&pod.common), cgroups)).collect();
     if pods.iter().map(Message::encoded_len).sum::<usize>() > MAX_PODS_BYTES {
         for pod in &mut pods {
-            (pod.labels, pod.annotations, pod.metadata_cut) = (BTreeMap::new(), BTreeMap::new(), true);
+            pod.labels.clear();
+            pod.annotations.clear();
+            pod.metadata_cut = true;
         }
     }
     pods
@@ -71,8 +74,8 @@ fn pod_meta(pod: &local::Pod, pod_dir: Option<String>, cgroups: &Cgroups) -> Pod
         uid: common.uid.to_string(),
         phase: format!("{:?}", common.phase),
         running_or_pending: matches!(common.phase, Phase::Running | Phase::Pending),
-        reclaimed: common.template.requests.any_reclaimed(),
-        requests: amounts(&common.template.requests),
+        reclaimed: common.spec().requests.any_reclaimed(),
+        requests: amounts(&common.spec().requests),
         qos_level: qos_level.into(),
         qos_class: format!("{:?}", common.qos_class),
         containers: pod.containers.iter().map(container).collect(),
@@ -87,7 +90,7 @@ fn pod_meta(pod: &local::Pod, pod_dir: Option<String>, cgroups: &Cgroups) -> Pod
     }
 }
 
-/// From the spec as written and as merged, if there is one.
+/// `specs` has the spec as written and as merged over the defaults, if the node has a NodeSLO.
 pub(super) fn node_slo(specs: Option<&(slo::Settings, slo::Settings)>, cgroups: &Cgroups) -> NodeSlo {
     let absent = || (slo::Settings::default(), slo::Settings::default().merged());
     let (written, merged) = specs.cloned().unwrap_or_else(absent);
@@ -130,22 +133,22 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::host::{CgroupArgs, tests::Tree};
+    use crate::host::tests::Tree;
 
     #[test]
     fn no_two_pods_have_one_cgroup() {
         let tree = Tree::new();
-        ["a", "static"]
-            .iter()
-            .for_each(|uid| tree.write_v2_cgroup(&format!("kubepods/besteffort/pod{uid}"), 0, 0));
-        let claims =
+        for uid in ["a", "static"] {
+            tree.write_v2_cgroup(&format!("kubepods/besteffort/pod{uid}"), 0, 0);
+        }
+        let objects =
             [("a", None, 9), ("b", Some("a"), 0), ("c", Some("static"), 2), ("d", Some("static"), 1)];
-        let claims = claims.map(|(uid, claimed, created)| {
+        let objects = objects.map(|(uid, static_uid, created)| {
             let common =
-                Pod { uid: uid.into(), static_uid: claimed.map(Into::into), created, ..Pod::default() };
+                Pod { uid: uid.into(), static_uid: static_uid.map(Into::into), created, ..Pod::default() };
             (uid.into(), Arc::new(local::Pod { common, ..Default::default() }))
         });
-        let metas = pods(&claims.into(), &tree.host().cgroups(&CgroupArgs::default(), None, &[]));
+        let metas = pods(&objects.into(), &tree.cgroups());
         assert_eq!(
             metas.iter().map(|meta| meta.cgroup_dir.is_empty()).collect::<Vec<_>>(),
             [false, true, true, false]
@@ -154,7 +157,7 @@ mod tests {
 
     #[test]
     fn too_large_a_pod_list_drops_metadata_and_keeps_every_pod() {
-        let cgroups = Tree::new().host().cgroups(&CgroupArgs::default(), None, &[]);
+        let cgroups = Tree::new().cgroups();
         let pod = Arc::new(local::Pod {
             annotations: [("a".into(), "x".repeat(4000))].into(),
             ..Default::default()

@@ -1,4 +1,5 @@
-//! The claims of this node's unfinished pods, with a watch for each, as no selector can pick them out.
+//! The PersistentVolumeClaims of this node's unfinished pods. Each has its own watch, because no selector matches
+//! them all.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -24,14 +25,14 @@ type Key = (Name, Name);
 pub(crate) struct Claims {
     /// The volume of each claim in use.
     volumes: BTreeMap<Key, WithHealth<Name>>,
-    /// Of the list of pods, which says which claims are in use.
+    /// The health of the list of pods, which says which claims are in use.
     pods: Health,
     /// Once true, a new pod's claim does not make the informer unsynced again.
     has_synced: bool,
 }
 
 impl Claims {
-    /// Empty for a claim that is unbound, gone or not in use here.
+    /// The claim's volume name, which is empty if the claim is unbound, gone or not in use here.
     pub(crate) fn volume(&self, namespace: &str, claim: &str) -> WithHealth<Name> {
         let known = self.volumes.get(&(namespace.into(), claim.into()));
         known.cloned().unwrap_or_else(|| WithHealth::new(self.pods.clone()))
@@ -40,7 +41,9 @@ impl Claims {
     pub(crate) fn health(&self) -> Health {
         let mut health = if self.has_synced { self.pods.clone() } else { Health::new(NAME) };
         let parts = self.volumes.values().map(|volume| &volume.health);
-        parts.chain([&self.pods]).for_each(|part| health.limit_to(part));
+        for part in parts.chain([&self.pods]) {
+            health.limit_to(part);
+        }
         health
     }
 }
@@ -78,7 +81,9 @@ pub(super) fn follow(
                     }
                 }),
                 Some((key, event)) = watches.next() => sender.send_modify(|claims| {
-                    claims.volumes.entry(key).and_modify(|volume| apply(volume, event));
+                    if let Some(volume) = claims.volumes.get_mut(&key) {
+                        apply(volume, event);
+                    }
                 }),
                 else => return,
             }

@@ -3,8 +3,9 @@
 mod format;
 
 use std::{
+    error::Error,
     fs::File,
-    io::Read,
+    io::{self, Read},
     net::SocketAddr,
     path::{Path, PathBuf},
     time::Duration,
@@ -12,12 +13,13 @@ use std::{
 
 use futures::AsyncReadExt;
 use kube::{Client, Config};
+use rustls::CertificateError;
 use tokio::{
     sync::watch,
     task::block_in_place,
     time::{Instant, timeout},
 };
-use ullage_k8s::{RequestError, local};
+use ullage_k8s::local;
 use ullage_mesh::{Fatal, Mesh, causes, clip};
 use ullage_proto::informer::{KubeletConfig, KubeletConfigOrigin};
 
@@ -26,12 +28,27 @@ use crate::health::{Health, WithHealth};
 
 /// Settings change only when the kubelet restarts, and each try is a TLS handshake that it may log.
 const PERIOD: Duration = Duration::from_secs(60);
-/// For the Node, and then for each request, so that the file is reached soon after a start.
+/// How long to wait for the Node, and then for each request. It is short, so that the fallback to the file comes soon
+/// after a start.
 const DEADLINE: Duration = Duration::from_secs(2);
 /// A kubelet that is restarting must not make the settings flap to the file's and back.
 const CONFIGZ_GRACE: Duration = Duration::from_secs(300);
 const MAX_BYTES: u64 = 1 << 20;
 
+/// Why a request to `/configz` failed.
+#[derive(Debug, thiserror::Error)]
+enum FetchError {
+    #[error("{} (see --kubelet-ca)", rustls::Error::InvalidCertificate(.0.clone()))]
+    Certificate(CertificateError),
+    #[error("the kubelet answered {code}: {message}")]
+    Status { code: u16, message: String },
+    #[error("no answer within {DEADLINE:?}")]
+    Timeout,
+    #[error("{0}")]
+    Other(String),
+}
+
+/// Polls the kubelet's settings.
 pub(super) struct Reader {
     /// The API server's credentials, with the CA for the kubelet.
     client: Config,
@@ -41,11 +58,14 @@ pub(super) struct Reader {
 
 impl Reader {
     pub(super) fn new(mut client: Config, ca: Option<PathBuf>, file: PathBuf) -> Result<Self, Fatal> {
-        // What was waived or arranged for the API server does not hold for the kubelet.
-        (client.accept_invalid_certs, client.proxy_url, client.tls_server_name) = (false, None, None);
+        // The API server's TLS and proxy settings do not apply to the kubelet.
+        client.accept_invalid_certs = false;
+        client.proxy_url = None;
+        client.tls_server_name = None;
         if let Some(ca) = ca {
             let what = format!("cannot use --kubelet-ca {}", ca.display());
-            (client.root_cert, client.root_cert_file) = (Some(Vec::new()), Some(ca));
+            client.root_cert = Some(Vec::new());
+            client.root_cert_file = Some(ca);
             Client::try_from(client.clone()).map_err(|error| format!("{what}: {}", causes(&error)))?;
         }
         Ok(Self { client, file, configz_grace_ends: Instant::now() })
@@ -105,10 +125,12 @@ impl Reader {
             }
             // A kubelet that makes its own certificate puts only the node's name in it.
             let body = match self.fetch(address, None).await {
-                Err(error) if error.contains("not valid for name") => self.fetch(address, Some(name)).await,
+                Err(FetchError::Certificate(CertificateError::NotValidForNameContext { .. })) => {
+                    self.fetch(address, Some(name)).await
+                }
                 other => other,
             };
-            format::from_configz(&body?)
+            format::from_configz(&within_limit(body.map_err(|error| error.to_string())?)?)
         };
         match read.await {
             Ok(config) => {
@@ -118,29 +140,53 @@ impl Reader {
         }
     }
 
-    async fn fetch(&self, address: SocketAddr, server_name: Option<&str>) -> Result<Vec<u8>, String> {
+    async fn fetch(&self, address: SocketAddr, server_name: Option<&str>) -> Result<Vec<u8>, FetchError> {
         let fetch = async {
             let mut config = self.client.clone();
-            config.cluster_url = format!("https://{address}").parse()?;
+            config.cluster_url = format!("https://{address}").parse().map_err(FetchError::other)?;
             config.tls_server_name = server_name.map(Into::into);
-            let client = Client::try_from(config)?;
-            let response = client.request_stream(http::Request::get("/configz").body(Vec::new())?).await;
-            let response = response.map_err(|error| match RequestError::from(error) {
-                RequestError::Answered(status) => {
-                    format!("it answered {}: {}", status.code, status.message.trim())
-                }
-                RequestError::Unanswered(cause) => match cause.find("invalid peer certificate") {
-                    Some(start) => format!("{} (see --kubelet-ca)", &cause[start..]),
-                    None => cause,
-                },
-                other => other.to_string(),
-            })?;
+            let client = Client::try_from(config).map_err(FetchError::other)?;
+            let request = http::Request::get("/configz").body(Vec::new()).map_err(FetchError::other)?;
+            let response = std::pin::pin!(client.request_stream(request).await?);
             let mut body = Vec::new();
-            std::pin::pin!(response).take(MAX_BYTES + 1).read_to_end(&mut body).await?;
-            Ok::<_, Fatal>(body)
+            response.take(MAX_BYTES + 1).read_to_end(&mut body).await.map_err(FetchError::other)?;
+            Ok(body)
         };
-        let body = timeout(DEADLINE, fetch).await.map_err(|_| format!("no answer within {DEADLINE:?}"))?;
-        within_limit(body.map_err(|error| causes(&*error))?)
+        timeout(DEADLINE, fetch).await.map_err(|_| FetchError::Timeout)?
+    }
+}
+
+impl FetchError {
+    fn other(error: impl Error + 'static) -> Self {
+        Self::Other(causes(&error))
+    }
+}
+
+impl From<kube::Error> for FetchError {
+    fn from(error: kube::Error) -> Self {
+        if let Some(error) = certificate_error(&error) {
+            return Self::Certificate(error.clone());
+        }
+        match error {
+            kube::Error::Api(status) => {
+                Self::Status { code: status.code, message: status.message.trim().into() }
+            }
+            error => Self::other(error),
+        }
+    }
+}
+
+/// The reason that rustls refused the peer's certificate, if that is among the causes of `error`.
+fn certificate_error<'a>(mut error: &'a (dyn Error + 'static)) -> Option<&'a CertificateError> {
+    loop {
+        if let Some(rustls::Error::InvalidCertificate(reason)) = error.downcast_ref() {
+            return Some(reason);
+        }
+        // The `source` of an `io::Error` skips the error that it wraps.
+        error = match error.downcast_ref::<io::Error>() {
+            Some(wrapper) => wrapper.get_ref()?,
+            None => error.source()?,
+        };
     }
 }
 
@@ -152,7 +198,11 @@ fn read_file(path: &Path) -> Result<KubeletConfig, String> {
 }
 
 fn within_limit(bytes: Vec<u8>) -> Result<Vec<u8>, String> {
-    if bytes.len() as u64 > MAX_BYTES { Err("it is larger than 1 MiB".into()) } else { Ok(bytes) }
+    if bytes.len() as u64 > MAX_BYTES {
+        Err("the configuration is larger than 1 MiB".into())
+    } else {
+        Ok(bytes)
+    }
 }
 
 #[cfg(test)]

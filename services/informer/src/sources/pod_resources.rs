@@ -1,4 +1,4 @@
-//! What the kubelet has handed out, from its PodResources socket.
+//! The kubelet's allocations, from its PodResources socket.
 
 use std::{path::PathBuf, time::Duration};
 
@@ -25,7 +25,7 @@ pub(crate) struct PodResources {
     pub(crate) pods: Vec<PodShare>,
 }
 
-/// The socket has no watch, so a change to a pod is the cue to ask early.
+/// Polls the socket. The API has no watch, so a change to a pod triggers an early poll.
 pub(super) fn poll(
     mesh: &Mesh,
     socket: PathBuf,

@@ -34,11 +34,13 @@ pub(super) struct Layout {
 }
 
 impl Layout {
-    /// `root` is [`relative_path`]. It is spelled as the kubelet's setting is, or as the directories are.
+    /// `root` must come from [`relative_path`]. It is spelled either as the kubelet's setting is, or as the
+    /// directories are.
     pub(super) fn new(root: &str, driver: Driver) -> Self {
-        let root = match root.is_empty() || root.ends_with(".slice") {
-            true => root.to_owned(),
-            false => root.split('/').fold(String::new(), |parent, name| driver.child(&parent, name)),
+        let root = if root.is_empty() || root.ends_with(".slice") {
+            root.to_owned()
+        } else {
+            root.split('/').fold(String::new(), |parent, name| driver.child(&parent, name))
         };
         Self { driver, pods_dir: driver.child(&root, "kubepods") }
     }
@@ -59,7 +61,7 @@ impl Layout {
         }
     }
 
-    /// `None` if its UID could not be part of a name.
+    /// `None` if the pod's UID could not be part of a directory's name.
     pub(super) fn pod_dir(&self, pod: &Pod) -> Option<String> {
         // A static pod's UID comes from an annotation, which must not be able to name another directory.
         let uid = pod.static_uid.as_ref().unwrap_or(&pod.uid);
@@ -69,12 +71,12 @@ impl Layout {
     /// What the container with this `RUNTIME://ID` may be called within its pod's cgroup.
     pub(super) fn container_names(&self, id: &str) -> Result<Vec<String>, String> {
         let parts = id.split_once("://").filter(|(_, id)| is_plain(id));
-        let (runtime, id) = parts.ok_or("its id is not of the form RUNTIME://ID")?;
+        let (runtime, id) = parts.ok_or("the container's id is not of the form RUNTIME://ID")?;
         let prefix = match runtime {
             "containerd" => "cri-containerd",
             "cri-o" => "crio",
             "docker" | "pouch" => runtime,
-            _ => return Err("its runtime is not containerd, cri-o, docker or pouch".into()),
+            _ => return Err("the container's runtime is not containerd, cri-o, docker or pouch".into()),
         };
         Ok(match self.driver {
             Driver::Systemd => vec![format!("{prefix}-{id}.scope")],
@@ -92,8 +94,11 @@ fn is_plain(id: &str) -> bool {
 pub(super) fn relative_path(paths: &[&str]) -> Result<String, String> {
     let names: Vec<_> =
         paths.iter().flat_map(|path| path.split('/')).filter(|name| !matches!(*name, "" | ".")).collect();
-    match names.iter().any(|name| *name == ".." || name.contains(char::is_control)) {
-        true => Err("a cgroup's path may not contain \"..\" or control characters".into()),
-        false => Ok(names.join("/")),
+    if names.contains(&"..") {
+        return Err("a cgroup's path may not contain \"..\"".into());
     }
+    if names.iter().any(|name| name.contains(char::is_control)) {
+        return Err("a cgroup's path may not contain control characters".into());
+    }
+    Ok(names.join("/"))
 }

@@ -1,4 +1,4 @@
-//! What a cgroup uses.
+//! Reads a cgroup's CPU and memory usage.
 
 use std::{
     fs::File,
@@ -13,7 +13,8 @@ use crate::host::{HostError, number_after};
 
 /// Several times the longest `memory.stat`.
 const MAX_FILE_BYTES: usize = 8 << 10;
-/// `memory.stat` costs the kernel more than the rest together, so a cgroup at rest has it read only so often.
+/// `memory.stat` costs the kernel more than the other files together, so for an idle cgroup it is read only once in
+/// this many readings.
 const MAX_IDLE_READINGS: u8 = 10;
 
 /// A cgroup's counters.
@@ -23,7 +24,7 @@ pub(crate) struct Counters {
     pub(crate) working_set_bytes: i64,
 }
 
-/// Reads one cgroup again and again. Its files stay open, as opening one costs several times as much as reading it.
+/// Reads one cgroup repeatedly. The files stay open, because opening one costs several times as much as reading it.
 #[derive(Default)]
 pub(crate) struct CgroupReader {
     cpu: OpenFile,
@@ -45,7 +46,7 @@ struct Reading {
 struct OpenFile(Option<File>);
 
 impl CgroupReader {
-    /// `None` if the cgroup has gone. One that lacks a controller is an error.
+    /// `None` if the cgroup is gone. A cgroup that lacks a controller is an error.
     pub(crate) fn read(&mut self, cgroups: &Cgroups, dir: &str) -> Result<Option<Counters>, String> {
         match self.take_reading(cgroups, dir) {
             Ok(reading @ Reading { cpu_time, used, inactive, .. }) => {
@@ -61,9 +62,9 @@ impl CgroupReader {
     }
 
     fn take_reading(&mut self, cgroups: &Cgroups, dir: &str) -> Result<Reading, HostError> {
-        let cpu = |file| move || cgroups.cpu.join(dir).join(file);
-        let memory = |file| move || cgroups.memory.join(dir).join(file);
-        let (cpu_time, used, inactive_key) = if cgroups.is_v2 {
+        let cpu = |file| move || cgroups.cpu_dir(dir).join(file);
+        let memory = |file| move || cgroups.memory_dir(dir).join(file);
+        let (cpu_time, used, inactive_key) = if cgroups.is_v2() {
             let micros = self.cpu.number(cpu("cpu.stat"), Some("usage_usec"))?.unsigned_abs();
             (Duration::from_micros(micros), "memory.current", "inactive_file")
         } else {
@@ -84,7 +85,7 @@ impl CgroupReader {
 }
 
 impl OpenFile {
-    /// The number after `key`, or without one the whole file. It is not negative.
+    /// The number after `key`, or without a key the whole file as a number. A negative number is malformed.
     fn number(&mut self, path: impl Fn() -> PathBuf, key: Option<&str>) -> Result<i64, HostError> {
         let mut buffer = [0; MAX_FILE_BYTES];
         let length = self.read(&path, &mut buffer).map_err(|error| HostError::Unreadable(path(), error))?;

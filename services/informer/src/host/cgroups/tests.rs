@@ -8,16 +8,13 @@ use crate::host::tests::Tree;
 
 /// A machine with these directories, in each version of cgroups.
 fn trees(dirs: &[&str]) -> [Tree; 2] {
-    let (v1, v2) = (Tree::new(), Tree::new());
+    let v1 = Tree::new();
+    let v2 = Tree::new();
     for dir in dirs {
         v1.write_v1_cgroup(dir, 0, 0);
         v2.write_v2_cgroup(dir, 0, 0);
     }
     [v1, v2]
-}
-
-fn detect(tree: &Tree) -> Cgroups {
-    tree.host().cgroups(&CgroupArgs::default(), None, &[])
 }
 
 fn pod(uid: &str, qos_class: QosClass) -> Pod {
@@ -42,7 +39,7 @@ fn pod_directories_follow_the_driver_the_root_and_the_class() {
         ),
     ] {
         for (tree, version) in trees(&[want]).iter().zip([1, 2]) {
-            let cgroups = detect(tree);
+            let cgroups = tree.cgroups();
             assert_eq!(cgroups.pod_dir(&pod(uid, class)).as_deref(), Some(want));
             assert_eq!(cgroups.pod_dir(&pod("unstarted", class)), None);
             assert_eq!(cgroups.describe().unwrap().version, version);
@@ -63,7 +60,7 @@ fn container_directories_follow_the_runtime() {
         ("kubepods/podx", "cri-o", format!("crio-{id}")),
     ] {
         let want = format!("{pod_dir}/{name}");
-        for cgroups in trees(&[&want]).iter().map(detect) {
+        for cgroups in trees(&[&want]).iter().map(Tree::cgroups) {
             let dir = |id: &str| cgroups.container_dir(Some(pod_dir), id);
             assert_eq!(dir(&format!("{runtime}://{id}")), Ok(Some(want.clone())));
             assert_eq!((dir(""), dir(&format!("{runtime}://exited"))), (Ok(None), Ok(None)));
@@ -77,7 +74,7 @@ fn container_directories_follow_the_runtime() {
 #[test]
 fn a_static_pod_uses_the_kubelets_uid_and_cannot_leave_the_root() {
     let [_, tree] = trees(&["kubepods/besteffort/podabc", "kubepods/besteffort/podx", "system.slice"]);
-    let dir = |uid: &str| detect(&tree).pod_dir(&Pod { static_uid: Some(uid.into()), ..Pod::default() });
+    let dir = |uid: &str| tree.cgroups().pod_dir(&Pod { static_uid: Some(uid.into()), ..Pod::default() });
     assert_eq!(dir("abc").as_deref(), Some("kubepods/besteffort/podabc"));
     assert_eq!(dir("x/../../../system.slice"), None);
 }
@@ -105,11 +102,11 @@ fn flags_decide_and_else_the_pods_and_else_the_kubelet() {
         (flags(Some("my-root"), Some(Driver::Cgroupfs)), None, &[&running], "my-root/kubepods"),
         (flags(Some("my_root.slice"), None), None, &[], dirs[3]),
     ] {
-        let cgroups = tree.host().cgroups(&args, kubelet.as_ref(), pods);
+        let cgroups = Cgroups::detect(&tree.host(), &args, kubelet.as_ref(), pods);
         assert_eq!(cgroups.describe().unwrap().pods_dir, want, "{args:?} {kubelet:?}");
     }
     let forced = CgroupArgs { cgroup_version: Some(1), ..CgroupArgs::default() };
-    let error = tree.host().cgroups(&forced, None, &[]).describe().unwrap_err();
+    let error = Cgroups::detect(&tree.host(), &forced, None, &[]).describe().unwrap_err();
     for tried in
         ["kubepods.slice, ", "kubepods, ", "kubelet.slice/kubelet-kubepods.slice, ", "kubelet/kubepods"]
     {
@@ -122,19 +119,20 @@ fn a_host_application_stays_below_the_root() {
     let best_effort = "kubepods.slice/kubepods-besteffort.slice/yarn/jobs";
     let dirs = [best_effort, "host-latency-sensitive/a", "host-best-effort/a", "a", "etc"];
     let path = |base, parent, relative| json!({"cgroupPath": {"base": base, "parentDir": parent, "relativePath": relative}});
-    for cgroups in trees(&dirs).iter().map(detect) {
+    for cgroups in trees(&dirs).iter().map(Tree::cgroups) {
         for (application, want) in [
             (json!({"name": "a", "qos": "LSR"}), Ok(dirs[1])),
             (json!({"name": "a", "qos": "BE"}), Ok(dirs[2])),
             (json!({"name": "a"}), Ok("a")),
             (path("KubepodsBesteffort", "yarn/", "jobs"), Ok(best_effort)),
             (path("CgroupRoot", "", "/etc"), Ok("etc")),
-            (path("CgroupRoot", "..", "."), Err("may not contain")),
-            (path("Kubepods", "x", "../../a"), Err("may not contain")),
-            (json!({"name": "../a", "qos": "BE"}), Err("may not contain")),
+            (path("CgroupRoot", "..", "."), Err("may not contain \"..\"")),
+            (path("Kubepods", "x", "../../a"), Err("may not contain \"..\"")),
+            (json!({"name": "../a", "qos": "BE"}), Err("may not contain \"..\"")),
             (path("CgroupRoot", "/", "."), Err("no cgroup below the root")),
+            (json!({"name": "a\n"}), Err("may not contain control characters")),
             (json!({"qos": "BE"}), Err("no cgroup below the root")),
-            (path("Pods", "", "a"), Err("its base is \"Pods\"")),
+            (path("Pods", "", "a"), Err("cgroupPath.base is \"Pods\"")),
             (json!({"name": "b"}), Err("/b does not exist")),
         ] {
             let got = cgroups.host_application_dir(&serde_json::from_value(application.clone()).unwrap());
@@ -151,7 +149,7 @@ fn both_versions_give_the_working_set() {
     let [v1, v2] = trees(&[]);
     v1.write_v1_cgroup("kubepods/podx", 2_000_000, 400);
     v2.write_v2_cgroup("kubepods/podx", 2_000_000, 400);
-    for cgroups in [detect(&v1), detect(&v2)] {
+    for cgroups in [v1.cgroups(), v2.cgroups()] {
         let want = reader::Counters { cpu_time: Duration::from_secs(2), working_set_bytes: 400 };
         let read = |dir| CgroupReader::default().read(&cgroups, dir);
         assert_eq!(read("kubepods/podx"), Ok(Some(want)));
@@ -162,9 +160,11 @@ fn both_versions_give_the_working_set() {
 
 #[test]
 fn a_reader_follows_a_cgroup_that_is_idle_busy_removed_and_created_again() {
-    let ([_, tree], dir) = (trees(&[]), "kubepods/podx");
+    let [_, tree] = trees(&[]);
+    let dir = "kubepods/podx";
     tree.write_v2_cgroup(dir, 1, 400);
-    let (cgroups, mut reader) = (detect(&tree), CgroupReader::default());
+    let cgroups = tree.cgroups();
+    let mut reader = CgroupReader::default();
     let mut read = || reader.read(&cgroups, dir).unwrap().map(|counters| counters.working_set_bytes);
     let write = |file: &str, text| tree.write(&format!("sys/fs/cgroup/{dir}/{file}"), text);
     assert_eq!(read(), Some(400));
@@ -175,7 +175,7 @@ fn a_reader_follows_a_cgroup_that_is_idle_busy_removed_and_created_again() {
     write("cpu.stat", "usage_usec 2");
     assert_eq!(read(), Some(200));
 
-    std::fs::remove_dir_all(cgroups.cpu.join(dir)).unwrap();
+    std::fs::remove_dir_all(cgroups.cpu_dir(dir)).unwrap();
     assert_eq!(read(), None);
     tree.write_v2_cgroup(dir, 0, 7);
     assert_eq!(read(), Some(7));

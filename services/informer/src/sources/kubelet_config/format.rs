@@ -10,18 +10,19 @@ use ullage_proto::informer::{KubeletConfig, ReservedMemory};
 use crate::host::id_list;
 
 pub(super) fn from_configz(body: &[u8]) -> Result<KubeletConfig, String> {
-    let configz: Value = serde_json::from_slice(body).map_err(|error| format!("it is not JSON: {error}"))?;
+    let configz: Value =
+        serde_json::from_slice(body).map_err(|error| format!("the response is not JSON: {error}"))?;
     read(
         configz
             .get("kubeletconfig")
             .filter(|settings| settings.is_object())
-            .ok_or("it has no kubeletconfig")?,
+            .ok_or("the response has no kubeletconfig")?,
     )
 }
 
-/// YAML or JSON. As for the kubelet, only the first document counts.
+/// Reads YAML or JSON. As for the kubelet, only the first document counts.
 pub(super) fn from_file(bytes: &[u8]) -> Result<KubeletConfig, String> {
-    let text = str::from_utf8(bytes).map_err(|_| "it is not UTF-8 text")?;
+    let text = str::from_utf8(bytes).map_err(|_| "the file is not UTF-8 text")?;
     // The kubelet warns of a repeated key, and takes the last.
     let options =
         serde_saphyr::options! { with_snippet: false, duplicate_keys: DuplicateKeyPolicy::LastWins };
@@ -29,7 +30,7 @@ pub(super) fn from_file(bytes: &[u8]) -> Result<KubeletConfig, String> {
     let first = first.map_err(|error| error.render_with_formatter(&UserMessageFormatter))?;
     // A kubeconfig, given by mistake, would pass for a kubelet with default settings.
     let settings = first.filter(|first| first["kind"] == "KubeletConfiguration");
-    read(&settings.ok_or("its kind is not KubeletConfiguration")?)
+    read(&settings.ok_or("the file's kind is not KubeletConfiguration")?)
 }
 
 fn read(settings: &Value) -> Result<KubeletConfig, String> {
@@ -75,7 +76,7 @@ fn read(settings: &Value) -> Result<KubeletConfig, String> {
     })
 }
 
-/// YAML makes a number of `cpu: 1`.
+/// Reads any scalar as a string, because YAML parses `cpu: 1` as a number.
 fn text(field: &str, value: &Value) -> Result<String, String> {
     match value {
         Value::Null => Ok(String::new()),
@@ -135,8 +136,8 @@ mod tests {
     #[test]
     fn a_mistake_is_named() {
         for (text, cause) in [
-            (String::new(), "its kind is not"),
-            ("kind: Config\nclusters: []\n".into(), "its kind is not"),
+            (String::new(), "the file's kind is not"),
+            ("kind: Config\nclusters: []\n".into(), "the file's kind is not"),
             (format!("{KIND}reservedSystemCPUs: all\n"), "reservedSystemCPUs \"all\""),
             (format!("{KIND}kubeReserved: {{memory: 1GB}}\n"), "kubeReserved.memory is not a quantity"),
             (format!("{KIND}cpuManagerPolicy: [static]\n"), "cpuManagerPolicy is not a single value"),
