@@ -88,7 +88,7 @@ async fn with_the_api_server_away_the_last_state_is_served_with_its_age() -> Res
     let response = next(&mut topology).await?;
     assert_eq!((response.kind(), response.target.unwrap().pods_synced), (Kind::NodeTopology, false));
     until("the reclaimer to refuse samples that lack the pods", async || {
-        Ok(reclaimer.log().contains("it has not read the node's pods"))
+        Ok(reclaimer.log().contains("the informer has not read the node's pods"))
     })
     .await?;
 

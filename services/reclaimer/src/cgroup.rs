@@ -1,4 +1,4 @@
-//! The only code that touches cgroups. It can name none but a reclaimed pod's own and its containers'.
+//! The only code that changes cgroups. It can reach only the cgroups of a reclaimed pod and of its containers.
 
 use std::{
     fs::{self, OpenOptions},
@@ -23,15 +23,23 @@ const UNLIMITED_BYTES: i64 = 1 << 62;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
-    #[error("cannot read or write {0}: {1}")]
-    File(PathBuf, io::Error),
+    #[error("cannot read {0}: {1}")]
+    Read(PathBuf, io::Error),
+    #[error("cannot write {0}: {1}")]
+    Write(PathBuf, io::Error),
+    #[error("{0} shows no CPU period")]
+    NoCpuPeriod(PathBuf),
+    #[error("{0} shows no process (is this the host's PID namespace?)")]
+    NoProcess(PathBuf),
+    #[error("cannot kill a process in {0}: {1}")]
+    Kill(PathBuf, io::Error),
     #[error("{0:?} is not the pod's own cgroup")]
     NotOwnCgroup(String),
-    #[error("it uses more memory than its limit")]
+    #[error("the pod uses more memory than its limit")]
     OverLimit,
 }
 
-/// One machine's hierarchies.
+/// One machine's cgroup hierarchies.
 pub(crate) struct Tree {
     is_v2: bool,
     cpu: PathBuf,
@@ -39,6 +47,7 @@ pub(crate) struct Tree {
     pods_dir: PathBuf,
 }
 
+/// The cgroup of a reclaimed pod, which has been checked to be that pod's own.
 pub(crate) struct PodCgroup<'a> {
     tree: &'a Tree,
     pod: &'a PodMeta,
@@ -46,7 +55,8 @@ pub(crate) struct PodCgroup<'a> {
 
 impl Tree {
     pub(crate) fn new(layout: &CgroupLayout) -> Self {
-        let (is_v2, mount) = (layout.version == 2, Path::new(&layout.mount));
+        let is_v2 = layout.version == 2;
+        let mount = Path::new(&layout.mount);
         let find = |names: &[&str]| {
             let found = names.iter().map(|name| mount.join(name)).find(|dir| !is_v2 && dir.is_dir());
             found.unwrap_or(mount.into())
@@ -61,12 +71,14 @@ impl Tree {
 
     /// Finds a mount that is absent or read-only before any pod depends on it.
     pub(crate) fn check_writable(&self) -> Result<(), Error> {
-        [&self.cpu, &self.memory].map(|root| root.join(&self.pods_dir)).into_iter().try_for_each(|dir| {
-            rustix::fs::access(&dir, Access::WRITE_OK).map_err(|error| Error::File(dir, error.into()))
-        })
+        for root in [&self.cpu, &self.memory] {
+            let dir = root.join(&self.pods_dir);
+            rustix::fs::access(&dir, Access::WRITE_OK).map_err(|error| Error::Write(dir, error.into()))?;
+        }
+        Ok(())
     }
 
-    /// A static pod's is refused too, as only an annotation says that it is the pod's.
+    /// The pod's cgroup. A static pod's is refused too, because only an annotation says that it belongs to the pod.
     pub(crate) fn pod<'a>(&'a self, pod: &'a PodMeta) -> Result<PodCgroup<'a>, Error> {
         let dir = Path::new(&pod.cgroup_dir);
         let name = dir.file_name().unwrap_or_default().to_string_lossy().replace('_', "-");
@@ -74,9 +86,11 @@ impl Tree {
             && dir.starts_with(&self.pods_dir)
             && dir.components().all(|part| matches!(part, Component::Normal(_)))
             && name.trim_end_matches(".slice").ends_with(&format!("pod{}", pod.uid));
-        is_own
-            .then_some(PodCgroup { tree: self, pod })
-            .ok_or_else(|| Error::NotOwnCgroup(pod.cgroup_dir.clone()))
+        if is_own {
+            Ok(PodCgroup { tree: self, pod })
+        } else {
+            Err(Error::NotOwnCgroup(pod.cgroup_dir.clone()))
+        }
     }
 }
 
@@ -89,7 +103,7 @@ impl PodCgroup<'_> {
         self.tree.memory.join(&self.pod.cgroup_dir)
     }
 
-    /// The kubelet removes them one hierarchy at a time.
+    /// Whether the cgroup is missing from any hierarchy. The kubelet removes it from one at a time.
     pub(crate) fn is_gone(&self) -> bool {
         !self.cpu_dir().is_dir() || !self.memory_dir().is_dir()
     }
@@ -99,7 +113,7 @@ impl PodCgroup<'_> {
         quota?.checked_mul(1000)?.checked_div(period)
     }
 
-    /// `None` is no limit.
+    /// Sets the CPU quota, or removes it for `None`.
     pub(crate) fn limit_cpu(&self, millicpu: Option<i64>) -> Result<(), Error> {
         if self.tree.is_v2 {
             return self.set_bandwidth(&self.cpu_dir(), millicpu);
@@ -109,15 +123,17 @@ impl PodCgroup<'_> {
         let awaited =
             self.pod.containers.iter().filter(|it| it.waiting).filter_map(|it| it.millicpu_limit).max();
         let for_pod = millicpu.map(|millicpu| millicpu.max(awaited.unwrap_or(0)));
+        let in_place_of_pod = if for_pod > millicpu { millicpu } else { None };
         let limit_containers = || {
             let own = self.pod.containers.iter().filter(|it| {
                 let dir = Path::new(&it.cgroup_dir);
                 dir.file_name().is_some() && dir.parent() == Some(self.pod.cgroup_dir.as_ref())
             });
             for container in own {
-                let limit = container.millicpu_limit.or(millicpu.filter(|_| for_pod > millicpu));
+                let limit = container.millicpu_limit.or(in_place_of_pod);
                 let limit = limit.map(|limit| limit.min(millicpu.unwrap_or(limit)));
-                // One that has just ended is no fault, and the pod's own write shows any that is.
+                // An error is ignored: the container may have just ended, and the pod's own write shows any real
+                // problem.
                 let _ = self.set_bandwidth(&self.tree.cpu.join(&container.cgroup_dir), limit);
             }
         };
@@ -132,61 +148,71 @@ impl PodCgroup<'_> {
 
     /// The quota and the period, in microseconds.
     fn bandwidth(&self, dir: &Path) -> Result<(Option<i64>, i64), Error> {
-        let text = match self.tree.is_v2 {
-            true => read(&dir.join("cpu.max"))?,
-            false => [read(&dir.join("cpu.cfs_quota_us"))?, read(&dir.join("cpu.cfs_period_us"))?].join(" "),
+        let text = if self.tree.is_v2 {
+            read(&dir.join("cpu.max"))?
+        } else {
+            [read(&dir.join("cpu.cfs_quota_us"))?, read(&dir.join("cpu.cfs_period_us"))?].join(" ")
         };
         let mut numbers = text.split_whitespace().map(|word| word.parse().ok().filter(|&number| number > 0));
-        let (quota, period) = (numbers.next().flatten(), numbers.next().flatten());
-        Ok((
-            quota,
-            period.ok_or_else(|| Error::File(dir.into(), io::Error::other("it shows no CPU period")))?,
-        ))
+        let quota = numbers.next().flatten();
+        let period = numbers.next().flatten().ok_or_else(|| Error::NoCpuPeriod(dir.into()))?;
+        Ok((quota, period))
     }
 
-    /// Each write refills the cgroup's runtime, so none is made in vain.
+    /// Each write refills the cgroup's CPU time for the period, so an unchanged quota is not written.
     fn set_bandwidth(&self, dir: &Path, millicpu: Option<i64>) -> Result<(), Error> {
         let (before, period) = self.bandwidth(dir)?;
-        match (micros(millicpu, period), self.tree.is_v2) {
-            (quota, _) if quota == before => Ok(()),
-            (quota, true) => write(&dir.join("cpu.max"), &format!("{} {period}", or_max(quota))),
-            (quota, false) => write(&dir.join("cpu.cfs_quota_us"), &quota.unwrap_or(-1).to_string()),
+        let quota = micros(millicpu, period);
+        if quota == before {
+            Ok(())
+        } else if self.tree.is_v2 {
+            write(&dir.join("cpu.max"), &format!("{} {period}", or_max(quota)))
+        } else {
+            write(&dir.join("cpu.cfs_quota_us"), &quota.unwrap_or(-1).to_string())
         }
     }
 
-    /// `None` is no limit. Where the pod already uses more, version 2 kills it, and version 1 refuses.
+    /// Sets the memory limit, or removes it for `None`. If the pod already uses more, cgroup v2 kills it, and v1
+    /// refuses the write.
     pub(crate) fn limit_memory(&self, bytes: Option<i64>) -> Result<(), Error> {
         let page = rustix::param::page_size() as i64;
         let bytes = bytes.filter(|&bytes| bytes < UNLIMITED_BYTES).map(|bytes| bytes / page * page);
-        let (file, text) = match self.tree.is_v2 {
-            true => ("memory.max", or_max(bytes)),
-            false => ("memory.limit_in_bytes", bytes.unwrap_or(-1).to_string()),
+        let (file, text) = if self.tree.is_v2 {
+            ("memory.max", or_max(bytes))
+        } else {
+            ("memory.limit_in_bytes", bytes.unwrap_or(-1).to_string())
         };
         let path = self.memory_dir().join(file);
         if read(&path)?.trim().parse().ok().filter(|before| (0..UNLIMITED_BYTES).contains(before)) == bytes {
             return Ok(());
         }
         write(&path, &text).map_err(|error| match error {
-            Error::File(_, error) if Errno::from_io_error(&error) == Some(Errno::BUSY) => Error::OverLimit,
+            Error::Write(_, error) if Errno::from_io_error(&error) == Some(Errno::BUSY) => Error::OverLimit,
             other => other,
         })
     }
 
     /// Kills every process of the pod.
     pub(crate) fn kill(&self) -> Result<(), Error> {
-        let (dir, kill_file) = (self.memory_dir(), self.memory_dir().join("cgroup.kill"));
+        let dir = self.memory_dir();
+        let kill_file = dir.join("cgroup.kill");
         if kill_file.exists() {
             return write(&kill_file, "1");
         }
         let pids = processes(&dir);
-        let outcomes: Vec<_> =
-            pids.iter().map(|&pid| rustix::process::kill_process(pid, Signal::KILL)).collect();
-        match outcomes.into_iter().find_map(|outcome| outcome.err().filter(|&error| error != Errno::SRCH)) {
-            Some(error) => Err(Error::File(dir, error.into())),
-            None if pids.is_empty() => Err(Error::File(
-                dir,
-                io::Error::other("it shows no process (is this the host's PID namespace?)"),
-            )),
+        if pids.is_empty() {
+            return Err(Error::NoProcess(dir));
+        }
+        let mut first_error = None;
+        for pid in pids {
+            if let Err(error) = rustix::process::kill_process(pid, Signal::KILL)
+                && error != Errno::SRCH
+            {
+                first_error.get_or_insert(error);
+            }
+        }
+        match first_error {
+            Some(error) => Err(Error::Kill(dir, error.into())),
             None => Ok(()),
         }
     }
@@ -210,10 +236,11 @@ fn or_max(limit: Option<i64>) -> String {
 }
 
 fn read(path: &Path) -> Result<String, Error> {
-    fs::read_to_string(path).map_err(|error| Error::File(path.into(), error))
+    fs::read_to_string(path).map_err(|error| Error::Read(path.into(), error))
 }
 
 fn write(path: &Path, text: &str) -> Result<(), Error> {
     let file = OpenOptions::new().write(true).truncate(true).open(path);
-    file.and_then(|mut file| file.write_all(text.as_bytes())).map_err(|error| Error::File(path.into(), error))
+    file.and_then(|mut file| file.write_all(text.as_bytes()))
+        .map_err(|error| Error::Write(path.into(), error))
 }

@@ -1,4 +1,5 @@
-//! Follows the informer's samples, and for each one takes capacity back and then offers what is idle.
+//! The control loop. For each of the informer's samples, it limits and evicts reclaimed pods, and then reports what
+//! is idle.
 
 use std::{convert::Infallible, time::Duration};
 
@@ -24,20 +25,23 @@ const MAX_SOURCE_AGE_SECONDS: i64 = 180;
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
 const AWAITED: &str = "a usage sample from the informer";
 
+/// Owns the reclaimer's state from one sample to the next.
 pub(crate) struct Controller {
     mesh: Mesh,
     args: Args,
     publisher: Publisher,
-    /// Only in the mode that enforces.
+    /// `None` unless the mode is `enforce`.
     enforcer: Option<Enforcer>,
     calculators: [IdleCalculator; 2],
     stabilizer: Stabilizer,
-    /// What the NodeSLO last said. Until it has been read, the flags may be the opposite of what is wanted.
+    /// The NodeSLO's thresholds. Nothing is enforced until they have been read, because they may contradict the
+    /// flags.
     thresholds: Option<Thresholds>,
     /// The latest sample, until it has been acted on as a stale one.
     last: Option<(WatchUsageResponse, Settings, Instant)>,
-    /// What the pods were last held to.
+    /// The limits that were last set.
     limits: Limits,
+    /// Keeps the reclaimer from being ready while it has no recent sample.
     stale: Option<Pending>,
 }
 
@@ -73,7 +77,7 @@ impl Controller {
         informer: &mut InformerServiceClient<Channel>,
         retry: &mut Retry,
     ) -> Result<Infallible, Fatal> {
-        let silent = |_| format!("it sent no sample for {STALE_AFTER:?}");
+        let silent = |_| format!("the informer sent no sample for {STALE_AFTER:?}");
         let deadline = self.last.as_ref().map_or_else(Instant::now, |(.., at)| *at) + STALE_AFTER;
         let opening = informer.watch_usage(long_lived(WatchUsageRequest {}));
         let mut samples = timeout_at(deadline, opening).await.map_err(silent)??.into_inner();
@@ -81,14 +85,15 @@ impl Controller {
             let sample = timeout(STALE_AFTER, samples.message())
                 .await
                 .map_err(silent)??
-                .ok_or("it ended the stream")?;
+                .ok_or("the informer ended the stream")?;
             if sample.node != self.args.node_name {
-                let (theirs, own) = (sample.node, &self.args.node_name);
-                return Err(format!("it is for node {theirs:?}, and --node-name is {own:?}").into());
+                let theirs = sample.node;
+                let own = &self.args.node_name;
+                return Err(format!("the informer is for node {theirs:?}, and --node-name is {own:?}").into());
             }
-            // Without the pod list, room promised to pods that have not started would look idle.
+            // Without the pod list, the requests of pods that have not started would look idle.
             if let Some(pods) = sample.pods_source.as_ref().filter(|pods| !pods.synced) {
-                return Err(format!("it has not read the node's pods: {}", pods.error).into());
+                return Err(format!("the informer has not read the node's pods: {}", pods.error).into());
             }
             retry.succeeded();
             self.update(sample);
@@ -98,14 +103,19 @@ impl Controller {
     fn update(&mut self, sample: WatchUsageResponse) {
         let span = Span::remote(&sample.traceparent).child("reclaimer.offer");
         let _entered = span.enter();
-        let (flags, now) = (self.args.flags, Instant::now());
+        let flags = self.args.flags;
+        let now = Instant::now();
         if sample.node_slo_source.as_ref().is_none_or(|source| source.synced) {
             self.thresholds = Some(sample.thresholds.clone().unwrap_or_default());
         }
         let settings = flags.settings(&self.thresholds.clone().unwrap_or_default(), self.enforcer.is_some());
-        if let (Some(enforcer), Some(_)) = (&mut self.enforcer, &self.thresholds) {
+        if let Some(enforcer) = &mut self.enforcer
+            && self.thresholds.is_some()
+        {
             let limits = enforcer.enforce(&sample, &settings);
-            if let Some(error) = limits.error.as_ref().filter(|_| self.limits.error.is_none()) {
+            if let Some(error) = &limits.error
+                && self.limits.error.is_none()
+            {
                 tracing::error!(error, "cannot set reclaimed pods' limits");
             }
             self.limits = limits;
@@ -128,7 +138,8 @@ impl Controller {
             Some(_) => self.stabilizer.reset(),
             None => self.stabilizer.update(&mut terms, now),
         }
-        let ([millicpu, memory_bytes], withheld) = (terms.map(Some), withheld.unwrap_or_default());
+        let [millicpu, memory_bytes] = terms.map(Some);
+        let withheld = withheld.unwrap_or_default();
         self.publisher.publish(
             GetOfferResponse {
                 millicpu,
@@ -139,29 +150,41 @@ impl Controller {
             },
             &span,
         );
-        (self.last, self.stale) = (Some((sample, settings, now)), None);
+        self.last = Some((sample, settings, now));
+        self.stale = None;
     }
 
+    /// Why nothing may be offered, however much is idle.
     fn withheld(&self, sample: &WatchUsageResponse, settings: &Settings) -> Option<String> {
-        let is_old = |source: &&Source| source.age.is_none_or(|age| age.seconds > MAX_SOURCE_AGE_SECONDS);
-        let old = sample.pods_source.iter().chain(&sample.node_slo_source).find(is_old);
-        match (&self.limits.error, old) {
-            _ if self.args.mode == Mode::Observe => Some("--mode is observe".into()),
-            _ if !settings.enabled => Some("the NodeSLO or --enable has turned reclaim off".into()),
-            (Some(fault), _) => Some(format!("reclaimed pods cannot be limited: {fault}")),
-            (_, Some(old)) => Some(format!("the informer's {} is not current: {}", old.name, old.error)),
-            // Some policies count less than is used, and would replace each pod that is evicted.
-            _ if self.enforcer.is_some() && is_past_evict_threshold(Usage::memory(sample), settings) => {
-                Some("memory use is past the evict threshold".into())
-            }
-            (None, None) => None,
+        if self.args.mode == Mode::Observe {
+            return Some("--mode is observe".into());
         }
+        if !settings.enabled {
+            let is_by_node_slo =
+                self.thresholds.as_ref().is_some_and(|thresholds| thresholds.enable.is_some());
+            let cause = if is_by_node_slo { "the NodeSLO" } else { "--enable" };
+            return Some(format!("{cause} has turned reclaim off"));
+        }
+        if let Some(error) = &self.limits.error {
+            return Some(format!("reclaimed pods cannot be limited: {error}"));
+        }
+        let is_old = |source: &&Source| source.age.is_none_or(|age| age.seconds > MAX_SOURCE_AGE_SECONDS);
+        if let Some(old) = sample.pods_source.iter().chain(&sample.node_slo_source).find(is_old) {
+            return Some(format!("the informer's {} is not current: {}", old.name, old.error));
+        }
+        // Some policies count less than is used, and would replace each pod that is evicted.
+        if self.enforcer.is_some() && is_past_evict_threshold(Usage::memory(sample), settings) {
+            return Some("memory use is past the evict threshold".into());
+        }
+        None
     }
 
+    /// Offers nothing, because there is no recent sample.
     fn withdraw(&mut self) {
-        // An informer that is only restarting costs the pods nothing.
+        // The pods are not throttled for an informer that is only restarting.
         if let Some((sample, settings, _)) = self.last.take_if(|(.., at)| at.elapsed() >= STALE_AFTER)
-            && let (Some(enforcer), Some(_)) = (&mut self.enforcer, &self.thresholds)
+            && let Some(enforcer) = &mut self.enforcer
+            && self.thresholds.is_some()
         {
             self.limits = enforcer.limit_as_if_busy(sample, &settings);
         }
@@ -173,7 +196,7 @@ impl Controller {
         self.publisher.publish(offer, &Span::default());
     }
 
-    /// With nothing idle.
+    /// A response in which nothing is idle.
     fn response(&self) -> GetOfferResponse {
         let mode = match self.args.mode {
             Mode::Enforce => pb::Mode::Enforce,

@@ -1,4 +1,4 @@
-//! The CPU that is left for reclaimed pods, and each one's part of it. All figures are millicores.
+//! The total CPU quota of reclaimed pods, and each pod's part of it. All figures are millicores.
 
 use ullage_proto::{
     informer::HostApplication,
@@ -10,16 +10,18 @@ use crate::{
     usage::{Usage, total},
 };
 
-/// Koordinator's least, for all pods together.
+/// Koordinator's minimum, for all pods together.
 const MIN_TOTAL: i64 = 20;
-/// The kernel's least, for one cgroup.
+/// The kernel's minimum, for one cgroup.
 pub(crate) const MIN_QUOTA: i64 = 10;
+/// The total rises by at most this share of the node with each sample.
 const MAX_RISE_PERCENT: u32 = 10;
+/// A change of less than this share of the node is ignored.
 const IGNORED_PERCENT: u32 = 1;
-/// A pod is first offered half as much again as it used, and this.
+/// A pod first gets up to one and a half times its usage, plus this.
 const HEADROOM: i64 = 50;
 
-/// `before` is what the pods had, if they were limited.
+/// The total quota. `before` is the previous total, if the pods were limited.
 pub(crate) fn available(usage: Usage, settings: &Settings, before: Option<i64>) -> Budget {
     let is_best_effort = |it: &HostApplication| it.qos == "BE" && it.cgroup_dir.contains("besteffort");
     let capacity = usage.capacity();
@@ -37,7 +39,8 @@ pub(crate) fn available(usage: Usage, settings: &Settings, before: Option<i64>) 
     Budget { ceiling, system, others, floor, left, granted }
 }
 
-#[derive(Clone, Copy)]
+/// What one pod's part of the total depends on.
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct CpuDemand {
     /// The most that the pod may have.
     pub(crate) max: i64,
@@ -45,7 +48,7 @@ pub(crate) struct CpuDemand {
     pub(crate) used: Option<i64>,
 }
 
-/// In proportion to the weights, except that what a pod has no use for goes to the others first.
+/// Divides `budget` in proportion to the weights, except that what a pod is unlikely to use goes to the others first.
 pub(crate) fn divide(budget: i64, demands: &[CpuDemand]) -> Vec<i64> {
     let mut parts = vec![MIN_QUOTA; demands.len()];
     let likely =
@@ -55,28 +58,28 @@ pub(crate) fn divide(budget: i64, demands: &[CpuDemand]) -> Vec<i64> {
     parts
 }
 
+/// Adds what is left of `budget` to `parts` by weighted max-min fairness, up to each pod's `limit`.
 fn top_up(parts: &mut [i64], budget: i64, demands: &[CpuDemand], limit: impl Fn(&CpuDemand) -> i64) {
     let mut left = i128::from((budget - total(parts.iter().copied())).max(0));
-    let wants =
-        |(part, demand): (&'_ i64, &CpuDemand)| ((limit(demand) - *part).max(0), demand.weight.max(1));
-    let mut order: Vec<_> = parts
-        .iter()
-        .zip(demands)
-        .map(wants)
-        .map(|(a, b)| (i128::from(a), i128::from(b)))
-        .enumerate()
-        .collect();
-    order.sort_by(|(_, a), (_, b)| (a.0 * b.1).cmp(&(b.0 * a.1)));
-    let mut weights: i128 = order.iter().map(|(_, (_, weight))| weight).sum();
-    for (index, (wanted, weight)) in order {
-        let given = wanted.min(left * weight / weights);
-        parts[index] += given as i64;
-        (left, weights) = (left - given, weights - weight);
+    let mut shortfalls = Vec::new();
+    for (part, demand) in parts.iter_mut().zip(demands) {
+        let shortfall = i128::from((limit(demand) - *part).max(0));
+        shortfalls.push((part, shortfall, i128::from(demand.weight.max(1))));
+    }
+    // The pods that need least for their weight come first, so that what they leave goes to the rest.
+    shortfalls.sort_by(|(_, a, a_weight), (_, b, b_weight)| (a * b_weight).cmp(&(b * a_weight)));
+    let mut weights: i128 = shortfalls.iter().map(|(_, _, weight)| weight).sum();
+    for (part, shortfall, weight) in shortfalls {
+        let given = shortfall.min(left * weight / weights);
+        *part += given as i64;
+        left -= given;
+        weights -= weight;
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
     use ullage_proto::informer::WatchUsageResponse;
 
     use super::*;
@@ -136,19 +139,32 @@ mod tests {
         assert_eq!(divide(20, &[demand(1, None); 3]), [MIN_QUOTA; 3]);
     }
 
-    #[test]
-    fn the_parts_add_up_to_the_budget_or_to_all_that_was_asked() {
-        let rng = &mut fastrand::Rng::with_seed(1);
-        for _ in 0..2000 {
-            let max =
-                |rng: &mut fastrand::Rng| if rng.u8(..20) == 0 { i64::MAX } else { rng.i64(MIN_QUOTA..4000) };
-            let demands: Vec<_> =
-                (0..rng.usize(..9)).map(|_| demand(max(rng), rng.bool().then(|| rng.i64(0..4000)))).collect();
-            let budget = rng.i64(100..20_000);
+    fn any_demand() -> impl Strategy<Value = CpuDemand> {
+        let max = prop_oneof![19 => MIN_QUOTA..4000, 1 => Just(i64::MAX)];
+        (max, prop::option::of(0..4000i64)).prop_map(|(max, used)| demand(max, used))
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 2000,
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn the_parts_add_up_to_the_total_or_to_all_that_was_requested(
+            demands in vec(any_demand(), 0..9),
+            budget in 100..20_000i64,
+        ) {
             let parts = divide(budget, &demands);
-            assert!(parts.iter().zip(&demands).all(|(part, demand)| (MIN_QUOTA..=demand.max).contains(part)));
+            prop_assert_eq!(parts.len(), demands.len());
+            for (part, demand) in parts.iter().zip(&demands) {
+                prop_assert!((MIN_QUOTA..=demand.max).contains(part));
+            }
+            // Each part is rounded down.
             let due = budget.min(total(demands.iter().map(|demand| demand.max)));
-            assert!((0..=demands.len() as i64).contains(&(due - total(parts))));
+            prop_assert!((0..=demands.len() as i64).contains(&(due - total(parts))));
         }
     }
 }

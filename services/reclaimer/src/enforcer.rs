@@ -1,4 +1,4 @@
-//! Takes capacity back: limits first, and then evictions.
+//! Acts on reclaimed pods: sets their limits first, and then evicts or kills them under memory pressure.
 
 use kube::Client;
 use tokio::{sync::mpsc, task::block_in_place, time::Instant};
@@ -34,28 +34,35 @@ impl Enforcer {
         if !settings.enabled {
             return block_in_place(|| self.limiter.restore(sample));
         }
-        let (limits, now) = (block_in_place(|| self.limiter.limit(sample, settings)), Instant::now());
+        let limits = block_in_place(|| self.limiter.limit(sample, settings));
+        let now = Instant::now();
         while let Ok(uid) = self.refusals.try_recv() {
             self.pressure.refused(&uid, now);
         }
         if let Some(tree) = sample.cgroups.as_ref().map(Tree::new) {
-            let (memory, is_managed) = (Usage::memory(sample), |pod: &PodMeta| tree.pod(pod).is_ok());
+            let memory = Usage::memory(sample);
+            let is_managed = |pod: &PodMeta| tree.pod(pod).is_ok();
             for victim in self.pressure.select_victims(memory, settings, &limits.over_limit, is_managed, now)
             {
                 match victim.action {
                     Action::Evict => self.evictor.start_evicting(victim),
-                    Action::Kill if self.evictor.kill(&victim, &tree) => {}
-                    Action::Kill => self.pressure.record_failed_kill(&victim.pod.uid),
+                    Action::Kill => {
+                        if !self.evictor.kill(&victim, &tree) {
+                            self.pressure.record_failed_kill(&victim.pod.uid);
+                        }
+                    }
                 }
             }
         }
         limits
     }
 
-    /// With no samples, the node is taken to be busy. Nobody is evicted on such a guess.
+    /// Sets limits as if the node were fully used, for when there are no samples. No pod is evicted on this guess.
     pub(crate) fn limit_as_if_busy(&mut self, mut last: WatchUsageResponse, settings: &Settings) -> Limits {
         last.used = None;
-        last.pods.iter_mut().for_each(|pod| pod.used = None);
+        for pod in &mut last.pods {
+            pod.used = None;
+        }
         last.host_applications.clear();
         if settings.enabled {
             block_in_place(|| self.limiter.limit(&last, settings))

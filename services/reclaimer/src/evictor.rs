@@ -1,4 +1,4 @@
-//! Carries out verdicts. No call to the API server holds up the next sample.
+//! Evicts and kills pods. No call to the API server delays the next sample.
 
 use std::{sync::Arc, time::Duration};
 
@@ -14,7 +14,7 @@ use ullage_proto::informer::PodMeta;
 
 use crate::{cgroup::Tree, memory_pressure::Victim};
 
-/// A pod is killed when the API server may be away, so its event is worth waiting for.
+/// A pod may be killed while the API server is down, so its event is retried for this long.
 const EVENT_TIMEOUT: Duration = Duration::from_secs(600);
 const MAX_EVENT_BACKOFF: Duration = Duration::from_secs(5);
 const MAX_WAITING_EVENTS: usize = 256;
@@ -31,18 +31,19 @@ pub(crate) struct Evictor {
 
 impl Evictor {
     pub(crate) fn new(mesh: &Mesh, client: Client, refusals: mpsc::UnboundedSender<String>) -> Self {
-        let help = "Attempts to evict or kill a reclaimed pod";
+        let help = "Attempts to evict or kill a reclaimed pod (overtaken: the pod was already deleted)";
         let outcomes = mesh.metric("reclaimer_evictions", help, Family::default());
         let waiting_events = Arc::new(Semaphore::new(MAX_WAITING_EVENTS));
         Self { mesh: mesh.clone(), client, refusals, waiting_events, outcomes }
     }
 
     pub(crate) fn start_evicting(&self, Victim { pod, why, .. }: Victim) {
-        let (evictor, pod) = (self.clone(), pod.clone());
+        let evictor = self.clone();
+        let pod = pod.clone();
         self.mesh.spawn(async move { evictor.evict(&pod, &why).await });
     }
 
-    /// Returns whether it worked.
+    /// Returns whether the pod was killed.
     pub(crate) fn kill(&self, Victim { pod, why, .. }: &Victim, tree: &Tree) -> bool {
         if let Err(error) = tree.pod(pod).and_then(|cgroup| cgroup.kill()) {
             self.count("not killed");
@@ -51,7 +52,9 @@ impl Evictor {
         }
         self.count("killed");
         tracing::warn!(pod = pod.key, why, "killed a pod");
-        let (evictor, pod, why) = (self.clone(), PodMeta::clone(pod), why.clone());
+        let evictor = self.clone();
+        let pod = PodMeta::clone(pod);
+        let why = why.clone();
         self.mesh.spawn(async move { evictor.write_event(&pod, "Killed", &why).await });
         true
     }
@@ -73,7 +76,8 @@ impl Evictor {
 
     async fn write_event(&self, pod: &PodMeta, reason: &str, why: &str) {
         let Ok(_permit) = self.waiting_events.try_acquire() else { return };
-        let (about, mut retry) = (id(pod).reference(), Retry::new("writing an event", MAX_EVENT_BACKOFF));
+        let about = id(pod).reference();
+        let mut retry = Retry::new("writing an event", MAX_EVENT_BACKOFF);
         let attempts = async {
             while let Err(error) = record_event(&self.client, about, "Warning", reason, why).await {
                 let pause = retry.failed(&error.to_string());

@@ -56,12 +56,15 @@ pub(crate) fn edited(mut usage: PodUsage, edit: impl FnOnce(&mut PodMeta)) -> Po
 }
 
 pub(crate) fn application(priority: &str, qos: &str, dir: &str, used: Pair) -> HostApplicationUsage {
-    let (priority, qos, cgroup_dir) = (priority.into(), qos.into(), dir.into());
+    let priority = priority.into();
+    let qos = qos.into();
+    let cgroup_dir = dir.into();
     let application = Some(HostApplication { priority, qos, cgroup_dir, ..HostApplication::default() });
     HostApplicationUsage { application, used: Some(amounts(used)), error: String::new() }
 }
 
 pub(crate) fn sample(capacity: Pair, used: Pair, pods: Vec<PodUsage>) -> WatchUsageResponse {
-    let (capacity, used) = (Some(amounts(capacity)), Some(amounts(used)));
+    let capacity = Some(amounts(capacity));
+    let used = Some(amounts(used));
     WatchUsageResponse { capacity, allocatable: capacity, used, pods, ..Default::default() }
 }

@@ -16,29 +16,34 @@ use crate::{
 /// Pods that come and go without pause must not hide a real rise in the system's use for longer than this.
 const MAX_CARRIED_SAMPLES: u8 = 5;
 
-/// For one resource.
+/// Works out the idle amount of one resource, from one sample to the next.
 ///
-/// What a reclaimed pod uses in its first and last second is in the node's figure and in no pod's. So while one
-/// comes or goes, the system counts for no more than it did before.
+/// What a reclaimed pod uses in its first and last second is in the node's figure and in no pod's. So while such a
+/// pod starts or ends, the system's usage is capped at its previous value.
 #[derive(Default)]
 pub(crate) struct IdleCalculator {
+    /// The UIDs of the reclaimed pods that the last sample measured.
     measured: BTreeSet<String>,
+    /// The system's usage as it was last counted.
     system: Option<i64>,
+    /// For how many samples in a row `system` has been capped.
     carried: u8,
 }
 
 impl IdleCalculator {
-    /// With nothing offered yet.
+    /// The terms of the formula. `offered` is left at zero.
     pub(crate) fn terms(&mut self, usage: Usage, threshold_percent: u32, policy: Policy) -> Terms {
-        let (capacity, reserved) = (usage.capacity(), usage.reserved());
+        let capacity = usage.capacity();
+        let reserved = usage.reserved();
         let margin = share(capacity, 100 - threshold_percent);
         let system = if policy == Policy::Request { 0 } else { self.system(usage) };
         let counted = |(pod, used): (&PodMeta, Option<i64>)| {
             let request = pod.requests.get(usage.resource).map_or(0, |&request| request.max(0));
             let has_own_cpus = usage.resource == CPU && pod.qos_level() == QosLevel::DedicatedCores;
-            match used.filter(|_| policy != Policy::Request) {
-                Some(used) if policy == Policy::Usage && !has_own_cpus => used,
-                used => request.max(used.unwrap_or(0)),
+            match (policy, used) {
+                (Policy::Request, _) | (_, None) => request,
+                (Policy::Usage, Some(used)) if !has_own_cpus => used,
+                (Policy::Usage | Policy::MaxUsageRequest, Some(used)) => request.max(used),
             }
         };
         let pods = total(usage.pods().filter(|(pod, _)| !pod.reclaimed).map(counted));
@@ -53,10 +58,17 @@ impl IdleCalculator {
         let before = std::mem::replace(&mut self.measured, measured);
         let is_changing = !before.is_subset(&self.measured)
             || usage.reclaimed_pods().any(|(pod, used)| used.is_none() && !pod.cgroup_dir.is_empty());
-        let carried =
-            self.system.filter(|&last| is_changing && last < seen && self.carried < MAX_CARRIED_SAMPLES);
-        self.carried = carried.map_or(0, |_| self.carried + 1);
-        *self.system.insert(carried.unwrap_or(seen))
+        if let Some(last) = self.system
+            && is_changing
+            && last < seen
+            && self.carried < MAX_CARRIED_SAMPLES
+        {
+            self.carried += 1;
+            return last;
+        }
+        self.carried = 0;
+        self.system = Some(seen);
+        seen
     }
 }
 
@@ -67,7 +79,7 @@ mod tests {
     use super::{Policy::*, *};
     use crate::{fixtures::*, usage};
 
-    /// Koordinator's own: the system uses 7 cores and 12G.
+    /// The node in Koordinator's own tests, whose system uses 7 cores and 12G.
     fn busy_node() -> WatchUsageResponse {
         let pods = [
             service((20, 20), Some((11, 11))),

@@ -1,13 +1,14 @@
-//! The reclaimer: offers one node's idle capacity as an ordinary reporter plugin, and takes it back.
+//! The reclaimer: reports one node's idle capacity as reclaimed resources, and limits and evicts the pods that use
+//! them. The amount that it reports is its "offer".
 //!
 //! ```text
-//! sample ──▶ budget ──▶ limiter ──▶ cgroup
-//!    ├─────▶ pressure ──▶ evictor
-//!    └─────▶ formula ──▶ damper ──▶ offer
+//! sample ──▶ cpu_quota ──▶ limiter ──▶ cgroup
+//!    ├─────▶ memory_pressure ──▶ evictor
+//!    └─────▶ idle ──▶ stabilizer ──▶ publisher
 //! ```
 //!
-//! Idle capacity reaches the cluster only through the plugin socket, so a node whose reclaimer has died stops
-//! offering it.
+//! The reclaimer is an ordinary reporter plugin. Idle capacity reaches the cluster only through its socket, so a node
+//! whose reclaimer has died stops offering any.
 
 mod cgroup;
 mod controller;
@@ -70,9 +71,11 @@ pub struct Args {
 }
 
 fn window(text: &str) -> Result<Duration, Fatal> {
-    Ok(Some(humantime::parse_duration(text)?)
-        .filter(|it| it.as_secs() <= 3600)
-        .ok_or("it must be at most 1h")?)
+    let window = humantime::parse_duration(text)?;
+    if window.as_secs() > 3600 {
+        return Err("it must be at most 1h".into());
+    }
+    Ok(window)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]

@@ -1,7 +1,7 @@
-//! Holds reclaimed pods to what they asked for, and to their part of the budget.
+//! Limits reclaimed pods to their requests, and to their part of the total CPU quota.
 //!
-//! It stores nothing. What a pod had before is what the kubelet makes of its spec, and the last grant is the sum
-//! of the quotas that a new process finds.
+//! Nothing is saved over a restart. A pod's original limits follow from its spec, and a new process takes the
+//! previous total from the quotas that it finds.
 
 #[cfg(test)]
 mod tests;
@@ -27,27 +27,31 @@ const TOLERATED_FAILURES: u32 = 5;
 #[derive(Default)]
 pub(crate) struct Limiter {
     granted: Option<i64>,
-    /// Passes in a row in which some pod could not be limited.
+    /// Samples in a row for which some pod could not be limited.
     failures: u32,
 }
 
+/// The result of setting the limits for one sample.
 #[derive(Default)]
 pub(crate) struct Limits {
     pub(crate) budget: Option<Budget>,
     pub(crate) pods: Vec<PodLimits>,
-    /// The UIDs of pods that had outgrown their memory limit before it was set, with that limit.
+    /// The UIDs of pods that used more than their memory limit before it was set, with that limit.
     pub(crate) over_limit: Vec<(String, i64)>,
-    /// Why more reclaimed pods could not be held to their limits.
+    /// Why the limits cannot be relied on, so that no more reclaimed pods should come.
     pub(crate) error: Option<String>,
 }
 
 impl Limiter {
     pub(crate) fn limit(&mut self, sample: &WatchUsageResponse, settings: &Settings) -> Limits {
-        let (usage, tree) = (Usage::cpu(sample), sample.cgroups.as_ref().map(Tree::new));
-        let Some(tree) = tree else {
-            let is_needed = usage.reclaimed_pods().any(|(pod, _)| pod.phase == "Running");
-            let fault = "reclaimed pods are running, and the informer has not found their cgroups";
-            return Limits { error: is_needed.then(|| fault.into()), ..Limits::default() };
+        let usage = Usage::cpu(sample);
+        let Some(tree) = sample.cgroups.as_ref().map(Tree::new) else {
+            let mut limits = Limits::default();
+            if usage.reclaimed_pods().any(|(pod, _)| pod.phase == "Running") {
+                limits.error =
+                    Some("reclaimed pods are running, and the informer has not found their cgroups".into());
+            }
+            return limits;
         };
         let pods: Vec<_> = cgroups(&tree, usage).collect();
         let found = || pods.iter().map(|(.., cgroup)| cgroup.millicpu()).collect::<Option<Vec<_>>>();
@@ -62,7 +66,9 @@ impl Limiter {
             let error = match cgroup.limit_memory(memory_bytes).and(cgroup.limit_cpu(Some(millicpu))) {
                 Err(_) if cgroup.is_gone() => continue,
                 Err(error @ Error::OverLimit) => {
-                    limits.over_limit.extend(memory_bytes.map(|limit| (pod.uid.clone(), limit)));
+                    if let Some(limit) = memory_bytes {
+                        limits.over_limit.push((pod.uid.clone(), limit));
+                    }
                     error.to_string()
                 }
                 Err(error) => limits.error.insert(clip(&error.to_string())).clone(),
@@ -74,24 +80,29 @@ impl Limiter {
         if let Some((pod, _)) = usage.reclaimed_pods().find(|(pod, _)| is_lost(pod)) {
             limits.error = Some(format!("{} is running, and the informer has not found its cgroup", pod.key));
         }
-        self.failures = limits.error.as_ref().map_or(0, |_| self.failures.saturating_add(1));
-        let lasting = limits.error.filter(|_| self.failures > TOLERATED_FAILURES);
-        Limits {
-            error: tree.check_writable().err().map(|error| clip(&error.to_string())).or(lasting),
-            ..limits
+        self.failures = if limits.error.is_some() { self.failures.saturating_add(1) } else { 0 };
+        if let Err(error) = tree.check_writable() {
+            limits.error = Some(clip(&error.to_string()));
+        } else if self.failures <= TOLERATED_FAILURES {
+            limits.error = None;
         }
+        limits
     }
 
     /// Gives each reclaimed pod the limits that its kubelet would.
     pub(crate) fn restore(&mut self, sample: &WatchUsageResponse) -> Limits {
         *self = Self::default();
-        let (tree, mut fault) = (sample.cgroups.as_ref().map(Tree::new), None);
-        for (pod, _, cgroup) in tree.iter().flat_map(|tree| cgroups(tree, Usage::cpu(sample))) {
+        let mut limits = Limits::default();
+        let Some(tree) = sample.cgroups.as_ref().map(Tree::new) else { return limits };
+        for (pod, _, cgroup) in cgroups(&tree, Usage::cpu(sample)) {
             let [millicpu, bytes] = [CPU, MEMORY].map(|name| pod.limits.get(name).copied());
-            let error = cgroup.limit_cpu(millicpu).and(cgroup.limit_memory(bytes)).err();
-            fault = fault.or(error.filter(|_| !cgroup.is_gone()).map(|error| clip(&error.to_string())));
+            if let Err(error) = cgroup.limit_cpu(millicpu).and(cgroup.limit_memory(bytes))
+                && !cgroup.is_gone()
+            {
+                limits.error.get_or_insert_with(|| clip(&error.to_string()));
+            }
         }
-        Limits { error: fault, ..Limits::default() }
+        limits
     }
 }
 
@@ -108,7 +119,7 @@ fn demand(pod: &PodMeta, used: Option<i64>) -> CpuDemand {
     CpuDemand { max: max.max(0), weight: asked.unwrap_or(DEFAULT_WEIGHT), used }
 }
 
-/// Never below the ordinary memory that the pod was promised, nor above its ordinary limit.
+/// The pod's reclaimed memory, but never below its ordinary memory request, nor above its ordinary limit.
 fn memory_limit(pod: &PodMeta) -> Option<i64> {
     let asked =
         pod.requests.get(RECLAIMED_MEMORY).map(|&asked| asked.max(*pod.requests.get(MEMORY).unwrap_or(&0)));

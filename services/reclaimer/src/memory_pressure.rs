@@ -1,8 +1,8 @@
-//! Which reclaimed pods must go when memory runs short.
+//! Chooses the reclaimed pods to evict or kill when memory runs short.
 //!
 //! ```text
-//!  (running) ──evict──▶ Leaving ──refused──▶ Refused ──5 s──▶ (running)
-//!      └──────────────────┴────────kill─────────┴──▶ Killed ──10 s──▶ (running)
+//!  (running) ──evict──▶ terminating ──refused──▶ backing off ──5 s──▶ (running)
+//!      └────────────────────┴──────────kill───────────┴──▶ killed ──10 s──▶ (running)
 //! ```
 
 #[cfg(test)]
@@ -19,7 +19,8 @@ use crate::{
 };
 
 const RETRY_EVICTION: Duration = Duration::from_secs(5);
-/// How long the kernel has to free a killed pod's memory. What it has after that, as in a tmpfs, is not counted on.
+/// How long the kernel has to free a killed pod's memory. What the pod still has after that, as in a tmpfs, is not
+/// expected to be freed.
 const TIME_TO_FREE_MEMORY: Duration = Duration::from_secs(3);
 /// The kubelet may restart a killed pod's containers.
 const RETRY_KILL: Duration = Duration::from_secs(10);
@@ -37,13 +38,13 @@ pub(crate) enum Action {
 pub(crate) struct Victim<'a> {
     pub(crate) pod: &'a PodMeta,
     pub(crate) action: Action,
-    /// With the figures.
+    /// The reason, with the figures, for the pod's event.
     pub(crate) why: String,
 }
 
 #[derive(Default)]
 struct EvictionState {
-    /// Its eviction has been asked for, and not refused.
+    /// The pod's eviction has been requested, and not refused.
     is_terminating: bool,
     refused: Option<Instant>,
     killed: Option<Instant>,
@@ -51,6 +52,7 @@ struct EvictionState {
     kill_failed: bool,
 }
 
+/// Remembers earlier evictions and kills, so that the memory that they will free is not freed twice.
 #[derive(Default)]
 pub(crate) struct MemoryPressure {
     /// By UID.
@@ -61,11 +63,12 @@ pub(crate) struct MemoryPressure {
     samples_over: u8,
 }
 
+/// A pod, and the memory that it uses.
 type Candidate<'a> = (&'a PodMeta, i64);
 
 impl MemoryPressure {
-    /// `over_limit` are the UIDs and limits of pods that must go whatever the node's state. Only those that pass
-    /// `is_managed` are judged.
+    /// `over_limit` has the UIDs and limits of pods that must be evicted whatever the node's state. Only pods that
+    /// pass `is_managed` can be victims.
     pub(crate) fn select_victims<'a>(
         &mut self,
         usage: Usage<'a>,
@@ -79,18 +82,22 @@ impl MemoryPressure {
         let mut pods: Vec<_> = managed.clone().filter_map(|(pod, used)| Some((pod, used?))).collect();
         pods.sort_by_key(|&(pod, used)| (pod.head, pod.priority, Reverse(used)));
         let mut victims = Vec::new();
-        let mut pass = |this: &mut Self, (pod, used): Candidate<'a>, action, why: &str| {
+        let mut add = |this: &mut Self, (pod, used): Candidate<'a>, action, why: &str| {
             let state = this.evictions.entry(pod.uid.clone()).or_default();
             match action {
                 Action::Evict => state.is_terminating = true,
-                Action::Kill => (state.killed, state.kill_failed) = (Some(now), false),
+                Action::Kill => {
+                    state.killed = Some(now);
+                    state.kill_failed = false;
+                }
             }
             let why =
                 format!("{why}; this reclaimed pod uses {} MiB, at priority {}", used >> 20, pod.priority);
             victims.push(Victim { pod, action, why });
         };
-        let (capacity, used) = (usage.capacity(), usage.used());
-        let state = |percent| {
+        let capacity = usage.capacity();
+        let used = usage.used();
+        let describe = |percent| {
             let used_percent = i128::from(used) * 100 / i128::from(capacity.max(1));
             format!(
                 "the node uses {} of {} MiB of memory ({used_percent}%), and its threshold is {percent}%",
@@ -101,8 +108,10 @@ impl MemoryPressure {
 
         for &(pod, used) in &pods {
             let limit = over_limit.iter().find(|(uid, limit)| *uid == pod.uid && used > *limit);
-            if let Some((_, limit)) = limit.filter(|_| self.may_evict(pod, now)) {
-                pass(self, (pod, used), Action::Evict, &format!("its memory limit is {} MiB", limit >> 20));
+            if let Some((_, limit)) = limit
+                && self.may_evict(pod, now)
+            {
+                add(self, (pod, used), Action::Evict, &format!("its memory limit is {} MiB", limit >> 20));
             }
         }
         let is_over = is_past_evict_threshold(usage, settings);
@@ -110,37 +119,39 @@ impl MemoryPressure {
         if is_over && (managed.count() == pods.len() || self.samples_over > MAX_SAMPLES_AWAITED) {
             let excess = used - share(capacity, settings.memory_evict_lower_percent);
             for victim in self.to_evict(&pods, excess, now) {
-                pass(self, victim, Action::Evict, &state(settings.memory_evict_threshold_percent));
+                add(self, victim, Action::Evict, &describe(settings.memory_evict_threshold_percent));
             }
         }
         if let Some(expected) = self.expected_use_past_kill_threshold(usage, settings) {
             let threshold = settings.memory_kill_threshold_percent;
             let why = format!(
                 "memory is running out: {}; with its reservation and a second's growth, that is {} MiB",
-                state(threshold),
+                describe(threshold),
                 expected >> 20
             );
             let excess = expected - share(capacity, threshold.saturating_sub(KILL_GAP_PERCENT));
             for victim in self.to_kill(pods, excess, now) {
-                // Otherwise its kubelet would only start it again.
+                // The pod is evicted too, or its kubelet would start it again.
                 if self.may_evict(victim.0, now) {
-                    pass(self, victim, Action::Evict, &why);
+                    add(self, victim, Action::Evict, &why);
                 }
-                pass(self, victim, Action::Kill, &why);
+                add(self, victim, Action::Kill, &why);
             }
         }
         victims
     }
 
     pub(crate) fn refused(&mut self, uid: &str, now: Instant) {
-        self.evictions
-            .get_mut(uid)
-            .into_iter()
-            .for_each(|it| (it.is_terminating, it.refused) = (false, Some(now)));
+        if let Some(state) = self.evictions.get_mut(uid) {
+            state.is_terminating = false;
+            state.refused = Some(now);
+        }
     }
 
     pub(crate) fn record_failed_kill(&mut self, uid: &str) {
-        self.evictions.get_mut(uid).into_iter().for_each(|state| state.kill_failed = true);
+        if let Some(state) = self.evictions.get_mut(uid) {
+            state.kill_failed = true;
+        }
     }
 
     fn is_terminating(&self, pod: &PodMeta) -> bool {
@@ -152,7 +163,8 @@ impl MemoryPressure {
         !self.is_terminating(pod) && refused.is_none_or(|at| at + RETRY_EVICTION <= now)
     }
 
-    /// Others make up for a pod that was refused, but no head does: that would end the job that was protected.
+    /// Other pods are evicted in place of one whose eviction was refused, but no head is: that would end the job that
+    /// the refusal protected.
     fn to_evict<'a>(&self, pods: &[Candidate<'a>], excess: i64, now: Instant) -> Vec<Candidate<'a>> {
         let sum =
             |counts: &dyn Fn(&PodMeta) -> bool| total(pods.iter().filter(|it| counts(it.0)).map(|it| it.1));
@@ -168,14 +180,18 @@ impl MemoryPressure {
         let (before, last_growth) = self.last.unwrap_or((committed, 0));
         let growth = (committed - before).max(0);
         self.last = Some((committed, growth));
-        // One step is no trend.
+        // Growth counts only if it has lasted for two samples.
         let expected = total([committed, growth.min(last_growth)]);
         let level = |percent| share(usage.capacity(), percent);
         let is_short = committed >= level(settings.memory_evict_threshold_percent);
-        (is_short && expected >= level(settings.memory_kill_threshold_percent)).then_some(expected)
+        if is_short && expected >= level(settings.memory_kill_threshold_percent) {
+            Some(expected)
+        } else {
+            None
+        }
     }
 
-    /// Those that are leaving anyway come first.
+    /// Pods that are terminating anyway are killed first.
     fn to_kill<'a>(&self, mut pods: Vec<Candidate<'a>>, excess: i64, now: Instant) -> Vec<Candidate<'a>> {
         let killed_within = |pod: &PodMeta, time| {
             self.evictions.get(&pod.uid).and_then(|state| state.killed).is_some_and(|at| now < at + time)
@@ -194,7 +210,7 @@ pub(crate) fn is_past_evict_threshold(memory: Usage, settings: &Settings) -> boo
     memory.used() >= share(memory.capacity(), settings.memory_evict_threshold_percent)
 }
 
-/// The first of `pods` that free `excess` together, less those that the later ones make needless.
+/// The first of `pods` that free `excess` together, less those that the later ones make unnecessary.
 fn minimal_victims<'a>(pods: impl Iterator<Item = Candidate<'a>>, mut excess: i64) -> Vec<Candidate<'a>> {
     let mut victims = Vec::new();
     for pod in pods.filter(|&(_, used)| used > 0) {

@@ -23,7 +23,7 @@ pub(crate) struct Publisher {
 }
 
 impl Publisher {
-    /// With the service that shows what it publishes.
+    /// Also returns the gRPC service that serves what is published.
     pub(crate) fn new(mesh: &Mesh) -> (Self, Service) {
         let publisher = Self {
             offer: watch::Sender::default(),
@@ -44,7 +44,8 @@ impl Publisher {
                 Gauge::default(),
             ),
         };
-        let (offer, report) = (publisher.offer.subscribe(), publisher.report.subscribe());
+        let offer = publisher.offer.subscribe();
+        let report = publisher.report.subscribe();
         (publisher, Service { mesh: mesh.clone(), offer, report })
     }
 
@@ -78,16 +79,27 @@ impl Publisher {
     fn measure(&self, offer: &GetOfferResponse) {
         for (resource, terms) in [("millicpu", offer.millicpu), ("memory_bytes", offer.memory_bytes)] {
             let Terms { capacity, margin, system, reserved, pods, idle, offered } = terms.unwrap_or_default();
-            let names = ["capacity", "margin", "system", "reserved", "pods", "idle", "offered"];
-            for (term, value) in
-                names.into_iter().zip([capacity, margin, system, reserved, pods, idle, offered])
-            {
+            for (term, value) in [
+                ("capacity", capacity),
+                ("margin", margin),
+                ("system", system),
+                ("reserved", reserved),
+                ("pods", pods),
+                ("idle", idle),
+                ("offered", offered),
+            ] {
                 self.terms.get_or_create(&[("resource", resource), ("term", term)]).set(value);
             }
         }
         let Budget { ceiling, system, others, floor, left, granted } = offer.budget.unwrap_or_default();
-        let names = ["ceiling", "system", "others", "floor", "left", "granted"];
-        for (term, value) in names.into_iter().zip([ceiling, system, others, floor, left, granted]) {
+        for (term, value) in [
+            ("ceiling", ceiling),
+            ("system", system),
+            ("others", others),
+            ("floor", floor),
+            ("left", left),
+            ("granted", granted),
+        ] {
             self.budget.get_or_create(&[("term", term)]).set(value);
         }
         self.withheld.set((!offer.withheld.is_empty()).into());

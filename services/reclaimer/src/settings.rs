@@ -3,7 +3,7 @@
 use clap::{ArgAction, builder::RangedI64ValueParser};
 use ullage_proto::{informer::Thresholds, reclaimer::Settings};
 
-/// How far below its threshold eviction aims, unless it is told.
+/// How far below its threshold eviction aims, unless the lower percentage is set.
 const LOWER_GAP: u32 = 2;
 
 #[derive(Clone, Copy, Debug, clap::Args)]
@@ -61,13 +61,14 @@ fn percent() -> RangedI64ValueParser<u32> {
     clap::value_parser!(u32).range(..=100)
 }
 
-/// Rounded down.
+/// `percent` of `capacity`, rounded down.
 pub(crate) fn share(capacity: i64, percent: u32) -> i64 {
     (i128::from(capacity) * i128::from(percent) / 100) as i64
 }
 
 impl Flags {
-    /// A NodeSLO may make the same mistakes, and is corrected instead, as nobody would see it refused.
+    /// Refuses flags that contradict each other. A NodeSLO with the same mistakes is corrected instead, because
+    /// nobody would see it refused.
     pub(crate) fn check(&self) -> Result<(), &'static str> {
         if self.memory_evict_lower_percent.is_some_and(|lower| lower >= self.memory_evict_threshold_percent) {
             return Err("--memory-evict-lower-percent must be below --memory-evict-threshold-percent");
@@ -78,7 +79,8 @@ impl Flags {
         Ok(())
     }
 
-    /// With what a NodeSLO has `written`. Where limits are enforced, nothing is offered that they would take back.
+    /// The flags, overridden by what a NodeSLO has `written`. If limits are enforced, the reclaim thresholds are
+    /// capped, so that nothing is offered that would be throttled or evicted.
     pub(crate) fn settings(&self, written: &Thresholds, is_enforced: bool) -> Settings {
         let valid = |percent: Option<i64>| u32::try_from(percent?).ok().filter(|&percent| percent <= 100);
         let suppress =
@@ -150,7 +152,8 @@ mod tests {
     #[test]
     fn flags_that_contradict_each_other_are_refused() {
         assert!(flags("--memory-evict-lower-percent 69").check().is_ok());
-        assert!(flags("--memory-evict-lower-percent 70").check().is_err());
-        assert!(flags("--cpu-suppress-min-percent 66").check().is_err());
+        for (flag, value) in [("--memory-evict-lower-percent", 70), ("--cpu-suppress-min-percent", 66)] {
+            assert!(flags(&format!("{flag} {value}")).check().unwrap_err().starts_with(flag));
+        }
     }
 }

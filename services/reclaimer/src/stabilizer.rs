@@ -1,4 +1,4 @@
-//! Keeps the offer from following every wobble of the idle figure, because each change is an API write.
+//! Keeps the offer from following every small change in idle capacity, because each change is an API write.
 //!
 //! The offer stays below `idle` by the node's usual jitter, so that jitter alone does not shrink it. It grows only
 //! to what was idle for a whole window, and only after a whole window without a change to either resource.
@@ -10,9 +10,10 @@ use ullage_proto::reclaimer::Terms;
 
 /// Changes up to the capacity divided by this are ignored.
 const TOLERANCE_DIVISOR: i64 = 100;
-/// Fewer differences than this would take one step for jitter.
+/// With fewer differences than this, a single step would be mistaken for jitter.
 const MIN_DIFFERENCES: usize = 3;
 
+/// Smooths the offer of CPU and memory, like the stabilization window of a HorizontalPodAutoscaler.
 pub(crate) struct Stabilizer {
     window: Duration,
     /// The idle figures within the window.
@@ -38,7 +39,8 @@ impl Stabilizer {
         let (before, changed) = *self.offer.get_or_insert((idle, now));
         for (index, terms) in terms.iter_mut().enumerate() {
             let recent: Vec<_> = self.recent.iter().map(|(_, idle)| idle[index]).collect();
-            let (tolerance, jitter) = (terms.capacity / TOLERANCE_DIVISOR, jitter(&recent));
+            let tolerance = terms.capacity / TOLERANCE_DIVISOR;
+            let jitter = jitter(&recent);
             let safe = recent.iter().min().map_or(0, |least| (least - jitter).max(0));
             let must_shrink = terms.idle == 0 || before[index] - terms.idle > tolerance;
             let may_grow = changed + self.window <= now && safe - before[index] > tolerance.max(jitter);
@@ -68,7 +70,8 @@ mod tests {
 
     /// For a sample each second, on a node of 1000 and 1000.
     fn offers(idle: impl IntoIterator<Item = [i64; 2]>) -> Vec<[i64; 2]> {
-        let (mut stabilizer, start) = (Stabilizer::new(Duration::from_secs(60)), Instant::now());
+        let mut stabilizer = Stabilizer::new(Duration::from_secs(60));
+        let start = Instant::now();
         let offer = |(second, idle): (usize, [i64; 2])| {
             let mut terms = idle.map(|idle| Terms { idle, capacity: 1000, ..Terms::default() });
             stabilizer.update(&mut terms, start + Duration::from_secs(second as u64));
@@ -102,7 +105,7 @@ mod tests {
             let idle: Vec<_> =
                 (0..1800).map(|at| [(); 2].map(|()| 600 + (noises[kind](rng, at) * size) as i64)).collect();
             let offers = offers(idle.clone());
-            // In its first minute it is still finding out how low the load goes.
+            // In the first minute the stabilizer is still finding out how low the idle capacity goes.
             for minute in offers[60..].windows(61) {
                 assert!(minute.windows(2).filter(|pair| pair[0] != pair[1]).count() <= 2, "{kind} {size}");
             }

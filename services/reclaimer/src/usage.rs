@@ -3,7 +3,7 @@
 use ullage_model::resources::{CPU, MEMORY};
 use ullage_proto::informer::{Amounts, HostApplication, PodMeta, WatchUsageResponse};
 
-/// In millicores or in bytes. No figure is below zero.
+/// One resource's figures in a sample, in millicores or in bytes. No figure is below zero.
 #[derive(Clone, Copy)]
 pub(crate) struct Usage<'a> {
     sample: &'a WatchUsageResponse,
@@ -41,7 +41,7 @@ impl<'a> Usage<'a> {
         by_kubelet.max(self.amount(self.sample.reservation).unwrap_or(0))
     }
 
-    /// Each with its use, if it has been measured.
+    /// Each pod with its usage, if that has been measured.
     pub(crate) fn pods(self) -> impl Iterator<Item = (&'a PodMeta, Option<i64>)> + Clone {
         self.sample.pods.iter().filter_map(move |it| Some((it.pod.as_ref()?, self.amount(it.used))))
     }
@@ -60,7 +60,7 @@ impl<'a> Usage<'a> {
         total(counted.filter_map(|it| self.amount(it.used)))
     }
 
-    /// What is used outside every measured pod, and outside the host applications that are `is_excluded`.
+    /// What is used outside every measured pod, and outside the host applications that pass `is_excluded`.
     pub(crate) fn by_system(self, is_excluded: impl Fn(&HostApplication) -> bool) -> i64 {
         (self.used() - total([self.by_pods(|_| true), self.by_applications(is_excluded)])).max(0)
     }

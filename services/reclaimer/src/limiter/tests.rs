@@ -1,4 +1,4 @@
-//! On trees of plain files, with the names and formats of the kernel's documentation.
+//! Tests on trees of plain files, with the names and formats of the kernel's documentation.
 
 use std::{collections::BTreeMap, fs, path::Path, process::Command};
 
@@ -28,7 +28,9 @@ impl Machine {
                     (format!("./{dir}/memory.max"), "max\n"),
                 ],
             };
-            files.iter().for_each(|(path, text)| machine.write(path, text));
+            for (path, text) in files {
+                machine.write(&path, text);
+            }
         }
         machine
     }
@@ -38,22 +40,25 @@ impl Machine {
         fs::write(self.0.path().join(path), text).unwrap();
     }
 
-    /// Of 10 cores, with `others` used outside the pods.
+    /// A sample of a node with 10 cores, of which `others` are used outside the pods.
     fn sample(&self, others: i64, pods: Vec<PodUsage>) -> WatchUsageResponse {
-        let (mount, pods_dir) = (self.0.path().display().to_string(), "kubepods".into());
+        let mount = self.0.path().display().to_string();
+        let pods_dir = "kubepods".into();
         let cgroups = Some(CgroupLayout { version: self.1, mount, pods_dir, driver: String::new() });
         WatchUsageResponse { cgroups, ..sample((10, 10), (others, 0), pods) }
     }
 
     /// Every file that has been written to, which is those without a final newline.
     fn written(&self) -> Vec<String> {
-        let (mut paths, mut found) = (vec![self.0.path().to_owned()], BTreeMap::new());
+        let mut paths = vec![self.0.path().to_owned()];
+        let mut found = BTreeMap::new();
         while let Some(path) = paths.pop() {
             paths.extend(fs::read_dir(&path).into_iter().flatten().map(|entry| entry.unwrap().path()));
-            let text = fs::read_to_string(&path).ok().filter(|text| !text.ends_with('\n'));
-            found.extend(
-                text.map(|text| (path.strip_prefix(self.0.path()).unwrap().display().to_string(), text)),
-            );
+            if let Ok(text) = fs::read_to_string(&path)
+                && !text.ends_with('\n')
+            {
+                found.insert(path.strip_prefix(self.0.path()).unwrap().display().to_string(), text);
+            }
         }
         found.iter().map(|(path, text)| format!("{} {text}", path.replace(POD, "POD"))).collect()
     }
@@ -85,7 +90,8 @@ fn only_a_reclaimed_pods_own_cgroup_is_written_and_turning_off_restores_it() {
             at("c", ""),
             at("gone", "kubepods/podgone"),
         ];
-        let (sample, mut limiter) = (machine.sample(0, pods), Limiter::default());
+        let sample = machine.sample(0, pods);
+        let mut limiter = Limiter::default();
         let limits = limiter.limit(&sample, &settings(""));
         assert_eq!((limits.pods.len(), limits.error), (1, None));
         assert_eq!(machine.written(), limited);
@@ -152,7 +158,8 @@ fn in_version_1_containers_go_down_with_their_pod_and_one_that_waits_can_still_s
 
 #[test]
 fn limits_that_cannot_be_set_give_an_error_that_names_the_path() {
-    let (machine, mut limiter) = (Machine::new(2, &[POD]), Limiter::default());
+    let machine = Machine::new(2, &[POD]);
+    let mut limiter = Limiter::default();
     fs::remove_file(machine.0.path().join(POD).join("cpu.max")).unwrap();
     let sample = machine.sample(0, vec![edited(with_memory(G), |pod| pod.phase = "Running".into())]);
     let faults = [(); 6].map(|()| limiter.limit(&sample, &settings("")).error);
@@ -160,13 +167,15 @@ fn limits_that_cannot_be_set_give_an_error_that_names_the_path() {
 
     let mut error = |sample| limiter.limit(&sample, &settings("")).error.unwrap();
     assert!(error(WatchUsageResponse { cgroups: None, ..sample }).contains("has not found their cgroups"));
-    assert!(error(Machine::new(2, &[]).sample(0, vec![])).contains("kubepods"));
+    let unwritable = error(Machine::new(2, &[]).sample(0, vec![]));
+    assert!(unwritable.starts_with("cannot write") && unwritable.contains("/kubepods: "), "{unwritable}");
 }
 
 #[test]
 fn a_pod_is_killed_through_cgroup_kill_or_else_process_by_process() {
     let machine = Machine::new(2, &[POD]);
-    let (tree, pod) = (Tree::new(&machine.sample(0, vec![]).cgroups.unwrap()), with_memory(G).pod.unwrap());
+    let tree = Tree::new(&machine.sample(0, vec![]).cgroups.unwrap());
+    let pod = with_memory(G).pod.unwrap();
     machine.write(&format!("{POD}/cgroup.procs"), "0\n");
     assert!(tree.pod(&pod).unwrap().kill().unwrap_err().to_string().contains("PID namespace"));
 
@@ -182,7 +191,8 @@ fn a_pod_is_killed_through_cgroup_kill_or_else_process_by_process() {
 
 #[test]
 fn a_running_pod_whose_cgroup_stays_unknown_is_an_error() {
-    let (machine, mut limiter) = (Machine::new(2, &[POD]), Limiter::default());
+    let machine = Machine::new(2, &[POD]);
+    let mut limiter = Limiter::default();
     let lost = edited(with_memory(G), |pod| (pod.phase, pod.cgroup_dir) = ("Running".into(), String::new()));
     let sample = machine.sample(0, vec![lost]);
     let faults = [(); 6].map(|()| limiter.limit(&sample, &settings("")).error);

@@ -3,7 +3,7 @@ use ullage_proto::informer::{PodUsage, WatchUsageResponse};
 use super::*;
 use crate::fixtures::*;
 
-/// It has 100G, so it evicts from 70 down to 68 and kills from 90 down to 88.
+/// A node with 100G, which evicts from 70 down to 68 and kills from 90 down to 88.
 struct Node {
     pressure: MemoryPressure,
     pods: Vec<PodUsage>,
@@ -31,12 +31,13 @@ fn node(pods: &[(&str, i32, i64)]) -> Node {
 }
 
 impl Node {
-    /// A second later. Killed pods are in capitals.
+    /// The victims of a sample one second later. Killed pods are in capitals.
     fn uses(&mut self, used: i64) -> String {
         self.now += Duration::from_secs(1);
         let reservation = Some(amounts((0, self.reserved)));
         let sample = WatchUsageResponse { reservation, ..sample((1, 100), (0, used), self.pods.clone()) };
-        let (usage, is_managed) = (Usage::memory(&sample), |pod: &PodMeta| pod.uid != "static");
+        let usage = Usage::memory(&sample);
+        let is_managed = |pod: &PodMeta| pod.uid != "static";
         let victims =
             self.pressure.select_victims(usage, &settings(""), &self.over_limit, is_managed, self.now);
         let name = |it: &Victim| {
