@@ -1,7 +1,7 @@
 //! The reasons that the cache writes in conditions and events.
 
 use strum::{EnumString, IntoStaticStr};
-use ullage_k8s::{Condition, Obstacle};
+use ullage_k8s::{Condition, SpecError};
 use ullage_model::{Name, WaitReason};
 
 /// Why a pod waits or was evicted, or what an event is about. A variant's name is the text that users see.
@@ -87,10 +87,10 @@ impl From<WaitReason> for Reason {
 }
 
 /// The condition for an object whose spec Ullage cannot honour. `object` names a pod or a PodGroup.
-pub(crate) fn invalid_spec(object: &str, obstacle: &Obstacle) -> Condition {
+pub(crate) fn invalid_spec(object: &str, obstacle: &SpecError) -> Condition {
     match obstacle {
-        Obstacle::InvalidGroup(why) => Reason::InvalidGroup.with(format!("{object}: {why}")),
-        Obstacle::Unsupported(field) => Reason::Unsupported.with(format!(
+        SpecError::InvalidGroup(why) => Reason::InvalidGroup.with(format!("{object}: {why}")),
+        SpecError::Unsupported(field) => Reason::Unsupported.with(format!(
             "{object} uses {field}, which Ullage does not implement; use another scheduler for it"
         )),
     }

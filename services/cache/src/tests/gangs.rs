@@ -1,6 +1,6 @@
 //! Quorum, and all or nothing.
 
-use ullage_k8s::{Obstacle, Phase, Pod};
+use ullage_k8s::{Phase, Pod, SpecError};
 use ullage_proto::cache::RefusalReason::*;
 
 use super::harness::*;
@@ -27,7 +27,7 @@ fn a_gang_goes_out_whole_and_its_first_pods_do_not_show_missing_members() {
 
 #[test]
 fn a_gang_that_cannot_be_tried_says_why() {
-    let unsupported = Pod { obstacle: Some(Obstacle::Unsupported("spec.x".into())), ..member("q", 1, 3) };
+    let unsupported = Pod { obstacle: Some(SpecError::Unsupported("spec.x".into())), ..member("q", 1, 3) };
     for (second, want) in [
         (member("q", 1, 3), "p MissingMembers: the group needs 3 members and lacks 1"),
         (member("q", 1, 2), "p InvalidGroup: pods p and q of one group differ in their minimum"),

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use ullage_k8s::{
-    Event, Obstacle, Phase, Pod, PriorityClass,
-    group::{Dialect::*, PodGroup, Terms},
+    Event, Phase, Pod, PriorityClass, SpecError,
+    group::{Dialect::*, GroupSpec, PodGroup},
 };
 use ullage_proto::cache::RefusalReason::*;
 
@@ -14,8 +14,8 @@ use crate::{input::*, writes::*};
 
 const NOTHING: [&str; 0] = [];
 
-fn of(min_member: u32) -> Terms {
-    Terms { min_member, ..Terms::default() }
+fn of(min_member: u32) -> GroupSpec {
+    GroupSpec { min_member, ..GroupSpec::default() }
 }
 
 #[test]
@@ -24,7 +24,7 @@ fn pods_wait_for_their_group_and_are_never_loose() {
     cache.set(member_of(Coscheduling, "p", 1));
     cache.set_group(group(Godel, of(1)));
     assert_eq!(cache.shown("p"), "MissingGroup: podgroups.scheduling.x-k8s.io/g does not exist yet");
-    let obstacle = Some(Obstacle::Unsupported("spec.x".into()));
+    let obstacle = Some(SpecError::Unsupported("spec.x".into()));
     cache.set_group(PodGroup { obstacle, ..group(Coscheduling, of(1)) });
     assert!(cache.shown("p").starts_with("Unsupported: podgroups.scheduling.x-k8s.io/g uses spec.x"));
     assert_eq!(scheduler.take().len(), 0);
@@ -57,7 +57,7 @@ fn in_role(name: &str, role: &str) -> Pod {
 #[test]
 fn a_surplus_of_workers_does_not_make_up_for_the_master() {
     let (mut cache, mut scheduler) = Cache::leader();
-    cache.set_group(group(Volcano, Terms { min_roles: [("master".into(), 1)].into(), ..of(2) }));
+    cache.set_group(group(Volcano, GroupSpec { min_roles: [("master".into(), 1)].into(), ..of(2) }));
     ["p", "q"].into_iter().for_each(|name| cache.set(in_role(name, "worker")));
     let message = "MissingMembers: the group needs 2 members and lacks 1, among them 1 of master";
     assert_eq!(cache.shown("p"), message);
@@ -77,7 +77,7 @@ fn a_groups_class_gives_it_its_place_in_the_queue() {
     let mut cache = Cache::standby();
     cache.set(Pod { priority: 5, ..pod("lone", 1) });
     cache.set(member_of(Godel, "p", 1));
-    cache.set_group(group(Godel, Terms { priority_class: Some("high".into()), ..of(1) }));
+    cache.set_group(group(Godel, GroupSpec { priority_class: Some("high".into()), ..of(1) }));
     let mut scheduler = cache.lead();
     assert_eq!(scheduler.take_keys(), ["pod/lone", "group//g"]);
     assert!(cache.write_all().iter().any(|line| line.starts_with("MissingPriorityClass: ")));
@@ -142,13 +142,13 @@ fn a_group_without_pods_is_written_to_only_under_its_schedulers_name() {
     cache.set(Pod { scheduler_name: "other".into(), ..member_of(Godel, "theirs", 1) });
     assert_eq!(cache.write_all(), NOTHING);
 
-    cache.set_group(group(Volcano, Terms { queue: Some("research".into()), ..of(1) }));
+    cache.set_group(group(Volcano, GroupSpec { queue: Some("research".into()), ..of(1) }));
     let written = cache.write_all();
     assert!(
         written.len() == 2 && written[0] == "Inqueue" && written[1].starts_with("QueueNotEnforced"),
         "{written:?}"
     );
-    let obstacle = Some(Obstacle::Unsupported("spec.x".into()));
+    let obstacle = Some(SpecError::Unsupported("spec.x".into()));
     cache.set_group(PodGroup { uid: "new".into(), obstacle, ..group(Volcano, of(1)) });
     let written = cache.write_all();
     assert!(
@@ -160,7 +160,7 @@ fn a_group_without_pods_is_written_to_only_under_its_schedulers_name() {
 #[test]
 fn a_timeout_counts_from_the_quorum_and_is_not_final() {
     let (mut cache, mut scheduler) = Cache::leader();
-    cache.set_group(group(Godel, Terms { timeout: Some(Duration::from_secs(20)), ..of(2) }));
+    cache.set_group(group(Godel, GroupSpec { timeout: Some(Duration::from_secs(20)), ..of(2) }));
     cache.set(member_of(Godel, "p", 1));
     cache.pass(600);
     assert_eq!(cache.write_all()[0], "Pending");

@@ -6,8 +6,8 @@ use tokio::{
 };
 use tonic::Status;
 use ullage_k8s::{
-    Event, GangTerms, Node, Pod,
-    group::{Dialect, InDialect, PodGroup, Terms},
+    Event, GangSpec, Node, Pod,
+    group::{Dialect, GroupSpec, InDialect, PodGroup},
 };
 use ullage_mirror::Wire;
 use ullage_model::{Name, SchedulingSpec, Wait, WaitReason};
@@ -33,17 +33,17 @@ pub(super) fn pod(name: &str, cpu: i64) -> Pod {
 
 pub(super) fn member(name: &str, cpu: i64, min_member: u32) -> Pod {
     let gang_terms =
-        Some(GangTerms { min_member, required_topology: vec!["rack".into()], ..GangTerms::default() }.into());
+        Some(GangSpec { min_member, required_topology: vec!["rack".into()], ..GangSpec::default() }.into());
     Pod { group: Some("g".into()), gang_terms, ..pod(name, cpu) }
 }
 
 /// A member of the PodGroup `g`.
 pub(super) fn member_of(dialect: Dialect, name: &str, cpu: i64) -> Pod {
-    let gang_terms = Some(GangTerms { dialect: Some(dialect), ..GangTerms::default() }.into());
+    let gang_terms = Some(GangSpec { dialect: Some(dialect), ..GangSpec::default() }.into());
     Pod { group: Some("g".into()), gang_terms, ..pod(name, cpu) }
 }
 
-pub(super) fn group(dialect: Dialect, terms: Terms) -> PodGroup {
+pub(super) fn group(dialect: Dialect, terms: GroupSpec) -> PodGroup {
     let (namespace, name, uid, resource_version) = ("".into(), "g".into(), "g".into(), "1".into());
     PodGroup {
         dialect,

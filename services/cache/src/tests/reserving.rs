@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ullage_k8s::{
     Pod,
-    group::{Dialect::Volcano, Terms},
+    group::{Dialect::Volcano, GroupSpec},
 };
 use ullage_mirror::Wire;
 use ullage_model::NodeResources;
@@ -158,8 +158,10 @@ fn a_reservation_ends_with_its_gang_and_with_the_term() {
 fn spark(timeout: Option<u64>) -> (Cache, Scheduler) {
     let (mut cache, mut scheduler) = Cache::leader();
     let timeout = timeout.map(Duration::from_secs);
-    cache
-        .set_group(group(Volcano, Terms { min_resources: [("cpu", 7)].into(), timeout, ..Terms::default() }));
+    cache.set_group(group(
+        Volcano,
+        GroupSpec { min_resources: [("cpu", 7)].into(), timeout, ..GroupSpec::default() },
+    ));
     cache.set(member_of(Volcano, "driver", 1));
     assert_eq!(cache.decide_next(&mut scheduler, place(&[("driver", "a")])), Some(Invalid));
     cache.pass(1);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use ullage_k8s::{GangTerms, Pod};
+use ullage_k8s::{GangSpec, Pod};
 use ullage_mirror::Wire;
 use ullage_model::{Name, Place, Placement, Unit};
 use ullage_proto::cache::decision::Outcome;
@@ -109,10 +109,10 @@ fn gangs(rng: &mut Rng) -> Vec<Pod> {
     for gang in 0..4 {
         let (size, cpu) = (rng.u32(2..6), rng.i64(1..3));
         let required_topology = Vec::from_iter(rng.bool().then(|| "rack".into()));
-        let terms = GangTerms { min_member: rng.u32(2..=size), required_topology, ..GangTerms::default() };
+        let terms = GangSpec { min_member: rng.u32(2..=size), required_topology, ..GangSpec::default() };
         // In the last gang the last pod has a role of its own, for which no other can stand in.
         let terms_of = |index| match (gang, index + 1 == size) {
-            (3, is_last) => GangTerms {
+            (3, is_last) => GangSpec {
                 min_member: if is_last { 1 } else { terms.min_member - 1 },
                 role: if is_last { "head" } else { "worker" }.into(),
                 peers: vec!["head".into(), "worker".into()],

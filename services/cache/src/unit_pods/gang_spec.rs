@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ullage_k8s::{Condition, GangTerms, Pod, annotations, group::PodGroup};
+use ullage_k8s::{Condition, GangSpec, Pod, annotations, group::PodGroup};
 use ullage_model::{Affinity, Name, Quorum};
 
 use crate::{
@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// Each pod that says something about its gang, with what it says.
-fn with_terms<'a>(pods: impl Iterator<Item = &'a Pod>) -> impl Iterator<Item = (&'a Pod, &'a GangTerms)> {
+fn with_terms<'a>(pods: impl Iterator<Item = &'a Pod>) -> impl Iterator<Item = (&'a Pod, &'a GangSpec)> {
     pods.filter_map(|pod| Some((pod, pod.gang_terms.as_deref()?)))
 }
 
@@ -75,8 +75,8 @@ pub(super) fn affinity(
     pending: &[&Pod],
     on_nodes: [&[&Pod]; 2],
 ) -> Result<Affinity, Condition> {
-    let keys = |annotation, of: fn(&GangTerms) -> &Vec<Name>| {
-        let has_keys = |(_, terms): &(&Pod, &GangTerms)| !of(terms).is_empty();
+    let keys = |annotation, of: fn(&GangSpec) -> &Vec<Name>| {
+        let has_keys = |(_, terms): &(&Pod, &GangSpec)| !of(terms).is_empty();
         let mut pending = with_terms(pending.iter().copied()).filter(has_keys);
         let placed = || with_terms(on_nodes.into_iter().flatten().copied()).find(has_keys);
         let Some((first, terms)) = pending.next().or_else(placed) else { return Ok(&[][..]) };

@@ -15,6 +15,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use ullage_model::{Details, Name, Quantity, QuantityError, Resources};
 
+#[allow(deprecated)]
+pub use crate::deprecated::Offer;
 use crate::{Decode, Kind, Object, annotations, object::name_of};
 
 /// Properties of a node.
@@ -66,13 +68,13 @@ pub struct Property {
 pub struct Status {
     /// Resources that the Node does not list.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub resources: Option<Offer>,
+    pub resources: Option<ReportedResources>,
 }
 
 /// Resources that a Node does not list.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
-pub struct Offer {
+pub struct ReportedResources {
     /// What pods may request.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub allocatable: Option<BTreeMap<String, QuantityText>>,
@@ -137,7 +139,7 @@ pub struct Observed {
 impl Observed {
     /// The reported allocatable resources. An entry that is not a usable quantity is logged and skipped.
     pub fn allocatable(&self) -> Resources {
-        let entries = self.status.resources.iter().flat_map(|offer| &offer.allocatable).flatten();
+        let entries = self.status.resources.iter().flat_map(|resources| &resources.allocatable).flatten();
         let mut usable = Vec::new();
         for (resource, quantity) in entries {
             match quantity.amount_of(resource) {

@@ -4,7 +4,7 @@ use ullage_model::Name;
 
 /// Why a pod or a group cannot be scheduled whatever the cluster's state.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Obstacle {
+pub enum SpecError {
     /// The object has this hard constraint, which Ullage does not implement and must not ignore.
     Unsupported(Name),
     /// The object's gang settings are invalid, for this reason.

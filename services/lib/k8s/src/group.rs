@@ -15,8 +15,10 @@ use ullage_model::{Affinity, Name, Resources};
 
 pub(crate) use self::crd::crd;
 pub use self::status::{Progress, Stage};
+#[allow(deprecated)]
+pub use crate::deprecated::Terms;
 use crate::{
-    Decode, Kind, Object, Obstacle,
+    Decode, Kind, Object, SpecError,
     object::{name_of, namespaced_key},
 };
 
@@ -75,16 +77,16 @@ pub struct PodGroup {
     /// The object's `resourceVersion`.
     pub resource_version: Name,
     /// The PodGroup's spec. If `obstacle` is set, this has only the fields that could be read.
-    pub terms: Terms,
+    pub terms: GroupSpec,
     /// Why the PodGroup cannot be scheduled whatever the cluster's state.
-    pub obstacle: Option<Obstacle>,
+    pub obstacle: Option<SpecError>,
     /// The PodGroup's status, as it is stored.
     pub status: Value,
 }
 
 /// A PodGroup's spec, in one form for every dialect.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Terms {
+pub struct GroupSpec {
     /// How many members must be placed together. Zero if not set.
     pub min_member: u32,
     /// How many members of each role must be placed together.
@@ -129,7 +131,7 @@ impl<const INDEX: usize> Decode for InDialect<INDEX> {
 
     fn decode(object: Object<Value, Value>) -> Result<Self, String> {
         let dialect = Dialect::ALL[INDEX];
-        let mut terms = Terms::default();
+        let mut terms = GroupSpec::default();
         let obstacle = spec::read(dialect, &object, &mut terms).err();
         let Object { metadata, status, .. } = object;
         Ok(Self(PodGroup {

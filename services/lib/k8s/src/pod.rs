@@ -14,9 +14,9 @@ use kube::api::{ApiResource, ObjectMeta};
 use serde::Deserialize;
 use ullage_model::{Labels, LifetimeClass, Name, SchedulingSpec, Shared, Zones};
 
-pub use self::{gang::GangTerms, numa::zones_annotation};
+pub use self::{gang::GangSpec, numa::zones_annotation};
 use crate::{
-    Condition, Decode, Kind, Object, Obstacle, annotations,
+    Condition, Decode, Kind, Object, SpecError, annotations,
     object::{labels_of, name_of},
 };
 
@@ -72,9 +72,9 @@ pub struct Pod {
     /// The pod's group's name.
     pub group: Option<Name>,
     /// The gang settings in the pod's labels and annotations, if it has valid ones.
-    pub gang_terms: Option<Box<GangTerms>>,
+    pub gang_terms: Option<Box<GangSpec>>,
     /// Why the pod cannot be scheduled whatever the cluster's state.
-    pub obstacle: Option<Obstacle>,
+    pub obstacle: Option<SpecError>,
     /// The pod's `PodScheduled` condition, while that is false.
     pub unscheduled: Option<Condition>,
     /// The term of the leader that bound the pod.
@@ -150,9 +150,9 @@ impl Decode for Pod {
 
     fn decode(pod: Raw) -> Result<Self, String> {
         let Object { metadata, spec, status } = &pod;
-        let (gang_terms, obstacle) = match gang::terms(&pod) {
-            Ok(terms) => (terms.map(Box::new), unsupported::first_in(&pod).map(Obstacle::Unsupported)),
-            Err(why) => (None, Some(Obstacle::InvalidGroup(why))),
+        let (gang_terms, obstacle) = match gang::spec(&pod) {
+            Ok(gang) => (gang.map(Box::new), unsupported::first_in(&pod).map(SpecError::Unsupported)),
+            Err(why) => (None, Some(SpecError::InvalidGroup(why))),
         };
         let condition = |kind: &str, state: &str| {
             let found = status.conditions.iter().find(|c| c.r#type == kind && c.status == state);

@@ -7,9 +7,9 @@ use serde_json::Value;
 use ullage_mesh::clip;
 use ullage_model::{Affinity, Dimension, Name, NodeSelector, Operator, Resources, SortResource, SortRule};
 
-use super::{Dialect, Terms, shared_annotations};
+use super::{Dialect, GroupSpec, shared_annotations};
 use crate::{
-    Object, Obstacle, annotations::MIN_MEMBER, cnr::QuantityText, object::namespaced_key, raw::Selector,
+    Object, SpecError, annotations::MIN_MEMBER, cnr::QuantityText, object::namespaced_key, raw::Selector,
 };
 
 /// The limit on any list or map, such as `minResources`, `minTaskMember` and `sortRules`.
@@ -18,8 +18,8 @@ const MAX_ENTRIES: usize = 64;
 pub(super) fn read(
     dialect: Dialect,
     object: &Object<Value, Value>,
-    terms: &mut Terms,
-) -> Result<(), Obstacle> {
+    terms: &mut GroupSpec,
+) -> Result<(), SpecError> {
     let spec = &object.spec;
     terms.min_member = field(spec, "minMember")?;
     terms.min_resources = min_resources(spec)?;
@@ -34,12 +34,12 @@ pub(super) fn read(
     annotations(object, terms)
 }
 
-fn annotations(object: &Object<Value, Value>, terms: &mut Terms) -> Result<(), Obstacle> {
-    let [required, preferred] = shared_annotations::topology(object).map_err(Obstacle::InvalidGroup)?;
+fn annotations(object: &Object<Value, Value>, terms: &mut GroupSpec) -> Result<(), SpecError> {
+    let [required, preferred] = shared_annotations::topology(object).map_err(SpecError::InvalidGroup)?;
     terms.affinity.add_topology(&required, &preferred);
     if let Some(text) = object.annotation(MIN_MEMBER) {
         let wrong =
-            |_| Obstacle::InvalidGroup(clip(&format!("{MIN_MEMBER} must be a whole number, not {text:?}")));
+            |_| SpecError::InvalidGroup(clip(&format!("{MIN_MEMBER} must be a whole number, not {text:?}")));
         terms.min_member = terms.min_member.max(text.trim().parse().map_err(wrong)?);
     }
     let own = namespaced_key(&object.metadata);
@@ -48,16 +48,16 @@ fn annotations(object: &Object<Value, Value>, terms: &mut Terms) -> Result<(), O
     if let Some(groups) = object.annotation(shared_annotations::KOORDINATOR_GROUPS)
         && !names_only_itself(groups)
     {
-        return Err(Obstacle::Unsupported(shared_annotations::KOORDINATOR_GROUPS.into()));
+        return Err(SpecError::Unsupported(shared_annotations::KOORDINATOR_GROUPS.into()));
     }
     match shared_annotations::network_topology(object) {
-        Some(key) => Err(Obstacle::Unsupported(key.into())),
+        Some(key) => Err(SpecError::Unsupported(key.into())),
         None => Ok(()),
     }
 }
 
-fn invalid(path: &str, why: impl std::fmt::Display) -> Obstacle {
-    Obstacle::InvalidGroup(clip(&format!("spec.{path}: {why}")))
+fn invalid(path: &str, why: impl std::fmt::Display) -> SpecError {
+    SpecError::InvalidGroup(clip(&format!("spec.{path}: {why}")))
 }
 
 fn at<'a>(spec: &'a Value, path: &str) -> &'a Value {
@@ -65,7 +65,7 @@ fn at<'a>(spec: &'a Value, path: &str) -> &'a Value {
 }
 
 /// The field at `path`, or the default if the field is absent.
-fn field<T: DeserializeOwned + Default>(spec: &Value, path: &str) -> Result<T, Obstacle> {
+fn field<T: DeserializeOwned + Default>(spec: &Value, path: &str) -> Result<T, SpecError> {
     let value = at(spec, path);
     if value.as_array().map(Vec::len).or(value.as_object().map(|map| map.len())) > Some(MAX_ENTRIES) {
         return Err(invalid(path, format!("it has more than {MAX_ENTRIES} entries")));
@@ -77,7 +77,7 @@ fn field<T: DeserializeOwned + Default>(spec: &Value, path: &str) -> Result<T, O
 }
 
 /// Volcano's own controller writes these as for a quota, with `requests.cpu` and `count/pods` beside `cpu`.
-fn min_resources(spec: &Value) -> Result<Resources, Obstacle> {
+fn min_resources(spec: &Value) -> Result<Resources, SpecError> {
     let mut amounts = Resources::default();
     for (key, quantity) in field::<BTreeMap<String, QuantityText>>(spec, "minResources")? {
         let name = key.strip_prefix("requests.").unwrap_or(&key);
@@ -90,19 +90,19 @@ fn min_resources(spec: &Value) -> Result<Resources, Obstacle> {
     Ok(amounts.filter(|_, amount| amount > 0))
 }
 
-fn volcano(spec: &Value, terms: &mut Terms) -> Result<(), Obstacle> {
+fn volcano(spec: &Value, terms: &mut GroupSpec) -> Result<(), SpecError> {
     terms.queue = Some(field::<Name>(spec, "queue")?).filter(|name| !name.is_empty() && name != "default");
     terms.min_roles = field(spec, "minTaskMember")?;
     if !field::<Vec<Value>>(spec, "subGroupPolicy")?.is_empty() {
-        return Err(Obstacle::Unsupported("spec.subGroupPolicy".into()));
+        return Err(SpecError::Unsupported("spec.subGroupPolicy".into()));
     }
     match &spec["networkTopology"] {
         topology if topology.is_null() || topology["mode"] == "soft" => Ok(()),
-        _ => Err(Obstacle::Unsupported("spec.networkTopology in hard mode".into())),
+        _ => Err(SpecError::Unsupported("spec.networkTopology in hard mode".into())),
     }
 }
 
-fn godel_affinity(spec: &Value) -> Result<Affinity, Obstacle> {
+fn godel_affinity(spec: &Value) -> Result<Affinity, SpecError> {
     let keys = |path: &str| {
         let terms = field::<Vec<BTreeMap<String, String>>>(spec, path)?;
         shared_annotations::label_keys(
@@ -112,7 +112,7 @@ fn godel_affinity(spec: &Value) -> Result<Affinity, Obstacle> {
     };
     for kind in ["required", "preferred"] {
         if !keys(&format!("affinity.podGroupAntiAffinity.{kind}"))?.is_empty() {
-            return Err(Obstacle::Unsupported("spec.affinity.podGroupAntiAffinity".into()));
+            return Err(SpecError::Unsupported("spec.affinity.podGroupAntiAffinity".into()));
         }
     }
     Ok(Affinity {
@@ -124,7 +124,7 @@ fn godel_affinity(spec: &Value) -> Result<Affinity, Obstacle> {
 }
 
 /// The API server checks a pod's operators, and not a PodGroup's.
-fn node_selector(spec: &Value, path: &str) -> Result<Option<NodeSelector>, Obstacle> {
+fn node_selector(spec: &Value, path: &str) -> Result<Option<NodeSelector>, SpecError> {
     let selector = field::<Option<Selector>>(spec, path)?.as_ref().map(Selector::model);
     let terms = selector.iter().flat_map(|selector| &selector.terms);
     let unknown = terms
@@ -139,7 +139,7 @@ fn node_selector(spec: &Value, path: &str) -> Result<Option<NodeSelector>, Obsta
     }
 }
 
-fn sort_rules(spec: &Value, path: &str) -> Result<Vec<SortRule>, Obstacle> {
+fn sort_rules(spec: &Value, path: &str) -> Result<Vec<SortRule>, SpecError> {
     let rule = |(index, rule): (usize, &Value)| {
         let word = |key: &str| rule[key].as_str().unwrap_or_default();
         let wrong = |key, expected| {

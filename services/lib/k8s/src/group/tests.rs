@@ -17,8 +17,8 @@ fn decode(dialect: Dialect, annotations: Value, spec: Value) -> PodGroup {
 
 fn error_of(group: PodGroup) -> String {
     match group.obstacle.unwrap() {
-        Obstacle::Unsupported(constraint) => format!("unsupported: {constraint}"),
-        Obstacle::InvalidGroup(why) => why,
+        SpecError::Unsupported(constraint) => format!("unsupported: {constraint}"),
+        SpecError::InvalidGroup(why) => why,
     }
 }
 
@@ -36,7 +36,7 @@ fn what_operators_write_is_read() {
         "networkTopology": {"mode": "soft"}, "subGroupPolicy": [], "scheduleTimeoutSeconds": 0,
     });
     let min_resources = [("cpu", 2000), ("x/gpu", 1)].into();
-    let want = Terms { min_resources, min_roles: [("master".into(), 1)].into(), ..Terms::default() };
+    let want = GroupSpec { min_resources, min_roles: [("master".into(), 1)].into(), ..GroupSpec::default() };
     let group = decode(Volcano, json!({}), spec);
     assert_eq!((group.terms, group.obstacle), (want, None));
     assert_eq!(decode(Coscheduling, json!({}), Value::Null).obstacle, None);

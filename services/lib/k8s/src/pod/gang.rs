@@ -42,7 +42,7 @@ const VOLCANO_TASK: &str = "volcano.sh/task-spec";
 
 /// The gang settings in a pod's labels and annotations.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct GangTerms {
+pub struct GangSpec {
     /// The kind of PodGroup that has the rest of the settings. Without one, the pod gives a minimum.
     pub dialect: Option<Dialect>,
     /// How many members must be placed together, or with `peers` how many of this pod's role. Zero if not set.
@@ -109,7 +109,7 @@ pub(super) fn name(pod: &Raw) -> Option<Name> {
 }
 
 /// Incomplete gang settings are an error, so that a pod that is meant for a gang is never scheduled alone.
-pub(super) fn terms(pod: &Raw) -> Result<Option<GangTerms>, String> {
+pub(super) fn spec(pod: &Raw) -> Result<Option<GangSpec>, String> {
     let [required_topology, preferred_topology] = shared_annotations::topology(pod)?;
     let Some(first) = group_refs(pod).next() else {
         let mut keys = MINIMUMS.iter().chain(&[REQUIRED_TOPOLOGY, PREFERRED_TOPOLOGY, KOORDINATOR_GROUPS]);
@@ -148,7 +148,7 @@ pub(super) fn terms(pod: &Raw) -> Result<Option<GangTerms>, String> {
     if !peers.is_empty() {
         dialect = None;
     }
-    Ok(Some(GangTerms {
+    Ok(Some(GangSpec {
         dialect,
         min_member,
         role: role.into(),

@@ -69,7 +69,7 @@ fn a_constraint_that_is_not_implemented_is_named() {
         (with_spec(json!({"volumes": [{"name": "disk", "iscsi": {}}]})), "spec.volumes[].iscsi"),
         (with_metadata(json!({"annotations": {NETWORK: "MustGather"}})), NETWORK),
     ] {
-        assert_eq!(pod.obstacle, Some(Obstacle::Unsupported(want.into())));
+        assert_eq!(pod.obstacle, Some(SpecError::Unsupported(want.into())));
     }
 }
 
@@ -95,7 +95,7 @@ fn gang_annotations_may_have_extra_spaces_and_commas() {
     assert_eq!(pod.group.as_deref(), Some("train"));
     assert_eq!(
         (pod.gang_terms, pod.obstacle),
-        (Some(GangTerms { min_member: 4, required_topology, ..GangTerms::default() }.into()), None)
+        (Some(GangSpec { min_member: 4, required_topology, ..GangSpec::default() }.into()), None)
     );
 }
 
@@ -123,7 +123,7 @@ fn each_dialect_names_its_group() {
         ),
     ] {
         let pod = with_metadata(metadata);
-        let want = GangTerms { dialect, min_member, ..GangTerms::default() };
+        let want = GangSpec { dialect, min_member, ..GangSpec::default() };
         assert_eq!(
             (pod.group.as_deref(), pod.gang_terms, pod.obstacle),
             (Some("g"), Some(want.into()), None)
@@ -187,7 +187,10 @@ fn a_pod_with_invalid_gang_annotations_is_never_scheduled_alone() {
         (json!({"annotations": {GODEL: "g"}, "labels": {GODEL: "h"}}), "the pod is in two groups"),
     ] {
         let obstacle = with_metadata(metadata).obstacle;
-        assert!(matches!(&obstacle, Some(Obstacle::InvalidGroup(why)) if why.contains(want)), "{obstacle:?}");
+        assert!(
+            matches!(&obstacle, Some(SpecError::InvalidGroup(why)) if why.contains(want)),
+            "{obstacle:?}"
+        );
     }
 }
 
