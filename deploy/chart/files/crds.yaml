@@ -37,15 +37,15 @@ spec:
                   description: A named fact about a node.
                   properties:
                     propertyName:
-                      description: Its name.
+                      description: The property's name.
                       type: string
                     propertyQuantity:
-                      description: Its value, if that is a number.
+                      description: The property's value, if that is a number.
                       nullable: true
                       pattern: ^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
                       x-kubernetes-int-or-string: true
                     propertyValues:
-                      description: Its value, if that is a list of texts.
+                      description: The property's value, if that is a list of strings.
                       items:
                         type: string
                       nullable: true
@@ -57,7 +57,7 @@ spec:
             type: object
             x-kubernetes-preserve-unknown-fields: true
           status:
-            description: What a node offers.
+            description: The resources that a node reports.
             nullable: true
             properties:
               resources:
@@ -75,7 +75,7 @@ spec:
                     additionalProperties:
                       pattern: ^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
                       x-kubernetes-int-or-string: true
-                    description: What there is in all.
+                    description: The total amounts.
                     nullable: true
                     type: object
                 type: object
@@ -218,7 +218,9 @@ spec:
                   description: Processes outside any pod that have a cgroup of their own.
                   properties:
                     cgroupPath:
-                      description: Where its cgroup is. The default depends on its name and QoS class.
+                      description: >-
+                        Where the application's cgroup is. The default depends on its name and QoS
+                        class.
                       nullable: true
                       properties:
                         base:
@@ -228,28 +230,28 @@ spec:
                           description: A directory under the base.
                           type: string
                         relativePath:
-                          description: A directory under that.
+                          description: A directory under parentDir.
                           type: string
                       type: object
                     name:
-                      description: Its name.
+                      description: The application's name.
                       type: string
                     priority:
-                      description: Its priority class, such as koord-prod.
+                      description: The application's priority class, such as koord-prod.
                       type: string
                     qos:
-                      description: Its QoS class, such as LS or BE.
+                      description: The application's QoS class, such as LS or BE.
                       type: string
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
                 nullable: true
                 type: array
               resourceUsedThresholdWithBE:
-                description: When best-effort work must give way.
+                description: When best-effort work is throttled and evicted.
                 nullable: true
                 properties:
                   cpuSuppressMinPercent:
-                    description: The share that it always keeps.
+                    description: The share of the node's CPU that best-effort work always keeps.
                     format: int64
                     maximum: 100.0
                     minimum: 0.0
@@ -279,7 +281,7 @@ spec:
                     nullable: true
                     type: integer
                   memoryEvictThresholdPercent:
-                    description: The share of the node's memory above which it is evicted.
+                    description: The share of the node's memory above which best-effort work is evicted.
                     format: int64
                     maximum: 100.0
                     minimum: 0.0
