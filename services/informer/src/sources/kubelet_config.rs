@@ -207,7 +207,62 @@ fn within_limit(bytes: Vec<u8>) -> Result<Vec<u8>, String> {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
+    use rcgen::{CertifiedKey, KeyPair};
+    use rustls::{ServerConfig, pki_types::PrivatePkcs8KeyDer};
+    use tokio::{
+        io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+        net::TcpListener,
+    };
+    use tokio_rustls::TlsAcceptor;
+
     use super::*;
+
+    /// Serves `/configz` on loopback, with this certificate.
+    async fn kubelet(identity: &CertifiedKey<KeyPair>) -> SocketAddr {
+        let key = PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der());
+        let config = ServerConfig::builder_with_provider(ullage_mesh::crypto_provider())
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_no_client_auth()
+            .with_single_cert(vec![identity.cert.der().clone()], key.into())
+            .unwrap();
+        let acceptor = TlsAcceptor::from(Arc::new(config));
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        tokio::spawn(async move {
+            while let Ok((tcp, _)) = listener.accept().await {
+                let Ok(stream) = acceptor.accept(tcp).await else { continue };
+                let mut stream = BufReader::new(stream);
+                let mut head = String::new();
+                while stream.read_line(&mut head).await.unwrap() > "\r\n".len() {}
+                let body = r#"{"kubeletconfig": {"cpuManagerPolicy": "static"}}"#;
+                let response = format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{body}", body.len());
+                stream.write_all(response.as_bytes()).await.unwrap();
+                stream.shutdown().await.unwrap();
+            }
+        });
+        address
+    }
+
+    #[tokio::test]
+    async fn a_trusted_certificate_may_have_the_nodes_name_in_place_of_its_address() {
+        let [own, stranger] =
+            [(); 2].map(|()| rcgen::generate_simple_self_signed(["node-1".into()]).unwrap());
+        let address = kubelet(&own).await;
+        let read = async |trusted: &CertifiedKey<KeyPair>, node_name| {
+            let mut config = Config::new("https://localhost".parse().unwrap());
+            config.root_cert = Some(vec![trusted.cert.der().to_vec()]);
+            Reader::new(config, None, PathBuf::new()).unwrap().read_configz(Some((node_name, address))).await
+        };
+        assert_eq!(read(&own, "node-1").await.unwrap().cpu_manager_policy, "static");
+        let wrong_name = read(&own, "node-2").await.unwrap_err();
+        assert!(wrong_name.contains("not valid for name \"node-2\""), "{wrong_name}");
+        let untrusted = read(&stranger, "node-1").await.unwrap_err();
+        assert!(untrusted.contains("/configz: invalid peer certificate"), "{untrusted}");
+        assert!(untrusted.ends_with("(see --kubelet-ca)"), "{untrusted}");
+    }
 
     #[tokio::test(flavor = "multi_thread")]
     async fn the_file_replaces_an_answer_from_configz_only_after_the_grace() {
