@@ -19,7 +19,7 @@ use std::collections::BTreeMap;
 use foldhash::HashSet;
 use ullage_k8s::Condition;
 use ullage_mesh::Span;
-use ullage_model::{Allocation, Change, Cluster, Name, Place, Preemption, Unit};
+use ullage_model::{Allocation, Change, Cluster, Name, Place, Unit};
 
 pub(crate) use self::pre_bind::PreBindFailure;
 use self::{
@@ -173,9 +173,6 @@ impl Binding {
     /// Fails the pre-bind of a commit of lower priority that keeps `unit` off a node. None of its pods runs yet, so
     /// nothing is evicted.
     pub(crate) fn preempt_pre_bind(&mut self, unit: &Unit, cluster: &Cluster) {
-        if unit.preemption == Preemption::Never {
-            return;
-        }
         if let Some(pre_bind) = self.pre_binds.values_mut().find(|it| it.blocks(unit, cluster)) {
             pre_bind.fail("its node went to a pod of higher priority before it could be bound".into());
             self.are_pre_binds_stale = true;

@@ -39,7 +39,7 @@ pub(crate) struct ClusterState {
     /// By UID: victims that the watch has not yet shown as terminating.
     victims: HashMap<Name, Victim>,
     /// By key: the disruption budgets that cover such victims.
-    budgets_in_use: HashMap<Name, BudgetUse>,
+    budgets_in_use: HashMap<Name, PendingEvictions>,
     /// The gangs whose minimum is in the cluster.
     gangs: BTreeSet<UnitKey>,
 }
@@ -50,7 +50,7 @@ struct Victim {
     budgets: Vec<Name>,
 }
 
-struct BudgetUse {
+struct PendingEvictions {
     /// As the watch last showed it.
     allowed: u32,
     victims: u32,
@@ -164,7 +164,7 @@ impl ClusterState {
         let Some(pod) = pod.filter(|pod| !pod.is_terminating()) else { return };
         let mut victim = Victim { priority: pod.priority, budgets: Vec::new() };
         for (key, budget) in self.cluster.budgets_of(pod) {
-            let unused = BudgetUse { allowed: budget.allowed, victims: 0 };
+            let unused = PendingEvictions { allowed: budget.allowed, victims: 0 };
             self.budgets_in_use.entry(key.clone()).or_insert(unused).victims += 1;
             victim.budgets.push(key.clone());
         }

@@ -151,7 +151,7 @@ impl PreBind {
                     && is_free(&spec.requests.minus(&assumed.requests))
             })
         };
-        self.priority < unit.priority && self.binds.iter().any(is_blocking)
+        unit.may_preempt(self.priority) && self.binds.iter().any(is_blocking)
     }
 }
 

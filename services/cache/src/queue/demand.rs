@@ -114,7 +114,7 @@ impl Demand {
 
     /// Pods below this priority may be evicted for it.
     pub(super) fn preempts_below(&self) -> i32 {
-        if self.preemption == Preemption::Never { i32::MIN } else { self.priority }
+        self.preemption.threshold(self.priority)
     }
 
     /// How many pods of `shape` the node could take for `unit`, beside what is `reserved` for other units.
@@ -209,17 +209,17 @@ fn victims_on<'a>(
     unit: &'a Unit,
     cluster: &'a Cluster,
 ) -> impl Iterator<Item = (&'a Occupant, &'a PodInfo)> {
-    let outranked = cluster.occupants_on(id).filter(|it| unit.victim_priority(it, cluster).is_some());
-    outranked.filter_map(|occupant| Some((occupant, occupant.pod_info()?))).filter(|(_, pod)| {
-        pod.is_terminating() || cluster.budgets_of(pod).all(|(_, budget)| budget.allowed > 0)
-    })
+    let preemptible = cluster.occupants_on(id).filter(|it| unit.victim_priority(it, cluster).is_some());
+    preemptible
+        .filter_map(|occupant| Some((occupant, occupant.pod_info()?)))
+        .filter(|(_, pod)| !cluster.is_protected_by_budget(pod))
 }
 
 /// The filters of a single pod that depend on other pods, volumes and NUMA zones.
 pub(super) struct DynamicFilters<'a> {
     unit: &'a Unit,
     /// `None` where they cannot be applied without trying the unit, and so are taken to hold.
-    state: Option<(&'a Member, FilterState<'a>)>,
+    state: Option<FilterState<'a>>,
 }
 
 impl<'a> DynamicFilters<'a> {
@@ -230,32 +230,23 @@ impl<'a> DynamicFilters<'a> {
         let state = match unit.members.as_slice() {
             // The unit may stand for siblings, to which a constraint on its ordinal does not apply.
             [pod] if unit.min_resources.is_empty() && !is_ordinal_significant(unit, cluster) => {
-                Some((pod, FilterState::new(&unit.namespace, pod, cluster, counter)))
+                Some(FilterState::new(&unit.namespace, pod, cluster, counter))
             }
             _ => None,
         };
-        Self { unit, state: state.filter(|(_, state)| !state.is_empty(cluster) && !displaces()) }
+        Self { unit, state: state.filter(|state| !state.is_empty(cluster) && !displaces()) }
     }
 
     /// Fails if the filters rule the node out, and no eviction there could change that.
     pub(super) fn check(&self, id: NodeId, cluster: &Cluster) -> Result<(), FilterFailure> {
-        let Some((member, state)) = &self.state else { return Ok(()) };
+        let Some(state) = &self.state else { return Ok(()) };
         let Err(failure) = state.check(id, cluster) else { return Ok(()) };
-        let would_help = |pod: &PodInfo| match failure {
-            FilterFailure::VolumeElsewhere | FilterFailure::NoVolume | FilterFailure::PodAffinity => false,
-            // A gang may go whole, and its other members with it.
-            _ if !pod.gang.is_empty() => true,
-            FilterFailure::PodAntiAffinity | FilterFailure::Skewed => {
-                selectors(member).any(|it| it.matches(&pod.namespace, &pod.labels, cluster))
-            }
-            FilterFailure::Shunned => pod
-                .presence
-                .terms
-                .iter()
-                .any(|it| it.pods.matches(&self.unit.namespace, &member.labels, cluster)),
-            _ => true,
-        };
-        if victims_on(id, self.unit, cluster).any(|(_, pod)| would_help(pod)) { Ok(()) } else { Err(failure) }
+        let mut victims = victims_on(id, self.unit, cluster);
+        if victims.any(|(_, pod)| state.could_eviction_help(&failure, pod, cluster)) {
+            Ok(())
+        } else {
+            Err(failure)
+        }
     }
 }
 
@@ -292,7 +283,7 @@ pub(super) fn depends_on(
         return false;
     }
     let free = Demand { preemption: Preemption::Never, ..demand };
-    let passes = |id| filters.state.as_ref().is_none_or(|(_, state)| state.check(id, cluster).is_ok());
+    let passes = |id| filters.state.as_ref().is_none_or(|state| state.check(id, cluster).is_ok());
     let (mut by_domain, mut places) = (HashMap::<_, usize>::default(), 0);
     for (id, node) in cluster.nodes().filter(|(id, _)| nodes.binary_search(id).is_err()) {
         if free.slots(&free.counted, unit, id, None, cluster) > 0

@@ -10,7 +10,7 @@ use tonic::Status;
 use ullage_k8s::Pod;
 use ullage_mesh::clip;
 use ullage_mirror::{MAX_UNIT_BYTES, Wire};
-use ullage_model::{Cluster, Name};
+use ullage_model::{Cluster, Name, OccupantKind};
 use ullage_proto::cache::{
     GetUnitRequest, GetUnitResponse, ListUnitsResponse, UnitStage, UnitStatus, get_unit_request,
 };
@@ -83,13 +83,15 @@ impl<'a> UnitQueries<'a> {
 
     /// The store drops a pod that is in no gang once it is bound.
     fn bound_pod(&self, namespace: String, name: String) -> Result<GetUnitResponse, Status> {
-        let mut pods = self
+        let (occupant, pod) = self
             .cluster
             .occupants()
-            .filter(|it| !it.is_assumed())
-            .filter_map(|it| Some((it, it.pod_info()?)));
-        let (occupant, pod) = pods
-            .find(|(_, pod)| pod.name == name && pod.namespace == namespace && !pod.is_nominated)
+            .find_map(|occupant| match occupant.kind() {
+                OccupantKind::BoundPod(pod) if pod.name == name && pod.namespace == namespace => {
+                    Some((occupant, pod))
+                }
+                _ => None,
+            })
             .ok_or_else(|| Status::not_found("no such pod is on a node, or waits for this cache"))?;
         let status = UnitStatus {
             key: UnitKey::of_single_pod(&occupant.uid).to_string(),
