@@ -1,5 +1,6 @@
 use std::time::Duration;
 
+use proptest::test_runner::{Config, RngSeed, TestRunner};
 use tokio::{
     sync::{mpsc, oneshot},
     time::Instant,
@@ -25,6 +26,16 @@ use crate::{
     store::PodStore,
     writes::*,
 };
+
+/// Tries the same `cases` in every run.
+pub(super) fn seeded_runner(cases: u32) -> TestRunner {
+    TestRunner::new(Config {
+        cases,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    })
+}
 
 pub(super) fn pod(name: &str, cpu: i64) -> Pod {
     let template = SchedulingSpec { requests: [("cpu", cpu)].into(), ..SchedulingSpec::default() }.into();

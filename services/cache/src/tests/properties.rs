@@ -1,9 +1,17 @@
 //! What must hold whatever the history.
 
-use std::{collections::BTreeMap, pin::pin};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    pin::pin,
+};
 
 use fastrand::Rng;
 use futures::{FutureExt, Stream, StreamExt};
+use proptest::{
+    collection::vec,
+    option,
+    prelude::{Strategy, any, prop_assert_eq},
+};
 use serde_json::json;
 use ullage_k8s::{Event, Lease, Node, Phase, Pod, cnr};
 use ullage_mirror::Mirror;
@@ -22,25 +30,48 @@ struct History<K> {
     events: Vec<Event<K>>,
 }
 
-fn history<K: Clone>(rng: &mut Rng, keys: u8, make: impl Fn(&mut Rng, &str) -> K) -> History<K> {
+/// One write on the server, and what the watch makes of it.
+#[derive(Clone, Debug)]
+struct Edit {
+    key: u8,
+    /// The seed of the new object. `None` deletes it.
+    seed: Option<u64>,
+    /// The event is lost, given or repeated.
+    events: usize,
+    /// A relist gives every object, and the deletes that were missed.
+    is_relisted: bool,
+}
+
+fn edits(keys: u8) -> impl Strategy<Value = Vec<Edit>> {
+    let edit = (
+        0..keys,
+        option::weighted(0.75, any::<u64>().no_shrink()),
+        0..3_usize,
+        proptest::bool::weighted(0.05),
+    );
+    vec(edit.prop_map(|(key, seed, events, is_relisted)| Edit { key, seed, events, is_relisted }), 0..120)
+}
+
+fn history<K: Clone>(edits: &[Edit], make: impl Fn(&mut Rng, &str) -> K) -> History<K> {
     let (mut objects, mut events, mut known) = (BTreeMap::<Name, K>::new(), Vec::new(), Vec::new());
-    for step in (0..60).rev() {
-        let key = Name::from(rng.u8(..keys).to_string());
-        let _ = if rng.u8(..4) == 0 {
-            objects.remove(&key)
-        } else {
-            objects.insert(key.clone(), make(rng, &key))
+    let keys = BTreeSet::from_iter(edits.iter().map(|edit| Name::from(edit.key.to_string())));
+    for (index, edit) in edits.iter().enumerate() {
+        let key = Name::from(edit.key.to_string());
+        match edit.seed {
+            Some(seed) => objects.insert(key.clone(), make(&mut Rng::with_seed(seed), &key)),
+            None => objects.remove(&key),
         };
-        // An event is lost, given or repeated. A relist gives every object, and the deletes that were missed.
-        let mut due = vec![key; rng.usize(..3)];
-        if step == 0 || rng.u8(..20) == 0 {
-            due = (0..keys).map(|key| key.to_string().into()).collect();
-            rng.shuffle(&mut due);
+        let mut due = vec![key; edit.events];
+        if edit.is_relisted || index + 1 == edits.len() {
+            due = keys.iter().cloned().collect();
+            Rng::with_seed(index as u64).shuffle(&mut due);
         }
         for key in due {
             let was_known = known.contains(&key);
             known.retain(|other| *other != key);
-            known.extend(objects.contains_key(&key).then(|| key.clone()));
+            if objects.contains_key(&key) {
+                known.push(key.clone());
+            }
             events.extend(match objects.get(&key).cloned() {
                 Some(object) => Some(if was_known { Event::Updated(object) } else { Event::Added(object) }),
                 None => was_known.then_some(Event::Deleted(key)),
@@ -136,16 +167,17 @@ fn follow(
 
 #[test]
 fn any_order_repeat_or_loss_of_events_gives_the_state_built_afresh_and_a_mirror_equals_it() {
-    for seed in 0..100 {
-        let rng = &mut Rng::with_seed(seed);
-        let (mut nodes, mut reports) = (history(rng, 4, random_node), history(rng, 5, random_report));
-        let (mut leases, mut pods) = (history(rng, 3, random_lease), history(rng, 12, random_pod));
+    let cases = (edits(4), edits(5), edits(3), edits(12), vec(0..40_u8, 0..600));
+    let result = seeded_runner(100).run(&cases, |(nodes, reports, leases, pods, order)| {
+        let (mut nodes, mut reports) = (history(&nodes, random_node), history(&reports, random_report));
+        let (mut leases, mut pods) = (history(&leases, random_lease), history(&pods, random_pod));
         let (mut cache, mut mirror) = (Cache::new(), Mirror::default());
         cache.finish_lists();
         let feed = cache.feed.clone();
         let mut stream = feed.starting_with(cache.state.snapshot().unwrap()).boxed();
+        let mut order = order.into_iter().chain([0, 8, 16, 24].into_iter().cycle());
         while nodes.events.len() + reports.events.len() + leases.events.len() + pods.events.len() > 0 {
-            match rng.u8(..40) {
+            match order.next().unwrap() {
                 0..8 => nodes.play_one(WatchEvent::Node, &mut cache),
                 8..16 => reports.play_one(WatchEvent::Report, &mut cache),
                 16..24 => leases.play_one(WatchEvent::Lease, &mut cache),
@@ -164,12 +196,14 @@ fn any_order_repeat_or_loss_of_events_gives_the_state_built_afresh_and_a_mirror_
         leases.list(WatchEvent::Lease, &mut afresh);
         afresh.finish_lists();
         let want = contents(afresh.cluster());
-        assert_eq!(contents(cache.cluster()), want, "seed {seed}");
-        assert_eq!(contents(mirror.cluster()), want, "the mirror, seed {seed}");
+        prop_assert_eq!(&contents(cache.cluster()), &want);
+        prop_assert_eq!(contents(mirror.cluster()), want, "the mirror");
         let [work, want] = [cache, afresh]
             .map(|mut cache| cache.lead().take().into_iter().map(|a| a.unit).collect::<Vec<_>>());
-        assert_eq!(work, want, "the work, seed {seed}");
-    }
+        prop_assert_eq!(work, want, "the work");
+        Ok(())
+    });
+    result.unwrap();
 }
 
 #[test]

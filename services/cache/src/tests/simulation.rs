@@ -1,8 +1,12 @@
 //! Gangs, denials and crashes in any interleaving, against a model of the API server.
 
-use std::collections::BTreeMap;
+use std::{cell::Cell, collections::BTreeMap};
 
 use fastrand::Rng;
+use proptest::{
+    collection::vec,
+    prelude::{Just, Strategy, any, prop_assert, prop_oneof},
+};
 use ullage_k8s::{GangSpec, Pod};
 use ullage_mirror::Wire;
 use ullage_model::{Name, Place, Placement, Unit};
@@ -131,27 +135,56 @@ fn gangs(rng: &mut Rng) -> Vec<Pod> {
     pods
 }
 
+#[derive(Clone, Debug)]
+enum Step {
+    CreatePod,
+    Schedule,
+    AnswerBind {
+        is_denied: bool,
+    },
+    Wait,
+    /// The leader may crash half way.
+    Evict,
+    Crash,
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    prop_oneof![
+        5 => Just(Step::CreatePod),
+        5 => Just(Step::Schedule),
+        6 => any::<bool>().prop_map(|is_denied| Step::AnswerBind { is_denied }),
+        2 => Just(Step::Wait),
+        1 => Just(Step::Evict),
+        1 => Just(Step::Crash),
+    ]
+}
+
 #[test]
 fn no_interleaving_of_denials_and_crashes_overcommits_or_leaves_a_gang_partially_bound() {
-    let mut completed = 0;
-    for seed in 0..300 {
+    let completed = Cell::new(0);
+    let result = seeded_runner(300).run(&(any::<u64>().no_shrink(), vec(step(), 0..200)), |(seed, steps)| {
         let ((cache, scheduler), mut rng) = (Cache::leader(), Rng::with_seed(seed));
-        let mut unborn = gangs(&mut rng);
+        let mut uncreated = gangs(&mut rng);
         let mut world = World { pods: BTreeMap::new(), cache, scheduler, rng };
-        for _ in 0..100 {
-            match world.rng.u8(..20) {
-                0..5 => unborn.pop().into_iter().for_each(|pod| world.store(pod)),
-                5..10 => world.schedule(),
-                10..13 => world.answer_a_bind(false),
-                13..16 => world.answer_a_bind(true),
-                16..18 => world.pass(7),
-                18 if !world.evict(true) => {}
-                _ => world.crash(),
+        for step in steps {
+            match step {
+                Step::CreatePod => {
+                    if let Some(pod) = uncreated.pop() {
+                        world.store(pod);
+                    }
+                }
+                Step::Schedule => world.schedule(),
+                Step::AnswerBind { is_denied } => world.answer_a_bind(is_denied),
+                Step::Wait => world.pass(7),
+                Step::Evict if !world.evict(true) => {}
+                Step::Evict | Step::Crash => world.crash(),
             }
         }
         for _ in 0..40 {
             world.pass(3);
-            (0..world.cache.binds.len()).for_each(|_| world.answer_a_bind(false));
+            for _ in 0..world.cache.binds.len() {
+                world.answer_a_bind(false);
+            }
             world.evict(false);
         }
         for pod in world.pods.values().filter(|pod| pod.node.is_some()) {
@@ -161,9 +194,11 @@ fn no_interleaving_of_denials_and_crashes_overcommits_or_leaves_a_gang_partially
             let own = roles.iter().filter(|role| ***role == terms.role).count();
             let is_whole =
                 own >= terms.min_member as usize && terms.peers.iter().all(|peer| roles.contains(&peer));
-            assert!(is_whole, "seed {seed}: {}", pod.name);
+            prop_assert!(is_whole, "{}", pod.name);
         }
-        completed += world.cache.metrics().partial_gangs.get("completed").min(1);
-    }
-    assert!(completed > 30, "only {completed} runs completed a partially bound gang");
+        completed.update(|runs| runs + world.cache.metrics().partial_gangs.get("completed").min(1));
+        Ok(())
+    });
+    result.unwrap();
+    assert!(completed.get() > 30, "only {completed:?} runs completed a partially bound gang");
 }
