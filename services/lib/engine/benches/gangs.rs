@@ -25,14 +25,15 @@ fn cluster(is_one_full: bool) -> Cluster {
         cluster
             .apply(Change::Node(Node { name: name.clone(), labels, allocatable, ..Node::default() }.into()));
         if index == 0 && is_one_full {
-            let (uid, requests) = (name.clone(), [(GPU, 8)].into());
+            let uid = name.clone();
+            let requests = [(GPU, 8)].into();
             cluster.apply(Change::Occupant(Occupant { uid, node: name, requests, ..Occupant::default() }));
         }
     }
     cluster
 }
 
-/// Its members ask in turn for each number of `gpus`.
+/// A gang whose members ask in turn for each number of `gpus`.
 fn gang(gpus: &[i64], required: &[&str], preferred: &[&str]) -> Unit {
     let spec = |&gpus: &i64| {
         let requests = [("cpu", 4000), ("memory", 16 << 30), ("pods", 1), (GPU, gpus)].into();
@@ -82,7 +83,8 @@ fn main() -> Result<(), Box<dyn Error>> {
             }
         }
         times.sort();
-        let (median, longest) = (times[ROUNDS / 2], times[ROUNDS - 1]);
+        let median = times[ROUNDS / 2];
+        let longest = times[ROUNDS - 1];
         println!(
             "{name:<42} {:>8} {median:>10.1?} {longest:>10.1?}",
             if fits { "placed" } else { "refused" }

@@ -8,10 +8,10 @@ use std::{error::Error, process::Command, sync::Arc, time::Instant};
 use ullage_engine::{Engine, Registry, Strategy};
 use ullage_model::{Change, Cluster, Member, Node, SchedulingSpec, Unit};
 
-/// Nodes, pods and templates.
+/// Nodes, pods and distinct scheduling specs.
 const CASES: [(usize, usize, usize); 4] =
     [(5_000, 200_000, 10), (50_000, 200_000, 10), (1_000_000, 200_000, 10), (5_000, 20_000, 20_000)];
-/// The first use of each repeated template is not timed.
+/// The first use of each repeated spec is not timed.
 const WARM_UP: usize = 10;
 
 fn nodes(count: usize) -> impl Iterator<Item = Change> {
@@ -36,8 +36,11 @@ fn units(count: usize, specs: usize) -> Vec<Unit> {
 
 /// With the bytes that the empty cluster and its rankings take for each node.
 fn engine_rate(node_count: usize, units: &[Unit]) -> Result<(f64, f64), Box<dyn Error>> {
-    let (mut cluster, before) = (Cluster::default(), resident_bytes()?);
-    nodes(node_count).for_each(|node| _ = cluster.apply(node));
+    let mut cluster = Cluster::default();
+    let before = resident_bytes()?;
+    for node in nodes(node_count) {
+        cluster.apply(node);
+    }
     let mut engine = Engine::new(Strategy::Spread, Registry::in_tree().enable_all()?);
     let mut place = |units: &[Unit]| {
         units.iter().try_for_each(|unit| {
@@ -46,7 +49,8 @@ fn engine_rate(node_count: usize, units: &[Unit]) -> Result<(f64, f64), Box<dyn 
     };
     let (first, rest) = units.split_at(WARM_UP);
     place(first)?;
-    let (bytes, start) = (resident_bytes()? - before, Instant::now());
+    let bytes = resident_bytes()? - before;
+    let start = Instant::now();
     place(rest)?;
     Ok((rest.len() as f64 / start.elapsed().as_secs_f64(), bytes / node_count as f64))
 }
@@ -59,10 +63,12 @@ fn resident_bytes() -> Result<f64, Box<dyn Error>> {
 
 fn scan_rate(node_count: usize, units: &[Unit]) -> Result<f64, Box<dyn Error>> {
     let mut oracle = oracle::Oracle::default();
-    nodes(node_count).for_each(|node| oracle.apply(node));
+    for node in nodes(node_count) {
+        oracle.apply(node);
+    }
     let start = Instant::now();
     for member in units.iter().flat_map(|unit| &unit.members) {
-        let (_, node) = oracle.best(member.spec(), Strategy::Spread, |_| true).ok_or("no room")?;
+        let (_, node) = oracle.best(member.spec(), Strategy::Spread, |_| true).ok_or("no node fits")?;
         oracle.assume(&member.uid, &node, member.spec());
     }
     Ok(units.len() as f64 / start.elapsed().as_secs_f64())
@@ -74,11 +80,13 @@ fn main() -> Result<(), Box<dyn Error>> {
     let Some(&(node_count, pods, specs)) = chosen else {
         println!(
             "{:>7} {:>10} {:>10} {:>8} {:>8} {:>11}",
-            "nodes", "templates", "engine/s", "scan/s", "ratio", "bytes/node"
+            "nodes", "specs", "engine/s", "scan/s", "ratio", "bytes/node"
         );
         for index in 0..CASES.len() {
             let status = Command::new(std::env::current_exe()?).arg(index.to_string()).status()?;
-            status.success().then_some(()).ok_or("a case failed")?;
+            if !status.success() {
+                return Err("a case failed".into());
+            }
         }
         return Ok(());
     };

@@ -1,7 +1,7 @@
 //! What a plugin outside the engine says about one unit.
 //!
-//! It is asked before the unit is placed, and without being shown what other plugins have left. Its sets are
-//! intersected with theirs, which comes to the same and keeps I/O out of the engine.
+//! Such a plugin is asked before the unit is placed, and does not see other plugins' results. Its sets of nodes are
+//! intersected with theirs, which has the same effect and keeps I/O out of the engine.
 
 use std::sync::Arc;
 
@@ -14,16 +14,16 @@ use crate::{Domain, Refusal, UnitPlugin, domain::named};
 pub struct Advice {
     /// Why the unit is not to be placed.
     pub refusal: Option<Refusal>,
-    /// The only nodes that it may use.
+    /// The only nodes that the unit may use.
     pub located: Option<NodeSet>,
-    /// Named domains, in the order to try them. One without a set is every node.
+    /// Named domains, in the order to try them. A domain without a set is every node.
     pub domains: Vec<(Name, Option<NodeSet>)>,
 }
 
 /// The nodes that are named or match the selector.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NodeSet {
-    /// Unknown ones are skipped.
+    /// Node names. Unknown ones are skipped.
     pub names: Vec<Name>,
     /// `None` matches no node.
     pub selector: Option<NodeSelector>,
@@ -39,7 +39,7 @@ impl NodeSet {
     }
 }
 
-/// Advice with its domains looked up, as they may have to split many.
+/// Advice with its domains looked up, once, since they may be applied to many domains.
 pub(crate) struct Advised {
     advice: Advice,
     parts: Vec<Domain>,

@@ -14,12 +14,12 @@ pub struct Plugins(Vec<Link>);
 struct Link {
     name: Name,
     plugin: Option<Box<dyn UnitPlugin>>,
-    /// Its plugin is made for each unit, from advice.
+    /// `plugin` is built anew for each unit, from its [`Advice`].
     is_advised: bool,
 }
 
 impl Plugins {
-    /// Appends a plugin that runs elsewhere. What it says comes with each unit, as [`Advice`].
+    /// Appends a plugin that runs elsewhere. Its answer comes with each unit, as [`Advice`].
     pub fn push_advised(&mut self, name: &str) -> Result<(), RegistryError> {
         self.push(name, None)
     }
@@ -36,7 +36,7 @@ impl Plugins {
         Ok(())
     }
 
-    /// The domains to try for `unit`, in order. None is empty.
+    /// The domains to try for `unit`, in order. Each has at least one node.
     pub fn domains(
         &mut self,
         unit: &Unit,
@@ -47,37 +47,42 @@ impl Plugins {
         for link in self.0.iter_mut().filter(|link| link.is_advised) {
             link.plugin = advice.next().map(|advice| Box::new(Advised::new(advice, cluster)) as _);
         }
-        let mut domains = vec![Domain::default()];
-        for is_grouping in [false, true] {
-            for Link { name, plugin, .. } in &mut self.0 {
-                let Some(plugin) = plugin else { continue };
-                let refused = |refusal| explain::refusal(unit, name, refusal);
-                if is_grouping {
-                    domains = split(plugin.as_mut(), domains, unit, cluster).map_err(refused)?;
-                } else {
-                    domains[0] =
-                        plugin.locate(unit, cluster, std::mem::take(&mut domains[0])).map_err(refused)?;
-                }
-                domains.retain(|domain| !domain.is_empty());
-                if domains.is_empty() {
-                    return Err(refused(Refusal::NoFit(format!(
-                        "the unit plugin {name} left no nodes to try"
-                    ))));
-                }
+        let mut located = Domain::default();
+        for (name, plugin) in self.enabled() {
+            located = plugin.locate(unit, cluster, located).map_err(|it| explain::refusal(unit, name, it))?;
+            if located.is_empty() {
+                return Err(no_nodes_left(unit, name));
+            }
+        }
+        let mut domains = vec![located];
+        for (name, plugin) in self.enabled() {
+            domains = split(plugin, domains, unit, cluster).map_err(|it| explain::refusal(unit, name, it))?;
+            domains.retain(|domain| !domain.is_empty());
+            if domains.is_empty() {
+                return Err(no_nodes_left(unit, name));
             }
         }
         Ok(domains)
     }
+
+    fn enabled(&mut self) -> impl Iterator<Item = (&Name, &mut (dyn UnitPlugin + 'static))> {
+        self.0.iter_mut().filter_map(|link| Some((&link.name, link.plugin.as_deref_mut()?)))
+    }
 }
 
-/// A domain that has no nodes for the plugin is dropped, as long as another has.
+fn no_nodes_left(unit: &Unit, plugin: &str) -> Wait {
+    explain::refusal(unit, plugin, Refusal::NoFit(format!("the unit plugin {plugin} left no nodes to try")))
+}
+
+/// Has the plugin group each domain. A domain in which it finds no fit is dropped, unless that leaves none.
 fn split(
     plugin: &mut dyn UnitPlugin,
     domains: Vec<Domain>,
     unit: &Unit,
     cluster: &Cluster,
 ) -> Result<Vec<Domain>, Refusal> {
-    let (mut parts, mut no_fit) = (Vec::new(), None);
+    let mut parts = Vec::new();
+    let mut no_fit = None;
     for domain in domains {
         match plugin.group(unit, cluster, domain) {
             Ok(more) if parts.is_empty() => parts = more,
@@ -89,5 +94,8 @@ fn split(
             return Err(Refusal::Refused(format!("it makes more than {MAX_DOMAINS} domains")));
         }
     }
-    no_fit.filter(|_| parts.is_empty()).map_or(Ok(parts), Err)
+    match no_fit {
+        Some(refusal) if parts.is_empty() => Err(refusal),
+        _ => Ok(parts),
+    }
 }

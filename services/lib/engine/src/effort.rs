@@ -1,4 +1,4 @@
-//! Bounds the work that is done for one unit. It is counted and not timed, so that a decision is repeatable.
+//! Bounds the work that is done for one unit. Work is counted and not timed, so that a decision is repeatable.
 
 use std::{cell::Cell, rc::Rc};
 
@@ -7,9 +7,9 @@ use ullage_model::Unit;
 /// A step takes about a tenth of a microsecond.
 const STEPS: u64 = 3_000_000;
 const STEPS_FOR_EACH_MEMBER: u64 = 2_000;
-/// For considering one pod as a victim.
+/// The steps for considering one pod as a victim.
 pub(crate) const TO_CONSIDER: usize = 4;
-/// For putting a pod on a node or taking it off, and undoing that.
+/// The steps for putting a pod on a node or taking it off, and undoing that.
 pub(crate) const TO_MOVE: usize = 30;
 
 /// What the search for one unit took.
@@ -22,7 +22,7 @@ pub struct Work {
     pub is_cut_off: bool,
 }
 
-/// Its clones count together.
+/// A counter of one unit's steps, with a limit. Clones share the count.
 #[derive(Clone)]
 pub(crate) struct Effort {
     done: Rc<Cell<Work>>,
@@ -30,18 +30,18 @@ pub(crate) struct Effort {
 }
 
 impl Effort {
-    /// With the unit's own limit, unless `most` is lower.
-    pub(crate) fn new(unit: &Unit, most: Option<u64>) -> Self {
+    /// A counter with the unit's own limit, unless `max_steps` is lower.
+    pub(crate) fn new(unit: &Unit, max_steps: Option<u64>) -> Self {
         let own = STEPS + STEPS_FOR_EACH_MEMBER * unit.members.len() as u64;
-        Self { done: Rc::default(), limit: most.map_or(own, |most| most.min(own)) }
+        Self { done: Rc::default(), limit: max_steps.map_or(own, |max_steps| max_steps.min(own)) }
     }
 
     pub(crate) fn spend(&self, steps: usize) {
         self.done.update(|done| Work { steps: done.steps + steps as u64, ..done });
     }
 
-    /// Ask only when there is more to do: a no counts as being cut off.
-    pub(crate) fn may_go_on(&self) -> bool {
+    /// Whether steps are left. Call this only when there is more to do, since `false` marks the search as cut off.
+    pub(crate) fn may_continue(&self) -> bool {
         let has_steps_left = self.done.get().steps <= self.limit;
         if !has_steps_left {
             self.cut_off();
@@ -49,12 +49,12 @@ impl Effort {
         has_steps_left
     }
 
-    /// The same for work that only prepares a search, which must leave half of the steps to it.
+    /// Like [`may_continue`](Self::may_continue), for work that only prepares a search, which must leave half of the steps to it.
     pub(crate) fn may_prepare(&self) -> bool {
-        Self { limit: self.limit / 2, ..self.clone() }.may_go_on()
+        Self { limit: self.limit / 2, ..self.clone() }.may_continue()
     }
 
-    /// With its whole limit again, for a further search that must not be crowded out.
+    /// The same counter with its whole limit again, for a further search that must not be crowded out.
     pub(crate) fn renewed(&self) -> Self {
         Self { limit: self.work().steps + self.limit, ..self.clone() }
     }

@@ -169,7 +169,7 @@ impl Decider<'_> {
             if attempt.is_whole(self.cycle.unit) {
                 return Some(attempt);
             }
-            if !self.cycle.effort.may_go_on() {
+            if !self.cycle.effort.may_continue() {
                 break;
             }
         }
@@ -196,7 +196,7 @@ impl Decider<'_> {
         let mut best: Option<Attempt> = None;
         let mut nearest: Option<(Attempt, &Domain)> = None;
         for (tried, domain) in possible.chain(least_overloaded).enumerate() {
-            if tried > 0 && !self.cycle.effort.may_go_on() {
+            if tried > 0 && !self.cycle.effort.may_continue() {
                 break;
             }
             let attempt = self.attempt_whole(domain, cluster);

@@ -1,4 +1,4 @@
-//! Arithmetic on a unit's members.
+//! A unit's members in classes of interchangeable pods, and sums over them.
 
 use std::{
     cmp::Reverse,
@@ -9,12 +9,11 @@ use std::{
 
 use foldhash::{HashMap, HashMapExt};
 use ullage_model::{
-    AffinityKind, Claim, ClaimRequest, Cluster, Member, Name, NodeId, NodeSelector, Resources,
-    SchedulingSpec, Unit,
+    Claim, ClaimRequest, Cluster, Member, Name, NodeId, NodeSelector, Resources, SchedulingSpec, Unit,
     resources::{CPU, MEMORY, RECLAIMED_MEMORY, RECLAIMED_MILLICPU, is_device},
 };
 
-/// Members that share a template and a role, and whose claims mean the same.
+/// Members that share a scheduling spec and a role, and whose claims ask the same of a node.
 pub(crate) struct PodClass<'a> {
     pub(crate) spec: &'a Arc<SchedulingSpec>,
     pub(crate) role: &'a Name,
@@ -22,16 +21,16 @@ pub(crate) struct PodClass<'a> {
 }
 
 impl PodClass<'_> {
-    /// Whether its members cannot share a node.
+    /// Whether two members of the class cannot share a node.
     pub(crate) fn is_one_per_node(&self, namespace: &Name, cluster: &Cluster) -> bool {
-        let presence = &self.spec.presence;
-        let mut apart = presence.terms.iter().filter(|term| term.bond == AffinityKind::Apart);
-        !presence.ports.is_empty()
-            || apart.any(|term| term.pods.matches(namespace, &self.members[0].labels, cluster))
+        let mut anti_affinity =
+            self.spec.affinity_terms().iter().filter(|term| term.is_required_anti_affinity());
+        !self.spec.host_ports().is_empty()
+            || anti_affinity.any(|term| term.pods.matches(namespace, &self.members[0].labels, cluster))
     }
 }
 
-/// A node for one member. The members of a run are seated in their order.
+/// A node for one member. The members of a class are assigned in their order.
 #[derive(Clone, Copy)]
 pub(crate) struct Assignment {
     pub(crate) class: usize,
@@ -39,47 +38,55 @@ pub(crate) struct Assignment {
     pub(crate) node: NodeId,
 }
 
-/// How many of each run are seated.
+/// How many members of each class are assigned.
 pub(crate) fn counts(classes: &[PodClass], assignments: &[Assignment]) -> Vec<usize> {
     let mut counts = vec![0; classes.len()];
-    assignments.iter().for_each(|assignment| counts[assignment.class] += 1);
+    for assignment in assignments {
+        counts[assignment.class] += 1;
+    }
     counts
 }
 
 /// What a claim asks of a node.
 #[derive(PartialEq, Eq)]
-struct ClaimMeaning<'a> {
+struct ClaimKey<'a> {
     /// Only if other pods have the claim too, as their nodes then matter.
     name: Option<&'a Name>,
     driver: &'a Name,
     nodes: &'a [NodeSelector],
-    wanted: &'a Option<Arc<ClaimRequest>>,
+    request: Option<&'a Arc<ClaimRequest>>,
 }
 
-/// Leaves out where a volume can be made, which may list every node.
-impl Hash for ClaimMeaning<'_> {
+/// Leaves out where a volume can be provisioned, which may list every node.
+impl Hash for ClaimKey<'_> {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        (self.name, self.nodes, self.wanted.as_ref().map(|wanted| &wanted.shape)).hash(state);
+        (self.name, self.nodes, self.request.map(|request| &request.shape)).hash(state);
     }
 }
 
-/// The unit's members by template, hardest to place first.
+/// The unit's members by class, hardest to place first.
 pub(crate) fn classes<'a>(unit: &'a Unit, cluster: &Cluster) -> Vec<PodClass<'a>> {
     if let [member] = unit.members.as_slice() {
         return vec![PodClass { spec: member.spec(), role: &member.role, members: vec![member] }];
     }
     let mut classes: Vec<PodClass> = Vec::new();
-    let (mut indices, mut users) = (HashMap::new(), HashMap::<&Name, usize>::new());
+    let mut indices = HashMap::new();
+    let mut users = HashMap::<&Name, usize>::new();
     for claim in unit.members.iter().flat_map(|member| &member.claims) {
         *users.entry(&claim.mount.claim).or_default() += 1;
     }
-    let meaning = |Claim { mount, nodes, wanted, .. }: &'a Claim| {
+    let claim_key = |claim @ Claim { mount, nodes, .. }: &'a Claim| {
         let is_shared = users[&mount.claim] > 1 || cluster.users_of(&mount.claim).next().is_some();
-        ClaimMeaning { name: is_shared.then_some(&mount.claim), driver: &mount.driver, nodes, wanted }
+        ClaimKey {
+            name: is_shared.then_some(&mount.claim),
+            driver: &mount.driver,
+            nodes,
+            request: claim.request(),
+        }
     };
     for member in &unit.members {
         let index = *indices
-            .entry((member.spec(), &member.role, Vec::from_iter(member.claims.iter().map(meaning))))
+            .entry((member.spec(), &member.role, Vec::from_iter(member.claims.iter().map(claim_key))))
             .or_insert_with(|| {
                 classes.push(PodClass { spec: member.spec(), role: &member.role, members: Vec::new() });
                 classes.len() - 1
@@ -90,7 +97,7 @@ pub(crate) fn classes<'a>(unit: &'a Unit, cluster: &Cluster) -> Vec<PodClass<'a>
     classes
 }
 
-/// Pods that few nodes will do for come first, then those that want devices, then the large.
+/// Pods that are restricted to some nodes come first, then those that want devices, then the large.
 fn difficulty(Member { template: spec, claims, .. }: &Member) -> (bool, i64, [i64; 4]) {
     let requests = &spec.requests;
     let selects_nodes = spec.selects_nodes() || !claims.is_empty();
@@ -137,7 +144,7 @@ mod tests {
     }
 
     #[test]
-    fn the_least_need_never_overstates() {
+    fn the_least_requests_are_never_overstated() {
         let requests = [(20, 2), (20, 2), (15, 3), (30, 0)];
         assert_eq!(least_requests(&unit(&requests, 4)), [("cpu", 85), ("x/gpu", 7)].into());
         assert_eq!(least_requests(&unit(&requests, 2)), [("cpu", 35), ("x/gpu", 2)].into());
@@ -145,7 +152,7 @@ mod tests {
     }
 
     #[test]
-    fn the_least_need_of_three_pods() {
+    fn the_least_requests_of_three_pods() {
         let (a, b, c) = ((10, 0), (20, 20), (15, 30));
         for (requests, needed, (cpu, gpus)) in [
             ([a, a, a], 3, (30, 0)),
@@ -160,7 +167,7 @@ mod tests {
     }
 
     #[test]
-    fn like_members_run_together_and_the_hardest_go_first() {
+    fn alike_members_share_a_class_and_the_hardest_go_first() {
         let unit = unit(&[(30, 0), (20, 2), (15, 3), (20, 2), (40, 0)], 5);
         let order: Vec<Vec<&str>> = classes(&unit, &Cluster::default())
             .iter()

@@ -1,7 +1,7 @@
 //! Placement, and the unit-plugin registry.
 //!
 //! The [`Engine`] scores every node for every pod, yet does work only in proportion to what changed: it keeps
-//! a ranking of the nodes for each recent template, and replays the cluster's journal into it. Nothing here
+//! a ranking of the nodes for each recent scheduling spec, and replays the cluster's journal into it. Nothing here
 //! does I/O.
 
 mod advice;

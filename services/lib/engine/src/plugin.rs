@@ -15,11 +15,15 @@ impl TryFrom<String> for Key {
     fn try_from(text: String) -> Result<Self, Self::Error> {
         let is_plain =
             !text.is_empty() && text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_./".contains(&b));
-        is_plain.then(|| Self(text.into())).ok_or("expected a name of letters, digits, '-', '_', '.' and '/'")
+        if is_plain {
+            Ok(Self(text.into()))
+        } else {
+            Err("expected a name of letters, digits, '-', '_', '.' and '/'")
+        }
     }
 }
 
-/// Why a plugin can offer a unit no nodes, for people.
+/// Why a plugin can offer a unit no nodes. The text is for users.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Refusal {
     /// The cluster lacks suitable nodes. More might help.
@@ -51,7 +55,7 @@ pub enum RegistryError {
 
 /// Steers where units go. Every plugin locates, in order, and then every plugin groups.
 ///
-/// A plugin that does not apply to a unit hands back what it was given, as the default methods do.
+/// A plugin that does not apply to a unit returns what it was given, as the default methods do.
 pub trait UnitPlugin: Send {
     /// Narrows the nodes that the unit may use.
     fn locate(&mut self, _unit: &Unit, _cluster: &Cluster, located: Domain) -> Result<Domain, Refusal> {

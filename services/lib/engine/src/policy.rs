@@ -9,17 +9,17 @@ use crate::{PropertyFilter, PropertyScore, Weight};
 
 /// Enough to separate nodes for pods that request nothing, too little to outweigh a request.
 const POD_COUNT_WEIGHT: f64 = 0.01;
-/// Under `pack`, so much more is lost by stranding all of a node's GPUs than is won by filling it.
+/// Under `pack`, stranding all of a node's GPUs loses this many times what filling the node wins.
 const STRANDING_WEIGHT: f64 = 10.0;
 
 /// What a scheduler is configured to look for in a node.
 #[derive(Clone, Debug)]
 pub struct Policy {
-    /// Which way allocation counts.
+    /// Whether emptier or fuller nodes score higher.
     pub strategy: Strategy,
     /// How much each part counts.
     pub weights: Weights,
-    /// What `pack` takes care not to strand.
+    /// The resource that `pack` avoids stranding, which is leaving it free on a node without CPU or memory.
     pub gpu_resource: Name,
     /// A node must pass all of these.
     pub filters: Vec<PropertyFilter>,
@@ -39,7 +39,7 @@ pub enum Strategy {
 }
 
 impl Strategy {
-    /// As it is written.
+    /// The strategy's name in flags and configuration.
     pub fn name(self) -> &'static str {
         match self {
             Self::Spread => "spread",
@@ -48,7 +48,7 @@ impl Strategy {
     }
 }
 
-/// The defaults are kube-scheduler's.
+/// The weight of each part of a node's score. The defaults are kube-scheduler's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 #[allow(missing_docs)]
@@ -61,7 +61,7 @@ pub struct Weights {
     pub taints: Weight,
 }
 
-/// The shares of a node, from 0 to 1, that would be taken with the pod on it. What it has none of is all taken.
+/// The shares of a node, from 0 to 1, that would be used with the pod on it. A resource that it lacks counts as 1.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
 pub struct Load {
@@ -110,15 +110,20 @@ impl Weights {
 
 impl From<Strategy> for Policy {
     fn from(strategy: Strategy) -> Self {
-        let (weights, gpu_resource) = (Weights::default(), Self::GPU_RESOURCE.into());
-        Self { strategy, weights, gpu_resource, filters: Vec::new(), scores: Vec::new() }
+        Self {
+            strategy,
+            weights: Weights::default(),
+            gpu_resource: Self::GPU_RESOURCE.into(),
+            filters: Vec::new(),
+            scores: Vec::new(),
+        }
     }
 }
 
 impl Policy {
     /// The default GPU resource.
     pub const GPU_RESOURCE: &str = "nvidia.com/gpu";
-    /// So many property scores fit beside the other parts at any weight.
+    /// This many property scores can be added to the other parts at any weight.
     pub const MAX_SCORES: usize = 8;
 
     /// The points for a node's load. More is better.
@@ -127,19 +132,27 @@ impl Policy {
         score
     }
 
-    /// The same for `N` nodes. Each strategy has a loop of its own, which the compiler can vectorize.
+    /// The points for the loads of `N` nodes. Each strategy has a loop of its own, which the compiler can vectorize.
     #[inline(always)]
     pub(crate) fn scores_of<const N: usize>(&self, load: impl Fn(usize) -> Load) -> [u32; N] {
-        let (weights, mut scores) = (self.weights, [0; N]);
-        let each = scores.iter_mut().enumerate();
+        let weights = self.weights;
+        let mut scores = [0; N];
         match self.strategy {
-            Strategy::Spread => each.for_each(|(at, score)| *score = weights.spreading(load(at))),
-            Strategy::Pack => each.for_each(|(at, score)| *score = weights.packing(load(at))),
+            Strategy::Spread => {
+                for (at, score) in scores.iter_mut().enumerate() {
+                    *score = weights.spreading(load(at));
+                }
+            }
+            Strategy::Pack => {
+                for (at, score) in scores.iter_mut().enumerate() {
+                    *score = weights.packing(load(at));
+                }
+            }
         }
         scores
     }
 
-    /// Applies every rule that does not depend on what runs on the node.
+    /// Applies every filter that does not depend on what runs on the node.
     pub(crate) fn check_static_filters(
         &self,
         spec: &SchedulingSpec,
@@ -147,36 +160,38 @@ impl Policy {
         cluster: &Cluster,
     ) -> Result<(), FilterFailure> {
         cluster.check_static_filters(spec, id)?;
-        self.filters
-            .iter()
-            .all(|filter| filter.passes(cluster.report(id)))
-            .then_some(())
-            .ok_or(FilterFailure::Property)
+        if !self.filters.iter().all(|filter| filter.passes(cluster.report(id))) {
+            return Err(FilterFailure::Property);
+        }
+        Ok(())
     }
 
-    /// The points that do not depend on what runs on the node. A [`preference`] of `most` earns them all.
+    /// The points that do not depend on what runs on the node. A [`preference`] of `most_preferred` earns them all.
     pub(crate) fn static_score(
         &self,
         spec: &SchedulingSpec,
         id: NodeId,
-        most: u32,
+        most_preferred: u32,
         cluster: &Cluster,
     ) -> u32 {
-        let (node, report) = (cluster.node(id), cluster.report(id));
+        let node = cluster.node(id);
+        let report = cluster.report(id);
         let reported = report.into_iter().flat_map(|report| spec.reported_taints(&report.details));
-        let welcome = match spec.unwelcome(node.into_iter().flat_map(|node| &node.taints).chain(reported)) {
+        let taints_score = match spec
+            .count_untolerated_soft_taints(node.into_iter().flat_map(|node| &node.taints).chain(reported))
+        {
             0 => 1.0,
-            // The first costs nearly everything, as it does with kube-scheduler where no node has two.
+            // The first taint costs nearly everything, as it does with kube-scheduler where no node has two.
             count => 0.1 / count as f64,
         };
-        let preferred = if most == 0 {
+        let preferred = if most_preferred == 0 {
             0.0
         } else {
-            f64::from(preference(spec, id, cluster).min(most)) / f64::from(most)
+            f64::from(preference(spec, id, cluster).min(most_preferred)) / f64::from(most_preferred)
         };
         let properties = self.scores.iter().map(|score| score.points(report)).fold(0, u32::saturating_add);
         properties.saturating_add(
-            self.weights.taints.points(welcome) + self.weights.node_affinity.points(preferred),
+            self.weights.taints.points(taints_score) + self.weights.node_affinity.points(preferred),
         )
     }
 }

@@ -135,7 +135,7 @@ fn cheapest_plan(
     let lower_bounds = if needs_first_class { tables.of(0) } else { None };
     let mut best: Option<(Plan, &Domain)> = None;
     for domain in domains {
-        if !cycle.effort.may_go_on() {
+        if !cycle.effort.may_continue() {
             break;
         }
         if let (Some((best, _)), Some(costs), Some(nodes)) = (&best, lower_bounds, &domain.nodes)
@@ -219,7 +219,7 @@ fn greedy(
     let passes: &[bool] = if takes_all { &[false, true] } else { &[false] };
     for &is_past_quorum in passes {
         for (class, member) in assigned.iter_mut().enumerate() {
-            if !cycle.effort.may_go_on() {
+            if !cycle.effort.may_continue() {
                 break;
             }
             let role = cycle.classes[class].role;
@@ -250,7 +250,7 @@ fn by_clearing(cycle: &mut Cycle, domain: &Domain, cluster: &mut Transaction) ->
     let stride = priorities.len().div_ceil(MAX_CLEARINGS).max(1);
     for max_priority in priorities.chunks(stride).map(|chunk| chunk.last().copied()) {
         for takes_gangs in [false, true] {
-            if !cycle.effort.may_go_on() {
+            if !cycle.effort.may_continue() {
                 return None;
             }
             let mut cluster = cluster.nested();

@@ -44,17 +44,17 @@ struct ScoreFields {
     best: Number,
     #[serde(default)]
     weight: Weight,
-    /// The value to assume. Without it, the worst.
+    /// The value of a node that lacks the property. The default is `worst`.
     when_missing: Option<Number>,
 }
 
-/// Written as a number or as a Kubernetes quantity.
+/// A value that is written as a number or as a Kubernetes quantity.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Deserialize)]
 #[serde(try_from = "serde_json::Value")]
 struct Number(f64);
 
 impl Number {
-    /// To a thousandth.
+    /// Parses to a precision of a thousandth.
     fn parse(text: &str) -> Option<Self> {
         let (sign, magnitude) = text.strip_prefix('-').map_or((1.0, text), |rest| (-1.0, rest));
         let quantity: Quantity = magnitude.parse().ok()?;
@@ -93,17 +93,20 @@ impl TryFrom<ScoreFields> for PropertyScore {
     type Error = String;
 
     fn try_from(fields: ScoreFields) -> Result<Self, String> {
-        match fields.worst == fields.best {
-            _ if fields.name.is_empty() => Err(NAMELESS.into()),
-            true => {
-                Err(format!("the score on {:?} needs worst and best to differ by 0.001 or more", fields.name))
-            }
-            false => Ok(Self(fields)),
+        if fields.name.is_empty() {
+            return Err(NAMELESS.into());
         }
+        if fields.worst == fields.best {
+            return Err(format!(
+                "the score on {:?} needs worst and best to differ by 0.001 or more",
+                fields.name
+            ));
+        }
+        Ok(Self(fields))
     }
 }
 
-/// The first of that name.
+/// The report's first property of that name.
 fn find<'a>(report: Option<&'a Report>, name: &str) -> Option<&'a Property> {
     report?.details.properties.iter().find(|property| property.name == name)
 }
@@ -115,7 +118,8 @@ fn number(property: Option<&Property>) -> Option<Number> {
 impl PropertyFilter {
     pub(crate) fn passes(&self, report: Option<&Report>) -> bool {
         let FilterFields { name, min, max, one_of, when_missing } = &self.0;
-        let (property, if_missing) = (find(report, name), *when_missing == Missing::Allow);
+        let property = find(report, name);
+        let if_missing = *when_missing == Missing::Allow;
         let is_within = |value| min.is_none_or(|min| min <= value) && max.is_none_or(|max| value <= max);
         let texts = property.map(|property| &property.values).filter(|values| !values.is_empty());
         (min.or(*max).is_none() || number(property).map_or(if_missing, is_within))

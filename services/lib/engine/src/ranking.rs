@@ -1,4 +1,4 @@
-//! Every node's standing for one template, kept in a tournament tree.
+//! Every node's score for one scheduling spec, kept in a tournament tree.
 
 mod classes;
 mod recent;
@@ -13,7 +13,7 @@ use self::classes::ClassTrees;
 pub(crate) use self::recent::{Rankings, SpecKey};
 use crate::{Load, Policy, Strategy, policy::preference};
 
-/// A node's standing. The greatest is the best node, the lower index winning a tie.
+/// A node's score, or why it does not fit. The greatest is the best node, and the lower index wins a tie.
 ///
 /// With the top bit set the node fits, and the rest is its score and inverted index. Otherwise each of the
 /// low 32 bits is a reason why not, and zero is a slot without a Node.
@@ -21,7 +21,7 @@ use crate::{Load, Policy, Strategy, policy::preference};
 pub(crate) struct NodeScore(u64);
 
 const FITS: u64 = 1 << 63;
-/// The reasons that hold until the Node or its report changes. Bits after these are the template's requests.
+/// The reasons that hold until the Node or its report changes. Bits after these are the spec's requests.
 const STATIC_FAILURES: [FilterFailure; 5] = [
     FilterFailure::Cordoned,
     FilterFailure::Tainted,
@@ -30,7 +30,7 @@ const STATIC_FAILURES: [FilterFailure; 5] = [
     FilterFailure::Property,
 ];
 const REASONS: usize = 32;
-/// So many nodes are scored together.
+/// This many nodes are scored together.
 const BLOCK: usize = 128;
 
 impl NodeScore {
@@ -53,13 +53,13 @@ impl NodeScore {
         if self.0 & FITS == 0 { self.0 as u32 } else { 0 }
     }
 
-    /// No change of room can make this node fit.
+    /// Whether the node is ruled out however much capacity is freed on it.
     fn fails_static_filters(self) -> bool {
         (self.0 == 0) | (self.reasons() & ((1 << STATIC_FAILURES.len()) - 1) != 0)
     }
 }
 
-/// Works out standings, with the template's columns looked up once.
+/// Computes node scores, with the spec's columns looked up once.
 pub(crate) struct Scorer<'a> {
     cluster: &'a Cluster,
     spec: &'a SchedulingSpec,
@@ -71,11 +71,12 @@ pub(crate) struct Scorer<'a> {
 impl<'a> Scorer<'a> {
     pub(crate) fn new(cluster: &'a Cluster, spec: &'a SchedulingSpec, policy: &'a Policy) -> Self {
         let requests = &spec.requests;
-        // No node has a resource without a name, so GPUs then count as all taken and none can be stranded.
+        // No node has a resource without a name, so GPUs then count as all used and none can be stranded.
         let gpus = if policy.strategy == Strategy::Pack { policy.gpu_resource.as_str() } else { "" };
-        let scored = match requests.any_reclaimed() {
-            true => [RECLAIMED_MILLICPU, RECLAIMED_MEMORY, "", PODS],
-            false => [CPU, MEMORY, gpus, PODS],
+        let scored = if requests.any_reclaimed() {
+            [RECLAIMED_MILLICPU, RECLAIMED_MEMORY, "", PODS]
+        } else {
+            [CPU, MEMORY, gpus, PODS]
         };
         Self {
             cluster,
@@ -86,17 +87,17 @@ impl<'a> Scorer<'a> {
         }
     }
 
-    /// The highest preference of the template for any of `nodes` that admits it.
+    /// The spec's highest preference for any of `nodes` that passes the static filters.
     pub(crate) fn most_preferred(&self, nodes: impl Iterator<Item = NodeId>) -> u32 {
         if self.spec.preferred_nodes.is_empty() {
             return 0;
         }
-        let admitting =
+        let feasible =
             nodes.filter(|&id| self.policy.check_static_filters(self.spec, id, self.cluster).is_ok());
-        admitting.map(|id| preference(self.spec, id, self.cluster)).max().unwrap_or(0)
+        feasible.map(|id| preference(self.spec, id, self.cluster)).max().unwrap_or(0)
     }
 
-    /// With the node's bonus, which is the part of its score that no change of room alters.
+    /// Also returns the node's static score, which is the part that does not depend on its free capacity.
     pub(crate) fn node_score(&self, id: NodeId, most_preferred: u32) -> (NodeScore, u32) {
         match self.policy.check_static_filters(self.spec, id, self.cluster) {
             Ok(()) => {
@@ -109,7 +110,7 @@ impl<'a> Scorer<'a> {
         }
     }
 
-    /// The standing of a node that is known to admit the template.
+    /// The score of a node that is known to pass the static filters.
     fn by_resources(&self, id: NodeId, static_score: u32) -> NodeScore {
         let ([lacking], [score]) = self.score_block(id);
         NodeScore::new(id, lacking, score.saturating_add(static_score))
@@ -118,14 +119,11 @@ impl<'a> Scorer<'a> {
     /// What each of `N` nodes lacks, and its score. One column at a time, which the compiler can vectorize.
     #[inline(always)]
     fn score_block<const N: usize>(&self, first: NodeId) -> ([u64; N], [u32; N]) {
-        let (mut lacking, mut shares) = ([0; N], [[0.0; N]; 4]);
+        let mut lacking = [0; N];
+        let mut shares = [[0.0; N]; 4];
         for (index, &(column, amount)) in self.requests.iter().enumerate() {
-            column.mark_lacking(
-                first,
-                amount,
-                (STATIC_FAILURES.len() + index).min(REASONS - 1),
-                &mut lacking,
-            );
+            let bit = (STATIC_FAILURES.len() + index).min(REASONS - 1);
+            column.mark_lacking(first, amount, bit, &mut lacking);
         }
         for ((column, amount), shares) in self.scored.iter().zip(&mut shares) {
             column.shares(first, *amount, shares);
@@ -136,7 +134,8 @@ impl<'a> Scorer<'a> {
     }
 }
 
-/// Every node's standing, from those for a template that the same nodes admit. Returns the reasons that any has.
+/// Scores every node, reusing the static results of a spec that differs only in its requests. Returns every reason
+/// that rules out some node.
 #[multiversion(targets("x86_64+avx2"))]
 fn rescore(
     scorer: &Scorer,
@@ -159,7 +158,7 @@ fn rescore(
     reasons
 }
 
-/// Level by level, so that each pass reads and writes in order.
+/// Computes the inner entries from the leaves. Goes level by level, so that each pass reads and writes in order.
 #[multiversion(targets("x86_64+avx2"))]
 fn rebuild_tree(tree: &mut [NodeScore]) {
     let mut end = tree.len() / 2;
@@ -174,7 +173,7 @@ fn rebuild_tree(tree: &mut [NodeScore]) {
     }
 }
 
-/// Every node's standing for one template.
+/// Every node's score for one scheduling spec. It catches up from the cluster's journal, one node at a time.
 #[derive(Default)]
 pub(crate) struct Ranking {
     version: Option<Version>,
@@ -185,7 +184,7 @@ pub(crate) struct Ranking {
     most_preferred: u32,
     /// Kept up to date, so that explaining a wait needs no scan either.
     ruled_out: FailureCounts,
-    /// The same standings, for the partitions that were asked for lately. The latest is last.
+    /// The same scores by class of nodes, for the partitions that were used recently. The latest is last.
     by_class: Vec<ClassTrees>,
 }
 
@@ -209,11 +208,13 @@ impl Ranking {
         spec: &SchedulingSpec,
         nodes: Option<&[NodeId]>,
     ) -> Vec<(FilterFailure, usize)> {
-        let counts = nodes.map_or(self.ruled_out, |nodes| {
-            let mut counts = FailureCounts::default();
-            nodes.iter().for_each(|&id| counts.add(self.node_score(id), 1));
-            counts
-        });
+        let mut counts = self.ruled_out;
+        if let Some(nodes) = nodes {
+            counts = FailureCounts::default();
+            for &id in nodes {
+                counts.add(self.node_score(id), 1);
+            }
+        }
         let lacking = spec.requests.iter().map(|(name, _)| FilterFailure::Insufficient(name.clone()));
         STATIC_FAILURES.into_iter().chain(lacking).zip(counts.0).filter(|&(_, count)| count > 0).collect()
     }
@@ -223,50 +224,60 @@ impl Ranking {
         let bits = (STATIC_FAILURES.len()..REASONS).zip(spec.requests.iter());
         let reclaimed =
             bits.filter(|(_, (name, _))| is_reclaimed(name)).fold(0, |mask, (bit, _)| mask | 1 << bit);
-        let is_such = |id| {
-            Some(self.node_score(id).reasons())
-                .is_some_and(|reasons| reasons != 0 && reasons & !reclaimed == 0)
+        if reclaimed == 0 {
+            return false;
+        }
+        let lacks_only_those = |id| {
+            let reasons = self.node_score(id).reasons();
+            reasons != 0 && reasons & !reclaimed == 0
         };
-        reclaimed != 0
-            && nodes
-                .map_or_else(|| (0..self.leaves()).any(is_such), |nodes| nodes.iter().copied().any(is_such))
+        match nodes {
+            Some(nodes) => nodes.iter().copied().any(lacks_only_those),
+            None => (0..self.leaves()).any(lacks_only_those),
+        }
     }
 
     fn leaves(&self) -> usize {
         self.tree.len() / 2
     }
 
-    /// `alike` is up to date, and for a template that differs only in its requests.
+    /// `alike` is up to date, and for a spec that differs only in its requests.
     fn catch_up(&mut self, scorer: &Scorer, alike: Option<&Self>) {
-        let cluster = scorer.cluster;
-        let touched = self.version.and_then(|version| cluster.touched_since(version));
-        let is_replayed =
-            touched.filter(|_| cluster.id_limit() <= self.leaves()).is_some_and(|mut touched| {
-                touched.all(|(id, touch)| {
-                    match touch {
-                        // Preferences are measured against the best node, which may have changed.
-                        Touch::Node if !scorer.spec.preferred_nodes.is_empty() => return false,
-                        Touch::Node | Touch::Report => {
-                            let (node_score, static_score) = scorer.node_score(id, self.most_preferred);
-                            self.static_scores[id] = static_score;
-                            self.update(id, node_score);
-                        }
-                        Touch::Room if self.node_score(id).fails_static_filters() => {}
-                        Touch::Room => self.update(id, scorer.by_resources(id, self.static_scores[id])),
-                    }
-                    true
-                })
-            });
-        if !is_replayed {
+        if !self.replay(scorer) {
             self.rebuild(scorer, alike);
         }
-        self.version = Some(cluster.version());
+        self.version = Some(scorer.cluster.version());
+    }
+
+    /// Rescores the nodes that have changed. Returns false if the ranking must be rebuilt instead.
+    fn replay(&mut self, scorer: &Scorer) -> bool {
+        let cluster = scorer.cluster;
+        let Some(touched) = self.version.and_then(|version| cluster.touched_since(version)) else {
+            return false;
+        };
+        if cluster.id_limit() > self.leaves() {
+            return false;
+        }
+        for (id, touch) in touched {
+            match touch {
+                // Preferences are measured against the best node, which may have changed.
+                Touch::Node if !scorer.spec.preferred_nodes.is_empty() => return false,
+                Touch::Node | Touch::Report => {
+                    let (node_score, static_score) = scorer.node_score(id, self.most_preferred);
+                    self.static_scores[id] = static_score;
+                    self.update(id, node_score);
+                }
+                Touch::Room if self.node_score(id).fails_static_filters() => {}
+                Touch::Room => self.update(id, scorer.by_resources(id, self.static_scores[id])),
+            }
+        }
+        true
     }
 
     fn rebuild(&mut self, scorer: &Scorer, alike: Option<&Self>) {
         let nodes = scorer.cluster.id_limit();
         self.by_class.clear();
-        // The slack lets a cluster grow for a while before the next rebuild.
+        // The spare leaves let a cluster grow for a while before the next rebuild.
         let leaves = nodes + nodes / 8 + 8;
         self.tree.resize(2 * leaves, NodeScore::default());
         self.static_scores.resize(leaves, 0);
@@ -287,7 +298,9 @@ impl Ranking {
         };
         self.ruled_out = FailureCounts::default();
         if is_any_ruled_out {
-            node_scores.iter().for_each(|&node_score| self.ruled_out.add(node_score, 1));
+            for &node_score in node_scores.iter() {
+                self.ruled_out.add(node_score, 1);
+            }
         }
         rebuild_tree(&mut self.tree);
     }

@@ -63,7 +63,9 @@ impl Registry {
     /// Every registered plugin, in the order of registration, without arguments.
     pub fn enable_all(&self) -> Result<Plugins, RegistryError> {
         let mut plugins = Plugins::default();
-        self.names().try_for_each(|name| self.enable(&mut plugins, name, Value::Null))?;
+        for name in self.names() {
+            self.enable(&mut plugins, name, Value::Null)?;
+        }
         Ok(plugins)
     }
 

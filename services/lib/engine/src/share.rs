@@ -1,30 +1,32 @@
 //! Keeps schedulers that decide at the same time from choosing the same nodes.
 //!
-//! Each tries its own share of the nodes, or of the topology domains, before the rest. That decides only among places
+//! Each scheduler tries its own share of the nodes, or of the topology domains, before the rest. That decides only among places
 //! that the unit has no stated preference between.
 
 use foldhash::HashSet;
-use ullage_model::{AffinityKind, Cluster, Member, Share, Unit};
+use ullage_model::{Cluster, Member, Share, Unit};
 
 use crate::Domain;
 
-/// What to try before `domains`.
+/// The parts of `domains` that are in `share`, which are tried first.
 pub(crate) fn own_domains(share: Share, domains: &[Domain], unit: &Unit, cluster: &Cluster) -> Vec<Domain> {
     if unit.members.iter().any(has_preferences) || !unit.affinity.sort_rules.is_empty() {
         return Vec::new();
     }
     if let [only] = domains {
-        let is_divisible = only.circles.is_empty() && !unit.affinity.has_topology();
-        return Vec::from_iter(is_divisible.then(|| only.filtered(cluster, |node| share.has(&node.name))));
+        if !only.subdomains().is_empty() || unit.affinity.has_topology() {
+            return Vec::new();
+        }
+        return vec![only.filtered(cluster, |node| share.has(&node.name))];
     }
-    // One that overlaps an earlier one is of a coarser level, which the unit likes less.
+    // A domain that overlaps an earlier one is of a coarser level, which the unit likes less.
     let mut seen = HashSet::default();
     let level =
         Vec::from_iter(domains.iter().take_while(|it| it.ids(cluster).iter().all(|&id| seen.insert(id))));
-    // On its own nodes it races with no other scheduler, and in its own domains only with their lone pods.
+    // On its own nodes a scheduler races with no other, and in its own domains only with their lone pods.
     let parts = level
         .iter()
-        .filter(|it| it.circles.is_empty())
+        .filter(|it| it.subdomains().is_empty())
         .map(|it| it.filtered(cluster, |node| share.has(&node.name)));
     let whole = level.iter().filter(|it| share.has(&it.name)).map(|&it| it.clone());
     parts.filter(|part| !part.is_empty()).chain(whole).collect()
@@ -32,6 +34,5 @@ pub(crate) fn own_domains(share: Share, domains: &[Domain], unit: &Unit, cluster
 
 fn has_preferences(member: &Member) -> bool {
     let mut terms = member.spec().affinity_terms().iter();
-    !member.spec().preferred_nodes.is_empty()
-        || terms.any(|term| matches!(term.bond, AffinityKind::Preferred(_)))
+    !member.spec().preferred_nodes.is_empty() || terms.any(|term| !term.is_required())
 }

@@ -47,7 +47,7 @@ fn plan(
     limit: &mut SearchLimit,
     cluster: &Cluster,
 ) -> Option<ToReserve> {
-    if !cycle.effort.may_go_on() {
+    if !cycle.effort.may_continue() {
         return None;
     }
     // The gang's own members stay for as long as it waits, although `Cluster::drained` counts some of them as gone.

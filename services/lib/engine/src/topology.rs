@@ -12,6 +12,7 @@ use crate::domain::common;
 /// The required and the preferred keys.
 pub(crate) type Keys = (Vec<Name>, Vec<Name>);
 
+/// The tree for one list of keys. It catches up from the cluster's journal.
 #[derive(Default)]
 pub(crate) struct Topology {
     version: Option<Version>,
@@ -22,13 +23,14 @@ pub(crate) struct Topology {
     deepest: Vec<Option<usize>>,
 }
 
+/// One domain of the tree.
 pub(crate) struct Part {
-    /// Its whole path, as racks in two zones may have one name.
+    /// The part's whole path, as racks in two zones may have one name.
     pub(crate) name: Name,
     pub(crate) nodes: Arc<[NodeId]>,
     pub(crate) children: Range<usize>,
     parent: Option<usize>,
-    /// Sums are made when first asked for, and dropped when one of the nodes changes.
+    /// Sums are computed when first asked for, and dropped when one of the nodes changes.
     sums: Vec<(Name, Dimension, i64)>,
 }
 
@@ -79,21 +81,28 @@ impl Topology {
     }
 
     pub(crate) fn catch_up(&mut self, keys: &Keys, cluster: &Cluster) {
-        let touched = self.version.and_then(|version| cluster.touched_since(version));
-        let replayed = touched.is_some_and(|mut touched| {
-            touched.all(|(id, touch)| {
-                let mut next = self.path(id).next();
-                while let Some(part) = next.map(|index| &mut self.parts[index]) {
-                    part.sums.clear();
-                    next = part.parent;
-                }
-                touch != Touch::Node
-            })
-        });
-        if !replayed {
+        if !self.replay(cluster) {
             self.rebuild(keys, cluster);
         }
         self.version = Some(cluster.version());
+    }
+
+    /// Drops the sums over the nodes that have changed. Returns false if the tree must be rebuilt instead.
+    fn replay(&mut self, cluster: &Cluster) -> bool {
+        let Some(touched) = self.version.and_then(|version| cluster.touched_since(version)) else {
+            return false;
+        };
+        for (id, touch) in touched {
+            if touch == Touch::Node {
+                return false;
+            }
+            let mut next = self.path(id).next();
+            while let Some(index) = next {
+                self.parts[index].sums.clear();
+                next = self.parts[index].parent;
+            }
+        }
+        true
     }
 
     fn rebuild(&mut self, (required, preferred): &Keys, cluster: &Cluster) {
@@ -126,7 +135,9 @@ impl Topology {
         }
         let first = self.parts.len();
         for (values, nodes) in by_values {
-            nodes.iter().for_each(|&id| self.deepest[id] = Some(self.parts.len()));
+            for &id in &nodes {
+                self.deepest[id] = Some(self.parts.len());
+            }
             let above =
                 parent.map(|index| self.parts[index].name.to_string()).filter(|name| !name.is_empty());
             let pairs = keys.iter().zip(values).map(|(key, value)| format!("{key}={value}"));

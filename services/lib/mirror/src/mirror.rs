@@ -22,17 +22,19 @@ pub enum MirrorError {
     Malformed(#[from] Malformed),
 }
 
-/// A copy of a cache's state.
+/// A scheduler's copy of a cache's cluster state, kept up to date by a watch.
+///
+/// The scheduler's own decisions are assumed at once, and last until the cache confirms or refuses them.
 #[derive(Debug, Default)]
 pub struct Mirror {
     cluster: Cluster,
     /// `None` until a snapshot is whole.
     cursor: Option<Cursor>,
-    /// Holds that are only ours so far, with the decision that made each.
+    /// By UID: the occupants that the cache has not yet confirmed, with the decision that added each.
     assumed: HashMap<Name, u64>,
-    /// By UID: victims that only we take for terminating so far.
+    /// By UID: the victims that only this mirror counts as terminating so far.
     victims: HashMap<Name, Victim>,
-    /// By UID: reservations that only we take for used so far, each with the decision that used it.
+    /// By UID: the reservations that only this mirror counts as used so far, with the decision that used each.
     used: HashMap<Name, (u64, Occupant)>,
     stream: Option<Streaming<WatchResponse>>,
 }
@@ -42,7 +44,7 @@ pub struct Mirror {
 struct Victim {
     decision: u64,
     before: Occupant,
-    /// The keys of the budgets that allow one fewer for it.
+    /// The keys of the budgets that the eviction was counted against.
     budgets: Vec<Name>,
 }
 
@@ -83,7 +85,7 @@ impl Mirror {
                     self.assumed.remove(uid);
                     self.used.remove(uid);
                     if let Some(victim) = self.victims.remove(uid) {
-                        give_back(&victim.budgets, &mut self.cluster);
+                        refund_budgets(&victim.budgets, &mut self.cluster);
                     }
                 }
                 Change::Budget(key, _) => {
@@ -110,18 +112,18 @@ impl Mirror {
             .is_some_and(|own| own.incarnation == position.incarnation && own.sequence >= position.sequence)
     }
 
-    /// The state.
+    /// The cluster state, with the assumed decisions.
     pub fn cluster(&self) -> &Cluster {
         &self.cluster
     }
 
-    /// The state, with no more changes to come.
+    /// The cluster state, with no more changes to come.
     pub fn into_cluster(self) -> Cluster {
         self.cluster
     }
 
-    /// Lets `place` add holds for `unit` to the state, adds the room that it reserves, and takes its victims for
-    /// terminating. That lasts until the cache's word replaces it, or until `decision` is [forgotten](Self::forget).
+    /// Lets `place` assume the pods of `unit`, adds the resources that it reserves, and marks its victims as
+    /// terminating. That lasts until a change from the cache replaces it, or until `decision` is [forgotten](Self::forget).
     pub fn assume(
         &mut self,
         decision: u64,
@@ -141,7 +143,7 @@ impl Mirror {
         if !placements.is_empty() {
             self.assume_used(unit, decision);
         }
-        // Room that the cache has reserved already is the cache's to change: a refusal could not put it back.
+        // Only the cache may change a reservation that it has made, since a refusal could not restore it.
         if !to_reserve.is_empty() && self.cluster.reserved_for(&unit.key).next().is_none() {
             let nominated = plan.map(|place| nominated(unit, place)).unwrap_or_default();
             for occupant in unit.reservation(purpose).occupants(&to_reserve).chain(nominated) {
@@ -167,21 +169,22 @@ impl Mirror {
 
     /// A commit ends what was reserved for its pods. Counted twice, they would make the next unit preempt for nothing.
     fn assume_used(&mut self, unit: &Unit, decision: u64) {
-        let is_ended = |kept: &&Occupant| {
-            !self.assumed.contains_key(&kept.uid)
-                && kept.reservation().is_some_and(|it| it.purpose != Purpose::LateMembers)
+        let is_ended = |reserved: &&Occupant| {
+            !self.assumed.contains_key(&reserved.uid)
+                && reserved.reservation().is_some_and(|it| it.purpose != Purpose::LateMembers)
         };
-        for kept in Vec::from_iter(self.cluster.reserved_for(&unit.key).filter(is_ended).cloned()) {
-            self.cluster.apply(Change::OccupantRemoved(kept.uid.clone()));
-            self.used.insert(kept.uid.clone(), (decision, kept));
+        for reserved in Vec::from_iter(self.cluster.reserved_for(&unit.key).filter(is_ended).cloned()) {
+            self.cluster.apply(Change::OccupantRemoved(reserved.uid.clone()));
+            self.used.insert(reserved.uid.clone(), (decision, reserved));
         }
     }
 
     fn assume_evicted(&mut self, uid: &Name, decision: u64) {
         let changes = self.cluster.changes_of_evicting(uid);
-        let Some(before) = self.cluster.occupant(uid).filter(|_| !changes.is_empty()).cloned() else {
+        if changes.is_empty() {
             return;
-        };
+        }
+        let Some(before) = self.cluster.occupant(uid).cloned() else { return };
         let mut budgets = Vec::new();
         for change in changes {
             if let Change::Budget(key, _) = &change {
@@ -192,21 +195,21 @@ impl Mirror {
         self.victims.insert(uid.clone(), Victim { decision, before, budgets });
     }
 
-    fn forget_where(&mut self, is_void: impl Fn(u64) -> bool) {
-        for (uid, _) in self.assumed.extract_if(|_, decision| is_void(*decision)) {
+    fn forget_where(&mut self, is_forgotten: impl Fn(u64) -> bool) {
+        for (uid, _) in self.assumed.extract_if(|_, decision| is_forgotten(*decision)) {
             self.cluster.apply(Change::OccupantRemoved(uid));
         }
-        for (_, (_, kept)) in self.used.extract_if(|_, (decision, _)| is_void(*decision)) {
-            self.cluster.apply(Change::Occupant(kept));
+        for (_, (_, reserved)) in self.used.extract_if(|_, (decision, _)| is_forgotten(*decision)) {
+            self.cluster.apply(Change::Occupant(reserved));
         }
-        for (_, victim) in self.victims.extract_if(|_, victim| is_void(victim.decision)) {
-            give_back(&victim.budgets, &mut self.cluster);
+        for (_, victim) in self.victims.extract_if(|_, victim| is_forgotten(victim.decision)) {
+            refund_budgets(&victim.budgets, &mut self.cluster);
             self.cluster.apply(Change::Occupant(victim.before));
         }
     }
 }
 
-/// The members where a plan puts them, so that the next unit keeps to their ports and anti-affinity.
+/// The members as nominated pods, so that the next unit respects their ports and anti-affinity.
 fn nominated(unit: &Unit, place: &Place) -> Vec<Occupant> {
     let members: HashMap<_, _> = unit.members.iter().map(|member| (&member.uid, member)).collect();
     let assumed = place.placements.iter().filter_map(|placement| {
@@ -215,8 +218,8 @@ fn nominated(unit: &Unit, place: &Place) -> Vec<Occupant> {
     assumed.map(|pod| unit.reservation(Purpose::Preempting).nominated_pod(pod)).collect()
 }
 
-/// Lets each of the budgets allow one more.
-fn give_back(budgets: &[Name], cluster: &mut Cluster) {
+/// Lets each of the budgets allow one more eviction.
+fn refund_budgets(budgets: &[Name], cluster: &mut Cluster) {
     for key in budgets {
         if let Some(budget) = cluster.budget(key) {
             cluster.apply(Change::Budget(key.clone(), Some(budget.after_cancelled_eviction())));

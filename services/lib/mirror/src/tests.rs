@@ -67,13 +67,13 @@ fn every_change_survives_the_wire() {
     ]);
     let reserved =
         |purpose| LifetimeClass::Reserved(Reservation { unit: "g".into(), priority: -1, purpose }.into());
-    for tenure in [
+    for class in [
         LifetimeClass::Service,
         LifetimeClass::Resident,
         reserved(Purpose::Starving),
         reserved(Purpose::LateMembers),
     ] {
-        assert_round_trip(Occupant { tenure, ..Occupant::default() });
+        assert_round_trip(Occupant { tenure: class, ..Occupant::default() });
     }
 }
 
@@ -103,7 +103,7 @@ fn mount() -> Mount {
     Mount { claim: "ns/c".into(), driver: "d".into(), handle: "h".into(), chosen: "pv".into() }
 }
 
-fn presence(binding: NumaBinding) -> Arc<PodConstraints> {
+fn constraints(binding: NumaBinding) -> Arc<PodConstraints> {
     let term = |bond| PodTerm { pods: pods(), topology_key: "zone".into(), bond };
     let containers = vec![Container { requests: [("cpu", 1)].into(), is_passing: true }];
     Arc::new(PodConstraints {
@@ -132,9 +132,10 @@ fn pods_and_the_objects_about_them_survive_the_wire() {
         gang: "group/ns/g".into(),
         role: "worker".into(),
         is_head: false,
-        presence: presence(NumaBinding::Exclusive),
+        presence: constraints(NumaBinding::Exclusive),
     };
-    let (pod, zones) = (Some(pod_info.into()), vec![(3, [("cpu", 1)].into())]);
+    let pod = Some(pod_info.into());
+    let zones = vec![(3, [("cpu", 1)].into())];
     assert_round_trip(vec![
         Change::Occupant(Occupant { pod, mounts: vec![mount()], zones, ..Occupant::default() }),
         Change::Namespace("ns".into(), Some(Labels::new())),
@@ -148,7 +149,7 @@ fn pods_and_the_objects_about_them_survive_the_wire() {
 }
 
 #[test]
-fn a_unit_survives_the_wire_with_each_template_sent_once() {
+fn a_unit_survives_the_wire_with_each_spec_sent_once() {
     use Operator::*;
     let requirement = |operator| Requirement { key: "k".into(), operator, values: vec!["1".into()] };
     let labels = [In, NotIn, Exists, DoesNotExist, Gt, Lt, Unknown].map(requirement).into();
@@ -173,18 +174,18 @@ fn a_unit_survives_the_wire_with_each_template_sent_once() {
             honours_affinity: false,
             honours_taints: true,
         }],
-        presence: presence(NumaBinding::Bound),
+        presence: constraints(NumaBinding::Bound),
     };
-    let wanted = ClaimRequest { shape: shape(), selector: selector(), provision_on: Some(vec![]) };
+    let request = ClaimRequest { shape: shape(), selector: selector(), provision_on: Some(vec![]) };
     let claim = Claim {
         mount: mount(),
         is_exclusive: true,
         nodes: vec![NodeSelector { terms: vec![] }],
-        wanted: Some(wanted.into()),
+        wanted: Some(request.into()),
     };
-    let member = |(uid, template): (&str, SchedulingSpec)| Member {
+    let member = |(uid, spec): (&str, SchedulingSpec)| Member {
         uid: uid.into(),
-        template: Arc::new(template),
+        template: Arc::new(spec),
         role: "worker".into(),
         is_daemon: true,
         labels: Arc::new([("a".into(), "b".into()), ("own".into(), uid.into())].into()),
@@ -258,17 +259,17 @@ fn a_snapshot_replaces_everything_and_counts_only_when_whole() {
 }
 
 #[test]
-fn a_refusal_drops_only_what_the_cache_has_not_spoken_of() {
+fn a_refusal_drops_only_what_the_cache_has_not_sent() {
     let mut mirror = Mirror::default();
     for (decision, uid) in [(1, "refused"), (1, "bound-elsewhere"), (2, "undecided")] {
-        let hold = |cluster: &mut Cluster| {
+        let assume = |cluster: &mut Cluster| {
             cluster.apply(occupant(uid, "ours"));
             Ok(Place {
                 placements: vec![Placement { uid: uid.into(), node: "ours".into() }],
                 ..Place::default()
             })
         };
-        mirror.assume(decision, &Unit::default(), hold).unwrap();
+        mirror.assume(decision, &Unit::default(), assume).unwrap();
     }
     mirror.apply(message(false, vec![occupant("bound-elsewhere", "theirs")], Some(1))).unwrap();
     mirror.forget(1);
@@ -280,22 +281,25 @@ fn a_refusal_drops_only_what_the_cache_has_not_spoken_of() {
 }
 
 #[test]
-fn reserved_room_is_assumed_only_until_the_cache_has_some_for_the_unit() {
-    let (mut mirror, unit) = (Mirror::default(), Unit { key: "g".into(), ..Unit::default() });
+fn a_reservation_is_assumed_only_until_the_cache_has_one_for_the_unit() {
+    let mut mirror = Mirror::default();
+    let unit = Unit { key: "g".into(), ..Unit::default() };
     let reserve = |mirror: &mut Mirror, decision, cpu| {
         mirror
             .assume(decision, &unit, |_| Err(Wait { reserve: on_nodes(cpu), ..Wait::default() }))
             .unwrap_err();
     };
-    let kept = |mirror: &Mirror| mirror.cluster().reserved_for("g").find_map(|kept| kept.requests.get("cpu"));
+    let reserved = |mirror: &Mirror| {
+        mirror.cluster().reserved_for("g").find_map(|reserved| reserved.requests.get("cpu"))
+    };
     reserve(&mut mirror, 1, 1);
-    assert_eq!(kept(&mirror), Some(1));
+    assert_eq!(reserved(&mirror), Some(1));
     mirror.forget(1);
-    assert_eq!(kept(&mirror), None);
+    assert_eq!(reserved(&mirror), None);
 
     let theirs = unit.reservation(Purpose::Starving).occupants(&on_nodes(2)).map(Change::Occupant).collect();
     mirror.apply(message(false, theirs, Some(1))).unwrap();
     reserve(&mut mirror, 2, 3);
     mirror.forget(2);
-    assert_eq!(kept(&mirror), Some(2));
+    assert_eq!(reserved(&mirror), Some(2));
 }

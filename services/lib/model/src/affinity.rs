@@ -1,4 +1,4 @@
-//! Where a gang may go as a whole, and where it would rather go.
+//! A gang's required and preferred topology, and its node selector.
 
 use crate::{Name, NodeSelector};
 
@@ -9,14 +9,14 @@ pub struct Affinity {
     pub required_topology: Vec<Name>,
     /// Label keys, coarse first. The gang should share the values of as many as it can.
     pub preferred_topology: Vec<Name>,
-    /// Every node used must match it.
+    /// Every node used must match this selector.
     pub node_selector: Option<NodeSelector>,
     /// The order in which to try sibling domains. The first rule that tells two apart decides.
     pub sort_rules: Vec<SortRule>,
 }
 
 impl Affinity {
-    /// Adds keys from a further source. Every required key holds, and the first source of preferred ones wins.
+    /// Adds keys from a further source. Required keys add up, and the first source of preferred keys wins.
     pub fn add_topology(&mut self, required: &[Name], preferred: &[Name]) {
         for key in required {
             if !self.required_topology.contains(key) {
@@ -28,7 +28,7 @@ impl Affinity {
         }
     }
 
-    /// Whether it has any topology key.
+    /// Whether the gang has any topology key.
     pub fn has_topology(&self) -> bool {
         !self.required_topology.is_empty() || !self.preferred_topology.is_empty()
     }
@@ -37,9 +37,9 @@ impl Affinity {
 /// Orders domains by a sum over their nodes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SortRule {
-    /// What is summed.
+    /// The resource that is summed.
     pub resource: SortResource,
-    /// Which amount of it.
+    /// Which amount of the resource.
     pub dimension: Dimension,
     /// The largest sum comes first.
     pub descending: bool,
@@ -57,8 +57,8 @@ pub enum SortResource {
 /// An amount of a resource on a node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dimension {
-    /// What it offers.
+    /// The node's allocatable.
     Capacity,
-    /// What is free of that.
+    /// The node's free capacity.
     Available,
 }

@@ -1,7 +1,7 @@
 //! How many pods of some kind each topology domain has.
 //!
-//! Counts are made from the cluster's indexes, in time that follows the pods counted. They are kept, and catch up by
-//! replaying the pods that came and went, as long as that is less work.
+//! Counts are built from the cluster's indexes, in time proportional to the pods counted. They are cached, and catch up
+//! by replaying the pods that came and went, as long as that is less work than rebuilding.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -15,12 +15,13 @@ use crate::{
     matching_volumes::{MatchingVolumes, RecentVolumes},
 };
 
-/// How many counts are kept.
-const MAX_KINDS: usize = 1024;
-/// Making counts afresh costs about as much as replaying this many pods, beyond the pods that it looks at.
+/// How many counts are cached.
+const MAX_COUNTS: usize = 1024;
+/// Rebuilding counts costs about as much as replaying this many pods, beyond the pods that it looks at.
 const SETUP_COST: usize = 16;
 
-/// Remembers the counts that were asked for lately. It may be used with any cluster.
+/// A cache of what the filters and scores derive from a cluster: pod counts by topology domain, and the volumes that
+/// match a claim. One counter may be used with any cluster.
 pub struct Counter {
     counts: LruCache<(Subject, Scope), Arc<Counts>>,
     domains: RecentDomains,
@@ -30,31 +31,32 @@ pub struct Counter {
 /// Which pods are counted.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) enum Subject {
-    /// Those that all of these select.
+    /// The pods that all of these select, without nominated pods.
     Selected(Vec<PodSelector>),
-    /// Those that this selects, nominated ones too.
+    /// The pods that this selects, nominated ones too.
     SelectedOrNominated(PodSelector),
-    /// Those that have this term.
+    /// The pods that have this term.
     Having(Arc<PodTerm>),
-    /// Those that count for a spread constraint with this selector.
+    /// The pods that count for a spread constraint with this selector.
     Spread(PodSelector),
 }
 
+/// How many pods of one [`Subject`] each topology domain has.
 #[derive(Clone)]
 pub(crate) struct Counts {
     version: Version,
     domains: Arc<Domains>,
-    /// By domain, for those that have any.
+    /// By domain, for the domains that have any.
     pods: HashMap<u32, u32>,
-    /// How many domains have each count, so that the least is known.
-    tally: BTreeMap<u32, usize>,
-    /// About how many pods it would take looking at to make these afresh.
+    /// How many domains have each count, so that the minimum is known.
+    histogram: BTreeMap<u32, usize>,
+    /// About how many pods a rebuild would look at.
     cost: usize,
 }
 
 impl Default for Counter {
     fn default() -> Self {
-        Self { counts: LruCache::new(MAX_KINDS), domains: Default::default(), volumes: Default::default() }
+        Self { counts: LruCache::new(MAX_COUNTS), domains: Default::default(), volumes: Default::default() }
     }
 }
 
@@ -114,7 +116,7 @@ impl Subject {
             Self::Having(term) => pod.affinity_terms().contains(term),
             _ if pod.is_nominated => false,
             Self::Selected(selectors) => selectors.iter().all(selects),
-            // To kube-scheduler an empty selector counts no pod here, although it matches them all.
+            // In kube-scheduler an empty selector counts no pod here, although it matches them all.
             Self::Spread(pods) => {
                 !pod.is_terminating()
                     && pods.labels.as_ref().is_some_and(|labels| !labels.0.is_empty())
@@ -138,7 +140,7 @@ impl Counts {
         let mut counts = Self {
             version: cluster.pod_version(),
             pods: HashMap::default(),
-            tally: [(0, domains.len())].into(),
+            histogram: [(0, domains.len())].into(),
             cost: SETUP_COST + candidates.len(),
             domains,
         };
@@ -159,15 +161,17 @@ impl Counts {
         if after > 0 {
             self.pods.insert(domain, after);
         }
-        *self.tally.entry(after).or_default() += 1;
-        match self.tally.get_mut(&before) {
-            Some(1) => _ = self.tally.remove(&before),
+        *self.histogram.entry(after).or_default() += 1;
+        match self.histogram.get_mut(&before) {
+            Some(1) => {
+                self.histogram.remove(&before);
+            }
             Some(domains) => *domains -= 1,
             None => {}
         }
     }
 
-    /// In the node's domain. `None` if it is in none.
+    /// The count in the node's domain. `None` if the node is in no domain.
     #[inline]
     pub(crate) fn at(&self, id: NodeId) -> Option<u32> {
         Some(self.pods.get(&self.domains.of(id)?).copied().unwrap_or(0))
@@ -188,7 +192,7 @@ impl Counts {
     }
 
     pub(crate) fn least(&self) -> u32 {
-        self.tally.keys().next().copied().unwrap_or(0)
+        self.histogram.keys().next().copied().unwrap_or(0)
     }
 
     pub(crate) fn is_zero(&self) -> bool {

@@ -4,10 +4,12 @@
 
 #![allow(missing_docs)]
 
+use std::hash::Hash;
+
 use crate::{
     Allocation, Change, ClaimRequest, Cluster, FilterFailure, FilterState, Member, Name, Node, NodeId,
     NodeResources, Occupant, Place, PodConstraints, PodInfo, PreferenceScores, Reservation, Resources,
-    SchedulingSpec, Unit,
+    SchedulingSpec, Taint, Unit,
 };
 
 #[deprecated = "renamed to `AffinityKind`"]
@@ -96,6 +98,16 @@ impl Reservation {
 }
 
 impl SchedulingSpec {
+    #[deprecated = "renamed to `static_key`"]
+    pub fn admission(&self) -> impl Eq + Hash {
+        self.static_key()
+    }
+
+    #[deprecated = "renamed to `count_untolerated_soft_taints`"]
+    pub fn unwelcome<'a>(&self, taints: impl Iterator<Item = &'a Taint>) -> usize {
+        self.count_untolerated_soft_taints(taints)
+    }
+
     #[deprecated = "renamed to `check_node`"]
     pub fn admitted_by(&self, node: &Node) -> Result<(), FilterFailure> {
         self.check_node(node)

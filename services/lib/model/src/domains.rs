@@ -1,4 +1,4 @@
-//! The topology domain of each node, for one label. Every count over that label shares it.
+//! The topology domain of each node, for one label. Every count over that label shares the table.
 
 use std::sync::Arc;
 
@@ -7,9 +7,9 @@ use hashlink::LruCache;
 
 use crate::{Cluster, Name, Node, NodeId, SchedulingSpec, Spread, Version};
 
-/// How many tables are kept.
+/// How many tables are cached.
 const MAX_SCOPES: usize = 64;
-const NOWHERE: u32 = u32::MAX;
+const NO_DOMAIN: u32 = u32::MAX;
 
 /// A topology key, and which nodes count for it.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
@@ -17,7 +17,7 @@ pub(crate) struct Scope {
     key: Name,
     /// A node must have these labels too.
     other_keys: Vec<Name>,
-    /// A node must match its node selector and affinity, and with `honours_taints` have no taint that repels it.
+    /// A node must match this pod's node selector and affinity, and with `honours_taints` its tolerations.
     pod: Option<Arc<SchedulingSpec>>,
     honours_taints: bool,
 }
@@ -28,7 +28,7 @@ impl Scope {
         Self { key: key.clone(), ..Self::default() }
     }
 
-    /// It has only as much of the template as matters, so that most constraints on one key are equal.
+    /// Copies only the parts of `spec` that matter, so that most constraints on one key get equal scopes.
     pub(crate) fn of_spread(spread: &Spread, spec: &SchedulingSpec) -> Self {
         let alike = spec.spread.iter().filter(|other| other.is_required == spread.is_required);
         let other_keys = alike.map(|other| &other.topology_key).filter(|key| **key != spread.topology_key);
@@ -60,7 +60,7 @@ impl Scope {
     }
 }
 
-/// The nodes by their value for one label. It never changes: when a node's domain does, another is made.
+/// The nodes by their value for one label. A table is immutable: when a node changes its domain, a new one is built.
 #[derive(Debug)]
 pub struct Domains {
     /// By node.
@@ -72,9 +72,9 @@ pub struct Domains {
 
 impl Domains {
     fn new(scope: &Scope, cluster: &Cluster) -> Self {
-        let of_node = vec![NOWHERE; cluster.id_limit()];
-        let (mut domains, mut indices) =
-            (Self { of_node, members: Vec::new(), has_every_node: true }, HashMap::default());
+        let of_node = vec![NO_DOMAIN; cluster.id_limit()];
+        let mut domains = Self { of_node, members: Vec::new(), has_every_node: true };
+        let mut indices = HashMap::default();
         for (id, node) in cluster.nodes() {
             let Some(value) = scope.value(node) else {
                 domains.has_every_node = false;
@@ -90,7 +90,7 @@ impl Domains {
         domains
     }
 
-    fn is_right_about(&self, id: NodeId, scope: &Scope, cluster: &Cluster) -> bool {
+    fn is_up_to_date_for(&self, id: NodeId, scope: &Scope, cluster: &Cluster) -> bool {
         let known = self.of(id).map(|domain| &self.members[domain as usize].0);
         match cluster.node(id).map(|node| scope.value(node)) {
             Some(None) if self.has_every_node => false,
@@ -100,7 +100,7 @@ impl Domains {
 
     #[inline]
     pub(crate) fn of(&self, id: NodeId) -> Option<u32> {
-        self.of_node.get(id).copied().filter(|&domain| domain != NOWHERE)
+        self.of_node.get(id).copied().filter(|&domain| domain != NO_DOMAIN)
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -111,12 +111,12 @@ impl Domains {
         &self.members[domain as usize].1
     }
 
-    /// There are fewer domains than nodes in each, as with zones and unlike hosts.
+    /// Whether there are fewer domains than nodes in each, as with zones and unlike hosts.
     pub(crate) fn is_coarse(&self) -> bool {
         self.len() * self.len() <= self.of_node.len()
     }
 
-    /// Equal for nodes that are in one coarse domain, or that are each in some small domain, or in none.
+    /// The node's class: its domain if the table is coarse, and otherwise only whether it is in any domain.
     pub fn class_of(&self, id: NodeId) -> Option<u32> {
         self.of(id).map(|domain| if self.is_coarse() { domain } else { 0 })
     }
@@ -138,7 +138,7 @@ impl Domains {
     }
 }
 
-/// The tables that were asked for lately.
+/// The tables that were asked for recently.
 pub(crate) struct RecentDomains(LruCache<Scope, (Version, Arc<Domains>)>);
 
 impl Default for RecentDomains {
@@ -152,7 +152,7 @@ impl RecentDomains {
     pub(crate) fn get(&mut self, scope: &Scope, cluster: &Cluster) -> Arc<Domains> {
         if let Some((version, domains)) = self.0.get_mut(scope)
             && let Some(mut changed) = cluster.relabelled_since(*version)
-            && changed.all(|id| domains.is_right_about(id, scope, cluster))
+            && changed.all(|id| domains.is_up_to_date_for(id, scope, cluster))
         {
             *version = cluster.label_version();
             return domains.clone();

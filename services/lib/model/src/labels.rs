@@ -6,13 +6,13 @@ use serde::Deserialize;
 
 use crate::Name;
 
-/// Values by key, in order. An object has few, and a tree would take several times the memory.
+/// An object's labels, sorted by key. They are a list because an object has few, and a tree would take several times the memory.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
 #[serde(from = "BTreeMap<Name, Name>")]
 pub struct Labels(Vec<(Name, Name)>);
 
 impl Labels {
-    /// None at all.
+    /// An empty set of labels.
     pub const fn new() -> Self {
         Self(Vec::new())
     }
@@ -32,7 +32,7 @@ impl Labels {
         self.0.iter().map(|(key, value)| (key, value))
     }
 
-    /// Whether there are none.
+    /// Whether there are no labels.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

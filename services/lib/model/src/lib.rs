@@ -1,4 +1,4 @@
-//! Quantities, pod requests, cluster state and fit rules.
+//! Quantities, pod requests, cluster state, filters and the victim policy.
 //!
 //! The cache and every scheduler share these types, so a commit is checked by the rules it was decided with.
 //! Nothing here does I/O.

@@ -2,44 +2,44 @@
 
 use crate::{Labels, Name, Resources};
 
-/// The parts of a Kubernetes Node that bear on placement.
+/// The parts of a Kubernetes Node that affect placement.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Node {
-    /// Its name.
+    /// `metadata.name`.
     pub name: Name,
-    /// Its labels.
+    /// `metadata.labels`.
     pub labels: Labels,
-    /// Its taints.
+    /// `spec.taints`.
     pub taints: Vec<Taint>,
-    /// Whether it is cordoned.
+    /// Whether the node is cordoned.
     pub unschedulable: bool,
-    /// Its kubelet has rejected a pod lately, so it gets none for a while. This is the cache's own mark.
+    /// The node's kubelet has rejected a pod recently, so the cache gives it no pods for a while.
     pub backed_off: bool,
-    /// What it offers to pods.
+    /// `status.allocatable`.
     pub allocatable: Resources,
-    /// How many volumes each CSI driver can attach to it. A driver that is not listed has no limit.
+    /// How many volumes each CSI driver can attach to the node. A driver that is not listed has no limit.
     pub attach_limits: Resources,
 }
 
 /// A Kubernetes taint.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Taint {
-    /// Its key.
+    /// The taint's key.
     pub key: Name,
-    /// Its value.
+    /// The taint's value, which may be empty.
     pub value: Name,
-    /// Its effect.
+    /// What the taint does to pods that do not tolerate it.
     pub effect: TaintEffect,
 }
 
 /// What a taint does to pods that do not tolerate it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum TaintEffect {
-    /// Keeps them off.
+    /// The pods are not scheduled to the node.
     NoSchedule,
-    /// Does not keep them off.
+    /// The node scores lower for the pods.
     PreferNoSchedule,
-    /// Keeps them off, and has Kubernetes evict them.
+    /// The pods are not scheduled to the node, and running ones are evicted.
     NoExecute,
 }
 
@@ -50,7 +50,11 @@ pub fn parse_node_name(text: &str) -> Result<Name, &'static str> {
         is_plain && !label.is_empty() && !label.starts_with('-') && !label.ends_with('-')
     };
     let is_valid = text.len() <= 253 && text.split('.').all(is_label);
-    is_valid.then(|| text.into()).ok_or("a node's name has up to 253 lower-case letters, digits, '-' and '.'")
+    if is_valid {
+        Ok(text.into())
+    } else {
+        Err("a node's name has up to 253 lower-case letters, digits, '-' and '.'")
+    }
 }
 
 impl Node {

@@ -1,4 +1,4 @@
-//! A pod's rules about other pods.
+//! A pod's rules about other pods: inter-pod affinity, topology spread and host ports.
 
 use crate::{Cluster, LabelSelector, Labels, Name};
 
@@ -20,18 +20,18 @@ pub struct PodTerm {
     pub pods: PodSelector,
     /// Pods are together if their nodes have the same value for this label.
     pub topology_key: Name,
-    /// How much it matters, and which way.
+    /// Whether the term is required or preferred. See [`kind`](Self::kind).
     pub bond: AffinityKind,
 }
 
 /// What a [`PodTerm`] asks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum AffinityKind {
-    /// They must be together.
+    /// Required affinity.
     Together,
-    /// They must be apart.
+    /// Required anti-affinity.
     Apart,
-    /// They should be together, or with a negative weight apart.
+    /// Preferred affinity with this weight, or preferred anti-affinity if the weight is negative.
     Preferred(i32),
 }
 
@@ -42,26 +42,26 @@ pub struct Spread {
     pub pods: PodSelector,
     /// The node label whose values are the domains.
     pub topology_key: Name,
-    /// How many more pods a domain may have than the emptiest.
+    /// How many more pods a domain may have than the domain with the fewest.
     pub max_skew: u32,
-    /// With fewer domains than this, the emptiest counts as having none.
+    /// With fewer domains than this, the minimum counts as zero.
     pub min_domains: u32,
     /// `DoNotSchedule`, and not `ScheduleAnyway`.
     pub is_required: bool,
-    /// Nodes that fail the pod's selector or affinity are left out.
+    /// `nodeAffinityPolicy: Honor`: nodes that fail the pod's selector or affinity are left out.
     pub honours_affinity: bool,
-    /// Nodes with taints that it does not tolerate are left out.
+    /// `nodeTaintsPolicy: Honor`: nodes with taints that the pod does not tolerate are left out.
     pub honours_taints: bool,
 }
 
 /// A port on the node.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct HostPort {
-    /// Empty for every address.
+    /// The address. Empty means every address.
     pub ip: Name,
     /// `TCP`, `UDP` or `SCTP`.
     pub protocol: Name,
-    /// Its number.
+    /// The port number.
     pub port: u32,
 }
 
@@ -71,17 +71,17 @@ impl PodTerm {
         self.bond
     }
 
-    /// Whether it is a required term of `podAffinity`.
+    /// Whether this is a required term of `podAffinity`.
     pub fn is_required_affinity(&self) -> bool {
         self.bond == AffinityKind::Together
     }
 
-    /// Whether it is a required term of `podAntiAffinity`.
+    /// Whether this is a required term of `podAntiAffinity`.
     pub fn is_required_anti_affinity(&self) -> bool {
         self.bond == AffinityKind::Apart
     }
 
-    /// Whether it is a required term of either.
+    /// Whether the term is required, as affinity or as anti-affinity.
     pub fn is_required(&self) -> bool {
         !matches!(self.bond, AffinityKind::Preferred(_))
     }

@@ -1,33 +1,34 @@
-//! What other pods, and preemption, need to know about a pod that has room.
+//! What other pods, and preemption, need to know about a pod on a node.
 
 use std::sync::Arc;
 
 use crate::{Alignment, HostPort, Labels, Name, PodTerm};
 
-/// A pod on a node.
+/// A bound, assumed or nominated pod, as other pods' constraints and preemption see it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PodInfo {
-    /// Its namespace.
+    /// `metadata.namespace`.
     pub namespace: Name,
-    /// Its name.
+    /// `metadata.name`.
     pub name: Name,
-    /// Its labels.
+    /// `metadata.labels`.
     pub labels: Arc<Labels>,
-    /// Its priority.
+    /// `spec.priority`.
     pub priority: i32,
-    /// When it was created, in Unix seconds.
+    /// When the pod was created, in Unix seconds.
     pub created: i64,
-    /// It is being deleted.
+    /// The pod is terminating. See [`is_terminating`](Self::is_terminating).
     pub is_leaving: bool,
-    /// The unit key of its gang. Empty if it has none.
+    /// The unit key of the pod's gang. Empty if it has none.
     pub gang: Name,
-    /// Its role there.
+    /// The pod's role in its gang.
     pub role: Name,
-    /// It is a driver or a head, without which the rest of its job is of no use.
+    /// The pod is a driver or a head, without which the rest of its job is of no use.
     pub is_head: bool,
-    /// It is only expected here, once its victims have gone. So it can rule others out, but never in.
+    /// The pod is only expected on the node, once its victims have gone. So it counts for anti-affinity, but satisfies
+    /// no affinity.
     pub is_nominated: bool,
-    /// What it takes beside room, and asks of its neighbours.
+    /// The pod's host ports, affinity terms and NUMA alignment.
     pub presence: Arc<PodConstraints>,
 }
 
@@ -53,13 +54,13 @@ impl PodInfo {
     }
 }
 
-/// The part of a template that goes on mattering once the pod is placed.
+/// The part of a scheduling spec that still matters once the pod is placed.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct PodConstraints {
-    /// Its host ports.
+    /// The pod's host ports.
     pub ports: Vec<HostPort>,
-    /// Its inter-pod affinity and anti-affinity.
+    /// The pod's inter-pod affinity and anti-affinity.
     pub terms: Vec<PodTerm>,
-    /// What it needs of NUMA zones, if it could need anything.
+    /// What the pod needs of NUMA zones, if it could need anything.
     pub alignment: Option<Alignment>,
 }

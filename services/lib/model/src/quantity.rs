@@ -17,13 +17,13 @@ pub struct Quantity {
 /// Why a text is not a usable quantity.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum QuantityError {
-    /// It does not follow Kubernetes' grammar.
+    /// The text does not follow Kubernetes' grammar.
     #[error("is not a quantity such as 500m, 2 or 1Gi")]
     Malformed,
-    /// It is below zero.
+    /// The amount is below zero.
     #[error("is negative")]
     Negative,
-    /// It does not fit in 63 bits.
+    /// The amount does not fit in 63 bits.
     #[error("is too large (the limit is 2^63 - 1)")]
     TooLarge,
 }

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use crate::{Name, Resources, Taint};
 
-/// A node's report.
+/// What a node's reporter has published in its CustomNodeResource.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Report {
     /// The node's name.
     pub node: Name,
     /// Further resources. Where the Node lists one too, the Node wins.
     pub allocatable: Resources,
-    /// All else.
+    /// Everything else in the report.
     pub details: Arc<Details>,
 }
 
@@ -26,7 +26,7 @@ pub struct Details {
     pub topology_policy: Name,
     /// Whether the kubelet gives pods CPUs of their own, if that is known.
     pub pins_cpus: Option<bool>,
-    /// Whether it keeps their memory in their zones, if that is known.
+    /// Whether the kubelet keeps pods' memory in their zones, if that is known.
     pub pins_memory: Option<bool>,
     /// The NUMA zones, by id.
     pub zones: Vec<Zone>,
@@ -35,11 +35,11 @@ pub struct Details {
 /// A named fact about a node.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Property {
-    /// Its name.
+    /// The property's name.
     pub name: Name,
-    /// Its value, if that is a list of texts.
+    /// The value, if it is a list of strings.
     pub values: Vec<Name>,
-    /// Its value, if that is a quantity. It is kept as text because it may be negative.
+    /// The value, if it is a quantity. It is kept as text because it may be negative.
     pub quantity: Option<Name>,
 }
 
@@ -48,12 +48,12 @@ pub struct Property {
 pub struct Zone {
     /// The kernel's id.
     pub id: u32,
-    /// Its socket, if it has one.
+    /// The zone's socket, if it has one.
     pub socket: Option<u32>,
-    /// What it has. A resource that is not listed has its allocatable.
+    /// The zone's capacity. For a resource that is not listed, the capacity is the allocatable.
     pub capacity: Resources,
-    /// What it offers.
+    /// The zone's allocatable.
     pub allocatable: Resources,
-    /// What each `NAMESPACE/NAME/UID` has to itself there. An empty name stands for pods that are not named.
+    /// What each `NAMESPACE/NAME/UID` has been allocated in the zone. An empty name stands for pods that are not named.
     pub allocations: Vec<(Name, Resources)>,
 }

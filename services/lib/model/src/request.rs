@@ -18,14 +18,14 @@ pub struct PodRequests {
 /// One init container.
 #[derive(Clone, Debug)]
 pub struct InitContainer {
-    /// What it requests.
+    /// The container's requests.
     pub requests: Resources,
-    /// It keeps running beside everything that starts after it.
+    /// The container is a sidecar, which keeps running alongside everything that starts after it.
     pub sidecar: bool,
 }
 
 impl PodRequests {
-    /// The room that the pod takes on a node, as Kubernetes counts it, with one of `pods` and no zeros.
+    /// The resources that the pod takes on a node, as Kubernetes counts it, with one of `pods` and no zeros.
     pub fn total(&self) -> Resources {
         let mut sidecars = Resources::default();
         let mut init_peak = Resources::default();
@@ -78,7 +78,7 @@ mod tests {
     }
 
     #[test]
-    fn an_empty_pod_still_takes_a_place() {
+    fn an_empty_pod_still_counts_as_one_pod() {
         assert_eq!(pod(&[], &[0], 0).total(), [("pods", 1)].into());
     }
 }

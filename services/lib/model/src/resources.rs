@@ -10,17 +10,17 @@ pub const CPU: &str = "cpu";
 pub const MEMORY: &str = "memory";
 /// The number of pods. Every pod takes one.
 pub const PODS: &str = "pods";
-/// Idle CPU on offer, in millicores.
+/// Reclaimed CPU, in millicores.
 pub const RECLAIMED_MILLICPU: &str = "resource.katalyst.kubewharf.io/reclaimed_millicpu";
-/// Idle memory on offer, in bytes.
+/// Reclaimed memory, in bytes.
 pub const RECLAIMED_MEMORY: &str = "resource.katalyst.kubewharf.io/reclaimed_memory";
 
-/// Whether `resource` is idle capacity, which may be taken back.
+/// Whether `resource` is reclaimed capacity, which its owners may take back.
 pub fn is_reclaimed(resource: &str) -> bool {
     resource == RECLAIMED_MILLICPU || resource == RECLAIMED_MEMORY
 }
 
-/// Whether `resource` is an extended one that is neither idle CPU nor idle memory, such as a GPU.
+/// Whether `resource` is an extended one that is not reclaimed capacity, such as a GPU.
 pub fn is_device(resource: &str) -> bool {
     resource.contains('/') && !is_reclaimed(resource)
 }
@@ -42,7 +42,7 @@ impl Resources {
         self.0.iter().map(|(name, amount)| (name, *amount))
     }
 
-    /// An equal list, which is the one that others have if there is one.
+    /// An equal list, interned so that equal lists share their memory.
     #[must_use]
     pub fn shared(self) -> Self {
         Self(self.0.shared())
@@ -53,7 +53,7 @@ impl Resources {
         self.0.is_empty()
     }
 
-    /// Whether this asks for, or offers, any reclaimed resource.
+    /// Whether any reclaimed resource is listed with an amount above zero.
     pub fn any_reclaimed(&self) -> bool {
         self.iter().any(|(name, amount)| amount > 0 && is_reclaimed(name))
     }

@@ -9,24 +9,24 @@ use crate::{
 
 const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
 
-/// What decides where a pod can go, but for its labels and claims, which replicas do not share.
+/// The part of a pod's spec that decides where it can go. Replicas share one, so labels and claims are left out.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct SchedulingSpec {
-    /// The room that the pod takes.
+    /// The pod's total requests.
     pub requests: Resources,
     /// Labels that the node must have.
     pub node_selector: Labels,
     /// Required node affinity.
     pub node_affinity: Option<NodeSelector>,
-    /// The taints that it tolerates.
+    /// The taints that the pod tolerates.
     pub tolerations: Vec<Toleration>,
-    /// Katalyst's QoS level, which says which of a report's taints are for it.
+    /// Katalyst's QoS level, which says which of a report's taints apply to the pod.
     pub qos_level: Name,
     /// Preferred node affinity, with each term's weight.
     pub preferred_nodes: Vec<(i32, NodeSelectorTerm)>,
-    /// Its topology spread constraints.
+    /// The pod's topology spread constraints.
     pub spread: Vec<Spread>,
-    /// What goes on mattering once it is placed.
+    /// Host ports, affinity terms and NUMA alignment. See [`constraints`](Self::constraints).
     pub presence: Arc<PodConstraints>,
 }
 
@@ -73,8 +73,8 @@ impl SchedulingSpec {
         self.required_pod_selectors().any(|selector| selector.matches(&pod.namespace, &pod.labels, cluster))
     }
 
-    /// Equal for templates that the same nodes admit, and that prefer the same ones, whatever runs there.
-    pub fn admission(&self) -> impl Eq + Hash {
+    /// Equal for specs that get the same results from the static filters and scores, whatever runs on the nodes.
+    pub fn static_key(&self) -> impl Eq + Hash {
         let Self {
             node_selector,
             node_affinity,
@@ -88,19 +88,21 @@ impl SchedulingSpec {
         (node_selector, node_affinity, tolerations, qos_level, preferred_nodes)
     }
 
-    /// Whether it has a node selector or a required node affinity.
+    /// Whether the pod has a node selector or a required node affinity.
     pub fn selects_nodes(&self) -> bool {
         !self.node_selector.is_empty() || self.node_affinity.is_some()
     }
 
-    /// Applies the rules that do not depend on what else runs on the node.
+    /// Applies the filters on the Node, which do not depend on what else runs on the node.
     pub fn check_node(&self, node: &Node) -> Result<(), FilterFailure> {
         self.tolerated_on(node)?;
-        match (self.selects(node), node.backed_off) {
-            (false, _) => Err(FilterFailure::NotSelected),
-            (true, true) => Err(FilterFailure::BackedOff),
-            (true, false) => Ok(()),
+        if !self.selects(node) {
+            return Err(FilterFailure::NotSelected);
         }
+        if node.backed_off {
+            return Err(FilterFailure::BackedOff);
+        }
+        Ok(())
     }
 
     /// Applies only the node's cordon and taints.
@@ -108,7 +110,10 @@ impl SchedulingSpec {
         if node.unschedulable && !self.tolerates(CORDON_TAINT, "", TaintEffect::NoSchedule) {
             return Err(FilterFailure::Cordoned);
         }
-        self.tolerates_all(node.taints.iter()).then_some(()).ok_or(FilterFailure::Tainted)
+        if !self.tolerates_all(node.taints.iter()) {
+            return Err(FilterFailure::Tainted);
+        }
+        Ok(())
     }
 
     /// The taints in a node's report that are for this pod's QoS level.
@@ -116,8 +121,8 @@ impl SchedulingSpec {
         details.taints.iter().filter(|(level, _)| *level == self.qos_level).map(|(_, taint)| taint)
     }
 
-    /// How many of `taints` would rather not have this pod.
-    pub fn unwelcome<'a>(&self, taints: impl Iterator<Item = &'a Taint>) -> usize {
+    /// How many of `taints` are `PreferNoSchedule` and not tolerated.
+    pub fn count_untolerated_soft_taints<'a>(&self, taints: impl Iterator<Item = &'a Taint>) -> usize {
         let soft = taints.filter(|taint| taint.effect == TaintEffect::PreferNoSchedule);
         soft.filter(|taint| !self.tolerates(&taint.key, &taint.value, taint.effect)).count()
     }
@@ -128,8 +133,8 @@ impl SchedulingSpec {
     }
 
     pub(crate) fn tolerates_all<'a>(&self, taints: impl Iterator<Item = &'a Taint>) -> bool {
-        let mut repelling = taints.filter(|taint| taint.effect != TaintEffect::PreferNoSchedule);
-        repelling.all(|taint| self.tolerates(&taint.key, &taint.value, taint.effect))
+        let mut hard = taints.filter(|taint| taint.effect != TaintEffect::PreferNoSchedule);
+        hard.all(|taint| self.tolerates(&taint.key, &taint.value, taint.effect))
     }
 
     fn tolerates(&self, key: &str, value: &str, effect: TaintEffect) -> bool {
@@ -156,8 +161,8 @@ mod tests {
     }
 
     #[test]
-    fn taints_repel_unless_tolerated() {
-        for (spec, effect, admitted) in [
+    fn hard_taints_rule_a_node_out_unless_tolerated() {
+        for (spec, effect, passes) in [
             (SchedulingSpec::default(), NoSchedule, false),
             (SchedulingSpec::default(), NoExecute, false),
             (SchedulingSpec::default(), PreferNoSchedule, true),
@@ -168,7 +173,7 @@ mod tests {
             (tolerating("gpu", None, Some(NoExecute)), NoSchedule, false),
             (tolerating("other", None, None), NoSchedule, false),
         ] {
-            let want = if admitted { Ok(()) } else { Err(FilterFailure::Tainted) };
+            let want = if passes { Ok(()) } else { Err(FilterFailure::Tainted) };
             assert_eq!(spec.check_node(&tainted(effect)), want, "{spec:?} on {effect:?}");
         }
     }

@@ -27,9 +27,9 @@ pub struct NodeSelectorTerm {
 pub struct Requirement {
     /// The label or field.
     pub key: Name,
-    /// How it is compared.
+    /// How the value is compared.
     pub operator: Operator,
-    /// What it is compared with.
+    /// What the value is compared with.
     pub values: Vec<Name>,
 }
 
@@ -48,7 +48,7 @@ pub enum Operator {
     Gt,
     /// An integer less than the one value.
     Lt,
-    /// From a newer Kubernetes. It matches nothing, so the constraint is not ignored.
+    /// An operator from a newer Kubernetes. It matches nothing, so the constraint is not ignored.
     Unknown,
 }
 
@@ -67,7 +67,7 @@ impl NodeSelector {
 }
 
 impl NodeSelectorTerm {
-    /// Whether it has requirements, and all of them hold for `node`.
+    /// Whether the term has requirements, and all of them hold for `node`.
     pub fn matches(&self, node: &Node) -> bool {
         !(self.labels.is_empty() && self.fields.is_empty())
             && self.labels.iter().all(|label| label.holds(node.labels.get(&label.key)))

@@ -20,7 +20,7 @@ fn namespace_hash(namespace: &str) -> u32 {
     hash((namespace, ""))
 }
 
-/// Every label that a pod is filed under.
+/// Every label that a pod is indexed under.
 fn label_hashes(labels: &Labels) -> impl Iterator<Item = u32> {
     labels.iter().map(|(key, value)| hash((key, value))).chain([ANY])
 }
@@ -51,10 +51,10 @@ impl<T> Default for SelectorIndex<T> {
 }
 
 impl<T: Clone + PartialEq> SelectorIndex<T> {
-    /// Files `item` under the requirement that the fewest others are filed under.
+    /// Indexes `item` under the requirement that the fewest others are indexed under.
     pub fn insert(&mut self, selector: &PodSelector, item: &T) {
-        let filed = |cover: &BTreeSet<_>| cover.iter().filter_map(|at| self.0.get(at)).map(Vec::len).sum();
-        for at in covers(selector).into_iter().min_by_key::<usize, _>(filed).unwrap_or_default() {
+        let indexed = |cover: &BTreeSet<_>| cover.iter().filter_map(|at| self.0.get(at)).map(Vec::len).sum();
+        for at in covers(selector).into_iter().min_by_key::<usize, _>(indexed).unwrap_or_default() {
             self.0.entry(at).or_default().push(item.clone());
         }
     }
@@ -79,11 +79,11 @@ impl<T: Clone + PartialEq> SelectorIndex<T> {
             return Vec::new();
         }
         let namespace = namespace_hash(namespace);
-        let places = label_hashes(labels).flat_map(|label| [(label, namespace), (label, ANY)]);
-        sorted(places.filter_map(|at| self.0.get(&at)).flatten())
+        let keys = label_hashes(labels).flat_map(|label| [(label, namespace), (label, ANY)]);
+        sorted(keys.filter_map(|at| self.0.get(&at)).flatten())
     }
 
-    /// Whether nothing is filed.
+    /// Whether the index is empty.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -95,7 +95,7 @@ pub struct LabelIndex<T>(BTreeSet<(u32, u32, T)>);
 
 /// `T::default()` must be the least.
 impl<T: Clone + Ord + Default> LabelIndex<T> {
-    /// Files `item` under each of its labels.
+    /// Indexes `item` under each of its labels.
     pub fn insert(&mut self, namespace: &Name, labels: &Labels, item: &T) {
         let namespace = namespace_hash(namespace);
         self.0.extend(label_hashes(labels).map(|label| (label, namespace, item.clone())));
@@ -116,20 +116,20 @@ impl<T: Clone + Ord + Default> LabelIndex<T> {
         let mut limit = if covers.len() == 1 { usize::MAX } else { 16 };
         loop {
             for cover in &covers {
-                if limit == usize::MAX || self.filed_under(cover).nth(limit).is_none() {
-                    return sorted(self.filed_under(cover));
+                if limit == usize::MAX || self.indexed_under(cover).nth(limit).is_none() {
+                    return sorted(self.indexed_under(cover));
                 }
             }
             limit *= 4;
         }
     }
 
-    /// Whether nothing is filed.
+    /// Whether the index is empty.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    fn filed_under<'a>(&'a self, cover: &BTreeSet<(u32, u32)>) -> impl Iterator<Item = &'a T> {
+    fn indexed_under<'a>(&'a self, cover: &BTreeSet<(u32, u32)>) -> impl Iterator<Item = &'a T> {
         cover.iter().flat_map(|&(label, namespace)| {
             let later = self.0.range((label, namespace, T::default())..);
             later
@@ -173,7 +173,9 @@ mod tests {
 
     #[test]
     fn both_indexes_give_every_match_and_forget_what_is_removed() {
-        let (rng, cluster, mut matches) = (&mut Rng::with_seed(1), Cluster::default(), 0);
+        let rng = &mut Rng::with_seed(1);
+        let cluster = Cluster::default();
+        let mut matches = 0;
         let selectors = Vec::from_iter((0..100).map(|_| selector(rng)));
         let pods: Vec<(Name, Labels)> = (0..100)
             .map(|_| (name(rng), (0..rng.u8(..4)).map(|_| (name(rng), name(rng))).collect()))

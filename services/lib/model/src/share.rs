@@ -13,12 +13,12 @@ impl Share {
         (index < count && count > 1).then_some(Self { index, count })
     }
 
-    /// Which share it is, and of how many.
+    /// The share's index, and the number of shares.
     pub fn parts(self) -> (u32, u32) {
         (self.index, self.count)
     }
 
-    /// By the name's 32-bit FNV-1a hash, which a scheduler in any language can work out.
+    /// Whether `name` is in this share, by its 32-bit FNV-1a hash, which is easy to compute in any language.
     pub fn has(self, name: &str) -> bool {
         let hash = name
             .bytes()

@@ -1,4 +1,4 @@
-//! One copy in a process of what many pods have alike.
+//! Interning, so that a process has one copy of what many pods have in common.
 
 use std::{
     hash::Hash,
@@ -12,9 +12,9 @@ use crate::{ClaimRequest, Labels, Name, PodConstraints, SchedulingSpec};
 /// A pool is not swept while it is smaller than this.
 const MIN_SWEPT: usize = 256;
 
-/// A value that replicas have alike.
+/// A value that replicas have in common.
 pub trait Shared {
-    /// An equal value, which is the one that others have if there is one.
+    /// An equal value, interned so that equal values share their memory.
     #[must_use]
     fn shared(self: Arc<Self>) -> Arc<Self>;
 }
@@ -66,7 +66,9 @@ mod tests {
     fn a_value_is_shared_while_it_is_used_and_the_rest_do_not_pile_up() {
         let mut pool = Pool::default();
         let kept = pool.share(Arc::new(0));
-        (1..10_000).for_each(|value| _ = pool.share(Arc::new(value)));
+        for value in 1..10_000 {
+            pool.share(Arc::new(value));
+        }
         assert!(Arc::ptr_eq(&kept, &pool.share(Arc::new(0))) && pool.values.len() <= MIN_SWEPT);
     }
 }

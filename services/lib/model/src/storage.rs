@@ -7,13 +7,13 @@ use crate::{LabelSelector, Labels, Name, Node, NodeSelector};
 /// A PersistentVolumeClaim, as the cache has resolved it for one pod.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Claim {
-    /// How it is mounted, but for the volume that is yet to be chosen.
+    /// The claim's mount, without any volume that is yet to be chosen.
     pub mount: Mount,
-    /// It is ReadWriteOncePod.
+    /// The claim is ReadWriteOncePod.
     pub is_exclusive: bool,
     /// The node must match all of these.
     pub nodes: Vec<NodeSelector>,
-    /// What it asks for, if its volume is chosen with its first pod's node.
+    /// An unbound claim's request. See [`request`](Self::request).
     pub wanted: Option<Arc<ClaimRequest>>,
 }
 
@@ -27,11 +27,11 @@ impl Claim {
 /// What an unbound claim asks for.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct ClaimRequest {
-    /// The least that will do.
+    /// The minimum that a volume must provide.
     pub shape: VolumeShape,
-    /// Which free volumes will do.
+    /// The claim's selector on volumes' labels.
     pub selector: LabelSelector,
-    /// A new volume can be made on a node that matches all of these. `None` if none can be made.
+    /// A new volume can be provisioned on a node that matches all of these. `None` if there is no provisioner.
     pub provision_on: Option<Vec<NodeSelector>>,
 }
 
@@ -46,18 +46,18 @@ pub struct VolumeShape {
     pub bytes: i64,
     /// The access modes.
     pub modes: Vec<Name>,
-    /// It is a block device, and no file system.
+    /// The volume mode is `Block`.
     pub is_block: bool,
 }
 
 /// A PersistentVolume that is available.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Volume {
-    /// What it is.
+    /// The volume's class, size and modes.
     pub shape: VolumeShape,
-    /// Its labels.
+    /// `metadata.labels`.
     pub labels: Labels,
-    /// The nodes that can reach it. `None` is all.
+    /// The nodes that can reach the volume. `None` is all nodes.
     pub nodes: Option<NodeSelector>,
 }
 
@@ -66,16 +66,16 @@ pub struct Volume {
 pub struct Mount {
     /// The claim's `NAMESPACE/NAME`. Empty for a volume that is attached for no pod.
     pub claim: Name,
-    /// The CSI driver whose attach limit it counts against. Empty if there is none.
+    /// The CSI driver whose attach limit the volume counts against. Empty if there is none.
     pub driver: Name,
     /// Tells that driver's volumes apart.
     pub handle: Name,
-    /// The free volume that has been chosen for the claim, until it is bound.
+    /// The available volume that has been chosen for the claim, until it is bound.
     pub chosen: Name,
 }
 
 impl VolumeShape {
-    /// Whether several nodes may mount it at once.
+    /// Whether several nodes may mount the volume at once.
     pub fn is_for_many_nodes(&self) -> bool {
         self.modes.iter().any(|mode| mode.ends_with("Many"))
     }

@@ -12,7 +12,7 @@ use crate::{
 pub struct Unit {
     /// `pod/UID` or `group/NAMESPACE/NAME`.
     pub key: Name,
-    /// The namespace of its pods.
+    /// The namespace of the unit's pods.
     pub namespace: Name,
     /// The name of the pod or the group.
     pub name: Name,
@@ -20,23 +20,23 @@ pub struct Unit {
     pub labels: Arc<Labels>,
     /// The group's priority, or else its members' highest.
     pub priority: i32,
-    /// Which reserved room it may take, beyond what its priority allows.
+    /// Which other units' reservations this unit may use, beyond what its priority allows.
     pub precedence: Precedence,
-    /// Whether it may have others evicted.
+    /// Whether the unit may have other pods evicted.
     pub preemption: Preemption,
-    /// The UIDs of pods that it may not, as their eviction has just been refused.
+    /// The excluded victims. See [`excluded_victims`](Self::excluded_victims).
     pub spared: Vec<Name>,
     /// The pods to place.
     pub members: Vec<Member>,
     /// Which members a placement must cover.
     pub needed: Quorum,
-    /// What the placed members and the room reserved with them must add up to.
+    /// What the placed members and the resources reserved with them must add up to.
     pub min_resources: Resources,
-    /// Its constraints as a whole.
+    /// The gang's topology and node selector.
     pub affinity: Affinity,
-    /// Nodes that already hold members of the group.
+    /// The nodes that already have members of the group.
     pub anchors: Vec<Name>,
-    /// It has waited so long that room may be kept for it.
+    /// The gang has waited so long that resources may be reserved for it.
     pub is_starving: bool,
 }
 
@@ -45,15 +45,15 @@ pub struct Unit {
 pub struct Member {
     /// The pod's UID.
     pub uid: Name,
-    /// What it needs.
+    /// The pod's scheduling spec. See [`spec`](Self::spec).
     pub template: Arc<SchedulingSpec>,
-    /// All of its labels.
+    /// All of the pod's labels.
     pub labels: Arc<Labels>,
-    /// Its PersistentVolumeClaims.
+    /// The pod's PersistentVolumeClaims.
     pub claims: Vec<Claim>,
-    /// Its role in the gang, if that role has a minimum.
+    /// The pod's role in the gang, if that role has a minimum.
     pub role: Name,
-    /// A DaemonSet owns it.
+    /// A DaemonSet owns the pod.
     pub is_daemon: bool,
 }
 
@@ -64,29 +64,30 @@ impl Member {
     }
 }
 
-/// How far a unit's gang has got, as that bears on reserved room.
+/// How far a unit's gang has got, which decides whose reservations it may use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Precedence {
-    /// It leaves others' reservations alone.
+    /// The unit may use only what its priority allows.
     #[default]
     Ordinary,
-    /// Its gang runs and lacks these members. It would never give up its room to a starving gang without them.
+    /// The gang runs and lacks these members. It may use a starving gang's reservation, because without them it would
+    /// never finish and free its own resources.
     Running,
-    /// Its gang is part-bound, and goes before everything but a preemptor.
+    /// The gang is partially bound, and may use any reservation except a preemptor's.
     PartBound,
 }
 
 /// How many members are needed, in all and in each role.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Quorum {
-    /// Of any role. Never below the sum of the roles.
+    /// The total, of any role. Never below the sum of the roles.
     pub members: usize,
-    /// None is listed with zero.
+    /// The minimum of each role. No role is listed with zero.
     pub roles: BTreeMap<Name, usize>,
 }
 
 impl Quorum {
-    /// At least `members`, and at least so many of each role.
+    /// At least `members`, and at least the given number of each role.
     pub fn new(members: usize, roles: impl IntoIterator<Item = (Name, usize)>) -> Self {
         let roles: BTreeMap<_, _> = roles.into_iter().filter(|&(_, count)| count > 0).collect();
         Self { members: members.max(roles.values().copied().fold(0, usize::saturating_add)), roles }
@@ -111,10 +112,12 @@ impl Quorum {
         helps
     }
 
-    /// What is still needed beside members with these roles.
+    /// What is still needed once members with these roles are counted.
     pub fn less<'a>(&self, roles: impl IntoIterator<Item = &'a Name>) -> Self {
         let mut rest = self.clone();
-        roles.into_iter().for_each(|role| _ = rest.count(role));
+        for role in roles {
+            rest.count(role);
+        }
         rest
     }
 }
@@ -131,7 +134,7 @@ impl Unit {
         &self.spared
     }
 
-    /// The hold for one of its members. It has only as much of a profile as other pods' rules read.
+    /// A member as an assumed pod on `node`. Its pod info has only what other pods' constraints read.
     pub fn assumed_pod(
         &self,
         member: &Member,
@@ -149,11 +152,18 @@ impl Unit {
             role: Name::default(),
             is_head: false,
             is_nominated: false,
-            presence: member.spec().presence.clone(),
+            presence: member.spec().constraints().clone(),
         };
-        let (uid, requests, pod) =
-            (member.uid.clone(), member.spec().requests.clone(), Some(pod_info.into()));
-        Occupant { uid, node, requests, held: true, tenure: Default::default(), pod, mounts, zones }
+        Occupant {
+            uid: member.uid.clone(),
+            node,
+            requests: member.spec().requests.clone(),
+            held: true,
+            tenure: Default::default(),
+            pod: Some(pod_info.into()),
+            mounts,
+            zones,
+        }
     }
 
     /// A reservation for this unit.

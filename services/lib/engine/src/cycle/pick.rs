@@ -1,4 +1,4 @@
-//! Chooses one member's node, with the rules and preferences that a ranking cannot hold.
+//! Chooses one member's node, applying the constraints and preferences that a ranking leaves out.
 
 use std::sync::Arc;
 
@@ -9,6 +9,7 @@ use crate::{
     ranking::{NodeScore, Rankings},
 };
 
+/// One member's filter state and preference scores. Valid only until the cluster changes.
 pub(super) struct Picker<'a> {
     member: &'a Member,
     filters: FilterState<'a>,
@@ -30,7 +31,7 @@ impl<'a> Picker<'a> {
         Self { member, filters, preferences, policy, cluster }
     }
 
-    /// The best of `all`. `best` is the greatest of them, and for most pods the only one that is looked at.
+    /// The best of `all`. `best` is the greatest of them, and for most pods the only one that is examined.
     pub(super) fn pick(
         &self,
         best: NodeScore,
@@ -38,11 +39,11 @@ impl<'a> Picker<'a> {
     ) -> Option<(NodeId, Allocation)> {
         best.node()?;
         if !self.preferences.is_empty() {
-            return self.best_of(all.filter(|&node_score| self.allocate(node_score).is_some()).collect());
+            return self.best_of(all.filter(|&node_score| self.filter(node_score).is_some()).collect());
         }
-        self.allocate(best).or_else(|| {
-            let better = |best, next| if next > best && self.allocate(next).is_some() { next } else { best };
-            self.allocate(all.fold(NodeScore::default(), better))
+        self.filter(best).or_else(|| {
+            let better = |best, next| if next > best && self.filter(next).is_some() { next } else { best };
+            self.filter(all.fold(NodeScore::default(), better))
         })
     }
 
@@ -55,7 +56,7 @@ impl<'a> Picker<'a> {
         let ranking = rankings.get(spec, self.policy, self.cluster);
         ranking.best().node()?;
         if self.preferences.is_empty()
-            && let Some(found) = self.allocate(ranking.best())
+            && let Some(found) = self.filter(ranking.best())
         {
             return Some(found);
         }
@@ -63,7 +64,7 @@ impl<'a> Picker<'a> {
         let is_narrowed = only_nodes.is_some();
         let exceptions = only_nodes.unwrap_or_else(|| self.preferences.exceptions());
         let mut feasible = Vec::from_iter(exceptions.iter().map(|&id| ranking.node_score(id)));
-        feasible.retain(|&node_score| self.allocate(node_score).is_some());
+        feasible.retain(|&node_score| self.filter(node_score).is_some());
         if is_narrowed {
             return self.best_of(feasible);
         }
@@ -75,7 +76,7 @@ impl<'a> Picker<'a> {
         }
         for class in rankings.by_class(spec, &domains, self.policy, self.cluster) {
             for (id, node_score) in class.filter(|(id, _)| exceptions.binary_search(id).is_err()) {
-                if self.allocate(node_score).is_some() {
+                if self.filter(node_score).is_some() {
                     feasible.push(node_score);
                     break;
                 }
@@ -87,12 +88,13 @@ impl<'a> Picker<'a> {
         self.best_of(feasible)
     }
 
-    fn allocate(&self, node_score: NodeScore) -> Option<(NodeId, Allocation)> {
+    /// The node and what the member would get there, if it passes the filters.
+    fn filter(&self, node_score: NodeScore) -> Option<(NodeId, Allocation)> {
         let id = node_score.node()?;
         Some((id, self.filters.check(id, self.cluster).ok()?))
     }
 
-    /// Both preferences are scaled between the best and the worst of the nodes that fit, as kube-scheduler does.
+    /// Adds the preference scores, normalized over `feasible` as kube-scheduler does, and picks the best node.
     fn best_of(&self, feasible: Vec<NodeScore>) -> Option<(NodeId, Allocation)> {
         let raw = |node_score: NodeScore| {
             node_score.node().map(|id| {
@@ -101,19 +103,20 @@ impl<'a> Picker<'a> {
         };
         let raw: Vec<_> = feasible.into_iter().filter_map(raw).collect();
         let range = |(least, most): (f64, f64), value: f64| (least.min(value), most.max(value));
-        let (least_liked, most_liked) = raw.iter().map(|it| it.1).fold((f64::MAX, f64::MIN), range);
-        let (emptiest, fullest) = raw.iter().filter_map(|it| it.2).fold((f64::MAX, 0.0), range);
+        let (min_affinity, max_affinity) = raw.iter().map(|it| it.1).fold((f64::MAX, f64::MIN), range);
+        let (min_spread, max_spread) = raw.iter().filter_map(|it| it.2).fold((f64::MAX, 0.0), range);
         let weights = &self.policy.weights;
-        let total = |(node_score, affinity, crowding): (NodeScore, f64, Option<f64>)| {
-            let liked = if most_liked > least_liked {
-                (affinity - least_liked) / (most_liked - least_liked)
+        let total = |(node_score, affinity, spread): (NodeScore, f64, Option<f64>)| {
+            let affinity = if max_affinity > min_affinity {
+                (affinity - min_affinity) / (max_affinity - min_affinity)
             } else {
                 0.0
             };
-            let spread = crowding
-                .map_or(0.0, |it| if fullest > 0.0 { (fullest + emptiest - it) / fullest } else { 1.0 });
-            node_score.plus(weights.pod_affinity.points(liked) + weights.topology_spread.points(spread))
+            let spread = spread.map_or(0.0, |it| {
+                if max_spread > 0.0 { (max_spread + min_spread - it) / max_spread } else { 1.0 }
+            });
+            node_score.plus(weights.pod_affinity.points(affinity) + weights.topology_spread.points(spread))
         };
-        self.allocate(raw.into_iter().map(total).max()?)
+        self.filter(raw.into_iter().map(total).max()?)
     }
 }

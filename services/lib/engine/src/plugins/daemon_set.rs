@@ -4,7 +4,7 @@ use ullage_model::{Cluster, Member, Name, Operator, Unit};
 
 use crate::{Domain, Refusal, UnitPlugin, domain::named};
 
-/// Each such pod has a template of its own, so without this every node would be ranked for each.
+/// Each such pod has a scheduling spec of its own, so without this plugin every node would be ranked for each.
 pub(crate) struct DaemonSet;
 
 impl UnitPlugin for DaemonSet {
@@ -16,9 +16,12 @@ impl UnitPlugin for DaemonSet {
     }
 }
 
-/// The node names in each term of a DaemonSet pod's affinity. `None` if it may go elsewhere too.
+/// The node names in each term of a DaemonSet pod's affinity. `None` if the pod may go elsewhere too.
 fn pins(member: &Member) -> Option<Vec<&Vec<Name>>> {
-    let terms = &member.spec().node_affinity.as_ref().filter(|_| member.is_daemon)?.terms;
+    if !member.is_daemon {
+        return None;
+    }
+    let terms = &member.spec().node_affinity.as_ref()?.terms;
     let pins = terms.iter().map(|term| {
         term.fields.iter().find(|field| field.key == "metadata.name" && field.operator == Operator::In)
     });

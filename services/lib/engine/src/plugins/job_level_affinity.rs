@@ -2,7 +2,7 @@
 
 use std::{cmp::Ordering, ops::Range, sync::Arc};
 
-use hashlink::LinkedHashMap;
+use hashlink::LruCache;
 use serde::Deserialize;
 use ullage_model::{
     Cluster, Dimension, NodeId, SortResource, Unit,
@@ -16,7 +16,7 @@ use crate::{
     topology::{Keys, Topology},
 };
 
-/// How many distinct lists of topology keys are kept ready.
+/// How many distinct lists of topology keys have their topology cached.
 const MAX_TOPOLOGIES: usize = 16;
 
 #[derive(Deserialize)]
@@ -34,22 +34,23 @@ impl Default for Arguments {
 
 pub(crate) struct JobLevelAffinity {
     arguments: Arguments,
-    /// Least recently used first.
-    topologies: LinkedHashMap<Keys, Topology>,
+    topologies: LruCache<Keys, Topology>,
 }
 
 impl JobLevelAffinity {
     pub(crate) fn new(arguments: Arguments) -> Self {
-        Self { arguments, topologies: LinkedHashMap::new() }
+        Self { arguments, topologies: LruCache::new(MAX_TOPOLOGIES) }
     }
 }
 
 impl UnitPlugin for JobLevelAffinity {
     fn locate(&mut self, unit: &Unit, cluster: &Cluster, located: Domain) -> Result<Domain, Refusal> {
         let Some(selector) = &unit.affinity.node_selector else { return Ok(located) };
-        Some(located.filtered(cluster, |node| selector.matches(node)))
-            .filter(|selected| !selected.is_empty())
-            .ok_or_else(|| Refusal::NoFit("no node matches the group's node selector".into()))
+        let selected = located.filtered(cluster, |node| selector.matches(node));
+        if selected.is_empty() {
+            return Err(Refusal::NoFit("no node matches the group's node selector".into()));
+        }
+        Ok(selected)
     }
 
     /// Offers the deepest level of domains first, and the required ones last.
@@ -58,35 +59,43 @@ impl UnitPlugin for JobLevelAffinity {
             return Ok(vec![within]);
         }
         let keys = (unit.affinity.required_topology.clone(), unit.affinity.preferred_topology.clone());
-        if self.topologies.to_back(&keys).is_none() && self.topologies.len() >= MAX_TOPOLOGIES {
-            self.topologies.pop_front();
-        }
+
         let whole = self.topologies.entry(keys.clone()).or_insert_with(Topology::default);
         whole.catch_up(&keys, cluster);
         let mut narrowed = within.nodes.as_ref().map(|nodes| whole.narrowed_to(nodes));
         let view = UnitTopology::new(narrowed.as_mut().unwrap_or(whole), unit, &self.arguments, cluster);
 
         let required = keys.0.join(", ");
-        if view.anchors > 0 && !view.topology.roots().any(|root| view.holds_every_anchor(root)) {
+        if view.placed_nodes > 0 && !view.topology.roots().any(|root| view.has_every_placed_member(root)) {
             return Err(Refusal::Refused(format!(
                 "the members already placed are not in one domain of {required}"
             )));
         }
         let domain = |index: usize| {
-            let (part, load) = (&view.topology.parts()[index], view.summaries[index].load);
-            let mut circles = Vec::new();
+            let part = &view.topology.parts()[index];
+            let load = view.summaries[index].load;
+            let mut subdomains = Vec::new();
             if load <= 1.0 && !part.children.is_empty() {
-                view.add_subdomains(index, &mut circles);
+                view.add_subdomains(index, &mut subdomains);
             }
-            Domain { name: within.name_of_part(&part.name), nodes: Some(part.nodes.clone()), circles, load }
+            Domain {
+                name: within.name_of_part(&part.name),
+                nodes: Some(part.nodes.clone()),
+                circles: subdomains,
+                load,
+            }
         };
         let domains: Vec<_> = view.levels().into_iter().rev().flatten().map(domain).collect();
-        match (domains.is_empty(), view.anchors) {
-            (false, _) => Ok(domains),
-            (true, 0) if required.is_empty() => Err(Refusal::NoFit("there are no nodes".into())),
-            (true, 0) => Err(Refusal::NoFit(format!("no node has the labels {required}"))),
-            (true, _) => Err(Refusal::NoFit("no node that the group may use is in its domain".into())),
+        if !domains.is_empty() {
+            return Ok(domains);
         }
+        Err(Refusal::NoFit(if view.placed_nodes > 0 {
+            "no node that the group may use is in its domain".into()
+        } else if required.is_empty() {
+            "there are no nodes".into()
+        } else {
+            format!("no node has the labels {required}")
+        }))
     }
 }
 
@@ -95,21 +104,25 @@ struct UnitTopology<'a> {
     topology: &'a Topology,
     /// By part.
     summaries: Vec<PartSummary>,
-    anchors: usize,
-    has_rules: bool,
+    /// How many nodes already have members of the gang.
+    placed_nodes: usize,
+    has_sort_rules: bool,
 }
 
+/// What one part of the topology means for the unit.
 struct PartSummary {
-    anchors: usize,
-    /// For each sort rule. The least comes first.
+    /// How many of its nodes already have members of the gang.
+    placed_nodes: usize,
+    /// One sum for each sort rule, signed so that the least comes first.
     sums: Vec<i64>,
-    /// The share of its scarcest resource that the gang would take.
+    /// The share of the part's scarcest resource that the gang would take.
     load: f64,
 }
 
 impl<'a> UnitTopology<'a> {
     fn new(topology: &'a mut Topology, unit: &Unit, arguments: &Arguments, cluster: &Cluster) -> Self {
-        let (need, rules) = (gang::least_requests(unit), &unit.affinity.sort_rules);
+        let requests = gang::least_requests(unit);
+        let rules = &unit.affinity.sort_rules;
         let is_reclaimed = unit.members.iter().all(|member| member.spec().requests.any_reclaimed());
         let name_of = |resource| match (resource, is_reclaimed) {
             (SortResource::Cpu, false) => CPU,
@@ -122,54 +135,65 @@ impl<'a> UnitTopology<'a> {
         let summary = |index| {
             let mut sum = |name: &str, dimension| topology.sum(index, name, dimension, cluster);
             let shares =
-                need.iter().map(|(name, amount)| amount as f64 / sum(name, Dimension::Available) as f64);
+                requests.iter().map(|(name, amount)| amount as f64 / sum(name, Dimension::Available) as f64);
             let load = shares.fold(0.0, f64::max);
             let sums = rules.iter().map(|rule| {
                 sum(name_of(rule.resource), rule.dimension) * if rule.descending { -1 } else { 1 }
             });
-            PartSummary { anchors: 0, sums: sums.collect(), load }
+            PartSummary { placed_nodes: 0, sums: sums.collect(), load }
         };
         let mut summaries: Vec<_> = parts.map(summary).collect();
-        let anchors = named(unit.anchors.iter(), cluster);
-        anchors.iter().flat_map(|&id| topology.path(id)).for_each(|index| summaries[index].anchors += 1);
-        Self { topology, summaries, anchors: anchors.len(), has_rules: !rules.is_empty() }
+        let placed_nodes = named(unit.anchors.iter(), cluster);
+        for index in placed_nodes.iter().flat_map(|&id| topology.path(id)) {
+            summaries[index].placed_nodes += 1;
+        }
+        Self { topology, summaries, placed_nodes: placed_nodes.len(), has_sort_rules: !rules.is_empty() }
     }
 
-    fn holds_every_anchor(&self, index: usize) -> bool {
-        self.summaries[index].anchors == self.anchors
+    fn has_every_placed_member(&self, index: usize) -> bool {
+        self.summaries[index].placed_nodes == self.placed_nodes
     }
 
-    /// The parts to try, from the roots down. Sort rules order siblings, and without any the tightest is first.
+    /// The parts to try, from the roots down. Sort rules order siblings, and without any the fullest comes first.
     fn levels(&self) -> Vec<Vec<usize>> {
-        let tightest = |a: &PartSummary, b: &PartSummary| a.sums.cmp(&b.sums).then(b.load.total_cmp(&a.load));
-        let candidates =
-            |siblings| self.sorted(siblings, tightest).filter(|&part| self.holds_every_anchor(part));
-        let (mut levels, mut level) = (Vec::new(), Vec::from_iter(candidates(self.topology.roots())));
+        let fullest_first =
+            |a: &PartSummary, b: &PartSummary| a.sums.cmp(&b.sums).then(b.load.total_cmp(&a.load));
+        let candidates = |siblings| {
+            self.sorted(siblings, fullest_first).filter(|&part| self.has_every_placed_member(part))
+        };
+        let mut levels = Vec::new();
+        let mut level = Vec::from_iter(candidates(self.topology.roots()));
         while !level.is_empty() {
             let below =
                 level.iter().flat_map(|&parent| candidates(self.topology.parts()[parent].children.clone()));
             let mut below = Vec::from_iter(below);
-            if !self.has_rules {
-                below.sort_by(|&a, &b| tightest(&self.summaries[a], &self.summaries[b]));
+            if !self.has_sort_rules {
+                below.sort_by(|&a, &b| fullest_first(&self.summaries[a], &self.summaries[b]));
             }
             levels.push(std::mem::replace(&mut level, below));
         }
         levels
     }
 
-    /// A gang that spans children starts beside its members, or else in the roomiest, so that it spans few.
-    fn add_subdomains(&self, index: usize, circles: &mut Vec<Arc<[NodeId]>>) {
+    /// A gang that spans children starts where its members are, or else in the emptiest child, so that it spans few.
+    fn add_subdomains(&self, index: usize, subdomains: &mut Vec<Arc<[NodeId]>>) {
         let parts = self.topology.parts();
         let part = &parts[index];
         if parts[part.children.clone()].iter().map(|child| child.nodes.len()).sum::<usize>()
             < part.nodes.len()
         {
-            return circles.push(part.nodes.clone());
+            subdomains.push(part.nodes.clone());
+            return;
         }
         let order = |a: &PartSummary, b: &PartSummary| {
-            b.anchors.cmp(&a.anchors).then_with(|| a.sums.cmp(&b.sums)).then(a.load.total_cmp(&b.load))
+            b.placed_nodes
+                .cmp(&a.placed_nodes)
+                .then_with(|| a.sums.cmp(&b.sums))
+                .then(a.load.total_cmp(&b.load))
         };
-        self.sorted(part.children.clone(), order).for_each(|child| self.add_subdomains(child, circles));
+        for child in self.sorted(part.children.clone(), order) {
+            self.add_subdomains(child, subdomains);
+        }
     }
 
     /// Those of `siblings` that have nodes.

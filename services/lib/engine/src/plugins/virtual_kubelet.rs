@@ -1,4 +1,4 @@
-//! Keeps a unit that asks for virtual nodes to those.
+//! Keeps a unit that asks for virtual nodes on those nodes.
 
 use serde::Deserialize;
 use ullage_model::{Cluster, Labels, Name, Unit};
@@ -22,9 +22,10 @@ impl Default for VirtualKubelet {
 impl UnitPlugin for VirtualKubelet {
     fn locate(&mut self, unit: &Unit, cluster: &Cluster, located: Domain) -> Result<Domain, Refusal> {
         let is_virtual = |labels: &Labels| labels.get(&self.label_key.0) == Some(&self.label_value);
-        Ok(match unit.members.iter().all(|member| is_virtual(&member.spec().node_selector)) {
-            true => located.filtered(cluster, |node| is_virtual(&node.labels)),
-            false => located,
-        })
+        if unit.members.iter().all(|member| is_virtual(&member.spec().node_selector)) {
+            Ok(located.filtered(cluster, |node| is_virtual(&node.labels)))
+        } else {
+            Ok(located)
+        }
     }
 }

@@ -79,7 +79,7 @@ impl<'a> Candidates<'a> {
         cluster: &mut Transaction,
     ) -> Option<(NodeId, Allocation)> {
         while let Some(id) = self.unseen.pop()
-            && cycle.effort.may_go_on()
+            && cycle.effort.may_continue()
         {
             if cycle.policy.check_static_filters(pod.spec(), id, cluster).is_ok()
                 && let Some(choice) = node::by_resources(pod, id, victims, cluster)
@@ -96,7 +96,7 @@ impl<'a> Candidates<'a> {
         let mut limit = MAX_TRIED_NODES;
         while tried.len() < limit
             && let Some((bound, id)) = self.pop_below(best.as_ref().map(|(best, _)| best.cost))
-            && cycle.effort.may_go_on()
+            && cycle.effort.may_continue()
         {
             cycle.effort.spend(1);
             if !is_plain && filters.check(id, cluster).is_err_and(is_hopeless) {

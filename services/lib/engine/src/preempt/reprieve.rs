@@ -55,7 +55,7 @@ pub(super) fn reprieve_victims(
         let mut is_reprieved = nodes.iter().all(members_fit) && rest.minus(&free_with_group).is_empty();
         let mut is_rechecked = false;
         if is_reprieved && (has_constraints || group.iter().any(|victim| victim.pod.restricts_others())) {
-            is_rechecked = can_recheck && cycle.effort.may_go_on();
+            is_rechecked = can_recheck && cycle.effort.may_continue();
             is_reprieved = is_rechecked && assume_again(cycle, assignments, cluster);
         }
         if is_reprieved {

@@ -7,19 +7,21 @@ use ullage_model::{Domains, NodeId};
 
 use super::NodeScore;
 
-/// The nodes in classes: those of one class are alike in each of some tables of domains.
+/// The nodes divided into classes. Two nodes share a class if they do in each of some topology tables.
 pub(super) struct Partition {
     domains: Vec<Arc<Domains>>,
-    /// By node: its class, and its place among that class's nodes.
-    places: Vec<(u32, u32)>,
+    /// By node: its class, and its position among that class's nodes.
+    positions: Vec<(u32, u32)>,
     /// By class: where its tree is.
     trees: Vec<Range<usize>>,
 }
 
 impl Partition {
     pub(super) fn new(domains: &[Arc<Domains>], nodes: usize) -> Self {
-        let (mut classes, mut sizes) = (HashMap::<Vec<_>, usize>::default(), Vec::<u32>::new());
-        let (mut places, mut signature) = (Vec::with_capacity(nodes), Vec::new());
+        let mut classes = HashMap::<Vec<_>, usize>::default();
+        let mut sizes = Vec::<u32>::new();
+        let mut positions = Vec::with_capacity(nodes);
+        let mut signature = Vec::new();
         for id in 0..nodes {
             signature.clear();
             signature.extend(domains.iter().map(|table| table.class_of(id)));
@@ -28,7 +30,7 @@ impl Partition {
                 classes.insert(signature.clone(), class);
                 sizes.push(0);
             }
-            places.push((class as u32, sizes[class]));
+            positions.push((class as u32, sizes[class]));
             sizes[class] += 1;
         }
         let mut end = 0;
@@ -37,11 +39,11 @@ impl Partition {
             end += 2 * size as usize;
             start..end
         };
-        Self { domains: domains.into(), places, trees: sizes.into_iter().map(tree).collect() }
+        Self { domains: domains.into(), positions, trees: sizes.into_iter().map(tree).collect() }
     }
 
     pub(super) fn is_for(&self, domains: &[Arc<Domains>], nodes: usize) -> bool {
-        self.places.len() == nodes
+        self.positions.len() == nodes
             && self.domains.len() == domains.len()
             && self.domains.iter().zip(domains).all(|(own, other)| Arc::ptr_eq(own, other))
     }
@@ -56,10 +58,10 @@ pub(super) struct ClassTrees {
 impl ClassTrees {
     /// `node_scores` are by node.
     pub(super) fn new(partition: Arc<Partition>, node_scores: &[NodeScore]) -> Self {
-        let mut entries = vec![NodeScore::default(); 2 * partition.places.len()];
-        for (&(class, place), &node_score) in partition.places.iter().zip(node_scores) {
+        let mut entries = vec![NodeScore::default(); 2 * partition.positions.len()];
+        for (&(class, position), &node_score) in partition.positions.iter().zip(node_scores) {
             let tree = &partition.trees[class as usize];
-            entries[tree.start + tree.len() / 2 + place as usize] = node_score;
+            entries[tree.start + tree.len() / 2 + position as usize] = node_score;
         }
         for tree in &partition.trees {
             super::rebuild_tree(&mut entries[tree.clone()]);
@@ -67,11 +69,11 @@ impl ClassTrees {
         Self { partition, entries }
     }
 
-    /// A node that the partition does not know is left out, as another partition is then made.
+    /// A node that the partition does not know is left out, since a new node leads to a new partition.
     pub(super) fn update(&mut self, id: NodeId, node_score: NodeScore) {
-        if let Some(&(class, place)) = self.partition.places.get(id) {
+        if let Some(&(class, position)) = self.partition.positions.get(id) {
             let tree = &mut self.entries[self.partition.trees[class as usize].clone()];
-            super::set_leaf(tree, place as usize, node_score);
+            super::set_leaf(tree, position as usize, node_score);
         }
     }
 

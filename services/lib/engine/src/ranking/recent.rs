@@ -1,4 +1,4 @@
-//! Which rankings are kept.
+//! The cache of rankings.
 
 use std::{
     collections::VecDeque,
@@ -7,7 +7,7 @@ use std::{
 };
 
 use foldhash::HashSet;
-use hashlink::LinkedHashMap;
+use hashlink::LruCache;
 use ullage_model::{Cluster, Domains, SchedulingSpec};
 
 use super::{
@@ -16,28 +16,28 @@ use super::{
 };
 use crate::Policy;
 
-/// Rankings are dropped, least recently used first, past this many tree entries (40 MiB) or templates.
+/// Rankings are dropped, least recently used first, past this many tree entries (40 MiB) or specs.
 const MAX_ENTRIES: usize = 4 << 20;
 const MAX_SPECS: usize = 256;
-/// So many are kept however large the cluster is.
+/// This many are kept however large the cluster is.
 const MIN_SPECS: usize = 16;
-/// A new template takes what it can from one of so many recent ones.
+/// A new spec looks among this many recent ones for static results to reuse.
 const MAX_COMPARED: usize = 16 + MAX_ON_PROBATION;
-/// Templates that are ranked for the first time take turns in so many places, which stay in the processor's cache.
-/// One that comes back after that is kept, and so is one that had none to take from.
+/// Specs that are ranked for the first time share this many rankings, which stay in the processor's cache. A spec gets
+/// a lasting ranking if it comes back later, or if it had no static results to reuse.
 const MAX_ON_PROBATION: usize = 4;
 const MAX_SEEN: usize = 4 * MAX_SPECS;
-/// So many partitions of the nodes are kept, and each ranking is kept divided by a few of them.
+/// This many partitions of the nodes are cached, and each ranking has class trees for a few of them.
 const MAX_PARTITIONS: usize = 16;
 const MAX_PARTITIONS_EACH: usize = 3;
 
-/// A template, without its rules about other pods: no ranking depends on those.
+/// A scheduling spec as a key. It ignores the rules about other pods, since no ranking depends on those.
 #[derive(Clone)]
 pub(crate) struct SpecKey(pub(crate) Arc<SchedulingSpec>);
 
 impl SpecKey {
     fn parts(&self) -> impl Eq + Hash {
-        (&self.0.requests, self.0.admission())
+        (&self.0.requests, self.0.static_key())
     }
 }
 
@@ -55,24 +55,34 @@ impl Hash for SpecKey {
     }
 }
 
-/// The rankings of the templates used most recently.
-#[derive(Default)]
+/// The rankings of the specs used most recently.
 pub(crate) struct Rankings {
-    /// Least recently used first.
-    by_spec: LinkedHashMap<SpecKey, Ranking>,
+    /// Bounded by [`evict_for`](Self::evict_for), which reuses an evicted ranking's memory.
+    by_spec: LruCache<SpecKey, Ranking>,
     on_probation: VecDeque<SpecKey>,
-    /// The hashes of the templates that have been ranked lately.
+    /// The hashes of the specs that have been ranked recently.
     seen: HashSet<u64>,
     partitions: VecDeque<Arc<Partition>>,
 }
 
+impl Default for Rankings {
+    fn default() -> Self {
+        Self {
+            by_spec: LruCache::new_unbounded(),
+            on_probation: VecDeque::new(),
+            seen: HashSet::default(),
+            partitions: VecDeque::new(),
+        }
+    }
+}
+
 impl Rankings {
-    /// The template's ranking, up to date with `cluster`.
+    /// The spec's ranking, up to date with `cluster`.
     pub(crate) fn get(&mut self, spec: &Arc<SchedulingSpec>, policy: &Policy, cluster: &Cluster) -> &Ranking {
         self.get_mut(spec, policy, cluster)
     }
 
-    /// The nodes that fit the template, for each class of nodes that are alike in `domains`.
+    /// The nodes that fit the spec, for each class of nodes that are alike in `domains`.
     pub(crate) fn by_class(
         &mut self,
         spec: &Arc<SchedulingSpec>,
@@ -106,41 +116,44 @@ impl Rankings {
     }
 
     fn get_mut(&mut self, spec: &Arc<SchedulingSpec>, policy: &Policy, cluster: &Cluster) -> &mut Ranking {
-        let (key, scorer) = (SpecKey(spec.clone()), || Scorer::new(cluster, spec, policy));
-        let new = self.by_spec.to_back(&key).is_none().then(|| {
-            let is_alike = |other: &SpecKey| other.0.admission() == spec.admission();
-            let has_alike = self.by_spec.keys().rev().take(MAX_COMPARED).any(is_alike);
-            let mut ranking = Ranking { version: None, ..self.evict_for(&key, has_alike, cluster) };
-            let alike = self.by_spec.iter_mut().rev().take(MAX_COMPARED).find(|(other, _)| is_alike(other));
-            let alike = alike.map(|(other, alike)| {
-                alike.catch_up(&Scorer::new(cluster, &other.0, policy), None);
-                &*alike
-            });
-            ranking.catch_up(&scorer(), alike);
-            ranking
-        });
+        let key = SpecKey(spec.clone());
+        let new =
+            if self.by_spec.get(&key).is_none() { Some(self.build(&key, policy, cluster)) } else { None };
         let ranking = self.by_spec.entry(key).or_insert_with(|| new.unwrap_or_default());
         if ranking.version != Some(cluster.version()) {
-            ranking.catch_up(&scorer(), None);
+            ranking.catch_up(&Scorer::new(cluster, spec, policy), None);
         }
         ranking
     }
 
-    /// Returns a ranking whose memory can be used again.
+    /// Ranks the nodes for a new spec, from the static results of a recent one if it can.
+    fn build(&mut self, key: &SpecKey, policy: &Policy, cluster: &Cluster) -> Ranking {
+        let is_alike = |other: &SpecKey| other.0.static_key() == key.0.static_key();
+        let has_alike = self.by_spec.iter().rev().take(MAX_COMPARED).any(|(other, _)| is_alike(other));
+        let mut ranking = Ranking { version: None, ..self.evict_for(key, has_alike, cluster) };
+        let mut alike = self.by_spec.iter_mut().rev().take(MAX_COMPARED).find(|(other, _)| is_alike(other));
+        if let Some((other, alike)) = &mut alike {
+            alike.catch_up(&Scorer::new(cluster, &other.0, policy), None);
+        }
+        ranking.catch_up(&Scorer::new(cluster, &key.0, policy), alike.map(|(_, alike)| &*alike));
+        ranking
+    }
+
+    /// Evicts rankings so that one for `key` fits the limits. Returns a ranking whose memory can be reused.
     fn evict_for(&mut self, key: &SpecKey, has_alike: bool, cluster: &Cluster) -> Ranking {
         let mut spare = None;
         if self.seen.len() >= MAX_SEEN {
             self.seen.clear();
         }
-        if has_alike && self.seen.insert(self.by_spec.hasher().hash_one(key)) {
+        if has_alike && self.seen.insert(self.seen.hasher().hash_one(key)) {
             self.on_probation.push_back(key.clone());
             if self.on_probation.len() > MAX_ON_PROBATION {
                 spare = self.on_probation.pop_front().and_then(|oldest| self.by_spec.remove(&oldest));
             }
         }
-        let room = (MAX_ENTRIES / (2 * cluster.id_limit() + 1)).clamp(MIN_SPECS, MAX_SPECS);
-        while self.by_spec.len() >= room {
-            spare = self.by_spec.pop_front().map(|(_, oldest)| oldest);
+        let limit = (MAX_ENTRIES / (2 * cluster.id_limit() + 1)).clamp(MIN_SPECS, MAX_SPECS);
+        while self.by_spec.len() >= limit {
+            spare = self.by_spec.remove_lru().map(|(_, oldest)| oldest);
         }
         spare.unwrap_or_default()
     }
@@ -154,9 +167,12 @@ mod tests {
     use crate::Strategy;
 
     fn kept(specs: impl Iterator<Item = SchedulingSpec>) -> usize {
-        let (mut rankings, policy, cluster) =
-            (Rankings::default(), Strategy::Spread.into(), Cluster::default());
-        specs.for_each(|spec| _ = rankings.get(&spec.into(), &policy, &cluster));
+        let mut rankings = Rankings::default();
+        let policy = Strategy::Spread.into();
+        let cluster = Cluster::default();
+        for spec in specs {
+            rankings.get(&spec.into(), &policy, &cluster);
+        }
         rankings.by_spec.len()
     }
 
@@ -165,14 +181,14 @@ mod tests {
     }
 
     #[test]
-    fn only_templates_that_come_back_are_kept() {
+    fn only_specs_that_come_back_are_kept() {
         assert_eq!(kept((0..5000).map(asking)), 1 + MAX_ON_PROBATION);
         assert_eq!(kept((0..300).map(|turn| asking(turn % 100))), 100);
         assert_eq!(kept((0..1500).map(|turn| asking(turn % 500))), MAX_SPECS);
     }
 
     #[test]
-    fn each_kind_of_selector_keeps_a_ranking_for_others_to_take_from() {
+    fn each_kind_of_selector_keeps_a_ranking_for_others_to_reuse() {
         let selecting = |turn: i64| SchedulingSpec {
             node_selector: [("pool".into(), (turn % 16).to_string().into())].into(),
             ..asking(turn)

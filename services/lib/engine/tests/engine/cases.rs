@@ -9,14 +9,14 @@ use ullage_model::{resources::RECLAIMED_MILLICPU, *};
 use crate::fixtures::*;
 
 #[test]
-fn a_gang_takes_the_tightest_rack_that_holds_all_of_it() {
+fn a_gang_takes_the_fullest_rack_that_fits_all_of_it() {
     assert_eq!(place(&gang(2, ("gpu", 8), &["rack"]), &racks()).unwrap(), ["b1", "b2"]);
     let elastic = Unit { needed: 2.into(), ..gang(3, ("gpu", 8), &["rack"]) };
     assert_eq!(place(&elastic, &racks()).unwrap(), ["a1", "a2", "a3"]);
 }
 
 #[test]
-fn a_gang_that_fits_no_rack_hears_how_near_it_came() {
+fn a_gang_that_fits_no_rack_is_told_how_near_it_came() {
     let wait = place(&gang(4, ("gpu", 8), &["rack"]), &racks()).unwrap_err();
     assert_eq!(
         wait.message,
@@ -74,7 +74,8 @@ impl UnitPlugin for Avoid {
 
 #[test]
 fn a_registered_plugin_gets_its_arguments_and_narrows_the_domains() {
-    let (mut registry, mut plugins) = (Registry::in_tree(), Plugins::default());
+    let mut registry = Registry::in_tree();
+    let mut plugins = Plugins::default();
     registry.register("Avoid", |avoid: Avoid| avoid).unwrap();
     registry.enable(&mut plugins, "JobLevelAffinity", Value::Null).unwrap();
     registry.enable(&mut plugins, "Avoid", json!({"node": "b2"})).unwrap();
@@ -84,7 +85,8 @@ fn a_registered_plugin_gets_its_arguments_and_narrows_the_domains() {
 
 #[test]
 fn the_registry_names_what_is_wrong() {
-    let (mut registry, mut plugins) = (Registry::in_tree(), Plugins::default());
+    let mut registry = Registry::in_tree();
+    let mut plugins = Plugins::default();
     let mut enable =
         |name, arguments| registry.enable(&mut plugins, name, arguments).map_err(|e| e.to_string());
     assert!(
@@ -99,7 +101,7 @@ fn the_registry_names_what_is_wrong() {
 }
 
 #[test]
-fn a_shortage_of_idle_capacity_is_the_reason_only_where_nothing_else_is_lacking() {
+fn a_shortage_of_reclaimed_capacity_is_the_reason_only_where_nothing_else_is_lacking() {
     for (gpus, want) in [(8, WaitReason::ReclaimedShortage), (99, WaitReason::NoFit)] {
         let mut unit = gang(1, ("gpu", gpus), &[]);
         Arc::make_mut(&mut unit.members[0].template).requests =
@@ -109,7 +111,7 @@ fn a_shortage_of_idle_capacity_is_the_reason_only_where_nothing_else_is_lacking(
 }
 
 #[test]
-fn a_launcher_leaves_room_for_workers_that_come_first_by_size() {
+fn a_mixed_gang_is_rearranged_when_the_best_node_for_each_leaves_one_out() {
     let cluster = cluster([node("n1", "", [("cpu", 7)]), node("n2", "", [("cpu", 6)])]);
     let unit = unit([4, 3, 3, 3].map(|cpu| asking([("cpu", cpu)])));
     assert_eq!(place(&unit, &cluster).unwrap(), ["n1", "n1", "n2", "n2"]);

@@ -93,7 +93,9 @@ impl World {
                 }
                 6 => Change::ReportRemoved(self.node_name()),
                 7 => {
-                    let (uid, node, requests) = (self.uid(), self.node_name(), self.spec().requests.clone());
+                    let uid = self.uid();
+                    let node = self.node_name();
+                    let requests = self.spec().requests.clone();
                     self.pods.push(uid.clone());
                     Change::Occupant(Occupant { uid, node, requests, ..Occupant::default() })
                 }
@@ -105,7 +107,9 @@ impl World {
         if self.rng.u8(..100) == 0 {
             let mut snapshot = std::mem::take(&mut self.cluster).snapshot();
             self.rng.shuffle(&mut snapshot);
-            snapshot.into_iter().for_each(|change| _ = self.cluster.apply(change));
+            for change in snapshot {
+                self.cluster.apply(change);
+            }
         }
     }
 
@@ -136,7 +140,7 @@ impl World {
             let allowed = |node: &Node| {
                 unit.affinity.required_topology.is_empty() || node.labels.get("rack") == rack.as_ref()
             };
-            let best = self.oracle.best(spec, self.strategy, allowed).expect("the oracle finds no room");
+            let best = self.oracle.best(spec, self.strategy, allowed).expect("the oracle finds no node");
             assert!(allowed(&self.oracle.nodes[node]));
             let score = self.oracle.score(&self.oracle.nodes[node], spec, self.strategy).unwrap();
             assert!(score == best.0 || !are_alike);
@@ -145,21 +149,21 @@ impl World {
         }
     }
 
-    /// How many like pods, up to `count`, the roomiest rack holds.
+    /// How many identical pods, up to `count`, the emptiest rack fits.
     fn most_in_one_rack(&self, spec: &SchedulingSpec, count: usize) -> usize {
         let racks: BTreeSet<_> =
             self.oracle.nodes.values().filter_map(|node| node.labels.get("rack")).collect();
-        let holds = |rack| {
+        let fitting = |rack| {
             let mut oracle = self.oracle.clone();
-            let mut hold_one = || {
+            let mut assume_one = || {
                 let (_, node) =
                     oracle.best(spec, self.strategy, |node| node.labels.get("rack") == Some(rack))?;
-                oracle.assume("trial", &node, spec);
+                oracle.assume("dry-run", &node, spec);
                 Some(())
             };
-            (0..count).map_while(|_| hold_one()).count()
+            (0..count).map_while(|_| assume_one()).count()
         };
-        racks.into_iter().map(holds).max().unwrap_or(0)
+        racks.into_iter().map(fitting).max().unwrap_or(0)
     }
 }
 
@@ -191,12 +195,13 @@ fn a_lone_pod_gets_a_best_node_or_the_true_counts() {
                 assert_eq!(oracle.best(&spec, world.strategy, |_| true), None);
                 assert!(wait.message.starts_with(&format!("0/{} nodes", oracle.nodes.len())), "{wait:?}");
                 for (resource, _) in spec.requests.iter() {
-                    let admitting = oracle.nodes.values().filter(|node| spec.check_node(node).is_ok());
-                    let loads = admitting.map(|node| oracle.load(node, &spec, resource));
-                    let phrase = match loads.filter(|(offered, taken)| taken > offered).count() {
-                        0 => None,
-                        short => Some(format!(" {short} insufficient {resource}")),
-                    };
+                    let feasible = oracle.nodes.values().filter(|node| spec.check_node(node).is_ok());
+                    let loads = feasible.map(|node| oracle.load(node, &spec, resource));
+                    let phrase =
+                        match loads.filter(|(allocatable, requested)| requested > allocatable).count() {
+                            0 => None,
+                            short => Some(format!(" {short} insufficient {resource}")),
+                        };
                     assert_eq!(wait.message.contains(&format!(" {resource}")), phrase.is_some(), "{wait:?}");
                     assert!(phrase.is_none_or(|phrase| wait.message.contains(&phrase)), "{wait:?}");
                 }
@@ -207,9 +212,10 @@ fn a_lone_pod_gets_a_best_node_or_the_true_counts() {
 }
 
 #[test]
-fn a_gang_of_like_pods_is_placed_whenever_one_rack_holds_it() {
+fn a_gang_of_identical_pods_is_placed_whenever_one_rack_fits_it() {
     run(20, 150, |world| {
-        let (spec, count) = (world.spec(), world.rng.usize(1..8));
+        let spec = world.spec();
+        let count = world.rng.usize(1..8);
         let unit = Unit { affinity: within(&["rack"]), ..world.unit(vec![spec.clone(); count]) };
         let most = world.most_in_one_rack(&spec, count);
         let outcome = world.place(&unit);
@@ -229,8 +235,9 @@ fn a_mixed_gang_is_placed_soundly_or_leaves_nothing_behind() {
         let affinity = within(if world.rng.bool() { &["rack"] } else { &[] });
         let unit = Unit { affinity, ..world.unit(specs) };
         let outcome = world.place(&unit);
-        let held = unit.members.iter().filter(|member| world.cluster.occupant(&member.uid).is_some()).count();
-        assert_eq!(held, outcome.as_ref().map_or(0, Vec::len));
+        let assumed =
+            unit.members.iter().filter(|member| world.cluster.occupant(&member.uid).is_some()).count();
+        assert_eq!(assumed, outcome.as_ref().map_or(0, Vec::len));
         outcome.inspect(|placements| world.confirm(&unit, placements)).is_ok()
     });
 }

@@ -15,7 +15,7 @@ struct Problem {
 }
 
 impl Problem {
-    /// Up to 6 nodes in two racks, and up to 10 pods. The room is close to what the gang needs, as an answer is
+    /// Up to 6 nodes in two racks, and up to 10 pods. The free capacity is close to what the gang needs, as an answer is
     /// easy to find when it is not.
     fn new(seed: u64, kinds: usize) -> Self {
         let rng = &mut Rng::with_seed(seed);
@@ -34,7 +34,9 @@ impl Problem {
             unit((0..size).map(|index| kinds.get(index).or_else(|| rng.choice(&kinds)).unwrap().clone()));
         let needed = if rng.u8(..3) == 0 { rng.usize(1..=size) } else { size };
         let masters = if kinds.len() > 1 && rng.u8(..4) == 0 { rng.usize(1..=2) } else { 0 };
-        unit.members[..masters].iter_mut().for_each(|member| member.role = "master".into());
+        for member in &mut unit.members[..masters] {
+            member.role = "master".into();
+        }
         unit.needed = Quorum::new(needed, [("master".into(), masters)]);
         unit.affinity = match rng.u8(..4) {
             0 => within(&["rack"]),
@@ -45,11 +47,13 @@ impl Problem {
         let mut free = vec![[0; 3]; rng.usize(2..=6)];
         for member in unit.members.iter().take(unit.needed.members) {
             let free = rng.choice(&mut free).unwrap();
-            (0..3).for_each(|at| free[at] += member.spec().requests.get(RESOURCES[at]).unwrap());
+            for at in 0..3 {
+                free[at] += member.spec().requests.get(RESOURCES[at]).unwrap();
+            }
         }
-        free.iter_mut()
-            .flatten()
-            .for_each(|amount| *amount = (*amount + rng.i64(-1..6).min(rng.i64(0..9))).max(0));
+        for amount in free.iter_mut().flatten() {
+            *amount = (*amount + rng.i64(-1..6).min(rng.i64(0..9))).max(0);
+        }
         let node = |index| {
             let labels =
                 format!("rack=r{},disk={}", rng.u8(..5) / 4, if rng.u8(..5) == 0 { "hdd" } else { "ssd" });
@@ -79,7 +83,8 @@ impl Problem {
         let member = self.unit.members[next].clone();
         let requests = RESOURCES.map(|name| member.spec().requests.get(name).unwrap());
         for index in 0..self.nodes.len() {
-            let (node, before) = (&self.nodes[index], self.free[index]);
+            let node = &self.nodes[index];
+            let before = self.free[index];
             let own_rack = node.labels.get("rack").unwrap().clone();
             let is_in_domain =
                 self.unit.affinity.required_topology.is_empty() || rack.is_none_or(|r| *r == own_rack);
@@ -116,7 +121,7 @@ fn compare(seeds: u64, kinds: impl Fn(u64) -> usize) -> (usize, usize) {
 }
 
 #[test]
-fn a_gang_of_like_pods_is_placed_whenever_it_can_be() {
+fn a_gang_of_identical_pods_is_placed_whenever_it_can_be() {
     let (possible, placed) = compare(1000, |_| 1);
     assert_eq!(placed, possible);
 }

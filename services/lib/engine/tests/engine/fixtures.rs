@@ -18,7 +18,9 @@ pub(crate) fn node(name: &str, labels: &str, allocatable: impl Into<Resources>) 
 
 pub(crate) fn cluster(nodes: impl IntoIterator<Item = Node>) -> Cluster {
     let mut cluster = Cluster::default();
-    nodes.into_iter().for_each(|node| _ = cluster.apply(Change::Node(node.into())));
+    for node in nodes {
+        cluster.apply(Change::Node(node.into()));
+    }
     cluster
 }
 
@@ -34,21 +36,23 @@ pub(crate) fn occupy(
     cluster: &mut Cluster,
     node: &str,
     requests: impl Into<Resources>,
-    tenure: LifetimeClass,
+    class: LifetimeClass,
 ) {
-    let (uid, requests) = (format!("on-{node}-{}", cluster.occupants().count()).into(), requests.into());
+    let uid = format!("on-{node}-{}", cluster.occupants().count()).into();
+    let requests = requests.into();
     cluster.apply(Change::Occupant(Occupant {
         uid,
         node: node.into(),
         requests,
-        tenure,
+        tenure: class,
         ..Occupant::default()
     }));
 }
 
-/// A running pod of the namespace with no name, which takes so many `gpu`.
+/// A running pod of the namespace with no name, which requests `gpus` of the resource `gpu`.
 pub(crate) fn run(cluster: &mut Cluster, uid: &str, node: &str, gpus: i64, pod_info: PodInfo) {
-    let (requests, pod) = ([("gpu", gpus)].into(), Some(pod_info.into()));
+    let requests = [("gpu", gpus)].into();
+    let pod = Some(pod_info.into());
     cluster.apply(Change::Occupant(Occupant {
         uid: uid.into(),
         node: node.into(),
@@ -67,8 +71,8 @@ pub(crate) fn pods_of(app: &str) -> PodSelector {
     PodSelector { labels, namespaces: vec!["".into()], namespace_selector: None }
 }
 
-pub(crate) fn with_term(app: &str, topology_key: &str, bond: AffinityKind) -> Arc<PodConstraints> {
-    let terms = vec![PodTerm { pods: pods_of(app), topology_key: topology_key.into(), bond }];
+pub(crate) fn with_term(app: &str, topology_key: &str, kind: AffinityKind) -> Arc<PodConstraints> {
+    let terms = vec![PodTerm { pods: pods_of(app), topology_key: topology_key.into(), bond: kind }];
     Arc::new(PodConstraints { terms, ..PodConstraints::default() })
 }
 
@@ -120,7 +124,9 @@ pub(crate) fn decide(
 
 pub(crate) fn copy(cluster: &Cluster) -> Cluster {
     let mut copy = Cluster::default();
-    cluster.snapshot().into_iter().for_each(|change| _ = copy.apply(change));
+    for change in cluster.snapshot() {
+        copy.apply(change);
+    }
     copy
 }
 
@@ -132,7 +138,7 @@ pub(crate) fn decide_by(
 ) -> Result<Place, Wait> {
     let mut mirror = copy(cluster);
     let outcome = engine.place(unit, advice, &mut mirror);
-    let (checked, held) = match &outcome {
+    let (checked, assumed) = match &outcome {
         Ok(place) => (
             (unit.check_victims(&place.victims, std::iter::empty(), cluster))
                 .and(unit.check(place, &mut copy(cluster), &mut Counter::default()).map(drop)),
@@ -142,7 +148,7 @@ pub(crate) fn decide_by(
         Err(wait) => (unit.check_reserve(&wait.reserve, cluster), 0),
     };
     assert_eq!(checked, Ok(()), "{outcome:?}");
-    assert_eq!(mirror.occupants().count(), cluster.occupants().count() + held);
+    assert_eq!(mirror.occupants().count(), cluster.occupants().count() + assumed);
     outcome
 }
 

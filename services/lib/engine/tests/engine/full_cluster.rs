@@ -28,17 +28,17 @@ fn urgent(unit: Unit) -> Unit {
 
 fn with_claims(mut unit: Unit) -> Unit {
     for member in &mut unit.members {
-        let wanted = ClaimRequest { provision_on: Some(Vec::new()), ..ClaimRequest::default() };
+        let request = ClaimRequest { provision_on: Some(Vec::new()), ..ClaimRequest::default() };
         let mount = Mount { claim: member.uid.clone(), ..Mount::default() };
-        member.claims = vec![Claim { mount, wanted: Some(wanted.into()), ..Claim::default() }];
+        member.claims = vec![Claim { mount, wanted: Some(request.into()), ..Claim::default() }];
     }
     unit
 }
 
 #[test]
 fn a_second_search_for_victims_looks_only_at_what_has_changed() {
-    let (mut cluster, mut engine) =
-        (full(300, 1, PodInfo { labels: app("v"), ..PodInfo::default() }), engine());
+    let mut cluster = full(300, 1, PodInfo { labels: app("v"), ..PodInfo::default() });
+    let mut engine = engine();
     let pod = urgent(gang(1, ("gpu", 2), &[]));
     let mut search =
         |cluster: &mut Cluster| (engine.place(&pod, vec![], cluster).is_ok(), engine.last_work().steps);
@@ -54,13 +54,15 @@ fn a_second_search_for_victims_looks_only_at_what_has_changed() {
 }
 
 #[test]
-fn a_kept_table_of_costs_gives_as_cheap_a_plan_as_a_new_engine() {
+fn a_cached_table_of_costs_gives_as_cheap_a_plan_as_a_new_engine() {
     let mut plans = 0;
     for seed in 0..10 {
-        let (rng, mut cluster, mut kept) =
-            (&mut Rng::with_seed(seed), full(12, 8, PodInfo::default()), engine());
+        let rng = &mut Rng::with_seed(seed);
+        let mut cluster = full(12, 8, PodInfo::default());
+        let mut cached = engine();
         for _ in 0..100 {
-            let (n, name) = (rng.usize(..12), ["a", "b", "c"][rng.usize(..3)]);
+            let n = rng.usize(..12);
+            let name = ["a", "b", "c"][rng.usize(..3)];
             match rng.u8(..6) {
                 0 => {
                     let budget = Budget { selector: pods_of(name).labels.unwrap(), allowed: rng.u32(..4) };
@@ -80,7 +82,7 @@ fn a_kept_table_of_costs_gives_as_cheap_a_plan_as_a_new_engine() {
                 }
             }
             let pod = urgent(gang(1, ("gpu", [4, 8][rng.usize(..2)]), &[]));
-            let [by_kept, by_new] = [&mut kept, &mut engine()].map(|engine| {
+            let [by_cached, by_new] = [&mut cached, &mut engine()].map(|engine| {
                 let victims = engine.place(&pod, vec![], &mut cluster).ok()?.victims;
                 let priority = victims
                     .iter()
@@ -88,7 +90,7 @@ fn a_kept_table_of_costs_gives_as_cheap_a_plan_as_a_new_engine() {
                     .max();
                 Some((priority, victims.len()))
             });
-            assert_eq!(by_kept, by_new, "seed {seed}");
+            assert_eq!(by_cached, by_new, "seed {seed}");
             plans += usize::from(by_new.is_some());
         }
     }
@@ -96,7 +98,7 @@ fn a_kept_table_of_costs_gives_as_cheap_a_plan_as_a_new_engine() {
 }
 
 #[test]
-fn members_whose_claims_mean_the_same_are_alike() {
+fn members_with_equivalent_claims_share_a_pod_class() {
     let mut cluster = full(200, 4, PodInfo::default());
     let plain = urgent(gang(100, ("gpu", 8), &[]));
     let [without, with] = [plain.clone(), with_claims(plain)].map(|unit| {
@@ -106,7 +108,7 @@ fn members_whose_claims_mean_the_same_are_alike() {
     });
     assert!(with < 3 * without, "{with} against {without}");
 
-    // As runs of one, they would be more than a plan of reservations can hold.
+    // As pod classes of one, they would be more than a capacity matrix can hold.
     let starving = Unit { is_starving: true, ..with_claims(gang(1000, ("gpu", 8), &[])) };
     let wait = engine().place(&starving, vec![], &mut full(1100, 8, PodInfo::default())).unwrap_err();
     assert_eq!(wait.reserve.len(), 1000);
@@ -124,7 +126,8 @@ fn a_large_victim_gang_is_not_tried_out_for_every_domain() {
 
 #[test]
 fn a_search_that_is_cut_off_says_so() {
-    let (mut cluster, mut engine) = (full(100, 1, PodInfo::default()), engine());
+    let mut cluster = full(100, 1, PodInfo::default());
+    let mut engine = engine();
     let unit = urgent(gang(50, ("gpu", 8), &[]));
     engine.set_max_steps(Some(1000));
     let wait = engine.place(&unit, vec![], &mut cluster).unwrap_err();
@@ -160,7 +163,8 @@ fn schedulers_with_different_shares_choose_different_nodes_until_a_share_is_full
         nodes_of(decide_by(engine, unit, vec![], &cluster).unwrap())
     };
     for unit in [gang(4, ("gpu", 8), &[]), gang(2, ("gpu", 8), &["rack"])] {
-        let (first, second) = (nodes(0, &unit), nodes(1, &unit));
+        let first = nodes(0, &unit);
+        let second = nodes(1, &unit);
         assert!(first.iter().all(|node| !second.contains(node)), "{first:?} and {second:?}");
     }
     assert_eq!(nodes(0, &gang(8, ("gpu", 8), &[])).len(), 8);
@@ -172,7 +176,9 @@ fn rules_and_preferences_choose_the_node_that_scoring_every_node_does() {
     const KEYS: [&str; 3] = ["zone", "rack", "host"];
     let mut placed = 0;
     for seed in 0..12 {
-        let (rng, mut cluster, mut indexed) = (&mut Rng::with_seed(seed), Cluster::default(), engine());
+        let rng = &mut Rng::with_seed(seed);
+        let mut cluster = Cluster::default();
+        let mut indexed = engine();
         let set_node = |n: usize, rng: &mut Rng, cluster: &mut Cluster| {
             let labels =
                 [format!("zone={}", rng.u8(..3)), format!("rack={}", rng.u8(..15)), format!("host={n}")];
@@ -180,11 +186,15 @@ fn rules_and_preferences_choose_the_node_that_scoring_every_node_does() {
             let allocatable = [("cpu", rng.i64(4..12)), ("memory", 100)];
             cluster.apply(Change::Node(node(&format!("n{n}"), &labels, allocatable).into()));
         };
-        (0..40).for_each(|n| set_node(n, rng, &mut cluster));
+        for n in 0..40 {
+            set_node(n, rng, &mut cluster);
+        }
         for step in 0..80 {
             match rng.u8(..10) {
                 0 => set_node(rng.usize(..50), rng, &mut cluster),
-                1 | 2 => _ = cluster.take(&rng.usize(..80).to_string()),
+                1 | 2 => {
+                    cluster.take(&rng.usize(..80).to_string());
+                }
                 _ => {}
             }
             let apps = ["web", "db"];
@@ -228,7 +238,8 @@ fn rules_and_preferences_choose_the_node_that_scoring_every_node_does() {
 
 #[test]
 fn a_label_that_no_rule_reads_leaves_the_counts_as_they_are() {
-    let (mut cluster, counter) = (racks(), &mut Counter::default());
+    let mut cluster = racks();
+    let counter = &mut Counter::default();
     let pod = unit([SchedulingSpec {
         presence: with_term("web", "rack", AffinityKind::Apart),
         ..SchedulingSpec::default()

@@ -1,4 +1,4 @@
-//! A plain, slow placer. It keeps only the objects, and works everything out afresh for each pod.
+//! A plain, slow placer. It keeps only the objects, and computes everything from scratch for each pod.
 
 use std::collections::BTreeMap;
 
@@ -22,7 +22,9 @@ impl Oracle {
             Change::ReportRemoved(name) => drop(self.reports.remove(&name)),
             Change::Occupant(pod) => self.pods.entry(pod.node.clone()).or_default().push(pod),
             Change::OccupantRemoved(uid) => {
-                self.pods.values_mut().for_each(|pods| pods.retain(|p| p.uid != uid))
+                for pods in self.pods.values_mut() {
+                    pods.retain(|p| p.uid != uid);
+                }
             }
             Change::Namespace(..) | Change::Volume(..) | Change::Budget(..) | Change::Gang(..) => {}
         }
@@ -38,28 +40,29 @@ impl Oracle {
         }));
     }
 
-    /// What the node offers, and what would be taken with the pod on it.
+    /// The node's allocatable, and what would be requested with the pod on it.
     pub(crate) fn load(&self, node: &Node, spec: &SchedulingSpec, resource: &str) -> (i64, i64) {
         let reported = self.reports.get(&node.name).and_then(|report| report.allocatable.get(resource));
         let pods = self.pods.get(&node.name).into_iter().flatten().map(|pod| &pod.requests);
-        let taken = pods.chain([&spec.requests]).filter_map(|requests| requests.get(resource)).sum();
-        (node.allocatable.get(resource).or(reported).unwrap_or(0), taken)
+        let requested = pods.chain([&spec.requests]).filter_map(|requests| requests.get(resource)).sum();
+        (node.allocatable.get(resource).or(reported).unwrap_or(0), requested)
     }
 
     /// The node's score, if the pod fits.
     pub(crate) fn score(&self, node: &Node, spec: &SchedulingSpec, strategy: Strategy) -> Option<u32> {
         spec.check_node(node).ok()?;
         let mut loads = spec.requests.iter().map(|(resource, _)| self.load(node, spec, resource));
-        if loads.any(|(offered, taken)| taken > offered) {
+        if loads.any(|(allocatable, requested)| requested > allocatable) {
             return None;
         }
         let share = |resource| match self.load(node, spec, resource) {
             (0, _) => 1.0,
-            (offered, taken) => (taken as f64 / offered as f64).min(1.0),
+            (allocatable, requested) => (requested as f64 / allocatable as f64).min(1.0),
         };
-        let [cpu, memory, gpus, pods] = match spec.requests.any_reclaimed() {
-            true => [RECLAIMED_MILLICPU, RECLAIMED_MEMORY, "", PODS].map(share),
-            false => [CPU, MEMORY, Policy::GPU_RESOURCE, PODS].map(share),
+        let [cpu, memory, gpus, pods] = if spec.requests.any_reclaimed() {
+            [RECLAIMED_MILLICPU, RECLAIMED_MEMORY, "", PODS].map(share)
+        } else {
+            [CPU, MEMORY, Policy::GPU_RESOURCE, PODS].map(share)
         };
         Some(Policy::from(strategy).score(Load { cpu, memory, gpus, pods }))
     }

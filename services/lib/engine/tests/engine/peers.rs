@@ -1,4 +1,4 @@
-//! Rules about other pods within a gang, and counts that are kept by deltas. What each rule means for a lone pod
+//! Rules about other pods within a gang, and counts that catch up from the journal. What each rule means for a lone pod
 //! is checked against the real kube-scheduler, in the end-to-end tests.
 
 use std::sync::Arc;
@@ -9,7 +9,8 @@ use ullage_model::*;
 use crate::fixtures::*;
 
 fn spread(app: &str, key: &str, is_required: bool) -> Spread {
-    let (pods, topology_key) = (pods_of(app), key.into());
+    let pods = pods_of(app);
+    let topology_key = key.into();
     Spread {
         pods,
         topology_key,
@@ -23,7 +24,9 @@ fn spread(app: &str, key: &str, is_required: bool) -> Spread {
 
 fn replicas(count: usize, spec: SchedulingSpec) -> Unit {
     let mut unit = unit(vec![SchedulingSpec { requests: [("gpu", 1)].into(), ..spec }; count]);
-    unit.members.iter_mut().for_each(|member| member.labels = app("web"));
+    for member in &mut unit.members {
+        member.labels = app("web");
+    }
     unit
 }
 
@@ -53,7 +56,7 @@ fn members_keep_to_their_rules_about_each_other() {
 }
 
 #[test]
-fn a_worker_that_must_be_with_its_launcher_waits_for_its_seat() {
+fn a_worker_that_must_be_with_its_launcher_is_placed_after_it() {
     let worker = SchedulingSpec {
         presence: with_term("launcher", "host", AffinityKind::Together),
         ..asking([("gpu", 4)])
@@ -67,7 +70,7 @@ fn a_worker_that_must_be_with_its_launcher_waits_for_its_seat() {
 fn preferences_hold_both_ways() {
     let mut cluster = racks();
     run(&mut cluster, "db", "b2", 0, PodInfo { labels: app("db"), ..PodInfo::default() });
-    let liking = |weight| {
+    let preferring = |weight| {
         replicas(
             1,
             SchedulingSpec {
@@ -76,16 +79,16 @@ fn preferences_hold_both_ways() {
             },
         )
     };
-    assert_eq!(place(&liking(1), &cluster).unwrap(), ["b1"]);
+    assert_eq!(place(&preferring(1), &cluster).unwrap(), ["b1"]);
     run(
         &mut cluster,
-        "shy",
+        "avoiding",
         "b1",
         0,
         PodInfo { presence: with_term("web", "host", AffinityKind::Preferred(-9)), ..PodInfo::default() },
     );
-    assert_eq!(place(&liking(1), &cluster).unwrap(), ["b2"]);
-    assert_eq!(place(&liking(-1), &cluster).unwrap(), ["a1"]);
+    assert_eq!(place(&preferring(1), &cluster).unwrap(), ["b2"]);
+    assert_eq!(place(&preferring(-1), &cluster).unwrap(), ["a1"]);
 }
 
 #[test]
@@ -94,18 +97,19 @@ fn each_member_gets_a_local_volume_of_its_own() {
     for (name, host, bytes) in
         [("small", "b1", 1), ("large", "b1", 9), ("fitting", "b1", 2), ("other", "a3", 2)]
     {
-        let (shape, nodes) = (VolumeShape { bytes, ..VolumeShape::default() }, Some(selector("host", host)));
+        let shape = VolumeShape { bytes, ..VolumeShape::default() };
+        let nodes = Some(selector("host", host));
         cluster.apply(Change::Volume(name.into(), Some(Volume { shape, nodes, ..Volume::default() }.into())));
     }
     let claiming = |count| {
         let mut unit = gang(count, ("gpu", 1), &[]);
         for member in &mut unit.members {
-            let wanted = ClaimRequest {
+            let request = ClaimRequest {
                 shape: VolumeShape { bytes: 2, ..VolumeShape::default() },
                 ..ClaimRequest::default()
             };
             let mount = Mount { claim: member.uid.clone(), ..Mount::default() };
-            member.claims = vec![Claim { mount, wanted: Some(wanted.into()), ..Claim::default() }];
+            member.claims = vec![Claim { mount, wanted: Some(request.into()), ..Claim::default() }];
         }
         unit
     };
@@ -120,11 +124,12 @@ fn each_member_gets_a_local_volume_of_its_own() {
 }
 
 #[test]
-fn counts_that_are_kept_by_deltas_equal_those_made_afresh() {
+fn counts_that_catch_up_equal_those_that_are_rebuilt() {
     let mut outcomes = std::collections::BTreeSet::new();
     for seed in 0..40 {
-        let (rng, mut cluster, mut kept) =
-            (&mut Rng::with_seed(seed), Cluster::default(), Counter::default());
+        let rng = &mut Rng::with_seed(seed);
+        let mut cluster = Cluster::default();
+        let mut cached = Counter::default();
         let pick = |rng: &mut Rng, names: [&'static str; 2]| names[rng.usize(..2)];
         let presence = |rng: &mut Rng| {
             let bond =
@@ -135,21 +140,26 @@ fn counts_that_are_kept_by_deltas_equal_those_made_afresh() {
             if rng.u8(..3) == 0 { presence } else { Arc::default() }
         };
         for _ in 0..200 {
-            let (name, uid) = (format!("n{}", rng.u8(..6)), rng.u8(..10).to_string());
+            let name = format!("n{}", rng.u8(..6));
+            let uid = rng.u8(..10).to_string();
             match rng.u8(..20) {
                 0 | 1 => {
-                    _ = cluster.apply(Change::Node(
+                    cluster.apply(Change::Node(
                         node(&name, &format!("host={name},rack={}", rng.u8(..3)), []).into(),
-                    ))
+                    ));
                 }
-                2 => _ = cluster.apply(Change::NodeRemoved(name.into())),
+                2 => {
+                    cluster.apply(Change::NodeRemoved(name.into()));
+                }
                 3 => {
-                    _ = cluster
-                        .apply(Change::Namespace("ns".into(), rng.bool().then(|| (*app("team")).clone())))
+                    cluster.apply(Change::Namespace("ns".into(), rng.bool().then(|| (*app("team")).clone())));
                 }
-                4..10 => _ = cluster.take(&uid),
+                4..10 => {
+                    cluster.take(&uid);
+                }
                 _ => {
-                    let (labels, namespace) = (app(pick(rng, ["web", "db"])), pick(rng, ["", "ns"]).into());
+                    let labels = app(pick(rng, ["web", "db"]));
+                    let namespace = pick(rng, ["", "ns"]).into();
                     let pod_info = PodInfo {
                         labels,
                         namespace,
@@ -164,11 +174,9 @@ fn counts_that_are_kept_by_deltas_equal_those_made_afresh() {
             let member =
                 &replicas(1, SchedulingSpec { presence: presence(rng), spread, ..SchedulingSpec::default() })
                     .members[0];
-            let [by_deltas, afresh] = [&mut kept, &mut Counter::default()].map(|counter| {
-                let (filters, preferences) = (
-                    FilterState::new(&"".into(), member, &cluster, counter),
-                    PreferenceScores::new(&"".into(), member, &cluster, counter),
-                );
+            let [by_deltas, rebuilt] = [&mut cached, &mut Counter::default()].map(|counter| {
+                let filters = FilterState::new(&"".into(), member, &cluster, counter);
+                let preferences = PreferenceScores::new(&"".into(), member, &cluster, counter);
                 Vec::from_iter(cluster.nodes().map(|(id, _)| {
                     (
                         filters.check(id, &cluster).err(),
@@ -177,15 +185,15 @@ fn counts_that_are_kept_by_deltas_equal_those_made_afresh() {
                     )
                 }))
             });
-            assert_eq!(by_deltas, afresh, "seed {seed}");
-            outcomes.extend(afresh.into_iter().map(|outcome| outcome.0));
+            assert_eq!(by_deltas, rebuilt, "seed {seed}");
+            outcomes.extend(rebuilt.into_iter().map(|outcome| outcome.0));
         }
     }
     assert_eq!(outcomes.len(), 5, "{outcomes:?}");
 }
 
 #[test]
-fn a_nominated_pod_rules_others_out_of_its_whole_domain_but_never_in() {
+fn a_nominated_pod_counts_for_anti_affinity_but_satisfies_no_affinity() {
     let mut cluster = racks();
     let mut preemptor = replicas(
         1,
@@ -196,15 +204,19 @@ fn a_nominated_pod_rules_others_out_of_its_whole_domain_but_never_in() {
     cluster.apply(Change::Occupant(preemptor.reservation(Purpose::Preempting).nominated_pod(assume)));
 
     let mut replacements = gang(2, ("gpu", 8), &[]);
-    replacements.members.iter_mut().for_each(|member| member.labels = app("m"));
+    for member in &mut replacements.members {
+        member.labels = app("m");
+    }
     assert_eq!(place(&replacements, &cluster).unwrap(), ["b1", "b2"]);
-    let beside =
+    let with_kind =
         |bond| unit([SchedulingSpec { presence: with_term("web", "rack", bond), ..asking([("gpu", 1)]) }]);
-    assert!(place(&beside(AffinityKind::Apart), &cluster).unwrap()[0].starts_with('b'));
-    assert!(place(&beside(AffinityKind::Together), &cluster).is_err());
+    assert!(place(&with_kind(AffinityKind::Apart), &cluster).unwrap()[0].starts_with('b'));
+    assert!(place(&with_kind(AffinityKind::Together), &cluster).is_err());
 
     let mut three = gang(3, ("gpu", 8), &[]);
-    three.members.iter_mut().for_each(|member| member.labels = app("m"));
+    for member in &mut three.members {
+        member.labels = app("m");
+    }
     assert!(place(&three, &cluster).is_err());
     assert!(place(&Unit { priority: 11, ..three }, &cluster).is_ok());
 }

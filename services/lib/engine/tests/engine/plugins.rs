@@ -58,7 +58,9 @@ fn daemon_pods_keep_the_nodes_that_they_are_pinned_to() {
             ..SchedulingSpec::default()
         };
         let mut unit = unit(pods.iter().map(|pod| pinned(pod.1)));
-        unit.members.iter_mut().zip(pods).for_each(|(member, pod)| member.is_daemon = pod.0);
+        for (member, pod) in unit.members.iter_mut().zip(pods) {
+            member.is_daemon = pod.0;
+        }
         assert_eq!(sets(&unit, &labelled(&["", "", ""])), [want]);
     }
 }
@@ -68,13 +70,14 @@ fn pods_that_all_select_virtual_nodes_keep_those() {
     let cluster = labelled(&["type=virtual-kubelet", "kind=serverless"]);
     let selecting =
         |labels| SchedulingSpec { node_selector: node("", labels, []).labels, ..SchedulingSpec::default() };
-    let (plain, selective) = (selecting(""), selecting("type=virtual-kubelet"));
+    let plain = selecting("");
+    let selective = selecting("type=virtual-kubelet");
     assert_eq!(sets(&unit([plain.clone()]), &cluster), ["n1 n2"]);
     assert_eq!(sets(&unit([selective.clone()]), &cluster), ["n1"]);
     assert_eq!(sets(&unit([plain, selective]), &cluster), ["n1 n2"]);
 
-    let (mut plugins, arguments) =
-        (Plugins::default(), json!({"labelKey": "kind", "labelValue": "serverless"}));
+    let mut plugins = Plugins::default();
+    let arguments = json!({"labelKey": "kind", "labelValue": "serverless"});
     Registry::in_tree().enable(&mut plugins, "VirtualKubelet", arguments).unwrap();
     let domains = plugins.domains(&unit([selecting("kind=serverless")]), vec![], &cluster).unwrap();
     assert_eq!(domains[0].nodes.as_deref(), Some(&[1][..]));
@@ -159,7 +162,7 @@ fn a_domain_whose_free_sums_are_too_small_is_pruned() {
 }
 
 #[test]
-fn the_whole_tree_is_offered_deepest_first_with_its_circles() {
+fn the_whole_tree_is_offered_deepest_first_with_its_subdomains() {
     let tors =
         [("A1", 4), ("A1", 3), ("A1", 2), ("A2", 4), ("A2", 3), ("B1", 4), ("B1", 3), ("B2", 3), ("B2", 2)];
     let cluster = cluster(tors.into_iter().zip(1..).flat_map(|((mini, cpu), tor)| {
@@ -177,7 +180,7 @@ fn the_whole_tree_is_offered_deepest_first_with_its_circles() {
         domains(&unit, &cluster).unwrap().into_iter().zip(order(&unit, &cluster)).map(|(domain, name)| {
             format!(
                 "{name}({})",
-                Vec::from_iter(domain.circles.iter().map(|subdomain| tor(subdomain))).join(",")
+                Vec::from_iter(domain.subdomains().iter().map(|subdomain| tor(subdomain))).join(",")
             )
         });
     assert_eq!(
@@ -197,11 +200,11 @@ fn members_stop_the_descent_where_they_differ() {
 }
 
 #[test]
-fn children_that_do_not_cover_their_parent_leave_it_one_circle() {
+fn children_that_do_not_cover_their_parent_leave_it_one_subdomain() {
     let chain = labelled(&["big=A", "big=A,mini=A1", "big=A,mini=A1,tor=t1"]);
     let unit = one_pod(&["big"], &["mini", "tor"], &["n3"]);
     assert_eq!(sets(&unit, &chain), ["n3", "n2 n3", "n1 n2 n3"]);
-    assert!(domains(&unit, &chain).unwrap().iter().all(|domain| domain.circles.len() <= 1));
+    assert!(domains(&unit, &chain).unwrap().iter().all(|domain| domain.subdomains().len() <= 1));
     assert_eq!(domains(&unit, &Cluster::default()).unwrap_err().reason, WaitReason::NoFit);
 }
 
@@ -223,7 +226,7 @@ fn a_gang_widens_only_as_far_as_it_must() {
 }
 
 #[test]
-fn without_sort_rules_the_tightest_domain_of_a_level_wins_whatever_its_parent() {
+fn without_sort_rules_the_fullest_domain_of_a_level_wins_whatever_its_parent() {
     let sizes = [("z1", "r1", 8), ("z2", "r1", 4), ("z2", "r2", 16)];
     let cluster = cluster(sizes.map(|(zone, rack, cpu)| {
         node(&format!("{zone}-{rack}"), &format!("zone={zone},rack={rack}"), [("cpu", cpu)])

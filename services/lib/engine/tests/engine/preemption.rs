@@ -12,14 +12,16 @@ fn with(nodes: &[&str], pods: &[Running], gangs: &[(&str, usize)]) -> Cluster {
     let labels = |name: &str| format!("rack={},host={name}", &name[..1]);
     let mut cluster = cluster(nodes.iter().map(|name| node(name, &labels(name), [("gpu", 8)])));
     for &(uid, node, gpus, priority) in pods {
-        let (gang, is_head) = (uid.split_once('/').map_or("", |it| it.0).into(), uid.ends_with("head"));
-        let (labels, is_leaving) = (app(&uid[..1]), uid.ends_with("leaving"));
+        let gang = uid.split_once('/').map_or("", |it| it.0).into();
+        let is_head = uid.ends_with("head");
+        let labels = app(&uid[..1]);
+        let is_terminating = uid.ends_with("terminating");
         run(
             &mut cluster,
             uid,
             node,
             gpus,
-            PodInfo { priority, gang, is_head, labels, is_leaving, ..PodInfo::default() },
+            PodInfo { priority, gang, is_head, labels, is_leaving: is_terminating, ..PodInfo::default() },
         );
     }
     for &(key, minimum) in gangs {
@@ -65,13 +67,13 @@ fn plans_rank_by_their_highest_priority_and_then_by_count() {
 }
 
 #[test]
-fn free_room_in_any_domain_comes_first_and_then_pods_that_are_leaving() {
-    let running = [("p", "a1", 8, 0), ("q-leaving", "b1", 4, 5), ("r-leaving", "b1", 4, 5)];
+fn free_capacity_in_any_domain_comes_first_and_then_pods_that_are_terminating() {
+    let running = [("p", "a1", 8, 0), ("q-terminating", "b1", 4, 5), ("r-terminating", "b1", 4, 5)];
     let mut pair = pods(2, 8);
     pair.affinity.preferred_topology = names(&["rack"]);
     assert_eq!(victims(&pair, &with(&["a1", "a2", "b1", "c1"], &running, &[])), "");
     let cluster = with(&["a1", "b1"], &running, &[]);
-    assert_eq!(victims(&pods(1, 8), &cluster), "q-leaving r-leaving");
+    assert_eq!(victims(&pods(1, 8), &cluster), "q-terminating r-terminating");
     assert_eq!(victims(&Unit { preemption: Preemption::OfStaying, ..pods(1, 8) }, &cluster), "p");
 }
 
@@ -127,21 +129,26 @@ fn a_gang_preempts_for_its_minimum_resources_and_for_members_past_its_quorum() {
     assert_eq!(victims(&Unit { needed: 1.into(), ..pods(2, 8) }, &cluster), "p q");
 }
 
-/// Whether the members can be seated once `victims` are gone.
+/// Whether the members fit once `victims` are gone.
 fn is_enough(unit: &Unit, victims: &[Name], cluster: &Cluster) -> bool {
     let mut cleared = copy(cluster);
-    victims.iter().for_each(|uid| _ = cleared.take(uid));
+    for uid in victims {
+        cleared.take(uid);
+    }
     place(&Unit { preemption: Preemption::Never, ..unit.clone() }, &cleared).is_ok()
 }
 
 #[test]
-fn on_small_clusters_a_plan_is_lawful_and_minimal_and_nearly_always_the_cheapest() {
+fn on_small_clusters_a_plan_is_allowed_and_minimal_and_nearly_always_the_cheapest() {
     let (mut possible, mut found, mut lowest, mut cheapest) = (0, 0, 0, 0);
     for seed in 0..400 {
-        let (rng, nodes) = (&mut Rng::with_seed(seed), ["a1", "a2", "b1"]);
-        let (mut running, mut free) = (Vec::new(), [8; 3]);
+        let rng = &mut Rng::with_seed(seed);
+        let nodes = ["a1", "a2", "b1"];
+        let mut running = Vec::new();
+        let mut free = [8; 3];
         for index in 0..8 {
-            let (at, kind) = (index % 3, ["g/", "g/", "p", "x", "x"][rng.usize(..5)]);
+            let at = index % 3;
+            let kind = ["g/", "g/", "p", "x", "x"][rng.usize(..5)];
             let gpus = if index > 4 { free[at] } else { rng.i64(1..4) };
             free[at] -= gpus;
             running.push((
@@ -177,7 +184,7 @@ fn on_small_clusters_a_plan_is_lawful_and_minimal_and_nearly_always_the_cheapest
             let victims: Vec<_> = victims.iter().filter(|uid| *uid != reprieved).cloned().collect();
             let place = Place { victims, placements: placements.clone(), reserve: vec![] };
             let fits = unit.check(&place, &mut copy(&cluster), &mut Counter::default()).is_ok();
-            assert!(!(fits && is_allowed(&place.victims)), "seed {seed}: {reprieved} could be spared");
+            assert!(!(fits && is_allowed(&place.victims)), "seed {seed}: {reprieved} could be reprieved");
         }
         found += 1;
         lowest += usize::from(Some(cost(&victims).0) == best.map(|best| best.0));

@@ -15,12 +15,12 @@ fn taint(effect: TaintEffect) -> Taint {
 }
 
 #[test]
-fn a_soft_taint_outweighs_a_preference_which_outweighs_room_unless_the_weights_say_otherwise() {
+fn a_soft_taint_outweighs_a_preference_which_outweighs_free_capacity_unless_the_weights_say_otherwise() {
     let sized = |name, labels| node(name, labels, [("cpu", 8), ("memory", 8)]);
     let tainted = Node { taints: vec![taint(TaintEffect::PreferNoSchedule)], ..sized("tainted", "disk=ssd") };
     let mut cluster = cluster([sized("empty", ""), sized("busy", "disk=ssd"), tainted]);
     occupy(&mut cluster, "busy", [("cpu", 6), ("memory", 6)], LifetimeClass::Batch);
-    // A heavier term that no node matches does not water down the one that some do.
+    // A heavier term that no node matches does not weaken the one that some do.
     let preferred_nodes =
         [(1, "ssd"), (100, "nvme")].map(|(weight, disk)| (weight, selector("disk", disk).terms.remove(0)));
     let pod = unit([SchedulingSpec {
@@ -40,7 +40,8 @@ fn a_soft_taint_outweighs_a_preference_which_outweighs_room_unless_the_weights_s
 
 #[test]
 fn a_reported_taint_is_for_its_level_alone_and_a_ranking_follows_it() {
-    let (mut cluster, mut engine) = (cluster([node("n", "", [])]), Engine::new(Strategy::Spread, in_tree()));
+    let mut cluster = cluster([node("n", "", [])]);
+    let mut engine = Engine::new(Strategy::Spread, in_tree());
     let mut fits = |cluster: &mut Cluster, level: &str, tolerations| {
         let pod =
             unit([SchedulingSpec { qos_level: level.into(), tolerations, ..SchedulingSpec::default() }]);

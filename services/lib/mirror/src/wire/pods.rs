@@ -1,4 +1,4 @@
-//! Pods as their neighbours and preemption see them.
+//! Pods as other pods' constraints and preemption see them.
 
 use ullage_model::{
     AffinityKind, Alignment, Budget, Container, Gang, HostPort, NumaBinding, PodConstraints, PodInfo,
@@ -36,7 +36,7 @@ impl Wire for PodTerm {
     type Message = pb::PodTerm;
 
     fn to_wire(&self) -> pb::PodTerm {
-        let (required, weight) = match self.bond {
+        let (required, weight) = match self.kind() {
             AffinityKind::Together => (true, 1),
             AffinityKind::Apart => (true, -1),
             AffinityKind::Preferred(weight) => (false, weight),
@@ -50,12 +50,12 @@ impl Wire for PodTerm {
     }
 
     fn from_wire(term: pb::PodTerm) -> Result<Self, Malformed> {
-        let bond = match (term.required, term.weight) {
+        let kind = match (term.required, term.weight) {
             (false, weight) => AffinityKind::Preferred(weight),
             (true, ..0) => AffinityKind::Apart,
             (true, _) => AffinityKind::Together,
         };
-        Ok(Self { pods: or_default(term.pods)?, topology_key: term.topology_key.into(), bond })
+        Ok(Self { pods: or_default(term.pods)?, topology_key: term.topology_key.into(), bond: kind })
     }
 }
 

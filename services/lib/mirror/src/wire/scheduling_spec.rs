@@ -1,4 +1,4 @@
-//! Templates and selectors.
+//! Scheduling specs and selectors.
 
 use ullage_model::{
     LabelSelector, NodeSelector, NodeSelectorTerm, Operator, Requirement, SchedulingSpec, Toleration,

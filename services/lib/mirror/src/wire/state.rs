@@ -59,7 +59,7 @@ impl Wire for Occupant {
     type Message = pb::Occupant;
 
     fn to_wire(&self) -> pb::Occupant {
-        let tenure = match self.tenure {
+        let tenure = match self.lifetime_class() {
             LifetimeClass::Batch | LifetimeClass::Reserved(_) => pb::Tenure::Unspecified,
             LifetimeClass::Service => pb::Tenure::Service,
             LifetimeClass::Resident => pb::Tenure::Resident,
@@ -68,7 +68,7 @@ impl Wire for Occupant {
             uid: self.uid.to_wire(),
             node: self.node.to_wire(),
             requests: self.requests.to_wire(),
-            held: self.held,
+            held: self.is_assumed(),
             tenure: tenure.into(),
             reservation: self.reservation().map(Wire::to_wire),
             pod: self.pod.to_wire(),

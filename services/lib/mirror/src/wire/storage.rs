@@ -27,11 +27,11 @@ impl Wire for ClaimRequest {
         }
     }
 
-    fn from_wire(wanted: pb::Wanted) -> Result<Self, Malformed> {
+    fn from_wire(request: pb::Wanted) -> Result<Self, Malformed> {
         Ok(Self {
-            shape: or_default(wanted.shape)?,
-            selector: or_default(wanted.selector)?,
-            provision_on: Wire::from_wire(wanted.provisionable.then_some(wanted.provision_on))?,
+            shape: or_default(request.shape)?,
+            selector: or_default(request.selector)?,
+            provision_on: Wire::from_wire(request.provisionable.then_some(request.provision_on))?,
         })
     }
 }

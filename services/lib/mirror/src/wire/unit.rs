@@ -25,28 +25,29 @@ impl Wire for Unit {
     type Message = pb::Unit;
 
     fn to_wire(&self) -> pb::Unit {
-        let mut templates = Vec::new();
+        let mut specs = Vec::new();
         let mut indices = HashMap::new();
-        let (mut shared_wanted, mut wanted_indices) = (Vec::new(), HashMap::new());
+        let mut shared_requests = Vec::new();
+        let mut request_indices = HashMap::new();
         let mut claim = |claim: &Claim| {
             // By address, as comparing would read a list of nodes for each claim.
-            let index = claim.wanted.as_ref().map(|wanted| {
-                *wanted_indices.entry(Arc::as_ptr(wanted)).or_insert_with(|| {
-                    shared_wanted.push(wanted.to_wire());
-                    shared_wanted.len() as u32 - 1
+            let index = claim.request().map(|request| {
+                *request_indices.entry(Arc::as_ptr(request)).or_insert_with(|| {
+                    shared_requests.push(request.to_wire());
+                    shared_requests.len() as u32 - 1
                 })
             });
             pb::Claim { shared_wanted: index, ..Claim { wanted: None, ..claim.clone() }.to_wire() }
         };
         let member = |member: &Member| {
-            let template = *indices.entry(member.template.clone()).or_insert_with(|| {
-                templates.push(member.template.to_wire());
-                templates.len() as u32 - 1
+            let spec_index = *indices.entry(member.spec().clone()).or_insert_with(|| {
+                specs.push(member.spec().to_wire());
+                specs.len() as u32 - 1
             });
             let own = member.labels.iter().filter(|(key, _)| !self.labels.contains_key(key));
             pb::Member {
                 uid: member.uid.to_wire(),
-                template,
+                template: spec_index,
                 role: member.role.to_wire(),
                 daemon: member.is_daemon,
                 labels: own.map(|(key, value)| (key.to_wire(), value.to_wire())).collect(),
@@ -72,7 +73,7 @@ impl Wire for Unit {
             priority: self.priority,
             precedence: precedence.into(),
             members: self.members.iter().map(member).collect(),
-            templates,
+            templates: specs,
             needed,
             needed_by_role,
             preemption: preemption.into(),
@@ -84,9 +85,9 @@ impl Wire for Unit {
             sort_rules: self.affinity.sort_rules.iter().map(rule_to_wire).collect(),
             anchors: self.anchors.to_wire(),
             starving: self.is_starving,
-            shared_wanted,
+            shared_wanted: shared_requests,
         };
-        inline_wanted(&mut unit);
+        inline_claim_requests(&mut unit);
         unit
     }
 
@@ -102,11 +103,11 @@ impl Wire for Unit {
             pb::Preemption::OfStaying => Preemption::OfStaying,
         };
         let shared = Arc::<Labels>::from_wire(unit.labels)?.shared();
-        let templates = Vec::<Arc<SchedulingSpec>>::from_wire(unit.templates)?;
-        let templates = Vec::from_iter(templates.into_iter().map(Shared::shared));
-        let shared_wanted = Vec::<Arc<ClaimRequest>>::from_wire(unit.shared_wanted)?;
+        let specs = Vec::<Arc<SchedulingSpec>>::from_wire(unit.templates)?;
+        let specs = Vec::from_iter(specs.into_iter().map(Shared::shared));
+        let shared_requests = Vec::<Arc<ClaimRequest>>::from_wire(unit.shared_wanted)?;
         let claim = |claim: pb::Claim| {
-            let shared = claim.shared_wanted.map(|index| shared_wanted.get(index as usize).cloned());
+            let shared = claim.shared_wanted.map(|index| shared_requests.get(index as usize).cloned());
             let mut claim = Claim::from_wire(claim)?;
             claim.wanted = match shared {
                 Some(shared) => Some(shared.ok_or(Malformed("a claim's shared_wanted is out of range"))?),
@@ -115,16 +116,23 @@ impl Wire for Unit {
             Ok(claim)
         };
         let member = |member: pb::Member| {
-            let template =
-                templates.get(member.template as usize).ok_or(Malformed("a member has no template"))?;
+            let spec = specs
+                .get(member.template as usize)
+                .ok_or(Malformed("a member's template index is out of range"))?;
             let mut labels = shared.clone();
             if !member.labels.is_empty() {
                 let own = member.labels.into_iter().map(|(key, value)| (key.into(), value.into()));
                 Arc::make_mut(&mut labels).extend(own);
             }
             let claims = member.claims.into_iter().map(claim).collect::<Result<_, _>>()?;
-            let (uid, role) = (member.uid.into(), member.role.into());
-            Ok(Member { uid, template: template.clone(), labels, claims, role, is_daemon: member.daemon })
+            Ok(Member {
+                uid: member.uid.into(),
+                template: spec.clone(),
+                labels,
+                claims,
+                role: member.role.into(),
+                is_daemon: member.daemon,
+            })
         };
         let roles = unit.needed_by_role.into_iter().map(|(role, count)| (role.into(), count as usize));
         Ok(Self {
@@ -151,8 +159,8 @@ impl Wire for Unit {
     }
 }
 
-/// Gives each claim its own copy of what it asks for if the unit then still fits, as every scheduler reads that form.
-fn inline_wanted(unit: &mut pb::Unit) {
+/// Gives each claim its own copy of its request if the unit then still fits, as every scheduler reads that form.
+fn inline_claim_requests(unit: &mut pb::Unit) {
     if unit.shared_wanted.is_empty() {
         return;
     }
@@ -169,7 +177,7 @@ fn inline_wanted(unit: &mut pb::Unit) {
     }
 }
 
-/// In all, and by role.
+/// The total, and the minimum of each role.
 pub(super) fn counts_to_wire(quorum: &Quorum) -> (u32, BTreeMap<String, u32>) {
     let count = |count: usize| count.try_into().unwrap_or(u32::MAX);
     (count(quorum.members), quorum.roles.iter().map(|(role, &n)| (role.to_wire(), count(n))).collect())

@@ -30,7 +30,7 @@ impl Budgets {
         self.all.iter()
     }
 
-    /// Returns what it was before.
+    /// Returns the previous budget.
     pub(super) fn set(&mut self, key: &Name, budget: Option<Budget>) -> Option<Budget> {
         let before = self.all.remove(key);
         if before.as_ref().map(|it| &it.selector) != budget.as_ref().map(|it| &it.selector) {
@@ -47,6 +47,7 @@ impl Budgets {
         before
     }
 
+    /// The budgets that cover `pod`, with their keys.
     pub(super) fn of<'a>(&'a self, pod: &'a PodInfo) -> impl Iterator<Item = (&'a Name, &'a Budget)> {
         let candidates = self.index.candidates(&pod.namespace, &pod.labels).into_iter();
         candidates.filter_map(|key| self.all.get_key_value(key)).filter(|(key, budget)| {

@@ -20,7 +20,6 @@ fn built_from(changes: impl IntoIterator<Item = Change>) -> Cluster {
     cluster
 }
 
-/// Capacity and free.
 fn capacity_and_free(cluster: &Cluster, node: &str, resource: &str) -> (i64, i64) {
     let column = cluster.column(resource);
     cluster.id(node).map_or((0, 0), |id| (column.capacity(id), column.free(id)))
@@ -45,7 +44,7 @@ fn the_node_wins_over_its_report_even_with_a_zero() {
 }
 
 #[test]
-fn an_offer_may_fall_below_what_is_requested() {
+fn allocatable_may_fall_below_what_is_requested() {
     let mut cluster = built_from([
         node("n", Resources::default()),
         pod("p", "n", [("idle", 6)].into()),
@@ -125,7 +124,7 @@ fn state_is_a_function_of_the_final_objects() {
 }
 
 #[test]
-fn room_is_counted_by_how_long_its_occupants_stay() {
+fn requests_are_counted_by_lifetime_class() {
     let reservation = Reservation { unit: "g".into(), priority: 0, purpose: crate::Purpose::Starving };
     let classes = [
         LifetimeClass::Batch,
@@ -133,9 +132,10 @@ fn room_is_counted_by_how_long_its_occupants_stay() {
         LifetimeClass::Resident,
         LifetimeClass::Reserved(reservation.into()),
     ];
-    let occupants = classes.into_iter().zip([1, 2, 4, 16]).map(|(tenure, cpu)| {
-        let (uid, requests) = (cpu.to_string().into(), [("cpu", cpu)].into());
-        Change::Occupant(Occupant { uid, node: "n".into(), requests, tenure, ..Occupant::default() })
+    let occupants = classes.into_iter().zip([1, 2, 4, 16]).map(|(class, cpu)| {
+        let uid = cpu.to_string().into();
+        let requests = [("cpu", cpu)].into();
+        Change::Occupant(Occupant { uid, node: "n".into(), requests, tenure: class, ..Occupant::default() })
     });
     let mut cluster = built_from(occupants.chain([node("n", [("cpu", 16)].into())]));
     assert_eq!((cluster.requested(0), cluster.reserved(0)), ([("cpu", 7)].into(), [("cpu", 16)].into()));

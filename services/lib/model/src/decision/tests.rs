@@ -81,7 +81,7 @@ fn roles_and_the_gangs_selector_hold() {
 }
 
 #[test]
-fn exactly_the_rest_of_the_minimum_resources_is_reserved_from_free_room_in_the_domain() {
+fn exactly_the_rest_of_the_minimum_resources_is_reserved_from_free_capacity_in_the_domain() {
     let unit = Unit { min_resources: [("cpu", 7)].into(), ..gang() };
     for (reserve, want) in [
         (&[("a1", 1), ("a2", 2)][..], "passes"),
@@ -97,7 +97,7 @@ fn exactly_the_rest_of_the_minimum_resources_is_reserved_from_free_room_in_the_d
 }
 
 #[test]
-fn only_a_starving_unit_keeps_room_and_no_more_than_it_could_use() {
+fn only_a_starving_unit_reserves_resources_and_no_more_than_it_could_use() {
     for (is_starving, reserve, want) in [
         (true, &[("a1", 4), ("a2", 2)][..], "passes"),
         (false, &[("a1", 1)], "larger than the unit may have"),
@@ -106,13 +106,14 @@ fn only_a_starving_unit_keeps_room_and_no_more_than_it_could_use() {
         (true, &[("a1", 5)], "insufficient cpu"),
         (true, &[("nowhere", 1)], "no such node"),
     ] {
-        let (unit, reserve) = (Unit { is_starving, ..gang() }, on_nodes(reserve));
+        let unit = Unit { is_starving, ..gang() };
+        let reserve = on_nodes(reserve);
         assert_outcome(unit.check_reserve(&reserve, &cluster()), &unit, &reserve, want);
     }
 }
 
 #[test]
-fn reserved_room_is_for_its_unit_and_for_those_that_go_before_it() {
+fn a_reservation_is_for_its_unit_and_for_those_that_go_before_it() {
     use Precedence::*;
     use Purpose::*;
     for (owner, purpose, priority, precedence, want) in [
@@ -123,9 +124,12 @@ fn reserved_room_is_for_its_unit_and_for_those_that_go_before_it() {
         ("other", LateMembers, 0, Running, "insufficient cpu"),
         ("other", LateMembers, -1, PartBound, "passes"),
     ] {
-        let (mut cluster, kept) = (cluster(), on_nodes(&[("a1", 4)]));
+        let mut cluster = cluster();
+        let reserved = on_nodes(&[("a1", 4)]);
         let reservation = Reservation { unit: owner.into(), priority: 0, purpose };
-        reservation.occupants(&kept).for_each(|occupant| _ = cluster.apply(Change::Occupant(occupant)));
+        for occupant in reservation.occupants(&reserved) {
+            cluster.apply(Change::Occupant(occupant));
+        }
         let unit = Unit { priority, precedence, ..gang() };
         assert_check(&unit, &place(&[("p", "a1"), ("q", "a1")]), &mut cluster, want);
         let overfull = place(&[("p", "a1"), ("q", "a1"), ("r", "a1")]);

@@ -150,7 +150,7 @@ fn an_exclusive_pod_takes_whole_zones_in_one_socket_and_no_others() {
 }
 
 #[test]
-fn a_burst_cannot_outrun_the_report_and_is_not_counted_twice_once_it_comes() {
+fn pods_count_before_the_report_covers_them_and_not_twice_afterwards() {
     let gpus = |count| Alignment { is_guaranteed: false, ..pod(&[(0.0, 0, count)], None) };
     for consumer in ["ns/p/p", ""] {
         let mut cluster = node(empty(SC, (4.0, 8, 4)));
@@ -200,7 +200,9 @@ fn a_plan_frees_its_victims_zones_but_a_pod_that_has_gone_keeps_them_until_the_r
     let gpus = Alignment { is_guaranteed: false, ..pod(&[(0.0, 0, 4)], None) };
     for consumer in ["ns/q/q", ""] {
         let mut cluster = node(empty(SC, (4.0, 8, 4)));
-        ["p", "q"].into_iter().for_each(|uid| _ = admit(&mut cluster, uid, &gpus));
+        for uid in ["p", "q"] {
+            admit(&mut cluster, uid, &gpus);
+        }
         let mut full = details(SC, 2, (4.0, 8, 4), &[0, 1], (consumer, (0.0, 0, 4)));
         full.zones[0].allocations[0].0 = consumer.replace('q', "p").into();
         report(&mut cluster, full);
