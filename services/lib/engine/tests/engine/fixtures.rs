@@ -16,12 +16,16 @@ pub(crate) fn node(name: &str, labels: &str, allocatable: impl Into<Resources>) 
     Node { name: name.into(), labels, allocatable: allocatable.into(), ..Node::default() }
 }
 
-pub(crate) fn cluster(nodes: impl IntoIterator<Item = Node>) -> Cluster {
+pub(crate) fn cluster_of(changes: impl IntoIterator<Item = Change>) -> Cluster {
     let mut cluster = Cluster::default();
-    for node in nodes {
-        cluster.apply(Change::Node(node.into()));
+    for change in changes {
+        cluster.apply(change);
     }
     cluster
+}
+
+pub(crate) fn cluster(nodes: impl IntoIterator<Item = Node>) -> Cluster {
+    cluster_of(nodes.into_iter().map(|node| Change::Node(node.into())))
 }
 
 /// Rack a of three nodes and rack b of two, with 8 of `gpu` on each.
@@ -76,6 +80,20 @@ pub(crate) fn with_term(app: &str, topology_key: &str, kind: AffinityKind) -> Ar
     Arc::new(PodConstraints { terms, ..PodConstraints::default() })
 }
 
+pub(crate) fn spread(app: &str, key: &str, is_required: bool) -> Spread {
+    let pods = pods_of(app);
+    let topology_key = key.into();
+    Spread {
+        pods,
+        topology_key,
+        max_skew: 1,
+        min_domains: 1,
+        is_required,
+        honours_affinity: true,
+        honours_taints: false,
+    }
+}
+
 pub(crate) fn within(keys: &[&str]) -> Affinity {
     Affinity { required_topology: names(keys), ..Affinity::default() }
 }
@@ -123,11 +141,7 @@ pub(crate) fn decide(
 }
 
 pub(crate) fn copy(cluster: &Cluster) -> Cluster {
-    let mut copy = Cluster::default();
-    for change in cluster.snapshot() {
-        copy.apply(change);
-    }
-    copy
+    cluster_of(cluster.snapshot())
 }
 
 pub(crate) fn decide_by(

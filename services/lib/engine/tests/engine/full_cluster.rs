@@ -1,12 +1,13 @@
 //! The work that a full cluster takes, counted in the engine's own steps.
 
-use std::sync::Arc;
+use std::{cell::Cell, sync::Arc};
 
 use fastrand::Rng;
+use proptest::collection::vec;
 use ullage_engine::{Advice, Engine, NodeSet, Strategy};
 use ullage_model::*;
 
-use crate::fixtures::*;
+use crate::{fixtures::*, histories::for_all};
 
 fn engine() -> Engine {
     Engine::new(Strategy::Spread, in_tree())
@@ -53,35 +54,60 @@ fn a_second_search_for_victims_looks_only_at_what_has_changed() {
     }
 }
 
-#[test]
-fn a_cached_table_of_costs_gives_as_cheap_a_plan_as_a_new_engine() {
-    let mut plans = 0;
-    for seed in 0..10 {
-        let rng = &mut Rng::with_seed(seed);
-        let mut cluster = full(12, 8, PodInfo::default());
-        let mut cached = engine();
-        for _ in 0..100 {
-            let n = rng.usize(..12);
-            let name = ["a", "b", "c"][rng.usize(..3)];
-            match rng.u8(..6) {
-                0 => {
-                    let budget = Budget { selector: pods_of(name).labels.unwrap(), allowed: rng.u32(..4) };
-                    cluster.apply(Change::Budget(format!("/{name}").into(), rng.bool().then_some(budget)));
-                }
-                1 => {
-                    let gang = Gang { quorum: rng.usize(1..4).into(), priority: [0, 20][rng.usize(..2)] };
-                    cluster.apply(Change::Gang(name.into(), rng.bool().then_some(gang)));
-                }
-                _ => {
-                    for index in 0..2 {
-                        let gang = if rng.u8(..3) == 0 { name.into() } else { Name::default() };
-                        let priority = [0, 5, 20][rng.usize(..3)];
-                        let pod_info = PodInfo { labels: app(name), gang, priority, ..PodInfo::default() };
-                        run(&mut cluster, &format!("v{n}-{index}"), &format!("n{n}"), 4, pod_info);
-                    }
+/// A change that affects what preemption costs.
+#[derive(Clone, Debug)]
+enum CostChange {
+    /// An app's budget allows this many evictions, or is removed.
+    Budget(&'static str, Option<u32>),
+    /// A gang gets a quorum and a priority, or is removed.
+    Gang(&'static str, Option<(usize, i32)>),
+    /// A node gets two pods of an app, each with a priority and perhaps in the gang of that name.
+    Pods(&'static str, usize, [(i32, bool); 2]),
+}
+
+fn any_cost_change() -> impl proptest::strategy::Strategy<Value = CostChange> {
+    use proptest::{array::uniform2, bool::weighted, option, prop_oneof, sample::select, strategy::Strategy};
+    let name = || select(&["a", "b", "c"][..]);
+    let pods = uniform2((select(&[0, 5, 20][..]), weighted(0.3)));
+    prop_oneof![
+        1 => (name(), option::of(0..4_u32)).prop_map(|(name, allowed)| CostChange::Budget(name, allowed)),
+        1 => (name(), option::of((1..4_usize, select(&[0, 20][..])))).prop_map(|(name, it)| CostChange::Gang(name, it)),
+        4 => (name(), 0..12_usize, pods).prop_map(|(name, node, pods)| CostChange::Pods(name, node, pods)),
+    ]
+}
+
+impl CostChange {
+    fn apply(self, cluster: &mut Cluster) {
+        match self {
+            Self::Budget(name, allowed) => {
+                let budget =
+                    allowed.map(|allowed| Budget { selector: pods_of(name).labels.unwrap(), allowed });
+                cluster.apply(Change::Budget(format!("/{name}").into(), budget));
+            }
+            Self::Gang(name, gang) => {
+                let gang = gang.map(|(quorum, priority)| Gang { quorum: quorum.into(), priority });
+                cluster.apply(Change::Gang(name.into(), gang));
+            }
+            Self::Pods(name, n, pods) => {
+                for (index, (priority, is_member)) in pods.into_iter().enumerate() {
+                    let gang = if is_member { name.into() } else { Name::default() };
+                    let pod_info = PodInfo { labels: app(name), gang, priority, ..PodInfo::default() };
+                    run(cluster, &format!("v{n}-{index}"), &format!("n{n}"), 4, pod_info);
                 }
             }
-            let pod = urgent(gang(1, ("gpu", [4, 8][rng.usize(..2)]), &[]));
+        }
+    }
+}
+
+#[test]
+fn a_cached_table_of_costs_gives_as_cheap_a_plan_as_a_new_engine() {
+    let plans = Cell::new(0);
+    for_all(16, vec((any_cost_change(), 1..=2_i64), 0..150), |history| {
+        let mut cluster = full(12, 8, PodInfo::default());
+        let mut cached = engine();
+        for (change, size) in history {
+            change.apply(&mut cluster);
+            let pod = urgent(gang(1, ("gpu", 4 * size), &[]));
             let [by_cached, by_new] = [&mut cached, &mut engine()].map(|engine| {
                 let victims = engine.place(&pod, vec![], &mut cluster).ok()?.victims;
                 let priority = victims
@@ -90,11 +116,11 @@ fn a_cached_table_of_costs_gives_as_cheap_a_plan_as_a_new_engine() {
                     .max();
                 Some((priority, victims.len()))
             });
-            assert_eq!(by_cached, by_new, "seed {seed}");
-            plans += usize::from(by_new.is_some());
+            assert_eq!(by_cached, by_new);
+            plans.update(|count| count + usize::from(by_new.is_some()));
         }
-    }
-    assert!(plans > 300, "{plans}");
+    });
+    assert!(plans.get() > 300, "{plans:?}");
 }
 
 #[test]

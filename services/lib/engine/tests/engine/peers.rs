@@ -1,26 +1,12 @@
 //! Rules about other pods within a gang, and counts that catch up from the journal. What each rule means for a lone pod
 //! is checked against the real kube-scheduler, in the end-to-end tests.
 
-use std::sync::Arc;
+use std::{cell::RefCell, collections::BTreeSet, sync::Arc};
 
-use fastrand::Rng;
+use proptest::collection::vec;
 use ullage_model::*;
 
-use crate::fixtures::*;
-
-fn spread(app: &str, key: &str, is_required: bool) -> Spread {
-    let pods = pods_of(app);
-    let topology_key = key.into();
-    Spread {
-        pods,
-        topology_key,
-        max_skew: 1,
-        min_domains: 1,
-        is_required,
-        honours_affinity: true,
-        honours_taints: false,
-    }
-}
+use crate::{fixtures::*, histories::*};
 
 fn replicas(count: usize, spec: SchedulingSpec) -> Unit {
     let mut unit = unit(vec![SchedulingSpec { requests: [("gpu", 1)].into(), ..spec }; count]);
@@ -125,71 +111,27 @@ fn each_member_gets_a_local_volume_of_its_own() {
 
 #[test]
 fn counts_that_catch_up_equal_those_that_are_rebuilt() {
-    let mut outcomes = std::collections::BTreeSet::new();
-    for seed in 0..40 {
-        let rng = &mut Rng::with_seed(seed);
-        let mut cluster = Cluster::default();
+    let outcomes = RefCell::new(BTreeSet::new());
+    let history = vec((any_change(), 0..3_usize), 0..120);
+    for_all(24, (any_nodes(), vec(any_spec(), 3), history), |(nodes, specs, history)| {
+        let mut cluster = cluster_of(nodes);
         let mut cached = Counter::default();
-        let pick = |rng: &mut Rng, names: [&'static str; 2]| names[rng.usize(..2)];
-        let presence = |rng: &mut Rng| {
-            let bond =
-                [AffinityKind::Together, AffinityKind::Apart, AffinityKind::Preferred(3)][rng.usize(..3)];
-            let mut presence = with_term(pick(rng, ["web", "db"]), pick(rng, ["rack", "host"]), bond);
-            let by_team = LabelSelector(vec![Requirement::one_of("app", ["team"])]);
-            Arc::make_mut(&mut presence).terms[0].pods.namespace_selector = Some(by_team);
-            if rng.u8(..3) == 0 { presence } else { Arc::default() }
-        };
-        for _ in 0..200 {
-            let name = format!("n{}", rng.u8(..6));
-            let uid = rng.u8(..10).to_string();
-            match rng.u8(..20) {
-                0 | 1 => {
-                    cluster.apply(Change::Node(
-                        node(&name, &format!("host={name},rack={}", rng.u8(..3)), []).into(),
-                    ));
-                }
-                2 => {
-                    cluster.apply(Change::NodeRemoved(name.into()));
-                }
-                3 => {
-                    cluster.apply(Change::Namespace("ns".into(), rng.bool().then(|| (*app("team")).clone())));
-                }
-                4..10 => {
-                    cluster.take(&uid);
-                }
-                _ => {
-                    let labels = app(pick(rng, ["web", "db"]));
-                    let namespace = pick(rng, ["", "ns"]).into();
-                    let pod_info = PodInfo {
-                        labels,
-                        namespace,
-                        is_leaving: rng.bool(),
-                        presence: presence(rng),
-                        ..PodInfo::default()
-                    };
-                    run(&mut cluster, &uid, &name, 0, pod_info);
-                }
-            }
-            let spread = Vec::from_iter(rng.bool().then(|| spread("web", "rack", rng.bool())));
-            let member =
-                &replicas(1, SchedulingSpec { presence: presence(rng), spread, ..SchedulingSpec::default() })
-                    .members[0];
-            let [by_deltas, rebuilt] = [&mut cached, &mut Counter::default()].map(|counter| {
-                let filters = FilterState::new(&"".into(), member, &cluster, counter);
-                let preferences = PreferenceScores::new(&"".into(), member, &cluster, counter);
-                Vec::from_iter(cluster.nodes().map(|(id, _)| {
-                    (
-                        filters.check(id, &cluster).err(),
-                        preferences.affinity(id),
-                        preferences.topology_spread(id),
-                    )
-                }))
+        let units = Vec::from_iter(specs.into_iter().map(|spec| replicas(1, spec)));
+        for (change, index) in history {
+            cluster.apply(change);
+            let Unit { namespace, members, .. } = &units[index];
+            let [caught_up, rebuilt] = [&mut cached, &mut Counter::default()].map(|counter| {
+                let filters = FilterState::new(namespace, &members[0], &cluster, counter);
+                let scores = PreferenceScores::new(namespace, &members[0], &cluster, counter);
+                let of_node =
+                    |id| (filters.check(id, &cluster).err(), scores.affinity(id), scores.topology_spread(id));
+                Vec::from_iter(cluster.nodes().map(|(id, _)| of_node(id)))
             });
-            assert_eq!(by_deltas, rebuilt, "seed {seed}");
-            outcomes.extend(rebuilt.into_iter().map(|outcome| outcome.0));
+            assert_eq!(caught_up, rebuilt);
+            outcomes.borrow_mut().extend(rebuilt.into_iter().map(|(failure, ..)| failure));
         }
-    }
-    assert_eq!(outcomes.len(), 5, "{outcomes:?}");
+    });
+    assert_eq!(outcomes.borrow().len(), 5, "{outcomes:?}");
 }
 
 #[test]

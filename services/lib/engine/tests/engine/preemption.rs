@@ -172,7 +172,12 @@ fn on_small_clusters_a_plan_is_allowed_and_minimal_and_nearly_always_the_cheapes
         let subset = |mask: usize| {
             Vec::from_iter((0..8).filter(|at| mask >> at & 1 == 1).map(|at| Name::from(running[at].0)))
         };
-        let mut allowed: Vec<_> = (0..256).map(subset).filter(|victims| is_allowed(victims)).collect();
+        // The cluster is full, so a set that frees too little in all need not be tried.
+        let requested: i64 = unit.members.iter().filter_map(|member| member.spec().requests.get("gpu")).sum();
+        let freed =
+            |mask: usize| (0..8).filter(|at| mask >> at & 1 == 1).map(|at| running[at].2).sum::<i64>();
+        let subsets = (0..256).filter(|&mask| freed(mask) >= requested).map(subset);
+        let mut allowed: Vec<_> = subsets.filter(|victims| is_allowed(victims)).collect();
         allowed.sort_by_key(|victims| cost(victims));
         let best =
             allowed.iter().find(|victims| is_enough(&unit, victims, &cluster)).map(|victims| cost(victims));

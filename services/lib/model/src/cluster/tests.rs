@@ -1,3 +1,11 @@
+use proptest::{
+    collection::vec,
+    option,
+    prelude::*,
+    sample::select,
+    test_runner::{Config, RngAlgorithm, RngSeed},
+};
+
 use super::*;
 
 fn node(name: &str, allocatable: Resources) -> Change {
@@ -85,41 +93,49 @@ fn another_clusters_version_is_never_replayed() {
     assert!(Cluster::default().touched_since(other).is_none());
 }
 
-#[test]
-fn state_is_a_function_of_the_final_objects() {
-    const NODES: [&str; 4] = ["n0", "n1", "n2", "n3"];
-    for seed in 0..300 {
-        let mut rng = fastrand::Rng::with_seed(seed);
-        let mut cluster = Cluster::default();
-        let mut last = BTreeMap::new();
-        for _ in 0..60 {
-            let amounts =
-                ["a", "b"].into_iter().map(|name| (name, rng.i64(-2..6))).filter(|a| a.1 >= 0).collect();
-            let (name, uid) = (NODES[rng.usize(..4)], format!("p{}", rng.u8(..6)));
-            let (key, change) = match rng.u8(..7) {
-                0 | 1 => (format!("node {name}"), node(name, amounts)),
-                2 => (format!("node {name}"), Change::NodeRemoved(name.into())),
-                3 => (format!("report {name}"), report(name, amounts)),
-                4 => (format!("report {name}"), Change::ReportRemoved(name.into())),
-                5 => (uid.clone(), pod(&uid, name, amounts)),
-                _ => (uid.clone(), Change::OccupantRemoved(uid.into())),
-            };
-            cluster.apply(change.clone());
-            last.insert(key, change);
+const NODES: &[&str] = &["n0", "n1", "n2", "n3"];
+
+/// A change, with the key of the object that it is about.
+fn any_change() -> impl Strategy<Value = (String, Change)> {
+    let amounts = (option::of(0..6_i64), option::of(0..6_i64));
+    (0..7_u8, select(NODES), 0..6_u8, amounts).prop_map(|(kind, name, uid, (a, b))| {
+        let amounts = [("a", a), ("b", b)].into_iter().filter_map(|(name, it)| Some((name, it?))).collect();
+        let uid = format!("p{uid}");
+        match kind {
+            0 | 1 => (format!("node {name}"), node(name, amounts)),
+            2 => (format!("node {name}"), Change::NodeRemoved(name.into())),
+            3 => (format!("report {name}"), report(name, amounts)),
+            4 => (format!("report {name}"), Change::ReportRemoved(name.into())),
+            5 => (uid.clone(), pod(&uid, name, amounts)),
+            _ => (uid.clone(), Change::OccupantRemoved(uid.into())),
         }
-        let mut objects: Vec<Change> = last.into_values().collect();
-        rng.shuffle(&mut objects);
+    })
+}
+
+proptest! {
+    #![proptest_config(Config {
+        cases: 200,
+        failure_persistence: None,
+        rng_algorithm: RngAlgorithm::XorShift,
+        rng_seed: RngSeed::Fixed(0),
+        ..Config::default()
+    })]
+
+    #[test]
+    fn state_is_a_function_of_the_final_objects(history in vec(any_change(), 0..80), order: u64) {
+        let cluster = built_from(history.iter().map(|(_, change)| change.clone()));
+        let mut last = BTreeMap::new();
+        last.extend(history);
+        let mut objects = Vec::from_iter(last.into_values());
+        fastrand::Rng::with_seed(order).shuffle(&mut objects);
         for other in [built_from(objects), built_from(cluster.snapshot())] {
-            for (name, resource) in NODES.into_iter().flat_map(|name| [(name, "a"), (name, "b")]) {
-                assert_eq!(
-                    capacity_and_free(&cluster, name, resource),
-                    capacity_and_free(&other, name, resource),
-                    "seed {seed}"
-                );
-                assert_eq!(cluster.id(name).is_some(), other.id(name).is_some(), "seed {seed}");
+            for name in NODES {
+                let amounts = |cluster| ["a", "b"].map(|resource| capacity_and_free(cluster, name, resource));
+                prop_assert_eq!(amounts(&cluster), amounts(&other));
+                prop_assert_eq!(cluster.id(name).is_some(), other.id(name).is_some());
             }
         }
-        assert!(cluster.id_limit() <= NODES.len(), "seed {seed}: slots leak");
+        prop_assert!(cluster.id_limit() <= NODES.len(), "slots leak");
     }
 }
 
