@@ -41,11 +41,12 @@ impl CapacityMatrix {
         {
             return None;
         }
-        let first_one_per_node = classes.iter().find(|class| class.is_one_per_node(&unit.namespace, cluster));
+        let first_one_per_node =
+            classes.iter().find(|class| class.members[0].is_one_per_node(&unit.namespace, cluster));
         let request = |class: &PodClass| {
             let is_one_per_node = first_one_per_node
                 .is_some_and(|first| first.spec.constraints() == class.spec.constraints())
-                && class.is_one_per_node(&unit.namespace, cluster);
+                && class.members[0].is_one_per_node(&unit.namespace, cluster);
             let amount = |name: &Name| {
                 class.spec.requests.get(name).unwrap_or((name.is_empty() && is_one_per_node).into())
             };

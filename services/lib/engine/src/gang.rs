@@ -20,16 +20,6 @@ pub(crate) struct PodClass<'a> {
     pub(crate) members: Vec<&'a Member>,
 }
 
-impl PodClass<'_> {
-    /// Whether two members of the class cannot share a node.
-    pub(crate) fn is_one_per_node(&self, namespace: &Name, cluster: &Cluster) -> bool {
-        let mut anti_affinity =
-            self.spec.affinity_terms().iter().filter(|term| term.is_required_anti_affinity());
-        !self.spec.host_ports().is_empty()
-            || anti_affinity.any(|term| term.pods.matches(namespace, &self.members[0].labels, cluster))
-    }
-}
-
 /// A node for one member. The members of a class are assigned in their order.
 #[derive(Clone, Copy)]
 pub(crate) struct Assignment {

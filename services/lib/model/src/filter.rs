@@ -45,6 +45,12 @@ trait Constraint<'a> {
         false
     }
 
+    /// Whether two pods like the member can never share a node. A starving gang's reservation is planned on a drained
+    /// cluster, where [`filter`](Self::filter) cannot be applied, so it needs this to spread its pods.
+    fn is_one_per_node(_namespace: &Name, _member: &Member, _cluster: &Cluster) -> bool {
+        false
+    }
+
     /// Whether `pod` may restrict a pod for which [`can_fail`](Self::can_fail) was false without it.
     fn restricts_others(_pod: &PodInfo) -> bool {
         false
@@ -93,6 +99,10 @@ macro_rules! constraints {
 
             fn has_peer_rules(member: &Member) -> bool {
                 $(<$kind>::has_peer_rules(member))||*
+            }
+
+            fn is_one_per_node(namespace: &Name, member: &Member, cluster: &Cluster) -> bool {
+                $(<$kind>::is_one_per_node(namespace, member, cluster))||*
             }
 
             fn restricts_others(pod: &PodInfo) -> bool {
@@ -182,6 +192,11 @@ impl Member {
     /// Whether the member may come to fit, or to prefer other nodes, as the rest of its gang is placed.
     pub fn has_peer_rules(&self) -> bool {
         Constraints::has_peer_rules(self)
+    }
+
+    /// Whether two pods like this member, of a unit in `namespace`, can never share a node.
+    pub fn is_one_per_node(&self, namespace: &Name, cluster: &Cluster) -> bool {
+        Constraints::is_one_per_node(namespace, self, cluster)
     }
 }
 

@@ -22,6 +22,10 @@ impl<'a> Constraint<'a> for HostPorts<'a> {
         }
         Ok(())
     }
+
+    fn is_one_per_node(_: &Name, member: &Member, _: &Cluster) -> bool {
+        !member.spec().host_ports().is_empty()
+    }
 }
 
 fn conflict(a: &HostPort, b: &HostPort) -> bool {

@@ -98,6 +98,11 @@ impl<'a> Constraint<'a> for InterPodAffinity<'a> {
         !member.spec().affinity_terms().is_empty()
     }
 
+    fn is_one_per_node(namespace: &Name, member: &Member, cluster: &Cluster) -> bool {
+        let mut terms = member.spec().affinity_terms().iter().filter(|term| term.is_required_anti_affinity());
+        terms.any(|term| term.pods.matches(namespace, &member.labels, cluster))
+    }
+
     fn restricts_others(pod: &PodInfo) -> bool {
         !pod.affinity_terms().is_empty()
     }
