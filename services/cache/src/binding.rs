@@ -44,7 +44,7 @@ fn pre_bind_steps(binds: &[Bind], cx: &Context) -> Vec<Box<dyn PreBindStep>> {
 
 /// The pods that are assumed, and how far the bind of each has got.
 #[derive(Debug)]
-pub(crate) struct Binding {
+pub(crate) struct BindingCycle {
     last_commit: CommitId,
     /// UIDs.
     assumed: HashSet<Name>,
@@ -66,7 +66,7 @@ pub(crate) struct PreBindResult {
     pub(crate) failure: Option<PreBindFailure>,
 }
 
-impl Binding {
+impl BindingCycle {
     pub(crate) fn new(term: u64) -> Self {
         Self {
             last_commit: CommitId { term, number: 0 },

@@ -115,7 +115,7 @@ impl ClusterState {
                     *occupant = self.cluster.as_evicted(occupant);
                 }
             }
-            Change::OccupantRemoved(uid) => self.confirm_eviction(&uid.clone()),
+            Change::OccupantRemoved(uid) => self.stop_assuming_evicted(&uid.clone()),
             Change::Budget(key, Some(budget)) => {
                 if let Some(used) = self.budgets_in_use.get_mut(key) {
                     used.allowed = budget.allowed;
@@ -179,7 +179,7 @@ impl ClusterState {
     }
 
     /// The watch shows the pod terminating or gone. Its budgets' own status accounts for it from now on.
-    pub(crate) fn confirm_eviction(&mut self, uid: &str) {
+    pub(crate) fn stop_assuming_evicted(&mut self, uid: &str) {
         for key in self.victims.remove(uid).map(|victim| victim.budgets).unwrap_or_default() {
             let Some(used) = self.budgets_in_use.get_mut(&key) else { continue };
             used.victims -= 1;
@@ -197,7 +197,7 @@ impl ClusterState {
     /// Undoes [`assume_evicted`](Self::assume_evicted).
     pub(crate) fn cancel_eviction(&mut self, uid: &str) {
         let Some(priority) = self.victims.get(uid).map(|victim| victim.priority) else { return };
-        self.confirm_eviction(uid);
+        self.stop_assuming_evicted(uid);
         if let Some(occupant) = self.cluster.occupant(uid) {
             let pod =
                 occupant.pod_info().map(|pod| PodInfo { is_leaving: false, priority, ..pod.clone() }.into());

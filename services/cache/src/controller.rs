@@ -17,19 +17,19 @@ use ullage_model::{Name, Occupant, Place, Purpose, Resources, Unit, Violation, W
 
 use self::{sync_queue::SyncQueue, unit_states::UnitStates};
 use crate::{
-    binding::{Binding, PreBindResult, late::LateBinds},
+    binding::{BindingCycle, PreBindResult, late::LateBinds},
     cluster_state::ClusterState,
     context::Context,
-    disruption::{Disruption, Failed, Requester},
+    evictions::{Evictions, Failed, Requester},
     key::UnitKey,
     metrics::{EventOutcome, LateBindOutcome, ReservationOutcome},
     pre_enqueue::{self, PreEnqueue},
     queue::{Cause, Queue},
     reason::Reason,
-    status::{GroupStatus, PodStatus},
-    unit::{Action, Environment, Event, GangStatus, Nomination, late_members, victim_groups},
+    status::{GroupStatusUpdater, PodStatusUpdater},
+    unit::{Action, Environment, GangStatus, Nomination, UnitEvent, eviction_batches, late_members},
+    unit_change::{ObservedBind, PodState, UnitChange},
     unit_pods::UnitPods,
-    update::{ObservedBind, PodState, Update},
     writes::{EventType, PodRef, Write, WriteResult},
 };
 
@@ -42,11 +42,11 @@ pub(crate) struct Controller {
     to_sync: SyncQueue,
     units: UnitStates,
     queue: Queue,
-    binding: Binding,
+    binding: BindingCycle,
     late_binds: LateBinds,
-    disruption: Disruption,
-    pod_status: PodStatus,
-    group_status: GroupStatus,
+    evictions: Evictions,
+    pod_status: PodStatusUpdater,
+    group_status: GroupStatusUpdater,
     /// The position in the cluster's events up to which nominated nodes have been checked.
     nominations_checked: u64,
 }
@@ -62,11 +62,11 @@ impl Controller {
             to_sync,
             units: UnitStates::default(),
             queue: Queue::new(cx.timeouts),
-            binding: Binding::new(term),
+            binding: BindingCycle::new(term),
             late_binds: LateBinds::default(),
-            disruption: Disruption::default(),
-            pod_status: PodStatus::default(),
-            group_status: GroupStatus::default(),
+            evictions: Evictions::default(),
+            pod_status: PodStatusUpdater::default(),
+            group_status: GroupStatusUpdater::default(),
             nominations_checked: 0,
         }
     }
@@ -83,12 +83,12 @@ impl Controller {
 
     // Inputs: the watches, and the results of writes.
 
-    pub(crate) fn update(&mut self, update: Update, cx: &mut Context) {
-        match update {
-            Update::Pod { uid, state, units } => self.pod_changed(&uid, state, units, cx),
-            Update::Bound(bind) => self.bind_observed(bind, cx),
-            Update::Units(keys) => self.sync_later(keys),
-            Update::Volumes(keys) => {
+    pub(crate) fn unit_changed(&mut self, change: UnitChange, cx: &mut Context) {
+        match change {
+            UnitChange::Pod { uid, state, units } => self.pod_changed(&uid, state, units, cx),
+            UnitChange::Bound(bind) => self.bind_observed(bind, cx),
+            UnitChange::Units(keys) => self.sync_later(keys),
+            UnitChange::Volumes(keys) => {
                 self.sync_later(keys);
                 self.binding.recheck_pre_binds();
             }
@@ -103,7 +103,8 @@ impl Controller {
                     && self.binding.is_assumed(&uid)
                     && let Some(pod) = cx.store.pod(&uid)
                 {
-                    let event = Event::BindDenied { uid, why: Reason::BindDenied.with(denial), has_siblings };
+                    let event =
+                        UnitEvent::BindDenied { uid, why: Reason::BindDenied.with(denial), has_siblings };
                     self.step(&UnitKey::of_pod(pod), event, cx);
                 }
             }
@@ -116,12 +117,12 @@ impl Controller {
             }
             WriteResult::PreBindFailed { commit, error } => self.binding.fail_pre_bind(commit, error),
             WriteResult::Eviction { attempt, outcome } => {
-                match self.disruption.finish(attempt, outcome, cx.now) {
+                match self.evictions.finish(attempt, outcome, cx.now) {
                     Some(Failed::Preemption { victims, refusal }) => {
                         self.preemption_failed(&victims, refusal, cx)
                     }
                     Some(Failed::Requested(Requester::PartialGang(key))) => {
-                        self.step(&key, Event::GangEvictionFailed, cx);
+                        self.step(&key, UnitEvent::GangEvictionFailed, cx);
                     }
                     Some(Failed::Requested(Requester::LateBind(_))) | None => {}
                 }
@@ -144,7 +145,7 @@ impl Controller {
         }
         for key in units.into_iter().flatten() {
             if state == PodState::Rejected || state == PodState::Gone && was_assumed {
-                self.step(&key, Event::MemberLost(uid.clone()), cx);
+                self.step(&key, UnitEvent::MemberLost(uid.clone()), cx);
             }
             self.to_sync.add(key);
         }
@@ -169,7 +170,7 @@ impl Controller {
             cx.metrics.late_binds.count(LateBindOutcome::Harmless);
             // The pod that this one names as next may have been evicted by now, and then nothing else shows the gap.
             if let Some(key) = gang.filter(|key| cx.pods(key).is_below_minimum()) {
-                self.step(&key, Event::FoundPartiallyBound, cx);
+                self.step(&key, UnitEvent::FoundPartiallyBound, cx);
             }
             return self.pod_status.record_scheduled(pod, node, cx);
         };
@@ -181,8 +182,8 @@ impl Controller {
         self.late_binds.add(pod, why.clone());
         if let Some(key) = gang {
             let pods = cx.pods(&key);
-            if !pods.missing_beside(self.late_binds.staying(pods.on_nodes())).is_met() {
-                self.step(&key, Event::MustBeEvicted(why), cx);
+            if !pods.missing_beside(self.late_binds.not_evicted(pods.on_nodes())).is_met() {
+                self.step(&key, UnitEvent::MustBeEvicted(why), cx);
             }
         }
     }
@@ -192,7 +193,7 @@ impl Controller {
         self.cancel_evictions(victims, cx.cluster);
         let victims = HashSet::from_iter(victims);
         for key in self.units.find(|state| state.victims().iter().any(|uid| victims.contains(uid))) {
-            self.step(&key, Event::PreemptionFailed(refusal.clone()), cx);
+            self.step(&key, UnitEvent::PreemptionFailed(refusal.clone()), cx);
         }
     }
 
@@ -209,7 +210,7 @@ impl Controller {
         let allocations = cx.cluster.check(unit, place)?;
         let key = UnitKey::of(unit);
         self.queue.starvation().remove(&key);
-        self.step(&key, Event::Placed, cx);
+        self.step(&key, UnitEvent::Placed, cx);
 
         let pods = cx.pods(&key);
         let uids = || place.placements.iter().map(|placement| &placement.uid);
@@ -222,7 +223,7 @@ impl Controller {
         } else if self.units.get(&key).has_late_members() {
             let placed = uids().filter_map(|uid| cx.cluster.occupant(uid));
             let left = late_members::left_by(placed, cx.cluster.reserved_for(&key));
-            self.step(&key, Event::LateMembersPlaced(left), cx);
+            self.step(&key, UnitEvent::LateMembersPlaced(left), cx);
         }
         self.queue.deactivate(&key);
         self.to_sync.add(key);
@@ -238,19 +239,19 @@ impl Controller {
     ) -> Result<(), Violation> {
         unit.check_victims(&place.victims, std::iter::empty(), cx.cluster)?;
         let allocations = cx.cluster.check(unit, place)?;
-        let groups = victim_groups(&place.victims, cx.cluster);
+        let groups = eviction_batches(&place.victims, cx.cluster);
         for pod in groups.iter().flatten() {
             cx.cluster.assume_evicted(&pod.uid);
             self.sync_gang_of(&pod.uid, cx.cluster);
         }
         // The preemptor's name is not for those who may read only the victim's namespace.
         let why = Reason::Preempted.with(format!("preempted for a unit of priority {}", unit.priority));
-        self.disruption.preempt(&place.victims, groups, why);
+        self.evictions.preempt(&place.victims, groups, why);
 
         let key = UnitKey::of(unit);
         let (nomination, occupants) = Nomination::new(unit, place, allocations, cx.now);
         self.queue.starvation().remove(&key);
-        self.step(&key, Event::Nominated(nomination.into(), occupants), cx);
+        self.step(&key, UnitEvent::Nominated(nomination.into(), occupants), cx);
         if let Some(condition) = self.units.get(&key).waiting_for_victims() {
             self.pod_status.set(member_uids(unit), condition, cx);
         }
@@ -258,9 +259,9 @@ impl Controller {
     }
 
     /// Does all that follows when a unit does not fit, but for moving it in the queue.
-    pub(crate) fn record_no_fit(&mut self, unit: &Unit, wait: &Wait, cx: &mut Context) {
+    pub(crate) fn handle_no_fit(&mut self, unit: &Unit, wait: &Wait, cx: &mut Context) {
         let key = UnitKey::of(unit);
-        self.step(&key, Event::NoFit, cx);
+        self.step(&key, UnitEvent::NoFit, cx);
         if let Some(condition) = self.units.get(&key).waiting_for_victims() {
             return self.pod_status.set(member_uids(unit), condition, cx);
         }
@@ -268,7 +269,7 @@ impl Controller {
         let mut message = self.track_starvation(&key, unit, wait, cx);
         message += &wait.message;
         self.units.get(&key).explain(&mut message);
-        cx.store.unlisted().explain_preemption(&mut message);
+        cx.store.unsynced_kinds().explain_preemption(&mut message);
         self.set_condition(unit, &Reason::from(wait.reason).with(message), cx);
     }
 
@@ -280,7 +281,7 @@ impl Controller {
     fn reserve_for_late_members(&mut self, unit: &Unit, place: &Place, pods: &UnitPods, cx: &mut Context) {
         let (key, time) = (UnitKey::of(unit), late_members::time(pods.group, cx.timeouts.late_members));
         let occupants = unit.reservation(Purpose::LateMembers).occupants(&place.reserve).collect();
-        self.step(&key, Event::LateMembersReserved { until: cx.now + time, occupants }, cx);
+        self.step(&key, UnitEvent::LateMembersReserved { until: cx.now + time, occupants }, cx);
         let total = Resources::total(place.reserve.iter().map(|it| &it.resources));
         let message =
             format!("the rest of minResources is reserved for up to {}: {total}", format_duration(time));
@@ -294,13 +295,13 @@ impl Controller {
 
     /// Counts the wait towards a gang's starvation, or reserves what it names. Returns the start of the unit's message.
     fn track_starvation(&mut self, key: &UnitKey, unit: &Unit, wait: &Wait, cx: &mut Context) -> String {
-        let given_up = || Event::StarvationEnded(ReservationOutcome::GivenUp);
+        let given_up = || UnitEvent::StarvationEnded(ReservationOutcome::GivenUp);
         if unit.is_starving && !wait.reserve.is_empty() {
             if let Some(previous) = self.queue.starvation().begin_turn(key, cx.now) {
                 self.step(&previous, given_up(), cx);
             }
             let occupants = unit.reservation(Purpose::Starving).occupants(&wait.reserve).collect();
-            self.step(key, Event::StarvationReserved(occupants), cx);
+            self.step(key, UnitEvent::StarvationReserved(occupants), cx);
             let (nodes, time) =
                 (wait.reserve.len(), format_duration(self.queue.starvation().length_of_turn(key)));
             return format!("resources on {nodes} node(s) are reserved for this group, for up to {time}; ");
@@ -311,10 +312,10 @@ impl Controller {
         } else if key.is_group()
             && wait.reason != WaitReason::Refused
             && !self.units.get(key).has_late_members()
-            && let Some(rank) = self.queue.rank(key).filter(|rank| !rank.is_partially_bound()).cloned()
+            && let Some(order) = self.queue.order(key).filter(|order| !order.is_partially_bound()).cloned()
             && !cx.pods(key).shortfall().is_met()
         {
-            self.queue.starvation().add(key, rank, cx.now);
+            self.queue.starvation().add(key, order, cx.now);
         }
         String::new()
     }
@@ -328,10 +329,10 @@ impl Controller {
         self.advance_pre_binds(cx);
         self.check_nominated_nodes(cx);
         for key in self.units.find(|state| state.needs_tick(cx.cluster, cx.now)) {
-            self.step(&key, Event::Tick, cx);
+            self.step(&key, UnitEvent::Tick, cx);
         }
-        if let Some(key) = self.queue.starvation().end_lapsed_turn(cx.now) {
-            self.step(&key, Event::StarvationEnded(ReservationOutcome::Lapsed), cx);
+        if let Some(key) = self.queue.starvation().end_expired_turn(cx.now) {
+            self.step(&key, UnitEvent::StarvationEnded(ReservationOutcome::Expired), cx);
         }
         let candidate =
             self.queue.starvation().next_candidate(cx.cluster.events().capacity_changes(), cx.now);
@@ -353,7 +354,7 @@ impl Controller {
         cx.metrics.reserving.set(cx.cluster.reservations().len() as i64);
         let is_binding = self.binding.unanswered_count() > 0;
         let mut writes = self.binding.take_writes();
-        self.disruption.add_due(&mut writes, cx.now);
+        self.evictions.add_due(&mut writes, cx.now);
         self.pod_status.add_due(&mut writes, is_binding, cx);
         self.group_status.add_due(&mut writes, is_binding, cx);
         writes
@@ -399,7 +400,7 @@ impl Controller {
             && !self.units.get(key).may_be_partially_bound()
             && pods.is_partially_bound(cx.store, cx.cluster)
         {
-            self.step(key, Event::FoundPartiallyBound, cx);
+            self.step(key, UnitEvent::FoundPartiallyBound, cx);
         }
         let outcome = self.pre_enqueue(key, &pods, is_being_preempted, cx);
 
@@ -409,7 +410,7 @@ impl Controller {
             self.queue.starvation().remove(key);
         }
         let has_members_on_nodes = pods.on_nodes().next().is_some();
-        self.step(key, Event::Synced { is_schedulable, has_minimum, has_members_on_nodes }, cx);
+        self.step(key, UnitEvent::Synced { is_schedulable, has_minimum, has_members_on_nodes }, cx);
 
         match outcome {
             PreEnqueue::NothingToPlace if cx.store.has_unit(key) => self.queue.deactivate(key),
@@ -418,10 +419,10 @@ impl Controller {
                 self.queue.deactivate(key);
                 self.pod_status.set(pods.pending.iter().map(|pod| &pod.uid), &condition, cx);
             }
-            PreEnqueue::Schedulable(mut unit, rank) => {
+            PreEnqueue::Schedulable(mut unit, order) => {
                 unit.is_starving = self.queue.starvation().may_reserve(key);
                 self.units.get(key).restrict(&mut unit);
-                if let Some(added) = self.queue.add_or_update(*unit, rank) {
+                if let Some(added) = self.queue.add_or_update(*unit, order) {
                     self.pod_status.cancel(member_uids(&added));
                 }
             }
@@ -448,11 +449,11 @@ impl Controller {
             (PreEnqueue::Schedulable(..), None) if self.binding.is_pre_binding(key) => {
                 PreEnqueue::NothingToPlace
             }
-            (PreEnqueue::Schedulable(mut unit, mut rank), None)
+            (PreEnqueue::Schedulable(mut unit, mut order), None)
                 if state.is_completing() && pods.is_below_minimum() =>
             {
-                pre_enqueue::place_one_at_a_time(&mut unit, &mut rank);
-                PreEnqueue::Schedulable(unit, rank)
+                pre_enqueue::place_one_at_a_time(&mut unit, &mut order);
+                PreEnqueue::Schedulable(unit, order)
             }
             (outcome, None) => outcome,
         }
@@ -466,8 +467,11 @@ impl Controller {
                 continue;
             };
             let assumed = pods.into_iter().filter(|uid| self.binding.is_assumed(uid)).collect();
-            let event =
-                Event::PreBindFailed { assumed, why: failure.condition, failed_node: failure.failed_node };
+            let event = UnitEvent::PreBindFailed {
+                assumed,
+                why: failure.condition,
+                failed_node: failure.failed_node,
+            };
             self.step(&key, event, cx);
         }
     }
@@ -484,7 +488,7 @@ impl Controller {
             // The lowest priority first, as ending one nomination may leave enough for the others.
             for (_, key) in BTreeSet::from_iter(reservations.map(|it| (it.priority, it.unit.clone()))) {
                 if self.units.get(&key).has_lost_node(&node, id, cx.cluster) {
-                    self.step(&UnitKey::from_text(key), Event::NominatedNodeLost, cx);
+                    self.step(&UnitKey::from_text(key), UnitEvent::NominatedNodeLost, cx);
                 }
             }
         }
@@ -493,32 +497,33 @@ impl Controller {
     fn check_partial_gangs(&mut self, cx: &mut Context) {
         for key in Vec::from_iter(self.units.partial_gangs().cloned()) {
             let pods = cx.pods(&key);
-            let staying = Vec::from_iter(self.late_binds.staying(pods.bound.iter().copied()));
-            let has_minimum_bound = !staying.is_empty() && pods.missing_beside(staying.into_iter()).is_met();
+            let not_evicted = Vec::from_iter(self.late_binds.not_evicted(pods.bound.iter().copied()));
+            let has_minimum_bound =
+                !not_evicted.is_empty() && pods.missing_beside(not_evicted.into_iter()).is_met();
             let status = GangStatus {
                 pods: &pods,
                 has_minimum_bound,
                 awaits_decision: self.queue.awaits_decision(&key),
             };
-            self.step(&key, Event::GangChecked(status), cx);
+            self.step(&key, UnitEvent::GangChecked(status), cx);
         }
     }
 
     fn evict_late_binds(&mut self, cx: &Context) {
         for uid in self.late_binds.take_deleted(cx.cluster) {
-            self.disruption.forget(&Requester::LateBind(uid));
+            self.evictions.forget(&Requester::LateBind(uid));
         }
         for (pod, why) in self.late_binds.iter() {
             let gang = cx.store.pod(&pod.uid).map(UnitKey::of_pod);
             if gang.is_none_or(|key| self.units.get(&key).eviction_reason().is_none()) {
-                self.disruption.request(Requester::LateBind(pod.uid.clone()), vec![pod.clone()], why, cx.now);
+                self.evictions.request(Requester::LateBind(pod.uid.clone()), vec![pod.clone()], why, cx.now);
             }
         }
     }
 
     // The state machine.
 
-    fn step(&mut self, key: &UnitKey, event: Event, cx: &mut Context) {
+    fn step(&mut self, key: &UnitKey, event: UnitEvent, cx: &mut Context) {
         let env = Environment { cluster: cx.cluster, timeouts: cx.timeouts, now: cx.now };
         for action in self.units.step(key, event, &env) {
             self.run(key, action, cx);
@@ -530,15 +535,15 @@ impl Controller {
             Action::SyncLater => self.to_sync.add(key.clone()),
             Action::SyncNow => self.sync(key, cx),
             Action::BackOff => self.queue.requeue(key, Cause::Error, cx.now),
-            Action::Reserve(occupants) => cx.cluster.set_reservation(key, occupants),
-            Action::Unreserve(outcome) => {
+            Action::SetReservation(occupants) => cx.cluster.set_reservation(key, occupants),
+            Action::ClearReservation(outcome) => {
                 cx.metrics.reservations.count(outcome);
                 cx.cluster.set_reservation(key, Vec::new());
             }
             Action::SetNominatedNodes(nodes) => self.pod_status.set_nominated_nodes(nodes),
             Action::ReleaseVictims(victims) => {
-                let staying = self.disruption.release(&victims);
-                self.cancel_evictions(&staying, cx.cluster);
+                let not_evicted = self.evictions.release(&victims);
+                self.cancel_evictions(&not_evicted, cx.cluster);
             }
             Action::SetCondition(uid, condition) => self.pod_status.set([&uid], &condition, cx),
             Action::Forget(pods) => {
@@ -555,13 +560,13 @@ impl Controller {
                 let pods = cx.pods(key);
                 self.group_status.record_eviction(key, pods.group, &why, cx.now);
                 let bound = pods.bound.iter().map(|&pod| PodRef::from(pod)).collect();
-                self.disruption.request(Requester::PartialGang(key.clone()), bound, &why, cx.now);
+                self.evictions.request(Requester::PartialGang(key.clone()), bound, &why, cx.now);
             }
             Action::EndPartialGang(outcome) => {
                 if let Some(outcome) = outcome {
                     cx.metrics.partial_gangs.count(outcome);
                 }
-                self.disruption.forget(&Requester::PartialGang(key.clone()));
+                self.evictions.forget(&Requester::PartialGang(key.clone()));
             }
         }
     }

@@ -139,13 +139,15 @@ impl Dispatch {
         now: Instant,
     ) -> Option<(SchedulerId, Decision, Option<InFlightAssignment>)> {
         loop {
-            let heads = self.schedulers.iter().filter_map(|(&id, scheduler)| Some((scheduler.head()?, id)));
-            let may_go = |(head, id): &(scheduler::Head, SchedulerId)| {
+            let first_answers =
+                self.schedulers.iter().filter_map(|(&id, scheduler)| Some((scheduler.first_answer()?, id)));
+            let may_go = |(first_answer, id): &(scheduler::FirstAnswer, SchedulerId)| {
                 let mut others = self.schedulers.iter().filter(|(other, _)| *other != id);
-                head.rank
-                    .is_none_or(|rank| !others.any(|(_, other)| other.owes_answer(head.number, rank, now)))
+                first_answer.order.is_none_or(|order| {
+                    !others.any(|(_, other)| other.owes_answer(first_answer.number, order, now))
+                })
             };
-            let (_, id) = heads.filter(may_go).min_by_key(|(head, _)| head.number)?;
+            let (_, id) = first_answers.filter(may_go).min_by_key(|(first_answer, _)| first_answer.number)?;
             if let Some((decision, in_flight)) = self.schedulers.get_mut(&id)?.pop_answer() {
                 return Some((id, decision, in_flight));
             }

@@ -20,7 +20,7 @@ use crate::{
     objects::reports::WallClock,
     service::OUTBOX_LEN,
     state::{Settings, State},
-    writes::{Eviction, EvictionOutcome, EvictionStep, PatchOutcome, Write, WriteResult},
+    writes::{EvictionOutcome, EvictionRequest, EvictionStep, PatchOutcome, Write, WriteResult},
 };
 
 /// What the cache asks of the API server. Pods are named by UID.
@@ -168,12 +168,16 @@ fn request(write: Write) -> Option<(Request, ResultOf)> {
             };
             (request, Box::new(|reply| (reply != Reply::Done).then_some(failure)))
         }
-        Write::Eviction(Eviction { attempt, step, pod, why }) => {
+        Write::Eviction(EvictionRequest { attempt, step, pod, why }) => {
             let request = match step {
                 EvictionStep::DryRun => Request::Evict { pod: pod.uid, is_dry_run: true, why },
                 EvictionStep::Evict => Request::Evict { pod: pod.uid, is_dry_run: false, why },
-                EvictionStep::Mark => Request::SetDisruptionTarget { pod: pod.uid, condition: Some(why) },
-                EvictionStep::Unmark => Request::SetDisruptionTarget { pod: pod.uid, condition: None },
+                EvictionStep::SetDisruptionTarget => {
+                    Request::SetDisruptionTarget { pod: pod.uid, condition: Some(why) }
+                }
+                EvictionStep::ClearDisruptionTarget => {
+                    Request::SetDisruptionTarget { pod: pod.uid, condition: None }
+                }
             };
             (
                 request,

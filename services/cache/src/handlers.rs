@@ -13,7 +13,9 @@ use tokio::time::Instant;
 use ullage_k8s::{Event, group::Dialect};
 
 pub(crate) use self::{handler::Handler, nodes::*, pods::Pods, policies::*, storage::*};
-use crate::{input::WatchEvent, metrics::Metrics, objects::Objects, store::NeededBy, update::Update};
+use crate::{
+    input::WatchEvent, metrics::Metrics, objects::Objects, store::NeededBy, unit_change::UnitChange,
+};
 
 /// Something that is done for each handler, such as starting its watch.
 pub(crate) trait Registry {
@@ -97,14 +99,14 @@ fn handle_kind<H: Handler>(
         }
         Event::Synced => {
             if objects.watches.listed(H::NAME, listed_for) {
-                set_unlisted(objects, H::NAME, None);
+                set_unsynced(objects, H::NAME, None);
             }
             "list"
         }
         Event::Failed(error) => {
             if objects.watches.failed(H::NAME, &error) {
                 tracing::warn!("going on without {}; the pods that need them wait", H::NAME);
-                set_unlisted(objects, H::NAME, Some(H::NEEDED_BY));
+                set_unsynced(objects, H::NAME, Some(H::NEEDED_BY));
             }
             "failure"
         }
@@ -114,7 +116,7 @@ fn handle_kind<H: Handler>(
     metrics.watch_events.get_or_create(&[("kind", H::NAME), ("event", label)]).inc();
 }
 
-fn set_unlisted(objects: &mut Objects, kind: &'static str, needed_by: Option<NeededBy>) {
-    objects.store.unlisted_mut().set(kind, needed_by);
-    objects.updates.push(Update::Units(objects.store.unit_keys().cloned().collect()));
+fn set_unsynced(objects: &mut Objects, kind: &'static str, needed_by: Option<NeededBy>) {
+    objects.store.unsynced_kinds_mut().set(kind, needed_by);
+    objects.unit_changes.push(UnitChange::Units(objects.store.unit_keys().cloned().collect()));
 }

@@ -81,14 +81,14 @@ impl fmt::Display for CommitId {
 /// A unit's sort key in the queue. The least goes first: partially bound gangs, then the highest priority, then the
 /// oldest. The pod's name breaks ties.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Rank {
+pub(crate) struct QueueOrder {
     is_partially_bound: Reverse<bool>,
     priority: Reverse<i32>,
     created: i64,
     name: Name,
 }
 
-impl Rank {
+impl QueueOrder {
     pub(crate) fn new(priority: i32, oldest: &Pod) -> Self {
         Self {
             is_partially_bound: Reverse(false),

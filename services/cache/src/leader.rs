@@ -121,11 +121,11 @@ impl Leader {
             if !self.dispatch.can_assign(cx.now) {
                 return;
             }
-            let (unit, rank, generation, node) = match self.controller.queue_mut().pop(cx.cluster) {
-                Some(Next::Assign { unit, rank, generation, node }) => (unit, rank, generation, node),
+            let (unit, order, generation, node) = match self.controller.queue_mut().pop(cx.cluster) {
+                Some(Next::Assign { unit, order, generation, node }) => (unit, order, generation, node),
                 Some(Next::Unschedulable(unit, failure)) => {
-                    cx.metrics.remembered.inc();
-                    self.controller.record_no_fit(&unit, &failure.wait, cx);
+                    cx.metrics.equivalence_hits.inc();
+                    self.controller.handle_no_fit(&unit, &failure.wait, cx);
                     continue;
                 }
                 None => break,
@@ -144,7 +144,7 @@ impl Leader {
             let (cursor, traceparent) = (Some(cx.cluster.cursor()), span.traceparent());
             let assignment = Assignment { unit: Some(message), generation, cursor, traceparent };
             let position = cx.cluster.events().position();
-            let in_flight = InFlightAssignment { key, rank, span, position, may_be_stale: false };
+            let in_flight = InFlightAssignment { key, order, span, position, may_be_stale: false };
             let node = node.and_then(|id| cx.cluster.node(id)).map(|node| &node.name);
             self.dispatch.assign(assignment, in_flight, node, cx.now);
         }
@@ -244,7 +244,7 @@ impl Leader {
         in_flight: &InFlightAssignment,
         cx: &mut Context,
     ) -> Result<DecisionOutcome, Refusal> {
-        let is_conclusive =
+        let is_cacheable =
             wait.wake_on().any(|wake| wake == Wake::NothingElse) && wait.retry_after_seconds == 0;
         let wait = Wait::from_wire(wait).map_err(refusal::invalid)?;
         if !wait.reserve.is_empty() {
@@ -255,16 +255,16 @@ impl Leader {
         let key = &in_flight.key;
         let has_reservation = unit.is_starving && cx.cluster.reserved_for(key).next().is_some();
         if !(in_flight.may_be_stale && has_reservation) {
-            self.controller.record_no_fit(unit, &wait, cx);
+            self.controller.handle_no_fit(unit, &wait, cx);
         }
         let queue = self.controller.queue_mut();
-        if !is_conclusive {
+        if !is_cacheable {
             queue.starvation().reconsider(key);
         }
         if in_flight.may_be_stale {
             queue.requeue(key, Cause::Undecided, cx.now);
         } else {
-            let failure = Failure { wait: wait.into(), is_conclusive, position: in_flight.position };
+            let failure = Failure { wait: wait.into(), is_cacheable, position: in_flight.position };
             queue.mark_unschedulable(key, failure, cx.cluster, cx.now);
         }
         Ok(DecisionOutcome::Waiting)

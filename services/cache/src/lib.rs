@@ -13,9 +13,9 @@ mod cluster_state;
 mod context;
 mod controller;
 mod dispatch;
-mod disruption;
 #[doc(hidden)]
 pub mod embedded;
+mod evictions;
 mod feed;
 mod handlers;
 mod input;
@@ -34,8 +34,8 @@ mod store;
 mod tests;
 mod throttle;
 mod unit;
+mod unit_change;
 mod unit_pods;
-mod update;
 mod what_if;
 mod writes;
 

@@ -71,7 +71,7 @@ outcomes! {
     StatusOutcome { Written = "written", Outdated = "overtaken", Failed = "failed" }
     EventOutcome { Written = "written", Dropped = "dropped", Failed = "failed" }
     /// Why a reservation ended.
-    ReservationOutcome { Used = "used", GivenUp = "given up", Lapsed = "lapsed" }
+    ReservationOutcome { Used = "used", GivenUp = "given up", Expired = "lapsed" }
 }
 
 #[derive(Debug, Default)]
@@ -86,7 +86,7 @@ pub(crate) struct Metrics {
     pub(crate) watch_age: Family<Labels<1>, Gauge>,
     pub(crate) watch_events: Family<Labels<2>, Counter>,
     pub(crate) decisions: Outcomes<DecisionOutcome>,
-    pub(crate) remembered: Counter,
+    pub(crate) equivalence_hits: Counter,
     pub(crate) binds: Outcomes<BindOutcome>,
     pub(crate) late_binds: Outcomes<LateBindOutcome>,
     pub(crate) partial_gangs: Outcomes<GangOutcome>,
@@ -125,7 +125,7 @@ impl Metrics {
                 Family::default(),
             ),
             decisions: Outcomes::register(mesh, "cache_decisions", "Schedulers' decisions"),
-            remembered: mesh.metric(
+            equivalence_hits: mesh.metric(
                 "cache_remembered_waits",
                 "Units found unschedulable without a decision, because an equivalent unit is",
                 Counter::default(),

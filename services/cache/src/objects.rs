@@ -12,7 +12,7 @@ use self::{
     reports::{NodeReports, WallClock},
     watch_status::WatchStatuses,
 };
-use crate::{cluster_state::ClusterState, feed::Feed, store::PodStore, update::Update};
+use crate::{cluster_state::ClusterState, feed::Feed, store::PodStore, unit_change::UnitChange};
 
 /// The stores that the [handlers](crate::handlers) write to. Each keeps its own invariants.
 pub(crate) struct Objects {
@@ -24,7 +24,7 @@ pub(crate) struct Objects {
     pub(crate) attach_limits: HashMap<Name, Resources>,
     pub(crate) watches: WatchStatuses,
     /// What the last event means for the leader, until it has been told.
-    pub(crate) updates: Vec<Update>,
+    pub(crate) unit_changes: Vec<UnitChange>,
 }
 
 impl Objects {
@@ -37,7 +37,7 @@ impl Objects {
             rejections: Rejections::default(),
             attach_limits: HashMap::default(),
             watches: WatchStatuses::default(),
-            updates: Vec::new(),
+            unit_changes: Vec::new(),
         }
     }
 }

@@ -8,7 +8,7 @@ use ullage_model::{
 };
 
 use crate::{
-    key::{Rank, UnitKey},
+    key::{QueueOrder, UnitKey},
     reason::Reason,
     store::{PodStore, role_of},
     unit_pods::{UnitPods, gang_spec},
@@ -23,7 +23,7 @@ pub(crate) enum PreEnqueue {
     NothingToPlace,
     /// No scheduler could place the pending pods, whatever is free.
     Blocked(Condition),
-    Schedulable(Box<Unit>, Rank),
+    Schedulable(Box<Unit>, QueueOrder),
 }
 
 pub(crate) fn check(key: &UnitKey, pods: &UnitPods, store: &PodStore, cluster: &Cluster) -> PreEnqueue {
@@ -33,21 +33,21 @@ pub(crate) fn check(key: &UnitKey, pods: &UnitPods, store: &PodStore, cluster: &
     match unit(key, oldest, pods, store, cluster) {
         Err(why) => PreEnqueue::Blocked(why),
         Ok(unit) => {
-            let rank = Rank::new(unit.priority, oldest);
-            PreEnqueue::Schedulable(unit.into(), rank)
+            let order = QueueOrder::new(unit.priority, oldest);
+            PreEnqueue::Schedulable(unit.into(), order)
         }
     }
 }
 
 /// Makes the unit of a partially bound gang go first, and accept a node for any one missing member. Capacity that is
 /// freed one pod at a time would otherwise go to other units.
-pub(crate) fn place_one_at_a_time(unit: &mut Unit, rank: &mut Rank) {
+pub(crate) fn place_one_at_a_time(unit: &mut Unit, order: &mut QueueOrder) {
     let missing = std::mem::replace(&mut unit.needed, 1.into());
     if !missing.roles.is_empty() {
         unit.members.retain(|member| missing.clone().count(&member.role));
     }
     unit.precedence = Precedence::PartBound;
-    rank.set_partially_bound();
+    order.set_partially_bound();
 }
 
 fn unit(
@@ -58,7 +58,7 @@ fn unit(
     cluster: &Cluster,
 ) -> Result<Unit, Condition> {
     let pending = &pods.pending;
-    store.unlisted().check(pending, pods.group)?;
+    store.unsynced_kinds().check(pending, pods.group)?;
     gang_spec::validate(pending, pods.group)?;
     let mut affinity = pods.affinity()?;
     if pending.len() > MAX_MEMBERS {
@@ -86,7 +86,7 @@ fn unit(
     }
     let has_started = pods.on_nodes().next().is_some() || !pods.succeeded.is_empty();
     let may_preempt =
-        pending.iter().all(|pod| pod.may_preempt) && store.unlisted().for_preemption().is_none();
+        pending.iter().all(|pod| pod.may_preempt) && store.unsynced_kinds().for_preemption().is_none();
     Ok(Unit {
         key: key.to_name(),
         namespace: oldest.namespace.clone(),

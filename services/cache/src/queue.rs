@@ -36,14 +36,14 @@ pub(crate) use self::{classes::Failure, starvation::Starvation};
 use crate::{
     cluster_state::ClusterState,
     context::Timeouts,
-    key::{Rank, UnitKey},
+    key::{QueueOrder, UnitKey},
 };
 
 /// A unit is tried again after this long if its scheduler may have reasons that it cannot express in `wake_on`.
 const MAX_UNSCHEDULABLE: Duration = Duration::from_secs(60);
 const BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(60));
 /// A conflict that no change explains may still be a race, so this many in a row are no reason to back off.
-const FREE_CONFLICTS: u32 = 8;
+const CONFLICTS_BEFORE_BACKOFF: u32 = 8;
 /// How long a unit gives way to a more urgent one, and how many times in a row.
 const MAX_YIELDING: Duration = Duration::from_secs(2);
 const MAX_YIELDS: u32 = 32;
@@ -68,13 +68,13 @@ pub(crate) enum Cause {
 /// What is to be done with the most urgent active unit.
 pub(crate) enum Next {
     /// A scheduler is to decide it. The node is one that it was woken for.
-    Assign { unit: Arc<Unit>, rank: Rank, generation: u64, node: Option<NodeId> },
+    Assign { unit: Arc<Unit>, order: QueueOrder, generation: u64, node: Option<NodeId> },
     /// It has become unschedulable, because an equivalent unit is.
     Unschedulable(Arc<Unit>, Failure),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum Stage {
+enum QueueStage {
     /// No pod needs placing just now. The entry stays to remember failed attempts.
     #[default]
     Inactive,
@@ -96,9 +96,9 @@ enum Stage {
 #[derive(Debug, Default)]
 struct Entry {
     /// `None` exactly while inactive.
-    queued: Option<(Arc<Unit>, Rank)>,
+    queued: Option<(Arc<Unit>, QueueOrder)>,
     generation: u64,
-    stage: Stage,
+    stage: QueueStage,
     failures: u32,
     yields: u32,
     has_lost_scheduler: bool,
@@ -106,7 +106,7 @@ struct Entry {
     has_waited: bool,
 }
 
-/// Holds every unit that has pods to place, in one [`Stage`].
+/// Holds every unit that has pods to place, in one [`QueueStage`].
 #[derive(Debug)]
 pub(crate) struct Queue {
     entries: HashMap<UnitKey, Entry>,
@@ -114,9 +114,9 @@ pub(crate) struct Queue {
     len: usize,
     generations: u64,
     // Each of these indexes the entries in some stages, and `move_to` keeps it right.
-    active: BTreeSet<(Rank, UnitKey)>,
+    active: BTreeSet<(QueueOrder, UnitKey)>,
     /// The units that await a decision, and have had one before.
-    retrying: BTreeSet<(Rank, UnitKey)>,
+    retrying: BTreeSet<(QueueOrder, UnitKey)>,
     timers: BTreeSet<(Instant, UnitKey)>,
     unschedulable: Unschedulable,
     /// For a unit that awaits a decision: the units that have yielded to it.
@@ -149,11 +149,11 @@ impl Queue {
     }
 
     /// Queues a unit. Returns it if it was not queued in any form before.
-    pub(crate) fn add_or_update(&mut self, unit: Unit, rank: Rank) -> Option<Arc<Unit>> {
+    pub(crate) fn add_or_update(&mut self, unit: Unit, order: QueueOrder) -> Option<Arc<Unit>> {
         let key = UnitKey::of(&unit);
         let entry = self.entries.entry(key.clone()).or_default();
-        if let Some((queued, queued_rank)) = &entry.queued {
-            if **queued == unit && *queued_rank == rank {
+        if let Some((queued, queued_order)) = &entry.queued {
+            if **queued == unit && *queued_order == order {
                 return None;
             }
             if !requests_the_same(queued, &unit) {
@@ -164,15 +164,18 @@ impl Queue {
         self.deactivate(&key);
         self.generations += 1;
         let entry = self.entries.get_mut(&key)?;
-        entry.queued = Some((unit.clone(), rank));
+        entry.queued = Some((unit.clone(), order));
         entry.generation = self.generations;
-        entry.has_waited |= before == Stage::InFlight;
-        self.move_to(&key, if matches!(before, Stage::BackingOff { .. }) { before } else { Stage::Active });
-        (before == Stage::Inactive).then_some(unit)
+        entry.has_waited |= before == QueueStage::InFlight;
+        self.move_to(
+            &key,
+            if matches!(before, QueueStage::BackingOff { .. }) { before } else { QueueStage::Active },
+        );
+        (before == QueueStage::Inactive).then_some(unit)
     }
 
     pub(crate) fn deactivate(&mut self, key: &UnitKey) {
-        self.move_to(key, Stage::Inactive);
+        self.move_to(key, QueueStage::Inactive);
     }
 
     pub(crate) fn remove(&mut self, key: &UnitKey) {
@@ -182,21 +185,21 @@ impl Queue {
 
     /// Whether [`pop`](Self::pop) has anything to give.
     pub(crate) fn can_pop(&self, only_partial_gangs: bool) -> bool {
-        self.active.first().is_some_and(|(rank, _)| !only_partial_gangs || rank.is_partially_bound())
+        self.active.first().is_some_and(|(order, _)| !only_partial_gangs || order.is_partially_bound())
     }
 
     pub(crate) fn pop(&mut self, cluster: &ClusterState) -> Option<Next> {
-        let (rank, key) = self.active.first()?.clone();
+        let (order, key) = self.active.first()?.clone();
         let entry = self.entries.get(&key)?;
         let (unit, generation) = (entry.queued.as_ref()?.0.clone(), entry.generation);
-        if let Some(failure) = self.unschedulable.add_if_equivalent(&unit, &rank, cluster) {
-            self.move_to(&key, Stage::Unschedulable { until: None });
+        if let Some(failure) = self.unschedulable.add_if_equivalent(&unit, &order, cluster) {
+            self.move_to(&key, QueueStage::Unschedulable { until: None });
             return Some(Next::Unschedulable(unit, failure));
         }
-        self.move_to(&key, Stage::InFlight);
+        self.move_to(&key, QueueStage::InFlight);
         Some(Next::Assign {
             unit,
-            rank,
+            order,
             generation,
             node: self.unschedulable.woken_for(&key).first().copied(),
         })
@@ -204,28 +207,30 @@ impl Queue {
 
     /// The unit, if this generation of it is with a scheduler.
     pub(crate) fn in_flight(&self, key: &UnitKey, generation: u64) -> Option<Arc<Unit>> {
-        let entry =
-            self.entries.get(key).filter(|e| e.stage == Stage::InFlight && e.generation == generation)?;
+        let entry = self
+            .entries
+            .get(key)
+            .filter(|e| e.stage == QueueStage::InFlight && e.generation == generation)?;
         Some(entry.queued.as_ref()?.0.clone())
     }
 
-    pub(crate) fn rank(&self, key: &UnitKey) -> Option<&Rank> {
+    pub(crate) fn order(&self, key: &UnitKey) -> Option<&QueueOrder> {
         Some(&self.entries.get(key)?.queued.as_ref()?.1)
     }
 
     /// Each unit that has pods to place, in no order.
-    pub(crate) fn ranks(&self) -> impl Iterator<Item = (&Rank, &UnitKey)> {
+    pub(crate) fn orders(&self) -> impl Iterator<Item = (&QueueOrder, &UnitKey)> {
         self.entries.iter().filter_map(|(key, entry)| Some((&entry.queued.as_ref()?.1, key)))
     }
 
     pub(crate) fn find(&self, key: &UnitKey) -> Option<(&Unit, UnitStage)> {
         let entry = self.entries.get(key)?;
         let stage = match entry.stage {
-            Stage::Inactive => return None,
-            Stage::Active | Stage::Yielding { .. } => UnitStage::Queued,
-            Stage::InFlight => UnitStage::Deciding,
-            Stage::Unschedulable { .. } => UnitStage::Parked,
-            Stage::BackingOff { .. } => UnitStage::BackingOff,
+            QueueStage::Inactive => return None,
+            QueueStage::Active | QueueStage::Yielding { .. } => UnitStage::Queued,
+            QueueStage::InFlight => UnitStage::Deciding,
+            QueueStage::Unschedulable { .. } => UnitStage::Parked,
+            QueueStage::BackingOff { .. } => UnitStage::BackingOff,
         };
         Some((&entry.queued.as_ref()?.0, stage))
     }
@@ -245,7 +250,7 @@ impl Queue {
     pub(crate) fn requeue(&mut self, key: &UnitKey, cause: Cause, now: Instant) {
         // Several members of one commit may be denied, which is one failure.
         let entry =
-            self.entries.get_mut(key).filter(|entry| !matches!(entry.stage, Stage::BackingOff { .. }));
+            self.entries.get_mut(key).filter(|entry| !matches!(entry.stage, QueueStage::BackingOff { .. }));
         let Some(entry) = entry else { return };
         entry.has_waited = true;
         let least_failures = match cause {
@@ -254,17 +259,17 @@ impl Queue {
             Cause::SchedulerLost { was_first } => {
                 // A partially bound gang would lose its capacity to other units during a backoff.
                 let may_have_caused_it =
-                    was_first && entry.queued.as_ref().is_some_and(|(_, rank)| !rank.is_partially_bound());
+                    was_first && entry.queued.as_ref().is_some_and(|(_, order)| !order.is_partially_bound());
                 (std::mem::replace(&mut entry.has_lost_scheduler, true) || may_have_caused_it)
-                    .then_some(FREE_CONFLICTS)
+                    .then_some(CONFLICTS_BEFORE_BACKOFF)
             }
-            Cause::Error => Some(FREE_CONFLICTS),
+            Cause::Error => Some(CONFLICTS_BEFORE_BACKOFF),
         };
-        let mut stage = Stage::Active;
+        let mut stage = QueueStage::Active;
         if let Some(least) = least_failures {
             entry.failures = entry.failures.max(least).saturating_add(1);
-            if let Some(earlier) = entry.failures.checked_sub(FREE_CONFLICTS + 1) {
-                stage = Stage::BackingOff { until: now + BACKOFF.delay(earlier) };
+            if let Some(earlier) = entry.failures.checked_sub(CONFLICTS_BEFORE_BACKOFF + 1) {
+                stage = QueueStage::BackingOff { until: now + BACKOFF.delay(earlier) };
             }
         }
         self.move_to(key, stage);
@@ -279,13 +284,13 @@ impl Queue {
         now: Instant,
     ) {
         self.reset_backoff(key);
-        let Some((unit, rank)) = self.entries.get(key).and_then(|entry| entry.queued.as_ref()) else {
+        let Some((unit, order)) = self.entries.get(key).and_then(|entry| entry.queued.as_ref()) else {
             return;
         };
-        let longest = (!failure.is_conclusive).then_some(MAX_UNSCHEDULABLE);
+        let longest = (!failure.is_cacheable).then_some(MAX_UNSCHEDULABLE);
         let until = failure.wait.retry_after.into_iter().chain(longest).min().map(|time| now + time);
-        if self.unschedulable.add(unit, rank, failure, cluster) {
-            self.move_to(key, Stage::Unschedulable { until });
+        if self.unschedulable.add(unit, order, failure, cluster) {
+            self.move_to(key, QueueStage::Unschedulable { until });
         } else {
             self.requeue(key, Cause::Undecided, now);
         }
@@ -294,17 +299,17 @@ impl Queue {
     /// Activates the units whose time is up, and those that the events since the last call could help.
     pub(crate) fn wake(&mut self, cluster: &mut ClusterState, now: Instant) {
         while let Some((_, key)) = self.timers.first().filter(|(until, _)| *until <= now).cloned() {
-            self.move_to(&key, Stage::Active);
+            self.move_to(&key, QueueStage::Active);
         }
         for key in self.unschedulable.wake(cluster, now) {
-            self.move_to(&key, Stage::Active);
+            self.move_to(&key, QueueStage::Active);
         }
     }
 
     /// Activates every unschedulable unit, as schedulers may now answer differently.
     pub(crate) fn wake_all(&mut self) {
         for key in Vec::from_iter(self.unschedulable.keys().cloned()) {
-            self.move_to(&key, Stage::Active);
+            self.move_to(&key, QueueStage::Active);
         }
     }
 
@@ -317,26 +322,31 @@ impl Queue {
         cluster: &mut ClusterState,
         now: Instant,
     ) -> bool {
-        let Some(Entry { queued: Some((_, rank)), yields: ..MAX_YIELDS, .. }) = self.entries.get(key) else {
+        let Some(Entry { queued: Some((_, order)), yields: ..MAX_YIELDS, .. }) = self.entries.get(key) else {
             return false;
         };
         let nodes = Vec::from_iter(BTreeSet::from_iter(nodes.filter_map(|name| cluster.id(name))));
-        let rank = rank.clone();
-        self.unschedulable.try_at_once(&rank, &nodes, cluster);
+        let order = order.clone();
+        self.unschedulable.try_at_once(&order, &nodes, cluster);
         self.wake(cluster, now);
-        let Some(competitor) = self.competitor_for(&rank, &nodes, cluster) else { return false };
+        let Some(competitor) = self.competitor_for(&order, &nodes, cluster) else { return false };
         if let Some(entry) = self.entries.get_mut(key) {
             entry.yields += 1;
             entry.has_waited = true;
         }
         // Assigned again now, it would once more be decided before its competitor, and take the same nodes.
         self.yielded_to.entry(competitor).or_default().push(key.clone());
-        self.move_to(key, Stage::Yielding { until: now + MAX_YIELDING });
+        self.move_to(key, QueueStage::Yielding { until: now + MAX_YIELDING });
         true
     }
 
-    fn competitor_for(&self, rank: &Rank, nodes: &[NodeId], cluster: &mut ClusterState) -> Option<UnitKey> {
-        let competitors = self.retrying.iter().take_while(|(other, _)| other < rank);
+    fn competitor_for(
+        &self,
+        order: &QueueOrder,
+        nodes: &[NodeId],
+        cluster: &mut ClusterState,
+    ) -> Option<UnitKey> {
+        let competitors = self.retrying.iter().take_while(|(other, _)| other < order);
         let (cluster, counter) = cluster.with_counter();
         let mut ahead = 0;
         for (index, (_, competitor)) in competitors.enumerate() {
@@ -356,16 +366,16 @@ impl Queue {
     }
 
     /// Does nothing to a unit that has no pods to place.
-    fn move_to(&mut self, key: &UnitKey, stage: Stage) {
+    fn move_to(&mut self, key: &UnitKey, stage: QueueStage) {
         let Some(entry) = self.entries.get_mut(key) else { return };
-        let Some((_, rank)) = &entry.queued else { return };
-        let position = (rank.clone(), key.clone());
+        let Some((_, order)) = &entry.queued else { return };
+        let position = (order.clone(), key.clone());
         let before = std::mem::replace(&mut entry.stage, stage);
         match before {
-            Stage::Inactive => self.len += 1,
-            Stage::Active => _ = self.active.remove(&position),
-            Stage::Unschedulable { .. } => self.unschedulable.remove(key),
-            Stage::InFlight | Stage::BackingOff { .. } | Stage::Yielding { .. } => {}
+            QueueStage::Inactive => self.len += 1,
+            QueueStage::Active => _ = self.active.remove(&position),
+            QueueStage::Unschedulable { .. } => self.unschedulable.remove(key),
+            QueueStage::InFlight | QueueStage::BackingOff { .. } | QueueStage::Yielding { .. } => {}
         }
         if let Some(until) = before.until() {
             self.timers.remove(&(until, key.clone()));
@@ -373,7 +383,7 @@ impl Queue {
         if let Some(until) = stage.until() {
             self.timers.insert((until, key.clone()));
         }
-        entry.has_waited |= matches!(stage, Stage::Unschedulable { .. });
+        entry.has_waited |= matches!(stage, QueueStage::Unschedulable { .. });
         if !stage.awaits_decision() {
             self.retrying.remove(&position);
             self.unschedulable.end_soft_reservation(key);
@@ -381,17 +391,18 @@ impl Queue {
             self.retrying.insert(position.clone());
         }
         match stage {
-            Stage::Inactive => {
+            QueueStage::Inactive => {
                 entry.queued = None;
                 self.len -= 1;
             }
-            Stage::Active => _ = self.active.insert(position),
+            QueueStage::Active => _ = self.active.insert(position),
             _ => {}
         }
         if !stage.awaits_decision() {
             for other in self.yielded_to.remove(key).unwrap_or_default() {
-                if self.entries.get(&other).is_some_and(|it| matches!(it.stage, Stage::Yielding { .. })) {
-                    self.move_to(&other, Stage::Active);
+                if self.entries.get(&other).is_some_and(|it| matches!(it.stage, QueueStage::Yielding { .. }))
+                {
+                    self.move_to(&other, QueueStage::Active);
                 }
             }
         }
@@ -403,7 +414,7 @@ fn requests_the_same(a: &Unit, b: &Unit) -> bool {
         == (&b.members, &b.needed, &b.affinity, &b.min_resources)
 }
 
-impl Stage {
+impl QueueStage {
     fn awaits_decision(self) -> bool {
         matches!(self, Self::Active | Self::InFlight | Self::Yielding { .. })
     }

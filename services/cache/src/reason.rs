@@ -32,7 +32,7 @@ pub(crate) enum Reason {
 
 /// What a reason says about the pod that has it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Stage {
+pub(crate) enum PodStage {
     /// The pod has no node.
     Pending,
     /// The pod is assumed on a node, and its bind has not succeeded yet.
@@ -57,7 +57,7 @@ impl Reason {
         }
     }
 
-    pub(crate) fn stage(self) -> Stage {
+    pub(crate) fn pod_stage(self) -> PodStage {
         match self {
             Self::Unschedulable
             | Self::InsufficientReclaimed
@@ -68,10 +68,10 @@ impl Reason {
             | Self::MissingMembers
             | Self::KindUnavailable
             | Self::VolumeNotReady
-            | Self::VolumeBindingFailed => Stage::Pending,
-            Self::BindingVolumes | Self::BindStalled | Self::BindDenied => Stage::Binding,
-            Self::PartBound | Self::LateBind | Self::Preempted => Stage::Evicting,
-            Self::Reserved | Self::QueueNotEnforced | Self::MissingPriorityClass => Stage::GroupEvent,
+            | Self::VolumeBindingFailed => PodStage::Pending,
+            Self::BindingVolumes | Self::BindStalled | Self::BindDenied => PodStage::Binding,
+            Self::PartBound | Self::LateBind | Self::Preempted => PodStage::Evicting,
+            Self::Reserved | Self::QueueNotEnforced | Self::MissingPriorityClass => PodStage::GroupEvent,
         }
     }
 }
@@ -87,8 +87,8 @@ impl From<WaitReason> for Reason {
 }
 
 /// The condition for an object whose spec Ullage cannot honour. `object` names a pod or a PodGroup.
-pub(crate) fn invalid_spec(object: &str, obstacle: &SpecError) -> Condition {
-    match obstacle {
+pub(crate) fn invalid_spec(object: &str, error: &SpecError) -> Condition {
+    match error {
         SpecError::InvalidGroup(why) => Reason::InvalidGroup.with(format!("{object}: {why}")),
         SpecError::Unsupported(field) => Reason::Unsupported.with(format!(
             "{object} uses {field}, which Ullage does not implement; use another scheduler for it"

@@ -68,7 +68,7 @@ impl State {
         if let Some(leader) = self.leader.take_if(|leader| Some(leader.term()) != leader_state.term()) {
             tracing::warn!(term = leader.term(), "no longer leading");
             self.ended_term = Some(leader.term());
-            leader.end_term(&mut self.split(now).1);
+            leader.end_term(&mut self.leader_and_context(now).1);
         }
         self.leader_state = leader_state;
     }
@@ -78,7 +78,7 @@ impl State {
             Input::Watch { event, listed_for } => self.handle(*event, listed_for, now),
             Input::Join(hello, outbox, reply) => _ = reply.send(self.join(*hello, outbox)),
             Input::Decisions(id, decisions, reply) => {
-                if let (Some(leader), mut cx) = self.split(now) {
+                if let (Some(leader), mut cx) = self.leader_and_context(now) {
                     leader.receive(id, decisions, &mut cx);
                 }
                 if let Some(reply) = reply {
@@ -86,12 +86,12 @@ impl State {
                 }
             }
             Input::Leave(id) => {
-                if let (Some(leader), cx) = self.split(now) {
+                if let (Some(leader), cx) = self.leader_and_context(now) {
                     leader.remove_scheduler(id, "its stream ended", &cx);
                 }
             }
             Input::Written(term, result) => {
-                if let (Some(leader), mut cx) = self.split(now)
+                if let (Some(leader), mut cx) = self.leader_and_context(now)
                     && leader.term() == term
                 {
                     leader.controller_mut().written(result, &mut cx);
@@ -103,14 +103,14 @@ impl State {
 
     pub(crate) fn handle(&mut self, event: WatchEvent, listed_for: Option<u64>, now: Instant) {
         handlers::handle(&mut self.objects, event, listed_for, &self.metrics, now);
-        let mut updates = std::mem::take(&mut self.objects.updates);
-        if let (Some(leader), mut cx) = self.split(now) {
-            for update in updates.drain(..) {
-                leader.controller_mut().update(update, &mut cx);
+        let mut changes = std::mem::take(&mut self.objects.unit_changes);
+        if let (Some(leader), mut cx) = self.leader_and_context(now) {
+            for change in changes.drain(..) {
+                leader.controller_mut().unit_changed(change, &mut cx);
             }
         }
-        updates.clear();
-        self.objects.updates = updates;
+        changes.clear();
+        self.objects.unit_changes = changes;
     }
 
     /// Acts on all inputs so far. If this cache leads, returns its term and the API writes to start.
@@ -124,9 +124,9 @@ impl State {
             && watches.is_synced_for(term)
         {
             tracing::info!(term, "leading");
-            self.leader = Some(Leader::new(term, &self.split(now).1));
+            self.leader = Some(Leader::new(term, &self.leader_and_context(now).1));
         }
-        let (leader, mut cx) = self.split(now);
+        let (leader, mut cx) = self.leader_and_context(now);
         let writes = leader.map(|leader| (leader.term(), leader.reconcile(&mut cx)));
         self.objects.cluster.publish();
         self.objects.cluster.trim_events();
@@ -170,7 +170,7 @@ impl State {
     }
 
     /// The leader, if this cache leads, and what it works with.
-    pub(crate) fn split(&mut self, now: Instant) -> (Option<&mut Leader>, Context<'_>) {
+    pub(crate) fn leader_and_context(&mut self, now: Instant) -> (Option<&mut Leader>, Context<'_>) {
         let Objects { cluster, store, .. } = &mut self.objects;
         (
             self.leader.as_mut(),

@@ -7,4 +7,4 @@ mod groups;
 mod pods;
 mod progress;
 
-pub(crate) use self::{groups::GroupStatus, pods::PodStatus};
+pub(crate) use self::{groups::GroupStatusUpdater, pods::PodStatusUpdater};

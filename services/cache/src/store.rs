@@ -1,6 +1,6 @@
 //! The pods that this cache schedules, grouped into units, and the objects that their specs refer to.
 
-mod unlisted;
+mod unsynced_kinds;
 mod volumes;
 
 use std::{collections::BTreeSet, sync::Arc};
@@ -10,7 +10,7 @@ use ullage_k8s::{Pod, group::PodGroup};
 use ullage_model::{Allocation, Name, Occupant, PodInfo};
 
 pub(crate) use self::{
-    unlisted::{NeededBy, Unlisted},
+    unsynced_kinds::{NeededBy, UnsyncedKinds},
     volumes::Volumes,
 };
 use crate::key::{GroupKey, UnitKey};
@@ -30,7 +30,7 @@ pub(crate) struct PodStore {
     volumes: Volumes,
     /// By claim: the UIDs of the pods without a node that use it.
     claim_users: HashMap<Name, BTreeSet<Name>>,
-    unlisted: Unlisted,
+    unsynced_kinds: UnsyncedKinds,
 }
 
 impl PodStore {
@@ -157,12 +157,12 @@ impl PodStore {
         &mut self.volumes
     }
 
-    pub(crate) fn unlisted(&self) -> &Unlisted {
-        &self.unlisted
+    pub(crate) fn unsynced_kinds(&self) -> &UnsyncedKinds {
+        &self.unsynced_kinds
     }
 
-    pub(crate) fn unlisted_mut(&mut self) -> &mut Unlisted {
-        &mut self.unlisted
+    pub(crate) fn unsynced_kinds_mut(&mut self) -> &mut UnsyncedKinds {
+        &mut self.unsynced_kinds
     }
 }
 

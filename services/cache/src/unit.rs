@@ -1,6 +1,6 @@
 //! The state machine of a unit: what the leader has under way for it, beside its place in the [queue](crate::queue).
 //!
-//! [`UnitState::step`] is the only transition function. It takes an [`Event`] and returns [`Action`]s, which the
+//! [`UnitState::step`] is the only transition function. It takes an [`UnitEvent`] and returns [`Action`]s, which the
 //! [controller](crate::controller) carries out. A unit's state has two independent parts. The first says why resources
 //! are reserved for the unit:
 //!
@@ -34,7 +34,7 @@ use self::{
     partial_gang::{PartialGang, Review},
 };
 pub(crate) use self::{
-    nomination::{Nomination, victim_groups},
+    nomination::{Nomination, eviction_batches},
     partial_gang::GangStatus,
 };
 use crate::{
@@ -66,7 +66,7 @@ enum Reserved {
 }
 
 /// What can happen to a unit.
-pub(crate) enum Event<'a> {
+pub(crate) enum UnitEvent<'a> {
     /// Its pods have been read again.
     Synced {
         /// It has pods that a scheduler is to place.
@@ -132,8 +132,8 @@ pub(crate) enum Action {
     /// Put it back in the queue after a backoff.
     BackOff,
     /// Make these occupants its whole reservation.
-    Reserve(Vec<Occupant>),
-    Unreserve(ReservationOutcome),
+    SetReservation(Vec<Occupant>),
+    ClearReservation(ReservationOutcome),
     /// Set or clear the `nominatedNodeName` of the pods with these UIDs.
     SetNominatedNodes(Vec<(Name, Option<Name>)>),
     /// It no longer needs the pods with these UIDs to be evicted.
@@ -160,13 +160,13 @@ impl UnitState {
     pub(crate) const INITIAL: Self =
         Self { reserved: Reserved::Nothing, partial_gang: None, exclusions: None, victims_timed_out: false };
 
-    pub(crate) fn step(&mut self, event: Event, env: &Environment) -> Vec<Action> {
-        use ReservationOutcome::{GivenUp, Lapsed, Used};
+    pub(crate) fn step(&mut self, event: UnitEvent, env: &Environment) -> Vec<Action> {
+        use ReservationOutcome::{Expired, GivenUp, Used};
 
         let mut actions = Vec::new();
         let out = &mut actions;
         match event {
-            Event::Synced { is_schedulable, has_minimum, has_members_on_nodes } => {
+            UnitEvent::Synced { is_schedulable, has_minimum, has_members_on_nodes } => {
                 let is_needed = match self.reserved {
                     Reserved::Nothing => true,
                     Reserved::Starving => is_schedulable && !has_minimum,
@@ -174,11 +174,11 @@ impl UnitState {
                     Reserved::LateMembers { .. } => has_members_on_nodes,
                 };
                 if !is_needed {
-                    self.unreserve(GivenUp, out);
+                    self.clear_reservation(GivenUp, out);
                 }
                 self.victims_timed_out &= is_schedulable;
             }
-            Event::Tick => {
+            UnitEvent::Tick => {
                 if let Reserved::Nominated(nomination) = &mut self.reserved
                     && nomination.note_deleted_victims(env.cluster, env.now)
                 {
@@ -186,70 +186,70 @@ impl UnitState {
                 }
                 if self.reserved.deadline().is_some_and(|deadline| deadline <= env.now) {
                     self.victims_timed_out |= self.nomination().is_some_and(Nomination::has_victims_left);
-                    self.unreserve(Lapsed, out);
+                    self.clear_reservation(Expired, out);
                 }
                 if self.exclusions.take_if(|it| it.has_expired(env.now)).is_some() {
                     out.push(Action::SyncLater);
                 }
             }
-            Event::Placed => match self.reserved {
-                Reserved::Starving | Reserved::Nominated(_) => self.unreserve(Used, out),
+            UnitEvent::Placed => match self.reserved {
+                Reserved::Starving | Reserved::Nominated(_) => self.clear_reservation(Used, out),
                 Reserved::Nothing | Reserved::LateMembers { .. } => {}
             },
-            Event::NoFit => {
+            UnitEvent::NoFit => {
                 if self.nomination().is_some_and(|it| it.waiting_condition().is_none()) {
-                    self.unreserve(GivenUp, out);
+                    self.clear_reservation(GivenUp, out);
                 }
             }
 
-            Event::Nominated(nomination, occupants) => {
+            UnitEvent::Nominated(nomination, occupants) => {
                 match self.reserved {
-                    Reserved::Starving | Reserved::Nominated(_) => self.unreserve(GivenUp, out),
+                    Reserved::Starving | Reserved::Nominated(_) => self.clear_reservation(GivenUp, out),
                     Reserved::Nothing | Reserved::LateMembers { .. } => {}
                 }
                 let nodes = nomination.nodes().map(|(uid, node)| (uid.clone(), Some(node.clone())));
                 out.extend([
                     Action::SetNominatedNodes(nodes.collect()),
-                    Action::Reserve(occupants),
+                    Action::SetReservation(occupants),
                     Action::SyncLater,
                 ]);
                 self.reserved = Reserved::Nominated(nomination);
             }
-            Event::NominatedNodeLost => {
+            UnitEvent::NominatedNodeLost => {
                 if self.nomination().is_some() {
-                    self.unreserve(GivenUp, out);
+                    self.clear_reservation(GivenUp, out);
                 }
             }
-            Event::PreemptionFailed(refusal) => {
+            UnitEvent::PreemptionFailed(refusal) => {
                 if self.nomination().is_some() {
                     if let Some((victim, message)) = refusal {
                         Exclusions::renew(&mut self.exclusions, env.now).add_victim(victim, message);
                     }
-                    self.unreserve(GivenUp, out);
+                    self.clear_reservation(GivenUp, out);
                     out.push(Action::BackOff);
                 }
             }
 
-            Event::StarvationReserved(occupants) => {
+            UnitEvent::StarvationReserved(occupants) => {
                 self.reserved = Reserved::Starving;
-                out.push(Action::Reserve(occupants));
+                out.push(Action::SetReservation(occupants));
             }
-            Event::StarvationEnded(outcome) => match self.reserved {
-                Reserved::Starving => self.unreserve(outcome, out),
+            UnitEvent::StarvationEnded(outcome) => match self.reserved {
+                Reserved::Starving => self.clear_reservation(outcome, out),
                 // Schedulers must hear that it may no longer reserve.
                 _ => out.push(Action::SyncLater),
             },
-            Event::LateMembersReserved { until, occupants } => {
+            UnitEvent::LateMembersReserved { until, occupants } => {
                 self.reserved = Reserved::LateMembers { until };
-                out.push(Action::Reserve(occupants));
+                out.push(Action::SetReservation(occupants));
             }
-            Event::LateMembersPlaced(left) => match self.reserved {
-                Reserved::LateMembers { .. } if left.is_empty() => self.unreserve(Used, out),
-                Reserved::LateMembers { .. } => out.push(Action::Reserve(left)),
+            UnitEvent::LateMembersPlaced(left) => match self.reserved {
+                Reserved::LateMembers { .. } if left.is_empty() => self.clear_reservation(Used, out),
+                Reserved::LateMembers { .. } => out.push(Action::SetReservation(left)),
                 _ => {}
             },
 
-            Event::PreBindFailed { assumed, why, failed_node } => {
+            UnitEvent::PreBindFailed { assumed, why, failed_node } => {
                 if let Some(node) = failed_node {
                     Exclusions::renew(&mut self.exclusions, env.now).add_node(node);
                 }
@@ -257,43 +257,43 @@ impl UnitState {
                 out.push(Action::BackOff);
             }
             // A single replacement that is denied leaves its gang no worse than it was.
-            Event::BindDenied { uid, why, has_siblings: false } if self.partial_gang.is_none() => {
+            UnitEvent::BindDenied { uid, why, has_siblings: false } if self.partial_gang.is_none() => {
                 out.extend([Action::Forget(vec![(uid, why)]), Action::BackOff]);
             }
-            Event::BindDenied { uid, why, .. } => {
+            UnitEvent::BindDenied { uid, why, .. } => {
                 out.push(Action::SetCondition(uid.clone(), why.clone()));
                 self.partial_gang(env).add_denied(uid, why, env.now);
             }
-            Event::MemberLost(uid) => self.partial_gang(env).add_missing(uid),
-            Event::FoundPartiallyBound => {
+            UnitEvent::MemberLost(uid) => self.partial_gang(env).add_missing(uid),
+            UnitEvent::FoundPartiallyBound => {
                 if self.partial_gang(env).start_completing() {
                     out.push(Action::SyncLater);
                 }
             }
-            Event::MustBeEvicted(why) => {
+            UnitEvent::MustBeEvicted(why) => {
                 self.partial_gang(env).start_evicting(why);
                 out.push(Action::SyncLater);
             }
-            Event::GangEvictionFailed => {
+            UnitEvent::GangEvictionFailed => {
                 // A disruption budget may not allow the eviction until the gang has been completed.
                 if let Some(gang) = &mut self.partial_gang {
                     gang.resume_completing(env.now + env.timeouts.partial_gang);
                     out.push(Action::SyncLater);
                 }
             }
-            Event::GangChecked(status) => self.review_partial_gang(&status, env, out),
+            UnitEvent::GangChecked(status) => self.review_partial_gang(&status, env, out),
         }
         actions
     }
 
-    fn unreserve(&mut self, outcome: ReservationOutcome, out: &mut Vec<Action>) {
+    fn clear_reservation(&mut self, outcome: ReservationOutcome, out: &mut Vec<Action>) {
         if let Reserved::Nominated(nomination) = std::mem::take(&mut self.reserved) {
             out.push(Action::SetNominatedNodes(
                 nomination.members().map(|uid| (uid.clone(), None)).collect(),
             ));
             out.push(Action::ReleaseVictims(nomination.into_victims()));
         }
-        out.extend([Action::Unreserve(outcome), Action::SyncLater]);
+        out.extend([Action::ClearReservation(outcome), Action::SyncLater]);
     }
 
     fn review_partial_gang(&mut self, status: &GangStatus, env: &Environment, out: &mut Vec<Action>) {
@@ -338,7 +338,7 @@ impl UnitState {
         )
     }
 
-    /// Whether [`Event::Tick`] would change anything.
+    /// Whether [`UnitEvent::Tick`] would change anything.
     pub(crate) fn needs_tick(&self, cluster: &Cluster, now: Instant) -> bool {
         self.reserved.deadline().is_some_and(|deadline| deadline <= now)
             || self.nomination().is_some_and(|it| it.has_newly_deleted_victim(cluster))

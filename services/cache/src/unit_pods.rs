@@ -10,7 +10,7 @@ use ullage_model::{Affinity, Cluster, Gang, Quorum};
 
 use crate::{
     key::UnitKey,
-    reason::{Reason, Stage},
+    reason::{PodStage, Reason},
     store::{PodStore, role_of},
 };
 
@@ -94,7 +94,7 @@ impl<'a> UnitPods<'a> {
             pod.disruption
                 .as_ref()
                 .and_then(Reason::of)
-                .is_some_and(|reason| reason.stage() == Stage::Evicting)
+                .is_some_and(|reason| reason.pod_stage() == PodStage::Evicting)
         };
         let is_next_pending = |pod: &Pod| {
             let next = pod.next_in_commit.as_ref().and_then(|uid| store.pod(uid));
@@ -121,7 +121,7 @@ impl<'a> UnitPods<'a> {
     /// cannot be listed: it could then be cut below its minimum, or preempted by a unit of lower priority.
     pub(crate) fn as_gang(&self, store: &PodStore) -> Option<Gang> {
         let member = self.on_nodes().next()?;
-        store.unlisted().knows_group(member, self.group).then(|| Gang {
+        store.unsynced_kinds().knows_group(member, self.group).then(|| Gang {
             quorum: self.missing_beside(std::iter::empty()),
             priority: self.priority(self.on_nodes(), store),
         })

@@ -28,7 +28,7 @@ impl Registry for Kinds {
     fn add<H: Handler>(&mut self, _: fn(Event<H::Object>) -> WatchEvent) {
         let add: Add = |objects, object| {
             H::add(objects, ullage_k8s::decode(object)?, Instant::now());
-            objects.updates.clear();
+            objects.unit_changes.clear();
             Ok(())
         };
         self.0.push((H::Object::resource(), add));
@@ -78,7 +78,7 @@ impl WhatIf {
         let mut keys = Vec::from_iter(keys.filter(|key| seen.insert(key.clone())));
         // The sort is stable, so the order of the files stands for age.
         keys.sort_by_cached_key(|key| match self.pre_enqueue(key) {
-            PreEnqueue::Schedulable(_, rank) => Some(Reverse(rank.priority())),
+            PreEnqueue::Schedulable(_, order) => Some(Reverse(order.priority())),
             PreEnqueue::NothingToPlace | PreEnqueue::Blocked(_) => None,
         });
         keys.iter().map(UnitKey::to_name).collect()

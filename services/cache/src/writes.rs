@@ -19,7 +19,7 @@ use crate::key::{CommitId, GroupKey};
 pub(crate) enum Write {
     Bind(Bind),
     Volume(Box<VolumeWrite>),
-    Eviction(Eviction),
+    Eviction(EvictionRequest),
     Condition(ConditionWrite),
     ScheduledEvent { pod: PodRef, node: Name },
     Group(Box<GroupWrite>),
@@ -123,7 +123,7 @@ pub(crate) type AttemptId = u64;
 
 /// One request on the way to evicting a pod.
 #[derive(Debug)]
-pub(crate) struct Eviction {
+pub(crate) struct EvictionRequest {
     pub(crate) attempt: AttemptId,
     pub(crate) step: EvictionStep,
     pub(crate) pod: PodRef,
@@ -135,10 +135,10 @@ pub(crate) enum EvictionStep {
     /// Comes first, so that no pod is evicted for a preemption of which a part would be refused.
     DryRun,
     /// Sets `DisruptionTarget`. If this term ends half way through a gang, that tells the next leader to go on.
-    Mark,
+    SetDisruptionTarget,
     Evict,
     /// Clears `DisruptionTarget`.
-    Unmark,
+    ClearDisruptionTarget,
 }
 
 #[derive(Debug)]

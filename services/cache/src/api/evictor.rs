@@ -10,7 +10,7 @@ use super::{lease_status::LeaseStatus, status_writer::StatusWriter};
 use crate::{
     input::{Inbox, Input},
     metrics::{EvictOutcome, Metrics},
-    writes::{EventType, Eviction, EvictionOutcome, EvictionStep, WriteResult},
+    writes::{EventType, EvictionOutcome, EvictionRequest, EvictionStep, WriteResult},
 };
 
 #[derive(Clone)]
@@ -33,10 +33,10 @@ impl Evictor {
         Self { client, lease_status, inbox, status, metrics }
     }
 
-    pub(super) fn start(&self, eviction: Eviction, term: u64) {
+    pub(super) fn start(&self, eviction: EvictionRequest, term: u64) {
         let evictor = self.clone();
         tokio::spawn(async move {
-            let Eviction { attempt, step, ref pod, ref why } = eviction;
+            let EvictionRequest { attempt, step, ref pod, ref why } = eviction;
             if evictor.lease_status.borrow().term() != Some(term) {
                 return;
             }
@@ -55,25 +55,29 @@ impl Evictor {
         });
     }
 
-    async fn send(&self, Eviction { step, pod, why, .. }: &Eviction) -> Result<(), RequestError> {
+    async fn send(
+        &self,
+        EvictionRequest { step, pod, why, .. }: &EvictionRequest,
+    ) -> Result<(), RequestError> {
         match step {
             EvictionStep::DryRun => pod.id().evict(&self.client, true).await,
-            EvictionStep::Mark => self.status.set_disruption_target(pod, Some(why)).await,
+            EvictionStep::SetDisruptionTarget => self.status.set_disruption_target(pod, Some(why)).await,
             EvictionStep::Evict => pod.id().evict(&self.client, false).await,
-            EvictionStep::Unmark => self.status.set_disruption_target(pod, None).await,
+            EvictionStep::ClearDisruptionTarget => self.status.set_disruption_target(pod, None).await,
         }
     }
 
     fn outcome(
         &self,
-        Eviction { step, pod, .. }: &Eviction,
+        EvictionRequest { step, pod, .. }: &EvictionRequest,
         result: Result<(), RequestError>,
     ) -> EvictionOutcome {
         // The pod is deleted already, or its name is another pod's by now.
         let is_gone = |error: &RequestError| {
             matches!(
                 (error.code(), step),
-                (Some(404 | 409), _) | (Some(422), EvictionStep::Mark | EvictionStep::Unmark)
+                (Some(404 | 409), _)
+                    | (Some(422), EvictionStep::SetDisruptionTarget | EvictionStep::ClearDisruptionTarget)
             )
         };
         let (label, outcome) = match result {
@@ -82,9 +86,9 @@ impl Evictor {
             Err(error) => {
                 let what = match step {
                     EvictionStep::DryRun => "cannot preempt a pod",
-                    EvictionStep::Mark => "cannot mark a pod for eviction",
+                    EvictionStep::SetDisruptionTarget => "cannot mark a pod for eviction",
                     EvictionStep::Evict => "cannot evict a pod",
-                    EvictionStep::Unmark => "cannot clear a pod's DisruptionTarget",
+                    EvictionStep::ClearDisruptionTarget => "cannot clear a pod's DisruptionTarget",
                 };
                 let message = ullage_mesh::clip(&error.to_string());
                 tracing::warn!(%pod, error = message, "{what}");

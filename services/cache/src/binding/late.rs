@@ -29,7 +29,10 @@ impl LateBinds {
     }
 
     /// Those of `pods` that are not to be evicted.
-    pub(crate) fn staying<'a>(&self, pods: impl Iterator<Item = &'a Pod>) -> impl Iterator<Item = &'a Pod> {
+    pub(crate) fn not_evicted<'a>(
+        &self,
+        pods: impl Iterator<Item = &'a Pod>,
+    ) -> impl Iterator<Item = &'a Pod> {
         pods.filter(|pod| !self.0.contains_key(&pod.uid))
     }
 

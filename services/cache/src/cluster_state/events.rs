@@ -31,7 +31,7 @@ pub(crate) enum ClusterEvent {
     /// A PodDisruptionBudget changed.
     Budget,
     /// A node would fit more than before if it were drained.
-    Capacity,
+    AllocatableIncreased,
 }
 
 impl ClusterEvent {
@@ -47,7 +47,7 @@ impl ClusterEvent {
             | Self::Claim(_)
             | Self::Namespace
             | Self::Budget
-            | Self::Capacity => None,
+            | Self::AllocatableIncreased => None,
         }
     }
 
@@ -82,7 +82,7 @@ fn of_node(name: &Name, old: Option<&Node>, new: Option<&Node>) -> Vec<ClusterEv
         events.push(ClusterEvent::Taints);
     }
     if new.is_some() {
-        events.extend([ClusterEvent::Freed(name.clone()), ClusterEvent::Capacity]);
+        events.extend([ClusterEvent::Freed(name.clone()), ClusterEvent::AllocatableIncreased]);
     }
     events
 }
@@ -93,7 +93,7 @@ fn of_report(node: &Name, old: Option<&Report>, new: Option<&Report>) -> Vec<Clu
     });
     let mut events = vec![ClusterEvent::NodeChanged(node.clone())];
     if !is_only_lower {
-        events.extend([ClusterEvent::Freed(node.clone()), ClusterEvent::Capacity]);
+        events.extend([ClusterEvent::Freed(node.clone()), ClusterEvent::AllocatableIncreased]);
     }
     events
 }
@@ -111,7 +111,7 @@ fn of_occupant(old: Option<&Occupant>, new: Option<&Occupant>) -> Vec<ClusterEve
         }) {
             events.push(ClusterEvent::Freed(old.node.clone()));
             if old.tenure == LifetimeClass::Resident {
-                events.push(ClusterEvent::Capacity);
+                events.push(ClusterEvent::AllocatableIncreased);
             }
         }
         if differs(|a, b| a.mounts == b.mounts) {
@@ -154,7 +154,7 @@ impl EventLog {
     pub(crate) fn extend(&mut self, events: Vec<ClusterEvent>) {
         for event in events {
             self.capacity_changes +=
-                u64::from(matches!(event, ClusterEvent::Capacity | ClusterEvent::Volume));
+                u64::from(matches!(event, ClusterEvent::AllocatableIncreased | ClusterEvent::Volume));
             self.log.push(event);
         }
     }

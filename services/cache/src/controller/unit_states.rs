@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
     key::UnitKey,
-    unit::{Action, Environment, Event, UnitState},
+    unit::{Action, Environment, UnitEvent, UnitState},
 };
 
 /// Stores only the states that differ from the initial one.
@@ -21,7 +21,7 @@ impl UnitStates {
         self.states.get(key).unwrap_or(&INITIAL)
     }
 
-    pub(super) fn step(&mut self, key: &UnitKey, event: Event, env: &Environment) -> Vec<Action> {
+    pub(super) fn step(&mut self, key: &UnitKey, event: UnitEvent, env: &Environment) -> Vec<Action> {
         let mut state = self.states.remove(key).unwrap_or(UnitState::INITIAL);
         let was_completing = state.is_completing();
         let actions = state.step(event, env);

@@ -20,7 +20,7 @@ use ullage_proto::cache::{
 use crate::{
     feed::BATCH_BYTES,
     input::Outbox,
-    key::{Rank, UnitKey},
+    key::{QueueOrder, UnitKey},
 };
 
 /// The most units that a scheduler may have at once.
@@ -42,7 +42,7 @@ const HEARTBEAT: Duration = Duration::from_millis(800);
 #[derive(Debug)]
 pub(crate) struct InFlightAssignment {
     pub(crate) key: UnitKey,
-    pub(crate) rank: Rank,
+    pub(crate) order: QueueOrder,
     /// Open until the unit is decided.
     pub(crate) span: Span,
     /// The scheduler decides on a state that has the cluster's events up to this position.
@@ -59,11 +59,11 @@ pub(crate) struct Lost {
 }
 
 /// The first answer that waits to be validated.
-pub(super) struct Head<'a> {
+pub(super) struct FirstAnswer<'a> {
     /// The number of its assignment, or zero if it has none.
     pub(super) number: u64,
     /// Set if it would take capacity, and so must wait for more urgent units.
-    pub(super) rank: Option<&'a Rank>,
+    pub(super) order: Option<&'a QueueOrder>,
 }
 
 #[derive(Debug)]
@@ -177,9 +177,9 @@ impl Scheduler {
         self.silence(now) > SILENT
     }
 
-    /// Whether it is working on a unit that was assigned before `number`, and is more urgent than `rank`.
-    pub(super) fn owes_answer(&self, number: u64, rank: &Rank, now: Instant) -> bool {
-        !self.is_silent(now) && self.unanswered.range(..number).any(|(_, it)| it.in_flight.rank < *rank)
+    /// Whether it is working on a unit that was assigned before `number`, and is more urgent than `order`.
+    pub(super) fn owes_answer(&self, number: u64, order: &QueueOrder, now: Instant) -> bool {
+        !self.is_silent(now) && self.unanswered.range(..number).any(|(_, it)| it.in_flight.order < *order)
     }
 
     pub(super) fn assign(
@@ -214,7 +214,7 @@ impl Scheduler {
         self.answers.push_back(Answer { decision, in_flight });
     }
 
-    pub(super) fn head(&self) -> Option<Head<'_>> {
+    pub(super) fn first_answer(&self) -> Option<FirstAnswer<'_>> {
         let Answer { decision, in_flight } = self.answers.front()?;
         let takes_capacity = match &decision.outcome {
             Some(Outcome::Wait(wait)) => !wait.reserve.is_empty(),
@@ -223,8 +223,10 @@ impl Scheduler {
         // More than a window of answers is a flood, which must not pile up.
         let must_wait = takes_capacity && self.answers.len() <= MAX_WINDOW as usize;
         Some(match in_flight {
-            Some((number, in_flight)) => Head { number: *number, rank: must_wait.then_some(&in_flight.rank) },
-            None => Head { number: 0, rank: None },
+            Some((number, in_flight)) => {
+                FirstAnswer { number: *number, order: must_wait.then_some(&in_flight.order) }
+            }
+            None => FirstAnswer { number: 0, order: None },
         })
     }
 

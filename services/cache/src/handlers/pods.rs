@@ -8,7 +8,7 @@ use super::Handler;
 use crate::{
     objects::Objects,
     store::occupant,
-    update::{ObservedBind, PodState, Update},
+    unit_change::{ObservedBind, PodState, UnitChange},
 };
 
 pub(crate) struct Pods;
@@ -39,13 +39,13 @@ impl Handler for Pods {
             objects.rejections.add(node, &mut objects.cluster, now);
         }
         set(objects, pod, is_newly_rejected);
-        objects.updates.extend(bind.map(Update::Bound));
+        objects.unit_changes.extend(bind.map(UnitChange::Bound));
     }
 
     fn delete(objects: &mut Objects, uid: Name, _: Instant) {
         objects.cluster.apply(Change::OccupantRemoved(uid.clone()));
         let units = [objects.store.remove(&uid), None];
-        objects.updates.push(Update::Pod { uid, state: PodState::Gone, units });
+        objects.unit_changes.push(UnitChange::Pod { uid, state: PodState::Gone, units });
     }
 }
 
@@ -59,7 +59,7 @@ fn set(objects: &mut Objects, pod: Pod, is_newly_rejected: bool) {
         None => PodState::Pending,
     };
     if pod.terminating {
-        objects.cluster.confirm_eviction(&uid);
+        objects.cluster.stop_assuming_evicted(&uid);
     }
     let is_assumed = objects.cluster.occupant(&uid).is_some_and(Occupant::is_assumed);
     match &pod.node {
@@ -72,5 +72,5 @@ fn set(objects: &mut Objects, pod: Pod, is_newly_rejected: bool) {
         _ => objects.cluster.apply(Change::OccupantRemoved(uid.clone())),
     }
     let units = objects.store.set(pod);
-    objects.updates.push(Update::Pod { uid, state, units });
+    objects.unit_changes.push(UnitChange::Pod { uid, state, units });
 }

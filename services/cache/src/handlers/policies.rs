@@ -8,7 +8,7 @@ use ullage_k8s::{
 use ullage_model::{Change, Name};
 
 use super::Handler;
-use crate::{key::UnitKey, objects::Objects, store::NeededBy, update::Update};
+use crate::{key::UnitKey, objects::Objects, store::NeededBy, unit_change::UnitChange};
 
 pub(crate) struct Namespaces;
 
@@ -50,12 +50,12 @@ impl Handler for PriorityClasses {
 
     fn add(objects: &mut Objects, class: PriorityClass, _: Instant) {
         let units = objects.store.set_priority(class.name, Some(class.value));
-        objects.updates.push(Update::Units(units));
+        objects.unit_changes.push(UnitChange::Units(units));
     }
 
     fn delete(objects: &mut Objects, name: Name, _: Instant) {
         let units = objects.store.set_priority(name, None);
-        objects.updates.push(Update::Units(units));
+        objects.unit_changes.push(UnitChange::Units(units));
     }
 }
 
@@ -80,6 +80,6 @@ impl<const INDEX: usize> Groups<INDEX> {
     fn set(objects: &mut Objects, key: &str, group: Option<PodGroup>) {
         let unit = UnitKey::of_group(key);
         objects.store.set_group((Dialect::ALL[INDEX], unit.clone()), group);
-        objects.updates.push(Update::Units(vec![unit]));
+        objects.unit_changes.push(UnitChange::Units(vec![unit]));
     }
 }

@@ -5,7 +5,7 @@ use ullage_k8s::storage::{Attachment, Capacity, Claim, Class, CsiDriver, CsiNode
 use ullage_model::{Change, Mount, Name, Node, Occupant, Resources};
 
 use super::Handler;
-use crate::{objects::Objects, store::NeededBy, update::Update};
+use crate::{objects::Objects, store::NeededBy, unit_change::UnitChange};
 
 /// These claims, their volumes or their classes have changed, for the pods on nodes and for the pending ones.
 fn claims_changed(objects: &mut Objects, keys: &[Name]) {
@@ -19,12 +19,12 @@ fn claims_changed(objects: &mut Objects, keys: &[Name]) {
         }
     }
     let units = keys.iter().flat_map(|key| objects.store.units_using(key)).collect();
-    objects.updates.push(Update::Volumes(units));
+    objects.unit_changes.push(UnitChange::Volumes(units));
 }
 
 /// Where new volumes can be provisioned has changed.
 fn provisioning_changed(objects: &mut Objects) {
-    objects.updates.push(Update::Volumes(objects.store.units_with_claims()));
+    objects.unit_changes.push(UnitChange::Volumes(objects.store.units_with_claims()));
 }
 
 pub(crate) struct Claims;

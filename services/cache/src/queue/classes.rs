@@ -15,7 +15,7 @@ use super::{
     hints::{Hints, Subscription},
     ordinals::without_ordinals,
 };
-use crate::key::{Rank, UnitKey};
+use crate::key::{QueueOrder, UnitKey};
 
 pub(super) type ClassId = u64;
 
@@ -24,13 +24,13 @@ pub(super) type ClassId = u64;
 pub(crate) struct Failure {
     pub(crate) wait: Arc<Wait>,
     /// The answer follows from the unit's constraints and the cluster's state alone.
-    pub(crate) is_conclusive: bool,
+    pub(crate) is_cacheable: bool,
     /// The answer takes account of the cluster's events up to this position.
     pub(crate) position: u64,
 }
 
 #[derive(Debug)]
-pub(super) struct Class {
+pub(super) struct EquivalenceClass {
     /// One of its units, present or past, which stands for them all.
     pub(super) example: Arc<Unit>,
     /// The latest for any of its units.
@@ -38,7 +38,7 @@ pub(super) struct Class {
     /// The position of the last event, other than freed capacity, that may help.
     pub(super) hinted: u64,
     pub(super) demands: Vec<DemandId>,
-    units: BTreeSet<(Rank, UnitKey)>,
+    units: BTreeSet<(QueueOrder, UnitKey)>,
 }
 
 /// The key of a class: a unit without its name, its pods' UIDs and a lone pod's ordinal.
@@ -47,17 +47,17 @@ struct Signature(Arc<Unit>);
 
 #[derive(Debug, Default)]
 pub(super) struct Classes {
-    all: HashMap<ClassId, Class>,
+    all: HashMap<ClassId, EquivalenceClass>,
     /// The classes that equivalent units may join.
     by_signature: HashMap<Signature, ClassId>,
-    of_unit: HashMap<UnitKey, (ClassId, Rank)>,
+    of_unit: HashMap<UnitKey, (ClassId, QueueOrder)>,
     demands: Demands,
     hints: Hints,
     last_id: ClassId,
 }
 
-impl Class {
-    pub(super) fn first(&self) -> Option<&(Rank, UnitKey)> {
+impl EquivalenceClass {
+    pub(super) fn first(&self) -> Option<&(QueueOrder, UnitKey)> {
         self.units.first()
     }
 
@@ -76,7 +76,7 @@ impl Classes {
         self.of_unit.keys()
     }
 
-    pub(super) fn get(&mut self, id: ClassId) -> Option<&mut Class> {
+    pub(super) fn get(&mut self, id: ClassId) -> Option<&mut EquivalenceClass> {
         self.all.get_mut(&id)
     }
 
@@ -96,7 +96,7 @@ impl Classes {
     /// The equivalent units that show another reason than `failure`, which is newer.
     pub(super) fn outdated_by(&self, unit: &Arc<Unit>, failure: &Failure, cluster: &Cluster) -> Vec<UnitKey> {
         let class = self.equivalent(unit, cluster).and_then(|id| self.all.get(&id)).filter(|class| {
-            failure.is_conclusive
+            failure.is_cacheable
                 && failure.position >= class.failure.position
                 && failure.wait.reason != class.failure.wait.reason
         });
@@ -107,12 +107,12 @@ impl Classes {
         self.of_unit.contains_key(key)
     }
 
-    pub(super) fn add(&mut self, unit: &Arc<Unit>, rank: &Rank, failure: Failure, cluster: &Cluster) {
-        let equivalent = if failure.is_conclusive { self.equivalent(unit, cluster) } else { None };
+    pub(super) fn add(&mut self, unit: &Arc<Unit>, order: &QueueOrder, failure: Failure, cluster: &Cluster) {
+        let equivalent = if failure.is_cacheable { self.equivalent(unit, cluster) } else { None };
         let id = equivalent.unwrap_or_else(|| self.create(unit, failure.clone(), cluster));
-        self.of_unit.insert(UnitKey::of(unit), (id, rank.clone()));
+        self.of_unit.insert(UnitKey::of(unit), (id, order.clone()));
         self.change(id, |class| {
-            class.units.insert((rank.clone(), UnitKey::of(unit)));
+            class.units.insert((order.clone(), UnitKey::of(unit)));
             if failure.position >= class.failure.position {
                 class.failure = failure;
             }
@@ -120,8 +120,8 @@ impl Classes {
     }
 
     pub(super) fn remove(&mut self, key: &UnitKey) {
-        if let Some((id, rank)) = self.of_unit.remove(key) {
-            self.change(id, |class| _ = class.units.remove(&(rank, key.clone())));
+        if let Some((id, order)) = self.of_unit.remove(key) {
+            self.change(id, |class| _ = class.units.remove(&(order, key.clone())));
         }
     }
 
@@ -150,24 +150,26 @@ impl Classes {
             demands.push(self.demands.add(demand));
             demands.dedup();
         }
-        if failure.is_conclusive && !is_unique(unit, cluster) {
+        if failure.is_cacheable && !is_unique(unit, cluster) {
             self.by_signature.insert(Signature::of(unit), id);
         }
-        self.all
-            .insert(id, Class { example: unit.clone(), failure, hinted: 0, demands, units: BTreeSet::new() });
+        self.all.insert(
+            id,
+            EquivalenceClass { example: unit.clone(), failure, hinted: 0, demands, units: BTreeSet::new() },
+        );
         self.update_subscription(id, cluster);
         id
     }
 
     /// Keeps the indexes right. A class goes with its last unit.
-    fn change(&mut self, id: ClassId, change: impl FnOnce(&mut Class)) {
+    fn change(&mut self, id: ClassId, change: impl FnOnce(&mut EquivalenceClass)) {
         let Some(class) = self.all.get_mut(&id) else { return };
-        let before = class.first().map(|(rank, _)| rank.clone());
+        let before = class.first().map(|(order, _)| order.clone());
         change(class);
-        let after = class.first().map(|(rank, _)| rank);
+        let after = class.first().map(|(order, _)| order);
         if before.as_ref() != after {
             for &demand in &class.demands {
-                self.demands.rerank(demand, id, before.as_ref(), after);
+                self.demands.reorder(demand, id, before.as_ref(), after);
             }
         }
         if after.is_none()
@@ -187,7 +189,7 @@ impl Signature {
         Self(without_ordinals(unit))
     }
 
-    fn terms(&self) -> impl Eq {
+    fn fields(&self) -> impl Eq {
         let Unit {
             key: _,
             name: _,
@@ -228,7 +230,7 @@ impl Signature {
 
 impl PartialEq for Signature {
     fn eq(&self, other: &Self) -> bool {
-        self.terms() == other.terms() && self.members().eq(other.members())
+        self.fields() == other.fields() && self.members().eq(other.members())
     }
 }
 

@@ -18,9 +18,9 @@ const HOSTNAME: &str = "kubernetes.io/hostname";
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Demand {
     /// A node that cannot take this helps no member.
-    pub(super) least: PodShape,
+    pub(super) smallest_pod: PodShape,
     /// The unit needs `count` of these within one domain of `topology`.
-    pub(super) counted: PodShape,
+    pub(super) commonest_pod: PodShape,
     pub(super) count: usize,
     pub(super) topology: Vec<Name>,
     /// Its minimum resources, if they are more than its members ask for.
@@ -70,20 +70,21 @@ impl Demand {
             kinds.entry(member.spec()).or_insert((0, index)).0 += 1;
         }
         let (most, index) = kinds.values().copied().max().unwrap_or_default();
-        let mut counted =
+        let mut commonest_pod =
             unit.members.get(index).map(|it| PodShape::of(unit, it, cluster)).unwrap_or_default();
-        counted.is_one_per_node &=
+        commonest_pod.is_one_per_node &=
             unit.members.iter().all(|member| member.labels == unit.members[index].labels);
         let mut count = most.saturating_sub(unit.members.len().saturating_sub(unit.needed.members));
-        let mut least = counted.clone();
+        let mut smallest_pod = commonest_pod.clone();
         if kinds.len() > 1 {
             let smallest = |name: &str| kinds.keys().map(|it| it.requests.get(name).unwrap_or(0)).min();
             let requests =
-                counted.requests.iter().map(|(name, _)| (name.clone(), smallest(name).unwrap_or(0)));
-            least = PodShape { requests: requests.filter(|it| it.1 > 0).collect(), ..PodShape::default() };
+                commonest_pod.requests.iter().map(|(name, _)| (name.clone(), smallest(name).unwrap_or(0)));
+            smallest_pod =
+                PodShape { requests: requests.filter(|it| it.1 > 0).collect(), ..PodShape::default() };
         }
         if count == 0 {
-            (counted, count) = (least.clone(), 1);
+            (commonest_pod, count) = (smallest_pod.clone(), 1);
         }
         let mut total = Resources::default();
         if !unit.min_resources.is_empty()
@@ -91,11 +92,11 @@ impl Demand {
             && !unit.min_resources.minus(&requests).is_empty()
         {
             // The rest may be found in pieces too small for any member, or on nodes that no member can use.
-            (total, least) = (unit.min_resources.clone(), PodShape::default());
+            (total, smallest_pod) = (unit.min_resources.clone(), PodShape::default());
         }
         Self {
-            least,
-            counted,
+            smallest_pod,
+            commonest_pod,
             count,
             topology: unit.affinity.required_topology.clone(),
             total,
@@ -108,8 +109,8 @@ impl Demand {
 
     /// What a starving gang would add to its reservation: free capacity for any one member.
     pub(super) fn of_one_member(&self) -> Self {
-        let (counted, total) = (self.least.clone(), Resources::default());
-        Self { counted, count: 1, total, preemption: Preemption::Never, ..self.clone() }
+        let (commonest_pod, total) = (self.smallest_pod.clone(), Resources::default());
+        Self { commonest_pod, count: 1, total, preemption: Preemption::Never, ..self.clone() }
     }
 
     /// Pods below this priority may be evicted for it.
@@ -157,7 +158,7 @@ impl Demand {
     }
 
     fn could_use(&self, nodes: &[NodeId], filters: &DynamicFilters, cluster: &Cluster) -> bool {
-        let has_slot = |id| self.slots(&self.least, filters.unit, id, None, cluster) > 0;
+        let has_slot = |id| self.slots(&self.smallest_pod, filters.unit, id, None, cluster) > 0;
         nodes.iter().any(|&id| has_slot(id) && filters.check(id, cluster).is_ok())
     }
 
@@ -168,7 +169,7 @@ impl Demand {
             HashMap::from_iter(nodes.iter().filter_map(|&id| Some((domain_of(id)?, self.count))));
         cluster.nodes().any(|(id, _)| {
             domain_of(id).and_then(|domain| missing.get_mut(&domain)).is_some_and(|missing| {
-                *missing = missing.saturating_sub(self.slots(&self.counted, unit, id, None, cluster));
+                *missing = missing.saturating_sub(self.slots(&self.commonest_pod, unit, id, None, cluster));
                 *missing == 0
             })
         })
@@ -276,7 +277,7 @@ pub(super) fn depends_on(
     if !demand.could_use(nodes, &filters, cluster) {
         return false;
     }
-    if demand.least != demand.counted || !unit.anchors.is_empty() {
+    if demand.smallest_pod != demand.commonest_pod || !unit.anchors.is_empty() {
         return true;
     }
     if demand.count > 1 && !demand.could_fit_around(nodes, unit, cluster) {
@@ -286,7 +287,7 @@ pub(super) fn depends_on(
     let passes = |id| filters.state.as_ref().is_none_or(|state| state.check(id, cluster).is_ok());
     let (mut by_domain, mut places) = (HashMap::<_, usize>::default(), 0);
     for (id, node) in cluster.nodes().filter(|(id, _)| nodes.binary_search(id).is_err()) {
-        if free.slots(&free.counted, unit, id, None, cluster) > 0
+        if free.slots(&free.commonest_pod, unit, id, None, cluster) > 0
             && passes(id)
             && let Some(domain) = node.domain(&free.topology)
         {

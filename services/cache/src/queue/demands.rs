@@ -13,7 +13,7 @@ use super::{
     demand::{Demand, at_most},
     soft_reservations::SoftReservation,
 };
-use crate::key::Rank;
+use crate::key::QueueOrder;
 
 pub(super) type DemandId = u64;
 /// The values of a demand's topology keys.
@@ -32,7 +32,7 @@ pub(super) struct Demands {
 pub(super) struct Entry {
     pub(super) demand: Demand,
     /// By the rank of their first units.
-    pub(super) classes: BTreeSet<(Rank, ClassId)>,
+    pub(super) classes: BTreeSet<(QueueOrder, ClassId)>,
     /// The resource that it is indexed by. Empty if it needs none.
     resource: Name,
     /// Every node that could take a counted pod, and some that no longer can. It is made when first needed.
@@ -44,13 +44,14 @@ impl Demands {
         self.entries.get_mut(&id)
     }
 
-    /// The caller must give the demand a class, with [`rerank`](Self::rerank).
+    /// The caller must give the demand a class, with [`reorder`](Self::reorder).
     pub(super) fn add(&mut self, demand: Demand) -> DemandId {
         if let Some(&id) = self.ids.get(&demand) {
             return id;
         }
         self.last_id += 1;
-        let resource = demand.least.requests.iter().next().map(|(name, _)| name.clone()).unwrap_or_default();
+        let resource =
+            demand.smallest_pod.requests.iter().next().map(|(name, _)| name.clone()).unwrap_or_default();
         self.ids.insert(demand.clone(), self.last_id);
         self.entries.insert(self.last_id, Entry { demand, classes: BTreeSet::new(), resource, nodes: None });
         self.index(self.last_id, true);
@@ -58,19 +59,19 @@ impl Demands {
     }
 
     /// The class's first unit has changed from `before` to `after`. A demand goes with its last class.
-    pub(super) fn rerank(
+    pub(super) fn reorder(
         &mut self,
         id: DemandId,
         class: ClassId,
-        before: Option<&Rank>,
-        after: Option<&Rank>,
+        before: Option<&QueueOrder>,
+        after: Option<&QueueOrder>,
     ) {
         let Some(entry) = self.entries.get_mut(&id) else { return };
-        if let Some(rank) = before {
-            entry.classes.remove(&(rank.clone(), class));
+        if let Some(order) = before {
+            entry.classes.remove(&(order.clone(), class));
         }
-        if let Some(rank) = after {
-            entry.classes.insert((rank.clone(), class));
+        if let Some(order) = after {
+            entry.classes.insert((order.clone(), class));
         }
         if entry.classes.is_empty() {
             self.index(id, false);
@@ -99,7 +100,8 @@ impl Demands {
             let below = entry.demand.preempts_below();
             let is_lacking =
                 |&(name, amount): &(&Name, i64)| at_most(node, name, below, cluster) < amount.into();
-            let lacking = entry.demand.least.requests.iter().find(is_lacking).map(|(name, _)| name.clone());
+            let lacking =
+                entry.demand.smallest_pod.requests.iter().find(is_lacking).map(|(name, _)| name.clone());
             let Some(resource) = lacking else {
                 entry.remember(node, cluster);
                 return true;
@@ -117,7 +119,7 @@ impl Demands {
     fn index(&mut self, id: DemandId, is_indexed: bool) {
         let Some(Entry { demand, resource, .. }) = self.entries.get(&id) else { return };
         let place = (demand.preempts_below(), resource.clone());
-        let amount = (demand.least.requests.get(resource).unwrap_or(0), id);
+        let amount = (demand.smallest_pod.requests.get(resource).unwrap_or(0), id);
         if is_indexed {
             self.by_amount.entry(place).or_default().insert(amount);
         } else if self.by_amount.get_mut(&place).is_some_and(|all| all.remove(&amount) && all.is_empty()) {
@@ -144,8 +146,9 @@ impl Entry {
         let nodes = all.get_mut(domain)?;
         let (mut found, mut useless, mut missing) = (Vec::new(), Vec::new(), demand.count);
         for &id in nodes.iter() {
-            let slots =
-                |reserved: Option<&Resources>| demand.slots(&demand.counted, unit, id, reserved, cluster);
+            let slots = |reserved: Option<&Resources>| {
+                demand.slots(&demand.commonest_pod, unit, id, reserved, cluster)
+            };
             let free = slots(None);
             if free == 0 || domain_of(id, demand, cluster).as_ref() != Some(domain) {
                 useless.push(id);
@@ -153,7 +156,7 @@ impl Entry {
             }
             let taken = reserved(id).map_or(free, |reserved| slots(Some(&reserved))).min(missing);
             let amounts =
-                demand.counted.requests.iter().map(|(name, each)| (name.clone(), each * taken as i64));
+                demand.commonest_pod.requests.iter().map(|(name, each)| (name.clone(), each * taken as i64));
             if taken > 0 {
                 found.push((id, amounts.collect()));
             }
@@ -182,7 +185,7 @@ impl Entry {
         if self.nodes.is_none() {
             self.nodes = Some(BTreeMap::new());
             for (id, _) in cluster.nodes() {
-                if self.demand.slots(&self.demand.counted, unit, id, None, cluster) > 0 {
+                if self.demand.slots(&self.demand.commonest_pod, unit, id, None, cluster) > 0 {
                     self.remember(id, cluster);
                 }
             }

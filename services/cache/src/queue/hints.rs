@@ -46,10 +46,10 @@ pub(super) struct Subscription {
 impl Subscription {
     pub(super) fn of(unit: &Unit, failure: &Failure, cluster: &Cluster) -> Self {
         let mut subscription = Self::default();
-        if failure.is_conclusive || failure.wait.wake_on_peers {
+        if failure.is_cacheable || failure.wait.wake_on_peers {
             subscription.add_inter_pod(unit, cluster);
         }
-        if !failure.is_conclusive {
+        if !failure.is_cacheable {
             if failure.wait.wake_on_topology {
                 subscription.kinds.extend([EventKind::AnyLabel, EventKind::Taints]);
             }
@@ -64,7 +64,7 @@ impl Subscription {
             // the whole gang's domain changes.
             subscription.kinds.extend(unit.affinity.required_topology.iter().cloned().map(EventKind::Label));
         }
-        if failure.is_conclusive && asks_for_reclaimed(unit) {
+        if failure.is_cacheable && asks_for_reclaimed(unit) {
             subscription.kinds.insert(EventKind::Taints);
             if unit.members.iter().any(|member| member.spec().selects_nodes()) {
                 subscription.kinds.insert(EventKind::AnyLabel);
@@ -163,7 +163,7 @@ impl Hints {
             ClusterEvent::Budget => vec![EventKind::Budget],
             ClusterEvent::Pod(_, pod) => return self.in_pod(pod, cluster),
             ClusterEvent::Freed(_)
-            | ClusterEvent::Capacity
+            | ClusterEvent::AllocatableIncreased
             | ClusterEvent::Preemptible(_)
             | ClusterEvent::NodeChanged(_) => Vec::new(),
         };

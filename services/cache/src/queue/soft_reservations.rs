@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use ullage_model::{NodeId, Resources};
 
 use super::classes::ClassId;
-use crate::key::{Rank, UnitKey};
+use crate::key::{QueueOrder, UnitKey};
 
 /// What one unit was woken for on each node.
 pub(super) type SoftReservation = Vec<(NodeId, Resources)>;
@@ -15,7 +15,7 @@ pub(super) type SoftReservation = Vec<(NodeId, Resources)>;
 pub(super) struct SoftReservations {
     /// The class that each unit was woken from, and its nodes.
     by_unit: HashMap<UnitKey, (ClassId, Vec<NodeId>)>,
-    by_node: HashMap<NodeId, Vec<(Rank, UnitKey, Resources)>>,
+    by_node: HashMap<NodeId, Vec<(QueueOrder, UnitKey, Resources)>>,
 }
 
 impl SoftReservations {
@@ -32,20 +32,20 @@ impl SoftReservations {
     }
 
     /// What is reserved on the node for units that are at least as urgent. The others do not keep this unit asleep.
-    pub(super) fn ahead_of(&self, rank: &Rank, id: NodeId) -> Option<Resources> {
-        let ahead = self.by_node.get(&id)?.iter().filter(|(other, ..)| other <= rank);
+    pub(super) fn ahead_of(&self, order: &QueueOrder, id: NodeId) -> Option<Resources> {
+        let ahead = self.by_node.get(&id)?.iter().filter(|(other, ..)| other <= order);
         Some(Resources::total(ahead.map(|(.., amounts)| amounts)))
     }
 
     pub(super) fn add(
         &mut self,
-        (rank, key): &(Rank, UnitKey),
+        (order, key): &(QueueOrder, UnitKey),
         class: ClassId,
         reservation: SoftReservation,
     ) {
         self.by_unit.insert(key.clone(), (class, reservation.iter().map(|&(id, _)| id).collect()));
         for (id, amounts) in reservation {
-            self.by_node.entry(id).or_default().push((rank.clone(), key.clone(), amounts));
+            self.by_node.entry(id).or_default().push((order.clone(), key.clone(), amounts));
         }
     }
 

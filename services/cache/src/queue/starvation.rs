@@ -23,7 +23,7 @@ use ullage_mesh::Backoff;
 
 use crate::{
     context::Timeouts,
-    key::{Rank, UnitKey},
+    key::{QueueOrder, UnitKey},
 };
 
 /// A gang's turns, and the pauses of an infeasible one, grow to this many times their first length.
@@ -33,10 +33,10 @@ const MAX_CANDIDATE_TIME: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 struct Gang {
-    rank: Rank,
+    order: QueueOrder,
     /// When it may next have a turn.
     due: Instant,
-    turns_lapsed: u32,
+    turns_expired: u32,
     /// How many times in a row it has been found infeasible.
     times_infeasible: u32,
 }
@@ -48,7 +48,7 @@ pub(crate) struct Starvation {
     /// Each gang is in one of these three.
     infeasible: BTreeSet<UnitKey>,
     not_due: BTreeSet<(Instant, UnitKey)>,
-    due: BTreeSet<(Rank, UnitKey)>,
+    due: BTreeSet<(QueueOrder, UnitKey)>,
     /// The count of capacity changes when the infeasible gangs were last reconsidered.
     capacity_changes: u64,
     /// The gang whose turn it is, and when that runs out.
@@ -76,20 +76,20 @@ impl Starvation {
     }
 
     pub(crate) fn length_of_turn(&self, key: &UnitKey) -> Duration {
-        growing(self.timeouts.reserve).delay(self.gangs.get(key).map_or(0, |gang| gang.turns_lapsed))
+        growing(self.timeouts.reserve).delay(self.gangs.get(key).map_or(0, |gang| gang.turns_expired))
     }
 
     /// The gang does not fit. Its time counts from the first such call.
-    pub(crate) fn add(&mut self, key: &UnitKey, rank: Rank, now: Instant) {
+    pub(crate) fn add(&mut self, key: &UnitKey, order: QueueOrder, now: Instant) {
         let is_infeasible = self.infeasible.contains(key);
         let new = Gang {
-            rank: rank.clone(),
+            order: order.clone(),
             due: now + self.timeouts.reserve_after,
-            turns_lapsed: 0,
+            turns_expired: 0,
             times_infeasible: 0,
         };
         let gang = self.take(key).unwrap_or(new);
-        self.put(key, Gang { rank, ..gang }, is_infeasible);
+        self.put(key, Gang { order, ..gang }, is_infeasible);
     }
 
     /// The gang's pods have changed, so it may no longer be infeasible.
@@ -128,12 +128,12 @@ impl Starvation {
         self.turn.replace((key.clone(), now + self.length_of_turn(key))).map(|(holder, _)| holder)
     }
 
-    pub(crate) fn end_lapsed_turn(&mut self, now: Instant) -> Option<UnitKey> {
+    pub(crate) fn end_expired_turn(&mut self, now: Instant) -> Option<UnitKey> {
         let (key, _) = self.turn.take_if(|(_, until)| *until <= now)?;
         let (due, gang) = (now + self.length_of_turn(&key), self.take(&key)?);
         self.put(
             &key,
-            Gang { due, turns_lapsed: gang.turns_lapsed.saturating_add(1), times_infeasible: 0, ..gang },
+            Gang { due, turns_expired: gang.turns_expired.saturating_add(1), times_infeasible: 0, ..gang },
             false,
         );
         Some(key)
@@ -154,14 +154,14 @@ impl Starvation {
         while self.not_due.first().is_some_and(|(due, _)| *due <= now)
             && let Some((_, key)) = self.not_due.pop_first()
         {
-            self.due.extend(self.gangs.get(&key).map(|gang| (gang.rank.clone(), key.clone())));
+            self.due.extend(self.gangs.get(&key).map(|gang| (gang.order.clone(), key.clone())));
         }
         if self.candidate.is_some() {
             return None;
         }
-        let (rank, first) = self.due.first()?;
+        let (order, first) = self.due.first()?;
         let holder = self.turn.as_ref().and_then(|(holder, _)| self.gangs.get(holder));
-        if holder.is_some_and(|holder| rank.priority() <= holder.rank.priority()) {
+        if holder.is_some_and(|holder| order.priority() <= holder.order.priority()) {
             return None;
         }
         self.candidate = Some((first.clone(), now + MAX_CANDIDATE_TIME));
@@ -172,7 +172,7 @@ impl Starvation {
         let gang = self.gangs.remove(key)?;
         self.infeasible.remove(key);
         self.not_due.remove(&(gang.due, key.clone()));
-        self.due.remove(&(gang.rank.clone(), key.clone()));
+        self.due.remove(&(gang.order.clone(), key.clone()));
         Some(gang)
     }
 

@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     cluster_state::{ClusterState, events::ClusterEvent},
-    key::{Rank, UnitKey},
+    key::{QueueOrder, UnitKey},
 };
 
 /// Pods come and go all the time, so the units that wait for other pods are woken no more often than this.
@@ -72,7 +72,7 @@ impl Unschedulable {
     pub(super) fn add(
         &mut self,
         unit: &Arc<Unit>,
-        rank: &Rank,
+        order: &QueueOrder,
         failure: Failure,
         cluster: &ClusterState,
     ) -> bool {
@@ -81,7 +81,7 @@ impl Unschedulable {
         }
         self.read = self.read.min(failure.position);
         self.outdated.extend(self.classes.outdated_by(unit, &failure, cluster));
-        self.classes.add(unit, rank, failure, cluster);
+        self.classes.add(unit, order, failure, cluster);
         true
     }
 
@@ -89,14 +89,14 @@ impl Unschedulable {
     pub(super) fn add_if_equivalent(
         &mut self,
         unit: &Arc<Unit>,
-        rank: &Rank,
+        order: &QueueOrder,
         cluster: &Cluster,
     ) -> Option<Failure> {
         if self.soft_reservations.has(&UnitKey::of(unit)) {
             return None;
         }
         let failure = self.classes.failure_of_equivalent(unit, cluster)?.clone();
-        self.classes.add(unit, rank, failure.clone(), cluster);
+        self.classes.add(unit, order, failure.clone(), cluster);
         Some(failure)
     }
 
@@ -125,7 +125,7 @@ impl Unschedulable {
 
     /// A unit of this rank is about to take `nodes`. The more urgent classes that could use one are tried at the next
     /// [`wake`](Self::wake), and do not wait for their period.
-    pub(super) fn try_at_once(&mut self, rank: &Rank, nodes: &[NodeId], cluster: &mut ClusterState) {
+    pub(super) fn try_at_once(&mut self, order: &QueueOrder, nodes: &[NodeId], cluster: &mut ClusterState) {
         if self.classes.is_empty() {
             return;
         }
@@ -133,7 +133,7 @@ impl Unschedulable {
         let (cluster, counter) = cluster.with_counter();
         let competes = |&id: &ClassId| {
             self.classes.get(id).is_some_and(|class| {
-                class.first().is_some_and(|(first, _)| first < rank)
+                class.first().is_some_and(|(first, _)| first < order)
                     && could_use(&class.example, nodes, cluster, counter)
             })
         };
@@ -191,8 +191,7 @@ impl Unschedulable {
             };
             class.hinted = class.hinted.max(position);
             // The API tells other schedulers that a change of topology wakes their units at once.
-            if !class.failure.is_conclusive && matches!(event, ClusterEvent::Label(_) | ClusterEvent::Taints)
-            {
+            if !class.failure.is_cacheable && matches!(event, ClusterEvent::Label(_) | ClusterEvent::Taints) {
                 self.to_try.push(id);
             } else {
                 self.hinted.insert(id);
@@ -203,7 +202,7 @@ impl Unschedulable {
     fn try_class(&mut self, id: ClassId, keys: &mut Vec<UnitKey>, cluster: &Cluster) {
         let Some(class) = self.classes.get(id).filter(|class| class.is_hinted()) else { return };
         let (unit, demands) = (class.example.clone(), class.demands.clone());
-        let is_counted = class.failure.is_conclusive && !demands.is_empty() && !asks_for_reclaimed(&unit);
+        let is_counted = class.failure.is_cacheable && !demands.is_empty() && !asks_for_reclaimed(&unit);
         let mut could_fit = |&demand: &DemandId| {
             self.classes.demands().get(demand).is_some_and(|it| it.could_fit(&unit, cluster))
         };
@@ -226,16 +225,16 @@ impl Unschedulable {
                 freed_nodes.nodes.push((id, if preempts { capacity.max(victims) } else { capacity }));
             }
         }
-        let mut by_rank: BinaryHeap<_> =
+        let mut by_order: BinaryHeap<_> =
             by_demand.keys().filter_map(|&demand| self.next_class(demand, None)).collect();
-        while let Some(Reverse((place, demand))) = by_rank.pop() {
+        while let Some(Reverse((place, demand))) = by_order.pop() {
             let (_, class) = place;
             let Some(freed_nodes) = by_demand.get_mut(&demand) else { continue };
             if let Some(reservation) = self.find_capacity(class, demand, freed_nodes, cluster) {
                 self.wake_first(class, reservation, keys);
             }
             if !freed_nodes.nodes.is_empty() {
-                by_rank.extend(self.next_class(demand, Some(&place)));
+                by_order.extend(self.next_class(demand, Some(&place)));
             }
         }
     }
@@ -244,8 +243,8 @@ impl Unschedulable {
     fn next_class(
         &mut self,
         demand: DemandId,
-        last: Option<&(Rank, ClassId)>,
-    ) -> Option<Reverse<((Rank, ClassId), DemandId)>> {
+        last: Option<&(QueueOrder, ClassId)>,
+    ) -> Option<Reverse<((QueueOrder, ClassId), DemandId)>> {
         let classes = &self.classes.demands().get(demand)?.classes;
         let next =
             classes.range((last.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded)).next()?;
@@ -262,15 +261,15 @@ impl Unschedulable {
     ) -> Option<SoftReservation> {
         let class = self.classes.get(id)?;
         let (unit, failed_at) = (class.example.clone(), class.failure.position);
-        let rank = class.first()?.0.clone();
-        let reserved = |node| self.soft_reservations.ahead_of(&rank, node);
+        let order = class.first()?.0.clone();
+        let reserved = |node| self.soft_reservations.ahead_of(&order, node);
         let (cluster, counter) = cluster.with_counter();
         let (mut filters, mut has_existing_anti_affinity, mut reservation) = (None, false, None);
         let entry = self.classes.demands().get(demand)?;
-        let is_one_pod = entry.demand.count == 1 && entry.demand.counted == entry.demand.least;
+        let is_one_pod = entry.demand.count == 1 && entry.demand.commonest_pod == entry.demand.smallest_pod;
         for index in (0..freed_nodes.nodes.len()).rev() {
-            let ((node, freed_at), least) = (freed_nodes.nodes[index], &entry.demand.least);
-            if entry.demand.slots(least, &unit, node, reserved(node).as_ref(), cluster) == 0 {
+            let ((node, freed_at), smallest_pod) = (freed_nodes.nodes[index], &entry.demand.smallest_pod);
+            if entry.demand.slots(smallest_pod, &unit, node, reserved(node).as_ref(), cluster) == 0 {
                 freed_nodes.nodes.remove(index);
             } else if freed_at <= failed_at || freed_nodes.taken.contains(&(id, node)) {
                 continue;
@@ -279,10 +278,10 @@ impl Unschedulable {
                     .get_or_insert_with(|| DynamicFilters::of(&unit, cluster, counter))
                     .check(node, cluster)
                 {
-                    Ok(()) => reservation = Some(vec![(node, least.requests.clone())]),
+                    Ok(()) => reservation = Some(vec![(node, smallest_pod.requests.clone())]),
                     Err(failure) => has_existing_anti_affinity |= failure == FilterFailure::Shunned,
                 }
-                if reservation.is_some() && least.is_one_per_node {
+                if reservation.is_some() && smallest_pod.is_one_per_node {
                     freed_nodes.taken.insert((id, node));
                 }
             } else {

@@ -17,7 +17,7 @@ use ullage_proto::cache::{
 
 use crate::{
     controller::Controller,
-    key::{Rank, UnitKey},
+    key::{QueueOrder, UnitKey},
     store::PodStore,
     unit_pods::UnitPods,
 };
@@ -38,17 +38,17 @@ impl<'a> UnitQueries<'a> {
     }
 
     pub(super) fn list(&self, limit: u32) -> ListUnitsResponse {
-        let rank = |key| {
+        let order = |key| {
             let oldest = self.unbound(key).min_by_key(|pod| pod.created)?;
             Some(
                 self.controller
                     .queue()
-                    .rank(key)
+                    .order(key)
                     .cloned()
-                    .unwrap_or_else(|| Rank::new(oldest.priority, oldest)),
+                    .unwrap_or_else(|| QueueOrder::new(oldest.priority, oldest)),
             )
         };
-        let waiting = Vec::from_iter(self.store.unit_keys().filter_map(|key| Some((rank(key)?, key))));
+        let waiting = Vec::from_iter(self.store.unit_keys().filter_map(|key| Some((order(key)?, key))));
         let limit = if limit == 0 { MAX_LISTED } else { MAX_LISTED.min(limit as usize) };
         ListUnitsResponse { total: waiting.len() as u32, units: self.describe_first(waiting, limit) }
     }
@@ -66,7 +66,7 @@ impl<'a> UnitQueries<'a> {
             return Err(Status::not_found("no pod that this cache schedules is in that group"));
         }
         let queue = self.controller.queue();
-        let ahead = Vec::from_iter(queue.ranks().filter(|&(rank, _)| Some(rank) < queue.rank(&key)));
+        let ahead = Vec::from_iter(queue.orders().filter(|&(order, _)| Some(order) < queue.order(&key)));
         let occupants = self.store.members(&key).filter_map(|pod| self.cluster.occupant(&pod.uid));
         let nodes = BTreeSet::from_iter(occupants.map(|occupant| &occupant.node));
         Ok(GetUnitResponse {

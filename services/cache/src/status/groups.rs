@@ -30,7 +30,7 @@ const MAX_IN_FLIGHT_BESIDE_BINDS: usize = 2;
 const MAX_UNSENT_EVENTS: usize = 8;
 
 #[derive(Debug, Default)]
-pub(crate) struct GroupStatus {
+pub(crate) struct GroupStatusUpdater {
     /// One for each PodGroup.
     records: HashMap<GroupKey, Record>,
     /// The groups to compare with their stored status, by when.
@@ -53,7 +53,7 @@ struct Record {
     outdated: Option<Name>,
 }
 
-impl GroupStatus {
+impl GroupStatusUpdater {
     /// The unit's pods have changed, or a PodGroup with its name has.
     pub(crate) fn mark_changed(&mut self, unit: &UnitKey, cx: &Context) {
         for key in Dialect::ALL.map(|dialect| (dialect, unit.clone())) {

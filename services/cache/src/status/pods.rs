@@ -26,7 +26,7 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
 const MAX_UNSENT_EVENTS: usize = 10_000;
 
 #[derive(Debug, Default)]
-pub(crate) struct PodStatus {
+pub(crate) struct PodStatusUpdater {
     /// By UID: the condition that each pod should have, and does not yet.
     desired: HashMap<Name, Condition>,
     /// By UID.
@@ -41,7 +41,7 @@ pub(crate) struct PodStatus {
     paused_until: Option<Instant>,
 }
 
-impl PodStatus {
+impl PodStatusUpdater {
     /// Gives the pods with these UIDs a condition.
     pub(crate) fn set<'a>(
         &mut self,

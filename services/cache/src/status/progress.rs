@@ -88,11 +88,11 @@ impl GroupProgress {
         if matches!(progress.stage, Stage::Started | Stage::Succeeded) {
             self.eviction_reason = None;
             self.last_event = None;
-        } else if let Some(obstacle) = &group.obstacle
+        } else if let Some(error) = &group.obstacle
             && pods.is_none_or(|pods| pods.bound.is_empty())
         {
             progress.stage = Stage::Invalid;
-            progress.why = Some(invalid_spec(&group.to_string(), obstacle));
+            progress.why = Some(invalid_spec(&group.to_string(), error));
         } else if progress.why.as_ref().is_none_or(may_hide_eviction) {
             progress.why = self.eviction_reason.clone().or(progress.why);
         }
@@ -131,7 +131,8 @@ fn progress(group: &PodGroup, pods: &UnitPods) -> Progress {
     };
     // An assumed pod may still show why it was once unschedulable.
     let is_current = |why: &&Condition| {
-        assumed.is_empty() || Reason::of(why).is_some_and(|reason| reason.stage() == reason::Stage::Binding)
+        assumed.is_empty()
+            || Reason::of(why).is_some_and(|reason| reason.pod_stage() == reason::PodStage::Binding)
     };
     let why = assumed.iter().chain(pending).find_map(|pod| pod.unscheduled.as_ref()).filter(is_current);
     Progress {

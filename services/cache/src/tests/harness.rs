@@ -90,7 +90,7 @@ pub(super) struct Cache {
     pub(super) binds: Vec<Bind>,
     pub(super) conditions: Vec<ConditionWrite>,
     pub(super) scheduled_events: Vec<(PodRef, Name)>,
-    pub(super) evictions: Vec<Eviction>,
+    pub(super) evictions: Vec<EvictionRequest>,
     pub(super) volume_writes: Vec<VolumeWrite>,
     pub(super) group_writes: Vec<GroupWrite>,
     pub(super) feed: Feed,
@@ -348,7 +348,8 @@ impl Cache {
     /// Answers the eviction request that is in flight, and returns it.
     #[track_caller]
     pub(super) fn answer_eviction(&mut self, outcome: EvictionOutcome) -> (EvictionStep, String) {
-        let [Eviction { attempt, step, pod, .. }] = std::mem::take(&mut self.evictions).try_into().unwrap();
+        let [EvictionRequest { attempt, step, pod, .. }] =
+            std::mem::take(&mut self.evictions).try_into().unwrap();
         self.written(WriteResult::Eviction { attempt, outcome });
         (step, pod.uid.into())
     }

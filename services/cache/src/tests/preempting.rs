@@ -215,9 +215,9 @@ fn a_victim_gang_that_stays_after_all_has_its_marks_cleared() {
     cache.answer_eviction(EvictionOutcome::Done);
     cache.delete("p");
     let unmarked = [
-        (EvictionStep::Mark, "0-1".into()),
-        (EvictionStep::Unmark, "0-1".into()),
-        (EvictionStep::Unmark, "0-0".into()),
+        (EvictionStep::SetDisruptionTarget, "0-1".into()),
+        (EvictionStep::ClearDisruptionTarget, "0-1".into()),
+        (EvictionStep::ClearDisruptionTarget, "0-0".into()),
     ];
     assert_eq!((answer_all(&mut cache), leaving(&cache)), (unmarked.into(), 0));
 
@@ -225,7 +225,7 @@ fn a_victim_gang_that_stays_after_all_has_its_marks_cleared() {
     (0..8).for_each(|_| _ = cache.answer_eviction(EvictionOutcome::Done));
     assert_eq!(cache.answer_eviction(EvictionOutcome::Refused("no".into())).0, EvictionStep::Evict);
     let steps = Vec::from_iter(answer_all(&mut cache).into_iter().map(|(step, _)| step));
-    assert_eq!((steps, leaving(&cache)), (vec![EvictionStep::Unmark; 8], 0));
+    assert_eq!((steps, leaving(&cache)), (vec![EvictionStep::ClearDisruptionTarget; 8], 0));
 }
 
 #[test]

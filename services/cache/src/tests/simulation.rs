@@ -44,7 +44,7 @@ impl World {
                     tried
                 });
                 if let Some(found) = tries.find(|tried| {
-                    self.cache.state.split(self.cache.now).1.cluster.check(&unit, tried).is_ok()
+                    self.cache.state.leader_and_context(self.cache.now).1.cluster.check(&unit, tried).is_ok()
                 }) {
                     place = found;
                     missing.count(&member.role);
@@ -79,7 +79,7 @@ impl World {
         while let Some(eviction) = self.cache.evictions.pop() {
             let uid = &eviction.pod.uid;
             match (eviction.step, self.pods.get(uid)) {
-                (EvictionStep::Mark, Some(pod)) => {
+                (EvictionStep::SetDisruptionTarget, Some(pod)) => {
                     self.store(Pod { disruption: Some(eviction.why), ..pod.clone() })
                 }
                 (EvictionStep::Evict, _) if may_crash && self.rng.u8(..3) == 0 => return true,

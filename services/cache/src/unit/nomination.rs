@@ -135,11 +135,11 @@ impl Nomination {
     }
 }
 
-/// The victims that are not terminating yet, in order. A gang that goes whole is one group, and any other pod is its own.
-pub(crate) fn victim_groups(victims: &[Name], cluster: &Cluster) -> Vec<Vec<PodRef>> {
+/// The victims that are not terminating yet, in order. A gang that goes whole is one batch, and any other pod is its own.
+pub(crate) fn eviction_batches(victims: &[Name], cluster: &Cluster) -> Vec<Vec<PodRef>> {
     let all = HashSet::from_iter(victims);
-    let mut groups = Vec::<Vec<_>>::new();
-    // By gang: the index of its group, if it goes whole.
+    let mut batches = Vec::<Vec<_>>::new();
+    // By gang: the index of its batch, if it goes whole.
     let mut gangs = HashMap::<&Name, Option<usize>>::default();
     for uid in victims {
         let pod = cluster.occupant(uid).and_then(Occupant::pod_info);
@@ -147,13 +147,13 @@ pub(crate) fn victim_groups(victims: &[Name], cluster: &Cluster) -> Vec<Vec<PodR
         let index = *gangs.entry(&pod.gang).or_insert_with(|| {
             let mut members = cluster.gang_members(&pod.gang);
             let goes_whole = !pod.gang.is_empty() && members.all(|(member, _)| all.contains(&member.uid));
-            goes_whole.then_some(groups.len())
+            goes_whole.then_some(batches.len())
         });
         let pod = PodRef { namespace: pod.namespace.clone(), name: pod.name.clone(), uid: uid.clone() };
-        match index.and_then(|index| groups.get_mut(index)) {
-            Some(group) => group.push(pod),
-            None => groups.push(vec![pod]),
+        match index.and_then(|index| batches.get_mut(index)) {
+            Some(batch) => batch.push(pod),
+            None => batches.push(vec![pod]),
         }
     }
-    groups
+    batches
 }

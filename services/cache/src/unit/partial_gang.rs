@@ -26,7 +26,7 @@ const DENIAL_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::f
 
 #[derive(Debug)]
 pub(super) struct PartialGang {
-    stage: Stage,
+    stage: GangStage,
     deadline: Instant,
     /// The UIDs of the members that stay assumed although their binds were denied, each with its condition.
     denied: Vec<(Name, Condition)>,
@@ -38,7 +38,7 @@ pub(super) struct PartialGang {
 }
 
 #[derive(Debug)]
-enum Stage {
+enum GangStage {
     /// A member did not start, and it is not yet known whether others of its commit did.
     Possible,
     Completing,
@@ -72,7 +72,7 @@ pub(super) enum Review {
 impl PartialGang {
     pub(super) fn new(deadline: Instant) -> Self {
         Self {
-            stage: Stage::Possible,
+            stage: GangStage::Possible,
             deadline,
             denied: Vec::new(),
             retry_at: deadline,
@@ -82,18 +82,18 @@ impl PartialGang {
     }
 
     pub(super) fn is_completing(&self) -> bool {
-        matches!(self.stage, Stage::Completing)
+        matches!(self.stage, GangStage::Completing)
     }
 
     pub(super) fn eviction_reason(&self) -> Option<&Condition> {
         match &self.stage {
-            Stage::Evicting(why) => Some(why),
-            Stage::Possible | Stage::Completing => None,
+            GangStage::Evicting(why) => Some(why),
+            GangStage::Possible | GangStage::Completing => None,
         }
     }
 
     pub(super) fn add_missing(&mut self, uid: Name) {
-        if matches!(self.stage, Stage::Possible) {
+        if matches!(self.stage, GangStage::Possible) {
             self.missing.push(uid);
         }
     }
@@ -109,20 +109,20 @@ impl PartialGang {
 
     /// Says whether it was not known to be partially bound before.
     pub(super) fn start_completing(&mut self) -> bool {
-        let is_new = matches!(self.stage, Stage::Possible);
+        let is_new = matches!(self.stage, GangStage::Possible);
         if is_new {
-            self.stage = Stage::Completing;
+            self.stage = GangStage::Completing;
         }
         is_new
     }
 
     pub(super) fn resume_completing(&mut self, deadline: Instant) {
-        self.stage = Stage::Completing;
+        self.stage = GangStage::Completing;
         self.deadline = deadline;
     }
 
     pub(super) fn start_evicting(&mut self, why: Condition) {
-        self.stage = Stage::Evicting(why);
+        self.stage = GangStage::Evicting(why);
     }
 
     pub(super) fn review(
@@ -138,22 +138,22 @@ impl PartialGang {
         let is_complete = status.has_minimum_bound && self.eviction_reason().is_none();
         if is_complete || pods.bound.is_empty() && !is_binding {
             return self.end(match self.stage {
-                Stage::Possible => None,
-                Stage::Completing if is_complete => Some(GangOutcome::Completed),
-                Stage::Completing => Some(GangOutcome::Gone),
-                Stage::Evicting(_) => Some(GangOutcome::Evicted),
+                GangStage::Possible => None,
+                GangStage::Completing if is_complete => Some(GangOutcome::Completed),
+                GangStage::Completing => Some(GangOutcome::Gone),
+                GangStage::Evicting(_) => Some(GangOutcome::Evicted),
             });
         }
         if is_binding {
             return Review::Continues { evict: None, forget: None };
         }
-        if matches!(self.stage, Stage::Possible) {
+        if matches!(self.stage, GangStage::Possible) {
             // If none of this commit was bound, the members that run are no worse off than they were.
             let mut successors = pods.bound.iter().filter_map(|pod| pod.next_in_commit.as_ref());
             if !successors.any(|uid| self.missing.contains(uid)) {
                 return self.end(None);
             }
-            self.stage = Stage::Completing;
+            self.stage = GangStage::Completing;
             return Review::Confirmed;
         }
         let has_timed_out = self.is_completing() && self.deadline <= now && !status.awaits_decision;

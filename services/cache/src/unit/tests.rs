@@ -10,11 +10,11 @@ use crate::reason::Reason;
 const STATES: [&str; 4] = ["Nothing", "Starving", "Nominated", "LateMembers"];
 
 /// The event that leads to `state`. A nomination has the victim `v`.
-fn entering(state: &str, now: Instant) -> Event<'static> {
+fn entering(state: &str, now: Instant) -> UnitEvent<'static> {
     match state {
-        "Starving" => Event::StarvationReserved(Vec::new()),
+        "Starving" => UnitEvent::StarvationReserved(Vec::new()),
         "LateMembers" => {
-            Event::LateMembersReserved { until: now + Duration::from_secs(60), occupants: Vec::new() }
+            UnitEvent::LateMembersReserved { until: now + Duration::from_secs(60), occupants: Vec::new() }
         }
         "Nominated" => {
             let unit = Arc::new(Unit {
@@ -24,14 +24,14 @@ fn entering(state: &str, now: Instant) -> Event<'static> {
             let placements = vec![Placement { uid: "p".into(), node: "a".into() }];
             let place = Place { placements, victims: vec!["v".into()], ..Place::default() };
             let (nomination, occupants) = Nomination::new(&unit, &place, vec![Allocation::default()], now);
-            Event::Nominated(nomination.into(), occupants)
+            UnitEvent::Nominated(nomination.into(), occupants)
         }
-        _ => Event::Tick,
+        _ => UnitEvent::Tick,
     }
 }
 
 /// The state after `event` comes `seconds` after `state` was entered, and how a reservation ended, if one did.
-fn after(state: &str, event: Event, seconds: u64, is_victim_gone: bool) -> String {
+fn after(state: &str, event: UnitEvent, seconds: u64, is_victim_gone: bool) -> String {
     let (mut cluster, timeouts, start) = (Cluster::default(), Timeouts::default(), Instant::now());
     if !is_victim_gone {
         cluster.apply(Change::Occupant(Occupant {
@@ -43,11 +43,12 @@ fn after(state: &str, event: Event, seconds: u64, is_victim_gone: bool) -> Strin
     let at = |now| Environment { cluster: &cluster, timeouts: &timeouts, now };
     let mut unit = UnitState::INITIAL;
     unit.step(entering(state, start), &at(start));
-    unit.step(Event::Tick, &at(start));
+    unit.step(UnitEvent::Tick, &at(start));
     let actions = unit.step(event, &at(start + Duration::from_secs(seconds)));
 
-    let ended =
-        actions.iter().find_map(|it| if let Action::Unreserve(outcome) = it { Some(outcome) } else { None });
+    let ended = actions
+        .iter()
+        .find_map(|it| if let Action::ClearReservation(outcome) = it { Some(outcome) } else { None });
     if ended.is_some() {
         assert!(actions.contains(&Action::SyncLater), "the queue must hear of it: {actions:?}");
         assert_eq!(actions.contains(&Action::ReleaseVictims(vec!["v".into()])), state == "Nominated");
@@ -64,25 +65,25 @@ fn after(state: &str, event: Event, seconds: u64, is_victim_gone: bool) -> Strin
 fn each_event_ends_only_the_reservations_that_it_is_about() {
     const USED: &str = "Nothing: Used";
     const GIVEN_UP: &str = "Nothing: GivenUp";
-    const LAPSED: &str = "Nothing: Lapsed";
-    fn synced(is_schedulable: bool, has_minimum: bool, has_members_on_nodes: bool) -> Event<'static> {
-        Event::Synced { is_schedulable, has_minimum, has_members_on_nodes }
+    const EXPIRED: &str = "Nothing: Lapsed";
+    fn synced(is_schedulable: bool, has_minimum: bool, has_members_on_nodes: bool) -> UnitEvent<'static> {
+        UnitEvent::Synced { is_schedulable, has_minimum, has_members_on_nodes }
     }
-    type Row = (fn() -> Event<'static>, u64, bool, [&'static str; 4]);
+    type Row = (fn() -> UnitEvent<'static>, u64, bool, [&'static str; 4]);
     let rows: [Row; 14] = [
-        (|| Event::Placed, 0, false, ["-", USED, USED, "-"]),
-        (|| Event::NoFit, 0, false, ["-"; 4]),
-        (|| Event::NoFit, 0, true, ["-", "-", GIVEN_UP, "-"]),
+        (|| UnitEvent::Placed, 0, false, ["-", USED, USED, "-"]),
+        (|| UnitEvent::NoFit, 0, false, ["-"; 4]),
+        (|| UnitEvent::NoFit, 0, true, ["-", "-", GIVEN_UP, "-"]),
         (|| synced(true, false, true), 0, false, ["-"; 4]),
         (|| synced(true, true, true), 0, false, ["-", GIVEN_UP, "-", "-"]),
         (|| synced(false, false, false), 0, false, ["-", GIVEN_UP, GIVEN_UP, GIVEN_UP]),
-        (|| Event::Tick, 89, true, ["-", "-", "-", LAPSED]),
-        (|| Event::Tick, 90, true, ["-", "-", LAPSED, LAPSED]),
-        (|| Event::Tick, 599, false, ["-", "-", "-", LAPSED]),
-        (|| Event::NominatedNodeLost, 0, false, ["-", "-", GIVEN_UP, "-"]),
-        (|| Event::PreemptionFailed(None), 0, false, ["-", "-", GIVEN_UP, "-"]),
-        (|| Event::StarvationEnded(ReservationOutcome::Lapsed), 0, false, ["-", LAPSED, "-", "-"]),
-        (|| Event::LateMembersPlaced(Vec::new()), 0, false, ["-", "-", "-", USED]),
+        (|| UnitEvent::Tick, 89, true, ["-", "-", "-", EXPIRED]),
+        (|| UnitEvent::Tick, 90, true, ["-", "-", EXPIRED, EXPIRED]),
+        (|| UnitEvent::Tick, 599, false, ["-", "-", "-", EXPIRED]),
+        (|| UnitEvent::NominatedNodeLost, 0, false, ["-", "-", GIVEN_UP, "-"]),
+        (|| UnitEvent::PreemptionFailed(None), 0, false, ["-", "-", GIVEN_UP, "-"]),
+        (|| UnitEvent::StarvationEnded(ReservationOutcome::Expired), 0, false, ["-", EXPIRED, "-", "-"]),
+        (|| UnitEvent::LateMembersPlaced(Vec::new()), 0, false, ["-", "-", "-", USED]),
         (
             || entering("Nominated", Instant::now()),
             0,
@@ -106,7 +107,7 @@ fn a_denied_pod_is_forgotten_at_once_only_if_it_was_bound_alone() {
     ] {
         let mut unit = UnitState::INITIAL;
         assert_eq!(
-            unit.step(Event::BindDenied { uid: "p".into(), why: why.clone(), has_siblings }, &env),
+            unit.step(UnitEvent::BindDenied { uid: "p".into(), why: why.clone(), has_siblings }, &env),
             want
         );
         assert_eq!(unit.may_be_partially_bound(), has_siblings);

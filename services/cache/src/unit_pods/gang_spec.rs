@@ -42,8 +42,8 @@ pub(super) fn group_and_quorum<'a>(
 /// Fails if the pending pods cannot be placed whatever the cluster's state.
 pub(crate) fn validate(pending: &[&Pod], group: Option<&PodGroup>) -> Result<(), Condition> {
     for pod in pending {
-        if let Some(obstacle) = &pod.obstacle {
-            return Err(invalid_spec(&format!("pod {}", pod.name), obstacle));
+        if let Some(error) = &pod.obstacle {
+            return Err(invalid_spec(&format!("pod {}", pod.name), error));
         }
     }
     let (mut first, mut minimums) = (None, BTreeMap::new());
@@ -59,8 +59,8 @@ pub(crate) fn validate(pending: &[&Pod], group: Option<&PodGroup>) -> Result<(),
         }
     }
     match (group, first.and_then(|(pod, terms)| Some((terms.dialect?, pod.group.as_ref()?)))) {
-        (Some(group @ PodGroup { obstacle: Some(obstacle), .. }), _) => {
-            Err(invalid_spec(&group.to_string(), obstacle))
+        (Some(group @ PodGroup { obstacle: Some(error), .. }), _) => {
+            Err(invalid_spec(&group.to_string(), error))
         }
         (None, Some((dialect, name))) => {
             Err(Reason::MissingGroup.with(format!("{}/{name} does not exist yet", dialect.crd_name())))

@@ -30,9 +30,9 @@ pub(crate) enum NeededBy {
 
 /// By name: the kinds that the cache runs without.
 #[derive(Default)]
-pub(crate) struct Unlisted(BTreeMap<&'static str, NeededBy>);
+pub(crate) struct UnsyncedKinds(BTreeMap<&'static str, NeededBy>);
 
-impl Unlisted {
+impl UnsyncedKinds {
     /// `None` once the kind has been listed.
     pub(crate) fn set(&mut self, kind: &'static str, needed_by: Option<NeededBy>) {
         match needed_by {

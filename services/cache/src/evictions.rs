@@ -1,13 +1,13 @@
 //! Every eviction that the leader makes: for preemption, for a partially bound gang and for a late bind.
 //!
-//! An attempt evicts some groups of pods, with one request in flight at a time. A group is one pod, or a gang that
+//! An attempt evicts some batches of pods, with one request in flight at a time. A batch is one pod, or a gang that
 //! goes whole.
 //!
 //! ```text
-//! dry run of every pod ──▶ for each group: mark each pod of a gang ──▶ evict each pod
+//! dry run of every pod ──▶ for each batch: mark each pod of a gang ──▶ evict each pod
 //! ```
 //!
-//! A preemption's victims may be wanted by several units. A group that none wants any more is dropped and its marks are
+//! A preemption's victims may be wanted by several units. A batch that none wants any more is dropped and its marks are
 //! cleared, unless its first eviction has been sent: a gang is not left running without some of its members.
 
 use std::{
@@ -22,7 +22,7 @@ use ullage_model::Name;
 
 use crate::{
     key::UnitKey,
-    writes::{AttemptId, Eviction, EvictionOutcome, EvictionStep, PodRef, Write},
+    writes::{AttemptId, EvictionOutcome, EvictionRequest, EvictionStep, PodRef, Write},
 };
 
 const MAX_IN_FLIGHT: usize = 8;
@@ -50,8 +50,8 @@ pub(crate) enum Failed {
 struct Request {
     step: EvictionStep,
     pod: PodRef,
-    /// An index into its attempt's groups.
-    group: usize,
+    /// An index into its attempt's batches.
+    batch: usize,
 }
 
 #[derive(Debug)]
@@ -59,13 +59,13 @@ struct Attempt {
     /// `None` for a preemption.
     requester: Option<Requester>,
     why: Condition,
-    /// By group: the UIDs. One that has been dropped is empty.
-    groups: Vec<Vec<Name>>,
+    /// By batch: the UIDs. One that has been dropped is empty.
+    batches: Vec<Vec<Name>>,
     pending: VecDeque<Request>,
     in_flight: Option<Request>,
-    /// The pods of the current group that have been marked, until its first eviction has succeeded or may have.
+    /// The pods of the current batch that have been marked, until its first eviction has succeeded or may have.
     marked: Vec<Request>,
-    /// The groups before this one have had an eviction sent.
+    /// The batches before this one have had an eviction sent.
     begun: usize,
 }
 
@@ -80,7 +80,7 @@ struct Requested {
 
 /// The eviction attempts that are under way.
 #[derive(Debug, Default)]
-pub(crate) struct Disruption {
+pub(crate) struct Evictions {
     last_attempt: AttemptId,
     attempts: HashMap<AttemptId, Attempt>,
     /// Those that have no request in flight.
@@ -93,15 +93,15 @@ pub(crate) struct Disruption {
     requested: HashMap<Requester, Requested>,
 }
 
-impl Disruption {
-    /// A unit counts on `victims`. Of those, `groups` are not yet being evicted.
-    pub(crate) fn preempt(&mut self, victims: &[Name], groups: Vec<Vec<PodRef>>, why: Condition) {
+impl Evictions {
+    /// A unit counts on `victims`. Of those, `batches` are not yet being evicted.
+    pub(crate) fn preempt(&mut self, victims: &[Name], batches: Vec<Vec<PodRef>>, why: Condition) {
         for uid in victims {
             *self.wanted.entry(uid.clone()).or_default() += 1;
         }
-        if !groups.is_empty() {
-            let uids = Vec::from_iter(groups.iter().flatten().map(|pod| pod.uid.clone()));
-            let id = self.begin(None, groups, why);
+        if !batches.is_empty() {
+            let uids = Vec::from_iter(batches.iter().flatten().map(|pod| pod.uid.clone()));
+            let id = self.begin(None, batches, why);
             self.attempt_of.extend(uids.into_iter().map(|uid| (uid, id)));
         }
     }
@@ -119,20 +119,20 @@ impl Disruption {
                 None => {}
             }
         }
-        let mut staying = Vec::new();
+        let mut not_evicted = Vec::new();
         for id in attempts {
             let Some(attempt) = self.attempts.get_mut(&id) else { continue };
             let begun = attempt.begun;
-            let is_unwanted = |group: usize, uids: &[Name]| {
-                group >= begun && !uids.iter().any(|uid| self.wanted.contains_key(uid))
+            let is_unwanted = |batch: usize, uids: &[Name]| {
+                batch >= begun && !uids.iter().any(|uid| self.wanted.contains_key(uid))
             };
-            staying.extend(attempt.drop_groups(is_unwanted));
+            not_evicted.extend(attempt.drop_batches(is_unwanted));
         }
-        self.forget_victims(&staying);
-        staying
+        self.forget_victims(&not_evicted);
+        not_evicted
     }
 
-    /// Evicts `pods` as one group, unless an attempt of this requester is under way or has just failed. Pods that the
+    /// Evicts `pods` as one batch, unless an attempt of this requester is under way or has just failed. Pods that the
     /// last attempt evicted are not asked for again.
     pub(crate) fn request(
         &mut self,
@@ -172,23 +172,30 @@ impl Disruption {
                 self.end(id, now);
                 continue;
             };
-            let (step, pod, group) = (request.step, request.pod.clone(), request.group);
+            let (step, pod, batch) = (request.step, request.pod.clone(), request.batch);
             match step {
-                EvictionStep::Mark => {
-                    attempt.marked.push(Request { step: EvictionStep::Unmark, pod: pod.clone(), group })
-                }
-                EvictionStep::Evict => attempt.begun = group + 1,
-                EvictionStep::DryRun | EvictionStep::Unmark => {}
+                EvictionStep::SetDisruptionTarget => attempt.marked.push(Request {
+                    step: EvictionStep::ClearDisruptionTarget,
+                    pod: pod.clone(),
+                    batch,
+                }),
+                EvictionStep::Evict => attempt.begun = batch + 1,
+                EvictionStep::DryRun | EvictionStep::ClearDisruptionTarget => {}
             }
             attempt.in_flight = Some(request);
             self.in_flight += 1;
-            writes.push(Write::Eviction(Eviction { attempt: id, step, pod, why: attempt.why.clone() }));
+            writes.push(Write::Eviction(EvictionRequest {
+                attempt: id,
+                step,
+                pod,
+                why: attempt.why.clone(),
+            }));
         }
     }
 
     pub(crate) fn finish(&mut self, id: AttemptId, outcome: EvictionOutcome, now: Instant) -> Option<Failed> {
         let attempt = self.attempts.get_mut(&id)?;
-        let Request { step, pod, group } = attempt.in_flight.take()?;
+        let Request { step, pod, batch } = attempt.in_flight.take()?;
         self.in_flight -= 1;
         self.ready.push_back(id);
         if step == EvictionStep::Evict && !matches!(outcome, EvictionOutcome::Refused(_)) {
@@ -205,7 +212,7 @@ impl Disruption {
                 return None;
             }
             // Kubernetes clears a mark that is left for two minutes.
-            _ if step == EvictionStep::Unmark => return None,
+            _ if step == EvictionStep::ClearDisruptionTarget => return None,
             EvictionOutcome::Refused(message) => Some((pod.uid, message)),
             EvictionOutcome::Unanswered => None,
         };
@@ -217,30 +224,35 @@ impl Disruption {
             }
             return Some(Failed::Requested(requester));
         }
-        let mut victims = attempt.drop_groups(|other, _| other == group);
+        let mut victims = attempt.drop_batches(|other, _| other == batch);
         victims.retain(|uid| self.attempt_of.contains_key(uid));
         self.forget_victims(&victims);
         Some(Failed::Preemption { victims, refusal })
     }
 
-    fn begin(&mut self, requester: Option<Requester>, groups: Vec<Vec<PodRef>>, why: Condition) -> AttemptId {
-        let requests = |step, group: usize| {
-            groups[group].iter().map(move |pod| Request { step, pod: pod.clone(), group })
+    fn begin(
+        &mut self,
+        requester: Option<Requester>,
+        batches: Vec<Vec<PodRef>>,
+        why: Condition,
+    ) -> AttemptId {
+        let requests = |step, batch: usize| {
+            batches[batch].iter().map(move |pod| Request { step, pod: pod.clone(), batch })
         };
         let mut pending = VecDeque::new();
-        if requester.is_none() && groups.iter().flatten().count() > 1 {
-            pending.extend((0..groups.len()).flat_map(|group| requests(EvictionStep::DryRun, group)));
+        if requester.is_none() && batches.iter().flatten().count() > 1 {
+            pending.extend((0..batches.len()).flat_map(|batch| requests(EvictionStep::DryRun, batch)));
         }
-        for (group, pods) in groups.iter().enumerate() {
+        for (batch, pods) in batches.iter().enumerate() {
             if pods.len() > 1 {
-                pending.extend(requests(EvictionStep::Mark, group));
+                pending.extend(requests(EvictionStep::SetDisruptionTarget, batch));
             }
-            pending.extend(requests(EvictionStep::Evict, group));
+            pending.extend(requests(EvictionStep::Evict, batch));
         }
-        let groups = groups.iter().map(|pods| pods.iter().map(|pod| pod.uid.clone()).collect()).collect();
+        let batches = batches.iter().map(|pods| pods.iter().map(|pod| pod.uid.clone()).collect()).collect();
         self.last_attempt += 1;
         let attempt =
-            Attempt { requester, why, groups, pending, in_flight: None, marked: Vec::new(), begun: 0 };
+            Attempt { requester, why, batches, pending, in_flight: None, marked: Vec::new(), begun: 0 };
         self.attempts.insert(self.last_attempt, attempt);
         self.ready.push_back(self.last_attempt);
         self.last_attempt
@@ -261,16 +273,17 @@ impl Disruption {
 }
 
 impl Attempt {
-    /// Sends nothing more for the groups that `is_dropped` accepts, but to clear their marks. Returns their UIDs.
-    fn drop_groups(&mut self, is_dropped: impl Fn(usize, &[Name]) -> bool) -> Vec<Name> {
+    /// Sends nothing more for the batches that `is_dropped` accepts, but to clear their marks. Returns their UIDs.
+    fn drop_batches(&mut self, is_dropped: impl Fn(usize, &[Name]) -> bool) -> Vec<Name> {
         let mut dropped = Vec::new();
-        for (group, uids) in self.groups.iter_mut().enumerate() {
-            if is_dropped(group, uids) {
+        for (batch, uids) in self.batches.iter_mut().enumerate() {
+            if is_dropped(batch, uids) {
                 dropped.append(uids);
             }
         }
-        let is_live = |request: &Request| !self.groups[request.group].is_empty();
-        self.pending.retain(|request| request.step == EvictionStep::Unmark || is_live(request));
+        let is_live = |request: &Request| !self.batches[request.batch].is_empty();
+        self.pending
+            .retain(|request| request.step == EvictionStep::ClearDisruptionTarget || is_live(request));
         if self.marked.first().is_some_and(|mark| !is_live(mark)) {
             for unmark in self.marked.drain(..) {
                 self.pending.push_front(unmark);

@@ -6,7 +6,7 @@ use crate::{key::UnitKey, writes::PodRef};
 
 /// A change to the objects that bears on some units. Changes to capacity are
 /// [cluster events](crate::cluster_state::events) instead.
-pub(crate) enum Update {
+pub(crate) enum UnitChange {
     Pod {
         uid: Name,
         state: PodState,
