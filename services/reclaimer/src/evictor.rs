@@ -67,7 +67,7 @@ impl Evictor {
                 self.write_event(pod, "Evicted", why).await;
             }
             Err(error) => {
-                self.count(if matches!(error.code(), Some(404 | 409)) { "overtaken" } else { "failed" });
+                self.count(if error.is_object_gone() { "overtaken" } else { "failed" });
                 tracing::warn!(pod = pod.key, error = clip(&error.to_string()), "cannot evict a pod");
                 let _ = self.refusals.send(pod.uid.clone());
             }

@@ -74,11 +74,9 @@ impl Evictor {
     ) -> EvictionOutcome {
         // The pod is deleted already, or its name is another pod's by now.
         let is_gone = |error: &RequestError| {
-            matches!(
-                (error.code(), step),
-                (Some(404 | 409), _)
-                    | (Some(422), EvictionStep::SetDisruptionTarget | EvictionStep::ClearDisruptionTarget)
-            )
+            let is_patch =
+                matches!(step, EvictionStep::SetDisruptionTarget | EvictionStep::ClearDisruptionTarget);
+            error.is_object_gone() || is_patch && error.code() == Some(422)
         };
         let (label, outcome) = match result {
             Ok(()) => (EvictOutcome::Evicted, EvictionOutcome::Done),

@@ -78,6 +78,14 @@ impl RequestError {
             Self::Unanswered(_) | Self::Undecodable(_) => None,
         }
     }
+
+    /// Whether the object that the request named by UID is deleted, or its name is another object's by now.
+    pub fn is_object_gone(&self) -> bool {
+        // Only the text tells a failed UID precondition from other conflicts, such as a webhook's or a budget's.
+        let is_other_uid =
+            |text: &str| text.contains("UID in precondition") || text.contains("UID in the precondition");
+        matches!(self, Self::Answered(status) if status.code == 404 || status.code == 409 && is_other_uid(&status.message))
+    }
 }
 
 impl From<kube::Error> for RequestError {
@@ -95,5 +103,29 @@ pub async fn within_deadline<T>(request: impl Future<Output = kube::Result<T>>) 
     match tokio::time::timeout(DEADLINE, request).await {
         Ok(result) => Ok(result?),
         Err(_) => Err(RequestError::Unanswered(format!("timed out after {DEADLINE:?}"))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_conflict_means_that_the_object_is_gone_only_if_it_is_about_the_uid() {
+        for (code, message, want) in [
+            (404, "pods \"p\" not found", true),
+            (409, "Precondition failed: UID in precondition: a, UID in object meta: b", true),
+            (409, "the UID in the precondition (a) does not match the UID in record (b)", true),
+            (
+                409,
+                "Operation cannot be fulfilled on poddisruptionbudgets.policy \"b\": the object has been modified",
+                false,
+            ),
+            (409, "admission webhook \"w\" denied the request", false),
+            (429, "Cannot evict pod as it would violate the pod's disruption budget.", false),
+        ] {
+            let status = kube::core::Status::failure(message, "").with_code(code).boxed();
+            assert_eq!(RequestError::Answered(status).is_object_gone(), want, "{message}");
+        }
     }
 }

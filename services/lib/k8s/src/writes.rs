@@ -79,7 +79,7 @@ impl<'a> PodId<'a> {
         post(client, path, binding::CONTENT_TYPE, binding::encode(name, uid, node, annotations)).await
     }
 
-    /// Evicts the pod through the Eviction API, which answers 404 or 409 if this pod is gone.
+    /// Evicts the pod through the Eviction API, which fails if [this pod is gone](RequestError::is_object_gone).
     pub async fn evict(self, client: &Client, is_dry_run: bool) -> Result<(), RequestError> {
         let Self { namespace, name, uid } = self;
         let eviction = json!({
