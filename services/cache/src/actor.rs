@@ -41,6 +41,7 @@ impl Actor {
                 _ = ticks.tick() => {}
             }
             let now = Instant::now();
+            self.state.set_date(jiff::Timestamp::now());
             self.state.set_leader_state(self.lease_status.borrow().current(), now);
             for input in batch.drain(..) {
                 self.state.apply(input, now);

@@ -38,8 +38,8 @@ use crate::{
 };
 
 /// The pre-bind steps that these binds need. To add a kind of step, implement [`PreBindStep`] and list it here.
-fn pre_bind_steps(binds: &[Bind], cx: &Context) -> Vec<Box<dyn PreBindStep>> {
-    [VolumeBinding::for_binds(binds, cx)].into_iter().flatten().collect()
+fn pre_bind_steps(unit: &UnitKey, binds: &[Bind], cx: &Context) -> Vec<Box<dyn PreBindStep>> {
+    [VolumeBinding::for_binds(unit, binds, cx)].into_iter().flatten().collect()
 }
 
 /// The pods that are assumed, and how far the bind of each has got.
@@ -62,7 +62,7 @@ pub(crate) struct PreBindResult {
     pub(crate) key: UnitKey,
     /// The UIDs of its pods.
     pub(crate) pods: Vec<Name>,
-    /// Without one, their binds have been started.
+    /// `None` if the steps succeeded, and the binds have been started.
     pub(crate) failure: Option<PreBindFailure>,
 }
 
@@ -105,13 +105,14 @@ impl BindingCycle {
             self.assumed.insert(pod.uid.clone());
             cx.cluster.apply(Change::Occupant(occupant(pod, placement.node.clone(), allocation)));
         }
-        let steps = pre_bind_steps(&binds, cx);
+        let key = UnitKey::of(unit);
+        let steps = pre_bind_steps(&key, &binds, cx);
         let Some(condition) = steps.first().map(|step| step.condition()) else {
             self.start(binds);
             return None;
         };
         let deadline = cx.now + cx.timeouts.pre_bind;
-        self.pre_binds.insert(UnitKey::of(unit), PreBind::new(unit.priority, binds, steps, deadline));
+        self.pre_binds.insert(key, PreBind::new(unit.priority, binds, steps, deadline));
         self.are_pre_binds_stale = true;
         Some(condition)
     }
@@ -163,8 +164,8 @@ impl BindingCycle {
         self.are_pre_binds_stale = true;
     }
 
-    pub(crate) fn fail_pre_bind(&mut self, commit: CommitId, error: String) {
-        if let Some(pre_bind) = self.pre_binds.values_mut().find(|it| it.is_for(commit)) {
+    pub(crate) fn fail_pre_bind(&mut self, key: &UnitKey, commit: CommitId, error: String) {
+        if let Some(pre_bind) = self.pre_binds.get_mut(key).filter(|it| it.is_for(commit)) {
             pre_bind.fail(error);
             self.are_pre_binds_stale = true;
         }

@@ -178,7 +178,7 @@ impl ClusterState {
         self.victims.contains_key(uid)
     }
 
-    /// The watch shows the pod terminating or gone. Its budgets' own status accounts for it from now on.
+    /// Stops reducing the pod's budgets. If it is terminating or gone, their own status accounts for it from now on.
     pub(crate) fn stop_assuming_evicted(&mut self, uid: &str) {
         for key in self.victims.remove(uid).map(|victim| victim.budgets).unwrap_or_default() {
             let Some(used) = self.budgets_in_use.get_mut(&key) else { continue };

@@ -115,7 +115,9 @@ impl Controller {
                     self.pod_status.set([&uid], &Reason::BindStalled.with(message), cx);
                 }
             }
-            WriteResult::PreBindFailed { commit, error } => self.binding.fail_pre_bind(commit, error),
+            WriteResult::PreBindFailed { unit, commit, error } => {
+                self.binding.fail_pre_bind(&unit, commit, error)
+            }
             WriteResult::Eviction { attempt, outcome } => {
                 match self.evictions.finish(attempt, outcome, cx.now) {
                     Some(Failed::Preemption { victims, refusal }) => {
@@ -168,7 +170,8 @@ impl Controller {
         tracing::warn!(%pod, node = node.as_str(), term, violation, "a bind took effect late");
         let Some(violation) = violation else {
             cx.metrics.late_binds.count(LateBindOutcome::Harmless);
-            // The pod that this one names as next may have been evicted by now, and then nothing else shows the gap.
+            // A sync finds a partially bound gang by a pending pod that a bound one names as next. That pod may have been
+            // evicted by now, so the gang is checked here too.
             if let Some(key) = gang.filter(|key| cx.pods(key).is_below_minimum()) {
                 self.step(&key, UnitEvent::FoundPartiallyBound, cx);
             }
@@ -209,15 +212,15 @@ impl Controller {
     ) -> Result<(), Violation> {
         let allocations = cx.cluster.check(unit, place)?;
         let key = UnitKey::of(unit);
-        self.queue.starvation().remove(&key);
-        self.step(&key, UnitEvent::Placed, cx);
-
         let pods = cx.pods(&key);
         let uids = || place.placements.iter().map(|placement| &placement.uid);
         self.pod_status.cancel(uids());
         if let Some(condition) = self.binding.assume((unit, &pods), place, allocations, span, cx) {
             self.pod_status.set(uids(), &condition, cx);
         }
+        // Only now, so that no scheduler sees the reserved resources as free in between.
+        self.queue.starvation().remove(&key);
+        self.step(&key, UnitEvent::Placed, cx);
         if !place.reserve.is_empty() {
             self.reserve_for_late_members(unit, place, &pods, cx);
         } else if self.units.get(&key).has_late_members() {
@@ -244,7 +247,7 @@ impl Controller {
             cx.cluster.assume_evicted(&pod.uid);
             self.sync_gang_of(&pod.uid, cx.cluster);
         }
-        // The preemptor's name is not for those who may read only the victim's namespace.
+        // The message does not name the preemptor, since the victim's owner may have no access to its namespace.
         let why = Reason::Preempted.with(format!("preempted for a unit of priority {}", unit.priority));
         self.evictions.preempt(&place.victims, groups, why);
 
@@ -258,7 +261,8 @@ impl Controller {
         Ok(())
     }
 
-    /// Does all that follows when a unit does not fit, but for moving it in the queue.
+    /// Updates a unit that does not fit: its nomination, its starvation and its pods' conditions. It may also fail
+    /// the pre-bind of a unit of lower priority. The caller moves the unit in the queue.
     pub(crate) fn handle_no_fit(&mut self, unit: &Unit, wait: &Wait, cx: &mut Context) {
         let key = UnitKey::of(unit);
         self.step(&key, UnitEvent::NoFit, cx);
@@ -441,11 +445,11 @@ impl Controller {
         match (pre_enqueue::check(key, pods, cx.store, cx.cluster), state.eviction_reason()) {
             (PreEnqueue::NothingToPlace, _) => PreEnqueue::NothingToPlace,
             (_, Some(why)) => PreEnqueue::Blocked(why.clone()),
-            // A replacement must not count on members that are about to be evicted,
+            // A replacement must not count on members that are about to be evicted.
             (PreEnqueue::Schedulable(..), None) if is_being_preempted => {
                 PreEnqueue::Blocked(Reason::Preempted.with("members of its gang are being preempted"))
             }
-            // or that may yet be forgotten.
+            // Further members must not count on assumed ones that a failed pre-bind would forget.
             (PreEnqueue::Schedulable(..), None) if self.binding.is_pre_binding(key) => {
                 PreEnqueue::NothingToPlace
             }
@@ -478,7 +482,7 @@ impl Controller {
 
     fn check_nominated_nodes(&mut self, cx: &mut Context) {
         let since = std::mem::replace(&mut self.nominations_checked, cx.cluster.events().position());
-        if self.units.is_empty() {
+        if !self.units.has_nominations() {
             return;
         }
         let events = cx.cluster.events().since(since).into_iter().flatten();
@@ -530,6 +534,7 @@ impl Controller {
         }
     }
 
+    /// A sync can send further events, so this and [`step`](Self::step) are re-entrant. The state is stored by then.
     fn run(&mut self, key: &UnitKey, action: Action, cx: &mut Context) {
         match action {
             Action::SyncLater => self.to_sync.add(key.clone()),

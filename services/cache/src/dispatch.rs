@@ -164,7 +164,8 @@ impl Dispatch {
 
     /// Sends what is unsent. Returns the schedulers to drop, with the reason.
     pub(crate) fn flush(&mut self, now: Instant) -> Vec<(SchedulerId, &'static str)> {
-        // Shares do not follow the limit: new ones would overlap those that the units under way were decided with.
+        // The cluster is divided among all schedulers, even while fewer get units. Dividing it again would make the
+        // new shares overlap those of the decisions in flight.
         let count = self.parallelism.limit(now).map_or(0, |_| self.schedulers.len() as u32);
         let each = (0..).zip(&mut self.schedulers);
         each.filter_map(|(index, (&id, it))| Some((id, it.flush(Share::new(index, count), now).err()?)))

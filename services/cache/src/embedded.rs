@@ -17,7 +17,6 @@ use crate::{
     feed::Feed,
     handlers::{self, Handler, Registry},
     input::{Input, LeaderState},
-    objects::reports::WallClock,
     service::OUTBOX_LEN,
     state::{Settings, State},
     writes::{EvictionOutcome, EvictionRequest, EvictionStep, PatchOutcome, Write, WriteResult},
@@ -82,7 +81,6 @@ impl Replica {
             scheduler_names: vec!["ullage".into()],
             namespace: Name::default(),
             timeouts: Timeouts { partial_gang, reserve_after, reserve, late_members, pre_bind },
-            clock: WallClock::new(Instant::now(), jiff::Timestamp::UNIX_EPOCH),
         };
         let feed = Feed::default();
         Self { state: State::new(settings, feed.clone(), Default::default()), feed, listed_for: None }
@@ -159,8 +157,11 @@ fn request(write: Write) -> Option<(Request, ResultOf)> {
             (request, Box::new(|reply| Some(bind.result(reply.refusal()))))
         }
         Write::Volume(write) => {
-            let failure =
-                WriteResult::PreBindFailed { commit: write.commit, error: "cannot bind a claim".into() };
+            let failure = WriteResult::PreBindFailed {
+                unit: write.unit,
+                commit: write.commit,
+                error: "cannot bind a claim".into(),
+            };
             let request = Request::SelectNode {
                 claim: write.claim.key,
                 version: write.claim.resource_version,

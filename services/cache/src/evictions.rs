@@ -273,7 +273,7 @@ impl Evictions {
 }
 
 impl Attempt {
-    /// Sends nothing more for the batches that `is_dropped` accepts, but to clear their marks. Returns their UIDs.
+    /// Sends nothing more for the batches that `is_dropped` accepts, except to clear their marks. Returns their UIDs.
     fn drop_batches(&mut self, is_dropped: impl Fn(usize, &[Name]) -> bool) -> Vec<Name> {
         let mut dropped = Vec::new();
         for (batch, uids) in self.batches.iter_mut().enumerate() {

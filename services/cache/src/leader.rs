@@ -250,8 +250,8 @@ impl Leader {
         if !wait.reserve.is_empty() {
             unit.check_reserve(&wait.reserve, cx.cluster).map_err(refusal::of_violation)?;
         }
-        // A refused pod may have made another domain look nearer to a starving gang. Moving the gang's reservation
-        // there would free the same node for that pod again.
+        // A stale decision may count on a pod that the cache has refused, and so move a starving gang's reservation
+        // to another domain. That would free the old domain for the refused pod, and the two would repeat.
         let key = &in_flight.key;
         let has_reservation = unit.is_starving && cx.cluster.reserved_for(key).next().is_some();
         if !(in_flight.may_be_stale && has_reservation) {

@@ -57,7 +57,6 @@ use crate::{
     context::Timeouts,
     feed::Feed,
     metrics::Metrics,
-    objects::reports::WallClock,
     service::Service,
     state::{Settings, State},
 };
@@ -171,7 +170,6 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
             late_members: args.late_member_time,
             pre_bind: args.volume_timeout,
         },
-        clock: WallClock::new(Instant::now(), jiff::Timestamp::now()),
     };
     let state = State::new(settings, feed, metrics);
 

@@ -7,11 +7,7 @@ pub(crate) mod watch_status;
 use foldhash::HashMap;
 use ullage_model::{Name, Resources};
 
-use self::{
-    rejections::Rejections,
-    reports::{NodeReports, WallClock},
-    watch_status::WatchStatuses,
-};
+use self::{rejections::Rejections, reports::NodeReports, watch_status::WatchStatuses};
 use crate::{cluster_state::ClusterState, feed::Feed, store::PodStore, unit_change::UnitChange};
 
 /// The stores that the [handlers](crate::handlers) write to. Each keeps its own invariants.
@@ -29,11 +25,11 @@ pub(crate) struct Objects {
 
 impl Objects {
     /// The reporters' Leases are in `namespace`.
-    pub(crate) fn new(scheduler_names: Vec<Name>, namespace: Name, clock: WallClock, feed: Feed) -> Self {
+    pub(crate) fn new(scheduler_names: Vec<Name>, namespace: Name, feed: Feed) -> Self {
         Self {
             cluster: ClusterState::new(feed),
             store: PodStore::new(scheduler_names),
-            reports: NodeReports::new(namespace, clock),
+            reports: NodeReports::new(namespace),
             rejections: Rejections::default(),
             attach_limits: HashMap::default(),
             watches: WatchStatuses::default(),

@@ -102,7 +102,7 @@ struct Entry {
     failures: u32,
     yields: u32,
     has_lost_scheduler: bool,
-    /// The unit has been through a decision, so less urgent units may have been assigned since it first was.
+    /// The unit has had a decision before. Less urgent units may have been assigned since, and must yield to it.
     has_waited: bool,
 }
 
@@ -334,7 +334,7 @@ impl Queue {
             entry.yields += 1;
             entry.has_waited = true;
         }
-        // Assigned again now, it would once more be decided before its competitor, and take the same nodes.
+        // The unit waits for its competitor. Otherwise it would be decided first again, and take the same nodes.
         self.yielded_to.entry(competitor).or_default().push(key.clone());
         self.move_to(key, QueueStage::Yielding { until: now + MAX_YIELDING });
         true
@@ -351,7 +351,7 @@ impl Queue {
         let mut ahead = 0;
         for (index, (_, competitor)) in competitors.enumerate() {
             let (unit, _) = self.find(competitor)?;
-            // Units behind the competitor may be waiting for what it leaves of its soft reservation.
+            // Nodes that the competitor was woken for count even if it could go elsewhere: other woken units need them then.
             let is_reserved =
                 self.unschedulable.woken_for(competitor).iter().any(|id| nodes.binary_search(id).is_ok());
             if is_reserved

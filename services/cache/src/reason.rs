@@ -35,9 +35,9 @@ pub(crate) enum Reason {
 pub(crate) enum PodStage {
     /// The pod has no node.
     Pending,
-    /// The pod is assumed on a node, and its bind has not succeeded yet.
+    /// The pod was given a node, and its bind has not succeeded.
     Binding,
-    /// The cache evicts the pod. The reason is that of its `DisruptionTarget` condition.
+    /// The cache evicts the pod. The reason is in its event, and for a gang's member in its `DisruptionTarget` too.
     Evicting,
     /// Nothing: the reason is only for events on a PodGroup.
     GroupEvent,

@@ -22,7 +22,7 @@ use crate::{
     input::{Input, LeaderState, Outbox, Query, SchedulerId, WatchEvent},
     leader::Leader,
     metrics::Metrics,
-    objects::{Objects, reports::WallClock},
+    objects::Objects,
     writes::Write,
 };
 
@@ -33,7 +33,6 @@ pub(crate) struct Settings {
     /// Where the Leases are.
     pub(crate) namespace: Name,
     pub(crate) timeouts: Timeouts,
-    pub(crate) clock: WallClock,
 }
 
 pub(crate) struct State {
@@ -49,8 +48,8 @@ pub(crate) struct State {
 
 impl State {
     pub(crate) fn new(settings: Settings, feed: Feed, metrics: Arc<Metrics>) -> Self {
-        let Settings { scheduler_names, namespace, timeouts, clock } = settings;
-        let mut objects = Objects::new(scheduler_names, namespace, clock, feed);
+        let Settings { scheduler_names, namespace, timeouts } = settings;
+        let mut objects = Objects::new(scheduler_names, namespace, feed);
         handlers::register_all(&mut objects);
         Self {
             objects,
@@ -63,7 +62,11 @@ impl State {
         }
     }
 
-    /// Call it before each batch of inputs.
+    /// Call this and [`set_leader_state`](Self::set_leader_state) before each batch of inputs.
+    pub(crate) fn set_date(&mut self, date: jiff::Timestamp) {
+        self.objects.reports.set_date(date);
+    }
+
     pub(crate) fn set_leader_state(&mut self, leader_state: LeaderState, now: Instant) {
         if let Some(leader) = self.leader.take_if(|leader| Some(leader.term()) != leader_state.term()) {
             tracing::warn!(term = leader.term(), "no longer leading");

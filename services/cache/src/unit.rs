@@ -1,4 +1,4 @@
-//! The state machine of a unit: what the leader has under way for it, beside its place in the [queue](crate::queue).
+//! The state machine of a unit: what the leader has decided for it, beside its place in the [queue](crate::queue).
 //!
 //! [`UnitState::step`] is the only transition function. It takes an [`UnitEvent`] and returns [`Action`]s, which the
 //! [controller](crate::controller) carries out. A unit's state has two independent parts. The first says why resources
@@ -42,7 +42,7 @@ use crate::{
     metrics::{GangOutcome, ReservationOutcome},
 };
 
-/// All that the leader remembers of one unit, outside the queue. Most units stay in the initial state.
+/// A unit's reservation, whether it is partially bound, and what has lately failed for it. Most units stay in the initial state.
 #[derive(Debug)]
 pub(crate) struct UnitState {
     reserved: Reserved,
@@ -77,7 +77,7 @@ pub(crate) enum UnitEvent<'a> {
     },
     /// Some time has passed, or a victim may have gone.
     Tick,
-    /// A placement was accepted, and its pods are about to be assumed.
+    /// A placement was accepted, and its pods have been assumed.
     Placed,
     /// A scheduler found no place for it.
     NoFit,
@@ -216,12 +216,12 @@ impl UnitState {
                 self.reserved = Reserved::Nominated(nomination);
             }
             UnitEvent::NominatedNodeLost => {
-                if self.nomination().is_some() {
+                if self.is_nominated() {
                     self.clear_reservation(GivenUp, out);
                 }
             }
             UnitEvent::PreemptionFailed(refusal) => {
-                if self.nomination().is_some() {
+                if self.is_nominated() {
                     if let Some((victim, message)) = refusal {
                         Exclusions::renew(&mut self.exclusions, env.now).add_victim(victim, message);
                     }
@@ -231,6 +231,7 @@ impl UnitState {
             }
 
             UnitEvent::StarvationReserved(occupants) => {
+                debug_assert!(!self.is_nominated(), "NoFit comes first, and ends a nomination");
                 self.reserved = Reserved::Starving;
                 out.push(Action::SetReservation(occupants));
             }
@@ -240,6 +241,7 @@ impl UnitState {
                 _ => out.push(Action::SyncLater),
             },
             UnitEvent::LateMembersReserved { until, occupants } => {
+                debug_assert!(!self.is_nominated(), "Placed comes first, and ends a nomination");
                 self.reserved = Reserved::LateMembers { until };
                 out.push(Action::SetReservation(occupants));
             }
@@ -358,6 +360,10 @@ impl UnitState {
     /// The UIDs of the pods that are being preempted for it.
     pub(crate) fn victims(&self) -> &[Name] {
         self.nomination().map_or(&[], Nomination::victims)
+    }
+
+    pub(crate) fn is_nominated(&self) -> bool {
+        self.nomination().is_some()
     }
 
     pub(crate) fn has_late_members(&self) -> bool {

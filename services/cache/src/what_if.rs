@@ -13,7 +13,7 @@ use crate::{
     handlers::{self, Handler, Registry},
     input::WatchEvent,
     key::UnitKey,
-    objects::{Objects, reports::WallClock},
+    objects::Objects,
     pre_enqueue::{self, PreEnqueue},
     unit_pods::UnitPods,
 };
@@ -44,8 +44,8 @@ pub struct WhatIf {
 impl WhatIf {
     /// Starts from `cluster`, and schedules the pods that have one of `scheduler_names`.
     pub fn new(cluster: Cluster, scheduler_names: Vec<Name>) -> Self {
-        let clock = WallClock::new(Instant::now(), jiff::Timestamp::now());
-        let mut objects = Objects::new(scheduler_names, Name::default(), clock, Feed::default());
+        let mut objects = Objects::new(scheduler_names, Name::default(), Feed::default());
+        objects.reports.set_date(jiff::Timestamp::now());
         *objects.cluster.unlogged() = cluster;
         let mut kinds = Kinds::default();
         handlers::register_all(&mut kinds);

@@ -12,7 +12,7 @@ use ullage_k8s::{
 use ullage_mesh::Span;
 use ullage_model::{Name, Zones};
 
-use crate::key::{CommitId, GroupKey};
+use crate::key::{CommitId, GroupKey, UnitKey};
 
 /// One request to the API server, or a few that belong together.
 #[derive(Debug)]
@@ -43,6 +43,7 @@ pub(crate) enum WriteResult {
     },
     /// A write of a pre-bind step failed. The watch shows those that succeed.
     PreBindFailed {
+        unit: UnitKey,
         commit: CommitId,
         error: String,
     },
@@ -111,6 +112,7 @@ impl Bind {
 /// Binds a PersistentVolumeClaim to a volume, or selects the node for which one is to be provisioned.
 #[derive(Debug)]
 pub(crate) struct VolumeWrite {
+    pub(crate) unit: UnitKey,
     pub(crate) commit: CommitId,
     pub(crate) claim: Claim,
     /// The name and resource version of the volume. Without one, a volume is to be provisioned for `node`.
@@ -134,7 +136,8 @@ pub(crate) struct EvictionRequest {
 pub(crate) enum EvictionStep {
     /// Comes first, so that no pod is evicted for a preemption of which a part would be refused.
     DryRun,
-    /// Sets `DisruptionTarget`. If this term ends half way through a gang, that tells the next leader to go on.
+    /// Sets `DisruptionTarget`. If this term ends half way through a gang, that tells the next leader that
+    /// the gang is partially bound. A single pod gets the condition from the Eviction API.
     SetDisruptionTarget,
     Evict,
     /// Clears `DisruptionTarget`.

@@ -88,7 +88,7 @@ impl Binder {
         });
     }
 
-    /// It shares the concurrency limit of binds, whose first step it is.
+    /// Volume writes count against the same concurrency limit as binds.
     pub(super) fn start_volume(&self, write: VolumeWrite) {
         let binder = self.clone();
         tokio::spawn(async move {
@@ -103,7 +103,10 @@ impl Binder {
                 let error = format!("cannot bind the claim {}: {error}", write.claim.key);
                 let _ = binder
                     .inbox
-                    .send(Input::Written(commit.term, WriteResult::PreBindFailed { commit, error }))
+                    .send(Input::Written(
+                        commit.term,
+                        WriteResult::PreBindFailed { unit: write.unit, commit, error },
+                    ))
                     .await;
             }
         });
@@ -119,7 +122,7 @@ impl Binder {
         self.tasks.wait().await;
     }
 
-    /// Returns the API server's message if it denied the bind.
+    /// Returns the API server's message if it denied the bind. Any other end is left to the watch, or to the next term.
     async fn bind(&self, bind: &Bind, span: &Span) -> Option<String> {
         let mut retry: Option<Retry> = None;
         // When the first attempt was sent, and until when any that got no clear answer may still take effect.
@@ -132,7 +135,7 @@ impl Binder {
             };
             let mut outcome = classify(&result);
             self.metrics.binds.count(outcome);
-            // Admission comes before storage, so a denial says nothing about an earlier attempt.
+            // Admission runs before the pod is read from etcd, so this denial does not show that an earlier attempt failed.
             if let (BindOutcome::Denied, Some(until)) = (&outcome, in_doubt_until) {
                 outcome = Box::pin(self.look_up(bind, until)).await;
             }
@@ -237,7 +240,7 @@ fn classify(result: &Result<(), RequestError>) -> BindOutcome {
         409 if OWN_CONFLICTS.iter().any(|text| status.message.contains(text)) => {
             BindOutcome::AlreadyBoundOrDeleted
         }
-        // Admission comes before storage, whatever code a webhook or its absence gives.
+        // A request that fails admission never reaches etcd, whatever status code the webhook causes.
         _ if status.message.contains("failed calling webhook")
             || status.message.contains("denied the request") =>
         {

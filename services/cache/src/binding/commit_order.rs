@@ -1,8 +1,8 @@
 //! Links the pods of a commit, so that a later leader can tell from the bound ones that it was cut short.
 //!
-//! The members that the gang cannot do without form a ring: each names the next in its `ullage.dev/commit-next`
-//! annotation, and the last and all other pods name the first. So if some are bound but too few, one of those names a
-//! pod that is still pending.
+//! Each pod names another in its `ullage.dev/commit-next` annotation. The members that the gang's minimum needs name
+//! each other in a ring, a → b → c → a, and any further member names a. If only some of them are bound, a bound pod
+//! therefore names a pending one.
 
 use foldhash::{HashMap, HashSet};
 use ullage_model::{Name, Place};
@@ -37,7 +37,7 @@ fn ring<'a>(place: &'a Place, pods: &UnitPods<'a>, store: &PodStore) -> Vec<&'a 
     let mut placed = place.placements.iter().map(|placement| &placement.uid);
     let first_assumed = pods.assumed.first().map(|pod| &pod.uid);
     if missing.is_met() {
-        // Pods that join members which are only assumed are partially bound themselves if those are never bound.
+        // The minimum may count members that are only assumed. These pods then name one of those, which may never be bound.
         let relied_on = if pods.has_minimum_bound() { None } else { first_assumed };
         return Vec::from_iter(relied_on.or(placed.next()));
     }

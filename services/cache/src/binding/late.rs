@@ -15,7 +15,7 @@ use crate::{context::Context, key::UnitKey, writes::PodRef};
 pub(crate) struct LateBinds(BTreeMap<Name, (PodRef, Condition)>);
 
 impl LateBinds {
-    /// What the bound pod breaks, if anything. The text follows "the bind".
+    /// What the bound pod breaks, if anything, as in "took the node past its cpu".
     pub(crate) fn violation_by(&self, uid: &str, cx: &Context) -> Option<String> {
         match self.overcommitted_resource(uid, cx.cluster) {
             Some(resource) => Some(format!("took the node past its {resource}")),

@@ -1,6 +1,6 @@
 //! The steps that must finish before any pod of a commit is bound, as in kube-scheduler's PreBind.
 //!
-//! The pods are assumed meanwhile. If a step fails or they take too long, every step is undone and all the pods are
+//! The steps run side by side, and the pods are assumed meanwhile. If a step fails or they take too long, every step is undone and all the pods are
 //! forgotten, so none of a gang is bound.
 
 use std::fmt::Debug;
@@ -25,8 +25,8 @@ pub(super) trait PreBindStep: Debug + Send {
     /// The reason that they show if it fails.
     fn failure_reason(&self) -> Reason;
 
-    /// Compares the objects with what is needed, and adds the writes that are missing. It is called again whenever
-    /// they may have changed, so it must not repeat a write.
+    /// Compares the objects with what is needed, and adds the writes that are missing. It must not repeat a write, since it
+    /// is called again after each `UnitChange::Volumes`. The handler of any kind that a step waits for must send that.
     fn advance(
         &mut self,
         binds: &[Bind],
@@ -137,7 +137,7 @@ impl PreBind {
         if is_waiting { None } else { Some(Ok(())) }
     }
 
-    /// Whether `unit` may displace these pods, and a member of it would fit one of their nodes without the pod there.
+    /// Whether one of these assumed pods is all that keeps a member of `unit` off its node, and `unit` may preempt it.
     pub(super) fn blocks(&self, unit: &Unit, cluster: &Cluster) -> bool {
         let is_blocking = |bind: &Bind| {
             let (Some(assumed), Some(id)) = (cluster.occupant(&bind.pod.uid), cluster.id(&bind.node)) else {

@@ -9,12 +9,14 @@ use ullage_model::{Mount, Name};
 use super::pre_bind::{PreBindStep, Progress, StepError};
 use crate::{
     context::Context,
+    key::UnitKey,
     reason::Reason,
     writes::{Bind, VolumeWrite, Write},
 };
 
 #[derive(Debug)]
 pub(super) struct VolumeBinding {
+    unit: UnitKey,
     first_unbound: Name,
     /// The claims that have been written, each with the last resource version known to be from before that.
     written: HashMap<Name, Name>,
@@ -43,11 +45,15 @@ enum ClaimError {
 
 impl VolumeBinding {
     /// `None` if all the claims of these pods are bound.
-    pub(super) fn for_binds(binds: &[Bind], cx: &Context) -> Option<Box<dyn PreBindStep>> {
+    pub(super) fn for_binds(unit: &UnitKey, binds: &[Bind], cx: &Context) -> Option<Box<dyn PreBindStep>> {
         let pods = binds.iter().filter_map(|bind| cx.cluster.occupant(&bind.pod.uid));
         let is_bound = |mount: &Mount| cx.store.volumes().claim(&mount.claim).is_some_and(|it| it.is_bound);
         let unbound = pods.flat_map(|pod| &pod.mounts).find(|mount| !is_bound(mount))?;
-        Some(Box::new(Self { first_unbound: unbound.claim.clone(), written: HashMap::default() }))
+        Some(Box::new(Self {
+            unit: unit.clone(),
+            first_unbound: unbound.claim.clone(),
+            written: HashMap::default(),
+        }))
     }
 
     fn next(&mut self, claim: &Claim, mount: &Mount, node: &Name, cx: &Context) -> Result<Next, ClaimError> {
@@ -124,8 +130,13 @@ impl PreBindStep for VolumeBinding {
                     Next::Nothing => continue,
                     Next::Wait => {}
                     Next::Write(volume) => {
-                        let write =
-                            VolumeWrite { commit: *commit, claim: claim.clone(), volume, node: node.clone() };
+                        let write = VolumeWrite {
+                            unit: self.unit.clone(),
+                            commit: *commit,
+                            claim: claim.clone(),
+                            volume,
+                            node: node.clone(),
+                        };
                         writes.push(Write::Volume(write.into()));
                     }
                 }

@@ -7,7 +7,7 @@ use ullage_model::{Change, Cluster, LifetimeClass, Log, Name, Node, Occupant, Po
 /// So many events are kept for the decisions that are under way.
 const LOG_LEN: usize = 8192;
 
-/// A reason to wake unschedulable units. The queue's hints match on every variant.
+/// A reason to wake unschedulable units. `queue::hints` says which units each variant may help.
 #[derive(Debug, PartialEq)]
 pub(crate) enum ClusterEvent {
     /// This node may fit more than it did.

@@ -13,6 +13,7 @@ pub(super) struct UnitStates {
     states: BTreeMap<UnitKey, UnitState>,
     /// The gangs that are or may be partially bound. Every placement looks at them.
     partial_gangs: BTreeSet<UnitKey>,
+    nominations: usize,
 }
 
 impl UnitStates {
@@ -24,7 +25,9 @@ impl UnitStates {
     pub(super) fn step(&mut self, key: &UnitKey, event: UnitEvent, env: &Environment) -> Vec<Action> {
         let mut state = self.states.remove(key).unwrap_or(UnitState::INITIAL);
         let was_completing = state.is_completing();
+        self.nominations -= usize::from(state.is_nominated());
         let actions = state.step(event, env);
+        self.nominations += usize::from(state.is_nominated());
         if state.is_completing() && !was_completing {
             tracing::warn!(unit = &**key, "completing a gang that is partially bound");
         }
@@ -39,8 +42,8 @@ impl UnitStates {
         actions
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        self.states.is_empty()
+    pub(super) fn has_nominations(&self) -> bool {
+        self.nominations > 0
     }
 
     /// The keys of the units that are not in the initial state and that `is_wanted` accepts, in order.

@@ -11,22 +11,6 @@ use crate::cluster_state::ClusterState;
 
 const EXPIRY_CHECK: Duration = Duration::from_millis(500);
 
-/// Tells the date from the monotonic time, so that the state reads no clock.
-#[derive(Clone, Copy)]
-pub(crate) struct WallClock(Instant, jiff::Timestamp);
-
-impl WallClock {
-    /// The two are readings of the same moment.
-    pub(crate) fn new(instant: Instant, date: jiff::Timestamp) -> Self {
-        Self(instant, date)
-    }
-
-    fn age_of(self, date: jiff::Timestamp, now: Instant) -> Duration {
-        let today = self.1.checked_add(now - self.0).unwrap_or(self.1);
-        Duration::try_from(today.duration_since(date)).unwrap_or_default()
-    }
-}
-
 /// What one CustomNodeResource says.
 struct NodeReport {
     allocatable: Resources,
@@ -49,7 +33,8 @@ struct Renewal {
 
 /// Merges each node's CustomNodeResource, NodeResourceTopology and Lease into one report for the cluster state.
 pub(crate) struct NodeReports {
-    clock: WallClock,
+    /// The wall-clock time, for the age of a Lease that is first seen in a list.
+    date: jiff::Timestamp,
     namespace: Name,
     by_node: HashMap<Name, NodeReport>,
     /// What each node's NodeResourceTopology says.
@@ -62,10 +47,10 @@ pub(crate) struct NodeReports {
 }
 
 impl NodeReports {
-    pub(crate) fn new(namespace: Name, clock: WallClock) -> Self {
+    pub(crate) fn new(namespace: Name) -> Self {
         let (by_node, topologies, leases) = Default::default();
         Self {
-            clock,
+            date: jiff::Timestamp::UNIX_EPOCH,
             namespace,
             by_node,
             topologies,
@@ -73,6 +58,10 @@ impl NodeReports {
             has_freshness_changed: false,
             next_expiry_check: None,
         }
+    }
+
+    pub(crate) fn set_date(&mut self, date: jiff::Timestamp) {
+        self.date = date;
     }
 
     pub(crate) fn traceparent(&self, node: &str) -> Option<&Name> {
@@ -135,7 +124,9 @@ impl NodeReports {
             return;
         }
         let age = match lease.renewed {
-            Some(renewed) if !is_from_watch => self.clock.age_of(renewed, now),
+            Some(renewed) if !is_from_watch => {
+                Duration::try_from(self.date.duration_since(renewed)).unwrap_or_default()
+            }
             _ => Duration::ZERO,
         };
         let left = lease.renewed.and(lease.duration.checked_sub(age));

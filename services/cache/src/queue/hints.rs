@@ -12,7 +12,7 @@ use super::{
 };
 use crate::cluster_state::events::ClusterEvent;
 
-/// A kind of event, with what it is about.
+/// A kind of event, with what it is about. [`Subscription::of`] says which classes each may help.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum EventKind {
     Label(Name),
@@ -27,8 +27,8 @@ enum EventKind {
     Ordinal,
 }
 
-/// The reason of such a unit says whether any node passes its static filters. Autoscalers act on that, so it is
-/// kept right even while the unit cannot fit.
+/// A unit that requests reclaimed resources waits as `InsufficientReclaimed` if some node passes its static filters,
+/// and else as `Unschedulable`. Autoscalers act on the difference, so it is woken even while it cannot fit.
 pub(super) fn asks_for_reclaimed(unit: &Unit) -> bool {
     unit.members.iter().any(|member| member.spec().requests.any_reclaimed())
 }

@@ -119,7 +119,7 @@ impl Unschedulable {
         let Some((class, nodes)) = self.soft_reservations.remove(key) else { return };
         self.freed_nodes_to_match
             .extend(nodes.into_iter().chain(std::mem::take(&mut self.contended)).map(|id| (id, false)));
-        // Twice, so that a class which now fits is through in a few rounds.
+        // Each decision wakes two more units of the class, so all of a class that now fits wake in a few rounds.
         self.to_try.extend([class; 2]);
     }
 

@@ -21,7 +21,6 @@ use crate::{
     handlers::*,
     input::{Input, LeaderState, Query, Reply, SchedulerId, WatchEvent},
     metrics::Metrics,
-    objects::reports::WallClock,
     state::{Settings, State},
     store::PodStore,
     writes::*,
@@ -112,7 +111,6 @@ impl Cache {
         let settings = Settings {
             scheduler_names: vec!["ullage".into(), "volcano".into()],
             namespace: "ns".into(),
-            clock: WallClock::new(Instant::now(), jiff::Timestamp::now()),
             timeouts: Timeouts {
                 partial_gang: Duration::from_secs(30),
                 reserve_after: Duration::from_secs(100),
@@ -152,6 +150,7 @@ impl Cache {
     }
 
     pub(super) fn event(&mut self, event: WatchEvent) {
+        self.state.set_date(jiff::Timestamp::now());
         self.state.handle(event, None, self.now);
         self.pass(0);
     }

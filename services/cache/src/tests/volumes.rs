@@ -76,10 +76,8 @@ fn no_member_is_bound_until_every_members_claims_are() {
 fn whatever_goes_wrong_no_member_is_bound_and_nothing_stays_assumed() {
     type Fault = fn(&mut Cache);
     let denied: Fault = |cache| {
-        cache.written(WriteResult::PreBindFailed {
-            commit: cache.volume_writes[0].commit,
-            error: "denied".into(),
-        });
+        let (unit, commit) = (cache.volume_writes[0].unit.clone(), cache.volume_writes[0].commit);
+        cache.written(WriteResult::PreBindFailed { unit, commit, error: "denied".into() });
     };
     let faults: [(Fault, &str); 6] = [
         (|cache| cache.pass(40), "was not bound within 40s"),

@@ -25,8 +25,9 @@ pub(crate) struct Nomination {
     members: BTreeMap<Name, Vec<usize>>,
     /// The placement counts on NUMA zones, which are free only once the node reports that they are.
     needs_report: bool,
-    /// UIDs. Those from `victims_left` on have been deleted.
+    /// UIDs.
     victims: Vec<Name>,
+    /// Only the first so many victims may still exist.
     victims_left: usize,
     condition: Condition,
     deadline: Instant,

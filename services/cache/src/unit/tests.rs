@@ -65,7 +65,7 @@ fn after(state: &str, event: UnitEvent, seconds: u64, is_victim_gone: bool) -> S
 fn each_event_ends_only_the_reservations_that_it_is_about() {
     const USED: &str = "Nothing: Used";
     const GIVEN_UP: &str = "Nothing: GivenUp";
-    const EXPIRED: &str = "Nothing: Lapsed";
+    const EXPIRED: &str = "Nothing: Expired";
     fn synced(is_schedulable: bool, has_minimum: bool, has_members_on_nodes: bool) -> UnitEvent<'static> {
         UnitEvent::Synced { is_schedulable, has_minimum, has_members_on_nodes }
     }
