@@ -255,6 +255,7 @@ impl Controller {
         let (nomination, occupants) = Nomination::new(unit, place, allocations, cx.now);
         self.queue.starvation().remove(&key);
         self.step(&key, UnitEvent::Nominated(nomination.into(), occupants), cx);
+        self.queue.mark_answered(&key);
         if let Some(condition) = self.units.get(&key).waiting_for_victims() {
             self.pod_status.set(member_uids(unit), condition, cx);
         }

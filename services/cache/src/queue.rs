@@ -102,6 +102,8 @@ struct Entry {
     failures: u32,
     yields: u32,
     has_lost_scheduler: bool,
+    /// This generation has had its decision, so the next update counts even if the unit is unchanged.
+    is_answered: bool,
     /// The unit has had a decision before. Less urgent units may have been assigned since, and must yield to it.
     has_waited: bool,
 }
@@ -153,7 +155,7 @@ impl Queue {
         let key = UnitKey::of(&unit);
         let entry = self.entries.entry(key.clone()).or_default();
         if let Some((queued, queued_order)) = &entry.queued {
-            if **queued == unit && *queued_order == order {
+            if **queued == unit && *queued_order == order && !entry.is_answered {
                 return None;
             }
             if !requests_the_same(queued, &unit) {
@@ -166,12 +168,20 @@ impl Queue {
         let entry = self.entries.get_mut(&key)?;
         entry.queued = Some((unit.clone(), order));
         entry.generation = self.generations;
+entry.is_answered = false;
         entry.has_waited |= before == QueueStage::InFlight;
         self.move_to(
             &key,
             if matches!(before, QueueStage::BackingOff { .. }) { before } else { QueueStage::Active },
         );
         (before == QueueStage::Inactive).then_some(unit)
+    }
+
+    /// The unit in flight has had its decision, and is to be scheduled again after its next update.
+    pub(crate) fn mark_answered(&mut self, key: &UnitKey) {
+        if let Some(entry) = self.entries.get_mut(key) {
+            entry.is_answered = true;
+        }
     }
 
     pub(crate) fn deactivate(&mut self, key: &UnitKey) {

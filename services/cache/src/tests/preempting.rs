@@ -55,7 +55,26 @@ fn the_freed_capacity_is_reserved_for_the_preemptor_which_is_nominated_meanwhile
 }
 
 #[test]
-fn a_plan_that_is_unlawful_or_does_not_fit_evicts_nobody() {
+fn a_large_gang_whose_victim_goes_before_its_next_sync_is_scheduled_again() {
+    let mut cache = Cache::standby();
+    cache.set_node("a", "r1", 256);
+    cache.set(bound(pod("x", 1), "a"));
+    let names = Vec::from_iter((0..256).map(|index| index.to_string()));
+    for name in &names {
+        cache.set(Pod { priority: 10, may_preempt: true, ..member(name, 1, 256) });
+    }
+    let mut scheduler = cache.lead();
+    let placements = Vec::from_iter(names.iter().map(|name| (name.as_str(), "a")));
+    // No time passes, so the gang's syncs are throttled throughout.
+    assert_eq!(cache.decide_next(&mut scheduler, instead_of(&["x"], &placements)), None);
+    cache.delete("x");
+    cache.pass(1);
+    assert_eq!(cache.decide_next(&mut scheduler, place(&placements)), None);
+    assert_eq!(cache.binds.len(), 256);
+}
+
+#[test]
+fn a_preemption_that_is_not_allowed_or_does_not_fit_evicts_no_pod() {
     for (victims, node) in [
         (&["x"][..], "a"),
         (&["x", "equal"], "a"),
