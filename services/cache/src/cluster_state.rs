@@ -10,7 +10,7 @@ use std::{collections::BTreeSet, ops::Deref, time::Duration};
 use foldhash::HashMap;
 use tokio::time::Instant;
 use ullage_model::{
-    Allocation, Budget, Change, Cluster, Counter, Gang, Name, Occupant, Place, PodInfo, Unit, Version,
+    Allocation, Budget, Change, Cluster, Gang, Name, Occupant, Place, PodCountCache, PodInfo, Unit, Version,
     Violation,
 };
 use ullage_proto::cache::Cursor;
@@ -32,7 +32,7 @@ pub(crate) struct ClusterState {
     feed: Feed,
     sequence: u64,
     unpublished: Vec<Change>,
-    counter: Counter,
+    counter: PodCountCache,
     events: EventLog,
     /// Up to where `Preemptible` events have been logged, and when the last was.
     preemptible: (Version, Option<Instant>),
@@ -73,7 +73,7 @@ impl ClusterState {
             feed,
             sequence: 0,
             unpublished: Vec::new(),
-            counter: Counter::default(),
+            counter: PodCountCache::default(),
             events: EventLog::default(),
             victims: HashMap::default(),
             budgets_in_use: HashMap::default(),
@@ -87,7 +87,7 @@ impl ClusterState {
     }
 
     /// For running a pod's inter-pod filters.
-    pub(crate) fn with_counter(&mut self) -> (&Cluster, &mut Counter) {
+    pub(crate) fn with_counter(&mut self) -> (&Cluster, &mut PodCountCache) {
         (&self.cluster, &mut self.counter)
     }
 

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fmt::Write, sync::Arc};
 
 use ullage_k8s::{Condition, Pod};
 use ullage_model::{
-    Affinity, Cluster, Labels, Member, Name, Precedence, Preemption, Quorum, Resources, Unit,
+    Affinity, Cluster, Labels, Member, Name, Preemption, Quorum, ReservationAccess, Resources, Unit,
 };
 
 use crate::{
@@ -44,9 +44,9 @@ pub(crate) fn check(key: &UnitKey, pods: &UnitPods, store: &PodStore, cluster: &
 pub(crate) fn place_one_at_a_time(unit: &mut Unit, order: &mut QueueOrder) {
     let missing = std::mem::replace(&mut unit.needed, 1.into());
     if !missing.roles.is_empty() {
-        unit.members.retain(|member| missing.clone().count(&member.role));
+        unit.members.retain(|member| missing.clone().consume(&member.role));
     }
-    unit.precedence = Precedence::PartBound;
+    unit.precedence = ReservationAccess::PartBound;
     order.set_partially_bound();
 }
 
@@ -65,7 +65,7 @@ fn unit(
         return Err(Reason::InvalidGroup.with(format!("a group may have at most {MAX_MEMBERS} pods waiting")));
     }
     let shortfall = pods.shortfall();
-    let absent = shortfall.less(pending.iter().map(|pod| role_of(pod)));
+    let absent = shortfall.remaining_after(pending.iter().map(|pod| role_of(pod)));
     if !absent.is_met() {
         return Err(missing_members(pods, &absent));
     }
@@ -109,15 +109,15 @@ fn unit(
 }
 
 /// `Running` if the gang has members on nodes, and cannot be expected to finish without its pending ones.
-fn precedence(pods: &UnitPods, shortfall: &Quorum) -> Precedence {
+fn precedence(pods: &UnitPods, shortfall: &Quorum) -> ReservationAccess {
     if pods.on_nodes().next().is_none() {
-        return Precedence::Ordinary;
+        return ReservationAccess::Ordinary;
     }
     let requested = || Resources::total(pods.on_nodes().map(|pod| &pod.template.requests));
     let needs_more = !shortfall.is_met()
         || pods.on_nodes().any(|pod| pod.is_head)
         || pods.group.is_some_and(|group| !group.terms.min_resources.minus(&requested()).is_empty());
-    if needs_more { Precedence::Running } else { Precedence::Ordinary }
+    if needs_more { ReservationAccess::Running } else { ReservationAccess::Ordinary }
 }
 
 /// The first of some pods that have affinity to each other may go anywhere, and should go where the rest fit too.

@@ -168,7 +168,7 @@ impl Queue {
         let entry = self.entries.get_mut(&key)?;
         entry.queued = Some((unit.clone(), order));
         entry.generation = self.generations;
-entry.is_answered = false;
+        entry.is_answered = false;
         entry.has_waited |= before == QueueStage::InFlight;
         self.move_to(
             &key,

@@ -69,7 +69,7 @@ impl<'a> UnitPods<'a> {
 
     /// What the quorum lacks beside `members` and the pods that have succeeded.
     pub(crate) fn missing_beside(&self, members: impl Iterator<Item = &'a Pod>) -> Quorum {
-        self.quorum.less(members.chain(self.succeeded.iter().copied()).map(role_of))
+        self.quorum.remaining_after(members.chain(self.succeeded.iter().copied()).map(role_of))
     }
 
     /// How many more members need a node.

@@ -41,7 +41,7 @@ fn ring<'a>(place: &'a Place, pods: &UnitPods<'a>, store: &PodStore) -> Vec<&'a 
         let relied_on = if pods.has_minimum_bound() { None } else { first_assumed };
         return Vec::from_iter(relied_on.or(placed.next()));
     }
-    let is_needed = |uid: &&Name| store.pod(uid).is_some_and(|pod| missing.count(role_of(pod)));
+    let is_needed = |uid: &&Name| store.pod(uid).is_some_and(|pod| missing.consume(role_of(pod)));
     let mut ring = Vec::from_iter(placed.clone().filter(is_needed));
     if missing.is_met() {
         // These complete the gang only if the assumed pods of earlier commits are bound too.
@@ -50,7 +50,7 @@ fn ring<'a>(place: &'a Place, pods: &UnitPods<'a>, store: &PodStore) -> Vec<&'a 
         // A partially bound gang takes what it can get, so it may need more pods than were placed.
         let placed: HashSet<_> = placed.collect();
         let mut unplaced = pods.pending.iter().filter(|pod| !placed.contains(&pod.uid));
-        ring.extend(unplaced.find(|pod| missing.count(role_of(pod))).map(|pod| &pod.uid));
+        ring.extend(unplaced.find(|pod| missing.consume(role_of(pod))).map(|pod| &pod.uid));
     }
     ring
 }

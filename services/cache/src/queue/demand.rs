@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use ullage_model::{
-    Cluster, Counter, FilterFailure, FilterState, Member, Name, NodeId, Occupant, PodInfo, Precedence,
-    Preemption, Purpose, Resources, SchedulingSpec, Unit,
+    Cluster, FilterFailure, FilterState, Member, Name, NodeId, Occupant, PodCountCache, PodInfo, Preemption,
+    Purpose, ReservationAccess, Resources, SchedulingSpec, Unit,
 };
 
 use super::ordinals::is_ordinal_significant;
@@ -27,7 +27,7 @@ pub(super) struct Demand {
     pub(super) total: Resources,
     priority: i32,
     preemption: Preemption,
-    precedence: Precedence,
+    precedence: ReservationAccess,
     /// The unit's key, if what it may take or evict differs from other units of its priority.
     owner: Option<Name>,
 }
@@ -148,7 +148,7 @@ impl Demand {
         let slots = |(name, amount): (&Name, i64)| {
             let freed: i128 = usable.iter().filter_map(|it| it.requests.get(name)).map(i128::from).sum();
             let reserved = reserved.and_then(|it| it.get(name)).unwrap_or(0);
-            let left = cluster.slack(id, name) + freed - i128::from(reserved);
+            let left = cluster.signed_free(id, name) + freed - i128::from(reserved);
             usize::try_from(left.max(0) / i128::from(amount)).unwrap_or(usize::MAX)
         };
         let slots = shape.requests.iter().map(slots).min().unwrap_or(usize::MAX);
@@ -201,7 +201,7 @@ pub(super) fn is_unique(unit: &Unit, cluster: &Cluster) -> bool {
 pub(super) fn at_most(id: NodeId, resource: &str, below: i32, cluster: &Cluster) -> i128 {
     let reserved: i128 =
         cluster.reserved_on(id).filter_map(|it| it.requests.get(resource)).map(i128::from).sum();
-    cluster.slack(id, resource) + reserved + cluster.requested_below(id, resource, below)
+    cluster.signed_free(id, resource) + reserved + cluster.requested_below(id, resource, below)
 }
 
 /// The pods on the node that `unit` may preempt, without those whose disruption budget allows no eviction.
@@ -224,7 +224,7 @@ pub(super) struct DynamicFilters<'a> {
 }
 
 impl<'a> DynamicFilters<'a> {
-    pub(super) fn of(unit: &'a Unit, cluster: &Cluster, counter: &mut Counter) -> Self {
+    pub(super) fn of(unit: &'a Unit, cluster: &Cluster, counter: &mut PodCountCache) -> Self {
         // A nominated pod counts for these filters, but not against a unit that may take its place.
         let displaces =
             || cluster.reservations().any(|it| it.purpose == Purpose::Preempting && unit.may_take(it));
@@ -259,7 +259,12 @@ pub(super) fn selectors(member: &Member) -> impl Iterator<Item = &ullage_model::
 }
 
 /// Whether one of `nodes` could take a pod of `unit`.
-pub(super) fn could_use(unit: &Unit, nodes: &[NodeId], cluster: &Cluster, counter: &mut Counter) -> bool {
+pub(super) fn could_use(
+    unit: &Unit,
+    nodes: &[NodeId],
+    cluster: &Cluster,
+    counter: &mut PodCountCache,
+) -> bool {
     Demand::of(unit, cluster).could_use(nodes, &DynamicFilters::of(unit, cluster, counter), cluster)
 }
 
@@ -271,7 +276,7 @@ pub(super) fn depends_on(
     nodes: &[NodeId],
     ahead: usize,
     cluster: &Cluster,
-    counter: &mut Counter,
+    counter: &mut PodCountCache,
 ) -> bool {
     let (demand, filters) = (Demand::of(unit, cluster), DynamicFilters::of(unit, cluster, counter));
     if !demand.could_use(nodes, &filters, cluster) {

@@ -47,7 +47,7 @@ impl World {
                     self.cache.state.leader_and_context(self.cache.now).1.cluster.check(&unit, tried).is_ok()
                 }) {
                     place = found;
-                    missing.count(&member.role);
+                    missing.consume(&member.role);
                 }
             }
             let outcome = if missing.is_met() { Outcome::Place(place.to_wire()) } else { wait("full") };

@@ -126,7 +126,7 @@ impl Nomination {
         };
         let will_be_free = |resource: &Name| {
             let freed = cluster.occupants_on(id).filter(gives_way).filter_map(|it| it.requests.get(resource));
-            cluster.slack(id, resource) + freed.map(i128::from).sum::<i128>() >= 0
+            cluster.signed_free(id, resource) + freed.map(i128::from).sum::<i128>() >= 0
         };
         self.members.get(node).into_iter().flatten().all(|&index| {
             let spec = self.unit.members[index].spec();

@@ -8,15 +8,15 @@ mod pick;
 use std::{collections::BinaryHeap, ops::Range};
 
 use ullage_model::{
-    Allocation, Cluster, Counter, FilterFailure, FilterState, Member, NodeId, Quorum, Remedy, Resources,
-    Transaction, Unit,
+    Allocation, Cluster, FilterFailure, FilterState, Member, NodeId, PodCountCache, Quorum, Remedy,
+    Resources, Transaction, Unit,
 };
 
 use self::pick::Picker;
 use crate::{
     Domain, Policy,
     capacity_matrix::CapacityMatrix,
-    effort::{self, Effort},
+    effort::{self, StepCounter},
     gang::{self, Assignment, PodClass},
     ranking::{NodeScore, Rankings, Scorer},
     remainder::{self, ToReserve},
@@ -34,8 +34,8 @@ pub(crate) struct Cycle<'a> {
     pub(crate) classes: Vec<PodClass<'a>>,
     pub(crate) policy: &'a Policy,
     pub(crate) rankings: &'a mut Rankings,
-    counter: &'a mut Counter,
-    pub(crate) effort: Effort,
+    counter: &'a mut PodCountCache,
+    pub(crate) effort: StepCounter,
     search_limit: SearchLimit,
 }
 
@@ -71,8 +71,8 @@ impl<'a> Cycle<'a> {
         unit: &'a Unit,
         policy: &'a Policy,
         rankings: &'a mut Rankings,
-        counter: &'a mut Counter,
-        effort: Effort,
+        counter: &'a mut PodCountCache,
+        effort: StepCounter,
         cluster: &Cluster,
     ) -> Self {
         let classes = gang::classes(unit, cluster);
@@ -182,7 +182,9 @@ impl<'a> Cycle<'a> {
     }
 
     fn missing(&self, assignments: &[Assignment]) -> Quorum {
-        self.unit.needed.less(assignments.iter().map(|assignment| self.classes[assignment.class].role))
+        self.unit
+            .needed
+            .remaining_after(assignments.iter().map(|assignment| self.classes[assignment.class].role))
     }
 
     /// Searches for nodes for every member, or else for a quorum if `greedy` falls short of one.

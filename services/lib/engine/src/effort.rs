@@ -24,12 +24,12 @@ pub struct Work {
 
 /// A counter of one unit's steps, with a limit. Clones share the count.
 #[derive(Clone)]
-pub(crate) struct Effort {
+pub(crate) struct StepCounter {
     done: Rc<Cell<Work>>,
     limit: u64,
 }
 
-impl Effort {
+impl StepCounter {
     /// A counter with the unit's own limit, unless `max_steps` is lower.
     pub(crate) fn new(unit: &Unit, max_steps: Option<u64>) -> Self {
         let own = STEPS + STEPS_FOR_EACH_MEMBER * unit.members.len() as u64;

@@ -1,13 +1,14 @@
 //! Decides a unit: on free capacity first, then on other units' reservations, then by preemption.
 
 use ullage_model::{
-    Cluster, Counter, NodeResources, Place, Placement, Share, Transaction, Unit, Violation, Wait, WaitReason,
+    Cluster, NodeResources, Place, Placement, PodCountCache, Share, Transaction, Unit, Violation, Wait,
+    WaitReason,
 };
 
 use crate::{
     Advice, Domain, Plugins, Policy, Refusal, Shortage, Work,
     cycle::{Attempt, Cycle},
-    effort::Effort,
+    effort::StepCounter,
     explain,
     preempt::{self, RecentCosts},
     ranking::Rankings,
@@ -25,7 +26,7 @@ pub struct Engine {
     policy: Policy,
     plugins: Plugins,
     rankings: Rankings,
-    counter: Counter,
+    counter: PodCountCache,
     costs: RecentCosts,
     share: Option<Share>,
     max_steps: Option<u64>,
@@ -39,7 +40,7 @@ impl Engine {
             policy: policy.into(),
             plugins,
             rankings: Rankings::default(),
-            counter: Counter::default(),
+            counter: PodCountCache::default(),
             costs: RecentCosts::default(),
             share: None,
             max_steps: None,
@@ -69,7 +70,7 @@ impl Engine {
     /// The first domain that fits every member wins, or else the one that fits the most. Unless there are victims,
     /// the placed members stay in `cluster` as assumed pods, so that the next unit sees them. Nothing else changes.
     pub fn place(&mut self, unit: &Unit, advice: Vec<Advice>, cluster: &mut Cluster) -> Result<Place, Wait> {
-        self.explain(unit, advice, cluster).0
+        self.schedule(unit, advice, cluster).0
     }
 
     /// Like [`place`](Self::place), but also says what the unit lacks if it does not fit in free capacity.
@@ -79,9 +80,19 @@ impl Engine {
         advice: Vec<Advice>,
         cluster: &mut Cluster,
     ) -> (Result<Place, Wait>, Option<Shortage>) {
+        self.schedule(unit, advice, cluster)
+    }
+
+    /// The scheduling cycle of one unit.
+    fn schedule(
+        &mut self,
+        unit: &Unit,
+        advice: Vec<Advice>,
+        cluster: &mut Cluster,
+    ) -> (Result<Place, Wait>, Option<Shortage>) {
         let mut cluster = Transaction::new(cluster);
-        let effort = Effort::new(unit, self.max_steps);
-        let mut decider = Decider {
+        let effort = StepCounter::new(unit, self.max_steps);
+        let mut unit_search = UnitSearch {
             cycle: Cycle::new(unit, &self.policy, &mut self.rankings, &mut self.counter, effort, &cluster),
             plugins: &mut self.plugins,
             costs: &mut self.costs,
@@ -90,19 +101,19 @@ impl Engine {
         // A plugin's domains are in its own order of preference, which a share must not override.
         let share = if advice.iter().all(|advice| advice.domains.is_empty()) { self.share } else { None };
         remove_reservation(&unit.key, &mut cluster);
-        let mut outcome = decider.decide(advice, share, &mut cluster);
-        self.last_work = decider.cycle.effort.work();
+        let mut outcome = unit_search.decide(advice, share, &mut cluster);
+        self.last_work = unit_search.cycle.effort.work();
         match &mut outcome {
             Ok(place) if place.victims.is_empty() => cluster.commit(),
             Err(wait) if self.last_work.is_cut_off => wait.message.push_str(CUT_OFF),
             _ => {}
         }
-        (outcome, decider.shortage)
+        (outcome, unit_search.shortage)
     }
 }
 
 /// Takes one unit through the stages of a decision.
-struct Decider<'a> {
+struct UnitSearch<'a> {
     cycle: Cycle<'a>,
     plugins: &'a mut Plugins,
     costs: &'a mut RecentCosts,
@@ -110,7 +121,7 @@ struct Decider<'a> {
     shortage: Option<Shortage>,
 }
 
-impl Decider<'_> {
+impl UnitSearch<'_> {
     /// The members of a placement without victims are left assumed in `cluster`.
     fn decide(
         &mut self,

@@ -143,7 +143,7 @@ fn unassigned_members<'a>(cycle: &Cycle<'a>, attempt: &Attempt) -> impl Iterator
     let mut missing = attempt.missing.clone();
     let classes = cycle.classes.iter().zip(gang::counts(&cycle.classes, &attempt.assignments));
     let unassigned = classes.flat_map(|(class, assigned)| &class.members[assigned..]).copied();
-    unassigned.filter(move |member| missing.count(&member.role))
+    unassigned.filter(move |member| missing.consume(&member.role))
 }
 
 /// The key of a unit that has a reservation on a node which would otherwise fit `spec`.

@@ -1,8 +1,8 @@
 //! Finds the pods to evict for a unit that does not fit.
 //!
 //! A plan's cost is its highest victim's priority, and then its number of victims. Each member in turn takes the
-//! cheapest node. A gang then gets a second pass, in which all priorities up to the first plan's cost the same. If
-//! that finds nothing, the domain is cleared one priority at a time and tried like free capacity. Last, every victim
+//! cheapest node. A gang then gets a second pass, which treats all priorities up to the first plan's as equal. If
+//! that finds nothing, all pods up to some priority are removed and the domain is tried like free capacity. Last, every victim
 //! that the plan can do without is reprieved.
 
 mod candidates;
@@ -28,7 +28,7 @@ use crate::{
 };
 
 /// A domain is cleared up to at most this many different priorities.
-const MAX_CLEARINGS: usize = 8;
+const MAX_REMOVAL_LEVELS: usize = 8;
 /// Up to this many nodes are examined directly, which is cheaper than bringing a table of all nodes up to date.
 const FEW_NODES: usize = 4;
 /// At most this many of a unit's scheduling specs get a table of costs.
@@ -50,14 +50,14 @@ pub(crate) fn has_candidates(unit: &Unit, cluster: &Cluster) -> bool {
 
 /// The tables of costs for a unit's pod classes.
 #[derive(Default)]
-struct Tables {
+struct CostTables {
     /// Each table, with the first class that uses it.
     all: Vec<(CostKey, usize, NodeCosts)>,
     /// By class: an index into `all`.
     of_class: Vec<Option<usize>>,
 }
 
-impl Tables {
+impl CostTables {
     /// `table_for` is called once for each distinct key.
     fn new(cycle: &Cycle, mut table_for: impl FnMut(&CostKey) -> NodeCosts) -> Self {
         let mut tables = Self::default();
@@ -78,9 +78,9 @@ impl Tables {
         Some(&self.all[(*self.of_class.get(class)?)?].2)
     }
 
-    fn fill_in(&mut self, enough: Option<Cost>, cycle: &Cycle, cluster: &Cluster) {
+    fn fill_in(&mut self, target_cost: Option<Cost>, cycle: &Cycle, cluster: &Cluster) {
         for (_, class, costs) in &mut self.all {
-            costs.fill_in(enough, cycle.classes[*class].members[0], cycle, cluster);
+            costs.fill_in(target_cost, cycle.classes[*class].members[0], cycle, cluster);
         }
     }
 }
@@ -98,15 +98,15 @@ pub(crate) fn plan(
         !unit.excluded_victims().is_empty() || cluster.gang_members(&unit.key).next().is_some();
     let nodes: usize = domains.iter().map(|domain| domain.node_count(cluster)).sum();
     let mut tables = if nodes > FEW_NODES {
-        Tables::new(cycle, |key| if has_own_costs { NodeCosts::default() } else { recent.take(key) })
+        CostTables::new(cycle, |key| if has_own_costs { NodeCosts::default() } else { recent.take(key) })
     } else {
-        Tables::default()
+        CostTables::default()
     };
     // For a lone pod, any node that has the lowest possible cost will do.
-    let enough = (unit.members.len() == 1).then(|| Cost::least(unit, cluster));
-    tables.fill_in(enough, cycle, cluster);
+    let target_cost = (unit.members.len() == 1).then(|| Cost::least(unit, cluster));
+    tables.fill_in(target_cost, cycle, cluster);
     let mut best = cheapest_plan(cycle, domains, &tables, cluster);
-    if enough.is_some_and(|enough| best.as_ref().is_none_or(|plan| plan.cost > enough))
+    if target_cost.is_some_and(|target_cost| best.as_ref().is_none_or(|plan| plan.cost > target_cost))
         && tables.all.iter().any(|(.., costs)| !costs.is_complete())
     {
         tables.fill_in(None, cycle, cluster);
@@ -123,7 +123,7 @@ pub(crate) fn plan(
 fn cheapest_plan(
     cycle: &mut Cycle,
     domains: &[Domain],
-    tables: &Tables,
+    tables: &CostTables,
     cluster: &mut Transaction,
 ) -> Option<Plan> {
     let unit = cycle.unit;
@@ -148,7 +148,7 @@ fn cheapest_plan(
         }
         let mut found = greedy_for_quorum(cycle, domain, tables, cluster);
         if found.is_none() && !is_simple {
-            found = by_clearing(cycle, domain, cluster);
+            found = by_removing_all(cycle, domain, cluster);
         }
         if let Some(plan) = found
             && best.as_ref().is_none_or(|(best, _)| plan.cost < best.cost)
@@ -188,7 +188,7 @@ fn could_fit(cycle: &Cycle, requests: &Resources, domain: &Domain, cluster: &Clu
 fn greedy_for_quorum(
     cycle: &mut Cycle,
     domain: &Domain,
-    tables: &Tables,
+    tables: &CostTables,
     cluster: &mut Transaction,
 ) -> Option<Plan> {
     let first = greedy(cycle, domain, tables, None, false, cluster)?;
@@ -206,7 +206,7 @@ fn greedy_for_quorum(
 fn greedy(
     cycle: &mut Cycle,
     domain: &Domain,
-    tables: &Tables,
+    tables: &CostTables,
     base_priority: Option<i32>,
     takes_all: bool,
     cluster: &mut Transaction,
@@ -225,13 +225,13 @@ fn greedy(
             let role = cycle.classes[class].role;
             let mut nodes = Candidates::new(domain, tables.of(class), &victims, &cluster);
             while let Some(&pod) = cycle.classes[class].members.get(*member)
-                && (is_past_quorum || missing.clone().count(role))
-                && let Some((node, allocation)) = nodes.evict_for(pod, cycle, &mut victims, &mut cluster)
+                && (is_past_quorum || missing.clone().consume(role))
+                && let Some((node, allocation)) = nodes.select_victims(pod, cycle, &mut victims, &mut cluster)
             {
                 let assignment = Assignment { class, member: *member, node };
                 cycle.assume(&assignment, allocation, &mut cluster);
                 assignments.push(assignment);
-                missing.count(role);
+                missing.consume(role);
                 *member += 1;
             }
         }
@@ -241,23 +241,23 @@ fn greedy(
 }
 
 /// Evicts everything up to some priority and tries the unit as on free capacity, from the lowest priority up.
-fn by_clearing(cycle: &mut Cycle, domain: &Domain, cluster: &mut Transaction) -> Option<Plan> {
+fn by_removing_all(cycle: &mut Cycle, domain: &Domain, cluster: &mut Transaction) -> Option<Plan> {
     let unit = cycle.unit;
     let ids = domain.ids(cluster);
     let pods = ids.iter().flat_map(|&id| cluster.occupants_on(id));
     let priorities =
         Vec::from_iter(BTreeSet::from_iter(pods.filter_map(|pod| unit.victim_priority(pod, cluster))));
-    let stride = priorities.len().div_ceil(MAX_CLEARINGS).max(1);
+    let stride = priorities.len().div_ceil(MAX_REMOVAL_LEVELS).max(1);
     for max_priority in priorities.chunks(stride).map(|chunk| chunk.last().copied()) {
-        for takes_gangs in [false, true] {
+        for evicts_whole_gangs in [false, true] {
             if !cycle.effort.may_continue() {
                 return None;
             }
             let mut cluster = cluster.nested();
             let mut victims = Victims::new(unit, None, &cycle.effort);
             for &id in ids.iter() {
-                let all = victims.evictable_on(id, max_priority, takes_gangs, |_| 0.0, &cluster);
-                victims.evict(&all, &mut cluster);
+                let all = victims.evictable_on(id, max_priority, evicts_whole_gangs, |_| 0.0, &cluster);
+                victims.remove(&all, &mut cluster);
             }
             let attempt = cycle.attempt(domain, &mut cluster);
             if let Some(plan) = finish(cycle, attempt, victims, domain, cluster) {

@@ -7,7 +7,7 @@ use ullage_model::Quorum;
 
 use crate::{
     capacity_matrix::CapacityMatrix,
-    effort::Effort,
+    effort::StepCounter,
     gang::{Assignment, PodClass},
 };
 
@@ -19,11 +19,11 @@ const LOOK_AHEAD: usize = 4;
 /// What is left of the rows that a unit's searches may look at.
 pub(crate) struct SearchLimit {
     rows: usize,
-    effort: Effort,
+    effort: StepCounter,
 }
 
 impl SearchLimit {
-    pub(crate) fn new(effort: &Effort) -> Self {
+    pub(crate) fn new(effort: &StepCounter) -> Self {
         Self { rows: MAX_ROWS, effort: effort.clone() }
     }
 }
@@ -51,7 +51,7 @@ pub(crate) fn assign(
     let mut missing = quorum.clone();
     for stage in easiest.iter_mut().rev() {
         let mut needed = 0;
-        while needed < stage.max_members && missing.count(classes[stage.class].role) {
+        while needed < stage.max_members && missing.consume(classes[stage.class].role) {
             needed += 1;
         }
         stage.max_members = needed;

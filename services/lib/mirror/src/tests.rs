@@ -199,7 +199,7 @@ fn a_unit_survives_the_wire_with_each_spec_sent_once() {
         name: "g".into(),
         labels: selective.node_selector.clone().into(),
         priority: -3,
-        precedence: Precedence::Running,
+        precedence: ReservationAccess::Running,
         affinity: Affinity {
             required_topology: vec!["zone".into()],
             preferred_topology: vec!["rack".into()],

@@ -433,7 +433,7 @@ impl Cluster {
     }
 
     /// What is free of `resource` at `id`. Negative if the node is overcommitted.
-    pub fn slack(&self, id: NodeId, resource: &str) -> i128 {
+    pub fn signed_free(&self, id: NodeId, resource: &str) -> i128 {
         let Some(slot) = self.slots.get(id) else { return 0 };
         i128::from(slot.allocatable.get(resource).unwrap_or(0)) - slot.requested.get(resource).total()
     }

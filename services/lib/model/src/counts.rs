@@ -22,7 +22,7 @@ const SETUP_COST: usize = 16;
 
 /// A cache of what the filters and scores derive from a cluster: pod counts by topology domain, and the volumes that
 /// match a claim. One counter may be used with any cluster.
-pub struct Counter {
+pub struct PodCountCache {
     counts: LruCache<(Subject, Scope), Arc<Counts>>,
     domains: RecentDomains,
     volumes: RecentVolumes,
@@ -54,13 +54,13 @@ pub(crate) struct Counts {
     cost: usize,
 }
 
-impl Default for Counter {
+impl Default for PodCountCache {
     fn default() -> Self {
         Self { counts: LruCache::new(MAX_COUNTS), domains: Default::default(), volumes: Default::default() }
     }
 }
 
-impl Counter {
+impl PodCountCache {
     /// Counts the pods of `subject` in each domain of the node label `key`.
     pub(crate) fn by_key(&mut self, subject: Subject, key: &Name, cluster: &Cluster) -> Arc<Counts> {
         self.get(subject, Scope::of_key(key), cluster)

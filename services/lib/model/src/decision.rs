@@ -8,8 +8,8 @@ use std::{collections::BTreeMap, time::Duration};
 use foldhash::{HashMap, HashSet, HashSetExt};
 
 use crate::{
-    Allocation, Cluster, Counter, FilterFailure, FilterState, Member, Name, NodeId, NodeResources,
-    OccupantKind, Purpose, Resources, Transaction, Unit,
+    Allocation, Cluster, FilterFailure, FilterState, Member, Name, NodeId, NodeResources, OccupantKind,
+    PodCountCache, Purpose, Resources, Transaction, Unit,
 };
 
 /// Nodes for a unit's members.
@@ -159,7 +159,7 @@ impl Unit {
         &self,
         place: &Place,
         cluster: &mut Cluster,
-        counter: &mut Counter,
+        counter: &mut PodCountCache,
     ) -> Result<Vec<Allocation>, Violation> {
         let members = self.placed_members(place)?;
         let remainder = if self.min_resources.is_empty() {
@@ -206,7 +206,8 @@ impl Unit {
         for Placement { uid, .. } in &place.placements {
             members.push(unplaced.remove(uid).ok_or_else(|| Violation::NotAMember(uid.clone()))?);
         }
-        match self.needed.less(members.iter().map(|member| &member.role)).roles.into_keys().next() {
+        match self.needed.remaining_after(members.iter().map(|member| &member.role)).roles.into_keys().next()
+        {
             Some(role) => Err(Violation::RoleShort(role)),
             None => Ok(members),
         }
@@ -226,7 +227,7 @@ impl Unit {
         member: &Member,
         node: &str,
         cluster: &Cluster,
-        counter: &mut Counter,
+        counter: &mut PodCountCache,
     ) -> Result<Allocation, FilterFailure> {
         let id = cluster.id(node).ok_or(FilterFailure::Absent)?;
         cluster.fit(member.spec(), id, |reservation| self.may_take(reservation))?;

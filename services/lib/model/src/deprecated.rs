@@ -8,8 +8,8 @@ use std::hash::Hash;
 
 use crate::{
     Allocation, Change, ClaimRequest, Cluster, FilterFailure, FilterState, Member, Name, Node, NodeId,
-    NodeResources, Occupant, Place, PodConstraints, PodInfo, PreferenceScores, Reservation, Resources,
-    SchedulingSpec, Taint, Unit,
+    NodeResources, Occupant, Place, PodConstraints, PodCountCache, PodInfo, PreferenceScores, Quorum,
+    Reservation, Resources, SchedulingSpec, Taint, Unit,
 };
 
 #[deprecated = "renamed to `AffinityKind`"]
@@ -18,7 +18,11 @@ pub use crate::AffinityKind as Bond;
 pub use crate::FilterFailure as Misfit;
 #[deprecated = "renamed to `LifetimeClass`"]
 pub use crate::LifetimeClass as Tenure;
+#[deprecated = "renamed to `ReservationAccess`"]
+pub use crate::ReservationAccess as Precedence;
 
+#[deprecated = "renamed to `PodCountCache`"]
+pub type Counter = PodCountCache;
 #[deprecated = "renamed to `Allocation`"]
 pub type Grant = Allocation;
 #[deprecated = "renamed to `PreferenceScores`"]
@@ -37,6 +41,11 @@ pub type Template = SchedulingSpec;
 pub type Wanted = ClaimRequest;
 
 impl Cluster {
+    #[deprecated = "renamed to `signed_free`"]
+    pub fn slack(&self, id: NodeId, resource: &str) -> i128 {
+        self.signed_free(id, resource)
+    }
+
     /// Takes these occupants out while `act` runs. `act` must leave the cluster as it found it.
     #[deprecated = "use a `Transaction`"]
     pub fn without<T>(&mut self, uids: &[Name], act: impl FnOnce(&mut Self) -> T) -> T {
@@ -87,6 +96,18 @@ impl PreferenceScores {
     #[deprecated = "renamed to `topology_spread`"]
     pub fn crowding(&self, id: NodeId) -> Option<f64> {
         self.topology_spread(id)
+    }
+}
+
+impl Quorum {
+    #[deprecated = "renamed to `consume`"]
+    pub fn count(&mut self, role: &str) -> bool {
+        self.consume(role)
+    }
+
+    #[deprecated = "renamed to `remaining_after`"]
+    pub fn less<'a>(&self, roles: impl IntoIterator<Item = &'a Name>) -> Self {
+        self.remaining_after(roles)
     }
 }
 

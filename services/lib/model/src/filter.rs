@@ -11,7 +11,7 @@ mod volumes;
 
 use std::sync::Arc;
 
-use crate::{Cluster, Counter, Domains, FilterFailure, Member, Mount, Name, NodeId, PodInfo, Zones};
+use crate::{Cluster, Domains, FilterFailure, Member, Mount, Name, NodeId, PodCountCache, PodInfo, Zones};
 
 /// One filter's state for one pod, like a kube-scheduler plugin with its `PreFilter` and `Filter`.
 ///
@@ -23,10 +23,15 @@ use crate::{Cluster, Counter, Domains, FilterFailure, Member, Mount, Name, NodeI
 ///   leaving that node;
 /// - reads what a pod asks for from its requests or labels, what a node has from its labels, allocatable or reported
 ///   properties, and what is in use from [`Cluster::occupants_on`];
-/// - keeps an index over all pods in a private part of [`Cluster`], and a cache between pods in [`Counter`].
+/// - keeps an index over all pods in a private part of [`Cluster`], and a cache between pods in [`PodCountCache`].
 trait Constraint<'a> {
     /// Does the work that is the same for every node.
-    fn pre_filter(namespace: &Name, member: &'a Member, cluster: &Cluster, counter: &mut Counter) -> Self;
+    fn pre_filter(
+        namespace: &Name,
+        member: &'a Member,
+        cluster: &Cluster,
+        counter: &mut PodCountCache,
+    ) -> Self;
 
     /// False only if [`filter`](Self::filter) passes on every node, so that callers can skip it.
     fn can_fail(&self, cluster: &Cluster) -> bool;
@@ -80,7 +85,7 @@ macro_rules! constraints {
         }
 
         impl<'a> Constraint<'a> for Constraints<'a> {
-            fn pre_filter(namespace: &Name, member: &'a Member, cluster: &Cluster, counter: &mut Counter) -> Self {
+            fn pre_filter(namespace: &Name, member: &'a Member, cluster: &Cluster, counter: &mut PodCountCache) -> Self {
                 Self { $($name: <$kind>::pre_filter(namespace, member, cluster, counter),)* }
             }
 
@@ -149,7 +154,7 @@ pub struct FilterState<'a>(Constraints<'a>);
 
 impl<'a> FilterState<'a> {
     /// Builds the state for a member of a unit in `namespace`.
-    pub fn new(namespace: &Name, member: &'a Member, cluster: &Cluster, counter: &mut Counter) -> Self {
+    pub fn new(namespace: &Name, member: &'a Member, cluster: &Cluster, counter: &mut PodCountCache) -> Self {
         Self(Constraints::pre_filter(namespace, member, cluster, counter))
     }
 

@@ -36,7 +36,7 @@ mod unit;
 
 pub use affinity::{Affinity, Dimension, SortResource, SortRule};
 pub use cluster::{Change, Cluster, Column, LifetimeClass, NodeId, Occupant, OccupantKind, Touch, Version};
-pub use counts::Counter;
+pub use counts::PodCountCache;
 pub use decision::{Place, Placement, Violation, Wait, WaitReason};
 #[allow(deprecated)]
 pub use deprecated::*;
@@ -63,7 +63,7 @@ pub use share::Share;
 pub use shared::Shared;
 pub use storage::{Claim, ClaimRequest, Mount, Volume, VolumeShape};
 pub use transaction::Transaction;
-pub use unit::{Member, Precedence, Quorum, Unit};
+pub use unit::{Member, Quorum, ReservationAccess, Unit};
 
 /// A name, key or UID. Cloning one never allocates.
 pub type Name = smol_str::SmolStr;

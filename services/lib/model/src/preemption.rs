@@ -10,8 +10,8 @@ use std::collections::BTreeMap;
 use foldhash::HashSet;
 
 use crate::{
-    Change, Cluster, LabelSelector, Name, Occupant, OccupantKind, PodInfo, Precedence, Purpose, Quorum,
-    Reservation, Unit, Violation,
+    Change, Cluster, LabelSelector, Name, Occupant, OccupantKind, PodInfo, Purpose, Quorum, Reservation,
+    ReservationAccess, Unit, Violation,
 };
 
 /// Whether a unit may have other pods evicted.
@@ -95,9 +95,9 @@ impl Unit {
         reservation.unit == self.key
             || reservation.priority < self.priority
             || match self.precedence {
-                Precedence::Ordinary => false,
-                Precedence::Running => reservation.purpose == Purpose::Starving,
-                Precedence::PartBound => reservation.purpose != Purpose::Preempting,
+                ReservationAccess::Ordinary => false,
+                ReservationAccess::Running => reservation.purpose == Purpose::Starving,
+                ReservationAccess::PartBound => reservation.purpose != Purpose::Preempting,
             }
     }
 
@@ -292,7 +292,7 @@ impl GangSurplus {
     /// The surplus of `gang`, counting on these `members`.
     pub fn new<'a>(gang: &Gang, members: impl Iterator<Item = &'a PodInfo> + Clone) -> Self {
         let quorum = &gang.quorum;
-        if !quorum.less(members.clone().map(|pod| &pod.role)).is_met() {
+        if !quorum.remaining_after(members.clone().map(|pod| &pod.role)).is_met() {
             return Self::default();
         }
         let surplus = |(role, minimum): (&Name, &usize)| {

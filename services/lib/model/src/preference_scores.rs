@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::{
-    AffinityKind, Cluster, Counter, Domains, Member, Name, NodeId,
+    AffinityKind, Cluster, Domains, Member, Name, NodeId, PodCountCache,
     counts::{Counts, Subject},
 };
 
@@ -29,7 +29,7 @@ struct SpreadScore {
 
 impl PreferenceScores {
     /// Builds the scores for a member of a unit in `namespace`.
-    pub fn new(namespace: &Name, member: &Member, cluster: &Cluster, counter: &mut Counter) -> Self {
+    pub fn new(namespace: &Name, member: &Member, cluster: &Cluster, counter: &mut PodCountCache) -> Self {
         let spec = member.spec();
         let mut affinity = Vec::new();
         for term in spec.affinity_terms() {

@@ -21,7 +21,7 @@ pub struct Unit {
     /// The group's priority, or else its members' highest.
     pub priority: i32,
     /// Which other units' reservations this unit may use, beyond what its priority allows.
-    pub precedence: Precedence,
+    pub precedence: ReservationAccess,
     /// Whether the unit may have other pods evicted.
     pub preemption: Preemption,
     /// The excluded victims. See [`excluded_victims`](Self::excluded_victims).
@@ -66,7 +66,7 @@ impl Member {
 
 /// How far a unit's gang has got, which decides whose reservations it may use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub enum Precedence {
+pub enum ReservationAccess {
     /// The unit may use only what its priority allows.
     #[default]
     Ordinary,
@@ -98,8 +98,8 @@ impl Quorum {
         self.members == 0
     }
 
-    /// Counts one member, and says whether it brought the quorum nearer.
-    pub fn count(&mut self, role: &str) -> bool {
+    /// Subtracts one member of this role, and says whether the quorum needed it.
+    pub fn consume(&mut self, role: &str) -> bool {
         let helps = match self.roles.get_mut(role) {
             Some(1) => self.roles.remove(role).is_some(),
             Some(count) => {
@@ -113,10 +113,10 @@ impl Quorum {
     }
 
     /// What is still needed once members with these roles are counted.
-    pub fn less<'a>(&self, roles: impl IntoIterator<Item = &'a Name>) -> Self {
+    pub fn remaining_after<'a>(&self, roles: impl IntoIterator<Item = &'a Name>) -> Self {
         let mut rest = self.clone();
         for role in roles {
-            rest.count(role);
+            rest.consume(role);
         }
         rest
     }
@@ -179,7 +179,8 @@ mod tests {
     #[test]
     fn a_surplus_in_one_role_makes_up_for_no_other() {
         let quorum = Quorum::new(4, [("master".into(), 1), ("worker".into(), 2), ("none".into(), 0)]);
-        let missing = |roles: &[&str]| quorum.less(&Vec::from_iter(roles.iter().map(Name::new))).members;
+        let missing =
+            |roles: &[&str]| quorum.remaining_after(&Vec::from_iter(roles.iter().map(Name::new))).members;
         assert_eq!(missing(&["worker"; 9]), 1);
         assert_eq!(missing(&["", "", "master"]), 2);
         assert_eq!(missing(&["worker", "master", "worker"]), 1);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ullage_model::{Allocation, Cluster, Counter, FilterState, Member, NodeId, PreferenceScores, Unit};
+use ullage_model::{Allocation, Cluster, FilterState, Member, NodeId, PodCountCache, PreferenceScores, Unit};
 
 use crate::{
     Policy,
@@ -24,7 +24,7 @@ impl<'a> Picker<'a> {
         member: &'a Member,
         policy: &'a Policy,
         cluster: &'a Cluster,
-        counter: &mut Counter,
+        counter: &mut PodCountCache,
     ) -> Self {
         let filters = FilterState::new(&unit.namespace, member, cluster, counter);
         let preferences = PreferenceScores::new(&unit.namespace, member, cluster, counter);

@@ -71,7 +71,7 @@ impl<'a> Candidates<'a> {
     }
 
     /// Finds the cheapest node for `pod`, and evicts the pods that are in the way there.
-    pub(super) fn evict_for<'u>(
+    pub(super) fn select_victims<'u>(
         &mut self,
         pod: &'u Member,
         cycle: &mut Cycle<'u>,
@@ -89,7 +89,7 @@ impl<'a> Candidates<'a> {
         }
 
         let filters = cycle.pre_filter(pod, cluster);
-        let is_plain = filters.is_empty(cluster);
+        let has_no_constraints = filters.is_empty(cluster);
         let is_hopeless = |failure: FilterFailure| !failure.remedy().eviction_can_help();
         let mut best: Option<(Choice, NodeId)> = None;
         let mut tried = Vec::new();
@@ -99,7 +99,7 @@ impl<'a> Candidates<'a> {
             && cycle.effort.may_continue()
         {
             cycle.effort.spend(1);
-            if !is_plain && filters.check(id, cluster).is_err_and(is_hopeless) {
+            if !has_no_constraints && filters.check(id, cluster).is_err_and(is_hopeless) {
                 continue;
             }
             let Some(by_resources) = node::by_resources(pod, id, victims, cluster) else { continue };
@@ -107,7 +107,7 @@ impl<'a> Candidates<'a> {
                 self.by_cost.push(Reverse((by_resources.cost, id)));
                 continue;
             }
-            let exact = if is_plain {
+            let exact = if has_no_constraints {
                 Some(by_resources)
             } else {
                 node::by_all_filters(pod, id, cycle, victims, cluster)
@@ -127,7 +127,7 @@ impl<'a> Candidates<'a> {
         self.by_cost.extend(tried);
         let (choice, id) = best?;
         // These nodes may now cost the next member less.
-        let freed = victims.evict(&choice.evictions, cluster);
+        let freed = victims.remove(&choice.evictions, cluster);
         self.unseen.extend(freed.into_iter().filter(|&id| self.domain.contains(id)));
         Some((id, cycle.pre_filter(pod, cluster).check(id, cluster).ok()?))
     }

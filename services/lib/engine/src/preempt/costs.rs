@@ -45,11 +45,17 @@ impl NodeCosts {
         self.unknown.is_empty()
     }
 
-    /// Computes the costs that are unknown, or only as many as it takes to know one that is `enough` or less.
-    pub(super) fn fill_in(&mut self, enough: Option<Cost>, pod: &Member, cycle: &Cycle, cluster: &Cluster) {
+    /// Computes the costs that are unknown, or only as many as it takes to know one that is `target_cost` or less.
+    pub(super) fn fill_in(
+        &mut self,
+        target_cost: Option<Cost>,
+        pod: &Member,
+        cycle: &Cycle,
+        cluster: &Cluster,
+    ) {
         self.catch_up(cluster);
         let mut victims = Victims::new(cycle.unit, None, &cycle.effort);
-        while self.cheapest.first().zip(enough).is_none_or(|(first, enough)| first.0 > enough)
+        while self.cheapest.first().zip(target_cost).is_none_or(|(first, target_cost)| first.0 > target_cost)
             && !self.is_complete()
             && cycle.effort.may_prepare()
             && let Some(id) = self.unknown.pop_first()

@@ -4,20 +4,20 @@ use std::{cmp::Reverse, collections::BTreeSet};
 
 use ullage_model::{Cluster, Member, Name, NodeId, Resources, Transaction};
 
-use super::victims::{Cost, Eviction, Victims};
+use super::victims::{Cost, VictimSet, Victims};
 use crate::{cycle::Cycle, effort};
 
 /// The evictions that one node needs, and their cost.
 pub(super) struct Choice {
-    pub(super) evictions: Vec<Eviction>,
+    pub(super) evictions: Vec<VictimSet>,
     pub(super) cost: Cost,
 }
 
 /// Says whether the member would fit the node as pods are removed and put back.
 trait NodeSimulator {
     fn cluster(&self) -> &Cluster;
-    fn remove(&mut self, eviction: &Eviction);
-    fn put_back(&mut self, eviction: &Eviction);
+    fn remove(&mut self, eviction: &VictimSet);
+    fn put_back(&mut self, eviction: &VictimSet);
     fn fits(&mut self) -> bool;
 }
 
@@ -32,13 +32,13 @@ impl NodeSimulator for ResourceSums<'_> {
         self.cluster
     }
 
-    fn remove(&mut self, eviction: &Eviction) {
+    fn remove(&mut self, eviction: &VictimSet) {
         for (name, amount) in &mut self.lacking {
             *amount -= i128::from(eviction.frees.get(name).unwrap_or(0));
         }
     }
 
-    fn put_back(&mut self, eviction: &Eviction) {
+    fn put_back(&mut self, eviction: &VictimSet) {
         for (name, amount) in &mut self.lacking {
             *amount += i128::from(eviction.frees.get(name).unwrap_or(0));
         }
@@ -62,14 +62,14 @@ impl NodeSimulator for DryRun<'_, '_> {
         &self.cluster
     }
 
-    fn remove(&mut self, eviction: &Eviction) {
+    fn remove(&mut self, eviction: &VictimSet) {
         self.cycle.effort.spend(eviction.uids.len() * effort::TO_MOVE);
         for uid in eviction.uids.iter() {
             self.cluster.remove(uid);
         }
     }
 
-    fn put_back(&mut self, eviction: &Eviction) {
+    fn put_back(&mut self, eviction: &VictimSet) {
         for uid in eviction.uids.iter() {
             self.cluster.put_back(uid);
         }
@@ -84,7 +84,7 @@ impl NodeSimulator for DryRun<'_, '_> {
 fn lacking<'a>(pod: &'a Member, id: NodeId, cluster: &Cluster) -> Vec<(&'a Name, i128)> {
     let requests = pod.spec().requests.iter().filter(|&(_, amount)| amount > 0);
     requests
-        .map(|(name, amount)| (name, i128::from(amount) - cluster.slack(id, name)))
+        .map(|(name, amount)| (name, i128::from(amount) - cluster.signed_free(id, name)))
         .filter(|&(_, amount)| amount > 0)
         .collect()
 }
@@ -151,9 +151,9 @@ fn cheapest(
     let gang_modes: &[bool] = if has_gangs { &[false, true] } else { &[false] };
     for max_priority in priorities {
         let mut best: Option<Choice> = None;
-        for &takes_gangs in gang_modes {
+        for &evicts_whole_gangs in gang_modes {
             let evictable =
-                victims.evictable_on(id, max_priority, takes_gangs, usefulness, simulator.cluster());
+                victims.evictable_on(id, max_priority, evicts_whole_gangs, usefulness, simulator.cluster());
             let Some(evictions) = fewest(simulator, evictable, usefulness) else { continue };
             let cost = Cost::total(evictions.iter().map(|it| it.cost)).raised_to(victims.base_priority);
             if best.as_ref().is_none_or(|best| cost < best.cost) {
@@ -170,16 +170,16 @@ fn cheapest(
 /// Those of `evictions` that the member cannot do without. `None` if even all of them are not enough.
 fn fewest(
     simulator: &mut impl NodeSimulator,
-    mut evictions: Vec<Eviction>,
+    mut evictions: Vec<VictimSet>,
     usefulness: impl Fn(&Resources) -> f64,
-) -> Option<Vec<Eviction>> {
+) -> Option<Vec<VictimSet>> {
     for eviction in &evictions {
         simulator.remove(eviction);
     }
     let is_enough = simulator.fits();
     if is_enough {
         // Heads are reprieved first, and then those that free the least for each evicted pod.
-        let per_pod = |eviction: &Eviction| match eviction.cost.count {
+        let per_pod = |eviction: &VictimSet| match eviction.cost.count {
             0 => f64::MAX,
             count => usefulness(&eviction.frees) / count as f64,
         };

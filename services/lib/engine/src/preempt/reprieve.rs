@@ -17,7 +17,7 @@ const MAX_RECHECKS: usize = 1 << 20;
 /// Victims that are reprieved or evicted together.
 type VictimGroup = Vec<Victim>;
 
-/// The transaction has assumed `assignments` and removed `victims`, both before and after.
+/// On entry and on return, the transaction has `assignments` assumed and the remaining `victims` removed.
 pub(super) fn reprieve_victims(
     cycle: &mut Cycle,
     assignments: &[Assignment],
@@ -50,8 +50,9 @@ pub(super) fn reprieve_victims(
             cluster.put_back(&victim.uid);
         }
         let free_with_group = free_elsewhere.plus(&free_on(nodes.intersection(&late_nodes), &rest, cluster));
-        let members_fit =
-            |id: &NodeId| requested.get(id).into_iter().flatten().all(|name| cluster.slack(*id, name) >= 0);
+        let members_fit = |id: &NodeId| {
+            requested.get(id).into_iter().flatten().all(|name| cluster.signed_free(*id, name) >= 0)
+        };
         let mut is_reprieved = nodes.iter().all(members_fit) && rest.minus(&free_with_group).is_empty();
         let mut is_rechecked = false;
         if is_reprieved && (has_constraints || group.iter().any(|victim| victim.pod.restricts_others())) {

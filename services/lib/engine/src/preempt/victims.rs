@@ -8,7 +8,7 @@ use ullage_model::{
     Unit,
 };
 
-use crate::effort::{self, Effort};
+use crate::effort::{self, StepCounter};
 
 /// The highest priority among some victims, and then their number. Terminating pods cost nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -65,7 +65,7 @@ impl Cost {
 }
 
 /// The eviction of one pod, or of a whole gang, to free resources on one node.
-pub(super) struct Eviction {
+pub(super) struct VictimSet {
     pub(super) uids: Rc<[Name]>,
     /// What the eviction frees on that node.
     pub(super) frees: Resources,
@@ -85,7 +85,7 @@ pub(super) struct Victim {
 /// The victims of one plan, which its transaction has removed from the cluster.
 pub(super) struct Victims<'a> {
     pub(super) unit: &'a Unit,
-    pub(super) effort: Effort,
+    pub(super) effort: StepCounter,
     /// All priorities up to this one cost the same.
     pub(super) base_priority: Option<i32>,
     pub(super) evicted: Vec<Victim>,
@@ -97,7 +97,7 @@ pub(super) struct Victims<'a> {
 }
 
 impl<'a> Victims<'a> {
-    pub(super) fn new(unit: &'a Unit, base_priority: Option<i32>, effort: &Effort) -> Self {
+    pub(super) fn new(unit: &'a Unit, base_priority: Option<i32>, effort: &StepCounter) -> Self {
         Self {
             unit,
             effort: effort.clone(),
@@ -110,15 +110,15 @@ impl<'a> Victims<'a> {
     }
 
     /// As much on the node as may be evicted together, up to `max_priority`. Where a budget or a gang's surplus allows
-    /// only some pods, those of the most `usefulness` go. With `takes_gangs`, gangs go whole or not at all.
+    /// only some pods, those of the most `usefulness` go. With `evicts_whole_gangs`, gangs go whole or not at all.
     pub(super) fn evictable_on(
         &mut self,
         id: NodeId,
         max_priority: Option<i32>,
-        takes_gangs: bool,
+        evicts_whole_gangs: bool,
         usefulness: impl Fn(&Resources) -> f64,
         cluster: &Cluster,
-    ) -> Vec<Eviction> {
+    ) -> Vec<VictimSet> {
         let pods = self.candidates_on(id, max_priority, usefulness, cluster);
         let mut evictions = Vec::new();
         let mut budget_use = BudgetUse::default();
@@ -131,7 +131,7 @@ impl<'a> Victims<'a> {
                 let entry = self.gangs.entry(pod.gang.clone());
                 let gang =
                     entry.or_insert_with(|| EvictableGang::new(&pod.gang, self.unit, &self.effort, cluster));
-                if takes_gangs {
+                if evicts_whole_gangs {
                     match &gang.whole {
                         Some(all) if all.cost.priority <= max_priority && whole_gangs.insert(&pod.gang) => {
                             whole = Some(all);
@@ -162,10 +162,10 @@ impl<'a> Victims<'a> {
                 let here =
                     pods.iter().filter(|(_, other, _)| other.gang == pod.gang && !other.is_terminating());
                 let frees = Resources::total(here.map(|(member, ..)| &member.requests));
-                Eviction { uids: all.uids.clone(), frees, cost: all.cost, is_head: false, created }
+                VictimSet { uids: all.uids.clone(), frees, cost: all.cost, is_head: false, created }
             } else {
                 let uids = Rc::from([occupant.uid.clone()]);
-                Eviction { uids, frees: occupant.requests.clone(), cost, is_head: pod.is_head, created }
+                VictimSet { uids, frees: occupant.requests.clone(), cost, is_head: pod.is_head, created }
             });
         }
         evictions
@@ -199,7 +199,7 @@ impl<'a> Victims<'a> {
     }
 
     /// Removes the pods from the cluster. Returns the nodes that they were on.
-    pub(super) fn evict(&mut self, evictions: &[Eviction], cluster: &mut Transaction) -> BTreeSet<NodeId> {
+    pub(super) fn remove(&mut self, evictions: &[VictimSet], cluster: &mut Transaction) -> BTreeSet<NodeId> {
         let mut nodes = BTreeSet::new();
         for uid in evictions.iter().flat_map(|eviction| eviction.uids.iter()) {
             let Some(occupant @ Occupant { pod: Some(pod), .. }) = cluster.occupant(uid) else { continue };
@@ -239,7 +239,7 @@ struct WholeGang {
 }
 
 impl EvictableGang {
-    fn new(key: &str, unit: &Unit, effort: &Effort, cluster: &Cluster) -> Self {
+    fn new(key: &str, unit: &Unit, effort: &StepCounter, cluster: &Cluster) -> Self {
         let Some(gang) = cluster.gang(key) else { return Self::default() };
         let members = Vec::from_iter(cluster.gang_members(key));
         effort.spend(members.len() * effort::TO_CONSIDER);

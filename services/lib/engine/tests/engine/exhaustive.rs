@@ -93,7 +93,8 @@ impl Problem {
                 && (0..3).all(|at| requests[at] <= before[at])
             {
                 self.free[index] = [0, 1, 2].map(|at| before[at] - requests[at]);
-                let is_found = self.can_finish(next + 1, &missing.less([&member.role]), Some(&own_rack));
+                let is_found =
+                    self.can_finish(next + 1, &missing.remaining_after([&member.role]), Some(&own_rack));
                 self.free[index] = before;
                 if is_found {
                     return true;

@@ -155,7 +155,7 @@ pub(crate) fn decide_by(
     let (checked, assumed) = match &outcome {
         Ok(place) => (
             (unit.check_victims(&place.victims, std::iter::empty(), cluster))
-                .and(unit.check(place, &mut copy(cluster), &mut Counter::default()).map(drop)),
+                .and(unit.check(place, &mut copy(cluster), &mut PodCountCache::default()).map(drop)),
             if place.victims.is_empty() { place.placements.len() } else { 0 },
         ),
         Err(wait) if wait.reserve.is_empty() => (Ok(()), 0),

@@ -265,7 +265,7 @@ fn rules_and_preferences_choose_the_node_that_scoring_every_node_does() {
 #[test]
 fn a_label_that_no_rule_reads_leaves_the_counts_as_they_are() {
     let mut cluster = racks();
-    let counter = &mut Counter::default();
+    let counter = &mut PodCountCache::default();
     let pod = unit([SchedulingSpec {
         presence: with_term("web", "rack", AffinityKind::Apart),
         ..SchedulingSpec::default()

@@ -100,7 +100,7 @@ fn each_member_gets_a_local_volume_of_its_own() {
         unit
     };
     let place = decide(in_tree(), &claiming(3), vec![], &cluster).unwrap();
-    let allocations = claiming(3).check(&place, &mut cluster, &mut Counter::default()).unwrap();
+    let allocations = claiming(3).check(&place, &mut cluster, &mut PodCountCache::default()).unwrap();
     assert_eq!(
         Vec::from_iter(allocations.iter().map(|allocation| allocation.mounts[0].chosen.as_str())),
         ["other", "fitting", "large"]
@@ -115,12 +115,12 @@ fn counts_that_catch_up_equal_those_that_are_rebuilt() {
     let history = vec((any_change(), 0..3_usize), 0..120);
     for_all(24, (any_nodes(), vec(any_spec(), 3), history), |(nodes, specs, history)| {
         let mut cluster = cluster_of(nodes);
-        let mut cached = Counter::default();
+        let mut cached = PodCountCache::default();
         let units = Vec::from_iter(specs.into_iter().map(|spec| replicas(1, spec)));
         for (change, index) in history {
             cluster.apply(change);
             let Unit { namespace, members, .. } = &units[index];
-            let [caught_up, rebuilt] = [&mut cached, &mut Counter::default()].map(|counter| {
+            let [caught_up, rebuilt] = [&mut cached, &mut PodCountCache::default()].map(|counter| {
                 let filters = FilterState::new(namespace, &members[0], &cluster, counter);
                 let scores = PreferenceScores::new(namespace, &members[0], &cluster, counter);
                 let of_node =

@@ -188,7 +188,7 @@ fn on_small_clusters_a_plan_is_allowed_and_minimal_and_nearly_always_the_cheapes
         for reprieved in &victims {
             let victims: Vec<_> = victims.iter().filter(|uid| *uid != reprieved).cloned().collect();
             let place = Place { victims, placements: placements.clone(), reserve: vec![] };
-            let fits = unit.check(&place, &mut copy(&cluster), &mut Counter::default()).is_ok();
+            let fits = unit.check(&place, &mut copy(&cluster), &mut PodCountCache::default()).is_ok();
             assert!(!(fits && is_allowed(&place.victims)), "seed {seed}: {reprieved} could be reprieved");
         }
         found += 1;

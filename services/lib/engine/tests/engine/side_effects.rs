@@ -108,7 +108,7 @@ fn a_decision_changes_nothing_but_the_assumed_pods_of_a_placement_without_victim
                 "placed"
             }
             Ok(place) => {
-                assert_eq!(unit.check(&place, &mut cluster, &mut Counter::default()).map(drop), Ok(()));
+                assert_eq!(unit.check(&place, &mut cluster, &mut PodCountCache::default()).map(drop), Ok(()));
                 "preempts"
             }
             Err(wait) if wait.reserve.is_empty() => "waits",

@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, sync::Arc};
 use foldhash::{HashMap, HashMapExt};
 use prost::Message;
 use ullage_model::{
-    Affinity, Claim, ClaimRequest, Dimension, Labels, Member, Precedence, Preemption, Quorum, SchedulingSpec,
-    Shared, SortResource, SortRule, Unit,
+    Affinity, Claim, ClaimRequest, Dimension, Labels, Member, Preemption, Quorum, ReservationAccess,
+    SchedulingSpec, Shared, SortResource, SortRule, Unit,
 };
 use ullage_proto::cache as pb;
 
@@ -61,9 +61,9 @@ impl Wire for Unit {
             Preemption::OfStaying => pb::Preemption::OfStaying,
         };
         let precedence = match self.precedence {
-            Precedence::Ordinary => pb::Precedence::Unspecified,
-            Precedence::Running => pb::Precedence::Running,
-            Precedence::PartBound => pb::Precedence::PartBound,
+            ReservationAccess::Ordinary => pb::Precedence::Unspecified,
+            ReservationAccess::Running => pb::Precedence::Running,
+            ReservationAccess::PartBound => pb::Precedence::PartBound,
         };
         let mut unit = pb::Unit {
             key: self.key.to_wire(),
@@ -93,9 +93,9 @@ impl Wire for Unit {
 
     fn from_wire(unit: pb::Unit) -> Result<Self, Malformed> {
         let precedence = match unit.precedence() {
-            pb::Precedence::Unspecified => Precedence::Ordinary,
-            pb::Precedence::Running => Precedence::Running,
-            pb::Precedence::PartBound => Precedence::PartBound,
+            pb::Precedence::Unspecified => ReservationAccess::Ordinary,
+            pb::Precedence::Running => ReservationAccess::Running,
+            pb::Precedence::PartBound => ReservationAccess::PartBound,
         };
         let preemption = match unit.preemption() {
             pb::Preemption::Unspecified => Preemption::Never,

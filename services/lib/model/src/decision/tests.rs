@@ -47,7 +47,7 @@ fn assert_outcome(outcome: Result<(), Violation>, unit: &Unit, reserve: &[NodeRe
 
 #[track_caller]
 fn assert_check(unit: &Unit, place: &Place, cluster: &mut Cluster, want: &str) {
-    let outcome = unit.check(place, cluster, &mut Counter::default()).map(drop);
+    let outcome = unit.check(place, cluster, &mut PodCountCache::default()).map(drop);
     assert_outcome(outcome, unit, &place.reserve, want);
 }
 
@@ -114,8 +114,8 @@ fn only_a_starving_unit_reserves_resources_and_no_more_than_it_could_use() {
 
 #[test]
 fn a_reservation_is_for_its_unit_and_for_those_that_go_before_it() {
-    use Precedence::*;
     use Purpose::*;
+    use ReservationAccess::*;
     for (owner, purpose, priority, precedence, want) in [
         ("group/ns/g", Starving, 0, Ordinary, "passes"),
         ("other", Starving, 0, Ordinary, "insufficient cpu"),

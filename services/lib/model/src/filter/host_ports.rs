@@ -1,12 +1,12 @@
 //! No two pods on a node use the same host port.
 
 use super::{Allocation, Constraint};
-use crate::{Cluster, Counter, FilterFailure, HostPort, Member, Name, NodeId};
+use crate::{Cluster, FilterFailure, HostPort, Member, Name, NodeId, PodCountCache};
 
 pub(super) struct HostPorts<'a>(&'a [HostPort]);
 
 impl<'a> Constraint<'a> for HostPorts<'a> {
-    fn pre_filter(_: &Name, member: &'a Member, _: &Cluster, _: &mut Counter) -> Self {
+    fn pre_filter(_: &Name, member: &'a Member, _: &Cluster, _: &mut PodCountCache) -> Self {
         Self(member.spec().host_ports())
     }
 

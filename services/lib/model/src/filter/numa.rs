@@ -1,12 +1,12 @@
 //! The kubelet's topology manager, and Katalyst's NUMA binding, must admit the pod.
 
 use super::{Allocation, Constraint};
-use crate::{Alignment, Cluster, Counter, FilterFailure, Member, Name, NodeId, NumaBinding, numa};
+use crate::{Alignment, Cluster, FilterFailure, Member, Name, NodeId, NumaBinding, PodCountCache, numa};
 
 pub(super) struct Numa<'a>(Option<&'a Alignment>);
 
 impl<'a> Constraint<'a> for Numa<'a> {
-    fn pre_filter(_: &Name, member: &'a Member, _: &Cluster, _: &mut Counter) -> Self {
+    fn pre_filter(_: &Name, member: &'a Member, _: &Cluster, _: &mut PodCountCache) -> Self {
         Self(member.spec().numa_alignment())
     }
 

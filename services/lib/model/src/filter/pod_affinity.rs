@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Allocation, Constraint};
 use crate::{
-    Cluster, Counter, Domains, FilterFailure, Member, Name, NodeId, PodInfo,
+    Cluster, Domains, FilterFailure, Member, Name, NodeId, PodCountCache, PodInfo,
     counts::{Counts, Subject},
 };
 
@@ -46,7 +46,12 @@ impl InterPodAffinity<'_> {
 }
 
 impl<'a> Constraint<'a> for InterPodAffinity<'a> {
-    fn pre_filter(namespace: &Name, member: &'a Member, cluster: &Cluster, counter: &mut Counter) -> Self {
+    fn pre_filter(
+        namespace: &Name,
+        member: &'a Member,
+        cluster: &Cluster,
+        counter: &mut PodCountCache,
+    ) -> Self {
         let terms = member.spec().affinity_terms();
         let affinity_terms = || terms.iter().filter(|term| term.is_required_affinity());
         let mut affinity = Vec::new();

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use super::{Allocation, Constraint};
 use crate::{
-    Cluster, Counter, Domains, FilterFailure, Member, Name, NodeId, PodInfo, SchedulingSpec, counts::Counts,
+    Cluster, Domains, FilterFailure, Member, Name, NodeId, PodCountCache, PodInfo, SchedulingSpec,
+    counts::Counts,
 };
 
 pub(super) struct TopologySpread<'a> {
@@ -26,7 +27,12 @@ impl Limit {
 }
 
 impl<'a> Constraint<'a> for TopologySpread<'a> {
-    fn pre_filter(namespace: &Name, member: &'a Member, cluster: &Cluster, counter: &mut Counter) -> Self {
+    fn pre_filter(
+        namespace: &Name,
+        member: &'a Member,
+        cluster: &Cluster,
+        counter: &mut PodCountCache,
+    ) -> Self {
         let spec = member.spec();
         let mut limits = Vec::new();
         for spread in spec.spread.iter().filter(|spread| spread.is_required) {

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use super::{Allocation, Constraint};
 use crate::{
-    Claim, Cluster, Counter, FilterFailure, Member, Mount, Name, Node, NodeId, NodeSelector,
+    Claim, Cluster, FilterFailure, Member, Mount, Name, Node, NodeId, NodeSelector, PodCountCache,
     matching_volumes::MatchingVolumes,
 };
 
@@ -25,7 +25,7 @@ enum Source {
 }
 
 impl<'a> Constraint<'a> for Volumes<'a> {
-    fn pre_filter(_: &Name, member: &'a Member, cluster: &Cluster, counter: &mut Counter) -> Self {
+    fn pre_filter(_: &Name, member: &'a Member, cluster: &Cluster, counter: &mut PodCountCache) -> Self {
         let mut claims =
             Vec::from_iter(member.claims.iter().map(|claim| (claim, Source::of(claim, cluster, counter))));
         claims.sort_by_key(|(claim, _)| claim.request().map(|request| request.shape.bytes));
@@ -55,7 +55,7 @@ impl<'a> Constraint<'a> for Volumes<'a> {
 }
 
 impl Source {
-    fn of(claim: &Claim, cluster: &Cluster, counter: &mut Counter) -> Self {
+    fn of(claim: &Claim, cluster: &Cluster, counter: &mut PodCountCache) -> Self {
         let other_user = cluster.users_of(&claim.mount.claim).next();
         if other_user.is_some() && claim.is_exclusive {
             return Self::InUse;
