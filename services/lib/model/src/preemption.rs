@@ -197,7 +197,7 @@ impl Cluster {
         if evicted.len() == members.len() {
             return Ok(());
         }
-        GangSurplus::new(gang, members.iter().map(|&(_, pod)| pod)).check(evicted.iter().copied())
+        GangSurplus::new(gang, &members).check(evicted.iter().copied())
     }
 
     /// Whether one of the pod's budgets allows no eviction at all. A terminating pod needs none.
@@ -289,8 +289,10 @@ pub struct GangSurplus {
 }
 
 impl GangSurplus {
-    /// The surplus of `gang`, counting on these `members`.
-    pub fn new<'a>(gang: &Gang, members: impl Iterator<Item = &'a PodInfo> + Clone) -> Self {
+    /// The surplus of `gang` with these `members`. An assumed pod may never be bound, so it does not count.
+    pub fn new(gang: &Gang, members: &[(&Occupant, &PodInfo)]) -> Self {
+        let bound = members.iter().filter(|(member, _)| matches!(member.kind(), OccupantKind::BoundPod(_)));
+        let members = bound.map(|&(_, pod)| pod);
         let quorum = &gang.quorum;
         if !quorum.remaining_after(members.clone().map(|pod| &pod.role)).is_met() {
             return Self::default();

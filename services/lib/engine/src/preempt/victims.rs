@@ -4,8 +4,7 @@ use std::{cmp::Reverse, collections::BTreeSet, rc::Rc, sync::Arc};
 
 use foldhash::HashMap;
 use ullage_model::{
-    BudgetUse, Cluster, GangSurplus, Name, NodeId, Occupant, OccupantKind, PodInfo, Resources, Transaction,
-    Unit,
+    BudgetUse, Cluster, GangSurplus, Name, NodeId, Occupant, PodInfo, Resources, Transaction, Unit,
 };
 
 use crate::effort::{self, StepCounter};
@@ -243,12 +242,8 @@ impl EvictableGang {
         let Some(gang) = cluster.gang(key) else { return Self::default() };
         let members = Vec::from_iter(cluster.gang_members(key));
         effort.spend(members.len() * effort::TO_CONSIDER);
-        // An assumed pod may never be bound, so the gang cannot count on it.
-        let bound = members.iter().filter(|(member, _)| matches!(member.kind(), OccupantKind::BoundPod(_)));
-        Self {
-            surplus: GangSurplus::new(gang, bound.map(|&(_, pod)| pod)),
-            whole: WholeGang::new(&members, unit, cluster),
-        }
+
+        Self { surplus: GangSurplus::new(gang, &members), whole: WholeGang::new(&members, unit, cluster) }
     }
 }
 

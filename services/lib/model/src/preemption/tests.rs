@@ -14,6 +14,8 @@ fn cluster() -> Cluster {
     let mut occupants = vec![
         Occupant { pod: None, ..plain("attachment") },
         Occupant { held: true, ..plain("assumed") },
+        Occupant { held: true, ..plain("pair/assumed") },
+        plain("pair/bound"),
         Occupant { tenure: LifetimeClass::Resident, ..plain("daemon") },
         pod("equal", PodInfo { priority: 10, ..PodInfo::default() }),
         pod("terminating", PodInfo { is_leaving: true, ..PodInfo::default() }),
@@ -31,6 +33,7 @@ fn cluster() -> Cluster {
     let others = [
         budget("/one", &["a", "b", "twice"], 1),
         budget("/many", &["twice"], 9),
+        Change::Gang("pair".into(), Some(Gang { quorum: 1.into(), priority: 0 })),
         Change::Gang("high".into(), Some(Gang { quorum: 1.into(), priority: 10 })),
         Change::Gang("g".into(), Some(Gang { quorum: Quorum::new(3, [("server".into(), 1)]), priority: 0 })),
     ];
@@ -78,6 +81,7 @@ fn each_refusal_of_a_victim_names_its_one_cause() {
         ("twice", "it has more than one disruption budget"),
         ("g/head", "its gang would be left running without its head"),
         ("g/1 g/2", "its gang would be left running below its minimum"),
+        ("pair/bound", "its gang would be left running below its minimum"),
         ("g/server", "its gang would be left running below the minimum of a role"),
     ] {
         assert_eq!(refusal(Preemption::Allowed, victims, ""), want, "{victims}");
