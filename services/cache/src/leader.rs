@@ -228,11 +228,12 @@ impl Leader {
         span: &Span,
         cx: &mut Context,
     ) -> Result<DecisionOutcome, Refusal> {
+        let refuse = |violation| refusal::of_violation(&violation, unit, &place.reserve);
         if place.victims.is_empty() {
-            self.controller.commit(unit, place, span, cx).map_err(refusal::of_violation)?;
+            self.controller.commit(unit, place, span, cx).map_err(refuse)?;
             Ok(DecisionOutcome::Placed)
         } else {
-            self.controller.preempt(unit, place, cx).map_err(refusal::of_violation)?;
+            self.controller.preempt(unit, place, cx).map_err(refuse)?;
             Ok(DecisionOutcome::Preempting)
         }
     }
@@ -248,7 +249,8 @@ impl Leader {
             wait.wake_on().any(|wake| wake == Wake::NothingElse) && wait.retry_after_seconds == 0;
         let wait = Wait::from_wire(wait).map_err(refusal::invalid)?;
         if !wait.reserve.is_empty() {
-            unit.check_reserve(&wait.reserve, cx.cluster).map_err(refusal::of_violation)?;
+            unit.check_reserve(&wait.reserve, cx.cluster)
+                .map_err(|violation| refusal::of_violation(&violation, unit, &wait.reserve))?;
         }
         // A stale decision may count on a pod that the cache has refused, and so move a starving gang's reservation
         // to another domain. That would free the old domain for the refused pod, and the two would repeat.

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use ullage_mesh::clip;
-use ullage_model::Violation;
+use ullage_model::{NodeResources, Unit, Violation};
 use ullage_proto::cache::{Refusal, RefusalReason};
 
 use crate::{cluster_state::ClusterState, metrics::DecisionOutcome, queue::Cause};
@@ -23,8 +23,8 @@ pub(super) fn invalid(message: impl Display) -> Refusal {
     refusal(RefusalReason::Invalid, &message.to_string())
 }
 
-pub(super) fn of_violation(violation: Violation) -> Refusal {
-    let (reason, uid, node) = match &violation {
+pub(super) fn of_violation(violation: &Violation, unit: &Unit, reserve: &[NodeResources]) -> Refusal {
+    let (reason, uid, node) = match violation {
         Violation::TooFew { .. }
         | Violation::RoleShort(_)
         | Violation::TooLittle(_)
@@ -38,7 +38,7 @@ pub(super) fn of_violation(violation: Violation) -> Refusal {
         | Violation::NotSelected(node)
         | Violation::NoRoomToReserve { node, .. } => (RefusalReason::Conflict, "", &**node),
     };
-    Refusal { uid: clip(uid), node: clip(node), ..refusal(reason, &violation.to_string()) }
+    Refusal { uid: clip(uid), node: clip(node), ..refusal(reason, &violation.describe(unit, reserve)) }
 }
 
 pub(super) fn outcome(refusal: &Refusal) -> DecisionOutcome {
