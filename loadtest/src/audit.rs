@@ -116,12 +116,12 @@ impl Audit {
         }
         let pods = list(client, &test_cluster.pods_url(), "").await?;
         let mut audit = Self::of(&nodes, &pods)?;
-        let staying = workload
+        let undeleted = workload
             .pods
             .iter()
             .filter(|pod| !matches!(pod.entry, Entry::Arrival { deleted_at: Some(_), .. }));
         for (objects, created, found) in
-            [("nodes", workload.nodes.len(), nodes.len()), ("pods", staying.count(), pods.len())]
+            [("nodes", workload.nodes.len(), nodes.len()), ("pods", undeleted.count(), pods.len())]
         {
             if created != found {
                 audit.findings.push(Finding::Miscounted { objects, created, found });

@@ -73,7 +73,7 @@ enum Command {
     },
     /// Measure the node services' memory and CPU beside 110 pods, on a real kubelet
     ///
-    /// It needs root and cgroup v1. Give --ullage, or they share pages with this driver.
+    /// The command needs root and cgroup v1. Give --ullage, or they share pages with this driver.
     Footprint(Common),
     /// Time a plugin's changes through the reporter, alone and beside plugins that misbehave
     Reports(Common),
@@ -105,7 +105,7 @@ enum Command {
     },
     /// Time a service alone, beside unmanaged batch pods and beside reclaimed ones, on a real kubelet
     ///
-    /// It needs root, cgroup v1 and an idle machine. The exit status is not zero if a goal is missed.
+    /// The command needs root, cgroup v1 and an idle machine. The exit status is not zero if a goal is missed.
     Colocate {
         #[command(flatten)]
         options: ColocateOptions,

@@ -30,15 +30,15 @@ use ullage_proto::{
 /// How a [`Plugin`] behaves when it is called.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Conduct {
-    /// It answers polls, and streams each change.
+    /// The plugin answers polls, and streams each change.
     Prompt,
-    /// It answers polls, and its stream never sends so much as a header.
+    /// The plugin answers polls, and its stream never sends so much as a header.
     Unstreaming,
-    /// It registers, and then never answers.
+    /// The plugin registers, and then never answers.
     Hung,
-    /// It streams a new value for the label `flood` as fast as that is read.
+    /// The plugin streams a new value for the label `flood` as fast as that is read.
     Flooding,
-    /// It supports no version that a reporter does.
+    /// The plugin supports no version that a reporter does.
     Incompatible,
 }
 

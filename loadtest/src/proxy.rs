@@ -61,13 +61,13 @@ impl Call {
 /// What becomes of a [`Call`].
 #[derive(Clone, Debug)]
 pub enum Treatment {
-    /// It goes through.
+    /// The request goes through.
     Pass,
-    /// It is answered with this status, and goes no further.
+    /// The request is answered with this status, and goes no further.
     Refuse(u16),
-    /// It goes through, and is answered with 504.
+    /// The request goes through, and is answered with 504.
     LoseReply,
-    /// It waits for the gate, even if its sender gives up.
+    /// The request waits for the gate, even if its sender gives up.
     Hold(Gate),
 }
 
@@ -103,11 +103,11 @@ impl Gate {
 /// What an open watch does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flow {
-    /// It passes on what the API server sends.
+    /// The watch passes on what the API server sends.
     Open,
-    /// It sends nothing more, and never ends.
+    /// The watch sends nothing more, and never ends.
     Silent,
-    /// It ends with 410, as one whose version has been compacted does.
+    /// The watch ends with 410, as one whose version has been compacted does.
     Expired,
 }
 

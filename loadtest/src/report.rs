@@ -9,7 +9,7 @@ use std::{collections::BTreeMap, fmt, iter, slice};
 use serde::Serialize;
 
 pub use self::page::page;
-use crate::{audit::Audit, scheduler::SchedulerUnderTest, summary::Summary, table::Table};
+use crate::{audit::Audit, scheduler::SchedulerUnderTest, table::Table, trace::Summary};
 
 pub(crate) const FINDINGS_SHOWN: usize = 10;
 pub(crate) const DEBUG_WARNING: &str =

@@ -1,11 +1,6 @@
 //! The schedulers that can be compared, and how each is started.
 
-use std::{
-    collections::BTreeMap,
-    ffi::OsString,
-    path::{Path, PathBuf},
-    process::Command,
-};
+use std::{collections::BTreeMap, process::Command};
 
 use anyhow::{Context, Result};
 use futures::{StreamExt, stream::FuturesUnordered};
@@ -13,7 +8,7 @@ use serde_json::{Value, json};
 use ullage_sandbox::{Collector, Process, Sandbox};
 
 use crate::{
-    error::Error,
+    launcher::Launcher,
     service::{Service, address},
     slow_plugin::SlowPlugin,
     workload::GPU,
@@ -62,7 +57,7 @@ pub(crate) struct Running {
 /// How kube-scheduler scores resources.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Scoring {
-    /// Its default profile
+    /// kube-scheduler's default profile
     Default,
     /// MostAllocated, on CPU and memory
     MostAllocated,
@@ -95,40 +90,6 @@ pub enum Strategy {
     Spread,
     /// Prefer the fullest node
     Pack,
-}
-
-/// The start of every `ullage` command line.
-#[derive(Clone, Debug)]
-pub struct Launcher {
-    program: PathBuf,
-    args: Vec<OsString>,
-    env: Vec<(&'static str, String)>,
-}
-
-impl Launcher {
-    /// Runs this binary. A wrong path is reported now, rather than after a backlog has been built.
-    pub fn new(program: impl AsRef<Path>) -> Result<Self, Error> {
-        let given = program.as_ref();
-        let program = std::path::absolute(given).ok().filter(|path| path.is_file());
-        Ok(Self {
-            program: program.ok_or_else(|| Error::NoUllage(given.to_owned()))?,
-            args: Vec::new(),
-            env: Vec::new(),
-        })
-    }
-
-    /// Adds an argument before the service's name, for a binary that has `ullage` as a subcommand.
-    #[must_use]
-    pub fn arg(mut self, arg: impl Into<OsString>) -> Self {
-        self.args.push(arg.into());
-        self
-    }
-
-    pub(crate) fn command(&self, service: &str) -> Command {
-        let mut command = Command::new(&self.program);
-        command.args(&self.args).arg(service).envs(self.env.clone());
-        command
-    }
 }
 
 fn name_of(value: impl clap::ValueEnum) -> String {
@@ -198,7 +159,7 @@ impl SchedulerUnderTest {
 async fn start_ullage(mut launcher: Launcher, setup: &Setup, sandbox: &Sandbox) -> Result<Running> {
     let collector = if setup.is_traced { Some(Collector::start().await?) } else { None };
     if let Some(collector) = &collector {
-        launcher.env.push(("OTEL_EXPORTER_OTLP_ENDPOINT", collector.endpoint()));
+        launcher.set_env("OTEL_EXPORTER_OTLP_ENDPOINT", collector.endpoint());
     }
     let slow_plugin = setup.slow_plugin.map(|in_flight| SlowPlugin::start(sandbox, in_flight)).transpose()?;
     let socket = address(sandbox, "cache");

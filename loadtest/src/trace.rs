@@ -1,5 +1,6 @@
 //! A cluster's nodes and pods, in the layout of Alibaba's cluster-trace-gpu-v2023.
 
+mod summary;
 pub(crate) mod table;
 #[cfg(test)]
 mod tests;
@@ -8,8 +9,9 @@ use std::{collections::HashMap, path::Path};
 
 use serde::Serialize;
 
+pub use self::summary::Summary;
 use self::table::{Columns, Row, quoted};
-use crate::{error::Error, summary::Summary};
+use crate::error::Error;
 
 const NODE_COLUMNS: Columns =
     Columns { required: &["sn", "cpu_milli", "memory_mib", "gpu"], optional: &["model"] };

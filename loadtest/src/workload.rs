@@ -2,16 +2,14 @@
 
 mod file;
 pub(crate) mod objects;
+pub(crate) mod plan;
 #[cfg(test)]
 mod tests;
 
 use std::time::Duration;
 
 pub use self::file::Adjustments;
-use crate::{
-    summary::Summary,
-    trace::{self, Size, Trace},
-};
+use crate::trace::{self, Size, Summary, Trace};
 
 pub(crate) const GPU: &str = "nvidia.com/gpu";
 pub(crate) const PODS_PER_NODE: usize = 110;
@@ -39,7 +37,7 @@ pub(crate) struct Node {
 pub(crate) struct Pod {
     pub(crate) row: trace::Pod,
     pub(crate) grouping: Grouping,
-    /// Its CPU and memory are reclaimed ones.
+    /// The pod's CPU and memory are reclaimed ones.
     pub(crate) is_reclaimed: bool,
     pub(crate) entry: Entry,
 }
@@ -78,7 +76,7 @@ impl From<Trace> for Workload {
 }
 
 impl Workload {
-    /// Its name and totals.
+    /// The workload's name and totals.
     pub fn summary(&self) -> Summary {
         let nodes = self.nodes.iter().map(|node| &node.row);
         let pods = self.pods.iter().map(|pod| &pod.row);
@@ -98,7 +96,7 @@ impl Workload {
         summary
     }
 
-    /// It has gangs or reclaimed pods, which kube-scheduler knows nothing of.
+    /// The workload has gangs or reclaimed pods, which kube-scheduler knows nothing of.
     pub(crate) fn is_beyond_kube_scheduler(&self) -> bool {
         self.pods.iter().any(|pod| pod.is_reclaimed || matches!(pod.grouping, Grouping::Gang(..)))
     }

@@ -17,11 +17,9 @@ use ullage_k8s::PodId;
 
 use crate::{
     SchedulerUnderTest,
-    observer::DecisionLog,
-    observer::WARM_UP,
-    plan::plan,
+    observer::{DecisionLog, WARM_UP},
     test_cluster::{CONCURRENCY, TestCluster},
-    workload::{Entry, Grouping, Pod, Workload},
+    workload::{Entry, Grouping, Pod, Workload, plan::plan},
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);

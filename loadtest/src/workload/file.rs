@@ -12,11 +12,8 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Deserializer, de::Error};
 use ullage_model::Quantity;
 
-use super::{Entry, Grouping, Node, Pod, Workload};
-use crate::{
-    plan::running_pods_fit,
-    trace::{self, Size, Trace},
-};
+use super::{Entry, Grouping, Node, Pod, Workload, plan::running_pods_fit};
+use crate::trace::{self, Size, Trace};
 
 const MAX_BYTES: u64 = 1 << 20;
 const MAX_NODES: usize = 100_000;

@@ -64,5 +64,5 @@ fn scaling_adds_no_pod_by_rounding() {
 #[test]
 fn the_ceiling_reuses_the_capacity_of_deleted_pods() {
     let text = format!("{NODES}pods: [{{count: 500, requests: {{cpu: 1}}, perSecond: 10, lifetime: 5s}}]");
-    assert_eq!(crate::plan::plan(&parse(&text, 1.0).unwrap()).iter().flatten().count(), 500);
+    assert_eq!(super::plan::plan(&parse(&text, 1.0).unwrap()).iter().flatten().count(), 500);
 }

@@ -4,7 +4,7 @@ fn nodes() -> [Node; 1] {
     [Node { name: "n".into(), allocatable: Amounts::of_cpu(2000), ..Node::default() }]
 }
 
-/// Its first two pods fill the node.
+/// The cluster's first two pods fill the node.
 fn web(replicas: usize) -> Workload {
     Workload {
         name: "web".into(),
