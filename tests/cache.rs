@@ -30,7 +30,7 @@ impl Cluster {
     }
 }
 
-/// It goes at once when it is deleted or evicted.
+/// The pod goes at once when it is deleted or evicted.
 pub(crate) fn taking(name: &str, cpus: u32) -> Value {
     let mut pod = pod(name, json!({"cpu": cpus}));
     pod["spec"]["terminationGracePeriodSeconds"] = 0.into();

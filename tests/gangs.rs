@@ -61,7 +61,7 @@ impl Cluster {
     }
 }
 
-/// It goes at once when it is deleted or evicted.
+/// The pod goes at once when it is deleted or evicted.
 fn with_gpus(name: &str, gpus: u32) -> Value {
     let mut pod = pod(name, json!({GPU: gpus}));
     pod["spec"]["terminationGracePeriodSeconds"] = 0.into();

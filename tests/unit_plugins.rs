@@ -19,7 +19,7 @@ use crate::{
     tracing::{export_everything_to, lineage_in},
 };
 
-/// It sends units to node b2, unless their label `do` says otherwise. It keeps every request.
+/// The plugin sends units to node b2, unless their label `do` says otherwise. It keeps every request.
 #[derive(Clone, Default)]
 struct Plugin(Arc<Mutex<Vec<AdviseRequest>>>);
 

@@ -48,7 +48,7 @@ fn finishing(mut pod: Value) -> Value {
     pod
 }
 
-/// It creates no pod until the group is past Pending.
+/// The operator creates no pod until the group is past Pending.
 async fn training_operator(cluster: &Cluster) -> Result<()> {
     let spec = json!({"minMember": 3, "minTaskMember": {"master": 1}, "minResources": {GPU: 24}, "queue": "default"});
     cluster.set_group(Volcano, "torch", json!({"spec": spec})).await?;
@@ -66,7 +66,7 @@ async fn training_operator(cluster: &Cluster) -> Result<()> {
     Ok(())
 }
 
-/// It waits for nothing, writes a timeout of 0, and has a launcher that is unlike its workers.
+/// The operator waits for nothing, writes a timeout of 0, and has a launcher that is unlike its workers.
 async fn mpi_operator(cluster: &Cluster) -> Result<()> {
     let spec = json!({"minMember": 6, "minResources": {GPU: 40}, "scheduleTimeoutSeconds": 0});
     cluster.set_group(Coscheduling, "mpi", json!({"spec": spec})).await?;

@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::Result;
 use tempfile::TempDir;
 
-/// It has 8 CPUs that do nothing, and 16 GiB.
+/// The host has 8 CPUs that do nothing, and 16 GiB.
 pub(crate) struct HostTree(TempDir);
 
 impl HostTree {

@@ -12,9 +12,10 @@ use crate::harness::*;
 
 /// The control plane runs on the node too, so the default thresholds would leave little.
 fn values() -> Value {
-    let roomy = ["cpu-reclaim", "cpu-suppress", "memory-reclaim", "memory-evict"]
+    let high_thresholds = ["cpu-reclaim", "cpu-suppress", "memory-reclaim", "memory-evict"]
         .map(|it| format!("--{it}-threshold-percent=95"));
-    let reclaimer = json!({"args": Vec::from_iter(roomy.into_iter().chain(["--growth-window=2s".into()]))});
+    let reclaimer =
+        json!({"args": Vec::from_iter(high_thresholds.into_iter().chain(["--growth-window=2s".into()]))});
     let sidecar = json!({"name": "plugin", "image": IMAGE, "command": ["sh", "-c", "trap exit TERM; until [ -S /run/ullage/reporter.sock ]; do sleep 1; done; sleep 1d & wait"]});
     json!({"node": {"reclaimer": reclaimer, "sidecars": [sidecar], "kubeletConfig": "/var/lib/kubelet/config.yaml"}})
 }

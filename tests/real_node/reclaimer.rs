@@ -17,7 +17,7 @@ use crate::harness::*;
 const SIGNALS: &str = "/run/signals";
 const ASKED: i64 = 200;
 /// The control plane runs on the node too, so the defaults would leave little.
-const ROOMY: [&str; 6] = [
+const HIGH_THRESHOLDS: [&str; 6] = [
     "--cpu-reclaim-threshold-percent",
     "85",
     "--cpu-suppress-threshold-percent",
@@ -49,7 +49,7 @@ async fn batch_work_gets_idle_capacity_and_gives_it_back() -> Result<()> {
         let _informer = cluster.start("informer", &[])?;
         let mut reporter = cluster.start("reporter", &[])?;
         let _scheduling = cluster.start_scheduling()?;
-        let rig = &mut Rig { reclaimer: cluster.start("reclaimer", &ROOMY)?, cluster, node };
+        let rig = &mut Rig { reclaimer: cluster.start("reclaimer", &HIGH_THRESHOLDS)?, cluster, node };
 
         rig.pods_are_limited_to_their_requests().await?;
         rig.a_busy_service_cuts_batch_work_until_it_rests().await?;
@@ -119,7 +119,7 @@ fn used(sample: &WatchUsageResponse, name: &str) -> Option<Amounts> {
 impl Rig {
     fn restart_reclaimer(&mut self, more: &[&str]) -> Result<()> {
         self.reclaimer.kill();
-        self.reclaimer = self.cluster.start("reclaimer", &[&ROOMY, more].concat())?;
+        self.reclaimer = self.cluster.start("reclaimer", &[&HIGH_THRESHOLDS, more].concat())?;
         Ok(())
     }
 

@@ -6,7 +6,7 @@
   "podgroups.scheduling.x-k8s.io" .Values.crds.coschedulingPodGroup
   "podgroups.scheduling.volcano.sh" .Values.crds.volcanoPodGroup
 }}
-{{- /* Deleting a CRD would delete people's objects. */}}
+{{- /* Deleting a CRD would delete users's objects. */}}
 {{- $keep := dict "helm.sh/resource-policy" "keep" "argocd.argoproj.io/sync-options" "Prune=false,Delete=false" }}
 {{- range .Files.Get "files/crds.yaml" | splitList "\n---\n" }}
 {{- $crd := fromYaml . }}

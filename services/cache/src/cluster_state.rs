@@ -26,7 +26,7 @@ const PREEMPTIBLE_PERIOD: Duration = Duration::from_millis(500);
 
 /// A [`Cluster`] whose every change is sent to watchers and logged as [cluster events](events).
 ///
-/// It dereferences to the cluster for reading.
+/// The state dereferences to the cluster for reading.
 pub(crate) struct ClusterState {
     cluster: Cluster,
     feed: Feed,

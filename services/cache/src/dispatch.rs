@@ -1,7 +1,7 @@
 //! Which scheduler gets which unit, and in what order their answers count.
 //!
 //! One scheduler gets every unit for as long as it keeps up, since it cannot race itself. Once it falls behind, units
-//! go to several, and each is told a share of the cluster to try first. A placement is then not validated until the
+//! go to several, and each is given a share of the cluster to try first. A placement is then not validated until the
 //! more urgent units that were assigned before it have been, so contested capacity goes where one scheduler would
 //! have put it.
 

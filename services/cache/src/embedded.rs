@@ -37,13 +37,13 @@ pub enum Request {
 /// What came of a request. A bind is repeated until it is answered.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Reply {
-    /// It was done.
+    /// The request was done.
     Done,
     /// The object is gone, or has changed.
     Outdated,
     /// With the API server's message.
     Refused(String),
-    /// It may or may not have been done.
+    /// The request may or may not have been done.
     Unanswered,
 }
 
@@ -228,7 +228,7 @@ impl Work {
     /// What the cache has sent since the last call. `None` once it has ended the stream.
     pub fn read(&mut self) -> Option<Vec<WorkResponse>> {
         let responses = std::iter::from_fn(|| self.responses.try_recv().ok()).collect::<Result<_, _>>();
-        responses.ok().filter(|_| !self.responses.is_closed())
+        if self.responses.is_closed() { None } else { responses.ok() }
     }
 }
 

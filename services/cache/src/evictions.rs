@@ -83,7 +83,7 @@ struct Requested {
 pub(crate) struct Evictions {
     last_attempt: AttemptId,
     attempts: HashMap<AttemptId, Attempt>,
-    /// Those that have no request in flight.
+    /// The attempts that have no request in flight.
     ready: VecDeque<AttemptId>,
     in_flight: usize,
     /// By UID: how many units count on the pod's going.

@@ -19,7 +19,7 @@ pub(crate) struct Objects {
     /// By node, from its CSINode.
     pub(crate) attach_limits: HashMap<Name, Resources>,
     pub(crate) watches: WatchStatuses,
-    /// What the last event means for the leader, until it has been told.
+    /// What the last event means for the leader, until that is passed on.
     pub(crate) unit_changes: Vec<UnitChange>,
 }
 

@@ -53,13 +53,13 @@ const MAX_COMPETITORS: usize = 64;
 /// Why a unit goes back to the queue.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Cause {
-    /// Its decision was dropped for a reason that has nothing to do with the unit.
+    /// The unit's decision was dropped for a reason that has nothing to do with the unit.
     Undecided,
-    /// Its node changed while it was being decided.
+    /// The unit's node changed while it was being decided.
     LostRace,
-    /// It does not fit where it was put, for no reason that is known to be a race.
+    /// The unit does not fit where it was put, for no reason that is known to be a race.
     Conflict,
-    /// Its scheduler went away. The first of that scheduler's units may have caused that.
+    /// The unit's scheduler went away. The first of that scheduler's units may have caused that.
     SchedulerLost { was_first: bool },
     /// A bind, an eviction or a pre-bind step failed, or a decision was invalid.
     Error,
@@ -69,7 +69,7 @@ pub(crate) enum Cause {
 pub(crate) enum Next {
     /// A scheduler is to decide it. The node is one that it was woken for.
     Assign { unit: Arc<Unit>, order: QueueOrder, generation: u64, node: Option<NodeId> },
-    /// It has become unschedulable, because an equivalent unit is.
+    /// The unit has become unschedulable, because an equivalent unit is.
     Unschedulable(Arc<Unit>, Failure),
 }
 

@@ -48,7 +48,7 @@ pub(crate) struct UnitState {
     reserved: Reserved,
     partial_gang: Option<PartialGang>,
     exclusions: Option<Exclusions>,
-    /// Its last victims did not terminate in time, so its next preemption does not count on terminating pods.
+    /// The unit's last victims did not terminate in time, so its next preemption does not count on terminating pods.
     victims_timed_out: bool,
 }
 
@@ -67,9 +67,9 @@ enum Reserved {
 
 /// What can happen to a unit.
 pub(crate) enum UnitEvent<'a> {
-    /// Its pods have been read again.
+    /// The unit's pods have been read again.
     Synced {
-        /// It has pods that a scheduler is to place.
+        /// The unit has pods that a scheduler is to place.
         is_schedulable: bool,
         /// Enough of its members are assumed, bound or have succeeded.
         has_minimum: bool,
@@ -90,7 +90,7 @@ pub(crate) enum UnitEvent<'a> {
     PreemptionFailed(Option<(Name, String)>),
 
     StarvationReserved(Vec<Occupant>),
-    /// It is no longer the one starving gang that may have a reservation.
+    /// The unit is no longer the one starving gang that may have a reservation.
     StarvationEnded(ReservationOutcome),
     LateMembersReserved {
         until: Instant,
@@ -136,7 +136,7 @@ pub(crate) enum Action {
     ClearReservation(ReservationOutcome),
     /// Set or clear the `nominatedNodeName` of the pods with these UIDs.
     SetNominatedNodes(Vec<(Name, Option<Name>)>),
-    /// It no longer needs the pods with these UIDs to be evicted.
+    /// The unit no longer needs the pods with these UIDs to be evicted.
     ReleaseVictims(Vec<Name>),
     /// Set the `PodScheduled` condition of the pod with this UID.
     SetCondition(Name, Condition),
@@ -144,7 +144,7 @@ pub(crate) enum Action {
     Forget(Vec<(Name, Condition)>),
     /// Evict its bound members.
     EvictGang(Condition),
-    /// It is not partially bound, or no longer is. The outcome is `None` if it never was.
+    /// The unit is not partially bound, or no longer is. The outcome is `None` if it never was.
     EndPartialGang(Option<GangOutcome>),
 }
 

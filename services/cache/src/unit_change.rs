@@ -13,7 +13,7 @@ pub(crate) enum UnitChange {
         /// The unit that the pod has left, and the one that it is in. They may be the same.
         units: [Option<UnitKey>; 2],
     },
-    /// It follows the pod's own update.
+    /// The change follows the pod's own update.
     Bound(ObservedBind),
     /// A PodGroup, a PriorityClass or something else that these units depend on has changed.
     Units(Vec<UnitKey>),
@@ -26,9 +26,9 @@ pub(crate) enum UnitChange {
 pub(crate) enum PodState {
     Pending,
     Bound,
-    /// Its kubelet has just rejected it.
+    /// The pod's kubelet has just rejected it.
     Rejected,
-    /// It is deleted, or can never be bound.
+    /// The pod is deleted, or can never be bound.
     Gone,
 }
 

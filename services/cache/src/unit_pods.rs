@@ -21,10 +21,10 @@ pub(crate) struct UnitPods<'a> {
     pub(crate) quorum: Quorum,
     /// The PodGroup that the pods name, if it exists.
     pub(crate) group: Option<&'a PodGroup>,
-    /// They have a node and have not finished.
+    /// These pods have a node and have not finished.
     pub(crate) bound: Vec<&'a Pod>,
     pub(crate) assumed: Vec<&'a Pod>,
-    /// They are not assumed and have no scheduling gates.
+    /// These pods are not assumed and have no scheduling gates.
     pub(crate) pending: Vec<&'a Pod>,
     pub(crate) succeeded: Vec<&'a Pod>,
     pub(crate) failed: Vec<&'a Pod>,

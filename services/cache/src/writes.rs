@@ -31,7 +31,7 @@ pub(crate) enum WriteResult {
     /// The API server has accepted or denied the bind, or the pod can no longer be bound.
     Bind {
         uid: Name,
-        /// Its commit has other pods too.
+        /// The pod's commit has other pods too.
         has_siblings: bool,
         /// The API server's message, if it denied the bind.
         denial: Option<String>,

@@ -81,15 +81,20 @@ impl fmt::Display for Shortage {
         let Self { domain, fitting, needed, .. } = self;
         let place =
             if domain.is_empty() { "The cluster".into() } else { format!("The nearest domain, {domain},") };
-        let more = |(name, &amount): (&String, _)| format!("{} more {}", quantity(name, amount), noun(name));
-        let lacking = Vec::from_iter(self.lacking.iter().map(more)).join(" and ");
-        let line = match (needed, lacking.is_empty()) {
+        let lacking = |more: &str| {
+            let each =
+                |(name, &amount): (&String, _)| format!("{} {more}{}", quantity(name, amount), noun(name));
+            Vec::from_iter(self.lacking.iter().map(each)).join(" and ")
+        };
+        let line = match (needed, self.lacking.is_empty()) {
             (1, true) => format!("{place} has no node for it"),
             (1, false) if *fitting == 0 => {
-                format!("{place} has no node for it, as it needs {}", lacking.replace(" more", ""))
+                format!("{place} has no node for it, as it needs {}", lacking(""))
             }
             (_, true) => format!("{place} fits {fitting} of the {needed} pods"),
-            (_, false) => format!("{place} fits {fitting} of the {needed} pods: it needs {lacking}"),
+            (_, false) => {
+                format!("{place} fits {fitting} of the {needed} pods: it needs {}", lacking("more "))
+            }
         };
         writeln!(f, "{}.", clip(&line))?;
         if let Some(unit) = &self.reserved_for {

@@ -108,7 +108,7 @@ impl Busy {
         Self { is_full: false, has_backlog: false, streams: vec![Stream::Arrivals], ..*self }
     }
 
-    /// It is the same each time.
+    /// The scenario is the same each time.
     pub fn scenario(&self) -> Scenario {
         let mut scenario = Scenario::default();
         for rack in 0..self.nodes.max(1).next_multiple_of(NODE_STEP) / RACK {

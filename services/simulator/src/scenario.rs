@@ -11,7 +11,7 @@ use std::{
 pub struct Scenario {
     /// Other parts name a node by its index here.
     pub nodes: Vec<Node>,
-    /// Those that exist before any scheduler starts.
+    /// The workloads that exist before any scheduler starts.
     pub workloads: Vec<Workload>,
     /// In order of time, which counts from when the first workloads have been decided.
     pub steps: Vec<(Duration, Action)>,
@@ -47,15 +47,15 @@ pub struct Workload {
     pub replicas: usize,
     /// What each pod asks for.
     pub requests: Amounts,
-    /// Its pods' priority.
+    /// The workload's pods' priority.
     pub priority: i32,
-    /// Its pods have `preemptionPolicy: Never`.
+    /// The workload's pods have `preemptionPolicy: Never`.
     pub never_preempts: bool,
     /// The zone in its pods' node selector.
     pub zone: Option<u32>,
     /// Required anti-affinity among its own pods.
     pub anti_affinity: Option<Topology>,
-    /// Its pods have a `ScheduleAnyway` constraint over zones.
+    /// The workload's pods have a `ScheduleAnyway` constraint over zones.
     pub soft_spread: bool,
     /// The `maxUnavailable` of its PodDisruptionBudget, if it has one.
     pub max_unavailable: Option<usize>,
@@ -79,7 +79,7 @@ pub enum Kind {
     Gang {
         /// How many must start together.
         min_member: usize,
-        /// They must share a rack.
+        /// The pods must share a rack.
         one_rack: bool,
     },
 }

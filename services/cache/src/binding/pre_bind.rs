@@ -165,7 +165,7 @@ mod tests {
         writes::PodRef,
     };
 
-    /// Its undo records an event that names it.
+    /// The step's undo records an event that names it.
     #[derive(Debug)]
     enum Step {
         Done,

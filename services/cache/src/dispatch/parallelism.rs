@@ -61,7 +61,9 @@ mod tests {
         assert_eq!(parallelism.limit(now), None);
         parallelism.fell_behind(now);
         let mut limit_after = |decisions, conflicts: usize| {
-            (0..decisions).for_each(|index| parallelism.count_decision(index % 100 < conflicts, 8));
+            for index in 0..decisions {
+                parallelism.count_decision(index % 100 < conflicts, 8);
+            }
             parallelism.limit(now).unwrap().min(8)
         };
         assert_eq!(limit_after(1000, 1), 8);

@@ -1,4 +1,4 @@
-//! One connected scheduler: what it has been given, what it has answered, and what it is still to be told.
+//! One connected scheduler: what it has been given, what it has answered, and what it is still to be sent.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -88,7 +88,7 @@ pub(super) struct Scheduler {
     outbox: Outbox,
     /// By the number of the assignment.
     unanswered: BTreeMap<u64, Unanswered>,
-    /// Those numbers, by unit key and generation.
+    /// The numbers of the unanswered assignments, by unit key and generation.
     numbers: HashMap<(UnitKey, u64), u64>,
     /// In the order that they came.
     answers: VecDeque<Answer>,

@@ -18,7 +18,7 @@ struct NodeReport {
     /// `NAMESPACE/NAME`. Without one the report never expires.
     lease: Option<Name>,
     traceparent: Option<Name>,
-    /// Its reclaimed resources count only while this is true.
+    /// The report's reclaimed resources count only while this is true.
     is_lease_fresh: bool,
     seen: Instant,
 }

@@ -17,7 +17,7 @@ struct WatchStatus {
     is_required: bool,
     /// A whole list has been applied.
     is_listed: bool,
-    /// Its first list has failed, and the cache runs without it until one succeeds.
+    /// The kind's first list has failed, and the cache runs without it until one succeeds.
     is_skipped: bool,
     /// For a kind that is listed again in each term: the term of the last list, with 0 for none.
     listed_in_term: Option<u64>,

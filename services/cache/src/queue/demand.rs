@@ -23,7 +23,7 @@ pub(super) struct Demand {
     pub(super) commonest_pod: PodShape,
     pub(super) count: usize,
     pub(super) topology: Vec<Name>,
-    /// Its minimum resources, if they are more than its members ask for.
+    /// The unit's minimum resources, if they are more than its members ask for.
     pub(super) total: Resources,
     priority: i32,
     preemption: Preemption,

@@ -39,7 +39,7 @@ pub(super) struct Subscription {
     kinds: BTreeSet<EventKind>,
     /// The pods that its constraints select.
     selectors: Vec<PodSelector>,
-    /// Its own pods, which other pods' affinity terms may select.
+    /// The class's own pods, which other pods' affinity terms may select.
     pods: Vec<(Name, Arc<Labels>)>,
 }
 

@@ -43,7 +43,7 @@ struct Record {
     uid: Name,
     progress: GroupProgress,
     events: Vec<(EventType, Condition)>,
-    /// Its time in the queue.
+    /// The group's time in the queue.
     due: Option<Instant>,
     /// How many writes in a row have failed, and the earliest time for the next.
     failures: u32,

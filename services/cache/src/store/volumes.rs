@@ -158,7 +158,7 @@ impl Volumes {
         }
         let (mount, is_exclusive) =
             (self.mount(&claim.key), claim.shape.modes.iter().any(|it| it == "ReadWriteOncePod"));
-        let with = |nodes, wanted| Ok(ullage_model::Claim { mount, is_exclusive, nodes, wanted });
+        let with = |nodes, request| Ok(ullage_model::Claim { mount, is_exclusive, nodes, wanted: request });
         if claim.is_bound {
             let volume = self.volume_of(claim).ok_or("is bound to a volume that does not exist")?;
             return with(volume.model.nodes.iter().chain(&volume.zones).cloned().collect(), None);
@@ -176,11 +176,11 @@ impl Volumes {
                 };
                 // The volume is to be made, so it asks for none of those that exist.
                 let no_volume = LabelSelector(vec![Requirement::one_of("", [""; 0])]);
-                let wanted = self.request(claim, no_volume, class);
-                if wanted.provision_on.is_none() {
+                let request = self.request(claim, no_volume, class);
+                if request.provision_on.is_none() {
                     return Err("awaits a volume that its class cannot make");
                 }
-                with(vec![NodeSelector { terms: vec![term] }], Some(wanted))
+                with(vec![NodeSelector { terms: vec![term] }], Some(request))
             }
             (None, Some(volume)) => with(volume.model.nodes.iter().cloned().collect(), None),
             (None, None) => with(Vec::new(), Some(self.request(claim, claim.selector.clone(), class))),
@@ -192,11 +192,11 @@ impl Volumes {
         if known.len() >= MAX_KINDS {
             known.clear();
         }
-        let wanted = known.entry((claim.shape.clone(), selector)).or_insert_with_key(|(shape, selector)| {
+        let request = known.entry((claim.shape.clone(), selector)).or_insert_with_key(|(shape, selector)| {
             let (shape, selector) = (shape.clone(), selector.clone());
             Arc::new(ClaimRequest { shape, selector, provision_on: self.provision_on(claim, class) }).shared()
         });
-        wanted.clone()
+        request.clone()
     }
 
     fn provision_on(&self, claim: &Claim, class: &Class) -> Option<Vec<NodeSelector>> {

@@ -72,7 +72,9 @@ fn a_decision_for_a_gang_that_has_since_changed_is_stale() {
 #[test]
 fn members_past_the_minimum_follow_into_the_same_domain() {
     let (mut cache, mut scheduler) = Cache::leader();
-    ["p", "q", "r"].into_iter().for_each(|name| cache.set(member(name, 4, 2)));
+    for name in ["p", "q", "r"] {
+        cache.set(member(name, 4, 2));
+    }
     let whole = scheduler.take().pop().unwrap();
     assert_eq!(cache.decide(&mut scheduler, &whole, place(&[("p", "a"), ("q", "b")])), None);
     let rest = scheduler.next();
@@ -106,10 +108,14 @@ fn a_running_gang_that_is_left_alone_causes_no_write() {
         ..bound(member(name, 1, 2), "a")
     };
     let gang = [running("p", "q"), running("q", "p")];
-    gang.iter().for_each(|pod| cache.set(pod.clone()));
+    for pod in gang.iter() {
+        cache.set(pod.clone());
+    }
     let mut scheduler = cache.lead();
     for _ in 0..20 {
-        gang.iter().for_each(|pod| cache.set(pod.clone()));
+        for pod in gang.iter() {
+            cache.set(pod.clone());
+        }
         cache.pass(30);
     }
     let Cache { binds, conditions, scheduled_events, evictions, .. } = cache;

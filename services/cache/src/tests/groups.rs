@@ -39,7 +39,9 @@ fn pods_wait_for_their_group_and_are_never_loose() {
 fn a_commit_is_checked_against_the_newest_minimum() {
     let (mut cache, mut scheduler) = Cache::leader();
     cache.set_group(group(Volcano, of(2)));
-    ["p", "q", "r", "s"].into_iter().for_each(|name| cache.set(member_of(Volcano, name, 4)));
+    for name in ["p", "q", "r", "s"] {
+        cache.set(member_of(Volcano, name, 4));
+    }
     let under_the_old = scheduler.take().pop().unwrap();
     cache.set_group(group(Volcano, of(4)));
     let three = || place(&[("p", "a"), ("q", "b"), ("r", "c")]);
@@ -58,7 +60,9 @@ fn in_role(name: &str, role: &str) -> Pod {
 fn a_surplus_of_workers_does_not_make_up_for_the_master() {
     let (mut cache, mut scheduler) = Cache::leader();
     cache.set_group(group(Volcano, GroupSpec { min_roles: [("master".into(), 1)].into(), ..of(2) }));
-    ["p", "q"].into_iter().for_each(|name| cache.set(in_role(name, "worker")));
+    for name in ["p", "q"] {
+        cache.set(in_role(name, "worker"));
+    }
     let message = "MissingMembers: the group needs 2 members and lacks 1, among them 1 of master";
     assert_eq!(cache.shown("p"), message);
     cache.set(in_role("z", "master"));
@@ -66,7 +70,9 @@ fn a_surplus_of_workers_does_not_make_up_for_the_master() {
     cache.pass(1);
     assert_eq!(cache.decide_next(&mut scheduler, place(&[("p", "a"), ("q", "a"), ("z", "a")])), None);
 
-    ["p", "q"].into_iter().for_each(|name| cache.confirm(in_role(name, "worker")));
+    for name in ["p", "q"] {
+        cache.confirm(in_role(name, "worker"));
+    }
     cache.answer("z", Some("no"));
     cache.pass(30);
     assert_eq!(cache.evict(2), ["p", "q"]);
@@ -95,7 +101,9 @@ fn members_without_a_topology_follow_those_with_one_even_once_they_have_finished
     for (old, new) in [(driver, member_of(Volcano, "p", 1)), (done, member("p", 1, 2))] {
         let mut cache = Cache::standby();
         cache.set_group(group(Volcano, of(1)));
-        [old, new].into_iter().for_each(|pod| cache.set(pod));
+        for pod in [old, new] {
+            cache.set(pod);
+        }
         let mut scheduler = cache.lead();
         assert_eq!(cache.decide_next(&mut scheduler, place(&[("p", "c")])), Some(Conflict));
         assert_eq!(cache.decide_next(&mut scheduler, place(&[("p", "b")])), None);
@@ -129,8 +137,12 @@ fn each_dialects_status_follows_confirmed_binds() {
         assert_eq!(phase(&mut cache), phases[2], "it is finishing");
         cache.set(Pod { phase: Phase::Succeeded, ..bound(q, "a") });
         assert_eq!(phase(&mut cache), phases[3]);
-        ["p", "q"].into_iter().for_each(|name| cache.delete(name));
-        ["r", "s"].into_iter().for_each(|name| cache.set(member_of(dialect, name, 1)));
+        for name in ["p", "q"] {
+            cache.delete(name);
+        }
+        for name in ["r", "s"] {
+            cache.set(member_of(dialect, name, 1));
+        }
         assert_eq!(phase(&mut cache), phases[4], "it has been restarted");
     }
 }
@@ -172,7 +184,9 @@ fn a_timeout_counts_from_the_quorum_and_is_not_final() {
     assert_eq!(cache.write_all(), ["Timeout"]);
     cache.set_node("a", "r1", 9);
     cache.decide_next(&mut scheduler, place(&[("p", "a"), ("q", "a")]));
-    ["p", "q"].into_iter().for_each(|name| cache.confirm(member_of(Godel, name, 1)));
+    for name in ["p", "q"] {
+        cache.confirm(member_of(Godel, name, 1));
+    }
     assert_eq!(cache.write_all(), ["Scheduled"]);
 }
 
@@ -180,7 +194,9 @@ fn a_timeout_counts_from_the_quorum_and_is_not_final() {
 fn the_reason_for_an_eviction_stays_on_the_group() {
     let (mut cache, mut scheduler) = Cache::leader();
     cache.set_group(group(Volcano, of(2)));
-    ["p", "q"].into_iter().for_each(|name| cache.set(member_of(Volcano, name, 1)));
+    for name in ["p", "q"] {
+        cache.set(member_of(Volcano, name, 1));
+    }
     cache.decide_next(&mut scheduler, place(&[("p", "a"), ("q", "a")]));
     cache.confirm(member_of(Volcano, "p", 1));
     cache.answer("q", Some("not q"));

@@ -106,7 +106,7 @@ pub(super) struct Scheduler {
 }
 
 impl Cache {
-    /// It has listed nothing. It also answers to `volcano`.
+    /// The cache has listed nothing. It also answers to `volcano`.
     pub(super) fn new() -> Self {
         let settings = Settings {
             scheduler_names: vec!["ullage".into(), "volcano".into()],
@@ -135,7 +135,7 @@ impl Cache {
         }
     }
 
-    /// It has listed nodes a and b in one rack and c in another, with 4 CPUs each, and does not lead.
+    /// The cache has listed nodes a and b in one rack and c in another, with 4 CPUs each, and does not lead.
     pub(super) fn standby() -> Self {
         let mut cache = Self::new();
         for (name, rack) in [("a", "r1"), ("b", "r1"), ("c", "r2")] {
@@ -265,7 +265,7 @@ impl Cache {
 
     /// The leader's fields, at any depth, that are collections with entries or that name a unit.
     ///
-    /// They are read from its `Debug` form, so a new field is covered without being listed here.
+    /// The fields are read from its `Debug` form, so a new field is covered without being listed here.
     pub(super) fn remembered(&self) -> Vec<String> {
         // These are bounded by the schedulers or the nodes, and not by the units that have come and gone.
         const BOUNDED: [&str; 4] = ["schedulers: {", "answered: [", "verdicts: {", "freed: ["];
@@ -306,13 +306,13 @@ impl Cache {
             self.pass(1);
             for write in std::mem::take(&mut self.conditions) {
                 let pod = self.store().pod(&write.pod.uid).cloned();
-                pod.into_iter().for_each(|pod| {
+                for pod in pod {
                     self.set(Pod {
                         unscheduled: Some(write.condition.clone()),
                         nominated: write.nominated.clone(),
                         ..pod
                     })
-                });
+                }
                 self.written(WriteResult::Condition { write, outcome: PatchOutcome::Written });
             }
             for GroupWrite { key, group, progress, events } in std::mem::take(&mut self.group_writes) {
@@ -370,7 +370,9 @@ impl Cache {
                 asked.push(uid);
             }
         }
-        gone.iter().for_each(|uid| self.delete(uid));
+        for uid in gone.iter() {
+            self.delete(uid);
+        }
         asked
     }
 

@@ -106,7 +106,9 @@ fn losing_the_lease_drops_assumed_pods_and_schedulers_but_not_bound_pods() {
 #[test]
 fn a_scheduler_that_leaves_or_hangs_gives_its_units_back_and_the_one_that_it_was_working_on_backs_off() {
     let (mut cache, mut first) = Cache::leader();
-    ["p", "q"].into_iter().for_each(|name| cache.set(pod(name, 1)));
+    for name in ["p", "q"] {
+        cache.set(pod(name, 1));
+    }
     let mut second = cache.join().unwrap();
     cache.input(Input::Leave(first.id));
     assert_eq!((first.take_keys().len(), second.take_keys()), (2, vec!["pod/q".into()]));

@@ -84,7 +84,9 @@ fn a_gang_that_lost_a_member_later_or_is_finishing_is_not_partially_bound() {
     for others in [vec![member("replacement", 1, 2)], vec![done, member("r", 1, 2)]] {
         let mut cache = Cache::standby();
         cache.set(old(member("p", 1, 2), "a", "q"));
-        others.into_iter().for_each(|pod| cache.set(pod));
+        for pod in others {
+            cache.set(pod);
+        }
         let mut scheduler = cache.lead();
         cache.decide_next(&mut scheduler, wait("full"));
         cache.pass(45);
@@ -94,7 +96,9 @@ fn a_gang_that_lost_a_member_later_or_is_finishing_is_not_partially_bound() {
 
 fn placed_pair() -> (Cache, Scheduler) {
     let (mut cache, mut scheduler) = Cache::leader();
-    ["p", "q"].into_iter().for_each(|name| cache.set(member(name, 4, 2)));
+    for name in ["p", "q"] {
+        cache.set(member(name, 4, 2));
+    }
     cache.decide_next(&mut scheduler, place(&[("p", "a"), ("q", "b")]));
     (cache, scheduler)
 }
@@ -123,7 +127,9 @@ fn a_denied_member_stays_assumed_until_the_gang_is_given_up() {
 #[test]
 fn a_gang_that_is_denied_whole_is_forgotten_and_backs_off() {
     let (mut cache, mut scheduler) = placed_pair();
-    ["p", "q"].into_iter().for_each(|name| cache.answer(name, Some("no")));
+    for name in ["p", "q"] {
+        cache.answer(name, Some("no"));
+    }
     assert_eq!((cache.free("a", "cpu"), cache.free("b", "cpu"), scheduler.take().len()), (4, 4, 0));
     cache.pass(1);
     assert_eq!((scheduler.take_keys(), cache.conditions.len()), (vec![GANG.into()], 2));
@@ -185,7 +191,9 @@ fn a_late_member_of_a_gang_that_was_evicted_does_not_stay_alone() {
 fn a_gang_is_placed_one_member_at_a_time_and_each_shows_the_gap_that_is_left() {
     let mut cache = Cache::standby();
     cache.set(old(member("p", 1, 3), "a", "q"));
-    ["q", "r"].into_iter().for_each(|name| cache.set(member(name, 3, 3)));
+    for name in ["q", "r"] {
+        cache.set(member(name, 3, 3));
+    }
     let mut scheduler = cache.lead();
     assert_eq!(cache.decide_next(&mut scheduler, place(&[("q", "a")])), None);
     assert_eq!(cache.binds[0].next.as_deref(), Some("r"));
@@ -212,17 +220,25 @@ fn a_member_that_is_rejected_or_deleted_before_it_starts_leaves_its_gang_partial
 fn running_members_do_not_pay_for_replacements_or_a_surplus_that_is_denied() {
     let (mut cache, mut scheduler) = Cache::leader();
     cache.set(old(member("survivor", 1, 3), "a", "lost"));
-    ["p", "q"].into_iter().for_each(|name| cache.set(member(name, 1, 3)));
+    for name in ["p", "q"] {
+        cache.set(member(name, 1, 3));
+    }
     cache.decide_next(&mut scheduler, place(&[("p", "a"), ("q", "a")]));
-    ["p", "q"].into_iter().for_each(|name| cache.answer(name, Some("no")));
+    for name in ["p", "q"] {
+        cache.answer(name, Some("no"));
+    }
     cache.input(Input::Leave(scheduler.id));
     assert_eq!((cache.free("a", "cpu"), cache.has_partial_gangs()), (3, false));
 
     let (mut cache, mut scheduler) = Cache::leader();
-    ["p", "q", "surplus"].into_iter().for_each(|name| cache.set(member(name, 1, 2)));
+    for name in ["p", "q", "surplus"] {
+        cache.set(member(name, 1, 2));
+    }
     let whole = scheduler.take().pop().unwrap();
     cache.decide(&mut scheduler, &whole, place(&[("p", "a"), ("q", "a"), ("surplus", "a")]));
-    ["p", "q"].into_iter().for_each(|name| cache.confirm(member(name, 1, 2)));
+    for name in ["p", "q"] {
+        cache.confirm(member(name, 1, 2));
+    }
     cache.answer("surplus", Some("no"));
     cache.delete("q");
     assert!(!cache.has_partial_gangs());
@@ -234,7 +250,9 @@ fn a_member_that_joins_assumed_members_is_partially_bound_if_they_are_never_boun
     cache.set(member("follower", 0, 2));
     cache.decide_next(&mut scheduler, place(&[("follower", "a")]));
     cache.confirm(member("follower", 0, 2));
-    ["p", "q"].into_iter().for_each(|name| cache.answer(name, Some("no")));
+    for name in ["p", "q"] {
+        cache.answer(name, Some("no"));
+    }
     cache.pass(30);
     assert_eq!(cache.evict(1), ["follower"]);
 }
@@ -242,7 +260,9 @@ fn a_member_that_joins_assumed_members_is_partially_bound_if_they_are_never_boun
 #[test]
 fn members_that_are_bound_while_their_gang_is_being_evicted_follow_at_once() {
     let (mut cache, _scheduler) = Cache::leader();
-    ["p", "q"].into_iter().for_each(|name| cache.set(member(name, 5, 2)));
+    for name in ["p", "q"] {
+        cache.set(member(name, 5, 2));
+    }
     cache.set(old(member("p", 5, 2), "a", "q"));
     cache.set(old(member("q", 5, 2), "b", "p"));
     assert_eq!(cache.answer_eviction(EvictionOutcome::Done).1, "p");

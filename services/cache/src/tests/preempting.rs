@@ -24,7 +24,9 @@ fn preemption(assignment: &Assignment) -> Preemption {
 /// x and y, which fill node a, are being evicted for p.
 fn preempting() -> (Cache, Scheduler) {
     let (mut cache, mut scheduler) = Cache::leader();
-    ["x", "y"].into_iter().for_each(|name| cache.set(bound(pod(name, 2), "a")));
+    for name in ["x", "y"] {
+        cache.set(bound(pod(name, 2), "a"));
+    }
     cache.set(urgent("p", 4));
     assert_eq!(cache.decide_next(&mut scheduler, instead_of(&["x", "y"], &[("p", "a")])), None);
     let again = scheduler.next();
@@ -86,7 +88,9 @@ fn a_preemption_that_is_not_allowed_or_does_not_fit_evicts_no_pod() {
         let (mut cache, mut scheduler) = Cache::leader();
         cache.set(bound(pod("x", 2), "a"));
         cache.set(Pod { priority: 10, ..bound(pod("equal", 2), "a") });
-        ["member-1", "member-2"].into_iter().for_each(|name| cache.set(bound(member(name, 1, 2), "b")));
+        for name in ["member-1", "member-2"] {
+            cache.set(bound(member(name, 1, 2), "b"));
+        }
         cache.set(Pod { namespace: "ns".into(), ..bound(pod("guarded", 4), "c") });
         let model = Some(Budget { selector: LabelSelector::default(), allowed: 0 });
         cache.event(WatchEvent::Budget(Event::Added(ullage_k8s::Budget { key: "ns/all".into(), model })));
@@ -107,10 +111,14 @@ fn a_preemption_that_is_not_allowed_or_does_not_fit_evicts_no_pod() {
 #[test]
 fn two_preemptors_cannot_spend_one_budget_twice() {
     let (mut cache, mut scheduler) = Cache::leader();
-    [("x", "a"), ("y", "b")].into_iter().for_each(|(name, node)| cache.set(bound(pod(name, 4), node)));
+    for (name, node) in [("x", "a"), ("y", "b")] {
+        cache.set(bound(pod(name, 4), node));
+    }
     let model = Some(Budget { selector: LabelSelector::default(), allowed: 1 });
     cache.event(WatchEvent::Budget(Event::Added(ullage_k8s::Budget { key: "/all".into(), model })));
-    ["p", "q"].into_iter().for_each(|name| cache.set(urgent(name, 4)));
+    for name in ["p", "q"] {
+        cache.set(urgent(name, 4));
+    }
     let [p, q] = scheduler.take().try_into().unwrap();
     assert_eq!(cache.decide(&mut scheduler, &p, instead_of(&["x"], &[("p", "a")])), None);
     assert_eq!(cache.decide(&mut scheduler, &q, instead_of(&["y"], &[("q", "b")])), Some(Conflict));
@@ -152,7 +160,9 @@ fn a_nomination_ends_when_an_eviction_is_refused_or_the_victims_stay_or_the_pod_
 #[test]
 fn a_gang_that_is_being_preempted_takes_no_replacement_until_it_has_gone() {
     let (mut cache, mut scheduler) = Cache::leader();
-    ["x", "y"].into_iter().for_each(|name| cache.set(bound(member(name, 2, 2), "a")));
+    for name in ["x", "y"] {
+        cache.set(bound(member(name, 2, 2), "a"));
+    }
     cache.set(urgent("p", 4));
     cache.decide_next(&mut scheduler, instead_of(&["x", "y"], &[("p", "a")]));
     cache.decide_next(&mut scheduler, wait("full"));
@@ -210,11 +220,13 @@ fn preempting_gangs() -> (Cache, Scheduler) {
     cache.set(urgent("p", 160));
     let plan = instead_of(&Vec::from_iter(victims.iter().map(String::as_str)), &[("p", "a")]);
     assert_eq!(cache.decide_next(&mut scheduler, plan), None);
-    (0..160).for_each(|_| assert_eq!(cache.answer_eviction(EvictionOutcome::Done).0, EvictionStep::DryRun));
+    for _ in 0..160 {
+        assert_eq!(cache.answer_eviction(EvictionOutcome::Done).0, EvictionStep::DryRun);
+    }
     (cache, scheduler)
 }
 
-fn leaving(cache: &Cache) -> usize {
+fn terminating(cache: &Cache) -> usize {
     cache.cluster().occupants().filter(|it| it.pod_info().is_some_and(|pod| pod.is_leaving)).count()
 }
 
@@ -222,10 +234,12 @@ fn leaving(cache: &Cache) -> usize {
 fn a_preemptor_that_is_deleted_finishes_the_current_victim_gang_and_stops() {
     let (mut cache, _scheduler) = preempting_gangs();
     // Two gangs are marked, and 15 pods are evicted.
-    (0..16 + 15).for_each(|_| _ = cache.answer_eviction(EvictionOutcome::Done));
+    for _ in 0..16 + 15 {
+        cache.answer_eviction(EvictionOutcome::Done);
+    }
     cache.delete("p");
     assert_eq!(answer_all(&mut cache), [(EvictionStep::Evict, "1-7".into())]);
-    assert_eq!(leaving(&cache), 16);
+    assert_eq!(terminating(&cache), 16);
 }
 
 #[test]
@@ -238,25 +252,33 @@ fn a_victim_gang_that_stays_after_all_has_its_marks_cleared() {
         (EvictionStep::ClearDisruptionTarget, "0-1".into()),
         (EvictionStep::ClearDisruptionTarget, "0-0".into()),
     ];
-    assert_eq!((answer_all(&mut cache), leaving(&cache)), (unmarked.into(), 0));
+    assert_eq!((answer_all(&mut cache), terminating(&cache)), (unmarked.into(), 0));
 
     let (mut cache, _scheduler) = preempting_gangs();
-    (0..8).for_each(|_| _ = cache.answer_eviction(EvictionOutcome::Done));
+    for _ in 0..8 {
+        cache.answer_eviction(EvictionOutcome::Done);
+    }
     assert_eq!(cache.answer_eviction(EvictionOutcome::Refused("no".into())).0, EvictionStep::Evict);
     let steps = Vec::from_iter(answer_all(&mut cache).into_iter().map(|(step, _)| step));
-    assert_eq!((steps, leaving(&cache)), (vec![EvictionStep::ClearDisruptionTarget; 8], 0));
+    assert_eq!((steps, terminating(&cache)), (vec![EvictionStep::ClearDisruptionTarget; 8], 0));
 }
 
 #[test]
 fn a_shared_victim_goes_as_long_as_one_preemptor_wants_it() {
     for (deleted, evictions) in [(&["p"][..], 1), (&["p", "q"], 0)] {
         let (mut cache, mut scheduler) = Cache::leader();
-        ["x", "y"].into_iter().for_each(|name| cache.set(bound(member(name, 2, 2), "a")));
-        ["p", "q"].into_iter().for_each(|name| cache.set(urgent(name, 2)));
+        for name in ["x", "y"] {
+            cache.set(bound(member(name, 2, 2), "a"));
+        }
+        for name in ["p", "q"] {
+            cache.set(urgent(name, 2));
+        }
         let [p, q] = scheduler.take().try_into().unwrap();
         assert_eq!(cache.decide(&mut scheduler, &p, instead_of(&["x", "y"], &[("p", "a")])), None);
         assert_eq!(cache.decide(&mut scheduler, &q, instead_of(&["x", "y"], &[("q", "a")])), None);
-        deleted.iter().for_each(|uid| cache.delete(uid));
+        for uid in deleted.iter() {
+            cache.delete(uid);
+        }
         let evicted = answer_all(&mut cache).into_iter().filter(|(step, _)| *step == EvictionStep::Evict);
         assert_eq!(evicted.count(), 2 * evictions);
     }

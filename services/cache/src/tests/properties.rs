@@ -214,7 +214,9 @@ fn nothing_is_remembered_of_groups_that_have_come_and_gone() {
             group: Some(format!("g{round}").into()),
             ..member(&format!("{name}{round}"), 1, 2)
         });
-        pods.iter().for_each(|pod| cache.set(pod.clone()));
+        for pod in pods.iter() {
+            cache.set(pod.clone());
+        }
         let [p, q] = [0, 1].map(|index| pods[index].uid.as_str());
         if round % 3 == 0 {
             cache.decide_next(&mut scheduler, wait("full"));
@@ -230,9 +232,9 @@ fn nothing_is_remembered_of_groups_that_have_come_and_gone() {
         for write in std::mem::take(&mut cache.conditions) {
             cache.written(WriteResult::Condition { write, outcome: PatchOutcome::Outdated });
         }
-        std::mem::take(&mut cache.scheduled_events)
-            .iter()
-            .for_each(|_| cache.written(WriteResult::ScheduledEvent));
+        for _ in std::mem::take(&mut cache.scheduled_events).iter() {
+            cache.written(WriteResult::ScheduledEvent);
+        }
     }
     assert_eq!(cache.remembered(), [""; 0]);
     assert_eq!((cache.store().unit_keys().count(), cache.cluster().occupants().count()), (0, 0));
@@ -242,7 +244,9 @@ fn nothing_is_remembered_of_groups_that_have_come_and_gone() {
 fn pages_of_nodes_cover_each_once() {
     let mut cache = Cache::new();
     assert!(cache.nodes_after("").unwrap_err().message().contains(" leases, namespaces, nodes, "));
-    (0..1100).for_each(|n| cache.set_node(&n.to_string(), &"r".repeat(if n < 10 { 400_000 } else { 1 }), 1));
+    for n in 0..1100 {
+        cache.set_node(&n.to_string(), &"r".repeat(if n < 10 { 400_000 } else { 1 }), 1);
+    }
     cache.finish_lists();
     let (mut names, mut token) = (Vec::new(), String::new());
     while names.is_empty() || !token.is_empty() {

@@ -67,7 +67,9 @@ fn a_decision_that_may_rest_on_a_refused_one_does_not_move_a_reservation() {
 #[test]
 fn freed_capacity_is_reserved_for_a_gang_that_has_waited_its_time() {
     let (mut cache, mut scheduler) = Cache::leader();
-    ["x", "y"].into_iter().for_each(|name| cache.set(bound(pod(name, 2), "a")));
+    for name in ["x", "y"] {
+        cache.set(bound(pod(name, 2), "a"));
+    }
     cache.set(big("g", 0, 0));
     assert_eq!(cache.decide_next(&mut scheduler, reserving(wait("full"), &[("a", 4)])), Some(Invalid));
     assert_eq!(starve(&mut cache, &mut scheduler, 100), None);
@@ -87,7 +89,9 @@ fn freed_capacity_is_reserved_for_a_gang_that_has_waited_its_time() {
     cache.set(Pod { priority: 1, ..pod("urgent", 1) });
     assert_eq!(cache.decide_next(&mut scheduler, place(&[("urgent", "a")])), None);
 
-    ["urgent", "y"].into_iter().for_each(|name| cache.delete(name));
+    for name in ["urgent", "y"] {
+        cache.delete(name);
+    }
     assert_eq!(cache.decide_next(&mut scheduler, place(&[("g", "a")])), None);
     assert_eq!((reserved(&cache), cache.metrics().reservations.get("used")), ([0; 3], 1));
 }
@@ -95,9 +99,9 @@ fn freed_capacity_is_reserved_for_a_gang_that_has_waited_its_time() {
 #[test]
 fn turns_go_by_priority_and_age_to_gangs_that_could_fit_and_are_bounded() {
     let (mut cache, mut scheduler) = Cache::leader();
-    [big("impossible", 0, 0), big("young", 2, 0), big("old", 1, 0), pod("lone", 4)]
-        .into_iter()
-        .for_each(|pod| cache.set(pod));
+    for pod in [big("impossible", 0, 0), big("young", 2, 0), big("old", 1, 0), pod("lone", 4)] {
+        cache.set(pod);
+    }
     let mut after = |cache: &mut Cache, seconds| starve(cache, &mut scheduler, seconds).unwrap_or_default();
     assert_eq!(after(&mut cache, 101), "old");
     assert_eq!(after(&mut cache, 199), "old");
@@ -106,12 +110,16 @@ fn turns_go_by_priority_and_age_to_gangs_that_could_fit_and_are_bounded() {
     cache.set(big("urgent", 9, 1));
     assert_eq!(after(&mut cache, 100), "young");
     assert_eq!(after(&mut cache, 1), "urgent");
-    ["young", "old"].into_iter().for_each(|name| cache.delete(name));
+    for name in ["young", "old"] {
+        cache.delete(name);
+    }
     // It waits as long as its turn lasted, and the next is twice as long.
     let turns = [199, 1, 199, 1, 399, 1].map(|seconds| after(&mut cache, seconds));
     assert_eq!(turns, ["urgent", "", "", "urgent", "urgent", ""]);
 
-    ["urgent", "impossible", "lone"].into_iter().for_each(|name| cache.delete(name));
+    for name in ["urgent", "impossible", "lone"] {
+        cache.delete(name);
+    }
     cache.write_all();
     assert_eq!(cache.remembered(), [""; 0]);
 }

@@ -97,7 +97,9 @@ impl World {
 
     fn crash(&mut self) {
         self.cache = Cache::standby();
-        self.pods.values().for_each(|pod| self.cache.set(pod.clone()));
+        for pod in self.pods.values() {
+            self.cache.set(pod.clone());
+        }
         self.scheduler = self.cache.lead();
     }
 

@@ -37,10 +37,14 @@ fn claiming(name: &str) -> Pod {
 /// Of the gang of p and q, p has got the only free volume and one is to be made for q.
 fn preparing() -> (Cache, Scheduler) {
     let (mut cache, mut scheduler) = Cache::leader();
-    ["p", "q"].into_iter().for_each(|name| cache.set(claiming(name)));
+    for name in ["p", "q"] {
+        cache.set(claiming(name));
+    }
     assert_eq!(cache.shown("q"), "VolumeNotReady: pod p: the claim p does not exist");
     cache.event(WatchEvent::Volume(Event::Added(volume("free", "r1", None))));
-    ["p", "q"].into_iter().for_each(|name| cache.event(WatchEvent::Claim(Event::Added(claim(name, "1")))));
+    for name in ["p", "q"] {
+        cache.event(WatchEvent::Claim(Event::Added(claim(name, "1"))));
+    }
     assert!(cache.shown("q").ends_with("has no StorageClass that waits for a pod"));
     cache.event(WatchEvent::Class(Event::Added(Class {
         driver: "csi".into(),
@@ -119,7 +123,9 @@ fn a_pods_mounts_are_the_same_in_any_order_of_events() {
     ];
     for order in [[0, 1, 2], [0, 2, 1], [1, 0, 2], [2, 1, 0]] {
         let mut cache = Cache::standby();
-        order.into_iter().for_each(|step| steps[step](&mut cache));
+        for step in order {
+            steps[step](&mut cache);
+        }
         let mount = &cache.cluster().occupant("p").unwrap().mounts[0];
         assert_eq!([&mount.driver, &mount.handle], ["csi", "v"], "{order:?}");
     }
@@ -145,9 +151,9 @@ fn a_gang_on_several_nodes_shares_a_claim_only_if_it_is_for_many() {
         cache.event(WatchEvent::Claim(Event::Added(shared.clone())));
         let class = Class { driver: "csi".into(), waits_for_consumer: true, ..Class::default() };
         cache.event(WatchEvent::Class(Event::Added(class)));
-        ["p", "q"]
-            .into_iter()
-            .for_each(|name| cache.set(Pod { claims: claiming("s").claims, ..claiming(name) }));
+        for name in ["p", "q"] {
+            cache.set(Pod { claims: claiming("s").claims, ..claiming(name) });
+        }
         assert_eq!(cache.decide_next(&mut scheduler, place(&[("p", "a"), ("q", "b")])).is_none(), is_placed);
         cache.event(WatchEvent::Claim(Event::Updated(Claim { selected_node: Some("a".into()), ..shared })));
         bind(&mut cache, "s", "made", "r1");

@@ -171,6 +171,8 @@ fn only_a_queue_of_writes_makes_the_cache_gather_its_inputs() {
         assert_eq!(cache.decide_next(&mut scheduler, place(&[(&name, "a")])), None);
         assert_eq!(cache.state.are_binds_backlogged(), count > 128, "{count} binds");
     }
-    (1..=129).for_each(|count| cache.answer(&format!("p{count}"), None));
+    for count in 1..=129 {
+        cache.answer(&format!("p{count}"), None);
+    }
     assert!(!cache.state.are_binds_backlogged());
 }

@@ -48,9 +48,9 @@ enum GangStage {
 /// What the controller sees of a gang.
 pub(crate) struct GangStatus<'a> {
     pub(crate) pods: &'a UnitPods<'a>,
-    /// Its bound members make up its minimum, without those that are to be evicted for a late bind.
+    /// The gang's bound members make up its minimum, without those that are to be evicted for a late bind.
     pub(crate) has_minimum_bound: bool,
-    /// It is with a scheduler, or is about to be.
+    /// The gang is with a scheduler, or is about to be.
     pub(crate) awaits_decision: bool,
 }
 

@@ -54,7 +54,7 @@ pub struct Span {
     pub start: SystemTime,
     /// How long it took.
     pub duration: Duration,
-    /// Its attributes, each value as text.
+    /// The span's attributes, each value as text.
     pub attributes: BTreeMap<String, String>,
 }
 

@@ -33,7 +33,7 @@ pub(crate) struct Controller {
     pub(crate) pods: BTreeSet<PodId>,
     /// By ordinal.
     pub(crate) claims: Vec<Claim>,
-    /// Its budget's `disruptionsAllowed`, if it has one.
+    /// The workload's budget's `disruptionsAllowed`, if it has one.
     pub(crate) allowed: Option<usize>,
     /// The ordinals that are done.
     pub(crate) succeeded: Vec<usize>,
@@ -102,7 +102,7 @@ pub(crate) enum Change {
 }
 
 impl Pod {
-    /// It has not ended, and is not being deleted.
+    /// The pod has not ended, and is not being deleted.
     pub(crate) fn is_live(&self) -> bool {
         matches!(self.phase, Phase::Pending | Phase::Running) && !self.is_terminating
     }

@@ -20,14 +20,14 @@ const WINDOW: u32 = 128;
 
 pub(crate) enum CacheEvent {
     Observed(Box<WatchEvent>),
-    /// Its pods have been listed since it won this term.
+    /// The cache's pods have been listed since it won this term.
     Listed(u64),
     /// From the scheduler at this index, in this incarnation.
     Decision(usize, u64, Box<Decision>),
     /// A request reaches the API server. Says whether an earlier copy got no reply.
     Request(Box<Request>, Pending, bool),
     Reply(Pending, Reply),
-    Settle,
+    Reconcile,
     Tick,
 }
 
@@ -56,13 +56,13 @@ pub(crate) struct Cache {
     /// The watch from which the checker reads what this cache publishes, while it leads.
     checker_watch: Option<Watch>,
     is_settling: bool,
-    /// The real time that it has taken since it last settled, and when it is through with what came before.
-    unsettled: Duration,
+    /// The real time that it has taken since it last reconciled, and when it is through with what came before.
+    cpu_since_reconcile: Duration,
     busy_until: Duration,
 }
 
 impl Cache {
-    /// It lists everything at once.
+    /// The cache lists everything at once.
     pub(crate) fn start(index: usize, incarnation: u64, world: &mut World) -> Self {
         let mut replica = Replica::new(world.options.reserve_after, world.options.reserve_time);
         let (objects, now) = (world.kubernetes.objects(), world.clock.instant());
@@ -88,7 +88,7 @@ impl Cache {
             connections: BTreeMap::new(),
             checker_watch: None,
             is_settling: false,
-            unsettled: Duration::ZERO,
+            cpu_since_reconcile: Duration::ZERO,
             busy_until: Duration::ZERO,
         }
     }
@@ -106,7 +106,7 @@ impl Cache {
         self.term.is_some()
     }
 
-    /// Its pods count as listed once its watch has delivered all that came before.
+    /// The cache's pods count as listed once its watch has delivered all that came before.
     pub(crate) fn win(&mut self, term: u64, world: &mut World) {
         self.term = Some(term);
         self.replica.set_term(self.term, world.clock.instant());
@@ -136,7 +136,7 @@ impl Cache {
         let watch = timed(&mut world.report.cache_cpu, || self.replica.watch(from))?;
         let connection = Connection { incarnation, work, watch, fifos: Default::default(), had_share: false };
         self.connections.insert(scheduler, connection);
-        self.settle_soon(world);
+        self.reconcile_soon(world);
         Some(welcome.term)
     }
 
@@ -164,7 +164,7 @@ impl Cache {
     }
 
     pub(crate) fn handle(&mut self, incarnation: u64, event: CacheEvent, world: &mut World) {
-        let (now, replica, cpu) = (world.clock.instant(), &mut self.replica, &mut self.unsettled);
+        let (now, replica, cpu) = (world.clock.instant(), &mut self.replica, &mut self.cpu_since_reconcile);
         match event {
             // A request outlives its sender.
             CacheEvent::Request(request, pending, is_repeat) => {
@@ -188,9 +188,9 @@ impl Cache {
             }
             CacheEvent::Reply(pending, reply) => timed(cpu, || replica.finish(pending, reply, now)),
             CacheEvent::Tick => world.clock.after(world.options.tick, self.event(CacheEvent::Tick)),
-            CacheEvent::Settle => return self.settle(world),
+            CacheEvent::Reconcile => return self.reconcile(world),
         }
-        self.settle_soon(world);
+        self.reconcile_soon(world);
     }
 
     fn event(&self, event: CacheEvent) -> Event {
@@ -198,22 +198,22 @@ impl Cache {
     }
 
     /// Whatever else is due at this time joins the batch.
-    fn settle_soon(&mut self, world: &mut World) {
+    fn reconcile_soon(&mut self, world: &mut World) {
         if !std::mem::replace(&mut self.is_settling, true) {
             world
                 .clock
-                .after(self.busy_until.saturating_sub(world.clock.now), self.event(CacheEvent::Settle));
+                .after(self.busy_until.saturating_sub(world.clock.now), self.event(CacheEvent::Reconcile));
         }
     }
 
-    fn settle(&mut self, world: &mut World) {
+    fn reconcile(&mut self, world: &mut World) {
         self.is_settling = false;
-        let (requests, sent) = timed(&mut self.unsettled, || {
+        let (requests, sent) = timed(&mut self.cpu_since_reconcile, || {
             let requests = self.replica.reconcile(world.clock.instant());
             let each = self.connections.iter_mut();
             (requests, Vec::from_iter(each.map(|(&index, it)| (index, it.work.read().zip(it.watch.read())))))
         });
-        let cpu = std::mem::take(&mut self.unsettled);
+        let cpu = std::mem::take(&mut self.cpu_since_reconcile);
         world.report.cache_cpu += cpu;
         let took = if matches!(world.options.cost, Cost::Measured) { cpu } else { Duration::ZERO };
         self.busy_until = world.clock.now + took;

@@ -12,8 +12,8 @@ pub(super) fn available(topology: &NodeTopology, id: NodeId, cluster: &Cluster) 
     let mut unnamed: Vec<_> = topology.zones.iter().map(|zone| sum(zone, &Name::is_empty)).collect();
     let mut unclaimed = Resources::total(&unnamed);
 
-    let staying = cluster.occupants_on(id).map(|pod| (pod, true));
-    let all = staying.chain(removed.iter().map(|pod| (pod, false)));
+    let present = cluster.occupants_on(id).map(|pod| (pod, true));
+    let all = present.chain(removed.iter().map(|pod| (pod, false)));
     let mut pods: Vec<_> =
         all.filter_map(|(pod, stays)| Some((pod, pod.pod_info()?.numa_alignment()?, stays))).collect();
     pods.sort_by_key(|(pod, ..)| {

@@ -11,7 +11,7 @@ use super::IMAGE;
 pub(super) const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
 pub(super) const NETWORKS: &str = "/run/pod-networks";
 pub(super) const STATIC_PODS: &str = "/run/static-pods";
-/// It copies layers, so it asks nothing of the kernel or the file system.
+/// This snapshotter copies layers, so it asks nothing of the kernel or the file system.
 pub(super) const SNAPSHOTTER: &str = "native";
 
 pub(super) fn containerd(cni_plugins: &Path) -> String {

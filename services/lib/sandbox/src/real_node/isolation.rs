@@ -18,7 +18,7 @@ use crate::{
     process_scope::ProcessScope,
 };
 
-/// It exists only in the private `/run`. It is also `TMPDIR`, so that no killed process leaves a file.
+/// The directory exists only in the private `/run`. It is also `TMPDIR`, so that no killed process leaves a file.
 const SCRATCH: &str = "/run/ullage-node";
 const PRIVATE_DIRS: [&str; 4] = ["/run", "/var/lib", "/var/log", SCRATCH];
 
