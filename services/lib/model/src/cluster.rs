@@ -11,6 +11,7 @@ mod node_occupants;
 mod occupant;
 mod occupant_index;
 mod requested;
+mod selection;
 mod terms;
 #[cfg(test)]
 mod tests;
@@ -22,6 +23,12 @@ use std::{
 
 use foldhash::HashMap;
 
+pub use self::{
+    budgets::Budget,
+    columns::Column,
+    journal::{Touch, Version},
+    occupant::{LifetimeClass, Occupant, OccupantKind},
+};
 use self::{
     budgets::Budgets,
     columns::Columns,
@@ -31,14 +38,9 @@ use self::{
     occupant_index::OccupantIndex,
     requested::{ByLifetime, ByPriority, Requested},
 };
-pub use self::{
-    columns::Column,
-    journal::{Touch, Version},
-    occupant::{LifetimeClass, Occupant, OccupantKind},
-};
 use crate::{
-    Budget, Details, FilterFailure, Gang, HostPort, Labels, Name, Node, PodInfo, PodSelector, PodTerm,
-    Report, Reservation, Resources, SchedulingSpec, Volume, numa,
+    Details, FilterFailure, Gang, HostPort, Labels, Name, Node, PodInfo, PodSelector, PodTerm, Report,
+    Reservation, Resources, SchedulingSpec, Volume, numa,
 };
 
 /// Pod counts that have missed more arrivals and departures than this are rebuilt.

@@ -11,7 +11,7 @@ mod volumes;
 
 use std::sync::Arc;
 
-use crate::{Cluster, Domains, FilterFailure, Member, Mount, Name, NodeId, PodCountCache, PodInfo, Zones};
+use crate::{Allocation, Cluster, Domains, FilterFailure, Member, Name, NodeId, PodCountCache, PodInfo};
 
 /// One filter's state for one pod, like a kube-scheduler plugin with its `PreFilter` and `Filter`.
 ///
@@ -136,15 +136,6 @@ constraints! {
     topology_spread: topology_spread::TopologySpread<'a>,
     pod_affinity: pod_affinity::InterPodAffinity<'a>,
     numa: numa::Numa<'a>,
-}
-
-/// What a pod gets on a node, beyond its requests.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Allocation {
-    /// One mount for each of the pod's claims.
-    pub mounts: Vec<Mount>,
-    /// The NUMA zones where the kubelet is expected to put the pod.
-    pub zones: Zones,
 }
 
 /// The state of every filter for one pod: host ports, volumes, topology spread, inter-pod affinity and NUMA zones.

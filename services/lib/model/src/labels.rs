@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use crate::Name;
+use crate::{Name, shared::pooled};
 
 /// An object's labels, sorted by key. They are a list because an object has few, and a tree would take several times the memory.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
 #[serde(from = "BTreeMap<Name, Name>")]
 pub struct Labels(Vec<(Name, Name)>);
+
+pooled!(Labels);
 
 impl Labels {
     /// An empty set of labels.

@@ -11,6 +11,7 @@ mod deprecated;
 mod domains;
 mod filter;
 mod filter_failure;
+mod gang;
 mod labels;
 mod log;
 mod matching_volumes;
@@ -35,21 +36,24 @@ mod transaction;
 mod unit;
 
 pub use affinity::{Affinity, Dimension, SortResource, SortRule};
-pub use cluster::{Change, Cluster, Column, LifetimeClass, NodeId, Occupant, OccupantKind, Touch, Version};
+pub use cluster::{
+    Budget, Change, Cluster, Column, LifetimeClass, NodeId, Occupant, OccupantKind, Touch, Version,
+};
 pub use counts::PodCountCache;
 pub use decision::{Place, Placement, Violation, Wait, WaitReason};
 #[allow(deprecated)]
 pub use deprecated::*;
 pub use domains::Domains;
-pub use filter::{Allocation, FilterState};
+pub use filter::FilterState;
 pub use filter_failure::{FilterFailure, Remedy};
+pub use gang::{Gang, Quorum};
 pub use labels::Labels;
 pub use log::Log;
 pub use node::{Node, Taint, TaintEffect, parse_node_name};
 pub use numa::{Alignment, Container, NumaBinding, Zones};
 pub use peers::{AffinityKind, HostPort, PodSelector, PodTerm, Spread};
 pub use pod_info::{PodConstraints, PodInfo};
-pub use preemption::{Budget, BudgetUse, Gang, GangSurplus, Preemption};
+pub use preemption::{BudgetUse, GangSurplus};
 pub use preference_scores::PreferenceScores;
 pub use quantity::{Quantity, QuantityError};
 pub use report::{Details, Property, Report, Zone};
@@ -63,7 +67,7 @@ pub use share::Share;
 pub use shared::Shared;
 pub use storage::{Claim, ClaimRequest, Mount, Volume, VolumeShape};
 pub use transaction::Transaction;
-pub use unit::{Member, Quorum, ReservationAccess, Unit};
+pub use unit::{Allocation, Member, Preemption, ReservationAccess, Unit};
 
 /// A name, key or UID. Cloning one never allocates.
 pub type Name = smol_str::SmolStr;

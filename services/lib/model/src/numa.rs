@@ -1,12 +1,7 @@
-//! Predicts where a kubelet will put a pod among a node's NUMA zones, and whether it will reject it.
+//! The rules by which a kubelet puts a pod in NUMA zones, or rejects it.
 
-mod available;
-#[cfg(test)]
-mod tests;
-
-use self::available::available;
 use crate::{
-    Cluster, Details, FilterFailure, Name, NodeId, Resources, Zone,
+    Details, Name, Resources, Zone,
     resources::{CPU, MEMORY, is_reclaimed},
 };
 
@@ -76,17 +71,17 @@ enum Scope {
 }
 
 /// The NUMA part of a node's report, with its topology policy parsed.
-struct NodeTopology<'a> {
+pub(crate) struct NodeTopology<'a> {
     policy: Policy,
     scope: Scope,
     pins_cpus: Option<bool>,
     pins_memory: Option<bool>,
-    zones: &'a [Zone],
+    pub(crate) zones: &'a [Zone],
 }
 
 impl<'a> NodeTopology<'a> {
     /// `None` if the report has no zones.
-    fn of(details: &'a Details) -> Option<Self> {
+    pub(crate) fn of(details: &'a Details) -> Option<Self> {
         let Details { topology_policy, pins_cpus, pins_memory, zones, .. } = details;
         if zones.is_empty() {
             return None;
@@ -108,28 +103,8 @@ pub(crate) fn is_strict(details: &Details) -> bool {
     NodeTopology::of(details).is_some_and(|topology| topology.policy != Policy::Permissive)
 }
 
-/// What the pod would take in each zone of the node at `id`.
-pub(crate) fn predict(alignment: &Alignment, id: NodeId, cluster: &Cluster) -> Result<Zones, FilterFailure> {
-    let Some(topology) = cluster.report(id).and_then(|report| NodeTopology::of(&report.details)) else {
-        return if alignment.binding == NumaBinding::None {
-            Ok(Zones::new())
-        } else {
-            Err(FilterFailure::Numa)
-        };
-    };
-    let topology = &topology;
-    if alignment.total(topology).is_empty() {
-        return Ok(Zones::new());
-    }
-    let before = available(topology, id, cluster);
-    let after = alignment.admit(topology, before.clone()).ok_or(FilterFailure::Numa)?;
-    let taken =
-        topology.zones.iter().zip(before.iter().zip(&after)).map(|(zone, (a, b))| (zone.id, a.minus(b)));
-    Ok(taken.filter(|(_, taken)| !taken.is_empty()).collect())
-}
-
 impl Alignment {
-    fn binds(&self, resource: &str) -> bool {
+    pub(crate) fn binds(&self, resource: &str) -> bool {
         self.binding != NumaBinding::None
             && (resource == CPU
                 || resource == MEMORY
@@ -156,7 +131,7 @@ impl Alignment {
     }
 
     /// The most that is aligned at any one time.
-    fn total(&self, topology: &NodeTopology) -> Resources {
+    pub(crate) fn total(&self, topology: &NodeTopology) -> Resources {
         let mut running = Resources::default();
         let mut peak = Resources::default();
         for container in &self.containers {
@@ -170,7 +145,7 @@ impl Alignment {
     }
 
     /// What is left of `free`, by zone, once the pod has been admitted.
-    fn admit(&self, topology: &NodeTopology, mut free: Vec<Resources>) -> Option<Vec<Resources>> {
+    pub(crate) fn admit(&self, topology: &NodeTopology, mut free: Vec<Resources>) -> Option<Vec<Resources>> {
         let is_exclusive = self.binding == NumaBinding::Exclusive;
         if is_exclusive || topology.scope == Scope::Pod {
             let total = self.total(topology);
@@ -265,7 +240,7 @@ fn sets(count: usize, size: usize) -> impl Iterator<Item = Vec<usize>> {
 }
 
 /// Fills the zones in order.
-fn take(requests: &Resources, zones: &[usize], free: &mut [Resources]) {
+pub(crate) fn take(requests: &Resources, zones: &[usize], free: &mut [Resources]) {
     let mut left = requests.clone();
     for &zone in zones {
         (free[zone], left) = (free[zone].minus(&left), left.minus(&free[zone]));

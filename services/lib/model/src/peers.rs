@@ -1,6 +1,6 @@
 //! A pod's rules about other pods: inter-pod affinity, topology spread and host ports.
 
-use crate::{Cluster, LabelSelector, Labels, Name};
+use crate::{LabelSelector, Name};
 
 /// Selects pods by their labels and their namespace.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -84,14 +84,5 @@ impl PodTerm {
     /// Whether the term is required, as affinity or as anti-affinity.
     pub fn is_required(&self) -> bool {
         !matches!(self.bond, AffinityKind::Preferred(_))
-    }
-}
-
-impl PodSelector {
-    /// Whether a pod with these labels in this namespace is selected.
-    pub fn matches(&self, namespace: &Name, labels: &Labels, cluster: &Cluster) -> bool {
-        let by_selector = |selector: &LabelSelector| selector.matches(cluster.namespace_labels(namespace));
-        (self.namespaces.contains(namespace) || self.namespace_selector.as_ref().is_some_and(by_selector))
-            && self.labels.as_ref().is_some_and(|selector| selector.matches(labels))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Alignment, HostPort, Labels, Name, PodTerm};
+use crate::{Alignment, HostPort, Labels, Name, PodTerm, shared::pooled};
 
 /// A bound, assumed or nominated pod, as other pods' constraints and preemption see it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -64,3 +64,5 @@ pub struct PodConstraints {
     /// What the pod needs of NUMA zones, if it could need anything.
     pub alignment: Option<Alignment>,
 }
+
+pooled!(PodConstraints);

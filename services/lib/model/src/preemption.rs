@@ -10,39 +10,9 @@ use std::collections::BTreeMap;
 use foldhash::HashSet;
 
 use crate::{
-    Change, Cluster, LabelSelector, Name, Occupant, OccupantKind, PodInfo, Purpose, Quorum, Reservation,
+    Budget, Change, Cluster, Gang, Name, Occupant, OccupantKind, PodInfo, Preemption, Purpose, Reservation,
     ReservationAccess, Unit, Violation,
 };
-
-/// Whether a unit may have other pods evicted.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub enum Preemption {
-    /// The unit may evict nothing, because of its `preemptionPolicy` or because its victims are still terminating.
-    #[default]
-    Never,
-    /// The unit may evict pods of a lower priority, or wait for those that are terminating.
-    Allowed,
-    /// Like `Allowed`, but ignoring terminating pods, because the unit's wait for such pods has timed out.
-    OfStaying,
-}
-
-/// A PodDisruptionBudget.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Budget {
-    /// The pods in the budget's namespace that it covers.
-    pub selector: LabelSelector,
-    /// How many of those pods may be evicted now.
-    pub allowed: u32,
-}
-
-/// A gang that has members on nodes.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Gang {
-    /// How many members the gang cannot do without.
-    pub quorum: Quorum,
-    /// No member counts as having a lower priority than this.
-    pub priority: i32,
-}
 
 impl Preemption {
     /// The priority below which a unit of this `priority` may preempt. `i32::MIN` if it may not preempt.

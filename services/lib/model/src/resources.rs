@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, sync::Arc};
 
-use crate::{Name, Shared};
+use crate::{Name, Shared, shared::pooled};
 
 /// CPU, in millicores.
 pub const CPU: &str = "cpu";
@@ -30,6 +30,8 @@ pub fn is_device(resource: &str) -> bool {
 /// A listed zero is kept, because a Node that lists a resource as zero overrides its report.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Resources(Arc<[(Name, i64)]>);
+
+pooled!([(Name, i64)]);
 
 impl Resources {
     /// The amount of `resource`, if it is listed.

@@ -3,8 +3,8 @@
 use std::{hash::Hash, sync::Arc};
 
 use crate::{
-    Alignment, Cluster, Details, FilterFailure, HostPort, Labels, Name, Node, NodeSelector, NodeSelectorTerm,
-    PodConstraints, PodInfo, PodSelector, PodTerm, Resources, Spread, Taint, TaintEffect,
+    Alignment, Details, FilterFailure, HostPort, Labels, Name, Node, NodeSelector, NodeSelectorTerm,
+    PodConstraints, PodSelector, PodTerm, Resources, Spread, Taint, TaintEffect, shared::pooled,
 };
 
 const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
@@ -29,6 +29,8 @@ pub struct SchedulingSpec {
     /// Host ports, affinity terms and NUMA alignment. See [`constraints`](Self::constraints).
     pub presence: Arc<PodConstraints>,
 }
+
+pooled!(SchedulingSpec);
 
 /// A Kubernetes toleration.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -67,10 +69,6 @@ impl SchedulingSpec {
         let terms = self.affinity_terms().iter().filter(|term| term.is_required());
         let spread = self.spread.iter().filter(|spread| spread.is_required);
         terms.map(|term| &term.pods).chain(spread.map(|spread| &spread.pods))
-    }
-
-    pub(crate) fn has_required_rule_about(&self, pod: &PodInfo, cluster: &Cluster) -> bool {
-        self.required_pod_selectors().any(|selector| selector.matches(&pod.namespace, &pod.labels, cluster))
     }
 
     /// Equal for specs that get the same results from the static filters and scores, whatever runs on the nodes.

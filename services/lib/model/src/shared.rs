@@ -1,13 +1,8 @@
 //! Interning, so that a process has one copy of what many pods have in common.
 
-use std::{
-    hash::Hash,
-    sync::{Arc, LazyLock, Mutex, PoisonError},
-};
+use std::{hash::Hash, sync::Arc};
 
 use foldhash::HashSet;
-
-use crate::{ClaimRequest, Labels, Name, PodConstraints, SchedulingSpec};
 
 /// A pool is not swept while it is smaller than this.
 const MIN_SWEPT: usize = 256;
@@ -20,7 +15,7 @@ pub trait Shared {
 }
 
 /// Values that only the pool still has are dropped each time that it doubles.
-struct Pool<T: ?Sized> {
+pub(crate) struct Pool<T: ?Sized> {
     values: HashSet<Arc<T>>,
     after_sweep: usize,
 }
@@ -32,7 +27,7 @@ impl<T: ?Sized> Default for Pool<T> {
 }
 
 impl<T: Eq + Hash + ?Sized> Pool<T> {
-    fn share(&mut self, value: Arc<T>) -> Arc<T> {
+    pub(crate) fn share(&mut self, value: Arc<T>) -> Arc<T> {
         if let Some(known) = self.values.get(&value) {
             return known.clone();
         }
@@ -45,18 +40,19 @@ impl<T: Eq + Hash + ?Sized> Pool<T> {
     }
 }
 
+/// Implements [`Shared`] for a type, with a pool of its own.
 macro_rules! pooled {
-    ($($kind:ty),*) => {$(
-        impl Shared for $kind {
-            fn shared(self: Arc<Self>) -> Arc<Self> {
-                static POOL: LazyLock<Mutex<Pool<$kind>>> = LazyLock::new(Mutex::default);
+    ($kind:ty) => {
+        impl $crate::Shared for $kind {
+            fn shared(self: std::sync::Arc<Self>) -> std::sync::Arc<Self> {
+                use std::sync::{LazyLock, Mutex, PoisonError};
+                static POOL: LazyLock<Mutex<$crate::shared::Pool<$kind>>> = LazyLock::new(Mutex::default);
                 POOL.lock().unwrap_or_else(PoisonError::into_inner).share(self)
             }
         }
-    )*};
+    };
 }
-
-pooled!(Labels, PodConstraints, SchedulingSpec, ClaimRequest, [(Name, i64)]);
+pub(crate) use pooled;
 
 #[cfg(test)]
 mod tests {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{LabelSelector, Labels, Name, Node, NodeSelector};
+use crate::{LabelSelector, Labels, Name, Node, NodeSelector, shared::pooled};
 
 /// A PersistentVolumeClaim, as the cache has resolved it for one pod.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -34,6 +34,8 @@ pub struct ClaimRequest {
     /// A new volume can be provisioned on a node that matches all of these. `None` if there is no provisioner.
     pub provision_on: Option<Vec<NodeSelector>>,
 }
+
+pooled!(ClaimRequest);
 
 /// What a volume is, or a claim needs it to be.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]

@@ -2,7 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Budget, Name, PodInfo, PodSelector, SelectorIndex};
+use crate::{LabelSelector, Name, PodInfo, PodSelector, SelectorIndex};
+
+/// A PodDisruptionBudget.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Budget {
+    /// The pods in the budget's namespace that it covers.
+    pub selector: LabelSelector,
+    /// How many of those pods may be evicted now.
+    pub allowed: u32,
+}
 
 #[derive(Debug, Default)]
 pub(super) struct Budgets {

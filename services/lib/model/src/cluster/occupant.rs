@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Mount, Name, PodInfo, Reservation, Resources, Zones};
+use crate::{Mount, Name, NodeResources, PodInfo, Reservation, Resources, Zones};
 
 /// A pod, a reservation or an attached volume on a node. [`kind`](Self::kind) says which.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -88,5 +88,33 @@ impl Occupant {
 
     pub(crate) fn is_daemon_or_static(&self) -> bool {
         self.tenure == LifetimeClass::Resident
+    }
+}
+
+impl Reservation {
+    /// The occupants that reserve `on_nodes`. A unit has one UID for each node, the same in every process.
+    pub fn occupants(self, on_nodes: &[NodeResources]) -> impl Iterator<Item = Occupant> {
+        let reservation = Arc::new(self);
+        on_nodes.iter().map(move |on_node| Occupant {
+            uid: format!("{}@{}", reservation.unit, on_node.node).into(),
+            node: on_node.node.clone(),
+            requests: on_node.resources.clone(),
+            tenure: LifetimeClass::Reserved(reservation.clone()),
+            ..Occupant::default()
+        })
+    }
+
+    /// Turns an assumed pod into a nominated one, which keeps its host ports, NUMA zones, volume attachments and
+    /// anti-affinity, but requests nothing.
+    pub fn nominated_pod(self, assumed: Occupant) -> Occupant {
+        let attached = |Mount { driver, handle, .. }| Mount { driver, handle, ..Mount::default() };
+        Occupant {
+            uid: format!("{}@{}", assumed.uid, assumed.node).into(),
+            requests: Resources::default(),
+            tenure: LifetimeClass::Reserved(self.into()),
+            pod: assumed.pod_info().map(|pod| PodInfo { is_nominated: true, ..pod.clone() }.into()),
+            mounts: assumed.mounts.into_iter().map(attached).collect(),
+            ..assumed
+        }
     }
 }

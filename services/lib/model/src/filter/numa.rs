@@ -1,7 +1,15 @@
 //! The kubelet's topology manager, and Katalyst's NUMA binding, must admit the pod.
 
+mod available;
+#[cfg(test)]
+mod tests;
+
+use self::available::available;
 use super::{Allocation, Constraint};
-use crate::{Alignment, Cluster, FilterFailure, Member, Name, NodeId, NumaBinding, PodCountCache, numa};
+use crate::{
+    Alignment, Cluster, FilterFailure, Member, Name, NodeId, NumaBinding, PodCountCache, Zones,
+    numa::NodeTopology,
+};
 
 pub(super) struct Numa<'a>(Option<&'a Alignment>);
 
@@ -23,8 +31,28 @@ impl<'a> Constraint<'a> for Numa<'a> {
         allocation: &mut Allocation,
     ) -> Result<(), FilterFailure> {
         if let Some(alignment) = self.0 {
-            allocation.zones = numa::predict(alignment, id, cluster)?;
+            allocation.zones = predict(alignment, id, cluster)?;
         }
         Ok(())
     }
+}
+
+/// What the pod would take in each zone of the node at `id`.
+fn predict(alignment: &Alignment, id: NodeId, cluster: &Cluster) -> Result<Zones, FilterFailure> {
+    let Some(topology) = cluster.report(id).and_then(|report| NodeTopology::of(&report.details)) else {
+        return if alignment.binding == NumaBinding::None {
+            Ok(Zones::new())
+        } else {
+            Err(FilterFailure::Numa)
+        };
+    };
+    let topology = &topology;
+    if alignment.total(topology).is_empty() {
+        return Ok(Zones::new());
+    }
+    let before = available(topology, id, cluster);
+    let after = alignment.admit(topology, before.clone()).ok_or(FilterFailure::Numa)?;
+    let taken =
+        topology.zones.iter().zip(before.iter().zip(&after)).map(|(zone, (a, b))| (zone.id, a.minus(b)));
+    Ok(taken.filter(|(_, taken)| !taken.is_empty()).collect())
 }

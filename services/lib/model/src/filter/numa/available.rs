@@ -1,7 +1,9 @@
 //! What is free in each zone: what the report leaves, less the pods that it does not yet cover.
 
-use super::{NodeTopology, NumaBinding, take};
-use crate::{Cluster, Name, NodeId, Occupant, Resources, Zone, Zones};
+use crate::{
+    Cluster, Name, NodeId, NumaBinding, Occupant, Resources, Zone, Zones,
+    numa::{NodeTopology, take},
+};
 
 pub(super) fn available(topology: &NodeTopology, id: NodeId, cluster: &Cluster) -> Vec<Resources> {
     let removed = cluster.removed_for_dry_run(id);

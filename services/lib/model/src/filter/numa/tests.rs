@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use super::{NumaBinding::*, *};
-use crate::{Change, Occupant, PodConstraints, PodInfo, Report, Transaction};
+use crate::{
+    Change, Container, Details, Occupant, PodConstraints, PodInfo, Report, Resources, Transaction, Zone,
+    resources::{CPU, MEMORY},
+};
 
 const SC: &str = "SingleNUMANodeContainerLevel";
 const SP: &str = "SingleNUMANodePodLevel";
