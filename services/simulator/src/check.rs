@@ -22,7 +22,7 @@ use self::{
 };
 use crate::{
     Options,
-    kubernetes::{Change, Objects, Phase, Pod},
+    objects::{Change, Objects, Phase, Pod},
     scenario::Kind,
 };
 

@@ -5,25 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use fastrand::Rng;
 use tokio::time::Instant;
 
-use crate::{
-    Fault,
-    kubernetes::Task,
-    scenario::Action,
-    ullage::{CacheEvent, SchedulerEvent},
-};
-
-pub(crate) enum Event {
-    Step(Box<Action>),
-    Fault(Fault),
-    Kubernetes(Task),
-    /// With the index of the cache or the scheduler, and the incarnation of it that the event is for.
-    Cache(usize, u64, CacheEvent),
-    Scheduler(usize, u64, SchedulerEvent),
-    /// Some cache wins the Lease.
-    Election,
-    /// The checker looks at whether the cluster has come to rest.
-    Check,
-}
+use crate::event::Event;
 
 /// The queue of future events, and the random generator that all delays come from.
 pub(crate) struct Clock {

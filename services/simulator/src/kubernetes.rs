@@ -1,12 +1,11 @@
 //! A model of the API server's objects, and of the kubelets and controllers that act on them.
 
-mod objects;
-
 use std::{collections::BTreeMap, time::Duration};
 
-pub(crate) use self::objects::{Change, Claim, Condition, Controller, NodeState, Objects, Phase, Pod, PodId};
 use crate::{
-    clock::{Clock, Event},
+    clock::Clock,
+    event::{Event, Task},
+    objects::{Change, Claim, Controller, NodeState, Objects, Phase, Pod, PodId},
     scenario::{Action, Kind, Scenario, Workload},
 };
 
@@ -14,17 +13,6 @@ use crate::{
 const CONTROLLER_DELAY: Duration = Duration::from_millis(100);
 const START_TIME: Duration = Duration::from_secs(1);
 const PROVISION_TIME: Duration = Duration::from_secs(1);
-
-/// What a kubelet or a controller does after a while.
-pub(crate) enum Task {
-    Start(PodId),
-    Succeed(PodId),
-    Remove(PodId),
-    /// Makes the pods that this workload lacks.
-    Reconcile(usize),
-    /// Makes the volume for a workload's claim.
-    Provision(usize, usize),
-}
 
 /// Why the API server does not carry out a request.
 pub(crate) enum Refusal {

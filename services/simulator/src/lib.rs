@@ -7,14 +7,18 @@
 pub mod busy;
 mod check;
 mod clock;
+mod event;
 mod kubernetes;
 pub mod manifest;
+mod objects;
 mod options;
 pub mod random;
 mod report;
 pub mod scenario;
 mod simulation;
+mod translate;
 mod ullage;
+mod world;
 
 pub use check::{Rule, Violation};
 pub use options::{Cost, Fault, Options};

@@ -5,10 +5,14 @@ use std::time::Duration;
 use crate::{
     Fault, Options, Report, Started,
     check::Checker,
-    clock::{Clock, Event},
-    kubernetes::{Change, Kubernetes, Objects},
+    clock::Clock,
+    event::Event,
+    kubernetes::Kubernetes,
+    objects::Change,
     scenario::Scenario,
-    ullage::{Cache, Scheduler, Translator},
+    translate::Translator,
+    ullage::{Cache, Scheduler},
+    world::World,
 };
 
 /// From when a leader goes until another wins. Every request that it has sent has been served by then.
@@ -21,27 +25,6 @@ pub struct Simulation {
     caches: Vec<Cache>,
     schedulers: Vec<Scheduler>,
     term: u64,
-}
-
-/// Everything in a simulation except Ullage's processes.
-pub(crate) struct World {
-    pub(crate) clock: Clock,
-    pub(crate) options: Options,
-    pub(crate) kubernetes: Kubernetes,
-    pub(crate) translator: Translator,
-    pub(crate) checker: Checker,
-    pub(crate) report: Report,
-    log: Option<Log>,
-}
-
-type Log = Box<dyn FnMut(Duration, String)>;
-
-impl World {
-    pub(crate) fn log(&mut self, line: impl FnOnce(&Objects) -> String) {
-        if let Some(log) = &mut self.log {
-            log(self.clock.now, line(self.kubernetes.objects()));
-        }
-    }
 }
 
 impl Simulation {

@@ -13,8 +13,9 @@ use ullage_proto::cache::{self as pb, change::Kind};
 use crate::{
     check::{Published, Reserved},
     clock::Clock,
-    kubernetes::{Change, Condition, Kubernetes, NodeState, Objects, Phase, Pod, PodId, Refusal},
+    kubernetes::{Kubernetes, Refusal},
     manifest::{self, NAMESPACE},
+    objects::{Change, Condition, NodeState, Objects, Phase, Pod, PodId},
     scenario::{self, Amounts, Node},
 };
 

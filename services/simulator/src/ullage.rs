@@ -2,13 +2,8 @@
 
 mod cache;
 mod scheduler;
-mod translate;
 
-pub(crate) use self::{
-    cache::{Cache, CacheEvent},
-    scheduler::{Scheduler, SchedulerEvent},
-    translate::Translator,
-};
+pub(crate) use self::{cache::Cache, scheduler::Scheduler};
 
 /// Does some of Ullage's own work, and adds the real time that it takes to `total`.
 fn timed<T>(total: &mut std::time::Duration, work: impl FnOnce() -> T) -> T {

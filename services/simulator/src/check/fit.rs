@@ -9,7 +9,7 @@ use std::{
 
 use super::Reserved;
 use crate::{
-    kubernetes::{Objects, Phase, Pod, PodId},
+    objects::{Objects, Phase, Pod, PodId},
     scenario::{Amounts, Kind},
 };
 

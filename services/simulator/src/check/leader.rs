@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use super::fit::Occupancy;
 use crate::{
-    kubernetes::{Objects, PodId},
+    objects::{Objects, PodId},
     scenario::{Amounts, Kind},
 };
 

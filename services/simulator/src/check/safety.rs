@@ -8,7 +8,7 @@ use super::{
     leader::{Commit, LeaderView},
 };
 use crate::{
-    kubernetes::{Objects, Pod},
+    objects::{Objects, Pod},
     scenario::{Kind, Topology},
 };
 

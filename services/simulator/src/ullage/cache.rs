@@ -2,34 +2,23 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use ullage_cache::embedded::{Pending, Replica, Reply, Request, Watch, WatchEvent, Work};
-use ullage_proto::cache::{Cursor, Decision, Hello, WorkResponse, work_response::Greeting};
+use ullage_cache::embedded::{Pending, Replica, Reply, Request, Watch, Work};
+use ullage_proto::cache::{Cursor, Hello, WorkResponse, work_response::Greeting};
 
-use super::{SchedulerEvent, Translator, timed};
+use super::timed;
 use crate::{
     Cost,
     check::Published,
-    clock::{Event, Fifo},
-    kubernetes::Change,
-    simulation::World,
+    clock::Fifo,
+    event::{CacheEvent, Event, SchedulerEvent},
+    objects::Change,
+    translate::Translator,
+    world::World,
 };
 
 /// How long a request with no reply takes to fail.
 const TIMEOUT: Duration = Duration::from_secs(1);
 const WINDOW: u32 = 128;
-
-pub(crate) enum CacheEvent {
-    Observed(Box<WatchEvent>),
-    /// The cache's pods have been listed since it won this term.
-    Listed(u64),
-    /// From the scheduler at this index, in this incarnation.
-    Decision(usize, u64, Box<Decision>),
-    /// A request reaches the API server. Says whether an earlier copy got no reply.
-    Request(Box<Request>, Pending, bool),
-    Reply(Pending, Reply),
-    Reconcile,
-    Tick,
-}
 
 /// A scheduler's streams.
 struct Connection {

@@ -6,23 +6,16 @@ use ullage_engine::{Engine, Registry};
 use ullage_proto::cache::{Assignment, Decision, WatchResponse, WorkResponse, decision::Outcome};
 use ullage_scheduler::SchedulerState;
 
-use super::{Cache, CacheEvent, timed};
+use super::{Cache, timed};
 use crate::{
     Cost, Rule,
-    clock::{Event, Fifo},
-    simulation::World,
+    clock::Fifo,
+    event::{CacheEvent, Event, SchedulerEvent},
+    world::World,
 };
 
 const RECONNECT: Duration = Duration::from_millis(200);
 const STEP: Duration = Duration::from_nanos(100);
-
-pub(crate) enum SchedulerEvent {
-    Connect,
-    Disconnected,
-    Response(Box<WorkResponse>),
-    Changes(Box<WatchResponse>),
-    Work,
-}
 
 /// Where its decisions go.
 struct Leader {
