@@ -29,6 +29,7 @@ mod reporter;
 mod scheduling;
 mod services;
 mod shared;
+mod structure;
 mod tls;
 mod tracing;
 mod unit_plugins;

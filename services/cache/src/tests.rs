@@ -11,6 +11,5 @@ mod properties;
 mod reclaimed;
 mod reserving;
 mod simulation;
-mod structure;
 mod volumes;
 mod waiting;

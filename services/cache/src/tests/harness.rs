@@ -306,7 +306,7 @@ impl Cache {
             self.pass(1);
             for write in std::mem::take(&mut self.conditions) {
                 let pod = self.store().pod(&write.pod.uid).cloned();
-                for pod in pod {
+                if let Some(pod) = pod {
                     self.set(Pod {
                         unscheduled: Some(write.condition.clone()),
                         nominated: write.nominated.clone(),
