@@ -6,7 +6,7 @@ use tokio::{
     sync::{mpsc, watch},
     time::{Instant, MissedTickBehavior},
 };
-use ullage_mesh::Pending;
+use ullage_mesh::{Mesh, Pending};
 
 use crate::{
     api::{Eligibility, LeaseStatus, Writers},
@@ -31,7 +31,7 @@ pub(crate) struct Actor {
 }
 
 impl Actor {
-    pub(crate) async fn run(mut self) {
+    pub(crate) async fn run(mut self, mesh: Mesh) {
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut batch = Vec::new();
@@ -58,6 +58,7 @@ impl Actor {
             if self.first_lists.is_some() && self.state.require_synced().is_ok() {
                 self.first_lists = None;
             }
+            mesh.coalesce_wakeups(self.state.are_writes_backlogged());
             if self.state.are_binds_backlogged() && self.inputs.len() < BATCH_LEN {
                 tokio::time::sleep(BATCH_DELAY).await;
             }

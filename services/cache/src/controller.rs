@@ -615,6 +615,10 @@ impl Controller {
     pub(crate) fn are_binds_backlogged(&self) -> bool {
         self.unanswered_binds() > BIND_BACKLOG
     }
+
+    pub(crate) fn are_writes_backlogged(&self) -> bool {
+        self.are_binds_backlogged() || self.pod_status.is_at_limit()
+    }
 }
 
 fn member_uids(unit: &Unit) -> impl Iterator<Item = &Name> {

@@ -187,6 +187,6 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
     }
     let first_lists =
         Some(mesh.pending("the first lists of nodes, pods and the other kinds that it watches"));
-    mesh.spawn(Actor { state, inputs, lease_status, eligibility, writers, first_lists }.run());
+    mesh.spawn(Actor { state, inputs, lease_status, eligibility, writers, first_lists }.run(mesh.clone()));
     Ok(())
 }

@@ -172,6 +172,10 @@ impl State {
         self.leader.as_ref().is_some_and(|leader| leader.controller().are_binds_backlogged())
     }
 
+    pub(crate) fn are_writes_backlogged(&self) -> bool {
+        self.leader.as_ref().is_some_and(|leader| leader.controller().are_writes_backlogged())
+    }
+
     /// The leader, if this cache leads, and what it works with.
     pub(crate) fn leader_and_context(&mut self, now: Instant) -> (Option<&mut Leader>, Context<'_>) {
         let Objects { cluster, store, .. } = &mut self.objects;

@@ -145,6 +145,11 @@ impl PodStatusUpdater {
         self.desired.get(&pod.uid).or(pod.unscheduled.as_ref())
     }
 
+    /// Whether as many writes are in flight as ever may be.
+    pub(crate) fn is_at_limit(&self) -> bool {
+        self.in_flight >= MAX_IN_FLIGHT
+    }
+
     pub(crate) fn unsent_events(&self) -> usize {
         self.events.len()
     }

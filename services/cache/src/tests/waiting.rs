@@ -169,10 +169,10 @@ fn only_a_queue_of_writes_makes_the_cache_gather_its_inputs() {
         let name = format!("p{count}");
         cache.set(pod(&name, 1));
         assert_eq!(cache.decide_next(&mut scheduler, place(&[(&name, "a")])), None);
-        assert_eq!(cache.state.are_binds_backlogged(), count > 128, "{count} binds");
+        assert_eq!(cache.state.are_writes_backlogged(), count > 128, "{count} binds");
     }
     for count in 1..=129 {
         cache.answer(&format!("p{count}"), None);
     }
-    assert!(!cache.state.are_binds_backlogged());
+    assert!(!cache.state.are_writes_backlogged());
 }

@@ -3,7 +3,10 @@
 use std::{
     io,
     path::Path,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -26,6 +29,7 @@ use crate::{
 };
 
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
+const COALESCING_SLEEP: Duration = Duration::from_millis(2);
 
 /// A running service's handle on its listeners, channels, metrics, readiness and tasks.
 #[derive(Clone)]
@@ -40,6 +44,7 @@ struct Shared {
     registry: Mutex<Registry>,
     /// `None` if the service has only one runtime.
     control: Option<Handle>,
+    is_coalescing: AtomicBool,
 }
 
 impl Mesh {
@@ -58,6 +63,7 @@ impl Mesh {
             tls,
             registry: Mutex::new(registry),
             control,
+            is_coalescing: AtomicBool::new(false),
         }))
     }
 
@@ -166,6 +172,19 @@ impl Mesh {
         Opening: Future<Output = io::Result<Io>> + Send + 'static,
     {
         self.0.clients.tunnel(open)
+    }
+
+    /// While this is on, a worker that runs out of work sleeps for 2 ms before it polls for I/O. Turn it on only under
+    /// a backlog of requests, where the delay is not noticed and waking for each reply costs a tenth of the CPU.
+    pub fn coalesce_wakeups(&self, is_on: bool) {
+        self.0.is_coalescing.store(is_on, Ordering::Relaxed);
+    }
+
+    /// Called by a worker that is about to park.
+    pub(crate) fn sleep_if_coalescing(&self) {
+        if self.0.is_coalescing.load(Ordering::Relaxed) {
+            std::thread::sleep(COALESCING_SLEEP);
+        }
     }
 
     pub(crate) fn tasks(&self) -> &Tasks {

@@ -9,7 +9,6 @@ mod addr;
 mod admin;
 mod backoff;
 mod client;
-mod deprecated;
 mod handle;
 mod limits;
 mod listen;

@@ -66,8 +66,6 @@ fn run_to_end(
 ) -> Result<(), String> {
     let tls = args.tls_dir.as_deref().map(Tls::load).transpose().map_err(|error| causes(&error))?;
     let cannot_start = |error| format!("cannot start the runtime: {error}");
-    let runtime = Builder::new_multi_thread().worker_threads(worker_threads(role)).enable_all().build();
-    let runtime = runtime.map_err(cannot_start)?;
     let control = if role == Role::Cache {
         let built = Builder::new_multi_thread().worker_threads(1).thread_name("control").enable_all().build();
         Some(built.map_err(cannot_start)?)
@@ -75,6 +73,13 @@ fn run_to_end(
         None
     };
     let mesh = Mesh::new(tls, control.as_ref().map(|control| control.handle().clone()));
+    let on_park = mesh.clone();
+    let runtime = Builder::new_multi_thread()
+        .worker_threads(worker_threads(role))
+        .on_thread_park(move || on_park.sleep_if_coalescing())
+        .enable_all()
+        .build()
+        .map_err(cannot_start)?;
     let provider = runtime.block_on(async { trace::install(role.name()) });
     let provider =
         provider.map_err(|error| format!("cannot export traces; check the OTEL_* variables: {error}"))?;
