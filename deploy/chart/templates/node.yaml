@@ -33,6 +33,7 @@ spec:
             - {name: sockets, mountPath: /run/ullage}
             - {name: stat, mountPath: /host/proc/stat, readOnly: true}
             - {name: meminfo, mountPath: /host/proc/meminfo, readOnly: true}
+            - {name: zoneinfo, mountPath: /host/proc/zoneinfo, readOnly: true}
             - {name: sys, mountPath: /host/sys, readOnly: true, recursiveReadOnly: IfPossible}
             - {name: pod-resources, mountPath: /host/var/lib/kubelet/pod-resources, readOnly: true}
             {{- if $values.kubeletConfig }}
@@ -60,6 +61,7 @@ spec:
         - {name: state, hostPath: {path: /var/lib/ullage, type: DirectoryOrCreate}}
         - {name: stat, hostPath: {path: /proc/stat}}
         - {name: meminfo, hostPath: {path: /proc/meminfo}}
+        - {name: zoneinfo, hostPath: {path: /proc/zoneinfo}}
         - {name: sys, hostPath: {path: /sys, type: Directory}}
         {{- /* Not the whole directory, which has every pod's Secrets. */}}
         - {name: pod-resources, hostPath: {path: {{ printf "%s/pod-resources" $values.kubeletDir | quote }}, type: DirectoryOrCreate}}

@@ -87,8 +87,17 @@ impl Host {
             // Some sandboxed kernels leave out the finer figures.
             let total_bytes = get("MemTotal:")?;
             let spare = spare.or_else(|| get("MemAvailable:"))?;
-            Some(Memory { total_bytes, working_set_bytes: (total_bytes - spare).max(0) })
+            let used = (total_bytes - spare).saturating_sub(self.free_in_per_cpu_lists());
+            Some(Memory { total_bytes, working_set_bytes: used.max(0) })
         })
+    }
+
+    /// The kernel keeps freed pages in a list for each CPU, up to a gigabyte for many seconds, and `MemFree` leaves
+    /// them out. Counted as used, an evicted pod's memory would get a second pod evicted. Zero without `zoneinfo`.
+    fn free_in_per_cpu_lists(&self) -> i64 {
+        let text = fs::read_to_string(self.path("proc/zoneinfo")).unwrap_or_default();
+        let pages = text.lines().filter_map(|line| number_after(line, "count:")).fold(0, i64::saturating_add);
+        pages.saturating_mul(rustix::param::page_size() as i64)
     }
 }
 

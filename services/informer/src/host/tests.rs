@@ -71,6 +71,20 @@ fn proc_gives_busy_time_and_the_working_set() {
 }
 
 #[test]
+fn freed_pages_that_a_cpu_still_lists_are_not_in_the_working_set() {
+    let tree = Tree::new();
+    let list =
+        |cpu, count| format!("    cpu: {cpu}\n      count: {count}\n      high:  900\n      batch: 63\n");
+    let zone =
+        |name| format!("Node 0, zone {name}\n  pages free 1024\n  pagesets\n{}{}", list(0, 3), list(1, 5));
+    tree.write("proc/zoneinfo", &(zone("DMA32") + &zone("Normal")));
+    let freed = 16 * rustix::param::page_size() as i64;
+    assert_eq!(tree.host().memory().unwrap().working_set_bytes, (3 << 20) - freed);
+    tree.write("proc/zoneinfo", &list(0, i64::MAX).repeat(2));
+    assert_eq!(tree.host().memory().unwrap().working_set_bytes, 0);
+}
+
+#[test]
 fn a_wrong_file_is_named() {
     let tree = Tree::new();
     for text in ["", "cpu  1 2", "cpu  x 1 1 1 1 1 1 1", "cpu  18446744073709551615 1 1 1 1 1 1 1"] {
