@@ -10,7 +10,7 @@ use ullage_model::{
 use crate::{
     key::{QueueOrder, UnitKey},
     reason::Reason,
-    store::{PodStore, role_of},
+    store::{PodStore, model_labels, role_of},
     unit_pods::{UnitPods, gang_spec},
 };
 
@@ -75,7 +75,7 @@ fn unit(
         members.push(Member {
             uid: pod.uid.clone(),
             template: pod.template.clone(),
-            labels: pod.labels.clone(),
+            labels: model_labels(pod),
             claims: store.volumes().resolve(pod)?,
             role: if shortfall.roles.contains_key(role) { role.clone() } else { Name::default() },
             is_daemon: pod.is_daemon,

@@ -1,5 +1,6 @@
 //! The pods that this cache schedules, grouped into units, and the objects that their specs refer to.
 
+mod model_labels;
 mod unsynced_kinds;
 mod volumes;
 
@@ -10,6 +11,7 @@ use ullage_k8s::{Pod, group::PodGroup};
 use ullage_model::{Allocation, Name, Occupant, PodInfo};
 
 pub(crate) use self::{
+    model_labels::model_labels,
     unsynced_kinds::{NeededBy, UnsyncedKinds},
     volumes::Volumes,
 };
@@ -177,7 +179,7 @@ pub(crate) fn occupant(pod: &Pod, node: Name, Allocation { mounts, zones }: Allo
     let info = PodInfo {
         namespace: pod.namespace.clone(),
         name: pod.name.clone(),
-        labels: pod.labels.clone(),
+        labels: model_labels(pod),
         priority: pod.priority,
         created: pod.created,
         is_leaving: pod.terminating,

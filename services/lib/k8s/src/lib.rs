@@ -35,7 +35,7 @@ pub use lease::Lease;
 pub use namespace::Namespace;
 pub use node::Node;
 pub use object::{Decode, Kind, Object, Version, decode};
-pub use pod::{ClaimRef, GangSpec, Phase, Pod, QosClass, zones_annotation};
+pub use pod::{ClaimRef, GangSpec, Owner, Phase, Pod, QosClass, zones_annotation};
 pub use priority::PriorityClass;
 pub use watch::{Event, Watch};
 pub use writes::{PodId, Reference, record_event};

@@ -99,10 +99,18 @@ fn slim_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMet
     #[serde(default)]
     struct Owner {
         kind: String,
+        name: String,
         uid: String,
+        controller: Option<bool>,
     }
     let slim = Slim::deserialize(deserializer)?;
-    let owner = |Owner { kind, uid }| OwnerReference { kind, uid, ..OwnerReference::default() };
+    let owner = |Owner { kind, name, uid, controller }| OwnerReference {
+        kind,
+        name,
+        uid,
+        controller,
+        ..OwnerReference::default()
+    };
     Ok(ObjectMeta {
         name: slim.name,
         namespace: slim.namespace,

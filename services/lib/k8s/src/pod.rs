@@ -85,6 +85,33 @@ pub struct Pod {
     pub disruption: Option<Condition>,
     /// The kubelet rejected the pod at admission.
     pub rejected: bool,
+    /// The pod's controller, or else its first owner.
+    pub owner: Option<Owner>,
+}
+
+/// The object that a pod belongs to.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Owner {
+    /// The owner's kind, such as `ReplicaSet`.
+    pub kind: Name,
+    /// The owner's name, in the pod's namespace.
+    pub name: Name,
+    /// The owner's UID.
+    pub uid: Name,
+}
+
+impl Owner {
+    /// The owner with this kind, name and UID.
+    pub fn new(kind: impl Into<Name>, name: impl Into<Name>, uid: impl Into<Name>) -> Self {
+        Self { kind: kind.into(), name: name.into(), uid: uid.into() }
+    }
+
+    fn of(metadata: &ObjectMeta) -> Option<Self> {
+        let owners = metadata.owner_references.as_ref()?;
+        let owner = owners.iter().find(|owner| owner.controller == Some(true)).or(owners.first())?;
+        Some(Self::new(&owner.kind, &owner.name, &owner.uid))
+    }
 }
 
 /// A PersistentVolumeClaim that a pod names.
@@ -195,6 +222,7 @@ impl Decode for Pod {
             term: pod.annotation(annotations::TERM).and_then(|term| term.parse().ok()),
             next_in_commit: pod.annotation(annotations::COMMIT_NEXT).map(Name::from),
             rejected: status.is_rejection(),
+            owner: Owner::of(metadata),
             unscheduled: condition("PodScheduled", "False"),
             disruption: condition("DisruptionTarget", "True"),
         })

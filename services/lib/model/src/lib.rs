@@ -8,6 +8,7 @@ mod cluster;
 mod counts;
 mod decision;
 mod deprecated;
+pub mod derived_labels;
 mod domains;
 mod filter;
 mod filter_failure;
