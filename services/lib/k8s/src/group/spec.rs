@@ -93,6 +93,10 @@ fn min_resources(spec: &Value) -> Result<Resources, SpecError> {
 fn volcano(spec: &Value, terms: &mut GroupSpec) -> Result<(), SpecError> {
     terms.queue = Some(field::<Name>(spec, "queue")?).filter(|name| !name.is_empty() && name != "default");
     terms.min_roles = field(spec, "minTaskMember")?;
+    // Volcano's job controller lists every task at its full size, even if the job may start with fewer pods.
+    if terms.min_roles.values().copied().map(u64::from).sum::<u64>() > terms.min_member.into() {
+        terms.min_roles.clear();
+    }
     if !field::<Vec<Value>>(spec, "subGroupPolicy")?.is_empty() {
         return Err(SpecError::Unsupported("spec.subGroupPolicy".into()));
     }

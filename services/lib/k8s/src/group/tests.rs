@@ -33,13 +33,31 @@ fn what_operators_write_is_read() {
     });
     let spec = json!({
         "minResources": resources, "minTaskMember": {"master": 1}, "queue": "default", "priorityClassName": "",
-        "networkTopology": {"mode": "soft"}, "subGroupPolicy": [], "scheduleTimeoutSeconds": 0,
+        "networkTopology": {"mode": "soft"}, "subGroupPolicy": [], "scheduleTimeoutSeconds": 0, "minMember": 1,
     });
     let min_resources = [("cpu", 2000), ("x/gpu", 1)].into();
-    let want = GroupSpec { min_resources, min_roles: [("master".into(), 1)].into(), ..GroupSpec::default() };
+    let min_roles = [("master".into(), 1)].into();
+    let want = GroupSpec { min_member: 1, min_resources, min_roles, ..GroupSpec::default() };
     let group = decode(Volcano, json!({}), spec);
     assert_eq!((group.terms, group.obstacle), (want, None));
     assert_eq!(decode(Coscheduling, json!({}), Value::Null).obstacle, None);
+}
+
+#[test]
+fn the_tasks_minimums_are_void_if_they_add_up_to_more_than_the_groups() {
+    for (min_member, tasks, kept) in [
+        (2, json!({"worker": 5}), 0),
+        (4, json!({"ps": 1, "worker": 4}), 0),
+        (5, json!({"ps": 1, "worker": 4}), 2),
+        (6, json!({"ps": 1, "worker": 4}), 2),
+        (1, json!({"ps": u32::MAX, "worker": 2}), 0),
+    ] {
+        let group = decode(Volcano, json!({}), json!({"minMember": min_member, "minTaskMember": tasks}));
+        assert_eq!(
+            (group.terms.min_member, group.terms.min_roles.len(), group.obstacle),
+            (min_member, kept, None)
+        );
+    }
 }
 
 #[test]
