@@ -7,6 +7,7 @@ cache:
     - {apiGroups: [""], resources: [pods/binding, pods/eviction, events], verbs: [create]}
     - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
     - {apiGroups: [""], resources: [persistentvolumes, persistentvolumeclaims], verbs: [list, watch, patch]}
+    - {apiGroups: [batch], resources: [jobs], verbs: [list, watch]}
     - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
     - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [list, watch]}
     - apiGroups: [storage.k8s.io]

@@ -21,9 +21,8 @@ use ullage_k8s::Condition;
 use ullage_mesh::Span;
 use ullage_model::{Allocation, Change, Cluster, Name, Place, Unit};
 
-pub(crate) use self::pre_bind::PreBindFailure;
+pub(crate) use self::{commit_order::CommitOrder, pre_bind::PreBindFailure};
 use self::{
-    commit_order::CommitOrder,
     pre_bind::{PreBind, PreBindStep},
     volumes::VolumeBinding,
 };
@@ -33,7 +32,6 @@ use crate::{
     key::{CommitId, UnitKey},
     store::occupant,
     throttle::Throttle,
-    unit_pods::UnitPods,
     writes::{Bind, Write},
 };
 
@@ -83,14 +81,13 @@ impl BindingCycle {
     /// In the latter case, returns the condition that the pods are to show meanwhile.
     pub(crate) fn assume(
         &mut self,
-        (unit, pods): (&Unit, &UnitPods),
-        place: &Place,
+        unit: &Unit,
+        (place, order): (&Place, &CommitOrder),
         allocations: Vec<Allocation>,
         span: &Span,
         cx: &mut Context,
     ) -> Option<Condition> {
         self.last_commit.number += 1;
-        let order = CommitOrder::new(place, pods, cx.store);
         let mut binds = Vec::new();
         for (placement, allocation) in place.placements.iter().zip(allocations) {
             let Some(pod) = cx.store.pod(&placement.uid) else { continue };
@@ -99,6 +96,7 @@ impl BindingCycle {
                 node: placement.node.clone(),
                 commit: self.last_commit,
                 next: order.next_after(&pod.uid),
+                minimum: order.minimum(),
                 zones: allocation.zones.clone(),
                 commit_span: span.as_parent(),
             });

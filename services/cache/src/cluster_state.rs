@@ -7,7 +7,7 @@ pub(crate) mod events;
 
 use std::{collections::BTreeSet, ops::Deref, time::Duration};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
 use ullage_model::{
     Allocation, Budget, Change, Cluster, Gang, Name, Occupant, Place, PodCountCache, PodInfo, Unit, Version,
@@ -42,6 +42,8 @@ pub(crate) struct ClusterState {
     budgets_in_use: HashMap<Name, PendingEvictions>,
     /// The gangs whose minimum is in the cluster.
     gangs: BTreeSet<UnitKey>,
+    /// The UIDs of other schedulers' pending pods that have a nominated node.
+    foreign_nominations: HashSet<Name>,
 }
 
 struct Victim {
@@ -78,6 +80,7 @@ impl ClusterState {
             victims: HashMap::default(),
             budgets_in_use: HashMap::default(),
             gangs: BTreeSet::new(),
+            foreign_nominations: HashSet::default(),
         }
     }
 
@@ -148,6 +151,20 @@ impl ClusterState {
         }
     }
 
+    /// Makes `occupants` all that is reserved for another scheduler's pod. That follows from the pod, so it outlasts a term.
+    pub(crate) fn set_foreign_nomination(&mut self, uid: &Name, occupants: Vec<Occupant>) {
+        if !occupants.is_empty() {
+            self.foreign_nominations.insert(uid.clone());
+        } else if !self.foreign_nominations.remove(uid) {
+            return;
+        }
+        self.set_reservation(&UnitKey::of_single_pod(uid), occupants);
+    }
+
+    pub(crate) fn has_reservation_on(&self, node: &str) -> bool {
+        self.cluster.id(node).is_some_and(|id| self.cluster.reserved_on(id).next().is_some())
+    }
+
     /// Tells schedulers which members the gang cannot do without, should they preempt it.
     pub(crate) fn set_gang(&mut self, key: &UnitKey, gang: Option<Gang>) {
         if gang.is_some() {
@@ -210,8 +227,12 @@ impl ClusterState {
         for uid in BTreeSet::from_iter(self.victims.keys().cloned()) {
             self.cancel_eviction(&uid);
         }
+        let foreign =
+            HashSet::from_iter(self.foreign_nominations.iter().map(|uid| UnitKey::of_single_pod(uid)));
         for key in Vec::from_iter(self.cluster.reservations().map(|reservation| reservation.unit.clone())) {
-            self.set_reservation(&key, Vec::new());
+            if !foreign.contains(key.as_str()) {
+                self.set_reservation(&key, Vec::new());
+            }
         }
         for key in std::mem::take(&mut self.gangs) {
             self.set_gang(&key, None);

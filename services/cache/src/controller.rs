@@ -11,13 +11,15 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use foldhash::HashSet;
 use humantime::format_duration;
-use ullage_k8s::{Condition, Pod};
+use ullage_k8s::{Condition, Pod, annotations::ON_BROKEN};
 use ullage_mesh::Span;
-use ullage_model::{Name, Occupant, Place, Purpose, Resources, Unit, Violation, Wait, WaitReason};
+use ullage_model::{
+    Change, Name, Occupant, Place, Purpose, ReservationAccess, Resources, Unit, Violation, Wait, WaitReason,
+};
 
 use self::{sync_queue::SyncQueue, unit_states::UnitStates};
 use crate::{
-    binding::{BindingCycle, PreBindResult, late::LateBinds},
+    binding::{BindingCycle, CommitOrder, PreBindResult, late::LateBinds},
     cluster_state::ClusterState,
     context::Context,
     evictions::{Evictions, Failed, Requester},
@@ -26,9 +28,14 @@ use crate::{
     pre_enqueue::{self, PreEnqueue},
     queue::{Cause, Queue},
     reason::Reason,
+    recovery::{self, HAS_TURN},
     status::{GroupStatusUpdater, PodStatusUpdater},
-    unit::{Action, Environment, GangStatus, Nomination, UnitEvent, eviction_batches, late_members},
-    unit_change::{ObservedBind, PodState, UnitChange},
+    store::PodStore,
+    unit::{
+        Action, Environment, GangStatus, Nomination, UnitEvent, eviction_batches, is_for_replacement,
+        late_members, occupant_for, reservation_for,
+    },
+    unit_change::{ForeignBind, ObservedBind, PodState, UnitChange},
     unit_pods::UnitPods,
     writes::{EventType, PodRef, Write, WriteResult},
 };
@@ -49,6 +56,8 @@ pub(crate) struct Controller {
     group_status: GroupStatusUpdater,
     /// The position in the cluster's events up to which nominated nodes have been checked.
     nominations_checked: u64,
+    /// The last leader's reservations have been made again.
+    has_recovered: bool,
 }
 
 impl Controller {
@@ -68,6 +77,7 @@ impl Controller {
             pod_status: PodStatusUpdater::default(),
             group_status: GroupStatusUpdater::default(),
             nominations_checked: 0,
+            has_recovered: false,
         }
     }
 
@@ -87,6 +97,10 @@ impl Controller {
         match change {
             UnitChange::Pod { uid, state, units } => self.pod_changed(&uid, state, units, cx),
             UnitChange::Bound(bind) => self.bind_observed(bind, cx),
+            UnitChange::MemberLost(key, member) => {
+                self.step(&key, UnitEvent::MemberLost(*member, cx.timeouts.replacement), cx);
+            }
+            UnitChange::ForeignBind(bind) => self.foreign_bind_observed(&bind, cx),
             UnitChange::Units(keys) => self.sync_later(keys),
             UnitChange::Volumes(keys) => {
                 self.sync_later(keys);
@@ -145,9 +159,16 @@ impl Controller {
             was_assumed = self.binding.observe(uid, &units);
             self.pod_status.cancel([uid]);
         }
+        let has_arrived = state == PodState::Pending && units[0] != units[1];
         for key in units.into_iter().flatten() {
             if state == PodState::Rejected || state == PodState::Gone && was_assumed {
-                self.step(&key, UnitEvent::MemberLost(uid.clone()), cx);
+                self.step(&key, UnitEvent::MemberDidNotStart(uid.clone()), cx);
+            } else if has_arrived && key.is_group() {
+                self.step(&key, UnitEvent::MemberArrived, cx);
+            } else if self.units.get(&key).is_lost_member_terminating(uid)
+                && cx.cluster.occupant(uid).is_none()
+            {
+                self.step(&key, UnitEvent::LostMemberLeft(uid), cx);
             }
             self.to_sync.add(key);
         }
@@ -191,6 +212,23 @@ impl Controller {
         }
     }
 
+    /// A pod of a higher priority may take a nominated node. One of a lower priority would take the next one too.
+    fn foreign_bind_observed(
+        &mut self,
+        ForeignBind { node, scheduler, priority }: &ForeignBind,
+        cx: &mut Context,
+    ) {
+        let Some(id) = cx.cluster.id(node) else { return };
+        let reservations = cx.cluster.reserved_on(id).filter_map(Occupant::reservation);
+        for key in
+            BTreeSet::from_iter(reservations.filter(|it| it.priority > *priority).map(|it| it.unit.clone()))
+        {
+            if self.units.get(&key).has_lost_node(node, id, cx.cluster) {
+                self.step(&UnitKey::from_text(key), UnitEvent::NominatedNodeTaken(scheduler.clone()), cx);
+            }
+        }
+    }
+
     /// These victims were not evicted, so every preemption that counts on one of them has failed.
     fn preemption_failed(&mut self, victims: &[Name], refusal: Option<(Name, String)>, cx: &mut Context) {
         self.cancel_evictions(victims, cx.cluster);
@@ -215,17 +253,25 @@ impl Controller {
         let pods = cx.pods(&key);
         let uids = || place.placements.iter().map(|placement| &placement.uid);
         self.pod_status.cancel(uids());
-        if let Some(condition) = self.binding.assume((unit, &pods), place, allocations, span, cx) {
+        let has_started = pods.has_started(cx.store) && !self.is_completing(&key);
+        let order = CommitOrder::new(place, &pods, has_started, cx.store);
+        if let Some(condition) = self.binding.assume(unit, (place, &order), allocations, span, cx) {
             self.pod_status.set(uids(), &condition, cx);
         }
         // Only now, so that no scheduler sees the reserved resources as free in between.
         self.queue.starvation().remove(&key);
         self.step(&key, UnitEvent::Placed, cx);
+        let lost = self.units.get(&key).count_lost_members();
+        if lost > 0 {
+            let placed = place.placements.iter().filter_map(|it| Some((cx.store.pod(&it.uid)?, &it.node)));
+            self.step(&key, UnitEvent::ReplacementsPlaced(&Vec::from_iter(placed)), cx);
+        }
         if !place.reserve.is_empty() {
             self.reserve_for_late_members(unit, place, &pods, cx);
         } else if self.units.get(&key).has_late_members() {
-            let placed = uids().filter_map(|uid| cx.cluster.occupant(uid));
-            let left = late_members::left_by(placed, cx.cluster.reserved_for(&key));
+            let replacements = lost - self.units.get(&key).count_lost_members();
+            let placed = uids().skip(replacements).filter_map(|uid| cx.cluster.occupant(uid));
+            let left = late_members::left_by(placed, reserved_beside_replacements(&key, cx.cluster));
             self.step(&key, UnitEvent::LateMembersPlaced(left), cx);
         }
         self.queue.deactivate(&key);
@@ -273,6 +319,12 @@ impl Controller {
         self.binding.preempt_pre_bind(unit, cx.cluster);
         let mut message = self.track_starvation(&key, unit, wait, cx);
         message += &wait.message;
+        if unit.precedence == ReservationAccess::Running {
+            explain_lost_members(&cx.pods(&key), cx.store, &mut message);
+        }
+        if let Some(pod) = unit.members.first().and_then(|member| cx.store.pod(&member.uid)) {
+            cx.store.rejected_owners().explain(pod, &mut message);
+        }
         self.units.get(&key).explain(&mut message);
         cx.store.unsynced_kinds().explain_preemption(&mut message);
         self.set_condition(unit, &Reason::from(wait.reason).with(message), cx);
@@ -309,7 +361,7 @@ impl Controller {
             self.step(key, UnitEvent::StarvationReserved(occupants), cx);
             let (nodes, time) =
                 (wait.reserve.len(), format_duration(self.queue.starvation().length_of_turn(key)));
-            return format!("resources on {nodes} node(s) are reserved for this group, for up to {time}; ");
+            return format!("resources on {nodes} node(s) {HAS_TURN}, for up to {time}; ");
         }
         if unit.is_starving {
             self.queue.starvation().mark_infeasible(key, cx.now);
@@ -329,6 +381,9 @@ impl Controller {
 
     /// Brings the queue up to date with all inputs so far, and with the time.
     pub(crate) fn reconcile(&mut self, cx: &mut Context) {
+        if !std::mem::replace(&mut self.has_recovered, true) {
+            self.recover(cx);
+        }
         // First, so that nothing below goes on for a unit whose pods have been deleted.
         self.sync_changed(cx);
         self.advance_pre_binds(cx);
@@ -344,12 +399,43 @@ impl Controller {
         self.sync_later(candidate);
         // Again, because a partially bound gang is evicted only if the queue shows that it awaits no decision.
         self.sync_changed(cx);
+        self.give_up_on_broken_gangs(cx);
         self.check_partial_gangs(cx);
         // After the gangs, because a gang that is evicted whole takes its late pods with it.
         self.evict_late_binds(cx);
         // Last, because all of the above can free capacity.
         cx.cluster.log_preemptible(cx.now);
         self.queue.wake(cx.cluster, cx.now);
+    }
+
+    /// Makes the last leader's reservations again, before any unit is assigned.
+    fn recover(&mut self, cx: &mut Context) {
+        let keys = BTreeSet::from_iter(cx.store.unit_keys());
+        let gangs = Vec::from_iter(keys.iter().filter(|key| key.is_group()).map(|&key| (key, cx.pods(key))));
+        let started =
+            Vec::from_iter(gangs.iter().filter(|(_, it)| it.has_started(cx.store) && !it.is_ending()));
+        for step in recovery::STEPS {
+            for (key, pods) in &started {
+                for event in step(key, pods, cx) {
+                    self.step(key, event, cx);
+                }
+            }
+        }
+        for key in keys {
+            if cx.store.members(key).any(recovery::had_reservation) {
+                self.step(key, UnitEvent::Resumed, cx);
+            }
+        }
+        self.sync_changed(cx);
+        for (key, pods) in gangs {
+            if let Some((waited, had_turn)) = recovery::starvation(&pods, cx)
+                && let Some(order) =
+                    self.queue.order(key).filter(|order| !order.is_partially_bound()).cloned()
+            {
+                self.queue.starvation().resume(key, order, waited, had_turn, cx.now);
+                self.sync(key, cx);
+            }
+        }
     }
 
     /// The API writes to start now. Status writes give way to binds.
@@ -416,17 +502,38 @@ impl Controller {
         }
         let has_members_on_nodes = pods.on_nodes().next().is_some();
         self.step(key, UnitEvent::Synced { is_schedulable, has_minimum, has_members_on_nodes }, cx);
+        if key.is_group() {
+            let is_incomplete = matches!(&outcome, PreEnqueue::Blocked(why)
+                if matches!(Reason::of(why), Some(Reason::MissingMembers | Reason::MissingGroup)));
+            self.step(key, UnitEvent::GangSynced { pods: &pods, store: cx.store, is_incomplete }, cx);
+            if !pods.later_runs.is_empty() {
+                self.pod_status.set(
+                    pods.later_runs.iter().map(|pod| &pod.uid),
+                    &pre_enqueue::earlier_run(),
+                    cx,
+                );
+            }
+        }
 
         match outcome {
             PreEnqueue::NothingToPlace if cx.store.has_unit(key) => self.queue.deactivate(key),
             PreEnqueue::NothingToPlace => self.queue.remove(key),
+            PreEnqueue::Blocked(_) if self.units.get(key).are_members_arriving() => {
+                self.queue.deactivate(key)
+            }
             PreEnqueue::Blocked(condition) => {
                 self.queue.deactivate(key);
                 self.pod_status.set(pods.pending.iter().map(|pod| &pod.uid), &condition, cx);
             }
-            PreEnqueue::Schedulable(mut unit, order) => {
+            PreEnqueue::Schedulable(mut unit, mut order) => {
                 unit.is_starving = self.queue.starvation().may_reserve(key);
-                self.units.get(key).restrict(&mut unit);
+                self.units.get(key).restrict(&mut unit, cx.cluster);
+                if self.units.get(key).is_resuming() {
+                    order.set_first_of_priority();
+                }
+                for (uid, why) in pre_enqueue::left_out(&pods, unit.members.len(), cx.store) {
+                    self.pod_status.set([uid], &why, cx);
+                }
                 if let Some(added) = self.queue.add_or_update(*unit, order) {
                     self.pod_status.cancel(member_uids(&added));
                 }
@@ -457,7 +564,7 @@ impl Controller {
             (PreEnqueue::Schedulable(mut unit, mut order), None)
                 if state.is_completing() && pods.is_below_minimum() =>
             {
-                pre_enqueue::place_one_at_a_time(&mut unit, &mut order);
+                pre_enqueue::complete_first(&mut unit, &mut order);
                 PreEnqueue::Schedulable(unit, order)
             }
             (outcome, None) => outcome,
@@ -495,6 +602,15 @@ impl Controller {
                 if self.units.get(&key).has_lost_node(&node, id, cx.cluster) {
                     self.step(&UnitKey::from_text(key), UnitEvent::NominatedNodeLost, cx);
                 }
+            }
+        }
+    }
+
+    fn give_up_on_broken_gangs(&mut self, cx: &mut Context) {
+        for key in self.units.find(|state| state.is_out_of_time_to_replace(cx.now)) {
+            if !self.queue.awaits_decision(&key) {
+                self.step(&key, UnitEvent::ReplacementFailed(&cx.pods(&key)), cx);
+                self.sync_if_changed(&key, cx);
             }
         }
     }
@@ -541,10 +657,19 @@ impl Controller {
             Action::SyncLater => self.to_sync.add(key.clone()),
             Action::SyncNow => self.sync(key, cx),
             Action::BackOff => self.queue.requeue(key, Cause::Error, cx.now),
-            Action::SetReservation(occupants) => cx.cluster.set_reservation(key, occupants),
+            Action::SetReservation(occupants) => self.set_reservation(key, occupants, cx.cluster),
             Action::ClearReservation(outcome) => {
                 cx.metrics.reservations.count(outcome);
-                cx.cluster.set_reservation(key, Vec::new());
+                self.set_reservation(key, Vec::new(), cx.cluster);
+            }
+            Action::ReserveForReplacement(member) => {
+                let reservation = reservation_for(key, &member, cx.cluster.reserved_for(key).next());
+                cx.cluster.apply(Change::Occupant(occupant_for(&member, &reservation)));
+            }
+            Action::ReleaseForReplacements(count, outcome) => {
+                cx.metrics.reservations.add(outcome, count);
+                let others = reserved_beside_replacements(key, cx.cluster).cloned().collect();
+                self.set_reservation(key, others, cx.cluster);
             }
             Action::SetNominatedNodes(nodes) => self.pod_status.set_nominated_nodes(nodes),
             Action::ReleaseVictims(victims) => {
@@ -575,6 +700,10 @@ impl Controller {
                 self.evictions.forget(&Requester::PartialGang(key.clone()));
             }
         }
+    }
+
+    fn set_reservation(&self, key: &UnitKey, occupants: Vec<Occupant>, cluster: &mut ClusterState) {
+        cluster.set_reservation(key, self.units.get(key).with_replacements(key, occupants));
     }
 
     fn cancel_evictions(&mut self, uids: &[Name], cluster: &mut ClusterState) {
@@ -618,6 +747,25 @@ impl Controller {
 
     pub(crate) fn are_writes_backlogged(&self) -> bool {
         self.are_binds_backlogged() || self.pod_status.is_at_limit()
+    }
+}
+
+fn reserved_beside_replacements<'a>(
+    key: &UnitKey,
+    cluster: &'a ClusterState,
+) -> impl Iterator<Item = &'a Occupant> + use<'a> {
+    cluster.reserved_for(key).filter(|occupant| !is_for_replacement(occupant))
+}
+
+/// Adds to the message that says why a replacement waits.
+fn explain_lost_members(pods: &UnitPods, store: &PodStore, message: &mut String) {
+    let count = pods.to_replace(store);
+    if count > 0 {
+        *message += &format!("; the group is running {count} member(s) short of its minimum");
+        if !pods.evicts_if_broken() {
+            *message +=
+                &format!(", and with the annotation {ON_BROKEN}: evict it would start afresh elsewhere");
+        }
     }
 }
 

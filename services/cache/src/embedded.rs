@@ -26,7 +26,7 @@ use crate::{
 #[derive(Clone, Debug)]
 #[allow(missing_docs)]
 pub enum Request {
-    Bind { pod: Name, node: Name, term: u64, next_in_commit: Option<Name> },
+    Bind { pod: Name, node: Name, term: u64, next_in_commit: Option<Name>, minimum: Option<u32> },
     Evict { pod: Name, is_dry_run: bool, why: Condition },
     SetDisruptionTarget { pod: Name, condition: Option<Condition> },
     SetUnschedulable { pod: Name, version: Name, condition: Condition, nominated: Option<Name> },
@@ -76,11 +76,11 @@ pub struct Watch(BoxStream<'static, Result<WatchResponse, Status>>);
 impl Replica {
     /// A cache that has listed nothing.
     pub fn new(reserve_after: Duration, reserve: Duration) -> Self {
-        let [partial_gang, late_members, pre_bind] = [30, 120, 600].map(Duration::from_secs);
+        let [partial_gang, late_members, replacement, pre_bind] = [30, 120, 60, 600].map(Duration::from_secs);
         let settings = Settings {
             scheduler_names: vec!["ullage".into()],
             namespace: Name::default(),
-            timeouts: Timeouts { partial_gang, reserve_after, reserve, late_members, pre_bind },
+            timeouts: Timeouts { partial_gang, reserve_after, reserve, late_members, replacement, pre_bind },
         };
         let feed = Feed::default();
         Self { state: State::new(settings, feed.clone(), Default::default()), feed, listed_for: None }
@@ -153,6 +153,7 @@ fn request(write: Write) -> Option<(Request, ResultOf)> {
                 node: bind.node.clone(),
                 term: bind.commit.term,
                 next_in_commit: bind.next.clone(),
+                minimum: bind.minimum,
             };
             (request, Box::new(|reply| Some(bind.result(reply.refusal()))))
         }

@@ -12,7 +12,7 @@ mod storage;
 use tokio::time::Instant;
 use ullage_k8s::{Event, group::Dialect};
 
-pub(crate) use self::{handler::Handler, nodes::*, pods::Pods, policies::*, storage::*};
+pub(crate) use self::{handler::Handler, nodes::*, pods::*, policies::*, storage::*};
 use crate::{
     input::WatchEvent, metrics::Metrics, objects::Objects, store::NeededBy, unit_change::UnitChange,
 };
@@ -51,6 +51,7 @@ handlers! {
     Report => Reports,
     Lease => Leases,
     Pod => Pods,
+    Job => Jobs,
     Topology => Topologies,
     Namespace => Namespaces,
     Budget => Budgets,

@@ -3,7 +3,7 @@
 use tokio::sync::{mpsc, oneshot};
 use tonic::Status;
 use ullage_k8s::{
-    Budget, Event, Lease, Namespace, Node, Pod, PriorityClass, cnr,
+    Budget, Event, Job, Lease, Namespace, Node, Pod, PriorityClass, cnr,
     group::{Dialect, InDialect},
     nrt, storage,
 };
@@ -57,6 +57,7 @@ pub(crate) enum Query {
 pub enum WatchEvent {
     Node(Event<Node>),
     Pod(Event<Pod>),
+    Job(Event<Job>),
     Report(Event<cnr::Observed>),
     Topology(Event<nrt::Observed>),
     Lease(Event<Lease>),

@@ -78,12 +78,13 @@ impl fmt::Display for CommitId {
     }
 }
 
-/// A unit's sort key in the queue. The least goes first: partially bound gangs, then the highest priority, then the
-/// oldest. The pod's name breaks ties.
+/// A unit's sort key in the queue. The least goes first: partially bound gangs, then the highest priority, then
+/// running gangs that are below their minimum, then the oldest. The pod's name breaks ties.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct QueueOrder {
     is_partially_bound: Reverse<bool>,
     priority: Reverse<i32>,
+    is_first_of_priority: Reverse<bool>,
     created: i64,
     name: Name,
 }
@@ -93,6 +94,7 @@ impl QueueOrder {
         Self {
             is_partially_bound: Reverse(false),
             priority: Reverse(priority),
+            is_first_of_priority: Reverse(false),
             created: oldest.created,
             name: oldest.name.clone(),
         }
@@ -104,6 +106,10 @@ impl QueueOrder {
 
     pub(crate) fn is_partially_bound(&self) -> bool {
         self.is_partially_bound.0
+    }
+
+    pub(crate) fn set_first_of_priority(&mut self) {
+        self.is_first_of_priority = Reverse(true);
     }
 
     pub(crate) fn set_partially_bound(&mut self) {

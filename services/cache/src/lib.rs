@@ -21,11 +21,13 @@ mod handlers;
 mod input;
 mod key;
 mod leader;
+mod lost_member;
 mod metrics;
 mod objects;
 mod pre_enqueue;
 mod queue;
 mod reason;
+mod recovery;
 mod service;
 mod state;
 mod status;
@@ -108,6 +110,10 @@ pub struct Args {
     #[arg(long, env = "ULLAGE_LATE_MEMBER_TIME", value_name = "TIME", default_value = "2m")]
     #[arg(value_parser = |text: &str| whole_seconds(text, 1..=3600))]
     late_member_time: Duration,
+    /// How long a running gang's lost member has its resources reserved for a replacement, from 1s to 1h
+    #[arg(long, env = "ULLAGE_REPLACEMENT_TIME", value_name = "TIME", default_value = "60s")]
+    #[arg(value_parser = |text: &str| whole_seconds(text, 1..=3600))]
+    replacement_time: Duration,
     /// How long pods keep their nodes while their volumes are being bound or provisioned, from 1s to 1h
     #[arg(long, env = "ULLAGE_VOLUME_TIMEOUT", value_name = "TIME", default_value = "10m")]
     #[arg(value_parser = |text: &str| whole_seconds(text, 1..=3600))]
@@ -168,6 +174,7 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
             reserve_after: args.reserve_after,
             reserve: args.reserve_time,
             late_members: args.late_member_time,
+            replacement: args.replacement_time,
             pre_bind: args.volume_timeout,
         },
     };

@@ -2,14 +2,14 @@
 
 use std::{collections::BTreeSet, fmt::Write, sync::Arc};
 
-use ullage_k8s::{Condition, Pod};
+use ullage_k8s::{Condition, Pod, SpecError};
 use ullage_model::{
     Affinity, Cluster, Labels, Member, Name, Preemption, Quorum, ReservationAccess, Resources, Unit,
 };
 
 use crate::{
     key::{QueueOrder, UnitKey},
-    reason::Reason,
+    reason::{Reason, invalid_spec},
     store::{PodStore, model_labels, role_of},
     unit_pods::{UnitPods, gang_spec},
 };
@@ -33,21 +33,105 @@ pub(crate) fn check(key: &UnitKey, pods: &UnitPods, store: &PodStore, cluster: &
     match unit(key, oldest, pods, store, cluster) {
         Err(why) => PreEnqueue::Blocked(why),
         Ok(unit) => {
-            let order = QueueOrder::new(unit.priority, oldest);
+            let mut order = QueueOrder::new(unit.priority, oldest);
+            if pods.is_below_minimum() {
+                order.set_first_of_priority();
+            }
             PreEnqueue::Schedulable(unit.into(), order)
         }
     }
 }
 
-/// Makes the unit of a partially bound gang go first, and accept a node for any one missing member. Capacity that is
-/// freed one pod at a time would otherwise go to other units.
-pub(crate) fn place_one_at_a_time(unit: &mut Unit, order: &mut QueueOrder) {
+/// The pending pods that are not in the unit and have a reason of their own, each with that.
+pub(crate) fn left_out<'a>(
+    pods: &UnitPods<'a>,
+    placeable: usize,
+    store: &PodStore,
+) -> Vec<(&'a Name, Condition)> {
+    let mut left_out = Vec::new();
+    if placeable < pods.pending.len() {
+        for &pod in &pods.pending {
+            left_out.extend(member(pod, pods, store).err().map(|why| (&pod.uid, why)));
+        }
+    }
+    left_out
+}
+
+/// The condition for the pending pods of the gang's other runs.
+pub(crate) fn earlier_run() -> Condition {
+    Reason::EarlierRun.with("the pods of another owner have the same group name, and are placed first")
+}
+
+/// Makes the unit of a partially bound gang go first, and accept a node for any one missing member.
+pub(crate) fn complete_first(unit: &mut Unit, order: &mut QueueOrder) {
+    place_one_at_a_time(unit);
+    unit.precedence = ReservationAccess::PartBound;
+    order.set_partially_bound();
+}
+
+/// Makes the unit accept a node for any one missing member. Capacity that is freed one pod at a time would otherwise go
+/// to other units.
+fn place_one_at_a_time(unit: &mut Unit) {
     let missing = std::mem::replace(&mut unit.needed, 1.into());
     if !missing.roles.is_empty() {
         unit.members.retain(|member| missing.clone().consume(&member.role));
     }
-    unit.precedence = ReservationAccess::PartBound;
-    order.set_partially_bound();
+}
+
+/// The pod as a member with no role, or why it cannot be placed whatever is free.
+fn member(pod: &Pod, pods: &UnitPods, store: &PodStore) -> Result<Member, Condition> {
+    store.unsynced_kinds().check(&[pod], pods.group)?;
+    if let Some(error) = &pod.obstacle {
+        return Err(invalid_spec(&format!("pod {}", pod.name), error));
+    }
+    Ok(Member {
+        uid: pod.uid.clone(),
+        template: store.rejected_owners().spec_for(pod)?,
+        labels: model_labels(pod),
+        claims: store.volumes().resolve(pod)?,
+        role: Name::default(),
+        is_daemon: pod.is_daemon,
+    })
+}
+
+/// The pending pods that can be placed, as members too. One that cannot holds up the others only if they need it.
+fn placeable<'a>(
+    pods: &UnitPods<'a>,
+    shortfall: &Quorum,
+    is_replacing: bool,
+    store: &PodStore,
+) -> Result<(Vec<&'a Pod>, Vec<Member>), Condition> {
+    let (mut placeable, mut members, mut first_error) = (Vec::new(), Vec::new(), None);
+    for &pod in &pods.pending {
+        match member(pod, pods, store) {
+            Ok(mut member) => {
+                if shortfall.roles.contains_key(role_of(pod)) {
+                    member.role = role_of(pod).clone();
+                }
+                placeable.push(pod);
+                members.push(member);
+            }
+            // The pod's gang settings could not be read, and may have been meant for all members.
+            Err(why) if matches!(pod.obstacle, Some(SpecError::InvalidGroup(_))) && pods.bound.is_empty() => {
+                return Err(why);
+            }
+            Err(why) => _ = first_error.get_or_insert(why),
+        }
+    }
+    let absent = shortfall.remaining_after(placeable.iter().map(|pod| role_of(pod)));
+    let are_enough = !placeable.is_empty() && (absent.is_met() || is_replacing && absent != *shortfall);
+    match first_error {
+        _ if are_enough => gang_spec::validate(&placeable, pods.group).map(|()| (placeable, members)),
+        Some(why) if Reason::of(&why) != Some(Reason::VolumeNotReady) => Err(why),
+        // Claims are often created along with their pods, so a gang that lacks pods says that first.
+        first_error => {
+            gang_spec::validate(&pods.pending, pods.group)?;
+            pods.affinity()?;
+            let absent = shortfall.remaining_after(pods.pending.iter().map(|pod| role_of(pod)));
+            let are_enough = absent.is_met() || is_replacing && absent != *shortfall;
+            Err(first_error.filter(|_| are_enough).unwrap_or_else(|| missing_members(pods, &absent)))
+        }
+    }
 }
 
 fn unit(
@@ -57,37 +141,20 @@ fn unit(
     store: &PodStore,
     cluster: &Cluster,
 ) -> Result<Unit, Condition> {
-    let pending = &pods.pending;
-    store.unsynced_kinds().check(pending, pods.group)?;
-    gang_spec::validate(pending, pods.group)?;
-    let mut affinity = pods.affinity()?;
-    if pending.len() > MAX_MEMBERS {
+    if pods.pending.len() > MAX_MEMBERS {
         return Err(Reason::InvalidGroup.with(format!("a group may have at most {MAX_MEMBERS} pods waiting")));
     }
-    let shortfall = pods.shortfall();
-    let absent = shortfall.remaining_after(pending.iter().map(|pod| role_of(pod)));
-    if !absent.is_met() {
-        return Err(missing_members(pods, &absent));
-    }
-    let mut members = Vec::with_capacity(pending.len());
-    for pod in pending {
-        let role = role_of(pod);
-        members.push(Member {
-            uid: pod.uid.clone(),
-            template: pod.template.clone(),
-            labels: model_labels(pod),
-            claims: store.volumes().resolve(pod)?,
-            role: if shortfall.roles.contains_key(role) { role.clone() } else { Name::default() },
-            is_daemon: pod.is_daemon,
-        });
-    }
+    let (shortfall, is_replacing) = (pods.shortfall(), pods.to_replace(store) > 0);
+    let (pending, members) = placeable(pods, &shortfall, is_replacing, store)?;
+    let pending = &pending;
+    let mut affinity = pods.affinity()?;
     if pending.len() > 1 {
         prefer_own_affinity(&mut affinity, oldest, cluster);
     }
     let has_started = pods.on_nodes().next().is_some() || !pods.succeeded.is_empty();
     let may_preempt =
         pending.iter().all(|pod| pod.may_preempt) && store.unsynced_kinds().for_preemption().is_none();
-    Ok(Unit {
+    let mut unit = Unit {
         key: key.to_name(),
         namespace: oldest.namespace.clone(),
         name: oldest.group.clone().unwrap_or_else(|| oldest.name.clone()),
@@ -105,7 +172,11 @@ fn unit(
         anchors: if affinity.has_topology() { anchors(pods, cluster) } else { Vec::new() },
         affinity,
         is_starving: false,
-    })
+    };
+    if is_replacing {
+        place_one_at_a_time(&mut unit);
+    }
+    Ok(unit)
 }
 
 /// `Running` if the gang has members on nodes, and cannot be expected to finish without its pending ones.

@@ -16,6 +16,8 @@ pub(crate) enum Reason {
     Unsupported,
     MissingGroup,
     MissingMembers,
+    EarlierRun,
+    RejectedByKubelets,
     KindUnavailable,
     VolumeNotReady,
     BindingVolumes,
@@ -23,6 +25,7 @@ pub(crate) enum Reason {
     BindStalled,
     BindDenied,
     PartBound,
+    BrokenGang,
     LateBind,
     Preempted,
     Reserved,
@@ -66,11 +69,13 @@ impl Reason {
             | Self::Unsupported
             | Self::MissingGroup
             | Self::MissingMembers
+            | Self::EarlierRun
+            | Self::RejectedByKubelets
             | Self::KindUnavailable
             | Self::VolumeNotReady
             | Self::VolumeBindingFailed => PodStage::Pending,
             Self::BindingVolumes | Self::BindStalled | Self::BindDenied => PodStage::Binding,
-            Self::PartBound | Self::LateBind | Self::Preempted => PodStage::Evicting,
+            Self::PartBound | Self::BrokenGang | Self::LateBind | Self::Preempted => PodStage::Evicting,
             Self::Reserved | Self::QueueNotEnforced | Self::MissingPriorityClass => PodStage::GroupEvent,
         }
     }

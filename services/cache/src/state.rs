@@ -23,6 +23,7 @@ use crate::{
     leader::Leader,
     metrics::Metrics,
     objects::Objects,
+    unit_change::UnitChange,
     writes::Write,
 };
 
@@ -42,6 +43,7 @@ pub(crate) struct State {
     /// A renewal may arrive just after this term was given up. Its assumed pods are forgotten, so it cannot go on.
     ended_term: Option<u64>,
     watch_ages_set: Option<Instant>,
+    date: jiff::Timestamp,
     timeouts: Timeouts,
     metrics: Arc<Metrics>,
 }
@@ -57,6 +59,7 @@ impl State {
             leader: None,
             ended_term: None,
             watch_ages_set: None,
+            date: jiff::Timestamp::UNIX_EPOCH,
             timeouts,
             metrics,
         }
@@ -64,6 +67,7 @@ impl State {
 
     /// Call this and [`set_leader_state`](Self::set_leader_state) before each batch of inputs.
     pub(crate) fn set_date(&mut self, date: jiff::Timestamp) {
+        self.date = date;
         self.objects.reports.set_date(date);
     }
 
@@ -106,6 +110,10 @@ impl State {
 
     pub(crate) fn handle(&mut self, event: WatchEvent, listed_for: Option<u64>, now: Instant) {
         handlers::handle(&mut self.objects, event, listed_for, &self.metrics, now);
+        self.pass_on_unit_changes(now);
+    }
+
+    fn pass_on_unit_changes(&mut self, now: Instant) {
         let mut changes = std::mem::take(&mut self.objects.unit_changes);
         if let (Some(leader), mut cx) = self.leader_and_context(now) {
             for change in changes.drain(..) {
@@ -118,13 +126,18 @@ impl State {
 
     /// Acts on all inputs so far. If this cache leads, returns its term and the API writes to start.
     pub(crate) fn reconcile(&mut self, now: Instant) -> Option<(u64, Vec<Write>)> {
-        let Objects { cluster, reports, rejections, watches, .. } = &mut self.objects;
+        let Objects { cluster, store, reports, rejections, unit_changes, .. } = &mut self.objects;
         reports.expire_leases(cluster, now);
         rejections.expire(cluster, now);
+        let owners = store.rejected_owners_mut().expire(now);
+        if !owners.is_empty() {
+            unit_changes.push(UnitChange::Units(store.units_pending_for(&owners)));
+            self.pass_on_unit_changes(now);
+        }
         if self.leader.is_none()
             && let Some(term) = self.leader_state.term()
             && self.ended_term != Some(term)
-            && watches.is_synced_for(term)
+            && self.objects.watches.is_synced_for(term)
         {
             tracing::info!(term, "leading");
             self.leader = Some(Leader::new(term, &self.leader_and_context(now).1));
@@ -181,7 +194,14 @@ impl State {
         let Objects { cluster, store, .. } = &mut self.objects;
         (
             self.leader.as_mut(),
-            Context { cluster, store, metrics: &self.metrics, timeouts: &self.timeouts, now },
+            Context {
+                cluster,
+                store,
+                metrics: &self.metrics,
+                timeouts: &self.timeouts,
+                now,
+                date: self.date,
+            },
         )
     }
 

@@ -1,6 +1,8 @@
 //! The pods that this cache schedules, grouped into units, and the objects that their specs refer to.
 
+mod jobs;
 mod model_labels;
+mod rejected_owners;
 mod unsynced_kinds;
 mod volumes;
 
@@ -11,7 +13,9 @@ use ullage_k8s::{Pod, group::PodGroup};
 use ullage_model::{Allocation, Name, Occupant, PodInfo};
 
 pub(crate) use self::{
+    jobs::Jobs,
     model_labels::model_labels,
+    rejected_owners::RejectedOwners,
     unsynced_kinds::{NeededBy, UnsyncedKinds},
     volumes::Volumes,
 };
@@ -29,6 +33,8 @@ pub(crate) struct PodStore {
     groups: HashMap<GroupKey, Arc<PodGroup>>,
     /// By PriorityClass.
     priorities: HashMap<Name, i32>,
+    jobs: Jobs,
+    rejected_owners: RejectedOwners,
     volumes: Volumes,
     /// By claim: the UIDs of the pods without a node that use it.
     claim_users: HashMap<Name, BTreeSet<Name>>,
@@ -90,6 +96,7 @@ impl PodStore {
                 self.claim_users.entry(claim.key.clone()).or_default().insert(pod.uid.clone());
             }
         }
+        self.jobs.add_pod(&pod, &key);
         self.pods.insert(pod.uid.clone(), pod.into());
         [before, Some(key)]
     }
@@ -103,6 +110,7 @@ impl PodStore {
             }
         }
         let key = UnitKey::of_pod(&pod);
+        self.jobs.remove_pod(&pod, &key);
         let members = self.units.get_mut(&key)?;
         members.remove(members.binary_search(&(pod.name, pod.uid)).ok()?);
         if members.is_empty() {
@@ -118,6 +126,13 @@ impl PodStore {
 
     pub(crate) fn units_with_claims(&self) -> Vec<UnitKey> {
         self.claim_users.keys().flat_map(|claim| self.units_using(claim)).collect()
+    }
+
+    /// The units that have a pod without a node whose owner has one of these UIDs.
+    pub(crate) fn units_pending_for(&self, owners: &[Name]) -> Vec<UnitKey> {
+        let is_theirs = |pod: &&Pod| pod.owner.as_ref().is_some_and(|owner| owners.contains(&owner.uid));
+        let pending = self.pods.values().map(|pod| &**pod).filter(|pod| pod.node.is_none());
+        pending.filter(is_theirs).map(UnitKey::of_pod).collect()
     }
 
     pub(crate) fn group(&self, key: &GroupKey) -> Option<&Arc<PodGroup>> {
@@ -139,6 +154,12 @@ impl PodStore {
         self.priorities.get(class).copied()
     }
 
+    /// The value of the PriorityClass that the pod's PodGroup names.
+    pub(crate) fn group_priority_of(&self, pod: &Pod) -> Option<i32> {
+        let group = self.group(&(pod.gang_terms.as_ref()?.dialect?, UnitKey::of_pod(pod)))?;
+        self.priority_of(group.terms.priority_class.as_ref()?)
+    }
+
     /// Returns the units whose groups name the class.
     pub(crate) fn set_priority(&mut self, class: Name, value: Option<i32>) -> Vec<UnitKey> {
         let naming =
@@ -149,6 +170,22 @@ impl PodStore {
             None => self.priorities.remove(&class),
         };
         units
+    }
+
+    pub(crate) fn jobs(&self) -> &Jobs {
+        &self.jobs
+    }
+
+    pub(crate) fn jobs_mut(&mut self) -> &mut Jobs {
+        &mut self.jobs
+    }
+
+    pub(crate) fn rejected_owners(&self) -> &RejectedOwners {
+        &self.rejected_owners
+    }
+
+    pub(crate) fn rejected_owners_mut(&mut self) -> &mut RejectedOwners {
+        &mut self.rejected_owners
     }
 
     pub(crate) fn volumes(&self) -> &Volumes {

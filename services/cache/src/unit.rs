@@ -16,37 +16,60 @@
 //! ```
 //!
 //! The second says whether the unit is a [partially bound gang](partial_gang). Such a gang may preempt, so it can be
-//! in any of the states above too.
+//! in any of the states above too. So can a running gang that has lost members, whose resources are reserved for their
+//! [replacements] beside whatever else is.
 
 mod exclusions;
+mod interference;
 pub(crate) mod late_members;
 mod nomination;
 mod partial_gang;
+mod replacements;
 #[cfg(test)]
 mod tests;
 
+use std::time::Duration;
+
 use tokio::time::Instant;
-use ullage_k8s::Condition;
+use ullage_k8s::{Condition, Pod, annotations::ON_BROKEN};
 use ullage_model::{Cluster, Name, NodeId, Occupant, Preemption, Unit};
 
 use self::{
     exclusions::Exclusions,
+    interference::Interference,
     partial_gang::{PartialGang, Review},
+    replacements::Replacements,
 };
 pub(crate) use self::{
     nomination::{Nomination, eviction_batches},
     partial_gang::GangStatus,
+    replacements::{is_for_replacement, occupant_for, reservation_for},
 };
 use crate::{
     context::Timeouts,
+    lost_member::LostMember,
     metrics::{GangOutcome, ReservationOutcome},
+    reason::Reason,
+    store::PodStore,
+    unit_pods::UnitPods,
 };
+
+/// A gang that lacks members says so only once none has been created for this long.
+const ARRIVAL_GAP: Duration = Duration::from_secs(2);
 
 /// A unit's reservation, whether it is partially bound, and what has lately failed for it. Most units stay in the initial state.
 #[derive(Debug)]
 pub(crate) struct UnitState {
     reserved: Reserved,
     partial_gang: Option<PartialGang>,
+    replacements: Replacements,
+    /// When the gang is evicted if it is still below its minimum. Only a gang that asks for that has a time.
+    evict_at: Option<Instant>,
+    /// Members are still being created, unless none is until then.
+    arriving_until: Option<Instant>,
+    /// The last leader had reserved resources for the unit, so its first decision comes before others of its priority.
+    is_resuming: bool,
+    interference: Option<Interference>,
     exclusions: Option<Exclusions>,
     /// The unit's last victims did not terminate in time, so its next preemption does not count on terminating pods.
     victims_timed_out: bool,
@@ -75,6 +98,17 @@ pub(crate) enum UnitEvent<'a> {
         has_minimum: bool,
         has_members_on_nodes: bool,
     },
+    /// The pods of a gang have been read again. This follows `Synced`.
+    GangSynced {
+        pods: &'a UnitPods<'a>,
+        store: &'a PodStore,
+        /// The gang cannot be tried, because some of its pods or its PodGroup do not exist.
+        is_incomplete: bool,
+    },
+    /// A pod of the gang has been created.
+    MemberArrived,
+    /// The last leader had reserved resources for the unit.
+    Resumed,
     /// Some time has passed, or a victim may have gone.
     Tick,
     /// A placement was accepted, and its pods have been assumed.
@@ -86,6 +120,8 @@ pub(crate) enum UnitEvent<'a> {
     Nominated(Box<Nomination>, Vec<Occupant>),
     /// A nominated node will not fit its members even once the victims have gone.
     NominatedNodeLost,
+    /// The same, because the scheduler with this name has bound a pod of a lower priority there.
+    NominatedNodeTaken(Name),
     /// One of its victims was not evicted. If the API server refused, that victim's UID and the message.
     PreemptionFailed(Option<(Name, String)>),
 
@@ -98,6 +134,15 @@ pub(crate) enum UnitEvent<'a> {
     },
     /// Some late members were assumed, and this is what they leave of the reservation.
     LateMembersPlaced(Vec<Occupant>),
+
+    /// A member that was bound has failed or is being deleted. Its resources are reserved for this long once it has left.
+    MemberLost(LostMember, Duration),
+    /// The lost member with this UID no longer takes its resources.
+    LostMemberLeft(&'a Name),
+    /// These pods of a gang that has lost members were assumed on these nodes.
+    ReplacementsPlaced(&'a [(&'a Pod, &'a Name)]),
+    /// The gang's time to get back to its minimum is up, and its last attempt has failed.
+    ReplacementFailed(&'a UnitPods<'a>),
 
     PreBindFailed {
         /// The UIDs of the commit's pods that are still assumed.
@@ -113,7 +158,7 @@ pub(crate) enum UnitEvent<'a> {
         has_siblings: bool,
     },
     /// The member with this UID was assumed or bound, and was deleted or rejected before it could start.
-    MemberLost(Name),
+    MemberDidNotStart(Name),
     /// Some of its members are bound, and the rest of their commit never was.
     FoundPartiallyBound,
     /// The gang cannot stay as it is bound.
@@ -131,9 +176,13 @@ pub(crate) enum Action {
     SyncNow,
     /// Put it back in the queue after a backoff.
     BackOff,
-    /// Make these occupants its whole reservation.
+    /// Make these occupants its whole reservation, beside what is reserved for replacements.
     SetReservation(Vec<Occupant>),
     ClearReservation(ReservationOutcome),
+    /// Reserve this member's resources for its replacement.
+    ReserveForReplacement(LostMember),
+    /// So many replacements no longer have a reservation.
+    ReleaseForReplacements(usize, ReservationOutcome),
     /// Set or clear the `nominatedNodeName` of the pods with these UIDs.
     SetNominatedNodes(Vec<(Name, Option<Name>)>),
     /// The unit no longer needs the pods with these UIDs to be evicted.
@@ -157,8 +206,17 @@ pub(crate) struct Environment<'a> {
 
 impl UnitState {
     /// The state of a unit for which nothing is under way.
-    pub(crate) const INITIAL: Self =
-        Self { reserved: Reserved::Nothing, partial_gang: None, exclusions: None, victims_timed_out: false };
+    pub(crate) const INITIAL: Self = Self {
+        reserved: Reserved::Nothing,
+        partial_gang: None,
+        replacements: Replacements::NONE,
+        evict_at: None,
+        arriving_until: None,
+        is_resuming: false,
+        interference: None,
+        exclusions: None,
+        victims_timed_out: false,
+    };
 
     pub(crate) fn step(&mut self, event: UnitEvent, env: &Environment) -> Vec<Action> {
         use ReservationOutcome::{Expired, GivenUp, Used};
@@ -177,7 +235,18 @@ impl UnitState {
                     self.clear_reservation(GivenUp, out);
                 }
                 self.victims_timed_out &= is_schedulable;
+                self.is_resuming &= is_schedulable;
+                self.interference.take_if(|_| !is_schedulable);
             }
+            UnitEvent::GangSynced { pods, store, is_incomplete } => {
+                self.arriving_until.take_if(|_| !is_incomplete);
+                if !self.replacements.is_empty() {
+                    release(self.replacements.drop_unexpected(pods, store.jobs()), GivenUp, out);
+                }
+                self.check_broken(pods, store, env);
+            }
+            UnitEvent::MemberArrived => self.arriving_until = Some(env.now + ARRIVAL_GAP),
+            UnitEvent::Resumed => self.is_resuming = true,
             UnitEvent::Tick => {
                 if let Reserved::Nominated(nomination) = &mut self.reserved
                     && nomination.note_deleted_victims(env.cluster, env.now)
@@ -191,12 +260,30 @@ impl UnitState {
                 if self.exclusions.take_if(|it| it.has_expired(env.now)).is_some() {
                     out.push(Action::SyncLater);
                 }
+                if self.arriving_until.take_if(|until| *until <= env.now).is_some() {
+                    out.push(Action::SyncLater);
+                }
+                if let Some(interference) = self.interference.as_mut().filter(|it| it.is_due(env.now)) {
+                    interference.end_pause();
+                    out.push(Action::SyncLater);
+                }
+                if self.replacements.is_due(env.now) {
+                    release(self.replacements.expire(env.now), Expired, out);
+                    out.push(Action::SyncLater);
+                }
             }
-            UnitEvent::Placed => match self.reserved {
-                Reserved::Starving | Reserved::Nominated(_) => self.clear_reservation(Used, out),
-                Reserved::Nothing | Reserved::LateMembers { .. } => {}
-            },
+            UnitEvent::Placed => {
+                self.is_resuming = false;
+                self.interference = None;
+                match self.reserved {
+                    Reserved::Starving | Reserved::Nominated(_) => self.clear_reservation(Used, out),
+                    Reserved::Nothing | Reserved::LateMembers { .. } => {}
+                }
+            }
             UnitEvent::NoFit => {
+                if std::mem::take(&mut self.is_resuming) {
+                    out.push(Action::SyncLater);
+                }
                 if self.nomination().is_some_and(|it| it.waiting_condition().is_none()) {
                     self.clear_reservation(GivenUp, out);
                 }
@@ -207,6 +294,8 @@ impl UnitState {
                     Reserved::Starving | Reserved::Nominated(_) => self.clear_reservation(GivenUp, out),
                     Reserved::Nothing | Reserved::LateMembers { .. } => {}
                 }
+                self.is_resuming = false;
+                self.replacements.drop_on(&occupants);
                 let nodes = nomination.nodes().map(|(uid, node)| (uid.clone(), Some(node.clone())));
                 out.extend([
                     Action::SetNominatedNodes(nodes.collect()),
@@ -218,6 +307,14 @@ impl UnitState {
             UnitEvent::NominatedNodeLost => {
                 if self.is_nominated() {
                     self.clear_reservation(GivenUp, out);
+                }
+            }
+            UnitEvent::NominatedNodeTaken(scheduler) => {
+                if self.is_nominated() {
+                    self.interference =
+                        Some(Interference::after(self.interference.as_ref(), scheduler, env.now));
+                    self.clear_reservation(GivenUp, out);
+                    out.push(Action::BackOff);
                 }
             }
             UnitEvent::PreemptionFailed(refusal) => {
@@ -233,6 +330,7 @@ impl UnitState {
             UnitEvent::StarvationReserved(occupants) => {
                 debug_assert!(!self.is_nominated(), "NoFit comes first, and ends a nomination");
                 self.reserved = Reserved::Starving;
+                self.replacements.drop_on(&occupants);
                 out.push(Action::SetReservation(occupants));
             }
             UnitEvent::StarvationEnded(outcome) => match self.reserved {
@@ -251,6 +349,28 @@ impl UnitState {
                 _ => {}
             },
 
+            UnitEvent::MemberLost(member, time) => {
+                if self.eviction_reason().is_none() {
+                    self.add_lost_member(member, time, env, out);
+                }
+            }
+            UnitEvent::LostMemberLeft(uid) => {
+                if let Some(member) = self.replacements.terminating(uid).cloned() {
+                    self.add_lost_member(member, env.timeouts.replacement, env, out);
+                }
+            }
+            UnitEvent::ReplacementsPlaced(placed) => release(self.replacements.replace(placed), Used, out),
+            UnitEvent::ReplacementFailed(pods) => {
+                self.evict_at = None;
+                let (needed, time) = (pods.quorum.members, env.timeouts.replacement);
+                self.partial_gang(env).start_evicting(Reason::BrokenGang.with(format!(
+                    "the group has lacked {} of the {needed} members that it needs for {}, and has {ON_BROKEN}: evict",
+                    pods.shortfall().members,
+                    humantime::format_duration(time),
+                )));
+                out.push(Action::SyncLater);
+            }
+
             UnitEvent::PreBindFailed { assumed, why, failed_node } => {
                 if let Some(node) = failed_node {
                     Exclusions::renew(&mut self.exclusions, env.now).add_node(node);
@@ -266,7 +386,7 @@ impl UnitState {
                 out.push(Action::SetCondition(uid.clone(), why.clone()));
                 self.partial_gang(env).add_denied(uid, why, env.now);
             }
-            UnitEvent::MemberLost(uid) => self.partial_gang(env).add_missing(uid),
+            UnitEvent::MemberDidNotStart(uid) => self.partial_gang(env).add_missing(uid),
             UnitEvent::FoundPartiallyBound => {
                 if self.partial_gang(env).start_completing() {
                     out.push(Action::SyncLater);
@@ -286,6 +406,36 @@ impl UnitState {
             UnitEvent::GangChecked(status) => self.review_partial_gang(&status, env, out),
         }
         actions
+    }
+
+    fn add_lost_member(
+        &mut self,
+        member: LostMember,
+        time: Duration,
+        env: &Environment,
+        out: &mut Vec<Action>,
+    ) {
+        let has_left = env.cluster.occupant(&member.uid).is_none();
+        if has_left {
+            out.push(Action::ReserveForReplacement(member.clone()));
+        }
+        self.replacements.add(member, has_left, env.now + time);
+    }
+
+    /// Starts or stops the time after which a gang that has lost a member is evicted.
+    fn check_broken(&mut self, pods: &UnitPods, store: &PodStore, env: &Environment) {
+        // A gang may also be short because its minimum was raised, or because members succeeded and were deleted.
+        let has_lost_member = || {
+            self.evict_at.is_some()
+                || !self.replacements.is_empty()
+                || !pods.pending.is_empty() && pods.to_replace(store) > 0
+        };
+        let is_broken = pods.is_below_minimum()
+            && self.eviction_reason().is_none()
+            && pods.evicts_if_broken()
+            && !pods.is_ending()
+            && has_lost_member();
+        self.evict_at = is_broken.then(|| self.evict_at.unwrap_or(env.now + env.timeouts.replacement));
     }
 
     fn clear_reservation(&mut self, outcome: ReservationOutcome, out: &mut Vec<Action>) {
@@ -334,9 +484,14 @@ impl UnitState {
             Self {
                 reserved: Reserved::Nothing,
                 partial_gang: None,
+                replacements,
+                evict_at: None,
+                arriving_until: None,
+                is_resuming: false,
+                interference: None,
                 exclusions: None,
                 victims_timed_out: false
-            }
+            } if replacements.is_empty()
         )
     }
 
@@ -345,6 +500,39 @@ impl UnitState {
         self.reserved.deadline().is_some_and(|deadline| deadline <= now)
             || self.nomination().is_some_and(|it| it.has_newly_deleted_victim(cluster))
             || self.exclusions.as_ref().is_some_and(|it| it.has_expired(now))
+            || self.arriving_until.is_some_and(|until| until <= now)
+            || self.interference.as_ref().is_some_and(|it| it.is_due(now))
+            || self.replacements.is_due(now)
+    }
+
+    /// Whether the gang is to be evicted once an attempt to replace its lost members has failed.
+    pub(crate) fn is_out_of_time_to_replace(&self, now: Instant) -> bool {
+        self.evict_at.is_some_and(|at| at <= now) && !self.is_nominated() && !self.replacements.are_awaited()
+    }
+
+    pub(crate) fn count_lost_members(&self) -> usize {
+        self.replacements.len()
+    }
+
+    pub(crate) fn is_lost_member_terminating(&self, uid: &str) -> bool {
+        self.replacements.terminating(uid).is_some()
+    }
+
+    /// The unit's whole reservation: `occupants`, and what is reserved for replacements.
+    pub(crate) fn with_replacements(&self, key: &str, mut occupants: Vec<Occupant>) -> Vec<Occupant> {
+        if let Some(highest) = self.replacements.departed().max_by_key(|member| member.priority) {
+            let reservation = reservation_for(key, highest, occupants.first());
+            occupants.extend(self.replacements.departed().map(|member| occupant_for(member, &reservation)));
+        }
+        occupants
+    }
+
+    pub(crate) fn are_members_arriving(&self) -> bool {
+        self.arriving_until.is_some()
+    }
+
+    pub(crate) fn is_resuming(&self) -> bool {
+        self.is_resuming
     }
 
     /// The condition for its pods, if it waits for victims to terminate.
@@ -385,8 +573,13 @@ impl UnitState {
     }
 
     /// Limits what a scheduler may preempt and choose for `unit`, by what has happened to it.
-    pub(crate) fn restrict(&self, unit: &mut Unit) {
-        if self.waiting_for_victims().is_some() {
+    pub(crate) fn restrict(&self, unit: &mut Unit, cluster: &Cluster) {
+        let waits_for_lost_member =
+            unit.members.first().is_some_and(|it| self.replacements.will_free_node_for(it.spec(), cluster));
+        if self.waiting_for_victims().is_some()
+            || waits_for_lost_member
+            || self.interference.as_ref().is_some_and(Interference::forbids_preemption)
+        {
             unit.preemption = Preemption::Never;
         } else if self.victims_timed_out && unit.preemption == Preemption::Allowed {
             unit.preemption = Preemption::OfStaying;
@@ -401,6 +594,15 @@ impl UnitState {
         if let Some(exclusions) = &self.exclusions {
             exclusions.explain(message);
         }
+        if let Some(interference) = &self.interference {
+            interference.explain(message);
+        }
+    }
+}
+
+fn release(count: usize, outcome: ReservationOutcome, out: &mut Vec<Action>) {
+    if count > 0 {
+        out.push(Action::ReleaseForReplacements(count, outcome));
     }
 }
 

@@ -2,7 +2,7 @@
 
 use ullage_model::Name;
 
-use crate::{key::UnitKey, writes::PodRef};
+use crate::{key::UnitKey, lost_member::LostMember, writes::PodRef};
 
 /// A change to the objects that bears on some units. Changes to capacity are
 /// [cluster events](crate::cluster_state::events) instead.
@@ -15,6 +15,9 @@ pub(crate) enum UnitChange {
     },
     /// The change follows the pod's own update.
     Bound(ObservedBind),
+    /// The change comes before the pod's own update.
+    MemberLost(UnitKey, Box<LostMember>),
+    ForeignBind(ForeignBind),
     /// A PodGroup, a PriorityClass or something else that these units depend on has changed.
     Units(Vec<UnitKey>),
     /// A claim, a volume or a StorageClass has changed. The units are those whose pending pods use it.
@@ -26,10 +29,17 @@ pub(crate) enum UnitChange {
 pub(crate) enum PodState {
     Pending,
     Bound,
-    /// The pod's kubelet has just rejected it.
+    /// The pod's kubelet has just rejected it, before it ever ran.
     Rejected,
     /// The pod is deleted, or can never be bound.
     Gone,
+}
+
+/// Another scheduler has bound a pod to a node on which something is reserved.
+pub(crate) struct ForeignBind {
+    pub(crate) node: Name,
+    pub(crate) scheduler: Name,
+    pub(crate) priority: i32,
 }
 
 /// A pod that was pending, and that a cache has bound.

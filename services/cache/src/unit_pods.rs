@@ -1,13 +1,15 @@
 //! A unit's pods, sorted by how far each has got.
 //!
-//! A gang's minimum counts the members that are assumed, bound or have succeeded. So a restarted job is a gang again,
-//! and the retry of one failed member does not wait for siblings that are done.
+//! A gang's minimum counts the members of one [run] that are assumed, bound or have succeeded. So a restarted job is a
+//! gang again, and the retry of one failed member does not wait for siblings that are done.
 
 pub(crate) mod gang_spec;
+mod run;
 
 use ullage_k8s::{Condition, Phase, Pod, group::PodGroup};
-use ullage_model::{Affinity, Cluster, Gang, Quorum};
+use ullage_model::{Affinity, Cluster, Gang, Name, Quorum};
 
+use self::run::{AllRuns, Run};
 use crate::{
     key::UnitKey,
     reason::{PodStage, Reason},
@@ -30,6 +32,12 @@ pub(crate) struct UnitPods<'a> {
     pub(crate) failed: Vec<&'a Pod>,
     /// How many have scheduling gates.
     pub(crate) gated: usize,
+    /// How many more members have succeeded, by their Jobs' count, than are in `succeeded`.
+    succeeded_and_deleted: usize,
+    /// The pods of the gang's other runs that have a node.
+    other_runs: Vec<&'a Pod>,
+    /// The pending pods of the gang's other runs, which wait for this one.
+    pub(crate) later_runs: Vec<&'a Pod>,
 }
 
 impl<'a> UnitPods<'a> {
@@ -53,13 +61,37 @@ impl<'a> UnitPods<'a> {
                 list.retain(|pod| kind(pod).is_none_or(|theirs| theirs == own));
             }
         }
-        // The pods that have no node yet define the gang, as older ones may be of an earlier run.
-        let Self { pending, assumed, bound, succeeded, failed, .. } = &pods;
+        pods.read_spec(key, store);
+        if key.is_group() {
+            pods.keep_current_run(key, store);
+            let unfinished = pods.on_nodes().chain(pods.pending.iter().copied());
+            pods.succeeded_and_deleted =
+                run::succeeded_and_deleted(unfinished, &pods.succeeded, store.jobs());
+        }
+        pods
+    }
+
+    /// The pods that have no node yet define the gang, as older ones may be of an earlier run.
+    fn read_spec(&mut self, key: &UnitKey, store: &'a PodStore) {
+        let Self { pending, assumed, bound, succeeded, failed, .. } = &*self;
         let newest = [pending, assumed, bound, succeeded, failed].into_iter().find(|list| !list.is_empty());
         let oldest_first = [succeeded, bound, assumed, pending].into_iter().flatten().copied();
-        let (group, quorum) =
+        (self.group, self.quorum) =
             gang_spec::group_and_quorum(key, newest.into_iter().flatten().copied(), oldest_first, store);
-        Self { group, quorum, ..pods }
+    }
+
+    fn keep_current_run(&mut self, key: &UnitKey, store: &'a PodStore) {
+        let Self { pending, assumed, bound, succeeded, failed, .. } = &*self;
+        let all = AllRuns { assumed, bound, pending, finished: [succeeded, failed] };
+        let Some(run) = Run::current(&all, self.quorum.members, store.jobs()) else { return };
+        for list in [&mut self.bound, &mut self.assumed] {
+            self.other_runs.extend(list.extract_if(.., |pod| !run.includes(pod)));
+        }
+        self.later_runs.extend(self.pending.extract_if(.., |pod| !run.includes(pod)));
+        for list in [&mut self.succeeded, &mut self.failed] {
+            list.retain(|pod| run.includes(pod));
+        }
+        self.read_spec(key, store);
     }
 
     /// The bound and the assumed pods.
@@ -69,7 +101,10 @@ impl<'a> UnitPods<'a> {
 
     /// What the quorum lacks beside `members` and the pods that have succeeded.
     pub(crate) fn missing_beside(&self, members: impl Iterator<Item = &'a Pod>) -> Quorum {
-        self.quorum.remaining_after(members.chain(self.succeeded.iter().copied()).map(role_of))
+        let no_role = Name::default();
+        let deleted = std::iter::repeat_n(&no_role, self.succeeded_and_deleted.min(self.quorum.members));
+        let present = members.chain(self.succeeded.iter().copied()).map(role_of);
+        self.quorum.remaining_after(present).remaining_after(deleted)
     }
 
     /// How many more members need a node.
@@ -90,12 +125,6 @@ impl<'a> UnitPods<'a> {
     /// Whether the gang is below its minimum because a pod that was placed with its bound members was never bound, or
     /// because its eviction was left half done. A gang that lost a member later, or is finishing, is not.
     pub(crate) fn is_partially_bound(&self, store: &PodStore, cluster: &Cluster) -> bool {
-        let is_marked = |pod: &Pod| {
-            pod.disruption
-                .as_ref()
-                .and_then(Reason::of)
-                .is_some_and(|reason| reason.pod_stage() == PodStage::Evicting)
-        };
         let is_next_pending = |pod: &Pod| {
             let next = pod.next_in_commit.as_ref().and_then(|uid| store.pod(uid));
             next.is_some_and(|next| {
@@ -103,7 +132,56 @@ impl<'a> UnitPods<'a> {
             })
         };
         let mut placed = self.bound.iter().chain(&self.succeeded).chain(&self.failed);
-        self.is_below_minimum() && placed.any(|pod| is_marked(pod) || is_next_pending(pod))
+        self.is_below_minimum() && placed.any(|pod| is_being_evicted(pod) || is_next_pending(pod))
+    }
+
+    /// Whether some of the gang runs, and the commit that started it has been bound whole. It then stays started,
+    /// whatever members it loses.
+    pub(crate) fn has_started(&self, store: &PodStore) -> bool {
+        let is_next_unbound = |pod: &Pod| {
+            let next = pod.next_in_commit.as_ref().and_then(|uid| store.pod(uid));
+            next.is_some_and(|next| next.node.is_none() && !next.terminating)
+        };
+        let mut placed = self.bound.iter().chain(&self.succeeded).chain(&self.failed);
+        !self.bound.is_empty()
+            && (self.has_minimum_bound() || !placed.any(|pod| is_being_evicted(pod) || is_next_unbound(pod)))
+    }
+
+    /// The largest minimum that the gang is known to have had. It is below the quorum if that has been raised since.
+    pub(crate) fn minimum_reached(&self) -> usize {
+        let reached = |pod: &&Pod| match (pod.minimum_at_commit, pod.term) {
+            (Some(minimum), _) => minimum as usize,
+            // Release 1 did not record it.
+            (None, Some(_)) => usize::MAX,
+            (None, None) => 0,
+        };
+        self.bound.iter().chain(&self.succeeded).map(reached).max().unwrap_or(0).min(self.quorum.members)
+    }
+
+    /// How many members a gang that has started lacks of the minimum that it once had.
+    pub(crate) fn to_replace(&self, store: &PodStore) -> usize {
+        let missing = self.shortfall().members;
+        if missing == 0 || !self.has_started(store) {
+            return 0;
+        }
+        missing.saturating_sub(self.quorum.members - self.minimum_reached())
+    }
+
+    /// Whether the gang is finishing or being deleted, so that no member is expected any more.
+    pub(crate) fn is_ending(&self) -> bool {
+        let Some(member) = self.on_nodes().chain(self.other_runs.iter().copied()).next() else { return true };
+        let has_lost_group =
+            self.group.is_none() && member.gang_terms.as_ref().is_some_and(|it| it.dialect.is_some());
+        let has_head_succeeded =
+            self.succeeded.iter().any(|pod| pod.is_head) && !self.on_nodes().any(|pod| pod.is_head);
+        has_lost_group || has_head_succeeded
+    }
+
+    /// Whether the gang is to be evicted whole if a member cannot be replaced.
+    pub(crate) fn evicts_if_broken(&self) -> bool {
+        let mut members = self.on_nodes().chain(self.pending.iter().copied());
+        self.group.is_some_and(|group| group.terms.evicts_if_broken)
+            || members.any(|pod| pod.gang_terms.as_ref().is_some_and(|terms| terms.evicts_if_broken))
     }
 
     /// The gang's topology keys, node selector and sort rules.
@@ -120,10 +198,22 @@ impl<'a> UnitPods<'a> {
     /// What a preemptor must know of the gang. `None` if no member has a node, or if the gang's PodGroup or priority
     /// cannot be listed: it could then be cut below its minimum, or preempted by a unit of lower priority.
     pub(crate) fn as_gang(&self, store: &PodStore) -> Option<Gang> {
-        let member = self.on_nodes().next()?;
-        store.unsynced_kinds().knows_group(member, self.group).then(|| Gang {
-            quorum: self.missing_beside(std::iter::empty()),
-            priority: self.priority(self.on_nodes(), store),
-        })
+        let members = || self.on_nodes().chain(self.other_runs.iter().copied());
+        let member = members().next()?;
+        let mut quorum = self.missing_beside(std::iter::empty());
+        // Schedulers cannot tell runs apart, so one run's members must not count as another's surplus.
+        if !self.other_runs.is_empty() {
+            quorum.members = quorum.members.max(members().count());
+        }
+        let priority = self.priority(members(), store);
+        store.unsynced_kinds().knows_group(member, self.group).then_some(Gang { quorum, priority })
     }
+}
+
+/// Whether a leader has marked the pod for eviction.
+fn is_being_evicted(pod: &Pod) -> bool {
+    pod.disruption
+        .as_ref()
+        .and_then(Reason::of)
+        .is_some_and(|reason| reason.pod_stage() == PodStage::Evicting)
 }

@@ -31,7 +31,9 @@ impl Registry for Kinds {
             objects.unit_changes.clear();
             Ok(())
         };
-        self.0.push((H::Object::resource(), add));
+        if H::IS_SIMULATED {
+            self.0.push((H::Object::resource(), add));
+        }
     }
 }
 

@@ -99,6 +99,8 @@ pub(crate) struct Bind {
     pub(crate) commit: CommitId,
     /// The UID of the next pod in the commit, if there is another.
     pub(crate) next: Option<Name>,
+    /// The minimum that the pod's gang has reached.
+    pub(crate) minimum: Option<u32>,
     pub(crate) zones: Zones,
     pub(crate) commit_span: Span,
 }

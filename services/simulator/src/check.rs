@@ -5,6 +5,7 @@
 
 mod fit;
 mod leader;
+mod replacement;
 mod safety;
 
 use std::{
@@ -19,6 +20,7 @@ pub(crate) use self::leader::{Published, Reserved};
 use self::{
     fit::{Occupancy, Victims, Waiting},
     leader::{Commit, LeaderView},
+    replacement::Replacements,
 };
 use crate::{
     Options,
@@ -38,6 +40,9 @@ const AFTER_FAULT: Duration = Duration::from_secs(65);
 const LAG: Duration = Duration::from_secs(10);
 /// Time enough to complete a gang or evict it.
 const PARTIAL_GANG_DEADLINE: Duration = Duration::from_secs(150);
+/// The longest that a node or an owner backs off after a kubelet's rejection, or a unit after the other scheduler has
+/// taken what its victims freed.
+const AFTER_CONFLICT: Duration = Duration::from_secs(300);
 /// Evictions must have stopped this long after the last pod finished or a user did anything.
 const CONVERGENCE_DEADLINE: Duration = Duration::from_secs(900);
 
@@ -51,13 +56,16 @@ pub enum Rule {
     Constraint,
     /// A gang is assumed whole or not at all, and is not left running below its minimum.
     Gang,
+    /// A running gang's failed member leaves its capacity to its replacement, and the rest of the gang is evicted only if
+    /// it has asked for that.
+    Replacement,
     /// Nobody is preempted but for a waiting pod of a higher priority.
     Victim,
     /// What fits, or could fit by preemption, does not wait.
     Progress,
     /// Contested capacity goes to the highest priority, and then to the oldest.
     Order,
-    /// Evictions reach a fixed point.
+    /// Evictions reach a fixed point, the other scheduler's too.
     Convergence,
     /// A cluster that does not change causes no decision and no request, and has no reservation that nobody needs.
     Rest,
@@ -95,6 +103,8 @@ struct History {
     evicted: Option<Duration>,
     /// For a gang: it has had its minimum since it last had no member bound.
     was_whole: bool,
+    /// For a gang: the same, without any doubt, and Ullage has not preempted it since.
+    has_started: bool,
 }
 
 /// Follows the API server's objects and the leader's published state, and records each broken [`Rule`].
@@ -102,6 +112,7 @@ pub(crate) struct Checker {
     /// The bound pods, as the API server has them.
     bound: Occupancy,
     leader: LeaderView,
+    replacements: Replacements,
     /// By workload.
     histories: Vec<History>,
     /// The workloads that have a pod with no node, each with how many.
@@ -122,6 +133,8 @@ pub(crate) struct Checker {
     /// The start of the current period at rest, and the decisions and requests in it.
     work_at_rest: (Duration, usize),
     last_fault: Option<Duration>,
+    /// When Ullage and the other scheduler last wanted the same capacity.
+    last_conflict: Option<Duration>,
     last_check: Duration,
     violations: Vec<Violation>,
 }
@@ -135,6 +148,7 @@ impl Checker {
         let mut checker = Self {
             bound: Occupancy::new(objects),
             leader: LeaderView::new(objects),
+            replacements: Replacements::default(),
             histories: Vec::new(),
             waiting: BTreeMap::new(),
             partial_gangs: BTreeMap::new(),
@@ -147,6 +161,7 @@ impl Checker {
             last_work: Duration::ZERO,
             work_at_rest: (Duration::ZERO, 0),
             last_fault: None,
+            last_conflict: None,
             last_check: Duration::ZERO,
             violations: Vec::new(),
         };
@@ -196,14 +211,19 @@ impl Checker {
                 self.note_pod(before.as_deref(), after.as_deref(), objects, now);
             }
             Change::Claim { workload, .. } => self.histories[*workload].changed = Some(now),
-            Change::Budget { .. } | Change::Volume { .. } => {}
+            Change::Budget { .. } | Change::Job { .. } | Change::Volume { .. } => {}
         }
         self.last_change = self.last_change.max(now);
     }
 
     /// Ullage is about to evict a pod that runs.
-    pub(crate) fn note_eviction(&mut self, pod: &Pod, is_preemption: bool, objects: &Objects, now: Duration) {
-        let victim = objects.spec(pod.workload);
+    pub(crate) fn note_eviction(&mut self, pod: &Pod, reason: &str, objects: &Objects, now: Duration) {
+        let (victim, is_preemption) = (objects.spec(pod.workload), reason == "Preempted");
+        let has_started = std::mem::take(&mut self.histories[pod.workload].has_started);
+        if !is_preemption && !victim.evicts_if_broken && (has_started || reason == "BrokenGang") {
+            self.violated(Rule::Replacement, format!("{} ran, and is evicted as {reason}", victim.name), now);
+        }
+        self.replacements.forget(Some(pod.workload));
         let history = &self.histories[pod.workload];
         let is_gang_being_evicted =
             matches!(victim.kind, Kind::Gang { .. }) && is_within(history.evicted, LAG, now);
@@ -229,11 +249,15 @@ impl Checker {
                 now,
             );
         }
-        if now > self.last_outside_change.max(self.last_fault.unwrap_or_default()) + CONVERGENCE_DEADLINE {
-            self.violated(Rule::Convergence, format!("{} is still being evicted", victim.name), now);
-        }
+        self.check_convergence(&victim.name, now);
         self.histories[pod.workload].evicted = Some(now);
         self.victims.insert(pod.id);
+    }
+
+    fn check_convergence(&mut self, victim: &str, now: Duration) {
+        if now > self.last_outside_change.max(self.last_fault.unwrap_or_default()) + CONVERGENCE_DEADLINE {
+            self.violated(Rule::Convergence, format!("{victim} is still being evicted"), now);
+        }
     }
 
     /// Ullage has made a decision or a request.
@@ -261,6 +285,11 @@ impl Checker {
         if let Some(commit) = self.leader.take_commit_before(&seen, objects) {
             self.check_commit(&commit, objects, now);
         }
+        match seen {
+            Published::Gone(pod) => self.replacements.note_gone(pod, self.leader.occupancy(), now),
+            Published::NewLeader => self.replacements.forget(None),
+            _ => {}
+        }
         self.leader.apply(seen, objects, now);
     }
 
@@ -284,7 +313,8 @@ impl Checker {
             unit.equivalence_key(objects).is_none_or(|equivalence_key| seen.insert(equivalence_key))
         }) {
             for (victims, how) in [(Victims::None, "fits"), (Victims::Lower, "could preempt")] {
-                if unit.fits(&self.bound, &reserved, victims, objects) {
+                let has_given_up = victims == Victims::Lower && unit.has_given_up_preempting(objects);
+                if !has_given_up && unit.fits(&self.bound, &reserved, victims, objects) {
                     found.push((Rule::Progress, format!("{} {how}, and waits", unit.describe(objects))));
                     break;
                 }
@@ -308,7 +338,8 @@ impl Checker {
         let history = &mut self.histories[pod.workload];
         history.changed = Some(now);
         self.leader.note_pod(pod.id, pod.workload);
-        let [waited, waits] = [before, after].map(|pod| pod.is_some_and(|pod| pod.node.is_none()));
+        let is_ours = !spec.is_for_other_scheduler;
+        let [waited, waits] = [before, after].map(|pod| is_ours && pod.is_some_and(|pod| pod.node.is_none()));
         if waits && !waited {
             *self.waiting.entry(pod.workload).or_default() += 1;
         } else if waited && !waits {
@@ -323,8 +354,23 @@ impl Checker {
         if ran && !runs && !is_victim {
             history.disturbed = Some(now);
         }
-        if history.disturbed == Some(now) || history.evicted.is_none() && before.is_none() {
+        let is_foreign_victim =
+            pod.disruption_target.as_ref().is_some_and(|it| it.0 == "PreemptionByScheduler");
+        if ran && !runs && pod.phase == Phase::Failed && history.has_started {
+            self.replacements.note_failure(pod.id);
+        }
+        if ran && !runs && is_foreign_victim {
+            history.evicted.get_or_insert(Duration::ZERO);
+            self.check_convergence(&spec.name, now);
+        } else if history.disturbed == Some(now) || history.evicted.is_none() && before.is_none() {
             self.last_outside_change = now;
+        }
+        let is_contested =
+            |node| self.leader.reserved().iter().any(|it| it.node == node && it.is_for_preemptor);
+        if waited && pod.is_rejected || !is_ours && !ran && runs && pod.node.is_some_and(is_contested) {
+            // The other scheduler's victims come back as new pods, so this must not put off the convergence deadline.
+            self.last_change = self.last_change.max(now + AFTER_CONFLICT);
+            self.last_conflict = Some(now);
         }
 
         match [before, after].map(|pod| pod.and_then(Pod::occupies)) {
@@ -364,6 +410,11 @@ impl Checker {
         } else if is_ours {
             self.partial_gangs.entry(gang).or_insert(now);
         }
+        history.has_started =
+            running > 0 && (history.has_started || is_whole && !is_within(history.evicted, 3 * LAG, now));
+        if running == 0 {
+            self.replacements.forget(Some(gang));
+        }
         history.was_whole =
             running > 0 && (is_whole || history.was_whole || is_within(history.disturbed, 3 * LAG, now));
     }
@@ -373,7 +424,7 @@ impl Checker {
         let spec = objects.spec(commit.workload);
         let view = self.leader.occupancy();
         let has_begun = view.pods_of(commit.workload).next().is_some()
-            || objects.pods_of(commit.workload).any(|pod| pod.phase == Phase::Succeeded);
+            || !objects.controllers[commit.workload].succeeded.is_empty();
         let mut may_go_first = false;
         if let Kind::Gang { min_member, .. } = spec.kind {
             // The missing members of a gang that has begun go before others.
@@ -386,12 +437,23 @@ impl Checker {
             }
         }
         let mut more_urgent_units = Vec::new();
-        if !may_go_first && !is_within(self.last_fault, AFTER_FAULT, now) {
+        if !may_go_first
+            && !is_within(self.last_fault, AFTER_FAULT, now)
+            && !is_within(self.last_conflict, AFTER_CONFLICT, now)
+        {
             let has_changed_lately = |workload: usize| is_within(self.histories[workload].changed, LAG, now);
             more_urgent_units =
                 safety::more_urgent_units(commit, &self.leader, &self.waiting, has_changed_lately, objects);
         }
         self.leader.assume(commit, objects);
+        // A gang that was left partially bound may take any reservation but a preemptor's.
+        if let Some(gang) = self.replacements.taken_by(commit, self.leader.occupancy(), objects, now)
+            && (!may_go_first || self.histories[commit.workload].has_started)
+        {
+            let message =
+                format!("{} takes the capacity of a failed member of {}", spec.name, objects.spec(gang).name);
+            self.violated(Rule::Replacement, message, now);
+        }
         let view = self.leader.occupancy();
         let reserved = self.leader.reserved();
         if let Some(unit) =

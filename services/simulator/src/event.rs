@@ -12,6 +12,8 @@ pub(crate) enum Event {
     /// With the index of the cache or the scheduler, and the incarnation of it that the event is for.
     Cache(usize, u64, CacheEvent),
     Scheduler(usize, u64, SchedulerEvent),
+    /// The other scheduler tries its pending pods.
+    OtherScheduler,
     /// Some cache wins the Lease.
     Election,
     /// The checker looks at whether the cluster has come to rest.

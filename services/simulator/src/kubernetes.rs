@@ -13,6 +13,8 @@ use crate::{
 const CONTROLLER_DELAY: Duration = Duration::from_millis(100);
 const START_TIME: Duration = Duration::from_secs(1);
 const PROVISION_TIME: Duration = Duration::from_secs(1);
+/// For this long after the other scheduler's bind, one of Ullage's that was decided without it may still arrive.
+const RACE_TIME: Duration = Duration::from_secs(10);
 
 /// Why the API server does not carry out a request.
 pub(crate) enum Refusal {
@@ -59,6 +61,7 @@ impl Kubernetes {
             Action::Delete(name) => {
                 let Some(&index) = self.by_name.get(&name) else { return };
                 self.objects.controllers[index].is_deleted = true;
+                self.changes.extend(self.objects.controllers[index].job(index));
                 for id in self.pods_of(&name) {
                     self.delete(id, clock);
                 }
@@ -66,14 +69,24 @@ impl Kubernetes {
             Action::Complete(name) => {
                 let Some(&index) = self.by_name.get(&name) else { return };
                 self.objects.controllers[index].is_complete = true;
+                self.changes.extend(self.objects.controllers[index].job(index));
                 for id in self.pods_of(&name) {
                     self.end(id, Phase::Succeeded, clock);
                 }
             }
             Action::FailPod(name) => {
-                let is_running = |id: &PodId| self.objects.pods[id].phase == Phase::Running;
-                if let Some(id) = self.pods_of(&name).into_iter().find(is_running) {
+                if let Some(id) = self.running_pod_of(&name) {
                     self.end(id, Phase::Failed, clock);
+                }
+            }
+            Action::FinishPod(name) => {
+                if let Some(id) = self.running_pod_of(&name) {
+                    self.end(id, Phase::Succeeded, clock);
+                }
+            }
+            Action::DeletePod(name) => {
+                if let Some(id) = self.running_pod_of(&name) {
+                    self.delete(id, clock);
                 }
             }
             Action::Relabel(node) => self.change_node(node, |node| node.revision += 1),
@@ -109,20 +122,47 @@ impl Kubernetes {
         &mut self,
         id: PodId,
         node: usize,
-        (term, next_in_commit): (u64, Option<PodId>),
+        (term, next_in_commit, minimum): (u64, Option<PodId>, Option<u32>),
         clock: &mut Clock,
     ) -> Result<(), Refusal> {
-        if self.objects.pods.get(&id).is_none_or(|pod| pod.node.is_some()) {
-            return Err(Refusal::Conflict);
+        let workload =
+            self.objects.pods.get(&id).filter(|pod| pod.node.is_none()).ok_or(Refusal::Conflict)?.workload;
+        let is_rejected = self.has_lost_race(workload, node, clock.now);
+        if is_rejected {
+            clock.after(self.grace, Event::Kubernetes(Task::Remove(id)));
+            self.reconcile_soon(workload, clock);
+        } else {
+            let start = clock.up_to(START_TIME);
+            clock.after(start, Event::Kubernetes(Task::Start(id)));
         }
-        let start = clock.up_to(START_TIME);
-        clock.after(start, Event::Kubernetes(Task::Start(id)));
         self.change_pod(id, |pod| {
             pod.node = Some(node);
             pod.term = Some(term);
             pod.next_in_commit = next_in_commit;
+            pod.minimum_at_commit = minimum;
             pod.unscheduled = None;
+            if is_rejected {
+                (pod.phase, pod.is_rejected) = (Phase::Failed, true);
+            }
         })
+    }
+
+    pub(crate) fn bind_for_other_scheduler(&mut self, id: PodId, node: usize, clock: &mut Clock) {
+        self.objects.nodes[node].last_foreign_bind = Some(clock.now);
+        let start = clock.up_to(START_TIME);
+        clock.after(start, Event::Kubernetes(Task::Start(id)));
+        let _ = self.change_pod(id, |pod| pod.node = Some(node));
+    }
+
+    /// Whether the other scheduler has just taken the capacity that a pod of this workload needs on the node. Any other
+    /// bind that does not fit is admitted, for the checker to find.
+    fn has_lost_race(&self, workload: usize, node: usize, now: Duration) -> bool {
+        let here = &self.objects.nodes[node];
+        here.last_foreign_bind.is_some_and(|at| now < at + RACE_TIME) && {
+            let on_node = self.objects.pods.values().filter(|pod| pod.occupies() == Some(node));
+            let taken = on_node.map(|pod| self.objects.spec(pod.workload).requests).sum();
+            !self.objects.spec(workload).requests.fits_in(here.spec.allocatable - taken)
+        }
     }
 
     pub(crate) fn evict(&mut self, id: PodId, is_dry_run: bool, clock: &mut Clock) -> Result<(), Refusal> {
@@ -173,12 +213,18 @@ impl Kubernetes {
             .collect()
     }
 
+    fn running_pod_of(&self, name: &str) -> Option<PodId> {
+        let is_running = |pod: &Pod| pod.phase == Phase::Running && pod.is_live();
+        self.pods_of(name).into_iter().find(|id| is_running(&self.objects.pods[id]))
+    }
+
     fn create(&mut self, spec: Workload, clock: &mut Clock) {
         let index = self.objects.controllers.len();
         let running_on = spec.running_on.clone();
         self.by_name.insert(spec.name.clone(), index);
         let claims = vec![Claim::default(); if spec.has_claims { spec.replicas } else { 0 }];
         self.objects.controllers.push(Controller { spec, claims, ..Controller::default() });
+        self.changes.extend(self.objects.controllers[index].job(index));
         for ordinal in 0..self.objects.controllers[index].claims.len() {
             let zone = running_on.get(ordinal).map(|&node| self.objects.nodes[node].spec.zone);
             self.change_claim(index, ordinal, |claim| claim.zone = zone);
@@ -193,7 +239,7 @@ impl Kubernetes {
 
     fn reconcile(&mut self, index: usize, clock: &mut Clock) {
         let controller = &self.objects.controllers[index];
-        if controller.is_deleted || controller.is_complete {
+        if controller.is_deleted || controller.is_complete || clock.now < controller.backs_off_until {
             return;
         }
         let mut is_missing = vec![true; controller.spec.replicas];
@@ -226,7 +272,7 @@ impl Kubernetes {
         let _ = self.change_pod(id, |pod| pod.phase = Phase::Running);
     }
 
-    /// A gang's pods that have succeeded are kept until all have. Any other is removed soon.
+    /// A gang's pods that have succeeded are usually kept until all have. Any other is removed soon.
     fn end(&mut self, id: PodId, phase: Phase, clock: &mut Clock) {
         let pod = self.objects.pods.get(&id).filter(|pod| pod.phase == Phase::Running && pod.is_live());
         let Some(&Pod { workload, ordinal, .. }) = pod else { return };
@@ -235,10 +281,16 @@ impl Kubernetes {
         let mut removed = vec![id];
         if phase == Phase::Succeeded {
             controller.succeeded.push(ordinal);
-            if matches!(controller.spec.kind, Kind::Gang { .. }) {
+            self.changes.extend(controller.job(workload));
+            if matches!(controller.spec.kind, Kind::Gang { .. }) && !controller.spec.deletes_succeeded {
                 let is_over = controller.succeeded.len() == controller.spec.replicas;
                 removed = if is_over { controller.pods.iter().copied().collect() } else { Vec::new() };
             }
+        }
+        let delay = controller.spec.replacement_delay;
+        if phase == Phase::Failed && !delay.is_zero() {
+            controller.backs_off_until = clock.now + delay;
+            clock.after(delay, Event::Kubernetes(Task::Reconcile(workload)));
         }
         for id in removed {
             clock.after(self.grace, Event::Kubernetes(Task::Remove(id)));
@@ -246,7 +298,7 @@ impl Kubernetes {
         self.reconcile_soon(workload, clock);
     }
 
-    fn delete(&mut self, id: PodId, clock: &mut Clock) {
+    pub(crate) fn delete(&mut self, id: PodId, clock: &mut Clock) {
         let Some(pod) = self.objects.pods.get(&id).filter(|pod| !pod.is_terminating) else { return };
         if pod.node.is_none() || !pod.is_live() {
             return self.remove(id, clock);

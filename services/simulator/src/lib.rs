@@ -12,6 +12,7 @@ mod kubernetes;
 pub mod manifest;
 mod objects;
 mod options;
+mod other_scheduler;
 pub mod random;
 mod report;
 pub mod scenario;

@@ -59,6 +59,9 @@ pub fn pod(workload: &Workload, name: &str, scheduler_name: &str) -> Value {
     if let Kind::Gang { min_member, one_rack } = workload.kind {
         metadata["annotations"] =
             json!({"ullage.dev/group": workload.name, "ullage.dev/min-member": min_member.to_string()});
+        if workload.evicts_if_broken {
+            metadata["annotations"]["ullage.dev/on-broken"] = "evict".into();
+        }
         if one_rack {
             metadata["annotations"]["ullage.dev/required-topology"] = RACK.into();
         }

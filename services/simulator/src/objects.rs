@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use crate::scenario::{Node, Workload};
+use crate::scenario::{Kind, Node, Workload};
 
 pub(crate) type PodId = u64;
 /// A reason and a message.
@@ -22,6 +22,8 @@ pub(crate) struct Objects {
 pub(crate) struct NodeState {
     pub(crate) spec: Node,
     pub(crate) is_cordoned: bool,
+    /// When the other scheduler last bound a pod here.
+    pub(crate) last_foreign_bind: Option<Duration>,
     /// The value of the label that no pod reads.
     pub(crate) revision: u64,
 }
@@ -37,6 +39,8 @@ pub(crate) struct Controller {
     pub(crate) allowed: Option<usize>,
     /// The ordinals that are done.
     pub(crate) succeeded: Vec<usize>,
+    /// A pod has failed, and none is made until then.
+    pub(crate) backs_off_until: Duration,
     pub(crate) is_complete: bool,
     pub(crate) is_deleted: bool,
 }
@@ -63,6 +67,9 @@ pub(crate) struct Pod {
     /// From its Binding's annotations.
     pub(crate) term: Option<u64>,
     pub(crate) next_in_commit: Option<PodId>,
+    pub(crate) minimum_at_commit: Option<u32>,
+    /// The kubelet found no room for the pod.
+    pub(crate) is_rejected: bool,
     pub(crate) unscheduled: Option<Condition>,
     pub(crate) nominated: Option<String>,
     pub(crate) disruption_target: Option<Condition>,
@@ -84,6 +91,12 @@ pub(crate) enum Change {
         before: Option<Box<Pod>>,
         after: Option<Box<Pod>>,
     },
+    /// The Job of a gang.
+    Job {
+        workload: usize,
+        succeeded: usize,
+        is_stopped: bool,
+    },
     /// `None` if it is gone.
     Budget {
         workload: usize,
@@ -99,6 +112,14 @@ pub(crate) enum Change {
         ordinal: usize,
         zone: u32,
     },
+}
+
+impl Controller {
+    /// The present state of its Job, if it is a gang's.
+    pub(crate) fn job(&self, workload: usize) -> Option<Change> {
+        let (succeeded, is_stopped) = (self.succeeded.len(), self.is_complete || self.is_deleted);
+        matches!(self.spec.kind, Kind::Gang { .. }).then_some(Change::Job { workload, succeeded, is_stopped })
+    }
 }
 
 impl Pod {
@@ -143,7 +164,7 @@ impl Objects {
     pub(crate) fn list(&self) -> impl Iterator<Item = Change> {
         let nodes = self.nodes.iter().cloned().enumerate().map(|(index, node)| Change::Node(index, node));
         let of_controllers = self.controllers.iter().enumerate().flat_map(|(workload, controller)| {
-            let mut changes = Vec::new();
+            let mut changes = Vec::from_iter(controller.job(workload));
             if let allowed @ Some(_) = controller.allowed {
                 changes.push(Change::Budget { workload, allowed });
             }

@@ -32,16 +32,19 @@ pub fn generate(seed: u64) -> (Scenario, Options) {
     let mut scenario = Scenario { nodes: (0..count).map(node).collect(), ..Scenario::default() };
     let mut options = options(seed, rng);
     let has_faults = rng.bool();
+    let has_other_scheduler = seed % 3 == 2;
     let mut at = Duration::ZERO;
     let mut workloads = 0;
     for _ in 0..rng.usize(3..9) {
         for _ in 0..rng.usize(1..16) {
             let node = rng.usize(..count);
             let name = format!("w{}", rng.usize(..workloads.max(1)));
-            let action = match rng.u8(..20) {
+            let action = match rng.u8(..23) {
                 0..10 => {
                     workloads += 1;
-                    Action::Create(workload(format!("w{}", workloads - 1), rng))
+                    let workload = workload(format!("w{}", workloads - 1), rng);
+                    let is_theirs = has_other_scheduler && rng.u8(..3) == 0;
+                    Action::Create(if is_theirs { for_other_scheduler(workload) } else { workload })
                 }
                 10..12 => Action::Delete(name),
                 // Often the newest, which may be preempting just now.
@@ -50,6 +53,9 @@ pub fn generate(seed: u64) -> (Scenario, Options) {
                 14..16 => Action::FailPod(name),
                 16 => Action::Relabel(node),
                 17 => Action::Drain(node),
+                18 => Action::FinishPod(name),
+                19 => Action::DeletePod(name),
+                20 => Action::FailPod(name),
                 _ => Action::Uncordon(node),
             };
             scenario.steps.push((at, action));
@@ -116,8 +122,17 @@ fn workload(name: String, rng: &mut Rng) -> Workload {
     } else {
         workload.anti_affinity = (rng.u8(..8) == 0).then_some(Topology::Host);
         workload.run_time = pick(rng, [None, Some(3), Some(30), Some(200)]).map(Duration::from_secs);
+        workload.replacement_delay = Duration::from_secs(pick(rng, [0, 10, 80]));
+        workload.deletes_succeeded = rng.bool();
+        workload.evicts_if_broken = rng.u8(..4) == 0;
     }
     workload
+}
+
+fn for_other_scheduler(workload: Workload) -> Workload {
+    let Workload { name, replicas, requests, priority, never_preempts, run_time, .. } = workload;
+    let plain = Workload { kind: Kind::Job, is_for_other_scheduler: true, ..Workload::default() };
+    Workload { name, replicas, requests, priority, never_preempts, run_time, ..plain }
 }
 
 fn fault(rng: &mut Rng) -> Fault {

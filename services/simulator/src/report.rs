@@ -37,6 +37,8 @@ pub struct Counts {
     pub preemptions: u64,
     /// Pods that were evicted.
     pub evictions: u64,
+    /// Pods that the other scheduler preempted.
+    pub foreign_preemptions: u64,
     /// Requests to the API server.
     pub requests: u64,
     /// Reservations that were made for starving gangs, by node.
@@ -68,6 +70,7 @@ impl AddAssign for Counts {
             refused,
             preemptions,
             evictions,
+            foreign_preemptions,
             requests,
             reservations,
             claims,
@@ -78,6 +81,7 @@ impl AddAssign for Counts {
         self.refused += refused;
         self.preemptions += preemptions;
         self.evictions += evictions;
+        self.foreign_preemptions += foreign_preemptions;
         self.requests += requests;
         self.reservations += reservations;
         self.claims += claims;

@@ -63,6 +63,14 @@ pub struct Workload {
     pub has_claims: bool,
     /// Each pod succeeds once it has run this long.
     pub run_time: Option<Duration>,
+    /// How long the controller takes to replace a pod that has failed, as a Job does while it backs off.
+    pub replacement_delay: Duration,
+    /// A gang's pod that has succeeded is deleted soon, and not only once all have.
+    pub deletes_succeeded: bool,
+    /// A gang has `ullage.dev/on-broken: evict`.
+    pub evicts_if_broken: bool,
+    /// A model of kube-scheduler places the pods, by their requests and priority alone.
+    pub is_for_other_scheduler: bool,
     /// The node of each pod that runs at the start.
     pub running_on: Vec<usize>,
 }
@@ -103,6 +111,10 @@ pub enum Action {
     Complete(String),
     /// One running pod of the workload of this name fails.
     FailPod(String),
+    /// One running pod of the workload of this name succeeds.
+    FinishPod(String),
+    /// One running pod of the workload of this name is deleted.
+    DeletePod(String),
     /// Gives the node a new value for a label that no pod reads.
     Relabel(usize),
     /// Cordons the node, and evicts its pods as far as their budgets allow.
@@ -115,6 +127,11 @@ impl Amounts {
     /// With 4 GiB for each CPU.
     pub fn of_cpu(millicpu: i64) -> Self {
         Self { millicpu, memory_mib: millicpu * 4096 / 1000, gpus: 0 }
+    }
+
+    /// Whether none is more than in `free`, of the resources that `other` asks for.
+    pub(crate) fn fits_beside(self, other: Self, free: Self) -> bool {
+        Self { gpus: if other.gpus > 0 { self.gpus } else { free.gpus }, ..self }.fits_in(free)
     }
 
     /// Whether none is more than in `other`.

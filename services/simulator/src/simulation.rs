@@ -9,7 +9,8 @@ use crate::{
     event::Event,
     kubernetes::Kubernetes,
     objects::Change,
-    scenario::Scenario,
+    other_scheduler,
+    scenario::{Action, Scenario},
     translate::Translator,
     ullage::{Cache, Scheduler},
     world::World,
@@ -25,6 +26,8 @@ pub struct Simulation {
     caches: Vec<Cache>,
     schedulers: Vec<Scheduler>,
     term: u64,
+    /// `None` while the other scheduler has no workload, and else whether it is about to try its pods.
+    is_other_scheduler_due: Option<bool>,
 }
 
 impl Simulation {
@@ -35,6 +38,12 @@ impl Simulation {
     /// If the scenario names a node that it does not have.
     pub fn new(scenario: Scenario, options: Options) -> Self {
         let mut clock = Clock::new(options.seed);
+        let created = scenario.steps.iter().filter_map(|(_, action)| match action {
+            Action::Create(workload) => Some(workload),
+            _ => None,
+        });
+        let has_other_scheduler =
+            scenario.workloads.iter().chain(created).any(|it| it.is_for_other_scheduler);
         let kubernetes = Kubernetes::new(&scenario, options.grace, &mut clock);
         let translator = Translator::new(&scenario.nodes);
         let checker = Checker::new(kubernetes.objects(), &options);
@@ -52,7 +61,13 @@ impl Simulation {
             World { clock, options, kubernetes, translator, checker, report: Report::default(), log: None };
         let caches = (0..caches).map(|index| Cache::start(index, 0, &mut world)).collect();
         let schedulers = (0..schedulers).map(|index| Scheduler::start(index, 0, &mut world)).collect();
-        Self { world, caches, schedulers, term: 0 }
+        Self {
+            world,
+            caches,
+            schedulers,
+            term: 0,
+            is_other_scheduler_due: has_other_scheduler.then_some(false),
+        }
     }
 
     /// From now on, `log` is called for each step, fault, change to a pod, decision and refusal, with its time.
@@ -97,6 +112,11 @@ impl Simulation {
             Event::Scheduler(index, incarnation, event) => {
                 self.schedulers[index].handle(incarnation, event, &mut self.caches, world)
             }
+            Event::OtherScheduler => {
+                self.is_other_scheduler_due = Some(false);
+                let preempted = other_scheduler::schedule(&mut world.kubernetes, &mut world.clock);
+                world.report.counts.foreign_preemptions += preempted;
+            }
             Event::Fault(fault) => self.inject(fault),
             Event::Election => {
                 world.report.counts.failovers = self.term;
@@ -123,12 +143,18 @@ impl Simulation {
         world.checker.note_change(change, objects, now);
         if let Change::Pod { before: Some(before), after: Some(pod) } = change
             && let (None, Some(node)) = (before.node, pod.node)
+            && !pod.is_rejected
         {
             let workload = objects.spec(pod.workload).name.clone();
             world.report.started.push(Started { workload, node, created: pod.created, bound: now });
         }
         for cache in &mut self.caches {
             cache.send_watch_event(change, world);
+        }
+        if self.is_other_scheduler_due == Some(false) {
+            self.is_other_scheduler_due = Some(true);
+            let delay = world.clock.up_to(2 * world.options.api_delay);
+            world.clock.after(delay, Event::OtherScheduler);
         }
     }
 

@@ -38,6 +38,10 @@ fn claim_name(workload: usize, ordinal: usize) -> String {
     format!("claim-{workload}-{ordinal}")
 }
 
+fn job_uid(workload: usize) -> String {
+    format!("job-{workload}")
+}
+
 fn claim_named(key: &str) -> Option<(usize, usize)> {
     let (workload, ordinal) = key.split_once("claim-")?.1.split_once('-')?;
     Some((workload.parse().ok()?, ordinal.parse().ok()?))
@@ -65,7 +69,7 @@ impl Translator {
     /// The watch event for a change.
     pub(super) fn observed(&mut self, change: &Change, objects: &Objects) -> WatchEvent {
         match *change {
-            Change::Node(_, NodeState { ref spec, is_cordoned, revision }) => {
+            Change::Node(_, NodeState { ref spec, is_cordoned, revision, .. }) => {
                 let mut node = manifest::node(spec);
                 node["metadata"]["labels"][manifest::REVISION] = revision.to_string().into();
                 node["spec"] = json!({"unschedulable": is_cordoned});
@@ -76,6 +80,13 @@ impl Translator {
                 (Some(_), Some(pod)) => Event::Updated(self.pod(pod, objects)),
                 (before, None) => Event::Deleted(uid(before.as_ref().map_or(0, |pod| pod.id)).into()),
             }),
+            Change::Job { workload, succeeded, is_stopped } => {
+                WatchEvent::Job(Event::Updated(decode(&json!({
+                    "metadata": {"uid": job_uid(workload)},
+                    "spec": {"parallelism": objects.spec(workload).replicas, "suspend": is_stopped},
+                    "status": {"succeeded": succeeded},
+                }))))
+            }
             Change::Budget { workload, allowed } => {
                 let spec = objects.spec(workload);
                 WatchEvent::Budget(match manifest::budget(spec).zip(allowed) {
@@ -110,8 +121,15 @@ impl Translator {
 
     fn pod(&mut self, pod: &Pod, objects: &Objects) -> ullage_k8s::Pod {
         let spec = objects.spec(pod.workload);
-        let first =
-            self.pods.entry(pod.workload).or_insert_with(|| decode(&manifest::pod(spec, "first", "ullage")));
+        let first = self.pods.entry(pod.workload).or_insert_with(|| {
+            let scheduler = if spec.is_for_other_scheduler { "default-scheduler" } else { "ullage" };
+            let mut first = manifest::pod(spec, "first", scheduler);
+            if matches!(spec.kind, scenario::Kind::Gang { .. }) {
+                first["metadata"]["ownerReferences"] =
+                    json!([{"kind": "Job", "name": spec.name, "uid": job_uid(pod.workload)}]);
+            }
+            decode(&first)
+        });
         let condition = |condition: &Option<Condition>| {
             let (reason, message) = condition.as_ref()?;
             Some(ullage_k8s::Condition { reason: reason.into(), message: message.into() })
@@ -131,6 +149,9 @@ impl Translator {
             terminating: pod.is_terminating,
             term: pod.term,
             next_in_commit: pod.next_in_commit.map(|id| uid(id).into()),
+            minimum_at_commit: pod.minimum_at_commit,
+            rejected: pod.is_rejected,
+            rejection_cause: ullage_k8s::RejectionCause::NodeOrPod,
             unscheduled: condition(&pod.unscheduled),
             nominated: pod.nominated.as_ref().map(Into::into),
             disruption: condition(&pod.disruption_target),
@@ -156,8 +177,8 @@ impl Translator {
     ) -> Reply {
         let id = |uid: &str| uid.parse::<PodId>().unwrap_or_default();
         let result = match request {
-            Request::Bind { pod, node, term, next_in_commit } => {
-                let annotations = (*term, next_in_commit.as_deref().map(id));
+            Request::Bind { pod, node, term, next_in_commit, minimum } => {
+                let annotations = (*term, next_in_commit.as_deref().map(id), *minimum);
                 kubernetes.bind(id(pod), self.nodes[node.as_str()], annotations, clock)
             }
             Request::Evict { pod, is_dry_run, .. } => kubernetes.evict(id(pod), *is_dry_run, clock),
@@ -214,6 +235,7 @@ impl Translator {
                     amounts: Amounts { millicpu, memory_mib, gpus },
                     priority: reservation.priority,
                     is_for_starving: reservation.purpose() == pb::Purpose::Starving,
+                    is_for_preemptor: reservation.purpose() == pb::Purpose::Preempting,
                     gang: reservation
                         .unit
                         .strip_prefix("group/")

@@ -3,6 +3,8 @@
 //! Each pod names another in its `ullage.dev/commit-next` annotation. The members that the gang's minimum needs name
 //! each other in a ring, a → b → c → a, and any further member names a. If only some of them are bound, a bound pod
 //! therefore names a pending one.
+//!
+//! The later members of a gang that has started name none, since the gang is no worse off if they are never bound.
 
 use foldhash::{HashMap, HashSet};
 use ullage_model::{Name, Place};
@@ -12,17 +14,31 @@ use crate::{
     unit_pods::UnitPods,
 };
 
-pub(super) struct CommitOrder<'a> {
+pub(crate) struct CommitOrder<'a> {
     first: Option<&'a Name>,
     successors: HashMap<&'a Name, &'a Name>,
+    minimum: Option<u32>,
 }
 
 impl<'a> CommitOrder<'a> {
     /// `pods` are from before the placed pods were assumed.
-    pub(super) fn new(place: &'a Place, pods: &UnitPods<'a>, store: &PodStore) -> Self {
-        let ring = ring(place, pods, store);
+    pub(crate) fn new(place: &'a Place, pods: &UnitPods<'a>, has_started: bool, store: &'a PodStore) -> Self {
+        let ring = if has_started { Vec::new() } else { ring(place, pods, store) };
+        let placed = place.placements.iter().filter_map(|placement| store.pod(&placement.uid));
+        let is_short = has_started && !pods.missing_beside(pods.on_nodes().chain(placed)).is_met();
+        let minimum = if is_short { pods.minimum_reached() } else { pods.quorum.members };
+        let is_gang = pods.pending.first().is_some_and(|pod| pod.group.is_some());
         let successors = ring.iter().copied().zip(ring.iter().copied().skip(1)).collect();
-        Self { first: ring.first().copied(), successors }
+        Self {
+            first: ring.first().copied(),
+            successors,
+            minimum: minimum.try_into().ok().filter(|_| is_gang),
+        }
+    }
+
+    /// For the `ullage.dev/commit-minimum` annotation. `None` for a pod that is in no gang.
+    pub(super) fn minimum(&self) -> Option<u32> {
+        self.minimum
     }
 
     /// The UID that the pod names. `None` if it would name itself.

@@ -209,6 +209,7 @@ mod tests {
             let steps: Vec<Box<dyn PreBindStep>> = vec![Box::new(Step::Done), Box::new(second)];
             let mut pre_bind = PreBind::new(0, Vec::new(), steps, start + timeouts.pre_bind);
             let cx = Context {
+                date: jiff::Timestamp::UNIX_EPOCH,
                 cluster: &mut cluster,
                 store: &PodStore::default(),
                 metrics: &Metrics::default(),

@@ -15,6 +15,8 @@ pub(crate) trait Handler: 'static {
     const NEEDED_BY: NeededBy = NeededBy::Everything;
     /// A standby's watch may lag behind the old leader's writes to this kind, so each term lists it again.
     const IS_LISTED_EACH_TERM: bool = false;
+    /// `ullage simulate` gives this handler the objects of its kind. It makes the pods of a workload instead.
+    const IS_SIMULATED: bool = true;
 
     fn watch(client: &Client) -> Watch<Self::Object> {
         Watch::all(client)

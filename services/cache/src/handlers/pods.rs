@@ -1,14 +1,16 @@
-//! The handler of pods.
+//! The handlers of pods and of their Jobs.
 
 use tokio::time::Instant;
-use ullage_k8s::Pod;
-use ullage_model::{Allocation, Change, Name, Occupant};
+use ullage_k8s::{Job, Phase, Pod};
+use ullage_model::{Allocation, Change, Name, NodeResources, Occupant, OccupantKind, Purpose, Reservation};
 
 use super::Handler;
 use crate::{
+    key::UnitKey,
+    lost_member::LostMember,
     objects::Objects,
-    store::occupant,
-    unit_change::{ObservedBind, PodState, UnitChange},
+    store::{NeededBy, occupant},
+    unit_change::{ForeignBind, ObservedBind, PodState, UnitChange},
 };
 
 pub(crate) struct Pods;
@@ -19,6 +21,9 @@ impl Handler for Pods {
     const IS_LISTED_EACH_TERM: bool = true;
 
     fn add(objects: &mut Objects, pod: Pod, _: Instant) {
+        if objects.store.is_own_scheduler_name(&pod.scheduler_name) {
+            objects.rejections.observe(&pod);
+        }
         set(objects, pod, false);
     }
 
@@ -32,19 +37,28 @@ impl Handler for Pods {
             }
             _ => None,
         };
-        let is_newly_rejected = pod.rejected
-            && (was_pending || before.is_some())
-            && objects.store.is_own_scheduler_name(&pod.scheduler_name);
-        if is_newly_rejected && let Some(node) = &pod.node {
-            objects.rejections.add(node, &mut objects.cluster, now);
+        let is_ours = objects.store.is_own_scheduler_name(&pod.scheduler_name);
+        let had_not_run = is_ours && (objects.rejections.observe(&pod) || was_pending);
+        let is_newly_rejected = had_not_run && pod.rejected;
+        if is_newly_rejected {
+            note_rejection(objects, &pod, now);
+        } else if had_not_run
+            && pod.phase == Phase::Running
+            && let Some(owner) = &pod.owner
+        {
+            objects.store.rejected_owners_mut().note_start(&owner.uid);
         }
         set(objects, pod, is_newly_rejected);
         objects.unit_changes.extend(bind.map(UnitChange::Bound));
     }
 
     fn delete(objects: &mut Objects, uid: Name, _: Instant) {
+        let loss = objects.store.pod(&uid).and_then(|pod| loss_of(pod, objects));
+        objects.rejections.forget_pod(&uid);
+        objects.cluster.set_foreign_nomination(&uid, Vec::new());
         objects.cluster.apply(Change::OccupantRemoved(uid.clone()));
         let units = [objects.store.remove(&uid), None];
+        objects.unit_changes.extend(loss);
         objects.unit_changes.push(UnitChange::Pod { uid, state: PodState::Gone, units });
     }
 }
@@ -58,19 +72,89 @@ fn set(objects: &mut Objects, pod: Pod, is_newly_rejected: bool) {
         None if pod.terminating || pod.phase.is_terminal() => PodState::Gone,
         None => PodState::Pending,
     };
+    let is_ours = objects.store.is_own_scheduler_name(&pod.scheduler_name);
+    if is_ours && !is_newly_rejected && (pod.terminating || pod.phase == Phase::Failed) {
+        let loss = loss_of(&pod, objects);
+        objects.unit_changes.extend(loss);
+    }
     if pod.terminating {
         objects.cluster.stop_assuming_evicted(&uid);
     }
-    let is_assumed = objects.cluster.occupant(&uid).is_some_and(Occupant::is_assumed);
+    let before = objects.cluster.occupant(&uid);
+    let (is_assumed, is_new) = (before.is_some_and(Occupant::is_assumed), before.is_none());
     match &pod.node {
         Some(node) if !pod.phase.is_terminal() => {
-            let mounts = pod.claims.iter().map(|claim| objects.store.volumes().mount(&claim.key)).collect();
-            let allocation = Allocation { mounts, zones: pod.zones.clone() };
-            objects.cluster.apply(Change::Occupant(occupant(&pod, node.clone(), allocation)));
+            objects.cluster.apply(Change::Occupant(on_node(&pod, node, objects)));
+            if is_new && !is_ours && objects.cluster.has_reservation_on(node) {
+                let (node, scheduler) = (node.clone(), pod.scheduler_name.clone());
+                let bind = ForeignBind { node, scheduler, priority: pod.priority };
+                objects.unit_changes.push(UnitChange::ForeignBind(bind));
+            }
         }
         None if state == PodState::Pending && is_assumed => {}
         _ => objects.cluster.apply(Change::OccupantRemoved(uid.clone())),
     }
+    if !is_ours {
+        let occupants =
+            if state == PodState::Pending { foreign_nomination(&pod, objects) } else { Vec::new() };
+        objects.cluster.set_foreign_nomination(&uid, occupants);
+    }
     let units = objects.store.set(pod);
     objects.unit_changes.push(UnitChange::Pod { uid, state, units });
+}
+
+fn on_node(pod: &Pod, node: &Name, objects: &Objects) -> Occupant {
+    let mounts = pod.claims.iter().map(|claim| objects.store.volumes().mount(&claim.key)).collect();
+    occupant(pod, node.clone(), Allocation { mounts, zones: pod.zones.clone() })
+}
+
+/// What is reserved for another scheduler's pending pod on its `nominatedNodeName`.
+fn foreign_nomination(pod: &Pod, objects: &Objects) -> Vec<Occupant> {
+    let Some(node) = &pod.nominated else { return Vec::new() };
+    let unit = UnitKey::of_single_pod(&pod.uid).to_name();
+    let reservation = Reservation { unit, priority: pod.priority, purpose: Purpose::Preempting };
+    let resources = [NodeResources { node: node.clone(), resources: pod.template.requests.clone() }];
+    let nominated = reservation.clone().nominated_pod(on_node(pod, node, objects));
+    reservation.occupants(&resources).chain([nominated]).collect()
+}
+
+/// `pod` has just stopped. That is a loss to its gang if it was bound, and was not a victim of ours.
+fn loss_of(pod: &Pod, objects: &Objects) -> Option<UnitChange> {
+    pod.group.as_ref()?;
+    match objects.cluster.occupant(&pod.uid)?.kind() {
+        OccupantKind::BoundPod(before) if !before.is_terminating() => {
+            let member = LostMember::of(pod, objects.store.group_priority_of(pod).unwrap_or(pod.priority))?;
+            Some(UnitChange::MemberLost(UnitKey::of_pod(pod), member.into()))
+        }
+        _ => None,
+    }
+}
+
+fn note_rejection(objects: &mut Objects, pod: &Pod, now: Instant) {
+    let Some(node) = &pod.node else { return };
+    objects.rejections.add(pod, node, &mut objects.cluster, now);
+    if let Some(owner) = &pod.owner {
+        objects.store.rejected_owners_mut().add(&owner.uid, node, now);
+        let units = objects.store.units_pending_for(std::slice::from_ref(&owner.uid));
+        objects.unit_changes.push(UnitChange::Units(units));
+    }
+}
+
+pub(crate) struct Jobs;
+
+impl Handler for Jobs {
+    type Object = Job;
+    const NAME: &'static str = "jobs";
+    const NEEDED_BY: NeededBy = NeededBy::Nothing;
+    const IS_SIMULATED: bool = false;
+
+    fn add(objects: &mut Objects, job: Job, _: Instant) {
+        let units = objects.store.jobs_mut().set(job.uid.clone(), Some(job));
+        objects.unit_changes.push(UnitChange::Units(units));
+    }
+
+    fn delete(objects: &mut Objects, uid: Name, _: Instant) {
+        let units = objects.store.jobs_mut().set(uid, None);
+        objects.unit_changes.push(UnitChange::Units(units));
+    }
 }

@@ -92,6 +92,22 @@ impl Starvation {
         self.put(key, Gang { order, ..gang }, is_infeasible);
     }
 
+    /// The gang had `waited` so long under earlier leaders. If it had the turn, a scheduler is asked about it at once.
+    pub(crate) fn resume(
+        &mut self,
+        key: &UnitKey,
+        order: QueueOrder,
+        waited: Duration,
+        had_turn: bool,
+        now: Instant,
+    ) {
+        let due = now + self.timeouts.reserve_after.saturating_sub(waited);
+        self.put(key, Gang { order, due, turns_expired: 0, times_infeasible: 0 }, false);
+        if had_turn && self.candidate.is_none() {
+            self.candidate = Some((key.clone(), now + MAX_CANDIDATE_TIME));
+        }
+    }
+
     /// The gang's pods have changed, so it may no longer be infeasible.
     pub(crate) fn reconsider(&mut self, key: &UnitKey) {
         if self.infeasible.contains(key)

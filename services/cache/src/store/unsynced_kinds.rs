@@ -14,6 +14,8 @@ use crate::reason::Reason;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum NeededBy {
     Everything,
+    /// The kind only adds to what pods show.
+    Nothing,
     /// Pods that have PersistentVolumeClaims.
     Claims,
     /// Pods that name a PodGroup of this dialect.
@@ -82,7 +84,7 @@ impl NeededBy {
             Self::Claims => !pod.claims.is_empty(),
             Self::Groups(dialect) => pod.gang_terms.as_ref().is_some_and(|it| it.dialect == Some(dialect)),
             Self::GroupPriorities => group.is_some_and(|it| it.terms.priority_class.is_some()),
-            Self::Preemption => false,
+            Self::Nothing | Self::Preemption => false,
             Self::Reclaimed => is_reclaimed,
             Self::NumaBinding => has_binding,
             Self::ReclaimedAndNumaBinding => is_reclaimed || has_binding,

@@ -6,6 +6,7 @@ use ullage_proto::cache::RefusalReason::*;
 use super::harness::*;
 
 fn reasons(cache: &mut Cache) -> Vec<String> {
+    cache.pass(2);
     cache.pass(1);
     cache
         .conditions

@@ -116,6 +116,7 @@ impl Cache {
                 reserve_after: Duration::from_secs(100),
                 reserve: Duration::from_secs(200),
                 late_members: Duration::from_secs(50),
+                replacement: Duration::from_secs(60),
                 pre_bind: Duration::from_secs(40),
             },
         };
@@ -175,8 +176,12 @@ impl Cache {
     /// The last bind of `pod` succeeds, and the watch shows it.
     pub(super) fn confirm(&mut self, pod: Pod) {
         let bind = self.binds.iter().rfind(|bind| bind.pod.uid == pod.uid).unwrap();
-        let pod =
-            Pod { term: Some(bind.commit.term), next_in_commit: bind.next.clone(), ..bound(pod, &bind.node) };
+        let pod = Pod {
+            term: Some(bind.commit.term),
+            next_in_commit: bind.next.clone(),
+            minimum_at_commit: bind.minimum,
+            ..bound(pod, &bind.node)
+        };
         self.answer(&pod.uid, None);
         self.set(pod);
     }
@@ -383,6 +388,12 @@ impl Cache {
     pub(super) fn free(&self, node: &str, resource: &str) -> i64 {
         let cluster = self.cluster();
         cluster.column(resource).free(cluster.id(node).unwrap())
+    }
+
+    /// The CPU that is reserved on nodes a, b and c.
+    pub(super) fn reserved(&self) -> [i64; 3] {
+        let cluster = self.cluster();
+        ["a", "b", "c"].map(|node| cluster.reserved(cluster.id(node).unwrap()).get("cpu").unwrap_or(0))
     }
 
     /// Sends a decision, and returns the reason if it is refused.

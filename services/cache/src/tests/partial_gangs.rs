@@ -223,7 +223,8 @@ fn running_members_do_not_pay_for_replacements_or_a_surplus_that_is_denied() {
     for name in ["p", "q"] {
         cache.set(member(name, 1, 3));
     }
-    cache.decide_next(&mut scheduler, place(&[("p", "a"), ("q", "a")]));
+    let both = scheduler.take().pop().unwrap();
+    assert_eq!(cache.decide(&mut scheduler, &both, place(&[("p", "a"), ("q", "a")])), None);
     for name in ["p", "q"] {
         cache.answer(name, Some("no"));
     }

@@ -23,11 +23,6 @@ fn reserving(outcome: Outcome, amounts: &[(&str, i64)]) -> Outcome {
     }
 }
 
-fn reserved(cache: &Cache) -> [i64; 3] {
-    let cluster = cache.cluster();
-    ["a", "b", "c"].map(|node| cluster.reserved(cluster.id(node).unwrap()).get("cpu").unwrap_or(0))
-}
-
 /// A gang of one pod of 4 CPUs.
 fn big(name: &str, created: i64, priority: i32) -> Pod {
     Pod { group: Some(name.into()), created, priority, ..member(name, 4, 1) }
@@ -61,7 +56,7 @@ fn a_decision_that_may_rest_on_a_refused_one_does_not_move_a_reservation() {
     let gang = scheduler.next();
     assert_eq!(cache.decide(&mut scheduler, &thief, place(&[("thief", "a")])), Some(Conflict));
     assert_eq!(cache.decide(&mut scheduler, &gang, reserving(wait("full"), &[("b", 4)])), None);
-    assert_eq!(reserved(&cache), [4, 0, 0]);
+    assert_eq!(cache.reserved(), [4, 0, 0]);
 }
 
 #[test]
@@ -93,7 +88,7 @@ fn freed_capacity_is_reserved_for_a_gang_that_has_waited_its_time() {
         cache.delete(name);
     }
     assert_eq!(cache.decide_next(&mut scheduler, place(&[("g", "a")])), None);
-    assert_eq!((reserved(&cache), cache.metrics().reservations.get("used")), ([0; 3], 1));
+    assert_eq!((cache.reserved(), cache.metrics().reservations.get("used")), ([0; 3], 1));
 }
 
 #[test]
@@ -158,7 +153,7 @@ fn a_reservation_ends_with_its_gang_and_with_the_term() {
         } else {
             cache.lose_lease()
         }
-        assert_eq!(reserved(&cache), [0; 3]);
+        assert_eq!(cache.reserved(), [0; 3]);
     }
 }
 
@@ -197,7 +192,7 @@ fn late_members_use_up_what_is_reserved_for_them() {
     {
         cache.set(member_of(Volcano, name, cpu));
         assert_eq!(cache.decide_next(&mut scheduler, place(&[(name, node)])), None);
-        assert_eq!(reserved(&cache), left);
+        assert_eq!(cache.reserved(), left);
     }
 }
 
@@ -206,15 +201,15 @@ fn what_is_reserved_for_late_members_is_given_back_in_time_or_when_the_gang_goes
     for (timeout, seconds) in [(None, 50), (Some(5), 5), (Some(999_999), 3600)] {
         let (mut cache, _scheduler) = spark(timeout);
         cache.pass(seconds - 1);
-        assert_eq!(reserved(&cache), [2, 4, 0]);
+        assert_eq!(cache.reserved(), [2, 4, 0]);
         cache.pass(1);
-        assert_eq!(reserved(&cache), [0; 3]);
+        assert_eq!(cache.reserved(), [0; 3]);
     }
     let (mut cache, mut scheduler) = spark(None);
     cache.set(pod("other", 4));
     cache.decide_next(&mut scheduler, wait("full"));
     cache.delete("driver");
-    assert_eq!((reserved(&cache), scheduler.take_keys()), ([0; 3], vec!["pod/other".into()]));
+    assert_eq!((cache.reserved(), scheduler.take_keys()), ([0; 3], vec!["pod/other".into()]));
 }
 
 #[test]

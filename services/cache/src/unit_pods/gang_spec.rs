@@ -39,13 +39,8 @@ pub(super) fn group_and_quorum<'a>(
     (group, Quorum::new(members as usize, roles.map(|(role, &count)| (role.clone(), count as usize))))
 }
 
-/// Fails if the pending pods cannot be placed whatever the cluster's state.
+/// Fails if the pending pods disagree about their gang, or their PodGroup is missing or invalid.
 pub(crate) fn validate(pending: &[&Pod], group: Option<&PodGroup>) -> Result<(), Condition> {
-    for pod in pending {
-        if let Some(error) = &pod.obstacle {
-            return Err(invalid_spec(&format!("pod {}", pod.name), error));
-        }
-    }
     let (mut first, mut minimums) = (None, BTreeMap::new());
     for (pod, terms) in with_terms(pending.iter().copied()) {
         let (other, theirs) = *first.get_or_insert((pod, terms));

@@ -8,6 +8,8 @@ pub const MIN_MEMBER: &str = "ullage.dev/min-member";
 pub const REQUIRED_TOPOLOGY: &str = "ullage.dev/required-topology";
 /// On a pod or a PodGroup: comma-separated node label keys, coarse first, whose values the group should share.
 pub const PREFERRED_TOPOLOGY: &str = "ullage.dev/preferred-topology";
+/// On a pod or a PodGroup: `evict` to have a running gang evicted whole if a member cannot be replaced, or `wait`.
+pub const ON_BROKEN: &str = "ullage.dev/on-broken";
 /// On a pod: `true` if the pod is a driver or a head, and so the last of its job to be preempted.
 pub const HEAD: &str = "ullage.dev/head";
 /// On a pod: comma-separated resources that its NUMA binding covers beside CPU and memory.
@@ -22,6 +24,8 @@ pub const COMMIT: &str = "ullage.dev/commit";
 /// On a gang member's Binding: the UID of the next pod in its commit. The last pod names the first, so if a commit is
 /// interrupted, some bound pod names one that is still pending.
 pub const COMMIT_NEXT: &str = "ullage.dev/commit-next";
+/// On a gang member's Binding: the minimum that its gang had reached, with this commit or an earlier one.
+pub const COMMIT_MINIMUM: &str = "ullage.dev/commit-minimum";
 /// On a Binding or a CustomNodeResource: the W3C context of the trace that wrote it, if that was sampled.
 pub const TRACEPARENT: &str = "ullage.dev/traceparent";
 

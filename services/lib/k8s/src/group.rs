@@ -101,6 +101,8 @@ pub struct GroupSpec {
     pub affinity: Affinity,
     /// The PodGroup's Volcano queue, if that is not the default one.
     pub queue: Option<Name>,
+    /// The gang is to be evicted whole if a member cannot be replaced.
+    pub evicts_if_broken: bool,
 }
 
 /// As `kubectl` names it.

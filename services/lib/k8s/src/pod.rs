@@ -4,6 +4,7 @@ mod affinity;
 mod gang;
 mod numa;
 mod raw;
+mod rejection;
 #[cfg(test)]
 mod tests;
 mod unsupported;
@@ -14,7 +15,7 @@ use kube::api::{ApiResource, ObjectMeta};
 use serde::Deserialize;
 use ullage_model::{Labels, LifetimeClass, Name, SchedulingSpec, Shared, Zones};
 
-pub use self::{gang::GangSpec, numa::zones_annotation};
+pub use self::{gang::GangSpec, numa::zones_annotation, rejection::RejectionCause};
 use crate::{
     Condition, Decode, Kind, Object, SpecError, annotations,
     object::{labels_of, name_of},
@@ -85,6 +86,14 @@ pub struct Pod {
     pub disruption: Option<Condition>,
     /// The kubelet rejected the pod at admission.
     pub rejected: bool,
+    /// Why the kubelet rejected the pod, if it did.
+    pub rejection_cause: RejectionCause,
+    /// The minimum that the pod's gang had reached when the pod was bound.
+    pub minimum_at_commit: Option<u32>,
+    /// When the pod was bound or, if it is pending, first failed to be scheduled, in Unix seconds.
+    pub scheduled_at: Option<i64>,
+    /// When the pod stopped being ready, in Unix seconds, if it has failed.
+    pub failed_at: Option<i64>,
     /// The pod's controller, or else its first owner.
     pub owner: Option<Owner>,
 }
@@ -107,7 +116,7 @@ impl Owner {
         Self { kind: kind.into(), name: name.into(), uid: uid.into() }
     }
 
-    fn of(metadata: &ObjectMeta) -> Option<Self> {
+    pub(crate) fn of(metadata: &ObjectMeta) -> Option<Self> {
         let owners = metadata.owner_references.as_ref()?;
         let owner = owners.iter().find(|owner| owner.controller == Some(true)).or(owners.first())?;
         Some(Self::new(&owner.kind, &owner.name, &owner.uid))
@@ -193,6 +202,7 @@ impl Decode for Pod {
             _ => LifetimeClass::Service,
         };
         let labels = labels_of(metadata);
+        let rejection = rejection::cause(status);
         Ok(Self {
             template: Arc::new(raw::scheduling_spec(&pod, &labels)).shared(),
             labels: Arc::new(labels).shared(),
@@ -221,7 +231,11 @@ impl Decode for Pod {
             obstacle,
             term: pod.annotation(annotations::TERM).and_then(|term| term.parse().ok()),
             next_in_commit: pod.annotation(annotations::COMMIT_NEXT).map(Name::from),
-            rejected: status.is_rejection(),
+            rejected: rejection.is_some(),
+            rejection_cause: rejection.unwrap_or_default(),
+            minimum_at_commit: pod.annotation(annotations::COMMIT_MINIMUM).and_then(|it| it.parse().ok()),
+            scheduled_at: status.transition_time("PodScheduled"),
+            failed_at: if status.phase == Phase::Failed { status.transition_time("Ready") } else { None },
             owner: Owner::of(metadata),
             unscheduled: condition("PodScheduled", "False"),
             disruption: condition("DisruptionTarget", "True"),

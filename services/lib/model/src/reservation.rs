@@ -21,7 +21,8 @@ pub struct Reservation {
 pub enum Purpose {
     /// The gang has waited too long. The resources may not be free yet.
     Starving,
-    /// The gang has started, and this is the rest of its minimum resources.
+    /// The gang has started, and this is for members that are yet to come: the rest of its minimum resources, or what
+    /// a lost member has left for its replacement.
     LateMembers,
     /// Pods are being evicted for the unit, and this is where it will go.
     Preempting,

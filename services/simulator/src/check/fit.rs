@@ -9,7 +9,7 @@ use std::{
 
 use super::Reserved;
 use crate::{
-    objects::{Objects, Phase, Pod, PodId},
+    objects::{Objects, Pod, PodId},
     scenario::{Amounts, Kind},
 };
 
@@ -47,6 +47,11 @@ impl Occupancy {
 
     pub(super) fn has(&self, pod: PodId) -> bool {
         self.places.contains_key(&pod)
+    }
+
+    /// The pod's workload and node.
+    pub(super) fn place_of(&self, pod: PodId) -> Option<(usize, usize)> {
+        self.places.get(&pod).copied()
     }
 
     pub(super) fn free(&self, node: usize, objects: &Objects) -> Amounts {
@@ -103,6 +108,8 @@ pub(super) struct Waiting {
     /// All of the unit's pods are marked Unschedulable.
     pub(super) is_marked_unschedulable: bool,
     pub(super) first: PodId,
+    /// The unit's gang runs below its minimum.
+    is_short: bool,
     needed: usize,
     zone: Option<u32>,
     rack: Option<u32>,
@@ -125,10 +132,12 @@ impl Waiting {
         if one_rack && rack.is_none() && !controller.succeeded.is_empty() {
             return Vec::new();
         }
-        // Ullage counts a member that has succeeded only while its pod exists.
-        let succeeded = objects.pods_of(workload).filter(|pod| pod.phase == Phase::Succeeded).count();
-        let needed = min_member.saturating_sub(live.len() + succeeded).max(1);
-        Vec::from_iter(Self::new(&pods, needed, rack, objects))
+        let missing = min_member.saturating_sub(live.len() + controller.succeeded.len());
+        // A gang that Ullage has started takes its replacements one at a time.
+        let has_started = live.iter().any(|(id, _)| objects.pods[id].term.is_some());
+        let needed = if has_started { 1 } else { missing.max(1) };
+        let is_short = !live.is_empty() && missing > 0;
+        Vec::from_iter(Self::new(&pods, needed, rack, objects).map(|unit| Self { is_short, ..unit }))
     }
 
     fn new(pods: &[&Pod], needed: usize, rack: Option<u32>, objects: &Objects) -> Option<Self> {
@@ -151,6 +160,7 @@ impl Waiting {
             created,
             is_marked_unschedulable,
             first: first.id,
+            is_short: false,
             needed,
             zone,
             rack,
@@ -166,8 +176,14 @@ impl Waiting {
     }
 
     /// Lower is more urgent.
-    pub(super) fn urgency(&self, objects: &Objects) -> (Reverse<i32>, u64) {
-        (Reverse(objects.spec(self.workload).priority), self.created.as_secs())
+    pub(super) fn urgency(&self, objects: &Objects) -> (Reverse<i32>, bool, u64) {
+        (Reverse(objects.spec(self.workload).priority), !self.is_short, self.created.as_secs())
+    }
+
+    /// The other scheduler has taken what the unit's victims freed too often.
+    pub(super) fn has_given_up_preempting(&self, objects: &Objects) -> bool {
+        let condition = objects.pods.get(&self.first).and_then(|pod| pod.unscheduled.as_ref());
+        condition.is_some_and(|(_, message)| message.contains("no more pods are preempted"))
     }
 
     pub(super) fn is_one_pod(&self) -> bool {

@@ -37,6 +37,7 @@ pub(crate) struct Reserved {
     pub(crate) amounts: Amounts,
     pub(crate) priority: i32,
     pub(crate) is_for_starving: bool,
+    pub(crate) is_for_preemptor: bool,
     /// Whom it is for: a workload by name, or a lone pod.
     pub(crate) gang: Option<String>,
     pub(crate) pod: Option<PodId>,
@@ -97,7 +98,7 @@ impl LeaderView {
 
     /// Whether a preemptor of a priority above this one has had capacity reserved at any time `since`.
     pub(super) fn has_had_preemptor_above(&self, priority: i32, since: Duration) -> bool {
-        self.reserved.values().any(|it| !it.is_for_starving && it.priority > priority)
+        self.reserved.values().any(|it| it.is_for_preemptor && it.priority > priority)
             || self.preempted_until.iter().any(|(&other, &until)| other > priority && until >= since)
     }
 
@@ -178,9 +179,11 @@ impl LeaderView {
     }
 
     fn note_end(&mut self, reserved: &Reserved, now: Duration) {
-        if !reserved.is_for_starving {
+        if reserved.is_for_preemptor {
             self.preempted_until.insert(reserved.priority, now);
-        } else if let Some(&since) = self.starving_since.get(&reserved.gang) {
+        } else if reserved.is_for_starving
+            && let Some(&since) = self.starving_since.get(&reserved.gang)
+        {
             self.last_recheck = self.last_recheck.max(2 * now - since);
         }
     }

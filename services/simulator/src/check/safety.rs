@@ -93,7 +93,7 @@ pub(super) fn more_urgent_units(
         })
     };
     units
-        .filter(|unit| unit.urgency(objects) < (Reverse(own), created) && is_known(unit))
+        .filter(|unit| unit.urgency(objects) < (Reverse(own), true, created) && is_known(unit))
         .filter(|unit| fits(unit) && (unit.is_one_pod() || is_next(unit)))
         .collect()
 }

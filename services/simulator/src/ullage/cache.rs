@@ -141,7 +141,7 @@ impl Cache {
     pub(crate) fn send_watch_event(&mut self, change: &Change, world: &mut World) {
         let observed = world.translator.observed(change, world.kubernetes.objects());
         let kind = match change {
-            Change::Node(..) | Change::Budget { .. } => 0,
+            Change::Node(..) | Change::Budget { .. } | Change::Job { .. } => 0,
             Change::Pod { .. } => 1,
             Change::Claim { .. } => 2,
             Change::Volume { .. } => 3,
@@ -270,7 +270,7 @@ impl Cache {
                 let pod = kubernetes.objects().pods.get(&pod.parse().unwrap_or_default());
                 if let Some(pod) = pod.filter(|pod| pod.is_live()) {
                     report.counts.evictions += 1;
-                    checker.note_eviction(pod, why.reason == "Preempted", kubernetes.objects(), clock.now);
+                    checker.note_eviction(pod, &why.reason, kubernetes.objects(), clock.now);
                 }
             }
             report.counts.claims += u64::from(matches!(*request, Request::SelectNode { .. }));

@@ -6,8 +6,8 @@ use ullage_model::Name;
 use crate::{
     Object,
     annotations::{
-        COMMIT, COMMIT_NEXT, GROUP, MIN_MEMBER, NUMA, PREFERRED_TOPOLOGY, REQUIRED_TOPOLOGY, TERM,
-        TRACEPARENT,
+        COMMIT, COMMIT_MINIMUM, COMMIT_NEXT, GROUP, MIN_MEMBER, NUMA, ON_BROKEN, PREFERRED_TOPOLOGY,
+        REQUIRED_TOPOLOGY, TERM, TRACEPARENT,
     },
 };
 
@@ -16,7 +16,7 @@ const KOORDINATOR_TOPOLOGY: &str = "gang.scheduling.koordinator.sh/network-topol
 /// An annotation within this edit distance of one of ours is taken for a misspelling.
 const MAX_TYPOS: usize = 2;
 /// Every bound pod has some of these. Measuring their edit distance would cost more than decoding the pod.
-const WRITTEN_BY_CACHE: [&str; 5] = [TERM, COMMIT, COMMIT_NEXT, NUMA, TRACEPARENT];
+const WRITTEN_BY_CACHE: [&str; 6] = [TERM, COMMIT, COMMIT_NEXT, COMMIT_MINIMUM, NUMA, TRACEPARENT];
 const MAX_TOPOLOGY_KEYS: usize = 8;
 /// A prefix of 253 bytes, a slash and a name of 63.
 const MAX_LABEL_KEY_BYTES: usize = 317;
@@ -24,7 +24,7 @@ const MAX_LABEL_KEY_BYTES: usize = 317;
 /// The required and the preferred topology keys. A misspelling of any of our annotations is an error, because it
 /// would otherwise be a constraint that is silently ignored.
 pub(crate) fn topology<Spec, Status>(object: &Object<Spec, Status>) -> Result<[Vec<Name>; 2], String> {
-    let keys = [GROUP, MIN_MEMBER, REQUIRED_TOPOLOGY, PREFERRED_TOPOLOGY];
+    let keys = [GROUP, MIN_MEMBER, REQUIRED_TOPOLOGY, PREFERRED_TOPOLOGY, ON_BROKEN];
     if let Some(key) = keys.iter().find(|key| object.label(key).is_some() && object.annotation(key).is_none())
     {
         return Err(format!("{key} is a label here, and must be an annotation"));
@@ -46,6 +46,16 @@ pub(crate) fn topology<Spec, Status>(object: &Object<Spec, Status>) -> Result<[V
             .map_err(|why| clip(&format!("{key}: {why} (expected keys separated by commas)")))
     };
     Ok([read(REQUIRED_TOPOLOGY)?, read(PREFERRED_TOPOLOGY)?])
+}
+
+/// Whether the gang is to be evicted whole if a member cannot be replaced.
+pub(crate) fn evicts_if_broken<Spec, Status>(object: &Object<Spec, Status>) -> Result<bool, String> {
+    match object.annotation(ON_BROKEN).map(str::trim) {
+        None => Ok(false),
+        Some(text) if text.eq_ignore_ascii_case("wait") => Ok(false),
+        Some(text) if text.eq_ignore_ascii_case("evict") => Ok(true),
+        Some(text) => Err(clip(&format!("{ON_BROKEN} must be evict or wait, not {text:?}"))),
+    }
 }
 
 /// The annotation key of Koordinator's network topology, if the object has one that is a hard constraint.

@@ -37,6 +37,7 @@ pub(super) fn read(
 fn annotations(object: &Object<Value, Value>, terms: &mut GroupSpec) -> Result<(), SpecError> {
     let [required, preferred] = shared_annotations::topology(object).map_err(SpecError::InvalidGroup)?;
     terms.affinity.add_topology(&required, &preferred);
+    terms.evicts_if_broken = shared_annotations::evicts_if_broken(object).map_err(SpecError::InvalidGroup)?;
     if let Some(text) = object.annotation(MIN_MEMBER) {
         let wrong =
             |_| SpecError::InvalidGroup(clip(&format!("{MIN_MEMBER} must be a whole number, not {text:?}")));

@@ -55,6 +55,8 @@ pub struct GangSpec {
     pub required_topology: Vec<Name>,
     /// Node label keys, coarse first, whose values the members should share.
     pub preferred_topology: Vec<Name>,
+    /// The gang is to be evicted whole if a member cannot be replaced.
+    pub evicts_if_broken: bool,
 }
 
 /// A label or annotation that names a pod's group.
@@ -155,6 +157,7 @@ pub(super) fn spec(pod: &Raw) -> Result<Option<GangSpec>, String> {
         peers,
         required_topology,
         preferred_topology,
+        evicts_if_broken: shared_annotations::evicts_if_broken(pod)?,
     }))
 }
 

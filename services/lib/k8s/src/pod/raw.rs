@@ -81,6 +81,7 @@ fields! {
         status: Name,
         reason: Name,
         message: Name,
+        last_transition_time: Option<Name>,
     }
     pub(crate) struct ContainerStatus {
         name: Name,
@@ -142,14 +143,10 @@ pub(super) fn scheduling_spec(pod: &Raw, labels: &Labels) -> SchedulingSpec {
 }
 
 impl Status {
-    /// Whether the kubelet rejected the pod at admission. Each admission rule has its own reason, and the messages
-    /// share a prefix.
-    pub(super) fn is_rejection(&self) -> bool {
-        const REASONS: [&str; 4] =
-            ["OutOf", "TopologyAffinityError", "UnexpectedAdmissionError", "SMTAlignmentError"];
-        self.phase == Phase::Failed
-            && (self.message.starts_with("Pod was rejected")
-                || REASONS.iter().any(|reason| self.reason.starts_with(reason)))
+    /// When the condition of this type last changed, in Unix seconds.
+    pub(super) fn transition_time(&self, kind: &str) -> Option<i64> {
+        let condition = self.conditions.iter().find(|condition| condition.r#type == kind)?;
+        Some(condition.last_transition_time.as_ref()?.parse::<jiff::Timestamp>().ok()?.as_second())
     }
 
     /// During an in-place resize a container counts for the larger of its current and its requested resources, unless

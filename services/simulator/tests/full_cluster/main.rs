@@ -2,6 +2,9 @@
 
 #![cfg(test)]
 
+mod gang_life;
+mod neighbours;
+
 use std::time::Duration;
 
 use ullage_simulator::{
@@ -239,7 +242,9 @@ fn random_scenarios_break_no_rule_and_a_seed_replays() {
         total += first.0;
     }
     assert!(
-        [total.evictions, total.reservations, total.claims, total.failovers].iter().all(|&it| it > 0),
+        [total.evictions, total.foreign_preemptions, total.reservations, total.claims, total.failovers]
+            .iter()
+            .all(|&it| it > 0),
         "{total:?}"
     );
 }
