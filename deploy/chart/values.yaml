@@ -40,7 +40,8 @@ cache:
 scheduler:
   replicas: 2
   args: []
-  # The scheduler's configuration file: strategy, weights and unit plugins.
+  # The scheduler's configuration file: strategy, weights and unit plugins. If you set any, add `defaultScores: {}` to
+  # keep replicas spread and GPUs packed.
   config: {}
   # Containers with remote unit plugins. They share /run/ullage with the scheduler, for their sockets.
   sidecars: []

@@ -1,5 +1,7 @@
 //! The `--config` file.
 
+mod default_scores;
+
 use std::{
     collections::BTreeMap,
     fmt::Display,
@@ -12,9 +14,12 @@ use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use serde_json::Value;
 use serde_path_to_error::Segment;
 use serde_saphyr::Spanned;
-use ullage_engine::{Key, Plugins, Policy, PropertyFilter, PropertyScore, Registry, Strategy, Weights};
+use ullage_engine::{
+    DefaultScores, Key, Plugins, Policy, PropertyFilter, PropertyScore, Registry, Strategy, Weights,
+};
 use ullage_mesh::Fatal;
 
+use self::default_scores::Switches;
 use crate::remote;
 
 const MAX_BYTES: u64 = 1 << 20;
@@ -25,6 +30,8 @@ const MAX_NAME_BYTES: usize = 63;
 pub(crate) struct Config {
     pub(crate) text: String,
     pub(crate) policy: Policy,
+    /// `None` in a file that has other settings and not this one, whose pods go where they did before it existed.
+    default_scores: Option<Switches>,
     pub(crate) plugins: Plugins,
     /// The remote plugins, in the order in which the engine expects their advice.
     pub(crate) remotes: Vec<remote::Plugin>,
@@ -36,6 +43,8 @@ struct Document {
     strategy: Option<Strategy>,
     weights: Option<Weights>,
     gpu_resource: Option<Key>,
+    #[serde(deserialize_with = "present")]
+    default_scores: Option<Option<Switches>>,
     property_filters: Option<Vec<Spanned<Value>>>,
     property_scores: Option<Vec<Spanned<Value>>>,
     /// Absent means every in-tree plugin.
@@ -53,8 +62,8 @@ struct Entry {
     remote: Option<Mapping>,
 }
 
-fn present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Mapping>, D::Error> {
-    Mapping::deserialize(deserializer).map(Some)
+fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
+    T::deserialize(deserializer).map(Some)
 }
 
 /// The part of a document that is needed to find which plugin's entry a line is in.
@@ -100,6 +109,19 @@ pub(crate) fn parse(text: &str) -> Result<Config, Fatal> {
     if !documents.is_empty() {
         return Err("it has more than one YAML document".into());
     }
+    let default_scores = match &document {
+        Document { default_scores: Some(switches), .. } => Some(switches.unwrap_or_default()),
+        Document {
+            strategy: None,
+            weights: None,
+            gpu_resource: None,
+            default_scores: None,
+            property_filters: None,
+            property_scores: None,
+            unit_plugins: None,
+        } => Some(Switches::default()),
+        _ => None,
+    };
     let policy = Policy {
         strategy: document.strategy.unwrap_or_default(),
         weights: document.weights.unwrap_or_default(),
@@ -108,7 +130,13 @@ pub(crate) fn parse(text: &str) -> Result<Config, Fatal> {
         scores: rules::<PropertyScore>("propertyScores", document.property_scores)?,
     };
     let registry = Registry::in_tree();
-    let mut config = Config { text: text.into(), policy, plugins: Plugins::default(), remotes: Vec::new() };
+    let mut config = Config {
+        text: text.into(),
+        policy,
+        default_scores,
+        plugins: Plugins::default(),
+        remotes: Vec::new(),
+    };
     match document.unit_plugins {
         None => config.plugins = registry.enable_all()?,
         Some(entries) if entries.len() > MAX_PLUGINS => {
@@ -158,6 +186,15 @@ impl EntryError {
 }
 
 impl Config {
+    pub(crate) fn default_scores(&self, strategy: Strategy) -> DefaultScores {
+        self.default_scores.map(|switches| switches.under(strategy)).unwrap_or_default()
+    }
+
+    /// Whether the file turns off the strategy's default scores only by not mentioning them.
+    pub(crate) fn omits_default_scores(&self, strategy: Strategy) -> bool {
+        self.default_scores.is_none() && DefaultScores::for_strategy(strategy) != DefaultScores::default()
+    }
+
     fn add(&mut self, Entry { name, args, remote }: Entry, registry: &Registry) -> Result<(), EntryError> {
         let name = name.value;
         let Some(remote) = remote else {
@@ -234,6 +271,29 @@ mod tests {
     }
 
     #[test]
+    fn default_scores_are_on_under_spread_unless_a_file_turns_them_off_or_has_only_other_settings() {
+        for (text, strategy, want, is_omitted) in [
+            ("", Strategy::Spread, [true; 3], false),
+            ("{}\n", Strategy::Spread, [true; 3], false),
+            ("{}\n", Strategy::Pack, [false; 3], false),
+            ("strategy: spread", Strategy::Spread, [false; 3], true),
+            ("strategy: pack", Strategy::Pack, [false; 3], false),
+            ("unitPlugins: []", Strategy::Spread, [false; 3], true),
+            ("unitPlugins: []\ndefaultScores: {}", Strategy::Spread, [true; 3], false),
+            ("defaultScores:\nunitPlugins: []", Strategy::Spread, [true; 3], false),
+            ("defaultScores: {spreadReplicas: false}", Strategy::Spread, [false, true, true], false),
+            ("defaultScores: {packGpus: false}", Strategy::Spread, [true, false, true], false),
+            ("defaultScores: {avoidGpuNodes: false}", Strategy::Spread, [true, true, false], false),
+            ("defaultScores: {avoidGpuNodes: true}", Strategy::Pack, [false, false, true], false),
+        ] {
+            let config = parse(text).unwrap();
+            let scores = config.default_scores(strategy);
+            assert_eq!([scores.spread_replicas, scores.pack_gpus, scores.avoid_gpu_nodes], want, "{text}");
+            assert_eq!(config.omits_default_scores(strategy), is_omitted, "{text}");
+        }
+    }
+
+    #[test]
     fn a_remote_plugin_gets_its_arguments_as_json() {
         let text = "unitPlugins:\n- name: p\n  args: {pools: [a, b]}\n  remote: {address: 'unix:/p.sock'}\n";
         assert_eq!(parse(text).unwrap().remotes[0].args_json, r#"{"pools":["a","b"]}"#);
@@ -275,6 +335,8 @@ mod tests {
                 ["line 3", "expected a name"],
             ),
             ("weights:\n  taints: 101\n", ["line 2", "from 0 to 100"]),
+            ("defaultScores:\n  packGPUs: false\n", ["line 2", "unknown field `packGPUs`"]),
+            ("defaultScores:\n  packGpus: 2\n", ["line 2", "bool"]),
             ("weights:\n  taints: 0.5\n", ["line 2", "a whole number"]),
             ("propertyFilters:\n- {name: heat}\n", ["line 2", "needs min, max or oneOf"]),
             ("propertyScores:\n- {name: heat, worst: hot, best: 0}\n", ["line 2", "expected a number"]),

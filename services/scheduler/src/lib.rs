@@ -44,12 +44,17 @@ pub struct Args {
 /// Starts the scheduler.
 pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
     let config = config::load(args.config.as_deref())?;
-    let strategy = args.strategy.map(|strategy| strategy.name().into()).unwrap_or_default();
-    let settings = SchedulerSettings { strategy, config: config.text };
-    let engine = Engine::new(
-        Policy { strategy: args.strategy.unwrap_or(config.policy.strategy), ..config.policy },
-        config.plugins,
-    );
+    let strategy = args.strategy.unwrap_or(config.policy.strategy);
+    let defaults = config.default_scores(strategy);
+    if config.omits_default_scores(strategy) {
+        tracing::info!(
+            "replicas are not spread and GPUs are not packed; to have that, add `defaultScores: {{}}` to the configuration"
+        );
+    }
+    let flag = args.strategy.map(|strategy| strategy.name().into()).unwrap_or_default();
+    let settings = SchedulerSettings { strategy: flag, config: config.text };
+    let engine =
+        Engine::new(Policy { strategy, ..config.policy }, config.plugins).with_default_scores(defaults);
     let remotes = Remotes::new(&mesh, config.remotes)?;
     // Report an address that can never work now, instead of retrying it for ever.
     for addr in &args.cache {

@@ -27,9 +27,10 @@ impl Offline {
             Some(_) => (config::load(file)?, None),
             None => (config::parse(&settings.config)?, settings.strategy.parse().ok()),
         };
-        let policy =
-            Policy { strategy: strategy.or(running).unwrap_or(config.policy.strategy), ..config.policy };
+        let strategy = strategy.or(running).unwrap_or(config.policy.strategy);
+        let defaults = config.default_scores(strategy);
+        let policy = Policy { strategy, ..config.policy };
         let unasked = config.remotes.into_iter().map(|remote| remote.name).collect();
-        Ok(Self { engine: Engine::new(policy, config.plugins), unasked })
+        Ok(Self { engine: Engine::new(policy, config.plugins).with_default_scores(defaults), unasked })
     }
 }

@@ -127,6 +127,9 @@ impl Translator {
             if matches!(spec.kind, scenario::Kind::Gang { .. }) {
                 first["metadata"]["ownerReferences"] =
                     json!([{"kind": "Job", "name": spec.name, "uid": job_uid(pod.workload)}]);
+            } else if spec.kind == scenario::Kind::Deployment {
+                first["metadata"]["ownerReferences"] =
+                    json!([{"kind": "ReplicaSet", "name": spec.name, "uid": spec.name}]);
             }
             decode(&first)
         });

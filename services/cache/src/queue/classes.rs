@@ -7,7 +7,7 @@ use std::{
 };
 
 use foldhash::HashMap;
-use ullage_model::{Cluster, Member, Unit, Wait};
+use ullage_model::{Cluster, Labels, Member, Name, Unit, Wait, derived_labels};
 
 use super::{
     demand::{Demand, is_unique},
@@ -41,9 +41,12 @@ pub(super) struct EquivalenceClass {
     units: BTreeSet<(QueueOrder, UnitKey)>,
 }
 
-/// The key of a class: a unit without its name, its pods' UIDs and a lone pod's ordinal.
+/// The key of a class: a unit without its name, its pods' UIDs and owners, and a lone pod's ordinal.
 #[derive(Debug)]
 struct Signature(Arc<Unit>);
+
+/// A pod's labels, compared without the one that names its owner, which only scores read.
+struct WithoutOwner<'a>(&'a Labels);
 
 #[derive(Debug, Default)]
 pub(super) struct Classes {
@@ -223,7 +226,7 @@ impl Signature {
     fn members(&self) -> impl Iterator<Item = impl Eq> {
         let members = self.0.members.iter();
         members.map(|Member { uid: _, template: spec, labels, claims, role, is_daemon }| {
-            (spec, labels, claims, role, is_daemon)
+            (spec, WithoutOwner(labels), claims, role, is_daemon)
         })
     }
 }
@@ -242,7 +245,29 @@ impl Hash for Signature {
         let first = unit
             .members
             .first()
-            .map(|it| (it.spec(), &it.labels, it.claims.first().map(|it| &it.mount.claim)));
+            .map(|it| (it.spec(), WithoutOwner(&it.labels), it.claims.first().map(|it| &it.mount.claim)));
         (&unit.namespace, unit.priority, unit.members.len(), first).hash(state);
+    }
+}
+
+impl WithoutOwner<'_> {
+    fn iter(&self) -> impl Iterator<Item = (&Name, &Name)> {
+        self.0.iter().filter(|(key, _)| *key != derived_labels::REPLICA_OF)
+    }
+}
+
+impl PartialEq for WithoutOwner<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        self.iter().eq(other.iter())
+    }
+}
+
+impl Eq for WithoutOwner<'_> {}
+
+impl Hash for WithoutOwner<'_> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        for label in self.iter() {
+            label.hash(state);
+        }
     }
 }

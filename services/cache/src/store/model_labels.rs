@@ -3,10 +3,18 @@
 use std::sync::Arc;
 
 use ullage_k8s::Pod;
-use ullage_model::{Labels, Name, Shared};
+use ullage_model::{Labels, Name, Shared, derived_labels};
+
+/// The owners whose pods kube-scheduler spreads by default.
+const KINDS_WITH_REPLICAS: [&str; 3] = ["ReplicaSet", "StatefulSet", "ReplicationController"];
 
 pub(crate) fn model_labels(pod: &Pod) -> Arc<Labels> {
-    let derived: Vec<(Name, Name)> = Vec::new();
+    let mut derived: Vec<(Name, Name)> = Vec::new();
+    if let Some(owner) = &pod.owner
+        && KINDS_WITH_REPLICAS.contains(&owner.kind.as_str())
+    {
+        derived.push((derived_labels::REPLICA_OF.into(), owner.uid.clone()));
+    }
     if derived.is_empty() {
         return pod.labels.clone();
     }

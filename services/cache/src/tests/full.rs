@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use serde_json::json;
 use ullage_k8s::{
-    ClaimRef, Event, Pod, cnr,
+    ClaimRef, Event, Owner, Pod, cnr,
     group::Dialect,
     storage::{Capacity, Claim, Class, CsiDriver},
 };
@@ -53,6 +53,20 @@ fn a_conclusive_answer_stands_for_equivalent_units_and_for_as_long_as_nothing_ch
     cache.write_all();
     cache.pass(30);
     assert_eq!(cache.remembered(), [""; 0]);
+}
+
+#[test]
+fn replicas_of_different_owners_are_equivalent_and_one_freed_place_wakes_one() {
+    let (mut cache, mut scheduler) = Cache::leader();
+    let replica = |name: &str| Pod { owner: Some(Owner::new("ReplicaSet", name, name)), ..pod(name, 9) };
+    cache.set(replica("p"));
+    cache.decide_next(&mut scheduler, conclusive("too large"));
+    for name in ["q", "r", "s"] {
+        cache.set(replica(name));
+    }
+    assert_eq!((scheduler.take().len(), cache.shown("s")), (0, "Unschedulable: too large".into()));
+    cache.set_node("large", "r1", 9);
+    assert_eq!(scheduler.take_keys(), ["pod/p"]);
 }
 
 #[test]

@@ -61,6 +61,22 @@ fn each_kind_makes_as_many_pods_as_its_controller_would() {
 }
 
 #[test]
+fn replicas_spread_as_their_controllers_pods_would() {
+    let busy =
+        ["r1b", "r1c", "r2a"].map(|node| pod(&format!("on-{node}"), &format!("nodeName: {node}"), "cpu: 2"));
+    let cluster = racks() + &busy.concat();
+    for (kind, own, want) in [
+        ("Deployment", "replicas: 4", 1),
+        ("ReplicaSet", "replicas: 4", 1),
+        ("StatefulSet", "replicas: 4", 1),
+        ("Job", "parallelism: 4", 4),
+    ] {
+        let shown = text(&cluster, &workload(kind, own, "", "", "cpu: 100m"));
+        assert_eq!(shown.matches("r1a").count(), want, "{shown}");
+    }
+}
+
+#[test]
 fn a_gang_that_does_not_fit_shows_what_the_closest_rack_lacks() {
     let gang =
         "annotations: {ullage.dev/group: g, ullage.dev/min-member: '5', ullage.dev/required-topology: rack}";

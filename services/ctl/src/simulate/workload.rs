@@ -151,6 +151,13 @@ impl Workload {
         for &(key, value) in added {
             pod["metadata"]["labels"][key] = value.into();
         }
+        if matches!(self.kind, Kind::Deployment | Kind::ReplicaSet | Kind::StatefulSet) {
+            let written = own["kind"].as_str().unwrap_or_default();
+            let kind = if self.kind == Kind::Deployment { "ReplicaSet" } else { written };
+            let uid = format!("{written}/{namespace}/{owner}");
+            pod["metadata"]["ownerReferences"] =
+                json!([{"kind": kind, "name": owner, "uid": uid, "controller": true}]);
+        }
         let mut volumes = Vec::from_iter(list(&pod["spec"]["volumes"]).cloned());
         for volume in self.claim_templates().filter_map(|claim| claim["metadata"]["name"].as_str()) {
             volumes.retain(|other| other["name"] != volume);

@@ -1,7 +1,10 @@
-//! Placements a second on one core, beside the tests' oracle, which scans every node for each pod.
+//! Placements a second on one core, beside the tests' oracle, which scans every node for each pod. Then what the
+//! default scores cost.
 
 #[path = "../tests/engine/oracle.rs"]
 mod oracle;
+#[path = "placement/owners.rs"]
+mod owners;
 
 use std::{error::Error, process::Command, sync::Arc, time::Instant};
 
@@ -76,13 +79,12 @@ fn scan_rate(node_count: usize, units: &[Unit]) -> Result<f64, Box<dyn Error>> {
 
 /// Each case runs in a process of its own, which is given its index, so that none reuses another's memory.
 fn main() -> Result<(), Box<dyn Error>> {
-    let chosen = std::env::args().nth(1).and_then(|index| CASES.get(index.parse::<usize>().ok()?));
-    let Some(&(node_count, pods, specs)) = chosen else {
+    let Some(index) = std::env::args().nth(1).and_then(|index| index.parse::<usize>().ok()) else {
         println!(
             "{:>7} {:>10} {:>10} {:>8} {:>8} {:>11}",
             "nodes", "specs", "engine/s", "scan/s", "ratio", "bytes/node"
         );
-        for index in 0..CASES.len() {
+        for index in 0..CASES.len() + owners::CASES {
             let status = Command::new(std::env::current_exe()?).arg(index.to_string()).status()?;
             if !status.success() {
                 return Err("a case failed".into());
@@ -90,6 +92,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         }
         return Ok(());
     };
+    let Some(&(node_count, pods, specs)) = CASES.get(index) else { return owners::run(index - CASES.len()) };
     let units = units(pods, specs);
     let (engine, bytes) = engine_rate(node_count, &units)?;
     let scan = scan_rate(node_count, &units[..500_000 / node_count + 1])?;

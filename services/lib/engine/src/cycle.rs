@@ -9,17 +9,18 @@ use std::{collections::BinaryHeap, ops::Range};
 
 use ullage_model::{
     Allocation, Cluster, FilterFailure, FilterState, Member, NodeId, PodCountCache, Quorum, Remedy,
-    Resources, Transaction, Unit,
+    Resources, Share, Transaction, Unit,
 };
 
 use self::pick::Picker;
 use crate::{
-    Domain, Policy,
+    Domain,
     capacity_matrix::CapacityMatrix,
     effort::{self, StepCounter},
     gang::{self, Assignment, PodClass},
     ranking::{NodeScore, Rankings, Scorer},
     remainder::{self, ToReserve},
+    scoring::Scoring,
     search::{self, SearchLimit},
 };
 
@@ -32,11 +33,13 @@ const MAX_PASSES: usize = 4;
 pub(crate) struct Cycle<'a> {
     pub(crate) unit: &'a Unit,
     pub(crate) classes: Vec<PodClass<'a>>,
-    pub(crate) policy: &'a Policy,
+    pub(crate) policy: &'a Scoring,
     pub(crate) rankings: &'a mut Rankings,
     counter: &'a mut PodCountCache,
     pub(crate) effort: StepCounter,
     search_limit: SearchLimit,
+    /// While this is set, members that may go anywhere in the cluster are given only this share's nodes.
+    pub(crate) share: Option<Share>,
 }
 
 /// The result of trying a unit in one domain.
@@ -69,7 +72,7 @@ impl Attempt {
 impl<'a> Cycle<'a> {
     pub(crate) fn new(
         unit: &'a Unit,
-        policy: &'a Policy,
+        policy: &'a Scoring,
         rankings: &'a mut Rankings,
         counter: &'a mut PodCountCache,
         effort: StepCounter,
@@ -77,7 +80,7 @@ impl<'a> Cycle<'a> {
     ) -> Self {
         let classes = gang::classes(unit, cluster);
         let search_limit = SearchLimit::new(&effort);
-        Self { unit, classes, policy, rankings, counter, effort, search_limit }
+        Self { unit, classes, policy, rankings, counter, effort, search_limit, share: None }
     }
 
     /// Assumes as many members as fit in `domain`. The transaction must not have assumed any yet.
@@ -114,6 +117,21 @@ impl<'a> Cycle<'a> {
                 attempt.to_reserve.len() > remainder::fewest_nodes(&rest, &nodes, cluster) + 1;
         }
         attempt
+    }
+
+    /// Whether `attempt` puts a member on a GPU node although it avoids those, and its best node in the cluster is none.
+    pub(crate) fn takes_gpu_node_needlessly(&mut self, attempt: &Attempt, cluster: &Cluster) -> bool {
+        let gpus = cluster.column(&self.policy.gpu_resource);
+        attempt.assignments.iter().filter(|it| gpus.capacity(it.node) > 0).any(|assignment| {
+            let spec = self.classes[assignment.class].spec;
+            self.policy.points_without_gpus(spec) > 0
+                && self
+                    .rankings
+                    .get(spec, self.policy, cluster)
+                    .best()
+                    .node()
+                    .is_some_and(|id| gpus.capacity(id) == 0)
+        })
     }
 
     pub(crate) fn nodes_for_late_members(&self, domain: &Domain, cluster: &Cluster) -> Vec<NodeId> {
@@ -247,7 +265,8 @@ impl<'a> Cycle<'a> {
     ) {
         for member in members {
             let pod = self.classes[class].members[member];
-            let picker = Picker::new(self.unit, pod, self.policy, cluster, self.counter);
+            let share = self.share.map(|share| self.counter.nodes_of_share(share, cluster));
+            let picker = Picker::new(self.unit, pod, self.policy, cluster, self.counter).within(share);
             let Some((node, allocation)) = picker.pick_in_cluster(self.rankings) else { break };
             self.assume(assignments.push_mut(Assignment { class, member, node }), allocation, cluster);
         }

@@ -6,13 +6,14 @@ use ullage_model::{
 };
 
 use crate::{
-    Advice, Domain, Plugins, Policy, Refusal, Shortage, Work,
+    Advice, DefaultScores, Domain, Plugins, Policy, Refusal, Shortage, Work,
     cycle::{Attempt, Cycle},
     effort::StepCounter,
     explain,
     preempt::{self, RecentCosts},
     ranking::Rankings,
-    share::own_domains,
+    scoring::Scoring,
+    share::{is_indifferent, own_domains},
     starving,
 };
 
@@ -23,7 +24,7 @@ const CUT_OFF: &str = "; the search was cut off at its limit, so a placement may
 /// An engine caches node rankings, pod counts and preemption costs between units. They catch up with whichever
 /// cluster it is given, so it is fastest when that is always the same one.
 pub struct Engine {
-    policy: Policy,
+    policy: Scoring,
     plugins: Plugins,
     rankings: Rankings,
     counter: PodCountCache,
@@ -34,10 +35,11 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// An engine that scores by `policy` and runs `plugins` for each unit.
+    /// An engine that scores by `policy` and runs `plugins` for each unit. It has no
+    /// [default scores](Self::with_default_scores).
     pub fn new(policy: impl Into<Policy>, plugins: Plugins) -> Self {
         Self {
-            policy: policy.into(),
+            policy: Scoring::new(policy.into()),
             plugins,
             rankings: Rankings::default(),
             counter: PodCountCache::default(),
@@ -46,6 +48,14 @@ impl Engine {
             max_steps: None,
             last_work: Work::default(),
         }
+    }
+
+    /// The same engine, with these scores for the pods that do not ask for any.
+    #[must_use]
+    pub fn with_default_scores(mut self, defaults: DefaultScores) -> Self {
+        self.policy.defaults = defaults;
+        self.rankings = Rankings::default();
+        self
     }
 
     /// From now on, tries this share of the cluster first.
@@ -131,8 +141,12 @@ impl UnitSearch<'_> {
     ) -> Result<Place, Wait> {
         let unit = self.cycle.unit;
         let mut domains = self.plugins.domains(unit, advice.clone(), cluster)?;
+        let is_spread = share.is_some() && self.is_spread_anywhere(&domains);
+        if is_spread && let Some(attempt) = self.try_nodes_of(share, &domains, cluster) {
+            return self.to_place(&attempt, cluster);
+        }
         let own = share.map(|share| own_domains(share, &domains, unit, cluster)).unwrap_or_default();
-        if let Some(attempt) = self.try_own_share(&own, cluster) {
+        if !is_spread && let Some(attempt) = self.try_own_share(&own, cluster) {
             return self.to_place(&attempt, cluster);
         }
 
@@ -173,12 +187,39 @@ impl UnitSearch<'_> {
         Err(wait)
     }
 
+    /// Whether the unit is replicas that are spread by default, and that would be as well off on any node.
+    fn is_spread_anywhere(&self, domains: &[Domain]) -> bool {
+        let Cycle { unit, policy, .. } = self.cycle;
+        matches!(domains, [Domain { nodes: None, .. }])
+            && is_indifferent(unit)
+            && unit.members.iter().all(|member| policy.spread_from(unit, member).is_some())
+    }
+
+    /// Tries the unit on the nodes of `share` without listing them, since each node of a list is given a spread score.
+    fn try_nodes_of(
+        &mut self,
+        share: Option<Share>,
+        domains: &[Domain],
+        cluster: &mut Transaction,
+    ) -> Option<Attempt> {
+        self.cycle.share = share;
+        let attempt = self.try_own_share(domains, cluster);
+        self.cycle.share = None;
+        attempt
+    }
+
     /// The first attempt in `domains` that places the whole unit. Its members are left assumed.
     fn try_own_share(&mut self, domains: &[Domain], cluster: &mut Transaction) -> Option<Attempt> {
         for domain in domains.iter().filter(|domain| domain.load <= 1.0) {
             let attempt = self.attempt_whole(domain, cluster);
             if attempt.is_whole(self.cycle.unit) {
-                return Some(attempt);
+                // A gang's topology decides before any score does.
+                if self.cycle.unit.affinity.has_topology()
+                    || !self.cycle.takes_gpu_node_needlessly(&attempt, cluster)
+                {
+                    return Some(attempt);
+                }
+                cluster.forget_assumed();
             }
             if !self.cycle.effort.may_continue() {
                 break;

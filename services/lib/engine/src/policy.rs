@@ -11,6 +11,8 @@ use crate::{PropertyFilter, PropertyScore, Weight};
 const POD_COUNT_WEIGHT: f64 = 0.01;
 /// Under `pack`, stranding all of a node's GPUs loses this many times what filling the node wins.
 const STRANDING_WEIGHT: f64 = 10.0;
+/// When GPUs are packed, the rule of `pack` counts this much. That is less than one GPU of a node that has up to 100.
+const TIE_BREAK_WEIGHT: f64 = 0.01;
 
 /// What a scheduler is configured to look for in a node.
 #[derive(Clone, Debug)]
@@ -19,7 +21,8 @@ pub struct Policy {
     pub strategy: Strategy,
     /// How much each part counts.
     pub weights: Weights,
-    /// The resource that `pack` avoids stranding, which is leaving it free on a node without CPU or memory.
+    /// The resource that counts as a GPU. `pack` avoids stranding it, which is leaving it free on a node without CPU or
+    /// memory.
     pub gpu_resource: Name,
     /// A node must pass all of these.
     pub filters: Vec<PropertyFilter>,
@@ -99,12 +102,31 @@ impl Weights {
     }
 
     #[inline(always)]
-    fn packing(self, Load { cpu, memory, gpus, pods }: Load) -> u32 {
+    fn packing(self, load: Load) -> u32 {
+        self.allocation.points(load.packing_score())
+    }
+
+    /// For a pod without GPUs on a node with some. An even load there would leave free GPUs without CPU or memory.
+    #[inline(always)]
+    pub(crate) fn sparing_gpus(self, strategy: Strategy, load: Load) -> u32 {
+        self.packing(load) + self.balance.points(if strategy == Strategy::Spread { 1.0 } else { 0.0 })
+    }
+
+    #[inline(always)]
+    pub(crate) fn packing_gpus(self, load: Load) -> u32 {
+        self.allocation.points((1.0 - TIE_BREAK_WEIGHT) * load.gpus + TIE_BREAK_WEIGHT * load.packing_score())
+    }
+}
+
+impl Load {
+    #[inline(always)]
+    fn packing_score(self) -> f64 {
+        let Self { cpu, memory, gpus, pods } = self;
         // Later pods can even out a node that is still mostly free, but not one that is nearly full.
         let scarcest = cpu.max(memory);
         let stranded = (scarcest - gpus).max(0.0) * scarcest * scarcest;
         let fullness = (cpu + memory + gpus) / 3.0 + POD_COUNT_WEIGHT * pods;
-        self.allocation.points((fullness + STRANDING_WEIGHT * (1.0 - stranded)) / (1.0 + STRANDING_WEIGHT))
+        (fullness + STRANDING_WEIGHT * (1.0 - stranded)) / (1.0 + STRANDING_WEIGHT)
     }
 }
 

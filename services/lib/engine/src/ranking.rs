@@ -2,6 +2,7 @@
 
 mod classes;
 mod recent;
+mod replica_groups;
 
 use multiversion::multiversion;
 use ullage_model::{
@@ -11,7 +12,7 @@ use ullage_model::{
 
 use self::classes::ClassTrees;
 pub(crate) use self::recent::{Rankings, SpecKey};
-use crate::{Load, Policy, Strategy, policy::preference};
+use crate::{Load, Policy, Strategy, policy::preference, scoring::Scoring};
 
 /// A node's score, or why it does not fit. The greatest is the best node, and the lower index wins a tie.
 ///
@@ -63,18 +64,28 @@ impl NodeScore {
 pub(crate) struct Scorer<'a> {
     cluster: &'a Cluster,
     spec: &'a SchedulingSpec,
-    policy: &'a Policy,
+    policy: &'a Scoring,
     requests: Vec<(&'a Column, i64)>,
     scored: [(&'a Column, i64); 4],
+    packs_gpus: bool,
+    gpus: &'a Column,
+    points_without_gpus: u32,
+    /// The pod avoids GPU nodes, and on one could take what its GPUs need.
+    spares_gpus: bool,
 }
 
 impl<'a> Scorer<'a> {
-    pub(crate) fn new(cluster: &'a Cluster, spec: &'a SchedulingSpec, policy: &'a Policy) -> Self {
+    pub(crate) fn new(cluster: &'a Cluster, spec: &'a SchedulingSpec, policy: &'a Scoring) -> Self {
         let requests = &spec.requests;
+        let is_reclaimed = requests.any_reclaimed();
+        let packs_gpus = policy.packs_gpus_of(spec);
+        let points_without_gpus = policy.points_without_gpus(spec);
+        let spares_gpus = points_without_gpus > 0 && !is_reclaimed;
+        let scores_gpus = packs_gpus || spares_gpus || policy.strategy == Strategy::Pack && !is_reclaimed;
         // No node has a resource without a name, so GPUs then count as all used and none can be stranded.
-        let gpus = if policy.strategy == Strategy::Pack { policy.gpu_resource.as_str() } else { "" };
-        let scored = if requests.any_reclaimed() {
-            [RECLAIMED_MILLICPU, RECLAIMED_MEMORY, "", PODS]
+        let gpus = if scores_gpus { policy.gpu_resource.as_str() } else { "" };
+        let scored = if is_reclaimed {
+            [RECLAIMED_MILLICPU, RECLAIMED_MEMORY, gpus, PODS]
         } else {
             [CPU, MEMORY, gpus, PODS]
         };
@@ -84,6 +95,10 @@ impl<'a> Scorer<'a> {
             policy,
             requests: requests.iter().map(|(name, amount)| (cluster.column(name), amount)).collect(),
             scored: scored.map(|name| (cluster.column(name), requests.get(name).unwrap_or(0))),
+            packs_gpus,
+            gpus: cluster.column(&policy.gpu_resource),
+            points_without_gpus,
+            spares_gpus,
         }
     }
 
@@ -130,7 +145,29 @@ impl<'a> Scorer<'a> {
         }
         let [cpu, memory, gpus, pods] = &shares;
         let load = |at: usize| Load { cpu: cpu[at], memory: memory[at], gpus: gpus[at], pods: pods[at] };
-        (lacking, self.policy.scores_of(load))
+        let mut scores = [0; N];
+        if self.packs_gpus {
+            for (at, score) in scores.iter_mut().enumerate() {
+                *score = self.policy.weights.packing_gpus(load(at));
+            }
+        } else {
+            scores = self.policy.scores_of(load);
+        }
+        if self.points_without_gpus > 0 {
+            let mut has_gpus = [false; N];
+            self.gpus.mark_present(first, &mut has_gpus);
+            if self.spares_gpus && has_gpus.contains(&true) {
+                let Policy { weights, strategy, .. } = **self.policy;
+                for (at, score) in scores.iter_mut().enumerate() {
+                    let sparing = weights.sparing_gpus(strategy, load(at));
+                    *score = if has_gpus[at] { sparing } else { *score };
+                }
+            }
+            for (score, has_gpus) in scores.iter_mut().zip(has_gpus) {
+                *score += if has_gpus { 0 } else { self.points_without_gpus };
+            }
+        }
+        (lacking, scores)
     }
 }
 

@@ -10,7 +10,7 @@ use crate::Domain;
 
 /// The parts of `domains` that are in `share`, which are tried first.
 pub(crate) fn own_domains(share: Share, domains: &[Domain], unit: &Unit, cluster: &Cluster) -> Vec<Domain> {
-    if unit.members.iter().any(has_preferences) || !unit.affinity.sort_rules.is_empty() {
+    if !is_indifferent(unit) {
         return Vec::new();
     }
     if let [only] = domains {
@@ -30,6 +30,11 @@ pub(crate) fn own_domains(share: Share, domains: &[Domain], unit: &Unit, cluster
         .map(|it| it.filtered(cluster, |node| share.has(&node.name)));
     let whole = level.iter().filter(|it| share.has(&it.name)).map(|&it| it.clone());
     parts.filter(|part| !part.is_empty()).chain(whole).collect()
+}
+
+/// Whether the unit has no stated preference between places.
+pub(crate) fn is_indifferent(unit: &Unit) -> bool {
+    !unit.members.iter().any(has_preferences) && unit.affinity.sort_rules.is_empty()
 }
 
 fn has_preferences(member: &Member) -> bool {

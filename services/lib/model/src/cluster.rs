@@ -10,6 +10,7 @@ mod journal;
 mod node_occupants;
 mod occupant;
 mod occupant_index;
+mod replica_hosts;
 mod requested;
 mod selection;
 mod terms;
@@ -18,7 +19,7 @@ mod tests;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::Arc,
+    sync::{Arc, OnceLock},
 };
 
 use foldhash::HashMap;
@@ -28,6 +29,7 @@ pub use self::{
     columns::Column,
     journal::{Touch, Version},
     occupant::{LifetimeClass, Occupant, OccupantKind},
+    replica_hosts::ReplicaHost,
 };
 use self::{
     budgets::Budgets,
@@ -36,6 +38,7 @@ use self::{
     journal::Journal,
     node_occupants::{AttachedVolume, NodeOccupants},
     occupant_index::OccupantIndex,
+    replica_hosts::ReplicaHosts,
     requested::{ByLifetime, ByPriority, Requested},
 };
 use crate::{
@@ -107,6 +110,8 @@ pub struct Cluster {
     strict_numa_nodes: usize,
     columns: Columns,
     index: OccupantIndex,
+    /// Built when it is first read, so that the cache, which scores no node, pays nothing.
+    replica_hosts: OnceLock<ReplicaHosts>,
 
     node_journal: Journal<(NodeId, Touch)>,
     /// The nodes that came, went or changed their labels or taints.
@@ -321,6 +326,9 @@ impl Cluster {
         }
         if let Some(pod) = &occupant.pod {
             self.pod_journal.record((id, pod.clone(), sign), POD_JOURNAL_LEN);
+            if let Some(replica_hosts) = self.replica_hosts.get_mut() {
+                replica_hosts.update(pod, id, sign);
+            }
         }
         self.update_preemptible(occupant, id, sign);
         self.record_touch(&occupant.node, id, Touch::Room);
@@ -546,6 +554,21 @@ impl Cluster {
         members
             .filter_map(|member| Some((member, member.pod_info()?)))
             .filter(|(_, pod)| !pod.is_terminating())
+    }
+
+    /// The nodes that have [replicas](crate::derived_labels::replica_of) of the owner with this UID, in ascending order.
+    /// Terminating and nominated pods do not count.
+    pub fn replica_hosts(&self, owner: &str) -> &[ReplicaHost] {
+        let all = self.replica_hosts.get_or_init(|| {
+            let mut all = ReplicaHosts::default();
+            for id in 0..self.slots.len() {
+                for pod in self.occupants_on(id).filter_map(Occupant::pod_info) {
+                    all.update(pod, id, 1);
+                }
+            }
+            all
+        });
+        all.of(owner)
     }
 
     /// Each priority that some bound or assumed pod has, and whether that pod is terminating. In no order.

@@ -9,8 +9,8 @@ use foldhash::HashMap;
 use hashlink::LruCache;
 
 use crate::{
-    ClaimRequest, Cluster, Domains, Name, NodeId, PodInfo, PodSelector, PodTerm, SchedulingSpec, Spread,
-    Version,
+    ClaimRequest, Cluster, Domains, Name, NodeId, PodInfo, PodSelector, PodTerm, SchedulingSpec, Share,
+    Spread, Version,
     domains::{RecentDomains, Scope},
     matching_volumes::{MatchingVolumes, RecentVolumes},
 };
@@ -61,6 +61,17 @@ impl Default for PodCountCache {
 }
 
 impl PodCountCache {
+    /// The nodes by `topology.kubernetes.io/zone`. Each zone is a [class](Domains::class_of), and the nodes without the
+    /// label are one more.
+    pub fn zones(&mut self, cluster: &Cluster) -> Arc<Domains> {
+        self.domains.get(&Scope::of_zones(), cluster)
+    }
+
+    /// A table in which only the nodes of `share` have a [class](Domains::class_of).
+    pub fn nodes_of_share(&mut self, share: Share, cluster: &Cluster) -> Arc<Domains> {
+        self.domains.get(&Scope::of_share(share), cluster)
+    }
+
     /// Counts the pods of `subject` in each domain of the node label `key`.
     pub(crate) fn by_key(&mut self, subject: Subject, key: &Name, cluster: &Cluster) -> Arc<Counts> {
         self.get(subject, Scope::of_key(key), cluster)
@@ -140,7 +151,7 @@ impl Counts {
         let mut counts = Self {
             version: cluster.pod_version(),
             pods: HashMap::default(),
-            histogram: [(0, domains.len())].into(),
+            histogram: [(0, domains.domain_count())].into(),
             cost: SETUP_COST + candidates.len(),
             domains,
         };

@@ -5,11 +5,14 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use hashlink::LruCache;
 
-use crate::{Cluster, Name, Node, NodeId, SchedulingSpec, Spread, Version};
+use crate::{Cluster, Name, Node, NodeId, SchedulingSpec, Share, Spread, Version};
 
 /// How many tables are cached.
 const MAX_SCOPES: usize = 64;
 const NO_DOMAIN: u32 = u32::MAX;
+const ZONE: &str = "topology.kubernetes.io/zone";
+/// The value of a domain that no label names.
+static UNNAMED: Name = Name::new_static("");
 
 /// A topology key, and which nodes count for it.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
@@ -20,12 +23,26 @@ pub(crate) struct Scope {
     /// A node must match this pod's node selector and affinity, and with `honours_taints` its tolerations.
     pod: Option<Arc<SchedulingSpec>>,
     honours_taints: bool,
+    /// The nodes without the label are one more domain, and each domain is a class however many there are.
+    is_complete: bool,
+    /// A node must be in this share.
+    share: Option<Share>,
 }
 
 impl Scope {
     /// Every node that has the label.
     pub(crate) fn of_key(key: &Name) -> Self {
         Self { key: key.clone(), ..Self::default() }
+    }
+
+    /// Every node, by zone.
+    pub(crate) fn of_zones() -> Self {
+        Self { key: Name::new_static(ZONE), is_complete: true, ..Self::default() }
+    }
+
+    /// The nodes of a share, as one domain.
+    pub(crate) fn of_share(share: Share) -> Self {
+        Self { share: Some(share), is_complete: true, ..Self::default() }
     }
 
     /// Copies only the parts of `spec` that matter, so that most constraints on one key get equal scopes.
@@ -47,6 +64,7 @@ impl Scope {
             other_keys: other_keys.cloned().collect(),
             pod: pod.map(Arc::new),
             honours_taints: spread.honours_taints,
+            ..Self::default()
         }
     }
 
@@ -55,25 +73,28 @@ impl Scope {
             pod.selects(node) && (!self.honours_taints || pod.tolerates_all(node.taints.iter()))
         };
         let is_included = self.other_keys.iter().all(|key| node.labels.contains_key(key))
-            && self.pod.as_ref().is_none_or(is_for);
-        if is_included { node.labels.get(&self.key) } else { None }
+            && self.pod.as_ref().is_none_or(is_for)
+            && self.share.is_none_or(|share| share.has(&node.name));
+        if is_included { node.labels.get(&self.key).or(self.is_complete.then_some(&UNNAMED)) } else { None }
     }
 }
 
 /// The nodes by their value for one label. A table is immutable: when a node changes its domain, a new one is built.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Domains {
     /// By node.
     of_node: Vec<u32>,
     /// By domain: the label's value, and the nodes.
     members: Vec<(Name, Vec<NodeId>)>,
     has_every_node: bool,
+    is_always_coarse: bool,
 }
 
 impl Domains {
     fn new(scope: &Scope, cluster: &Cluster) -> Self {
         let of_node = vec![NO_DOMAIN; cluster.id_limit()];
-        let mut domains = Self { of_node, members: Vec::new(), has_every_node: true };
+        let mut domains =
+            Self { of_node, members: Vec::new(), has_every_node: true, is_always_coarse: scope.is_complete };
         let mut indices = HashMap::default();
         for (id, node) in cluster.nodes() {
             let Some(value) = scope.value(node) else {
@@ -90,6 +111,37 @@ impl Domains {
         domains
     }
 
+    /// A copy in which the `changed` nodes are in their present domains, which is many times cheaper than reading every
+    /// node's labels. `None` if the domains are many, or one has come or gone.
+    fn with_moved(
+        &self,
+        changed: impl Iterator<Item = NodeId>,
+        scope: &Scope,
+        cluster: &Cluster,
+    ) -> Option<Self> {
+        if !self.is_coarse() {
+            return None;
+        }
+        let mut moved = self.clone();
+        moved.of_node.resize(cluster.id_limit(), NO_DOMAIN);
+        for id in changed {
+            if let Some(domain) = moved.of(id) {
+                let nodes = &mut moved.members[domain as usize].1;
+                nodes.remove(nodes.binary_search(&id).ok()?);
+                moved.of_node[id] = NO_DOMAIN;
+            }
+            if let Some(value) = cluster.node(id).and_then(|node| scope.value(node)) {
+                let domain = moved.members.iter().position(|(other, _)| other == value)?;
+                let nodes = &mut moved.members[domain].1;
+                nodes.insert(nodes.partition_point(|&other| other < id), id);
+                moved.of_node[id] = domain as u32;
+            }
+        }
+        let sizes = Vec::from_iter(moved.members.iter().map(|(_, nodes)| nodes.len()));
+        moved.has_every_node = sizes.iter().sum::<usize>() == cluster.node_count();
+        (!sizes.contains(&0)).then_some(moved)
+    }
+
     fn is_up_to_date_for(&self, id: NodeId, scope: &Scope, cluster: &Cluster) -> bool {
         let known = self.of(id).map(|domain| &self.members[domain as usize].0);
         match cluster.node(id).map(|node| scope.value(node)) {
@@ -103,7 +155,8 @@ impl Domains {
         self.of_node.get(id).copied().filter(|&domain| domain != NO_DOMAIN)
     }
 
-    pub(crate) fn len(&self) -> usize {
+    /// How many domains there are.
+    pub fn domain_count(&self) -> usize {
         self.members.len()
     }
 
@@ -113,10 +166,11 @@ impl Domains {
 
     /// Whether there are fewer domains than nodes in each, as with zones and unlike hosts.
     pub(crate) fn is_coarse(&self) -> bool {
-        self.len() * self.len() <= self.of_node.len()
+        self.is_always_coarse || self.domain_count().pow(2) <= self.of_node.len()
     }
 
     /// The node's class: its domain if the table is coarse, and otherwise only whether it is in any domain.
+    #[inline]
     pub fn class_of(&self, id: NodeId) -> Option<u32> {
         self.of(id).map(|domain| if self.is_coarse() { domain } else { 0 })
     }
@@ -157,7 +211,10 @@ impl RecentDomains {
             *version = cluster.label_version();
             return domains.clone();
         }
-        let domains = Arc::new(Domains::new(scope, cluster));
+        let moved = self.0.peek(scope).and_then(|(version, domains)| {
+            domains.with_moved(cluster.relabelled_since(*version)?, scope, cluster)
+        });
+        let domains = Arc::new(moved.unwrap_or_else(|| Domains::new(scope, cluster)));
         self.0.insert(scope.clone(), (cluster.label_version(), domains.clone()));
         domains
     }

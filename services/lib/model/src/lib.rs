@@ -39,7 +39,8 @@ mod unit;
 
 pub use affinity::{Affinity, Dimension, SortResource, SortRule};
 pub use cluster::{
-    Budget, Change, Cluster, Column, LifetimeClass, NodeId, Occupant, OccupantKind, Touch, Version,
+    Budget, Change, Cluster, Column, LifetimeClass, NodeId, Occupant, OccupantKind, ReplicaHost, Touch,
+    Version,
 };
 pub use counts::PodCountCache;
 pub use decision::{Place, Placement, Violation, Wait, WaitReason};

@@ -53,7 +53,7 @@ impl PreferenceScores {
         for constraint in spec.spread.iter().filter(|spread| !spread.is_required) {
             let counts = counter.for_spread(constraint, spec, cluster);
             // So that a few large domains do not outweigh many small ones.
-            let weight_per_pod = (counts.domains().len() as f64 + 2.0).ln();
+            let weight_per_pod = (counts.domains().domain_count() as f64 + 2.0).ln();
             spread.push(SpreadScore { counts, weight_per_pod, max_skew: constraint.max_skew });
         }
         Self { affinity, spread }

@@ -1,7 +1,7 @@
 //! The part of a cluster that one of several schedulers tries first.
 
 /// One of several disjoint sets of names, of nodes or of topology domains.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Share {
     index: u32,
     count: u32,

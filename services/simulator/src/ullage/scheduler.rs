@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use ullage_engine::{Engine, Registry};
+use ullage_engine::{DefaultScores, Engine, Registry};
 use ullage_proto::cache::{Assignment, Decision, WatchResponse, WorkResponse, decision::Outcome};
 use ullage_scheduler::SchedulerState;
 
@@ -42,7 +42,10 @@ pub(crate) struct Scheduler {
 impl Scheduler {
     pub(crate) fn start(index: usize, incarnation: u64, world: &mut World) -> Self {
         let plugins = Registry::in_tree().enable_all().unwrap_or_default();
-        let state = SchedulerState::new(Engine::new(world.options.strategy, plugins));
+        let strategy = world.options.strategy;
+        let engine =
+            Engine::new(strategy, plugins).with_default_scores(DefaultScores::for_strategy(strategy));
+        let state = SchedulerState::new(engine);
         world.clock.after(RECONNECT, Event::Scheduler(index, incarnation, SchedulerEvent::Connect));
 
         Self {

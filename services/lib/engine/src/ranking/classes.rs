@@ -18,20 +18,21 @@ pub(super) struct Partition {
 
 impl Partition {
     pub(super) fn new(domains: &[Arc<Domains>], nodes: usize) -> Self {
-        let mut classes = HashMap::<Vec<_>, usize>::default();
-        let mut sizes = Vec::<u32>::new();
-        let mut positions = Vec::with_capacity(nodes);
-        let mut signature = Vec::new();
-        for id in 0..nodes {
-            signature.clear();
-            signature.extend(domains.iter().map(|table| table.class_of(id)));
-            let class = classes.get(&signature).copied().unwrap_or(sizes.len());
-            if class == sizes.len() {
-                classes.insert(signature.clone(), class);
-                sizes.push(0);
+        let mut positions = vec![(0, 0); nodes];
+        let mut class_count = 1;
+        // Each table divides the classes of those before it.
+        for table in domains {
+            let mut divided = HashMap::default();
+            for (id, (class, _)) in positions.iter_mut().enumerate() {
+                let next = divided.len() as u32;
+                *class = *divided.entry((*class, table.class_of(id).unwrap_or(u32::MAX))).or_insert(next);
             }
-            positions.push((class as u32, sizes[class]));
-            sizes[class] += 1;
+            class_count = divided.len();
+        }
+        let mut sizes = vec![0; class_count];
+        for (class, position) in &mut positions {
+            *position = sizes[*class as usize];
+            sizes[*class as usize] += 1;
         }
         let mut end = 0;
         let tree = |size: u32| {
@@ -40,6 +41,10 @@ impl Partition {
             start..end
         };
         Self { domains: domains.into(), positions, trees: sizes.into_iter().map(tree).collect() }
+    }
+
+    pub(super) fn class_of(&self, id: NodeId) -> u32 {
+        self.positions[id].0
     }
 
     pub(super) fn is_for(&self, domains: &[Arc<Domains>], nodes: usize) -> bool {
@@ -87,11 +92,13 @@ pub(crate) struct BestFirst<'a> {
     tree: &'a [NodeScore],
     /// The subtrees that have not been visited, by their winners.
     rest: BinaryHeap<(NodeScore, usize)>,
+    /// The subtree whose winner was returned last. Most searches want only one node, so it is divided on demand.
+    last: Option<usize>,
 }
 
 impl<'a> BestFirst<'a> {
     pub(super) fn new(tree: &'a [NodeScore]) -> Self {
-        Self { tree, rest: tree.get(1).map(|&root| (root, 1)).into_iter().collect() }
+        Self { tree, rest: BinaryHeap::new(), last: None }
     }
 }
 
@@ -99,12 +106,18 @@ impl Iterator for BestFirst<'_> {
     type Item = (NodeId, NodeScore);
 
     fn next(&mut self) -> Option<Self::Item> {
-        let (winner, mut entry) = self.rest.pop()?;
-        let id = winner.node()?;
-        while entry < self.tree.len() / 2 {
-            entry = 2 * entry + usize::from(self.tree[2 * entry] != winner);
-            self.rest.push((self.tree[entry ^ 1], entry ^ 1));
-        }
-        Some((id, winner))
+        let (winner, entry) = match self.last {
+            None => (*self.tree.get(1)?, 1),
+            Some(mut entry) => {
+                while entry < self.tree.len() / 2 {
+                    entry = 2 * entry + usize::from(self.tree[2 * entry] != self.tree[entry]);
+                    self.rest.push((self.tree[entry ^ 1], entry ^ 1));
+                }
+                self.last = Some(entry);
+                self.rest.pop()?
+            }
+        };
+        self.last = Some(entry);
+        Some((winner.node()?, winner))
     }
 }

@@ -13,8 +13,12 @@ use ullage_model::{Cluster, Domains, SchedulingSpec};
 use super::{
     Ranking, Scorer,
     classes::{BestFirst, ClassTrees, Partition},
+    replica_groups::{FEW_HOSTS, LargeOwners, ReplicaGroups},
 };
-use crate::Policy;
+use crate::{
+    replicas::Replicas,
+    scoring::{Scoring, prefers_some_nodes},
+};
 
 /// Rankings are dropped, least recently used first, past this many tree entries (40 MiB) or specs.
 const MAX_ENTRIES: usize = 4 << 20;
@@ -31,13 +35,14 @@ const MAX_SEEN: usize = 4 * MAX_SPECS;
 const MAX_PARTITIONS: usize = 16;
 const MAX_PARTITIONS_EACH: usize = 3;
 
-/// A scheduling spec as a key. It ignores the rules about other pods, since no ranking depends on those.
+/// A scheduling spec as a key. It ignores the rules about other pods, since a ranking depends only on whether some
+/// are preferred affinity.
 #[derive(Clone)]
 pub(crate) struct SpecKey(pub(crate) Arc<SchedulingSpec>);
 
 impl SpecKey {
     fn parts(&self) -> impl Eq + Hash {
-        (&self.0.requests, self.0.static_key())
+        (&self.0.requests, self.0.static_key(), prefers_some_nodes(&self.0))
     }
 }
 
@@ -63,6 +68,7 @@ pub(crate) struct Rankings {
     /// The hashes of the specs that have been ranked recently.
     seen: HashSet<u64>,
     partitions: VecDeque<Arc<Partition>>,
+    large_owners: LargeOwners,
 }
 
 impl Default for Rankings {
@@ -72,13 +78,19 @@ impl Default for Rankings {
             on_probation: VecDeque::new(),
             seen: HashSet::default(),
             partitions: VecDeque::new(),
+            large_owners: LargeOwners::default(),
         }
     }
 }
 
 impl Rankings {
     /// The spec's ranking, up to date with `cluster`.
-    pub(crate) fn get(&mut self, spec: &Arc<SchedulingSpec>, policy: &Policy, cluster: &Cluster) -> &Ranking {
+    pub(crate) fn get(
+        &mut self,
+        spec: &Arc<SchedulingSpec>,
+        policy: &Scoring,
+        cluster: &Cluster,
+    ) -> &Ranking {
         self.get_mut(spec, policy, cluster)
     }
 
@@ -87,7 +99,7 @@ impl Rankings {
         &mut self,
         spec: &Arc<SchedulingSpec>,
         domains: &[Arc<Domains>],
-        policy: &Policy,
+        policy: &Scoring,
         cluster: &Cluster,
     ) -> Vec<BestFirst<'_>> {
         if domains.is_empty() {
@@ -105,6 +117,26 @@ impl Rankings {
         ranking.by_class.push_mut(trees).classes().collect()
     }
 
+    /// Like [`by_class`](Self::by_class), with each class divided by its nodes' numbers of replicas. `None` if it is
+    /// cheaper to examine each node that has any. `domains` must include the replicas' zones.
+    pub(crate) fn by_replicas(
+        &mut self,
+        spec: &Arc<SchedulingSpec>,
+        domains: &[Arc<Domains>],
+        replicas: &Replicas,
+        policy: &Scoring,
+        cluster: &Cluster,
+    ) -> Option<&ReplicaGroups> {
+        if replicas.hosts.len() <= FEW_HOSTS {
+            return None;
+        }
+        let partition = self.partition(domains, cluster);
+        self.get(spec, policy, cluster);
+        let key = SpecKey(spec.clone());
+        let ranking = self.by_spec.peek(&key)?;
+        self.large_owners.groups(key, partition, ranking, replicas, cluster)
+    }
+
     fn partition(&mut self, domains: &[Arc<Domains>], cluster: &Cluster) -> Arc<Partition> {
         let known = self.partitions.iter().position(|it| it.is_for(domains, cluster.id_limit()));
         let partition = known
@@ -115,7 +147,7 @@ impl Rankings {
         partition
     }
 
-    fn get_mut(&mut self, spec: &Arc<SchedulingSpec>, policy: &Policy, cluster: &Cluster) -> &mut Ranking {
+    fn get_mut(&mut self, spec: &Arc<SchedulingSpec>, policy: &Scoring, cluster: &Cluster) -> &mut Ranking {
         let key = SpecKey(spec.clone());
         let new =
             if self.by_spec.get(&key).is_none() { Some(self.build(&key, policy, cluster)) } else { None };
@@ -127,7 +159,7 @@ impl Rankings {
     }
 
     /// Ranks the nodes for a new spec, from the static results of a recent one if it can.
-    fn build(&mut self, key: &SpecKey, policy: &Policy, cluster: &Cluster) -> Ranking {
+    fn build(&mut self, key: &SpecKey, policy: &Scoring, cluster: &Cluster) -> Ranking {
         let is_alike = |other: &SpecKey| other.0.static_key() == key.0.static_key();
         let has_alike = self.by_spec.iter().rev().take(MAX_COMPARED).any(|(other, _)| is_alike(other));
         let mut ranking = Ranking { version: None, ..self.evict_for(key, has_alike, cluster) };
@@ -161,14 +193,16 @@ impl Rankings {
 
 #[cfg(test)]
 mod tests {
-    use ullage_model::{HostPort, PodConstraints};
+    use ullage_model::{
+        Change, HostPort, Node, Occupant, PodConstraints, PodCountCache, PodInfo, derived_labels,
+    };
 
     use super::*;
     use crate::Strategy;
 
     fn kept(specs: impl Iterator<Item = SchedulingSpec>) -> usize {
         let mut rankings = Rankings::default();
-        let policy = Strategy::Spread.into();
+        let policy = Scoring::new(Strategy::Spread.into());
         let cluster = Cluster::default();
         for spec in specs {
             rankings.get(&spec.into(), &policy, &cluster);
@@ -194,6 +228,28 @@ mod tests {
             ..asking(turn)
         };
         assert_eq!(kept((0..1000).map(selecting)), 16 + MAX_ON_PROBATION);
+    }
+
+    #[test]
+    fn an_owner_has_groups_only_while_they_save_work() {
+        let (mut rankings, mut cluster) = (Rankings::default(), Cluster::default());
+        let (policy, spec, owner) = (Scoring::new(Strategy::Spread.into()), asking(0).into(), "web".into());
+        for index in 0..200 {
+            cluster.apply(Change::Node(Node { name: index.to_string().into(), ..Node::default() }.into()));
+        }
+        let labels = Arc::new([(derived_labels::REPLICA_OF.into(), "web".into())].into());
+        let pod = Some(Arc::new(PodInfo { labels, ..PodInfo::default() }));
+        let mut has_groups_after = |nodes: std::ops::Range<usize>| {
+            for node in nodes.map(|index| index.to_string()) {
+                let (uid, node, pod) = (node.as_str().into(), node.into(), pod.clone());
+                cluster.apply(Change::Occupant(Occupant { uid, node, pod, ..Occupant::default() }));
+            }
+            let replicas = Replicas::new(&owner, &cluster, &mut PodCountCache::default()).unwrap();
+            rankings.by_replicas(&spec, &[], &replicas, &policy, &cluster).is_some()
+        };
+        let first = (0..40).position(|index| has_groups_after(index..index + 1));
+        assert_eq!(first, Some(27));
+        assert!(has_groups_after(28..39) && !has_groups_after(39..200));
     }
 
     #[test]

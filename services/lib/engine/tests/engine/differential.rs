@@ -25,8 +25,11 @@ impl World {
     fn new(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
         let strategy = if rng.bool() { Strategy::Spread } else { Strategy::Pack };
-        let engine = Engine::new(strategy, Registry::in_tree().enable_all().unwrap());
-        let (cluster, oracle) = Default::default();
+        let (cluster, mut oracle) = <(Cluster, Oracle)>::default();
+        oracle.defaults.pack_gpus = seed & 1 != 0;
+        oracle.defaults.avoid_gpu_nodes = seed & 2 != 0;
+        let engine = Engine::new(strategy, Registry::in_tree().enable_all().unwrap())
+            .with_default_scores(oracle.defaults);
         let node_names = rng.usize(1..24);
         Self { rng, strategy, engine, cluster, oracle, node_names, pods: vec![], next_uid: 0 }
     }

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use ullage_engine::*;
 use ullage_model::*;
 
+pub(crate) const ZONE: &str = "topology.kubernetes.io/zone";
+
 pub(crate) fn names(names: &[&str]) -> Vec<Name> {
     names.iter().map(Name::new).collect()
 }
@@ -70,6 +72,11 @@ pub(crate) fn app(name: &str) -> Arc<Labels> {
     Arc::new([("app".into(), name.into())].into())
 }
 
+/// The labels of a pod of this app, whose owner has the app's name as its UID.
+pub(crate) fn replica_labels(name: &str) -> Arc<Labels> {
+    Arc::new(["app", derived_labels::REPLICA_OF].map(|key| (key.into(), name.into())).into())
+}
+
 pub(crate) fn pods_of(app: &str) -> PodSelector {
     let labels = Some(LabelSelector(vec![Requirement::one_of("app", [app])]));
     PodSelector { labels, namespaces: vec!["".into()], namespace_selector: None }
@@ -128,6 +135,15 @@ pub(crate) fn selector(key: &str, value: &str) -> NodeSelector {
 
 pub(crate) fn in_tree() -> Plugins {
     Registry::in_tree().enable_all().unwrap()
+}
+
+pub(crate) fn all_default_scores() -> DefaultScores {
+    DefaultScores::for_strategy(Strategy::Spread)
+}
+
+/// The engine of a scheduler that has no configuration.
+pub(crate) fn with_defaults() -> Engine {
+    Engine::new(Strategy::Spread, in_tree()).with_default_scores(all_default_scores())
 }
 
 /// The engine's decision, which the cache's own check must accept.

@@ -3,6 +3,7 @@
 #![cfg(test)]
 
 mod cases;
+mod default_scores;
 mod differential;
 mod exhaustive;
 mod fixtures;

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use ullage_engine::{Load, Policy, Strategy};
-use ullage_model::{Change, Name, Node, Occupant, Report, SchedulingSpec, resources::*};
+use ullage_engine::{DefaultScores, Load, Policy, Strategy};
+use ullage_model::{AffinityKind, Change, Name, Node, Occupant, Report, SchedulingSpec, resources::*};
 
 #[derive(Clone, Default)]
 pub(crate) struct Oracle {
+    /// Only the scores for GPUs are applied here.
+    pub(crate) defaults: DefaultScores,
     pub(crate) nodes: BTreeMap<Name, Node>,
     reports: BTreeMap<Name, Report>,
     /// By node.
@@ -64,7 +66,30 @@ impl Oracle {
         } else {
             [CPU, MEMORY, Policy::GPU_RESOURCE, PODS].map(share)
         };
-        Some(Policy::from(strategy).score(Load { cpu, memory, gpus, pods }))
+        let wants_gpus = spec.requests.get(Policy::GPU_RESOURCE).is_some_and(|amount| amount > 0);
+        if wants_gpus && self.defaults.pack_gpus {
+            let gpus = share(Policy::GPU_RESOURCE);
+            let stranded = (cpu.max(memory) - gpus).max(0.0) * cpu.max(memory) * cpu.max(memory);
+            let by_pack = ((cpu + memory + gpus) / 3.0 + 0.01 * pods + 10.0 * (1.0 - stranded)) / 11.0;
+            return Some((1e6 * (0.99 * gpus + 0.01 * by_pack)).round_ties_even() as u32);
+        }
+        let load = Load { cpu, memory, gpus, pods };
+        let score = Policy::from(strategy).score(load);
+        if wants_gpus || !self.defaults.avoid_gpu_nodes {
+            return Some(score);
+        }
+        if self.load(node, spec, Policy::GPU_RESOURCE).0 == 0 {
+            let mut kinds = spec.affinity_terms().iter().map(|term| term.kind());
+            let has_affinity =
+                kinds.any(|kind| matches!(kind, AffinityKind::Preferred(weight) if weight > 0));
+            return Some(
+                score + if has_affinity || !spec.preferred_nodes.is_empty() { 1_000_000 } else { 4_000_000 },
+            );
+        }
+        if strategy == Strategy::Pack || spec.requests.any_reclaimed() {
+            return Some(score);
+        }
+        Some(Policy::from(Strategy::Pack).score(load) + 1_000_000)
     }
 
     /// The best score, and a node that has it, among the nodes that `allowed` accepts.

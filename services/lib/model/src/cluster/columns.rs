@@ -58,6 +58,14 @@ impl Column {
         rest.fill(1.0);
     }
 
+    /// For the nodes from `first` on: marks those that have any of the resource.
+    #[inline]
+    pub fn mark_present(&self, first: NodeId, marks: &mut [bool]) {
+        for (mark, &capacity) in marks.iter_mut().zip(self.capacity.get(first..).unwrap_or_default()) {
+            *mark |= capacity > 0;
+        }
+    }
+
     fn set(&mut self, id: NodeId, capacity: i64, requested: i128) {
         if id >= self.capacity.len() {
             self.capacity.resize(id + 1, 0);

@@ -37,7 +37,11 @@ impl<'a> Constraint<'a> for TopologySpread<'a> {
         let mut limits = Vec::new();
         for spread in spec.spread.iter().filter(|spread| spread.is_required) {
             let counts = counter.for_spread(spread, spec, cluster);
-            let least = if counts.domains().len() < spread.min_domains as usize { 0 } else { counts.least() };
+            let least = if counts.domains().domain_count() < spread.min_domains as usize {
+                0
+            } else {
+                counts.least()
+            };
             let selects_itself = spread.pods.matches(namespace, &member.labels, cluster);
             let max_pods = i64::from(least) + i64::from(spread.max_skew) - i64::from(selects_itself);
             limits.push(Limit { counts, max_pods });
