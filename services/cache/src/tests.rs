@@ -6,6 +6,7 @@ mod groups;
 mod harness;
 mod leading;
 mod neighbours;
+mod other_projects;
 mod partial_gangs;
 mod preempting;
 mod properties;

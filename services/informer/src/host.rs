@@ -11,10 +11,7 @@ use std::{
     time::Duration,
 };
 
-pub(crate) use self::{
-    cgroups::{CgroupArgs, CgroupReader, Cgroups},
-    topology::id_list,
-};
+pub(crate) use self::cgroups::{CgroupArgs, CgroupReader, Cgroups};
 
 /// The unit of `/proc/stat`, which the kernel fixes whatever its real tick is.
 const USER_TICK: Duration = Duration::from_millis(10);

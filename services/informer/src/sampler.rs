@@ -11,7 +11,7 @@ use tokio::{
 };
 use ullage_mesh::{Mesh, Span, causes};
 use ullage_model::{
-    Name, Quantity,
+    Name, Quantity, id_list,
     resources::{CPU, MEMORY},
 };
 use ullage_proto::informer::{
@@ -20,7 +20,7 @@ use ullage_proto::informer::{
 
 use crate::{
     health::Health,
-    host::{CgroupReader, Host, HostError, id_list},
+    host::{CgroupReader, Host, HostError},
     snapshot::{Snapshot, Snapshots},
 };
 

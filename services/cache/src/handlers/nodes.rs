@@ -15,7 +15,8 @@ impl Handler for Nodes {
     type Object = Node;
     const NAME: &'static str = "nodes";
 
-    fn add(objects: &mut Objects, Node { mut model, .. }: Node, _: Instant) {
+    fn add(objects: &mut Objects, node: Node, _: Instant) {
+        let mut model = node.for_scheduling();
         model.attach_limits = objects.attach_limits.get(&model.name).cloned().unwrap_or_default();
         model.backed_off = objects.rejections.is_backed_off(&model.name);
         objects.cluster.apply(Change::Node(model.into()));

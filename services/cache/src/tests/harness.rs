@@ -283,11 +283,7 @@ impl Cache {
     pub(super) fn set_node(&mut self, name: &str, rack: &str, cpu: i64) {
         let (labels, allocatable) = ([("rack".into(), rack.into())].into(), [("cpu", cpu)].into());
         let model = ullage_model::Node { name: name.into(), labels, allocatable, ..Default::default() };
-        self.event(WatchEvent::Node(Event::Updated(Node {
-            uid: name.into(),
-            capacity: Default::default(),
-            model,
-        })));
+        self.event(WatchEvent::Node(Event::Updated(Node { uid: name.into(), model, ..Node::default() })));
     }
 
     pub(super) fn set(&mut self, pod: Pod) {

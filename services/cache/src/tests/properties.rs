@@ -106,7 +106,7 @@ fn random_node(rng: &mut Rng, name: &str) -> Node {
         unschedulable: rng.bool(),
         ..Default::default()
     };
-    Node { uid: name.into(), capacity: Default::default(), model }
+    Node { uid: name.into(), model, ..Node::default() }
 }
 
 fn random_report(rng: &mut Rng, name: &str) -> cnr::Observed {

@@ -6,12 +6,10 @@ use std::{
     path::Path,
 };
 
+use ullage_model::id_list;
 use ullage_proto::informer::{Cpu, HugePages, NumaNode, Socket, Topology};
 
 use super::{Host, HostError, kibibytes, parse_file};
-
-/// The most CPUs that a kernel can be built for. It bounds the work that a wrong file can cause.
-const MAX_IDS: usize = 8192;
 
 /// The machine's topology from sysfs, without the kubelet's settings and allocations.
 pub(crate) fn read(host: &Host) -> Result<Topology, HostError> {
@@ -90,19 +88,4 @@ fn huge_pages(dir: &Path) -> Result<Vec<HugePages>, HostError> {
     }
     sizes.sort_by_key(|size| size.page_bytes);
     Ok(sizes)
-}
-
-/// Parses the kernel's list format, such as `0-3,8`.
-pub(crate) fn id_list(text: &str) -> Option<BTreeSet<u32>> {
-    let mut ids = Vec::new();
-    for range in text.trim().split_terminator(',').map(str::trim) {
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        let first = first.parse::<u32>().ok()?;
-        let last = last.parse().ok()?;
-        if first > last || ids.len() + (last - first) as usize >= MAX_IDS {
-            return None;
-        }
-        ids.extend(first..=last);
-    }
-    Some(ids.into_iter().collect())
 }

@@ -1,7 +1,10 @@
 //! Nodes.
 
+mod reservation;
+
 use kube::api::ApiResource;
 use serde::Deserialize;
+use ullage_mesh::clip;
 use ullage_model::{Name, Resources, Taint, TaintEffect};
 
 use crate::{
@@ -10,7 +13,7 @@ use crate::{
 };
 
 /// A Node.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Node {
     /// The Node's UID.
     pub uid: Name,
@@ -18,6 +21,22 @@ pub struct Node {
     pub capacity: Resources,
     /// The fields that matter for scheduling.
     pub model: ullage_model::Node,
+    /// The part of the Node's allocatable that Koordinator's annotation keeps from pods.
+    pub reserved: Resources,
+}
+
+impl Node {
+    /// The node with only the allocatable that is not reserved.
+    pub fn for_scheduling(self) -> ullage_model::Node {
+        let Self { mut model, reserved, .. } = self;
+        if !reserved.is_empty() {
+            // A resource with nothing left stays listed, or else the node's report could offer it.
+            let left =
+                |(name, amount): (&Name, i64)| (name.clone(), amount - reserved.get(name).unwrap_or(0));
+            model.allocatable = Resources::from_iter(model.allocatable.iter().map(left)).shared();
+        }
+        model
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -61,7 +80,18 @@ impl Decode for Node {
     type Spec = Spec;
     type Status = Status;
 
-    fn decode(Object { metadata, spec, status }: Object<Spec, Status>) -> Result<Self, String> {
+    fn decode(node: Object<Spec, Status>) -> Result<Self, String> {
+        let reserved = reservation::parse(node.annotation(reservation::ANNOTATION).unwrap_or_default());
+        let Object { metadata, spec, status } = node;
+        let reserved = reserved.unwrap_or_else(|error| {
+            tracing::warn!(
+                node = metadata.name,
+                error = clip(&error),
+                "{} is invalid",
+                reservation::ANNOTATION
+            );
+            Resources::default()
+        });
         let taint =
             |raw: RawTaint| Taint { effect: taint_effect(&raw.effect), key: raw.key, value: raw.value };
         let model = ullage_model::Node {
@@ -73,6 +103,6 @@ impl Decode for Node {
             allocatable: status.allocatable.amounts().shared(),
             attach_limits: Resources::default(),
         };
-        Ok(Self { uid: name_of(&metadata.uid), capacity: status.capacity.amounts(), model })
+        Ok(Self { uid: name_of(&metadata.uid), capacity: status.capacity.amounts(), model, reserved })
     }
 }

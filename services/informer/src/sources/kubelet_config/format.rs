@@ -4,10 +4,8 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 use serde_saphyr::{DuplicateKeyPolicy, UserMessageFormatter};
-use ullage_model::Quantity;
+use ullage_model::{Quantity, id_list};
 use ullage_proto::informer::{KubeletConfig, ReservedMemory};
-
-use crate::host::id_list;
 
 pub(super) fn from_configz(body: &[u8]) -> Result<KubeletConfig, String> {
     let configz: Value =
