@@ -33,8 +33,11 @@ pub(crate) struct Volumes {
     /// By claim: the volumes whose `claimRef` names it.
     pre_bound: HashMap<Name, BTreeSet<Name>>,
     /// What claims of each kind ask for. It may list every node, so it is worked out once and shared.
-    requests: Mutex<HashMap<(VolumeShape, LabelSelector), Arc<ClaimRequest>>>,
+    requests: Mutex<HashMap<RequestKey, Arc<ClaimRequest>>>,
 }
+
+/// A claim's shape and selector, and the bytes that its pod's other new volumes take from the same storage.
+type RequestKey = (VolumeShape, LabelSelector, i64);
 
 impl Volumes {
     pub(crate) fn volume(&self, name: &str) -> Option<&Volume> {
@@ -143,7 +146,7 @@ impl Volumes {
                 Some(claim) if named.is_ephemeral && !claim.owners.contains(&pod.uid) => {
                     Err("was made for another pod")
                 }
-                Some(claim) => self.for_scheduler(claim),
+                Some(claim) => self.for_scheduler(claim, pod),
             };
             resolved.map_err(|why| {
                 Reason::VolumeNotReady.with(format!("pod {}: the claim {} {why}", pod.name, named.key))
@@ -152,7 +155,7 @@ impl Volumes {
         pod.claims.iter().map(resolve).collect()
     }
 
-    fn for_scheduler(&self, claim: &Claim) -> Result<ullage_model::Claim, &'static str> {
+    fn for_scheduler(&self, claim: &Claim, pod: &Pod) -> Result<ullage_model::Claim, &'static str> {
         if claim.is_unusable {
             return Err("is being deleted, or has lost its volume");
         }
@@ -176,36 +179,65 @@ impl Volumes {
                 };
                 // The volume is to be made, so it asks for none of those that exist.
                 let no_volume = LabelSelector(vec![Requirement::one_of("", [""; 0])]);
-                let request = self.request(claim, no_volume, class);
+                let request = self.request((claim.shape.clone(), no_volume, 0), class);
                 if request.provision_on.is_none() {
                     return Err("awaits a volume that its class cannot make");
                 }
                 with(vec![NodeSelector { terms: vec![term] }], Some(request))
             }
             (None, Some(volume)) => with(volume.model.nodes.iter().cloned().collect(), None),
-            (None, None) => with(Vec::new(), Some(self.request(claim, claim.selector.clone(), class))),
+            (None, None) => {
+                let key = (claim.shape.clone(), claim.selector.clone(), self.bytes_beside(claim, pod));
+                with(Vec::new(), Some(self.request(key, class)))
+            }
         }
     }
 
-    fn request(&self, claim: &Claim, selector: LabelSelector, class: &Class) -> Arc<ClaimRequest> {
+    /// What the pod's other new claims of this class take wherever `claim` is provisioned. Claims choose among the
+    /// available volumes smallest first. So if `claim` finds none, nor do those after it, while those before it may.
+    fn bytes_beside(&self, claim: &Claim, pod: &Pod) -> i64 {
+        let (mut bytes, mut is_after) = (0_i64, false);
+        for other in pod.claims.iter().filter_map(|named| self.claims.get(&named.key)) {
+            if other.key == claim.key {
+                is_after = true;
+            } else if other.shape.class == claim.shape.class
+                && (other.shape.bytes, is_after) > (claim.shape.bytes, false)
+                && self.may_be_provisioned(other)
+            {
+                bytes = bytes.saturating_add(other.shape.bytes);
+            }
+        }
+        bytes
+    }
+
+    /// Whether nothing has been chosen for the claim yet. Provisioners refuse a claim that has a selector.
+    fn may_be_provisioned(&self, claim: &Claim) -> bool {
+        claim.volume.is_none()
+            && claim.selected_node.is_none()
+            && claim.selector.0.is_empty()
+            && self.volume_of(claim).is_none()
+    }
+
+    fn request(&self, key: RequestKey, class: &Class) -> Arc<ClaimRequest> {
         let mut known = self.requests.lock().unwrap_or_else(PoisonError::into_inner);
         if known.len() >= MAX_KINDS {
             known.clear();
         }
-        let request = known.entry((claim.shape.clone(), selector)).or_insert_with_key(|(shape, selector)| {
-            let (shape, selector) = (shape.clone(), selector.clone());
-            Arc::new(ClaimRequest { shape, selector, provision_on: self.provision_on(claim, class) }).shared()
+        let request = known.entry(key).or_insert_with_key(|(shape, selector, beside)| {
+            let provision_on = self.provision_on(shape.bytes, *beside, class);
+            Arc::new(ClaimRequest { shape: shape.clone(), selector: selector.clone(), provision_on }).shared()
         });
         request.clone()
     }
 
-    fn provision_on(&self, claim: &Claim, class: &Class) -> Option<Vec<NodeSelector>> {
+    /// Where a volume of `bytes` can be made together with others that take `beside`.
+    fn provision_on(&self, bytes: i64, beside: i64, class: &Class) -> Option<Vec<NodeSelector>> {
         let mut selectors = Vec::from_iter(class.nodes.clone());
         if self.reporting_drivers.contains(&class.driver) {
-            let large_enough = self
-                .capacities
-                .values()
-                .filter(|it| it.class == class.name && it.bytes >= Some(claim.shape.bytes));
+            let large_enough = self.capacities.values().filter(|it| {
+                let holds_all = it.total_bytes.is_none_or(|total| total >= bytes.saturating_add(beside));
+                it.class == class.name && it.bytes >= Some(bytes) && (beside == 0 || holds_all)
+            });
             selectors
                 .extend(any_of(large_enough.filter_map(|capacity| Some(&capacity.nodes.as_ref()?.0[..]))));
         }

@@ -240,7 +240,8 @@ fn ten_thousand_members_with_local_claims_fit_in_a_unit() {
         );
         for key in (0..1000).map(|node| format!("node-{node:035}")) {
             let nodes = Some(LabelSelector(vec![Requirement::one_of("host", [&key])]));
-            let capacity = Capacity { key: key.into(), class: "local".into(), nodes, bytes: Some(9) };
+            let capacity =
+                Capacity { key: key.into(), class: "local".into(), nodes, bytes: Some(9), total_bytes: None };
             state.handle(WatchEvent::Capacity(Event::Added(capacity)), None, now);
         }
         for name in (0..members).map(|index| format!("{index:036}")) {

@@ -1,8 +1,9 @@
 //! Claims that are bound with their pods' commit.
 
+use serde_json::json;
 use ullage_k8s::{
     ClaimRef, Event, Pod,
-    storage::{Claim, Class, Volume},
+    storage::{Claim, Class, CsiDriver, Volume},
 };
 use ullage_model::{NodeSelector, NodeSelectorTerm, Requirement};
 
@@ -168,5 +169,43 @@ fn a_node_whose_pod_waits_for_a_volume_goes_to_a_higher_priority() {
         cache.set(Pod { priority, may_preempt: true, ..pod("urgent", 4) });
         cache.decide_next(&mut scheduler, wait("full"));
         assert_eq!([cache.free("a", "cpu"), cache.free("b", "cpu")], [free; 2]);
+    }
+}
+
+#[test]
+fn a_pods_new_claims_must_fit_the_reported_capacity_together() {
+    // Node a reports `reported`, and may have an available volume of 10 bytes.
+    for (sizes, reported, has_volume, fits) in [
+        (&[60, 60][..], json!({"capacity": 100}), false, false),
+        (&[60, 60], json!({"capacity": 120}), false, true),
+        (&[40, 30, 40], json!({"capacity": 100, "maximumVolumeSize": 50}), false, false),
+        (&[60, 60], json!({"maximumVolumeSize": 60}), false, true),
+        (&[95, 10], json!({"capacity": 100}), false, false),
+        (&[95, 10], json!({"capacity": 100}), true, true),
+    ] {
+        let (mut cache, mut scheduler) = Cache::leader();
+        let class = Class { driver: "csi".into(), waits_for_consumer: true, ..Class::default() };
+        cache.event(WatchEvent::Class(Event::Added(class)));
+        let driver = CsiDriver { name: "csi".into(), reports_capacity: true };
+        cache.event(WatchEvent::CsiDriver(Event::Added(driver)));
+        let mut capacity = reported.clone();
+        capacity["metadata"] = json!({"name": "a"});
+        capacity["nodeTopology"] = json!({"matchLabels": {"rack": "r1"}});
+        cache.event(WatchEvent::Capacity(Event::Added(ullage_k8s::decode(&capacity).unwrap())));
+        if has_volume {
+            let mut small = volume("small", "r1", None);
+            small.model.shape.bytes = 10;
+            cache.event(WatchEvent::Volume(Event::Added(small)));
+        }
+        let mut claims = Vec::new();
+        for (index, &bytes) in sizes.iter().enumerate() {
+            let mut new = claim(&index.to_string(), "1");
+            new.shape.bytes = bytes;
+            claims.push(ClaimRef { key: new.key.clone(), is_ephemeral: false });
+            cache.event(WatchEvent::Claim(Event::Added(new)));
+        }
+        cache.set(Pod { claims, ..pod("p", 1) });
+        let refusal = cache.decide_next(&mut scheduler, place(&[("p", "a")]));
+        assert_eq!(refusal.is_none(), fits, "{sizes:?} on {reported}");
     }
 }

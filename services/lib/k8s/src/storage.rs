@@ -172,23 +172,43 @@ impl Decode for Volume {
     fn decode(volume: Object<Spec, Status>) -> Result<Self, String> {
         let Object { metadata, spec, status } = &volume;
         let labels = labels_of(metadata);
-        let nodes = spec.node_affinity.required.as_ref().map(Selector::model);
+        let migrated = spec.others.keys().find_map(|source| drivers::migrated_driver(source));
+        let mut nodes = spec.node_affinity.required.as_ref().map(Selector::model);
+        if migrated.is_some()
+            && let Some(nodes) = &mut nodes
+        {
+            accept_current_zone_labels(nodes);
+        }
         let claim = spec
             .claim_ref
             .as_ref()
             .map(|it| (format!("{}/{}", it.namespace, it.name).into(), it.uid.clone()));
-        let migrated = || spec.others.keys().find_map(|source| drivers::migrated_driver(source));
         Ok(Self {
             name: name_of(&metadata.name),
             resource_version: name_of(&metadata.resource_version),
             zones: zones(&labels),
             model: ullage_model::Volume { shape: shape(&volume, &spec.capacity), labels, nodes },
-            driver: migrated().map_or_else(|| spec.csi.driver.clone(), Name::new_static),
+            driver: migrated.map_or_else(|| spec.csi.driver.clone(), Name::new_static),
             is_available: claim.is_none()
                 && status.phase == "Available"
                 && metadata.deletion_timestamp.is_none(),
             claim,
         })
+    }
+}
+
+/// Kubernetes translates an in-tree volume's node affinity, since that cannot be edited and new nodes lack the
+/// deprecated labels.
+fn accept_current_zone_labels(nodes: &mut NodeSelector) {
+    for mut term in nodes.terms.clone() {
+        for requirement in term.labels.iter_mut().filter(|it| it.operator == Operator::In) {
+            if let Some(&(_, new)) = ZONE_LABELS.iter().find(|(old, _)| requirement.key == *old) {
+                requirement.key = new.into();
+            }
+        }
+        if !nodes.terms.contains(&term) {
+            nodes.terms.push(term);
+        }
     }
 }
 
@@ -207,4 +227,36 @@ fn zones(labels: &Labels) -> Vec<NodeSelector> {
         })
     };
     keys.clone().filter_map(selector).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use ullage_model::Node;
+
+    use super::*;
+
+    #[test]
+    fn an_in_tree_volumes_deprecated_keys_match_the_current_labels_too() {
+        let [(old_zone, zone), (old_region, region)] = ZONE_LABELS;
+        let expressions = [(old_zone, "a"), (old_region, "r")]
+            .map(|(key, value)| json!({"key": key, "operator": "In", "values": [value]}));
+        let affinity = json!({"required": {"nodeSelectorTerms": [{"matchExpressions": expressions}]}});
+        for (source, labels, is_reached) in [
+            ("awsElasticBlockStore", [(zone, "a"), (region, "r")], true),
+            ("awsElasticBlockStore", [(old_zone, "a"), (old_region, "r")], true),
+            ("awsElasticBlockStore", [(zone, "b"), (region, "r")], false),
+            ("gcePersistentDisk", [(zone, "a"), (region, "s")], false),
+            // The kubelet would refuse to mount it.
+            ("csi", [(zone, "a"), (region, "r")], false),
+        ] {
+            let volume = json!({"metadata": {}, "spec": {source: {}, "nodeAffinity": affinity}});
+            let nodes = crate::decode::<Volume>(&volume).unwrap().model.nodes.unwrap();
+            let node = Node {
+                labels: labels.map(|(key, value)| (key.into(), value.into())).into(),
+                ..Node::default()
+            };
+            assert_eq!(nodes.matches(&node), is_reached, "{source} {labels:?}");
+        }
+    }
 }

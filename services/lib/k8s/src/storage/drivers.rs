@@ -68,6 +68,8 @@ pub struct Capacity {
     pub nodes: Option<LabelSelector>,
     /// The largest volume that can be provisioned there.
     pub bytes: Option<i64>,
+    /// What all new volumes there may take together, if the driver says.
+    pub total_bytes: Option<i64>,
 }
 
 /// A VolumeAttachment.
@@ -197,14 +199,14 @@ impl Decode for Capacity {
     }
 
     fn decode(Object { metadata, spec, .. }: Object<CapacityFields, IgnoredAny>) -> Result<Self, String> {
+        let [largest, total_bytes] = [spec.maximum_volume_size, spec.capacity]
+            .map(|size| size.map(|size| size.amount_of("storage").unwrap_or(i64::MAX)));
         Ok(Self {
             key: Self::key(&metadata),
             class: spec.storage_class_name,
             nodes: spec.node_topology.as_ref().map(RawLabelSelector::model),
-            bytes: spec
-                .maximum_volume_size
-                .or(spec.capacity)
-                .map(|size| size.amount_of("storage").unwrap_or(i64::MAX)),
+            bytes: largest.or(total_bytes),
+            total_bytes,
         })
     }
 }
