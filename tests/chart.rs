@@ -11,7 +11,8 @@ const EVERYTHING: &str = "
 schedulerNames: [ullage, volcano]
 ipv6: true
 env: [{name: OTEL_EXPORTER_OTLP_ENDPOINT, value: 'http://localhost:4317'}]
-crds: {nodeResourceTopology: true, nodeSLO: true, godelPodGroup: true, coschedulingPodGroup: true, volcanoPodGroup: true}
+crds: {nodeResourceTopology: true, nodeSLO: true, godelPodGroup: true, coschedulingPodGroup: true, volcanoPodGroup: true,
+  koordinatorPodGroup: true, kaiPodGroup: true, kaiTopology: true}
 scheduler: {autoscaling: {enabled: true}, config: {strategy: pack}, sidecars: [{name: advisor, image: mine}]}
 node: {kubeletConfig: /var/lib/kubelet/config.yaml, sidecars: [{name: disks, image: mine}]}
 tls: {extraRoles: [reader]}
@@ -144,7 +145,8 @@ async fn credentials_reach_no_further_than_their_node_or_their_term() -> Result<
     fs::write(cluster.path("all.yaml"), EVERYTHING)?;
     cluster.call("helm", &format!("install ullage {CHART} -f all.yaml")).await?;
     let managed = cluster.kubectl("get crds -l app.kubernetes.io/name=ullage -o name").await?;
-    assert!(managed.lines().count() == 5 && !managed.contains("nodeslos"), "{managed}");
+    let all = ullage_k8s::crds()?.split("\n---\n").count();
+    assert!(managed.lines().count() == all - 1 && !managed.contains("nodeslos"), "{managed}");
 
     let own = cluster.token_of("ullage-node", Some(NODE)).await?;
     let other = cluster.token_of("ullage-node", Some("b1")).await?;
@@ -195,6 +197,6 @@ async fn credentials_reach_no_further_than_their_node_or_their_term() -> Result<
     cluster.bound("in-term").await?;
 
     cluster.call("helm", "uninstall ullage").await?;
-    assert_eq!(cluster.kubectl("get crds -o name").await?.lines().count(), 6);
+    assert_eq!(cluster.kubectl("get crds -o name").await?.lines().count(), all);
     Ok(())
 }

@@ -104,6 +104,9 @@ crds:
   godelPodGroup: false
   coschedulingPodGroup: false
   volcanoPodGroup: false
+  koordinatorPodGroup: false
+  kaiPodGroup: false
+  kaiTopology: false
 
 # For reclaimed pods. Cluster Autoscaler ignores pods whose priority is below -10.
 reclaimedPriorityClass:

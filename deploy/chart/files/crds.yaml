@@ -486,3 +486,155 @@ spec:
     served: true
     storage: true
     subresources: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    api-approved.kubernetes.io: https://github.com/kubernetes-sigs/scheduler-plugins/pull/52
+  name: podgroups.scheduling.sigs.k8s.io
+spec:
+  group: scheduling.sigs.k8s.io
+  names:
+    kind: PodGroup
+    plural: podgroups
+    singular: podgroup
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.phase
+      name: Phase
+      type: string
+    - jsonPath: .spec.minMember
+      name: MinMember
+      type: integer
+    - jsonPath: .status.running
+      name: Running
+      type: integer
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Pods that are scheduled together or not at all.
+        properties:
+          spec:
+            properties:
+              minMember:
+                format: int32
+                minimum: 0
+                type: integer
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+          status:
+            properties:
+              failed:
+                format: int32
+                minimum: 0
+                type: integer
+              phase:
+                type: string
+              running:
+                format: int32
+                minimum: 0
+                type: integer
+              succeeded:
+                format: int32
+                minimum: 0
+                type: integer
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+        type: object
+    served: true
+    storage: true
+    subresources: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: podgroups.scheduling.run.ai
+spec:
+  group: scheduling.run.ai
+  names:
+    kind: PodGroup
+    plural: podgroups
+    singular: podgroup
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.minMember
+      name: MinMember
+      type: integer
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v2alpha2
+    schema:
+      openAPIV3Schema:
+        description: Pods that are scheduled together or not at all.
+        properties:
+          spec:
+            properties:
+              minMember:
+                format: int32
+                minimum: 0
+                type: integer
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+          status:
+            properties:
+              failed:
+                format: int32
+                minimum: 0
+                type: integer
+              phase:
+                type: string
+              running:
+                format: int32
+                minimum: 0
+                type: integer
+              succeeded:
+                format: int32
+                minimum: 0
+                type: integer
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: topologies.kai.scheduler
+spec:
+  group: kai.scheduler
+  names:
+    kind: Topology
+    plural: topologies
+    singular: topology
+  scope: Cluster
+  versions:
+  - name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Node labels, coarsest first, whose levels a PodGroup can name.
+        properties:
+          spec:
+            properties:
+              levels:
+                items:
+                  properties:
+                    nodeLabel:
+                      type: string
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+        type: object
+    served: true
+    storage: true

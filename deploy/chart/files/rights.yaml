@@ -16,10 +16,16 @@ cache:
     - {apiGroups: [node.katalyst.kubewharf.io], resources: [customnoderesources], verbs: [list, watch]}
     - {apiGroups: [topology.node.k8s.io], resources: [noderesourcetopologies], verbs: [list, watch]}
     # Some versions of these CRDs have a status subresource, and some have none.
-    - apiGroups: &groups [scheduling.godel.kubewharf.io, scheduling.x-k8s.io, scheduling.volcano.sh]
+    - apiGroups: &groups
+        - scheduling.godel.kubewharf.io
+        - scheduling.x-k8s.io
+        - scheduling.volcano.sh
+        - scheduling.sigs.k8s.io
+        - scheduling.run.ai
       resources: [podgroups]
       verbs: [list, watch, patch]
     - {apiGroups: *groups, resources: [podgroups/status], verbs: [patch]}
+    - {apiGroups: [kai.scheduler], resources: [topologies], verbs: [list, watch]}
   namespace:
     - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch, create]}
     - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [ullage-cache], verbs: [get, update]}

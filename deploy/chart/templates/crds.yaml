@@ -5,6 +5,9 @@
   "podgroups.scheduling.godel.kubewharf.io" .Values.crds.godelPodGroup
   "podgroups.scheduling.x-k8s.io" .Values.crds.coschedulingPodGroup
   "podgroups.scheduling.volcano.sh" .Values.crds.volcanoPodGroup
+  "podgroups.scheduling.sigs.k8s.io" .Values.crds.koordinatorPodGroup
+  "podgroups.scheduling.run.ai" .Values.crds.kaiPodGroup
+  "topologies.kai.scheduler" .Values.crds.kaiTopology
 }}
 {{- /* Deleting a CRD would delete users's objects. */}}
 {{- $keep := dict "helm.sh/resource-policy" "keep" "argocd.argoproj.io/sync-options" "Prune=false,Delete=false" }}

@@ -10,7 +10,7 @@ mod policies;
 mod storage;
 
 use tokio::time::Instant;
-use ullage_k8s::{Event, group::Dialect};
+use ullage_k8s::{Event, group::GroupKind};
 
 pub(crate) use self::{handler::Handler, nodes::*, pods::*, policies::*, storage::*};
 use crate::{
@@ -56,9 +56,12 @@ handlers! {
     Namespace => Namespaces,
     Budget => Budgets,
     PriorityClass => PriorityClasses,
-    GodelGroup => Groups<{ Dialect::Godel as usize }>,
-    CoschedulingGroup => Groups<{ Dialect::Coscheduling as usize }>,
-    VolcanoGroup => Groups<{ Dialect::Volcano as usize }>,
+    GodelGroup => Groups<{ GroupKind::Godel as usize }>,
+    CoschedulingGroup => Groups<{ GroupKind::Coscheduling as usize }>,
+    VolcanoGroup => Groups<{ GroupKind::Volcano as usize }>,
+    OldCoschedulingGroup => Groups<{ GroupKind::OldCoscheduling as usize }>,
+    KaiGroup => Groups<{ GroupKind::Kai as usize }>,
+    KaiTopology => KaiTopologies,
     Claim => Claims,
     Volume => Volumes,
     Class => Classes,

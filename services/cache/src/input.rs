@@ -4,7 +4,7 @@ use tokio::sync::{mpsc, oneshot};
 use tonic::Status;
 use ullage_k8s::{
     Budget, Event, Job, Lease, Namespace, Node, Pod, PriorityClass, cnr,
-    group::{Dialect, InDialect},
+    group::{GroupKind, InDialect, KaiTopology},
     nrt, storage,
 };
 use ullage_proto::cache::{
@@ -64,9 +64,12 @@ pub enum WatchEvent {
     Namespace(Event<Namespace>),
     Budget(Event<Budget>),
     PriorityClass(Event<PriorityClass>),
-    GodelGroup(Event<InDialect<{ Dialect::Godel as usize }>>),
-    CoschedulingGroup(Event<InDialect<{ Dialect::Coscheduling as usize }>>),
-    VolcanoGroup(Event<InDialect<{ Dialect::Volcano as usize }>>),
+    GodelGroup(Event<InDialect<{ GroupKind::Godel as usize }>>),
+    CoschedulingGroup(Event<InDialect<{ GroupKind::Coscheduling as usize }>>),
+    VolcanoGroup(Event<InDialect<{ GroupKind::Volcano as usize }>>),
+    OldCoschedulingGroup(Event<InDialect<{ GroupKind::OldCoscheduling as usize }>>),
+    KaiGroup(Event<InDialect<{ GroupKind::Kai as usize }>>),
+    KaiTopology(Event<KaiTopology>),
     Claim(Event<storage::Claim>),
     Volume(Event<storage::Volume>),
     Class(Event<storage::Class>),

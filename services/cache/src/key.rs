@@ -2,7 +2,7 @@
 
 use std::{borrow::Borrow, cmp::Reverse, fmt, ops::Deref};
 
-use ullage_k8s::{Pod, group::Dialect};
+use ullage_k8s::{Pod, group::GroupKind};
 use ullage_model::{Name, Unit};
 
 const GROUP_PREFIX: &str = "group/";
@@ -62,7 +62,7 @@ impl Borrow<str> for UnitKey {
 }
 
 /// Identifies a PodGroup: its kind, and the key of the unit that has its name.
-pub(crate) type GroupKey = (Dialect, UnitKey);
+pub(crate) type GroupKey = (GroupKind, UnitKey);
 
 /// Identifies the binds of one accepted placement.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

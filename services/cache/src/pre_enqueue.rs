@@ -126,7 +126,7 @@ fn placeable<'a>(
         // Claims are often created along with their pods, so a gang that lacks pods says that first.
         first_error => {
             gang_spec::validate(&pods.pending, pods.group)?;
-            pods.affinity()?;
+            pods.affinity(store)?;
             let absent = shortfall.remaining_after(pods.pending.iter().map(|pod| role_of(pod)));
             let are_enough = absent.is_met() || is_replacing && absent != *shortfall;
             Err(first_error.filter(|_| are_enough).unwrap_or_else(|| missing_members(pods, &absent)))
@@ -147,7 +147,7 @@ fn unit(
     let (shortfall, is_replacing) = (pods.shortfall(), pods.to_replace(store) > 0);
     let (pending, members) = placeable(pods, &shortfall, is_replacing, store)?;
     let pending = &pending;
-    let mut affinity = pods.affinity()?;
+    let mut affinity = pods.affinity(store)?;
     if pending.len() > 1 {
         prefer_own_affinity(&mut affinity, oldest, cluster);
     }

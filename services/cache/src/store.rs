@@ -9,7 +9,10 @@ mod volumes;
 use std::{collections::BTreeSet, sync::Arc};
 
 use foldhash::HashMap;
-use ullage_k8s::{Pod, group::PodGroup};
+use ullage_k8s::{
+    Pod,
+    group::{GroupSpec, KaiTopology, PodGroup},
+};
 use ullage_model::{Allocation, Name, Occupant, PodInfo};
 
 pub(crate) use self::{
@@ -35,6 +38,8 @@ pub(crate) struct PodStore {
     priorities: HashMap<Name, i32>,
     jobs: Jobs,
     rejected_owners: RejectedOwners,
+    /// By name.
+    kai_topologies: HashMap<Name, KaiTopology>,
     volumes: Volumes,
     /// By claim: the UIDs of the pods without a node that use it.
     claim_users: HashMap<Name, BTreeSet<Name>>,
@@ -162,9 +167,7 @@ impl PodStore {
 
     /// Returns the units whose groups name the class.
     pub(crate) fn set_priority(&mut self, class: Name, value: Option<i32>) -> Vec<UnitKey> {
-        let naming =
-            self.groups.iter().filter(|(_, group)| group.terms.priority_class.as_ref() == Some(&class));
-        let units = naming.map(|((_, unit), _)| unit.clone()).collect();
+        let units = self.units_whose_group(|spec| spec.priority_class.as_ref() == Some(&class));
         match value {
             Some(value) => self.priorities.insert(class, value),
             None => self.priorities.remove(&class),
@@ -186,6 +189,27 @@ impl PodStore {
 
     pub(crate) fn rejected_owners_mut(&mut self) -> &mut RejectedOwners {
         &mut self.rejected_owners
+    }
+
+    pub(crate) fn kai_topology(&self, name: &str) -> Option<&KaiTopology> {
+        self.kai_topologies.get(name)
+    }
+
+    /// Returns the units whose groups name the Topology.
+    pub(crate) fn set_kai_topology(&mut self, name: Name, topology: Option<KaiTopology>) -> Vec<UnitKey> {
+        let units = self.units_whose_group(|spec| {
+            spec.topology_constraint.as_ref().is_some_and(|it| it.topology == name)
+        });
+        match topology {
+            Some(topology) => self.kai_topologies.insert(name, topology),
+            None => self.kai_topologies.remove(&name),
+        };
+        units
+    }
+
+    fn units_whose_group(&self, matches: impl Fn(&GroupSpec) -> bool) -> Vec<UnitKey> {
+        let groups = self.groups.iter().filter(|(_, group)| matches(&group.terms));
+        groups.map(|((_, unit), _)| unit.clone()).collect()
     }
 
     pub(crate) fn volumes(&self) -> &Volumes {

@@ -55,7 +55,7 @@ impl<'a> UnitPods<'a> {
             }
         }
         // PodGroups of two kinds may have one name, and the members of one do not count for the other.
-        let kind = |pod: &Pod| pod.gang_terms.as_ref().map(|terms| terms.dialect);
+        let kind = |pod: &Pod| pod.gang_terms.as_ref().map(|terms| terms.kind());
         if let Some(own) = pods.pending.iter().chain(&pods.assumed).find_map(|pod| kind(pod)) {
             for list in [&mut pods.bound, &mut pods.succeeded, &mut pods.failed] {
                 list.retain(|pod| kind(pod).is_none_or(|theirs| theirs == own));
@@ -185,8 +185,12 @@ impl<'a> UnitPods<'a> {
     }
 
     /// The gang's topology keys, node selector and sort rules.
-    pub(crate) fn affinity(&self) -> Result<Affinity, Condition> {
-        gang_spec::affinity(self.group, &self.pending, [&self.bound, &self.assumed])
+    pub(crate) fn affinity(&self, store: &PodStore) -> Result<Affinity, Condition> {
+        let mut affinity = gang_spec::affinity(self.group, &self.pending, [&self.bound, &self.assumed])?;
+        if let Some(group) = self.group {
+            gang_spec::add_kai_topology(&mut affinity, group, store)?;
+        }
+        Ok(affinity)
     }
 
     /// The value of the PodGroup's PriorityClass, or else the highest priority of `pods`.

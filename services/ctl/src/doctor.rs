@@ -13,7 +13,11 @@ use kube::{
     api::{ApiResource, ListParams},
 };
 
-use ullage_k8s::{Kind, RequestError, cnr, group::Dialect, nrt, slo, within_deadline};
+use ullage_k8s::{
+    Kind, RequestError, cnr,
+    group::{GroupKind, KaiTopology},
+    nrt, slo, within_deadline,
+};
 
 use self::findings::Findings;
 use crate::{
@@ -81,7 +85,8 @@ async fn check_crds(findings: &mut Findings, client: &Client) {
     let report = cnr::Observed::resource();
     let others = [nrt::Observed::resource(), slo::Observed::resource()]
         .into_iter()
-        .chain(Dialect::ALL.map(Dialect::resource));
+        .chain(GroupKind::ALL.iter().map(|kind| kind.resource()))
+        .chain([KaiTopology::resource()]);
     let (mut served, mut absent) = (Vec::new(), Vec::new());
     for resource in [report.clone()].into_iter().chain(others) {
         match within_deadline(client.list_api_group_resources(&resource.api_version)).await {

@@ -9,7 +9,7 @@ use kube::{
 use serde_json::json;
 use ullage_k8s::{
     Reference, RequestError,
-    group::{Dialect, PodGroup, Progress},
+    group::{PodGroup, Progress},
     within_deadline,
 };
 
@@ -40,7 +40,7 @@ impl GroupWriter {
                 Some(progress) => Some(writer.write_status(&group, progress).await),
                 None => None,
             };
-            let api_version = group.dialect.resource().api_version;
+            let api_version = group.kind.resource().api_version;
             let PodGroup { namespace, name, uid, .. } = &*group;
             let about = Reference { api_version: &api_version, kind: "PodGroup", namespace, name, uid };
             for (kind, event) in events {
@@ -72,7 +72,7 @@ impl GroupWriter {
         let api = Api::<DynamicObject>::namespaced_with(
             self.client.clone(),
             &group.namespace,
-            &group.dialect.resource(),
+            &group.kind.resource(),
         );
         let status = group.status_for(progress, jiff::Timestamp::now());
         // The version keeps a leader that has frozen from writing over its successor.
@@ -81,7 +81,7 @@ impl GroupWriter {
         let params = PatchParams::default();
         let on_object = || within_deadline(api.patch(&group.name, &params, &patch));
         let on_status = || within_deadline(api.patch_status(&group.name, &params, &patch));
-        if group.dialect == Dialect::Volcano {
+        if !group.kind.has_status_subresource() {
             let is_ignored =
                 on_object().await?.metadata.resource_version.as_deref() == Some(&group.resource_version);
             return if is_ignored { on_status().await.map(drop) } else { Ok(()) };

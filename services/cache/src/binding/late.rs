@@ -61,7 +61,7 @@ impl LateBinds {
 fn splits_gang(uid: &str, cx: &Context) -> bool {
     let Some(pod) = cx.store.pod(uid) else { return false };
     let pods = cx.pods(&UnitKey::of_pod(pod));
-    let Ok(affinity) = pods.affinity() else { return false };
+    let Ok(affinity) = pods.affinity(cx.store) else { return false };
     let domain = |uid: &str| {
         cx.cluster.node_named(&cx.cluster.occupant(uid)?.node)?.domain(&affinity.required_topology)
     };

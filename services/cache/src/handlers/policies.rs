@@ -3,7 +3,7 @@
 use tokio::time::Instant;
 use ullage_k8s::{
     Budget, Namespace, PriorityClass,
-    group::{Dialect, InDialect, PodGroup},
+    group::{GroupKind, InDialect, KaiTopology, PodGroup},
 };
 use ullage_model::{Change, Name};
 
@@ -59,13 +59,31 @@ impl Handler for PriorityClasses {
     }
 }
 
-/// The PodGroups of the dialect at this index.
+pub(crate) struct KaiTopologies;
+
+impl Handler for KaiTopologies {
+    type Object = KaiTopology;
+    const NAME: &'static str = "topologies.kai.scheduler";
+    const NEEDED_BY: NeededBy = NeededBy::TopologyConstraints;
+
+    fn add(objects: &mut Objects, topology: KaiTopology, _: Instant) {
+        let units = objects.store.set_kai_topology(topology.name.clone(), Some(topology));
+        objects.unit_changes.push(UnitChange::Units(units));
+    }
+
+    fn delete(objects: &mut Objects, name: Name, _: Instant) {
+        let units = objects.store.set_kai_topology(name, None);
+        objects.unit_changes.push(UnitChange::Units(units));
+    }
+}
+
+/// The PodGroups of the kind at this index.
 pub(crate) struct Groups<const INDEX: usize>;
 
 impl<const INDEX: usize> Handler for Groups<INDEX> {
     type Object = InDialect<INDEX>;
-    const NAME: &'static str = Dialect::ALL[INDEX].crd_name();
-    const NEEDED_BY: NeededBy = NeededBy::Groups(Dialect::ALL[INDEX]);
+    const NAME: &'static str = GroupKind::ALL[INDEX].crd_name();
+    const NEEDED_BY: NeededBy = NeededBy::Groups(GroupKind::ALL[INDEX]);
 
     fn add(objects: &mut Objects, InDialect(group): InDialect<INDEX>, _: Instant) {
         Self::set(objects, &format!("{}/{}", group.namespace, group.name), Some(group));
@@ -79,7 +97,7 @@ impl<const INDEX: usize> Handler for Groups<INDEX> {
 impl<const INDEX: usize> Groups<INDEX> {
     fn set(objects: &mut Objects, key: &str, group: Option<PodGroup>) {
         let unit = UnitKey::of_group(key);
-        objects.store.set_group((Dialect::ALL[INDEX], unit.clone()), group);
+        objects.store.set_group((GroupKind::ALL[INDEX], unit.clone()), group);
         objects.unit_changes.push(UnitChange::Units(vec![unit]));
     }
 }

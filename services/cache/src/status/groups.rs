@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use tokio::time::Instant;
 use ullage_k8s::{
     Condition,
-    group::{Dialect, PodGroup},
+    group::{GroupKind, PodGroup},
 };
 use ullage_mesh::Backoff;
 use ullage_model::Name;
@@ -56,7 +56,7 @@ struct Record {
 impl GroupStatusUpdater {
     /// The unit's pods have changed, or a PodGroup with its name has.
     pub(crate) fn mark_changed(&mut self, unit: &UnitKey, cx: &Context) {
-        for key in Dialect::ALL.map(|dialect| (dialect, unit.clone())) {
+        for key in GroupKind::ALL.iter().map(|&kind| (kind, unit.clone())) {
             let uid = cx.store.group(&key).map(|group| &group.uid);
             if self.records.get(&key).is_some_and(|record| Some(&record.uid) != uid) {
                 self.dequeue(&key);
@@ -79,7 +79,7 @@ impl GroupStatusUpdater {
         event: (EventType, Condition),
         now: Instant,
     ) {
-        let Some(key) = group.map(|group| (group.dialect, unit.clone())) else { return };
+        let Some(key) = group.map(|group| (group.kind, unit.clone())) else { return };
         if let Some(record) = self.records.get_mut(&key)
             && record.events.len() < MAX_UNSENT_EVENTS
         {
@@ -96,7 +96,7 @@ impl GroupStatusUpdater {
         why: &Condition,
         now: Instant,
     ) {
-        let record = group.and_then(|group| self.records.get_mut(&(group.dialect, unit.clone())));
+        let record = group.and_then(|group| self.records.get_mut(&(group.kind, unit.clone())));
         if record.is_some_and(|record| record.progress.set_eviction_reason(why)) {
             self.record_event(unit, group, (EventType::Warning, why.clone()), now);
         }

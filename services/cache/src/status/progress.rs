@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 use ullage_k8s::{
     Condition, Phase,
-    group::{Dialect, PodGroup, Progress, Stage},
+    group::{GroupKind, PodGroup, Progress, Stage},
 };
 
 use crate::{
@@ -58,22 +58,21 @@ impl GroupProgress {
         events: &mut Vec<(EventType, Condition)>,
         cx: &Context,
     ) -> Option<Progress> {
-        let pods =
-            Some(cx.pods(unit)).filter(|pods| pods.group.is_some_and(|it| it.dialect == group.dialect));
+        let pods = Some(cx.pods(unit)).filter(|pods| pods.group.is_some_and(|it| it.kind == group.kind));
         if pods.is_some() {
             self.writes_left = WRITES_AFTER_PODS;
         }
         let is_new = group.phase().is_empty() || group.is_at(Stage::Invalid) || group.is_at(Stage::Gathering);
         let is_ours =
-            self.writes_left > 0 || is_new && cx.store.is_own_scheduler_name(group.dialect.scheduler_name());
+            self.writes_left > 0 || is_new && cx.store.is_own_scheduler_name(group.kind.scheduler_name());
         let has_finished =
-            group.dialect != Dialect::Godel && (group.is_at(Stage::Succeeded) || group.is_at(Stage::Failed));
+            group.kind != GroupKind::Godel && (group.is_at(Stage::Succeeded) || group.is_at(Stage::Failed));
         // A group that has finished stays so when its pods are deleted.
         if !is_ours || pods.is_none() && has_finished {
             return None;
         }
         let mut progress = pods.as_ref().map(|pods| progress(group, pods)).unwrap_or_default();
-        if !matches!(progress.stage, Stage::Waiting | Stage::Short) || group.dialect != Dialect::Godel {
+        if !matches!(progress.stage, Stage::Waiting | Stage::Short) || group.kind != GroupKind::Godel {
             self.times_out_at = None;
         } else if *self.times_out_at.get_or_insert(cx.now + group.terms.timeout.unwrap_or(DEFAULT_TIMEOUT))
             <= cx.now
@@ -103,7 +102,12 @@ impl GroupProgress {
         {
             events.push((EventType::Warning, why.clone()));
         }
-        if !group.is_at(Stage::Started) && !has_finished {
+        // KAI stores no phase by which a new leader could tell that the warnings were given.
+        let is_past_warnings = match group.kind {
+            GroupKind::Kai => matches!(progress.stage, Stage::Started | Stage::Succeeded | Stage::Failed),
+            _ => group.is_at(Stage::Started) || has_finished,
+        };
+        if !is_past_warnings {
             let warnings = warnings(group, cx.store);
             let new = warnings.iter().filter(|it| !self.warnings.contains(it));
             events.extend(new.map(|it| (EventType::Warning, it.clone())));

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use ullage_k8s::{
     Condition, Pod,
-    group::{Dialect, PodGroup},
+    group::{GroupKind, PodGroup},
 };
 use ullage_model::NumaBinding;
 
@@ -18,10 +18,12 @@ pub(crate) enum NeededBy {
     Nothing,
     /// Pods that have PersistentVolumeClaims.
     Claims,
-    /// Pods that name a PodGroup of this dialect.
-    Groups(Dialect),
+    /// Pods that name a PodGroup of this kind.
+    Groups(GroupKind),
     /// Gangs whose PodGroup names a PriorityClass.
     GroupPriorities,
+    /// Gangs whose PodGroup names one of KAI's Topologies.
+    TopologyConstraints,
     Preemption,
     /// Pods that request reclaimed resources.
     Reclaimed,
@@ -82,7 +84,11 @@ impl NeededBy {
         match self {
             Self::Everything => true,
             Self::Claims => !pod.claims.is_empty(),
-            Self::Groups(dialect) => pod.gang_terms.as_ref().is_some_and(|it| it.dialect == Some(dialect)),
+            // A pod's second kind matters only while the first does not have its group.
+            Self::Groups(kind) => pod.gang_terms.as_ref().is_some_and(|terms| {
+                terms.kind() == Some(kind) || terms.other_kind == Some(kind) && group.is_none()
+            }),
+            Self::TopologyConstraints => group.is_some_and(|it| it.terms.topology_constraint.is_some()),
             Self::GroupPriorities => group.is_some_and(|it| it.terms.priority_class.is_some()),
             Self::Nothing | Self::Preemption => false,
             Self::Reclaimed => is_reclaimed,

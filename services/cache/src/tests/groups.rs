@@ -120,7 +120,7 @@ fn each_dialects_status_follows_confirmed_binds() {
         let (mut cache, mut scheduler) = Cache::leader();
         let phase = |cache: &mut Cache| {
             cache.write_all();
-            cache.store().group(&(dialect, UnitKey::of_group("/g"))).unwrap().phase().to_owned()
+            cache.store().group(&(dialect.into(), UnitKey::of_group("/g"))).unwrap().phase().to_owned()
         };
         let [p, q] = ["p", "q"].map(|name| member_of(dialect, name, 1));
         cache.set_group(group(dialect, of(2)));
@@ -211,7 +211,7 @@ fn the_reason_for_an_eviction_stays_on_the_group() {
         !written.contains(&"Running".into()) && cache.shown("q").starts_with("MissingMembers"),
         "{written:?}"
     );
-    let status = &cache.store().group(&(Volcano, UnitKey::of_group("/g"))).unwrap().status;
+    let status = &cache.store().group(&(Volcano.into(), UnitKey::of_group("/g"))).unwrap().status;
     assert_eq!(status["conditions"][0]["reason"], "PartBound");
 }
 
@@ -224,7 +224,7 @@ fn a_new_leader_has_nothing_to_write_and_nothing_is_kept_of_a_group_that_is_gone
     cache.write_all();
 
     let (mut next, store) = (Cache::standby(), cache.store());
-    next.set_group((**store.group(&(Volcano, UnitKey::of_group("/g"))).unwrap()).clone());
+    next.set_group((**store.group(&(Volcano.into(), UnitKey::of_group("/g"))).unwrap()).clone());
     next.set(store.pod("p").unwrap().clone());
     let mut scheduler = next.lead();
     next.decide_next(&mut scheduler, wait("4 lack cpu"));

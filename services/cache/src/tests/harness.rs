@@ -8,7 +8,7 @@ use tokio::{
 use tonic::Status;
 use ullage_k8s::{
     Event, GangSpec, Node, Pod,
-    group::{Dialect, GroupSpec, InDialect, PodGroup},
+    group::{Dialect, GroupKind, GroupSpec, InDialect, PodGroup},
 };
 use ullage_mirror::Wire;
 use ullage_model::{Name, SchedulingSpec, Wait, WaitReason};
@@ -56,6 +56,7 @@ pub(super) fn member_of(dialect: Dialect, name: &str, cpu: i64) -> Pod {
 pub(super) fn group(dialect: Dialect, terms: GroupSpec) -> PodGroup {
     let (namespace, name, uid, resource_version) = ("".into(), "g".into(), "g".into(), "1".into());
     PodGroup {
+        kind: dialect.into(),
         dialect,
         namespace,
         name,
@@ -291,13 +292,14 @@ impl Cache {
     }
 
     pub(super) fn set_group(&mut self, group: PodGroup) {
-        match group.dialect {
-            Dialect::Godel => self.event(WatchEvent::GodelGroup(Event::Updated(InDialect(group)))),
-            Dialect::Coscheduling => {
-                self.event(WatchEvent::CoschedulingGroup(Event::Updated(InDialect(group))))
-            }
-            Dialect::Volcano => self.event(WatchEvent::VolcanoGroup(Event::Updated(InDialect(group)))),
-        }
+        self.event(match group.kind {
+            GroupKind::Godel => WatchEvent::GodelGroup(Event::Updated(InDialect(group))),
+            GroupKind::Coscheduling => WatchEvent::CoschedulingGroup(Event::Updated(InDialect(group))),
+            GroupKind::Volcano => WatchEvent::VolcanoGroup(Event::Updated(InDialect(group))),
+            GroupKind::OldCoscheduling => WatchEvent::OldCoschedulingGroup(Event::Updated(InDialect(group))),
+            GroupKind::Kai => WatchEvent::KaiGroup(Event::Updated(InDialect(group))),
+            other => panic!("{other:?} has no event"),
+        });
     }
 
     /// Plays the API server until nothing more is written. Returns each phase and group event, in order.

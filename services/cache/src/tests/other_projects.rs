@@ -1,13 +1,38 @@
 //! What other projects' objects and keys mean, from their JSON to the cache's verdicts.
 
 use serde_json::{Value, json};
-use ullage_k8s::{Decode, Event};
+use ullage_k8s::{Decode, Event, Pod, group::GroupKind};
+use ullage_mirror::Wire;
+use ullage_model::Unit;
+use ullage_proto::cache::RefusalReason::*;
 
 use super::harness::*;
-use crate::input::WatchEvent;
+use crate::{input::WatchEvent, key::UnitKey};
 
 fn updated<K: Decode>(object: &Value) -> Event<K> {
     Event::Updated(ullage_k8s::decode(object).unwrap())
+}
+
+/// A pod that fills one of the harness's nodes.
+fn decoded_pod(name: &str, scheduler: &str, mut metadata: Value) -> Pod {
+    metadata["name"] = name.into();
+    metadata["uid"] = name.into();
+    let decoded = ullage_k8s::decode(&json!({"metadata": metadata, "spec": {"schedulerName": scheduler}}));
+    Pod { template: pod(name, 4).template, ..decoded.unwrap() }
+}
+
+fn group_g(spec: Value) -> Value {
+    json!({"metadata": {"name": "g", "uid": "g", "resourceVersion": "1"}, "spec": spec})
+}
+
+fn kai_member(name: &str, subgroup: &str) -> Pod {
+    let labels = json!({"kai.scheduler/subgroup-name": subgroup});
+    decoded_pod(name, "ullage", json!({"annotations": {"pod-group-name": "g"}, "labels": labels}))
+}
+
+fn status_of(cache: &mut Cache, kind: GroupKind) -> Value {
+    cache.write_all();
+    cache.store().group(&(kind, UnitKey::of_group("/g"))).unwrap().status.clone()
 }
 
 #[test]
@@ -25,4 +50,80 @@ fn a_pod_waits_for_what_koordinators_annotation_reserves_until_that_is_removed()
     cache.decide_next(&mut scheduler, wait("full"));
     cache.event(node(json!({})));
     assert_eq!(cache.decide_next(&mut scheduler, place(&[("p", "d")])), None);
+}
+
+#[test]
+fn a_kai_group_starts_once_every_leaf_has_its_minimum_and_says_why_until_then() {
+    let (mut cache, mut scheduler) = Cache::leader();
+    for name in ["p", "q"] {
+        cache.set(kai_member(name, "workers"));
+    }
+    assert_eq!(cache.shown("p"), "MissingGroup: podgroups.scheduling.run.ai/g does not exist yet");
+    let subgroups = json!([
+        {"name": "leader", "minMember": 1},
+        {"name": "rest", "minMember": 9},
+        {"name": "workers", "parent": "rest", "minMember": 1},
+    ]);
+    let spec = json!({"minMember": 9, "queue": "team", "subGroups": subgroups});
+    cache.event(WatchEvent::KaiGroup(updated(&group_g(spec))));
+    assert!(cache.write_all().iter().any(|line| line.starts_with("QueueNotEnforced")));
+    let reason = status_of(&mut cache, GroupKind::Kai)["schedulingConditions"][0]["reasons"][0].take();
+    assert_eq!(reason["message"], "the group needs 2 members and lacks 1, among them 1 of leader");
+
+    cache.set(kai_member("z", "leader"));
+    assert_eq!(cache.decide_next(&mut scheduler, place(&[("p", "a"), ("q", "b")])), Some(Invalid));
+    cache.pass(1);
+    assert_eq!(cache.decide_next(&mut scheduler, place(&[("p", "a"), ("z", "b")])), None);
+    cache.confirm(kai_member("p", "workers"));
+    cache.confirm(kai_member("z", "leader"));
+    assert_eq!(status_of(&mut cache, GroupKind::Kai), json!({"schedulingConditions": []}));
+    assert_eq!(cache.write_all(), [""; 0]);
+}
+
+#[test]
+fn a_kai_group_stays_within_the_levels_of_its_topology_and_in_its_node_pool() {
+    let topology = |levels| {
+        WatchEvent::KaiTopology(updated(&json!({"metadata": {"name": "dc"}, "spec": {"levels": levels}})))
+    };
+    let (mut cache, mut scheduler) = Cache::leader();
+    let constraint =
+        json!({"topology": "dc", "requiredTopologyLevel": "shelf", "preferredTopologyLevel": "host"});
+    let mut group = group_g(json!({"minMember": 2, "topologyConstraint": constraint}));
+    cache.event(WatchEvent::KaiGroup(updated(&group)));
+    for name in ["p", "q"] {
+        cache.set(kai_member(name, ""));
+    }
+    assert!(cache.shown("p").ends_with("spec.topologyConstraint: the Topology dc does not exist"));
+    cache.event(topology(json!([{"nodeLabel": "rack"}])));
+    assert!(cache.shown("p").ends_with("the Topology dc has no level shelf"));
+    cache.event(topology(json!(vec![json!({"nodeLabel": "shelf"}); 17])));
+    assert!(cache.shown("p").ends_with("has more than 16 levels"));
+
+    let [zone, row, host, slot] = ["zone", "row", "host", "slot"].map(|key| json!({"nodeLabel": key}));
+    let rack = json!({"nodeLabel": "rack", "alias": "shelf"});
+    cache.event(topology(json!([zone, rack, row, host, slot])));
+    let affinity = Unit::from_wire(scheduler.next().unit.unwrap()).unwrap().affinity;
+    assert_eq!(
+        [affinity.required_topology, affinity.preferred_topology],
+        [["zone", "rack"], ["row", "host"]]
+    );
+
+    let (mut cache, mut scheduler) = Cache::leader();
+    group["spec"] = json!({});
+    group["metadata"]["labels"] = json!({"kai.scheduler/node-pool": "x"});
+    cache.event(WatchEvent::KaiGroup(updated(&group)));
+    cache.set(kai_member("p", ""));
+    assert_eq!(cache.decide_next(&mut scheduler, place(&[("p", "a")])), Some(Conflict));
+}
+
+#[test]
+fn the_old_label_finds_its_group_in_either_api_group_and_prefers_the_current_one() {
+    let (mut cache, mut scheduler) = Cache::leader();
+    cache.set(decoded_pod("p", "ullage", json!({"labels": {"pod-group.scheduling.sigs.k8s.io": "g"}})));
+    assert_eq!(cache.shown("p"), "MissingGroup: podgroups.scheduling.sigs.k8s.io/g does not exist yet");
+    cache.event(WatchEvent::OldCoschedulingGroup(updated(&group_g(json!({"minMember": 2})))));
+    assert_eq!(cache.shown("p"), "MissingMembers: the group needs 2 members and lacks 1");
+    assert_eq!(status_of(&mut cache, GroupKind::OldCoscheduling)["phase"], "Pending");
+    cache.event(WatchEvent::CoschedulingGroup(updated(&group_g(json!({"minMember": 1})))));
+    assert_eq!(cache.decide_next(&mut scheduler, place(&[("p", "a")])), None);
 }

@@ -33,7 +33,7 @@ pub(super) fn group_and_quorum<'a>(
         }
         return (None, Quorum::new(1, roles));
     }
-    let group = first.dialect.and_then(|dialect| store.group(&(dialect, key.clone()))).map(|group| &**group);
+    let group = first.kinds().find_map(|kind| store.group(&(kind, key.clone()))).map(|group| &**group);
     let members = first.min_member.max(group.map_or(0, |group| group.terms.min_member)).max(1);
     let roles = group.iter().flat_map(|group| &group.terms.min_roles);
     (group, Quorum::new(members as usize, roles.map(|(role, &count)| (role.clone(), count as usize))))
@@ -44,7 +44,7 @@ pub(crate) fn validate(pending: &[&Pod], group: Option<&PodGroup>) -> Result<(),
     let (mut first, mut minimums) = (None, BTreeMap::new());
     for (pod, terms) in with_terms(pending.iter().copied()) {
         let (other, theirs) = *first.get_or_insert((pod, terms));
-        if (theirs.dialect, &theirs.peers) != (terms.dialect, &terms.peers) {
+        if (theirs.kind(), &theirs.peers) != (terms.kind(), &terms.peers) {
             return Err(differ(other, pod, "the kind of group that they name"));
         }
         let role = (!terms.peers.is_empty()).then_some(&terms.role);
@@ -53,12 +53,12 @@ pub(crate) fn validate(pending: &[&Pod], group: Option<&PodGroup>) -> Result<(),
             return Err(differ(other, pod, "their minimum"));
         }
     }
-    match (group, first.and_then(|(pod, terms)| Some((terms.dialect?, pod.group.as_ref()?)))) {
+    match (group, first.and_then(|(pod, terms)| Some((terms.kinds().last()?, pod.group.as_ref()?)))) {
         (Some(group @ PodGroup { obstacle: Some(error), .. }), _) => {
             Err(invalid_spec(&group.to_string(), error))
         }
-        (None, Some((dialect, name))) => {
-            Err(Reason::MissingGroup.with(format!("{}/{name} does not exist yet", dialect.crd_name())))
+        (None, Some((kind, name))) => {
+            Err(Reason::MissingGroup.with(format!("{}/{name} does not exist yet", kind.crd_name())))
         }
         _ => Ok(()),
     }
@@ -86,6 +86,23 @@ pub(super) fn affinity(
         keys(annotations::PREFERRED_TOPOLOGY, |terms| &terms.preferred_topology)?,
     );
     Ok(affinity)
+}
+
+/// Adds the keys for the levels of the Topology that a KAI PodGroup names.
+pub(super) fn add_kai_topology(
+    affinity: &mut Affinity,
+    group: &PodGroup,
+    store: &PodStore,
+) -> Result<(), Condition> {
+    let Some(constraint) = &group.terms.topology_constraint else { return Ok(()) };
+    let name = &constraint.topology;
+    let added = match store.kai_topology(name) {
+        Some(topology) => topology.constrain(constraint, affinity),
+        None => Err("does not exist".into()),
+    };
+    added.map_err(|why| {
+        Reason::InvalidGroup.with(format!("{group}: spec.topologyConstraint: the Topology {name} {why}"))
+    })
 }
 
 fn differ(a: &Pod, b: &Pod, what: &str) -> Condition {

@@ -38,7 +38,10 @@ pub(super) async fn complete(
             "Pod" | "PodGroup" => {
                 namespaces.iter().map(|it| Api::namespaced_with(client.clone(), it, &resource)).collect()
             }
-            kind if kind == "PriorityClass" || has_claims && STORAGE.contains(&kind) => {
+            kind if kind == "PriorityClass"
+                || kind == "Topology" && !groups.is_empty()
+                || has_claims && STORAGE.contains(&kind) =>
+            {
                 vec![Api::all_with(client.clone(), &resource)]
             }
             _ => Vec::new(),

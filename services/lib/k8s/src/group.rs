@@ -1,6 +1,8 @@
-//! The PodGroups of Gödel, scheduler-plugins and Volcano, read into one form.
+//! Other projects' PodGroups, read into one form.
 
 mod crd;
+pub(crate) mod kai;
+mod kind;
 pub(crate) mod shared_annotations;
 mod spec;
 mod status;
@@ -9,12 +11,16 @@ mod tests;
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
-use kube::api::{ApiResource, GroupVersionKind, ObjectMeta};
+use kube::api::{ApiResource, ObjectMeta};
 use serde_json::Value;
 use ullage_model::{Affinity, Name, Resources};
 
-pub(crate) use self::crd::crd;
-pub use self::status::{Progress, Stage};
+pub(crate) use self::crd::{crd, kai_topology_crd};
+pub use self::{
+    kai::topology::{KaiTopology, TopologyConstraint},
+    kind::{Dialect, GroupKind},
+    status::{Progress, Stage},
+};
 #[allow(deprecated)]
 pub use crate::deprecated::Terms;
 use crate::{
@@ -22,51 +28,12 @@ use crate::{
     object::{name_of, namespaced_key},
 };
 
-/// The project whose PodGroup API an object belongs to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Dialect {
-    /// Gödel.
-    Godel,
-    /// The coscheduling plugin of scheduler-plugins.
-    Coscheduling,
-    /// Volcano.
-    Volcano,
-}
-
-impl Dialect {
-    /// Every dialect, each at the index that it casts to.
-    pub const ALL: [Self; 3] = [Self::Godel, Self::Coscheduling, Self::Volcano];
-
-    /// The name of the dialect's CRD.
-    pub const fn crd_name(self) -> &'static str {
-        match self {
-            Self::Godel => "podgroups.scheduling.godel.kubewharf.io",
-            Self::Coscheduling => "podgroups.scheduling.x-k8s.io",
-            Self::Volcano => "podgroups.scheduling.volcano.sh",
-        }
-    }
-
-    /// The `schedulerName` that the project's own scheduler usually has.
-    pub fn scheduler_name(self) -> &'static str {
-        match self {
-            Self::Godel => "godel-scheduler",
-            Self::Coscheduling => "scheduler-plugins-scheduler",
-            Self::Volcano => "volcano",
-        }
-    }
-
-    /// The API resource of the dialect's PodGroups.
-    pub fn resource(self) -> ApiResource {
-        let group = self.crd_name().trim_start_matches("podgroups.");
-        let version = if self == Self::Volcano { "v1beta1" } else { "v1alpha1" };
-        ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, "PodGroup"))
-    }
-}
-
 /// The fields of a PodGroup that Ullage reads, in any dialect.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PodGroup {
     /// The project whose PodGroup this is.
+    pub kind: GroupKind,
+    /// The dialect that is [nearest](GroupKind::nearest_dialect) to `kind`.
     pub dialect: Dialect,
     /// The PodGroup's namespace.
     pub namespace: Name,
@@ -99,26 +66,28 @@ pub struct GroupSpec {
     pub timeout: Option<Duration>,
     /// The constraints on the gang as a whole.
     pub affinity: Affinity,
-    /// The PodGroup's Volcano queue, if that is not the default one.
+    /// The PodGroup's queue, if that is not the default one.
     pub queue: Option<Name>,
     /// The gang is to be evicted whole if a member cannot be replaced.
     pub evicts_if_broken: bool,
+    /// The levels of a [`KaiTopology`] that the gang must or should stay within.
+    pub topology_constraint: Option<TopologyConstraint>,
 }
 
 /// As `kubectl` names it.
 impl fmt::Display for PodGroup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.dialect.crd_name(), self.name)
+        write!(f, "{}/{}", self.kind.crd_name(), self.name)
     }
 }
 
-/// A PodGroup of the dialect at this index in [`Dialect::ALL`]. Its key is `NAMESPACE/NAME`.
+/// A PodGroup of the kind at this index in [`GroupKind::ALL`]. Its key is `NAMESPACE/NAME`.
 #[derive(Clone, Debug)]
 pub struct InDialect<const INDEX: usize>(pub PodGroup);
 
 impl<const INDEX: usize> Kind for InDialect<INDEX> {
     fn resource() -> ApiResource {
-        Dialect::ALL[INDEX].resource()
+        GroupKind::ALL[INDEX].resource()
     }
 }
 
@@ -132,12 +101,13 @@ impl<const INDEX: usize> Decode for InDialect<INDEX> {
     }
 
     fn decode(object: Object<Value, Value>) -> Result<Self, String> {
-        let dialect = Dialect::ALL[INDEX];
+        let kind = GroupKind::ALL[INDEX];
         let mut terms = GroupSpec::default();
-        let obstacle = spec::read(dialect, &object, &mut terms).err();
+        let obstacle = spec::read(kind, &object, &mut terms).err();
         let Object { metadata, status, .. } = object;
         Ok(Self(PodGroup {
-            dialect,
+            kind,
+            dialect: kind.nearest_dialect(),
             namespace: name_of(&metadata.namespace),
             name: name_of(&metadata.name),
             uid: name_of(&metadata.uid),

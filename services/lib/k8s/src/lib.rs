@@ -53,6 +53,8 @@ pub fn crds() -> Result<String, serde_saphyr::ser::Error> {
         schema.required = None;
     }
     let [cnr, slo] = crds.map(|crd| serde_json::json!(crd));
-    let groups = group::Dialect::ALL.map(group::crd);
-    serde_saphyr::to_string_multiple(&[[cnr, nrt::crd(), slo], groups].concat())
+    let mut all = vec![cnr, nrt::crd(), slo];
+    all.extend(group::GroupKind::ALL.iter().copied().map(group::crd));
+    all.push(group::kai_topology_crd());
+    serde_saphyr::to_string_multiple(&all)
 }

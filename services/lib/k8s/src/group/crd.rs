@@ -5,11 +5,10 @@
 use kube::api::ApiResource;
 use serde_json::{Value, json};
 
-use super::Dialect;
+use super::{GroupKind, KaiTopology};
+use crate::Kind;
 
-pub(crate) fn crd(dialect: Dialect) -> Value {
-    let ApiResource { group, version, kind, plural, .. } = dialect.resource();
-    let open = |properties| json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true, "properties": properties});
+pub(crate) fn crd(kind: GroupKind) -> Value {
     let count = json!({"type": "integer", "format": "int32", "minimum": 0});
     let schema = json!({
         "description": "Pods that are scheduled together or not at all.",
@@ -20,29 +19,51 @@ pub(crate) fn crd(dialect: Dialect) -> Value {
         },
     });
     let column = |(name, kind, path)| json!({"name": name, "type": kind, "jsonPath": path});
-    let columns = [
+    let mut columns = vec![
         ("Phase", "string", ".status.phase"),
         ("MinMember", "integer", ".spec.minMember"),
         ("Running", "integer", ".status.running"),
         ("Age", "date", ".metadata.creationTimestamp"),
     ];
+    if kind == GroupKind::Kai {
+        columns.retain(|(_, _, path)| !path.starts_with(".status"));
+    }
+    let mut crd = definition(kind.resource(), "Namespaced", &schema);
+    let version = &mut crd["spec"]["versions"][0];
+    version["additionalPrinterColumns"] = columns.into_iter().map(column).collect();
+    version["subresources"] = if kind.has_status_subresource() { json!({"status": {}}) } else { json!({}) };
+    if kind == GroupKind::OldCoscheduling {
+        // The API server asks for this of any group under k8s.io.
+        crd["metadata"]["annotations"] = json!({"api-approved.kubernetes.io": "https://github.com/kubernetes-sigs/scheduler-plugins/pull/52"});
+    }
+    crd
+}
+
+pub(crate) fn kai_topology_crd() -> Value {
+    let levels = json!({"type": "array", "items": open(json!({"nodeLabel": {"type": "string"}}))});
+    let schema = json!({
+        "description": "Node labels, coarsest first, whose levels a PodGroup can name.",
+        "type": "object",
+        "properties": {"spec": open(json!({"levels": levels}))},
+    });
+    definition(KaiTopology::resource(), "Cluster", &schema)
+}
+
+fn open(properties: Value) -> Value {
+    json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true, "properties": properties})
+}
+
+fn definition(resource: ApiResource, scope: &str, schema: &Value) -> Value {
+    let ApiResource { group, version, kind, plural, .. } = resource;
     json!({
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": dialect.crd_name()},
+        "metadata": {"name": format!("{plural}.{group}")},
         "spec": {
             "group": group,
-            "scope": "Namespaced",
+            "scope": scope,
             "names": {"kind": kind, "plural": plural, "singular": kind.to_lowercase()},
-            "versions": [{
-                "name": version,
-                "served": true,
-                "storage": true,
-                "schema": {"openAPIV3Schema": schema},
-                "additionalPrinterColumns": columns.map(column),
-                // Volcano's clients write the status with the object.
-                "subresources": if dialect == Dialect::Volcano { json!({}) } else { json!({"status": {}}) },
-            }],
+            "versions": [{"name": version, "served": true, "storage": true, "schema": {"openAPIV3Schema": schema}}],
         },
     })
 }

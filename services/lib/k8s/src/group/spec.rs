@@ -7,7 +7,7 @@ use serde_json::Value;
 use ullage_mesh::clip;
 use ullage_model::{Affinity, Dimension, Name, NodeSelector, Operator, Resources, SortResource, SortRule};
 
-use super::{Dialect, GroupSpec, shared_annotations};
+use super::{GroupKind, GroupSpec, kai, shared_annotations};
 use crate::{
     Object, SpecError, annotations::MIN_MEMBER, cnr::QuantityText, object::namespaced_key, raw::Selector,
 };
@@ -16,7 +16,7 @@ use crate::{
 const MAX_ENTRIES: usize = 64;
 
 pub(super) fn read(
-    dialect: Dialect,
+    kind: GroupKind,
     object: &Object<Value, Value>,
     terms: &mut GroupSpec,
 ) -> Result<(), SpecError> {
@@ -26,10 +26,11 @@ pub(super) fn read(
     terms.priority_class = Some(field::<Name>(spec, "priorityClassName")?).filter(|name| !name.is_empty());
     let seconds: u32 = field(spec, "scheduleTimeoutSeconds")?;
     terms.timeout = (seconds > 0).then(|| Duration::from_secs(seconds.into()));
-    match dialect {
-        Dialect::Godel => terms.affinity = godel_affinity(spec)?,
-        Dialect::Coscheduling => {}
-        Dialect::Volcano => volcano(spec, terms)?,
+    match kind {
+        GroupKind::Godel => terms.affinity = godel_affinity(spec)?,
+        GroupKind::Coscheduling | GroupKind::OldCoscheduling => {}
+        GroupKind::Volcano => volcano(spec, terms)?,
+        GroupKind::Kai => kai::read(object, terms)?,
     }
     annotations(object, terms)
 }
@@ -57,7 +58,7 @@ fn annotations(object: &Object<Value, Value>, terms: &mut GroupSpec) -> Result<(
     }
 }
 
-fn invalid(path: &str, why: impl std::fmt::Display) -> SpecError {
+pub(super) fn invalid(path: &str, why: impl std::fmt::Display) -> SpecError {
     SpecError::InvalidGroup(clip(&format!("spec.{path}: {why}")))
 }
 
@@ -66,7 +67,7 @@ fn at<'a>(spec: &'a Value, path: &str) -> &'a Value {
 }
 
 /// The field at `path`, or the default if the field is absent.
-fn field<T: DeserializeOwned + Default>(spec: &Value, path: &str) -> Result<T, SpecError> {
+pub(super) fn field<T: DeserializeOwned + Default>(spec: &Value, path: &str) -> Result<T, SpecError> {
     let value = at(spec, path);
     if value.as_array().map(Vec::len).or(value.as_object().map(|map| map.len())) > Some(MAX_ENTRIES) {
         return Err(invalid(path, format!("it has more than {MAX_ENTRIES} entries")));

@@ -3,8 +3,8 @@
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::{Dialect, PodGroup};
-use crate::Condition;
+use super::{Dialect, GroupKind, PodGroup};
+use crate::{Condition, json::list};
 
 /// How far a group has got, by the binds that the API server has confirmed.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -49,9 +49,9 @@ impl PodGroup {
         self.status["phase"].as_str().unwrap_or_default()
     }
 
-    /// Whether the stored phase is the one for `stage`.
+    /// Whether the stored phase is the one for `stage`. KAI has no phases.
     pub fn is_at(&self, stage: Stage) -> bool {
-        self.phase() == phase(self.dialect, stage)
+        self.kind != GroupKind::Kai && self.phase() == phase(self.dialect, stage)
     }
 
     /// Whether the stored status has this condition, ignoring the numbers in its message.
@@ -73,6 +73,10 @@ impl PodGroup {
     pub fn status_for(&self, progress: &Progress, now: Timestamp) -> Value {
         let Progress { stage, running, succeeded, failed, why } = progress;
         let now = format!("{now:.0}");
+        if self.kind == GroupKind::Kai {
+            let conditions = Vec::from_iter(why.iter().map(|why| self.kai_condition(why, &now)));
+            return json!({"schedulingConditions": conditions});
+        }
         let phase = phase(self.dialect, *stage);
         let mut status =
             json!({"phase": phase, "running": running, "succeeded": succeeded, "failed": failed});
@@ -112,8 +116,25 @@ impl PodGroup {
         status
     }
 
+    fn kai_condition(&self, why: &Condition, now: &str) -> Value {
+        let stored = &self.status["schedulingConditions"][0];
+        if self.explains(why) {
+            return stored.clone();
+        }
+        json!({
+            "type": "UnschedulableOnNodePool",
+            "status": "True",
+            "lastTransitionTime": stored["lastTransitionTime"].as_str().unwrap_or(now),
+            "reasons": [{"reason": why.reason, "message": why.message}],
+        })
+    }
+
+    /// The parts of the status that have a reason and a message.
     fn conditions(&self) -> impl Iterator<Item = &Value> {
-        self.status["conditions"].as_array().into_iter().flatten()
+        list(match self.kind {
+            GroupKind::Kai => &self.status["schedulingConditions"][0]["reasons"],
+            _ => &self.status["conditions"],
+        })
     }
 }
 

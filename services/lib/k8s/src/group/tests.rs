@@ -2,16 +2,18 @@ use jiff::Timestamp;
 use serde_json::json;
 use ullage_model::{Dimension, SortResource, SortRule};
 
-use super::{Dialect::*, *};
+use super::{GroupKind::*, *};
 use crate::Condition;
 
-fn decode(dialect: Dialect, annotations: Value, spec: Value) -> PodGroup {
+fn decode(kind: GroupKind, annotations: Value, spec: Value) -> PodGroup {
     let object = json!({"metadata": {"annotations": annotations}, "spec": spec});
     let object = serde_json::from_value(object).unwrap();
-    match dialect {
+    match kind {
         Godel => InDialect::<0>::decode(object).unwrap().0,
         Coscheduling => InDialect::<1>::decode(object).unwrap().0,
         Volcano => InDialect::<2>::decode(object).unwrap().0,
+        OldCoscheduling => InDialect::<3>::decode(object).unwrap().0,
+        Kai => InDialect::<4>::decode(object).unwrap().0,
     }
 }
 
@@ -79,7 +81,16 @@ fn the_field_that_is_wrong_or_unsupported_is_named() {
     let rule = |rule| with_affinity(json!({"sortRules": [rule]}));
     let odd = json!({"nodeSelectorTerms": [{"matchExpressions": [{"key": "a", "operator": "in"}]}]});
     let anti = json!({"affinity": {"podGroupAntiAffinity": {"required": [{"topologyKey": "rack"}]}}});
+    let tree = |subgroups| json!({"subGroups": subgroups});
+    let two =
+        json!([{"name": "a", "minSubGroup": 1}, {"name": "b", "parent": "a"}, {"name": "c", "parent": "a"}]);
     for (dialect, spec, want) in [
+        (Kai, tree(json!([{"name": "a"}, {"name": "a"}])), "subGroups: each needs a name of its own"),
+        (Kai, tree(json!([{"name": "a", "parent": "b"}])), "the parent of a, b, does not exist"),
+        (Kai, tree(json!([{"name": "a", "parent": "b"}, {"name": "b", "parent": "a"}])), "form a cycle"),
+        (Kai, tree(json!([{"name": "a", "minMember": -1}])), "spec.subGroups: invalid value"),
+        (Kai, tree(two), "unsupported: spec.subGroups[].minSubGroup"),
+        (Kai, json!({"minSubGroup": 2, "subGroups": [{"name": "a"}]}), "minSubGroup: there are only 1"),
         (Godel, json!({"minMember": -1}), "spec.minMember: it must not be negative"),
         (Godel, json!({"minMember": "2"}), "spec.minMember: invalid type"),
         (Godel, anti, "unsupported: spec.affinity.podGroupAntiAffinity"),
@@ -163,18 +174,22 @@ fn a_status_once_written_is_left_alone_until_more_than_a_count_in_its_reason_cha
     // A job may be restarted.
     stages.push(Stage::Gathering);
     let why = |message: &str| Some(Condition { reason: "Unschedulable".into(), message: message.into() });
-    for dialect in Dialect::ALL {
-        let mut group = decode(dialect, json!({}), json!({}));
+    for &kind in GroupKind::ALL {
+        let mut group = decode(kind, json!({}), json!({}));
         for &stage in &stages {
             let progress = Progress { stage, why: why("3 lack cpu"), running: 1, ..Progress::default() };
             group.status = group.status_for(&progress, Timestamp::MAX);
-            assert!(
-                group.is_at(stage) && group.shows(&Progress { why: why("12 lack cpu"), ..progress.clone() })
-            );
-            assert!(!group.shows(&Progress { running: 2, ..progress }));
+            assert!(group.shows(&Progress { why: why("12 lack cpu"), ..progress.clone() }));
+            let has_phase_and_counts = kind != Kai;
+            assert_eq!(group.is_at(stage), has_phase_and_counts);
+            assert_eq!(!group.shows(&Progress { running: 2, ..progress }), has_phase_and_counts);
         }
         let other = Progress { why: why("3 lack memory"), running: 1, ..Progress::default() };
-        assert_eq!(group.shows(&other), dialect == Coscheduling, "only coscheduling has no conditions");
+        assert_eq!(
+            group.shows(&other),
+            matches!(kind, Coscheduling | OldCoscheduling),
+            "only coscheduling has no conditions"
+        );
     }
 }
 

@@ -9,7 +9,7 @@ use super::Raw;
 use crate::{
     annotations::{GROUP, HEAD, MIN_MEMBER, PREFERRED_TOPOLOGY, REQUIRED_TOPOLOGY},
     group::{
-        Dialect,
+        Dialect, GroupKind,
         shared_annotations::{self, KOORDINATOR_GROUPS},
     },
 };
@@ -39,15 +39,19 @@ const MINIMUMS: [&str; 4] = [
 ];
 const KOORDINATOR_MINIMUM: &str = "gang.scheduling.koordinator.sh/min-available";
 const VOLCANO_TASK: &str = "volcano.sh/task-spec";
+const KAI_GROUP: &str = "pod-group-name";
+const KAI_SUBGROUP: &str = "kai.scheduler/subgroup-name";
 
 /// The gang settings in a pod's labels and annotations.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct GangSpec {
-    /// The kind of PodGroup that has the rest of the settings. Without one, the pod gives a minimum.
+    /// The kind of PodGroup that has the rest of the settings, if it is a dialect. See [`kinds`](Self::kinds).
     pub dialect: Option<Dialect>,
+    /// A kind of PodGroup that is no dialect. See [`kinds`](Self::kinds).
+    pub other_kind: Option<GroupKind>,
     /// How many members must be placed together, or with `peers` how many of this pod's role. Zero if not set.
     pub min_member: u32,
-    /// The pod's Volcano task, or which of the `peers` it belongs to.
+    /// The pod's Volcano task or KAI subgroup, or which of the `peers` it belongs to.
     pub role: Name,
     /// Koordinator gangs that start together, and so are one group here. Empty for a gang on its own.
     pub peers: Vec<Name>,
@@ -57,6 +61,18 @@ pub struct GangSpec {
     pub preferred_topology: Vec<Name>,
     /// The gang is to be evicted whole if a member cannot be replaced.
     pub evicts_if_broken: bool,
+}
+
+impl GangSpec {
+    /// The kinds in which to look for the pod's PodGroup, in order. If there are none, the pod gives a minimum.
+    pub fn kinds(&self) -> impl Iterator<Item = GroupKind> + use<> {
+        self.dialect.map(GroupKind::from).into_iter().chain(self.other_kind)
+    }
+
+    /// The first of [`kinds`](Self::kinds), on which a gang's members must agree.
+    pub fn kind(&self) -> Option<GroupKind> {
+        self.kinds().next()
+    }
 }
 
 /// A label or annotation that names a pod's group.
@@ -98,9 +114,17 @@ fn group_refs(pod: &Raw) -> impl Iterator<Item = GroupRef<'_>> {
     GROUP_KEYS.into_iter().flat_map(values)
 }
 
+/// KAI's pod-grouper annotates a pod even if it names another group, so its reference counts only if it is alone.
+fn first_group_ref(pod: &Raw) -> Option<GroupRef<'_>> {
+    group_refs(pod).next().or_else(|| {
+        let name = pod.annotation(KAI_GROUP).map(str::trim).filter(|name| !name.is_empty())?;
+        Some(GroupRef { key: KAI_GROUP, dialect: None, name })
+    })
+}
+
 /// The group that the pod is in, even if the rest of its gang settings are invalid.
 pub(super) fn name(pod: &Raw) -> Option<Name> {
-    let name = group_refs(pod).next()?.name;
+    let name = first_group_ref(pod)?.name;
     if !(1..=MAX_NAME_BYTES).contains(&name.len()) {
         return None;
     }
@@ -113,7 +137,7 @@ pub(super) fn name(pod: &Raw) -> Option<Name> {
 /// Incomplete gang settings are an error, so that a pod that is meant for a gang is never scheduled alone.
 pub(super) fn spec(pod: &Raw) -> Result<Option<GangSpec>, String> {
     let [required_topology, preferred_topology] = shared_annotations::topology(pod)?;
-    let Some(first) = group_refs(pod).next() else {
+    let Some(first) = first_group_ref(pod) else {
         let mut keys = MINIMUMS.iter().chain(&[REQUIRED_TOPOLOGY, PREFERRED_TOPOLOGY, KOORDINATOR_GROUPS]);
         return match keys.find(|key| annotation_or_label(pod, key).is_some()) {
             Some(key) => Err(format!("{key} needs the annotation {GROUP}, or another group name")),
@@ -134,24 +158,28 @@ pub(super) fn spec(pod: &Raw) -> Result<Option<GangSpec>, String> {
     let dialects = || group_refs(pod).filter_map(|reference| reference.dialect);
     let own_scheduler = dialects().find(|dialect| pod.spec.scheduler_name == dialect.scheduler_name());
     let mut dialect = own_scheduler.or_else(|| dialects().next());
-    if dialect.is_none() && min_member == 0 && annotation_or_label(pod, OLD_LABEL).is_some() {
-        dialect = Some(Dialect::Coscheduling);
+    let mut other_kind = (first.key == KAI_GROUP).then_some(GroupKind::Kai);
+    if dialect.is_none()
+        && other_kind.is_none()
+        && min_member == 0
+        && annotation_or_label(pod, OLD_LABEL).is_some()
+    {
+        (dialect, other_kind) = (Some(Dialect::Coscheduling), Some(GroupKind::OldCoscheduling));
     }
     let peers = peers(pod, first.name)?;
-    if min_member == 0 && (dialect.is_none() || !peers.is_empty()) {
+    if min_member == 0 && (dialect.is_none() && other_kind.is_none() || !peers.is_empty()) {
         let minimum = if first.key == GROUP { MIN_MEMBER } else { KOORDINATOR_MINIMUM };
         return Err(format!("{} needs the annotation {minimum}", first.key));
     }
-    let role = if peers.is_empty() {
-        annotation_or_label(pod, VOLCANO_TASK).unwrap_or_default()
-    } else {
-        first.name
-    };
+    let role_key = if first.key == KAI_GROUP { KAI_SUBGROUP } else { VOLCANO_TASK };
+    let role =
+        if peers.is_empty() { annotation_or_label(pod, role_key).unwrap_or_default() } else { first.name };
     if !peers.is_empty() {
-        dialect = None;
+        (dialect, other_kind) = (None, None);
     }
     Ok(Some(GangSpec {
         dialect,
+        other_kind,
         min_member,
         role: role.into(),
         peers,

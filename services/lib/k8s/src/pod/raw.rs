@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     annotations::QOS_LEVEL,
+    group::{GroupKind, kai::NODE_POOL},
     node::taint_effect,
     object::ResourceList,
     raw::{Selector, fields},
@@ -126,9 +127,16 @@ pub(super) fn scheduling_spec(pod: &Raw, labels: &Labels) -> SchedulingSpec {
         alignment: numa::alignment(pod, parts),
     };
     let nodes = &spec.affinity.node_affinity;
+    let mut node_selector = spec.node_selector.clone();
+    if spec.scheduler_name == GroupKind::Kai.scheduler_name()
+        && let Some(pool) =
+            pod.label(NODE_POOL).filter(|pool| !pool.is_empty() && !node_selector.contains_key(NODE_POOL))
+    {
+        node_selector.extend([(Name::new_static(NODE_POOL), Name::from(pool))]);
+    }
     SchedulingSpec {
         requests,
-        node_selector: spec.node_selector.clone(),
+        node_selector,
         node_affinity: nodes.required.as_ref().map(Selector::model),
         tolerations: spec.tolerations.iter().filter_map(RawToleration::model).collect(),
         qos_level: qos_level.into(),

@@ -112,7 +112,6 @@ fn each_dialect_names_its_group() {
         (json!({"labels": {GODEL: "g"}}), Some(Godel), 0),
         (json!({"annotations": {GODEL: "g"}}), Some(Godel), 0),
         (json!({"labels": {"scheduling.x-k8s.io/pod-group": "g"}}), Some(Coscheduling), 0),
-        (json!({"labels": {OLD: "g"}}), Some(Coscheduling), 0),
         (json!({"annotations": {"scheduling.k8s.io/group-name": "g"}}), Some(Volcano), 0),
         (json!({"annotations": {"scheduling.volcano.sh/group-name": "g"}}), Some(Volcano), 0),
         (json!({"labels": {OLD: "g"}, "annotations": {MIN_AVAILABLE: "2"}}), None, 2),
@@ -134,6 +133,30 @@ fn each_dialect_names_its_group() {
     let annotations = json!({KOORDINATOR: "b", MIN_AVAILABLE: "2", PEERS: r#"["ns/b", "ns/a"]"#});
     let pod = with_metadata(json!({"namespace": "ns", "annotations": annotations}));
     assert_eq!([pod.group.unwrap(), pod.gang_terms.unwrap().role], ["a+b", "b"]);
+}
+
+#[test]
+fn the_old_label_and_kais_annotation_name_kinds_that_are_no_dialect() {
+    use crate::group::GroupKind::*;
+    for (metadata, kinds) in [
+        (json!({"labels": {"pod-group.scheduling.sigs.k8s.io": "g"}}), &[Coscheduling, OldCoscheduling][..]),
+        (json!({"annotations": {"pod-group-name": "g"}}), &[Kai]),
+        (json!({"annotations": {"pod-group-name": "pg-p-1", GODEL: "g"}}), &[Godel]),
+    ] {
+        let pod = with_metadata(metadata);
+        assert_eq!((pod.group.as_deref(), pod.obstacle), (Some("g"), None));
+        assert_eq!(Vec::from_iter(pod.gang_terms.unwrap().kinds()), kinds);
+    }
+    assert_eq!(with_metadata(json!({"labels": {"pod-group-name": "g"}})).group, None);
+}
+
+#[test]
+fn a_node_pool_selects_nodes_only_for_a_pod_that_is_sent_to_kai() {
+    const POOL: &str = "kai.scheduler/node-pool";
+    for (scheduler, want) in [("kai-scheduler", Some("a")), ("ullage", None)] {
+        let pod = decode(json!({"labels": {POOL: "a"}}), json!({"schedulerName": scheduler}), json!({}));
+        assert_eq!(pod.template.node_selector.get(POOL).map(Name::as_str), want);
+    }
 }
 
 #[test]
