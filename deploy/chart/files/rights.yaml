@@ -9,6 +9,8 @@ cache:
     - {apiGroups: [""], resources: [persistentvolumes, persistentvolumeclaims], verbs: [list, watch, patch]}
     - {apiGroups: [batch], resources: [jobs], verbs: [list, watch]}
     - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
+    # Watched only if the cache answers to `volcano`, for their group-min-member annotation.
+    - {apiGroups: [apps], resources: [replicasets, statefulsets, daemonsets], verbs: [list, watch]}
     - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [list, watch]}
     - apiGroups: [storage.k8s.io]
       resources: [storageclasses, csinodes, csidrivers, csistoragecapacities, volumeattachments]

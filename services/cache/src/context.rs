@@ -46,4 +46,6 @@ pub(crate) struct Timeouts {
     pub(crate) replacement: Duration,
     /// How long the pre-bind steps of a commit may take.
     pub(crate) pre_bind: Duration,
+    /// How long a pod waits for another project's controller to name its group.
+    pub(crate) grouping: Duration,
 }

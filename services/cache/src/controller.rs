@@ -4,6 +4,7 @@
 //! It owns the parts that do this, and is the only code that calls more than one of them. It turns what happens into
 //! [events](Event) for the [unit's state machine](crate::unit), and carries out the [actions](Action) that come back.
 
+mod grouping;
 mod sync_queue;
 mod unit_states;
 
@@ -17,7 +18,7 @@ use ullage_model::{
     Change, Name, Occupant, Place, Purpose, ReservationAccess, Resources, Unit, Violation, Wait, WaitReason,
 };
 
-use self::{sync_queue::SyncQueue, unit_states::UnitStates};
+use self::{grouping::GroupingWaits, sync_queue::SyncQueue, unit_states::UnitStates};
 use crate::{
     binding::{BindingCycle, CommitOrder, PreBindResult, late::LateBinds},
     cluster_state::ClusterState,
@@ -47,6 +48,7 @@ const BIND_BACKLOG: usize = 128;
 pub(crate) struct Controller {
     term: u64,
     to_sync: SyncQueue,
+    grouping: GroupingWaits,
     units: UnitStates,
     queue: Queue,
     binding: BindingCycle,
@@ -69,6 +71,7 @@ impl Controller {
         Self {
             term,
             to_sync,
+            grouping: GroupingWaits::default(),
             units: UnitStates::default(),
             queue: Queue::new(cx.timeouts),
             binding: BindingCycle::new(term),
@@ -384,6 +387,9 @@ impl Controller {
         if !std::mem::replace(&mut self.has_recovered, true) {
             self.recover(cx);
         }
+        for key in self.grouping.take_due(cx.now) {
+            self.to_sync.add(key);
+        }
         // First, so that nothing below goes on for a unit whose pods have been deleted.
         self.sync_changed(cx);
         self.advance_pre_binds(cx);
@@ -493,7 +499,10 @@ impl Controller {
         {
             self.step(key, UnitEvent::FoundPartiallyBound, cx);
         }
-        let outcome = self.pre_enqueue(key, &pods, is_being_preempted, cx);
+        let outcome = match self.grouping.check(key, cx) {
+            Some(why) if !pods.pending.is_empty() => PreEnqueue::Blocked(why),
+            _ => self.pre_enqueue(key, &pods, is_being_preempted, cx),
+        };
 
         let is_schedulable = matches!(outcome, PreEnqueue::Schedulable(..));
         let has_minimum = pods.shortfall().is_met();

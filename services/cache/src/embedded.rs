@@ -80,7 +80,15 @@ impl Replica {
         let settings = Settings {
             scheduler_names: vec!["ullage".into()],
             namespace: Name::default(),
-            timeouts: Timeouts { partial_gang, reserve_after, reserve, late_members, replacement, pre_bind },
+            timeouts: Timeouts {
+                partial_gang,
+                reserve_after,
+                reserve,
+                late_members,
+                replacement,
+                pre_bind,
+                grouping: Duration::ZERO,
+            },
         };
         let feed = Feed::default();
         Self { state: State::new(settings, feed.clone(), Default::default()), feed, listed_for: None }

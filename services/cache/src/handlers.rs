@@ -8,11 +8,12 @@ mod nodes;
 mod pods;
 mod policies;
 mod storage;
+mod workloads;
 
 use tokio::time::Instant;
 use ullage_k8s::{Event, group::GroupKind};
 
-pub(crate) use self::{handler::Handler, nodes::*, pods::*, policies::*, storage::*};
+pub(crate) use self::{handler::Handler, nodes::*, pods::*, policies::*, storage::*, workloads::Workloads};
 use crate::{
     input::WatchEvent, metrics::Metrics, objects::Objects, store::NeededBy, unit_change::UnitChange,
 };
@@ -62,6 +63,9 @@ handlers! {
     OldCoschedulingGroup => Groups<{ GroupKind::OldCoscheduling as usize }>,
     KaiGroup => Groups<{ GroupKind::Kai as usize }>,
     KaiTopology => KaiTopologies,
+    ReplicaSet => Workloads<0>,
+    StatefulSet => Workloads<1>,
+    DaemonSet => Workloads<2>,
     Claim => Claims,
     Volume => Volumes,
     Class => Classes,
@@ -74,7 +78,9 @@ handlers! {
 /// Registering a handler makes the cache wait for its first list.
 impl Registry for Objects {
     fn add<H: Handler>(&mut self, _: fn(Event<H::Object>) -> WatchEvent) {
-        self.watches.add(H::NAME, H::NEEDED_BY == NeededBy::Everything, H::IS_LISTED_EACH_TERM);
+        if H::is_watched(self.store.scheduler_names()) {
+            self.watches.add(H::NAME, H::NEEDED_BY == NeededBy::Everything, H::IS_LISTED_EACH_TERM);
+        }
     }
 }
 

@@ -118,6 +118,10 @@ pub struct Args {
     #[arg(long, env = "ULLAGE_VOLUME_TIMEOUT", value_name = "TIME", default_value = "10m")]
     #[arg(value_parser = |text: &str| whole_seconds(text, 1..=3600))]
     volume_timeout: Duration,
+    /// How long a pod waits for Volcano's controller or KAI's pod-grouper to name its group, from 0s to 1h
+    #[arg(long, env = "ULLAGE_GROUPING_TIME", value_name = "TIME", default_value = "1m")]
+    #[arg(value_parser = |text: &str| whole_seconds(text, 0..=3600))]
+    grouping_time: Duration,
     /// How often each watch is reopened, from 1s to 4m. One that has gone silent is noticed 5s after that
     #[arg(long, env = "ULLAGE_WATCH_PERIOD", value_name = "TIME", default_value = "25s")]
     #[arg(value_parser = |text: &str| whole_seconds(text, 1..=240))]
@@ -167,7 +171,7 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
     let election =
         Election::new(&lease_client, address, args.lease_duration, publish_status, eligibility.subscribe());
     let settings = Settings {
-        scheduler_names: args.scheduler_name,
+        scheduler_names: args.scheduler_name.clone(),
         namespace: client.default_namespace().into(),
         timeouts: Timeouts {
             partial_gang: args.part_bound_deadline,
@@ -176,6 +180,7 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
             late_members: args.late_member_time,
             replacement: args.replacement_time,
             pre_bind: args.volume_timeout,
+            grouping: args.grouping_time,
         },
     };
     let state = State::new(settings, feed, metrics);
@@ -187,6 +192,7 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
         lease_status: lease_status.clone(),
         binds: writers.binder().in_flight(),
         reopen_seconds: args.watch_period.as_secs() as u32,
+        scheduler_names: args.scheduler_name,
     });
     {
         let _entered = control.enter();

@@ -14,6 +14,7 @@ use crate::{
     key::UnitKey,
     lost_member::LostMember,
     reason::Reason,
+    store::PodStore,
     unit::{UnitEvent, late_members},
     unit_pods::UnitPods,
 };
@@ -146,7 +147,7 @@ fn late_members(key: &UnitKey, pods: &UnitPods, cx: &Context) -> Vec<UnitEvent<'
 /// The nodes that the gang's topology and node selector allow beside its bound members, by name.
 fn nodes_in_domain<'a>(pods: &UnitPods, cluster: &'a Cluster) -> Vec<(NodeId, &'a Name)> {
     let anchors = Vec::from_iter(pods.bound.first().and_then(|pod| pod.node.clone()));
-    let unit = Unit { affinity: pods.affinity().unwrap_or_default(), anchors, ..Unit::default() };
+    let unit = Unit { affinity: pods.affinity(cx.store).unwrap_or_default(), anchors, ..Unit::default() };
     let all = cluster.nodes().map(|(id, node)| (id, &node.name));
     let mut nodes =
         Vec::from_iter(all.filter(|(_, name)| unit.check_affinity(std::iter::once(*name), cluster).is_ok()));

@@ -3,6 +3,7 @@
 mod jobs;
 mod model_labels;
 mod rejected_owners;
+mod ungrouped;
 mod unsynced_kinds;
 mod volumes;
 
@@ -11,7 +12,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use foldhash::HashMap;
 use ullage_k8s::{
     Pod,
-    group::{GroupSpec, KaiTopology, PodGroup},
+    group::{GroupKind, GroupSpec, KaiTopology, PodGroup},
 };
 use ullage_model::{Allocation, Name, Occupant, PodInfo};
 
@@ -19,6 +20,7 @@ pub(crate) use self::{
     jobs::Jobs,
     model_labels::model_labels,
     rejected_owners::RejectedOwners,
+    ungrouped::{Expectation, Ungrouped},
     unsynced_kinds::{NeededBy, UnsyncedKinds},
     volumes::Volumes,
 };
@@ -34,6 +36,8 @@ pub(crate) struct PodStore {
     units: HashMap<UnitKey, Vec<(Name, Name)>>,
     /// Every PodGroup, as none says which scheduler it is for.
     groups: HashMap<GroupKey, Arc<PodGroup>>,
+    kai_groups: usize,
+    ungrouped: Ungrouped,
     /// By PriorityClass.
     priorities: HashMap<Name, i32>,
     jobs: Jobs,
@@ -102,6 +106,7 @@ impl PodStore {
             }
         }
         self.jobs.add_pod(&pod, &key);
+        self.ungrouped.add_pod(&pod, &key);
         self.pods.insert(pod.uid.clone(), pod.into());
         [before, Some(key)]
     }
@@ -116,6 +121,7 @@ impl PodStore {
         }
         let key = UnitKey::of_pod(&pod);
         self.jobs.remove_pod(&pod, &key);
+        self.ungrouped.remove_pod(&pod, &key);
         let members = self.units.get_mut(&key)?;
         members.remove(members.binary_search(&(pod.name, pod.uid)).ok()?);
         if members.is_empty() {
@@ -149,10 +155,26 @@ impl PodStore {
     }
 
     pub(crate) fn set_group(&mut self, key: GroupKey, group: Option<PodGroup>) {
+        if key.0 == GroupKind::Kai {
+            self.kai_groups += usize::from(group.is_some());
+            self.kai_groups -= usize::from(self.groups.contains_key(&key));
+        }
         match group {
             Some(group) => self.groups.insert(key, group.into()),
             None => self.groups.remove(&key),
         };
+    }
+
+    pub(crate) fn has_kai_groups(&self) -> bool {
+        self.kai_groups > 0
+    }
+
+    pub(crate) fn ungrouped(&self) -> &Ungrouped {
+        &self.ungrouped
+    }
+
+    pub(crate) fn ungrouped_mut(&mut self) -> &mut Ungrouped {
+        &mut self.ungrouped
     }
 
     pub(crate) fn priority_of(&self, class: &str) -> Option<i32> {
@@ -161,7 +183,8 @@ impl PodStore {
 
     /// The value of the PriorityClass that the pod's PodGroup names.
     pub(crate) fn group_priority_of(&self, pod: &Pod) -> Option<i32> {
-        let group = self.group(&(pod.gang_terms.as_ref()?.dialect?, UnitKey::of_pod(pod)))?;
+        let group =
+            pod.gang_terms.as_ref()?.kinds().find_map(|kind| self.group(&(kind, UnitKey::of_pod(pod))))?;
         self.priority_of(group.terms.priority_class.as_ref()?)
     }
 

@@ -171,7 +171,7 @@ impl<'a> UnitPods<'a> {
     pub(crate) fn is_ending(&self) -> bool {
         let Some(member) = self.on_nodes().chain(self.other_runs.iter().copied()).next() else { return true };
         let has_lost_group =
-            self.group.is_none() && member.gang_terms.as_ref().is_some_and(|it| it.dialect.is_some());
+            self.group.is_none() && member.gang_terms.as_ref().is_some_and(|it| it.kind().is_some());
         let has_head_succeeded =
             self.succeeded.iter().any(|pod| pod.is_head) && !self.on_nodes().any(|pod| pod.is_head);
         has_lost_group || has_head_succeeded

@@ -4,6 +4,7 @@ use kube::Client;
 use tokio::sync::watch;
 use ullage_k8s::{Event, Watch};
 use ullage_mesh::Mesh;
+use ullage_model::Name;
 
 use super::{binder::InFlight, lease_status::LeaseStatus};
 use crate::{
@@ -20,10 +21,14 @@ pub(crate) struct Watches {
     pub(crate) lease_status: watch::Receiver<LeaseStatus>,
     pub(crate) binds: InFlight,
     pub(crate) reopen_seconds: u32,
+    pub(crate) scheduler_names: Vec<Name>,
 }
 
 impl Registry for Watches {
     fn add<H: Handler>(&mut self, wrap: fn(Event<H::Object>) -> WatchEvent) {
+        if !H::is_watched(&self.scheduler_names) {
+            return;
+        }
         let watch = H::watch(&self.client).reopened_every(self.reopen_seconds);
         self.mesh.spawn(self.clone().forward::<H>(watch, wrap));
     }

@@ -17,6 +17,12 @@ pub(crate) trait Handler: 'static {
     const IS_LISTED_EACH_TERM: bool = false;
     /// `ullage simulate` gives this handler the objects of its kind. It makes the pods of a workload instead.
     const IS_SIMULATED: bool = true;
+    /// Only a cache that answers to this name watches the kind.
+    const SCHEDULER_NAME: Option<&'static str> = None;
+
+    fn is_watched(scheduler_names: &[Name]) -> bool {
+        Self::SCHEDULER_NAME.is_none_or(|needed| scheduler_names.iter().any(|name| name == needed))
+    }
 
     fn watch(client: &Client) -> Watch<Self::Object> {
         Watch::all(client)

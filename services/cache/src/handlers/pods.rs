@@ -4,7 +4,7 @@ use tokio::time::Instant;
 use ullage_k8s::{Job, Phase, Pod};
 use ullage_model::{Allocation, Change, Name, NodeResources, Occupant, OccupantKind, Purpose, Reservation};
 
-use super::Handler;
+use super::{Handler, workloads::set_workload};
 use crate::{
     key::UnitKey,
     lost_member::LostMember,
@@ -149,11 +149,13 @@ impl Handler for Jobs {
     const IS_SIMULATED: bool = false;
 
     fn add(objects: &mut Objects, job: Job, _: Instant) {
+        set_workload(objects, &job.uid, Some(job.is_gang));
         let units = objects.store.jobs_mut().set(job.uid.clone(), Some(job));
         objects.unit_changes.push(UnitChange::Units(units));
     }
 
     fn delete(objects: &mut Objects, uid: Name, _: Instant) {
+        set_workload(objects, &uid, None);
         let units = objects.store.jobs_mut().set(uid, None);
         objects.unit_changes.push(UnitChange::Units(units));
     }

@@ -107,10 +107,10 @@ pub(super) struct Scheduler {
 }
 
 impl Cache {
-    /// The cache has listed nothing. It also answers to `volcano`.
+    /// The cache has listed nothing. It also answers to `volcano` and `kai-scheduler`.
     pub(super) fn new() -> Self {
         let settings = Settings {
-            scheduler_names: vec!["ullage".into(), "volcano".into()],
+            scheduler_names: vec!["ullage".into(), "volcano".into(), "kai-scheduler".into()],
             namespace: "ns".into(),
             timeouts: Timeouts {
                 partial_gang: Duration::from_secs(30),
@@ -119,6 +119,7 @@ impl Cache {
                 late_members: Duration::from_secs(50),
                 replacement: Duration::from_secs(60),
                 pre_bind: Duration::from_secs(40),
+                grouping: Duration::from_secs(60),
             },
         };
         let feed = Feed::default();

@@ -127,3 +127,88 @@ fn the_old_label_finds_its_group_in_either_api_group_and_prefers_the_current_one
     cache.event(WatchEvent::CoschedulingGroup(updated(&group_g(json!({"minMember": 1})))));
     assert_eq!(cache.decide_next(&mut scheduler, place(&[("p", "a")])), None);
 }
+
+/// A pod of the object of this kind whose UID is `owner`.
+fn owned(name: &str, scheduler: &str, kind: &str, annotations: Value) -> Pod {
+    let owners = json!([{"kind": kind, "uid": "owner", "controller": true}]);
+    decoded_pod(name, scheduler, json!({"ownerReferences": owners, "annotations": annotations}))
+}
+
+fn replica_set(minimum: &str) -> WatchEvent {
+    let annotations = json!({"scheduling.volcano.sh/group-min-member": minimum});
+    WatchEvent::ReplicaSet(updated(&json!({"metadata": {"uid": "owner", "annotations": annotations}})))
+}
+
+#[test]
+fn no_pod_of_an_owner_with_a_minimum_is_placed_before_volcanos_controller_has_grouped_it() {
+    const NAMES: [&str; 3] = ["p", "q", "r"];
+    for is_owner_first in [true, false] {
+        let (mut cache, mut scheduler) = Cache::leader();
+        if is_owner_first {
+            cache.event(replica_set("3"));
+        }
+        for name in NAMES {
+            cache.set(owned(name, "volcano", "ReplicaSet", json!({})));
+        }
+        cache.event(replica_set("3"));
+        cache.pass(40);
+        assert!(
+            cache.shown("p").starts_with("MissingGroup: the pod names no group yet, and waits for Volcano's")
+        );
+        cache.event(WatchEvent::VolcanoGroup(updated(&group_g(json!({"minMember": 3})))));
+        for name in NAMES {
+            assert_eq!(scheduler.take_keys(), [""; 0]);
+            cache.set(owned(name, "volcano", "ReplicaSet", json!({"scheduling.k8s.io/group-name": "g"})));
+        }
+        assert_eq!(cache.decide_next(&mut scheduler, place(&[("p", "a"), ("q", "b")])), Some(Invalid));
+        for name in NAMES {
+            cache.delete(name);
+        }
+        assert!(!cache.remembered().iter().any(|line| line == "waits: {" || line == "ends: {"));
+    }
+}
+
+#[test]
+fn without_a_controller_a_pod_waits_only_as_long_as_a_gang_is_likely() {
+    let kai_group = || Some(WatchEvent::KaiGroup(updated(&group_g(json!({})))));
+    let annotations = json!({"scheduling.volcano.sh/group-min-member": "2"});
+    let job = WatchEvent::Job(updated(&json!({"metadata": {"uid": "owner", "annotations": annotations}})));
+    for (pod, event, seconds) in [
+        (owned("p", "volcano", "Job", json!({})), Some(job), 60),
+        (owned("p", "volcano", "ReplicaSet", json!({})), Some(replica_set("3")), 60),
+        (owned("p", "volcano", "ReplicaSet", json!({})), Some(replica_set("1")), 0),
+        (owned("p", "volcano", "ReplicaSet", json!({})), Some(replica_set("many")), 0),
+        (owned("p", "volcano", "ReplicaSet", json!({})), None, 3),
+        (owned("p", "volcano", "Workflow", json!({})), None, 0),
+        (owned("p", "ullage", "ReplicaSet", json!({})), Some(replica_set("3")), 0),
+        (owned("p", "kai-scheduler", "PyTorchJob", json!({})), kai_group(), 60),
+        (owned("p", "kai-scheduler", "PyTorchJob", json!({})), None, 3),
+        (decoded_pod("p", "kai-scheduler", json!({})), kai_group(), 0),
+    ] {
+        let (mut cache, mut scheduler) = Cache::leader();
+        cache.set(pod.clone());
+        if let Some(event) = event {
+            cache.event(event);
+        }
+        let waited = (0..100).position(|_| {
+            let is_assigned = !scheduler.take().is_empty();
+            cache.pass(1);
+            is_assigned
+        });
+        assert_eq!(waited, Some(seconds), "{pod:?}");
+    }
+}
+
+#[test]
+fn a_new_leader_does_not_make_a_pod_wait_for_its_group_again() {
+    let (mut cache, mut scheduler) = Cache::leader();
+    cache.event(replica_set("3"));
+    cache.set(owned("p", "volcano", "ReplicaSet", json!({})));
+    cache.pass(60);
+    cache.decide_next(&mut scheduler, wait("full"));
+    cache.write_all();
+    let mut next = Cache::standby();
+    next.event(replica_set("3"));
+    next.set(cache.store().pod("p").unwrap().clone());
+    assert_eq!(next.lead().take_keys(), ["pod/p"]);
+}

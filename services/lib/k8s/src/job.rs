@@ -4,7 +4,7 @@ use kube::api::{ApiResource, ObjectMeta};
 use serde::{Deserialize, de::IgnoredAny};
 use ullage_model::Name;
 
-use crate::{Decode, Kind, Object, Owner, object::name_of, raw::fields};
+use crate::{Decode, Kind, Object, Owner, object::name_of, raw::fields, workload::asks_for_gang};
 
 /// The fields of a Job that Ullage reads.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -20,6 +20,8 @@ pub struct Job {
     pub succeeded: u32,
     /// The Job creates no more pods: it has completed or failed, or is suspended or being deleted.
     pub is_stopped: bool,
+    /// The Job asks Volcano's controller for a minimum above 1.
+    pub is_gang: bool,
 }
 
 fields! {
@@ -65,6 +67,7 @@ impl Decode for Job {
             owner: Owner::of(&metadata).map(|owner| owner.uid),
             parallelism: spec.parallelism.unwrap_or(1),
             succeeded: status.succeeded.saturating_add(uncounted as u32),
+            is_gang: asks_for_gang(&metadata),
             is_stopped: has_ended || spec.suspend || metadata.deletion_timestamp.is_some(),
         })
     }

@@ -24,6 +24,7 @@ mod raw;
 pub mod slo;
 pub mod storage;
 mod watch;
+mod workload;
 mod writes;
 
 pub use binding::annotations_of_bind;
@@ -40,6 +41,7 @@ pub use object::{Decode, Kind, Object, Version, decode};
 pub use pod::{ClaimRef, GangSpec, Owner, Phase, Pod, QosClass, RejectionCause, zones_annotation};
 pub use priority::PriorityClass;
 pub use watch::{Event, Watch};
+pub use workload::{WORKLOAD_KINDS, Workload};
 pub use writes::{PodId, Reference, record_event};
 
 /// Every CRD that Ullage uses, as YAML.

@@ -23,8 +23,8 @@ use self::{
 use crate::{Decode, Kind, Object, RequestError};
 
 /// The built-in API groups that Ullage watches. A 404 for one of these never means a missing CRD.
-const BUILT_IN_GROUPS: [&str; 5] =
-    ["", "coordination.k8s.io", "policy", "scheduling.k8s.io", "storage.k8s.io"];
+const BUILT_IN_GROUPS: [&str; 7] =
+    ["", "apps", "batch", "coordination.k8s.io", "policy", "scheduling.k8s.io", "storage.k8s.io"];
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
 const DEFAULT_SECONDS: u32 = 55;
 
