@@ -90,7 +90,7 @@ fn deleted_members(key: &UnitKey, pods: &UnitPods, cx: &Context) -> Vec<UnitEven
         return Vec::new();
     };
     let mut events = Vec::new();
-    for (id, node) in nodes_in_domain(pods, cx.cluster) {
+    for (id, node) in nodes_in_domain(pods, cx.store, cx.cluster) {
         let mut requests = example.requests.clone();
         while events.len() < count
             && cx.cluster.check_static_filters(&pod.template, id).is_ok()
@@ -119,7 +119,7 @@ fn late_members(key: &UnitKey, pods: &UnitPods, cx: &Context) -> Vec<UnitEvent<'
     }
 
     // Late members may be meant for other nodes than the first ones, as Spark's executors often are.
-    let nodes = nodes_in_domain(pods, cx.cluster);
+    let nodes = nodes_in_domain(pods, cx.store, cx.cluster);
     let ids = nodes.iter().map(|(id, _)| *id);
     let (likely, others): (Vec<_>, Vec<_>) = ids
         .filter(|&id| cx.cluster.node(id).is_some_and(|node| !node.unschedulable))
@@ -145,9 +145,9 @@ fn late_members(key: &UnitKey, pods: &UnitPods, cx: &Context) -> Vec<UnitEvent<'
 }
 
 /// The nodes that the gang's topology and node selector allow beside its bound members, by name.
-fn nodes_in_domain<'a>(pods: &UnitPods, cluster: &'a Cluster) -> Vec<(NodeId, &'a Name)> {
+fn nodes_in_domain<'a>(pods: &UnitPods, store: &PodStore, cluster: &'a Cluster) -> Vec<(NodeId, &'a Name)> {
     let anchors = Vec::from_iter(pods.bound.first().and_then(|pod| pod.node.clone()));
-    let unit = Unit { affinity: pods.affinity(cx.store).unwrap_or_default(), anchors, ..Unit::default() };
+    let unit = Unit { affinity: pods.affinity(store).unwrap_or_default(), anchors, ..Unit::default() };
     let all = cluster.nodes().map(|(id, node)| (id, &node.name));
     let mut nodes =
         Vec::from_iter(all.filter(|(_, name)| unit.check_affinity(std::iter::once(*name), cluster).is_ok()));

@@ -1,5 +1,7 @@
 //! What other projects' objects and keys mean, from their JSON to the cache's verdicts.
 
+use std::sync::Arc;
+
 use serde_json::{Value, json};
 use ullage_k8s::{Decode, Event, Pod, group::GroupKind};
 use ullage_mirror::Wire;
@@ -211,4 +213,47 @@ fn a_new_leader_does_not_make_a_pod_wait_for_its_group_again() {
     next.event(replica_set("3"));
     next.set(cache.store().pod("p").unwrap().clone());
     assert_eq!(next.lead().take_keys(), ["pod/p"]);
+}
+
+#[test]
+fn a_pod_that_requires_a_numa_policy_needs_a_kubelet_with_it_and_zones_that_fit() {
+    let volcano = |policy: &str| json!({"volcano.sh/numa-topology-policy": policy});
+    let koordinator =
+        json!({"scheduling.koordinator.sh/numa-topology-spec": r#"{"numaTopologyPolicy": "Restricted"}"#});
+    // The node has two zones of 2 CPUs.
+    for (annotations, cpu, kubelet, fits) in [
+        (volcano("single-numa-node"), "2", Some("single-numa-node"), true),
+        (volcano("single-numa-node"), "3", Some("single-numa-node"), false),
+        (volcano("single-numa-node"), "3", Some("none"), false),
+        (volcano("single-numa-node"), "2", Some("restricted"), false),
+        (volcano("single-numa-node"), "2", None, false),
+        (volcano("restricted"), "2", Some("single-numa-node"), true),
+        (volcano("best-effort"), "3", None, true),
+        (koordinator.clone(), "3", Some("restricted"), true),
+        (koordinator, "3", Some("best-effort"), false),
+    ] {
+        let (mut cache, mut scheduler) = Cache::leader();
+        cache.set_node("a", "r1", 4000);
+        if let Some(policy) = kubelet {
+            let cpus = json!([{"name": "cpu", "capacity": "2", "allocatable": "2", "available": "2"}]);
+            let zones =
+                ["node-0", "node-1"].map(|name| json!({"name": name, "type": "Node", "resources": cpus}));
+            let attributes = json!([{"name": "topologyManagerPolicy", "value": policy}]);
+            let report = json!({"metadata": {"name": "a"}, "attributes": attributes, "zones": zones});
+            cache.event(WatchEvent::Topology(updated(&report)));
+        }
+        let spec =
+            json!({"schedulerName": "ullage", "containers": [{"resources": {"requests": {"cpu": cpu}}}]});
+        let metadata = json!({"uid": "p", "annotations": annotations});
+        let mut pod: Pod = ullage_k8s::decode(
+            &json!({"metadata": metadata, "spec": spec, "status": {"qosClass": "Guaranteed"}}),
+        )
+        .unwrap();
+        // The harness's nodes list only CPUs.
+        let requests = pod.template.requests.filter(|name, _| name == "cpu");
+        Arc::make_mut(&mut pod.template).requests = requests;
+        cache.set(pod);
+        let refusal = cache.decide_next(&mut scheduler, place(&[("p", "a")]));
+        assert_eq!(refusal.is_none(), fits, "{annotations} {cpu} {kubelet:?}");
+    }
 }

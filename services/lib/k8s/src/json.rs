@@ -12,3 +12,15 @@ pub(crate) fn list(value: &Value) -> impl Iterator<Item = &Value> {
 pub(crate) fn text(value: &Value) -> Name {
     value.as_str().unwrap_or_default().into()
 }
+
+/// Whether a value is only what Go writes for a field that is not set.
+pub(crate) fn is_blank(value: &Value) -> bool {
+    match value {
+        Value::Null => true,
+        Value::Bool(is_true) => !is_true,
+        Value::Number(number) => number.as_f64() == Some(0.0),
+        Value::String(text) => text.is_empty(),
+        Value::Array(items) => items.iter().all(is_blank),
+        Value::Object(fields) => fields.values().all(is_blank),
+    }
+}

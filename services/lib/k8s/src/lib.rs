@@ -14,6 +14,7 @@ mod job;
 mod json;
 mod lease;
 pub mod local;
+mod meanings;
 mod namespace;
 mod node;
 pub mod nrt;

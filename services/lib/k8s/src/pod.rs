@@ -186,8 +186,13 @@ impl Decode for Pod {
 
     fn decode(pod: Raw) -> Result<Self, String> {
         let Object { metadata, spec, status } = &pod;
+        let labels = labels_of(metadata);
+        let template = Arc::new(raw::scheduling_spec(&pod, &labels)).shared();
         let (gang_terms, obstacle) = match gang::spec(&pod) {
-            Ok(gang) => (gang.map(Box::new), unsupported::first_in(&pod).map(SpecError::Unsupported)),
+            Ok(gang) => (
+                gang.map(Box::new),
+                unsupported::first_in(&pod, &template.requests).map(SpecError::Unsupported),
+            ),
             Err(why) => (None, Some(SpecError::InvalidGroup(why))),
         };
         let condition = |kind: &str, state: &str| {
@@ -201,10 +206,9 @@ impl Decode for Pod {
             "Never" | "OnFailure" => LifetimeClass::Batch,
             _ => LifetimeClass::Service,
         };
-        let labels = labels_of(metadata);
         let rejection = rejection::cause(status);
         Ok(Self {
-            template: Arc::new(raw::scheduling_spec(&pod, &labels)).shared(),
+            template,
             labels: Arc::new(labels).shared(),
             may_preempt: spec.preemption_policy != "Never",
             is_head: gang::is_head(&pod),

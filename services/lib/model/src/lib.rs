@@ -55,7 +55,7 @@ pub use id_list::id_list;
 pub use labels::Labels;
 pub use log::Log;
 pub use node::{Node, Taint, TaintEffect, parse_node_name};
-pub use numa::{Alignment, Container, NumaBinding, Zones};
+pub use numa::{Alignment, Container, NumaBinding, Policy as NumaPolicy, Zones};
 pub use peers::{AffinityKind, HostPort, PodSelector, PodTerm, Spread};
 pub use pod_info::{PodConstraints, PodInfo};
 pub use preemption::{BudgetUse, GangSurplus};

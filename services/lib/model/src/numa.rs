@@ -8,6 +8,10 @@ use crate::{
 /// Sets of several zones are drawn from at most this many. A kubelet allows 8 unless it is told otherwise.
 const MAX_COMBINED_ZONES: usize = 12;
 
+/// [`Alignment`] cannot gain a field, so a required policy is an entry of `also_bound` that no resource can be called.
+const REQUIRED_POLICIES: [(Policy, &str); 2] =
+    [(Policy::SingleNumaNode, "ullage:single-numa-node"), (Policy::Restricted, "ullage:restricted")];
+
 /// What a pod takes in each zone, by the zone's id.
 pub type Zones = Vec<(u32, Resources)>;
 
@@ -53,8 +57,9 @@ pub enum NumaBinding {
 }
 
 /// The policy of the kubelet's topology manager.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Policy {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Policy {
     /// Everything that is aligned must fit in one zone.
     SingleNumaNode,
     /// Everything that is aligned must fit in as few zones as it would on an empty node.
@@ -104,6 +109,29 @@ pub(crate) fn is_strict(details: &Details) -> bool {
 }
 
 impl Alignment {
+    /// Keeps the pod to nodes whose kubelet pins CPUs, with this policy or a stricter one.
+    pub fn require_policy(&mut self, policy: Policy) {
+        let entries = REQUIRED_POLICIES.iter().filter(|(known, _)| *known == policy);
+        self.also_bound.extend(entries.map(|(_, entry)| Name::new_static(entry)));
+    }
+
+    fn required_policy(&self) -> Option<Policy> {
+        let is_listed = |entry: &str| self.also_bound.iter().any(|name| name == entry);
+        REQUIRED_POLICIES.iter().find(|(_, entry)| is_listed(entry)).map(|&(policy, _)| policy)
+    }
+
+    /// Whether the pod can only go to a node that reports its zones.
+    pub(crate) fn needs_zones(&self) -> bool {
+        self.binding != NumaBinding::None || self.required_policy().is_some()
+    }
+
+    /// Whether the node's kubelet has the policy that the pod requires, if it requires one.
+    pub(crate) fn accepts(&self, topology: &NodeTopology) -> bool {
+        self.required_policy().is_none_or(|required| {
+            topology.pins_cpus != Some(false) && [required, Policy::SingleNumaNode].contains(&topology.policy)
+        })
+    }
+
     pub(crate) fn binds(&self, resource: &str) -> bool {
         self.binding != NumaBinding::None
             && (resource == CPU

@@ -12,7 +12,6 @@ use crate::{
 };
 
 pub(crate) const KOORDINATOR_GROUPS: &str = "gang.scheduling.koordinator.sh/groups";
-const KOORDINATOR_TOPOLOGY: &str = "gang.scheduling.koordinator.sh/network-topology-spec";
 /// An annotation within this edit distance of one of ours is taken for a misspelling.
 const MAX_TYPOS: usize = 2;
 /// Every bound pod has some of these. Measuring their edit distance would cost more than decoding the pod.
@@ -56,11 +55,6 @@ pub(crate) fn evicts_if_broken<Spec, Status>(object: &Object<Spec, Status>) -> R
         Some(text) if text.eq_ignore_ascii_case("evict") => Ok(true),
         Some(text) => Err(clip(&format!("{ON_BROKEN} must be evict or wait, not {text:?}"))),
     }
-}
-
-/// The annotation key of Koordinator's network topology, if the object has one that is a hard constraint.
-pub(crate) fn network_topology<Spec, Status>(object: &Object<Spec, Status>) -> Option<&'static str> {
-    object.annotation(KOORDINATOR_TOPOLOGY)?.contains("MustGather").then_some(KOORDINATOR_TOPOLOGY)
 }
 
 /// Validates node label keys, and skips empty ones.

@@ -9,7 +9,11 @@ use ullage_model::{Affinity, Dimension, Name, NodeSelector, Operator, Resources,
 
 use super::{GroupKind, GroupSpec, kai, shared_annotations};
 use crate::{
-    Object, SpecError, annotations::MIN_MEMBER, cnr::QuantityText, object::namespaced_key, raw::Selector,
+    Object, SpecError,
+    annotations::MIN_MEMBER,
+    cnr::QuantityText,
+    meanings::{self, table},
+    raw::Selector,
 };
 
 /// The limit on any list or map, such as `minResources`, `minTaskMember` and `sortRules`.
@@ -32,7 +36,14 @@ pub(super) fn read(
         GroupKind::Volcano => volcano(spec, terms)?,
         GroupKind::Kai => kai::read(object, terms)?,
     }
-    annotations(object, terms)
+    annotations(object, terms)?;
+    let rows = match kind {
+        GroupKind::Godel => table::GODEL,
+        GroupKind::Coscheduling | GroupKind::OldCoscheduling => table::SCHEDULER_PLUGINS,
+        GroupKind::Volcano => table::VOLCANO,
+        GroupKind::Kai => table::KAI,
+    };
+    meanings::unsupported_in_group(object, rows).map_or(Ok(()), |key| Err(SpecError::Unsupported(key)))
 }
 
 fn annotations(object: &Object<Value, Value>, terms: &mut GroupSpec) -> Result<(), SpecError> {
@@ -44,18 +55,7 @@ fn annotations(object: &Object<Value, Value>, terms: &mut GroupSpec) -> Result<(
             |_| SpecError::InvalidGroup(clip(&format!("{MIN_MEMBER} must be a whole number, not {text:?}")));
         terms.min_member = terms.min_member.max(text.trim().parse().map_err(wrong)?);
     }
-    let own = namespaced_key(&object.metadata);
-    let names_only_itself =
-        |text| serde_json::from_str::<Vec<Name>>(text).is_ok_and(|ids| ids.iter().all(|id| *id == own));
-    if let Some(groups) = object.annotation(shared_annotations::KOORDINATOR_GROUPS)
-        && !names_only_itself(groups)
-    {
-        return Err(SpecError::Unsupported(shared_annotations::KOORDINATOR_GROUPS.into()));
-    }
-    match shared_annotations::network_topology(object) {
-        Some(key) => Err(SpecError::Unsupported(key.into())),
-        None => Ok(()),
-    }
+    Ok(())
 }
 
 pub(super) fn invalid(path: &str, why: impl std::fmt::Display) -> SpecError {
@@ -116,11 +116,6 @@ fn godel_affinity(spec: &Value) -> Result<Affinity, SpecError> {
         )
         .map_err(|why| invalid(path, why))
     };
-    for kind in ["required", "preferred"] {
-        if !keys(&format!("affinity.podGroupAntiAffinity.{kind}"))?.is_empty() {
-            return Err(SpecError::Unsupported("spec.affinity.podGroupAntiAffinity".into()));
-        }
-    }
     Ok(Affinity {
         required_topology: keys("affinity.podGroupAffinity.required")?,
         preferred_topology: keys("affinity.podGroupAffinity.preferred")?,

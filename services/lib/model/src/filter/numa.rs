@@ -7,8 +7,7 @@ mod tests;
 use self::available::available;
 use super::{Allocation, Constraint};
 use crate::{
-    Alignment, Cluster, FilterFailure, Member, Name, NodeId, NumaBinding, PodCountCache, Zones,
-    numa::NodeTopology,
+    Alignment, Cluster, FilterFailure, Member, Name, NodeId, PodCountCache, Zones, numa::NodeTopology,
 };
 
 pub(super) struct Numa<'a>(Option<&'a Alignment>);
@@ -19,9 +18,7 @@ impl<'a> Constraint<'a> for Numa<'a> {
     }
 
     fn can_fail(&self, cluster: &Cluster) -> bool {
-        self.0.is_some_and(|alignment| {
-            alignment.binding != NumaBinding::None || cluster.has_strict_numa_nodes()
-        })
+        self.0.is_some_and(|alignment| alignment.needs_zones() || cluster.has_strict_numa_nodes())
     }
 
     fn filter(
@@ -40,13 +37,12 @@ impl<'a> Constraint<'a> for Numa<'a> {
 /// What the pod would take in each zone of the node at `id`.
 fn predict(alignment: &Alignment, id: NodeId, cluster: &Cluster) -> Result<Zones, FilterFailure> {
     let Some(topology) = cluster.report(id).and_then(|report| NodeTopology::of(&report.details)) else {
-        return if alignment.binding == NumaBinding::None {
-            Ok(Zones::new())
-        } else {
-            Err(FilterFailure::Numa)
-        };
+        return if alignment.needs_zones() { Err(FilterFailure::Numa) } else { Ok(Zones::new()) };
     };
     let topology = &topology;
+    if !alignment.accepts(topology) {
+        return Err(FilterFailure::Numa);
+    }
     if alignment.total(topology).is_empty() {
         return Ok(Zones::new());
     }

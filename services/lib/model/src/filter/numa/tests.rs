@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{NumaBinding::*, *};
+use super::*;
 use crate::{
-    Change, Container, Details, Occupant, PodConstraints, PodInfo, Report, Resources, Transaction, Zone,
+    Change, Container, Details,
+    NumaBinding::{self, *},
+    Occupant, PodConstraints, PodInfo, Report, Resources, Transaction, Zone,
     resources::{CPU, MEMORY},
 };
 
