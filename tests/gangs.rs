@@ -1,6 +1,7 @@
 //! Gangs in every dialect, and the bugs that other gang schedulers have had.
 
 pub(crate) mod operators;
+mod other_kinds;
 mod pressure;
 
 use anyhow::Result;
