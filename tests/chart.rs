@@ -113,6 +113,8 @@ async fn renders_are_identical_and_follow_their_values() -> Result<()> {
     let blank = "node.podAnnotations=null,scheduler.podAnnotations=null,cache.args=null,tls.extraRoles=null";
     assert_eq!(cluster.render(&format!("--set {blank}")).await?, usual);
     assert_eq!(count(&usual, "ResourceQuota"), 1);
+    let is_off = |objects: &[Value]| json!(objects).to_string().contains("--preemption=off");
+    assert!(is_off(&cluster.render("--set preemption=false").await?) && !is_off(&usual));
     let pinned =
         json!(cluster.render("--set image.digest=sha256:ab,cache.podLabels.team=ml").await?).to_string();
     assert!(pinned.contains("@sha256:ab\"") && pinned.contains(r#""team":"ml""#));
@@ -193,6 +195,9 @@ async fn credentials_reach_no_further_than_their_node_or_their_term() -> Result<
     };
     cluster.is_refused(&cache, &bind("0")?, "no longer leads").await?;
     cluster.kubectl(&bind("0")?).await?;
+    let delete = |name| format!("delete pod {name} --dry-run=server --wait=false");
+    cluster.is_refused(&cache, &delete("held-back"), "only pods that it could preempt").await?;
+    cluster.kubectl(&format!("--kubeconfig {cache} {}", delete("on-b1"))).await?;
     cluster.create(pod("in-term", json!({}))).await?;
     cluster.bound("in-term").await?;
 

@@ -55,6 +55,8 @@ async fn a_pod_preempts_within_budgets_and_gets_the_capacity_even_across_a_resta
     guarded["metadata"]["labels"]["app"] = "guarded".into();
     guarded["spec"]["nodeName"] = "b1".into();
     cluster.create(guarded).await?;
+    let ready = json!({"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}});
+    cluster.pods().patch_status("guarded", &Default::default(), &Patch::Merge(ready)).await?;
     let [_scheduler, mut cache] = cluster.start_scheduling()?;
     for name in ["x", "y"] {
         cluster.create(of_class("middle", pod(name, gpus(4)))).await?;
@@ -67,7 +69,10 @@ async fn a_pod_preempts_within_budgets_and_gets_the_capacity_even_across_a_resta
     cluster.remove("polite").await?;
     cluster.create(of_class("high", pod("urgent", gpus(8)))).await?;
     assert_eq!(cluster.nominated("urgent").await?, "b2");
-    assert_eq!(cluster.events("y", "Preempted").await?, ["preempted for a unit of priority 10"]);
+    assert_eq!(
+        cluster.events("y", "Preempted").await?,
+        ["preempted by the pod default/urgent, of priority 10"]
+    );
     until("both victims to be terminating", async || Ok(cluster.terminating().await? == ["x", "y"])).await?;
 
     cluster.remove("x").await?;
@@ -157,4 +162,70 @@ async fn a_gang_that_is_marked_stays_and_loses_its_marks_when_the_preemptor_is_d
     until("the marks to be cleared", async || Ok(marked().await? == 0)).await?;
     assert_eq!(cluster.terminating().await?, [""; 0]);
     Ok(())
+}
+
+#[tokio::test]
+async fn with_preemption_off_the_pod_and_the_commands_say_so() -> Result<()> {
+    let cluster = Cluster::bare().await?;
+    cluster.sandbox.create_nodes(&racks()[..1]).await?;
+    cluster.kubectl_apply(CLASSES).await?;
+    let _services = [cluster.start("cache", &["--preemption", "off"])?, cluster.start("scheduler", &[])?];
+    cluster.create(pod("low", gpus(8))).await?;
+    cluster.bound("low").await?;
+    let mut urgent = of_class("high", pod("urgent", gpus(8)));
+    cluster.create(urgent.clone()).await?;
+    assert!(cluster.waits("urgent", "Unschedulable").await?.ends_with("; preemption is turned off"));
+    cluster.says("explain pod/urgent", &["Note: preemption is turned off"]).await?;
+    (urgent["apiVersion"], urgent["kind"]) = ("v1".into(), "Pod".into());
+    std::fs::write(cluster.path("urgent.json"), urgent.to_string())?;
+    cluster.says("simulate -f urgent.json", &["0 would be preempted", "Preemption is turned off."]).await?;
+    cluster.says("simulate -f urgent.json --preemption on", &["1 would be preempted"]).await?;
+    assert_eq!(cluster.terminating().await?, [""; 0]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_budget_lets_go_what_the_eviction_api_does_and_yields_only_to_a_node_critical_daemon() -> Result<()>
+{
+    let cluster = Cluster::bare().await?;
+    cluster.sandbox.create_nodes(&racks()[..1]).await?;
+    cluster.kubectl_apply(CLASSES).await?;
+    let budgets = Api::<PodDisruptionBudget>::default_namespaced(cluster.sandbox.client());
+    let selector = json!({"matchLabels": {"app": "guarded"}});
+    let spec = json!({"minAvailable": 9, "selector": selector, "unhealthyPodEvictionPolicy": "AlwaysAllow"});
+    let budget = json!({"metadata": {"name": "b"}, "spec": spec});
+    budgets.create(&Default::default(), &serde_json::from_value(budget)?).await?;
+    for (name, phase, ready) in
+        [("pending", "Pending", "False"), ("ready", "Running", "True"), ("unready", "Running", "False")]
+    {
+        let mut pod = pod(name, gpus(if name == "ready" { 4 } else { 2 }));
+        pod["metadata"]["labels"]["app"] = "guarded".into();
+        pod["spec"]["nodeName"] = "a1".into();
+        cluster.create(pod).await?;
+        let status = json!({"status": {"phase": phase, "conditions": [{"type": "Ready", "status": ready}]}});
+        cluster.pods().patch_status(name, &Default::default(), &Patch::Merge(status)).await?;
+    }
+    let _services = cluster.start_scheduling()?;
+
+    cluster.create(of_class("high", pod("first", gpus(4)))).await?;
+    until("two victims", async || Ok(cluster.terminating().await? == ["pending", "unready"])).await?;
+    for name in ["pending", "unready"] {
+        cluster.remove(name).await?;
+    }
+    cluster.bound("first").await?;
+    cluster.create(of_class("middle", pod("second", gpus(4)))).await?;
+    let message = cluster.waits("second", "Unschedulable").await?;
+    assert!(message.ends_with("preemption is prevented by the disruption budget default/b"), "{message}");
+
+    let mut daemon = of_class("system-node-critical", pod("daemon", gpus(8)));
+    daemon["metadata"]["ownerReferences"] =
+        json!([{"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "d", "uid": "d", "controller": true}]);
+    cluster.create(daemon).await?;
+    until("two more victims", async || Ok(cluster.terminating().await? == ["first", "ready"])).await?;
+    let conditions = json!(cluster.pods().get("ready").await?.status).to_string();
+    assert!(conditions.contains("preempted by the pod default/daemon"), "{conditions}");
+    for name in ["first", "ready"] {
+        cluster.remove(name).await?;
+    }
+    cluster.bound("daemon").await.map(drop)
 }

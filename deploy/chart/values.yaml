@@ -11,6 +11,8 @@ image:
 # Ullage schedules the pods whose schedulerName is one of these. Add `volcano` or `godel-scheduler` only where that
 # scheduler does not run.
 schedulerNames: [ullage]
+# Whether a pod that does not fit may have pods of a lower priority evicted. A stock Volcano does not preempt.
+preemption: true
 
 logLevel: info
 # Variables for every service, as in a container's `env`. OTEL_EXPORTER_OTLP_ENDPOINT turns tracing on.
@@ -133,6 +135,8 @@ admission:
   confineNodes: true
   # Binds from a cache that is no longer the leader are refused.
   fenceLeaders: true
+  # The cache may delete only pods that a system-node-critical DaemonSet pod could preempt.
+  confineDeletions: true
   # A node's token may evict only that node's pods. The API server then looks at every pod of the namespace for
   # every eviction: with 3,000 pods, that takes 0.8 s for Ullage's and 0.17 s for others', instead of 0.012 s.
   confineEvictions: false

@@ -3,7 +3,8 @@
 cache:
   cluster:
     - {apiGroups: [""], resources: [nodes, namespaces], verbs: [list, watch]}
-    - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
+    # A pod is deleted only for a system-node-critical DaemonSet pod, and only if a disruption budget refuses its eviction.
+    - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, delete]}
     - {apiGroups: [""], resources: [pods/binding, pods/eviction, events], verbs: [create]}
     - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
     - {apiGroups: [""], resources: [persistentvolumes, persistentvolumeclaims], verbs: [list, watch, patch]}

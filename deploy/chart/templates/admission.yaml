@@ -71,6 +71,21 @@ spec:
       reason: Forbidden
 {{- end }}
 
+{{- /* An upgrade that reuses an older release's values has none for this, and gets the right to delete all the same. */}}
+{{- if ne (toString .Values.admission.confineDeletions) "false" }}
+{{- include "ullage.policy" (list . "victims-only" (printf "%s-cache" $accounts) nil) }}
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [DELETE], resources: [pods]}
+  validations:
+    - expression: >-
+        {{ ne (toString .Values.preemption) "false" }} &&
+        has(oldObject.spec.nodeName) && oldObject.spec.?priority.orValue(0) < 2000001000 &&
+        !oldObject.metadata.?ownerReferences.orValue([]).exists(owner, owner.kind == 'DaemonSet')
+      message: the cache may delete only pods that it could preempt
+      reason: Forbidden
+{{- end }}
+
 {{- if and .Values.node.enabled .Values.node.reclaimer.enabled .Values.admission.confineEvictions }}
 {{- /* An eviction does not show its pod, so every pod of its namespace is a parameter. */}}
 {{- $pods := dict "selector" dict "parameterNotFoundAction" "Allow" }}

@@ -23,6 +23,10 @@ spec:
           "--tls-dir=/etc/ullage/tls"
           (printf "--scheduler-name=%s" (join "," .Values.schedulerNames))
         }}
+        {{- /* An upgrade that reuses an older release's values has none for this. */}}
+        {{- if eq (toString .Values.preemption) "false" }}
+        {{- $args = append $args "--preemption=off" }}
+        {{- end }}
         - {{ include "ullage.service" (dict "root" . "name" "cache" "values" .Values.cache "port" 7110 "args" $args) | indent 10 | trim }}
             - {name: grpc, containerPort: 7100}
           {{- include "ullage.unprivileged" . | nindent 10 }}

@@ -180,7 +180,7 @@ impl ClusterState {
         let pod = self.cluster.occupant(uid).and_then(Occupant::pod_info);
         let Some(pod) = pod.filter(|pod| !pod.is_terminating()) else { return };
         let mut victim = Victim { priority: pod.priority, budgets: Vec::new() };
-        for (key, budget) in self.cluster.budgets_of(pod) {
+        for (key, budget) in self.cluster.budgets_used_by(pod) {
             let unused = PendingEvictions { allowed: budget.allowed, victims: 0 };
             self.budgets_in_use.entry(key.clone()).or_insert(unused).victims += 1;
             victim.budgets.push(key.clone());

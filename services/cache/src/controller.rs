@@ -27,6 +27,7 @@ use crate::{
     key::UnitKey,
     metrics::{EventOutcome, LateBindOutcome, ReservationOutcome},
     pre_enqueue::{self, PreEnqueue},
+    preemptor,
     queue::{Cause, Queue},
     reason::Reason,
     recovery::{self, HAS_TURN},
@@ -292,13 +293,16 @@ impl Controller {
         unit.check_victims(&place.victims, std::iter::empty(), cx.cluster)?;
         let allocations = cx.cluster.check(unit, place)?;
         let groups = eviction_batches(&place.victims, cx.cluster);
+        let mut past_budgets = HashSet::default();
         for pod in groups.iter().flatten() {
+            let victim = cx.cluster.occupant(&pod.uid).and_then(Occupant::pod_info);
+            if unit.may_break_budgets() && victim.is_some_and(|it| cx.cluster.is_protected_by_budget(it)) {
+                past_budgets.insert(pod.uid.clone());
+            }
             cx.cluster.assume_evicted(&pod.uid);
             self.sync_gang_of(&pod.uid, cx.cluster);
         }
-        // The message does not name the preemptor, since the victim's owner may have no access to its namespace.
-        let why = Reason::Preempted.with(format!("preempted for a unit of priority {}", unit.priority));
-        self.evictions.preempt(&place.victims, groups, why);
+        self.evictions.preempt(&place.victims, groups, past_budgets, preemptor::reason_for_victims(unit));
 
         let key = UnitKey::of(unit);
         let (nomination, occupants) = Nomination::new(unit, place, allocations, cx.now);
@@ -329,7 +333,7 @@ impl Controller {
             cx.store.rejected_owners().explain(pod, &mut message);
         }
         self.units.get(&key).explain(&mut message);
-        cx.store.unsynced_kinds().explain_preemption(&mut message);
+        preemptor::explain(cx.store, &mut message);
         self.set_condition(unit, &Reason::from(wait.reason).with(message), cx);
     }
 
@@ -492,7 +496,12 @@ impl Controller {
             self.group_status.mark_changed(key, cx);
             cx.cluster.set_gang(key, pods.as_gang(cx.store));
         }
-        let is_being_preempted = pods.bound.iter().any(|pod| cx.cluster.is_assumed_evicted(&pod.uid));
+        // The members that its own head displaces do not count, as the head must stay nominated.
+        let own_victims = self.units.get(key).victims();
+        let is_being_preempted = pods
+            .bound
+            .iter()
+            .any(|pod| cx.cluster.is_assumed_evicted(&pod.uid) && !own_victims.contains(&pod.uid));
         if !is_being_preempted
             && !self.units.get(key).may_be_partially_bound()
             && pods.is_partially_bound(cx.store, cx.cluster)

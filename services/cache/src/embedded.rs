@@ -89,6 +89,7 @@ impl Replica {
                 pre_bind,
                 grouping: Duration::ZERO,
             },
+            is_preemption_off: false,
         };
         let feed = Feed::default();
         Self { state: State::new(settings, feed.clone(), Default::default()), feed, listed_for: None }
@@ -178,7 +179,7 @@ fn request(write: Write) -> Option<(Request, ResultOf)> {
             };
             (request, Box::new(|reply| (reply != Reply::Done).then_some(failure)))
         }
-        Write::Eviction(EvictionRequest { attempt, step, pod, why }) => {
+        Write::Eviction(EvictionRequest { attempt, step, pod, why, .. }) => {
             let request = match step {
                 EvictionStep::DryRun => Request::Evict { pod: pod.uid, is_dry_run: true, why },
                 EvictionStep::Evict => Request::Evict { pod: pod.uid, is_dry_run: false, why },

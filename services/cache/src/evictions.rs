@@ -15,7 +15,7 @@ use std::{
     time::Duration,
 };
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
 use ullage_k8s::Condition;
 use ullage_model::Name;
@@ -61,6 +61,8 @@ struct Attempt {
     why: Condition,
     /// By batch: the UIDs. One that has been dropped is empty.
     batches: Vec<Vec<Name>>,
+    /// The UIDs of the pods that are deleted, because the Eviction API would refuse them.
+    past_budgets: HashSet<Name>,
     pending: VecDeque<Request>,
     in_flight: Option<Request>,
     /// The pods of the current batch that have been marked, until its first eviction has succeeded or may have.
@@ -94,14 +96,20 @@ pub(crate) struct Evictions {
 }
 
 impl Evictions {
-    /// A unit counts on `victims`. Of those, `batches` are not yet being evicted.
-    pub(crate) fn preempt(&mut self, victims: &[Name], batches: Vec<Vec<PodRef>>, why: Condition) {
+    /// A unit counts on `victims`. Of those, `batches` are not yet being evicted, and `past_budgets` are to be deleted.
+    pub(crate) fn preempt(
+        &mut self,
+        victims: &[Name],
+        batches: Vec<Vec<PodRef>>,
+        past_budgets: HashSet<Name>,
+        why: Condition,
+    ) {
         for uid in victims {
             *self.wanted.entry(uid.clone()).or_default() += 1;
         }
         if !batches.is_empty() {
             let uids = Vec::from_iter(batches.iter().flatten().map(|pod| pod.uid.clone()));
-            let id = self.begin(None, batches, why);
+            let id = self.begin(None, batches, past_budgets, why);
             self.attempt_of.extend(uids.into_iter().map(|uid| (uid, id)));
         }
     }
@@ -153,7 +161,7 @@ impl Evictions {
             uids.extend(pods.iter().map(|pod| pod.uid.clone()));
             uids.sort_unstable();
             self.requested.insert(requester.clone(), Requested { pods: uids, not_before: None });
-            self.begin(Some(requester), vec![pods], why.clone());
+            self.begin(Some(requester), vec![pods], HashSet::default(), why.clone());
         }
     }
 
@@ -187,6 +195,7 @@ impl Evictions {
             writes.push(Write::Eviction(EvictionRequest {
                 attempt: id,
                 step,
+                breaks_budget: attempt.past_budgets.contains(&pod.uid),
                 pod,
                 why: attempt.why.clone(),
             }));
@@ -234,6 +243,7 @@ impl Evictions {
         &mut self,
         requester: Option<Requester>,
         batches: Vec<Vec<PodRef>>,
+        past_budgets: HashSet<Name>,
         why: Condition,
     ) -> AttemptId {
         let requests = |step, batch: usize| {
@@ -244,15 +254,24 @@ impl Evictions {
             pending.extend((0..batches.len()).flat_map(|batch| requests(EvictionStep::DryRun, batch)));
         }
         for (batch, pods) in batches.iter().enumerate() {
-            if pods.len() > 1 {
+            // Unlike an eviction, a deletion does not mark the pod itself.
+            if pods.len() > 1 || pods.iter().any(|pod| past_budgets.contains(&pod.uid)) {
                 pending.extend(requests(EvictionStep::SetDisruptionTarget, batch));
             }
             pending.extend(requests(EvictionStep::Evict, batch));
         }
         let batches = batches.iter().map(|pods| pods.iter().map(|pod| pod.uid.clone()).collect()).collect();
         self.last_attempt += 1;
-        let attempt =
-            Attempt { requester, why, batches, pending, in_flight: None, marked: Vec::new(), begun: 0 };
+        let attempt = Attempt {
+            requester,
+            why,
+            batches,
+            past_budgets,
+            pending,
+            in_flight: None,
+            marked: Vec::new(),
+            begun: 0,
+        };
         self.attempts.insert(self.last_attempt, attempt);
         self.ready.push_back(self.last_attempt);
         self.last_attempt

@@ -25,6 +25,7 @@ mod lost_member;
 mod metrics;
 mod objects;
 mod pre_enqueue;
+mod preemptor;
 mod queue;
 mod reason;
 mod recovery;
@@ -90,6 +91,9 @@ pub struct Args {
         value_delimiter = ','
     )]
     scheduler_name: Vec<Name>,
+    /// Whether a pod that does not fit may have pods of a lower priority evicted
+    #[arg(long, env = "ULLAGE_PREEMPTION", value_name = "on|off", default_value = "on", value_parser = ["on", "off"])]
+    preemption: String,
     /// How long standbys wait for a silent leader, from 2s to 1h
     #[arg(long, env = "ULLAGE_LEASE_DURATION", value_name = "TIME", default_value = "15s")]
     #[arg(value_parser = |text: &str| whole_seconds(text, 2..=3600))]
@@ -173,6 +177,7 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
     let settings = Settings {
         scheduler_names: args.scheduler_name.clone(),
         namespace: client.default_namespace().into(),
+        is_preemption_off: args.preemption == "off",
         timeouts: Timeouts {
             partial_gang: args.part_bound_deadline,
             reserve_after: args.reserve_after,

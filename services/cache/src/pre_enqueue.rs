@@ -9,6 +9,7 @@ use ullage_model::{
 
 use crate::{
     key::{QueueOrder, UnitKey},
+    preemptor,
     reason::{Reason, invalid_spec},
     store::{PodStore, model_labels, role_of},
     unit_pods::{UnitPods, gang_spec},
@@ -32,7 +33,8 @@ pub(crate) fn check(key: &UnitKey, pods: &UnitPods, store: &PodStore, cluster: &
     };
     match unit(key, oldest, pods, store, cluster) {
         Err(why) => PreEnqueue::Blocked(why),
-        Ok(unit) => {
+        Ok(mut unit) => {
+            preemptor::prepare(&mut unit, pods, store);
             let mut order = QueueOrder::new(unit.priority, oldest);
             if pods.is_below_minimum() {
                 order.set_first_of_priority();

@@ -34,6 +34,7 @@ pub(crate) struct Settings {
     /// Where the Leases are.
     pub(crate) namespace: Name,
     pub(crate) timeouts: Timeouts,
+    pub(crate) is_preemption_off: bool,
 }
 
 pub(crate) struct State {
@@ -50,8 +51,9 @@ pub(crate) struct State {
 
 impl State {
     pub(crate) fn new(settings: Settings, feed: Feed, metrics: Arc<Metrics>) -> Self {
-        let Settings { scheduler_names, namespace, timeouts } = settings;
+        let Settings { scheduler_names, namespace, timeouts, is_preemption_off } = settings;
         let mut objects = Objects::new(scheduler_names, namespace, feed);
+        objects.store.set_preemption_off(is_preemption_off);
         handlers::register_all(&mut objects);
         Self {
             objects,
@@ -68,7 +70,7 @@ impl State {
     /// Call this and [`set_leader_state`](Self::set_leader_state) before each batch of inputs.
     pub(crate) fn set_date(&mut self, date: jiff::Timestamp) {
         self.date = date;
-        self.objects.reports.set_date(date);
+        self.objects.set_date(date);
     }
 
     pub(crate) fn set_leader_state(&mut self, leader_state: LeaderState, now: Instant) {
@@ -110,6 +112,7 @@ impl State {
 
     pub(crate) fn handle(&mut self, event: WatchEvent, listed_for: Option<u64>, now: Instant) {
         handlers::handle(&mut self.objects, event, listed_for, &self.metrics, now);
+        self.objects.label_changed_groups();
         self.pass_on_unit_changes(now);
     }
 
@@ -126,9 +129,11 @@ impl State {
 
     /// Acts on all inputs so far. If this cache leads, returns its term and the API writes to start.
     pub(crate) fn reconcile(&mut self, now: Instant) -> Option<(u64, Vec<Write>)> {
-        let Objects { cluster, store, reports, rejections, unit_changes, .. } = &mut self.objects;
+        let Objects { cluster, store, reports, rejections, victim_labels, unit_changes, .. } =
+            &mut self.objects;
         reports.expire_leases(cluster, now);
         rejections.expire(cluster, now);
+        victim_labels.expire(store, cluster);
         let owners = store.rejected_owners_mut().expire(now);
         if !owners.is_empty() {
             unit_changes.push(UnitChange::Units(store.units_pending_for(&owners)));
@@ -229,6 +234,7 @@ impl State {
             leader: self.followed().unwrap_or_default(),
             scheduler_names: self.objects.store.scheduler_names().iter().map(ToString::to_string).collect(),
             watches: self.objects.watches.to_wire(),
+            preemption_off: self.objects.store.is_preemption_off(),
             term: self.leader.as_ref().map(Leader::term),
             schedulers: dispatch.map(|it| it.names()).unwrap_or_default(),
             settings: dispatch.and_then(|it| it.settings().cloned()),

@@ -30,6 +30,7 @@ use crate::key::{GroupKey, UnitKey};
 #[derive(Default)]
 pub(crate) struct PodStore {
     scheduler_names: Vec<Name>,
+    is_preemption_off: bool,
     /// By UID: our pending pods, and all members of our groups.
     pods: HashMap<Name, Box<Pod>>,
     /// The name and UID of each unit's pods, in order. Most units have one, which a tree would waste memory on.
@@ -61,6 +62,14 @@ impl PodStore {
 
     pub(crate) fn is_own_scheduler_name(&self, scheduler_name: &str) -> bool {
         self.scheduler_names.iter().any(|name| name == scheduler_name)
+    }
+
+    pub(crate) fn set_preemption_off(&mut self, is_off: bool) {
+        self.is_preemption_off = is_off;
+    }
+
+    pub(crate) fn is_preemption_off(&self) -> bool {
+        self.is_preemption_off
     }
 
     pub(crate) fn pod(&self, uid: &str) -> Option<&Pod> {
@@ -181,11 +190,14 @@ impl PodStore {
         self.priorities.get(class).copied()
     }
 
+    /// The PodGroup that the pod names.
+    pub(crate) fn group_of(&self, pod: &Pod) -> Option<&Arc<PodGroup>> {
+        pod.gang_terms.as_ref()?.kinds().find_map(|kind| self.group(&(kind, UnitKey::of_pod(pod))))
+    }
+
     /// The value of the PriorityClass that the pod's PodGroup names.
     pub(crate) fn group_priority_of(&self, pod: &Pod) -> Option<i32> {
-        let group =
-            pod.gang_terms.as_ref()?.kinds().find_map(|kind| self.group(&(kind, UnitKey::of_pod(pod))))?;
-        self.priority_of(group.terms.priority_class.as_ref()?)
+        self.priority_of(self.group_of(pod)?.terms.priority_class.as_ref()?)
     }
 
     /// Returns the units whose groups name the class.

@@ -14,5 +14,6 @@ mod reclaimed;
 mod replacing;
 mod reserving;
 mod simulation;
+mod victims;
 mod volumes;
 mod waiting;

@@ -203,13 +203,15 @@ impl<'a> UnitPods<'a> {
     /// cannot be listed: it could then be cut below its minimum, or preempted by a unit of lower priority.
     pub(crate) fn as_gang(&self, store: &PodStore) -> Option<Gang> {
         let members = || self.on_nodes().chain(self.other_runs.iter().copied());
-        let member = members().next()?;
+        let member = members().min_by_key(|pod| pod.priority)?;
         let mut quorum = self.missing_beside(std::iter::empty());
         // Schedulers cannot tell runs apart, so one run's members must not count as another's surplus.
         if !self.other_runs.is_empty() {
             quorum.members = quorum.members.max(members().count());
         }
-        let priority = self.priority(members(), store);
+        // Without a class, members keep their own priorities. But a pending member lends its priority to the others
+        // when they preempt, so they have it as victims too: else they and their victims would evict each other.
+        let priority = self.priority(self.pending.iter().copied().chain([member]), store);
         store.unsynced_kinds().knows_group(member, self.group).then_some(Gang { quorum, priority })
     }
 }

@@ -15,6 +15,7 @@ use crate::{
     key::UnitKey,
     objects::Objects,
     pre_enqueue::{self, PreEnqueue},
+    preemptor,
     unit_pods::UnitPods,
 };
 
@@ -28,6 +29,7 @@ impl Registry for Kinds {
     fn add<H: Handler>(&mut self, _: fn(Event<H::Object>) -> WatchEvent) {
         let add: Add = |objects, object| {
             H::add(objects, ullage_k8s::decode(object)?, Instant::now());
+            objects.label_changed_groups();
             objects.unit_changes.clear();
             Ok(())
         };
@@ -47,11 +49,21 @@ impl WhatIf {
     /// Starts from `cluster`, and schedules the pods that have one of `scheduler_names`.
     pub fn new(cluster: Cluster, scheduler_names: Vec<Name>) -> Self {
         let mut objects = Objects::new(scheduler_names, Name::default(), Feed::default());
-        objects.reports.set_date(jiff::Timestamp::now());
+        objects.set_date(jiff::Timestamp::now());
         *objects.cluster.unlogged() = cluster;
         let mut kinds = Kinds::default();
         handlers::register_all(&mut kinds);
         Self { objects, kinds }
+    }
+
+    /// From now on no unit may preempt, as with the cache's `--preemption=off`.
+    pub fn turn_preemption_off(&mut self) {
+        self.objects.store.set_preemption_off(true);
+    }
+
+    /// Adds to the message that says why a unit waits, if no unit may preempt.
+    pub fn explain_preemption(&self, message: &mut String) {
+        preemptor::explain(&self.objects.store, message);
     }
 
     /// The kinds that bear on scheduling.

@@ -130,6 +130,8 @@ pub(crate) type AttemptId = u64;
 pub(crate) struct EvictionRequest {
     pub(crate) attempt: AttemptId,
     pub(crate) step: EvictionStep,
+    /// The pod is deleted, and not evicted, because its disruption budget does not let it go.
+    pub(crate) breaks_budget: bool,
     pub(crate) pod: PodRef,
     pub(crate) why: Condition,
 }

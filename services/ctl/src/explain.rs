@@ -116,7 +116,11 @@ async fn decide(
     }
     let mut scheduler = scheduler_args.scheduler(cache.status.settings.clone(), notes)?;
     let (outcome, shortage) = scheduler.engine.explain(&unit, Vec::new(), &mut cluster);
-    let now = Now { shortage: shortage.map(|it| Shortage::new(&unit, it)), ..Now::default() };
+    let message = outcome.as_ref().err().map_or("", |wait| &wait.message);
+    let now = Now { shortage: shortage.map(|it| Shortage::new(&unit, it, message)), ..Now::default() };
+    if outcome.is_err() && cache.status.preemption_off {
+        notes.push("preemption is turned off, by the cache's --preemption".into());
+    }
     Ok(Some(match outcome {
         Ok(place) => {
             let nodes = BTreeSet::from_iter(place.placements.iter().map(|it| it.node.to_string()));

@@ -52,6 +52,8 @@ pub(crate) struct Shortage {
     lacking: Amounts,
     ruled_out: Vec<RuledOut>,
     reserved_for: Option<Name>,
+    /// Why preemption does not help, if priorities are not the reason.
+    preemption: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -61,7 +63,9 @@ struct RuledOut {
 }
 
 impl Shortage {
-    pub(crate) fn new(unit: &Unit, shortage: ullage_engine::Shortage) -> Self {
+    /// `message` says why the unit waits. The engine's released type has no field for its clause about preemption.
+    pub(crate) fn new(unit: &Unit, shortage: ullage_engine::Shortage, message: &str) -> Self {
+        let preemption = message.split("; ").find_map(|clause| clause.strip_prefix("preemption is "));
         let ruled_out =
             shortage.ruled_out.iter().map(|(rule, nodes)| RuledOut { rule: rule.to_string(), nodes: *nodes });
         Self {
@@ -72,6 +76,7 @@ impl Shortage {
             lacking: shortage.lacking.iter().map(|(name, amount)| (name.to_string(), amount)).collect(),
             ruled_out: ruled_out.collect(),
             reserved_for: shortage.reserved_for,
+            preemption: preemption.map(Into::into),
         }
     }
 }
@@ -99,6 +104,9 @@ impl fmt::Display for Shortage {
         writeln!(f, "{}.", clip(&line))?;
         if let Some(unit) = &self.reserved_for {
             writeln!(f, "Capacity that would fit is reserved for {}.", clip(unit))?;
+        }
+        if let Some(why) = &self.preemption {
+            writeln!(f, "Preemption is {}.", clip(why))?;
         }
         if self.ruled_out.is_empty() {
             return Ok(());

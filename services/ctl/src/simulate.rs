@@ -18,6 +18,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail, ensure};
 
 use ullage_model::{Cluster, Name};
+use ullage_proto::cache::GetStatusResponse;
 
 use self::{cluster::SimulatedCluster, manifest::Object, report::Report, workload::Workload};
 use crate::{
@@ -49,6 +50,9 @@ pub struct SimulateArgs {
         value_delimiter = ','
     )]
     scheduler_name: Vec<Name>,
+    /// Whether a pod that does not fit may preempt others [default: as in the cache, or offline on]
+    #[arg(long, env = "ULLAGE_PREEMPTION", value_name = "on|off", value_parser = ["on", "off"])]
+    preemption: Option<String>,
     #[command(flatten)]
     scheduler_args: SchedulerArgs,
     #[command(flatten)]
@@ -60,7 +64,7 @@ pub struct SimulateArgs {
 pub(crate) async fn run(args: SimulateArgs) -> Result<()> {
     let read = |paths: &[PathBuf]| paths.iter().map(|path| manifest::read(path)).collect::<Result<Vec<_>>>();
     let mut manifests = Manifests::new(read(&args.filename)?.into_iter().flatten())?;
-    let (mut simulated, settings) = if args.cluster.is_empty() {
+    let (mut simulated, status) = if args.cluster.is_empty() {
         let kubernetes = args.target.kubernetes().await?;
         let mut cache = args.target.connect(kubernetes.as_ref()).await?;
         let default_namespace = kubernetes.as_ref().map_or("default", kube::Client::default_namespace);
@@ -75,7 +79,7 @@ pub(crate) async fn run(args: SimulateArgs) -> Result<()> {
             None => simulated
                 .note("without --kubeconfig, classes, PodGroups and volumes come only from the files".into()),
         }
-        (simulated, cache.status.settings)
+        (simulated, cache.status)
     } else {
         let namespace = args.namespace.as_deref().unwrap_or("default");
         let mut simulated = SimulatedCluster::new(Cluster::default(), args.scheduler_name, namespace);
@@ -83,9 +87,12 @@ pub(crate) async fn run(args: SimulateArgs) -> Result<()> {
             simulated.add(object)?;
         }
         ensure!(simulated.has_nodes(), "--cluster has no Node; include `kubectl get nodes -o yaml`");
-        (simulated, None)
+        (simulated, GetStatusResponse::default())
     };
-    let mut scheduler = args.scheduler_args.scheduler(settings, &mut manifests.notes)?;
+    if args.preemption.map_or(status.preemption_off, |switch| switch == "off") {
+        simulated.turn_preemption_off();
+    }
+    let mut scheduler = args.scheduler_args.scheduler(status.settings, &mut manifests.notes)?;
     args.output.print(&manifests.simulate(&mut simulated, &mut scheduler.engine)?)
 }
 

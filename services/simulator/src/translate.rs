@@ -149,6 +149,10 @@ impl Translator {
                 Phase::Succeeded => ullage_k8s::Phase::Succeeded,
                 Phase::Failed => ullage_k8s::Phase::Failed,
             },
+            readiness: match pod.phase {
+                Phase::Pending => ullage_k8s::Readiness::Pending,
+                _ => ullage_k8s::Readiness::Ready,
+            },
             terminating: pod.is_terminating,
             term: pod.term,
             next_in_commit: pod.next_in_commit.map(|id| uid(id).into()),

@@ -36,7 +36,7 @@ impl Evictor {
     pub(super) fn start(&self, eviction: EvictionRequest, term: u64) {
         let evictor = self.clone();
         tokio::spawn(async move {
-            let EvictionRequest { attempt, step, ref pod, ref why } = eviction;
+            let EvictionRequest { attempt, step, breaks_budget, ref pod, ref why } = eviction;
             if evictor.lease_status.borrow().term() != Some(term) {
                 return;
             }
@@ -46,7 +46,7 @@ impl Evictor {
             let _ =
                 evictor.inbox.send(Input::Written(term, WriteResult::Eviction { attempt, outcome })).await;
             if is_evicted {
-                tracing::warn!(%pod, why = why.message.as_str(), "evicted a pod");
+                tracing::warn!(%pod, why = why.message.as_str(), breaks_budget, "evicted a pod");
                 evictor
                     .status
                     .record_event(pod.id().reference(), EventType::Warning, &why.reason, &why.message)
@@ -57,9 +57,12 @@ impl Evictor {
 
     async fn send(
         &self,
-        EvictionRequest { step, pod, why, .. }: &EvictionRequest,
+        EvictionRequest { step, breaks_budget, pod, why, .. }: &EvictionRequest,
     ) -> Result<(), RequestError> {
         match step {
+            EvictionStep::DryRun | EvictionStep::Evict if *breaks_budget => {
+                pod.id().delete(&self.client, *step == EvictionStep::DryRun).await
+            }
             EvictionStep::DryRun => pod.id().evict(&self.client, true).await,
             EvictionStep::SetDisruptionTarget => self.status.set_disruption_target(pod, Some(why)).await,
             EvictionStep::Evict => pod.id().evict(&self.client, false).await,

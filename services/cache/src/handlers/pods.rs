@@ -57,6 +57,7 @@ impl Handler for Pods {
         objects.rejections.forget_pod(&uid);
         objects.cluster.set_foreign_nomination(&uid, Vec::new());
         objects.cluster.apply(Change::OccupantRemoved(uid.clone()));
+        objects.victim_labels.remove(&uid);
         let units = [objects.store.remove(&uid), None];
         objects.unit_changes.extend(loss);
         objects.unit_changes.push(UnitChange::Pod { uid, state: PodState::Gone, units });
@@ -84,7 +85,9 @@ fn set(objects: &mut Objects, pod: Pod, is_newly_rejected: bool) {
     let (is_assumed, is_new) = (before.is_some_and(Occupant::is_assumed), before.is_none());
     match &pod.node {
         Some(node) if !pod.phase.is_terminal() => {
-            objects.cluster.apply(Change::Occupant(on_node(&pod, node, objects)));
+            let occupant = on_node(&pod, node, objects);
+            let occupant = objects.victim_labels.add(&pod, occupant, &objects.store, &objects.cluster);
+            objects.cluster.apply(Change::Occupant(occupant));
             if is_new && !is_ours && objects.cluster.has_reservation_on(node) {
                 let (node, scheduler) = (node.clone(), pod.scheduler_name.clone());
                 let bind = ForeignBind { node, scheduler, priority: pod.priority };
@@ -92,7 +95,10 @@ fn set(objects: &mut Objects, pod: Pod, is_newly_rejected: bool) {
             }
         }
         None if state == PodState::Pending && is_assumed => {}
-        _ => objects.cluster.apply(Change::OccupantRemoved(uid.clone())),
+        _ => {
+            objects.cluster.apply(Change::OccupantRemoved(uid.clone()));
+            objects.victim_labels.remove(&uid);
+        }
     }
     if !is_ours {
         let occupants =

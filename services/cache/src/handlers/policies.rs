@@ -32,12 +32,12 @@ impl Handler for Budgets {
     const NAME: &'static str = "poddisruptionbudgets";
     const NEEDED_BY: NeededBy = NeededBy::Preemption;
 
-    fn add(objects: &mut Objects, Budget { key, model }: Budget, _: Instant) {
-        objects.cluster.apply(Change::Budget(key, model));
+    fn add(objects: &mut Objects, budget: Budget, _: Instant) {
+        objects.victim_labels.set_budget(budget, &objects.store, &mut objects.cluster);
     }
 
-    fn delete(objects: &mut Objects, key: Name, _: Instant) {
-        objects.cluster.apply(Change::Budget(key, None));
+    fn delete(objects: &mut Objects, key: Name, now: Instant) {
+        Self::add(objects, Budget { key, ..Budget::default() }, now);
     }
 }
 
@@ -49,11 +49,13 @@ impl Handler for PriorityClasses {
     const NEEDED_BY: NeededBy = NeededBy::GroupPriorities;
 
     fn add(objects: &mut Objects, class: PriorityClass, _: Instant) {
+        objects.victim_labels.set_class(&class.name, class.protections, &objects.store, &mut objects.cluster);
         let units = objects.store.set_priority(class.name, Some(class.value));
         objects.unit_changes.push(UnitChange::Units(units));
     }
 
     fn delete(objects: &mut Objects, name: Name, _: Instant) {
+        objects.victim_labels.set_class(&name, Vec::new(), &objects.store, &mut objects.cluster);
         let units = objects.store.set_priority(name, None);
         objects.unit_changes.push(UnitChange::Units(units));
     }

@@ -25,6 +25,7 @@ pub(super) struct Demand {
     pub(super) topology: Vec<Name>,
     /// The unit's minimum resources, if they are more than its members ask for.
     pub(super) total: Resources,
+    /// Every victim is below this.
     priority: i32,
     preemption: Preemption,
     precedence: ReservationAccess,
@@ -100,7 +101,7 @@ impl Demand {
             count,
             topology: unit.affinity.required_topology.clone(),
             total,
-            priority: unit.priority,
+            priority: if unit.displaces_surplus() { i32::MAX } else { unit.priority },
             preemption: unit.preemption,
             precedence: unit.precedence,
             owner: is_unique(unit, cluster).then(|| unit.key.clone()),
@@ -187,11 +188,12 @@ impl Demand {
     }
 }
 
-/// Whether the unit is equivalent to no other: it has a reservation, members on nodes, excluded victims, or a
-/// constraint that tells it from its siblings.
+/// Whether the unit is equivalent to no other: it has a reservation, members on nodes, other victims than its priority
+/// gives, or a constraint that tells it from its siblings.
 pub(super) fn is_unique(unit: &Unit, cluster: &Cluster) -> bool {
     unit.is_starving
         || !unit.spared.is_empty()
+        || unit.may_break_budgets()
         || cluster.gang(&unit.key).is_some()
         || cluster.reserved_for(&unit.key).next().is_some()
         || is_ordinal_significant(unit, cluster)
@@ -213,7 +215,7 @@ fn victims_on<'a>(
     let preemptible = cluster.occupants_on(id).filter(|it| unit.victim_priority(it, cluster).is_some());
     preemptible
         .filter_map(|occupant| Some((occupant, occupant.pod_info()?)))
-        .filter(|(_, pod)| !cluster.is_protected_by_budget(pod))
+        .filter(|(_, pod)| unit.may_break_budgets() || !cluster.is_protected_by_budget(pod))
 }
 
 /// The filters of a single pod that depend on other pods, volumes and NUMA zones.

@@ -20,7 +20,7 @@ pub(crate) enum NeededBy {
     Claims,
     /// Pods that name a PodGroup of this kind.
     Groups(GroupKind),
-    /// Gangs whose PodGroup names a PriorityClass.
+    /// Gangs whose PodGroup names a PriorityClass. Preemption too, since a class may protect its pods.
     GroupPriorities,
     /// Gangs whose PodGroup names one of KAI's Topologies.
     TopologyConstraints,
@@ -47,14 +47,9 @@ impl UnsyncedKinds {
 
     /// The kind without which no pod may be preempted.
     pub(crate) fn for_preemption(&self) -> Option<&'static str> {
-        self.0.iter().find(|(_, needed_by)| **needed_by == NeededBy::Preemption).map(|(&kind, _)| kind)
-    }
-
-    /// Adds to the message that says why a unit waits, if no pod may be preempted.
-    pub(crate) fn explain_preemption(&self, message: &mut String) {
-        if let Some(kind) = self.for_preemption() {
-            *message += &format!("; no pod is preempted while the cache cannot list {kind}");
-        }
+        let is_needed =
+            |needed_by: &NeededBy| matches!(needed_by, NeededBy::Preemption | NeededBy::GroupPriorities);
+        self.0.iter().find(|(_, needed_by)| is_needed(needed_by)).map(|(&kind, _)| kind)
     }
 
     /// Whether the minimum and the priority of this member's gang can be looked up.

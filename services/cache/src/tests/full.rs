@@ -281,6 +281,16 @@ impl Registry for Failing<'_> {
 }
 
 #[test]
+fn no_pod_is_preempted_while_the_classes_that_could_protect_it_cannot_be_listed() {
+    let mut cache = Cache::new();
+    for _ in 0..2 {
+        register_all(&mut Failing(&mut cache, &["priorityclasses"]));
+    }
+    cache.set(Pod { may_preempt: true, ..pod("plain", 1) });
+    assert_eq!(cache.lead().next().unit.unwrap().preemption(), Preemption::Unspecified);
+}
+
+#[test]
 fn an_optional_kind_that_cannot_be_listed_holds_up_only_what_needs_it() {
     let mut cache = Cache::new();
     let failing = ["csinodes", "poddisruptionbudgets", Dialect::Volcano.crd_name()];

@@ -88,7 +88,11 @@ fn a_groups_class_gives_it_its_place_in_the_queue() {
     assert_eq!(scheduler.take_keys(), ["pod/lone", "group//g"]);
     assert!(cache.write_all().iter().any(|line| line.starts_with("MissingPriorityClass: ")));
     cache.input(Input::Leave(scheduler.id));
-    cache.event(WatchEvent::PriorityClass(Event::Added(PriorityClass { name: "high".into(), value: 9 })));
+    cache.event(WatchEvent::PriorityClass(Event::Added(PriorityClass {
+        name: "high".into(),
+        value: 9,
+        ..Default::default()
+    })));
     cache.pass(1);
     assert_eq!(cache.join().unwrap().take_keys(), ["group//g", "pod/lone"]);
 }

@@ -109,7 +109,12 @@ pub(super) struct Scheduler {
 impl Cache {
     /// The cache has listed nothing. It also answers to `volcano` and `kai-scheduler`.
     pub(super) fn new() -> Self {
+        Self::with_preemption_off(false)
+    }
+
+    pub(super) fn with_preemption_off(is_preemption_off: bool) -> Self {
         let settings = Settings {
+            is_preemption_off,
             scheduler_names: vec!["ullage".into(), "volcano".into(), "kai-scheduler".into()],
             namespace: "ns".into(),
             timeouts: Timeouts {

@@ -93,7 +93,11 @@ fn a_preemption_that_is_not_allowed_or_does_not_fit_evicts_no_pod() {
         }
         cache.set(Pod { namespace: "ns".into(), ..bound(pod("guarded", 4), "c") });
         let model = Some(Budget { selector: LabelSelector::default(), allowed: 0 });
-        cache.event(WatchEvent::Budget(Event::Added(ullage_k8s::Budget { key: "ns/all".into(), model })));
+        cache.event(WatchEvent::Budget(Event::Added(ullage_k8s::Budget {
+            key: "ns/all".into(),
+            model,
+            ..Default::default()
+        })));
         cache.set(urgent("p", 3));
         assert_eq!(
             cache.decide_next(&mut scheduler, instead_of(victims, &[("p", node)])),
@@ -115,7 +119,11 @@ fn two_preemptors_cannot_spend_one_budget_twice() {
         cache.set(bound(pod(name, 4), node));
     }
     let model = Some(Budget { selector: LabelSelector::default(), allowed: 1 });
-    cache.event(WatchEvent::Budget(Event::Added(ullage_k8s::Budget { key: "/all".into(), model })));
+    cache.event(WatchEvent::Budget(Event::Added(ullage_k8s::Budget {
+        key: "/all".into(),
+        model,
+        ..Default::default()
+    })));
     for name in ["p", "q"] {
         cache.set(urgent(name, 4));
     }

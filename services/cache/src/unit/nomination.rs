@@ -13,7 +13,7 @@ use ullage_model::{Allocation, Cluster, Name, NodeId, Occupant, Place, PodInfo, 
 
 use crate::{reason::Reason, writes::PodRef};
 
-/// Victims that still exist after this long are taken to be stuck.
+/// A unit waits no longer than this for its victims, whatever their grace periods.
 const VICTIM_TIMEOUT: Duration = Duration::from_secs(600);
 /// How long a node's report may go on showing NUMA zones as a victim's. Exporters commonly write once a minute.
 const REPORT_LAG: Duration = Duration::from_secs(90);
@@ -118,12 +118,17 @@ impl Nomination {
         false
     }
 
-    /// Whether the node will fit the members that are nominated to it, once its terminating pods have gone.
+    /// Whether the node will fit the members that are nominated to it, once its terminating pods have gone. A pod
+    /// that is stuck may never go.
     pub(super) fn will_fit(&self, node: &Name, id: NodeId, cluster: &Cluster) -> bool {
         let gives_way = |other: &&Occupant| match other.reservation() {
             Some(reservation) => reservation.unit != self.unit.key && self.unit.may_take(reservation),
-            None => other.pod_info().is_some_and(PodInfo::is_terminating),
+            None => other.pod_info().is_some_and(|pod| pod.is_terminating() && !pod.is_stuck()),
         };
+        let mut stuck = cluster.occupants_on(id).filter(|it| it.pod_info().is_some_and(PodInfo::is_stuck));
+        if self.members.contains_key(node) && stuck.any(|pod| self.victims.contains(&pod.uid)) {
+            return false;
+        }
         let will_be_free = |resource: &Name| {
             let freed = cluster.occupants_on(id).filter(gives_way).filter_map(|it| it.requests.get(resource));
             cluster.signed_free(id, resource) + freed.map(i128::from).sum::<i128>() >= 0

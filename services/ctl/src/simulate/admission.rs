@@ -144,6 +144,11 @@ impl Admission {
         if let Some(affinity) = spec.get_mut("affinity") {
             merge_label_keys(affinity, &labels);
         }
+        // A pod that a file puts on a node stands for one that runs there, and so uses its disruption budget.
+        if !pod["spec"]["nodeName"].is_null() && pod["status"]["phase"].is_null() {
+            fill(&mut pod["status"], "phase", "Running".into());
+            fill(&mut pod["status"], "conditions", json!([{"type": "Ready", "status": "True"}]));
+        }
         fill(&mut pod["status"], "qosClass", if is_guaranteed { "Guaranteed" } else { "Burstable" }.into());
         Ok(())
     }

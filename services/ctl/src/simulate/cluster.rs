@@ -54,6 +54,10 @@ impl SimulatedCluster {
         self.what_if.kinds().cloned().collect()
     }
 
+    pub(super) fn turn_preemption_off(&mut self) {
+        self.what_if.turn_preemption_off();
+    }
+
     pub(super) fn has_nodes(&mut self) -> bool {
         self.what_if.cluster().node_count() > 0
     }

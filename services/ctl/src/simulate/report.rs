@@ -90,7 +90,8 @@ impl UnitResult {
                 }
                 (Err(wait), shortage) => {
                     result.message = wait.message;
-                    result.shortage = shortage.map(|it| Shortage::new(&unit, it));
+                    what_if.explain_preemption(&mut result.message);
+                    result.shortage = shortage.map(|it| Shortage::new(&unit, it, &result.message));
                     break;
                 }
             }

@@ -115,7 +115,11 @@ fn victims_are_named_and_a_budget_is_spent_only_once() {
         text(&cluster, &urgent)
             .contains("default/w-1 would preempt 1 pod:\nVICTIM          NODE  PRIORITY\ndefault/on-r")
     );
-    assert_eq!(counts(&(cluster + budget), &urgent), [1, 1, 1]);
+    assert_eq!(counts(&(cluster.clone() + budget), &urgent), [1, 1, 1]);
+    let shown = text(&(cluster.clone() + budget), &urgent);
+    assert!(shown.contains("\nPreemption is prevented by the disruption budget default/b.\n"), "{shown}");
+    let protected = cluster.replace("{app: low}", "{volcano.sh/preemptable: 'false'}");
+    assert!(text(&protected, &urgent).contains("\nPreemption is prevented by volcano.sh/preemptable.\n"));
 }
 
 #[test]

@@ -40,6 +40,8 @@ pub(crate) struct Cycle<'a> {
     search_limit: SearchLimit,
     /// While this is set, members that may go anywhere in the cluster are given only this share's nodes.
     pub(crate) share: Option<Share>,
+    /// Victims are being chosen as if there were no disruption budgets.
+    pub(crate) breaks_budgets: bool,
 }
 
 /// The result of trying a unit in one domain.
@@ -80,7 +82,17 @@ impl<'a> Cycle<'a> {
     ) -> Self {
         let classes = gang::classes(unit, cluster);
         let search_limit = SearchLimit::new(&effort);
-        Self { unit, classes, policy, rankings, counter, effort, search_limit, share: None }
+        Self {
+            unit,
+            classes,
+            policy,
+            rankings,
+            counter,
+            effort,
+            search_limit,
+            share: None,
+            breaks_budgets: false,
+        }
     }
 
     /// Assumes as many members as fit in `domain`. The transaction must not have assumed any yet.

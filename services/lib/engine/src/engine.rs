@@ -171,14 +171,16 @@ impl UnitSearch<'_> {
             Err(wait) => wait,
         };
 
-        if preempt::has_candidates(unit, cluster)
-            && let Some(plan) =
+        if preempt::has_candidates(unit, cluster) {
+            if let Some(plan) =
                 preempt::plan(&mut self.cycle, self.costs, &[&own[..], &domains].concat(), cluster)
-        {
-            if plan.victims.is_empty() {
-                self.cycle.assume_all(&plan.attempt.assignments, cluster);
+            {
+                if plan.victims.is_empty() {
+                    self.cycle.assume_all(&plan.attempt.assignments, cluster);
+                }
+                return Ok(Place { victims: plan.victims, ..self.to_place(&plan.attempt, cluster)? });
             }
-            return Ok(Place { victims: plan.victims, ..self.to_place(&plan.attempt, cluster)? });
+            wait.message.extend(preempt::describe_obstacles(&self.cycle, &domains, cluster));
         }
         if unit.is_starving {
             self.cycle.effort = self.cycle.effort.renewed();

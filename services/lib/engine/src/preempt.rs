@@ -8,6 +8,7 @@
 mod candidates;
 mod costs;
 mod node;
+mod obstacles;
 mod reprieve;
 mod victims;
 
@@ -15,12 +16,12 @@ use std::collections::BTreeSet;
 
 use ullage_model::{Cluster, Name, NodeId, Preemption, Resources, Transaction, Unit};
 
-pub(crate) use self::costs::RecentCosts;
 use self::{
     candidates::Candidates,
     costs::{CostKey, NodeCosts},
     victims::{Cost, Victims},
 };
+pub(crate) use self::{costs::RecentCosts, obstacles::describe_obstacles};
 use crate::{
     Domain,
     cycle::{Attempt, Cycle},
@@ -44,8 +45,8 @@ pub(crate) struct Plan {
 
 /// Whether any pod has a priority that `unit` may preempt.
 pub(crate) fn has_candidates(unit: &Unit, cluster: &Cluster) -> bool {
-    unit.preemption != Preemption::Never
-        && cluster.priorities().any(|(priority, _)| unit.may_preempt(priority))
+    let threshold = unit.victims_below();
+    unit.preemption != Preemption::Never && cluster.priorities().any(|(priority, _)| priority < threshold)
 }
 
 /// The tables of costs for a unit's pod classes.
@@ -117,6 +118,10 @@ pub(crate) fn plan(
             recent.keep(key, costs);
         }
     }
+    if best.is_none() && unit.may_break_budgets() {
+        cycle.breaks_budgets = true;
+        best = cheapest_plan(cycle, domains, &CostTables::default(), cluster);
+    }
     best
 }
 
@@ -173,7 +178,7 @@ fn cheapest_plan(
 /// Whether what is free and what the pods of a lower priority request add up to `requests`.
 fn could_fit(cycle: &Cycle, requests: &Resources, domain: &Domain, cluster: &Cluster) -> bool {
     let ids = domain.ids(cluster);
-    let threshold = cycle.unit.preempts_below();
+    let threshold = cycle.unit.victims_below();
     cycle.effort.spend(ids.len());
     requests.iter().all(|(name, amount)| {
         let column = cluster.column(name);
@@ -212,7 +217,7 @@ fn greedy(
     cluster: &mut Transaction,
 ) -> Option<Plan> {
     let mut cluster = cluster.nested();
-    let mut victims = Victims::new(cycle.unit, base_priority, &cycle.effort);
+    let mut victims = Victims::new(cycle, base_priority);
     let mut assignments = Vec::new();
     let mut missing = cycle.unit.needed.clone();
     let mut assigned = vec![0; cycle.classes.len()];
@@ -225,7 +230,8 @@ fn greedy(
             let role = cycle.classes[class].role;
             let mut nodes = Candidates::new(domain, tables.of(class), &victims, &cluster);
             while let Some(&pod) = cycle.classes[class].members.get(*member)
-                && (is_past_quorum || missing.clone().consume(role))
+                // Past the quorum a member has only its own priority, and its victims could preempt it in turn.
+                && (if is_past_quorum { !pod.has_lower_priority() } else { missing.clone().consume(role) })
                 && let Some((node, allocation)) = nodes.select_victims(pod, cycle, &mut victims, &mut cluster)
             {
                 let assignment = Assignment { class, member: *member, node };
@@ -254,7 +260,7 @@ fn by_removing_all(cycle: &mut Cycle, domain: &Domain, cluster: &mut Transaction
                 return None;
             }
             let mut cluster = cluster.nested();
-            let mut victims = Victims::new(unit, None, &cycle.effort);
+            let mut victims = Victims::new(cycle, None);
             for &id in ids.iter() {
                 let all = victims.evictable_on(id, max_priority, evicts_whole_gangs, |_| 0.0, &cluster);
                 victims.remove(&all, &mut cluster);

@@ -11,21 +11,26 @@ use crate::{
 };
 
 /// A PodDisruptionBudget.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Budget {
     /// `NAMESPACE/NAME`.
     pub key: Name,
     /// `None` if the budget has no selector, and so covers no pod.
     pub model: Option<ullage_model::Budget>,
+    /// The Eviction API now lets a pod that is not Ready go without using this budget.
+    pub exempts_unready: bool,
 }
 
 fields! {
     pub struct Spec {
         selector: Option<RawLabelSelector>,
+        unhealthy_pod_eviction_policy: Option<Name>,
     }
     pub struct Status {
         observed_generation: i64,
         disruptions_allowed: u32,
+        current_healthy: i32,
+        desired_healthy: i32,
     }
 }
 
@@ -49,6 +54,13 @@ impl Decode for Budget {
         let allowed = if is_current { status.disruptions_allowed } else { 0 };
         let model =
             spec.selector.map(|selector| ullage_model::Budget { selector: selector.model(), allowed });
-        Ok(Self { key: Self::key(&metadata), model })
+        let exempts_unready = match spec.unhealthy_pod_eviction_policy.as_deref() {
+            Some("AlwaysAllow") => true,
+            None | Some("IfHealthyBudget") => {
+                status.desired_healthy > 0 && status.current_healthy >= status.desired_healthy
+            }
+            Some(_) => false,
+        };
+        Ok(Self { key: Self::key(&metadata), model, exempts_unready })
     }
 }

@@ -24,7 +24,7 @@ pub use self::{
 #[allow(deprecated)]
 pub use crate::deprecated::Terms;
 use crate::{
-    Decode, Kind, Object, SpecError,
+    Decode, Kind, Object, Preemptibility, Protection, SpecError,
     object::{name_of, namespaced_key},
 };
 
@@ -64,6 +64,10 @@ pub struct GroupSpec {
     pub priority_class: Option<Name>,
     /// The PodGroup's `scheduleTimeoutSeconds`, if that is above zero.
     pub timeout: Option<Duration>,
+    /// What the PodGroup's labels and annotations say about preempting its pods.
+    pub protections: Vec<Protection>,
+    /// KAI's `preemptibility`. `None` in every other dialect.
+    pub preemptibility: Option<Preemptibility>,
     /// The constraints on the gang as a whole.
     pub affinity: Affinity,
     /// The PodGroup's queue, if that is not the default one.

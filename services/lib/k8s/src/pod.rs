@@ -17,8 +17,9 @@ use ullage_model::{Labels, LifetimeClass, Name, SchedulingSpec, Shared, Zones};
 
 pub use self::{gang::GangSpec, numa::zones_annotation, rejection::RejectionCause};
 use crate::{
-    Condition, Decode, Kind, Object, SpecError, annotations,
+    Condition, Decode, Kind, Object, Protection, SpecError, annotations,
     object::{labels_of, name_of},
+    protection,
 };
 
 type Raw = Object<raw::Spec, raw::Status>;
@@ -52,6 +53,16 @@ pub struct Pod {
     pub labels: Arc<Labels>,
     /// The pod's `preemptionPolicy` is not `Never`.
     pub may_preempt: bool,
+    /// The pod's `priorityClassName`. Empty if it has none.
+    pub priority_class: Name,
+    /// What the pod's labels and annotations say about preempting it.
+    pub protections: Vec<Protection>,
+    /// When the pod was bound, in Unix seconds, if its conditions say.
+    pub scheduled: Option<i64>,
+    /// When a terminating pod's grace period ends, in Unix seconds.
+    pub grace_ends: Option<i64>,
+    /// Whether disruption budgets count the pod as healthy.
+    pub readiness: Readiness,
     /// The pod is a driver or a head.
     pub is_head: bool,
     /// The pod's `nominatedNodeName`.
@@ -152,6 +163,19 @@ impl Phase {
     }
 }
 
+/// The states of a pod that the Eviction API tells apart.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Readiness {
+    /// The pod's eviction uses its disruption budget.
+    #[default]
+    Ready,
+    /// The pod's budget may [let it go](crate::Budget::exempts_unready) without being used.
+    NotReady,
+    /// The pod's phase is `Pending`, so no budget applies.
+    Pending,
+}
+
 /// Kubernetes' quality-of-service class.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[allow(missing_docs)]
@@ -210,7 +234,12 @@ impl Decode for Pod {
         Ok(Self {
             template,
             labels: Arc::new(labels).shared(),
-            may_preempt: spec.preemption_policy != "Never",
+            may_preempt: spec.preemption_policy != "Never" && !protection::never_preempts(&pod),
+            priority_class: spec.priority_class_name.clone(),
+            protections: protection::of_pod(&pod),
+            scheduled: status.scheduled(),
+            grace_ends: metadata.deletion_timestamp.as_ref().map(|time| time.0.as_second()),
+            readiness: status.readiness(),
             is_head: gang::is_head(&pod),
             nominated: Some(status.nominated_node_name.clone()).filter(|name| !name.is_empty()),
             claims: claims(&pod),

@@ -1,10 +1,10 @@
-//! PriorityClasses, which PodGroups name.
+//! PriorityClasses, which PodGroups name, and which may protect their pods.
 
 use kube::api::ApiResource;
 use serde::{Deserialize, de::IgnoredAny};
 use ullage_model::Name;
 
-use crate::{Decode, Kind, Object, object::name_of};
+use crate::{Decode, Kind, Object, Protection, object::name_of, protection};
 
 /// A PriorityClass.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -15,6 +15,9 @@ pub struct PriorityClass {
     pub name: Name,
     /// The class's priority.
     pub value: i32,
+    /// What the class's annotations say about preempting its pods.
+    #[serde(skip)]
+    pub protections: Vec<Protection>,
 }
 
 impl Kind for PriorityClass {
@@ -29,6 +32,7 @@ impl Decode for PriorityClass {
     const IS_FLAT: bool = true;
 
     fn decode(class: Object<Self, IgnoredAny>) -> Result<Self, String> {
-        Ok(Self { name: name_of(&class.metadata.name), ..class.spec })
+        let protections = protection::of_class(&class);
+        Ok(Self { name: name_of(&class.metadata.name), protections, ..class.spec })
     }
 }

@@ -3,7 +3,10 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use http::{HeaderValue, header::CONTENT_TYPE};
-use kube::Client;
+use kube::{
+    Client,
+    api::{DeleteParams, Preconditions},
+};
 use serde::Serialize;
 use serde_json::json;
 
@@ -91,6 +94,16 @@ impl<'a> PodId<'a> {
         let query = if is_dry_run { "?dryRun=All" } else { "" };
         post_json(client, format!("/api/v1/namespaces/{namespace}/pods/{name}/eviction{query}"), &eviction)
             .await
+    }
+
+    /// Like [`evict`](Self::evict), but deletes the pod whatever its disruption budgets allow.
+    pub async fn delete(self, client: &Client, is_dry_run: bool) -> Result<(), RequestError> {
+        let Self { namespace, name, uid } = self;
+        let preconditions = Some(Preconditions { uid: Some(uid.into()), resource_version: None });
+        let params = DeleteParams { dry_run: is_dry_run, preconditions, ..DeleteParams::default() };
+        let request = kube::core::Request::new(format!("/api/v1/namespaces/{namespace}/pods"));
+        let request = request.delete(name, &params).map_err(kube::Error::BuildRequest)?;
+        within_deadline(client.request_text(request)).await.map(drop)
     }
 }
 

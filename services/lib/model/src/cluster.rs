@@ -633,6 +633,11 @@ impl Cluster {
         self.budgets.of(pod)
     }
 
+    /// Every pod that the PodDisruptionBudget `NAMESPACE/NAME` covers, and perhaps more.
+    pub fn candidates_for_budget(&self, key: &str) -> Vec<&Occupant> {
+        self.budget(key).map_or_else(Vec::new, |it| self.candidates_for(&budgets::selector_of(key, it)))
+    }
+
     pub(crate) fn volume(&self, name: &str) -> Option<&Volume> {
         self.volumes.get(name).map(|volume| &**volume)
     }

@@ -20,3 +20,18 @@ pub const REPLICA_OF: &str = "ullage:replica-of";
 pub fn replica_of(labels: &Labels) -> Option<&Name> {
     labels.get(REPLICA_OF)
 }
+
+/// On a bound pod: the priority below which no unit may preempt it.
+pub const PROTECTED_BELOW: &str = "ullage:protected-below";
+/// On such a pod: the label, annotation or field that protects it.
+pub const PROTECTED_BY: &str = "ullage:protected-by";
+/// On a bound member: the label or field that lets its gang lose only its surplus.
+pub const MINIMUM_PROTECTED_BY: &str = "ullage:minimum-protected-by";
+/// On a bound pod: the Eviction API would let it go without using the disruption budgets that cover it.
+pub const EXEMPT_FROM_BUDGETS: &str = "ullage:exempt-from-budgets";
+/// On a bound pod: it is still terminating well after its grace period.
+pub const STUCK: &str = "ullage:stuck";
+/// On every member of a unit: it is the head of a gang that runs without one, and may displace that gang's surplus.
+pub const DISPLACES_SURPLUS: &str = "ullage:displaces-surplus";
+/// On a member of a unit: its own priority is below the unit's.
+pub const LOWER_PRIORITY: &str = "ullage:lower-priority";

@@ -58,7 +58,7 @@ pub use node::{Node, Taint, TaintEffect, parse_node_name};
 pub use numa::{Alignment, Container, NumaBinding, Policy as NumaPolicy, Zones};
 pub use peers::{AffinityKind, HostPort, PodSelector, PodTerm, Spread};
 pub use pod_info::{PodConstraints, PodInfo};
-pub use preemption::{BudgetUse, GangSurplus};
+pub use preemption::{BudgetUse, GangSurplus, SYSTEM_CLUSTER_CRITICAL};
 pub use preference_scores::PreferenceScores;
 pub use quantity::{Quantity, QuantityError};
 pub use remainder::distribute_resources;

@@ -1,7 +1,8 @@
-//! Who may displace whom: priorities, PodDisruptionBudgets, and what a gang may lose.
+//! Who may displace whom: priorities, protections, PodDisruptionBudgets, and what a gang may lose.
 //!
 //! The engine searches for victims by these rules, and the cache checks a decision by the same ones.
 
+mod facts;
 #[cfg(test)]
 mod tests;
 
@@ -13,6 +14,10 @@ use crate::{
     Budget, Change, Cluster, Gang, Name, Occupant, OccupantKind, PodInfo, Preemption, Purpose, Reservation,
     ReservationAccess, Unit, Violation,
 };
+
+/// The value of the PriorityClass `system-cluster-critical`, which is above any that users can create.
+pub const SYSTEM_CLUSTER_CRITICAL: i32 = 2_000_000_000;
+const SYSTEM_NODE_CRITICAL: i32 = 2_000_001_000;
 
 impl Preemption {
     /// The priority below which a unit of this `priority` may preempt. `i32::MIN` if it may not preempt.
@@ -59,6 +64,34 @@ impl Unit {
         priority < self.preempts_below()
     }
 
+    /// No victim of this unit has this priority or a higher one.
+    pub fn victims_below(&self) -> i32 {
+        self.preemption.threshold(if self.displaces_surplus() { i32::MAX } else { self.priority })
+    }
+
+    /// Whether this unit may have pods deleted that their disruption budgets do not let go. Only a
+    /// `system-node-critical` DaemonSet pod may: its node does not work without it, and it can go to no other.
+    pub fn may_break_budgets(&self) -> bool {
+        self.priority >= SYSTEM_NODE_CRITICAL && self.members.iter().all(|member| member.is_daemon)
+    }
+
+    /// Whether the gang with this key and these `members` may go whole, if each of them may be a victim.
+    pub fn may_evict_whole(&self, key: &str, members: &[(&Occupant, &PodInfo)]) -> bool {
+        let is_minimum_protected = || members.iter().any(|(_, pod)| pod.minimum_protected_by().is_some());
+        key != self.key && (self.priority >= SYSTEM_CLUSTER_CRITICAL || !is_minimum_protected())
+    }
+
+    /// What this unit must leave of the gang with this key. A head counts towards the minimum of its own gang.
+    pub fn gang_to_leave(&self, key: &str, cluster: &Cluster) -> Option<Gang> {
+        let mut gang = cluster.gang(key)?.clone();
+        if key == self.key
+            && let Some(head) = self.members.first()
+        {
+            gang.quorum.consume(&head.role);
+        }
+        Some(gang)
+    }
+
     /// Whether this unit may use the resources of `reservation`. That evicts nothing, so its preemption policy does
     /// not matter.
     pub fn may_take(&self, reservation: &Reservation) -> bool {
@@ -82,30 +115,41 @@ impl Unit {
         if self.preemption == Preemption::Never {
             return Err("this unit may not preempt");
         }
-        if !self.may_preempt(pod.priority) {
+        let is_own = !pod.gang.is_empty() && pod.gang == self.key;
+        let is_displaced = is_own && self.displaces_surplus();
+        if !is_displaced && !self.may_preempt(pod.priority) {
             return Err("its priority is not below this unit's");
         }
         if pod.is_terminating() {
             if self.preemption == Preemption::OfStaying {
                 return Err("it is terminating, and this unit no longer waits for terminating pods");
             }
+            if pod.is_stuck() {
+                return Err("it is stuck terminating");
+            }
             return Ok(pod.priority);
         }
         if self.excluded_victims().contains(&occupant.uid) {
             return Err("its eviction was refused recently");
         }
-        if pod.gang.is_empty() {
-            return Ok(pod.priority);
-        }
-        if pod.gang == self.key {
+        if is_own && !is_displaced {
             return Err("it is a member of this unit's own gang");
+        }
+        // A protected pod counts as having a higher priority, so that the units which may evict it try others first.
+        let priority = match pod.protection().filter(|_| !is_displaced) {
+            Some((below, _)) if self.priority < below => return Err("it is protected from preemption"),
+            Some((below, _)) => pod.priority.max(below.saturating_sub(1)),
+            None => pod.priority,
+        };
+        if pod.gang.is_empty() {
+            return Ok(priority);
         }
         // Such a gang is another scheduler's, and might be cut below its minimum.
         let gang = cluster.gang(&pod.gang).ok_or("its gang's minimum is not known")?;
-        if !self.may_preempt(gang.priority) {
+        if !is_displaced && !self.may_preempt(gang.priority) {
             return Err("its gang's priority is not below this unit's");
         }
-        Ok(pod.priority.max(gang.priority))
+        Ok(priority.max(gang.priority))
     }
 
     /// Checks priorities, budgets and gangs. `evicting` are the UIDs of other units' victims.
@@ -137,14 +181,16 @@ impl Unit {
         let mut gangs = HashSet::default();
         for uid in victims {
             let Some(pod) = running(uid) else { continue };
-            let own = BudgetUse::of(pod, cluster)
-                .ok_or_else(|| bad(uid, "it has more than one disruption budget"))?;
-            if own.0.iter().any(|(key, own)| total.evictions(key) > own.allowed) {
-                return Err(bad(uid, "its disruption budget does not allow it"));
+            if !self.may_break_budgets() {
+                let own = BudgetUse::of(pod, cluster)
+                    .ok_or_else(|| bad(uid, "it has more than one disruption budget"))?;
+                if own.0.iter().any(|(key, own)| total.evictions(key) > own.allowed) {
+                    return Err(bad(uid, "its disruption budget does not allow it"));
+                }
             }
             if gangs.insert(&pod.gang) {
                 cluster
-                    .check_gang_loss(&pod.gang, |uid| evicted.contains(uid))
+                    .check_gang_loss(&pod.gang, self, |uid| evicted.contains(uid))
                     .map_err(|why| bad(uid, why))?;
             }
         }
@@ -156,23 +202,34 @@ impl Cluster {
     /// Whether the gang either keeps its quorum and its head, or has no member left, without the members that
     /// `is_evicted` accepts.
     pub fn can_lose(&self, key: &str, is_evicted: impl Fn(&Name) -> bool) -> bool {
-        self.check_gang_loss(key, is_evicted).is_ok()
+        self.check_gang_loss(key, &Unit::default(), is_evicted).is_ok()
     }
 
-    fn check_gang_loss(&self, key: &str, is_evicted: impl Fn(&Name) -> bool) -> Result<(), &'static str> {
-        let Some(gang) = self.gang(key) else { return Ok(()) };
+    fn check_gang_loss(
+        &self,
+        key: &str,
+        unit: &Unit,
+        is_evicted: impl Fn(&Name) -> bool,
+    ) -> Result<(), &'static str> {
+        let Some(gang) = &unit.gang_to_leave(key, self) else { return Ok(()) };
         let members = Vec::from_iter(self.gang_members(key));
         let evicted = members.iter().filter(|(member, _)| is_evicted(&member.uid)).map(|&(_, pod)| pod);
         let evicted = Vec::from_iter(evicted);
-        if evicted.len() == members.len() {
+        if evicted.len() == members.len() && unit.may_evict_whole(key, &members) {
             return Ok(());
         }
         GangSurplus::new(gang, &members).check(evicted.iter().copied())
     }
 
-    /// Whether one of the pod's budgets allows no eviction at all. A terminating pod needs none.
+    /// The budgets that evicting the pod would use. A terminating pod needs none, nor do some that are not Ready.
+    pub fn budgets_used_by<'a>(&'a self, pod: &'a PodInfo) -> impl Iterator<Item = (&'a Name, &'a Budget)> {
+        self.budgets_of(pod).filter(move |_| !pod.is_exempt_from_budgets())
+    }
+
+    /// Whether the Eviction API would refuse the pod: its budget allows no eviction at all, or it has several.
     pub fn is_protected_by_budget(&self, pod: &PodInfo) -> bool {
-        !pod.is_terminating() && self.budgets_of(pod).any(|(_, budget)| budget.allowed == 0)
+        let mut budgets = self.budgets_used_by(pod);
+        budgets.next().is_some_and(|(_, budget)| budget.allowed == 0) || budgets.next().is_some()
     }
 
     /// The changes that evicting this pod will bring: the pod terminates, and its budgets allow one eviction fewer.
@@ -183,7 +240,7 @@ impl Cluster {
             && let Some(pod) = victim.pod_info()
             && !pod.is_terminating()
         {
-            for (key, budget) in self.budgets_of(pod) {
+            for (key, budget) in self.budgets_used_by(pod).filter(|(_, budget)| budget.allowed > 0) {
                 changes.push(Change::Budget(key.clone(), Some(budget.after_eviction())));
             }
             changes.push(Change::Occupant(self.as_evicted(victim)));
@@ -221,10 +278,8 @@ impl BudgetUse {
 
     fn of_every_budget(pod: &PodInfo, cluster: &Cluster) -> Self {
         let mut used = Self::default();
-        if !pod.is_terminating() {
-            for (key, budget) in cluster.budgets_of(pod) {
-                used.0.insert(key.clone(), Disruptions { evictions: 1, allowed: budget.allowed });
-            }
+        for (key, budget) in cluster.budgets_used_by(pod) {
+            used.0.insert(key.clone(), Disruptions { evictions: 1, allowed: budget.allowed });
         }
         used
     }

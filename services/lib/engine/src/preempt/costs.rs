@@ -54,7 +54,7 @@ impl NodeCosts {
         cluster: &Cluster,
     ) {
         self.catch_up(cluster);
-        let mut victims = Victims::new(cycle.unit, None, &cycle.effort);
+        let mut victims = Victims::new(cycle, None);
         while self.cheapest.first().zip(target_cost).is_none_or(|(first, target_cost)| first.0 > target_cost)
             && !self.is_complete()
             && cycle.effort.may_prepare()

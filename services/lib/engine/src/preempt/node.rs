@@ -81,7 +81,7 @@ impl NodeSimulator for DryRun<'_, '_> {
 }
 
 /// How much more of each resource the node would need to have free for `pod`.
-fn lacking<'a>(pod: &'a Member, id: NodeId, cluster: &Cluster) -> Vec<(&'a Name, i128)> {
+pub(super) fn lacking<'a>(pod: &'a Member, id: NodeId, cluster: &Cluster) -> Vec<(&'a Name, i128)> {
     let requests = pod.spec().requests.iter().filter(|&(_, amount)| amount > 0);
     requests
         .map(|(name, amount)| (name, i128::from(amount) - cluster.signed_free(id, name)))
@@ -101,7 +101,7 @@ pub(super) fn by_resources(
     }
     victims.effort.spend(1);
     let lacking = lacking(pod, id, cluster);
-    let threshold = victims.unit.preempts_below();
+    let threshold = victims.unit.victims_below();
     if lacking.iter().any(|&(name, amount)| amount > cluster.requested_below(id, name, threshold)) {
         return None;
     }

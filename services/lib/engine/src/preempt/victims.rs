@@ -7,7 +7,10 @@ use ullage_model::{
     BudgetUse, Cluster, GangSurplus, Name, NodeId, Occupant, PodInfo, Resources, Transaction, Unit,
 };
 
-use crate::effort::{self, StepCounter};
+use crate::{
+    cycle::Cycle,
+    effort::{self, StepCounter},
+};
 
 /// The highest priority among some victims, and then their number. Terminating pods cost nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -91,20 +94,25 @@ pub(super) struct Victims<'a> {
     /// The nodes that the victims were on.
     pub(super) nodes: BTreeSet<NodeId>,
     budget_use: BudgetUse,
+    breaks_budgets: bool,
     /// A cache, by gang key. A gang is dropped from it when it loses a member.
     gangs: HashMap<Name, EvictableGang>,
+    /// The gangs that may not go whole because of a member that is among the victims already.
+    never_whole: BTreeSet<Name>,
 }
 
 impl<'a> Victims<'a> {
-    pub(super) fn new(unit: &'a Unit, base_priority: Option<i32>, effort: &StepCounter) -> Self {
+    pub(super) fn new(cycle: &Cycle<'a>, base_priority: Option<i32>) -> Self {
         Self {
-            unit,
-            effort: effort.clone(),
+            unit: cycle.unit,
+            effort: cycle.effort.clone(),
+            breaks_budgets: cycle.breaks_budgets,
             base_priority,
             evicted: Vec::new(),
             nodes: BTreeSet::new(),
             budget_use: BudgetUse::default(),
             gangs: HashMap::default(),
+            never_whole: BTreeSet::new(),
         }
     }
 
@@ -131,7 +139,7 @@ impl<'a> Victims<'a> {
                 let gang =
                     entry.or_insert_with(|| EvictableGang::new(&pod.gang, self.unit, &self.effort, cluster));
                 if evicts_whole_gangs {
-                    match &gang.whole {
+                    match gang.whole.as_ref().filter(|_| !self.never_whole.contains(&pod.gang)) {
                         Some(all) if all.cost.priority <= max_priority && whole_gangs.insert(&pod.gang) => {
                             whole = Some(all);
                         }
@@ -145,7 +153,8 @@ impl<'a> Victims<'a> {
                 }
             }
             let own_use = match whole {
-                Some(all) => Some(all.budget_use.clone()),
+                _ if self.breaks_budgets => Some(BudgetUse::default()),
+                Some(all) => all.budget_use.clone(),
                 None => BudgetUse::of(pod, cluster),
             };
             let Some(own_use) = own_use else { continue };
@@ -203,6 +212,9 @@ impl<'a> Victims<'a> {
         for uid in evictions.iter().flat_map(|eviction| eviction.uids.iter()) {
             let Some(occupant @ Occupant { pod: Some(pod), .. }) = cluster.occupant(uid) else { continue };
             let cost = Cost::of_victim(occupant, self.unit, cluster).unwrap_or_default();
+            if !pod.is_terminating() && !self.unit.may_evict_whole(&pod.gang, &[(occupant, pod)]) {
+                self.never_whole.insert(pod.gang.clone());
+            }
             let victim = Victim { uid: uid.clone(), node: occupant.node.clone(), pod: pod.clone(), cost };
             cluster.remove(uid);
             self.budget_use.add(&BudgetUse::of(&victim.pod, cluster).unwrap_or_default());
@@ -233,27 +245,37 @@ struct EvictableGang {
 
 struct WholeGang {
     uids: Rc<[Name]>,
-    budget_use: BudgetUse,
+    /// `None` if some member has several budgets.
+    budget_use: Option<BudgetUse>,
     cost: Cost,
 }
 
 impl EvictableGang {
     fn new(key: &str, unit: &Unit, effort: &StepCounter, cluster: &Cluster) -> Self {
-        let Some(gang) = cluster.gang(key) else { return Self::default() };
+        let Some(gang) = &unit.gang_to_leave(key, cluster) else { return Self::default() };
         let members = Vec::from_iter(cluster.gang_members(key));
         effort.spend(members.len() * effort::TO_CONSIDER);
 
-        Self { surplus: GangSurplus::new(gang, &members), whole: WholeGang::new(&members, unit, cluster) }
+        Self {
+            surplus: GangSurplus::new(gang, &members),
+            whole: WholeGang::new(key, &members, unit, cluster),
+        }
     }
 }
 
 impl WholeGang {
-    fn new(members: &[(&Occupant, &PodInfo)], unit: &Unit, cluster: &Cluster) -> Option<Self> {
-        let mut budget_use = BudgetUse::default();
+    fn new(key: &str, members: &[(&Occupant, &PodInfo)], unit: &Unit, cluster: &Cluster) -> Option<Self> {
+        if !unit.may_evict_whole(key, members) {
+            return None;
+        }
+        let mut budget_use = Some(BudgetUse::default());
         let mut cost = Cost::default();
         for (member, pod) in members {
             cost = cost.plus(Cost::of_victim(member, unit, cluster)?);
-            budget_use.add(&BudgetUse::of(pod, cluster)?);
+            match (&mut budget_use, BudgetUse::of(pod, cluster)) {
+                (Some(total), Some(own)) => total.add(&own),
+                _ => budget_use = None,
+            }
         }
         Some(Self { uids: members.iter().map(|(member, _)| member.uid.clone()).collect(), budget_use, cost })
     }

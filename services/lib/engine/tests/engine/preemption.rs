@@ -1,7 +1,9 @@
 //! Who is evicted, in worked cases and against trying every set of victims.
 
+use std::sync::Arc;
+
 use fastrand::Rng;
-use ullage_model::*;
+use ullage_model::{derived_labels::*, *};
 
 use crate::fixtures::*;
 
@@ -138,8 +140,8 @@ fn is_enough(unit: &Unit, victims: &[Name], cluster: &Cluster) -> bool {
     place(&Unit { preemption: Preemption::Never, ..unit.clone() }, &cleared).is_ok()
 }
 
-#[test]
-fn on_small_clusters_a_plan_is_allowed_and_minimal_and_nearly_always_the_cheapest() {
+/// Compares the engine with every set of victims, on 400 clusters and units that `vary` may change.
+fn compare_with_every_set(least_possible: usize, vary: impl Fn(&mut Cluster, &mut Unit, &mut Rng)) {
     let (mut possible, mut found, mut lowest, mut cheapest) = (0, 0, 0, 0);
     for seed in 0..400 {
         let rng = &mut Rng::with_seed(seed);
@@ -162,12 +164,14 @@ fn on_small_clusters_a_plan_is_allowed_and_minimal_and_nearly_always_the_cheapes
             running.iter().map(|it| (it.0.as_str(), nodes[it.1], it.2, it.3)).collect();
         let mut cluster = with(&nodes, &running, &[("g", rng.usize(1..3))]);
         protect(&mut cluster, "p", rng.u32(..2));
-        let unit =
+        let mut unit =
             urgent(gang(rng.usize(1..4), ("gpu", rng.i64(2..7)), if rng.bool() { &["rack"] } else { &[] }));
+        vary(&mut cluster, &mut unit, rng);
 
         let is_allowed = |victims: &[Name]| unit.check_victims(victims, std::iter::empty(), &cluster).is_ok();
         let cost = |victims: &[Name]| {
-            (running.iter().filter(|it| victims.contains(&it.0.into())).map(|it| it.3).max(), victims.len())
+            let priority = |uid: &Name| unit.victim_priority(cluster.occupant(uid).unwrap(), &cluster);
+            (victims.iter().map(priority).max(), victims.len())
         };
         let subset = |mask: usize| {
             Vec::from_iter((0..8).filter(|at| mask >> at & 1 == 1).map(|at| Name::from(running[at].0)))
@@ -199,9 +203,81 @@ fn on_small_clusters_a_plan_is_allowed_and_minimal_and_nearly_always_the_cheapes
         "of 400 units, {possible} have a plan: {found} found, {lowest} of the lowest priority, {cheapest} the cheapest"
     );
     assert!(
-        possible > 200
+        possible > least_possible
             && found * 100 >= possible * 99
             && lowest * 100 >= found * 99
             && cheapest * 100 >= found * 90
     );
+}
+
+#[test]
+fn on_small_clusters_a_plan_is_allowed_and_minimal_and_nearly_always_the_cheapest() {
+    compare_with_every_set(200, |_, _, _| {});
+}
+
+fn with_labels(labels: &Labels, more: &[(&str, &str)]) -> Arc<Labels> {
+    let mut labels = labels.clone();
+    labels.extend(more.iter().map(|&(key, value)| (key.into(), value.into())));
+    labels.into()
+}
+
+/// Protects some pods, exempts some from their budgets, and gives members priorities of their own.
+fn vary_victims(cluster: &mut Cluster, rng: &mut Rng) {
+    let mut occupants = Vec::from_iter(cluster.occupants().cloned());
+    occupants.sort_by(|a, b| a.uid.cmp(&b.uid));
+    for mut occupant in occupants {
+        let pod = Arc::make_mut(occupant.pod.as_mut().unwrap());
+        let labels: &[_] = match rng.u8(..12) {
+            0 => &[(PROTECTED_BELOW, "11"), (PROTECTED_BY, "key")],
+            1 => &[(PROTECTED_BELOW, "5"), (PROTECTED_BY, "key")],
+            2 => &[(MINIMUM_PROTECTED_BY, "key")],
+            3..6 => &[(EXEMPT_FROM_BUDGETS, "true")],
+            _ => &[],
+        };
+        pod.labels = with_labels(&pod.labels, labels);
+        if !pod.gang.is_empty() {
+            pod.priority = [0, 1, 1, 99][rng.usize(..4)];
+        }
+        cluster.apply(Change::Occupant(occupant));
+    }
+}
+
+#[test]
+fn so_it_is_with_protections_exemptions_and_members_of_several_priorities() {
+    compare_with_every_set(150, |cluster, _, rng| vary_victims(cluster, rng));
+}
+
+#[test]
+fn so_it_is_for_a_head_that_displaces_its_gangs_surplus() {
+    compare_with_every_set(200, |cluster, unit, rng| {
+        vary_victims(cluster, rng);
+        *unit = Unit { key: "g".into(), priority: 1, ..pods(1, rng.i64(2..7)) };
+        unit.members[0].labels = with_labels(&Labels::new(), &[(DISPLACES_SURPLUS, "true")]);
+    });
+}
+
+#[test]
+fn a_node_critical_daemon_breaks_a_budget_only_if_it_has_no_other_plan() {
+    let running = [("p/1", "a1", 4, 0), ("x", "a1", 4, 5)];
+    let mut cluster = with(&["a1"], &running, &[("p", 1)]);
+    for allowed in [0, 9] {
+        protect(&mut cluster, "p", allowed);
+        let daemon = |gpus| {
+            let mut unit = Unit { priority: 2_000_001_000, ..pods(1, gpus) };
+            unit.members[0].is_daemon = true;
+            victims(&unit, &cluster)
+        };
+        assert_eq!([4, 8].map(daemon), ["x", "p/1 x"]);
+    }
+}
+
+#[test]
+fn a_message_names_a_budget_only_if_priorities_alone_would_give_a_plan() {
+    let mut cluster = with(&["a1", "a2"], &[("p1", "a1", 8, 0), ("p2", "a2", 4, 0), ("x", "a2", 4, 99)], &[]);
+    protect(&mut cluster, "p", 1);
+    let names_it = |unit: Unit| {
+        let message = decide(in_tree(), &unit, vec![], &cluster).unwrap_err().message;
+        message.ends_with("; preemption is prevented by the disruption budget /p1")
+    };
+    assert_eq!([pods(3, 4), pods(4, 4), pods(1, 9)].map(names_it), [true, false, false]);
 }

@@ -9,10 +9,11 @@ use ullage_model::{Affinity, Dimension, Name, NodeSelector, Operator, Resources,
 
 use super::{GroupKind, GroupSpec, kai, shared_annotations};
 use crate::{
-    Object, SpecError,
+    Object, Preemptibility, SpecError,
     annotations::MIN_MEMBER,
     cnr::QuantityText,
     meanings::{self, table},
+    protection,
     raw::Selector,
 };
 
@@ -25,6 +26,12 @@ pub(super) fn read(
     terms: &mut GroupSpec,
 ) -> Result<(), SpecError> {
     let spec = &object.spec;
+    // First, so that running members stay protected if another field is invalid.
+    terms.protections = protection::of_group(object);
+    if kind == GroupKind::Kai {
+        terms.preemptibility =
+            Some(Preemptibility::parse(spec["preemptibility"].as_str().unwrap_or_default()));
+    }
     terms.min_member = field(spec, "minMember")?;
     terms.min_resources = min_resources(spec)?;
     terms.priority_class = Some(field::<Name>(spec, "priorityClassName")?).filter(|name| !name.is_empty());

@@ -8,7 +8,7 @@ use ullage_model::{
 };
 
 use super::{
-    Phase, QosClass, Raw,
+    Phase, QosClass, Raw, Readiness,
     affinity::{Affinity, Port, RawSpread},
     numa,
 };
@@ -25,6 +25,7 @@ fields! {
         node_name: Name,
         scheduler_name: Name,
         priority: i32,
+        priority_class_name: Name,
         preemption_policy: Name,
         restart_policy: Name,
         containers: Vec<Container>,
@@ -155,6 +156,26 @@ impl Status {
     pub(super) fn transition_time(&self, kind: &str) -> Option<i64> {
         let condition = self.conditions.iter().find(|condition| condition.r#type == kind)?;
         Some(condition.last_transition_time.as_ref()?.parse::<jiff::Timestamp>().ok()?.as_second())
+    }
+
+    fn true_condition(&self, kind: &str) -> Option<&RawCondition> {
+        self.conditions.iter().find(|condition| condition.r#type == kind && condition.status == "True")
+    }
+
+    pub(super) fn readiness(&self) -> Readiness {
+        if self.phase == Phase::Pending {
+            Readiness::Pending
+        } else if self.true_condition("Ready").is_some() {
+            Readiness::Ready
+        } else {
+            Readiness::NotReady
+        }
+    }
+
+    /// When the pod was bound, in Unix seconds.
+    pub(super) fn scheduled(&self) -> Option<i64> {
+        let time = self.true_condition("PodScheduled")?.last_transition_time.as_ref()?;
+        Some(time.parse::<jiff::Timestamp>().ok()?.as_second())
     }
 
     /// During an in-place resize a container counts for the larger of its current and its requested resources, unless

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use crate::*;
+use crate::{derived_labels::*, *};
 
 /// Each pod has its UID as its `app` label, and the part of its UID before a '/' as its gang.
 fn cluster() -> Cluster {
@@ -9,6 +9,12 @@ fn cluster() -> Cluster {
         let gang = uid.split_once('/').map_or("", |(gang, _)| gang).into();
         let pod = Some(PodInfo { labels, gang, ..info }.into());
         Occupant { uid: uid.into(), node: "n".into(), pod, ..Occupant::default() }
+    };
+    let labelled = |uid: &str, labels: &[(&str, &str)], info: PodInfo| {
+        let mut occupant = pod(uid, info);
+        let labels = labels.iter().map(|&(key, value)| (key.into(), value.into()));
+        Arc::make_mut(&mut Arc::make_mut(occupant.pod.as_mut().unwrap()).labels).extend(labels);
+        occupant
     };
     let plain = |uid| pod(uid, PodInfo::default());
     let mut occupants = vec![
@@ -19,6 +25,11 @@ fn cluster() -> Cluster {
         Occupant { tenure: LifetimeClass::Resident, ..plain("daemon") },
         pod("equal", PodInfo { priority: 10, ..PodInfo::default() }),
         pod("terminating", PodInfo { is_leaving: true, ..PodInfo::default() }),
+        labelled("stuck", &[(STUCK, "true")], PodInfo { is_leaving: true, ..PodInfo::default() }),
+        labelled("protected", &[(PROTECTED_BELOW, "11"), (PROTECTED_BY, "key")], PodInfo::default()),
+        labelled("tolerant", &[(PROTECTED_BELOW, "10"), (PROTECTED_BY, "key")], PodInfo::default()),
+        labelled("unready", &[(EXEMPT_FROM_BUDGETS, "true")], PodInfo::default()),
+        labelled("semi/1", &[(MINIMUM_PROTECTED_BY, "key")], PodInfo::default()),
         pod("g/head", PodInfo { is_head: true, ..PodInfo::default() }),
         pod("g/server", PodInfo { role: "server".into(), ..PodInfo::default() }),
     ];
@@ -31,9 +42,10 @@ fn cluster() -> Cluster {
         Change::Budget(key.into(), Some(Budget { selector, allowed }))
     };
     let others = [
-        budget("/one", &["a", "b", "twice"], 1),
+        budget("/one", &["a", "b", "twice", "unready"], 1),
         budget("/many", &["twice"], 9),
         Change::Gang("pair".into(), Some(Gang { quorum: 1.into(), priority: 0 })),
+        Change::Gang("semi".into(), Some(Gang { quorum: 1.into(), priority: 0 })),
         Change::Gang("high".into(), Some(Gang { quorum: 1.into(), priority: 10 })),
         Change::Gang("g".into(), Some(Gang { quorum: Quorum::new(3, [("server".into(), 1)]), priority: 0 })),
     ];
@@ -67,6 +79,10 @@ fn each_refusal_of_a_victim_names_its_one_cause() {
     for (victims, want) in [
         ("plain terminating a g/1", ""),
         ("g/1 g/2 g/server g/head", ""),
+        ("tolerant unready a", ""),
+        ("protected", "it is protected from preemption"),
+        ("stuck", "it is stuck terminating"),
+        ("semi/1", "its gang would be left running below its minimum"),
         ("gone", "it is not on any node"),
         ("plain plain", "it is named twice"),
         ("attachment", "it is not a pod"),
