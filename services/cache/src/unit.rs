@@ -241,7 +241,7 @@ impl UnitState {
             UnitEvent::GangSynced { pods, store, is_incomplete } => {
                 self.arriving_until.take_if(|_| !is_incomplete);
                 if !self.replacements.is_empty() {
-                    release(self.replacements.drop_unexpected(pods, store.jobs()), GivenUp, out);
+                    release(self.replacements.drop_unexpected(pods, store.jobs(), env.now), GivenUp, out);
                 }
                 self.check_broken(pods, store, env);
             }

@@ -169,12 +169,15 @@ impl<'a> UnitPods<'a> {
 
     /// Whether the gang is finishing or being deleted, so that no member is expected any more.
     pub(crate) fn is_ending(&self) -> bool {
-        let Some(member) = self.on_nodes().chain(self.other_runs.iter().copied()).next() else { return true };
-        let has_lost_group =
-            self.group.is_none() && member.gang_terms.as_ref().is_some_and(|it| it.kind().is_some());
         let has_head_succeeded =
             self.succeeded.iter().any(|pod| pod.is_head) && !self.on_nodes().any(|pod| pod.is_head);
-        has_lost_group || has_head_succeeded
+        has_head_succeeded || self.on_nodes().next().is_none() && self.other_runs.is_empty()
+    }
+
+    /// Whether the members on nodes name a PodGroup that does not exist.
+    pub(crate) fn has_lost_group(&self) -> bool {
+        let terms = self.on_nodes().find_map(|pod| pod.gang_terms.as_ref());
+        self.group.is_none() && terms.is_some_and(|terms| terms.kind().is_some())
     }
 
     /// Whether the gang is to be evicted whole if a member cannot be replaced.

@@ -139,8 +139,9 @@ fn loss_of(pod: &Pod, objects: &Objects) -> Option<UnitChange> {
 fn note_rejection(objects: &mut Objects, pod: &Pod, now: Instant) {
     let Some(node) = &pod.node else { return };
     objects.rejections.add(pod, node, &mut objects.cluster, now);
-    if let Some(owner) = &pod.owner {
-        objects.store.rejected_owners_mut().add(&owner.uid, node, now);
+    if let Some(owner) = &pod.owner
+        && objects.store.rejected_owners_mut().add(&owner.uid, node, now)
+    {
         let units = objects.store.units_pending_for(std::slice::from_ref(&owner.uid));
         objects.unit_changes.push(UnitChange::Units(units));
     }

@@ -65,7 +65,7 @@ impl VictimLabels {
             }
             if !pod.protections.is_empty() || !pod.priority_class.is_empty() {
                 let (class, own) = (pod.priority_class.clone(), pod.protections.as_slice().into());
-                let scheduled = pod.scheduled.unwrap_or(pod.created);
+                let scheduled = pod.scheduled_at.unwrap_or(pod.created);
                 self.protectable.insert(uid(), Protectable { class, own, scheduled });
             }
         }

@@ -35,8 +35,9 @@ struct OwnerBackoff {
 pub(crate) struct RejectedOwners(HashMap<Name, OwnerBackoff>);
 
 impl RejectedOwners {
-    /// Pods that are rejected during a pause were bound before it, and do not make it longer.
-    pub(crate) fn add(&mut self, owner: &Name, node: &Name, now: Instant) {
+    /// Pods that are rejected during a pause were bound before it, and do not make it longer. Says whether the
+    /// owner's pending pods are affected, which they are not while they are paused anyway.
+    pub(crate) fn add(&mut self, owner: &Name, node: &Name, now: Instant) -> bool {
         let is_first = !self.0.contains_key(owner);
         let backoff = self.0.entry(owner.clone()).or_insert_with(|| OwnerBackoff {
             pauses: 0,
@@ -44,7 +45,8 @@ impl RejectedOwners {
             nodes: VecDeque::new(),
             avoided_until: now + AVOIDANCE.delay(0),
         });
-        if !is_first && backoff.paused_until.is_none() {
+        let was_paused = backoff.paused_until.is_some();
+        if !is_first && !was_paused {
             let until = now + PAUSE.delay(backoff.pauses);
             backoff.paused_until = Some(until);
             backoff.avoided_until = until + AVOIDANCE.delay(backoff.pauses);
@@ -55,6 +57,7 @@ impl RejectedOwners {
             backoff.nodes.pop_front();
         }
         backoff.nodes.push_back(node.clone());
+        !was_paused
     }
 
     /// One of the owner's pods has started, so some nodes do admit them.

@@ -70,7 +70,8 @@ fn nothing_is_reserved_for_a_member_that_no_pod_will_replace() {
         ..of_job("j", running("r", 3, "b"))
     };
     type Case<'a> = (&'a str, u32, &'a dyn Fn(&mut Cache), i64);
-    let cases: [Case; 9] = [
+    let cases: [Case; 10] = [
+        ("a head past the minimum", 2, &|cache| cache.set(Pod { is_head: true, ..running("r", 2, "b") }), 2),
         ("deleted", 3, &|_| {}, 2),
         ("scaled down", 2, &|_| {}, 0),
         ("a failure past the minimum", 2, &|cache| cache.set(failed(running("r", 2, "b"))), 2),
@@ -92,6 +93,27 @@ fn nothing_is_reserved_for_a_member_that_no_pod_will_replace() {
             cache.delete(uid);
         }
         assert_eq!(cache.remembered(), [""; 0], "{case}");
+    }
+}
+
+#[test]
+fn a_pod_group_that_is_deleted_ends_the_reservation_unless_it_is_soon_created_again() {
+    for (is_created_again, want) in [(true, 1), (false, 0)] {
+        let (mut cache, _scheduler) = Cache::leader();
+        let pod_group = group(Volcano, GroupSpec { min_member: 2, ..GroupSpec::default() });
+        cache.set_group(pod_group.clone());
+        for name in ["p", "q"] {
+            cache.set(bound(member_of(Volcano, name, 1), "a"));
+        }
+        cache.delete("q");
+        cache.event(WatchEvent::VolcanoGroup(Event::Deleted("/g".into())));
+        cache.pass(4);
+        assert_eq!(cache.reserved(), [1, 0, 0]);
+        if is_created_again {
+            cache.set_group(pod_group);
+        }
+        cache.pass(1);
+        assert_eq!(cache.reserved(), [want, 0, 0]);
     }
 }
 

@@ -152,7 +152,7 @@ fn protections(labels: Value) -> Vec<Protection> {
 }
 
 fn with_keys(labels: Value, pod: Pod) -> Pod {
-    Pod { protections: protections(labels), scheduled: Some(Timestamp::now().as_second()), ..pod }
+    Pod { protections: protections(labels), scheduled_at: Some(Timestamp::now().as_second()), ..pod }
 }
 
 fn protected(pod: Pod) -> Pod {

@@ -3,7 +3,7 @@
 //! A lost member's resources are reserved from the moment that it leaves its node, so they are never counted twice and
 //! never free. The reservation ends when a pod takes its place, when none is expected any more, or when its time is up.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use tokio::time::Instant;
 use ullage_k8s::Pod;
@@ -13,6 +13,9 @@ use crate::{lost_member::LostMember, store::Jobs, unit_pods::UnitPods};
 
 /// Starts the UID of each occupant that is reserved for a replacement.
 const UID_PREFIX: &str = "replacement/";
+/// A gang whose PodGroup has been gone this long is being deleted. Volcano's controller deletes the PodGroup and creates
+/// it again whenever it restarts one pod.
+const GROUP_GRACE: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 struct Entry {
@@ -29,6 +32,8 @@ pub(super) struct Replacements {
     lost: BTreeMap<Name, Entry>,
     /// No entry's time is up before this.
     next_deadline: Option<Instant>,
+    /// The gang's PodGroup is gone, and no replacement is expected unless it is back by then.
+    group_due: Option<Instant>,
 }
 
 pub(crate) fn is_for_replacement(occupant: &Occupant) -> bool {
@@ -36,7 +41,7 @@ pub(crate) fn is_for_replacement(occupant: &Occupant) -> bool {
 }
 
 impl Replacements {
-    pub(super) const NONE: Self = Self { lost: BTreeMap::new(), next_deadline: None };
+    pub(super) const NONE: Self = Self { lost: BTreeMap::new(), next_deadline: None, group_due: None };
 
     pub(super) fn len(&self) -> usize {
         self.lost.len()
@@ -47,6 +52,9 @@ impl Replacements {
     }
 
     pub(super) fn add(&mut self, member: LostMember, has_left: bool, until: Instant) {
+        if self.is_empty() {
+            *self = Self::NONE;
+        }
         self.next_deadline = self.next_deadline.into_iter().chain([until]).min();
         self.lost.insert(member.uid.clone(), Entry { member, has_left, until: Some(until) });
     }
@@ -80,16 +88,19 @@ impl Replacements {
     }
 
     /// Takes out the members for which no replacement is expected any more. Returns how many.
-    pub(super) fn drop_unexpected(&mut self, pods: &UnitPods, jobs: &Jobs) -> usize {
+    pub(super) fn drop_unexpected(&mut self, pods: &UnitPods, jobs: &Jobs, now: Instant) -> usize {
         let before = self.lost.len();
-        let (is_over, mut missing) = (pods.is_ending(), pods.shortfall().members);
+        self.group_due = pods.has_lost_group().then(|| self.group_due.unwrap_or(now + GROUP_GRACE));
+        let is_over = pods.is_ending() || self.group_due.is_some_and(|due| due <= now);
+        // Without its PodGroup, the gang's minimum is not known.
+        let mut missing = if self.group_due.is_some() { before } else { pods.shortfall().members };
         self.lost.retain(|_, Entry { member, .. }| {
             let job = member.owner.as_ref().and_then(|owner| jobs.get(owner));
             if is_over || job.is_some_and(|job| job.is_stopped) {
                 return false;
             }
             // Operators delete the members that still run once others have succeeded. A Job says if it has stopped.
-            let is_needed = missing > 0 && (job.is_some() || pods.succeeded.is_empty());
+            let is_needed = (missing > 0 || member.is_head) && (job.is_some() || pods.succeeded.is_empty());
             missing = missing.saturating_sub(1);
             is_needed || !member.was_only_deleted
         });
@@ -103,7 +114,7 @@ impl Replacements {
     }
 
     pub(super) fn is_due(&self, now: Instant) -> bool {
-        !self.is_empty() && self.next_deadline.is_some_and(|deadline| deadline <= now)
+        !self.is_empty() && [self.next_deadline, self.group_due].into_iter().flatten().any(|due| due <= now)
     }
 
     /// Takes out the members whose time is up, and returns how many. One that is still terminating stays.

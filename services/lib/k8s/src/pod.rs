@@ -57,8 +57,6 @@ pub struct Pod {
     pub priority_class: Name,
     /// What the pod's labels and annotations say about preempting it.
     pub protections: Vec<Protection>,
-    /// When the pod was bound, in Unix seconds, if its conditions say.
-    pub scheduled: Option<i64>,
     /// When a terminating pod's grace period ends, in Unix seconds.
     pub grace_ends: Option<i64>,
     /// Whether disruption budgets count the pod as healthy.
@@ -237,7 +235,6 @@ impl Decode for Pod {
             may_preempt: spec.preemption_policy != "Never" && !protection::never_preempts(&pod),
             priority_class: spec.priority_class_name.clone(),
             protections: protection::of_pod(&pod),
-            scheduled: status.scheduled(),
             grace_ends: metadata.deletion_timestamp.as_ref().map(|time| time.0.as_second()),
             readiness: status.readiness(),
             is_head: gang::is_head(&pod),

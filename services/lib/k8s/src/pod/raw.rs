@@ -172,12 +172,6 @@ impl Status {
         }
     }
 
-    /// When the pod was bound, in Unix seconds.
-    pub(super) fn scheduled(&self) -> Option<i64> {
-        let time = self.true_condition("PodScheduled")?.last_transition_time.as_ref()?;
-        Some(time.parse::<jiff::Timestamp>().ok()?.as_second())
-    }
-
     /// During an in-place resize a container counts for the larger of its current and its requested resources, unless
     /// the kubelet has marked the resize infeasible.
     fn requests_of(&self, container: &Container) -> Resources {

@@ -95,7 +95,7 @@ fn what_the_eviction_api_reads_is_decoded() {
     );
     let scheduled = |time: Value| {
         let condition = json!({"type": "PodScheduled", "status": "True", "lastTransitionTime": time});
-        pod(json!({"conditions": [condition]})).scheduled
+        pod(json!({"conditions": [condition]})).scheduled_at
     };
     assert_eq!([json!("1970-01-01T00:01:00Z"), Value::Null].map(scheduled), [Some(60), None]);
 
