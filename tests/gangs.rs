@@ -11,7 +11,7 @@ use kube::{
 };
 use serde_json::{Value, json};
 use ullage_k8s::{
-    annotations,
+    HyperNode, Kind, annotations,
     group::Dialect::{self, *},
 };
 
@@ -136,6 +136,21 @@ async fn koordinators_gangs_start_whole_and_those_that_are_listed_together_start
     Ok(())
 }
 
+async fn a_hyper_node_that_is_created_later_is_used(cluster: &Cluster) -> Result<()> {
+    cluster
+        .set_group(Volcano, "leaf", json!({"spec": {"networkTopology": {"highestTierName": "leaf"}}}))
+        .await?;
+    cluster.create(member_of(Volcano, "leaf", "leaf-0", 1)).await?;
+    cluster.waits("leaf-0", "HyperNodesNotReady").await?;
+    let (resource, node) = (HyperNode::resource(), "b2");
+    let members = json!([{"type": "Node", "selector": {"regexMatch": {"pattern": format!("^{node}$")}}}]);
+    let leaf = DynamicObject::new("leaf", &resource)
+        .data(json!({"spec": {"tier": 1, "tierName": "leaf", "members": members}}));
+    Api::all_with(cluster.sandbox.client(), &resource).create(&Default::default(), &leaf).await?;
+    assert_eq!(cluster.bound("leaf-0").await?, node);
+    Ok(())
+}
+
 pub(crate) async fn what_cannot_be_honoured_is_named(crds: &str) -> Result<()> {
     let cluster = Cluster::with_racks(crds).await?;
     let _services = cluster.start_scheduling()?;
@@ -144,13 +159,12 @@ pub(crate) async fn what_cannot_be_honoured_is_named(crds: &str) -> Result<()> {
     let groups = [
         (Godel, "anti", json!({"affinity": anti}), "Unsupported", "spec.affinity.podGroupAntiAffinity"),
         (Godel, "sorted", json!({"affinity": sorted}), "InvalidGroup", "sortRules[0].resource"),
-        (Volcano, "sub", json!({"subGroupPolicy": [{"name": "s"}]}), "Unsupported", "spec.subGroupPolicy"),
         (
             Volcano,
-            "net",
-            json!({"networkTopology": {"highestTierAllowed": 1}}),
-            "Unsupported",
-            "spec.networkTopology",
+            "sub",
+            json!({"subGroupPolicy": [{"name": "s", "minSubGroups": 2}]}),
+            "InvalidGroup",
+            "minSubGroups",
         ),
         (Coscheduling, "few", json!({"minMember": 4}), "MissingMembers", "lacks 3"),
     ];
@@ -166,10 +180,18 @@ pub(crate) async fn what_cannot_be_honoured_is_named(crds: &str) -> Result<()> {
         cluster.group_is(dialect, name, "Pending").await?;
     }
 
+    cluster
+        .set_group(Volcano, "net", json!({"spec": {"networkTopology": {"highestTierAllowed": 1}}}))
+        .await?;
+    cluster.create(member_of(Volcano, "net", "net-0", 1)).await?;
+    assert!(cluster.waits("net-0", "HyperNodesNotReady").await?.contains("no HyperNode has a tier of 1"));
     let soft = json!({"spec": {"networkTopology": {"mode": "soft"}, "queue": "research"}});
     cluster.set_group(Volcano, "net", soft).await?;
     cluster.bound("net-0").await?;
     assert_eq!(cluster.events("net", "QueueNotEnforced").await?.len(), 1);
+    if crds.contains("hypernodes") {
+        a_hyper_node_that_is_created_later_is_used(&cluster).await?;
+    }
 
     cluster.create_class("nowhere", "nobody.example.com").await?;
     cluster.create_claim("unprovisioned", "nowhere").await?;

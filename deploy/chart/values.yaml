@@ -103,6 +103,7 @@ crds:
   customNodeResource: true
   nodeResourceTopology: false
   nodeSLO: false
+  volcanoHyperNode: false
   godelPodGroup: false
   coschedulingPodGroup: false
   volcanoPodGroup: false

@@ -18,6 +18,7 @@ cache:
       verbs: [list, watch]
     - {apiGroups: [node.katalyst.kubewharf.io], resources: [customnoderesources], verbs: [list, watch]}
     - {apiGroups: [topology.node.k8s.io], resources: [noderesourcetopologies], verbs: [list, watch]}
+    - {apiGroups: [topology.volcano.sh], resources: [hypernodes], verbs: [list, watch]}
     # Some versions of these CRDs have a status subresource, and some have none.
     - apiGroups: &groups
         - scheduling.godel.kubewharf.io

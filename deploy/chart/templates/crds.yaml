@@ -2,6 +2,7 @@
   "customnoderesources.node.katalyst.kubewharf.io" .Values.crds.customNodeResource
   "noderesourcetopologies.topology.node.k8s.io" .Values.crds.nodeResourceTopology
   "nodeslos.slo.koordinator.sh" .Values.crds.nodeSLO
+  "hypernodes.topology.volcano.sh" .Values.crds.volcanoHyperNode
   "podgroups.scheduling.godel.kubewharf.io" .Values.crds.godelPodGroup
   "podgroups.scheduling.x-k8s.io" .Values.crds.coschedulingPodGroup
   "podgroups.scheduling.volcano.sh" .Values.crds.volcanoPodGroup

@@ -333,6 +333,7 @@ impl Controller {
             cx.store.rejected_owners().explain(pod, &mut message);
         }
         self.units.get(&key).explain(&mut message);
+        cx.store.hyper_nodes().explain(&mut message);
         preemptor::explain(cx.store, &mut message);
         self.set_condition(unit, &Reason::from(wait.reason).with(message), cx);
     }
@@ -549,7 +550,8 @@ impl Controller {
                 if self.units.get(key).is_resuming() {
                     order.set_first_of_priority();
                 }
-                for (uid, why) in pre_enqueue::left_out(&pods, unit.members.len(), cx.store) {
+                let left_out = pre_enqueue::left_out(&pods, unit.members.len(), cx.store);
+                for (uid, why) in pods.left_out_by_subgroups(&unit).into_iter().chain(left_out) {
                     self.pod_status.set([uid], &why, cx);
                 }
                 if let Some(added) = self.queue.add_or_update(*unit, order) {

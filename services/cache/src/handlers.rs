@@ -4,16 +4,21 @@
 //! every version, or on an update being a change. A delete that shows only at a relist comes like any other.
 
 mod handler;
+mod hyper_nodes;
 mod nodes;
 mod pods;
 mod policies;
 mod storage;
+mod subgroups;
 mod workloads;
 
 use tokio::time::Instant;
 use ullage_k8s::{Event, group::GroupKind};
 
-pub(crate) use self::{handler::Handler, nodes::*, pods::*, policies::*, storage::*, workloads::Workloads};
+pub(crate) use self::{
+    handler::Handler, hyper_nodes::HyperNodes, nodes::*, pods::*, policies::*, storage::*,
+    workloads::Workloads,
+};
 use crate::{
     input::WatchEvent, metrics::Metrics, objects::Objects, store::NeededBy, unit_change::UnitChange,
 };
@@ -63,6 +68,7 @@ handlers! {
     OldCoschedulingGroup => Groups<{ GroupKind::OldCoscheduling as usize }>,
     KaiGroup => Groups<{ GroupKind::Kai as usize }>,
     KaiTopology => KaiTopologies,
+    HyperNode => HyperNodes,
     ReplicaSet => Workloads<0>,
     StatefulSet => Workloads<1>,
     DaemonSet => Workloads<2>,

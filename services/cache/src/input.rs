@@ -3,7 +3,7 @@
 use tokio::sync::{mpsc, oneshot};
 use tonic::Status;
 use ullage_k8s::{
-    Budget, Event, Job, Lease, Namespace, Node, Pod, PriorityClass, Workload, cnr,
+    Budget, Event, HyperNode, Job, Lease, Namespace, Node, Pod, PriorityClass, Workload, cnr,
     group::{GroupKind, InDialect, KaiTopology},
     nrt, storage,
 };
@@ -70,6 +70,7 @@ pub enum WatchEvent {
     OldCoschedulingGroup(Event<InDialect<{ GroupKind::OldCoscheduling as usize }>>),
     KaiGroup(Event<InDialect<{ GroupKind::Kai as usize }>>),
     KaiTopology(Event<KaiTopology>),
+    HyperNode(Event<HyperNode>),
     ReplicaSet(Event<Workload<0>>),
     StatefulSet(Event<Workload<1>>),
     DaemonSet(Event<Workload<2>>),

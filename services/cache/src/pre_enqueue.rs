@@ -178,6 +178,7 @@ fn unit(
     if is_replacing {
         place_one_at_a_time(&mut unit);
     }
+    pods.apply_subgroups(&mut unit, store, cluster)?;
     Ok(unit)
 }
 
@@ -224,6 +225,9 @@ fn missing_members(pods: &UnitPods, absent: &Quorum) -> Condition {
     let mut message = format!("the group needs {} members and lacks {}", pods.quorum.members, absent.members);
     for (index, (role, count)) in absent.roles.iter().enumerate() {
         let _ = write!(message, "{} {count} of {role}", if index == 0 { ", among them" } else { " and" });
+    }
+    if let Some(subgroups) = pods.describe_missing_subgroups() {
+        let _ = write!(message, "; {subgroups}");
     }
     if pods.gated > 0 {
         let _ = write!(message, "; {} with scheduling gates do not count yet", pods.gated);

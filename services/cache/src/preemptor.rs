@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ullage_k8s::Condition;
 use ullage_model::{
-    Labels, Member, Name, Preemption, Shared, Unit,
+    Labels, Member, Name, Preemption, Shared, Subgroup, Unit,
     derived_labels::{DISPLACES_SURPLUS, LOWER_PRIORITY},
 };
 
@@ -35,7 +35,10 @@ pub(crate) fn prepare(unit: &mut Unit, pods: &UnitPods, store: &PodStore) {
 fn put_head_first(unit: &mut Unit, pods: &UnitPods, store: &PodStore) {
     let is_head = |member: &Member| store.pod(&member.uid).is_some_and(|pod| pod.is_head);
     let Some(role) = unit.members.iter().find(|it| is_head(it)).map(|head| head.role.clone()) else { return };
-    if pods.on_nodes().next().is_some() && unit.needed.remaining_after([&role]).is_met() {
+    let needs_others =
+        |head: &Member| Subgroup::path_in(&head.labels).iter().any(|subgroup| subgroup.min > 1);
+    let can_start_alone = !unit.members.iter().any(|member| is_head(member) && needs_others(member));
+    if can_start_alone && pods.on_nodes().next().is_some() && unit.needed.remaining_after([&role]).is_met() {
         // Alone, so that no member is evicted for another that is not the head.
         unit.members.retain(|member| is_head(member) && member.role == role);
         for head in &mut unit.members {

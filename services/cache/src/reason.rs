@@ -19,6 +19,7 @@ pub(crate) enum Reason {
     EarlierRun,
     RejectedByKubelets,
     KindUnavailable,
+    HyperNodesNotReady,
     VolumeNotReady,
     BindingVolumes,
     VolumeBindingFailed,
@@ -72,6 +73,7 @@ impl Reason {
             | Self::EarlierRun
             | Self::RejectedByKubelets
             | Self::KindUnavailable
+            | Self::HyperNodesNotReady
             | Self::VolumeNotReady
             | Self::VolumeBindingFailed => PodStage::Pending,
             Self::BindingVolumes | Self::BindStalled | Self::BindDenied => PodStage::Binding,

@@ -1,5 +1,6 @@
 //! The pods that this cache schedules, grouped into units, and the objects that their specs refer to.
 
+mod hyper_nodes;
 mod jobs;
 mod model_labels;
 mod rejected_owners;
@@ -14,8 +15,9 @@ use ullage_k8s::{
     Pod,
     group::{GroupKind, GroupSpec, KaiTopology, PodGroup},
 };
-use ullage_model::{Allocation, Name, Occupant, PodInfo};
+use ullage_model::{Allocation, Name, Occupant, PodInfo, Subgroup};
 
+use self::hyper_nodes::HyperNodes;
 pub(crate) use self::{
     jobs::Jobs,
     model_labels::model_labels,
@@ -46,6 +48,7 @@ pub(crate) struct PodStore {
     /// By name.
     kai_topologies: HashMap<Name, KaiTopology>,
     volumes: Volumes,
+    hyper_nodes: HyperNodes,
     /// By claim: the UIDs of the pods without a node that use it.
     claim_users: HashMap<Name, BTreeSet<Name>>,
     unsynced_kinds: UnsyncedKinds,
@@ -232,9 +235,7 @@ impl PodStore {
 
     /// Returns the units whose groups name the Topology.
     pub(crate) fn set_kai_topology(&mut self, name: Name, topology: Option<KaiTopology>) -> Vec<UnitKey> {
-        let units = self.units_whose_group(|spec| {
-            spec.topology_constraint.as_ref().is_some_and(|it| it.topology == name)
-        });
+        let units = self.units_whose_group(|spec| spec.topology_constraints().any(|it| it.topology == name));
         match topology {
             Some(topology) => self.kai_topologies.insert(name, topology),
             None => self.kai_topologies.remove(&name),
@@ -253,6 +254,30 @@ impl PodStore {
 
     pub(crate) fn volumes_mut(&mut self) -> &mut Volumes {
         &mut self.volumes
+    }
+
+    /// The pod's path among the subgroups that its PodGroup has now.
+    pub(crate) fn subgroups_of(&self, pod: &Pod) -> Vec<Subgroup> {
+        match self.group_of(pod) {
+            Some(group) if self.is_own_scheduler_name(&pod.scheduler_name) => {
+                group.terms.subgroups.path_of(&pod.labels)
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    pub(crate) fn set_subgroups(&mut self, uid: &str, path: Vec<Subgroup>) {
+        if let Some(pod) = self.pods.get_mut(uid) {
+            pod.subgroups = path;
+        }
+    }
+
+    pub(crate) fn hyper_nodes(&self) -> &HyperNodes {
+        &self.hyper_nodes
+    }
+
+    pub(crate) fn hyper_nodes_mut(&mut self) -> &mut HyperNodes {
+        &mut self.hyper_nodes
     }
 
     pub(crate) fn unsynced_kinds(&self) -> &UnsyncedKinds {

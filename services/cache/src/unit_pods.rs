@@ -5,11 +5,15 @@
 
 pub(crate) mod gang_spec;
 mod run;
+mod subgroups;
 
 use ullage_k8s::{Condition, Phase, Pod, group::PodGroup};
 use ullage_model::{Affinity, Cluster, Gang, Name, Quorum};
 
-use self::run::{AllRuns, Run};
+use self::{
+    run::{AllRuns, Run},
+    subgroups::SubgroupCounts,
+};
 use crate::{
     key::UnitKey,
     reason::{PodStage, Reason},
@@ -78,6 +82,8 @@ impl<'a> UnitPods<'a> {
         let oldest_first = [succeeded, bound, assumed, pending].into_iter().flatten().copied();
         (self.group, self.quorum) =
             gang_spec::group_and_quorum(key, newest.into_iter().flatten().copied(), oldest_first, store);
+        let in_subgroups = SubgroupCounts::new(self.group).map_or(0, |counts| counts.pods_lacking());
+        self.quorum.members = self.quorum.members.max(in_subgroups);
     }
 
     fn keep_current_run(&mut self, key: &UnitKey, store: &'a PodStore) {
@@ -103,8 +109,15 @@ impl<'a> UnitPods<'a> {
     pub(crate) fn missing_beside(&self, members: impl Iterator<Item = &'a Pod>) -> Quorum {
         let no_role = Name::default();
         let deleted = std::iter::repeat_n(&no_role, self.succeeded_and_deleted.min(self.quorum.members));
-        let present = members.chain(self.succeeded.iter().copied()).map(role_of);
-        self.quorum.remaining_after(present).remaining_after(deleted)
+        let mut subgroups = SubgroupCounts::new(self.group);
+        let present = members.chain(self.succeeded.iter().copied()).inspect(|pod| {
+            if let Some(counts) = &mut subgroups {
+                counts.add(pod);
+            }
+        });
+        let mut missing = self.quorum.remaining_after(present.map(role_of));
+        missing.members = missing.members.max(subgroups.map_or(0, |counts| counts.pods_lacking()));
+        missing.remaining_after(deleted)
     }
 
     /// How many more members need a node.
@@ -191,7 +204,18 @@ impl<'a> UnitPods<'a> {
     pub(crate) fn affinity(&self, store: &PodStore) -> Result<Affinity, Condition> {
         let mut affinity = gang_spec::affinity(self.group, &self.pending, [&self.bound, &self.assumed])?;
         if let Some(group) = self.group {
-            gang_spec::add_kai_topology(&mut affinity, group, store)?;
+            gang_spec::add_kai_topology(
+                &mut affinity,
+                group.terms.topology_constraint.as_ref(),
+                group,
+                store,
+            )?;
+            gang_spec::add_network_topology(
+                &mut affinity,
+                group.terms.network_topology.as_ref(),
+                group,
+                store,
+            )?;
         }
         Ok(affinity)
     }

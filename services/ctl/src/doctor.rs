@@ -14,7 +14,7 @@ use kube::{
 };
 
 use ullage_k8s::{
-    Kind, RequestError, cnr,
+    HyperNode, Kind, RequestError, cnr,
     group::{GroupKind, KaiTopology},
     nrt, slo, within_deadline,
 };
@@ -83,7 +83,7 @@ async fn check_server(findings: &mut Findings, client: &Client) -> bool {
 async fn check_crds(findings: &mut Findings, client: &Client) {
     let name = |it: &ApiResource| format!("{}.{}", it.plural, it.group);
     let report = cnr::Observed::resource();
-    let others = [nrt::Observed::resource(), slo::Observed::resource()]
+    let others = [nrt::Observed::resource(), slo::Observed::resource(), HyperNode::resource()]
         .into_iter()
         .chain(GroupKind::ALL.iter().map(|kind| kind.resource()))
         .chain([KaiTopology::resource()]);

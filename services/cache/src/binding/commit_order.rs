@@ -57,6 +57,9 @@ fn ring<'a>(place: &'a Place, pods: &UnitPods<'a>, store: &PodStore) -> Vec<&'a 
         let relied_on = if pods.has_minimum_bound() { None } else { first_assumed };
         return Vec::from_iter(relied_on.or(placed.next()));
     }
+    if pods.group.is_some_and(|group| !group.terms.subgroups.is_empty()) {
+        return ring_with_subgroups(place, pods);
+    }
     let is_needed = |uid: &&Name| store.pod(uid).is_some_and(|pod| missing.consume(role_of(pod)));
     let mut ring = Vec::from_iter(placed.clone().filter(is_needed));
     if missing.is_met() {
@@ -68,5 +71,17 @@ fn ring<'a>(place: &'a Place, pods: &UnitPods<'a>, store: &PodStore) -> Vec<&'a 
         let mut unplaced = pods.pending.iter().filter(|pod| !placed.contains(&pod.uid));
         ring.extend(unplaced.find(|pod| missing.consume(role_of(pod))).map(|pod| &pod.uid));
     }
+    ring
+}
+
+/// A count does not say which pods complete a subgroup, so every placed one is in the ring.
+fn ring_with_subgroups<'a>(place: &'a Place, pods: &UnitPods<'a>) -> Vec<&'a Name> {
+    let mut ring = Vec::from_iter(place.placements.iter().map(|placement| &placement.uid));
+    let placed: HashSet<_> = ring.iter().copied().collect();
+    let (with_node, unplaced): (Vec<_>, Vec<_>) =
+        pods.pending.iter().copied().partition(|pod| placed.contains(&pod.uid));
+    let is_met = pods.missing_beside(pods.on_nodes().chain(with_node)).is_met();
+    let relied_on = if is_met { &pods.assumed } else { &unplaced };
+    ring.extend(relied_on.first().map(|&pod| &pod.uid));
     ring
 }

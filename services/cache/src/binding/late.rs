@@ -61,6 +61,9 @@ impl LateBinds {
 fn splits_gang(uid: &str, cx: &Context) -> bool {
     let Some(pod) = cx.store.pod(uid) else { return false };
     let pods = cx.pods(&UnitKey::of_pod(pod));
+    if pods.splits_subgroup(uid, cx.store, cx.cluster) {
+        return true;
+    }
     let Ok(affinity) = pods.affinity(cx.store) else { return false };
     let domain = |uid: &str| {
         cx.cluster.node_named(&cx.cluster.occupant(uid)?.node)?.domain(&affinity.required_topology)

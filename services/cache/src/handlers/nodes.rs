@@ -6,7 +6,7 @@ use ullage_k8s::{Lease, Node, Watch, cnr, nrt};
 use ullage_mesh::Span;
 use ullage_model::{Change, Name};
 
-use super::Handler;
+use super::{Handler, hyper_nodes::label_node};
 use crate::{objects::Objects, store::NeededBy};
 
 pub(crate) struct Nodes;
@@ -19,11 +19,13 @@ impl Handler for Nodes {
         let mut model = node.for_scheduling();
         model.attach_limits = objects.attach_limits.get(&model.name).cloned().unwrap_or_default();
         model.backed_off = objects.rejections.is_backed_off(&model.name);
+        label_node(objects, &mut model);
         objects.cluster.apply(Change::Node(model.into()));
     }
 
     fn delete(objects: &mut Objects, name: Name, _: Instant) {
         objects.rejections.forget(&name);
+        objects.store.hyper_nodes_mut().remove_node(&name);
         objects.cluster.apply(Change::NodeRemoved(name));
     }
 }

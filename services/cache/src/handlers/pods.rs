@@ -64,7 +64,8 @@ impl Handler for Pods {
     }
 }
 
-fn set(objects: &mut Objects, pod: Pod, is_newly_rejected: bool) {
+fn set(objects: &mut Objects, mut pod: Pod, is_newly_rejected: bool) {
+    pod.subgroups = objects.store.subgroups_of(&pod);
     let uid = pod.uid.clone();
     let state = match pod.node {
         Some(_) if is_newly_rejected => PodState::Rejected,

@@ -7,7 +7,7 @@ use ullage_k8s::{
 };
 use ullage_model::{Change, Name};
 
-use super::Handler;
+use super::{Handler, subgroups::reassign_members};
 use crate::{key::UnitKey, objects::Objects, store::NeededBy, unit_change::UnitChange};
 
 pub(crate) struct Namespaces;
@@ -99,7 +99,13 @@ impl<const INDEX: usize> Handler for Groups<INDEX> {
 impl<const INDEX: usize> Groups<INDEX> {
     fn set(objects: &mut Objects, key: &str, group: Option<PodGroup>) {
         let unit = UnitKey::of_group(key);
-        objects.store.set_group((GroupKind::ALL[INDEX], unit.clone()), group);
+        let key = (GroupKind::ALL[INDEX], unit.clone());
+        let keeps_subgroups = objects.store.group(&key).map(|it| &it.terms.subgroups)
+            == group.as_ref().map(|it| &it.terms.subgroups);
+        objects.store.set_group(key, group);
+        if !keeps_subgroups {
+            reassign_members(objects, &unit);
+        }
         objects.unit_changes.push(UnitChange::Units(vec![unit]));
     }
 }

@@ -284,7 +284,8 @@ pub(super) fn depends_on(
     if !demand.could_use(nodes, &filters, cluster) {
         return false;
     }
-    if demand.smallest_pod != demand.commonest_pod || !unit.anchors.is_empty() {
+    if demand.smallest_pod != demand.commonest_pod || !unit.anchors.is_empty() || unit.has_subgroup_topology()
+    {
         return true;
     }
     if demand.count > 1 && !demand.could_fit_around(nodes, unit, cluster) {

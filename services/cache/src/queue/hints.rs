@@ -64,6 +64,10 @@ impl Subscription {
             // the whole gang's domain changes.
             subscription.kinds.extend(unit.affinity.required_topology.iter().cloned().map(EventKind::Label));
         }
+        // The same holds for a subgroup's domain.
+        if unit.has_subgroup_topology() {
+            subscription.kinds.insert(EventKind::AnyLabel);
+        }
         if failure.is_cacheable && asks_for_reclaimed(unit) {
             subscription.kinds.insert(EventKind::Taints);
             if unit.members.iter().any(|member| member.spec().selects_nodes()) {

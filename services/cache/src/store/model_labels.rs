@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ullage_k8s::Pod;
-use ullage_model::{Labels, Name, Shared, derived_labels};
+use ullage_model::{Labels, Name, Shared, Subgroup, derived_labels};
 
 /// The owners whose pods kube-scheduler spreads by default.
 const KINDS_WITH_REPLICAS: [&str; 3] = ["ReplicaSet", "StatefulSet", "ReplicationController"];
@@ -15,6 +15,7 @@ pub(crate) fn model_labels(pod: &Pod) -> Arc<Labels> {
     {
         derived.push((derived_labels::REPLICA_OF.into(), owner.uid.clone()));
     }
+    derived.extend(Subgroup::label(&pod.subgroups));
     if derived.is_empty() {
         return pod.labels.clone();
     }

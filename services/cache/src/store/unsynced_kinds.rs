@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use ullage_k8s::{
-    Condition, Pod,
+    Condition, NetworkTopology, Pod,
     group::{GroupKind, PodGroup},
 };
 use ullage_model::NumaBinding;
@@ -29,6 +29,8 @@ pub(crate) enum NeededBy {
     Reclaimed,
     /// Pods that ask for a NUMA binding.
     NumaBinding,
+    /// Gangs that must stay within a HyperNode, or have subgroups that must.
+    HardNetworkTopology,
     ReclaimedAndNumaBinding,
 }
 
@@ -83,11 +85,15 @@ impl NeededBy {
             Self::Groups(kind) => pod.gang_terms.as_ref().is_some_and(|terms| {
                 terms.kind() == Some(kind) || terms.other_kind == Some(kind) && group.is_none()
             }),
-            Self::TopologyConstraints => group.is_some_and(|it| it.terms.topology_constraint.is_some()),
+            Self::TopologyConstraints => {
+                group.is_some_and(|it| it.terms.topology_constraints().next().is_some())
+            }
             Self::GroupPriorities => group.is_some_and(|it| it.terms.priority_class.is_some()),
             Self::Nothing | Self::Preemption => false,
             Self::Reclaimed => is_reclaimed,
             Self::NumaBinding => has_binding,
+            Self::HardNetworkTopology => group
+                .is_some_and(|it| it.terms.network_topologies().any(|it| *it != NetworkTopology::Preferred)),
             Self::ReclaimedAndNumaBinding => is_reclaimed || has_binding,
         }
     }

@@ -68,6 +68,13 @@ pub(super) fn group(dialect: Dialect, terms: GroupSpec) -> PodGroup {
     }
 }
 
+/// The Volcano PodGroup `g`, as it is read from this spec.
+pub(super) fn volcano_group(spec: serde_json::Value) -> PodGroup {
+    let object =
+        serde_json::json!({"metadata": {"name": "g", "uid": "g", "resourceVersion": "1"}, "spec": spec});
+    ullage_k8s::decode::<InDialect<{ Dialect::Volcano as usize }>>(&object).unwrap().0
+}
+
 pub(super) fn bound(pod: Pod, node: &str) -> Pod {
     Pod { node: Some(node.into()), ..pod }
 }

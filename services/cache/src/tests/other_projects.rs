@@ -70,7 +70,7 @@ fn a_kai_group_starts_once_every_leaf_has_its_minimum_and_says_why_until_then() 
     cache.event(WatchEvent::KaiGroup(updated(&group_g(spec))));
     assert!(cache.write_all().iter().any(|line| line.starts_with("QueueNotEnforced")));
     let reason = status_of(&mut cache, GroupKind::Kai)["schedulingConditions"][0]["reasons"][0].take();
-    assert_eq!(reason["message"], "the group needs 2 members and lacks 1, among them 1 of leader");
+    assert_eq!(reason["message"], "the subgroup leader has 0 of the 1 pods that it needs");
 
     cache.set(kai_member("z", "leader"));
     assert_eq!(cache.decide_next(&mut scheduler, place(&[("p", "a"), ("q", "b")])), Some(Invalid));
@@ -80,6 +80,24 @@ fn a_kai_group_starts_once_every_leaf_has_its_minimum_and_says_why_until_then() 
     cache.confirm(kai_member("z", "leader"));
     assert_eq!(status_of(&mut cache, GroupKind::Kai), json!({"schedulingConditions": []}));
     assert_eq!(cache.write_all(), [""; 0]);
+}
+
+#[test]
+fn a_kai_group_may_start_with_some_of_its_subgroups_each_in_its_own_domain() {
+    let (mut cache, mut scheduler) = Cache::leader();
+    let in_rack = json!({"topology": "dc", "requiredTopologyLevel": "rack"});
+    let replica =
+        |name| json!({"name": name, "parent": "decode", "minMember": 2, "topologyConstraint": in_rack});
+    let subgroups = json!([{"name": "decode", "minSubGroup": 1}, replica("d0"), replica("d1")]);
+    cache.event(WatchEvent::KaiGroup(updated(&group_g(json!({"subGroups": subgroups})))));
+    for (name, subgroup) in [("p", "d0"), ("q", "d1"), ("r", "d1")] {
+        cache.set(kai_member(name, subgroup));
+    }
+    assert!(cache.shown("q").ends_with("the Topology dc does not exist"));
+    let topology = json!({"metadata": {"name": "dc"}, "spec": {"levels": [{"nodeLabel": "rack"}]}});
+    cache.event(WatchEvent::KaiTopology(updated(&topology)));
+    assert_eq!(cache.decide_next(&mut scheduler, place(&[("q", "a"), ("r", "c")])), Some(Conflict));
+    assert_eq!(cache.decide_next(&mut scheduler, place(&[("q", "a"), ("r", "b")])), None);
 }
 
 #[test]

@@ -141,20 +141,25 @@ impl Nomination {
     }
 }
 
-/// The victims that are not terminating yet, in order. A gang that goes whole is one batch, and any other pod is its own.
+/// The victims that are not terminating yet, in order. A gang or a subgroup that goes whole is one batch, and any other
+/// pod is its own.
 pub(crate) fn eviction_batches(victims: &[Name], cluster: &Cluster) -> Vec<Vec<PodRef>> {
     let all = HashSet::from_iter(victims);
+    let running = victims.iter().filter_map(|uid| Some((uid, cluster.occupant(uid)?.pod_info()?)));
+    let running = Vec::from_iter(running.filter(|(_, pod)| !pod.is_terminating()));
+    let subgroups =
+        cluster.subgroups_lost_with(running.iter().map(|&(_, pod)| pod), |uid| !all.contains(uid));
     let mut batches = Vec::<Vec<_>>::new();
-    // By gang: the index of its batch, if it goes whole.
-    let mut gangs = HashMap::<&Name, Option<usize>>::default();
-    for uid in victims {
-        let pod = cluster.occupant(uid).and_then(Occupant::pod_info);
-        let Some(pod) = pod.filter(|pod| !pod.is_terminating()) else { continue };
-        let index = *gangs.entry(&pod.gang).or_insert_with(|| {
-            let mut members = cluster.gang_members(&pod.gang);
-            let goes_whole = !pod.gang.is_empty() && members.all(|(member, _)| all.contains(&member.uid));
-            goes_whole.then_some(batches.len())
+    let mut gangs_going_whole = HashMap::default();
+    // By the key of a gang or a subgroup: the index of its batch.
+    let mut indices = HashMap::default();
+    for ((uid, pod), subgroup) in running.into_iter().zip(subgroups) {
+        let goes_whole = *gangs_going_whole.entry(&pod.gang).or_insert_with(|| {
+            !pod.gang.is_empty()
+                && cluster.gang_members(&pod.gang).all(|(member, _)| all.contains(&member.uid))
         });
+        let key = if goes_whole { Some(pod.gang.clone()) } else { subgroup };
+        let index = key.map(|key| *indices.entry(key).or_insert(batches.len()));
         let pod = PodRef { namespace: pod.namespace.clone(), name: pod.name.clone(), uid: uid.clone() };
         match index.and_then(|index| batches.get_mut(index)) {
             Some(batch) => batch.push(pod),

@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use ullage_k8s::{Condition, GangSpec, Pod, annotations, group::PodGroup};
+use ullage_k8s::{
+    Condition, GangSpec, NetworkTopology, Pod, annotations,
+    group::{PodGroup, TopologyConstraint},
+};
 use ullage_model::{Affinity, Name, Quorum};
 
 use crate::{
@@ -88,13 +91,14 @@ pub(super) fn affinity(
     Ok(affinity)
 }
 
-/// Adds the keys for the levels of the Topology that a KAI PodGroup names.
+/// Adds the keys for the levels of the Topology that a KAI PodGroup or one of its subgroups names.
 pub(super) fn add_kai_topology(
     affinity: &mut Affinity,
+    constraint: Option<&TopologyConstraint>,
     group: &PodGroup,
     store: &PodStore,
 ) -> Result<(), Condition> {
-    let Some(constraint) = &group.terms.topology_constraint else { return Ok(()) };
+    let Some(constraint) = constraint else { return Ok(()) };
     let name = &constraint.topology;
     let added = match store.kai_topology(name) {
         Some(topology) => topology.constrain(constraint, affinity),
@@ -102,6 +106,20 @@ pub(super) fn add_kai_topology(
     };
     added.map_err(|why| {
         Reason::InvalidGroup.with(format!("{group}: spec.topologyConstraint: the Topology {name} {why}"))
+    })
+}
+
+/// Adds the keys for the tiers of HyperNodes that `group` or one of its subgroups asks for.
+pub(super) fn add_network_topology(
+    affinity: &mut Affinity,
+    topology: Option<&NetworkTopology>,
+    group: &PodGroup,
+    store: &PodStore,
+) -> Result<(), Condition> {
+    let Some(topology) = topology else { return Ok(()) };
+    let added = store.hyper_nodes().constrain(topology, affinity);
+    added.map_err(|why| {
+        Reason::HyperNodesNotReady.with(format!("{group} has a hard networkTopology, and {why}"))
     })
 }
 

@@ -39,7 +39,7 @@ pub(super) async fn complete(
                 namespaces.iter().map(|it| Api::namespaced_with(client.clone(), it, &resource)).collect()
             }
             kind if kind == "PriorityClass"
-                || kind == "Topology" && !groups.is_empty()
+                || matches!(kind, "Topology" | "HyperNode") && !groups.is_empty()
                 || has_claims && STORAGE.contains(&kind) =>
             {
                 vec![Api::all_with(client.clone(), &resource)]

@@ -319,3 +319,58 @@ fn a_field_of_any_type_anywhere_is_an_error_or_an_answer() {
     }
     assert!((places.len()..5 * places.len()).contains(&refused), "{refused} of {}", 5 * places.len());
 }
+
+/// A PodGroup `g` with this spec, and a pod of 8 GPUs for each set of labels.
+fn volcano_gang(spec: &Value, labels: &[Value]) -> String {
+    let mut files = format!(
+        "---\n{}\n",
+        json!({"apiVersion": "scheduling.volcano.sh/v1beta1", "kind": "PodGroup", "metadata": {"name": "g"}, "spec": spec})
+    );
+    for (index, labels) in labels.iter().enumerate() {
+        let metadata = format!("labels: {labels}, annotations: {{scheduling.k8s.io/group-name: g}}");
+        files += &pod(&format!("p{index}"), "", "x/gpu: 8").replace("labels: {app: low}", &metadata);
+    }
+    files
+}
+
+#[test]
+fn a_ray_cluster_starts_with_its_head_and_whole_replicas() {
+    let (group, replica) = ("ray.io/group", "ray.io/worker-group-replica-name");
+    let entry = |name, size, key| json!({"name": name, "subGroupSize": size, "minSubGroups": 1, "matchLabelKeys": [key], "labelSelector": {"matchLabels": {group: name}}});
+    let spec =
+        json!({"minMember": 3, "subGroupPolicy": [entry("headgroup", 1, group), entry("tpu", 2, replica)]});
+    let mut labels = Vec::from(["a", "a", "b", "b"].map(|name| json!({group: "tpu", replica: name})));
+    let shown = text(&racks(), &volcano_gang(&spec, &labels));
+    assert!(shown.contains("headgroup has 0 of the 1 subgroups"), "{shown}");
+    labels.push(json!({group: "headgroup"}));
+    assert_eq!(counts(&racks(), &volcano_gang(&spec, &labels)), [3, 2, 0]);
+}
+
+#[test]
+fn a_gang_and_its_subgroups_keep_to_their_tiers_of_hyper_nodes() {
+    let hyper_node = |name: &str, tier: u32, members: Value| {
+        let spec = json!({"tier": tier, "members": members});
+        format!(
+            "---\n{}\n",
+            json!({"apiVersion": "topology.volcano.sh/v1alpha1", "kind": "HyperNode", "metadata": {"name": name}, "spec": spec})
+        )
+    };
+    let leaf = |name: &str| {
+        hyper_node(name, 1, json!([{"type": "Node", "selector": {"regexMatch": {"pattern": name}}}]))
+    };
+    let children =
+        ["r1", "r2"].map(|name| json!({"type": "HyperNode", "selector": {"exactMatch": {"name": name}}}));
+    let cluster = [leaf("r1"), racks(), leaf("r2"), hyper_node("spine", 2, json!(children))].concat();
+    let labels = ["a", "a", "b", "b"].map(|name| json!({"part": name}));
+    let up_to = |tier: u32| json!({"highestTierAllowed": tier});
+    let gang = |spec: Value| volcano_gang(&spec, &labels);
+
+    assert_eq!(counts(&cluster, &gang(json!({"minMember": 4, "networkTopology": up_to(2)}))), [4, 0, 0]);
+    let shown = text(&cluster, &gang(json!({"minMember": 4, "networkTopology": up_to(1)})));
+    assert!(shown.contains("HyperNode r1, fits 3 of the 4 pods") && !shown.contains("ullage:"), "{shown}");
+    let entry = json!({"matchLabelKeys": ["part"], "subGroupSize": 2, "networkTopology": up_to(1)});
+    assert_eq!(
+        counts(&cluster, &gang(json!({"networkTopology": up_to(2), "subGroupPolicy": [entry]}))),
+        [2, 2, 0]
+    );
+}

@@ -57,6 +57,8 @@ pub(crate) struct Attempt {
     pub(crate) lacking: Resources,
     /// The resources to reserve are in so many pieces that the late members may not fit them.
     pub(crate) is_fragmented: bool,
+    /// For a gang with subgroups: the indices of the members that last failed to fit.
+    pub(crate) blocked: Vec<usize>,
 }
 
 impl Attempt {
@@ -93,6 +95,11 @@ impl<'a> Cycle<'a> {
             share: None,
             breaks_budgets: false,
         }
+    }
+
+    /// A cycle for some of the unit's members, which shares this one's caches and its limit on work.
+    pub(crate) fn for_part<'p>(&'p mut self, part: &'p Unit, cluster: &Cluster) -> Cycle<'p> {
+        Cycle::new(part, self.policy, self.rankings, self.counter, self.effort.clone(), cluster)
     }
 
     /// Assumes as many members as fit in `domain`. The transaction must not have assumed any yet.

@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use ullage_model::{Cluster, Name, Node, NodeId};
+use ullage_model::{Cluster, Name, Node, NodeId, derived_labels::tier_of_key};
+
+/// What the name of a domain that is a HyperNode starts with.
+const HYPER_NODE: &str = "HyperNode ";
 
 /// A set of nodes within which a whole unit is tried.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -49,11 +52,7 @@ impl Domain {
 
     /// The name of a part of this domain.
     pub(crate) fn name_of_part(&self, part: &Name) -> Name {
-        match (self.name.is_empty(), part.is_empty()) {
-            (true, _) => part.clone(),
-            (_, true) => self.name.clone(),
-            _ => format!("{},{part}", self.name).into(),
-        }
+        name_within(&self.name, part)
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -73,6 +72,18 @@ impl Domain {
         ids.sort_by_key(|&id| cluster.node(id).map(|node| &node.name));
         ids
     }
+}
+
+/// The name of the nodes that have `value` for the topology `key`.
+pub(crate) fn name_of(key: &str, value: &str) -> String {
+    if tier_of_key(key).is_some() { format!("{HYPER_NODE}{value}") } else { format!("{key}={value}") }
+}
+
+/// The name of a `part` of the domain `whole`. A HyperNode's name is unique, so it needs none of those above it.
+pub(crate) fn name_within(whole: &str, part: &str) -> Name {
+    let is_implied = |name: &str| name.starts_with(HYPER_NODE) && part.contains(HYPER_NODE);
+    let names = whole.split(',').filter(|name| !is_implied(name)).chain([part]);
+    Vec::from_iter(names.filter(|name| !name.is_empty())).join(",").into()
 }
 
 /// What two ascending lists share.

@@ -10,11 +10,12 @@ use crate::{
     cycle::{Attempt, Cycle},
     effort::StepCounter,
     explain,
+    nearest::{is_usable, nearest},
     preempt::{self, RecentCosts},
     ranking::Rankings,
     scoring::Scoring,
     share::{is_indifferent, own_domains},
-    starving,
+    subgroups::Subgroups,
 };
 
 const CUT_OFF: &str = "; the search was cut off at its limit, so a placement may exist";
@@ -102,14 +103,18 @@ impl Engine {
     ) -> (Result<Place, Wait>, Option<Shortage>) {
         let mut cluster = Transaction::new(cluster);
         let effort = StepCounter::new(unit, self.max_steps);
+        let cycle = Cycle::new(unit, &self.policy, &mut self.rankings, &mut self.counter, effort, &cluster);
         let mut unit_search = UnitSearch {
-            cycle: Cycle::new(unit, &self.policy, &mut self.rankings, &mut self.counter, effort, &cluster),
+            subgroups: Subgroups::new(&cycle, &cluster),
+            cycle,
             plugins: &mut self.plugins,
             costs: &mut self.costs,
             shortage: None,
         };
-        // A plugin's domains are in its own order of preference, which a share must not override.
-        let share = if advice.iter().all(|advice| advice.domains.is_empty()) { self.share } else { None };
+        // A plugin's domains and a subgroup's are in an order of preference, which a share must not override.
+        let has_own_order =
+            advice.iter().any(|advice| !advice.domains.is_empty()) || unit_search.subgroups.has_topology();
+        let share = if has_own_order { None } else { self.share };
         remove_reservation(&unit.key, &mut cluster);
         let mut outcome = unit_search.decide(advice, share, &mut cluster);
         self.last_work = unit_search.cycle.effort.work();
@@ -125,6 +130,7 @@ impl Engine {
 /// Takes one unit through the stages of a decision.
 struct UnitSearch<'a> {
     cycle: Cycle<'a>,
+    subgroups: Subgroups<'a>,
     plugins: &'a mut Plugins,
     costs: &'a mut RecentCosts,
     /// Why the last choice of a domain failed.
@@ -172,19 +178,19 @@ impl UnitSearch<'_> {
         };
 
         if preempt::has_candidates(unit, cluster) {
-            if let Some(plan) =
-                preempt::plan(&mut self.cycle, self.costs, &[&own[..], &domains].concat(), cluster)
+            if let Some((attempt, victims)) =
+                self.subgroups.preempt(&mut self.cycle, self.costs, &[&own[..], &domains].concat(), cluster)
             {
-                if plan.victims.is_empty() {
-                    self.cycle.assume_all(&plan.attempt.assignments, cluster);
+                if victims.is_empty() {
+                    self.cycle.assume_all(&attempt.assignments, cluster);
                 }
-                return Ok(Place { victims: plan.victims, ..self.to_place(&plan.attempt, cluster)? });
+                return Ok(Place { victims, ..self.to_place(&attempt, cluster)? });
             }
             wait.message.extend(preempt::describe_obstacles(&self.cycle, &domains, cluster));
         }
         if unit.is_starving {
             self.cycle.effort = self.cycle.effort.renewed();
-            wait.reserve = starving::reserve(&mut self.cycle, &domains, cluster);
+            wait.reserve = self.subgroups.reserve(&mut self.cycle, self.costs, &domains, cluster);
         }
         Err(wait)
     }
@@ -233,7 +239,7 @@ impl UnitSearch<'_> {
     /// Tries the unit in `domain`. Its members are left assumed only if the attempt [is whole](Attempt::is_whole).
     fn attempt_whole(&mut self, domain: &Domain, cluster: &mut Transaction) -> Attempt {
         let mut dry_run = cluster.nested();
-        let attempt = self.cycle.attempt(domain, &mut dry_run);
+        let attempt = self.subgroups.attempt(&mut self.cycle, self.costs, domain, &mut dry_run);
         if attempt.is_whole(self.cycle.unit) {
             dry_run.commit();
         }
@@ -242,14 +248,10 @@ impl UnitSearch<'_> {
 
     /// The best attempt in any of `domains`. Its members are left assumed.
     fn choose(&mut self, domains: &[Domain], cluster: &mut Transaction) -> Result<Attempt, Wait> {
-        let possible = domains.iter().filter(|domain| domain.load <= 1.0);
-        // This one fails, but trying it tells the user how near the gang came.
-        let least_overloaded =
-            domains.iter().rev().filter(|domain| domain.load > 1.0).min_by(|a, b| a.load.total_cmp(&b.load));
         let quality = |attempt: &Attempt| (attempt.assignments.len(), !attempt.is_fragmented);
         let mut best: Option<Attempt> = None;
-        let mut nearest: Option<(Attempt, &Domain)> = None;
-        for (tried, domain) in possible.chain(least_overloaded).enumerate() {
+        let mut failed: Option<(Attempt, &Domain)> = None;
+        for (tried, domain) in domains.iter().filter(|domain| domain.load <= 1.0).enumerate() {
             if tried > 0 && !self.cycle.effort.may_continue() {
                 break;
             }
@@ -261,19 +263,22 @@ impl UnitSearch<'_> {
                 if best.as_ref().is_none_or(|best| quality(&attempt) > quality(best)) {
                     best = Some(attempt);
                 }
-            } else if nearest
-                .as_ref()
-                .is_none_or(|(other, _)| attempt.missing.members <= other.missing.members)
-            {
-                // On a tie the later domain is the wider one, which is the one to report.
-                nearest = Some((attempt, domain));
+            } else {
+                failed = Some(self.nearer(failed, (attempt, domain), cluster));
             }
         }
         if let Some(attempt) = best {
             self.cycle.assume_all(&attempt.assignments, cluster);
             return Ok(attempt);
         }
-        let Some((attempt, domain)) = nearest else {
+        // This one fails too, but trying it tells the user how near the gang came.
+        if let Some(domain) = nearest(&mut self.cycle, domains.iter().filter(|it| it.load > 1.0), cluster)
+            && (failed.is_none() || self.cycle.effort.may_continue())
+        {
+            let attempt = self.attempt_whole(domain, &mut cluster.nested());
+            failed = Some(self.nearer(failed, (attempt, domain), cluster));
+        }
+        let Some((attempt, domain)) = failed else {
             return Err(explain::refusal(
                 self.cycle.unit,
                 "",
@@ -282,9 +287,23 @@ impl UnitSearch<'_> {
         };
         let mut dry_run = cluster.nested();
         self.cycle.assume_all(&attempt.assignments, &mut dry_run);
-        let (wait, shortage) = explain::shortage(&mut self.cycle, &attempt, domain, &dry_run);
+        let (wait, shortage) =
+            self.subgroups.shortage(&mut self.cycle, self.costs, &attempt, domain, &mut dry_run);
         self.shortage = Some(shortage);
         Err(wait)
+    }
+
+    /// Which of two failed attempts to report. On a tie the later domain is the wider one.
+    fn nearer<'d>(
+        &self,
+        earlier: Option<(Attempt, &'d Domain)>,
+        later: (Attempt, &'d Domain),
+        cluster: &Cluster,
+    ) -> (Attempt, &'d Domain) {
+        let distance = |(attempt, domain): &(Attempt, &Domain)| {
+            (attempt.missing.members, !is_usable(&self.cycle, domain, cluster))
+        };
+        earlier.filter(|earlier| distance(earlier) < distance(&later)).unwrap_or(later)
     }
 
     /// Chooses with other units' reservations removed. The attempt on free capacity wins unless this places more.

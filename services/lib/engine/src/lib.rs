@@ -13,6 +13,7 @@ mod effort;
 mod engine;
 mod explain;
 mod gang;
+mod nearest;
 mod plugin;
 mod plugins;
 mod policy;
@@ -26,6 +27,7 @@ mod scoring;
 mod search;
 mod share;
 mod starving;
+mod subgroups;
 mod topology;
 mod weight;
 

@@ -1,6 +1,6 @@
 //! The interface of unit plugins, and their errors.
 
-use ullage_model::{Cluster, Name, Unit};
+use ullage_model::{Cluster, Name, Unit, derived_labels::tier_of_key};
 
 use crate::Domain;
 
@@ -32,6 +32,32 @@ pub enum Refusal {
     Refused(String),
     /// The plugin could not do its work, and may be able to soon.
     Failed(String),
+}
+
+impl Refusal {
+    /// For members on nodes that do not share the `required` topology keys.
+    pub(crate) fn not_in_one_domain(required: &[Name]) -> Self {
+        let domain = describe(required, "one domain of", "one");
+        Self::Refused(format!("the members already placed are not in {domain}"))
+    }
+
+    /// For a cluster in which no node has the `required` topology keys.
+    pub(crate) fn no_domain(required: &[Name]) -> Self {
+        Self::NoFit(format!("no node {}", describe(required, "has the labels", "is in a")))
+    }
+}
+
+/// Names the plain label keys among `required`, and the tiers of HyperNodes that the others stand for.
+fn describe(required: &[Name], before_keys: &str, before_tier: &str) -> String {
+    let keys = Vec::from_iter(required.iter().map(Name::as_str).filter(|key| tier_of_key(key).is_none()));
+    let mut phrases = Vec::new();
+    if !keys.is_empty() {
+        phrases.push(format!("{before_keys} {}", keys.join(", ")));
+    }
+    for tier in required.iter().filter_map(|key| tier_of_key(key)) {
+        phrases.push(format!("{before_tier} HyperNode of tier {tier} or lower"));
+    }
+    phrases.join(" and ")
 }
 
 /// Why a plugin could not be registered or enabled.

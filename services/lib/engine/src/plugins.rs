@@ -7,7 +7,9 @@ mod virtual_kubelet;
 use serde::Deserialize;
 
 pub(crate) use self::{
-    daemon_set::DaemonSet, job_level_affinity::JobLevelAffinity, virtual_kubelet::VirtualKubelet,
+    daemon_set::DaemonSet,
+    job_level_affinity::{JobLevelAffinity, domains_for},
+    virtual_kubelet::VirtualKubelet,
 };
 use crate::UnitPlugin;
 

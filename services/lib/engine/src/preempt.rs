@@ -19,7 +19,7 @@ use ullage_model::{Cluster, Name, NodeId, Preemption, Resources, Transaction, Un
 use self::{
     candidates::Candidates,
     costs::{CostKey, NodeCosts},
-    victims::{Cost, Victims},
+    victims::{Cost, Loss, Victims},
 };
 pub(crate) use self::{costs::RecentCosts, obstacles::describe_obstacles};
 use crate::{
@@ -32,6 +32,8 @@ use crate::{
 const MAX_REMOVAL_LEVELS: usize = 8;
 /// Up to this many nodes are examined directly, which is cheaper than bringing a table of all nodes up to date.
 const FEW_NODES: usize = 4;
+/// The same holds for a subgroup's domain, if the cluster is at least this many times as large.
+const SMALL_DOMAINS: usize = 4;
 /// At most this many of a unit's scheduling specs get a table of costs.
 const MAX_TABLES: usize = 8;
 
@@ -123,6 +125,20 @@ pub(crate) fn plan(
         best = cheapest_plan(cycle, domains, &CostTables::default(), cluster);
     }
     best
+}
+
+/// Like [`plan`], for one of the many small domains that a gang's subgroups are tried in.
+pub(crate) fn plan_in(
+    cycle: &mut Cycle,
+    recent: &mut RecentCosts,
+    domain: &Domain,
+    cluster: &mut Transaction,
+) -> Option<Plan> {
+    let domains = std::slice::from_ref(domain);
+    if domain.node_count(cluster) * SMALL_DOMAINS <= cluster.node_count() {
+        return cheapest_plan(cycle, domains, &CostTables::default(), cluster);
+    }
+    plan(cycle, recent, domains, cluster)
 }
 
 fn cheapest_plan(
@@ -253,16 +269,17 @@ fn by_removing_all(cycle: &mut Cycle, domain: &Domain, cluster: &mut Transaction
     let pods = ids.iter().flat_map(|&id| cluster.occupants_on(id));
     let priorities =
         Vec::from_iter(BTreeSet::from_iter(pods.filter_map(|pod| unit.victim_priority(pod, cluster))));
+    let losses = Loss::kinds_for(ids.iter().flat_map(|&id| cluster.occupants_on(id)));
     let stride = priorities.len().div_ceil(MAX_REMOVAL_LEVELS).max(1);
     for max_priority in priorities.chunks(stride).map(|chunk| chunk.last().copied()) {
-        for evicts_whole_gangs in [false, true] {
+        for &loss in losses {
             if !cycle.effort.may_continue() {
                 return None;
             }
             let mut cluster = cluster.nested();
             let mut victims = Victims::new(cycle, None);
             for &id in ids.iter() {
-                let all = victims.evictable_on(id, max_priority, evicts_whole_gangs, |_| 0.0, &cluster);
+                let all = victims.evictable_on(id, max_priority, loss, |_| 0.0, &cluster);
                 victims.remove(&all, &mut cluster);
             }
             let attempt = cycle.attempt(domain, &mut cluster);

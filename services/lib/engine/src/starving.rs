@@ -5,7 +5,7 @@
 
 use std::{cmp::Reverse, collections::BinaryHeap};
 
-use ullage_model::{Cluster, LifetimeClass, Name, NodeId, NodeResources, Remedy};
+use ullage_model::{Cluster, LifetimeClass, Name, NodeId, NodeResources, Remedy, Transaction, Unit};
 
 use crate::{
     Domain,
@@ -17,12 +17,34 @@ use crate::{
 };
 
 /// The resources to reserve. Empty if no domain could ever fit the gang.
-pub(crate) fn reserve(cycle: &mut Cycle, domains: &[Domain], cluster: &Cluster) -> Vec<NodeResources> {
+pub(crate) fn reserve(
+    cycle: &mut Cycle,
+    domains: &[Domain],
+    cluster: &mut Transaction,
+) -> Vec<NodeResources> {
     let mut limit = SearchLimit::new(&cycle.effort);
+    reserve_by(cycle, domains, cluster, |cycle, domain, services_stay, cluster| {
+        assign(cycle, domain, services_stay, &mut limit, cluster)
+    })
+}
+
+/// Like [`reserve`], with another way to [`assign`] the members.
+pub(crate) fn reserve_by<'a>(
+    cycle: &mut Cycle<'a>,
+    domains: &[Domain],
+    cluster: &mut Transaction,
+    mut assign: impl FnMut(&mut Cycle<'a>, &Domain, bool, &mut Transaction) -> Option<Vec<Assignment>>,
+) -> Vec<NodeResources> {
     let mut best_plan = |services_stay| {
-        let plans =
-            domains.iter().filter_map(|domain| plan(cycle, domain, services_stay, &mut limit, cluster));
-        plans.min_by_key(|plan| plan.iter().map(|(&id, it)| to_be_freed(id, it.iter(), cluster)).sum::<u64>())
+        let plans = domains.iter().filter_map(|domain| {
+            if !cycle.effort.may_continue() {
+                return None;
+            }
+            let assignments = assign(cycle, domain, services_stay, cluster)?;
+            let plan = with_late_members(&assignments, cycle, domain, services_stay, cluster)?;
+            Some((cost(&plan, cluster), plan))
+        });
+        plans.min_by_key(|&(cost, _)| cost).map(|(_, plan)| plan)
     };
     // A service may never leave, so its resources are counted on only if nothing else will do.
     let best = best_plan(true).or_else(|| best_plan(false));
@@ -40,19 +62,67 @@ pub(crate) fn reserve(cycle: &mut Cycle, domains: &[Domain], cluster: &Cluster) 
     }
 }
 
-fn plan(
+/// Nodes for a quorum in `domain`, once it is drained.
+pub(crate) fn assign(
     cycle: &mut Cycle,
     domain: &Domain,
     services_stay: bool,
     limit: &mut SearchLimit,
     cluster: &Cluster,
-) -> Option<ToReserve> {
-    if !cycle.effort.may_continue() {
-        return None;
+) -> Option<Vec<Assignment>> {
+    let drained = drained(cycle.unit, services_stay, cluster);
+    // By name, so that every scheduler makes the same plan.
+    let nodes = domain.ids_by_name(cluster);
+    let matrix = cycle.capacity_matrix(&nodes, cluster, Remedy::pod_turnover_can_help, drained)?;
+    let Cycle { unit, classes, .. } = &*cycle;
+    let assignments = search::assign(&matrix, classes, &unit.needed, limit)?;
+    Some(nearest_to_free(matrix, &gang::counts(classes, &assignments), cluster).unwrap_or(assignments))
+}
+
+pub(crate) fn requested_by(assignments: &[Assignment], cycle: &Cycle) -> ToReserve {
+    let mut to_reserve = ToReserve::new();
+    for assignment in assignments {
+        let sum = to_reserve.entry(assignment.node).or_default();
+        *sum = sum.plus(&cycle.classes[assignment.class].spec.requests).filter(|_, amount| amount > 0);
     }
+    to_reserve
+}
+
+/// How much has yet to be freed, in millionths of a node.
+pub(crate) fn cost(to_reserve: &ToReserve, cluster: &Cluster) -> u64 {
+    to_reserve.iter().map(|(&id, resources)| to_be_freed(id, resources.iter(), cluster)).sum()
+}
+
+/// What the assigned members request, and the rest of the gang's minimum resources. `None` if the domain lacks those.
+fn with_late_members(
+    assignments: &[Assignment],
+    cycle: &Cycle,
+    domain: &Domain,
+    services_stay: bool,
+    cluster: &Cluster,
+) -> Option<ToReserve> {
+    let Cycle { unit, classes, .. } = cycle;
+    let mut to_reserve = requested_by(assignments, cycle);
+    let mut lacking = remainder::beyond(unit, classes, assignments);
+    if !lacking.is_empty() {
+        let drained = drained(unit, services_stay, cluster);
+        let nodes = cycle.nodes_for_late_members(domain, cluster);
+        let free = |id, name: &str| cluster.column(name).free(id);
+        lacking = remainder::distribute(&lacking, &nodes, &mut to_reserve, free);
+        lacking = remainder::distribute(&lacking, &nodes, &mut to_reserve, drained);
+    }
+    lacking.is_empty().then_some(to_reserve)
+}
+
+/// How much of a resource a node could give `unit` once it is drained.
+fn drained<'c>(
+    unit: &Unit,
+    services_stay: bool,
+    cluster: &'c Cluster,
+) -> impl Fn(NodeId, &str) -> i64 + use<'c> {
     // The gang's own members stay for as long as it waits, although `Cluster::drained` counts some of them as gone.
     let mut own = ToReserve::new();
-    for (member, _) in cluster.gang_members(&cycle.unit.key) {
+    for (member, _) in cluster.gang_members(&unit.key) {
         let stays_after_drain = match member.lifetime_class() {
             LifetimeClass::Resident => true,
             LifetimeClass::Service => services_stay,
@@ -64,30 +134,10 @@ fn plan(
                 .or_insert_with(|| member.requests.clone());
         }
     }
-    let drained = |id, name: &str| {
+    move |id, name| {
         (cluster.drained(id, name, services_stay) - own.get(&id).and_then(|own| own.get(name)).unwrap_or(0))
             .max(0)
-    };
-    // By name, so that every scheduler makes the same plan.
-    let nodes = domain.ids_by_name(cluster);
-    let matrix = cycle.capacity_matrix(&nodes, cluster, Remedy::pod_turnover_can_help, drained)?;
-    let Cycle { unit, classes, .. } = &*cycle;
-    let assignments = search::assign(&matrix, classes, &unit.needed, limit)?;
-    let assignments =
-        nearest_to_free(matrix, &gang::counts(classes, &assignments), cluster).unwrap_or(assignments);
-    let mut to_reserve = ToReserve::new();
-    for assignment in &assignments {
-        let sum = to_reserve.entry(assignment.node).or_default();
-        *sum = sum.plus(&classes[assignment.class].spec.requests).filter(|_, amount| amount > 0);
     }
-    let mut lacking = remainder::beyond(unit, classes, &assignments);
-    if !lacking.is_empty() {
-        let nodes = cycle.nodes_for_late_members(domain, cluster);
-        let free = |id, name: &str| cluster.column(name).free(id);
-        lacking = remainder::distribute(&lacking, &nodes, &mut to_reserve, free);
-        lacking = remainder::distribute(&lacking, &nodes, &mut to_reserve, drained);
-    }
-    lacking.is_empty().then_some(to_reserve)
 }
 
 /// Assigns `counts` members of each class, each to the node where the least would then have to be freed.

@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use ullage_model::{Cluster, Dimension, Name, NodeId, Touch, Version};
 
-use crate::domain::common;
+use crate::domain::{common, name_of, name_within};
 
 /// The required and the preferred keys.
 pub(crate) type Keys = (Vec<Name>, Vec<Name>);
@@ -35,6 +35,21 @@ pub(crate) struct Part {
 }
 
 impl Topology {
+    /// The tree of `nodes` alone. It does not catch up.
+    pub(crate) fn of(nodes: &[NodeId], (required, preferred): &Keys, cluster: &Cluster) -> Self {
+        let mut tree = Self { deepest: vec![None; cluster.id_limit()], ..Self::default() };
+        let mut level = tree.split(None, nodes, required, cluster);
+        tree.roots = level.end;
+        for key in preferred.chunks(1) {
+            for parent in level.clone() {
+                let nodes = tree.parts[parent].nodes.clone();
+                tree.parts[parent].children = tree.split(Some(parent), &nodes, key, cluster);
+            }
+            level = level.end..tree.parts.len();
+        }
+        tree
+    }
+
     pub(crate) fn roots(&self) -> Range<usize> {
         0..self.roots
     }
@@ -80,9 +95,15 @@ impl Topology {
         sum
     }
 
+    pub(crate) fn forget_sums(&mut self) {
+        for part in &mut self.parts {
+            part.sums.clear();
+        }
+    }
+
     pub(crate) fn catch_up(&mut self, keys: &Keys, cluster: &Cluster) {
         if !self.replay(cluster) {
-            self.rebuild(keys, cluster);
+            *self = Self::of(&Vec::from_iter(cluster.nodes().map(|(id, _)| id)), keys, cluster);
         }
         self.version = Some(cluster.version());
     }
@@ -105,20 +126,6 @@ impl Topology {
         true
     }
 
-    fn rebuild(&mut self, (required, preferred): &Keys, cluster: &Cluster) {
-        *self = Self { deepest: vec![None; cluster.id_limit()], ..Self::default() };
-        let mut level =
-            self.split(None, &Vec::from_iter(cluster.nodes().map(|(id, _)| id)), required, cluster);
-        self.roots = level.end;
-        for key in preferred.chunks(1) {
-            for parent in level.clone() {
-                let nodes = self.parts[parent].nodes.clone();
-                self.parts[parent].children = self.split(Some(parent), &nodes, key, cluster);
-            }
-            level = level.end..self.parts.len();
-        }
-    }
-
     /// Adds a part for each set of values that `nodes` have for `keys`.
     fn split(
         &mut self,
@@ -138,10 +145,8 @@ impl Topology {
             for &id in &nodes {
                 self.deepest[id] = Some(self.parts.len());
             }
-            let above =
-                parent.map(|index| self.parts[index].name.to_string()).filter(|name| !name.is_empty());
-            let pairs = keys.iter().zip(values).map(|(key, value)| format!("{key}={value}"));
-            let name = Vec::from_iter(above.into_iter().chain(pairs)).join(",").into();
+            let pairs = Vec::from_iter(keys.iter().zip(values).map(|(key, value)| name_of(key, value)));
+            let name = name_within(parent.map_or("", |index| &self.parts[index].name), &pairs.join(","));
             self.parts.push(Part { name, nodes: nodes.into(), children: 0..0, parent, sums: Vec::new() });
         }
         first..self.parts.len()

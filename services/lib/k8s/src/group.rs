@@ -6,8 +6,10 @@ mod kind;
 pub(crate) mod shared_annotations;
 mod spec;
 mod status;
+mod subgroups;
 #[cfg(test)]
 mod tests;
+mod volcano;
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
@@ -15,16 +17,17 @@ use kube::api::{ApiResource, ObjectMeta};
 use serde_json::Value;
 use ullage_model::{Affinity, Name, Resources};
 
-pub(crate) use self::crd::{crd, kai_topology_crd};
+pub(crate) use self::crd::{crd, hyper_node_crd, kai_topology_crd};
 pub use self::{
     kai::topology::{KaiTopology, TopologyConstraint},
     kind::{Dialect, GroupKind},
     status::{Progress, Stage},
+    subgroups::{SubgroupSpec, Subgroups},
 };
 #[allow(deprecated)]
 pub use crate::deprecated::Terms;
 use crate::{
-    Decode, Kind, Object, Preemptibility, Protection, SpecError,
+    Decode, Kind, NetworkTopology, Object, Preemptibility, Protection, SpecError,
     object::{name_of, namespaced_key},
 };
 
@@ -76,6 +79,24 @@ pub struct GroupSpec {
     pub evicts_if_broken: bool,
     /// The levels of a [`KaiTopology`] that the gang must or should stay within.
     pub topology_constraint: Option<TopologyConstraint>,
+    /// The parts of the gang that are all or nothing themselves.
+    pub subgroups: Subgroups,
+    /// The HyperNodes that the gang as a whole should stay in.
+    pub network_topology: Option<NetworkTopology>,
+}
+
+impl GroupSpec {
+    /// The gang's own constraint on the levels of a [`KaiTopology`], and those of its subgroups.
+    pub fn topology_constraints(&self) -> impl Iterator<Item = &TopologyConstraint> {
+        let of_subgroups = self.subgroups.iter().filter_map(|(spec, _)| spec.topology_constraint.as_ref());
+        self.topology_constraint.iter().chain(of_subgroups)
+    }
+
+    /// The gang's own network topology, and those of its subgroups.
+    pub fn network_topologies(&self) -> impl Iterator<Item = &NetworkTopology> {
+        let of_subgroups = self.subgroups.iter().filter_map(|(spec, _)| spec.network_topology.as_ref());
+        self.network_topology.iter().chain(of_subgroups)
+    }
 }
 
 /// As `kubectl` names it.

@@ -10,6 +10,7 @@ pub mod cnr;
 mod condition;
 mod deprecated;
 pub mod group;
+mod hyper_node;
 mod job;
 mod json;
 mod lease;
@@ -35,6 +36,7 @@ pub use client::{ConnectError, KubeArgs, RequestError, within_deadline};
 pub use condition::{Condition, SpecError};
 #[allow(deprecated)]
 pub use deprecated::{GangTerms, Obstacle};
+pub use hyper_node::{HyperNode, NetworkTopology};
 pub use job::Job;
 pub use lease::Lease;
 pub use namespace::Namespace;
@@ -60,6 +62,6 @@ pub fn crds() -> Result<String, serde_saphyr::ser::Error> {
     let [cnr, slo] = crds.map(|crd| serde_json::json!(crd));
     let mut all = vec![cnr, nrt::crd(), slo];
     all.extend(group::GroupKind::ALL.iter().copied().map(group::crd));
-    all.push(group::kai_topology_crd());
+    all.extend([group::kai_topology_crd(), group::hyper_node_crd()]);
     serde_saphyr::to_string_multiple(&all)
 }

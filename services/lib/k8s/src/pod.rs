@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use kube::api::{ApiResource, ObjectMeta};
 use serde::Deserialize;
-use ullage_model::{Labels, LifetimeClass, Name, SchedulingSpec, Shared, Zones};
+use ullage_model::{Labels, LifetimeClass, Name, SchedulingSpec, Shared, Subgroup, Zones};
 
 pub use self::{gang::GangSpec, numa::zones_annotation, rejection::RejectionCause};
 use crate::{
@@ -83,6 +83,8 @@ pub struct Pod {
     pub group: Option<Name>,
     /// The gang settings in the pod's labels and annotations, if it has valid ones.
     pub gang_terms: Option<Box<GangSpec>>,
+    /// The pod's [path](crate::group::Subgroups::path_of) among its PodGroup's subgroups. Decoding leaves it empty.
+    pub subgroups: Vec<Subgroup>,
     /// Why the pod cannot be scheduled whatever the cluster's state.
     pub obstacle: Option<SpecError>,
     /// The pod's `PodScheduled` condition, while that is false.
@@ -258,6 +260,7 @@ impl Decode for Pod {
             static_uid,
             group: gang::name(&pod),
             gang_terms,
+            subgroups: Vec::new(),
             obstacle,
             term: pod.annotation(annotations::TERM).and_then(|term| term.parse().ok()),
             next_in_commit: pod.annotation(annotations::COMMIT_NEXT).map(Name::from),

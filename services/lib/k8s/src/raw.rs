@@ -1,7 +1,9 @@
 //! Selectors as Kubernetes writes them, and the macro that declares structs with only the fields that Ullage reads.
 
 use serde::Deserialize;
-use ullage_model::{LabelSelector, Labels, Name, NodeSelector, NodeSelectorTerm, Operator, Requirement};
+use ullage_model::{
+    LabelSelector, Labels, Name, NodeSelector, NodeSelectorTerm, Operator, Requirement, derived_labels,
+};
 
 /// Declares structs that read Kubernetes' field names, all of them optional.
 macro_rules! fields {
@@ -51,6 +53,20 @@ impl RawLabelSelector {
         let exact =
             self.match_labels.iter().map(|(key, value)| Requirement::one_of(key.clone(), [value.clone()]));
         LabelSelector(exact.chain(self.match_expressions.iter().map(Expression::model)).collect())
+    }
+
+    /// For a selector in a custom resource, which the API server has not checked.
+    pub(crate) fn checked(&self) -> Result<LabelSelector, String> {
+        let selector = self.model();
+        for Requirement { key, operator, .. } in &selector.0 {
+            if derived_labels::is_derived(key) {
+                return Err(format!("{key:?} is not a label key"));
+            }
+            if matches!(operator, Operator::Gt | Operator::Lt | Operator::Unknown) {
+                return Err(format!("the operator for {key} must be In, NotIn, Exists or DoesNotExist"));
+            }
+        }
+        Ok(selector)
     }
 }
 

@@ -89,7 +89,7 @@ pub enum Violation {
         /// The unit's minimum.
         needed: usize,
     },
-    /// The decision places too few members of this role.
+    /// The decision places too few members of this role, or of this subgroup. [`describe`](Self::describe) says which.
     #[error("too few pods of the role {0} are placed")]
     RoleShort(Name),
     /// The decision places a pod twice, or a pod outside the unit. [`describe`](Self::describe) says which.
@@ -136,9 +136,12 @@ pub enum Violation {
 
 impl Violation {
     /// The message for a decision about `unit` that reserves `reserve`. Unlike `Display`, this names the exact cause of
-    /// `NotAMember` and `BadReservation`, whose released shapes cannot hold it.
+    /// `RoleShort`, `NotAMember` and `BadReservation`, whose released shapes cannot hold it.
     pub fn describe(&self, unit: &Unit, reserve: &[NodeResources]) -> String {
         match self {
+            Self::RoleShort(name) if unit.needed.roles.contains_key(name) => self.to_string(),
+            Self::RoleShort(name) if name.is_empty() => "too few subgroups are complete".into(),
+            Self::RoleShort(name) => format!("the subgroup {name} is left incomplete"),
             Self::NotAMember(uid) if unit.members.iter().any(|member| member.uid == *uid) => {
                 format!("pod {uid} is placed twice")
             }
@@ -162,6 +165,7 @@ impl Unit {
         counter: &mut PodCountCache,
     ) -> Result<Vec<Allocation>, Violation> {
         let members = self.placed_members(place)?;
+        self.check_subgroups(place, cluster)?;
         let remainder = if self.min_resources.is_empty() {
             Resources::default()
         } else {
@@ -260,13 +264,23 @@ impl Unit {
         {
             return Err(Violation::NotSelected(name.clone()));
         }
-        let keys = &self.affinity.required_topology;
+        cluster.check_one_domain(&self.affinity.required_topology, self.anchors.iter().chain(nodes))
+    }
+}
+
+impl Cluster {
+    /// Checks that the nodes with these names have all of the topology `keys`, with the same values.
+    pub fn check_one_domain<'a>(
+        &self,
+        keys: &[Name],
+        nodes: impl Iterator<Item = &'a Name>,
+    ) -> Result<(), Violation> {
         if keys.is_empty() {
             return Ok(());
         }
         let mut first = None;
         // A placed member whose Node is gone pins no domain, as it is about to be garbage-collected.
-        for node in self.anchors.iter().chain(nodes).filter_map(|name| cluster.node_named(name)) {
+        for node in nodes.filter_map(|name| self.node_named(name)) {
             match node.domain(keys) {
                 Some(domain) if *first.get_or_insert_with(|| domain.clone()) == domain => {}
                 _ => return Err(Violation::OutsideDomain(node.name.clone())),

@@ -35,3 +35,19 @@ pub const STUCK: &str = "ullage:stuck";
 pub const DISPLACES_SURPLUS: &str = "ullage:displaces-surplus";
 /// On a member of a unit: its own priority is below the unit's.
 pub const LOWER_PRIORITY: &str = "ullage:lower-priority";
+
+/// On a pod that is in a subgroup: its [path](crate::Subgroup::path_in), as JSON.
+pub const SUBGROUPS: &str = "ullage:subgroups";
+
+/// On a node, followed by a tier: the name of the node's highest HyperNode of at most that tier.
+const HYPER_NODE: &str = "ullage:hypernode-tier-";
+
+/// The key of the node label for this tier of HyperNodes.
+pub fn key_of_tier(tier: i64) -> Name {
+    format!("{HYPER_NODE}{tier}").into()
+}
+
+/// The tier of HyperNodes that the node label with this key is for, if it is for one.
+pub fn tier_of_key(key: &str) -> Option<i64> {
+    key.strip_prefix(HYPER_NODE)?.parse().ok()
+}

@@ -35,6 +35,7 @@ mod selector_index;
 mod share;
 mod shared;
 mod storage;
+mod subgroups;
 mod transaction;
 mod unit;
 
@@ -72,6 +73,7 @@ pub use selector_index::{LabelIndex, SelectorIndex};
 pub use share::Share;
 pub use shared::Shared;
 pub use storage::{Claim, ClaimRequest, Mount, Volume, VolumeShape};
+pub use subgroups::{Subgroup, SubgroupTree};
 pub use transaction::Transaction;
 pub use unit::{Allocation, Member, Preemption, ReservationAccess, Unit};
 

@@ -12,7 +12,7 @@ use foldhash::HashSet;
 
 use crate::{
     Budget, Change, Cluster, Gang, Name, Occupant, OccupantKind, PodInfo, Preemption, Purpose, Reservation,
-    ReservationAccess, Unit, Violation,
+    ReservationAccess, Unit, Violation, subgroups::SubgroupSurplus,
 };
 
 /// The value of the PriorityClass `system-cluster-critical`, which is above any that users can create.
@@ -311,11 +311,13 @@ pub struct GangSurplus {
     members: Option<usize>,
     /// For each role that has a minimum.
     roles: Vec<(Name, usize)>,
+    subgroups: Option<SubgroupSurplus>,
 }
 
 impl GangSurplus {
     /// The surplus of `gang` with these `members`. An assumed pod may never be bound, so it does not count.
     pub fn new(gang: &Gang, members: &[(&Occupant, &PodInfo)]) -> Self {
+        let subgroups = SubgroupSurplus::new(members);
         let bound = members.iter().filter(|(member, _)| matches!(member.kind(), OccupantKind::BoundPod(_)));
         let members = bound.map(|&(_, pod)| pod);
         let quorum = &gang.quorum;
@@ -326,7 +328,12 @@ impl GangSurplus {
             (role.clone(), members.clone().filter(|pod| pod.role == *role).count().saturating_sub(*minimum))
         };
         let roles = quorum.roles.iter().map(surplus).collect();
-        Self { members: Some(members.count() - quorum.members), roles }
+        Self { members: Some(members.count() - quorum.members), roles, subgroups }
+    }
+
+    /// The UIDs of the members of each subgroup that `pod` is in, innermost first.
+    pub fn subgroups_around(&self, pod: &PodInfo) -> Vec<&[Name]> {
+        self.subgroups.as_ref().map(|subgroups| subgroups.around(pod)).unwrap_or_default()
     }
 
     /// Whether the gang can go on running without the `evicted` members.
@@ -346,6 +353,6 @@ impl GangSurplus {
                 return Err("its gang would be left running below the minimum of a role");
             }
         }
-        Ok(())
+        self.subgroups.as_ref().map_or(Ok(()), |subgroups| subgroups.check(evicted))
     }
 }

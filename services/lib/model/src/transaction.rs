@@ -5,7 +5,7 @@ use std::ops::Deref;
 use hashlink::LinkedHashMap;
 use smallvec::SmallVec;
 
-use crate::{Cluster, Name, Occupant};
+use crate::{Change, Cluster, Name, Occupant};
 
 /// The UID of each assumed pod, with the occupant that it replaced, if any. A lone pod needs no allocation.
 type Assumed = SmallVec<[(Name, Option<Box<Occupant>>); 1]>;
@@ -24,12 +24,20 @@ pub struct Transaction<'a> {
     assumed: Assumed,
     /// By UID, in the order of removal.
     removed: LinkedHashMap<Name, Box<Occupant>>,
+    /// The changes that give back what evictions have used of disruption budgets, to be applied last first.
+    budgets: Vec<Change>,
 }
 
 impl<'a> Transaction<'a> {
     /// Starts a transaction on `cluster`.
     pub fn new(cluster: &'a mut Cluster) -> Self {
-        Self { cluster, parent: None, assumed: Assumed::new(), removed: LinkedHashMap::new() }
+        Self {
+            cluster,
+            parent: None,
+            assumed: Assumed::new(),
+            removed: LinkedHashMap::new(),
+            budgets: Vec::new(),
+        }
     }
 
     /// Starts a transaction within this one. The pods that it commits count as assumed by this one.
@@ -67,6 +75,29 @@ impl<'a> Transaction<'a> {
         }
     }
 
+    /// Removes a pod, and counts that against its disruption budgets until the transaction is undone or ends.
+    pub fn evict(&mut self, uid: &str) {
+        for change in self.changes_of_evicting(uid) {
+            if let Change::Budget(key, _) = &change {
+                let before = Change::Budget(key.clone(), self.budget(key).cloned());
+                self.budgets.push(before);
+                self.cluster.apply(change);
+            }
+        }
+        self.remove(uid);
+    }
+
+    /// Undoes all that this transaction has done so far.
+    pub fn undo(&mut self) {
+        self.forget_assumed();
+        while let Some((_, occupant)) = self.removed.pop_front() {
+            self.cluster.insert_occupant(occupant);
+        }
+        while let Some(change) = self.budgets.pop() {
+            self.cluster.apply(change);
+        }
+    }
+
     /// Puts back an occupant, if this transaction removed it.
     pub fn put_back(&mut self, uid: &str) {
         if let Some(occupant) = self.removed.remove(uid) {
@@ -93,10 +124,7 @@ impl Deref for Transaction<'_> {
 
 impl Drop for Transaction<'_> {
     fn drop(&mut self) {
-        self.forget_assumed();
-        while let Some((_, occupant)) = self.removed.pop_front() {
-            self.cluster.insert_occupant(occupant);
-        }
+        self.undo();
     }
 }
 

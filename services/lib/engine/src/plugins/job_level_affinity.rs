@@ -63,40 +63,54 @@ impl UnitPlugin for JobLevelAffinity {
         let whole = self.topologies.entry(keys.clone()).or_insert_with(Topology::default);
         whole.catch_up(&keys, cluster);
         let mut narrowed = within.nodes.as_ref().map(|nodes| whole.narrowed_to(nodes));
-        let view = UnitTopology::new(narrowed.as_mut().unwrap_or(whole), unit, &self.arguments, cluster);
-
-        let required = keys.0.join(", ");
-        if view.placed_nodes > 0 && !view.topology.roots().any(|root| view.has_every_placed_member(root)) {
-            return Err(Refusal::Refused(format!(
-                "the members already placed are not in one domain of {required}"
-            )));
-        }
-        let domain = |index: usize| {
-            let part = &view.topology.parts()[index];
-            let load = view.summaries[index].load;
-            let mut subdomains = Vec::new();
-            if load <= 1.0 && !part.children.is_empty() {
-                view.add_subdomains(index, &mut subdomains);
-            }
-            Domain {
-                name: within.name_of_part(&part.name),
-                nodes: Some(part.nodes.clone()),
-                circles: subdomains,
-                load,
-            }
-        };
-        let domains: Vec<_> = view.levels().into_iter().rev().flatten().map(domain).collect();
-        if !domains.is_empty() {
-            return Ok(domains);
-        }
-        Err(Refusal::NoFit(if view.placed_nodes > 0 {
-            "no node that the group may use is in its domain".into()
-        } else if required.is_empty() {
-            "there are no nodes".into()
-        } else {
-            format!("no node has the labels {required}")
-        }))
+        domains_for(
+            unit,
+            narrowed.as_mut().unwrap_or(whole),
+            &within,
+            &self.arguments.gpu_resource.0,
+            cluster,
+        )
     }
+}
+
+/// The parts of `topology`, which has the unit's keys and the nodes of `within`, in the order to try them.
+pub(crate) fn domains_for(
+    unit: &Unit,
+    topology: &mut Topology,
+    within: &Domain,
+    gpu_resource: &str,
+    cluster: &Cluster,
+) -> Result<Vec<Domain>, Refusal> {
+    let view = UnitTopology::new(topology, unit, gpu_resource, cluster);
+    let required = &unit.affinity.required_topology;
+    if view.placed_nodes > 0 && !view.topology.roots().any(|root| view.has_every_placed_member(root)) {
+        return Err(Refusal::not_in_one_domain(required));
+    }
+    let domain = |index: usize| {
+        let part = &view.topology.parts()[index];
+        let load = view.summaries[index].load;
+        let mut subdomains = Vec::new();
+        if load <= 1.0 && !part.children.is_empty() {
+            view.add_subdomains(index, &mut subdomains);
+        }
+        Domain {
+            name: within.name_of_part(&part.name),
+            nodes: Some(part.nodes.clone()),
+            circles: subdomains,
+            load,
+        }
+    };
+    let domains: Vec<_> = view.levels().into_iter().rev().flatten().map(domain).collect();
+    if !domains.is_empty() {
+        return Ok(domains);
+    }
+    Err(if view.placed_nodes > 0 {
+        Refusal::NoFit("no node that the group may use is in its domain".into())
+    } else if required.is_empty() {
+        Refusal::NoFit("there are no nodes".into())
+    } else {
+        Refusal::no_domain(required)
+    })
 }
 
 /// A topology as one unit sees it.
@@ -120,7 +134,7 @@ struct PartSummary {
 }
 
 impl<'a> UnitTopology<'a> {
-    fn new(topology: &'a mut Topology, unit: &Unit, arguments: &Arguments, cluster: &Cluster) -> Self {
+    fn new(topology: &'a mut Topology, unit: &Unit, gpu_resource: &str, cluster: &Cluster) -> Self {
         let requests = gang::least_requests(unit);
         let rules = &unit.affinity.sort_rules;
         let is_reclaimed = unit.members.iter().all(|member| member.spec().requests.any_reclaimed());
@@ -129,7 +143,7 @@ impl<'a> UnitTopology<'a> {
             (SortResource::Cpu, true) => RECLAIMED_MILLICPU,
             (SortResource::Memory, false) => MEMORY,
             (SortResource::Memory, true) => RECLAIMED_MEMORY,
-            (SortResource::Gpu, _) => &arguments.gpu_resource.0,
+            (SortResource::Gpu, _) => gpu_resource,
         };
         let parts = 0..topology.parts().len();
         let summary = |index| {

@@ -4,7 +4,7 @@ use std::{cmp::Reverse, collections::BTreeSet};
 
 use ullage_model::{Cluster, Member, Name, NodeId, Resources, Transaction};
 
-use super::victims::{Cost, VictimSet, Victims};
+use super::victims::{Cost, Loss, VictimSet, Victims};
 use crate::{cycle::Cycle, effort};
 
 /// The evictions that one node needs, and their cost.
@@ -148,12 +148,11 @@ fn cheapest(
         // A gang may have members of a higher priority on other nodes.
         priorities.insert(Some(i32::MAX));
     }
-    let gang_modes: &[bool] = if has_gangs { &[false, true] } else { &[false] };
+    let losses = if has_gangs { Loss::kinds_for(cluster.occupants_on(id)) } else { &[Loss::Members] };
     for max_priority in priorities {
         let mut best: Option<Choice> = None;
-        for &evicts_whole_gangs in gang_modes {
-            let evictable =
-                victims.evictable_on(id, max_priority, evicts_whole_gangs, usefulness, simulator.cluster());
+        for &loss in losses {
+            let evictable = victims.evictable_on(id, max_priority, loss, usefulness, simulator.cluster());
             let Some(evictions) = fewest(simulator, evictable, usefulness) else { continue };
             let cost = Cost::total(evictions.iter().map(|it| it.cost)).raised_to(victims.base_priority);
             if best.as_ref().is_none_or(|best| cost < best.cost) {

@@ -86,14 +86,17 @@ fn free_on<'a>(nodes: impl Iterator<Item = &'a NodeId>, names: &Resources, clust
         .collect()
 }
 
-/// The costliest first. A gang that has no member left is reprieved whole or not at all.
+/// The costliest first. A gang or a subgroup that has no member left is reprieved whole or not at all.
 fn victim_groups(victims: Vec<Victim>, cluster: &Cluster) -> Vec<VictimGroup> {
     let mut groups = Vec::new();
     let mut gangs = BTreeMap::<Name, VictimGroup>::new();
-    for victim in victims {
+    let subgroups = cluster.subgroups_lost_with(victims.iter().map(|victim| &*victim.pod), |_| true);
+    for (victim, subgroup) in victims.into_iter().zip(subgroups) {
         let gang = &victim.pod.gang;
         if !gang.is_empty() && !victim.pod.is_terminating() && cluster.gang_members(gang).next().is_none() {
             gangs.entry(gang.clone()).or_default().push(victim);
+        } else if let Some(subgroup) = subgroup.filter(|_| !victim.pod.is_terminating()) {
+            gangs.entry(subgroup).or_default().push(victim);
         } else {
             groups.push(vec![victim]);
         }

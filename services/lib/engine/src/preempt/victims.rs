@@ -5,6 +5,7 @@ use std::{cmp::Reverse, collections::BTreeSet, rc::Rc, sync::Arc};
 use foldhash::HashMap;
 use ullage_model::{
     BudgetUse, Cluster, GangSurplus, Name, NodeId, Occupant, PodInfo, Resources, Transaction, Unit,
+    derived_labels::SUBGROUPS,
 };
 
 use crate::{
@@ -66,7 +67,29 @@ impl Cost {
     }
 }
 
-/// The eviction of one pod, or of a whole gang, to free resources on one node.
+/// What a gang loses when a pod of it is in the way.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Loss {
+    /// Only members that it can do without, each on its own.
+    Members,
+    /// Those, or else their whole subgroups.
+    Subgroups,
+    /// All of its members.
+    Gangs,
+}
+
+impl Loss {
+    /// The kinds of loss that are worth trying for these pods.
+    pub(super) fn kinds_for<'c>(mut pods: impl Iterator<Item = &'c Occupant>) -> &'static [Self] {
+        if pods.any(|it| it.pod_info().is_some_and(|pod| pod.labels.contains_key(SUBGROUPS))) {
+            &[Self::Members, Self::Subgroups, Self::Gangs]
+        } else {
+            &[Self::Members, Self::Gangs]
+        }
+    }
+}
+
+/// The eviction of one pod, of a subgroup or of a whole gang, to free resources on one node.
 pub(super) struct VictimSet {
     pub(super) uids: Rc<[Name]>,
     /// What the eviction frees on that node.
@@ -117,12 +140,12 @@ impl<'a> Victims<'a> {
     }
 
     /// As much on the node as may be evicted together, up to `max_priority`. Where a budget or a gang's surplus allows
-    /// only some pods, those of the most `usefulness` go. With `evicts_whole_gangs`, gangs go whole or not at all.
+    /// only some pods, those of the most `usefulness` go.
     pub(super) fn evictable_on(
         &mut self,
         id: NodeId,
         max_priority: Option<i32>,
-        evicts_whole_gangs: bool,
+        loss: Loss,
         usefulness: impl Fn(&Resources) -> f64,
         cluster: &Cluster,
     ) -> Vec<VictimSet> {
@@ -134,22 +157,32 @@ impl<'a> Victims<'a> {
         for &(occupant, pod, cost) in &pods {
             let is_member = !pod.gang.is_empty() && !pod.is_terminating();
             let mut whole = None;
+            let subgroup;
             if is_member {
                 let entry = self.gangs.entry(pod.gang.clone());
                 let gang =
                     entry.or_insert_with(|| EvictableGang::new(&pod.gang, self.unit, &self.effort, cluster));
-                if evicts_whole_gangs {
+                let lost = lost_members.iter().copied().filter(|lost| lost.gang == pod.gang);
+                if loss == Loss::Gangs {
                     match gang.whole.as_ref().filter(|_| !self.never_whole.contains(&pod.gang)) {
                         Some(all) if all.cost.priority <= max_priority && whole_gangs.insert(&pod.gang) => {
                             whole = Some(all);
                         }
                         _ => continue,
                     }
-                } else {
-                    let lost = lost_members.iter().copied().filter(|lost| lost.gang == pod.gang);
-                    if !gang.surplus.covers(lost.chain([pod])) {
+                } else if loss == Loss::Subgroups && lost.clone().any(|lost| std::ptr::eq(lost, pod)) {
+                    continue;
+                } else if loss == Loss::Subgroups
+                    && let Some(members) = gang.subgroup_to_lose(occupant, lost.clone(), cluster)
+                {
+                    self.effort.spend(members.len() * effort::TO_CONSIDER);
+                    subgroup = WholeGang::of(&members, self.unit, cluster);
+                    let Some(all) = subgroup.as_ref().filter(|all| all.cost.priority <= max_priority) else {
                         continue;
-                    }
+                    };
+                    whole = Some(all);
+                } else if !gang.surplus.covers(lost.chain([pod])) {
+                    continue;
                 }
             }
             let own_use = match whole {
@@ -162,13 +195,18 @@ impl<'a> Victims<'a> {
                 continue;
             }
             budget_use.add(&own_use);
-            if is_member {
-                lost_members.push(pod);
+            match whole {
+                Some(all) if loss == Loss::Subgroups => {
+                    lost_members.extend(all.uids.iter().filter_map(|uid| cluster.occupant(uid)?.pod_info()));
+                }
+                _ if is_member => lost_members.push(pod),
+                _ => {}
             }
             let created = pod.created;
             evictions.push(if let Some(all) = whole {
                 let here =
                     pods.iter().filter(|(_, other, _)| other.gang == pod.gang && !other.is_terminating());
+                let here = here.filter(|(member, ..)| loss == Loss::Gangs || all.uids.contains(&member.uid));
                 let frees = Resources::total(here.map(|(member, ..)| &member.requests));
                 VictimSet { uids: all.uids.clone(), frees, cost: all.cost, is_head: false, created }
             } else {
@@ -243,6 +281,7 @@ struct EvictableGang {
     whole: Option<WholeGang>,
 }
 
+/// Members that go together: a gang, or one of its subgroups.
 struct WholeGang {
     uids: Rc<[Name]>,
     /// `None` if some member has several budgets.
@@ -258,16 +297,41 @@ impl EvictableGang {
 
         Self {
             surplus: GangSurplus::new(gang, &members),
-            whole: WholeGang::new(key, &members, unit, cluster),
+            whole: unit
+                .may_evict_whole(key, &members)
+                .then(|| WholeGang::of(&members, unit, cluster))
+                .flatten(),
         }
+    }
+
+    /// The smallest subgroup around `member` that the gang could lose beside `lost`. `None` too if the pods that its
+    /// own subgroup has on its node could go without the rest.
+    fn subgroup_to_lose<'c>(
+        &self,
+        member: &Occupant,
+        lost: impl Iterator<Item = &'c PodInfo> + Clone,
+        cluster: &'c Cluster,
+    ) -> Option<Vec<(&'c Occupant, &'c PodInfo)>> {
+        let with_pod = |uid: &Name| cluster.occupant(uid).and_then(|it| Some((it, it.pod_info()?)));
+        let is_lost = |pod: &PodInfo| lost.clone().any(|lost| std::ptr::eq(lost, pod));
+        for (depth, uids) in self.surplus.subgroups_around(member.pod_info()?).into_iter().enumerate() {
+            let members = Vec::from_iter(uids.iter().filter_map(with_pod));
+            let here = members.iter().filter(|(other, _)| other.node == member.node).map(|&(_, pod)| pod);
+            if members.iter().any(|(_, pod)| is_lost(pod))
+                || depth == 0 && self.surplus.covers(lost.clone().chain(here))
+            {
+                return None;
+            }
+            if self.surplus.covers(lost.clone().chain(members.iter().map(|&(_, pod)| pod))) {
+                return Some(members);
+            }
+        }
+        None
     }
 }
 
 impl WholeGang {
-    fn new(key: &str, members: &[(&Occupant, &PodInfo)], unit: &Unit, cluster: &Cluster) -> Option<Self> {
-        if !unit.may_evict_whole(key, members) {
-            return None;
-        }
+    fn of(members: &[(&Occupant, &PodInfo)], unit: &Unit, cluster: &Cluster) -> Option<Self> {
         let mut budget_use = Some(BudgetUse::default());
         let mut cost = Cost::default();
         for (member, pod) in members {

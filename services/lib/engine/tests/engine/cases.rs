@@ -29,6 +29,34 @@ fn a_gang_that_fits_no_rack_is_told_how_near_it_came() {
 }
 
 #[test]
+fn the_nearest_domain_is_one_whose_nodes_the_gang_may_use() {
+    let taint = Taint { key: "repair".into(), value: "".into(), effect: TaintEffect::NoSchedule };
+    for (tainted_nodes, free_in_r2, is_starving) in
+        [(4, 4, false), (4, 4, true), (6, 4, true), (4, 0, false), (6, 0, true)]
+    {
+        let in_rack = |rack: &str, at| node(&format!("{rack}-{at}"), &format!("rack={rack}"), [("gpu", 8)]);
+        let r3 = (0..tainted_nodes).map(|at| Node { taints: vec![taint.clone()], ..in_rack("r3", at) });
+        let mut cluster = cluster((0..5).map(|at| in_rack("r2", at)).chain(r3));
+        for at in free_in_r2..5 {
+            occupy(&mut cluster, &format!("r2-{at}"), [("gpu", 8)], LifetimeClass::Batch);
+        }
+        let unit = Unit { is_starving, ..gang(5, ("gpu", 8), &["rack"]) };
+        // The second time, a starving gang has its reservation.
+        for _ in 0..2 {
+            let wait = place(&unit, &cluster).unwrap_err();
+            assert!(
+                wait.message.starts_with(&format!("the nearest domain, rack=r2, fits {free_in_r2} of")),
+                "{wait:?}"
+            );
+            assert_eq!(wait.reserve.len(), if is_starving { 5 } else { 0 });
+            for occupant in unit.reservation(Purpose::Starving).occupants(&wait.reserve) {
+                cluster.apply(Change::Occupant(occupant));
+            }
+        }
+    }
+}
+
+#[test]
 fn racks_of_one_name_in_two_zones_are_two_domains() {
     let cluster =
         cluster(["east", "west"].map(|zone| node(zone, &format!("zone={zone},rack=r1"), [("gpu", 8)])));

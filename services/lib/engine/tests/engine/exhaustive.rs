@@ -1,5 +1,7 @@
 //! Seeded small clusters, on which the engine is compared with trying every arrangement.
 
+use std::sync::Arc;
+
 use fastrand::Rng;
 use ullage_model::*;
 
@@ -12,6 +14,7 @@ struct Problem {
     /// By node: what its pods leave.
     free: Vec<[i64; 3]>,
     unit: Unit,
+    subgroups: Option<Subgroups>,
 }
 
 impl Problem {
@@ -59,7 +62,7 @@ impl Problem {
                 format!("rack=r{},disk={}", rng.u8(..5) / 4, if rng.u8(..5) == 0 { "hdd" } else { "ssd" });
             node(&format!("n{index}"), &labels, RESOURCES.map(|name| (name, 100)))
         };
-        Self { nodes: (0..free.len()).map(node).collect(), free, unit }
+        Self { nodes: (0..free.len()).map(node).collect(), free, unit, subgroups: None }
     }
 
     fn cluster(&self) -> Cluster {
@@ -75,10 +78,63 @@ impl Problem {
         cluster
     }
 
-    /// Tries every node, and none, for each member from `next` on.
-    fn can_finish(&mut self, next: usize, missing: &Quorum, rack: Option<&Name>) -> bool {
-        if missing.is_met() || missing.members > self.unit.members.len() - next {
-            return missing.is_met();
+    /// The same cluster with no free capacity, and pods of a low priority in what was free.
+    fn full_cluster(&self) -> Cluster {
+        let mut cluster = self.cluster();
+        for (node, free) in self.nodes.iter().zip(&self.free) {
+            for half in 0..2 {
+                let requests = [0, 1, 2].map(|at| (RESOURCES[at], (free[at] + half) / 2)).into();
+                let (uid, pod) = (format!("{}-{half}", node.name).into(), Some(PodInfo::default().into()));
+                let occupant =
+                    Occupant { uid, node: node.name.clone(), requests, pod, ..Occupant::default() };
+                cluster.apply(Change::Occupant(occupant));
+            }
+        }
+        cluster
+    }
+
+    /// Puts the members in subgroups, in order. The last may be left outside.
+    fn with_subgroups(mut self, seed: u64) -> Self {
+        let rng = &mut Rng::with_seed(!seed);
+        let (members, needed) = (self.unit.members.len(), self.unit.needed.members);
+        let size = rng.usize(1..=3).min(members);
+        let min_pods = if size > 1 && rng.u8(..4) == 0 { size - 1 } else { size };
+        let subgroups = Subgroups { size, min_pods, min: (needed / size).max(1), is_in_one_rack: rng.bool() };
+        let required: &[&str] = if subgroups.is_in_one_rack { &["rack"] } else { &[] };
+        for (index, member) in self.unit.members.iter_mut().enumerate().take(members - members % size) {
+            member.labels = in_subgroup(1, ("s", subgroups.min), index / size, min_pods, required);
+        }
+        Self { subgroups: Some(subgroups), ..self }
+    }
+
+    /// Makes the first member a leader, which the others must join in its rack. That asks the same as a required rack.
+    fn with_leader(mut self) -> (Self, Unit) {
+        self.unit.members.truncate(self.unit.needed.members);
+        // One rack has less than both, so this keeps enough of the gangs possible.
+        self.free[0] = self.free[0].map(|amount| amount * 2);
+        self.unit = Unit { needed: self.unit.members.len().into(), affinity: within(&["rack"]), ..self.unit };
+        let mut unit = Unit { affinity: Affinity::default(), ..self.unit.clone() };
+        unit.members[0].labels = app("leader");
+        for member in &mut unit.members[1..] {
+            Arc::make_mut(&mut member.template).presence =
+                with_term("leader", "rack", AffinityKind::Together);
+        }
+        (self, unit)
+    }
+
+    fn is_possible(&mut self) -> bool {
+        self.can_finish(&mut Vec::new(), &self.unit.needed.clone())
+    }
+
+    /// Tries every node, and none, for each further member. `racks` has the rack of each earlier one that is placed.
+    fn can_finish(&mut self, racks: &mut Vec<Option<Name>>, missing: &Quorum) -> bool {
+        let (next, members) = (racks.len(), self.unit.members.len());
+        let lacking = self.subgroups.as_ref().map_or(Some(0), |it| it.lacking(racks, members));
+        if lacking.is_none() || missing.members > members - next {
+            return false;
+        }
+        if lacking == Some(0) && missing.is_met() || next == members {
+            return lacking == Some(0);
         }
         let member = self.unit.members[next].clone();
         let requests = RESOURCES.map(|name| member.spec().requests.get(name).unwrap());
@@ -86,32 +142,61 @@ impl Problem {
             let node = &self.nodes[index];
             let before = self.free[index];
             let own_rack = node.labels.get("rack").unwrap().clone();
-            let is_in_domain =
-                self.unit.affinity.required_topology.is_empty() || rack.is_none_or(|r| *r == own_rack);
+            let is_in_domain = self.unit.affinity.required_topology.is_empty()
+                || racks.iter().flatten().all(|rack| *rack == own_rack);
             if is_in_domain
                 && member.spec().check_node(node).is_ok()
                 && (0..3).all(|at| requests[at] <= before[at])
             {
                 self.free[index] = [0, 1, 2].map(|at| before[at] - requests[at]);
-                let is_found =
-                    self.can_finish(next + 1, &missing.remaining_after([&member.role]), Some(&own_rack));
+                racks.push(Some(own_rack));
+                let is_found = self.can_finish(racks, &missing.remaining_after([&member.role]));
+                racks.truncate(next);
                 self.free[index] = before;
                 if is_found {
                     return true;
                 }
             }
         }
-        self.can_finish(next + 1, missing, rack)
+        racks.push(None);
+        self.can_finish(racks, missing)
+    }
+}
+
+/// Each `size` members in a row are a subgroup that needs `min_pods` of them, and the gang needs `min` subgroups.
+struct Subgroups {
+    size: usize,
+    min_pods: usize,
+    min: usize,
+    is_in_one_rack: bool,
+}
+
+impl Subgroups {
+    /// How many subgroups must yet be completed, or `None` if the rest of the `members` cannot do that.
+    fn lacking(&self, racks: &[Option<Name>], members: usize) -> Option<usize> {
+        let (mut complete, mut started, mut untouched) = (0, 0, members / self.size);
+        for subgroup in racks.chunks(self.size).take(members / self.size) {
+            let placed = Vec::from_iter(subgroup.iter().flatten());
+            let could_complete = placed.len() + self.size - subgroup.len() >= self.min_pods;
+            if self.is_in_one_rack && placed.iter().any(|rack| *rack != placed[0])
+                || !placed.is_empty() && !could_complete
+            {
+                return None;
+            }
+            complete += usize::from(placed.len() >= self.min_pods);
+            started += usize::from((1..self.min_pods).contains(&placed.len()));
+            untouched -= usize::from(!placed.is_empty() || !could_complete);
+        }
+        (complete + started + untouched >= self.min).then(|| self.min.saturating_sub(complete).max(started))
     }
 }
 
 /// Of the gangs that can be placed, how many there are and how many the engine places.
-fn compare(seeds: u64, kinds: impl Fn(u64) -> usize) -> (usize, usize) {
+fn compare(seeds: u64, problem: impl Fn(u64) -> (Problem, bool)) -> (usize, usize) {
     let (mut possible, mut placed) = (0, 0);
     for seed in 0..seeds {
-        let mut problem = Problem::new(seed, kinds(seed));
-        let is_placed = place(&problem.unit, &problem.cluster()).is_ok();
-        let is_possible = problem.can_finish(0, &problem.unit.needed.clone(), None);
+        let (mut problem, is_placed) = problem(seed);
+        let is_possible = problem.is_possible();
         assert!(is_possible || !is_placed, "seed {seed}");
         possible += usize::from(is_possible);
         placed += usize::from(is_placed);
@@ -121,14 +206,57 @@ fn compare(seeds: u64, kinds: impl Fn(u64) -> usize) -> (usize, usize) {
     (possible, placed)
 }
 
+fn mixed(seed: u64) -> Problem {
+    Problem::new(seed, 2 + seed as usize % 7)
+}
+
+fn on_free_capacity(problem: Problem) -> (Problem, bool) {
+    let is_placed = place(&problem.unit, &problem.cluster()).is_ok();
+    (problem, is_placed)
+}
+
 #[test]
 fn a_gang_of_identical_pods_is_placed_whenever_it_can_be() {
-    let (possible, placed) = compare(1000, |_| 1);
+    let (possible, placed) = compare(1000, |seed| on_free_capacity(Problem::new(seed, 1)));
     assert_eq!(placed, possible);
 }
 
 #[test]
 fn at_least_99_percent_of_the_mixed_gangs_that_can_be_placed_are() {
-    let (possible, placed) = compare(4000, |seed| 2 + seed as usize % 7);
+    let (possible, placed) = compare(4000, |seed| on_free_capacity(mixed(seed)));
     assert!(placed * 100 >= possible * 99, "{placed} of {possible}");
+}
+
+#[test]
+fn subgroups_of_identical_pods_are_placed_whenever_they_can_be() {
+    let (possible, placed) =
+        compare(300, |seed| on_free_capacity(Problem::new(seed, 1).with_subgroups(seed)));
+    assert_eq!(placed, possible);
+}
+
+#[test]
+fn at_least_80_percent_of_the_mixed_subgroups_that_can_be_placed_are() {
+    let (possible, placed) = compare(500, |seed| on_free_capacity(mixed(seed).with_subgroups(seed)));
+    assert!(placed * 100 >= possible * 80, "{placed} of {possible}");
+}
+
+#[test]
+fn subgroups_of_identical_pods_preempt_whenever_that_would_help() {
+    let (possible, placed) = compare(200, |seed| {
+        let problem = Problem::new(seed, 1).with_subgroups(seed);
+        let unit = Unit { priority: 1, preemption: Preemption::Allowed, ..problem.unit.clone() };
+        let is_placed = place(&unit, &problem.full_cluster()).is_ok();
+        (problem, is_placed)
+    });
+    assert_eq!(placed, possible);
+}
+
+#[test]
+fn a_leader_and_identical_workers_are_placed_whenever_they_can_be() {
+    let (possible, placed) = compare(300, |seed| {
+        let (problem, unit) = Problem::new(seed, 1).with_leader();
+        let is_placed = place(&unit, &problem.cluster()).is_ok();
+        (problem, is_placed)
+    });
+    assert_eq!(placed, possible);
 }

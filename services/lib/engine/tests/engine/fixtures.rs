@@ -124,6 +124,21 @@ pub(crate) fn gang(pods: usize, request: (&str, i64), topology: &[&str]) -> Unit
     Unit { affinity: within(topology), ..unit(vec![asking([request]); pods]) }
 }
 
+/// The labels of a pod in one subgroup of an `entry`, which has a name and a minimum of subgroups. The gang needs
+/// `entries` such entries, and the subgroup `size` pods that share the `required` keys.
+pub(crate) fn in_subgroup(
+    entries: usize,
+    entry: (&str, usize),
+    index: usize,
+    size: usize,
+    required: &[&str],
+) -> Arc<Labels> {
+    let mut own = Subgroup::new(format!("{}[{index}]", entry.0), size);
+    own.required = names(required);
+    Labels::from_iter(Subgroup::label(&[Subgroup::new("", entries), Subgroup::new(entry.0, entry.1), own]))
+        .into()
+}
+
 pub(crate) fn selector(key: &str, value: &str) -> NodeSelector {
     let requirement = Requirement { key: key.into(), operator: Operator::In, values: names(&[value]) };
     let term = match key {

@@ -17,3 +17,4 @@ mod preferences;
 mod reservations;
 mod scores;
 mod side_effects;
+mod subgroups;

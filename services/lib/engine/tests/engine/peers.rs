@@ -52,6 +52,55 @@ fn a_worker_that_must_be_with_its_launcher_is_placed_after_it() {
     assert_eq!(place(&unit, &racks()).unwrap(), ["a1", "a1"]);
 }
 
+/// A leader, and workers that must be in its rack. Each needs one GPU.
+fn leader_and_workers(name: &str, workers: usize) -> Vec<Member> {
+    let leader = SchedulingSpec { requests: [("cpu", 1), ("gpu", 1)].into(), ..SchedulingSpec::default() };
+    let worker =
+        SchedulingSpec { presence: with_term(name, "rack", AffinityKind::Together), ..leader.clone() };
+    let mut members = unit([vec![leader], vec![worker; workers]].concat()).members;
+    members[0].labels = app(name);
+    for member in &mut members {
+        member.uid = format!("{name}-{}", member.uid).into();
+    }
+    members
+}
+
+/// Rack a is one large node with one GPU, which is any pod's best node. The other nodes have one GPU too.
+fn one_large_node_and(others: &[&str]) -> Cluster {
+    let node = |name: &str, cpu| node(name, &format!("rack={}", &name[..1]), [("cpu", cpu), ("gpu", 1)]);
+    cluster([node("a1", 64)].into_iter().chain(others.iter().map(|name| node(name, 2))))
+}
+
+#[test]
+fn a_leader_goes_where_the_workers_that_must_join_it_fit_too() {
+    let gang = |members: Vec<Member>, needed: usize| Unit { members, needed: needed.into(), ..unit([]) };
+    let cluster = one_large_node_and(&["b1", "b2", "b3"]);
+    for (workers, needed) in [(2, 3), (2, 1), (5, 2)] {
+        assert_eq!(
+            place(&gang(leader_and_workers("x", workers), needed), &cluster).unwrap(),
+            ["b1", "b2", "b3"]
+        );
+    }
+    let two = gang([leader_and_workers("x", 1), leader_and_workers("y", 2)].concat(), 5);
+    let cluster = one_large_node_and(&["b1", "b2", "b3", "c1", "c2"]);
+    assert_eq!(place(&two, &cluster).unwrap(), ["b1", "b2", "b3", "c1", "c2"]);
+}
+
+#[test]
+fn a_leader_and_its_workers_reserve_and_preempt_only_in_a_rack_that_could_fit_them() {
+    let gang = |workers| {
+        let members = leader_and_workers("x", workers);
+        Unit { needed: members.len().into(), members, is_starving: true, ..unit([]) }
+    };
+    let mut cluster = one_large_node_and(&["b1", "b2", "b3"]);
+    assert_eq!(place(&gang(3), &cluster).unwrap_err().reserve, []);
+    run(&mut cluster, "low", "b2", 1, PodInfo::default());
+    let reserve = place(&gang(2), &cluster).unwrap_err().reserve;
+    assert_eq!(Vec::from_iter(reserve.iter().map(|it| it.node.as_str())), ["b1", "b2", "b3"]);
+    let urgent = Unit { priority: 1, preemption: Preemption::Allowed, ..gang(2) };
+    assert_eq!(decide(in_tree(), &urgent, vec![], &cluster).unwrap().victims, ["low"]);
+}
+
 #[test]
 fn preferences_hold_both_ways() {
     let mut cluster = racks();

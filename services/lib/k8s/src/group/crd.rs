@@ -6,7 +6,7 @@ use kube::api::ApiResource;
 use serde_json::{Value, json};
 
 use super::{GroupKind, KaiTopology};
-use crate::Kind;
+use crate::{HyperNode, Kind};
 
 pub(crate) fn crd(kind: GroupKind) -> Value {
     let count = json!({"type": "integer", "format": "int32", "minimum": 0});
@@ -47,6 +47,24 @@ pub(crate) fn kai_topology_crd() -> Value {
         "properties": {"spec": open(json!({"levels": levels}))},
     });
     definition(KaiTopology::resource(), "Cluster", &schema)
+}
+
+pub(crate) fn hyper_node_crd() -> Value {
+    let any = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
+    let spec = json!({
+        "tier": {"type": "integer", "minimum": 0},
+        "tierName": {"type": "string"},
+        "members": {"type": "array", "items": any},
+    });
+    let schema = json!({
+        "description": "Nodes, or other HyperNodes, that are close to each other in the network.",
+        "type": "object",
+        "required": ["spec"],
+        "properties": {"spec": {"type": "object", "required": ["tier"], "properties": spec}, "status": any},
+    });
+    let mut crd = definition(HyperNode::resource(), "Cluster", &schema);
+    crd["spec"]["versions"][0]["subresources"] = json!({"status": {}});
+    crd
 }
 
 fn open(properties: Value) -> Value {

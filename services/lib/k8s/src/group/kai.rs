@@ -2,21 +2,21 @@
 
 pub(super) mod topology;
 
-use std::collections::BTreeMap;
-
 use serde::Deserialize;
 use serde_json::Value;
-use ullage_model::{Name, NodeSelector, NodeSelectorTerm, Requirement};
+use ullage_model::{LabelSelector, Name, NodeSelector, NodeSelectorTerm, Requirement};
 
 use self::topology::TopologyConstraint;
 use super::{
-    GroupSpec,
+    GroupSpec, SubgroupSpec, Subgroups,
     spec::{field, invalid},
 };
 use crate::{Object, SpecError};
 
 /// On a pod or a PodGroup: the value that its nodes must have for this label.
 pub(crate) const NODE_POOL: &str = "kai.scheduler/node-pool";
+/// On a pod: the name of its subgroup.
+const SUBGROUP: &str = "kai.scheduler/subgroup-name";
 const DEFAULT_QUEUES: [&str; 3] = ["", "default", "default-queue"];
 
 #[derive(Default, Deserialize)]
@@ -25,7 +25,8 @@ struct SubGroup {
     name: Name,
     parent: Option<Name>,
     min_member: Option<u32>,
-    min_sub_group: Option<usize>,
+    min_sub_group: Option<u32>,
+    topology_constraint: Option<TopologyConstraint>,
 }
 
 impl SubGroup {
@@ -47,53 +48,39 @@ pub(super) fn read(object: &Object<Value, Value>, terms: &mut GroupSpec) -> Resu
     }
     let subgroups: Vec<SubGroup> = field(spec, "subGroups")?;
     if !subgroups.is_empty() {
-        check_tree(&subgroups)?;
-        terms.min_roles = leaf_minimums(&subgroups, field(spec, "minSubGroup")?)?;
+        terms.subgroups = tree(&subgroups, field(spec, "minSubGroup")?)?;
         // Beside subgroups KAI does not use the group's own minimum.
-        terms.min_member = terms.min_roles.values().copied().fold(0, u32::saturating_add);
+        terms.min_member = 0;
     }
     Ok(())
 }
 
-fn check_tree(subgroups: &[SubGroup]) -> Result<(), SpecError> {
-    let wrong = |why: String| Err(invalid("subGroups", why));
-    let mut parents = BTreeMap::new();
-    for subgroup in subgroups {
-        if subgroup.name.is_empty() || parents.insert(subgroup.name.as_str(), subgroup.parent()).is_some() {
-            return wrong(format!("each needs a name of its own, not {:?}", subgroup.name));
-        }
-    }
-    for (name, &parent) in &parents {
-        if !parent.is_empty() && !parents.contains_key(parent) {
-            return wrong(format!("the parent of {name}, {parent}, does not exist"));
-        }
-        let mut ancestors = std::iter::successors(Some(parent), |ancestor| parents.get(ancestor).copied());
-        if ancestors.nth(parents.len()).is_some() {
-            return wrong(format!("the parents of {name} form a cycle"));
-        }
-    }
-    Ok(())
-}
-
-/// Only leaves have pods. While every child is needed, the tree asks for no more than each leaf's minimum.
-fn leaf_minimums(subgroups: &[SubGroup], of_group: Option<usize>) -> Result<BTreeMap<Name, u32>, SpecError> {
+/// Only leaves have pods.
+fn tree(subgroups: &[SubGroup], of_group: Option<u32>) -> Result<Subgroups, SpecError> {
     let children = |name: &str| subgroups.iter().filter(|it| it.parent() == name).count();
-    let needs_all = |path: &str, minimum: Option<usize>, children: usize| match minimum {
-        Some(minimum) if minimum > children => {
+    let check_minimum = |path: &str, minimum: Option<u32>, children: usize| match minimum {
+        Some(minimum) if minimum as usize > children => {
             Err(invalid(path, format!("there are only {children} subgroups")))
-        }
-        Some(minimum) if minimum < children => {
-            Err(SpecError::Unsupported(format!("spec.{path} below the number of subgroups").into()))
         }
         _ => Ok(()),
     };
-    needs_all("minSubGroup", of_group, children(""))?;
-    let mut minimums = BTreeMap::new();
+    check_minimum("minSubGroup", of_group, children(""))?;
+    let mut specs = Vec::new();
     for subgroup in subgroups {
-        match children(&subgroup.name) {
-            0 => _ = minimums.insert(subgroup.name.clone(), subgroup.min_member.unwrap_or(1)),
-            count => needs_all("subGroups[].minSubGroup", subgroup.min_sub_group, count)?,
+        let is_leaf = children(&subgroup.name) == 0;
+        if !is_leaf {
+            check_minimum("subGroups[].minSubGroup", subgroup.min_sub_group, children(&subgroup.name))?;
         }
+        specs.push(SubgroupSpec {
+            name: subgroup.name.clone(),
+            parent: subgroup.parent().into(),
+            selector: is_leaf
+                .then(|| LabelSelector(vec![Requirement::one_of(SUBGROUP, [subgroup.name.clone()])])),
+            min_pods: subgroup.min_member.unwrap_or(1),
+            min_children: subgroup.min_sub_group,
+            topology_constraint: subgroup.topology_constraint.clone().filter(TopologyConstraint::is_set),
+            ..SubgroupSpec::default()
+        });
     }
-    Ok(minimums)
+    Subgroups::new(&specs, of_group).map_err(|why| invalid("subGroups", why))
 }

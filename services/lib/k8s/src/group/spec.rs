@@ -7,7 +7,7 @@ use serde_json::Value;
 use ullage_mesh::clip;
 use ullage_model::{Affinity, Dimension, Name, NodeSelector, Operator, Resources, SortResource, SortRule};
 
-use super::{GroupKind, GroupSpec, kai, shared_annotations};
+use super::{GroupKind, GroupSpec, kai, shared_annotations, volcano};
 use crate::{
     Object, Preemptibility, SpecError,
     annotations::MIN_MEMBER,
@@ -106,13 +106,9 @@ fn volcano(spec: &Value, terms: &mut GroupSpec) -> Result<(), SpecError> {
     if terms.min_roles.values().copied().map(u64::from).sum::<u64>() > terms.min_member.into() {
         terms.min_roles.clear();
     }
-    if !field::<Vec<Value>>(spec, "subGroupPolicy")?.is_empty() {
-        return Err(SpecError::Unsupported("spec.subGroupPolicy".into()));
-    }
-    match &spec["networkTopology"] {
-        topology if topology.is_null() || topology["mode"] == "soft" => Ok(()),
-        _ => Err(SpecError::Unsupported("spec.networkTopology in hard mode".into())),
-    }
+    terms.subgroups = volcano::subgroups(spec)?;
+    terms.network_topology = volcano::network_topology(spec)?;
+    Ok(())
 }
 
 fn godel_affinity(spec: &Value) -> Result<Affinity, SpecError> {

@@ -38,8 +38,9 @@ fn what_operators_write_is_read() {
         "networkTopology": {"mode": "soft"}, "subGroupPolicy": [], "scheduleTimeoutSeconds": 0, "minMember": 1,
     });
     let min_resources = [("cpu", 2000), ("x/gpu", 1)].into();
-    let min_roles = [("master".into(), 1)].into();
-    let want = GroupSpec { min_member: 1, min_resources, min_roles, ..GroupSpec::default() };
+    let (min_roles, network_topology) = ([("master".into(), 1)].into(), Some(NetworkTopology::Preferred));
+    let want =
+        GroupSpec { min_member: 1, min_resources, min_roles, network_topology, ..GroupSpec::default() };
     let group = decode(Volcano, json!({}), spec);
     assert_eq!((group.terms, group.obstacle), (want, None));
     assert_eq!(decode(Coscheduling, json!({}), Value::Null).obstacle, None);
@@ -79,17 +80,18 @@ fn godels_affinity_and_our_annotations_add_up() {
 #[test]
 fn the_field_that_is_wrong_or_unsupported_is_named() {
     let rule = |rule| with_affinity(json!({"sortRules": [rule]}));
+    let policy = |entry: Value| json!({"subGroupPolicy": [{"name": "a"}, entry]});
     let odd = json!({"nodeSelectorTerms": [{"matchExpressions": [{"key": "a", "operator": "in"}]}]});
     let anti = json!({"affinity": {"podGroupAntiAffinity": {"required": [{"topologyKey": "rack"}]}}});
     let tree = |subgroups| json!({"subGroups": subgroups});
     let two =
-        json!([{"name": "a", "minSubGroup": 1}, {"name": "b", "parent": "a"}, {"name": "c", "parent": "a"}]);
+        json!([{"name": "a", "minSubGroup": 3}, {"name": "b", "parent": "a"}, {"name": "c", "parent": "a"}]);
     for (dialect, spec, want) in [
         (Kai, tree(json!([{"name": "a"}, {"name": "a"}])), "subGroups: each needs a name of its own"),
         (Kai, tree(json!([{"name": "a", "parent": "b"}])), "the parent of a, b, does not exist"),
         (Kai, tree(json!([{"name": "a", "parent": "b"}, {"name": "b", "parent": "a"}])), "form a cycle"),
         (Kai, tree(json!([{"name": "a", "minMember": -1}])), "spec.subGroups: invalid value"),
-        (Kai, tree(two), "unsupported: spec.subGroups[].minSubGroup"),
+        (Kai, tree(two), "spec.subGroups[].minSubGroup: there are only 2"),
         (Kai, json!({"minSubGroup": 2, "subGroups": [{"name": "a"}]}), "minSubGroup: there are only 1"),
         (Godel, json!({"minMember": -1}), "spec.minMember: it must not be negative"),
         (Godel, json!({"minMember": "2"}), "spec.minMember: invalid type"),
@@ -114,12 +116,59 @@ fn the_field_that_is_wrong_or_unsupported_is_named() {
         ),
         (Coscheduling, json!({"minResources": {"cpu": "-1"}}), "spec.minResources.cpu"),
         (Volcano, json!({"minTaskMember": {"a": -1}}), "spec.minTaskMember"),
-        (Volcano, json!({"subGroupPolicy": [{}]}), "unsupported: spec.subGroupPolicy"),
-        (Volcano, json!({"networkTopology": {}}), "unsupported: spec.networkTopology"),
+        (Volcano, policy(json!({"subGroupSize": -1})), "spec.subGroupPolicy[1].subGroupSize: it must not be"),
+        (Volcano, policy(json!({"name": "a"})), "spec.subGroupPolicy: each needs a name of its own"),
+        (Volcano, policy(json!({"minSubGroups": 2})), "[1].minSubGroups: without matchLabelKeys"),
+        (
+            Volcano,
+            policy(json!({"labelSelector": odd["nodeSelectorTerms"][0]})),
+            "[1].labelSelector: the operator",
+        ),
+        (Volcano, policy(json!({"networkTopology": {"mode": "firm"}})), "[1].networkTopology.mode: unknown"),
+        (
+            Volcano,
+            json!({"networkTopology": {"highestTierAllowed": "1"}}),
+            "highestTierAllowed: invalid type",
+        ),
+        (Volcano, json!({"networkTopology": "hard"}), "spec.networkTopology: invalid type"),
         (Volcano, json!({"subGroupPolicy": vec![0; 65]}), "more than 64 entries"),
     ] {
         let got = error_of(decode(dialect, json!({}), spec));
         assert!(got.contains(want), "{got}");
+    }
+}
+
+#[test]
+fn a_pod_joins_the_first_entry_that_selects_it_and_whose_keys_it_has() {
+    let workers = json!({"matchLabels": {"role": "w"}});
+    let policy = json!([
+        {"name": "shard", "labelSelector": workers, "matchLabelKeys": ["x", "y"], "subGroupSize": 2, "minSubGroups": 3},
+        {"name": "rest", "labelSelector": workers},
+    ]);
+    let subgroups = decode(Volcano, json!({}), json!({"subGroupPolicy": policy})).terms.subgroups;
+    for (labels, want) in [
+        (json!({"role": "w", "x": "a-b", "y": "c"}), ":1 shard:3 shard[a-b,c]:2"),
+        (json!({"role": "w", "x": "a", "y": ""}), ":1 rest:0 rest[]:1"),
+        (json!({"x": "a", "y": "b"}), ""),
+    ] {
+        let path = subgroups.path_of(&serde_json::from_value(labels).unwrap());
+        assert_eq!(Vec::from_iter(path.iter().map(|it| format!("{}:{}", it.name, it.min))).join(" "), want);
+    }
+}
+
+#[test]
+fn a_network_topology_is_hard_only_with_a_tier() {
+    use NetworkTopology::*;
+    for (topology, want) in [
+        (json!({"highestTierAllowed": 0, "highestTierName": "rack"}), UpToTier(0)),
+        (json!({"mode": "hard", "highestTierName": "rack"}), UpToTierNamed("rack".into())),
+        (json!({"mode": "soft", "highestTierAllowed": 1}), Preferred),
+        (json!({"mode": "hard"}), Preferred),
+    ] {
+        assert_eq!(
+            decode(Volcano, json!({}), json!({"networkTopology": topology})).terms.network_topology,
+            Some(want)
+        );
     }
 }
 

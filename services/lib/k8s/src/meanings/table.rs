@@ -401,6 +401,14 @@ pub(crate) const KAI: &[Row] = &[
             "spec.topologyConstraint.preferredTopologyLevel",
         ],
     ),
+    honoured(
+        Field,
+        &[
+            "spec.subGroups.topologyConstraint.topology",
+            "spec.subGroups.topologyConstraint.requiredTopologyLevel",
+            "spec.subGroups.topologyConstraint.preferredTopologyLevel",
+        ],
+    ),
     honoured(Field, &["spec.preemptibility"]),
     honoured(Field, &["status.schedulingConditions"]),
     honoured(Pod, &["pod-group-name", "kai.scheduler/subgroup-name", "kai.scheduler/preemptibility"]),
@@ -417,7 +425,6 @@ pub(crate) const KAI: &[Row] = &[
             "kai.scheduler/batch-min-member",
         ],
     ),
-    waits(Field, always, &["spec.subGroups.topologyConstraint.requiredTopologyLevel"]),
     waits(Field, is_not_zero_time, &["spec.preemptionDelay"]),
     waits(
         PodAnnotation,
@@ -436,13 +443,6 @@ pub(crate) const KAI: &[Row] = &[
     ),
     ignored(Field, &["spec.queue"]),
     ignored(Pod, &["kai.scheduler/queue", "project"]),
-    ignored(
-        Field,
-        &[
-            "spec.subGroups.topologyConstraint.topology",
-            "spec.subGroups.topologyConstraint.preferredTopologyLevel",
-        ],
-    ),
     ignored(Field, &["spec.stalenessGracePeriod", "spec.safeToDisrupt"]),
     ignored(
         Field,

@@ -50,7 +50,6 @@ const SAMPLES: &[(&str, &str, Option<&str>)] = &[
     ),
     ("godel.bytedance.com/pod-launcher", "node-manager", Some("kubelet")),
     ("godel.bytedance.com/hard-constraints", "NodeAffinity,LoadAware", Some("NodeAffinity:1, NodePorts")),
-    ("spec.subGroups.topologyConstraint.requiredTopologyLevel", r#""rack""#, Some(r#""""#)),
     ("spec.preemptionDelay", r#""5m0s""#, Some(r#""0s""#)),
     ("kai.scheduler/topology-required-placement", "rack", Some("")),
     ("gpu-fraction", "0.5", Some("plenty")),
@@ -91,13 +90,7 @@ fn error_with(project: &str, place: Place, key: &str, value: &str) -> Option<Spe
         Place::Request => error_of_pod(&pod_with(&none, &none, &one)),
         Place::Group => error_of_group(project, &one, &none),
         Place::Field => {
-            let nest = |mut inner: Value, name: &str| {
-                if name == "subGroups" {
-                    inner["name"] = "s".into();
-                    inner = json!([inner]);
-                }
-                json!({name: inner})
-            };
+            let nest = |inner: Value, name: &str| json!({name: inner});
             let object = key.rsplit('.').fold(serde_json::from_str(value).unwrap(), nest);
             error_of_group(project, &none, &object["spec"])
         }

@@ -40,7 +40,6 @@ const MINIMUMS: [&str; 4] = [
 const KOORDINATOR_MINIMUM: &str = "gang.scheduling.koordinator.sh/min-available";
 const VOLCANO_TASK: &str = "volcano.sh/task-spec";
 const KAI_GROUP: &str = "pod-group-name";
-const KAI_SUBGROUP: &str = "kai.scheduler/subgroup-name";
 
 /// The gang settings in a pod's labels and annotations.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -51,7 +50,7 @@ pub struct GangSpec {
     pub other_kind: Option<GroupKind>,
     /// How many members must be placed together, or with `peers` how many of this pod's role. Zero if not set.
     pub min_member: u32,
-    /// The pod's Volcano task or KAI subgroup, or which of the `peers` it belongs to.
+    /// The pod's Volcano task, or which of the `peers` it belongs to.
     pub role: Name,
     /// Koordinator gangs that start together, and so are one group here. Empty for a gang on its own.
     pub peers: Vec<Name>,
@@ -171,9 +170,11 @@ pub(super) fn spec(pod: &Raw) -> Result<Option<GangSpec>, String> {
         let minimum = if first.key == GROUP { MIN_MEMBER } else { KOORDINATOR_MINIMUM };
         return Err(format!("{} needs the annotation {minimum}", first.key));
     }
-    let role_key = if first.key == KAI_GROUP { KAI_SUBGROUP } else { VOLCANO_TASK };
-    let role =
-        if peers.is_empty() { annotation_or_label(pod, role_key).unwrap_or_default() } else { first.name };
+    let role = if peers.is_empty() {
+        annotation_or_label(pod, VOLCANO_TASK).unwrap_or_default()
+    } else {
+        first.name
+    };
     if !peers.is_empty() {
         (dialect, other_kind) = (None, None);
     }

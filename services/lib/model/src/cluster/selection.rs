@@ -10,6 +10,12 @@ impl PodSelector {
         (self.namespaces.contains(namespace) || self.namespace_selector.as_ref().is_some_and(by_selector))
             && self.labels.as_ref().is_some_and(|selector| selector.matches(labels))
     }
+
+    /// Whether any pod on a node is selected.
+    pub fn matches_any(&self, cluster: &Cluster) -> bool {
+        let mut pods = cluster.candidates_for(self).into_iter().filter_map(|occupant| occupant.pod_info());
+        pods.any(|pod| !pod.is_nominated && self.matches(&pod.namespace, &pod.labels, cluster))
+    }
 }
 
 impl SchedulingSpec {
