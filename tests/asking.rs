@@ -9,6 +9,7 @@ use tokio::{
     net::TcpStream,
 };
 use ullage_model::resources::RECLAIMED_MILLICPU;
+use ullage_sandbox::SimulatedNode;
 
 use crate::harness::*;
 
@@ -69,6 +70,9 @@ async fn explain_says_what_a_unit_lacks_and_what_it_is_behind() -> Result<()> {
 #[tokio::test]
 async fn simulate_changes_nothing_and_is_right_live_and_offline() -> Result<()> {
     let cluster = with_racks().await?;
+    // For pods without GPUs, the strategies differ only on nodes without GPUs.
+    let plain = ["c1", "c2"].map(|name| SimulatedNode::new(name).resource("cpu", "8"));
+    cluster.sandbox.create_nodes(&plain).await?;
     let _services = [cluster.start("cache", &[])?, cluster.start("scheduler", &["--strategy", "pack"])?];
     for index in 0..5 {
         cluster.create(pod(&format!("low-{index}"), json!({GPU: "8"}))).await?;

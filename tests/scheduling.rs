@@ -18,6 +18,33 @@ use ullage_sandbox::{Options, Sandbox, SimulatedNode};
 use crate::harness::*;
 
 #[tokio::test]
+async fn with_no_configuration_replicas_spread_and_a_whole_gpu_node_stays_free() -> Result<()> {
+    let cluster = Cluster::bare().await?;
+    let plain = [("large", "64"), ("medium", "4"), ("small", "2")];
+    cluster
+        .sandbox
+        .create_nodes(&plain.map(|(name, cpu)| SimulatedNode::new(name).resource("cpu", cpu)))
+        .await?;
+    cluster.sandbox.create_nodes(&racks()[..2]).await?;
+    let _services = cluster.start_scheduling()?;
+    let node_for = async |name: &str, owner: &str, requests| {
+        let mut pod = pod(name, requests);
+        pod["metadata"]["ownerReferences"] = json!([{"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": owner, "uid": owner, "controller": true}]);
+        cluster.create(pod).await?;
+        cluster.bound(name).await
+    };
+
+    for (index, want) in ["large", "medium", "small", "large"].into_iter().enumerate() {
+        assert_eq!(node_for(&format!("web-{index}"), "web", json!({"cpu": "500m"})).await?, want);
+    }
+    let gpus = |count| json!({"cpu": "1", "nvidia.com/gpu": count});
+    let first = node_for("model-0", "model", gpus("1")).await?;
+    assert_eq!(node_for("model-1", "model", gpus("1")).await?, first);
+    assert_ne!(node_for("whole", "whole", gpus("8")).await?, first);
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_gang_is_bound_whole_inside_one_rack_or_not_at_all() -> Result<()> {
     let cluster = Cluster::bare().await?;
     cluster.sandbox.create_nodes(&racks()).await?;
