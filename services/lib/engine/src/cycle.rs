@@ -225,7 +225,7 @@ impl<'a> Cycle<'a> {
     }
 
     /// Searches for nodes for every member, or else for a quorum if `greedy` falls short of one.
-    fn rearrange(
+    pub(crate) fn rearrange(
         &mut self,
         greedy: &[Assignment],
         domain: &Domain,

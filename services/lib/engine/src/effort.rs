@@ -9,6 +9,8 @@ const STEPS: u64 = 3_000_000;
 const STEPS_FOR_EACH_MEMBER: u64 = 2_000;
 /// The steps for considering one pod as a victim.
 pub(crate) const TO_CONSIDER: usize = 4;
+/// The steps for reading which subgroups one pod is in.
+pub(crate) const TO_READ_SUBGROUPS: usize = 10;
 /// The steps for putting a pod on a node or taking it off, and undoing that.
 pub(crate) const TO_MOVE: usize = 30;
 

@@ -293,7 +293,8 @@ impl EvictableGang {
     fn new(key: &str, unit: &Unit, effort: &StepCounter, cluster: &Cluster) -> Self {
         let Some(gang) = &unit.gang_to_leave(key, cluster) else { return Self::default() };
         let members = Vec::from_iter(cluster.gang_members(key));
-        effort.spend(members.len() * effort::TO_CONSIDER);
+        let in_subgroups = members.iter().filter(|(_, pod)| pod.labels.contains_key(SUBGROUPS)).count();
+        effort.spend(members.len() * effort::TO_CONSIDER + in_subgroups * effort::TO_READ_SUBGROUPS);
 
         Self {
             surplus: GangSurplus::new(gang, &members),

@@ -42,6 +42,15 @@ pub(super) enum Mode {
     },
 }
 
+/// How the parts of an arrangement take turns. Each part is placed without regard to those after it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Order {
+    HardestFirst,
+    EasiestFirst,
+    /// The hardest first, on as few nodes as possible, since the best-scoring nodes may leave only fragments.
+    Packed,
+}
+
 /// The highest priority among the victims. Then the number of victims, or how much has yet to be freed.
 type Cost = (Option<i32>, u64);
 
@@ -77,10 +86,9 @@ pub(super) struct Arranger<'s, 'a> {
     anchors: HashMap<usize, BTreeSet<NodeId>>,
     /// By the address of a domain's list of nodes, which the value keeps from being used again.
     topologies: LruCache<(usize, Keys), (Domain, Topology)>,
-    /// The lightest members go first, and not the heaviest.
-    is_reversed: bool,
-    /// The last arrangement had members that could have gone in another order.
-    could_reverse: bool,
+    order: Order,
+    /// The last arrangement was placed in several parts, so that another order might do better.
+    has_parts: bool,
 }
 
 impl<'s, 'a> Arranger<'s, 'a> {
@@ -100,8 +108,8 @@ impl<'s, 'a> Arranger<'s, 'a> {
             mode,
             anchors: HashMap::default(),
             topologies: LruCache::new(MAX_TOPOLOGIES),
-            is_reversed: false,
-            could_reverse: false,
+            order: Order::HardestFirst,
+            has_parts: false,
         }
     }
 
@@ -114,14 +122,19 @@ impl<'s, 'a> Arranger<'s, 'a> {
         domain: &Domain,
         cluster: &mut Transaction,
     ) -> Option<Arrangement> {
-        self.could_reverse = false;
-        let mut in_order = |this: &mut Self, is_reversed| {
-            this.is_reversed = is_reversed;
-            all_or_nothing(cluster, |cluster| this.arrange(None, members, min_resources, domain, cluster))
-        };
-        let mut found = in_order(self, false);
-        if found.is_none() && self.could_reverse {
-            found = in_order(self, true);
+        self.has_parts = false;
+        let mut found = None;
+        for order in [Order::HardestFirst, Order::EasiestFirst, Order::Packed] {
+            if order == Order::Packed && self.mode != Mode::Free {
+                break;
+            }
+            self.order = order;
+            found = all_or_nothing(cluster, |cluster| {
+                self.arrange(None, members, min_resources, domain, cluster)
+            });
+            if found.is_some() || !self.has_parts {
+                break;
+            }
         }
         found.inspect(|found| self.anchor(&found.nodes))
     }
@@ -176,21 +189,23 @@ impl<'s, 'a> Arranger<'s, 'a> {
         cluster: &mut Transaction,
     ) -> Option<Arrangement> {
         let (mut batches, anywhere) = self.split(above, members);
-        self.could_reverse |= batches.len() + usize::from(!anywhere.is_empty()) > 1;
+        let is_mixed = self.mode == Mode::Free && self.cycle.classes.len() > 1;
+        let parts = if is_mixed { batches.iter().map(Vec::len).sum() } else { batches.len() };
+        self.has_parts |= parts + usize::from(!anywhere.is_empty()) > 1;
         let mut rest = Resources::default();
         if self.mode == Mode::Preempt && !min_resources.is_empty() {
             let others = batches.iter().flatten().flat_map(|(_, members)| members).copied();
             rest = min_resources.minus(&requests_of(self.cycle.unit, others));
         }
         let mut all = Arrangement::default();
-        if self.is_reversed {
+        if self.order == Order::EasiestFirst {
             batches.reverse();
             all = self.arrange_plain(&anywhere, rest.clone(), domain, cluster)?;
         }
         for batch in &batches {
             all.append(self.arrange_batch(batch, domain, cluster)?);
         }
-        if !self.is_reversed {
+        if self.order != Order::EasiestFirst {
             all.append(self.arrange_plain(&anywhere, rest, domain, cluster)?);
         }
         Some(all)
@@ -312,6 +327,10 @@ impl<'s, 'a> Arranger<'s, 'a> {
         cycle.effort.spend(members.len());
         let mut found = Arrangement::default();
         let assignments = match self.mode {
+            Mode::Free if self.order == Order::Packed => {
+                let assignments = cycle.rearrange(&[], domain, cluster)?;
+                cycle.assume_all(&assignments, cluster).then_some(assignments)?
+            }
             Mode::Free => {
                 let mut dry_run = cluster.nested();
                 let attempt = cycle.attempt(domain, &mut dry_run);

@@ -2,6 +2,8 @@
 //!
 //! Many steps are tried together, and halved if they do not fit. A step that is like one that failed is not tried.
 
+use std::collections::BTreeSet;
+
 use foldhash::HashSet;
 use ullage_model::{Cluster, Member, Name, Resources, SubgroupTree, Transaction};
 
@@ -14,6 +16,8 @@ use crate::{Domain, cycle::Attempt};
 
 /// At most this many times in one domain, all members are placed afresh to fit further ones.
 const MAX_REARRANGEMENTS: usize = 16;
+/// A gang is tried without each of its subgroups that fit, if there are at most this many.
+const MAX_LEFT_OUT: usize = 4;
 
 /// What is equal for steps of which all fail if one does.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -36,6 +40,8 @@ pub(super) struct Placer<'s, 'a> {
     /// The members of the last step that failed.
     blocked: Vec<usize>,
     rearrangements: usize,
+    /// A subgroup that may not be chosen for now.
+    left_out: Option<usize>,
 }
 
 impl<'s, 'a> Placer<'s, 'a> {
@@ -48,6 +54,7 @@ impl<'s, 'a> Placer<'s, 'a> {
             failed: HashSet::default(),
             blocked: Vec::new(),
             rearrangements: 0,
+            left_out: None,
         }
     }
 
@@ -65,6 +72,9 @@ impl<'s, 'a> Placer<'s, 'a> {
     pub(super) fn add_any_minimum(&mut self, cluster: &mut Transaction) -> bool {
         if self.complete(SubgroupTree::ROOT, cluster) {
             self.add_further(Selection::towards_quorum, cluster);
+        }
+        if !self.selection.is_met() && self.arranger.mode == Mode::Free {
+            self.retry_without_each(cluster);
         }
         // The members that failed may have to join one that the minimum does not need.
         if !self.selection.is_met() && self.arranger.cycle.unit.members.iter().any(Member::has_peer_rules) {
@@ -107,6 +117,9 @@ impl<'s, 'a> Placer<'s, 'a> {
     pub(super) fn start_from(&mut self, placed: Arrangement, cluster: &mut Transaction) -> bool {
         self.selection = Selection::new(self.arranger.cycle.unit, self.arranger.tree, self.arranger.members);
         self.selection.add(&Vec::from_iter(placed.nodes.iter().map(|&(member, _)| member)));
+        if let Some(id) = self.left_out {
+            self.selection.leave_out(id);
+        }
         self.placed = placed;
         self.arranger.start_from(&self.placed, cluster)
     }
@@ -132,6 +145,32 @@ impl<'s, 'a> Placer<'s, 'a> {
 
     fn has_topology(&self) -> bool {
         self.arranger.tree.subgroups().any(|subgroup| subgroup.has_topology())
+    }
+
+    /// A subgroup that fits may take the only place of several others, so the gang is tried without each in turn.
+    fn retry_without_each(&mut self, cluster: &mut Transaction) {
+        let (tree, unit) = (self.arranger.tree, self.arranger.cycle.unit);
+        let fresh = Selection::new(unit, tree, self.arranger.members);
+        let chosen = BTreeSet::from_iter(self.placed.nodes.iter().map(|&(member, _)| tree.innermost(member)));
+        if chosen.len() > MAX_LEFT_OUT || self.arranger.cycle.classes.len() == 1 {
+            return;
+        }
+        let before = (self.placed.clone(), self.blocked.clone());
+        for id in chosen.into_iter().filter(|&id| id != SubgroupTree::ROOT && !fresh.is_needed(id)) {
+            self.left_out = Some(id);
+            self.start_from(Arrangement::default(), cluster);
+            self.failed.clear();
+            if self.complete(SubgroupTree::ROOT, cluster) {
+                self.add_further(Selection::towards_quorum, cluster);
+            }
+            self.left_out = None;
+            let placed = if self.selection.is_met() { self.placed.clone() } else { before.0.clone() };
+            self.start_from(placed, cluster);
+            self.blocked.clone_from(&before.1);
+            if self.selection.is_met() {
+                return;
+            }
+        }
     }
 
     /// Adds all of `members`, or none.

@@ -37,6 +37,13 @@ impl<'s> Selection<'s> {
         }
     }
 
+    /// Keeps the subgroup's own pods from being chosen.
+    pub(super) fn leave_out(&mut self, subgroup: usize) {
+        for &member in self.tree.pods(subgroup) {
+            self.is_chosen[member] = true;
+        }
+    }
+
     pub(super) fn missing(&self, subgroup: usize) -> usize {
         self.missing[subgroup]
     }

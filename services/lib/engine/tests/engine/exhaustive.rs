@@ -235,9 +235,9 @@ fn subgroups_of_identical_pods_are_placed_whenever_they_can_be() {
 }
 
 #[test]
-fn at_least_80_percent_of_the_mixed_subgroups_that_can_be_placed_are() {
+fn at_least_90_percent_of_the_mixed_subgroups_that_can_be_placed_are() {
     let (possible, placed) = compare(500, |seed| on_free_capacity(mixed(seed).with_subgroups(seed)));
-    assert!(placed * 100 >= possible * 80, "{placed} of {possible}");
+    assert!(placed * 100 >= possible * 90, "{placed} of {possible}");
 }
 
 #[test]
