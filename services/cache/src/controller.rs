@@ -335,6 +335,10 @@ impl Controller {
         self.units.get(&key).explain(&mut message);
         cx.store.hyper_nodes().explain(&mut message);
         preemptor::explain(cx.store, &mut message);
+        if unit.displaces_surplus() {
+            let (uids, why) = pre_enqueue::behind_head(unit, &cx.pods(&key), cx.store);
+            self.pod_status.set(uids, &why, cx);
+        }
         self.set_condition(unit, &Reason::from(wait.reason).with(message), cx);
     }
 

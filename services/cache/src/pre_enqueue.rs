@@ -59,6 +59,18 @@ pub(crate) fn left_out<'a>(
     left_out
 }
 
+/// The UIDs of the pods that could be placed, and wait for a head that does not fit, with their condition.
+pub(crate) fn behind_head<'a>(
+    unit: &Unit,
+    pods: &UnitPods<'a>,
+    store: &PodStore,
+) -> (Vec<&'a Name>, Condition) {
+    let is_behind =
+        |pod: &Pod| unit.members.iter().all(|head| head.uid != pod.uid) && member(pod, pods, store).is_ok();
+    let uids = pods.pending.iter().filter(|pod| is_behind(pod)).map(|&pod| &pod.uid).collect();
+    (uids, Reason::Unschedulable.with("the group's head is placed first, and does not fit"))
+}
+
 /// The condition for the pending pods of the gang's other runs.
 pub(crate) fn earlier_run() -> Condition {
     Reason::EarlierRun.with("the pods of another owner have the same group name, and are placed first")

@@ -38,7 +38,9 @@ fn put_head_first(unit: &mut Unit, pods: &UnitPods, store: &PodStore) {
     let needs_others =
         |head: &Member| Subgroup::path_in(&head.labels).iter().any(|subgroup| subgroup.min > 1);
     let can_start_alone = !unit.members.iter().any(|member| is_head(member) && needs_others(member));
-    if can_start_alone && pods.on_nodes().next().is_some() && unit.needed.remaining_after([&role]).is_met() {
+    // Schedulers cannot tell runs apart, and could take another run's member for this one's surplus.
+    let has_own_members = pods.on_nodes().next().is_some() && pods.other_runs.is_empty();
+    if can_start_alone && has_own_members && unit.needed.remaining_after([&role]).is_met() {
         // Alone, so that no member is evicted for another that is not the head.
         unit.members.retain(|member| is_head(member) && member.role == role);
         for head in &mut unit.members {

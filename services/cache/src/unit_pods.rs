@@ -39,7 +39,7 @@ pub(crate) struct UnitPods<'a> {
     /// How many more members have succeeded, by their Jobs' count, than are in `succeeded`.
     succeeded_and_deleted: usize,
     /// The pods of the gang's other runs that have a node.
-    other_runs: Vec<&'a Pod>,
+    pub(crate) other_runs: Vec<&'a Pod>,
     /// The pending pods of the gang's other runs, which wait for this one.
     pub(crate) later_runs: Vec<&'a Pod>,
 }

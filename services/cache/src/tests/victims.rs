@@ -435,7 +435,9 @@ fn a_head_waits_for_its_workers_binds_and_never_takes_their_minimum() {
         ["a", "a", "b", "b"].iter().enumerate().map(|(n, node)| bound(member(&format!("w{n}"), 2, 4), node));
     let mut world = World::new(workers);
     world.set(head(at(0, member("master", 4, 4))));
+    world.set(member("w4", 2, 4));
     assert_eq!(world.settle(), "");
+    world.waits_with("w4", "the group's head is placed first, and does not fit");
 }
 
 #[test]

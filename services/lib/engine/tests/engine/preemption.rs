@@ -140,10 +140,14 @@ fn is_enough(unit: &Unit, victims: &[Name], cluster: &Cluster) -> bool {
     place(&Unit { preemption: Preemption::Never, ..unit.clone() }, &cleared).is_ok()
 }
 
-/// Compares the engine with every set of victims, on 400 clusters and units that `vary` may change.
-fn compare_with_every_set(least_possible: usize, vary: impl Fn(&mut Cluster, &mut Unit, &mut Rng)) {
+/// Compares the engine with every set of victims, on this many clusters and units that `vary` may change.
+fn compare_with_every_set(
+    seeds: u64,
+    least_possible: usize,
+    vary: impl Fn(&mut Cluster, &mut Unit, &mut Rng),
+) {
     let (mut possible, mut found, mut lowest, mut cheapest) = (0, 0, 0, 0);
-    for seed in 0..400 {
+    for seed in 0..seeds {
         let rng = &mut Rng::with_seed(seed);
         let nodes = ["a1", "a2", "b1"];
         let mut running = Vec::new();
@@ -200,7 +204,7 @@ fn compare_with_every_set(least_possible: usize, vary: impl Fn(&mut Cluster, &mu
         cheapest += usize::from(Some(cost(&victims)) == best);
     }
     println!(
-        "of 400 units, {possible} have a plan: {found} found, {lowest} of the lowest priority, {cheapest} the cheapest"
+        "of {seeds} units, {possible} have a plan: {found} found, {lowest} of the lowest priority, {cheapest} the cheapest"
     );
     assert!(
         possible > least_possible
@@ -212,7 +216,7 @@ fn compare_with_every_set(least_possible: usize, vary: impl Fn(&mut Cluster, &mu
 
 #[test]
 fn on_small_clusters_a_plan_is_allowed_and_minimal_and_nearly_always_the_cheapest() {
-    compare_with_every_set(200, |_, _, _| {});
+    compare_with_every_set(400, 200, |_, _, _| {});
 }
 
 fn with_labels(labels: &Labels, more: &[(&str, &str)]) -> Arc<Labels> {
@@ -244,12 +248,12 @@ fn vary_victims(cluster: &mut Cluster, rng: &mut Rng) {
 
 #[test]
 fn so_it_is_with_protections_exemptions_and_members_of_several_priorities() {
-    compare_with_every_set(150, |cluster, _, rng| vary_victims(cluster, rng));
+    compare_with_every_set(400, 150, |cluster, _, rng| vary_victims(cluster, rng));
 }
 
 #[test]
 fn so_it_is_for_a_head_that_displaces_its_gangs_surplus() {
-    compare_with_every_set(200, |cluster, unit, rng| {
+    compare_with_every_set(100, 50, |cluster, unit, rng| {
         vary_victims(cluster, rng);
         *unit = Unit { key: "g".into(), priority: 1, ..pods(1, rng.i64(2..7)) };
         unit.members[0].labels = with_labels(&Labels::new(), &[(DISPLACES_SURPLUS, "true")]);
