@@ -5,11 +5,12 @@ mod reservation;
 use kube::api::ApiResource;
 use serde::Deserialize;
 use ullage_mesh::clip;
-use ullage_model::{Name, Resources, Taint, TaintEffect};
+use ullage_model::{Name, Resources, Taint};
 
 use crate::{
     Decode, Kind, Object,
     object::{ResourceList, labels_of, name_of},
+    raw::taint_effect,
 };
 
 /// A Node.
@@ -59,15 +60,6 @@ struct RawTaint {
 pub struct Status {
     capacity: ResourceList,
     allocatable: ResourceList,
-}
-
-/// An effect from a newer Kubernetes is treated as `NoSchedule`.
-pub(crate) fn taint_effect(effect: &str) -> TaintEffect {
-    match effect {
-        "PreferNoSchedule" => TaintEffect::PreferNoSchedule,
-        "NoExecute" => TaintEffect::NoExecute,
-        _ => TaintEffect::NoSchedule,
-    }
 }
 
 impl Kind for Node {

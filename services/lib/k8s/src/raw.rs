@@ -1,8 +1,10 @@
-//! Selectors as Kubernetes writes them, and the macro that declares structs with only the fields that Ullage reads.
+//! Selectors and taint effects as Kubernetes writes them, and the macro that declares structs with only the fields that
+//! Ullage reads.
 
 use serde::Deserialize;
 use ullage_model::{
-    LabelSelector, Labels, Name, NodeSelector, NodeSelectorTerm, Operator, Requirement, derived_labels,
+    LabelSelector, Labels, Name, NodeSelector, NodeSelectorTerm, Operator, Requirement, TaintEffect,
+    derived_labels,
 };
 
 /// Declares structs that read Kubernetes' field names, all of them optional.
@@ -32,6 +34,15 @@ fields! {
         key: Name,
         operator: Name,
         values: Vec<Name>,
+    }
+}
+
+/// An effect from a newer Kubernetes is treated as `NoSchedule`.
+pub(crate) fn taint_effect(effect: &str) -> TaintEffect {
+    match effect {
+        "PreferNoSchedule" => TaintEffect::PreferNoSchedule,
+        "NoExecute" => TaintEffect::NoExecute,
+        _ => TaintEffect::NoSchedule,
     }
 }
 

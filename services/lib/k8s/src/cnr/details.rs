@@ -9,7 +9,7 @@ use ullage_model::{Details, Property, Resources, Taint, Zone};
 use super::QuantityText;
 use crate::{
     json::{list, text},
-    node::taint_effect,
+    raw::taint_effect,
 };
 
 pub(super) fn read(spec: &Value, status: &Value) -> Details {

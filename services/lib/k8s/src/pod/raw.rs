@@ -15,9 +15,8 @@ use super::{
 use crate::{
     annotations::QOS_LEVEL,
     group::{GroupKind, kai::NODE_POOL},
-    node::taint_effect,
     object::ResourceList,
-    raw::{Selector, fields},
+    raw::{Selector, fields, taint_effect},
 };
 
 fields! {
