@@ -1,10 +1,13 @@
-//! Each function acts one operator's part: what it creates, in which order, and what it waits for.
+//! Each function acts one operator's part: what it creates, in which order, and what it waits for. The
+//! `operators` tier runs some of them for real.
 
 use ullage_sandbox::RUN_TIME_ANNOTATION;
 
 use super::*;
 
 const X_SCHEDULER: &str = "scheduler-plugins-scheduler";
+const RAY_GROUP: &str = "ray.io/group";
+const RAY_INDEX: &str = "ray.io/worker-group-replica-index";
 
 pub(crate) async fn each_starts_its_job(crds: &str) -> Result<()> {
     let cluster = Cluster::bare().await?;
@@ -13,7 +16,7 @@ pub(crate) async fn each_starts_its_job(crds: &str) -> Result<()> {
     let names = format!("ullage,volcano,{X_SCHEDULER}");
     let _services =
         [cluster.start("cache", &["--scheduler-name", &names])?, cluster.start("scheduler", &[])?];
-    training_operator(&cluster).await?;
+    volcano_job(&cluster).await?;
     mpi_operator(&cluster).await?;
     for dialect in [Volcano, Coscheduling] {
         kuberay(&cluster, dialect).await?;
@@ -48,9 +51,10 @@ fn finishing(mut pod: Value) -> Value {
     pod
 }
 
-/// The operator creates no pod until the group is past Pending.
-async fn training_operator(cluster: &Cluster) -> Result<()> {
-    let spec = json!({"minMember": 3, "minTaskMember": {"master": 1}, "minResources": {GPU: 24}, "queue": "default"});
+/// Volcano's controller gives every task a minimum, and creates no pod until the group is past Pending.
+async fn volcano_job(cluster: &Cluster) -> Result<()> {
+    let tasks = json!({"master": 1, "worker": 2});
+    let spec = json!({"minMember": 3, "minTaskMember": tasks, "minResources": {GPU: 24}, "queue": "default"});
     cluster.set_group(Volcano, "torch", json!({"spec": spec})).await?;
     cluster.group_is(Volcano, "torch", "Inqueue").await?;
     let create = async |name: &str| {
@@ -79,22 +83,39 @@ async fn mpi_operator(cluster: &Cluster) -> Result<()> {
     Ok(())
 }
 
+/// KubeRay's group for a head and so many workers of 8 GPUs, and a submitter of one.
+fn ray_group(dialect: Dialect, workers: u32) -> Value {
+    let mut spec = json!({"minMember": workers + 1, "minResources": {GPU: 8 * (workers + 1) + 1}});
+    let entry = |name: &str, count: u32, key: &str| {
+        let selector = json!({"matchLabels": {RAY_GROUP: name}});
+        json!({"name": name, "subGroupSize": 1, "minSubGroups": count, "labelSelector": selector, "matchLabelKeys": [key]})
+    };
+    if dialect == Volcano {
+        spec["subGroupPolicy"] = json!([entry("headgroup", 1, RAY_GROUP), entry("gpu", workers, RAY_INDEX)]);
+    }
+    json!({"spec": spec})
+}
+
 /// A RayJob's submitter comes late and is only in minResources. Scaling up edits the live group.
 async fn kuberay(cluster: &Cluster, dialect: Dialect) -> Result<()> {
-    let create =
-        async |name, gpus| cluster.create(sent_to_own_scheduler(dialect, "ray-pg", name, gpus)).await;
-    cluster
-        .set_group(dialect, "ray-pg", json!({"spec": {"minMember": 2, "minResources": {GPU: 17}}}))
-        .await?;
+    let create = async |name: &str, gpus| {
+        let mut pod = sent_to_own_scheduler(dialect, "ray-pg", name, gpus);
+        if let Some(index) = name.strip_prefix("ray-") {
+            pod["metadata"]["labels"][RAY_GROUP] = "gpu".into();
+            pod["metadata"]["labels"][RAY_INDEX] = index.into();
+        } else if name == "head" {
+            pod["metadata"]["labels"][RAY_GROUP] = "headgroup".into();
+        }
+        cluster.create(pod).await
+    };
+    cluster.set_group(dialect, "ray-pg", ray_group(dialect, 1)).await?;
     create("head", 8).await?;
     create("ray-0", 8).await?;
     cluster.group_is(dialect, "ray-pg", "Running").await?;
     create("submitter", 1).await?;
     cluster.bound("submitter").await?;
 
-    cluster
-        .set_group(dialect, "ray-pg", json!({"spec": {"minMember": 5, "minResources": {GPU: 33}}}))
-        .await?;
+    cluster.set_group(dialect, "ray-pg", ray_group(dialect, 3)).await?;
     cluster.group_is(dialect, "ray-pg", "Running").await?;
     create("ray-1", 8).await?;
     create("ray-2", 8).await?;
