@@ -1,6 +1,7 @@
 //! A sandbox with Ullage's services in it.
 
 mod calls;
+mod copy;
 mod host;
 mod pods;
 
@@ -17,7 +18,12 @@ use tonic::transport::{Channel, Endpoint};
 use ullage_k8s::{Kind, cnr};
 use ullage_sandbox::{Process, Sandbox, SimulatedNode};
 
-pub(crate) use self::{calls::CHART, host::HostTree, pods::*};
+pub(crate) use self::{
+    calls::CHART,
+    copy::{run_in_copy, this_test},
+    host::HostTree,
+    pods::*,
+};
 
 pub(crate) const ULLAGE: &str = env!("CARGO_BIN_EXE_ullage");
 /// The node that the node services run as.

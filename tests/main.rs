@@ -1,7 +1,7 @@
 //! End-to-end tests: real processes, real sockets and a real API server.
 //!
-//! They are one binary because linking is slow. `browser`, `busy`, `chaos`, `chart`, `clients`, `real_node` and
-//! `shared` are tiers of their own, as is most of `release`.
+//! They are one binary because linking is slow. `browser`, `busy`, `chaos`, `chart`, `clients`, `operators`,
+//! `real_node` and `shared` are tiers of their own, as is most of `release`.
 
 #![cfg(test)]
 
@@ -21,6 +21,7 @@ mod informer;
 mod load;
 mod node_path;
 mod numa;
+mod operators;
 mod preemption;
 mod real_node;
 mod reclaim;

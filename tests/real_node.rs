@@ -7,8 +7,6 @@ mod informer;
 mod lifetime;
 mod reclaimer;
 
-use std::{env, fs, process::Command, thread};
-
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
@@ -16,31 +14,9 @@ use ullage_sandbox::real_node::{self, IMAGE};
 
 use crate::harness::*;
 
-/// Names the file that an isolated test creates when it has passed.
-const PASSED: &str = "E2E_PASSED";
-
-/// A command that runs the calling test again, alone.
-fn this_test() -> Result<Command> {
-    let thread = thread::current();
-    let mut command = Command::new(env::current_exe()?);
-    let name = thread.name().context("the test runner did not name this thread")?;
-    command.args(["--ignored", "--quiet", "--exact", name]);
-    Ok(command)
-}
-
 /// Runs `test` in a copy of this process that may start a real node.
 async fn isolated(test: impl AsyncFnOnce() -> Result<()>) -> Result<()> {
-    if real_node::is_isolated() {
-        test().await?;
-        return Ok(fs::write(env::var(PASSED)?, "")?);
-    }
-    let dir = tempfile::tempdir()?;
-    let passed = dir.path().join("passed");
-    let status = real_node::isolate(this_test()?.env(PASSED, &passed)).await?;
-    ensure!(status.success(), "the isolated test failed ({status}); its output is above");
-    // A name that matches no test also gives success.
-    ensure!(passed.exists(), "the isolated test did not run");
-    Ok(())
+    run_in_copy(real_node::is_isolated(), real_node::isolate, test).await
 }
 
 /// A pod on [`NODE`] that runs `script` once.

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use ullage_sandbox::real_node::{self, RealNode};
 
-use super::{reaches, real_pod, this_test};
+use super::{reaches, real_pod};
 use crate::harness::*;
 
 /// Set for the copies of the test that play the owner and its node, to where the node names its namespace.

@@ -24,6 +24,8 @@ mod error;
 mod kubelet;
 mod os;
 mod port;
+#[cfg(target_os = "linux")]
+pub mod private_network;
 mod process;
 mod process_scope;
 #[cfg(target_os = "linux")]

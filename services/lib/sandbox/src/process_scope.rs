@@ -104,6 +104,21 @@ pub(crate) fn start(shell: &mut Command) -> Result<Child, Error> {
     os::spawn_in_group(shell, os::NEW_GROUP).during("start /bin/sh, which cleans up after the sandbox")
 }
 
+/// Appends `command` to the arguments of `wrapper`, which also takes its variables and its directory.
+#[cfg(target_os = "linux")]
+pub(crate) fn wrap(wrapper: &mut Command, command: &Command) {
+    wrapper.arg(command.get_program()).args(command.get_args());
+    for (name, value) in command.get_envs() {
+        match value {
+            Some(value) => wrapper.env(name, value),
+            None => wrapper.env_remove(name),
+        };
+    }
+    if let Some(dir) = command.get_current_dir() {
+        wrapper.current_dir(dir);
+    }
+}
+
 /// Keeps from a child the inherited variables that could point it outside the sandbox.
 pub(crate) fn isolate(command: &mut Command) {
     for (name, _) in env::vars_os() {

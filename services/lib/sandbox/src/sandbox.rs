@@ -108,6 +108,12 @@ impl Sandbox {
         self.plane.process_scope.spawn(name, command)
     }
 
+    /// Starts kube-controller-manager, and waits until it is ready. It looks for new kinds only every 30 s, so
+    /// install CRDs first if it is to collect their objects' dependents.
+    pub async fn start_controller_manager(&self) -> Result<Process, Error> {
+        self.plane.start_controller_manager(&self.client).await
+    }
+
     /// Starts kube-scheduler with no rate limit and no leader election, and waits until it is ready. `more` are
     /// further fields of its configuration.
     pub async fn start_kube_scheduler(&self, more: &[(&str, serde_json::Value)]) -> Result<Process, Error> {

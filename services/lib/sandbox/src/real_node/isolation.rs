@@ -15,7 +15,7 @@ use super::{
 use crate::{
     binaries::{self, Program},
     error::{During, Error},
-    process_scope::ProcessScope,
+    process_scope::{self, ProcessScope},
 };
 
 /// The directory exists only in the private `/run`. It is also `TMPDIR`, so that no killed process leaves a file.
@@ -93,16 +93,7 @@ pub async fn isolate(command: &Command) -> Result<ExitStatus, Error> {
     wrapper.args(["-c", ENTER, "ullage-node"]).arg(process_scope.write("cgroups", cgroups)?);
     wrapper.args(["/bin/sh", "-c", INIT, "ullage-node"]);
     wrapper.arg(process_scope.write("fstab", fstab(&hierarchies, &process_scope)?)?).arg(ADDRESS);
-    wrapper.arg(command.get_program()).args(command.get_args());
-    for (name, value) in command.get_envs() {
-        match value {
-            Some(value) => wrapper.env(name, value),
-            None => wrapper.env_remove(name),
-        };
-    }
-    if let Some(dir) = command.get_current_dir() {
-        wrapper.current_dir(dir);
-    }
+    process_scope::wrap(&mut wrapper, command);
     wrapper.env("TMPDIR", SCRATCH);
     process_scope.run(wrapper).await.during("start /bin/sh, which enters the node's namespaces")
 }
