@@ -499,7 +499,10 @@ impl Controller {
         self.to_sync.throttle(key, cx.store.count_members(key), cx.now);
         if key.is_group() {
             self.group_status.mark_changed(key, cx);
-            cx.cluster.set_gang(key, pods.as_gang(cx.store));
+            // Members that outlive their PodGroup keep its minimum and priority, as it may be about to be created again.
+            if !pods.has_lost_group() || cx.cluster.gang(key).is_none() {
+                cx.cluster.set_gang(key, pods.as_gang(cx.store));
+            }
         }
         // The members that its own head displaces do not count, as the head must stay nominated.
         let own_victims = self.units.get(key).victims();

@@ -109,6 +109,7 @@ fn a_pod_group_that_is_deleted_ends_the_reservation_unless_it_is_soon_created_ag
         cache.event(WatchEvent::VolcanoGroup(Event::Deleted("/g".into())));
         cache.pass(4);
         assert_eq!(cache.reserved(), [1, 0, 0]);
+        assert_eq!(cache.cluster().gang(GANG).unwrap().quorum.members, 2, "p is no surplus meanwhile");
         if is_created_again {
             cache.set_group(pod_group);
         }
