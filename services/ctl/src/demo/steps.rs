@@ -4,7 +4,10 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::core::v1::{Node, Pod};
-use kube::{Api, ResourceExt, api::ListParams};
+use kube::{
+    Api, ResourceExt,
+    api::{ApiResource, DynamicObject, ListParams},
+};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 use ullage_k8s::{annotations, cnr::CustomNodeResource};
@@ -45,7 +48,7 @@ impl std::fmt::Display for Reclaimed {
 pub(super) struct Steps {
     pods: Api<Pod>,
     nodes: Api<Node>,
-    cnrs: Api<CustomNodeResource>,
+    cnrs: Api<DynamicObject>,
     collector: Arc<Collector>,
 }
 
@@ -53,7 +56,7 @@ impl Steps {
     pub(super) fn new(cluster: &DemoCluster) -> Self {
         let client = cluster.sandbox.client();
         let nodes = Api::all(client.clone());
-        let cnrs = Api::all(client.clone());
+        let cnrs = Api::all_with(client.clone(), &ApiResource::erase::<CustomNodeResource>(&()));
         Self { pods: Api::default_namespaced(client), nodes, cnrs, collector: cluster.collector.clone() }
     }
 
@@ -171,11 +174,10 @@ impl Steps {
     }
 
     async fn report(&self) -> Result<Option<(CustomNodeResource, Reclaimed)>> {
-        Ok(self
-            .cnrs
-            .get_opt(THIS_MACHINE)
-            .await?
-            .and_then(|cnr| Reclaimed::of(&cnr).map(|reclaimed| (cnr, reclaimed))))
+        // The object has no spec until a plugin has reported a property.
+        let object = self.cnrs.get_opt(THIS_MACHINE).await?.filter(|object| object.data["spec"].is_object());
+        let Some(cnr) = object.map(DynamicObject::try_parse).transpose()? else { return Ok(None) };
+        Ok(Reclaimed::of(&cnr).map(|reclaimed| (cnr, reclaimed)))
     }
 
     async fn members(&self, job: &str) -> Result<Vec<Pod>> {
