@@ -12,7 +12,7 @@ schedulerNames: [ullage, volcano]
 ipv6: true
 env: [{name: OTEL_EXPORTER_OTLP_ENDPOINT, value: 'http://localhost:4317'}]
 crds: {nodeResourceTopology: true, nodeSLO: true, godelPodGroup: true, coschedulingPodGroup: true, volcanoPodGroup: true,
-  koordinatorPodGroup: true, kaiPodGroup: true, kaiTopology: true}
+  koordinatorPodGroup: true, kaiPodGroup: true, kaiTopology: true, volcanoHyperNode: true}
 scheduler: {autoscaling: {enabled: true}, config: {strategy: pack}, sidecars: [{name: advisor, image: mine}]}
 node: {kubeletConfig: /var/lib/kubelet/config.yaml, sidecars: [{name: disks, image: mine}]}
 tls: {extraRoles: [reader]}
@@ -101,7 +101,7 @@ async fn renders_are_identical_and_follow_their_values() -> Result<()> {
     let all = cluster.render("-f all.yaml --set serviceMonitor.enabled=true,tls.source=cert-manager").await?;
     let kinds =
         ["CustomResourceDefinition", "Certificate", "ServiceMonitor", "HorizontalPodAutoscaler", "Job"];
-    assert_eq!(kinds.map(|kind| count(&all, kind)), [6, 4, 1, 1, 0]);
+    assert_eq!(kinds.map(|kind| count(&all, kind)), [10, 4, 1, 1, 0]);
     assert_eq!(
         containers(&all)
             .filter(|it| it["image"] == "mine" && it["volumeMounts"][0]["name"] == "sockets")
