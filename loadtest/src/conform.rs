@@ -11,7 +11,7 @@ use std::{collections::BTreeMap, fmt, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use fastrand::Rng;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
 use kube::{Api, api::ListParams};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -78,7 +78,12 @@ async fn compare(launcher: &Launcher, rng: &mut Rng, count: u64, result: &mut Co
     let sandbox = Sandbox::start(Default::default()).await?;
     let client = sandbox.client();
     objects::create_cluster(&client, rng).await?;
-    let pods: Vec<_> = (0..count).map(|_| pods::pending(rng)).collect();
+    let mut pods: Vec<_> = (0..count).map(|_| pods::pending(rng)).collect();
+    let claims = Api::<PersistentVolumeClaim>::all(client.clone()).list(&ListParams::default()).await?;
+    let claims = Vec::from_iter(claims.iter().map(|claim| json!(claim)));
+    for pod in &mut pods {
+        pods::keep_one_sized_claim(pod, &claims);
+    }
     for (index, pod) in pods.iter().enumerate() {
         for scheduler in ["default-scheduler", "ullage"] {
             let mut twin = pod.clone();

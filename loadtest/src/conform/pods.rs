@@ -60,6 +60,23 @@ fn mount(pod: &mut Value, claims: impl Iterator<Item = usize>) {
     pod["spec"]["volumes"] = claims.into_iter().map(volume).collect();
 }
 
+/// Ullage requires a pod's new volumes to fit the reported storage capacity together, and kube-scheduler only each
+/// alone. So a pod keeps only its first claim of the class that reports capacity.
+pub(super) fn keep_one_sized_claim(pod: &mut Value, claims: &[Value]) {
+    let namespace = pod["metadata"]["namespace"].clone();
+    let is_sized = |volume: &Value| {
+        claims.iter().any(|claim| {
+            claim["metadata"]["namespace"] == namespace
+                && claim["metadata"]["name"] == volume["persistentVolumeClaim"]["claimName"]
+                && claim["spec"]["storageClassName"] == "sized"
+        })
+    };
+    if let Some(Value::Array(volumes)) = pod.pointer_mut("/spec/volumes") {
+        let mut has_one = false;
+        volumes.retain(|volume| !is_sized(volume) || !std::mem::replace(&mut has_one, true));
+    }
+}
+
 /// None has the last of the apps, and some are being deleted.
 pub(super) fn running(index: usize, rng: &mut Rng) -> Value {
     let mut pod = base(rng, &APPS[..4], 1);
