@@ -35,7 +35,7 @@ use crate::{
     store::PodStore,
     unit::{
         Action, Environment, GangStatus, Nomination, UnitEvent, eviction_batches, is_for_replacement,
-        late_members, occupant_for, reservation_for,
+        late_members, node_for_replacement, occupant_for, reservation_for,
     },
     unit_change::{ForeignBind, ObservedBind, PodState, UnitChange},
     unit_pods::UnitPods,
@@ -59,6 +59,8 @@ pub(crate) struct Controller {
     group_status: GroupStatusUpdater,
     /// The position in the cluster's events up to which nominated nodes have been checked.
     nominations_checked: u64,
+    /// The same, for nodes that could take the place of lost members'.
+    replacements_checked: u64,
     /// The last leader's reservations have been made again.
     has_recovered: bool,
 }
@@ -81,6 +83,7 @@ impl Controller {
             pod_status: PodStatusUpdater::default(),
             group_status: GroupStatusUpdater::default(),
             nominations_checked: 0,
+            replacements_checked: 0,
             has_recovered: false,
         }
     }
@@ -419,6 +422,7 @@ impl Controller {
         // After the gangs, because a gang that is evicted whole takes its late pods with it.
         self.evict_late_binds(cx);
         // Last, because all of the above can free capacity.
+        self.find_nodes_for_lost_members(cx);
         cx.cluster.log_preemptible(cx.now);
         self.queue.wake(cx.cluster, cx.now);
     }
@@ -427,8 +431,11 @@ impl Controller {
     fn recover(&mut self, cx: &mut Context) {
         let keys = BTreeSet::from_iter(cx.store.unit_keys());
         let gangs = Vec::from_iter(keys.iter().filter(|key| key.is_group()).map(|&key| (key, cx.pods(key))));
-        let started =
-            Vec::from_iter(gangs.iter().filter(|(_, it)| it.has_started(cx.store) && !it.is_ending()));
+        let started = Vec::from_iter(
+            gangs
+                .iter()
+                .filter(|(_, it)| it.has_started(cx.store) || it.bound.is_empty() && !it.failed.is_empty()),
+        );
         for step in recovery::STEPS {
             for (key, pods) in &started {
                 for event in step(key, pods, cx) {
@@ -633,6 +640,21 @@ impl Controller {
         }
     }
 
+    /// A drained member's node is of no use to its replacement. Until that exists, it gets the first node that fits.
+    fn find_nodes_for_lost_members(&mut self, cx: &mut Context) {
+        let since = std::mem::replace(&mut self.replacements_checked, cx.cluster.events().position());
+        if since == self.replacements_checked {
+            return;
+        }
+        for key in self.units.find(|state| state.lost_without_node(cx.cluster).next().is_some()) {
+            for member in Vec::from_iter(self.units.get(&key).lost_without_node(cx.cluster).cloned()) {
+                if let Some(node) = node_for_replacement(&key, &member, since, cx) {
+                    self.step(&key, UnitEvent::LostMemberMoved(&member.uid, node), cx);
+                }
+            }
+        }
+    }
+
     fn give_up_on_broken_gangs(&mut self, cx: &mut Context) {
         for key in self.units.find(|state| state.is_out_of_time_to_replace(cx.now)) {
             if !self.queue.awaits_decision(&key) {
@@ -790,8 +812,9 @@ fn explain_lost_members(pods: &UnitPods, store: &PodStore, message: &mut String)
     if count > 0 {
         *message += &format!("; the group is running {count} member(s) short of its minimum");
         if !pods.evicts_if_broken() {
-            *message +=
-                &format!(", and with the annotation {ON_BROKEN}: evict it would start afresh elsewhere");
+            *message += &format!(", and with the annotation {ON_BROKEN}: evict it would be evicted whole");
+        } else {
+            *message += ", and is evicted whole unless that changes soon";
         }
     }
 }

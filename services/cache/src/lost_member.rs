@@ -1,7 +1,9 @@
 //! A member of a running gang that has failed or is being deleted, and what its replacement will need.
 
+use std::sync::Arc;
+
 use ullage_k8s::{Phase, Pod};
-use ullage_model::{Name, Resources};
+use ullage_model::{Cluster, Name, NodeId, SchedulingSpec};
 
 use crate::{
     reason::{PodStage, Reason},
@@ -12,7 +14,7 @@ use crate::{
 pub(crate) struct LostMember {
     pub(crate) uid: Name,
     pub(crate) node: Name,
-    pub(crate) requests: Resources,
+    pub(crate) spec: Arc<SchedulingSpec>,
     /// The priority that the replacement's unit will have.
     pub(crate) priority: i32,
     pub(crate) role: Name,
@@ -38,13 +40,23 @@ impl LostMember {
         Some(Self {
             uid: pod.uid.clone(),
             node: pod.node.clone()?,
-            requests: pod.template.requests.clone(),
+            spec: pod.template.clone(),
             priority,
             role: role_of(pod).clone(),
             is_head: pod.is_head,
             owner: pod.owner.as_ref().map(|owner| owner.uid.clone()),
             was_only_deleted: phase != Phase::Failed && pod.disruption.is_none(),
         })
+    }
+
+    /// Whether a pod like this one would fit the node now.
+    pub(crate) fn fits(&self, id: NodeId, cluster: &Cluster) -> bool {
+        cluster.fit(&self.spec, id, |_| false).is_ok()
+    }
+
+    /// Whether a pod like this one cannot use its node any more, as after a drain.
+    pub(crate) fn needs_another_node(&self, cluster: &Cluster) -> bool {
+        cluster.id(&self.node).is_none_or(|id| cluster.check_static_filters(&self.spec, id).is_err())
     }
 
     /// Whether `pod` does the same job in the gang.

@@ -167,7 +167,8 @@ fn unit(
     }
     let has_started = pods.on_nodes().next().is_some() || !pods.succeeded.is_empty();
     let may_preempt =
-        pending.iter().all(|pod| pod.may_preempt) && store.unsynced_kinds().for_preemption().is_none();
+        pending.iter().all(|pod| pod.may_preempt && !store.rejected_owners().forbid_preemption(pod))
+            && store.unsynced_kinds().for_preemption().is_none();
     let mut unit = Unit {
         key: key.to_name(),
         namespace: oldest.namespace.clone(),

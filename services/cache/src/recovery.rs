@@ -6,7 +6,7 @@ use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
 
 use ullage_k8s::Pod;
 use ullage_model::{
-    Cluster, Name, NodeId, NodeResources, Purpose, Reservation, Resources, Unit, distribute_resources,
+    Cluster, Name, NodeId, NodeResources, Purpose, Reservation, Resources, distribute_resources,
 };
 
 use crate::{
@@ -14,7 +14,6 @@ use crate::{
     key::UnitKey,
     lost_member::LostMember,
     reason::Reason,
-    store::PodStore,
     unit::{UnitEvent, late_members},
     unit_pods::UnitPods,
 };
@@ -22,7 +21,7 @@ use crate::{
 /// In the message of the starving gang that has the turn. A new leader finds that gang by it.
 pub(crate) const HAS_TURN: &str = "are reserved for this group";
 
-/// Gives the events that make one kind of reservation again for a gang that has started.
+/// Gives the events that make one kind of reservation again for a gang that has started, or whose members have failed.
 type Step = fn(&UnitKey, &UnitPods, &Context) -> Vec<UnitEvent<'static>>;
 
 /// Each step is run for all gangs before the next. The first knows its nodes, and the others take whatever is free.
@@ -65,7 +64,7 @@ fn stopped_members(key: &UnitKey, pods: &UnitPods, cx: &Context) -> Vec<UnitEven
 
     let is_free = |member: &LostMember| {
         let id = cx.cluster.id(&member.node);
-        id.is_some_and(|id| cx.cluster.check_free(id, &member.requests, |_| false).is_ok())
+        id.is_some_and(|id| cx.cluster.check_free(id, &member.spec.requests, |_| false).is_ok())
     };
     let priority = pods.priority(pods.on_nodes(), cx.store);
     let mut events = Vec::new();
@@ -90,8 +89,8 @@ fn deleted_members(key: &UnitKey, pods: &UnitPods, cx: &Context) -> Vec<UnitEven
         return Vec::new();
     };
     let mut events = Vec::new();
-    for (id, node) in nodes_in_domain(pods, cx.store, cx.cluster) {
-        let mut requests = example.requests.clone();
+    for (id, node) in nodes_in_domain(pods, cx) {
+        let mut requests = example.spec.requests.clone();
         while events.len() < count
             && cx.cluster.check_static_filters(&pod.template, id).is_ok()
             && cx.cluster.check_free(id, &requests, |_| false).is_ok()
@@ -99,7 +98,7 @@ fn deleted_members(key: &UnitKey, pods: &UnitPods, cx: &Context) -> Vec<UnitEven
             let uid = format!("{}-{}", example.uid, events.len()).into();
             let member = LostMember { uid, node: node.clone(), ..example.clone() };
             events.push(UnitEvent::MemberLost(member, cx.timeouts.replacement));
-            requests = requests.plus(&example.requests);
+            requests = requests.plus(&example.spec.requests);
         }
     }
     events
@@ -114,12 +113,12 @@ fn late_members(key: &UnitKey, pods: &UnitPods, cx: &Context) -> Vec<UnitEvent<'
     let mut lacking = group.terms.min_resources.minus(&covered);
     let elapsed = cx.time_since(placed().filter_map(|pod| pod.scheduled_at).min());
     let time = late_members::time(pods.group, cx.timeouts.late_members).saturating_sub(elapsed);
-    if lacking.is_empty() || time.is_zero() {
+    if lacking.is_empty() || time.is_zero() || pods.is_ending() {
         return Vec::new();
     }
 
     // Late members may be meant for other nodes than the first ones, as Spark's executors often are.
-    let nodes = nodes_in_domain(pods, cx.store, cx.cluster);
+    let nodes = nodes_in_domain(pods, cx);
     let ids = nodes.iter().map(|(id, _)| *id);
     let (likely, others): (Vec<_>, Vec<_>) = ids
         .filter(|&id| cx.cluster.node(id).is_some_and(|node| !node.unschedulable))
@@ -145,12 +144,10 @@ fn late_members(key: &UnitKey, pods: &UnitPods, cx: &Context) -> Vec<UnitEvent<'
 }
 
 /// The nodes that the gang's topology and node selector allow beside its bound members, by name.
-fn nodes_in_domain<'a>(pods: &UnitPods, store: &PodStore, cluster: &'a Cluster) -> Vec<(NodeId, &'a Name)> {
-    let anchors = Vec::from_iter(pods.bound.first().and_then(|pod| pod.node.clone()));
-    let unit = Unit { affinity: pods.affinity(store).unwrap_or_default(), anchors, ..Unit::default() };
-    let all = cluster.nodes().map(|(id, node)| (id, &node.name));
-    let mut nodes =
-        Vec::from_iter(all.filter(|(_, name)| unit.check_affinity(std::iter::once(*name), cluster).is_ok()));
+fn nodes_in_domain<'a>(pods: &UnitPods, cx: &'a Context) -> Vec<(NodeId, &'a Name)> {
+    let is_allowed = pods.allows_node(cx.store, cx.cluster);
+    let all = cx.cluster.nodes().map(|(id, node)| (id, &node.name));
+    let mut nodes = Vec::from_iter(all.filter(|(_, name)| is_allowed(name)));
     nodes.sort_unstable_by_key(|(_, name)| *name);
     nodes
 }

@@ -43,7 +43,7 @@ use self::{
 pub(crate) use self::{
     nomination::{Nomination, eviction_batches},
     partial_gang::GangStatus,
-    replacements::{is_for_replacement, occupant_for, reservation_for},
+    replacements::{is_for_replacement, node_for_replacement, occupant_for, reservation_for},
 };
 use crate::{
     context::Timeouts,
@@ -139,6 +139,8 @@ pub(crate) enum UnitEvent<'a> {
     MemberLost(LostMember, Duration),
     /// The lost member with this UID no longer takes its resources.
     LostMemberLeft(&'a Name),
+    /// The lost member with this UID cannot be replaced on its own node, and would fit this one.
+    LostMemberMoved(&'a Name, Name),
     /// These pods of a gang that has lost members were assumed on these nodes.
     ReplacementsPlaced(&'a [(&'a Pod, &'a Name)]),
     /// The gang's time to get back to its minimum is up, and its last attempt has failed.
@@ -359,6 +361,9 @@ impl UnitState {
                     self.add_lost_member(member, env.timeouts.replacement, env, out);
                 }
             }
+            UnitEvent::LostMemberMoved(uid, node) => {
+                out.extend(self.replacements.move_to(uid, node).cloned().map(Action::ReserveForReplacement));
+            }
             UnitEvent::ReplacementsPlaced(placed) => release(self.replacements.replace(placed), Used, out),
             UnitEvent::ReplacementFailed(pods) => {
                 self.evict_at = None;
@@ -430,11 +435,16 @@ impl UnitState {
                 || !self.replacements.is_empty()
                 || !pods.pending.is_empty() && pods.to_replace(store) > 0
         };
+        let is_job_backing_off = || {
+            let mut owners = pods.bound.iter().map(|pod| pod.owner.as_ref().map(|owner| &owner.uid));
+            pods.pending.is_empty() && owners.any(|uid| store.jobs().is_active(uid))
+        };
         let is_broken = pods.is_below_minimum()
             && self.eviction_reason().is_none()
             && pods.evicts_if_broken()
             && !pods.is_ending()
-            && has_lost_member();
+            && has_lost_member()
+            && !is_job_backing_off();
         self.evict_at = is_broken.then(|| self.evict_at.unwrap_or(env.now + env.timeouts.replacement));
     }
 
@@ -508,6 +518,11 @@ impl UnitState {
     /// Whether the gang is to be evicted once an attempt to replace its lost members has failed.
     pub(crate) fn is_out_of_time_to_replace(&self, now: Instant) -> bool {
         self.evict_at.is_some_and(|at| at <= now) && !self.is_nominated() && !self.replacements.are_awaited()
+    }
+
+    /// The lost members whose replacements cannot use their nodes.
+    pub(crate) fn lost_without_node(&self, cluster: &Cluster) -> impl Iterator<Item = &LostMember> {
+        self.replacements.without_node(cluster)
     }
 
     pub(crate) fn count_lost_members(&self) -> usize {

@@ -8,7 +8,7 @@ mod run;
 mod subgroups;
 
 use ullage_k8s::{Condition, Phase, Pod, group::PodGroup};
-use ullage_model::{Affinity, Cluster, Gang, Name, Quorum};
+use ullage_model::{Affinity, Cluster, Gang, Name, Quorum, Unit};
 
 use self::{
     run::{AllRuns, Run},
@@ -218,6 +218,17 @@ impl<'a> UnitPods<'a> {
             )?;
         }
         Ok(affinity)
+    }
+
+    /// Says of a node whether the gang's topology and node selector allow it beside the bound members.
+    pub(crate) fn allows_node<'c>(
+        &self,
+        store: &PodStore,
+        cluster: &'c Cluster,
+    ) -> impl Fn(&Name) -> bool + use<'c> {
+        let anchors = Vec::from_iter(self.bound.first().and_then(|pod| pod.node.clone()));
+        let unit = Unit { affinity: self.affinity(store).unwrap_or_default(), anchors, ..Unit::default() };
+        move |node| unit.check_affinity(std::iter::once(node), cluster).is_ok()
     }
 
     /// The value of the PodGroup's PriorityClass, or else the highest priority of `pods`.

@@ -287,6 +287,7 @@ impl Checker {
         }
         match seen {
             Published::Gone(pod) => self.replacements.note_gone(pod, self.leader.occupancy(), now),
+            Published::Node { node, is_cordoned: true } => self.replacements.forget_node(node),
             Published::NewLeader => self.replacements.forget(None),
             _ => {}
         }

@@ -45,8 +45,10 @@ impl Handler for Pods {
         } else if had_not_run
             && pod.phase == Phase::Running
             && let Some(owner) = &pod.owner
+            && objects.store.rejected_owners_mut().note_start(&owner.uid)
         {
-            objects.store.rejected_owners_mut().note_start(&owner.uid);
+            let units = objects.store.units_pending_for(std::slice::from_ref(&owner.uid));
+            objects.unit_changes.push(UnitChange::Units(units));
         }
         set(objects, pod, is_newly_rejected);
         objects.unit_changes.extend(bind.map(UnitChange::Bound));
@@ -141,7 +143,7 @@ fn note_rejection(objects: &mut Objects, pod: &Pod, now: Instant) {
     let Some(node) = &pod.node else { return };
     objects.rejections.add(pod, node, &mut objects.cluster, now);
     if let Some(owner) = &pod.owner
-        && objects.store.rejected_owners_mut().add(&owner.uid, node, now)
+        && objects.store.rejected_owners_mut().add(&owner.uid, node, pod.rejection_cause, now)
     {
         let units = objects.store.units_pending_for(std::slice::from_ref(&owner.uid));
         objects.unit_changes.push(UnitChange::Units(units));

@@ -22,6 +22,11 @@ impl Jobs {
         self.get(&pod.owner.as_ref()?.uid)
     }
 
+    /// Whether this is the UID of a Job that replaces the pods that it loses, if only after a backoff.
+    pub(crate) fn is_active(&self, uid: Option<&Name>) -> bool {
+        uid.and_then(|uid| self.get(uid)).is_some_and(|job| !job.is_stopped)
+    }
+
     pub(crate) fn get(&self, uid: &str) -> Option<&Job> {
         self.jobs.get(uid)
     }

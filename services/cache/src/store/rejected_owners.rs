@@ -7,7 +7,7 @@ use std::{collections::VecDeque, fmt::Write, sync::Arc, time::Duration};
 
 use foldhash::HashMap;
 use tokio::time::Instant;
-use ullage_k8s::{Condition, Pod};
+use ullage_k8s::{Condition, Pod, RejectionCause};
 use ullage_mesh::Backoff;
 use ullage_model::{Name, NodeSelector, NodeSelectorTerm, Operator, Requirement, SchedulingSpec, Shared};
 
@@ -20,8 +20,12 @@ const AVOIDANCE: Backoff = Backoff::new(Duration::from_secs(10), Duration::from_
 const RESET_AFTER: Duration = Duration::from_secs(600);
 /// Past this many, the node that rejected a pod the longest ago is tried again.
 const MAX_NODES: usize = 64;
+/// Lost races with another scheduler cause rejections too, so it takes this many pauses to blame the pods for those.
+const PAUSES_BEFORE_BLAME: u32 = 3;
 
 struct OwnerBackoff {
+    /// The owner's next pod would probably be rejected too, so evicting others for it would be in vain.
+    is_at_fault: bool,
     /// How many times the owner's pods have been paused since one last started.
     pauses: u32,
     /// `None` once the pause is over.
@@ -37,9 +41,10 @@ pub(crate) struct RejectedOwners(HashMap<Name, OwnerBackoff>);
 impl RejectedOwners {
     /// Pods that are rejected during a pause were bound before it, and do not make it longer. Says whether the
     /// owner's pending pods are affected, which they are not while they are paused anyway.
-    pub(crate) fn add(&mut self, owner: &Name, node: &Name, now: Instant) -> bool {
+    pub(crate) fn add(&mut self, owner: &Name, node: &Name, cause: RejectionCause, now: Instant) -> bool {
         let is_first = !self.0.contains_key(owner);
         let backoff = self.0.entry(owner.clone()).or_insert_with(|| OwnerBackoff {
+            is_at_fault: false,
             pauses: 0,
             paused_until: None,
             nodes: VecDeque::new(),
@@ -52,6 +57,8 @@ impl RejectedOwners {
             backoff.avoided_until = until + AVOIDANCE.delay(backoff.pauses);
             backoff.pauses = backoff.pauses.saturating_add(1);
         }
+        backoff.is_at_fault |=
+            backoff.pauses >= if cause == RejectionCause::Pod { 1 } else { PAUSES_BEFORE_BLAME };
         backoff.nodes.retain(|other| other != node);
         if backoff.nodes.len() == MAX_NODES {
             backoff.nodes.pop_front();
@@ -60,11 +67,16 @@ impl RejectedOwners {
         !was_paused
     }
 
-    /// One of the owner's pods has started, so some nodes do admit them.
-    pub(crate) fn note_start(&mut self, owner: &str) {
-        if let Some(backoff) = self.0.get_mut(owner) {
+    /// One of the owner's pods has started, so some nodes do admit them. Says whether its pods may preempt again.
+    pub(crate) fn note_start(&mut self, owner: &str) -> bool {
+        self.0.get_mut(owner).is_some_and(|backoff| {
             backoff.pauses = 0;
-        }
+            std::mem::take(&mut backoff.is_at_fault)
+        })
+    }
+
+    pub(crate) fn forbid_preemption(&self, pod: &Pod) -> bool {
+        pod.owner.as_ref().and_then(|owner| self.0.get(&owner.uid)).is_some_and(|backoff| backoff.is_at_fault)
     }
 
     /// Returns the owners whose pods may now go to more nodes.
@@ -74,10 +86,11 @@ impl RejectedOwners {
             let has_resumed = backoff.paused_until.take_if(|until| *until <= now).is_some();
             let has_more_nodes =
                 backoff.avoided_until <= now && !std::mem::take(&mut backoff.nodes).is_empty();
-            if has_resumed || has_more_nodes {
+            let is_over = backoff.avoided_until + RESET_AFTER <= now;
+            if has_resumed || has_more_nodes || is_over {
                 changed.push(owner.clone());
             }
-            now < backoff.avoided_until + RESET_AFTER
+            !is_over
         });
         changed
     }
@@ -112,7 +125,7 @@ impl RejectedOwners {
         Ok(Arc::new(spec).shared())
     }
 
-    /// Adds to the message that says why the pod waits, if it avoids any node.
+    /// Adds to the message that says why the pod waits, if it avoids any node or may not preempt.
     pub(crate) fn explain(&self, pod: &Pod, message: &mut String) {
         if let Some(backoff) = self.of(pod) {
             let count = backoff.nodes.len();
@@ -120,6 +133,9 @@ impl RejectedOwners {
                 message,
                 "; {count} node(s) count as not matched, as their kubelets have just rejected a pod of the same owner"
             );
+        }
+        if self.forbid_preemption(pod) {
+            *message += "; it preempts nobody until a kubelet has admitted a pod of its owner";
         }
     }
 

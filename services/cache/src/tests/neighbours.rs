@@ -1,7 +1,7 @@
 //! Other schedulers' nominations, and kubelets' rejections.
 
 use ullage_k8s::{Owner, Phase, Pod, RejectionCause};
-use ullage_proto::cache::RefusalReason::*;
+use ullage_proto::cache::{Preemption, RefusalReason::*};
 
 use super::harness::*;
 
@@ -83,6 +83,21 @@ fn a_pod_that_every_kubelet_rejects_slows_only_its_owner() {
         cache.delete(&next);
     }
     assert_eq!(backed_off(&cache), [""; 0]);
+}
+
+#[test]
+fn an_owner_whose_pods_are_rejected_preempts_nobody_until_one_starts() {
+    let (mut cache, mut scheduler) = Cache::leader();
+    for (name, node) in [("first", "a"), ("second", "b")] {
+        reject(&mut cache, replica("bad", name), node, RejectionCause::Pod);
+    }
+    cache.set(Pod { may_preempt: true, ..replica("bad", "third") });
+    cache.pass(1);
+    assert_eq!(scheduler.next().unit.unwrap().preemption(), Preemption::Unspecified);
+    for phase in [Phase::Pending, Phase::Running] {
+        cache.set(Pod { phase, ..bound(replica("bad", "admitted"), "c") });
+    }
+    assert_eq!(scheduler.next().unit.unwrap().preemption(), Preemption::Allowed);
 }
 
 #[test]

@@ -212,6 +212,38 @@ fn two_runs_that_wait_together_start_one_after_the_other() {
 }
 
 #[test]
+fn a_new_leader_reserves_for_a_run_whose_job_backs_off_while_the_next_run_waits() {
+    let mut cache = Cache::standby();
+    set_job(&mut cache, "first", json!({"parallelism": 2}), 0);
+    for pod in [running("p", 2, "a"), failed(running("q", 2, "b"))] {
+        cache.set(of_job("first", pod));
+    }
+    for name in ["r", "s"] {
+        cache.set(of_job("second", member(name, 1, 2)));
+    }
+    let mut scheduler = cache.lead();
+    assert_eq!((cache.reserved(), scheduler.take().len()), ([0, 2, 0], 0));
+    set_job(&mut cache, "first", json!({"parallelism": 2, "suspend": true}), 0);
+    assert_eq!((cache.reserved(), scheduler.take_keys()), ([0; 3], vec![GANG.into()]));
+}
+
+#[test]
+fn a_drained_members_replacement_gets_the_next_node_in_its_rack_although_it_does_not_exist_yet() {
+    let (mut cache, _scheduler) = trio(3);
+    cache.set(bound(pod("filler", 4), "c"));
+    let cordoned =
+        json!({"metadata": {"name": "b", "labels": {"rack": "r1"}}, "spec": {"unschedulable": true}});
+    cache.event(WatchEvent::Node(Event::Updated(ullage_k8s::decode(&cordoned).unwrap())));
+    cache.delete("r");
+    cache.delete("filler");
+    assert_eq!(cache.reserved(), [0, 2, 0], "c is in another rack");
+    cache.set_node("a", "r1", 6);
+    assert_eq!(cache.reserved(), [2, 0, 0]);
+    cache.pass(60);
+    assert_eq!(cache.reserved(), [0; 3]);
+}
+
+#[test]
 fn jobs_that_need_each_other_to_reach_the_minimum_are_one_run() {
     let (mut cache, mut scheduler) = Cache::leader();
     for (job, parallelism) in [("servers", 2), ("worker", 1)] {

@@ -9,7 +9,10 @@ use tokio::time::Instant;
 use ullage_k8s::Pod;
 use ullage_model::{Cluster, LifetimeClass, Name, Occupant, Purpose, Reservation, SchedulingSpec};
 
-use crate::{lost_member::LostMember, store::Jobs, unit_pods::UnitPods};
+use crate::{
+    cluster_state::events::ClusterEvent, context::Context, key::UnitKey, lost_member::LostMember,
+    store::Jobs, unit_pods::UnitPods,
+};
 
 /// Starts the UID of each occupant that is reserved for a replacement.
 const UID_PREFIX: &str = "replacement/";
@@ -96,7 +99,9 @@ impl Replacements {
         let mut missing = if self.group_due.is_some() { before } else { pods.shortfall().members };
         self.lost.retain(|_, Entry { member, .. }| {
             let job = member.owner.as_ref().and_then(|owner| jobs.get(owner));
-            if is_over || job.is_some_and(|job| job.is_stopped) {
+            // Members often fail together, and their Job then creates them all again.
+            let is_retried = job.is_some() && !member.was_only_deleted;
+            if is_over && !is_retried || job.is_some_and(|job| job.is_stopped) {
                 return false;
             }
             // Operators delete the members that still run once others have succeeded. A Job says if it has stopped.
@@ -138,6 +143,19 @@ impl Replacements {
             .any(|id| cluster.check_static_filters(spec, id).is_ok())
     }
 
+    /// The members that are awaited on nodes which their replacements cannot use.
+    pub(super) fn without_node(&self, cluster: &Cluster) -> impl Iterator<Item = &LostMember> {
+        let awaited = self.lost.values().filter(|entry| entry.until.is_some()).map(|entry| &entry.member);
+        awaited.filter(|member| member.needs_another_node(cluster))
+    }
+
+    /// Makes `node` the place of the lost member with this UID, and returns that member.
+    pub(super) fn move_to(&mut self, uid: &str, node: Name) -> Option<&LostMember> {
+        let entry = self.lost.get_mut(uid)?;
+        (entry.member.node, entry.has_left) = (node, true);
+        Some(&entry.member)
+    }
+
     /// The members whose resources are to be reserved.
     pub(super) fn departed(&self) -> impl Iterator<Item = &LostMember> {
         self.lost.values().filter(|entry| entry.has_left).map(|entry| &entry.member)
@@ -153,12 +171,34 @@ pub(crate) fn reservation_for(key: &str, member: &LostMember, existing: Option<&
     }
 }
 
+/// Another node for `member`, by the cluster's events since a position. All nodes are tried if its own has changed.
+pub(crate) fn node_for_replacement(
+    key: &UnitKey,
+    member: &LostMember,
+    since: u64,
+    cx: &Context,
+) -> Option<Name> {
+    let events = || cx.cluster.events().since(since).into_iter().flatten().map(|(_, event)| event);
+    let candidates = if events().any(|event| event.node() == Some(&member.node)) {
+        Vec::from_iter(cx.cluster.nodes().map(|(_, node)| &node.name))
+    } else {
+        events().filter_map(|it| if let ClusterEvent::Freed(node) = it { Some(node) } else { None }).collect()
+    };
+    let fits = |node: &&Name| cx.cluster.id(node).is_some_and(|id| member.fits(id, cx.cluster));
+    let mut fitting = candidates.into_iter().filter(fits).peekable();
+    fitting.peek()?;
+    // A replacement that exists is first in the queue, and gets its node from a scheduler.
+    let pods = Some(cx.pods(key)).filter(|pods| pods.pending.is_empty())?;
+    let is_allowed = pods.allows_node(cx.store, cx.cluster);
+    fitting.filter(|node| is_allowed(node)).min().cloned()
+}
+
 /// What is reserved in the place of `member`.
 pub(crate) fn occupant_for(member: &LostMember, reservation: &Reservation) -> Occupant {
     Occupant {
         uid: format!("{UID_PREFIX}{}", member.uid).into(),
         node: member.node.clone(),
-        requests: member.requests.clone(),
+        requests: member.spec.requests.clone(),
         tenure: LifetimeClass::Reserved(reservation.clone().into()),
         ..Occupant::default()
     }

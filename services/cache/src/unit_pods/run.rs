@@ -70,9 +70,19 @@ impl<'a> Run<'a> {
             let can_start = counts.bound == 0 && counts.pending >= minimum;
             (counts.assumed == 0, !is_short, !can_start, counts.bound == 0, pod.created)
         };
-        let example = (assumed.iter().chain(pending).min_by_key(urgency))
-            .or_else(|| bound.iter().max_by_key(|pod| pod.created))
-            .or_else(|| finished().max_by_key(|pod| pod.created))?;
+        // A Job that backs off has no pending pod yet, and the next run must not take what is reserved for that.
+        let awaits_replacement = |pod: &&&Pod| {
+            let succeeded = jobs.of(pod).map_or(0, |job| job.succeeded as usize);
+            jobs.of(pod).is_some_and(|job| !job.is_stopped && job.parallelism as usize >= minimum)
+                && by_owner[&owner_of(pod)].bound + succeeded < minimum
+        };
+        let example = (assumed
+            .iter()
+            .chain(pending)
+            .chain(bound.iter().filter(awaits_replacement))
+            .min_by_key(urgency))
+        .or_else(|| bound.iter().max_by_key(|pod| pod.created))
+        .or_else(|| finished().max_by_key(|pod| pod.created))?;
         Some(Self { example, minimum, by_owner, jobs })
     }
 

@@ -63,6 +63,10 @@ impl Occupancy {
         self.by_workload.range((workload, 0)..(workload + 1, 0)).map(|&(_, pod)| (pod, self.places[&pod].1))
     }
 
+    pub(super) fn is_cordoned(&self, node: usize) -> bool {
+        self.nodes[node].is_cordoned
+    }
+
     pub(super) fn set_cordoned(&mut self, node: usize, is_cordoned: bool) {
         self.nodes[node].is_cordoned = is_cordoned;
     }
@@ -180,10 +184,11 @@ impl Waiting {
         (Reverse(objects.spec(self.workload).priority), !self.is_short, self.created.as_secs())
     }
 
-    /// The other scheduler has taken what the unit's victims freed too often.
+    /// The other scheduler has taken what the unit's victims freed, or has won races with its pods, too often.
     pub(super) fn has_given_up_preempting(&self, objects: &Objects) -> bool {
         let condition = objects.pods.get(&self.first).and_then(|pod| pod.unscheduled.as_ref());
-        condition.is_some_and(|(_, message)| message.contains("no more pods are preempted"))
+        let says = |text| condition.is_some_and(|(_, message)| message.contains(text));
+        says("no more pods are preempted") || says("it preempts nobody")
     }
 
     pub(super) fn is_one_pod(&self) -> bool {

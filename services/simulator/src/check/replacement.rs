@@ -30,9 +30,15 @@ impl Replacements {
     pub(super) fn note_gone(&mut self, pod: PodId, view: &Occupancy, now: Duration) {
         if self.failed.remove(&pod)
             && let Some((gang, node)) = view.place_of(pod)
+            && !view.is_cordoned(node)
         {
             self.kept.push(Kept { gang, node, until: now + KEPT_FOR });
         }
+    }
+
+    /// The node has been cordoned, so the leader keeps another.
+    pub(super) fn forget_node(&mut self, node: usize) {
+        self.kept.retain(|kept| kept.node != node);
     }
 
     /// Nothing need be kept for the gang any more, or with `None` for any gang.

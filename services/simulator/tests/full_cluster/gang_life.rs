@@ -50,6 +50,26 @@ fn capacity_is_kept_for_a_replacement_for_a_minute_and_the_gang_then_goes_first(
 }
 
 #[test]
+fn members_that_fail_together_keep_their_capacity_through_a_failover() {
+    for fault in [None, Some(Fault::KillLeader)] {
+        let mut scenario = running_gang(20);
+        scenario.steps.extend(vec![(10 * SECOND, Action::FailPod("g".into())); 4]);
+        let faults = Vec::from_iter(fault.map(|fault| (LEAD_IN + 12 * SECOND, fault)));
+        let (_, report) = play(scenario, Options { faults, grace: 30 * SECOND, ..Options::default() }, 35);
+        assert_eq!((started(&report, "g").len(), started(&report, "waiting").len()), (8, 0), "{fault:?}");
+    }
+}
+
+#[test]
+fn a_gang_is_not_evicted_as_broken_while_its_job_backs_off() {
+    let mut scenario = Scenario { workloads: Vec::new(), ..full(2) };
+    let job = Workload { replacement_delay: 80 * SECOND, evicts_if_broken: true, ..gang("g", 2, gpus(8), 0) };
+    scenario.steps = vec![(Duration::ZERO, Action::Create(job)), (10 * SECOND, Action::FailPod("g".into()))];
+    let (_, report) = play(scenario, Options::default(), 200);
+    assert_eq!((seconds(&report, "g"), report.counts.evictions), (vec![0, 0, 90], 0));
+}
+
+#[test]
 fn a_gang_that_finishes_or_is_deleted_keeps_nothing() {
     for action in [Action::FinishPod, Action::Complete, Action::Delete] {
         let mut scenario = running_gang(0);
