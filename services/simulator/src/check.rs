@@ -43,6 +43,9 @@ const PARTIAL_GANG_DEADLINE: Duration = Duration::from_secs(150);
 /// The longest that a node or an owner backs off after a kubelet's rejection, or a unit after the other scheduler has
 /// taken what its victims freed.
 const AFTER_CONFLICT: Duration = Duration::from_secs(300);
+/// From this many rejections an owner's pods preempt nobody, for [`WITHOUT_PREEMPTION`] more.
+const REJECTIONS_BEFORE_BLAME: u32 = 4;
+const WITHOUT_PREEMPTION: Duration = Duration::from_secs(600);
 /// Evictions must have stopped this long after the last pod finished or a user did anything.
 const CONVERGENCE_DEADLINE: Duration = Duration::from_secs(900);
 
@@ -101,6 +104,8 @@ struct History {
     disturbed: Option<Duration>,
     /// When Ullage last evicted one of its pods.
     evicted: Option<Duration>,
+    /// How many of its pods kubelets have rejected.
+    rejections: u32,
     /// For a gang: it has had its minimum since it last had no member bound.
     was_whole: bool,
     /// For a gang: the same, without any doubt, and Ullage has not preempted it since.
@@ -372,6 +377,13 @@ impl Checker {
             // The other scheduler's victims come back as new pods, so this must not put off the convergence deadline.
             self.last_change = self.last_change.max(now + AFTER_CONFLICT);
             self.last_conflict = Some(now);
+        }
+        if waited && pod.is_rejected {
+            let rejections = &mut self.histories[pod.workload].rejections;
+            *rejections += 1;
+            if *rejections >= REJECTIONS_BEFORE_BLAME {
+                self.last_change = self.last_change.max(now + AFTER_CONFLICT + WITHOUT_PREEMPTION);
+            }
         }
 
         match [before, after].map(|pod| pod.and_then(Pod::occupies)) {
