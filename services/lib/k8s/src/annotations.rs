@@ -26,6 +26,8 @@ pub const COMMIT: &str = "ullage.dev/commit";
 pub const COMMIT_NEXT: &str = "ullage.dev/commit-next";
 /// On a gang member's Binding: the minimum that its gang had reached, with this commit or an earlier one.
 pub const COMMIT_MINIMUM: &str = "ullage.dev/commit-minimum";
+/// On a Binding, and so on its pod: the key of the queue that the pod is charged to, whatever its labels come to say.
+pub const CHARGED_QUEUE: &str = "ullage.dev/charged-queue";
 /// On a Binding or a CustomNodeResource: the W3C context of the trace that wrote it, if that was sampled.
 pub const TRACEPARENT: &str = "ullage.dev/traceparent";
 

@@ -29,6 +29,7 @@ pub use crate::deprecated::Terms;
 use crate::{
     Decode, Kind, NetworkTopology, Object, Preemptibility, Protection, SpecError,
     object::{name_of, namespaced_key},
+    queue::QueueName,
 };
 
 /// The fields of a PodGroup that Ullage reads, in any dialect.
@@ -75,6 +76,8 @@ pub struct GroupSpec {
     pub affinity: Affinity,
     /// The PodGroup's queue, if that is not the default one.
     pub queue: Option<Name>,
+    /// The queues that the PodGroup's labels and fields name, in the order in which they count.
+    pub queue_names: Vec<QueueName>,
     /// The gang is to be evicted whole if a member cannot be replaced.
     pub evicts_if_broken: bool,
     /// The levels of a [`KaiTopology`] that the gang must or should stay within.

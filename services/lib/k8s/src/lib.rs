@@ -23,6 +23,7 @@ mod object;
 mod pod;
 mod priority;
 mod protection;
+pub mod queue;
 mod raw;
 pub mod slo;
 pub mod storage;

@@ -20,6 +20,7 @@ use crate::{
     Condition, Decode, Kind, Object, Protection, SpecError, annotations,
     object::{labels_of, name_of},
     protection,
+    queue::QueueName,
 };
 
 type Raw = Object<raw::Spec, raw::Status>;
@@ -107,6 +108,10 @@ pub struct Pod {
     pub failed_at: Option<i64>,
     /// The pod's controller, or else its first owner.
     pub owner: Option<Owner>,
+    /// The queues that the pod's labels and annotations name, in the order in which they count.
+    pub queue_names: Box<[QueueName]>,
+    /// The key of the queue that the pod was charged to when it was bound.
+    pub charged_queue: Option<Name>,
 }
 
 /// The object that a pod belongs to.
@@ -270,6 +275,8 @@ impl Decode for Pod {
             scheduled_at: status.transition_time("PodScheduled"),
             failed_at: if status.phase == Phase::Failed { status.transition_time("Ready") } else { None },
             owner: Owner::of(metadata),
+            queue_names: Box::default(),
+            charged_queue: pod.annotation(annotations::CHARGED_QUEUE).map(Name::from),
             unscheduled: condition("PodScheduled", "False"),
             disruption: condition("DisruptionTarget", "True"),
         })
