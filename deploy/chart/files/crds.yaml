@@ -681,3 +681,351 @@ spec:
     storage: true
     subresources:
       status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: queues.ullage.dev
+spec:
+  group: ullage.dev
+  names:
+    kind: Queue
+    plural: queues
+    shortNames:
+    - uq
+    singular: queue
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.parent
+      name: Parent
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.runningPods
+      name: Running
+      type: integer
+    - jsonPath: .status.waitingPods
+      name: Waiting
+      type: integer
+    - jsonPath: .status.used
+      name: Used
+      type: string
+    - jsonPath: .spec.limit
+      name: Limit
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          A team's part of the cluster. Pods and PodGroups name it with the label
+          ullage.dev/queue.
+        properties:
+          spec:
+            properties:
+              guaranteed:
+                additionalProperties:
+                  x-kubernetes-preserve-unknown-fields: true
+                description: Lent while idle, and taken back by preemption.
+                type: object
+              limit:
+                additionalProperties:
+                  x-kubernetes-preserve-unknown-fields: true
+                description: The most that may be used. A resource that is not listed has no limit.
+                type: object
+              minRuntime:
+                description: How long a pod runs before another queue may preempt it, such as 10m.
+                type: string
+              namespaces:
+                description: >-
+                  The only namespaces that may use the queue. Their pods are in it if they name
+                  none.
+                items:
+                  type: string
+                type: array
+              parent:
+                description: The queue above this one. Only a queue with no children takes pods.
+                type: string
+              pools:
+                description: Amounts on some nodes only, such as those with one model of GPU.
+                items:
+                  properties:
+                    guaranteed:
+                      additionalProperties:
+                        x-kubernetes-preserve-unknown-fields: true
+                      description: Lent while idle, and taken back by preemption.
+                      type: object
+                    limit:
+                      additionalProperties:
+                        x-kubernetes-preserve-unknown-fields: true
+                      description: The most that may be used. A resource that is not listed has no limit.
+                      type: object
+                    name:
+                      description: The pool's name in this queue.
+                      type: string
+                    nodeSelector:
+                      additionalProperties:
+                        type: string
+                      description: Labels that its nodes have.
+                      type: object
+                    reserved:
+                      additionalProperties:
+                        x-kubernetes-preserve-unknown-fields: true
+                      description: Never lent.
+                      type: object
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+              reserved:
+                additionalProperties:
+                  x-kubernetes-preserve-unknown-fields: true
+                description: Never lent.
+                type: object
+              weight:
+                description: The queue's weight for what its siblings' guarantees leave over. 1 by default.
+                type: number
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+          status:
+            properties:
+              conditions:
+                description: Ready says whether it takes pods, and Warning what else is amiss.
+                items:
+                  properties: {}
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+              runningPods:
+                description: How many pods are bound, and not terminating.
+                type: integer
+              share:
+                additionalProperties:
+                  x-kubernetes-preserve-unknown-fields: true
+                description: What it is entitled to now.
+                type: object
+              used:
+                additionalProperties:
+                  x-kubernetes-preserve-unknown-fields: true
+                description: What its pods and those of the queues below it use, or have reserved.
+                type: object
+              waiting:
+                additionalProperties:
+                  x-kubernetes-preserve-unknown-fields: true
+                description: What its pending pods request.
+                type: object
+              waitingPods:
+                description: How many pods are pending.
+                type: integer
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: queues.scheduling.volcano.sh
+spec:
+  group: scheduling.volcano.sh
+  names:
+    kind: Queue
+    plural: queues
+    singular: queue
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.parent
+      name: Parent
+      type: string
+    - jsonPath: .status.state
+      name: State
+      type: string
+    - jsonPath: .status.allocated
+      name: Allocated
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1beta1
+    schema:
+      openAPIV3Schema:
+        description: A part of the cluster, which PodGroups name in spec.queue.
+        properties:
+          spec:
+            properties:
+              parent:
+                type: string
+              weight:
+                type: integer
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+          status:
+            properties: {}
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: queues.scheduling.run.ai
+spec:
+  group: scheduling.run.ai
+  names:
+    kind: Queue
+    plural: queues
+    singular: queue
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.priority
+      name: Priority
+      type: integer
+    - jsonPath: .spec.parentQueue
+      name: Parent
+      type: string
+    - jsonPath: .status.childQueues
+      name: Children
+      type: string
+    - jsonPath: .status.allocated
+      name: Allocated
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v2
+    schema:
+      openAPIV3Schema:
+        description: A part of the cluster, which pods name with the label kai.scheduler/queue.
+        properties:
+          spec:
+            properties:
+              parentQueue:
+                type: string
+              priority:
+                type: integer
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+          status:
+            properties: {}
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    api-approved.kubernetes.io: https://github.com/kubernetes-sigs/scheduler-plugins/pull/52
+  name: elasticquotas.scheduling.sigs.k8s.io
+spec:
+  group: scheduling.sigs.k8s.io
+  names:
+    kind: ElasticQuota
+    plural: elasticquotas
+    singular: elasticquota
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.used
+      name: Used
+      type: string
+    - jsonPath: .spec.max
+      name: Max
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: The resources that some pods are guaranteed, and the most that they may use.
+        properties:
+          spec:
+            properties:
+              max:
+                additionalProperties:
+                  x-kubernetes-preserve-unknown-fields: true
+                description: The limit.
+                type: object
+              min:
+                additionalProperties:
+                  x-kubernetes-preserve-unknown-fields: true
+                description: Lent while idle.
+                type: object
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+          status:
+            properties: {}
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+        type: object
+    served: true
+    storage: true
+    subresources: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: elasticquotas.scheduling.x-k8s.io
+spec:
+  group: scheduling.x-k8s.io
+  names:
+    kind: ElasticQuota
+    plural: elasticquotas
+    singular: elasticquota
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.used
+      name: Used
+      type: string
+    - jsonPath: .spec.max
+      name: Max
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: The resources that some pods are guaranteed, and the most that they may use.
+        properties:
+          spec:
+            properties:
+              max:
+                additionalProperties:
+                  x-kubernetes-preserve-unknown-fields: true
+                description: The limit.
+                type: object
+              min:
+                additionalProperties:
+                  x-kubernetes-preserve-unknown-fields: true
+                description: Lent while idle.
+                type: object
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+          status:
+            properties: {}
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}

@@ -14,6 +14,8 @@ pub const ON_BROKEN: &str = "ullage.dev/on-broken";
 pub const HEAD: &str = "ullage.dev/head";
 /// On a pod: comma-separated resources that its NUMA binding covers beside CPU and memory.
 pub const NUMA_ALIGNED: &str = "ullage.dev/numa-aligned";
+/// On another project's queue object: the only namespaces that may use it, separated by commas.
+pub const NAMESPACES: &str = "ullage.dev/namespaces";
 
 /// On a Binding, and so on its pod: the resources that the pod is predicted to use in each NUMA zone, as JSON.
 pub const NUMA: &str = "ullage.dev/numa";

@@ -8,6 +8,7 @@ mod budget;
 mod client;
 pub mod cnr;
 mod condition;
+mod crd;
 mod deprecated;
 pub mod group;
 mod hyper_node;
@@ -64,5 +65,6 @@ pub fn crds() -> Result<String, serde_saphyr::ser::Error> {
     let mut all = vec![cnr, nrt::crd(), slo];
     all.extend(group::GroupKind::ALL.iter().copied().map(group::crd));
     all.extend([group::kai_topology_crd(), group::hyper_node_crd()]);
+    all.extend(queue::QueueFormat::ALL.iter().copied().map(queue::crd));
     serde_saphyr::to_string_multiple(&all)
 }

@@ -193,6 +193,13 @@ pub(crate) fn labels_of(metadata: &ObjectMeta) -> Labels {
     metadata.labels.iter().flatten().map(|(key, value)| (key.into(), value.into())).collect()
 }
 
+/// Whether `key` has only the characters of a label's key, and is no longer than one.
+pub(crate) fn is_label_key(key: &str) -> bool {
+    /// A prefix of 253 bytes, a slash and a name of 63.
+    const MAX_LABEL_KEY_BYTES: usize = 317;
+    key.len() <= MAX_LABEL_KEY_BYTES && key.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_./".contains(&b))
+}
+
 pub(crate) fn name_of(text: &Option<String>) -> Name {
     text.as_deref().unwrap_or_default().into()
 }

@@ -20,7 +20,7 @@ use crate::{
     Condition, Decode, Kind, Object, Protection, SpecError, annotations,
     object::{labels_of, name_of},
     protection,
-    queue::QueueName,
+    queue::{self, QueueName},
 };
 
 type Raw = Object<raw::Spec, raw::Status>;
@@ -275,7 +275,7 @@ impl Decode for Pod {
             scheduled_at: status.transition_time("PodScheduled"),
             failed_at: if status.phase == Phase::Failed { status.transition_time("Ready") } else { None },
             owner: Owner::of(metadata),
-            queue_names: Box::default(),
+            queue_names: queue::names::of_pod(&pod, &spec.scheduler_name),
             charged_queue: pod.annotation(annotations::CHARGED_QUEUE).map(Name::from),
             unscheduled: condition("PodScheduled", "False"),
             disruption: condition("DisruptionTarget", "True"),

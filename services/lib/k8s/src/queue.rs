@@ -1,6 +1,16 @@
 //! Ullage's own Queue and other projects' queues and quotas, read into one form.
 
+mod crd;
+mod elastic_quota;
 mod format;
+mod kai;
+pub(crate) mod names;
+mod reader;
+mod spec;
+#[cfg(test)]
+mod tests;
+mod ullage;
+mod volcano;
 
 use std::{fmt, time::Duration};
 
@@ -8,6 +18,7 @@ use kube::api::{ApiResource, ObjectMeta};
 use serde_json::Value;
 use ullage_model::{Labels, Name, Resources};
 
+pub(crate) use self::crd::crd;
 pub use self::format::QueueFormat;
 use crate::{Decode, Kind, Object, object::name_of};
 
@@ -163,6 +174,7 @@ impl<const INDEX: usize> Decode for InFormat<INDEX> {
 
     fn decode(object: Object<Value, Value>) -> Result<Self, String> {
         let format = QueueFormat::ALL[INDEX];
+        let (spec, problem) = spec::read(format, &object);
         let Object { metadata, status, .. } = object;
         Ok(Self(QueueObject {
             format,
@@ -171,8 +183,8 @@ impl<const INDEX: usize> Decode for InFormat<INDEX> {
             uid: name_of(&metadata.uid),
             resource_version: name_of(&metadata.resource_version),
             created: metadata.creation_timestamp.as_ref().map_or(0, |time| time.0.as_second()),
-            spec: QueueSpec::default(),
-            problem: Some("this format is not read yet".into()),
+            spec,
+            problem,
             status,
         }))
     }

@@ -2,11 +2,13 @@
 //!
 //! These CRDs preserve unknown fields, so that an unsupported constraint reaches Ullage and is refused by name.
 
-use kube::api::ApiResource;
 use serde_json::{Value, json};
 
 use super::{GroupKind, KaiTopology};
-use crate::{HyperNode, Kind};
+use crate::{
+    HyperNode, Kind,
+    crd::{add_status, definition, open},
+};
 
 pub(crate) fn crd(kind: GroupKind) -> Value {
     let count = json!({"type": "integer", "format": "int32", "minimum": 0});
@@ -18,7 +20,6 @@ pub(crate) fn crd(kind: GroupKind) -> Value {
             "status": open(json!({"phase": {"type": "string"}, "running": count, "succeeded": count, "failed": count})),
         },
     });
-    let column = |(name, kind, path)| json!({"name": name, "type": kind, "jsonPath": path});
     let mut columns = vec![
         ("Phase", "string", ".status.phase"),
         ("MinMember", "integer", ".spec.minMember"),
@@ -29,13 +30,7 @@ pub(crate) fn crd(kind: GroupKind) -> Value {
         columns.retain(|(_, _, path)| !path.starts_with(".status"));
     }
     let mut crd = definition(kind.resource(), "Namespaced", &schema);
-    let version = &mut crd["spec"]["versions"][0];
-    version["additionalPrinterColumns"] = columns.into_iter().map(column).collect();
-    version["subresources"] = if kind.has_status_subresource() { json!({"status": {}}) } else { json!({}) };
-    if kind == GroupKind::OldCoscheduling {
-        // The API server asks for this of any group under k8s.io.
-        crd["metadata"]["annotations"] = json!({"api-approved.kubernetes.io": "https://github.com/kubernetes-sigs/scheduler-plugins/pull/52"});
-    }
+    add_status(&mut crd, &columns, kind.has_status_subresource());
     crd
 }
 
@@ -65,23 +60,4 @@ pub(crate) fn hyper_node_crd() -> Value {
     let mut crd = definition(HyperNode::resource(), "Cluster", &schema);
     crd["spec"]["versions"][0]["subresources"] = json!({"status": {}});
     crd
-}
-
-fn open(properties: Value) -> Value {
-    json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true, "properties": properties})
-}
-
-fn definition(resource: ApiResource, scope: &str, schema: &Value) -> Value {
-    let ApiResource { group, version, kind, plural, .. } = resource;
-    json!({
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": {"name": format!("{plural}.{group}")},
-        "spec": {
-            "group": group,
-            "scope": scope,
-            "names": {"kind": kind, "plural": plural, "singular": kind.to_lowercase()},
-            "versions": [{"name": version, "served": true, "storage": true, "schema": {"openAPIV3Schema": schema}}],
-        },
-    })
 }

@@ -2,6 +2,8 @@
 
 use kube::api::{ApiResource, GroupVersionKind};
 
+use crate::queue::QueueFormat;
+
 /// The project whose PodGroup API an object belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
@@ -59,6 +61,15 @@ impl GroupKind {
     /// Whether the project's clients write the status through its subresource, and not with the object.
     pub fn has_status_subresource(self) -> bool {
         !matches!(self, Self::Volcano | Self::OldCoscheduling)
+    }
+
+    /// The format of the queue that the PodGroup's `spec.queue` names, if the kind has that field.
+    pub fn queue_format(self) -> Option<QueueFormat> {
+        match self {
+            Self::Volcano => Some(QueueFormat::Volcano),
+            Self::Kai => Some(QueueFormat::Kai),
+            Self::Godel | Self::Coscheduling | Self::OldCoscheduling => None,
+        }
     }
 
     /// The dialect that is most like this kind.

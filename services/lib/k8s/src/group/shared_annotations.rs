@@ -6,19 +6,19 @@ use ullage_model::Name;
 use crate::{
     Object,
     annotations::{
-        COMMIT, COMMIT_MINIMUM, COMMIT_NEXT, GROUP, MIN_MEMBER, NUMA, ON_BROKEN, PREFERRED_TOPOLOGY,
-        REQUIRED_TOPOLOGY, TERM, TRACEPARENT,
+        CHARGED_QUEUE, COMMIT, COMMIT_MINIMUM, COMMIT_NEXT, GROUP, MIN_MEMBER, NUMA, ON_BROKEN,
+        PREFERRED_TOPOLOGY, REQUIRED_TOPOLOGY, TERM, TRACEPARENT,
     },
+    object::is_label_key,
 };
 
 pub(crate) const KOORDINATOR_GROUPS: &str = "gang.scheduling.koordinator.sh/groups";
 /// An annotation within this edit distance of one of ours is taken for a misspelling.
 const MAX_TYPOS: usize = 2;
 /// Every bound pod has some of these. Measuring their edit distance would cost more than decoding the pod.
-const WRITTEN_BY_CACHE: [&str; 6] = [TERM, COMMIT, COMMIT_NEXT, COMMIT_MINIMUM, NUMA, TRACEPARENT];
+const WRITTEN_BY_CACHE: [&str; 7] =
+    [CHARGED_QUEUE, TERM, COMMIT, COMMIT_NEXT, COMMIT_MINIMUM, NUMA, TRACEPARENT];
 const MAX_TOPOLOGY_KEYS: usize = 8;
-/// A prefix of 253 bytes, a slash and a name of 63.
-const MAX_LABEL_KEY_BYTES: usize = 317;
 
 /// The required and the preferred topology keys. A misspelling of any of our annotations is an error, because it
 /// would otherwise be a constraint that is silently ignored.
@@ -61,10 +61,6 @@ pub(crate) fn evicts_if_broken<Spec, Status>(object: &Object<Spec, Status>) -> R
 pub(super) fn label_keys<'a>(keys: impl Iterator<Item = &'a str>) -> Result<Vec<Name>, String> {
     let keys: Vec<_> =
         keys.map(str::trim).filter(|key| !key.is_empty()).take(MAX_TOPOLOGY_KEYS + 1).collect();
-    let is_label_key = |key: &&str| {
-        key.len() <= MAX_LABEL_KEY_BYTES
-            && key.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_./".contains(&b))
-    };
     if keys.len() > MAX_TOPOLOGY_KEYS {
         return Err(format!("there are more than {MAX_TOPOLOGY_KEYS} node label keys"));
     }

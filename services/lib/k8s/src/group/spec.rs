@@ -13,7 +13,7 @@ use crate::{
     annotations::MIN_MEMBER,
     cnr::QuantityText,
     meanings::{self, table},
-    protection,
+    protection, queue,
     raw::Selector,
 };
 
@@ -26,8 +26,9 @@ pub(super) fn read(
     terms: &mut GroupSpec,
 ) -> Result<(), SpecError> {
     let spec = &object.spec;
-    // First, so that running members stay protected if another field is invalid.
+    // First, so that running members stay protected and in their queue if another field is invalid.
     terms.protections = protection::of_group(object);
+    terms.queue_names = queue::names::of_group(object, kind.queue_format());
     if kind == GroupKind::Kai {
         terms.preemptibility =
             Some(Preemptibility::parse(spec["preemptibility"].as_str().unwrap_or_default()));

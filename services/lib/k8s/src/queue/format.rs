@@ -71,6 +71,27 @@ impl QueueFormat {
         }
     }
 
+    /// The `schedulerName` that the project's own scheduler usually has. `None` for Ullage's own format.
+    pub const fn scheduler_name(self) -> Option<&'static str> {
+        match self {
+            Self::Ullage => None,
+            Self::Volcano => Some("volcano"),
+            Self::Kai => Some("kai-scheduler"),
+            Self::Koordinator => Some("koord-scheduler"),
+            Self::SchedulerPlugins => Some("scheduler-plugins-scheduler"),
+        }
+    }
+
+    /// Whether the format's objects are in namespaces.
+    pub const fn is_namespaced(self) -> bool {
+        matches!(self, Self::Koordinator | Self::SchedulerPlugins)
+    }
+
+    /// Whether the project's clients write the status through its subresource, and not with the object.
+    pub const fn has_status_subresource(self) -> bool {
+        !matches!(self, Self::Koordinator)
+    }
+
     /// The key in the tree of this format's queue with `name`: the name for one of Ullage's own, or else `FORMAT/NAME`.
     pub fn key(self, name: &str) -> Name {
         if self == Self::Ullage { name.into() } else { format!("{self}/{name}").into() }
