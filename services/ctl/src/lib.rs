@@ -15,6 +15,7 @@ mod explain;
 mod nodes;
 mod output;
 mod plugins;
+mod queues;
 mod shortage;
 mod simulate;
 mod target;
@@ -30,6 +31,8 @@ pub enum Command {
     Demo(demo::DemoArgs),
     /// List the nodes, with their allocatable and requested resources
     Nodes(nodes::NodesArgs),
+    /// Show the tree of queues, with their use, guarantees, shares, limits and backlogs
+    Queues(queues::QueuesArgs),
     /// Say why a pod or a group waits
     Explain(explain::ExplainArgs),
     /// Say where manifests would go, and which pods they would preempt. Nothing is changed
@@ -58,6 +61,7 @@ impl Command {
         match self {
             Self::Demo(args) => demo::run(args).await,
             Self::Nodes(args) => nodes::run(args).await,
+            Self::Queues(args) => queues::run(args).await,
             Self::Explain(args) => explain::run(args).await,
             Self::Simulate(args) => simulate::run(args).await,
             Self::Doctor(args) => doctor::run(args).await,

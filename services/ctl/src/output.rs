@@ -63,6 +63,7 @@ pub(crate) fn amounts(resources: &[Resource]) -> Amounts {
 
 /// Cores for CPU, and binary units to one decimal for bytes.
 pub(crate) fn quantity(resource: &str, amount: i64) -> String {
+    let resource = without_pool(resource);
     let is_bytes = [MEMORY, RECLAIMED_MEMORY, "ephemeral-storage"].contains(&resource)
         || resource.starts_with("hugepages-");
     let units = [(40, "Ti"), (30, "Gi"), (20, "Mi"), (10, "Ki")];
@@ -73,6 +74,17 @@ pub(crate) fn quantity(resource: &str, amount: i64) -> String {
     } else {
         amount.to_string()
     }
+}
+
+/// The resource itself, if the name is `RESOURCE{SELECTOR}` for a queue's amount on a node pool.
+pub(crate) fn without_pool(name: &str) -> &str {
+    name.split_once('{').map_or(name, |(resource, _)| resource)
+}
+
+/// `2 cpu, 1Gi memory`.
+pub(crate) fn listed_amounts<'a>(amounts: impl Iterator<Item = (&'a String, &'a i64)>) -> String {
+    Vec::from_iter(amounts.map(|(name, &amount)| format!("{} {}", quantity(name, amount), noun(name))))
+        .join(", ")
 }
 
 /// What a resource is called in a sentence.

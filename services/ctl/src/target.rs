@@ -16,8 +16,8 @@ use ullage_mesh::{Addr, Channel, Mesh, Role, causes, clip};
 use ullage_mirror::Mirror;
 use ullage_model::Cluster;
 use ullage_proto::cache::{
-    GetStatusRequest, GetStatusResponse, ListNodesRequest, NodeState,
-    cache_service_client::CacheServiceClient,
+    GetStatusRequest, GetStatusResponse, ListNodesRequest, ListQueuesRequest, ListQueuesResponse, NodeState,
+    cache_service_client::CacheServiceClient, queue_service_client::QueueServiceClient,
 };
 
 const LEASE: &str = ullage_k8s::Lease::OF_CACHES;
@@ -46,6 +46,7 @@ pub(crate) struct Target {
 /// A connection to a cache, with the status that it gave.
 pub(crate) struct Cache {
     pub(crate) client: CacheServiceClient<Channel>,
+    queue_client: QueueServiceClient<Channel>,
     pub(crate) status: GetStatusResponse,
     /// The cache's pod or address, for messages.
     pub(crate) location: String,
@@ -151,11 +152,16 @@ async fn forward(
 
 impl Cache {
     async fn connect(channel: Channel, location: String) -> Result<Self> {
-        let mut client = CacheServiceClient::new(channel);
+        let mut client = CacheServiceClient::new(channel.clone());
         let status = client.get_status(GetStatusRequest {}).await;
         let status = status
             .map_err(|status| anyhow!("cannot reach the cache at {location}: {}", clip(&causes(&status))))?;
-        Ok(Self { client, status: status.into_inner(), location })
+        Ok(Self {
+            client,
+            queue_client: QueueServiceClient::new(channel),
+            status: status.into_inner(),
+            location,
+        })
     }
 
     /// All nodes, sorted by name.
@@ -173,6 +179,26 @@ impl Cache {
             page_token = page.next_page_token;
             if page_token.is_empty() {
                 return Ok(nodes);
+            }
+        }
+    }
+
+    /// All queues, sorted by key, as one page.
+    pub(crate) async fn queues(&mut self) -> Result<ListQueuesResponse> {
+        let mut all = ListQueuesResponse::default();
+        loop {
+            let request = ListQueuesRequest { page_token: all.next_page_token };
+            let mut page = match self.queue_client.list_queues(request).await {
+                Err(status) if status.code() == tonic::Code::Unimplemented => bail!(
+                    "the cache at {} is older than this command, and has no queues; upgrade it to use them",
+                    self.location
+                ),
+                page => page.map_err(cache_error)?.into_inner(),
+            };
+            all.queues.append(&mut page.queues);
+            all = ListQueuesResponse { queues: all.queues, ..page };
+            if all.next_page_token.is_empty() {
+                return Ok(all);
             }
         }
     }
