@@ -2,7 +2,7 @@
 # `ullage doctor` checks them. The scheduler needs none.
 cache:
   cluster:
-    - {apiGroups: [""], resources: [nodes, namespaces], verbs: [list, watch]}
+    - {apiGroups: [""], resources: [nodes, namespaces, resourcequotas], verbs: [list, watch]}
     # A pod is deleted only for a system-node-critical DaemonSet pod, and only if a disruption budget refuses its eviction.
     - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, delete]}
     - {apiGroups: [""], resources: [pods/binding, pods/eviction, events], verbs: [create]}

@@ -5,6 +5,7 @@
 //! [events](Event) for the [unit's state machine](crate::unit), and carries out the [actions](Action) that come back.
 
 mod grouping;
+mod missing_members;
 mod sync_queue;
 mod unit_states;
 
@@ -18,7 +19,9 @@ use ullage_model::{
     Change, Name, Occupant, Place, Purpose, ReservationAccess, Resources, Unit, Violation, Wait, WaitReason,
 };
 
-use self::{grouping::GroupingWaits, sync_queue::SyncQueue, unit_states::UnitStates};
+use self::{
+    grouping::GroupingWaits, missing_members::MissingMembers, sync_queue::SyncQueue, unit_states::UnitStates,
+};
 use crate::{
     binding::{BindingCycle, CommitOrder, PreBindResult, late::LateBinds},
     cluster_state::ClusterState,
@@ -50,6 +53,7 @@ pub(crate) struct Controller {
     term: u64,
     to_sync: SyncQueue,
     grouping: GroupingWaits,
+    missing_members: MissingMembers,
     units: UnitStates,
     queue: Queue,
     binding: BindingCycle,
@@ -75,6 +79,7 @@ impl Controller {
             term,
             to_sync,
             grouping: GroupingWaits::default(),
+            missing_members: MissingMembers::default(),
             units: UnitStates::default(),
             queue: Queue::new(cx.timeouts),
             binding: BindingCycle::new(term),
@@ -108,6 +113,7 @@ impl Controller {
                 self.step(&key, UnitEvent::MemberLost(*member, cx.timeouts.replacement), cx);
             }
             UnitChange::ForeignBind(bind) => self.foreign_bind_observed(&bind, cx),
+            UnitChange::ResourceQuota(namespace) => self.missing_members.quota_changed(namespace),
             UnitChange::Units(keys) => self.sync_later(keys),
             UnitChange::Volumes(keys) => {
                 self.sync_later(keys);
@@ -399,7 +405,7 @@ impl Controller {
         if !std::mem::replace(&mut self.has_recovered, true) {
             self.recover(cx);
         }
-        for key in self.grouping.take_due(cx.now) {
+        for key in self.grouping.take_due(cx.now).into_iter().chain(self.missing_members.take_due(cx.now)) {
             self.to_sync.add(key);
         }
         // First, so that nothing below goes on for a unit whose pods have been deleted.
@@ -523,7 +529,7 @@ impl Controller {
         {
             self.step(key, UnitEvent::FoundPartiallyBound, cx);
         }
-        let outcome = match self.grouping.check(key, cx) {
+        let mut outcome = match self.grouping.check(key, cx) {
             Some(why) if !pods.pending.is_empty() => PreEnqueue::Blocked(why),
             _ => self.pre_enqueue(key, &pods, is_being_preempted, cx),
         };
@@ -548,6 +554,18 @@ impl Controller {
             }
         }
 
+        let mut in_short_subgroups = Vec::new();
+        let blocked = match &mut outcome {
+            PreEnqueue::NothingToPlace => None,
+            PreEnqueue::Blocked(why) => Some(why),
+            PreEnqueue::Schedulable(unit, _) => {
+                in_short_subgroups = pods.left_out_by_subgroups(unit);
+                None
+            }
+        };
+        let conditions = blocked.into_iter().chain(in_short_subgroups.iter_mut().map(|(_, why)| why));
+        self.missing_members.explain(key, conditions, &pods, cx.store);
+
         match outcome {
             PreEnqueue::NothingToPlace if cx.store.has_unit(key) => self.queue.deactivate(key),
             PreEnqueue::NothingToPlace => self.queue.remove(key),
@@ -565,7 +583,7 @@ impl Controller {
                     order.set_first_of_priority();
                 }
                 let left_out = pre_enqueue::left_out(&pods, unit.members.len(), cx.store);
-                for (uid, why) in pods.left_out_by_subgroups(&unit).into_iter().chain(left_out) {
+                for (uid, why) in in_short_subgroups.into_iter().chain(left_out) {
                     self.pod_status.set([uid], &why, cx);
                 }
                 if let Some(added) = self.queue.add_or_update(*unit, order) {

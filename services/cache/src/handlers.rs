@@ -8,6 +8,7 @@ mod hyper_nodes;
 mod nodes;
 mod pods;
 mod policies;
+mod resource_quotas;
 mod storage;
 mod subgroups;
 mod workloads;
@@ -60,6 +61,7 @@ handlers! {
     Job => Jobs,
     Topology => Topologies,
     Namespace => Namespaces,
+    ResourceQuota => resource_quotas::ResourceQuotas,
     Budget => Budgets,
     PriorityClass => PriorityClasses,
     GodelGroup => Groups<{ GroupKind::Godel as usize }>,

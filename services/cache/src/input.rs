@@ -3,7 +3,7 @@
 use tokio::sync::{mpsc, oneshot};
 use tonic::Status;
 use ullage_k8s::{
-    Budget, Event, HyperNode, Job, Lease, Namespace, Node, Pod, PriorityClass, Workload, cnr,
+    Budget, Event, HyperNode, Job, Lease, Namespace, Node, Pod, PriorityClass, ResourceQuota, Workload, cnr,
     group::{GroupKind, InDialect, KaiTopology},
     nrt, storage,
 };
@@ -62,6 +62,7 @@ pub enum WatchEvent {
     Topology(Event<nrt::Observed>),
     Lease(Event<Lease>),
     Namespace(Event<Namespace>),
+    ResourceQuota(Event<ResourceQuota>),
     Budget(Event<Budget>),
     PriorityClass(Event<PriorityClass>),
     GodelGroup(Event<InDialect<{ GroupKind::Godel as usize }>>),

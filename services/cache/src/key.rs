@@ -42,6 +42,10 @@ impl UnitKey {
         self.0.clone()
     }
 
+    pub(crate) fn namespace_of_group(&self) -> Option<&str> {
+        Some(self.0.strip_prefix(GROUP_PREFIX)?.split_once('/')?.0)
+    }
+
     pub(crate) fn is_group(&self) -> bool {
         self.0.starts_with(GROUP_PREFIX)
     }

@@ -4,6 +4,7 @@ mod hyper_nodes;
 mod jobs;
 mod model_labels;
 mod rejected_owners;
+mod resource_quotas;
 mod ungrouped;
 mod unsynced_kinds;
 mod volumes;
@@ -17,7 +18,7 @@ use ullage_k8s::{
 };
 use ullage_model::{Allocation, Name, Occupant, PodInfo, Subgroup};
 
-use self::hyper_nodes::HyperNodes;
+use self::{hyper_nodes::HyperNodes, resource_quotas::ResourceQuotas};
 pub(crate) use self::{
     jobs::Jobs,
     model_labels::model_labels,
@@ -45,6 +46,7 @@ pub(crate) struct PodStore {
     priorities: HashMap<Name, i32>,
     jobs: Jobs,
     rejected_owners: RejectedOwners,
+    resource_quotas: ResourceQuotas,
     /// By name.
     kai_topologies: HashMap<Name, KaiTopology>,
     volumes: Volumes,
@@ -227,6 +229,14 @@ impl PodStore {
 
     pub(crate) fn rejected_owners_mut(&mut self) -> &mut RejectedOwners {
         &mut self.rejected_owners
+    }
+
+    pub(crate) fn resource_quotas(&self) -> &ResourceQuotas {
+        &self.resource_quotas
+    }
+
+    pub(crate) fn resource_quotas_mut(&mut self) -> &mut ResourceQuotas {
+        &mut self.resource_quotas
     }
 
     pub(crate) fn kai_topology(&self, name: &str) -> Option<&KaiTopology> {

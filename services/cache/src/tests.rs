@@ -14,6 +14,7 @@ mod properties;
 mod reclaimed;
 mod replacing;
 mod reserving;
+mod resource_quotas;
 mod simulation;
 mod subgroups;
 mod victims;

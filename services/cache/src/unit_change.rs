@@ -18,6 +18,8 @@ pub(crate) enum UnitChange {
     /// The change comes before the pod's own update.
     MemberLost(UnitKey, Box<LostMember>),
     ForeignBind(ForeignBind),
+    /// A ResourceQuota of this namespace has changed.
+    ResourceQuota(Name),
     /// A PodGroup, a PriorityClass or something else that these units depend on has changed.
     Units(Vec<UnitKey>),
     /// A claim, a volume or a StorageClass has changed. The units are those whose pending pods use it.

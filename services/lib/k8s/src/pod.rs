@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use kube::api::{ApiResource, ObjectMeta};
 use serde::Deserialize;
-use ullage_model::{Labels, LifetimeClass, Name, SchedulingSpec, Shared, Subgroup, Zones};
+use ullage_model::{Labels, LifetimeClass, Name, Resources, SchedulingSpec, Shared, Subgroup, Zones};
 
 pub use self::{gang::GangSpec, numa::zones_annotation, rejection::RejectionCause};
 use crate::{
@@ -80,6 +80,12 @@ pub struct Pod {
     pub static_uid: Option<Name>,
     /// The pod's scheduling spec. Read it through [`spec`](Self::spec).
     pub template: Arc<SchedulingSpec>,
+    /// The pod's limits, as a ResourceQuota counts them. They are read only for a member of a gang.
+    pub limits: Resources,
+    /// The pod has `activeDeadlineSeconds`.
+    pub has_deadline: bool,
+    /// One of the pod's affinity terms has `namespaces` or a `namespaceSelector`.
+    pub has_cross_namespace_affinity: bool,
     /// The pod's group's name.
     pub group: Option<Name>,
     /// The gang settings in the pod's labels and annotations, if it has valid ones.
@@ -228,6 +234,7 @@ impl Decode for Pod {
             let found = status.conditions.iter().find(|c| c.r#type == kind && c.status == state);
             found.map(|c| Condition { reason: c.reason.clone(), message: c.message.clone() })
         };
+        let group = gang::name(&pod);
         let is_daemon = metadata.owner_references.iter().flatten().any(|owner| owner.kind == "DaemonSet");
         let static_uid = pod.annotation("kubernetes.io/config.mirror").map(Name::from);
         let lifetime_class = match spec.restart_policy.as_str() {
@@ -263,7 +270,10 @@ impl Decode for Pod {
             gated: !spec.scheduling_gates.is_empty(),
             qos_class: status.qos_class,
             static_uid,
-            group: gang::name(&pod),
+            limits: if group.is_some() { raw::limits(spec) } else { Resources::default() },
+            has_deadline: spec.active_deadline_seconds.is_some(),
+            has_cross_namespace_affinity: spec.affinity.is_cross_namespace(),
+            group,
             gang_terms,
             subgroups: Vec::new(),
             obstacle,

@@ -58,6 +58,13 @@ fields! {
 }
 
 impl Affinity {
+    pub(super) fn is_cross_namespace(&self) -> bool {
+        [&self.pod_affinity, &self.pod_anti_affinity].into_iter().any(|affinity| {
+            let preferred = affinity.preferred.iter().map(|it| &it.pod_affinity_term);
+            affinity.required.iter().chain(preferred).any(RawTerm::names_namespaces)
+        })
+    }
+
     pub(super) fn pod_terms(&self, namespace: &str) -> Vec<PodTerm> {
         let mut terms = Vec::new();
         for (affinity, kind, sign) in [
@@ -76,12 +83,19 @@ impl Affinity {
 }
 
 impl RawTerm {
+    fn names_namespaces(&self) -> bool {
+        !self.namespaces.is_empty() || self.namespace_selector.is_some()
+    }
+
     /// The API server has already put `matchLabelKeys` and `mismatchLabelKeys` into the selector.
     fn model(&self, namespace: &str, kind: AffinityKind) -> PodTerm {
-        let is_own = self.namespaces.is_empty() && self.namespace_selector.is_none();
         let pods = PodSelector {
             labels: self.label_selector.as_ref().map(RawLabelSelector::model),
-            namespaces: if is_own { vec![namespace.into()] } else { self.namespaces.clone() },
+            namespaces: if self.names_namespaces() {
+                self.namespaces.clone()
+            } else {
+                vec![namespace.into()]
+            },
             namespace_selector: self.namespace_selector.as_ref().map(RawLabelSelector::model),
         };
         PodTerm { pods, topology_key: self.topology_key.clone(), bond: kind }

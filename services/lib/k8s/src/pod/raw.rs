@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use serde::{Deserialize, de::IgnoredAny};
 use ullage_model::{
     InitContainer, Labels, Name, PodConstraints, PodRequests, Resources, SchedulingSpec, Shared, Toleration,
+    resources::PODS,
 };
 
 use super::{
@@ -27,6 +28,7 @@ fields! {
         priority_class_name: Name,
         preemption_policy: Name,
         restart_policy: Name,
+        active_deadline_seconds: Option<IgnoredAny>,
         containers: Vec<Container>,
         init_containers: Vec<Container>,
         resources: Requirements,
@@ -49,6 +51,7 @@ fields! {
     }
     pub(crate) struct Requirements {
         requests: ResourceList,
+        limits: ResourceList,
     }
     pub(crate) struct Volume {
         name: Name,
@@ -148,6 +151,20 @@ pub(super) fn scheduling_spec(pod: &Raw, labels: &Labels) -> SchedulingSpec {
             .collect(),
         presence: Arc::new(constraints).shared(),
     }
+}
+
+/// Limits combine as requests do, but overhead adds only to those that are set.
+pub(super) fn limits(spec: &Spec) -> Resources {
+    let of = |container: &Container| container.resources.limits.amounts();
+    let init = |container| InitContainer { requests: of(container), sidecar: container.is_sidecar() };
+    let parts = PodRequests {
+        init_containers: spec.init_containers.iter().map(init).collect(),
+        containers: spec.containers.iter().map(of).collect(),
+        pod_level: spec.resources.limits.amounts(),
+        overhead: Resources::default(),
+    };
+    let set = parts.total().filter(|resource, _| resource != PODS);
+    set.plus(&spec.overhead.amounts().filter(|resource, _| set.get(resource).is_some())).shared()
 }
 
 impl Status {
