@@ -14,7 +14,7 @@ pub(crate) mod late;
 mod pre_bind;
 mod volumes;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use foldhash::HashSet;
 use ullage_k8s::Condition;
@@ -30,6 +30,7 @@ use crate::{
     cluster_state::ClusterState,
     context::Context,
     key::{CommitId, UnitKey},
+    queues::membership,
     store::occupant,
     throttle::Throttle,
     writes::{Bind, Write},
@@ -97,11 +98,17 @@ impl BindingCycle {
                 commit: self.last_commit,
                 next: order.next_after(&pod.uid),
                 minimum: order.minimum(),
+                queue: unit.queue().cloned(),
                 zones: allocation.zones.clone(),
                 commit_span: span.as_parent(),
             });
             self.assumed.insert(pod.uid.clone());
-            cx.cluster.apply(Change::Occupant(occupant(pod, placement.node.clone(), allocation)));
+            let mut assumed = occupant(pod, placement.node.clone(), allocation);
+            if let Some((queue, info)) = unit.queue().zip(assumed.pod.as_mut()) {
+                let info = Arc::make_mut(info);
+                info.labels = membership::labels_in(queue, &info.labels, cx.store.is_non_preemptible(pod));
+            }
+            cx.cluster.apply(Change::Occupant(assumed));
         }
         let key = UnitKey::of(unit);
         let steps = pre_bind_steps(&key, &binds, cx);

@@ -10,14 +10,14 @@ use std::{collections::BTreeSet, ops::Deref, time::Duration};
 use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
 use ullage_model::{
-    Allocation, Budget, Change, Cluster, Gang, Name, Occupant, Place, PodCountCache, PodInfo, Unit, Version,
-    Violation,
+    Allocation, Budget, Change, Cluster, Gang, Name, Occupant, Place, PodCountCache, PodInfo, QueueChange,
+    Unit, Version, Violation,
 };
 use ullage_proto::cache::Cursor;
 
 use self::events::{ClusterEvent, EventLog};
 use crate::{
-    feed::{Feed, Snapshot},
+    feed::{Entry, Feed, Snapshot},
     key::UnitKey,
 };
 
@@ -31,7 +31,7 @@ pub(crate) struct ClusterState {
     cluster: Cluster,
     feed: Feed,
     sequence: u64,
-    unpublished: Vec<Change>,
+    unpublished: Vec<Entry>,
     counter: PodCountCache,
     events: EventLog,
     /// Up to where `Preemptible` events have been logged, and when the last was.
@@ -134,8 +134,23 @@ impl ClusterState {
         let events = ClusterEvent::of(&change, &self.cluster);
         if self.cluster.apply(change.clone()) {
             self.sequence += 1;
-            self.unpublished.push(change);
+            self.unpublished.push(Entry::Objects(change));
             self.events.extend(events);
+        }
+    }
+
+    /// Each must make a difference.
+    pub(crate) fn apply_to_queues(&mut self, changes: Vec<QueueChange>) {
+        self.events.extend(ClusterEvent::of_queues(&changes));
+        self.sequence += changes.len() as u64;
+        self.unpublished.extend(changes.iter().cloned().map(Entry::Queues));
+        self.cluster.apply_to_queues(changes);
+    }
+
+    /// Charges what is reserved for the unit with this key to `queue`, until that reservation ends.
+    pub(crate) fn charge_reservation(&mut self, key: &str, queue: Option<Name>) {
+        if self.cluster.queues().of_reservation(key) != queue.as_ref() {
+            self.apply_to_queues(vec![QueueChange::Reservation(key.into(), queue)]);
         }
     }
 
@@ -148,6 +163,9 @@ impl ClusterState {
         }
         for uid in stale {
             self.apply(Change::OccupantRemoved(uid));
+        }
+        if self.cluster.reserved_for(key).next().is_none() {
+            self.charge_reservation(key, None);
         }
     }
 
@@ -268,6 +286,8 @@ impl ClusterState {
 
     pub(crate) fn snapshot(&mut self) -> Snapshot {
         self.publish();
-        Snapshot { changes: self.cluster.snapshot(), cursor: self.cursor() }
+        let queues = self.cluster.queues().snapshot().into_iter().map(Entry::Queues);
+        let changes = queues.chain(self.cluster.snapshot().into_iter().map(Entry::Objects)).collect();
+        Snapshot { changes, cursor: self.cursor() }
     }
 }

@@ -16,8 +16,10 @@ use humantime::format_duration;
 use ullage_k8s::{Condition, Pod, annotations::ON_BROKEN};
 use ullage_mesh::Span;
 use ullage_model::{
-    Change, Name, Occupant, Place, Purpose, ReservationAccess, Resources, Unit, Violation, Wait, WaitReason,
+    Change, Horizon, Name, Occupant, Place, Purpose, ReservationAccess, Resources, Unit, Violation, Wait,
+    WaitReason,
 };
+use ullage_proto::cache::QueueStatus;
 
 use self::{
     grouping::GroupingWaits, missing_members::MissingMembers, sync_queue::SyncQueue, unit_states::UnitStates,
@@ -32,6 +34,7 @@ use crate::{
     pre_enqueue::{self, PreEnqueue},
     preemptor,
     queue::{Cause, Queue},
+    queues::{limit_reasons::LimitReasons, membership, shares::Shares, statuses, take_backs::TakeBacks},
     reason::Reason,
     recovery::{self, HAS_TURN},
     status::{GroupStatusUpdater, PodStatusUpdater},
@@ -56,6 +59,9 @@ pub(crate) struct Controller {
     missing_members: MissingMembers,
     units: UnitStates,
     queue: Queue,
+    shares: Shares,
+    limit_reasons: LimitReasons,
+    take_backs: TakeBacks,
     binding: BindingCycle,
     late_binds: LateBinds,
     evictions: Evictions,
@@ -82,6 +88,9 @@ impl Controller {
             missing_members: MissingMembers::default(),
             units: UnitStates::default(),
             queue: Queue::new(cx.timeouts),
+            shares: Shares::default(),
+            limit_reasons: LimitReasons::default(),
+            take_backs: TakeBacks::default(),
             binding: BindingCycle::new(term),
             late_binds: LateBinds::default(),
             evictions: Evictions::default(),
@@ -115,6 +124,12 @@ impl Controller {
             UnitChange::ForeignBind(bind) => self.foreign_bind_observed(&bind, cx),
             UnitChange::ResourceQuota(namespace) => self.missing_members.quota_changed(namespace),
             UnitChange::Units(keys) => self.sync_later(keys),
+            UnitChange::Queues => {
+                self.sync_later(
+                    cx.store.unit_keys().chain(cx.store.groups().map(|((_, unit), _)| unit)).cloned(),
+                );
+                self.queue.wake_all();
+            }
             UnitChange::Volumes(keys) => {
                 self.sync_later(keys);
                 self.binding.recheck_pre_binds();
@@ -171,6 +186,9 @@ impl Controller {
         if state != PodState::Pending {
             was_assumed = self.binding.observe(uid, &units);
             self.pod_status.cancel([uid]);
+            if cx.cluster.occupant(uid).is_none() {
+                self.take_backs.pod_ended(uid, state == PodState::Gone);
+            }
         }
         let has_arrived = state == PodState::Pending && units[0] != units[1];
         for key in units.into_iter().flatten() {
@@ -299,8 +317,12 @@ impl Controller {
         place: &Place,
         cx: &mut Context,
     ) -> Result<(), Violation> {
-        unit.check_victims(&place.victims, std::iter::empty(), cx.cluster)?;
+        self.update_shares(cx);
+        let takes_back = unit.check_preemption(place, cx.cluster)?;
         let allocations = cx.cluster.check(unit, place)?;
+        let changes = cx.cluster.events().capacity_changes();
+        let paused = self.take_backs.record((unit, place), takes_back, cx.cluster, changes, cx.now);
+        self.sync_queues(&paused);
         let groups = eviction_batches(&place.victims, cx.cluster);
         let mut past_budgets = HashSet::default();
         for pod in groups.iter().flatten() {
@@ -311,7 +333,12 @@ impl Controller {
             cx.cluster.assume_evicted(&pod.uid);
             self.sync_gang_of(&pod.uid, cx.cluster);
         }
-        self.evictions.preempt(&place.victims, groups, past_budgets, preemptor::reason_for_victims(unit));
+        self.evictions.preempt(
+            &place.victims,
+            groups,
+            past_budgets,
+            preemptor::reason_for_victims(unit, takes_back),
+        );
 
         let key = UnitKey::of(unit);
         let (nomination, occupants) = Nomination::new(unit, place, allocations, cx.now);
@@ -328,13 +355,40 @@ impl Controller {
     /// the pre-bind of a unit of lower priority. The caller moves the unit in the queue.
     pub(crate) fn handle_no_fit(&mut self, unit: &Unit, wait: &Wait, cx: &mut Context) {
         let key = UnitKey::of(unit);
+        let request = unit.queue_request(cx.cluster.queues());
+        let is_over =
+            |horizon| request.as_ref().is_some_and(|it| unit.check_limits(it, horizon, cx.cluster).is_err());
+        // A preemptor's plan may count on pods that were terminating anyway to get within its limit.
+        if self.units.get(&key).is_nominated() && is_over(Horizon::Now) && !is_over(Horizon::AfterTermination)
+        {
+            let why = Reason::Unschedulable
+                .with("waiting for pods of its queue to terminate; their resources are reserved");
+            return self.pod_status.set(
+                member_uids(unit),
+                self.units.get(&key).waiting_for_victims().unwrap_or(&why),
+                cx,
+            );
+        }
         self.step(&key, UnitEvent::NoFit, cx);
         if let Some(condition) = self.units.get(&key).waiting_for_victims() {
             return self.pod_status.set(member_uids(unit), condition, cx);
         }
         self.binding.preempt_pre_bind(unit, cx.cluster);
-        let mut message = self.track_starvation(&key, unit, wait, cx);
-        message += &wait.message;
+        let turn = self.track_starvation(&key, unit, wait, cx);
+        self.explain_wait(unit, wait, turn, cx);
+    }
+
+    /// Sets the conditions of a unit that does not fit. `message` is how they begin.
+    fn explain_wait(&mut self, unit: &Unit, wait: &Wait, mut message: String, cx: &Context) {
+        let key = UnitKey::of(unit);
+        let over_limit = if wait.reason == WaitReason::Refused {
+            None
+        } else {
+            self.limit_reasons.check(unit, cx.cluster)
+        };
+        message += over_limit.as_ref().unwrap_or(&wait.message);
+        self.take_backs.explain(unit, &mut message);
+        membership::explain(unit, cx.store, &mut message);
         if unit.precedence == ReservationAccess::Running {
             explain_lost_members(&cx.pods(&key), cx.store, &mut message);
         }
@@ -348,7 +402,8 @@ impl Controller {
             let (uids, why) = pre_enqueue::behind_head(unit, &cx.pods(&key), cx.store);
             self.pod_status.set(uids, &why, cx);
         }
-        self.set_condition(unit, &Reason::from(wait.reason).with(message), cx);
+        let reason = if over_limit.is_some() { Reason::QueueLimit } else { wait.reason.into() };
+        self.set_condition(unit, &reason.with(message), cx);
     }
 
     /// Sets the `PodScheduled` condition of the unit's pods.
@@ -418,8 +473,9 @@ impl Controller {
         if let Some(key) = self.queue.starvation().end_expired_turn(cx.now) {
             self.step(&key, UnitEvent::StarvationEnded(ReservationOutcome::Expired), cx);
         }
-        let candidate =
-            self.queue.starvation().next_candidate(cx.cluster.events().capacity_changes(), cx.now);
+        let resumed = self.take_backs.resume(cx.cluster.events().capacity_changes(), cx.now);
+        self.sync_queues(&resumed);
+        let candidate = self.queue.next_starving(cx.cluster, cx.now);
         self.sync_later(candidate);
         // Again, because a partially bound gang is evicted only if the queue shows that it awaits no decision.
         self.sync_changed(cx);
@@ -430,7 +486,35 @@ impl Controller {
         // Last, because all of the above can free capacity.
         self.find_nodes_for_lost_members(cx);
         cx.cluster.log_preemptible(cx.now);
+        if self.shares.is_due(cx.now) {
+            self.update_shares(cx);
+        }
         self.queue.wake(cx.cluster, cx.now);
+        self.review_limit_reasons(cx);
+    }
+
+    fn update_shares(&mut self, cx: &mut Context) {
+        self.shares.update(cx.store.queues().tree(), self.queue.backlog(), &|_, _| 0.0, cx.cluster, cx.now);
+    }
+
+    fn review_limit_reasons(&mut self, cx: &Context) {
+        for key in self.limit_reasons.review(&self.queue, cx.cluster, cx.now) {
+            // A starving gang's message has its turn, and it is decided again whenever capacity is freed.
+            if let Some((unit, failure)) = self.queue.failure_of(&key).filter(|(unit, _)| !unit.is_starving) {
+                self.explain_wait(&unit, &failure.wait, String::new(), cx);
+            }
+        }
+    }
+
+    /// Syncs the waiting units of the queues with these keys.
+    fn sync_queues(&mut self, queues: &BTreeSet<Name>) {
+        if !queues.is_empty() {
+            let is_theirs = |key: &&UnitKey| {
+                self.queue.find(key).and_then(|(unit, _)| unit.queue()).is_some_and(|it| queues.contains(it))
+            };
+            let keys = Vec::from_iter(self.queue.orders().map(|(_, key)| key).filter(is_theirs).cloned());
+            self.sync_later(keys);
+        }
     }
 
     /// Makes the last leader's reservations again, before any unit is assigned.
@@ -508,6 +592,7 @@ impl Controller {
 
     /// Reads a unit's pods, and adds it to the queue, updates it there or takes it out.
     fn sync(&mut self, key: &UnitKey, cx: &mut Context) {
+        charge_reservation(key, cx);
         let pods = cx.pods(key);
         self.to_sync.throttle(key, cx.store.count_members(key), cx.now);
         if key.is_group() {
@@ -579,6 +664,7 @@ impl Controller {
             PreEnqueue::Schedulable(mut unit, mut order) => {
                 unit.is_starving = self.queue.starvation().may_reserve(key);
                 self.units.get(key).restrict(&mut unit, cx.cluster);
+                self.take_backs.restrict(&mut unit);
                 if self.units.get(key).is_resuming() {
                     order.set_first_of_priority();
                 }
@@ -586,7 +672,7 @@ impl Controller {
                 for (uid, why) in in_short_subgroups.into_iter().chain(left_out) {
                     self.pod_status.set([uid], &why, cx);
                 }
-                if let Some(added) = self.queue.add_or_update(*unit, order) {
+                if let Some(added) = self.queue.add_or_update(*unit, order, cx.cluster) {
                     self.pod_status.cancel(member_uids(&added));
                 }
             }
@@ -724,7 +810,10 @@ impl Controller {
             Action::SyncLater => self.to_sync.add(key.clone()),
             Action::SyncNow => self.sync(key, cx),
             Action::BackOff => self.queue.requeue(key, Cause::Error, cx.now),
-            Action::SetReservation(occupants) => self.set_reservation(key, occupants, cx.cluster),
+            Action::SetReservation(occupants) => {
+                self.set_reservation(key, occupants, cx.cluster);
+                charge_reservation(key, cx);
+            }
             Action::ClearReservation(outcome) => {
                 cx.metrics.reservations.count(outcome);
                 self.set_reservation(key, Vec::new(), cx.cluster);
@@ -732,6 +821,9 @@ impl Controller {
             Action::ReserveForReplacement(member) => {
                 let reservation = reservation_for(key, &member, cx.cluster.reserved_for(key).next());
                 cx.cluster.apply(Change::Occupant(occupant_for(&member, &reservation)));
+                if cx.cluster.queues().of_reservation(key).is_none() {
+                    charge_reservation(key, cx);
+                }
             }
             Action::ReleaseForReplacements(count, outcome) => {
                 cx.metrics.reservations.add(outcome, count);
@@ -786,6 +878,12 @@ impl Controller {
         &self.queue
     }
 
+    /// How each queue is doing, by key. This reads every queue.
+    pub(crate) fn queue_statuses(&self, cx: &Context) -> Vec<QueueStatus> {
+        let waiting = self.queue.backlog().by_queue(cx.cluster, cx.cluster.events().capacity_changes());
+        statuses::all(cx.store.queues().tree(), cx.cluster.queues(), &waiting, &|_, _| 0.0)
+    }
+
     pub(crate) fn queue_mut(&mut self) -> &mut Queue {
         &mut self.queue
     }
@@ -814,6 +912,17 @@ impl Controller {
 
     pub(crate) fn are_writes_backlogged(&self) -> bool {
         self.are_binds_backlogged() || self.pod_status.is_at_limit()
+    }
+}
+
+/// Charges the unit's reservation, if it has one, to the queue that the unit is in now.
+fn charge_reservation(key: &UnitKey, cx: &mut Context) {
+    if !cx.cluster.queues().is_empty()
+        && cx.store.has_unit(key)
+        && cx.cluster.reserved_for(key).next().is_some()
+        && let Ok(Some(queue)) = membership::queue_of(&cx.pods(key), cx.store, cx.cluster)
+    {
+        cx.cluster.charge_reservation(key, Some(queue));
     }
 }
 

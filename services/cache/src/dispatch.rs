@@ -143,8 +143,8 @@ impl Dispatch {
                 self.schedulers.iter().filter_map(|(&id, scheduler)| Some((scheduler.first_answer()?, id)));
             let may_go = |(first_answer, id): &(scheduler::FirstAnswer, SchedulerId)| {
                 let mut others = self.schedulers.iter().filter(|(other, _)| *other != id);
-                first_answer.order.is_none_or(|order| {
-                    !others.any(|(_, other)| other.owes_answer(first_answer.number, order, now))
+                first_answer.contends.is_none_or(|later| {
+                    !others.any(|(_, other)| other.owes_answer(first_answer.number, later, now))
                 })
             };
             let (_, id) = first_answers.filter(may_go).min_by_key(|(first_answer, _)| first_answer.number)?;

@@ -8,7 +8,7 @@ use futures::{FutureExt, StreamExt, stream::BoxStream};
 use tokio::{sync::mpsc, time::Instant};
 use tonic::Status;
 use ullage_k8s::{Condition, Event};
-use ullage_model::Name;
+use ullage_model::{Name, QueuePreemption};
 use ullage_proto::cache::{Cursor, Decision, Hello, WatchResponse, WorkResponse};
 
 pub use crate::input::WatchEvent;
@@ -26,11 +26,34 @@ use crate::{
 #[derive(Clone, Debug)]
 #[allow(missing_docs)]
 pub enum Request {
-    Bind { pod: Name, node: Name, term: u64, next_in_commit: Option<Name>, minimum: Option<u32> },
-    Evict { pod: Name, is_dry_run: bool, why: Condition },
-    SetDisruptionTarget { pod: Name, condition: Option<Condition> },
-    SetUnschedulable { pod: Name, version: Name, condition: Condition, nominated: Option<Name> },
-    SelectNode { claim: Name, version: Name, node: Name },
+    Bind {
+        pod: Name,
+        node: Name,
+        term: u64,
+        next_in_commit: Option<Name>,
+        minimum: Option<u32>,
+        queue: Option<Name>,
+    },
+    Evict {
+        pod: Name,
+        is_dry_run: bool,
+        why: Condition,
+    },
+    SetDisruptionTarget {
+        pod: Name,
+        condition: Option<Condition>,
+    },
+    SetUnschedulable {
+        pod: Name,
+        version: Name,
+        condition: Condition,
+        nominated: Option<Name>,
+    },
+    SelectNode {
+        claim: Name,
+        version: Name,
+        node: Name,
+    },
     RecordEvent,
 }
 
@@ -90,9 +113,15 @@ impl Replica {
                 grouping: Duration::ZERO,
             },
             is_preemption_off: false,
+            queues: Default::default(),
         };
         let feed = Feed::default();
         Self { state: State::new(settings, feed.clone(), Default::default()), feed, listed_for: None }
+    }
+
+    /// Sets `--queue-preemption`.
+    pub fn set_queue_preemption(&mut self, preemption: QueuePreemption) {
+        self.state.set_queue_preemption(preemption);
     }
 
     /// Applies one event.
@@ -163,6 +192,7 @@ fn request(write: Write) -> Option<(Request, ResultOf)> {
                 term: bind.commit.term,
                 next_in_commit: bind.next.clone(),
                 minimum: bind.minimum,
+                queue: bind.queue.clone(),
             };
             (request, Box::new(|reply| Some(bind.result(reply.refusal()))))
         }

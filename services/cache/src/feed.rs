@@ -8,8 +8,8 @@ use prost::Message;
 use tokio::sync::watch;
 use tonic::Status;
 use ullage_mirror::Wire;
-use ullage_model::{Change, Log};
-use ullage_proto::cache::{Cursor, WatchResponse};
+use ullage_model::{Change, Log, QueueChange};
+use ullage_proto::cache::{self as pb, Cursor, WatchResponse};
 
 const LOG_LEN: usize = 16_384;
 const BATCH_LEN: usize = 1024;
@@ -17,9 +17,25 @@ const BATCH_LEN: usize = 1024;
 /// because Kubernetes stores none above 1.5 MiB.
 pub(crate) const BATCH_BYTES: usize = 1 << 20;
 
+/// One change to the cluster state.
+#[derive(Clone, Debug)]
+pub(crate) enum Entry {
+    Objects(Change),
+    Queues(QueueChange),
+}
+
+impl Entry {
+    fn to_wire(&self) -> pb::Change {
+        match self {
+            Self::Objects(change) => change.to_wire(),
+            Self::Queues(change) => change.to_wire(),
+        }
+    }
+}
+
 /// The whole state at one position.
 pub(crate) struct Snapshot {
-    pub(crate) changes: Vec<Change>,
+    pub(crate) changes: Vec<Entry>,
     pub(crate) cursor: Cursor,
 }
 
@@ -27,7 +43,7 @@ pub(crate) struct Snapshot {
 #[derive(Clone, Debug)]
 pub(crate) struct Feed {
     incarnation: u64,
-    log: watch::Sender<Log<Change>>,
+    log: watch::Sender<Log<Entry>>,
 }
 
 impl Default for Feed {
@@ -41,7 +57,7 @@ impl Feed {
         Cursor { incarnation: self.incarnation, sequence }
     }
 
-    pub(crate) fn publish(&self, changes: &mut Vec<Change>) {
+    pub(crate) fn publish(&self, changes: &mut Vec<Entry>) {
         if !changes.is_empty() {
             self.log.send_modify(|log| {
                 for change in changes.drain(..) {
@@ -64,7 +80,7 @@ impl Feed {
     ) -> impl Stream<Item = Result<WatchResponse, Status>> + use<> {
         stream::try_unfold((self.log.subscribe(), cursor), async |(mut log, mut cursor)| {
             // Cloned under the lock and encoded outside it, so that no watcher holds up the actor.
-            let batch: Option<Vec<Change>> = match log.wait_for(|log| log.end() > cursor.sequence).await {
+            let batch: Option<Vec<Entry>> = match log.wait_for(|log| log.end() > cursor.sequence).await {
                 Ok(log) => {
                     log.since(cursor.sequence).map(|changes| changes.take(BATCH_LEN).cloned().collect())
                 }
@@ -102,7 +118,7 @@ impl Feed {
 }
 
 /// Takes changes until the message is full.
-fn fill(changes: &mut impl Iterator<Item = Change>) -> WatchResponse {
+fn fill(changes: &mut impl Iterator<Item = Entry>) -> WatchResponse {
     let (mut response, mut bytes) = (WatchResponse::default(), 0);
     while bytes < BATCH_BYTES
         && response.changes.len() < BATCH_LEN
@@ -123,8 +139,8 @@ mod tests {
 
     use super::*;
 
-    fn removals(count: usize) -> Vec<Change> {
-        (0..count).map(|n| Change::OccupantRemoved(n.to_string().into())).collect()
+    fn removals(count: usize) -> Vec<Entry> {
+        (0..count).map(|n| Entry::Objects(Change::OccupantRemoved(n.to_string().into()))).collect()
     }
 
     #[tokio::test]
@@ -132,6 +148,7 @@ mod tests {
         let labels = [("big".into(), "x".repeat(700_000).into())].into();
         let changes = vec![Change::Node(Node { labels, ..Node::default() }.into()); 10];
         let feed = Feed::default();
+        let changes = changes.into_iter().map(Entry::Objects).collect();
         let mut stream = pin!(feed.starting_with(Snapshot { changes, cursor: feed.cursor(0) }));
         feed.publish(&mut removals(3));
         for index in 0..5 {
@@ -143,7 +160,10 @@ mod tests {
             );
         }
         let batch = stream.next().await.unwrap().unwrap();
-        assert_eq!((batch.changes, batch.cursor), (removals(3).to_wire(), Some(feed.cursor(3))));
+        assert_eq!(
+            (batch.changes, batch.cursor),
+            (removals(3).iter().map(Entry::to_wire).collect(), Some(feed.cursor(3)))
+        );
     }
 
     #[tokio::test]

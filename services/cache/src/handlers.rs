@@ -8,16 +8,17 @@ mod hyper_nodes;
 mod nodes;
 mod pods;
 mod policies;
+mod queues;
 mod resource_quotas;
 mod storage;
 mod subgroups;
 mod workloads;
 
 use tokio::time::Instant;
-use ullage_k8s::{Event, group::GroupKind};
+use ullage_k8s::{Event, group::GroupKind, queue::QueueFormat};
 
 pub(crate) use self::{
-    handler::Handler, hyper_nodes::HyperNodes, nodes::*, pods::*, policies::*, storage::*,
+    handler::Handler, hyper_nodes::HyperNodes, nodes::*, pods::*, policies::*, queues::Queues, storage::*,
     workloads::Workloads,
 };
 use crate::{
@@ -69,6 +70,11 @@ handlers! {
     VolcanoGroup => Groups<{ GroupKind::Volcano as usize }>,
     OldCoschedulingGroup => Groups<{ GroupKind::OldCoscheduling as usize }>,
     KaiGroup => Groups<{ GroupKind::Kai as usize }>,
+    UllageQueue => Queues<{ QueueFormat::Ullage as usize }>,
+    VolcanoQueue => Queues<{ QueueFormat::Volcano as usize }>,
+    KaiQueue => Queues<{ QueueFormat::Kai as usize }>,
+    KoordinatorQuota => Queues<{ QueueFormat::Koordinator as usize }>,
+    PluginsQuota => Queues<{ QueueFormat::SchedulerPlugins as usize }>,
     KaiTopology => KaiTopologies,
     HyperNode => HyperNodes,
     ReplicaSet => Workloads<0>,
@@ -86,7 +92,7 @@ handlers! {
 /// Registering a handler makes the cache wait for its first list.
 impl Registry for Objects {
     fn add<H: Handler>(&mut self, _: fn(Event<H::Object>) -> WatchEvent) {
-        if H::is_watched(self.store.scheduler_names()) {
+        if H::is_watched(self.store.scheduler_names(), &self.store.queues().settings().formats) {
             self.watches.add(H::NAME, H::NEEDED_BY == NeededBy::Everything, H::IS_LISTED_EACH_TERM);
         }
     }

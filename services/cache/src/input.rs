@@ -5,11 +5,13 @@ use tonic::Status;
 use ullage_k8s::{
     Budget, Event, HyperNode, Job, Lease, Namespace, Node, Pod, PriorityClass, ResourceQuota, Workload, cnr,
     group::{GroupKind, InDialect, KaiTopology},
-    nrt, storage,
+    nrt,
+    queue::{InFormat, QueueFormat},
+    storage,
 };
 use ullage_proto::cache::{
     Decision, GetNodeResponse, GetStatusResponse, GetUnitRequest, GetUnitResponse, Hello, ListNodesResponse,
-    ListUnitsResponse, WorkResponse,
+    ListQueuesResponse, ListUnitsResponse, WorkResponse,
 };
 
 use crate::{feed::Snapshot, writes::WriteResult};
@@ -44,6 +46,7 @@ pub(crate) enum Query {
     Status(Reply<GetStatusResponse>),
     Node { name: String, reply: Reply<GetNodeResponse> },
     Nodes { after: String, reply: Reply<ListNodesResponse> },
+    Queues { after: String, reply: Reply<ListQueuesResponse> },
     Unit(GetUnitRequest, Reply<GetUnitResponse>),
     Units { limit: u32, reply: Reply<ListUnitsResponse> },
 }
@@ -70,6 +73,11 @@ pub enum WatchEvent {
     VolcanoGroup(Event<InDialect<{ GroupKind::Volcano as usize }>>),
     OldCoschedulingGroup(Event<InDialect<{ GroupKind::OldCoscheduling as usize }>>),
     KaiGroup(Event<InDialect<{ GroupKind::Kai as usize }>>),
+    UllageQueue(Event<InFormat<{ QueueFormat::Ullage as usize }>>),
+    VolcanoQueue(Event<InFormat<{ QueueFormat::Volcano as usize }>>),
+    KaiQueue(Event<InFormat<{ QueueFormat::Kai as usize }>>),
+    KoordinatorQuota(Event<InFormat<{ QueueFormat::Koordinator as usize }>>),
+    PluginsQuota(Event<InFormat<{ QueueFormat::SchedulerPlugins as usize }>>),
     KaiTopology(Event<KaiTopology>),
     HyperNode(Event<HyperNode>),
     ReplicaSet(Event<Workload<0>>),

@@ -108,6 +108,11 @@ impl QueueOrder {
         self.priority.0
     }
 
+    /// When the oldest pod was created, in Unix seconds.
+    pub(crate) fn created(&self) -> i64 {
+        self.created
+    }
+
     pub(crate) fn is_partially_bound(&self) -> bool {
         self.is_partially_bound.0
     }

@@ -124,7 +124,7 @@ impl Leader {
             let (unit, order, generation, node) = match self.controller.queue_mut().pop(cx.cluster) {
                 Some(Next::Assign { unit, order, generation, node }) => (unit, order, generation, node),
                 Some(Next::Unschedulable(unit, failure)) => {
-                    cx.metrics.equivalence_hits.inc();
+                    cx.metrics.equivalence_hits.inc_by((!failure.is_over_limit).into());
                     self.controller.handle_no_fit(&unit, &failure.wait, cx);
                     continue;
                 }
@@ -144,7 +144,14 @@ impl Leader {
             let (cursor, traceparent) = (Some(cx.cluster.cursor()), span.traceparent());
             let assignment = Assignment { unit: Some(message), generation, cursor, traceparent };
             let position = cx.cluster.events().position();
-            let in_flight = InFlightAssignment { key, order, span, position, may_be_stale: false };
+            let in_flight = InFlightAssignment {
+                key,
+                order,
+                queue: unit.queue().cloned(),
+                span,
+                position,
+                may_be_stale: false,
+            };
             let node = node.and_then(|id| cx.cluster.node(id)).map(|node| &node.name);
             self.dispatch.assign(assignment, in_flight, node, cx.now);
         }
@@ -247,6 +254,7 @@ impl Leader {
     ) -> Result<DecisionOutcome, Refusal> {
         let is_cacheable =
             wait.wake_on().any(|wake| wake == Wake::NothingElse) && wait.retry_after_seconds == 0;
+        let is_over_limit = wait.wake_on().any(|wake| wake == Wake::QueueLimit);
         let wait = Wait::from_wire(wait).map_err(refusal::invalid)?;
         if !wait.reserve.is_empty() {
             unit.check_reserve(&wait.reserve, cx.cluster)
@@ -266,7 +274,8 @@ impl Leader {
         if in_flight.may_be_stale {
             queue.requeue(key, Cause::Undecided, cx.now);
         } else {
-            let failure = Failure { wait: wait.into(), is_cacheable, position: in_flight.position };
+            let failure =
+                Failure { wait: wait.into(), is_cacheable, is_over_limit, position: in_flight.position };
             queue.mark_unschedulable(key, failure, cx.cluster, cx.now);
         }
         Ok(DecisionOutcome::Waiting)

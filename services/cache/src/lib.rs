@@ -27,6 +27,7 @@ mod objects;
 mod pre_enqueue;
 mod preemptor;
 mod queue;
+mod queues;
 mod reason;
 mod recovery;
 mod service;
@@ -48,10 +49,12 @@ use tokio::{
     sync::{mpsc, watch},
     time::Instant,
 };
-use ullage_k8s::KubeArgs;
+use ullage_k8s::{KubeArgs, queue::QueueFormat};
 use ullage_mesh::{Addr, Fatal, Mesh, Services};
-use ullage_model::Name;
-use ullage_proto::cache::cache_service_server::CacheServiceServer;
+use ullage_model::{Name, QueuePreemption};
+use ullage_proto::cache::{
+    cache_service_server::CacheServiceServer, queue_service_server::QueueServiceServer,
+};
 
 pub use crate::what_if::WhatIf;
 use crate::{
@@ -62,6 +65,7 @@ use crate::{
     metrics::Metrics,
     service::Service,
     state::{Settings, State},
+    store::QueueSettings,
 };
 
 const INBOX_LEN: usize = 1024;
@@ -94,6 +98,31 @@ pub struct Args {
     /// Whether a pod that does not fit may have pods of a lower priority evicted
     #[arg(long, env = "ULLAGE_PREEMPTION", value_name = "on|off", default_value = "on", value_parser = ["on", "off"])]
     preemption: String,
+    /// Read the queues of these formats: ullage, volcano, kai, koordinator, scheduler-plugins (repeatable)
+    #[arg(
+        long,
+        env = "ULLAGE_QUEUE_FORMATS",
+        value_name = "FORMAT",
+        default_value = "ullage",
+        value_delimiter = ','
+    )]
+    queue_formats: Vec<QueueFormat>,
+
+    /// What a queue may have other queues' pods evicted for
+    #[arg(
+        long,
+        env = "ULLAGE_QUEUE_PREEMPTION",
+        value_name = "off|guaranteed|share",
+        default_value = "guaranteed"
+    )]
+    #[arg(value_parser = ["off", "guaranteed", "share"])]
+    queue_preemption: String,
+
+    /// Past use lowers a queue's weight, and counts half after this long, from 1m to 365days [default: off]
+    #[arg(long, env = "ULLAGE_USAGE_HALF_LIFE", value_name = "TIME")]
+    #[arg(value_parser = |text: &str| whole_seconds(text, 60..=365 * 86_400))]
+    usage_half_life: Option<Duration>,
+
     /// How long standbys wait for a silent leader, from 2s to 1h
     #[arg(long, env = "ULLAGE_LEASE_DURATION", value_name = "TIME", default_value = "15s")]
     #[arg(value_parser = |text: &str| whole_seconds(text, 2..=3600))]
@@ -150,7 +179,9 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
 
     let service = |takes_work| {
         let service = Service { mesh: mesh.clone(), inbox: inbox.clone(), feed: feed.clone(), takes_work };
-        Services::default().with(CacheServiceServer::new(service))
+        Services::default()
+            .with(CacheServiceServer::new(service.clone()))
+            .with(QueueServiceServer::new(service))
     };
     let listening = mesh.serve(&args.listen, service(true)).await?;
     let read_listen = match &args.read_listen {
@@ -178,6 +209,15 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
         scheduler_names: args.scheduler_name.clone(),
         namespace: client.default_namespace().into(),
         is_preemption_off: args.preemption == "off",
+        queues: QueueSettings {
+            formats: args.queue_formats.clone(),
+            preemption: match args.queue_preemption.as_str() {
+                "off" => QueuePreemption::Off,
+                "share" => QueuePreemption::Share,
+                _ => QueuePreemption::Guaranteed,
+            },
+            usage_half_life: args.usage_half_life,
+        },
         timeouts: Timeouts {
             partial_gang: args.part_bound_deadline,
             reserve_after: args.reserve_after,
@@ -198,6 +238,7 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
         binds: writers.binder().in_flight(),
         reopen_seconds: args.watch_period.as_secs() as u32,
         scheduler_names: args.scheduler_name,
+        queue_formats: args.queue_formats,
     });
     {
         let _entered = control.enter();

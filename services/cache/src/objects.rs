@@ -1,15 +1,20 @@
 //! All that the cache knows from its watches. Every replica keeps this, whether it leads or not.
 
+mod queue_labels;
+mod queue_tree;
 pub(crate) mod rejections;
+mod relabel;
 pub(crate) mod reports;
 mod victim_labels;
 pub(crate) mod watch_status;
 
 use foldhash::HashMap;
+use tokio::time::Instant;
 use ullage_model::{Name, Resources};
 
 use self::{
-    rejections::Rejections, reports::NodeReports, victim_labels::VictimLabels, watch_status::WatchStatuses,
+    queue_labels::QueueLabels, queue_tree::TreeUpdater, rejections::Rejections, reports::NodeReports,
+    victim_labels::VictimLabels, watch_status::WatchStatuses,
 };
 use crate::{cluster_state::ClusterState, feed::Feed, store::PodStore, unit_change::UnitChange};
 
@@ -20,6 +25,8 @@ pub(crate) struct Objects {
     pub(crate) reports: NodeReports,
     pub(crate) rejections: Rejections,
     pub(crate) victim_labels: VictimLabels,
+    pub(crate) queue_labels: QueueLabels,
+    tree_updater: TreeUpdater,
     /// By node, from its CSINode.
     pub(crate) attach_limits: HashMap<Name, Resources>,
     pub(crate) watches: WatchStatuses,
@@ -36,6 +43,8 @@ impl Objects {
             reports: NodeReports::new(namespace),
             rejections: Rejections::default(),
             victim_labels: VictimLabels::default(),
+            queue_labels: QueueLabels::default(),
+            tree_updater: TreeUpdater::default(),
             attach_limits: HashMap::default(),
             watches: WatchStatuses::default(),
             unit_changes: Vec::new(),
@@ -45,10 +54,25 @@ impl Objects {
     pub(crate) fn set_date(&mut self, date: jiff::Timestamp) {
         self.reports.set_date(date);
         self.victim_labels.set_date(date);
+        self.queue_labels.set_date(date);
+    }
+
+    /// Applies the changes to queue objects, and ends minimum run times. Unless `at_once`, a new tree may be put off.
+    pub(crate) fn update_queues(&mut self, now: Instant, at_once: bool) {
+        if self.tree_updater.update(
+            &mut self.store,
+            &mut self.queue_labels,
+            &mut self.cluster,
+            (now, at_once),
+        ) {
+            self.unit_changes.push(UnitChange::Queues);
+        }
+        self.queue_labels.expire(&self.store, &mut self.cluster);
     }
 
     /// Call it after each event, while its unit changes are still here.
     pub(crate) fn label_changed_groups(&mut self) {
         self.victim_labels.update_groups(&self.unit_changes, &self.store, &mut self.cluster);
+        self.queue_labels.update_groups(&self.unit_changes, &self.store, &mut self.cluster);
     }
 }

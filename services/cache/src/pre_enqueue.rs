@@ -10,6 +10,7 @@ use ullage_model::{
 use crate::{
     key::{QueueOrder, UnitKey},
     preemptor,
+    queues::membership,
     reason::{Reason, invalid_spec},
     store::{PodStore, model_labels, role_of},
     unit_pods::{UnitPods, gang_spec},
@@ -192,6 +193,7 @@ fn unit(
         place_one_at_a_time(&mut unit);
     }
     pods.apply_subgroups(&mut unit, store, cluster)?;
+    membership::assign(&mut unit, pods, store, cluster)?;
     Ok(unit)
 }
 

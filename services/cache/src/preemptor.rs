@@ -1,14 +1,17 @@
 //! What a unit may do as a preemptor, and what users are told about it.
 
-use std::sync::Arc;
-
 use ullage_k8s::Condition;
 use ullage_model::{
-    Labels, Member, Name, Preemption, Shared, Subgroup, Unit,
+    Member, Name, Preemption, Subgroup, Unit,
     derived_labels::{DISPLACES_SURPLUS, LOWER_PRIORITY},
 };
 
-use crate::{key::UnitKey, reason::Reason, store::PodStore, unit_pods::UnitPods};
+use crate::{
+    key::UnitKey,
+    reason::Reason,
+    store::{PodStore, add_labels},
+    unit_pods::UnitPods,
+};
 
 /// The role that makes a quorum need a head. It has a colon, so it is no task's name.
 const HEAD_ROLE: Name = Name::new_static("ullage:head");
@@ -55,9 +58,7 @@ fn put_head_first(unit: &mut Unit, pods: &UnitPods, store: &PodStore) {
 }
 
 fn add_label(member: &mut Member, key: &'static str) {
-    let mut labels = Labels::clone(&member.labels);
-    labels.extend([(Name::new_static(key), "true".into())]);
-    member.labels = Arc::new(labels).shared();
+    member.labels = add_labels(&member.labels, [(key, "true".into())]);
 }
 
 /// Adds to the message that says why a unit waits, if no unit may preempt.
@@ -70,7 +71,7 @@ pub(crate) fn explain(store: &PodStore, message: &mut String) {
 }
 
 /// What the victims of `unit` are told.
-pub(crate) fn reason_for_victims(unit: &Unit) -> Condition {
+pub(crate) fn reason_for_victims(unit: &Unit, takes_back: bool) -> Condition {
     let Unit { namespace, name, priority, .. } = unit;
     let kind = if unit.displaces_surplus() {
         "the head of the group"
@@ -79,5 +80,10 @@ pub(crate) fn reason_for_victims(unit: &Unit) -> Condition {
     } else {
         "the pod"
     };
-    Reason::Preempted.with(format!("preempted by {kind} {namespace}/{name}, of priority {priority}"))
+    Reason::Preempted.with(match unit.queue().filter(|_| takes_back) {
+        Some(queue) => {
+            format!("preempted by {kind} {namespace}/{name}, whose queue {queue} takes capacity back")
+        }
+        None => format!("preempted by {kind} {namespace}/{name}, of priority {priority}"),
+    })
 }

@@ -12,13 +12,15 @@
 //!
 //! Updating a unit gives it a new generation and makes it active, unless it is backing off. A decision for an older
 //! generation then finds nothing in flight. An active unit that is equivalent to an unschedulable one becomes
-//! unschedulable too, without going to a scheduler.
+//! unschedulable too, without going to a scheduler. So does one that is over a limit of its queue.
 
 mod classes;
 mod demand;
 mod demands;
+mod fair_order;
 mod hints;
 mod ordinals;
+mod over_limit;
 mod soft_reservations;
 mod starvation;
 mod unschedulable;
@@ -28,15 +30,19 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use foldhash::HashMap;
 use tokio::time::Instant;
 use ullage_mesh::Backoff;
-use ullage_model::{Name, NodeId, Unit};
+use ullage_model::{Cluster, Horizon, Name, NodeId, OverLimit, QueueRequest, Unit, Wait};
 use ullage_proto::cache::UnitStage;
 
-use self::unschedulable::Unschedulable;
 pub(crate) use self::{classes::Failure, starvation::Starvation};
+use self::{fair_order::FairOrder, unschedulable::Unschedulable};
 use crate::{
     cluster_state::ClusterState,
     context::Timeouts,
     key::{QueueOrder, UnitKey},
+    queues::{
+        backlog::{Backlog, Waiting},
+        tally::Tally,
+    },
 };
 
 /// A unit is tried again after this long if its scheduler may have reasons that it cannot express in `wake_on`.
@@ -69,7 +75,7 @@ pub(crate) enum Cause {
 pub(crate) enum Next {
     /// A scheduler is to decide it. The node is one that it was woken for.
     Assign { unit: Arc<Unit>, order: QueueOrder, generation: u64, node: Option<NodeId> },
-    /// The unit has become unschedulable, because an equivalent unit is.
+    /// The unit has become unschedulable, because an equivalent unit is or because it is over a limit.
     Unschedulable(Arc<Unit>, Failure),
 }
 
@@ -97,6 +103,8 @@ enum QueueStage {
 struct Entry {
     /// `None` exactly while inactive.
     queued: Option<(Arc<Unit>, QueueOrder)>,
+    /// What the queued unit asks of its queue, if it is in one.
+    waiting: Option<Arc<Waiting>>,
     generation: u64,
     stage: QueueStage,
     failures: u32,
@@ -116,7 +124,9 @@ pub(crate) struct Queue {
     len: usize,
     generations: u64,
     // Each of these indexes the entries in some stages, and `move_to` keeps it right.
-    active: BTreeSet<(QueueOrder, UnitKey)>,
+    active: FairOrder<UnitKey>,
+    in_flight: Tally,
+    backlog: Backlog,
     /// The units that await a decision, and have had one before.
     retrying: BTreeSet<(QueueOrder, UnitKey)>,
     timers: BTreeSet<(Instant, UnitKey)>,
@@ -132,7 +142,9 @@ impl Queue {
             entries: HashMap::default(),
             len: 0,
             generations: 0,
-            active: BTreeSet::new(),
+            active: FairOrder::default(),
+            in_flight: Tally::default(),
+            backlog: Backlog::default(),
             retrying: BTreeSet::new(),
             timers: BTreeSet::new(),
             unschedulable: Unschedulable::default(),
@@ -145,17 +157,30 @@ impl Queue {
         &mut self.starvation
     }
 
+    pub(crate) fn backlog(&self) -> &Backlog {
+        &self.backlog
+    }
+
     /// How many units have pods to place.
     pub(crate) fn len(&self) -> usize {
         self.len
     }
 
     /// Queues a unit. Returns it if it was not queued in any form before.
-    pub(crate) fn add_or_update(&mut self, unit: Unit, order: QueueOrder) -> Option<Arc<Unit>> {
-        let key = UnitKey::of(&unit);
+    pub(crate) fn add_or_update(
+        &mut self,
+        unit: Unit,
+        order: QueueOrder,
+        cluster: &Cluster,
+    ) -> Option<Arc<Unit>> {
+        let (key, waiting) = (UnitKey::of(&unit), Waiting::of(&unit, cluster));
         let entry = self.entries.entry(key.clone()).or_default();
         if let Some((queued, queued_order)) = &entry.queued {
-            if **queued == unit && *queued_order == order && !entry.is_answered {
+            if **queued == unit
+                && *queued_order == order
+                && entry.waiting.as_deref() == waiting.as_ref()
+                && !entry.is_answered
+            {
                 return None;
             }
             if !requests_the_same(queued, &unit) {
@@ -167,6 +192,7 @@ impl Queue {
         self.generations += 1;
         let entry = self.entries.get_mut(&key)?;
         entry.queued = Some((unit.clone(), order));
+        entry.waiting = waiting.map(|waiting| self.backlog.add(waiting));
         entry.generation = self.generations;
         entry.is_answered = false;
         entry.has_waited |= before == QueueStage::InFlight;
@@ -195,16 +221,27 @@ impl Queue {
 
     /// Whether [`pop`](Self::pop) has anything to give.
     pub(crate) fn can_pop(&self, only_partial_gangs: bool) -> bool {
-        self.active.first().is_some_and(|(order, _)| !only_partial_gangs || order.is_partially_bound())
+        if only_partial_gangs { self.active.has_partially_bound() } else { !self.active.is_empty() }
     }
 
     pub(crate) fn pop(&mut self, cluster: &ClusterState) -> Option<Next> {
-        let (order, key) = self.active.first()?.clone();
+        let (order, key) = self.active.first(cluster.queues(), &self.in_flight)?.clone();
         let entry = self.entries.get(&key)?;
         let (unit, generation) = (entry.queued.as_ref()?.0.clone(), entry.generation);
         if let Some(failure) = self.unschedulable.add_if_equivalent(&unit, &order, cluster) {
             self.move_to(&key, QueueStage::Unschedulable { until: None });
             return Some(Next::Unschedulable(unit, failure));
+        }
+        if let Some(request) = entry.request() {
+            if let Some(over) = hopeless_limit(&unit, request, cluster) {
+                let wait = Wait { message: over.to_string(), wake_on_room: true, ..Wait::default() }.into();
+                let position = cluster.events().position();
+                let failure = Failure { wait, is_cacheable: true, is_over_limit: true, position };
+                self.unschedulable.add(&unit, &order, failure.clone(), cluster);
+                self.move_to(&key, QueueStage::Unschedulable { until: None });
+                return Some(Next::Unschedulable(unit, failure));
+            }
+            self.in_flight.add(&key, request, cluster.queues());
         }
         self.move_to(&key, QueueStage::InFlight);
         Some(Next::Assign {
@@ -243,6 +280,42 @@ impl Queue {
             QueueStage::BackingOff { .. } => UnitStage::BackingOff,
         };
         Some((&entry.queued.as_ref()?.0, stage))
+    }
+
+    /// The unit and the answer for it, if it is unschedulable.
+    pub(crate) fn failure_of(&self, key: &UnitKey) -> Option<(Arc<Unit>, Failure)> {
+        Some((self.entries.get(key)?.queued.as_ref()?.0.clone(), self.unschedulable.failure_of(key)?.clone()))
+    }
+
+    /// Returns the starving gang that has become the candidate for the turn, or that no longer is.
+    pub(crate) fn next_starving(&mut self, cluster: &ClusterState, now: Instant) -> Option<UnitKey> {
+        let capacity_changes = cluster.events().capacity_changes();
+        if cluster.queues().is_empty() {
+            return self.starvation.next_candidate(capacity_changes, now, starvation::by_priority);
+        }
+        let entry = |key: &UnitKey| self.entries.get(key);
+        let is_before = |a: &UnitKey, b: &UnitKey| {
+            let requests = entry(a).and_then(Entry::request).zip(entry(b).and_then(Entry::request));
+            requests.is_some_and(|(a, b)| cluster.queues().goes_before(a, b))
+        };
+        self.starvation.next_candidate(capacity_changes, now, |due, holder| {
+            let reservation = holder.and_then(|(_, key)| cluster.reserved_for(key).next()?.reservation());
+            let may_end_turn = |key: &&UnitKey| {
+                let unit = entry(key).and_then(|it| it.queued.as_ref()).map(|(unit, _)| unit);
+                let is_outranked =
+                    |it| unit.is_some_and(|unit| unit.usable_reservations(cluster).outranks(it, cluster));
+                holder.is_none() || reservation.is_some_and(is_outranked)
+            };
+            let rivals = due.iter().map(|(_, key)| key).take(if holder.is_some() {
+                MAX_COMPETITORS
+            } else {
+                usize::MAX
+            });
+            rivals
+                .filter(may_end_turn)
+                .reduce(|best, key| if is_before(key, best) { key } else { best })
+                .cloned()
+        })
     }
 
     /// Whether the unit is with a scheduler, or waits only for one to be free.
@@ -339,7 +412,12 @@ impl Queue {
         let order = order.clone();
         self.unschedulable.try_at_once(&order, &nodes, cluster);
         self.wake(cluster, now);
-        let Some(competitor) = self.competitor_for(&order, &nodes, cluster) else { return false };
+        let Some(competitor) = self
+            .competitor_for(key, &order, &nodes, cluster)
+            .or_else(|| self.rival_queue_for(key, &nodes, cluster))
+        else {
+            return false;
+        };
         if let Some(entry) = self.entries.get_mut(key) {
             entry.yields += 1;
             entry.has_waited = true;
@@ -350,13 +428,38 @@ impl Queue {
         true
     }
 
+    /// A unit of another queue that was woken for one of `nodes`, unless this one's queue would be served first.
+    fn rival_queue_for(&self, key: &UnitKey, nodes: &[NodeId], cluster: &Cluster) -> Option<UnitKey> {
+        // A unit that was woken for some nodes has had its turn.
+        let ours =
+            self.entries.get(key)?.request().filter(|_| self.unschedulable.woken_for(key).is_empty())?;
+        let is_rival = |other: &&UnitKey| {
+            let entry =
+                self.entries.get(*other).filter(|it| !matches!(it.stage, QueueStage::Yielding { .. }));
+            entry.and_then(Entry::request).is_some_and(|theirs| {
+                theirs.queue != ours.queue && !cluster.queues().goes_before(ours, theirs)
+            })
+        };
+        nodes.iter().flat_map(|&id| self.unschedulable.woken_on(id)).find(is_rival).cloned()
+    }
+
     fn competitor_for(
         &self,
+        key: &UnitKey,
         order: &QueueOrder,
         nodes: &[NodeId],
         cluster: &mut ClusterState,
     ) -> Option<UnitKey> {
-        let competitors = self.retrying.iter().take_while(|(other, _)| other < order);
+        // Priority and age order only the units of one queue.
+        let queue_of = |key: &UnitKey| Some(&self.entries.get(key)?.request()?.queue);
+        let is_comparable =
+            |other: &UnitKey| queue_of(other).is_none_or(|theirs| Some(theirs) == queue_of(key));
+        let ahead = self
+            .retrying
+            .iter()
+            .take_while(|(other, _)| other < order)
+            .take(MAX_COMPETITORS * MAX_COMPETITORS);
+        let competitors = ahead.filter(|(_, other)| is_comparable(other));
         let (cluster, counter) = cluster.with_counter();
         let mut ahead = 0;
         for (index, (_, competitor)) in competitors.enumerate() {
@@ -383,9 +486,12 @@ impl Queue {
         let before = std::mem::replace(&mut entry.stage, stage);
         match before {
             QueueStage::Inactive => self.len += 1,
-            QueueStage::Active => _ = self.active.remove(&position),
+            QueueStage::Active => self.active.remove(&position, entry.request()),
             QueueStage::Unschedulable { .. } => self.unschedulable.remove(key),
-            QueueStage::InFlight | QueueStage::BackingOff { .. } | QueueStage::Yielding { .. } => {}
+            QueueStage::InFlight => {
+                self.in_flight.remove(key).into_iter().for_each(|it| self.active.reconsider(it))
+            }
+            QueueStage::BackingOff { .. } | QueueStage::Yielding { .. } => {}
         }
         if let Some(until) = before.until() {
             self.timers.remove(&(until, key.clone()));
@@ -403,9 +509,12 @@ impl Queue {
         match stage {
             QueueStage::Inactive => {
                 entry.queued = None;
+                if let Some(waiting) = entry.waiting.take() {
+                    self.backlog.remove(&waiting);
+                }
                 self.len -= 1;
             }
-            QueueStage::Active => _ = self.active.insert(position),
+            QueueStage::Active => self.active.insert(position, entry.request()),
             _ => {}
         }
         if !stage.awaits_decision() {
@@ -417,6 +526,19 @@ impl Queue {
             }
         }
     }
+}
+
+impl Entry {
+    fn request(&self) -> Option<&QueueRequest> {
+        Some(&self.waiting.as_ref()?.minimum)
+    }
+}
+
+/// The limit that the unit is over, unless a scheduler could preempt or reserve to get it within that.
+fn hopeless_limit(unit: &Unit, request: &QueueRequest, cluster: &Cluster) -> Option<OverLimit> {
+    let over = unit.check_limits(request, Horizon::Now, cluster).err()?;
+    let may_reserve = unit.is_starving && !cluster.queues().is_too_large(request);
+    (!may_reserve && !unit.may_preempt_for_limit(&over, cluster)).then_some(over)
 }
 
 fn requests_the_same(a: &Unit, b: &Unit) -> bool {

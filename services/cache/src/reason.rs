@@ -17,6 +17,10 @@ pub(crate) enum Reason {
     MissingGroup,
     MissingMembers,
     EarlierRun,
+    /// More nodes would not help, so autoscalers must not act on this.
+    QueueLimit,
+    InvalidQueue,
+    QueueClosed,
     RejectedByKubelets,
     KindUnavailable,
     HyperNodesNotReady,
@@ -71,6 +75,9 @@ impl Reason {
             | Self::MissingGroup
             | Self::MissingMembers
             | Self::EarlierRun
+            | Self::QueueLimit
+            | Self::InvalidQueue
+            | Self::QueueClosed
             | Self::RejectedByKubelets
             | Self::KindUnavailable
             | Self::HyperNodesNotReady

@@ -34,8 +34,12 @@ pub(crate) fn had_reservation(pod: &Pod) -> bool {
 
 /// For how long the gang has been unschedulable, if it has, and whether it had the turn to reserve.
 pub(crate) fn starvation(pods: &UnitPods, cx: &Context) -> Option<(Duration, bool)> {
-    let is_unschedulable =
-        |pod: &&&Pod| pod.unscheduled.as_ref().and_then(Reason::of) == Some(Reason::Unschedulable);
+    let is_unschedulable = |pod: &&&Pod| {
+        matches!(
+            pod.unscheduled.as_ref().and_then(Reason::of),
+            Some(Reason::Unschedulable | Reason::QueueLimit)
+        )
+    };
     let newest = pods.pending.iter().filter(is_unschedulable).max_by_key(|pod| pod.scheduled_at)?;
     (!pods.shortfall().is_met()).then(|| (cx.time_since(newest.scheduled_at), had_turn(newest)))
 }

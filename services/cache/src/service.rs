@@ -10,8 +10,9 @@ use tonic::{Request, Response, Status, Streaming};
 use ullage_mesh::{Mesh, ResponseStream, Role};
 use ullage_proto::cache::{
     GetNodeRequest, GetNodeResponse, GetStatusRequest, GetStatusResponse, GetUnitRequest, GetUnitResponse,
-    ListNodesRequest, ListNodesResponse, ListUnitsRequest, ListUnitsResponse, WatchRequest, WatchResponse,
-    WorkRequest, WorkResponse, cache_service_server::CacheService,
+    ListNodesRequest, ListNodesResponse, ListQueuesRequest, ListQueuesResponse, ListUnitsRequest,
+    ListUnitsResponse, WatchRequest, WatchResponse, WorkRequest, WorkResponse,
+    cache_service_server::CacheService, queue_service_server::QueueService,
 };
 
 use crate::{
@@ -24,6 +25,7 @@ use crate::{
 pub(crate) const OUTBOX_LEN: usize = 4 * MAX_WINDOW as usize;
 const HELLO_DEADLINE: Duration = Duration::from_secs(5);
 
+#[derive(Clone)]
 pub(crate) struct Service {
     pub(crate) mesh: Mesh,
     pub(crate) inbox: Inbox,
@@ -110,6 +112,17 @@ impl CacheService for Service {
             self.mesh.spawn(forward_decisions(id, requests, self.inbox.clone()));
         }
         Ok(self.mesh.respond(ReceiverStream::new(responses)))
+    }
+}
+
+#[tonic::async_trait]
+impl QueueService for Service {
+    async fn list_queues(
+        &self,
+        request: Request<ListQueuesRequest>,
+    ) -> Result<Response<ListQueuesResponse>, Status> {
+        let after = request.into_inner().page_token;
+        self.query(|reply| Query::Queues { after, reply }).await.map(Response::new)
     }
 }
 

@@ -11,8 +11,10 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::Instant;
 use tonic::Status;
 use ullage_mesh::clip;
-use ullage_model::Name;
-use ullage_proto::cache::{GetStatusResponse, Hello, Redirect, WorkResponse, work_response::Greeting};
+use ullage_model::{Name, QueuePreemption};
+use ullage_proto::cache::{
+    GetStatusResponse, Hello, ListQueuesResponse, Redirect, WorkResponse, work_response::Greeting,
+};
 
 use self::unit_queries::UnitQueries;
 use crate::{
@@ -23,6 +25,8 @@ use crate::{
     leader::Leader,
     metrics::Metrics,
     objects::Objects,
+    queues::statuses,
+    store::QueueSettings,
     unit_change::UnitChange,
     writes::Write,
 };
@@ -35,6 +39,7 @@ pub(crate) struct Settings {
     pub(crate) namespace: Name,
     pub(crate) timeouts: Timeouts,
     pub(crate) is_preemption_off: bool,
+    pub(crate) queues: QueueSettings,
 }
 
 pub(crate) struct State {
@@ -51,9 +56,10 @@ pub(crate) struct State {
 
 impl State {
     pub(crate) fn new(settings: Settings, feed: Feed, metrics: Arc<Metrics>) -> Self {
-        let Settings { scheduler_names, namespace, timeouts, is_preemption_off } = settings;
+        let Settings { scheduler_names, namespace, timeouts, is_preemption_off, queues } = settings;
         let mut objects = Objects::new(scheduler_names, namespace, feed);
         objects.store.set_preemption_off(is_preemption_off);
+        objects.store.queues_mut().set_settings(queues);
         handlers::register_all(&mut objects);
         Self {
             objects,
@@ -139,11 +145,12 @@ impl State {
             unit_changes.push(UnitChange::Units(store.units_pending_for(&owners)));
             self.pass_on_unit_changes(now);
         }
-        if self.leader.is_none()
-            && let Some(term) = self.leader_state.term()
-            && self.ended_term != Some(term)
-            && self.objects.watches.is_synced_for(term)
-        {
+        let begins = self.leader_state.term().filter(|&term| {
+            self.leader.is_none() && self.ended_term != Some(term) && self.objects.watches.is_synced_for(term)
+        });
+        self.objects.update_queues(now, begins.is_some());
+        self.pass_on_unit_changes(now);
+        if let Some(term) = begins {
             tracing::info!(term, "leading");
             self.leader = Some(Leader::new(term, &self.leader_and_context(now).1));
         }
@@ -222,6 +229,7 @@ impl State {
             Query::Status(reply) => _ = reply.send(Ok(self.status())),
             Query::Node { name, reply } => _ = reply.send(node_queries::get(&name, &self.objects, now)),
             Query::Nodes { after, reply } => _ = reply.send(node_queries::list(&after, &self.objects, now)),
+            Query::Queues { after, reply } => _ = reply.send(self.list_queues(&after, now)),
             Query::Unit(request, reply) => _ = reply.send(self.unit_queries().and_then(|it| it.get(request))),
             Query::Units { limit, reply } => _ = reply.send(self.unit_queries().map(|it| it.list(limit))),
         }
@@ -242,11 +250,29 @@ impl State {
     }
 
     fn unit_queries(&self) -> Result<UnitQueries<'_>, Status> {
-        let Some(leader) = &self.leader else {
-            let other = self.followed().map_or(" yet".into(), |address| format!("; {address} does"));
-            return Err(Status::failed_precondition(format!("this cache does not lead{other}")));
-        };
+        let leader = self.leader.as_ref().ok_or_else(|| self.not_leading())?;
         Ok(UnitQueries::new(leader.controller(), &self.objects.store, &self.objects.cluster))
+    }
+
+    fn list_queues(&mut self, after: &str, now: Instant) -> Result<ListQueuesResponse, Status> {
+        let (Some(leader), cx) = self.leader_and_context(now) else { return Err(self.not_leading()) };
+        Ok(statuses::page(
+            leader.controller().queue_statuses(&cx),
+            after,
+            cx.store.queues().settings(),
+            cx.cluster.queues(),
+        ))
+    }
+
+    fn not_leading(&self) -> Status {
+        let other = self.followed().map_or(" yet".into(), |address| format!("; {address} does"));
+        Status::failed_precondition(format!("this cache does not lead{other}"))
+    }
+
+    /// For a state that has registered its handlers already, so the formats stay as they are.
+    pub(crate) fn set_queue_preemption(&mut self, preemption: QueuePreemption) {
+        let queues = self.objects.store.queues_mut();
+        queues.set_settings(QueueSettings { preemption, ..queues.settings().clone() });
     }
 
     /// The address of the cache that leads, if another does.

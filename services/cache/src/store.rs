@@ -3,6 +3,7 @@
 mod hyper_nodes;
 mod jobs;
 mod model_labels;
+mod queues;
 mod rejected_owners;
 mod resource_quotas;
 mod ungrouped;
@@ -13,15 +14,16 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use foldhash::HashMap;
 use ullage_k8s::{
-    Pod,
+    Pod, Protection,
     group::{GroupKind, GroupSpec, KaiTopology, PodGroup},
 };
-use ullage_model::{Allocation, Name, Occupant, PodInfo, Subgroup};
+use ullage_model::{Allocation, LifetimeClass, Name, Occupant, PodInfo, SYSTEM_CLUSTER_CRITICAL, Subgroup};
 
 use self::{hyper_nodes::HyperNodes, resource_quotas::ResourceQuotas};
 pub(crate) use self::{
     jobs::Jobs,
-    model_labels::model_labels,
+    model_labels::{add_labels, model_labels},
+    queues::{DEFAULT_QUEUE, QueueSettings, QueueStore, QueueTree, TreeNode},
     rejected_owners::RejectedOwners,
     ungrouped::{Expectation, Ungrouped},
     unsynced_kinds::{NeededBy, UnsyncedKinds},
@@ -45,6 +47,7 @@ pub(crate) struct PodStore {
     /// By PriorityClass.
     priorities: HashMap<Name, i32>,
     jobs: Jobs,
+    queues: QueueStore,
     rejected_owners: RejectedOwners,
     resource_quotas: ResourceQuotas,
     /// By name.
@@ -213,6 +216,39 @@ impl PodStore {
             None => self.priorities.remove(&class),
         };
         units
+    }
+
+    pub(crate) fn queues(&self) -> &QueueStore {
+        &self.queues
+    }
+
+    pub(crate) fn queues_mut(&mut self) -> &mut QueueStore {
+        &mut self.queues
+    }
+
+    /// Whether the pod is in a queue if there are any. Nodes and the cluster do not work without the others of ours.
+    pub(crate) fn is_queued(&self, pod: &Pod) -> bool {
+        self.is_own_scheduler_name(&pod.scheduler_name)
+            && pod.tenure != LifetimeClass::Resident
+            && pod.priority < SYSTEM_CLUSTER_CRITICAL
+    }
+
+    /// Whether the pod or its PodGroup opts out of preemption for as long as the pod runs.
+    pub(crate) fn is_non_preemptible(&self, pod: &Pod) -> bool {
+        let of_group = self.group_protections(pod);
+        let inherited = of_group.iter().filter(|it| pod.protections.iter().all(|own| own.key != it.key));
+        let mut all = pod.protections.iter().chain(inherited);
+        all.any(|it| it.below >= SYSTEM_CLUSTER_CRITICAL && it.seconds.is_none() && !it.is_for_minimum)
+    }
+
+    /// What the pod's PodGroup says about preempting it.
+    pub(crate) fn group_protections(&self, pod: &Pod) -> Vec<Protection> {
+        // The store does not keep other schedulers' members, so a later change to their PodGroup would not reach them.
+        let group = self.group_of(pod).filter(|_| self.is_own_scheduler_name(&pod.scheduler_name));
+        let Some(group) = group else { return Vec::new() };
+        let priority = self.group_priority_of(pod).unwrap_or(pod.priority);
+        let of_field = group.terms.preemptibility.map(|it| it.protection(priority));
+        group.terms.protections.iter().copied().chain(of_field).collect()
     }
 
     pub(crate) fn jobs(&self) -> &Jobs {

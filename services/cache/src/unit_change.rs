@@ -22,6 +22,8 @@ pub(crate) enum UnitChange {
     ResourceQuota(Name),
     /// A PodGroup, a PriorityClass or something else that these units depend on has changed.
     Units(Vec<UnitKey>),
+    /// There is a new tree of queues, on which every unit may depend.
+    Queues,
     /// A claim, a volume or a StorageClass has changed. The units are those whose pending pods use it.
     Volumes(Vec<UnitKey>),
 }

@@ -101,6 +101,8 @@ pub(crate) struct Bind {
     pub(crate) next: Option<Name>,
     /// The minimum that the pod's gang has reached.
     pub(crate) minimum: Option<u32>,
+    /// The key of the queue that the pod is charged to.
+    pub(crate) queue: Option<Name>,
     pub(crate) zones: Zones,
     pub(crate) commit_span: Span,
 }

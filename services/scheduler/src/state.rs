@@ -6,7 +6,7 @@ use tokio::time::Instant;
 use ullage_engine::{Advice, Engine, Work};
 use ullage_mesh::Span;
 use ullage_mirror::{Malformed, Mirror, Wire};
-use ullage_model::{Cluster, Place, Share, Unit, Wait};
+use ullage_model::{Cluster, Horizon, Place, Share, Unit, Wait};
 use ullage_proto::cache::{Assignment, Decision, Wake, WorkResponse, decision::Outcome};
 
 /// The step limit of a search while the scheduler is throttled, which is about 2 ms. A search of twice as many steps
@@ -91,6 +91,12 @@ impl SchedulerState {
                 let mut message = wait.to_wire();
                 if !is_advised && !self.last_work().is_cut_off && wait.retry_after.is_none() {
                     message.push_wake_on(Wake::NothingElse);
+                }
+                let cluster = self.mirror.cluster();
+                if let Some(request) = unit.queue_request(cluster.queues())
+                    && unit.check_limits(&request, Horizon::Now, cluster).is_err()
+                {
+                    message.push_wake_on(Wake::QueueLimit);
                 }
                 Outcome::Wait(message)
             }

@@ -184,7 +184,7 @@ impl Translator {
     ) -> Reply {
         let id = |uid: &str| uid.parse::<PodId>().unwrap_or_default();
         let result = match request {
-            Request::Bind { pod, node, term, next_in_commit, minimum } => {
+            Request::Bind { pod, node, term, next_in_commit, minimum, .. } => {
                 let annotations = (*term, next_in_commit.as_deref().map(id), *minimum);
                 kubernetes.bind(id(pod), self.nodes[node.as_str()], annotations, clock)
             }

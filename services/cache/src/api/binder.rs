@@ -211,7 +211,7 @@ impl Binder {
 
     async fn post(
         &self,
-        Bind { pod, node, commit, next, minimum, zones, .. }: &Bind,
+        Bind { pod, node, commit, next, minimum, queue, zones, .. }: &Bind,
         timeout: Duration,
         span: &Span,
     ) -> Result<(), RequestError> {
@@ -220,6 +220,7 @@ impl Binder {
             (annotations::COMMIT, Some(commit.to_string())),
             (annotations::COMMIT_NEXT, next.as_ref().map(ToString::to_string)),
             (annotations::COMMIT_MINIMUM, minimum.map(|minimum| minimum.to_string())),
+            (annotations::CHARGED_QUEUE, queue.as_ref().map(ToString::to_string)),
             (annotations::NUMA, (!zones.is_empty()).then(|| zones_annotation(zones))),
             (annotations::TRACEPARENT, span.is_sampled().then(|| span.traceparent())),
         ];

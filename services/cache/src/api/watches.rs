@@ -2,7 +2,7 @@
 
 use kube::Client;
 use tokio::sync::watch;
-use ullage_k8s::{Event, Watch};
+use ullage_k8s::{Event, Watch, queue::QueueFormat};
 use ullage_mesh::Mesh;
 use ullage_model::Name;
 
@@ -22,11 +22,12 @@ pub(crate) struct Watches {
     pub(crate) binds: InFlight,
     pub(crate) reopen_seconds: u32,
     pub(crate) scheduler_names: Vec<Name>,
+    pub(crate) queue_formats: Vec<QueueFormat>,
 }
 
 impl Registry for Watches {
     fn add<H: Handler>(&mut self, wrap: fn(Event<H::Object>) -> WatchEvent) {
-        if !H::is_watched(&self.scheduler_names) {
+        if !H::is_watched(&self.scheduler_names, &self.queue_formats) {
             return;
         }
         let watch = H::watch(&self.client).reopened_every(self.reopen_seconds);

@@ -1,12 +1,13 @@
 //! Binds that take effect after their pod was forgotten, or after their term ended.
 //!
 //! A Lease does not fence: a leader that froze while it was sending a bind can deliver it in another leader's term.
-//! Such a pod is counted like any other, and is evicted if it overcommits its node or splits its gang.
+//! Such a pod is counted like any other, and is evicted if it overcommits its node, passes its queue's limit or splits its
+//! gang.
 
 use std::collections::BTreeMap;
 
 use ullage_k8s::{Condition, Pod};
-use ullage_model::{Cluster, Name};
+use ullage_model::{Cluster, Name, derived_labels};
 
 use crate::{context::Context, key::UnitKey, writes::PodRef};
 
@@ -20,7 +21,7 @@ impl LateBinds {
         match self.overcommitted_resource(uid, cx.cluster) {
             Some(resource) => Some(format!("took the node past its {resource}")),
             None if splits_gang(uid, cx) => Some("left its group's topology domain".into()),
-            None => None,
+            None => self.exceeded_limit(uid, cx.cluster),
         }
     }
 
@@ -43,6 +44,26 @@ impl LateBinds {
     /// Takes out the pods that have been deleted, and returns their UIDs.
     pub(crate) fn take_deleted(&mut self, cluster: &Cluster) -> Vec<Name> {
         self.0.extract_if(.., |uid, _| cluster.occupant(uid).is_none()).map(|(uid, _)| uid).collect()
+    }
+
+    /// Pods that are already to be evicted do not count.
+    fn exceeded_limit(&self, uid: &str, cluster: &Cluster) -> Option<String> {
+        let queues = cluster.queues();
+        let charge = |uid: &str| {
+            let pod = cluster.occupant(uid)?;
+            let queue = derived_labels::queue_of(&pod.pod_info().filter(|it| !it.is_terminating())?.labels)?;
+            Some((queue, queues.charge(&pod.requests, cluster.node_named(&pod.node))))
+        };
+        let (leaf, own) = charge(uid)?;
+        queues.path(leaf).find_map(|key| {
+            let evicted = self.0.keys().filter_map(|uid| charge(uid));
+            let below = evicted.filter(|(leaf, _)| queues.path(leaf).any(|above| above == key));
+            let used = below.fold(queues.usage(key).allocated, |used, (_, charge)| used.minus(&charge));
+            let mut limits = queues.get(key)?.limit.iter();
+            let (name, _) =
+                limits.find(|&(name, limit)| own.get(name) > Some(0) && used.get(name) > Some(limit))?;
+            Some(format!("took the queue {key} past its limit of {name}"))
+        })
     }
 
     /// Pods that are already to be evicted do not count.

@@ -139,19 +139,23 @@ impl PreBind {
 
     /// Whether one of these assumed pods is all that keeps a member of `unit` off its node, and `unit` may preempt it.
     pub(super) fn blocks(&self, unit: &Unit, cluster: &Cluster) -> bool {
+        let usable = unit.usable_reservations(cluster);
         let is_blocking = |bind: &Bind| {
             let (Some(assumed), Some(id)) = (cluster.occupant(&bind.pod.uid), cluster.id(&bind.node)) else {
                 return false;
             };
-            let is_free =
-                |amounts: &Resources| cluster.check_free(id, amounts, |it| unit.may_take(it)).is_ok();
+            let is_free = |amounts: &Resources| {
+                cluster.check_free(id, amounts, |it| usable.includes(it, cluster)).is_ok()
+            };
             unit.members.chunk_by(|a, b| a.spec() == b.spec()).map(|alike| alike[0].spec()).any(|spec| {
                 cluster.check_static_filters(spec, id).is_ok()
                     && !is_free(&spec.requests)
                     && is_free(&spec.requests.minus(&assumed.requests))
             })
         };
-        unit.may_preempt(self.priority) && self.binds.iter().any(is_blocking)
+        let queue = self.binds.first().and_then(|bind| bind.queue.as_ref());
+        let is_of_another_queue = unit.queue().zip(queue).is_some_and(|(ours, theirs)| ours != theirs);
+        unit.may_preempt(self.priority) && !is_of_another_queue && self.binds.iter().any(is_blocking)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ullage_model::{Change, Cluster, LifetimeClass, Log, Name, Node, Occupant, PodInfo, Report};
+use ullage_model::{Change, Cluster, LifetimeClass, Log, Name, Node, Occupant, PodInfo, QueueChange, Report};
 
 /// So many events are kept for the decisions that are under way.
 const LOG_LEN: usize = 8192;
@@ -32,6 +32,10 @@ pub(crate) enum ClusterEvent {
     Budget,
     /// A node would fit more than before if it were drained.
     AllocatableIncreased,
+    /// A queue's share changed.
+    Shares,
+    /// A queue came, went or changed.
+    Queues,
 }
 
 impl ClusterEvent {
@@ -47,8 +51,16 @@ impl ClusterEvent {
             | Self::Claim(_)
             | Self::Namespace
             | Self::Budget
+            | Self::Shares
+            | Self::Queues
             | Self::AllocatableIncreased => None,
         }
+    }
+
+    pub(crate) fn of_queues(changes: &[QueueChange]) -> Vec<Self> {
+        let has_shares = changes.iter().any(|change| matches!(change, QueueChange::Share(..)));
+        let has_queues = changes.iter().any(|change| matches!(change, QueueChange::Queue(..)));
+        has_shares.then_some(Self::Shares).into_iter().chain(has_queues.then_some(Self::Queues)).collect()
     }
 
     /// The events of a change that is about to be applied to `cluster`.
@@ -153,8 +165,10 @@ impl EventLog {
 
     pub(crate) fn extend(&mut self, events: Vec<ClusterEvent>) {
         for event in events {
-            self.capacity_changes +=
-                u64::from(matches!(event, ClusterEvent::AllocatableIncreased | ClusterEvent::Volume));
+            self.capacity_changes += u64::from(matches!(
+                event,
+                ClusterEvent::AllocatableIncreased | ClusterEvent::Volume | ClusterEvent::Queues
+            ));
             self.log.push(event);
         }
     }

@@ -11,7 +11,7 @@ use prost::Message;
 use tokio::time::Instant;
 use tonic::Status;
 use ullage_mesh::Span;
-use ullage_model::Share;
+use ullage_model::{Name, Share};
 use ullage_proto::cache::{
     self as pb, Assignment, Decision, Hello, Refusal, Verdict, Welcome, WorkResponse, decision::Outcome,
     work_response::Greeting,
@@ -43,6 +43,8 @@ const HEARTBEAT: Duration = Duration::from_millis(800);
 pub(crate) struct InFlightAssignment {
     pub(crate) key: UnitKey,
     pub(crate) order: QueueOrder,
+    /// The key of the unit's queue.
+    pub(crate) queue: Option<Name>,
     /// Open until the unit is decided.
     pub(crate) span: Span,
     /// The scheduler decides on a state that has the cluster's events up to this position.
@@ -63,7 +65,7 @@ pub(super) struct FirstAnswer<'a> {
     /// The number of its assignment, or zero if it has none.
     pub(super) number: u64,
     /// Set if it would take capacity, and so must wait for more urgent units.
-    pub(super) order: Option<&'a QueueOrder>,
+    pub(super) contends: Option<&'a InFlightAssignment>,
 }
 
 #[derive(Debug)]
@@ -177,9 +179,11 @@ impl Scheduler {
         self.silence(now) > SILENT
     }
 
-    /// Whether it is working on a unit that was assigned before `number`, and is more urgent than `order`.
-    pub(super) fn owes_answer(&self, number: u64, order: &QueueOrder, now: Instant) -> bool {
-        !self.is_silent(now) && self.unanswered.range(..number).any(|(_, it)| it.in_flight.order < *order)
+    /// Whether it is working on a unit that was assigned before `number`, and is more urgent than `later`. Of two
+    /// queues' units, the one that was assigned first is.
+    pub(super) fn owes_answer(&self, number: u64, later: &InFlightAssignment, now: Instant) -> bool {
+        let is_more_urgent = |it: &InFlightAssignment| it.queue != later.queue || it.order < later.order;
+        !self.is_silent(now) && self.unanswered.range(..number).any(|(_, it)| is_more_urgent(&it.in_flight))
     }
 
     pub(super) fn assign(
@@ -224,9 +228,9 @@ impl Scheduler {
         let must_wait = takes_capacity && self.answers.len() <= MAX_WINDOW as usize;
         Some(match in_flight {
             Some((number, in_flight)) => {
-                FirstAnswer { number: *number, order: must_wait.then_some(&in_flight.order) }
+                FirstAnswer { number: *number, contends: must_wait.then_some(in_flight) }
             }
-            None => FirstAnswer { number: 0, order: None },
+            None => FirstAnswer { number: 0, contends: None },
         })
     }
 

@@ -2,7 +2,7 @@
 
 use kube::Client;
 use tokio::time::Instant;
-use ullage_k8s::{Kind, Watch};
+use ullage_k8s::{Kind, Watch, queue::QueueFormat};
 use ullage_model::Name;
 
 use crate::{objects::Objects, store::NeededBy};
@@ -20,8 +20,12 @@ pub(crate) trait Handler: 'static {
     /// Only a cache that answers to this name watches the kind.
     const SCHEDULER_NAME: Option<&'static str> = None;
 
-    fn is_watched(scheduler_names: &[Name]) -> bool {
-        Self::SCHEDULER_NAME.is_none_or(|needed| scheduler_names.iter().any(|name| name == needed))
+    /// Only a cache that reads this format of queues watches the kind.
+    const QUEUE_FORMAT: Option<QueueFormat> = None;
+
+    fn is_watched(scheduler_names: &[Name], queue_formats: &[QueueFormat]) -> bool {
+        Self::QUEUE_FORMAT.is_none_or(|format| queue_formats.contains(&format))
+            && Self::SCHEDULER_NAME.is_none_or(|needed| scheduler_names.iter().any(|name| name == needed))
     }
 
     fn watch(client: &Client) -> Watch<Self::Object> {

@@ -60,6 +60,7 @@ impl Handler for Pods {
         objects.cluster.set_foreign_nomination(&uid, Vec::new());
         objects.cluster.apply(Change::OccupantRemoved(uid.clone()));
         objects.victim_labels.remove(&uid);
+        objects.queue_labels.remove(&uid);
         let units = [objects.store.remove(&uid), None];
         objects.unit_changes.extend(loss);
         objects.unit_changes.push(UnitChange::Pod { uid, state: PodState::Gone, units });
@@ -90,6 +91,7 @@ fn set(objects: &mut Objects, mut pod: Pod, is_newly_rejected: bool) {
         Some(node) if !pod.phase.is_terminal() => {
             let occupant = on_node(&pod, node, objects);
             let occupant = objects.victim_labels.add(&pod, occupant, &objects.store, &objects.cluster);
+            let occupant = objects.queue_labels.add(&pod, occupant, &objects.store);
             objects.cluster.apply(Change::Occupant(occupant));
             if is_new && !is_ours && objects.cluster.has_reservation_on(node) {
                 let (node, scheduler) = (node.clone(), pod.scheduler_name.clone());
@@ -101,6 +103,7 @@ fn set(objects: &mut Objects, mut pod: Pod, is_newly_rejected: bool) {
         _ => {
             objects.cluster.apply(Change::OccupantRemoved(uid.clone()));
             objects.victim_labels.remove(&uid);
+            objects.queue_labels.remove(&uid);
         }
     }
     if !is_ours {

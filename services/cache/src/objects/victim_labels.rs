@@ -3,15 +3,16 @@
 //! They depend on the pod, on its PriorityClass, PodGroup and disruption budgets, and on the date. The store drops most
 //! bound pods, so what is needed of each to label it again is kept here.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::collections::BTreeSet;
 
 use foldhash::{HashMap, HashSet};
 use ullage_k8s::{Pod, Protection, Readiness};
 use ullage_model::{
-    Change, Cluster, Labels, Name, Occupant, OccupantKind, PodInfo, Shared,
+    Change, Cluster, Name, Occupant, OccupantKind, PodInfo,
     derived_labels::{EXEMPT_FROM_BUDGETS, MINIMUM_PROTECTED_BY, PROTECTED_BELOW, PROTECTED_BY, STUCK},
 };
 
+use super::relabel::with_labels;
 use crate::{cluster_state::ClusterState, store::PodStore, unit_change::UnitChange};
 
 const KEYS: [&str; 5] = [EXEMPT_FROM_BUDGETS, MINIMUM_PROTECTED_BY, PROTECTED_BELOW, PROTECTED_BY, STUCK];
@@ -185,17 +186,7 @@ impl VictimLabels {
         };
         self.set_timer(uid, timer);
 
-        let is_ours = |key: &Name| KEYS.contains(&key.as_str());
-        if info.labels.iter().filter(|(key, _)| is_ours(key)).count() == wanted.len()
-            && wanted.iter().all(|(key, value)| info.labels.get(key) == Some(value))
-        {
-            return None;
-        }
-        let others = info.labels.iter().filter(|(key, _)| !is_ours(key));
-        let mut labels = Labels::from_iter(others.map(|(key, value)| (key.clone(), value.clone())));
-        labels.extend(wanted.into_iter().map(|(key, value)| (key.into(), value)));
-        let info = PodInfo { labels: Arc::new(labels).shared(), ..info.clone() };
-        Some(Occupant { pod: Some(info.into()), ..occupant.clone() })
+        with_labels(occupant, &KEYS, wanted)
     }
 
     /// False for a pod that no budget covers, so that its start causes no change in schedulers' mirrors.
@@ -213,7 +204,7 @@ impl VictimLabels {
             Some(it) => (&it.own[..], self.classes.get(&it.class), it.scheduled),
             None => (&[][..], None, 0),
         };
-        let of_group = pod.map(|pod| group_protections(pod, store)).unwrap_or_default();
+        let of_group = pod.map(|pod| store.group_protections(pod)).unwrap_or_default();
         let inherited = of_class.into_iter().flatten().chain(&of_group);
         let mut in_force = Vec::new();
         for protection in own.iter().chain(inherited.filter(|it| own.iter().all(|own| own.key != it.key))) {
@@ -234,15 +225,6 @@ impl VictimLabels {
             self.timers.insert((date, uid.clone()));
         }
     }
-}
-
-fn group_protections(pod: &Pod, store: &PodStore) -> Vec<Protection> {
-    // The store does not keep other schedulers' members, so a later change to their PodGroup would not reach them.
-    let group = store.group_of(pod).filter(|_| store.is_own_scheduler_name(&pod.scheduler_name));
-    let Some(group) = group else { return Vec::new() };
-    let priority = store.group_priority_of(pod).unwrap_or(pod.priority);
-    let of_field = group.terms.preemptibility.map(|it| it.protection(priority));
-    group.terms.protections.iter().copied().chain(of_field).collect()
 }
 
 /// Adds the labels for the strongest of `protections`. A pod outside a gang is its own minimum.

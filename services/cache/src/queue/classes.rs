@@ -7,7 +7,9 @@ use std::{
 };
 
 use foldhash::HashMap;
-use ullage_model::{Cluster, Labels, Member, Name, Unit, Wait, derived_labels};
+use ullage_model::{
+    Cluster, Horizon, Labels, Member, Name, OverLimit, QueueRequest, Unit, Wait, derived_labels,
+};
 
 use super::{
     demand::{Demand, is_unique},
@@ -15,7 +17,10 @@ use super::{
     hints::{Hints, Subscription},
     ordinals::without_ordinals,
 };
-use crate::key::{QueueOrder, UnitKey};
+use crate::{
+    key::{QueueOrder, UnitKey},
+    queues::tally::Tally,
+};
 
 pub(super) type ClassId = u64;
 
@@ -25,6 +30,8 @@ pub(crate) struct Failure {
     pub(crate) wait: Arc<Wait>,
     /// The answer follows from the unit's constraints and the cluster's state alone.
     pub(crate) is_cacheable: bool,
+    /// The unit was over a limit of its queue, so the answer says nothing about nodes.
+    pub(crate) is_over_limit: bool,
     /// The answer takes account of the cluster's events up to this position.
     pub(crate) position: u64,
 }
@@ -38,6 +45,12 @@ pub(super) struct EquivalenceClass {
     /// The position of the last event, other than freed capacity, that may help.
     pub(super) hinted: u64,
     pub(super) demands: Vec<DemandId>,
+    /// What each of its units asks of its queue, if it is in one.
+    pub(super) request: Option<QueueRequest>,
+    /// The class was last held back by a limit, and is to be tried once that has enough left.
+    pub(super) waits_for_limit: bool,
+    /// The position up to which changes in other queues are known not to help.
+    pub(super) queues_checked: u64,
     units: BTreeSet<(QueueOrder, UnitKey)>,
 }
 
@@ -68,6 +81,24 @@ impl EquivalenceClass {
     pub(super) fn is_hinted(&self) -> bool {
         self.hinted > self.failure.position
     }
+
+    /// The limit that a unit of the class would be over, beside the units that are `woken`.
+    pub(super) fn over_limit(&self, woken: &Tally, cluster: &Cluster) -> Option<OverLimit> {
+        let beside = |queue: &Name, resource: &Name| woken.get(queue, resource);
+        self.example.check_limits_beside(self.request.as_ref()?, Horizon::Now, beside, cluster).err()
+    }
+
+    /// Whether its queue's standing lets it have capacity that is not free, and that its priority would not give it.
+    pub(super) fn may_gain_by_queue(&self, cluster: &Cluster) -> bool {
+        let unit = &self.example;
+        self.request.is_some()
+            && match self.over_limit(&Tally::default(), cluster) {
+                Some(over) => unit.may_preempt_for_limit(&over, cluster),
+                None => {
+                    unit.may_take_back(cluster) || unit.usable_reservations(cluster).has_any_by_standing()
+                }
+            }
+    }
 }
 
 impl Classes {
@@ -81,6 +112,11 @@ impl Classes {
 
     pub(super) fn get(&mut self, id: ClassId) -> Option<&mut EquivalenceClass> {
         self.all.get_mut(&id)
+    }
+
+    /// In no order.
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = (ClassId, &mut EquivalenceClass)> {
+        self.all.iter_mut().map(|(&id, class)| (id, class))
     }
 
     pub(super) fn demands(&mut self) -> &mut Demands {
@@ -106,11 +142,21 @@ impl Classes {
         class.into_iter().flat_map(|class| &class.units).map(|(_, key)| key.clone()).collect()
     }
 
+    pub(super) fn failure_of(&self, key: &UnitKey) -> Option<&Failure> {
+        Some(&self.all.get(&self.of_unit.get(key)?.0)?.failure)
+    }
+
     pub(super) fn has(&self, key: &UnitKey) -> bool {
         self.of_unit.contains_key(key)
     }
 
-    pub(super) fn add(&mut self, unit: &Arc<Unit>, order: &QueueOrder, failure: Failure, cluster: &Cluster) {
+    pub(super) fn add(
+        &mut self,
+        unit: &Arc<Unit>,
+        order: &QueueOrder,
+        failure: Failure,
+        cluster: &Cluster,
+    ) -> ClassId {
         let equivalent = if failure.is_cacheable { self.equivalent(unit, cluster) } else { None };
         let id = equivalent.unwrap_or_else(|| self.create(unit, failure.clone(), cluster));
         self.of_unit.insert(UnitKey::of(unit), (id, order.clone()));
@@ -120,6 +166,7 @@ impl Classes {
                 class.failure = failure;
             }
         });
+        id
     }
 
     pub(super) fn remove(&mut self, key: &UnitKey) {
@@ -158,7 +205,16 @@ impl Classes {
         }
         self.all.insert(
             id,
-            EquivalenceClass { example: unit.clone(), failure, hinted: 0, demands, units: BTreeSet::new() },
+            EquivalenceClass {
+                example: unit.clone(),
+                failure,
+                hinted: 0,
+                demands,
+                request: unit.queue_request(cluster.queues()),
+                waits_for_limit: false,
+                queues_checked: 0,
+                units: BTreeSet::new(),
+            },
         );
         self.update_subscription(id, cluster);
         id

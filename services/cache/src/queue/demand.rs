@@ -31,6 +31,8 @@ pub(super) struct Demand {
     precedence: ReservationAccess,
     /// The unit's key, if what it may take or evict differs from other units of its priority.
     owner: Option<Name>,
+    /// The key of the unit's queue.
+    queue: Option<Name>,
 }
 
 /// What a pod needs of a node, without its inter-pod constraints.
@@ -105,6 +107,7 @@ impl Demand {
             preemption: unit.preemption,
             precedence: unit.precedence,
             owner: is_unique(unit, cluster).then(|| unit.key.clone()),
+            queue: unit.queue().cloned(),
         }
     }
 
@@ -138,11 +141,13 @@ impl Demand {
         {
             return 0;
         }
-        let mut usable = Vec::from_iter(
-            cluster
-                .reserved_on(id)
-                .filter(|reserved| reserved.reservation().is_some_and(|it| unit.may_take(it))),
-        );
+        let mut usable = Vec::from_iter(cluster.reserved_on(id));
+        if !usable.is_empty() {
+            let reservations = unit.usable_reservations(cluster);
+            usable.retain(|reserved| {
+                reserved.reservation().is_some_and(|it| reservations.includes(it, cluster))
+            });
+        }
         if shape.requests.iter().any(|(name, _)| cluster.requested_below(id, name, below) > 0) {
             usable.extend(victims_on(id, unit, cluster).map(|(occupant, _)| occupant));
         }
@@ -228,8 +233,10 @@ pub(super) struct DynamicFilters<'a> {
 impl<'a> DynamicFilters<'a> {
     pub(super) fn of(unit: &'a Unit, cluster: &Cluster, counter: &mut PodCountCache) -> Self {
         // A nominated pod counts for these filters, but not against a unit that may take its place.
-        let displaces =
-            || cluster.reservations().any(|it| it.purpose == Purpose::Preempting && unit.may_take(it));
+        let displaces = || {
+            let usable = unit.usable_reservations(cluster);
+            cluster.reservations().any(|it| it.purpose == Purpose::Preempting && usable.includes(it, cluster))
+        };
         let state = match unit.members.as_slice() {
             // The unit may stand for siblings, to which a constraint on its ordinal does not apply.
             [pod] if unit.min_resources.is_empty() && !is_ordinal_significant(unit, cluster) => {

@@ -169,6 +169,8 @@ impl Hints {
             ClusterEvent::Freed(_)
             | ClusterEvent::AllocatableIncreased
             | ClusterEvent::Preemptible(_)
+            | ClusterEvent::Shares
+            | ClusterEvent::Queues
             | ClusterEvent::NodeChanged(_) => Vec::new(),
         };
         kinds.iter().filter_map(|kind| self.by_kind.get(kind)).flatten().copied().collect()

@@ -3,7 +3,7 @@
 //! A soft reservation only keeps the queue from waking more units than could fit. Schedulers do not see it.
 
 use foldhash::HashMap;
-use ullage_model::{NodeId, Resources};
+use ullage_model::{Name, NodeId, Resources};
 
 use super::classes::ClassId;
 use crate::key::{QueueOrder, UnitKey};
@@ -15,7 +15,15 @@ pub(super) type SoftReservation = Vec<(NodeId, Resources)>;
 pub(super) struct SoftReservations {
     /// The class that each unit was woken from, and its nodes.
     by_unit: HashMap<UnitKey, (ClassId, Vec<NodeId>)>,
-    by_node: HashMap<NodeId, Vec<(QueueOrder, UnitKey, Resources)>>,
+    by_node: HashMap<NodeId, Vec<OnNode>>,
+}
+
+#[derive(Debug)]
+struct OnNode {
+    order: QueueOrder,
+    key: UnitKey,
+    queue: Option<Name>,
+    amounts: Resources,
 }
 
 impl SoftReservations {
@@ -31,21 +39,33 @@ impl SoftReservations {
         self.by_unit.get(key).map_or(&[], |(_, nodes)| nodes)
     }
 
-    /// What is reserved on the node for units that are at least as urgent. The others do not keep this unit asleep.
-    pub(super) fn ahead_of(&self, order: &QueueOrder, id: NodeId) -> Option<Resources> {
-        let ahead = self.by_node.get(&id)?.iter().filter(|(other, ..)| other <= order);
-        Some(Resources::total(ahead.map(|(.., amounts)| amounts)))
+    /// What is reserved on the node for units that are at least as urgent, or whose queue has had its turn. The others
+    /// do not keep this unit asleep.
+    pub(super) fn ahead_of(&self, order: &QueueOrder, queue: Option<&Name>, id: NodeId) -> Option<Resources> {
+        let ahead =
+            self.by_node.get(&id)?.iter().filter(|it| it.order <= *order || it.queue.as_ref() != queue);
+        Some(Resources::total(ahead.map(|it| &it.amounts)))
+    }
+
+    /// The units that were woken for the node.
+    pub(super) fn units_on(&self, id: NodeId) -> impl Iterator<Item = &UnitKey> {
+        self.by_node.get(&id).into_iter().flatten().map(|it| &it.key)
     }
 
     pub(super) fn add(
         &mut self,
         (order, key): &(QueueOrder, UnitKey),
-        class: ClassId,
+        (class, queue): (ClassId, Option<&Name>),
         reservation: SoftReservation,
     ) {
         self.by_unit.insert(key.clone(), (class, reservation.iter().map(|&(id, _)| id).collect()));
         for (id, amounts) in reservation {
-            self.by_node.entry(id).or_default().push((order.clone(), key.clone(), amounts));
+            self.by_node.entry(id).or_default().push(OnNode {
+                order: order.clone(),
+                key: key.clone(),
+                queue: queue.cloned(),
+                amounts,
+            });
         }
     }
 
@@ -54,7 +74,7 @@ impl SoftReservations {
         let (class, nodes) = self.by_unit.remove(key)?;
         for id in &nodes {
             let Some(soft_reservations) = self.by_node.get_mut(id) else { continue };
-            soft_reservations.retain(|(_, other, _)| other != key);
+            soft_reservations.retain(|it| it.key != *key);
             if soft_reservations.is_empty() {
                 self.by_node.remove(id);
             }

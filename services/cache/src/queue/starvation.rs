@@ -155,8 +155,14 @@ impl Starvation {
         Some(key)
     }
 
-    /// Returns the gang that has become the candidate, or that no longer is.
-    pub(crate) fn next_candidate(&mut self, capacity_changes: u64, now: Instant) -> Option<UnitKey> {
+    /// Returns the gang that has become the candidate, or that no longer is. `choose` gets the gangs that are due, and
+    /// the one that has the turn.
+    pub(super) fn next_candidate(
+        &mut self,
+        capacity_changes: u64,
+        now: Instant,
+        choose: impl FnOnce(&BTreeSet<(QueueOrder, UnitKey)>, Option<(&QueueOrder, &UnitKey)>) -> Option<UnitKey>,
+    ) -> Option<UnitKey> {
         if std::mem::replace(&mut self.capacity_changes, capacity_changes) != capacity_changes {
             for key in self.infeasible.clone() {
                 self.reconsider(&key);
@@ -175,13 +181,10 @@ impl Starvation {
         if self.candidate.is_some() {
             return None;
         }
-        let (order, first) = self.due.first()?;
-        let holder = self.turn.as_ref().and_then(|(holder, _)| self.gangs.get(holder));
-        if holder.is_some_and(|holder| order.priority() <= holder.order.priority()) {
-            return None;
-        }
+        let holder = self.turn.as_ref().and_then(|(key, _)| Some((&self.gangs.get(key)?.order, key)));
+        let first = choose(&self.due, holder)?;
         self.candidate = Some((first.clone(), now + MAX_CANDIDATE_TIME));
-        Some(first.clone())
+        Some(first)
     }
 
     fn take(&mut self, key: &UnitKey) -> Option<Gang> {
@@ -200,6 +203,15 @@ impl Starvation {
         }
         self.gangs.insert(key.clone(), gang);
     }
+}
+
+/// The most urgent gang, if it has a higher priority than the `holder` of the turn.
+pub(super) fn by_priority(
+    due: &BTreeSet<(QueueOrder, UnitKey)>,
+    holder: Option<(&QueueOrder, &UnitKey)>,
+) -> Option<UnitKey> {
+    let (order, first) = due.first()?;
+    holder.is_none_or(|(theirs, _)| order.priority() > theirs.priority()).then(|| first.clone())
 }
 
 fn growing(first: Duration) -> Backoff {

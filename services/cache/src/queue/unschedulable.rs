@@ -3,32 +3,41 @@
 //! Freed capacity is matched with them in order. Each unit that is woken has a soft reservation until it is decided, so
 //! no more are woken than could fit, and what it leaves is then matched again. Any other event wakes one unit of each
 //! class that it may help, and more only as those are placed.
+//!
+//! With queues, the order follows their use, and no more units are woken than their limits could hold. What a unit may
+//! take back depends on every other queue, so the classes that may are simply tried again as the cluster changes.
 
 use std::{
-    cmp::Reverse,
-    collections::{BTreeMap, BTreeSet, BinaryHeap},
+    collections::{BTreeMap, BTreeSet},
     ops::Bound,
     sync::Arc,
     time::Duration,
 };
 
 use tokio::time::Instant;
-use ullage_model::{Cluster, FilterFailure, NodeId, Unit};
+use ullage_model::{Cluster, FilterFailure, Name, NodeId, Unit};
 
 use super::{
     classes::{ClassId, Classes, Failure},
     demand::{DynamicFilters, could_use},
     demands::{DemandId, Domain},
+    fair_order::FairOrder,
     hints::asks_for_reclaimed,
+    over_limit::OverLimits,
     soft_reservations::{SoftReservation, SoftReservations},
 };
 use crate::{
     cluster_state::{ClusterState, events::ClusterEvent},
     key::{QueueOrder, UnitKey},
+    queues::tally::Tally,
 };
 
 /// Pods come and go all the time, so the units that wait for other pods are woken no more often than this.
 const HINT_PERIOD: Duration = Duration::from_millis(500);
+/// So many classes are tried in each period for what they may take back. Those that were tried least lately go first.
+const MAX_RETRIED: usize = 64;
+/// So many units are woken at once for what their limits have left. More follow as those are decided.
+const MAX_WITHIN_LIMITS: usize = 256;
 
 #[derive(Debug, Default)]
 pub(super) struct Unschedulable {
@@ -48,6 +57,10 @@ pub(super) struct Unschedulable {
     /// The units whose class now waits for another reason. They are woken only to be given it.
     outdated: Vec<UnitKey>,
     soft_reservations: SoftReservations,
+    /// What the units that have a soft reservation ask of their queues.
+    woken: Tally,
+    over_limits: OverLimits,
+    next_retry: Option<Instant>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -81,7 +94,16 @@ impl Unschedulable {
         }
         self.read = self.read.min(failure.position);
         self.outdated.extend(self.classes.outdated_by(unit, &failure, cluster));
-        self.classes.add(unit, order, failure, cluster);
+        let (is_over_limit, position) = (failure.is_over_limit, failure.position);
+        let id = self.classes.add(unit, order, failure, cluster);
+        if let Some(class) = self.classes.get(id).filter(|class| class.failure.position == position) {
+            class.waits_for_limit = is_over_limit;
+        }
+        if is_over_limit && let Some(queue) = unit.queue() {
+            // The limit may have had enough left again since the decision.
+            self.over_limits.add(queue.clone(), id);
+            self.over_limits.release(queue.clone());
+        }
         true
     }
 
@@ -114,9 +136,22 @@ impl Unschedulable {
         self.soft_reservations.nodes_of(key)
     }
 
+    /// The units that were woken for the node.
+    pub(super) fn woken_on(&self, id: NodeId) -> impl Iterator<Item = &UnitKey> {
+        self.soft_reservations.units_on(id)
+    }
+
+    /// Why the unit is unschedulable, if it is.
+    pub(super) fn failure_of(&self, key: &UnitKey) -> Option<&Failure> {
+        self.classes.failure_of(key)
+    }
+
     /// The unit has been decided or is gone. If it was woken, the nodes that it was woken for are matched again.
     pub(super) fn end_soft_reservation(&mut self, key: &UnitKey) {
         let Some((class, nodes)) = self.soft_reservations.remove(key) else { return };
+        if let Some(queue) = self.woken.remove(key) {
+            self.over_limits.release(queue);
+        }
         self.freed_nodes_to_match
             .extend(nodes.into_iter().chain(std::mem::take(&mut self.contended)).map(|id| (id, false)));
         // Each decision wakes two more units of the class, so all of a class that now fits wake in a few rounds.
@@ -146,11 +181,18 @@ impl Unschedulable {
         keys.retain(|key| self.classes.has(key));
         if self.classes.is_empty() {
             self.read = cluster.events().position();
-            (self.freed_nodes_to_match, self.hinted, self.to_try) = Default::default();
+            (self.freed_nodes_to_match, self.hinted, self.to_try, self.over_limits) = Default::default();
             return keys;
         }
         self.read_events(cluster);
         self.match_freed_nodes(&mut keys, cluster);
+        if !cluster.queues().is_empty() {
+            self.match_limits(&mut keys, cluster);
+            if self.next_retry.is_none_or(|due| due <= now) {
+                self.next_retry = Some(now + HINT_PERIOD);
+                self.hint_by_queues(cluster);
+            }
+        }
         if !self.hinted.is_empty() && self.next_period.is_none_or(|due| due <= now) {
             self.next_period = Some(now + HINT_PERIOD);
             self.to_try.extend(std::mem::take(&mut self.hinted));
@@ -199,18 +241,99 @@ impl Unschedulable {
         }
     }
 
+    /// Hints the classes whose queues may give them more than when they last failed.
+    fn hint_by_queues(&mut self, cluster: &ClusterState) {
+        let position = cluster.events().position();
+        let mut hopeful = Vec::new();
+        for (id, class) in self.classes.iter_mut() {
+            if class.failure.position.max(class.queues_checked) < position {
+                let has_pool_limits =
+                    class.request.as_ref().is_some_and(|it| cluster.queues().has_pool_limits(&it.queue));
+                if class.may_gain_by_queue(cluster) || has_pool_limits && !class.waits_for_limit {
+                    hopeful.push((class.failure.position.max(class.queues_checked), id));
+                } else {
+                    class.queues_checked = position;
+                }
+            }
+        }
+        hopeful.sort_unstable();
+        for (_, id) in hopeful.into_iter().take(MAX_RETRIED) {
+            if let Some(class) = self.classes.get(id) {
+                (class.hinted, class.queues_checked) = (position, position);
+                self.to_try.push(id);
+            }
+        }
+    }
+
     fn try_class(&mut self, id: ClassId, keys: &mut Vec<UnitKey>, cluster: &Cluster) {
         let Some(class) = self.classes.get(id).filter(|class| class.is_hinted()) else { return };
-        let (unit, demands) = (class.example.clone(), class.demands.clone());
-        let is_counted = class.failure.is_cacheable && !demands.is_empty() && !asks_for_reclaimed(&unit);
-        let mut could_fit = |&demand: &DemandId| {
-            self.classes.demands().get(demand).is_some_and(|it| it.could_fit(&unit, cluster))
-        };
-        if !is_counted || demands.iter().any(&mut could_fit) {
-            self.wake_first(id, Vec::new(), keys);
+        if class.may_gain_by_queue(cluster) || self.could_fit(id, cluster) {
+            self.wake_first(id, Vec::new(), keys, cluster);
         } else if let Some(class) = self.classes.get(id) {
             // Capacity must be freed first, and that wakes it.
             class.hinted = 0;
+        }
+    }
+
+    /// False only if no node has the capacity, even once pods of a lower priority have gone.
+    fn could_fit(&mut self, id: ClassId, cluster: &Cluster) -> bool {
+        let Some(class) = self.classes.get(id) else { return false };
+        let (unit, demands) = (class.example.clone(), class.demands.clone());
+        let is_counted = class.failure.is_cacheable && !demands.is_empty() && !asks_for_reclaimed(&unit);
+        let could_fit = |&demand: &DemandId| {
+            self.classes.demands().get(demand).is_some_and(|it| it.could_fit(&unit, cluster))
+        };
+        !is_counted || demands.iter().any(could_fit)
+    }
+
+    /// Says whether the class is over a limit, and if so has it wait for that.
+    fn hold_for_limit(&mut self, id: ClassId, cluster: &Cluster) -> bool {
+        let Some(class) = self.classes.get(id) else { return false };
+        let Some(over) = class.over_limit(&self.woken, cluster) else { return false };
+        class.waits_for_limit = true;
+        self.over_limits.add(over.queue, id);
+        true
+    }
+
+    /// Wakes the units for which their limits now have enough left.
+    fn match_limits(&mut self, keys: &mut Vec<UnitKey>, cluster: &Cluster) {
+        let mut by_order = FairOrder::default();
+        for id in self.over_limits.take_due(cluster.queues()) {
+            if self.classes.get(id).is_some_and(|class| class.waits_for_limit)
+                && !self.hold_for_limit(id, cluster)
+            {
+                self.enter(id, (), &mut by_order);
+            }
+        }
+        let most = keys.len() + MAX_WITHIN_LIMITS;
+        while let Some((_, (id, ()))) = by_order.pop(cluster.queues(), &self.woken) {
+            if self.hold_for_limit(id, cluster) {
+                continue;
+            }
+            let could_fit = self.could_fit(id, cluster);
+            let Some(class) = self.classes.get(id) else { continue };
+            if keys.len() >= most {
+                // The empty key is due whenever any woken unit has been decided.
+                self.over_limits.add(Name::default(), id);
+            } else if could_fit {
+                self.wake_first(id, Vec::new(), keys, cluster);
+                self.enter(id, (), &mut by_order);
+            } else if class.failure.is_over_limit {
+                // One unit is tried, so that the class shows why it waits now.
+                self.over_limits.add(Name::default(), id);
+                self.wake_first(id, Vec::new(), keys, cluster);
+            } else {
+                class.waits_for_limit = false;
+            }
+        }
+    }
+
+    /// Puts the class in `by_order`, at the place of its first unit.
+    fn enter<T: Ord>(&mut self, id: ClassId, with: T, by_order: &mut FairOrder<(ClassId, T)>) {
+        if let Some(class) = self.classes.get(id)
+            && let Some((order, _)) = class.first()
+        {
+            by_order.insert((order.clone(), (id, with)), class.request.as_ref());
         }
     }
 
@@ -225,30 +348,36 @@ impl Unschedulable {
                 freed_nodes.nodes.push((id, if preempts { capacity.max(victims) } else { capacity }));
             }
         }
-        let mut by_order: BinaryHeap<_> =
-            by_demand.keys().filter_map(|&demand| self.next_class(demand, None)).collect();
-        while let Some(Reverse((place, demand))) = by_order.pop() {
-            let (_, class) = place;
+        let mut by_order = FairOrder::default();
+        for &demand in by_demand.keys() {
+            self.enter_next_class(demand, None, &mut by_order);
+        }
+        while let Some((order, (class, demand))) = by_order.pop(cluster.queues(), &self.woken) {
             let Some(freed_nodes) = by_demand.get_mut(&demand) else { continue };
-            if let Some(reservation) = self.find_capacity(class, demand, freed_nodes, cluster) {
-                self.wake_first(class, reservation, keys);
+            if !self.hold_for_limit(class, cluster)
+                && let Some(reservation) = self.find_capacity(class, demand, freed_nodes, cluster)
+            {
+                self.wake_first(class, reservation, keys, cluster);
             }
             if !freed_nodes.nodes.is_empty() {
-                by_order.extend(self.next_class(demand, Some(&place)));
+                self.enter_next_class(demand, Some(&(order, class)), &mut by_order);
             }
         }
     }
 
-    /// The demand's most urgent class after `last`.
-    fn next_class(
+    /// Puts the demand's most urgent class after `last` in `by_order`.
+    fn enter_next_class(
         &mut self,
         demand: DemandId,
         last: Option<&(QueueOrder, ClassId)>,
-    ) -> Option<Reverse<((QueueOrder, ClassId), DemandId)>> {
-        let classes = &self.classes.demands().get(demand)?.classes;
-        let next =
-            classes.range((last.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded)).next()?;
-        Some(Reverse((next.clone(), demand)))
+        by_order: &mut FairOrder<(ClassId, DemandId)>,
+    ) {
+        let after = (last.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded);
+        if let Some(&(_, next)) =
+            self.classes.demands().get(demand).and_then(|it| it.classes.range(after).next())
+        {
+            self.enter(next, demand, by_order);
+        }
     }
 
     /// What to reserve for the class's first unit, if some of the nodes were freed after the class last failed.
@@ -262,7 +391,7 @@ impl Unschedulable {
         let class = self.classes.get(id)?;
         let (unit, failed_at) = (class.example.clone(), class.failure.position);
         let order = class.first()?.0.clone();
-        let reserved = |node| self.soft_reservations.ahead_of(&order, node);
+        let reserved = |node| self.soft_reservations.ahead_of(&order, unit.queue(), node);
         let (cluster, counter) = cluster.with_counter();
         let (mut filters, mut has_existing_anti_affinity, mut reservation) = (None, false, None);
         let entry = self.classes.demands().get(demand)?;
@@ -310,10 +439,23 @@ impl Unschedulable {
         reservation
     }
 
-    fn wake_first(&mut self, class: ClassId, reservation: SoftReservation, keys: &mut Vec<UnitKey>) {
-        let Some(first) = self.classes.get(class).and_then(|class| class.first().cloned()) else { return };
+    fn wake_first(
+        &mut self,
+        id: ClassId,
+        reservation: SoftReservation,
+        keys: &mut Vec<UnitKey>,
+        cluster: &Cluster,
+    ) {
+        let Some(class) = self.classes.get(id) else { return };
+        let Some(first) = class.first().cloned() else { return };
+        // A unit that has a reservation counts as use already.
+        if let Some(request) =
+            class.request.as_ref().filter(|_| cluster.queues().of_reservation(&first.1).is_none())
+        {
+            self.woken.add(&first.1, request, cluster.queues());
+        }
+        self.soft_reservations.add(&first, (id, class.example.queue()), reservation);
         self.classes.remove(&first.1);
-        self.soft_reservations.add(&first, class, reservation);
         keys.push(first.1);
     }
 }

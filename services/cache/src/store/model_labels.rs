@@ -23,3 +23,13 @@ pub(crate) fn model_labels(pod: &Pod) -> Arc<Labels> {
     labels.extend(derived);
     Arc::new(labels).shared()
 }
+
+/// `labels` with these derived ones.
+pub(crate) fn add_labels(
+    labels: &Labels,
+    more: impl IntoIterator<Item = (&'static str, Name)>,
+) -> Arc<Labels> {
+    let mut labels = labels.clone();
+    labels.extend(more.into_iter().map(|(key, value)| (Name::new_static(key), value)));
+    Arc::new(labels).shared()
+}

@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use ullage_k8s::{
     Condition, NetworkTopology, Pod,
     group::{GroupKind, PodGroup},
+    queue::QueueFormat,
 };
-use ullage_model::NumaBinding;
+use ullage_model::{NumaBinding, SYSTEM_CLUSTER_CRITICAL};
 
 use crate::reason::Reason;
 
@@ -24,6 +25,8 @@ pub(crate) enum NeededBy {
     GroupPriorities,
     /// Gangs whose PodGroup names one of KAI's Topologies.
     TopologyConstraints,
+    /// Pods that could be in a queue of this format. Ullage's own is read unasked, so only pods that name one wait.
+    Queues(QueueFormat),
     Preemption,
     /// Pods that request reclaimed resources.
     Reclaimed,
@@ -89,6 +92,11 @@ impl NeededBy {
                 group.is_some_and(|it| it.terms.topology_constraints().next().is_some())
             }
             Self::GroupPriorities => group.is_some_and(|it| it.terms.priority_class.is_some()),
+            Self::Queues(QueueFormat::Ullage) => {
+                let of_group = group.into_iter().flat_map(|it| &it.terms.queue_names);
+                of_group.chain(&pod.queue_names).any(|it| it.format == QueueFormat::Ullage)
+            }
+            Self::Queues(_) => !pod.is_daemon && pod.priority < SYSTEM_CLUSTER_CRITICAL,
             Self::Nothing | Self::Preemption => false,
             Self::Reclaimed => is_reclaimed,
             Self::NumaBinding => has_binding,

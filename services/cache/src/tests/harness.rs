@@ -9,6 +9,7 @@ use tonic::Status;
 use ullage_k8s::{
     Event, GangSpec, Node, Pod,
     group::{Dialect, GroupKind, GroupSpec, InDialect, PodGroup},
+    queue::QueueFormat,
 };
 use ullage_mirror::Wire;
 use ullage_model::{Name, SchedulingSpec, Wait, WaitReason};
@@ -22,7 +23,7 @@ use crate::{
     input::{Input, LeaderState, Query, Reply, SchedulerId, WatchEvent},
     metrics::Metrics,
     state::{Settings, State},
-    store::PodStore,
+    store::{PodStore, QueueSettings},
     writes::*,
 };
 
@@ -122,6 +123,7 @@ impl Cache {
     pub(super) fn with_preemption_off(is_preemption_off: bool) -> Self {
         let settings = Settings {
             is_preemption_off,
+            queues: QueueSettings { formats: QueueFormat::ALL.to_vec(), ..QueueSettings::default() },
             scheduler_names: vec!["ullage".into(), "volcano".into(), "kai-scheduler".into()],
             namespace: "ns".into(),
             timeouts: Timeouts {
@@ -194,6 +196,7 @@ impl Cache {
             term: Some(bind.commit.term),
             next_in_commit: bind.next.clone(),
             minimum_at_commit: bind.minimum,
+            charged_queue: bind.queue.clone(),
             ..bound(pod, &bind.node)
         };
         self.answer(&pod.uid, None);

@@ -6,7 +6,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use tokio::time::Instant;
 use ullage_k8s::Condition;
 use ullage_model::{Allocation, Cluster, Name, NodeId, Occupant, Place, PodInfo, Purpose, Unit};
@@ -121,8 +121,9 @@ impl Nomination {
     /// Whether the node will fit the members that are nominated to it, once its terminating pods have gone. A pod
     /// that is stuck may never go.
     pub(super) fn will_fit(&self, node: &Name, id: NodeId, cluster: &Cluster) -> bool {
+        let usable = self.unit.usable_reservations(cluster);
         let gives_way = |other: &&Occupant| match other.reservation() {
-            Some(reservation) => reservation.unit != self.unit.key && self.unit.may_take(reservation),
+            Some(reservation) => reservation.unit != self.unit.key && usable.includes(reservation, cluster),
             None => other.pod_info().is_some_and(|pod| pod.is_terminating() && !pod.is_stuck()),
         };
         let mut stuck = cluster.occupants_on(id).filter(|it| it.pod_info().is_some_and(PodInfo::is_stuck));
@@ -141,30 +142,15 @@ impl Nomination {
     }
 }
 
-/// The victims that are not terminating yet, in order. A gang or a subgroup that goes whole is one batch, and any other
-/// pod is its own.
+/// The victims to evict, [in batches](Cluster::eviction_batches).
 pub(crate) fn eviction_batches(victims: &[Name], cluster: &Cluster) -> Vec<Vec<PodRef>> {
-    let all = HashSet::from_iter(victims);
-    let running = victims.iter().filter_map(|uid| Some((uid, cluster.occupant(uid)?.pod_info()?)));
-    let running = Vec::from_iter(running.filter(|(_, pod)| !pod.is_terminating()));
-    let subgroups =
-        cluster.subgroups_lost_with(running.iter().map(|&(_, pod)| pod), |uid| !all.contains(uid));
-    let mut batches = Vec::<Vec<_>>::new();
-    let mut gangs_going_whole = HashMap::default();
-    // By the key of a gang or a subgroup: the index of its batch.
-    let mut indices = HashMap::default();
-    for ((uid, pod), subgroup) in running.into_iter().zip(subgroups) {
-        let goes_whole = *gangs_going_whole.entry(&pod.gang).or_insert_with(|| {
-            !pod.gang.is_empty()
-                && cluster.gang_members(&pod.gang).all(|(member, _)| all.contains(&member.uid))
-        });
-        let key = if goes_whole { Some(pod.gang.clone()) } else { subgroup };
-        let index = key.map(|key| *indices.entry(key).or_insert(batches.len()));
-        let pod = PodRef { namespace: pod.namespace.clone(), name: pod.name.clone(), uid: uid.clone() };
-        match index.and_then(|index| batches.get_mut(index)) {
-            Some(batch) => batch.push(pod),
-            None => batches.push(vec![pod]),
-        }
-    }
-    batches
+    let pod_ref = |victim: &Occupant| {
+        let pod = victim.pod_info()?;
+        Some(PodRef { namespace: pod.namespace.clone(), name: pod.name.clone(), uid: victim.uid.clone() })
+    };
+    cluster
+        .eviction_batches(victims)
+        .into_iter()
+        .map(|batch| batch.into_iter().filter_map(pod_ref).collect())
+        .collect()
 }

@@ -5,11 +5,11 @@
 
 mod pick;
 
-use std::{collections::BinaryHeap, ops::Range};
+use std::{collections::BinaryHeap, ops::Range, sync::Arc};
 
 use ullage_model::{
-    Allocation, Cluster, FilterFailure, FilterState, Member, NodeId, PodCountCache, Quorum, Remedy,
-    Resources, Share, Transaction, Unit,
+    Allocation, Cluster, FilterFailure, FilterState, Member, NodeId, PodCountCache, Preemptor, Quorum,
+    Remedy, Resources, Share, TakeBack, Transaction, Unit,
 };
 
 use self::pick::Picker;
@@ -42,6 +42,8 @@ pub(crate) struct Cycle<'a> {
     pub(crate) share: Option<Share>,
     /// Victims are being chosen as if there were no disruption budgets.
     pub(crate) breaks_budgets: bool,
+    /// Victims are being chosen in other queues too, on this ground.
+    pub(crate) take_back: Option<Arc<TakeBack>>,
 }
 
 /// The result of trying a unit in one domain.
@@ -94,12 +96,18 @@ impl<'a> Cycle<'a> {
             search_limit,
             share: None,
             breaks_budgets: false,
+            take_back: None,
         }
     }
 
     /// A cycle for some of the unit's members, which shares this one's caches and its limit on work.
     pub(crate) fn for_part<'p>(&'p mut self, part: &'p Unit, cluster: &Cluster) -> Cycle<'p> {
-        Cycle::new(part, self.policy, self.rankings, self.counter, self.effort.clone(), cluster)
+        let cycle = Cycle::new(part, self.policy, self.rankings, self.counter, self.effort.clone(), cluster);
+        Cycle { take_back: self.take_back.clone(), ..cycle }
+    }
+
+    pub(crate) fn preemptor(&self) -> Preemptor<'_> {
+        Preemptor::new(self.unit, self.take_back.as_deref())
     }
 
     /// Assumes as many members as fit in `domain`. The transaction must not have assumed any yet.

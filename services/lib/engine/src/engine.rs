@@ -1,8 +1,8 @@
 //! Decides a unit: on free capacity first, then on other units' reservations, then by preemption.
 
 use ullage_model::{
-    Cluster, NodeResources, Place, Placement, PodCountCache, Share, Transaction, Unit, Violation, Wait,
-    WaitReason,
+    Cluster, NodeResources, OverLimit, Place, Placement, PodCountCache, Share, Transaction, Unit,
+    UsableReservations, Violation, Wait, WaitReason,
 };
 
 use crate::{
@@ -12,6 +12,7 @@ use crate::{
     explain,
     nearest::{is_usable, nearest},
     preempt::{self, RecentCosts},
+    queued::{self, Grounds},
     ranking::Rankings,
     scoring::Scoring,
     share::{is_indifferent, own_domains},
@@ -101,6 +102,8 @@ impl Engine {
         advice: Vec<Advice>,
         cluster: &mut Cluster,
     ) -> (Result<Place, Wait>, Option<Shortage>) {
+        let (unit, over_limit) = queued::within_limits(unit, cluster);
+        let (unit, usable) = (&*unit, unit.usable_reservations(cluster));
         let mut cluster = Transaction::new(cluster);
         let effort = StepCounter::new(unit, self.max_steps);
         let cycle = Cycle::new(unit, &self.policy, &mut self.rankings, &mut self.counter, effort, &cluster);
@@ -109,12 +112,14 @@ impl Engine {
             cycle,
             plugins: &mut self.plugins,
             costs: &mut self.costs,
+            usable,
+            over_limit,
             shortage: None,
         };
         // A plugin's domains and a subgroup's are in an order of preference, which a share must not override.
         let has_own_order =
             advice.iter().any(|advice| !advice.domains.is_empty()) || unit_search.subgroups.has_topology();
-        let share = if has_own_order { None } else { self.share };
+        let share = if has_own_order || unit_search.over_limit.is_some() { None } else { self.share };
         remove_reservation(&unit.key, &mut cluster);
         let mut outcome = unit_search.decide(advice, share, &mut cluster);
         self.last_work = unit_search.cycle.effort.work();
@@ -133,6 +138,9 @@ struct UnitSearch<'a> {
     subgroups: Subgroups<'a>,
     plugins: &'a mut Plugins,
     costs: &'a mut RecentCosts,
+    usable: UsableReservations<'a>,
+    /// The limit that the unit's minimum is over, so that it needs victims even if it fits.
+    over_limit: Option<OverLimit>,
     /// Why the last choice of a domain failed.
     shortage: Option<Shortage>,
 }
@@ -149,11 +157,11 @@ impl UnitSearch<'_> {
         let mut domains = self.plugins.domains(unit, advice.clone(), cluster)?;
         let is_spread = share.is_some() && self.is_spread_anywhere(&domains);
         if is_spread && let Some(attempt) = self.try_nodes_of(share, &domains, cluster) {
-            return self.to_place(&attempt, cluster);
+            return to_place(&self.cycle, &attempt, cluster);
         }
         let own = share.map(|share| own_domains(share, &domains, unit, cluster)).unwrap_or_default();
         if !is_spread && let Some(attempt) = self.try_own_share(&own, cluster) {
-            return self.to_place(&attempt, cluster);
+            return to_place(&self.cycle, &attempt, cluster);
         }
 
         let mut chosen = self.choose(&domains, cluster);
@@ -161,9 +169,14 @@ impl UnitSearch<'_> {
             Ok(attempt) => attempt.assignments.len() < unit.members.len(),
             Err(wait) => wait.reason != WaitReason::Refused,
         };
-        if lacks_capacity && cluster.reservations().any(|it| unit.may_take(it)) {
+        // Before any reservation is removed, because the cache judges standings with them all.
+        let grounds = (chosen.is_err() || self.over_limit.is_some()).then(|| {
             cluster.forget_assumed();
-            let usable = cluster.reservations().filter(|it| unit.may_take(it));
+            Grounds::of(unit, cluster)
+        });
+        if lacks_capacity && cluster.reservations().any(|it| self.usable.includes(it, cluster)) {
+            cluster.forget_assumed();
+            let usable = cluster.reservations().filter(|it| self.usable.includes(it, cluster));
             for owner in Vec::from_iter(usable.map(|it| it.unit.clone())) {
                 remove_reservation(&owner, cluster);
             }
@@ -171,22 +184,41 @@ impl UnitSearch<'_> {
             domains = self.plugins.domains(unit, advice, cluster)?;
             chosen = self.choose_again(chosen.ok(), &domains, cluster);
         }
-        let mut wait = match chosen {
-            Ok(attempt) => return self.to_place(&attempt, cluster),
-            Err(wait) if wait.reason == WaitReason::Refused => return Err(wait),
-            Err(wait) => wait,
+        let (mut wait, fitting) = match (chosen, &self.over_limit) {
+            (Err(wait), _) if wait.reason == WaitReason::Refused => return Err(wait),
+            (Ok(attempt), None) => return to_place(&self.cycle, &attempt, cluster),
+            (Err(wait), None) => (wait, None),
+            (chosen, Some(over)) => {
+                cluster.forget_assumed();
+                let fitting =
+                    chosen.ok().map(|attempt| to_place(&self.cycle, &attempt, cluster)).transpose()?;
+                (queued::wait_for_limit(over), fitting)
+            }
         };
 
+        let all_domains = [&own[..], &domains].concat();
+        let search =
+            VictimSearch { domains: &all_domains, fitting, is_over_limit: self.over_limit.is_some() };
+        let Grounds { unit: part, take_backs } = grounds.unwrap_or_else(|| Grounds::of(unit, cluster));
+        for take_back in &take_backs {
+            let mut cycle = self.cycle.for_part(&part, cluster);
+            cycle.take_back = Some(take_back.clone());
+            let subgroups = Subgroups::new(&cycle, cluster);
+            if let Some(place) = search.run(&mut cycle, &subgroups, self.costs, cluster)? {
+                return Ok(place);
+            }
+        }
         if preempt::has_candidates(unit, cluster) {
-            if let Some((attempt, victims)) =
-                self.subgroups.preempt(&mut self.cycle, self.costs, &[&own[..], &domains].concat(), cluster)
+            // A search for other queues' pods on all nodes has had these victims too.
+            if take_backs.iter().all(|it| it.pool().is_some())
+                && let Some(place) = search.run(&mut self.cycle, &self.subgroups, self.costs, cluster)?
             {
-                if victims.is_empty() {
-                    self.cycle.assume_all(&attempt.assignments, cluster);
-                }
-                return Ok(Place { victims, ..self.to_place(&attempt, cluster)? });
+                return Ok(place);
             }
             wait.message.extend(preempt::describe_obstacles(&self.cycle, &domains, cluster));
+        }
+        if let Some(take_back) = take_backs.last() {
+            wait.message += &preempt::describe_lenders(&self.cycle, take_back, cluster);
         }
         if unit.is_starving {
             self.cycle.effort = self.cycle.effort.renewed();
@@ -324,29 +356,73 @@ impl UnitSearch<'_> {
             _ => chosen,
         }
     }
+}
 
-    /// Turns an attempt into a decision. Fails if no plugin has kept the attempt to the gang's affinity.
-    fn to_place(&self, attempt: &Attempt, cluster: &Cluster) -> Result<Place, Wait> {
-        let name = |id| cluster.node(id).map(|node| node.name.clone()).unwrap_or_default();
-        let placements: Vec<_> = attempt
-            .assignments
-            .iter()
-            .map(|it| Placement { uid: self.cycle.member(it).uid.clone(), node: name(it.node) })
-            .collect();
-        let reserve: Vec<_> = attempt
-            .to_reserve
-            .iter()
-            .map(|(&id, resources)| NodeResources { node: name(id), resources: resources.clone() })
-            .collect();
-        let nodes = placements.iter().map(|it| &it.node).chain(reserve.iter().map(|it| &it.node));
-        let unmet = match self.cycle.unit.check_affinity(nodes, cluster) {
-            Ok(()) => return Ok(Place { placements, reserve, victims: Vec::new() }),
-            Err(Violation::NotSelected(_)) => "a node selector",
-            Err(_) => "a required topology",
+/// One search for victims, which is run for each ground that the unit has.
+struct VictimSearch<'a> {
+    domains: &'a [Domain],
+    /// Nodes on which the unit fits as they are.
+    fitting: Option<Place>,
+    is_over_limit: bool,
+}
+
+impl VictimSearch<'_> {
+    /// The members of a placement without victims are left assumed.
+    fn run<'u>(
+        &self,
+        cycle: &mut Cycle<'u>,
+        subgroups: &Subgroups<'u>,
+        costs: &mut RecentCosts,
+        cluster: &mut Transaction,
+    ) -> Result<Option<Place>, Wait> {
+        let mut place = match &self.fitting {
+            Some(place) => place.clone(),
+            None => {
+                let Some((attempt, victims)) = subgroups.preempt(cycle, costs, self.domains, cluster) else {
+                    return Ok(None);
+                };
+                if victims.is_empty() && !self.is_over_limit {
+                    cycle.assume_all(&attempt.assignments, cluster);
+                }
+                Place { victims, ..to_place(cycle, &attempt, cluster)? }
+            }
         };
-        let why = format!("the group has {unmet}, and this plugin is not enabled");
-        Err(explain::refusal(self.cycle.unit, "JobLevelAffinity", Refusal::Refused(why)))
+        if self.is_over_limit {
+            let request = cycle.unit.whole_queue_request(cluster.queues()).unwrap_or_default();
+            match preempt::with_victims_for_limits(cycle, &request, place.victims, cluster) {
+                // With none, the unit only has to wait for pods that are terminating.
+                Some(victims) if !victims.is_empty() => place.victims = victims,
+                _ => return Ok(None),
+            }
+        }
+        // Reprieves can make a plan unfair, if pods that were judged together no longer go together.
+        let is_fair = cycle.unit.queue().is_none()
+            || cycle.preemptor().check_victims(&place.victims, std::iter::empty(), cluster).is_ok();
+        Ok(is_fair.then_some(place))
     }
+}
+
+/// Turns an attempt into a decision. Fails if no plugin has kept the attempt to the gang's affinity.
+fn to_place(cycle: &Cycle, attempt: &Attempt, cluster: &Cluster) -> Result<Place, Wait> {
+    let name = |id| cluster.node(id).map(|node| node.name.clone()).unwrap_or_default();
+    let placements: Vec<_> = attempt
+        .assignments
+        .iter()
+        .map(|it| Placement { uid: cycle.member(it).uid.clone(), node: name(it.node) })
+        .collect();
+    let reserve: Vec<_> = attempt
+        .to_reserve
+        .iter()
+        .map(|(&id, resources)| NodeResources { node: name(id), resources: resources.clone() })
+        .collect();
+    let nodes = placements.iter().map(|it| &it.node).chain(reserve.iter().map(|it| &it.node));
+    let unmet = match cycle.unit.check_affinity(nodes, cluster) {
+        Ok(()) => return Ok(Place { placements, reserve, victims: Vec::new() }),
+        Err(Violation::NotSelected(_)) => "a node selector",
+        Err(_) => "a required topology",
+    };
+    let why = format!("the group has {unmet}, and this plugin is not enabled");
+    Err(explain::refusal(cycle.unit, "JobLevelAffinity", Refusal::Refused(why)))
 }
 
 /// Removes the reserved resources and nominated pods of the unit with the key `owner`.

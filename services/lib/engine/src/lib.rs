@@ -19,6 +19,7 @@ mod plugins;
 mod policy;
 mod preempt;
 mod property;
+mod queued;
 mod ranking;
 mod registry;
 mod remainder;

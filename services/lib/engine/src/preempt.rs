@@ -7,6 +7,7 @@
 
 mod candidates;
 mod costs;
+mod limits;
 mod node;
 mod obstacles;
 mod reprieve;
@@ -21,7 +22,11 @@ use self::{
     costs::{CostKey, NodeCosts},
     victims::{Cost, Loss, Victims},
 };
-pub(crate) use self::{costs::RecentCosts, obstacles::describe_obstacles};
+pub(crate) use self::{
+    costs::RecentCosts,
+    limits::with_victims_for_limits,
+    obstacles::{describe_lenders, describe_obstacles},
+};
 use crate::{
     Domain,
     cycle::{Attempt, Cycle},
@@ -48,7 +53,11 @@ pub(crate) struct Plan {
 /// Whether any pod has a priority that `unit` may preempt.
 pub(crate) fn has_candidates(unit: &Unit, cluster: &Cluster) -> bool {
     let threshold = unit.victims_below();
-    unit.preemption != Preemption::Never && cluster.priorities().any(|(priority, _)| priority < threshold)
+    unit.preemption != Preemption::Never
+        && match unit.queue().filter(|_| !cluster.queues().is_empty()) {
+            Some(queue) => cluster.queues().has_pods_below(queue, threshold),
+            None => cluster.priorities().any(|(priority, _)| priority < threshold),
+        }
 }
 
 /// The tables of costs for a unit's pod classes.
@@ -65,7 +74,7 @@ impl CostTables {
     fn new(cycle: &Cycle, mut table_for: impl FnMut(&CostKey) -> NodeCosts) -> Self {
         let mut tables = Self::default();
         for (index, class) in cycle.classes.iter().enumerate() {
-            let key = CostKey::new(cycle.unit, class.members[0]);
+            let key = CostKey::new(cycle.preemptor(), class.members[0]);
             let mut at = tables.all.iter().position(|(other, ..)| *other == key);
             if at.is_none() && tables.all.len() < MAX_TABLES {
                 at = Some(tables.all.len());
@@ -106,7 +115,7 @@ pub(crate) fn plan(
         CostTables::default()
     };
     // For a lone pod, any node that has the lowest possible cost will do.
-    let target_cost = (unit.members.len() == 1).then(|| Cost::least(unit, cluster));
+    let target_cost = (unit.members.len() == 1).then(|| Cost::least(cycle.preemptor(), cluster));
     tables.fill_in(target_cost, cycle, cluster);
     let mut best = cheapest_plan(cycle, domains, &tables, cluster);
     if target_cost.is_some_and(|target_cost| best.as_ref().is_none_or(|plan| plan.cost > target_cost))
@@ -148,7 +157,7 @@ fn cheapest_plan(
     cluster: &mut Transaction,
 ) -> Option<Plan> {
     let unit = cycle.unit;
-    let least_cost = Cost::least(unit, cluster);
+    let least_cost = Cost::least(cycle.preemptor(), cluster);
     let least_requests = gang::least_requests(unit);
     let is_simple = cycle.classes.len() == 1 && unit.min_resources.is_empty();
     // If the first class must be placed, no plan costs less than the cheapest node for one of its members.
@@ -194,7 +203,7 @@ fn cheapest_plan(
 /// Whether what is free and what the pods of a lower priority request add up to `requests`.
 fn could_fit(cycle: &Cycle, requests: &Resources, domain: &Domain, cluster: &Cluster) -> bool {
     let ids = domain.ids(cluster);
-    let threshold = cycle.unit.victims_below();
+    let threshold = cycle.preemptor().victims_below();
     cycle.effort.spend(ids.len());
     requests.iter().all(|(name, amount)| {
         let column = cluster.column(name);
@@ -264,11 +273,11 @@ fn greedy(
 
 /// Evicts everything up to some priority and tries the unit as on free capacity, from the lowest priority up.
 fn by_removing_all(cycle: &mut Cycle, domain: &Domain, cluster: &mut Transaction) -> Option<Plan> {
-    let unit = cycle.unit;
     let ids = domain.ids(cluster);
     let pods = ids.iter().flat_map(|&id| cluster.occupants_on(id));
-    let priorities =
-        Vec::from_iter(BTreeSet::from_iter(pods.filter_map(|pod| unit.victim_priority(pod, cluster))));
+    let priorities = Vec::from_iter(BTreeSet::from_iter(
+        pods.filter_map(|pod| cycle.preemptor().victim_priority(pod, cluster).ok()),
+    ));
     let losses = Loss::kinds_for(ids.iter().flat_map(|&id| cluster.occupants_on(id)));
     let stride = priorities.len().div_ceil(MAX_REMOVAL_LEVELS).max(1);
     for max_priority in priorities.chunks(stride).map(|chunk| chunk.last().copied()) {

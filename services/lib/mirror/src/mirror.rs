@@ -3,8 +3,10 @@
 use foldhash::HashMap;
 use tonic::{Status, Streaming};
 use ullage_mesh::{Channel, long_lived};
-use ullage_model::{Allocation, Change, Cluster, Name, Occupant, Place, Purpose, Unit, Wait};
-use ullage_proto::cache::{Cursor, WatchRequest, WatchResponse, cache_service_client::CacheServiceClient};
+use ullage_model::{Allocation, Change, Cluster, Name, Occupant, Place, Purpose, QueueChange, Unit, Wait};
+use ullage_proto::cache::{
+    Cursor, WatchRequest, WatchResponse, cache_service_client::CacheServiceClient, change::Kind,
+};
 
 use crate::{Malformed, Wire};
 
@@ -36,6 +38,8 @@ pub struct Mirror {
     victims: HashMap<Name, Victim>,
     /// By UID: the reservations that only this mirror counts as used so far, with the decision that used each.
     used: HashMap<Name, (u64, Occupant)>,
+    /// By unit key: the reservations that only this mirror charges to a queue so far, with the decision that made each.
+    charged: HashMap<Name, u64>,
     stream: Option<Streaming<WatchResponse>>,
 }
 
@@ -74,11 +78,21 @@ impl Mirror {
             self.assumed.clear();
             self.victims.clear();
             self.used.clear();
+            self.charged.clear();
         }
         // A message that is only half applied leaves nothing to resume from.
         self.cursor = None;
         // A kind of change from a newer cache concerns rules that this mirror's owner does not apply.
+        let mut to_queues = Vec::new();
         for change in response.changes.into_iter().filter(|change| change.kind.is_some()) {
+            if matches!(change.kind, Some(Kind::Queue(_) | Kind::QueueShare(_) | Kind::ReservationQueue(_))) {
+                let change = QueueChange::from_wire(change)?;
+                if let QueueChange::Reservation(unit, _) = &change {
+                    self.charged.remove(unit);
+                }
+                to_queues.push(change);
+                continue;
+            }
             let change = Change::from_wire(change)?;
             match &change {
                 Change::Occupant(Occupant { uid, .. }) | Change::OccupantRemoved(uid) => {
@@ -97,6 +111,8 @@ impl Mirror {
             }
             self.cluster.apply(change);
         }
+        // Together, because a change to the tree counts every pod again. The result does not depend on the order.
+        self.cluster.apply_to_queues(to_queues);
         self.cursor = response.cursor;
         Ok(())
     }
@@ -145,6 +161,13 @@ impl Mirror {
         }
         // Only the cache may change a reservation that it has made, since a refusal could not restore it.
         if !to_reserve.is_empty() && self.cluster.reserved_for(&unit.key).next().is_none() {
+            if let Some(queue) = unit.queue()
+                && self.cluster.queues().of_reservation(&unit.key).is_none()
+            {
+                self.charged.insert(unit.key.clone(), decision);
+                self.cluster
+                    .apply_to_queues([QueueChange::Reservation(unit.key.clone(), Some(queue.clone()))]);
+            }
             let nominated = plan.map(|place| nominated(unit, place)).unwrap_or_default();
             for occupant in unit.reservation(purpose).occupants(&to_reserve).chain(nominated) {
                 self.assumed.insert(occupant.uid.clone(), decision);
@@ -199,6 +222,8 @@ impl Mirror {
         for (uid, _) in self.assumed.extract_if(|_, decision| is_forgotten(*decision)) {
             self.cluster.apply(Change::OccupantRemoved(uid));
         }
+        let charged = self.charged.extract_if(|_, decision| is_forgotten(*decision));
+        self.cluster.apply_to_queues(charged.map(|(unit, _)| QueueChange::Reservation(unit, None)));
         for (_, (_, reserved)) in self.used.extract_if(|_, (decision, _)| is_forgotten(*decision)) {
             self.cluster.apply(Change::Occupant(reserved));
         }

@@ -2,6 +2,7 @@
 
 mod decision;
 mod pods;
+mod queues;
 mod report;
 mod scheduling_spec;
 mod state;

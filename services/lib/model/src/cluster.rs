@@ -10,6 +10,7 @@ mod journal;
 mod node_occupants;
 mod occupant;
 mod occupant_index;
+mod queues;
 mod replica_hosts;
 mod requested;
 mod selection;
@@ -24,6 +25,7 @@ use std::{
 
 use foldhash::HashMap;
 
+pub(crate) use self::journal::Journal;
 pub use self::{
     budgets::Budget,
     columns::Column,
@@ -35,15 +37,14 @@ use self::{
     budgets::Budgets,
     columns::Columns,
     evictions::{EasierToEvict, EvictionJournal},
-    journal::Journal,
     node_occupants::{AttachedVolume, NodeOccupants},
     occupant_index::OccupantIndex,
     replica_hosts::ReplicaHosts,
     requested::{ByLifetime, ByPriority, Requested},
 };
 use crate::{
-    Details, FilterFailure, Gang, HostPort, Labels, Name, Node, PodInfo, PodSelector, PodTerm, Report,
-    Reservation, Resources, SchedulingSpec, Volume, numa,
+    Details, FilterFailure, Gang, HostPort, Labels, Name, Node, PodInfo, PodSelector, PodTerm, Queues,
+    Report, Reservation, Resources, SchedulingSpec, Volume, numa,
 };
 
 /// Pod counts that have missed more arrivals and departures than this are rebuilt.
@@ -104,6 +105,7 @@ pub struct Cluster {
     volumes: BTreeMap<Name, Arc<Volume>>,
     budgets: Budgets,
     gangs: HashMap<Name, Gang>,
+    queues: Queues,
 
     node_count: usize,
     /// How many nodes have NUMA zones and a topology policy that rejects pods.
@@ -177,7 +179,7 @@ impl Cluster {
         self.remove_for_dry_run(uid).map(|occupant| *occupant)
     }
 
-    /// The changes that build this state from nothing, nodes first.
+    /// The changes that build this state from nothing, nodes first. The queues have [their own](Queues::snapshot).
     pub fn snapshot(&self) -> Vec<Change> {
         let nodes = self.slots.iter().filter_map(|slot| slot.node.clone()).map(Change::Node);
         let reports = self.slots.iter().filter_map(|slot| slot.report.clone()).map(Change::Report);
@@ -209,8 +211,10 @@ impl Cluster {
         }
         let old_node = slot.node.clone();
         let old_details = slot.report.as_ref().map(|report| report.details.clone());
-        *part(slot) = new;
+        self.charge_node(id, -1);
+        *part(&mut self.slots[id]) = new;
         self.update_allocatable(id);
+        self.charge_node(id, 1);
 
         let slot = &self.slots[id];
         self.node_count =
@@ -319,6 +323,7 @@ impl Cluster {
         let slot = &mut self.slots[id];
         slot.occupants.update(occupant, sign);
         self.index.update(occupant, sign);
+        self.queues.count_occupant(occupant, slot.node.as_deref(), sign);
         for (resource, amount) in occupant.requests.iter() {
             let amount = i128::from(sign) * i128::from(amount);
             let total = slot.requested.add(resource, occupant.lifetime_class(), amount);

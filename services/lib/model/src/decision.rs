@@ -8,8 +8,8 @@ use std::{collections::BTreeMap, time::Duration};
 use foldhash::{HashMap, HashSet, HashSetExt};
 
 use crate::{
-    Allocation, Cluster, FilterFailure, FilterState, Member, Name, NodeId, NodeResources, OccupantKind,
-    PodCountCache, Purpose, Resources, Transaction, Unit,
+    Allocation, Cluster, FilterFailure, FilterState, Horizon, Member, Name, NodeId, NodeResources,
+    OccupantKind, PodCountCache, Purpose, Resources, Transaction, Unit, UsableReservations,
 };
 
 /// Nodes for a unit's members.
@@ -176,14 +176,16 @@ impl Unit {
             return Err(Violation::TooLittle(unreserved));
         }
 
+        let usable = self.usable_reservations(cluster);
         let mut cluster = Transaction::new(cluster);
-        for uid in self.displaceable_nominated_pods(&cluster).iter().chain(&place.victims) {
+        for uid in displaceable_nominated_pods(&usable, &cluster).iter().chain(&place.victims) {
             cluster.remove(uid);
         }
+        self.check_queue(place, &cluster)?;
         let mut allocations = Vec::new();
         for (placement, member) in place.placements.iter().zip(&members) {
             let allocation = self
-                .check_member(member, &placement.node, &cluster, counter)
+                .check_member(member, &placement.node, &usable, &cluster, counter)
                 .map_err(|misfit| Violation::DoesNotFit { placement: placement.clone(), misfit })?;
             // A lone pod need not be assumed, since nothing is checked after it.
             if members.len() > 1 || !place.reserve.is_empty() {
@@ -192,7 +194,7 @@ impl Unit {
             allocations.push(allocation);
         }
         check_reserve_on_nodes(&place.reserve, &remainder, &cluster, |id, resources| {
-            cluster.check_free(id, resources, |reservation| self.may_take(reservation))
+            cluster.check_free(id, resources, |reservation| usable.includes(reservation, &cluster))
         })?;
         let nodes = place.placements.iter().map(|placement| &placement.node);
         self.check_affinity(nodes.chain(place.reserve.iter().map(|it| &it.node)), &cluster)?;
@@ -217,24 +219,29 @@ impl Unit {
         }
     }
 
-    /// The UIDs of the nominated pods whose place this unit may take.
-    fn displaceable_nominated_pods(&self, cluster: &Cluster) -> Vec<Name> {
-        let usable =
-            cluster.reservations().filter(|it| it.purpose == Purpose::Preempting && self.may_take(it));
-        let reserved = usable.flat_map(|reservation| cluster.reserved_for(&reservation.unit));
-        let nominated = reserved.filter(|occupant| matches!(occupant.kind(), OccupantKind::NominatedPod(..)));
-        nominated.map(|occupant| occupant.uid.clone()).collect()
+    /// Checks the limits of the unit's queue. `cluster` is without the victims.
+    fn check_queue(&self, place: &Place, cluster: &Cluster) -> Result<(), Violation> {
+        let (Some(request), Some(first)) = (self.queue_request_of(place, cluster), place.placements.first())
+        else {
+            return Ok(());
+        };
+        let horizon = if place.victims.is_empty() { Horizon::Now } else { Horizon::AfterTermination };
+        self.check_limits(&request, horizon, cluster).map_err(|over| Violation::DoesNotFit {
+            placement: first.clone(),
+            misfit: FilterFailure::Insufficient(over.lacking()),
+        })
     }
 
     fn check_member(
         &self,
         member: &Member,
         node: &str,
+        usable: &UsableReservations,
         cluster: &Cluster,
         counter: &mut PodCountCache,
     ) -> Result<Allocation, FilterFailure> {
         let id = cluster.id(node).ok_or(FilterFailure::Absent)?;
-        cluster.fit(member.spec(), id, |reservation| self.may_take(reservation))?;
+        cluster.fit(member.spec(), id, |reservation| usable.includes(reservation, cluster))?;
         FilterState::new(&self.namespace, member, cluster, counter).check(id, cluster)
     }
 
@@ -288,6 +295,15 @@ impl Cluster {
         }
         Ok(())
     }
+}
+
+/// The UIDs of the nominated pods whose place a unit may take.
+fn displaceable_nominated_pods(usable: &UsableReservations, cluster: &Cluster) -> Vec<Name> {
+    let usable =
+        cluster.reservations().filter(|it| it.purpose == Purpose::Preempting && usable.includes(it, cluster));
+    let reserved = usable.flat_map(|reservation| cluster.reserved_for(&reservation.unit));
+    let nominated = reserved.filter(|occupant| matches!(occupant.kind(), OccupantKind::NominatedPod(..)));
+    nominated.map(|occupant| occupant.uid.clone()).collect()
 }
 
 /// Checks that `reserve` adds up to no more than `limit`, and that `check_node` passes for each of its nodes.

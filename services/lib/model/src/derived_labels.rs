@@ -39,6 +39,23 @@ pub const LOWER_PRIORITY: &str = "ullage:lower-priority";
 /// On a pod that is in a subgroup: its [path](crate::Subgroup::path_in), as JSON.
 pub const SUBGROUPS: &str = "ullage:subgroups";
 
+/// On a pod or a member, while there are queues: the key of its queue.
+pub const QUEUE: &str = "ullage:queue";
+
+/// The key of the queue that a pod with these labels is in.
+pub fn queue_of(labels: &Labels) -> Option<&Name> {
+    labels.get(QUEUE)
+}
+
+/// On such a pod: it opts out of preemption for as long as it runs.
+pub const NON_PREEMPTIBLE: &str = "ullage:non-preemptible";
+/// On a bound pod: other queues may not preempt it until this date, in Unix seconds.
+pub const MIN_RUNTIME_ENDS: &str = "ullage:min-runtime-ends";
+/// On a bound pod: the same, for its own queue's units.
+pub const MIN_RUNTIME_WITHIN_ENDS: &str = "ullage:min-runtime-within-ends";
+/// On every member of a unit: it may not preempt other queues' pods for now.
+pub const NO_TAKE_BACK: &str = "ullage:no-take-back";
+
 /// On a node, followed by a tier: the name of the node's highest HyperNode of at most that tier.
 const HYPER_NODE: &str = "ullage:hypernode-tier-";
 

@@ -6,6 +6,7 @@
 mod host_ports;
 mod numa;
 mod pod_affinity;
+mod pool_limits;
 mod topology_spread;
 mod volumes;
 
@@ -136,9 +137,11 @@ constraints! {
     topology_spread: topology_spread::TopologySpread<'a>,
     pod_affinity: pod_affinity::InterPodAffinity<'a>,
     numa: numa::Numa<'a>,
+    pool_limits: crate::queues::PoolLimits,
 }
 
-/// The state of every filter for one pod: host ports, volumes, topology spread, inter-pod affinity and NUMA zones.
+/// The state of every filter for one pod: host ports, volumes, topology spread, inter-pod affinity, NUMA zones and
+/// queues' limits on node pools.
 ///
 /// The state is valid only until the cluster changes.
 pub struct FilterState<'a>(Constraints<'a>);

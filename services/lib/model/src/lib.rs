@@ -1,4 +1,4 @@
-//! Quantities, pod requests, cluster state, filters and the victim policy.
+//! Quantities, pod requests, cluster state, filters, queues and the victim policy.
 //!
 //! The cache and every scheduler share these types, so a commit is checked by the rules it was decided with.
 //! Nothing here does I/O.
@@ -24,6 +24,7 @@ mod pod_info;
 mod preemption;
 mod preference_scores;
 mod quantity;
+mod queues;
 mod remainder;
 mod report;
 mod request;
@@ -59,9 +60,13 @@ pub use node::{Node, Taint, TaintEffect, parse_node_name};
 pub use numa::{Alignment, Container, NumaBinding, Policy as NumaPolicy, Zones};
 pub use peers::{AffinityKind, HostPort, PodSelector, PodTerm, Spread};
 pub use pod_info::{PodConstraints, PodInfo};
-pub use preemption::{BudgetUse, GangSurplus, SYSTEM_CLUSTER_CRITICAL};
+pub use preemption::{BudgetUse, GangSurplus, Preemptor, SYSTEM_CLUSTER_CRITICAL};
 pub use preference_scores::PreferenceScores;
 pub use quantity::{Quantity, QuantityError};
+pub use queues::{
+    Horizon, LimitKind, Losses, MAX_QUEUE_DEPTH, NodePool, OverLimit, Queue, QueueChange, QueuePreemption,
+    QueueRank, QueueRequest, QueueUse, Queues, Standing, TakeBack, UsableReservations,
+};
 pub use remainder::distribute_resources;
 pub use report::{Details, Property, Report, Zone};
 pub use request::{InitContainer, PodRequests};

@@ -3,16 +3,16 @@
 //! The engine searches for victims by these rules, and the cache checks a decision by the same ones.
 
 mod facts;
+mod preemptor;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeMap;
 
-use foldhash::HashSet;
-
+pub use self::preemptor::Preemptor;
 use crate::{
-    Budget, Change, Cluster, Gang, Name, Occupant, OccupantKind, PodInfo, Preemption, Purpose, Reservation,
-    ReservationAccess, Unit, Violation, subgroups::SubgroupSurplus,
+    Budget, Change, Cluster, Gang, Name, Occupant, OccupantKind, PodInfo, Preemption, Reservation, Unit,
+    Violation, subgroups::SubgroupSurplus,
 };
 
 /// The value of the PriorityClass `system-cluster-critical`, which is above any that users can create.
@@ -93,63 +93,16 @@ impl Unit {
     }
 
     /// Whether this unit may use the resources of `reservation`. That evicts nothing, so its preemption policy does
-    /// not matter.
+    /// not matter. Among queues, ask [`usable_reservations`](Self::usable_reservations).
     pub fn may_take(&self, reservation: &Reservation) -> bool {
         reservation.unit == self.key
             || reservation.priority < self.priority
-            || match self.precedence {
-                ReservationAccess::Ordinary => false,
-                ReservationAccess::Running => reservation.purpose == Purpose::Starving,
-                ReservationAccess::PartBound => reservation.purpose != Purpose::Preempting,
-            }
+            || self.precedence.allows(reservation.purpose)
     }
 
-    /// The priority that `occupant` counts as having, if this unit may evict it or wait for it to terminate.
+    /// The priority that `occupant` counts as having, if this unit may evict it by priority or wait for it to terminate.
     pub fn victim_priority(&self, occupant: &Occupant, cluster: &Cluster) -> Option<i32> {
-        self.check_victim(occupant, cluster).ok()
-    }
-
-    /// The [`victim_priority`](Self::victim_priority), or why there is none.
-    fn check_victim(&self, occupant: &Occupant, cluster: &Cluster) -> Result<i32, &'static str> {
-        let pod = occupant.as_preemptible()?;
-        if self.preemption == Preemption::Never {
-            return Err("this unit may not preempt");
-        }
-        let is_own = !pod.gang.is_empty() && pod.gang == self.key;
-        let is_displaced = is_own && self.displaces_surplus();
-        if !is_displaced && !self.may_preempt(pod.priority) {
-            return Err("its priority is not below this unit's");
-        }
-        if pod.is_terminating() {
-            if self.preemption == Preemption::OfStaying {
-                return Err("it is terminating, and this unit no longer waits for terminating pods");
-            }
-            if pod.is_stuck() {
-                return Err("it is stuck terminating");
-            }
-            return Ok(pod.priority);
-        }
-        if self.excluded_victims().contains(&occupant.uid) {
-            return Err("its eviction was refused recently");
-        }
-        if is_own && !is_displaced {
-            return Err("it is a member of this unit's own gang");
-        }
-        // A protected pod counts as having a higher priority, so that the units which may evict it try others first.
-        let priority = match pod.protection().filter(|_| !is_displaced) {
-            Some((below, _)) if self.priority < below => return Err("it is protected from preemption"),
-            Some((below, _)) => pod.priority.max(below.saturating_sub(1)),
-            None => pod.priority,
-        };
-        if pod.gang.is_empty() {
-            return Ok(priority);
-        }
-        // Such a gang is another scheduler's, and might be cut below its minimum.
-        let gang = cluster.gang(&pod.gang).ok_or("its gang's minimum is not known")?;
-        if !is_displaced && !self.may_preempt(gang.priority) {
-            return Err("its gang's priority is not below this unit's");
-        }
-        Ok(priority.max(gang.priority))
+        Preemptor::new(self, None).victim_priority(occupant, cluster).ok()
     }
 
     /// Checks priorities, budgets and gangs. `evicting` are the UIDs of other units' victims.
@@ -159,42 +112,7 @@ impl Unit {
         evicting: impl Iterator<Item = &'a Name>,
         cluster: &Cluster,
     ) -> Result<(), Violation> {
-        let bad = |uid: &Name, why| Violation::BadVictim { uid: uid.clone(), why };
-        let mut evicted = HashSet::default();
-        for uid in victims {
-            let victim = cluster.occupant(uid).ok_or_else(|| bad(uid, "it is not on any node"))?;
-            self.check_victim(victim, cluster).map_err(|why| bad(uid, why))?;
-            if !evicted.insert(uid) {
-                return Err(bad(uid, "it is named twice"));
-            }
-        }
-        let running = |uid: &Name| cluster.occupant(uid)?.pod_info().filter(|pod| !pod.is_terminating());
-        for uid in evicting {
-            if !evicted.insert(uid) && running(uid).is_some() {
-                return Err(bad(uid, "it is about to be evicted for another unit"));
-            }
-        }
-        let mut total = BudgetUse::default();
-        for pod in evicted.iter().filter_map(|uid| running(uid)) {
-            total.add(&BudgetUse::of_every_budget(pod, cluster));
-        }
-        let mut gangs = HashSet::default();
-        for uid in victims {
-            let Some(pod) = running(uid) else { continue };
-            if !self.may_break_budgets() {
-                let own = BudgetUse::of(pod, cluster)
-                    .ok_or_else(|| bad(uid, "it has more than one disruption budget"))?;
-                if own.0.iter().any(|(key, own)| total.evictions(key) > own.allowed) {
-                    return Err(bad(uid, "its disruption budget does not allow it"));
-                }
-            }
-            if gangs.insert(&pod.gang) {
-                cluster
-                    .check_gang_loss(&pod.gang, self, |uid| evicted.contains(uid))
-                    .map_err(|why| bad(uid, why))?;
-            }
-        }
-        Ok(())
+        Preemptor::new(self, None).check_victims(victims, evicting, cluster)
     }
 }
 

@@ -96,6 +96,17 @@ impl Resources {
         self.merge(fallback, |ours, _| ours)
     }
 
+    /// An amount of `resource`, on a node pool or not, as it is written in a manifest: `1500m`, `4Gi`.
+    pub fn quantity(resource: &str, amount: i64) -> String {
+        let units: &[(i64, &str)] = match crate::NodePool::resource_of(resource) {
+            CPU => &[(1000, ""), (1, "m")],
+            _ if amount == 0 => &[],
+            _ => &[(1 << 30, "Gi"), (1 << 20, "Mi")],
+        };
+        let (size, suffix) = units.iter().find(|(size, _)| amount % size == 0).unwrap_or(&(1, ""));
+        format!("{}{suffix}", amount / size)
+    }
+
     fn merge(&self, other: &Self, combine: fn(i64, i64) -> i64) -> Self {
         match (self.0.is_empty(), other.0.is_empty()) {
             (_, true) => self.clone(),
@@ -121,12 +132,7 @@ impl Resources {
 impl fmt::Display for Resources {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (index, (name, amount)) in self.iter().enumerate() {
-            let units: &[(i64, &str)] = match name.as_str() {
-                CPU => &[(1000, ""), (1, "m")],
-                _ => &[(1 << 30, "Gi"), (1 << 20, "Mi")],
-            };
-            let (size, suffix) = units.iter().find(|(size, _)| amount % size == 0).unwrap_or(&(1, ""));
-            write!(f, "{}{name} {}{suffix}", if index == 0 { "" } else { ", " }, amount / size)?;
+            write!(f, "{}{name} {}", if index == 0 { "" } else { ", " }, Self::quantity(name, amount))?;
         }
         Ok(())
     }

@@ -3,10 +3,10 @@
 //! A cost is computed when it is needed, and dropped when its node changes or a pod there becomes easier to evict.
 //! So a cached cost is never too high. It may be too low, which shows when the node is tried.
 
-use std::{collections::BTreeSet, ops::Bound};
+use std::{collections::BTreeSet, ops::Bound, sync::Arc};
 
 use hashlink::LruCache;
-use ullage_model::{Cluster, Member, NodeId, Preemption, Unit, Version};
+use ullage_model::{Cluster, Labels, Member, Name, NodeId, Preemption, Preemptor, TakeBack, Version};
 
 use super::{
     node,
@@ -22,6 +22,8 @@ const MAX_TABLES: usize = 32;
 pub(super) struct NodeCosts {
     /// The positions in the cluster's node journal and eviction journal.
     versions: Option<(Version, Version)>,
+    /// The ground that the costs were last computed on. Queues' use changes costs without a change on the node.
+    take_back: Option<Arc<TakeBack>>,
     unknown: BTreeSet<NodeId>,
     /// `None` where no eviction helps, or the cost is unknown.
     of_node: Vec<Option<Cost>>,
@@ -53,6 +55,11 @@ impl NodeCosts {
         cycle: &Cycle,
         cluster: &Cluster,
     ) {
+        let earlier = std::mem::replace(&mut self.take_back, cycle.take_back.clone());
+        if self.take_back.as_ref().zip(earlier).is_some_and(|(now, earlier)| !now.is_no_easier_than(&earlier))
+        {
+            self.versions = None;
+        }
         self.catch_up(cluster);
         let mut victims = Victims::new(cycle, None);
         while self.cheapest.first().zip(target_cost).is_none_or(|(first, target_cost)| first.0 > target_cost)
@@ -83,19 +90,35 @@ impl NodeCosts {
             }
         } else {
             let nodes = cluster.id_limit();
-            *self = Self { unknown: (0..nodes).collect(), of_node: vec![None; nodes], ..Self::default() };
+            (self.unknown, self.of_node) = ((0..nodes).collect(), vec![None; nodes]);
+            self.cheapest.clear();
         }
         self.versions = Some((cluster.version(), cluster.eviction_version()));
     }
 }
 
-/// The scheduling spec, the priority, and whether terminating pods are ignored.
+/// What is equal for pods that share a table.
 #[derive(PartialEq, Eq, Hash)]
-pub(super) struct CostKey(SpecKey, i32, bool);
+pub(super) struct CostKey {
+    spec: SpecKey,
+    priority: i32,
+    ignores_terminating: bool,
+    queue: Option<Name>,
+    /// If other queues' pods are victims too: the selector of the nodes where they are.
+    takes_back_on: Option<Labels>,
+}
 
 impl CostKey {
-    pub(super) fn new(unit: &Unit, pod: &Member) -> Self {
-        Self(SpecKey(pod.spec().clone()), unit.priority, unit.preemption == Preemption::OfStaying)
+    pub(super) fn new(preemptor: Preemptor, pod: &Member) -> Self {
+        let unit = preemptor.unit();
+        let nodes = |it: &TakeBack| it.pool().map(|pool| pool.node_selector.clone()).unwrap_or_default();
+        Self {
+            spec: SpecKey(pod.spec().clone()),
+            priority: unit.priority,
+            ignores_terminating: unit.preemption == Preemption::OfStaying,
+            queue: unit.queue().cloned(),
+            takes_back_on: preemptor.take_back().map(nodes),
+        }
     }
 }
 

@@ -101,7 +101,7 @@ pub(super) fn by_resources(
     }
     victims.effort.spend(1);
     let lacking = lacking(pod, id, cluster);
-    let threshold = victims.unit.victims_below();
+    let threshold = victims.preemptor().victims_below();
     if lacking.iter().any(|&(name, amount)| amount > cluster.requested_below(id, name, threshold)) {
         return None;
     }
@@ -139,7 +139,7 @@ fn cheapest(
     let mut priorities = BTreeSet::new();
     let mut has_gangs = false;
     for occupant in cluster.occupants_on(id) {
-        if let Some(cost) = Cost::of_victim(occupant, victims.unit, cluster) {
+        if let Some(cost) = Cost::of_victim(occupant, victims.preemptor(), cluster) {
             priorities.insert(cost.raised_to(victims.base_priority).priority);
             has_gangs |= occupant.pod_info().is_some_and(|pod| !pod.gang.is_empty());
         }

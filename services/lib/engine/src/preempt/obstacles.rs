@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::HashSet;
 use ullage_model::{
-    Cluster, LifetimeClass, Name, NodeId, Occupant, OccupantKind, PodInfo, SYSTEM_CLUSTER_CRITICAL, Unit,
+    Cluster, LifetimeClass, Losses, Name, NodeId, Occupant, OccupantKind, PodInfo, Preemptor,
+    SYSTEM_CLUSTER_CRITICAL, TakeBack, Unit, derived_labels,
 };
 
 use super::{could_fit, node};
@@ -25,6 +26,36 @@ pub(crate) fn describe_obstacles(cycle: &Cycle, domains: &[Domain], cluster: &Cl
     let named = Vec::from_iter(all.iter().take(MAX_NAMED).map(String::as_str)).join(", ");
     let more = if all.len() > MAX_NAMED { " and more" } else { "" };
     (!all.is_empty()).then(|| format!("; preemption is prevented by {named}{more}"))
+}
+
+/// A clause for the message of a unit that may take capacity back, and has no plan.
+pub(crate) fn describe_lenders(cycle: &Cycle, take_back: &TakeBack, cluster: &Cluster) -> String {
+    let preemptor = Preemptor::new(cycle.unit, Some(take_back));
+    let is_usable = |&id: &NodeId| {
+        cycle.classes.iter().any(|class| cycle.policy.check_static_filters(class.spec, id, cluster).is_ok())
+    };
+    let mut reasons = BTreeSet::new();
+    let nodes = cluster.nodes().map(|(id, _)| id).filter(is_usable);
+    for occupant in nodes.flat_map(|id| cluster.occupants_on(id)).take(MAX_PODS) {
+        let OccupantKind::BoundPod(pod) = occupant.kind() else { continue };
+        let is_of_another =
+            derived_labels::queue_of(&pod.labels).is_some_and(|it| Some(it) != cycle.unit.queue());
+        if is_of_another
+            && take_back.try_add(&mut Losses::default(), std::iter::once(occupant), cluster).is_ok()
+        {
+            reasons.extend(preemptor.victim_priority(occupant, cluster).err());
+            reasons.extend(
+                cluster.is_protected_by_budget(pod).then_some("its disruption budget does not allow it"),
+            );
+        }
+    }
+    let mut clause = String::from(
+        "; its queue may take capacity back, but the pods that others may lose would not make it fit",
+    );
+    if !reasons.is_empty() {
+        clause += &format!(" (of some pod, {})", Vec::from_iter(reasons).join("; of another, "));
+    }
+    clause
 }
 
 /// The pods of a lower priority on nodes that would fit a member without them, and the rest of their gangs.
@@ -65,8 +96,13 @@ fn pods_in_the_way<'c>(cycle: &Cycle, domains: &[Domain], cluster: &'c Cluster) 
 fn outranked<'c>(occupant: &'c Occupant, unit: &Unit, cluster: &Cluster) -> Option<&'c PodInfo> {
     let OccupantKind::BoundPod(pod) = occupant.kind() else { return None };
     let priority = cluster.gang(&pod.gang).map_or(pod.priority, |gang| gang.priority.max(pod.priority));
-    let is_outranked =
-        if pod.gang == unit.key { unit.displaces_surplus() } else { unit.may_preempt(priority) };
+    let is_of_another_queue =
+        unit.queue().zip(derived_labels::queue_of(&pod.labels)).is_some_and(|(a, b)| a != b);
+    let is_outranked = if pod.gang == unit.key {
+        unit.displaces_surplus()
+    } else {
+        unit.may_preempt(priority) && !is_of_another_queue
+    };
     (is_outranked && *occupant.lifetime_class() != LifetimeClass::Resident).then_some(pod)
 }
 
@@ -77,6 +113,9 @@ fn obstacles(unit: &Unit, pods: &[&PodInfo], cluster: &Cluster) -> BTreeSet<Stri
     for pod in pods {
         if pod.is_stuck() {
             obstacles.insert("a pod that is stuck terminating".to_owned());
+        }
+        if pod.labels.contains_key(derived_labels::MIN_RUNTIME_WITHIN_ENDS) {
+            obstacles.insert("the queue's minimum run time".to_owned());
         }
         if !pod.is_terminating() && pod.gang != unit.key {
             keys.extend(pod.protection().filter(|&(below, _)| unit.priority < below).map(|(_, key)| key));

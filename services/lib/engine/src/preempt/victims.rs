@@ -4,8 +4,8 @@ use std::{cmp::Reverse, collections::BTreeSet, rc::Rc, sync::Arc};
 
 use foldhash::HashMap;
 use ullage_model::{
-    BudgetUse, Cluster, GangSurplus, Name, NodeId, Occupant, PodInfo, Resources, Transaction, Unit,
-    derived_labels::SUBGROUPS,
+    BudgetUse, Cluster, GangSurplus, Losses, Name, NodeId, Occupant, PodInfo, Preemptor, Resources, TakeBack,
+    Transaction, Unit, derived_labels::SUBGROUPS,
 };
 
 use crate::{
@@ -23,8 +23,12 @@ pub(super) struct Cost {
 impl Cost {
     pub(super) const HIGHEST: Self = Self { priority: Some(i32::MAX), count: usize::MAX };
 
-    /// No plan that has victims costs `unit` less than this.
-    pub(super) fn least(unit: &Unit, cluster: &Cluster) -> Self {
+    /// No plan that has victims costs less than this.
+    pub(super) fn least(preemptor: Preemptor, cluster: &Cluster) -> Self {
+        if let Some(priority) = preemptor.take_back().and_then(TakeBack::least_cost) {
+            return Self::of_pod(priority, cluster.priorities().any(|(_, is_terminating)| is_terminating));
+        }
+        let unit = preemptor.unit();
         let preemptible = cluster.priorities().filter(|&(priority, _)| unit.may_preempt(priority));
         preemptible
             .map(|(priority, is_terminating)| Self::of_pod(priority, is_terminating))
@@ -32,9 +36,12 @@ impl Cost {
             .unwrap_or_default()
     }
 
-    /// `None` if `unit` may not evict `occupant`.
-    pub(super) fn of_victim(occupant: &Occupant, unit: &Unit, cluster: &Cluster) -> Option<Self> {
-        Some(Self::of_pod(unit.victim_priority(occupant, cluster)?, occupant.pod_info()?.is_terminating()))
+    /// `None` if `occupant` may not be evicted.
+    pub(super) fn of_victim(occupant: &Occupant, preemptor: Preemptor, cluster: &Cluster) -> Option<Self> {
+        Some(Self::of_pod(
+            preemptor.victim_priority(occupant, cluster).ok()?,
+            occupant.pod_info()?.is_terminating(),
+        ))
     }
 
     fn of_pod(priority: i32, is_terminating: bool) -> Self {
@@ -109,7 +116,8 @@ pub(super) struct Victim {
 
 /// The victims of one plan, which its transaction has removed from the cluster.
 pub(super) struct Victims<'a> {
-    pub(super) unit: &'a Unit,
+    unit: &'a Unit,
+    take_back: Option<Arc<TakeBack>>,
     pub(super) effort: StepCounter,
     /// All priorities up to this one cost the same.
     pub(super) base_priority: Option<i32>,
@@ -117,6 +125,8 @@ pub(super) struct Victims<'a> {
     /// The nodes that the victims were on.
     pub(super) nodes: BTreeSet<NodeId>,
     budget_use: BudgetUse,
+    /// What the victims take from other queues.
+    losses: Losses,
     breaks_budgets: bool,
     /// A cache, by gang key. A gang is dropped from it when it loses a member.
     gangs: HashMap<Name, EvictableGang>,
@@ -128,6 +138,8 @@ impl<'a> Victims<'a> {
     pub(super) fn new(cycle: &Cycle<'a>, base_priority: Option<i32>) -> Self {
         Self {
             unit: cycle.unit,
+            take_back: cycle.take_back.clone(),
+            losses: Losses::default(),
             effort: cycle.effort.clone(),
             breaks_budgets: cycle.breaks_budgets,
             base_priority,
@@ -139,8 +151,12 @@ impl<'a> Victims<'a> {
         }
     }
 
-    /// As much on the node as may be evicted together, up to `max_priority`. Where a budget or a gang's surplus allows
-    /// only some pods, those of the most `usefulness` go.
+    pub(super) fn preemptor(&self) -> Preemptor<'_> {
+        Preemptor::new(self.unit, self.take_back.as_deref())
+    }
+
+    /// As much on the node as may be evicted together, up to `max_priority`. Where a budget, a gang's surplus or a
+    /// queue allows only some pods, those of the most `usefulness` go.
     pub(super) fn evictable_on(
         &mut self,
         id: NodeId,
@@ -154,6 +170,8 @@ impl<'a> Victims<'a> {
         let mut budget_use = BudgetUse::default();
         let mut lost_members: Vec<&PodInfo> = Vec::new();
         let mut whole_gangs = BTreeSet::new();
+        let mut losses = self.losses.clone();
+        let preemptor = Preemptor::new(self.unit, self.take_back.as_deref());
         for &(occupant, pod, cost) in &pods {
             let is_member = !pod.gang.is_empty() && !pod.is_terminating();
             let mut whole = None;
@@ -161,7 +179,7 @@ impl<'a> Victims<'a> {
             if is_member {
                 let entry = self.gangs.entry(pod.gang.clone());
                 let gang =
-                    entry.or_insert_with(|| EvictableGang::new(&pod.gang, self.unit, &self.effort, cluster));
+                    entry.or_insert_with(|| EvictableGang::new(&pod.gang, preemptor, &self.effort, cluster));
                 let lost = lost_members.iter().copied().filter(|lost| lost.gang == pod.gang);
                 if loss == Loss::Gangs {
                     match gang.whole.as_ref().filter(|_| !self.never_whole.contains(&pod.gang)) {
@@ -176,7 +194,7 @@ impl<'a> Victims<'a> {
                     && let Some(members) = gang.subgroup_to_lose(occupant, lost.clone(), cluster)
                 {
                     self.effort.spend(members.len() * effort::TO_CONSIDER);
-                    subgroup = WholeGang::of(&members, self.unit, cluster);
+                    subgroup = WholeGang::of(&members, preemptor, cluster);
                     let Some(all) = subgroup.as_ref().filter(|all| all.cost.priority <= max_priority) else {
                         continue;
                     };
@@ -193,6 +211,15 @@ impl<'a> Victims<'a> {
             let Some(own_use) = own_use else { continue };
             if !own_use.is_allowed_after(&[&self.budget_use, &budget_use]) {
                 continue;
+            }
+            if let Some(take_back) = &self.take_back {
+                let uids = whole.map_or(std::slice::from_ref(&occupant.uid), |all| &all.uids);
+                if take_back
+                    .try_add(&mut losses, uids.iter().filter_map(|uid| cluster.occupant(uid)), cluster)
+                    .is_err()
+                {
+                    continue;
+                }
             }
             budget_use.add(&own_use);
             match whole {
@@ -229,7 +256,7 @@ impl<'a> Victims<'a> {
         let mut pods = Vec::new();
         for occupant in cluster.occupants_on(id) {
             if let Some(pod) = occupant.pod_info()
-                && let Some(cost) = Cost::of_victim(occupant, self.unit, cluster)
+                && let Some(cost) = Cost::of_victim(occupant, self.preemptor(), cluster)
                 && cost.priority <= max_priority
             {
                 pods.push((occupant, pod, cost));
@@ -246,10 +273,17 @@ impl<'a> Victims<'a> {
 
     /// Removes the pods from the cluster. Returns the nodes that they were on.
     pub(super) fn remove(&mut self, evictions: &[VictimSet], cluster: &mut Transaction) -> BTreeSet<NodeId> {
+        if let Some(take_back) = &self.take_back {
+            for eviction in evictions {
+                // The sets were chosen to be allowed together, and the whole plan is checked once more.
+                let pods = eviction.uids.iter().filter_map(|uid| cluster.occupant(uid));
+                let _ = take_back.try_add(&mut self.losses, pods, cluster);
+            }
+        }
         let mut nodes = BTreeSet::new();
         for uid in evictions.iter().flat_map(|eviction| eviction.uids.iter()) {
             let Some(occupant @ Occupant { pod: Some(pod), .. }) = cluster.occupant(uid) else { continue };
-            let cost = Cost::of_victim(occupant, self.unit, cluster).unwrap_or_default();
+            let cost = Cost::of_victim(occupant, self.preemptor(), cluster).unwrap_or_default();
             if !pod.is_terminating() && !self.unit.may_evict_whole(&pod.gang, &[(occupant, pod)]) {
                 self.never_whole.insert(pod.gang.clone());
             }
@@ -263,6 +297,19 @@ impl<'a> Victims<'a> {
         }
         self.nodes.extend(&nodes);
         nodes
+    }
+
+    /// Removes the victims of another plan, unless they are terminating.
+    pub(super) fn remove_all(&mut self, uids: &[Name], cluster: &mut Transaction) {
+        let set = |batch: Vec<&Occupant>| VictimSet {
+            uids: batch.iter().map(|victim| victim.uid.clone()).collect(),
+            frees: Resources::default(),
+            cost: Cost::default(),
+            is_head: false,
+            created: 0,
+        };
+        let sets = Vec::from_iter(cluster.eviction_batches(uids).into_iter().map(set));
+        self.remove(&sets, cluster);
     }
 
     /// The victims' UIDs with heads last, and their total cost.
@@ -290,7 +337,8 @@ struct WholeGang {
 }
 
 impl EvictableGang {
-    fn new(key: &str, unit: &Unit, effort: &StepCounter, cluster: &Cluster) -> Self {
+    fn new(key: &str, preemptor: Preemptor, effort: &StepCounter, cluster: &Cluster) -> Self {
+        let unit = preemptor.unit();
         let Some(gang) = &unit.gang_to_leave(key, cluster) else { return Self::default() };
         let members = Vec::from_iter(cluster.gang_members(key));
         let in_subgroups = members.iter().filter(|(_, pod)| pod.labels.contains_key(SUBGROUPS)).count();
@@ -300,7 +348,7 @@ impl EvictableGang {
             surplus: GangSurplus::new(gang, &members),
             whole: unit
                 .may_evict_whole(key, &members)
-                .then(|| WholeGang::of(&members, unit, cluster))
+                .then(|| WholeGang::of(&members, preemptor, cluster))
                 .flatten(),
         }
     }
@@ -332,11 +380,11 @@ impl EvictableGang {
 }
 
 impl WholeGang {
-    fn of(members: &[(&Occupant, &PodInfo)], unit: &Unit, cluster: &Cluster) -> Option<Self> {
+    fn of(members: &[(&Occupant, &PodInfo)], preemptor: Preemptor, cluster: &Cluster) -> Option<Self> {
         let mut budget_use = Some(BudgetUse::default());
         let mut cost = Cost::default();
         for (member, pod) in members {
-            cost = cost.plus(Cost::of_victim(member, unit, cluster)?);
+            cost = cost.plus(Cost::of_victim(member, preemptor, cluster)?);
             match (&mut budget_use, BudgetUse::of(pod, cluster)) {
                 (Some(total), Some(own)) => total.add(&own),
                 _ => budget_use = None,

@@ -344,8 +344,10 @@ impl<'s, 'a> Arranger<'s, 'a> {
                 let plan = preempt::plan_in(&mut cycle, self.costs, domain, cluster)?;
                 for victim in plan.victims.iter().filter_map(|uid| cluster.occupant(uid)) {
                     if victim.pod_info().is_some_and(|pod| !pod.is_terminating()) {
-                        found.cost =
-                            (found.cost.0.max(part.victim_priority(victim, cluster)), found.cost.1 + 1);
+                        found.cost = (
+                            found.cost.0.max(cycle.preemptor().victim_priority(victim, cluster).ok()),
+                            found.cost.1 + 1,
+                        );
                     }
                 }
                 found.victims = plan.victims;

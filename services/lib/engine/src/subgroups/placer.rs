@@ -138,7 +138,11 @@ impl<'s, 'a> Placer<'s, 'a> {
     /// has affinity to.
     pub(super) fn checked_attempt(&mut self, cluster: &mut Transaction) -> Option<Attempt> {
         cluster.undo();
-        self.arranger.cycle.unit.check_victims(&self.placed.victims, std::iter::empty(), cluster).ok()?;
+        self.arranger
+            .cycle
+            .preemptor()
+            .check_victims(&self.placed.victims, std::iter::empty(), cluster)
+            .ok()?;
         let fits = self.arranger.start_from(&self.placed, cluster);
         Some(self.to_attempt(cluster)).filter(|attempt| fits && attempt.is_viable())
     }

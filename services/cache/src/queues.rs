@@ -1,0 +1,11 @@
+//! The leader's part in queues. The rules are the model's, the tree is in the [store](crate::store), and the order of
+//! waiting units is in the [scheduling queue](crate::queue).
+
+pub(crate) mod backlog;
+mod division;
+pub(crate) mod limit_reasons;
+pub(crate) mod membership;
+pub(crate) mod shares;
+pub(crate) mod statuses;
+pub(crate) mod take_backs;
+pub(crate) mod tally;

@@ -1,0 +1,127 @@
+//! Makes sure that taking capacity back stops.
+//!
+//! Standings alone do not: a pod takes a node back, a larger pod of its own queue preempts it by priority, and another
+//! queue takes the node from that one in turn. Any such loop preempts pods that had taken capacity back. So once that
+//! has happened twice to pods of one queue and size, such pods take nothing back until something changes that
+//! preemption did not cause. There are only so many queues and sizes, so a cluster that is left alone comes to rest.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use foldhash::{HashMap, HashSet};
+use tokio::time::Instant;
+use ullage_mesh::Backoff;
+use ullage_model::{Cluster, Member, Name, Place, Resources, Unit, derived_labels};
+
+use crate::store::add_labels;
+
+/// A queue that borrows may well lose any of its pods, so one loss shows no loop.
+const LOSSES_BEFORE_PAUSE: u32 = 2;
+/// Something is always changing in a busy cluster, so a pause also has a least length.
+const PAUSE: Backoff = Backoff::new(Duration::from_secs(60), Duration::from_secs(3600));
+/// Losses are forgotten once something else has changed, and there has been none for this long.
+const MEMORY: Duration = Duration::from_secs(2 * 3600);
+
+/// A queue's key and a pod's requests.
+type Shape = (Name, Resources);
+
+#[derive(Debug, Default)]
+pub(crate) struct TakeBacks {
+    /// By UID: the pods that have taken capacity back.
+    takers: HashMap<Name, Shape>,
+    /// The UIDs of the pods in queues that have been preempted, until they are deleted.
+    victims: HashSet<Name>,
+    losses: HashMap<Shape, Losses>,
+    /// How many pods have ended by themselves.
+    ends: u64,
+}
+
+#[derive(Debug)]
+struct Losses {
+    count: u32,
+    last: Instant,
+    /// The number of other changes at the last.
+    changes: u64,
+    is_paused: bool,
+}
+
+impl TakeBacks {
+    /// A preemption has been accepted, and its victims are not yet marked. Returns the queues that must now pause.
+    /// `capacity_changes` counts the changes to nodes and queues.
+    pub(crate) fn record(
+        &mut self,
+        (unit, place): (&Unit, &Place),
+        takes_back: bool,
+        cluster: &Cluster,
+        capacity_changes: u64,
+        now: Instant,
+    ) -> BTreeSet<Name> {
+        let mut paused = BTreeSet::new();
+        if cluster.queues().is_empty() {
+            return paused;
+        }
+        self.victims.extend(place.victims.iter().cloned());
+        for shape in HashSet::from_iter(place.victims.iter().filter_map(|uid| self.takers.remove(uid))) {
+            let count = self.losses.get(&shape).map_or(0, |it| it.count).saturating_add(1);
+            let is_paused = count >= LOSSES_BEFORE_PAUSE;
+            paused.extend(is_paused.then(|| shape.0.clone()));
+            self.losses
+                .insert(shape, Losses { count, last: now, changes: self.ends + capacity_changes, is_paused });
+        }
+        if takes_back {
+            self.takers.extend(
+                unit.members.iter().filter_map(|member| Some((member.uid.clone(), shape_of(member)?))),
+            );
+        }
+        paused
+    }
+
+    /// A pod has finished, or with `is_deleted` is gone.
+    pub(crate) fn pod_ended(&mut self, uid: &Name, is_deleted: bool) {
+        let was_preempted = if is_deleted { self.victims.remove(uid) } else { self.victims.contains(uid) };
+        self.ends += u64::from(!was_preempted);
+        if let Some(losses) = self.takers.remove(uid).and_then(|shape| self.losses.get_mut(&shape)) {
+            losses.count = 0;
+        }
+    }
+
+    /// Ends the pauses that are over, and returns their queues.
+    pub(crate) fn resume(&mut self, capacity_changes: u64, now: Instant) -> BTreeSet<Name> {
+        let mut resumed = BTreeSet::new();
+        self.losses.retain(|(queue, _), losses| {
+            let has_changed = losses.changes != self.ends + capacity_changes;
+            let pause = PAUSE.delay(losses.count.saturating_sub(LOSSES_BEFORE_PAUSE));
+            if losses.is_paused && has_changed && losses.last + pause <= now {
+                losses.is_paused = false;
+                resumed.insert(queue.clone());
+            }
+            !has_changed || now < losses.last + MEMORY
+        });
+        resumed
+    }
+
+    /// Tells schedulers if the unit may take nothing back.
+    pub(crate) fn restrict(&self, unit: &mut Unit) {
+        if self.is_paused(unit) {
+            for member in &mut unit.members {
+                member.labels = add_labels(&member.labels, [(derived_labels::NO_TAKE_BACK, "true".into())]);
+            }
+        }
+    }
+
+    /// Adds to the message that says why the unit waits.
+    pub(crate) fn explain(&self, unit: &Unit, message: &mut String) {
+        if self.is_paused(unit) {
+            *message +=
+                "; it takes nothing back for now, because pods like it that did so were preempted in turn";
+        }
+    }
+
+    fn is_paused(&self, unit: &Unit) -> bool {
+        let is_paused = |shape| self.losses.get(&shape).is_some_and(|losses| losses.is_paused);
+        !self.losses.is_empty() && unit.members.iter().filter_map(shape_of).any(is_paused)
+    }
+}
+
+fn shape_of(member: &Member) -> Option<Shape> {
+    Some((derived_labels::queue_of(&member.labels)?.clone(), member.spec().requests.clone()))
+}
