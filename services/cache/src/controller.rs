@@ -182,6 +182,7 @@ impl Controller {
     }
 
     fn pod_changed(&mut self, uid: &Name, state: PodState, units: [Option<UnitKey>; 2], cx: &mut Context) {
+        self.units.pod_changed(uid, cx.cluster);
         let mut was_assumed = false;
         if state != PodState::Pending {
             was_assumed = self.binding.observe(uid, &units);
@@ -263,8 +264,7 @@ impl Controller {
     /// These victims were not evicted, so every preemption that counts on one of them has failed.
     fn preemption_failed(&mut self, victims: &[Name], refusal: Option<(Name, String)>, cx: &mut Context) {
         self.cancel_evictions(victims, cx.cluster);
-        let victims = HashSet::from_iter(victims);
-        for key in self.units.find(|state| state.victims().iter().any(|uid| victims.contains(uid))) {
+        for key in self.units.preemptors_of(victims) {
             self.step(&key, UnitEvent::PreemptionFailed(refusal.clone()), cx);
         }
     }
@@ -467,7 +467,7 @@ impl Controller {
         self.sync_changed(cx);
         self.advance_pre_binds(cx);
         self.check_nominated_nodes(cx);
-        for key in self.units.find(|state| state.needs_tick(cx.cluster, cx.now)) {
+        for key in self.units.take_due(cx.cluster, cx.now) {
             self.step(&key, UnitEvent::Tick, cx);
         }
         if let Some(key) = self.queue.starvation().end_expired_turn(cx.now) {
@@ -550,14 +550,14 @@ impl Controller {
         }
     }
 
-    /// The API writes to start now. Status writes give way to binds.
+    /// The API writes to start now. Status writes give way to binds, and to evictions that have to queue.
     pub(crate) fn take_writes(&mut self, cx: &Context) -> Vec<Write> {
         cx.metrics.units.set(self.queue.len() as i64);
         cx.metrics.assumed.set(self.binding.assumed_count() as i64);
         cx.metrics.reserving.set(cx.cluster.reservations().len() as i64);
-        let is_binding = self.binding.unanswered_count() > 0;
         let mut writes = self.binding.take_writes();
         self.evictions.add_due(&mut writes, cx.now);
+        let is_binding = self.binding.unanswered_count() > 0 || self.evictions.is_backlogged();
         self.pod_status.add_due(&mut writes, is_binding, cx);
         self.group_status.add_due(&mut writes, is_binding, cx);
         writes
@@ -750,7 +750,7 @@ impl Controller {
         if since == self.replacements_checked {
             return;
         }
-        for key in self.units.find(|state| state.lost_without_node(cx.cluster).next().is_some()) {
+        for key in self.units.find_broken(|state| state.lost_without_node(cx.cluster).next().is_some()) {
             for member in Vec::from_iter(self.units.get(&key).lost_without_node(cx.cluster).cloned()) {
                 if let Some(node) = node_for_replacement(&key, &member, since, cx) {
                     self.step(&key, UnitEvent::LostMemberMoved(&member.uid, node), cx);
@@ -760,7 +760,7 @@ impl Controller {
     }
 
     fn give_up_on_broken_gangs(&mut self, cx: &mut Context) {
-        for key in self.units.find(|state| state.is_out_of_time_to_replace(cx.now)) {
+        for key in self.units.find_broken(|state| state.is_out_of_time_to_replace(cx.now)) {
             if !self.queue.awaits_decision(&key) {
                 self.step(&key, UnitEvent::ReplacementFailed(&cx.pods(&key)), cx);
                 self.sync_if_changed(&key, cx);
@@ -911,7 +911,7 @@ impl Controller {
     }
 
     pub(crate) fn are_writes_backlogged(&self) -> bool {
-        self.are_binds_backlogged() || self.pod_status.is_at_limit()
+        self.are_binds_backlogged() || self.evictions.is_backlogged() || self.pod_status.is_at_limit()
     }
 }
 

@@ -25,7 +25,8 @@ use crate::{
     writes::{AttemptId, EvictionOutcome, EvictionRequest, EvictionStep, PodRef, Write},
 };
 
-const MAX_IN_FLIGHT: usize = 8;
+/// As many as binds.
+const MAX_IN_FLIGHT: usize = 32;
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
 
 /// What an eviction is for, other than a preemption.
@@ -200,6 +201,11 @@ impl Evictions {
                 why: attempt.why.clone(),
             }));
         }
+    }
+
+    /// Whether requests wait because so many are in flight.
+    pub(crate) fn is_backlogged(&self) -> bool {
+        self.in_flight >= MAX_IN_FLIGHT && !self.ready.is_empty()
     }
 
     pub(crate) fn finish(&mut self, id: AttemptId, outcome: EvictionOutcome, now: Instant) -> Option<Failed> {

@@ -259,7 +259,7 @@ impl UnitState {
                     self.victims_timed_out |= self.nomination().is_some_and(Nomination::has_victims_left);
                     self.clear_reservation(Expired, out);
                 }
-                if self.exclusions.take_if(|it| it.has_expired(env.now)).is_some() {
+                if self.exclusions.take_if(|it| it.deadline() <= env.now).is_some() {
                     out.push(Action::SyncLater);
                 }
                 if self.arriving_until.take_if(|until| *until <= env.now).is_some() {
@@ -507,12 +507,25 @@ impl UnitState {
 
     /// Whether [`UnitEvent::Tick`] would change anything.
     pub(crate) fn needs_tick(&self, cluster: &Cluster, now: Instant) -> bool {
-        self.reserved.deadline().is_some_and(|deadline| deadline <= now)
+        self.next_deadline().is_some_and(|deadline| deadline <= now)
             || self.nomination().is_some_and(|it| it.has_newly_deleted_victim(cluster))
-            || self.exclusions.as_ref().is_some_and(|it| it.has_expired(now))
-            || self.arriving_until.is_some_and(|until| until <= now)
-            || self.interference.as_ref().is_some_and(|it| it.is_due(now))
-            || self.replacements.is_due(now)
+    }
+
+    /// When time alone will next give [`UnitEvent::Tick`] something to change.
+    pub(crate) fn next_deadline(&self) -> Option<Instant> {
+        let deadlines = [
+            self.reserved.deadline(),
+            self.exclusions.as_ref().map(Exclusions::deadline),
+            self.arriving_until,
+            self.interference.as_ref().and_then(Interference::deadline),
+            self.replacements.deadline(),
+        ];
+        deadlines.into_iter().flatten().min()
+    }
+
+    /// Whether the gang has lost members, or has a time at which it is evicted for that.
+    pub(crate) fn is_broken(&self) -> bool {
+        !self.replacements.is_empty() || self.evict_at.is_some()
     }
 
     /// Whether the gang is to be evicted once an attempt to replace its lost members has failed.

@@ -3,15 +3,18 @@
 use std::sync::Arc;
 
 use kube::Client;
-use tokio::sync::watch;
+use tokio::sync::{Mutex, Semaphore, watch};
 use ullage_k8s::RequestError;
 
 use super::{lease_status::LeaseStatus, status_writer::StatusWriter};
 use crate::{
     input::{Inbox, Input},
-    metrics::{EvictOutcome, Metrics},
+    metrics::{EventOutcome, EvictOutcome, Metrics},
     writes::{EventType, EvictionOutcome, EvictionRequest, EvictionStep, WriteResult},
 };
+
+/// Past this many evictions' events waiting, new ones are dropped.
+const MAX_UNSENT_EVENTS: usize = 10_000;
 
 #[derive(Clone)]
 pub(super) struct Evictor {
@@ -20,6 +23,9 @@ pub(super) struct Evictor {
     inbox: Inbox,
     status: StatusWriter,
     metrics: Arc<Metrics>,
+    unsent_events: Arc<Semaphore>,
+    /// Events are written one at a time, so that they take little of the API server from evictions and binds.
+    event_turn: Arc<Mutex<()>>,
 }
 
 impl Evictor {
@@ -30,7 +36,8 @@ impl Evictor {
         status: StatusWriter,
         metrics: Arc<Metrics>,
     ) -> Self {
-        Self { client, lease_status, inbox, status, metrics }
+        let (unsent_events, event_turn) = (Arc::new(Semaphore::new(MAX_UNSENT_EVENTS)), Arc::default());
+        Self { client, lease_status, inbox, status, metrics, unsent_events, event_turn }
     }
 
     pub(super) fn start(&self, eviction: EvictionRequest, term: u64) {
@@ -47,12 +54,17 @@ impl Evictor {
                 evictor.inbox.send(Input::Written(term, WriteResult::Eviction { attempt, outcome })).await;
             if is_evicted {
                 tracing::warn!(%pod, why = why.message.as_str(), breaks_budget, "evicted a pod");
-                evictor
-                    .status
-                    .record_event(pod.id().reference(), EventType::Warning, &why.reason, &why.message)
-                    .await;
+                evictor.record_event(&eviction).await;
             }
         });
+    }
+
+    async fn record_event(&self, EvictionRequest { pod, why, .. }: &EvictionRequest) {
+        let Ok(_place) = self.unsent_events.try_acquire() else {
+            return self.metrics.events.count(EventOutcome::Dropped);
+        };
+        let _turn = self.event_turn.lock().await;
+        self.status.record_event(pod.id().reference(), EventType::Warning, &why.reason, &why.message).await;
     }
 
     async fn send(

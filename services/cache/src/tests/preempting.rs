@@ -1,7 +1,8 @@
 //! What the cache does with a plan that has victims.
 
 use ullage_k8s::{Event, Pod};
-use ullage_model::{Budget, HostPort, LabelSelector, PodConstraints, SchedulingSpec};
+use ullage_mirror::Wire;
+use ullage_model::{Budget, HostPort, LabelSelector, PodConstraints, SchedulingSpec, Wait};
 use ullage_proto::cache::{Assignment, Preemption, RefusalReason::*, decision::Outcome};
 
 use super::harness::*;
@@ -54,6 +55,29 @@ fn the_freed_capacity_is_reserved_for_the_preemptor_which_is_nominated_meanwhile
     cache.delete("y");
     assert_eq!(cache.decide_next(&mut scheduler, place(&[("p", "a")])), None);
     assert_eq!((cache.evictions.len(), cache.metrics().reservations.get("used")), (1, 1));
+}
+
+#[test]
+fn a_wave_of_evictions_is_sent_32_at_a_time_and_before_the_preemptors_conditions() {
+    let (mut cache, mut scheduler) = Cache::leader();
+    for index in 0..40 {
+        let [node, victim, name] = ["n", "v", "p"].map(|prefix| format!("{prefix}{index}"));
+        cache.set_node(&node, "r1", 1);
+        cache.set(bound(pod(&victim, 1), &node));
+        cache.set(urgent(&name, 1));
+        let plan = instead_of(&[&victim], &[(&name, &node)]);
+        assert_eq!(cache.decide_next(&mut scheduler, plan), None);
+        cache.decide_next(&mut scheduler, Outcome::Wait(Wait::default().to_wire()));
+    }
+    cache.pass(1);
+    assert_eq!((cache.evictions.len(), cache.conditions.len()), (32, 0));
+    for attempt in Vec::from_iter(cache.evictions.iter().map(|it| it.attempt)) {
+        cache.written(WriteResult::Eviction { attempt, outcome: EvictionOutcome::Done });
+    }
+    assert_eq!((cache.evictions.len(), cache.conditions.len()), (40, 8));
+
+    cache.delete("v7");
+    assert_eq!(scheduler.take_keys(), ["pod/p7"]);
 }
 
 #[test]

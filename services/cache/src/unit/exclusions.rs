@@ -40,8 +40,8 @@ impl Exclusions {
         self.nodes.push(node);
     }
 
-    pub(super) fn has_expired(&self, now: Instant) -> bool {
-        self.until <= now
+    pub(super) fn deadline(&self) -> Instant {
+        self.until
     }
 
     pub(super) fn apply_to(&self, unit: &mut Unit) {

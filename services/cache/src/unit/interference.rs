@@ -26,6 +26,10 @@ impl Interference {
         Self { times: times + 1, scheduler, paused_until: PAUSES.get(times).map(|pause| now + *pause) }
     }
 
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.paused_until
+    }
+
     pub(super) fn is_due(&self, now: Instant) -> bool {
         self.paused_until.is_some_and(|until| until <= now)
     }

@@ -118,8 +118,12 @@ impl Replacements {
         self.lost.retain(|_, entry| !entry.has_left || !nodes.contains(&entry.member.node));
     }
 
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        [self.next_deadline, self.group_due].into_iter().flatten().min().filter(|_| !self.is_empty())
+    }
+
     pub(super) fn is_due(&self, now: Instant) -> bool {
-        !self.is_empty() && [self.next_deadline, self.group_due].into_iter().flatten().any(|due| due <= now)
+        self.deadline().is_some_and(|due| due <= now)
     }
 
     /// Takes out the members whose time is up, and returns how many. One that is still terminating stays.
