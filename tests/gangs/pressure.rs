@@ -123,3 +123,31 @@ async fn a_whole_cluster_gang_starts_behind_a_steady_stream_of_small_jobs() -> R
     );
     cluster.admin_shows("cache", "/metrics", "ullage_cache_reservations_total{outcome=\"used\"} 1").await
 }
+
+#[tokio::test]
+async fn a_gang_names_the_resource_quota_that_refuses_its_last_member() -> Result<()> {
+    let cluster = Cluster::bare().await?;
+    cluster.sandbox.create_nodes(&two_nodes()).await?;
+    let _services = cluster.start_scheduling()?;
+    // The status is a controller's work, and none runs here. Admission then keeps it up to date.
+    cluster.kubectl("create quota team --hard=limits.cpu=5 --scopes=NotTerminating").await?;
+    let status = json!({"status": {"hard": {"limits.cpu": "5"}, "used": {"limits.cpu": "0"}}});
+    cluster.kubectl(&format!("patch quota team --subresource=status --type=merge --patch={status}")).await?;
+    let with_limit = |index| {
+        let mut pod = member("g", index, 3, json!({"cpu": "2"}));
+        pod["spec"]["containers"][0]["resources"]["requests"] = json!({"cpu": "1"});
+        pod
+    };
+    for index in 0..2 {
+        cluster.create(with_limit(index)).await?;
+    }
+    let refusal = cluster.create(with_limit(2)).await.unwrap_err().to_string();
+    assert!(
+        refusal.contains("requested: limits.cpu=2, used: limits.cpu=4, limited: limits.cpu=5"),
+        "{refusal}"
+    );
+    let cause = "like g-0 would exceed ResourceQuota team (limits.cpu: 2 more, with 4 of 5 used)";
+    until("the cause", async || Ok(cluster.waits("g-1", "MissingMembers").await?.ends_with(cause))).await?;
+    cluster.kubectl("delete quota team").await?;
+    until("no cause", async || Ok(cluster.waits("g-1", "MissingMembers").await?.ends_with("lacks 1"))).await
+}
