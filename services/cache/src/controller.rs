@@ -265,6 +265,9 @@ impl Controller {
     fn preemption_failed(&mut self, victims: &[Name], refusal: Option<(Name, String)>, cx: &mut Context) {
         self.cancel_evictions(victims, cx.cluster);
         for key in self.units.preemptors_of(victims) {
+            if let Some((unit, _)) = self.queue.find(&key) {
+                self.take_backs.cancel(unit);
+            }
             self.step(&key, UnitEvent::PreemptionFailed(refusal.clone()), cx);
         }
     }
@@ -381,12 +384,10 @@ impl Controller {
     /// Sets the conditions of a unit that does not fit. `message` is how they begin.
     fn explain_wait(&mut self, unit: &Unit, wait: &Wait, mut message: String, cx: &Context) {
         let key = UnitKey::of(unit);
-        let over_limit = if wait.reason == WaitReason::Refused {
-            None
-        } else {
-            self.limit_reasons.check(unit, cx.cluster)
-        };
-        message += over_limit.as_ref().unwrap_or(&wait.message);
+        let mut excess =
+            if wait.reason == WaitReason::Refused { None } else { self.limit_reasons.check(unit, cx.cluster) };
+        let over_limit = excess.take_if(|it| it.uids.len() == unit.members.len());
+        message += over_limit.as_ref().map_or(&wait.message, |it| &it.message);
         self.take_backs.explain(unit, &mut message);
         membership::explain(unit, cx.store, &mut message);
         if unit.precedence == ReservationAccess::Running {
@@ -404,6 +405,9 @@ impl Controller {
         }
         let reason = if over_limit.is_some() { Reason::QueueLimit } else { wait.reason.into() };
         self.set_condition(unit, &reason.with(message), cx);
+        if let Some(excess) = excess {
+            self.pod_status.set(&excess.uids, &Reason::QueueLimit.with(excess.message), cx);
+        }
     }
 
     /// Sets the `PodScheduled` condition of the unit's pods.

@@ -260,10 +260,10 @@ impl Leader {
             unit.check_reserve(&wait.reserve, cx.cluster)
                 .map_err(|violation| refusal::of_violation(&violation, unit, &wait.reserve))?;
         }
-        // A stale decision may count on a pod that the cache has refused, and so move a starving gang's reservation
-        // to another domain. That would free the old domain for the refused pod, and the two would repeat.
+        // A stale decision may count on a pod that the cache has refused. It would end a nomination after its victims
+        // have gone, or move a starving gang's reservation, which frees the old domain for the refused pod again.
         let key = &in_flight.key;
-        let has_reservation = unit.is_starving && cx.cluster.reserved_for(key).next().is_some();
+        let has_reservation = cx.cluster.reserved_for(key).next().is_some();
         if !(in_flight.may_be_stale && has_reservation) {
             self.controller.handle_no_fit(unit, &wait, cx);
         }

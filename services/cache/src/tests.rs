@@ -11,6 +11,7 @@ mod other_projects;
 mod partial_gangs;
 mod preempting;
 mod properties;
+mod queues;
 mod reclaimed;
 mod replacing;
 mod reserving;

@@ -1,9 +1,10 @@
 //! Makes sure that taking capacity back stops.
 //!
 //! Standings alone do not: a pod takes a node back, a larger pod of its own queue preempts it by priority, and another
-//! queue takes the node from that one in turn. Any such loop preempts pods that had taken capacity back. So once that
-//! has happened twice to pods of one queue and size, such pods take nothing back until something changes that
-//! preemption did not cause. There are only so many queues and sizes, so a cluster that is left alone comes to rest.
+//! queue takes the node from that one in turn. In any such loop, pods that have taken capacity back lose it again:
+//! they are preempted, or have to take back once more. So once that has happened twice to pods of one queue and size,
+//! such pods take nothing back until something changes that preemption did not cause.
+//! There are only so many queues and sizes, so a cluster that is left alone comes to rest.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -60,19 +61,26 @@ impl TakeBacks {
             return paused;
         }
         self.victims.extend(place.victims.iter().cloned());
-        for shape in HashSet::from_iter(place.victims.iter().filter_map(|uid| self.takers.remove(uid))) {
+        let placed = HashSet::from_iter(place.placements.iter().map(|it| &it.uid).filter(|_| takes_back));
+        let losers = place.victims.iter().chain(placed.iter().copied());
+        for shape in HashSet::from_iter(losers.filter_map(|uid| self.takers.remove(uid))) {
             let count = self.losses.get(&shape).map_or(0, |it| it.count).saturating_add(1);
             let is_paused = count >= LOSSES_BEFORE_PAUSE;
             paused.extend(is_paused.then(|| shape.0.clone()));
             self.losses
                 .insert(shape, Losses { count, last: now, changes: self.ends + capacity_changes, is_paused });
         }
-        if takes_back {
-            self.takers.extend(
-                unit.members.iter().filter_map(|member| Some((member.uid.clone(), shape_of(member)?))),
-            );
+        for member in unit.members.iter().filter(|member| placed.contains(&member.uid)) {
+            self.takers.extend(shape_of(member).map(|shape| (member.uid.clone(), shape)));
         }
         paused
+    }
+
+    /// The unit's victims were not evicted, so it has taken nothing.
+    pub(crate) fn cancel(&mut self, unit: &Unit) {
+        for member in &unit.members {
+            self.takers.remove(&member.uid);
+        }
     }
 
     /// A pod has finished, or with `is_deleted` is gone.
@@ -111,8 +119,7 @@ impl TakeBacks {
     /// Adds to the message that says why the unit waits.
     pub(crate) fn explain(&self, unit: &Unit, message: &mut String) {
         if self.is_paused(unit) {
-            *message +=
-                "; it takes nothing back for now, because pods like it that did so were preempted in turn";
+            *message += "; it takes nothing back for now, because pods like it have lost what they took";
         }
     }
 

@@ -5,11 +5,14 @@ use std::{borrow::Cow, sync::Arc};
 use ullage_model::{Cluster, Horizon, OverLimit, TakeBack, Unit, Wait};
 
 /// The unit without the members that its queue's limits have no place for, and the limit that its minimum is over.
+/// Members that would take the queue over its share are left out too, and get a turn of their own.
 pub(crate) fn within_limits<'a>(unit: &'a Unit, cluster: &Cluster) -> (Cow<'a, Unit>, Option<OverLimit>) {
     let queues = cluster.queues();
     let Some(minimum) = unit.queue_request(queues) else { return (Cow::Borrowed(unit), None) };
-    let trimmed =
-        unit.trimmed_to(queues, |request| unit.check_limits(request, Horizon::Now, cluster).is_ok());
+    let trimmed = unit.trimmed_to(queues, |request| {
+        unit.check_limits(request, Horizon::Now, cluster).is_ok()
+            && (!unit.would_be_over(request, cluster) || unit.would_be_over(&minimum, cluster))
+    });
     (trimmed, unit.check_limits(&minimum, Horizon::Now, cluster).err())
 }
 

@@ -50,10 +50,11 @@ pub(crate) fn describe_lenders(cycle: &Cycle, take_back: &TakeBack, cluster: &Cl
         }
     }
     let mut clause = String::from(
-        "; its queue may take capacity back, but the pods that others may lose would not make it fit",
+        "; its queue may take capacity back, but what other queues can lose would not make it fit",
     );
     if !reasons.is_empty() {
-        clause += &format!(" (of some pod, {})", Vec::from_iter(reasons).join("; of another, "));
+        clause +=
+            &format!("; a borrowing pod stays because {}", Vec::from_iter(reasons).join(", or because "));
     }
     clause
 }

@@ -60,7 +60,7 @@ impl fmt::Display for OverLimit {
             ),
             LimitKind::ReservedByOthers => write!(f, "other queues have reserved {limit} idle {resource}"),
         }?;
-        write!(f, ": {asked} are needed and {left} are left")
+        write!(f, ": {left} left, {asked} needed")
     }
 }
 

@@ -108,7 +108,7 @@ impl Unit {
             let count = seen.entry(path).or_default();
             *count += 1;
             let innermost = Subgroup::path_in(&member.labels).pop();
-            ((innermost.is_none_or(|it| *count > it.min as usize), path), member)
+            ((innermost.is_none_or(|it| *count > it.min), path), member)
         }));
         members.sort_by_key(|&(key, _)| key);
         let mut missing = self.needed.clone();

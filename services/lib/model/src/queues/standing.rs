@@ -178,6 +178,13 @@ impl Unit {
         )
     }
 
+    /// Whether `request`, which is this unit's, would take its queue or one above it over its share.
+    pub fn would_be_over(&self, request: &QueueRequest, cluster: &Cluster) -> bool {
+        let (queues, own) = (cluster.queues(), self.awaited(cluster));
+        let mut path = queues.id(&request.queue).into_iter().flat_map(|leaf| path(&queues.accounts, leaf));
+        path.any(|id| queues.accounts[id].standing_with(&request.amounts, &own) == Standing::Over)
+    }
+
     /// Like [`may_take`](Self::may_take), for a cluster that may have queues. No member may be in it yet.
     pub fn usable_reservations(&self, cluster: &Cluster) -> UsableReservations<'_> {
         let queues = cluster.queues();

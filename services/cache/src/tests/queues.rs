@@ -1,0 +1,8 @@
+//! Queues, with the engine as the scheduler and controllers that replace every victim.
+
+mod limits;
+mod naming;
+mod order;
+mod pools;
+mod taking_back;
+mod world;
