@@ -384,8 +384,11 @@ impl Controller {
     /// Sets the conditions of a unit that does not fit. `message` is how they begin.
     fn explain_wait(&mut self, unit: &Unit, wait: &Wait, mut message: String, cx: &Context) {
         let key = UnitKey::of(unit);
-        let mut excess =
-            if wait.reason == WaitReason::Refused { None } else { self.limit_reasons.check(unit, cx.cluster) };
+        let mut excess = if wait.reason == WaitReason::Refused {
+            None
+        } else {
+            self.limit_reasons.check(unit, cx.cluster)
+        };
         let over_limit = excess.take_if(|it| it.uids.len() == unit.members.len());
         message += over_limit.as_ref().map_or(&wait.message, |it| &it.message);
         self.take_backs.explain(unit, &mut message);

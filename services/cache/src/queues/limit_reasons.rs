@@ -39,17 +39,23 @@ impl LimitReasons {
         let key = UnitKey::of(unit);
         self.unschedulable.remove(&key);
         let over = |request: &QueueRequest, beside: &Tally| {
-            let result = unit.check_limits_beside(request, Horizon::Now, |queue, name| beside.get(queue, name), cluster);
+            let result = unit.check_limits_beside(
+                request,
+                Horizon::Now,
+                |queue, name| beside.get(queue, name),
+                cluster,
+            );
             result.err().filter(|over| over.kind != LimitKind::ReservedByOthers)
         };
         let trimmed = unit.trimmed_to(queues, |request| over(request, &self.unschedulable).is_none());
         let request = trimmed.whole_queue_request(queues)?;
         let is_held = over(&request, &self.unschedulable).is_none();
         let refused = if is_held { &whole } else { &request };
-        let message = over(refused, &self.unschedulable).map(|beside_others| match over(refused, &Tally::default()) {
-            Some(over) => over.to_string(),
-            None => format!("{beside_others}, counting its pods that wait for nodes"),
-        });
+        let message =
+            over(refused, &self.unschedulable).map(|beside_others| match over(refused, &Tally::default()) {
+                Some(over) => over.to_string(),
+                None => format!("{beside_others}, counting its pods that wait for nodes"),
+            });
         let mut held = HashSet::default();
         if is_held {
             self.unschedulable.add(&key, &request, queues);
@@ -73,8 +79,9 @@ impl LimitReasons {
         self.unschedulable = Tally::default();
         let units = std::mem::take(&mut self.units).into_iter();
         // Those that are `Unschedulable` stay so if they can, since nodes may be on their way.
-        let mut units =
-            Vec::from_iter(units.filter_map(|(key, excess)| Some((excess > 0, queue.order(&key)?, key, excess))));
+        let mut units = Vec::from_iter(
+            units.filter_map(|(key, excess)| Some((excess > 0, queue.order(&key)?, key, excess))),
+        );
         units.sort_unstable();
         let mut changed = Vec::new();
         for (_, _, key, excess) in units {

@@ -13,10 +13,7 @@ fn a_limit_on_one_resource_does_not_hold_up_pods_without_it() {
     let mut world = World::new(&[8], &[("a", limit(2))]);
     world.submit([jobs("a-gpu", 3, 1), jobs("a-cpu", 1, 0)].concat());
     assert_eq!(world.running(["a-gpu", "a-cpu"]), [2, 1]);
-    assert_eq!(
-        world.why("a-gpu-02"),
-        "QueueLimit: the queue a has a limit of 2 x/gpu: 0 left, 1 needed"
-    );
+    assert_eq!(world.why("a-gpu-02"), "QueueLimit: the queue a has a limit of 2 x/gpu: 0 left, 1 needed");
 }
 
 #[test]
