@@ -106,7 +106,8 @@ impl Demand {
             priority: if unit.displaces_surplus() { i32::MAX } else { unit.priority },
             preemption: unit.preemption,
             precedence: unit.precedence,
-            owner: is_unique(unit, cluster).then(|| unit.key.clone()),
+            owner: (is_unique(unit, cluster) && !waits_only_for_victims(unit, cluster))
+                .then(|| unit.key.clone()),
             queue: unit.queue().cloned(),
         }
     }
@@ -204,6 +205,15 @@ pub(super) fn is_unique(unit: &Unit, cluster: &Cluster) -> bool {
         || is_ordinal_significant(unit, cluster)
 }
 
+/// Such a unit is tried again when its victims have gone, so only capacity that any unit could use need wake it. Thousands
+/// of preemptors then have one demand. NUMA zones are free only once the node reports that.
+fn waits_only_for_victims(unit: &Unit, cluster: &Cluster) -> bool {
+    let is_nominated = |it: &Occupant| it.reservation().is_some_and(|it| it.purpose == Purpose::Preempting);
+    unit.preemption == Preemption::Never
+        && cluster.reserved_for(&unit.key).next().is_some_and(is_nominated)
+        && cluster.reserved_for(&unit.key).all(|it| it.zones.is_empty())
+}
+
 /// What the node would have free with no reservation, and no pod below the priority `below`.
 pub(super) fn at_most(id: NodeId, resource: &str, below: i32, cluster: &Cluster) -> i128 {
     let reserved: i128 =
@@ -233,10 +243,8 @@ pub(super) struct DynamicFilters<'a> {
 impl<'a> DynamicFilters<'a> {
     pub(super) fn of(unit: &'a Unit, cluster: &Cluster, counter: &mut PodCountCache) -> Self {
         // A nominated pod counts for these filters, but not against a unit that may take its place.
-        let displaces = || {
-            let usable = unit.usable_reservations(cluster);
-            cluster.reservations().any(|it| it.purpose == Purpose::Preempting && usable.includes(it, cluster))
-        };
+        let displaces =
+            || unit.usable_reservations(cluster).all(cluster).any(|it| it.purpose == Purpose::Preempting);
         let state = match unit.members.as_slice() {
             // The unit may stand for siblings, to which a constraint on its ordinal does not apply.
             [pod] if unit.min_resources.is_empty() && !is_ordinal_significant(unit, cluster) => {

@@ -174,10 +174,9 @@ impl UnitSearch<'_> {
             cluster.forget_assumed();
             Grounds::of(unit, cluster)
         });
-        if lacks_capacity && cluster.reservations().any(|it| self.usable.includes(it, cluster)) {
+        if lacks_capacity && self.usable.all(cluster).next().is_some() {
             cluster.forget_assumed();
-            let usable = cluster.reservations().filter(|it| self.usable.includes(it, cluster));
-            for owner in Vec::from_iter(usable.map(|it| it.unit.clone())) {
+            for owner in Vec::from_iter(self.usable.all(cluster).map(|it| it.unit.clone())) {
                 remove_reservation(&owner, cluster);
             }
             self.shortage = None;

@@ -43,8 +43,8 @@ use self::{
     requested::{ByLifetime, ByPriority, Requested},
 };
 use crate::{
-    Details, FilterFailure, Gang, HostPort, Labels, Name, Node, PodInfo, PodSelector, PodTerm, Queues,
-    Report, Reservation, Resources, SchedulingSpec, Volume, numa,
+    Details, FilterFailure, Gang, HostPort, Labels, Name, Node, PodInfo, PodSelector, PodTerm, Purpose,
+    Queues, Report, Reservation, Resources, SchedulingSpec, Volume, numa,
 };
 
 /// Pod counts that have missed more arrivals and departures than this are rebuilt.
@@ -535,6 +535,19 @@ impl Cluster {
     /// Each unit's reservation, in the order of the units' keys.
     pub fn reservations(&self) -> impl ExactSizeIterator<Item = &Reservation> {
         self.index.reservations()
+    }
+
+    /// The reservations of the unit with the key `unit` and of each priority and purpose that `is_wanted` accepts, and
+    /// perhaps more. Thousands of preemptors may have one, and most often none is wanted.
+    pub(crate) fn reservations_like(
+        &self,
+        unit: &str,
+        is_wanted: impl Fn(i32, Purpose) -> bool,
+    ) -> impl Iterator<Item = &Reservation> {
+        let wants_others =
+            self.index.reservation_kinds().any(|(priority, purpose)| is_wanted(priority, purpose));
+        let all = wants_others.then(|| self.reservations()).into_iter().flatten();
+        all.chain(self.index.reservation_of(unit).filter(|_| !wants_others))
     }
 
     /// The reserved resources and nominated pods of the unit with this key.

@@ -299,8 +299,7 @@ impl Cluster {
 
 /// The UIDs of the nominated pods whose place a unit may take.
 fn displaceable_nominated_pods(usable: &UsableReservations, cluster: &Cluster) -> Vec<Name> {
-    let usable =
-        cluster.reservations().filter(|it| it.purpose == Purpose::Preempting && usable.includes(it, cluster));
+    let usable = usable.all(cluster).filter(|it| it.purpose == Purpose::Preempting);
     let reserved = usable.flat_map(|reservation| cluster.reserved_for(&reservation.unit));
     let nominated = reserved.filter(|occupant| matches!(occupant.kind(), OccupantKind::NominatedPod(..)));
     nominated.map(|occupant| occupant.uid.clone()).collect()

@@ -17,7 +17,7 @@ pub struct Reservation {
 }
 
 /// Why resources are reserved.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Purpose {
     /// The gang has waited too long. The resources may not be free yet.
     Starving,

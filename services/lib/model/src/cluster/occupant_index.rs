@@ -9,7 +9,7 @@ use std::{
 use foldhash::HashMap;
 
 use super::{Occupant, OccupantKind, terms::Terms};
-use crate::{LabelIndex, Labels, Name, PodSelector, PodTerm, Reservation};
+use crate::{LabelIndex, Labels, Name, PodSelector, PodTerm, Purpose, Reservation};
 
 /// Indexes over the occupants of all nodes. The look-ups give UIDs.
 #[derive(Debug, Default)]
@@ -25,6 +25,8 @@ pub(super) struct OccupantIndex {
     gang_members: HashMap<Name, BTreeSet<Name>>,
     /// By unit key: the reservation that was added last, and the unit's reserved occupants.
     reservations: BTreeMap<Name, (Reservation, BTreeSet<Name>)>,
+    /// How many reserved occupants there are of each priority and purpose.
+    reservation_kinds: HashMap<(i32, Purpose), usize>,
 }
 
 impl OccupantIndex {
@@ -57,6 +59,7 @@ impl OccupantIndex {
     }
 
     fn update_reservation(&mut self, reservation: &Reservation, uid: &Name, sign: i8) {
+        update_count(&mut self.reservation_kinds, &(reservation.priority, reservation.purpose), sign);
         let entry = self.reservations.entry(reservation.unit.clone());
         let (latest, uids) = entry.or_insert_with(|| (reservation.clone(), BTreeSet::new()));
         if sign > 0 {
@@ -69,6 +72,14 @@ impl OccupantIndex {
 
     pub(super) fn reservations(&self) -> impl ExactSizeIterator<Item = &Reservation> {
         self.reservations.values().map(|(reservation, _)| reservation)
+    }
+
+    pub(super) fn reservation_kinds(&self) -> impl Iterator<Item = (i32, Purpose)> {
+        self.reservation_kinds.keys().copied()
+    }
+
+    pub(super) fn reservation_of(&self, unit: &str) -> Option<&Reservation> {
+        self.reservations.get(unit).map(|(reservation, _)| reservation)
     }
 
     pub(super) fn reserved_for(&self, unit: &str) -> impl Iterator<Item = &Name> + use<'_> {

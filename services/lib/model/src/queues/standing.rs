@@ -142,6 +142,17 @@ impl UsableReservations<'_> {
         }
     }
 
+    /// Each of the cluster's reservations that the unit may use, in the order of the units' keys.
+    pub fn all<'c>(&'c self, cluster: &'c Cluster) -> impl Iterator<Item = &'c Reservation> {
+        let Unit { key, priority, precedence, .. } = self.unit;
+        let may_be_usable = |theirs, purpose| {
+            theirs < *priority
+                || precedence.allows(purpose)
+                || purpose == Purpose::Starving && !self.outranked.is_empty()
+        };
+        cluster.reservations_like(key, may_be_usable).filter(|it| self.includes(it, cluster))
+    }
+
     /// Whether the unit has a higher priority in the same queue as a starving gang, or else a better standing.
     pub fn outranks(&self, starving: &Reservation, cluster: &Cluster) -> bool {
         match self.queue.zip(cluster.queues().of_reservation(&starving.unit)) {
