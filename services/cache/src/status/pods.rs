@@ -50,7 +50,8 @@ impl PodStatusUpdater {
         cx: &Context,
     ) {
         for pod in uids.into_iter().filter_map(|uid| cx.store.pod(uid)) {
-            if self.is_shown(pod, condition) {
+            // A write that is under way may be about to replace what the pod shows.
+            if self.is_shown(pod, condition) && !self.queued_or_in_flight.contains(&pod.uid) {
                 self.desired.remove(&pod.uid);
             } else {
                 self.desired.insert(pod.uid.clone(), condition.clone());

@@ -4,5 +4,6 @@ mod limits;
 mod naming;
 mod order;
 mod pools;
+mod random;
 mod taking_back;
 mod world;

@@ -311,6 +311,10 @@ impl World {
         }
     }
 
+    pub(super) fn mirrored(&self) -> &ullage_model::Cluster {
+        self.mirror.cluster()
+    }
+
     /// For each prefix: how many of the pods whose names start with it have a node.
     pub(super) fn running<const N: usize>(&self, prefixes: [&str; N]) -> [usize; N] {
         prefixes.map(|prefix| {
