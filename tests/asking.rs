@@ -1,9 +1,9 @@
-//! `nodes`, `explain`, `simulate`, `doctor` and `ui`, which find the cache through the kubeconfig.
+//! `nodes`, `queues`, `explain`, `simulate`, `doctor` and `ui`, which find the cache through the kubeconfig.
 
 use std::fs;
 
 use anyhow::Result;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
@@ -95,7 +95,7 @@ async fn simulate_changes_nothing_and_is_right_live_and_offline() -> Result<()> 
     let live = cluster.ask_json("simulate -f gang.json").await?;
     let offline = cluster.ask_json("simulate -f gang.json --cluster dump.yaml --kubeconfig /none").await?;
     assert_eq!(cluster.writes("pods").await?, writes);
-    let victims = |answer: &serde_json::Value| {
+    let victims = |answer: &Value| {
         let all = answer["units"][0]["victims"].as_array().unwrap().iter();
         std::collections::BTreeSet::from_iter(
             all.map(|victim| victim["pod"].as_str().unwrap().replace("default/", "")),
@@ -123,6 +123,72 @@ async fn simulate_changes_nothing_and_is_right_live_and_offline() -> Result<()> 
     for victim in victims(&live) {
         cluster.events(&victim, "Preempted").await?;
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn queues_explain_and_simulate_agree_with_what_a_change_to_a_queue_then_does() -> Result<()> {
+    let cluster = with_racks().await?;
+    cluster.sandbox.install_crds(&ullage_k8s::crds()?).await?;
+    let _services = cluster.start_scheduling()?;
+    cluster.says("queues", &["There are no queues"]).await?;
+    let queue = |name: &str, spec: Value| json!({"apiVersion": "ullage.dev/v1alpha1", "kind": "Queue", "metadata": {"name": name}, "spec": spec});
+    let queued = |name: &str| {
+        let mut pod = pod(name, json!({GPU: "8"}));
+        (pod["apiVersion"], pod["kind"]) = ("v1".into(), "Pod".into());
+        pod["metadata"]["labels"] = json!({"ullage.dev/queue": name[..1]});
+        pod
+    };
+    let a = queue("a", json!({"guaranteed": {GPU: 32}, "minRuntime": "1h"}));
+    let b = queue("b", json!({"guaranteed": {GPU: 8}, "limit": {GPU: 16}}));
+    cluster.kubectl_apply(&format!("---\n{a}\n---\n{b}")).await?;
+    cluster.says("queues b", &["The queue b is at the top"]).await?;
+    for index in 0..5 {
+        cluster.create(queued(&format!("a{index}"))).await?;
+    }
+    cluster.says("queues a", &["runs 5 pods"]).await?;
+    for name in ["b0", "b1"] {
+        cluster.create(queued(name)).await?;
+    }
+    cluster
+        .says("queues", &["b        open   nvidia.com/gpu  0     8           8      16     16       2 pods"])
+        .await?;
+    let wanted = [
+        "Queue: b.",
+        "within its guarantee",
+        "a      8 nvidia.com/gpu",
+        "ends in 59m",
+        "behind 1 unit in the queue b",
+    ];
+    cluster.says("explain pod/b1", &wanted).await?;
+
+    // A user who may read no queue still gets their limits, from the cache.
+    let mut large = queued("b2");
+    large["spec"]["containers"][0]["resources"] = json!({"limits": {GPU: "24"}});
+    fs::write(cluster.path("large.json"), large.to_string())?;
+    let stranger =
+        cluster.edited_kubeconfig("stranger", |config| config["users"][0]["user"]["as"] = "nobody".into())?;
+    let direct = format!("--cache {}", cluster.addr("cache"));
+    let as_stranger = format!("{direct} --kubeconfig {stranger}");
+    for flags in ["", &direct, &as_stranger] {
+        let answer = cluster.ask(&format!("simulate -f large.json {flags}")).await?;
+        assert!(answer.contains("Because the queue b has a limit of 16"), "{answer}");
+    }
+
+    let change = queue("a", json!({"guaranteed": {GPU: 16}})).to_string();
+    fs::write(cluster.path("change.json"), &change)?;
+    assert!(!cluster.says(&format!("simulate -f change.json {direct}"), &["give --kubeconfig too"]).await?);
+    assert!(
+        !cluster.says(&format!("simulate -f change.json {as_stranger}"), &["needs `list` on all"]).await?
+    );
+    for (flags, placed) in [("", 1), ("--queue-preemption share", 2), ("--queue-preemption off", 0)] {
+        let answer = cluster.ask_json(&format!("simulate -f change.json {flags}")).await?;
+        assert_eq!((&answer["placed"], &answer["preempted"]), (&json!(placed), &json!(placed)), "{answer}");
+        // One pod was beyond the old guarantee. After two victims, that may be the only one beyond the new.
+        assert!(placed == 2 || (answer["exposed"] == json!([])) == (placed == 0), "{answer}");
+    }
+    cluster.kubectl_apply(&change).await?;
+    cluster.says("explain pod/b1", &["within its share", "--queue-preemption=guaranteed"]).await?;
     Ok(())
 }
 

@@ -117,6 +117,10 @@ impl QueueOrder {
         self.is_partially_bound.0
     }
 
+    pub(crate) fn set_created(&mut self, created: i64) {
+        self.created = created;
+    }
+
     pub(crate) fn set_first_of_priority(&mut self) {
         self.is_first_of_priority = Reverse(true);
     }

@@ -115,8 +115,7 @@ pub struct Args {
         value_name = "off|guaranteed|share",
         default_value = "guaranteed"
     )]
-    #[arg(value_parser = ["off", "guaranteed", "share"])]
-    queue_preemption: String,
+    queue_preemption: QueuePreemption,
 
     /// Past use lowers a queue's weight, and counts half after this long, from 1m to 365days [default: off]
     #[arg(long, env = "ULLAGE_USAGE_HALF_LIFE", value_name = "TIME")]
@@ -211,11 +210,7 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
         is_preemption_off: args.preemption == "off",
         queues: QueueSettings {
             formats: args.queue_formats.clone(),
-            preemption: match args.queue_preemption.as_str() {
-                "off" => QueuePreemption::Off,
-                "share" => QueuePreemption::Share,
-                _ => QueuePreemption::Guaranteed,
-            },
+            preemption: args.queue_preemption,
             usage_half_life: args.usage_half_life,
         },
         timeouts: Timeouts {

@@ -33,8 +33,8 @@ use ullage_mesh::Backoff;
 use ullage_model::{Cluster, Horizon, Name, NodeId, OverLimit, QueueRequest, Unit, Wait};
 use ullage_proto::cache::UnitStage;
 
-pub(crate) use self::{classes::Failure, starvation::Starvation};
-use self::{fair_order::FairOrder, unschedulable::Unschedulable};
+use self::unschedulable::Unschedulable;
+pub(crate) use self::{classes::Failure, fair_order::FairOrder, starvation::Starvation};
 use crate::{
     cluster_state::ClusterState,
     context::Timeouts,

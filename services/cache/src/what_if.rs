@@ -1,13 +1,17 @@
 //! The cache's own handlers and rules for forming units, with no leader and no writes.
 
+mod queues;
+
 use std::{cmp::Reverse, collections::BTreeSet};
 
+use foldhash::HashMap;
 use kube::api::ApiResource;
 use serde_json::Value;
 use tokio::time::Instant;
-use ullage_k8s::{Condition, Event, Kind};
+use ullage_k8s::{Condition, Event, Kind, queue::QueueFormat};
 use ullage_model::{Cluster, Name, Unit};
 
+use self::queues::{Reported, Round};
 use crate::{
     feed::Feed,
     handlers::{self, Handler, Registry},
@@ -23,7 +27,7 @@ use crate::{
 type Add = fn(&mut Objects, &Value) -> Result<(), String>;
 
 #[derive(Default)]
-struct Kinds(Vec<(ApiResource, Add)>);
+struct Kinds(Vec<(ApiResource, Add, Option<QueueFormat>)>);
 
 impl Registry for Kinds {
     fn add<H: Handler>(&mut self, _: fn(Event<H::Object>) -> WatchEvent) {
@@ -34,7 +38,7 @@ impl Registry for Kinds {
             Ok(())
         };
         if H::IS_SIMULATED {
-            self.0.push((H::Object::resource(), add));
+            self.0.push((H::Object::resource(), add, H::QUEUE_FORMAT));
         }
     }
 }
@@ -43,6 +47,9 @@ impl Registry for Kinds {
 pub struct WhatIf {
     objects: Objects,
     kinds: Kinds,
+    round: Round,
+    /// By queue.
+    reported: HashMap<Name, Reported>,
 }
 
 impl WhatIf {
@@ -53,12 +60,17 @@ impl WhatIf {
         *objects.cluster.unlogged() = cluster;
         let mut kinds = Kinds::default();
         handlers::register_all(&mut kinds);
-        Self { objects, kinds }
+        Self { objects, kinds, round: Round::default(), reported: HashMap::default() }
     }
 
     /// From now on no unit may preempt, as with the cache's `--preemption=off`.
     pub fn turn_preemption_off(&mut self) {
         self.objects.store.set_preemption_off(true);
+    }
+
+    /// Whether any unit may preempt.
+    pub fn may_preempt(&self) -> bool {
+        !self.objects.store.is_preemption_off()
     }
 
     /// Adds to the message that says why a unit waits, if no unit may preempt.
@@ -68,20 +80,28 @@ impl WhatIf {
 
     /// The kinds that bear on scheduling.
     pub fn kinds(&self) -> impl Iterator<Item = &ApiResource> {
-        self.kinds.0.iter().map(|(resource, _)| resource)
+        self.kinds_read().map(|(resource, _)| resource)
+    }
+
+    fn kinds_read(&self) -> impl Iterator<Item = (&ApiResource, Add)> {
+        let formats = &self.objects.store.queues().settings().formats;
+        let read = self.kinds.0.iter().filter(|(.., format)| format.is_none_or(|it| formats.contains(&it)));
+        read.map(|(resource, add, _)| (resource, *add))
     }
 
     /// Adds or replaces an object as the API server would serve it. Returns whether it is of one of those kinds.
     pub fn add(&mut self, object: &Value) -> Result<bool, String> {
-        let mut kinds = self.kinds.0.iter();
-        match kinds.find(|(it, _)| object["kind"] == *it.kind && object["apiVersion"] == *it.api_version) {
-            Some((_, add)) => add(&mut self.objects, object).map(|()| true),
+        let is_its = |it: &ApiResource| object["kind"] == *it.kind && object["apiVersion"] == *it.api_version;
+        let add = self.kinds_read().find_map(|(resource, add)| is_its(resource).then_some(add));
+        match add {
+            Some(add) => add(&mut self.objects, object).map(|()| true),
             None => Ok(false),
         }
     }
 
     /// The keys of the units of the pods with these UIDs, most urgent first. Call it once all objects are added.
     pub fn queue<'a>(&mut self, uids: impl Iterator<Item = &'a Name>) -> Vec<Name> {
+        self.build_tree();
         let Objects { store, cluster, .. } = &mut self.objects;
         for key in store.unit_keys().filter(|key| key.is_group()) {
             let gang = UnitPods::of(key, store, cluster).as_gang(store);

@@ -14,6 +14,7 @@ use ullage_proto::cache::{self as pb, GetUnitRequest, get_unit_request::Name};
 use crate::{
     output::{Output, Table, age, counted, some_of},
     shortage::{SchedulerArgs, Shortage, Victim, write_notes},
+    standing::{InQueue, is_over_limit},
     target::{self, Cache, Target, cache_error},
     units::Unit,
 };
@@ -63,12 +64,14 @@ struct Explanation {
 
 /// What a scheduler would decide at this moment.
 #[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
 struct Now {
     /// The nodes that the unit would go to. Empty if it would wait.
     nodes: Vec<String>,
     victims: Vec<Victim>,
     message: String,
     shortage: Option<Shortage>,
+    in_queue: Option<InQueue>,
 }
 
 pub(crate) async fn run(args: ExplainArgs) -> Result<()> {
@@ -116,8 +119,16 @@ async fn decide(
     }
     let mut scheduler = scheduler_args.scheduler(cache.status.settings.clone(), notes)?;
     let (outcome, shortage) = scheduler.engine.explain(&unit, Vec::new(), &mut cluster);
+    // A placement is left assumed, and a standing counts the unit as used itself.
+    for member in &unit.members {
+        cluster.take(&member.uid);
+    }
+    let lacking = shortage.as_ref().map(|it| it.lacking.clone()).unwrap_or_default();
+    let in_queue = InQueue::new(&unit, outcome.is_err().then_some(&lacking), &cluster);
+    let shortage = shortage.filter(|_| !is_over_limit(&unit, &cluster));
     let message = outcome.as_ref().err().map_or("", |wait| &wait.message);
-    let now = Now { shortage: shortage.map(|it| Shortage::new(&unit, it, message)), ..Now::default() };
+    let now =
+        Now { shortage: shortage.map(|it| Shortage::new(&unit, it, message)), in_queue, ..Now::default() };
     if outcome.is_err() && cache.status.preemption_off {
         notes.push("preemption is turned off, by the cache's --preemption".into());
     }
@@ -172,6 +183,9 @@ impl fmt::Display for Explanation {
         if unit.placed > 0 {
             writeln!(f, "Placed: {}, on {}.", counted(unit.placed as usize, "pod"), some_of(&self.nodes))?;
         }
+        if let Some(queue) = &unit.queue {
+            writeln!(f, "Queue: {}.", clip(queue))?;
+        }
         if !unit.reason.is_empty() {
             writeln!(f, "Last condition: {}: {}", clip(&unit.reason), clip(&unit.message))?;
         }
@@ -184,6 +198,10 @@ impl fmt::Display for Explanation {
                 None => writeln!(f, "\nIt fits now, on {}.", some_of(&now.nodes))?,
             }
             Victim::write(f, "It", &now.victims)?;
+            if let Some(in_queue) = now.in_queue.as_ref().map(InQueue::to_string).filter(|it| !it.is_empty())
+            {
+                write!(f, "\n{in_queue}")?;
+            }
             self.write_queue(f)?;
         }
         write_notes(f, &self.notes)
@@ -192,13 +210,15 @@ impl fmt::Display for Explanation {
 
 impl Explanation {
     fn write_queue(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let queue = self.unit.queue.as_ref().map(|queue| format!(" in the queue {}", clip(queue)));
         if self.ahead == 0 {
-            return writeln!(f, "\nIt is first in the queue.");
+            return writeln!(f, "\nIt is first{}.", queue.as_deref().unwrap_or(" in the queue"));
         }
         writeln!(
             f,
-            "\nIt is behind {}, which will be tried first when capacity is freed:",
-            counted(self.ahead as usize, "unit")
+            "\nIt is behind {}{}, which will be tried first when capacity is freed:",
+            counted(self.ahead as usize, "unit"),
+            queue.unwrap_or_default()
         )?;
         let row =
             |it: &Unit| [it.title(), it.priority.to_string(), it.waiting.to_string(), it.state.name.into()];

@@ -18,6 +18,7 @@ mod plugins;
 mod queues;
 mod shortage;
 mod simulate;
+mod standing;
 mod target;
 mod ui;
 mod units;

@@ -5,7 +5,10 @@ use std::{collections::BTreeMap, fmt};
 use anyhow::Result;
 use serde::Serialize;
 use ullage_mesh::clip;
-use ullage_model::resources::{CPU, MEMORY, RECLAIMED_MEMORY, RECLAIMED_MILLICPU};
+use ullage_model::{
+    NodePool, Resources,
+    resources::{CPU, MEMORY, RECLAIMED_MEMORY, RECLAIMED_MILLICPU},
+};
 use ullage_proto::cache::Resource;
 
 /// Amounts by resource name. CPU is in millicores.
@@ -61,9 +64,13 @@ pub(crate) fn amounts(resources: &[Resource]) -> Amounts {
     resources.iter().map(|it| (it.name.clone(), it.amount)).collect()
 }
 
+pub(crate) fn amounts_of(resources: &Resources) -> Amounts {
+    resources.iter().map(|(name, amount)| (name.to_string(), amount)).collect()
+}
+
 /// Cores for CPU, and binary units to one decimal for bytes.
 pub(crate) fn quantity(resource: &str, amount: i64) -> String {
-    let resource = without_pool(resource);
+    let resource = NodePool::resource_of(resource);
     let is_bytes = [MEMORY, RECLAIMED_MEMORY, "ephemeral-storage"].contains(&resource)
         || resource.starts_with("hugepages-");
     let units = [(40, "Ti"), (30, "Gi"), (20, "Mi"), (10, "Ki")];
@@ -74,11 +81,6 @@ pub(crate) fn quantity(resource: &str, amount: i64) -> String {
     } else {
         amount.to_string()
     }
-}
-
-/// The resource itself, if the name is `RESOURCE{SELECTOR}` for a queue's amount on a node pool.
-pub(crate) fn without_pool(name: &str) -> &str {
-    name.split_once('{').map_or(name, |(resource, _)| resource)
 }
 
 /// `2 cpu, 1Gi memory`.

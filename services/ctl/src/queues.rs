@@ -10,14 +10,15 @@ use std::{collections::BTreeSet, fmt, time::Duration};
 use anyhow::{Result, bail};
 use serde::Serialize;
 use ullage_mesh::clip;
-use ullage_model::resources::{CPU, MEMORY, is_device};
+use ullage_model::{
+    NodePool,
+    resources::{CPU, MEMORY, is_device},
+};
 use ullage_proto::cache::ListQueuesResponse;
 
 use self::{status::Queue, tree::Branch};
 use crate::{
-    output::{
-        Amounts, Output, Table, amounts, counted, listed_amounts, noun, quantity, some_of, without_pool,
-    },
+    output::{Amounts, Output, Table, amounts, counted, listed_amounts, noun, quantity, some_of},
     target::Target,
 };
 
@@ -81,6 +82,11 @@ pub(crate) async fn run(QueuesArgs { name, selection, output, target }: QueuesAr
 }
 
 impl Queues {
+    /// The whole tree, as it is shown with no flags.
+    pub(crate) fn of(answer: ListQueuesResponse) -> Result<Self> {
+        Self::new(answer, None, &Selection::default())
+    }
+
     fn new(answer: ListQueuesResponse, name: Option<&str>, selection: &Selection) -> Result<Self> {
         let all = Vec::from_iter(answer.queues.into_iter().map(Queue::from));
         let top = name.map(|name| find(name, &all, &answer.formats)).transpose()?;
@@ -134,7 +140,8 @@ impl Selection {
         }
         if !self.resource.is_empty() {
             known.extend(capacity.keys().cloned());
-            let is_meant = |wanted: &String, name: &String| wanted == name || wanted == without_pool(name);
+            let is_meant =
+                |wanted: &String, name: &String| wanted == name || wanted == NodePool::resource_of(name);
             for wanted in &self.resource {
                 if !all.is_empty() && !known.iter().any(|name| is_meant(wanted, name)) {
                     bail!("no queue or node has {wanted:?}; there are {}", some_of(&Vec::from_iter(known)));
@@ -188,14 +195,16 @@ impl Queues {
             let amount = |amounts: &Amounts| amounts.get(name).map(|&amount| quantity(name, amount));
             let or = |amounts, absent: &str| amount(amounts).unwrap_or_else(|| absent.into());
             let reserved = amount(&queue.reserved).map(|amount| format!(" ({amount} reserved)"));
+            let guaranteed = queue.guaranteed.get(name).max(queue.reserved.get(name));
             [
                 branch.trunk.clone(),
                 String::new(),
                 noun(name).into(),
                 or(&queue.used, "0"),
-                or(&queue.guaranteed, "-") + &reserved.unwrap_or_default(),
+                guaranteed.map_or("-".into(), |&amount| quantity(name, amount))
+                    + &reserved.unwrap_or_default(),
                 // A node pool has no shares.
-                or(&queue.share, if without_pool(name) == name { "0" } else { "-" }),
+                or(&queue.share, if NodePool::is_amount_name(name) { "-" } else { "0" }),
                 or(&queue.limit, "-"),
                 or(&queue.backlog, "-"),
                 String::new(),

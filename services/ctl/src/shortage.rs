@@ -6,11 +6,11 @@ use anyhow::{Result, anyhow};
 use serde::Serialize;
 use ullage_engine::Strategy;
 use ullage_mesh::{causes, clip};
-use ullage_model::{Cluster, Name, Unit};
+use ullage_model::{Cluster, Name, Unit, derived_labels};
 use ullage_proto::cache::SchedulerSettings;
 use ullage_scheduler::Offline;
 
-use crate::output::{Amounts, Table, counted, noun, quantity};
+use crate::output::{Amounts, Table, amounts_of, counted, noun, quantity};
 
 /// The flags that configure the scheduler of a dry run.
 #[derive(Clone, Debug, clap::Args)]
@@ -73,7 +73,7 @@ impl Shortage {
             nodes: shortage.nodes,
             fitting: shortage.holds,
             needed: unit.needed.members,
-            lacking: shortage.lacking.iter().map(|(name, amount)| (name.to_string(), amount)).collect(),
+            lacking: amounts_of(&shortage.lacking),
             ruled_out: ruled_out.collect(),
             reserved_for: shortage.reserved_for,
             preemption: preemption.map(Into::into),
@@ -116,11 +116,12 @@ impl fmt::Display for Shortage {
     }
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub(crate) struct Victim {
     pod: String,
     node: Name,
     priority: i32,
+    queue: Option<Name>,
 }
 
 impl Victim {
@@ -132,6 +133,7 @@ impl Victim {
                 pod: format!("{}/{}", pod.namespace, pod.name),
                 node: occupant.node.clone(),
                 priority: pod.priority,
+                queue: derived_labels::queue_of(&pod.labels).cloned(),
             })
         };
         uids.iter().filter_map(victim).collect()
@@ -142,8 +144,16 @@ impl Victim {
         if victims.is_empty() {
             return Ok(());
         }
-        let rows = victims.iter().map(|it| [it.pod.clone(), it.node.to_string(), it.priority.to_string()]);
-        let table = Table::new(["VICTIM", "NODE", "PRIORITY"], rows);
+        let row = |it: &Self| {
+            [
+                it.pod.clone(),
+                it.node.to_string(),
+                it.priority.to_string(),
+                it.queue.clone().unwrap_or_default().into(),
+            ]
+        };
+        let queue = if victims.iter().any(|it| it.queue.is_some()) { "QUEUE" } else { "" };
+        let table = Table::new(["VICTIM", "NODE", "PRIORITY", queue], victims.iter().map(row));
         write!(f, "\n{who} would preempt {}:\n{table}", counted(victims.len(), "pod"))
     }
 }

@@ -6,6 +6,7 @@
 
 mod admission;
 mod cluster;
+mod exposure;
 mod live;
 mod manifest;
 mod report;
@@ -17,10 +18,12 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 
-use ullage_model::{Cluster, Name};
-use ullage_proto::cache::GetStatusResponse;
+use ullage_k8s::queue::QueueFormat;
+use ullage_mirror::Wire;
+use ullage_model::{Cluster, Name, QueuePreemption};
+use ullage_proto::cache::{GetStatusResponse, ListQueuesResponse};
 
-use self::{cluster::SimulatedCluster, manifest::Object, report::Report, workload::Workload};
+use self::{cluster::SimulatedCluster, live::Scope, manifest::Object, report::Report, workload::Workload};
 use crate::{
     output::Output,
     shortage::SchedulerArgs,
@@ -32,7 +35,7 @@ const MAX_PODS: usize = 10_000;
 /// The flags of `ullage simulate`.
 #[derive(Clone, Debug, clap::Args)]
 pub struct SimulateArgs {
-    /// YAML or JSON with pods, Deployments, StatefulSets, Jobs and PodGroups, or - for standard input
+    /// YAML or JSON with pods, Deployments, StatefulSets, Jobs, PodGroups and queues, or - for standard input
     #[arg(short, long, env = "ULLAGE_FILENAME", value_name = "FILE", required = true, num_args = 1..)]
     filename: Vec<PathBuf>,
     /// Work offline, on the output of `kubectl get nodes,pods,... -A -o yaml` or `-o json`. May be repeated
@@ -54,11 +57,37 @@ pub struct SimulateArgs {
     #[arg(long, env = "ULLAGE_PREEMPTION", value_name = "on|off", value_parser = ["on", "off"])]
     preemption: Option<String>,
     #[command(flatten)]
+    queue_args: QueueArgs,
+    #[command(flatten)]
     scheduler_args: SchedulerArgs,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
     target: Target,
+}
+
+/// The flags that stand for the cache's own.
+#[derive(Clone, Debug, clap::Args)]
+struct QueueArgs {
+    /// Read the queues of these formats [default: as in the cache, or offline ullage]
+    #[arg(long, env = "ULLAGE_QUEUE_FORMATS", value_name = "FORMAT", value_delimiter = ',')]
+    queue_formats: Vec<QueueFormat>,
+    /// What a queue may preempt other queues' pods for [default: as in the cache, or offline guaranteed]
+    #[arg(long, env = "ULLAGE_QUEUE_PREEMPTION", value_name = "off|guaranteed|share")]
+    queue_preemption: Option<QueuePreemption>,
+}
+
+impl QueueArgs {
+    /// `running` is the cache's answer, if it was asked.
+    fn apply(&self, running: Option<&ListQueuesResponse>, simulated: &mut SimulatedCluster) {
+        let formats = match running {
+            _ if !self.queue_formats.is_empty() => self.queue_formats.clone(),
+            Some(running) => running.formats.iter().filter_map(|format| format.parse().ok()).collect(),
+            None => vec![QueueFormat::Ullage],
+        };
+        let of_cache = running.and_then(|it| QueuePreemption::from_wire(it.preemption()).ok());
+        simulated.what_if().read_queues(formats, self.queue_preemption.or(of_cache).unwrap_or_default());
+    }
 }
 
 pub(crate) async fn run(args: SimulateArgs) -> Result<()> {
@@ -74,15 +103,18 @@ pub(crate) async fn run(args: SimulateArgs) -> Result<()> {
             names,
             args.namespace.as_deref().unwrap_or(default_namespace),
         );
-        match &kubernetes {
-            Some(client) => live::complete(&mut simulated, &manifests.workloads, client).await?,
-            None => simulated
-                .note("without --kubeconfig, classes, PodGroups and volumes come only from the files".into()),
-        }
+        let changes_queues = manifests.has_queues() || !args.queue_args.queue_formats.is_empty();
+        let has_queues = changes_queues || !simulated.what_if().cluster().queues().is_empty();
+        let queues = if has_queues { Some(cache.queues().await?) } else { None };
+        args.queue_args.apply(queues.as_ref(), &mut simulated);
+        let statuses = queues.map(|it| it.queues).unwrap_or_default();
+        let scope = if changes_queues { Scope::Everything } else { Scope::Of(&manifests.workloads) };
+        live::complete(&mut simulated, scope, &statuses, kubernetes.as_ref()).await?;
         (simulated, cache.status)
     } else {
         let namespace = args.namespace.as_deref().unwrap_or("default");
         let mut simulated = SimulatedCluster::new(Cluster::default(), args.scheduler_name, namespace);
+        args.queue_args.apply(None, &mut simulated);
         for object in read(&args.cluster)?.into_iter().flatten() {
             simulated.add(object)?;
         }
@@ -121,14 +153,18 @@ impl Manifests {
             }
             manifests.workloads.push(workload);
         }
-        if manifests.workloads.is_empty() {
+        if manifests.workloads.is_empty() && !manifests.has_queues() {
             let found = manifests
                 .others
                 .first()
                 .map(|object| format!("; they begin with {:?}", ullage_mesh::clip(&object.title())));
-            bail!("the files have no {}{}", workload::KINDS, found.unwrap_or_default());
+            bail!("the files have no Queue, {}{}", workload::KINDS, found.unwrap_or_default());
         }
         Ok(manifests)
+    }
+
+    fn has_queues(&self) -> bool {
+        self.others.iter().any(|object| object.queue_format().is_some())
     }
 
     fn simulate(
@@ -136,20 +172,22 @@ impl Manifests {
         simulated: &mut SimulatedCluster,
         engine: &mut ullage_engine::Engine,
     ) -> Result<Report> {
+        let before = self.has_queues().then(|| simulated.exposure());
         simulated.add_notes(self.notes);
         // Claims go last, because they need their StorageClasses.
         self.others.sort_by_key(Object::is_claim);
         for object in self.others {
-            let title = object.title();
-            if !simulated.add(object)? {
+            let (title, is_queue) = (object.title(), object.queue_format().is_some());
+            if !simulated.add(object)? && !is_queue {
                 simulated
                     .note(format!("{title} was skipped: it has no pods that this command knows how to make"));
             }
         }
-        let mut uids = Vec::new();
+        // A changed queue may let the pods start that wait already.
+        let mut uids = if before.is_some() { simulated.what_if().pending_pods() } else { Vec::new() };
         for workload in &self.workloads {
             simulated.create(workload, &mut uids)?;
         }
-        Ok(simulated.schedule(&uids, engine))
+        Ok(simulated.schedule(&uids, before.as_ref(), engine))
     }
 }

@@ -151,6 +151,11 @@ async fn forward(
 }
 
 impl Cache {
+    /// Connects without TLS.
+    pub(crate) async fn at(addr: &Addr) -> Result<Self> {
+        Self::connect(Mesh::for_calls(None)?.channel(addr, Role::Cache)?, addr.to_string()).await
+    }
+
     async fn connect(channel: Channel, location: String) -> Result<Self> {
         let mut client = CacheServiceClient::new(channel.clone());
         let status = client.get_status(GetStatusRequest {}).await;

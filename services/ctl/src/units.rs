@@ -10,6 +10,7 @@ pub(crate) struct Unit {
     pub(crate) namespace: String,
     pub(crate) name: String,
     pub(crate) priority: i32,
+    pub(crate) queue: Option<String>,
     #[serde(rename = "stage")]
     pub(crate) state: State,
     pub(crate) waiting: u32,
@@ -30,6 +31,7 @@ impl From<UnitStatus> for Unit {
             namespace: status.namespace,
             name: status.name,
             priority: status.priority,
+            queue: Some(status.queue).filter(|queue| !queue.is_empty()),
             waiting: status.waiting,
             placed: status.placed,
             reason: status.reason,

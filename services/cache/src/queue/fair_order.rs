@@ -12,7 +12,7 @@ use crate::{key::QueueOrder, queues::tally::Tally};
 
 /// `T` tells apart the items that have one [`QueueOrder`].
 #[derive(Debug)]
-pub(super) struct FairOrder<T> {
+pub(crate) struct FairOrder<T> {
     /// Partially bound gangs and the units in no queue, which go first.
     unqueued: BTreeSet<(QueueOrder, T)>,
     /// By queue, with what each asks for.
@@ -44,7 +44,7 @@ impl<T> Default for FairOrder<T> {
 }
 
 impl<T: Ord> FairOrder<T> {
-    pub(super) fn insert(&mut self, item: (QueueOrder, T), request: Option<&QueueRequest>) {
+    pub(crate) fn insert(&mut self, item: (QueueOrder, T), request: Option<&QueueRequest>) {
         let Some(request) = request.filter(|_| !item.0.is_partially_bound()) else {
             self.unqueued.insert(item);
             return;
@@ -86,7 +86,7 @@ impl<T: Ord> FairOrder<T> {
         self.leaves.get(&leaf)?.keys().next()
     }
 
-    pub(super) fn pop(&mut self, queues: &Queues, promised: &Tally) -> Option<(QueueOrder, T)>
+    pub(crate) fn pop(&mut self, queues: &Queues, promised: &Tally) -> Option<(QueueOrder, T)>
     where
         T: Clone,
     {

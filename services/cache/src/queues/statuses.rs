@@ -81,6 +81,7 @@ pub(crate) fn page(
         capacity: queues.capacity().to_wire(),
         formats: settings.formats.iter().map(ToString::to_string).collect(),
         usage_half_life_seconds: settings.usage_half_life.unwrap_or_default().as_secs(),
+        preemption: settings.preemption.to_wire().into(),
         ..ListQueuesResponse::default()
     };
     let mut bytes = 0;

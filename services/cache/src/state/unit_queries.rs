@@ -10,7 +10,7 @@ use tonic::Status;
 use ullage_k8s::Pod;
 use ullage_mesh::clip;
 use ullage_mirror::{MAX_UNIT_BYTES, Wire};
-use ullage_model::{Cluster, Name, OccupantKind};
+use ullage_model::{Cluster, Name, OccupantKind, derived_labels};
 use ullage_proto::cache::{
     GetUnitRequest, GetUnitResponse, ListUnitsResponse, UnitStage, UnitStatus, get_unit_request,
 };
@@ -18,6 +18,7 @@ use ullage_proto::cache::{
 use crate::{
     controller::Controller,
     key::{QueueOrder, UnitKey},
+    queues::membership,
     store::PodStore,
     unit_pods::UnitPods,
 };
@@ -66,7 +67,12 @@ impl<'a> UnitQueries<'a> {
             return Err(Status::not_found("no pod that this cache schedules is in that group"));
         }
         let queue = self.controller.queue();
-        let ahead = Vec::from_iter(queue.orders().filter(|&(order, _)| Some(order) < queue.order(&key)));
+        // The order between queues follows their use, so a unit has a place only in its own.
+        let queue_of = |key| queue.find(key).and_then(|(unit, _)| unit.queue());
+        let (own_order, own_queue) = (queue.order(&key), queue_of(&key));
+        let ahead =
+            queue.orders().filter(|&(order, other)| Some(order) < own_order && queue_of(other) == own_queue);
+        let ahead = Vec::from_iter(ahead);
         let occupants = self.store.members(&key).filter_map(|pod| self.cluster.occupant(&pod.uid));
         let nodes = BTreeSet::from_iter(occupants.map(|occupant| &occupant.node));
         Ok(GetUnitResponse {
@@ -100,6 +106,7 @@ impl<'a> UnitQueries<'a> {
             priority: pod.priority,
             stage: UnitStage::Settled.into(),
             placed: 1,
+            queue: derived_labels::queue_of(&pod.labels).map(Name::to_string).unwrap_or_default(),
             ..Default::default()
         };
         Ok(GetUnitResponse {
@@ -135,7 +142,9 @@ impl<'a> UnitQueries<'a> {
         };
         let any = self.store.members(key).next();
         let condition = self.unbound(key).find_map(|pod| self.controller.latest_condition(pod));
+        let queue = membership::queue_of(&pods, self.store, self.cluster).ok().flatten();
         UnitStatus {
+            queue: queue.unwrap_or_default().into(),
             key: key.to_string(),
             namespace: any.map(|pod| pod.namespace.to_string()).unwrap_or_default(),
             name: any.map(|pod| pod.group.as_ref().unwrap_or(&pod.name).to_string()).unwrap_or_default(),

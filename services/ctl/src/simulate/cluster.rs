@@ -12,6 +12,7 @@ use ullage_model::{Cluster, Name};
 
 use super::{
     admission::{self, Admission},
+    exposure::Exposure,
     manifest::Object,
     report::Report,
     workload::{self, Workload},
@@ -68,9 +69,30 @@ impl SimulatedCluster {
         let _ = self.what_if.add(object);
     }
 
-    /// Schedules the pods with these UIDs.
-    pub(super) fn schedule(&mut self, uids: &[Name], engine: &mut Engine) -> Report {
-        Report::new(&mut self.what_if, uids, engine, std::mem::take(&mut self.notes))
+    pub(super) fn what_if(&mut self) -> &mut WhatIf {
+        &mut self.what_if
+    }
+
+    /// The running pods that are exposed, by the objects so far.
+    pub(super) fn exposure(&mut self) -> Exposure {
+        let keys = self.what_if.queue([].iter());
+        self.what_if.start_round(&keys);
+        let may_preempt = self.what_if.may_preempt();
+        Exposure::of(self.what_if.cluster(), may_preempt)
+    }
+
+    /// Schedules the pods with these UIDs. `before` is the exposure before a change to the queues, if there is one.
+    pub(super) fn schedule(
+        &mut self,
+        uids: &[Name],
+        before: Option<&Exposure>,
+        engine: &mut Engine,
+    ) -> Report {
+        let mut report = Report::new(&mut self.what_if, uids, engine, std::mem::take(&mut self.notes));
+        if let Some(before) = before {
+            report.add_queue_change(self.exposure().since(before), &self.what_if.queue_statuses());
+        }
+        report
     }
 
     pub(super) fn add_notes(&mut self, notes: Vec<String>) {
@@ -86,6 +108,11 @@ impl SimulatedCluster {
     /// Adds an object. Returns whether its kind affects scheduling.
     pub(super) fn add(&mut self, mut object: Object) -> Result<bool> {
         if !self.what_if.kinds().any(|kind| object.is(&kind.api_version, &kind.kind)) {
+            if let Some(format) = object.queue_format() {
+                self.note(format!(
+                    "queues of the format {format} were skipped: it is not in --queue-formats"
+                ));
+            }
             return Ok(false);
         }
         object.normalize()?;
@@ -106,6 +133,15 @@ impl SimulatedCluster {
             self.admission
                 .admit(&mut object.value, &self.namespace)
                 .map_err(|(at, why)| object.error_at(at, &why))?;
+        }
+        if let Some(format) = object.queue_format()
+            && let Some(metadata) = object.value["metadata"].as_object_mut()
+        {
+            // With a namespace it would not replace the queue of its name. Of two for one queue, the older counts.
+            if !format.is_namespaced() {
+                metadata.remove("namespace");
+            }
+            metadata.entry("creationTimestamp").or_insert_with(|| jiff::Timestamp::now().to_string().into());
         }
         self.admission.learn(&object.value);
         self.what_if.add(&object.value).map_err(|why| object.error_at("", &why))

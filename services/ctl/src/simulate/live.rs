@@ -1,14 +1,15 @@
-//! Reads from Kubernetes what a cache's snapshot leaves out, and only as much as the workloads need.
+//! Reads from Kubernetes what a cache's snapshot leaves out, and only as much as the files need.
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 use kube::{
     Api, Client,
     api::{ApiResource, DynamicObject, ListParams},
 };
 use serde_json::{Value, json};
-use ullage_k8s::{Kind, Pod, RequestError, within_deadline};
+use ullage_k8s::{Kind, Pod, RequestError, queue::QueueFormat, within_deadline};
+use ullage_proto::cache::QueueStatus;
 
 use super::{SimulatedCluster, workload::Workload};
 
@@ -16,11 +17,39 @@ const PAGE_LEN: u32 = 500;
 const STORAGE: [&str; 5] =
     ["PersistentVolumeClaim", "PersistentVolume", "StorageClass", "CSIDriver", "CSIStorageCapacity"];
 
+/// Which objects are needed.
+#[derive(Clone, Copy)]
+pub(super) enum Scope<'a> {
+    /// Those that bear on these workloads' pods.
+    Of(&'a [Workload]),
+    /// Those that bear on any pod. A changed queue may move running pods, and let waiting ones start.
+    Everything,
+}
+
+/// `queues` are the cache's.
 pub(super) async fn complete(
     simulated: &mut SimulatedCluster,
-    workloads: &[Workload],
-    client: &Client,
+    scope: Scope<'_>,
+    queues: &[QueueStatus],
+    client: Option<&Client>,
 ) -> Result<()> {
+    let (workloads, is_everything) = match scope {
+        Scope::Of(workloads) => (workloads, false),
+        Scope::Everything => (&[][..], true),
+    };
+    simulated.what_if().add_queue_history(queues, !is_everything);
+    let Some(client) = client else {
+        ensure!(
+            !is_everything,
+            "a change to a queue needs the cluster's pods and queues; give --kubeconfig too"
+        );
+        simulated
+            .note("without --kubeconfig, classes, PodGroups and volumes come only from the files".into());
+        for &format in QueueFormat::ALL {
+            simulated.what_if().add_queues_from(queues, format);
+        }
+        return Ok(());
+    };
     let pods = workloads
         .iter()
         .filter_map(|it| ullage_k8s::decode::<Pod>(&it.pod(0, simulated.default_namespace())).ok());
@@ -34,13 +63,18 @@ pub(super) async fn complete(
 
     for resource in simulated.kinds() {
         let is_pod = resource == Pod::resource();
+        let format = QueueFormat::ALL.iter().copied().find(|format| format.resource() == resource);
         let apis = match resource.kind.as_str() {
+            "Pod" | "PodGroup" | "PodDisruptionBudget" if is_everything => {
+                vec![Api::all_with(client.clone(), &resource)]
+            }
             "Pod" | "PodGroup" => {
                 namespaces.iter().map(|it| Api::namespaced_with(client.clone(), it, &resource)).collect()
             }
             kind if kind == "PriorityClass"
-                || matches!(kind, "Topology" | "HyperNode") && !groups.is_empty()
-                || has_claims && STORAGE.contains(&kind) =>
+                || format.is_some() && (is_everything || !queues.is_empty())
+                || matches!(kind, "Topology" | "HyperNode") && (is_everything || !groups.is_empty())
+                || (is_everything || has_claims) && STORAGE.contains(&kind) =>
             {
                 vec![Api::all_with(client.clone(), &resource)]
             }
@@ -48,19 +82,27 @@ pub(super) async fn complete(
         };
         for api in apis {
             let listed = each(&api, &resource, |object| {
-                if !is_pod || ullage_k8s::decode(&object).is_ok_and(is_member) {
+                if is_everything || !is_pod || ullage_k8s::decode(&object).is_ok_and(is_member) {
                     simulated.add_existing(&object);
                 }
             });
-            match listed.await {
-                Err(error) if error.code() == Some(404) => {}
-                Err(error) if error.code() == Some(403) => {
+            match (listed.await, format) {
+                (Err(error), _) if error.code() == Some(404) => {}
+                (Err(error), _)
+                    if error.code() == Some(403) && is_everything && (is_pod || format.is_some()) =>
+                {
+                    bail!("a change to a queue needs `list` on all {}: {error}", resource.plural);
+                }
+                (Err(error), Some(format)) if error.code() == Some(403) => {
+                    simulated.what_if().add_queues_from(queues, format);
+                }
+                (Err(error), _) if error.code() == Some(403) => {
                     simulated.note(format!(
                         "you may not list {}, so they come only from the files",
                         resource.plural
                     ));
                 }
-                outcome => outcome.with_context(|| format!("cannot list {}", resource.plural))?,
+                (outcome, _) => outcome.with_context(|| format!("cannot list {}", resource.plural))?,
             }
         }
     }

@@ -13,6 +13,7 @@ use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use ullage_k8s::queue::QueueFormat;
 use ullage_mesh::clip;
 use ullage_model::{Quantity, QuantityError};
 
@@ -122,6 +123,11 @@ pub(super) fn step(key: &str) -> String {
 impl Object {
     pub(super) fn is(&self, api_version: &str, kind: &str) -> bool {
         self.value["kind"] == kind && self.value["apiVersion"] == api_version
+    }
+
+    /// The object's format, if it is a queue or a quota.
+    pub(super) fn queue_format(&self) -> Option<QueueFormat> {
+        QueueFormat::ALL.iter().copied().find(|it| self.is(&it.resource().api_version, &it.resource().kind))
     }
 
     pub(super) fn is_claim(&self) -> bool {

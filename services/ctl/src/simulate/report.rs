@@ -6,13 +6,19 @@ use serde::Serialize;
 use ullage_cache::WhatIf;
 use ullage_engine::Engine;
 use ullage_mesh::clip;
-use ullage_model::{Change, Cluster, Name, Purpose};
+use ullage_model::{Change, Cluster, Name, Purpose, QueueChange, Resources};
+use ullage_proto::cache::QueueStatus;
 
+use super::exposure::{self, Exposed};
 use crate::{
     output::{Table, counted, some_of},
     shortage::{Shortage, Victim, write_notes},
+    standing::{InQueue, is_over_limit},
     units::kind_of,
 };
+
+/// How many preemptors, reasons to wait, and problems of queues are printed one by one.
+const MAX_SHOWN: usize = 20;
 
 /// The output of `ullage simulate`.
 #[derive(Serialize)]
@@ -22,6 +28,11 @@ pub(super) struct Report {
     preempted: usize,
     /// In the order that they were decided.
     units: Vec<UnitResult>,
+    /// The running pods that a change to the queues would expose. `None` if the files have no queue.
+    exposed: Option<Vec<Exposed>>,
+    /// The first of the reasons to wait, as text.
+    #[serde(skip)]
+    reasons: Vec<String>,
     notes: Vec<String>,
 }
 
@@ -30,12 +41,17 @@ struct UnitResult {
     kind: &'static str,
     /// `NAMESPACE/NAME`, as for every pod here.
     name: String,
+    queue: Option<Name>,
     placements: Vec<Placement>,
     victims: Vec<Victim>,
     waiting: Vec<String>,
     /// Why the pods in `waiting` wait.
     message: String,
     shortage: Option<Shortage>,
+    #[serde(skip)]
+    key: Name,
+    #[serde(skip)]
+    lacking: Resources,
 }
 
 #[derive(Serialize)]
@@ -46,14 +62,94 @@ struct Placement {
 
 impl Report {
     pub(super) fn new(what_if: &mut WhatIf, uids: &[Name], engine: &mut Engine, notes: Vec<String>) -> Self {
-        let units = Vec::from_iter(
-            what_if.queue(uids.iter()).iter().map(|key| UnitResult::new(key, what_if, engine)),
-        );
+        let keys = what_if.queue(uids.iter());
+        let units = if what_if.cluster().queues().is_empty() {
+            Vec::from_iter(keys.iter().map(|key| UnitResult::new(key, what_if, engine)))
+        } else {
+            schedule_by_queue(keys, what_if, engine)
+        };
         let sum = |count: fn(&UnitResult) -> usize| units.iter().map(count).sum();
         let placed = sum(|it| it.placements.len());
         let waiting = sum(|it| it.waiting.len());
-        Self { placed, waiting, preempted: sum(|it| it.victims.len()), units, notes }
+        let reasons = reasons(&units, what_if);
+        Self { placed, waiting, preempted: sum(|it| it.victims.len()), units, exposed: None, reasons, notes }
     }
+
+    /// Adds what a change to the queues would expose, and what would be wrong with them.
+    pub(super) fn add_queue_change(&mut self, exposed: Vec<Exposed>, queues: &[QueueStatus]) {
+        self.exposed = Some(exposed);
+        let invalid = queues.iter().filter(|it| !it.problem.is_empty());
+        let mut remarks = Vec::from_iter(
+            invalid.map(|it| format!("the queue {} would be invalid: {}", it.key, it.problem)),
+        );
+        for queue in queues {
+            remarks.extend(
+                queue.warnings.iter().map(|it| format!("the queue {} would have a warning: {it}", queue.key)),
+            );
+        }
+        let more = remarks.len().saturating_sub(MAX_SHOWN);
+        self.notes.extend(remarks.into_iter().take(MAX_SHOWN));
+        self.notes
+            .extend((more > 0).then(|| format!("the queues would have {more} more problems and warnings")));
+    }
+}
+
+/// Tries the units in the order of their queues' use. Victims may free more than their preemptor needs, or change a
+/// standing, so the units that wait are then tried again. That ends, since no pod that is placed here can be a victim.
+fn schedule_by_queue(mut keys: Vec<Name>, what_if: &mut WhatIf, engine: &mut Engine) -> Vec<UnitResult> {
+    let (mut units, mut indices) = (Vec::<UnitResult>::new(), HashMap::new());
+    loop {
+        let mut has_victims = false;
+        what_if.start_round(&keys);
+        while let Some(key) = what_if.next_unit() {
+            let mut result = UnitResult::new(&key, what_if, engine);
+            has_victims |= !result.victims.is_empty();
+            let index = *indices.entry(key).or_insert(units.len());
+            match units.get_mut(index) {
+                Some(earlier) => {
+                    result.placements.splice(..0, earlier.placements.drain(..));
+                    result.victims.splice(..0, earlier.victims.drain(..));
+                    *earlier = result;
+                }
+                None => units.push(result),
+            }
+        }
+        keys.retain(|key| !what_if.waiting(key).is_empty());
+        if !has_victims {
+            return units;
+        }
+    }
+}
+
+/// Replicas wait for the same reason, which is printed once.
+fn reasons(units: &[UnitResult], what_if: &mut WhatIf) -> Vec<String> {
+    let (mut groups, mut indices) = (Vec::<(&UnitResult, Vec<&String>)>::new(), HashMap::new());
+    for result in units.iter().filter(|result| !result.waiting.is_empty()) {
+        let gang = (result.kind != "pod").then_some(&result.key);
+        let index = *indices.entry((gang, &result.queue, &result.message)).or_insert(groups.len());
+        if index == groups.len() {
+            groups.push((result, Vec::new()));
+        }
+        groups[index].1.extend(&result.waiting);
+    }
+    let mut reasons = Vec::new();
+    for (first, pods) in groups.iter().take(MAX_SHOWN) {
+        let why = first
+            .shortage
+            .as_ref()
+            .map_or_else(|| format!("Because {}.\n", clip(&first.message)), Shortage::to_string);
+        let unit = what_if.unit(&first.key).and_then(Result::ok);
+        let in_queue = unit.and_then(|unit| InQueue::new(&unit, Some(&first.lacking), what_if.cluster()));
+        let in_queue =
+            in_queue.map(|it| it.to_string()).filter(|it| !it.is_empty()).map(|it| format!("\n{it}"));
+        reasons.push(format!("Waiting: {}\n{why}{}", some_of(pods), in_queue.unwrap_or_default()));
+    }
+    let others: usize = groups.iter().skip(MAX_SHOWN).map(|(_, pods)| pods.len()).sum();
+    reasons.extend(
+        (others > 0)
+            .then(|| format!("Waiting for other reasons: {}. See -o json.\n", counted(others, "pod"))),
+    );
+    reasons
 }
 
 impl UnitResult {
@@ -61,7 +157,8 @@ impl UnitResult {
     fn new(key: &Name, what_if: &mut WhatIf, engine: &mut Engine) -> Self {
         let names: HashMap<_, _> = what_if.waiting(key).into_iter().collect();
         let name = key.strip_prefix("group/").map(String::from).or_else(|| names.values().next().cloned());
-        let mut result = Self { kind: kind_of(key), name: name.unwrap_or_default(), ..Self::default() };
+        let mut result =
+            Self { kind: kind_of(key), name: name.unwrap_or_default(), key: key.clone(), ..Self::default() };
         while let Some(unit) = what_if.unit(key) {
             let unit = match unit {
                 Ok(unit) => unit,
@@ -70,9 +167,21 @@ impl UnitResult {
                     break;
                 }
             };
+            result.queue = unit.queue().cloned();
             let cluster = what_if.cluster();
             match engine.explain(&unit, Vec::new(), cluster) {
                 (Ok(place), _) if place.victims.is_empty() => {
+                    // A nomination is over, and would count twice.
+                    let own = cluster
+                        .reserved_for(key)
+                        .filter(|it| it.reservation().is_some_and(|it| it.purpose != Purpose::LateMembers));
+                    for uid in Vec::from_iter(own.map(|it| it.uid.clone())) {
+                        cluster.take(&uid);
+                    }
+                    if !place.reserve.is_empty() {
+                        cluster
+                            .apply_to_queues([QueueChange::Reservation(key.clone(), result.queue.clone())]);
+                    }
                     let reserved = unit.reservation(Purpose::LateMembers).occupants(&place.reserve);
                     for reservation in reserved {
                         cluster.apply(Change::Occupant(reservation));
@@ -87,8 +196,11 @@ impl UnitResult {
                     for uid in &place.victims {
                         evict(uid, cluster);
                     }
+                    what_if.update_shares();
                 }
                 (Err(wait), shortage) => {
+                    result.lacking = shortage.as_ref().map(|it| it.lacking.clone()).unwrap_or_default();
+                    let shortage = shortage.filter(|_| !is_over_limit(&unit, cluster));
                     result.message = wait.message;
                     what_if.explain_preemption(&mut result.message);
                     result.shortage = shortage.map(|it| Shortage::new(&unit, it, &result.message));
@@ -111,32 +223,32 @@ fn evict(uid: &Name, cluster: &mut Cluster) {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { placed, waiting, preempted, units, notes } = self;
+        let Self { placed, waiting, preempted, units, exposed, reasons, notes } = self;
         writeln!(
             f,
             "{} would be placed, {waiting} would wait, and {preempted} would be preempted.",
             counted(*placed, "pod")
         )?;
         if *placed > 0 {
-            let rows =
-                units.iter().flat_map(|it| &it.placements).map(|it| [it.pod.clone(), it.node.to_string()]);
-            write!(f, "\n{}", Table::new(["POD", "NODE"], rows))?;
+            let rows = units.iter().flat_map(|unit| {
+                let queue = unit.queue.clone().unwrap_or_default();
+                unit.placements.iter().map(move |it| [it.pod.clone(), it.node.to_string(), queue.to_string()])
+            });
+            let queue = if units.iter().any(|it| it.queue.is_some()) { "QUEUE" } else { "" };
+            write!(f, "\n{}", Table::new(["POD", "NODE", queue], rows))?;
         }
-        for result in units {
-            Victim::write(f, &clip(&format!("The {} {}", result.kind, result.name)), &result.victims)?;
-        }
-        let unplaced = Vec::from_iter(units.iter().filter(|result| !result.waiting.is_empty()));
-        // Replicas wait for the same reason, which is printed once.
-        for alike in unplaced.chunk_by(|a, b| (a.kind, b.kind) == ("pod", "pod") && a.message == b.message) {
-            writeln!(
-                f,
-                "\nWaiting: {}",
-                some_of(&Vec::from_iter(alike.iter().flat_map(|result| &result.waiting)))
-            )?;
-            match &alike[0].shortage {
-                Some(shortage) => write!(f, "{shortage}")?,
-                None => writeln!(f, "Because {}.", clip(&alike[0].message))?,
+        if units.iter().filter(|it| !it.victims.is_empty()).count() > MAX_SHOWN {
+            Victim::write(f, "They", &Vec::from_iter(units.iter().flat_map(|it| it.victims.clone())))?;
+        } else {
+            for result in units {
+                Victim::write(f, &clip(&format!("The {} {}", result.kind, result.name)), &result.victims)?;
             }
+        }
+        if let Some(exposed) = exposed {
+            exposure::write(f, exposed)?;
+        }
+        for reason in reasons {
+            write!(f, "\n{reason}")?;
         }
         write_notes(f, notes)
     }

@@ -1,3 +1,5 @@
+mod queues;
+
 use serde_json::{Value, json};
 use ullage_scheduler::Offline;
 

@@ -12,7 +12,7 @@ mod standing;
 mod take_back;
 mod tree;
 
-use std::sync::Arc;
+use std::{str::FromStr, sync::Arc};
 
 pub(crate) use self::limits::PoolLimits;
 pub use self::{
@@ -63,6 +63,20 @@ pub enum QueuePreemption {
     Guaranteed,
     /// Those, and its share.
     Share,
+}
+
+/// As in `--queue-preemption`.
+impl FromStr for QueuePreemption {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "off" => Ok(Self::Off),
+            "guaranteed" => Ok(Self::Guaranteed),
+            "share" => Ok(Self::Share),
+            _ => Err("expected off, guaranteed or share"),
+        }
+    }
 }
 
 /// The nodes that have some labels. Pools with equal selectors are one pool, whatever their names.

@@ -5,15 +5,30 @@ use ullage_proto::cache::{self as pb, change::Kind};
 
 use super::{Malformed, Wire};
 
+impl Wire for QueuePreemption {
+    type Message = pb::QueuePreemption;
+
+    fn to_wire(&self) -> pb::QueuePreemption {
+        match self {
+            Self::Guaranteed => pb::QueuePreemption::Guaranteed,
+            Self::Share => pb::QueuePreemption::Share,
+            _ => pb::QueuePreemption::Unspecified,
+        }
+    }
+
+    fn from_wire(message: pb::QueuePreemption) -> Result<Self, Malformed> {
+        Ok(match message {
+            pb::QueuePreemption::Unspecified => Self::Off,
+            pb::QueuePreemption::Guaranteed => Self::Guaranteed,
+            pb::QueuePreemption::Share => Self::Share,
+        })
+    }
+}
+
 impl Wire for Queue {
     type Message = pb::Queue;
 
     fn to_wire(&self) -> pb::Queue {
-        let preemption = match self.preemption {
-            QueuePreemption::Guaranteed => pb::QueuePreemption::Guaranteed,
-            QueuePreemption::Share => pb::QueuePreemption::Share,
-            _ => pb::QueuePreemption::Unspecified,
-        };
         let pool = |it: &NodePool| pb::NodePool {
             name: it.name.to_wire(),
             node_selector: it.node_selector.to_wire(),
@@ -27,17 +42,13 @@ impl Wire for Queue {
             order: self.order,
             unreclaimable: self.is_unreclaimable,
             guarantee_limits_non_preemptible: self.guarantee_limits_non_preemptible,
-            preemption: preemption.into(),
+            preemption: self.preemption.to_wire().into(),
         }
     }
 
     fn from_wire(message: pb::Queue) -> Result<Self, Malformed> {
         let mut queue = Self::default();
-        queue.preemption = match message.preemption() {
-            pb::QueuePreemption::Unspecified => QueuePreemption::Off,
-            pb::QueuePreemption::Guaranteed => QueuePreemption::Guaranteed,
-            pb::QueuePreemption::Share => QueuePreemption::Share,
-        };
+        queue.preemption = Wire::from_wire(message.preemption())?;
         queue.parent = message.parent.into();
         queue.guaranteed = Wire::from_wire(message.guaranteed)?;
         queue.reserved = Wire::from_wire(message.reserved)?;
