@@ -34,7 +34,10 @@ use crate::{
     pre_enqueue::{self, PreEnqueue},
     preemptor,
     queue::{Cause, Queue},
-    queues::{limit_reasons::LimitReasons, membership, shares::Shares, statuses, take_backs::TakeBacks},
+    queues::{
+        limit_reasons::LimitReasons, membership, observer::QueueObserver, shares::Shares, statuses,
+        take_backs::TakeBacks,
+    },
     reason::Reason,
     recovery::{self, HAS_TURN},
     status::{GroupStatusUpdater, PodStatusUpdater},
@@ -62,6 +65,7 @@ pub(crate) struct Controller {
     shares: Shares,
     limit_reasons: LimitReasons,
     take_backs: TakeBacks,
+    queue_observer: QueueObserver,
     binding: BindingCycle,
     late_binds: LateBinds,
     evictions: Evictions,
@@ -91,6 +95,7 @@ impl Controller {
             shares: Shares::default(),
             limit_reasons: LimitReasons::default(),
             take_backs: TakeBacks::default(),
+            queue_observer: QueueObserver::default(),
             binding: BindingCycle::new(term),
             late_binds: LateBinds::default(),
             evictions: Evictions::default(),
@@ -107,6 +112,7 @@ impl Controller {
         cx.metrics.events.add(EventOutcome::Dropped, self.pod_status.unsent_events());
         self.binding.forget_all(cx.cluster);
         cx.cluster.end_term();
+        cx.metrics.queues.set(Vec::new());
         for gauge in [&cx.metrics.units, &cx.metrics.assumed, &cx.metrics.reserving] {
             gauge.set(0);
         }
@@ -125,6 +131,7 @@ impl Controller {
             UnitChange::ResourceQuota(namespace) => self.missing_members.quota_changed(namespace),
             UnitChange::Units(keys) => self.sync_later(keys),
             UnitChange::Queues => {
+                self.queue_observer.tree_changed();
                 self.sync_later(
                     cx.store.unit_keys().chain(cx.store.groups().map(|((_, unit), _)| unit)).cloned(),
                 );
@@ -189,6 +196,7 @@ impl Controller {
             self.pod_status.cancel([uid]);
             if cx.cluster.occupant(uid).is_none() {
                 self.take_backs.pod_ended(uid, state == PodState::Gone);
+                self.queue_observer.pod_ended(uid, cx.metrics);
             }
         }
         let has_arrived = state == PodState::Pending && units[0] != units[1];
@@ -326,6 +334,7 @@ impl Controller {
         let changes = cx.cluster.events().capacity_changes();
         let paused = self.take_backs.record((unit, place), takes_back, cx.cluster, changes, cx.now);
         self.sync_queues(&paused);
+        self.queue_observer.preempting(unit, &place.victims, cx.cluster);
         let groups = eviction_batches(&place.victims, cx.cluster);
         let mut past_budgets = HashSet::default();
         for pod in groups.iter().flatten() {
@@ -498,6 +507,9 @@ impl Controller {
         }
         self.queue.wake(cx.cluster, cx.now);
         self.review_limit_reasons(cx);
+        if self.queue_observer.take_due(cx.cluster, self.queue.backlog().version(), cx.now) {
+            cx.metrics.queues.set(self.queue_statuses(cx));
+        }
     }
 
     fn update_shares(&mut self, cx: &mut Context) {
@@ -875,6 +887,7 @@ impl Controller {
     fn cancel_evictions(&mut self, uids: &[Name], cluster: &mut ClusterState) {
         for uid in uids {
             cluster.cancel_eviction(uid);
+            self.queue_observer.eviction_cancelled(uid);
             self.sync_gang_of(uid, cluster);
         }
     }

@@ -1,9 +1,13 @@
 //! The cache's metrics. None has a label for each pod, group or node.
 
+mod queues;
+
 use std::marker::PhantomData;
 
 use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
 use ullage_mesh::Mesh;
+
+use self::queues::QueueMetrics;
 
 type Labels<const N: usize> = [(&'static str, &'static str); N];
 
@@ -83,6 +87,7 @@ pub(crate) struct Metrics {
     pub(crate) units: Gauge,
     pub(crate) assumed: Gauge,
     pub(crate) reserving: Gauge,
+    pub(crate) queues: QueueMetrics,
     pub(crate) watch_age: Family<Labels<1>, Gauge>,
     pub(crate) watch_events: Family<Labels<2>, Counter>,
     pub(crate) decisions: Outcomes<DecisionOutcome>,
@@ -114,6 +119,7 @@ impl Metrics {
                 "Assumed pods: they have a node, and their bind is not yet confirmed",
             ),
             reserving: gauge("cache_reserving", "Units that have a reservation"),
+            queues: QueueMetrics::register(mesh),
             watch_age: mesh.metric(
                 "cache_watch_age_seconds",
                 "Time since a watch was last heard from",

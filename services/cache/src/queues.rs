@@ -5,6 +5,7 @@ pub(crate) mod backlog;
 mod division;
 pub(crate) mod limit_reasons;
 pub(crate) mod membership;
+pub(crate) mod observer;
 pub(crate) mod shares;
 pub(crate) mod statuses;
 pub(crate) mod take_backs;

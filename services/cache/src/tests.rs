@@ -7,6 +7,7 @@ mod harness;
 mod hyper_nodes;
 mod leading;
 mod neighbours;
+mod observing_queues;
 mod other_projects;
 mod partial_gangs;
 mod preempting;
