@@ -43,6 +43,8 @@ async fn the_demo_shows_each_step_and_with_stay_leaves_a_cluster_until_it_is_sto
         "batch is bound to this-machine",
         "train-2 is bound to gpu-",
         "fits 4 of the 5 pods needed",
+        "takes its guarantee back: vision-",
+        "vision   open   nvidia.com/gpu  16    16 ",
         "└─ scheduler.decide",
     ] {
         assert!(shown.contains(want), "no {want:?} in:\n{shown}");

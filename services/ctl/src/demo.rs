@@ -2,6 +2,7 @@
 
 mod cluster;
 mod steps;
+mod teams;
 mod tree;
 
 use std::{path::PathBuf, time::Duration};
@@ -60,9 +61,13 @@ async fn show(args: &DemoArgs, is_shown: &mut bool) -> Result<()> {
     try_println!("  {} get pods,kcnr -o wide", cluster.sandbox.kubectl().await?.display());
     let program = std::env::current_exe()?;
     let dir = cluster.sandbox.dir().display();
-    for command in
-        ["nodes", "explain group/too-big", "doctor", &format!("plugins --reporter unix:{dir}/reporter.sock")]
-    {
+    for command in [
+        "nodes",
+        "queues",
+        "explain group/too-big",
+        "doctor",
+        &format!("plugins --reporter unix:{dir}/reporter.sock"),
+    ] {
         try_println!("  {} {command}", program.display());
     }
     try_println!("\nThe informer is at unix:{dir}/informer.sock, and plugins go in {dir}/plugins.");
@@ -76,7 +81,7 @@ async fn eventually<T>(what: &str, check: impl AsyncFn() -> Result<Option<T>>) -
         loop {
             match check().await? {
                 Some(value) => return Ok(value),
-                None => sleep(Duration::from_millis(200)).await,
+                None => sleep(Duration::from_millis(50)).await,
             }
         }
     };

@@ -5,6 +5,8 @@ use std::{env, process::Command, sync::Arc};
 use anyhow::{Context, Error, Result, anyhow};
 use k8s_openapi::api::scheduling::v1::PriorityClass;
 use kube::api::ObjectMeta;
+use serde_json::{Value, json};
+use ullage_mesh::Addr;
 use ullage_proto::informer::{GetNodeTopoRequest, informer_service_client::InformerServiceClient};
 use ullage_sandbox::{Collector, Kubelets, Options, Process, Sandbox, SimulatedNode};
 
@@ -12,10 +14,11 @@ use super::{DemoArgs, eventually};
 
 pub(super) const THIS_MACHINE: &str = "this-machine";
 pub(super) const RACK_LABEL: &str = "example.com/rack";
+const CACHE_SOCKET: &str = "cache.sock";
 pub(super) const GPU: &str = "nvidia.com/gpu";
 pub(super) const GPUS_PER_NODE: usize = 8;
 pub(super) const NODES_PER_RACK: usize = 4;
-const RACKS: usize = 3;
+pub(super) const RACKS: usize = 3;
 
 /// The demo's control plane, services and simulated kubelets. Fields are dropped in order, so the control plane stops
 /// last.
@@ -48,7 +51,7 @@ impl DemoCluster {
         let path = |name| format!("{}/{name}", cluster.sandbox.dir().display());
         let (plugins, state) = (path("plugins"), path("state"));
         let [informer, reporter, cache] =
-            ["informer.sock", "reporter.sock", "cache.sock"].map(|name| format!("unix:{}", path(name)));
+            ["informer.sock", "reporter.sock", CACHE_SOCKET].map(|name| format!("unix:{}", path(name)));
         let node = THIS_MACHINE;
         let host_root = std::path::absolute(&args.host_root)?.display().to_string();
         for command in [
@@ -98,6 +101,10 @@ impl DemoCluster {
         Ok(cluster)
     }
 
+    pub(super) fn cache(&self) -> Addr {
+        Addr::Unix(self.sandbox.dir().join(CACHE_SOCKET))
+    }
+
     fn start_service(&mut self, arguments: &[&str]) -> Result<()> {
         let mut command = Command::new(env::current_exe().context("cannot find this program")?);
         command.args(arguments).env("OTEL_EXPORTER_OTLP_ENDPOINT", self.collector.endpoint());
@@ -125,6 +132,13 @@ impl DemoCluster {
     pub(super) fn log_tails(&self) -> String {
         self.services.iter().map(Process::log_tail).collect::<Vec<_>>().join("\n")
     }
+}
+
+/// A pod for Ullage, with `metadata` beside its name.
+pub(super) fn pod(name: &str, mut metadata: Value, request: Value) -> Value {
+    metadata["name"] = name.into();
+    let container = json!({"name": "main", "image": "busybox", "resources": {"limits": request}});
+    json!({"metadata": metadata, "spec": {"schedulerName": "ullage", "containers": [container]}})
 }
 
 /// There is no kubelet to register this machine, so its size comes from the informer.

@@ -11,10 +11,11 @@ use kube::{
 use serde_json::{Value, json};
 use tokio::time::Instant;
 use ullage_k8s::{annotations, cnr::CustomNodeResource};
+use ullage_mesh::Addr;
 use ullage_model::resources::{RECLAIMED_MEMORY, RECLAIMED_MILLICPU};
 use ullage_sandbox::Collector;
 
-use super::{cluster::*, eventually, tree};
+use super::{cluster::*, eventually, teams, tree};
 
 /// Starting up keeps a small machine busy, and reclaimed capacity takes 10 s to grow.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(14);
@@ -50,6 +51,7 @@ pub(super) struct Steps {
     nodes: Api<Node>,
     cnrs: Api<DynamicObject>,
     collector: Arc<Collector>,
+    cache: Addr,
 }
 
 impl Steps {
@@ -57,14 +59,23 @@ impl Steps {
         let client = cluster.sandbox.client();
         let nodes = Api::all(client.clone());
         let cnrs = Api::all_with(client.clone(), &ApiResource::erase::<CustomNodeResource>(&()));
-        Self { pods: Api::default_namespaced(client), nodes, cnrs, collector: cluster.collector.clone() }
+        Self {
+            pods: Api::default_namespaced(client),
+            nodes,
+            cnrs,
+            collector: cluster.collector.clone(),
+            cache: cluster.cache(),
+        }
     }
 
     pub(super) async fn run(&self) -> Result<()> {
         self.show_capacity().await?;
         self.place_reclaimed_pod().await?;
-        let member = self.place_gang().await?;
+        let (member, rack) = self.place_gang().await?;
         self.show_unschedulable_gang().await?;
+        let free_rack = (1..=RACKS).map(|rack| format!("r{rack}")).find(|other| *other != rack);
+        teams::show(&free_rack.context("no rack is free")?, self.pods.clone().into_client(), &self.cache)
+            .await?;
         self.show_trace(&member).await
     }
 
@@ -111,8 +122,8 @@ impl Steps {
         Ok(())
     }
 
-    /// Returns one of the gang's pods.
-    async fn place_gang(&self) -> Result<Pod> {
+    /// Returns one of the gang's pods, and its rack.
+    async fn place_gang(&self) -> Result<(Pod, String)> {
         let size = NODES_PER_RACK - 1;
         try_println!("\n3. A gang of {size} pods with {GPUS_PER_NODE} GPUs each, which must share a rack");
         self.create_gang("train", size).await?;
@@ -130,7 +141,7 @@ impl Steps {
         }
         ensure!(members.len() == size, "the gang has {} of its {size} pods", members.len());
         ensure!(racks.len() == 1, "the gang is spread over {} racks", racks.len());
-        members.pop().context("the gang has no members")
+        members.pop().zip(racks.pop_first()).context("the gang has no members")
     }
 
     async fn show_unschedulable_gang(&self) -> Result<()> {
@@ -158,7 +169,7 @@ impl Steps {
             member.annotations().get(annotations::TRACEPARENT).context("the pod names no trace")?;
         let trace_id = traceparent.split('-').nth(1).context("the pod's trace context is malformed")?;
         try_println!(
-            "\n5. The trace that {} names, as the services exported it: {trace_id}",
+            "\n6. The trace that {} names, as the services exported it: {trace_id}",
             member.name_any()
         );
         let tree = eventually("the whole trace", async || {
@@ -198,14 +209,8 @@ impl Steps {
     }
 
     async fn create_pod(&self, name: &str, job: &str, annotations: Value, request: Value) -> Result<()> {
-        let pod = serde_json::from_value(json!({
-            "metadata": {"name": name, "labels": {"job": job}, "annotations": annotations},
-            "spec": {
-                "schedulerName": "ullage",
-                "containers": [{"name": "main", "image": "busybox", "resources": {"limits": request}}],
-            },
-        }))?;
-        self.pods.create(&Default::default(), &pod).await?;
+        let pod = pod(name, json!({"labels": {"job": job}, "annotations": annotations}), request);
+        self.pods.create(&Default::default(), &serde_json::from_value(pod)?).await?;
         Ok(())
     }
 }
