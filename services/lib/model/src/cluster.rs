@@ -3,6 +3,7 @@
 //! The state is a function of the objects, never of the order in which they came. A node's slot lives while
 //! anything refers to it, because nodes, reports and pods arrive on separate watches.
 
+pub(crate) mod account;
 mod budgets;
 mod columns;
 mod evictions;
@@ -10,6 +11,7 @@ mod journal;
 mod node_occupants;
 mod occupant;
 mod occupant_index;
+mod queue_changes;
 mod queues;
 mod replica_hosts;
 mod requested;
@@ -25,18 +27,20 @@ use std::{
 
 use foldhash::HashMap;
 
-pub(crate) use self::journal::Journal;
 pub use self::{
+    account::QueueUse,
     budgets::Budget,
     columns::Column,
     journal::{Touch, Version},
     occupant::{LifetimeClass, Occupant, OccupantKind},
+    queues::Queues,
     replica_hosts::ReplicaHost,
 };
 use self::{
     budgets::Budgets,
     columns::Columns,
     evictions::{EasierToEvict, EvictionJournal},
+    journal::Journal,
     node_occupants::{AttachedVolume, NodeOccupants},
     occupant_index::OccupantIndex,
     replica_hosts::ReplicaHosts,
@@ -44,7 +48,7 @@ use self::{
 };
 use crate::{
     Details, FilterFailure, Gang, HostPort, Labels, Name, Node, PodInfo, PodSelector, PodTerm, Purpose,
-    Queues, Report, Reservation, Resources, SchedulingSpec, Volume, numa,
+    Report, Reservation, Resources, SchedulingSpec, Volume, numa,
 };
 
 /// Pod counts that have missed more arrivals and departures than this are rebuilt.

@@ -1,5 +1,6 @@
 //! What can be decided about a unit, and the checks that a decision must pass.
 
+mod subgroups;
 #[cfg(test)]
 mod tests;
 
@@ -221,8 +222,10 @@ impl Unit {
 
     /// Checks the limits of the unit's queue. `cluster` is without the victims.
     fn check_queue(&self, place: &Place, cluster: &Cluster) -> Result<(), Violation> {
-        let (Some(request), Some(first)) = (self.queue_request_of(place, cluster), place.placements.first())
-        else {
+        let (Some(request), Some(first)) = (
+            self.queue_request_of(place.placements.iter().map(|it| &it.uid), cluster),
+            place.placements.first(),
+        ) else {
             return Ok(());
         };
         let horizon = if place.victims.is_empty() { Horizon::Now } else { Horizon::AfterTermination };

@@ -137,7 +137,7 @@ constraints! {
     topology_spread: topology_spread::TopologySpread<'a>,
     pod_affinity: pod_affinity::InterPodAffinity<'a>,
     numa: numa::Numa<'a>,
-    pool_limits: crate::queues::PoolLimits,
+    pool_limits: crate::queue_rules::PoolLimits,
 }
 
 /// The state of every filter for one pod: host ports, volumes, topology spread, inter-pod affinity, NUMA zones and

@@ -24,7 +24,8 @@ mod pod_info;
 mod preemption;
 mod preference_scores;
 mod quantity;
-mod queues;
+mod queue;
+mod queue_rules;
 mod remainder;
 mod report;
 mod request;
@@ -42,8 +43,8 @@ mod unit;
 
 pub use affinity::{Affinity, Dimension, SortResource, SortRule};
 pub use cluster::{
-    Budget, Change, Cluster, Column, LifetimeClass, NodeId, Occupant, OccupantKind, ReplicaHost, Touch,
-    Version,
+    Budget, Change, Cluster, Column, LifetimeClass, NodeId, Occupant, OccupantKind, QueueUse, Queues,
+    ReplicaHost, Touch, Version,
 };
 pub use counts::PodCountCache;
 pub use decision::{Place, Placement, Violation, Wait, WaitReason};
@@ -63,9 +64,9 @@ pub use pod_info::{PodConstraints, PodInfo};
 pub use preemption::{BudgetUse, GangSurplus, Preemptor, SYSTEM_CLUSTER_CRITICAL};
 pub use preference_scores::PreferenceScores;
 pub use quantity::{Quantity, QuantityError};
-pub use queues::{
-    Horizon, LimitKind, Losses, MAX_QUEUE_DEPTH, NodePool, OverLimit, Queue, QueueChange, QueuePreemption,
-    QueueRank, QueueRequest, QueueUse, Queues, Standing, TakeBack, UsableReservations,
+pub use queue::{MAX_QUEUE_DEPTH, NodePool, Queue, QueueChange, QueuePreemption};
+pub use queue_rules::{
+    Horizon, LimitKind, Losses, OverLimit, QueueRank, QueueRequest, Standing, TakeBack, UsableReservations,
 };
 pub use remainder::distribute_resources;
 pub use report::{Details, Property, Report, Zone};

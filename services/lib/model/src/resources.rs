@@ -25,6 +25,11 @@ pub fn is_device(resource: &str) -> bool {
     resource.contains('/') && !is_reclaimed(resource)
 }
 
+/// The resource that an amount is of. One on a node pool has the pool's selector after that, in braces.
+pub(crate) fn without_pool(amount_name: &str) -> &str {
+    amount_name.split_once('{').map_or(amount_name, |(resource, _)| resource)
+}
+
 /// Amounts by resource name: sorted, never negative, and cheap to clone.
 ///
 /// A listed zero is kept, because a Node that lists a resource as zero overrides its report.
@@ -98,7 +103,7 @@ impl Resources {
 
     /// An amount of `resource`, on a node pool or not, as it is written in a manifest: `1500m`, `4Gi`.
     pub fn quantity(resource: &str, amount: i64) -> String {
-        let units: &[(i64, &str)] = match crate::NodePool::resource_of(resource) {
+        let units: &[(i64, &str)] = match without_pool(resource) {
             CPU => &[(1000, ""), (1, "m")],
             _ if amount == 0 => &[],
             _ => &[(1 << 30, "Gi"), (1 << 20, "Mi")],

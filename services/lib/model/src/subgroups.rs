@@ -3,7 +3,6 @@
 //! Each pod carries the path from its gang down to its own subgroup, as a derived label. The paths of some pods add up
 //! to a tree.
 
-mod checks;
 mod surplus;
 #[cfg(test)]
 mod tests;

@@ -28,7 +28,7 @@ pub enum Touch {
 
 /// A [`Log`] that recognizes positions from other journals, and can leave out repeats.
 #[derive(Debug)]
-pub(crate) struct Journal<T> {
+pub(super) struct Journal<T> {
     id: u64,
     log: Log<T>,
     /// The version has been read since the last entry. Atomic only so that a cluster can be shared.
@@ -43,19 +43,19 @@ impl<T> Default for Journal<T> {
 }
 
 impl<T> Journal<T> {
-    pub(crate) fn version(&self) -> Version {
+    pub(super) fn version(&self) -> Version {
         self.is_read.store(true, Ordering::Relaxed);
         Version { journal: self.id, position: self.log.end() }
     }
 
-    pub(crate) fn record(&mut self, entry: T, max_len: usize) {
+    pub(super) fn record(&mut self, entry: T, max_len: usize) {
         self.log.trim(max_len.max(MIN_LEN) - 1);
         self.log.push(entry);
         *self.is_read.get_mut() = false;
     }
 
     /// Leaves out a repeat of the last entry if nobody has read that entry. Trying pods on one node makes many.
-    pub(crate) fn record_once(&mut self, entry: T, max_len: usize)
+    pub(super) fn record_once(&mut self, entry: T, max_len: usize)
     where
         T: PartialEq,
     {
@@ -64,7 +64,7 @@ impl<T> Journal<T> {
         }
     }
 
-    pub(crate) fn since(&self, version: Version) -> Option<impl ExactSizeIterator<Item = &T>> {
+    pub(super) fn since(&self, version: Version) -> Option<impl ExactSizeIterator<Item = &T>> {
         if version.journal == self.id { self.log.since(version.position) } else { None }
     }
 }

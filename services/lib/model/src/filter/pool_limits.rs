@@ -1,7 +1,7 @@
 //! A pod takes its queue past no limit on the node's pools. Limits on the whole cluster are checked once for a unit.
 
 use super::{Allocation, Constraint};
-use crate::{Cluster, FilterFailure, Member, Name, NodeId, PodCountCache, queues::PoolLimits};
+use crate::{Cluster, FilterFailure, Member, Name, NodeId, PodCountCache, queue_rules::PoolLimits};
 
 impl Constraint<'_> for PoolLimits {
     fn pre_filter(_: &Name, member: &Member, cluster: &Cluster, _: &mut PodCountCache) -> Self {

@@ -158,7 +158,7 @@ impl Unit {
             Preemptor::new(self, take_back).check_victims(&place.victims, std::iter::empty(), cluster)
         };
         let Err(mut violation) = check(None) else { return Ok(false) };
-        let request = self.queue_request_of(place, cluster);
+        let request = self.queue_request_of(place.placements.iter().map(|it| &it.uid), cluster);
         let take_backs = request.map(|request| self.take_backs(&request, cluster)).unwrap_or_default();
         for take_back in &take_backs {
             match check(Some(take_back)) {

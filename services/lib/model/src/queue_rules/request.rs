@@ -4,10 +4,9 @@ use std::borrow::Cow;
 
 use foldhash::HashMap;
 
-use super::{NodePool, Queues};
 use crate::{
-    Cluster, Member, Name, NodeSelectorTerm, Operator, Place, Purpose, Resources, SchedulingSpec, Subgroup,
-    Unit, derived_labels,
+    Cluster, Member, Name, NodePool, NodeSelectorTerm, Operator, Purpose, Queues, Resources, SchedulingSpec,
+    Subgroup, Unit, derived_labels,
 };
 
 /// Some amounts that would be charged to one queue.
@@ -43,14 +42,18 @@ impl Unit {
         self.request_for(self.members.iter(), queues)
     }
 
-    /// What `place` would charge to the unit's queue, and at least what its minimum asks.
-    pub(crate) fn queue_request_of(&self, place: &Place, cluster: &Cluster) -> Option<QueueRequest> {
+    /// What the members with these UIDs ask of the unit's queue, and at least what its minimum asks.
+    pub(crate) fn queue_request_of<'a>(
+        &self,
+        uids: impl Iterator<Item = &'a Name>,
+        cluster: &Cluster,
+    ) -> Option<QueueRequest> {
         let minimum = self.queue_request(cluster.queues())?;
         if self.members.len() <= self.needed.members {
             return Some(minimum);
         }
         let by_uid = HashMap::from_iter(self.members.iter().map(|member| (&member.uid, member)));
-        let placed = place.placements.iter().filter_map(|it| by_uid.get(&it.uid).copied());
+        let placed = uids.filter_map(|uid| by_uid.get(uid).copied());
         let placed = self.request_for(placed, cluster.queues())?;
         Some(QueueRequest { amounts: placed.amounts.max(&minimum.amounts), ..placed })
     }

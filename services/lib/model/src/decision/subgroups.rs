@@ -2,12 +2,12 @@
 
 use foldhash::HashMap;
 
-use super::SubgroupTree;
-use crate::{Cluster, Place, Unit, Violation};
+use super::{Place, Violation};
+use crate::{Cluster, SubgroupTree, Unit};
 
 impl Unit {
     /// Checks that the gang and every subgroup that gets a pod are complete, and each within its required domain.
-    pub(crate) fn check_subgroups(&self, place: &Place, cluster: &Cluster) -> Result<(), Violation> {
+    pub(super) fn check_subgroups(&self, place: &Place, cluster: &Cluster) -> Result<(), Violation> {
         let Some(tree) = self.subgroups() else { return Ok(()) };
         let indices: HashMap<_, _> = self.members.iter().enumerate().map(|(at, it)| (&it.uid, at)).collect();
         let placed = place.placements.iter().filter_map(|it| Some((*indices.get(&it.uid)?, &it.node)));

@@ -6,12 +6,12 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use super::{
-    Horizon, NodePool, QueuePreemption, QueueRequest, Standing,
-    account::{Account, AccountId, ROOT, Row, path},
-    standing::sides,
+use super::{Horizon, QueueRequest, Standing, standing::sides};
+use crate::{
+    Cluster, Name, NodePool, Occupant, PodInfo, Preemption, QueuePreemption, Resources, Unit,
+    cluster::account::{Account, AccountId, ROOT, Row, path},
+    derived_labels,
 };
-use crate::{Cluster, Name, Occupant, PodInfo, Preemption, Resources, Unit, derived_labels};
 
 /// How far beyond its amounts a queue is, is told apart in this many steps. Finer steps would change the costs of all
 /// nodes with each victim.

@@ -2,11 +2,11 @@
 
 use std::{cmp::Reverse, collections::BTreeMap, fmt, sync::Arc};
 
-use super::{
-    NodePool, QueueRequest, Queues,
-    account::{Account, AccountId, Row, path},
+use super::QueueRequest;
+use crate::{
+    Cluster, Name, NodePool, Purpose, Queues, Reservation, ReservationAccess, Resources, Unit,
+    cluster::account::{Account, AccountId, Row, path},
 };
-use crate::{Cluster, Name, Purpose, Reservation, ReservationAccess, Resources, Unit};
 
 /// Where some pods leave their queue, counting them as used. The best is the least.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -234,7 +234,7 @@ impl Unit {
         let is_outranked = |(gang, amounts): &(AccountId, BTreeMap<Name, i128>)| {
             let amounts = amounts
                 .iter()
-                .map(|(name, &amount)| (name.clone(), super::account::narrow(amount)))
+                .map(|(name, &amount)| (name.clone(), crate::cluster::account::narrow(amount)))
                 .collect();
             sides(&queues.accounts, leaf, *gang).is_some_and(|(ours, theirs)| {
                 queues.accounts[ours].standing_with(&request.amounts, &own)

@@ -1,29 +1,10 @@
-//! Queues: what each team is given, what it uses, and what it may take back from others.
-//!
-//! [`Queues`] is a part of the [`Cluster`](crate::Cluster), so use follows the occupants, also through a dry run. The
-//! cache checks a decision by the rules that it was made with. With no queue, none of the rules applies.
+//! What a queue is given.
 //!
 //! Amounts are [`Resources`]. An amount on a [`NodePool`] has a name of its own, such as `nvidia.com/gpu{gpu=h100}`.
 
-mod account;
-mod limits;
-mod request;
-mod standing;
-mod take_back;
-mod tree;
-
 use std::{str::FromStr, sync::Arc};
 
-pub(crate) use self::limits::PoolLimits;
-pub use self::{
-    account::QueueUse,
-    limits::{Horizon, LimitKind, OverLimit},
-    request::QueueRequest,
-    standing::{QueueRank, Standing, UsableReservations},
-    take_back::{Losses, TakeBack},
-    tree::Queues,
-};
-use crate::{Labels, Name, Node, Resources};
+use crate::{Labels, Name, Node, Resources, resources};
 
 /// A tree of queues has at most this many levels.
 pub const MAX_QUEUE_DEPTH: usize = 8;
@@ -103,7 +84,7 @@ impl NodePool {
 
     /// The resource that the amount with this name is of, whether it is on a pool or not.
     pub fn resource_of(amount_name: &str) -> &str {
-        amount_name.split_once('{').map_or(amount_name, |(resource, _)| resource)
+        resources::without_pool(amount_name)
     }
 
     /// Whether the amount with this name is on a pool.
@@ -117,7 +98,7 @@ impl NodePool {
     }
 }
 
-/// A change to [`Queues`]. It is no [`Change`](crate::Change), because that type is released and cannot grow.
+/// A change to [`Queues`](crate::Queues). It is no [`Change`](crate::Change), because that type is released and cannot grow.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum QueueChange {

@@ -2,11 +2,12 @@
 
 use std::fmt;
 
-use super::{
-    NodePool, QueueRequest, Queues,
-    account::{AccountId, ROOT, narrow, path},
+use super::QueueRequest;
+use crate::{
+    Cluster, Member, Name, Node, NodePool, Queues, Resources, Unit,
+    cluster::account::{AccountId, ROOT, narrow, path},
+    derived_labels,
 };
-use crate::{Cluster, Member, Name, Node, Resources, Unit, derived_labels};
 
 /// When a request has to fit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

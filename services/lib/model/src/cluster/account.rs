@@ -2,47 +2,46 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::Queue;
-use crate::{Name, Resources};
+use crate::{Name, Queue, Resources};
 
 /// An index into the accounts of one tree.
-pub(super) type AccountId = usize;
+pub(crate) type AccountId = usize;
 
 /// The account above the top queues. It sums what they use, and has the priorities of the pods in no queue.
-pub(super) const ROOT: AccountId = 0;
+pub(crate) const ROOT: AccountId = 0;
 
 /// A queue, with the use of all queues below it.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Account {
-    pub(super) key: Name,
-    pub(super) parent: AccountId,
-    pub(super) is_parent: bool,
-    pub(super) queue: Arc<Queue>,
+pub(crate) struct Account {
+    pub(crate) key: Name,
+    pub(crate) parent: AccountId,
+    pub(crate) is_parent: bool,
+    pub(crate) queue: Arc<Queue>,
     /// There are few resources, so a list is the fastest map.
-    pub(super) rows: Vec<(Name, Row)>,
-    pub(super) running_pods: usize,
+    pub(crate) rows: Vec<(Name, Row)>,
+    pub(crate) running_pods: usize,
     /// How many pods of each priority are in this queue itself.
-    pub(super) priorities: BTreeMap<i32, usize>,
+    pub(crate) priorities: BTreeMap<i32, usize>,
 }
 
 /// One resource of one account. Sums are wide enough never to saturate, so that they can be undone.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Row {
+pub(crate) struct Row {
     /// The greater of the guaranteed and the reserved amount.
-    pub(super) guaranteed: Option<i128>,
-    pub(super) reserved: i128,
-    pub(super) limit: Option<i128>,
+    pub(crate) guaranteed: Option<i128>,
+    pub(crate) reserved: i128,
+    pub(crate) limit: Option<i128>,
     /// `None` while the queue is given all that it asks for.
-    pub(super) share: Option<i128>,
+    pub(crate) share: Option<i128>,
     /// Bound and assumed pods that are not about to go.
-    pub(super) staying: i128,
-    pub(super) terminating: i128,
+    pub(crate) staying: i128,
+    pub(crate) terminating: i128,
     /// Reservations for preemptors and late members.
-    pub(super) awaited: i128,
+    pub(crate) awaited: i128,
     /// The part of `staying` that opts out of preemption.
-    pub(super) non_preemptible: i128,
+    pub(crate) non_preemptible: i128,
     /// What the queues below have reserved and do not use.
-    pub(super) unused_below: i128,
+    pub(crate) unused_below: i128,
 }
 
 /// What a queue and those below it use.
@@ -61,23 +60,23 @@ pub struct QueueUse {
 
 impl Row {
     /// What the queue will use once its terminating pods have gone. Standings are judged by this.
-    pub(super) fn settled(&self) -> i128 {
+    pub(crate) fn settled(&self) -> i128 {
         self.staying + self.awaited
     }
 
     /// What this queue has reserved beyond its use and its children's reserved amounts.
-    pub(super) fn unused_here(&self) -> i128 {
+    pub(crate) fn unused_here(&self) -> i128 {
         (self.reserved - self.settled() - self.unused_below).max(0)
     }
 
     /// The most that the queue can use without being over.
-    pub(super) fn entitlement(&self) -> Option<i128> {
+    pub(crate) fn entitlement(&self) -> Option<i128> {
         self.share.into_iter().chain(self.limit).min()
     }
 }
 
 impl Account {
-    pub(super) fn new(key: Name, queue: Arc<Queue>) -> Self {
+    pub(crate) fn new(key: Name, queue: Arc<Queue>) -> Self {
         let mut account = Self { key, queue: queue.clone(), ..Self::default() };
         for (name, amount) in queue.guaranteed.max(&queue.reserved).iter() {
             account.row_mut(name).guaranteed = Some(amount.into());
@@ -91,7 +90,7 @@ impl Account {
         account
     }
 
-    pub(super) fn row(&self, name: &str) -> &Row {
+    pub(crate) fn row(&self, name: &str) -> &Row {
         static EMPTY: Row = Row {
             guaranteed: None,
             reserved: 0,
@@ -106,7 +105,7 @@ impl Account {
         self.rows.iter().find(|(other, _)| other == name).map_or(&EMPTY, |(_, row)| row)
     }
 
-    pub(super) fn row_mut(&mut self, name: &Name) -> &mut Row {
+    pub(crate) fn row_mut(&mut self, name: &Name) -> &mut Row {
         let at = self.rows.iter().position(|(other, _)| other == name).unwrap_or_else(|| {
             self.rows.push((name.clone(), Row::default()));
             self.rows.len() - 1
@@ -114,7 +113,7 @@ impl Account {
         &mut self.rows[at].1
     }
 
-    pub(super) fn set_share(&mut self, share: &Resources) {
+    pub(crate) fn set_share(&mut self, share: &Resources) {
         for (_, row) in &mut self.rows {
             row.share = None;
         }
@@ -123,7 +122,7 @@ impl Account {
         }
     }
 
-    pub(super) fn to_use(&self) -> QueueUse {
+    pub(crate) fn to_use(&self) -> QueueUse {
         QueueUse {
             used: self.amounts(|row| row.settled() + row.terminating),
             allocated: self.amounts(|row| row.staying),
@@ -138,11 +137,11 @@ impl Account {
     }
 }
 
-pub(super) fn narrow(amount: i128) -> i64 {
+pub(crate) fn narrow(amount: i128) -> i64 {
     amount.clamp(0, i64::MAX.into()) as i64
 }
 
 /// An account and those above it, without the root.
-pub(super) fn path(accounts: &[Arc<Account>], id: AccountId) -> impl Iterator<Item = AccountId> + Clone {
+pub(crate) fn path(accounts: &[Arc<Account>], id: AccountId) -> impl Iterator<Item = AccountId> + Clone {
     std::iter::successors(Some(id), |&id| Some(accounts[id].parent)).take_while(|&id| id != ROOT)
 }
