@@ -12,7 +12,9 @@ schedulerNames: [ullage, volcano]
 ipv6: true
 env: [{name: OTEL_EXPORTER_OTLP_ENDPOINT, value: 'http://localhost:4317'}]
 crds: {nodeResourceTopology: true, nodeSLO: true, godelPodGroup: true, coschedulingPodGroup: true, volcanoPodGroup: true,
-  koordinatorPodGroup: true, kaiPodGroup: true, kaiTopology: true, volcanoHyperNode: true}
+  koordinatorPodGroup: true, kaiPodGroup: true, kaiTopology: true, volcanoHyperNode: true, volcanoQueue: true, kaiQueue: true,
+  koordinatorElasticQuota: true, schedulerPluginsElasticQuota: true}
+queues: {formats: [ullage, volcano, kai, koordinator, scheduler-plugins], preemption: off, usageHalfLife: 168h}
 scheduler: {autoscaling: {enabled: true}, config: {strategy: pack}, sidecars: [{name: advisor, image: mine}]}
 node: {kubeletConfig: /var/lib/kubelet/config.yaml, sidecars: [{name: disks, image: mine}]}
 tls: {extraRoles: [reader]}
@@ -84,7 +86,7 @@ async fn renders_are_identical_and_follow_their_values() -> Result<()> {
     let usual = cluster.render("").await?;
     assert_eq!(
         (privileged(&usual), count(&usual, "Secret"), count(&usual, "CustomResourceDefinition")),
-        (json!(["reclaimer"]), 0, 1)
+        (json!(["reclaimer"]), 0, 2)
     );
     assert!(usual.iter().any(|it| it["kind"] == "PriorityClass" && it["value"].as_i64().unwrap() < -10));
 
@@ -101,7 +103,19 @@ async fn renders_are_identical_and_follow_their_values() -> Result<()> {
     let all = cluster.render("-f all.yaml --set serviceMonitor.enabled=true,tls.source=cert-manager").await?;
     let kinds =
         ["CustomResourceDefinition", "Certificate", "ServiceMonitor", "HorizontalPodAutoscaler", "Job"];
-    assert_eq!(kinds.map(|kind| count(&all, kind)), [10, 4, 1, 1, 0]);
+    assert_eq!(kinds.map(|kind| count(&all, kind)), [15, 4, 1, 1, 0]);
+    for text in [
+        "--queue-formats=ullage,volcano,kai,koordinator,scheduler-plugins",
+        "--queue-preemption=off",
+        "--usage-half-life=168h",
+        "elasticquotas/status",
+        "ullage-queue-usage",
+    ] {
+        let start = text.split('=').next().unwrap();
+        assert!(json!(all).to_string().contains(text) && !json!(usual).to_string().contains(start), "{text}");
+    }
+    let older = "--set queues=null,crds.queue=null,admission.protectChargedQueue=null";
+    assert_eq!(cluster.render(older).await?, usual);
     assert_eq!(
         containers(&all)
             .filter(|it| it["image"] == "mine" && it["volumeMounts"][0]["name"] == "sockets")
@@ -126,6 +140,7 @@ async fn renders_are_identical_and_follow_their_values() -> Result<()> {
         ("tls.source=secret", "set tls.secrets."),
         ("cache.replica=3", "at '/cache': additional properties 'replica' not allowed"),
         ("cache.resources.limit.cpu=3", "at '/cache/resources': additional properties 'limit' not allowed"),
+        ("queues.formats={kueue}", "at '/queues/formats/0'"),
         ("reclaimedPriorityClass.value=0", "maximum"),
     ] {
         let error = cluster.render(&format!("--set {value}")).await.unwrap_err().to_string();
@@ -200,6 +215,24 @@ async fn credentials_reach_no_further_than_their_node_or_their_term() -> Result<
     cluster.kubectl(&format!("--kubeconfig {cache} {}", delete("on-b1"))).await?;
     cluster.create(pod("in-term", json!({}))).await?;
     cluster.bound("in-term").await?;
+
+    // The cache's own rights are enough for a queue's status, and the policy lets its bind through.
+    let queue = json!({"apiVersion": "ullage.dev/v1alpha1", "kind": "Queue", "metadata": {"name": "team"}, "spec": {"namespaces": ["default"]}});
+    fs::write(cluster.path("queue.json"), queue.to_string())?;
+    cluster.kubectl("create -f queue.json").await?;
+    cluster.kubectl("wait queues.ullage.dev/team --for condition=Ready").await?;
+    cluster.create(pod("charged", json!({}))).await?;
+    cluster.bound("charged").await?;
+    let admin = cluster.edited_kubeconfig("admin", |_| {})?;
+    for line in [
+        "annotate pod charged --overwrite ullage.dev/charged-queue=other",
+        "annotate pod charged ullage.dev/charged-queue-",
+        "annotate pod held-back ullage.dev/charged-queue=team",
+        "run copy --image none --annotations ullage.dev/charged-queue=team",
+    ] {
+        cluster.is_refused(&admin, &format!("{line} --dry-run=server"), "set when the pod is bound").await?;
+    }
+    cluster.kubectl("label pod charged ullage.dev/queue=other").await?;
 
     cluster.call("helm", "uninstall ullage").await?;
     assert_eq!(cluster.kubectl("get crds -o name").await?.lines().count(), all);

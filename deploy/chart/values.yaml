@@ -14,6 +14,15 @@ schedulerNames: [ullage]
 # Whether a pod that does not fit may have pods of a lower priority evicted. A stock Volcano does not preempt.
 preemption: true
 
+# With no queue objects these change nothing.
+queues:
+  # The kinds of queue object that count: ullage, volcano, kai, koordinator and scheduler-plugins.
+  formats: [ullage]
+  # What a queue may preempt other queues' pods for: "off", guaranteed or share.
+  preemption: guaranteed
+  # Such as 168h, to have past use lower a queue's weight.
+  usageHalfLife: ""
+
 logLevel: info
 # Variables for every service, as in a container's `env`. OTEL_EXPORTER_OTLP_ENDPOINT turns tracing on.
 env: []
@@ -97,9 +106,10 @@ node:
   podAnnotations: {}
   podLabels: {}
 
-# Ullage's versions of other projects' CRDs. Helm leaves alone any that is there already. Argo CD cannot see
-# that, so with it turn on only those that the cluster lacks. None is ever deleted.
+# Ullage's Queue, and its versions of other projects' CRDs. Helm leaves alone any that is there already. Argo CD cannot
+# see that, so with it turn on only those that the cluster lacks. None is ever deleted.
 crds:
+  queue: true
   customNodeResource: true
   nodeResourceTopology: false
   nodeSLO: false
@@ -110,6 +120,10 @@ crds:
   koordinatorPodGroup: false
   kaiPodGroup: false
   kaiTopology: false
+  volcanoQueue: false
+  kaiQueue: false
+  koordinatorElasticQuota: false
+  schedulerPluginsElasticQuota: false
 
 # For reclaimed pods. Cluster Autoscaler ignores pods whose priority is below -10.
 reclaimedPriorityClass:
@@ -138,6 +152,8 @@ admission:
   fenceLeaders: true
   # The cache may delete only pods that a system-node-critical DaemonSet pod could preempt.
   confineDeletions: true
+  # Only a bind may set the annotation that says which queue a pod is charged to.
+  protectChargedQueue: true
   # A node's token may evict only that node's pods. The API server then looks at every pod of the namespace for
   # every eviction: with 3,000 pods, that takes 0.8 s for Ullage's and 0.17 s for others', instead of 0.012 s.
   confineEvictions: false

@@ -33,6 +33,28 @@ cache:
   namespace:
     - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch, create]}
     - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [ullage-cache], verbs: [get, update]}
+  # In the whole cluster, for each of the cache's --queue-formats.
+  queueFormats:
+    ullage:
+      - {apiGroups: [ullage.dev], resources: [queues], verbs: [list, watch]}
+      - {apiGroups: [ullage.dev], resources: [queues/status], verbs: [patch]}
+    volcano:
+      - {apiGroups: [scheduling.volcano.sh], resources: [queues], verbs: [list, watch]}
+      - {apiGroups: [scheduling.volcano.sh], resources: [queues/status], verbs: [patch]}
+    kai:
+      - {apiGroups: [scheduling.run.ai], resources: [queues], verbs: [list, watch]}
+      - {apiGroups: [scheduling.run.ai], resources: [queues/status], verbs: [patch]}
+    # Koordinator's status is a part of the object, and some of it is in annotations.
+    koordinator:
+      - {apiGroups: [scheduling.sigs.k8s.io], resources: [elasticquotas], verbs: [list, watch, patch]}
+      - {apiGroups: [scheduling.sigs.k8s.io], resources: [elasticquotas/status], verbs: [patch]}
+    scheduler-plugins:
+      - {apiGroups: [scheduling.x-k8s.io], resources: [elasticquotas], verbs: [list, watch]}
+      - {apiGroups: [scheduling.x-k8s.io], resources: [elasticquotas/status], verbs: [patch]}
+  # In its own namespace, with --usage-half-life.
+  usageHistory:
+    - {apiGroups: [""], resources: [configmaps], verbs: [create]}
+    - {apiGroups: [""], resources: [configmaps], resourceNames: [ullage-queue-usage], verbs: [get, update]}
 informer:
   cluster:
     - {apiGroups: [""], resources: [nodes, pods, persistentvolumeclaims], verbs: [list, watch]}

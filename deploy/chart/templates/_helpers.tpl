@@ -124,3 +124,12 @@ ports:
 - {{ toJson (set (set (deepCopy .) "volumeMounts" $mounts) "securityContext" $context) }}
 {{- end }}
 {{- end -}}
+
+{{- /* The values under `queues` as YAML, with their defaults. An upgrade that reuses an older release's values has none. */}}
+{{- define "ullage.queues" -}}
+{{- $given := .Values.queues | default dict -}}
+formats: {{ $given.formats | default (list "ullage") | toJson }}
+{{- /* YAML reads a bare `off` as false. */}}
+preemption: {{ eq (toString $given.preemption) "false" | ternary "off" ($given.preemption | default "guaranteed") | quote }}
+usageHalfLife: {{ eq (toString $given.usageHalfLife) "off" | ternary "" ($given.usageHalfLife | default "") | quote }}
+{{- end }}

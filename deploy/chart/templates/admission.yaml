@@ -2,7 +2,7 @@
 {{- /* Only a token that is bound to a pod or a node has this claim. */}}
 {{- $ownNode := "request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')" }}
 
-{{- /* The start of a policy that applies to one service account. Takes (list ROOT NAME ACCOUNT PARAMETER). */}}
+{{- /* The start of a policy that applies to one service account, or with none to all users. Takes (list ROOT NAME ACCOUNT PARAMETER). */}}
 {{- define "ullage.policy" }}
 {{- $name := printf "%s-%s" (include "ullage.name" (first .)) (index . 1) }}
 ---
@@ -25,9 +25,11 @@ metadata:
   labels: {{- include "ullage.labels" (list (first .) "") | nindent 4 }}
 spec:
   failurePolicy: Fail
+  {{- with index . 2 }}
   matchConditions:
     - name: own-account
-      expression: request.userInfo.username == '{{ index . 2 }}'
+      expression: request.userInfo.username == '{{ . }}'
+  {{- end }}
 {{- end }}
 
 {{- if and .Values.node.enabled .Values.admission.confineNodes }}
@@ -98,5 +100,20 @@ spec:
     - expression: >-
         params.metadata.name != request.name || has(params.spec.nodeName) && params.spec.nodeName == {{ $ownNode }}
       message: a node's credentials may evict only that node's own pods
+      reason: Forbidden
+{{- end }}
+
+{{- /* A Binding gives its pod the annotation without an update of the pod. */}}
+{{- if ne (toString .Values.admission.protectChargedQueue) "false" }}
+{{- $charged := "metadata.?annotations[?'ullage.dev/charged-queue'].orValue('')" }}
+{{- include "ullage.policy" (list . "charged-queue" "" nil) }}
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [pods]}
+  validations:
+    - expression: >-
+        object.{{ $charged }} ==
+        (oldObject == null ? '' : oldObject.{{ $charged }})
+      message: the annotation ullage.dev/charged-queue is set when the pod is bound, and cannot be given, changed or removed
       reason: Forbidden
 {{- end }}

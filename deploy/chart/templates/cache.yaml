@@ -27,6 +27,16 @@ spec:
         {{- if eq (toString .Values.preemption) "false" }}
         {{- $args = append $args "--preemption=off" }}
         {{- end }}
+        {{- $queues := include "ullage.queues" . | fromYaml }}
+        {{- if ne (join "," $queues.formats) "ullage" }}
+        {{- $args = append $args (printf "--queue-formats=%s" (join "," $queues.formats)) }}
+        {{- end }}
+        {{- if ne $queues.preemption "guaranteed" }}
+        {{- $args = append $args (printf "--queue-preemption=%s" $queues.preemption) }}
+        {{- end }}
+        {{- with $queues.usageHalfLife }}
+        {{- $args = append $args (printf "--usage-half-life=%s" .) }}
+        {{- end }}
         - {{ include "ullage.service" (dict "root" . "name" "cache" "values" .Values.cache "port" 7110 "args" $args) | indent 10 | trim }}
             - {name: grpc, containerPort: 7100}
           {{- include "ullage.unprivileged" . | nindent 10 }}

@@ -9,6 +9,11 @@
   "podgroups.scheduling.sigs.k8s.io" .Values.crds.koordinatorPodGroup
   "podgroups.scheduling.run.ai" .Values.crds.kaiPodGroup
   "topologies.kai.scheduler" .Values.crds.kaiTopology
+  "queues.ullage.dev" (ne (toString .Values.crds.queue) "false")
+  "queues.scheduling.volcano.sh" .Values.crds.volcanoQueue
+  "queues.scheduling.run.ai" .Values.crds.kaiQueue
+  "elasticquotas.scheduling.sigs.k8s.io" .Values.crds.koordinatorElasticQuota
+  "elasticquotas.scheduling.x-k8s.io" .Values.crds.schedulerPluginsElasticQuota
 }}
 {{- /* Deleting a CRD would delete users's objects. */}}
 {{- $keep := dict "helm.sh/resource-policy" "keep" "argocd.argoproj.io/sync-options" "Prune=false,Delete=false" }}

@@ -1,5 +1,12 @@
 {{- $name := include "ullage.name" . }}
 {{- $rights := .Files.Get "files/rights.yaml" | fromYaml }}
+{{- $queues := include "ullage.queues" . | fromYaml }}
+{{- range $queues.formats }}
+{{- $_ := set $rights.cache "cluster" (concat $rights.cache.cluster (get $rights.cache.queueFormats .)) }}
+{{- end }}
+{{- if $queues.usageHalfLife }}
+{{- $_ := set $rights.cache "namespace" (concat $rights.cache.namespace $rights.cache.usageHistory) }}
+{{- end }}
 {{- /* The services that run under each account. */}}
 {{- $accounts := dict "cache" (list "cache") "scheduler" list }}
 {{- if .Values.node.enabled }}

@@ -52,6 +52,12 @@ pub(crate) fn unsupported_in_group(group: &Object<Value, Value>, rows: &[Row]) -
         .or_else(|| first_waiting(Place::Group, entries(group.metadata.annotations.as_ref()), &subject))
 }
 
+/// The first label or annotation for which a queue takes no pods.
+pub(crate) fn unsupported_in_queue(queue: &Object<Value, Value>) -> Option<Name> {
+    let all = entries(queue.metadata.labels.as_ref()).chain(entries(queue.metadata.annotations.as_ref()));
+    first_waiting(Place::Queue, all, &Subject::default())
+}
+
 fn entries(map: Option<&BTreeMap<String, String>>) -> impl Iterator<Item = (&str, &str)> {
     map.into_iter().flatten().map(|(key, value)| (key.as_str(), value.as_str()))
 }

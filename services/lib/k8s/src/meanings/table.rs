@@ -71,19 +71,11 @@ pub(crate) const VOLCANO: &[Row] = &[
         &["volcano.sh/vgpu-*", "volcano.sh/gpu-memory", "volcano.sh/gpu-number", "huawei.com/Ascend*-memory"],
     ),
     waits(PodAnnotation, is_set, &["volcano.sh/device-topology"]),
-    ignored(Field, &["spec.queue"]),
-    ignored(
-        Pod,
-        &[
-            "scheduling.volcano.sh/queue-name",
-            "volcano.sh/queue-name",
-            "scheduling.volcano.sh/queue-allocation-gate",
-        ],
-    ),
-    ignored(
-        Queue,
-        &["volcano.sh/hierarchy", "volcano.sh/hierarchy-weights", "volcano.sh/nodegroup-resource-limits"],
-    ),
+    honoured(Field, &["spec.queue"]),
+    honoured(Pod, &["scheduling.volcano.sh/queue-name", "volcano.sh/queue-name"]),
+    waits(Queue, is_set, &["volcano.sh/nodegroup-resource-limits"]),
+    ignored(Pod, &["scheduling.volcano.sh/queue-allocation-gate"]),
+    ignored(Queue, &["volcano.sh/hierarchy", "volcano.sh/hierarchy-weights"]),
     ignored(Pod, &["volcano.sh/task-priority", "volcano.sh/resource-strategy-*"]),
     ignored(
         Group,
@@ -214,7 +206,25 @@ const KOORDINATOR: &[Row] = &[
             "gang.scheduling.koordinator.sh/timeout",
         ],
     ),
-    ignored(Pod, &["quota.scheduling.koordinator.sh/name"]),
+    honoured(PodLabel, &["quota.scheduling.koordinator.sh/name"]),
+    honoured(
+        Queue,
+        &[
+            "quota.scheduling.koordinator.sh/parent",
+            "quota.scheduling.koordinator.sh/allow-lent-resource",
+            "quota.scheduling.koordinator.sh/shared-weight",
+            "quota.scheduling.koordinator.sh/namespaces",
+        ],
+    ),
+    waits(Queue, is_set, &["quota.scheduling.koordinator.sh/tree-id"]),
+    ignored(
+        Queue,
+        &[
+            "quota.scheduling.koordinator.sh/is-parent",
+            "quota.scheduling.koordinator.sh/is-root",
+            "quota.scheduling.koordinator.sh/total-resource",
+        ],
+    ),
     ignored(
         Pod,
         &[
@@ -441,8 +451,9 @@ pub(crate) const KAI: &[Row] = &[
             "nvidia.com/mig-*",
         ],
     ),
-    ignored(Field, &["spec.queue"]),
-    ignored(Pod, &["kai.scheduler/queue", "project"]),
+    honoured(Field, &["spec.queue"]),
+    honoured(PodLabel, &["kai.scheduler/queue", "project"]),
+    honoured(Owner, &["kai.scheduler/queue"]),
     ignored(Field, &["spec.stalenessGracePeriod", "spec.safeToDisrupt"]),
     ignored(
         Field,

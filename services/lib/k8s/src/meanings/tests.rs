@@ -3,7 +3,7 @@ use std::collections::BTreeSet;
 use serde_json::json;
 
 use super::*;
-use crate::{Pod, SpecError, decode, group::InDialect};
+use crate::{Pod, SpecError, decode, group::InDialect, queue::InFormat};
 
 /// For each row that waits: one of its keys, a value that waits, and one that does not if there is any.
 const SAMPLES: &[(&str, &str, Option<&str>)] = &[
@@ -11,6 +11,8 @@ const SAMPLES: &[(&str, &str, Option<&str>)] = &[
     ("volcano.sh/numa-topology-policy", "single-numa", Some("best-effort")),
     ("volcano.sh/gpu-number", "1", Some("0")),
     ("volcano.sh/device-topology", "nvlink", Some("")),
+    ("volcano.sh/nodegroup-resource-limits", r#"{"a": {"cpu": 1}}"#, Some("{}")),
+    ("quota.scheduling.koordinator.sh/tree-id", "a", Some("")),
     ("appgroup.diktyo.x-k8s.io", "shop", Some("")),
     ("gang.scheduling.koordinator.sh/groups", r#"["ns/g", "ns/h"]"#, Some(r#"["ns/g"]"#)),
     (
@@ -80,7 +82,7 @@ fn error_of_group(project: &str, annotations: &Value, spec: &Value) -> Option<Sp
     }
 }
 
-/// Decodes an object that has only this key. `None` for a place that is on neither a pod nor a PodGroup.
+/// Decodes an object that has only this key. `None` for a place that is not on a pod, a PodGroup or a queue.
 fn error_with(project: &str, place: Place, key: &str, value: &str) -> Option<SpecError> {
     let (one, none) = (json!({key: value}), json!({}));
     match place {
@@ -94,7 +96,11 @@ fn error_with(project: &str, place: Place, key: &str, value: &str) -> Option<Spe
             let object = key.rsplit('.').fold(serde_json::from_str(value).unwrap(), nest);
             error_of_group(project, &none, &object["spec"])
         }
-        Place::Owner | Place::PriorityClass | Place::Node | Place::Queue => None,
+        Place::Queue => {
+            let queue = decode::<InFormat<1>>(&json!({"metadata": {"annotations": one}})).unwrap().0;
+            queue.problem?.split_once(": Ullage does not support").and_then(|(key, _)| unsupported(key))
+        }
+        Place::Owner | Place::PriorityClass | Place::Node => None,
     }
 }
 

@@ -13,7 +13,6 @@ const ROOT: &str = "koordinator-root-quota";
 const SYSTEM: &str = "koordinator-system-quota";
 const PARENT: &str = "quota.scheduling.koordinator.sh/parent";
 const LENDS: &str = "quota.scheduling.koordinator.sh/allow-lent-resource";
-const TREE: &str = "quota.scheduling.koordinator.sh/tree-id";
 const WEIGHTS: &str = "quota.scheduling.koordinator.sh/shared-weight";
 const NAMESPACES: &str = "quota.scheduling.koordinator.sh/namespaces";
 
@@ -38,9 +37,6 @@ pub(super) fn scheduler_plugins(
 pub(super) fn koordinator(reader: &mut Reader, object: &Object<Value, Value>, spec: &Field) -> QueueSpec {
     let mut queue = amounts(reader, spec);
     let name = name_of(&object.metadata.name);
-    if object.label(TREE).is_some_and(|tree| !tree.is_empty()) {
-        reader.unsupported(TREE);
-    }
     queue.is_root = name == ROOT;
     queue.parent = object.label(PARENT).filter(|&parent| !matches!(parent, "" | ROOT)).map(Name::from);
     if object.label(LENDS) == Some("false") {

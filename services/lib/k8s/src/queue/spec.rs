@@ -7,7 +7,7 @@ use super::{
     reader::{Field, Reader},
     ullage, volcano,
 };
-use crate::{Object, annotations::NAMESPACES};
+use crate::{Object, annotations::NAMESPACES, meanings};
 
 /// The fields that could be read, and the first that could not.
 pub(super) fn read(format: QueueFormat, object: &Object<Value, Value>) -> (QueueSpec, Option<String>) {
@@ -36,6 +36,9 @@ pub(super) fn read(format: QueueFormat, object: &Object<Value, Value>) -> (Queue
                 reader.refuse(NAMESPACES, "expected namespaces separated by commas");
             }
         }
+    }
+    if let Some(key) = meanings::unsupported_in_queue(object) {
+        reader.unsupported(&key);
     }
     (spec, reader.problem)
 }

@@ -10,7 +10,6 @@ use super::{
 use crate::{Object, json::is_blank};
 
 const ROOT: &str = "root";
-const NODE_GROUP_LIMITS: &str = "volcano.sh/nodegroup-resource-limits";
 const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
 const FIELDS: [&str; 11] = [
     "parent",
@@ -36,9 +35,6 @@ pub(super) fn read(reader: &mut Reader, object: &Object<Value, Value>, spec: &Fi
         if !is_blank(required.value) {
             reader.unsupported(&required.path);
         }
-    }
-    if object.annotation(NODE_GROUP_LIMITS).is_some_and(|text| !matches!(text.trim(), "" | "{}")) {
-        reader.unsupported(NODE_GROUP_LIMITS);
     }
     let is_limit = |name: &str, amount| amount > 0 || name != CPU && name != MEMORY;
     QueueSpec {
