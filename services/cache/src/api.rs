@@ -3,9 +3,10 @@
 mod binder;
 mod election;
 mod evictor;
-mod group_writer;
 mod lease_status;
+mod object_writer;
 mod status_writer;
+mod usage_writer;
 mod volume_binder;
 mod watches;
 
@@ -14,7 +15,10 @@ use std::sync::Arc;
 use kube::Client;
 use tokio::sync::watch;
 
-use self::{binder::Binder, evictor::Evictor, group_writer::GroupWriter, status_writer::StatusWriter};
+use self::{
+    binder::Binder, evictor::Evictor, object_writer::ObjectWriter, status_writer::StatusWriter,
+    usage_writer::UsageWriter,
+};
 pub(crate) use self::{
     election::{Election, Eligibility, LeaderAddress},
     lease_status::LeaseStatus,
@@ -27,7 +31,8 @@ pub(crate) struct Writers {
     binder: Binder,
     evictor: Evictor,
     status: StatusWriter,
-    groups: GroupWriter,
+    objects: ObjectWriter,
+    usage: UsageWriter,
 }
 
 impl Writers {
@@ -47,7 +52,8 @@ impl Writers {
                 status.clone(),
                 metrics.clone(),
             ),
-            groups: GroupWriter::new(client.clone(), inbox.clone(), status.clone(), metrics.clone()),
+            usage: UsageWriter::new(client.clone(), inbox.clone(), status.clone()),
+            objects: ObjectWriter::new(client.clone(), inbox.clone(), status.clone(), metrics.clone()),
             status,
         }
     }
@@ -63,7 +69,9 @@ impl Writers {
             Write::Eviction(eviction) => self.evictor.start(eviction, term),
             Write::Condition(write) => self.status.start_condition(write, term),
             Write::ScheduledEvent { pod, node } => self.status.start_scheduled_event(pod, node, term),
-            Write::Group(write) => self.groups.start(*write, term),
+            Write::Group(write) => self.objects.start_group(*write, term),
+            Write::Queue(write) => self.objects.start_queue(*write, term),
+            Write::Usage(request) => self.usage.start(request, term),
         }
     }
 }

@@ -35,12 +35,17 @@ use crate::{
     preemptor,
     queue::{Cause, Queue},
     queues::{
-        limit_reasons::LimitReasons, membership, observer::QueueObserver, shares::Shares, statuses,
+        limit_reasons::LimitReasons,
+        membership,
+        observer::QueueObserver,
+        samples::{self, Sampler},
+        shares::Shares,
+        statuses,
         take_backs::TakeBacks,
     },
     reason::Reason,
     recovery::{self, HAS_TURN},
-    status::{GroupStatusUpdater, PodStatusUpdater},
+    status::{GroupStatusUpdater, PodStatusUpdater, QueueStatusUpdater},
     store::PodStore,
     unit::{
         Action, Environment, GangStatus, Nomination, UnitEvent, eviction_batches, is_for_replacement,
@@ -48,6 +53,7 @@ use crate::{
     },
     unit_change::{ForeignBind, ObservedBind, PodState, UnitChange},
     unit_pods::UnitPods,
+    usage::{self, UsageKeeper},
     writes::{EventType, PodRef, Write, WriteResult},
 };
 
@@ -71,6 +77,11 @@ pub(crate) struct Controller {
     evictions: Evictions,
     pod_status: PodStatusUpdater,
     group_status: GroupStatusUpdater,
+    queue_status: QueueStatusUpdater,
+    status_sampler: Sampler,
+    /// With `--usage-half-life`, from when there first is a queue.
+    usage: Option<UsageKeeper>,
+    usage_sampler: Sampler,
     /// The position in the cluster's events up to which nominated nodes have been checked.
     nominations_checked: u64,
     /// The same, for nodes that could take the place of lost members'.
@@ -101,6 +112,10 @@ impl Controller {
             evictions: Evictions::default(),
             pod_status: PodStatusUpdater::default(),
             group_status: GroupStatusUpdater::default(),
+            queue_status: QueueStatusUpdater::default(),
+            status_sampler: Sampler::default(),
+            usage: None,
+            usage_sampler: Sampler::default(),
             nominations_checked: 0,
             replacements_checked: 0,
             has_recovered: false,
@@ -184,6 +199,14 @@ impl Controller {
             WriteResult::ScheduledEvent => self.pod_status.finish_event(),
             WriteResult::Group { key, version, status } => {
                 self.group_status.finish(&key, version, status, cx.now)
+            }
+            WriteResult::Queue { uid, version, status } => {
+                self.queue_status.finish(&uid, version, status, cx.now)
+            }
+            WriteResult::Usage(result) => {
+                if let Some(usage) = &mut self.usage {
+                    usage.finish(result, cx);
+                }
             }
         }
     }
@@ -502,6 +525,7 @@ impl Controller {
         // Last, because all of the above can free capacity.
         self.find_nodes_for_lost_members(cx);
         cx.cluster.log_preemptible(cx.now);
+        self.update_usage(cx);
         if self.shares.is_due(cx.now) {
             self.update_shares(cx);
         }
@@ -512,8 +536,26 @@ impl Controller {
         }
     }
 
+    fn update_usage(&mut self, cx: &Context) {
+        let Some(half_life) = cx.store.queues().settings().usage_half_life else { return };
+        if self.usage_sampler.take(0, cx) {
+            let usage = self.usage.get_or_insert_with(|| UsageKeeper::new(half_life, cx.date));
+            usage.set_use(&samples::fractions(cx.cluster.queues()), cx.date);
+        }
+        if self.usage.as_mut().is_some_and(|usage| usage.step(cx)) {
+            self.shares.invalidate();
+            self.status_sampler.invalidate();
+        }
+    }
+
+    /// No unit should be assigned yet, because shares do not count past use so far.
+    pub(crate) fn awaits_usage_history(&self) -> bool {
+        self.usage.as_ref().is_some_and(UsageKeeper::awaits_first_read)
+    }
+
     fn update_shares(&mut self, cx: &mut Context) {
-        self.shares.update(cx.store.queues().tree(), self.queue.backlog(), &|_, _| 0.0, cx.cluster, cx.now);
+        let past_use = usage::past_use(self.usage.as_ref());
+        self.shares.update(cx.store.queues().tree(), self.queue.backlog(), &past_use, cx.cluster, cx.now);
     }
 
     fn review_limit_reasons(&mut self, cx: &Context) {
@@ -579,6 +621,13 @@ impl Controller {
         let is_binding = self.binding.unanswered_count() > 0 || self.evictions.is_backlogged();
         self.pod_status.add_due(&mut writes, is_binding, cx);
         self.group_status.add_due(&mut writes, is_binding, cx);
+        if self.queue_status.can_write() && self.status_sampler.take(self.queue.backlog().version(), cx) {
+            self.queue_status.set_all(samples::by_object(cx.store.queues(), self.queue_statuses(cx)));
+        }
+        self.queue_status.add_due(&mut writes, is_binding, cx);
+        if let Some(usage) = &mut self.usage {
+            usage.add_due(&mut writes, cx);
+        }
         writes
     }
 
@@ -901,7 +950,15 @@ impl Controller {
     /// How each queue is doing, by key. This reads every queue.
     pub(crate) fn queue_statuses(&self, cx: &Context) -> Vec<QueueStatus> {
         let waiting = self.queue.backlog().by_queue(cx.cluster, cx.cluster.events().capacity_changes());
-        statuses::all(cx.store.queues().tree(), cx.cluster.queues(), &waiting, &|_, _| 0.0)
+        let past_use = usage::past_use(self.usage.as_ref());
+        let mut all = statuses::all(cx.store.queues().tree(), cx.cluster.queues(), &waiting, &past_use);
+        for status in &mut all {
+            let averages = self.usage.as_ref().and_then(|usage| usage.averages_of(&status.key));
+            status
+                .past_usage
+                .extend(averages.into_iter().flatten().map(|(name, it)| (name.to_string(), *it)));
+        }
+        all
     }
 
     pub(crate) fn queue_mut(&mut self) -> &mut Queue {

@@ -182,7 +182,7 @@ impl Replica {
     }
 }
 
-/// `None` for a PodGroup's status, since a simulated cluster has no PodGroups.
+/// `None` for what a simulated cluster does not store: the status of PodGroups and queues, and the usage history.
 fn request(write: Write) -> Option<(Request, ResultOf)> {
     Some(match write {
         Write::Bind(bind) => {
@@ -237,7 +237,7 @@ fn request(write: Write) -> Option<(Request, ResultOf)> {
         Write::ScheduledEvent { .. } => {
             (Request::RecordEvent, Box::new(|_| Some(WriteResult::ScheduledEvent)))
         }
-        Write::Group(_) => return None,
+        Write::Group(_) | Write::Queue(_) | Write::Usage(_) => return None,
     })
 }
 

@@ -114,6 +114,9 @@ impl Leader {
 
     /// Pops units from the queue for as long as a scheduler can take them.
     fn assign_units(&mut self, cx: &mut Context) {
+        if self.controller.awaits_usage_history() {
+            return;
+        }
         let only_partial_gangs = self.controller.is_completing_a_gang();
         while self.controller.unanswered_binds() < MAX_UNANSWERED_BINDS
             && self.controller.queue().can_pop(only_partial_gangs)

@@ -40,6 +40,7 @@ mod throttle;
 mod unit;
 mod unit_change;
 mod unit_pods;
+mod usage;
 mod what_if;
 mod writes;
 

@@ -100,6 +100,7 @@ pub(crate) struct Metrics {
     pub(crate) events: Outcomes<EventOutcome>,
     pub(crate) reservations: Outcomes<ReservationOutcome>,
     pub(crate) group_writes: Outcomes<StatusOutcome>,
+    pub(crate) queue_writes: Outcomes<StatusOutcome>,
 }
 
 impl Metrics {
@@ -151,6 +152,11 @@ impl Metrics {
             ),
             events: Outcomes::register(mesh, "cache_events", "Events about pods and groups"),
             reservations: Outcomes::register(mesh, "cache_reservations", "Reservations that have ended"),
+            queue_writes: Outcomes::register(
+                mesh,
+                "cache_queue_writes",
+                "Attempts to write a queue's status",
+            ),
             group_writes: Outcomes::register(
                 mesh,
                 "cache_group_writes",

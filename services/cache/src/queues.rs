@@ -6,6 +6,7 @@ mod division;
 pub(crate) mod limit_reasons;
 pub(crate) mod membership;
 pub(crate) mod observer;
+pub(crate) mod samples;
 pub(crate) mod shares;
 pub(crate) mod statuses;
 pub(crate) mod take_backs;

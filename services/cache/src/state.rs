@@ -218,6 +218,12 @@ impl State {
     }
 
     #[cfg(test)]
+    pub(crate) fn set_usage_half_life(&mut self, usage_half_life: Option<Duration>) {
+        let queues = self.objects.store.queues_mut();
+        queues.set_settings(QueueSettings { usage_half_life, ..queues.settings().clone() });
+    }
+
+    #[cfg(test)]
     pub(crate) fn parts(&self) -> (&Objects, Option<&Leader>, &Metrics) {
         (&self.objects, self.leader.as_ref(), &self.metrics)
     }

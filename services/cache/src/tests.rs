@@ -12,6 +12,7 @@ mod other_projects;
 mod partial_gangs;
 mod preempting;
 mod properties;
+mod queue_objects;
 mod queues;
 mod reclaimed;
 mod replacing;

@@ -7,6 +7,7 @@ use std::{fmt, sync::Arc};
 use ullage_k8s::{
     Condition, Pod, PodId,
     group::{PodGroup, Progress},
+    queue::QueueObject,
     storage::Claim,
 };
 use ullage_mesh::Span;
@@ -23,6 +24,8 @@ pub(crate) enum Write {
     Condition(ConditionWrite),
     ScheduledEvent { pod: PodRef, node: Name },
     Group(Box<GroupWrite>),
+    Queue(Box<QueueWrite>),
+    Usage(UsageRequest),
 }
 
 /// What came of a [`Write`].
@@ -63,6 +66,13 @@ pub(crate) enum WriteResult {
         /// `None` if only events were written.
         status: Option<PatchOutcome>,
     },
+    /// As for a group.
+    Queue {
+        uid: Name,
+        version: Name,
+        status: Option<PatchOutcome>,
+    },
+    Usage(UsageResult),
 }
 
 /// Names a pod to the API server.
@@ -189,6 +199,46 @@ pub(crate) struct GroupWrite {
     /// `None` if the stored status is right.
     pub(crate) progress: Option<Progress>,
     pub(crate) events: Vec<(EventType, Condition)>,
+}
+
+/// Patches a queue's status, and records warnings on it.
+#[derive(Debug)]
+pub(crate) struct QueueWrite {
+    pub(crate) queue: Arc<QueueObject>,
+    /// `None` if the stored status is right, or is not ours to write.
+    pub(crate) patch: Option<serde_json::Value>,
+    pub(crate) warnings: Vec<Condition>,
+}
+
+/// A request about the ConfigMap that has the queues' usage history.
+#[derive(Debug)]
+pub(crate) enum UsageRequest {
+    Read,
+    /// Replaces the ConfigMap that has this resource version, or with none creates it.
+    Save {
+        text: String,
+        version: Option<Name>,
+    },
+    /// Records an event on it, and has no result.
+    Warn {
+        uid: Name,
+        message: String,
+    },
+}
+
+#[derive(Debug)]
+pub(crate) enum UsageResult {
+    Absent,
+    Found {
+        uid: Name,
+        version: Name,
+        text: String,
+    },
+    /// With the new resource version.
+    Saved(Name),
+    /// The ConfigMap has been created, changed or deleted since it was read.
+    Outdated,
+    Failed,
 }
 
 /// The `type` of a Kubernetes event.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ullage_k8s::{Condition, Pod};
+use ullage_k8s::{Condition, Pod, group::PodGroup, queue::QueueFormat};
 use ullage_model::{Cluster, Labels, Name, Unit, derived_labels};
 
 use crate::{
@@ -40,10 +40,43 @@ pub(crate) fn assign(
 /// Adds to the message that says why a unit waits, if its queue is promised what it cannot be given.
 pub(crate) fn explain(unit: &Unit, store: &PodStore, message: &mut String) {
     let mut path = unit.queue().into_iter().flat_map(|key| store.queues().tree().path(key));
-    if let Some((key, _)) = path.find(|(_, node)| node.oversized.iter().any(|(_, amount)| amount < i64::MAX))
-    {
+    if let Some((key, _)) = path.find(|(_, node)| node.is_overpromised) {
         *message += &format!("; the queue {key} is promised more than the cluster has");
     }
+}
+
+/// Checks that a PodGroup which has not started ever could in its queue, as that is now. A full cluster is no reason:
+/// without the group's pods nothing would be preempted for it, and no node added.
+pub(crate) fn check_group(
+    group: &PodGroup,
+    pods: Option<&UnitPods>,
+    store: &PodStore,
+    cluster: &Cluster,
+) -> Result<(), Condition> {
+    let (tree, names) = (store.queues().tree(), &group.terms.queue_names);
+    let by_group = || tree.queue_for(names.iter(), &group.namespace, group.kind.scheduler_name());
+    let key = match pods.filter(|pods| !pods.pending.is_empty()) {
+        Some(pods) => queue_of(pods, store, cluster)?,
+        None if names.iter().any(|name| tree.has_format(name.format)) => Some(by_group()?),
+        // Its pods may yet name a queue of their own, unless its project has them all in the group's.
+        None => {
+            by_group().ok().filter(|key| tree.get(key).is_some_and(|it| it.format == QueueFormat::Volcano))
+        }
+    };
+    let Some(key) = key else { return Ok(()) };
+    tree.check_open(&key, false)?;
+    for (above, node) in tree.path(&key) {
+        let needed = &group.terms.min_resources;
+        let too_much =
+            needed.filter(|name, amount| node.queue.limit.get(name).is_some_and(|limit| limit < amount));
+        if !too_much.is_empty() {
+            let limit = node.queue.limit.filter(|name, _| too_much.get(name).is_some());
+            return Err(Reason::QueueLimit.with(format!(
+                "the group's minResources has {too_much}, and the limit of the queue {above} is {limit}"
+            )));
+        }
+    }
+    Ok(())
 }
 
 /// A pod's labels once it is in `queue`.

@@ -39,6 +39,11 @@ impl Shares {
         self.not_before.is_none_or(|due| due <= now)
     }
 
+    /// Past use has changed.
+    pub(crate) fn invalidate(&mut self) {
+        self.computed_for = None;
+    }
+
     /// Does nothing unless use, the backlog or the tree has changed.
     pub(crate) fn update(
         &mut self,

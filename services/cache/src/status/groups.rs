@@ -11,10 +11,9 @@ use ullage_k8s::{
     Condition,
     group::{GroupKind, PodGroup},
 };
-use ullage_mesh::Backoff;
 use ullage_model::Name;
 
-use super::progress::GroupProgress;
+use super::{attempts::Attempts, progress::GroupProgress};
 use crate::{
     context::Context,
     key::{GroupKey, UnitKey},
@@ -23,7 +22,6 @@ use crate::{
 
 /// Changes within this time become one write.
 const DELAY: Duration = Duration::from_millis(300);
-const BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(60));
 const MAX_IN_FLIGHT: usize = 8;
 /// These writes do not wait for binds to end, as an operator may be waiting for the status.
 const MAX_IN_FLIGHT_BESIDE_BINDS: usize = 2;
@@ -45,12 +43,7 @@ struct Record {
     events: Vec<(EventType, Condition)>,
     /// The group's time in the queue.
     due: Option<Instant>,
-    /// How many writes in a row have failed, and the earliest time for the next.
-    failures: u32,
-    not_before: Option<Instant>,
-    is_in_flight: bool,
-    /// A resource version that is known to be out of date. The watch will bring the next.
-    outdated: Option<Name>,
+    attempts: Attempts,
 }
 
 impl GroupStatusUpdater {
@@ -111,13 +104,13 @@ impl GroupStatusUpdater {
         {
             let Some(record) = self.records.get_mut(&key) else { continue };
             record.due = None;
-            let (Some(group), false) = (cx.store.group(&key), record.is_in_flight) else { continue };
+            let (Some(group), false) = (cx.store.group(&key), record.attempts.is_in_flight) else { continue };
             let mut events = std::mem::take(&mut record.events);
             let progress = record.progress.update(&key.1, group, &mut events, cx);
-            let is_current = record.outdated.as_ref() != Some(&group.resource_version);
+            let is_current = !record.attempts.is_outdated(&group.resource_version);
             let progress = progress.filter(|progress| is_current && !group.shows(progress));
             if progress.is_some() || !events.is_empty() {
-                record.is_in_flight = true;
+                record.attempts.is_in_flight = true;
                 self.in_flight += 1;
                 writes.push(Write::Group(GroupWrite { key, group: group.clone(), progress, events }.into()));
             } else if let Some(timeout) = record.progress.times_out_at().filter(|&at| at > cx.now) {
@@ -136,21 +129,9 @@ impl GroupStatusUpdater {
     ) {
         self.in_flight -= 1;
         let Some(record) = self.records.get_mut(key) else { return };
-        record.is_in_flight = false;
-        match status {
-            Some(PatchOutcome::Failed) => {
-                record.not_before = Some(now + BACKOFF.delay(record.failures));
-                record.failures = record.failures.saturating_add(1);
-            }
-            Some(outcome) => {
-                record.outdated = Some(version);
-                record.failures = 0;
-                record.not_before = None;
-                if outcome == PatchOutcome::Written {
-                    record.progress.count_write();
-                }
-            }
-            None => {}
+        record.attempts.finish(version, status, now);
+        if status == Some(PatchOutcome::Written) {
+            record.progress.count_write();
         }
         self.dequeue(key);
         self.enqueue(key, now + DELAY);
@@ -159,7 +140,7 @@ impl GroupStatusUpdater {
     /// Does nothing if the group is due sooner.
     fn enqueue(&mut self, key: &GroupKey, at: Instant) {
         let Some(record) = self.records.get_mut(key) else { return };
-        let at = record.not_before.map_or(at, |earliest| at.max(earliest));
+        let at = record.attempts.not_before.map_or(at, |earliest| at.max(earliest));
         if record.due.is_none_or(|due| at < due) {
             if let Some(due) = record.due.replace(at) {
                 self.queue.remove(&(due, key.clone()));

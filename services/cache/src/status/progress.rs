@@ -11,6 +11,7 @@ use ullage_k8s::{
 use crate::{
     context::Context,
     key::UnitKey,
+    queues::membership,
     reason::{self, Reason, invalid_spec},
     store::PodStore,
     unit_pods::UnitPods,
@@ -88,10 +89,17 @@ impl GroupProgress {
             self.eviction_reason = None;
             self.last_event = None;
         } else if let Some(error) = &group.obstacle
-            && pods.is_none_or(|pods| pods.bound.is_empty())
+            && pods.as_ref().is_none_or(|pods| pods.bound.is_empty())
         {
             progress.stage = Stage::Invalid;
             progress.why = Some(invalid_spec(&group.to_string(), error));
+        } else if group.kind == GroupKind::Volcano
+            && matches!(progress.stage, Stage::Gathering | Stage::Waiting)
+            && pods.as_ref().is_none_or(|pods| pods.on_nodes().next().is_none())
+            && let Err(why) = membership::check_group(group, pods.as_ref(), cx.store, cx.cluster)
+        {
+            progress.stage = Stage::Invalid;
+            progress.why = Some(why);
         } else if progress.why.as_ref().is_none_or(may_hide_eviction) {
             progress.why = self.eviction_reason.clone().or(progress.why);
         }
@@ -151,10 +159,18 @@ fn progress(group: &PodGroup, pods: &UnitPods) -> Progress {
 /// What the group asks for and does not get, although it is scheduled.
 fn warnings(group: &PodGroup, store: &PodStore) -> Vec<Condition> {
     let mut warnings = Vec::new();
-    if let Some(queue) = &group.terms.queue {
-        warnings.push(Reason::QueueNotEnforced.with(format!(
-            "spec.queue is {queue:?}, but Ullage has no queues: its quota and share are not enforced"
-        )));
+    if let Some((queue, format)) = group.terms.queue.as_ref().zip(group.kind.queue_format())
+        && !store.queues().tree().has_format(format)
+    {
+        let why = if store.queues().settings().formats.contains(&format) {
+            format!("there are no {}", format.crd_name())
+        } else {
+            format!("the cache's --queue-formats does not have {format}")
+        };
+        warnings.push(
+            Reason::QueueNotEnforced
+                .with(format!("spec.queue is {queue:?}, but {why}: its quota and share are not enforced")),
+        );
     }
     if let Some(class) = &group.terms.priority_class
         && store.priority_of(class).is_none()

@@ -38,6 +38,7 @@ pub(crate) struct QueueStore {
     objects: BTreeMap<ObjectKey, Arc<QueueObject>>,
     tree: QueueTree,
     is_tree_stale: bool,
+    version: u64,
 }
 
 impl QueueStore {
@@ -55,9 +56,18 @@ impl QueueStore {
     }
 
     /// The object of the queue with this key in the tree.
-    #[expect(dead_code, reason = "nothing writes to the objects yet")]
     pub(crate) fn object(&self, key: &str) -> Option<&Arc<QueueObject>> {
         self.objects.get(self.tree.get(key)?.object.as_ref()?)
+    }
+
+    /// With those that are not in the tree.
+    pub(crate) fn objects(&self) -> impl Iterator<Item = &Arc<QueueObject>> {
+        self.objects.values()
+    }
+
+    /// Changes with the tree and with any object, even in its status.
+    pub(crate) fn version(&self) -> u64 {
+        self.version
     }
 
     pub(crate) fn set(&mut self, key: ObjectKey, object: Option<QueueObject>) {
@@ -65,6 +75,7 @@ impl QueueStore {
             (&object.spec, &object.problem, object.created)
         }
         self.is_tree_stale |= self.objects.get(&key).map(|it| counts(it)) != object.as_ref().map(counts);
+        self.version += 1;
         match object {
             Some(object) => self.objects.insert(key, object.into()),
             None => self.objects.remove(&key),
@@ -80,5 +91,6 @@ impl QueueStore {
     pub(crate) fn build_tree(&mut self, capacity: Option<&Resources>) {
         self.tree = QueueTree::new(&self.objects, self.settings.preemption, capacity);
         self.is_tree_stale = false;
+        self.version += 1;
     }
 }

@@ -101,6 +101,8 @@ pub(super) struct Cache {
     pub(super) evictions: Vec<EvictionRequest>,
     pub(super) volume_writes: Vec<VolumeWrite>,
     pub(super) group_writes: Vec<GroupWrite>,
+    pub(super) queue_writes: Vec<QueueWrite>,
+    pub(super) usage_requests: Vec<UsageRequest>,
     pub(super) feed: Feed,
     /// The last term that it led.
     term: u64,
@@ -147,6 +149,8 @@ impl Cache {
             evictions: vec![],
             volume_writes: vec![],
             group_writes: vec![],
+            queue_writes: vec![],
+            usage_requests: vec![],
             feed,
             term: 0,
         }
@@ -242,6 +246,8 @@ impl Cache {
                 Write::Condition(write) => self.conditions.push(write),
                 Write::ScheduledEvent { pod, node } => self.scheduled_events.push((pod, node)),
                 Write::Group(write) => self.group_writes.push(*write),
+                Write::Queue(write) => self.queue_writes.push(*write),
+                Write::Usage(request) => self.usage_requests.push(request),
             }
         }
     }

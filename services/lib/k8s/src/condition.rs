@@ -1,5 +1,6 @@
 //! Why a pod or a PodGroup is not scheduled.
 
+use serde_json::Value;
 use ullage_model::Name;
 
 /// Why a pod or a group cannot be scheduled whatever the cluster's state.
@@ -27,5 +28,12 @@ impl Condition {
             condition.message.chars().filter(|c| !c.is_ascii_digit())
         }
         self.reason == other.reason && words(self).eq(words(other))
+    }
+
+    /// The same, for a condition as it is stored.
+    pub(crate) fn is_like_stored(&self, stored: &Value) -> bool {
+        let [reason, message] =
+            ["reason", "message"].map(|key| stored[key].as_str().unwrap_or_default().into());
+        self.is_like(&Self { reason, message })
     }
 }

@@ -7,12 +7,13 @@ mod kai;
 pub(crate) mod names;
 mod reader;
 mod spec;
+mod status;
 #[cfg(test)]
 mod tests;
 mod ullage;
 mod volcano;
 
-use std::{fmt, time::Duration};
+use std::{collections::BTreeMap, fmt, time::Duration};
 
 use kube::api::{ApiResource, ObjectMeta};
 use serde_json::Value;
@@ -46,6 +47,8 @@ pub struct QueueObject {
     pub problem: Option<String>,
     /// The object's status, as it is stored.
     pub status: Value,
+    /// The annotations that hold a part of the status, by key. Only Koordinator has any.
+    pub status_annotations: BTreeMap<String, String>,
 }
 
 /// A queue's spec, in one form for every format.
@@ -186,6 +189,7 @@ impl<const INDEX: usize> Decode for InFormat<INDEX> {
             spec,
             problem,
             status,
+            status_annotations: status::annotations_in(metadata.annotations.unwrap_or_default()),
         }))
     }
 }

@@ -130,7 +130,9 @@ pub async fn record_event(
         last_timestamp: &now,
         count: 1,
     };
-    post_json(client, format!("/api/v1/namespaces/{}/events", about.namespace), &event).await
+    // The API server wants the events of an object that is in no namespace to be in this one.
+    let namespace = if about.namespace.is_empty() { "default" } else { about.namespace };
+    post_json(client, format!("/api/v1/namespaces/{namespace}/events"), &event).await
 }
 
 async fn post_json(client: &Client, path: String, body: &impl Serialize) -> Result<(), RequestError> {

@@ -11,7 +11,10 @@ use std::{
 
 use foldhash::HashMap;
 use ullage_k8s::queue::{PoolSpec, QueueFormat, QueueObject, QueueSpec};
-use ullage_model::{Labels, MAX_QUEUE_DEPTH, Name, NodePool, Queue, QueuePreemption, Resources};
+use ullage_model::{
+    Labels, MAX_QUEUE_DEPTH, Name, NodePool, Queue, QueuePreemption, Resources,
+    resources::{CPU, MEMORY, is_device},
+};
 
 use super::ObjectKey;
 
@@ -52,6 +55,8 @@ pub(crate) struct TreeNode {
     promised: Resources,
     /// Those of them that are more than the whole cluster has.
     pub(crate) oversized: Resources,
+    /// Some of those were not meant to be.
+    pub(crate) is_overpromised: bool,
 }
 
 impl QueueTree {
@@ -113,7 +118,7 @@ impl QueueTree {
     }
 
     /// Why there is no queue with this key.
-    pub(super) fn why_missing(&self, key: &str) -> String {
+    pub(crate) fn why_missing(&self, key: &str) -> String {
         if self.left_out.contains(key) {
             format!("the queue {key} is not read, because there are more than {MAX_QUEUES}")
         } else {
@@ -258,6 +263,13 @@ impl TreeNode {
             queue.limit = queue.limit.or(&on_pool(limit));
         }
         self.promised = queue.guaranteed.max(&queue.reserved);
+        for name in [CPU, MEMORY] {
+            if self.format == QueueFormat::Kai && spec.limit.get(name) == Some(0) {
+                self.warnings.push(format!(
+                    "spec.resources.{name}.limit is absent or 0, which allows none; -1 is no limit"
+                ));
+            }
+        }
     }
 
     fn finish(
@@ -267,9 +279,14 @@ impl TreeNode {
         capacity: Option<&Resources>,
     ) -> Resources {
         self.oversized = capacity.map(|capacity| beyond(&self.promised, capacity)).unwrap_or_default();
-        // KAI's quota of -1 is meant to be larger than any cluster.
-        let mistaken = self.oversized.filter(|_, amount| amount < i64::MAX);
-        if !mistaken.is_empty() {
+        // KAI's quota of -1 is meant to be larger than any cluster, and its GPUs are those of whichever vendor has any.
+        let exists = |name: &str| capacity.is_some_and(|it| it.get(name).is_some());
+        let has_kais_gpus = self.format == QueueFormat::Kai
+            && self.promised.iter().any(|(name, _)| is_device(name) && exists(name));
+        let mistaken =
+            self.oversized.filter(|name, amount| amount < i64::MAX && (exists(name) || !has_kais_gpus));
+        self.is_overpromised = !mistaken.is_empty();
+        if self.is_overpromised {
             self.warnings.push(format!(
                 "it is promised more than the cluster has ({mistaken}), so that counts only after other queues' guarantees"
             ));

@@ -24,7 +24,7 @@ pub struct Progress {
 /// The stages of a group. None is final, as a job may be restarted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Stage {
-    /// The group's spec is invalid or unsupported.
+    /// The group's spec is invalid or unsupported, or its queue could never start it.
     Invalid,
     /// Fewer members exist than the minimum.
     #[default]
@@ -56,7 +56,7 @@ impl PodGroup {
 
     /// Whether the stored status has this condition, ignoring the numbers in its message.
     pub fn explains(&self, why: &Condition) -> bool {
-        self.conditions().any(|stored| is_like(stored, why))
+        self.conditions().any(|stored| why.is_like_stored(stored))
     }
 
     /// Whether the stored status is already the one for `progress`.
@@ -83,7 +83,7 @@ impl PodGroup {
         let condition = |key: &str, name: &str, why: Option<&Condition>| {
             let stored = self.conditions().find(|stored| stored[key] == name);
             let is_current =
-                |stored: &&Value| why.map_or(stored["reason"].is_null(), |why| is_like(stored, why));
+                |stored: &&Value| why.map_or(stored["reason"].is_null(), |why| why.is_like_stored(stored));
             stored.filter(is_current).cloned().unwrap_or_else(|| {
                 let since = stored.and_then(|stored| stored["lastTransitionTime"].as_str()).unwrap_or(&now);
                 let mut condition = json!({key: name, "status": "True", "lastTransitionTime": since});
@@ -136,11 +136,6 @@ impl PodGroup {
             _ => &self.status["conditions"],
         })
     }
-}
-
-fn is_like(stored: &Value, why: &Condition) -> bool {
-    let [reason, message] = ["reason", "message"].map(|key| stored[key].as_str().unwrap_or_default().into());
-    why.is_like(&Condition { reason, message })
 }
 
 fn phase(dialect: Dialect, stage: Stage) -> &'static str {
