@@ -1,6 +1,7 @@
 //! `ullage doctor`: looks for what commonly goes wrong.
 
 mod findings;
+mod queues;
 mod rights;
 mod workloads;
 
@@ -16,7 +17,9 @@ use kube::{
 use ullage_k8s::{
     HyperNode, Kind, RequestError, cnr,
     group::{GroupKind, KaiTopology},
-    nrt, slo, within_deadline,
+    nrt,
+    queue::QueueFormat,
+    slo, within_deadline,
 };
 
 use self::findings::Findings;
@@ -48,10 +51,27 @@ pub(crate) async fn run(DoctorArgs { patience, output, target }: DoctorArgs) -> 
         check_crds(&mut all, &client).await;
         workloads::check(&mut all, &client, target.system_namespace.as_deref()).await;
         let mut cache = check_leader(&mut all, &target, &client).await;
-        rights::check(&mut all, &client, target.system_namespace.as_deref(), cache.as_ref()).await;
+        let queues = match &mut cache {
+            Some(cache) if cache.status.term.is_some() => Some(cache.queues().await),
+            _ => None,
+        };
+        let keeps_usage = matches!(&queues, Some(Ok(list)) if list.usage_half_life_seconds > 0);
+        rights::check(&mut all, &client, target.system_namespace.as_deref(), cache.as_ref(), keeps_usage)
+            .await;
         if let Some(cache) = &mut cache {
             check_schedulers(&mut all, cache);
             check_reports(&mut all, cache).await;
+            queues::check_unread(&mut all, &client, &cache.status).await;
+            match queues {
+                Some(Ok(list)) => {
+                    queues::check_problems(&mut all, &list);
+                    if !list.queues.is_empty() {
+                        queues::check_kueue(&mut all, &client, &cache.status).await;
+                    }
+                }
+                Some(Err(error)) => all.warn("queues", format!("not checked: {error:#}"), "Run this again."),
+                None => {}
+            }
         }
         let names = cache.map(|cache| cache.status.scheduler_names).unwrap_or_default();
         check_pending(&mut all, &client, &names, patience).await;
@@ -86,7 +106,8 @@ async fn check_crds(findings: &mut Findings, client: &Client) {
     let others = [nrt::Observed::resource(), slo::Observed::resource(), HyperNode::resource()]
         .into_iter()
         .chain(GroupKind::ALL.iter().map(|kind| kind.resource()))
-        .chain([KaiTopology::resource()]);
+        .chain([KaiTopology::resource()])
+        .chain(QueueFormat::ALL.iter().map(|format| format.resource()));
     let (mut served, mut absent) = (Vec::new(), Vec::new());
     for resource in [report.clone()].into_iter().chain(others) {
         match within_deadline(client.list_api_group_resources(&resource.api_version)).await {

@@ -11,9 +11,9 @@ use k8s_openapi::api::{
 };
 use kube::{Api, Client, ResourceExt, api::ListParams};
 use serde::Deserialize;
-use ullage_k8s::within_deadline;
+use ullage_k8s::{queue::QueueFormat, within_deadline};
 
-use super::Findings;
+use super::{Findings, queues};
 use crate::{output::some_of, target::Cache};
 
 /// The same file from which the chart makes its roles.
@@ -25,10 +25,15 @@ const REMEDY: &str =
     "Upgrade the chart's release, which restores its roles, or grant what files/rights.yaml lists.";
 
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct Rights {
     cluster: Vec<PolicyRule>,
     #[serde(default)]
     namespace: Vec<PolicyRule>,
+    #[serde(default)]
+    queue_formats: BTreeMap<String, Vec<PolicyRule>>,
+    #[serde(default)]
+    usage_history: Vec<PolicyRule>,
 }
 
 /// A service in one of the chart's pods, and its service account.
@@ -44,6 +49,7 @@ pub(super) async fn check(
     client: &Client,
     namespace: Option<&str>,
     cache: Option<&Cache>,
+    keeps_usage: bool,
 ) {
     // The watches can be checked even for a cache that the chart did not install.
     if let Some(Cache { status, .. }) = cache {
@@ -61,13 +67,34 @@ pub(super) async fn check(
             findings.ok("watches", format!("the cache watches all {} kinds", status.watches.len()));
         }
     }
-    if let Err(error) = check_accounts(findings, client, namespace).await {
+    let formats = cache.map_or(vec![QueueFormat::Ullage], |cache| queues::formats(&cache.status));
+    if let Err(error) = check_accounts(findings, client, namespace, &formats, keeps_usage).await {
         findings.unchecked("rights", error);
     }
 }
 
-async fn check_accounts(findings: &mut Findings, client: &Client, namespace: Option<&str>) -> Result<()> {
-    let needed: BTreeMap<String, Rights> = serde_saphyr::from_str(NEEDED)?;
+/// Each service's rights, with those that the cache's flags add.
+fn needed(formats: &[QueueFormat], keeps_usage: bool) -> Result<BTreeMap<String, Rights>> {
+    let mut needed: BTreeMap<String, Rights> = serde_saphyr::from_str(NEEDED)?;
+    for rights in needed.values_mut() {
+        for format in formats {
+            rights.cluster.extend(rights.queue_formats.remove(format.name()).unwrap_or_default());
+        }
+        if keeps_usage {
+            rights.namespace.append(&mut rights.usage_history);
+        }
+    }
+    Ok(needed)
+}
+
+async fn check_accounts(
+    findings: &mut Findings,
+    client: &Client,
+    namespace: Option<&str>,
+    formats: &[QueueFormat],
+    keeps_usage: bool,
+) -> Result<()> {
+    let needed = needed(formats, keeps_usage)?;
     let mut healthy = Vec::new();
     let identities = identities(client, namespace).await?;
     for (identity, rights) in identities.iter().filter_map(|it| Some((it, needed.get(&it.service)?))) {
@@ -156,4 +183,25 @@ fn requests(rule: &PolicyRule, namespace: Option<&String>) -> Vec<(String, Resou
         }
     }
     all
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cache_needs_rights_only_to_the_formats_that_it_reads_and_the_history_that_it_keeps() {
+        let allows = |rules: &[PolicyRule], wanted: &str| {
+            let mut all = rules.iter().flat_map(|rule| requests(rule, None));
+            all.any(|(words, request)| format!("{words}.{}", request.group.unwrap()) == wanted)
+        };
+        for &read in QueueFormat::ALL {
+            let keeps_usage = read == QueueFormat::Kai;
+            let cache = &needed(&[read], keeps_usage).unwrap()["cache"];
+            for &format in QueueFormat::ALL {
+                assert_eq!(allows(&cache.cluster, &format!("watch {}", format.crd_name())), format == read);
+            }
+            assert_eq!(allows(&cache.namespace, "update configmaps."), keeps_usage);
+        }
+    }
 }
