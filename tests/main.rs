@@ -23,6 +23,7 @@ mod node_path;
 mod numa;
 mod operators;
 mod preemption;
+mod queue_formats;
 mod real_node;
 mod reclaim;
 mod release;

@@ -11,7 +11,7 @@ use ullage_k8s::group::Dialect;
 use ullage_model::resources::{RECLAIMED_MEMORY, RECLAIMED_MILLICPU};
 use ullage_sandbox::{Options, Sandbox, SimulatedNode};
 
-use crate::harness::*;
+use crate::{harness::*, queue_formats::other_projects_queues_work};
 
 const UPSTREAM_CNR: &str = "crds/node.katalyst.kubewharf.io_customnoderesources.yaml";
 const POD: &str = "reclaimed-normal-pod";
@@ -104,6 +104,16 @@ async fn operators_work_on_the_upstream_crds() -> Result<()> {
 #[ignore = "tier shared: needs ../shared/data"]
 async fn what_cannot_be_honoured_is_named_on_the_upstream_crds() -> Result<()> {
     crate::gangs::what_cannot_be_honoured_is_named(&upstream_pod_groups()?).await
+}
+
+#[tokio::test]
+#[ignore = "tier shared: needs ../shared/data"]
+async fn other_projects_queues_work_on_the_upstream_crds_as_on_ours() -> Result<()> {
+    let files = ["volcano.sh_queues", "run.ai_queues", "sigs.k8s.io_elasticquotas", "x-k8s.io_elasticquotas"]
+        .map(|name| data(&format!("crds/scheduling.{name}.yaml")));
+    let upstream = files.into_iter().collect::<Result<Vec<_>>>()?.join("\n---\n");
+    let ours = ullage_k8s::crds()?;
+    tokio::try_join!(other_projects_queues_work(&upstream), other_projects_queues_work(&ours)).map(drop)
 }
 
 #[tokio::test]
