@@ -5,6 +5,7 @@
 //! [events](Event) for the [unit's state machine](crate::unit), and carries out the [actions](Action) that come back.
 
 mod grouping;
+mod limit_reasons;
 mod missing_members;
 mod sync_queue;
 mod unit_states;
@@ -22,7 +23,8 @@ use ullage_model::{
 use ullage_proto::cache::QueueStatus;
 
 use self::{
-    grouping::GroupingWaits, missing_members::MissingMembers, sync_queue::SyncQueue, unit_states::UnitStates,
+    grouping::GroupingWaits, limit_reasons::LimitReasons, missing_members::MissingMembers,
+    sync_queue::SyncQueue, unit_states::UnitStates,
 };
 use crate::{
     binding::{BindingCycle, CommitOrder, PreBindResult, late::LateBinds},
@@ -35,7 +37,6 @@ use crate::{
     preemptor,
     queue::{Cause, Queue},
     queues::{
-        limit_reasons::LimitReasons,
         membership,
         observer::QueueObserver,
         samples::{self, Sampler},

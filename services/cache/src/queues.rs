@@ -3,7 +3,6 @@
 
 pub(crate) mod backlog;
 mod division;
-pub(crate) mod limit_reasons;
 pub(crate) mod membership;
 pub(crate) mod observer;
 pub(crate) mod samples;

@@ -9,8 +9,7 @@ use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
 use ullage_model::{Cluster, Horizon, LimitKind, Name, QueueRequest, Unit, Version};
 
-use super::tally::Tally;
-use crate::{key::UnitKey, queue::Queue};
+use crate::{key::UnitKey, queue::Queue, queues::tally::Tally};
 
 /// Each review reads every waiting unit that has a limit.
 const PERIOD: Duration = Duration::from_secs(1);
