@@ -158,7 +158,7 @@ impl UsageHistory {
                     saved.queues.entry(key.clone()).or_default().push(entry);
                 }
             }
-            let text = serde_json::to_string(&saved).expect("its keys are strings");
+            let text = serde_json::json!(saved).to_string();
             if text.len() <= MAX_BYTES {
                 return (text, queues.len() - kept);
             }
