@@ -20,7 +20,7 @@ queues:
   formats: [ullage]
   # What a queue may preempt other queues' pods for: "off", guaranteed or share.
   preemption: guaranteed
-  # Such as 168h, to have past use lower a queue's weight.
+  # From 1m to 365days, such as 168h, to have past use lower a queue's weight.
   usageHalfLife: ""
 
 logLevel: info
