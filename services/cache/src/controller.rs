@@ -147,7 +147,6 @@ impl Controller {
             UnitChange::ResourceQuota(namespace) => self.missing_members.quota_changed(namespace),
             UnitChange::Units(keys) => self.sync_later(keys),
             UnitChange::Queues => {
-                self.queue_observer.tree_changed();
                 self.sync_later(
                     cx.store.unit_keys().chain(cx.store.groups().map(|((_, unit), _)| unit)).cloned(),
                 );
@@ -532,8 +531,10 @@ impl Controller {
         }
         self.queue.wake(cx.cluster, cx.now);
         self.review_limit_reasons(cx);
-        if self.queue_observer.take_due(cx.cluster, self.queue.backlog().version(), cx.now) {
-            cx.metrics.queues.set(self.queue_statuses(cx));
+        if self.status_sampler.take(self.queue.backlog().version(), cx) {
+            let statuses = self.queue_statuses(cx);
+            cx.metrics.queues.set(statuses.clone());
+            self.queue_status.set_all(samples::by_object(cx.store.queues(), statuses));
         }
     }
 
@@ -622,9 +623,6 @@ impl Controller {
         let is_binding = self.binding.unanswered_count() > 0 || self.evictions.is_backlogged();
         self.pod_status.add_due(&mut writes, is_binding, cx);
         self.group_status.add_due(&mut writes, is_binding, cx);
-        if self.queue_status.can_write() && self.status_sampler.take(self.queue.backlog().version(), cx) {
-            self.queue_status.set_all(samples::by_object(cx.store.queues(), self.queue_statuses(cx)));
-        }
         self.queue_status.add_due(&mut writes, is_binding, cx);
         if let Some(usage) = &mut self.usage {
             usage.add_due(&mut writes, cx);

@@ -1,44 +1,17 @@
-//! Keeps the queues' metrics up to date.
-
-use std::time::Duration;
+//! Counts the pods that queues lose to others, for the metrics.
 
 use foldhash::HashMap;
-use tokio::time::Instant;
-use ullage_model::{Cluster, Name, Unit, Version, derived_labels};
+use ullage_model::{Cluster, Name, Unit, derived_labels};
 
 use crate::metrics::Metrics;
 
-/// The metrics are at most this old, and more with many queues.
-const PERIOD: Duration = Duration::from_secs(1);
-/// About a hundred times what one queue's status takes.
-const PAUSE_PER_QUEUE: Duration = Duration::from_millis(2);
-
 #[derive(Debug, Default)]
 pub(crate) struct QueueObserver {
-    /// The versions of the queues and of the backlog that the metrics show.
-    shown: Option<(Version, u64)>,
-    not_before: Option<Instant>,
     /// By UID: the pods that are being evicted for another queue, each with the queues that lose it.
     victims: HashMap<Name, Vec<Name>>,
 }
 
 impl QueueObserver {
-    /// Whether the metrics are to be set now. They are then taken to have been.
-    pub(crate) fn take_due(&mut self, cluster: &Cluster, backlog_version: u64, now: Instant) -> bool {
-        let versions = Some((cluster.queues().version(), backlog_version));
-        if self.shown == versions || self.not_before.is_some_and(|due| now < due) {
-            return false;
-        }
-        self.shown = versions;
-        self.not_before = Some(now + PERIOD + PAUSE_PER_QUEUE * cluster.queues().iter().len() as u32);
-        true
-    }
-
-    /// A problem can come or go with no change that schedulers see.
-    pub(crate) fn tree_changed(&mut self) {
-        self.shown = None;
-    }
-
     /// A preemption has been accepted, and its victims are not yet marked. A parent of both queues loses nothing.
     pub(crate) fn preempting(&mut self, unit: &Unit, victims: &[Name], cluster: &Cluster) {
         let Some(ours) = unit.queue() else { return };

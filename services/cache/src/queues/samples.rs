@@ -1,5 +1,5 @@
-//! Samples the queues for their objects' status and for the usage history. A sample reads every queue, so one is taken
-//! only after a change, and less often the more queues there are.
+//! Samples the queues for the metrics, their objects' status and the usage history. A sample reads every queue, so one
+//! is taken only after a change, and less often the more queues there are.
 
 use std::{sync::Arc, time::Duration};
 

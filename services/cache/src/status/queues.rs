@@ -52,11 +52,6 @@ struct Record {
 }
 
 impl QueueStatusUpdater {
-    /// A sample is of no use while the API server has not answered the writes of the last.
-    pub(crate) fn can_write(&self) -> bool {
-        self.in_flight < MAX_IN_FLIGHT
-    }
-
     /// Takes a sample of every object's status.
     pub(crate) fn set_all(&mut self, all: impl IntoIterator<Item = (Arc<QueueObject>, QueueStatus)>) {
         let mut before = std::mem::take(&mut self.records);
@@ -89,7 +84,7 @@ impl QueueStatusUpdater {
 
     /// Adds the writes to start now.
     pub(crate) fn add_due(&mut self, writes: &mut Vec<Write>, is_binding: bool, cx: &Context) {
-        if !self.can_write() || self.next_write.is_some_and(|at| at > cx.now) {
+        if self.in_flight >= MAX_IN_FLIGHT || self.next_write.is_some_and(|at| at > cx.now) {
             return;
         }
         let is_due =
@@ -97,7 +92,7 @@ impl QueueStatusUpdater {
         for uid in Vec::from_iter(self.backing_off.extract_if(.., is_due)) {
             self.enqueue(&uid);
         }
-        while self.can_write()
+        while self.in_flight < MAX_IN_FLIGHT
             && self.next_write.is_none_or(|at| at <= cx.now)
             && let Some(uid) = self.queue.pop_front()
         {
