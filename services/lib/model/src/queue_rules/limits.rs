@@ -113,6 +113,8 @@ impl Queues {
     fn check_amount(&self, leaf: AccountId, name: &Name, asked: i64, terms: Terms) -> Result<(), OverLimit> {
         // What the queues so far have reserved and do not use. Taking it costs those above them nothing.
         let mut own_unused = 0;
+        // The same, were it not for the unit's own reservation.
+        let (mut covered, own) = (0, terms.own.unwrap_or(0));
         for id in path(&self.accounts, leaf).chain([ROOT]) {
             let row = self.accounts[id].row(name);
             let unused_by_others = row.unused_below - own_unused;
@@ -127,8 +129,10 @@ impl Queues {
                 let awaited = terms.own.map_or(0, |_| row.awaited);
                 let beside = if id == ROOT { 0 } else { (terms.beside)(id) };
                 let free = (limit - pods - awaited - row.unused_below).max(0) + own_unused - beside;
-                // The unit's own reservation is no use while other pods are still in its place.
-                let left = (terms.own.unwrap_or(0) + free.max(0)).min(limit - pods);
+                // The unit's own reservation is no use while other pods are still in its place, and does not let it wait in
+                // what others have reserved.
+                let vacant = (limit - pods - unused_by_others).max(covered).min(limit - pods);
+                let left = (own + free.max(0)).min(vacant);
                 if left < asked.into() {
                     return Err(OverLimit {
                         kind,
@@ -141,6 +145,7 @@ impl Queues {
                 }
             }
             own_unused += row.unused_here();
+            covered = covered.max(row.reserved - (row.settled() - own) - unused_by_others);
         }
         Ok(())
     }
