@@ -4,9 +4,6 @@
 
 use std::cmp::Reverse;
 
-/// The level is found to the precision of an `f64`.
-const HALVINGS: usize = 100;
-
 /// One queue's terms for one resource.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Sibling {
@@ -83,17 +80,17 @@ fn raise(shares: &mut [f64], siblings: &[Sibling], weights: &[f64], left: f64) {
     if left < 0.5 || wanting.is_empty() {
         return;
     }
-    let enough = wanting.iter().map(|&at| siblings[at].demand as f64 / weights[at]).fold(0.0, f64::max);
-    let (mut low, mut high) = (0.0, (2.0 * enough).min(f64::MAX));
-    for _ in 0..HALVINGS {
-        let level = f64::midpoint(low, high);
-        if wanting.iter().map(|&at| added(at, level)).sum::<f64>() <= left {
+    // Positive numbers are in the order of their bits, so this finds the level exactly whatever the weights' sizes.
+    let (mut low, mut high) = (0, f64::MAX.to_bits());
+    while high - low > 1 {
+        let level = u64::midpoint(low, high);
+        if wanting.iter().map(|&at| added(at, f64::from_bits(level))).sum::<f64>() <= left {
             low = level
         } else {
             high = level
         }
     }
-    let additions = Vec::from_iter(wanting.iter().map(|&at| (at, added(at, low))));
+    let additions = Vec::from_iter(wanting.iter().map(|&at| (at, added(at, f64::from_bits(low)))));
     for (at, more) in additions {
         shares[at] += more;
     }
@@ -190,7 +187,7 @@ mod tests {
                 past_use: rng.f64(),
                 ..queue(
                     rng.i64(0..30) * scale,
-                    [0.001, 1.0, 3.0, 65535.0][rng.usize(..4)],
+                    [1e-40, 1.0, 3.0, 65535.0][rng.usize(..4)],
                     rng.i64(0..60) * scale,
                 )
             }));

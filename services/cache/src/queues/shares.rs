@@ -131,12 +131,14 @@ impl<'a> Division<'a> {
             waiting.get(key).map(|it| on_cluster(&it.amounts)).unwrap_or_default().plus(&used_by_own_pods);
         let limit = &node.queue.limit;
         let wanted = own.plus(&of_children);
-        let demand = wanted
-            .iter()
-            .map(|(name, amount)| (name.clone(), amount.min(limit.get(name).unwrap_or(amount))))
-            .collect();
-        let reserved =
-            with_pools(&node.queue.reserved).max(&Resources::total(children.iter().map(|it| &it.reserved)));
+        let cut = |amounts: Resources| {
+            amounts
+                .iter()
+                .map(|(name, amount)| (name.clone(), amount.min(limit.get(name).unwrap_or(amount))))
+                .collect()
+        };
+        let of_children = Resources::total(children.iter().map(|it| &it.reserved));
+        let (demand, reserved) = (cut(wanted), cut(with_pools(&node.queue.reserved).max(&of_children)));
         self.0.insert(
             key,
             Entitlement { used, used_by_own_pods, demand, reserved, share: Resources::default() },

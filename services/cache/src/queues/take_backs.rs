@@ -1,8 +1,8 @@
 //! Makes sure that taking capacity back stops.
 //!
 //! Standings alone do not: a pod takes a node back, a larger pod of its own queue preempts it by priority, and another
-//! queue takes the node from that one in turn. In any such loop, pods that have taken capacity back lose it again:
-//! they are preempted, or have to take back once more. So once that has happened twice to pods of one queue and size,
+//! queue takes the node from that one in turn. In any such loop, capacity that was taken back is lost again:
+//! another queue takes it, or its pod has to take back once more. So once that has happened twice to pods of one queue and size,
 //! such pods take nothing back until something changes that preemption did not cause.
 //! There are only so many queues and sizes, so a cluster that is left alone comes to rest.
 
@@ -27,8 +27,8 @@ type Shape = (Name, Resources);
 
 #[derive(Debug, Default)]
 pub(crate) struct TakeBacks {
-    /// By UID: the pods that have taken capacity back.
-    takers: HashMap<Name, Shape>,
+    /// By UID: the pods that hold capacity which was taken back, each with the shapes of the pods that took it.
+    takers: HashMap<Name, HashSet<Shape>>,
     /// The UIDs of the pods in queues that have been preempted, until they are deleted.
     victims: HashSet<Name>,
     losses: HashMap<Shape, Losses>,
@@ -61,17 +61,42 @@ impl TakeBacks {
             return paused;
         }
         self.victims.extend(place.victims.iter().cloned());
-        let placed = HashSet::from_iter(place.placements.iter().map(|it| &it.uid).filter(|_| takes_back));
-        let losers = place.victims.iter().chain(placed.iter().copied());
-        for shape in HashSet::from_iter(losers.filter_map(|uid| self.takers.remove(uid))) {
-            let count = self.losses.get(&shape).map_or(0, |it| it.count).saturating_add(1);
-            let is_paused = count >= LOSSES_BEFORE_PAUSE;
-            paused.extend(is_paused.then(|| shape.0.clone()));
-            self.losses
-                .insert(shape, Losses { count, last: now, changes: self.ends + capacity_changes, is_paused });
+        let (mut lost, mut passed_on) = (HashSet::default(), HashSet::default());
+        for shapes in place.victims.iter().filter_map(|uid| self.takers.remove(uid)) {
+            for shape in shapes {
+                if Some(&shape.0) == unit.queue() {
+                    passed_on.insert(shape)
+                } else {
+                    lost.insert(shape)
+                };
+            }
         }
+        let placed = HashSet::from_iter(place.placements.iter().map(|it| &it.uid));
         for member in unit.members.iter().filter(|member| placed.contains(&member.uid)) {
-            self.takers.extend(shape_of(member).map(|shape| (member.uid.clone(), shape)));
+            let mut shapes = self.takers.remove(&member.uid).unwrap_or_default();
+            if takes_back {
+                lost.extend(shapes.drain());
+                shapes.extend(shape_of(member));
+            }
+            shapes.extend(passed_on.iter().cloned());
+            if !shapes.is_empty() {
+                self.takers.insert(member.uid.clone(), shapes);
+            }
+        }
+        let changes = self.ends + capacity_changes;
+        for shape in lost {
+            let losses = self.losses.entry(shape.clone()).or_insert(Losses {
+                count: 0,
+                last: now,
+                changes,
+                is_paused: false,
+            });
+            // What was taken back before a pause does not make it longer.
+            if !losses.is_paused {
+                let count = losses.count.saturating_add(1);
+                *losses = Losses { count, last: now, changes, is_paused: count >= LOSSES_BEFORE_PAUSE };
+                paused.extend(losses.is_paused.then_some(shape.0));
+            }
         }
         paused
     }
@@ -87,8 +112,8 @@ impl TakeBacks {
     pub(crate) fn pod_ended(&mut self, uid: &Name, is_deleted: bool) {
         let was_preempted = if is_deleted { self.victims.remove(uid) } else { self.victims.contains(uid) };
         self.ends += u64::from(!was_preempted);
-        if let Some(losses) = self.takers.remove(uid).and_then(|shape| self.losses.get_mut(&shape)) {
-            losses.count = 0;
+        for shape in self.takers.remove(uid).into_iter().flatten() {
+            self.losses.entry(shape).and_modify(|losses| losses.count = 0);
         }
     }
 

@@ -199,7 +199,8 @@ impl UnitSearch<'_> {
         let search =
             VictimSearch { domains: &all_domains, fitting, is_over_limit: self.over_limit.is_some() };
         let Grounds { unit: part, take_backs } = grounds.unwrap_or_else(|| Grounds::of(unit, cluster));
-        for take_back in &take_backs {
+        let searched = Vec::from_iter(take_backs.iter().filter(|it| it.least_cost().is_some()));
+        for &take_back in &searched {
             let mut cycle = self.cycle.for_part(&part, cluster);
             cycle.take_back = Some(take_back.clone());
             let subgroups = Subgroups::new(&cycle, cluster);
@@ -209,7 +210,7 @@ impl UnitSearch<'_> {
         }
         if preempt::has_candidates(unit, cluster) {
             // A search for other queues' pods on all nodes has had these victims too.
-            if take_backs.iter().all(|it| it.pool().is_some())
+            if searched.iter().all(|it| it.pool().is_some())
                 && let Some(place) = search.run(&mut self.cycle, &self.subgroups, self.costs, cluster)?
             {
                 return Ok(place);
@@ -217,7 +218,7 @@ impl UnitSearch<'_> {
             wait.message.extend(preempt::describe_obstacles(&self.cycle, &domains, cluster));
         }
         if let Some(take_back) = take_backs.last() {
-            wait.message += &preempt::describe_lenders(&self.cycle, take_back, cluster);
+            wait.message.extend(preempt::describe_lenders(&self.cycle, take_back, cluster));
         }
         if unit.is_starving {
             self.cycle.effort = self.cycle.effort.renewed();

@@ -41,9 +41,6 @@ impl<'a> Grounds<'a> {
             let others = unit.take_backs(request, cluster);
             others.len() == take_backs.len() && others.iter().zip(&take_backs).all(|(a, b)| a.is_like(b))
         });
-        Self {
-            unit,
-            take_backs: take_backs.into_iter().filter(|it| it.least_cost().is_some()).map(Arc::new).collect(),
-        }
+        Self { unit, take_backs: take_backs.into_iter().map(Arc::new).collect() }
     }
 }

@@ -183,6 +183,13 @@ impl Unit {
             cluster.remove(uid);
         }
         self.check_queue(place, &cluster)?;
+        if self.queue().is_some_and(|queue| cluster.queues().has_pool_limits(queue)) {
+            // The filter for limits on pools counts every reservation.
+            let reserved = usable.all(&cluster).flat_map(|it| cluster.reserved_for(&it.unit));
+            for uid in Vec::from_iter(reserved.map(|it| it.uid.clone())) {
+                cluster.remove(&uid);
+            }
+        }
         let mut allocations = Vec::new();
         for (placement, member) in place.placements.iter().zip(&members) {
             let allocation = self

@@ -297,13 +297,11 @@ impl TreeNode {
         }
         let queue = &mut self.queue;
         let fits = |name: &str, amount| capacity.is_none_or(|it| amount <= it.get(name).unwrap_or(0));
-        // Nothing is kept idle beyond the limit, or for a queue that takes no pods.
-        let usable = queue
-            .reserved
-            .iter()
-            .map(|(name, amount)| (name.clone(), amount.min(queue.limit.get(name).unwrap_or(amount))));
-        queue.reserved =
-            usable.filter(|(name, amount)| self.problem.is_none() && fits(name, *amount)).collect();
+        // Nothing is kept idle for a queue that takes no pods. An amount that is too large to keep is still guaranteed.
+        let is_kept = |name: &str, amount| self.problem.is_none() && fits(name, amount);
+        queue.guaranteed =
+            queue.guaranteed.max(&queue.reserved.filter(|name, amount| !is_kept(name, amount)));
+        queue.reserved = queue.reserved.filter(is_kept);
         queue.guaranteed = queue.guaranteed.or(of_children);
         queue.order = self.spec.order;
         queue.is_unreclaimable = !self.spec.is_reclaimable || self.problem.is_some();

@@ -245,3 +245,22 @@ fn a_former_leaders_late_bind_past_a_limit_is_evicted() {
     world.set(late);
     assert_eq!(world.settle(), ["a-01"]);
 }
+
+#[test]
+fn a_reserved_amount_that_the_cluster_has_shrunk_below_is_still_guaranteed() {
+    let mut world =
+        World::with(Default::default(), &[8, 8], &[("a", json!({"reserved": {GPU: 12}})), ("b", json!({}))]);
+    world.change_node("n1", |node| node.unschedulable = true);
+    world.submit(jobs("b", 8, 1));
+    world.submit(jobs("a", 12, 1));
+    assert_eq!(world.running(["a", "b"]), [8, 0]);
+}
+
+#[test]
+fn nothing_is_reserved_beyond_a_parents_limit() {
+    let reserving = json!({"parent": "top", "reserved": {GPU: 6}});
+    let mut world =
+        World::new(&[16], &[("top", limit(4)), ("a", reserving.clone()), ("c", reserving), ("b", json!({}))]);
+    world.submit(jobs("b", 16, 1));
+    assert_eq!((world.submit(jobs("a", 9, 1)).len(), world.running(["a", "b"])), (0, [4, 12]));
+}

@@ -79,3 +79,20 @@ fn what_is_reserved_on_a_pool_is_not_lent() {
     assert_eq!((world.running(["b"]), on_h(&world, "b")), ([5], 1));
     assert_eq!((world.submit(on_model("h100", jobs("a", 3, 1))).len(), world.running(["a"])), (0, [3]));
 }
+
+#[test]
+fn a_preemptor_keeps_what_its_victims_leave_of_a_limit_on_a_pool() {
+    let mut world = World::new(&[], &[("a", on_h100("limit", 4))]);
+    world.node("h", "h100", 8);
+    world.node("h2", "h100", 8);
+    world.submit(jobs("a-low", 4, 1));
+    assert_eq!(world.submit(with_priority(9, jobs("a-high", 1, 4))).len(), 4);
+    assert_eq!(world.running(["a-low", "a-high"]), [0, 1]);
+}
+
+#[test]
+fn one_member_on_a_guaranteed_pool_does_not_protect_a_gang_elsewhere() {
+    let mut world = world(&[("a", on_h100("guaranteed", 4)), ("b", guaranteed(4))]);
+    world.submit(gang("a", 2, 2, 4));
+    assert_eq!((world.submit(on_model("a100", jobs("b", 1, 4))).len(), world.running(["b"])), (2, [1]));
+}

@@ -221,3 +221,49 @@ fn priority_and_taking_back_do_not_undo_each_other_for_ever() {
     world.submit(jobs("a-cpu", 1, 0));
     assert!(!world.finish("a-cpu", 1).is_empty(), "the pause ends once something else has changed");
 }
+
+#[test]
+fn a_guarantee_of_cpu_is_no_claim_on_gpus() {
+    for of_cpu in [json!({"cpu": 1}), json!({"cpu": 1, GPU: 0})] {
+        let queues = [("a", json!({"guaranteed": of_cpu})), ("b", guaranteed(4)), ("c", json!({}))];
+        let mut world = World::with(QueuePreemption::Guaranteed, &[8], &queues);
+        world.submit([jobs("a", 4, 1), jobs("c", 4, 1)].concat());
+        assert_eq!(world.submit(jobs("a-more", 4, 1)), NOBODY);
+        world.finish("c", 4);
+        assert_eq!((world.submit(jobs("b", 4, 1)).len(), world.running(["a", "b"])), (4, [4, 4]));
+    }
+}
+
+#[test]
+fn a_departments_guarantee_holds_although_its_teams_shares_are_too_small_for_their_pods() {
+    let below = json!({"parent": "top"});
+    let mut world = World::new(
+        &[8, 8],
+        &[("top", guaranteed(8)), ("x", below.clone()), ("y", below), ("b", guaranteed(8))],
+    );
+    world.submit(jobs("b", 2, 8));
+    assert_eq!(world.submit([job("x-0", 8), job("y-0", 8)]).len(), 1);
+    assert_eq!(world.running(["x", "y", "b"]), [1, 0, 1]);
+}
+
+#[test]
+fn preemption_by_priority_does_not_pause_a_guarantee() {
+    let mut world = World::new(&[8], &[("a", json!({})), ("b", guaranteed(8))]);
+    world.submit(jobs("a", 8, 1));
+    world.submit(jobs("b-low", 8, 1));
+    assert_eq!(world.submit(with_priority(9, jobs("b-high", 8, 1))).len(), 8);
+    for uid in Vec::from_iter(world.pods.keys().filter(|uid| uid.starts_with("b-")).cloned()) {
+        world.delete(&uid);
+    }
+    world.settle();
+    assert_eq!(world.submit(jobs("b", 8, 1)).len(), 8);
+}
+
+#[test]
+fn a_pod_that_waits_for_a_deleted_queues_pods_says_so() {
+    let mut world = World::new(&[1], &[("a", json!({})), ("b", guaranteed(1))]);
+    world.submit(jobs("a", 1, 1));
+    world.delete_queue("a");
+    assert_eq!(world.submit(jobs("b", 1, 1)), NOBODY);
+    assert!(world.why("b-00").contains("stays because its queue does not exist"), "{}", world.why("b-00"));
+}

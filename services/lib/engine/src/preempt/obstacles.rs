@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::HashSet;
 use ullage_model::{
-    Cluster, LifetimeClass, Losses, Name, NodeId, Occupant, OccupantKind, PodInfo, Preemptor,
-    SYSTEM_CLUSTER_CRITICAL, TakeBack, Unit, derived_labels,
+    Cluster, LifetimeClass, Name, NodeId, Occupant, OccupantKind, PodInfo, Preemptor,
+    SYSTEM_CLUSTER_CRITICAL, Standing, TakeBack, Unit, derived_labels,
 };
 
 use super::{could_fit, node};
@@ -28,21 +28,24 @@ pub(crate) fn describe_obstacles(cycle: &Cycle, domains: &[Domain], cluster: &Cl
     (!all.is_empty()).then(|| format!("; preemption is prevented by {named}{more}"))
 }
 
-/// A clause for the message of a unit that may take capacity back, and has no plan.
-pub(crate) fn describe_lenders(cycle: &Cycle, take_back: &TakeBack, cluster: &Cluster) -> String {
+/// A clause for the message of a unit that may take capacity back, and has no plan. `None` if no other
+/// queue borrows on its nodes.
+pub(crate) fn describe_lenders(cycle: &Cycle, take_back: &TakeBack, cluster: &Cluster) -> Option<String> {
     let preemptor = Preemptor::new(cycle.unit, Some(take_back));
     let is_usable = |&id: &NodeId| {
         cycle.classes.iter().any(|class| cycle.policy.check_static_filters(class.spec, id, cluster).is_ok())
     };
-    let mut reasons = BTreeSet::new();
+    let (mut reasons, mut has_borrowers) = (BTreeSet::new(), false);
     let nodes = cluster.nodes().map(|(id, _)| id).filter(is_usable);
     for occupant in nodes.flat_map(|id| cluster.occupants_on(id)).take(MAX_PODS) {
         let OccupantKind::BoundPod(pod) = occupant.kind() else { continue };
-        let is_of_another =
-            derived_labels::queue_of(&pod.labels).is_some_and(|it| Some(it) != cycle.unit.queue());
-        if is_of_another
-            && take_back.try_add(&mut Losses::default(), std::iter::once(occupant), cluster).is_ok()
-        {
+        let Some(queue) = derived_labels::queue_of(&pod.labels).filter(|&it| Some(it) != cycle.unit.queue())
+        else {
+            continue;
+        };
+        let charge = cluster.queues().charge(&occupant.requests, cluster.node_named(&occupant.node));
+        if cluster.queues().standing_of_running(queue, &charge).is_none_or(|it| it > Standing::Guaranteed) {
+            has_borrowers = true;
             reasons.extend(preemptor.victim_priority(occupant, cluster).err());
             reasons.extend(
                 cluster.is_protected_by_budget(pod).then_some("its disruption budget does not allow it"),
@@ -56,7 +59,7 @@ pub(crate) fn describe_lenders(cycle: &Cycle, take_back: &TakeBack, cluster: &Cl
         clause +=
             &format!("; a borrowing pod stays because {}", Vec::from_iter(reasons).join(", or because "));
     }
-    clause
+    has_borrowers.then_some(clause)
 }
 
 /// The pods of a lower priority on nodes that would fit a member without them, and the rest of their gangs.

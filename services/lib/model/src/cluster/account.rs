@@ -1,6 +1,9 @@
 //! One queue's amounts and use, side by side for each resource.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use crate::{Name, Queue, Resources};
 
@@ -19,6 +22,8 @@ pub(crate) struct Account {
     pub(crate) queue: Arc<Queue>,
     /// There are few resources, so a list is the fastest map.
     pub(crate) rows: Vec<(Name, Row)>,
+    /// The resources that the guarantee of any queue names, on the cluster or on a pool.
+    pub(crate) promised: Arc<BTreeSet<Name>>,
     pub(crate) running_pods: usize,
     /// How many pods of each priority are in this queue itself.
     pub(crate) priorities: BTreeMap<i32, usize>,
@@ -67,6 +72,12 @@ impl Row {
     /// What this queue has reserved beyond its use and its children's reserved amounts.
     pub(crate) fn unused_here(&self) -> i128 {
         (self.reserved - self.settled() - self.unused_below).max(0)
+    }
+
+    /// What this queue and those below it have reserved and do not use. Nothing is kept idle beyond the limit.
+    pub(crate) fn unused(&self) -> i128 {
+        let unused = self.unused_below + self.unused_here();
+        self.limit.map_or(unused, |limit| unused.min(limit - self.settled()).max(0))
     }
 
     /// The most that the queue can use without being over.

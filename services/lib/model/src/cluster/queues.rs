@@ -2,7 +2,10 @@
 //!
 //! The use follows the occupants, also through a dry run, so it cannot drift from them.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use foldhash::HashMap;
 
@@ -188,11 +191,15 @@ impl Queues {
             return;
         }
         let mut accounts = vec![Account::default()];
+        let amounts = self.queues.values().flat_map(|it| it.guaranteed.iter().chain(it.reserved.iter()));
+        let promised =
+            Arc::new(BTreeSet::from_iter(amounts.map(|(name, _)| Name::from(NodePool::resource_of(name)))));
         for (key, queue) in &self.queues {
             self.ids.insert(key.clone(), accounts.len());
             let account = accounts.push_mut(Account::new(key.clone(), queue.clone()));
             account.set_share(&self.share(key));
             add_pools(&mut self.pools, account);
+            account.promised = promised.clone();
         }
         // The cache sends a valid tree. But a mirror may have only a part of a change to it, and must not loop.
         let parent = |id: &AccountId| self.id(&accounts[*id].queue.parent);
@@ -205,7 +212,7 @@ impl Queues {
             accounts[id].parent = parent;
             accounts[parent].is_parent = true;
             for (name, row) in accounts[id].rows.clone() {
-                accounts[parent].row_mut(&name).unused_below += row.unused_below + row.unused_here();
+                accounts[parent].row_mut(&name).unused_below += row.unused();
             }
         }
         self.accounts = accounts.into_iter().map(Arc::new).collect();
@@ -297,10 +304,10 @@ impl Queues {
             account.running_pods = account.running_pods.saturating_add_signed(pods.into());
             for ((name, amount), change) in charge.iter().zip(&mut changes_below) {
                 let row = account.row_mut(name);
-                let before = row.unused_here();
+                let before = row.unused();
                 add(row, i128::from(sign) * i128::from(amount));
                 row.unused_below += *change;
-                *change += row.unused_here() - before;
+                *change = row.unused() - before;
             }
             next = (id != ROOT).then_some(account.parent);
         }

@@ -144,7 +144,7 @@ impl Queues {
                     });
                 }
             }
-            own_unused += row.unused_here();
+            own_unused = (own_unused + row.unused_here()).min(row.unused());
             covered = covered.max(row.reserved - (row.settled() - own) - unused_by_others);
         }
         Ok(())
@@ -237,18 +237,30 @@ pub(crate) struct PoolLimits {
 }
 
 impl PoolLimits {
-    /// Reservations do not count, because the pod's own is among them.
+    /// The pod's own reservation must not be in `queues`. Those of others count once their victims have gone.
     pub(crate) fn of(member: &Member, queues: &Queues) -> Self {
         if queues.pools.is_empty() {
             return Self::default();
         }
         let key = derived_labels::queue_of(&member.labels).filter(|key| queues.has_pool_limits(key));
         let Some(leaf) = key.and_then(|key| queues.id(key)) else { return Self::default() };
-        let terms = Terms { horizon: Horizon::Now, own: None, beside: &|_| 0 };
+        let check = |(name, amount)| {
+            queues.check_amount(
+                leaf,
+                name,
+                amount,
+                Terms { horizon: Horizon::Now, own: None, beside: &|_| 0 },
+            )?;
+            queues.check_amount(
+                leaf,
+                name,
+                amount,
+                Terms { horizon: Horizon::AfterTermination, own: Some(0), beside: &|_| 0 },
+            )
+        };
         let full = queues.pools.iter().filter_map(|pool| {
             let mut amounts = pool.charge(&member.spec().requests).filter(|&(_, amount)| amount > 0);
-            let over =
-                amounts.find_map(|(name, amount)| queues.check_amount(leaf, name, amount, terms).err())?;
+            let over = amounts.find_map(|amount| check(amount).err())?;
             Some((pool.nodes.clone(), over))
         });
         Self { has_limits: true, full: full.collect() }

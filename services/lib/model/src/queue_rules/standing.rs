@@ -6,15 +6,17 @@ use super::QueueRequest;
 use crate::{
     Cluster, Name, NodePool, Purpose, Queues, Reservation, ReservationAccess, Resources, Unit,
     cluster::account::{Account, AccountId, Row, path},
+    resources::is_device,
 };
 
 /// Where some pods leave their queue, counting them as used. The best is the least.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Standing {
-    /// A guarantee on a node pool names something that they use, and the queue is within each such amount.
+    /// A guarantee on a node pool names something that they use only there, and the queue is within each such amount.
     PoolGuaranteed,
     /// The guarantee names something that they use, and the queue is within each such amount and its share of it.
+    /// Unless that is a device, they also keep out of what other queues are guaranteed.
     Guaranteed,
     /// The queue is within its share of all that they use.
     Share,
@@ -48,19 +50,32 @@ impl Account {
     pub(super) fn standing(&self, amounts: &Resources, more: impl Fn(&Name, i64) -> i128) -> Standing {
         // `None` until a guarantee names something.
         let (mut on_pools, mut on_cluster, mut is_within_share) = (None, None, true);
+        let (mut has_guaranteed_device, mut uses_others_guarantee) = (false, false);
         for (name, amount) in amounts.iter().filter(|&(_, amount)| amount > 0) {
             let row = self.row(name);
             let used = row.settled() + more(name, amount);
             let is_entitled = row.entitlement().is_none_or(|most| used <= most);
             is_within_share &= is_entitled;
-            if let Some(guaranteed) = row.guaranteed.filter(|&amount| amount > 0) {
-                let all = if NodePool::is_amount_name(name) { &mut on_pools } else { &mut on_cluster };
-                *all = Some(all.unwrap_or(true) && is_entitled && used <= guaranteed);
+            let is_within =
+                row.guaranteed.filter(|&amount| amount > 0).map(|most| is_entitled && used <= most);
+            match is_within {
+                Some(is_within) if NodePool::is_amount_name(name) => {
+                    let is_all = amounts.get(NodePool::resource_of(name)).is_none_or(|all| all <= amount);
+                    on_pools = Some(on_pools.unwrap_or(true) && is_within && is_all);
+                }
+                Some(is_within) => {
+                    on_cluster = Some(on_cluster.unwrap_or(true) && is_within);
+                    has_guaranteed_device |= is_device(name);
+                }
+                None => {
+                    uses_others_guarantee |= (is_device(name) || !is_entitled) && self.promised.contains(name)
+                }
             }
         }
         match (on_pools, on_cluster) {
             (Some(true), _) => Standing::PoolGuaranteed,
-            (_, Some(true)) => Standing::Guaranteed,
+            // A GPU brings the CPU that its pod needs with it. But a guarantee of CPU is no claim on GPUs.
+            (_, Some(true)) if has_guaranteed_device || !uses_others_guarantee => Standing::Guaranteed,
             _ if is_within_share => Standing::Share,
             _ => Standing::Over,
         }

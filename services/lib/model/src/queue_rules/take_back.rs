@@ -92,10 +92,14 @@ impl Unit {
         let standings = |amounts: &Resources, worst: Standing| {
             let all =
                 path(&queues.accounts, leaf).map(|id| (id, queues.accounts[id].standing_with(amounts, &own)));
-            // No queue may take more for a queue below it that is over.
-            let usable = all.take_while(|&(_, standing)| standing != Standing::Over);
-            let path =
-                Vec::from_iter(usable.map(|(id, standing)| (id, Some(standing).filter(|&it| it <= worst))));
+            // A queue below may be over only because siblings split a share into pieces that are too small for any of
+            // their pods. That must not void the guarantee above them.
+            let mut is_any_over = false;
+            let path = Vec::from_iter(all.map(|(id, standing)| {
+                is_any_over |= standing == Standing::Over;
+                let worst = if is_any_over { worst.min(Standing::Guaranteed) } else { worst };
+                (id, Some(standing).filter(|&it| it <= worst))
+            }));
             path.iter().any(|(_, standing)| standing.is_some()).then_some(path)
         };
         let anywhere = request.amounts.filter(|name, _| !NodePool::is_amount_name(name));
@@ -224,7 +228,7 @@ impl TakeBack {
         let sides = sides(&self.accounts, self.path[0].0, leaf).filter(|_| !self.accounts[leaf].is_parent);
         let (ours, theirs) = sides.ok_or("its queue has become a parent")?;
         let standing = self.path.iter().find(|&&(id, _)| id == ours).and_then(|&(_, standing)| standing);
-        let standing = standing.ok_or("this unit's queue has what it may take back")?;
+        let standing = standing.ok_or("this unit's queue has no claim on its queue")?;
         for id in path(&self.accounts, leaf) {
             if self.accounts[id].queue.is_unreclaimable {
                 return Err("its queue is not reclaimable");
