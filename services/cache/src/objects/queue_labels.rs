@@ -58,14 +58,15 @@ impl QueueLabels {
     /// Remembers a bound pod, and returns its occupant with the labels. The first queue that a pod is seen to name
     /// stays its own.
     pub(crate) fn add(&mut self, pod: &Pod, occupant: Occupant, store: &PodStore) -> Occupant {
-        if !store.is_queued(pod) {
+        // Whoever can edit a pod can make it look like a DaemonSet's.
+        let is_charged = pod.charged_queue.is_some() && store.is_own_scheduler_name(&pod.scheduler_name);
+        if !store.is_queued(pod) && !is_charged && !self.pods.contains_key(&pod.uid) {
             return occupant;
         }
         let known = self.pods.remove(&pod.uid).map(|known| known.naming.unwrap_or_default());
         let (charged, names) = match known {
             Some(known) => (known.charged, known.names),
-            // Anyone can create a pod that has the annotation, and only a Binding of ours comes with a term.
-            None => (pod.term.and(pod.charged_queue.clone()), pod.queue_names.clone()),
+            None => (pod.charged_queue.clone(), pod.queue_names.clone()),
         };
         let is_first_name = store.scheduler_names().first() == Some(&pod.scheduler_name);
         let scheduler_name = if is_first_name { Name::default() } else { pod.scheduler_name.clone() };

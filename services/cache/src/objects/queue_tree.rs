@@ -11,6 +11,9 @@ use crate::{cluster_state::ClusterState, store::PodStore, throttle::Throttle};
 /// How often guarantees are compared with the cluster's capacity.
 const CAPACITY_PERIOD: Duration = Duration::from_secs(1);
 
+/// A queue adds as much to the work of a new tree as this many pods do.
+const PODS_PER_QUEUE: usize = 8;
+
 #[derive(Default)]
 pub(crate) struct TreeUpdater {
     /// A new tree reads every pod, and queues are often created by the hundred.
@@ -45,7 +48,9 @@ impl TreeUpdater {
             }
         }
         if is_new {
-            let work = labels.len() + store.unit_keys().count() + store.queues().tree().iter().len();
+            let work = labels.len()
+                + store.unit_keys().count()
+                + PODS_PER_QUEUE * store.queues().tree().iter().len();
             self.throttle = Throttle::after(work, now);
         }
         is_new

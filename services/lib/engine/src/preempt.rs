@@ -192,7 +192,13 @@ fn cheapest_plan(
     let (plan, domain) = best?;
     // Otherwise the members past the quorum would preempt one after another, each waiting for its own victims.
     if plan.attempt.assignments.len() < unit.members.len()
-        && let Some(larger) = greedy(cycle, domain, tables, plan.cost.priority, true, cluster)
+        && let Some(larger) = greedy(
+            cycle,
+            domain,
+            tables,
+            Pass { base_priority: plan.cost.priority, takes_all: true, ..Pass::default() },
+            cluster,
+        )
         && larger.attempt.assignments.len() > plan.attempt.assignments.len()
     {
         return Some(larger);
@@ -213,36 +219,56 @@ fn could_fit(cycle: &Cycle, requests: &Resources, domain: &Domain, cluster: &Clu
     })
 }
 
-/// A gang gets a second pass, because once one victim of some priority is needed, more of that priority may mean
-/// fewer victims in all.
+/// A gang gets further passes. Once one victim of some priority is needed, more of that priority may mean fewer victims
+/// in all. And a gang that goes whole for one member may free nodes for those that were assigned before.
 fn greedy_for_quorum(
     cycle: &mut Cycle,
     domain: &Domain,
     tables: &CostTables,
     cluster: &mut Transaction,
 ) -> Option<Plan> {
-    let first = greedy(cycle, domain, tables, None, false, cluster)?;
-    if cycle.unit.needed.members > 1
-        && first.cost.priority.is_some()
-        && let Some(second) = greedy(cycle, domain, tables, first.cost.priority, false, cluster)
-        && second.cost < first.cost
-    {
-        return Some(second);
+    let mut best = greedy(cycle, domain, tables, Pass::default(), cluster)?;
+    if cycle.unit.needed.members == 1 || best.cost.priority.is_none() {
+        return Some(best);
     }
-    Some(first)
+    let pass = Pass { base_priority: best.cost.priority, ..Pass::default() };
+    best = greedy(cycle, domain, tables, pass, cluster).filter(|plan| plan.cost < best.cost).unwrap_or(best);
+    let batches = cluster.eviction_batches(&best.victims);
+    if batches.len() > 1
+        && let Some(largest) = batches.iter().max_by_key(|batch| batch.len()).filter(|batch| batch.len() > 1)
+        && cluster.gang_members(&largest[0].pod_info()?.gang).count() == largest.len()
+    {
+        let evicted_first = Vec::from_iter(largest.iter().map(|victim| victim.uid.clone()));
+        let pass =
+            Pass { base_priority: best.cost.priority, evicted_first: &evicted_first, ..Pass::default() };
+        best =
+            greedy(cycle, domain, tables, pass, cluster).filter(|plan| plan.cost < best.cost).unwrap_or(best);
+    }
+    Some(best)
 }
 
-/// Assigns a quorum, and with `takes_all` as many more as fit. All priorities up to `base_priority` cost the same.
+/// How one greedy pass differs from the first.
+#[derive(Default)]
+struct Pass<'a> {
+    /// All priorities up to this one cost the same.
+    base_priority: Option<i32>,
+    /// The UIDs of the victims that it begins with.
+    evicted_first: &'a [Name],
+    /// It assigns as many members past the quorum as fit.
+    takes_all: bool,
+}
+
+/// Gives each member of a quorum in turn its cheapest node.
 fn greedy(
     cycle: &mut Cycle,
     domain: &Domain,
     tables: &CostTables,
-    base_priority: Option<i32>,
-    takes_all: bool,
+    Pass { base_priority, evicted_first, takes_all }: Pass,
     cluster: &mut Transaction,
 ) -> Option<Plan> {
     let mut cluster = cluster.nested();
     let mut victims = Victims::new(cycle, base_priority);
+    victims.remove_all(evicted_first, &mut cluster);
     let mut assignments = Vec::new();
     let mut missing = cycle.unit.needed.clone();
     let mut assigned = vec![0; cycle.classes.len()];

@@ -114,7 +114,7 @@ fn relabelling_a_running_pod_or_a_later_member_escapes_no_limit() {
     world.submit(gang("a", 2, 2, 1));
     let other = job("b", 1).queue_names;
     for pod in world.pods.clone().into_values() {
-        world.set(Pod { queue_names: other.clone(), ..pod });
+        world.set(Pod { queue_names: other.clone(), tenure: LifetimeClass::Resident, term: None, ..pod });
     }
     world.fail_over();
     let member = gang("a", 3, 2, 1).pop().unwrap();

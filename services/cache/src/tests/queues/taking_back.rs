@@ -267,3 +267,11 @@ fn a_pod_that_waits_for_a_deleted_queues_pods_says_so() {
     assert_eq!(world.submit(jobs("b", 1, 1)), NOBODY);
     assert!(world.why("b-00").contains("stays because its queue does not exist"), "{}", world.why("b-00"));
 }
+
+#[test]
+fn a_gang_that_must_go_whole_spares_the_pods_that_were_chosen_before_it() {
+    let mut world = World::new(&[8; 6], &[("a", json!({})), ("b", guaranteed(24))]);
+    world.submit(gang("a-gang", 4, 4, 8));
+    world.submit(jobs("a-lone", 4, 4));
+    assert_eq!(world.submit(gang("b", 3, 3, 8)), ["a-gang-00", "a-gang-01", "a-gang-02", "a-gang-03"]);
+}
