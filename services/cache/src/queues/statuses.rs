@@ -2,6 +2,7 @@
 
 use foldhash::HashMap;
 use prost::Message;
+use ullage_k8s::queue::QueueFormat;
 use ullage_mesh::clip;
 use ullage_mirror::Wire;
 use ullage_model::{Name, Queues, Resources};
@@ -35,7 +36,8 @@ pub(crate) fn all(
             };
         }
     }
-    let overbooked = overbooked(tree, &queues.capacity());
+    let capacity = queues.capacity();
+    let overbooked = overbooked(tree, &capacity);
     let status = |(key, node): (&Name, &TreeNode)| {
         let (usage, backlog) = (queues.usage(key), below.remove(key).unwrap_or_default());
         let mut warnings = node.warnings.clone();
@@ -44,6 +46,14 @@ pub(crate) fn all(
             warnings.push(format!(
                 "the top queues' guarantees add up to more than the cluster has ({shrunk}), and shrink in proportion"
             ));
+        }
+        // Other projects' formats have limits that their users did not write.
+        let unknown = node
+            .queue
+            .limit
+            .filter(|name, _| node.format == QueueFormat::Ullage && capacity.get(name).is_none());
+        if !unknown.is_empty() {
+            warnings.push(format!("it has a limit on what no ready node offers ({unknown})"));
         }
         QueueStatus {
             key: key.to_wire(),

@@ -19,6 +19,13 @@ impl QueueTree {
         namespace: &str,
         scheduler_name: &str,
     ) -> Result<Name, Condition> {
+        // scheduler-plugins' quota is for all pods of its namespace, whatever they name.
+        if self.has_format(QueueFormat::SchedulerPlugins)
+            && let key = QueueFormat::SchedulerPlugins.key(namespace)
+            && self.get(&key).is_some()
+        {
+            return Ok(key);
+        }
         let key = match (names.find(|it| self.has_format(it.format)), self.defaults_of(namespace)) {
             (Some(QueueName { format, name }), _) => format.key(name),
             (None, []) => self.default_for(scheduler_name),
@@ -42,10 +49,9 @@ impl QueueTree {
         if let Some(problem) = &node.problem {
             return Err(Reason::InvalidQueue.with(format!("the queue {key} is invalid: {problem}")));
         }
-        if let Some(child) = node.children.first() {
-            return Err(Reason::InvalidQueue.with(format!(
-                "the queue {key} is a parent, and takes no pods; name one below it, such as {child}"
-            )));
+        if !node.is_leaf() {
+            return Err(Reason::InvalidQueue
+                .with(format!("the queue {key} is a parent, and takes no pods; name one below it")));
         }
         if node.spec.is_closed && !has_started {
             return Err(Reason::QueueClosed.with(format!("the queue {key} is closed")));

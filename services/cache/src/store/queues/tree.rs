@@ -183,7 +183,8 @@ impl QueueTree {
         {
             if self.nodes.get(&parent).is_none_or(|it| it.object.is_none()) {
                 let relation = if path.len() == 1 { "parent" } else { "ancestor" };
-                return Err(format!("its {relation} {parent} does not exist"));
+                let fault = if self.nodes.contains_key(&parent) { "has no object" } else { "does not exist" };
+                return Err(format!("its {relation} {parent} {fault}"));
             }
             if path.contains(&parent) {
                 return Err(format!("its parents form a cycle: {}, {parent}", path.join(", ")));
@@ -294,6 +295,12 @@ impl TreeNode {
         let overbooked = of_children.filter(|name, sum| self.promised.get(name).is_some_and(|own| own < sum));
         if !overbooked.is_empty() {
             self.warnings.push(format!("its children are promised more than it is ({overbooked})"));
+        }
+        let past_limit = self.promised.filter(|name, amount| {
+            amount < i64::MAX && self.queue.limit.get(name).is_some_and(|it| it < amount)
+        });
+        if !past_limit.is_empty() {
+            self.warnings.push(format!("it is promised more than its limit ({past_limit})"));
         }
         let queue = &mut self.queue;
         let fits = |name: &str, amount| capacity.is_none_or(|it| amount <= it.get(name).unwrap_or(0));

@@ -47,7 +47,7 @@ fn one_bad_queue_holds_up_only_its_own_pods() {
     let causes = [
         "the queue orphan is invalid: its parent nobody does not exist",
         "the queue cycle is invalid: its parents form a cycle: cycle, loop, cycle",
-        "the queue top is a parent, and takes no pods; name one below it, such as good",
+        "the queue top is a parent, and takes no pods; name one below it",
         "the queue gone does not exist",
         "the queue typo is invalid: spec.limit",
         "the queue below is invalid: its parent typo is invalid: spec.limit",
@@ -158,5 +158,32 @@ fn a_closed_queue_starts_no_gang_and_completes_those_that_run() {
     assert_eq!(
         (world.running(["v"]), world.why("w-00")),
         ([2], "QueueClosed: the queue volcano/default is closed".into())
+    );
+}
+
+#[test]
+fn a_label_does_not_escape_a_namespaces_elastic_quota() {
+    let mut world = World::new(&[8], &[("a", json!({}))]);
+    let metadata = json!({"name": "quota", "namespace": "ns"});
+    world.object(json!({"apiVersion": "scheduling.x-k8s.io/v1alpha1", "metadata": metadata, "spec": {"max": {GPU: 1, "cpu": 1}}}));
+    world.submit(jobs("a", 2, 1));
+    assert!(
+        world.why("a-01").starts_with("QueueLimit: the queue scheduler-plugins/ns"),
+        "{}",
+        world.why("a-01")
+    );
+}
+
+#[test]
+fn amounts_that_are_probably_mistakes_get_a_warning() {
+    let mut world =
+        World::new(&[8], &[("a", json!({"guaranteed": {GPU: 4}, "limit": {GPU: 2, "x/gpus": 1}}))]);
+    world.settle();
+    assert_eq!(
+        world.status("a").warnings,
+        [
+            "it is promised more than its limit (x/gpu 4)",
+            "it has a limit on what no ready node offers (x/gpus 1)"
+        ]
     );
 }

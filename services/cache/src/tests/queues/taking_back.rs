@@ -275,3 +275,12 @@ fn a_gang_that_must_go_whole_spares_the_pods_that_were_chosen_before_it() {
     world.submit(jobs("a-lone", 4, 4));
     assert_eq!(world.submit(gang("b", 3, 3, 8)), ["a-gang-00", "a-gang-01", "a-gang-02", "a-gang-03"]);
 }
+
+#[test]
+fn a_lone_pod_goes_for_a_limit_before_a_younger_gang() {
+    let team = json!({"parent": "top", "guaranteed": {GPU: 16}});
+    let mut world = World::new(&[8; 8], &[("top", limit(32)), ("a", team.clone()), ("b", team)]);
+    world.submit(jobs("b-lone", 1, 8));
+    world.submit(gang("b-gang", 3, 3, 8));
+    assert_eq!(world.submit(jobs("a", 1, 8)), ["b-lone-00"]);
+}

@@ -2,7 +2,9 @@
 
 use std::cmp::Reverse;
 
-use ullage_model::{Cluster, Horizon, Name, OverLimit, QueueRequest, Resources, Transaction, derived_labels};
+use ullage_model::{
+    Cluster, Horizon, Name, NodePool, OverLimit, QueueRequest, Resources, Transaction, derived_labels,
+};
 
 use super::victims::{Cost, Loss, VictimSet, Victims};
 use crate::{cycle::Cycle, effort};
@@ -23,13 +25,19 @@ pub(crate) fn with_victims_for_limits(
         let is_still_over = |cluster: &Cluster| {
             check(cluster).is_err_and(|it| (&it.queue, &it.resource) == (&over.queue, &over.resource))
         };
-        for uid in candidates(cycle, &over, &cluster) {
-            if !is_still_over(&cluster) || !cycle.effort.may_continue() {
-                break;
-            }
-            if let Some(set) = smallest_set_with(&uid, &over, &mut plan, &cluster) {
-                plan.remove(std::slice::from_ref(&set), &mut cluster);
-                added.push(set);
+        // Of one priority, all pods that can go alone are tried before any gang.
+        let candidates = candidates(cycle, &over, &cluster);
+        for alike in candidates.chunk_by(|(a, _), (b, _)| a == b) {
+            for loss in [Loss::Members, Loss::Subgroups, Loss::Gangs] {
+                for (_, uid) in alike {
+                    if !is_still_over(&cluster) || !cycle.effort.may_continue() {
+                        break;
+                    }
+                    if let Some(set) = set_with(uid, loss, &over, &mut plan, &cluster) {
+                        plan.remove(std::slice::from_ref(&set), &mut cluster);
+                        added.push(set);
+                    }
+                }
             }
         }
         if is_still_over(&cluster) {
@@ -55,8 +63,8 @@ pub(crate) fn with_victims_for_limits(
     Some(victims)
 }
 
-/// The UIDs of the pods that count against the amount that is short. The cheapest and youngest come first, and heads last.
-fn candidates(cycle: &Cycle, over: &OverLimit, cluster: &Cluster) -> Vec<Name> {
+/// The cost and the UID of each pod that counts against the amount that is short. The cheapest and youngest come first.
+fn candidates(cycle: &Cycle, over: &OverLimit, cluster: &Cluster) -> Vec<(Cost, Name)> {
     let queues = cluster.queues();
     let mut pods = Vec::new();
     cycle.effort.spend(cluster.node_count() * effort::TO_CONSIDER);
@@ -72,22 +80,21 @@ fn candidates(cycle: &Cycle, over: &OverLimit, cluster: &Cluster) -> Vec<Name> {
         }
     }
     pods.sort_unstable();
-    pods.into_iter().map(|(.., uid)| uid.clone()).collect()
+    pods.into_iter().map(|(cost, .., uid)| (cost, uid.clone())).collect()
 }
 
-/// The pod alone if it can go so, or else with its subgroup or its gang.
-fn smallest_set_with(
+/// The pods that go with this one, if its gang can have such a `loss`.
+fn set_with(
     uid: &Name,
+    loss: Loss,
     over: &OverLimit,
     plan: &mut Victims,
     cluster: &Cluster,
 ) -> Option<VictimSet> {
-    let occupant = cluster.occupant(uid)?;
-    let id = cluster.id(&occupant.node)?;
-    let resource = ullage_model::NodePool::resource_of(&over.resource);
+    let occupant =
+        cluster.occupant(uid).filter(|&it| Loss::kinds_for(std::iter::once(it)).contains(&loss))?;
+    let resource = NodePool::resource_of(&over.resource);
     let usefulness = |frees: &Resources| f64::from(frees.get(resource) > Some(0));
-    Loss::kinds_for(std::iter::once(occupant)).iter().find_map(|&loss| {
-        let sets = plan.evictable_on(id, Some(i32::MAX), loss, usefulness, cluster);
-        sets.into_iter().find(|set| set.uids.contains(uid))
-    })
+    let sets = plan.evictable_on(cluster.id(&occupant.node)?, Some(i32::MAX), loss, usefulness, cluster);
+    sets.into_iter().find(|set| set.uids.contains(uid))
 }
