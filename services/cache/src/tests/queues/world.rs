@@ -236,7 +236,8 @@ impl World {
         }
         let mut decided = Vec::new();
         for assignment in self.scheduler.take() {
-            let unit = Unit::from_wire(assignment.unit.clone().unwrap()).unwrap();
+            let mut unit = Unit::from_wire(assignment.unit.clone().unwrap()).unwrap();
+            unit.members.retain(|member| self.mirror.cluster().occupant(&member.uid).is_none());
             self.decisions += 1;
             let place = |cluster: &mut _| self.engine.place(&unit, vec![], cluster);
             let outcome = match self.mirror.assume(self.decisions as u64, &unit, place) {
