@@ -354,11 +354,14 @@ impl Controller {
         self.update_shares(cx);
         let takes_back = unit.check_preemption(place, cx.cluster)?;
         let allocations = cx.cluster.check(unit, place)?;
-        let changes = cx.cluster.events().capacity_changes();
-        let paused = self.take_backs.record((unit, place), takes_back, cx.cluster, changes, cx.now);
-        self.sync_queues(&paused);
         self.queue_observer.preempting(unit, &place.victims, cx.cluster);
         let groups = eviction_batches(&place.victims, cx.cluster);
+        // Preemptors that share a node plan again on each other's victims. That evicts nobody, so it is no loop.
+        if !groups.is_empty() {
+            let changes = cx.cluster.events().capacity_changes();
+            let paused = self.take_backs.record((unit, place), takes_back, cx.cluster, changes, cx.now);
+            self.sync_queues(&paused);
+        }
         let mut past_budgets = HashSet::default();
         for pod in groups.iter().flatten() {
             let victim = cx.cluster.occupant(&pod.uid).and_then(Occupant::pod_info);

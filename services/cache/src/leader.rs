@@ -11,7 +11,7 @@ use prost::Message;
 use tonic::Status;
 use ullage_mesh::Span;
 use ullage_mirror::{MAX_UNIT_BYTES, Wire};
-use ullage_model::{Place, Unit, Wait};
+use ullage_model::{Name, Place, Unit, Wait};
 use ullage_proto::cache::{self as pb, Assignment, Decision, Hello, Refusal, Wake, decision::Outcome};
 
 use crate::{
@@ -196,7 +196,8 @@ impl Leader {
             _ if decision.term != self.term => Err(refusal::stale("the term is not this leader's")),
             None => Err(refusal::invalid("the decision has no outcome that this cache knows")),
             Some(Outcome::Place(place)) => {
-                let place = Place::from_wire(place).map_err(refusal::invalid);
+                let place =
+                    Place::from_wire(place).map(|it| without_departed(it, cx)).map_err(refusal::invalid);
                 self.check_order(key, place.as_ref().ok(), cx)?;
                 let span = parent.child("cache.commit");
                 let result = place.and_then(|place| self.place(&unit, &place, &span, cx));
@@ -224,8 +225,8 @@ impl Leader {
             self.controller.queue_mut().requeue(key, Cause::Undecided, cx.now);
             return Err(refusal::stale("a partially bound gang is placed first"));
         }
-        let nodes = place.iter().flat_map(|place| &place.placements).map(|placement| &placement.node);
-        if self.controller.queue_mut().yield_if_contended(key, nodes, cx.cluster, cx.now) {
+        if place.is_some_and(|it| self.controller.queue_mut().yield_if_contended(key, it, cx.cluster, cx.now))
+        {
             return Err(refusal::conflict("a more urgent unit is placed first"));
         }
         Ok(())
@@ -283,4 +284,14 @@ impl Leader {
         }
         Ok(DecisionOutcome::Waiting)
     }
+}
+
+/// A plan that counts on terminating pods is no worse if some have gone since. One that is left with no victim is
+/// refused, as its scheduler has assumed a nomination.
+fn without_departed(mut place: Place, cx: &Context) -> Place {
+    let is_present = |uid: &Name| cx.cluster.occupant(uid).is_some();
+    if place.victims.iter().any(is_present) {
+        place.victims.retain(is_present);
+    }
+    place
 }

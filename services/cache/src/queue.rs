@@ -14,6 +14,7 @@
 //! generation then finds nothing in flight. An active unit that is equivalent to an unschedulable one becomes
 //! unschedulable too, without going to a scheduler. So does one that is over a limit of its queue.
 
+mod claim;
 mod classes;
 mod demand;
 mod demands;
@@ -30,10 +31,10 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use foldhash::HashMap;
 use tokio::time::Instant;
 use ullage_mesh::Backoff;
-use ullage_model::{Cluster, Horizon, Name, NodeId, OverLimit, QueueRequest, Unit, Wait};
+use ullage_model::{Cluster, Horizon, NodeId, OverLimit, Place, QueueRequest, Unit, Wait};
 use ullage_proto::cache::UnitStage;
 
-use self::unschedulable::Unschedulable;
+use self::{claim::Claim, unschedulable::Unschedulable};
 pub(crate) use self::{classes::Failure, fair_order::FairOrder, starvation::Starvation};
 use crate::{
     cluster_state::ClusterState,
@@ -396,25 +397,27 @@ impl Queue {
         }
     }
 
-    /// Takes a unit in flight back if a more urgent one, which was waiting when it was assigned, needs `nodes`.
+    /// Takes a unit in flight back if a more urgent one, which was waiting when it was assigned, needs the nodes of `place`.
     /// Says whether it did.
-    pub(crate) fn yield_if_contended<'a>(
+    pub(crate) fn yield_if_contended(
         &mut self,
         key: &UnitKey,
-        nodes: impl Iterator<Item = &'a Name>,
+        place: &Place,
         cluster: &mut ClusterState,
         now: Instant,
     ) -> bool {
-        let Some(Entry { queued: Some((_, order)), yields: ..MAX_YIELDS, .. }) = self.entries.get(key) else {
+        let Some(Entry { queued: Some((unit, order)), yields: ..MAX_YIELDS, .. }) = self.entries.get(key)
+        else {
             return false;
         };
-        let nodes = Vec::from_iter(BTreeSet::from_iter(nodes.filter_map(|name| cluster.id(name))));
-        let order = order.clone();
+        let nodes = place.placements.iter().filter_map(|placement| cluster.id(&placement.node));
+        let nodes = Vec::from_iter(BTreeSet::from_iter(nodes));
+        let (order, claim) = (order.clone(), Claim::of(unit, place, cluster));
         self.unschedulable.try_at_once(&order, &nodes, cluster);
         self.wake(cluster, now);
         let Some(competitor) = self
-            .competitor_for(key, &order, &nodes, cluster)
-            .or_else(|| self.rival_queue_for(key, &nodes, cluster))
+            .competitor_for(key, &order, claim, &nodes, cluster)
+            .or_else(|| self.rival_queue_for(key, &nodes, cluster).filter(|_| claim != Claim::OwnNomination))
         else {
             return false;
         };
@@ -447,6 +450,7 @@ impl Queue {
         &self,
         key: &UnitKey,
         order: &QueueOrder,
+        claim: Claim,
         nodes: &[NodeId],
         cluster: &mut ClusterState,
     ) -> Option<UnitKey> {
@@ -459,8 +463,9 @@ impl Queue {
             .iter()
             .take_while(|(other, _)| other < order)
             .take(MAX_COMPETITORS * MAX_COMPETITORS);
-        let competitors = ahead.filter(|(_, other)| is_comparable(other));
         let (cluster, counter) = cluster.with_counter();
+        let competitors =
+            ahead.filter(|other| claim.concerns(order, other, cluster) && is_comparable(&other.1));
         let mut ahead = 0;
         for (index, (_, competitor)) in competitors.enumerate() {
             let (unit, _) = self.find(competitor)?;

@@ -58,6 +58,23 @@ fn the_freed_capacity_is_reserved_for_the_preemptor_which_is_nominated_meanwhile
 }
 
 #[test]
+fn a_plan_stands_if_only_some_of_its_victims_have_gone_already() {
+    for (gone, want) in [(&["x"][..], None), (&["x", "y"], Some(Conflict))] {
+        let (mut cache, mut scheduler) = Cache::leader();
+        for name in ["x", "y"] {
+            cache.set(bound(pod(name, 2), "a"));
+        }
+        cache.set(urgent("p", 4));
+        for name in gone {
+            cache.delete(name);
+        }
+        assert_eq!(cache.decide_next(&mut scheduler, instead_of(&["x", "y"], &[("p", "a")])), want);
+        let evicted = Vec::from_iter(cache.evictions.iter().map(|it| it.pod.uid.as_str()));
+        assert_eq!(evicted, &["y"][..2 - gone.len()]);
+    }
+}
+
+#[test]
 fn a_wave_of_evictions_is_sent_32_at_a_time_and_before_the_preemptors_conditions() {
     let (mut cache, mut scheduler) = Cache::leader();
     for index in 0..40 {

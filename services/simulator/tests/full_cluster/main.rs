@@ -202,6 +202,22 @@ fn preemptors_share_a_victim() {
 }
 
 #[test]
+fn a_wave_of_preemptors_does_not_get_in_its_own_way() {
+    let (nodes, pods) = (20, 160);
+    for grace in [Duration::ZERO, Duration::from_millis(20)] {
+        let mut scenario = full(nodes);
+        let running_on = (0..pods).map(|pod| pod % nodes).collect();
+        scenario.workloads = vec![Workload { running_on, ..job("low", pods, gpus(1), 0) }];
+        scenario.steps = at_once([Action::Create(job("urgent", pods, gpus(1), 1000))]);
+        let cost = Cost::Counted(Duration::from_micros(100));
+        let (_, report) = play(scenario, Options { grace, cost, ..Options::default() }, 2);
+        let Counts { evictions, decisions, preemptions, .. } = report.counts;
+        assert_eq!((started(&report, "urgent").len(), evictions), (pods, pods as u64));
+        assert!(decisions <= 5 * evictions && preemptions <= evictions * 5 / 4, "{:?}", report.counts);
+    }
+}
+
+#[test]
 fn evictions_stop_when_their_preemptor_is_deleted() {
     let mut scenario = full(160);
     let victim = |n: usize| Workload {

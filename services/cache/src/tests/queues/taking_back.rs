@@ -198,6 +198,26 @@ fn a_guarantee_is_taken_back_from_a_sibling_that_has_the_parents_limit_although_
 }
 
 #[test]
+fn pods_that_wait_for_each_others_victims_do_not_pause_their_queue() {
+    let mut world = World::new(&[4, 4], &[("a", json!({})), ("b", guaranteed(8))]);
+    world.submit(jobs("a", 8, 1));
+    for pod in jobs("b", 4, 1) {
+        world.set(pod);
+    }
+    world.pass(0);
+    world.decide();
+    for eviction in std::mem::take(&mut world.cache.evictions) {
+        world.delete(&eviction.pod.uid);
+        world.pass(0);
+        world.decide();
+        world.decide();
+    }
+    assert!(world.cache.metrics().decisions.get("preempting") >= 6, "some pods must have planned twice");
+    world.submit(jobs("b-later", 4, 1));
+    assert_eq!(world.running(["a", "b"]), [0, 8]);
+}
+
+#[test]
 fn priority_and_taking_back_do_not_undo_each_other_for_ever() {
     // Each queue's large pod preempts its own small one, and the other queue's small one then takes the node back.
     let mut world = World::new(&[8], &[("a", guaranteed(5)), ("b", guaranteed(5))]);

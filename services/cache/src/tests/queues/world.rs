@@ -230,7 +230,7 @@ impl World {
     }
 
     /// Decides all that it has before it hears a verdict. No wait is retried on a timer.
-    fn decide(&mut self) {
+    pub(super) fn decide(&mut self) {
         while let Some(response) = self.watch.next().now_or_never() {
             self.mirror.apply(response.unwrap().unwrap()).unwrap();
         }
