@@ -87,6 +87,12 @@ pub enum Finding {
     BacklogBound { pod: String, node: String },
     #[error("pod {pod} arrived to a cluster with capacity for it, and is still waiting")]
     ArrivalWaiting { pod: String },
+    #[error("pod {pod} is bound, and is not charged to its queue {queue}")]
+    NotCharged { pod: String, queue: String },
+    #[error(
+        "{waiting} pods waited for their guarantee, {bound} of them were bound, and {evicted} were evicted"
+    )]
+    NotTakenBack { waiting: usize, bound: usize, evicted: usize },
 }
 
 impl Audit {

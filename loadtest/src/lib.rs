@@ -2,7 +2,7 @@
 //!
 //! [`run`] gives a [`Workload`] to each [`SchedulerUnderTest`]. Every run ends with an audit of the API server's
 //! objects, and one that fails it has no [`Score`]. [`busy()`] compares schedulers on a full cluster that keeps
-//! changing.
+//! changing. [`take_back`] and [`queue_tree`] time queues.
 //!
 //! [`time_calls`] loads each service alone. [`time_reports`] and [`time_many_reporters`] time reporters, with the
 //! plugins in [`plugin`]. [`chaos`] and [`churn`] stress the cache, the first through a [`proxy`] that injects faults.
@@ -26,6 +26,7 @@ mod meter;
 mod observer;
 pub mod plugin;
 pub mod proxy;
+mod queues;
 mod report;
 mod reports;
 mod run;
@@ -50,6 +51,7 @@ pub use error::Error;
 pub use footprint::{Footprint, footprint};
 pub use launcher::Launcher;
 pub use many_reporters::{ManyReportersOptions, ManyReportersTimes, time_many_reporters};
+pub use queues::{QueueTreeOptions, TakeBackOptions, queue_tree, take_back};
 pub use report::{Cost, Outcome, Report, Score, Speed, page};
 pub use reports::{ReportTimes, time_reports};
 pub use run::{Options, run};

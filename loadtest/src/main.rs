@@ -17,7 +17,7 @@ use anyhow::{Context, Result};
 use clap::{Args, Parser, Subcommand};
 use loadtest::{
     BusyOptions, CallOptions, ChaosOptions, ConformOptions, JobOptions, Launcher, ManyReportersOptions,
-    SeedOptions, SimulatedBusyOptions, SimulatedScalingOptions,
+    QueueTreeOptions, SeedOptions, SimulatedBusyOptions, SimulatedScalingOptions, TakeBackOptions,
     colocate::{self, ColocateOptions, Colocation},
 };
 use serde::Serialize;
@@ -44,6 +44,24 @@ enum Command {
     Busy {
         #[command(flatten)]
         options: BusyOptions,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Time a queue taking back its guarantee on a full cluster, against a client that only evicts and binds
+    ///
+    /// The exit status is not zero if an audit fails.
+    TakeBack {
+        #[command(flatten)]
+        options: TakeBackOptions,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Time one backlog in a tree of queues, three deep, and with no queues
+    ///
+    /// The exit status is not zero if an audit fails.
+    QueueTree {
+        #[command(flatten)]
+        options: QueueTreeOptions,
         #[command(flatten)]
         common: Common,
     },
@@ -152,6 +170,10 @@ fn main() -> ExitCode {
         Command::Scaling(scaling) => scaling.run(),
         Command::Busy { options, common } => common
             .run(async |launcher| loadtest::busy(launcher, &options).await, loadtest::BusyReport::passed),
+        Command::TakeBack { options, common } => common
+            .run(async |launcher| loadtest::take_back(launcher, &options).await, loadtest::Report::passed),
+        Command::QueueTree { options, common } => common
+            .run(async |launcher| loadtest::queue_tree(launcher, &options).await, loadtest::Report::passed),
         Command::Simulate { what, json } => what.run(&Common { ullage: None, json }),
         Command::Calls { options, common } => {
             common.run(async |launcher| loadtest::time_calls(launcher, options).await, |_| true)

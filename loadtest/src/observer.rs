@@ -100,7 +100,7 @@ impl DecisionLog {
         self.arrivals.insert(name.into(), due);
     }
 
-    fn record(&mut self, pod: &SlimPod, is_deleted: bool, now: Instant) {
+    pub(crate) fn record(&mut self, pod: &SlimPod, is_deleted: bool, now: Instant) {
         let Some(decision) = pod.decision().or(is_deleted.then_some(Decision::Unschedulable)) else { return };
         if pod.metadata.name == WARM_UP {
             self.is_warm = true;

@@ -9,9 +9,16 @@ use std::{collections::BTreeMap, fmt, iter, slice};
 use serde::Serialize;
 
 pub use self::page::page;
-use crate::{audit::Audit, scheduler::SchedulerUnderTest, table::Table, trace::Summary};
+use crate::{
+    audit::{Audit, Finding},
+    scheduler::SchedulerUnderTest,
+    table::Table,
+    trace::Summary,
+};
 
 pub(crate) const FINDINGS_SHOWN: usize = 10;
+/// Ends the name of the fastest of several ceilings.
+pub(crate) const BEST: &str = "/best";
 pub(crate) const DEBUG_WARNING: &str =
     "This is a debug build: use --release, for Ullage too, before quoting its speed.";
 
@@ -144,6 +151,11 @@ impl Outcome {
         Self { scheduler, audit, rounds: Vec::from_iter(score.clone()), score }
     }
 
+    pub(crate) fn unfinished(scheduler: String, error: &anyhow::Error) -> Self {
+        let findings = vec![Finding::Unfinished { error: format!("{error:#}") }];
+        Self::new(scheduler, Audit { findings, ..Audit::default() }, Score::default())
+    }
+
     /// One run's main figures, on one line.
     pub(crate) fn brief(&self) -> String {
         let Some(score) = &self.score else {
@@ -193,13 +205,14 @@ impl Report {
         table
     }
 
-    /// Against the ceiling, kube-scheduler, and the same setup with one scheduler or with no tracing.
+    /// Against the ceiling, kube-scheduler, and the same setup with one scheduler, no tracing or no queues.
     fn ratios(&self, ours: &Outcome) -> impl Iterator<Item = String> {
         let is_baseline = |other: &&Outcome| {
             [SchedulerUnderTest::CEILING, SchedulerUnderTest::KUBE_SCHEDULER]
                 .contains(&other.scheduler.as_str())
+                || other.scheduler.starts_with(SchedulerUnderTest::CEILING) && other.scheduler.ends_with(BEST)
                 || ours.scheduler.rsplit_once('/').is_some_and(|(rest, last)| {
-                    rest == other.scheduler && (last == "traced" || last.starts_with('x'))
+                    rest == other.scheduler && (last == "traced" || last == "queues" || last.starts_with('x'))
                 })
         };
         self.outcomes.iter().filter(is_baseline).filter_map(|other| {

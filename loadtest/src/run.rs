@@ -66,10 +66,7 @@ pub async fn run(workload: &Workload, options: &Options) -> Result<Report> {
         }
         let scheduler = schedulers[index];
         let test_cluster = TestCluster::open(options.target.as_ref()).await?;
-        let failed = |error: anyhow::Error| {
-            let findings = vec![Finding::Unfinished { error: format!("{error:#}") }];
-            Outcome::new(scheduler.name(), Audit { findings, ..Audit::default() }, Score::default())
-        };
+        let failed = |error| Outcome::unfinished(scheduler.name(), &error);
         let outcome = tokio::select! {
             outcome = run_one(workload, scheduler, options.deadline, &test_cluster) => Ok(outcome.unwrap_or_else(failed)),
             error = test_cluster.keep_alive(&workload.nodes) => Ok(failed(error)),
@@ -95,7 +92,7 @@ pub async fn run(workload: &Workload, options: &Options) -> Result<Report> {
 
 /// The index of the scheduler for each run. Every second round goes backwards, so that a steady drift in the machine's
 /// speed favours none.
-fn order(rounds: usize, schedulers: usize) -> impl Iterator<Item = usize> {
+pub(crate) fn order(rounds: usize, schedulers: usize) -> impl Iterator<Item = usize> {
     (0..rounds).flat_map(move |round| {
         (0..schedulers).map(move |place| if round % 2 == 0 { place } else { schedulers - 1 - place })
     })
@@ -115,7 +112,7 @@ async fn interruption() -> anyhow::Error {
     listen.await.unwrap_or_else(|error| error)
 }
 
-async fn run_one(
+pub(crate) async fn run_one(
     workload: &Workload,
     scheduler: &SchedulerUnderTest,
     deadline: Duration,
@@ -186,7 +183,10 @@ async fn run_one(
 }
 
 /// Waits for the events and conditions that follow the binds, so that they count too.
-async fn quiet(test_cluster: &TestCluster, decision_log: &watch::Sender<DecisionLog>) -> Result<ApiCounts> {
+pub(crate) async fn quiet(
+    test_cluster: &TestCluster,
+    decision_log: &watch::Sender<DecisionLog>,
+) -> Result<ApiCounts> {
     let mut last = ApiCounts::read(test_cluster).await?;
     let settling = async {
         loop {
@@ -202,7 +202,7 @@ async fn quiet(test_cluster: &TestCluster, decision_log: &watch::Sender<Decision
     Ok(last)
 }
 
-async fn cost(running: &Running, api: Option<ApiCounts>, pods: usize) -> Cost {
+pub(crate) async fn cost(running: &Running, api: Option<ApiCounts>, pods: usize) -> Cost {
     let pids = Some(running.pids()).filter(|pids| !pids.is_empty());
     let each = |total: f64| total / pods.max(1) as f64;
     Cost {

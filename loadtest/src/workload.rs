@@ -42,7 +42,8 @@ pub(crate) struct Pod {
     pub(crate) entry: Entry,
 }
 
-/// The gang or the spread set that a pod belongs to. Each has a name, and its pods are next to each other.
+/// The gang, spread set or queue that a pod belongs to. Each has a name, and a gang's or a set's pods are next to each
+/// other.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Grouping {
     None,
@@ -50,6 +51,7 @@ pub(crate) enum Grouping {
     Gang(String, usize),
     /// Even over the zones, and no two on a node.
     Spread(String),
+    Queue(String),
 }
 
 /// When and how a pod is created.

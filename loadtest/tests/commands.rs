@@ -66,6 +66,18 @@ fn busy_refuses_bad_flags_before_anything_starts() -> io::Result<()> {
 }
 
 #[test]
+fn sizes_that_queues_could_not_bind_are_refused() -> io::Result<()> {
+    for (line, want) in [
+        ("take-back --nodes 2 --waiting 17", "error: --waiting may be at most 16"),
+        ("queue-tree --nodes 2 --pods 221", "error: 221 pods do not fit on 2 nodes"),
+    ] {
+        let shown = refusal(Command::new(env!("CARGO_BIN_EXE_loadtest")).args(line.split(' ')).output()?);
+        assert!(shown.starts_with(want), "{line}: {shown}");
+    }
+    Ok(())
+}
+
+#[test]
 fn scaling_refuses_a_strategy_given_twice() -> io::Result<()> {
     let args = ["scaling", "workloads/scaling.yaml", "--strategy", "pack,pack", "--dry-run"];
     let shown = refusal(Command::new(env!("CARGO_BIN_EXE_loadtest")).args(args).output()?);

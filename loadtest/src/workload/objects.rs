@@ -1,7 +1,7 @@
 //! A workload's nodes and pods as Kubernetes objects.
 
 use serde_json::{Value, json};
-use ullage_k8s::annotations;
+use ullage_k8s::{annotations, queue::QUEUE_LABEL};
 use ullage_model::resources::{RECLAIMED_MEMORY, RECLAIMED_MILLICPU};
 
 use super::{GPU, Grouping, Node, PODS_PER_NODE, Pod};
@@ -79,6 +79,7 @@ impl Scope {
         }
         match &pod.grouping {
             Grouping::None => {}
+            Grouping::Queue(name) => metadata["labels"] = json!({QUEUE_LABEL: name}),
             Grouping::Gang(name, size) => {
                 metadata["annotations"] = json!({
                     annotations::GROUP: name,

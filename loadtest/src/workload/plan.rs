@@ -76,7 +76,7 @@ fn place(nodes: &[Node], pods: &[Pod]) -> Vec<Option<usize>> {
         }
         let mut round_robin = (next..nodes.len()).chain(0..next);
         let found = match &pods[0].grouping {
-            Grouping::None => {
+            Grouping::None | Grouping::Queue(_) => {
                 round_robin.find(|&index| take(&pods[0], index, &mut free)).map(|index| vec![index])
             }
             Grouping::Spread(name) => {
