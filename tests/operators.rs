@@ -1,11 +1,13 @@
 //! The `operators` tier: the real training-operator, KubeRay and Volcano's controller, set up by the recipes of
-//! docs/using/jobs.md, beside kube-controller-manager and kube-scheduler. The kubelets are simulated.
+//! docs/using/jobs.md, beside kube-controller-manager and kube-scheduler. The kubelets are simulated. [`kueue`]
+//! does the same for docs/using/kueue.md.
 //!
 //! `.ci/run operators` builds them from the Go modules in `operators/tools`.
 
 mod actions;
 mod install;
 mod job;
+mod kueue;
 mod observe;
 mod recipe;
 mod scenarios;
@@ -21,6 +23,11 @@ use self::{
 use crate::harness::run_in_copy;
 
 /// The operators listen on every address, so they run only in a private network.
+async fn in_private_network(test: impl AsyncFnOnce() -> Result<()>) -> Result<()> {
+    let isolate = async |copy: &_| private_network::isolate(copy, WEBHOOK_DIR).await;
+    run_in_copy(private_network::is_isolated(), isolate, test).await
+}
+
 async fn run_scenarios(operator: Operator, section: &str) -> Result<()> {
     let test = async || {
         let mut installation = Installation::start(Recipe::read(operator, section)?).await?;
@@ -39,8 +46,7 @@ async fn run_scenarios(operator: Operator, section: &str) -> Result<()> {
         ensure!(failures.is_empty(), "{section}:\n{}", failures.join("\n"));
         Ok(())
     };
-    let isolate = async |copy: &_| private_network::isolate(copy, WEBHOOK_DIR).await;
-    run_in_copy(private_network::is_isolated(), isolate, test).await
+    in_private_network(test).await
 }
 
 #[tokio::test]
@@ -65,4 +71,10 @@ async fn kuberay() -> Result<()> {
 #[ignore = "tier operators: needs the operators, helm and user namespaces"]
 async fn volcano_controller() -> Result<()> {
     run_scenarios(Operator::Volcano, "Volcano Jobs").await
+}
+
+#[tokio::test]
+#[ignore = "tier operators: needs the operators, helm and user namespaces"]
+async fn under_kueue() -> Result<()> {
+    in_private_network(kueue::run_scenarios).await
 }

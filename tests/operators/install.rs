@@ -1,6 +1,10 @@
 //! A cluster with Ullage and one operator, each set up as its recipe says.
 
-use std::{env, fs, path::Path, process::Command};
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Context, Result, ensure};
 use kube::{
@@ -36,15 +40,7 @@ pub(super) struct Installation {
 
 impl Installation {
     pub(super) async fn start(recipe: Recipe) -> Result<Self> {
-        ensure!(private_network::is_isolated(), "an operator may start only in a private network");
-        let built = env::var("E2E_OPERATORS").context("`.ci/run operators` builds the operators")?;
-        let built = Path::new(&built).join(recipe.operator.name());
-        let source = fs::read_link(built.join("source"))?.display().to_string();
-        ensure!(
-            source.ends_with(&format!("@v{}", recipe.version)),
-            "the manual names another release than {source}"
-        );
-
+        let (program, source) = built(recipe.operator.name(), recipe.version)?;
         let cluster = Cluster::bare().await?;
         let node = |name| SimulatedNode::new(name).resource("cpu", "32").resource("memory", "256Gi");
         let kubelets =
@@ -55,13 +51,13 @@ impl Installation {
             apply(&cluster, &class).await?;
         }
 
-        let mut command = Command::new(built.join("program"));
+        let mut command = Command::new(program);
         match recipe.operator {
             Operator::Training => prepare_training(&cluster, &recipe, &source, &mut command).await?,
             Operator::KubeRay => prepare_kuberay(&cluster, &recipe, &source, &mut command).await?,
             Operator::Volcano => prepare_volcano(&cluster, &recipe, &source, &mut command).await?,
         }
-        let cache_flags = prepare_cache(&cluster, &recipe).await?;
+        let cache_flags = prepare_cache(&cluster, &recipe.values).await?;
         let cache = cluster.start("cache", &[&cache_flags[0], &cache_flags[1]])?;
         let mut processes = vec![cluster.start("scheduler", &[])?];
         for object in &recipe.prerequisites {
@@ -99,10 +95,20 @@ impl Installation {
     }
 }
 
-/// Installs the CRDs and the rights that the chart renders from the recipe's values. Returns the flags that give a cache
+/// The program and the source directory of the operator with this name, which must be of this release.
+pub(super) fn built(name: &str, version: &str) -> Result<(PathBuf, String)> {
+    ensure!(private_network::is_isolated(), "an operator may start only in a private network");
+    let built = env::var("E2E_OPERATORS").context("`.ci/run operators` builds the operators")?;
+    let built = Path::new(&built).join(name);
+    let source = fs::read_link(built.join("source"))?.display().to_string();
+    ensure!(source.ends_with(&format!("@v{version}")), "the manual names another release than {source}");
+    Ok((built.join("program"), source))
+}
+
+/// Installs the CRDs and the rights that the chart renders from `values`. Returns the flags that give a cache
 /// those rights, and the chart's scheduler names.
-async fn prepare_cache(cluster: &Cluster, recipe: &Recipe) -> Result<[String; 2]> {
-    let objects = render(cluster, CHART, &recipe.values).await?;
+pub(super) async fn prepare_cache(cluster: &Cluster, values: &[&str]) -> Result<[String; 2]> {
+    let objects = render(cluster, CHART, values).await?;
     install_rendered_crds(cluster, &objects).await?;
     for object in objects.iter().filter(|it| it["apiVersion"] == "rbac.authorization.k8s.io/v1") {
         apply(cluster, object).await?;
@@ -176,11 +182,11 @@ fn arguments(pod_spec: &Value) -> impl Iterator<Item = &str> {
     pod_spec["containers"][0]["args"].as_array().into_iter().flatten().filter_map(Value::as_str)
 }
 
-fn parse(yaml: &str) -> Result<Vec<Value>> {
+pub(super) fn parse(yaml: &str) -> Result<Vec<Value>> {
     Ok(serde_saphyr::from_multiple(yaml)?)
 }
 
-async fn install_rendered_crds(cluster: &Cluster, objects: &[Value]) -> Result<()> {
+pub(super) async fn install_rendered_crds(cluster: &Cluster, objects: &[Value]) -> Result<()> {
     for crd in objects.iter().filter(|it| it["kind"] == CRD) {
         cluster.sandbox.install_crds(&crd.to_string()).await?;
     }
@@ -203,7 +209,15 @@ pub(super) fn object(api_version: &str, kind: &str, name: &str) -> Value {
 
 /// The API of the object's kind, in the default namespace if the kind has namespaces.
 pub(super) fn api_of(cluster: &Cluster, object: &Value) -> Result<Api<DynamicObject>> {
-    const CLUSTER_SCOPED: [&str; 5] = ["ClusterRole", "ClusterRoleBinding", "Node", "PriorityClass", "Queue"];
+    const CLUSTER_SCOPED: [&str; 7] = [
+        "ClusterQueue",
+        "ClusterRole",
+        "ClusterRoleBinding",
+        "Node",
+        "PriorityClass",
+        "Queue",
+        "ResourceFlavor",
+    ];
     let kind = GroupVersionKind::try_from(serde_json::from_value::<TypeMeta>(object.clone())?)?;
     let resource = ApiResource::from_gvk(&kind);
     if CLUSTER_SCOPED.contains(&&*kind.kind) {

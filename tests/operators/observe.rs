@@ -43,7 +43,7 @@ fn has_gpus(pod: &Pod) -> bool {
     !json!(pod.spec)["containers"][0]["resources"]["limits"][GPU].is_null()
 }
 
-fn not_scheduled(pod: &Pod) -> Option<&PodCondition> {
+pub(super) fn not_scheduled(pod: &Pod) -> Option<&PodCondition> {
     let conditions = pod.status.as_ref()?.conditions.as_ref()?;
     conditions.iter().find(|it| it.type_ == "PodScheduled" && it.status == "False")
 }
