@@ -89,6 +89,10 @@ impl QueueLabels {
     pub(crate) fn update_all(&mut self, store: &PodStore, cluster: &mut ClusterState) {
         self.timers.clear();
         self.relabel(self.pods.keys().cloned().collect(), store, cluster);
+        let occupants = cluster.nodes().flat_map(|(id, _)| cluster.occupants_on(id));
+        for charged in Vec::from_iter(occupants.filter_map(|it| charge_assumed(it, store))) {
+            cluster.apply(Change::Occupant(charged));
+        }
     }
 
     /// Labels the members of the gangs whose PodGroup may have changed.
@@ -160,4 +164,19 @@ impl QueueLabels {
         }
         with_labels(occupant, &KEYS, wanted)
     }
+}
+
+/// A pod that was assumed while there were no queues, with the queue that it will have once it is bound.
+fn charge_assumed(occupant: &Occupant, store: &PodStore) -> Option<Occupant> {
+    let (OccupantKind::AssumedPod(info), tree) = (occupant.kind(), store.queues().tree()) else {
+        return None;
+    };
+    if tree.is_empty() || info.labels.contains_key(QUEUE) {
+        return None;
+    }
+    let pod = store.pod(&occupant.uid).filter(|pod| store.is_queued(pod))?;
+    let of_group = store.group_of(pod).into_iter().flat_map(|it| &it.terms.queue_names);
+    let key = tree.queue_for(of_group.chain(&pod.queue_names), &pod.namespace, &pod.scheduler_name);
+    let opt_out = store.is_non_preemptible(pod).then(|| (NON_PREEMPTIBLE, "true".into()));
+    with_labels(occupant, &KEYS, opt_out.into_iter().chain([(QUEUE, key.unwrap_or(DEFAULT_QUEUE))]).collect())
 }
