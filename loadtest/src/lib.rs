@@ -58,7 +58,8 @@ pub use run::{Options, run};
 pub use scheduler::{SchedulerUnderTest, Scoring, Setup, Strategy};
 pub use simulate::{
     JobOptions, JobReport, SeedOptions, SeedReport, SimulatedBusy, SimulatedBusyOptions, SimulatedScaling,
-    SimulatedScalingOptions, simulate_busy, simulate_jobs, simulate_scaling, simulate_seeds,
+    SimulatedScalingOptions, TeamOptions, TeamReport, simulate_busy, simulate_jobs, simulate_scaling,
+    simulate_seeds, simulate_teams,
 };
 pub use test_cluster::Target;
 pub use trace::{Summary, Trace};

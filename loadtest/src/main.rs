@@ -18,6 +18,7 @@ use clap::{Args, Parser, Subcommand};
 use loadtest::{
     BusyOptions, CallOptions, ChaosOptions, ConformOptions, JobOptions, Launcher, ManyReportersOptions,
     QueueTreeOptions, SeedOptions, SimulatedBusyOptions, SimulatedScalingOptions, TakeBackOptions,
+    TeamOptions,
     colocate::{self, ColocateOptions, Colocation},
 };
 use serde::Serialize;
@@ -151,6 +152,8 @@ enum Simulate {
     Scaling(SimulatedScalingOptions),
     /// GPU use and waiting times for a history of jobs
     Jobs(JobOptions),
+    /// The same history with a column team, with no queues and with one for each team
+    Teams(TeamOptions),
 }
 
 #[derive(Args)]
@@ -234,6 +237,9 @@ impl Simulate {
             }
             Self::Jobs(options) => {
                 common.end(&loadtest::simulate_jobs(&options)?, loadtest::JobReport::passed)
+            }
+            Self::Teams(options) => {
+                common.end(&loadtest::simulate_teams(&options)?, loadtest::TeamReport::passed)
             }
         }
     }

@@ -1,9 +1,11 @@
 //! Runs in the simulator, which needs no control plane.
 
 mod busy;
+mod job_file;
 mod jobs;
 mod scaling;
 mod seeds;
+mod teams;
 
 use std::fmt;
 
@@ -11,9 +13,11 @@ use ullage_simulator::Violation;
 
 pub use self::{
     busy::{SimulatedBusy, SimulatedBusyOptions, simulate_busy},
-    jobs::{JobOptions, JobReport, simulate_jobs},
+    job_file::JobOptions,
+    jobs::{JobReport, simulate_jobs},
     scaling::{SimulatedScaling, SimulatedScalingOptions, simulate_scaling},
     seeds::{SeedOptions, SeedReport, simulate_seeds},
+    teams::{TeamOptions, TeamReport, simulate_teams},
 };
 use crate::Strategy;
 

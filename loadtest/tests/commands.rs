@@ -111,10 +111,14 @@ fn a_dry_run_says_how_the_pods_come() -> io::Result<()> {
 }
 
 fn simulate_jobs(name: &str, history: &str) -> io::Result<Output> {
+    simulate("jobs", name, history)
+}
+
+fn simulate(command: &str, name: &str, history: &str) -> io::Result<Output> {
     let file = format!("{}/{name}.csv", env!("CARGO_TARGET_TMPDIR"));
     fs::write(&file, history)?;
     Command::new(env!("CARGO_BIN_EXE_loadtest"))
-        .args(["simulate", "jobs", &file, "--nodes", "2", "--json"])
+        .args(["simulate", command, &file, "--nodes", "2", "--json"])
         .output()
 }
 
@@ -129,6 +133,29 @@ fn a_job_history_gives_gpu_use_and_waits_by_size() -> io::Result<()> {
     let wait = |size: usize| report["sizes"][size]["meanWaitSeconds"].as_f64().unwrap();
     assert!(wait(0) < 1.0 && wait(1) < 1.0 && (500.0..503.0).contains(&wait(2)), "{report}");
     assert!((report["gpuUse"].as_f64().unwrap() - 0.5).abs() < 0.01, "{report}");
+    Ok(())
+}
+
+#[test]
+fn teams_are_compared_with_and_without_queues() -> io::Result<()> {
+    // The teams ask for as much in all. The first borrows the second's node a minute before that is needed.
+    let history = "team,submit_s,duration_s,gpus\nA B,0,3600,8\nA B,0,3600,8\nc,60,7200,8\n";
+    let output = simulate("teams", "teams", history)?;
+    let report: serde_json::Value = serde_json::from_slice(&output.stdout)?;
+    assert!(output.status.success(), "{report}");
+    assert_eq!(report["guarantees"], serde_json::json!({"A B": 8, "c": 8}));
+    // In minutes: the second team's wait, and the GPU time that is lost.
+    for (index, wait, lost) in [(0, 59.0, 0.0), (1, 59.0, 0.0), (2, 0.0, 8.0), (3, 9.0, 80.0)] {
+        let run = &report["runs"][index];
+        assert_eq!([&run["within"]["jobs"], &run["others"]["jobs"]], [2, 1], "{run}");
+        assert!(
+            (wait..wait + 1.0).contains(&(run["within"]["p95Seconds"].as_f64().unwrap() / 60.0)),
+            "{run}"
+        );
+        assert!((lost..=lost * 1.6).contains(&(run["lostGpuHours"].as_f64().unwrap() * 60.0)), "{run}");
+    }
+    let shown = refusal(simulate("teams", "no-team", "team,submit_s,duration_s,gpus\n,0,1,8\n")?);
+    assert!(shown.contains(".csv:2: team is empty"), "{shown}");
     Ok(())
 }
 

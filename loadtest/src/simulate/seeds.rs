@@ -8,7 +8,7 @@ use std::{
 use indicatif::ProgressBar;
 use serde::Serialize;
 use ullage_sandbox::try_eprintln;
-use ullage_simulator::{Counts, Simulation, Violation, random};
+use ullage_simulator::{Counts, Options, Simulation, Violation, random, scenario::Scenario};
 
 /// So many failing seeds end the run.
 const MAX_FAILURES: usize = 20;
@@ -25,6 +25,9 @@ pub struct SeedOptions {
     /// Stop after this much real time
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     duration: Option<Duration>,
+    /// Fill each seed's cluster, and put its workloads in a tree of queues that changes
+    #[arg(long)]
+    queues: bool,
     /// Print each seed's nodes, and all that happens to them, to standard error
     #[arg(long)]
     show: bool,
@@ -35,6 +38,7 @@ pub struct SeedOptions {
 #[serde(rename_all = "camelCase")]
 pub struct SeedReport {
     first: u32,
+    queues: bool,
     seeds: u64,
     binds: u64,
     counts: Counts,
@@ -46,16 +50,17 @@ pub struct SeedReport {
 pub fn simulate_seeds(options: SeedOptions) -> SeedReport {
     let count = options.count.unwrap_or(if options.duration.is_some() { u32::MAX } else { 1000 });
     let start = Instant::now();
-    let mut report = SeedReport { first: options.first, ..SeedReport::default() };
+    let mut report = SeedReport { first: options.first, queues: options.queues, ..SeedReport::default() };
     let progress = match count {
         _ if options.show => ProgressBar::hidden(),
         u32::MAX => ProgressBar::new_spinner(),
         _ => ProgressBar::new(count.into()),
     };
     for seed in (u64::from(options.first)..).take(count as usize) {
-        let (mut simulation, end) = random::simulation(seed);
+        let generate = if options.queues { random::generate_with_queues } else { random::generate };
+        let (mut simulation, end) = random::simulation(generate(seed));
         if options.show {
-            show(seed, &mut simulation);
+            show(generate(seed), &mut simulation);
         }
         let run = simulation.run_until(end).clone();
         report.seeds += 1;
@@ -75,11 +80,13 @@ pub fn simulate_seeds(options: SeedOptions) -> SeedReport {
     report
 }
 
-fn show(seed: u64, simulation: &mut Simulation) {
-    let (scenario, options) = random::generate(seed);
+fn show((scenario, options): (Scenario, Options), simulation: &mut Simulation) {
     try_eprintln!("{options:?}");
     for node in &scenario.nodes {
         try_eprintln!("{node:?}");
+    }
+    for queue in &scenario.queues {
+        try_eprintln!("{queue:?}");
     }
     simulation.log_to(|at, line| try_eprintln!("{:.3} s: {line}", at.as_secs_f64()));
 }
@@ -93,7 +100,7 @@ impl SeedReport {
 
 impl fmt::Display for SeedReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { first, seeds, binds, counts, failures } = self;
+        let Self { first, queues, seeds, binds, counts, failures } = self;
         let Counts { decisions, refused, preemptions, evictions, reservations, claims, failovers, .. } =
             counts;
         writeln!(f, "{seeds} seed(s) from {first}: {} failed.", failures.len())?;
@@ -106,7 +113,8 @@ impl fmt::Display for SeedReport {
             writeln!(f, "Seed {seed}: {violation}")?;
         }
         if let Some((seed, _)) = failures.first() {
-            writeln!(f, "To see one again: loadtest simulate seeds --first {seed} --count 1 --show")?;
+            let queues = if *queues { " --queues" } else { "" };
+            writeln!(f, "To see one again: loadtest simulate seeds{queues} --first {seed} --count 1 --show")?;
         }
         Ok(())
     }

@@ -124,6 +124,11 @@ impl Replica {
         self.state.set_queue_preemption(preemption);
     }
 
+    /// Sets the date, against which the times in objects are read.
+    pub fn set_date(&mut self, since_epoch: Duration) {
+        self.state.set_date(jiff::Timestamp::UNIX_EPOCH + since_epoch);
+    }
+
     /// Applies one event.
     pub fn observe(&mut self, event: WatchEvent, now: Instant) {
         self.state.handle(event, self.listed_for, now);

@@ -3,10 +3,14 @@
 //! It reads the modelled API server's objects and what the leader publishes, and does its own arithmetic. Nothing here
 //! or below uses Ullage's crates.
 
+mod claims;
 mod fit;
 mod leader;
+mod limits;
+mod plan;
 mod replacement;
 mod safety;
+mod tree;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
@@ -16,14 +20,17 @@ use std::{
 
 use serde::Serialize;
 
-pub(crate) use self::leader::{Published, Reserved};
+pub(crate) use self::leader::{Plan, Published, Reserved};
 use self::{
-    fit::{Occupancy, Victims, Waiting},
+    claims::Claims,
+    fit::{Occupancy, Waiting},
     leader::{Commit, LeaderView},
+    plan::Accepted,
     replacement::Replacements,
+    tree::Tree,
 };
 use crate::{
-    Options,
+    Options, QueuePreemption,
     objects::{Change, Objects, Phase, Pod},
     scenario::Kind,
 };
@@ -49,6 +56,9 @@ const WITHOUT_PREEMPTION: Duration = Duration::from_secs(600);
 /// Evictions must have stopped this long after the last pod finished or a user did anything.
 const CONVERGENCE_DEADLINE: Duration = Duration::from_secs(900);
 
+/// How often a unit preempts in vain before it leaves the other scheduler's pods alone.
+const ATTEMPTS_BESIDE_OTHER_SCHEDULER: u32 = 3;
+
 /// What must hold in every run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[non_exhaustive]
@@ -62,11 +72,21 @@ pub enum Rule {
     /// A running gang's failed member leaves its capacity to its replacement, and the rest of the gang is evicted only if
     /// it has asked for that.
     Replacement,
-    /// Nobody is preempted but for a waiting pod of a higher priority.
+    /// Nobody is preempted but for a waiting pod: of a higher priority, or among queues by a plan that names the victim.
     Victim,
+    /// No bind takes a queue past its limit or goes to a queue that takes no pods, and no pod that its queue could not
+    /// take is `Unschedulable`.
+    Limit,
+    /// No commit takes what other queues have reserved.
+    Reserved,
+    /// Among queues, a preemptor's plan fits, and each of its victims is of a lower priority in the same queue, or has
+    /// borrowed what the preemptor is due and has had its minimum run time.
+    Reclaim,
+    /// A unit within its queue's guarantee does not wait while borrowers could be evicted for it.
+    Guarantee,
     /// What fits, or could fit by preemption, does not wait.
     Progress,
-    /// Contested capacity goes to the highest priority, and then to the oldest.
+    /// Contested capacity goes to the highest priority, and then to the oldest. Among queues, it goes to one within its guarantee before one that is not.
     Order,
     /// Evictions reach a fixed point, the other scheduler's too.
     Convergence,
@@ -114,10 +134,24 @@ struct History {
 
 /// Follows the API server's objects and the leader's published state, and records each broken [`Rule`].
 pub(crate) struct Checker {
+    is_on: bool,
     /// The bound pods, as the API server has them.
     bound: Occupancy,
     leader: LeaderView,
     replacements: Replacements,
+    tree: Tree,
+    /// The earlier trees, each with when it was replaced.
+    past_trees: Vec<(Tree, Duration)>,
+    /// There has been a queue.
+    has_queues: bool,
+    queue_preemption: QueuePreemption,
+    /// The victims of the plans that have been accepted.
+    planned: BTreeSet<u64>,
+    /// By preemptor: its plans that had victims of the other scheduler's.
+    attempts: BTreeMap<u64, u32>,
+    /// When a pod that waited at the last outside change last made one of its few such plans. Under a limit, pods make
+    /// them one after another.
+    last_attempt: Duration,
     /// By workload.
     histories: Vec<History>,
     /// The workloads that have a pod with no node, each with how many.
@@ -151,9 +185,17 @@ fn is_within(then: Option<Duration>, time: Duration, now: Duration) -> bool {
 impl Checker {
     pub(crate) fn new(objects: &Objects, options: &Options) -> Self {
         let mut checker = Self {
+            is_on: options.is_checked,
             bound: Occupancy::new(objects),
             leader: LeaderView::new(objects),
             replacements: Replacements::default(),
+            tree: Tree::new(objects),
+            past_trees: Vec::new(),
+            has_queues: false,
+            queue_preemption: options.queue_preemption,
+            planned: BTreeSet::new(),
+            attempts: BTreeMap::new(),
+            last_attempt: Duration::ZERO,
             histories: Vec::new(),
             waiting: BTreeMap::new(),
             partial_gangs: BTreeMap::new(),
@@ -180,10 +222,6 @@ impl Checker {
         &self.violations
     }
 
-    pub(crate) fn gpus_in_use(&self) -> i64 {
-        self.bound.total().gpus
-    }
-
     pub(crate) fn violated(&mut self, rule: Rule, message: String, now: Duration) {
         if self.violations.len() < MAX_VIOLATIONS {
             self.violations.push(Violation { rule, millis: now.as_millis() as u64, message });
@@ -197,6 +235,9 @@ impl Checker {
     }
 
     pub(crate) fn note_change(&mut self, change: &Change, objects: &Objects, now: Duration) {
+        if !self.is_on {
+            return;
+        }
         self.histories.resize(objects.controllers.len(), History::default());
         match change {
             Change::Node(index, node) => {
@@ -215,14 +256,38 @@ impl Checker {
                 }
                 self.note_pod(before.as_deref(), after.as_deref(), objects, now);
             }
+            Change::Queue(..) => {
+                let last = std::mem::replace(&mut self.tree, Tree::new(objects));
+                self.past_trees.push((last, now));
+                self.has_queues = true;
+                self.last_outside_change = now;
+                self.last_change = self.last_change.max(now + self.tree.longest_min_runtime());
+            }
             Change::Claim { workload, .. } => self.histories[*workload].changed = Some(now),
             Change::Budget { .. } | Change::Job { .. } | Change::Volume { .. } => {}
         }
         self.last_change = self.last_change.max(now);
     }
 
+    /// What `violation` finds under the present tree, if it finds something under every tree of the last `lag`.
+    fn under_every_tree(
+        &self,
+        lag: Duration,
+        now: Duration,
+        violation: impl Fn(&Tree) -> Option<String>,
+    ) -> Option<String> {
+        if !self.has_queues {
+            return None;
+        }
+        let mut recent = self.past_trees.iter().filter(|(_, until)| now < *until + lag);
+        violation(&self.tree).filter(|_| recent.all(|(tree, _)| violation(tree).is_some()))
+    }
+
     /// Ullage is about to evict a pod that runs.
     pub(crate) fn note_eviction(&mut self, pod: &Pod, reason: &str, objects: &Objects, now: Duration) {
+        if !self.is_on {
+            return;
+        }
         let (victim, is_preemption) = (objects.spec(pod.workload), reason == "Preempted");
         let has_started = std::mem::take(&mut self.histories[pod.workload].has_started);
         if !is_preemption && !victim.evicts_if_broken && (has_started || reason == "BrokenGang") {
@@ -232,19 +297,23 @@ impl Checker {
         let history = &self.histories[pod.workload];
         let is_gang_being_evicted =
             matches!(victim.kind, Kind::Gang { .. }) && is_within(history.evicted, LAG, now);
+        // Among queues, priorities are checked with the plan.
+        let above = if self.has_queues { i32::MIN } else { victim.priority };
         let could_be_for = |(workload, history): (usize, &History)| {
             let spec = objects.spec(workload);
             (self.waiting.contains_key(&workload) || is_within(history.waited, self.reaction, now))
-                && spec.priority > victim.priority
+                && spec.priority > above
                 && !spec.never_preempts
         };
         let violation = if !is_preemption || is_gang_being_evicted {
             None
         } else if !self.histories.iter().enumerate().rev().any(could_be_for) {
             Some("no higher priority waits")
+        } else if self.has_queues && !self.planned.contains(&pod.id) {
+            Some("no plan names it")
         } else {
             let since = now.saturating_sub(self.reaction);
-            (!self.leader.has_had_preemptor_above(victim.priority, since))
+            (!self.leader.has_had_preemptor_above(above, since))
                 .then_some("no higher priority has capacity reserved")
         };
         if let Some(why) = violation {
@@ -260,13 +329,17 @@ impl Checker {
     }
 
     fn check_convergence(&mut self, victim: &str, now: Duration) {
-        if now > self.last_outside_change.max(self.last_fault.unwrap_or_default()) + CONVERGENCE_DEADLINE {
+        let since = self.last_outside_change.max(self.last_attempt).max(self.last_fault.unwrap_or_default());
+        if now > since + CONVERGENCE_DEADLINE {
             self.violated(Rule::Convergence, format!("{victim} is still being evicted"), now);
         }
     }
 
     /// Ullage has made a decision or a request.
     pub(crate) fn note_work(&mut self, what: &str, objects: &Objects, now: Duration) {
+        if !self.is_on {
+            return;
+        }
         self.last_work = now;
         if now < self.last_change + AT_REST {
             return;
@@ -287,16 +360,41 @@ impl Checker {
 
     /// One change to what the leader publishes.
     pub(crate) fn see(&mut self, seen: Published, objects: &Objects, now: Duration) {
+        if !self.is_on {
+            return;
+        }
         if let Some(commit) = self.leader.take_commit_before(&seen, objects) {
             self.check_commit(&commit, objects, now);
         }
+        if let Some(plan) = self.leader.take_plan_before(&seen, objects) {
+            let accepted =
+                Accepted { plan: &plan, leader: &self.leader, mode: self.queue_preemption, objects, now };
+            if let Some(why) = self.under_every_tree(self.reaction, now, |tree| accepted.violation(tree)) {
+                let pod = plan.pods[0].0;
+                let name = &objects.spec(self.leader.workload_of(pod)).name;
+                self.violated(Rule::Reclaim, format!("pod {pod} of {name} preempts: {why}"), now);
+            }
+        }
         match seen {
+            Published::Accepted(ref plan) if self.has_queues => self.note_plan(plan, objects, now),
             Published::Gone(pod) => self.replacements.note_gone(pod, self.leader.occupancy(), now),
             Published::Node { node, is_cordoned: true } => self.replacements.forget_node(node),
             Published::NewLeader => self.replacements.forget(None),
             _ => {}
         }
         self.leader.apply(seen, objects, now);
+    }
+
+    fn note_plan(&mut self, plan: &Plan, objects: &Objects, now: Duration) {
+        self.planned.extend(&plan.victims);
+        let is_foreign = |&pod| objects.spec(self.leader.workload_of(pod)).is_for_other_scheduler;
+        if let Some(pod) = objects.pods.get(&plan.pods[0].0).filter(|_| plan.victims.iter().any(is_foreign)) {
+            let attempts = self.attempts.entry(pod.id).or_default();
+            *attempts += 1;
+            if *attempts <= ATTEMPTS_BESIDE_OTHER_SCHEDULER && pod.created <= self.last_outside_change {
+                self.last_attempt = now;
+            }
+        }
     }
 
     pub(crate) fn check_progress(&mut self, objects: &Objects, now: Duration) {
@@ -313,19 +411,29 @@ impl Checker {
         self.last_check = now;
         let mut found = Vec::new();
         let reserved = self.leader.reserved();
-        let units = self.waiting.keys().flat_map(|&it| Waiting::of(it, &self.bound, objects));
+        let units = Vec::from_iter(self.waiting.keys().flat_map(|&it| Waiting::of(it, &self.bound, objects)));
+        let claims = Claims { tree: &self.tree, occupancy: &self.bound, reserved: &reserved, objects };
         let mut seen = HashSet::new();
-        for unit in units.filter(|unit| {
+        for unit in units.iter().filter(|unit| {
             unit.equivalence_key(objects).is_none_or(|equivalence_key| seen.insert(equivalence_key))
         }) {
-            for (victims, how) in [(Victims::None, "fits"), (Victims::Lower, "could preempt")] {
-                let has_given_up = victims == Victims::Lower && unit.has_given_up_preempting(objects);
-                if !has_given_up && unit.fits(&self.bound, &reserved, victims, objects) {
-                    found.push((Rule::Progress, format!("{} {how}, and waits", unit.describe(objects))));
-                    break;
-                }
-            }
+            let (rule, how) = if claims.fits(unit) {
+                (Rule::Progress, "fits")
+            } else if unit.has_given_up_preempting(objects) {
+                continue;
+            } else if claims.could_preempt(unit) {
+                (Rule::Progress, "could preempt")
+            } else if self.queue_preemption != QueuePreemption::Off && claims.could_take_back(unit) {
+                (Rule::Guarantee, "could take back what its queue has lent")
+            } else {
+                continue;
+            };
+            found.push((rule, format!("{} {how}, and waits", unit.describe(objects))));
         }
+        found.extend(
+            limits::wrongly_unschedulable(&self.tree, &units, &self.bound, objects)
+                .map(|it| (Rule::Limit, it)),
+        );
         for reservation in reserved {
             let is_for = |&workload: &usize| reservation.gang.as_ref() == Some(&objects.spec(workload).name);
             if !reservation.is_for_starving || !self.waiting.keys().any(is_for) {
@@ -389,9 +497,16 @@ impl Checker {
         match [before, after].map(|pod| pod.and_then(Pod::occupies)) {
             [None, Some(node)] => {
                 let cordoned_since = self.cordoned.get(&node).copied();
+                let violation = || {
+                    let on_node =
+                        safety::violation_in_bind(pod, node, &self.bound, cordoned_since, objects, now);
+                    let in_queue =
+                        |tree: &Tree| limits::violation_in_bind(tree, pod, node, &self.bound, objects);
+                    let on_node = on_node.map(|(rule, why)| (rule, why.to_string()));
+                    on_node.or_else(|| Some((Rule::Limit, self.under_every_tree(2 * LAG, now, in_queue)?)))
+                };
                 if before.is_some()
-                    && let Some((rule, why)) =
-                        safety::violation_in_bind(pod, node, &self.bound, cordoned_since, objects, now)
+                    && let Some((rule, why)) = violation()
                 {
                     self.violated(
                         rule,
@@ -399,6 +514,8 @@ impl Checker {
                         now,
                     );
                 }
+                // The end of a minimum run time is a change too.
+                self.last_change = self.last_change.max(now + self.tree.longest_min_runtime());
                 self.bound.add(pod.id, pod.workload, node, objects);
             }
             [Some(_), None] => self.bound.remove(pod.id, objects),
@@ -453,10 +570,17 @@ impl Checker {
         if !may_go_first
             && !is_within(self.last_fault, AFTER_FAULT, now)
             && !is_within(self.last_conflict, AFTER_CONFLICT, now)
+            && !is_within(self.past_trees.last().map(|it| it.1), LAG, now)
         {
             let has_changed_lately = |workload: usize| is_within(self.histories[workload].changed, LAG, now);
-            more_urgent_units =
-                safety::more_urgent_units(commit, &self.leader, &self.waiting, has_changed_lately, objects);
+            more_urgent_units = safety::more_urgent_units(
+                commit,
+                &self.leader,
+                &self.tree,
+                &self.waiting,
+                has_changed_lately,
+                objects,
+            );
         }
         self.leader.assume(commit, objects);
         // A gang that was left partially bound may take any reservation but a preemptor's.
@@ -469,9 +593,16 @@ impl Checker {
         }
         let view = self.leader.occupancy();
         let reserved = self.leader.reserved();
-        if let Some(unit) =
-            more_urgent_units.iter().find(|it| !it.fits(view, &reserved, Victims::None, objects))
-        {
+        let claims = Claims { tree: &self.tree, occupancy: view, reserved: &reserved, objects };
+        let passed_over = more_urgent_units.iter().find(|it| !claims.fits(it));
+        let takes_reserved = self.under_every_tree(self.reaction, now, |tree| {
+            limits::takes_reserved(tree, commit, view, &reserved, objects)
+                .then(|| format!("{} takes what other queues have reserved", spec.name))
+        });
+        if let Some(message) = takes_reserved {
+            self.violated(Rule::Reserved, message, now);
+        }
+        if let Some(unit) = passed_over {
             let message = format!("{} takes capacity that {} waited for", spec.name, unit.describe(objects));
             self.violated(Rule::Order, message, now);
         }

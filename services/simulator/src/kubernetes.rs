@@ -1,6 +1,6 @@
 //! A model of the API server's objects, and of the kubelets and controllers that act on them.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
 use crate::{
     clock::Clock,
@@ -26,7 +26,6 @@ pub(crate) enum Refusal {
 /// The modelled API server, kubelets and controllers.
 pub(crate) struct Kubernetes {
     objects: Objects,
-    by_name: BTreeMap<String, usize>,
     grace: Duration,
     last_pod: PodId,
     /// The changes that have not been sent to any watch yet.
@@ -37,9 +36,9 @@ impl Kubernetes {
     pub(crate) fn new(scenario: &Scenario, grace: Duration, clock: &mut Clock) -> Self {
         let nodes =
             scenario.nodes.iter().map(|node| NodeState { spec: node.clone(), ..NodeState::default() });
-        let objects = Objects { nodes: nodes.collect(), ..Objects::default() };
-        let mut kubernetes =
-            Self { objects, by_name: BTreeMap::new(), grace, last_pod: 0, changes: Vec::new() };
+        let queues = scenario.queues.iter().map(|queue| (queue.name.clone(), queue.clone())).collect();
+        let objects = Objects { nodes: nodes.collect(), queues, ..Objects::default() };
+        let mut kubernetes = Self { objects, grace, last_pod: 0, changes: Vec::new() };
         for workload in &scenario.workloads {
             kubernetes.create(workload.clone(), clock);
         }
@@ -59,7 +58,7 @@ impl Kubernetes {
         match action {
             Action::Create(workload) => self.create(workload, clock),
             Action::Delete(name) => {
-                let Some(&index) = self.by_name.get(&name) else { return };
+                let Some(&index) = self.objects.by_name.get(&name) else { return };
                 self.objects.controllers[index].is_deleted = true;
                 self.changes.extend(self.objects.controllers[index].job(index));
                 for id in self.pods_of(&name) {
@@ -67,7 +66,7 @@ impl Kubernetes {
                 }
             }
             Action::Complete(name) => {
-                let Some(&index) = self.by_name.get(&name) else { return };
+                let Some(&index) = self.objects.by_name.get(&name) else { return };
                 self.objects.controllers[index].is_complete = true;
                 self.changes.extend(self.objects.controllers[index].job(index));
                 for id in self.pods_of(&name) {
@@ -87,6 +86,15 @@ impl Kubernetes {
             Action::DeletePod(name) => {
                 if let Some(id) = self.running_pod_of(&name) {
                     self.delete(id, clock);
+                }
+            }
+            Action::SetQueue(queue) => {
+                self.objects.queues.insert(queue.name.clone(), queue.clone());
+                self.changes.push(Change::Queue(queue.name.clone(), Some(queue.into())));
+            }
+            Action::DeleteQueue(name) => {
+                if self.objects.queues.remove(&name).is_some() {
+                    self.changes.push(Change::Queue(name, None));
                 }
             }
             Action::Relabel(node) => self.change_node(node, |node| node.revision += 1),
@@ -122,7 +130,7 @@ impl Kubernetes {
         &mut self,
         id: PodId,
         node: usize,
-        (term, next_in_commit, minimum): (u64, Option<PodId>, Option<u32>),
+        (term, next_in_commit, minimum, queue): (u64, Option<PodId>, Option<u32>, Option<String>),
         clock: &mut Clock,
     ) -> Result<(), Refusal> {
         let workload =
@@ -137,7 +145,9 @@ impl Kubernetes {
         }
         self.change_pod(id, |pod| {
             pod.node = Some(node);
+            pod.bound = Some(clock.now);
             pod.term = Some(term);
+            pod.charged_queue = queue;
             pod.next_in_commit = next_in_commit;
             pod.minimum_at_commit = minimum;
             pod.unscheduled = None;
@@ -205,7 +215,8 @@ impl Kubernetes {
     }
 
     fn pods_of(&self, name: &str) -> Vec<PodId> {
-        self.by_name
+        self.objects
+            .by_name
             .get(name)
             .into_iter()
             .flat_map(|&index| &self.objects.controllers[index].pods)
@@ -221,7 +232,7 @@ impl Kubernetes {
     fn create(&mut self, spec: Workload, clock: &mut Clock) {
         let index = self.objects.controllers.len();
         let running_on = spec.running_on.clone();
-        self.by_name.insert(spec.name.clone(), index);
+        self.objects.by_name.insert(spec.name.clone(), index);
         let claims = vec![Claim::default(); if spec.has_claims { spec.replicas } else { 0 }];
         self.objects.controllers.push(Controller { spec, claims, ..Controller::default() });
         self.changes.extend(self.objects.controllers[index].job(index));
@@ -254,7 +265,8 @@ impl Kubernetes {
 
     fn add_pod(&mut self, workload: usize, ordinal: usize, node: Option<usize>, clock: &Clock) -> PodId {
         self.last_pod += 1;
-        let pod = Pod { id: self.last_pod, workload, ordinal, node, created: clock.now, ..Pod::default() };
+        let (created, bound) = (clock.now, node.map(|_| clock.now));
+        let pod = Pod { id: self.last_pod, workload, ordinal, node, created, bound, ..Pod::default() };
         self.objects.controllers[workload].pods.insert(pod.id);
         self.changes.push(Change::Pod { before: None, after: Some(pod.clone().into()) });
         self.objects.pods.insert(pod.id, pod);

@@ -8,6 +8,7 @@ pub mod busy;
 mod check;
 mod clock;
 mod event;
+pub mod history;
 mod kubernetes;
 pub mod manifest;
 mod objects;
@@ -22,7 +23,7 @@ mod ullage;
 mod world;
 
 pub use check::{Rule, Violation};
-pub use options::{Cost, Fault, Options};
+pub use options::{Cost, Fault, Options, QueuePreemption};
 pub use report::{Counts, Report, Started};
 pub use simulation::Simulation;
 pub use ullage_engine::Strategy;

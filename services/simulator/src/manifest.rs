@@ -1,8 +1,10 @@
 //! A scenario's objects as Kubernetes' API has them.
 
+use std::collections::BTreeMap;
+
 use serde_json::{Value, json};
 
-use crate::scenario::{Amounts, Kind, Node, Topology, Workload};
+use crate::scenario::{Amounts, Kind, Node, Queue, Quota, Resource, Topology, Workload};
 
 /// Of every pod, claim and budget.
 pub const NAMESPACE: &str = "default";
@@ -66,6 +68,9 @@ pub fn pod(workload: &Workload, name: &str, scheduler_name: &str) -> Value {
             metadata["annotations"]["ullage.dev/required-topology"] = RACK.into();
         }
     }
+    if let Some(queue) = &workload.queue {
+        metadata["labels"]["ullage.dev/queue"] = queue.as_str().into();
+    }
     if let Some(zone) = workload.zone {
         spec["nodeSelector"] = json!({ZONE: format!("z{zone}")});
     }
@@ -97,6 +102,39 @@ pub fn budget(workload: &Workload) -> Option<Value> {
         "metadata": {"namespace": NAMESPACE, "name": workload.name},
         "spec": {"maxUnavailable": workload.max_unavailable?, "selector": selector(workload)},
     }))
+}
+
+pub(crate) fn queue(queue: &Queue) -> Value {
+    let mut spec = quota(&queue.quota);
+    let pools = queue.pools.iter().map(|(zone, amounts)| {
+        let mut pool = quota(amounts);
+        pool["name"] = format!("z{zone}").into();
+        pool["nodeSelector"] = json!({ZONE: format!("z{zone}")});
+        pool
+    });
+    spec["pools"] = pools.collect();
+    if let Some(parent) = &queue.parent {
+        spec["parent"] = parent.as_str().into();
+    }
+    if let Some(weight) = queue.weight {
+        spec["weight"] = weight.into();
+    }
+    if let Some(time) = queue.min_runtime {
+        spec["minRuntime"] = format!("{}s", time.as_secs()).into();
+    }
+    let metadata = json!({"name": queue.name, "uid": queue.name});
+    json!({"apiVersion": "ullage.dev/v1alpha1", "kind": "Queue", "metadata": metadata, "spec": spec})
+}
+
+fn quota(Quota { guaranteed, reserved, limit }: &Quota) -> Value {
+    let quantities = |amounts: &BTreeMap<Resource, i64>| {
+        Value::from_iter(amounts.iter().map(|(resource, amount)| match resource {
+            Resource::Cpu => ("cpu", format!("{amount}m")),
+            Resource::Memory => ("memory", format!("{amount}Mi")),
+            Resource::Gpu => (GPU, amount.to_string()),
+        }))
+    };
+    json!({"guaranteed": quantities(guaranteed), "reserved": quantities(reserved), "limit": quantities(limit)})
 }
 
 /// A class whose volumes are made once a pod has been given a node.

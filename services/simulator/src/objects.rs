@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use crate::scenario::{Kind, Node, Workload};
+use crate::scenario::{Kind, Node, Queue, Workload};
 
 pub(crate) type PodId = u64;
 /// A reason and a message.
@@ -15,7 +15,10 @@ pub(crate) type Condition = (String, String);
 pub(crate) struct Objects {
     pub(crate) nodes: Vec<NodeState>,
     pub(crate) controllers: Vec<Controller>,
+    /// Each workload's index.
+    pub(crate) by_name: BTreeMap<String, usize>,
     pub(crate) pods: BTreeMap<PodId, Pod>,
+    pub(crate) queues: BTreeMap<String, Queue>,
 }
 
 #[derive(Clone, Default)]
@@ -62,12 +65,14 @@ pub(crate) struct Pod {
     pub(crate) version: u64,
     pub(crate) created: Duration,
     pub(crate) node: Option<usize>,
+    pub(crate) bound: Option<Duration>,
     pub(crate) phase: Phase,
     pub(crate) is_terminating: bool,
     /// From its Binding's annotations.
     pub(crate) term: Option<u64>,
     pub(crate) next_in_commit: Option<PodId>,
     pub(crate) minimum_at_commit: Option<u32>,
+    pub(crate) charged_queue: Option<String>,
     /// The kubelet found no room for the pod.
     pub(crate) is_rejected: bool,
     pub(crate) unscheduled: Option<Condition>,
@@ -87,6 +92,8 @@ pub(crate) enum Phase {
 /// One write to the API server's objects.
 pub(crate) enum Change {
     Node(usize, NodeState),
+    /// With `None` if the queue of this name is gone.
+    Queue(String, Option<Box<Queue>>),
     Pod {
         before: Option<Box<Pod>>,
         after: Option<Box<Pod>>,
@@ -160,6 +167,10 @@ impl Objects {
         &self.controllers[workload].spec
     }
 
+    pub(crate) fn zone(&self, node: usize) -> u32 {
+        self.nodes[node].spec.zone
+    }
+
     /// The changes that build these objects from nothing.
     pub(crate) fn list(&self) -> impl Iterator<Item = Change> {
         let nodes = self.nodes.iter().cloned().enumerate().map(|(index, node)| Change::Node(index, node));
@@ -178,6 +189,7 @@ impl Objects {
         });
         let pods =
             self.pods.values().map(|pod| Change::Pod { before: None, after: Some(pod.clone().into()) });
-        nodes.chain(of_controllers).chain(pods)
+        let queues = self.queues.values().map(|it| Change::Queue(it.name.clone(), Some(it.clone().into())));
+        nodes.chain(queues).chain(of_controllers).chain(pods)
     }
 }

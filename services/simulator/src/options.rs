@@ -21,8 +21,14 @@ pub struct Options {
     pub reserve_after: Duration,
     /// The cache's `--reserve-time`.
     pub reserve_time: Duration,
+    /// The cache's `--queue-preemption`.
+    pub queue_preemption: QueuePreemption,
     /// How often the cache looks at its timers.
     pub tick: Duration,
+    /// If this is more than `tick`, a cache that gets no input looks ever less often, down to once in this time.
+    pub idle_tick: Duration,
+    /// The checker watches the run.
+    pub is_checked: bool,
     /// A request to the API server takes up to this long each way, and so does a watch event.
     pub api_delay: Duration,
     /// A message between the cache and a scheduler takes up to this long.
@@ -37,6 +43,15 @@ pub struct Options {
     pub lead_in: Duration,
     /// The faults to inject, each with its time.
     pub faults: Vec<(Duration, Fault)>,
+}
+
+/// What a queue may preempt other queues' pods for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum QueuePreemption {
+    Off,
+    Guaranteed,
+    Share,
 }
 
 /// How much virtual time Ullage's own work takes.
@@ -73,7 +88,10 @@ impl Default for Options {
             cost: Cost::Counted(Duration::from_micros(20)),
             reserve_after: Duration::from_secs(60),
             reserve_time: Duration::from_secs(600),
+            queue_preemption: QueuePreemption::Guaranteed,
             tick: Duration::from_millis(100),
+            idle_tick: Duration::ZERO,
+            is_checked: true,
             api_delay: Duration::from_millis(2),
             stream_delay: Duration::from_micros(200),
             grace: Duration::from_secs(1),

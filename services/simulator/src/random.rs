@@ -1,5 +1,7 @@
 //! Small, crowded clusters that a seed makes up, with the faults that go with them.
 
+mod queues;
+
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -12,11 +14,17 @@ use crate::{
 /// How long a run goes on after its last step, so that evictions which never stop and work at rest show.
 const RUN_AFTER_LAST_STEP: Duration = Duration::from_secs(1500);
 
-/// The seed's simulation, and the time at which it ends.
-pub fn simulation(seed: u64) -> (Simulation, Duration) {
-    let (scenario, options) = generate(seed);
+/// The simulation of a generated scenario, and the time at which it ends.
+pub fn simulation((scenario, options): (Scenario, Options)) -> (Simulation, Duration) {
     let end = scenario.steps.last().map_or(Duration::ZERO, |(at, _)| *at) + RUN_AFTER_LAST_STEP;
     (Simulation::new(scenario, options), end)
+}
+
+/// What [`generate`] gives for the seed, on a full cluster and in a tree of queues that changes.
+pub fn generate_with_queues(seed: u64) -> (Scenario, Options) {
+    let (mut scenario, mut options) = generate(seed);
+    queues::add(&mut scenario, &mut options, &mut Rng::with_seed(seed).fork());
+    (scenario, options)
 }
 
 /// Bursts of changes, with pauses between them in which the cluster can come to rest.

@@ -17,8 +17,6 @@ pub struct Report {
     pub scheduler_cpu: Duration,
     /// Each pod that has been bound, in order.
     pub started: Vec<Started>,
-    /// The GPUs of the pods on nodes, summed over virtual time.
-    pub gpu_seconds: f64,
     /// The first few broken rules.
     pub violations: Vec<Violation>,
 }
@@ -60,6 +58,10 @@ pub struct Started {
     pub created: Duration,
     /// When it was bound.
     pub bound: Duration,
+    /// When it left its node, if it has.
+    pub ended: Option<Duration>,
+    /// It ran to its end.
+    pub has_succeeded: bool,
 }
 
 impl AddAssign for Counts {

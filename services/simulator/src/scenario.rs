@@ -1,6 +1,7 @@
 //! What a cluster has at the start, and what happens to it. Nothing here comes from the scheduler's own model.
 
 use std::{
+    collections::BTreeMap,
     iter::Sum,
     ops::{Add, Sub},
     time::Duration,
@@ -11,6 +12,8 @@ use std::{
 pub struct Scenario {
     /// Other parts name a node by its index here.
     pub nodes: Vec<Node>,
+    /// The queues that exist before any scheduler starts.
+    pub queues: Vec<Queue>,
     /// The workloads that exist before any scheduler starts.
     pub workloads: Vec<Workload>,
     /// In order of time, which counts from when the first workloads have been decided.
@@ -24,6 +27,41 @@ pub struct Amounts {
     pub millicpu: i64,
     pub memory_mib: i64,
     pub gpus: i64,
+}
+
+/// One of the resources in [`Amounts`], in the same unit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[allow(missing_docs)]
+pub enum Resource {
+    Cpu,
+    Memory,
+    Gpu,
+}
+
+/// One of Ullage's own Queues.
+#[derive(Clone, Debug, Default)]
+pub struct Queue {
+    /// Unique among the queues that exist at one time.
+    pub name: String,
+    /// The name of its parent, which need not exist.
+    pub parent: Option<String>,
+    /// Its amounts in the whole cluster.
+    pub quota: Quota,
+    /// Its node pools, each of which is a zone.
+    pub pools: BTreeMap<u32, Quota>,
+    /// `None` is the default.
+    pub weight: Option<u32>,
+    /// `None` is the parent's.
+    pub min_runtime: Option<Duration>,
+}
+
+/// A queue's amounts of the resources that it names.
+#[derive(Clone, Debug, Default)]
+#[allow(missing_docs)]
+pub struct Quota {
+    pub guaranteed: BTreeMap<Resource, i64>,
+    pub reserved: BTreeMap<Resource, i64>,
+    pub limit: BTreeMap<Resource, i64>,
 }
 
 /// A Node.
@@ -47,6 +85,8 @@ pub struct Workload {
     pub replicas: usize,
     /// What each pod asks for.
     pub requests: Amounts,
+    /// The queue that its pods name.
+    pub queue: Option<String>,
     /// The workload's pods' priority.
     pub priority: i32,
     /// The workload's pods have `preemptionPolicy: Never`.
@@ -121,9 +161,32 @@ pub enum Action {
     Drain(usize),
     /// Uncordons the node.
     Uncordon(usize),
+    /// Creates a queue, or replaces the one of its name.
+    SetQueue(Queue),
+    /// Deletes the queue of this name.
+    DeleteQueue(String),
+}
+
+impl Resource {
+    /// Every resource.
+    pub const ALL: [Self; 3] = [Self::Cpu, Self::Memory, Self::Gpu];
 }
 
 impl Amounts {
+    /// The amount of one resource.
+    pub fn of(self, resource: Resource) -> i64 {
+        match resource {
+            Resource::Cpu => self.millicpu,
+            Resource::Memory => self.memory_mib,
+            Resource::Gpu => self.gpus,
+        }
+    }
+
+    /// So many times each amount.
+    pub fn times(self, count: i64) -> Self {
+        Self { millicpu: self.millicpu * count, memory_mib: self.memory_mib * count, gpus: self.gpus * count }
+    }
+
     /// With 4 GiB for each CPU.
     pub fn of_cpu(millicpu: i64) -> Self {
         Self { millicpu, memory_mib: millicpu * 4096 / 1000, gpus: 0 }

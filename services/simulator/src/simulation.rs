@@ -1,6 +1,6 @@
 //! The event loop.
 
-use std::time::Duration;
+use std::{collections::HashMap, time::Duration};
 
 use crate::{
     Fault, Options, Report, Started,
@@ -8,7 +8,7 @@ use crate::{
     clock::Clock,
     event::Event,
     kubernetes::Kubernetes,
-    objects::Change,
+    objects::{Change, Phase, Pod, PodId},
     other_scheduler,
     scenario::{Action, Scenario},
     translate::Translator,
@@ -26,6 +26,8 @@ pub struct Simulation {
     caches: Vec<Cache>,
     schedulers: Vec<Scheduler>,
     term: u64,
+    /// For each pod that was bound and is on its node: its index in the report's `started`.
+    started: HashMap<PodId, usize>,
     /// `None` while the other scheduler has no workload, and else whether it is about to try its pods.
     is_other_scheduler_due: Option<bool>,
 }
@@ -48,7 +50,9 @@ impl Simulation {
         let translator = Translator::new(&scenario.nodes);
         let checker = Checker::new(kubernetes.objects(), &options);
         clock.after(Duration::ZERO, Event::Election);
-        clock.after(CHECK_PERIOD, Event::Check);
+        if options.is_checked {
+            clock.after(CHECK_PERIOD, Event::Check);
+        }
         for (at, action) in scenario.steps {
             clock.after(options.lead_in + at, Event::Step(action.into()));
         }
@@ -66,6 +70,7 @@ impl Simulation {
             caches,
             schedulers,
             term: 0,
+            started: HashMap::new(),
             is_other_scheduler_due: has_other_scheduler.then_some(false),
         }
     }
@@ -77,12 +82,7 @@ impl Simulation {
 
     /// Plays on until this virtual time.
     pub fn run_until(&mut self, end: Duration) -> &Report {
-        loop {
-            let before = self.world.clock.now;
-            let event = self.world.clock.next(end);
-            let gpus = self.world.checker.gpus_in_use() as f64;
-            self.world.report.gpu_seconds += gpus * (self.world.clock.now - before).as_secs_f64();
-            let Some(event) = event else { break };
+        while let Some(event) = self.world.clock.next(end) {
             self.handle(event);
             for change in self.world.kubernetes.take_changes() {
                 self.publish(&change);
@@ -132,22 +132,16 @@ impl Simulation {
     }
 
     fn publish(&mut self, change: &Change) {
+        if let Change::Pod { before: Some(before), after } = change {
+            self.report_pod(before, after.as_deref());
+        }
         let world = &mut self.world;
         match change {
             Change::Pod { after: Some(pod), .. } => world.log(|objects| pod.describe(objects)),
             Change::Pod { before: Some(pod), .. } => world.log(|_| format!("pod {} is gone", pod.id)),
             _ => {}
         }
-        let objects = world.kubernetes.objects();
-        let now = world.clock.now;
-        world.checker.note_change(change, objects, now);
-        if let Change::Pod { before: Some(before), after: Some(pod) } = change
-            && let (None, Some(node)) = (before.node, pod.node)
-            && !pod.is_rejected
-        {
-            let workload = objects.spec(pod.workload).name.clone();
-            world.report.started.push(Started { workload, node, created: pod.created, bound: now });
-        }
+        world.checker.note_change(change, world.kubernetes.objects(), world.clock.now);
         for cache in &mut self.caches {
             cache.send_watch_event(change, world);
         }
@@ -155,6 +149,31 @@ impl Simulation {
             self.is_other_scheduler_due = Some(true);
             let delay = world.clock.up_to(2 * world.options.api_delay);
             world.clock.after(delay, Event::OtherScheduler);
+        }
+    }
+
+    fn report_pod(&mut self, before: &Pod, after: Option<&Pod>) {
+        let World { report, kubernetes, clock, .. } = &mut self.world;
+        match (before.node, after.and_then(Pod::occupies)) {
+            (None, Some(node)) => {
+                self.started.insert(before.id, report.started.len());
+                report.started.push(Started {
+                    workload: kubernetes.objects().spec(before.workload).name.clone(),
+                    node,
+                    created: before.created,
+                    bound: clock.now,
+                    ended: None,
+                    has_succeeded: false,
+                });
+            }
+            (Some(_), None) => {
+                if let Some(index) = self.started.remove(&before.id) {
+                    report.started[index].ended = Some(clock.now);
+                    report.started[index].has_succeeded =
+                        after.is_some_and(|it| it.phase == Phase::Succeeded);
+                }
+            }
+            _ => {}
         }
     }
 

@@ -8,15 +8,16 @@ use ullage_k8s::{
     Decode, Event,
     storage::{BIND_COMPLETED, SELECTED_NODE},
 };
-use ullage_proto::cache::{self as pb, change::Kind};
+use ullage_proto::cache::{self as pb, change::Kind, decision::Outcome};
 
 use crate::{
-    check::{Published, Reserved},
+    QueuePreemption,
+    check::{Plan, Published, Reserved},
     clock::Clock,
     kubernetes::{Kubernetes, Refusal},
     manifest::{self, NAMESPACE},
     objects::{Change, Condition, NodeState, Objects, Phase, Pod, PodId},
-    scenario::{self, Amounts, Node},
+    scenario::{self, Amounts, Node, Resource},
 };
 
 const COMPLETION_INDEX: &str = "batch.kubernetes.io/job-completion-index";
@@ -66,6 +67,14 @@ impl Translator {
         WatchEvent::Class(Event::Added(decode(&manifest::storage_class())))
     }
 
+    pub(super) fn queue_preemption(mode: QueuePreemption) -> ullage_model::QueuePreemption {
+        match mode {
+            QueuePreemption::Off => ullage_model::QueuePreemption::Off,
+            QueuePreemption::Guaranteed => ullage_model::QueuePreemption::Guaranteed,
+            QueuePreemption::Share => ullage_model::QueuePreemption::Share,
+        }
+    }
+
     /// The watch event for a change.
     pub(super) fn observed(&mut self, change: &Change, objects: &Objects) -> WatchEvent {
         match *change {
@@ -75,6 +84,10 @@ impl Translator {
                 node["spec"] = json!({"unschedulable": is_cordoned});
                 WatchEvent::Node(Event::Updated(decode(&node)))
             }
+            Change::Queue(ref name, ref queue) => WatchEvent::UllageQueue(match queue {
+                Some(queue) => Event::Updated(decode(&manifest::queue(queue))),
+                None => Event::Deleted(format!("/{name}").into()),
+            }),
             Change::Pod { ref before, ref after } => WatchEvent::Pod(match (before, after) {
                 (None, Some(pod)) => Event::Added(self.pod(pod, objects)),
                 (Some(_), Some(pod)) => Event::Updated(self.pod(pod, objects)),
@@ -154,6 +167,8 @@ impl Translator {
                 _ => ullage_k8s::Readiness::Ready,
             },
             terminating: pod.is_terminating,
+            scheduled_at: pod.bound.map(|it| it.as_secs() as i64),
+            charged_queue: pod.charged_queue.as_ref().map(Into::into),
             term: pod.term,
             next_in_commit: pod.next_in_commit.map(|id| uid(id).into()),
             minimum_at_commit: pod.minimum_at_commit,
@@ -184,8 +199,9 @@ impl Translator {
     ) -> Reply {
         let id = |uid: &str| uid.parse::<PodId>().unwrap_or_default();
         let result = match request {
-            Request::Bind { pod, node, term, next_in_commit, minimum, .. } => {
-                let annotations = (*term, next_in_commit.as_deref().map(id), *minimum);
+            Request::Bind { pod, node, term, next_in_commit, minimum, queue } => {
+                let queue = queue.as_ref().map(ToString::to_string);
+                let annotations = (*term, next_in_commit.as_deref().map(id), *minimum, queue);
                 kubernetes.bind(id(pod), self.nodes[node.as_str()], annotations, clock)
             }
             Request::Evict { pod, is_dry_run, .. } => kubernetes.evict(id(pod), *is_dry_run, clock),
@@ -222,36 +238,59 @@ impl Translator {
         assignment.unit.as_ref()?.key.strip_prefix("pod/")?.parse().ok().map(Published::Assigned)
     }
 
+    /// The decision's plan, if it has victims.
+    pub(super) fn plan(&self, decision: &pb::Decision) -> Option<Plan> {
+        let Some(Outcome::Place(place)) = &decision.outcome else { return None };
+        let pods =
+            place.placements.iter().filter_map(|it| Some((it.uid.parse().ok()?, self.nodes[&it.node])));
+        let victims = Vec::from_iter(place.victims.iter().filter_map(|uid| uid.parse().ok()));
+        (!victims.is_empty()).then(|| Plan { pods: pods.collect(), victims })
+    }
+
     /// What the checker needs of a change that the leader publishes.
-    pub(super) fn seen(&self, change: pb::Change) -> Option<Published> {
+    pub(super) fn seen(&self, change: pb::Change, objects: &Objects) -> Option<Published> {
         Some(match change.kind? {
             Kind::Node(node) => {
                 Published::Node { node: self.nodes[&node.name], is_cordoned: node.unschedulable }
             }
             Kind::OccupantRemoved(uid) => uid.parse().map_or(Published::Unreserved(uid), Published::Gone),
-            Kind::Occupant(pb::Occupant { uid, node, requests, held, reservation, .. }) => {
+            Kind::Occupant(pb::Occupant { uid, node, requests, held, reservation, pod, .. }) => {
                 let node = self.nodes[&node];
                 let Some(reservation) = reservation else {
-                    return Some(Published::Pod { pod: uid.parse().ok()?, node, is_assumed: held });
+                    let is_leaving = pod.is_some_and(|it| it.leaving);
+                    return Some(Published::Pod {
+                        pod: uid.parse().ok()?,
+                        node,
+                        is_assumed: held,
+                        is_leaving,
+                    });
                 };
                 let amount = |name| requests.iter().find(|it| it.name == name).map_or(0, |it| it.amount);
                 let (millicpu, memory_mib, gpus) =
                     (amount("cpu"), amount("memory") >> 20, amount(manifest::GPU));
+                let gang = reservation.unit.strip_prefix("group/").and_then(|key| key.split_once('/'));
                 let reserved = Reserved {
                     node,
                     amounts: Amounts { millicpu, memory_mib, gpus },
                     priority: reservation.priority,
                     is_for_starving: reservation.purpose() == pb::Purpose::Starving,
                     is_for_preemptor: reservation.purpose() == pb::Purpose::Preempting,
-                    gang: reservation
-                        .unit
-                        .strip_prefix("group/")
-                        .and_then(|key| key.split_once('/'))
-                        .map(|it| it.1.into()),
+                    workload: gang.and_then(|it| objects.by_name.get(it.1).copied()),
+                    gang: gang.map(|it| it.1.into()),
                     pod: reservation.unit.strip_prefix("pod/").and_then(|uid| uid.parse().ok()),
                 };
                 Published::Reserved(uid, reserved)
             }
+            Kind::QueueShare(pb::QueueShareChange { key, share }) => {
+                let each = share.iter().filter_map(|it| match it.name.as_str() {
+                    "cpu" => Some((Resource::Cpu, it.amount)),
+                    "memory" => Some((Resource::Memory, it.amount >> 20)),
+                    manifest::GPU => Some((Resource::Gpu, it.amount)),
+                    _ => None,
+                });
+                Published::Share(key, each.collect())
+            }
+            Kind::Queue(pb::QueueChange { key, queue: None }) => Published::Share(key, Default::default()),
             _ => return None,
         })
     }

@@ -14,13 +14,13 @@ use crate::{
 };
 
 /// Which pods take capacity on which nodes.
+#[derive(Clone)]
 pub(super) struct Occupancy {
     /// By node.
     nodes: Vec<Load>,
     /// By pod: its workload and its node.
     places: BTreeMap<PodId, (usize, usize)>,
     by_workload: BTreeSet<(usize, PodId)>,
-    total: Amounts,
 }
 
 #[derive(Clone, Default)]
@@ -29,6 +29,8 @@ struct Load {
     used_by_priority: BTreeMap<i32, Amounts>,
     pods: Vec<PodId>,
     is_cordoned: bool,
+    /// No unit is tried here, though what is free still counts.
+    is_excluded: bool,
 }
 
 impl Occupancy {
@@ -37,12 +39,7 @@ impl Occupancy {
             nodes: vec![Load::default(); objects.nodes.len()],
             places: BTreeMap::new(),
             by_workload: BTreeSet::new(),
-            total: Amounts::default(),
         }
-    }
-
-    pub(super) fn total(&self) -> Amounts {
-        self.total
     }
 
     pub(super) fn has(&self, pod: PodId) -> bool {
@@ -56,6 +53,22 @@ impl Occupancy {
 
     pub(super) fn free(&self, node: usize, objects: &Objects) -> Amounts {
         objects.nodes[node].spec.allocatable - self.nodes[node].used
+    }
+
+    /// Of the uncordoned nodes in one zone, or in all.
+    pub(super) fn free_in(&self, zone: Option<u32>, objects: &Objects) -> Amounts {
+        let counts =
+            |&node: &usize| !self.is_cordoned(node) && zone.is_none_or(|it| it == objects.zone(node));
+        (0..self.nodes.len()).filter(counts).map(|node| self.free(node, objects)).sum()
+    }
+
+    /// Each with its workload and its node.
+    pub(super) fn pods(&self) -> impl Iterator<Item = (PodId, usize, usize)> {
+        self.places.iter().map(|(&pod, &(workload, node))| (pod, workload, node))
+    }
+
+    pub(super) fn exclude(&mut self, node: usize) {
+        self.nodes[node].is_excluded = true;
     }
 
     /// Each with its node.
@@ -75,7 +88,6 @@ impl Occupancy {
         let load = &mut self.nodes[node];
         let requests = objects.spec(workload).requests;
         load.used = load.used + requests;
-        self.total = self.total + requests;
         load.pods.push(pod);
         let part = load.used_by_priority.entry(objects.spec(workload).priority).or_default();
         *part = *part + requests;
@@ -88,7 +100,6 @@ impl Occupancy {
         let load = &mut self.nodes[node];
         let requests = objects.spec(workload).requests;
         load.used = load.used - requests;
-        self.total = self.total - requests;
         load.pods.retain(|&other| other != pod);
         let part = load.used_by_priority.entry(objects.spec(workload).priority).or_default();
         *part = *part - requests;
@@ -109,7 +120,7 @@ pub(super) struct Waiting {
     pub(super) workload: usize,
     /// When the unit's oldest pod was created.
     pub(super) created: Duration,
-    /// All of the unit's pods are marked Unschedulable.
+    /// All of the unit's pods are marked as waiting for capacity or for their queue's limit.
     pub(super) is_marked_unschedulable: bool,
     pub(super) first: PodId,
     /// The unit's gang runs below its minimum.
@@ -154,8 +165,9 @@ impl Waiting {
         let zones =
             BTreeSet::from_iter(claims.iter().filter_map(|claim| claim.zone).chain(controller.spec.zone));
         let is_being_made = claims.iter().any(|claim| claim.selected_node.is_some() && claim.zone.is_none());
-        let is_marked_unschedulable =
-            pods.iter().all(|pod| pod.unscheduled.as_ref().is_some_and(|it| it.0 == "Unschedulable"));
+        let is_marked_unschedulable = pods.iter().all(|pod| {
+            pod.unscheduled.as_ref().is_some_and(|it| matches!(&*it.0, "Unschedulable" | "QueueLimit"))
+        });
         let workload = first.workload;
         let created = first.created;
         let zone = zones.first().copied();
@@ -176,7 +188,7 @@ impl Waiting {
         let spec = objects.spec(self.workload);
         let terms =
             (spec.requests, spec.priority, spec.never_preempts, spec.kind, self.needed, self.zone, self.rack);
-        spec.anti_affinity.is_none().then_some(terms)
+        spec.anti_affinity.is_none().then(|| (terms, spec.queue.clone()))
     }
 
     /// Lower is more urgent.
@@ -184,15 +196,23 @@ impl Waiting {
         (Reverse(objects.spec(self.workload).priority), !self.is_short, self.created.as_secs())
     }
 
-    /// The other scheduler has taken what the unit's victims freed, or has won races with its pods, too often.
+    /// The other scheduler has taken what the unit's victims freed, or has won races with its pods, too often. Or pods like
+    /// it have too often lost what they took back.
     pub(super) fn has_given_up_preempting(&self, objects: &Objects) -> bool {
         let condition = objects.pods.get(&self.first).and_then(|pod| pod.unscheduled.as_ref());
         let says = |text| condition.is_some_and(|(_, message)| message.contains(text));
-        says("no more pods are preempted") || says("it preempts nobody")
+        says("no more pods are preempted")
+            || says("it preempts nobody")
+            || says("it takes nothing back for now")
     }
 
     pub(super) fn is_one_pod(&self) -> bool {
         self.needed == 1
+    }
+
+    /// What the unit's minimum asks for.
+    pub(super) fn total(&self, objects: &Objects) -> Amounts {
+        objects.spec(self.workload).requests.times(self.needed as i64)
     }
 
     pub(super) fn describe(&self, objects: &Objects) -> String {
@@ -206,10 +226,25 @@ impl Waiting {
         victims: Victims,
         objects: &Objects,
     ) -> bool {
+        self.fits_in(|_| true, occupancy, reserved, victims, objects)
+    }
+
+    /// Whether it fits the nodes of the zones that `is_allowed` accepts.
+    pub(super) fn fits_in(
+        &self,
+        is_allowed: impl Fn(u32) -> bool,
+        occupancy: &Occupancy,
+        reserved: &[&Reserved],
+        victims: Victims,
+        objects: &Objects,
+    ) -> bool {
         let spec = objects.spec(self.workload);
         let mut reserved_by_node = BTreeMap::<usize, Amounts>::new();
-        for other in reserved.iter().filter(|it| it.priority >= spec.priority) {
-            if other.pod != Some(self.first) && other.gang.as_ref() != Some(&spec.name) {
+        // Priorities count only within a queue.
+        let is_of_own_queue =
+            |it: &Reserved| it.workload.is_none_or(|it| objects.spec(it).queue == spec.queue);
+        for other in reserved.iter().filter(|it| it.priority >= spec.priority || !is_of_own_queue(it)) {
+            if !other.is_for(self.first, spec) {
                 // A nominated sibling counts for anti-affinity, so no node with any reservation is counted on.
                 let amounts = if spec.anti_affinity.is_some() {
                     objects.nodes[other.node].spec.allocatable
@@ -227,6 +262,8 @@ impl Waiting {
         for (index, (node, load)) in objects.nodes.iter().map(|it| &it.spec).zip(&occupancy.nodes).enumerate()
         {
             if load.is_cordoned
+                || load.is_excluded
+                || !is_allowed(node.zone)
                 || !spec.requests.fits_in(node.allocatable)
                 || self.zone.is_some_and(|zone| zone != node.zone)
                 || self.rack.is_some_and(|rack| rack != node.rack)

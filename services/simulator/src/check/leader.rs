@@ -1,11 +1,14 @@
 //! The cluster as the leader publishes it. Order is checked on this, as the leader cannot act on what it has not seen.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
-use super::fit::Occupancy;
+use super::{fit::Occupancy, tree::Shares};
 use crate::{
     objects::{Objects, PodId},
-    scenario::{Amounts, Kind},
+    scenario::{Amounts, Kind, Resource, Workload},
 };
 
 /// One change to what the leader publishes.
@@ -20,7 +23,13 @@ pub(crate) enum Published {
         pod: PodId,
         node: usize,
         is_assumed: bool,
+        /// It is terminating, or a victim.
+        is_leaving: bool,
     },
+    /// The leader has accepted a plan, whose victims and reservation follow in this batch.
+    Accepted(Plan),
+    /// A queue's share.
+    Share(String, BTreeMap<Resource, i64>),
     Gone(PodId),
     /// A scheduler is given this lone pod.
     Assigned(PodId),
@@ -41,6 +50,22 @@ pub(crate) struct Reserved {
     /// Whom it is for: a workload by name, or a lone pod.
     pub(crate) gang: Option<String>,
     pub(crate) pod: Option<PodId>,
+    /// The index of the gang's workload or the pod's. The leader's view fills in the latter.
+    pub(crate) workload: Option<usize>,
+}
+
+impl Reserved {
+    /// Whether it is for the unit of this pod, which is of `workload`.
+    pub(super) fn is_for(&self, pod: PodId, workload: &Workload) -> bool {
+        self.pod == Some(pod) || self.gang.as_ref() == Some(&workload.name)
+    }
+}
+
+/// A decision with victims.
+pub(crate) struct Plan {
+    /// Each with its node.
+    pub(crate) pods: Vec<(PodId, usize)>,
+    pub(crate) victims: Vec<PodId>,
 }
 
 /// The pods that one decision placed, with their nodes.
@@ -66,6 +91,12 @@ pub(super) struct LeaderView {
     workloads: Vec<usize>,
     /// The commit that is being published, which may have more pods to come.
     commit: Option<Commit>,
+    leaving: BTreeSet<PodId>,
+    /// The pods that began to leave in this batch, and are in no plan that has been taken.
+    newly_leaving: BTreeSet<PodId>,
+    /// The plans of this batch whose reservations have not been published yet.
+    plans: Vec<Plan>,
+    shares: Shares,
 }
 
 impl LeaderView {
@@ -80,6 +111,10 @@ impl LeaderView {
             last_recheck: Duration::ZERO,
             workloads: Vec::new(),
             commit: None,
+            leaving: BTreeSet::new(),
+            newly_leaving: BTreeSet::new(),
+            plans: Vec::new(),
+            shares: Shares::new(),
         }
     }
 
@@ -89,6 +124,32 @@ impl LeaderView {
 
     pub(super) fn reserved(&self) -> Vec<&Reserved> {
         self.reserved.values().collect()
+    }
+
+    pub(super) fn shares(&self) -> &Shares {
+        &self.shares
+    }
+
+    pub(super) fn is_leaving(&self, pod: PodId) -> bool {
+        self.leaving.contains(&pod)
+    }
+
+    pub(super) fn workload_of(&self, pod: PodId) -> usize {
+        self.workloads[pod as usize]
+    }
+
+    /// The plan that `next` is the first reservation of, without the victims that were leaving anyway.
+    pub(super) fn take_plan_before(&mut self, next: &Published, objects: &Objects) -> Option<Plan> {
+        let Published::Reserved(_, reserved @ Reserved { is_for_preemptor: true, .. }) = next else {
+            return None;
+        };
+        let is_its =
+            |plan: &Plan| reserved.is_for(plan.pods[0].0, objects.spec(self.workload_of(plan.pods[0].0)));
+        let mut plan = self.plans.remove(self.plans.iter().position(is_its)?);
+        plan.victims.retain(|pod| {
+            self.newly_leaving.remove(pod) && objects.pods.get(pod).is_some_and(|it| it.is_live())
+        });
+        Some(plan)
     }
 
     /// Whether the leader had already assigned `pod` when it first gave `later` to a scheduler.
@@ -146,12 +207,21 @@ impl LeaderView {
             Published::NewLeader => {
                 self.occupancy = Occupancy::new(objects);
                 self.assigned = BTreeMap::new();
+                self.leaving.clear();
+                self.shares.clear();
                 for reserved in std::mem::take(&mut self.reserved).values() {
                     self.note_end(reserved, now);
                 }
             }
             Published::Node { node, is_cordoned } => self.occupancy.set_cordoned(node, is_cordoned),
-            Published::Pod { pod, node, is_assumed } => {
+            Published::Accepted(plan) => self.plans.push(plan),
+            Published::Share(queue, share) => _ = self.shares.insert(queue, share),
+            Published::Pod { pod, node, is_assumed, is_leaving } => {
+                if !is_leaving {
+                    self.leaving.remove(&pod);
+                } else if self.leaving.insert(pod) {
+                    self.newly_leaving.insert(pod);
+                }
                 let workload = self.workloads[pod as usize];
                 if is_assumed && !self.occupancy.has(pod) {
                     self.commit.get_or_insert(Commit { workload, pods: Vec::new() }).pods.push((pod, node));
@@ -160,9 +230,13 @@ impl LeaderView {
                     self.occupancy.add(pod, workload, node, objects);
                 }
             }
-            Published::Gone(pod) => self.occupancy.remove(pod, objects),
+            Published::Gone(pod) => {
+                self.leaving.remove(&pod);
+                self.occupancy.remove(pod, objects);
+            }
             Published::Assigned(pod) => _ = self.assigned.entry(pod).or_insert(now),
-            Published::Reserved(name, reserved) => {
+            Published::Reserved(name, mut reserved) => {
+                reserved.workload = reserved.workload.or(reserved.pod.map(|pod| self.workload_of(pod)));
                 if reserved.is_for_starving {
                     self.starving_since.entry(reserved.gang.clone()).or_insert(now);
                 }
@@ -174,7 +248,11 @@ impl LeaderView {
                     self.released.push(ended);
                 }
             }
-            Published::End => self.released.clear(),
+            Published::End => {
+                self.released.clear();
+                self.newly_leaving.clear();
+                self.plans.clear();
+            }
         }
     }
 

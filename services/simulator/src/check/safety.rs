@@ -4,8 +4,10 @@ use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
 
 use super::{
     LAG, Rule,
-    fit::{Occupancy, Victims, Waiting},
+    claims::Claims,
+    fit::{Occupancy, Waiting},
     leader::{Commit, LeaderView},
+    tree::Tree,
 };
 use crate::{
     objects::{Objects, Pod},
@@ -57,6 +59,7 @@ pub(super) fn violation_in_bind(
 pub(super) fn more_urgent_units(
     commit: &Commit,
     leader: &LeaderView,
+    tree: &Tree,
     waiting: &BTreeMap<usize, usize>,
     has_changed_lately: impl Fn(usize) -> bool,
     objects: &Objects,
@@ -72,9 +75,11 @@ pub(super) fn more_urgent_units(
         Some(pod) if !is_gang => pod.created.as_secs(),
         _ => created,
     };
+    let shares_queue =
+        |one: usize, other: usize| tree.is_empty() || objects.spec(one).queue == objects.spec(other).queue;
     let could_compete = |&workload: &usize| {
         let spec = objects.spec(workload);
-        spec.priority >= own
+        (spec.priority >= own || !shares_queue(workload, commit.workload))
             && workload != commit.workload
             && commit.pods.iter().any(|&(_, node)| spec.requests.fits_in(view.free(node, objects)))
     };
@@ -84,16 +89,27 @@ pub(super) fn more_urgent_units(
             || !objects.spec(unit.workload).has_claims && commit.pods.iter().any(is_assigned)
     };
     let units = waiting.keys().copied().filter(could_compete).flat_map(|it| Waiting::of(it, view, objects));
-    let fits = |unit: &Waiting| unit.fits(view, &reserved, Victims::None, objects);
+    let claims = Claims { tree, occupancy: view, reserved: &reserved, objects };
+    let fits = |unit: &Waiting| claims.fits(unit);
     // What a gang needs on other nodes may be due to a unit that is more urgent still.
     let is_next = |gang: &Waiting| {
         let mut others = waiting.keys().flat_map(|&it| Waiting::of(it, view, objects));
         !others.any(|it| {
-            it.workload != gang.workload && it.urgency(objects) <= gang.urgency(objects) && fits(&it)
+            let may_be_ahead =
+                !shares_queue(it.workload, gang.workload) || it.urgency(objects) <= gang.urgency(objects);
+            it.workload != gang.workload && may_be_ahead && fits(&it)
         })
     };
+    let is_ahead = |unit: &Waiting| {
+        if shares_queue(unit.workload, commit.workload) {
+            unit.urgency(objects) < (Reverse(own), true, created)
+        } else {
+            let all = waiting.keys().flat_map(|&it| Waiting::of(it, view, objects));
+            claims.goes_before(unit, (commit.workload, &commit.pods), all)
+        }
+    };
     units
-        .filter(|unit| unit.urgency(objects) < (Reverse(own), true, created) && is_known(unit))
-        .filter(|unit| fits(unit) && (unit.is_one_pod() || is_next(unit)))
+        .filter(|unit| is_known(unit) && fits(unit) && is_ahead(unit))
+        .filter(|unit| unit.is_one_pod() || is_next(unit))
         .collect()
 }

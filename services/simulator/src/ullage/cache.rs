@@ -8,7 +8,7 @@ use ullage_proto::cache::{Cursor, Hello, WorkResponse, work_response::Greeting};
 use super::timed;
 use crate::{
     Cost,
-    check::Published,
+    check::{Plan, Published},
     clock::Fifo,
     event::{CacheEvent, Event, SchedulerEvent},
     objects::Change,
@@ -29,6 +29,8 @@ struct Connection {
     fifos: [Fifo; 2],
     /// Whether the last response that was passed on had a share.
     had_share: bool,
+    /// By decision: the plans with victims that have no verdict yet.
+    plans: BTreeMap<u64, Plan>,
 }
 
 /// A real cache [`Replica`], with modelled watches, requests and streams.
@@ -39,12 +41,15 @@ pub(crate) struct Cache {
     replica: Replica,
     term: Option<u64>,
     /// One for each kind, as watches are not ordered among themselves.
-    watches: [Fifo; 4],
+    watches: [Fifo; 5],
     /// By scheduler.
     connections: BTreeMap<usize, Connection>,
     /// The watch from which the checker reads what this cache publishes, while it leads.
     checker_watch: Option<Watch>,
     is_settling: bool,
+    last_input: Duration,
+    /// A tick that comes at any other time has been replaced by an earlier one.
+    next_tick: Duration,
     /// The real time that it has taken since it last reconciled, and when it is through with what came before.
     cpu_since_reconcile: Duration,
     busy_until: Duration,
@@ -55,6 +60,8 @@ impl Cache {
     pub(crate) fn start(index: usize, incarnation: u64, world: &mut World) -> Self {
         let mut replica = Replica::new(world.options.reserve_after, world.options.reserve_time);
         let (objects, now) = (world.kubernetes.objects(), world.clock.instant());
+        replica.set_queue_preemption(Translator::queue_preemption(world.options.queue_preemption));
+        replica.set_date(world.clock.now);
         replica.observe(Translator::storage_class(), now);
         for (count, change) in objects.list().enumerate() {
             let observed = world.translator.observed(&change, objects);
@@ -77,6 +84,8 @@ impl Cache {
             connections: BTreeMap::new(),
             checker_watch: None,
             is_settling: false,
+            last_input: world.clock.now,
+            next_tick: world.clock.now + world.options.tick,
             cpu_since_reconcile: Duration::ZERO,
             busy_until: Duration::ZERO,
         }
@@ -123,7 +132,14 @@ impl Cache {
         let mut work = self.replica.join(hello)?;
         let Greeting::Welcome(welcome) = work.read()?.pop()?.greeting? else { return None };
         let watch = timed(&mut world.report.cache_cpu, || self.replica.watch(from))?;
-        let connection = Connection { incarnation, work, watch, fifos: Default::default(), had_share: false };
+        let connection = Connection {
+            incarnation,
+            work,
+            watch,
+            fifos: Default::default(),
+            had_share: false,
+            plans: BTreeMap::new(),
+        };
         self.connections.insert(scheduler, connection);
         self.reconcile_soon(world);
         Some(welcome.term)
@@ -145,6 +161,7 @@ impl Cache {
             Change::Pod { .. } => 1,
             Change::Claim { .. } => 2,
             Change::Volume { .. } => 3,
+            Change::Queue(..) => 4,
         };
         let (delay, event) =
             (world.clock.up_to(world.options.api_delay), CacheEvent::Observed(observed.into()));
@@ -154,6 +171,7 @@ impl Cache {
 
     pub(crate) fn handle(&mut self, incarnation: u64, event: CacheEvent, world: &mut World) {
         let (now, replica, cpu) = (world.clock.instant(), &mut self.replica, &mut self.cpu_since_reconcile);
+        replica.set_date(world.clock.now);
         match event {
             // A request outlives its sender.
             CacheEvent::Request(request, pending, is_repeat) => {
@@ -163,23 +181,41 @@ impl Cache {
             CacheEvent::Observed(observed) => timed(cpu, || replica.observe(*observed, now)),
             CacheEvent::Listed(term) => {
                 replica.finish_lists(Some(term), now);
-                if self.term == Some(term) {
+                if self.term == Some(term) && world.options.is_checked {
                     self.checker_watch = replica.watch(None);
                     world.checker.see(Published::NewLeader, world.kubernetes.objects(), world.clock.now);
                 }
             }
             CacheEvent::Decision(scheduler, incarnation, decision) => {
                 if let Some(connection) =
-                    self.connections.get(&scheduler).filter(|it| it.incarnation == incarnation)
+                    self.connections.get_mut(&scheduler).filter(|it| it.incarnation == incarnation)
                 {
+                    connection.plans.extend(world.translator.plan(&decision).map(|plan| (decision.id, plan)));
                     timed(cpu, || replica.receive(connection.work.id, vec![*decision], now));
                 }
             }
             CacheEvent::Reply(pending, reply) => timed(cpu, || replica.finish(pending, reply, now)),
-            CacheEvent::Tick => world.clock.after(world.options.tick, self.event(CacheEvent::Tick)),
+            CacheEvent::Tick => return self.tick(world),
             CacheEvent::Reconcile => return self.reconcile(world),
         }
+        self.last_input = world.clock.now;
+        if self.next_tick > world.clock.now + world.options.tick {
+            self.tick_after(world.options.tick, world);
+        }
         self.reconcile_soon(world);
+    }
+
+    fn tick(&mut self, world: &mut World) {
+        if self.next_tick == world.clock.now {
+            let idle = world.clock.now - self.last_input;
+            self.tick_after((3 * idle).min(world.options.idle_tick).max(world.options.tick), world);
+            self.reconcile_soon(world);
+        }
+    }
+
+    fn tick_after(&mut self, delay: Duration, world: &mut World) {
+        self.next_tick = world.clock.now + delay;
+        world.clock.after(delay, self.event(CacheEvent::Tick));
     }
 
     fn event(&self, event: CacheEvent) -> Event {
@@ -207,13 +243,19 @@ impl Cache {
         let took = if matches!(world.options.cost, Cost::Measured) { cpu } else { Duration::ZERO };
         self.busy_until = world.clock.now + took;
 
+        let mut accepted = Vec::new();
+        for (scheduler, messages) in &sent {
+            for verdict in messages.iter().flat_map(|(responses, _)| responses).flat_map(|it| &it.verdicts) {
+                let plan = self.connections.get_mut(scheduler).and_then(|it| it.plans.remove(&verdict.id));
+                accepted.extend(plan.filter(|_| verdict.refusal.is_none()).map(Published::Accepted));
+            }
+        }
         let changes =
             self.checker_watch.as_mut().and_then(Watch::read).into_iter().flatten().flat_map(|it| it.changes);
         let responses = sent.iter().flat_map(|(_, messages)| messages).flat_map(|(responses, _)| responses);
         let assigned = responses.flat_map(|it| &it.assignments).filter_map(Translator::assigned);
-        for seen in
-            changes.filter_map(|change| world.translator.seen(change)).chain([Published::End]).chain(assigned)
-        {
+        let changes = changes.filter_map(|change| world.translator.seen(change, world.kubernetes.objects()));
+        for seen in accepted.into_iter().chain(changes).chain([Published::End]).chain(assigned) {
             world.report.counts.reservations +=
                 u64::from(matches!(&seen, Published::Reserved(_, it) if it.is_for_starving));
             world.checker.see(seen, world.kubernetes.objects(), world.clock.now);

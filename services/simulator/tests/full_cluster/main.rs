@@ -4,6 +4,7 @@
 
 mod gang_life;
 mod neighbours;
+mod queues;
 
 use std::time::Duration;
 
@@ -35,7 +36,7 @@ fn full(nodes: usize) -> Scenario {
     Scenario {
         nodes: (0..nodes).map(node).collect(),
         workloads: (0..nodes).map(running).collect(),
-        steps: vec![],
+        ..Scenario::default()
     }
 }
 
@@ -242,7 +243,7 @@ fn everything_that_arrives_in_a_busy_cluster_starts() {
 #[test]
 fn random_scenarios_break_no_rule_and_a_seed_replays() {
     let run = |seed| {
-        let (mut simulation, end) = random::simulation(seed);
+        let (mut simulation, end) = random::simulation(random::generate(seed));
         let (sender, lines) = std::sync::mpsc::channel();
         simulation.log_to(move |at, line| sender.send((at, line)).unwrap());
         let report = simulation.run_until(end);
