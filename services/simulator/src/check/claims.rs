@@ -135,7 +135,7 @@ impl<'a> Claims<'a> {
         for zone in zones() {
             usage.add(spec, Some(zone), spec.requests);
         }
-        let standing = |zone| self.tree.standing(queue, zone, spec.requests, &usage, &Shares::new());
+        let standing = |zone| self.tree.standing(queue, Some(zone), spec.requests, &usage, &Shares::new());
         zones().all(|zone| standing(zone) > Standing::WithinGuarantee)
     }
 

@@ -131,9 +131,9 @@ impl Accepted<'_> {
         let with_preemptor = self.usage_with_preemptor();
         let zones = BTreeSet::from_iter(self.plan.pods.iter().map(|&(_, node)| objects.zone(node)));
         let standing = |queue| {
-            let each = zones
-                .iter()
-                .map(|&it| tree.standing(queue, it, self.preemptor().requests, &with_preemptor, shares));
+            let each = zones.iter().map(|&it| {
+                tree.standing(queue, Some(it), self.preemptor().requests, &with_preemptor, shares)
+            });
             each.min().unwrap_or(Standing::Over)
         };
         let claim = standing(own[fork]);
@@ -145,8 +145,7 @@ impl Accepted<'_> {
         if !may_claim {
             return Some(format!("{} would be {claim:?}", own[fork].name));
         }
-        // Node pools have no shares.
-        if claim != Standing::WithinPool
+        if claim == Standing::WithinShare
             && let Some(over) = own[fork..].iter().find(|queue| standing(queue) == Standing::Over)
         {
             return Some(format!("{} would be over its share", over.name));
@@ -159,9 +158,10 @@ impl Accepted<'_> {
         for &(_, zone) in &victim.pods {
             with.add(victim.spec, Some(zone), requests);
         }
-        let each =
-            victim.pods.iter().map(|&(_, zone)| tree.standing(theirs[fork], zone, requests, &with, shares));
-        if let Some(defence) = each.max().filter(|&defence| defence <= claim) {
+        // A pool's guarantee covers only a gang that is all on that pool.
+        let pool = Some(victim.pods[0].1).filter(|&zone| victim.pods.iter().all(|it| it.1 == zone));
+        let defence = tree.standing(theirs[fork], pool, requests, &with, shares);
+        if defence <= claim {
             return Some(format!(
                 "{} is {defence:?} while {} is {claim:?}",
                 theirs[fork].name, own[fork].name
@@ -170,9 +170,7 @@ impl Accepted<'_> {
         let leaf = theirs.last()?;
         let capacity = |scope| tree.capacity(scope, leader.occupancy(), objects);
         let is_within = |scope| tree.is_within_guarantee(theirs, scope, requests, &with, capacity(scope));
-        if victim.pods.iter().all(|&(_, zone)| is_within(Some(zone)))
-            || claim != Standing::WithinPool && is_within(None)
-        {
+        if pool.is_some() && is_within(pool) || claim != Standing::WithinPool && is_within(None) {
             return Some(format!("{} is within its guarantee", leaf.name));
         }
         let (named, left) =

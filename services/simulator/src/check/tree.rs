@@ -184,14 +184,22 @@ impl Tree {
         Some(available)
     }
 
-    /// The resources in `requests` of which the queue is guaranteed more than nothing.
+    /// The resources in `requests` of which the queue is guaranteed more than nothing. A guarantee of CPU is no claim
+    /// on GPUs that others are guaranteed.
     pub(super) fn guaranteed_resources(
         &self,
         queue: &Queue,
         scope: Scope,
         requests: Amounts,
     ) -> Vec<Resource> {
-        asked(requests).filter(|&it| self.guarantee(queue, scope, it) > Some(0)).collect()
+        let is_guaranteed = |&resource: &Resource| self.guarantee(queue, scope, resource) > Some(0);
+        let names_gpus =
+            |it: &Quota| it.guaranteed.get(&Resource::Gpu).max(it.reserved.get(&Resource::Gpu)).is_some();
+        let mut quotas = self.0.values().flat_map(|it| it.pools.values().chain([&it.quota]));
+        if scope.is_none() && requests.gpus > 0 && !is_guaranteed(&Resource::Gpu) && quotas.any(names_gpus) {
+            return Vec::new();
+        }
+        asked(requests).filter(is_guaranteed).collect()
     }
 
     /// Whether the last queue in `path` is within its guarantee for a unit that `usage` includes. If in doubt, no.
@@ -211,11 +219,11 @@ impl Tree {
         !named.is_empty() && named.iter().all(is_within)
     }
 
-    /// The queue's standing for a unit in `zone` that `usage` includes. With no `shares` it errs for the queue.
+    /// The queue's standing for a unit on `pool` that `usage` includes. With no `shares` it errs for the queue.
     pub(super) fn standing(
         &self,
         queue: &Queue,
-        zone: u32,
+        pool: Scope,
         requests: Amounts,
         usage: &Usage,
         shares: &Shares,
@@ -234,7 +242,7 @@ impl Tree {
                 .chain(limit(queue, None, resource))
                 .all(|most| used.of(resource) <= most)
         };
-        if is_within(Some(zone)) && self.past_limit(&[queue], Some(zone), requests, usage).is_none() {
+        if pool.is_some() && is_within(pool) && self.past_limit(&[queue], pool, requests, usage).is_none() {
             Standing::WithinPool
         } else if is_within(None)
             && self.guaranteed_resources(queue, None, requests).into_iter().all(is_within_share)
@@ -261,11 +269,17 @@ impl Tree {
         })
     }
 
-    /// What is reserved for the queue or those below it, and not used.
+    /// What is reserved for the queue or those below it, and not used. Nothing is kept beyond its limit.
     fn unused(&self, queue: &Queue, scope: Scope, resource: Resource, usage: &Usage) -> i64 {
         let reserved = quota(queue, scope).and_then(|it| it.reserved.get(&resource));
-        let own = reserved.map_or(0, |reserved| reserved - self.used(queue, scope, usage).of(resource));
-        own.max(self.unused_below(Some(queue), scope, resource, usage))
+        let used = self.used(queue, scope, usage).of(resource);
+        let unused = reserved.map_or(0, |reserved| reserved - used).max(self.unused_below(
+            Some(queue),
+            scope,
+            resource,
+            usage,
+        ));
+        limit(queue, scope, resource).map_or(unused, |limit| unused.min(limit - used).max(0))
     }
 
     fn unused_below(&self, parent: Option<&Queue>, scope: Scope, resource: Resource, usage: &Usage) -> i64 {
