@@ -7,6 +7,7 @@
 mod grouping;
 mod limit_reasons;
 mod missing_members;
+mod sharing;
 mod sync_queue;
 mod unit_states;
 
@@ -23,7 +24,7 @@ use ullage_model::{
 use ullage_proto::cache::QueueStatus;
 
 use self::{
-    grouping::GroupingWaits, limit_reasons::LimitReasons, missing_members::MissingMembers,
+    grouping::GroupingWaits, limit_reasons::LimitReasons, missing_members::MissingMembers, sharing::Sharing,
     sync_queue::SyncQueue, unit_states::UnitStates,
 };
 use crate::{
@@ -36,17 +37,10 @@ use crate::{
     pre_enqueue::{self, PreEnqueue},
     preemptor,
     queue::{Cause, Queue},
-    queues::{
-        membership,
-        observer::QueueObserver,
-        samples::{self, Sampler},
-        shares::Shares,
-        statuses,
-        take_backs::TakeBacks,
-    },
+    queues::{membership, observer::QueueObserver, take_backs::TakeBacks},
     reason::Reason,
     recovery::{self, HAS_TURN},
-    status::{GroupStatusUpdater, PodStatusUpdater, QueueStatusUpdater},
+    status::{GroupStatusUpdater, PodStatusUpdater},
     store::PodStore,
     unit::{
         Action, Environment, GangStatus, Nomination, UnitEvent, eviction_batches, is_for_replacement,
@@ -54,7 +48,6 @@ use crate::{
     },
     unit_change::{ForeignBind, ObservedBind, PodState, UnitChange},
     unit_pods::UnitPods,
-    usage::{self, UsageKeeper},
     writes::{EventType, PodRef, Write, WriteResult},
 };
 
@@ -69,7 +62,7 @@ pub(crate) struct Controller {
     missing_members: MissingMembers,
     units: UnitStates,
     queue: Queue,
-    shares: Shares,
+    sharing: Sharing,
     limit_reasons: LimitReasons,
     take_backs: TakeBacks,
     queue_observer: QueueObserver,
@@ -78,11 +71,6 @@ pub(crate) struct Controller {
     evictions: Evictions,
     pod_status: PodStatusUpdater,
     group_status: GroupStatusUpdater,
-    queue_status: QueueStatusUpdater,
-    status_sampler: Sampler,
-    /// With `--usage-half-life`, from when there first is a queue.
-    usage: Option<UsageKeeper>,
-    usage_sampler: Sampler,
     /// The position in the cluster's events up to which nominated nodes have been checked.
     nominations_checked: u64,
     /// The same, for nodes that could take the place of lost members'.
@@ -104,7 +92,7 @@ impl Controller {
             missing_members: MissingMembers::default(),
             units: UnitStates::default(),
             queue: Queue::new(cx.timeouts),
-            shares: Shares::default(),
+            sharing: Sharing::default(),
             limit_reasons: LimitReasons::default(),
             take_backs: TakeBacks::default(),
             queue_observer: QueueObserver::default(),
@@ -113,10 +101,6 @@ impl Controller {
             evictions: Evictions::default(),
             pod_status: PodStatusUpdater::default(),
             group_status: GroupStatusUpdater::default(),
-            queue_status: QueueStatusUpdater::default(),
-            status_sampler: Sampler::default(),
-            usage: None,
-            usage_sampler: Sampler::default(),
             nominations_checked: 0,
             replacements_checked: 0,
             has_recovered: false,
@@ -201,13 +185,9 @@ impl Controller {
                 self.group_status.finish(&key, version, status, cx.now)
             }
             WriteResult::Queue { uid, version, status } => {
-                self.queue_status.finish(&uid, version, status, cx.now)
+                self.sharing.finish_status(&uid, version, status, cx)
             }
-            WriteResult::Usage(result) => {
-                if let Some(usage) = &mut self.usage {
-                    usage.finish(result, cx);
-                }
-            }
+            WriteResult::Usage(result) => self.sharing.finish_usage(result, cx),
         }
     }
 
@@ -351,7 +331,7 @@ impl Controller {
         place: &Place,
         cx: &mut Context,
     ) -> Result<(), Violation> {
-        self.update_shares(cx);
+        self.sharing.update_shares(self.queue.backlog(), cx);
         let takes_back = unit.check_preemption(place, cx.cluster)?;
         let allocations = cx.cluster.check(unit, place)?;
         self.queue_observer.preempting(unit, &place.victims, cx.cluster);
@@ -528,39 +508,9 @@ impl Controller {
         // Last, because all of the above can free capacity.
         self.find_nodes_for_lost_members(cx);
         cx.cluster.log_preemptible(cx.now);
-        self.update_usage(cx);
-        if self.shares.is_due(cx.now) {
-            self.update_shares(cx);
-        }
+        self.sharing.reconcile(self.queue.backlog(), cx);
         self.queue.wake(cx.cluster, cx.now);
         self.review_limit_reasons(cx);
-        if self.status_sampler.take(self.queue.backlog().version(), cx) {
-            let statuses = self.queue_statuses(cx);
-            cx.metrics.queues.set(statuses.clone());
-            self.queue_status.set_all(samples::by_object(cx.store.queues(), statuses));
-        }
-    }
-
-    fn update_usage(&mut self, cx: &Context) {
-        let Some(half_life) = cx.store.queues().settings().usage_half_life else { return };
-        if self.usage_sampler.take(0, cx) {
-            let usage = self.usage.get_or_insert_with(|| UsageKeeper::new(half_life, cx.date));
-            usage.set_use(&samples::fractions(cx.cluster.queues()), cx.date);
-        }
-        if self.usage.as_mut().is_some_and(|usage| usage.step(cx)) {
-            self.shares.invalidate();
-            self.status_sampler.invalidate();
-        }
-    }
-
-    /// No unit should be assigned yet, because shares do not count past use so far.
-    pub(crate) fn awaits_usage_history(&self) -> bool {
-        self.usage.as_ref().is_some_and(UsageKeeper::awaits_first_read)
-    }
-
-    fn update_shares(&mut self, cx: &mut Context) {
-        let past_use = usage::past_use(self.usage.as_ref());
-        self.shares.update(cx.store.queues().tree(), self.queue.backlog(), &past_use, cx.cluster, cx.now);
     }
 
     fn review_limit_reasons(&mut self, cx: &Context) {
@@ -626,10 +576,7 @@ impl Controller {
         let is_binding = self.binding.unanswered_count() > 0 || self.evictions.is_backlogged();
         self.pod_status.add_due(&mut writes, is_binding, cx);
         self.group_status.add_due(&mut writes, is_binding, cx);
-        self.queue_status.add_due(&mut writes, is_binding, cx);
-        if let Some(usage) = &mut self.usage {
-            usage.add_due(&mut writes, cx);
-        }
+        self.sharing.add_due(&mut writes, is_binding, cx);
         writes
     }
 
@@ -951,16 +898,12 @@ impl Controller {
 
     /// How each queue is doing, by key. This reads every queue.
     pub(crate) fn queue_statuses(&self, cx: &Context) -> Vec<QueueStatus> {
-        let waiting = self.queue.backlog().by_queue(cx.cluster, cx.cluster.events().capacity_changes());
-        let past_use = usage::past_use(self.usage.as_ref());
-        let mut all = statuses::all(cx.store.queues().tree(), cx.cluster.queues(), &waiting, &past_use);
-        for status in &mut all {
-            let averages = self.usage.as_ref().and_then(|usage| usage.averages_of(&status.key));
-            status
-                .past_usage
-                .extend(averages.into_iter().flatten().map(|(name, it)| (name.to_string(), *it)));
-        }
-        all
+        self.sharing.statuses(self.queue.backlog(), cx)
+    }
+
+    /// No unit should be assigned yet, because shares do not count past use so far.
+    pub(crate) fn awaits_usage_history(&self) -> bool {
+        self.sharing.awaits_usage_history()
     }
 
     pub(crate) fn queue_mut(&mut self) -> &mut Queue {
