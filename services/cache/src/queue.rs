@@ -28,7 +28,7 @@ mod unschedulable;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
 use ullage_mesh::Backoff;
 use ullage_model::{Cluster, Horizon, NodeId, OverLimit, Place, QueueRequest, Unit, Wait};
@@ -307,11 +307,13 @@ impl Queue {
                     |it| unit.is_some_and(|unit| unit.usable_reservations(cluster).outranks(it, cluster));
                 holder.is_none() || reservation.is_some_and(is_outranked)
             };
-            let rivals = due.iter().map(|(_, key)| key).take(if holder.is_some() {
-                MAX_COMPETITORS
-            } else {
-                usize::MAX
-            });
+            // Of the gangs that ask the same of one queue, only the first could be chosen.
+            let mut seen = HashSet::default();
+            let is_first = |key: &&UnitKey| {
+                entry(key).and_then(|it| it.waiting.as_ref()).is_none_or(|it| seen.insert(Arc::as_ptr(it)))
+            };
+            let most = if holder.is_some() { MAX_COMPETITORS } else { usize::MAX };
+            let rivals = due.iter().map(|(_, key)| key).take(most).filter(is_first);
             rivals
                 .filter(may_end_turn)
                 .reduce(|best, key| if is_before(key, best) { key } else { best })

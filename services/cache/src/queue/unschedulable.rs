@@ -14,6 +14,7 @@ use std::{
     time::Duration,
 };
 
+use foldhash::HashMap;
 use tokio::time::Instant;
 use ullage_model::{Cluster, FilterFailure, Name, NodeId, Unit};
 
@@ -244,16 +245,28 @@ impl Unschedulable {
     /// Hints the classes whose queues may give them more than when they last failed.
     fn hint_by_queues(&mut self, cluster: &ClusterState) {
         let position = cluster.events().position();
-        let mut hopeful = Vec::new();
+        let (mut hopeful, mut known) = (Vec::new(), HashMap::default());
         for (id, class) in self.classes.iter_mut() {
-            if class.failure.position.max(class.queues_checked) < position {
-                let has_pool_limits =
-                    class.request.as_ref().is_some_and(|it| cluster.queues().has_pool_limits(&it.queue));
-                if class.may_gain_by_queue(cluster) || has_pool_limits && !class.waits_for_limit {
-                    hopeful.push((class.failure.position.max(class.queues_checked), id));
-                } else {
-                    class.queues_checked = position;
-                }
+            let checked = class.failure.position.max(class.queues_checked);
+            let Some(request) = class.request.as_ref().filter(|_| checked < position) else { continue };
+            let unit = &class.example;
+            // Jobs have labels of their own, so thousands of classes may ask the same of a few queues.
+            let may_gain = if cluster.queues().of_reservation(&unit.key).is_some() {
+                class.may_gain_by_queue(cluster)
+            } else {
+                let terms = (
+                    request.clone(),
+                    unit.priority,
+                    unit.victims_below(),
+                    unit.precedence,
+                    unit.is_take_back_paused(),
+                );
+                *known.entry(terms).or_insert_with(|| class.may_gain_by_queue(cluster))
+            };
+            if may_gain || !class.waits_for_limit && cluster.queues().has_pool_limits(&request.queue) {
+                hopeful.push((checked, id));
+            } else {
+                class.queues_checked = position;
             }
         }
         hopeful.sort_unstable();

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use ullage_model::{
     Cluster, LifetimeClass, Name, NodeId, Occupant, OccupantKind, PodInfo, Preemptor,
     SYSTEM_CLUSTER_CRITICAL, Standing, TakeBack, Unit, derived_labels,
@@ -13,6 +13,8 @@ use crate::{Domain, cycle::Cycle, effort, gang};
 
 /// Nodes are examined until this many pods have been, so that a long backlog does not pay for a large cluster.
 const MAX_PODS: usize = 1000;
+/// A unit that may take capacity back is tried again and again, so it examines fewer.
+const MAX_LENDING_PODS: usize = 256;
 const MAX_NAMED: usize = 3;
 
 /// A clause for the message of a unit that has no plan. `None` if priorities alone would not give it one either.
@@ -36,15 +38,19 @@ pub(crate) fn describe_lenders(cycle: &Cycle, take_back: &TakeBack, cluster: &Cl
         cycle.classes.iter().any(|class| cycle.policy.check_static_filters(class.spec, id, cluster).is_ok())
     };
     let (mut reasons, mut has_borrowers) = (BTreeSet::new(), false);
+    let mut borrowing = HashMap::default();
     let nodes = cluster.nodes().map(|(id, _)| id).filter(is_usable);
-    for occupant in nodes.flat_map(|id| cluster.occupants_on(id)).take(MAX_PODS) {
+    for occupant in nodes.flat_map(|id| cluster.occupants_on(id)).take(MAX_LENDING_PODS) {
         let OccupantKind::BoundPod(pod) = occupant.kind() else { continue };
         let Some(queue) = derived_labels::queue_of(&pod.labels).filter(|&it| Some(it) != cycle.unit.queue())
         else {
             continue;
         };
         let charge = cluster.queues().charge(&occupant.requests, cluster.node_named(&occupant.node));
-        if cluster.queues().standing_of_running(queue, &charge).is_none_or(|it| it > Standing::Guaranteed) {
+        let is_borrowing = *borrowing.entry((queue, charge)).or_insert_with_key(|(_, charge)| {
+            cluster.queues().standing_of_running(queue, charge).is_none_or(|it| it > Standing::Guaranteed)
+        });
+        if is_borrowing {
             has_borrowers = true;
             reasons.extend(preemptor.victim_priority(occupant, cluster).err());
             reasons.extend(

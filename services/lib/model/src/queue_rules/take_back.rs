@@ -47,6 +47,11 @@ impl Unit {
         self.queue_request(cluster.queues()).is_some_and(|it| !self.grounds(&it, cluster).is_empty())
     }
 
+    /// Whether the cache lets the unit take nothing back for now, whatever its standing.
+    pub fn is_take_back_paused(&self) -> bool {
+        self.members.first().is_some_and(|it| it.labels.contains_key(derived_labels::NO_TAKE_BACK))
+    }
+
     /// The grounds on which the unit may preempt other queues' pods for `request`: each node pool on which it is
     /// within a guarantee, and last the whole cluster. No member may be in `cluster` yet.
     pub fn take_backs(&self, request: &QueueRequest, cluster: &Cluster) -> Vec<TakeBack> {
@@ -76,10 +81,9 @@ impl Unit {
         cluster: &'c Cluster,
     ) -> Vec<(Option<&'c NodePool>, Vec<(AccountId, Option<Standing>)>)> {
         let queues = cluster.queues();
-        let is_paused =
-            self.members.iter().take(1).any(|it| it.labels.contains_key(derived_labels::NO_TAKE_BACK));
-        let Some(leaf) =
-            queues.id(&request.queue).filter(|_| self.preemption != Preemption::Never && !is_paused)
+        let Some(leaf) = queues
+            .id(&request.queue)
+            .filter(|_| self.preemption != Preemption::Never && !self.is_take_back_paused())
         else {
             return Vec::new();
         };
