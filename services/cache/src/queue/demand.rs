@@ -216,9 +216,7 @@ fn waits_only_for_victims(unit: &Unit, cluster: &Cluster) -> bool {
 
 /// What the node would have free with no reservation, and no pod below the priority `below`.
 pub(super) fn at_most(id: NodeId, resource: &str, below: i32, cluster: &Cluster) -> i128 {
-    let reserved: i128 =
-        cluster.reserved_on(id).filter_map(|it| it.requests.get(resource)).map(i128::from).sum();
-    cluster.signed_free(id, resource) + reserved + cluster.requested_below(id, resource, below)
+    cluster.free_without_reservations(id, resource) + cluster.requested_below(id, resource, below)
 }
 
 /// The pods on the node that `unit` may preempt, without those whose disruption budget allows no eviction.

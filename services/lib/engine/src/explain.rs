@@ -155,7 +155,11 @@ fn blocking_reservation<'a>(
     let reserved = cluster.reservations().flat_map(|reservation| cluster.reserved_for(&reservation.unit));
     let would_fit = |id| {
         domain.contains(id)
-            && cluster.fit(spec, id, |_| true).is_ok()
+            && spec
+                .requests
+                .iter()
+                .all(|(name, amount)| cluster.free_without_reservations(id, name).max(0) >= amount.into())
+            && cluster.check_static_filters(spec, id).is_ok()
             && cluster.fit(spec, id, |_| false).is_err()
     };
     let blocking =

@@ -457,6 +457,12 @@ impl Cluster {
         i128::from(slot.allocatable.get(resource).unwrap_or(0)) - slot.requested.get(resource).total()
     }
 
+    /// Like [`signed_free`](Self::signed_free), were nothing reserved on the node.
+    pub fn free_without_reservations(&self, id: NodeId, resource: &str) -> i128 {
+        let Some(slot) = self.slots.get(id) else { return 0 };
+        i128::from(slot.allocatable.get(resource).unwrap_or(0)) - slot.requested.get(resource).by_pods()
+    }
+
     fn allocatable_minus(&self, id: NodeId, resource: &str, part: impl Fn(Requested) -> i128) -> i64 {
         let Some(slot) = self.slots.get(id) else { return 0 };
         let allocatable = i128::from(slot.allocatable.get(resource).unwrap_or(0));
