@@ -55,7 +55,12 @@ async fn each_service_can_be_probed_and_drains_with_clients_attached() -> Result
             panic!("{name} lists no services");
         };
         let listed: Vec<_> = list.service.into_iter().map(|service| service.name).collect();
-        assert_eq!(listed, ["grpc.health.v1.Health".into()].into_iter().chain(api).collect::<Vec<_>>());
+        let of_queues =
+            api.as_ref().filter(|api| api.contains("Cache")).map(|api| api.replace("Cache", "Queue"));
+        assert_eq!(
+            listed,
+            Vec::from_iter(["grpc.health.v1.Health".into()].into_iter().chain(api).chain(of_queues))
+        );
         let file =
             reflect(&cluster, name, MessageRequest::FileContainingSymbol(listed.last().unwrap().clone()))
                 .await?;
