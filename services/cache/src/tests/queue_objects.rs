@@ -339,7 +339,7 @@ fn kais_gpus_are_not_overpromised_for_the_vendor_that_is_absent_and_a_forgotten_
         world.add_queue(
             Kai,
             name,
-            json!({"resources": {"gpu": {"quota": quota}, "cpu": any, "memory": any}}),
+            json!({"resources": {"gpu": {"quota": quota, "limit": -1}, "cpu": any, "memory": any}}),
         );
     }
     world.add_queue(Kai, "forgot", json!({"resources": {"memory": any}}));
