@@ -373,11 +373,11 @@ impl Controller {
     /// the pre-bind of a unit of lower priority. The caller moves the unit in the queue.
     pub(crate) fn handle_no_fit(&mut self, unit: &Unit, wait: &Wait, cx: &mut Context) {
         let key = UnitKey::of(unit);
-        let request = unit.queue_request(cx.cluster.queues());
-        let is_over =
-            |horizon| request.as_ref().is_some_and(|it| unit.check_limits(it, horizon, cx.cluster).is_err());
         // A preemptor's plan may count on pods that were terminating anyway to get within its limit.
-        if self.units.get(&key).is_nominated() && is_over(Horizon::Now) && !is_over(Horizon::AfterTermination)
+        if self.units.get(&key).is_nominated()
+            && let Some(request) = unit.queue_request(cx.cluster.queues())
+            && unit.check_limits(&request, Horizon::Now, cx.cluster).is_err()
+            && unit.check_limits(&request, Horizon::AfterTermination, cx.cluster).is_ok()
         {
             let why = Reason::Unschedulable
                 .with("waiting for pods of its queue to terminate; their resources are reserved");
