@@ -174,6 +174,8 @@ pub(crate) struct Checker {
     last_fault: Option<Duration>,
     /// When Ullage and the other scheduler last wanted the same capacity.
     last_conflict: Option<Duration>,
+    /// When Ullage last did something at rest while a pod said that it takes nothing back.
+    last_pause: Option<Duration>,
     last_check: Duration,
     violations: Vec<Violation>,
 }
@@ -209,6 +211,7 @@ impl Checker {
             work_at_rest: (Duration::ZERO, 0),
             last_fault: None,
             last_conflict: None,
+            last_pause: None,
             last_check: Duration::ZERO,
             violations: Vec::new(),
         };
@@ -350,9 +353,15 @@ impl Checker {
             now < (self.last_change + AT_REST + self.max_recheck_delay).max(self.leader.last_recheck() + LAG)
                 || fit::could_ever_start(gang, &self.bound, objects)
         });
+        // A pause in taking back ends on a timer too.
+        let mut reasons = objects.pods.values().filter_map(|pod| pod.unscheduled.as_ref());
+        if reasons.any(|(_, message)| message.contains("takes nothing back for now")) {
+            self.last_pause = Some(now);
+        }
+        let is_expected = may_reserve || is_within(self.last_pause, LAG, now);
         let (counted_since, count) = self.work_at_rest;
         self.work_at_rest = if now < counted_since + AT_REST { (counted_since, count + 1) } else { (now, 1) };
-        if !may_reserve || self.work_at_rest.1 > WORK_PER_WAITING_POD * self.waiting.values().sum::<usize>() {
+        if !is_expected || self.work_at_rest.1 > WORK_PER_WAITING_POD * self.waiting.values().sum::<usize>() {
             let since = self.last_change.as_secs();
             self.violated(Rule::Rest, format!("{what}, although nothing has changed since {since} s"), now);
         }
@@ -596,8 +605,8 @@ impl Checker {
         let claims = Claims { tree: &self.tree, occupancy: view, reserved: &reserved, objects };
         let passed_over = more_urgent_units.iter().find(|it| !claims.fits(it));
         let takes_reserved = self.under_every_tree(self.reaction, now, |tree| {
-            limits::takes_reserved(tree, commit, view, &reserved, objects)
-                .then(|| format!("{} takes what other queues have reserved", spec.name))
+            let how = limits::takes_reserved(tree, commit, view, &reserved, objects)?;
+            Some(format!("{} takes what other queues have reserved: {how}", spec.name))
         });
         if let Some(message) = takes_reserved {
             self.violated(Rule::Reserved, message, now);

@@ -197,9 +197,9 @@ impl Amounts {
         Self { gpus: if other.gpus > 0 { self.gpus } else { free.gpus }, ..self }.fits_in(free)
     }
 
-    /// Whether none is more than in `other`.
+    /// Whether none is more than in `other`. An amount of zero always fits.
     pub fn fits_in(self, other: Self) -> bool {
-        self.millicpu <= other.millicpu && self.memory_mib <= other.memory_mib && self.gpus <= other.gpus
+        Resource::ALL.into_iter().all(|resource| self.of(resource) <= other.of(resource).max(0))
     }
 }
 

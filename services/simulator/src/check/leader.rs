@@ -147,7 +147,7 @@ impl LeaderView {
             |plan: &Plan| reserved.is_for(plan.pods[0].0, objects.spec(self.workload_of(plan.pods[0].0)));
         let mut plan = self.plans.remove(self.plans.iter().position(is_its)?);
         plan.victims.retain(|pod| {
-            self.newly_leaving.remove(pod) && objects.pods.get(pod).is_some_and(|it| it.is_live())
+            self.newly_leaving.remove(pod) && objects.pods.get(pod).is_some_and(|it| !it.is_terminating)
         });
         Some(plan)
     }

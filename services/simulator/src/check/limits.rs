@@ -23,13 +23,8 @@ pub(super) fn violation_in_bind(
 ) -> Option<String> {
     let spec = objects.spec(pod.workload);
     let queue = queue_of(spec).filter(|_| !tree.is_empty())?;
-    // A gang stays where it started, which is in no particular queue if there were none.
-    let is_elsewhere =
-        |(id, _)| objects.pods.get(&id).is_some_and(|it| it.charged_queue.as_deref() != Some(queue));
-    let is_gang = matches!(spec.kind, Kind::Gang { .. });
-    if is_gang
-        && pod.charged_queue.as_deref() == Some(DEFAULT_QUEUE)
-        && bound.pods_of(pod.workload).any(is_elsewhere)
+    if pod.charged_queue.as_deref() == Some(DEFAULT_QUEUE)
+        && has_started_elsewhere(pod.workload, bound, objects)
     {
         return None;
     }
@@ -44,21 +39,31 @@ pub(super) fn violation_in_bind(
     Some(format!("that takes {} past its limit", full.name))
 }
 
-/// Whether the commit, which `view` has, takes what other queues have reserved.
+/// A gang stays where it started, which is in no particular queue if there were none.
+fn has_started_elsewhere(workload: usize, bound: &Occupancy, objects: &Objects) -> bool {
+    let spec = objects.spec(workload);
+    let is_elsewhere =
+        |(id, _)| objects.pods.get(&id).is_some_and(|it| it.charged_queue.as_deref() != queue_of(spec));
+    matches!(spec.kind, Kind::Gang { .. }) && bound.pods_of(workload).any(is_elsewhere)
+}
+
+/// How the commit, which `view` has, takes what other queues have reserved.
 pub(super) fn takes_reserved(
     tree: &Tree,
     commit: &Commit,
     view: &Occupancy,
     reserved: &[&Reserved],
     objects: &Objects,
-) -> bool {
+) -> Option<String> {
     let spec = objects.spec(commit.workload);
-    let others = || reserved.iter().copied().filter(|it| !it.is_for(commit.pods[0].0, spec));
+    // A starving gang's reservation is not use.
+    let others =
+        || reserved.iter().copied().filter(|it| !it.is_for_starving && !it.is_for(commit.pods[0].0, spec));
     let is_earlier = |pod| commit.pods.iter().all(|it| it.0 != pod);
     let before = Usage::of(view, is_earlier, objects).with_reserved(others(), objects);
     let after = Usage::of(view, |_| true, objects).with_reserved(others(), objects);
     let zones = Vec::from_iter(commit.pods.iter().map(|&(_, node)| Some(objects.zone(node))));
-    BTreeSet::from_iter(zones.iter().copied().chain([None])).into_iter().any(|scope| {
+    BTreeSet::from_iter(zones.iter().copied().chain([None])).into_iter().find_map(|scope| {
         let count = zones.iter().filter(|&&zone| scope.is_none() || zone == scope).count();
         let (free, capacity) = (view.free_in(scope, objects), tree.capacity(scope, view, objects));
         tree.takes_reserved(scope, spec.requests.times(count as i64), [&before, &after], free, capacity)
@@ -75,7 +80,9 @@ pub(super) fn wrongly_unschedulable(
     let mut usage = Usage::of(bound, |_| true, objects);
     for unit in units.iter().filter(|_| !tree.is_empty()) {
         let spec = objects.spec(unit.workload);
-        if objects.pods[&unit.first].unscheduled.as_ref().is_none_or(|it| it.0 != "Unschedulable") {
+        if objects.pods[&unit.first].unscheduled.as_ref().is_none_or(|it| it.0 != "Unschedulable")
+            || has_started_elsewhere(unit.workload, bound, objects)
+        {
             continue;
         }
         usage.add(spec, None, unit.total(objects));

@@ -6,8 +6,8 @@ use std::{
 };
 
 use super::{
-    leader::{LeaderView, Plan},
-    tree::{Standing, Tree, Usage, fork, min_runtime, queue_of},
+    leader::{LeaderView, Plan, Reserved},
+    tree::{DEFAULT_QUEUE, Standing, Tree, Usage, fork, min_runtime, queue_of},
 };
 use crate::{
     QueuePreemption,
@@ -74,11 +74,15 @@ impl Accepted<'_> {
         self.objects.spec(self.leader.workload_of(self.plan.pods[0].0))
     }
 
-    /// Of the pods that stay, and of the other preemptors.
+    /// Of the pods that stay, and of the other preemptors but those whose reservations it may take by priority.
     fn usage(&self) -> Usage<'_> {
-        let reserved = self.leader.reserved().into_iter();
-        let others =
-            reserved.filter(|it| it.is_for_preemptor && !it.is_for(self.plan.pods[0].0, self.preemptor()));
+        let (reserved, own) = (self.leader.reserved().into_iter(), self.preemptor());
+        let is_taken = |it: &Reserved| {
+            it.priority < own.priority
+                && it.workload.is_some_and(|it| queue_of(self.objects.spec(it)) == queue_of(own))
+        };
+        let others = reserved
+            .filter(|it| it.is_for_preemptor && !it.is_for(self.plan.pods[0].0, own) && !is_taken(it));
         let stays = |pod| !self.leader.is_leaving(pod);
         Usage::of(self.leader.occupancy(), stays, self.objects).with_reserved(others, self.objects)
     }
@@ -153,7 +157,17 @@ impl Accepted<'_> {
 
         // The room that is kept for a queue's gangs may count as used too.
         let kept = leader.reserved().into_iter().filter(|it| !it.is_for_preemptor);
-        let without = self.usage().with_reserved(kept, objects);
+        let mut without = self.usage().with_reserved(kept, objects);
+        // A pod that was bound while there were no queues is in the default one if its own takes no pods.
+        for (pod, workload, node) in leader.occupancy().pods() {
+            let spec = objects.spec(workload);
+            if queue_of(spec).is_some()
+                && objects.pods.get(&pod).is_some_and(|it| it.charged_queue.is_none())
+                && tree.path(spec).is_none()
+            {
+                without.add_to(DEFAULT_QUEUE, Some(objects.zone(node)), spec.requests);
+            }
+        }
         let (mut with, requests) = (without.clone(), victim.spec.requests);
         for &(_, zone) in &victim.pods {
             with.add(victim.spec, Some(zone), requests);
@@ -161,14 +175,15 @@ impl Accepted<'_> {
         // A pool's guarantee covers only a gang that is all on that pool.
         let pool = Some(victim.pods[0].1).filter(|&zone| victim.pods.iter().all(|it| it.1 == zone));
         let defence = tree.standing(theirs[fork], pool, requests, &with, shares);
-        if defence <= claim {
+        let capacity = |scope| tree.capacity(scope, leader.occupancy(), objects);
+        let is_in_doubt = |scope| tree.has_oversized_below(theirs[fork], scope, capacity(scope));
+        if defence <= claim && ![None, pool].into_iter().any(is_in_doubt) {
             return Some(format!(
                 "{} is {defence:?} while {} is {claim:?}",
                 theirs[fork].name, own[fork].name
             ));
         }
         let leaf = theirs.last()?;
-        let capacity = |scope| tree.capacity(scope, leader.occupancy(), objects);
         let is_within = |scope| tree.is_within_guarantee(theirs, scope, requests, &with, capacity(scope));
         if pool.is_some() && is_within(pool) || claim != Standing::WithinPool && is_within(None) {
             return Some(format!("{} is within its guarantee", leaf.name));

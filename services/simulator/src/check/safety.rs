@@ -85,7 +85,10 @@ pub(super) fn more_urgent_units(
     };
     let is_known = |unit: &Waiting| {
         let is_assigned = |&(pod, _): &(_, _)| leader.was_assigned_by(unit.first, pod);
-        unit.is_marked_unschedulable && !has_changed_lately(unit.workload)
+        // A gang's further members are not tried until the volumes of its assumed ones are bound.
+        let is_pre_binding = objects.spec(unit.workload).has_claims
+            && objects.pods_of(unit.workload).any(|pod| pod.node.is_none() && view.has(pod.id));
+        unit.is_marked_unschedulable && !has_changed_lately(unit.workload) && !is_pre_binding
             || !objects.spec(unit.workload).has_claims && commit.pods.iter().any(is_assigned)
     };
     let units = waiting.keys().copied().filter(could_compete).flat_map(|it| Waiting::of(it, view, objects));

@@ -61,9 +61,13 @@ impl<'a> Usage<'a> {
 
     pub(super) fn add(&mut self, workload: &'a Workload, scope: Scope, amounts: Amounts) {
         if let Some(queue) = queue_of(workload) {
-            let sum = self.0.entry((queue, scope)).or_default();
-            *sum = *sum + amounts;
+            self.add_to(queue, scope, amounts);
         }
+    }
+
+    pub(super) fn add_to(&mut self, queue: &'a str, scope: Scope, amounts: Amounts) {
+        let sum = self.0.entry((queue, scope)).or_default();
+        *sum = *sum + amounts;
     }
 
     pub(super) fn with(&self, workload: &'a Workload, scope: Scope, amounts: Amounts) -> Self {
@@ -136,23 +140,21 @@ impl Tree {
         own.map(|(_, &amounts)| amounts).chain(below).sum()
     }
 
-    /// The queue's own amount in one field, or else its children's sum.
-    fn amount(
-        &self,
-        queue: &Queue,
-        (scope, resource): (Scope, Resource),
-        field: fn(&Quota) -> &BTreeMap<Resource, i64>,
-    ) -> Option<i64> {
-        quota(queue, scope).and_then(|it| field(it).get(&resource).copied()).or_else(|| {
-            let below = self.children(Some(queue)).filter_map(|it| self.amount(it, (scope, resource), field));
-            below.reduce(|sum, amount| sum + amount)
-        })
+    /// The queue's own guaranteed amount or else its children's sum, and at least its reserved amount.
+    fn guarantee(&self, queue: &Queue, scope: Scope, resource: Resource) -> Option<i64> {
+        let own = quota(queue, scope);
+        let below = self.children(Some(queue)).filter_map(|it| self.guarantee(it, scope, resource));
+        let guaranteed = own.and_then(|it| it.guaranteed.get(&resource).copied());
+        let guaranteed = guaranteed.or_else(|| below.reduce(|sum, amount| sum + amount));
+        guaranteed.max(own.and_then(|it| it.reserved.get(&resource).copied()))
     }
 
-    /// The larger of the guaranteed and the reserved amount.
-    fn guarantee(&self, queue: &Queue, scope: Scope, resource: Resource) -> Option<i64> {
-        let guaranteed = self.amount(queue, (scope, resource), |it| &it.guaranteed);
-        guaranteed.max(self.amount(queue, (scope, resource), |it| &it.reserved))
+    /// Whether a queue below this one is guaranteed more than there is. That adds nothing to its parents' guarantees.
+    pub(super) fn has_oversized_below(&self, queue: &Queue, scope: Scope, capacity: Amounts) -> bool {
+        self.children(Some(queue)).any(|child| {
+            Resource::ALL.into_iter().any(|it| self.guarantee(child, scope, it) > Some(capacity.of(it)))
+                || self.has_oversized_below(child, scope, capacity)
+        })
     }
 
     /// The most that the queue's amounts could take from its siblings. Those on pools count in the whole cluster too.
@@ -286,8 +288,8 @@ impl Tree {
         self.children(parent).map(|child| self.unused(child, scope, resource, usage)).sum()
     }
 
-    /// Whether a unit that `after` includes and `before` does not has taken what others have reserved. `free` is what it
-    /// has left. If in doubt, no.
+    /// What others have reserved, and a unit has taken that `after` includes and `before` does not. `free` is what it
+    /// has left. If in doubt, nothing.
     pub(super) fn takes_reserved(
         &self,
         scope: Scope,
@@ -295,13 +297,15 @@ impl Tree {
         [before, after]: [&Usage; 2],
         free: Amounts,
         capacity: Amounts,
-    ) -> bool {
-        asked(requests).any(|resource| {
+    ) -> Option<String> {
+        asked(requests).find_map(|resource| {
             let [all, before, after] = [&Usage::default(), before, after]
                 .map(|usage| self.unused_below(None, scope, resource, usage));
-            all <= capacity.of(resource)
-                && free.of(resource).max(0) < after
-                && before - after < requests.of(resource)
+            let (free, asked) = (free.of(resource), requests.of(resource));
+            (all <= capacity.of(resource) && free.max(0) < after && before - after < asked).then(|| {
+                let place = scope.map_or("the cluster".into(), |zone| format!("zone {zone}"));
+                format!("it takes {asked} {resource:?} and leaves {free} in {place}, where {after} are reserved and idle")
+            })
         })
     }
 
