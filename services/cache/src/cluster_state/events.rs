@@ -135,7 +135,7 @@ fn of_occupant(old: Option<&Occupant>, new: Option<&Occupant>) -> Vec<ClusterEve
             }
         }
     }
-    if differs(|a, b| (&a.pod, &a.requests) == (&b.pod, &b.requests)) {
+    if differs(|a, b| (&a.pod, &a.requests) == (&b.pod, &b.requests) || b.is_bind_of(a)) {
         for Occupant { node, pod, .. } in old.into_iter().chain(new) {
             events.push(match pod {
                 Some(pod) => ClusterEvent::Pod(node.clone(), pod.clone()),

@@ -3,7 +3,7 @@
 //!
 //! The store drops most bound pods, so what is needed of each to label it again is kept here.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use foldhash::HashMap;
 use ullage_k8s::{Pod, queue::QueueName};
@@ -162,7 +162,14 @@ impl QueueLabels {
             }
             wanted.push((QUEUE, key));
         }
-        with_labels(occupant, &KEYS, wanted)
+        let labelled = with_labels(occupant, &KEYS, wanted);
+        if tree.is_empty() || info.created == bound.scheduled {
+            return labelled;
+        }
+        // A victim's run time is judged by this date, and a borrower may have waited for days.
+        let mut occupant = labelled.unwrap_or_else(|| occupant.clone());
+        Arc::make_mut(occupant.pod.as_mut()?).created = bound.scheduled;
+        Some(occupant)
     }
 }
 

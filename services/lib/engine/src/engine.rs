@@ -375,10 +375,13 @@ impl VictimSearch<'_> {
         costs: &mut RecentCosts,
         cluster: &mut Transaction,
     ) -> Result<Option<Place>, Wait> {
-        let mut place = match &self.fitting {
+        let pool = cycle.take_back.as_ref().and_then(|it| it.pool());
+        let on_pool = pool.map(|pool| queued::domains_on(pool, self.domains, cluster));
+        let mut place = match self.fitting.as_ref().filter(|_| on_pool.is_none()) {
             Some(place) => place.clone(),
             None => {
-                let Some((attempt, victims)) = subgroups.preempt(cycle, costs, self.domains, cluster) else {
+                let domains = on_pool.as_deref().unwrap_or(self.domains);
+                let Some((attempt, victims)) = subgroups.preempt(cycle, costs, domains, cluster) else {
                     return Ok(None);
                 };
                 if victims.is_empty() && !self.is_over_limit {

@@ -1,6 +1,6 @@
 //! Finds the pods to evict for a unit that does not fit.
 //!
-//! A plan's cost is its highest victim's priority, and then its number of victims. Each member in turn takes the
+//! A plan's [cost](Cost) is first its highest victim's priority. Each member in turn takes the
 //! cheapest node. A gang then gets a second pass, which treats all priorities up to the first plan's as equal. If
 //! that finds nothing, all pods up to some priority are removed and the domain is tried like free capacity. Last, every victim
 //! that the plan can do without is reprieved.
@@ -118,7 +118,7 @@ pub(crate) fn plan(
     let target_cost = (unit.members.len() == 1).then(|| Cost::least(cycle.preemptor(), cluster));
     tables.fill_in(target_cost, cycle, cluster);
     let mut best = cheapest_plan(cycle, domains, &tables, cluster);
-    if target_cost.is_some_and(|target_cost| best.as_ref().is_none_or(|plan| plan.cost > target_cost))
+    if target_cost.is_some_and(|target_cost| best.as_ref().is_none_or(|plan| !plan.cost.reaches(target_cost)))
         && tables.all.iter().any(|(.., costs)| !costs.is_complete())
     {
         tables.fill_in(None, cycle, cluster);

@@ -2,7 +2,9 @@
 
 use std::{borrow::Cow, sync::Arc};
 
-use ullage_model::{Cluster, Horizon, OverLimit, TakeBack, Unit, Wait};
+use ullage_model::{Cluster, Horizon, NodePool, OverLimit, TakeBack, Unit, Wait};
+
+use crate::Domain;
 
 /// The unit without the members that its queue's limits have no place for, and the limit that its minimum is over.
 /// Members that would take the queue over its share are left out too, and get a turn of their own.
@@ -19,6 +21,12 @@ pub(crate) fn within_limits<'a>(unit: &'a Unit, cluster: &Cluster) -> (Cow<'a, U
 /// The answer for a unit that is over a limit.
 pub(crate) fn wait_for_limit(over: &OverLimit) -> Wait {
     Wait { message: over.to_string(), wake_on_room: true, ..Wait::default() }
+}
+
+/// The parts of `domains` that are in `pool`. A guarantee on a pool is no claim on other nodes.
+pub(crate) fn domains_on(pool: &NodePool, domains: &[Domain], cluster: &Cluster) -> Vec<Domain> {
+    let nodes = cluster.nodes().filter(|(_, node)| pool.contains(node)).map(|(id, _)| id).collect();
+    domains.iter().map(|domain| domain.narrowed_to(&nodes)).filter(|domain| !domain.is_empty()).collect()
 }
 
 /// What a unit may take back from other queues.

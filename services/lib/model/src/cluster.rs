@@ -275,15 +275,13 @@ impl Cluster {
 
     fn set_occupant(&mut self, occupant: Occupant) -> bool {
         if let Some(known) = self.occupants.get_mut(&occupant.uid) {
-            let was_assumed = std::mem::replace(&mut known.held, occupant.held);
-            let is_otherwise_same = **known == occupant;
-            known.held = was_assumed;
-            if is_otherwise_same && was_assumed == occupant.held {
+            if **known == occupant {
                 return false;
             }
             // Every bind ends like this, and only preemption can tell an assumed pod from a bound one.
-            if is_otherwise_same && was_assumed {
-                known.held = false;
+            if occupant.is_bind_of(known) {
+                (known.held, known.pod) = (false, occupant.pod.clone());
+                self.queues.note_bind(&occupant);
                 if let Some(id) = self.id(&occupant.node) {
                     self.update_preemptible(&occupant, id, 1);
                     self.eviction_journal.record(EasierToEvict::Node(occupant.node));

@@ -15,7 +15,7 @@ pub struct PodInfo {
     pub labels: Arc<Labels>,
     /// `spec.priority`.
     pub priority: i32,
-    /// When the pod was created, in Unix seconds.
+    /// When the pod was created, in Unix seconds. For a bound pod in a queue, when it was bound.
     pub created: i64,
     /// The pod is terminating. See [`is_terminating`](Self::is_terminating).
     pub is_leaving: bool,

@@ -96,3 +96,13 @@ fn one_member_on_a_guaranteed_pool_does_not_protect_a_gang_elsewhere() {
     world.submit(gang("a", 2, 2, 4));
     assert_eq!((world.submit(on_model("a100", jobs("b", 1, 4))).len(), world.running(["b"])), (2, [1]));
 }
+
+#[test]
+fn a_pod_that_takes_back_on_a_pool_goes_there() {
+    let queues = [("a", on_h100("guaranteed", 2)), ("b", json!({})), ("c", json!({"reserved": {GPU: 4}}))];
+    let mut world = World::with(Default::default(), &[4], &queues);
+    world.node("h", "h100", 4);
+    world.submit(on_model("h100", jobs("b", 4, 1)));
+    // It fits the other node, which is idle only for the sake of c.
+    assert_eq!((world.submit(jobs("a", 1, 1)).len(), on_h(&world, "a")), (1, 1));
+}

@@ -304,3 +304,28 @@ fn a_lone_pod_goes_for_a_limit_before_a_younger_gang() {
     world.submit(gang("b-gang", 3, 3, 8));
     assert_eq!(world.submit(jobs("a", 1, 8)), ["b-lone-00"]);
 }
+
+#[test]
+fn the_borrower_that_loses_the_least_work_goes_whichever_node_it_is_on() {
+    let mut world = World::new(&[1, 1, 1], &[("a", json!({})), ("b", guaranteed(1))]);
+    // The oldest pod waits for its node, and is the last to start.
+    world.submit(on_model("h100", jobs("a-waited", 1, 1)));
+    world.submit(jobs("a-started", 3, 1));
+    world.pass(3600);
+    world.node("n3", "h100", 1);
+    world.settle();
+    assert_eq!(world.submit(jobs("b", 1, 1)), ["a-waited-00"]);
+}
+
+#[test]
+fn a_small_old_borrower_goes_before_a_large_one_that_would_lose_more() {
+    for (minutes, victim) in [(30, "a-small-00"), (6000, "a-large-00")] {
+        let mut world = World::new(&[8, 8], &[("a", json!({})), ("b", guaranteed(1)), ("c", guaranteed(7))]);
+        world.submit([jobs("a-small", 1, 1), jobs("c", 1, 7)].concat());
+        world.pass(60 * minutes);
+        world.submit(jobs("a-large", 1, 8));
+        world.pass(3600);
+        world.submit(jobs("c-cpu", 1, 0));
+        assert_eq!(world.submit(jobs("b", 1, 1)), [victim]);
+    }
+}

@@ -16,6 +16,8 @@ use crate::{cycle::Cycle, ranking::SpecKey};
 
 /// How many tables are kept.
 const MAX_TABLES: usize = 32;
+/// A lone pod that takes capacity back looks at this many more nodes for young victims, even if the first would do.
+const COMPARED_FOR_LOST_WORK: usize = 256;
 
 /// The costs for pods of one scheduling spec and priority.
 #[derive(Default)]
@@ -62,11 +64,14 @@ impl NodeCosts {
         }
         self.catch_up(cluster);
         let mut victims = Victims::new(cycle, None);
-        while self.cheapest.first().zip(target_cost).is_none_or(|(first, target_cost)| first.0 > target_cost)
+        let mut to_compare = if self.take_back.is_some() { COMPARED_FOR_LOST_WORK } else { 0 };
+        while (to_compare > 0
+            || self.cheapest.first().zip(target_cost).is_none_or(|(first, target)| !first.0.reaches(target)))
             && !self.is_complete()
             && cycle.effort.may_prepare()
             && let Some(id) = self.unknown.pop_first()
         {
+            to_compare = to_compare.saturating_sub(1);
             if cycle.policy.check_static_filters(pod.spec(), id, cluster).is_ok()
                 && let Some(choice) = node::by_resources(pod, id, &mut victims, cluster)
             {

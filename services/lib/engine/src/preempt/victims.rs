@@ -13,15 +13,19 @@ use crate::{
     effort::{self, StepCounter},
 };
 
-/// The highest priority among some victims, and then their number. Terminating pods cost nothing.
+/// The highest priority among some victims, then the work that they lose, and then their number. Terminating pods cost
+/// nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Cost {
     pub(super) priority: Option<i32>,
+    /// Zero unless capacity is taken back.
+    lost_work: u64,
     pub(super) count: usize,
 }
 
 impl Cost {
-    pub(super) const HIGHEST: Self = Self { priority: Some(i32::MAX), count: usize::MAX };
+    pub(super) const HIGHEST: Self =
+        Self { priority: Some(i32::MAX), lost_work: u64::MAX, count: usize::MAX };
 
     /// No plan that has victims costs less than this.
     pub(super) fn least(preemptor: Preemptor, cluster: &Cluster) -> Self {
@@ -38,14 +42,18 @@ impl Cost {
 
     /// `None` if `occupant` may not be evicted.
     pub(super) fn of_victim(occupant: &Occupant, preemptor: Preemptor, cluster: &Cluster) -> Option<Self> {
-        Some(Self::of_pod(
-            preemptor.victim_priority(occupant, cluster).ok()?,
-            occupant.pod_info()?.is_terminating(),
-        ))
+        let priority = preemptor.victim_priority(occupant, cluster).ok()?;
+        let cost = Self::of_pod(priority, occupant.pod_info()?.is_terminating());
+        let take_back = preemptor.take_back().filter(|_| cost.count > 0);
+        Some(Self { lost_work: take_back.map_or(0, |it| it.lost_work(occupant, cluster)), ..cost })
     }
 
     fn of_pod(priority: i32, is_terminating: bool) -> Self {
-        if is_terminating { Self::default() } else { Self { priority: Some(priority), count: 1 } }
+        if is_terminating {
+            Self::default()
+        } else {
+            Self { priority: Some(priority), lost_work: 0, count: 1 }
+        }
     }
 
     pub(super) fn total(costs: impl IntoIterator<Item = Self>) -> Self {
@@ -53,7 +61,16 @@ impl Cost {
     }
 
     fn plus(self, other: Self) -> Self {
-        Self { priority: self.priority.max(other.priority), count: self.count + other.count }
+        Self {
+            priority: self.priority.max(other.priority),
+            lost_work: self.lost_work + other.lost_work,
+            count: self.count + other.count,
+        }
+    }
+
+    /// Whether only lost work could be less than in a plan of this cost, which has no known least.
+    pub(super) fn reaches(self, least: Self) -> bool {
+        Self { lost_work: 0, ..self } <= least
     }
 
     /// The cost if all priorities up to `base_priority` cost the same.
@@ -68,7 +85,7 @@ impl Cost {
     /// The least that a node of this cost could cost if all priorities up to `base_priority` cost the same.
     pub(super) fn lower_bound(self, base_priority: Option<i32>) -> Self {
         match (self.priority, base_priority) {
-            (Some(_), Some(_)) => Self { count: 1, ..self.raised_to(base_priority) },
+            (Some(_), Some(_)) => Self { lost_work: 0, count: 1, ..self.raised_to(base_priority) },
             _ => self,
         }
     }

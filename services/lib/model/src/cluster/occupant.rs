@@ -76,6 +76,22 @@ impl Occupant {
         self.held
     }
 
+    /// Whether this is `assumed` once it is bound, with nothing else changed but its [date](PodInfo::created).
+    pub fn is_bind_of(&self, assumed: &Self) -> bool {
+        let Self { uid, node, requests, held, tenure, pod, mounts, zones } = assumed;
+        let is_same_pod = match (pod, &self.pod) {
+            (Some(before), Some(after)) if before.created != after.created => {
+                PodInfo { created: after.created, ..(**before).clone() } == **after
+            }
+            (before, after) => before == after,
+        };
+        *held
+            && !self.held
+            && is_same_pod
+            && (uid, node, requests, tenure, mounts, zones)
+                == (&self.uid, &self.node, &self.requests, &self.tenure, &self.mounts, &self.zones)
+    }
+
     /// When the occupant's resources can be expected back.
     pub fn lifetime_class(&self) -> &LifetimeClass {
         &self.tenure

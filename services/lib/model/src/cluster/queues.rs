@@ -33,6 +33,8 @@ pub struct Queues {
     pub(crate) capacity: HashMap<Name, i128>,
     /// By unit key: the reservations of starving gangs. They count against limits, and are not use.
     pub(crate) starving: BTreeMap<Name, (AccountId, BTreeMap<Name, i128>)>,
+    /// When a pod was last bound, in Unix seconds.
+    pub(crate) latest_bind: i64,
     /// The accounts whose own use has changed. It is restarted when the tree or a share changes.
     journal: Journal<AccountId>,
 }
@@ -186,7 +188,7 @@ impl Queues {
     /// Builds the tree again, with no nodes and no use.
     pub(crate) fn reset(&mut self) {
         (self.accounts, self.ids, self.pools) = Default::default();
-        (self.capacity, self.starving, self.journal) = Default::default();
+        (self.capacity, self.starving, self.latest_bind, self.journal) = Default::default();
         if self.queues.is_empty() {
             return;
         }
@@ -242,6 +244,7 @@ impl Queues {
                     self.count_priority(id.unwrap_or(ROOT), pod.priority, sign);
                 }
                 let Some(id) = id else { return self.journal.record_once(ROOT, self.journal_len()) };
+                self.note_bind(occupant);
                 if pod.is_terminating() && !pod.is_stuck() {
                     return self.add_use(id, &charge, sign, 0, |row, amount| row.terminating += amount);
                 }
@@ -269,6 +272,13 @@ impl Queues {
                 self.journal.record_once(id, self.journal_len());
             }
             OccupantKind::NominatedPod(..) | OccupantKind::VolumeAttachment => {}
+        }
+    }
+
+    /// Keeps the date of the latest bind.
+    pub(crate) fn note_bind(&mut self, occupant: &Occupant) {
+        if let OccupantKind::BoundPod(pod) = occupant.kind() {
+            self.latest_bind = self.latest_bind.max(pod.created);
         }
     }
 

@@ -160,7 +160,8 @@ impl Unit {
         let Err(mut violation) = check(None) else { return Ok(false) };
         let request = self.queue_request_of(place.placements.iter().map(|it| &it.uid), cluster);
         let take_backs = request.map(|request| self.take_backs(&request, cluster)).unwrap_or_default();
-        for take_back in &take_backs {
+        let covers = |it: &&TakeBack| place.placements.iter().all(|pod| it.covers(&pod.node, cluster));
+        for take_back in take_backs.iter().filter(covers) {
             match check(Some(take_back)) {
                 Ok(()) => return Ok(true),
                 Err(other) => violation = other,

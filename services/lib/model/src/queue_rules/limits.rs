@@ -113,11 +113,12 @@ impl Queues {
     fn check_amount(&self, leaf: AccountId, name: &Name, asked: i64, terms: Terms) -> Result<(), OverLimit> {
         // What the queues so far have reserved and do not use. Taking it costs those above them nothing.
         let mut own_unused = 0;
-        // The same, were it not for the unit's own reservation.
+        // The same, were it not for the unit's own reservation, and with terminating pods as the horizon has them.
         let (mut covered, own) = (0, terms.own.unwrap_or(0));
         for id in path(&self.accounts, leaf).chain([ROOT]) {
             let row = self.accounts[id].row(name);
             let unused_by_others = row.unused_below - own_unused;
+            let terminating = if terms.horizon == Horizon::Now { row.terminating } else { 0 };
             let (kind, limit) = match id {
                 ROOT if unused_by_others > 0 => {
                     (LimitKind::ReservedByOthers, Some(self.capacity.get(name).copied().unwrap_or(0)))
@@ -125,7 +126,7 @@ impl Queues {
                 _ => (LimitKind::Limit, row.limit),
             };
             if let Some(limit) = limit {
-                let pods = row.staying + if terms.horizon == Horizon::Now { row.terminating } else { 0 };
+                let pods = row.staying + terminating;
                 let awaited = terms.own.map_or(0, |_| row.awaited);
                 let beside = if id == ROOT { 0 } else { (terms.beside)(id) };
                 let free = (limit - pods - awaited - row.unused_below).max(0) + own_unused - beside;
@@ -145,7 +146,7 @@ impl Queues {
                 }
             }
             own_unused = (own_unused + row.unused_here()).min(row.unused());
-            covered = covered.max(row.reserved - (row.settled() - own) - unused_by_others);
+            covered = covered.max(row.reserved - (row.settled() + terminating - own) - unused_by_others);
         }
         Ok(())
     }

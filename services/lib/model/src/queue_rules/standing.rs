@@ -1,6 +1,11 @@
 //! How a queue's use compares with what it is given. That decides which unit is next, and who may preempt whom.
 
-use std::{cmp::Reverse, collections::BTreeMap, fmt, sync::Arc};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    sync::Arc,
+};
 
 use super::QueueRequest;
 use crate::{
@@ -141,7 +146,7 @@ pub struct UsableReservations<'a> {
     unit: &'a Unit,
     /// `None` if the unit is in no queue.
     queue: Option<&'a Name>,
-    /// The keys of the starving gangs whose queues have a worse standing.
+    /// The keys of the starving gangs whose queues have a worse standing, or that are on the unit's nominated nodes.
     outranked: Vec<Name>,
 }
 
@@ -256,6 +261,16 @@ impl Unit {
                     < queues.accounts[theirs].standing_with(&amounts, &none)
             })
         };
-        queues.starving.iter().filter(|(_, gang)| is_outranked(gang)).map(|(key, _)| key.clone()).collect()
+        // A gang's turn may begin on the nodes that the unit's victims are leaving. They were not evicted for that gang.
+        let nominated = cluster.reserved_for(&self.key);
+        let nominated =
+            nominated.filter(|it| it.reservation().is_some_and(|it| it.purpose == Purpose::Preempting));
+        let nominated = BTreeSet::from_iter(nominated.map(|it| &it.node));
+        let is_in_the_way = |key: &Name| cluster.reserved_for(key).any(|it| nominated.contains(&it.node));
+        let gangs = queues.starving.iter();
+        gangs
+            .filter(|(key, gang)| is_outranked(gang) || is_in_the_way(key))
+            .map(|(key, _)| key.clone())
+            .collect()
     }
 }

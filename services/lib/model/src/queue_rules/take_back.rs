@@ -18,6 +18,8 @@ use crate::{
 const STEPS: i128 = 16;
 /// So many priorities are told apart among the victims of one queue.
 const PRIORITIES: usize = 1024;
+/// Run times are told apart up to a year, so that no sum of lost work overflows.
+const MAX_MINUTES: i64 = 365 * 24 * 60;
 
 /// One ground on which a unit may preempt other queues' pods, judged by the use when it was made.
 #[derive(Clone, Debug)]
@@ -25,12 +27,14 @@ pub struct TakeBack {
     accounts: Vec<Arc<Account>>,
     /// The unit's queue and those above it, each with its standing if it may preempt its siblings' pods.
     path: Vec<(AccountId, Option<Standing>)>,
-    /// The pool whose guarantee is the ground. Victims must be there.
+    /// The pool whose guarantee is the ground. The unit and its victims must be there.
     pool: Option<NodePool>,
     /// The queue whose limit is in the way. Victims below it free that too, so they come first.
     limited_by: AccountId,
     /// Every priority that some pod has, in order.
     priorities: Vec<i32>,
+    /// The minute of the latest bind. It stands for the present, since a decision reads no clock.
+    minute: i64,
 }
 
 /// What the victims of one plan take from their queues.
@@ -70,6 +74,7 @@ impl Unit {
             pool: pool.cloned(),
             limited_by,
             priorities: priorities.clone(),
+            minute: queues.latest_bind / 60,
         };
         grounds.into_iter().map(take_back).collect()
     }
@@ -119,7 +124,7 @@ impl Unit {
 }
 
 impl TakeBack {
-    /// The pool on whose nodes the victims must be.
+    /// The pool on whose nodes the unit and its victims must be.
     pub fn pool(&self) -> Option<&NodePool> {
         self.pool.as_ref()
     }
@@ -147,8 +152,8 @@ impl TakeBack {
                             && self.cost_of_queue(id) == earlier.cost_of_queue(id))
         };
         self.is_like(earlier)
-            && (self.limited_by, &self.priorities, self.accounts.len())
-                == (earlier.limited_by, &earlier.priorities, earlier.accounts.len())
+            && (self.limited_by, &self.priorities, self.minute, self.accounts.len())
+                == (earlier.limited_by, &earlier.priorities, earlier.minute, earlier.accounts.len())
             && self.accounts.iter().zip(&earlier.accounts).enumerate().all(is_no_easier)
     }
 
@@ -158,11 +163,20 @@ impl TakeBack {
         lenders.filter(|&id| self.contest(id).is_ok()).map(|id| self.cost_of_queue(id)).min()
     }
 
-    /// Whether the unit may count on the resources of the occupant's node.
-    pub fn covers_node_of(&self, occupant: &Occupant, cluster: &Cluster) -> bool {
-        self.pool
-            .as_ref()
-            .is_none_or(|pool| cluster.node_named(&occupant.node).is_some_and(|it| pool.contains(it)))
+    /// Whether the unit has a claim on the node with this name.
+    pub(crate) fn covers(&self, node: &str, cluster: &Cluster) -> bool {
+        self.pool.as_ref().is_none_or(|pool| cluster.node_named(node).is_some_and(|it| pool.contains(it)))
+    }
+
+    /// What evicting the pod throws away: the minutes that it has run, times the millionths of its node that it takes.
+    pub fn lost_work(&self, victim: &Occupant, cluster: &Cluster) -> u64 {
+        let Some((pod, id)) = victim.pod_info().zip(cluster.id(&victim.node)) else { return 0 };
+        let part = |(name, amount): (&Name, i64)| {
+            (amount as f64 / cluster.column(name).capacity(id).max(1) as f64).min(1.0)
+        };
+        let size = victim.requests.iter().map(part).fold(0.0, f64::max);
+        let minutes = (self.minute - pod.created / 60).clamp(0, MAX_MINUTES) + 1;
+        (1e6 * size) as u64 * minutes as u64
     }
 
     /// The priority that a pod of the queue `key` counts as having, or why no plan may have it. Queues that are far
@@ -203,7 +217,7 @@ impl TakeBack {
         if by_queue.is_empty() {
             return Ok(());
         }
-        if !victims.clone().any(|victim| self.covers_node_of(victim, cluster)) {
+        if !victims.clone().any(|victim| self.covers(&victim.node, cluster)) {
             return Err("it is outside the node pool on which this unit has a guarantee");
         }
         let mut more = losses.clone();
