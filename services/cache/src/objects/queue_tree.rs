@@ -30,10 +30,12 @@ impl TreeUpdater {
         cluster: &mut ClusterState,
         (now, at_once): (Instant, bool),
     ) -> bool {
-        if !at_once && !self.throttle.is_due(now) {
+        // Waiting pods take new capacity at once, so what is reserved of it cannot wait for the next period.
+        let keeps_more = store.queues().tree().could_keep_more(cluster.queues());
+        if !at_once && !keeps_more && !self.throttle.is_due(now) {
             return false;
         }
-        let mut is_new = store.queues().is_tree_stale();
+        let mut is_new = keeps_more || store.queues().is_tree_stale();
         if is_new {
             rebuild(store, labels, cluster);
         }

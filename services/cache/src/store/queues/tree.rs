@@ -12,7 +12,7 @@ use std::{
 use foldhash::HashMap;
 use ullage_k8s::queue::{PoolSpec, QueueFormat, QueueObject, QueueSpec};
 use ullage_model::{
-    Labels, MAX_QUEUE_DEPTH, Name, NodePool, Queue, QueuePreemption, Resources,
+    Labels, MAX_QUEUE_DEPTH, Name, NodePool, Queue, QueuePreemption, Queues, Resources,
     resources::{CPU, MEMORY, is_device},
 };
 
@@ -36,6 +36,8 @@ pub(crate) struct QueueTree {
     defaults: HashMap<Name, Vec<Name>>,
     /// The formats that have an object.
     formats: BTreeSet<QueueFormat>,
+    /// By resource: the smallest reserved amount that is too large to keep.
+    least_unkept: BTreeMap<Name, i64>,
 }
 
 #[derive(Default)]
@@ -57,6 +59,8 @@ pub(crate) struct TreeNode {
     pub(crate) oversized: Resources,
     /// Some of those were not meant to be.
     pub(crate) is_overpromised: bool,
+    /// The reserved amounts that are only guaranteed, because they are more than the whole cluster has.
+    unkept: Resources,
 }
 
 impl QueueTree {
@@ -79,6 +83,12 @@ impl QueueTree {
         tree.link();
         for key in tree.top.clone() {
             tree.inherit(&key, preemption, capacity);
+        }
+        for node in tree.nodes.values() {
+            for (name, amount) in node.unkept.iter() {
+                let least = tree.least_unkept.entry(name.clone()).or_insert(amount);
+                *least = amount.min(*least);
+            }
         }
         tree
     }
@@ -128,9 +138,18 @@ impl QueueTree {
 
     /// Whether the amounts that were marked as too large are those that are too large for `capacity`.
     pub(crate) fn is_right_for(&self, capacity: &Resources) -> bool {
-        self.nodes
-            .values()
-            .all(|node| node.promised.is_empty() || node.oversized == beyond(&node.promised, capacity))
+        self.nodes.values().all(|node| {
+            node.promised.is_empty()
+                || node.oversized == beyond(&node.promised, capacity)
+                    && beyond(&node.queue.reserved, capacity).is_empty()
+        })
+    }
+
+    /// Whether a reserved amount that was too large to keep fits what the `queues` share now.
+    pub(crate) fn could_keep_more(&self, queues: &Queues) -> bool {
+        !self.least_unkept.is_empty()
+            && beyond(&Resources::from_iter(self.least_unkept.clone()), &queues.capacity()).iter().len()
+                < self.least_unkept.len()
     }
 
     fn add(&mut self, object_key: &ObjectKey, object: &QueueObject, pools: &mut Vec<Labels>) {
@@ -303,9 +322,9 @@ impl TreeNode {
             self.warnings.push(format!("it is promised more than its limit ({past_limit})"));
         }
         let queue = &mut self.queue;
-        let fits = |name: &str, amount| capacity.is_none_or(|it| amount <= it.get(name).unwrap_or(0));
+        self.unkept = capacity.map(|capacity| beyond(&queue.reserved, capacity)).unwrap_or_default();
         // Nothing is kept idle for a queue that takes no pods. An amount that is too large to keep is still guaranteed.
-        let is_kept = |name: &str, amount| self.problem.is_none() && fits(name, amount);
+        let is_kept = |name: &str, _| self.problem.is_none() && self.unkept.get(name).is_none();
         queue.guaranteed =
             queue.guaranteed.max(&queue.reserved.filter(|name, amount| !is_kept(name, amount)));
         queue.reserved = queue.reserved.filter(is_kept);
