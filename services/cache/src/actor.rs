@@ -17,7 +17,7 @@ use crate::{
 const BATCH_LEN: usize = 512;
 /// The resolution of backoffs and deadlines.
 const TICK: Duration = Duration::from_millis(100);
-/// While binds are backlogged, inputs are collected for this long. Acting on each as it comes would gain nothing.
+/// While binds and evictions are backlogged, inputs are collected for this long. Acting on each as it comes would gain nothing.
 const BATCH_DELAY: Duration = Duration::from_millis(10);
 
 pub(crate) struct Actor {
@@ -59,7 +59,7 @@ impl Actor {
                 self.first_lists = None;
             }
             mesh.coalesce_wakeups(self.state.are_writes_backlogged());
-            if self.state.are_binds_backlogged() && self.inputs.len() < BATCH_LEN {
+            if self.state.is_far_ahead() && self.inputs.len() < BATCH_LEN {
                 tokio::time::sleep(BATCH_DELAY).await;
             }
         }

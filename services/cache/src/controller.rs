@@ -7,6 +7,8 @@
 mod grouping;
 mod limit_reasons;
 mod missing_members;
+mod no_fit;
+mod reservations;
 mod sharing;
 mod sync_queue;
 mod unit_states;
@@ -15,17 +17,20 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use foldhash::HashSet;
 use humantime::format_duration;
-use ullage_k8s::{Condition, Pod, annotations::ON_BROKEN};
+use ullage_k8s::{Condition, Pod};
 use ullage_mesh::Span;
-use ullage_model::{
-    Change, Horizon, Name, Occupant, Place, Purpose, ReservationAccess, Resources, Unit, Violation, Wait,
-    WaitReason,
-};
+use ullage_model::{Name, Occupant, Place, Purpose, Resources, Unit, Violation, Wait, WaitReason};
 use ullage_proto::cache::QueueStatus;
 
 use self::{
-    grouping::GroupingWaits, limit_reasons::LimitReasons, missing_members::MissingMembers, sharing::Sharing,
-    sync_queue::SyncQueue, unit_states::UnitStates,
+    grouping::GroupingWaits,
+    limit_reasons::LimitReasons,
+    missing_members::MissingMembers,
+    no_fit::NoFit,
+    reservations::{charge_reservation, reserve_for_replacement, reserved_beside_replacements},
+    sharing::Sharing,
+    sync_queue::SyncQueue,
+    unit_states::UnitStates,
 };
 use crate::{
     binding::{BindingCycle, CommitOrder, PreBindResult, late::LateBinds},
@@ -37,22 +42,21 @@ use crate::{
     pre_enqueue::{self, PreEnqueue},
     preemptor,
     queue::{Cause, Queue},
-    queues::{membership, observer::QueueObserver, take_backs::TakeBacks},
+    queues::{observer::QueueObserver, take_backs::TakeBacks},
     reason::Reason,
-    recovery::{self, HAS_TURN},
+    recovery,
     status::{GroupStatusUpdater, PodStatusUpdater},
-    store::PodStore,
     unit::{
-        Action, Environment, GangStatus, Nomination, UnitEvent, eviction_batches, is_for_replacement,
-        late_members, node_for_replacement, occupant_for, reservation_for,
+        Action, Environment, GangStatus, Nomination, UnitEvent, eviction_batches, late_members,
+        node_for_replacement,
     },
     unit_change::{ForeignBind, ObservedBind, PodState, UnitChange},
     unit_pods::UnitPods,
     writes::{EventType, PodRef, Write, WriteResult},
 };
 
-/// With more binds than this unanswered, the API server has enough to do for a while.
-const BIND_BACKLOG: usize = 128;
+/// With more binds and evictions than this under way, the API server has enough to do for a while.
+const WRITE_BACKLOG: usize = 128;
 
 #[derive(Debug)]
 pub(crate) struct Controller {
@@ -178,7 +182,7 @@ impl Controller {
                 }
             }
             WriteResult::Condition { write, outcome } => {
-                self.pod_status.finish_condition(&write, outcome, cx.now)
+                self.pod_status.finish_condition(&write, outcome, cx)
             }
             WriteResult::ScheduledEvent => self.pod_status.finish_event(),
             WriteResult::Group { key, version, status } => {
@@ -359,7 +363,7 @@ impl Controller {
         );
 
         let key = UnitKey::of(unit);
-        let (nomination, occupants) = Nomination::new(unit, place, allocations, cx.now);
+        let (nomination, occupants) = Nomination::new(unit, place, allocations, cx.cluster, cx.now);
         self.queue.starvation().remove(&key);
         self.step(&key, UnitEvent::Nominated(nomination.into(), occupants), cx);
         self.queue.mark_answered(&key);
@@ -373,59 +377,31 @@ impl Controller {
     /// the pre-bind of a unit of lower priority. The caller moves the unit in the queue.
     pub(crate) fn handle_no_fit(&mut self, unit: &Unit, wait: &Wait, cx: &mut Context) {
         let key = UnitKey::of(unit);
-        // A preemptor's plan may count on pods that were terminating anyway to get within its limit.
-        if self.units.get(&key).is_nominated()
-            && let Some(request) = unit.queue_request(cx.cluster.queues())
-            && unit.check_limits(&request, Horizon::Now, cx.cluster).is_err()
-            && unit.check_limits(&request, Horizon::AfterTermination, cx.cluster).is_ok()
-        {
-            let why = Reason::Unschedulable
-                .with("waiting for pods of its queue to terminate; their resources are reserved");
-            return self.pod_status.set(
-                member_uids(unit),
-                self.units.get(&key).waiting_for_victims().unwrap_or(&why),
-                cx,
-            );
+        if let Some(why) = self.units.get(&key).waiting_for_limit(cx.cluster) {
+            return self.pod_status.set(member_uids(unit), &why, cx);
         }
         self.step(&key, UnitEvent::NoFit, cx);
         if let Some(condition) = self.units.get(&key).waiting_for_victims() {
             return self.pod_status.set(member_uids(unit), condition, cx);
         }
         self.binding.preempt_pre_bind(unit, cx.cluster);
-        let turn = self.track_starvation(&key, unit, wait, cx);
-        self.explain_wait(unit, wait, turn, cx);
+        self.track_starvation(&key, unit, wait, cx);
+        self.explain_wait(unit, wait, cx);
     }
 
-    /// Sets the conditions of a unit that does not fit. `message` is how they begin.
-    fn explain_wait(&mut self, unit: &Unit, wait: &Wait, mut message: String, cx: &Context) {
+    /// Sets the conditions of a unit that does not fit.
+    fn explain_wait(&mut self, unit: &Unit, wait: &Wait, cx: &Context) {
         let key = UnitKey::of(unit);
-        let mut excess = if wait.reason == WaitReason::Refused {
-            None
-        } else {
-            self.limit_reasons.check(unit, cx.cluster)
+        let is_refused = wait.reason == WaitReason::Refused;
+        let no_fit = NoFit {
+            unit,
+            wait,
+            excess: if is_refused { None } else { self.limit_reasons.check(unit, cx.cluster) },
+            turn: self.queue.starvation().length_of_turn(&key),
+            state: self.units.get(&key),
+            take_backs: &self.take_backs,
         };
-        let over_limit = excess.take_if(|it| it.uids.len() == unit.members.len());
-        message += over_limit.as_ref().map_or(&wait.message, |it| &it.message);
-        self.take_backs.explain(unit, &mut message);
-        membership::explain(unit, cx.store, &mut message);
-        if unit.precedence == ReservationAccess::Running {
-            explain_lost_members(&cx.pods(&key), cx.store, &mut message);
-        }
-        if let Some(pod) = unit.members.first().and_then(|member| cx.store.pod(&member.uid)) {
-            cx.store.rejected_owners().explain(pod, &mut message);
-        }
-        self.units.get(&key).explain(&mut message);
-        cx.store.hyper_nodes().explain(&mut message);
-        preemptor::explain(cx.store, &mut message);
-        if unit.displaces_surplus() {
-            let (uids, why) = pre_enqueue::behind_head(unit, &cx.pods(&key), cx.store);
-            self.pod_status.set(uids, &why, cx);
-        }
-        let reason = if over_limit.is_some() { Reason::QueueLimit } else { wait.reason.into() };
-        self.set_condition(unit, &reason.with(message), cx);
-        if let Some(excess) = excess {
-            self.pod_status.set(&excess.uids, &Reason::QueueLimit.with(excess.message), cx);
-        }
+        no_fit.set_conditions(&mut self.pod_status, cx);
     }
 
     /// Sets the `PodScheduled` condition of the unit's pods.
@@ -448,8 +424,8 @@ impl Controller {
         );
     }
 
-    /// Counts the wait towards a gang's starvation, or reserves what it names. Returns the start of the unit's message.
-    fn track_starvation(&mut self, key: &UnitKey, unit: &Unit, wait: &Wait, cx: &mut Context) -> String {
+    /// Counts the wait towards a gang's starvation, or reserves what it names.
+    fn track_starvation(&mut self, key: &UnitKey, unit: &Unit, wait: &Wait, cx: &mut Context) {
         let given_up = || UnitEvent::StarvationEnded(ReservationOutcome::GivenUp);
         if unit.is_starving && !wait.reserve.is_empty() {
             if let Some(previous) = self.queue.starvation().begin_turn(key, cx.now) {
@@ -457,11 +433,7 @@ impl Controller {
             }
             let occupants = unit.reservation(Purpose::Starving).occupants(&wait.reserve).collect();
             self.step(key, UnitEvent::StarvationReserved(occupants), cx);
-            let (nodes, time) =
-                (wait.reserve.len(), format_duration(self.queue.starvation().length_of_turn(key)));
-            return format!("resources on {nodes} node(s) {HAS_TURN}, for up to {time}; ");
-        }
-        if unit.is_starving {
+        } else if unit.is_starving {
             self.queue.starvation().mark_infeasible(key, cx.now);
             self.step(key, given_up(), cx);
         } else if key.is_group()
@@ -472,7 +444,6 @@ impl Controller {
         {
             self.queue.starvation().add(key, order, cx.now);
         }
-        String::new()
     }
 
     // Reconciling.
@@ -515,9 +486,8 @@ impl Controller {
 
     fn review_limit_reasons(&mut self, cx: &Context) {
         for key in self.limit_reasons.review(&self.queue, cx.cluster, cx.now) {
-            // A starving gang's message has its turn, and it is decided again whenever capacity is freed.
-            if let Some((unit, failure)) = self.queue.failure_of(&key).filter(|(unit, _)| !unit.is_starving) {
-                self.explain_wait(&unit, &failure.wait, String::new(), cx);
+            if let Some((unit, failure)) = self.queue.failure_of(&key) {
+                self.explain_wait(&unit, &failure.wait, cx);
             }
         }
     }
@@ -692,6 +662,10 @@ impl Controller {
                 if let Some(added) = self.queue.add_or_update(*unit, order, cx.cluster) {
                     self.pod_status.cancel(member_uids(&added));
                 }
+                // A nominated unit may use any capacity that is freed. But in a burst, all of that is other units'.
+                if self.units.get(key).has_victims_left() && self.evictions.is_backlogged() {
+                    self.queue.defer_until_update(key);
+                }
             }
         }
     }
@@ -835,13 +809,7 @@ impl Controller {
                 cx.metrics.reservations.count(outcome);
                 self.set_reservation(key, Vec::new(), cx.cluster);
             }
-            Action::ReserveForReplacement(member) => {
-                let reservation = reservation_for(key, &member, cx.cluster.reserved_for(key).next());
-                cx.cluster.apply(Change::Occupant(occupant_for(&member, &reservation)));
-                if cx.cluster.queues().of_reservation(key).is_none() {
-                    charge_reservation(key, cx);
-                }
-            }
+            Action::ReserveForReplacement(member) => reserve_for_replacement(key, &member, cx),
             Action::ReleaseForReplacements(count, outcome) => {
                 cx.metrics.reservations.add(outcome, count);
                 let others = reserved_beside_replacements(key, cx.cluster).cloned().collect();
@@ -924,47 +892,18 @@ impl Controller {
         self.pod_status.latest(pod)
     }
 
-    pub(crate) fn unanswered_binds(&self) -> usize {
-        self.binding.unanswered_count()
+    /// How many binds and eviction attempts are under way.
+    pub(crate) fn unfinished_writes(&self) -> usize {
+        self.binding.unanswered_count() + self.evictions.len()
     }
 
-    pub(crate) fn are_binds_backlogged(&self) -> bool {
-        self.unanswered_binds() > BIND_BACKLOG
+    /// Whether the API server has enough binds and evictions to do for a while.
+    pub(crate) fn is_far_ahead(&self) -> bool {
+        self.unfinished_writes() > WRITE_BACKLOG
     }
 
     pub(crate) fn are_writes_backlogged(&self) -> bool {
-        self.are_binds_backlogged() || self.evictions.is_backlogged() || self.pod_status.is_at_limit()
-    }
-}
-
-/// Charges the unit's reservation, if it has one, to the queue that the unit is in now.
-fn charge_reservation(key: &UnitKey, cx: &mut Context) {
-    if !cx.cluster.queues().is_empty()
-        && cx.store.has_unit(key)
-        && cx.cluster.reserved_for(key).next().is_some()
-        && let Ok(Some(queue)) = membership::queue_of(&cx.pods(key), cx.store, cx.cluster)
-    {
-        cx.cluster.charge_reservation(key, Some(queue));
-    }
-}
-
-fn reserved_beside_replacements<'a>(
-    key: &UnitKey,
-    cluster: &'a ClusterState,
-) -> impl Iterator<Item = &'a Occupant> + use<'a> {
-    cluster.reserved_for(key).filter(|occupant| !is_for_replacement(occupant))
-}
-
-/// Adds to the message that says why a replacement waits.
-fn explain_lost_members(pods: &UnitPods, store: &PodStore, message: &mut String) {
-    let count = pods.to_replace(store);
-    if count > 0 {
-        *message += &format!("; the group is running {count} member(s) short of its minimum");
-        if !pods.evicts_if_broken() {
-            *message += &format!(", and with the annotation {ON_BROKEN}: evict it would be evicted whole");
-        } else {
-            *message += ", and is evicted whole unless that changes soon";
-        }
+        self.is_far_ahead() || self.evictions.is_backlogged() || self.pod_status.is_at_limit()
     }
 }
 

@@ -25,8 +25,8 @@ use crate::{
     writes::{AttemptId, EvictionOutcome, EvictionRequest, EvictionStep, PodRef, Write},
 };
 
-/// As many as binds.
-const MAX_IN_FLIGHT: usize = 32;
+/// Twice as many as binds, because the API server takes several steps for each, one after another.
+const MAX_IN_FLIGHT: usize = 64;
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
 
 /// What an eviction is for, other than a preemption.
@@ -203,9 +203,14 @@ impl Evictions {
         }
     }
 
-    /// Whether requests wait because so many are in flight.
+    /// How many attempts are under way.
+    pub(crate) fn len(&self) -> usize {
+        self.attempts.len()
+    }
+
+    /// Whether there are more attempts than may have a request in flight.
     pub(crate) fn is_backlogged(&self) -> bool {
-        self.in_flight >= MAX_IN_FLIGHT && !self.ready.is_empty()
+        self.len() > MAX_IN_FLIGHT
     }
 
     pub(crate) fn finish(&mut self, id: AttemptId, outcome: EvictionOutcome, now: Instant) -> Option<Failed> {

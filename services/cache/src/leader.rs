@@ -26,9 +26,9 @@ use crate::{
     writes::Write,
 };
 
-/// No more units are assigned while this many binds are unanswered. The API server is the limit then, and a unit that
+/// No more units are assigned while this many binds and evictions are under way. The API server is the limit then, and a unit that
 /// stays in the queue can still be passed by a more urgent one.
-const MAX_UNANSWERED_BINDS: usize = 512;
+const MAX_UNFINISHED_WRITES: usize = 512;
 
 /// One term of leadership. It is made from the pod store when the term begins, and nothing carries over to the next.
 #[derive(Debug)]
@@ -118,7 +118,7 @@ impl Leader {
             return;
         }
         let only_partial_gangs = self.controller.is_completing_a_gang();
-        while self.controller.unanswered_binds() < MAX_UNANSWERED_BINDS
+        while self.controller.unfinished_writes() < MAX_UNFINISHED_WRITES
             && self.controller.queue().can_pop(only_partial_gangs)
         {
             if !self.dispatch.can_assign(cx.now) {

@@ -31,7 +31,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
 use ullage_mesh::Backoff;
-use ullage_model::{Cluster, Horizon, NodeId, OverLimit, Place, QueueRequest, Unit, Wait};
+use ullage_model::{Cluster, Horizon, Name, NodeId, OverLimit, Place, QueueRequest, Unit, Wait};
 use ullage_proto::cache::UnitStage;
 
 use self::{claim::Claim, unschedulable::Unschedulable};
@@ -211,6 +211,14 @@ impl Queue {
         }
     }
 
+    /// An active unit is not tried until its next update, whatever happens in the cluster.
+    pub(crate) fn defer_until_update(&mut self, key: &UnitKey) {
+        if self.entries.get(key).is_some_and(|entry| entry.stage == QueueStage::Active) {
+            self.move_to(key, QueueStage::Unschedulable { until: None });
+            self.mark_answered(key);
+        }
+    }
+
     pub(crate) fn deactivate(&mut self, key: &UnitKey) {
         self.move_to(key, QueueStage::Inactive);
     }
@@ -313,7 +321,7 @@ impl Queue {
                 entry(key).and_then(|it| it.waiting.as_ref()).is_none_or(|it| seen.insert(Arc::as_ptr(it)))
             };
             let most = if holder.is_some() { MAX_COMPETITORS } else { usize::MAX };
-            let rivals = due.iter().map(|(_, key)| key).take(most).filter(is_first);
+            let rivals = due.map(|(_, key)| key).take(most).filter(is_first);
             rivals
                 .filter(may_end_turn)
                 .reduce(|best, key| if is_before(key, best) { key } else { best })
@@ -433,19 +441,36 @@ impl Queue {
         true
     }
 
-    /// A unit of another queue that was woken for one of `nodes`, unless this one's queue would be served first.
-    fn rival_queue_for(&self, key: &UnitKey, nodes: &[NodeId], cluster: &Cluster) -> Option<UnitKey> {
-        // A unit that was woken for some nodes has had its turn.
-        let ours =
-            self.entries.get(key)?.request().filter(|_| self.unschedulable.woken_for(key).is_empty())?;
-        let is_rival = |other: &&UnitKey| {
+    /// A unit of another queue that was woken for one of `nodes`, and is to be decided first.
+    fn rival_queue_for(
+        &self,
+        key: &UnitKey,
+        nodes: &[NodeId],
+        cluster: &mut ClusterState,
+    ) -> Option<UnitKey> {
+        let (ours, woken_for) = (self.entries.get(key)?.request()?, self.unschedulable.woken_for(key));
+        let (cluster, counter) = cluster.with_counter();
+        let is_rival = |(id, other): &(NodeId, &UnitKey)| {
             let entry =
                 self.entries.get(*other).filter(|it| !matches!(it.stage, QueueStage::Yielding { .. }));
-            entry.and_then(Entry::request).is_some_and(|theirs| {
-                theirs.queue != ours.queue && !cluster.queues().goes_before(ours, theirs)
-            })
+            let Some((theirs, (unit, _))) = entry.and_then(|it| it.request().zip(it.queued.as_ref())) else {
+                return false;
+            };
+            if theirs.queue == ours.queue {
+                false
+            } else if woken_for.contains(id) {
+                // Should that unit not fit, a more urgent and larger one of this queue gets the node.
+                true
+            } else {
+                // Units that were woken together may swap their nodes.
+                !cluster.queues().goes_before(ours, theirs)
+                    && (woken_for.is_empty() || demand::depends_on(unit, nodes, 0, cluster, counter))
+            }
         };
-        nodes.iter().flat_map(|&id| self.unschedulable.woken_on(id)).find(is_rival).cloned()
+        let earlier = |&id: &NodeId| {
+            self.unschedulable.woken_on(id).take_while(|other| *other != key).map(move |other| (id, other))
+        };
+        nodes.iter().flat_map(earlier).take(MAX_COMPETITORS).find(is_rival).map(|(_, other)| other.clone())
     }
 
     fn competitor_for(
@@ -476,6 +501,7 @@ impl Queue {
                 self.unschedulable.woken_for(competitor).iter().any(|id| nodes.binary_search(id).is_ok());
             if is_reserved
                 || index == MAX_COMPETITORS
+                || claim != Claim::OwnNomination && self.takes_limit_from(key, competitor, cluster)
                 || demand::depends_on(unit, nodes, ahead, cluster, counter)
             {
                 return Some(competitor.clone());
@@ -483,6 +509,15 @@ impl Queue {
             ahead += unit.members.len();
         }
         None
+    }
+
+    /// Whether a limit that has enough left for `other` would not have once the unit is placed.
+    fn takes_limit_from(&self, key: &UnitKey, other: &UnitKey, cluster: &Cluster) -> bool {
+        let entry = |key| self.entries.get(key).and_then(|it| Some((&it.queued.as_ref()?.0, it.request()?)));
+        let Some(((_, ours), (unit, theirs))) = entry(key).zip(entry(other)) else { return false };
+        let taken = |_: &Name, resource: &Name| ours.amounts.get(resource).unwrap_or(0);
+        unit.check_limits_beside(theirs, Horizon::Now, taken, cluster).is_err()
+            && unit.check_limits(theirs, Horizon::Now, cluster).is_ok()
     }
 
     /// Does nothing to a unit that has no pods to place.

@@ -193,8 +193,8 @@ impl State {
         self.leader.is_some() || !has_ended && self.objects.watches.can_list()
     }
 
-    pub(crate) fn are_binds_backlogged(&self) -> bool {
-        self.leader.as_ref().is_some_and(|leader| leader.controller().are_binds_backlogged())
+    pub(crate) fn is_far_ahead(&self) -> bool {
+        self.leader.as_ref().is_some_and(|leader| leader.controller().is_far_ahead())
     }
 
     pub(crate) fn are_writes_backlogged(&self) -> bool {

@@ -56,6 +56,7 @@ use crate::{
 
 /// A gang that lacks members says so only once none has been created for this long.
 const ARRIVAL_GAP: Duration = Duration::from_secs(2);
+const UNKNOWN_SCHEDULER: Name = Name::new_static("another scheduler");
 
 /// A unit's reservation, whether it is partially bound, and what has lately failed for it. Most units stay in the initial state.
 #[derive(Debug)]
@@ -225,6 +226,16 @@ impl UnitState {
 
         let mut actions = Vec::new();
         let out = &mut actions;
+        let ends_nomination = match event {
+            UnitEvent::NoFit => self.waiting_for_victims().is_none(),
+            UnitEvent::Nominated(..) | UnitEvent::NominatedNodeLost => true,
+            _ => false,
+        };
+        if ends_nomination && self.nomination().is_some_and(|it| it.has_lost_unreserved_capacity(env.cluster))
+        {
+            self.interference =
+                Some(Interference::after(self.interference.as_ref(), UNKNOWN_SCHEDULER, env.now));
+        }
         match event {
             UnitEvent::Synced { is_schedulable, has_minimum, has_members_on_nodes } => {
                 let is_needed = match self.reserved {
@@ -256,7 +267,7 @@ impl UnitState {
                     out.push(Action::SyncLater);
                 }
                 if self.reserved.deadline().is_some_and(|deadline| deadline <= env.now) {
-                    self.victims_timed_out |= self.nomination().is_some_and(Nomination::has_victims_left);
+                    self.victims_timed_out |= self.has_victims_left();
                     self.clear_reservation(Expired, out);
                 }
                 if self.exclusions.take_if(|it| it.deadline() <= env.now).is_some() {
@@ -566,6 +577,18 @@ impl UnitState {
     /// The condition for its pods, if it waits for victims to terminate.
     pub(crate) fn waiting_for_victims(&self) -> Option<&Condition> {
         self.nomination()?.waiting_condition()
+    }
+
+    /// Whether it is nominated, and some of its victims still exist.
+    pub(crate) fn has_victims_left(&self) -> bool {
+        self.nomination().is_some_and(Nomination::has_victims_left)
+    }
+
+    /// The condition for its pods, if it is nominated and will be within its limits once pods have terminated.
+    pub(crate) fn waiting_for_limit(&self, cluster: &Cluster) -> Option<Condition> {
+        let nomination = self.nomination().filter(|it| it.waits_for_limit(cluster))?;
+        let why = "waiting for pods of its queue to terminate; their resources are reserved";
+        Some(nomination.waiting_condition().cloned().unwrap_or_else(|| Reason::Unschedulable.with(why)))
     }
 
     /// Whether it is nominated to this node, and will no longer fit there.

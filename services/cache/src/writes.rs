@@ -170,7 +170,7 @@ pub(crate) enum EvictionOutcome {
 }
 
 /// Sets a pod's `PodScheduled` condition to false, with its `nominatedNodeName` and a FailedScheduling event.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct ConditionWrite {
     pub(crate) pod: PodRef,
     pub(crate) resource_version: Name,

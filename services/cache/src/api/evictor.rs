@@ -1,9 +1,12 @@
 //! Sends the requests that evict pods. The leader decides their order.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use kube::Client;
-use tokio::sync::{Mutex, Semaphore, watch};
+use tokio::{
+    sync::{Mutex, Semaphore, watch},
+    time::{Instant, timeout_at},
+};
 use ullage_k8s::RequestError;
 
 use super::{lease_status::LeaseStatus, status_writer::StatusWriter};
@@ -15,6 +18,9 @@ use crate::{
 
 /// Past this many evictions' events waiting, new ones are dropped.
 const MAX_UNSENT_EVENTS: usize = 10_000;
+/// While this many requests are in flight, an event gives way to them for up to [`EVENT_DELAY_IN_BURST`].
+const BURST: usize = 8;
+const EVENT_DELAY_IN_BURST: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub(super) struct Evictor {
@@ -26,6 +32,8 @@ pub(super) struct Evictor {
     unsent_events: Arc<Semaphore>,
     /// Events are written one at a time, so that they take little of the API server from evictions and binds.
     event_turn: Arc<Mutex<()>>,
+    /// How many requests are in flight.
+    in_flight: watch::Sender<usize>,
 }
 
 impl Evictor {
@@ -37,7 +45,16 @@ impl Evictor {
         metrics: Arc<Metrics>,
     ) -> Self {
         let (unsent_events, event_turn) = (Arc::new(Semaphore::new(MAX_UNSENT_EVENTS)), Arc::default());
-        Self { client, lease_status, inbox, status, metrics, unsent_events, event_turn }
+        Self {
+            client,
+            lease_status,
+            inbox,
+            status,
+            metrics,
+            unsent_events,
+            event_turn,
+            in_flight: watch::Sender::new(0),
+        }
     }
 
     pub(super) fn start(&self, eviction: EvictionRequest, term: u64) {
@@ -47,7 +64,9 @@ impl Evictor {
             if evictor.lease_status.borrow().term() != Some(term) {
                 return;
             }
+            evictor.in_flight.send_modify(|count| *count += 1);
             let result = evictor.send(&eviction).await;
+            evictor.in_flight.send_modify(|count| *count -= 1);
             let is_evicted = step == EvictionStep::Evict && result.is_ok();
             let outcome = evictor.outcome(&eviction, result);
             let _ =
@@ -63,7 +82,9 @@ impl Evictor {
         let Ok(_place) = self.unsent_events.try_acquire() else {
             return self.metrics.events.count(EventOutcome::Dropped);
         };
+        let latest = Instant::now() + EVENT_DELAY_IN_BURST;
         let _turn = self.event_turn.lock().await;
+        let _ = timeout_at(latest, self.in_flight.subscribe().wait_for(|&count| count < BURST)).await;
         self.status.record_event(pod.id().reference(), EventType::Warning, &why.reason, &why.message).await;
     }
 

@@ -2,6 +2,8 @@
 //!
 //! A soft reservation only keeps the queue from waking more units than could fit. Schedulers do not see it.
 
+use std::collections::BTreeSet;
+
 use foldhash::HashMap;
 use ullage_model::{Name, NodeId, Resources};
 
@@ -13,9 +15,18 @@ pub(super) type SoftReservation = Vec<(NodeId, Resources)>;
 
 #[derive(Debug, Default)]
 pub(super) struct SoftReservations {
-    /// The class that each unit was woken from, and its nodes.
-    by_unit: HashMap<UnitKey, (ClassId, Vec<NodeId>)>,
+    by_unit: HashMap<UnitKey, Woken>,
     by_node: HashMap<NodeId, Vec<OnNode>>,
+    by_queue: HashMap<Name, BTreeSet<(QueueOrder, UnitKey)>>,
+}
+
+#[derive(Debug)]
+struct Woken {
+    /// The class that the unit was woken from.
+    class: ClassId,
+    nodes: Vec<NodeId>,
+    order: QueueOrder,
+    queue: Option<Name>,
 }
 
 #[derive(Debug)]
@@ -36,7 +47,7 @@ impl SoftReservations {
     }
 
     pub(super) fn nodes_of(&self, key: &UnitKey) -> &[NodeId] {
-        self.by_unit.get(key).map_or(&[], |(_, nodes)| nodes)
+        self.by_unit.get(key).map_or(&[], |woken| &woken.nodes)
     }
 
     /// What is reserved on the node for units that are at least as urgent, or whose queue has had its turn. The others
@@ -45,6 +56,11 @@ impl SoftReservations {
         let ahead =
             self.by_node.get(&id)?.iter().filter(|it| it.order <= *order || it.queue.as_ref() != queue);
         Some(Resources::total(ahead.map(|it| &it.amounts)))
+    }
+
+    /// Whether a unit of this queue that is less urgent than `order` has been woken.
+    pub(super) fn has_any_behind(&self, order: &QueueOrder, queue: &Name) -> bool {
+        self.by_queue.get(queue).and_then(BTreeSet::last).is_some_and(|(last, _)| last > order)
     }
 
     /// The units that were woken for the node.
@@ -58,7 +74,11 @@ impl SoftReservations {
         (class, queue): (ClassId, Option<&Name>),
         reservation: SoftReservation,
     ) {
-        self.by_unit.insert(key.clone(), (class, reservation.iter().map(|&(id, _)| id).collect()));
+        let nodes = reservation.iter().map(|&(id, _)| id).collect();
+        self.by_unit.insert(key.clone(), Woken { class, nodes, order: order.clone(), queue: queue.cloned() });
+        if let Some(queue) = queue {
+            self.by_queue.entry(queue.clone()).or_default().insert((order.clone(), key.clone()));
+        }
         for (id, amounts) in reservation {
             self.by_node.entry(id).or_default().push(OnNode {
                 order: order.clone(),
@@ -71,7 +91,15 @@ impl SoftReservations {
 
     /// Returns the class that the unit was woken from, and the nodes that it was woken for.
     pub(super) fn remove(&mut self, key: &UnitKey) -> Option<(ClassId, Vec<NodeId>)> {
-        let (class, nodes) = self.by_unit.remove(key)?;
+        let Woken { class, nodes, order, queue } = self.by_unit.remove(key)?;
+        if let Some(queue) = queue
+            && self
+                .by_queue
+                .get_mut(&queue)
+                .is_some_and(|it| it.remove(&(order, key.clone())) && it.is_empty())
+        {
+            self.by_queue.remove(&queue);
+        }
         for id in &nodes {
             let Some(soft_reservations) = self.by_node.get_mut(id) else { continue };
             soft_reservations.retain(|it| it.key != *key);

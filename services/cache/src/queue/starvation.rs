@@ -17,7 +17,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
 use ullage_mesh::Backoff;
 
@@ -30,6 +30,9 @@ use crate::{
 const MAX_GROWTH: u32 = 16;
 /// A gang whose decisions keep being refused does not hold up the others for longer.
 const MAX_CANDIDATE_TIME: Duration = Duration::from_secs(30);
+
+/// The gangs that may have the next turn, the most urgent first.
+pub(super) type Due<'a, 'b> = &'a mut dyn Iterator<Item = &'b (QueueOrder, UnitKey)>;
 
 #[derive(Debug)]
 struct Gang {
@@ -55,6 +58,9 @@ pub(crate) struct Starvation {
     turn: Option<(UnitKey, Instant)>,
     /// The gang that a scheduler is being asked about, and until when. The turn stays where it is meanwhile.
     candidate: Option<(UnitKey, Instant)>,
+    /// The gangs whose turns others have ended since the turn was last free. They end none themselves, because
+    /// priorities within queues and standings between them can rank three gangs in a cycle.
+    displaced: HashSet<UnitKey>,
 }
 
 impl Starvation {
@@ -68,6 +74,7 @@ impl Starvation {
             due: BTreeSet::new(),
             turn: None,
             candidate: None,
+            displaced: HashSet::default(),
         }
     }
 
@@ -141,7 +148,9 @@ impl Starvation {
     /// A scheduler has named what to reserve for the gang. Returns the gang whose turn that ends.
     pub(crate) fn begin_turn(&mut self, key: &UnitKey, now: Instant) -> Option<UnitKey> {
         self.candidate.take_if(|(gang, _)| gang == key)?;
-        self.turn.replace((key.clone(), now + self.length_of_turn(key))).map(|(holder, _)| holder)
+        let (holder, _) = self.turn.replace((key.clone(), now + self.length_of_turn(key)))?;
+        self.displaced.insert(holder.clone());
+        Some(holder)
     }
 
     pub(crate) fn end_expired_turn(&mut self, now: Instant) -> Option<UnitKey> {
@@ -155,13 +164,13 @@ impl Starvation {
         Some(key)
     }
 
-    /// Returns the gang that has become the candidate, or that no longer is. `choose` gets the gangs that are due, and
-    /// the one that has the turn.
+    /// Returns the gang that has become the candidate, or that no longer is. `choose` gets the gangs that are due, in
+    /// order, and the one that has the turn.
     pub(super) fn next_candidate(
         &mut self,
         capacity_changes: u64,
         now: Instant,
-        choose: impl FnOnce(&BTreeSet<(QueueOrder, UnitKey)>, Option<(&QueueOrder, &UnitKey)>) -> Option<UnitKey>,
+        choose: impl FnOnce(Due, Option<(&QueueOrder, &UnitKey)>) -> Option<UnitKey>,
     ) -> Option<UnitKey> {
         if std::mem::replace(&mut self.capacity_changes, capacity_changes) != capacity_changes {
             for key in self.infeasible.clone() {
@@ -182,7 +191,10 @@ impl Starvation {
             return None;
         }
         let holder = self.turn.as_ref().and_then(|(key, _)| Some((&self.gangs.get(key)?.order, key)));
-        let first = choose(&self.due, holder)?;
+        if holder.is_none() {
+            self.displaced.clear();
+        }
+        let first = choose(&mut self.due.iter().filter(|(_, key)| !self.displaced.contains(key)), holder)?;
         self.candidate = Some((first.clone(), now + MAX_CANDIDATE_TIME));
         Some(first)
     }
@@ -206,11 +218,8 @@ impl Starvation {
 }
 
 /// The most urgent gang, if it has a higher priority than the `holder` of the turn.
-pub(super) fn by_priority(
-    due: &BTreeSet<(QueueOrder, UnitKey)>,
-    holder: Option<(&QueueOrder, &UnitKey)>,
-) -> Option<UnitKey> {
-    let (order, first) = due.first()?;
+pub(super) fn by_priority(due: Due, holder: Option<(&QueueOrder, &UnitKey)>) -> Option<UnitKey> {
+    let (order, first) = due.next()?;
     holder.is_none_or(|(theirs, _)| order.priority() > theirs.priority()).then(|| first.clone())
 }
 

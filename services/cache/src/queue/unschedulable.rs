@@ -137,7 +137,7 @@ impl Unschedulable {
         self.soft_reservations.nodes_of(key)
     }
 
-    /// The units that were woken for the node.
+    /// The units that were woken for the node, in that order.
     pub(super) fn woken_on(&self, id: NodeId) -> impl Iterator<Item = &UnitKey> {
         self.soft_reservations.units_on(id)
     }
@@ -302,7 +302,12 @@ impl Unschedulable {
     /// Says whether the class is over a limit, and if so has it wait for that.
     fn hold_for_limit(&mut self, id: ClassId, cluster: &Cluster) -> bool {
         let Some(class) = self.classes.get(id) else { return false };
-        let Some(over) = class.over_limit(&self.woken, cluster) else { return false };
+        // Less urgent units of its own queue do not keep it asleep. They yield to it.
+        let first = class.first().zip(class.example.queue());
+        let is_ahead =
+            first.is_some_and(|((order, _), queue)| self.soft_reservations.has_any_behind(order, queue));
+        let beside = if is_ahead { &Tally::default() } else { &self.woken };
+        let Some(over) = class.over_limit(beside, cluster) else { return false };
         class.waits_for_limit = true;
         self.over_limits.add(over.queue, id);
         true

@@ -20,8 +20,8 @@ use crate::{
 
 /// The shares of so many queues are kept exact. Those of more are worked out less often, but for a preemption.
 const FEW_QUEUES: usize = 32;
-/// About fifty times what one queue's share takes.
-const PAUSE_PER_QUEUE: Duration = Duration::from_micros(250);
+/// About a hundred times what one queue's share takes.
+const PAUSE_PER_QUEUE: Duration = Duration::from_micros(500);
 
 /// A queue's past use of a resource, as a fraction of the capacity.
 pub(crate) type PastUse<'a> = &'a dyn Fn(&str, &str) -> f64;

@@ -31,6 +31,8 @@ pub(crate) struct PodStatusUpdater {
     desired: HashMap<Name, Condition>,
     /// By UID.
     nominated_nodes: HashMap<Name, Name>,
+    /// By UID: the writes that succeeded before the watch showed them.
+    written: HashMap<Name, ConditionWrite>,
     /// UIDs, each with when it was queued.
     conditions: VecDeque<(Instant, Name)>,
     queued_or_in_flight: HashSet<Name>,
@@ -64,6 +66,7 @@ impl PodStatusUpdater {
     pub(crate) fn cancel<'a>(&mut self, uids: impl IntoIterator<Item = &'a Name>) {
         for uid in uids {
             self.desired.remove(uid);
+            self.written.remove(uid);
         }
     }
 
@@ -121,10 +124,14 @@ impl PodStatusUpdater {
         }
     }
 
-    pub(crate) fn finish_condition(&mut self, write: &ConditionWrite, outcome: PatchOutcome, now: Instant) {
-        let uid = &write.pod.uid;
+    pub(crate) fn finish_condition(&mut self, write: &ConditionWrite, outcome: PatchOutcome, cx: &Context) {
+        let (uid, now) = (&write.pod.uid, cx.now);
         self.in_flight -= 1;
         self.queued_or_in_flight.remove(uid);
+        let is_unseen = |pod: &Pod| pod.node.is_none() && pod.resource_version == write.resource_version;
+        if matches!(outcome, PatchOutcome::Written) && cx.store.pod(uid).is_some_and(is_unseen) {
+            self.written.insert(uid.clone(), write.clone());
+        }
         let is_current = self.desired.get(uid) == Some(&write.condition)
             && self.nominated_nodes.get(uid) == write.nominated.as_ref();
         match outcome {
@@ -157,8 +164,14 @@ impl PodStatusUpdater {
 
     /// Whether the pod already has its nominated node and this condition, numbers aside.
     fn is_shown(&self, pod: &Pod, condition: &Condition) -> bool {
-        pod.unscheduled.as_ref().is_some_and(|shown| shown.is_like(condition))
-            && pod.nominated.as_ref() == self.nominated_nodes.get(&pod.uid)
+        let (shown, nominated) = match self.written.get(&pod.uid) {
+            Some(write) if write.resource_version == pod.resource_version => {
+                (Some(&write.condition), &write.nominated)
+            }
+            _ => (pod.unscheduled.as_ref(), &pod.nominated),
+        };
+        shown.is_some_and(|shown| shown.is_like(condition))
+            && nominated.as_ref() == self.nominated_nodes.get(&pod.uid)
     }
 
     fn enqueue(&mut self, uid: &Name, now: Instant) {

@@ -75,26 +75,32 @@ fn a_plan_stands_if_only_some_of_its_victims_have_gone_already() {
 }
 
 #[test]
-fn a_wave_of_evictions_is_sent_32_at_a_time_and_before_the_preemptors_conditions() {
+fn a_wave_of_evictions_is_sent_64_at_a_time_and_before_the_preemptors_conditions() {
     let (mut cache, mut scheduler) = Cache::leader();
-    for index in 0..40 {
+    for index in 0..72 {
         let [node, victim, name] = ["n", "v", "p"].map(|prefix| format!("{prefix}{index}"));
         cache.set_node(&node, "r1", 1);
         cache.set(bound(pod(&victim, 1), &node));
         cache.set(urgent(&name, 1));
         let plan = instead_of(&[&victim], &[(&name, &node)]);
         assert_eq!(cache.decide_next(&mut scheduler, plan), None);
-        cache.decide_next(&mut scheduler, Outcome::Wait(Wait::default().to_wire()));
+        if index < 64 {
+            cache.decide_next(&mut scheduler, Outcome::Wait(Wait::default().to_wire()));
+        }
     }
     cache.pass(1);
-    assert_eq!((cache.evictions.len(), cache.conditions.len()), (32, 0));
+    assert_eq!((cache.evictions.len(), cache.conditions.len()), (64, 0));
     for attempt in Vec::from_iter(cache.evictions.iter().map(|it| it.attempt)) {
         cache.written(WriteResult::Eviction { attempt, outcome: EvictionOutcome::Done });
     }
-    assert_eq!((cache.evictions.len(), cache.conditions.len()), (40, 8));
+    assert_eq!((cache.evictions.len(), cache.conditions.len()), (72, 8));
 
-    cache.delete("v7");
-    assert_eq!(scheduler.take_keys(), ["pod/p7"]);
+    // The preemptors whose evictions had to queue are not tried again until their victims have gone.
+    assert_eq!(scheduler.take_keys(), [""; 0]);
+    for index in [7, 70] {
+        cache.delete(&format!("v{index}"));
+        assert_eq!(scheduler.take_keys(), [format!("pod/p{index}")]);
+    }
 }
 
 #[test]

@@ -95,6 +95,28 @@ fn a_condition_is_written_again_when_the_kind_of_reason_changes_and_not_when_a_c
 }
 
 #[test]
+fn a_reason_that_changes_back_before_the_watch_shows_the_last_write_is_written() {
+    let (mut cache, mut scheduler) = crowded();
+    let showing = |write: &ConditionWrite, version: &str| Pod {
+        unscheduled: Some(write.condition.clone()),
+        resource_version: version.into(),
+        ..pod("p", 3)
+    };
+    let mut write_for = |message, cache: &mut Cache| {
+        cache.decide_next(&mut scheduler, wait(message));
+        cache.pass(1);
+        let write = cache.conditions.pop().expect(message);
+        cache.written(WriteResult::Condition { write: write.clone(), outcome: PatchOutcome::Written });
+        cache.pass(60);
+        write
+    };
+    let first = write_for("lacks cpu", &mut cache);
+    cache.set(showing(&first, "2"));
+    write_for("lacks memory", &mut cache);
+    assert_eq!(write_for("lacks cpu", &mut cache).condition, first.condition);
+}
+
+#[test]
 fn a_condition_that_lost_a_race_is_sent_again_but_never_once_the_pod_is_placed() {
     let (mut cache, mut scheduler) = crowded();
     cache.decide_next(&mut scheduler, wait("full"));

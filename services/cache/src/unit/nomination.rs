@@ -9,7 +9,10 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use foldhash::HashMap;
 use tokio::time::Instant;
 use ullage_k8s::Condition;
-use ullage_model::{Allocation, Cluster, Name, NodeId, Occupant, Place, PodInfo, Purpose, Unit};
+use ullage_model::{
+    Allocation, Cluster, Horizon, LimitKind, Name, NodeId, Occupant, Place, PodInfo, Purpose, Unit,
+    derived_labels,
+};
 
 use crate::{reason::Reason, writes::PodRef};
 
@@ -29,6 +32,8 @@ pub(crate) struct Nomination {
     victims: Vec<Name>,
     /// Only the first so many victims may still exist.
     victims_left: usize,
+    /// Some victim is in no queue, so its replacement does not keep out of what queues have reserved.
+    has_unqueued_victim: bool,
     condition: Condition,
     deadline: Instant,
 }
@@ -39,6 +44,7 @@ impl Nomination {
         unit: &Arc<Unit>,
         place: &Place,
         allocations: Vec<Allocation>,
+        cluster: &Cluster,
         now: Instant,
     ) -> (Self, Vec<Occupant>) {
         let needs_report = allocations.iter().any(|allocation| !allocation.zones.is_empty());
@@ -53,12 +59,14 @@ impl Nomination {
             members.entry(placement.node.clone()).or_default().push(index);
         }
         let victims_left = place.victims.len();
+        let mut victims = place.victims.iter().filter_map(|uid| cluster.occupant(uid)?.pod_info());
         let nomination = Self {
             unit: unit.clone(),
             members,
             needs_report,
             victims: place.victims.clone(),
             victims_left,
+            has_unqueued_victim: victims.any(|pod| derived_labels::queue_of(&pod.labels).is_none()),
             condition: Reason::Unschedulable.with(format!(
                 "waiting for {victims_left} preempted pod(s) to terminate; their resources are reserved"
             )),
@@ -70,6 +78,25 @@ impl Nomination {
     /// The condition for the unit's pods, while the victims' resources are not known to be free.
     pub(crate) fn waiting_condition(&self) -> Option<&Condition> {
         (self.needs_report || self.has_victims_left()).then_some(&self.condition)
+    }
+
+    /// Whether the unit is over a limit only until pods have terminated. A plan may count on pods that were terminating
+    /// anyway.
+    pub(super) fn waits_for_limit(&self, cluster: &Cluster) -> bool {
+        self.over_limit(Horizon::Now, cluster).is_some()
+            && self.over_limit(Horizon::AfterTermination, cluster).is_none()
+    }
+
+    /// Whether pods in no queue were evicted for the unit, and others have since taken what it needs beside the amounts
+    /// that queues have reserved. They may be on any node.
+    pub(super) fn has_lost_unreserved_capacity(&self, cluster: &Cluster) -> bool {
+        self.has_unqueued_victim
+            && self.over_limit(Horizon::AfterTermination, cluster) == Some(LimitKind::ReservedByOthers)
+    }
+
+    fn over_limit(&self, horizon: Horizon, cluster: &Cluster) -> Option<LimitKind> {
+        let request = self.unit.queue_request(cluster.queues())?;
+        Some(self.unit.check_limits(&request, horizon, cluster).err()?.kind)
     }
 
     /// The UID and node of each member that has a nominated node.

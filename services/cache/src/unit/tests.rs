@@ -23,7 +23,8 @@ fn entering(state: &str, now: Instant) -> UnitEvent<'static> {
             });
             let placements = vec![Placement { uid: "p".into(), node: "a".into() }];
             let place = Place { placements, victims: vec!["v".into()], ..Place::default() };
-            let (nomination, occupants) = Nomination::new(&unit, &place, vec![Allocation::default()], now);
+            let (nomination, occupants) =
+                Nomination::new(&unit, &place, vec![Allocation::default()], &Cluster::default(), now);
             UnitEvent::Nominated(nomination.into(), occupants)
         }
         _ => UnitEvent::Tick,

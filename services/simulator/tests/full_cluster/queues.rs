@@ -68,6 +68,58 @@ fn a_preemptor_waits_for_its_victim_and_not_in_what_another_queue_has_reserved()
 }
 
 #[test]
+fn a_preemptor_pauses_if_its_victim_comes_back_in_what_a_queue_has_reserved() {
+    let mut scenario = full(2);
+    scenario.nodes[1].zone = 1;
+    scenario.workloads[0].is_for_other_scheduler = true;
+    scenario.workloads[1].requests = gpus(0);
+    let quota = Quota { reserved: [(Resource::Gpu, 8)].into(), ..Quota::default() };
+    scenario.queues = vec![Queue { name: "idle".into(), quota, ..Queue::default() }];
+    scenario.steps = at_once([Action::Create(Workload { zone: Some(0), ..job("high", 1, gpus(8), 1000) })]);
+    let mut simulation =
+        Simulation::new(scenario, Options { grace: Duration::from_secs(6), ..Options::default() });
+    let report = simulation.run_until(LEAD_IN + Duration::from_secs(10));
+    assert_eq!((report.counts.evictions, &report.violations), (1, &vec![]));
+    let message = simulation.waiting()[0].1;
+    assert!(message.contains("; another scheduler gave its own pods the resources"), "{message}");
+}
+
+#[test]
+fn a_starving_gang_does_not_get_what_another_queues_preemptor_has_freed() {
+    let mut scenario = full(1);
+    scenario.workloads[0].queue = Some("a".into());
+    scenario.queues = ["a", "b"].map(|name| guaranteed(name, 0)).into();
+    scenario.steps = at_once(
+        [in_queue("b", gang("gang", 2, gpus(4), 0)), in_queue("a", job("high", 1, gpus(8), 1000))]
+            .map(Action::Create),
+    );
+    let (reserve_after, grace) = (Duration::from_secs(2), Duration::from_secs(30));
+    let (_, report) = play(scenario, Options { reserve_after, grace, ..Options::default() }, 40);
+    assert_eq!((started(&report, "high").len(), report.started.len()), (1, 1));
+}
+
+#[test]
+fn three_starving_gangs_that_outrank_each_other_in_a_cycle_come_to_rest() {
+    let mut scenario = full(4);
+    for workload in &mut scenario.workloads {
+        workload.max_unavailable = Some(0);
+    }
+    scenario.queues = vec![guaranteed("a", 8), guaranteed("b", 0)];
+    // They are within a's guarantee, over its share with a higher priority, and within b's share.
+    let gangs = [("a", "small", 1, 0), ("a", "large", 4, 1000), ("b", "other", 1, 0)];
+    scenario.steps = at_once(gangs.map(|(queue, name, size, priority)| {
+        Action::Create(Workload {
+            never_preempts: true,
+            ..in_queue(queue, gang(name, size, gpus(8), priority))
+        })
+    }));
+    let (before, report) =
+        play(scenario, Options { reserve_after: Duration::from_secs(2), ..Options::default() }, 5);
+    let reserved = report.counts.reservations - before.reservations;
+    assert!((1..=6).contains(&reserved), "{reserved}");
+}
+
+#[test]
 fn random_trees_break_no_rule_and_a_seed_replays() {
     let run = |seed| {
         let (mut simulation, end) = random::simulation(random::generate_with_queues(seed));

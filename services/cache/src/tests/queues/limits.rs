@@ -264,3 +264,36 @@ fn nothing_is_reserved_beyond_a_parents_limit() {
     world.submit(jobs("b", 16, 1));
     assert_eq!((world.submit(jobs("a", 9, 1)).len(), world.running(["a", "b"])), (0, [4, 12]));
 }
+
+#[test]
+fn a_reserved_amount_is_kept_as_soon_as_the_cluster_has_grown_to_it() {
+    let queues = [("a", json!({"reserved": {GPU: 6}})), ("b", json!({}))];
+    let mut world = World::with(Default::default(), &[4], &queues);
+    world.submit(jobs("b", 12, 1));
+    world.node("new", "a100", 8);
+    world.settle();
+    assert_eq!(world.running(["b"]), [6]);
+}
+
+#[test]
+fn a_queues_terminating_pods_use_its_reserved_amount_and_leave_it_no_other_queues() {
+    let reserving = json!({"reserved": {GPU: 4}});
+    let mut world = World::new(&[8], &[("a", reserving.clone()), ("b", reserving)]);
+    world.submit(jobs("a-old", 1, 4));
+    world.set(Pod { terminating: true, ..world.pods["a-old-00"].clone() });
+    world.submit(jobs("a-new", 1, 4));
+    assert_eq!(world.running(["a-new"]), [0]);
+    world.finish("a-old", 1);
+    assert_eq!(world.running(["a-new"]), [1]);
+}
+
+#[test]
+fn what_a_limit_has_left_goes_to_the_most_urgent_pod_whichever_node_was_freed() {
+    let mut world = World::new(&[2], &[("a", limit(2))]);
+    world.node("h", "h100", 2);
+    world.submit(on_model("a100", jobs("a-running", 2, 1)));
+    world.submit(on_model("h100", jobs("a-older", 1, 1)));
+    world.submit(on_model("a100", jobs("a-younger", 1, 1)));
+    world.finish("a-running", 1);
+    assert_eq!(world.running(["a-older", "a-younger"]), [1, 0]);
+}

@@ -1,0 +1,84 @@
+//! The conditions that say why a unit does not fit.
+
+use std::time::Duration;
+
+use humantime::format_duration;
+use ullage_k8s::annotations::ON_BROKEN;
+use ullage_model::{ReservationAccess, Unit, Wait};
+
+use super::{limit_reasons::Excess, member_uids};
+use crate::{
+    context::Context,
+    key::UnitKey,
+    pre_enqueue, preemptor,
+    queues::{membership, take_backs::TakeBacks},
+    reason::Reason,
+    recovery::HAS_TURN,
+    status::PodStatusUpdater,
+    store::PodStore,
+    unit::UnitState,
+    unit_pods::UnitPods,
+};
+
+/// A scheduler's answer, and what the leader knows beside it.
+pub(super) struct NoFit<'a> {
+    pub(super) unit: &'a Unit,
+    pub(super) wait: &'a Wait,
+    /// The members that a limit could not hold.
+    pub(super) excess: Option<Excess>,
+    /// How long the unit's turn lasts, if it is a starving gang.
+    pub(super) turn: Duration,
+    pub(super) state: &'a UnitState,
+    pub(super) take_backs: &'a TakeBacks,
+}
+
+impl NoFit<'_> {
+    pub(super) fn set_conditions(mut self, pod_status: &mut PodStatusUpdater, cx: &Context) {
+        let Self { unit, wait, .. } = self;
+        let over_limit = self.excess.take_if(|it| it.uids.len() == unit.members.len());
+        let message = self.message(over_limit.as_ref().map_or(&wait.message, |it| &it.message), cx);
+        if unit.displaces_surplus() {
+            let (uids, why) = pre_enqueue::behind_head(unit, &cx.pods(&UnitKey::of(unit)), cx.store);
+            pod_status.set(uids, &why, cx);
+        }
+        let reason = if over_limit.is_some() { Reason::QueueLimit } else { wait.reason.into() };
+        pod_status.set(member_uids(unit), &reason.with(message), cx);
+        if let Some(excess) = self.excess {
+            pod_status.set(&excess.uids, &Reason::QueueLimit.with(excess.message), cx);
+        }
+    }
+
+    fn message(&self, cause: &str, cx: &Context) -> String {
+        let Self { unit, wait, .. } = *self;
+        let mut message = cause.to_string();
+        if unit.is_starving && !wait.reserve.is_empty() {
+            let (nodes, time) = (wait.reserve.len(), format_duration(self.turn));
+            message = format!("resources on {nodes} node(s) {HAS_TURN}, for up to {time}; {cause}");
+        }
+        self.take_backs.explain(unit, &mut message);
+        membership::explain(unit, cx.store, &mut message);
+        if unit.precedence == ReservationAccess::Running {
+            explain_lost_members(&cx.pods(&UnitKey::of(unit)), cx.store, &mut message);
+        }
+        if let Some(pod) = unit.members.first().and_then(|member| cx.store.pod(&member.uid)) {
+            cx.store.rejected_owners().explain(pod, &mut message);
+        }
+        self.state.explain(&mut message);
+        cx.store.hyper_nodes().explain(&mut message);
+        preemptor::explain(cx.store, &mut message);
+        message
+    }
+}
+
+/// Adds to the message that says why a replacement waits.
+fn explain_lost_members(pods: &UnitPods, store: &PodStore, message: &mut String) {
+    let count = pods.to_replace(store);
+    if count > 0 {
+        *message += &format!("; the group is running {count} member(s) short of its minimum");
+        if !pods.evicts_if_broken() {
+            *message += &format!(", and with the annotation {ON_BROKEN}: evict it would be evicted whole");
+        } else {
+            *message += ", and is evicted whole unless that changes soon";
+        }
+    }
+}
