@@ -85,17 +85,18 @@ fn a_preemptor_pauses_if_its_victim_comes_back_in_what_a_queue_has_reserved() {
 }
 
 #[test]
-fn a_starving_gang_does_not_get_what_another_queues_preemptor_has_freed() {
-    let mut scenario = full(1);
-    scenario.workloads[0].queue = Some("a".into());
-    scenario.queues = ["a", "b"].map(|name| guaranteed(name, 0)).into();
-    scenario.steps = at_once(
-        [in_queue("b", gang("gang", 2, gpus(4), 0)), in_queue("a", job("high", 1, gpus(8), 1000))]
-            .map(Action::Create),
-    );
-    let (reserve_after, grace) = (Duration::from_secs(2), Duration::from_secs(30));
-    let (_, report) = play(scenario, Options { reserve_after, grace, ..Options::default() }, 40);
-    assert_eq!((started(&report, "high").len(), report.started.len()), (1, 1));
+fn a_starving_gang_of_another_queue_or_the_same_priority_does_not_get_what_a_preemptor_has_freed() {
+    for queues in [&["a", "b"][..], &[]] {
+        let mut scenario = full(1);
+        scenario.workloads[0].queue = Some("a".into());
+        scenario.queues = queues.iter().map(|name| guaranteed(name, 0)).collect();
+        let starving = Workload { never_preempts: true, ..gang("gang", 2, gpus(4), 1000) };
+        let workloads = [in_queue("b", starving), in_queue("a", job("high", 1, gpus(8), 1000))];
+        scenario.steps = at_once(workloads.map(Action::Create));
+        let (reserve_after, grace) = (Duration::from_secs(2), Duration::from_secs(30));
+        let (_, report) = play(scenario, Options { reserve_after, grace, ..Options::default() }, 40);
+        assert_eq!((started(&report, "high").len(), report.started.len()), (1, 1), "{queues:?}");
+    }
 }
 
 #[test]

@@ -106,3 +106,21 @@ fn a_pod_that_takes_back_on_a_pool_goes_there() {
     // It fits the other node, which is idle only for the sake of c.
     assert_eq!((world.submit(jobs("a", 1, 1)).len(), on_h(&world, "a")), (1, 1));
 }
+
+#[test]
+fn a_node_that_was_idle_for_a_reserved_amount_is_lent_once_its_queue_uses_that_elsewhere() {
+    let queues = [("a", on_h100("reserved", 1)), ("b", json!({})), ("c", json!({}))];
+    let mut world = World::with(Default::default(), &[], &queues);
+    world.node("h", "h100", 1);
+    world.node("large", "h100", 2);
+    world.change_node("h", |node| {
+        node.labels = [("model".into(), "h100".into()), ("small".into(), "".into())].into()
+    });
+    let on_small = |pods| with_spec(pods, |spec| spec.node_selector = [("small".into(), "".into())].into());
+    world.submit(on_small(jobs("c", 1, 1)));
+    world.submit(jobs("b", 1, 2));
+    assert_eq!(world.running(["b", "c"]), [0, 1]);
+    // The queue's pod takes the place of c's at once, so no capacity is ever left free.
+    assert_eq!(world.submit(on_small(jobs("a", 1, 1))), ["c-00"]);
+    assert_eq!(world.running(["a", "b"]), [1, 1]);
+}

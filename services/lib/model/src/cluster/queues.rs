@@ -30,6 +30,7 @@ pub struct Queues {
     /// Shared, so that a search for victims can keep them as they were when it began. Empty if there is no queue.
     pub(crate) accounts: Vec<Arc<Account>>,
     pub(crate) pools: Vec<Pool>,
+    pub(crate) is_any_pool_reserved: bool,
     pub(crate) capacity: HashMap<Name, i128>,
     /// By unit key: the reservations of starving gangs. They count against limits, and are not use.
     pub(crate) starving: BTreeMap<Name, (AccountId, BTreeMap<Name, i128>)>,
@@ -189,6 +190,9 @@ impl Queues {
     pub(crate) fn reset(&mut self) {
         (self.accounts, self.ids, self.pools) = Default::default();
         (self.capacity, self.starving, self.latest_bind, self.journal) = Default::default();
+        let mut reserved = self.queues.values().flat_map(|it| it.reserved.iter());
+        self.is_any_pool_reserved =
+            reserved.any(|(name, amount)| amount > 0 && NodePool::is_amount_name(name));
         if self.queues.is_empty() {
             return;
         }

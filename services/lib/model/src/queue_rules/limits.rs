@@ -100,13 +100,12 @@ impl Queues {
         })
     }
 
-    /// Whether an amount on a node pool could keep the queue's pods off some nodes.
+    /// Whether an amount on a node pool could keep the queue's pods off some nodes, whatever is in use.
     pub fn has_pool_limits(&self, key: &str) -> bool {
         let Some(leaf) = self.id(key).filter(|_| !self.pools.is_empty()) else { return false };
-        let mut rows = path(&self.accounts, leaf).chain([ROOT]).flat_map(|id| &self.accounts[id].rows);
-        rows.any(|(name, row)| {
-            NodePool::is_amount_name(name) && (row.limit.is_some() || row.unused_below > 0)
-        })
+        let mut rows = path(&self.accounts, leaf).flat_map(|id| &self.accounts[id].rows);
+        self.is_any_pool_reserved
+            || rows.any(|(name, row)| NodePool::is_amount_name(name) && row.limit.is_some())
     }
 
     /// The lowest amount on the way up from `leaf` that has less than `asked` left.

@@ -9,7 +9,7 @@ use std::{
 
 use super::QueueRequest;
 use crate::{
-    Cluster, Name, NodePool, Purpose, Queues, Reservation, ReservationAccess, Resources, Unit,
+    Cluster, Name, NodePool, Occupant, Purpose, Queues, Reservation, ReservationAccess, Resources, Unit,
     cluster::account::{Account, AccountId, Row, path},
     resources::is_device,
 };
@@ -146,19 +146,27 @@ pub struct UsableReservations<'a> {
     unit: &'a Unit,
     /// `None` if the unit is in no queue.
     queue: Option<&'a Name>,
-    /// The keys of the starving gangs whose queues have a worse standing, or that are on the unit's nominated nodes.
+    /// The keys of the starving gangs whose queues have a worse standing.
     outranked: Vec<Name>,
+    /// The keys of the starving gangs that have reserved the unit's nominated nodes. Its victims were not evicted for
+    /// them, so only a higher priority in the same queue keeps those.
+    on_nominated_nodes: BTreeSet<Name>,
 }
 
 impl UsableReservations<'_> {
     /// Priority counts only within a queue.
     pub fn includes(&self, reservation: &Reservation, cluster: &Cluster) -> bool {
+        let is_in_the_way =
+            reservation.purpose == Purpose::Starving && self.on_nominated_nodes.contains(&reservation.unit);
         match self.queue.and_then(|ours| Some((ours, cluster.queues().of_reservation(&reservation.unit)?))) {
             Some((ours, theirs)) if ours != theirs && reservation.unit != self.unit.key => {
-                self.unit.precedence.allows(reservation.purpose)
+                is_in_the_way
+                    || self.unit.precedence.allows(reservation.purpose)
                     || reservation.purpose == Purpose::Starving && self.outranked.contains(&reservation.unit)
             }
-            _ => self.unit.may_take(reservation),
+            _ => {
+                self.unit.may_take(reservation) || is_in_the_way && reservation.priority == self.unit.priority
+            }
         }
     }
 
@@ -168,7 +176,8 @@ impl UsableReservations<'_> {
         let may_be_usable = |theirs, purpose| {
             theirs < *priority
                 || precedence.allows(purpose)
-                || purpose == Purpose::Starving && !self.outranked.is_empty()
+                || purpose == Purpose::Starving
+                    && !(self.outranked.is_empty() && self.on_nominated_nodes.is_empty())
         };
         cluster.reservations_like(key, may_be_usable).filter(|it| self.includes(it, cluster))
     }
@@ -222,7 +231,21 @@ impl Unit {
         let queue = if queues.is_empty() { None } else { self.queue() };
         let request = if queues.starving.is_empty() { None } else { self.queue_request(queues) };
         let outranked = request.map(|request| self.outranked_gangs(&request, cluster)).unwrap_or_default();
-        UsableReservations { unit: self, queue, outranked }
+        UsableReservations {
+            unit: self,
+            queue,
+            outranked,
+            on_nominated_nodes: self.starving_on_nominated_nodes(cluster),
+        }
+    }
+
+    fn starving_on_nominated_nodes(&self, cluster: &Cluster) -> BTreeSet<Name> {
+        let own = cluster.reserved_for(&self.key);
+        let nominated = own.filter(|it| it.reservation().is_some_and(|it| it.purpose == Purpose::Preempting));
+        let nodes = BTreeSet::from_iter(nominated.filter_map(|it| cluster.id(&it.node)));
+        let there =
+            nodes.into_iter().flat_map(|id| cluster.reserved_on(id)).filter_map(Occupant::reservation);
+        there.filter(|it| it.purpose == Purpose::Starving).map(|it| it.unit.clone()).collect()
     }
 
     /// The queue and the amounts of each starving gang's reservation that this unit may not use.
@@ -239,6 +262,7 @@ impl Unit {
             unit: self,
             queue: self.queue(),
             outranked: self.outranked_gangs(request, cluster),
+            on_nominated_nodes: self.starving_on_nominated_nodes(cluster),
         };
         let is_usable = |key: &Name| {
             let mut reservations = cluster.reserved_for(key).filter_map(|it| it.reservation());
@@ -261,16 +285,6 @@ impl Unit {
                     < queues.accounts[theirs].standing_with(&amounts, &none)
             })
         };
-        // A gang's turn may begin on the nodes that the unit's victims are leaving. They were not evicted for that gang.
-        let nominated = cluster.reserved_for(&self.key);
-        let nominated =
-            nominated.filter(|it| it.reservation().is_some_and(|it| it.purpose == Purpose::Preempting));
-        let nominated = BTreeSet::from_iter(nominated.map(|it| &it.node));
-        let is_in_the_way = |key: &Name| cluster.reserved_for(key).any(|it| nominated.contains(&it.node));
-        let gangs = queues.starving.iter();
-        gangs
-            .filter(|(key, gang)| is_outranked(gang) || is_in_the_way(key))
-            .map(|(key, _)| key.clone())
-            .collect()
+        queues.starving.iter().filter(|(_, gang)| is_outranked(gang)).map(|(key, _)| key.clone()).collect()
     }
 }
