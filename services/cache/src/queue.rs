@@ -416,13 +416,17 @@ impl Queue {
         cluster: &mut ClusterState,
         now: Instant,
     ) -> bool {
-        let Some(Entry { queued: Some((unit, order)), yields: ..MAX_YIELDS, .. }) = self.entries.get(key)
+        let Some(Entry { queued: Some((unit, order)), yields: yields @ ..MAX_YIELDS, .. }) =
+            self.entries.get(key)
         else {
             return false;
         };
         let nodes = place.placements.iter().filter_map(|placement| cluster.id(&placement.node));
         let nodes = Vec::from_iter(BTreeSet::from_iter(nodes));
         let (order, claim) = (order.clone(), Claim::of(unit, place, cluster));
+        if let Some(queue) = unit.queue().filter(|_| *yields == 0 && claim != Claim::OwnNomination) {
+            self.unschedulable.try_preemptors_for_limit(&order, queue, cluster);
+        }
         self.unschedulable.try_at_once(&order, &nodes, cluster);
         self.wake(cluster, now);
         let Some(competitor) = self
@@ -511,13 +515,15 @@ impl Queue {
         None
     }
 
-    /// Whether a limit that has enough left for `other` would not have once the unit is placed.
+    /// Whether placing the unit would put `other` over a limit, or make the unit its victim for one.
     fn takes_limit_from(&self, key: &UnitKey, other: &UnitKey, cluster: &Cluster) -> bool {
         let entry = |key| self.entries.get(key).and_then(|it| Some((&it.queued.as_ref()?.0, it.request()?)));
-        let Some(((_, ours), (unit, theirs))) = entry(key).zip(entry(other)) else { return false };
+        let Some(((own, ours), (unit, theirs))) = entry(key).zip(entry(other)) else { return false };
         let taken = |_: &Name, resource: &Name| ours.amounts.get(resource).unwrap_or(0);
-        unit.check_limits_beside(theirs, Horizon::Now, taken, cluster).is_err()
-            && unit.check_limits(theirs, Horizon::Now, cluster).is_ok()
+        match unit.check_limits(theirs, Horizon::Now, cluster) {
+            Ok(()) => unit.check_limits_beside(theirs, Horizon::Now, taken, cluster).is_err(),
+            Err(over) => unit.may_preempt(own.priority) && unit.may_preempt_for_limit(&over, cluster),
+        }
     }
 
     /// Does nothing to a unit that has no pods to place.

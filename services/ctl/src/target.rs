@@ -216,6 +216,7 @@ impl Cache {
             while mirror.cursor().is_none() {
                 mirror.advance().await?;
             }
+            mirror.set_date(jiff::Timestamp::now().into());
             anyhow::Ok(mirror.into_cluster())
         };
         let outcome = timeout(SNAPSHOT_DEADLINE, reading).await.map_err(Error::from).flatten();

@@ -1,5 +1,7 @@
 //! Adds the remote plugins, the clock and the metrics to a [`SchedulerState`].
 
+use std::time::SystemTime;
+
 use prometheus_client::metrics::{
     counter::Counter,
     histogram::{Histogram, exponential_buckets},
@@ -59,6 +61,7 @@ impl Worker {
         advice: Vec<Advice>,
     ) -> Result<Decision, Malformed> {
         let start = Instant::now();
+        self.mirror().set_date(SystemTime::now());
         let decision = self.state.decide(term, assignment, advice, start)?;
         let time = start.elapsed();
         self.state.record_duration(start, time);

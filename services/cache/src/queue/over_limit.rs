@@ -21,6 +21,11 @@ impl OverLimits {
         self.by_queue.entry(queue).or_default().insert(class);
     }
 
+    /// The classes that wait for the limit of this queue or of one above it.
+    pub(super) fn above(&self, queue: &str, queues: &Queues) -> Vec<ClassId> {
+        queues.path(queue).filter_map(|key| self.by_queue.get(key)).flatten().copied().collect()
+    }
+
     pub(super) fn release(&mut self, queue: Name) {
         self.released.insert(queue);
     }

@@ -176,6 +176,26 @@ impl Unschedulable {
         self.to_try.extend(self.hinted.extract_if(.., competes));
     }
 
+    /// A unit of this rank is about to take some of its queue's limits. The classes of a higher priority that could
+    /// preempt to get within those are tried at the next [`wake`](Self::wake), or it would be their first victim.
+    pub(super) fn try_preemptors_for_limit(
+        &mut self,
+        order: &QueueOrder,
+        queue: &Name,
+        cluster: &ClusterState,
+    ) {
+        for id in self.over_limits.above(queue, cluster.queues()) {
+            if let Some(class) = self.classes.get(id)
+                && class.example.queue() == Some(queue)
+                && class.first().is_some_and(|(first, _)| first.priority() > order.priority())
+                && class.may_gain_by_queue(cluster)
+            {
+                class.hinted = cluster.events().position();
+                self.to_try.push(id);
+            }
+        }
+    }
+
     /// Takes out the units that may fit now, and returns their keys.
     pub(super) fn wake(&mut self, cluster: &mut ClusterState, now: Instant) -> Vec<UnitKey> {
         let mut keys = std::mem::take(&mut self.outdated);

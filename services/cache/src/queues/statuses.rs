@@ -41,7 +41,7 @@ pub(crate) fn all(
     let status = |(key, node): (&Name, &TreeNode)| {
         let (usage, backlog) = (queues.usage(key), below.remove(key).unwrap_or_default());
         let mut warnings = node.warnings.clone();
-        let shrunk = overbooked.filter(|name, _| node.queue.guaranteed.get(name) > Some(0));
+        let shrunk = overbooked.filter(|name, _| guarantee(node).get(name) > Some(0));
         if node.queue.parent.is_empty() && !shrunk.is_empty() {
             warnings.push(format!(
                 "the top queues' guarantees add up to more than the cluster has ({shrunk}), and shrink in proportion"
@@ -106,11 +106,15 @@ pub(crate) fn page(
     response
 }
 
+/// A reserved amount is guaranteed too.
+fn guarantee(node: &TreeNode) -> Resources {
+    node.queue.guaranteed.max(&node.queue.reserved)
+}
+
 /// The sums of the top queues' guarantees that are more than `capacity`. An oversized one has a warning of its own.
 fn overbooked(tree: &QueueTree, capacity: &Resources) -> Resources {
     let top = tree.children("").iter().filter_map(|key| tree.get(key));
-    let sane = Vec::from_iter(
-        top.map(|node| node.queue.guaranteed.filter(|name, _| node.oversized.get(name).is_none())),
-    );
+    let sane =
+        Vec::from_iter(top.map(|node| guarantee(node).filter(|name, _| node.oversized.get(name).is_none())));
     Resources::total(&sane).filter(|name, sum| sum > capacity.get(name).unwrap_or(0))
 }

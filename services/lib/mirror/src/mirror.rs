@@ -1,5 +1,7 @@
 //! A copy of a cache's state, with the owner's own unconfirmed placements on top.
 
+use std::time::SystemTime;
+
 use foldhash::HashMap;
 use tonic::{Status, Streaming};
 use ullage_mesh::{Channel, long_lived};
@@ -131,6 +133,11 @@ impl Mirror {
     /// The cluster state, with the assumed decisions.
     pub fn cluster(&self) -> &Cluster {
         &self.cluster
+    }
+
+    /// See [`Cluster::set_date`]. A snapshot undoes it.
+    pub fn set_date(&mut self, date: SystemTime) {
+        self.cluster.set_date(date);
     }
 
     /// The cluster state, with no more changes to come.

@@ -138,7 +138,7 @@ impl Accepted<'_> {
             let each = zones.iter().map(|&it| {
                 tree.standing(queue, Some(it), self.preemptor().requests, &with_preemptor, shares)
             });
-            each.min().unwrap_or(Standing::Over)
+            each.max().unwrap_or(Standing::Over)
         };
         let claim = standing(own[fork]);
         let may_claim = match self.mode {

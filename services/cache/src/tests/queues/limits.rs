@@ -297,3 +297,12 @@ fn what_a_limit_has_left_goes_to_the_most_urgent_pod_whichever_node_was_freed() 
     world.finish("a-running", 1);
     assert_eq!(world.running(["a-older", "a-younger"]), [1, 0]);
 }
+
+#[test]
+fn a_pod_does_not_start_only_to_be_preempted_for_its_queues_limit() {
+    let mut world = World::new(&[8; 4], &[("a", limit(16))]);
+    world.submit([with_priority(9, jobs("a-top", 3, 4)), jobs("a-low", 2, 4)].concat());
+    assert_eq!(world.submit(with_priority(9, jobs("a-large", 1, 8))).len(), 0);
+    world.delete("a-top-00");
+    assert_eq!(world.settle(), ["a-low-00"]);
+}

@@ -96,6 +96,14 @@ fn guarantees_shrink_with_the_cluster_and_scheduling_goes_on() {
 }
 
 #[test]
+fn reserved_amounts_that_add_up_to_more_than_the_cluster_have_a_warning() {
+    let reserving = json!({"reserved": {GPU: 6}});
+    let mut world = World::new(&[8], &[("a", reserving.clone()), ("b", reserving)]);
+    world.settle();
+    assert!(world.status("a").warnings.concat().contains("add up to more than the cluster has (x/gpu 12)"));
+}
+
+#[test]
 fn amounts_past_the_clusters_size_cost_other_queues_nothing() {
     for mistake in [guaranteed(8000), json!({"reserved": {GPU: 8000}})] {
         let mut world = World::new(&[8], &[("a", mistake), ("b", guaranteed(3))]);

@@ -319,13 +319,21 @@ fn the_borrower_that_loses_the_least_work_goes_whichever_node_it_is_on() {
 
 #[test]
 fn a_small_old_borrower_goes_before_a_large_one_that_would_lose_more() {
-    for (minutes, victim) in [(30, "a-small-00"), (6000, "a-large-00")] {
+    for (minutes, victim) in [(120, "a-small-00"), (6000, "a-large-00")] {
         let mut world = World::new(&[8, 8], &[("a", json!({})), ("b", guaranteed(1)), ("c", guaranteed(7))]);
         world.submit([jobs("a-small", 1, 1), jobs("c", 1, 7)].concat());
         world.pass(60 * minutes);
         world.submit(jobs("a-large", 1, 8));
         world.pass(3600);
-        world.submit(jobs("c-cpu", 1, 0));
         assert_eq!(world.submit(jobs("b", 1, 1)), [victim]);
     }
+}
+
+#[test]
+fn several_young_borrowers_go_before_one_old_one_on_their_node() {
+    let mut world = World::new(&[8], &[("a", json!({})), ("b", guaranteed(4))]);
+    world.submit(jobs("a-old", 1, 4));
+    world.pass(3600);
+    world.submit(jobs("a-young", 4, 1));
+    assert_eq!((world.submit(jobs("b", 1, 4)).len(), world.running(["a-old", "b"])), (4, [1, 1]));
 }

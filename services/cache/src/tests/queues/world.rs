@@ -234,6 +234,7 @@ impl World {
         while let Some(response) = self.watch.next().now_or_never() {
             self.mirror.apply(response.unwrap().unwrap()).unwrap();
         }
+        self.mirror.set_date(self.date.into());
         let mut decided = Vec::new();
         for assignment in self.scheduler.take() {
             let mut unit = Unit::from_wire(assignment.unit.clone().unwrap()).unwrap();

@@ -177,13 +177,13 @@ fn fewest(
     }
     let is_enough = simulator.fits();
     if is_enough {
-        // Heads are reprieved first, and then those that free the least for each evicted pod.
-        let per_pod = |eviction: &VictimSet| match eviction.cost.count {
+        // Heads are reprieved first, and then those that free the least for what they cost.
+        let per_cost = |eviction: &VictimSet| match eviction.cost.amount() {
             0 => f64::MAX,
-            count => usefulness(&eviction.frees) / count as f64,
+            amount => usefulness(&eviction.frees) / amount as f64,
         };
         evictions.sort_by(|a, b| {
-            (b.is_head.cmp(&a.is_head).then(per_pod(a).total_cmp(&per_pod(b))))
+            (b.is_head.cmp(&a.is_head).then(per_cost(a).total_cmp(&per_cost(b))))
                 .then((Reverse(a.cost), a.created).cmp(&(Reverse(b.cost), b.created)))
         });
         evictions.retain(|eviction| {

@@ -68,6 +68,11 @@ impl Cost {
         }
     }
 
+    /// The lost work where that counts, and otherwise the number of victims.
+    pub(super) fn amount(self) -> u64 {
+        self.lost_work.max(self.count as u64)
+    }
+
     /// Whether only lost work could be less than in a plan of this cost, which has no known least.
     pub(super) fn reaches(self, least: Self) -> bool {
         Self { lost_work: 0, ..self } <= least

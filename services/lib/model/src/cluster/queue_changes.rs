@@ -1,5 +1,7 @@
 //! Keeps the cluster's queues in step with its nodes and occupants.
 
+use std::time::{SystemTime, UNIX_EPOCH};
+
 use super::{Cluster, NodeId};
 use crate::{QueueChange, Queues};
 
@@ -8,6 +10,11 @@ impl Cluster {
     /// The queues, with their shares and their use.
     pub fn queues(&self) -> &Queues {
         &self.queues
+    }
+
+    /// Sets the date up to which victims' run times are counted. Otherwise that is the date of the latest bind.
+    pub fn set_date(&mut self, date: SystemTime) {
+        self.queues.date = date.duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs() as i64);
     }
 
     /// Applies changes to the queues. A change to the tree counts every occupant again, once for each call.

@@ -34,8 +34,8 @@ pub struct Queues {
     pub(crate) capacity: HashMap<Name, i128>,
     /// By unit key: the reservations of starving gangs. They count against limits, and are not use.
     pub(crate) starving: BTreeMap<Name, (AccountId, BTreeMap<Name, i128>)>,
-    /// When a pod was last bound, in Unix seconds.
-    pub(crate) latest_bind: i64,
+    /// In Unix seconds: the date that was last set, or that of a later bind.
+    pub(crate) date: i64,
     /// The accounts whose own use has changed. It is restarted when the tree or a share changes.
     journal: Journal<AccountId>,
 }
@@ -189,7 +189,7 @@ impl Queues {
     /// Builds the tree again, with no nodes and no use.
     pub(crate) fn reset(&mut self) {
         (self.accounts, self.ids, self.pools) = Default::default();
-        (self.capacity, self.starving, self.latest_bind, self.journal) = Default::default();
+        (self.capacity, self.starving, self.journal) = Default::default();
         let mut reserved = self.queues.values().flat_map(|it| it.reserved.iter());
         self.is_any_pool_reserved =
             reserved.any(|(name, amount)| amount > 0 && NodePool::is_amount_name(name));
@@ -279,10 +279,10 @@ impl Queues {
         }
     }
 
-    /// Keeps the date of the latest bind.
+    /// It is no earlier than any bind.
     pub(crate) fn note_bind(&mut self, occupant: &Occupant) {
         if let OccupantKind::BoundPod(pod) = occupant.kind() {
-            self.latest_bind = self.latest_bind.max(pod.created);
+            self.date = self.date.max(pod.created);
         }
     }
 

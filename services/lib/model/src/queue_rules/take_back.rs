@@ -33,7 +33,7 @@ pub struct TakeBack {
     limited_by: AccountId,
     /// Every priority that some pod has, in order.
     priorities: Vec<i32>,
-    /// The minute of the latest bind. It stands for the present, since a decision reads no clock.
+    /// The present, in Unix minutes.
     minute: i64,
 }
 
@@ -74,7 +74,7 @@ impl Unit {
             pool: pool.cloned(),
             limited_by,
             priorities: priorities.clone(),
-            minute: queues.latest_bind / 60,
+            minute: queues.date / 60,
         };
         grounds.into_iter().map(take_back).collect()
     }
