@@ -13,9 +13,9 @@ use crate::{
     derived_labels,
 };
 
-/// How far beyond its amounts a queue is, is told apart in this many steps. Finer steps would change the costs of all
-/// nodes with each victim.
-const STEPS: i128 = 16;
+/// How far beyond its amounts a queue is, is told apart in this many steps. With finer steps, the queue
+/// would decide before lost work could, and the costs of all nodes would change more often.
+const STEPS: i128 = 4;
 /// So many priorities are told apart among the victims of one queue.
 const PRIORITIES: usize = 1024;
 /// Run times are told apart up to a year, so that no sum of lost work overflows.
