@@ -103,7 +103,8 @@ fn a_pod_that_takes_back_on_a_pool_goes_there() {
     let mut world = World::with(Default::default(), &[4], &queues);
     world.node("h", "h100", 4);
     world.submit(on_model("h100", jobs("b", 4, 1)));
-    // It fits the other node, which is idle only for the sake of c.
+    // Both fit the other node, which is idle only for the sake of c.
+    assert_eq!(world.submit(on_model("a100", jobs("a-elsewhere", 1, 1))).len(), 0);
     assert_eq!((world.submit(jobs("a", 1, 1)).len(), on_h(&world, "a")), (1, 1));
 }
 
