@@ -37,6 +37,8 @@ pub(crate) struct ControlPlane {
     pub(crate) kubeconfig: PathBuf,
     /// Real pods call the API server, which is safe only in a real node's private network.
     pub(crate) serves_pods: bool,
+    /// The feature gates that every component has on.
+    pub(crate) feature_gates: Vec<String>,
     /// Kept over a restart, so that clients find the API server again.
     api_port: Option<u16>,
     /// Replaced in tests, to lose a race for a port on purpose.
@@ -54,6 +56,7 @@ impl ControlPlane {
             kubeconfig: process_scope.dir().join("kubeconfig"),
             process_scope,
             serves_pods: false,
+            feature_gates: Vec::new(),
             api_port: None,
             pick_port: Box::new(free_port),
         })
@@ -101,6 +104,10 @@ impl ControlPlane {
                 .arg(&keys.account_public_key)
                 .arg("--service-account-signing-key-file")
                 .arg(&keys.account_private_key);
+            // With a gate on, other components wait for its alpha kinds to be served.
+            if !self.feature_gates.is_empty() {
+                command.arg("--runtime-config=api/all=true");
+            }
             if self.serves_pods {
                 command
                     .args(["--bind-address=0.0.0.0", &format!("--advertise-address={NODE_ADDRESS}")])
@@ -196,6 +203,7 @@ impl ControlPlane {
                 .arg(&self.credentials.serving_cert)
                 .arg("--tls-private-key-file")
                 .arg(&self.credentials.serving_key);
+            command.args(self.feature_gates.iter().map(|gate| format!("--feature-gates={gate}=true")));
             configure(&mut command);
             let mut process = self.process_scope.spawn(program.name(), command)?;
             match process.until(STARTUP_TIME, answers(&client, ready)).await {

@@ -40,7 +40,7 @@ pub use error::Error;
 pub use kubelet::{Kubelets, RUN_TIME_ANNOTATION, SimulatedNode};
 pub use port::free_port;
 pub use process::Process;
-pub use sandbox::{Options, Sandbox};
+pub use sandbox::{DEVICE_GATES, Options, Sandbox};
 
 /// Prints a line to standard error. Where that is closed `eprintln!` would panic, and skip the cleaning up.
 #[macro_export]

@@ -15,6 +15,15 @@ use crate::{
     process_scope,
 };
 
+/// The feature gates of Dynamic Resource Allocation that are off by default in Kubernetes 1.34.
+pub const DEVICE_GATES: [&str; 5] = [
+    "DRAConsumableCapacity",
+    "DRADeviceBindingConditions",
+    "DRADeviceTaints",
+    "DRAExtendedResource",
+    "DRAPartitionableDevices",
+];
+
 /// What to run beside etcd and kube-apiserver.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -40,10 +49,18 @@ impl Sandbox {
     ///
     /// Makes ring the process's rustls provider, unless there is one already.
     pub async fn start(options: Options) -> Result<Self, Error> {
+        Self::start_with_gates(options, &[]).await
+    }
+
+    /// Like [`start`](Self::start), with these feature gates on in every component but a kubelet. Alpha and beta API
+    /// versions are then served too.
+    pub async fn start_with_gates(options: Options, feature_gates: &[&str]) -> Result<Self, Error> {
         if !cfg!(target_os = "linux") {
             return Err(Error::Unsupported);
         }
-        Self::start_on(ControlPlane::new()?, options).await
+        let mut plane = ControlPlane::new()?;
+        plane.feature_gates = feature_gates.iter().map(ToString::to_string).collect();
+        Self::start_on(plane, options).await
     }
 
     pub(crate) async fn start_on(mut plane: ControlPlane, options: Options) -> Result<Self, Error> {
