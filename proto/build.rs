@@ -4,12 +4,13 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
-const FILES: [&str; 17] = [
+const FILES: [&str; 18] = [
     "kubelet/pod_resources.proto",
     "pluginregistration/registration.proto",
     "reporterplugin/v1alpha1/plugin.proto",
     "ullage/cache/v1/basics.proto",
     "ullage/cache/v1/cache.proto",
+    "ullage/cache/v1/devices.proto",
     "ullage/cache/v1/pods.proto",
     "ullage/cache/v1/queues.proto",
     "ullage/cache/v1/state.proto",

@@ -57,9 +57,9 @@ pub use reports::{ReportTimes, time_reports};
 pub use run::{Options, run};
 pub use scheduler::{SchedulerUnderTest, Scoring, Setup, Strategy};
 pub use simulate::{
-    JobOptions, JobReport, SeedOptions, SeedReport, SimulatedBusy, SimulatedBusyOptions, SimulatedScaling,
-    SimulatedScalingOptions, TeamOptions, TeamReport, simulate_busy, simulate_jobs, simulate_scaling,
-    simulate_seeds, simulate_teams,
+    JobOptions, JobReport, SeedOptions, SeedReport, ShareOptions, ShareReport, SimulatedBusy,
+    SimulatedBusyOptions, SimulatedScaling, SimulatedScalingOptions, TeamOptions, TeamReport, simulate_busy,
+    simulate_jobs, simulate_scaling, simulate_seeds, simulate_shares, simulate_teams,
 };
 pub use test_cluster::Target;
 pub use trace::{Summary, Trace};

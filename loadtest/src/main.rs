@@ -154,6 +154,8 @@ enum Simulate {
     Jobs(JobOptions),
     /// The same history with a column team, with no queues and with one for each team
     Teams(TeamOptions),
+    /// The GPUs that are allocated to a trace's pods, with shares of GPUs, beside two published policies
+    Shares(loadtest::ShareOptions),
 }
 
 #[derive(Args)]
@@ -237,6 +239,9 @@ impl Simulate {
             }
             Self::Jobs(options) => {
                 common.end(&loadtest::simulate_jobs(&options)?, loadtest::JobReport::passed)
+            }
+            Self::Shares(options) => {
+                common.end(&loadtest::simulate_shares(&options)?, loadtest::ShareReport::passed)
             }
             Self::Teams(options) => {
                 common.end(&loadtest::simulate_teams(&options)?, loadtest::TeamReport::passed)

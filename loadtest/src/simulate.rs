@@ -5,11 +5,10 @@ mod job_file;
 mod jobs;
 mod scaling;
 mod seeds;
+mod shares;
 mod teams;
 
 use std::fmt;
-
-use ullage_simulator::Violation;
 
 pub use self::{
     busy::{SimulatedBusy, SimulatedBusyOptions, simulate_busy},
@@ -17,6 +16,7 @@ pub use self::{
     jobs::{JobReport, simulate_jobs},
     scaling::{SimulatedScaling, SimulatedScalingOptions, simulate_scaling},
     seeds::{SeedOptions, SeedReport, simulate_seeds},
+    shares::{ShareOptions, ShareReport, simulate_shares},
     teams::{TeamOptions, TeamReport, simulate_teams},
 };
 use crate::Strategy;
@@ -31,7 +31,7 @@ impl From<Strategy> for ullage_simulator::Strategy {
 }
 
 /// A report's last lines.
-fn write_audit(f: &mut fmt::Formatter<'_>, violations: &[Violation]) -> fmt::Result {
+fn write_audit(f: &mut fmt::Formatter<'_>, violations: &[impl fmt::Display]) -> fmt::Result {
     writeln!(f, "\nThe audit {}.", if violations.is_empty() { "passed" } else { "failed" })?;
     for violation in violations {
         writeln!(f, "{violation}")?;

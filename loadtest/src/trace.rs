@@ -82,6 +82,15 @@ impl Trace {
     }
 }
 
+/// Each pod's `gpu_milli`, which a [`Trace`] rounds up to a whole GPU.
+pub(crate) fn shares(pods: &Path) -> Result<Vec<u64>, Error> {
+    table::read(pods, &POD_COLUMNS, share)
+}
+
+fn share(row: &Row) -> Result<u64, String> {
+    if row.text("gpu_milli").is_empty() { Ok(0) } else { row.number("gpu_milli") }
+}
+
 fn node(row: &Row, names: &mut Names) -> Result<Node, String> {
     let model = Some(row.text("model")).filter(|model| !model.is_empty());
     Ok(Node {
@@ -94,7 +103,7 @@ fn node(row: &Row, names: &mut Names) -> Result<Node, String> {
 fn pod(row: &Row, names: &mut Names) -> Result<Pod, String> {
     let name = names.add(row, "name")?;
     let mut size = size(row, "num_gpu")?;
-    let share = if row.text("gpu_milli").is_empty() { 0 } else { row.number("gpu_milli")? };
+    let share = share(row)?;
     if share > 1000 {
         return Err(format!(
             "gpu_milli is {share}, but a share of one GPU is at most 1000; use num_gpu for more"

@@ -1,6 +1,7 @@
 //! The tasks that talk to the API server. They share only messages with the state.
 
 mod binder;
+pub(crate) mod claim_writer;
 mod election;
 mod evictor;
 mod lease_status;
@@ -66,6 +67,7 @@ impl Writers {
         match write {
             Write::Bind(bind) => self.binder.start(bind),
             Write::Volume(write) => self.binder.start_volume(*write),
+            Write::Claim(write) => self.binder.start_claim(*write, term),
             Write::Eviction(eviction) => self.evictor.start(eviction, term),
             Write::Condition(write) => self.status.start_condition(write, term),
             Write::ScheduledEvent { pod, node } => self.status.start_scheduled_event(pod, node, term),

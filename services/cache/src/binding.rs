@@ -10,35 +10,48 @@
 //! or it is forgotten. So a bind whose outcome is unknown never frees its node.
 
 mod commit_order;
+mod devices;
 pub(crate) mod late;
 mod pre_bind;
 mod volumes;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, collections::BTreeSet, sync::Arc};
 
 use foldhash::HashSet;
 use ullage_k8s::Condition;
 use ullage_mesh::Span;
-use ullage_model::{Allocation, Change, Cluster, Name, Place, Unit};
+use ullage_model::{Allocation, Change, Cluster, Name, Place, PodDevices, Unit};
 
 pub(crate) use self::{commit_order::CommitOrder, pre_bind::PreBindFailure};
 use self::{
+    devices::DeviceBinding,
     pre_bind::{PreBind, PreBindStep},
     volumes::VolumeBinding,
 };
 use crate::{
+    claims::{ClaimUpdater, Finished},
     cluster_state::ClusterState,
     context::Context,
     key::{CommitId, UnitKey},
     queues::membership,
+    reason::Reason,
     store::occupant,
     throttle::Throttle,
     writes::{Bind, Write},
+    writes::{ClaimResult, ClaimUser},
 };
 
 /// The pre-bind steps that these binds need. To add a kind of step, implement [`PreBindStep`] and list it here.
-fn pre_bind_steps(unit: &UnitKey, binds: &[Bind], cx: &Context) -> Vec<Box<dyn PreBindStep>> {
-    [VolumeBinding::for_binds(unit, binds, cx)].into_iter().flatten().collect()
+fn pre_bind_steps(
+    unit: &UnitKey,
+    binds: &[Bind],
+    claims: Vec<(Name, Name)>,
+    cx: &Context,
+) -> Vec<Box<dyn PreBindStep>> {
+    [VolumeBinding::for_binds(unit, binds, cx), DeviceBinding::for_claims(claims, cx)]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 /// The pods that are assumed, and how far the bind of each has got.
@@ -51,6 +64,9 @@ pub(crate) struct BindingCycle {
     /// Something that a pre-bind step may wait for has changed.
     are_pre_binds_stale: bool,
     pre_bind_throttle: Throttle,
+    /// The units whose own claims have changed, which need not wait for the throttle.
+    due: BTreeSet<UnitKey>,
+    claims: ClaimUpdater,
     /// The UIDs of the pods whose binds have been started, and are neither answered nor stalled.
     unanswered: HashSet<Name>,
     writes: Vec<Write>,
@@ -73,24 +89,26 @@ impl BindingCycle {
             pre_binds: BTreeMap::new(),
             are_pre_binds_stale: false,
             pre_bind_throttle: Throttle::default(),
+            due: BTreeSet::new(),
+            claims: ClaimUpdater::default(),
             unanswered: HashSet::default(),
             writes: Vec::new(),
         }
     }
 
     /// Assumes the pods of a placement that has passed its checks, and starts their binds or their pre-bind steps.
-    /// In the latter case, returns the condition that the pods are to show meanwhile.
+    /// In the latter case, returns any condition that the pods are to show meanwhile.
     pub(crate) fn assume(
         &mut self,
         unit: &Unit,
         (place, order): (&Place, &CommitOrder),
-        allocations: Vec<Allocation>,
+        allocations: Vec<(Allocation, PodDevices)>,
         span: &Span,
         cx: &mut Context,
     ) -> Option<Condition> {
         self.last_commit.number += 1;
-        let mut binds = Vec::new();
-        for (placement, allocation) in place.placements.iter().zip(allocations) {
+        let (mut binds, mut claims) = (Vec::new(), Vec::new());
+        for (placement, (allocation, devices)) in place.placements.iter().zip(allocations) {
             let Some(pod) = cx.store.pod(&placement.uid) else { continue };
             binds.push(Bind {
                 pod: pod.into(),
@@ -103,6 +121,8 @@ impl BindingCycle {
                 commit_span: span.as_parent(),
             });
             self.assumed.insert(pod.uid.clone());
+            let keys = self.claims.reserve(pod, &placement.node, devices, self.last_commit, cx);
+            claims.extend(keys.into_iter().map(|key| (key, pod.uid.clone())));
             let mut assumed = occupant(pod, placement.node.clone(), allocation);
             if let Some((queue, info)) = unit.queue().zip(assumed.pod.as_mut()) {
                 let info = Arc::make_mut(info);
@@ -111,21 +131,46 @@ impl BindingCycle {
             cx.cluster.apply(Change::Occupant(assumed));
         }
         let key = UnitKey::of(unit);
-        let steps = pre_bind_steps(&key, &binds, cx);
-        let Some(condition) = steps.first().map(|step| step.condition()) else {
+        let steps = pre_bind_steps(&key, &binds, claims, cx);
+        if steps.is_empty() {
             self.start(binds);
             return None;
-        };
+        }
+        let condition = steps.iter().find_map(|step| step.condition());
         let deadline = cx.now + cx.timeouts.pre_bind;
-        self.pre_binds.insert(key, PreBind::new(unit.priority, binds, steps, deadline));
-        self.are_pre_binds_stale = true;
-        Some(condition)
+        self.pre_binds.insert(key.clone(), PreBind::new(unit.priority, binds, steps, deadline));
+        self.due.insert(key);
+        condition
     }
 
-    /// Stops assuming the pod, which frees its resources.
-    pub(crate) fn forget(&mut self, uid: &Name, cluster: &mut ClusterState) {
+    /// Stops assuming the pod, which frees its resources. Its devices are free once its claims have been written.
+    pub(crate) fn forget(&mut self, uid: &Name, cx: &mut Context) {
         self.assumed.remove(uid);
-        cluster.apply(Change::OccupantRemoved(uid.clone()));
+        cx.cluster.apply(Change::OccupantRemoved(uid.clone()));
+        if let Some(pod) = cx.store.pod(uid).filter(|pod| pod.node.is_none()) {
+            self.claims.release(pod, false, cx);
+        }
+    }
+
+    pub(crate) fn claims(&self) -> &ClaimUpdater {
+        &self.claims
+    }
+
+    pub(crate) fn claims_mut(&mut self) -> &mut ClaimUpdater {
+        &mut self.claims
+    }
+
+    pub(crate) fn claim_written(&mut self, result: ClaimResult, cx: &mut Context) {
+        let Some(Finished { users, error }) = self.claims.finish(result, cx) else { return };
+        for ClaimUser { unit, commit, .. } in users {
+            match (commit, &error) {
+                (None, _) => {}
+                (Some(commit), Some(error)) => {
+                    self.fail_pre_bind(&unit, commit, Reason::DeviceBindingFailed, error.clone())
+                }
+                (Some(_), None) => self.recheck_pre_bind(&unit),
+            }
+        }
     }
 
     pub(crate) fn forget_all(self, cluster: &mut ClusterState) {
@@ -156,8 +201,9 @@ impl BindingCycle {
         self.assumed.len()
     }
 
+    /// The binds that are under way, and the writes to claims that others wait for.
     pub(crate) fn unanswered_count(&self) -> usize {
-        self.unanswered.len()
+        self.unanswered.len() + self.claims.reserving()
     }
 
     pub(crate) fn is_pre_binding(&self, key: &UnitKey) -> bool {
@@ -169,10 +215,17 @@ impl BindingCycle {
         self.are_pre_binds_stale = true;
     }
 
-    pub(crate) fn fail_pre_bind(&mut self, key: &UnitKey, commit: CommitId, error: String) {
+    /// The same, for one unit's steps.
+    pub(crate) fn recheck_pre_bind(&mut self, key: &UnitKey) {
+        if self.is_pre_binding(key) {
+            self.due.insert(key.clone());
+        }
+    }
+
+    pub(crate) fn fail_pre_bind(&mut self, key: &UnitKey, commit: CommitId, reason: Reason, error: String) {
         if let Some(pre_bind) = self.pre_binds.get_mut(key).filter(|it| it.is_for(commit)) {
-            pre_bind.fail(error);
-            self.are_pre_binds_stale = true;
+            pre_bind.fail(Some(reason), error);
+            self.due.insert(key.clone());
         }
     }
 
@@ -180,7 +233,7 @@ impl BindingCycle {
     /// nothing is evicted.
     pub(crate) fn preempt_pre_bind(&mut self, unit: &Unit, cluster: &Cluster) {
         if let Some(pre_bind) = self.pre_binds.values_mut().find(|it| it.blocks(unit, cluster)) {
-            pre_bind.fail("its node went to a pod of higher priority before it could be bound".into());
+            pre_bind.fail(None, "its node went to a pod of higher priority before it could be bound".into());
             self.are_pre_binds_stale = true;
         }
     }
@@ -192,7 +245,10 @@ impl BindingCycle {
         if are_all_due {
             self.pre_bind_throttle = Throttle::after(self.pre_binds.values().map(PreBind::len).sum(), cx.now);
         }
-        let due = self.pre_binds.extract_if(.., |_, pre_bind| are_all_due || pre_bind.has_timed_out(cx.now));
+        let named = std::mem::take(&mut self.due);
+        let due = self
+            .pre_binds
+            .extract_if(.., |key, it| are_all_due || it.has_timed_out(cx.now) || named.contains(key));
         let mut results = Vec::new();
         for (key, mut pre_bind) in Vec::from_iter(due) {
             let Some(result) = pre_bind.advance(cx, &mut self.writes) else {
@@ -210,7 +266,8 @@ impl BindingCycle {
     }
 
     /// The binds, and then the other writes, since the last call.
-    pub(crate) fn take_writes(&mut self) -> Vec<Write> {
+    pub(crate) fn take_writes(&mut self, cx: &Context) -> Vec<Write> {
+        self.claims.add_due(&mut self.writes, cx);
         self.writes.sort_by_key(|write| !matches!(write, Write::Bind(_)));
         std::mem::take(&mut self.writes)
     }

@@ -1,21 +1,26 @@
 //! The cluster as the cache knows it, with a sequence number for each change.
 //!
-//! Beside what the watches have shown, it has what the leader has decided: assumed pods, reservations, and victims,
-//! which count as terminating from the moment that their eviction is decided.
+//! Beside what the watches have shown, it has what the leader has decided: assumed pods and claims, reservations, and
+//! victims, which count as terminating from the moment that their eviction is decided.
 
+mod assumed_claims;
 pub(crate) mod events;
 
-use std::{collections::BTreeSet, ops::Deref, time::Duration};
+use std::{collections::BTreeSet, ops::Deref, sync::Arc, time::Duration};
 
 use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
 use ullage_model::{
-    Allocation, Budget, Change, Cluster, Gang, Name, Occupant, Place, PodCountCache, PodInfo, QueueChange,
-    Unit, Version, Violation,
+    Allocation, Budget, Change, Cluster, Gang, Name, NodeId, Occupant, Place, PodCountCache, PodDevices,
+    PodInfo, QueueChange, Unit, Version, Violation,
+    devices::{AllocatedClaim, DeviceChange, Proposal},
 };
 use ullage_proto::cache::Cursor;
 
-use self::events::{ClusterEvent, EventLog};
+use self::{
+    assumed_claims::AssumedClaims,
+    events::{ClusterEvent, EventLog},
+};
 use crate::{
     feed::{Entry, Feed, Snapshot},
     key::UnitKey,
@@ -44,6 +49,7 @@ pub(crate) struct ClusterState {
     gangs: BTreeSet<UnitKey>,
     /// The UIDs of other schedulers' pending pods that have a nominated node.
     foreign_nominations: HashSet<Name>,
+    claims: AssumedClaims,
 }
 
 struct Victim {
@@ -81,6 +87,7 @@ impl ClusterState {
             budgets_in_use: HashMap::default(),
             gangs: BTreeSet::new(),
             foreign_nominations: HashSet::default(),
+            claims: AssumedClaims::default(),
         }
     }
 
@@ -103,14 +110,22 @@ impl ClusterState {
     }
 
     /// Checks that the cluster fits a placement, and changes nothing.
-    pub(crate) fn check(&mut self, unit: &Unit, place: &Place) -> Result<Vec<Allocation>, Violation> {
-        unit.check(place, &mut self.cluster, &mut self.counter)
+    pub(crate) fn check(
+        &mut self,
+        unit: &Unit,
+        place: &Place,
+        proposals: &[Vec<Proposal>],
+    ) -> Result<Vec<(Allocation, PodDevices)>, Violation> {
+        unit.check_with_devices(place, proposals, &mut self.cluster, &mut self.counter)
     }
 
-    /// A victim stays terminating, and its budgets stay reduced, whatever the change says.
+    /// A victim stays terminating, and its budgets stay reduced, whatever the change says. A pod is charged for its claims.
     pub(crate) fn apply(&mut self, mut change: Change) {
         match &mut change {
             Change::Occupant(occupant) => {
+                if !self.cluster.devices().is_empty() && occupant.pod.is_some() {
+                    occupant.requests = self.cluster.with_device_charge(&occupant.uid, &occupant.requests);
+                }
                 if let Some(victim) = self.victims.get_mut(&occupant.uid)
                     && let Some(pod) = occupant.pod_info().filter(|pod| !pod.is_terminating())
                 {
@@ -145,6 +160,59 @@ impl ClusterState {
         self.sequence += changes.len() as u64;
         self.unpublished.extend(changes.iter().cloned().map(Entry::Queues));
         self.cluster.apply_to_queues(changes);
+    }
+
+    /// Returns the nodes whose devices, or their holders, have changed.
+    pub(crate) fn apply_to_devices(&mut self, change: DeviceChange) -> Vec<NodeId> {
+        let before = match &change {
+            DeviceChange::Claim(key, _) => self.cluster.devices().claim(key).cloned(),
+            _ => None,
+        };
+        let Some(ids) = self.cluster.apply_to_devices(change.clone()) else { return Vec::new() };
+        self.events.extend(ClusterEvent::of_devices(&change, before.as_deref(), &ids, &self.cluster));
+        let charged = match &change {
+            DeviceChange::Claim(_, after) => {
+                Vec::from_iter(before.iter().chain(after).filter_map(|it| it.users.first().cloned()))
+            }
+            _ => ids.iter().flat_map(|&id| self.cluster.occupants_on(id)).map(|it| it.uid.clone()).collect(),
+        };
+        self.sequence += 1;
+        self.unpublished.push(Entry::Devices(change));
+        for uid in charged {
+            if let Some(pod) =
+                self.cluster.occupant(&uid).filter(|it| it.pod.is_some() && it.reservation().is_none())
+                && let requests = self.cluster.with_device_charge(&uid, &pod.requests)
+                && requests != pod.requests
+            {
+                self.record(Change::Occupant(Occupant { requests, ..pod.clone() }));
+            }
+        }
+        ids
+    }
+
+    /// Sets a claim's stored allocation. One that the leader has assumed stays.
+    pub(crate) fn set_claim(&mut self, key: &Name, stored: Option<Arc<AllocatedClaim>>) {
+        let allocation = self.claims.set_stored(key, stored);
+        self.apply_to_devices(DeviceChange::Claim(key.clone(), allocation));
+    }
+
+    /// Counts the claim as `decided` while it has no stored allocation, and as reserved for that one's users too.
+    pub(crate) fn assume_claim(
+        &mut self,
+        key: &Name,
+        decided: Option<Arc<AllocatedClaim>>,
+        stored: Option<Arc<AllocatedClaim>>,
+    ) {
+        let allocation = self.claims.set_decided(key, decided, stored);
+        self.apply_to_devices(DeviceChange::Claim(key.clone(), allocation));
+    }
+
+    pub(crate) fn assumed_claims(&self) -> &AssumedClaims {
+        &self.claims
+    }
+
+    pub(crate) fn note_claim_deleted(&mut self, key: &str) {
+        self.claims.note_deleted(key);
     }
 
     /// Charges what is reserved for the unit with this key to `queue`, until that reservation ends.
@@ -240,10 +308,13 @@ impl ClusterState {
         }
     }
 
-    /// Takes out the leader's victims, reservations and gangs.
+    /// Takes out the leader's victims, assumed claims, reservations and gangs.
     pub(crate) fn end_term(&mut self) {
         for uid in BTreeSet::from_iter(self.victims.keys().cloned()) {
             self.cancel_eviction(&uid);
+        }
+        for (key, stored) in self.claims.clear() {
+            self.set_claim(&key, stored);
         }
         let foreign =
             HashSet::from_iter(self.foreign_nominations.iter().map(|uid| UnitKey::of_single_pod(uid)));
@@ -287,7 +358,9 @@ impl ClusterState {
     pub(crate) fn snapshot(&mut self) -> Snapshot {
         self.publish();
         let queues = self.cluster.queues().snapshot().into_iter().map(Entry::Queues);
-        let changes = queues.chain(self.cluster.snapshot().into_iter().map(Entry::Objects)).collect();
+        let devices = self.cluster.devices().snapshot().into_iter().map(Entry::Devices);
+        let changes =
+            queues.chain(devices).chain(self.cluster.snapshot().into_iter().map(Entry::Objects)).collect();
         Snapshot { changes, cursor: self.cursor() }
     }
 }

@@ -4,6 +4,7 @@
 //! It owns the parts that do this, and is the only code that calls more than one of them. It turns what happens into
 //! [events](Event) for the [unit's state machine](crate::unit), and carries out the [actions](Action) that come back.
 
+mod claims;
 mod grouping;
 mod limit_reasons;
 mod missing_members;
@@ -19,7 +20,9 @@ use foldhash::HashSet;
 use humantime::format_duration;
 use ullage_k8s::{Condition, Pod};
 use ullage_mesh::Span;
-use ullage_model::{Name, Occupant, Place, Purpose, Resources, Unit, Violation, Wait, WaitReason};
+use ullage_model::{
+    Name, Occupant, Place, Purpose, Resources, Unit, Violation, Wait, WaitReason, devices::Proposal,
+};
 use ullage_proto::cache::QueueStatus;
 
 use self::{
@@ -144,6 +147,13 @@ impl Controller {
                 self.sync_later(keys);
                 self.binding.recheck_pre_binds();
             }
+            UnitChange::Claim(keys) => {
+                for key in &keys {
+                    self.binding.recheck_pre_bind(key);
+                }
+                self.sync_later(keys);
+            }
+            UnitChange::Overallocation => _ = cx.metrics.overallocations.inc(),
         }
     }
 
@@ -168,7 +178,11 @@ impl Controller {
                 }
             }
             WriteResult::PreBindFailed { unit, commit, error } => {
-                self.binding.fail_pre_bind(&unit, commit, error)
+                self.binding.fail_pre_bind(&unit, commit, Reason::VolumeBindingFailed, error)
+            }
+            WriteResult::Claim(result) => {
+                self.sync_later(cx.store.units_claiming(&result.key));
+                self.binding.claim_written(result, cx);
             }
             WriteResult::Eviction { attempt, outcome } => {
                 match self.evictions.finish(attempt, outcome, cx.now) {
@@ -223,7 +237,7 @@ impl Controller {
 
     fn bind_observed(
         &mut self,
-        ObservedBind { pod, node, term, was_assumed }: ObservedBind,
+        ObservedBind { pod, node, term, was_assumed, claims }: ObservedBind,
         cx: &mut Context,
     ) {
         // The store keeps a bound pod only if it is in a gang.
@@ -234,7 +248,12 @@ impl Controller {
             }
             return self.pod_status.record_scheduled(pod, node, cx);
         }
-        let violation = if was_assumed { None } else { self.late_binds.violation_by(&pod.uid, cx) };
+        let violation = if was_assumed {
+            None
+        } else {
+            claims::violation_by_late_bind(&pod.uid, &claims, self.binding.claims(), cx)
+                .or_else(|| self.late_binds.violation_by(&pod.uid, cx))
+        };
         tracing::warn!(%pod, node = node.as_str(), term, violation, "a bind took effect late");
         let Some(violation) = violation else {
             cx.metrics.late_binds.count(LateBindOutcome::Harmless);
@@ -294,10 +313,12 @@ impl Controller {
         &mut self,
         unit: &Unit,
         place: &Place,
+        proposals: &[Vec<Proposal>],
         span: &Span,
         cx: &mut Context,
     ) -> Result<(), Violation> {
-        let allocations = cx.cluster.check(unit, place)?;
+        claims::check_none_is_written(place, self.binding.claims())?;
+        let allocations = cx.cluster.check(unit, place, proposals)?;
         let key = UnitKey::of(unit);
         let pods = cx.pods(&key);
         let uids = || place.placements.iter().map(|placement| &placement.uid);
@@ -307,6 +328,7 @@ impl Controller {
         if let Some(condition) = self.binding.assume(unit, (place, &order), allocations, span, cx) {
             self.pod_status.set(uids(), &condition, cx);
         }
+        self.sync_later(claims::units_sharing(place, cx.store));
         // Only now, so that no scheduler sees the reserved resources as free in between.
         self.queue.starvation().remove(&key);
         self.step(&key, UnitEvent::Placed, cx);
@@ -337,7 +359,7 @@ impl Controller {
     ) -> Result<(), Violation> {
         self.sharing.update_shares(self.queue.backlog(), cx);
         let takes_back = unit.check_preemption(place, cx.cluster)?;
-        let allocations = cx.cluster.check(unit, place)?;
+        let allocations = cx.cluster.check(unit, place, &[])?;
         self.queue_observer.preempting(unit, &place.victims, cx.cluster);
         let groups = eviction_batches(&place.victims, cx.cluster);
         // Preemptors that share a node plan again on each other's victims. That evicts nobody, so it is no loop.
@@ -385,6 +407,7 @@ impl Controller {
             return self.pod_status.set(member_uids(unit), condition, cx);
         }
         self.binding.preempt_pre_bind(unit, cx.cluster);
+        claims::release(member_uids(unit), self.binding.claims_mut(), cx);
         self.track_starvation(&key, unit, wait, cx);
         self.explain_wait(unit, wait, cx);
     }
@@ -541,7 +564,7 @@ impl Controller {
         cx.metrics.units.set(self.queue.len() as i64);
         cx.metrics.assumed.set(self.binding.assumed_count() as i64);
         cx.metrics.reserving.set(cx.cluster.reservations().len() as i64);
-        let mut writes = self.binding.take_writes();
+        let mut writes = self.binding.take_writes(cx);
         self.evictions.add_due(&mut writes, cx.now);
         let is_binding = self.binding.unanswered_count() > 0 || self.evictions.is_backlogged();
         self.pod_status.add_due(&mut writes, is_binding, cx);
@@ -606,6 +629,7 @@ impl Controller {
             _ => self.pre_enqueue(key, &pods, is_being_preempted, cx),
         };
 
+        claims::take_back_leftovers(&pods, &outcome, self.binding.claims_mut(), cx);
         let is_schedulable = matches!(outcome, PreEnqueue::Schedulable(..));
         let has_minimum = pods.shortfall().is_met();
         if !is_schedulable || has_minimum {
@@ -655,7 +679,7 @@ impl Controller {
                 if self.units.get(key).is_resuming() {
                     order.set_first_of_priority();
                 }
-                let left_out = pre_enqueue::left_out(&pods, unit.members.len(), cx.store);
+                let left_out = pre_enqueue::left_out(&pods, unit.members.len(), cx.store, cx.cluster);
                 for (uid, why) in in_short_subgroups.into_iter().chain(left_out) {
                     self.pod_status.set([uid], &why, cx);
                 }
@@ -823,7 +847,7 @@ impl Controller {
             Action::SetCondition(uid, condition) => self.pod_status.set([&uid], &condition, cx),
             Action::Forget(pods) => {
                 for (uid, _) in &pods {
-                    self.binding.forget(uid, cx.cluster);
+                    self.binding.forget(uid, cx);
                 }
                 // Before the conditions are set, because entering the queue cancels those that are not yet written.
                 self.sync(key, cx);

@@ -187,7 +187,7 @@ impl Replica {
     }
 }
 
-/// `None` for what a simulated cluster does not store: the status of PodGroups and queues, and the usage history.
+/// `None` for what a simulated cluster does not store: ResourceClaims, the status of PodGroups and queues, and the usage history.
 fn request(write: Write) -> Option<(Request, ResultOf)> {
     Some(match write {
         Write::Bind(bind) => {
@@ -242,7 +242,7 @@ fn request(write: Write) -> Option<(Request, ResultOf)> {
         Write::ScheduledEvent { .. } => {
             (Request::RecordEvent, Box::new(|_| Some(WriteResult::ScheduledEvent)))
         }
-        Write::Group(_) | Write::Queue(_) | Write::Usage(_) => return None,
+        Write::Claim(_) | Write::Group(_) | Write::Queue(_) | Write::Usage(_) => return None,
     })
 }
 

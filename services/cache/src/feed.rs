@@ -8,7 +8,7 @@ use prost::Message;
 use tokio::sync::watch;
 use tonic::Status;
 use ullage_mirror::Wire;
-use ullage_model::{Change, Log, QueueChange};
+use ullage_model::{Change, Log, QueueChange, devices::DeviceChange};
 use ullage_proto::cache::{self as pb, Cursor, WatchResponse};
 
 const LOG_LEN: usize = 16_384;
@@ -22,6 +22,7 @@ pub(crate) const BATCH_BYTES: usize = 1 << 20;
 pub(crate) enum Entry {
     Objects(Change),
     Queues(QueueChange),
+    Devices(DeviceChange),
 }
 
 impl Entry {
@@ -29,6 +30,7 @@ impl Entry {
         match self {
             Self::Objects(change) => change.to_wire(),
             Self::Queues(change) => change.to_wire(),
+            Self::Devices(change) => change.to_wire(),
         }
     }
 }

@@ -3,6 +3,7 @@
 //! A handler makes the state a function of the objects. It cannot count on the order of different kinds, on seeing
 //! every version, or on an update being a change. A delete that shows only at a relist comes like any other.
 
+mod devices;
 mod handler;
 mod hyper_nodes;
 mod nodes;
@@ -18,8 +19,8 @@ use tokio::time::Instant;
 use ullage_k8s::{Event, group::GroupKind, queue::QueueFormat};
 
 pub(crate) use self::{
-    handler::Handler, hyper_nodes::HyperNodes, nodes::*, pods::*, policies::*, queues::Queues, storage::*,
-    workloads::Workloads,
+    devices::claim_written, handler::Handler, hyper_nodes::HyperNodes, nodes::*, pods::*, policies::*,
+    queues::Queues, storage::*, workloads::Workloads,
 };
 use crate::{
     input::WatchEvent, metrics::Metrics, objects::Objects, store::NeededBy, unit_change::UnitChange,
@@ -87,6 +88,10 @@ handlers! {
     CsiDriver => CsiDrivers,
     Capacity => Capacities,
     Attachment => Attachments,
+    ResourceClaim => devices::ResourceClaims,
+    ResourceSlice => devices::ResourceSlices,
+    DeviceClass => devices::DeviceClasses,
+    DeviceTaintRule => devices::DeviceTaintRules,
 }
 
 /// Registering a handler makes the cache wait for its first list.
@@ -122,13 +127,14 @@ fn handle_kind<H: Handler>(
             "delete"
         }
         Event::Synced => {
+            H::listed(objects);
             if objects.watches.listed(H::NAME, listed_for) {
                 set_unsynced(objects, H::NAME, None);
             }
             "list"
         }
         Event::Failed(error) => {
-            if objects.watches.failed(H::NAME, &error) {
+            if objects.watches.failed(H::NAME, &error, listed_for) {
                 tracing::warn!("going on without {}; the pods that need them wait", H::NAME);
                 set_unsynced(objects, H::NAME, Some(H::NEEDED_BY));
             }

@@ -4,6 +4,7 @@ use tokio::sync::{mpsc, oneshot};
 use tonic::Status;
 use ullage_k8s::{
     Budget, Event, HyperNode, Job, Lease, Namespace, Node, Pod, PriorityClass, ResourceQuota, Workload, cnr,
+    devices,
     group::{GroupKind, InDialect, KaiTopology},
     nrt,
     queue::{InFormat, QueueFormat},
@@ -90,6 +91,10 @@ pub enum WatchEvent {
     CsiDriver(Event<storage::CsiDriver>),
     Capacity(Event<storage::Capacity>),
     Attachment(Event<storage::Attachment>),
+    ResourceClaim(Event<devices::ResourceClaim>),
+    ResourceSlice(Event<devices::ResourceSlice>),
+    DeviceClass(Event<devices::DeviceClass>),
+    DeviceTaintRule(Event<devices::DeviceTaintRule>),
 }
 
 /// Which cache leads, as this one knows it when a batch of inputs is applied.

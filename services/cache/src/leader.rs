@@ -10,8 +10,8 @@ use std::sync::Arc;
 use prost::Message;
 use tonic::Status;
 use ullage_mesh::Span;
-use ullage_mirror::{MAX_UNIT_BYTES, Wire};
-use ullage_model::{Name, Place, Unit, Wait};
+use ullage_mirror::{MAX_UNIT_BYTES, Wire, proposed_devices};
+use ullage_model::{Name, Place, Unit, Wait, devices::Proposal};
 use ullage_proto::cache::{self as pb, Assignment, Decision, Hello, Refusal, Wake, decision::Outcome};
 
 use crate::{
@@ -196,11 +196,12 @@ impl Leader {
             _ if decision.term != self.term => Err(refusal::stale("the term is not this leader's")),
             None => Err(refusal::invalid("the decision has no outcome that this cache knows")),
             Some(Outcome::Place(place)) => {
+                let proposals = proposed_devices(&place);
                 let place =
                     Place::from_wire(place).map(|it| without_departed(it, cx)).map_err(refusal::invalid);
                 self.check_order(key, place.as_ref().ok(), cx)?;
                 let span = parent.child("cache.commit");
-                let result = place.and_then(|place| self.place(&unit, &place, &span, cx));
+                let result = place.and_then(|place| self.place(&unit, &place, &proposals, &span, cx));
                 result.inspect_err(|refusal| span.fail(&refusal.message))
             }
             Some(Outcome::Wait(wait)) => {
@@ -236,12 +237,13 @@ impl Leader {
         &mut self,
         unit: &Arc<Unit>,
         place: &Place,
+        proposals: &[Vec<Proposal>],
         span: &Span,
         cx: &mut Context,
     ) -> Result<DecisionOutcome, Refusal> {
         let refuse = |violation| refusal::of_violation(&violation, unit, &place.reserve);
         if place.victims.is_empty() {
-            self.controller.commit(unit, place, span, cx).map_err(refuse)?;
+            self.controller.commit(unit, place, proposals, span, cx).map_err(refuse)?;
             Ok(DecisionOutcome::Placed)
         } else {
             self.controller.preempt(unit, place, cx).map_err(refuse)?;

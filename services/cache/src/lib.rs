@@ -9,6 +9,7 @@
 mod actor;
 mod api;
 mod binding;
+mod claims;
 mod cluster_state;
 mod context;
 mod controller;

@@ -68,6 +68,7 @@ outcomes! {
         /// The bind may have taken effect, or may yet.
         Unknown = "unknown",
     }
+    ClaimOutcome { Written = "written", Failed = "failed" }
     LateBindOutcome { Harmless = "harmless", Undone = "undone" }
     /// How a gang stopped being partially bound.
     GangOutcome { Completed = "completed", Gone = "gone", Evicted = "evicted" }
@@ -93,6 +94,8 @@ pub(crate) struct Metrics {
     pub(crate) decisions: Outcomes<DecisionOutcome>,
     pub(crate) equivalence_hits: Counter,
     pub(crate) binds: Outcomes<BindOutcome>,
+    pub(crate) claim_writes: Outcomes<ClaimOutcome>,
+    pub(crate) overallocations: Counter,
     pub(crate) late_binds: Outcomes<LateBindOutcome>,
     pub(crate) partial_gangs: Outcomes<GangOutcome>,
     pub(crate) evictions: Outcomes<EvictOutcome>,
@@ -138,6 +141,16 @@ impl Metrics {
                 Counter::default(),
             ),
             binds: Outcomes::register(mesh, "cache_binds", "Bind requests"),
+            claim_writes: Outcomes::register(
+                mesh,
+                "cache_claim_writes",
+                "ResourceClaims that were to be allocated, reserved or released",
+            ),
+            overallocations: mesh.metric(
+                "cache_device_overallocations",
+                "Times that ResourceClaims came to hold more of a device than there is",
+                Counter::default(),
+            ),
             late_binds: Outcomes::register(
                 mesh,
                 "cache_late_binds",

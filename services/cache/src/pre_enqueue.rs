@@ -50,11 +50,12 @@ pub(crate) fn left_out<'a>(
     pods: &UnitPods<'a>,
     placeable: usize,
     store: &PodStore,
+    cluster: &Cluster,
 ) -> Vec<(&'a Name, Condition)> {
     let mut left_out = Vec::new();
     if placeable < pods.pending.len() {
         for &pod in &pods.pending {
-            left_out.extend(member(pod, pods, store).err().map(|why| (&pod.uid, why)));
+            left_out.extend(member(pod, pods, store, cluster).err().map(|why| (&pod.uid, why)));
         }
     }
     left_out
@@ -65,9 +66,11 @@ pub(crate) fn behind_head<'a>(
     unit: &Unit,
     pods: &UnitPods<'a>,
     store: &PodStore,
+    cluster: &Cluster,
 ) -> (Vec<&'a Name>, Condition) {
-    let is_behind =
-        |pod: &Pod| unit.members.iter().all(|head| head.uid != pod.uid) && member(pod, pods, store).is_ok();
+    let is_behind = |pod: &Pod| {
+        unit.members.iter().all(|head| head.uid != pod.uid) && member(pod, pods, store, cluster).is_ok()
+    };
     let uids = pods.pending.iter().filter(|pod| is_behind(pod)).map(|&pod| &pod.uid).collect();
     (uids, Reason::Unschedulable.with("the group's head is placed first, and does not fit"))
 }
@@ -94,19 +97,21 @@ fn place_one_at_a_time(unit: &mut Unit) {
 }
 
 /// The pod as a member with no role, or why it cannot be placed whatever is free.
-fn member(pod: &Pod, pods: &UnitPods, store: &PodStore) -> Result<Member, Condition> {
+fn member(pod: &Pod, pods: &UnitPods, store: &PodStore, cluster: &Cluster) -> Result<Member, Condition> {
     store.unsynced_kinds().check(&[pod], pods.group)?;
     if let Some(error) = &pod.obstacle {
         return Err(invalid_spec(&format!("pod {}", pod.name), error));
     }
-    Ok(Member {
+    let mut member = Member {
         uid: pod.uid.clone(),
         template: store.rejected_owners().spec_for(pod)?,
         labels: model_labels(pod),
         claims: store.volumes().resolve(pod)?,
         role: Name::default(),
         is_daemon: pod.is_daemon,
-    })
+    };
+    store.add_device_needs(&mut member, pod, cluster)?;
+    Ok(member)
 }
 
 /// The pending pods that can be placed, as members too. One that cannot holds up the others only if they need it.
@@ -115,10 +120,11 @@ fn placeable<'a>(
     shortfall: &Quorum,
     is_replacing: bool,
     store: &PodStore,
+    cluster: &Cluster,
 ) -> Result<(Vec<&'a Pod>, Vec<Member>), Condition> {
     let (mut placeable, mut members, mut first_error) = (Vec::new(), Vec::new(), None);
     for &pod in &pods.pending {
-        match member(pod, pods, store) {
+        match member(pod, pods, store, cluster) {
             Ok(mut member) => {
                 if shortfall.roles.contains_key(role_of(pod)) {
                     member.role = role_of(pod).clone();
@@ -137,7 +143,11 @@ fn placeable<'a>(
     let are_enough = !placeable.is_empty() && (absent.is_met() || is_replacing && absent != *shortfall);
     match first_error {
         _ if are_enough => gang_spec::validate(&placeable, pods.group).map(|()| (placeable, members)),
-        Some(why) if Reason::of(&why) != Some(Reason::VolumeNotReady) => Err(why),
+        Some(why)
+            if !matches!(Reason::of(&why), Some(Reason::VolumeNotReady | Reason::ResourceClaimNotReady)) =>
+        {
+            Err(why)
+        }
         // Claims are often created along with their pods, so a gang that lacks pods says that first.
         first_error => {
             gang_spec::validate(&pods.pending, pods.group)?;
@@ -160,7 +170,7 @@ fn unit(
         return Err(Reason::InvalidGroup.with(format!("a group may have at most {MAX_MEMBERS} pods waiting")));
     }
     let (shortfall, is_replacing) = (pods.shortfall(), pods.to_replace(store) > 0);
-    let (pending, members) = placeable(pods, &shortfall, is_replacing, store)?;
+    let (pending, members) = placeable(pods, &shortfall, is_replacing, store, cluster)?;
     let pending = &pending;
     let mut affinity = pods.affinity(store)?;
     if pending.len() > 1 {

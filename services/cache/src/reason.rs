@@ -27,6 +27,9 @@ pub(crate) enum Reason {
     VolumeNotReady,
     BindingVolumes,
     VolumeBindingFailed,
+    ResourceClaimNotReady,
+    BindingDevices,
+    DeviceBindingFailed,
     BindStalled,
     BindDenied,
     PartBound,
@@ -82,8 +85,12 @@ impl Reason {
             | Self::KindUnavailable
             | Self::HyperNodesNotReady
             | Self::VolumeNotReady
-            | Self::VolumeBindingFailed => PodStage::Pending,
-            Self::BindingVolumes | Self::BindStalled | Self::BindDenied => PodStage::Binding,
+            | Self::VolumeBindingFailed
+            | Self::ResourceClaimNotReady
+            | Self::DeviceBindingFailed => PodStage::Pending,
+            Self::BindingVolumes | Self::BindingDevices | Self::BindStalled | Self::BindDenied => {
+                PodStage::Binding
+            }
             Self::PartBound | Self::BrokenGang | Self::LateBind | Self::Preempted => PodStage::Evicting,
             Self::Reserved | Self::QueueNotEnforced | Self::MissingPriorityClass => PodStage::GroupEvent,
         }

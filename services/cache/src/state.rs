@@ -29,6 +29,7 @@ use crate::{
     store::QueueSettings,
     unit_change::UnitChange,
     writes::Write,
+    writes::WriteResult,
 };
 
 const WATCH_AGE_PERIOD: Duration = Duration::from_millis(250);
@@ -105,7 +106,11 @@ impl State {
                     leader.remove_scheduler(id, "its stream ended", &cx);
                 }
             }
-            Input::Written(term, result) => {
+            Input::Written(term, mut result) => {
+                if let WriteResult::Claim(result) = &mut result {
+                    handlers::claim_written(&mut self.objects, result);
+                    self.pass_on_unit_changes(now);
+                }
                 if let (Some(leader), mut cx) = self.leader_and_context(now)
                     && leader.term() == term
                 {

@@ -1,5 +1,7 @@
 //! The pods that this cache schedules, grouped into units, and the objects that their specs refer to.
 
+mod device_needs;
+mod devices;
 mod hyper_nodes;
 mod jobs;
 mod model_labels;
@@ -19,8 +21,9 @@ use ullage_k8s::{
 };
 use ullage_model::{Allocation, LifetimeClass, Name, Occupant, PodInfo, SYSTEM_CLUSTER_CRITICAL, Subgroup};
 
-use self::{hyper_nodes::HyperNodes, resource_quotas::ResourceQuotas};
 pub(crate) use self::{
+    device_needs::MAX_CLAIM_USERS,
+    devices::{DeviceStore, Source},
     jobs::Jobs,
     model_labels::{add_labels, model_labels},
     queues::{DEFAULT_QUEUE, QueueSettings, QueueStore, QueueTree, TreeNode},
@@ -29,6 +32,7 @@ pub(crate) use self::{
     unsynced_kinds::{NeededBy, UnsyncedKinds},
     volumes::Volumes,
 };
+use self::{hyper_nodes::HyperNodes, resource_quotas::ResourceQuotas};
 use crate::key::{GroupKey, UnitKey};
 
 /// Every replica of the cache keeps one, so a new leader needs nothing from the old.
@@ -53,6 +57,7 @@ pub(crate) struct PodStore {
     /// By name.
     kai_topologies: HashMap<Name, KaiTopology>,
     volumes: Volumes,
+    devices: DeviceStore,
     hyper_nodes: HyperNodes,
     /// By claim: the UIDs of the pods without a node that use it.
     claim_users: HashMap<Name, BTreeSet<Name>>,
@@ -123,6 +128,7 @@ impl PodStore {
             }
         }
         self.jobs.add_pod(&pod, &key);
+        self.devices.add_pod(&pod);
         self.ungrouped.add_pod(&pod, &key);
         self.pods.insert(pod.uid.clone(), pod.into());
         [before, Some(key)]
@@ -138,6 +144,7 @@ impl PodStore {
         }
         let key = UnitKey::of_pod(&pod);
         self.jobs.remove_pod(&pod, &key);
+        self.devices.remove_pod(&pod);
         self.ungrouped.remove_pod(&pod, &key);
         let members = self.units.get_mut(&key)?;
         members.remove(members.binary_search(&(pod.name, pod.uid)).ok()?);
@@ -154,6 +161,20 @@ impl PodStore {
 
     pub(crate) fn units_with_claims(&self) -> Vec<UnitKey> {
         self.claim_users.keys().flat_map(|claim| self.units_using(claim)).collect()
+    }
+
+    /// The units that have a pod without a node which names the ResourceClaim.
+    pub(crate) fn units_claiming(&self, key: &str) -> impl Iterator<Item = UnitKey> + use<'_> {
+        self.devices.pending_users(key).filter_map(|uid| self.pod(uid)).map(UnitKey::of_pod)
+    }
+
+    /// The units that have a pod without a node which has ResourceClaims or extended resources.
+    pub(crate) fn units_with_devices(&self) -> Vec<UnitKey> {
+        self.pods
+            .values()
+            .filter(|pod| pod.node.is_none() && pod.devices.is_some())
+            .map(|pod| UnitKey::of_pod(pod))
+            .collect()
     }
 
     /// The units that have a pod without a node whose owner has one of these UIDs.
@@ -300,6 +321,14 @@ impl PodStore {
 
     pub(crate) fn volumes_mut(&mut self) -> &mut Volumes {
         &mut self.volumes
+    }
+
+    pub(crate) fn devices(&self) -> &DeviceStore {
+        &self.devices
+    }
+
+    pub(crate) fn devices_mut(&mut self) -> &mut DeviceStore {
+        &mut self.devices
     }
 
     /// The pod's path among the subgroups that its PodGroup has now.

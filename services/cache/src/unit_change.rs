@@ -26,6 +26,10 @@ pub(crate) enum UnitChange {
     Queues,
     /// A claim, a volume or a StorageClass has changed. The units are those whose pending pods use it.
     Volumes(Vec<UnitKey>),
+    /// The same for a ResourceClaim.
+    Claim(Vec<UnitKey>),
+    /// Claims have come to hold more of a device than there is.
+    Overallocation,
 }
 
 /// What the watch has just shown of a pod.
@@ -54,4 +58,6 @@ pub(crate) struct ObservedBind {
     pub(crate) term: u64,
     /// The pod was assumed on that node.
     pub(crate) was_assumed: bool,
+    /// The keys of the pod's ResourceClaims.
+    pub(crate) claims: Vec<Name>,
 }

@@ -4,14 +4,16 @@
 
 use std::{fmt, sync::Arc};
 
+use serde_json::Value;
 use ullage_k8s::{
     Condition, Pod, PodId,
+    devices::ResourceClaim,
     group::{PodGroup, Progress},
     queue::QueueObject,
     storage::Claim,
 };
 use ullage_mesh::Span;
-use ullage_model::{Name, Zones};
+use ullage_model::{Name, Zones, devices::AllocatedClaim};
 
 use crate::key::{CommitId, GroupKey, UnitKey};
 
@@ -20,6 +22,7 @@ use crate::key::{CommitId, GroupKey, UnitKey};
 pub(crate) enum Write {
     Bind(Bind),
     Volume(Box<VolumeWrite>),
+    Claim(Box<ClaimWrite>),
     Eviction(EvictionRequest),
     Condition(ConditionWrite),
     ScheduledEvent { pod: PodRef, node: Name },
@@ -50,6 +53,7 @@ pub(crate) enum WriteResult {
         commit: CommitId,
         error: String,
     },
+    Claim(ClaimResult),
     Eviction {
         attempt: AttemptId,
         outcome: EvictionOutcome,
@@ -134,6 +138,65 @@ pub(crate) struct VolumeWrite {
     pub(crate) node: Name,
 }
 
+/// Brings one ResourceClaim to a state, with as many requests as that takes.
+#[derive(Debug)]
+pub(crate) struct ClaimWrite {
+    /// `NAMESPACE/NAME`.
+    pub(crate) key: Name,
+    /// The claim as the cache knows it.
+    pub(crate) known: Option<ResourceClaim>,
+    pub(crate) operation: Arc<ClaimOperation>,
+}
+
+/// What is done to a ResourceClaim. `decided` has the devices that the pods were placed with.
+#[derive(Debug)]
+pub(crate) enum ClaimOperation {
+    /// Adds the pods to `reservedFor`. If the claim was not allocated, this has the `allocation` to write with them.
+    Reserve { users: Vec<ClaimUser>, decided: AllocatedClaim, allocation: Option<Value> },
+    /// Takes the pods out of `reservedFor`, and clears the allocation if that leaves no user.
+    Release { users: Vec<ClaimUser> },
+    /// Makes and allocates a claim for the pod's extended resources, and sets its `extendedResourceClaimStatus`.
+    Create { user: ClaimUser, decided: AllocatedClaim, claim: Value, allocation: Value, pod_status: Value },
+    /// Takes that back.
+    Delete { user: ClaimUser },
+}
+
+/// A pod that a [`ClaimOperation`] is for.
+#[derive(Clone, Debug)]
+pub(crate) struct ClaimUser {
+    pub(crate) pod: PodRef,
+    pub(crate) unit: UnitKey,
+    /// The commit that waits for the operation.
+    pub(crate) commit: Option<CommitId>,
+}
+
+/// No request of the write can take effect any more.
+#[derive(Debug)]
+pub(crate) struct ClaimResult {
+    pub(crate) key: Name,
+    /// As the API server last showed it.
+    pub(crate) claim: Option<Box<ResourceClaim>>,
+    /// The text follows the claim's name.
+    pub(crate) error: Option<String>,
+}
+
+impl ClaimOperation {
+    pub(crate) fn users(&self) -> &[ClaimUser] {
+        match self {
+            Self::Reserve { users, .. } | Self::Release { users } => users,
+            Self::Create { user, .. } | Self::Delete { user } => std::slice::from_ref(user),
+        }
+    }
+
+    /// `None` for an operation that frees devices.
+    pub(crate) fn decided(&self) -> Option<&AllocatedClaim> {
+        match self {
+            Self::Reserve { decided, .. } | Self::Create { decided, .. } => Some(decided),
+            Self::Release { .. } | Self::Delete { .. } => None,
+        }
+    }
+}
+
 /// Identifies the requests that evict some pods for one purpose.
 pub(crate) type AttemptId = u64;
 
@@ -206,7 +269,7 @@ pub(crate) struct GroupWrite {
 pub(crate) struct QueueWrite {
     pub(crate) queue: Arc<QueueObject>,
     /// `None` if the stored status is right, or is not ours to write.
-    pub(crate) patch: Option<serde_json::Value>,
+    pub(crate) patch: Option<Value>,
     pub(crate) warnings: Vec<Condition>,
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 use ullage_engine::{Advice, Engine, Work};
 use ullage_mesh::Span;
-use ullage_mirror::{Malformed, Mirror, Wire};
+use ullage_mirror::{Malformed, Mirror, Wire, propose_devices};
 use ullage_model::{Cluster, Horizon, Place, Share, Unit, Wait};
 use ullage_proto::cache::{Assignment, Decision, Wake, WorkResponse, decision::Outcome};
 
@@ -83,7 +83,9 @@ impl SchedulerState {
             Ok(place) => {
                 span.set("ullage.placed", || place.placements.len() as i64);
                 tracing::debug!(unit = unit.key.as_str(), pods = place.placements.len(), "placed");
-                Outcome::Place(place.to_wire())
+                let mut message = place.to_wire();
+                propose_devices(&mut message, self.mirror.cluster());
+                Outcome::Place(message)
             }
             Err(wait) => {
                 span.set("ullage.wait", || wait.message.clone());

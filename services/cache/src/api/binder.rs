@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures::FutureExt;
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use kube::{Api, Client};
 use tokio::{
@@ -12,10 +13,16 @@ use tokio_util::task::TaskTracker;
 use ullage_k8s::{RequestError, annotations, within_deadline, zones_annotation};
 use ullage_mesh::{Retry, Span};
 
-use super::{lease_status::LeaseStatus, volume_binder};
+use super::{
+    claim_writer::{self, SERVER_TIMEOUT},
+    lease_status::LeaseStatus,
+    volume_binder,
+};
 use crate::{
     input::{Inbox, Input},
+    metrics::ClaimOutcome,
     metrics::{BindOutcome, Metrics},
+    writes::ClaimWrite,
     writes::{Bind, VolumeWrite, WriteResult},
 };
 
@@ -29,8 +36,6 @@ const SLOW: Duration = Duration::from_secs(1);
 /// A pod gets a condition once its bind's outcome has been unknown for this long.
 const STALLED: Duration = Duration::from_secs(5);
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
-/// Below our own deadline, so that the server gives up before a retry is sent.
-const SERVER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The bind requests that have been sent and not answered.
 #[derive(Clone)]
@@ -112,6 +117,26 @@ impl Binder {
         });
     }
 
+    /// Each request for a claim counts as a bind does, and is sent only while its term lasts.
+    pub(super) fn start_claim(&self, write: ClaimWrite, term: u64) {
+        let binder = self.clone();
+        tokio::spawn(async move {
+            let send = |request| {
+                let client = &binder.client;
+                let send = async move |left| {
+                    within_deadline(client.request_text(claim_writer::encode(&request, term, left)?)).await
+                };
+                binder.attempt(term, &binder.first_attempts, send).map(|it| it.map(|(answer, _)| answer))
+            };
+            if let Some(result) = claim_writer::write(write, send).await {
+                let outcome =
+                    if result.error.is_some() { ClaimOutcome::Failed } else { ClaimOutcome::Written };
+                binder.metrics.claim_writes.count(outcome);
+                let _ = binder.inbox.send(Input::Written(term, WriteResult::Claim(result))).await;
+            }
+        });
+    }
+
     pub(crate) fn in_flight(&self) -> InFlight {
         self.in_flight.clone()
     }
@@ -129,7 +154,9 @@ impl Binder {
         let (mut first_sent, mut in_doubt_until, mut is_reported) = (None, None, false);
         loop {
             let limit = if retry.is_some() { &self.retries } else { &self.first_attempts };
-            let Some((result, sent)) = self.attempt(bind, limit, span).await else {
+            let Some((result, sent)) =
+                self.attempt(bind.commit.term, limit, |left| self.post(bind, left, span)).await
+            else {
                 span.fail("the term ended");
                 return None;
             };
@@ -173,18 +200,18 @@ impl Binder {
         }
     }
 
-    /// The answer, and when the request was sent. `None` if the term has ended.
-    async fn attempt(
+    /// Calls `send` with the time that the server may take. Returns the answer, and when the request was sent. `None` if the term has ended.
+    async fn attempt<F: Future>(
         &self,
-        bind: &Bind,
+        term: u64,
         limit: &Semaphore,
-        span: &Span,
-    ) -> Option<(Result<(), RequestError>, Instant)> {
+        send: impl FnOnce(Duration) -> F,
+    ) -> Option<(F::Output, Instant)> {
         let permit = limit.acquire().await.ok()?;
         let _connection = self.in_flight.0.acquire().await.ok()?;
-        let left = self.lease_status.borrow().time_left_in(bind.commit.term)?;
+        let left = self.lease_status.borrow().time_left_in(term)?;
         // Boxed, so that the many binds that wait for a permit hold no memory for a request.
-        let (sent, mut request) = (Instant::now(), Box::pin(self.post(bind, left.min(SERVER_TIMEOUT), span)));
+        let (sent, mut request) = (Instant::now(), Box::pin(send(left.min(SERVER_TIMEOUT))));
         if let Ok(result) = timeout(SLOW, &mut request).await {
             return Some((result, sent));
         }

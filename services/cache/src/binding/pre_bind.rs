@@ -8,7 +8,7 @@ use std::fmt::Debug;
 use humantime::format_duration;
 use tokio::time::Instant;
 use ullage_k8s::Condition;
-use ullage_model::{Cluster, Name, Resources, Unit};
+use ullage_model::{Cluster, Name, Occupant, Resources, Unit};
 
 use crate::{
     context::Context,
@@ -20,13 +20,13 @@ use crate::{
 /// One thing that Kubernetes must have done for a commit's pods before they are bound.
 pub(super) trait PreBindStep: Debug + Send {
     /// What the pods show while they wait for the step.
-    fn condition(&self) -> Condition;
+    fn condition(&self) -> Option<Condition>;
 
     /// The reason that they show if it fails.
     fn failure_reason(&self) -> Reason;
 
     /// Compares the objects with what is needed, and adds the writes that are missing. It must not repeat a write, since it
-    /// is called again after each `UnitChange::Volumes`. The handler of any kind that a step waits for must send that.
+    /// is called again after each `UnitChange::Volumes` or `Claim`. The handler of any kind that a step waits for must send one.
     fn advance(
         &mut self,
         binds: &[Bind],
@@ -56,6 +56,20 @@ impl From<String> for StepError {
     }
 }
 
+/// The bind's pod, if it is still assumed and its node still exists.
+pub(super) fn assumed_pod<'a>(
+    Bind { pod, node, .. }: &Bind,
+    cx: &'a Context,
+) -> Result<&'a Occupant, StepError> {
+    let Some(assumed) = cx.cluster.occupant(&pod.uid).filter(|it| it.is_assumed()) else {
+        return Err(format!("pod {} is no longer pending", pod.name).into());
+    };
+    if cx.cluster.node_named(node).is_none() {
+        return Err(format!("node {node} of pod {} was deleted", pod.name).into());
+    }
+    Ok(assumed)
+}
+
 /// Why a commit's pods are forgotten.
 pub(crate) struct PreBindFailure {
     pub(crate) condition: Condition,
@@ -71,7 +85,7 @@ pub(super) struct PreBind {
     steps: Vec<Box<dyn PreBindStep>>,
     deadline: Instant,
     /// A failure from outside the steps, which the next [`advance`](Self::advance) reports.
-    error: Option<String>,
+    error: Option<Condition>,
 }
 
 impl PreBind {
@@ -97,8 +111,10 @@ impl PreBind {
         self.deadline <= now
     }
 
-    pub(super) fn fail(&mut self, error: String) {
-        self.error = Some(error);
+    /// Without a `reason`, the pods show that of the first step.
+    pub(super) fn fail(&mut self, reason: Option<Reason>, error: String) {
+        let reason = reason.or(self.steps.first().map(|step| step.failure_reason()));
+        self.error = reason.map(|reason| reason.with(error));
     }
 
     pub(super) fn into_binds(self) -> Vec<Bind> {
@@ -111,15 +127,15 @@ impl PreBind {
         cx: &Context,
         writes: &mut Vec<Write>,
     ) -> Option<Result<(), PreBindFailure>> {
-        let mut is_waiting = false;
-        for index in 0..self.steps.len() {
-            let progress = match self.error.take() {
-                Some(error) => Err(error.into()),
-                None => self.steps[index].advance(&self.binds, cx, writes),
-            };
-            let StepError { message, failed_node } = match progress {
+        let mut failure = self.error.take().map(|condition| PreBindFailure { condition, failed_node: None });
+        let (mut is_waiting, has_timed_out) = (false, self.has_timed_out(cx.now));
+        for step in self.steps.iter_mut() {
+            if failure.is_some() {
+                break;
+            }
+            let StepError { message, failed_node } = match step.advance(&self.binds, cx, writes) {
                 Ok(Progress::Done) => continue,
-                Ok(Progress::Waiting(_)) if !self.has_timed_out(cx.now) => {
+                Ok(Progress::Waiting(_)) if !has_timed_out => {
                     is_waiting = true;
                     continue;
                 }
@@ -128,13 +144,13 @@ impl PreBind {
                 }
                 Err(error) => error,
             };
-            for step in self.steps.iter_mut().rev() {
-                step.undo(&self.binds, writes);
-            }
-            let condition = self.steps[index].failure_reason().with(message);
-            return Some(Err(PreBindFailure { condition, failed_node }));
+            failure = Some(PreBindFailure { condition: step.failure_reason().with(message), failed_node });
         }
-        if is_waiting { None } else { Some(Ok(())) }
+        let Some(failure) = failure else { return (!is_waiting).then_some(Ok(())) };
+        for step in self.steps.iter_mut().rev() {
+            step.undo(&self.binds, writes);
+        }
+        Some(Err(failure))
     }
 
     /// Whether one of these assumed pods is all that keeps a member of `unit` off its node, and `unit` may preempt it.

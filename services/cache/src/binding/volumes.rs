@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use ullage_k8s::{Condition, storage::Claim};
 use ullage_model::{Mount, Name};
 
-use super::pre_bind::{PreBindStep, Progress, StepError};
+use super::pre_bind::{PreBindStep, Progress, StepError, assumed_pod};
 use crate::{
     context::Context,
     key::UnitKey,
@@ -94,10 +94,11 @@ impl VolumeBinding {
 }
 
 impl PreBindStep for VolumeBinding {
-    fn condition(&self) -> Condition {
+    fn condition(&self) -> Option<Condition> {
         let claim = &self.first_unbound;
-        Reason::BindingVolumes
-            .with(format!("the pod has a node, and waits until the claim {claim} and any others are bound"))
+        let message =
+            format!("the pod has a node, and waits until the claim {claim} and any others are bound");
+        Some(Reason::BindingVolumes.with(message))
     }
 
     fn failure_reason(&self) -> Reason {
@@ -111,13 +112,8 @@ impl PreBindStep for VolumeBinding {
         writes: &mut Vec<Write>,
     ) -> Result<Progress, StepError> {
         let mut awaited = None;
-        for Bind { pod, node, commit, .. } in binds {
-            let Some(assumed) = cx.cluster.occupant(&pod.uid).filter(|it| it.is_assumed()) else {
-                return Err(format!("pod {} is no longer pending", pod.name).into());
-            };
-            if cx.cluster.node_named(node).is_none() {
-                return Err(format!("node {node} of pod {} was deleted", pod.name).into());
-            }
+        for bind @ Bind { node, commit, .. } in binds {
+            let assumed = assumed_pod(bind, cx)?;
             for mount in &assumed.mounts {
                 let Some(claim) = cx.store.volumes().claim(&mount.claim).filter(|it| !it.is_unusable) else {
                     return Err(format!("the claim {} is being deleted", mount.claim).into());

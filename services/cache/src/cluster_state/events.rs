@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use ullage_model::{Change, Cluster, LifetimeClass, Log, Name, Node, Occupant, PodInfo, QueueChange, Report};
+use ullage_model::{
+    Change, Cluster, LifetimeClass, Log, Name, Node, NodeId, Occupant, PodInfo, QueueChange, Report,
+    devices::{AllocatedClaim, DeviceChange},
+};
 
 /// So many events are kept for the decisions that are under way.
 const LOG_LEN: usize = 8192;
@@ -24,8 +27,10 @@ pub(crate) enum ClusterEvent {
     Pod(Name, Arc<PodInfo>),
     /// A volume became available.
     Volume,
-    /// A pod stopped using this claim.
+    /// A pod stopped using this PersistentVolumeClaim, or the ResourceClaim with this key got or lost its devices.
     Claim(Name),
+    /// A ResourceClaim has let go of devices.
+    DevicesFreed { is_network_attached: bool },
     /// A namespace came, went or changed its labels.
     Namespace,
     /// A PodDisruptionBudget changed.
@@ -49,6 +54,7 @@ impl ClusterEvent {
             | Self::Taints
             | Self::Volume
             | Self::Claim(_)
+            | Self::DevicesFreed { .. }
             | Self::Namespace
             | Self::Budget
             | Self::Shares
@@ -61,6 +67,41 @@ impl ClusterEvent {
         let has_shares = changes.iter().any(|change| matches!(change, QueueChange::Share(..)));
         let has_queues = changes.iter().any(|change| matches!(change, QueueChange::Queue(..)));
         has_shares.then_some(Self::Shares).into_iter().chain(has_queues.then_some(Self::Queues)).collect()
+    }
+
+    /// The events of a change that has been applied to the devices of the nodes `ids`. `before` is a changed claim's
+    /// earlier allocation.
+    pub(crate) fn of_devices(
+        change: &DeviceChange,
+        before: Option<&AllocatedClaim>,
+        ids: &[NodeId],
+        cluster: &Cluster,
+    ) -> Vec<Self> {
+        let nodes = ids.iter().filter_map(|&id| Some(cluster.node(id)?.name.clone()));
+        match change {
+            DeviceChange::Claim(_, after)
+                if before.map(|it| &it.devices) == after.as_ref().map(|it| &it.devices) =>
+            {
+                Vec::new()
+            }
+            DeviceChange::Claim(key, _) => {
+                let mut events = vec![Self::Claim(key.clone())];
+                if let Some(before) = before {
+                    let mut devices =
+                        before.devices.iter().filter_map(|it| cluster.devices().device(&it.device));
+                    events.push(Self::DevicesFreed {
+                        is_network_attached: devices.any(|it| it.node.is_empty()),
+                    });
+                    events.extend(nodes.map(Self::Freed));
+                }
+                events
+            }
+            _ if ids.is_empty() => Vec::new(),
+            _ => nodes
+                .flat_map(|it| [Self::NodeChanged(it.clone()), Self::Freed(it)])
+                .chain([Self::AllocatableIncreased])
+                .collect(),
+        }
     }
 
     /// The events of a change that is about to be applied to `cluster`.

@@ -38,7 +38,8 @@ impl NoFit<'_> {
         let over_limit = self.excess.take_if(|it| it.uids.len() == unit.members.len());
         let message = self.message(over_limit.as_ref().map_or(&wait.message, |it| &it.message), cx);
         if unit.displaces_surplus() {
-            let (uids, why) = pre_enqueue::behind_head(unit, &cx.pods(&UnitKey::of(unit)), cx.store);
+            let (uids, why) =
+                pre_enqueue::behind_head(unit, &cx.pods(&UnitKey::of(unit)), cx.store, cx.cluster);
             pod_status.set(uids, &why, cx);
         }
         let reason = if over_limit.is_some() { Reason::QueueLimit } else { wait.reason.into() };

@@ -39,4 +39,7 @@ pub(crate) trait Handler: 'static {
     }
 
     fn delete(objects: &mut Objects, key: Name, now: Instant);
+
+    /// A whole list has been applied.
+    fn listed(_objects: &mut Objects) {}
 }

@@ -20,7 +20,11 @@ impl Handler for Nodes {
         model.attach_limits = objects.attach_limits.get(&model.name).cloned().unwrap_or_default();
         model.backed_off = objects.rejections.is_backed_off(&model.name);
         label_node(objects, &mut model);
+        let name = model.name.clone();
         objects.cluster.apply(Change::Node(model.into()));
+        if let Some(id) = objects.cluster.id(&name) {
+            super::devices::warn_if_offered_twice(objects, id);
+        }
     }
 
     fn delete(objects: &mut Objects, name: Name, _: Instant) {

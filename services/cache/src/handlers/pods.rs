@@ -1,10 +1,12 @@
 //! The handlers of pods and of their Jobs.
 
+use std::sync::Arc;
+
 use tokio::time::Instant;
 use ullage_k8s::{Job, Phase, Pod};
 use ullage_model::{Allocation, Change, Name, NodeResources, Occupant, OccupantKind, Purpose, Reservation};
 
-use super::{Handler, workloads::set_workload};
+use super::{Handler, devices::user_departed, workloads::set_workload};
 use crate::{
     key::UnitKey,
     lost_member::LostMember,
@@ -33,7 +35,10 @@ impl Handler for Pods {
         let bind = match (&pod.node, pod.term) {
             (Some(node), Some(term)) if was_pending => {
                 let was_assumed = before.is_some_and(|it| it.is_assumed() && it.node == *node);
-                Some(ObservedBind { pod: (&pod).into(), node: node.clone(), term, was_assumed })
+                let needs = pod.devices.iter();
+                let claims =
+                    needs.flat_map(|it| it.claim_keys().chain(&it.extended_claim)).cloned().collect();
+                Some(ObservedBind { pod: (&pod).into(), node: node.clone(), term, was_assumed, claims })
             }
             _ => None,
         };
@@ -61,6 +66,7 @@ impl Handler for Pods {
         objects.cluster.apply(Change::OccupantRemoved(uid.clone()));
         objects.victim_labels.remove(&uid);
         objects.queue_labels.remove(&uid);
+        user_departed(objects, &uid);
         let units = [objects.store.remove(&uid), None];
         objects.unit_changes.extend(loss);
         objects.unit_changes.push(UnitChange::Pod { uid, state: PodState::Gone, units });
@@ -106,6 +112,9 @@ fn set(objects: &mut Objects, mut pod: Pod, is_newly_rejected: bool) {
             objects.queue_labels.remove(&uid);
         }
     }
+    if state == PodState::Gone || pod.phase.is_terminal() {
+        user_departed(objects, &uid);
+    }
     if !is_ours {
         let occupants =
             if state == PodState::Pending { foreign_nomination(&pod, objects) } else { Vec::new() };
@@ -133,9 +142,15 @@ fn foreign_nomination(pod: &Pod, objects: &Objects) -> Vec<Occupant> {
 /// `pod` has just stopped. That is a loss to its gang if it was bound, and was not a victim of ours.
 fn loss_of(pod: &Pod, objects: &Objects) -> Option<UnitChange> {
     pod.group.as_ref()?;
-    match objects.cluster.occupant(&pod.uid)?.kind() {
+    let occupant = objects.cluster.occupant(&pod.uid)?;
+    match occupant.kind() {
         OccupantKind::BoundPod(before) if !before.is_terminating() => {
-            let member = LostMember::of(pod, objects.store.group_priority_of(pod).unwrap_or(pod.priority))?;
+            let mut member =
+                LostMember::of(pod, objects.store.group_priority_of(pod).unwrap_or(pod.priority))?;
+            if occupant.requests != member.spec.requests {
+                // The replacement will need as many devices as the pod is charged for.
+                Arc::make_mut(&mut member.spec).requests = occupant.requests.clone();
+            }
             Some(UnitChange::MemberLost(UnitKey::of_pod(pod), member.into()))
         }
         _ => None,

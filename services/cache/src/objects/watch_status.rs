@@ -17,7 +17,7 @@ struct WatchStatus {
     is_required: bool,
     /// A whole list has been applied.
     is_listed: bool,
-    /// The kind's first list has failed, and the cache runs without it until one succeeds.
+    /// The kind's first list, or its list for this term, has failed, and the cache runs without it until one succeeds.
     is_skipped: bool,
     /// For a kind that is listed again in each term: the term of the last list, with 0 for none.
     listed_in_term: Option<u64>,
@@ -54,12 +54,14 @@ impl WatchStatuses {
     }
 
     /// Says whether the kind is skipped from now on. That happens only once the required kinds are listed, and so not
-    /// while the API server is down.
-    pub(crate) fn failed(&mut self, kind: &'static str, error: &str) -> bool {
+    /// while the API server is down. `term` is the last one for which the kind was to be listed.
+    pub(crate) fn failed(&mut self, kind: &'static str, error: &str, term: Option<u64>) -> bool {
         let is_server_up = self.0.values().all(|watch| watch.is_listed || !watch.is_required);
         let watch = self.0.entry(kind).or_default();
         watch.error = Some(clip(error));
-        let is_newly_skipped = is_server_up && watch.is_awaited();
+        let lacks_term =
+            !watch.is_required && watch.listed_in_term.zip(term).is_some_and(|(it, term)| it != term);
+        let is_newly_skipped = is_server_up && !watch.is_skipped && (!watch.is_listed || lacks_term);
         watch.is_skipped |= is_newly_skipped;
         is_newly_skipped
     }
@@ -80,14 +82,17 @@ impl WatchStatuses {
 
     /// Whether the lists that a new term needs can be expected to succeed.
     pub(crate) fn can_list(&self) -> bool {
-        self.0
-            .values()
-            .all(|watch| !watch.is_awaited() && (watch.error.is_none() || watch.listed_in_term.is_none()))
+        self.0.values().all(|watch| {
+            !watch.is_awaited()
+                && (watch.error.is_none() || watch.listed_in_term.is_none() || !watch.is_required)
+        })
     }
 
     /// Whether those lists have been applied for `term`.
     pub(crate) fn is_synced_for(&self, term: u64) -> bool {
-        self.0.values().all(|watch| !watch.is_awaited() && watch.listed_in_term.is_none_or(|it| it == term))
+        let is_current =
+            |watch: &WatchStatus| watch.is_listed && watch.listed_in_term.is_none_or(|it| it == term);
+        self.0.values().all(|watch| is_current(watch) || watch.is_skipped)
     }
 
     /// When each kind's watch was last heard from.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use ullage_model::{
     Cluster, FilterFailure, FilterState, Member, Name, NodeId, Occupant, PodCountCache, PodInfo, Preemption,
-    Purpose, ReservationAccess, Resources, SchedulingSpec, Unit,
+    Purpose, ReservationAccess, Resources, SchedulingSpec, Unit, derived_labels::DEVICES,
 };
 
 use super::ordinals::is_ordinal_significant;
@@ -206,12 +206,14 @@ pub(super) fn is_unique(unit: &Unit, cluster: &Cluster) -> bool {
 }
 
 /// Such a unit is tried again when its victims have gone, so only capacity that any unit could use need wake it. Thousands
-/// of preemptors then have one demand. NUMA zones are free only once the node reports that.
+/// of preemptors then have one demand. NUMA zones and devices are free only some time after the victims have gone.
 fn waits_only_for_victims(unit: &Unit, cluster: &Cluster) -> bool {
     let is_nominated = |it: &Occupant| it.reservation().is_some_and(|it| it.purpose == Purpose::Preempting);
     unit.preemption == Preemption::Never
         && cluster.reserved_for(&unit.key).next().is_some_and(is_nominated)
-        && cluster.reserved_for(&unit.key).all(|it| it.zones.is_empty())
+        && cluster.reserved_for(&unit.key).all(|it| {
+            it.zones.is_empty() && it.pod_info().is_none_or(|pod| !pod.labels.contains_key(DEVICES))
+        })
 }
 
 /// What the node would have free with no reservation, and no pod below the priority `below`.

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use foldhash::HashMap;
-use ullage_model::{Cluster, LabelIndex, Labels, Name, PodSelector, SelectorIndex, Unit};
+use ullage_model::{Cluster, LabelIndex, Labels, Name, PodSelector, SelectorIndex, Unit, devices::PodClaims};
 
 use super::{
     classes::{ClassId, Failure},
@@ -21,6 +21,8 @@ enum EventKind {
     Volume,
     Claim(Name),
     AnyClaim,
+    /// With whether they are network-attached.
+    DevicesFreed(bool),
     Namespace,
     Budget,
     /// Anti-affinity that may select some pods of a class, and not its example.
@@ -63,6 +65,15 @@ impl Subscription {
             // A node that joins a domain is freed capacity there. But if a node with members changes its domain,
             // the whole gang's domain changes.
             subscription.kinds.extend(unit.affinity.required_topology.iter().cloned().map(EventKind::Label));
+        }
+        for needs in
+            unit.members.chunk_by(|a, b| a.labels == b.labels).filter_map(|it| PodClaims::of(&it[0].labels))
+        {
+            subscription
+                .kinds
+                .extend(needs.claims.into_iter().filter_map(|(_, key)| key).map(EventKind::Claim));
+            // A node's own devices are freed capacity there, which helps elsewhere only through a queue's limit.
+            subscription.kinds.extend([true, !failure.wait.wake_on_peers].map(EventKind::DevicesFreed));
         }
         // The same holds for a subgroup's domain.
         if unit.has_subgroup_topology() {
@@ -161,6 +172,9 @@ impl Hints {
         let kinds = match event {
             ClusterEvent::Label(key) => vec![EventKind::Label(key.clone()), EventKind::AnyLabel],
             ClusterEvent::Claim(key) => vec![EventKind::Claim(key.clone()), EventKind::AnyClaim],
+            ClusterEvent::DevicesFreed { is_network_attached } => {
+                vec![EventKind::DevicesFreed(*is_network_attached)]
+            }
             ClusterEvent::Taints => vec![EventKind::Taints],
             ClusterEvent::Volume => vec![EventKind::Volume],
             ClusterEvent::Namespace => vec![EventKind::Namespace],

@@ -19,6 +19,8 @@ pub(crate) enum NeededBy {
     Nothing,
     /// Pods that have PersistentVolumeClaims.
     Claims,
+    /// Pods that have ResourceClaims, or extended resources that a DeviceClass serves.
+    Devices,
     /// Pods that name a PodGroup of this kind.
     Groups(GroupKind),
     /// Gangs whose PodGroup names a PriorityClass. Preemption too, since a class may protect its pods.
@@ -68,13 +70,24 @@ impl UnsyncedKinds {
     pub(crate) fn check(&self, pods: &[&Pod], group: Option<&PodGroup>) -> Result<(), Condition> {
         for (kind, needed_by) in &self.0 {
             if pods.iter().any(|pod| needed_by.includes(pod, group)) {
-                return Err(Reason::KindUnavailable.with(format!(
-                    "the cache cannot list {kind}, which this pod needs; `ullage doctor` says why"
-                )));
+                return Err(unavailable(kind));
             }
         }
         Ok(())
     }
+
+    /// Fails if a pod that needs devices would need such a kind.
+    pub(crate) fn check_devices(&self) -> Result<(), Condition> {
+        self.0
+            .iter()
+            .find(|(_, it)| **it == NeededBy::Devices)
+            .map_or(Ok(()), |(kind, _)| Err(unavailable(kind)))
+    }
+}
+
+fn unavailable(kind: &str) -> Condition {
+    Reason::KindUnavailable
+        .with(format!("the cache cannot list {kind}, which this pod needs; `ullage doctor` says why"))
 }
 
 impl NeededBy {
@@ -97,7 +110,7 @@ impl NeededBy {
                 of_group.chain(&pod.queue_names).any(|it| it.format == QueueFormat::Ullage)
             }
             Self::Queues(_) => !pod.is_daemon && pod.priority < SYSTEM_CLUSTER_CRITICAL,
-            Self::Nothing | Self::Preemption => false,
+            Self::Nothing | Self::Preemption | Self::Devices => false,
             Self::Reclaimed => is_reclaimed,
             Self::NumaBinding => has_binding,
             Self::HardNetworkTopology => group

@@ -24,6 +24,7 @@ use crate::{
     metrics::Metrics,
     state::{Settings, State},
     store::{PodStore, QueueSettings},
+    writes::ClaimWrite,
     writes::*,
 };
 
@@ -100,6 +101,7 @@ pub(super) struct Cache {
     pub(super) scheduled_events: Vec<(PodRef, Name)>,
     pub(super) evictions: Vec<EvictionRequest>,
     pub(super) volume_writes: Vec<VolumeWrite>,
+    pub(super) claim_writes: Vec<ClaimWrite>,
     pub(super) group_writes: Vec<GroupWrite>,
     pub(super) queue_writes: Vec<QueueWrite>,
     pub(super) usage_requests: Vec<UsageRequest>,
@@ -148,6 +150,7 @@ impl Cache {
             scheduled_events: vec![],
             evictions: vec![],
             volume_writes: vec![],
+            claim_writes: vec![],
             group_writes: vec![],
             queue_writes: vec![],
             usage_requests: vec![],
@@ -177,6 +180,7 @@ impl Cache {
     }
 
     pub(super) fn list_pods_in(&mut self, term: u64) {
+        self.state.handle(WatchEvent::ResourceClaim(Event::Synced), Some(term), self.now);
         self.state.handle(WatchEvent::Pod(Event::Synced), Some(term), self.now);
         self.pass(0);
     }
@@ -242,6 +246,7 @@ impl Cache {
             match write {
                 Write::Bind(bind) => self.binds.push(bind),
                 Write::Volume(write) => self.volume_writes.push(*write),
+                Write::Claim(write) => self.claim_writes.push(*write),
                 Write::Eviction(eviction) => self.evictions.push(eviction),
                 Write::Condition(write) => self.conditions.push(write),
                 Write::ScheduledEvent { pod, node } => self.scheduled_events.push((pod, node)),

@@ -10,8 +10,8 @@ use foldhash::HashMap;
 use tokio::time::Instant;
 use ullage_k8s::Condition;
 use ullage_model::{
-    Allocation, Cluster, Horizon, LimitKind, Name, NodeId, Occupant, Place, PodInfo, Purpose, Unit,
-    derived_labels,
+    Allocation, Cluster, Horizon, LimitKind, Name, NodeId, Occupant, Place, PodDevices, PodInfo, Purpose,
+    Unit, derived_labels,
 };
 
 use crate::{reason::Reason, writes::PodRef};
@@ -26,7 +26,8 @@ pub(crate) struct Nomination {
     unit: Arc<Unit>,
     /// By node: indices into the unit's members.
     members: BTreeMap<Name, Vec<usize>>,
-    /// The placement counts on NUMA zones, which are free only once the node reports that they are.
+    /// The placement counts on NUMA zones or devices, which are free only once the node reports that or the victims'
+    /// claims have been cleared.
     needs_report: bool,
     /// UIDs.
     victims: Vec<Name>,
@@ -43,19 +44,23 @@ impl Nomination {
     pub(crate) fn new(
         unit: &Arc<Unit>,
         place: &Place,
-        allocations: Vec<Allocation>,
+        allocations: Vec<(Allocation, PodDevices)>,
         cluster: &Cluster,
         now: Instant,
     ) -> (Self, Vec<Occupant>) {
-        let needs_report = allocations.iter().any(|allocation| !allocation.zones.is_empty());
+        let needs_report = allocations
+            .iter()
+            .any(|(allocation, devices)| !allocation.zones.is_empty() || !devices.claims.is_empty());
         let indices: HashMap<_, _> = unit.members.iter().enumerate().map(|(at, it)| (&it.uid, at)).collect();
         let reservation = unit.reservation(Purpose::Preempting);
         let mut occupants = Vec::from_iter(reservation.clone().occupants(&place.resources_by_node(unit)));
         let mut members = BTreeMap::<_, Vec<_>>::new();
-        for (placement, allocation) in place.placements.iter().zip(allocations) {
+        for (placement, (allocation, devices)) in place.placements.iter().zip(allocations) {
             let Some(&index) = indices.get(&placement.uid) else { continue };
             let assumed = unit.assumed_pod(&unit.members[index], placement.node.clone(), allocation);
-            occupants.push(reservation.clone().nominated_pod(assumed));
+            occupants.push(
+                reservation.clone().nominated_pod(assumed.with_devices(&devices.claims, &devices.charge)),
+            );
             members.entry(placement.node.clone()).or_default().push(index);
         }
         let victims_left = place.victims.len();

@@ -148,7 +148,7 @@ impl<'a> Cycle<'a> {
 
     /// Whether `attempt` puts a member on a GPU node although it avoids those, and its best node in the cluster is none.
     pub(crate) fn takes_gpu_node_needlessly(&mut self, attempt: &Attempt, cluster: &Cluster) -> bool {
-        let gpus = cluster.column(&self.policy.gpu_resource);
+        let gpus = cluster.column(self.policy.gpus());
         attempt.assignments.iter().filter(|it| gpus.capacity(it.node) > 0).any(|assignment| {
             let spec = self.classes[assignment.class].spec;
             self.policy.points_without_gpus(spec) > 0
@@ -181,7 +181,10 @@ impl<'a> Cycle<'a> {
         cluster: &Cluster,
     ) -> Result<Allocation, FilterFailure> {
         cluster.check_free(id, &member.spec().requests, |_| false)?;
-        self.pre_filter(member, cluster).check(id, cluster)
+        let filters = self.pre_filter(member, cluster);
+        let result = filters.check(id, cluster);
+        self.effort.spend(filters.devices().map_or(0, |it| it.steps() + effort::TO_LIST_DEVICES));
+        result
     }
 
     /// Assumes all of `assignments` if each fits after those before it, and otherwise none. Says which.
@@ -199,7 +202,12 @@ impl<'a> Cycle<'a> {
 
     pub(crate) fn assume(&self, assignment: &Assignment, allocation: Allocation, cluster: &mut Transaction) {
         let node = cluster.node(assignment.node).map(|node| node.name.clone()).unwrap_or_default();
-        cluster.assume(self.unit.assumed_pod(self.member(assignment), node, allocation));
+        let member = self.member(assignment);
+        let mut pod = self.unit.assumed_pod(member, node, allocation);
+        if let Some(devices) = self.rankings.devices.choose(member, assignment.node, cluster) {
+            pod = pod.with_devices(&devices.claims, &devices.charge);
+        }
+        cluster.assume(pod);
         self.effort.spend(effort::TO_MOVE);
     }
 
@@ -294,7 +302,11 @@ impl<'a> Cycle<'a> {
             let pod = self.classes[class].members[member];
             let share = self.share.map(|share| self.counter.nodes_of_share(share, cluster));
             let picker = Picker::new(self.unit, pod, self.policy, cluster, self.counter).within(share);
-            let Some((node, allocation)) = picker.pick_in_cluster(self.rankings) else { break };
+            let picked = match picker.has_claims() {
+                true => picker.pick_with_devices(None, self.rankings, &self.effort),
+                false => picker.pick_in_cluster(self.rankings),
+            };
+            let Some((node, allocation)) = picked else { break };
             self.assume(assignments.push_mut(Assignment { class, member, node }), allocation, cluster);
         }
     }
@@ -326,7 +338,11 @@ impl<'a> Cycle<'a> {
             let pod = self.classes[class].members[member];
             let picker = Picker::new(self.unit, pod, self.policy, cluster, self.counter);
             let best = heap.peek().copied().unwrap_or_default();
-            let Some((node, allocation)) = picker.pick(best, heap.iter().copied()) else { break };
+            let picked = match picker.has_claims() {
+                true => picker.pick_with_devices(Some(nodes), self.rankings, &self.effort),
+                false => picker.pick(best, heap.iter().copied()),
+            };
+            let Some((node, allocation)) = picked else { break };
             if best.node() == Some(node) {
                 heap.pop();
             } else {

@@ -14,6 +14,9 @@ pub(crate) const TO_READ_SUBGROUPS: usize = 10;
 /// The steps for putting a pod on a node or taking it off, and undoing that.
 pub(crate) const TO_MOVE: usize = 30;
 
+/// The steps for finding which of a node's devices a pod's requests could take.
+pub(crate) const TO_LIST_DEVICES: usize = 20;
+
 /// What the search for one unit took.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]

@@ -1,5 +1,7 @@
 //! Decides a unit: on free capacity first, then on other units' reservations, then by preemption.
 
+use std::time::Duration;
+
 use ullage_model::{
     Cluster, NodeResources, OverLimit, Place, Placement, PodCountCache, Share, Transaction, Unit,
     UsableReservations, Violation, Wait, WaitReason,
@@ -8,6 +10,7 @@ use ullage_model::{
 use crate::{
     Advice, DefaultScores, Domain, Plugins, Policy, Refusal, Shortage, Work,
     cycle::{Attempt, Cycle},
+    devices::{self, alternatives},
     effort::StepCounter,
     explain,
     nearest::{is_usable, nearest},
@@ -20,6 +23,10 @@ use crate::{
 };
 
 const CUT_OFF: &str = "; the search was cut off at its limit, so a placement may exist";
+
+const CLEARING: &str = "waiting for Kubernetes to clear the ResourceClaims of pods that have gone";
+/// Another unit may get those devices, and this one must then look for victims.
+const CLEARING_TIME: Duration = Duration::from_secs(1);
 
 /// Decides where units go, one at a time.
 ///
@@ -95,8 +102,42 @@ impl Engine {
         self.schedule(unit, advice, cluster)
     }
 
-    /// The scheduling cycle of one unit.
+    /// Decides a unit. A gang that would have to wait or preempt is tried with its later alternatives of devices too.
     fn schedule(
+        &mut self,
+        unit: &Unit,
+        advice: Vec<Advice>,
+        cluster: &mut Cluster,
+    ) -> (Result<Place, Wait>, Option<Shortage>) {
+        if !devices::needs_devices(unit) {
+            return self.run_cycle(unit, advice, cluster);
+        }
+        self.learn_from(unit, cluster);
+        let preferred = self.run_cycle(unit, advice.clone(), cluster);
+        let mut work = self.last_work;
+        let is_placed = preferred.0.as_ref().is_ok_and(|place| place.victims.is_empty());
+        let modest = alternatives::more_modest(unit, cluster).take_while(|_| !is_placed).find_map(|unit| {
+            let outcome = self.run_cycle(&unit, advice.clone(), cluster);
+            work.steps += self.last_work.steps;
+            outcome.0.is_ok().then_some(outcome)
+        });
+        self.last_work = work;
+        modest.unwrap_or(preferred)
+    }
+
+    /// Adds the unit to the mix. Where no device plugin offers GPUs, the class that most pods claim counts as GPUs.
+    fn learn_from(&mut self, unit: &Unit, cluster: &Cluster) {
+        if self.rankings.devices.observe(unit) {
+            let has_plugin = cluster.nodes().any(|(id, _)| cluster.has_own(id, &self.policy.gpu_resource));
+            let claimed = self.rankings.devices.commonest_resource().filter(|_| !has_plugin);
+            if std::mem::replace(&mut self.policy.claimed_gpus, claimed) != self.policy.claimed_gpus {
+                self.rankings.clear();
+            }
+        }
+    }
+
+    /// The scheduling cycle of one unit.
+    fn run_cycle(
         &mut self,
         unit: &Unit,
         advice: Vec<Advice>,
@@ -195,6 +236,9 @@ impl UnitSearch<'_> {
             }
         };
 
+        if self.over_limit.is_none() && self.fits_once_claims_are_cleared(&domains, cluster) {
+            return Err(Wait { message: CLEARING.into(), retry_after: Some(CLEARING_TIME), ..wait });
+        }
         let all_domains = [&own[..], &domains].concat();
         let search =
             VictimSearch { domains: &all_domains, fitting, is_over_limit: self.over_limit.is_some() };
@@ -225,6 +269,22 @@ impl UnitSearch<'_> {
             wait.reserve = self.subgroups.reserve(&mut self.cycle, self.costs, &domains, cluster);
         }
         Err(wait)
+    }
+
+    /// Whether a unit that could preempt need not, because Kubernetes is about to clear the claims of pods that have gone.
+    /// If not, their devices stay free in `cluster` for the search for victims.
+    fn fits_once_claims_are_cleared(&mut self, domains: &[Domain], cluster: &mut Transaction) -> bool {
+        let unit = self.cycle.unit;
+        if !devices::needs_devices(unit)
+            || !preempt::has_candidates(unit, cluster) && !unit.may_take_back(cluster)
+            || !cluster.free_unused_claims()
+        {
+            return false;
+        }
+        let shortage = self.shortage.take();
+        let fits = self.choose(domains, &mut cluster.nested()).is_ok();
+        self.shortage = shortage;
+        fits
     }
 
     /// Whether the unit is replicas that are spread by default, and that would be as well off on any node.

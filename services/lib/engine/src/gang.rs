@@ -10,6 +10,7 @@ use std::{
 use foldhash::{HashMap, HashMapExt};
 use ullage_model::{
     Claim, ClaimRequest, Cluster, Member, Name, NodeId, NodeSelector, Resources, SchedulingSpec, Unit,
+    derived_labels::CLAIMS,
     resources::{CPU, MEMORY, RECLAIMED_MEMORY, RECLAIMED_MILLICPU, is_device},
 };
 
@@ -76,7 +77,12 @@ pub(crate) fn classes<'a>(unit: &'a Unit, cluster: &Cluster) -> Vec<PodClass<'a>
     };
     for member in &unit.members {
         let index = *indices
-            .entry((member.spec(), &member.role, Vec::from_iter(member.claims.iter().map(claim_key))))
+            .entry((
+                member.spec(),
+                &member.role,
+                Vec::from_iter(member.claims.iter().map(claim_key)),
+                member.labels.get(CLAIMS),
+            ))
             .or_insert_with(|| {
                 classes.push(PodClass { spec: member.spec(), role: &member.role, members: Vec::new() });
                 classes.len() - 1

@@ -8,6 +8,7 @@ mod advice;
 mod capacity_matrix;
 mod chain;
 mod cycle;
+mod devices;
 mod domain;
 mod effort;
 mod engine;

@@ -39,6 +39,11 @@ impl NodeScore {
         if lacking == 0 { Self(u64::from(!(id as u32))).plus(points) } else { Self(lacking) }
     }
 
+    /// A node that fits, with these points.
+    pub(crate) fn fitting(id: NodeId, points: u32) -> Self {
+        Self::new(id, 0, points)
+    }
+
     /// The node, if it fits.
     pub(crate) fn node(self) -> Option<NodeId> {
         (self.0 & FITS != 0).then_some(!(self.0 as u32) as NodeId)
@@ -83,7 +88,7 @@ impl<'a> Scorer<'a> {
         let spares_gpus = points_without_gpus > 0 && !is_reclaimed;
         let scores_gpus = packs_gpus || spares_gpus || policy.strategy == Strategy::Pack && !is_reclaimed;
         // No node has a resource without a name, so GPUs then count as all used and none can be stranded.
-        let gpus = if scores_gpus { policy.gpu_resource.as_str() } else { "" };
+        let gpus = if scores_gpus { policy.gpus().as_str() } else { "" };
         let scored = if is_reclaimed {
             [RECLAIMED_MILLICPU, RECLAIMED_MEMORY, gpus, PODS]
         } else {
@@ -96,7 +101,7 @@ impl<'a> Scorer<'a> {
             requests: requests.iter().map(|(name, amount)| (cluster.column(name), amount)).collect(),
             scored: scored.map(|name| (cluster.column(name), requests.get(name).unwrap_or(0))),
             packs_gpus,
-            gpus: cluster.column(&policy.gpu_resource),
+            gpus: cluster.column(policy.gpus()),
             points_without_gpus,
             spares_gpus,
         }

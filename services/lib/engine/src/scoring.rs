@@ -4,7 +4,7 @@ use std::ops::Deref;
 
 use ullage_model::{AffinityKind, Member, Name, SchedulingSpec, Unit, derived_labels};
 
-use crate::{Policy, Strategy};
+use crate::{Policy, Strategy, devices};
 
 /// Which scores pods get without asking for them. [`Default`] is none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -31,6 +31,8 @@ impl DefaultScores {
 pub(crate) struct Scoring {
     pub(crate) policy: Policy,
     pub(crate) defaults: DefaultScores,
+    /// Counts as GPUs in place of the policy's resource, in a cluster whose pods get their GPUs by claims.
+    pub(crate) claimed_gpus: Option<Name>,
 }
 
 impl Deref for Scoring {
@@ -43,7 +45,17 @@ impl Deref for Scoring {
 
 impl Scoring {
     pub(crate) fn new(policy: Policy) -> Self {
-        Self { policy, defaults: DefaultScores::default() }
+        Self { policy, defaults: DefaultScores::default(), claimed_gpus: None }
+    }
+
+    /// The resource that counts as GPUs.
+    pub(crate) fn gpus(&self) -> &Name {
+        self.claimed_gpus.as_ref().unwrap_or(&self.gpu_resource)
+    }
+
+    /// Whether a pod with ResourceClaims goes where it strands the least.
+    pub(crate) fn packs_devices(&self) -> bool {
+        self.defaults.pack_gpus || self.strategy == Strategy::Pack
     }
 
     pub(crate) fn packs_gpus_of(&self, spec: &SchedulingSpec) -> bool {
@@ -71,6 +83,7 @@ impl Scoring {
             || !spec.spread.is_empty()
             || unit.affinity.has_topology()
             || self.packs_gpus_of(spec)
+            || self.defaults.pack_gpus && devices::has_claims(member)
         {
             return None;
         }
@@ -78,7 +91,7 @@ impl Scoring {
     }
 
     fn has_gpus(&self, spec: &SchedulingSpec) -> bool {
-        spec.requests.get(&self.gpu_resource).is_some_and(|amount| amount > 0)
+        spec.requests.get(self.gpus()).is_some_and(|amount| amount > 0)
     }
 }
 

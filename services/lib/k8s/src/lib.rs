@@ -10,6 +10,7 @@ pub mod cnr;
 mod condition;
 mod crd;
 mod deprecated;
+pub mod devices;
 pub mod group;
 mod hyper_node;
 mod job;

@@ -94,6 +94,7 @@ fn slim_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMet
         labels: Option<BTreeMap<String, String>>,
         annotations: Option<BTreeMap<String, String>>,
         owner_references: Option<Vec<Owner>>,
+        finalizers: Option<Vec<String>>,
     }
     #[derive(Default, Deserialize)]
     #[serde(default)]
@@ -121,6 +122,7 @@ fn slim_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMet
         deletion_timestamp: slim.deletion_timestamp,
         labels: slim.labels,
         annotations: slim.annotations,
+        finalizers: slim.finalizers,
         owner_references: slim.owner_references.map(|owners| owners.into_iter().map(owner).collect()),
         ..ObjectMeta::default()
     })

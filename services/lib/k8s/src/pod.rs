@@ -15,15 +15,17 @@ use kube::api::{ApiResource, ObjectMeta};
 use serde::Deserialize;
 use ullage_model::{Labels, LifetimeClass, Name, Resources, SchedulingSpec, Shared, Subgroup, Zones};
 
+pub(crate) use self::raw::RawToleration;
 pub use self::{gang::GangSpec, numa::zones_annotation, rejection::RejectionCause};
 use crate::{
     Condition, Decode, Kind, Object, Protection, SpecError, annotations,
+    devices::PodDeviceNeeds,
     object::{labels_of, name_of},
     protection,
     queue::{self, QueueName},
 };
 
-type Raw = Object<raw::Spec, raw::Status>;
+pub(crate) type Raw = Object<raw::Spec, raw::Status>;
 
 /// The fields of a Pod that Ullage reads.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -68,6 +70,8 @@ pub struct Pod {
     pub nominated: Option<Name>,
     /// The pod's PersistentVolumeClaims.
     pub claims: Vec<ClaimRef>,
+    /// The pod's ResourceClaims and extended resources, if it has any.
+    pub devices: Option<Box<PodDeviceNeeds>>,
     /// The NUMA zones that the leader predicted when it bound the pod.
     pub zones: Zones,
     /// A DaemonSet owns the pod.
@@ -244,6 +248,7 @@ impl Decode for Pod {
         };
         let rejection = rejection::cause(status);
         Ok(Self {
+            devices: PodDeviceNeeds::of(&pod, &template.requests),
             template,
             labels: Arc::new(labels).shared(),
             may_preempt: spec.preemption_policy != "Never" && !protection::never_preempts(&pod),

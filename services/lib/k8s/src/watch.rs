@@ -20,7 +20,7 @@ use self::{
     protocol::Step,
     tracker::{KeyTracker, Read},
 };
-use crate::{Decode, Kind, Object, RequestError};
+use crate::{Decode, Kind, Object, RequestError, devices};
 
 /// The built-in API groups that Ullage watches. A 404 for one of these never means a missing CRD.
 const BUILT_IN_GROUPS: [&str; 7] =
@@ -64,6 +64,8 @@ pub struct Watch<K> {
     retry: Retry,
     backoff: Option<Pin<Box<Sleep>>>,
     served: bool,
+    /// A list has been asked for, which a kind that is not served owes too.
+    is_list_due: bool,
 }
 
 impl<K: Kind> Watch<K> {
@@ -112,6 +114,7 @@ impl<K: Decode> Watch<K> {
             resource,
             backoff: None,
             served: true,
+            is_list_due: false,
         }
     }
 
@@ -125,6 +128,10 @@ impl<K: Decode> Watch<K> {
     pub fn relist(&mut self) {
         self.tracker.discard_synced();
         self.steps = None;
+        self.is_list_due = true;
+        if !self.served {
+            self.backoff = None;
+        }
     }
 
     /// False while the kind's CRD is known to be missing.
@@ -221,12 +228,18 @@ impl<K: Decode> Watch<K> {
 
     /// A missing CRD is an empty list, which is tried again until the CRD is installed.
     fn not_served(&mut self) {
-        if self.served {
-            self.served = false;
-            let ApiResource { kind, group, .. } = &self.resource;
+        let ApiResource { kind, group, api_version, .. } = &self.resource;
+        if self.served && group != devices::GROUP {
             tracing::warn!(
                 "the {kind} CRD of {group} is not installed, so its features are off (see `ullage crds`)"
             );
+        } else if self.served && kind == "DeviceClass" {
+            // One line stands for the whole group. DeviceTaintRules came to it later than the other kinds.
+            tracing::warn!(
+                "the API server does not serve {api_version}, so ResourceClaims are off; they need Kubernetes 1.34"
+            );
+        }
+        if std::mem::take(&mut self.served) | std::mem::take(&mut self.is_list_due) {
             self.tracker.step(Step::Page { objects: Vec::new(), first: true, last: true });
         }
         self.tracker.step(Step::Alive);

@@ -5,7 +5,10 @@ use std::time::SystemTime;
 use foldhash::HashMap;
 use tonic::{Status, Streaming};
 use ullage_mesh::{Channel, long_lived};
-use ullage_model::{Allocation, Change, Cluster, Name, Occupant, Place, Purpose, QueueChange, Unit, Wait};
+use ullage_model::{
+    Allocation, Change, Cluster, Name, Occupant, Place, Purpose, QueueChange, Unit, Wait,
+    devices::DeviceChange,
+};
 use ullage_proto::cache::{
     Cursor, WatchRequest, WatchResponse, cache_service_client::CacheServiceClient, change::Kind,
 };
@@ -93,6 +96,13 @@ impl Mirror {
                     self.charged.remove(unit);
                 }
                 to_queues.push(change);
+                continue;
+            }
+            if matches!(
+                change.kind,
+                Some(Kind::Slice(_) | Kind::DeviceClass(_) | Kind::ClaimSpec(_) | Kind::AllocatedClaim(_))
+            ) {
+                self.cluster.apply_to_devices(DeviceChange::from_wire(change)?);
                 continue;
             }
             let change = Change::from_wire(change)?;

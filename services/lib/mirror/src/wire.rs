@@ -1,6 +1,7 @@
 //! The model's types as messages of `ullage.cache.v1`.
 
 mod decision;
+mod devices;
 mod pods;
 mod queues;
 mod report;
@@ -11,7 +12,10 @@ mod unit;
 
 use std::sync::Arc;
 
-pub use self::unit::MAX_UNIT_BYTES;
+pub use self::{
+    devices::{propose_devices, proposed_devices},
+    unit::MAX_UNIT_BYTES,
+};
 
 /// A model type with a protobuf form.
 pub trait Wire: Sized {

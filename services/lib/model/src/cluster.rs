@@ -6,6 +6,7 @@
 pub(crate) mod account;
 mod budgets;
 mod columns;
+mod device_changes;
 mod evictions;
 mod journal;
 mod node_occupants;
@@ -48,7 +49,7 @@ use self::{
 };
 use crate::{
     Details, FilterFailure, Gang, HostPort, Labels, Name, Node, PodInfo, PodSelector, PodTerm, Purpose,
-    Report, Reservation, Resources, SchedulingSpec, Volume, numa,
+    Report, Reservation, Resources, SchedulingSpec, Volume, devices::Devices, numa,
 };
 
 /// Pod counts that have missed more arrivals and departures than this are rebuilt.
@@ -87,7 +88,7 @@ pub enum Change {
 struct Slot {
     node: Option<Arc<Node>>,
     report: Option<Report>,
-    /// The Node's and the report's allocatable together. Empty without a Node.
+    /// The allocatable of the Node, its report and its devices together. Empty without a Node.
     allocatable: Resources,
     requested: ByLifetime,
     preemptible: ByPriority,
@@ -110,6 +111,7 @@ pub struct Cluster {
     budgets: Budgets,
     gangs: HashMap<Name, Gang>,
     queues: Queues,
+    devices: Devices,
 
     node_count: usize,
     /// How many nodes have NUMA zones and a topology policy that rejects pods.
@@ -183,7 +185,8 @@ impl Cluster {
         self.remove_for_dry_run(uid).map(|occupant| *occupant)
     }
 
-    /// The changes that build this state from nothing, nodes first. The queues have [their own](Queues::snapshot).
+    /// The changes that build this state from nothing, nodes first. [Queues](Queues::snapshot) and
+    /// [devices](Devices::snapshot) have their own.
     pub fn snapshot(&self) -> Vec<Change> {
         let nodes = self.slots.iter().filter_map(|slot| slot.node.clone()).map(Change::Node);
         let reports = self.slots.iter().filter_map(|slot| slot.report.clone()).map(Change::Report);
@@ -256,6 +259,10 @@ impl Cluster {
             (Some(node), None) => node.allocatable.clone(),
             (None, _) => Resources::default(),
         };
+        if let Some(node) = slot.node.as_ref().filter(|_| !self.devices.is_empty()) {
+            let own = slot.allocatable.filter(|_, amount| amount > 0);
+            slot.allocatable = own.or(&self.devices.allocatable(node)).or(&slot.allocatable);
+        }
         for (resource, amount) in slot.allocatable.iter() {
             self.columns.insert(resource, id, amount, slot.requested.get(resource).total());
         }
@@ -316,6 +323,7 @@ impl Cluster {
         if let Some(id) = self.id(&occupant.node) {
             self.slots[id].occupants.note_dry_run_removal(&occupant);
         }
+        self.set_claim_user_removed(uid, true);
         Some(occupant)
     }
 
@@ -338,6 +346,7 @@ impl Cluster {
             }
         }
         self.update_preemptible(occupant, id, sign);
+        self.update_holders(occupant, sign);
         self.record_touch(&occupant.node, id, Touch::Room);
     }
 
@@ -420,7 +429,7 @@ impl Cluster {
         self.slots.get(id)?.report.as_ref()
     }
 
-    /// The allocatable of the node at `id` and of its report together.
+    /// The allocatable of the node at `id`, its report and its devices together.
     pub fn allocatable(&self, id: NodeId) -> Resources {
         self.slots.get(id).map(|slot| slot.allocatable.clone()).unwrap_or_default()
     }

@@ -10,7 +10,8 @@ use foldhash::{HashMap, HashSet, HashSetExt};
 
 use crate::{
     Allocation, Cluster, FilterFailure, FilterState, Horizon, Member, Name, NodeId, NodeResources,
-    OccupantKind, PodCountCache, Purpose, Resources, Transaction, Unit, UsableReservations,
+    OccupantKind, PodCountCache, PodDevices, Purpose, Resources, Transaction, Unit, UsableReservations,
+    devices::Proposal,
 };
 
 /// Nodes for a unit's members.
@@ -25,6 +26,10 @@ pub struct Place {
 }
 
 impl Place {
+    fn horizon(&self) -> Horizon {
+        if self.victims.is_empty() { Horizon::Now } else { Horizon::AfterTermination }
+    }
+
     /// The resources that the placed pods and the reservation would take on each node.
     pub fn resources_by_node(&self, unit: &Unit) -> Vec<NodeResources> {
         let requests: HashMap<_, _> = unit.members.iter().map(|it| (&it.uid, &it.spec().requests)).collect();
@@ -165,6 +170,19 @@ impl Unit {
         cluster: &mut Cluster,
         counter: &mut PodCountCache,
     ) -> Result<Vec<Allocation>, Violation> {
+        let checked = self.check_with_devices(place, &[], cluster, counter)?;
+        Ok(checked.into_iter().map(|(allocation, _)| allocation).collect())
+    }
+
+    /// Like [`check`](Self::check), and returns each placement's devices too. `proposals` has those that the scheduler
+    /// chose, for each placement and each of its claims. Where it has none, the first that fit are taken.
+    pub fn check_with_devices(
+        &self,
+        place: &Place,
+        proposals: &[Vec<Proposal>],
+        cluster: &mut Cluster,
+        counter: &mut PodCountCache,
+    ) -> Result<Vec<(Allocation, PodDevices)>, Violation> {
         let members = self.placed_members(place)?;
         self.check_subgroups(place, cluster)?;
         let remainder = if self.min_resources.is_empty() {
@@ -182,6 +200,9 @@ impl Unit {
         for uid in displaceable_nominated_pods(&usable, &cluster).iter().chain(&place.victims) {
             cluster.remove(uid);
         }
+        if !place.victims.is_empty() {
+            cluster.free_unused_claims();
+        }
         self.check_queue(place, &cluster)?;
         if self.queue().is_some_and(|queue| cluster.queues().has_pool_limits(queue)) {
             // The filter for limits on pools counts every reservation.
@@ -191,15 +212,17 @@ impl Unit {
             }
         }
         let mut allocations = Vec::new();
-        for (placement, member) in place.placements.iter().zip(&members) {
-            let allocation = self
-                .check_member(member, &placement.node, &usable, &cluster, counter)
+        for (index, (placement, member)) in place.placements.iter().zip(&members).enumerate() {
+            let proposal = (proposals.get(index).map_or(&[][..], |it| it), place.horizon());
+            let (allocation, devices) = self
+                .check_member(member, &placement.node, proposal, &usable, &cluster, counter)
                 .map_err(|misfit| Violation::DoesNotFit { placement: placement.clone(), misfit })?;
             // A lone pod need not be assumed, since nothing is checked after it.
             if members.len() > 1 || !place.reserve.is_empty() {
-                cluster.assume(self.assumed_pod(member, placement.node.clone(), allocation.clone()));
+                let pod = self.assumed_pod(member, placement.node.clone(), allocation.clone());
+                cluster.assume(pod.with_devices(&devices.claims, &devices.charge));
             }
-            allocations.push(allocation);
+            allocations.push((allocation, devices));
         }
         check_reserve_on_nodes(&place.reserve, &remainder, &cluster, |id, resources| {
             cluster.check_free(id, resources, |reservation| usable.includes(reservation, &cluster))
@@ -235,8 +258,7 @@ impl Unit {
         ) else {
             return Ok(());
         };
-        let horizon = if place.victims.is_empty() { Horizon::Now } else { Horizon::AfterTermination };
-        self.check_limits(&request, horizon, cluster).map_err(|over| Violation::DoesNotFit {
+        self.check_limits(&request, place.horizon(), cluster).map_err(|over| Violation::DoesNotFit {
             placement: first.clone(),
             misfit: FilterFailure::Insufficient(over.lacking()),
         })
@@ -246,13 +268,18 @@ impl Unit {
         &self,
         member: &Member,
         node: &str,
+        (proposals, horizon): (&[Proposal], Horizon),
         usable: &UsableReservations,
         cluster: &Cluster,
         counter: &mut PodCountCache,
-    ) -> Result<Allocation, FilterFailure> {
+    ) -> Result<(Allocation, PodDevices), FilterFailure> {
         let id = cluster.id(node).ok_or(FilterFailure::Absent)?;
         cluster.fit(member.spec(), id, |reservation| usable.includes(reservation, cluster))?;
-        FilterState::new(&self.namespace, member, cluster, counter).check(id, cluster)
+        let mut filters = FilterState::new(&self.namespace, member, cluster, counter);
+        let allocator = filters.take_devices();
+        let allocation = filters.check(id, cluster)?;
+        let devices = allocator.map(|it| it.check(id, proposals, horizon, cluster)).transpose()?;
+        Ok((allocation, devices.unwrap_or_default()))
     }
 
     /// Checks resources that are to be reserved for this unit while it waits. They need not be free.

@@ -39,6 +39,12 @@ pub const LOWER_PRIORITY: &str = "ullage:lower-priority";
 /// On a pod that is in a subgroup: its [path](crate::Subgroup::path_in), as JSON.
 pub const SUBGROUPS: &str = "ullage:subgroups";
 
+/// On a member that needs devices: its [claims](crate::devices::PodClaims), as JSON.
+pub const CLAIMS: &str = "ullage:claims";
+
+/// On a nominated pod, or one that a scheduler has assumed: its [devices](crate::devices::ClaimAllocation), as JSON.
+pub const DEVICES: &str = "ullage:devices";
+
 /// On a pod or a member, while there are queues: the key of its queue.
 pub const QUEUE: &str = "ullage:queue";
 

@@ -3,6 +3,7 @@
 //! Each is a [`Constraint`] in a module of its own. The engine's search, preemption and the cache's check all apply
 //! them through [`FilterState`], and name none of them.
 
+mod devices;
 mod host_ports;
 mod numa;
 mod pod_affinity;
@@ -12,6 +13,7 @@ mod volumes;
 
 use std::sync::Arc;
 
+pub use self::devices::{DeviceAllocator, PodDevices};
 use crate::{Allocation, Cluster, Domains, FilterFailure, Member, Name, NodeId, PodCountCache, PodInfo};
 
 /// One filter's state for one pod, like a kube-scheduler plugin with its `PreFilter` and `Filter`.
@@ -95,7 +97,7 @@ macro_rules! constraints {
             }
 
             fn filter(&self, id: NodeId, cluster: &Cluster, allocation: &mut Allocation) -> Result<(), FilterFailure> {
-                $(self.$name.filter(id, cluster, allocation)?;)*
+                $(Constraint::filter(&self.$name, id, cluster, allocation)?;)*
                 Ok(())
             }
 
@@ -138,10 +140,11 @@ constraints! {
     pod_affinity: pod_affinity::InterPodAffinity<'a>,
     numa: numa::Numa<'a>,
     pool_limits: crate::queue_rules::PoolLimits,
+    devices: Option<DeviceAllocator<'a>>,
 }
 
-/// The state of every filter for one pod: host ports, volumes, topology spread, inter-pod affinity, NUMA zones and
-/// queues' limits on node pools.
+/// The state of every filter for one pod: host ports, volumes, topology spread, inter-pod affinity, NUMA zones,
+/// queues' limits on node pools, and devices.
 ///
 /// The state is valid only until the cluster changes.
 pub struct FilterState<'a>(Constraints<'a>);
@@ -162,6 +165,16 @@ impl<'a> FilterState<'a> {
         let mut allocation = Allocation::default();
         self.0.filter(id, cluster, &mut allocation)?;
         Ok(allocation)
+    }
+
+    /// The pod's allocator, if it needs devices.
+    pub fn devices(&self) -> Option<&DeviceAllocator<'a>> {
+        self.0.devices.as_ref()
+    }
+
+    /// Takes the pod's allocator out, so that the caller can apply it in another way.
+    pub(crate) fn take_devices(&mut self) -> Option<DeviceAllocator<'a>> {
+        self.0.devices.take()
     }
 
     /// False only if evicting `victim` could not cure `failure`, which [`check`](Self::check) gave for its node.

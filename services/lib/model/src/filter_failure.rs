@@ -1,6 +1,6 @@
 //! Why a node cannot take a pod, and what could change that.
 
-use crate::Name;
+use crate::{Name, devices::Cause};
 
 /// Why a node cannot take a pod.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
@@ -20,7 +20,7 @@ pub enum FilterFailure {
     /// The node's kubelet has rejected a pod recently.
     #[error("backed off after its kubelet rejected a pod")]
     BackedOff,
-    /// The node has too little of this resource free.
+    /// The node has too little of this resource free, or lacks what this text says.
     #[error("insufficient {0}")]
     Insufficient(Name),
     /// The node fails one of the scheduler's filters on reported properties.
@@ -62,9 +62,9 @@ pub enum FilterFailure {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Remedy {
-    /// The Node or its report changes.
+    /// The Node, its report or its devices change.
     NodeChanges,
-    /// A volume or a claim changes.
+    /// A volume, its claim or a ResourceClaim changes.
     VolumeChanges,
     /// A volume is detached from the node, which follows some time after its last pod has left.
     VolumeDetaches,
@@ -90,7 +90,13 @@ impl FilterFailure {
             | Self::Property => Remedy::NodeChanges,
             Self::VolumeElsewhere | Self::NoVolume => Remedy::VolumeChanges,
             Self::AttachLimit => Remedy::VolumeDetaches,
-            Self::Insufficient(_) | Self::PortTaken | Self::Numa => Remedy::PodsLeaveNode,
+            Self::PortTaken | Self::Numa => Remedy::PodsLeaveNode,
+            Self::Insufficient(lacking) => match Cause::of(lacking) {
+                None | Some(Cause::InUse) => Remedy::PodsLeaveNode,
+                Some(Cause::NoMatch) => Remedy::NodeChanges,
+                Some(Cause::AllocatedElsewhere) => Remedy::VolumeChanges,
+                Some(Cause::InUseAnywhere | Cause::OverLimit) => Remedy::PodsLeave,
+            },
             Self::PodAntiAffinity | Self::Shunned | Self::ClaimInUse => Remedy::PodsLeave,
             Self::PodAffinity => Remedy::PodsArrive,
             Self::Skewed => Remedy::PodsArriveOrLeave,

@@ -9,6 +9,7 @@ mod counts;
 mod decision;
 mod deprecated;
 pub mod derived_labels;
+pub mod devices;
 mod domains;
 mod filter;
 mod filter_failure;
@@ -51,7 +52,7 @@ pub use decision::{Place, Placement, Violation, Wait, WaitReason};
 #[allow(deprecated)]
 pub use deprecated::*;
 pub use domains::Domains;
-pub use filter::FilterState;
+pub use filter::{DeviceAllocator, FilterState, PodDevices};
 pub use filter_failure::{FilterFailure, Remedy};
 pub use gang::{Gang, Quorum};
 pub use id_list::id_list;

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use crate::resources::CPU;
+use crate::resources::is_in_thousandths;
 
 /// Longer than any quantity that the API server writes back.
 const MAX_LEN: usize = 128;
@@ -29,9 +29,14 @@ pub enum QuantityError {
 }
 
 impl Quantity {
-    /// The model's amount for `resource`: millicores for CPU, else whole units, rounded up.
+    /// The amount in thousandths.
+    pub fn millis(self) -> i128 {
+        self.millis
+    }
+
+    /// The model's amount for `resource`: thousandths for CPU and for a class's devices, else whole units, rounded up.
     pub fn amount_of(self, resource: &str) -> Result<i64, QuantityError> {
-        let amount = if resource == CPU { self.millis } else { (self.millis + 999) / 1000 };
+        let amount = if is_in_thousandths(resource) { self.millis } else { (self.millis + 999) / 1000 };
         i64::try_from(amount).map_err(|_| QuantityError::TooLarge)
     }
 }

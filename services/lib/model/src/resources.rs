@@ -25,6 +25,29 @@ pub fn is_device(resource: &str) -> bool {
     resource.contains('/') && !is_reclaimed(resource)
 }
 
+/// Follows a DeviceClass's name, as in a ResourceQuota.
+const DEVICE_CLASS: &str = ".deviceclass.resource.k8s.io/devices";
+
+/// The resource that counts the devices of a DeviceClass, in thousandths.
+pub fn device_class_resource(class: &str) -> Name {
+    [class, DEVICE_CLASS].concat().into()
+}
+
+/// The DeviceClass that `resource` counts the devices of, if it does.
+pub fn device_class_of(resource: &str) -> Option<&str> {
+    resource.strip_suffix(DEVICE_CLASS)
+}
+
+/// Whether `resource` counts the devices of a DeviceClass.
+pub fn is_device_class(resource: &str) -> bool {
+    resource.ends_with(DEVICE_CLASS)
+}
+
+/// Whether the model's amounts of `resource` are thousandths.
+pub(crate) fn is_in_thousandths(resource: &str) -> bool {
+    resource == CPU || is_device_class(resource)
+}
+
 /// The resource that an amount is of. One on a node pool has the pool's selector after that, in braces.
 pub(crate) fn without_pool(amount_name: &str) -> &str {
     amount_name.split_once('{').map_or(amount_name, |(resource, _)| resource)
@@ -104,7 +127,7 @@ impl Resources {
     /// An amount of `resource`, on a node pool or not, as it is written in a manifest: `1500m`, `4Gi`.
     pub fn quantity(resource: &str, amount: i64) -> String {
         let units: &[(i64, &str)] = match without_pool(resource) {
-            CPU => &[(1000, ""), (1, "m")],
+            resource if is_in_thousandths(resource) => &[(1000, ""), (1, "m")],
             _ if amount == 0 => &[],
             _ => &[(1 << 30, "Gi"), (1 << 20, "Mi")],
         };

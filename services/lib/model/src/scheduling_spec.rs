@@ -43,6 +43,18 @@ pub struct Toleration {
     pub effect: Option<TaintEffect>,
 }
 
+impl Toleration {
+    pub(crate) fn tolerates(&self, taint: &Taint) -> bool {
+        self.covers(&taint.key, &taint.value, taint.effect)
+    }
+
+    fn covers(&self, key: &str, value: &str, effect: TaintEffect) -> bool {
+        (self.key.is_empty() || self.key == key)
+            && self.value.as_ref().is_none_or(|wanted| wanted == value)
+            && self.effect.is_none_or(|wanted| wanted == effect)
+    }
+}
+
 impl SchedulingSpec {
     /// The pod's host ports, affinity terms and NUMA alignment.
     pub fn constraints(&self) -> &Arc<PodConstraints> {
@@ -136,11 +148,7 @@ impl SchedulingSpec {
     }
 
     fn tolerates(&self, key: &str, value: &str, effect: TaintEffect) -> bool {
-        self.tolerations.iter().any(|toleration| {
-            (toleration.key.is_empty() || toleration.key == key)
-                && toleration.value.as_ref().is_none_or(|wanted| wanted == value)
-                && toleration.effect.is_none_or(|wanted| wanted == effect)
-        })
+        self.tolerations.iter().any(|toleration| toleration.covers(key, value, effect))
     }
 }
 

@@ -5,7 +5,7 @@ use std::ops::Deref;
 use hashlink::LinkedHashMap;
 use smallvec::SmallVec;
 
-use crate::{Change, Cluster, Name, Occupant};
+use crate::{Change, Cluster, Name, Occupant, devices::DEPARTED_USERS};
 
 /// The UID of each assumed pod, with the occupant that it replaced, if any. A lone pod needs no allocation.
 type Assumed = SmallVec<[(Name, Option<Box<Occupant>>); 1]>;
@@ -26,6 +26,7 @@ pub struct Transaction<'a> {
     removed: LinkedHashMap<Name, Box<Occupant>>,
     /// The changes that give back what evictions have used of disruption budgets, to be applied last first.
     budgets: Vec<Change>,
+    has_freed_unused_claims: bool,
 }
 
 impl<'a> Transaction<'a> {
@@ -37,6 +38,7 @@ impl<'a> Transaction<'a> {
             assumed: Assumed::new(),
             removed: LinkedHashMap::new(),
             budgets: Vec::new(),
+            has_freed_unused_claims: false,
         }
     }
 
@@ -87,11 +89,22 @@ impl<'a> Transaction<'a> {
         self.remove(uid);
     }
 
+    /// Frees the devices of the claims whose users have all gone, as Kubernetes is about to. Says whether there are any.
+    pub fn free_unused_claims(&mut self) -> bool {
+        let are_any = self.devices().claims_of(DEPARTED_USERS).next().is_some();
+        self.has_freed_unused_claims |= are_any;
+        self.cluster.set_claim_user_removed(DEPARTED_USERS, are_any);
+        are_any
+    }
+
     /// Undoes all that this transaction has done so far.
     pub fn undo(&mut self) {
         self.forget_assumed();
         while let Some((_, occupant)) = self.removed.pop_front() {
             self.cluster.insert_occupant(occupant);
+        }
+        if std::mem::take(&mut self.has_freed_unused_claims) {
+            self.cluster.set_claim_user_removed(DEPARTED_USERS, false);
         }
         while let Some(change) = self.budgets.pop() {
             self.cluster.apply(change);

@@ -7,6 +7,7 @@ use ullage_model::{
 };
 
 use crate::{
+    effort::StepCounter,
     ranking::{NodeScore, Rankings},
     replicas::Replicas,
     scoring::Scoring,
@@ -89,6 +90,29 @@ impl<'a> Picker<'a> {
             return Some(found);
         }
         self.pick_by_class(rankings, &exceptions, feasible, usize::MAX)
+    }
+
+    /// Whether the member has ResourceClaims, so that [`pick_with_devices`](Self::pick_with_devices) must choose.
+    pub(super) fn has_claims(&self) -> bool {
+        self.filters.devices().is_some_and(|it| !it.needs().claims.is_empty())
+    }
+
+    /// The best of `nodes` (`None` is all) by the devices that the member would get there.
+    pub(super) fn pick_with_devices(
+        &self,
+        nodes: Option<&[NodeId]>,
+        rankings: &mut Rankings,
+        effort: &StepCounter,
+    ) -> Option<(NodeId, Allocation)> {
+        let table = rankings.devices.table(self.member, self.policy, effort, self.cluster);
+        match nodes {
+            Some(nodes) => {
+                let all = nodes.iter().map(|&id| table.node_score(id));
+                self.pick(all.clone().max()?, all)
+            }
+            None if self.has_scores() => self.pick(table.best_first().next()?, table.best_first()),
+            None => table.best_first().find_map(|node_score| self.filter(node_score)),
+        }
     }
 
     /// The best of `feasible`, and of each class's best node that is not among `exceptions`.

@@ -16,6 +16,7 @@ use super::{
     replica_groups::{FEW_HOSTS, LargeOwners, ReplicaGroups},
 };
 use crate::{
+    devices::DeviceRankings,
     replicas::Replicas,
     scoring::{Scoring, prefers_some_nodes},
 };
@@ -69,6 +70,7 @@ pub(crate) struct Rankings {
     seen: HashSet<u64>,
     partitions: VecDeque<Arc<Partition>>,
     large_owners: LargeOwners,
+    pub(crate) devices: DeviceRankings,
 }
 
 impl Default for Rankings {
@@ -79,6 +81,7 @@ impl Default for Rankings {
             seen: HashSet::default(),
             partitions: VecDeque::new(),
             large_owners: LargeOwners::default(),
+            devices: DeviceRankings::default(),
         }
     }
 }
@@ -92,6 +95,11 @@ impl Rankings {
         cluster: &Cluster,
     ) -> &Ranking {
         self.get_mut(spec, policy, cluster)
+    }
+
+    /// Drops every ranking, because the scores have changed.
+    pub(crate) fn clear(&mut self) {
+        *self = Self { devices: std::mem::take(&mut self.devices), ..Self::default() };
     }
 
     /// The nodes that fit the spec, for each class of nodes that are alike in `domains`.

@@ -308,7 +308,7 @@ impl<'s, 'a> Arranger<'s, 'a> {
         let affinity =
             Affinity { required_topology: keys.0, preferred_topology: keys.1, ..Affinity::default() };
         let part = Unit { affinity, ..part_of(self.cycle.unit, members) };
-        domains_for(&part, topology, within, &self.cycle.policy.gpu_resource, cluster)
+        domains_for(&part, topology, within, self.cycle.policy.gpus(), cluster)
     }
 
     /// Treats `members` as a gang without subgroups.

@@ -99,6 +99,7 @@ pub(super) fn is_not_zero_time(entry: &Entry) -> bool {
 pub(super) fn asks_for_part_of_a_gpu(entry: &Entry) -> bool {
     entry.value.trim().parse().is_ok_and(|amount: f64| amount > 0.0)
         && entry.subject.requests.get("nvidia.com/gpu").unwrap_or(0) == 0
+        && !entry.subject.has_gpu_share
 }
 
 pub(super) fn is_not_requested(entry: &Entry) -> bool {

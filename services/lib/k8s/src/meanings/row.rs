@@ -52,6 +52,8 @@ pub(crate) struct Subject<'a> {
     /// A PodGroup's `NAMESPACE/NAME`.
     pub(crate) group_key: &'a str,
     pub(crate) requests: Resources,
+    /// The pod has the claim that `examples/kai-gpu-fraction.yaml` makes of KAI's annotations.
+    pub(crate) has_gpu_share: bool,
     pub(crate) is_guaranteed: bool,
     /// The pod has an owner, and so may have siblings, and names no group.
     pub(crate) is_ungrouped_sibling: bool,

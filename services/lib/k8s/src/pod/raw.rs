@@ -15,6 +15,7 @@ use super::{
 };
 use crate::{
     annotations::QOS_LEVEL,
+    devices::{RawClaim, RawClaimStatus, RawExtendedStatus},
     group::{GroupKind, kai::NODE_POOL},
     object::ResourceList,
     raw::{Selector, fields, taint_effect},
@@ -39,7 +40,7 @@ fields! {
         topology_spread_constraints: Vec<RawSpread>,
         volumes: Vec<Volume>,
         scheduling_gates: Vec<IgnoredAny>,
-        resource_claims: Vec<IgnoredAny>,
+        resource_claims: Vec<RawClaim>,
         workload_ref: Option<IgnoredAny>,
         scheduling_group: Option<IgnoredAny>,
     }
@@ -77,6 +78,8 @@ fields! {
         qos_class: QosClass,
         nominated_node_name: Name,
         conditions: Vec<RawCondition>,
+        resource_claim_statuses: Vec<RawClaimStatus>,
+        extended_resource_claim_status: Option<RawExtendedStatus>,
         container_statuses: Vec<ContainerStatus>,
         init_container_statuses: Vec<ContainerStatus>,
     }
@@ -208,7 +211,7 @@ impl Status {
 
 impl RawToleration {
     /// A toleration with an operator from a newer Kubernetes tolerates nothing.
-    fn model(&self) -> Option<Toleration> {
+    pub(crate) fn model(&self) -> Option<Toleration> {
         let value = match self.operator.as_str() {
             "" | "Equal" => Some(self.value.clone()),
             "Exists" => None,

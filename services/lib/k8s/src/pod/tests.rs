@@ -65,7 +65,6 @@ fn a_resize_counts_the_larger_size_unless_it_is_infeasible() {
 fn a_constraint_that_is_not_implemented_is_named() {
     const NETWORK: &str = "gang.scheduling.koordinator.sh/network-topology-spec";
     for (pod, want) in [
-        (with_spec(json!({"resourceClaims": [{}]})), "spec.resourceClaims"),
         (with_spec(json!({"volumes": [{"name": "disk", "iscsi": {}}]})), "spec.volumes[].iscsi"),
         (with_metadata(json!({"annotations": {NETWORK: "MustGather"}})), NETWORK),
     ] {

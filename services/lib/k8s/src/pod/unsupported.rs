@@ -21,7 +21,6 @@ const INLINE_DISKS: [&str; 8] = [
 pub(super) fn first_in(pod: &Raw, requests: &Resources) -> Option<Name> {
     let spec = &pod.spec;
     let fields = [
-        (!spec.resource_claims.is_empty(), "spec.resourceClaims"),
         (spec.workload_ref.is_some(), "spec.workloadRef"),
         (spec.scheduling_group.is_some(), "spec.schedulingGroup"),
     ];
@@ -42,6 +41,7 @@ fn subject<'a>(pod: &'a Raw, requests: &Resources) -> Subject<'a> {
     let has_owner = pod.metadata.owner_references.as_ref().is_some_and(|owners| !owners.is_empty());
     Subject {
         requests: requests.clone(),
+        has_gpu_share: pod.spec.resource_claims.iter().any(|claim| claim.name == "gpu-share"),
         is_guaranteed: pod.status.qos_class == QosClass::Guaranteed,
         is_ungrouped_sibling: has_owner && gang::name(pod).is_none(),
         topology_mode: pod.annotation("volcano.sh/network-topology-mode").unwrap_or_default(),

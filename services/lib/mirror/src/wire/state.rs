@@ -51,6 +51,9 @@ impl Wire for Change {
             Kind::Volume(it) => Self::Volume(it.name.into(), Wire::from_wire(it.volume)?),
             Kind::Budget(it) => Self::Budget(it.key.into(), Wire::from_wire(it.budget)?),
             Kind::Gang(it) => Self::Gang(it.key.into(), Wire::from_wire(it.gang)?),
+            Kind::Slice(_) | Kind::DeviceClass(_) | Kind::ClaimSpec(_) | Kind::AllocatedClaim(_) => {
+                return Err(Malformed("a change to the devices is no change to an object"));
+            }
             Kind::Queue(_) | Kind::QueueShare(_) | Kind::ReservationQueue(_) => {
                 return Err(Malformed("a change to the queues is no change to an object"));
             }

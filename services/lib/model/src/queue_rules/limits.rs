@@ -108,6 +108,18 @@ impl Queues {
             || rows.any(|(name, row)| NodePool::is_amount_name(name) && row.limit.is_some())
     }
 
+    /// Checks that the queue with this key could be charged `amounts` more. No reservation counts.
+    pub(crate) fn check_charge(
+        &self,
+        key: &str,
+        amounts: &Resources,
+        horizon: Horizon,
+    ) -> Result<(), OverLimit> {
+        let Some(leaf) = self.id(key) else { return Ok(()) };
+        let terms = Terms { horizon, own: None, beside: &|_| 0 };
+        amounts.iter().try_for_each(|(name, amount)| self.check_amount(leaf, name, amount, terms))
+    }
+
     /// The lowest amount on the way up from `leaf` that has less than `asked` left.
     fn check_amount(&self, leaf: AccountId, name: &Name, asked: i64, terms: Terms) -> Result<(), OverLimit> {
         // What the queues so far have reserved and do not use. Taking it costs those above them nothing.
