@@ -2,6 +2,7 @@
 
 mod calls;
 mod copy;
+pub(crate) mod devices;
 mod host;
 mod pods;
 

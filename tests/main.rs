@@ -14,6 +14,7 @@ mod chart;
 mod clients;
 mod commands;
 mod dashboard;
+mod devices;
 mod failover;
 mod gangs;
 mod harness;
