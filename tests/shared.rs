@@ -2,6 +2,8 @@
 //!
 //! Run it with `cargo test --workspace -- --ignored shared::`. It fails if the files are missing.
 
+mod devices;
+
 use std::{collections::BTreeSet, fs, path::Path};
 
 use anyhow::{Context, Result};
