@@ -238,3 +238,37 @@ async fn credentials_reach_no_further_than_their_node_or_their_term() -> Result<
     assert_eq!(cluster.kubectl("get crds -o name").await?.lines().count(), all);
     Ok(())
 }
+
+#[tokio::test]
+#[ignore = "tier chart: needs helm"]
+async fn a_deposed_cache_cannot_write_a_claims_status() -> Result<()> {
+    let cluster = Cluster::bare().await?;
+    cluster.call("helm", &format!("install ullage {CHART}")).await?;
+    let lease = json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {"name": "ullage-cache"}, "spec": {"leaseTransitions": 10}});
+    cluster.kubectl_apply(&lease.to_string()).await?;
+    cluster.create_resource_claim("fenced", devices::one_of("any")).await?;
+    let cache = cluster.token_of("ullage-cache", None).await?;
+    let result = json!({"request": "device", "driver": "example.com", "pool": NODE, "device": "first"});
+    let status = json!({"status": {"allocation": {"devices": {"results": [result]}}}});
+    let allocate = |term: u32| {
+        format!(
+            "patch resourceclaim fenced --subresource status --field-manager ullage-term-{term} -p {status}"
+        )
+    };
+    // kubectl reads what it patches.
+    cluster.kubectl("create clusterrole peek --verb get --resource resourceclaims/status").await?;
+    cluster
+        .kubectl("create clusterrolebinding peek --clusterrole peek --serviceaccount default:ullage-cache")
+        .await?;
+
+    // As text, 9 would come after 10.
+    let deposed = format!("{} --dry-run=server", allocate(9));
+    cluster.is_refused(&cache, &deposed, "no longer leads").await?;
+    // Only the cache is fenced.
+    cluster.kubectl(&deposed).await?;
+    // The API server's copy of the Lease may lag behind a new leader.
+    cluster.kubectl(&format!("--kubeconfig {cache} {} --dry-run=server", allocate(11))).await?;
+    cluster.kubectl(&format!("--kubeconfig {cache} {}", allocate(10))).await?;
+    assert_eq!(devices::allocated(&cluster.resource_claim("fenced").await?, "device"), ["first"]);
+    Ok(())
+}
