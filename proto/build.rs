@@ -4,7 +4,8 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
-const FILES: [&str; 17] = [
+const FILES: [&str; 18] = [
+    "kubelet/dra/plugin.proto",
     "kubelet/pod_resources.proto",
     "pluginregistration/registration.proto",
     "reporterplugin/v1alpha1/plugin.proto",

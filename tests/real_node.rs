@@ -3,6 +3,8 @@
 //! `.ci/run real-node` installs what it needs, and runs one test at a time because some measure CPU use.
 
 mod chart;
+mod devices;
+mod driver;
 mod informer;
 mod lifetime;
 mod reclaimer;

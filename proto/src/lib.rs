@@ -13,6 +13,7 @@ mod packages {
 }
 
 pub use packages::{
+    k8s::io::kubelet::pkg::apis::dra::v1 as dra,
     pluginregistration as registration,
     reporterplugin::v1alpha1 as plugin,
     ullage::{
