@@ -115,12 +115,13 @@ async fn constraints_are_honoured_or_named_and_other_schedulers_pods_left_alone(
 
     create("theirs", "schedulerName", json!("default-scheduler")).await?;
     create("gated", "schedulingGates", json!([{"name": "example.com/gate"}])).await?;
-    create("claims", "resourceClaims", json!([{"name": "gpu", "resourceClaimName": "gpu"}])).await?;
+    let disk = json!({"targetPortal": "127.0.0.1", "iqn": "iqn.2001-04.com.example:disk", "lun": 0});
+    create("disk", "volumes", json!([{"name": "disk", "iscsi": disk}])).await?;
     create("tolerant", "tolerations", json!([{"key": "special", "operator": "Exists"}])).await?;
     create("plain", "tolerations", json!([])).await?;
     assert_eq!(cluster.bound("tolerant").await?, "b1");
-    assert!(cluster.waits("claims", "Unsupported").await?.contains("spec.resourceClaims"));
-    assert!(cluster.events("claims", "FailedScheduling").await?[0].contains("spec.resourceClaims"));
+    assert!(cluster.waits("disk", "Unsupported").await?.contains("spec.volumes[].iscsi"));
+    assert!(cluster.events("disk", "FailedScheduling").await?[0].contains("spec.volumes[].iscsi"));
     assert_eq!(
         cluster.waits("plain", "Unschedulable").await?,
         "0/5 nodes fit: 1 cordoned, 1 untolerated taint, 3 node selector or affinity not matched"

@@ -16,6 +16,11 @@ cache:
     - apiGroups: [storage.k8s.io]
       resources: [storageclasses, csinodes, csidrivers, csistoragecapacities, volumeattachments]
       verbs: [list, watch]
+    - {apiGroups: [resource.k8s.io], resources: [deviceclasses, resourceslices, devicetaintrules], verbs: [list, watch]}
+    # A claim is created and deleted only for a pod's extended resources.
+    - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list, watch, patch, create, delete]}
+    # From Kubernetes 1.36, writing an allocation needs the second too.
+    - {apiGroups: [resource.k8s.io], resources: [resourceclaims/status, resourceclaims/binding], verbs: [patch]}
     - {apiGroups: [node.katalyst.kubewharf.io], resources: [customnoderesources], verbs: [list, watch]}
     - {apiGroups: [topology.node.k8s.io], resources: [noderesourcetopologies], verbs: [list, watch]}
     - {apiGroups: [topology.volcano.sh], resources: [hypernodes], verbs: [list, watch]}

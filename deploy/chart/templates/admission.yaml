@@ -71,6 +71,24 @@ spec:
         int(object.metadata.?annotations[?'ullage.dev/term'].orValue('0')) >= params.spec.?leaseTransitions.orValue(0)
       message: the bind is from a cache that no longer leads
       reason: Forbidden
+{{- /* A write of a status drops annotations, so the term is in the field manager's name. */}}
+{{- include "ullage.policy" (list . "current-leader-claims" (printf "%s-cache" $accounts) $lease) }}
+  paramKind: {apiVersion: coordination.k8s.io/v1, kind: Lease}
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [resource.k8s.io]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE]
+        resources: [resourceclaims, resourceclaims/status]
+  variables:
+    - name: manager
+      expression: string(request.options.?fieldManager.orValue(''))
+  validations:
+    - expression: >-
+        variables.manager.matches('^ullage-term-[0-9]{1,18}$') &&
+        int(variables.manager.substring(12)) >= params.spec.?leaseTransitions.orValue(0)
+      message: the write is from a cache that no longer leads
+      reason: Forbidden
 {{- end }}
 
 {{- /* An upgrade that reuses an older release's values has none for this, and gets the right to delete all the same. */}}
@@ -85,6 +103,19 @@ spec:
         has(oldObject.spec.nodeName) && oldObject.spec.?priority.orValue(0) < 2000001000 &&
         !oldObject.metadata.?ownerReferences.orValue([]).exists(owner, owner.kind == 'DaemonSet')
       message: the cache may delete only pods that it could preempt
+      reason: Forbidden
+{{- end }}
+
+{{- if ne (toString .Values.admission.confineDeletions) "false" }}
+{{- include "ullage.policy" (list . "own-claims" (printf "%s-cache" $accounts) nil) }}
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [resource.k8s.io], apiVersions: ["*"], operations: [CREATE, DELETE], resources: [resourceclaims]}
+  validations:
+    - expression: >-
+        (object == null ? oldObject : object).metadata.?annotations[?'resource.kubernetes.io/extended-resource-claim']
+        .orValue('') == 'true'
+      message: the cache may create and delete only the ResourceClaims for extended resources
       reason: Forbidden
 {{- end }}
 

@@ -1,5 +1,6 @@
 //! The cache's rules, driven through its inputs with the test playing the scheduler.
 
+mod devices;
 mod full;
 mod gangs;
 mod groups;

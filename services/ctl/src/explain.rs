@@ -9,9 +9,11 @@ use serde::Serialize;
 use ullage_k8s::within_deadline;
 use ullage_mesh::clip;
 use ullage_mirror::Wire;
+use ullage_model::devices::AllocatedDevice;
 use ullage_proto::cache::{self as pb, GetUnitRequest, get_unit_request::Name};
 
 use crate::{
+    devices,
     output::{Output, Table, age, counted, some_of},
     shortage::{SchedulerArgs, Shortage, Victim, write_notes},
     standing::{InQueue, is_over_limit},
@@ -55,6 +57,8 @@ struct Explanation {
 
     /// The nodes on which the unit's pods are bound or assumed.
     nodes: Vec<String>,
+    /// The devices that those pods have.
+    devices: Vec<String>,
     /// `None` unless the unit is in the queue.
     now: Option<Now>,
     ahead: u32,
@@ -68,6 +72,8 @@ struct Explanation {
 struct Now {
     /// The nodes that the unit would go to. Empty if it would wait.
     nodes: Vec<String>,
+    /// The devices that it would get there, if it needs no victims.
+    devices: Vec<String>,
     victims: Vec<Victim>,
     message: String,
     shortage: Option<Shortage>,
@@ -98,6 +104,7 @@ pub(crate) async fn run(args: ExplainArgs) -> Result<()> {
     args.output.print(&Explanation {
         unit: status.into(),
         nodes: answer.nodes,
+        devices: Vec::<AllocatedDevice>::from_wire(answer.devices)?.iter().map(devices::describe).collect(),
         now,
         ahead: answer.ahead,
         first_ahead: answer.first_ahead.into_iter().map(Unit::from).collect(),
@@ -119,6 +126,7 @@ async fn decide(
     }
     let mut scheduler = scheduler_args.scheduler(cache.status.settings.clone(), notes)?;
     let (outcome, shortage) = scheduler.engine.explain(&unit, Vec::new(), &mut cluster);
+    let devices = unit.members.iter().flat_map(|member| devices::given_to(&member.uid, &cluster)).collect();
     // A placement is left assumed, and a standing counts the unit as used itself.
     for member in &unit.members {
         cluster.take(&member.uid);
@@ -127,8 +135,12 @@ async fn decide(
     let in_queue = InQueue::new(&unit, outcome.is_err().then_some(&lacking), &cluster);
     let shortage = shortage.filter(|_| !is_over_limit(&unit, &cluster));
     let message = outcome.as_ref().err().map_or("", |wait| &wait.message);
-    let now =
-        Now { shortage: shortage.map(|it| Shortage::new(&unit, it, message)), in_queue, ..Now::default() };
+    let now = Now {
+        shortage: shortage.map(|it| Shortage::new(&unit, it, message, &cluster)),
+        in_queue,
+        devices,
+        ..Now::default()
+    };
     if outcome.is_err() && cache.status.preemption_off {
         notes.push("preemption is turned off, by the cache's --preemption".into());
     }
@@ -183,6 +195,9 @@ impl fmt::Display for Explanation {
         if unit.placed > 0 {
             writeln!(f, "Placed: {}, on {}.", counted(unit.placed as usize, "pod"), some_of(&self.nodes))?;
         }
+        if !self.devices.is_empty() {
+            writeln!(f, "Devices: {}.", some_of(&self.devices))?;
+        }
         if let Some(queue) = &unit.queue {
             writeln!(f, "Queue: {}.", clip(queue))?;
         }
@@ -194,6 +209,9 @@ impl fmt::Display for Explanation {
                 Some(shortage) => write!(f, "\n{shortage}")?,
                 None if now.nodes.is_empty() => {
                     writeln!(f, "\nIt cannot be placed: {}.", clip(&now.message))?
+                }
+                None if !now.devices.is_empty() => {
+                    writeln!(f, "\nIt fits now, on {}, with {}.", some_of(&now.nodes), some_of(&now.devices))?
                 }
                 None => writeln!(f, "\nIt fits now, on {}.", some_of(&now.nodes))?,
             }

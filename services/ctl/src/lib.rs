@@ -10,6 +10,7 @@ macro_rules! try_println {
 
 mod certs;
 mod demo;
+mod devices;
 mod doctor;
 mod explain;
 mod nodes;

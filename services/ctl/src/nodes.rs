@@ -5,10 +5,14 @@ use std::{collections::BTreeSet, fmt};
 use anyhow::{Result, bail};
 use serde::Serialize;
 use ullage_mesh::clip;
-use ullage_model::resources::{CPU, MEMORY, PODS, RECLAIMED_MEMORY, RECLAIMED_MILLICPU, is_device};
+use ullage_model::{
+    devices::IMPLICIT_RESOURCE,
+    resources::{CPU, MEMORY, PODS, RECLAIMED_MEMORY, RECLAIMED_MILLICPU, is_device},
+};
 use ullage_proto::cache::{self as pb, GetNodeRequest, NodeState};
 
 use crate::{
+    devices::{self, Device},
     output::{Amounts, Output, Table, age, amounts, noun, quantity},
     target::{Target, cache_error},
 };
@@ -16,7 +20,7 @@ use crate::{
 /// The flags of `ullage nodes`.
 #[derive(Clone, Debug, clap::Args)]
 pub struct NodesArgs {
-    /// Show this node alone, with every resource, its NUMA zones and its pods
+    /// Show this node alone, with every resource, its NUMA zones, its devices and its pods
     name: Option<String>,
     #[command(flatten)]
     output: Output,
@@ -86,6 +90,8 @@ struct One {
     #[serde(flatten)]
     node: Node,
     occupants: Vec<Occupant>,
+    devices: Vec<Device>,
+    warnings: Vec<String>,
 }
 
 pub(crate) async fn run(NodesArgs { name, output, target }: NodesArgs) -> Result<()> {
@@ -99,7 +105,13 @@ pub(crate) async fn run(NodesArgs { name, output, target }: NodesArgs) -> Result
     };
     let mut occupants = Vec::from_iter(answer.occupants.into_iter().filter_map(Occupant::new));
     occupants.sort_by(|a, b| a.name.cmp(&b.name));
-    output.print(&One { node: answer.state.unwrap_or_default().into(), occupants })
+    let devices = answer.devices.into_iter().map(Device::from).collect();
+    output.print(&One {
+        node: answer.state.unwrap_or_default().into(),
+        occupants,
+        devices,
+        warnings: answer.warnings,
+    })
 }
 
 impl From<NodeState> for Node {
@@ -114,6 +126,9 @@ impl From<NodeState> for Node {
             Zone { id: zone.id, allocatable: amounts(&zone.allocatable), allocated }
         };
         let repels = |taint: &pb::Taint| taint.effect() != pb::TaintEffect::PreferNoSchedule;
+        let (mut allocatable, requested) = (amounts(&node.allocatable), amounts(&node.requested));
+        // Every class has this second name.
+        allocatable.retain(|name, _| !name.starts_with(IMPLICIT_RESOURCE) || requested.contains_key(name));
         Self {
             name: node.name,
             state: match &node.node {
@@ -123,8 +138,8 @@ impl From<NodeState> for Node {
                 Some(node) if node.taints.iter().any(repels) => "tainted",
                 Some(_) => "open",
             },
-            allocatable: amounts(&node.allocatable),
-            requested: amounts(&node.requested),
+            allocatable,
+            requested,
             reserved: amounts(&node.reserved),
             zones: report.zones.iter().map(zone).collect(),
             topology_policy: report.topology_policy,
@@ -214,7 +229,7 @@ impl fmt::Display for All {
 
 impl fmt::Display for One {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { node, occupants } = self;
+        let Self { node, occupants, devices, warnings } = self;
         let report = node
             .report_age_seconds
             .map_or("It has no report".into(), |_| format!("Its report's age is {}", node.report()));
@@ -253,8 +268,11 @@ impl fmt::Display for One {
             [it.name.clone(), it.state.name().into(), it.priority.to_string(), requests]
         };
         if occupants.is_empty() {
-            return writeln!(f, "It has no pods.");
+            writeln!(f, "It has no pods.")?;
+        } else {
+            Table::new(["POD", "STATE", "PRIORITY", "REQUESTS"], occupants.iter().map(row)).fmt(f)?;
         }
-        Table::new(["POD", "STATE", "PRIORITY", "REQUESTS"], occupants.iter().map(row)).fmt(f)
+        devices::write(f, devices)?;
+        warnings.iter().try_for_each(|warning| writeln!(f, "\nWarning: {}.", clip(warning)))
     }
 }

@@ -7,6 +7,7 @@ use serde::Serialize;
 use ullage_mesh::clip;
 use ullage_model::{
     NodePool, Resources,
+    resources::is_device_class,
     resources::{CPU, MEMORY, RECLAIMED_MEMORY, RECLAIMED_MILLICPU},
 };
 use ullage_proto::cache::Resource;
@@ -68,7 +69,7 @@ pub(crate) fn amounts_of(resources: &Resources) -> Amounts {
     resources.iter().map(|(name, amount)| (name.to_string(), amount)).collect()
 }
 
-/// Cores for CPU, and binary units to one decimal for bytes.
+/// Cores for CPU, devices for a class, and binary units to one decimal for bytes.
 pub(crate) fn quantity(resource: &str, amount: i64) -> String {
     let resource = NodePool::resource_of(resource);
     let is_bytes = [MEMORY, RECLAIMED_MEMORY, "ephemeral-storage"].contains(&resource)
@@ -76,7 +77,7 @@ pub(crate) fn quantity(resource: &str, amount: i64) -> String {
     let units = [(40, "Ti"), (30, "Gi"), (20, "Mi"), (10, "Ki")];
     if is_bytes && let Some((shift, unit)) = units.into_iter().find(|(shift, _)| amount >> shift > 0) {
         format!("{}{unit}", (amount as f64 * 10.0 / 2f64.powi(shift)).round() / 10.0)
-    } else if [CPU, RECLAIMED_MILLICPU].contains(&resource) {
+    } else if [CPU, RECLAIMED_MILLICPU].contains(&resource) || is_device_class(resource) {
         (amount as f64 / 1000.0).to_string()
     } else {
         amount.to_string()

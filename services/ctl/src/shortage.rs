@@ -10,7 +10,10 @@ use ullage_model::{Cluster, Name, Unit, derived_labels};
 use ullage_proto::cache::SchedulerSettings;
 use ullage_scheduler::Offline;
 
-use crate::output::{Amounts, Table, amounts_of, counted, noun, quantity};
+use crate::{
+    devices::{self, Device},
+    output::{Amounts, Table, amounts_of, counted, noun, quantity},
+};
 
 /// The flags that configure the scheduler of a dry run.
 #[derive(Clone, Debug, clap::Args)]
@@ -54,6 +57,8 @@ pub(crate) struct Shortage {
     reserved_for: Option<Name>,
     /// Why preemption does not help, if priorities are not the reason.
     preemption: Option<String>,
+    /// The first of the devices that its requests select.
+    devices: Vec<Device>,
 }
 
 #[derive(Serialize)]
@@ -64,7 +69,12 @@ struct RuledOut {
 
 impl Shortage {
     /// `message` says why the unit waits. The engine's released type has no field for its clause about preemption.
-    pub(crate) fn new(unit: &Unit, shortage: ullage_engine::Shortage, message: &str) -> Self {
+    pub(crate) fn new(
+        unit: &Unit,
+        shortage: ullage_engine::Shortage,
+        message: &str,
+        cluster: &Cluster,
+    ) -> Self {
         let preemption = message.split("; ").find_map(|clause| clause.strip_prefix("preemption is "));
         let ruled_out =
             shortage.ruled_out.iter().map(|(rule, nodes)| RuledOut { rule: rule.to_string(), nodes: *nodes });
@@ -77,6 +87,7 @@ impl Shortage {
             ruled_out: ruled_out.collect(),
             reserved_for: shortage.reserved_for,
             preemption: preemption.map(Into::into),
+            devices: devices::wanted_by(unit, cluster),
         }
     }
 }
@@ -112,7 +123,8 @@ impl fmt::Display for Shortage {
             return Ok(());
         }
         let row = |it: &RuledOut| [format!("{} of {}", it.nodes, self.nodes), it.rule.clone()];
-        write!(f, "\n{}", Table::new(["NODES", "RULED OUT BY"], self.ruled_out.iter().map(row)))
+        write!(f, "\n{}", Table::new(["NODES", "RULED OUT BY"], self.ruled_out.iter().map(row)))?;
+        devices::write(f, &self.devices)
     }
 }
 

@@ -5,6 +5,7 @@
 //! ```
 
 mod admission;
+mod claim_templates;
 mod cluster;
 mod exposure;
 mod live;
@@ -35,7 +36,7 @@ const MAX_PODS: usize = 10_000;
 /// The flags of `ullage simulate`.
 #[derive(Clone, Debug, clap::Args)]
 pub struct SimulateArgs {
-    /// YAML or JSON with pods, Deployments, StatefulSets, Jobs, PodGroups and queues, or - for standard input
+    /// YAML or JSON with pods, Deployments, StatefulSets, Jobs, PodGroups, queues and claims, or - for standard input
     #[arg(short, long, env = "ULLAGE_FILENAME", value_name = "FILE", required = true, num_args = 1..)]
     filename: Vec<PathBuf>,
     /// Work offline, on the output of `kubectl get nodes,pods,... -A -o yaml` or `-o json`. May be repeated

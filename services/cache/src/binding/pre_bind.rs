@@ -194,8 +194,8 @@ mod tests {
     }
 
     impl PreBindStep for Step {
-        fn condition(&self) -> Condition {
-            Reason::BindingVolumes.with("")
+        fn condition(&self) -> Option<Condition> {
+            Some(Reason::BindingVolumes.with(""))
         }
 
         fn failure_reason(&self) -> Reason {

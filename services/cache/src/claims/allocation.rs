@@ -7,7 +7,7 @@ use ullage_k8s::{
 };
 use ullage_model::{
     Name, NodeSelector, Requirement, Resources,
-    devices::{AllocatedClaim, AllocatedDevice, DeviceRequest, split_id},
+    devices::{AllocatedClaim, AllocatedDevice, DeviceRequest, split_id, thousandths_as_quantity},
 };
 
 use crate::{
@@ -120,10 +120,7 @@ fn result(result: &AllocatedDevice, claim: &ResourceClaim, cx: &Context) -> Valu
 }
 
 fn quantities(thousandths: &Resources) -> Value {
-    let text = |amount: i64| {
-        if amount % 1000 == 0 { Resources::quantity("", amount / 1000) } else { format!("{amount}m") }
-    };
-    thousandths.iter().map(|(name, amount)| (name.as_str(), text(amount))).collect()
+    thousandths.iter().map(|(name, amount)| (name.as_str(), thousandths_as_quantity(amount))).collect()
 }
 
 fn node_selector(selector: &NodeSelector) -> Value {

@@ -17,7 +17,7 @@ use prometheus_client::{
 use ullage_mesh::Mesh;
 use ullage_model::{
     Name, NodePool,
-    resources::{CPU, MEMORY, is_device},
+    resources::{CPU, MEMORY, is_device, is_in_thousandths},
 };
 use ullage_proto::cache::{QueueStatus, Resource};
 
@@ -126,7 +126,7 @@ impl Figure {
             Self::Share if !NodePool::is_amount_name(resource) => find(&status.share).unwrap_or(0),
             Self::Share | Self::Count(_) | Self::Preempted => return None,
         };
-        Some(amount as f64 / if NodePool::resource_of(resource) == CPU { 1000.0 } else { 1.0 })
+        Some(amount as f64 / if is_in_thousandths(NodePool::resource_of(resource)) { 1000.0 } else { 1.0 })
     }
 }
 

@@ -3,10 +3,10 @@
 use prost::Message;
 use tokio::time::Instant;
 use tonic::Status;
-use ullage_mirror::Wire;
-use ullage_model::{Cluster, NodeId, devices::Holder};
+use ullage_mirror::{Wire, device_state};
+use ullage_model::{Cluster, NodeId};
 use ullage_proto::{
-    cache as pb,
+    cache::DeviceState,
     cache::{GetNodeResponse, ListNodesResponse, NodeState},
 };
 
@@ -15,7 +15,6 @@ use crate::{feed::BATCH_BYTES, objects::Objects};
 const PAGE_LEN: usize = 500;
 const MAX_OCCUPANTS: usize = 4096;
 const MAX_DEVICES: usize = 1024;
-const MAX_PODS_OF_CLAIM: usize = 8;
 
 pub(super) fn get(name: &str, objects: &Objects, now: Instant) -> Result<GetNodeResponse, Status> {
     objects.watches.require_synced()?;
@@ -33,39 +32,14 @@ pub(super) fn get(name: &str, objects: &Objects, now: Instant) -> Result<GetNode
     })
 }
 
-fn devices_on(id: NodeId, cluster: &Cluster) -> Vec<pb::DeviceState> {
-    let devices = cluster.devices();
-    let holder = |it: &Holder| {
-        let pods = it
-            .users()
-            .iter()
-            .filter_map(|uid| cluster.occupant(uid)?.pod_info())
-            .filter(|pod| !pod.name.is_empty());
-        pb::DeviceHolder {
-            claim: if devices.claim(it.claim()).is_some() { it.claim().to_string() } else { String::new() },
-            pods: pods.take(MAX_PODS_OF_CLAIM).map(|pod| format!("{}/{}", pod.namespace, pod.name)).collect(),
-            result: Some(it.result().to_wire()),
-        }
-    };
-    let (mut bytes, all) = (0, cluster.node(id).into_iter().flat_map(|node| devices.on(node)));
-    let states = all.take(MAX_DEVICES).map(|listed| {
-        let device = listed.device();
-        pb::DeviceState {
-            device: Some(pb::Device { attributes: Vec::new(), ..device.to_wire() }),
-            classes: devices
-                .classes()
-                .filter(|(_, it)| it.matches(device))
-                .map(|(name, _)| name.to_string())
-                .collect(),
-            problem: listed.problem().unwrap_or_default(),
-            holders: devices.holders(&device.id).iter().map(holder).collect(),
-        }
-    });
-    let fits = |state: &pb::DeviceState| {
+fn devices_on(id: NodeId, cluster: &Cluster) -> Vec<DeviceState> {
+    let all = cluster.node(id).into_iter().flat_map(|node| cluster.devices().on(node));
+    let mut bytes = 0;
+    let fits = |state: &DeviceState| {
         bytes += state.encoded_len();
         bytes <= BATCH_BYTES
     };
-    states.take_while(fits).collect()
+    all.take(MAX_DEVICES).map(|listed| device_state(listed, cluster)).take_while(fits).collect()
 }
 
 /// `after` is the page token, which is the last name of the page before.

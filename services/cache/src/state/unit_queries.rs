@@ -3,7 +3,7 @@
 //! Users ask seldom, so nothing is indexed for this. Each answer reads all pending units, and the actor does nothing
 //! else meanwhile.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeMap, collections::BTreeSet};
 
 use prost::Message;
 use tonic::Status;
@@ -11,8 +11,9 @@ use ullage_k8s::Pod;
 use ullage_mesh::clip;
 use ullage_mirror::{MAX_UNIT_BYTES, Wire};
 use ullage_model::{Cluster, Name, OccupantKind, derived_labels};
-use ullage_proto::cache::{
-    GetUnitRequest, GetUnitResponse, ListUnitsResponse, UnitStage, UnitStatus, get_unit_request,
+use ullage_proto::{
+    cache::AllocatedDevice,
+    cache::{GetUnitRequest, GetUnitResponse, ListUnitsResponse, UnitStage, UnitStatus, get_unit_request},
 };
 
 use crate::{
@@ -82,9 +83,15 @@ impl<'a> UnitQueries<'a> {
                 .map(|(unit, _)| unit.to_wire())
                 .filter(|it| it.encoded_len() <= MAX_UNIT_BYTES),
             nodes: nodes.into_iter().take(MAX_LISTED).map(Name::to_string).collect(),
+            devices: self.devices_of(self.store.members(&key).map(|pod| &pod.uid)),
             ahead: ahead.len() as u32,
             first_ahead: self.describe_first(ahead, FIRST_AHEAD),
         })
+    }
+
+    fn devices_of<'p>(&self, uids: impl Iterator<Item = &'p Name>) -> Vec<AllocatedDevice> {
+        let claims = BTreeMap::from_iter(uids.flat_map(|uid| self.cluster.devices().claims_of(uid)));
+        claims.into_values().flat_map(|claim| &claim.devices).take(MAX_LISTED).map(Wire::to_wire).collect()
     }
 
     /// The store drops a pod that is in no gang once it is bound.
@@ -112,6 +119,7 @@ impl<'a> UnitQueries<'a> {
         Ok(GetUnitResponse {
             status: Some(status),
             nodes: vec![occupant.node.to_string()],
+            devices: self.devices_of([&occupant.uid].into_iter()),
             ..Default::default()
         })
     }

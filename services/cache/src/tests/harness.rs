@@ -82,7 +82,11 @@ pub(super) fn bound(pod: Pod, node: &str) -> Pod {
 }
 
 pub(super) fn place(placements: &[(&str, &str)]) -> Outcome {
-    let placements = placements.iter().map(|&(uid, node)| Placement { uid: uid.into(), node: node.into() });
+    let placements = placements.iter().map(|&(uid, node)| Placement {
+        uid: uid.into(),
+        node: node.into(),
+        ..Placement::default()
+    });
     Outcome::Place(Place { placements: placements.collect(), ..Place::default() })
 }
 

@@ -44,7 +44,13 @@ impl World {
                     tried
                 });
                 if let Some(found) = tries.find(|tried| {
-                    self.cache.state.leader_and_context(self.cache.now).1.cluster.check(&unit, tried).is_ok()
+                    self.cache
+                        .state
+                        .leader_and_context(self.cache.now)
+                        .1
+                        .cluster
+                        .check(&unit, tried, &[])
+                        .is_ok()
                 }) {
                     place = found;
                     missing.consume(&member.role);

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use ullage_model::{Allocation, Change, Member, Place, Placement};
+use ullage_model::{Change, Member, Place, Placement};
 
 use super::*;
 use crate::reason::Reason;
@@ -24,7 +24,7 @@ fn entering(state: &str, now: Instant) -> UnitEvent<'static> {
             let placements = vec![Placement { uid: "p".into(), node: "a".into() }];
             let place = Place { placements, victims: vec!["v".into()], ..Place::default() };
             let (nomination, occupants) =
-                Nomination::new(&unit, &place, vec![Allocation::default()], &Cluster::default(), now);
+                Nomination::new(&unit, &place, vec![Default::default()], &Cluster::default(), now);
             UnitEvent::Nominated(nomination.into(), occupants)
         }
         _ => UnitEvent::Tick,

@@ -34,7 +34,7 @@ pub(super) struct Admission {
 }
 
 fn key(object: &Value) -> String {
-    format!("{}/{}", object["metadata"]["namespace"], object["metadata"]["name"])
+    format!("{}/{}/{}", object["kind"], object["metadata"]["namespace"], object["metadata"]["name"])
 }
 
 impl Admission {
@@ -59,7 +59,7 @@ impl Admission {
                     self.eager_provisioners.insert(name.to_string(), object["provisioner"].clone());
                 }
             }
-            Some("PersistentVolumeClaim") => _ = self.claims.insert(key(object)),
+            Some("PersistentVolumeClaim" | "ResourceClaim") => _ = self.claims.insert(key(object)),
             _ => {}
         }
     }

@@ -12,6 +12,7 @@ use ullage_model::{Cluster, Name};
 
 use super::{
     admission::{self, Admission},
+    claim_templates::{ClaimTemplates, GROUP_VERSION},
     exposure::Exposure,
     manifest::Object,
     report::Report,
@@ -23,6 +24,7 @@ use crate::output::counted;
 pub(super) struct SimulatedCluster {
     what_if: WhatIf,
     admission: Admission,
+    claim_templates: ClaimTemplates,
     scheduler_names: Vec<Name>,
     namespace: String,
     /// `NAMESPACE/NAME` of each pod that was made.
@@ -37,6 +39,7 @@ impl SimulatedCluster {
         Self {
             what_if: WhatIf::new(cluster, scheduler_names.clone()),
             admission: Admission::default(),
+            claim_templates: ClaimTemplates::default(),
             scheduler_names,
             namespace: namespace.into(),
             made: BTreeSet::new(),
@@ -66,6 +69,7 @@ impl SimulatedCluster {
     /// Adds an object from the API server. One that cannot be decoded is left out, as the cache leaves it out.
     pub(super) fn add_existing(&mut self, object: &Value) {
         self.admission.learn(object);
+        self.claim_templates.learn(object, &self.namespace);
         let _ = self.what_if.add(object);
     }
 
@@ -107,6 +111,13 @@ impl SimulatedCluster {
 
     /// Adds an object. Returns whether its kind affects scheduling.
     pub(super) fn add(&mut self, mut object: Object) -> Result<bool> {
+        if self.claim_templates.learn(&object.value, &self.namespace) {
+            return Ok(true);
+        }
+        let version = object.value["apiVersion"].as_str().unwrap_or_default();
+        if version.starts_with("resource.k8s.io/") && version != GROUP_VERSION {
+            return Err(object.error_at("/apiVersion", &format!("Ullage reads only {GROUP_VERSION}")));
+        }
         if !self.what_if.kinds().any(|kind| object.is(&kind.api_version, &kind.kind)) {
             if let Some(format) = object.queue_format() {
                 self.note(format!(
@@ -133,6 +144,10 @@ impl SimulatedCluster {
             self.admission
                 .admit(&mut object.value, &self.namespace)
                 .map_err(|(at, why)| object.error_at(at, &why))?;
+            // A ResourceClaim that exists keeps its devices, as it would if the file were applied.
+            if self.admission.has_claim(&object.value) {
+                return Ok(true);
+            }
         }
         if let Some(format) = object.queue_format()
             && let Some(metadata) = object.value["metadata"].as_object_mut()
@@ -194,6 +209,11 @@ impl SimulatedCluster {
             self.admission
                 .admit(&mut pod, &self.namespace)
                 .map_err(|(at, why)| workload.error_at(at, &why))?;
+            for claim in self.claim_templates.make_claims(&mut pod) {
+                self.what_if.add(&claim).map_err(|why| {
+                    workload.error_at("/spec/resourceClaims", &format!("its template's {why}"))
+                })?;
+            }
             let read: Pod = ullage_k8s::decode(&pod).map_err(|why| workload.error_at("", &why))?;
             if !self.made.insert(format!("{}/{}", read.namespace, read.name)) {
                 return Err(workload

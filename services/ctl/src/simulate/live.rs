@@ -6,12 +6,13 @@ use anyhow::{Context, Result, bail, ensure};
 use kube::{
     Api, Client,
     api::{ApiResource, DynamicObject, ListParams},
+    core::GroupVersionKind,
 };
 use serde_json::{Value, json};
 use ullage_k8s::{Kind, Pod, RequestError, queue::QueueFormat, within_deadline};
 use ullage_proto::cache::QueueStatus;
 
-use super::{SimulatedCluster, workload::Workload};
+use super::{SimulatedCluster, claim_templates, workload::Workload};
 
 const PAGE_LEN: u32 = 500;
 const STORAGE: [&str; 5] =
@@ -43,8 +44,9 @@ pub(super) async fn complete(
             !is_everything,
             "a change to a queue needs the cluster's pods and queues; give --kubeconfig too"
         );
-        simulated
-            .note("without --kubeconfig, classes, PodGroups and volumes come only from the files".into());
+        simulated.note(
+            "without --kubeconfig, classes, PodGroups, claims and volumes come only from the files".into(),
+        );
         for &format in QueueFormat::ALL {
             simulated.what_if().add_queues_from(queues, format);
         }
@@ -61,15 +63,24 @@ pub(super) async fn complete(
     // Members that exist count towards their group's minimum, and tie it to their domain.
     let is_member = |pod: Pod| pod.group.is_some_and(|group| groups.contains(&(&pod.namespace, &group)));
 
-    for resource in simulated.kinds() {
+    let claiming = pods.iter().filter(|pod| pod.devices.as_ref().is_some_and(|it| !it.claims.is_empty()));
+    let claiming = BTreeSet::from_iter(claiming.map(|pod| pod.namespace.as_str()));
+    let templates =
+        ApiResource::from_gvk(&GroupVersionKind::gvk("resource.k8s.io", "v1", claim_templates::KIND));
+    for resource in simulated.kinds().into_iter().chain([templates]) {
         let is_pod = resource == Pod::resource();
         let format = QueueFormat::ALL.iter().copied().find(|format| format.resource() == resource);
         let apis = match resource.kind.as_str() {
-            "Pod" | "PodGroup" | "PodDisruptionBudget" if is_everything => {
+            "Pod" | "PodGroup" | "PodDisruptionBudget" | "ResourceClaim" | claim_templates::KIND
+                if is_everything =>
+            {
                 vec![Api::all_with(client.clone(), &resource)]
             }
             "Pod" | "PodGroup" => {
                 namespaces.iter().map(|it| Api::namespaced_with(client.clone(), it, &resource)).collect()
+            }
+            "ResourceClaim" | claim_templates::KIND => {
+                claiming.iter().map(|it| Api::namespaced_with(client.clone(), it, &resource)).collect()
             }
             kind if kind == "PriorityClass"
                 || format.is_some() && (is_everything || !queues.is_empty())

@@ -17,6 +17,8 @@ use ullage_k8s::queue::QueueFormat;
 use ullage_mesh::clip;
 use ullage_model::{Quantity, QuantityError};
 
+use super::claim_templates;
+
 const MAX_BYTES: usize = 128 << 20;
 const MAX_DEPTH: usize = 64;
 const MAX_VALUES: usize = 10_000_000;
@@ -204,6 +206,10 @@ impl Object {
 
     /// Turns quantities that are bare numbers into strings, as the API server does, and refuses invalid ones.
     pub(super) fn normalize(&mut self) -> Result<()> {
+        // These have other shapes under the same keys, and their decoders take numbers.
+        if self.value["apiVersion"] == claim_templates::GROUP_VERSION {
+            return Ok(());
+        }
         // Kubernetes checks no custom resource's quantities, and the cache has its own rules for them.
         let is_strict = self.value["kind"] != "CustomNodeResource";
         normalize(&mut self.value, is_strict).map_err(|(at, why)| self.error_at(&at, &why))

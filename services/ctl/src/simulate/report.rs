@@ -11,6 +11,7 @@ use ullage_proto::cache::QueueStatus;
 
 use super::exposure::{self, Exposed};
 use crate::{
+    devices,
     output::{Table, counted, some_of},
     shortage::{Shortage, Victim, write_notes},
     standing::{InQueue, is_over_limit},
@@ -58,6 +59,7 @@ struct UnitResult {
 struct Placement {
     pod: String,
     node: Name,
+    devices: Vec<String>,
 }
 
 impl Report {
@@ -187,8 +189,10 @@ impl UnitResult {
                         cluster.apply(Change::Occupant(reservation));
                     }
                     let placed = place.placements.into_iter();
-                    let named = placed
-                        .filter_map(|it| Some(Placement { pod: names.get(&it.uid)?.clone(), node: it.node }));
+                    let named = placed.filter_map(|it| {
+                        let devices = devices::given_to(&it.uid, cluster);
+                        Some(Placement { pod: names.get(&it.uid)?.clone(), node: it.node, devices })
+                    });
                     result.placements.extend(named);
                 }
                 (Ok(place), _) => {
@@ -203,7 +207,8 @@ impl UnitResult {
                     let shortage = shortage.filter(|_| !is_over_limit(&unit, cluster));
                     result.message = wait.message;
                     what_if.explain_preemption(&mut result.message);
-                    result.shortage = shortage.map(|it| Shortage::new(&unit, it, &result.message));
+                    result.shortage =
+                        shortage.map(|it| Shortage::new(&unit, it, &result.message, what_if.cluster()));
                     break;
                 }
             }
@@ -232,10 +237,17 @@ impl fmt::Display for Report {
         if *placed > 0 {
             let rows = units.iter().flat_map(|unit| {
                 let queue = unit.queue.clone().unwrap_or_default();
-                unit.placements.iter().map(move |it| [it.pod.clone(), it.node.to_string(), queue.to_string()])
+                unit.placements.iter().map(move |it| {
+                    [it.pod.clone(), it.node.to_string(), queue.to_string(), it.devices.join(", ")]
+                })
             });
             let queue = if units.iter().any(|it| it.queue.is_some()) { "QUEUE" } else { "" };
-            write!(f, "\n{}", Table::new(["POD", "NODE", queue], rows))?;
+            let has_devices = units.iter().flat_map(|it| &it.placements).any(|it| !it.devices.is_empty());
+            write!(
+                f,
+                "\n{}",
+                Table::new(["POD", "NODE", queue, if has_devices { "DEVICES" } else { "" }], rows)
+            )?;
         }
         if units.iter().filter(|it| !it.victims.is_empty()).count() > MAX_SHOWN {
             Victim::write(f, "They", &Vec::from_iter(units.iter().flat_map(|it| it.victims.clone())))?;

@@ -27,7 +27,7 @@ function element(tag, className, ...children) {
 
 function fraction(resource, [taken, offered]) {
   if (resource.endsWith("memory")) return `${count(taken / 2 ** 30)} of ${count(offered / 2 ** 30)} GiB`;
-  const unit = resource === "cpu" || resource === "reclaimed cpu" ? 1000 : 1;
+  const unit = /^(reclaimed )?cpu$|\.deviceclass\.resource\.k8s\.io\/devices$/.test(resource) ? 1000 : 1;
   return `${count(taken / unit)} of ${count(offered / unit)}`;
 }
 

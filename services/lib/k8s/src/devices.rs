@@ -65,6 +65,7 @@ pub struct DeviceTaintRule {
 type Others = BTreeMap<Name, IgnoredAny>;
 
 fields! {
+    #[allow(missing_docs)]
     pub struct RawClass {
         selectors: Vec<RawSelector>,
         config: Vec<Value>,
@@ -80,6 +81,7 @@ fields! {
     pub(crate) struct RawCel {
         expression: String,
     }
+    #[allow(missing_docs)]
     pub struct RawRule {
         device_selector: Option<RawRuleSelector>,
         taint: slice::RawTaint,
@@ -156,13 +158,15 @@ fn first_of<'a>(all: impl IntoIterator<Item = &'a Others>) -> Option<Name> {
 
 /// A quantity in thousandths. One that is too large counts as the greatest.
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
-#[serde(try_from = "Name")]
+#[serde(try_from = "Value")]
 pub(crate) struct Thousandths(i64);
 
-impl TryFrom<Name> for Thousandths {
+impl TryFrom<Value> for Thousandths {
     type Error = String;
 
-    fn try_from(text: Name) -> Result<Self, String> {
+    fn try_from(value: Value) -> Result<Self, String> {
+        // The API server writes strings, and a manifest may have a number.
+        let text = value.as_str().map_or_else(|| value.to_string(), String::from);
         match text.parse::<Quantity>() {
             Ok(quantity) => Ok(Self(quantity.millis().try_into().unwrap_or(i64::MAX))),
             Err(ullage_model::QuantityError::TooLarge) => Ok(Self(i64::MAX)),

@@ -6,4 +6,4 @@ mod tests;
 mod wire;
 
 pub use mirror::{Mirror, MirrorError};
-pub use wire::{MAX_UNIT_BYTES, Malformed, Wire, propose_devices, proposed_devices};
+pub use wire::{MAX_UNIT_BYTES, Malformed, Wire, device_state, propose_devices, proposed_devices};

@@ -13,7 +13,7 @@ mod unit;
 use std::sync::Arc;
 
 pub use self::{
-    devices::{propose_devices, proposed_devices},
+    devices::{device_state, propose_devices, proposed_devices},
     unit::MAX_UNIT_BYTES,
 };
 

@@ -21,6 +21,7 @@ pub use self::{
         AllocatedClaim, AllocatedDevice, ClaimSpec, DEPARTED_USERS, DeviceClass, DeviceConstraint,
         DeviceRequest,
     },
+    classes::IMPLICIT_RESOURCE,
     holders::Holder,
     pod_claims::{ClaimAllocation, PodClaims},
     pools::Listed,
@@ -39,6 +40,11 @@ use crate::{
 
 /// Devices are counted in thousandths, so that shares count too.
 pub const WHOLE_DEVICE: i64 = 1000;
+
+/// An amount of a capacity or a counter, as it is written in a manifest.
+pub fn thousandths_as_quantity(amount: i64) -> String {
+    if amount % 1000 == 0 { Resources::quantity("", amount / 1000) } else { format!("{amount}m") }
+}
 
 /// Builds a value of a type that can gain fields, from its default and the fields that are given.
 #[macro_export]

@@ -44,7 +44,7 @@ pub fn is_device_class(resource: &str) -> bool {
 }
 
 /// Whether the model's amounts of `resource` are thousandths.
-pub(crate) fn is_in_thousandths(resource: &str) -> bool {
+pub fn is_in_thousandths(resource: &str) -> bool {
     resource == CPU || is_device_class(resource)
 }
 

@@ -8,7 +8,7 @@ use serde_json::Value;
 use ullage_mesh::clip;
 use ullage_model::{
     Name, QuantityError, Resources,
-    resources::{CPU, is_device},
+    resources::{CPU, is_device, is_in_thousandths},
 };
 
 use super::QueueFormat;
@@ -155,10 +155,10 @@ fn can_be_requested(name: &str) -> bool {
         || ["cpu", "memory", "pods", "ephemeral-storage", "numa"].contains(&name)
 }
 
-/// A part of a device is dropped, since rounding up would let pods pass a limit.
+/// A part of a device plugin's device is dropped, since rounding up would let pods pass a limit.
 fn amount(name: &str, quantity: &QuantityText) -> Result<i64, QuantityError> {
     match quantity.amount_of(CPU) {
-        Ok(millis) if is_device(name) => Ok(millis / 1000),
+        Ok(millis) if is_device(name) && !is_in_thousandths(name) => Ok(millis / 1000),
         _ => quantity.amount_of(name),
     }
 }

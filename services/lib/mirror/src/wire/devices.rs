@@ -4,7 +4,8 @@ use ullage_model::{
     Cluster, Name, Occupant,
     devices::{
         AllocatedClaim, AllocatedDevice, Attribute, Capacity, ClaimAllocation, ClaimSpec, CounterSet, Device,
-        DeviceChange, DeviceClass, DeviceConstraint, DeviceRequest, DeviceSelector, Proposal, Scalar, Slice,
+        DeviceChange, DeviceClass, DeviceConstraint, DeviceRequest, DeviceSelector, Holder, Listed, Proposal,
+        Scalar, Slice,
     },
     with_fields,
 };
@@ -189,4 +190,32 @@ pub fn proposed_devices(place: &pb::Place) -> Vec<Vec<Proposal>> {
         claim.devices.iter().map(|it| (Name::from(&it.request), Name::from(&it.device))).collect()
     };
     place.placements.iter().map(|placement| placement.claims.iter().map(of_claim).collect()).collect()
+}
+
+/// A device with its classes and holders, for people.
+pub fn device_state(listed: &Listed, cluster: &Cluster) -> pb::DeviceState {
+    const MAX_PODS: usize = 8;
+    let (device, devices) = (listed.device(), cluster.devices());
+    let holder = |it: &Holder| {
+        let pods = it
+            .users()
+            .iter()
+            .filter_map(|uid| cluster.occupant(uid)?.pod_info())
+            .filter(|pod| !pod.name.is_empty());
+        pb::DeviceHolder {
+            claim: if devices.claim(it.claim()).is_some() { it.claim().to_wire() } else { String::new() },
+            pods: pods.take(MAX_PODS).map(|pod| format!("{}/{}", pod.namespace, pod.name)).collect(),
+            result: Some(it.result().to_wire()),
+        }
+    };
+    pb::DeviceState {
+        device: Some(pb::Device { attributes: Vec::new(), ..device.to_wire() }),
+        classes: devices
+            .classes()
+            .filter(|(_, it)| it.matches(device))
+            .map(|(name, _)| name.to_wire())
+            .collect(),
+        problem: listed.problem().unwrap_or_default(),
+        holders: devices.holders(&device.id).iter().map(holder).collect(),
+    }
 }

@@ -6,6 +6,8 @@
 mod candidates;
 mod search;
 mod supply;
+#[cfg(test)]
+mod tests;
 
 use self::{candidates::Alternative, search::Search, supply::Supply};
 use super::{AllocatedDevice, ClaimSpec, Devices, Shortfall};

@@ -12,7 +12,7 @@ use super::{Capacity, ClaimSpec, Device, DeviceClass, DeviceRequest, Listed, WHO
 use crate::{Name, Resources, resources::device_class_resource};
 
 /// Followed by a class's name: the extended resource that every class serves.
-const IMPLICIT_RESOURCE: &str = "deviceclass.resource.kubernetes.io/";
+pub const IMPLICIT_RESOURCE: &str = "deviceclass.resource.kubernetes.io/";
 
 /// A [`Shape`] that outlives its device.
 type ShapeKey = (Name, Vec<Capacity>, bool);

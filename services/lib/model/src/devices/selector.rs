@@ -20,10 +20,7 @@ use std::{
 
 use cel::{
     Context, ExecutionError, IdedExpr, Value,
-    common::{
-        ast::{EntryExpr, Expr},
-        types::CelBool,
-    },
+    common::ast::{EntryExpr, Expr},
 };
 
 use super::Device;
@@ -133,11 +130,10 @@ impl Program {
         let mut context = Context::with_env(functions::environment()?);
         context.set_interrupt(&is_too_costly);
         context.add_variable_as_val("device", values::of_device(device));
-        match Value::resolve_val(&self.root, &context) {
-            Ok(value) => match value.downcast_ref::<CelBool>() {
-                Some(matches) => Ok(*matches.inner()),
-                None => Err(format!("its result is {}, and not bool", value.get_type().name()).into()),
-            },
+        // Unlike `resolve_val`, `resolve` obeys the interrupt.
+        match Value::resolve(&self.root, &context) {
+            Ok(Value::Bool(matches)) => Ok(matches),
+            Ok(value) => Err(format!("its result is {}, and not bool", value.type_of()).into()),
             Err(ExecutionError::Interrupted) => {
                 Err(format!("it is too costly: its loops run more than {MAX_COST} operations").into())
             }

@@ -8,6 +8,7 @@ use crate::{
     Name, Resources,
     devices::{
         Cause, DeviceClass, DeviceConstraint, DeviceRequest, DeviceSelector, Devices, Listed, Shortfall,
+        WHOLE_DEVICE,
     },
 };
 
@@ -145,8 +146,10 @@ impl<'a> Alternative<'a> {
         }
         candidates.sort_by_cached_key(|candidate| {
             let device = offered(candidate).device();
-            let cost_of = |it| cost(&request.class, devices.free_of(device), device.thousandths(Some(it)));
-            (!device.binding_conditions.is_empty(), candidate.consumed.as_ref().map(cost_of))
+            let taken = device.thousandths(candidate.consumed.as_ref());
+            let cost = device.is_shareable.then(|| cost(&request.class, devices.free_of(device), taken));
+            // A part of a device goes before a whole one, and a whole one that could be shared goes last.
+            (!device.binding_conditions.is_empty(), taken == WHOLE_DEVICE, cost)
         });
         Ok(Self { request, count, candidates, takes_all })
     }
