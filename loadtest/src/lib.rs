@@ -29,6 +29,7 @@ pub mod proxy;
 mod queues;
 mod report;
 mod reports;
+mod rounds;
 mod run;
 mod scheduler;
 mod service;

@@ -3,22 +3,20 @@
 mod take_back;
 mod tree;
 
-use std::time::Duration;
-
 use anyhow::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 use ullage_k8s::queue::QUEUE_LABEL;
-use ullage_sandbox::try_eprintln;
 
 pub use self::{
     take_back::{TakeBackOptions, take_back},
     tree::{QueueTreeOptions, queue_tree},
 };
 use crate::{
-    Finding, Outcome, audit, run,
+    Finding, audit,
+    rounds::Rounds,
     test_cluster::{CONCURRENCY, TestCluster},
     trace::{self, Size},
     workload::{self, Entry, Grouping},
@@ -26,45 +24,6 @@ use crate::{
 
 const QUEUES: &str = "/apis/ullage.dev/v1alpha1/queues";
 const CHARGED_QUEUE: &str = "ullage.dev/charged-queue";
-
-/// How often each side of a comparison runs, and for how long.
-#[derive(Clone, Copy, Debug, clap::Args)]
-struct Rounds {
-    /// Run each side this many times, up to 25, taking turns, and report its median run by pods/s
-    #[arg(long, value_name = "COUNT", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=25))]
-    rounds: u8,
-    /// How long each side has to bind every pod
-    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = humantime::parse_duration)]
-    deadline: Duration,
-}
-
-impl Rounds {
-    /// Gives `measure` the index of one of `names` and a fresh control plane for each run. Returns each side's median.
-    async fn take_turns(
-        self,
-        names: &[String],
-        measure: impl AsyncFn(usize, &TestCluster) -> Result<Outcome>,
-    ) -> Result<Vec<Outcome>> {
-        let mut runs = vec![Vec::<Outcome>::new(); names.len()];
-        for side in run::order(self.rounds.into(), names.len()) {
-            if runs[side].iter().any(|earlier| earlier.score.is_none()) {
-                continue;
-            }
-            let test_cluster = TestCluster::open(None).await?;
-            if let Some(sandbox) = &test_cluster.sandbox {
-                sandbox.install_crds(&ullage_k8s::crds()?).await?;
-            }
-            let scheduler = names[side].clone();
-            let outcome = match measure(side, &test_cluster).await {
-                Ok(outcome) => Outcome { scheduler, ..outcome },
-                Err(error) => Outcome::unfinished(scheduler, &error),
-            };
-            try_eprintln!("{}: {}", outcome.scheduler, outcome.brief());
-            runs[side].push(outcome);
-        }
-        Ok(runs.into_iter().filter_map(Outcome::median).collect())
-    }
-}
 
 fn nodes(count: usize, size: Size) -> Vec<workload::Node> {
     let row = |index| trace::Node { name: format!("n{index}"), size, model: None };
