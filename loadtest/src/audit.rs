@@ -93,6 +93,12 @@ pub enum Finding {
         "{waiting} pods waited for their guarantee, {bound} of them were bound, and {evicted} were evicted"
     )]
     NotTakenBack { waiting: usize, bound: usize, evicted: usize },
+    #[error("pod {pod} is bound to {node}, but its claim {fault}")]
+    ClaimUnusable { pod: String, node: String, fault: String },
+    #[error("claim {claim} is allocated, but its pod is not bound")]
+    ClaimLeaked { claim: String },
+    #[error("device {device} is allocated to both {first} and {second}")]
+    DeviceGivenTwice { device: String, first: String, second: String },
 }
 
 impl Audit {

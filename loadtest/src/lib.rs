@@ -2,7 +2,7 @@
 //!
 //! [`run`] gives a [`Workload`] to each [`SchedulerUnderTest`]. Every run ends with an audit of the API server's
 //! objects, and one that fails it has no [`Score`]. [`busy()`] compares schedulers on a full cluster that keeps
-//! changing. [`take_back`] and [`queue_tree`] time queues.
+//! changing. [`take_back`] and [`queue_tree`] time queues, and [`devices()`] pods with resource claims.
 //!
 //! [`time_calls`] loads each service alone. [`time_reports`] and [`time_many_reporters`] time reporters, with the
 //! plugins in [`plugin`]. [`chaos`] and [`churn`] stress the cache, the first through a [`proxy`] that injects faults.
@@ -17,6 +17,7 @@ mod churn;
 pub mod colocate;
 mod conform;
 mod deprecated;
+mod devices;
 mod error;
 mod footprint;
 mod generator;
@@ -48,6 +49,7 @@ pub use churn::{Churn, churn};
 pub use conform::{ConformOptions, Conformance, conform};
 #[allow(deprecated)]
 pub use deprecated::*;
+pub use devices::{DeviceOptions, DeviceReport, Goal, devices};
 pub use error::Error;
 pub use footprint::{Footprint, footprint};
 pub use launcher::Launcher;

@@ -16,9 +16,9 @@ use std::{
 use anyhow::{Context, Result};
 use clap::{Args, Parser, Subcommand};
 use loadtest::{
-    BusyOptions, CallOptions, ChaosOptions, ConformOptions, JobOptions, Launcher, ManyReportersOptions,
-    QueueTreeOptions, SeedOptions, SimulatedBusyOptions, SimulatedScalingOptions, TakeBackOptions,
-    TeamOptions,
+    BusyOptions, CallOptions, ChaosOptions, ConformOptions, DeviceOptions, JobOptions, Launcher,
+    ManyReportersOptions, QueueTreeOptions, SeedOptions, SimulatedBusyOptions, SimulatedScalingOptions,
+    TakeBackOptions, TeamOptions,
     colocate::{self, ColocateOptions, Colocation},
 };
 use serde::Serialize;
@@ -63,6 +63,15 @@ enum Command {
     QueueTree {
         #[command(flatten)]
         options: QueueTreeOptions,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Time a backlog of pods with a GPU claim each, against kube-scheduler and a client that only makes the writes
+    ///
+    /// The exit status is not zero if an audit fails.
+    Devices {
+        #[command(flatten)]
+        options: DeviceOptions,
         #[command(flatten)]
         common: Common,
     },
@@ -177,6 +186,10 @@ fn main() -> ExitCode {
             .run(async |launcher| loadtest::take_back(launcher, &options).await, loadtest::Report::passed),
         Command::QueueTree { options, common } => common
             .run(async |launcher| loadtest::queue_tree(launcher, &options).await, loadtest::Report::passed),
+        Command::Devices { options, common } => common.run(
+            async |launcher| loadtest::devices(launcher, &options).await,
+            loadtest::DeviceReport::passed,
+        ),
         Command::Simulate { what, json } => what.run(&Common { ullage: None, json }),
         Command::Calls { options, common } => {
             common.run(async |launcher| loadtest::time_calls(launcher, options).await, |_| true)

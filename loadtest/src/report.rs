@@ -156,6 +156,16 @@ impl Outcome {
         Self::new(scheduler, Audit { findings, ..Audit::default() }, Score::default())
     }
 
+    /// Its pods/s over the other's.
+    pub(crate) fn speed_over(&self, other: &Self) -> Option<f64> {
+        FIGURES[0].ratio(self, other)
+    }
+
+    /// Its CPU per pod over the other's.
+    pub(crate) fn cpu_over(&self, other: &Self) -> Option<f64> {
+        FIGURES[3].ratio(self, other)
+    }
+
     /// One run's main figures, on one line.
     pub(crate) fn brief(&self) -> String {
         let Some(score) = &self.score else {

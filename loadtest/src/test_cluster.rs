@@ -76,6 +76,11 @@ impl TestCluster {
         self.send_as("application/strategic-merge-patch+json", "PATCH", path, patch).await.map(drop)
     }
 
+    /// A JSON merge patch. Returns the object as it then is.
+    pub(crate) async fn merge_patch(&self, path: &str, patch: &Value) -> Result<String> {
+        self.send_as("application/merge-patch+json", "PATCH", path, patch).await
+    }
+
     /// The version from which a watch of the collection sees every later change.
     pub(crate) async fn version_of(&self, path: &str) -> Result<String> {
         let list: Value =
