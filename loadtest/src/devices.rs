@@ -8,7 +8,10 @@ mod goals;
 mod objects;
 mod writes;
 
-use std::time::{Duration, Instant};
+use std::{
+    cell::Cell,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -19,7 +22,7 @@ use ullage_sandbox::try_eprintln;
 pub use self::goals::{DeviceReport, Goal};
 use self::{objects::Layout, writes::Created};
 use crate::{
-    Finding, Launcher, Outcome, Report, SchedulerUnderTest, Score, Scoring, Setup,
+    Audit, Finding, Launcher, Outcome, Report, SchedulerUnderTest, Score, Scoring, Setup,
     meter::ApiCounts,
     observer::{self, DecisionLog},
     rounds::Rounds,
@@ -76,13 +79,17 @@ pub async fn devices(launcher: &Launcher, options: &DeviceOptions) -> Result<Dev
         Side::KubeScheduler => SchedulerUnderTest::KubeScheduler(Scoring::Default),
     }));
     let names = Vec::from_iter(schedulers.iter().map(SchedulerUnderTest::name));
+    let given_twice = Cell::new(0);
     let run_side = async |side: usize, test_cluster: &TestCluster| {
         try_eprintln!("{}: creating {} nodes, their slices and the backlog", names[side], options.nodes);
         let backlog = writes::create(test_cluster, &layout, schedulers[side].scheduler_name()).await?;
-        measure(test_cluster, &schedulers[side], &layout, &backlog, options.rounds.deadline).await
+        let (mut audit, score) =
+            measure(test_cluster, &schedulers[side], &layout, &backlog, options.rounds.deadline).await?;
+        given_twice.set(given_twice.get() + audit::excuse_known_race(&schedulers[side], &mut audit));
+        Ok(Outcome::new(names[side].clone(), audit, score))
     };
     let outcomes = options.rounds.take_turns(&names, run_side).await?;
-    Ok(DeviceReport::new(Report::new(layout.summary(), outcomes, Vec::new())))
+    Ok(DeviceReport::new(Report::new(layout.summary(), outcomes, Vec::new()), given_twice.get()))
 }
 
 async fn measure(
@@ -91,7 +98,7 @@ async fn measure(
     layout: &Layout,
     backlog: &[Created],
     deadline: Duration,
-) -> Result<Outcome> {
+) -> Result<(Audit, Score)> {
     // The ceiling marks no pod, so those for which it has no GPU are not waited for.
     let is_ceiling = matches!(scheduler, SchedulerUnderTest::Ceiling);
     let awaited = if is_ceiling { backlog.len().min(layout.free.len()) } else { backlog.len() };
@@ -131,5 +138,5 @@ async fn measure(
     if log.decided() < awaited {
         audit.findings.insert(0, Finding::Undecided { pods: awaited - log.decided() });
     }
-    Ok(Outcome::new(scheduler.name(), audit, Score { speed: log.speed(started), cost }))
+    Ok((audit, Score { speed: log.speed(started), cost }))
 }

@@ -21,6 +21,7 @@ mod devices;
 mod error;
 mod footprint;
 mod generator;
+mod json;
 mod launcher;
 mod many_reporters;
 mod meter;

@@ -13,8 +13,9 @@ use serde_json::{Value, json};
 
 use super::{API, CLAIMS, FINALIZER};
 use crate::{
-    Audit, Error, Finding,
+    Audit, Error, Finding, SchedulerUnderTest,
     audit::list,
+    json::{items, text},
     test_cluster::{NODES, TestCluster},
 };
 
@@ -28,14 +29,6 @@ pub(super) struct Objects {
 struct Device<'a> {
     node: &'a str,
     is_match: bool,
-}
-
-fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
-}
-
-fn items(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
 }
 
 /// The devices that a claim has, each as `driver/pool/device`.
@@ -116,6 +109,14 @@ impl Objects {
         }
         devices
     }
+}
+
+/// kube-scheduler 1.34.3 sometimes gives a device twice in a burst, which would leave it no score to compare with. This
+/// takes those findings out of its audit, and of no other scheduler's, and returns how many there were.
+pub(super) fn excuse_known_race(scheduler: &SchedulerUnderTest, audit: &mut Audit) -> usize {
+    let is_kube_scheduler = matches!(scheduler, SchedulerUnderTest::KubeScheduler(_));
+    let is_excused = |it: &mut Finding| is_kube_scheduler && matches!(it, Finding::DeviceGivenTwice { .. });
+    audit.findings.extract_if(.., is_excused).count()
 }
 
 /// The first thing that is wrong with a bound pod's claim.

@@ -8,12 +8,15 @@ use crate::{Outcome, Report, SchedulerUnderTest, table::Table};
 
 /// How each scheduler did on the backlog of claims.
 #[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
 pub struct DeviceReport {
     /// Each scheduler's figures and audit.
     #[serde(flatten)]
     pub report: Report,
     /// Those for which both schedulers have a score.
     pub goals: Vec<Goal>,
+    /// How often kube-scheduler allocated a device that was in use, in all its runs. That alone does not fail its audit.
+    pub given_twice_by_kube_scheduler: usize,
 }
 
 /// One of Ullage's figures over another scheduler's, and what that should be.
@@ -31,8 +34,8 @@ pub struct Goal {
 }
 
 impl DeviceReport {
-    pub(super) fn new(report: Report) -> Self {
-        Self { goals: goals(&report.outcomes), report }
+    pub(super) fn new(report: Report, given_twice_by_kube_scheduler: usize) -> Self {
+        Self { goals: goals(&report.outcomes), report, given_twice_by_kube_scheduler }
     }
 
     /// Whether every scheduler passed its audit. A missed goal is not a failure, since it depends on the machine.
@@ -60,7 +63,13 @@ fn goals(outcomes: &[Outcome]) -> Vec<Goal> {
 
 impl fmt::Display for DeviceReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{}", self.report)?;
+        write!(f, "{}", self.report)?;
+        if let count @ 1.. = self.given_twice_by_kube_scheduler {
+            writeln!(
+                f,
+                "kube-scheduler made {count} allocations of a device that was in use, which its audit excuses."
+            )?;
+        }
         if self.goals.is_empty() {
             return Ok(());
         }
@@ -69,7 +78,7 @@ impl fmt::Display for DeviceReport {
             let result = if *is_met { "met" } else { "MISSED" };
             table.push([name.clone(), format!("{ratio:.3}"), format!("{goal:.2}"), result.into()]);
         }
-        table.fmt(f)
+        write!(f, "\n{table}")
     }
 }
 

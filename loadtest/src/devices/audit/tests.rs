@@ -77,3 +77,13 @@ fn each_wrong_result_is_found() {
         assert!(findings.iter().any(|finding| finding.contains(want)), "{want}: {findings:?}");
     }
 }
+
+#[test]
+fn only_kube_scheduler_is_excused_and_only_for_a_device_given_twice() {
+    let mut objects = right_result();
+    results(&mut objects)[0]["device"] = "gpu-1".into();
+    let mut audit = objects.audit(9).unwrap();
+    assert_eq!(excuse_known_race(&SchedulerUnderTest::Ceiling, &mut audit), 0);
+    assert_eq!(excuse_known_race(&SchedulerUnderTest::KubeScheduler(crate::Scoring::Default), &mut audit), 1);
+    assert_eq!(audit.findings, [Finding::WouldFit { pod: "p8".into(), node: "n0".into() }]);
+}
