@@ -3,6 +3,7 @@
 //! Each random pod is created twice, once for each scheduler, in a cluster that does not change. Neither scheduler
 //! binds anything. Ullage's cache is the real one, and [`filter_results`] has its engine try each node in turn.
 
+mod devices;
 mod filter_results;
 pub(crate) mod objects;
 mod pods;
@@ -19,7 +20,8 @@ use tokio::time::{sleep, timeout};
 use ullage_model::FilterFailure;
 use ullage_sandbox::{Sandbox, try_eprintln};
 
-use self::filter_results::SharedResults;
+pub use self::devices::{DeviceConformance, FeatureCounts, conform_devices};
+use self::filter_results::{FilterResults, SCHEDULERS, SharedResults};
 use crate::{
     Launcher,
     service::{Service, address},
@@ -84,34 +86,12 @@ async fn compare(launcher: &Launcher, rng: &mut Rng, count: u64, result: &mut Co
     for pod in &mut pods {
         pods::keep_one_sized_claim(pod, &claims);
     }
-    for (index, pod) in pods.iter().enumerate() {
-        for scheduler in ["default-scheduler", "ullage"] {
-            let mut twin = pod.clone();
-            twin["metadata"]["name"] = format!("{scheduler}-{index}").into();
-            twin["spec"]["schedulerName"] = scheduler.into();
-            objects::create(&client, "v1", "Pod", twin).await?;
-        }
-    }
-
-    let results = SharedResults::default();
-    let cache = address(&sandbox, "cache");
-    let (extender, _server) = filter_results::serve_extender(results.clone()).await?;
-    let extenders = json!([{"urlPrefix": extender, "filterVerb": "filter", "nodeCacheCapable": true}]);
-    let _theirs = sandbox.start_kube_scheduler(&[("extenders", extenders)]).await?;
-    let _ours = Service::start(&sandbox, launcher, "cache", &["cache", "--listen", &cache])?;
-    tokio::select! {
-        error = filter_results::work_for(&cache, &results) => return Err(error),
-        decided = timeout(TIMEOUT, all_decided(&sandbox)) => decided.context("some pods were never decided")??,
-    }
-
-    let results = results.take();
+    let results = filter(&sandbox, launcher, &pods).await?;
     for why in results.reasons.values().flatten() {
         *result.rules.entry(why.clone()).or_default() += 1;
     }
     for (index, pod) in pods.iter().enumerate() {
-        let [theirs, ours] = ["default-scheduler", "ullage"].map(|scheduler| {
-            results.allowed.get(&format!("{scheduler}-{index}")).cloned().unwrap_or_default()
-        });
+        let [theirs, ours] = results.allowed_for(index);
         result.pods += 1;
         result.discerning += u64::from((1..objects::NODES).contains(&theirs.len()));
         if theirs != ours {
@@ -122,6 +102,33 @@ async fn compare(launcher: &Launcher, rng: &mut Rng, count: u64, result: &mut Co
         }
     }
     Ok(())
+}
+
+/// Creates each pod for both schedulers, and has them filter the nodes for it.
+async fn filter(sandbox: &Sandbox, launcher: &Launcher, pods: &[Value]) -> Result<FilterResults> {
+    let results = SharedResults::default();
+    let (extender, _server) = filter_results::serve_extender(results.clone()).await?;
+    let extenders = json!([{"urlPrefix": extender, "filterVerb": "filter", "nodeCacheCapable": true}]);
+    // It starts first, so that it has indexed the cluster by the time it sees a pod.
+    let mut theirs = sandbox.start_kube_scheduler(&[("extenders", extenders)]).await?;
+    let client = sandbox.client();
+    for (index, pod) in pods.iter().enumerate() {
+        for scheduler in SCHEDULERS {
+            let mut twin = pod.clone();
+            twin["metadata"]["name"] = format!("{scheduler}-{index}").into();
+            twin["spec"]["schedulerName"] = scheduler.into();
+            objects::create(&client, "v1", "Pod", twin).await?;
+        }
+    }
+
+    let cache = address(sandbox, "cache");
+    let _ours = Service::start(sandbox, launcher, "cache", &["cache", "--listen", &cache])?;
+    tokio::select! {
+        error = filter_results::work_for(&cache, &results) => return Err(error),
+        status = theirs.exited() => bail!("kube-scheduler stopped ({status}). Its log ends:\n{}", theirs.log_tail()),
+        decided = timeout(TIMEOUT, all_decided(sandbox)) => decided.context("some pods were never decided")??,
+    }
+    Ok(results.take())
 }
 
 /// Waits until every pod has a condition. Each scheduler's filter results are recorded before it sets one.

@@ -6,8 +6,9 @@
 //!
 //! [`time_calls`] loads each service alone. [`time_reports`] and [`time_many_reporters`] time reporters, with the
 //! plugins in [`plugin`]. [`chaos`] and [`churn`] stress the cache, the first through a [`proxy`] that injects faults.
-//! [`conform`] compares the nodes that Ullage and kube-scheduler allow for a pod. [`colocate`] and [`footprint`] need a
-//! real kubelet. [`simulate_seeds`] and the other `simulate_` functions need no control plane.
+//! [`conform`] compares the nodes that Ullage and kube-scheduler allow for a pod, and [`conform_devices`] for one with
+//! resource claims. [`colocate`] and [`footprint`] need a real kubelet. [`simulate_seeds`] and the other `simulate_`
+//! functions need no control plane.
 
 mod audit;
 mod busy;
@@ -47,7 +48,7 @@ pub use busy::{BusyOptions, BusyReport, busy};
 pub use calls::{CallOptions, CallRates, time_calls};
 pub use chaos::{Chaos, ChaosOptions, chaos};
 pub use churn::{Churn, churn};
-pub use conform::{ConformOptions, Conformance, conform};
+pub use conform::{ConformOptions, Conformance, DeviceConformance, FeatureCounts, conform, conform_devices};
 #[allow(deprecated)]
 pub use deprecated::*;
 pub use devices::{DeviceOptions, DeviceReport, Goal, devices};

@@ -120,6 +120,9 @@ enum Command {
     Conform {
         #[command(flatten)]
         options: ConformOptions,
+        /// Compare pods with resource claims, on clusters of devices. Each feature must also let a node pass
+        #[arg(long)]
+        devices: bool,
         #[command(flatten)]
         common: Common,
     },
@@ -206,7 +209,11 @@ fn main() -> ExitCode {
             async |launcher| loadtest::chaos(launcher, &options).await,
             |run| run.audit.passed() && run.failed_over_in_time(),
         ),
-        Command::Conform { options, common } => common
+        Command::Conform { options, devices: true, common } => common.run(
+            async |launcher| loadtest::conform_devices(launcher, &options).await,
+            loadtest::DeviceConformance::passed,
+        ),
+        Command::Conform { options, devices: false, common } => common
             .run(async |launcher| loadtest::conform(launcher, &options).await, loadtest::Conformance::passed),
         Command::Churn { duration, common } => {
             common.run(async |launcher| loadtest::churn(launcher, duration).await, loadtest::Churn::is_flat)

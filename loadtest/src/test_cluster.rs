@@ -46,8 +46,7 @@ impl TestCluster {
     /// Without a target, a fresh control plane. Nothing is written to a target yet.
     pub(crate) async fn open(target: Option<&Target>) -> Result<Self> {
         let Some(Target { kubeconfig, context }) = target else {
-            let sandbox = Sandbox::start(Default::default()).await?;
-            return Ok(Self { client: sandbox.client(), scope: Scope::default(), sandbox: Some(sandbox) });
+            return Self::with_gates(&[]).await;
         };
         let options = KubeConfigOptions { context: Some(context.clone()), ..Default::default() };
         let config =
@@ -56,6 +55,12 @@ impl TestCluster {
             config.await.with_context(|| format!("cannot use the context {context:?} of {kubeconfig:?}"))?;
         let scope = Scope(Some(format!("loadtest-{:08x}", fastrand::u32(..))));
         Ok(Self { client: config.try_into()?, scope, sandbox: None })
+    }
+
+    /// A fresh control plane, with these feature gates on.
+    pub(crate) async fn with_gates(gates: &[&str]) -> Result<Self> {
+        let sandbox = Sandbox::start_with_gates(Default::default(), gates).await?;
+        Ok(Self { client: sandbox.client(), scope: Scope::default(), sandbox: Some(sandbox) })
     }
 
     pub(crate) fn pods_url(&self) -> String {

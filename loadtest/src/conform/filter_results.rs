@@ -22,12 +22,25 @@ use ullage_proto::cache::{
     work_response::Greeting,
 };
 
+/// Each pod's name is one of these, and its index.
+pub(super) const SCHEDULERS: [&str; 2] = ["default-scheduler", "ullage"];
+
 /// The results so far, by the pod's name.
 #[derive(Default)]
 pub(super) struct FilterResults {
-    pub(super) allowed: BTreeMap<String, BTreeSet<String>>,
+    allowed: BTreeMap<String, BTreeSet<String>>,
     /// Ullage's reason for each node that it rules out.
     pub(super) reasons: BTreeMap<String, Vec<String>>,
+    /// Ullage's whole message, by pod and node.
+    pub(super) messages: BTreeMap<(String, String), String>,
+}
+
+impl FilterResults {
+    /// The nodes that kube-scheduler allows the pod with this index, and those that Ullage does.
+    pub(super) fn allowed_for(&self, index: usize) -> [BTreeSet<String>; 2] {
+        SCHEDULERS
+            .map(|scheduler| self.allowed.get(&format!("{scheduler}-{index}")).cloned().unwrap_or_default())
+    }
 }
 
 #[derive(Clone, Default)]
@@ -122,7 +135,8 @@ fn try_each_node(unit: &Unit, engine: &mut Engine, mirror: &mut Mirror, results:
         match mirror.assume(0, unit, |cluster| engine.place(unit, vec![advice], cluster)) {
             Ok(_) => _ = allowed.insert(node.into()),
             Err(wait) => {
-                reasons.extend(wait.message.split(" 1 ").skip(1).map(|why| why.trim_end_matches(',').into()))
+                reasons.extend(wait.message.split(" 1 ").skip(1).map(|why| why.trim_end_matches(',').into()));
+                results.lock().messages.insert((unit.name.to_string(), node.into()), wait.message);
             }
         }
         mirror.forget(0);
