@@ -2,12 +2,13 @@
 //!
 //! [`run`] gives a [`Workload`] to each [`SchedulerUnderTest`]. Every run ends with an audit of the API server's
 //! objects, and one that fails it has no [`Score`]. [`busy()`] compares schedulers on a full cluster that keeps
-//! changing. [`take_back`] and [`queue_tree`] time queues.
+//! changing. [`take_back`] and [`queue_tree`] time queues, and [`devices()`] pods with resource claims.
 //!
 //! [`time_calls`] loads each service alone. [`time_reports`] and [`time_many_reporters`] time reporters, with the
 //! plugins in [`plugin`]. [`chaos`] and [`churn`] stress the cache, the first through a [`proxy`] that injects faults.
-//! [`conform`] compares the nodes that Ullage and kube-scheduler allow for a pod. [`colocate`] and [`footprint`] need a
-//! real kubelet. [`simulate_seeds`] and the other `simulate_` functions need no control plane.
+//! [`conform`] compares the nodes that Ullage and kube-scheduler allow for a pod, and [`conform_devices`] for one with
+//! resource claims. [`colocate`] and [`footprint`] need a real kubelet. [`simulate_seeds`] and the other `simulate_`
+//! functions need no control plane.
 
 mod audit;
 mod busy;
@@ -17,9 +18,11 @@ mod churn;
 pub mod colocate;
 mod conform;
 mod deprecated;
+mod devices;
 mod error;
 mod footprint;
 mod generator;
+mod json;
 mod launcher;
 mod many_reporters;
 mod meter;
@@ -29,6 +32,7 @@ pub mod proxy;
 mod queues;
 mod report;
 mod reports;
+mod rounds;
 mod run;
 mod scheduler;
 mod service;
@@ -44,9 +48,10 @@ pub use busy::{BusyOptions, BusyReport, busy};
 pub use calls::{CallOptions, CallRates, time_calls};
 pub use chaos::{Chaos, ChaosOptions, chaos};
 pub use churn::{Churn, churn};
-pub use conform::{ConformOptions, Conformance, conform};
+pub use conform::{ConformOptions, Conformance, DeviceConformance, FeatureCounts, conform, conform_devices};
 #[allow(deprecated)]
 pub use deprecated::*;
+pub use devices::{DeviceOptions, DeviceReport, Goal, devices};
 pub use error::Error;
 pub use footprint::{Footprint, footprint};
 pub use launcher::Launcher;

@@ -16,9 +16,9 @@ use std::{
 use anyhow::{Context, Result};
 use clap::{Args, Parser, Subcommand};
 use loadtest::{
-    BusyOptions, CallOptions, ChaosOptions, ConformOptions, JobOptions, Launcher, ManyReportersOptions,
-    QueueTreeOptions, SeedOptions, SimulatedBusyOptions, SimulatedScalingOptions, TakeBackOptions,
-    TeamOptions,
+    BusyOptions, CallOptions, ChaosOptions, ConformOptions, DeviceOptions, JobOptions, Launcher,
+    ManyReportersOptions, QueueTreeOptions, SeedOptions, SimulatedBusyOptions, SimulatedScalingOptions,
+    TakeBackOptions, TeamOptions,
     colocate::{self, ColocateOptions, Colocation},
 };
 use serde::Serialize;
@@ -63,6 +63,15 @@ enum Command {
     QueueTree {
         #[command(flatten)]
         options: QueueTreeOptions,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Time a backlog of pods with a GPU claim each, against kube-scheduler and a client that only makes the writes
+    ///
+    /// The exit status is not zero if an audit fails.
+    Devices {
+        #[command(flatten)]
+        options: DeviceOptions,
         #[command(flatten)]
         common: Common,
     },
@@ -111,6 +120,9 @@ enum Command {
     Conform {
         #[command(flatten)]
         options: ConformOptions,
+        /// Compare pods with resource claims, on clusters of devices. Each feature must also let a node pass
+        #[arg(long)]
+        devices: bool,
         #[command(flatten)]
         common: Common,
     },
@@ -179,6 +191,10 @@ fn main() -> ExitCode {
             .run(async |launcher| loadtest::take_back(launcher, &options).await, loadtest::Report::passed),
         Command::QueueTree { options, common } => common
             .run(async |launcher| loadtest::queue_tree(launcher, &options).await, loadtest::Report::passed),
+        Command::Devices { options, common } => common.run(
+            async |launcher| loadtest::devices(launcher, &options).await,
+            loadtest::DeviceReport::passed,
+        ),
         Command::Simulate { what, json } => what.run(&Common { ullage: None, json }),
         Command::Calls { options, common } => {
             common.run(async |launcher| loadtest::time_calls(launcher, options).await, |_| true)
@@ -195,7 +211,11 @@ fn main() -> ExitCode {
             async |launcher| loadtest::chaos(launcher, &options).await,
             |run| run.audit.passed() && run.failed_over_in_time(),
         ),
-        Command::Conform { options, common } => common
+        Command::Conform { options, devices: true, common } => common.run(
+            async |launcher| loadtest::conform_devices(launcher, &options).await,
+            loadtest::DeviceConformance::passed,
+        ),
+        Command::Conform { options, devices: false, common } => common
             .run(async |launcher| loadtest::conform(launcher, &options).await, loadtest::Conformance::passed),
         Command::Churn { duration, common } => {
             common.run(async |launcher| loadtest::churn(launcher, duration).await, loadtest::Churn::is_flat)
