@@ -94,7 +94,7 @@ fn no_modules_import_each_other_in_a_circle() {
     let model = Library::read(&root.join("services/lib/model"));
     assert_eq!(
         model.imports("transaction"),
-        ["cluster"].into(),
+        ["cluster", "devices"].into(),
         "a name from lib.rs is traced to its module"
     );
 

@@ -148,9 +148,10 @@ tls:
 admission:
   # A node's token may write only that node's report, topology and Lease.
   confineNodes: true
-  # Binds from a cache that is no longer the leader are refused.
+  # Binds and writes to ResourceClaims from a cache that is no longer the leader are refused.
   fenceLeaders: true
-  # The cache may delete only pods that a system-node-critical DaemonSet pod could preempt.
+  # The cache may delete only pods that a system-node-critical DaemonSet pod could preempt, and ResourceClaims for
+  # extended resources.
   confineDeletions: true
   # Only a bind may set the annotation that says which queue a pod is charged to.
   protectChargedQueue: true

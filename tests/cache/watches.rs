@@ -197,10 +197,11 @@ async fn only_pods_that_need_a_kind_wait_while_it_cannot_be_listed() -> Result<(
     let mut claiming = taking("claiming", 1);
     claiming["spec"]["volumes"] = json!([{"name": "v", "persistentVolumeClaim": {"claimName": "absent"}}]);
     cluster.create(claiming).await?;
+    cluster.create(devices::with_claim(taking("device", 1), "absent")).await?;
     cluster.create(taking("plain", 1)).await?;
     let proxy = Proxy::start(&cluster.sandbox).await?;
     proxy.set_rule(|call| {
-        if call.lists("csinodes") {
+        if call.lists("csinodes") || call.lists("resourceclaims") {
             Treatment::Refuse(403)
         } else if call.lists("poddisruptionbudgets") {
             Treatment::Refuse(500)
@@ -208,9 +209,24 @@ async fn only_pods_that_need_a_kind_wait_while_it_cannot_be_listed() -> Result<(
             Treatment::Pass
         }
     });
-    let _services = [cluster.start_cache_behind(&proxy, "cache", &[])?, cluster.start("scheduler", &[])?];
+    let services = [cluster.start_cache_behind(&proxy, "cache", &[])?, cluster.start("scheduler", &[])?];
     cluster.bound("plain").await?;
     assert!(cluster.waits("claiming", "KindUnavailable").await?.contains("cannot list csinodes"));
+    assert!(cluster.waits("device", "KindUnavailable").await?.contains("cannot list resourceclaims"));
     proxy.set_rule(|_| Treatment::Pass);
-    cluster.waits("claiming", "VolumeNotReady").await.map(drop)
+    cluster.waits("claiming", "VolumeNotReady").await?;
+    cluster.waits("device", "ResourceClaimNotReady").await?;
+    drop(services);
+
+    // Kubernetes 1.33 does not serve the API.
+    proxy.set_rule(|call| {
+        if call.path.contains("/resource.k8s.io/") { Treatment::Refuse(404) } else { Treatment::Pass }
+    });
+    cluster.pods().delete("plain", &kube::api::DeleteParams::default().grace_period(0)).await?;
+    cluster.create(taking("later", 1)).await?;
+    let (cache, _scheduler) =
+        (cluster.start_cache_behind(&proxy, "cache", &[])?, cluster.start("scheduler", &[])?);
+    cluster.bound("later").await?;
+    assert_eq!(cache.log().matches("resource.k8s.io").count(), 1, "{}", cache.log());
+    Ok(())
 }

@@ -1,3 +1,4 @@
+mod devices;
 mod queues;
 
 use serde_json::{Value, json};
