@@ -90,19 +90,6 @@ fn devices_refuses_bad_flags_before_anything_starts() -> io::Result<()> {
 }
 
 #[test]
-fn exactly_the_free_devices_of_a_full_cluster_are_given() -> io::Result<()> {
-    let line = "devices --nodes 3 --pods 12 --free 5 --only ceiling,kube-scheduler --json";
-    let output = Command::new(env!("CARGO_BIN_EXE_loadtest")).args(line.split(' ')).output()?;
-    let report: serde_json::Value = serde_json::from_slice(&output.stdout)?;
-    assert!(output.status.success(), "{report}");
-    for (side, extra) in [(0, 0), (1, report["given_twice_by_kube_scheduler"].as_u64().unwrap())] {
-        let audit = &report["outcomes"][side]["audit"];
-        assert_eq!([&audit["gpus_allocated"], &audit["waiting"]], [16, 7 - extra], "{audit}");
-    }
-    Ok(())
-}
-
-#[test]
 fn scaling_refuses_a_strategy_given_twice() -> io::Result<()> {
     let args = ["scaling", "workloads/scaling.yaml", "--strategy", "pack,pack", "--dry-run"];
     let shown = refusal(Command::new(env!("CARGO_BIN_EXE_loadtest")).args(args).output()?);

@@ -2,10 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use ullage_k8s::{
-    Condition, Pod, SpecError,
-    devices::{PodClaim, ResourceClaim},
-};
+use ullage_k8s::{Condition, Pod, PodClaim, SpecError, devices::ResourceClaim};
 use ullage_model::{
     Cluster, Member, Name, Resources, SchedulingSpec, Shared, derived_labels,
     devices::{AllocatedClaim, Devices, PodClaims},

@@ -8,9 +8,8 @@ use ullage_model::{
 };
 
 use crate::{
-    Advice, DefaultScores, Domain, Plugins, Policy, Refusal, Shortage, Work,
+    Advice, DefaultScores, Domain, Plugins, Policy, Refusal, Shortage, Work, claims,
     cycle::{Attempt, Cycle},
-    devices::{self, alternatives},
     effort::StepCounter,
     explain,
     nearest::{is_usable, nearest},
@@ -109,14 +108,14 @@ impl Engine {
         advice: Vec<Advice>,
         cluster: &mut Cluster,
     ) -> (Result<Place, Wait>, Option<Shortage>) {
-        if !devices::needs_devices(unit) {
+        if !claims::needs_devices(unit) {
             return self.run_cycle(unit, advice, cluster);
         }
         self.learn_from(unit, cluster);
         let preferred = self.run_cycle(unit, advice.clone(), cluster);
         let mut work = self.last_work;
         let is_placed = preferred.0.as_ref().is_ok_and(|place| place.victims.is_empty());
-        let modest = alternatives::more_modest(unit, cluster).take_while(|_| !is_placed).find_map(|unit| {
+        let modest = claims::more_modest(unit, cluster).take_while(|_| !is_placed).find_map(|unit| {
             let outcome = self.run_cycle(&unit, advice.clone(), cluster);
             work.steps += self.last_work.steps;
             outcome.0.is_ok().then_some(outcome)
@@ -275,7 +274,7 @@ impl UnitSearch<'_> {
     /// If not, their devices stay free in `cluster` for the search for victims.
     fn fits_once_claims_are_cleared(&mut self, domains: &[Domain], cluster: &mut Transaction) -> bool {
         let unit = self.cycle.unit;
-        if !devices::needs_devices(unit)
+        if !claims::needs_devices(unit)
             || !preempt::has_candidates(unit, cluster) && !unit.may_take_back(cluster)
             || !cluster.free_unused_claims()
         {

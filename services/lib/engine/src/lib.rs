@@ -7,8 +7,8 @@
 mod advice;
 mod capacity_matrix;
 mod chain;
+mod claims;
 mod cycle;
-mod devices;
 mod domain;
 mod effort;
 mod engine;

@@ -1,6 +1,7 @@
 //! Every node's score for one scheduling spec, kept in a tournament tree.
 
 mod classes;
+mod devices;
 mod recent;
 mod replica_groups;
 

@@ -4,7 +4,7 @@ use std::ops::Deref;
 
 use ullage_model::{AffinityKind, Member, Name, SchedulingSpec, Unit, derived_labels};
 
-use crate::{Policy, Strategy, devices};
+use crate::{Policy, Strategy, claims};
 
 /// Which scores pods get without asking for them. [`Default`] is none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -83,7 +83,7 @@ impl Scoring {
             || !spec.spread.is_empty()
             || unit.affinity.has_topology()
             || self.packs_gpus_of(spec)
-            || self.defaults.pack_gpus && devices::has_claims(member)
+            || self.defaults.pack_gpus && claims::has_claims(member)
         {
             return None;
         }

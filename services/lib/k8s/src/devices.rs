@@ -4,7 +4,6 @@
 //! Kubernetes may be a constraint, so a claim or a device that has one is named and left alone.
 
 mod claim;
-mod pod;
 mod slice;
 #[cfg(test)]
 mod tests;
@@ -16,10 +15,8 @@ use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 use ullage_model::{Name, Quantity, Resources, Taint, devices as model, with_fields};
 
-pub(crate) use self::pod::{RawClaim, RawClaimStatus, RawExtendedStatus};
 pub use self::{
     claim::{BindingState, ClaimConsumer, ResourceClaim},
-    pod::{ExtendedRequest, PodClaim, PodDeviceNeeds},
     slice::ResourceSlice,
 };
 use crate::{

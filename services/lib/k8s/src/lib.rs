@@ -46,7 +46,10 @@ pub use lease::Lease;
 pub use namespace::Namespace;
 pub use node::Node;
 pub use object::{Decode, Kind, Object, Version, decode};
-pub use pod::{ClaimRef, GangSpec, Owner, Phase, Pod, QosClass, Readiness, RejectionCause, zones_annotation};
+pub use pod::{
+    ClaimRef, ExtendedRequest, GangSpec, Owner, Phase, Pod, PodClaim, PodDeviceNeeds, QosClass, Readiness,
+    RejectionCause, zones_annotation,
+};
 pub use priority::PriorityClass;
 pub use protection::{Preemptibility, Protection};
 pub use resource_quota::ResourceQuota;

@@ -1,6 +1,7 @@
 //! Pods.
 
 mod affinity;
+mod devices;
 mod gang;
 mod numa;
 mod raw;
@@ -15,11 +16,10 @@ use kube::api::{ApiResource, ObjectMeta};
 use serde::Deserialize;
 use ullage_model::{Labels, LifetimeClass, Name, Resources, SchedulingSpec, Shared, Subgroup, Zones};
 
-pub(crate) use self::raw::RawToleration;
+pub use self::devices::{ExtendedRequest, PodClaim, PodDeviceNeeds};
 pub use self::{gang::GangSpec, numa::zones_annotation, rejection::RejectionCause};
 use crate::{
     Condition, Decode, Kind, Object, Protection, SpecError, annotations,
-    devices::PodDeviceNeeds,
     object::{labels_of, name_of},
     protection,
     queue::{self, QueueName},

@@ -1,10 +1,10 @@
-//! Selectors and taint effects as Kubernetes writes them, and the macro that declares structs with only the fields that
+//! Selectors, tolerations and taint effects as Kubernetes writes them, and the macro that declares structs with only the fields that
 //! Ullage reads.
 
 use serde::Deserialize;
 use ullage_model::{
     LabelSelector, Labels, Name, NodeSelector, NodeSelectorTerm, Operator, Requirement, TaintEffect,
-    derived_labels,
+    Toleration, derived_labels,
 };
 
 /// Declares structs that read Kubernetes' field names, all of them optional.
@@ -93,5 +93,27 @@ impl Expression {
             _ => Operator::Unknown,
         };
         Requirement { key: self.key.clone(), operator, values: self.values.clone() }
+    }
+}
+
+fields! {
+    pub(crate) struct RawToleration {
+        key: Name,
+        operator: Name,
+        value: Name,
+        effect: Name,
+    }
+}
+
+impl RawToleration {
+    /// A toleration with an operator from a newer Kubernetes tolerates nothing.
+    pub(crate) fn model(&self) -> Option<Toleration> {
+        let value = match self.operator.as_str() {
+            "" | "Equal" => Some(self.value.clone()),
+            "Exists" => None,
+            _ => return None,
+        };
+        let effect = (!self.effect.is_empty()).then(|| taint_effect(&self.effect));
+        Some(Toleration { key: self.key.clone(), value, effect })
     }
 }

@@ -8,13 +8,13 @@ mod holders;
 mod pod_claims;
 mod pools;
 mod selector;
-mod shortfall;
 mod slice;
 
 use std::{collections::BTreeSet, sync::Arc};
 
 use foldhash::HashMap;
 
+pub(crate) use self::allocator::{Wanted, allocate};
 pub use self::{
     allocator::{DeviceCost, Proposal},
     claim::{
@@ -27,10 +27,6 @@ pub use self::{
     pools::Listed,
     selector::DeviceSelector,
     slice::{Attribute, Capacity, CounterSet, Device, Scalar, Slice, split_id},
-};
-pub(crate) use self::{
-    allocator::{Wanted, allocate},
-    shortfall::{Cause, Shortfall},
 };
 use self::{classes::Classes, holders::Holders, pools::Pools};
 use crate::{

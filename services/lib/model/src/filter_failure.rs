@@ -1,6 +1,9 @@
 //! Why a node cannot take a pod, and what could change that.
 
-use crate::{Name, devices::Cause};
+mod shortfall;
+
+pub(crate) use self::shortfall::{Cause, Shortfall};
+use crate::Name;
 
 /// Why a node cannot take a pod.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]

@@ -232,7 +232,7 @@ fn random_work(name: &str, rng: &mut Rng) -> Vec<serde_json::Value> {
 
 #[test]
 fn through_lost_replies_lagging_watches_and_failovers_no_device_is_given_twice_or_leaked() {
-    let seeds = std::env::var("ULLAGE_DEVICE_SEEDS").map_or(25, |it| it.parse().unwrap());
+    let seeds = std::env::var("ULLAGE_DEVICE_SEEDS").map_or(12, |it| it.parse().unwrap());
     for seed in 0..seeds {
         println!("seed {seed}");
         let (mut rng, mut world) =

@@ -12,7 +12,7 @@ fn a_preemptor_evicts_the_holder_of_the_device_that_it_selects_and_nobody_else_g
     world.submit(jobs("waiting", 3, one()));
     (world.victims_go, world.clears_claims) = (false, false);
     world.submit(at_priority(5, job("high", selecting("device.attributes['gpu.x'].index == 2"))));
-    assert_eq!(world.victims, [holder.clone()]);
+    assert_eq!(world.victims, [&*holder]);
     assert!(world.why("high").contains("waiting for 1 preempted pod"), "a terminating pod keeps its device");
     world.finish(&holder);
     assert_eq!((world.running().len(), world.victims.len()), (4, 1), "the claim is not cleared yet");

@@ -27,7 +27,7 @@ status:
   allocation: {devices: {results: [{request: gpu, driver: d, pool: r1a, device: g0}]}}
   reservedFor: [{resource: pods, name: holder, uid: holder}]
 ";
-    racks() + &holder.replace("{name: holder,", "{name: holder, uid: holder,") + devices
+    racks() + &holder.replace("{name: holder,", "{name: holder, namespace: default, uid: holder,") + devices
 }
 
 /// A Deployment whose pods each get a claim with `request`.

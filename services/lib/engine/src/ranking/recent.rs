@@ -13,10 +13,10 @@ use ullage_model::{Cluster, Domains, SchedulingSpec};
 use super::{
     Ranking, Scorer,
     classes::{BestFirst, ClassTrees, Partition},
+    devices::DeviceRankings,
     replica_groups::{FEW_HOSTS, LargeOwners, ReplicaGroups},
 };
 use crate::{
-    devices::DeviceRankings,
     replicas::Replicas,
     scoring::{Scoring, prefers_some_nodes},
 };

@@ -16,8 +16,7 @@ use super::{
 };
 use crate::{
     object::{Decode, Kind, Object, name_of, namespaced_key},
-    pod::RawToleration,
-    raw::{Selector, fields},
+    raw::{RawToleration, Selector, fields},
 };
 
 /// A ResourceClaim.

@@ -4,21 +4,22 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, de::IgnoredAny};
 use ullage_model::{
-    InitContainer, Labels, Name, PodConstraints, PodRequests, Resources, SchedulingSpec, Shared, Toleration,
+    InitContainer, Labels, Name, PodConstraints, PodRequests, Resources, SchedulingSpec, Shared,
     resources::PODS,
 };
 
 use super::{
     Phase, QosClass, Raw, Readiness,
     affinity::{Affinity, Port, RawSpread},
+    devices::{RawClaim, RawClaimStatus, RawExtendedStatus},
     numa,
 };
 use crate::{
     annotations::QOS_LEVEL,
-    devices::{RawClaim, RawClaimStatus, RawExtendedStatus},
     group::{GroupKind, kai::NODE_POOL},
     object::ResourceList,
-    raw::{Selector, fields, taint_effect},
+    raw::RawToleration,
+    raw::{Selector, fields},
 };
 
 fields! {
@@ -63,12 +64,6 @@ fields! {
     }
     pub(crate) struct VolumeClaim {
         claim_name: Name,
-    }
-    pub(crate) struct RawToleration {
-        key: Name,
-        operator: Name,
-        value: Name,
-        effect: Name,
     }
 
     pub struct Status {
@@ -206,18 +201,5 @@ impl Status {
             self.conditions.iter().any(|c| c.r#type == "PodResizePending" && c.reason == "Infeasible");
         // Only what the status lists can be resized. Any other request is unchanged.
         if infeasible { has.or(&asked) } else { has.max(&asked) }
-    }
-}
-
-impl RawToleration {
-    /// A toleration with an operator from a newer Kubernetes tolerates nothing.
-    pub(crate) fn model(&self) -> Option<Toleration> {
-        let value = match self.operator.as_str() {
-            "" | "Equal" => Some(self.value.clone()),
-            "Exists" => None,
-            _ => return None,
-        };
-        let effect = (!self.effect.is_empty()).then(|| taint_effect(&self.effect));
-        Some(Toleration { key: self.key.clone(), value, effect })
     }
 }

@@ -10,8 +10,8 @@ mod supply;
 mod tests;
 
 use self::{candidates::Alternative, search::Search, supply::Supply};
-use super::{AllocatedDevice, ClaimSpec, Devices, Shortfall};
-use crate::{Name, Node};
+use super::{AllocatedDevice, ClaimSpec, Devices};
+use crate::{Name, Node, filter_failure::Shortfall};
 
 /// The devices that a scheduler has chosen for one claim: the name of a request and the id of a device for each.
 pub type Proposal = Vec<(Name, Name)>;

@@ -47,12 +47,14 @@ impl Listed {
     }
 }
 
+type SlicesByName = BTreeMap<Name, Arc<Slice>>;
+
 #[derive(Debug, Default)]
 pub(super) struct Pools {
     /// By name: the key of the slice's pool.
     pool_of_slice: HashMap<Name, Name>,
     /// By pool key: its slices of all generations by name, and what they add up to.
-    pools: HashMap<Name, (BTreeMap<Name, Arc<Slice>>, Arc<Pool>)>,
+    pools: HashMap<Name, (SlicesByName, Arc<Pool>)>,
     /// By node name, in the order of their pools. Network-attached devices have the empty name.
     by_node: HashMap<Name, Vec<Listed>>,
     by_id: HashMap<Name, Listed>,

@@ -11,9 +11,10 @@ use crate::{
     Allocation, Cluster, FilterFailure, Horizon, Member, Name, Node, NodeId, PodCountCache, Resources,
     derived_labels,
     devices::{
-        self, AllocatedDevice, Cause, ClaimAllocation, ClaimSpec, DeviceCost, DeviceRequest, PodClaims,
-        Proposal, Shortfall, Wanted,
+        self, AllocatedDevice, ClaimAllocation, ClaimSpec, DeviceCost, DeviceRequest, PodClaims, Proposal,
+        Wanted,
     },
+    filter_failure::{Cause, Shortfall},
 };
 
 /// A search on one node looks at no more candidates than this, which takes a few milliseconds.

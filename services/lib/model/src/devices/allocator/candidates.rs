@@ -6,10 +6,8 @@ use super::{
 };
 use crate::{
     Name, Resources,
-    devices::{
-        Cause, DeviceClass, DeviceConstraint, DeviceRequest, DeviceSelector, Devices, Listed, Shortfall,
-        WHOLE_DEVICE,
-    },
+    devices::{DeviceClass, DeviceConstraint, DeviceRequest, DeviceSelector, Devices, Listed, WHOLE_DEVICE},
+    filter_failure::{Cause, Shortfall},
 };
 
 /// The API server's limit on the results of one claim.

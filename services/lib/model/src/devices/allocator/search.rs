@@ -11,7 +11,10 @@ use super::{
     candidates::{self, Alternative, Candidate, MAX_RESULTS},
     supply::{Slot, Supply},
 };
-use crate::devices::{AllocatedDevice, Cause, DeviceConstraint, Shortfall};
+use crate::{
+    devices::{AllocatedDevice, DeviceConstraint},
+    filter_failure::{Cause, Shortfall},
+};
 
 /// One device that has been taken for a request.
 #[derive(Clone, Copy)]

@@ -1,10 +1,20 @@
-//! A gang whose first members take their preferred alternatives may leave nothing for the rest.
+//! What a unit's ResourceClaims ask for.
 
 use std::sync::Arc;
 
-use ullage_model::{Cluster, Member, Preemption, Unit, devices::PodClaims};
+use ullage_model::{Cluster, Member, Preemption, Unit, derived_labels, devices::PodClaims};
+
+/// Whether the member has ResourceClaims. Extended resources are scored alike on all nodes, whatever serves them.
+pub(crate) fn has_claims(member: &Member) -> bool {
+    PodClaims::of(&member.labels).is_some_and(|it| !it.claims.is_empty())
+}
+
+pub(crate) fn needs_devices(unit: &Unit) -> bool {
+    unit.members.iter().any(|member| member.labels.contains_key(derived_labels::CLAIMS))
+}
 
 /// The unit with its members passing over their first alternative, then their first two, and so on. None may preempt.
+/// A gang whose first members take their preferred alternatives may leave nothing for the rest.
 pub(crate) fn more_modest<'a>(unit: &'a Unit, cluster: &Cluster) -> impl Iterator<Item = Unit> + use<'a> {
     let gang = if unit.members.len() > 1 { &unit.members[..] } else { &[] };
     let claims = gang.iter().filter_map(|member| PodClaims::of(&member.labels)).flat_map(|it| it.claims);

@@ -1,9 +1,8 @@
 //! Scores nodes for pods that have ResourceClaims, and chooses their devices.
 //!
-//! As with a [ranking](crate::ranking), pods that ask for the same share one table, in which only the nodes that have
+//! As with a [ranking](super::Ranking), pods that ask for the same share one table, in which only the nodes that have
 //! changed are searched again.
 
-pub(crate) mod alternatives;
 mod mix;
 mod packing;
 
@@ -11,17 +10,13 @@ use std::collections::BTreeSet;
 
 use hashlink::LruCache;
 use ullage_model::{
-    Cluster, DeviceAllocator, Member, Name, NodeId, PodDevices, Unit, Version, derived_labels,
-    devices::PodClaims, resources::device_class_resource,
+    Cluster, DeviceAllocator, Member, Name, NodeId, PodDevices, Unit, Version, devices::PodClaims,
+    resources::device_class_resource,
 };
 
 use self::{mix::Mix, packing::Packing};
-use crate::{
-    effort::StepCounter,
-    ranking::{NodeScore, Scorer, SpecKey},
-    scoring::Scoring,
-    weight::Weight,
-};
+use super::{NodeScore, Scorer, SpecKey};
+use crate::{effort::StepCounter, scoring::Scoring, weight::Weight};
 
 /// How many tables are kept.
 const MAX_TABLES: usize = 128;
@@ -50,15 +45,6 @@ impl Default for DeviceRankings {
     fn default() -> Self {
         Self { mix: Mix::default(), tables: LruCache::new(MAX_TABLES) }
     }
-}
-
-/// Whether the member has ResourceClaims. Extended resources are scored alike on all nodes, whatever serves them.
-pub(crate) fn has_claims(member: &Member) -> bool {
-    PodClaims::of(&member.labels).is_some_and(|it| !it.claims.is_empty())
-}
-
-pub(crate) fn needs_devices(unit: &Unit) -> bool {
-    unit.members.iter().any(|member| member.labels.contains_key(derived_labels::CLAIMS))
 }
 
 impl DeviceRankings {

@@ -3,7 +3,8 @@
 use serde::Deserialize;
 use ullage_model::{Name, resources::is_device};
 
-use crate::{object::name_of, pod::Raw, raw::fields};
+use super::Raw;
+use crate::{object::name_of, raw::fields};
 
 /// What a pod needs of devices.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
