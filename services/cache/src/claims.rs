@@ -9,7 +9,7 @@ mod requests;
 
 use std::{collections::VecDeque, sync::Arc};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use ullage_k8s::Pod;
 use ullage_model::{
     Name, PodDevices,
@@ -34,6 +34,8 @@ pub(crate) struct ClaimUpdater {
     of_pod: HashMap<Name, Vec<Name>>,
     /// How many writes that allocate or reserve are under way.
     reserving: usize,
+    /// The claims of finished pods for which a write has been queued.
+    unused: HashSet<Name>,
 }
 
 #[derive(Debug, Default)]
@@ -119,6 +121,24 @@ impl ClaimUpdater {
             if !self.is_releasing_from(&key, &pod.uid) {
                 let user = ClaimUser { pod: pod.into(), unit: UnitKey::of_pod(pod), commit: None };
                 self.add(&key, ClaimOperation::Delete { user }, cx);
+            }
+        }
+    }
+
+    /// Clears the claims for finished pods' extended resources, which Kubernetes 1.34 keeps until the pods are deleted.
+    pub(crate) fn release_unused(&mut self, cx: &mut Context) {
+        let store = cx.store.devices();
+        self.unused.retain(|key| store.unused().contains(key));
+        for claim in store.unused().iter().filter_map(|key| store.claim(key)) {
+            if self.unused.insert(claim.key.clone()) {
+                let namespace = claim.key.split_once('/').unwrap_or_default().0;
+                let owner = claim.reserved_for.iter().filter(|it| Some(&it.uid) == claim.controller.as_ref());
+                let users = owner.map(|it| ClaimUser {
+                    pod: PodRef { namespace: namespace.into(), name: it.name.clone(), uid: it.uid.clone() },
+                    unit: UnitKey::of_single_pod(&it.uid),
+                    commit: None,
+                });
+                self.add(&claim.key, ClaimOperation::Release { users: users.collect() }, cx);
             }
         }
     }

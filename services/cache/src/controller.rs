@@ -476,6 +476,7 @@ impl Controller {
         if !std::mem::replace(&mut self.has_recovered, true) {
             self.recover(cx);
         }
+        self.binding.claims_mut().release_unused(cx);
         for key in self.grouping.take_due(cx.now).into_iter().chain(self.missing_members.take_due(cx.now)) {
             self.to_sync.add(key);
         }

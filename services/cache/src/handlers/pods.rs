@@ -67,6 +67,7 @@ impl Handler for Pods {
         objects.victim_labels.remove(&uid);
         objects.queue_labels.remove(&uid);
         user_departed(objects, &uid);
+        objects.store.devices_mut().set_finished(&uid, false);
         let units = [objects.store.remove(&uid), None];
         objects.unit_changes.extend(loss);
         objects.unit_changes.push(UnitChange::Pod { uid, state: PodState::Gone, units });
@@ -114,6 +115,8 @@ fn set(objects: &mut Objects, mut pod: Pod, is_newly_rejected: bool) {
     }
     if state == PodState::Gone || pod.phase.is_terminal() {
         user_departed(objects, &uid);
+        let has_claim = pod.devices.as_ref().is_some_and(|it| it.extended_claim.is_some());
+        objects.store.devices_mut().set_finished(&uid, has_claim && pod.phase.is_terminal());
     }
     if !is_ours {
         let occupants =

@@ -23,6 +23,10 @@ pub(crate) struct DeviceStore {
     spec_counts: HashMap<u64, usize>,
     /// By pod: the claims that were made for its extended resources.
     extended_claims: HashMap<Name, BTreeSet<Name>>,
+    /// The pods of any scheduler that have finished, and that had a claim for their extended resources.
+    finished: HashSet<Name>,
+    /// Those of their claims that are still reserved for them.
+    unused: BTreeSet<Name>,
     /// By claim: our pods without a node that name it.
     pending_users: HashMap<Name, BTreeSet<Name>>,
     classes: HashMap<Name, DeviceClass>,
@@ -109,7 +113,35 @@ impl DeviceStore {
             departed.retain(|uid| claim.reserved_for.iter().any(|user| user.uid == *uid));
             self.claims.insert(key.clone(), StoredClaim { claim, source, departed }.into());
         }
+        self.update_unused(key);
         changes
+    }
+
+    pub(crate) fn set_finished(&mut self, uid: &Name, is_finished: bool) {
+        let has_changed =
+            if is_finished { self.finished.insert(uid.clone()) } else { self.finished.remove(uid) };
+        if has_changed {
+            for key in Vec::from_iter(self.extended_claims_of(uid).cloned()) {
+                self.update_unused(&key);
+            }
+        }
+    }
+
+    /// The keys of the claims for extended resources that are reserved for pods which have finished.
+    pub(crate) fn unused(&self) -> &BTreeSet<Name> {
+        &self.unused
+    }
+
+    fn update_unused(&mut self, key: &Name) {
+        let is_unused = self.claim(key).is_some_and(|claim| {
+            let owner = extended_for(claim).filter(|uid| self.finished.contains(*uid));
+            claim.reserved_for.iter().any(|user| Some(&user.uid) == owner)
+        });
+        if is_unused {
+            self.unused.insert(key.clone());
+        } else {
+            self.unused.remove(key);
+        }
     }
 
     pub(crate) fn note_departed(&mut self, key: &str, uid: &Name) {

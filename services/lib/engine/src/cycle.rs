@@ -5,17 +5,18 @@
 
 mod pick;
 
-use std::{collections::BinaryHeap, ops::Range, sync::Arc};
+use std::{cmp::Reverse, collections::BinaryHeap, ops::Range, sync::Arc};
 
 use ullage_model::{
-    Allocation, Cluster, FilterFailure, FilterState, Member, NodeId, PodCountCache, Preemptor, Quorum,
-    Remedy, Resources, Share, TakeBack, Transaction, Unit,
+    Allocation, Cluster, DeviceAllocator, FilterFailure, FilterState, Member, NodeId, PodCountCache,
+    Preemptor, Quorum, Remedy, Resources, Share, TakeBack, Transaction, Unit,
 };
 
 use self::pick::Picker;
 use crate::{
     Domain,
     capacity_matrix::CapacityMatrix,
+    claims,
     effort::{self, StepCounter},
     gang::{self, Assignment, PodClass},
     ranking::{NodeScore, Rankings, Scorer},
@@ -28,6 +29,8 @@ use crate::{
 const FEW_NODES: usize = 64;
 /// A member may fit only once another member that it has affinity to is placed, so a gang gets several passes.
 const MAX_PASSES: usize = 4;
+/// A claim that members share is tried on this many further nodes.
+const MAX_NODES_FOR_CLAIM: usize = 16;
 
 /// What every attempt to place one unit shares: the unit's pod classes, the engine's caches and the limit on work.
 pub(crate) struct Cycle<'a> {
@@ -124,7 +127,51 @@ impl<'a> Cycle<'a> {
                 self.assume_all(&assignments, cluster);
             }
         }
+        if assignments.len() < self.unit.members.len() {
+            assignments = self.move_shared_claim(assignments, domain, cluster);
+        }
         self.complete(assignments, domain, cluster)
+    }
+
+    /// The first user of a shared claim ties the others to its devices, so it is tried on the nodes that have room for the
+    /// most of them. Returns the best of those attempts and `best`, which is assumed before and after.
+    fn move_shared_claim(
+        &mut self,
+        mut best: Vec<Assignment>,
+        domain: &Domain,
+        cluster: &mut Transaction,
+    ) -> Vec<Assignment> {
+        let Some(sharer) = claims::sharing_a_new_claim(self.unit, cluster) else { return best };
+        let is_sharer = |it: &&Member| it.uid == sharer.uid;
+        let class = self.classes.iter().position(|it| it.members.iter().any(is_sharer)).unwrap_or(0);
+        cluster.forget_assumed();
+        let (spec, mut nodes) = (self.classes[class].spec, domain.ids_by_name(cluster));
+        self.effort.spend(nodes.len());
+        nodes.retain(|&id| self.policy.check_static_filters(spec, id, cluster).is_ok());
+        nodes.sort_by_cached_key(|&id| {
+            let copies = spec
+                .requests
+                .iter()
+                .filter_map(|(name, each)| cluster.column(name).free(id).checked_div(each));
+            Reverse(copies.min())
+        });
+        let mut tries = 0;
+        for node in nodes {
+            if best.len() == self.unit.members.len()
+                || tries == MAX_NODES_FOR_CLAIM
+                || !self.effort.may_continue()
+            {
+                break;
+            }
+            let (first, mut dry_run) = (vec![Assignment { class, member: 0, node }], cluster.nested());
+            if self.assume_all(&first, &mut dry_run) {
+                tries += 1;
+                let found = self.fill(first, domain, &mut dry_run);
+                best = std::cmp::max_by_key(found, best, Vec::len);
+            }
+        }
+        self.assume_all(&best, cluster);
+        best
     }
 
     /// Looks for what `assignments`, which are assumed, leave of the unit's minimum resources.
@@ -183,6 +230,9 @@ impl<'a> Cycle<'a> {
         cluster.check_free(id, &member.spec().requests, |_| false)?;
         let filters = self.pre_filter(member, cluster);
         let result = filters.check(id, cluster);
+        if result.is_err() && filters.devices().is_some_and(DeviceAllocator::is_incomplete) {
+            self.effort.cut_off();
+        }
         self.effort.spend(filters.devices().map_or(0, |it| it.steps() + effort::TO_LIST_DEVICES));
         result
     }

@@ -14,6 +14,8 @@ use ullage_model::{
     resources::{CPU, MEMORY, RECLAIMED_MEMORY, RECLAIMED_MILLICPU, is_device},
 };
 
+use crate::claims::selects_devices;
+
 /// Members that share a scheduling spec and a role, and whose claims ask the same of a node.
 pub(crate) struct PodClass<'a> {
     pub(crate) spec: &'a Arc<SchedulingSpec>,
@@ -89,14 +91,17 @@ pub(crate) fn classes<'a>(unit: &'a Unit, cluster: &Cluster) -> Vec<PodClass<'a>
             });
         classes[index].members.push(member);
     }
-    classes.sort_by_cached_key(|class| Reverse(difficulty(class.members[0])));
+    classes.sort_by_cached_key(|class| Reverse(difficulty(class.members[0], cluster)));
     classes
 }
 
-/// Pods that are restricted to some nodes come first, then those that want devices, then the large.
-fn difficulty(Member { template: spec, claims, .. }: &Member) -> (bool, i64, [i64; 4]) {
+/// Pods that are restricted to some nodes or devices come first, then those that want devices, then the large.
+fn difficulty(
+    member @ Member { template: spec, claims, .. }: &Member,
+    cluster: &Cluster,
+) -> (bool, i64, [i64; 4]) {
     let requests = &spec.requests;
-    let selects_nodes = spec.selects_nodes() || !claims.is_empty();
+    let selects_nodes = spec.selects_nodes() || !claims.is_empty() || selects_devices(member, cluster);
     let devices = requests.iter().filter(|(name, _)| is_device(name)).map(|(_, amount)| amount);
     let size =
         [CPU, RECLAIMED_MILLICPU, MEMORY, RECLAIMED_MEMORY].map(|name| requests.get(name).unwrap_or(0));

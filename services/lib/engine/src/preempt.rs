@@ -28,7 +28,7 @@ pub(crate) use self::{
     obstacles::{describe_lenders, describe_obstacles},
 };
 use crate::{
-    Domain,
+    Domain, claims,
     cycle::{Attempt, Cycle},
     gang::{self, Assignment},
 };
@@ -159,7 +159,9 @@ fn cheapest_plan(
     let unit = cycle.unit;
     let least_cost = Cost::least(cycle.preemptor(), cluster);
     let least_requests = gang::least_requests(unit);
-    let is_simple = cycle.classes.len() == 1 && unit.min_resources.is_empty();
+    let is_simple = cycle.classes.len() == 1
+        && unit.min_resources.is_empty()
+        && claims::sharing_a_new_claim(unit, cluster).is_none();
     // If the first class must be placed, no plan costs less than the cheapest node for one of its members.
     let needs_first_class = cycle.classes.len() == 1 || unit.needed.members == unit.members.len();
     let lower_bounds = if needs_first_class { tables.of(0) } else { None };

@@ -4,7 +4,7 @@ use std::{borrow::Cow, sync::Arc};
 
 use ullage_model::{Cluster, Horizon, NodePool, OverLimit, TakeBack, Unit, Wait};
 
-use crate::Domain;
+use crate::{Domain, claims};
 
 /// The unit without the members that its queue's limits have no place for, and the limit that its minimum is over.
 /// Members that would take the queue over its share are left out too, and get a turn of their own.
@@ -40,7 +40,8 @@ pub(crate) struct Grounds<'a> {
 impl<'a> Grounds<'a> {
     /// None of the unit's members may be in `cluster`.
     pub(crate) fn of(unit: &'a Unit, cluster: &Cluster) -> Self {
-        let minimum = unit.queue_request(cluster.queues());
+        let minimum =
+            unit.queue_request(cluster.queues()).filter(|_| !claims::has_unknown_charge(unit, cluster));
         let take_backs = minimum.map(|request| unit.take_backs(&request, cluster)).unwrap_or_default();
         if take_backs.is_empty() {
             return Self { unit: Cow::Borrowed(unit), take_backs: Vec::new() };

@@ -331,3 +331,45 @@ fn a_node_shows_each_device_with_its_holders() {
     assert_eq!((&node.devices[1].classes[..], node.devices[1].holders.len()), (&["gpu".to_owned()][..], 0));
     assert_eq!(node.state.unwrap().requested.iter().find(|it| it.name == GPUS).unwrap().amount, 250);
 }
+
+#[test]
+fn a_gangs_shared_claim_goes_to_a_node_with_room_for_all_and_evicts_nobody() {
+    for (priority, crowded) in [(0, "n0"), (0, "n1"), (9, "n0"), (9, "n1")] {
+        let mut world = World::new([gpus(2), gpus(2)]);
+        let cpus = |count: &str| json!([{"name": "main", "resources": {"requests": {"cpu": count}}}]);
+        world.submit(pods_with(
+            json!({"spec": {"nodeSelector": {"host": crowded}, "containers": cpus("10")}}),
+            job("a", one()),
+        ));
+        let members = vec![claim("c", one()), pod("g0", &["c"]), pod("g1", &["c"]), pod("g2", &["c"])];
+        world.submit(pods_with(
+            json!({"spec": {"priority": priority, "containers": cpus("20")}}),
+            gang("g", members),
+        ));
+        assert_eq!(world.running(), ["a", "g0", "g1", "g2"]);
+    }
+}
+
+#[test]
+fn a_member_that_selects_its_device_chooses_before_one_that_takes_any() {
+    let mut world = World::new([gpus(2)]);
+    let first_only = selecting("device.attributes['gpu.x'].index == 0");
+    world.submit(gang("g", [job("g0", one()), job("g1", first_only)].concat()));
+    assert_eq!([world.devices("g0"), world.devices("g1")], [["n0/g1"], ["n0/g0"]]);
+}
+
+#[test]
+fn costly_selectors_are_evaluated_a_part_at_a_time_while_other_pods_are_bound() {
+    let mut world = World::new([gpus(64)]);
+    let costly = "lists.range(100).all(a, lists.range(5).all(b, a + b >= 0)) && device.attributes['gpu.x'].index == 63";
+    world.add([job("a", selecting(costly)), job("b", one())].concat());
+    for _ in 0..3 {
+        world.step(0);
+    }
+    assert_eq!(world.running(), ["b"]);
+    for _ in 0..3 {
+        world.step(61);
+        world.settle();
+    }
+    assert_eq!(world.devices("a"), ["n0/g63"]);
+}

@@ -128,9 +128,9 @@ impl Api {
     }
 
     pub(super) fn claims_of(&self, pod: &Value) -> Vec<&Value> {
-        let named = list(&pod["spec"]["resourceClaims"])
-            .iter()
-            .chain([&pod["status"]["extendedResourceClaimStatus"]]);
+        let extended =
+            (pod["status"]["phase"] != "Succeeded").then_some(&pod["status"]["extendedResourceClaimStatus"]);
+        let named = list(&pod["spec"]["resourceClaims"]).iter().chain(extended);
         named.filter_map(|it| self.get("ResourceClaim", it["resourceClaimName"].as_str()?)).collect()
     }
 

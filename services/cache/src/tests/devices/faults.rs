@@ -313,3 +313,18 @@ fn assert_nothing_is_leaked(world: &World) {
         allocated
     );
 }
+
+#[test]
+fn a_finished_pods_claim_for_extended_resources_is_cleared_by_this_leader_or_the_next() {
+    for fails_over in [false, true] {
+        let mut world = World::new([gpus(1)]);
+        world.submit([serving_class(), plain("a", 1)]);
+        world.submit([plain("b", 1)]);
+        world.api.patch("Pod", "a", &json!({"status": {"phase": "Succeeded"}}));
+        if fails_over {
+            world.fail_over();
+        }
+        world.settle();
+        assert_eq!((world.devices("b"), world.allocated().len()), (vec!["n0/g0".into()], 1));
+    }
+}

@@ -133,3 +133,21 @@ fn a_starving_gang_gets_devices_as_they_are_freed() {
     }
     assert_eq!(world.running(), ["g0", "g1", "g2", "g3"]);
 }
+
+#[test]
+fn a_claim_for_all_devices_takes_nothing_back_on_a_guarantee_of_one() {
+    let mut world = World::new([gpus(4)]);
+    world.add([queue("a", json!({})), queue("b", json!({"guaranteed": {GPUS: 1}}))]);
+    world.submit(in_queue("a", jobs("a", 4, one())));
+    world.submit(in_queue("b", job("b", asking(json!({"allocationMode": "All"})))));
+    assert_eq!(world.running(), ["a0", "a1", "a2", "a3"]);
+}
+
+#[test]
+fn a_share_that_takes_all_of_some_capacity_counts_as_a_device() {
+    let with_cores = |gpu| with(gpu, json!({"capacity": {"cores": {"value": "100"}}}));
+    let mut world = World::new([shareable(4, "80Gi").into_iter().map(with_cores).collect()]);
+    world.add([queue("q", json!({"limit": {GPUS: 1}}))]);
+    world.submit(in_queue("q", jobs("a", 4, memory("1Gi"))));
+    assert_eq!(world.running(), ["a0"]);
+}

@@ -112,6 +112,7 @@ impl DeviceRankings {
         // A search that was cut off is no answer to keep, and nor is one for a claim that the mirror has lost.
         if allocator.is_incomplete() {
             table.version = None;
+            effort.cut_off();
         }
         table
     }

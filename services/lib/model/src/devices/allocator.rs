@@ -9,6 +9,8 @@ mod supply;
 #[cfg(test)]
 mod tests;
 
+use std::cell::Cell;
+
 use self::{candidates::Alternative, search::Search, supply::Supply};
 use super::{AllocatedDevice, ClaimSpec, Devices};
 use crate::{Name, Node, filter_failure::Shortfall};
@@ -26,6 +28,8 @@ pub(crate) struct Wanted<'a> {
     /// Only these devices may be allocated, and all of them must be.
     pub(crate) proposal: Option<&'a Proposal>,
     pub(crate) skipped_alternatives: usize,
+    /// The operations that selectors may still take, for all of the pod's claims.
+    pub(crate) selector_budget: &'a Cell<usize>,
 }
 
 /// One request of one claim.

@@ -10,6 +10,7 @@ mod tests;
 mod values;
 
 use std::{
+    cell::Cell,
     fmt,
     hash::{Hash, Hasher},
     sync::{
@@ -32,6 +33,10 @@ const MAX_BYTES: usize = 10 << 10;
 const MAX_DEPTH: usize = 48;
 /// On one device: the iterations of all loops, times the operations in the largest loop. That takes about 1 ms.
 const MAX_COST: usize = 20_000;
+/// The operations that take as long as it does to parse one byte, to make a device's value, and to compile a large pattern.
+const TO_PARSE_BYTE: usize = 50;
+const TO_READ_DEVICE: usize = 40;
+const TO_COMPILE_PATTERN: usize = 5000;
 /// The parser recurses before the depth is known. Only the part that is used takes memory.
 const PARSER_STACK_BYTES: usize = 256 << 20;
 /// A device remembers the results of this many selectors.
@@ -54,7 +59,7 @@ pooled!(Expression);
 
 struct Program {
     root: IdedExpr,
-    max_iterations: usize,
+    size: Size,
 }
 
 /// The results of recent selectors on one device, by their serial numbers. They are no part of its value.
@@ -76,11 +81,21 @@ impl DeviceSelector {
 
     /// Whether the device matches, or why the expression fails on it.
     pub fn matches(&self, device: &Device) -> Result<bool, Name> {
+        self.matches_within(device, &Cell::new(usize::MAX))
+    }
+
+    /// Like [`matches`](Self::matches), and takes the operations of an evaluation from `budget`. With none left, it fails
+    /// unless the device has the result already.
+    pub(super) fn matches_within(&self, device: &Device, budget: &Cell<usize>) -> Result<bool, Name> {
         let mut results = device.results.0.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some((_, result)) = results.iter().find(|(serial, _)| *serial == self.0.serial) {
             return result.clone();
         }
-        let result = self.program().as_ref().map_err(Name::clone).and_then(|it| it.evaluate(device));
+        if budget.get() == 0 {
+            return Err("the pod's selectors are too costly to evaluate at once".into());
+        }
+        let result =
+            self.program(budget).as_ref().map_err(Name::clone).and_then(|it| it.evaluate(device, budget));
         if results.len() == MAX_RESULTS {
             results.drain(..1);
         }
@@ -88,9 +103,10 @@ impl DeviceSelector {
         result
     }
 
-    fn program(&self) -> &Result<Program, Name> {
+    fn program(&self, budget: &Cell<usize>) -> &Result<Program, Name> {
         self.0.program.get_or_init(|| {
             let text = self.0.text.clone();
+            budget.update(|left| left.saturating_sub(text.len() * TO_PARSE_BYTE));
             let parser = std::thread::Builder::new().stack_size(PARSER_STACK_BYTES);
             let parser = parser.spawn(move || Program::compile(&text)).map_err(|error| quoted(&error))?;
             parser.join().unwrap_or_else(|_| Err("it cannot be parsed".into()))
@@ -121,17 +137,29 @@ impl Program {
         if size.depth > MAX_DEPTH {
             return Err(too_deep());
         }
-        Ok(Self { root, max_iterations: MAX_COST / size.largest_loop.max(1) })
+        Ok(Self { root, size })
     }
 
-    fn evaluate(&self, device: &Device) -> Result<bool, Name> {
+    fn evaluate(&self, device: &Device, budget: &Cell<usize>) -> Result<bool, Name> {
         let iterations = AtomicUsize::new(0);
-        let is_too_costly = || iterations.fetch_add(1, Ordering::Relaxed) >= self.max_iterations;
+        let max_iterations = MAX_COST / self.size.largest_loop.max(1);
+        let is_too_costly = || iterations.fetch_add(1, Ordering::Relaxed) >= max_iterations;
         let mut context = Context::with_env(functions::environment()?);
         context.set_interrupt(&is_too_costly);
         context.add_variable_as_val("device", values::of_device(device));
         // Unlike `resolve_val`, `resolve` obeys the interrupt.
-        match Value::resolve(&self.root, &context) {
+        let value = Value::resolve(&self.root, &context);
+        let patterns = patterns::take_usage();
+        let in_loops = iterations.load(Ordering::Relaxed) * self.size.largest_loop;
+        let cost =
+            TO_READ_DEVICE + self.size.operations + in_loops + patterns.compilations * TO_COMPILE_PATTERN;
+        budget.update(|left| left.saturating_sub(cost));
+        match value {
+            _ if patterns.calls > patterns::MAX_CALLS => Err(format!(
+                "it is too costly: it matches more than {} regular expressions",
+                patterns::MAX_CALLS
+            )
+            .into()),
             Ok(Value::Bool(matches)) => Ok(matches),
             Ok(value) => Err(format!("its result is {}, and not bool", value.type_of()).into()),
             Err(ExecutionError::Interrupted) => {

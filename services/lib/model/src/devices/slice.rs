@@ -179,6 +179,12 @@ impl Shape<'_> {
     /// A share counts by one capacity and is rounded down, so that a device's shares never add up to more than 1000.
     pub(super) fn thousandths(self, consumed: Option<&Resources>) -> i64 {
         let Some(consumed) = consumed else { return WHOLE_DEVICE };
+        // Other shares would take all of such a capacity too, unless they asked for none of it.
+        let is_taken =
+            |it: &Capacity| it.default.is_none() && self.amount_in(consumed, it) == Some(it.value.max(1));
+        if self.capacities.iter().any(is_taken) {
+            return WHOLE_DEVICE;
+        }
         let Some(capacity) = self.capacity("memory").or(self.capacities.first()) else { return 0 };
         let amount = i128::from(self.amount_in(consumed, capacity).unwrap_or(0).min(capacity.value));
         (amount * i128::from(WHOLE_DEVICE) / i128::from(capacity.value.max(1))) as i64

@@ -1,9 +1,12 @@
 //! A pod's ResourceClaims get devices that the node can use, and so do its extended resources where no device plugin
 //! serves them.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering},
+use std::{
+    cell::Cell,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering},
+    },
 };
 
 use super::Constraint;
@@ -22,6 +25,10 @@ const MAX_STEPS_ON_NODE: usize = 50_000;
 /// Once an allocator has taken this many steps on all nodes, each further node gets only a few.
 const MAX_STEPS: usize = 500_000;
 const FEW_STEPS: usize = 1000;
+/// The operations of selectors that have no result yet: about 10 ms on one node, and 100 ms on all.
+const MAX_OPERATIONS_ON_NODE: usize = 200_000;
+const MAX_OPERATIONS: usize = 2_000_000;
+const OPERATIONS_IN_STEP: usize = 2;
 /// The search recurses once for each device.
 const MAX_DEVICES: usize = 256;
 
@@ -32,6 +39,9 @@ pub struct DeviceAllocator<'a> {
     /// One for each claim. `None` if the claim has gone since the unit was made.
     specs: Vec<Option<Arc<ClaimSpec>>>,
     steps: AtomicUsize,
+    operations: AtomicUsize,
+    /// Some selector has not been evaluated, for lack of operations.
+    has_skipped_selectors: AtomicBool,
 }
 
 /// What a pod would get on one node.
@@ -55,7 +65,14 @@ impl<'a> DeviceAllocator<'a> {
     /// An allocator for these needs, whatever the member's own are.
     pub fn for_needs(member: &'a Member, needs: PodClaims, cluster: &Cluster) -> Self {
         let specs = needs.claims.iter().map(|&(id, _)| cluster.devices().spec(id).cloned()).collect();
-        Self { member, needs, specs, steps: AtomicUsize::new(0) }
+        Self {
+            member,
+            needs,
+            specs,
+            steps: 0.into(),
+            operations: 0.into(),
+            has_skipped_selectors: false.into(),
+        }
     }
 
     /// What the pod needs.
@@ -68,14 +85,16 @@ impl<'a> DeviceAllocator<'a> {
         self.specs.iter().flatten().flat_map(|spec| &spec.requests)
     }
 
-    /// How many candidates its searches have looked at.
+    /// How many candidates its searches have looked at, with as many more as take the time that its selectors did.
     pub fn steps(&self) -> usize {
-        self.steps.load(Ordering::Relaxed)
+        self.steps.load(Ordering::Relaxed) + self.operations.load(Ordering::Relaxed) / OPERATIONS_IN_STEP
     }
 
-    /// Whether a node may have been refused only because the searches have had their steps, or a claim is not known.
+    /// Whether a node may have been refused only because the searches or the selectors have had their steps, or a claim is not known.
     pub fn is_incomplete(&self) -> bool {
-        self.steps() >= MAX_STEPS || self.specs.contains(&None)
+        self.steps.load(Ordering::Relaxed) >= MAX_STEPS
+            || self.has_skipped_selectors.load(Ordering::Relaxed)
+            || self.specs.contains(&None)
     }
 
     /// The first devices that fit on the node. Shares are taken of the cheapest device, or with no `cost` of the fullest.
@@ -111,6 +130,10 @@ impl<'a> DeviceAllocator<'a> {
         let (node, all) = (cluster.node(id).ok_or(FilterFailure::Absent)?, cluster.devices());
         let extended = self.extended_on(id, cluster);
         let specs = self.specs.iter().map(Option::as_deref).chain(extended.as_ref().map(Some));
+        let operations = MAX_OPERATIONS
+            .saturating_sub(self.operations.load(Ordering::Relaxed))
+            .min(MAX_OPERATIONS_ON_NODE);
+        let selector_budget = &Cell::new(operations);
         let (mut claims, mut wanted, mut charged) = (Vec::new(), Vec::new(), Vec::new());
         for (index, spec) in specs.enumerate() {
             let key = self.needs.claims.get(index).and_then(|(_, key)| key.clone());
@@ -128,7 +151,10 @@ impl<'a> DeviceAllocator<'a> {
                 devices.clone_from(&allocated.devices);
             } else {
                 let skipped_alternatives = self.needs.skipped_alternatives;
-                wanted.push((index, Wanted { spec, proposal: proposals.get(index), skipped_alternatives }));
+                wanted.push((
+                    index,
+                    Wanted { spec, proposal: proposals.get(index), skipped_alternatives, selector_budget },
+                ));
                 charged.push(index);
             }
             claims.push(ClaimAllocation {
@@ -137,10 +163,11 @@ impl<'a> DeviceAllocator<'a> {
             });
         }
         let (indices, wanted): (Vec<_>, Vec<_>) = wanted.into_iter().unzip();
+        let found = self.allocate_all(&wanted, node, cost, cluster);
+        self.operations.fetch_add(operations - selector_budget.get(), Ordering::Relaxed);
+        self.has_skipped_selectors.fetch_or(selector_budget.get() == 0, Ordering::Relaxed);
         let mut passed_over = 0;
-        for ((index, devices), wanted) in
-            indices.into_iter().zip(self.allocate_all(&wanted, node, cost, cluster)?).zip(&wanted)
-        {
+        for ((index, devices), wanted) in indices.into_iter().zip(found?).zip(&wanted) {
             let is_used = |request: &DeviceRequest| devices.iter().any(|it| it.request == request.name);
             passed_over +=
                 wanted.spec.alternatives().filter_map(|all| all.iter().position(is_used)).sum::<usize>();
@@ -171,7 +198,8 @@ impl<'a> DeviceAllocator<'a> {
         {
             return Err(failure(Cause::NoMatch, format!("a pod may ask for at most {MAX_DEVICES} devices")));
         }
-        let limit = if self.steps() < MAX_STEPS { MAX_STEPS_ON_NODE } else { FEW_STEPS };
+        let limit =
+            if self.steps.load(Ordering::Relaxed) < MAX_STEPS { MAX_STEPS_ON_NODE } else { FEW_STEPS };
         let mut left = limit;
         let found = devices::allocate(wanted, node, cluster.devices(), cost, &mut left);
         self.steps.fetch_add(limit - left, Ordering::Relaxed);

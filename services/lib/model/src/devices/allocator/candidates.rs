@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     Name, Resources,
-    devices::{DeviceClass, DeviceConstraint, DeviceRequest, DeviceSelector, Devices, Listed, WHOLE_DEVICE},
+    devices::{DeviceClass, DeviceRequest, DeviceSelector, Devices, Listed, WHOLE_DEVICE},
     filter_failure::{Cause, Shortfall},
 };
 
@@ -101,7 +101,7 @@ impl<'a> Alternative<'a> {
         let (mut candidates, mut nearest) = (Vec::new(), Mismatch::Class);
         for (slot, offered) in supply.devices.iter().enumerate() {
             let times = times_proposed(&offered.device().id);
-            match (times > 0).then(|| check(offered.listed, request, class, &wanted.spec.constraints)) {
+            match (times > 0).then(|| check(offered.listed, request, class, wanted)) {
                 Some(Ok(consumed)) => {
                     let share = consumed.as_ref().map(|it| offered.amounts(it));
                     candidates.extend(std::iter::repeat_n(Candidate { slot, share, consumed }, times));
@@ -163,17 +163,23 @@ fn check(
     listed: &Listed,
     request: &DeviceRequest,
     class: &DeviceClass,
-    constraints: &[DeviceConstraint],
+    wanted: &Wanted,
 ) -> Result<Option<Resources>, Mismatch> {
     let device = &listed.device;
     for (index, selector) in selectors(request, class).enumerate() {
-        if !selector.matches(device).map_err(|error| Mismatch::Error(index, error))? {
+        if !selector
+            .matches_within(device, wanted.selector_budget)
+            .map_err(|error| Mismatch::Error(index, error))?
+        {
             return Err(index.checked_sub(class.selectors.len()).map_or(Mismatch::Class, Mismatch::Selector));
         }
     }
     let consumed = device.shape().consumption(&request.capacity).map_err(Mismatch::Capacity)?;
-    if let Some(it) =
-        constraints.iter().find(|it| it.covers(request) && device.attribute(&it.attribute).is_none())
+    if let Some(it) = wanted
+        .spec
+        .constraints
+        .iter()
+        .find(|it| it.covers(request) && device.attribute(&it.attribute).is_none())
     {
         return Err(Mismatch::Attribute(it.attribute.clone()));
     }

@@ -115,7 +115,15 @@ impl Case {
 
     /// The outcome, with the steps that it took.
     fn allocate(&self, proposal: Option<&Proposal>) -> (Result<Vec<AllocatedDevice>, String>, usize) {
-        let (wanted, mut steps) = (Wanted { spec: &self.spec(), proposal, skipped_alternatives: 0 }, STEPS);
+        let (wanted, mut steps) = (
+            Wanted {
+                spec: &self.spec(),
+                proposal,
+                skipped_alternatives: 0,
+                selector_budget: &usize::MAX.into(),
+            },
+            STEPS,
+        );
         let node = Node { name: "n".into(), ..Node::default() };
         let outcome = allocate(&[wanted], &node, &self.devices(), &|_, _, _| 0, &mut steps);
         (outcome.map(|it| it.concat()).map_err(|it| it.to_string()), STEPS - steps)

@@ -47,6 +47,7 @@ fn expressions_mean_what_they_do_in_kubernetes() {
         "semver('v01.2', true) == semver('1.2.0') && !isSemver('v1.2') && isSemver('v1', true)",
         "A.model.lowerAscii().matches('^nvidia a[0-9]+$') && A.model.startsWith('NV') && A.model.contains(' ')",
         "A.model.find('[0-9]+') == '100' && A.model.findAll('[AI]', 2) == ['I', 'I']",
+        r"A.model.matches(r'^\w{6}\s\w{1,64}$')",
         "cel.bind(it, device.attributes['gpu.x'], it.index == 0 && it.exists(key, value, key == 'model'))",
         "A.numa.sum() == 3 && A.numa.min() == 1 && A.numa.max() == 2 && A.numa.isSorted()",
         "A.numa.indexOf(2) == 1 && A.numa.includes(2) && A.index.includes(0) && sets.contains(A.numa, [1])",
@@ -91,6 +92,7 @@ fn what_is_too_deep_long_or_costly_is_refused() {
         (format!("device{}", ".a".repeat(5000)), "nested more than 48 deep"),
         (format!("'{}' == ''", "a".repeat(MAX_BYTES)), "longer than 10240 bytes"),
         (loops.into(), "too costly"),
+        (format!("[{}][0]", "'a'.matches('b') || true,".repeat(33)), "more than 32 regular expressions"),
         (format!("{loops} || true"), "too costly"),
         ("lists.range(1000000000).size() > 0".into(), "range"),
     ] {
