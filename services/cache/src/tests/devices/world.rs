@@ -187,8 +187,11 @@ impl World {
                     Outcome::Place(place)
                 }
                 Err(wait) => {
+                    let is_final = !self.engine.last_work().is_cut_off && wait.retry_after.is_none();
                     let mut wait = wait.to_wire();
-                    wait.push_wake_on(Wake::NothingElse);
+                    if is_final {
+                        wait.push_wake_on(Wake::NothingElse);
+                    }
                     let request = unit.queue_request(cluster.queues());
                     if request.is_some_and(|it| unit.check_limits(&it, Horizon::Now, cluster).is_err()) {
                         wait.push_wake_on(Wake::QueueLimit);
