@@ -239,9 +239,24 @@ async fn an_extended_resource_is_served_by_a_claim(cluster: &Cluster) -> Result<
     let owner = &claim["metadata"]["ownerReferences"][0];
     assert!(owner["uid"] == plain["metadata"]["uid"] && owner["controller"] == true, "{owner}");
 
-    cluster.create(pod("next", json!({RESOURCE: 1}))).await?;
+    let mut next = pod("next", json!({RESOURCE: 1}));
+    next["metadata"]["annotations"] = json!({"ullage.dev/simulated-run-time": "1s"});
+    next["spec"]["restartPolicy"] = "Never".into();
+    cluster.create(next).await?;
     cluster.waits("next", "Unschedulable").await?;
     cluster.remove("plain").await?;
-    assert_eq!(allocated(&cluster.bound_claim("next").await?, "pool"), ["extended"]);
-    Ok(())
+    assert_eq!(cluster.bound("next").await?, "extended");
+
+    // Kubernetes would keep the finished pod's device.
+    cluster.create(pod("last", json!({RESOURCE: 2}))).await?;
+    assert_eq!(allocated(&cluster.bound_claim("last").await?, "device"), ["a", "b"]);
+    let next = cluster.whole_pod("next").await?;
+    assert_eq!(next["status"]["phase"], "Succeeded");
+    let name = text(&next["status"]["extendedResourceClaimStatus"]["resourceClaimName"]);
+    let claims = Api::<kube::api::DynamicObject>::default_namespaced_with(
+        cluster.sandbox.client(),
+        &resource("ResourceClaim"),
+    );
+    cluster.remove("next").await?;
+    until("the claim to go with its pod", async || Ok(claims.get_opt(name).await?.is_none())).await
 }
