@@ -20,14 +20,31 @@ impl Installation {
 
     /// Submits a job for which there is no room.
     pub(super) async fn enqueue(&self, job: Job) -> Result<()> {
-        self.submit(job).await?;
-        self.waits(job).await
+        self.submit_and(job, self.waits(job)).await
     }
 
     /// Submits a job for which there is room, and returns its pods.
     pub(super) async fn launch(&self, job: Job) -> Result<Vec<Pod>> {
+        self.submit_and(job, self.runs(job)).await
+    }
+
+    /// training-operator sometimes makes a job's PodGroup and then no pods, so a job that takes long is annotated to have
+    /// it reconciled again.
+    async fn submit_and<T>(&self, job: Job, outcome: impl Future<Output = Result<T>>) -> Result<T> {
         self.submit(job).await?;
-        self.runs(job).await
+        let reconcile_again = async {
+            tokio::time::sleep(std::time::Duration::from_secs(15)).await;
+            let patch =
+                Patch::Merge(json!({"metadata": {"annotations": {"example.com/reconcile": "again"}}}));
+            api_of(&self.cluster, &self.manifest(job)?)?
+                .patch(&self.name_of(job), &Default::default(), &patch)
+                .await?;
+            std::future::pending().await
+        };
+        tokio::select! {
+            outcome = outcome => outcome,
+            failure = reconcile_again => failure,
+        }
     }
 
     /// Its pods go later, when the garbage collector gets to them.
