@@ -47,6 +47,8 @@ async fn held_work_takes_nothing_and_starts_whole_once_admitted(kueue: &Kueue) -
 
     kueue.submit_job("second", |pod| pod["spec"]["priorityClassName"] = "urgent".into()).await?;
     kueue.is_held("second").await?;
+    // Kueue orders workloads of one priority by their creation time, which is in whole seconds.
+    tokio::time::sleep(std::time::Duration::from_secs(1)).await;
     // Without their gates they would preempt the running pods.
     kueue.submit_pods("gated", "urgent").await?;
     kueue.is_held("gated").await?;
