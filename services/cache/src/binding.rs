@@ -15,7 +15,10 @@ pub(crate) mod late;
 mod pre_bind;
 mod volumes;
 
-use std::{collections::BTreeMap, collections::BTreeSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use foldhash::HashSet;
 use ullage_k8s::Condition;
@@ -37,8 +40,7 @@ use crate::{
     reason::Reason,
     store::occupant,
     throttle::Throttle,
-    writes::{Bind, Write},
-    writes::{ClaimResult, ClaimUser},
+    writes::{Bind, ClaimResult, ClaimUser, Write},
 };
 
 /// The pre-bind steps that these binds need. To add a kind of step, implement [`PreBindStep`] and list it here.

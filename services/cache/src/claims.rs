@@ -62,7 +62,10 @@ impl ClaimUpdater {
         commit: CommitId,
         cx: &mut Context,
     ) -> Vec<Name> {
-        let user = ClaimUser { pod: pod.into(), unit: UnitKey::of_pod(pod), commit: Some(commit) };
+        if given.claims.is_empty() {
+            return Vec::new();
+        }
+        let user = user_of(pod, Some(commit));
         let mut own_keys = pod.devices.iter().flat_map(|it| it.claim_keys());
         let mut keys = Vec::new();
         for ClaimAllocation { devices, .. } in given.claims {
@@ -91,7 +94,7 @@ impl ClaimUpdater {
     /// `clears_unreserved`, that includes the claims which had none and tie the pod to some nodes.
     pub(crate) fn release(&mut self, pod: &Pod, clears_unreserved: bool, cx: &mut Context) {
         let Some(needs) = &pod.devices else { return };
-        let user = ClaimUser { pod: pod.into(), unit: UnitKey::of_pod(pod), commit: None };
+        let user = user_of(pod, None);
         for key in needs.claim_keys() {
             let is_held = cx.cluster.devices().claim(key).is_some_and(|it| {
                 it.users.contains(&pod.uid)
@@ -119,8 +122,7 @@ impl ClaimUpdater {
         });
         for key in Vec::from_iter(being_made.chain(alive).chain(&needs.extended_claim).cloned()) {
             if !self.is_releasing_from(&key, &pod.uid) {
-                let user = ClaimUser { pod: pod.into(), unit: UnitKey::of_pod(pod), commit: None };
-                self.add(&key, ClaimOperation::Delete { user }, cx);
+                self.add(&key, ClaimOperation::Delete { user: user_of(pod, None) }, cx);
             }
         }
     }
@@ -240,4 +242,8 @@ impl ClaimUpdater {
         });
         cx.cluster.assume_claim(key, decided, cx.store.devices().allocation(key));
     }
+}
+
+fn user_of(pod: &Pod, commit: Option<CommitId>) -> ClaimUser {
+    ClaimUser { pod: pod.into(), unit: UnitKey::of_pod(pod), commit }
 }

@@ -20,10 +20,8 @@ use super::{
 };
 use crate::{
     input::{Inbox, Input},
-    metrics::ClaimOutcome,
-    metrics::{BindOutcome, Metrics},
-    writes::ClaimWrite,
-    writes::{Bind, VolumeWrite, WriteResult},
+    metrics::{BindOutcome, ClaimOutcome, Metrics},
+    writes::{Bind, ClaimWrite, VolumeWrite, WriteResult},
 };
 
 /// Each request in flight takes a connection of its own.

@@ -113,9 +113,11 @@ impl Engine {
         }
         self.learn_from(unit, cluster);
         let preferred = self.run_cycle(unit, advice.clone(), cluster);
+        if preferred.0.as_ref().is_ok_and(|place| place.victims.is_empty()) {
+            return preferred;
+        }
         let mut work = self.last_work;
-        let is_placed = preferred.0.as_ref().is_ok_and(|place| place.victims.is_empty());
-        let modest = claims::more_modest(unit, cluster).take_while(|_| !is_placed).find_map(|unit| {
+        let modest = claims::more_modest(unit, cluster).find_map(|unit| {
             let outcome = self.run_cycle(&unit, advice.clone(), cluster);
             work.steps += self.last_work.steps;
             outcome.0.is_ok().then_some(outcome)

@@ -14,7 +14,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use foldhash::HashMap;
 
-pub(crate) use self::allocator::{Wanted, allocate};
+pub(crate) use self::allocator::{MAX_RESULTS, Wanted, allocate};
 pub use self::{
     allocator::{DeviceCost, Proposal},
     claim::{

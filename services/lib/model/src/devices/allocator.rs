@@ -11,6 +11,7 @@ mod tests;
 
 use std::cell::Cell;
 
+pub(crate) use self::candidates::MAX_RESULTS;
 use self::{candidates::Alternative, search::Search, supply::Supply};
 use super::{AllocatedDevice, ClaimSpec, Devices};
 use crate::{Name, Node, filter_failure::Shortfall};

@@ -14,8 +14,8 @@ use crate::{
     Allocation, Cluster, FilterFailure, Horizon, Member, Name, Node, NodeId, PodCountCache, Resources,
     derived_labels,
     devices::{
-        self, AllocatedDevice, ClaimAllocation, ClaimSpec, DeviceCost, DeviceRequest, PodClaims, Proposal,
-        Wanted,
+        self, AllocatedDevice, ClaimAllocation, ClaimSpec, DeviceCost, DeviceRequest, MAX_RESULTS, PodClaims,
+        Proposal, Wanted,
     },
     filter_failure::{Cause, Shortfall},
 };
@@ -105,7 +105,7 @@ impl<'a> DeviceAllocator<'a> {
         cost: Option<DeviceCost>,
         cluster: &Cluster,
     ) -> Result<PodDevices, FilterFailure> {
-        self.search(id, &[], cost.unwrap_or(&|_, free, _| free), cluster)
+        self.search(id, &[], cost.unwrap_or(&fullest_first), cluster)
     }
 
     /// Checks the devices that a scheduler has chosen for each claim, or chooses them if it has chosen none.
@@ -116,7 +116,7 @@ impl<'a> DeviceAllocator<'a> {
         horizon: Horizon,
         cluster: &Cluster,
     ) -> Result<PodDevices, FilterFailure> {
-        let devices = self.search(id, proposals, &|_, free, _| free, cluster)?;
+        let devices = self.search(id, proposals, &fullest_first, cluster)?;
         self.check_limits(&devices.charge, horizon, cluster).map(|()| devices)
     }
 
@@ -185,14 +185,14 @@ impl<'a> DeviceAllocator<'a> {
         cluster: &Cluster,
     ) -> Result<Vec<Vec<AllocatedDevice>>, FilterFailure> {
         let most = |all: &[DeviceRequest]| {
-            all.iter().map(|it| if it.count == 0 { 32 } else { it.count as usize }).max()
+            all.iter().map(|it| if it.count == 0 { MAX_RESULTS } else { it.count as usize }).max()
         };
         if wanted.is_empty() {
             return Ok(Vec::new());
         }
         if wanted
             .iter()
-            .map(|it| it.spec.alternatives().filter_map(most).sum::<usize>().min(32))
+            .map(|it| it.spec.alternatives().filter_map(most).sum::<usize>().min(MAX_RESULTS))
             .sum::<usize>()
             > MAX_DEVICES
         {
@@ -269,6 +269,10 @@ impl<'a> Constraint<'a> for Option<DeviceAllocator<'a>> {
             cluster,
         )
     }
+}
+
+fn fullest_first(_class: &Name, free: i64, _taken: i64) -> i64 {
+    free
 }
 
 fn failure(cause: Cause, why: String) -> FilterFailure {

@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// The API server's limit on the results of one claim.
-pub(super) const MAX_RESULTS: usize = 32;
+pub(crate) const MAX_RESULTS: usize = 32;
 
 /// An exact request or one alternative, with enough free devices.
 pub(super) struct Alternative<'a> {
