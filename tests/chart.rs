@@ -216,6 +216,21 @@ async fn credentials_reach_no_further_than_their_node_or_their_term() -> Result<
     cluster.create(pod("in-term", json!({}))).await?;
     cluster.bound("in-term").await?;
 
+    cluster.create(pod("koordinated", json!({"kubernetes.io/batch-cpu": "1"}))).await?;
+    let _reporter = cluster.start("reporter", &["--kubeconfig", &own])?;
+    cluster.bound("koordinated").await?;
+    cluster.kubectl("create clusterrole peek-nodes --verb get --resource nodes,nodes/status").await?;
+    cluster.kubectl("create clusterrolebinding peek-nodes --clusterrole peek-nodes --serviceaccount default:ullage-cache").await?;
+    for patch in [
+        json!({"status": {"allocatable": {"cpu": "1"}}}),
+        json!({"status": {"capacity": {"pods": null}}}),
+        json!({"status": {"addresses": [{"type": "Hostname", "address": "other"}]}}),
+        json!({"metadata": {"labels": {"x": "y"}}}),
+    ] {
+        let line = format!("patch node {NODE} --subresource status --type merge -p {patch} --dry-run=server");
+        cluster.is_refused(&cache, &line, "but the batch resources").await?;
+    }
+
     // The cache's own rights are enough for a queue's status, and the policy lets its bind through.
     let queue = json!({"apiVersion": "ullage.dev/v1alpha1", "kind": "Queue", "metadata": {"name": "team"}, "spec": {"namespaces": ["default"]}});
     fs::write(cluster.path("queue.json"), queue.to_string())?;

@@ -162,6 +162,13 @@ impl Cluster {
         self.cnr_where(&format!("an offer of {amount} {resource}"), is_right).await
     }
 
+    /// Writes [`NODE`]'s NodeSLO.
+    pub(crate) async fn set_thresholds(&self, thresholds: Value) -> Result<()> {
+        let spec = json!({"resourceUsedThresholdWithBE": thresholds});
+        let slo = json!({"apiVersion": "slo.koordinator.sh/v1alpha1", "kind": "NodeSLO", "metadata": {"name": NODE}, "spec": spec});
+        self.kubectl_apply(&slo.to_string()).await
+    }
+
     /// How many requests to change `resource` the API server has had, by its own count.
     pub(crate) async fn writes(&self, resource: &str) -> Result<u64> {
         let request = kube::core::Request::new("").get("metrics", &Default::default())?;

@@ -1,6 +1,6 @@
 //! End-to-end tests: real processes, real sockets and a real API server.
 //!
-//! They are one binary because linking is slow. `browser`, `busy`, `chaos`, `chart`, `clients`, `operators`,
+//! They are one binary because linking is slow. `browser`, `busy`, `cgroup_v2`, `chaos`, `chart`, `clients`, `operators`,
 //! `real_node` and `shared` are tiers of their own, as is most of `release`.
 
 #![cfg(test)]
@@ -9,6 +9,7 @@ mod asking;
 mod browser;
 mod busy;
 mod cache;
+mod cgroup_v2;
 mod chaos;
 mod chart;
 mod clients;

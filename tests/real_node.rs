@@ -8,6 +8,7 @@ mod driver;
 mod informer;
 mod lifetime;
 mod reclaimer;
+mod weights;
 
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::Pod;
@@ -22,14 +23,14 @@ async fn isolated(test: impl AsyncFnOnce() -> Result<()>) -> Result<()> {
 }
 
 /// A pod on [`NODE`] that runs `script` once.
-fn real_pod(name: &str, resources: Value, script: &str) -> Value {
+pub(crate) fn real_pod(name: &str, resources: Value, script: &str) -> Value {
     let container =
         json!({"name": "main", "image": IMAGE, "command": ["sh", "-c", script], "resources": resources});
     let spec = json!({"nodeName": NODE, "restartPolicy": "Never", "terminationGracePeriodSeconds": 1, "containers": [container]});
     json!({"metadata": {"name": name}, "spec": spec})
 }
 
-async fn reaches(cluster: &Cluster, name: &str, phase: &str) -> Result<Pod> {
+pub(crate) async fn reaches(cluster: &Cluster, name: &str, phase: &str) -> Result<Pod> {
     let mut status = Value::Null;
     let reached = eventually(&format!("{name} to be {phase}"), async || {
         let pod = cluster.pods().get_opt(name).await?;
@@ -42,7 +43,7 @@ async fn reaches(cluster: &Cluster, name: &str, phase: &str) -> Result<Pod> {
 }
 
 /// Deletes pods gracefully, so that the kubelet has freed their resources when this returns.
-async fn delete(cluster: &Cluster, names: &[&str]) -> Result<()> {
+pub(crate) async fn delete(cluster: &Cluster, names: &[&str]) -> Result<()> {
     for name in names {
         cluster.pods().delete(name, &Default::default()).await?;
     }

@@ -146,7 +146,7 @@ tls:
   extraRoles: []
 
 admission:
-  # A node's token may write only that node's report, topology and Lease.
+  # A node's token may write only that node's report, topology and Lease, and the cache's only Nodes' batch resources.
   confineNodes: true
   # Binds and writes to ResourceClaims from a cache that is no longer the leader are refused.
   fenceLeaders: true

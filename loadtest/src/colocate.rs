@@ -1,60 +1,64 @@
 //! What batch work costs a latency-sensitive service, on a real kubelet.
 
+mod memory;
 pub(crate) mod node;
+mod report;
 pub mod service;
 
-use std::{
-    fmt,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use serde::Serialize;
+use anyhow::{Result, ensure};
 use tokio::{task::spawn_blocking, time::sleep};
 use ullage_sandbox::try_eprintln;
 
-use self::{node::Node, service::Load};
-use crate::{Launcher, meter::percentiles};
+pub use self::report::Colocation;
+use self::{
+    node::Node,
+    report::Turns,
+    service::{Class, Load},
+};
+use crate::Launcher;
 
 const ALONE_SHARE: f64 = 0.2;
-const GOAL_SHARE: f64 = 0.6;
-const GOAL_RATIO: f64 = 1.1;
-const GOAL_CUT: Duration = Duration::from_secs(2);
 /// A control plane is busy for a while after it starts.
 const SETTLING_TIME: Duration = Duration::from_secs(15);
-const BURSTS: u32 = 5;
+/// The phases take turns of about this length, so that a change in the machine's speed falls on all of them.
+const TURN: Duration = Duration::from_secs(25);
+const WARM_UP: Duration = Duration::from_secs(3);
+const BURSTS: u32 = 3;
 const BURST: Duration = Duration::from_secs(3);
+const QUOTA: &[&str] = &["--cpu-policy", "quota"];
 
 /// The settings of [`colocate`].
 #[derive(Clone, Copy, Debug, clap::Args)]
 pub struct ColocateOptions {
-    /// How long each of the three phases lasts, from 5s to 1h
-    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = humantime::parse_duration)]
+    /// How long each of the four phases lasts in all, from 5s to 1h
+    #[arg(long, value_name = "TIME", default_value = "100s", value_parser = humantime::parse_duration)]
     pub duration: Duration,
     /// The CPU time that one request takes on an idle machine, from 100us to 100ms
     #[arg(long, value_name = "TIME", default_value = "5ms", value_parser = humantime::parse_duration)]
     pub work: Duration,
 }
 
-/// The result of [`colocate`].
-#[derive(Debug, Serialize)]
-pub struct Colocation {
-    alone: Phase,
-    unmanaged: Phase,
-    managed: Phase,
-    /// For each burst: until the batch pods had at most half of their CPU.
-    cut_seconds: Vec<f64>,
-    /// And from its end until they had nine tenths of it again.
-    restored_seconds: Vec<f64>,
+/// Further settings, for [`colocate_with`].
+#[derive(Clone, Copy, Debug, Default, clap::Args)]
+#[non_exhaustive]
+pub struct Scenario {
+    /// The QoS class of the service's pod
+    #[arg(long, value_name = "CLASS", default_value = "burstable")]
+    service: Classes,
+    /// Leave out the batch pods that fill the machine's memory and page cache
+    #[arg(long)]
+    cpu_only: bool,
 }
 
-#[derive(Debug, Serialize)]
-struct Phase {
-    requests: usize,
-    p50_ms: f64,
-    p99_ms: f64,
-    /// Of the whole node, from 0 to 1.
-    cpu_use: f64,
+#[derive(Clone, Copy, Debug, Default, clap::ValueEnum)]
+enum Classes {
+    #[default]
+    Burstable,
+    Guaranteed,
+    /// One pod of each class, with half of the requests each
+    Both,
 }
 
 impl ColocateOptions {
@@ -69,35 +73,86 @@ impl ColocateOptions {
 /// Measures the service alone and beside batch pods. The caller must run under
 /// [`isolate`](ullage_sandbox::real_node::isolate). Progress goes to standard error.
 pub async fn colocate(launcher: &Launcher, options: ColocateOptions) -> Result<Colocation> {
+    colocate_with(launcher, options, Scenario::default()).await
+}
+
+/// Like [`colocate`], for another scenario.
+pub async fn colocate_with(
+    launcher: &Launcher,
+    options: ColocateOptions,
+    scenario: Scenario,
+) -> Result<Colocation> {
     let cpus = std::thread::available_parallelism()?.get();
     let rounds = service::rounds_for(options.work);
+    let classes: &[Class] = match scenario.service {
+        Classes::Burstable => &[Class::Burstable],
+        Classes::Guaranteed => &[Class::Guaranteed],
+        Classes::Both => &[Class::Burstable, Class::Guaranteed],
+    };
     try_eprintln!("starting a node");
-    // Pods are limited to their requests, so with the default threshold the node would stay just under 60%.
-    let node =
-        Node::start(launcher, &["--cpu-reclaim-threshold-percent", "65", "--growth-window", "2s"]).await?;
-    node.start_service(cpus).await?;
+    let mut node = Node::start(launcher).await?;
+    node.start_services(classes, cpus).await?;
     sleep(SETTLING_TIME).await;
     let idle = cpu_use(sleep(Duration::from_secs(5))).await?.0;
     ensure!(idle < ALONE_SHARE, "this machine already uses {:.0}% of its CPU", idle * 100.0);
-    let load = |share: f64, duration| Load {
+    let load = |share: f64, duration, seed| Load {
+        classes,
         rounds,
         per_second: share * cpus as f64 / options.work.as_secs_f64(),
         duration,
+        seed,
     };
-    let steady = load(ALONE_SHARE - idle, options.duration);
-
-    let alone = phase("alone", steady).await?;
+    // A new reclaimer offers what is idle now, without waiting for its growth window.
+    node.restart_reclaimer(&[]).await?;
     node.start_batch(cpus).await?;
-    let managed = phase("beside managed batch pods", steady).await?;
-    let mut cut_seconds = Vec::new();
-    let mut restored_seconds = Vec::new();
-    for burst in 0..BURSTS {
+
+    let turns = options.duration.div_duration_f64(TURN).ceil() as u32;
+    let mut phases = <[Turns; 4]>::default();
+    let settings = [(false, &[][..]), (true, &["--enable", "false"]), (true, QUOTA), (true, &[])];
+    for turn in 0..turns {
+        try_eprintln!("turn {} of {turns}: alone, unmanaged, quota and weight", turn + 1);
+        for (phase, (has_batch, flags)) in phases.iter_mut().zip(settings) {
+            // The weight policy learns its baselines during the warm-up, as it would before the first job.
+            node.run_batch(false)?;
+            node.restart_reclaimer(flags).await?;
+            let steady = load(ALONE_SHARE - idle, options.duration / turns, turn.into());
+            spawn_blocking(move || Load { duration: WARM_UP, ..steady }.send()).await??;
+            node.run_batch(has_batch)?;
+            let (cpu_use, latencies) = cpu_use(spawn_blocking(move || steady.send())).await?;
+            phase.add(
+                latencies??,
+                cpu_use,
+                node.metric(r#"steps_total{reason="ReclaimedPodsThrottled"}"#).await?,
+            );
+        }
+    }
+    node.restart_reclaimer(QUOTA).await?;
+    let bursts = bursts(&node, load(0.8, BURST, 0)).await?;
+    node.delete_batch().await?;
+
+    let mut thrashing = Vec::new();
+    if !scenario.cpu_only {
+        thrashing = memory::measure(&mut node).await?;
+    }
+    spawn_blocking(move || check_answers(classes, rounds)).await??;
+    Colocation::new(phases, bursts, thrashing, node.service_restarts().await?)
+}
+
+/// Fails unless the service still answers.
+fn check_answers(classes: &'static [Class], rounds: u64) -> Result<()> {
+    Load { classes, rounds, per_second: 10.0, duration: Duration::from_secs(1), seed: 0 }.send().map(drop)
+}
+
+/// For each burst in the service: the seconds until the batch pods' quota had halved, and from its end until it was back.
+async fn bursts(node: &Node, burst: Load) -> Result<(Vec<f64>, Vec<f64>)> {
+    try_eprintln!("measuring bursts under quota");
+    let (mut cut_seconds, mut restored_seconds) = (Vec::new(), Vec::new());
+    for index in 0..BURSTS {
         // So that the bursts begin at different points between two samples.
-        sleep(Duration::from_secs(3) + Duration::from_secs(1) * burst / BURSTS).await;
+        sleep(Duration::from_secs(3) + Duration::from_secs(1) * index / BURSTS).await;
         let before = node.batch_millicpu().await?;
         let start = Instant::now();
-        let flood = load(0.8, BURST);
-        let flood = spawn_blocking(move || flood.send());
+        let flood = spawn_blocking(move || burst.send());
         node.batch_millicpu_until(|millicpu| millicpu <= before / 2.0).await?;
         cut_seconds.push(start.elapsed().as_secs_f64());
         flood.await??;
@@ -105,19 +160,7 @@ pub async fn colocate(launcher: &Launcher, options: ColocateOptions) -> Result<C
         node.batch_millicpu_until(|millicpu| millicpu >= before * 0.9).await?;
         restored_seconds.push(end.elapsed().as_secs_f64());
     }
-    node.turn_reclaim_off().await?;
-    let unmanaged = phase("beside unmanaged batch pods", steady).await?;
-    Ok(Colocation { alone, unmanaged, managed, cut_seconds, restored_seconds })
-}
-
-async fn phase(name: &str, load: Load) -> Result<Phase> {
-    try_eprintln!("measuring the service {name}");
-    spawn_blocking(move || Load { duration: Duration::from_secs(4), ..load }.send()).await??;
-    let (cpu_use, latencies) = cpu_use(spawn_blocking(move || load.send())).await?;
-    let latencies = latencies??;
-    let requests = latencies.len();
-    let [p50_ms, p99_ms] = percentiles(latencies).context("no request was due: give a longer --duration")?;
-    Ok(Phase { requests, p50_ms, p99_ms, cpu_use })
+    Ok((cut_seconds, restored_seconds))
 }
 
 /// The share of the machine's time in which it was not idle while `work` ran. What a hypervisor stole is left out.
@@ -132,46 +175,4 @@ async fn cpu_use<T>(work: impl Future<Output = T>) -> Result<(f64, T)> {
     let output = work.await;
     let after = ticks()?;
     Ok((1.0 - (after.0 - before.0) / (after.1 - before.1), output))
-}
-
-impl Colocation {
-    fn goals(&self) -> [(String, bool); 3] {
-        let slowest = self.cut_seconds.iter().copied().fold(0.0, f64::max);
-        [
-            (format!("CPU use of {}% or more", GOAL_SHARE * 100.0), self.managed.cpu_use >= GOAL_SHARE),
-            (
-                format!("p99 at most {GOAL_RATIO} times alone"),
-                self.managed.p99_ms <= GOAL_RATIO * self.alone.p99_ms,
-            ),
-            (format!("Cut within {GOAL_CUT:?}"), slowest <= GOAL_CUT.as_secs_f64()),
-        ]
-    }
-
-    /// Whether the managed phase met every goal.
-    pub fn met_goals(&self) -> bool {
-        self.goals().iter().all(|(_, is_met)| *is_met)
-    }
-}
-
-impl fmt::Display for Colocation {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "Batch pods  Requests        p50        p99  Against alone  CPU use")?;
-        for (name, phase) in
-            [("none", &self.alone), ("unmanaged", &self.unmanaged), ("managed", &self.managed)]
-        {
-            let Phase { requests, p50_ms, p99_ms, cpu_use } = phase;
-            let ratio = p99_ms / self.alone.p99_ms;
-            let percent = cpu_use * 100.0;
-            writeln!(
-                f,
-                "{name:10} {requests:9} {p50_ms:7.2} ms {p99_ms:7.2} ms {ratio:14.2} {percent:7.1}%"
-            )?;
-        }
-        writeln!(f, "\nSeconds until a burst had halved the batch pods' CPU: {:.1?}", self.cut_seconds)?;
-        writeln!(f, "Seconds from its end until they had it back: {:.1?}\n", self.restored_seconds)?;
-        for (goal, is_met) in self.goals() {
-            writeln!(f, "{goal}: {}", if is_met { "met" } else { "missed" })?;
-        }
-        Ok(())
-    }
 }

@@ -30,7 +30,7 @@ struct Share {
 /// to standard error.
 pub async fn footprint(launcher: &Launcher) -> Result<Footprint> {
     try_eprintln!("starting a node with {PODS_PER_NODE} pods");
-    let mut node = Node::start(launcher, &[]).await?;
+    let mut node = Node::start(launcher).await?;
     node.start_sleepers(PODS_PER_NODE).await?;
     // They would share the binary's pages, which a real node's services have to themselves.
     node.scheduling.clear();

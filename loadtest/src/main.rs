@@ -19,7 +19,7 @@ use loadtest::{
     BusyOptions, CallOptions, ChaosOptions, ConformOptions, DeviceOptions, JobOptions, Launcher,
     ManyReportersOptions, QueueTreeOptions, SeedOptions, SimulatedBusyOptions, SimulatedScalingOptions,
     TakeBackOptions, TeamOptions,
-    colocate::{self, ColocateOptions, Colocation},
+    colocate::{self, ColocateOptions, Colocation, Scenario},
 };
 use serde::Serialize;
 use ullage_sandbox::{real_node, try_eprintln};
@@ -134,12 +134,14 @@ enum Command {
         #[command(flatten)]
         common: Common,
     },
-    /// Time a service alone, beside unmanaged batch pods and beside reclaimed ones, on a real kubelet
+    /// Time a service alone and beside batch pods, unmanaged and under each CPU policy, on a real kubelet
     ///
     /// The command needs root, cgroup v1 and an idle machine. The exit status is not zero if a goal is missed.
     Colocate {
         #[command(flatten)]
         options: ColocateOptions,
+        #[command(flatten)]
+        scenario: Scenario,
         #[command(flatten)]
         common: Common,
     },
@@ -220,11 +222,14 @@ fn main() -> ExitCode {
         Command::Churn { duration, common } => {
             common.run(async |launcher| loadtest::churn(launcher, duration).await, loadtest::Churn::is_flat)
         }
-        Command::Colocate { options, common } => options.check().and_then(|()| {
+        Command::Colocate { options, scenario, common } => options.check().and_then(|()| {
             if !real_node::is_isolated() {
                 return run_isolated();
             }
-            common.run(async |launcher| colocate::colocate(launcher, options).await, Colocation::met_goals)
+            common.run(
+                async |launcher| colocate::colocate_with(launcher, options, scenario).await,
+                Colocation::met_goals,
+            )
         }),
         Command::ColocatedService => {
             colocate::service::serve().map(|()| ExitCode::SUCCESS).map_err(Into::into)

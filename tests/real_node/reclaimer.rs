@@ -1,4 +1,4 @@
-//! All five services beside a real kubelet, with batch pods and a service that really compete.
+//! All five services beside a real kubelet under the quota policy, with batch pods and a service that really compete.
 
 use std::{fs, path::Path, time::Duration};
 
@@ -17,7 +17,9 @@ use crate::harness::*;
 const SIGNALS: &str = "/run/signals";
 const ASKED: i64 = 200;
 /// The control plane runs on the node too, so the defaults would leave little.
-const HIGH_THRESHOLDS: [&str; 6] = [
+const HIGH_THRESHOLDS: [&str; 8] = [
+    "--cpu-policy",
+    "quota",
     "--cpu-reclaim-threshold-percent",
     "85",
     "--cpu-suppress-threshold-percent",
@@ -99,12 +101,12 @@ fn signal(name: &str) -> Result<()> {
     Ok(fs::write(Path::new(SIGNALS).join(name), "")?)
 }
 
-fn number(controller: &str, dir: &str, file: &str) -> Result<i64> {
+pub(super) fn number(controller: &str, dir: &str, file: &str) -> Result<i64> {
     Ok(fs::read_to_string(format!("/sys/fs/cgroup/{controller}/{dir}/{file}"))?.trim().parse()?)
 }
 
 /// In millicores. Below zero is none.
-fn quota(dir: &str) -> Result<i64> {
+pub(super) fn quota(dir: &str) -> Result<i64> {
     Ok(number("cpu", dir, "cpu.cfs_quota_us")?.div_euclid(100))
 }
 
@@ -150,12 +152,6 @@ impl Rig {
     ) -> Result<WatchUsageResponse> {
         let mut samples = self.informer().await?.watch_usage(WatchUsageRequest {}).await?.into_inner();
         eventually(what, async || Ok(samples.message().await?.filter(&is_right))).await
-    }
-
-    async fn set_thresholds(&self, thresholds: Value) -> Result<()> {
-        let spec = json!({"resourceUsedThresholdWithBE": thresholds});
-        let slo = json!({"apiVersion": "slo.koordinator.sh/v1alpha1", "kind": "NodeSLO", "metadata": {"name": NODE}, "spec": spec});
-        self.cluster.kubectl_apply(&slo.to_string()).await
     }
 
     async fn have_their_share(&self) -> Result<[String; 2]> {
@@ -235,12 +231,12 @@ impl Rig {
 
     async fn turning_reclaim_off_restores_the_kubelets_limits(&self) -> Result<()> {
         let dirs = self.have_their_share().await?;
-        self.set_thresholds(json!({"enable": false})).await?;
+        self.cluster.set_thresholds(json!({"enable": false})).await?;
         self.cluster.offers(RECLAIMED_MEMORY, Some(0)).await?;
         let main = self.meta("burstable").await?.containers.pop().context("no container")?.cgroup_dir;
         assert_eq!([quota(&dirs[0])?, quota(&dirs[1])?, quota(&main)?], [-1, -1, 1000]);
         assert!(number("memory", &dirs[0], "memory.limit_in_bytes")? > 1 << 60);
-        self.set_thresholds(json!({})).await?;
+        self.cluster.set_thresholds(json!({})).await?;
         self.have_their_share().await?;
         delete(&self.cluster, &["plain", "burstable", "service"]).await
     }
@@ -269,10 +265,11 @@ impl Rig {
             holds(sample, "worker", 4 * percent - 4096) && holds(sample, "driver", 4 * percent - 4096)
         };
         let now = level(self.sample_where("the batch pods to fill up", are_full).await?);
-        self.set_thresholds(
-            json!({"memoryEvictThresholdPercent": now + 2, "memoryEvictLowerPercent": now + 1}),
-        )
-        .await?;
+        self.cluster
+            .set_thresholds(
+                json!({"memoryEvictThresholdPercent": now + 2, "memoryEvictLowerPercent": now + 1}),
+            )
+            .await?;
         signal("first")?;
         let events = self.cluster.events("worker", "Evicted").await?;
         assert!(
@@ -284,7 +281,7 @@ impl Rig {
 
         self.sample_where("its memory to be free", |sample| used(sample, "worker").is_none()).await?;
         assert!(self.cluster.pods().get("driver").await?.metadata.deletion_timestamp.is_none());
-        self.set_thresholds(json!({})).await?;
+        self.cluster.set_thresholds(json!({})).await?;
         let is_unset = |sample: &WatchUsageResponse| {
             sample.thresholds.clone().unwrap_or_default() == Thresholds::default()
         };

@@ -3,6 +3,8 @@
 cache:
   cluster:
     - {apiGroups: [""], resources: [nodes, namespaces, resourcequotas], verbs: [list, watch]}
+    # Only to list Koordinator's batch resources on a Node, before a pod that asks for them is bound there.
+    - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
     # A pod is deleted only for a system-node-critical DaemonSet pod, and only if a disruption budget refuses its eviction.
     - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, delete]}
     - {apiGroups: [""], resources: [pods/binding, pods/eviction, events], verbs: [create]}

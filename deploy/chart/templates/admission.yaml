@@ -119,6 +119,26 @@ spec:
       reason: Forbidden
 {{- end }}
 
+{{- if .Values.admission.confineNodes }}
+{{- include "ullage.policy" (list . "batch-resources" (printf "%s-cache" $accounts) nil) }}
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes/status]}
+  variables:
+    - name: both
+      expression: "[[dyn(object), dyn(oldObject)], [dyn(oldObject), dyn(object)]]"
+  validations:
+    - expression: >-
+        variables.both.all(it,
+          it[0].metadata.all(key, key == 'managedFields' || key in it[1].metadata && it[0].metadata[key] == it[1].metadata[key]) &&
+          it[0].status.all(key, key in ['capacity', 'allocatable']
+            ? it[0].status[key].all(name, name in ['kubernetes.io/batch-cpu', 'kubernetes.io/batch-memory'] ||
+                key in it[1].status && name in it[1].status[key] && it[0].status[key][name] == it[1].status[key][name])
+            : key in it[1].status && it[0].status[key] == it[1].status[key]))
+      message: the cache may change nothing of a Node but the batch resources that it lists
+      reason: Forbidden
+{{- end }}
+
 {{- if and .Values.node.enabled .Values.node.reclaimer.enabled .Values.admission.confineEvictions }}
 {{- /* An eviction does not show its pod, so every pod of its namespace is a parameter. */}}
 {{- $pods := dict "selector" dict "parameterNotFoundAction" "Allow" }}

@@ -3,6 +3,7 @@
 //! The service works out each latency, because the client shares its machine and would add its own wait for a CPU.
 
 use std::{
+    env,
     hint::black_box,
     io,
     os::unix::net::UnixDatagram,
@@ -12,9 +13,26 @@ use std::{
 
 use anyhow::{Context, Result};
 
-pub(super) const SOCKET: &str = "/run/service.sock";
+/// The variables that give the service its socket and its number of threads.
+pub(super) const VARIABLES: [&str; 2] = ["COLOCATED_SOCKET", "COLOCATED_THREADS"];
 const CLIENT_SOCKET: &str = "/run/client.sock";
 const TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The QoS class of one of the service's pods.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Class {
+    Burstable,
+    Guaranteed,
+}
+
+impl Class {
+    pub(super) fn socket(self) -> &'static str {
+        match self {
+            Self::Burstable => "/run/burstable.sock",
+            Self::Guaranteed => "/run/guaranteed.sock",
+        }
+    }
+}
 
 /// A request is the rounds to do and when it was sent. A reply is zero and the latency.
 fn pack(first: u64, second: u64) -> [u8; 16] {
@@ -47,16 +65,18 @@ pub(super) fn rounds_for(time: Duration) -> u64 {
     (SAMPLE_ROUNDS as f64 * time.div_duration_f64((0..20).map(sample).min().unwrap_or(time))) as u64
 }
 
-/// Serves with a thread for each CPU, until it is killed.
+/// Serves until it is killed.
 pub fn serve() -> io::Result<()> {
-    let socket = UnixDatagram::bind(SOCKET)?;
+    let [socket, threads] = VARIABLES.map(|name| env::var(name).map_err(io::Error::other));
+    let socket = UnixDatagram::bind(socket?)?;
+    let threads: usize = threads?.parse().map_err(io::Error::other)?;
     let answer = || loop {
         let (rounds, sent) = receive(&socket)?;
         work(rounds);
         socket.send_to(&pack(0, nanos_now().saturating_sub(sent)), CLIENT_SOCKET)?;
     };
     thread::scope(|scope| {
-        for _ in 1..thread::available_parallelism()?.get() {
+        for _ in 1..threads {
             scope.spawn(answer);
         }
         answer()
@@ -65,15 +85,18 @@ pub fn serve() -> io::Result<()> {
 
 #[derive(Clone, Copy)]
 pub(super) struct Load {
+    /// The pods that take the requests in turn.
+    pub(super) classes: &'static [Class],
     pub(super) rounds: u64,
     pub(super) per_second: f64,
     pub(super) duration: Duration,
+    pub(super) seed: u64,
 }
 
 impl Load {
-    /// Poisson arrivals, the same ones every time. Returns each latency.
+    /// Poisson arrivals, the same ones for the same seed. Returns each latency.
     pub(super) fn send(self) -> Result<Vec<Duration>> {
-        let mut rng = fastrand::Rng::with_seed(1);
+        let mut rng = fastrand::Rng::with_seed(self.seed);
         let mut at = Duration::ZERO;
         let next = || {
             at += Duration::from_secs_f64(-(1.0 - rng.f64()).ln() / self.per_second);
@@ -87,9 +110,9 @@ impl Load {
         socket.set_write_timeout(Some(TIMEOUT))?;
         thread::scope(|scope| {
             scope.spawn(|| {
-                arrivals.iter().try_for_each(|&due| {
+                arrivals.iter().zip(self.classes.iter().cycle()).try_for_each(|(&due, class)| {
                     thread::sleep(due.saturating_sub(start.elapsed()));
-                    socket.send_to(&pack(self.rounds, nanos_now()), SOCKET).map(drop)
+                    socket.send_to(&pack(self.rounds, nanos_now()), class.socket()).map(drop)
                 })
             });
             let latency =

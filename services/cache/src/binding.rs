@@ -23,7 +23,7 @@ use std::{
 use foldhash::HashSet;
 use ullage_k8s::Condition;
 use ullage_mesh::Span;
-use ullage_model::{Allocation, Change, Cluster, Name, Place, PodDevices, Unit};
+use ullage_model::{Allocation, Change, Cluster, Name, Place, PodDevices, Resources, Unit, batch};
 
 pub(crate) use self::{commit_order::CommitOrder, pre_bind::PreBindFailure};
 use self::{
@@ -54,6 +54,11 @@ fn pre_bind_steps(
         .into_iter()
         .flatten()
         .collect()
+}
+
+fn unlisted(requests: &Resources, node: &str, cluster: &Cluster) -> Option<Resources> {
+    let id = requests.any_reclaimed().then(|| cluster.id(node))??;
+    batch::unlisted(requests, &cluster.node(id)?.allocatable, &cluster.allocatable(id))
 }
 
 /// The pods that are assumed, and how far the bind of each has got.
@@ -120,6 +125,7 @@ impl BindingCycle {
                 minimum: order.minimum(),
                 queue: unit.queue().cloned(),
                 zones: allocation.zones.clone(),
+                unlisted: unlisted(&pod.spec().requests, &placement.node, cx.cluster),
                 commit_span: span.as_parent(),
             });
             self.assumed.insert(pod.uid.clone());

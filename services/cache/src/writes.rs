@@ -13,7 +13,7 @@ use ullage_k8s::{
     storage::Claim,
 };
 use ullage_mesh::Span;
-use ullage_model::{Name, Zones, devices::AllocatedClaim};
+use ullage_model::{Name, Resources, Zones, devices::AllocatedClaim};
 
 use crate::key::{CommitId, GroupKey, UnitKey};
 
@@ -118,6 +118,8 @@ pub(crate) struct Bind {
     /// The key of the queue that the pod is charged to.
     pub(crate) queue: Option<Name>,
     pub(crate) zones: Zones,
+    /// What the Node must list before its kubelet will admit the pod.
+    pub(crate) unlisted: Option<Resources>,
     pub(crate) commit_span: Span,
 }
 

@@ -1,6 +1,7 @@
 //! `ullage doctor`: looks for what commonly goes wrong.
 
 mod findings;
+mod node_slos;
 mod queues;
 mod rights;
 mod workloads;
@@ -49,6 +50,7 @@ pub(crate) async fn run(DoctorArgs { patience, output, target }: DoctorArgs) -> 
     let mut all = Findings::default();
     if check_server(&mut all, &client).await {
         check_crds(&mut all, &client).await;
+        node_slos::check(&mut all, &client).await;
         workloads::check(&mut all, &client, target.system_namespace.as_deref()).await;
         let mut cache = check_leader(&mut all, &target, &client).await;
         let queues = match &mut cache {

@@ -7,7 +7,9 @@ use serde::Serialize;
 use ullage_mesh::clip;
 use ullage_model::{
     devices::IMPLICIT_RESOURCE,
-    resources::{CPU, MEMORY, PODS, RECLAIMED_MEMORY, RECLAIMED_MILLICPU, is_device},
+    resources::{
+        BATCH_CPU, BATCH_MEMORY, CPU, MEMORY, PODS, RECLAIMED_MEMORY, RECLAIMED_MILLICPU, is_device,
+    },
 };
 use ullage_proto::cache::{self as pb, GetNodeRequest, NodeState};
 
@@ -126,9 +128,15 @@ impl From<NodeState> for Node {
             Zone { id: zone.id, allocatable: amounts(&zone.allocatable), allocated }
         };
         let repels = |taint: &pb::Taint| taint.effect() != pb::TaintEffect::PreferNoSchedule;
+        let is_listed =
+            |name: &str| node.node.iter().flat_map(|it| &it.allocatable).any(|it| it.name == name);
         let (mut allocatable, requested) = (amounts(&node.allocatable), amounts(&node.requested));
-        // Every class has this second name.
-        allocatable.retain(|name, _| !name.starts_with(IMPLICIT_RESOURCE) || requested.contains_key(name));
+        // Every class, and each reclaimed resource, has a second name.
+        let is_second_name = |name: &str| {
+            name.starts_with(IMPLICIT_RESOURCE)
+                || [BATCH_CPU, BATCH_MEMORY].contains(&name) && !is_listed(name)
+        };
+        allocatable.retain(|name, _| !is_second_name(name) || requested.contains_key(name));
         Self {
             name: node.name,
             state: match &node.node {

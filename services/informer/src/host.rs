@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-pub(crate) use self::cgroups::{CgroupArgs, CgroupReader, Cgroups};
+pub(crate) use self::cgroups::{CgroupArgs, CgroupReader, Cgroups, Counters, WaitReader};
 
 /// The unit of `/proc/stat`, which the kernel fixes whatever its real tick is.
 const USER_TICK: Duration = Duration::from_millis(10);
@@ -40,7 +40,11 @@ pub(crate) struct CpuTime {
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Memory {
     pub(crate) total_bytes: i64,
+    /// All memory in use but inactive file pages, as for a pod.
     pub(crate) working_set_bytes: i64,
+    /// The part of the working set that is clean page cache.
+    pub(crate) active_cache_bytes: i64,
+    pub(crate) free_bytes: Option<i64>,
 }
 
 impl Host {
@@ -77,15 +81,20 @@ impl Host {
     pub(crate) fn memory(&self) -> Result<Memory, HostError> {
         parse_file(&self.root.join("proc/meminfo"), |text| {
             let get = |key| kibibytes(text, key);
-            // Active file pages count as used, as they do for a pod, or pods could use more than their node.
             let spare = ["MemFree:", "Inactive(file):", "SReclaimable:"]
                 .into_iter()
                 .try_fold(0i64, |sum, key| sum.checked_add(get(key)?));
             // Some sandboxed kernels leave out the finer figures.
             let total_bytes = get("MemTotal:")?;
             let spare = spare.or_else(|| get("MemAvailable:"))?;
-            let used = (total_bytes - spare).saturating_sub(self.free_in_per_cpu_lists());
-            Some(Memory { total_bytes, working_set_bytes: used.max(0) })
+            let listed = self.free_in_per_cpu_lists();
+            let [active, dirty] = ["Active(file):", "Dirty:"].map(|key| get(key).unwrap_or(0));
+            Some(Memory {
+                total_bytes,
+                working_set_bytes: (total_bytes - spare).saturating_sub(listed).max(0),
+                active_cache_bytes: (active - dirty).max(0),
+                free_bytes: get("MemFree:").map(|free| free.saturating_add(listed)),
+            })
         })
     }
 
@@ -96,6 +105,11 @@ impl Host {
         let pages = text.lines().filter_map(|line| number_after(line, "count:")).fold(0, i64::saturating_add);
         pages.saturating_mul(rustix::param::page_size() as i64)
     }
+}
+
+/// How fast a counter of time grew, which for CPU time is millicores. `None` if it fell.
+pub(crate) fn millis_per_second(before: Duration, after: Duration, elapsed: Duration) -> Option<i64> {
+    i64::try_from((after.checked_sub(before)?.as_nanos() * 1000).checked_div(elapsed.as_nanos())?).ok()
 }
 
 fn parse_file<T>(path: &Path, parse: impl FnOnce(&str) -> Option<T>) -> Result<T, HostError> {

@@ -7,6 +7,7 @@
 
 mod health;
 mod host;
+mod load;
 mod sampler;
 mod service;
 mod snapshot;
@@ -15,7 +16,7 @@ mod status;
 mod subscribers;
 mod zones;
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Duration};
 
 use ullage_k8s::KubeArgs;
 use ullage_mesh::{Addr, Fatal, Mesh, Services};
@@ -41,6 +42,10 @@ pub struct Args {
     /// Where the machine's proc, sys and var/lib/kubelet directories are
     #[arg(long, env = "ULLAGE_HOST_ROOT", value_name = "DIR", default_value = "/")]
     host_root: PathBuf,
+    /// The load that is published for schedulers changes at most this often. With 0s there is none
+    #[arg(long, env = "ULLAGE_LOAD_INTERVAL", value_name = "TIME", default_value = "60s")]
+    #[arg(value_parser = humantime::parse_duration)]
+    load_interval: Duration,
     #[command(flatten)]
     kube: KubeArgs,
     #[command(flatten)]
@@ -58,7 +63,7 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
     let sources = Sources::start(&mesh, &args.node_name, &host, &args.kube, args.kubelet).await?;
     let claims = sources.claims.clone();
     let snapshots = snapshot::maintain(&mesh, host.clone(), args.cgroups, sources);
-    let usage = sampler::start(&mesh, args.node_name, host, snapshots.clone());
+    let usage = sampler::start(&mesh, args.node_name, host, snapshots.clone(), args.load_interval);
     let service = Service { mesh: mesh.clone(), snapshots, claims, usage, subscribers: Default::default() };
     status::publish(&mesh, service.clone());
     mesh.serve(&args.listen, Services::default().with(InformerServiceServer::new(service))).await?;

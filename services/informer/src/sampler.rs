@@ -1,8 +1,9 @@
 //! Samples the usage of the machine, its pods and its host applications once a second.
 
+mod meters;
+
 use std::time::{Duration, SystemTime};
 
-use foldhash::HashMap;
 use serde_json::Value;
 use tokio::{
     sync::watch,
@@ -14,20 +15,17 @@ use ullage_model::{
     Name, Quantity, id_list,
     resources::{CPU, MEMORY},
 };
-use ullage_proto::informer::{
-    Amounts, HostApplication, HostApplicationUsage, Node, PodMeta, PodUsage, WatchUsageResponse,
-};
+use ullage_proto::informer::{Amounts, Load, Node, WatchUsageResponse};
 
+use self::meters::{Measured, Meters};
 use crate::{
     health::Health,
-    host::{CgroupReader, Host, HostError},
+    host::{Host, HostError, millis_per_second},
+    load::LoadTracker,
     snapshot::{Snapshot, Snapshots},
 };
 
 const PERIOD: Duration = Duration::from_secs(1);
-/// This many cgroups have their three files kept open, which leaves enough of the usual 1,024 file descriptors for
-/// sockets.
-const MAX_OPEN_READERS: usize = 128;
 const RESERVATION: &str = "node.koordinator.sh/reservation";
 
 /// The latest sample, and how sampling is going.
@@ -35,26 +33,30 @@ const RESERVATION: &str = "node.koordinator.sh/reservation";
 pub(crate) struct Usage {
     pub(crate) samples: watch::Sender<Option<WatchUsageResponse>>,
     pub(crate) health: watch::Receiver<Health>,
-}
-
-/// The CPU counters as of one sample.
-struct CpuCounters {
-    at: Instant,
-    machine: Duration,
-    by_cgroup: HashMap<String, (Duration, CgroupReader)>,
+    pub(crate) load: watch::Receiver<Option<Load>>,
 }
 
 struct Sampler {
     node_name: Name,
     host: Host,
-    previous: Option<CpuCounters>,
+    /// When the last sample was taken, and the machine's CPU time by then.
+    previous: Option<(Instant, Duration)>,
+    meters: Meters,
 }
 
-pub(crate) fn start(mesh: &Mesh, node_name: Name, host: Host, mut snapshots: Snapshots) -> Usage {
+pub(crate) fn start(
+    mesh: &Mesh,
+    node_name: Name,
+    host: Host,
+    mut snapshots: Snapshots,
+    load_interval: Duration,
+) -> Usage {
     let samples = watch::Sender::new(None);
     let publish = samples.clone();
     let (publish_health, health) = watch::channel(Health::new("usage"));
-    let mut sampler = Sampler { node_name, host, previous: None };
+    let (publish_load, load) = watch::channel(None);
+    let mut tracker = LoadTracker::new(load_interval);
+    let mut sampler = Sampler { node_name, host, previous: None, meters: Meters::default() };
     mesh.spawn(async move {
         let _ = snapshots
             .wait_for(|snapshot| {
@@ -75,6 +77,8 @@ pub(crate) fn start(mesh: &Mesh, node_name: Name, host: Host, mut snapshots: Sna
                 continue;
             };
             let outcome = outcome.map_err(|error| causes(&error));
+            publish_load
+                .send_replace(outcome.as_ref().ok().and_then(|it| tracker.update(it, Instant::now())));
             publish_health.send_modify(|health| {
                 // After a failure the old sample is cleared, so that a new subscriber does not take it for a current
                 // one.
@@ -85,62 +89,20 @@ pub(crate) fn start(mesh: &Mesh, node_name: Name, host: Host, mut snapshots: Sna
             });
         }
     });
-    Usage { samples, health }
+    Usage { samples, health, load }
 }
 
 impl Sampler {
     /// `None` the first time, when there is no earlier reading to measure CPU against.
     fn sample(&mut self, snapshot: &Snapshot, now: Instant) -> Result<Option<WatchUsageResponse>, HostError> {
-        let mut previous = self.previous.take();
+        let previous = self.previous.take();
         let cpu = self.host.cpu_time()?;
         let memory = self.host.memory()?;
-        let elapsed = previous.as_ref().map(|previous| now.duration_since(previous.at));
-        let millicpu_since = |before: Duration, after: Duration| {
-            i64::try_from((after.checked_sub(before)?.as_nanos() * 1000).checked_div(elapsed?.as_nanos())?)
-                .ok()
-        };
-
-        let mut current = CpuCounters { at: now, machine: cpu.busy, by_cgroup: HashMap::default() };
-        let mut measure = |dir: &str| {
-            let cgroups = match &snapshot.cgroups {
-                Some(cgroups) if !dir.is_empty() => cgroups,
-                _ => return (None, String::new()),
-            };
-            // Two host applications may name one cgroup, so its time stays for the second.
-            let known = previous.as_mut().and_then(|previous| previous.by_cgroup.get_mut(dir));
-            let (before, reader) = known.map(|(time, reader)| (*time, std::mem::take(reader))).unzip();
-            let mut reader = reader.unwrap_or_default();
-            let counters = match reader.read(cgroups, dir) {
-                Ok(Some(counters)) => counters,
-                other => return (None, other.err().unwrap_or_default()),
-            };
-            let kept =
-                if current.by_cgroup.len() < MAX_OPEN_READERS { reader } else { CgroupReader::default() };
-            current.by_cgroup.insert(dir.into(), (counters.cpu_time, kept));
-            let millicpu = before.and_then(|before| millicpu_since(before, counters.cpu_time));
-            (
-                millicpu.map(|millicpu| Amounts { millicpu, memory_bytes: counters.working_set_bytes }),
-                String::new(),
-            )
-        };
-        let unfinished =
-            snapshot.pods.value.iter().filter(|pod| !matches!(pod.phase.as_str(), "Succeeded" | "Failed"));
-        let pods = unfinished.map(|pod| {
-            let bare = PodMeta {
-                labels: Default::default(),
-                annotations: Default::default(),
-                metadata_cut: false,
-                ..pod.clone()
-            };
-            let (used, error) = measure(&pod.cgroup_dir);
-            PodUsage { pod: Some(bare), used, error }
-        });
-        let pods = pods.collect();
-        let usage_of = |application: &HostApplication| {
-            let (used, error) = measure(&application.cgroup_dir);
-            HostApplicationUsage { application: Some(application.clone()), used, error }
-        };
-        let host_applications = snapshot.node_slo.value.host_applications.iter().map(usage_of).collect();
+        let elapsed = previous.map(|(at, _)| now.duration_since(at));
+        let Measured { pods, host_applications, active_file_bytes } = self.meters.measure(snapshot, elapsed);
+        // The cache of pods that have gone stays active until memory runs short.
+        let unowned_cache = (memory.active_cache_bytes - active_file_bytes).max(0);
+        let memory_bytes = (memory.working_set_bytes - unowned_cache).max(0);
 
         let node = snapshot.node.value.as_ref();
         let stated_or = |stated: Option<&std::collections::BTreeMap<String, i64>>, fallback: Amounts| {
@@ -152,14 +114,16 @@ impl Sampler {
         };
         let machine = Amounts { millicpu: cpu.cpus as i64 * 1000, memory_bytes: memory.total_bytes };
         let capacity = stated_or(node.map(|node| &node.capacity), machine);
-        let millicpu = previous.as_ref().and_then(|previous| millicpu_since(previous.machine, cpu.busy));
-        self.previous = Some(current);
+        let millicpu =
+            previous.and_then(|(at, busy)| millis_per_second(busy, cpu.busy, now.duration_since(at)));
+        self.previous = Some((now, cpu.busy));
         Ok(millicpu.map(|millicpu| WatchUsageResponse {
             node: self.node_name.to_string(),
             time: Some(SystemTime::now().into()),
             capacity: Some(capacity),
             allocatable: Some(stated_or(node.map(|node| &node.allocatable), capacity)),
-            used: Some(Amounts { millicpu, memory_bytes: memory.working_set_bytes }),
+            used: Some(Amounts { millicpu, memory_bytes }),
+            free_memory_bytes: memory.free_bytes,
             pods,
             host_applications,
             pods_source: Some(snapshot.pods.health.describe()),
@@ -188,6 +152,8 @@ fn reservation(node: &Node) -> Option<Amounts> {
 
 #[cfg(test)]
 mod tests {
+    use ullage_proto::informer::{HostApplication, PodMeta};
+
     use super::*;
     use crate::host::tests::Tree;
 
@@ -196,7 +162,7 @@ mod tests {
     }
 
     fn sampler(tree: &Tree) -> Sampler {
-        Sampler { node_name: "n".into(), host: tree.host(), previous: None }
+        Sampler { node_name: "n".into(), host: tree.host(), previous: None, meters: Meters::default() }
     }
 
     #[test]
@@ -234,6 +200,31 @@ mod tests {
             [amounts(200, 20), None, None, None]
         );
         assert_eq!(sample.host_applications[0].used, amounts(50, 20));
+    }
+
+    #[test]
+    fn clean_cache_that_no_living_pod_owns_is_free() {
+        let tree = Tree::new();
+        tree.write(
+            "proc/meminfo",
+            "MemTotal: 1000 kB\nMemFree: 50 kB\nInactive(file): 0 kB\nSReclaimable: 0 kB\nActive(file): 900 kB\nDirty: 10 kB\n",
+        );
+        tree.write_v2_cgroup("pod", 0, 120 << 10);
+        tree.write(
+            "sys/fs/cgroup/pod/memory.stat",
+            "inactive_file 100\nactive_file 102400\nfile_dirty 1024\n",
+        );
+        let mut snapshot = Snapshot::empty();
+        snapshot.pods.value = vec![PodMeta { cgroup_dir: "pod".into(), ..PodMeta::default() }];
+        snapshot.cgroups = Some(tree.cgroups());
+        let (mut sampler, start) = (sampler(&tree), Instant::now());
+        sampler.sample(&snapshot, start).unwrap();
+        let sample = sampler.sample(&snapshot, start + PERIOD).unwrap().unwrap();
+        assert_eq!((sample.used, sample.free_memory_bytes), (amounts(0, 160 << 10), Some(50 << 10)));
+        assert_eq!(
+            (sample.pods[0].used, sample.pods[0].active_cache_bytes),
+            (amounts(0, 120 << 10), 99 << 10)
+        );
     }
 
     #[test]

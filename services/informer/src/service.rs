@@ -68,7 +68,11 @@ impl InformerService for Service {
         let source = Some(snapshot.node.health.require()?);
         let node =
             snapshot.node.value.clone().ok_or_else(|| Status::not_found("no Node has this node's name"))?;
-        Ok(Response::new(GetNodeResponse { node: Some(node), source }))
+        Ok(Response::new(GetNodeResponse {
+            node: Some(node),
+            source,
+            load: self.usage.load.borrow().clone(),
+        }))
     }
 
     async fn get_node_slo(&self, _: Request<GetNodeSloRequest>) -> Reply<GetNodeSloResponse> {

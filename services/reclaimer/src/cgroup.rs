@@ -1,4 +1,7 @@
-//! The only code that changes cgroups. It can reach only the cgroups of a reclaimed pod and of its containers.
+//! The only code that changes cgroups. It can reach only the cgroups of a reclaimed pod and of its containers, and the
+//! weight of a QoS class.
+
+mod weight;
 
 use std::{
     fs::{self, OpenOptions},
@@ -11,8 +14,11 @@ use rustix::{
     io::Errno,
     process::{Pid, Signal},
 };
+use ullage_model::resources::CPU;
 use ullage_proto::informer::{CgroupLayout, PodMeta};
 
+pub(crate) use self::weight::Weight;
+use self::weight::{Idle, set_idle};
 use crate::cpu_quota::MIN_QUOTA;
 
 const MIN_QUOTA_MICROS: i64 = 1000;
@@ -35,6 +41,8 @@ pub(crate) enum Error {
     Kill(PathBuf, io::Error),
     #[error("{0:?} is not the pod's own cgroup")]
     NotOwnCgroup(String),
+    #[error("{0:?} is not the cgroup of Burstable pods")]
+    NotClassCgroup(String),
     #[error("the pod uses more memory than its limit")]
     OverLimit,
 }
@@ -78,6 +86,15 @@ impl Tree {
         Ok(())
     }
 
+    /// Sets the weight of `dir`, which must be the cgroup of Burstable pods.
+    pub(crate) fn set_class_weight(&self, dir: &str, weight: Weight) -> Result<(), Error> {
+        let path = Path::new(dir);
+        if path.parent() != Some(&self.pods_dir) || !dir.trim_end_matches(".slice").ends_with("burstable") {
+            return Err(Error::NotClassCgroup(dir.into()));
+        }
+        weight.set_on(&self.cpu.join(path), self.is_v2)
+    }
+
     /// The pod's cgroup. A static pod's is refused too, because only an annotation says that it belongs to the pod.
     pub(crate) fn pod<'a>(&'a self, pod: &'a PodMeta) -> Result<PodCgroup<'a>, Error> {
         let dir = Path::new(&pod.cgroup_dir);
@@ -111,6 +128,29 @@ impl PodCgroup<'_> {
     pub(crate) fn millicpu(&self) -> Option<i64> {
         let (quota, period) = self.bandwidth(&self.cpu_dir()).ok()?;
         quota?.checked_mul(1000)?.checked_div(period)
+    }
+
+    /// Gives the pod the lowest priority. In version 1 that is 2 shares, since `cpu.idle` counts as 3. In version 2 it is
+    /// `cpu.idle`, since a weight of 1 counts as 10 shares, but the kubelet cannot resize a pod that has it.
+    pub(crate) fn lower_weight(&self) -> Result<(), Error> {
+        let (dir, is_v2) = (self.cpu_dir(), self.tree.is_v2);
+        let idle = if is_v2 { set_idle(&dir, !self.pod.resizing)? } else { Idle::Unsupported };
+        let is_lowest = match idle {
+            Idle::Unsupported => self.pod.qos_class == "BestEffort",
+            Idle::Changed | Idle::Unchanged => !self.pod.resizing,
+        };
+        if is_lowest { Ok(()) } else { Weight::LOWEST.set_on(&dir, is_v2) }
+    }
+
+    /// Undoes [`lower_weight`](Self::lower_weight). Any other weight is the kubelet's, and stays.
+    pub(crate) fn restore_weight(&self) -> Result<(), Error> {
+        let (dir, is_v2) = (self.cpu_dir(), self.tree.is_v2);
+        if is_v2 && set_idle(&dir, false)? == Idle::Changed
+            || Weight::LOWEST.is_set_on(&dir, is_v2).unwrap_or(false)
+        {
+            Weight::Kubelet(self.pod.requests.get(CPU).copied().unwrap_or(0)).set_on(&dir, is_v2)?;
+        }
+        Ok(())
     }
 
     /// Sets the CPU quota, or removes it for `None`.
@@ -190,6 +230,25 @@ impl PodCgroup<'_> {
             Error::Write(_, error) if Errno::from_io_error(&error) == Some(Errno::BUSY) => Error::OverLimit,
             other => other,
         })
+    }
+
+    /// Has the kernel reclaim the pod's memory down to `bytes`, by lowering a limit for a moment.
+    pub(crate) fn squeeze(&self, bytes: i64) -> Result<(), Error> {
+        let path =
+            self.memory_dir().join(if self.tree.is_v2 { "memory.high" } else { "memory.limit_in_bytes" });
+        let before = read(&path)?;
+        write(&path, &bytes.to_string())?;
+        write(&path, before.trim())
+    }
+
+    /// Undoes a [`squeeze`](Self::squeeze) during which the reclaimer died. The kubelet sets `memory.high` only on containers.
+    pub(crate) fn end_squeeze(&self) -> Result<(), Error> {
+        let path = self.memory_dir().join("memory.high");
+        if self.tree.is_v2 && read(&path).is_ok_and(|text| text.trim() != "max") {
+            write(&path, "max")
+        } else {
+            Ok(())
+        }
     }
 
     /// Kills every process of the pod.

@@ -14,8 +14,14 @@ use ullage_proto::{
 };
 
 use crate::{
-    Args, Mode, enforcer::Enforcer, idle::IdleCalculator, limiter::Limits,
-    memory_pressure::is_past_evict_threshold, publisher::Publisher, stabilizer::Stabilizer, usage::Usage,
+    Args, Mode,
+    enforcer::{Enforced, Enforcer},
+    idle::IdleCalculator,
+    memory_pressure::is_past_evict_threshold,
+    publisher::Publisher,
+    savings::Savings,
+    stabilizer::Stabilizer,
+    usage::{Usage, keep_shared_pool},
 };
 
 /// With no sample for this long, the informer is taken to hang.
@@ -39,8 +45,9 @@ pub(crate) struct Controller {
     thresholds: Option<Thresholds>,
     /// The latest sample, until it has been acted on as a stale one.
     last: Option<(WatchUsageResponse, Settings, Instant)>,
-    /// The limits that were last set.
-    limits: Limits,
+    /// What was last done to reclaimed pods.
+    enforced: Enforced,
+    savings: Savings,
     /// Keeps the reclaimer from being ready while it has no recent sample.
     stale: Option<Pending>,
 }
@@ -56,7 +63,8 @@ impl Controller {
             calculators: Default::default(),
             thresholds: None,
             last: None,
-            limits: Limits::default(),
+            enforced: Enforced::default(),
+            savings: Savings::new(mesh),
             stale: None,
         };
         controller.withdraw();
@@ -100,7 +108,8 @@ impl Controller {
         }
     }
 
-    fn update(&mut self, sample: WatchUsageResponse) {
+    fn update(&mut self, mut sample: WatchUsageResponse) {
+        keep_shared_pool(&mut sample);
         let span = Span::remote(&sample.traceparent).child("reclaimer.offer");
         let _entered = span.enter();
         let flags = self.args.flags;
@@ -112,13 +121,14 @@ impl Controller {
         if let Some(enforcer) = &mut self.enforcer
             && self.thresholds.is_some()
         {
-            let limits = enforcer.enforce(&sample, &settings);
-            if let Some(error) = &limits.error
-                && self.limits.error.is_none()
+            let enforced = enforcer.enforce(&sample, &settings);
+            if let Some(error) = &enforced.limits.error
+                && self.enforced.limits.error.is_none()
             {
                 tracing::error!(error, "cannot set reclaimed pods' limits");
             }
-            self.limits = limits;
+
+            self.enforced = enforced;
         }
         let [cpu, memory] = &mut self.calculators;
         let mut terms = [
@@ -138,8 +148,15 @@ impl Controller {
             Some(_) => self.stabilizer.reset(),
             None => self.stabilizer.update(&mut terms, now),
         }
+        let is_observing = self.args.mode == Mode::Observe;
+        for terms in &mut terms {
+            terms.offerable = terms.offered;
+            terms.offered = if is_observing { 0 } else { terms.offered };
+        }
+        let elapsed = self.last.as_ref().map_or(Duration::ZERO, |(.., at)| now - *at);
+        self.savings.record(&sample, &terms, elapsed, &self.enforced.lost);
         let [millicpu, memory_bytes] = terms.map(Some);
-        let withheld = withheld.unwrap_or_default();
+        let withheld = if is_observing { "--mode is observe".into() } else { withheld.unwrap_or_default() };
         self.publisher.publish(
             GetOfferResponse {
                 millicpu,
@@ -156,16 +173,16 @@ impl Controller {
 
     /// Why nothing may be offered, however much is idle.
     fn withheld(&self, sample: &WatchUsageResponse, settings: &Settings) -> Option<String> {
-        if self.args.mode == Mode::Observe {
-            return Some("--mode is observe".into());
-        }
         if !settings.enabled {
             let is_by_node_slo =
                 self.thresholds.as_ref().is_some_and(|thresholds| thresholds.enable.is_some());
             let cause = if is_by_node_slo { "the NodeSLO" } else { "--enable" };
             return Some(format!("{cause} has turned reclaim off"));
         }
-        if let Some(error) = &self.limits.error {
+        if let Some(cause) = self.enforced.throttled.as_ref().filter(|_| self.enforced.is_offer_withdrawn) {
+            return Some(format!("reclaimed pods are throttled because {cause}"));
+        }
+        if let Some(error) = &self.enforced.limits.error {
             return Some(format!("reclaimed pods cannot be limited: {error}"));
         }
         let is_old = |source: &&Source| source.age.is_none_or(|age| age.seconds > MAX_SOURCE_AGE_SECONDS);
@@ -173,7 +190,7 @@ impl Controller {
             return Some(format!("the informer's {} is not current: {}", old.name, old.error));
         }
         // Some policies count less than is used, and would replace each pod that is evicted.
-        if self.enforcer.is_some() && is_past_evict_threshold(Usage::memory(sample), settings) {
+        if self.enforcer.is_some() && is_past_evict_threshold(Usage::unreclaimable_memory(sample), settings) {
             return Some("memory use is past the evict threshold".into());
         }
         None
@@ -186,7 +203,7 @@ impl Controller {
             && let Some(enforcer) = &mut self.enforcer
             && self.thresholds.is_some()
         {
-            self.limits = enforcer.limit_as_if_busy(sample, &settings);
+            self.enforced.limits = enforcer.limit_as_if_busy(sample, &settings);
         }
         self.stabilizer.reset();
         self.calculators = Default::default();
@@ -207,8 +224,9 @@ impl Controller {
             mode: mode.into(),
             millicpu: Some(Default::default()),
             memory_bytes: Some(Default::default()),
-            budget: self.limits.budget,
-            pods: self.limits.pods.clone(),
+            budget: self.enforced.limits.budget,
+            pods: self.enforced.limits.pods.clone(),
+            throttled: self.enforced.throttled.clone().unwrap_or_default(),
             ..GetOfferResponse::default()
         }
     }

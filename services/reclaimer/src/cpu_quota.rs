@@ -123,7 +123,11 @@ mod tests {
             (52, Some(800), 20),
         ] {
             let sample = sample((80, 0), (used, 0), vec![]);
-            assert_eq!(available(Usage::cpu(&sample), &settings(""), before).granted, want, "{before:?}");
+            assert_eq!(
+                available(Usage::cpu(&sample), &settings("--cpu-policy quota"), before).granted,
+                want,
+                "{before:?}"
+            );
         }
     }
 

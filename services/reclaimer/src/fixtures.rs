@@ -33,7 +33,7 @@ pub(crate) fn service(request: Pair, used: Option<Pair>) -> PodUsage {
     PodUsage {
         pod: Some(PodMeta { requests, ..PodMeta::default() }),
         used: used.map(amounts),
-        error: String::new(),
+        ..PodUsage::default()
     }
 }
 
@@ -42,12 +42,13 @@ pub(crate) fn batch(uid: &str, request: Pair, used: Option<Pair>) -> PodUsage {
         uid: uid.into(),
         key: format!("ns/{uid}"),
         reclaimed: true,
+        qos_class: "BestEffort".into(),
         requests: [(RECLAIMED_MILLICPU.into(), request.0 * 1000), (RECLAIMED_MEMORY.into(), request.1 * G)]
             .into(),
         cgroup_dir: format!("kubepods/besteffort/pod{uid}"),
         ..PodMeta::default()
     };
-    PodUsage { pod: Some(pod), used: used.map(amounts), error: String::new() }
+    PodUsage { pod: Some(pod), used: used.map(amounts), ..PodUsage::default() }
 }
 
 pub(crate) fn edited(mut usage: PodUsage, edit: impl FnOnce(&mut PodMeta)) -> PodUsage {

@@ -31,7 +31,7 @@ pub(crate) struct IdleCalculator {
 }
 
 impl IdleCalculator {
-    /// The terms of the formula. `offered` is left at zero.
+    /// The terms of the formula. `offered` and `offerable` are left at zero.
     pub(crate) fn terms(&mut self, usage: Usage, threshold_percent: u32, policy: Policy) -> Terms {
         let capacity = usage.capacity();
         let reserved = usage.reserved();
@@ -48,7 +48,7 @@ impl IdleCalculator {
         };
         let pods = total(usage.pods().filter(|(pod, _)| !pod.reclaimed).map(counted));
         let idle = (capacity - margin - total([system.max(reserved), pods])).max(0);
-        Terms { capacity, margin, system, reserved, pods, idle, offered: 0 }
+        Terms { capacity, margin, system, reserved, pods, idle, ..Terms::default() }
     }
 
     fn system(&mut self, usage: Usage) -> i64 {
@@ -74,7 +74,7 @@ impl IdleCalculator {
 
 #[cfg(test)]
 mod tests {
-    use ullage_proto::informer::WatchUsageResponse;
+    use ullage_proto::informer::{PodUsage, WatchUsageResponse};
 
     use super::{Policy::*, *};
     use crate::{fixtures::*, usage};
@@ -136,6 +136,20 @@ mod tests {
         let dedicated =
             edited(service((8, 6), Some((1, 1))), |pod| pod.set_qos_level(QosLevel::DedicatedCores));
         assert_eq!(idle(&with(dedicated)), (57, 77));
+    }
+
+    #[test]
+    fn only_the_shared_pool_is_offered() {
+        for used in [0, 28] {
+            let pinned = PodUsage { exclusive_millicpu: 28_000, ..service((28, 0), Some((used, 0))) };
+            let mut sample = sample((32, 1), (used + 1, 0), vec![pinned]);
+            usage::keep_shared_pool(&mut sample);
+            let cpu = usage::Usage::cpu(&sample);
+            for policy in [Usage, MaxUsageRequest] {
+                assert_eq!(IdleCalculator::default().terms(cpu, 60, policy).idle, 1400);
+            }
+            assert_eq!(crate::cpu_quota::available(cpu, &settings("--cpu-policy quota"), None).granted, 1600);
+        }
     }
 
     #[test]

@@ -2,7 +2,9 @@
 //! them. The amount that it reports is its "offer".
 //!
 //! ```text
-//! sample ──▶ cpu_quota ──▶ limiter ──▶ cgroup
+//! sample ──▶ delay ──▶ throttle ──▶ limiter ──▶ cgroup
+//!    ├─────▶ thrashing, cpu_quota ────┘           ▲
+//!    ├─────▶ page_cache ──────────────────────────┘
 //!    ├─────▶ memory_pressure ──▶ evictor
 //!    └─────▶ idle ──▶ stabilizer ──▶ publisher
 //! ```
@@ -10,20 +12,28 @@
 //! The reclaimer is an ordinary reporter plugin. Idle capacity reaches the cluster only through its socket, so a node
 //! whose reclaimer has died stops offering any.
 
+mod burstable;
 mod cgroup;
 mod controller;
 mod cpu_quota;
+mod delay;
 mod enforcer;
+mod events;
 mod evictor;
 #[cfg(test)]
 mod fixtures;
 mod idle;
 mod limiter;
 mod memory_pressure;
+mod page_cache;
+mod protection;
 mod publisher;
+mod savings;
 mod service;
 mod settings;
 mod stabilizer;
+mod thrashing;
+mod throttle;
 mod usage;
 
 use std::{path::PathBuf, time::Duration};
@@ -93,7 +103,7 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
     let informer = InformerServiceClient::new(mesh.channel(&args.informer, Role::Informer)?);
     args.flags.check()?;
     let enforcer = match args.mode {
-        Mode::Enforce => Some(Enforcer::new(&mesh, args.kube.client().await?)),
+        Mode::Enforce => Some(Enforcer::new(&mesh, args.kube.client().await?, args.node_name.clone())),
         Mode::Observe | Mode::Unenforced => None,
     };
     let (publisher, service) = Publisher::new(&mesh);

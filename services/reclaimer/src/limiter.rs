@@ -1,4 +1,4 @@
-//! Limits reclaimed pods to their requests, and to their part of the total CPU quota.
+//! Sets reclaimed pods' memory limits, their CPU weights and, where they have any, their CPU quotas.
 //!
 //! Nothing is saved over a restart. A pod's original limits follow from its spec, and a new process takes the
 //! previous total from the quotas that it finds.
@@ -6,14 +6,17 @@
 #[cfg(test)]
 mod tests;
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use ullage_mesh::clip;
-use ullage_model::resources::{CPU, MEMORY, RECLAIMED_MEMORY, RECLAIMED_MILLICPU};
+use ullage_model::resources::{BATCH_CPU, BATCH_MEMORY, CPU, MEMORY, RECLAIMED_MEMORY, RECLAIMED_MILLICPU};
 use ullage_proto::{
     informer::{PodMeta, WatchUsageResponse},
-    reclaimer::{Budget, PodLimits, Settings},
+    reclaimer::{Budget, CpuPolicy, PodLimits, Settings},
 };
 
 use crate::{
+    burstable::BurstableWeight,
     cgroup::{Error, PodCgroup, Tree},
     cpu_quota::{self, CpuDemand},
     usage::{Usage, total},
@@ -29,6 +32,20 @@ pub(crate) struct Limiter {
     granted: Option<i64>,
     /// Samples in a row for which some pod could not be limited.
     failures: u32,
+    /// By UID: the pods that were limited in the last sample, and whether they were left without a quota.
+    limited: BTreeMap<String, bool>,
+    burstable: BurstableWeight,
+}
+
+/// CPU quotas beyond those that the settings call for, in millicores.
+#[derive(Default)]
+pub(crate) struct Quotas {
+    /// For all reclaimed pods together.
+    pub(crate) total: Option<i64>,
+    /// By UID.
+    pub(crate) by_pod: BTreeMap<String, i64>,
+    /// The UIDs of pods that get no quota, because a killed process needs CPU to free its memory.
+    pub(crate) killed: BTreeSet<String>,
 }
 
 /// The result of setting the limits for one sample.
@@ -43,7 +60,12 @@ pub(crate) struct Limits {
 }
 
 impl Limiter {
-    pub(crate) fn limit(&mut self, sample: &WatchUsageResponse, settings: &Settings) -> Limits {
+    pub(crate) fn limit(
+        &mut self,
+        sample: &WatchUsageResponse,
+        settings: &Settings,
+        quotas: &Quotas,
+    ) -> Limits {
         let usage = Usage::cpu(sample);
         let Some(tree) = sample.cgroups.as_ref().map(Tree::new) else {
             let mut limits = Limits::default();
@@ -54,16 +76,24 @@ impl Limiter {
             return limits;
         };
         let pods: Vec<_> = cgroups(&tree, usage).collect();
-        let found = || pods.iter().map(|(.., cgroup)| cgroup.millicpu()).collect::<Option<Vec<_>>>();
-        let before = self.granted.or_else(|| found().filter(|quotas| !quotas.is_empty()).map(total));
-        let budget = cpu_quota::available(usage, settings, before);
-        self.granted = Some(budget.granted);
-
-        let demands: Vec<_> = pods.iter().map(|&(pod, used, _)| demand(pod, used)).collect();
+        let is_by_weight = settings.cpu_policy() == CpuPolicy::Weight;
+        let (budget, parts) = self.divide(&pods, usage, settings, quotas);
         let mut limits = Limits { budget: Some(budget), ..Limits::default() };
-        for ((pod, _, cgroup), millicpu) in pods.iter().zip(cpu_quota::divide(budget.granted, &demands)) {
+        let before = std::mem::take(&mut self.limited);
+        for ((pod, _, cgroup), part) in pods.iter().zip(parts) {
+            let quota = part.into_iter().chain(quotas.by_pod.get(&pod.uid).copied()).min();
+            let quota = quota.filter(|_| !quotas.killed.contains(&pod.uid));
             let memory_bytes = memory_limit(pod);
-            let error = match cgroup.limit_memory(memory_bytes).and(cgroup.limit_cpu(Some(millicpu))) {
+            let weight = if is_by_weight { cgroup.lower_weight() } else { cgroup.restore_weight() };
+            let own_limit = pod.limits.get(CPU).copied();
+            let cpu = match (quota, before.get(&pod.uid)) {
+                // The pod's own limits are the kubelet's to keep.
+                (None, Some(true)) => Ok(()),
+                _ => cgroup.limit_cpu(quota.into_iter().chain(own_limit).min()),
+            };
+            let first = if before.contains_key(&pod.uid) { Ok(()) } else { cgroup.end_squeeze() };
+            self.limited.insert(pod.uid.clone(), quota.is_none() && cpu.is_ok());
+            let error = match cgroup.limit_memory(memory_bytes).and(cpu).and(weight).and(first) {
                 Err(_) if cgroup.is_gone() => continue,
                 Err(error @ Error::OverLimit) => {
                     if let Some(limit) = memory_bytes {
@@ -74,7 +104,15 @@ impl Limiter {
                 Err(error) => limits.error.insert(clip(&error.to_string())).clone(),
                 Ok(()) => String::new(),
             };
-            limits.pods.push(PodLimits { key: pod.key.clone(), millicpu, memory_bytes, error });
+            limits.pods.push(PodLimits {
+                key: pod.key.clone(),
+                millicpu: quota.unwrap_or(0),
+                memory_bytes,
+                error,
+            });
+        }
+        if is_by_weight && let Err(error) = self.burstable.set(&tree, usage) {
+            limits.error = Some(clip(&error.to_string()));
         }
         let is_lost = |pod: &PodMeta| pod.phase == "Running" && !pod.terminating && pod.cgroup_dir.is_empty();
         if let Some((pod, _)) = usage.reclaimed_pods().find(|(pod, _)| is_lost(pod)) {
@@ -89,39 +127,76 @@ impl Limiter {
         limits
     }
 
-    /// Gives each reclaimed pod the limits that its kubelet would.
+    /// The total quota, and each pod's part of it if there is a limit on the total.
+    fn divide(
+        &mut self,
+        pods: &[Managed],
+        usage: Usage,
+        settings: &Settings,
+        quotas: &Quotas,
+    ) -> (Budget, Vec<Option<i64>>) {
+        let is_by_weight = settings.cpu_policy() == CpuPolicy::Weight;
+        let has_threshold = !is_by_weight || settings.cpu_suppress_threshold_percent < 100;
+        let found = || pods.iter().map(|(.., cgroup)| cgroup.millicpu()).collect::<Option<Vec<_>>>();
+        let before =
+            has_threshold.then(|| self.granted.or_else(|| found().filter(|it| !it.is_empty()).map(total)));
+        let mut budget = cpu_quota::available(usage, settings, before.flatten());
+        self.granted = has_threshold.then_some(budget.granted);
+        if !has_threshold && quotas.total.is_none() {
+            return (Budget { granted: budget.ceiling, ..budget }, vec![None; pods.len()]);
+        }
+        budget.granted = budget.granted.min(quotas.total.unwrap_or(i64::MAX));
+        let demands = Vec::from_iter(pods.iter().map(|&(pod, used, _)| demand(pod, used, is_by_weight)));
+        (budget, cpu_quota::divide(budget.granted, &demands).into_iter().map(Some).collect())
+    }
+
+    /// Gives each reclaimed pod the limits and the weight that its kubelet would.
     pub(crate) fn restore(&mut self, sample: &WatchUsageResponse) -> Limits {
-        *self = Self::default();
+        let mut burstable = std::mem::take(self).burstable;
         let mut limits = Limits::default();
         let Some(tree) = sample.cgroups.as_ref().map(Tree::new) else { return limits };
         for (pod, _, cgroup) in cgroups(&tree, Usage::cpu(sample)) {
             let [millicpu, bytes] = [CPU, MEMORY].map(|name| pod.limits.get(name).copied());
-            if let Err(error) = cgroup.limit_cpu(millicpu).and(cgroup.limit_memory(bytes))
+            if let Err(error) =
+                cgroup.limit_cpu(millicpu).and(cgroup.limit_memory(bytes)).and(cgroup.restore_weight())
                 && !cgroup.is_gone()
             {
                 limits.error.get_or_insert_with(|| clip(&error.to_string()));
             }
         }
+        if let Err(error) = burstable.restore(&tree, Usage::cpu(sample)) {
+            limits.error.get_or_insert_with(|| clip(&error.to_string()));
+        }
         limits
     }
 }
 
-fn cgroups<'a>(
-    tree: &'a Tree,
-    usage: Usage<'a>,
-) -> impl Iterator<Item = (&'a PodMeta, Option<i64>, PodCgroup<'a>)> {
+/// A reclaimed pod, its use of CPU and its cgroup.
+type Managed<'a> = (&'a PodMeta, Option<i64>, PodCgroup<'a>);
+
+fn cgroups<'a>(tree: &'a Tree, usage: Usage<'a>) -> impl Iterator<Item = Managed<'a>> {
     usage.reclaimed_pods().filter_map(|(pod, used)| Some((pod, used, tree.pod(pod).ok()?)))
 }
 
-fn demand(pod: &PodMeta, used: Option<i64>) -> CpuDemand {
+fn demand(pod: &PodMeta, used: Option<i64>, may_exceed_request: bool) -> CpuDemand {
     let asked = pod.requests.get(RECLAIMED_MILLICPU).copied();
-    let max = asked.into_iter().chain(pod.limits.get(CPU).copied()).min().unwrap_or(i64::MAX);
+    let own = reclaimed_limit(pod, RECLAIMED_MILLICPU, BATCH_CPU).filter(|_| !may_exceed_request);
+    let max = own.into_iter().chain(pod.limits.get(CPU).copied()).min().unwrap_or(i64::MAX);
     CpuDemand { max: max.max(0), weight: asked.unwrap_or(DEFAULT_WEIGHT), used }
+}
+
+/// The pod's request, of which the part under Koordinator's name may have a higher limit or none.
+fn reclaimed_limit(pod: &PodMeta, reclaimed: &str, batch: &str) -> Option<i64> {
+    let request = *pod.requests.get(reclaimed)?;
+    match pod.requests.get(batch) {
+        Some(part) => Some(request.saturating_sub(*part).saturating_add(*pod.batch_limits.get(batch)?)),
+        None => Some(request),
+    }
 }
 
 /// The pod's reclaimed memory, but never below its ordinary memory request, nor above its ordinary limit.
 fn memory_limit(pod: &PodMeta) -> Option<i64> {
-    let asked =
-        pod.requests.get(RECLAIMED_MEMORY).map(|&asked| asked.max(*pod.requests.get(MEMORY).unwrap_or(&0)));
+    let asked = reclaimed_limit(pod, RECLAIMED_MEMORY, BATCH_MEMORY)
+        .map(|asked| asked.max(*pod.requests.get(MEMORY).unwrap_or(&0)));
     asked.into_iter().chain(pod.limits.get(MEMORY).copied()).min().map(|bytes| bytes.max(0))
 }

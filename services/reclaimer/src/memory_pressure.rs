@@ -1,4 +1,4 @@
-//! Chooses the reclaimed pods to evict or kill when memory runs short.
+//! Chooses the reclaimed pods to evict or kill when memory runs short, or other pods stay delayed.
 //!
 //! ```text
 //!  (running) ──evict──▶ terminating ──refused──▶ backing off ──5 s──▶ (running)
@@ -11,9 +11,13 @@ mod tests;
 use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
 
 use tokio::time::Instant;
-use ullage_proto::{informer::PodMeta, reclaimer::Settings};
+use ullage_proto::{
+    informer::{PodMeta, PodUsage},
+    reclaimer::Settings,
+};
 
 use crate::{
+    delay::{Resource, held_bytes},
     settings::share,
     usage::{Usage, total},
 };
@@ -28,6 +32,8 @@ const RETRY_KILL: Duration = Duration::from_secs(10);
 const KILL_GAP_PERCENT: u32 = 2;
 /// A pod is measured in its second sample, and may be the very one that should go.
 const MAX_SAMPLES_AWAITED: u8 = 2;
+/// A pod uses much of a resource if it uses at least the greatest use divided by this.
+const MUCH_DIVISOR: i64 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Action {
@@ -97,14 +103,6 @@ impl MemoryPressure {
         };
         let capacity = usage.capacity();
         let used = usage.used();
-        let describe = |percent| {
-            let used_percent = i128::from(used) * 100 / i128::from(capacity.max(1));
-            format!(
-                "the node uses {} of {} MiB of memory ({used_percent}%), and its threshold is {percent}%",
-                used >> 20,
-                capacity >> 20
-            )
-        };
 
         for &(pod, used) in &pods {
             let limit = over_limit.iter().find(|(uid, limit)| *uid == pod.uid && used > *limit);
@@ -119,14 +117,19 @@ impl MemoryPressure {
         if is_over && (managed.count() == pods.len() || self.samples_over > MAX_SAMPLES_AWAITED) {
             let excess = used - share(capacity, settings.memory_evict_lower_percent);
             for victim in self.to_evict(&pods, excess, now) {
-                add(self, victim, Action::Evict, &describe(settings.memory_evict_threshold_percent));
+                add(
+                    self,
+                    victim,
+                    Action::Evict,
+                    &usage.describe_against(settings.memory_evict_threshold_percent),
+                );
             }
         }
         if let Some(expected) = self.expected_use_past_kill_threshold(usage, settings) {
             let threshold = settings.memory_kill_threshold_percent;
             let why = format!(
                 "memory is running out: {}; with its reservation and a second's growth, that is {} MiB",
-                describe(threshold),
+                usage.describe_against(threshold),
                 expected >> 20
             );
             let excess = expected - share(capacity, threshold.saturating_sub(KILL_GAP_PERCENT));
@@ -139,6 +142,46 @@ impl MemoryPressure {
             }
         }
         victims
+    }
+
+    /// One pod to evict because others are delayed: of those that use much of `resource`, the one of the lowest priority.
+    pub(crate) fn select_for_delay<'a>(
+        &mut self,
+        usage: Usage<'a>,
+        resource: Resource,
+        why: &str,
+        is_managed: impl Fn(&PodMeta) -> bool,
+        now: Instant,
+    ) -> Option<Victim<'a>> {
+        let amount = |usage: &PodUsage| match resource {
+            Resource::Cpu => usage.used.unwrap_or_default().millicpu,
+            Resource::Memory => held_bytes(usage),
+        };
+        let pods = Vec::from_iter(
+            usage.reclaimed_usages().filter(|(pod, _)| is_managed(pod)).map(|(pod, it)| (pod, amount(it))),
+        );
+        let much = (pods.iter().map(|it| it.1).max()? / MUCH_DIVISOR).max(1);
+        let large = pods.into_iter().filter(|&(_, used)| used >= much);
+        // An eviction helps only once its pod has gone.
+        if large.clone().any(|(pod, _)| self.is_terminating(pod)) {
+            return None;
+        }
+        let needs_heads = large.clone().all(|(pod, _)| pod.head);
+        let open = large.filter(|(pod, _)| self.may_evict(pod, now) && (needs_heads || !pod.head));
+        let (pod, used) = open.min_by_key(|&(pod, used)| (pod.priority, Reverse(used)))?;
+        self.evictions.entry(pod.uid.clone()).or_default().is_terminating = true;
+        let used =
+            if resource == Resource::Cpu { format!("{used}m of CPU") } else { format!("{} MiB", used >> 20) };
+        let why = format!("{why}; this reclaimed pod uses {used}, at priority {}", pod.priority);
+        Some(Victim { pod, action: Action::Evict, why })
+    }
+
+    /// The UIDs of the pods whose processes may still be exiting.
+    pub(crate) fn recently_killed(&self, now: Instant) -> impl Iterator<Item = String> {
+        let is_recent = move |state: &EvictionState| {
+            !state.kill_failed && state.killed.is_some_and(|at| now < at + TIME_TO_FREE_MEMORY)
+        };
+        self.evictions.iter().filter(move |(_, state)| is_recent(state)).map(|(uid, _)| uid.clone())
     }
 
     pub(crate) fn refused(&mut self, uid: &str, now: Instant) {
@@ -196,10 +239,7 @@ impl MemoryPressure {
         let killed_within = |pod: &PodMeta, time| {
             self.evictions.get(&pod.uid).and_then(|state| state.killed).is_some_and(|at| now < at + time)
         };
-        let is_dying = |pod: &PodMeta| {
-            killed_within(pod, TIME_TO_FREE_MEMORY)
-                && self.evictions.get(&pod.uid).is_some_and(|it| !it.kill_failed)
-        };
+        let is_dying = |pod: &PodMeta| self.recently_killed(now).any(|uid| uid == pod.uid);
         let dying = total(pods.iter().filter(|(pod, _)| is_dying(pod)).map(|it| it.1));
         pods.sort_by_key(|(pod, _)| !pod.terminating);
         minimal_victims(pods.into_iter().filter(|(pod, _)| !killed_within(pod, RETRY_KILL)), excess - dying)

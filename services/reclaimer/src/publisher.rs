@@ -7,7 +7,7 @@ use ullage_mesh::{Mesh, Span};
 use ullage_model::resources::{RECLAIMED_MEMORY, RECLAIMED_MILLICPU};
 use ullage_proto::{
     plugin::{FieldType, GetReportContentResponse, ReportContent, ReportField},
-    reclaimer::{Budget, GetOfferResponse, Terms},
+    reclaimer::{Budget, GetOfferResponse, Mode, Terms},
 };
 
 use crate::service::Service;
@@ -20,6 +20,7 @@ pub(crate) struct Publisher {
     terms: Gauges<2>,
     budget: Gauges<1>,
     withheld: Gauge,
+    throttled: Gauge,
 }
 
 impl Publisher {
@@ -43,6 +44,11 @@ impl Publisher {
                 "1 while nothing is offered whatever is idle",
                 Gauge::default(),
             ),
+            throttled: mesh.metric(
+                "reclaimer_throttled",
+                "1 while reclaimed pods are throttled because they delayed others",
+                Gauge::default(),
+            ),
         };
         let offer = publisher.offer.subscribe();
         let report = publisher.report.subscribe();
@@ -61,6 +67,15 @@ impl Publisher {
                 why => tracing::info!(why, "offering nothing"),
             }
         }
+        let offerable =
+            |it: &GetOfferResponse| [it.millicpu, it.memory_bytes].map(|it| it.unwrap_or_default().offerable);
+        if offer.mode() == Mode::Observe && offerable(&self.offer.borrow()) != offerable(&offer) {
+            let [millicpu, bytes] = offerable(&offer);
+            tracing::info!(
+                "with --mode enforce, {millicpu}m of CPU and {} MiB of memory would be offered",
+                bytes >> 20
+            );
+        }
         self.offer.send_replace(offer);
 
         let offered =
@@ -78,7 +93,8 @@ impl Publisher {
 
     fn measure(&self, offer: &GetOfferResponse) {
         for (resource, terms) in [("millicpu", offer.millicpu), ("memory_bytes", offer.memory_bytes)] {
-            let Terms { capacity, margin, system, reserved, pods, idle, offered } = terms.unwrap_or_default();
+            let Terms { capacity, margin, system, reserved, pods, idle, offered, offerable } =
+                terms.unwrap_or_default();
             for (term, value) in [
                 ("capacity", capacity),
                 ("margin", margin),
@@ -87,6 +103,7 @@ impl Publisher {
                 ("pods", pods),
                 ("idle", idle),
                 ("offered", offered),
+                ("offerable", offerable),
             ] {
                 self.terms.get_or_create(&[("resource", resource), ("term", term)]).set(value);
             }
@@ -102,6 +119,7 @@ impl Publisher {
         ] {
             self.budget.get_or_create(&[("term", term)]).set(value);
         }
+        self.throttled.set((!offer.throttled.is_empty()).into());
         self.withheld.set((!offer.withheld.is_empty()).into());
     }
 }

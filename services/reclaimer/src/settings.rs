@@ -1,7 +1,10 @@
 //! The thresholds: the flags, and what a NodeSLO overrides of them.
 
-use clap::{ArgAction, builder::RangedI64ValueParser};
-use ullage_proto::{informer::Thresholds, reclaimer::Settings};
+use clap::{Arg, ArgAction, ArgMatches, Command, builder::RangedI64ValueParser, parser::ValueSource};
+use ullage_proto::{
+    informer::Thresholds,
+    reclaimer::{self as pb, Settings},
+};
 
 /// How far below its threshold eviction aims, unless the lower percentage is set.
 const LOWER_GAP: u32 = 2;
@@ -25,10 +28,19 @@ pub(crate) struct Flags {
     /// What other pods count for in the offer of memory
     #[arg(long, env = "ULLAGE_MEMORY_CALCULATE_POLICY", value_name = "POLICY", default_value = "usage")]
     pub(crate) memory_calculate_policy: Policy,
-    /// Throttle reclaimed pods to keep the node's CPU use under this share
-    #[arg(long, env = "ULLAGE_CPU_SUPPRESS_THRESHOLD_PERCENT", default_value_t = 65)]
+    /// How other pods are protected from reclaimed pods' use of CPU
+    #[arg(long, env = "ULLAGE_CPU_POLICY", value_name = "POLICY", default_value = "weight")]
+    cpu_policy: CpuPolicy,
+    /// Throttle reclaimed pods while another pod waits for this much more of its time than its baseline
+    #[arg(long, env = "ULLAGE_DELAY_THRESHOLD_PERCENT", default_value_t = 10)]
+    #[arg(value_name = "PERCENT", value_parser = clap::value_parser!(u32).range(1..=100))]
+    delay_threshold_percent: u32,
+    /// Throttle a reclaimed pod that reads this share of its memory from disk again each second. 0 is never
+    #[arg(long, env = "ULLAGE_THRASH_THRESHOLD_PERCENT", default_value_t = 50)]
     #[arg(value_name = "PERCENT", value_parser = percent())]
-    cpu_suppress_threshold_percent: u32,
+    thrash_threshold_percent: u32,
+    #[command(flatten)]
+    suppress: SuppressThreshold,
     /// Leave reclaimed pods this share of the node's CPU all the same
     #[arg(long, env = "ULLAGE_CPU_SUPPRESS_MIN_PERCENT", default_value_t = 0)]
     #[arg(value_name = "PERCENT", value_parser = percent())]
@@ -44,6 +56,49 @@ pub(crate) struct Flags {
     #[arg(long, env = "ULLAGE_MEMORY_KILL_THRESHOLD_PERCENT", default_value_t = 90)]
     #[arg(value_name = "PERCENT", value_parser = percent())]
     memory_kill_threshold_percent: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+enum CpuPolicy {
+    /// They use whatever is idle at the lowest weight, and are throttled while other pods are delayed
+    Weight,
+    /// Each is limited to its request, and all together by the suppress threshold
+    Quota,
+}
+
+/// A flag whose default counts only under the quota policy. The derived parser cannot say whether it was given.
+#[derive(Clone, Copy, Debug)]
+struct SuppressThreshold {
+    percent: u32,
+    is_given: bool,
+}
+
+impl SuppressThreshold {
+    const FLAG: &str = "cpu-suppress-threshold-percent";
+}
+
+impl clap::Args for SuppressThreshold {
+    fn augment_args(command: Command) -> Command {
+        let help = "Throttle reclaimed pods to keep the node's CPU use under this share. The default is for quota alone";
+        let flag =
+            Arg::new(Self::FLAG).long(Self::FLAG).env("ULLAGE_CPU_SUPPRESS_THRESHOLD_PERCENT").help(help);
+        command.arg(flag.value_name("PERCENT").value_parser(percent()).default_value("65"))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl clap::FromArgMatches for SuppressThreshold {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let percent = matches.get_one(Self::FLAG).copied().unwrap_or_default();
+        Ok(Self { percent, is_given: matches.value_source(Self::FLAG) != Some(ValueSource::DefaultValue) })
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|parsed| *self = parsed)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -73,18 +128,25 @@ impl Flags {
         if self.memory_evict_lower_percent.is_some_and(|lower| lower >= self.memory_evict_threshold_percent) {
             return Err("--memory-evict-lower-percent must be below --memory-evict-threshold-percent");
         }
-        if self.cpu_suppress_min_percent > self.cpu_suppress_threshold_percent {
+        if self.cpu_suppress_min_percent > self.suppress_threshold() {
             return Err("--cpu-suppress-min-percent must not be above --cpu-suppress-threshold-percent");
         }
         Ok(())
+    }
+
+    fn suppress_threshold(&self) -> u32 {
+        if self.suppress.is_given || self.cpu_policy == CpuPolicy::Quota {
+            self.suppress.percent
+        } else {
+            100
+        }
     }
 
     /// The flags, overridden by what a NodeSLO has `written`. If limits are enforced, the reclaim thresholds are
     /// capped, so that nothing is offered that would be throttled or evicted.
     pub(crate) fn settings(&self, written: &Thresholds, is_enforced: bool) -> Settings {
         let valid = |percent: Option<i64>| u32::try_from(percent?).ok().filter(|&percent| percent <= 100);
-        let suppress =
-            valid(written.cpu_suppress_threshold_percent).unwrap_or(self.cpu_suppress_threshold_percent);
+        let suppress = valid(written.cpu_suppress_threshold_percent).unwrap_or(self.suppress_threshold());
         let evict =
             valid(written.memory_evict_threshold_percent).unwrap_or(self.memory_evict_threshold_percent);
         let lower = valid(written.memory_evict_lower_percent).or(self.memory_evict_lower_percent);
@@ -101,6 +163,12 @@ impl Flags {
             memory_evict_threshold_percent: evict,
             memory_evict_lower_percent: lower,
             memory_kill_threshold_percent: kill.unwrap_or(evict.midpoint(100)),
+            cpu_policy: match self.cpu_policy {
+                CpuPolicy::Weight => pb::CpuPolicy::Weight.into(),
+                CpuPolicy::Quota => pb::CpuPolicy::Quota.into(),
+            },
+            delay_threshold_percent: self.delay_threshold_percent,
+            thrash_threshold_percent: self.thrash_threshold_percent,
         }
     }
 }
@@ -112,7 +180,7 @@ mod tests {
 
     /// Reclaim of CPU and memory, suppress, evict, lower and kill.
     fn percents(args: &str, written: Thresholds) -> [u32; 6] {
-        let it = flags(args).settings(&written, true);
+        let it = flags(&format!("--cpu-policy quota {args}")).settings(&written, true);
         [
             it.cpu_reclaim_threshold_percent,
             it.memory_reclaim_threshold_percent,
@@ -150,10 +218,22 @@ mod tests {
     }
 
     #[test]
+    fn under_the_weight_policy_only_a_suppress_threshold_that_was_set_counts() {
+        for (args, written, want) in
+            [("", None, 100), ("--cpu-suppress-threshold-percent 65", None, 65), ("", Some(50), 50)]
+        {
+            let written = Thresholds { cpu_suppress_threshold_percent: written, ..Thresholds::default() };
+            assert_eq!(flags(args).settings(&written, true).cpu_suppress_threshold_percent, want);
+        }
+    }
+
+    #[test]
     fn flags_that_contradict_each_other_are_refused() {
         assert!(flags("--memory-evict-lower-percent 69").check().is_ok());
         for (flag, value) in [("--memory-evict-lower-percent", 70), ("--cpu-suppress-min-percent", 66)] {
-            assert!(flags(&format!("{flag} {value}")).check().unwrap_err().starts_with(flag));
+            assert!(
+                flags(&format!("--cpu-policy quota {flag} {value}")).check().unwrap_err().starts_with(flag)
+            );
         }
     }
 }

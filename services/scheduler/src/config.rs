@@ -15,7 +15,8 @@ use serde_json::Value;
 use serde_path_to_error::Segment;
 use serde_saphyr::Spanned;
 use ullage_engine::{
-    DefaultScores, Key, Plugins, Policy, PropertyFilter, PropertyScore, Registry, Strategy, Weights,
+    DefaultScores, Key, LoadAware, Plugins, Policy, PropertyFilter, PropertyScore, Registry, Strategy,
+    Weights,
 };
 use ullage_mesh::Fatal;
 
@@ -32,6 +33,7 @@ pub(crate) struct Config {
     pub(crate) policy: Policy,
     /// `None` in a file that has other settings and not this one, whose pods go where they did before it existed.
     default_scores: Option<Switches>,
+    pub(crate) load_aware: Option<LoadAware>,
     pub(crate) plugins: Plugins,
     /// The remote plugins, in the order in which the engine expects their advice.
     pub(crate) remotes: Vec<remote::Plugin>,
@@ -45,6 +47,8 @@ struct Document {
     gpu_resource: Option<Key>,
     #[serde(deserialize_with = "present")]
     default_scores: Option<Option<Switches>>,
+    #[serde(deserialize_with = "present")]
+    load_aware: Option<Option<LoadAware>>,
     property_filters: Option<Vec<Spanned<Value>>>,
     property_scores: Option<Vec<Spanned<Value>>>,
     /// Absent means every in-tree plugin.
@@ -116,6 +120,7 @@ pub(crate) fn parse(text: &str) -> Result<Config, Fatal> {
             weights: None,
             gpu_resource: None,
             default_scores: None,
+            load_aware: _,
             property_filters: None,
             property_scores: None,
             unit_plugins: None,
@@ -134,6 +139,7 @@ pub(crate) fn parse(text: &str) -> Result<Config, Fatal> {
         text: text.into(),
         policy,
         default_scores,
+        load_aware: document.load_aware.map(Option::unwrap_or_default),
         plugins: Plugins::default(),
         remotes: Vec::new(),
     };
@@ -275,6 +281,7 @@ mod tests {
         for (text, strategy, want, is_omitted) in [
             ("", Strategy::Spread, [true; 3], false),
             ("{}\n", Strategy::Spread, [true; 3], false),
+            ("loadAware:", Strategy::Spread, [true; 3], false),
             ("{}\n", Strategy::Pack, [false; 3], false),
             ("strategy: spread", Strategy::Spread, [false; 3], true),
             ("strategy: pack", Strategy::Pack, [false; 3], false),
@@ -337,6 +344,8 @@ mod tests {
             ("weights:\n  taints: 101\n", ["line 2", "from 0 to 100"]),
             ("defaultScores:\n  packGPUs: false\n", ["line 2", "unknown field `packGPUs`"]),
             ("defaultScores:\n  packGpus: 2\n", ["line 2", "bool"]),
+            ("loadAware:\n  cpuThresholdPercent: 65%\n", ["line 2", "a whole number from 0 to 100"]),
+            ("loadAware:\n  cpu: 65\n", ["line 2", "unknown field `cpu`"]),
             ("weights:\n  taints: 0.5\n", ["line 2", "a whole number"]),
             ("propertyFilters:\n- {name: heat}\n", ["line 2", "needs min, max or oneOf"]),
             ("propertyScores:\n- {name: heat, worst: hot, best: 0}\n", ["line 2", "expected a number"]),

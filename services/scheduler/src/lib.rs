@@ -53,8 +53,9 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
     }
     let flag = args.strategy.map(|strategy| strategy.name().into()).unwrap_or_default();
     let settings = SchedulerSettings { strategy: flag, config: config.text };
-    let engine =
-        Engine::new(Policy { strategy, ..config.policy }, config.plugins).with_default_scores(defaults);
+    let engine = Engine::new(Policy { strategy, ..config.policy }, config.plugins)
+        .with_default_scores(defaults)
+        .with_load_aware(config.load_aware);
     let remotes = Remotes::new(&mesh, config.remotes)?;
     // Report an address that can never work now, instead of retrying it for ever.
     for addr in &args.cache {

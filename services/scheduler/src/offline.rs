@@ -31,6 +31,7 @@ impl Offline {
         let defaults = config.default_scores(strategy);
         let policy = Policy { strategy, ..config.policy };
         let unasked = config.remotes.into_iter().map(|remote| remote.name).collect();
-        Ok(Self { engine: Engine::new(policy, config.plugins).with_default_scores(defaults), unasked })
+        let engine = Engine::new(policy, config.plugins).with_default_scores(defaults);
+        Ok(Self { engine: engine.with_load_aware(config.load_aware), unasked })
     }
 }

@@ -3,15 +3,20 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::FutureExt;
-use k8s_openapi::api::core::v1::{Pod, PodSpec};
-use kube::{Api, Client};
+use k8s_openapi::api::core::v1::{Node, Pod, PodSpec};
+use kube::{
+    Api, Client,
+    api::{Patch, PatchParams},
+};
+use serde_json::{Value, json};
 use tokio::{
     sync::{Semaphore, watch},
-    time::{Instant, sleep_until, timeout},
+    time::{Instant, sleep, sleep_until, timeout},
 };
 use tokio_util::task::TaskTracker;
 use ullage_k8s::{RequestError, annotations, within_deadline, zones_annotation};
 use ullage_mesh::{Retry, Span};
+use ullage_model::Resources;
 
 use super::{
     claim_writer::{self, SERVER_TIMEOUT},
@@ -33,6 +38,8 @@ const CONCURRENCY: usize = 32;
 const SLOW: Duration = Duration::from_secs(1);
 /// A pod gets a condition once its bind's outcome has been unknown for this long.
 const STALLED: Duration = Duration::from_secs(5);
+/// A kubelet has this long to see a change to its Node.
+const KUBELET_WATCH_TIME: Duration = Duration::from_secs(1);
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
 
 /// The bind requests that have been sent and not answered.
@@ -147,6 +154,12 @@ impl Binder {
 
     /// Returns the API server's message if it denied the bind. Any other end is left to the watch, or to the next term.
     async fn bind(&self, bind: &Bind, span: &Span) -> Option<String> {
+        if let Some(resources) = &bind.unlisted
+            && let Err(why) = Box::pin(self.list_on_node(bind, resources)).await
+        {
+            span.fail(&why);
+            return Some(why);
+        }
         let mut retry: Option<Retry> = None;
         // When the first attempt was sent, and until when any that got no clear answer may still take effect.
         let (mut first_sent, mut in_doubt_until, mut is_reported) = (None, None, false);
@@ -196,6 +209,20 @@ impl Binder {
                 .failed(&why)
                 .await;
         }
+    }
+
+    /// A kubelet rejects a pod that asks for a resource under `kubernetes.io/` which its Node does not list.
+    async fn list_on_node(&self, bind: &Bind, resources: &Resources) -> Result<(), String> {
+        let amounts: Value =
+            resources.iter().map(|(name, amount)| (name.as_str(), amount.to_string())).collect();
+        let patch = Patch::Merge(json!({"status": {"capacity": amounts, "allocatable": amounts}}));
+        let (nodes, params) = (Api::<Node>::all(self.client.clone()), PatchParams::default());
+        let send = |_| within_deadline(nodes.patch_status(&bind.node, &params, &patch));
+        if let Some((Err(error), _)) = self.attempt(bind.commit.term, &self.first_attempts, send).await {
+            return Err(format!("cannot list {resources} in the status of the Node {}: {error}", bind.node));
+        }
+        sleep(KUBELET_WATCH_TIME).await;
+        Ok(())
     }
 
     /// Calls `send` with the time that the server may take. Returns the answer, and when the request was sent. `None` if the term has ended.

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use ullage_model::{
-    Change, Cluster, LifetimeClass, Log, Name, Node, NodeId, Occupant, PodInfo, QueueChange, Report,
+    Change, Cluster, LifetimeClass, Log, Name, Node, NodeId, NodeLoad, Occupant, PodInfo, QueueChange,
+    Report,
     devices::{AllocatedClaim, DeviceChange},
 };
 
@@ -141,9 +142,15 @@ fn of_node(name: &Name, old: Option<&Node>, new: Option<&Node>) -> Vec<ClusterEv
 }
 
 fn of_report(node: &Name, old: Option<&Report>, new: Option<&Report>) -> Vec<ClusterEvent> {
-    let is_only_lower = old.zip(new).is_some_and(|(old, new)| {
-        old.details == new.details && new.allocatable.minus(&old.allocatable).is_empty()
+    // A pod that waits for a node's load to fall is retried on a timer.
+    let alike = old.zip(new).filter(|(old, new)| {
+        old.details == new.details
+            || NodeLoad::remove_from(&old.details) == NodeLoad::remove_from(&new.details)
     });
+    if alike.is_some_and(|(old, new)| old.allocatable == new.allocatable) {
+        return Vec::new();
+    }
+    let is_only_lower = alike.is_some_and(|(old, new)| new.allocatable.minus(&old.allocatable).is_empty());
     let mut events = vec![ClusterEvent::NodeChanged(node.clone())];
     if !is_only_lower {
         events.extend([ClusterEvent::Freed(node.clone()), ClusterEvent::AllocatableIncreased]);
@@ -228,6 +235,30 @@ impl EventLog {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_change_of_load_alone_is_no_event() {
+        let report = |properties: &[(&str, &str)]| {
+            let property = |&(name, quantity): &(&str, &str)| ullage_model::Property {
+                name: name.into(),
+                quantity: Some(quantity.into()),
+                values: Vec::new(),
+            };
+            let properties = properties.iter().map(property).collect();
+            Report {
+                details: ullage_model::Details { properties, ..Default::default() }.into(),
+                ..Report::default()
+            }
+        };
+        let events = |after| {
+            of_report(&"a".into(), Some(&report(&[("ullage.dev/cpu-usage", "3")])), Some(&report(after)))
+        };
+        assert_eq!(events(&[("ullage.dev/cpu-usage", "1")]), []);
+        assert_eq!(events(&[]), []);
+        assert!(
+            events(&[("ullage.dev/cpu-usage", "1"), ("ssd", "1")]).contains(&ClusterEvent::Freed("a".into()))
+        );
+    }
 
     #[test]
     fn a_bind_frees_nothing_unless_its_assumed_pod_had_numa_zones() {

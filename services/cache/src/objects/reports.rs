@@ -1,11 +1,11 @@
-//! What nodes report, with reclaimed capacity counted only while the reporter's Lease is fresh.
+//! What nodes report, with reclaimed capacity and load counted only while the reporter's Lease is fresh.
 
 use std::{sync::Arc, time::Duration};
 
 use foldhash::HashMap;
 use tokio::time::Instant;
 use ullage_k8s::{Lease, cnr};
-use ullage_model::{Change, Details, Name, Report, Resources, resources::is_reclaimed};
+use ullage_model::{Change, Details, Name, NodeLoad, Report, Resources, resources::is_reclaimed};
 
 use crate::cluster_state::ClusterState;
 
@@ -176,6 +176,7 @@ fn change(node: &Name, cnr: Option<&NodeReport>, topology: Option<&Details>) -> 
                 .into();
     }
     if cnr.is_some_and(|cnr| !cnr.is_lease_fresh) {
+        report.details = NodeLoad::remove_from(&report.details).into();
         let zones = Arc::make_mut(&mut report.details).zones.iter_mut().map(|zone| &mut zone.allocatable);
         for allocatable in zones.chain([&mut report.allocatable]) {
             *allocatable = allocatable.filter(|resource, _| !is_reclaimed(resource));

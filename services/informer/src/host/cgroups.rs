@@ -1,9 +1,12 @@
 //! Finding the cgroups of pods, containers and host applications.
 
+mod file;
 mod layout;
 mod reader;
 #[cfg(test)]
 mod tests;
+mod threads;
+mod waits;
 
 use std::path::PathBuf;
 
@@ -11,7 +14,10 @@ use ullage_k8s::{Pod, QosClass, slo::HostApplication};
 use ullage_proto::informer::{CgroupLayout, KubeletConfig};
 
 use self::layout::{Driver, Layout, relative_path};
-pub(crate) use self::reader::CgroupReader;
+pub(crate) use self::{
+    reader::{CgroupReader, Counters},
+    waits::WaitReader,
+};
 use super::Host;
 
 /// The usual root, and kind's.
@@ -37,7 +43,10 @@ pub(crate) struct CgroupArgs {
 pub(crate) struct Cgroups {
     is_v2: bool,
     mount: PathBuf,
+    /// The hierarchy that counts CPU time.
     cpu: PathBuf,
+    /// The hierarchy that has CPU limits.
+    bandwidth: PathBuf,
     memory: PathBuf,
     /// The kubelet's layout, or an error that lists the paths that were tried.
     layout: Result<Layout, String>,
@@ -61,8 +70,9 @@ impl Cgroups {
             }
         };
         let cpu = hierarchy(&["cpuacct", "cpu,cpuacct", "cpu"]);
+        let bandwidth = hierarchy(&["cpu", "cpu,cpuacct"]);
         let memory = hierarchy(&["memory"]);
-        let mut cgroups = Self { is_v2, mount, cpu, memory, layout: Err(String::new()) };
+        let mut cgroups = Self { is_v2, mount, cpu, bandwidth, memory, layout: Err(String::new()) };
 
         let candidates = candidates(args, kubelet);
         let found = candidates.iter().filter(|layout| cgroups.exists(layout.pods_dir()));
@@ -141,6 +151,10 @@ impl Cgroups {
 
     fn cpu_dir(&self, dir: &str) -> PathBuf {
         self.cpu.join(dir)
+    }
+
+    fn bandwidth_dir(&self, dir: &str) -> PathBuf {
+        self.bandwidth.join(dir)
     }
 
     fn memory_dir(&self, dir: &str) -> PathBuf {

@@ -36,7 +36,7 @@ impl Tree {
         );
         self.write(
             &format!("sys/fs/cgroup/memory/{dir}/memory.stat"),
-            "inactive_file 0\ntotal_inactive_file 100\n",
+            "inactive_file 0\ntotal_inactive_file 100\ntotal_active_file 7\n",
         );
     }
 
@@ -65,7 +65,13 @@ fn proc_gives_busy_time_and_the_working_set() {
     let tree = Tree::new();
     tree.set_user_ticks(100);
     assert_eq!(tree.host().cpu_time().unwrap(), CpuTime { cpus: 4, busy: Duration::from_millis(1150) });
-    assert_eq!(tree.host().memory().unwrap(), Memory { total_bytes: 8 << 20, working_set_bytes: 3 << 20 });
+    let want = Memory {
+        total_bytes: 8 << 20,
+        working_set_bytes: 3 << 20,
+        active_cache_bytes: 0,
+        free_bytes: Some(4 << 20),
+    };
+    assert_eq!(tree.host().memory().unwrap(), want);
     tree.write("proc/meminfo", "MemTotal: 8192 kB\nMemFree: 1 kB\nMemAvailable: 7168 kB\n");
     assert_eq!(tree.host().memory().unwrap().working_set_bytes, 1 << 20);
 }

@@ -87,6 +87,8 @@ fn pod_meta(pod: &local::Pod, pod_dir: Option<String>, cgroups: &Cgroups) -> Pod
         head: common.is_head,
         terminating: common.terminating,
         limits: amounts(&pod.limits),
+        batch_limits: amounts(&pod.batch_limits),
+        resizing: pod.is_resizing,
     }
 }
 

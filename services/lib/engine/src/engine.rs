@@ -8,10 +8,11 @@ use ullage_model::{
 };
 
 use crate::{
-    Advice, DefaultScores, Domain, Plugins, Policy, Refusal, Shortage, Work, claims,
+    Advice, DefaultScores, Domain, LoadAware, Plugins, Policy, Refusal, Shortage, Work, claims,
     cycle::{Attempt, Cycle},
     effort::StepCounter,
     explain,
+    load::NodeLoads,
     nearest::{is_usable, nearest},
     preempt::{self, RecentCosts},
     queued::{self, Grounds},
@@ -63,6 +64,15 @@ impl Engine {
     pub fn with_default_scores(mut self, defaults: DefaultScores) -> Self {
         self.policy.defaults = defaults;
         self.rankings = Rankings::default();
+        self
+    }
+
+    /// The same engine, keeping pods off the nodes that use much of their CPU or memory.
+    #[must_use]
+    pub fn with_load_aware(mut self, settings: Option<LoadAware>) -> Self {
+        self.policy.loads = settings.map(NodeLoads::new);
+        self.rankings = Rankings::default();
+        self.costs = RecentCosts::default();
         self
     }
 
@@ -144,6 +154,9 @@ impl Engine {
         advice: Vec<Advice>,
         cluster: &mut Cluster,
     ) -> (Result<Place, Wait>, Option<Shortage>) {
+        if let Some(loads) = &mut self.policy.loads {
+            loads.catch_up(cluster);
+        }
         let (unit, over_limit) = queued::within_limits(unit, cluster);
         let (unit, usable) = (&*unit, unit.usable_reservations(cluster));
         let mut cluster = Transaction::new(cluster);
@@ -165,6 +178,10 @@ impl Engine {
         remove_reservation(&unit.key, &mut cluster);
         let mut outcome = unit_search.decide(advice, share, &mut cluster);
         self.last_work = unit_search.cycle.effort.work();
+        if let (Err(wait), Some(loads)) = (&mut outcome, &self.policy.loads) {
+            let may_preempt = preempt::has_candidates(unit, &cluster) || unit.may_take_back(&cluster);
+            loads.add_retry(wait, unit, may_preempt, &self.policy, &cluster);
+        }
         match &mut outcome {
             Ok(place) if place.victims.is_empty() => cluster.commit(),
             Err(wait) if self.last_work.is_cut_off => wait.message.push_str(CUT_OFF),

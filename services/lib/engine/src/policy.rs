@@ -175,7 +175,7 @@ impl Policy {
     }
 
     /// Applies every filter that does not depend on what runs on the node.
-    pub(crate) fn check_static_filters(
+    pub(crate) fn check_node(
         &self,
         spec: &SchedulingSpec,
         id: NodeId,

@@ -13,7 +13,7 @@ use ullage_model::{
 
 use self::classes::ClassTrees;
 pub(crate) use self::recent::{Rankings, SpecKey};
-use crate::{Load, Policy, Strategy, policy::preference, scoring::Scoring};
+use crate::{Load, Policy, Strategy, load::OVERLOADED, policy::preference, scoring::Scoring};
 
 /// A node's score, or why it does not fit. The greatest is the best node, and the lower index wins a tie.
 ///
@@ -24,12 +24,13 @@ pub(crate) struct NodeScore(u64);
 
 const FITS: u64 = 1 << 63;
 /// The reasons that hold until the Node or its report changes. Bits after these are the spec's requests.
-const STATIC_FAILURES: [FilterFailure; 5] = [
+const STATIC_FAILURES: [FilterFailure; 6] = [
     FilterFailure::Cordoned,
     FilterFailure::Tainted,
     FilterFailure::NotSelected,
     FilterFailure::BackedOff,
     FilterFailure::Property,
+    OVERLOADED,
 ];
 const REASONS: usize = 32;
 /// This many nodes are scored together.
@@ -172,6 +173,9 @@ impl<'a> Scorer<'a> {
             for (score, has_gpus) in scores.iter_mut().zip(has_gpus) {
                 *score += if has_gpus { 0 } else { self.points_without_gpus };
             }
+        }
+        if let Some(loads) = &self.policy.loads {
+            loads.add_points(first, &mut scores, self.cluster);
         }
         (lacking, scores)
     }

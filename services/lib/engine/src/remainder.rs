@@ -8,8 +8,9 @@ pub(crate) use ullage_model::distribute_resources as distribute;
 use ullage_model::{Cluster, NodeId, Resources, Unit, resources::is_device};
 
 use crate::{
-    Domain, Policy,
+    Domain,
     gang::{Assignment, PodClass},
+    scoring::Scoring,
 };
 
 /// The resources to reserve on each node.
@@ -31,7 +32,7 @@ pub(crate) fn beyond(unit: &Unit, classes: &[PodClass], assignments: &[Assignmen
 pub(crate) fn nodes_for(
     unit: &Unit,
     classes: &[PodClass],
-    policy: &Policy,
+    policy: &Scoring,
     domain: &Domain,
     cluster: &Cluster,
 ) -> Vec<NodeId> {

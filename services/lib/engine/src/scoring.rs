@@ -2,9 +2,14 @@
 
 use std::ops::Deref;
 
-use ullage_model::{AffinityKind, Member, Name, SchedulingSpec, Unit, derived_labels};
+use ullage_model::{
+    AffinityKind, Cluster, FilterFailure, Member, Name, NodeId, SchedulingSpec, Unit, derived_labels,
+};
 
-use crate::{Policy, Strategy, claims};
+use crate::{
+    Policy, Strategy, claims,
+    load::{NodeLoads, OVERLOADED},
+};
 
 /// Which scores pods get without asking for them. [`Default`] is none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -33,6 +38,7 @@ pub(crate) struct Scoring {
     pub(crate) defaults: DefaultScores,
     /// Counts as GPUs in place of the policy's resource, in a cluster whose pods get their GPUs by claims.
     pub(crate) claimed_gpus: Option<Name>,
+    pub(crate) loads: Option<NodeLoads>,
 }
 
 impl Deref for Scoring {
@@ -45,7 +51,21 @@ impl Deref for Scoring {
 
 impl Scoring {
     pub(crate) fn new(policy: Policy) -> Self {
-        Self { policy, defaults: DefaultScores::default(), claimed_gpus: None }
+        Self { policy, defaults: DefaultScores::default(), claimed_gpus: None, loads: None }
+    }
+
+    /// Applies every filter whose result stays the same throughout a unit's cycle.
+    pub(crate) fn check_static_filters(
+        &self,
+        spec: &SchedulingSpec,
+        id: NodeId,
+        cluster: &Cluster,
+    ) -> Result<(), FilterFailure> {
+        self.policy.check_node(spec, id, cluster)?;
+        if self.loads.as_ref().is_some_and(|loads| loads.rules_out(spec, id)) {
+            return Err(OVERLOADED);
+        }
+        Ok(())
     }
 
     /// The resource that counts as GPUs.

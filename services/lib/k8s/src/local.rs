@@ -11,7 +11,7 @@ use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 use ullage_model::{
     InitContainer, Name, PodRequests, Resources,
-    resources::{CPU, MEMORY},
+    resources::{BATCH_CPU, BATCH_MEMORY, CPU, MEMORY, is_reclaimed},
 };
 
 use crate::{
@@ -69,6 +69,10 @@ pub struct Pod {
     pub qos_level: QosLevel,
     /// The CPU and memory limits that a kubelet sets on the pod's cgroup.
     pub limits: Resources,
+    /// The pod's limits on Koordinator's batch resources, where all of its containers have one.
+    pub batch_limits: Resources,
+    /// The kubelet is resizing the pod in place.
+    pub is_resizing: bool,
     /// The pod's init, app and ephemeral containers.
     pub containers: Vec<Container>,
     /// The PersistentVolumeClaims that the pod mounts, within its namespace.
@@ -129,7 +133,11 @@ impl Decode for Pod {
             _ => QosLevel::Shared,
         };
         let Object { metadata, spec, status } = pod;
-        let limits = cgroup_limits(&spec);
+        let all_limits = cgroup_limits(&spec);
+        let limits = all_limits.filter(|name, _| !is_reclaimed(name));
+        let batch_limits = all_limits.filter(|name, _| is_reclaimed(name));
+        let is_resizing = list(&status["conditions"])
+            .any(|it| it["type"] == "PodResizeInProgress" && it["status"] == "True");
         let pod_limit = limits_of(&spec).get(CPU);
         let containers = [
             ("initContainers", "initContainerStatuses"),
@@ -161,7 +169,18 @@ impl Decode for Pod {
         let metadata_cut = cut_longest(&mut labels) | cut_longest(&mut annotations);
         let containers = containers.collect();
         let claims = claims.collect();
-        Ok(Self { common, qos_level, limits, containers, claims, labels, annotations, metadata_cut })
+        Ok(Self {
+            common,
+            qos_level,
+            limits,
+            batch_limits,
+            is_resizing,
+            containers,
+            claims,
+            labels,
+            annotations,
+            metadata_cut,
+        })
     }
 }
 
@@ -187,9 +206,10 @@ impl Decode for Claim {
     }
 }
 
-/// The CPU and memory limits of a container, or those in a pod spec's own `resources`.
+/// The limits on CPU and memory, by either name, of a container or in a pod spec's own `resources`.
 fn limits_of(holder: &Value) -> Resources {
-    amounts(&holder["resources"]["limits"]).filter(|name, amount| [CPU, MEMORY].contains(&name) && amount > 0)
+    let names = [CPU, MEMORY, BATCH_CPU, BATCH_MEMORY];
+    amounts(&holder["resources"]["limits"]).filter(|name, amount| names.contains(&name) && amount > 0)
 }
 
 fn amounts(list: &Value) -> Resources {

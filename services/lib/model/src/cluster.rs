@@ -49,7 +49,7 @@ use self::{
 };
 use crate::{
     Details, FilterFailure, Gang, HostPort, Labels, Name, Node, PodInfo, PodSelector, PodTerm, Purpose,
-    Report, Reservation, Resources, SchedulingSpec, Volume, devices::Devices, numa,
+    Report, Reservation, Resources, SchedulingSpec, Volume, batch, devices::Devices, numa,
 };
 
 /// Pod counts that have missed more arrivals and departures than this are rebuilt.
@@ -259,6 +259,7 @@ impl Cluster {
             (Some(node), None) => node.allocatable.clone(),
             (None, _) => Resources::default(),
         };
+        slot.allocatable = batch::with_both_names(&slot.allocatable, slot.report.as_ref());
         if let Some(node) = slot.node.as_ref().filter(|_| !self.devices.is_empty()) {
             let own = slot.allocatable.filter(|_, amount| amount > 0);
             slot.allocatable = own.or(&self.devices.allocatable(node)).or(&slot.allocatable);
@@ -693,6 +694,14 @@ impl Cluster {
     /// The position that [`touched_since`](Self::touched_since) counts from.
     pub fn version(&self) -> Version {
         self.node_journal.version()
+    }
+
+    /// Has derived state look at the node again as if its report had changed, for a filter that is kept outside the
+    /// cluster.
+    pub fn touch_report(&mut self, id: NodeId) {
+        if id < self.slots.len() {
+            self.node_journal.record((id, Touch::Report), self.slots.len());
+        }
     }
 
     /// The nodes that have changed since `version`, with repeats. After `None`, look at every node.

@@ -4,6 +4,7 @@
 //! Nothing here does I/O.
 
 mod affinity;
+pub mod batch;
 mod cluster;
 mod counts;
 mod decision;
@@ -16,6 +17,7 @@ mod filter_failure;
 mod gang;
 mod id_list;
 mod labels;
+mod load;
 mod log;
 mod matching_volumes;
 mod node;
@@ -57,6 +59,7 @@ pub use filter_failure::{FilterFailure, Remedy};
 pub use gang::{Gang, Quorum};
 pub use id_list::id_list;
 pub use labels::Labels;
+pub use load::NodeLoad;
 pub use log::Log;
 pub use node::{Node, Taint, TaintEffect, parse_node_name};
 pub use numa::{Alignment, Container, NumaBinding, Policy as NumaPolicy, Zones};

@@ -14,10 +14,17 @@ pub const PODS: &str = "pods";
 pub const RECLAIMED_MILLICPU: &str = "resource.katalyst.kubewharf.io/reclaimed_millicpu";
 /// Reclaimed memory, in bytes.
 pub const RECLAIMED_MEMORY: &str = "resource.katalyst.kubewharf.io/reclaimed_memory";
+/// Koordinator's name for reclaimed CPU, in millicores.
+pub const BATCH_CPU: &str = "kubernetes.io/batch-cpu";
+/// Koordinator's name for reclaimed memory, in bytes.
+pub const BATCH_MEMORY: &str = "kubernetes.io/batch-memory";
+/// Each of Koordinator's resources, with the reclaimed resource that it is taken from.
+pub const BATCH_RESOURCES: [(&str, &str); 2] =
+    [(BATCH_CPU, RECLAIMED_MILLICPU), (BATCH_MEMORY, RECLAIMED_MEMORY)];
 
 /// Whether `resource` is reclaimed capacity, which its owners may take back.
 pub fn is_reclaimed(resource: &str) -> bool {
-    resource == RECLAIMED_MILLICPU || resource == RECLAIMED_MEMORY
+    matches!(resource, RECLAIMED_MILLICPU | RECLAIMED_MEMORY | BATCH_CPU | BATCH_MEMORY)
 }
 
 /// Whether `resource` is an extended one that is not reclaimed capacity, such as a GPU.

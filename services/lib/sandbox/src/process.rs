@@ -118,15 +118,24 @@ impl Process {
         }
     }
 
+    /// Waits for the process to end, which it must do without an error.
+    #[cfg(target_os = "linux")]
+    pub(crate) async fn succeeded(&mut self, within: Duration) -> Result<(), Error> {
+        match self.until(within, std::future::pending()).await {
+            Err(Error::Exited { status, .. }) if status.success() => Ok(()),
+            outcome => outcome,
+        }
+    }
+
     /// Waits for `ready`, unless the process ends or the time runs out first.
-    pub(crate) async fn until(
+    pub(crate) async fn until<T>(
         &mut self,
         within: Duration,
-        ready: impl Future<Output = ()>,
-    ) -> Result<(), Error> {
+        ready: impl Future<Output = T>,
+    ) -> Result<T, Error> {
         let name = self.name.clone();
         tokio::select! {
-            () = ready => Ok(()),
+            value = ready => Ok(value),
             status = self.exited() => Err(Error::Exited { name, status, log: self.log_tail() }),
             () = sleep(within) => Err(Error::NotReady { name, within, log: self.log_tail() }),
         }

@@ -2,6 +2,8 @@
 //!
 //! A kubelet takes over the machine that it runs on, so it gets one of its own. A program runs itself again
 //! through [`isolate`]. That copy sees [`is_isolated`], and starts a [`Sandbox`] and a [`RealNode`] in it.
+//!
+//! A [`VirtualNode`] has cgroup v2, whatever this machine has.
 
 mod cgroups;
 mod config;
@@ -9,6 +11,7 @@ mod full;
 mod image;
 mod isolation;
 mod tools;
+mod virtual_node;
 
 use std::{fs, os::unix::net::UnixStream, path::Path, process::Command, time::Duration};
 
@@ -21,6 +24,7 @@ use self::tools::Tools;
 pub use self::{
     full::FullCluster,
     isolation::{is_isolated, isolate},
+    virtual_node::VirtualNode,
 };
 use crate::{
     binaries::{self, Program},
@@ -108,12 +112,8 @@ async fn start_containerd(sandbox: &Sandbox, tools: &Tools) -> Result<Process, E
 
 async fn import_image(sandbox: &Sandbox, tools: &Tools, archive: &Path) -> Result<(), Error> {
     let mut command = Command::new(&tools.ctr);
-    command.args(["--address", config::CONTAINERD_SOCKET, "--namespace=k8s.io", "images", "import"]);
-    command.args(["--snapshotter", config::SNAPSHOTTER]).arg(archive);
-    match sandbox.spawn("ctr", command)?.until(STARTUP_TIME, std::future::pending()).await {
-        Err(Error::Exited { status, .. }) if status.success() => Ok(()),
-        outcome => outcome,
-    }
+    command.args(config::IMPORT).arg(archive);
+    sandbox.spawn("ctr", command)?.succeeded(STARTUP_TIME).await
 }
 
 async fn start_kubelet(sandbox: &Sandbox, name: &str) -> Result<Process, Error> {

@@ -1,6 +1,8 @@
 //! Tests on trees of plain files, with the names and formats of the kernel's documentation.
 
-use std::{collections::BTreeMap, fs, path::Path, process::Command};
+mod weights;
+
+use std::{fs, path::Path, process::Command};
 
 use tempfile::TempDir;
 use ullage_proto::informer::{CgroupLayout, ContainerMeta, PodUsage};
@@ -8,6 +10,7 @@ use ullage_proto::informer::{CgroupLayout, ContainerMeta, PodUsage};
 use super::*;
 use crate::fixtures::*;
 
+const QUOTA: &str = "--cpu-policy quota";
 const POD: &str = "kubepods/besteffort/poda";
 
 struct Machine(TempDir, u32);
@@ -21,11 +24,14 @@ impl Machine {
                 1 => vec![
                     (format!("cpu,cpuacct/{dir}/cpu.cfs_quota_us"), "-1\n"),
                     (format!("cpu,cpuacct/{dir}/cpu.cfs_period_us"), "100000\n"),
+                    (format!("cpu,cpuacct/{dir}/cpu.shares"), "512\n"),
                     (format!("memory/{dir}/memory.limit_in_bytes"), "9223372036854771712\n"),
                 ],
                 _ => vec![
                     (format!("./{dir}/cpu.max"), "max 100000\n"),
                     (format!("./{dir}/memory.max"), "max\n"),
+                    (format!("./{dir}/cpu.weight"), "20\n"),
+                    (format!("./{dir}/cpu.idle"), "0\n"),
                 ],
             };
             for (path, text) in files {
@@ -92,7 +98,7 @@ fn only_a_reclaimed_pods_own_cgroup_is_written_and_turning_off_restores_it() {
         ];
         let sample = machine.sample(0, pods);
         let mut limiter = Limiter::default();
-        let limits = limiter.limit(&sample, &settings(""));
+        let limits = limiter.limit(&sample, &settings(QUOTA), &Quotas::default());
         assert_eq!((limits.pods.len(), limits.error), (1, None));
         assert_eq!(machine.written(), limited);
         assert_eq!(Limiter::default().restore(&sample).error, None);
@@ -107,7 +113,10 @@ fn only_a_reclaimed_pods_own_cgroup_is_written_and_turning_off_restores_it() {
 fn a_new_process_goes_on_from_the_quotas_that_it_finds() {
     let machine = Machine::new(2, &[POD]);
     let quota = |limiter: &mut Limiter, others| {
-        limiter.limit(&machine.sample(others, vec![with_memory(G)]), &settings("")).pods[0].millicpu
+        limiter
+            .limit(&machine.sample(others, vec![with_memory(G)]), &settings(QUOTA), &Quotas::default())
+            .pods[0]
+            .millicpu
     };
     assert_eq!(quota(&mut Limiter::default(), 6), 500);
     let restarted = &mut Limiter::default();
@@ -120,7 +129,7 @@ fn ordinary_requests_and_limits_bound_the_reclaimed_ones() {
         let mut pod = with_memory(100).pod.unwrap();
         pod.requests.insert(MEMORY.into(), request);
         pod.limits.extend([(MEMORY.into(), limit), (CPU.into(), limit)]);
-        (demand(&pod, None).max, memory_limit(&pod).unwrap())
+        (demand(&pod, None, false).max, memory_limit(&pod).unwrap())
     };
     assert_eq!([pod(10, 9000), pod(200, 9000), pod(10, 50)], [(4000, 100), (4000, 200), (50, 50)]);
 }
@@ -148,9 +157,9 @@ fn in_version_1_containers_go_down_with_their_pod_and_one_that_waits_can_still_s
                 .map(|it| it.replace("cpu,cpuacct/POD", "").replace("/cpu.cfs_quota_us", "")),
         )
     };
-    Limiter::default().limit(&sample(true), &settings(""));
+    Limiter::default().limit(&sample(true), &settings(QUOTA), &Quotas::default());
     assert_eq!(quotas(), [" 300000", "/limited 50000", "/plain 50000"]);
-    Limiter::default().limit(&sample(false), &settings(""));
+    Limiter::default().limit(&sample(false), &settings(QUOTA), &Quotas::default());
     assert_eq!(quotas(), [" 50000", "/limited 50000", "/plain -1"]);
     Limiter::default().restore(&sample(false));
     assert_eq!(quotas(), [" -1", "/limited 200000", "/plain -1"]);
@@ -162,10 +171,10 @@ fn limits_that_cannot_be_set_give_an_error_that_names_the_path() {
     let mut limiter = Limiter::default();
     fs::remove_file(machine.0.path().join(POD).join("cpu.max")).unwrap();
     let sample = machine.sample(0, vec![edited(with_memory(G), |pod| pod.phase = "Running".into())]);
-    let faults = [(); 6].map(|()| limiter.limit(&sample, &settings("")).error);
+    let faults = [(); 6].map(|()| limiter.limit(&sample, &settings(QUOTA), &Quotas::default()).error);
     assert!(faults[4].is_none() && faults[5].as_ref().unwrap().contains("poda/cpu.max"), "{faults:?}");
 
-    let mut error = |sample| limiter.limit(&sample, &settings("")).error.unwrap();
+    let mut error = |sample| limiter.limit(&sample, &settings(QUOTA), &Quotas::default()).error.unwrap();
     assert!(error(WatchUsageResponse { cgroups: None, ..sample }).contains("has not found their cgroups"));
     let unwritable = error(Machine::new(2, &[]).sample(0, vec![]));
     assert!(unwritable.starts_with("cannot write") && unwritable.contains("/kubepods: "), "{unwritable}");
@@ -195,7 +204,32 @@ fn a_running_pod_whose_cgroup_stays_unknown_is_an_error() {
     let mut limiter = Limiter::default();
     let lost = edited(with_memory(G), |pod| (pod.phase, pod.cgroup_dir) = ("Running".into(), String::new()));
     let sample = machine.sample(0, vec![lost]);
-    let faults = [(); 6].map(|()| limiter.limit(&sample, &settings("")).error);
+    let faults = [(); 6].map(|()| limiter.limit(&sample, &settings(QUOTA), &Quotas::default()).error);
     assert_eq!(faults[4], None);
     assert!(faults[5].as_ref().unwrap().starts_with("ns/a is running"));
+}
+
+#[test]
+fn koordinators_pods_are_held_to_their_limits_and_not_to_their_requests() {
+    let limits = |limit: Option<i64>| {
+        let mut pod = with_memory(100).pod.unwrap();
+        pod.requests.extend([(BATCH_MEMORY.into(), 100), (BATCH_CPU.into(), 4000)]);
+        pod.batch_limits
+            .extend(limit.into_iter().flat_map(|it| [(BATCH_MEMORY.into(), it), (BATCH_CPU.into(), it)]));
+        (demand(&pod, None, false).max, memory_limit(&pod))
+    };
+    assert_eq!([Some(9000), None].map(limits), [(9000, Some(9000)), (i64::MAX, None)]);
+}
+
+#[test]
+fn a_squeeze_leaves_the_limit_as_it_was_even_if_the_reclaimer_dies() {
+    let machine = Machine::new(2, &[POD]);
+    let sample = machine.sample(0, vec![with_memory(i64::MAX)]);
+    machine.write(&format!("{POD}/memory.high"), "4096\n");
+    Limiter::default().limit(&sample, &settings(""), &Quotas::default());
+    assert_eq!(machine.written(), ["POD/cpu.idle 1", "POD/memory.high max"]);
+    let tree = Tree::new(sample.cgroups.as_ref().unwrap());
+    machine.write(&format!("{POD}/memory.high"), "max\n");
+    tree.pod(sample.pods[0].pod.as_ref().unwrap()).unwrap().squeeze(4096).unwrap();
+    assert_eq!(machine.written(), ["POD/cpu.idle 1", "POD/memory.high max"]);
 }

@@ -36,7 +36,7 @@ impl Node {
         self.now += Duration::from_secs(1);
         let reservation = Some(amounts((0, self.reserved)));
         let sample = WatchUsageResponse { reservation, ..sample((1, 100), (0, used), self.pods.clone()) };
-        let usage = Usage::memory(&sample);
+        let usage = Usage::unreclaimable_memory(&sample);
         let is_managed = |pod: &PodMeta| pod.uid != "static";
         let victims =
             self.pressure.select_victims(usage, &settings(""), &self.over_limit, is_managed, self.now);
@@ -132,4 +132,24 @@ fn eviction_waits_a_little_for_a_new_pod_to_be_measured() {
     assert_eq!(soon.uses(71), "new");
     never.pods[0].used = None;
     assert_eq!([71; 3].map(|used| never.uses(used)), ["", "", "old"]);
+}
+
+#[test]
+fn no_pod_is_evicted_for_cache_that_reclaimed_pods_can_give_up() {
+    let mut node = node(&[("service", 0, 30), ("cached", 0, 40), ("bare", 1, 5)]);
+    (node.pods[0].active_cache_bytes, node.pods[1].active_cache_bytes) = (20 * G, 25 * G);
+    assert_eq!([94, 94, 95].map(|used| node.uses(used)), ["", "", "cached"]);
+}
+
+#[test]
+fn a_delay_evicts_one_large_pod_at_a_time_and_no_head_in_place_of_another() {
+    let mut node = node(&[("tiny", -5, 1), ("head", -9, 20), ("high", 1, 20), ("low", 0, 10)]);
+    let sample = sample((1, 100), (0, 60), node.pods.clone());
+    let mut select = |refused: &str| {
+        node.pressure.refused(refused, node.now);
+        let victim =
+            node.pressure.select_for_delay(Usage::memory(&sample), Resource::Memory, "", |_| true, node.now);
+        victim.map(|it| it.pod.uid.clone()).unwrap_or_default()
+    };
+    assert_eq!(["", "", "low", "high"].map(&mut select), ["low", "", "high", ""]);
 }

@@ -4,20 +4,27 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 use ullage_k8s::nrt;
-use ullage_model::resources::{CPU, MEMORY};
+use ullage_model::{
+    NodeLoad,
+    resources::{CPU, MEMORY},
+};
 use ullage_proto::{
-    informer::{KubeletConfig, NumaNode, Topology, ZoneResource},
+    informer::{KubeletConfig, Load, NumaNode, Topology, ZoneResource},
     plugin::{FieldType, GroupVersionKind, ReportContent, ReportField},
 };
 
 use crate::kinds::POLICIES;
 
-pub(super) fn properties(topology: &Topology) -> Vec<ReportContent> {
+pub(super) fn properties(topology: &Topology, load: Option<&Load>) -> Vec<ReportContent> {
     let cpus = topology.cpus.len() as i64;
     let zones = topology.numa_nodes.len() as i64;
     let quantities = [("cpu", cpus), ("memory", topology.memory_bytes), ("numa", zones)];
+    let amounts = |all: &BTreeMap<String, i64>| all.iter().map(|(name, amount)| (name, *amount)).collect();
+    let load = load.map(|it| NodeLoad::new(amounts(&it.used), amounts(&it.measured)));
+    let load = load.iter().flat_map(NodeLoad::properties).map(|(name, quantity)| (name, json!(quantity)));
+    let all = quantities.into_iter().map(|(name, quantity)| (name, json!(quantity))).chain(load);
     let value =
-        json!(quantities.map(|(name, quantity)| json!({"propertyName": name, "propertyQuantity": quantity})));
+        all.map(|(name, quantity)| json!({"propertyName": name, "propertyQuantity": quantity})).collect();
     vec![ReportContent::for_cnr(vec![field(FieldType::Spec, "NodeResourceProperties", &value)])]
 }
 

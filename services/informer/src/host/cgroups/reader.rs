@@ -1,30 +1,28 @@
 //! Reads a cgroup's CPU and memory usage.
 
-use std::{
-    fs::File,
-    io,
-    os::unix::fs::{FileExt, MetadataExt},
-    path::PathBuf,
-    time::Duration,
-};
+use std::time::Duration;
 
-use super::Cgroups;
+use super::{Cgroups, file::OpenFile};
 use crate::host::{HostError, number_after};
 
-/// Several times the longest `memory.stat`.
-const MAX_FILE_BYTES: usize = 8 << 10;
 /// `memory.stat` costs the kernel more than the other files together, so for an idle cgroup it is read only once in
 /// this many readings.
 const MAX_IDLE_READINGS: u8 = 10;
 
 /// A cgroup's counters.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Counters {
     pub(crate) cpu_time: Duration,
     pub(crate) working_set_bytes: i64,
+    pub(crate) active_file_bytes: i64,
+    pub(crate) inactive_file_bytes: i64,
+    /// The file pages that have yet to reach the disk.
+    pub(crate) dirty_bytes: i64,
+    /// All file pages that were ever read again after the kernel had dropped them.
+    pub(crate) refault_bytes: i64,
 }
 
-/// Reads one cgroup repeatedly. The files stay open, because opening one costs several times as much as reading it.
+/// Reads one cgroup repeatedly.
 #[derive(Default)]
 pub(crate) struct CgroupReader {
     cpu: OpenFile,
@@ -35,24 +33,17 @@ pub(crate) struct CgroupReader {
 
 #[derive(Clone, Copy)]
 struct Reading {
-    cpu_time: Duration,
+    counters: Counters,
     used: i64,
-    inactive: i64,
-    /// How many readings have had this `inactive`.
+    /// How many readings have had this `memory.stat`.
     uses: u8,
 }
-
-#[derive(Default)]
-struct OpenFile(Option<File>);
 
 impl CgroupReader {
     /// `None` if the cgroup is gone. A cgroup that lacks a controller is an error.
     pub(crate) fn read(&mut self, cgroups: &Cgroups, dir: &str) -> Result<Option<Counters>, String> {
         match self.take_reading(cgroups, dir) {
-            Ok(reading @ Reading { cpu_time, used, inactive, .. }) => {
-                self.last = Some(reading);
-                Ok(Some(Counters { cpu_time, working_set_bytes: (used - inactive).max(0) }))
-            }
+            Ok(reading) => Ok(Some(self.last.insert(reading).counters)),
             Err(_) if !cgroups.exists(dir) => Ok(None),
             Err(HostError::Unreadable(path, error)) => {
                 Err(format!("cannot read {} (is accounting on?): {error}", path.display()))
@@ -64,44 +55,45 @@ impl CgroupReader {
     fn take_reading(&mut self, cgroups: &Cgroups, dir: &str) -> Result<Reading, HostError> {
         let cpu = |file| move || cgroups.cpu_dir(dir).join(file);
         let memory = |file| move || cgroups.memory_dir(dir).join(file);
-        let (cpu_time, used, inactive_key) = if cgroups.is_v2() {
-            let micros = self.cpu.number(cpu("cpu.stat"), Some("usage_usec"))?.unsigned_abs();
-            (Duration::from_micros(micros), "memory.current", "inactive_file")
+        let whole = |text: &str| text.trim().parse().ok().filter(|&number: &i64| number >= 0);
+        let (cpu_time, used) = if cgroups.is_v2() {
+            let micros = self.cpu.parse(cpu("cpu.stat"), |text| number_after(text, "usage_usec"))?;
+            (Duration::from_micros(micros.unsigned_abs()), "memory.current")
         } else {
-            let nanos = self.cpu.number(cpu("cpuacct.usage"), None)?.unsigned_abs();
-            (Duration::from_nanos(nanos), "memory.usage_in_bytes", "total_inactive_file")
+            let nanos = self.cpu.parse(cpu("cpuacct.usage"), whole)?;
+            (Duration::from_nanos(nanos.unsigned_abs()), "memory.usage_in_bytes")
         };
-        let used = self.used.number(memory(used), None)?;
-        Ok(match self.last {
-            Some(last) if (last.cpu_time, last.used) == (cpu_time, used) && last.uses < MAX_IDLE_READINGS => {
-                Reading { uses: last.uses + 1, ..last }
-            }
-            _ => {
-                let inactive = self.stat.number(memory("memory.stat"), Some(inactive_key))?;
-                Reading { cpu_time, used, inactive, uses: 1 }
-            }
-        })
+        let used = self.used.parse(memory(used), whole)?;
+        if let Some(last) = self.last
+            && (last.counters.cpu_time, last.used) == (cpu_time, used)
+            && last.uses < MAX_IDLE_READINGS
+        {
+            return Ok(Reading { uses: last.uses + 1, ..last });
+        }
+        let stat = self.stat.parse(memory("memory.stat"), |text| parse_stat(text, cgroups.is_v2()))?;
+        let working_set_bytes = (used - stat.inactive_file_bytes).max(0);
+        Ok(Reading { counters: Counters { cpu_time, working_set_bytes, ..stat }, used, uses: 1 })
     }
 }
 
-impl OpenFile {
-    /// The number after `key`, or without a key the whole file as a number. A negative number is malformed.
-    fn number(&mut self, path: impl Fn() -> PathBuf, key: Option<&str>) -> Result<i64, HostError> {
-        let mut buffer = [0; MAX_FILE_BYTES];
-        let length = self.read(&path, &mut buffer).map_err(|error| HostError::Unreadable(path(), error))?;
-        let number = str::from_utf8(&buffer[..length]).ok().and_then(|text| match key {
-            Some(key) => number_after(text, key),
-            None => text.trim().parse().ok().filter(|&number| number >= 0),
-        });
-        number.ok_or_else(|| HostError::Malformed(path()))
-    }
-
-    /// A file that has been removed is opened again, as another may have its name.
-    fn read(&mut self, path: impl Fn() -> PathBuf, buffer: &mut [u8]) -> io::Result<usize> {
-        let linked = self.0.as_ref().filter(|file| file.metadata().is_ok_and(|it| it.nlink() > 0));
-        if let Some(Ok(length)) = linked.map(|file| file.read_at(buffer, 0)) {
-            return Ok(length);
+/// The counters that are in `memory.stat`. Only the inactive file pages are in every kernel's.
+fn parse_stat(text: &str, is_v2: bool) -> Option<Counters> {
+    let mut counters = Counters::default();
+    let mut inactive = None;
+    let prefix = if is_v2 { "" } else { "total_" };
+    for (key, number) in text.lines().filter_map(|line| line.strip_prefix(prefix)?.split_once(' ')) {
+        let number = || number.trim().parse().ok().filter(|&number: &i64| number >= 0);
+        match key {
+            "inactive_file" => inactive = number(),
+            "active_file" => counters.active_file_bytes = number()?,
+            "dirty" | "writeback" | "file_dirty" | "file_writeback" => {
+                counters.dirty_bytes = counters.dirty_bytes.saturating_add(number()?);
+            }
+            "workingset_refault" | "workingset_refault_file" => {
+                counters.refault_bytes = number()?.saturating_mul(rustix::param::page_size() as i64);
+            }
+            _ => {}
         }
-        self.0.insert(File::open(path())?).read_at(buffer, 0)
     }
+    Some(Counters { inactive_file_bytes: inactive?, ..counters })
 }

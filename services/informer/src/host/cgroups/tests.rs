@@ -150,7 +150,13 @@ fn both_versions_give_the_working_set() {
     v1.write_v1_cgroup("kubepods/podx", 2_000_000, 400);
     v2.write_v2_cgroup("kubepods/podx", 2_000_000, 400);
     for cgroups in [v1.cgroups(), v2.cgroups()] {
-        let want = reader::Counters { cpu_time: Duration::from_secs(2), working_set_bytes: 400 };
+        let want = Counters {
+            cpu_time: Duration::from_secs(2),
+            working_set_bytes: 400,
+            active_file_bytes: 7,
+            inactive_file_bytes: 100,
+            ..Counters::default()
+        };
         let read = |dir| CgroupReader::default().read(&cgroups, dir);
         assert_eq!(read("kubepods/podx"), Ok(Some(want)));
         assert_eq!(read("kubepods/pody"), Ok(None));

@@ -9,6 +9,7 @@ mod exhaustive;
 mod fixtures;
 mod full_cluster;
 mod histories;
+mod load;
 mod oracle;
 mod peers;
 mod plugins;

@@ -11,8 +11,6 @@ use ullage_model::{
 use crate::cnr::QuantityText;
 
 pub(super) const ANNOTATION: &str = "node.koordinator.sh/reservation";
-/// Whoever reports these has allowed for the reservation already.
-const BATCH_RESOURCES: [&str; 2] = ["kubernetes.io/batch-cpu", "kubernetes.io/batch-memory"];
 
 #[derive(Deserialize)]
 struct Reservation {
@@ -35,7 +33,8 @@ pub(super) fn parse(text: &str) -> Result<Resources, String> {
     let mut amounts = BTreeMap::new();
     for (name, quantity) in reservation.resources.into_iter().flatten() {
         let amount = quantity.amount_of(&name).map_err(|error| format!("resources.{name}: {error}"))?;
-        if !is_reclaimed(&name) && !BATCH_RESOURCES.contains(&name.as_str()) {
+        // Whoever reports reclaimed resources has allowed for the reservation already.
+        if !is_reclaimed(&name) {
             amounts.insert(name, amount);
         }
     }
@@ -56,7 +55,7 @@ mod tests {
 
     #[test]
     fn a_reservation_is_kept_from_pods_and_leaves_the_nodes_allocatable_alone() {
-        const BATCH: &str = BATCH_RESOURCES[0];
+        const BATCH: &str = ullage_model::resources::BATCH_CPU;
         let amounts = |cpu, memory| Resources::from([(CPU, cpu), ("memory", memory), (BATCH, 9)]);
         for (text, cpu, memory) in [
             (r#"{"resources": {"cpu": "6", "memory": 4, "x/gpu": 1}}"#, 2000, 26),

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, de::IgnoredAny};
 use ullage_model::{
-    InitContainer, Labels, Name, PodConstraints, PodRequests, Resources, SchedulingSpec, Shared,
+    InitContainer, Labels, Name, PodConstraints, PodRequests, Resources, SchedulingSpec, Shared, batch,
     resources::PODS,
 };
 
@@ -113,7 +113,7 @@ pub(super) fn scheduling_spec(pod: &Raw, labels: &Labels) -> SchedulingSpec {
         pod_level: spec.resources.requests.amounts(),
         overhead: spec.overhead.amounts(),
     };
-    let requests = parts.total();
+    let requests = batch::with_reclaimed(parts.total());
     let namespace = pod.metadata.namespace.as_deref().unwrap_or_default();
     let qos_level = match pod.annotation(QOS_LEVEL) {
         _ if requests.any_reclaimed() => "reclaimed_cores",

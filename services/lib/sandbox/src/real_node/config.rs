@@ -12,7 +12,16 @@ pub(super) const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
 pub(super) const NETWORKS: &str = "/run/pod-networks";
 pub(super) const STATIC_PODS: &str = "/run/static-pods";
 /// This snapshotter copies layers, so it asks nothing of the kernel or the file system.
-pub(super) const SNAPSHOTTER: &str = "native";
+const SNAPSHOTTER: &str = "native";
+/// The arguments with which `ctr` imports the image in a file.
+pub(super) const IMPORT: [&str; 7] =
+    ["--address", CONTAINERD_SOCKET, "--namespace=k8s.io", "images", "import", "--snapshotter", SNAPSHOTTER];
+/// Follows [`containerd`]'s settings, for the systemd cgroup driver.
+pub(super) const SYSTEMD_DRIVER: &str = r#"
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+runtime_type = "io.containerd.runc.v2"
+options = { SystemdCgroup = true }
+"#;
 
 pub(super) fn containerd(cni_plugins: &Path) -> String {
     let cni_plugins = cni_plugins.display();
@@ -24,12 +33,14 @@ grpc.address = "{CONTAINERD_SOCKET}"
 
 [plugins."io.containerd.grpc.v1.cri"]
 cni = {{ bin_dir = "{cni_plugins}", conf_dir = "{NETWORKS}" }}
-containerd.snapshotter = "{SNAPSHOTTER}"
 sandbox_image = "{IMAGE}"
 # Profiles are loaded for the whole machine.
 disable_apparmor = true
 # Lowering a score takes CAP_SYS_RESOURCE, which root may lack in a container.
 restrict_oom_score_adj = true
+
+[plugins."io.containerd.grpc.v1.cri".containerd]
+snapshotter = "{SNAPSHOTTER}"
 "#
     )
 }

@@ -105,7 +105,7 @@ async fn a_failed_start_shows_the_end_of_the_log() -> Result<()> {
     let process_scope = ProcessScope::new()?;
     let mut process =
         process_scope.spawn("server", shell("echo first; seq 5000; echo 'bad flag' >&2; exit 1"))?;
-    let error = process.until(TIMEOUT, std::future::pending()).await.unwrap_err().to_string();
+    let error = process.until(TIMEOUT, std::future::pending::<()>()).await.unwrap_err().to_string();
     assert!(error.starts_with("server stopped") && error.ends_with("5000\nbad flag"), "{error}");
     assert!(!error.contains("first"), "{error}");
     Ok(())

@@ -1,0 +1,113 @@
+//! Reads how long a pod waits for CPU and memory.
+
+use std::{fs, time::Duration};
+
+use ullage_model::resources::CPU;
+use ullage_proto::informer::PodMeta;
+
+use super::{Cgroups, file::OpenFile, threads::Threads};
+use crate::host::{millis_per_second, number_after};
+
+/// A shorter wait is not worth checking against the pod's own limit.
+const SHORT_WAIT_MILLIS: i64 = 5;
+
+/// Reads one pod repeatedly. Call it for each sample or not at all, since it gives the change since the last call.
+#[derive(Default)]
+pub(crate) struct WaitReader {
+    cpu: Pressure,
+    memory: Pressure,
+    threads: Threads,
+    /// In how many periods the pod and its containers had been throttled when that was last read.
+    throttled: i64,
+}
+
+/// One file of pressure stall information, with its last total.
+#[derive(Default)]
+struct Pressure(OpenFile, Option<Duration>);
+
+impl WaitReader {
+    /// The milliseconds a second that the pod's threads waited for CPU and for memory, while it used `millicpu`.
+    pub(crate) fn read(
+        &mut self,
+        cgroups: &Cgroups,
+        pod: &PodMeta,
+        millicpu: i64,
+        elapsed: Duration,
+    ) -> [Option<i64>; 2] {
+        let dir = &pod.cgroup_dir;
+        let pressure = |reader: &mut Pressure, file| {
+            let millis = reader.read(|| cgroups.cpu_dir(dir).join(file), elapsed)?;
+            // Pressure is a mean over the CPUs that the pod runs on, which are at least as many as it keeps busy.
+            Some(millis.saturating_mul(millicpu.max(1000)) / 1000)
+        };
+        let (mut cpu, mut memory) = (None, None);
+        if cgroups.is_v2() {
+            cpu = pressure(&mut self.cpu, "cpu.pressure");
+            memory = pressure(&mut self.memory, "memory.pressure");
+        }
+        if self.cpu.1.is_none() {
+            let list = if cgroups.is_v2() { "cgroup.threads" } else { "tasks" };
+            cpu = self.threads.read(&cgroups.cpu_dir(dir), list).and_then(|times| {
+                i64::try_from((u128::from(times.waited) * millicpu as u128).checked_div(times.ran.into())?)
+                    .ok()
+            });
+        }
+        [cpu.filter(|&millis| millis < SHORT_WAIT_MILLIS || !self.was_throttled(cgroups, pod)), memory]
+    }
+
+    /// Both sources count the time that a pod is held by its own CPU limit, which is no other pod's doing.
+    fn was_throttled(&mut self, cgroups: &Cgroups, pod: &PodMeta) -> bool {
+        let containers =
+            pod.containers.iter().filter(|it| it.millicpu_limit.is_some() && !it.cgroup_dir.is_empty());
+        let dirs = containers.map(|it| &it.cgroup_dir).chain(pod.limits.get(CPU).map(|_| &pod.cgroup_dir));
+        let periods = dirs.filter_map(|dir| {
+            number_after(
+                &fs::read_to_string(cgroups.bandwidth_dir(dir).join("cpu.stat")).ok()?,
+                "nr_throttled",
+            )
+        });
+        let total = periods.fold(0, i64::saturating_add);
+        std::mem::replace(&mut self.throttled, total) != total
+    }
+}
+
+impl Pressure {
+    fn read(&mut self, path: impl Fn() -> std::path::PathBuf, elapsed: Duration) -> Option<i64> {
+        let some =
+            |text: &str| text.strip_prefix("some ")?.lines().next()?.split_once("total=")?.1.parse().ok();
+        let total = self.0.parse(path, some).ok().map(Duration::from_micros);
+        millis_per_second(std::mem::replace(&mut self.1, total)?, total?, elapsed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ullage_proto::informer::ContainerMeta;
+
+    use super::*;
+    use crate::host::tests::Tree;
+
+    #[test]
+    fn pressure_counts_unless_the_pods_own_limit_throttled_it() {
+        let tree = Tree::new();
+        tree.write_v2_cgroup("pod", 0, 0);
+        let main =
+            ContainerMeta { cgroup_dir: "pod/main".into(), millicpu_limit: Some(1), ..Default::default() };
+        let pod = PodMeta { cgroup_dir: "pod".into(), containers: vec![main], ..PodMeta::default() };
+        let mut reader = WaitReader::default();
+        let mut read = |millis: u64, throttled, millicpu| {
+            for (file, micros) in [("cpu", millis * 1000), ("memory", millis * 100)] {
+                let text = format!(
+                    "some avg10=0.00 avg60=0.00 avg300=0.00 total={micros}\nfull avg10=0.00 total=0\n"
+                );
+                tree.write(&format!("sys/fs/cgroup/pod/{file}.pressure"), &text);
+            }
+            tree.write("sys/fs/cgroup/pod/main/cpu.stat", &format!("nr_throttled {throttled}\n"));
+            reader.read(&tree.cgroups(), &pod, millicpu, Duration::from_secs(2))
+        };
+        assert_eq!(read(1000, 0, 300), [None, None]);
+        assert_eq!(read(1400, 0, 300), [Some(200), Some(20)]);
+        assert_eq!(read(1800, 3, 300), [None, Some(20)]);
+        assert_eq!(read(2200, 3, 4000), [Some(800), Some(80)]);
+    }
+}

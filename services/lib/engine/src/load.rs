@@ -1,0 +1,146 @@
+//! Load-aware placement: a score and a filter on what nodes really use.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use serde::Deserialize;
+use ullage_model::{
+    Cluster, FilterFailure, Name, NodeId, NodeLoad, SchedulingSpec, Touch, Unit, Version, Wait, WaitReason,
+    resources::{CPU, MEMORY, PODS},
+};
+
+use crate::{Policy, Weight};
+
+/// A report of load wakes no unit, so one that an overloaded node could take is tried again after this long.
+const RETRY_AFTER: Duration = Duration::from_secs(30);
+/// Why a node at a threshold is ruled out.
+pub(crate) const OVERLOADED: FilterFailure =
+    FilterFailure::Insufficient(Name::new_static("idle CPU or memory (loadAware)"));
+
+/// The settings of load-aware placement. [`Default`] has Koordinator's thresholds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct LoadAware {
+    /// How much a node's unused share of CPU and memory counts in its score.
+    pub weight: Weight,
+    /// A node that uses this share of its allocatable CPU gets no more pods. Zero is no limit.
+    #[serde(deserialize_with = "percent")]
+    pub cpu_threshold_percent: u8,
+    /// The same for memory.
+    #[serde(deserialize_with = "percent")]
+    pub memory_threshold_percent: u8,
+}
+
+impl Default for LoadAware {
+    fn default() -> Self {
+        // Twice the weight of requests, so that use decides where the two disagree.
+        Self { weight: Weight(2), cpu_threshold_percent: 65, memory_threshold_percent: 95 }
+    }
+}
+
+fn percent<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<u8, D::Error> {
+    let percent = serde_json::Value::deserialize(deserializer)?.as_u64().and_then(|it| u8::try_from(it).ok());
+    percent
+        .filter(|&it| it <= 100)
+        .ok_or_else(|| serde::de::Error::custom("expected a whole number from 0 to 100"))
+}
+
+/// Each node's reported load, and the nodes that are at a threshold.
+pub(crate) struct NodeLoads {
+    settings: LoadAware,
+    version: Option<Version>,
+    /// By node.
+    reported: Vec<Option<NodeLoad>>,
+    overloaded: BTreeSet<NodeId>,
+}
+
+impl NodeLoads {
+    pub(crate) fn new(settings: LoadAware) -> Self {
+        Self { settings, version: None, reported: Vec::new(), overloaded: BTreeSet::new() }
+    }
+
+    /// Call this between units only. Were a gang's own members counted, one that needs whole nodes could never start.
+    pub(crate) fn catch_up(&mut self, cluster: &mut Cluster) {
+        let touched = match self.version.and_then(|version| cluster.touched_since(version)) {
+            Some(touched) => Vec::from_iter(touched),
+            None => {
+                self.overloaded.retain(|&id| id < cluster.id_limit());
+                Vec::from_iter((0..cluster.id_limit()).map(|id| (id, Touch::Node)))
+            }
+        };
+        self.reported.resize(cluster.id_limit(), None);
+        let thresholds = [self.settings.cpu_threshold_percent, self.settings.memory_threshold_percent];
+        for (id, touch) in touched {
+            if touch != Touch::Room {
+                self.reported[id] = cluster.report(id).and_then(|report| NodeLoad::of(&report.details));
+            }
+            let is_at = |(share, percent): (f64, u8)| percent > 0 && share >= f64::from(percent) / 100.0;
+            let is_overloaded = self.reported[id].is_some()
+                && self.shares(id, cluster).into_iter().zip(thresholds).any(is_at);
+            if if is_overloaded { self.overloaded.insert(id) } else { self.overloaded.remove(&id) } {
+                cluster.touch_report(id);
+            }
+        }
+        self.version = Some(cluster.version());
+    }
+
+    pub(crate) fn rules_out(&self, spec: &SchedulingSpec, id: NodeId) -> bool {
+        self.overloaded.contains(&id) && !is_for_one_node(spec)
+    }
+
+    /// Adds to the scores of the nodes from `first` on.
+    pub(crate) fn add_points(&self, first: NodeId, scores: &mut [u32], cluster: &Cluster) {
+        for (id, score) in (first..cluster.id_limit()).zip(scores) {
+            let [cpu, memory] = self.shares(id, cluster);
+            *score += self.settings.weight.points(1.0 - (cpu + memory) / 2.0);
+        }
+    }
+
+    /// Asks for a retry if an overloaded node might otherwise take a member of the unit.
+    pub(crate) fn add_retry(
+        &self,
+        wait: &mut Wait,
+        unit: &Unit,
+        may_preempt: bool,
+        policy: &Policy,
+        cluster: &Cluster,
+    ) {
+        if wait.reason == WaitReason::Refused {
+            return;
+        }
+        let could_take = |spec: &SchedulingSpec, id| {
+            self.rules_out(spec, id)
+                && policy.check_node(spec, id, cluster).is_ok()
+                && (may_preempt || cluster.check_free(id, &spec.requests, |_| true).is_ok())
+        };
+        let mut specs = unit.members.chunk_by(|a, b| a.spec() == b.spec()).map(|alike| alike[0].spec());
+        if specs.any(|spec| self.overloaded.iter().any(|&id| could_take(spec, id))) {
+            wait.retry_after = Some(wait.retry_after.map_or(RETRY_AFTER, |time| time.min(RETRY_AFTER)));
+        }
+    }
+
+    /// The expected shares of the node's CPU and memory, from 0 to 1. Without a report, all of its pods count as new.
+    fn shares(&self, id: NodeId, cluster: &Cluster) -> [f64; 2] {
+        let requested = |name| {
+            let by_pods =
+                i128::from(cluster.column(name).capacity(id)) - cluster.free_without_reservations(id, name);
+            i64::try_from(by_pods).unwrap_or(i64::MAX)
+        };
+        let pods = requested(PODS);
+        [CPU, MEMORY].map(|name| {
+            let used = match self.reported.get(id) {
+                Some(Some(load)) => load.estimate(name, requested(name), pods),
+                _ => requested(name),
+            };
+            (used as f64 / cluster.column(name).capacity(id).max(1) as f64).min(1.0)
+        })
+    }
+}
+
+/// Whether the pod names its node, as a DaemonSet's does, and so has nowhere else to go.
+fn is_for_one_node(spec: &SchedulingSpec) -> bool {
+    let names_node = |field: &ullage_model::Requirement| field.operator == ullage_model::Operator::In;
+    spec.node_affinity
+        .as_ref()
+        .is_some_and(|it| it.terms.iter().all(|term| term.fields.iter().any(names_node)))
+}

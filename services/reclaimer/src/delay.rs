@@ -1,0 +1,148 @@
+//! Finds the pods that reclaimed pods delay.
+//!
+//! A pod also waits for its own threads and for other services. So each has a baseline, which is learnt from the samples
+//! in which reclaimed pods cannot be the cause. A throttle brings such samples about.
+
+#[cfg(test)]
+mod tests;
+
+use std::{collections::BTreeMap, fmt};
+
+use ullage_model::resources::MEMORY;
+use ullage_proto::informer::{PodMeta, PodUsage, WatchUsageResponse};
+
+use crate::{
+    cpu_quota::MIN_QUOTA,
+    settings::share,
+    usage::{Usage, total},
+};
+
+/// Added to the time that a wait is compared with, so that a pod which hardly runs is not delayed by a few milliseconds.
+const DAMPING_MILLIS: f64 = 100.0;
+/// Without pressure stall information, reading this much again each second counts as a wait of 1%.
+const REFAULT_BYTES_PER_PERCENT: f64 = 100.0 * 1024.0;
+/// Reclaimed pods delay nobody while they use no more than this and their least quotas.
+const HARMLESS_MILLICPU: i64 = 100;
+/// Nor while they hold less than this share of the memory, or more than [`AMPLE_FREE_PERCENT`] is free.
+const HARMLESS_MEMORY_PERCENT: u32 = 1;
+const AMPLE_FREE_PERCENT: u32 = 5;
+/// A pod that has this share of its memory limit is short of memory whatever others do.
+const OWN_LIMIT_PERCENT: u32 = 90;
+/// How much of the difference one sample moves a baseline. It falls slowly, because a service's bursts come back.
+const RISE: f64 = 0.5;
+const FALL: f64 = 0.01;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Resource {
+    Cpu,
+    Memory,
+}
+
+/// A pod's wait beyond its baseline. Figures are percentages of the time that it ran or waited.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Delay {
+    pub(crate) pod: String,
+    pub(crate) resource: Resource,
+    pub(crate) percent: f64,
+    pub(crate) baseline: f64,
+    /// The figures stand for pages that were read again.
+    pub(crate) is_by_refaults: bool,
+}
+
+impl Delay {
+    pub(crate) fn excess(&self) -> f64 {
+        self.percent - self.baseline
+    }
+}
+
+impl fmt::Display for Delay {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { pod, percent, baseline, .. } = self;
+        if self.is_by_refaults {
+            let [now, usual] =
+                [percent, baseline].map(|it| it * REFAULT_BYTES_PER_PERCENT / f64::from(1 << 20));
+            return write!(
+                f,
+                "{pod} reads {now:.1} MiB/s of lost page cache again, against a baseline of {usual:.1}"
+            );
+        }
+        let resource = if self.resource == Resource::Cpu { "CPU" } else { "memory" };
+        write!(
+            f,
+            "{pod} waits for {resource} {percent:.0}% of the time, against a baseline of {baseline:.0}%"
+        )
+    }
+}
+
+/// Each measured pod's baselines for CPU and memory, by UID.
+#[derive(Default)]
+pub(crate) struct Baselines(BTreeMap<String, [f64; 2]>);
+
+impl Baselines {
+    /// Learns from a sample, and returns its longest delay for CPU and for memory that reclaimed pods may have caused.
+    pub(crate) fn longest_delays(&mut self, sample: &WatchUsageResponse) -> [Option<Delay>; 2] {
+        let mut previous = std::mem::take(&mut self.0);
+        let mut longest: [Option<Delay>; 2] = [None, None];
+        let suspects = [uses_cpu(sample), takes_scarce_memory(sample)];
+        for (usage, pod) in
+            sample.pods.iter().filter_map(|it| Some((it, it.pod.as_ref().filter(|pod| !pod.reclaimed)?)))
+        {
+            let known = previous.remove_entry(&pod.uid);
+            let percents = waits(usage, pod);
+            if known.is_none() && percents.iter().flatten().all(|&percent| percent == 0.0) {
+                continue;
+            }
+            let (uid, mut baselines) = known.unwrap_or_else(|| (pod.uid.clone(), [0.0; 2]));
+            for (index, resource) in [Resource::Cpu, Resource::Memory].into_iter().enumerate() {
+                let Some(percent) = percents[index] else { continue };
+                let baseline = &mut baselines[index];
+                if percent <= *baseline {
+                    *baseline += (percent - *baseline) * FALL;
+                } else if !suspects[index] {
+                    *baseline += (percent - *baseline) * RISE;
+                } else if longest[index].as_ref().is_none_or(|it| it.excess() < percent - *baseline) {
+                    let is_by_refaults = resource == Resource::Memory && usage.memory_wait_millis.is_none();
+                    longest[index] = Some(Delay {
+                        pod: pod.key.clone(),
+                        resource,
+                        percent,
+                        baseline: *baseline,
+                        is_by_refaults,
+                    });
+                }
+            }
+            self.0.insert(uid, baselines);
+        }
+        longest
+    }
+}
+
+/// The percentages for CPU and memory, where they say something about other pods.
+fn waits(usage: &PodUsage, pod: &PodMeta) -> [Option<f64>; 2] {
+    let ran = usage.used.map_or(0, |it| it.millicpu.max(0)) as f64;
+    let percent = |millis: i64| 100.0 * millis.max(0) as f64 / (millis.max(0) as f64 + ran + DAMPING_MILLIS);
+    let memory =
+        usage.memory_wait_millis.map_or(usage.refault_bytes as f64 / REFAULT_BYTES_PER_PERCENT, percent);
+    let is_at_own_limit =
+        pod.limits.get(MEMORY).is_some_and(|&limit| held_bytes(usage) >= share(limit, OWN_LIMIT_PERCENT));
+    [usage.cpu_wait_millis.map(percent), (!is_at_own_limit).then_some(memory)]
+}
+
+/// All of the pod's memory, page cache included.
+pub(crate) fn held_bytes(usage: &PodUsage) -> i64 {
+    total([usage.used.map_or(0, |it| it.memory_bytes), usage.inactive_cache_bytes])
+}
+
+fn uses_cpu(sample: &WatchUsageResponse) -> bool {
+    let cpu = Usage::cpu(sample);
+    cpu.by_pods(|pod| pod.reclaimed) > HARMLESS_MILLICPU + MIN_QUOTA * cpu.reclaimed_pods().count() as i64
+}
+
+fn takes_scarce_memory(sample: &WatchUsageResponse) -> bool {
+    let memory = Usage::memory(sample);
+    let held = total(memory.reclaimed_usages().map(|(_, usage)| held_bytes(usage)));
+    // The kernel reclaims from pods once they have the allocatable, however much of the reservation is free.
+    let ample = total([memory.reserved(), share(memory.capacity(), AMPLE_FREE_PERCENT)]);
+    held > share(memory.capacity(), HARMLESS_MEMORY_PERCENT)
+        && sample.free_memory_bytes.is_none_or(|free| free < ample)
+}

@@ -1,0 +1,144 @@
+//! What is done to reclaimed pods while they delay others. Time is counted in samples.
+//!
+//! ```text
+//! (free) ──2 delayed──▶ throttled ──4 delayed──▶ offer withdrawn ──7, or 30 for CPU──▶ a pod is evicted, and again
+//!    ▲                      │ calm for the hold time, and then the allowance rises step by step
+//!    └──────────────────────┘
+//! ```
+
+#[cfg(test)]
+mod tests;
+
+use crate::{
+    delay::{Delay, Resource},
+    settings::share,
+};
+
+const THROTTLE_AFTER: u32 = 2;
+const WITHDRAW_AFTER: u32 = 4;
+/// A throttle frees CPU at once but memory slowly or never, so a pod is evicted far sooner for memory.
+const EVICT_AFTER: [u32; 2] = [30, 7];
+/// Each further eviction takes this many more delayed samples.
+const EVICT_EVERY: u32 = 5;
+/// This many calm samples cancel one delayed sample.
+const CALM_PER_DELAYED: u32 = 10;
+/// The hold time doubles whenever letting the pods back in has delayed a pod again.
+const MIN_HOLD: u32 = 5;
+const MAX_HOLD: u32 = 160;
+/// After this many samples without a throttle, the hold time is the least again.
+const FORGET_AFTER: u32 = 600;
+const RISE_PERCENT: u32 = 5;
+/// While less than this share of the node is idle, the pods keep a quota of what is idle.
+const MIN_IDLE_PERCENT: u32 = 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Step {
+    Throttle,
+    WithdrawOffer,
+    Evict(Resource),
+    Release,
+}
+
+/// One sample's figures, in millicores.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Cpu {
+    pub(crate) capacity: i64,
+    /// What other work leaves idle, less a margin.
+    pub(crate) idle: i64,
+    /// What reclaimed pods use.
+    pub(crate) used: i64,
+    /// The least that they may be given.
+    pub(crate) floor: i64,
+}
+
+#[derive(Default)]
+pub(crate) struct Throttle {
+    state: Option<Throttled>,
+    /// Recent samples with a delay, for CPU and for memory.
+    delayed: [u32; 2],
+    /// Samples since the last delay.
+    calm: u32,
+    /// How many calm samples pass before the allowance rises. Zero if there has been no recent throttle.
+    hold: u32,
+}
+
+pub(crate) struct Throttled {
+    /// For all reclaimed pods together.
+    pub(crate) millicpu: i64,
+    pub(crate) is_offer_withdrawn: bool,
+    /// The latest delay.
+    pub(crate) cause: Delay,
+}
+
+impl Throttle {
+    pub(crate) fn state(&self) -> Option<&Throttled> {
+        self.state.as_ref()
+    }
+
+    /// Whether a pod was delayed for memory a moment ago.
+    pub(crate) fn needs_memory(&self) -> bool {
+        self.calm < MIN_HOLD && self.state().is_some_and(|it| it.cause.resource == Resource::Memory)
+    }
+
+    /// Takes a sample, with its delay if that is past the threshold.
+    pub(crate) fn update(&mut self, delay: Option<Delay>, cpu: Cpu) -> Option<Step> {
+        match delay {
+            Some(delay) => self.tighten(delay, cpu),
+            None => self.relax(cpu),
+        }
+    }
+
+    fn tighten(&mut self, cause: Delay, cpu: Cpu) -> Option<Step> {
+        let resource = cause.resource;
+        self.delayed[resource as usize] += 1;
+        let delayed: u32 = self.delayed.iter().sum();
+        let was_rising = self.state.is_none() || self.calm >= self.hold;
+        if self.state.is_none() && delayed < THROTTLE_AFTER {
+            return None;
+        }
+        if was_rising {
+            self.hold = (self.hold * 2).clamp(MIN_HOLD, MAX_HOLD);
+        }
+        self.calm = 0;
+        let before = self.state.take();
+        let allowed = before.as_ref().map_or(cpu.used, |it| it.millicpu.min(cpu.used));
+        // Even a little CPU is enough to flood the page cache.
+        let millicpu =
+            if resource == Resource::Memory { 0 } else { (allowed / 2).min(cpu.idle) }.max(cpu.floor);
+        let was_withdrawn = before.as_ref().is_some_and(|it| it.is_offer_withdrawn);
+        let is_offer_withdrawn = was_withdrawn || delayed >= WITHDRAW_AFTER;
+        self.state = Some(Throttled { millicpu, is_offer_withdrawn, cause });
+        if before.is_none() {
+            Some(Step::Throttle)
+        } else if is_offer_withdrawn != was_withdrawn {
+            Some(Step::WithdrawOffer)
+        } else if self.delayed[resource as usize] >= EVICT_AFTER[resource as usize] {
+            self.delayed[resource as usize] -= EVICT_EVERY;
+            Some(Step::Evict(resource))
+        } else {
+            None
+        }
+    }
+
+    fn relax(&mut self, cpu: Cpu) -> Option<Step> {
+        self.calm = self.calm.saturating_add(1);
+        let Some(state) = &mut self.state else {
+            self.delayed = [0; 2];
+            if self.calm >= FORGET_AFTER {
+                self.hold = 0;
+            }
+            return None;
+        };
+        if self.calm.is_multiple_of(CALM_PER_DELAYED) {
+            self.delayed = self.delayed.map(|count| count.saturating_sub(1));
+        }
+        let is_rising = self.calm >= self.hold;
+        if is_rising && state.millicpu >= cpu.idle && cpu.idle >= share(cpu.capacity, MIN_IDLE_PERCENT) {
+            (self.state, self.delayed) = (None, [0; 2]);
+            return Some(Step::Release);
+        }
+        let rise = if is_rising { share(cpu.capacity, RISE_PERCENT) } else { 0 };
+        state.millicpu = state.millicpu.saturating_add(rise).min(cpu.idle).max(cpu.floor);
+        None
+    }
+}

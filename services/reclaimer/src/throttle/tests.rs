@@ -1,0 +1,60 @@
+use super::{Resource::Memory, Step::*, *};
+
+/// Ten cores, on which batch pods use all that they may of `idle`. `is_delayed` is given the second and that use.
+/// Returns each step with its second, and the use in each second.
+fn run(
+    resource: Resource,
+    idle: i64,
+    seconds: u32,
+    is_delayed: impl Fn(u32, i64) -> bool,
+) -> (Vec<(u32, Step)>, Vec<i64>) {
+    let mut throttle = super::Throttle::default();
+    let (mut steps, mut uses) = (Vec::new(), Vec::new());
+    for second in 1..=seconds {
+        let used = throttle.state().map_or(idle, |it| it.millicpu);
+        let delay =
+            Delay { pod: String::new(), resource, percent: 50.0, baseline: 0.0, is_by_refaults: false };
+        let cpu = Cpu { capacity: 10_000, idle, used, floor: 20 };
+        steps.extend(
+            throttle.update(is_delayed(second, used).then_some(delay), cpu).map(|step| (second, step)),
+        );
+        uses.push(used);
+    }
+    (steps, uses)
+}
+
+#[test]
+fn a_delay_in_one_sample_at_a_time_changes_nothing() {
+    assert_eq!(run(Resource::Cpu, 8000, 100, |second, _| second % 2 == 0).0, []);
+}
+
+#[test]
+fn a_short_delay_throttles_and_the_pods_come_back_slowly() {
+    let (steps, uses) = run(Resource::Cpu, 4000, 30, |second, _| second <= 3);
+    assert_eq!(steps, [(2, Step::Throttle), (14, Release)]);
+    assert_eq!(uses[..11], [4000, 4000, 2000, 1000, 1000, 1000, 1000, 1000, 1500, 2000, 2500]);
+}
+
+#[test]
+fn a_delay_that_lasts_withdraws_the_offer_and_then_evicts_one_pod_at_a_time() {
+    let steps = |resource, seconds| run(resource, 8000, seconds, |_, _| true).0;
+    assert_eq!(
+        steps(Memory, 13),
+        [(2, Step::Throttle), (4, WithdrawOffer), (7, Evict(Memory)), (12, Evict(Memory))]
+    );
+    assert_eq!(steps(Resource::Cpu, 31)[2..], [(30, Evict(Resource::Cpu))]);
+}
+
+#[test]
+fn pods_that_delay_a_service_whenever_they_come_back_are_let_in_ever_more_rarely_and_not_evicted() {
+    let (steps, uses) = run(Resource::Cpu, 8000, 3600, |_, used| used > 3000);
+    assert!(steps.iter().all(|(_, step)| matches!(step, Step::Throttle | WithdrawOffer)), "{steps:?}");
+    assert!(uses[600..].iter().filter(|&&used| used > 3000).count() < 30);
+    assert!(uses[600..].iter().all(|&used| used >= 1500));
+}
+
+#[test]
+fn on_a_busy_node_the_pods_keep_a_quota_of_what_is_idle() {
+    let (steps, uses) = run(Resource::Cpu, 1000, 100, |second, _| second <= 2);
+    assert_eq!((steps, uses[99]), (vec![(2, Step::Throttle)], 1000));
+}
