@@ -114,6 +114,8 @@ pub async fn colocate_with(
         for (phase, (has_batch, flags)) in phases.iter_mut().zip(settings) {
             // The weight policy learns its baselines during the warm-up, as it would before the first job.
             node.run_batch(false)?;
+            // A new reclaimer's first sample must have nothing of the last phase.
+            sleep(Duration::from_secs(2)).await;
             node.restart_reclaimer(flags).await?;
             let steady = load(ALONE_SHARE - idle, options.duration / turns, turn.into());
             spawn_blocking(move || Load { duration: WARM_UP, ..steady }.send()).await??;

@@ -126,7 +126,9 @@ async fn watch(node: &Node, pod: &'static str, onset: Onset, total: i64) -> Resu
         Ok(false)
     })
     .await?;
-    let seconds = began.context("the reclaimer responded before there was any harm")?.elapsed().as_secs_f64();
+    // The reclaimer may see another sign of harm first.
+    let seconds = began.map_or(0.0, |began| began.elapsed().as_secs_f64());
+    try_eprintln!("{}", node.services[0].process.log().lines().last().unwrap_or_default());
     Ok(Curbed { pod, response: response.unwrap_or_default(), seconds })
 }
 

@@ -10,7 +10,7 @@ use crate::{
     events::Events,
     limiter::Quotas,
     thrashing::Thrashing,
-    throttle::{Cpu, Step, Throttle},
+    throttle::{Cpu, Step, Throttle, Throttled},
     usage::Usage,
 };
 
@@ -96,7 +96,7 @@ impl Protection {
 
         let state = self.throttle.state();
         let cause = state.map(|it| it.cause.to_string()).unwrap_or_default();
-        let total = state.map(|it| it.millicpu);
+        let total = state.and_then(Throttled::quota);
         let (used, allowed) = (cpu.used, total.unwrap_or(0));
         let mut eviction = None;
         match step {
@@ -122,7 +122,7 @@ impl Protection {
         }
         Response {
             quotas: Quotas { total, by_pod: self.thrashing.quotas().collect(), ..Quotas::default() },
-            throttled: total.map(|_| cause),
+            throttled: state.map(|_| cause),
             is_offer_withdrawn: state.is_some_and(|it| it.is_offer_withdrawn),
             needs_memory: self.throttle.needs_memory(),
             eviction,

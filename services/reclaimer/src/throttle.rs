@@ -2,9 +2,12 @@
 //!
 //! ```text
 //! (free) ──2 delayed──▶ throttled ──4 delayed──▶ offer withdrawn ──7, or 30 for CPU──▶ a pod is evicted, and again
-//!    ▲                      │ calm for the hold time, and then the allowance rises step by step
-//!    └──────────────────────┘
+//!    ▲                      │ calm for the hold time, and then the quota rises step by step
+//!    └──5 calm── lifted ◀───┘
 //! ```
+//!
+//! A quota can itself cause a delay, because a pod whose period has just begun is not preempted at once. So if a rise
+//! has brought the delay back, the next attempt lifts the quota without one.
 
 #[cfg(test)]
 mod tests;
@@ -27,6 +30,8 @@ const MIN_HOLD: u32 = 5;
 const MAX_HOLD: u32 = 160;
 /// After this many samples without a throttle, the hold time is the least again.
 const FORGET_AFTER: u32 = 600;
+/// The offer returns after this many calm samples without a quota.
+const RELEASE_AFTER: u32 = 5;
 const RISE_PERCENT: u32 = 5;
 /// While less than this share of the node is idle, the pods keep a quota of what is idle.
 const MIN_IDLE_PERCENT: u32 = 20;
@@ -63,11 +68,20 @@ pub(crate) struct Throttle {
 }
 
 pub(crate) struct Throttled {
-    /// For all reclaimed pods together.
-    pub(crate) millicpu: i64,
+    millicpu: i64,
+    /// For how many samples the quota has been lifted.
+    lifted: Option<u32>,
+    has_rise_failed: bool,
     pub(crate) is_offer_withdrawn: bool,
     /// The latest delay.
     pub(crate) cause: Delay,
+}
+
+impl Throttled {
+    /// The quota of all reclaimed pods together, unless it is lifted on trial.
+    pub(crate) fn quota(&self) -> Option<i64> {
+        self.lifted.is_none().then_some(self.millicpu)
+    }
 }
 
 impl Throttle {
@@ -107,7 +121,10 @@ impl Throttle {
             if resource == Resource::Memory { 0 } else { (allowed / 2).min(cpu.idle) }.max(cpu.floor);
         let was_withdrawn = before.as_ref().is_some_and(|it| it.is_offer_withdrawn);
         let is_offer_withdrawn = was_withdrawn || delayed >= WITHDRAW_AFTER;
-        self.state = Some(Throttled { millicpu, is_offer_withdrawn, cause });
+        let has_rise_failed = before
+            .as_ref()
+            .is_some_and(|it| if was_rising { it.lifted.is_none() } else { it.has_rise_failed });
+        self.state = Some(Throttled { millicpu, lifted: None, has_rise_failed, is_offer_withdrawn, cause });
         if before.is_none() {
             Some(Step::Throttle)
         } else if is_offer_withdrawn != was_withdrawn {
@@ -133,7 +150,14 @@ impl Throttle {
             self.delayed = self.delayed.map(|count| count.saturating_sub(1));
         }
         let is_rising = self.calm >= self.hold;
-        if is_rising && state.millicpu >= cpu.idle && cpu.idle >= share(cpu.capacity, MIN_IDLE_PERCENT) {
+        let is_ready =
+            state.millicpu >= cpu.idle || state.has_rise_failed && state.cause.resource == Resource::Cpu;
+        if state.lifted.is_some()
+            || is_rising && is_ready && cpu.idle >= share(cpu.capacity, MIN_IDLE_PERCENT)
+        {
+            if *state.lifted.insert(state.lifted.map_or(0, |samples| samples + 1)) < RELEASE_AFTER {
+                return None;
+            }
             (self.state, self.delayed) = (None, [0; 2]);
             return Some(Step::Release);
         }

@@ -11,7 +11,7 @@ fn run(
     let mut throttle = super::Throttle::default();
     let (mut steps, mut uses) = (Vec::new(), Vec::new());
     for second in 1..=seconds {
-        let used = throttle.state().map_or(idle, |it| it.millicpu);
+        let used = throttle.state().and_then(Throttled::quota).unwrap_or(idle);
         let delay =
             Delay { pod: String::new(), resource, percent: 50.0, baseline: 0.0, is_by_refaults: false };
         let cpu = Cpu { capacity: 10_000, idle, used, floor: 20 };
@@ -31,7 +31,7 @@ fn a_delay_in_one_sample_at_a_time_changes_nothing() {
 #[test]
 fn a_short_delay_throttles_and_the_pods_come_back_slowly() {
     let (steps, uses) = run(Resource::Cpu, 4000, 30, |second, _| second <= 3);
-    assert_eq!(steps, [(2, Step::Throttle), (14, Release)]);
+    assert_eq!(steps, [(2, Step::Throttle), (19, Release)]);
     assert_eq!(uses[..11], [4000, 4000, 2000, 1000, 1000, 1000, 1000, 1000, 1500, 2000, 2500]);
 }
 
@@ -50,7 +50,14 @@ fn pods_that_delay_a_service_whenever_they_come_back_are_let_in_ever_more_rarely
     let (steps, uses) = run(Resource::Cpu, 8000, 3600, |_, used| used > 3000);
     assert!(steps.iter().all(|(_, step)| matches!(step, Step::Throttle | WithdrawOffer)), "{steps:?}");
     assert!(uses[600..].iter().filter(|&&used| used > 3000).count() < 30);
-    assert!(uses[600..].iter().all(|&used| used >= 1500));
+    assert!(uses[600..].iter().all(|&used| used >= 700));
+}
+
+#[test]
+fn a_delay_that_the_quota_itself_causes_does_not_keep_the_pods_throttled() {
+    let (steps, uses) =
+        run(Resource::Cpu, 8000, 60, |second, used| second <= 2 || (3000..8000).contains(&used));
+    assert_eq!((steps.last(), uses[59]), (Some(&(25, Release)), 8000));
 }
 
 #[test]
