@@ -17,8 +17,9 @@ use crate::{
     usage::{Usage, total},
 };
 
-/// Added to the time that a wait is compared with, so that a pod which hardly runs is not delayed by a few milliseconds.
-const DAMPING_MILLIS: f64 = 100.0;
+/// Added to the time that a wait is compared with, because on a full node every daemon waits some tens of milliseconds a
+/// second, however little it runs.
+const DAMPING_MILLIS: f64 = 500.0;
 /// Without pressure stall information, reading this much again each second counts as a wait of 1%.
 const REFAULT_BYTES_PER_PERCENT: f64 = 100.0 * 1024.0;
 /// Reclaimed pods delay nobody while they use no more than this and their least quotas.

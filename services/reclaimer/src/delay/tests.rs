@@ -24,17 +24,17 @@ fn only_a_wait_beyond_what_the_pod_has_without_batch_work_is_a_delay() {
     };
     // Delays beside batch work are never learnt, however long they last.
     for _ in 0..100 {
-        assert_eq!(delay(1100, 5), "ns/web waits for CPU 50% of the time, against a baseline of 0%");
+        assert_eq!(delay(1500, 5), "ns/web waits for CPU 50% of the time, against a baseline of 0%");
     }
     for _ in 0..10 {
-        assert_eq!(delay(275, 0), "");
+        assert_eq!(delay(375, 0), "");
     }
     assert_eq!(delay(200, 5), "");
-    assert_eq!(delay(1100, 5), "ns/web waits for CPU 50% of the time, against a baseline of 20%");
+    assert_eq!(delay(1500, 5), "ns/web waits for CPU 50% of the time, against a baseline of 20%");
     for _ in 0..600 {
         delay(0, 5);
     }
-    assert!(delay(1100, 5).ends_with("of 0%"));
+    assert!(delay(1500, 5).ends_with("of 0%"));
 }
 
 #[test]
@@ -46,7 +46,7 @@ fn a_wait_for_memory_is_blamed_on_batch_pods_only_if_they_hold_memory_that_is_sh
         "ns/web reads 8.0 MiB/s of lost page cache again, against a baseline of 0.0"
     );
     assert_eq!(
-        delay(node(PodUsage { memory_wait_millis: Some(275), ..refaulting() }, (0, 30))).unwrap(),
+        delay(node(PodUsage { memory_wait_millis: Some(375), ..refaulting() }, (0, 30))).unwrap(),
         "ns/web waits for memory 20% of the time, against a baseline of 0%"
     );
     assert_eq!(delay(node(PodUsage { memory_wait_millis: Some(0), ..refaulting() }, (0, 30))), None);
