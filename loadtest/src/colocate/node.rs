@@ -29,6 +29,7 @@ const NAME: &str = "node";
 /// What the names of the service's pods begin with.
 const SERVICE: &str = "service-";
 const BATCH: [&str; 2] = ["best-effort", "burstable"];
+const SYSTEM_CGROUP: &str = "/sys/fs/cgroup/cpu/system.slice";
 const BATCH_PIDS: &str = "/run/batch.pids";
 const TIMEOUT: Duration = Duration::from_secs(120);
 /// Each of the two batch pods asks for this much of each CPU.
@@ -45,6 +46,10 @@ pub(crate) struct Node {
 
 impl Node {
     pub(crate) async fn start(launcher: &Launcher) -> Result<Self> {
+        // As under systemd. In the root cgroup, each thread of the control plane would weigh as much as a core's worth of pods.
+        fs::create_dir(SYSTEM_CGROUP)
+            .and_then(|()| fs::write(Path::new(SYSTEM_CGROUP).join("cgroup.procs"), "0"))
+            .with_context(|| format!("cannot enter {SYSTEM_CGROUP}"))?;
         let sandbox = Sandbox::start(Default::default()).await?;
         sandbox.install_crds(&ullage_k8s::crds()?).await?;
         let node = RealNode::start(&sandbox, NAME, []).await?;
