@@ -106,15 +106,16 @@ async fn a_service_that_stays_delayed_has_batch_work_throttled_then_refused_then
     let web = &format!("kubepods/besteffort/pod{}", cluster.pods().get("web").await?.uid().unwrap());
     host.add_cgroup(web, 1 << 30)?;
     let _services = cluster.start_node_services(&host)?;
+    cluster.offers(RECLAIMED_MILLICPU, Some(HostTree::IDLE_MILLICPU)).await?;
     let start = Instant::now();
-    // It runs for 400 ms of each second, and waits for memory for 500.
+    // It runs for 400 ms of each second. Once its baseline has been taken, it waits for memory for 500.
     let stalling = async {
         loop {
             let millis = start.elapsed().as_millis();
             host.write(&format!("sys/fs/cgroup/{web}/cpu.stat"), &format!("usage_usec {}\n", millis * 400))?;
             host.write(
                 &format!("sys/fs/cgroup/{web}/memory.pressure"),
-                &format!("some avg10=0.00 total={}\n", millis * 500),
+                &format!("some avg10=0.00 total={}\n", millis.saturating_sub(7000) * 500),
             )?;
             sleep(Duration::from_millis(20)).await;
         }

@@ -24,7 +24,8 @@ const ALONE_SHARE: f64 = 0.2;
 const SETTLING_TIME: Duration = Duration::from_secs(15);
 /// The phases take turns of about this length, so that a change in the machine's speed falls on all of them.
 const TURN: Duration = Duration::from_secs(25);
-const WARM_UP: Duration = Duration::from_secs(3);
+/// For up to 5 s after its weight is lowered, a pod still delays the service as it did before.
+const WARM_UP: Duration = Duration::from_secs(7);
 const BURSTS: u32 = 3;
 const BURST: Duration = Duration::from_secs(3);
 const QUOTA: &[&str] = &["--cpu-policy", "quota"];
@@ -112,14 +113,13 @@ pub async fn colocate_with(
     for turn in 0..turns {
         try_eprintln!("turn {} of {turns}: alone, unmanaged, quota and weight", turn + 1);
         for (phase, (has_batch, flags)) in phases.iter_mut().zip(settings) {
-            // The weight policy learns its baselines during the warm-up, as it would before the first job.
             node.run_batch(false)?;
             // A new reclaimer's first sample must have nothing of the last phase.
             sleep(Duration::from_secs(2)).await;
             node.restart_reclaimer(flags).await?;
             let steady = load(ALONE_SHARE - idle, options.duration / turns, turn.into());
-            spawn_blocking(move || Load { duration: WARM_UP, ..steady }.send()).await??;
             node.run_batch(has_batch)?;
+            spawn_blocking(move || Load { duration: WARM_UP, ..steady }.send()).await??;
             let (cpu_use, latencies) = cpu_use(spawn_blocking(move || steady.send())).await?;
             phase.add(
                 latencies??,

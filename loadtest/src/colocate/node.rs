@@ -138,7 +138,11 @@ impl Node {
             pod
         };
         let requests = [json!({}), json!({"cpu": format!("{}m", cpus * BATCH_MILLICPU)})];
-        self.run(&Vec::from_iter(BATCH.into_iter().zip(requests).map(batch))).await
+        self.run(&Vec::from_iter(BATCH.into_iter().zip(requests).map(batch))).await?;
+        let are_listed = async || {
+            Ok(fs::read_to_string(BATCH_PIDS).is_ok_and(|it| it.lines().count() == BATCH.len() * cpus))
+        };
+        until("the batch pods' processes", are_listed).await
     }
 
     /// Stops the batch pods' work, or lets it go on.

@@ -9,7 +9,7 @@ mod tests;
 use std::{collections::BTreeMap, fmt};
 
 use ullage_model::resources::MEMORY;
-use ullage_proto::informer::{PodMeta, PodUsage, WatchUsageResponse};
+use ullage_proto::informer::{PodUsage, WatchUsageResponse};
 
 use crate::{
     cpu_quota::MIN_QUOTA,
@@ -29,6 +29,8 @@ const HARMLESS_MEMORY_PERCENT: u32 = 1;
 const AMPLE_FREE_PERCENT: u32 = 5;
 /// A pod that has this share of its memory limit is short of memory whatever others do.
 const OWN_LIMIT_PERCENT: u32 = 90;
+/// A throttle frees little memory, so a pod's baseline for memory is taken from this many first samples too.
+const FIRST_SAMPLES: u32 = 5;
 /// How much of the difference one sample moves a baseline. It falls slowly, because a service's bursts come back.
 const RISE: f64 = 0.5;
 const FALL: f64 = 0.01;
@@ -75,36 +77,49 @@ impl fmt::Display for Delay {
     }
 }
 
-/// Each measured pod's baselines for CPU and memory, by UID.
+/// The baselines of pods by UID, and of host applications by cgroup.
 #[derive(Default)]
-pub(crate) struct Baselines(BTreeMap<String, [f64; 2]>);
+pub(crate) struct Baselines(BTreeMap<String, Baseline>);
+
+#[derive(Default)]
+struct Baseline {
+    /// For CPU and for memory.
+    percents: [f64; 2],
+    samples: u32,
+}
+
+/// One sample of a pod or a host application that reclaimed pods could delay.
+struct Waits<'a> {
+    id: &'a String,
+    name: &'a str,
+    /// For CPU and for memory, where they say something about other pods.
+    percents: [Option<f64>; 2],
+    is_by_refaults: bool,
+}
 
 impl Baselines {
     /// Learns from a sample, and returns its longest delay for CPU and for memory that reclaimed pods may have caused.
-    pub(crate) fn longest_delays(&mut self, sample: &WatchUsageResponse) -> [Option<Delay>; 2] {
+    /// `floor` is the least CPU that a throttle leaves them.
+    pub(crate) fn longest_delays(&mut self, sample: &WatchUsageResponse, floor: i64) -> [Option<Delay>; 2] {
         let mut previous = std::mem::take(&mut self.0);
         let mut longest: [Option<Delay>; 2] = [None, None];
-        let suspects = [uses_cpu(sample), takes_scarce_memory(sample)];
-        for (usage, pod) in
-            sample.pods.iter().filter_map(|it| Some((it, it.pod.as_ref().filter(|pod| !pod.reclaimed)?)))
-        {
-            let known = previous.remove_entry(&pod.uid);
-            let percents = waits(usage, pod);
-            if known.is_none() && percents.iter().flatten().all(|&percent| percent == 0.0) {
-                continue;
-            }
-            let (uid, mut baselines) = known.unwrap_or_else(|| (pod.uid.clone(), [0.0; 2]));
+        let (uses_cpu, takes_memory) = (uses_cpu(sample, floor), takes_scarce_memory(sample));
+        for waits in all_waits(sample) {
+            let (id, mut known) =
+                previous.remove_entry(waits.id).unwrap_or_else(|| (waits.id.clone(), Baseline::default()));
+            known.samples = known.samples.saturating_add(1);
+            let suspects = [uses_cpu, takes_memory && known.samples > FIRST_SAMPLES];
             for (index, resource) in [Resource::Cpu, Resource::Memory].into_iter().enumerate() {
-                let Some(percent) = percents[index] else { continue };
-                let baseline = &mut baselines[index];
+                let Some(percent) = waits.percents[index] else { continue };
+                let baseline = &mut known.percents[index];
                 if percent <= *baseline {
                     *baseline += (percent - *baseline) * FALL;
                 } else if !suspects[index] {
                     *baseline += (percent - *baseline) * RISE;
                 } else if longest[index].as_ref().is_none_or(|it| it.excess() < percent - *baseline) {
-                    let is_by_refaults = resource == Resource::Memory && usage.memory_wait_millis.is_none();
+                    let is_by_refaults = resource == Resource::Memory && waits.is_by_refaults;
                     longest[index] = Some(Delay {
-                        pod: pod.key.clone(),
+                        pod: waits.name.into(),
                         resource,
                         percent,
                         baseline: *baseline,
@@ -112,21 +127,47 @@ impl Baselines {
                     });
                 }
             }
-            self.0.insert(uid, baselines);
+            self.0.insert(id, known);
         }
         longest
     }
+
+    /// Takes the next samples' waits for memory as the pods' own.
+    pub(crate) fn learn_again(&mut self) {
+        for baseline in self.0.values_mut() {
+            baseline.samples = 0;
+        }
+    }
 }
 
-/// The percentages for CPU and memory, where they say something about other pods.
-fn waits(usage: &PodUsage, pod: &PodMeta) -> [Option<f64>; 2] {
-    let ran = usage.used.map_or(0, |it| it.millicpu.max(0)) as f64;
-    let percent = |millis: i64| 100.0 * millis.max(0) as f64 / (millis.max(0) as f64 + ran + DAMPING_MILLIS);
-    let memory =
-        usage.memory_wait_millis.map_or(usage.refault_bytes as f64 / REFAULT_BYTES_PER_PERCENT, percent);
-    let is_at_own_limit =
-        pod.limits.get(MEMORY).is_some_and(|&limit| held_bytes(usage) >= share(limit, OWN_LIMIT_PERCENT));
-    [usage.cpu_wait_millis.map(percent), (!is_at_own_limit).then_some(memory)]
+fn all_waits(sample: &WatchUsageResponse) -> impl Iterator<Item = Waits<'_>> {
+    let pods = sample.pods.iter().filter_map(|usage| {
+        let pod = usage.pod.as_ref().filter(|pod| !pod.reclaimed)?;
+        let ran = total([usage.used?.millicpu, usage.exclusive_millicpu]);
+        let by_refaults = usage.refault_bytes as f64 / REFAULT_BYTES_PER_PERCENT;
+        let memory = usage.memory_wait_millis.map_or(by_refaults, |millis| percent(millis, ran));
+        let is_at_own_limit =
+            pod.limits.get(MEMORY).is_some_and(|&limit| held_bytes(usage) >= share(limit, OWN_LIMIT_PERCENT));
+        let percents =
+            [usage.cpu_wait_millis.map(|millis| percent(millis, ran)), (!is_at_own_limit).then_some(memory)];
+        Some(Waits {
+            id: &pod.uid,
+            name: &pod.key,
+            percents,
+            is_by_refaults: usage.memory_wait_millis.is_none(),
+        })
+    });
+    let applications = sample.host_applications.iter().filter_map(|usage| {
+        let (application, ran) = (usage.application.as_ref()?, usage.used?.millicpu);
+        let percents = [usage.cpu_wait_millis.map(|millis| percent(millis, ran)), None];
+        Some(Waits { id: &application.cgroup_dir, name: &application.name, percents, is_by_refaults: false })
+    });
+    pods.chain(applications)
+}
+
+fn percent(waited_millis: i64, ran_millis: i64) -> f64 {
+    let [waited, ran] = [waited_millis, ran_millis].map(|millis| millis.max(0) as f64);
+    100.0 * waited / (waited + ran + DAMPING_MILLIS)
 }
 
 /// All of the pod's memory, page cache included.
@@ -134,9 +175,10 @@ pub(crate) fn held_bytes(usage: &PodUsage) -> i64 {
     total([usage.used.map_or(0, |it| it.memory_bytes), usage.inactive_cache_bytes])
 }
 
-fn uses_cpu(sample: &WatchUsageResponse) -> bool {
+fn uses_cpu(sample: &WatchUsageResponse, floor: i64) -> bool {
     let cpu = Usage::cpu(sample);
-    cpu.by_pods(|pod| pod.reclaimed) > HARMLESS_MILLICPU + MIN_QUOTA * cpu.reclaimed_pods().count() as i64
+    let least = (MIN_QUOTA * cpu.reclaimed_pods().count() as i64).max(floor + floor / 10);
+    cpu.by_pods(|pod| pod.reclaimed) > HARMLESS_MILLICPU + least
 }
 
 fn takes_scarce_memory(sample: &WatchUsageResponse) -> bool {

@@ -61,7 +61,7 @@ pub(crate) fn application(priority: &str, qos: &str, dir: &str, used: Pair) -> H
     let qos = qos.into();
     let cgroup_dir = dir.into();
     let application = Some(HostApplication { priority, qos, cgroup_dir, ..HostApplication::default() });
-    HostApplicationUsage { application, used: Some(amounts(used)), error: String::new() }
+    HostApplicationUsage { application, used: Some(amounts(used)), ..HostApplicationUsage::default() }
 }
 
 pub(crate) fn sample(capacity: Pair, used: Pair, pods: Vec<PodUsage>) -> WatchUsageResponse {

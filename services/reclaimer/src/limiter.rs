@@ -24,6 +24,8 @@ use crate::{
 
 /// A pod that asks for no reclaimed CPU weighs as much as one that asks for this.
 const DEFAULT_WEIGHT: i64 = 100;
+/// A terminating pod keeps this much under the weight policy, since it frees nothing until it has exited.
+const TERMINATING_MILLICPU: i64 = 250;
 /// The kernel refuses a quota while a container that the informer has not yet seen has a higher one.
 const TOLERATED_FAILURES: u32 = 5;
 
@@ -82,7 +84,9 @@ impl Limiter {
         let before = std::mem::take(&mut self.limited);
         for ((pod, _, cgroup), part) in pods.iter().zip(parts) {
             let quota = part.into_iter().chain(quotas.by_pod.get(&pod.uid).copied()).min();
-            let quota = quota.filter(|_| !quotas.killed.contains(&pod.uid));
+            let least = if is_by_weight && pod.terminating { TERMINATING_MILLICPU } else { 0 };
+            let quota =
+                quota.map(|it| it.max(least)).filter(|_| !(is_by_weight && quotas.killed.contains(&pod.uid)));
             let memory_bytes = memory_limit(pod);
             let weight = if is_by_weight { cgroup.lower_weight() } else { cgroup.restore_weight() };
             let own_limit = pod.limits.get(CPU).copied();

@@ -67,14 +67,6 @@ impl Protection {
     }
 
     pub(crate) fn respond(&mut self, sample: &WatchUsageResponse, settings: &Settings) -> Response {
-        let delays = self.baselines.longest_delays(sample);
-        for (resource, delay) in ["cpu", "memory"].into_iter().zip(&delays) {
-            let percent = delay.as_ref().map_or(0.0, |it| it.excess().min(100.0));
-            self.delays.get_or_create(&[("resource", resource)]).set(percent as i64);
-        }
-        // Memory comes first, since its response includes the other's.
-        let delay =
-            delays.into_iter().flatten().rfind(|it| it.excess() > settings.delay_threshold_percent.into());
         let usage = Usage::cpu(sample);
         let all = cpu_quota::available(
             usage,
@@ -87,6 +79,14 @@ impl Protection {
             used: usage.by_pods(|pod| pod.reclaimed),
             floor: all.floor,
         };
+        let delays = self.baselines.longest_delays(sample, cpu.floor);
+        for (resource, delay) in ["cpu", "memory"].into_iter().zip(&delays) {
+            let percent = delay.as_ref().map_or(0.0, |it| it.excess().min(100.0));
+            self.delays.get_or_create(&[("resource", resource)]).set(percent as i64);
+        }
+        // Memory comes first, since its response includes the other's.
+        let delay =
+            delays.into_iter().flatten().rfind(|it| it.excess() > settings.delay_threshold_percent.into());
         let step = self.throttle.update(delay, cpu);
         for (pod, why) in self.thrashing.update(usage, settings.thrash_threshold_percent) {
             tracing::warn!(pod = pod.key, why, "throttled a pod");
@@ -118,6 +118,7 @@ impl Protection {
             Some(Step::Evict(resource)) => {
                 eviction = Some((resource, format!("{cause}, though reclaimed pods are throttled")))
             }
+            Some(Step::GiveUp) => self.baselines.learn_again(),
             None => {}
         }
         Response {

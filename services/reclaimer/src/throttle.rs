@@ -1,7 +1,7 @@
 //! What is done to reclaimed pods while they delay others. Time is counted in samples.
 //!
 //! ```text
-//! (free) ──2 delayed──▶ throttled ──4 delayed──▶ offer withdrawn ──7, or 30 for CPU──▶ a pod is evicted, and again
+//! (free) ──delayed────▶ throttled ──delayed──▶ offer withdrawn ──delayed──▶ a pod is evicted, and again
 //!    ▲                      │ calm for the hold time, and then the quota rises step by step
 //!    └──5 calm── lifted ◀───┘
 //! ```
@@ -17,12 +17,15 @@ use crate::{
     settings::share,
 };
 
-const THROTTLE_AFTER: u32 = 2;
-const WITHDRAW_AFTER: u32 = 4;
-/// A throttle frees CPU at once but memory slowly or never, so a pod is evicted far sooner for memory.
+/// Delayed samples until each step, for CPU and for memory. Weights protect CPU meanwhile, and a throttle frees it at once.
+/// Neither is true of memory.
+const THROTTLE_AFTER: [u32; 2] = [4, 2];
+const WITHDRAW_AFTER: [u32; 2] = [8, 4];
 const EVICT_AFTER: [u32; 2] = [30, 7];
 /// Each further eviction takes this many more delayed samples.
 const EVICT_EVERY: u32 = 5;
+/// An eviction has helped if the delay has fallen below this share of what it was.
+const HELPED_SHARE: f64 = 0.8;
 /// This many calm samples cancel one delayed sample.
 const CALM_PER_DELAYED: u32 = 10;
 /// The hold time doubles whenever letting the pods back in has delayed a pod again.
@@ -41,6 +44,8 @@ pub(crate) enum Step {
     Throttle,
     WithdrawOffer,
     Evict(Resource),
+    /// The last eviction for memory did not help, so the delay is the pod's own.
+    GiveUp,
     Release,
 }
 
@@ -65,6 +70,8 @@ pub(crate) struct Throttle {
     calm: u32,
     /// How many calm samples pass before the allowance rises. Zero if there has been no recent throttle.
     hold: u32,
+    /// The delay for memory when a pod was last evicted for it, during this throttle.
+    evicted_at: Option<f64>,
 }
 
 pub(crate) struct Throttled {
@@ -103,11 +110,11 @@ impl Throttle {
     }
 
     fn tighten(&mut self, cause: Delay, cpu: Cpu) -> Option<Step> {
-        let resource = cause.resource;
+        let Delay { resource, percent, .. } = cause;
         self.delayed[resource as usize] += 1;
-        let delayed: u32 = self.delayed.iter().sum();
+        let delayed = self.delayed[resource as usize];
         let was_rising = self.state.is_none() || self.calm >= self.hold;
-        if self.state.is_none() && delayed < THROTTLE_AFTER {
+        if self.state.is_none() && delayed < THROTTLE_AFTER[resource as usize] {
             return None;
         }
         if was_rising {
@@ -120,7 +127,7 @@ impl Throttle {
         let millicpu =
             if resource == Resource::Memory { 0 } else { (allowed / 2).min(cpu.idle) }.max(cpu.floor);
         let was_withdrawn = before.as_ref().is_some_and(|it| it.is_offer_withdrawn);
-        let is_offer_withdrawn = was_withdrawn || delayed >= WITHDRAW_AFTER;
+        let is_offer_withdrawn = was_withdrawn || delayed >= WITHDRAW_AFTER[resource as usize];
         let has_rise_failed = before
             .as_ref()
             .is_some_and(|it| if was_rising { it.lifted.is_none() } else { it.has_rise_failed });
@@ -129,9 +136,11 @@ impl Throttle {
             Some(Step::Throttle)
         } else if is_offer_withdrawn != was_withdrawn {
             Some(Step::WithdrawOffer)
-        } else if self.delayed[resource as usize] >= EVICT_AFTER[resource as usize] {
+        } else if delayed >= EVICT_AFTER[resource as usize] {
             self.delayed[resource as usize] -= EVICT_EVERY;
-            Some(Step::Evict(resource))
+            let has_helped = resource == Resource::Cpu
+                || self.evicted_at.replace(percent).is_none_or(|then| percent < then * HELPED_SHARE);
+            Some(if has_helped { Step::Evict(resource) } else { Step::GiveUp })
         } else {
             None
         }
@@ -158,7 +167,7 @@ impl Throttle {
             if *state.lifted.insert(state.lifted.map_or(0, |samples| samples + 1)) < RELEASE_AFTER {
                 return None;
             }
-            (self.state, self.delayed) = (None, [0; 2]);
+            (self.state, self.delayed, self.evicted_at) = (None, [0; 2], None);
             return Some(Step::Release);
         }
         let rise = if is_rising { share(cpu.capacity, RISE_PERCENT) } else { 0 };

@@ -23,6 +23,7 @@ pub(crate) fn keep_shared_pool(sample: &mut WatchUsageResponse) {
     };
     for usage in sample.pods.iter_mut().filter(|it| it.exclusive_millicpu > 0) {
         let exclusive = usage.exclusive_millicpu;
+        usage.cpu_wait_millis = None;
         take(&mut sample.capacity, exclusive);
         take(&mut sample.allocatable, exclusive);
         take(&mut sample.used, take(&mut usage.used, exclusive));

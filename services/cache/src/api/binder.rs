@@ -217,9 +217,14 @@ impl Binder {
             resources.iter().map(|(name, amount)| (name.as_str(), amount.to_string())).collect();
         let patch = Patch::Merge(json!({"status": {"capacity": amounts, "allocatable": amounts}}));
         let (nodes, params) = (Api::<Node>::all(self.client.clone()), PatchParams::default());
+        let mut retry = Retry::new(format!("listing batch resources on {}", bind.node), MAX_BACKOFF);
         let send = |_| within_deadline(nodes.patch_status(&bind.node, &params, &patch));
-        if let Some((Err(error), _)) = self.attempt(bind.commit.term, &self.first_attempts, send).await {
-            return Err(format!("cannot list {resources} in the status of the Node {}: {error}", bind.node));
+        while let Some((Err(error), _)) = self.attempt(bind.commit.term, &self.first_attempts, send).await {
+            let why = format!("cannot list {resources} in the status of the Node {}: {error}", bind.node);
+            if classify(&Err(error)) != BindOutcome::Unknown {
+                return Err(why);
+            }
+            retry.failed(&why).await;
         }
         sleep(KUBELET_WATCH_TIME).await;
         Ok(())

@@ -3,6 +3,7 @@
 use std::{cmp::Reverse, mem::take, time::Duration};
 
 use foldhash::HashMap;
+use ullage_model::resources::CPU;
 use ullage_proto::informer::{Amounts, HostApplicationUsage, PodMeta, PodUsage, Topology};
 
 use crate::{
@@ -13,7 +14,7 @@ use crate::{
 /// This many cgroups have their three files kept open, which leaves enough of the usual 1,024 file descriptors for
 /// sockets.
 const MAX_OPEN_READERS: usize = 128;
-/// Waits are measured for this many pods: the busiest that are not reclaimed.
+/// Waits are measured for this many pods: the busiest that are not reclaimed. And for as many host applications.
 const MAX_WAIT_READERS: usize = 32;
 
 #[derive(Default)]
@@ -73,28 +74,44 @@ impl Meters {
                 application: Some(application.clone()),
                 used,
                 error,
+                cpu_wait_millis: None,
             });
         }
         if let Some((cgroups, elapsed)) = snapshot.cgroups.as_ref().zip(elapsed) {
-            self.add_waits(&mut measured.pods, cgroups, elapsed);
+            self.add_waits(&mut measured, cgroups, elapsed);
         }
         measured
     }
 
-    fn add_waits(&mut self, pods: &mut [PodUsage], cgroups: &Cgroups, elapsed: Duration) {
+    fn add_waits(&mut self, measured: &mut Measured, cgroups: &Cgroups, elapsed: Duration) {
         let mut previous = take(&mut self.waits);
-        let millicpu = |usage: &PodUsage| usage.used.map_or(0, |used| used.millicpu);
-        let mut busiest = Vec::from_iter(pods.iter_mut().filter(|it| millicpu(it) > 0));
-        busiest.retain(|it| it.pod.as_ref().is_some_and(|pod| !pod.reclaimed));
-        busiest.sort_by_key(|it| Reverse(millicpu(it)));
-        for usage in busiest.into_iter().take(MAX_WAIT_READERS) {
-            let Some(pod) = &usage.pod else { continue };
+        let mut read = |pod: &PodMeta, millicpu| {
             let (dir, mut reader) = previous
                 .remove_entry(&pod.cgroup_dir)
                 .unwrap_or_else(|| (pod.cgroup_dir.clone(), WaitReader::default()));
-            [usage.cpu_wait_millis, usage.memory_wait_millis] =
-                reader.read(cgroups, pod, millicpu(usage), elapsed);
-            self.waits.insert(dir, reader);
+            let waits = reader.read(cgroups, pod, millicpu, elapsed);
+            self.waits.entry(dir).or_insert(reader);
+            waits
+        };
+        let millicpu = |used: Option<Amounts>| used.map_or(0, |used| used.millicpu);
+        let mut busiest = Vec::from_iter(measured.pods.iter_mut().filter(|it| millicpu(it.used) > 0));
+        busiest.retain(|it| it.pod.as_ref().is_some_and(|pod| !pod.reclaimed));
+        busiest.sort_by_key(|it| Reverse(millicpu(it.used)));
+        for usage in busiest.into_iter().take(MAX_WAIT_READERS) {
+            if let Some(pod) = &usage.pod {
+                [usage.cpu_wait_millis, usage.memory_wait_millis] = read(pod, millicpu(usage.used));
+            }
+        }
+        for usage in
+            measured.host_applications.iter_mut().filter(|it| millicpu(it.used) > 0).take(MAX_WAIT_READERS)
+        {
+            if let Some(application) = usage.application.as_ref().filter(|it| it.qos != "BE") {
+                // It may have a limit of its own.
+                let limits = [(CPU.into(), 0)].into();
+                let as_pod =
+                    PodMeta { cgroup_dir: application.cgroup_dir.clone(), limits, ..PodMeta::default() };
+                [usage.cpu_wait_millis, _] = read(&as_pod, millicpu(usage.used));
+            }
         }
     }
 }

@@ -155,7 +155,7 @@ impl Engine {
         cluster: &mut Cluster,
     ) -> (Result<Place, Wait>, Option<Shortage>) {
         if let Some(loads) = &mut self.policy.loads {
-            loads.catch_up(cluster);
+            loads.catch_up(unit, cluster);
         }
         let (unit, over_limit) = queued::within_limits(unit, cluster);
         let (unit, usable) = (&*unit, unit.usable_reservations(cluster));

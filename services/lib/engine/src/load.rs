@@ -52,22 +52,34 @@ pub(crate) struct NodeLoads {
     /// By node.
     reported: Vec<Option<NodeLoad>>,
     overloaded: BTreeSet<NodeId>,
+    /// The nodes that have members of the current unit or room for it. It must be able to complete there.
+    exempt: BTreeSet<NodeId>,
 }
 
 impl NodeLoads {
     pub(crate) fn new(settings: LoadAware) -> Self {
-        Self { settings, version: None, reported: Vec::new(), overloaded: BTreeSet::new() }
+        Self {
+            settings,
+            version: None,
+            reported: Vec::new(),
+            overloaded: BTreeSet::new(),
+            exempt: BTreeSet::new(),
+        }
     }
 
-    /// Call this between units only. Were a gang's own members counted, one that needs whole nodes could never start.
-    pub(crate) fn catch_up(&mut self, cluster: &mut Cluster) {
-        let touched = match self.version.and_then(|version| cluster.touched_since(version)) {
+    /// Call this only before a unit is decided. Were a gang's own members counted, one that needs whole nodes could never start.
+    pub(crate) fn catch_up(&mut self, unit: &Unit, cluster: &mut Cluster) {
+        let mut touched = match self.version.and_then(|version| cluster.touched_since(version)) {
             Some(touched) => Vec::from_iter(touched),
             None => {
                 self.overloaded.retain(|&id| id < cluster.id_limit());
                 Vec::from_iter((0..cluster.id_limit()).map(|id| (id, Touch::Node)))
             }
         };
+        let own = unit.anchors.iter().chain(cluster.reserved_for(&unit.key).map(|it| &it.node));
+        let before = std::mem::replace(&mut self.exempt, own.filter_map(|node| cluster.id(node)).collect());
+        let changed = before.symmetric_difference(&self.exempt).filter(|&&id| id < cluster.id_limit());
+        touched.extend(changed.map(|&id| (id, Touch::Room)));
         self.reported.resize(cluster.id_limit(), None);
         let thresholds = [self.settings.cpu_threshold_percent, self.settings.memory_threshold_percent];
         for (id, touch) in touched {
@@ -76,6 +88,7 @@ impl NodeLoads {
             }
             let is_at = |(share, percent): (f64, u8)| percent > 0 && share >= f64::from(percent) / 100.0;
             let is_overloaded = self.reported[id].is_some()
+                && !self.exempt.contains(&id)
                 && self.shares(id, cluster).into_iter().zip(thresholds).any(is_at);
             if if is_overloaded { self.overloaded.insert(id) } else { self.overloaded.remove(&id) } {
                 cluster.touch_report(id);

@@ -4,8 +4,8 @@
 //! and the amount that its Node lists, which the kubelet checks.
 
 use crate::{
-    Report, Resources,
-    resources::{BATCH_CPU, BATCH_MEMORY, BATCH_RESOURCES, CPU, MEMORY},
+    Resources,
+    resources::{BATCH_CPU, BATCH_MEMORY, BATCH_RESOURCES, CPU, MEMORY, RECLAIMED_MILLICPU},
 };
 
 /// A pod's requests, with each batch resource added to the reclaimed one too.
@@ -30,11 +30,11 @@ pub fn unlisted(requests: &Resources, listed: &Resources, offered: &Resources) -
 }
 
 /// A node's allocatable, with its pool under both names.
-pub(crate) fn with_both_names(allocatable: &Resources, report: Option<&Report>) -> Resources {
-    // Where only Koordinator's agents run, the pool is what its manager lists. That is less than `unlisted` gives.
-    let has_reporter =
-        report.is_some_and(|it| !it.allocatable.is_empty() || !it.details.properties.is_empty());
-    if !has_reporter && allocatable.get(BATCH_CPU).is_some_and(|batch| Some(batch) < allocatable.get(CPU)) {
+pub(crate) fn with_both_names(allocatable: &Resources) -> Resources {
+    // Where no reclaimer reports, the pool is what Koordinator's manager lists. That is less than `unlisted` gives.
+    if allocatable.get(RECLAIMED_MILLICPU).is_none()
+        && allocatable.get(BATCH_CPU).is_some_and(|batch| Some(batch) < allocatable.get(CPU))
+    {
         return allocatable.or(&renamed(allocatable, BATCH_RESOURCES));
     }
     let names = BATCH_RESOURCES.map(|(batch, reclaimed)| (reclaimed, batch));
@@ -56,7 +56,7 @@ fn renamed(resources: &Resources, names: [(&str, &str); 2]) -> Resources {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Change, Cluster, Node, Occupant, resources::RECLAIMED_MILLICPU};
+    use crate::{Change, Cluster, Node, Occupant, Report};
 
     /// A node of 8 CPUs, on which a pod with Katalyst's name has 1000 millicores.
     fn cluster(listed: Option<i64>, offered: Option<i64>) -> Cluster {

@@ -259,7 +259,7 @@ impl Cluster {
             (Some(node), None) => node.allocatable.clone(),
             (None, _) => Resources::default(),
         };
-        slot.allocatable = batch::with_both_names(&slot.allocatable, slot.report.as_ref());
+        slot.allocatable = batch::with_both_names(&slot.allocatable);
         if let Some(node) = slot.node.as_ref().filter(|_| !self.devices.is_empty()) {
             let own = slot.allocatable.filter(|_, amount| amount > 0);
             slot.allocatable = own.or(&self.devices.allocatable(node)).or(&slot.allocatable);

@@ -24,23 +24,23 @@ fn run(
 }
 
 #[test]
-fn a_delay_in_one_sample_at_a_time_changes_nothing() {
-    assert_eq!(run(Resource::Cpu, 8000, 100, |second, _| second % 2 == 0).0, []);
+fn a_delay_of_three_samples_at_a_time_changes_nothing() {
+    assert_eq!(run(Resource::Cpu, 8000, 100, |second, _| second % 4 != 0).0, []);
 }
 
 #[test]
 fn a_short_delay_throttles_and_the_pods_come_back_slowly() {
-    let (steps, uses) = run(Resource::Cpu, 4000, 30, |second, _| second <= 3);
-    assert_eq!(steps, [(2, Step::Throttle), (19, Release)]);
-    assert_eq!(uses[..11], [4000, 4000, 2000, 1000, 1000, 1000, 1000, 1000, 1500, 2000, 2500]);
+    let (steps, uses) = run(Resource::Cpu, 4000, 30, |second, _| second <= 5);
+    assert_eq!(steps, [(4, Step::Throttle), (21, Release)]);
+    assert_eq!(uses[2..13], [4000, 4000, 2000, 1000, 1000, 1000, 1000, 1000, 1500, 2000, 2500]);
 }
 
 #[test]
-fn a_delay_that_lasts_withdraws_the_offer_and_then_evicts_one_pod_at_a_time() {
+fn a_delay_that_lasts_withdraws_the_offer_and_then_evicts_for_as_long_as_that_helps() {
     let steps = |resource, seconds| run(resource, 8000, seconds, |_, _| true).0;
     assert_eq!(
         steps(Memory, 13),
-        [(2, Step::Throttle), (4, WithdrawOffer), (7, Evict(Memory)), (12, Evict(Memory))]
+        [(2, Step::Throttle), (4, WithdrawOffer), (7, Evict(Memory)), (12, GiveUp)]
     );
     assert_eq!(steps(Resource::Cpu, 31)[2..], [(30, Evict(Resource::Cpu))]);
 }
@@ -56,12 +56,12 @@ fn pods_that_delay_a_service_whenever_they_come_back_are_let_in_ever_more_rarely
 #[test]
 fn a_delay_that_the_quota_itself_causes_does_not_keep_the_pods_throttled() {
     let (steps, uses) =
-        run(Resource::Cpu, 8000, 60, |second, used| second <= 2 || (3000..8000).contains(&used));
-    assert_eq!((steps.last(), uses[59]), (Some(&(25, Release)), 8000));
+        run(Resource::Cpu, 8000, 60, |second, used| second <= 4 || (3000..8000).contains(&used));
+    assert_eq!((steps.last(), uses[59]), (Some(&(27, Release)), 8000));
 }
 
 #[test]
 fn on_a_busy_node_the_pods_keep_a_quota_of_what_is_idle() {
-    let (steps, uses) = run(Resource::Cpu, 1000, 100, |second, _| second <= 2);
-    assert_eq!((steps, uses[99]), (vec![(2, Step::Throttle)], 1000));
+    let (steps, uses) = run(Resource::Cpu, 1000, 100, |second, _| second <= 4);
+    assert_eq!((steps, uses[99]), (vec![(4, Step::Throttle)], 1000));
 }

@@ -5,11 +5,18 @@ use std::{fs, time::Duration};
 use ullage_model::resources::CPU;
 use ullage_proto::informer::PodMeta;
 
-use super::{Cgroups, file::OpenFile, threads::Threads};
+use super::{
+    Cgroups,
+    file::OpenFile,
+    threads::{Threads, Times},
+};
 use crate::host::{millis_per_second, number_after};
 
 /// A shorter wait is not worth checking against the pod's own limit.
 const SHORT_WAIT_MILLIS: i64 = 5;
+/// The threads that are read stand for at most this many times as many. They may be the nearly idle ones, whose waits are
+/// long for what they run.
+const MAX_SCALE: f64 = 16.0;
 
 /// Reads one pod repeatedly. Call it for each sample or not at all, since it gives the change since the last call.
 #[derive(Default)]
@@ -47,10 +54,10 @@ impl WaitReader {
         }
         if self.cpu.1.is_none() {
             let list = if cgroups.is_v2() { "cgroup.threads" } else { "tasks" };
-            cpu = self.threads.read(&cgroups.cpu_dir(dir), list).and_then(|times| {
-                i64::try_from((u128::from(times.waited) * millicpu as u128).checked_div(times.ran.into())?)
-                    .ok()
-            });
+            cpu = self
+                .threads
+                .read(&cgroups.cpu_dir(dir), list)
+                .map(|times| scaled_wait(times, millicpu, elapsed));
         }
         [cpu.filter(|&millis| millis < SHORT_WAIT_MILLIS || !self.was_throttled(cgroups, pod)), memory]
     }
@@ -71,6 +78,12 @@ impl WaitReader {
     }
 }
 
+/// The wait of all threads, if they are like those that were read.
+fn scaled_wait(times: Times, millicpu: i64, elapsed: Duration) -> i64 {
+    let [ran, waited] = [times.ran, times.waited].map(|nanos| nanos as f64 / 1e6 / elapsed.as_secs_f64());
+    (waited * (millicpu as f64 / ran).clamp(1.0, MAX_SCALE)) as i64
+}
+
 impl Pressure {
     fn read(&mut self, path: impl Fn() -> std::path::PathBuf, elapsed: Duration) -> Option<i64> {
         let some =
@@ -86,6 +99,12 @@ mod tests {
 
     use super::*;
     use crate::host::tests::Tree;
+
+    #[test]
+    fn threads_that_hardly_ran_do_not_stand_for_a_busy_pod() {
+        let wait = |ran, waited| scaled_wait(Times { ran, waited }, 2000, Duration::from_secs(1));
+        assert_eq!([wait(500_000_000, 100_000_000), wait(50_000, 1_000_000), wait(0, 0)], [400, 16, 0]);
+    }
 
     #[test]
     fn pressure_counts_unless_the_pods_own_limit_throttled_it() {

@@ -112,3 +112,12 @@ fn an_engine_that_has_followed_every_change_decides_as_a_new_one_does() {
         assert_eq!(old.place(&pod, vec![], &mut cluster), want);
     }
 }
+
+#[test]
+fn a_gang_may_be_completed_on_its_own_overloaded_node() {
+    let (mut engine, mut cluster) = (engine(json!({})), loaded(&[("hot", 0, 9000)]));
+    assert_eq!(burst(&mut engine, &mut cluster, 1, 1000), "-");
+    let late_member = Unit { anchors: names(&["hot"]), ..pod(7, 1000) };
+    assert!(engine.place(&late_member, vec![], &mut cluster).is_ok());
+    assert_eq!(burst(&mut engine, &mut cluster, 1, 1000), "-");
+}

@@ -97,7 +97,7 @@ fn min_resources(spec: &Value) -> Result<Resources, SpecError> {
             amounts = amounts.max(&[(name, amount)].into());
         }
     }
-    Ok(amounts.filter(|_, amount| amount > 0))
+    Ok(ullage_model::batch::with_reclaimed(amounts.filter(|_, amount| amount > 0)))
 }
 
 fn volcano(spec: &Value, terms: &mut GroupSpec) -> Result<(), SpecError> {

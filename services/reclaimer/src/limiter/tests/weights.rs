@@ -109,3 +109,12 @@ fn a_pod_has_a_quota_only_under_a_throttle_or_a_threshold_and_may_exceed_its_req
     assert_eq!(quota("", Quotas { by_pod: [("a".into(), 30)].into(), ..throttled() }), "3000");
     assert_eq!(quota("", Quotas { killed: ["a".into()].into(), ..throttled() }), "max");
 }
+
+#[test]
+fn a_terminating_pod_keeps_enough_cpu_to_exit() {
+    let machine = Machine::new(2, &DIRS);
+    let sample = machine.sample(1, vec![edited(with_memory(G), |pod| pod.terminating = true)]);
+    let limits =
+        Limiter::default().limit(&sample, &settings(""), &Quotas { total: Some(20), ..Quotas::default() });
+    assert_eq!(limits.pods[0].millicpu, 250);
+}
