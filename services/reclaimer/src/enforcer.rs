@@ -1,4 +1,4 @@
-//! Acts on reclaimed pods: sets their limits first, then takes their page cache, and then evicts or kills them.
+//! Acts on reclaimed pods: sets their limits, evicts or kills them, and takes their page cache.
 
 use std::time::Duration;
 
