@@ -8,7 +8,7 @@ use ullage_model::resources::CPU;
 use ullage_proto::informer::PodMeta;
 
 use crate::{
-    cgroup::{Error, Tree, Weight},
+    cgroup::{Error, Tree, Weight, WeightWatch},
     usage::{Usage, total},
 };
 
@@ -21,8 +21,8 @@ const FALL_DIVISOR: i64 = 10;
 
 #[derive(Default)]
 pub(crate) struct BurstableWeight {
-    /// The directory whose weight is not the kubelet's.
-    changed: Option<String>,
+    /// Present while the weight is not the kubelet's.
+    changed: Option<WeightWatch>,
     /// What the services counted for in the last sample.
     millicpu: i64,
 }
@@ -30,7 +30,7 @@ pub(crate) struct BurstableWeight {
 impl BurstableWeight {
     /// Sets the weight for the reclaimed pods that run now.
     pub(crate) fn set(&mut self, tree: &Tree, usage: Usage) -> Result<(), Error> {
-        let Some((pod, _)) = pods_of(usage, "Burstable").next() else { return Ok(()) };
+        let Some((pod, _)) = pods_of(usage, "Burstable").next() else { return self.restore(usage) };
         let has_reclaimed = |class| pods_of(usage, class).any(|(pod, _)| pod.reclaimed);
         let has_guaranteed = pods_of(usage, "Guaranteed").any(|(pod, _)| !pod.reclaimed && request(pod) > 0);
         let services = || pods_of(usage, "Burstable").filter(|(pod, _)| !pod.reclaimed);
@@ -45,21 +45,20 @@ impl BurstableWeight {
             }
             // Without Guaranteed pods the weight counts only against BestEffort ones.
             (is_burstable, false) if is_burstable || has_reclaimed("BestEffort") => Weight::AsInV1(requested),
-            _ => return self.restore(tree, usage),
+            _ => return self.restore(usage),
         };
-        let dir = self.changed.insert(pod.cgroup_dir.rsplit_once('/').unwrap_or_default().0.into());
+        let dir = pod.cgroup_dir.rsplit_once('/').unwrap_or_default().0;
+        let watch = self.changed.take().map_or_else(|| tree.watch_class_weight(dir), Ok);
         // BestEffort pods have the lowest weight whatever this one is.
-        tree.set_class_weight(dir, weight)
+        watch
+            .and_then(|watch| self.changed.insert(watch).set(weight))
             .or_else(|error| if has_reclaimed("Burstable") { Err(error) } else { Ok(()) })
     }
 
     /// Writes the kubelet's weight, if it has been changed.
-    pub(crate) fn restore(&mut self, tree: &Tree, usage: Usage) -> Result<(), Error> {
-        let Some(dir) = std::mem::take(self).changed else { return Ok(()) };
-        tree.set_class_weight(
-            &dir,
-            Weight::Kubelet(total(pods_of(usage, "Burstable").map(|(pod, _)| request(pod)))),
-        )
+    pub(crate) fn restore(&mut self, usage: Usage) -> Result<(), Error> {
+        let Some(watch) = std::mem::take(self).changed else { return Ok(()) };
+        watch.set(Weight::Kubelet(total(pods_of(usage, "Burstable").map(|(pod, _)| request(pod)))))
     }
 }
 

@@ -2,6 +2,7 @@
 //! weight of a QoS class.
 
 mod weight;
+mod weight_watch;
 
 use std::{
     fs::{self, OpenOptions},
@@ -17,8 +18,8 @@ use rustix::{
 use ullage_model::resources::CPU;
 use ullage_proto::informer::{CgroupLayout, PodMeta};
 
-pub(crate) use self::weight::Weight;
 use self::weight::{Idle, set_idle};
+pub(crate) use self::{weight::Weight, weight_watch::WeightWatch};
 use crate::cpu_quota::MIN_QUOTA;
 
 const MIN_QUOTA_MICROS: i64 = 1000;
@@ -87,12 +88,12 @@ impl Tree {
     }
 
     /// Sets the weight of `dir`, which must be the cgroup of Burstable pods.
-    pub(crate) fn set_class_weight(&self, dir: &str, weight: Weight) -> Result<(), Error> {
+    pub(crate) fn watch_class_weight(&self, dir: &str) -> Result<WeightWatch, Error> {
         let path = Path::new(dir);
         if path.parent() != Some(&self.pods_dir) || !dir.trim_end_matches(".slice").ends_with("burstable") {
             return Err(Error::NotClassCgroup(dir.into()));
         }
-        weight.set_on(&self.cpu.join(path), self.is_v2)
+        Ok(WeightWatch::new(self.cpu.join(path), self.is_v2))
     }
 
     /// The pod's cgroup. A static pod's is refused too, because only an annotation says that it belongs to the pod.

@@ -9,12 +9,12 @@ mod tests;
 use std::{collections::BTreeMap, fmt};
 
 use ullage_model::resources::MEMORY;
-use ullage_proto::informer::{PodUsage, WatchUsageResponse};
+use ullage_proto::informer::WatchUsageResponse;
 
 use crate::{
     cpu_quota::MIN_QUOTA,
     settings::share,
-    usage::{Usage, total},
+    usage::{Usage, held_bytes, total},
 };
 
 /// Added to the time that a wait is compared with, because on a full node every daemon waits some tens of milliseconds a
@@ -168,11 +168,6 @@ fn all_waits(sample: &WatchUsageResponse) -> impl Iterator<Item = Waits<'_>> {
 fn percent(waited_millis: i64, ran_millis: i64) -> f64 {
     let [waited, ran] = [waited_millis, ran_millis].map(|millis| millis.max(0) as f64);
     100.0 * waited / (waited + ran + DAMPING_MILLIS)
-}
-
-/// All of the pod's memory, page cache included.
-pub(crate) fn held_bytes(usage: &PodUsage) -> i64 {
-    total([usage.used.map_or(0, |it| it.memory_bytes), usage.inactive_cache_bytes])
 }
 
 fn uses_cpu(sample: &WatchUsageResponse, floor: i64) -> bool {

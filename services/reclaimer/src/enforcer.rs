@@ -88,7 +88,7 @@ impl Enforcer {
             };
         }
         let mut response = match settings.cpu_policy() {
-            CpuPolicy::Weight => self.protection.respond(sample, settings),
+            CpuPolicy::Weight => self.protection.respond(sample, settings, !lost.is_empty()),
             CpuPolicy::Quota | CpuPolicy::Unspecified => Response::default(),
         };
         response.quotas.killed = self.pressure.recently_killed(now).collect();

@@ -50,6 +50,15 @@ pub(crate) struct Quotas {
     pub(crate) killed: BTreeSet<String>,
 }
 
+impl Quotas {
+    /// The pod's quota under the weight policy, where `part` is its part of the total.
+    fn of(&self, pod: &PodMeta, part: Option<i64>) -> Option<i64> {
+        let quota = part.into_iter().chain(self.by_pod.get(&pod.uid).copied()).min()?;
+        let least = if pod.terminating { TERMINATING_MILLICPU } else { 0 };
+        (!self.killed.contains(&pod.uid)).then_some(quota.max(least))
+    }
+}
+
 /// The result of setting the limits for one sample.
 #[derive(Default)]
 pub(crate) struct Limits {
@@ -83,12 +92,12 @@ impl Limiter {
         let mut limits = Limits { budget: Some(budget), ..Limits::default() };
         let before = std::mem::take(&mut self.limited);
         for ((pod, _, cgroup), part) in pods.iter().zip(parts) {
-            let quota = part.into_iter().chain(quotas.by_pod.get(&pod.uid).copied()).min();
-            let least = if is_by_weight && pod.terminating { TERMINATING_MILLICPU } else { 0 };
-            let quota =
-                quota.map(|it| it.max(least)).filter(|_| !(is_by_weight && quotas.killed.contains(&pod.uid)));
+            let (quota, weight) = if is_by_weight {
+                (quotas.of(pod, part), cgroup.lower_weight())
+            } else {
+                (part, cgroup.restore_weight())
+            };
             let memory_bytes = memory_limit(pod);
-            let weight = if is_by_weight { cgroup.lower_weight() } else { cgroup.restore_weight() };
             let own_limit = pod.limits.get(CPU).copied();
             let cpu = match (quota, before.get(&pod.uid)) {
                 // The pod's own limits are the kubelet's to keep.
@@ -161,14 +170,17 @@ impl Limiter {
         let Some(tree) = sample.cgroups.as_ref().map(Tree::new) else { return limits };
         for (pod, _, cgroup) in cgroups(&tree, Usage::cpu(sample)) {
             let [millicpu, bytes] = [CPU, MEMORY].map(|name| pod.limits.get(name).copied());
-            if let Err(error) =
-                cgroup.limit_cpu(millicpu).and(cgroup.limit_memory(bytes)).and(cgroup.restore_weight())
+            if let Err(error) = cgroup
+                .limit_cpu(millicpu)
+                .and(cgroup.limit_memory(bytes))
+                .and(cgroup.restore_weight())
+                .and(cgroup.end_squeeze())
                 && !cgroup.is_gone()
             {
                 limits.error.get_or_insert_with(|| clip(&error.to_string()));
             }
         }
-        if let Err(error) = burstable.restore(&tree, Usage::cpu(sample)) {
+        if let Err(error) = burstable.restore(Usage::cpu(sample)) {
             limits.error.get_or_insert_with(|| clip(&error.to_string()));
         }
         limits

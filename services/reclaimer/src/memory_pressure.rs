@@ -17,9 +17,9 @@ use ullage_proto::{
 };
 
 use crate::{
-    delay::{Resource, held_bytes},
+    delay::Resource,
     settings::share,
-    usage::{Usage, total},
+    usage::{Usage, held_bytes, total},
 };
 
 const RETRY_EVICTION: Duration = Duration::from_secs(5);

@@ -4,10 +4,7 @@ use std::cmp::Reverse;
 
 use ullage_proto::informer::PodMeta;
 
-use crate::{
-    delay::held_bytes,
-    usage::{Usage, total},
-};
+use crate::usage::{Usage, held_bytes, total};
 
 /// The kernel takes a few tenths of a second for this, which the next sample has to wait for.
 const MAX_BYTES_PER_SAMPLE: i64 = 1 << 30;

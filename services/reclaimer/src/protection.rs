@@ -66,8 +66,17 @@ impl Protection {
         (self.throttle, self.thrashing) = Default::default();
     }
 
-    pub(crate) fn respond(&mut self, sample: &WatchUsageResponse, settings: &Settings) -> Response {
+    /// `has_evicted` says that a pod has been evicted since the last sample.
+    pub(crate) fn respond(
+        &mut self,
+        sample: &WatchUsageResponse,
+        settings: &Settings,
+        has_evicted: bool,
+    ) -> Response {
         let usage = Usage::cpu(sample);
+        if has_evicted || usage.reclaimed_usages().any(|(pod, it)| pod.terminating && it.used.is_some()) {
+            self.throttle.wait_for_exit();
+        }
         let all = cpu_quota::available(
             usage,
             &Settings { cpu_suppress_threshold_percent: THROTTLED_PERCENT, ..*settings },

@@ -6,7 +6,11 @@ use std::collections::BTreeMap;
 
 use ullage_proto::informer::PodMeta;
 
-use crate::{cpu_quota::MIN_QUOTA, delay::held_bytes, settings::share, usage::Usage};
+use crate::{
+    cpu_quota::MIN_QUOTA,
+    settings::share,
+    usage::{Usage, held_bytes},
+};
 
 /// No disk notices less than this each second.
 const MIN_REFAULT_BYTES: i64 = 16 << 20;

@@ -70,7 +70,9 @@ pub(crate) struct Throttle {
     calm: u32,
     /// How many calm samples pass before the allowance rises. Zero if there has been no recent throttle.
     hold: u32,
-    /// The delay for memory when a pod was last evicted for it, during this throttle.
+    /// The delay for memory when an eviction was last called for, during this throttle.
+    asked_at: Option<f64>,
+    /// The same, for the last eviction that took place.
     evicted_at: Option<f64>,
 }
 
@@ -99,6 +101,15 @@ impl Throttle {
     /// Whether a pod was delayed for memory a moment ago.
     pub(crate) fn needs_memory(&self) -> bool {
         self.calm < MIN_HOLD && self.state().is_some_and(|it| it.cause.resource == Resource::Memory)
+    }
+
+    /// Says that a reclaimed pod is terminating. An eviction for memory is judged only some samples after its pod has gone.
+    pub(crate) fn wait_for_exit(&mut self) {
+        if self.asked_at.is_some() {
+            let memory = Resource::Memory as usize;
+            self.evicted_at = self.asked_at;
+            self.delayed[memory] = self.delayed[memory].min(EVICT_AFTER[memory] - EVICT_EVERY);
+        }
     }
 
     /// Takes a sample, with its delay if that is past the threshold.
@@ -138,8 +149,11 @@ impl Throttle {
             Some(Step::WithdrawOffer)
         } else if delayed >= EVICT_AFTER[resource as usize] {
             self.delayed[resource as usize] -= EVICT_EVERY;
-            let has_helped = resource == Resource::Cpu
-                || self.evicted_at.replace(percent).is_none_or(|then| percent < then * HELPED_SHARE);
+            if resource == Resource::Cpu {
+                return Some(Step::Evict(resource));
+            }
+            self.asked_at = Some(percent);
+            let has_helped = self.evicted_at.is_none_or(|then| percent < then * HELPED_SHARE);
             Some(if has_helped { Step::Evict(resource) } else { Step::GiveUp })
         } else {
             None
@@ -167,7 +181,7 @@ impl Throttle {
             if *state.lifted.insert(state.lifted.map_or(0, |samples| samples + 1)) < RELEASE_AFTER {
                 return None;
             }
-            (self.state, self.delayed, self.evicted_at) = (None, [0; 2], None);
+            *self = Self { calm: self.calm, hold: self.hold, ..Self::default() };
             return Some(Step::Release);
         }
         let rise = if is_rising { share(cpu.capacity, RISE_PERCENT) } else { 0 };

@@ -39,6 +39,11 @@ pub(crate) fn total(amounts: impl IntoIterator<Item = i64>) -> i64 {
     amounts.into_iter().fold(0, i64::saturating_add)
 }
 
+/// All of the pod's memory, page cache included.
+pub(crate) fn held_bytes(usage: &PodUsage) -> i64 {
+    total([usage.used.map_or(0, |it| it.memory_bytes), usage.inactive_cache_bytes])
+}
+
 impl<'a> Usage<'a> {
     pub(crate) fn cpu(sample: &'a WatchUsageResponse) -> Self {
         Self { sample, resource: CPU, is_without_cache: false }

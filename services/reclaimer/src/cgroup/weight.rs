@@ -30,7 +30,7 @@ impl Weight {
         }
     }
 
-    fn file(is_v2: bool) -> &'static str {
+    pub(super) fn file(is_v2: bool) -> &'static str {
         if is_v2 { "cpu.weight" } else { "cpu.shares" }
     }
 

@@ -1,3 +1,5 @@
+use ullage_proto::informer::PodUsage;
+
 use super::*;
 use crate::fixtures::*;
 

@@ -36,13 +36,29 @@ fn a_short_delay_throttles_and_the_pods_come_back_slowly() {
 }
 
 #[test]
-fn a_delay_that_lasts_withdraws_the_offer_and_then_evicts_for_as_long_as_that_helps() {
+fn a_delay_that_lasts_withdraws_the_offer_and_then_evicts() {
     let steps = |resource, seconds| run(resource, 8000, seconds, |_, _| true).0;
-    assert_eq!(
-        steps(Memory, 13),
-        [(2, Step::Throttle), (4, WithdrawOffer), (7, Evict(Memory)), (12, GiveUp)]
-    );
+    assert_eq!(steps(Memory, 7), [(2, Step::Throttle), (4, WithdrawOffer), (7, Evict(Memory))]);
     assert_eq!(steps(Resource::Cpu, 31)[2..], [(30, Evict(Resource::Cpu))]);
+}
+
+#[test]
+fn an_eviction_for_memory_is_judged_only_after_its_pod_has_gone() {
+    let steps = |terminating: std::ops::Range<u32>| {
+        let mut throttle = super::Throttle::default();
+        let delay =
+            Delay { pod: "a".into(), resource: Memory, percent: 50.0, baseline: 0.0, is_by_refaults: false };
+        let cpu = Cpu { capacity: 1000, idle: 1000, used: 1000, floor: 0 };
+        let step = |second| {
+            if terminating.contains(&second) {
+                throttle.wait_for_exit();
+            }
+            Some((second, throttle.update(Some(delay.clone()), cpu)?))
+        };
+        Vec::from_iter((1..=20).filter_map(step).skip(2))
+    };
+    assert_eq!(steps(0..0), [7, 12, 17].map(|second| (second, Evict(Memory))), "each was refused");
+    assert_eq!(steps(8..17), [(7, Evict(Memory)), (20, GiveUp)]);
 }
 
 #[test]
