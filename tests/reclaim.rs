@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use kube::{ResourceExt, api::Patch};
+use loadtest::proxy::{Proxy, Treatment};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 use ullage_model::resources::{BATCH_CPU, BATCH_MEMORY, RECLAIMED_MEMORY, RECLAIMED_MILLICPU};
@@ -155,8 +156,16 @@ async fn koordinators_pods_share_the_pool_and_pods_avoid_an_overloaded_node() ->
     cluster.kubectl_apply(&report.to_string()).await?;
     cluster.cnrs().patch_status(NODE, &Default::default(), &Patch::Merge(report)).await?;
     std::fs::write(cluster.path("config.yaml"), "loadAware: {}")?;
+    let proxy = Proxy::start(&cluster.sandbox).await?;
+    let mut refusals = 0..2;
+    proxy.set_rule(move |call| {
+        let is_refused = call.says("kubernetes.io/batch-cpu")
+            && call.path.contains("/nodes/")
+            && refusals.next().is_some();
+        if is_refused { Treatment::Refuse(503) } else { Treatment::Pass }
+    });
     let _services = [
-        cluster.start("cache", &[])?,
+        cluster.start_cache_behind(&proxy, "cache", &[])?,
         cluster.start("scheduler", &["--config", &cluster.path("config.yaml")])?,
     ];
 

@@ -26,11 +26,11 @@ use ullage_k8s::{
 use self::findings::Findings;
 use crate::{
     output::{Output, counted, some_of},
+    pages,
     target::{Cache, Target, is_held},
 };
 
 const OLDEST_MINOR: u32 = 33;
-const PAGE_LEN: u32 = 500;
 
 /// The flags of `ullage doctor`.
 #[derive(Clone, Debug, clap::Args)]
@@ -232,26 +232,23 @@ async fn check_pending(findings: &mut Findings, client: &Client, ours: &[String]
 /// The pending pods that no scheduler has seen, by `schedulerName`. Every scheduler either binds a pod or sets its
 /// PodScheduled condition.
 async fn unclaimed(client: &Client, patience: Duration) -> Result<BTreeMap<String, Vec<String>>> {
-    let mut params = ListParams::default().fields("spec.nodeName=,status.phase=Pending").limit(PAGE_LEN);
+    let params = ListParams::default().fields("spec.nodeName=,status.phase=Pending");
     let mut unclaimed = BTreeMap::<_, Vec<_>>::new();
     let now = jiff::Timestamp::now();
-    loop {
-        let page = within_deadline(Api::<Pod>::all(client.clone()).list(&params)).await?;
-        for pod in page.items.into_iter().filter(|pod| pod.metadata.deletion_timestamp.is_none()) {
-            let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-            let age =
-                pod.creation_timestamp().and_then(|at| Duration::try_from(now.duration_since(at.0)).ok());
-            if age >= Some(patience) && !conditions.any(|it| it.type_ == "PodScheduled") {
-                let name = format!("{}/{}", pod.namespace().unwrap_or_default(), pod.name_any());
-                unclaimed
-                    .entry(pod.spec.and_then(|spec| spec.scheduler_name).unwrap_or_default())
-                    .or_default()
-                    .push(name);
-            }
+    pages::each(&Api::<Pod>::all(client.clone()), params, |pod| {
+        let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+        let age = pod.creation_timestamp().and_then(|at| Duration::try_from(now.duration_since(at.0)).ok());
+        if pod.metadata.deletion_timestamp.is_none()
+            && age >= Some(patience)
+            && !conditions.any(|it| it.type_ == "PodScheduled")
+        {
+            let name = format!("{}/{}", pod.namespace().unwrap_or_default(), pod.name_any());
+            unclaimed
+                .entry(pod.spec.and_then(|spec| spec.scheduler_name).unwrap_or_default())
+                .or_default()
+                .push(name);
         }
-        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if params.continue_token.is_none() {
-            return Ok(unclaimed);
-        }
-    }
+    })
+    .await?;
+    Ok(unclaimed)
 }

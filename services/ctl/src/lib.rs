@@ -15,6 +15,7 @@ mod doctor;
 mod explain;
 mod nodes;
 mod output;
+mod pages;
 mod plugins;
 mod queues;
 mod shortage;

@@ -282,6 +282,7 @@ mod tests {
             ("", Strategy::Spread, [true; 3], false),
             ("{}\n", Strategy::Spread, [true; 3], false),
             ("loadAware:", Strategy::Spread, [true; 3], false),
+            ("loadAware: {cpuThresholdPercent: '65'}", Strategy::Spread, [true; 3], false),
             ("{}\n", Strategy::Pack, [false; 3], false),
             ("strategy: spread", Strategy::Spread, [false; 3], true),
             ("strategy: pack", Strategy::Pack, [false; 3], false),

@@ -42,6 +42,13 @@ const STALLED: Duration = Duration::from_secs(5);
 const KUBELET_WATCH_TIME: Duration = Duration::from_secs(1);
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
 
+/// A request's attempts that got no clear answer.
+struct Failures {
+    retry: Retry,
+    /// When the first was sent, until the pod has a condition about it.
+    unreported_since: Option<Instant>,
+}
+
 /// The bind requests that have been sent and not answered.
 #[derive(Clone)]
 pub(crate) struct InFlight(Arc<Semaphore>);
@@ -160,11 +167,11 @@ impl Binder {
             span.fail(&why);
             return Some(why);
         }
-        let mut retry: Option<Retry> = None;
-        // When the first attempt was sent, and until when any that got no clear answer may still take effect.
-        let (mut first_sent, mut in_doubt_until, mut is_reported) = (None, None, false);
+        let mut failures = None;
+        // Until when an attempt that got no clear answer may still take effect.
+        let mut in_doubt_until = None;
         loop {
-            let limit = if retry.is_some() { &self.retries } else { &self.first_attempts };
+            let limit = if failures.is_some() { &self.retries } else { &self.first_attempts };
             let Some((result, sent)) =
                 self.attempt(bind.commit.term, limit, |left| self.post(bind, left, span)).await
             else {
@@ -193,22 +200,21 @@ impl Binder {
             if error.code().is_none_or(|code| code == 408 || code >= 500) {
                 in_doubt_until = Some(sent + SERVER_TIMEOUT);
             }
-            if first_sent.get_or_insert(sent).elapsed() >= STALLED
-                && !std::mem::replace(&mut is_reported, true)
-            {
-                let _ = self
-                    .inbox
-                    .send(Input::Written(
-                        bind.commit.term,
-                        WriteResult::BindStalled { uid: bind.pod.uid.clone(), error: why.clone() },
-                    ))
-                    .await;
-            }
-            retry
-                .get_or_insert_with(|| Retry::new(format!("binding {}", bind.pod), MAX_BACKOFF))
-                .failed(&why)
-                .await;
+            self.back_off(bind, &mut failures, sent, why).await;
         }
+    }
+
+    /// Waits for the next attempt after one that was `sent` and got no clear answer.
+    async fn back_off(&self, bind: &Bind, failures: &mut Option<Failures>, sent: Instant, why: String) {
+        let failures = failures.get_or_insert_with(|| Failures {
+            retry: Retry::new(format!("binding {}", bind.pod), MAX_BACKOFF),
+            unreported_since: Some(sent),
+        });
+        if failures.unreported_since.take_if(|since| since.elapsed() >= STALLED).is_some() {
+            let stalled = WriteResult::BindStalled { uid: bind.pod.uid.clone(), error: why.clone() };
+            let _ = self.inbox.send(Input::Written(bind.commit.term, stalled)).await;
+        }
+        failures.retry.failed(&why).await;
     }
 
     /// A kubelet rejects a pod that asks for a resource under `kubernetes.io/` which its Node does not list.
@@ -217,14 +223,15 @@ impl Binder {
             resources.iter().map(|(name, amount)| (name.as_str(), amount.to_string())).collect();
         let patch = Patch::Merge(json!({"status": {"capacity": amounts, "allocatable": amounts}}));
         let (nodes, params) = (Api::<Node>::all(self.client.clone()), PatchParams::default());
-        let mut retry = Retry::new(format!("listing batch resources on {}", bind.node), MAX_BACKOFF);
+        let mut failures = None;
         let send = |_| within_deadline(nodes.patch_status(&bind.node, &params, &patch));
-        while let Some((Err(error), _)) = self.attempt(bind.commit.term, &self.first_attempts, send).await {
+        while let Some((Err(error), sent)) = self.attempt(bind.commit.term, &self.first_attempts, send).await
+        {
             let why = format!("cannot list {resources} in the status of the Node {}: {error}", bind.node);
             if classify(&Err(error)) != BindOutcome::Unknown {
                 return Err(why);
             }
-            retry.failed(&why).await;
+            self.back_off(bind, &mut failures, sent, why).await;
         }
         sleep(KUBELET_WATCH_TIME).await;
         Ok(())

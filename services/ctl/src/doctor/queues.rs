@@ -12,8 +12,11 @@ use ullage_k8s::{
 };
 use ullage_proto::cache::{GetStatusResponse, ListQueuesResponse};
 
-use super::{Findings, PAGE_LEN};
-use crate::output::{counted, some_of};
+use super::Findings;
+use crate::{
+    output::{counted, some_of},
+    pages::{self, PAGE_LEN},
+};
 
 /// Further queues with problems, or with warnings, are only named.
 const MAX_DETAILED: usize = 5;
@@ -115,22 +118,17 @@ pub(super) async fn check_kueue(findings: &mut Findings, client: &Client, status
 async fn under_both(client: &Client, status: &GetStatusResponse) -> Result<Vec<String>> {
     let read = formats(status);
     let api = Api::<DynamicObject>::all_with(client.clone(), &Pod::resource());
-    let mut params = ListParams::default().labels(KUEUE_LABEL).limit(PAGE_LEN);
+
     let mut names = Vec::new();
-    loop {
-        let page = within_deadline(api.list(&params)).await?;
-        for object in &page.items {
-            let Ok(pod) = decode::<Pod>(&serde_json::to_value(object)?) else { continue };
-            let is_ours = status.scheduler_names.iter().any(|name| *name == pod.scheduler_name);
-            let is_in_queue = pod.queue_names.iter().any(|name| read.contains(&name.format))
-                || pod.charged_queue.is_some_and(|key| key != "default");
-            if is_ours && is_in_queue && !pod.phase.is_terminal() {
-                names.push(format!("{}/{}", pod.namespace, pod.name));
-            }
+    pages::each(&api, ListParams::default().labels(KUEUE_LABEL), |object| {
+        let Ok(pod) = decode::<Pod>(&serde_json::json!(object)) else { return };
+        let is_ours = status.scheduler_names.iter().any(|name| *name == pod.scheduler_name);
+        let is_in_queue = pod.queue_names.iter().any(|name| read.contains(&name.format))
+            || pod.charged_queue.is_some_and(|key| key != "default");
+        if is_ours && is_in_queue && !pod.phase.is_terminal() {
+            names.push(format!("{}/{}", pod.namespace, pod.name));
         }
-        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if params.continue_token.is_none() {
-            return Ok(names);
-        }
-    }
+    })
+    .await?;
+    Ok(names)
 }

@@ -9,12 +9,12 @@ use kube::{
     core::GroupVersionKind,
 };
 use serde_json::{Value, json};
-use ullage_k8s::{Kind, Pod, RequestError, queue::QueueFormat, within_deadline};
+use ullage_k8s::{Kind, Pod, RequestError, queue::QueueFormat};
 use ullage_proto::cache::QueueStatus;
 
 use super::{SimulatedCluster, claim_templates, workload::Workload};
+use crate::pages;
 
-const PAGE_LEN: u32 = 500;
 const STORAGE: [&str; 5] =
     ["PersistentVolumeClaim", "PersistentVolume", "StorageClass", "CSIDriver", "CSIStorageCapacity"];
 
@@ -126,17 +126,11 @@ async fn each(
     resource: &ApiResource,
     mut take: impl FnMut(Value),
 ) -> Result<(), RequestError> {
-    let mut params = ListParams::default().limit(PAGE_LEN);
-    loop {
-        let page = within_deadline(api.list(&params)).await?;
-        for mut object in page.items.into_iter().map(|object| json!(object)) {
-            object["apiVersion"] = json!(resource.api_version);
-            object["kind"] = json!(resource.kind);
-            take(object);
-        }
-        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if params.continue_token.is_none() {
-            return Ok(());
-        }
-    }
+    pages::each(api, ListParams::default(), |object| {
+        let mut object = json!(object);
+        object["apiVersion"] = json!(resource.api_version);
+        object["kind"] = json!(resource.kind);
+        take(object);
+    })
+    .await
 }

@@ -85,11 +85,10 @@ impl Meters {
 
     fn add_waits(&mut self, measured: &mut Measured, cgroups: &Cgroups, elapsed: Duration) {
         let mut previous = take(&mut self.waits);
-        let mut read = |pod: &PodMeta, millicpu| {
-            let (dir, mut reader) = previous
-                .remove_entry(&pod.cgroup_dir)
-                .unwrap_or_else(|| (pod.cgroup_dir.clone(), WaitReader::default()));
-            let waits = reader.read(cgroups, pod, millicpu, elapsed);
+        let mut read = |dir: &String, limited: &mut dyn Iterator<Item = &String>, millicpu| {
+            let (dir, mut reader) =
+                previous.remove_entry(dir).unwrap_or_else(|| (dir.clone(), WaitReader::default()));
+            let waits = reader.read(cgroups, &dir, limited, millicpu, elapsed);
             self.waits.entry(dir).or_insert(reader);
             waits
         };
@@ -99,7 +98,8 @@ impl Meters {
         busiest.sort_by_key(|it| Reverse(millicpu(it.used)));
         for usage in busiest.into_iter().take(MAX_WAIT_READERS) {
             if let Some(pod) = &usage.pod {
-                [usage.cpu_wait_millis, usage.memory_wait_millis] = read(pod, millicpu(usage.used));
+                [usage.cpu_wait_millis, usage.memory_wait_millis] =
+                    read(&pod.cgroup_dir, &mut limited_dirs(pod), millicpu(usage.used));
             }
         }
         for usage in
@@ -107,13 +107,18 @@ impl Meters {
         {
             if let Some(application) = usage.application.as_ref().filter(|it| it.qos != "BE") {
                 // It may have a limit of its own.
-                let limits = [(CPU.into(), 0)].into();
-                let as_pod =
-                    PodMeta { cgroup_dir: application.cgroup_dir.clone(), limits, ..PodMeta::default() };
-                [usage.cpu_wait_millis, _] = read(&as_pod, millicpu(usage.used));
+                let dir = &application.cgroup_dir;
+                [usage.cpu_wait_millis, _] = read(dir, &mut std::iter::once(dir), millicpu(usage.used));
             }
         }
     }
+}
+
+/// Those of the pod's cgroups that have a CPU limit.
+fn limited_dirs(pod: &PodMeta) -> impl Iterator<Item = &String> {
+    let containers =
+        pod.containers.iter().filter(|it| it.millicpu_limit.is_some() && !it.cgroup_dir.is_empty());
+    containers.map(|it| &it.cgroup_dir).chain(pod.limits.get(CPU).map(|_| &pod.cgroup_dir))
 }
 
 /// `None` if the cgroup has been made again since `before`.

@@ -8,7 +8,7 @@ use ullage_model::{
     resources::{CPU, MEMORY, PODS},
 };
 
-use crate::{Policy, Weight};
+use crate::{Policy, Weight, preempt};
 
 /// A report of load wakes no unit, so one that an overloaded node could take is tried again after this long.
 const RETRY_AFTER: Duration = Duration::from_secs(30);
@@ -39,10 +39,7 @@ impl Default for LoadAware {
 }
 
 fn percent<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<u8, D::Error> {
-    let percent = serde_json::Value::deserialize(deserializer)?.as_u64().and_then(|it| u8::try_from(it).ok());
-    percent
-        .filter(|&it| it <= 100)
-        .ok_or_else(|| serde::de::Error::custom("expected a whole number from 0 to 100"))
+    Weight::deserialize(deserializer).map(|it| it.0)
 }
 
 /// Each node's reported load, and the nodes that are at a threshold.
@@ -110,17 +107,11 @@ impl NodeLoads {
     }
 
     /// Asks for a retry if an overloaded node might otherwise take a member of the unit.
-    pub(crate) fn add_retry(
-        &self,
-        wait: &mut Wait,
-        unit: &Unit,
-        may_preempt: bool,
-        policy: &Policy,
-        cluster: &Cluster,
-    ) {
-        if wait.reason == WaitReason::Refused {
+    pub(crate) fn add_retry(&self, wait: &mut Wait, unit: &Unit, policy: &Policy, cluster: &Cluster) {
+        if wait.reason == WaitReason::Refused || self.overloaded.is_empty() {
             return;
         }
+        let may_preempt = preempt::has_candidates(unit, cluster) || unit.may_take_back(cluster);
         let could_take = |spec: &SchedulingSpec, id| {
             self.rules_out(spec, id)
                 && policy.check_node(spec, id, cluster).is_ok()

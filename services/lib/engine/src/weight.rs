@@ -6,9 +6,15 @@ use serde::Deserialize;
 const POINTS: f64 = 1e6;
 
 /// How much one part of a score counts, from 0 to 100.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "f64")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Weight(pub(crate) u8);
+
+impl<'de> Deserialize<'de> for Weight {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        // Text that is no number gets the same message as a number out of range.
+        Self::try_from(f64::deserialize(deserializer).unwrap_or(f64::NAN)).map_err(serde::de::Error::custom)
+    }
+}
 
 impl TryFrom<f64> for Weight {
     type Error = &'static str;

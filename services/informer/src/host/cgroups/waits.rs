@@ -2,9 +2,6 @@
 
 use std::{fs, time::Duration};
 
-use ullage_model::resources::CPU;
-use ullage_proto::informer::PodMeta;
-
 use super::{
     Cgroups,
     file::OpenFile,
@@ -33,15 +30,16 @@ pub(crate) struct WaitReader {
 struct Pressure(OpenFile, Option<Duration>);
 
 impl WaitReader {
-    /// The milliseconds a second that the pod's threads waited for CPU and for memory, while it used `millicpu`.
-    pub(crate) fn read(
+    /// The milliseconds a second that the threads in `dir` waited for CPU and for memory, while they used `millicpu`.
+    /// `limited` has those of its cgroups that may have a CPU limit.
+    pub(crate) fn read<'a>(
         &mut self,
         cgroups: &Cgroups,
-        pod: &PodMeta,
+        dir: &str,
+        limited: impl Iterator<Item = &'a String>,
         millicpu: i64,
         elapsed: Duration,
     ) -> [Option<i64>; 2] {
-        let dir = &pod.cgroup_dir;
         let pressure = |reader: &mut Pressure, file| {
             let millis = reader.read(|| cgroups.cpu_dir(dir).join(file), elapsed)?;
             // Pressure is a mean over the CPUs that the pod runs on, which are at least as many as it keeps busy.
@@ -59,14 +57,11 @@ impl WaitReader {
                 .read(&cgroups.cpu_dir(dir), list)
                 .map(|times| scaled_wait(times, millicpu, elapsed));
         }
-        [cpu.filter(|&millis| millis < SHORT_WAIT_MILLIS || !self.was_throttled(cgroups, pod)), memory]
+        [cpu.filter(|&millis| millis < SHORT_WAIT_MILLIS || !self.was_throttled(cgroups, limited)), memory]
     }
 
     /// Both sources count the time that a pod is held by its own CPU limit, which is no other pod's doing.
-    fn was_throttled(&mut self, cgroups: &Cgroups, pod: &PodMeta) -> bool {
-        let containers =
-            pod.containers.iter().filter(|it| it.millicpu_limit.is_some() && !it.cgroup_dir.is_empty());
-        let dirs = containers.map(|it| &it.cgroup_dir).chain(pod.limits.get(CPU).map(|_| &pod.cgroup_dir));
+    fn was_throttled<'a>(&mut self, cgroups: &Cgroups, dirs: impl Iterator<Item = &'a String>) -> bool {
         let periods = dirs.filter_map(|dir| {
             number_after(
                 &fs::read_to_string(cgroups.bandwidth_dir(dir).join("cpu.stat")).ok()?,

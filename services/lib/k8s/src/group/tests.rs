@@ -47,6 +47,12 @@ fn what_operators_write_is_read() {
 }
 
 #[test]
+fn batch_resources_in_the_minimum_count_as_reclaimed() {
+    let group = decode(Coscheduling, json!({}), json!({"minResources": {"kubernetes.io/batch-cpu": "2k"}}));
+    assert_eq!(group.terms.min_resources.get(ullage_model::resources::RECLAIMED_MILLICPU), Some(2000));
+}
+
+#[test]
 fn the_tasks_minimums_are_void_if_they_add_up_to_more_than_the_groups() {
     for (min_member, tasks, kept) in [
         (2, json!({"worker": 5}), 0),
