@@ -248,6 +248,18 @@ async fn credentials_reach_no_further_than_their_node_or_their_term() -> Result<
         cluster.is_refused(&admin, &format!("{line} --dry-run=server"), "set when the pod is bound").await?;
     }
     cluster.kubectl("label pod charged ullage.dev/queue=other").await?;
+    cluster
+        .kubectl("annotate pod charged ullage.dev/expected-runtime=1m ullage.dev/backfilled-for=pod/x")
+        .await?;
+    for change in ["ullage.dev/expected-runtime=9h", "ullage.dev/backfilled-for-"] {
+        cluster
+            .is_refused(
+                &admin,
+                &format!("annotate pod charged --overwrite {change} --dry-run=server"),
+                "by its expected run time",
+            )
+            .await?;
+    }
 
     cluster.call("helm", "uninstall ullage").await?;
     assert_eq!(cluster.kubectl("get crds -o name").await?.lines().count(), all);

@@ -34,6 +34,7 @@ mod scheduling;
 mod services;
 mod shared;
 mod structure;
+mod time;
 mod tls;
 mod tracing;
 mod unit_plugins;

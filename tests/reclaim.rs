@@ -182,7 +182,8 @@ async fn koordinators_pods_share_the_pool_and_pods_avoid_an_overloaded_node() ->
     let load = json!({"spec": {"nodeResourceProperties": [{"propertyName": "ullage.dev/cpu-usage", "propertyQuantity": "7"}]}});
     cluster.cnrs().patch(NODE, &Default::default(), &Patch::Merge(load)).await?;
     std::fs::write(cluster.path("pod.json"), json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "big"}, "spec": pod("", json!({"cpu": "3"}))["spec"]}).to_string())?;
-    cluster.says("simulate -f pod.json", &["1 of 2  insufficient idle CPU or memory (loadAware)"]).await?;
+    cluster.says("simulate -f pod.json", &["1 of 2  insufficient idle CPU (loadAware)"]).await?;
+    cluster.says(&format!("nodes {NODE}"), &["It reports using 7 cpu."]).await?;
     cluster.create(pod("small", json!({"cpu": "1"}))).await?;
     assert_eq!(cluster.bound("small").await?, "spare");
     Ok(())

@@ -153,7 +153,7 @@ admission:
   # The cache may delete only pods that a system-node-critical DaemonSet pod could preempt, and ResourceClaims for
   # extended resources.
   confineDeletions: true
-  # Only a bind may set the annotation that says which queue a pod is charged to.
+  # Only a bind may set the annotation that says which queue a pod is charged to, and a backfilled pod's estimate stays.
   protectChargedQueue: true
   # A node's token may evict only that node's pods. The API server then looks at every pod of the namespace for
   # every eviction: with 3,000 pods, that takes 0.8 s for Ullage's and 0.17 s for others', instead of 0.012 s.

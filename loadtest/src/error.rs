@@ -1,5 +1,7 @@
 use std::{io, path::PathBuf};
 
+use ullage_simulator::table;
+
 /// Why a run could not be carried out. A scheduler's wrong answer is a [`Finding`](crate::Finding).
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -19,6 +21,15 @@ pub enum Error {
 
     #[error("the audit cannot check {object}: {cause}")]
     Unauditable { object: String, cause: String },
+}
+
+impl From<table::Error> for Error {
+    fn from(error: table::Error) -> Self {
+        match error {
+            table::Error::Read { path, source } => Self::Read { path, source },
+            table::Error::Input { path, line, cause } => Self::Input { path, line, cause },
+        }
+    }
 }
 
 impl Error {

@@ -1,16 +1,15 @@
 //! A cluster's nodes and pods, in the layout of Alibaba's cluster-trace-gpu-v2023.
 
 mod summary;
-pub(crate) mod table;
 #[cfg(test)]
 mod tests;
 
 use std::{collections::HashMap, path::Path};
 
 use serde::Serialize;
+use ullage_simulator::table::{self, Columns, Row, quoted};
 
 pub use self::summary::Summary;
-use self::table::{Columns, Row, quoted};
 use crate::error::Error;
 
 const NODE_COLUMNS: Columns =
@@ -84,7 +83,7 @@ impl Trace {
 
 /// Each pod's `gpu_milli`, which a [`Trace`] rounds up to a whole GPU.
 pub(crate) fn shares(pods: &Path) -> Result<Vec<u64>, Error> {
-    table::read(pods, &POD_COLUMNS, share)
+    Ok(table::read(pods, &POD_COLUMNS, share)?)
 }
 
 fn share(row: &Row) -> Result<u64, String> {

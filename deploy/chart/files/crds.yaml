@@ -740,6 +740,9 @@ spec:
               minRuntime:
                 description: How long a pod runs before another queue may preempt it, such as 10m.
                 type: string
+              movable:
+                description: Its pods may be evicted so that their replacements run elsewhere.
+                type: boolean
               namespaces:
                 description: >-
                   The only namespaces that may use the queue. Their pods are in it if they name

@@ -167,4 +167,10 @@ spec:
         (oldObject == null ? '' : oldObject.{{ $charged }})
       message: the annotation ullage.dev/charged-queue is set when the pod is bound, and cannot be given, changed or removed
       reason: Forbidden
+    - expression: >-
+        oldObject == null || !oldObject.metadata.?annotations[?'ullage.dev/backfilled-for'].hasValue() ||
+        ['ullage.dev/backfilled-for', 'ullage.dev/expected-runtime'].all(key,
+          object.metadata.?annotations[?key].orValue('') == oldObject.metadata.?annotations[?key].orValue(''))
+      message: the pod was let into a reservation by its expected run time, which cannot be changed
+      reason: Forbidden
 {{- end }}

@@ -162,5 +162,5 @@ fn assignment(number: u64, spec: &Arc<model::SchedulingSpec>) -> Assignment {
         needed: 1.into(),
         ..Default::default()
     };
-    Assignment { unit: Some(unit.to_wire()), generation: 1, cursor: CURSOR, traceparent: String::new() }
+    Assignment { unit: Some(unit.to_wire()), generation: 1, cursor: CURSOR, ..Assignment::default() }
 }

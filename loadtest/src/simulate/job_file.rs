@@ -6,12 +6,10 @@ use ullage_simulator::{
     Options,
     history::{History, Job},
     scenario::{Amounts, Node},
+    table::{self, Columns, Row},
 };
 
-use crate::{
-    Error, Strategy,
-    trace::table::{self, Columns, Row},
-};
+use crate::{Error, Strategy};
 
 const NODE_GPUS: u64 = 8;
 /// The run takes time for each virtual hour, so a history may span this long, and a job run this long.

@@ -4,13 +4,13 @@ use std::{collections::BTreeMap, fmt, time::Duration};
 
 use indicatif::ProgressBar;
 use serde::Serialize;
-use ullage_simulator::{Options, Violation, history::Job};
+use ullage_simulator::{Options, Violation, history::Job, table::Columns};
 
 use super::{
     job_file::{JobOptions, gpu_seconds, span},
     write_audit,
 };
-use crate::{Error, meter::percentiles, table::Table, trace::table::Columns};
+use crate::{Error, meter::percentiles, table::Table};
 
 const COLUMNS: Columns = Columns { required: &["submit_s", "duration_s", "gpus"], optional: &[] };
 

@@ -13,13 +13,14 @@ use ullage_simulator::{
     Options, QueuePreemption, Violation,
     history::{History, Job, Outcome},
     scenario::{Queue, Quota, Resource},
+    table::Columns,
 };
 
 use super::{
     job_file::{JobOptions, gpu_seconds, span, with_gpus},
     write_audit,
 };
-use crate::{Error, table::Table, trace::table::Columns};
+use crate::{Error, table::Table};
 
 const COLUMNS: Columns = Columns { required: &["team", "submit_s", "duration_s", "gpus"], optional: &[] };
 const MAX_TEAMS: usize = 1000;

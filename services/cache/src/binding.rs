@@ -23,7 +23,10 @@ use std::{
 use foldhash::HashSet;
 use ullage_k8s::Condition;
 use ullage_mesh::Span;
-use ullage_model::{Allocation, Change, Cluster, Name, Place, PodDevices, Resources, Unit, batch};
+use ullage_model::{
+    Allocation, Change, Cluster, Name, NodeResources, Occupant, Place, PodDevices, Purpose, Resources, Unit,
+    batch,
+};
 
 pub(crate) use self::{commit_order::CommitOrder, pre_bind::PreBindFailure};
 use self::{
@@ -54,6 +57,24 @@ fn pre_bind_steps(
         .into_iter()
         .flatten()
         .collect()
+}
+
+/// By node: the key of the starving unit whose reservation `place` uses only because it ends in time.
+fn backfilled(unit: &Unit, place: &Place, cluster: &Cluster) -> BTreeMap<Name, Name> {
+    if cluster.backfill_dates().is_empty() {
+        return BTreeMap::new();
+    }
+    let usable = unit.usable_reservations(cluster);
+    let on_node = |taken: NodeResources| {
+        let id = cluster.id(&taken.node)?;
+        cluster.check_free(id, &taken.resources, |it| usable.includes(it, cluster)).err()?;
+        let starving = cluster
+            .reserved_on(id)
+            .filter_map(Occupant::reservation)
+            .find(|it| it.purpose == Purpose::Starving)?;
+        Some((taken.node, starving.unit.clone()))
+    };
+    place.resources_by_node(unit).into_iter().filter_map(on_node).collect()
 }
 
 fn unlisted(requests: &Resources, node: &str, cluster: &Cluster) -> Option<Resources> {
@@ -115,6 +136,8 @@ impl BindingCycle {
     ) -> Option<Condition> {
         self.last_commit.number += 1;
         let (mut binds, mut claims) = (Vec::new(), Vec::new());
+        let backfilled = backfilled(unit, place, cx.cluster);
+        cx.metrics.backfills.inc_by((!backfilled.is_empty()).into());
         for (placement, (allocation, devices)) in place.placements.iter().zip(allocations) {
             let Some(pod) = cx.store.pod(&placement.uid) else { continue };
             binds.push(Bind {
@@ -125,6 +148,7 @@ impl BindingCycle {
                 minimum: order.minimum(),
                 queue: unit.queue().cloned(),
                 zones: allocation.zones.clone(),
+                backfilled_for: backfilled.get(&placement.node).cloned(),
                 unlisted: unlisted(&pod.spec().requests, &placement.node, cx.cluster),
                 commit_span: span.as_parent(),
             });
@@ -132,9 +156,12 @@ impl BindingCycle {
             let keys = self.claims.reserve(pod, &placement.node, devices, self.last_commit, cx);
             claims.extend(keys.into_iter().map(|key| (key, pod.uid.clone())));
             let mut assumed = occupant(pod, placement.node.clone(), allocation);
-            if let Some((queue, info)) = unit.queue().zip(assumed.pod.as_mut()) {
-                let info = Arc::make_mut(info);
-                info.labels = membership::labels_in(queue, &info.labels, cx.store.is_non_preemptible(pod));
+            if let Some(info) = assumed.pod.as_mut().map(Arc::make_mut) {
+                info.labels = cx.store.with_end(info.labels.clone(), pod);
+                if let Some(queue) = unit.queue() {
+                    info.labels =
+                        membership::labels_in(queue, &info.labels, cx.store.is_non_preemptible(pod));
+                }
             }
             cx.cluster.apply(Change::Occupant(assumed));
         }

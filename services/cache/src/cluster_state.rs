@@ -101,6 +101,15 @@ impl ClusterState {
         (&self.cluster, &mut self.counter)
     }
 
+    /// `work` must leave the cluster as it was.
+    pub(crate) fn dry_run<T>(&mut self, work: impl FnOnce(&mut Cluster, &mut PodCountCache) -> T) -> T {
+        work(&mut self.cluster, &mut self.counter)
+    }
+
+    pub(crate) fn set_date(&mut self, date: jiff::Timestamp) {
+        self.cluster.set_date(date.into());
+    }
+
     pub(crate) fn cursor(&self) -> Cursor {
         self.feed.cursor(self.sequence)
     }
@@ -225,6 +234,7 @@ impl ClusterState {
     /// Makes `occupants` the unit's whole reservation. Those that stay the same cause no change.
     pub(crate) fn set_reservation(&mut self, key: &str, occupants: Vec<Occupant>) {
         let mut stale = BTreeSet::from_iter(self.cluster.reserved_for(key).map(|it| it.uid.clone()));
+        let before = self.sequence;
         for occupant in occupants {
             stale.remove(&occupant.uid);
             self.apply(Change::Occupant(occupant));
@@ -234,6 +244,26 @@ impl ClusterState {
         }
         if self.cluster.reserved_for(key).next().is_none() {
             self.charge_reservation(key, None);
+        }
+        // The date was for the nodes that it had.
+        if self.sequence != before {
+            self.set_backfill_date(key, None);
+        }
+    }
+
+    /// Lets units that end by `date` use what is reserved for the starving unit with this key.
+    pub(crate) fn set_backfill_date(&mut self, key: &str, date: Option<i64>) {
+        let before = self.cluster.backfill_dates().get(key).copied();
+        if before == date {
+            return;
+        }
+        self.cluster.set_backfill_date(key.into(), date);
+        self.sequence += 1;
+        self.unpublished.push(Entry::Backfill(key.into(), date));
+        if date > before {
+            self.events.extend(
+                self.cluster.reserved_for(key).map(|it| ClusterEvent::Freed(it.node.clone())).collect(),
+            );
         }
     }
 
@@ -359,8 +389,13 @@ impl ClusterState {
         self.publish();
         let queues = self.cluster.queues().snapshot().into_iter().map(Entry::Queues);
         let devices = self.cluster.devices().snapshot().into_iter().map(Entry::Devices);
-        let changes =
-            queues.chain(devices).chain(self.cluster.snapshot().into_iter().map(Entry::Objects)).collect();
+        let objects = self.cluster.snapshot().into_iter().map(Entry::Objects);
+        let backfill = self
+            .cluster
+            .backfill_dates()
+            .iter()
+            .map(|(unit, &date)| Entry::Backfill(unit.clone(), Some(date)));
+        let changes = queues.chain(devices).chain(objects).chain(backfill).collect();
         Snapshot { changes, cursor: self.cursor() }
     }
 }

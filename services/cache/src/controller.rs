@@ -9,8 +9,11 @@ mod grouping;
 mod limit_reasons;
 mod missing_members;
 mod no_fit;
+mod overdue;
 mod reservations;
 mod sharing;
+mod starts;
+mod starving;
 mod sync_queue;
 mod unit_states;
 
@@ -21,7 +24,8 @@ use humantime::format_duration;
 use ullage_k8s::{Condition, Pod};
 use ullage_mesh::Span;
 use ullage_model::{
-    Name, Occupant, Place, Purpose, Resources, Unit, Violation, Wait, WaitReason, devices::Proposal,
+    Horizon, Movable, Name, Occupant, Place, Placement, Purpose, Resources, Unit, Violation, Wait,
+    WaitReason, devices::Proposal,
 };
 use ullage_proto::cache::QueueStatus;
 
@@ -30,8 +34,10 @@ use self::{
     limit_reasons::LimitReasons,
     missing_members::MissingMembers,
     no_fit::NoFit,
+    overdue::Overdue,
     reservations::{charge_reservation, reserve_for_replacement, reserved_beside_replacements},
     sharing::Sharing,
+    starts::Starts,
     sync_queue::SyncQueue,
     unit_states::UnitStates,
 };
@@ -42,6 +48,7 @@ use crate::{
     evictions::{Evictions, Failed, Requester},
     key::UnitKey,
     metrics::{EventOutcome, LateBindOutcome, ReservationOutcome},
+    moves::{self, Moves, first_room},
     pre_enqueue::{self, PreEnqueue},
     preemptor,
     queue::{Cause, Queue},
@@ -72,6 +79,9 @@ pub(crate) struct Controller {
     sharing: Sharing,
     limit_reasons: LimitReasons,
     take_backs: TakeBacks,
+    starts: Starts,
+    overdue: Overdue,
+    moves: Moves,
     queue_observer: QueueObserver,
     binding: BindingCycle,
     late_binds: LateBinds,
@@ -98,10 +108,13 @@ impl Controller {
             grouping: GroupingWaits::default(),
             missing_members: MissingMembers::default(),
             units: UnitStates::default(),
-            queue: Queue::new(cx.timeouts),
+            queue: Queue::new(cx.timeouts, cx.store.backfill()),
             sharing: Sharing::default(),
             limit_reasons: LimitReasons::default(),
             take_backs: TakeBacks::default(),
+            starts: Starts::default(),
+            overdue: Overdue::default(),
+            moves: Moves::default(),
             queue_observer: QueueObserver::default(),
             binding: BindingCycle::new(term),
             late_binds: LateBinds::default(),
@@ -332,6 +345,7 @@ impl Controller {
         // Only now, so that no scheduler sees the reserved resources as free in between.
         self.queue.starvation().remove(&key);
         self.step(&key, UnitEvent::Placed, cx);
+        self.evictions.release(&self.moves.rooms.placed(&key, cx));
         let lost = self.units.get(&key).count_lost_members();
         if lost > 0 {
             let placed = place.placements.iter().filter_map(|it| Some((cx.store.pod(&it.uid)?, &it.node)));
@@ -350,42 +364,42 @@ impl Controller {
         Ok(())
     }
 
-    /// Checks a placement with victims, starts their eviction, and nominates the unit.
+    /// Checks a placement with victims, starts their eviction, and nominates the unit. With `moves`, the victims are moved.
     pub(crate) fn preempt(
         &mut self,
         unit: &Arc<Unit>,
         place: &Place,
+        moves: &[Placement],
         cx: &mut Context,
     ) -> Result<(), Violation> {
         self.sharing.update_shares(self.queue.backlog(), cx);
-        let takes_back = unit.check_preemption(place, cx.cluster)?;
+        let (takes_back, moves) = match moves {
+            [] => (unit.check_preemption(place, cx.cluster)?, Vec::new()),
+            _ => (false, self.moves.check(unit, place, moves, cx)?),
+        };
         let allocations = cx.cluster.check(unit, place, &[])?;
-        self.queue_observer.preempting(unit, &place.victims, cx.cluster);
-        let groups = eviction_batches(&place.victims, cx.cluster);
-        // Preemptors that share a node plan again on each other's victims. That evicts nobody, so it is no loop.
-        if !groups.is_empty() {
-            let changes = cx.cluster.events().capacity_changes();
-            let paused = self.take_backs.record((unit, place), takes_back, cx.cluster, changes, cx.now);
-            self.sync_queues(&paused);
-        }
-        let mut past_budgets = HashSet::default();
-        for pod in groups.iter().flatten() {
-            let victim = cx.cluster.occupant(&pod.uid).and_then(Occupant::pod_info);
-            if unit.may_break_budgets() && victim.is_some_and(|it| cx.cluster.is_protected_by_budget(it)) {
-                past_budgets.insert(pod.uid.clone());
+        if moves.is_empty() {
+            self.queue_observer.preempting(unit, &place.victims, cx.cluster);
+            // Preemptors that share a node plan again on each other's victims. That evicts nobody, so it is no loop.
+            if !cx.cluster.eviction_batches(&place.victims).is_empty() {
+                let changes = cx.cluster.events().capacity_changes();
+                let paused = self.take_backs.record((unit, place), takes_back, cx.cluster, changes, cx.now);
+                self.sync_queues(&paused);
             }
-            cx.cluster.assume_evicted(&pod.uid);
-            self.sync_gang_of(&pod.uid, cx.cluster);
         }
-        self.evictions.preempt(
-            &place.victims,
-            groups,
-            past_budgets,
-            preemptor::reason_for_victims(unit, takes_back),
-        );
+        let why = if moves.is_empty() {
+            preemptor::reason_for_victims(unit, takes_back)
+        } else {
+            moves::reason_for_victims(unit)
+        };
+        self.evict(&place.victims, unit.may_break_budgets(), why, cx.cluster);
 
         let key = UnitKey::of(unit);
-        let (nomination, occupants) = Nomination::new(unit, place, allocations, cx.cluster, cx.now);
+        let (mut nomination, occupants) = Nomination::new(unit, place, allocations, cx.cluster, cx.now);
+        if !moves.is_empty() {
+            nomination = nomination.by_moves();
+            self.moves.begin(moves, Some(unit), cx);
+        }
         self.queue.starvation().remove(&key);
         self.step(&key, UnitEvent::Nominated(nomination.into(), occupants), cx);
         self.queue.mark_answered(&key);
@@ -399,6 +413,7 @@ impl Controller {
     /// the pre-bind of a unit of lower priority. The caller moves the unit in the queue.
     pub(crate) fn handle_no_fit(&mut self, unit: &Unit, wait: &Wait, cx: &mut Context) {
         let key = UnitKey::of(unit);
+        self.moves.end_offer(&key);
         if let Some(why) = self.units.get(&key).waiting_for_limit(cx.cluster) {
             return self.pod_status.set(member_uids(unit), &why, cx);
         }
@@ -421,6 +436,8 @@ impl Controller {
             wait,
             excess: if is_refused { None } else { self.limit_reasons.check(unit, cx.cluster) },
             turn: self.queue.starvation().length_of_turn(&key),
+            start: self.starts.get(&key),
+            kept_node: self.moves.rooms.node_of(&key),
             state: self.units.get(&key),
             take_backs: &self.take_backs,
         };
@@ -447,25 +464,52 @@ impl Controller {
         );
     }
 
-    /// Counts the wait towards a gang's starvation, or reserves what it names.
+    /// Counts the wait towards the unit's starvation, or reserves what it names.
     fn track_starvation(&mut self, key: &UnitKey, unit: &Unit, wait: &Wait, cx: &mut Context) {
-        let given_up = || UnitEvent::StarvationEnded(ReservationOutcome::GivenUp);
         if unit.is_starving && !wait.reserve.is_empty() {
-            if let Some(previous) = self.queue.starvation().begin_turn(key, cx.now) {
-                self.step(&previous, given_up(), cx);
-            }
-            let occupants = unit.reservation(Purpose::Starving).occupants(&wait.reserve).collect();
-            self.step(key, UnitEvent::StarvationReserved(occupants), cx);
+            self.reserve_for_starving(key, unit, wait, cx);
         } else if unit.is_starving {
             self.queue.starvation().mark_infeasible(key, cx.now);
-            self.step(key, given_up(), cx);
-        } else if key.is_group()
-            && wait.reason != WaitReason::Refused
-            && !self.units.get(key).has_late_members()
+            self.step(key, UnitEvent::StarvationEnded(ReservationOutcome::GivenUp), cx);
+        } else if !self.units.get(key).has_late_members()
+            && self.moves.rooms.node_of(key).is_none()
             && let Some(order) = self.queue.order(key).filter(|order| !order.is_partially_bound()).cloned()
-            && !cx.pods(key).shortfall().is_met()
+            && let Some(time) = starving::time_until_due(unit, wait, cx)
         {
-            self.queue.starvation().add(key, order, cx.now);
+            self.queue.starvation().add(key, order, cx.now + time);
+        }
+    }
+
+    fn reserve_for_starving(&mut self, key: &UnitKey, unit: &Unit, wait: &Wait, cx: &mut Context) {
+        let given_up = || UnitEvent::StarvationEnded(ReservationOutcome::GivenUp);
+        let reserved = UnitEvent::StarvationReserved(
+            unit.reservation(Purpose::Starving).occupants(&wait.reserve).collect(),
+        );
+        match starving::displaced_by(unit, &wait.reserve, cx.cluster) {
+            _ if starving::keeps_reservation(unit, &wait.reserve, cx.cluster) => {}
+            Some(displaced) => {
+                let previous = self.queue.starvation().begin_turn(key, cx.now);
+                for other in displaced.iter().filter(|&other| previous.as_ref() != Some(other)) {
+                    self.queue.starvation().displace(other, cx.now);
+                    self.step(other, given_up(), cx);
+                }
+                if let Some(previous) = previous {
+                    self.step(&previous, given_up(), cx);
+                }
+                self.step(key, reserved, cx);
+            }
+            None => {
+                // The scheduler has assumed the reservation, and takes it out only if it sees it go.
+                self.step(key, reserved, cx);
+                self.queue.starvation().mark_blocked(key);
+                self.step(key, given_up(), cx);
+            }
+        }
+        let request = unit.queue_request(cx.cluster.queues());
+        let is_over_limit =
+            request.is_some_and(|it| unit.check_limits(&it, Horizon::Now, cx.cluster).is_err());
+        if let Some(update) = self.starts.set(key, is_over_limit, cx) {
+            self.queue.starvation().set_start(key, update.time, cx.now);
         }
     }
 
@@ -487,7 +531,9 @@ impl Controller {
         for key in self.units.take_due(cx.cluster, cx.now) {
             self.step(&key, UnitEvent::Tick, cx);
         }
-        if let Some(key) = self.queue.starvation().end_expired_turn(cx.now) {
+        self.follow_starts(cx);
+        self.follow_moves(cx);
+        while let Some(key) = self.queue.starvation().end_expired_turn(cx.now) {
             self.step(&key, UnitEvent::StarvationEnded(ReservationOutcome::Expired), cx);
         }
         let resumed = self.take_backs.resume(cx.cluster.events().capacity_changes(), cx.now);
@@ -506,6 +552,46 @@ impl Controller {
         self.sharing.reconcile(self.queue.backlog(), cx);
         self.queue.wake(cx.cluster, cx.now);
         self.review_limit_reasons(cx);
+    }
+
+    /// Keeps the starts of starving units up to date, and evicts the overdue pods that alone hold one up.
+    fn follow_starts(&mut self, cx: &mut Context) {
+        for update in self.starts.update(cx) {
+            self.queue.starvation().set_start(&update.key, update.time, cx.now);
+            if update.is_lost {
+                self.queue.decide_again(&update.key);
+            }
+        }
+        let unwanted = self.overdue.expire(cx.cluster, cx.now);
+        self.release_victims(&unwanted, cx.cluster);
+        for key in self.starts.due(cx.cluster.date()) {
+            if let Some((unit, _)) = self.queue.failure_of(&key)
+                && !cx.store.is_preemption_off()
+                && starving::is_usable(&unit, cx.cluster)
+                && let Some(victims) = self.overdue.victims_for(&unit, cx.cluster, cx.now)
+            {
+                cx.metrics.overdue_evictions.inc_by(victims.len() as u64);
+                let why = format!(
+                    "it has outlived its expected run time, on resources that are reserved for {}/{}",
+                    unit.namespace, unit.name
+                );
+                self.evict(&victims, false, Reason::OutlivedEstimate.with(why), cx.cluster);
+            }
+        }
+    }
+
+    /// Ends the moves that are over, and begins the next.
+    fn follow_moves(&mut self, cx: &mut Context) {
+        let (heirs, victims) = self.moves.rooms.expire(cx);
+        self.sync_later(heirs);
+        self.release_victims(&victims, cx.cluster);
+        if let Some((each, why)) = self.moves.next_relief(cx) {
+            self.evict(std::slice::from_ref(&each.uid), false, why, cx.cluster);
+            self.moves.begin(vec![each], None, cx);
+        }
+        if let Some(key) = self.moves.next_unit(&self.queue, |key| self.starts.get(key), cx) {
+            self.queue.decide_again(&key);
+        }
     }
 
     fn review_limit_reasons(&mut self, cx: &Context) {
@@ -543,19 +629,44 @@ impl Controller {
                 }
             }
         }
-        for key in keys {
-            if cx.store.members(key).any(recovery::had_reservation) {
-                self.step(key, UnitEvent::Resumed, cx);
-            }
+        let resumed = Vec::from_iter(
+            keys.into_iter().filter(|key| cx.store.members(key).any(recovery::had_reservation)),
+        );
+        for key in &resumed {
+            self.step(key, UnitEvent::Resumed, cx);
         }
         self.sync_changed(cx);
-        for (key, pods) in gangs {
+        for key in &resumed {
+            self.recover_moves(key, cx);
+        }
+        let lone_pods = resumed.into_iter().filter(|key| !key.is_group() && cx.store.backfill().is_on);
+        let lone_pods = Vec::from_iter(lone_pods.map(|key| (key, cx.pods(key))));
+        for (key, pods) in gangs.into_iter().chain(lone_pods) {
             if let Some((waited, had_turn)) = recovery::starvation(&pods, cx)
+                && (had_turn || key.is_group())
+                && !self.units.get(key).is_nominated()
                 && let Some(order) =
                     self.queue.order(key).filter(|order| !order.is_partially_bound()).cloned()
             {
                 self.queue.starvation().resume(key, order, waited, had_turn, cx.now);
                 self.sync(key, cx);
+            }
+        }
+    }
+
+    /// Nominates the unit again if pods were being moved for it, and finds room for their replacements.
+    fn recover_moves(&mut self, key: &UnitKey, cx: &mut Context) {
+        let Some(unit) = self.queue.find(key).map(|(unit, _)| Arc::new(unit.clone())) else { return };
+        let Some(place) = recovery::moves_for(&unit, cx) else { return };
+        let Ok(allocations) = cx.cluster.check(&unit, &place, &[]) else { return };
+        let (nomination, occupants) = Nomination::new(&unit, &place, allocations, cx.cluster, cx.now);
+        self.evict(&place.victims, false, moves::reason_for_victims(&unit), cx.cluster);
+        self.step(key, UnitEvent::Nominated(nomination.by_moves().into(), occupants), cx);
+        for uid in &place.victims {
+            if let Some(pod) = cx.store.replacement_of(uid, cx.cluster)
+                && let Some(each) = first_room(&pod, 0..cx.cluster.id_limit(), cx)
+            {
+                self.moves.begin(vec![each], Some(&unit), cx);
             }
         }
     }
@@ -677,6 +788,7 @@ impl Controller {
                 unit.is_starving = self.queue.starvation().may_reserve(key);
                 self.units.get(key).restrict(&mut unit, cx.cluster);
                 self.take_backs.restrict(&mut unit);
+                self.moves.rooms.restrict(&mut unit, cx);
                 if self.units.get(key).is_resuming() {
                     order.set_first_of_priority();
                 }
@@ -841,10 +953,7 @@ impl Controller {
                 self.set_reservation(key, others, cx.cluster);
             }
             Action::SetNominatedNodes(nodes) => self.pod_status.set_nominated_nodes(nodes),
-            Action::ReleaseVictims(victims) => {
-                let not_evicted = self.evictions.release(&victims);
-                self.cancel_evictions(&not_evicted, cx.cluster);
-            }
+            Action::ReleaseVictims(victims) => self.release_victims(&victims, cx.cluster),
             Action::SetCondition(uid, condition) => self.pod_status.set([&uid], &condition, cx),
             Action::Forget(pods) => {
                 for (uid, _) in &pods {
@@ -875,6 +984,32 @@ impl Controller {
         cluster.set_reservation(key, self.units.get(key).with_replacements(key, occupants));
     }
 
+    /// Starts evicting those of `victims` that are not terminating yet, and counts on all of them until they are released.
+    fn evict(
+        &mut self,
+        victims: &[Name],
+        may_break_budgets: bool,
+        why: Condition,
+        cluster: &mut ClusterState,
+    ) {
+        let batches = eviction_batches(victims, cluster);
+        let mut past_budgets = HashSet::default();
+        for pod in batches.iter().flatten() {
+            let victim = cluster.occupant(&pod.uid).and_then(Occupant::pod_info);
+            if may_break_budgets && victim.is_some_and(|it| cluster.is_protected_by_budget(it)) {
+                past_budgets.insert(pod.uid.clone());
+            }
+            cluster.assume_evicted(&pod.uid);
+            self.sync_gang_of(&pod.uid, cluster);
+        }
+        self.evictions.preempt(victims, batches, past_budgets, why);
+    }
+
+    fn release_victims(&mut self, victims: &[Name], cluster: &mut ClusterState) {
+        let not_evicted = self.evictions.release(victims);
+        self.cancel_evictions(&not_evicted, cluster);
+    }
+
     fn cancel_evictions(&mut self, uids: &[Name], cluster: &mut ClusterState) {
         for uid in uids {
             cluster.cancel_eviction(uid);
@@ -887,6 +1022,12 @@ impl Controller {
 
     pub(crate) fn queue(&self) -> &Queue {
         &self.queue
+    }
+
+    /// The pods that may be moved for the unit with this key, and how many of them.
+    pub(crate) fn movable_for(&self, key: &UnitKey, cx: &Context) -> (&[Movable], usize) {
+        let movable = self.moves.offered_to(key);
+        (movable, if movable.is_empty() { 0 } else { self.moves.allowed(cx) })
     }
 
     /// How each queue is doing, by key. This reads every queue.

@@ -15,6 +15,7 @@ pub use crate::input::WatchEvent;
 use crate::{
     context::Timeouts,
     feed::Feed,
+    flags::{BackfillFlags, MoveFlags},
     handlers::{self, Handler, Registry},
     input::{Input, LeaderState},
     service::OUTBOX_LEN,
@@ -33,6 +34,7 @@ pub enum Request {
         next_in_commit: Option<Name>,
         minimum: Option<u32>,
         queue: Option<Name>,
+        backfilled_for: Option<Name>,
     },
     Evict {
         pod: Name,
@@ -78,7 +80,7 @@ pub struct Pending {
 
 type ResultOf = Box<dyn FnOnce(Reply) -> Option<WriteResult>>;
 
-/// A cache, with the default flags but for the times that it is given.
+/// A cache, with the default flags but for those that it is given.
 pub struct Replica {
     state: State,
     feed: Feed,
@@ -98,7 +100,12 @@ pub struct Watch(BoxStream<'static, Result<WatchResponse, Status>>);
 
 impl Replica {
     /// A cache that has listed nothing.
-    pub fn new(reserve_after: Duration, reserve: Duration) -> Self {
+    pub fn new(
+        reserve_after: Duration,
+        reserve: Duration,
+        backfill: BackfillFlags,
+        moves: MoveFlags,
+    ) -> Self {
         let [partial_gang, late_members, replacement, pre_bind] = [30, 120, 60, 600].map(Duration::from_secs);
         let settings = Settings {
             scheduler_names: vec!["ullage".into()],
@@ -113,6 +120,8 @@ impl Replica {
                 grouping: Duration::ZERO,
             },
             is_preemption_off: false,
+            backfill,
+            moves,
             queues: Default::default(),
         };
         let feed = Feed::default();
@@ -198,6 +207,7 @@ fn request(write: Write) -> Option<(Request, ResultOf)> {
                 next_in_commit: bind.next.clone(),
                 minimum: bind.minimum,
                 queue: bind.queue.clone(),
+                backfilled_for: bind.backfilled_for.clone(),
             };
             (request, Box::new(|reply| Some(bind.result(reply.refusal()))))
         }

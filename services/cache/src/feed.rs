@@ -8,7 +8,7 @@ use prost::Message;
 use tokio::sync::watch;
 use tonic::Status;
 use ullage_mirror::Wire;
-use ullage_model::{Change, Log, QueueChange, devices::DeviceChange};
+use ullage_model::{Change, Log, Name, QueueChange, devices::DeviceChange};
 use ullage_proto::cache::{self as pb, Cursor, WatchResponse};
 
 const LOG_LEN: usize = 16_384;
@@ -23,6 +23,8 @@ pub(crate) enum Entry {
     Objects(Change),
     Queues(QueueChange),
     Devices(DeviceChange),
+    /// Until when the reservation of the starving unit with this key may be used.
+    Backfill(Name, Option<i64>),
 }
 
 impl Entry {
@@ -31,6 +33,10 @@ impl Entry {
             Self::Objects(change) => change.to_wire(),
             Self::Queues(change) => change.to_wire(),
             Self::Devices(change) => change.to_wire(),
+            Self::Backfill(unit, until) => {
+                let change = pb::BackfillChange { unit: unit.to_string(), until: until.unwrap_or(0) };
+                pb::Change { kind: Some(pb::change::Kind::Backfill(change)) }
+            }
         }
     }
 }

@@ -11,7 +11,7 @@ use prost::Message;
 use tonic::Status;
 use ullage_mesh::Span;
 use ullage_mirror::{MAX_UNIT_BYTES, Wire, proposed_devices};
-use ullage_model::{Name, Place, Unit, Wait, devices::Proposal};
+use ullage_model::{Name, Place, Placement, Unit, Wait, devices::Proposal};
 use ullage_proto::cache::{self as pb, Assignment, Decision, Hello, Refusal, Wake, decision::Outcome};
 
 use crate::{
@@ -29,6 +29,8 @@ use crate::{
 /// No more units are assigned while this many binds and evictions are under way. The API server is the limit then, and a unit that
 /// stays in the queue can still be passed by a more urgent one.
 const MAX_UNFINISHED_WRITES: usize = 512;
+
+const MOVABLE_FRAMING_BYTES: usize = 5;
 
 /// One term of leadership. It is made from the pod store when the term begins, and nothing carries over to the next.
 #[derive(Debug)]
@@ -145,7 +147,21 @@ impl Leader {
             let span = Span::root("cache.assign");
             span.set("ullage.unit", || key.to_string());
             let (cursor, traceparent) = (Some(cx.cluster.cursor()), span.traceparent());
-            let assignment = Assignment { unit: Some(message), generation, cursor, traceparent };
+            let (movable, max_moves) = self.controller.movable_for(&key, cx);
+            let mut bytes = message.encoded_len();
+            let fits = |pod: &pb::MovablePod| {
+                bytes += pod.encoded_len() + MOVABLE_FRAMING_BYTES;
+                bytes <= MAX_UNIT_BYTES
+            };
+            let assignment = Assignment {
+                movable: movable.iter().map(Wire::to_wire).take_while(fits).collect(),
+                max_moves: max_moves as u32,
+                date: cx.date.as_second(),
+                unit: Some(message),
+                generation,
+                cursor,
+                traceparent,
+            };
             let position = cx.cluster.events().position();
             let in_flight = InFlightAssignment {
                 key,
@@ -195,13 +211,17 @@ impl Leader {
         let result = match decision.outcome {
             _ if decision.term != self.term => Err(refusal::stale("the term is not this leader's")),
             None => Err(refusal::invalid("the decision has no outcome that this cache knows")),
-            Some(Outcome::Place(place)) => {
-                let proposals = proposed_devices(&place);
+            Some(Outcome::Place(mut place)) => {
+                let (proposals, moves) = (
+                    proposed_devices(&place),
+                    Vec::from_wire(std::mem::take(&mut place.moves)).unwrap_or_default(),
+                );
                 let place =
                     Place::from_wire(place).map(|it| without_departed(it, cx)).map_err(refusal::invalid);
                 self.check_order(key, place.as_ref().ok(), cx)?;
                 let span = parent.child("cache.commit");
-                let result = place.and_then(|place| self.place(&unit, &place, &proposals, &span, cx));
+                let result =
+                    place.and_then(|place| self.place(&unit, (&place, &moves), &proposals, &span, cx));
                 result.inspect_err(|refusal| span.fail(&refusal.message))
             }
             Some(Outcome::Wait(wait)) => {
@@ -236,7 +256,7 @@ impl Leader {
     fn place(
         &mut self,
         unit: &Arc<Unit>,
-        place: &Place,
+        (place, moves): (&Place, &[Placement]),
         proposals: &[Vec<Proposal>],
         span: &Span,
         cx: &mut Context,
@@ -246,7 +266,7 @@ impl Leader {
             self.controller.commit(unit, place, proposals, span, cx).map_err(refuse)?;
             Ok(DecisionOutcome::Placed)
         } else {
-            self.controller.preempt(unit, place, cx).map_err(refuse)?;
+            self.controller.preempt(unit, place, moves, cx).map_err(refuse)?;
             Ok(DecisionOutcome::Preempting)
         }
     }

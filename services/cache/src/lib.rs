@@ -18,12 +18,14 @@ mod dispatch;
 pub mod embedded;
 mod evictions;
 mod feed;
+mod flags;
 mod handlers;
 mod input;
 mod key;
 mod leader;
 mod lost_member;
 mod metrics;
+mod moves;
 mod objects;
 mod pre_enqueue;
 mod preemptor;
@@ -45,7 +47,7 @@ mod usage;
 mod what_if;
 mod writes;
 
-use std::{ops::RangeInclusive, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use tokio::{
     sync::{mpsc, watch},
@@ -58,16 +60,20 @@ use ullage_proto::cache::{
     cache_service_server::CacheServiceServer, queue_service_server::QueueServiceServer,
 };
 
-pub use crate::what_if::WhatIf;
 use crate::{
     actor::Actor,
     api::{Election, Eligibility, LeaderAddress, LeaseStatus, Watches, Writers},
     context::Timeouts,
     feed::Feed,
+    flags::whole_seconds,
     metrics::Metrics,
     service::Service,
     state::{Settings, State},
     store::QueueSettings,
+};
+pub use crate::{
+    flags::{BackfillFlags, MoveFlags},
+    what_if::WhatIf,
 };
 
 const INBOX_LEN: usize = 1024;
@@ -132,11 +138,11 @@ pub struct Args {
     #[arg(long, env = "ULLAGE_PART_BOUND_DEADLINE", value_name = "TIME", default_value = "30s")]
     #[arg(value_parser = |text: &str| whole_seconds(text, 1..=3600))]
     part_bound_deadline: Duration,
-    /// How long a gang waits before freed capacity is reserved for it, from 1s to 24h
+    /// How long a gang or a large pod waits before freed capacity is reserved for it, from 1s to 24h
     #[arg(long, env = "ULLAGE_RESERVE_AFTER", value_name = "TIME", default_value = "1m")]
     #[arg(value_parser = |text: &str| whole_seconds(text, 1..=86_400))]
     reserve_after: Duration,
-    /// How long capacity is reserved for such a gang at first, from 1s to 24h
+    /// How long that lasts at first, beyond any known start, from 1s to 24h
     #[arg(long, env = "ULLAGE_RESERVE_TIME", value_name = "TIME", default_value = "10m")]
     #[arg(value_parser = |text: &str| whole_seconds(text, 1..=86_400))]
     reserve_time: Duration,
@@ -161,15 +167,11 @@ pub struct Args {
     #[arg(value_parser = |text: &str| whole_seconds(text, 1..=240))]
     watch_period: Duration,
     #[command(flatten)]
+    backfill: BackfillFlags,
+    #[command(flatten)]
+    moves: MoveFlags,
+    #[command(flatten)]
     kube: KubeArgs,
-}
-
-fn whole_seconds(text: &str, range: RangeInclusive<u64>) -> Result<Duration, String> {
-    let duration = humantime::parse_duration(text).map_err(|error| error.to_string())?;
-    let is_usable = range.contains(&duration.as_secs()) && duration.subsec_nanos() == 0;
-    let [least, most] =
-        [range.start(), range.end()].map(|&seconds| humantime::format_duration(Duration::from_secs(seconds)));
-    if is_usable { Ok(duration) } else { Err(format!("expected whole seconds, from {least} to {most}")) }
 }
 
 /// Starts the cache.
@@ -210,6 +212,8 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
         scheduler_names: args.scheduler_name.clone(),
         namespace: client.default_namespace().into(),
         is_preemption_off: args.preemption == "off",
+        backfill: args.backfill,
+        moves: args.moves,
         queues: QueueSettings {
             formats: args.queue_formats.clone(),
             preemption: args.queue_preemption,

@@ -77,6 +77,8 @@ outcomes! {
     EventOutcome { Written = "written", Dropped = "dropped", Failed = "failed" }
     /// Why a reservation ended.
     ReservationOutcome { Used = "used", GivenUp = "given up", Expired = "lapsed" }
+    /// How a move ended.
+    MoveOutcome { Replaced = "replaced", Cancelled = "cancelled", Expired = "lapsed" }
 }
 
 #[derive(Debug, Default)]
@@ -102,6 +104,9 @@ pub(crate) struct Metrics {
     pub(crate) conditions: Outcomes<StatusOutcome>,
     pub(crate) events: Outcomes<EventOutcome>,
     pub(crate) reservations: Outcomes<ReservationOutcome>,
+    pub(crate) backfills: Counter,
+    pub(crate) overdue_evictions: Counter,
+    pub(crate) moves: Outcomes<MoveOutcome>,
     pub(crate) group_writes: Outcomes<StatusOutcome>,
     pub(crate) queue_writes: Outcomes<StatusOutcome>,
 }
@@ -165,6 +170,21 @@ impl Metrics {
             ),
             events: Outcomes::register(mesh, "cache_events", "Events about pods and groups"),
             reservations: Outcomes::register(mesh, "cache_reservations", "Reservations that have ended"),
+            backfills: mesh.metric(
+                "cache_backfills",
+                "Units that were let into a reservation because they end in time",
+                Counter::default(),
+            ),
+            overdue_evictions: mesh.metric(
+                "cache_overdue_evictions",
+                "Pods of such units that were to be evicted for outliving their estimates",
+                Counter::default(),
+            ),
+            moves: Outcomes::register(
+                mesh,
+                "cache_moves",
+                "Pods that were to be evicted so that their replacements run elsewhere",
+            ),
             queue_writes: Outcomes::register(
                 mesh,
                 "cache_queue_writes",

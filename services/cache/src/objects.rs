@@ -1,5 +1,6 @@
 //! All that the cache knows from its watches. Every replica keeps this, whether it leads or not.
 
+mod end_labels;
 mod queue_labels;
 mod queue_tree;
 pub(crate) mod rejections;
@@ -10,11 +11,11 @@ pub(crate) mod watch_status;
 
 use foldhash::HashMap;
 use tokio::time::Instant;
-use ullage_model::{Name, Resources};
+use ullage_model::{Change, Name, Resources};
 
 use self::{
-    queue_labels::QueueLabels, queue_tree::TreeUpdater, rejections::Rejections, reports::NodeReports,
-    victim_labels::VictimLabels, watch_status::WatchStatuses,
+    end_labels::EndLabels, queue_labels::QueueLabels, queue_tree::TreeUpdater, rejections::Rejections,
+    reports::NodeReports, victim_labels::VictimLabels, watch_status::WatchStatuses,
 };
 use crate::{cluster_state::ClusterState, feed::Feed, store::PodStore, unit_change::UnitChange};
 
@@ -26,6 +27,7 @@ pub(crate) struct Objects {
     pub(crate) rejections: Rejections,
     pub(crate) victim_labels: VictimLabels,
     pub(crate) queue_labels: QueueLabels,
+    pub(crate) end_labels: EndLabels,
     tree_updater: TreeUpdater,
     /// By node, from its CSINode.
     pub(crate) attach_limits: HashMap<Name, Resources>,
@@ -44,6 +46,7 @@ impl Objects {
             rejections: Rejections::default(),
             victim_labels: VictimLabels::default(),
             queue_labels: QueueLabels::default(),
+            end_labels: EndLabels::default(),
             tree_updater: TreeUpdater::default(),
             attach_limits: HashMap::default(),
             watches: WatchStatuses::default(),
@@ -52,9 +55,18 @@ impl Objects {
     }
 
     pub(crate) fn set_date(&mut self, date: jiff::Timestamp) {
+        self.cluster.set_date(date);
         self.reports.set_date(date);
         self.victim_labels.set_date(date);
         self.queue_labels.set_date(date);
+    }
+
+    /// The pod with this UID is on no node.
+    pub(crate) fn remove_occupant(&mut self, uid: &Name) {
+        self.cluster.apply(Change::OccupantRemoved(uid.clone()));
+        self.victim_labels.remove(uid);
+        self.queue_labels.remove(uid);
+        self.end_labels.remove(uid);
     }
 
     /// Applies the changes to queue objects, and ends minimum run times. Unless `at_once`, a new tree may be put off.

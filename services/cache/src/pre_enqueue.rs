@@ -105,7 +105,7 @@ fn member(pod: &Pod, pods: &UnitPods, store: &PodStore, cluster: &Cluster) -> Re
     let mut member = Member {
         uid: pod.uid.clone(),
         template: store.rejected_owners().spec_for(pod)?,
-        labels: model_labels(pod),
+        labels: store.with_end(model_labels(pod), pod),
         claims: store.volumes().resolve(pod)?,
         role: Name::default(),
         is_daemon: pod.is_daemon,

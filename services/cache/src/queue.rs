@@ -20,6 +20,7 @@ mod demand;
 mod demands;
 mod fair_order;
 mod hints;
+mod next_turn;
 mod ordinals;
 mod over_limit;
 mod soft_reservations;
@@ -28,7 +29,7 @@ mod unschedulable;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use tokio::time::Instant;
 use ullage_mesh::Backoff;
 use ullage_model::{Cluster, Horizon, Name, NodeId, OverLimit, Place, QueueRequest, Unit, Wait};
@@ -39,6 +40,7 @@ pub(crate) use self::{classes::Failure, fair_order::FairOrder, starvation::Starv
 use crate::{
     cluster_state::ClusterState,
     context::Timeouts,
+    flags::BackfillFlags,
     key::{QueueOrder, UnitKey},
     queues::{
         backlog::{Backlog, Waiting},
@@ -115,6 +117,8 @@ struct Entry {
     is_answered: bool,
     /// The unit has had a decision before. Less urgent units may have been assigned since, and must yield to it.
     has_waited: bool,
+    /// The answer for an equivalent unit does not do for this one's next attempt.
+    needs_own_decision: bool,
 }
 
 /// Holds every unit that has pods to place, in one [`QueueStage`].
@@ -138,7 +142,7 @@ pub(crate) struct Queue {
 }
 
 impl Queue {
-    pub(crate) fn new(timeouts: &Timeouts) -> Self {
+    pub(crate) fn new(timeouts: &Timeouts, backfill: &BackfillFlags) -> Self {
         Self {
             entries: HashMap::default(),
             len: 0,
@@ -150,7 +154,10 @@ impl Queue {
             timers: BTreeSet::new(),
             unschedulable: Unschedulable::default(),
             yielded_to: HashMap::default(),
-            starvation: Starvation::new(*timeouts),
+            starvation: Starvation::new(
+                *timeouts,
+                if backfill.is_on { backfill.max_reservations.into() } else { 1 },
+            ),
         }
     }
 
@@ -235,9 +242,12 @@ impl Queue {
 
     pub(crate) fn pop(&mut self, cluster: &ClusterState) -> Option<Next> {
         let (order, key) = self.active.first(cluster.queues(), &self.in_flight)?.clone();
+        let needs_own_decision = std::mem::take(&mut self.entries.get_mut(&key)?.needs_own_decision);
         let entry = self.entries.get(&key)?;
         let (unit, generation) = (entry.queued.as_ref()?.0.clone(), entry.generation);
-        if let Some(failure) = self.unschedulable.add_if_equivalent(&unit, &order, cluster) {
+        if !needs_own_decision
+            && let Some(failure) = self.unschedulable.add_if_equivalent(&unit, &order, cluster)
+        {
             self.move_to(&key, QueueStage::Unschedulable { until: None });
             return Some(Next::Unschedulable(unit, failure));
         }
@@ -296,37 +306,34 @@ impl Queue {
         Some((self.entries.get(key)?.queued.as_ref()?.0.clone(), self.unschedulable.failure_of(key)?.clone()))
     }
 
-    /// Returns the starving gang that has become the candidate for the turn, or that no longer is.
+    /// Returns the starving unit that has become a candidate for a turn, or that no longer is one.
     pub(crate) fn next_starving(&mut self, cluster: &ClusterState, now: Instant) -> Option<UnitKey> {
-        let capacity_changes = cluster.events().capacity_changes();
-        if cluster.queues().is_empty() {
-            return self.starvation.next_candidate(capacity_changes, now, starvation::by_priority);
-        }
-        let entry = |key: &UnitKey| self.entries.get(key);
-        let is_before = |a: &UnitKey, b: &UnitKey| {
-            let requests = entry(a).and_then(Entry::request).zip(entry(b).and_then(Entry::request));
-            requests.is_some_and(|(a, b)| cluster.queues().goes_before(a, b))
+        let find = |key: &UnitKey| {
+            let entry = self.entries.get(key)?;
+            Some((&*entry.queued.as_ref()?.0, entry.waiting.as_ref()))
         };
-        self.starvation.next_candidate(capacity_changes, now, |due, holder| {
-            let reservation = holder.and_then(|(_, key)| cluster.reserved_for(key).next()?.reservation());
-            let may_end_turn = |key: &&UnitKey| {
-                let unit = entry(key).and_then(|it| it.queued.as_ref()).map(|(unit, _)| unit);
-                let is_outranked =
-                    |it| unit.is_some_and(|unit| unit.usable_reservations(cluster).outranks(it, cluster));
-                holder.is_none() || reservation.is_some_and(is_outranked)
-            };
-            // Of the gangs that ask the same of one queue, only the first could be chosen.
-            let mut seen = HashSet::default();
-            let is_first = |key: &&UnitKey| {
-                entry(key).and_then(|it| it.waiting.as_ref()).is_none_or(|it| seen.insert(Arc::as_ptr(it)))
-            };
-            let most = if holder.is_some() { MAX_COMPETITORS } else { usize::MAX };
-            let rivals = due.map(|(_, key)| key).take(most).filter(is_first);
-            rivals
-                .filter(may_end_turn)
-                .reduce(|best, key| if is_before(key, best) { key } else { best })
-                .cloned()
+        self.starvation.next_candidate(cluster.events().capacity_changes(), now, |choice| {
+            if cluster.queues().is_empty() {
+                starvation::by_priority(choice)
+            } else {
+                next_turn::by_standing(choice, find, cluster)
+            }
         })
+    }
+
+    /// The most urgent of the unschedulable units that wait for the same capacity, for each such group, in order.
+    pub(crate) fn first_of_each_demand(&self) -> BTreeSet<(&QueueOrder, &UnitKey)> {
+        self.unschedulable.first_of_each_demand().map(|(order, key)| (order, key)).collect()
+    }
+
+    /// A scheduler is to decide an unschedulable unit again, even if equivalent ones stay so.
+    pub(crate) fn decide_again(&mut self, key: &UnitKey) {
+        if let Some(entry) =
+            self.entries.get_mut(key).filter(|it| matches!(it.stage, QueueStage::Unschedulable { .. }))
+        {
+            entry.needs_own_decision = true;
+            self.move_to(key, QueueStage::Active);
+        }
     }
 
     /// Whether the unit is with a scheduler, or waits only for one to be free.

@@ -4,6 +4,9 @@ use strum::{EnumString, IntoStaticStr};
 use ullage_k8s::{Condition, SpecError};
 use ullage_model::{Name, WaitReason};
 
+/// In the message of a unit that pods are being moved for. A new leader finds those units by it.
+pub(crate) const HAS_MOVES: &str = "moved pod(s) to terminate";
+
 /// Why a pod waits or was evicted, or what an event is about. A variant's name is the text that users see.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, EnumString, IntoStaticStr)]
 #[cfg_attr(test, derive(strum::EnumIter))]
@@ -36,6 +39,8 @@ pub(crate) enum Reason {
     BrokenGang,
     LateBind,
     Preempted,
+    Moved,
+    OutlivedEstimate,
     Reserved,
     QueueNotEnforced,
     MissingPriorityClass,
@@ -91,7 +96,12 @@ impl Reason {
             Self::BindingVolumes | Self::BindingDevices | Self::BindStalled | Self::BindDenied => {
                 PodStage::Binding
             }
-            Self::PartBound | Self::BrokenGang | Self::LateBind | Self::Preempted => PodStage::Evicting,
+            Self::PartBound
+            | Self::BrokenGang
+            | Self::LateBind
+            | Self::Preempted
+            | Self::Moved
+            | Self::OutlivedEstimate => PodStage::Evicting,
             Self::Reserved | Self::QueueNotEnforced | Self::MissingPriorityClass => PodStage::GroupEvent,
         }
     }

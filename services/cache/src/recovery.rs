@@ -2,24 +2,30 @@
 //!
 //! Nothing of ours is placed between two terms, so capacity that was reserved is still free.
 
-use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use ullage_k8s::Pod;
 use ullage_model::{
-    Cluster, Name, NodeId, NodeResources, Purpose, Reservation, Resources, distribute_resources,
+    Cluster, Name, NodeId, NodeResources, Place, Placement, Purpose, Reservation, Resources, Unit,
+    distribute_resources,
 };
 
 use crate::{
     context::Context,
     key::UnitKey,
     lost_member::LostMember,
+    reason::HAS_MOVES,
     reason::Reason,
     unit::{UnitEvent, late_members},
     unit_pods::UnitPods,
 };
 
-/// In the message of the starving gang that has the turn. A new leader finds that gang by it.
-pub(crate) const HAS_TURN: &str = "are reserved for this group";
+/// In the message of a starving unit that has a turn. A new leader finds those units by it.
+pub(crate) const HAS_TURN: &str = "are reserved for this ";
 
 /// Gives the events that make one kind of reservation again for a gang that has started, or whose members have failed.
 type Step = fn(&UnitKey, &UnitPods, &Context) -> Vec<UnitEvent<'static>>;
@@ -42,6 +48,21 @@ pub(crate) fn starvation(pods: &UnitPods, cx: &Context) -> Option<(Duration, boo
     };
     let newest = pods.pending.iter().filter(is_unschedulable).max_by_key(|pod| pod.scheduled_at)?;
     (!pods.shortfall().is_met()).then(|| (cx.time_since(newest.scheduled_at), had_turn(newest)))
+}
+
+/// The plan of a unit that pods were being moved for. No priority would let a scheduler count on those again.
+pub(crate) fn moves_for(unit: &Unit, cx: &Context) -> Option<Place> {
+    let mut placements = Vec::new();
+    for pod in unit.members.iter().filter_map(|member| cx.store.pod(&member.uid)) {
+        if pod.unscheduled.as_ref().is_some_and(|condition| condition.message.contains(HAS_MOVES)) {
+            placements.extend(pod.nominated.clone().map(|node| Placement { uid: pod.uid.clone(), node }));
+        }
+    }
+    let nodes = BTreeSet::from_iter(placements.iter().filter_map(|it| cx.cluster.id(&it.node)));
+    let there = nodes.into_iter().flat_map(|id| cx.cluster.occupants_on(id));
+    let victims = there.filter(|it| it.pod_info().is_some_and(|pod| pod.is_terminating() && !pod.is_stuck()));
+    let victims = victims.map(|it| it.uid.clone()).collect();
+    (!placements.is_empty()).then(|| Place { placements, victims, reserve: Vec::new() })
 }
 
 fn had_turn(pod: &Pod) -> bool {

@@ -20,6 +20,7 @@ use self::unit_queries::UnitQueries;
 use crate::{
     context::{Context, Timeouts},
     feed::{Feed, Snapshot},
+    flags::{BackfillFlags, MoveFlags},
     handlers,
     input::{Input, LeaderState, Outbox, Query, SchedulerId, WatchEvent},
     leader::Leader,
@@ -40,6 +41,8 @@ pub(crate) struct Settings {
     pub(crate) namespace: Name,
     pub(crate) timeouts: Timeouts,
     pub(crate) is_preemption_off: bool,
+    pub(crate) backfill: BackfillFlags,
+    pub(crate) moves: MoveFlags,
     pub(crate) queues: QueueSettings,
 }
 
@@ -57,9 +60,11 @@ pub(crate) struct State {
 
 impl State {
     pub(crate) fn new(settings: Settings, feed: Feed, metrics: Arc<Metrics>) -> Self {
-        let Settings { scheduler_names, namespace, timeouts, is_preemption_off, queues } = settings;
+        let Settings { scheduler_names, namespace, timeouts, is_preemption_off, backfill, moves, queues } =
+            settings;
         let mut objects = Objects::new(scheduler_names, namespace, feed);
         objects.store.set_preemption_off(is_preemption_off);
+        objects.store.set_flags(backfill, moves);
         objects.store.queues_mut().set_settings(queues);
         handlers::register_all(&mut objects);
         Self {
@@ -254,6 +259,7 @@ impl State {
             scheduler_names: self.objects.store.scheduler_names().iter().map(ToString::to_string).collect(),
             watches: self.objects.watches.to_wire(),
             preemption_off: self.objects.store.is_preemption_off(),
+            backfill_off: !self.objects.store.backfill().is_on,
             term: self.leader.as_ref().map(Leader::term),
             schedulers: dispatch.map(|it| it.names()).unwrap_or_default(),
             settings: dispatch.and_then(|it| it.settings().cloned()),

@@ -2,9 +2,11 @@
 
 mod device_needs;
 mod devices;
+mod ends;
 mod hyper_nodes;
 mod jobs;
 mod model_labels;
+mod movable;
 mod queues;
 mod rejected_owners;
 mod resource_quotas;
@@ -24,6 +26,7 @@ use ullage_model::{Allocation, LifetimeClass, Name, Occupant, PodInfo, SYSTEM_CL
 pub(crate) use self::{
     device_needs::MAX_CLAIM_USERS,
     devices::{DeviceStore, Source},
+    ends::{End, MARGIN_SECONDS},
     jobs::Jobs,
     model_labels::{add_labels, model_labels},
     queues::{DEFAULT_QUEUE, QueueSettings, QueueStore, QueueTree, TreeNode},
@@ -32,14 +35,20 @@ pub(crate) use self::{
     unsynced_kinds::{NeededBy, UnsyncedKinds},
     volumes::Volumes,
 };
-use self::{hyper_nodes::HyperNodes, resource_quotas::ResourceQuotas};
-use crate::key::{GroupKey, UnitKey};
+use self::{hyper_nodes::HyperNodes, movable::MovablePods, resource_quotas::ResourceQuotas};
+use crate::{
+    flags::{BackfillFlags, MoveFlags},
+    key::{GroupKey, UnitKey},
+};
 
 /// Every replica of the cache keeps one, so a new leader needs nothing from the old.
 #[derive(Default)]
 pub(crate) struct PodStore {
     scheduler_names: Vec<Name>,
     is_preemption_off: bool,
+    backfill: BackfillFlags,
+    move_flags: MoveFlags,
+    movable: MovablePods,
     /// By UID: our pending pods, and all members of our groups.
     pods: HashMap<Name, Box<Pod>>,
     /// The name and UID of each unit's pods, in order. Most units have one, which a tree would waste memory on.
@@ -85,6 +94,22 @@ impl PodStore {
         self.is_preemption_off
     }
 
+    pub(crate) fn set_flags(&mut self, backfill: BackfillFlags, moves: MoveFlags) {
+        (self.backfill, self.move_flags) = (backfill, moves);
+    }
+
+    pub(crate) fn backfill(&self) -> &BackfillFlags {
+        &self.backfill
+    }
+
+    pub(crate) fn move_flags(&self) -> &MoveFlags {
+        &self.move_flags
+    }
+
+    pub(crate) fn movable(&self) -> &MovablePods {
+        &self.movable
+    }
+
     pub(crate) fn pod(&self, uid: &str) -> Option<&Pod> {
         self.pods.get(uid).map(|pod| &**pod)
     }
@@ -114,8 +139,11 @@ impl PodStore {
     /// Returns the unit that the pod was in, and the one that it is in now.
     pub(crate) fn set(&mut self, pod: Pod) -> [Option<UnitKey>; 2] {
         let before = self.remove(&pod.uid);
-        let is_bound_single_pod = pod.group.is_none() && pod.node.is_some();
-        if is_bound_single_pod || !self.is_own_scheduler_name(&pod.scheduler_name) {
+        if !self.is_own_scheduler_name(&pod.scheduler_name) {
+            return [before, None];
+        }
+        self.movable.add(&pod);
+        if pod.group.is_none() && pod.node.is_some() {
             return [before, None];
         }
         let key = UnitKey::of_pod(&pod);
@@ -136,6 +164,7 @@ impl PodStore {
 
     /// Returns the unit that the pod was in.
     pub(crate) fn remove(&mut self, uid: &str) -> Option<UnitKey> {
+        self.movable.remove(uid);
         let pod = self.pods.remove(uid)?;
         for claim in &pod.claims {
             if self.claim_users.get_mut(&claim.key).is_some_and(|uids| uids.remove(uid) && uids.is_empty()) {

@@ -7,6 +7,7 @@ mod groups;
 mod harness;
 mod hyper_nodes;
 mod leading;
+mod moving;
 mod neighbours;
 mod observing_queues;
 mod other_projects;

@@ -118,6 +118,8 @@ pub(crate) struct Bind {
     /// The key of the queue that the pod is charged to.
     pub(crate) queue: Option<Name>,
     pub(crate) zones: Zones,
+    /// The key of the starving unit whose reservation the pod is let into.
+    pub(crate) backfilled_for: Option<Name>,
     /// What the Node must list before its kubelet will admit the pod.
     pub(crate) unlisted: Option<Resources>,
     pub(crate) commit_span: Span,

@@ -1,4 +1,4 @@
-//! `ullage explain`: where a unit is in the queue, and what a scheduler would decide for it now.
+//! `ullage explain`: where a unit is in the queue, and what a scheduler would decide for it now, and when it may start.
 
 use std::{collections::BTreeSet, fmt};
 
@@ -6,6 +6,7 @@ use anyhow::{Error, Result, anyhow};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client};
 use serde::Serialize;
+use ullage_engine::forecast;
 use ullage_k8s::within_deadline;
 use ullage_mesh::clip;
 use ullage_mirror::Wire;
@@ -14,7 +15,9 @@ use ullage_proto::cache::{self as pb, GetUnitRequest, get_unit_request::Name};
 
 use crate::{
     devices,
+    expected_start::ExpectedStart,
     output::{Output, Table, age, counted, some_of},
+    room_by_moving::{self, RoomByMoving},
     shortage::{SchedulerArgs, Shortage, Victim, write_notes},
     standing::{InQueue, is_over_limit},
     target::{self, Cache, Target, cache_error},
@@ -61,6 +64,8 @@ struct Explanation {
     devices: Vec<String>,
     /// `None` unless the unit is in the queue.
     now: Option<Now>,
+    #[serde(flatten)]
+    start: ExpectedStart,
     ahead: u32,
     first_ahead: Vec<Unit>,
     notes: Vec<String>,
@@ -78,6 +83,7 @@ struct Now {
     message: String,
     shortage: Option<Shortage>,
     in_queue: Option<InQueue>,
+    room_by_moving: Option<RoomByMoving>,
 }
 
 pub(crate) async fn run(args: ExplainArgs) -> Result<()> {
@@ -85,7 +91,8 @@ pub(crate) async fn run(args: ExplainArgs) -> Result<()> {
     let mut cache = args.target.connect(kubernetes.as_ref()).await?;
     let default_namespace = kubernetes.as_ref().map_or("default", Client::default_namespace);
     let namespace = args.namespace.as_deref().unwrap_or(default_namespace);
-    let request = GetUnitRequest { namespace: namespace.into(), name: Some(args.subject.clone()) };
+    let request =
+        GetUnitRequest { namespace: namespace.into(), name: Some(args.subject.clone()), with_waiting: true };
     let answer = match cache.client.get_unit(request).await {
         Err(status) if status.code() == tonic::Code::NotFound => {
             return Err(unknown(&args.subject, namespace, &cache, kubernetes.as_ref()).await);
@@ -96,28 +103,48 @@ pub(crate) async fn run(args: ExplainArgs) -> Result<()> {
     if cache.status.schedulers.is_empty() {
         notes.push("no scheduler is connected".into());
     }
-    let now = match answer.unit {
-        Some(unit) => decide(unit, &args.scheduler_args, &mut cache, &mut notes).await?,
+    if !answer.ignored.is_empty() {
+        notes.push(format!("an annotation is ignored: {}", answer.ignored));
+    }
+    if answer.waiting_left_out > 0 {
+        notes.push(format!(
+            "the expected start leaves out {} ahead",
+            counted(answer.waiting_left_out as usize, "unit")
+        ));
+    }
+    let decided = match answer.unit {
+        Some(unit) => {
+            decide(
+                (unit, answer.waiting),
+                &args.scheduler_args,
+                (&mut cache, kubernetes.as_ref()),
+                &mut notes,
+            )
+            .await?
+        }
         None => None,
     };
+    let (now, start) = decided.unzip();
     let status = answer.status.unwrap_or_default();
     args.output.print(&Explanation {
         unit: status.into(),
         nodes: answer.nodes,
         devices: Vec::<AllocatedDevice>::from_wire(answer.devices)?.iter().map(devices::describe).collect(),
         now,
+        start: start.unwrap_or_default(),
         ahead: answer.ahead,
         first_ahead: answer.first_ahead.into_iter().map(Unit::from).collect(),
         notes,
     })
 }
 
+/// `waiting` are the units that go before `unit`.
 async fn decide(
-    unit: pb::Unit,
+    (unit, waiting): (pb::Unit, Vec<pb::Unit>),
     scheduler_args: &SchedulerArgs,
-    cache: &mut Cache,
+    (cache, kubernetes): (&mut Cache, Option<&Client>),
     notes: &mut Vec<String>,
-) -> Result<Option<Now>> {
+) -> Result<Option<(Now, ExpectedStart)>> {
     let unit = ullage_model::Unit::from_wire(unit)?;
     let mut cluster = cache.snapshot().await?;
     if unit.members.iter().any(|member| cluster.occupant(&member.uid).is_some()) {
@@ -135,7 +162,12 @@ async fn decide(
     let in_queue = InQueue::new(&unit, outcome.is_err().then_some(&lacking), &cluster);
     let shortage = shortage.filter(|_| !is_over_limit(&unit, &cluster));
     let message = outcome.as_ref().err().map_or("", |wait| &wait.message);
+    let room_by_moving = match outcome {
+        Ok(_) => None,
+        Err(_) => room_by_moving::find(&unit, &mut scheduler.engine, &mut cluster, kubernetes, notes).await,
+    };
     let now = Now {
+        room_by_moving,
         shortage: shortage.map(|it| Shortage::new(&unit, it, message, &cluster)),
         in_queue,
         devices,
@@ -144,13 +176,19 @@ async fn decide(
     if outcome.is_err() && cache.status.preemption_off {
         notes.push("preemption is turned off, by the cache's --preemption".into());
     }
-    Ok(Some(match outcome {
+    if outcome.is_err() && cache.status.backfill_off {
+        notes.push("pods' ends are not read, because of the cache's --backfill=off".into());
+    }
+    let now = match outcome {
         Ok(place) => {
             let nodes = BTreeSet::from_iter(place.placements.iter().map(|it| it.node.to_string()));
             Now { nodes: nodes.into_iter().collect(), victims: Victim::all(&place.victims, &cluster), ..now }
         }
         Err(wait) => Now { message: wait.message, ..now },
-    }))
+    };
+    let is_reserved = cluster.start_of(&unit.key).is_some_and(|start| start.known().is_some());
+    let start = forecast(&mut scheduler.engine, &unit, Wire::from_wire(waiting)?, cluster);
+    Ok(Some((now, ExpectedStart::new(start, is_reserved))))
 }
 
 /// The error for a pod or group that the cache does not know. The API server may have the reason.
@@ -220,6 +258,8 @@ impl fmt::Display for Explanation {
             {
                 write!(f, "\n{in_queue}")?;
             }
+            now.room_by_moving.iter().try_for_each(|room| write!(f, "{room}"))?;
+            write!(f, "{}", self.start)?;
             self.write_queue(f)?;
         }
         write_notes(f, &self.notes)

@@ -12,12 +12,16 @@ mod certs;
 mod demo;
 mod devices;
 mod doctor;
+mod expected_start;
 mod explain;
+mod manifest;
 mod nodes;
 mod output;
 mod pages;
 mod plugins;
 mod queues;
+mod replay;
+mod room_by_moving;
 mod shortage;
 mod simulate;
 mod standing;
@@ -36,10 +40,12 @@ pub enum Command {
     Nodes(nodes::NodesArgs),
     /// Show the tree of queues, with their use, guarantees, shares, limits and backlogs
     Queues(queues::QueuesArgs),
-    /// Say why a pod or a group waits
+    /// Say why a pod or a group waits, and when it is expected to start
     Explain(explain::ExplainArgs),
     /// Say where manifests would go, and which pods they would preempt. Nothing is changed
     Simulate(simulate::SimulateArgs),
+    /// Play a history of jobs on a simulated cluster, under several settings side by side
+    Replay(Box<replay::ReplayArgs>),
     /// Look for problems in the installation, and say what to do about each
     ///
     /// The exit status is not zero if there is an error. Warnings do not count.
@@ -67,6 +73,7 @@ impl Command {
             Self::Queues(args) => queues::run(args).await,
             Self::Explain(args) => explain::run(args).await,
             Self::Simulate(args) => simulate::run(args).await,
+            Self::Replay(args) => replay::run(&args),
             Self::Doctor(args) => doctor::run(args).await,
             Self::Ui(args) => ui::run(args).await,
             Self::Plugins(args) => plugins::run(args).await,

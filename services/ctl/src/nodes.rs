@@ -5,7 +5,9 @@ use std::{collections::BTreeSet, fmt};
 use anyhow::{Result, bail};
 use serde::Serialize;
 use ullage_mesh::clip;
+use ullage_mirror::Wire;
 use ullage_model::{
+    NodeLoad, Report,
     devices::IMPLICIT_RESOURCE,
     resources::{
         BATCH_CPU, BATCH_MEMORY, CPU, MEMORY, PODS, RECLAIMED_MEMORY, RECLAIMED_MILLICPU, is_device,
@@ -15,7 +17,7 @@ use ullage_proto::cache::{self as pb, GetNodeRequest, NodeState};
 
 use crate::{
     devices::{self, Device},
-    output::{Amounts, Output, Table, age, amounts, noun, quantity},
+    output::{Amounts, Output, Table, age, amounts, listed_amounts, noun, quantity},
     target::{Target, cache_error},
 };
 
@@ -43,6 +45,9 @@ struct Node {
     zones: Vec<Zone>,
     report_age_seconds: Option<u64>,
     report_stale: bool,
+    /// What the node last reported using, without reclaimed pods.
+    #[serde(skip_serializing_if = "Amounts::is_empty")]
+    used: Amounts,
 }
 
 #[derive(Serialize)]
@@ -119,6 +124,7 @@ pub(crate) async fn run(NodesArgs { name, output, target }: NodesArgs) -> Result
 impl From<NodeState> for Node {
     fn from(node: NodeState) -> Self {
         let report = node.report.unwrap_or_default();
+        let load = Report::from_wire(report.clone()).ok().and_then(|it| NodeLoad::of(&it.details));
         let zone = |zone: &pb::Zone| {
             let mut allocated = Amounts::new();
             for it in zone.allocations.iter().flat_map(|allocation| &allocation.requests) {
@@ -153,6 +159,11 @@ impl From<NodeState> for Node {
             topology_policy: report.topology_policy,
             report_age_seconds: node.report_age_seconds,
             report_stale: node.report_stale,
+            used: load
+                .iter()
+                .flat_map(|it| it.used.iter())
+                .map(|(name, it)| (name.to_string(), it))
+                .collect(),
         }
     }
 }
@@ -241,7 +252,11 @@ impl fmt::Display for One {
         let report = node
             .report_age_seconds
             .map_or("It has no report".into(), |_| format!("Its report's age is {}", node.report()));
-        writeln!(f, "{} is {}. {report}.\n", clip(&node.name), node.state)?;
+        write!(f, "{} is {}. {report}.", clip(&node.name), node.state)?;
+        if !node.used.is_empty() {
+            write!(f, " It reports using {}.", listed_amounts(node.used.iter()))?;
+        }
+        writeln!(f, "\n")?;
         let names = BTreeSet::from_iter(node.allocatable.keys().chain(node.requested.keys()));
         let row = |name: &String| {
             [

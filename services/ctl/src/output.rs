@@ -8,7 +8,7 @@ use ullage_mesh::clip;
 use ullage_model::{
     NodePool, Resources,
     resources::is_device_class,
-    resources::{CPU, MEMORY, RECLAIMED_MEMORY, RECLAIMED_MILLICPU},
+    resources::{BATCH_MEMORY, CPU, MEMORY, RECLAIMED_MEMORY, RECLAIMED_MILLICPU},
 };
 use ullage_proto::cache::Resource;
 
@@ -72,7 +72,7 @@ pub(crate) fn amounts_of(resources: &Resources) -> Amounts {
 /// Cores for CPU, devices for a class, and binary units to one decimal for bytes.
 pub(crate) fn quantity(resource: &str, amount: i64) -> String {
     let resource = NodePool::resource_of(resource);
-    let is_bytes = [MEMORY, RECLAIMED_MEMORY, "ephemeral-storage"].contains(&resource)
+    let is_bytes = [MEMORY, RECLAIMED_MEMORY, BATCH_MEMORY, "ephemeral-storage"].contains(&resource)
         || resource.starts_with("hugepages-");
     let units = [(40, "Ti"), (30, "Gi"), (20, "Mi"), (10, "Ki")];
     if is_bytes && let Some((shift, unit)) = units.into_iter().find(|(shift, _)| amount >> shift > 0) {

@@ -9,7 +9,6 @@ mod claim_templates;
 mod cluster;
 mod exposure;
 mod live;
-mod manifest;
 mod report;
 #[cfg(test)]
 mod tests;
@@ -24,8 +23,9 @@ use ullage_mirror::Wire;
 use ullage_model::{Cluster, Name, QueuePreemption};
 use ullage_proto::cache::{GetStatusResponse, ListQueuesResponse};
 
-use self::{cluster::SimulatedCluster, live::Scope, manifest::Object, report::Report, workload::Workload};
+use self::{cluster::SimulatedCluster, live::Scope, report::Report, workload::Workload};
 use crate::{
+    manifest::{self, Object},
     output::Output,
     shortage::SchedulerArgs,
     target::{self, Target},

@@ -115,7 +115,8 @@ fn pair(amounts: Option<Amounts>) -> [i64; 2] {
 }
 
 fn requests<'a>(pods: impl Iterator<Item = &'a PodMeta>) -> Resources {
-    pods.flat_map(|pod| [CPU, MEMORY, PODS].map(|name| (name, pod.requests.get(name).copied().unwrap_or(0))))
+    pods.filter(|pod| !pod.reclaimed)
+        .flat_map(|pod| [CPU, MEMORY, PODS].map(|name| (name, pod.requests.get(name).copied().unwrap_or(0))))
         .collect()
 }
 

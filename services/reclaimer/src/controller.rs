@@ -156,7 +156,7 @@ impl Controller {
         let elapsed = self.last.as_ref().map_or(Duration::ZERO, |(.., at)| now - *at);
         self.savings.record(&sample, &terms, elapsed, &self.enforced.lost);
         let [millicpu, memory_bytes] = terms.map(Some);
-        let withheld = if is_observing { "--mode is observe".into() } else { withheld.unwrap_or_default() };
+        let withheld = withheld.or(is_observing.then(|| "--mode is observe".into())).unwrap_or_default();
         self.publisher.publish(
             GetOfferResponse {
                 millicpu,

@@ -18,9 +18,9 @@ use crate::{
 };
 
 /// Delayed samples until each step, for CPU and for memory. Weights protect CPU meanwhile, and a throttle frees it at once.
-/// Neither is true of memory.
-const THROTTLE_AFTER: [u32; 2] = [4, 2];
-const WITHDRAW_AFTER: [u32; 2] = [8, 4];
+/// Neither is true of memory. A weight that has just been lowered takes up to 5 s to act, which must not bring a throttle.
+const THROTTLE_AFTER: [u32; 2] = [7, 2];
+const WITHDRAW_AFTER: [u32; 2] = [11, 4];
 const EVICT_AFTER: [u32; 2] = [30, 7];
 /// Each further eviction takes this many more delayed samples.
 const EVICT_EVERY: u32 = 5;

@@ -52,6 +52,9 @@ pub async fn start(mesh: Mesh, args: Args) -> Result<(), Fatal> {
         );
     }
     let flag = args.strategy.map(|strategy| strategy.name().into()).unwrap_or_default();
+    if let Some(settings) = config.load_aware {
+        tracing::info!(?settings, "placement is load-aware");
+    }
     let settings = SchedulerSettings { strategy: flag, config: config.text };
     let engine = Engine::new(Policy { strategy, ..config.policy }, config.plugins)
         .with_default_scores(defaults)

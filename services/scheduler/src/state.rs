@@ -1,12 +1,12 @@
 //! Turns assignments into decisions. It does no I/O and reads no clock.
 
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use tokio::time::Instant;
-use ullage_engine::{Advice, Engine, Work};
+use ullage_engine::{Advice, Engine, Work, consolidate};
 use ullage_mesh::Span;
 use ullage_mirror::{Malformed, Mirror, Wire, propose_devices};
-use ullage_model::{Cluster, Horizon, Place, Share, Unit, Wait};
+use ullage_model::{Cluster, Horizon, Movable, Place, Share, Unit, Wait};
 use ullage_proto::cache::{Assignment, Decision, Wake, WorkResponse, decision::Outcome};
 
 /// The step limit of a search while the scheduler is throttled, which is about 2 ms. A search of twice as many steps
@@ -65,11 +65,18 @@ impl SchedulerState {
         let span = Span::remote(&assignment.traceparent).child("scheduler.decide");
         let _entered = span.enter();
         let mut unit = Unit::from_wire(assignment.unit.unwrap_or_default())?;
+        let movable = Vec::<Movable>::from_wire(assignment.movable)?;
+        // The cache checks a backfill by its own clock. An older one sends no date.
+        let since_epoch =
+            u64::try_from(assignment.date).ok().filter(|&seconds| seconds > 0).map(Duration::from_secs);
+        if let Some(date) = since_epoch.and_then(|time| UNIX_EPOCH.checked_add(time)) {
+            self.mirror.set_date(date);
+        }
         // A member that is already on a node was bound or assumed after the assignment was made, so the cache will
         // refuse this decision. Leaving the member out keeps its real node in the mirror.
         unit.members.retain(|member| self.mirror.cluster().occupant(&member.uid).is_none());
 
-        // Two kinds of unit are never deferred. A starving gang would lose its reservation to another gang, and a
+        // Two kinds of unit are never deferred. A starving unit would lose its reservation to another, and a
         // preemptor would lose its nomination after its victims were evicted.
         let has_reservation = self.mirror.cluster().reserved_for(&unit.key).next().is_some();
         let is_throttled = !unit.is_starving
@@ -78,12 +85,28 @@ impl SchedulerState {
         // A remote plugin may answer differently for each unit, and each time.
         let is_advised = !advice.is_empty();
         self.last_decision += 1;
-        let search = |cluster: &mut Cluster| search(&mut self.engine, &unit, advice, is_throttled, cluster);
+        let (mut moves, mut work) = (Vec::new(), Work::default());
+        let search = |cluster: &mut Cluster| {
+            let for_moves = if movable.is_empty() { Vec::new() } else { advice.clone() };
+            let outcome = search(&mut self.engine, &unit, advice, is_throttled, cluster);
+            work = self.engine.last_work();
+            if outcome.is_err()
+                && !movable.is_empty()
+                && !is_throttled
+                && let Some(plan) = consolidate(&mut self.engine, (&unit, &for_moves), &movable, cluster)
+                && plan.moves.len() <= assignment.max_moves as usize
+            {
+                moves = plan.moves;
+                return Ok(plan.place);
+            }
+            outcome
+        };
         let outcome = match self.mirror.assume(self.last_decision, &unit, search) {
             Ok(place) => {
                 span.set("ullage.placed", || place.placements.len() as i64);
                 tracing::debug!(unit = unit.key.as_str(), pods = place.placements.len(), "placed");
                 let mut message = place.to_wire();
+                message.moves = moves.to_wire();
                 propose_devices(&mut message, self.mirror.cluster());
                 Outcome::Place(message)
             }
@@ -91,7 +114,7 @@ impl SchedulerState {
                 span.set("ullage.wait", || wait.message.clone());
                 tracing::debug!(unit = unit.key.as_str(), why = wait.message, "cannot place");
                 let mut message = wait.to_wire();
-                if !is_advised && !self.last_work().is_cut_off && wait.retry_after.is_none() {
+                if !is_advised && !work.is_cut_off && wait.retry_after.is_none() {
                     message.push_wake_on(Wake::NothingElse);
                 }
                 let cluster = self.mirror.cluster();

@@ -10,6 +10,7 @@ mod limits;
 mod plan;
 mod replacement;
 mod safety;
+mod times;
 mod tree;
 
 use std::{
@@ -73,6 +74,7 @@ pub enum Rule {
     /// it has asked for that.
     Replacement,
     /// Nobody is preempted but for a waiting pod: of a higher priority, or among queues by a plan that names the victim.
+    /// Nobody is moved who has not opted in, or evicted as overdue who was not backfilled or is not overdue.
     Victim,
     /// No bind takes a queue past its limit or goes to a queue that takes no pods, and no pod that its queue could not
     /// take is `Unschedulable`.
@@ -293,7 +295,19 @@ impl Checker {
         }
         let (victim, is_preemption) = (objects.spec(pod.workload), reason == "Preempted");
         let has_started = std::mem::take(&mut self.histories[pod.workload].has_started);
-        if !is_preemption && !victim.evicts_if_broken && (has_started || reason == "BrokenGang") {
+        if let Some(why) = times::violation_in_eviction(pod, reason, objects, now) {
+            self.violated(
+                Rule::Victim,
+                format!("pod {} of {} is evicted as {reason}, and {why}", pod.id, victim.name),
+                now,
+            );
+        }
+        let has_agreed = ["Moved", "OutlivedEstimate"].contains(&reason);
+        if !is_preemption
+            && !has_agreed
+            && !victim.evicts_if_broken
+            && (has_started || reason == "BrokenGang")
+        {
             self.violated(Rule::Replacement, format!("{} ran, and is evicted as {reason}", victim.name), now);
         }
         self.replacements.forget(Some(pod.workload));
@@ -347,9 +361,9 @@ impl Checker {
         if now < self.last_change + AT_REST {
             return;
         }
-        // Starving gangs reserve capacity one after another, on a timer.
-        let mut gangs = self.waiting.keys().filter(|&&it| matches!(objects.spec(it).kind, Kind::Gang { .. }));
-        let may_reserve = gangs.any(|&gang| {
+        // Starving units reserve capacity one after another, on a timer.
+        let mut starving = self.waiting.keys().filter(|&&it| times::may_starve(objects.spec(it), objects));
+        let may_reserve = starving.any(|&gang| {
             now < (self.last_change + AT_REST + self.max_recheck_delay).max(self.leader.last_recheck() + LAG)
                 || fit::could_ever_start(gang, &self.bound, objects)
         });
@@ -444,7 +458,7 @@ impl Checker {
                 .map(|it| (Rule::Limit, it)),
         );
         for reservation in reserved {
-            let is_for = |&workload: &usize| reservation.gang.as_ref() == Some(&objects.spec(workload).name);
+            let is_for = |&workload: &usize| reservation.workload == Some(workload);
             if !reservation.is_for_starving || !self.waiting.keys().any(is_for) {
                 found.push((Rule::Rest, format!("capacity is still reserved on node {}", reservation.node)));
             }

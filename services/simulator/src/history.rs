@@ -5,10 +5,12 @@
 use std::{ops::Range, time::Duration};
 
 use crate::{
-    Counts, Options, Simulation, Violation,
+    Counts, Options, Simulation, Started, Violation,
     scenario::{Action, Amounts, Kind, Node, Queue, Scenario, Workload},
 };
 
+/// Longer than the pods that move together take to stop.
+const MOVE_TIME: Duration = Duration::from_secs(60);
 const STRIDE: Duration = Duration::from_secs(3600);
 
 /// A cluster, and the jobs that are submitted to it.
@@ -27,6 +29,10 @@ pub struct Job {
     pub submitted: Duration,
     /// How long it must run without a break.
     pub run_time: Duration,
+    /// How long it says that it runs.
+    pub estimate: Option<Duration>,
+    /// It has opted in to being moved.
+    pub is_movable: bool,
     /// More than one are a gang.
     pub pods: usize,
     /// What each pod asks for.
@@ -42,6 +48,10 @@ pub struct Job {
 pub struct Outcome {
     /// In the order of the history's jobs.
     pub jobs: Vec<JobOutcome>,
+    /// How many pods were moved.
+    pub moves: usize,
+    /// Those of them whose replacement, or another pod on whose node, did not start soon.
+    pub moves_in_vain: usize,
     /// What Ullage did.
     pub counts: Counts,
     /// Empty if the run was not checked.
@@ -55,6 +65,8 @@ pub struct JobOutcome {
     pub completed: Vec<Range<Duration>>,
     /// For each pod that was evicted.
     pub lost: Vec<Range<Duration>>,
+    /// The first start that it was told before its first run.
+    pub told: Option<Duration>,
 }
 
 impl History {
@@ -96,13 +108,24 @@ impl History {
             // Nothing is left that could preempt a pod which still runs.
             let end = pod.ended.unwrap_or(pod.bound + self.jobs[index].run_time);
             let run = pod.bound - lead_in..end - lead_in;
+            if jobs[index].started().is_none() {
+                jobs[index].told = pod.told.map(|start| start.saturating_sub(lead_in));
+            }
             if pod.has_succeeded || pod.ended.is_none() {
                 jobs[index].completed.push(run);
             } else {
                 jobs[index].lost.push(run);
             }
         }
-        Outcome { jobs, counts: report.counts, violations: report.violations.clone() }
+        let moved = || report.started.iter().filter(|pod| pod.was_moved);
+        let moves_in_vain = moved().filter(|pod| !has_helped(pod, &report.started)).count();
+        Outcome {
+            jobs,
+            moves: moved().count(),
+            moves_in_vain,
+            counts: report.counts,
+            violations: report.violations.clone(),
+        }
     }
 
     /// Each job's name is its index.
@@ -118,6 +141,8 @@ impl History {
                 queue: job.queue.clone(),
                 priority: job.priority,
                 run_time: Some(job.run_time),
+                estimate: job.estimate,
+                is_movable: job.is_movable,
                 ..Workload::default()
             };
             steps.push((job.submitted, Action::Create(workload)));
@@ -125,6 +150,17 @@ impl History {
         steps.sort_by_key(|(at, _)| *at);
         Scenario { nodes: self.nodes.clone(), queues: self.queues.clone(), workloads: Vec::new(), steps }
     }
+}
+
+/// Whether, around when the pod left, its replacement started and another workload's pod took its node.
+fn has_helped(moved: &Started, all: &[Started]) -> bool {
+    let left = moved.ended.unwrap_or_default();
+    let [from, to] = [left.saturating_sub(MOVE_TIME), left + MOVE_TIME]
+        .map(|at| all.partition_point(|pod| pod.bound < at));
+    all[from..to].iter().any(|pod| pod.workload == moved.workload && pod.created > moved.bound)
+        && all[from..to]
+            .iter()
+            .any(|pod| pod.workload != moved.workload && pod.node == moved.node && pod.bound >= left)
 }
 
 impl Job {

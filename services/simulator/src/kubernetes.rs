@@ -23,6 +23,15 @@ pub(crate) enum Refusal {
     Budget,
 }
 
+/// What a Binding puts on its pod.
+pub(crate) struct Annotations {
+    pub(crate) term: u64,
+    pub(crate) next_in_commit: Option<PodId>,
+    pub(crate) minimum: Option<u32>,
+    pub(crate) queue: Option<String>,
+    pub(crate) backfilled_for: Option<String>,
+}
+
 /// The modelled API server, kubelets and controllers.
 pub(crate) struct Kubernetes {
     objects: Objects,
@@ -130,7 +139,7 @@ impl Kubernetes {
         &mut self,
         id: PodId,
         node: usize,
-        (term, next_in_commit, minimum, queue): (u64, Option<PodId>, Option<u32>, Option<String>),
+        Annotations { term, next_in_commit, minimum, queue, backfilled_for }: Annotations,
         clock: &mut Clock,
     ) -> Result<(), Refusal> {
         let workload =
@@ -148,6 +157,7 @@ impl Kubernetes {
             pod.bound = Some(clock.now);
             pod.term = Some(term);
             pod.charged_queue = queue;
+            pod.backfilled_for = backfilled_for;
             pod.next_in_commit = next_in_commit;
             pod.minimum_at_commit = minimum;
             pod.unscheduled = None;
@@ -185,6 +195,11 @@ impl Kubernetes {
             self.delete(id, clock);
         }
         Ok(())
+    }
+
+    /// Notes for the report why the pod was evicted. No watch shows that.
+    pub(crate) fn mark_moved(&mut self, id: PodId) {
+        self.objects.pods.entry(id).and_modify(|pod| pod.is_moved = true);
     }
 
     pub(crate) fn select_node(
@@ -316,7 +331,8 @@ impl Kubernetes {
             return self.remove(id, clock);
         }
         self.reconcile_soon(pod.workload, clock);
-        let _ = self.change_pod(id, |pod| pod.is_terminating = true);
+        let grace_ends = Some(clock.now + self.grace);
+        let _ = self.change_pod(id, |pod| (pod.is_terminating, pod.grace_ends) = (true, grace_ends));
         let grace = clock.up_to(self.grace);
         clock.after(grace, Event::Kubernetes(Task::Remove(id)));
     }

@@ -68,6 +68,12 @@ pub fn pod(workload: &Workload, name: &str, scheduler_name: &str) -> Value {
             metadata["annotations"]["ullage.dev/required-topology"] = RACK.into();
         }
     }
+    if let Some(time) = workload.estimate {
+        metadata["annotations"]["ullage.dev/expected-runtime"] = format!("{}ms", time.as_millis()).into();
+    }
+    if workload.is_movable {
+        metadata["annotations"]["ullage.dev/movable"] = "true".into();
+    }
     if let Some(queue) = &workload.queue {
         metadata["labels"]["ullage.dev/queue"] = queue.as_str().into();
     }

@@ -73,6 +73,11 @@ pub(crate) struct Pod {
     pub(crate) next_in_commit: Option<PodId>,
     pub(crate) minimum_at_commit: Option<u32>,
     pub(crate) charged_queue: Option<String>,
+    pub(crate) backfilled_for: Option<String>,
+    /// When a terminating pod's grace period ends.
+    pub(crate) grace_ends: Option<Duration>,
+    /// Ullage has evicted it so that its replacement runs elsewhere.
+    pub(crate) is_moved: bool,
     /// The kubelet found no room for the pod.
     pub(crate) is_rejected: bool,
     pub(crate) unscheduled: Option<Condition>,
@@ -147,6 +152,12 @@ impl Pod {
             text += &format!(", {reason}: {message}");
         }
         text
+    }
+
+    /// The start that its condition names.
+    pub(crate) fn expected_start(&self) -> Option<Duration> {
+        let date = self.unscheduled.as_ref()?.1.split_once("expected to start by ")?.1.split(';').next()?;
+        date.parse::<jiff::Timestamp>().ok()?.as_duration().try_into().ok()
     }
 
     /// The node on which it takes capacity.

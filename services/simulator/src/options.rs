@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use ullage_cache::{BackfillFlags, MoveFlags};
 use ullage_engine::Strategy;
 
 /// The default is one cache, one scheduler, delays of a few milliseconds, and no faults.
@@ -21,6 +22,10 @@ pub struct Options {
     pub reserve_after: Duration,
     /// The cache's `--reserve-time`.
     pub reserve_time: Duration,
+    /// The cache's flags for backfill.
+    pub backfill: BackfillFlags,
+    /// The cache's flags for moving pods.
+    pub moves: MoveFlags,
     /// The cache's `--queue-preemption`.
     pub queue_preemption: QueuePreemption,
     /// How often the cache looks at its timers.
@@ -88,6 +93,8 @@ impl Default for Options {
             cost: Cost::Counted(Duration::from_micros(20)),
             reserve_after: Duration::from_secs(60),
             reserve_time: Duration::from_secs(600),
+            backfill: BackfillFlags::default(),
+            moves: MoveFlags::default(),
             queue_preemption: QueuePreemption::Guaranteed,
             tick: Duration::from_millis(100),
             idle_tick: Duration::ZERO,

@@ -75,11 +75,29 @@ pub fn generate(seed: u64) -> (Scenario, Options) {
         }
         at += Duration::from_secs(pick(rng, [15, 150, 250]));
     }
+    if seed % 2 == 1 {
+        add_times(&mut scenario, &mut Rng::with_seed(!seed).fork());
+    }
     if has_faults {
         options.lost_replies = pick(rng, [0.0, 0.02, 0.1]);
         options.denied_binds = pick(rng, [0.0, 0.0, 0.05]);
     }
     (scenario, options)
+}
+
+/// Gives Ullage's workloads estimates that are right, too long or too short, and lets some of them be moved.
+fn add_times(scenario: &mut Scenario, rng: &mut Rng) {
+    for (_, action) in &mut scenario.steps {
+        if let Action::Create(workload) = action
+            && !workload.is_for_other_scheduler
+        {
+            let factor = pick(rng, [None, Some(1.0), Some(1.0), Some(3.0), Some(0.1)])
+                .filter(|_| workload.kind != Kind::Deployment);
+            workload.estimate =
+                factor.map(|factor| workload.run_time.unwrap_or(Duration::from_secs(200)).mul_f64(factor));
+            workload.is_movable = rng.bool();
+        }
+    }
 }
 
 fn pick<T: Copy, const N: usize>(rng: &mut Rng, choices: [T; N]) -> T {

@@ -35,6 +35,10 @@ pub struct Counts {
     pub preemptions: u64,
     /// Pods that were evicted.
     pub evictions: u64,
+    /// Those of them that were moved.
+    pub moves: u64,
+    /// Pods that were bound in a reservation because they end in time.
+    pub backfills: u64,
     /// Pods that the other scheduler preempted.
     pub foreign_preemptions: u64,
     /// Requests to the API server.
@@ -62,6 +66,10 @@ pub struct Started {
     pub ended: Option<Duration>,
     /// It ran to its end.
     pub has_succeeded: bool,
+    /// It was evicted so that its replacement runs elsewhere.
+    pub was_moved: bool,
+    /// The first start that it was told while it waited.
+    pub told: Option<Duration>,
 }
 
 impl AddAssign for Counts {
@@ -72,6 +80,8 @@ impl AddAssign for Counts {
             refused,
             preemptions,
             evictions,
+            moves,
+            backfills,
             foreign_preemptions,
             requests,
             reservations,
@@ -83,6 +93,8 @@ impl AddAssign for Counts {
         self.refused += refused;
         self.preemptions += preemptions;
         self.evictions += evictions;
+        self.moves += moves;
+        self.backfills += backfills;
         self.foreign_preemptions += foreign_preemptions;
         self.requests += requests;
         self.reservations += reservations;

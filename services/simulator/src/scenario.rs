@@ -103,6 +103,10 @@ pub struct Workload {
     pub has_claims: bool,
     /// Each pod succeeds once it has run this long.
     pub run_time: Option<Duration>,
+    /// How long its pods say that they run.
+    pub estimate: Option<Duration>,
+    /// Its pods have opted in to being moved.
+    pub is_movable: bool,
     /// How long the controller takes to replace a pod that has failed, as a Job does while it backs off.
     pub replacement_delay: Duration,
     /// A gang's pod that has succeeded is deleted soon, and not only once all have.

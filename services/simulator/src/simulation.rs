@@ -28,6 +28,8 @@ pub struct Simulation {
     term: u64,
     /// For each pod that was bound and is on its node: its index in the report's `started`.
     started: HashMap<PodId, usize>,
+    /// For each pod that waits: the first start that it was told.
+    told: HashMap<PodId, Duration>,
     /// `None` while the other scheduler has no workload, and else whether it is about to try its pods.
     is_other_scheduler_due: Option<bool>,
 }
@@ -71,6 +73,7 @@ impl Simulation {
             schedulers,
             term: 0,
             started: HashMap::new(),
+            told: HashMap::new(),
             is_other_scheduler_due: has_other_scheduler.then_some(false),
         }
     }
@@ -164,16 +167,24 @@ impl Simulation {
                     bound: clock.now,
                     ended: None,
                     has_succeeded: false,
+                    was_moved: false,
+                    told: self.told.remove(&before.id),
                 });
             }
             (Some(_), None) => {
                 if let Some(index) = self.started.remove(&before.id) {
                     report.started[index].ended = Some(clock.now);
+                    report.started[index].was_moved = before.is_moved;
                     report.started[index].has_succeeded =
                         after.is_some_and(|it| it.phase == Phase::Succeeded);
                 }
             }
-            _ => {}
+            (None, None) => {
+                if let Some(start) = after.and_then(Pod::expected_start) {
+                    self.told.entry(before.id).or_insert(start);
+                }
+            }
+            (Some(_), Some(_)) => {}
         }
     }
 

@@ -14,7 +14,7 @@ use crate::{
     QueuePreemption,
     check::{Plan, Published, Reserved},
     clock::Clock,
-    kubernetes::{Kubernetes, Refusal},
+    kubernetes::{Annotations, Kubernetes, Refusal},
     manifest::{self, NAMESPACE},
     objects::{Change, Condition, NodeState, Objects, Phase, Pod, PodId},
     scenario::{self, Amounts, Node, Resource},
@@ -137,12 +137,14 @@ impl Translator {
         let first = self.pods.entry(pod.workload).or_insert_with(|| {
             let scheduler = if spec.is_for_other_scheduler { "default-scheduler" } else { "ullage" };
             let mut first = manifest::pod(spec, "first", scheduler);
-            if matches!(spec.kind, scenario::Kind::Gang { .. }) {
+            let owner = match spec.kind {
+                scenario::Kind::Deployment => Some(("ReplicaSet", spec.name.clone())),
+                scenario::Kind::Job if !spec.is_movable => None,
+                _ => Some(("Job", job_uid(pod.workload))),
+            };
+            if let Some((kind, uid)) = owner {
                 first["metadata"]["ownerReferences"] =
-                    json!([{"kind": "Job", "name": spec.name, "uid": job_uid(pod.workload)}]);
-            } else if spec.kind == scenario::Kind::Deployment {
-                first["metadata"]["ownerReferences"] =
-                    json!([{"kind": "ReplicaSet", "name": spec.name, "uid": spec.name}]);
+                    json!([{"kind": kind, "name": spec.name, "uid": uid, "controller": true}]);
             }
             decode(&first)
         });
@@ -167,6 +169,7 @@ impl Translator {
                 _ => ullage_k8s::Readiness::Ready,
             },
             terminating: pod.is_terminating,
+            grace_ends: pod.grace_ends.map(|it| it.as_secs() as i64),
             scheduled_at: pod.bound.map(|it| it.as_secs() as i64),
             charged_queue: pod.charged_queue.as_ref().map(Into::into),
             term: pod.term,
@@ -179,6 +182,9 @@ impl Translator {
             disruption: condition(&pod.disruption_target),
             ..first.clone()
         };
+        if let Some(unit) = &pod.backfilled_for {
+            decoded.times.get_or_insert_default().backfilled_for = Some(unit.into());
+        }
         if spec.kind == scenario::Kind::Job && spec.replicas > 1 {
             let index = (COMPLETION_INDEX.into(), pod.ordinal.to_string().into());
             let labels = decoded.labels.iter().map(|(key, value)| (key.clone(), value.clone()));
@@ -199,12 +205,33 @@ impl Translator {
     ) -> Reply {
         let id = |uid: &str| uid.parse::<PodId>().unwrap_or_default();
         let result = match request {
-            Request::Bind { pod, node, term, next_in_commit, minimum, queue } => {
-                let queue = queue.as_ref().map(ToString::to_string);
-                let annotations = (*term, next_in_commit.as_deref().map(id), *minimum, queue);
+            &Request::Bind {
+                ref pod,
+                ref node,
+                term,
+                ref next_in_commit,
+                minimum,
+                ref queue,
+                ref backfilled_for,
+            } => {
+                let [queue, backfilled_for] =
+                    [queue, backfilled_for].map(|it| it.as_ref().map(ToString::to_string));
+                let annotations = Annotations {
+                    term,
+                    next_in_commit: next_in_commit.as_deref().map(id),
+                    minimum,
+                    queue,
+                    backfilled_for,
+                };
                 kubernetes.bind(id(pod), self.nodes[node.as_str()], annotations, clock)
             }
-            Request::Evict { pod, is_dry_run, .. } => kubernetes.evict(id(pod), *is_dry_run, clock),
+            Request::Evict { pod, is_dry_run, why } => {
+                kubernetes.evict(id(pod), *is_dry_run, clock).inspect(|()| {
+                    if why.reason == "Moved" && !is_dry_run {
+                        kubernetes.mark_moved(id(pod));
+                    }
+                })
+            }
             Request::SetDisruptionTarget { pod, condition: why } => {
                 kubernetes.change_pod(id(pod), |pod| pod.disruption_target = why.as_ref().map(condition))
             }
@@ -238,13 +265,13 @@ impl Translator {
         assignment.unit.as_ref()?.key.strip_prefix("pod/")?.parse().ok().map(Published::Assigned)
     }
 
-    /// The decision's plan, if it has victims.
+    /// The decision's plan, if it preempts.
     pub(super) fn plan(&self, decision: &pb::Decision) -> Option<Plan> {
         let Some(Outcome::Place(place)) = &decision.outcome else { return None };
         let pods =
             place.placements.iter().filter_map(|it| Some((it.uid.parse().ok()?, self.nodes[&it.node])));
         let victims = Vec::from_iter(place.victims.iter().filter_map(|uid| uid.parse().ok()));
-        (!victims.is_empty()).then(|| Plan { pods: pods.collect(), victims })
+        (!victims.is_empty() && place.moves.is_empty()).then(|| Plan { pods: pods.collect(), victims })
     }
 
     /// What the checker needs of a change that the leader publishes.

@@ -20,6 +20,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[derive(Parser)]
 // The last of a repeated flag counts, so that a user's can follow the chart's.
 #[command(name = "ullage", version, args_override_self = true)]
+#[expect(clippy::large_enum_variant, reason = "there is one in a process")]
 enum Command {
     #[command(flatten)]
     Ctl(ullage_ctl::Command),

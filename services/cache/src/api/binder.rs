@@ -275,7 +275,7 @@ impl Binder {
 
     async fn post(
         &self,
-        Bind { pod, node, commit, next, minimum, queue, zones, .. }: &Bind,
+        Bind { pod, node, commit, next, minimum, queue, zones, backfilled_for, .. }: &Bind,
         timeout: Duration,
         span: &Span,
     ) -> Result<(), RequestError> {
@@ -285,6 +285,7 @@ impl Binder {
             (annotations::COMMIT_NEXT, next.as_ref().map(ToString::to_string)),
             (annotations::COMMIT_MINIMUM, minimum.map(|minimum| minimum.to_string())),
             (annotations::CHARGED_QUEUE, queue.as_ref().map(ToString::to_string)),
+            (annotations::BACKFILLED_FOR, backfilled_for.as_ref().map(ToString::to_string)),
             (annotations::NUMA, (!zones.is_empty()).then(|| zones_annotation(zones))),
             (annotations::TRACEPARENT, span.is_sampled().then(|| span.traceparent())),
         ];

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use humantime::format_duration;
 use ullage_k8s::annotations::ON_BROKEN;
-use ullage_model::{ReservationAccess, Unit, Wait};
+use ullage_model::{Name, ReservationAccess, Unit, Wait};
 
 use super::{limit_reasons::Excess, member_uids};
 use crate::{
@@ -16,7 +16,7 @@ use crate::{
     recovery::HAS_TURN,
     status::PodStatusUpdater,
     store::PodStore,
-    unit::UnitState,
+    unit::{UnitState, is_for_replacement},
     unit_pods::UnitPods,
 };
 
@@ -26,8 +26,12 @@ pub(super) struct NoFit<'a> {
     pub(super) wait: &'a Wait,
     /// The members that a limit could not hold.
     pub(super) excess: Option<Excess>,
-    /// How long the unit's turn lasts, if it is a starving gang.
+    /// How long the unit's turn lasts, if it is starving.
     pub(super) turn: Duration,
+    /// When a starving unit is expected to start, in Unix seconds.
+    pub(super) start: Option<i64>,
+    /// The node that is kept for the unit, if it replaces a pod that was moved.
+    pub(super) kept_node: Option<&'a Name>,
     pub(super) state: &'a UnitState,
     pub(super) take_backs: &'a TakeBacks,
 }
@@ -52,9 +56,17 @@ impl NoFit<'_> {
     fn message(&self, cause: &str, cx: &Context) -> String {
         let Self { unit, wait, .. } = *self;
         let mut message = cause.to_string();
-        if unit.is_starving && !wait.reserve.is_empty() {
-            let (nodes, time) = (wait.reserve.len(), format_duration(self.turn));
-            message = format!("resources on {nodes} node(s) {HAS_TURN}, for up to {time}; {cause}");
+        let nodes = cx.cluster.reserved_for_starving(&unit.key).filter(|it| !is_for_replacement(it)).count();
+        if unit.is_starving && !wait.reserve.is_empty() && nodes > 0 {
+            let kind = if UnitKey::of(unit).is_group() { "group" } else { "pod" };
+            let time = match self.start.and_then(|start| jiff::Timestamp::from_second(start).ok()) {
+                Some(start) if start > cx.date => format!("which is expected to start by {start}"),
+                _ => format!("for up to {}", format_duration(self.turn)),
+            };
+            message = format!("resources on {nodes} node(s) {HAS_TURN}{kind}, {time}; {cause}");
+        }
+        if let Some(node) = self.kept_node {
+            message += &format!("; it replaces a pod that was moved, and goes only to {node}");
         }
         self.take_backs.explain(unit, &mut message);
         membership::explain(unit, cx.store, &mut message);
@@ -63,6 +75,9 @@ impl NoFit<'_> {
         }
         if let Some(pod) = unit.members.first().and_then(|member| cx.store.pod(&member.uid)) {
             cx.store.rejected_owners().explain(pod, &mut message);
+            message.extend(
+                cx.store.ignored_annotation(pod).map(|why| format!("; an annotation is ignored: {why}")),
+            );
         }
         self.state.explain(&mut message);
         cx.store.hyper_nodes().explain(&mut message);

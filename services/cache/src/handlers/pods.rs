@@ -63,9 +63,7 @@ impl Handler for Pods {
         let loss = objects.store.pod(&uid).and_then(|pod| loss_of(pod, objects));
         objects.rejections.forget_pod(&uid);
         objects.cluster.set_foreign_nomination(&uid, Vec::new());
-        objects.cluster.apply(Change::OccupantRemoved(uid.clone()));
-        objects.victim_labels.remove(&uid);
-        objects.queue_labels.remove(&uid);
+        objects.remove_occupant(&uid);
         user_departed(objects, &uid);
         objects.store.devices_mut().set_finished(&uid, false);
         let units = [objects.store.remove(&uid), None];
@@ -99,6 +97,7 @@ fn set(objects: &mut Objects, mut pod: Pod, is_newly_rejected: bool) {
             let occupant = on_node(&pod, node, objects);
             let occupant = objects.victim_labels.add(&pod, occupant, &objects.store, &objects.cluster);
             let occupant = objects.queue_labels.add(&pod, occupant, &objects.store);
+            let occupant = objects.end_labels.add(&pod, occupant, &objects.store);
             objects.cluster.apply(Change::Occupant(occupant));
             if is_new && !is_ours && objects.cluster.has_reservation_on(node) {
                 let (node, scheduler) = (node.clone(), pod.scheduler_name.clone());
@@ -107,11 +106,7 @@ fn set(objects: &mut Objects, mut pod: Pod, is_newly_rejected: bool) {
             }
         }
         None if state == PodState::Pending && is_assumed => {}
-        _ => {
-            objects.cluster.apply(Change::OccupantRemoved(uid.clone()));
-            objects.victim_labels.remove(&uid);
-            objects.queue_labels.remove(&uid);
-        }
+        _ => objects.remove_occupant(&uid),
     }
     if state == PodState::Gone || pod.phase.is_terminal() {
         user_departed(objects, &uid);
@@ -180,14 +175,20 @@ impl Handler for Jobs {
     const IS_SIMULATED: bool = false;
 
     fn add(objects: &mut Objects, job: Job, _: Instant) {
-        set_workload(objects, &job.uid, Some(job.is_gang));
-        let units = objects.store.jobs_mut().set(job.uid.clone(), Some(job));
-        objects.unit_changes.push(UnitChange::Units(units));
+        set_job(objects, job.uid.clone(), Some(job));
     }
 
     fn delete(objects: &mut Objects, uid: Name, _: Instant) {
-        set_workload(objects, &uid, None);
-        let units = objects.store.jobs_mut().set(uid, None);
-        objects.unit_changes.push(UnitChange::Units(units));
+        set_job(objects, uid, None);
+    }
+}
+
+fn set_job(objects: &mut Objects, uid: Name, job: Option<Job>) {
+    set_workload(objects, &uid, job.as_ref().map(|job| job.is_gang));
+    let changes_ends = objects.store.jobs().changes_ends(&uid, job.as_ref());
+    let units = objects.store.jobs_mut().set(uid.clone(), job);
+    objects.unit_changes.push(UnitChange::Units(units));
+    if changes_ends {
+        objects.end_labels.update_job(&uid, &objects.store, &mut objects.cluster);
     }
 }

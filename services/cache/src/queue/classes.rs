@@ -123,6 +123,10 @@ impl Classes {
         &mut self.demands
     }
 
+    pub(super) fn first_of_each_demand(&self) -> impl Iterator<Item = &(QueueOrder, UnitKey)> {
+        self.demands.first_classes().filter_map(|id| self.all.get(&id)?.first())
+    }
+
     pub(super) fn hints(&self) -> &Hints {
         &self.hints
     }

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use ullage_model::{
     Cluster, FilterFailure, FilterState, Member, Name, NodeId, Occupant, PodCountCache, PodInfo, Preemption,
-    Purpose, ReservationAccess, Resources, SchedulingSpec, Unit, derived_labels::DEVICES,
+    Purpose, ReservationAccess, Resources, SchedulingSpec, Unit,
+    derived_labels::{DEVICES, ENDS},
 };
 
 use super::ordinals::is_ordinal_significant;
@@ -33,6 +34,8 @@ pub(super) struct Demand {
     owner: Option<Name>,
     /// The key of the unit's queue.
     queue: Option<Name>,
+    /// If the unit may backfill: at most the seconds that it takes. It is rounded down, so that there are few demands.
+    run_time: Option<i64>,
 }
 
 /// What a pod needs of a node, without its inter-pod constraints.
@@ -109,6 +112,7 @@ impl Demand {
             owner: (is_unique(unit, cluster) && !waits_only_for_victims(unit, cluster))
                 .then(|| unit.key.clone()),
             queue: unit.queue().cloned(),
+            run_time: least_run_time(unit),
         }
     }
 
@@ -132,6 +136,37 @@ impl Demand {
         reserved: Option<&Resources>,
         cluster: &Cluster,
     ) -> usize {
+        let end = self.run_time.map(|seconds| cluster.date().saturating_add(seconds));
+        self.slots_until(end, shape, unit, (id, reserved), cluster)
+    }
+
+    /// For a lone pod that the node has a slot for by the rounded run time: whether it has none by its own.
+    pub(super) fn ends_too_late(
+        &self,
+        unit: &Unit,
+        id: NodeId,
+        reserved: Option<&Resources>,
+        cluster: &Cluster,
+    ) -> bool {
+        self.run_time.is_some()
+            && cluster.reserved_on(id).next().is_some()
+            && self.slots_until(
+                unit.backfill_end(cluster.date()),
+                &self.smallest_pod,
+                unit,
+                (id, reserved),
+                cluster,
+            ) == 0
+    }
+
+    fn slots_until(
+        &self,
+        end: Option<i64>,
+        shape: &PodShape,
+        unit: &Unit,
+        (id, reserved): (NodeId, Option<&Resources>),
+        cluster: &Cluster,
+    ) -> usize {
         let below = self.preempts_below();
         if cluster.node(id).is_none()
             || shape.requests.iter().any(|(name, amount)| at_most(id, name, below, cluster) < amount.into())
@@ -144,7 +179,7 @@ impl Demand {
         }
         let mut usable = Vec::from_iter(cluster.reserved_on(id));
         if !usable.is_empty() {
-            let reservations = unit.usable_reservations(cluster);
+            let reservations = unit.usable_reservations(cluster).with_backfill(end);
             usable.retain(|reserved| {
                 reserved.reservation().is_some_and(|it| reservations.includes(it, cluster))
             });
@@ -192,6 +227,13 @@ impl Demand {
             sums.any(|sum| sum >= amount.into())
         })
     }
+}
+
+fn least_run_time(unit: &Unit) -> Option<i64> {
+    let seconds = unit.backfill_end(0)?;
+    // A deadline comes nearer while the unit waits.
+    let has_deadline = unit.members.iter().any(|member| member.labels.contains_key(ENDS));
+    Some(if has_deadline { 0 } else { 1 << seconds.max(1).ilog2() })
 }
 
 /// Whether the unit is equivalent to no other: it has a reservation, members on nodes, other victims than its priority

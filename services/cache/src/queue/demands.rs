@@ -44,6 +44,11 @@ impl Demands {
         self.entries.get_mut(&id)
     }
 
+    /// The most urgent class of each demand.
+    pub(super) fn first_classes(&self) -> impl Iterator<Item = ClassId> {
+        self.entries.values().filter_map(|entry| Some(entry.classes.first()?.1))
+    }
+
     /// The caller must give the demand a class, with [`reorder`](Self::reorder).
     pub(super) fn add(&mut self, demand: Demand) -> DemandId {
         if let Some(&id) = self.ids.get(&demand) {

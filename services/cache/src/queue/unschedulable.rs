@@ -132,6 +132,11 @@ impl Unschedulable {
         self.classes.keys()
     }
 
+    /// In no order, and with repeats.
+    pub(super) fn first_of_each_demand(&self) -> impl Iterator<Item = &(QueueOrder, UnitKey)> {
+        self.classes.first_of_each_demand()
+    }
+
     /// The nodes that the unit was woken for.
     pub(super) fn woken_for(&self, key: &UnitKey) -> &[NodeId] {
         self.soft_reservations.nodes_of(key)
@@ -441,6 +446,9 @@ impl Unschedulable {
             } else if freed_at <= failed_at || freed_nodes.taken.contains(&(id, node)) {
                 continue;
             } else if is_one_pod && entry.demand.total.is_empty() {
+                if entry.demand.ends_too_late(&unit, node, reserved(node).as_ref(), cluster) {
+                    continue;
+                }
                 match filters
                     .get_or_insert_with(|| DynamicFilters::of(&unit, cluster, counter))
                     .check(node, cluster)

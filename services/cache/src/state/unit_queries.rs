@@ -12,7 +12,7 @@ use ullage_mesh::clip;
 use ullage_mirror::{MAX_UNIT_BYTES, Wire};
 use ullage_model::{Cluster, Name, OccupantKind, derived_labels};
 use ullage_proto::{
-    cache::AllocatedDevice,
+    cache::{self as pb, AllocatedDevice},
     cache::{GetUnitRequest, GetUnitResponse, ListUnitsResponse, UnitStage, UnitStatus, get_unit_request},
 };
 
@@ -24,6 +24,7 @@ use crate::{
     unit_pods::UnitPods,
 };
 
+const FRAMING_BYTES: usize = 5;
 const MAX_LISTED: usize = 1000;
 /// How many of the units ahead of one are described.
 const FIRST_AHEAD: usize = 5;
@@ -76,17 +77,48 @@ impl<'a> UnitQueries<'a> {
         let ahead = Vec::from_iter(ahead);
         let occupants = self.store.members(&key).filter_map(|pod| self.cluster.occupant(&pod.uid));
         let nodes = BTreeSet::from_iter(occupants.map(|occupant| &occupant.node));
+        let unit =
+            queue.find(&key).map(|(unit, _)| unit.to_wire()).filter(|it| it.encoded_len() <= MAX_UNIT_BYTES);
+        let (waiting, waiting_left_out) = match &unit {
+            Some(unit) if request.with_waiting => {
+                self.waiting_before(&key, &ahead, MAX_UNIT_BYTES - unit.encoded_len())
+            }
+            _ => Default::default(),
+        };
+        let ignored = self.unbound(&key).find_map(|pod| self.store.ignored_annotation(pod));
         Ok(GetUnitResponse {
             status: Some(self.describe(&key)),
-            unit: queue
-                .find(&key)
-                .map(|(unit, _)| unit.to_wire())
-                .filter(|it| it.encoded_len() <= MAX_UNIT_BYTES),
+            unit,
+            waiting,
+            waiting_left_out,
+            ignored: ignored.map(|it| clip(it)).unwrap_or_default(),
             nodes: nodes.into_iter().take(MAX_LISTED).map(Name::to_string).collect(),
             devices: self.devices_of(self.store.members(&key).map(|pod| &pod.uid)),
             ahead: ahead.len() as u32,
             first_ahead: self.describe_first(ahead, FIRST_AHEAD),
         })
+    }
+
+    /// The other units that have a reservation, and then those `ahead`, as far as they fit in `bytes`. Also how many do not.
+    fn waiting_before(
+        &self,
+        key: &UnitKey,
+        ahead: &[(&QueueOrder, &UnitKey)],
+        mut bytes: usize,
+    ) -> (Vec<pb::Unit>, u32) {
+        let queue = self.controller.queue();
+        let has_reservation = |other: &UnitKey| self.cluster.reserved_for(other).next().is_some();
+        let reserving = queue.orders().filter(|&(_, other)| other != key && has_reservation(other));
+        let all = BTreeSet::from_iter(
+            reserving.chain(ahead.iter().copied()).map(|it| (!has_reservation(it.1), it)),
+        );
+        let units = all.iter().filter_map(|(_, (_, other))| Some(queue.find(other)?.0.to_wire()));
+        let fits = |unit: &pb::Unit| {
+            bytes.checked_sub(unit.encoded_len() + FRAMING_BYTES).map(|left| bytes = left).is_some()
+        };
+        let units = Vec::from_iter(units.take_while(fits));
+        let left_out = (all.len() - units.len()) as u32;
+        (units, left_out)
     }
 
     fn devices_of<'p>(&self, uids: impl Iterator<Item = &'p Name>) -> Vec<AllocatedDevice> {

@@ -19,6 +19,7 @@ use crate::{
     cluster_state::ClusterState,
     context::Timeouts,
     feed::Feed,
+    flags::{BackfillFlags, MoveFlags},
     handlers::*,
     input::{Input, LeaderState, Query, Reply, SchedulerId, WatchEvent},
     metrics::Metrics,
@@ -129,8 +130,18 @@ impl Cache {
     }
 
     pub(super) fn with_preemption_off(is_preemption_off: bool) -> Self {
+        Self::with_flags(
+            is_preemption_off,
+            BackfillFlags { is_on: false, ..BackfillFlags::default() },
+            MoveFlags::default(),
+        )
+    }
+
+    pub(super) fn with_flags(is_preemption_off: bool, backfill: BackfillFlags, moves: MoveFlags) -> Self {
         let settings = Settings {
             is_preemption_off,
+            backfill,
+            moves,
             queues: QueueSettings { formats: QueueFormat::ALL.to_vec(), ..QueueSettings::default() },
             scheduler_names: vec!["ullage".into(), "volcano".into(), "kai-scheduler".into()],
             namespace: "ns".into(),

@@ -14,7 +14,10 @@ use ullage_model::{
     Unit, derived_labels,
 };
 
-use crate::{reason::Reason, writes::PodRef};
+use crate::{
+    reason::{HAS_MOVES, Reason},
+    writes::PodRef,
+};
 
 /// A unit waits no longer than this for its victims, whatever their grace periods.
 const VICTIM_TIMEOUT: Duration = Duration::from_secs(600);
@@ -78,6 +81,12 @@ impl Nomination {
             deadline: now + VICTIM_TIMEOUT,
         };
         (nomination, occupants)
+    }
+
+    /// The same, where the victims are moved and not preempted.
+    pub(crate) fn by_moves(self) -> Self {
+        let message = format!("waiting for {} {HAS_MOVES}; their resources are reserved", self.victims.len());
+        Self { condition: Reason::Unschedulable.with(message), ..self }
     }
 
     /// The condition for the unit's pods, while the victims' resources are not known to be free.

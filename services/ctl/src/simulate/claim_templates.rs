@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use super::workload::{list, without_nulls};
+use crate::manifest::DEVICES_VERSION;
 
-pub(super) const GROUP_VERSION: &str = "resource.k8s.io/v1";
 pub(super) const KIND: &str = "ResourceClaimTemplate";
 
 /// The claims' specs, by the namespace and name of their templates.
@@ -16,7 +16,7 @@ pub(super) struct ClaimTemplates(BTreeMap<[String; 2], Value>);
 impl ClaimTemplates {
     /// Says whether the object is a template.
     pub(super) fn learn(&mut self, object: &Value, default_namespace: &str) -> bool {
-        let is_template = object["apiVersion"] == GROUP_VERSION && object["kind"] == KIND;
+        let is_template = object["apiVersion"] == DEVICES_VERSION && object["kind"] == KIND;
         if is_template {
             let [namespace, name] = ["namespace", "name"].map(|field| object["metadata"][field].as_str());
             let key = [namespace.unwrap_or(default_namespace), name.unwrap_or_default()].map(String::from);
@@ -40,7 +40,7 @@ impl ClaimTemplates {
             let claim_name = format!("{name}-{}", entry["name"].as_str().unwrap_or_default());
             let owners = json!([{"kind": "Pod", "uid": uid, "controller": true}]);
             let metadata = json!({"name": claim_name, "namespace": namespace, "ownerReferences": owners});
-            claims.push(json!({"apiVersion": GROUP_VERSION, "kind": "ResourceClaim", "metadata": metadata, "spec": spec}));
+            claims.push(json!({"apiVersion": DEVICES_VERSION, "kind": "ResourceClaim", "metadata": metadata, "spec": spec}));
             statuses.push(json!({"name": entry["name"], "resourceClaimName": claim_name}));
         }
         pod["status"]["resourceClaimStatuses"] = statuses.into();

@@ -12,13 +12,12 @@ use ullage_model::{Cluster, Name};
 
 use super::{
     admission::{self, Admission},
-    claim_templates::{ClaimTemplates, GROUP_VERSION},
+    claim_templates::ClaimTemplates,
     exposure::Exposure,
-    manifest::Object,
     report::Report,
     workload::{self, Workload},
 };
-use crate::output::counted;
+use crate::{manifest::DEVICES_VERSION, manifest::Object, output::counted};
 
 /// A cluster's objects, from a cache or from files, to which pods can be added and scheduled.
 pub(super) struct SimulatedCluster {
@@ -115,8 +114,8 @@ impl SimulatedCluster {
             return Ok(true);
         }
         let version = object.value["apiVersion"].as_str().unwrap_or_default();
-        if version.starts_with("resource.k8s.io/") && version != GROUP_VERSION {
-            return Err(object.error_at("/apiVersion", &format!("Ullage reads only {GROUP_VERSION}")));
+        if version.starts_with("resource.k8s.io/") && version != DEVICES_VERSION {
+            return Err(object.error_at("/apiVersion", &format!("Ullage reads only {DEVICES_VERSION}")));
         }
         if !self.what_if.kinds().any(|kind| object.is(&kind.api_version, &kind.kind)) {
             if let Some(format) = object.queue_format() {

@@ -10,7 +10,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use serde_path_to_error::Segment;
 
-use super::manifest::{Object, step};
+use crate::manifest::{Object, step};
 
 pub(super) const KINDS: &str = "Pod, Deployment, ReplicaSet, StatefulSet or Job";
 /// Kubernetes stores nothing larger.

@@ -5,10 +5,15 @@
 
 mod pick;
 
-use std::{cmp::Reverse, collections::BinaryHeap, ops::Range, sync::Arc};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeSet, BinaryHeap},
+    ops::Range,
+    sync::Arc,
+};
 
 use ullage_model::{
-    Allocation, Cluster, DeviceAllocator, FilterFailure, FilterState, Member, NodeId, PodCountCache,
+    Allocation, Cluster, DeviceAllocator, FilterFailure, FilterState, Member, Name, NodeId, PodCountCache,
     Preemptor, Quorum, Remedy, Resources, Share, TakeBack, Transaction, Unit,
 };
 
@@ -47,6 +52,8 @@ pub(crate) struct Cycle<'a> {
     pub(crate) breaks_budgets: bool,
     /// Victims are being chosen in other queues too, on this ground.
     pub(crate) take_back: Option<Arc<TakeBack>>,
+    /// Victims are being chosen only among the pods with these UIDs.
+    pub(crate) movable: Option<Arc<BTreeSet<Name>>>,
 }
 
 /// The result of trying a unit in one domain.
@@ -100,17 +107,18 @@ impl<'a> Cycle<'a> {
             share: None,
             breaks_budgets: false,
             take_back: None,
+            movable: None,
         }
     }
 
     /// A cycle for some of the unit's members, which shares this one's caches and its limit on work.
     pub(crate) fn for_part<'p>(&'p mut self, part: &'p Unit, cluster: &Cluster) -> Cycle<'p> {
         let cycle = Cycle::new(part, self.policy, self.rankings, self.counter, self.effort.clone(), cluster);
-        Cycle { take_back: self.take_back.clone(), ..cycle }
+        Cycle { take_back: self.take_back.clone(), movable: self.movable.clone(), ..cycle }
     }
 
     pub(crate) fn preemptor(&self) -> Preemptor<'_> {
-        Preemptor::new(self.unit, self.take_back.as_deref())
+        Preemptor::new(self.unit, self.take_back.as_deref()).of_only(self.movable.as_deref())
     }
 
     /// Assumes as many members as fit in `domain`. The transaction must not have assumed any yet.

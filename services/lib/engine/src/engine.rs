@@ -1,9 +1,9 @@
-//! Decides a unit: on free capacity first, then on other units' reservations, then by preemption.
+//! Decides a unit: on free capacity first, then on reservations that it outranks or ends in time for, then by preemption.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use ullage_model::{
-    Cluster, NodeResources, OverLimit, Place, Placement, PodCountCache, Share, Transaction, Unit,
+    Cluster, Name, NodeResources, OverLimit, Place, Placement, PodCountCache, Share, Transaction, Unit,
     UsableReservations, Violation, Wait, WaitReason,
 };
 
@@ -17,12 +17,16 @@ use crate::{
     preempt::{self, RecentCosts},
     queued::{self, Grounds},
     ranking::Rankings,
+    reservations::{remove_reservation, remove_reservations},
     scoring::Scoring,
     share::{is_indifferent, own_domains},
     subgroups::Subgroups,
 };
 
 const CUT_OFF: &str = "; the search was cut off at its limit, so a placement may exist";
+
+/// One search for pods to move takes about 30 ms at most, since a unit may need several.
+const STEPS_FOR_MOVES: u64 = 300_000;
 
 const CLEARING: &str = "waiting for Kubernetes to clear the ResourceClaims of pods that have gone";
 /// Another unit may get those devices, and this one must then look for victims.
@@ -109,6 +113,33 @@ impl Engine {
         cluster: &mut Cluster,
     ) -> (Result<Place, Wait>, Option<Shortage>) {
         self.schedule(unit, advice, cluster)
+    }
+
+    /// The placement with the fewest victims among the pods with these UIDs. `cluster` is left as it was.
+    pub(crate) fn place_instead_of(
+        &mut self,
+        movable: Arc<BTreeSet<Name>>,
+        unit: &Unit,
+        advice: Vec<Advice>,
+        cluster: &mut Cluster,
+    ) -> Option<Place> {
+        if let Some(loads) = &mut self.policy.loads {
+            loads.catch_up(unit, cluster);
+        }
+        let (unit, None) = queued::within_limits(unit, cluster) else { return None };
+        let usable = unit.usable_reservations(cluster);
+        let mut cluster = Transaction::new(cluster);
+        remove_reservations(&usable, &mut cluster);
+        let domains = self.plugins.domains(&unit, advice, &cluster).ok()?;
+        let effort = StepCounter::new(&unit, Some(STEPS_FOR_MOVES));
+        let mut cycle =
+            Cycle::new(&unit, &self.policy, &mut self.rankings, &mut self.counter, effort, &cluster);
+        cycle.movable = Some(movable);
+        // The cached costs are those of preemption.
+        let costs = &mut RecentCosts::default();
+        let (attempt, victims) =
+            Subgroups::new(&cycle, &cluster).preempt(&mut cycle, costs, &domains, &mut cluster)?;
+        Some(Place { victims, ..to_place(&cycle, &attempt, &cluster).ok()? })
     }
 
     /// Decides a unit. A gang that would have to wait or preempt is tried with its later alternatives of devices too.
@@ -234,17 +265,18 @@ impl UnitSearch<'_> {
         });
         if lacks_capacity && self.usable.all(cluster).next().is_some() {
             cluster.forget_assumed();
-            for owner in Vec::from_iter(self.usable.all(cluster).map(|it| it.unit.clone())) {
-                remove_reservation(&owner, cluster);
-            }
+            remove_reservations(&self.usable, cluster);
             self.shortage = None;
-            domains = self.plugins.domains(unit, advice, cluster)?;
+            domains = self.plugins.domains(unit, advice.clone(), cluster)?;
             chosen = self.choose_again(chosen.ok(), &domains, cluster);
         }
         let (mut wait, fitting) = match (chosen, &self.over_limit) {
             (Err(wait), _) if wait.reason == WaitReason::Refused => return Err(wait),
             (Ok(attempt), None) => return to_place(&self.cycle, &attempt, cluster),
-            (Err(wait), None) => (wait, None),
+            (Err(wait), None) => match self.backfill(advice, cluster) {
+                Some(place) => return Ok(place),
+                None => (wait, None),
+            },
             (chosen, Some(over)) => {
                 cluster.forget_assumed();
                 let fitting =
@@ -286,6 +318,26 @@ impl UnitSearch<'_> {
             wait.reserve = self.subgroups.reserve(&mut self.cycle, self.costs, &domains, cluster);
         }
         Err(wait)
+    }
+
+    /// Tries the unit on the reservations of the starving units that it ends in time for. Its members are left assumed.
+    fn backfill(&mut self, advice: Vec<Advice>, cluster: &mut Transaction) -> Option<Place> {
+        let unit = self.cycle.unit;
+        let latest = cluster.backfill_dates().values().max()?;
+        let end = unit.backfill_end(cluster.date()).filter(|end| end <= latest)?;
+        let usable = unit.usable_reservations(cluster).with_backfill(Some(end));
+        let mut dry_run = cluster.nested();
+        remove_reservations(&usable, &mut dry_run);
+        let domains = self.plugins.domains(unit, advice, &dry_run).ok()?;
+        let shortage = self.shortage.take();
+        let Some(attempt) = self.choose(&domains, &mut dry_run).ok().filter(|it| it.to_reserve.is_empty())
+        else {
+            self.shortage = shortage;
+            return None;
+        };
+        let place = to_place(&self.cycle, &attempt, &dry_run).ok()?;
+        dry_run.commit();
+        Some(place)
     }
 
     /// Whether a unit that could preempt need not, because Kubernetes is about to clear the claims of pods that have gone.
@@ -503,11 +555,4 @@ fn to_place(cycle: &Cycle, attempt: &Attempt, cluster: &Cluster) -> Result<Place
     };
     let why = format!("the group has {unmet}, and this plugin is not enabled");
     Err(explain::refusal(cycle.unit, "JobLevelAffinity", Refusal::Refused(why)))
-}
-
-/// Removes the reserved resources and nominated pods of the unit with the key `owner`.
-fn remove_reservation(owner: &str, cluster: &mut Transaction) {
-    for uid in Vec::from_iter(cluster.reserved_for(owner).map(|occupant| occupant.uid.clone())) {
-        cluster.remove(&uid);
-    }
 }

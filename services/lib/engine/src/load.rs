@@ -1,6 +1,9 @@
 //! Load-aware placement: a score and a filter on what nodes really use.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use serde::Deserialize;
 use ullage_model::{
@@ -13,8 +16,12 @@ use crate::{Policy, Weight, preempt};
 /// A report of load wakes no unit, so one that an overloaded node could take is tried again after this long.
 const RETRY_AFTER: Duration = Duration::from_secs(30);
 /// Why a node at a threshold is ruled out.
-pub(crate) const OVERLOADED: FilterFailure =
-    FilterFailure::Insufficient(Name::new_static("idle CPU or memory (loadAware)"));
+pub(crate) const CPU_OVERLOADED: FilterFailure =
+    FilterFailure::Insufficient(Name::new_static("idle CPU (loadAware)"));
+pub(crate) const MEMORY_OVERLOADED: FilterFailure =
+    FilterFailure::Insufficient(Name::new_static("idle memory (loadAware)"));
+/// The priority of `system-cluster-critical`. No other class but `system-node-critical` may be so high.
+const CRITICAL: i32 = 2_000_000_000;
 
 /// The settings of load-aware placement. [`Default`] has Koordinator's thresholds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -48,7 +55,11 @@ pub(crate) struct NodeLoads {
     version: Option<Version>,
     /// By node.
     reported: Vec<Option<NodeLoad>>,
-    overloaded: BTreeSet<NodeId>,
+    /// By node: the CPU, memory and pods that its reclaimed pods request. They give way, so they are no load.
+    reclaimed: Vec<[i64; 3]>,
+    overloaded: BTreeMap<NodeId, FilterFailure>,
+    /// The current unit is system-critical, and passes the filter everywhere.
+    is_critical: bool,
     /// The nodes that have members of the current unit or room for it. It must be able to complete there.
     exempt: BTreeSet<NodeId>,
 }
@@ -59,7 +70,9 @@ impl NodeLoads {
             settings,
             version: None,
             reported: Vec::new(),
-            overloaded: BTreeSet::new(),
+            reclaimed: Vec::new(),
+            overloaded: BTreeMap::new(),
+            is_critical: false,
             exempt: BTreeSet::new(),
         }
     }
@@ -69,7 +82,7 @@ impl NodeLoads {
         let mut touched = match self.version.and_then(|version| cluster.touched_since(version)) {
             Some(touched) => Vec::from_iter(touched),
             None => {
-                self.overloaded.retain(|&id| id < cluster.id_limit());
+                self.overloaded.retain(|&id, _| id < cluster.id_limit());
                 Vec::from_iter((0..cluster.id_limit()).map(|id| (id, Touch::Node)))
             }
         };
@@ -78,24 +91,36 @@ impl NodeLoads {
         let changed = before.symmetric_difference(&self.exempt).filter(|&&id| id < cluster.id_limit());
         touched.extend(changed.map(|&id| (id, Touch::Room)));
         self.reported.resize(cluster.id_limit(), None);
+        self.reclaimed.resize(cluster.id_limit(), [0; 3]);
         let thresholds = [self.settings.cpu_threshold_percent, self.settings.memory_threshold_percent];
         for (id, touch) in touched {
             if touch != Touch::Room {
                 self.reported[id] = cluster.report(id).and_then(|report| NodeLoad::of(&report.details));
             }
             let is_at = |(share, percent): (f64, u8)| percent > 0 && share >= f64::from(percent) / 100.0;
-            let is_overloaded = self.reported[id].is_some()
-                && !self.exempt.contains(&id)
-                && self.shares(id, cluster).into_iter().zip(thresholds).any(is_at);
-            if if is_overloaded { self.overloaded.insert(id) } else { self.overloaded.remove(&id) } {
+            self.reclaimed[id] = reclaimed_on(id, cluster);
+            let is_filtered = self.reported[id].is_some() && !self.exempt.contains(&id);
+            let failure = match self.shares(id, cluster).into_iter().zip(thresholds).position(is_at) {
+                Some(0) if is_filtered => Some(CPU_OVERLOADED),
+                Some(_) if is_filtered => Some(MEMORY_OVERLOADED),
+                _ => None,
+            };
+            if self.overloaded.remove(&id) != failure {
                 cluster.touch_report(id);
             }
+            self.overloaded.extend(failure.map(|it| (id, it)));
+        }
+        if std::mem::replace(&mut self.is_critical, unit.priority >= CRITICAL) != self.is_critical {
+            self.overloaded.keys().for_each(|&id| cluster.touch_report(id));
         }
         self.version = Some(cluster.version());
     }
 
-    pub(crate) fn rules_out(&self, spec: &SchedulingSpec, id: NodeId) -> bool {
-        self.overloaded.contains(&id) && !is_for_one_node(spec)
+    pub(crate) fn check(&self, spec: &SchedulingSpec, id: NodeId) -> Result<(), FilterFailure> {
+        match self.overloaded.get(&id) {
+            Some(failure) if !self.is_critical && !is_for_one_node(spec) => Err(failure.clone()),
+            _ => Ok(()),
+        }
     }
 
     /// Adds to the scores of the nodes from `first` on.
@@ -113,32 +138,43 @@ impl NodeLoads {
         }
         let may_preempt = preempt::has_candidates(unit, cluster) || unit.may_take_back(cluster);
         let could_take = |spec: &SchedulingSpec, id| {
-            self.rules_out(spec, id)
+            self.check(spec, id).is_err()
                 && policy.check_node(spec, id, cluster).is_ok()
                 && (may_preempt || cluster.check_free(id, &spec.requests, |_| true).is_ok())
         };
         let mut specs = unit.members.chunk_by(|a, b| a.spec() == b.spec()).map(|alike| alike[0].spec());
-        if specs.any(|spec| self.overloaded.iter().any(|&id| could_take(spec, id))) {
+        if specs.any(|spec| self.overloaded.keys().any(|&id| could_take(spec, id))) {
             wait.retry_after = Some(wait.retry_after.map_or(RETRY_AFTER, |time| time.min(RETRY_AFTER)));
         }
     }
 
     /// The expected shares of the node's CPU and memory, from 0 to 1. Without a report, all of its pods count as new.
     fn shares(&self, id: NodeId, cluster: &Cluster) -> [f64; 2] {
-        let requested = |name| {
+        let reclaimed = self.reclaimed.get(id).copied().unwrap_or_default();
+        let [cpu, memory, pods] = std::array::from_fn(|index| {
+            let name = COUNTED[index];
             let by_pods =
                 i128::from(cluster.column(name).capacity(id)) - cluster.free_without_reservations(id, name);
-            i64::try_from(by_pods).unwrap_or(i64::MAX)
-        };
-        let pods = requested(PODS);
-        [CPU, MEMORY].map(|name| {
+            i64::try_from(by_pods).unwrap_or(i64::MAX).saturating_sub(reclaimed[index]).max(0)
+        });
+        [(CPU, cpu), (MEMORY, memory)].map(|(name, requested)| {
             let used = match self.reported.get(id) {
-                Some(Some(load)) => load.estimate(name, requested(name), pods),
-                _ => requested(name),
+                Some(Some(load)) => load.estimate(name, requested, pods),
+                _ => requested,
             };
             (used as f64 / cluster.column(name).capacity(id).max(1) as f64).min(1.0)
         })
     }
+}
+
+const COUNTED: [&str; 3] = [CPU, MEMORY, PODS];
+
+fn reclaimed_on(id: NodeId, cluster: &Cluster) -> [i64; 3] {
+    let pods =
+        cluster.occupants_on(id).filter(|it| it.reservation().is_none() && it.requests.any_reclaimed());
+    pods.fold([0; 3], |sums, pod| {
+        std::array::from_fn(|index| sums[index].saturating_add(pod.requests.get(COUNTED[index]).unwrap_or(0)))
+    })
 }
 
 /// Whether the pod names its node, as a DaemonSet's does, and so has nowhere else to go.

@@ -194,6 +194,7 @@ fn cheapest_plan(
     let (plan, domain) = best?;
     // Otherwise the members past the quorum would preempt one after another, each waiting for its own victims.
     if plan.attempt.assignments.len() < unit.members.len()
+        && cycle.movable.is_none()
         && let Some(larger) = greedy(
             cycle,
             domain,

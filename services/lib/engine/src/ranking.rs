@@ -13,7 +13,12 @@ use ullage_model::{
 
 use self::classes::ClassTrees;
 pub(crate) use self::recent::{Rankings, SpecKey};
-use crate::{Load, Policy, Strategy, load::OVERLOADED, policy::preference, scoring::Scoring};
+use crate::{
+    Load, Policy, Strategy,
+    load::{CPU_OVERLOADED, MEMORY_OVERLOADED},
+    policy::preference,
+    scoring::Scoring,
+};
 
 /// A node's score, or why it does not fit. The greatest is the best node, and the lower index wins a tie.
 ///
@@ -24,13 +29,14 @@ pub(crate) struct NodeScore(u64);
 
 const FITS: u64 = 1 << 63;
 /// The reasons that hold until the Node or its report changes. Bits after these are the spec's requests.
-const STATIC_FAILURES: [FilterFailure; 6] = [
+const STATIC_FAILURES: [FilterFailure; 7] = [
     FilterFailure::Cordoned,
     FilterFailure::Tainted,
     FilterFailure::NotSelected,
     FilterFailure::BackedOff,
     FilterFailure::Property,
-    OVERLOADED,
+    CPU_OVERLOADED,
+    MEMORY_OVERLOADED,
 ];
 const REASONS: usize = 32;
 /// This many nodes are scored together.

@@ -6,10 +6,7 @@ use ullage_model::{
     AffinityKind, Cluster, FilterFailure, Member, Name, NodeId, SchedulingSpec, Unit, derived_labels,
 };
 
-use crate::{
-    Policy, Strategy, claims,
-    load::{NodeLoads, OVERLOADED},
-};
+use crate::{Policy, Strategy, claims, load::NodeLoads};
 
 /// Which scores pods get without asking for them. [`Default`] is none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -62,10 +59,7 @@ impl Scoring {
         cluster: &Cluster,
     ) -> Result<(), FilterFailure> {
         self.policy.check_node(spec, id, cluster)?;
-        if self.loads.as_ref().is_some_and(|loads| loads.rules_out(spec, id)) {
-            return Err(OVERLOADED);
-        }
-        Ok(())
+        self.loads.as_ref().map_or(Ok(()), |loads| loads.check(spec, id))
     }
 
     /// The resource that counts as GPUs.

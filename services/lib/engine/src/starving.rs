@@ -1,11 +1,15 @@
-//! Chooses the resources to reserve for a gang that has waited too long.
+//! Chooses the resources to reserve for a unit that has waited too long.
 //!
-//! The gang is placed on the cluster as it would be once drained, on the nodes where the least has yet to be freed.
-//! That is repeated whenever one more member would fit, so the gang keeps what it has and adds more elsewhere.
+//! The unit is placed on the cluster as it would be once drained, on the nodes that are known to be free soonest, or
+//! else where the least has yet to be freed. That is repeated whenever one more member would fit, so a gang keeps what it
+//! has and adds more elsewhere.
 
 use std::{cmp::Reverse, collections::BinaryHeap};
 
-use ullage_model::{Cluster, LifetimeClass, Name, NodeId, NodeResources, Remedy, Transaction, Unit};
+use ullage_model::{
+    Cluster, LifetimeClass, Name, NodeId, NodeResources, Occupant, Purpose, Remedy, Resources, Start,
+    Transaction, Unit,
+};
 
 use crate::{
     Domain,
@@ -13,6 +17,7 @@ use crate::{
     cycle::Cycle,
     gang::{self, Assignment},
     remainder::{self, ToReserve},
+    reservations::remove_reservation,
     search::{self, SearchLimit},
 };
 
@@ -35,19 +40,29 @@ pub(crate) fn reserve_by<'a>(
     cluster: &mut Transaction,
     mut assign: impl FnMut(&mut Cycle<'a>, &Domain, bool, &mut Transaction) -> Option<Vec<Assignment>>,
 ) -> Vec<NodeResources> {
-    let mut best_plan = |services_stay| {
+    let mut best_plan = |services_stay, cluster: &mut Transaction| {
         let plans = domains.iter().filter_map(|domain| {
             if !cycle.effort.may_continue() {
                 return None;
             }
             let assignments = assign(cycle, domain, services_stay, cluster)?;
             let plan = with_late_members(&assignments, cycle, domain, services_stay, cluster)?;
-            Some((cost(&plan, cluster), plan))
+            Some((cost(&plan, &cycle.unit.key, cluster), plan))
         });
         plans.min_by_key(|&(cost, _)| cost).map(|(_, plan)| plan)
     };
+    // A plan on other starving units' nodes tells the cache that this unit must wait for them, and is not hopeless.
+    let others = cluster.reservations().filter(|it| it.purpose == Purpose::Starving);
+    let others = Vec::from_iter(others.map(|it| it.unit.clone()));
     // A service may never leave, so its resources are counted on only if nothing else will do.
-    let best = best_plan(true).or_else(|| best_plan(false));
+    let best = [true, false].into_iter().find_map(|services_stay| {
+        best_plan(services_stay, cluster).or_else(|| {
+            others.first()?;
+            let mut alone = cluster.nested();
+            others.iter().for_each(|owner| remove_reservation(owner, &mut alone));
+            best_plan(services_stay, &mut alone)
+        })
+    });
     let mut reserve = Vec::new();
     for (id, resources) in best.unwrap_or_default() {
         if let Some(node) = cluster.node(id)
@@ -76,7 +91,9 @@ pub(crate) fn assign(
     let matrix = cycle.capacity_matrix(&nodes, cluster, Remedy::pod_turnover_can_help, drained)?;
     let Cycle { unit, classes, .. } = &*cycle;
     let assignments = search::assign(&matrix, classes, &unit.needed, limit)?;
-    Some(nearest_to_free(matrix, &gang::counts(classes, &assignments), cluster).unwrap_or(assignments))
+    Some(
+        soonest_free(matrix, &gang::counts(classes, &assignments), &unit.key, cluster).unwrap_or(assignments),
+    )
 }
 
 pub(crate) fn requested_by(assignments: &[Assignment], cycle: &Cycle) -> ToReserve {
@@ -88,8 +105,15 @@ pub(crate) fn requested_by(assignments: &[Assignment], cycle: &Cycle) -> ToReser
     to_reserve
 }
 
-/// How much has yet to be freed, in millionths of a node.
-pub(crate) fn cost(to_reserve: &ToReserve, cluster: &Cluster) -> u64 {
+/// When it will all be free for the unit with this key, and how much has yet to be freed.
+fn cost(to_reserve: &ToReserve, unit: &str, cluster: &Cluster) -> (Start, u64) {
+    let on_nodes =
+        to_reserve.iter().filter_map(|(&id, resources)| Some((&cluster.node(id)?.name, resources)));
+    (cluster.start_on(on_nodes, unit), total_to_be_freed(to_reserve, cluster))
+}
+
+/// In millionths of a node.
+pub(crate) fn total_to_be_freed(to_reserve: &ToReserve, cluster: &Cluster) -> u64 {
     to_reserve.iter().map(|(&id, resources)| to_be_freed(id, resources.iter(), cluster)).sum()
 }
 
@@ -114,7 +138,7 @@ fn with_late_members(
     lacking.is_empty().then_some(to_reserve)
 }
 
-/// How much of a resource a node could give `unit` once it is drained.
+/// How much of a resource a node could give `unit` once it is drained. A node is reserved for one starving unit at most.
 fn drained<'c>(
     unit: &Unit,
     services_stay: bool,
@@ -135,15 +159,20 @@ fn drained<'c>(
         }
     }
     move |id, name| {
+        if cluster.reserved_on(id).filter_map(Occupant::reservation).any(|it| it.purpose == Purpose::Starving)
+        {
+            return 0;
+        }
         (cluster.drained(id, name, services_stay) - own.get(&id).and_then(|own| own.get(name)).unwrap_or(0))
             .max(0)
     }
 }
 
-/// Assigns `counts` members of each class, each to the node where the least would then have to be freed.
-fn nearest_to_free(
+/// Assigns `counts` members of each class, each to the node that would then have the least [`cost`].
+fn soonest_free(
     mut matrix: CapacityMatrix,
     counts: &[usize],
+    unit: &str,
     cluster: &Cluster,
 ) -> Option<Vec<Assignment>> {
     let empty = matrix.clone();
@@ -155,8 +184,12 @@ fn nearest_to_free(
             }
             let taken = empty.free(row).iter().zip(matrix.free(row)).map(|(before, now)| before - now);
             let wanted = taken.zip(matrix.requests(class)).map(|(taken, request)| taken + request);
+            let wanted = Resources::from_iter(
+                matrix.resources().iter().cloned().zip(wanted).filter(|(name, _)| !name.is_empty()),
+            );
+            let id = matrix.nodes()[row];
             Some(Reverse((
-                to_be_freed(matrix.nodes()[row], matrix.resources().iter().zip(wanted), cluster),
+                (cluster.free_at(id, &wanted, unit).0, to_be_freed(id, wanted.iter(), cluster)),
                 row,
             )))
         };

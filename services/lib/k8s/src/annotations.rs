@@ -14,6 +14,10 @@ pub const ON_BROKEN: &str = "ullage.dev/on-broken";
 pub const HEAD: &str = "ullage.dev/head";
 /// On a pod: comma-separated resources that its NUMA binding covers beside CPU and memory.
 pub const NUMA_ALIGNED: &str = "ullage.dev/numa-aligned";
+/// On a pod or its Job: how long the pod is expected to run, such as `90m`.
+pub const EXPECTED_RUNTIME: &str = "ullage.dev/expected-runtime";
+/// On a pod: `true` if it may be evicted so that its replacement runs elsewhere, or `false` whatever its queue says.
+pub const MOVABLE: &str = "ullage.dev/movable";
 /// On another project's queue object: the only namespaces that may use it, separated by commas.
 pub const NAMESPACES: &str = "ullage.dev/namespaces";
 
@@ -30,6 +34,8 @@ pub const COMMIT_NEXT: &str = "ullage.dev/commit-next";
 pub const COMMIT_MINIMUM: &str = "ullage.dev/commit-minimum";
 /// On a Binding, and so on its pod: the key of the queue that the pod is charged to, whatever its labels come to say.
 pub const CHARGED_QUEUE: &str = "ullage.dev/charged-queue";
+/// On a Binding, and so on its pod: the key of the unit whose reservation the pod was let into.
+pub const BACKFILLED_FOR: &str = "ullage.dev/backfilled-for";
 /// On a Binding or a CustomNodeResource: the W3C context of the trace that wrote it, if that was sampled.
 pub const TRACEPARENT: &str = "ullage.dev/traceparent";
 

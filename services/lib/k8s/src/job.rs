@@ -1,10 +1,11 @@
 //! Batch Jobs. A Job remembers its pods' successes after the pods have been deleted, and says when it has ended.
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::{ApiResource, ObjectMeta};
 use serde::{Deserialize, de::IgnoredAny};
 use ullage_model::Name;
 
-use crate::{Decode, Kind, Object, Owner, object::name_of, raw::fields, workload::asks_for_gang};
+use crate::{Decode, Kind, Object, Owner, object::name_of, raw::fields, times, workload::asks_for_gang};
 
 /// The fields of a Job that Ullage reads.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -22,15 +23,21 @@ pub struct Job {
     pub is_stopped: bool,
     /// The Job asks Volcano's controller for a minimum above 1.
     pub is_gang: bool,
+    /// When the Job's `activeDeadlineSeconds` run out, in Unix seconds.
+    pub deadline: Option<i64>,
+    /// The run time that the Job's annotation estimates for each pod, or why that cannot be read.
+    pub expected_seconds: Option<Result<i64, Name>>,
 }
 
 fields! {
     pub struct Spec {
         parallelism: Option<u32>,
         suspend: bool,
+        active_deadline_seconds: Option<i64>,
     }
     pub struct Status {
         succeeded: u32,
+        start_time: Option<Time>,
         uncounted_terminated_pods: Uncounted,
         conditions: Vec<RawCondition>,
     }
@@ -57,7 +64,9 @@ impl Decode for Job {
         name_of(&metadata.uid)
     }
 
-    fn decode(Object { metadata, spec, status }: Object<Spec, Status>) -> Result<Self, String> {
+    fn decode(job: Object<Spec, Status>) -> Result<Self, String> {
+        let expected_seconds = times::expected_seconds(&job).map_err(Name::from).transpose();
+        let Object { metadata, spec, status } = job;
         const ENDED: [&str; 4] = ["SuccessCriteriaMet", "Complete", "FailureTarget", "Failed"];
         let has_ended =
             status.conditions.iter().any(|it| it.status == "True" && ENDED.contains(&it.r#type.as_str()));
@@ -67,6 +76,11 @@ impl Decode for Job {
             owner: Owner::of(&metadata).map(|owner| owner.uid),
             parallelism: spec.parallelism.unwrap_or(1),
             succeeded: status.succeeded.saturating_add(uncounted as u32),
+            deadline: status
+                .start_time
+                .zip(spec.active_deadline_seconds)
+                .map(|(start, seconds)| start.0.as_second().saturating_add(seconds)),
+            expected_seconds,
             is_gang: asks_for_gang(&metadata),
             is_stopped: has_ended || spec.suspend || metadata.deletion_timestamp.is_some(),
         })

@@ -30,6 +30,7 @@ mod raw;
 mod resource_quota;
 pub mod slo;
 pub mod storage;
+mod times;
 mod watch;
 mod workload;
 mod writes;
@@ -53,6 +54,7 @@ pub use pod::{
 pub use priority::PriorityClass;
 pub use protection::{Preemptibility, Protection};
 pub use resource_quota::ResourceQuota;
+pub use times::PodTimes;
 pub use watch::{Event, Watch};
 pub use workload::{WORKLOAD_KINDS, Workload};
 pub use writes::{PodId, Reference, record_event};

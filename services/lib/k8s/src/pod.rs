@@ -19,7 +19,7 @@ use ullage_model::{Labels, LifetimeClass, Name, Resources, SchedulingSpec, Share
 pub use self::devices::{ExtendedRequest, PodClaim, PodDeviceNeeds};
 pub use self::{gang::GangSpec, numa::zones_annotation, rejection::RejectionCause};
 use crate::{
-    Condition, Decode, Kind, Object, Protection, SpecError, annotations,
+    Condition, Decode, Kind, Object, PodTimes, Protection, SpecError, annotations,
     object::{labels_of, name_of},
     protection,
     queue::{self, QueueName},
@@ -88,6 +88,10 @@ pub struct Pod {
     pub limits: Resources,
     /// The pod has `activeDeadlineSeconds`.
     pub has_deadline: bool,
+    /// What the pod says about its end and about being moved, if anything.
+    pub times: Option<Box<PodTimes>>,
+    /// The pod's [owner](Self::owner) is its controller, and so would replace it.
+    pub has_controller: bool,
     /// One of the pod's affinity terms has `namespaces` or a `namespaceSelector`.
     pub has_cross_namespace_affinity: bool,
     /// The pod's group's name.
@@ -277,6 +281,8 @@ impl Decode for Pod {
             static_uid,
             limits: if group.is_some() { raw::limits(spec) } else { Resources::default() },
             has_deadline: spec.active_deadline_seconds.is_some(),
+            times: PodTimes::of(&pod, spec.active_deadline_seconds, spec.termination_grace_period_seconds),
+            has_controller: metadata.owner_references.iter().flatten().any(|it| it.controller == Some(true)),
             has_cross_namespace_affinity: spec.affinity.is_cross_namespace(),
             group,
             gang_terms,

@@ -80,6 +80,8 @@ pub struct QueueSpec {
     pub min_runtime: Option<Duration>,
     /// The same, for preemption by priority within the queue.
     pub min_runtime_within: Option<Duration>,
+    /// Its pods may be moved, unless they say otherwise. `None` is the parent's answer.
+    pub movable: Option<bool>,
     /// Other queues may preempt its pods.
     pub is_reclaimable: bool,
     /// The queue and those below it start no new gang or pod.
@@ -119,6 +121,7 @@ impl Default for QueueSpec {
         Self {
             parent: None,
             is_root: false,
+            movable: None,
             guaranteed: Resources::default(),
             reserved: Resources::default(),
             limit: Resources::default(),

@@ -10,7 +10,8 @@ use ullage_model::{
     devices::DeviceChange,
 };
 use ullage_proto::cache::{
-    Cursor, WatchRequest, WatchResponse, cache_service_client::CacheServiceClient, change::Kind,
+    BackfillChange, Cursor, WatchRequest, WatchResponse, cache_service_client::CacheServiceClient,
+    change::Kind,
 };
 
 use crate::{Malformed, Wire};
@@ -103,6 +104,10 @@ impl Mirror {
                 Some(Kind::Slice(_) | Kind::DeviceClass(_) | Kind::ClaimSpec(_) | Kind::AllocatedClaim(_))
             ) {
                 self.cluster.apply_to_devices(DeviceChange::from_wire(change)?);
+                continue;
+            }
+            if let Some(Kind::Backfill(BackfillChange { unit, until })) = change.kind {
+                self.cluster.set_backfill_date(unit.into(), (until != 0).then_some(until));
                 continue;
             }
             let change = Change::from_wire(change)?;

@@ -110,6 +110,8 @@ pub struct Cluster {
     volumes: BTreeMap<Name, Arc<Volume>>,
     budgets: Budgets,
     gangs: HashMap<Name, Gang>,
+    /// By the key of a starving unit: the date until which others may use its reservation.
+    backfill_dates: BTreeMap<Name, i64>,
     queues: Queues,
     devices: Devices,
 
@@ -179,14 +181,20 @@ impl Cluster {
         }
     }
 
+    /// Lets units that end by `date` use what is reserved for the starving unit with this key. Says whether that made a
+    /// difference.
+    pub fn set_backfill_date(&mut self, unit: Name, date: Option<i64>) -> bool {
+        set_or_remove!(self.backfill_dates, unit, date)
+    }
+
     /// Removes an occupant for a dry run. A bound pod must be put back, and until then its NUMA zones count as free
     /// whatever its node's report says.
     pub fn take(&mut self, uid: &str) -> Option<Occupant> {
         self.remove_for_dry_run(uid).map(|occupant| *occupant)
     }
 
-    /// The changes that build this state from nothing, nodes first. [Queues](Queues::snapshot) and
-    /// [devices](Devices::snapshot) have their own.
+    /// The changes that build this state from nothing, nodes first. [Queues](Queues::snapshot),
+    /// [devices](Devices::snapshot) and [backfill dates](Self::backfill_dates) have their own.
     pub fn snapshot(&self) -> Vec<Change> {
         let nodes = self.slots.iter().filter_map(|slot| slot.node.clone()).map(Change::Node);
         let reports = self.slots.iter().filter_map(|slot| slot.report.clone()).map(Change::Report);
@@ -657,6 +665,11 @@ impl Cluster {
     /// The quorum and priority of the gang with this unit key.
     pub fn gang(&self, key: &str) -> Option<&Gang> {
         self.gangs.get(key)
+    }
+
+    /// By the key of a starving unit: the date until which others may use its reservation, in Unix seconds.
+    pub fn backfill_dates(&self) -> &BTreeMap<Name, i64> {
+        &self.backfill_dates
     }
 
     /// The PodDisruptionBudget `NAMESPACE/NAME`.

@@ -195,7 +195,11 @@ impl Unit {
             return Err(Violation::TooLittle(unreserved));
         }
 
-        let usable = self.usable_reservations(cluster);
+        // Victims and late members take a time that no end counts.
+        let may_backfill =
+            place.victims.is_empty() && place.reserve.is_empty() && !cluster.backfill_dates().is_empty();
+        let end = if may_backfill { self.backfill_end(cluster.date()) } else { None };
+        let usable = self.usable_reservations(cluster).with_backfill(end);
         let mut cluster = Transaction::new(cluster);
         for uid in displaceable_nominated_pods(&usable, &cluster).iter().chain(&place.victims) {
             cluster.remove(uid);

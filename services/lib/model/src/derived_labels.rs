@@ -62,6 +62,13 @@ pub const MIN_RUNTIME_WITHIN_ENDS: &str = "ullage:min-runtime-within-ends";
 /// On every member of a unit: it may not preempt other queues' pods for now.
 pub const NO_TAKE_BACK: &str = "ullage:no-take-back";
 
+/// On a member or an assumed pod: the seconds for which it is expected to hold its resources.
+pub const RUN_TIME: &str = "ullage:run-time";
+/// On a pod or a member: the date by which it is expected to have ended, in Unix seconds.
+pub const ENDS: &str = "ullage:ends";
+/// On a bound pod: the key of the unit whose reservation it was let into.
+pub const BACKFILLED_FOR: &str = "ullage:backfilled-for";
+
 /// On a node, followed by a tier: the name of the node's highest HyperNode of at most that tier.
 const HYPER_NODE: &str = "ullage:hypernode-tier-";
 

@@ -23,7 +23,7 @@ const LEAST_MEMORY: i64 = 200 << 20;
 pub struct NodeLoad {
     /// What the system and the measured pods use, without reclaimed pods.
     pub used: Resources,
-    /// What the measured pods request, and how many they are.
+    /// What the measured pods request, and how many they are, without reclaimed pods.
     pub measured: Resources,
 }
 
@@ -59,6 +59,7 @@ impl NodeLoad {
     }
 
     /// The expected use of CPU or memory, now that there are so many `pods` and they have `requested` so much of it.
+    /// Neither counts reclaimed pods.
     pub fn estimate(&self, resource: &str, requested: i64, pods: i64) -> i64 {
         let added = |name, now: i64| now.saturating_sub(self.measured.get(name).unwrap_or(0)).max(0);
         let least =

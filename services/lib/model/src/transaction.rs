@@ -49,6 +49,11 @@ impl<'a> Transaction<'a> {
         nested
     }
 
+    /// For code that starts transactions of its own. This one does not undo what that leaves behind.
+    pub fn cluster_mut(&mut self) -> &mut Cluster {
+        self.cluster
+    }
+
     /// Adds an [assumed pod](crate::Unit::assumed_pod).
     pub fn assume(&mut self, pod: Occupant) {
         let uid = pod.uid.clone();

@@ -24,15 +24,15 @@ fn run(
 }
 
 #[test]
-fn a_delay_of_three_samples_at_a_time_changes_nothing() {
-    assert_eq!(run(Resource::Cpu, 8000, 100, |second, _| second % 4 != 0).0, []);
+fn a_delay_of_six_samples_at_a_time_changes_nothing() {
+    assert_eq!(run(Resource::Cpu, 8000, 100, |second, _| second % 7 != 0).0, []);
 }
 
 #[test]
 fn a_short_delay_throttles_and_the_pods_come_back_slowly() {
-    let (steps, uses) = run(Resource::Cpu, 4000, 30, |second, _| second <= 5);
-    assert_eq!(steps, [(4, Step::Throttle), (21, Release)]);
-    assert_eq!(uses[2..13], [4000, 4000, 2000, 1000, 1000, 1000, 1000, 1000, 1500, 2000, 2500]);
+    let (steps, uses) = run(Resource::Cpu, 4000, 30, |second, _| second <= 8);
+    assert_eq!(steps, [(7, Step::Throttle), (24, Release)]);
+    assert_eq!(uses[5..16], [4000, 4000, 2000, 1000, 1000, 1000, 1000, 1000, 1500, 2000, 2500]);
 }
 
 #[test]
@@ -72,12 +72,12 @@ fn pods_that_delay_a_service_whenever_they_come_back_are_let_in_ever_more_rarely
 #[test]
 fn a_delay_that_the_quota_itself_causes_does_not_keep_the_pods_throttled() {
     let (steps, uses) =
-        run(Resource::Cpu, 8000, 60, |second, used| second <= 4 || (3000..8000).contains(&used));
-    assert_eq!((steps.last(), uses[59]), (Some(&(27, Release)), 8000));
+        run(Resource::Cpu, 8000, 60, |second, used| second <= 7 || (3000..8000).contains(&used));
+    assert_eq!((steps.last(), uses[59]), (Some(&(30, Release)), 8000));
 }
 
 #[test]
 fn on_a_busy_node_the_pods_keep_a_quota_of_what_is_idle() {
-    let (steps, uses) = run(Resource::Cpu, 1000, 100, |second, _| second <= 4);
-    assert_eq!((steps, uses[99]), (vec![(4, Step::Throttle)], 1000));
+    let (steps, uses) = run(Resource::Cpu, 1000, 100, |second, _| second <= 7);
+    assert_eq!((steps, uses[99]), (vec![(7, Step::Throttle)], 1000));
 }

@@ -84,8 +84,8 @@ pub(super) struct LeaderView {
     assigned: BTreeMap<PodId, Duration>,
     /// By priority: when a preemptor's reservation last ended.
     preempted_until: BTreeMap<i32, Duration>,
-    /// By gang: when it first had capacity reserved for starving.
-    starving_since: BTreeMap<Option<String>, Duration>,
+    /// By workload: when it first had capacity reserved for starving.
+    starving_since: BTreeMap<Option<usize>, Duration>,
     last_recheck: Duration,
     /// By pod: its workload. A pod may be gone from the API server before the leader has seen it come.
     workloads: Vec<usize>,
@@ -238,7 +238,7 @@ impl LeaderView {
             Published::Reserved(name, mut reserved) => {
                 reserved.workload = reserved.workload.or(reserved.pod.map(|pod| self.workload_of(pod)));
                 if reserved.is_for_starving {
-                    self.starving_since.entry(reserved.gang.clone()).or_insert(now);
+                    self.starving_since.entry(reserved.workload).or_insert(now);
                 }
                 self.reserved.insert(name, reserved);
             }
@@ -260,7 +260,7 @@ impl LeaderView {
         if reserved.is_for_preemptor {
             self.preempted_until.insert(reserved.priority, now);
         } else if reserved.is_for_starving
-            && let Some(&since) = self.starving_since.get(&reserved.gang)
+            && let Some(&since) = self.starving_since.get(&reserved.workload)
         {
             self.last_recheck = self.last_recheck.max(2 * now - since);
         }

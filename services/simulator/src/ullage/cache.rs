@@ -7,7 +7,7 @@ use ullage_proto::cache::{Cursor, Hello, WorkResponse, work_response::Greeting};
 
 use super::timed;
 use crate::{
-    Cost,
+    Cost, Options,
     check::{Plan, Published},
     clock::Fifo,
     event::{CacheEvent, Event, SchedulerEvent},
@@ -58,7 +58,8 @@ pub(crate) struct Cache {
 impl Cache {
     /// The cache lists everything at once.
     pub(crate) fn start(index: usize, incarnation: u64, world: &mut World) -> Self {
-        let mut replica = Replica::new(world.options.reserve_after, world.options.reserve_time);
+        let Options { reserve_after, reserve_time, backfill, moves, .. } = world.options;
+        let mut replica = Replica::new(reserve_after, reserve_time, backfill, moves);
         let (objects, now) = (world.kubernetes.objects(), world.clock.instant());
         replica.set_queue_preemption(Translator::queue_preemption(world.options.queue_preemption));
         replica.set_date(world.clock.now);
@@ -312,9 +313,12 @@ impl Cache {
                 let pod = kubernetes.objects().pods.get(&pod.parse().unwrap_or_default());
                 if let Some(pod) = pod.filter(|pod| pod.is_live()) {
                     report.counts.evictions += 1;
+                    report.counts.moves += u64::from(why.reason == "Moved");
                     checker.note_eviction(pod, &why.reason, kubernetes.objects(), clock.now);
                 }
             }
+            report.counts.backfills +=
+                u64::from(matches!(*request, Request::Bind { backfilled_for: Some(_), .. }) && !is_repeat);
             report.counts.claims += u64::from(matches!(*request, Request::SelectNode { .. }));
             let real = translator.carry_out(&request, kubernetes, clock);
             reply = if is_lost { Reply::Unanswered } else { real };

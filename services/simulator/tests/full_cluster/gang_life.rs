@@ -137,7 +137,7 @@ fn a_replacement_preempts_nobody_while_its_predecessor_terminates() {
 fn a_starving_gang_keeps_what_it_has_collected_through_a_failover() {
     for fault in [Fault::KillLeader, Fault::LoseLease] {
         let mut scenario = full(2);
-        scenario.workloads.extend([job("older", 1, gpus(8), 0), gang("starving", 2, gpus(8), 0)]);
+        scenario.workloads.extend([job("older", 1, gpus(1), 0), gang("starving", 2, gpus(8), 0)]);
         scenario.steps = vec![
             (Duration::ZERO, Action::Complete("on-0".into())),
             (20 * SECOND, Action::Complete("on-1".into())),

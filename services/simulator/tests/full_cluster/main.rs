@@ -5,6 +5,7 @@
 mod gang_life;
 mod neighbours;
 mod queues;
+mod time;
 
 use std::time::Duration;
 

@@ -18,6 +18,7 @@ fn a_borrower_is_evicted_after_its_minimum_run_time_and_starts_again_from_nothin
         requests: gpus(8),
         priority: 0,
         queue: Some(queue.into()),
+        ..Job::default()
     };
     let borrower = Queue { min_runtime: Some(Duration::from_secs(600)), ..guaranteed("borrower", 0) };
     let history = History {

@@ -45,7 +45,7 @@ pub(crate) struct TreeNode {
     /// `None` for the default queue, if that has no object.
     pub(crate) object: Option<ObjectKey>,
     pub(crate) format: QueueFormat,
-    /// As it was written, but for the minimum run times and `is_closed`, which are inherited.
+    /// As it was written, but for the minimum run times, `movable` and `is_closed`, which are inherited.
     pub(crate) spec: QueueSpec,
     /// What schedulers are told.
     pub(crate) queue: Queue,
@@ -230,6 +230,7 @@ impl QueueTree {
         for child_key in &node.children {
             let Some(child) = self.nodes.get_mut(child_key) else { continue };
             child.spec.is_closed |= node.spec.is_closed;
+            child.spec.movable = child.spec.movable.or(node.spec.movable);
             child.spec.min_runtime = child.spec.min_runtime.or(node.spec.min_runtime);
             child.spec.min_runtime_within = child.spec.min_runtime_within.or(node.spec.min_runtime_within);
             if let Some(problem) = &node.problem {

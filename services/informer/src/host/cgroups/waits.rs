@@ -90,8 +90,6 @@ impl Pressure {
 
 #[cfg(test)]
 mod tests {
-    use ullage_proto::informer::ContainerMeta;
-
     use super::*;
     use crate::host::tests::Tree;
 
@@ -105,9 +103,7 @@ mod tests {
     fn pressure_counts_unless_the_pods_own_limit_throttled_it() {
         let tree = Tree::new();
         tree.write_v2_cgroup("pod", 0, 0);
-        let main =
-            ContainerMeta { cgroup_dir: "pod/main".into(), millicpu_limit: Some(1), ..Default::default() };
-        let pod = PodMeta { cgroup_dir: "pod".into(), containers: vec![main], ..PodMeta::default() };
+        let limited = ["pod/main".to_string()];
         let mut reader = WaitReader::default();
         let mut read = |millis: u64, throttled, millicpu| {
             for (file, micros) in [("cpu", millis * 1000), ("memory", millis * 100)] {
@@ -117,7 +113,7 @@ mod tests {
                 tree.write(&format!("sys/fs/cgroup/pod/{file}.pressure"), &text);
             }
             tree.write("sys/fs/cgroup/pod/main/cpu.stat", &format!("nr_throttled {throttled}\n"));
-            reader.read(&tree.cgroups(), &pod, millicpu, Duration::from_secs(2))
+            reader.read(&tree.cgroups(), "pod", limited.iter(), millicpu, Duration::from_secs(2))
         };
         assert_eq!(read(1000, 0, 300), [None, None]);
         assert_eq!(read(1400, 0, 300), [Some(200), Some(20)]);

@@ -29,7 +29,8 @@ impl Cost {
 
     /// No plan that has victims costs less than this.
     pub(super) fn least(preemptor: Preemptor, cluster: &Cluster) -> Self {
-        if let Some(priority) = preemptor.take_back().and_then(TakeBack::least_cost) {
+        let of_named = preemptor.has_named_victims().then_some(0);
+        if let Some(priority) = of_named.or_else(|| preemptor.take_back().and_then(TakeBack::least_cost)) {
             return Self::of_pod(priority, cluster.priorities().any(|(_, is_terminating)| is_terminating));
         }
         let unit = preemptor.unit();
@@ -140,6 +141,7 @@ pub(super) struct Victim {
 pub(super) struct Victims<'a> {
     unit: &'a Unit,
     take_back: Option<Arc<TakeBack>>,
+    movable: Option<Arc<BTreeSet<Name>>>,
     pub(super) effort: StepCounter,
     /// All priorities up to this one cost the same.
     pub(super) base_priority: Option<i32>,
@@ -161,6 +163,7 @@ impl<'a> Victims<'a> {
         Self {
             unit: cycle.unit,
             take_back: cycle.take_back.clone(),
+            movable: cycle.movable.clone(),
             losses: Losses::default(),
             effort: cycle.effort.clone(),
             breaks_budgets: cycle.breaks_budgets,
@@ -174,7 +177,7 @@ impl<'a> Victims<'a> {
     }
 
     pub(super) fn preemptor(&self) -> Preemptor<'_> {
-        Preemptor::new(self.unit, self.take_back.as_deref())
+        Preemptor::new(self.unit, self.take_back.as_deref()).of_only(self.movable.as_deref())
     }
 
     /// As much on the node as may be evicted together, up to `max_priority`. Where a budget, a gang's surplus or a
@@ -193,7 +196,7 @@ impl<'a> Victims<'a> {
         let mut lost_members: Vec<&PodInfo> = Vec::new();
         let mut whole_gangs = BTreeSet::new();
         let mut losses = self.losses.clone();
-        let preemptor = Preemptor::new(self.unit, self.take_back.as_deref());
+        let preemptor = Preemptor::new(self.unit, self.take_back.as_deref()).of_only(self.movable.as_deref());
         for &(occupant, pod, cost) in &pods {
             let is_member = !pod.gang.is_empty() && !pod.is_terminating();
             let mut whole = None;

@@ -356,7 +356,8 @@ impl<'s, 'a> Arranger<'s, 'a> {
             Mode::Reserve { services_stay } => {
                 let mut limit = SearchLimit::new(&cycle.effort);
                 let assignments = starving::assign(&mut cycle, domain, services_stay, &mut limit, cluster)?;
-                found.cost.1 = starving::cost(&starving::requested_by(&assignments, &cycle), cluster);
+                found.cost.1 =
+                    starving::total_to_be_freed(&starving::requested_by(&assignments, &cycle), cluster);
                 assignments
             }
         };

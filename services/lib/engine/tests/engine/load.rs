@@ -75,7 +75,7 @@ fn a_node_at_a_threshold_takes_pods_again_once_it_reports_that_they_are_idle() {
     let (mut engine, mut cluster) = (engine(json!({})), loaded(&[("a", 0, 4000), ("hot", 0, 6500)]));
     assert_eq!(burst(&mut engine, &mut cluster, 4, 1000), "aaa-");
     let wait = engine.place(&pod(9, 1000), vec![], &mut cluster).unwrap_err();
-    assert_eq!(wait.message, "0/2 nodes fit: 2 insufficient idle CPU or memory (loadAware)");
+    assert_eq!(wait.message, "0/2 nodes fit: 2 insufficient idle CPU (loadAware)");
     assert_eq!(wait.retry_after, Some(Duration::from_secs(30)));
     // No fall in load would help this one.
     assert_eq!(engine.place(&pod(9, 11_000), vec![], &mut cluster).unwrap_err().retry_after, None);
@@ -111,6 +111,23 @@ fn an_engine_that_has_followed_every_change_decides_as_a_new_one_does() {
         let want = decide_by(engine(json!({})), &pod, vec![], &cluster);
         assert_eq!(old.place(&pod, vec![], &mut cluster), want);
     }
+}
+
+#[test]
+fn reclaimed_pods_are_no_load() {
+    let (mut engine, mut cluster) = (engine(json!({})), loaded(&[("a", 0, 6000)]));
+    for _ in 0..30 {
+        occupy(&mut cluster, "a", [(resources::RECLAIMED_MILLICPU, 100), ("pods", 1)], LifetimeClass::Batch);
+    }
+    assert_eq!(burst(&mut engine, &mut cluster, 2, 1000), "a-");
+}
+
+#[test]
+fn a_system_critical_pod_passes_the_filter_and_the_next_pod_does_not() {
+    let (mut engine, mut cluster) = (engine(json!({})), loaded(&[("hot", 0, 9000)]));
+    assert_eq!(burst(&mut engine, &mut cluster, 1, 1000), "-");
+    assert!(engine.place(&Unit { priority: 2_000_000_000, ..pod(7, 1000) }, vec![], &mut cluster).is_ok());
+    assert_eq!(burst(&mut engine, &mut cluster, 1, 1000), "-");
 }
 
 #[test]

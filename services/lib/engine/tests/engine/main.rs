@@ -19,3 +19,4 @@ mod reservations;
 mod scores;
 mod side_effects;
 mod subgroups;
+mod time;

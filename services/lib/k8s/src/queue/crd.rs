@@ -89,6 +89,7 @@ fn own_spec() -> Value {
         "weight": typed("number", "The queue's weight for what its siblings' guarantees leave over. 1 by default."),
         "namespaces": list(text, "The only namespaces that may use the queue. Their pods are in it if they name none."),
         "minRuntime": typed("string", "How long a pod runs before another queue may preempt it, such as 10m."),
+        "movable": typed("boolean", "Its pods may be evicted so that their replacements run elsewhere."),
         "pools": list(open(pool), "Amounts on some nodes only, such as those with one model of GPU."),
     }))
 }

@@ -2,7 +2,6 @@
 
 use std::{collections::BTreeMap, fmt::Display, time::Duration};
 
-use jiff::{Span, SpanRelativeTo};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 use ullage_mesh::clip;
@@ -12,7 +11,7 @@ use ullage_model::{
 };
 
 use super::QueueFormat;
-use crate::{cnr::QuantityText, json::is_blank, object::is_label_key};
+use crate::{cnr::QuantityText, json::is_blank, object::is_label_key, times::parse_duration};
 
 const MAX_RESOURCES: usize = 64;
 const MAX_NAMESPACES: usize = 1000;
@@ -161,11 +160,4 @@ fn amount(name: &str, quantity: &QuantityText) -> Result<i64, QuantityError> {
         Ok(millis) if is_device(name) && !is_in_thousandths(name) => Ok(millis / 1000),
         _ => quantity.amount_of(name),
     }
-}
-
-fn parse_duration(text: &str) -> Option<Duration> {
-    if text == "0" {
-        return Some(Duration::ZERO);
-    }
-    text.parse::<Span>().ok()?.to_duration(SpanRelativeTo::days_are_24_hours()).ok()?.try_into().ok()
 }

@@ -14,7 +14,17 @@ const MAX_SELECTOR_LABELS: usize = 8;
 const MAX_LABEL_VALUE_BYTES: usize = 63;
 
 pub(super) fn read(reader: &mut Reader, spec: &Field) -> QueueSpec {
-    let known = ["parent", "guaranteed", "reserved", "limit", "weight", "namespaces", "minRuntime", "pools"];
+    let known = [
+        "parent",
+        "guaranteed",
+        "reserved",
+        "limit",
+        "weight",
+        "namespaces",
+        "minRuntime",
+        "movable",
+        "pools",
+    ];
     reader.allow_only(spec, &known);
     let namespaces = reader.namespaces(&spec.at("namespaces"));
     QueueSpec {
@@ -26,6 +36,7 @@ pub(super) fn read(reader: &mut Reader, spec: &Field) -> QueueSpec {
         default_for: namespaces.clone(),
         namespaces,
         min_runtime: reader.duration(&spec.at("minRuntime")),
+        movable: reader.get(&spec.at("movable")),
         pools: pools(reader, &spec.at("pools")),
         ..QueueSpec::default()
     }

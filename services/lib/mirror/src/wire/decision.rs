@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ullage_model::{NodeResources, Place, Placement, Wait, WaitReason};
+use ullage_model::{Movable, NodeResources, Place, Placement, Wait, WaitReason};
 use ullage_proto::cache as pb;
 
 use super::{Malformed, Wire, wire};
@@ -10,6 +10,18 @@ use super::{Malformed, Wire, wire};
 wire! { Place => pb::Place, convert { placements, reserve, victims } copy {} always {} }
 wire! { Placement => pb::Placement, convert { uid, node } copy {} always {} }
 wire! { NodeResources => pb::Room, convert { node, resources } copy {} always {} }
+
+impl Wire for Movable {
+    type Message = pb::MovablePod;
+
+    fn to_wire(&self) -> pb::MovablePod {
+        pb::MovablePod { uid: self.uid.to_wire(), replacement: Some(self.replacement.to_wire()) }
+    }
+
+    fn from_wire(message: pb::MovablePod) -> Result<Self, Malformed> {
+        Ok(Self::from_parts(message.uid.into(), super::or_default(message.replacement)?))
+    }
+}
 
 impl Wire for Wait {
     type Message = pb::Wait;

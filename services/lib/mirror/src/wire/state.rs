@@ -54,6 +54,7 @@ impl Wire for Change {
             Kind::Slice(_) | Kind::DeviceClass(_) | Kind::ClaimSpec(_) | Kind::AllocatedClaim(_) => {
                 return Err(Malformed("a change to the devices is no change to an object"));
             }
+            Kind::Backfill(_) => return Err(Malformed("a date for backfill is no change to an object")),
             Kind::Queue(_) | Kind::QueueShare(_) | Kind::ReservationQueue(_) => {
                 return Err(Malformed("a change to the queues is no change to an object"));
             }

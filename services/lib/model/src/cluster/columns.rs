@@ -15,6 +15,7 @@ pub struct Column {
     total: Vec<f64>,
     /// How many nodes have any. The column is dropped at zero, so that resource names which come and go do not leak.
     node_count: usize,
+    capacity_sum: i128,
 }
 
 impl Column {
@@ -22,6 +23,11 @@ impl Column {
     #[inline]
     pub fn capacity(&self, id: NodeId) -> i64 {
         self.capacity.get(id).copied().unwrap_or(0)
+    }
+
+    /// The mean allocatable of the nodes that have any.
+    pub fn mean_capacity(&self) -> i64 {
+        (self.capacity_sum / self.node_count.max(1) as i128) as i64
     }
 
     /// What the node's occupants leave of its allocatable. Zero if that has fallen below their requests.
@@ -74,6 +80,7 @@ impl Column {
             self.total.resize(id + 1, 0.0);
         }
         let free = (i128::from(capacity) - requested).clamp(0, capacity.into()) as i64;
+        self.capacity_sum += i128::from(capacity) - i128::from(self.capacity[id]);
         self.capacity[id] = capacity;
         self.free[id] = free;
         self.used[id] = (capacity - free) as f64;
@@ -86,8 +93,14 @@ pub(super) struct Columns(HashMap<Name, Column>);
 
 impl Columns {
     pub(super) fn get(&self, resource: &str) -> &Column {
-        static EMPTY: Column =
-            Column { capacity: vec![], free: vec![], used: vec![], total: vec![], node_count: 0 };
+        static EMPTY: Column = Column {
+            capacity: vec![],
+            free: vec![],
+            used: vec![],
+            total: vec![],
+            node_count: 0,
+            capacity_sum: 0,
+        };
         self.0.get(resource).unwrap_or(&EMPTY)
     }
 

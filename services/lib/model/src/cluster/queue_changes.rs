@@ -12,9 +12,14 @@ impl Cluster {
         &self.queues
     }
 
-    /// Sets the date up to which victims' run times are counted. Otherwise that is the date of the latest bind.
+    /// Sets the date from which pods' ends count, and up to which victims' run times do. Otherwise that is the date of the latest bind.
     pub fn set_date(&mut self, date: SystemTime) {
         self.queues.date = date.duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs() as i64);
+    }
+
+    /// That date, in Unix seconds.
+    pub fn date(&self) -> i64 {
+        self.queues.date
     }
 
     /// Applies changes to the queues. A change to the tree counts every occupant again, once for each call.

@@ -1,5 +1,7 @@
 //! Which pods one unit may preempt: by priority within its queue, and by standing in others.
 
+use std::collections::BTreeSet;
+
 use foldhash::{HashMap, HashSet};
 
 use super::BudgetUse;
@@ -12,12 +14,25 @@ use crate::{
 pub struct Preemptor<'a> {
     unit: &'a Unit,
     take_back: Option<&'a TakeBack>,
+    named: Option<&'a BTreeSet<Name>>,
 }
 
 impl<'a> Preemptor<'a> {
     /// Without `take_back`, the unit preempts only by priority.
     pub fn new(unit: &'a Unit, take_back: Option<&'a TakeBack>) -> Self {
-        Self { unit, take_back }
+        Self { unit, take_back, named: None }
+    }
+
+    /// With `named`, the pods with those UIDs are the unit's only victims, whatever their priorities and queues. That is
+    /// for pods that have agreed to it. Protections, minimum run times, budgets and gangs still hold.
+    #[must_use]
+    pub fn of_only(self, named: Option<&'a BTreeSet<Name>>) -> Self {
+        Self { named, ..self }
+    }
+
+    /// Whether its victims are [named](Self::of_only).
+    pub fn has_named_victims(self) -> bool {
+        self.named.is_some()
     }
 
     /// The unit.
@@ -32,13 +47,16 @@ impl<'a> Preemptor<'a> {
 
     /// No victim has this priority or a higher one.
     pub fn victims_below(self) -> i32 {
-        if self.take_back.is_some() { i32::MAX } else { self.unit.victims_below() }
+        if self.take_back.is_some() || self.named.is_some() { i32::MAX } else { self.unit.victims_below() }
     }
 
     /// The priority that `occupant` counts as having, if the unit may evict it or wait for it to terminate. Otherwise
     /// the reason. A queue may still be unable to [lose](TakeBack::try_add) it.
     pub fn victim_priority(self, occupant: &Occupant, cluster: &Cluster) -> Result<i32, &'static str> {
         let (unit, pod) = (self.unit, occupant.as_preemptible()?);
+        if let Some(named) = self.named {
+            return self.check_named(named.contains(&occupant.uid), occupant, pod, cluster).map(|()| 0);
+        }
         if unit.preemption == Preemption::Never {
             return Err("this unit may not preempt");
         }
@@ -89,6 +107,35 @@ impl<'a> Preemptor<'a> {
             return Err("its gang's priority is not below this unit's");
         }
         Ok(priority.max(gang.priority))
+    }
+
+    fn check_named(
+        self,
+        is_named: bool,
+        occupant: &Occupant,
+        pod: &PodInfo,
+        cluster: &Cluster,
+    ) -> Result<(), &'static str> {
+        let has_min_runtime = || {
+            [derived_labels::MIN_RUNTIME_ENDS, derived_labels::MIN_RUNTIME_WITHIN_ENDS]
+                .iter()
+                .any(|key| pod.labels.contains_key(key))
+        };
+        if pod.is_terminating() {
+            self.check_terminating(pod).map(drop)
+        } else if !is_named {
+            Err("it has not opted in")
+        } else if self.unit.excluded_victims().contains(&occupant.uid) {
+            Err("its eviction was refused recently")
+        } else if pod.protection().is_some_and(|(below, _)| self.unit.priority < below) {
+            Err("it is protected from preemption")
+        } else if has_min_runtime() {
+            Err("it has not had its queue's minimum run time")
+        } else if !pod.gang.is_empty() && (pod.gang == self.unit.key || cluster.gang(&pod.gang).is_none()) {
+            Err("its gang is this unit's own, or has no known minimum")
+        } else {
+            Ok(())
+        }
     }
 
     fn check_terminating(self, pod: &PodInfo) -> Result<i32, &'static str> {

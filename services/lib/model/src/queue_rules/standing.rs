@@ -151,11 +151,25 @@ pub struct UsableReservations<'a> {
     /// The keys of the starving gangs that have reserved the unit's nominated nodes. Its victims were not evicted for
     /// them, so only a higher priority in the same queue keeps those.
     on_nominated_nodes: BTreeSet<Name>,
+    /// The date by which the unit has ended, if it may backfill.
+    end: Option<i64>,
 }
 
 impl UsableReservations<'_> {
+    /// These, and the reservations of starving units that do not start before `end`.
+    #[must_use]
+    pub fn with_backfill(self, end: Option<i64>) -> Self {
+        Self { end, ..self }
+    }
+
     /// Priority counts only within a queue.
     pub fn includes(&self, reservation: &Reservation, cluster: &Cluster) -> bool {
+        if let Some(end) = self.end
+            && reservation.purpose == Purpose::Starving
+            && cluster.backfill_dates().get(&reservation.unit).is_some_and(|&date| end <= date)
+        {
+            return true;
+        }
         let is_in_the_way =
             reservation.purpose == Purpose::Starving && self.on_nominated_nodes.contains(&reservation.unit);
         match self.queue.and_then(|ours| Some((ours, cluster.queues().of_reservation(&reservation.unit)?))) {
@@ -177,7 +191,9 @@ impl UsableReservations<'_> {
             theirs < *priority
                 || precedence.allows(purpose)
                 || purpose == Purpose::Starving
-                    && !(self.outranked.is_empty() && self.on_nominated_nodes.is_empty())
+                    && !(self.outranked.is_empty()
+                        && self.on_nominated_nodes.is_empty()
+                        && self.end.is_none())
         };
         cluster.reservations_like(key, may_be_usable).filter(|it| self.includes(it, cluster))
     }
@@ -236,6 +252,7 @@ impl Unit {
             queue,
             outranked,
             on_nominated_nodes: self.starving_on_nominated_nodes(cluster),
+            end: None,
         }
     }
 
@@ -263,6 +280,7 @@ impl Unit {
             queue: self.queue(),
             outranked: self.outranked_gangs(request, cluster),
             on_nominated_nodes: self.starving_on_nominated_nodes(cluster),
+            end: None,
         };
         let is_usable = |key: &Name| {
             let mut reservations = cluster.reserved_for(key).filter_map(|it| it.reservation());

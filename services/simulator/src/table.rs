@@ -3,14 +3,12 @@
 use std::{
     fs::File,
     io::{self, Read},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use csv::{ReaderBuilder, StringRecord};
 
 use flate2::read::MultiGzDecoder;
-
-use crate::error::Error;
 
 const LARGEST_FILE: u64 = 64 << 20;
 /// Keeps every sum within 64 bits, and every quantity within what Kubernetes stores exactly.
@@ -18,14 +16,27 @@ const LARGEST_NUMBER: u64 = 1_000_000_000;
 /// How far down the header may be, below titles and notes.
 const HEADER_SEARCH_ROWS: usize = 20;
 
-/// The columns to read, in lower case.
-pub(crate) struct Columns {
-    pub(crate) required: &'static [&'static str],
-    pub(crate) optional: &'static [&'static str],
+/// Why a file cannot be read.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "each message documents its variant")]
+pub enum Error {
+    #[error("cannot read {}", path.display())]
+    Read { path: PathBuf, source: io::Error },
+    #[error("{}:{line}: {cause}", path.display())]
+    Input { path: PathBuf, line: u64, cause: String },
 }
 
-pub(crate) struct Row<'a> {
-    pub(crate) line: u64,
+/// The columns to read, in lower case. `a|b` is the column `a`, or `b` if the file has no `a`.
+#[expect(missing_docs)]
+pub struct Columns {
+    pub required: &'static [&'static str],
+    pub optional: &'static [&'static str],
+}
+
+/// One row below the header.
+pub struct Row<'a> {
+    /// The line on which it starts.
+    pub line: u64,
     header: &'a [String],
     fields: &'a StringRecord,
 }
@@ -34,7 +45,7 @@ pub(crate) struct Row<'a> {
 type LineError = (u64, String);
 
 /// Converts each row of a file. There is at least one.
-pub(crate) fn read<T>(
+pub fn read<T>(
     path: &Path,
     columns: &Columns,
     convert: impl FnMut(&Row) -> Result<T, String>,
@@ -134,7 +145,7 @@ fn clean(field: &str) -> &str {
 }
 
 /// A value as a message shows it: cut short, and with control characters escaped.
-pub(crate) fn quoted(value: &str) -> String {
+pub fn quoted(value: &str) -> String {
     format!("{:?}", format!("{value:.80}"))
 }
 
@@ -155,16 +166,20 @@ impl Header {
             })
         });
         let header = candidates.min_by_key(|header| header.missing(columns).len()).unwrap_or_default();
+        let usual = |columns: &[&'static str]| {
+            Vec::from_iter(columns.iter().filter_map(|it| it.split('|').next())).join(", ")
+        };
         let missing = header.missing(columns);
         if !missing.is_empty() {
             let cause = format!(
                 "the header lacks {}; expected CSV with the columns {}",
-                missing.join(", "),
-                columns.required.join(", ")
+                usual(&missing),
+                usual(columns.required)
             );
             return Err((header.line.max(1), cause));
         }
-        match columns.required.iter().chain(columns.optional).find(|column| header.count(column) > 1) {
+        let names = columns.required.iter().chain(columns.optional).flat_map(|column| column.split('|'));
+        match names.clone().find(|name| header.count(name) > 1) {
             Some(column) => Err((header.line, format!("the header has {column} more than once; keep one"))),
             None => Ok(header),
         }
@@ -175,22 +190,43 @@ impl Header {
     }
 
     fn missing(&self, columns: &Columns) -> Vec<&'static str> {
-        columns.required.iter().copied().filter(|column| self.count(column) == 0).collect()
+        columns
+            .required
+            .iter()
+            .copied()
+            .filter(|column| column.split('|').all(|name| self.count(name) == 0))
+            .collect()
     }
 }
 
 impl Row<'_> {
     /// Empty if the file has no such column, or the row ends before it.
-    pub(crate) fn text(&self, column: &str) -> &str {
-        let index = self.header.iter().position(|name| name == column);
-        index.and_then(|index| self.fields.get(index)).map_or("", clean)
+    pub fn text(&self, column: &str) -> &str {
+        self.index(column).and_then(|index| self.fields.get(index)).map_or("", clean)
     }
 
-    pub(crate) fn number(&self, column: &str) -> Result<u64, String> {
+    /// Which of its names the file has for the column. Empty if none.
+    pub fn name(&self, column: &str) -> &str {
+        self.index(column).map_or("", |index| &self.header[index])
+    }
+
+    /// The message for a value that cannot be used.
+    pub fn fault(&self, column: &str, advice: &str) -> String {
+        let (name, number) = (self.name(column), self.index(column).map_or(0, |index| index + 1));
+        format!("{name} is {}, in column {number}; {advice}", quoted(self.text(column)))
+    }
+
+    fn index(&self, column: &str) -> Option<usize> {
+        column.split('|').find_map(|wanted| self.header.iter().position(|name| name == wanted))
+    }
+
+    /// A whole number up to a billion.
+    pub fn number(&self, column: &str) -> Result<u64, String> {
         self.number_up_to(column, LARGEST_NUMBER)
     }
 
-    pub(crate) fn number_up_to(&self, column: &str, largest: u64) -> Result<u64, String> {
+    /// A whole number up to `largest`.
+    pub fn number_up_to(&self, column: &str, largest: u64) -> Result<u64, String> {
         let text = self.text(column);
         // Spreadsheets write 8 as 8.0 or 8,00, but 8.000 and 8,000 may each mean eight thousand.
         let whole = match text.split_once(['.', ',']) {
@@ -198,10 +234,11 @@ impl Row<'_> {
             _ => text,
         };
         whole.parse().ok().filter(|&number| number <= largest).ok_or_else(|| {
-            let text = quoted(text);
-            format!(
-                "{column} is {text}; write a whole number from 0 to {largest}, with no unit, \
-                 exponent or thousands separator"
+            self.fault(
+                column,
+                &format!(
+                    "write a whole number from 0 to {largest}, with no unit, exponent or thousands separator"
+                ),
             )
         })
     }

@@ -17,8 +17,8 @@ use ullage_k8s::queue::QueueFormat;
 use ullage_mesh::clip;
 use ullage_model::{Quantity, QuantityError};
 
-use super::claim_templates;
-
+/// The only version of `resource.k8s.io` that is read.
+pub(crate) const DEVICES_VERSION: &str = "resource.k8s.io/v1";
 const MAX_BYTES: usize = 128 << 20;
 const MAX_DEPTH: usize = 64;
 const MAX_VALUES: usize = 10_000_000;
@@ -31,15 +31,15 @@ struct Source {
 }
 
 /// A Kubernetes object from a file. It is known to have an `apiVersion`, a `kind` and a name.
-pub(super) struct Object {
-    pub(super) value: Value,
+pub(crate) struct Object {
+    pub(crate) value: Value,
     source: Rc<Source>,
     /// A JSON pointer to the object among its file's documents.
     at: String,
 }
 
 /// Reads the objects in a file. `-` is standard input.
-pub(super) fn read(path: &Path) -> Result<Vec<Object>> {
+pub(crate) fn read(path: &Path) -> Result<Vec<Object>> {
     if path == Path::new("-") {
         return read_from("standard input".into(), io::stdin());
     }
@@ -48,7 +48,7 @@ pub(super) fn read(path: &Path) -> Result<Vec<Object>> {
     read_from(name, file)
 }
 
-pub(super) fn read_from(name: String, reader: impl Read) -> Result<Vec<Object>> {
+pub(crate) fn read_from(name: String, reader: impl Read) -> Result<Vec<Object>> {
     let text = read_text(reader).with_context(|| format!("cannot read {name}"))?;
     parse(name, text)
 }
@@ -71,7 +71,7 @@ fn read_text(reader: impl Read) -> Result<String> {
     Ok(text)
 }
 
-pub(super) fn parse(name: String, mut text: String) -> Result<Vec<Object>> {
+pub(crate) fn parse(name: String, mut text: String) -> Result<Vec<Object>> {
     // Files that were joined with `cat` may each have brought a byte-order mark.
     if text.contains("\n\u{feff}") {
         text = text.replace("\n\u{feff}", "\n");
@@ -118,46 +118,46 @@ fn yaml<T: DeserializeOwned>(text: &str) -> Result<Vec<T>> {
 }
 
 /// A key as part of a JSON pointer.
-pub(super) fn step(key: &str) -> String {
+pub(crate) fn step(key: &str) -> String {
     format!("/{}", key.replace('~', "~0").replace('/', "~1"))
 }
 
 impl Object {
-    pub(super) fn is(&self, api_version: &str, kind: &str) -> bool {
+    pub(crate) fn is(&self, api_version: &str, kind: &str) -> bool {
         self.value["kind"] == kind && self.value["apiVersion"] == api_version
     }
 
     /// The object's format, if it is a queue or a quota.
-    pub(super) fn queue_format(&self) -> Option<QueueFormat> {
+    pub(crate) fn queue_format(&self) -> Option<QueueFormat> {
         QueueFormat::ALL.iter().copied().find(|it| self.is(&it.resource().api_version, &it.resource().kind))
     }
 
-    pub(super) fn is_claim(&self) -> bool {
+    pub(crate) fn is_claim(&self) -> bool {
         self.is("v1", "PersistentVolumeClaim")
     }
 
-    pub(super) fn name(&self) -> &str {
+    pub(crate) fn name(&self) -> &str {
         let metadata = &self.value["metadata"];
         metadata["name"].as_str().or(metadata["generateName"].as_str()).unwrap_or_default()
     }
 
-    pub(super) fn title(&self) -> String {
+    pub(crate) fn title(&self) -> String {
         format!("{} {}", self.value["kind"].as_str().unwrap_or("the object"), self.name()).trim_end().into()
     }
 
     /// An error that names the file, the line and the field. `at` is a JSON pointer into the object.
-    pub(super) fn error_at(&self, at: &str, why: &str) -> Error {
+    pub(crate) fn error_at(&self, at: &str, why: &str) -> Error {
         let line = outline::line_of(&self.source.text, &format!("{}{at}", self.at));
         let line = line.map(|line| format!(", line {line}")).unwrap_or_default();
         anyhow!("{}{line}: {}", self.source.name, clip(&format!("{}: {why}", self.place(at))))
     }
 
-    pub(super) fn file(&self) -> &str {
+    pub(crate) fn file(&self) -> &str {
         &self.source.name
     }
 
     /// Describes a field, as in `Pod web, spec.containers.0`.
-    pub(super) fn place(&self, at: &str) -> String {
+    pub(crate) fn place(&self, at: &str) -> String {
         let field = at.replacen('/', ", ", 1).replace('/', ".").replace("~1", "/").replace("~0", "~");
         self.title() + &field
     }
@@ -205,9 +205,9 @@ impl Object {
     }
 
     /// Turns quantities that are bare numbers into strings, as the API server does, and refuses invalid ones.
-    pub(super) fn normalize(&mut self) -> Result<()> {
+    pub(crate) fn normalize(&mut self) -> Result<()> {
         // These have other shapes under the same keys, and their decoders take numbers.
-        if self.value["apiVersion"] == claim_templates::GROUP_VERSION {
+        if self.value["apiVersion"] == DEVICES_VERSION {
             return Ok(());
         }
         // Kubernetes checks no custom resource's quantities, and the cache has its own rules for them.
