@@ -570,6 +570,7 @@ impl Controller {
                 && starving::is_usable(&unit, cx.cluster)
                 && let Some(victims) = self.overdue.victims_for(&unit, cx.cluster, cx.now)
             {
+                self.starts.close(&key);
                 cx.metrics.overdue_evictions.inc_by(victims.len() as u64);
                 let why = format!(
                     "it has outlived its expected run time, on resources that are reserved for {}/{}",

@@ -24,6 +24,8 @@ struct Holder {
     is_over_limit: bool,
     /// Something has changed on its nodes.
     is_stale: bool,
+    /// Overdue pods have been evicted. Were their replacements let in while they terminate, the start would never come.
+    is_closed: bool,
     /// The date after which its pods would be overdue.
     due: Option<i64>,
     not_before: Instant,
@@ -52,20 +54,28 @@ impl Starts {
     /// Works out the unit's start, and publishes it. `None` if the unit has no reservation.
     pub(super) fn set(&mut self, key: &UnitKey, is_over_limit: bool, cx: &mut Context) -> Option<Update> {
         let was_known = self.get(key).is_some();
-        self.holders.remove(key);
+        let is_closed = self.holders.remove(key).is_some_and(|it| it.is_closed);
         let (start, date) =
             (cx.cluster.start_of(key).filter(|_| cx.store.backfill().is_on)?, cx.cluster.date());
-        cx.cluster.set_backfill_date(key, Some(start.date).filter(|&until| until > date));
+        cx.cluster.set_backfill_date(key, Some(start.date).filter(|&until| until > date && !is_closed));
         let holder = Holder {
             start,
             is_over_limit,
             is_stale: false,
+            is_closed,
             due: Some(start.date).filter(|&due| due > date || !start.is_unknown),
             not_before: cx.now + PAUSE_PER_NODE * cx.cluster.reserved_for(key).count() as u32,
         };
         self.holders.insert(key.clone(), holder);
         let time = self.get(key).map(|start| Duration::from_secs(start.abs_diff(date)));
         Some(Update { key: key.clone(), time, is_lost: was_known && time.is_none() })
+    }
+
+    /// Nothing more is backfilled into the unit's reservation.
+    pub(super) fn close(&mut self, key: &UnitKey) {
+        if let Some(holder) = self.holders.get_mut(key) {
+            holder.is_closed = true;
+        }
     }
 
     /// Works out the starts that may have changed.

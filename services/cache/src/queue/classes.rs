@@ -24,6 +24,9 @@ use crate::{
 
 pub(super) type ClassId = u64;
 
+/// A key that no unit has.
+const NO_UNIT: &str = "pod/";
+
 /// A scheduler's answer that a unit does not fit.
 #[derive(Clone, Debug)]
 pub(crate) struct Failure {
@@ -204,13 +207,16 @@ impl Classes {
             demands.push(self.demands.add(demand));
             demands.dedup();
         }
+        let mut example = unit.clone();
         if failure.is_cacheable && !is_unique(unit, cluster) {
             self.by_signature.insert(Signature::of(unit), id);
+            // The unit may leave the class and get a reservation, which the others could not use.
+            Arc::make_mut(&mut example).key = Name::new_static(NO_UNIT);
         }
         self.all.insert(
             id,
             EquivalenceClass {
-                example: unit.clone(),
+                example,
                 failure,
                 hinted: 0,
                 demands,

@@ -133,3 +133,13 @@ fn with_true_run_times_nothing_starts_later_than_it_was_told_and_no_move_is_in_v
     }
     assert!(told > 20 && moves > 0, "{told} {moves}");
 }
+
+/// In the first, a gang that outlives its estimate is replaced for ever. In the second, one of several equal pods gets a
+/// reservation that takes the last of their queue's limit.
+#[test]
+fn backfill_and_lone_pods_reservations_come_to_rest() {
+    for generated in [random::generate(69), random::generate_with_queues(110)] {
+        let (mut simulation, end) = random::simulation(generated);
+        assert_eq!(simulation.run_until(end).violations, []);
+    }
+}
