@@ -34,9 +34,12 @@ async fn explain_says_what_a_unit_lacks_and_what_it_is_behind() -> Result<()> {
     let node = cluster.bound("small").await?;
     cluster.says("explain pod/small", &["is scheduled", &format!("Placed: 1 pod, on {node}.")]).await?;
 
-    let mut huge = pod("huge", json!({"cpu": "9"}));
-    huge["spec"]["priorityClassName"] = "urgent".into();
-    cluster.create(huge).await?;
+    // The second is ahead too, but wants no GPU.
+    for (name, gpus) in [("huge", 1), ("other", 0)] {
+        let mut huge = pod(name, json!({"cpu": "9", GPU: gpus}));
+        huge["spec"]["priorityClassName"] = "urgent".into();
+        cluster.create(huge).await?;
+    }
     for index in 0..4 {
         cluster.create(member("train", index, 5, json!({GPU: "8"}))).await?;
     }
@@ -54,6 +57,17 @@ async fn explain_says_what_a_unit_lacks_and_what_it_is_behind() -> Result<()> {
     assert_eq!(answer["ahead"], 0);
     assert_eq!((&answer["stage"], &answer["now"]["shortage"]["holds"]), (&json!("parked"), &json!(0)));
 
+    cluster.says("pending -o wide", &["3  group/train  5", "Unschedulable", "insufficient cpu"]).await?;
+    cluster.says("pending -n x", &["Nothing waits in the namespace x. See -A for the 3"]).await?;
+    cluster.says("top", &["nvidia.com/gpu  40", "default    1"]).await?;
+    let mut command = std::process::Command::new(ULLAGE);
+    command.args(["pending", "--watch", "-o", "json"]);
+    let watch = cluster.sandbox.spawn("watch", command)?;
+    let printed = async |text| until(text, async || Ok(watch.log().contains(text))).await;
+    printed(r#""name":"other""#).await?;
+    cluster.remove("other").await?;
+    printed(r#""type":"DELETED""#).await?;
+
     let mut theirs = pod("theirs", json!({}));
     theirs["spec"]["schedulerName"] = "other".into();
     cluster.create(theirs).await?;
@@ -61,8 +75,19 @@ async fn explain_says_what_a_unit_lacks_and_what_it_is_behind() -> Result<()> {
         ("pod/theirs", "waits for \"other\""),
         ("pod/none", "no pod default/none"),
         ("group/train -n x", "x/train has no pods"),
+        ("job/none", "job/none has no unfinished pod"),
     ] {
         assert!(!cluster.says(&format!("explain {subject}"), &[want]).await?);
+    }
+
+    let mut shared = pod("shared", json!({}));
+    shared["metadata"]["annotations"] = json!({"volcano.sh/device-topology": "x"});
+    cluster.create(shared).await?;
+    assert!(!cluster.says("doctor", &["wait as Unsupported, and will never start: default/shared"]).await?);
+    let wanted = ["these would wait: pod default/shared; they use volcano.sh/device-topology"];
+    fs::write(cluster.path("pods.yaml"), cluster.kubectl("get pods -A -o yaml").await?)?;
+    for flags in ["", " --cluster pods.yaml --kubeconfig /none"] {
+        assert!(!cluster.says(&format!("doctor --migrate{flags}"), &wanted).await?);
     }
     Ok(())
 }
@@ -118,6 +143,10 @@ async fn simulate_changes_nothing_and_is_right_live_and_offline() -> Result<()> 
         let node = |index: usize| &answer["units"][index]["placements"][0]["node"];
         assert_eq!((&answer["placed"], node(0) == node(1)), (&json!(2), is_packed), "{answer}");
     }
+
+    let mut strict = tokio::process::Command::new(ULLAGE);
+    strict.args("simulate -f gang.json --cluster dump.yaml --preemption off --fail-if-pending".split(' '));
+    assert_eq!(strict.current_dir(cluster.path("")).output().await?.status.code(), Some(3));
 
     cluster.kubectl_apply(&manifest).await?;
     for victim in victims(&live) {

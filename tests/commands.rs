@@ -160,3 +160,13 @@ async fn bash_completes_commands_and_flags() -> Result<()> {
     }
     Ok(())
 }
+
+#[tokio::test]
+async fn as_a_kubectl_plugin_it_shows_itself_as_it_is_typed() -> Result<()> {
+    let dir = tempfile::tempdir()?;
+    let plugin = dir.path().join("kubectl-ullage");
+    std::os::unix::fs::symlink(ULLAGE, &plugin)?;
+    let help = tokio::process::Command::new(plugin).args(["top", "--help"]).output().await?.stdout;
+    assert!(String::from_utf8(help)?.contains("Usage: kubectl ullage top"));
+    Ok(())
+}

@@ -89,7 +89,7 @@ fn no_modules_import_each_other_in_a_circle() {
     let root = Path::new(ROOT);
     assert_eq!(
         Library::read(&root.join("services/cache")).imports("actor"),
-        ["api", "input", "state"].into()
+        ["api", "input", "metrics", "state"].into()
     );
     let model = Library::read(&root.join("services/lib/model"));
     assert_eq!(

@@ -60,6 +60,18 @@ async fn backfill(cluster: &Cluster, mut leader: Process) -> Result<Process> {
 
     cluster.create(with(EXPECTED_RUNTIME, "2h", pod("long", gpus(1)))).await?;
     cluster.waits("long", "Unschedulable").await?;
+    let pending = cluster.ask_json("pending -A").await?;
+    assert_eq!(pending["units"][0]["expectedStart"], told["expectedStart"], "{pending}");
+    assert_eq!(
+        (&pending["units"][1]["name"], &pending["units"][1]["expectedStart"]),
+        (&json!("long"), &Value::Null)
+    );
+    let top = cluster.ask_json("top jobs").await?;
+    assert_eq!(
+        (&top["rows"][0]["name"], &top["capacity"][0]["reserved"]),
+        (&json!("pod default/running"), &json!(12)),
+        "{top}"
+    );
     cluster.create(with(EXPECTED_RUNTIME, "1s", pod("overdue", gpus(1)))).await?;
     cluster.bound("overdue").await?;
     assert_eq!(
@@ -87,15 +99,20 @@ async fn backfill(cluster: &Cluster, mut leader: Process) -> Result<Process> {
 }
 
 async fn move_a_pod(cluster: &Cluster, mut leader: Process) -> Result<()> {
-    let notebook = |name: &str, node: &str| {
+    let notebook = |name: &str| {
         let mut pod = pod(name, gpus(1));
-        pod["spec"]["nodeName"] = node.into();
         pod["metadata"]["ownerReferences"] = json!([{"apiVersion": "apps/v1", "kind": "StatefulSet", "name": "notebook", "uid": "n", "controller": true}]);
         pod
     };
-    let mut bare = with(MOVABLE, "true", pod("bare", gpus(6)));
-    bare["spec"]["nodeName"] = "b2".into();
-    for pod in [notebook("notebook-3", "b1"), bare, pod("large", gpus(8))] {
+    cluster.create(notebook("notebook-3")).await?;
+    let from = cluster.bound("notebook-3").await?;
+    let to = if from == "b1" { "b2" } else { "b1" };
+    // Its replacement would come back to the same node.
+    let mut pinned = with(MOVABLE, "true", notebook("pinned"));
+    pinned["spec"]["nodeName"] = to.into();
+    let mut bare = with(MOVABLE, "true", pod("bare", gpus(5)));
+    bare["spec"]["nodeName"] = to.into();
+    for pod in [pinned, bare, pod("large", gpus(8))] {
         cluster.create(pod).await?;
     }
     says_within(cluster, "large", "are reserved for this pod").await?;
@@ -111,14 +128,22 @@ async fn move_a_pod(cluster: &Cluster, mut leader: Process) -> Result<()> {
             .starts_with("moved to make room for the pod default/large")
     );
     says_within(cluster, "large", "1 moved pod(s)").await?;
+    assert!(
+        cluster.says("explain pod/large", &["It waits for the end of 1 pod", "default/notebook-3"]).await?
+    );
+    assert!(
+        cluster
+            .says("explain sts/notebook", &["sts/notebook has 2 pods, and 0 of them without a node"])
+            .await?
+    );
     leader.terminate(DRAIN).await?;
     let _next = start(cluster, "third").await?;
     cluster.admin_shows("third", "/metrics", "ullage_cache_reserving 2").await?;
     cluster.create(pod("thief", gpus(2))).await?;
     cluster.waits("thief", "Unschedulable").await?;
     cluster.remove("notebook-3").await?;
-    assert_eq!(cluster.bound("large").await?, "b1");
-    cluster.create(notebook("notebook-3", "")).await?;
-    assert_eq!(cluster.bound("notebook-3").await?, "b2");
+    assert_eq!(cluster.bound("large").await?, from);
+    cluster.create(notebook("notebook-3")).await?;
+    assert_eq!(cluster.bound("notebook-3").await?, to);
     cluster.admin_shows("third", "/metrics", "ullage_cache_moves_total{outcome=\"replaced\"} 1").await
 }

@@ -88,6 +88,35 @@ impl Installation {
         Ok(pods)
     }
 
+    /// `ullage simulate` makes the pods and the minimum that the operator has made, and `explain` finds them by their owner.
+    pub(super) async fn is_as_simulated(&self, job: Job) -> Result<()> {
+        let (cluster, name, manifest) = (&self.cluster, self.name_of(job), self.manifest(job)?);
+        let node = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "none"}});
+        let dump = format!("{node}{}", cluster.kubectl("get priorityclasses -o json").await?);
+        std::fs::write(cluster.path("dump.json"), dump)?;
+        std::fs::write(cluster.path("job.json"), manifest.to_string())?;
+        let unit = cluster.ask_json("simulate -f job.json --cluster dump.json").await?["units"][0].take();
+
+        // KubeRay's names have random endings.
+        let role = |pod: &str| ["head", "master", "worker"].into_iter().find(|role| pod.contains(role));
+        let mut real = Vec::from_iter(self.members(job).await?.iter().map(|pod| role(&pod.name_any())));
+        let mut simulated =
+            Vec::from_iter(unit["waiting"].as_array().into_iter().flatten().map(|it| role(it.as_str()?)));
+        real.sort_unstable();
+        simulated.sort_unstable();
+        let group = self.all_groups().await?.into_iter().find(|it| is_owned_by(it, &name));
+        let minimum = group.map(|it| it.data["spec"]["minMember"].clone()).unwrap_or_default();
+        ensure!(
+            real == simulated && unit["shortage"]["needed"] == minimum,
+            "{real:?} with {minimum}, but {unit}"
+        );
+
+        let owner = format!("{}/{name}", manifest["kind"].as_str().unwrap_or_default());
+        let explained = cluster.ask_json(&format!("explain {owner}")).await?;
+        ensure!(explained["kind"] == "group", "{explained}");
+        Ok(())
+    }
+
     fn pod_count(&self, job: Job) -> usize {
         job.nodes + usize::from(self.recipe.operator == Operator::KubeRay)
     }

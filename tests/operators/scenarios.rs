@@ -109,6 +109,7 @@ async fn elastic(cluster: &Installation) -> Result<()> {
     cluster.runs_on(elastic, 3 - 3 % hosts).await?;
     cluster.scale_service(0).await?;
     let before = cluster.runs_on(elastic, 4).await?;
+    cluster.is_as_simulated(elastic).await?;
     let waiting = Job { nodes: 2, ..WAITING };
     cluster.enqueue(waiting).await?;
 

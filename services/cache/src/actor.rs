@@ -11,6 +11,7 @@ use ullage_mesh::{Mesh, Pending};
 use crate::{
     api::{Eligibility, LeaseStatus, Writers},
     input::Input,
+    metrics::CapacityMetrics,
     state::State,
 };
 
@@ -34,7 +35,7 @@ impl Actor {
     pub(crate) async fn run(mut self, mesh: Mesh) {
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut batch = Vec::new();
+        let (mut batch, mut capacity) = (Vec::new(), CapacityMetrics::register(&mesh));
         loop {
             tokio::select! {
                 _ = self.inputs.recv_many(&mut batch, BATCH_LEN) => {}
@@ -51,6 +52,7 @@ impl Actor {
                     self.writers.start(write, term);
                 }
             }
+            capacity.advance(self.state.cluster_if_leading(), now);
             let eligibility = Eligibility { can_lead: self.state.can_lead(), as_of: now };
             self.eligibility.send_if_modified(|last| {
                 std::mem::replace(last, eligibility).can_lead != eligibility.can_lead

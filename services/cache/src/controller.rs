@@ -558,8 +558,16 @@ impl Controller {
     fn follow_starts(&mut self, cx: &mut Context) {
         for update in self.starts.update(cx) {
             self.queue.starvation().set_start(&update.key, update.time, cx.now);
-            if update.is_lost {
-                self.queue.decide_again(&update.key);
+            match self.queue.failure_of(&update.key) {
+                Some((unit, _)) if update.is_lost || !starving::is_usable(&unit, cx.cluster) => {
+                    self.queue.decide_again(&update.key);
+                }
+                Some((unit, failure))
+                    if update.has_moved && self.units.get(&update.key).waiting_for_victims().is_none() =>
+                {
+                    self.explain_wait(&unit, &failure.wait, cx);
+                }
+                _ => {}
             }
         }
         let unwanted = self.overdue.expire(cx.cluster, cx.now);

@@ -12,7 +12,7 @@ use ullage_k8s::{
 };
 use ullage_proto::cache::{
     Decision, GetNodeResponse, GetStatusResponse, GetUnitRequest, GetUnitResponse, Hello, ListNodesResponse,
-    ListQueuesResponse, ListUnitsResponse, WorkResponse,
+    ListQueuesResponse, ListUnitsRequest, ListUnitsResponse, WorkResponse,
 };
 
 use crate::{feed::Snapshot, writes::WriteResult};
@@ -49,7 +49,7 @@ pub(crate) enum Query {
     Nodes { after: String, reply: Reply<ListNodesResponse> },
     Queues { after: String, reply: Reply<ListQueuesResponse> },
     Unit(GetUnitRequest, Reply<GetUnitResponse>),
-    Units { limit: u32, reply: Reply<ListUnitsResponse> },
+    Units(ListUnitsRequest, Reply<ListUnitsResponse>),
 }
 
 /// An event from the watch of one kind.

@@ -1,5 +1,6 @@
 //! The cache's metrics. None has a label for each pod, group or node.
 
+mod capacity;
 mod queues;
 
 use std::marker::PhantomData;
@@ -7,6 +8,7 @@ use std::marker::PhantomData;
 use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
 use ullage_mesh::Mesh;
 
+pub(crate) use self::capacity::CapacityMetrics;
 use self::queues::QueueMetrics;
 
 type Labels<const N: usize> = [(&'static str, &'static str); N];

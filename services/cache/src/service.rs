@@ -80,8 +80,7 @@ impl CacheService for Service {
         &self,
         request: Request<ListUnitsRequest>,
     ) -> Result<Response<ListUnitsResponse>, Status> {
-        let limit = request.into_inner().limit;
-        self.query(|reply| Query::Units { limit, reply }).await.map(Response::new)
+        self.query(|reply| Query::Units(request.into_inner(), reply)).await.map(Response::new)
     }
 
     async fn get_unit(&self, request: Request<GetUnitRequest>) -> Result<Response<GetUnitResponse>, Status> {

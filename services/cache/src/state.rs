@@ -207,6 +207,10 @@ impl State {
         self.leader.as_ref().is_some_and(|leader| leader.controller().is_far_ahead())
     }
 
+    pub(crate) fn cluster_if_leading(&self) -> Option<&ullage_model::Cluster> {
+        self.leader.is_some().then(|| &*self.objects.cluster)
+    }
+
     pub(crate) fn are_writes_backlogged(&self) -> bool {
         self.leader.as_ref().is_some_and(|leader| leader.controller().are_writes_backlogged())
     }
@@ -247,7 +251,7 @@ impl State {
             Query::Nodes { after, reply } => _ = reply.send(node_queries::list(&after, &self.objects, now)),
             Query::Queues { after, reply } => _ = reply.send(self.list_queues(&after, now)),
             Query::Unit(request, reply) => _ = reply.send(self.unit_queries().and_then(|it| it.get(request))),
-            Query::Units { limit, reply } => _ = reply.send(self.unit_queries().map(|it| it.list(limit))),
+            Query::Units(request, reply) => _ = reply.send(self.unit_queries().map(|it| it.list(request))),
         }
     }
 

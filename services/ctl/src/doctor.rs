@@ -1,19 +1,17 @@
 //! `ullage doctor`: looks for what commonly goes wrong.
 
 mod findings;
+mod migrate;
 mod node_slos;
+mod pending;
 mod queues;
 mod rights;
 mod workloads;
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use k8s_openapi::api::core::v1::Pod;
-use kube::{
-    Api, Client, ResourceExt,
-    api::{ApiResource, ListParams},
-};
+use kube::{Client, api::ApiResource};
 
 use ullage_k8s::{
     HyperNode, Kind, RequestError, cnr,
@@ -23,10 +21,9 @@ use ullage_k8s::{
     slo, within_deadline,
 };
 
-use self::findings::Findings;
+use self::{findings::Findings, migrate::Migration};
 use crate::{
     output::{Output, counted, some_of},
-    pages,
     target::{Cache, Target, is_held},
 };
 
@@ -39,16 +36,31 @@ pub struct DoctorArgs {
     #[arg(long, env = "ULLAGE_PATIENCE", value_name = "TIME", default_value = "30s")]
     #[arg(value_parser = humantime::parse_duration)]
     patience: Duration,
+    /// Instead, say which running workloads use something that Ullage lacks or treats differently. Ullage need not be installed
+    #[arg(long, env = "ULLAGE_MIGRATE")]
+    migrate: bool,
+    /// With --migrate: read the output of `kubectl get pods,... -A -o yaml` or `-o json`. May be repeated
+    #[arg(long, env = "ULLAGE_CLUSTER", value_name = "FILE")]
+    cluster: Vec<PathBuf>,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
     target: Target,
 }
 
-pub(crate) async fn run(DoctorArgs { patience, output, target }: DoctorArgs) -> Result<()> {
-    let client = target.kubernetes().await?.context("with --cache, also give --kubeconfig or --context")?;
+pub(crate) async fn run(DoctorArgs { patience, migrate, cluster, output, target }: DoctorArgs) -> Result<()> {
     let mut all = Findings::default();
-    if check_server(&mut all, &client).await {
+    if migrate && !cluster.is_empty() {
+        Migration::of_files(&cluster)?.check(&mut all);
+        return report(&all, output);
+    }
+    let client = target.kubernetes().await?.context("with --cache, also give --kubeconfig or --context")?;
+    if !check_server(&mut all, &client).await {
+        return report(&all, output);
+    }
+    if migrate {
+        Migration::of_cluster(&client).await?.check(&mut all);
+    } else {
         check_crds(&mut all, &client).await;
         node_slos::check(&mut all, &client).await;
         workloads::check(&mut all, &client, target.system_namespace.as_deref()).await;
@@ -76,9 +88,13 @@ pub(crate) async fn run(DoctorArgs { patience, output, target }: DoctorArgs) -> 
             }
         }
         let names = cache.map(|cache| cache.status.scheduler_names).unwrap_or_default();
-        check_pending(&mut all, &client, &names, patience).await;
+        pending::check(&mut all, &client, &names, patience).await;
     }
-    output.print(&all)?;
+    report(&all, output)
+}
+
+fn report(all: &Findings, output: Output) -> Result<()> {
+    output.print(all)?;
     let errors = all.error_count();
     ensure!(errors == 0, "found {}", counted(errors, "error"));
     Ok(())
@@ -203,52 +219,4 @@ async fn check_reports(findings: &mut Findings, cache: &mut Cache) {
         format!("stale reports, whose reclaimed capacity is not used: {}", some_of(&stale)),
         remedy,
     );
-}
-
-async fn check_pending(findings: &mut Findings, client: &Client, ours: &[String], patience: Duration) {
-    let unclaimed = match unclaimed(client, patience).await {
-        Ok(unclaimed) => unclaimed,
-        Err(error) => return findings.unchecked("pending", error),
-    };
-    if unclaimed.is_empty() {
-        findings.ok("pending", "a scheduler has seen every pending pod".into());
-    }
-    for (scheduler, pods) in unclaimed {
-        let remedy = if ours.contains(&scheduler) {
-            "They are Ullage's, so see the errors above, or run `ullage explain` on one.".into()
-        } else {
-            format!(
-                "Correct their schedulerName, start that scheduler, or add {scheduler} to the chart's schedulerNames."
-            )
-        };
-        findings.error(
-            "pending",
-            format!("no scheduler named {scheduler:?} has seen {}", some_of(&pods)),
-            &remedy,
-        );
-    }
-}
-
-/// The pending pods that no scheduler has seen, by `schedulerName`. Every scheduler either binds a pod or sets its
-/// PodScheduled condition.
-async fn unclaimed(client: &Client, patience: Duration) -> Result<BTreeMap<String, Vec<String>>> {
-    let params = ListParams::default().fields("spec.nodeName=,status.phase=Pending");
-    let mut unclaimed = BTreeMap::<_, Vec<_>>::new();
-    let now = jiff::Timestamp::now();
-    pages::each(&Api::<Pod>::all(client.clone()), params, |pod| {
-        let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-        let age = pod.creation_timestamp().and_then(|at| Duration::try_from(now.duration_since(at.0)).ok());
-        if pod.metadata.deletion_timestamp.is_none()
-            && age >= Some(patience)
-            && !conditions.any(|it| it.type_ == "PodScheduled")
-        {
-            let name = format!("{}/{}", pod.namespace().unwrap_or_default(), pod.name_any());
-            unclaimed
-                .entry(pod.spec.and_then(|spec| spec.scheduler_name).unwrap_or_default())
-                .or_default()
-                .push(name);
-        }
-    })
-    .await?;
-    Ok(unclaimed)
 }

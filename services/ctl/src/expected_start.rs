@@ -7,7 +7,7 @@ use serde::Serialize;
 use ullage_engine::{Ending, Forecast};
 use ullage_k8s::annotations::EXPECTED_RUNTIME;
 
-use crate::output::{Table, age, counted, some_of};
+use crate::output::{Table, counted, some_of, time_left};
 
 const MAX_SHOWN: usize = 10;
 
@@ -53,7 +53,10 @@ impl ExpectedStart {
 }
 
 fn from_now(date: Timestamp) -> String {
-    format!("{date} (in {})", age((date.as_second() - Timestamp::now().as_second()).max(0).unsigned_abs()))
+    format!(
+        "{date} (in {})",
+        time_left((date.as_second() - Timestamp::now().as_second()).max(0).unsigned_abs())
+    )
 }
 
 impl fmt::Display for ExpectedStart {

@@ -1,8 +1,11 @@
 //! `ullage explain`: where a unit is in the queue, and what a scheduler would decide for it now, and when it may start.
 
+mod owners;
+mod rivals;
+
 use std::{collections::BTreeSet, fmt};
 
-use anyhow::{Error, Result, anyhow};
+use anyhow::{Context, Error, Result, anyhow};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client};
 use serde::Serialize;
@@ -13,6 +16,7 @@ use ullage_mirror::Wire;
 use ullage_model::devices::AllocatedDevice;
 use ullage_proto::cache::{self as pb, GetUnitRequest, get_unit_request::Name};
 
+use self::owners::Owner;
 use crate::{
     devices,
     expected_start::ExpectedStart,
@@ -21,15 +25,17 @@ use crate::{
     shortage::{SchedulerArgs, Shortage, Victim, write_notes},
     standing::{InQueue, is_over_limit},
     target::{self, Cache, Target, cache_error},
-    units::Unit,
+    units::{Unit, kind_of},
 };
+
+const MAX_AHEAD: usize = 5;
 
 /// The flags of `ullage explain`.
 #[derive(Clone, Debug, clap::Args)]
 pub struct ExplainArgs {
-    /// What to explain. A member of a group is explained with its group
-    #[arg(value_name = "pod/NAME|group/NAME", value_parser = subject)]
-    subject: Name,
+    /// pod/NAME, group/NAME, or any owner of pods, such as job/NAME. A member of a group is explained with its group
+    #[arg(value_name = "KIND/NAME", value_parser = subject)]
+    subject: Subject,
     /// The namespace of the pod or group [default: the context's]
     #[arg(short, long, env = "ULLAGE_NAMESPACE", value_name = "NAME", value_parser = target::namespace)]
     namespace: Option<String>,
@@ -41,13 +47,24 @@ pub struct ExplainArgs {
     target: Target,
 }
 
-fn subject(text: &str) -> Result<Name, &'static str> {
-    match text.split_once('/').filter(|(_, name)| !name.is_empty()) {
-        Some(("pod" | "pods" | "po", name)) if !name.contains(['/', '?', '#', '%']) => {
-            Ok(Name::Pod(name.into()))
+#[derive(Clone, Debug)]
+enum Subject {
+    Unit(Name),
+    Owner(Owner),
+}
+
+fn subject(text: &str) -> Result<Subject, &'static str> {
+    let is_name = |part: &str| !part.is_empty() && !part.contains(['/', '?', '#', '%']);
+    let (kind, name) = text.split_once('/').unwrap_or_default();
+    match kind.to_ascii_lowercase().as_str() {
+        "group" | "groups" | "podgroup" | "podgroups" | "pg" if !name.is_empty() => {
+            Ok(Subject::Unit(Name::Group(name.into())))
         }
-        Some(("group" | "groups" | "podgroup" | "pg", name)) => Ok(Name::Group(name.into())),
-        _ => Err("expected pod/NAME or group/NAME"),
+        _ if !is_name(kind) || !is_name(name) => {
+            Err("expected pod/NAME or group/NAME, or an owner such as job/NAME")
+        }
+        "pod" | "pods" | "po" => Ok(Subject::Unit(Name::Pod(name.into()))),
+        _ => Ok(Subject::Owner(Owner::new(kind, name))),
     }
 }
 
@@ -84,6 +101,11 @@ struct Now {
     shortage: Option<Shortage>,
     in_queue: Option<InQueue>,
     room_by_moving: Option<RoomByMoving>,
+    /// The pods that are terminating on the nodes that it is nominated for.
+    leaving: Vec<Victim>,
+    /// The units that are ahead of it, and want what it wants.
+    #[serde(skip)]
+    rivals: Vec<GetUnitRequest>,
 }
 
 pub(crate) async fn run(args: ExplainArgs) -> Result<()> {
@@ -91,15 +113,22 @@ pub(crate) async fn run(args: ExplainArgs) -> Result<()> {
     let mut cache = args.target.connect(kubernetes.as_ref()).await?;
     let default_namespace = kubernetes.as_ref().map_or("default", Client::default_namespace);
     let namespace = args.namespace.as_deref().unwrap_or(default_namespace);
+    let mut notes = Vec::new();
+    let subject = match &args.subject {
+        Subject::Unit(name) => name.clone(),
+        Subject::Owner(owner) => {
+            let client = kubernetes.as_ref().context("to find an owner's pods, also give --kubeconfig")?;
+            Name::Pod(owner.pod(client, namespace, &mut notes).await?)
+        }
+    };
     let request =
-        GetUnitRequest { namespace: namespace.into(), name: Some(args.subject.clone()), with_waiting: true };
+        GetUnitRequest { namespace: namespace.into(), name: Some(subject.clone()), with_waiting: true };
     let answer = match cache.client.get_unit(request).await {
         Err(status) if status.code() == tonic::Code::NotFound => {
-            return Err(unknown(&args.subject, namespace, &cache, kubernetes.as_ref()).await);
+            return Err(unknown(&subject, namespace, &cache, kubernetes.as_ref()).await);
         }
         answer => answer.map_err(cache_error)?.into_inner(),
     };
-    let mut notes = Vec::new();
     if cache.status.schedulers.is_empty() {
         notes.push("no scheduler is connected".into());
     }
@@ -126,16 +155,41 @@ pub(crate) async fn run(args: ExplainArgs) -> Result<()> {
     };
     let (now, start) = decided.unzip();
     let status = answer.status.unwrap_or_default();
+    let (ahead, first_ahead) = match &now {
+        Some(now) if answer.waiting_left_out == 0 => {
+            (now.rivals.len() as u32, first_of(&now.rivals, &mut cache).await)
+        }
+        _ => (answer.ahead, answer.first_ahead),
+    };
     args.output.print(&Explanation {
         unit: status.into(),
         nodes: answer.nodes,
         devices: Vec::<AllocatedDevice>::from_wire(answer.devices)?.iter().map(devices::describe).collect(),
         now,
         start: start.unwrap_or_default(),
-        ahead: answer.ahead,
-        first_ahead: answer.first_ahead.into_iter().map(Unit::from).collect(),
+        ahead,
+        first_ahead: first_ahead.into_iter().map(Unit::from).collect(),
         notes,
     })
+}
+
+/// The statuses of the first of `units`, without any that has gone since.
+async fn first_of(units: &[GetUnitRequest], cache: &mut Cache) -> Vec<pb::UnitStatus> {
+    let mut statuses = Vec::new();
+    for request in units.iter().take(MAX_AHEAD) {
+        statuses
+            .extend(cache.client.get_unit(request.clone()).await.ok().and_then(|it| it.into_inner().status));
+    }
+    statuses
+}
+
+fn request_for(unit: &ullage_model::Unit) -> GetUnitRequest {
+    let name = if kind_of(&unit.key) == "group" { Name::Group } else { Name::Pod };
+    GetUnitRequest {
+        namespace: unit.namespace.to_string(),
+        name: Some(name(unit.name.to_string())),
+        with_waiting: false,
+    }
 }
 
 /// `waiting` are the units that go before `unit`.
@@ -152,6 +206,7 @@ async fn decide(
         return Ok(None);
     }
     let mut scheduler = scheduler_args.scheduler(cache.status.settings.clone(), notes)?;
+    let leaving = Victim::all(&rivals::leaving_for(&unit, &cluster), &cluster);
     let (outcome, shortage) = scheduler.engine.explain(&unit, Vec::new(), &mut cluster);
     let devices = unit.members.iter().flat_map(|member| devices::given_to(&member.uid, &cluster)).collect();
     // A placement is left assumed, and a standing counts the unit as used itself.
@@ -160,7 +215,13 @@ async fn decide(
     }
     let lacking = shortage.as_ref().map(|it| it.lacking.clone()).unwrap_or_default();
     let in_queue = InQueue::new(&unit, outcome.is_err().then_some(&lacking), &cluster);
-    let shortage = shortage.filter(|_| !is_over_limit(&unit, &cluster));
+    let (waiting, is_over_limit) = (Vec::from_wire(waiting)?, is_over_limit(&unit, &cluster));
+    let mut rivals = rivals::competing(&unit, &waiting, (&lacking, is_over_limit), &cluster);
+    // Only a higher priority takes what is reserved for the unit.
+    rivals.retain(|other| {
+        other.priority > unit.priority || is_over_limit || cluster.start_of(&unit.key).is_none()
+    });
+    let shortage = shortage.filter(|_| !is_over_limit);
     let message = outcome.as_ref().err().map_or("", |wait| &wait.message);
     let room_by_moving = match outcome {
         Ok(_) => None,
@@ -168,6 +229,8 @@ async fn decide(
     };
     let now = Now {
         room_by_moving,
+        leaving,
+        rivals: rivals.into_iter().map(request_for).collect(),
         shortage: shortage.map(|it| Shortage::new(&unit, it, message, &cluster)),
         in_queue,
         devices,
@@ -187,7 +250,7 @@ async fn decide(
         Err(wait) => Now { message: wait.message, ..now },
     };
     let is_reserved = cluster.start_of(&unit.key).is_some_and(|start| start.known().is_some());
-    let start = forecast(&mut scheduler.engine, &unit, Wire::from_wire(waiting)?, cluster);
+    let start = forecast(&mut scheduler.engine, &unit, waiting, cluster);
     Ok(Some((now, ExpectedStart::new(start, is_reserved))))
 }
 
@@ -253,7 +316,9 @@ impl fmt::Display for Explanation {
                 }
                 None => writeln!(f, "\nIt fits now, on {}.", some_of(&now.nodes))?,
             }
-            Victim::write(f, "It", &now.victims)?;
+            let others = now.victims.iter().filter(|it| !now.leaving.contains(it));
+            Victim::write_under(f, "It waits for the end of", &now.leaving)?;
+            Victim::write(f, "It", &Vec::from_iter(others.cloned()))?;
             if let Some(in_queue) = now.in_queue.as_ref().map(InQueue::to_string).filter(|it| !it.is_empty())
             {
                 write!(f, "\n{in_queue}")?;
@@ -270,7 +335,11 @@ impl Explanation {
     fn write_queue(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let queue = self.unit.queue.as_ref().map(|queue| format!(" in the queue {}", clip(queue)));
         if self.ahead == 0 {
-            return writeln!(f, "\nIt is first{}.", queue.as_deref().unwrap_or(" in the queue"));
+            return writeln!(
+                f,
+                "\nIt is first{}, among the units that want the same.",
+                queue.as_deref().unwrap_or(" in the queue")
+            );
         }
         writeln!(
             f,

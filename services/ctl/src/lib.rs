@@ -14,10 +14,12 @@ mod devices;
 mod doctor;
 mod expected_start;
 mod explain;
+mod job_names;
 mod manifest;
 mod nodes;
 mod output;
 mod pages;
+mod pending;
 mod plugins;
 mod queues;
 mod replay;
@@ -26,6 +28,7 @@ mod shortage;
 mod simulate;
 mod standing;
 mod target;
+mod top;
 mod ui;
 mod units;
 
@@ -40,7 +43,11 @@ pub enum Command {
     Nodes(nodes::NodesArgs),
     /// Show the tree of queues, with their use, guarantees, shares, limits and backlogs
     Queues(queues::QueuesArgs),
-    /// Say why a pod or a group waits, and when it is expected to start
+    /// Show who has the cluster's GPUs, CPU and memory, and how much is free or stranded
+    Top(top::TopArgs),
+    /// List what waits, in order, with its reason and its expected start
+    Pending(pending::PendingArgs),
+    /// Say why a pod, a group or a job waits, and when it is expected to start
     Explain(explain::ExplainArgs),
     /// Say where manifests would go, and which pods they would preempt. Nothing is changed
     Simulate(simulate::SimulateArgs),
@@ -71,6 +78,8 @@ impl Command {
             Self::Demo(args) => demo::run(args).await,
             Self::Nodes(args) => nodes::run(args).await,
             Self::Queues(args) => queues::run(args).await,
+            Self::Top(args) => top::run(args).await,
+            Self::Pending(args) => pending::run(args).await,
             Self::Explain(args) => explain::run(args).await,
             Self::Simulate(args) => simulate::run(args).await,
             Self::Replay(args) => replay::run(&args),
@@ -92,9 +101,13 @@ fn exit_with(command: impl FnOnce() -> anyhow::Result<()>) -> ExitCode {
         // The reader, such as `head`, has seen all that it wants.
         Err(error) if error.downcast_ref().is_some_and(is_closed_pipe) => ExitCode::FAILURE,
         Err(error) => {
-            let text = format!("{error:#}").replace(|c: char| c.is_control() && c != '\n', " ");
+            let text = Vec::from_iter(format!("{error:#}").lines().map(ullage_mesh::clip)).join("\n");
             ullage_sandbox::try_eprintln!("error: {text}");
-            ExitCode::FAILURE
+            if error.is::<simulate::WouldWait>() {
+                simulate::WouldWait::EXIT_CODE.into()
+            } else {
+                ExitCode::FAILURE
+            }
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Reads Kubernetes objects from files, as users and their tools save them.
 
+mod kubectl;
 mod outline;
 
 use std::{
@@ -22,6 +23,7 @@ pub(crate) const DEVICES_VERSION: &str = "resource.k8s.io/v1";
 const MAX_BYTES: usize = 128 << 20;
 const MAX_DEPTH: usize = 64;
 const MAX_VALUES: usize = 10_000_000;
+const MAX_YAML_LINES: usize = 4_000_000;
 /// The fields whose values are lists of quantities.
 const AMOUNTS: [&str; 6] = ["requests", "limits", "overhead", "allocatable", "capacity", "minResources"];
 
@@ -31,6 +33,7 @@ struct Source {
 }
 
 /// A Kubernetes object from a file. It is known to have an `apiVersion`, a `kind` and a name.
+#[derive(Clone)]
 pub(crate) struct Object {
     pub(crate) value: Value,
     source: Rc<Source>,
@@ -79,7 +82,8 @@ pub(crate) fn parse(name: String, mut text: String) -> Result<Vec<Object>> {
     let documents = documents(&text).map_err(|error| anyhow!("{name}: {}", clip(&error.to_string())))?;
     let source = Rc::new(Source { name, text });
     let mut objects = Vec::new();
-    for (index, value) in documents.into_iter().enumerate() {
+    for (index, mut value) in documents.into_iter().enumerate() {
+        kubectl::make_numbers_whole(&mut value);
         Object { value, source: source.clone(), at: format!("/{index}") }.flatten_into(&mut objects)?;
     }
     Ok(objects)
@@ -87,7 +91,15 @@ pub(crate) fn parse(name: String, mut text: String) -> Result<Vec<Object>> {
 
 /// JSON is tried first, as it is faster and its values may follow each other with nothing between.
 fn documents(text: &str) -> Result<Vec<Value>> {
-    let as_yaml = || yaml(text).map(|documents| outline::without_overflows(documents, text));
+    let as_yaml = || {
+        // Each line of a dump has two values, and the parser would take long to count that many.
+        let lines = text.bytes().filter(|&byte| byte == b'\n').count();
+        ensure!(
+            lines <= MAX_YAML_LINES,
+            "it has over {MAX_YAML_LINES} lines of YAML; save it as JSON, with `-o json`"
+        );
+        yaml(text).map(|documents| outline::with_text_restored(documents, text))
+    };
     if !text.trim_start().starts_with(['{', '[']) {
         return as_yaml();
     }
@@ -111,10 +123,16 @@ fn yaml<T: DeserializeOwned>(text: &str) -> Result<Vec<T>> {
         budget: budget,
         // As kubectl reads `defaultMode: 0644`.
         legacy_octal_numbers: true,
+        duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
         non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::AsString,
     };
     serde_saphyr::from_multiple_with_options(text, options)
         .map_err(|error| anyhow!(error.render_with_formatter(&serde_saphyr::UserMessageFormatter)))
+}
+
+/// The items of a list, or none.
+pub(crate) fn list(value: &Value) -> impl Iterator<Item = &Value> {
+    value.as_array().into_iter().flatten()
 }
 
 /// A key as part of a JSON pointer.
@@ -150,6 +168,15 @@ impl Object {
         let line = outline::line_of(&self.source.text, &format!("{}{at}", self.at));
         let line = line.map(|line| format!(", line {line}")).unwrap_or_default();
         anyhow!("{}{line}: {}", self.source.name, clip(&format!("{}: {why}", self.place(at))))
+    }
+
+    /// Where kubectl would read the object's file otherwise.
+    pub(crate) fn warning_for_file(&self) -> Option<String> {
+        let line = kubectl::late_merge_key(&self.source.text)?;
+        Some(format!(
+            "{}, line {line}: kubectl lets `<<` override the fields before it, and this command does not; put it first",
+            self.file()
+        ))
     }
 
     pub(crate) fn file(&self) -> &str {

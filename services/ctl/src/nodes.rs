@@ -61,7 +61,7 @@ struct Zone {
 /// A pod or a reservation on a node.
 #[derive(Serialize)]
 struct Occupant {
-    /// A pod's `NAMESPACE/NAME`, or the key of the unit that resources are reserved for.
+    /// A pod's `NAMESPACE/NAME`, or for a reservation `pod/` or `group/` and that of its unit.
     name: String,
     state: OccupantState,
     priority: i32,
@@ -111,6 +111,16 @@ pub(crate) async fn run(NodesArgs { name, output, target }: NodesArgs) -> Result
         answer => answer.map_err(cache_error)?.into_inner(),
     };
     let mut occupants = Vec::from_iter(answer.occupants.into_iter().filter_map(Occupant::new));
+    // A lone pod's key has its UID.
+    if occupants.iter().any(|it| matches!(it.state, OccupantState::Reserved) && it.name.starts_with("pod/")) {
+        for unit in cache.pending(false).await.unwrap_or_default().0 {
+            for occupant in
+                occupants.iter_mut().filter(|it| it.name == unit.key && it.name.starts_with("pod/"))
+            {
+                occupant.name = format!("pod/{}/{}", unit.namespace, unit.name);
+            }
+        }
+    }
     occupants.sort_by(|a, b| a.name.cmp(&b.name));
     let devices = answer.devices.into_iter().map(Device::from).collect();
     output.print(&One {

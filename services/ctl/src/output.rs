@@ -39,25 +39,36 @@ impl Output {
 }
 
 /// Aligned columns. Cells are clipped and stripped of control characters, because they may hold untrusted text.
-pub(crate) struct Table<const N: usize>(Vec<[String; N]>);
+pub(crate) struct Table(Vec<Vec<String>>);
 
-impl<const N: usize> Table<N> {
-    pub(crate) fn new(heads: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Self {
-        let rows = rows.into_iter().map(|row| row.map(|cell| clip(&cell)));
-        Self([heads.map(String::from)].into_iter().chain(rows).collect())
+impl Table {
+    pub(crate) fn new<const N: usize>(heads: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Self {
+        Self::of_rows(heads.map(String::from).into(), rows.into_iter().map(Vec::from))
+    }
+
+    pub(crate) fn of_rows(heads: Vec<String>, rows: impl IntoIterator<Item = Vec<String>>) -> Self {
+        let clipped = |row: Vec<String>| row.iter().map(|cell| clip(cell)).collect();
+        Self([heads].into_iter().chain(rows).map(clipped).collect())
+    }
+
+    /// The rows, to stand below those of an earlier table with these `widths`. If there was none, the heads too.
+    pub(crate) fn continued(&self, widths: &mut Option<Vec<usize>>) -> String {
+        let rows = self.0.iter().skip(widths.is_some().into());
+        let widths = widths.get_or_insert_with(|| vec![0; self.0[0].len()]);
+        for (column, cell) in rows.clone().flat_map(|row| row.iter().enumerate()) {
+            widths[column] = widths[column].max(cell.chars().count());
+        }
+        let line = |row: &Vec<String>| {
+            let cells = row.iter().zip(&*widths).map(|(cell, width)| format!("{cell:width$}  "));
+            format!("{}\n", String::from_iter(cells).trim_end())
+        };
+        rows.map(line).collect()
     }
 }
 
-impl<const N: usize> fmt::Display for Table<N> {
+impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let widths: [usize; N] = std::array::from_fn(|column| {
-            self.0.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
-        });
-        for row in &self.0 {
-            let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
-            writeln!(f, "{}", String::from_iter(cells).trim_end())?;
-        }
-        Ok(())
+        f.write_str(&self.continued(&mut None))
     }
 }
 
@@ -105,6 +116,15 @@ pub(crate) fn age(seconds: u64) -> String {
         120..7200 => format!("{}m", seconds / 60),
         7200..172_800 => format!("{}h", seconds / 3600),
         _ => format!("{}d", seconds / 86_400),
+    }
+}
+
+/// Like [`age`], with the minutes of a few hours, and the hours of a few days.
+pub(crate) fn time_left(seconds: u64) -> String {
+    match seconds {
+        ..7200 => age(seconds),
+        7200..172_800 => format!("{}h{}m", seconds / 3600, seconds / 60 % 60),
+        _ => format!("{}d{}h", seconds / 86_400, seconds / 3600 % 24),
     }
 }
 

@@ -2,8 +2,12 @@
 
 use std::fmt::Debug;
 
-use kube::{Api, api::ListParams};
+use kube::{
+    Api,
+    api::{ApiResource, DynamicObject, ListParams},
+};
 use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 use ullage_k8s::{RequestError, within_deadline};
 
 pub(crate) const PAGE_LEN: u32 = 500;
@@ -23,4 +27,19 @@ pub(crate) async fn each<K: Clone + Debug + DeserializeOwned>(
             return Ok(());
         }
     }
+}
+
+/// Calls `take` with each object, as a file would have it.
+pub(crate) async fn each_as_json(
+    api: &Api<DynamicObject>,
+    resource: &ApiResource,
+    mut take: impl FnMut(Value),
+) -> Result<(), RequestError> {
+    each(api, ListParams::default(), |object| {
+        let mut object = json!(object);
+        object["apiVersion"] = json!(resource.api_version);
+        object["kind"] = json!(resource.kind);
+        take(object);
+    })
+    .await
 }

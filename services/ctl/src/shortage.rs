@@ -128,7 +128,7 @@ impl fmt::Display for Shortage {
     }
 }
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, PartialEq, Serialize)]
 pub(crate) struct Victim {
     pod: String,
     node: Name,
@@ -153,6 +153,10 @@ impl Victim {
 
     /// Writes a table of the victims, or nothing if there are none.
     pub(crate) fn write(f: &mut fmt::Formatter<'_>, who: &str, victims: &[Self]) -> fmt::Result {
+        Self::write_under(f, &format!("{who} would preempt"), victims)
+    }
+
+    pub(crate) fn write_under(f: &mut fmt::Formatter<'_>, words: &str, victims: &[Self]) -> fmt::Result {
         if victims.is_empty() {
             return Ok(());
         }
@@ -166,7 +170,7 @@ impl Victim {
         };
         let queue = if victims.iter().any(|it| it.queue.is_some()) { "QUEUE" } else { "" };
         let table = Table::new(["VICTIM", "NODE", "PRIORITY", queue], victims.iter().map(row));
-        write!(f, "\n{who} would preempt {}:\n{table}", counted(victims.len(), "pod"))
+        write!(f, "\n{words} {}:\n{table}", counted(victims.len(), "pod"))
     }
 }
 

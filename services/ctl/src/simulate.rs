@@ -9,20 +9,23 @@ mod claim_templates;
 mod cluster;
 mod exposure;
 mod live;
+mod operators;
 mod report;
 #[cfg(test)]
 mod tests;
 mod workload;
 
-use std::path::PathBuf;
+use std::{collections::BTreeSet, path::PathBuf};
 
 use anyhow::{Result, bail, ensure};
 
+use serde_json::Value;
 use ullage_k8s::queue::QueueFormat;
 use ullage_mirror::Wire;
 use ullage_model::{Cluster, Name, QueuePreemption};
 use ullage_proto::cache::{GetStatusResponse, ListQueuesResponse};
 
+pub(crate) use self::report::WouldWait;
 use self::{cluster::SimulatedCluster, live::Scope, report::Report, workload::Workload};
 use crate::{
     manifest::{self, Object},
@@ -36,7 +39,7 @@ const MAX_PODS: usize = 10_000;
 /// The flags of `ullage simulate`.
 #[derive(Clone, Debug, clap::Args)]
 pub struct SimulateArgs {
-    /// YAML or JSON with pods, Deployments, StatefulSets, Jobs, PodGroups, queues and claims, or - for standard input
+    /// YAML or JSON with workloads such as Jobs, PyTorchJobs and RayClusters, PodGroups, queues and claims, or - for standard input
     #[arg(short, long, env = "ULLAGE_FILENAME", value_name = "FILE", required = true, num_args = 1..)]
     filename: Vec<PathBuf>,
     /// Work offline, on the output of `kubectl get nodes,pods,... -A -o yaml` or `-o json`. May be repeated
@@ -57,6 +60,9 @@ pub struct SimulateArgs {
     /// Whether a pod that does not fit may preempt others [default: as in the cache, or offline on]
     #[arg(long, env = "ULLAGE_PREEMPTION", value_name = "on|off", value_parser = ["on", "off"])]
     preemption: Option<String>,
+    /// Exit with 3 if a pod would wait, and with 1 if a workload cannot be simulated
+    #[arg(long, env = "ULLAGE_FAIL_IF_PENDING")]
+    fail_if_pending: bool,
     #[command(flatten)]
     queue_args: QueueArgs,
     #[command(flatten)]
@@ -126,7 +132,9 @@ pub(crate) async fn run(args: SimulateArgs) -> Result<()> {
         simulated.turn_preemption_off();
     }
     let mut scheduler = args.scheduler_args.scheduler(status.settings, &mut manifests.notes)?;
-    args.output.print(&manifests.simulate(&mut simulated, &mut scheduler.engine)?)
+    let report = manifests.simulate(&mut simulated, &mut scheduler.engine)?;
+    args.output.print(&report)?;
+    if args.fail_if_pending { report.require_all_placed() } else { Ok(()) }
 }
 
 /// The objects that the user asked to simulate.
@@ -139,20 +147,24 @@ struct Manifests {
 impl Manifests {
     fn new(objects: impl Iterator<Item = Object>) -> Result<Self> {
         let mut manifests = Self { workloads: Vec::new(), others: Vec::new(), notes: Vec::new() };
-        let mut pods = 0;
+        let (mut pods, mut files) = (0, BTreeSet::new());
         for object in objects {
+            if files.insert(object.file().to_owned()) {
+                manifests.notes.extend(object.warning_for_file());
+            }
             if !Workload::is_workload(&object) {
                 manifests.others.push(object);
                 continue;
             }
-            let workload = Workload::new(object, &mut manifests.notes)?;
-            pods += workload.count;
-            if pods > MAX_PODS {
-                return Err(workload
-                    .object
-                    .error_at("", &format!("the files ask for more than {MAX_PODS} pods")));
+            for workload in Workload::all_of(object, &mut manifests.notes)? {
+                pods += workload.role.count;
+                if pods > MAX_PODS {
+                    return Err(workload
+                        .object
+                        .error_at("", &format!("the files ask for more than {MAX_PODS} pods")));
+                }
+                manifests.workloads.push(workload);
             }
-            manifests.workloads.push(workload);
         }
         if manifests.workloads.is_empty() && !manifests.has_queues() {
             let found = manifests
@@ -173,22 +185,41 @@ impl Manifests {
         simulated: &mut SimulatedCluster,
         engine: &mut ullage_engine::Engine,
     ) -> Result<Report> {
+        let (mut skipped, mut unrelated) = (Vec::new(), BTreeSet::new());
         let before = self.has_queues().then(|| simulated.exposure());
         simulated.add_notes(self.notes);
         // Claims go last, because they need their StorageClasses.
         self.others.sort_by_key(Object::is_claim);
         for object in self.others {
-            let (title, is_queue) = (object.title(), object.queue_format().is_some());
-            if !simulated.add(object)? && !is_queue {
-                simulated
-                    .note(format!("{title} was skipped: it has no pods that this command knows how to make"));
+            let (title, is_queue, makes_pods) =
+                (object.title(), object.queue_format().is_some(), makes_pods(&object));
+            let kind = object.value["kind"].as_str().unwrap_or_default().to_owned();
+            match simulated.add(object)? || is_queue {
+                true => {}
+                false if makes_pods => skipped.push(title),
+                false => _ = unrelated.insert(kind),
             }
+        }
+        if !unrelated.is_empty() {
+            let kinds = Vec::from_iter(unrelated).join(", ");
+            simulated.note(format!("these kinds were skipped, as they do not bear on scheduling: {kinds}"));
         }
         // A changed queue may let the pods start that wait already.
         let mut uids = if before.is_some() { simulated.what_if().pending_pods() } else { Vec::new() };
         for workload in &self.workloads {
             simulated.create(workload, &mut uids)?;
         }
-        Ok(simulated.schedule(&uids, before.as_ref(), engine))
+        Ok(simulated.schedule(&uids, before.as_ref(), engine).with_skipped(skipped))
     }
+}
+
+/// Whether an object of a kind that is not known here probably leads to pods.
+fn makes_pods(object: &Object) -> bool {
+    fn has_containers(value: &Value) -> bool {
+        let fields = value.as_object().into_iter().flatten();
+        fields.clone().any(|(key, _)| key == "containers" || key == "image")
+            || fields.map(|(_, field)| field).chain(manifest::list(value)).any(has_containers)
+    }
+    let kind = object.value["kind"].as_str().unwrap_or_default();
+    kind.ends_with("Job") || kind != "CustomResourceDefinition" && has_containers(&object.value["spec"])
 }

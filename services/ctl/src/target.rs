@@ -1,6 +1,6 @@
 //! Finds the leading cache, by address or through its Lease, and connects to it.
 
-use std::{io, path::PathBuf, time::Duration};
+use std::{collections::HashSet, io, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Error, Result, anyhow, bail};
 use k8s_openapi::api::{coordination::v1::Lease, core::v1::Pod};
@@ -16,8 +16,9 @@ use ullage_mesh::{Addr, Channel, Mesh, Role, causes, clip};
 use ullage_mirror::Mirror;
 use ullage_model::Cluster;
 use ullage_proto::cache::{
-    GetStatusRequest, GetStatusResponse, ListNodesRequest, ListQueuesRequest, ListQueuesResponse, NodeState,
-    cache_service_client::CacheServiceClient, queue_service_client::QueueServiceClient,
+    GetStatusRequest, GetStatusResponse, ListNodesRequest, ListQueuesRequest, ListQueuesResponse,
+    ListUnitsRequest, NodeState, Unit, UnitStatus, cache_service_client::CacheServiceClient,
+    queue_service_client::QueueServiceClient,
 };
 
 const LEASE: &str = ullage_k8s::Lease::OF_CACHES;
@@ -184,6 +185,23 @@ impl Cache {
             page_token = page.next_page_token;
             if page_token.is_empty() {
                 return Ok(nodes);
+            }
+        }
+    }
+
+    /// All waiting units in order, and `with_details` what a scheduler is asked to place for each.
+    pub(crate) async fn pending(&mut self, with_details: bool) -> Result<(Vec<UnitStatus>, Vec<Unit>)> {
+        let (mut statuses, mut details, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
+        let mut request = ListUnitsRequest { with_details, ..ListUnitsRequest::default() };
+        loop {
+            let page = self.client.list_units(request).await.map_err(cache_error)?.into_inner();
+            request.skip += page.units.len() as u32;
+            details.extend(page.details.into_iter().filter(|it| !seen.contains(&it.key)));
+            let before = statuses.len();
+            statuses.extend(page.units.into_iter().filter(|it| seen.insert(it.key.clone())));
+            // An older cache gives its first page again.
+            if request.skip >= page.total || statuses.len() == before {
+                return Ok((statuses, details));
             }
         }
     }

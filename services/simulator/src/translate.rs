@@ -172,7 +172,8 @@ impl Translator {
             grace_ends: pod.grace_ends.map(|it| it.as_secs() as i64),
             scheduled_at: pod.bound.map(|it| it.as_secs() as i64),
             charged_queue: pod.charged_queue.as_ref().map(Into::into),
-            term: pod.term,
+            // Only a pod that a cache has bound may move, and one that ran from the start stands for such a pod.
+            term: pod.term.or((pod.node.is_some() && objects.spec(pod.workload).is_movable).then_some(0)),
             next_in_commit: pod.next_in_commit.map(|id| uid(id).into()),
             minimum_at_commit: pod.minimum_at_commit,
             rejected: pod.is_rejected,

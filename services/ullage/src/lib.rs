@@ -3,6 +3,7 @@
 use std::{
     ffi::OsString,
     io::{self, Write},
+    path::Path,
     process::ExitCode,
 };
 
@@ -57,6 +58,13 @@ impl<A: Args> Service<A> {
 
 /// Runs the command in `args`. The first argument is the program's name.
 pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
+    let mut args = Vec::from_iter(args);
+    // Help and errors show a plugin as it is typed.
+    if let Some(program) = args.first_mut()
+        && Path::new(program).file_name().is_some_and(|name| name == "kubectl-ullage")
+    {
+        *program = "kubectl ullage".into();
+    }
     let command = Command::parse_from(args);
     if matches!(command, Command::Cache(_) | Command::Scheduler(_)) {
         // These services free memory in bursts. Keeping it for the default second adds a tenth to their peak.

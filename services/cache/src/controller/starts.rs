@@ -26,6 +26,8 @@ struct Holder {
     is_stale: bool,
     /// Overdue pods have been evicted. Were their replacements let in while they terminate, the start would never come.
     is_closed: bool,
+    /// The start was in the future, and so is in its pods' message.
+    is_told: bool,
     /// The date after which its pods would be overdue.
     due: Option<i64>,
     not_before: Instant,
@@ -38,6 +40,8 @@ pub(super) struct Update {
     pub(super) time: Option<Duration>,
     /// The start was known before, and other nodes may now be free sooner.
     pub(super) is_lost: bool,
+    /// The start that its pods were told is no longer right.
+    pub(super) has_moved: bool,
 }
 
 impl Starts {
@@ -53,8 +57,9 @@ impl Starts {
 
     /// Works out the unit's start, and publishes it. `None` if the unit has no reservation.
     pub(super) fn set(&mut self, key: &UnitKey, is_over_limit: bool, cx: &mut Context) -> Option<Update> {
-        let was_known = self.get(key).is_some();
-        let is_closed = self.holders.remove(key).is_some_and(|it| it.is_closed);
+        let before = self.get(key);
+        let (is_closed, was_told) =
+            self.holders.remove(key).map_or((false, false), |it| (it.is_closed, it.is_told));
         let (start, date) =
             (cx.cluster.start_of(key).filter(|_| cx.store.backfill().is_on)?, cx.cluster.date());
         cx.cluster.set_backfill_date(key, Some(start.date).filter(|&until| until > date && !is_closed));
@@ -63,12 +68,15 @@ impl Starts {
             is_over_limit,
             is_stale: false,
             is_closed,
+            is_told: start.date > date,
             due: Some(start.date).filter(|&due| due > date || !start.is_unknown),
             not_before: cx.now + PAUSE_PER_NODE * cx.cluster.reserved_for(key).count() as u32,
         };
         self.holders.insert(key.clone(), holder);
         let time = self.get(key).map(|start| Duration::from_secs(start.abs_diff(date)));
-        Some(Update { key: key.clone(), time, is_lost: was_known && time.is_none() })
+        // A start that is due is always now, and is not in the message.
+        let has_moved = before != self.get(key) && (was_told || time != Some(Duration::ZERO));
+        Some(Update { key: key.clone(), time, is_lost: before.is_some() && time.is_none(), has_moved })
     }
 
     /// Nothing more is backfilled into the unit's reservation.

@@ -13,7 +13,10 @@ use ullage_mirror::{MAX_UNIT_BYTES, Wire};
 use ullage_model::{Cluster, Name, OccupantKind, derived_labels};
 use ullage_proto::{
     cache::{self as pb, AllocatedDevice},
-    cache::{GetUnitRequest, GetUnitResponse, ListUnitsResponse, UnitStage, UnitStatus, get_unit_request},
+    cache::{
+        GetUnitRequest, GetUnitResponse, ListUnitsRequest, ListUnitsResponse, UnitStage, UnitStatus,
+        get_unit_request,
+    },
 };
 
 use crate::{
@@ -40,7 +43,10 @@ impl<'a> UnitQueries<'a> {
         Self { controller, store, cluster }
     }
 
-    pub(super) fn list(&self, limit: u32) -> ListUnitsResponse {
+    pub(super) fn list(
+        &self,
+        ListUnitsRequest { limit, skip, with_details }: ListUnitsRequest,
+    ) -> ListUnitsResponse {
         let order = |key| {
             let oldest = self.unbound(key).min_by_key(|pod| pod.created)?;
             Some(
@@ -51,9 +57,20 @@ impl<'a> UnitQueries<'a> {
                     .unwrap_or_else(|| QueueOrder::new(oldest.priority, oldest)),
             )
         };
-        let waiting = Vec::from_iter(self.store.unit_keys().filter_map(|key| Some((order(key)?, key))));
+        let mut waiting = Vec::from_iter(self.store.unit_keys().filter_map(|key| Some((order(key)?, key))));
         let limit = if limit == 0 { MAX_LISTED } else { MAX_LISTED.min(limit as usize) };
-        ListUnitsResponse { total: waiting.len() as u32, units: self.describe_first(waiting, limit) }
+        let (total, skip) = (waiting.len() as u32, waiting.len().min(skip as usize));
+        if skip < waiting.len() {
+            waiting.select_nth_unstable(skip);
+        }
+        let units = self.describe_first(waiting.split_off(skip), limit);
+        let mut response = ListUnitsResponse { total, units, details: Vec::new() };
+        if with_details {
+            let keys = response.units.iter().map(|it| UnitKey::from_text(it.key.as_str()));
+            let bytes = MAX_UNIT_BYTES.saturating_sub(response.encoded_len());
+            response.details = self.details(&Vec::from_iter(keys), bytes);
+        }
+        response
     }
 
     pub(super) fn get(&self, request: GetUnitRequest) -> Result<GetUnitResponse, Status> {
@@ -104,7 +121,7 @@ impl<'a> UnitQueries<'a> {
         &self,
         key: &UnitKey,
         ahead: &[(&QueueOrder, &UnitKey)],
-        mut bytes: usize,
+        bytes: usize,
     ) -> (Vec<pb::Unit>, u32) {
         let queue = self.controller.queue();
         let has_reservation = |other: &UnitKey| self.cluster.reserved_for(other).next().is_some();
@@ -112,13 +129,18 @@ impl<'a> UnitQueries<'a> {
         let all = BTreeSet::from_iter(
             reserving.chain(ahead.iter().copied()).map(|it| (!has_reservation(it.1), it)),
         );
-        let units = all.iter().filter_map(|(_, (_, other))| Some(queue.find(other)?.0.to_wire()));
+        let units = self.details(all.iter().map(|(_, (_, other))| *other), bytes);
+        let left_out = (all.len() - units.len()) as u32;
+        (units, left_out)
+    }
+
+    /// The first of the queued units with these keys, as far as they fit in `bytes`.
+    fn details<'k>(&self, keys: impl IntoIterator<Item = &'k UnitKey>, mut bytes: usize) -> Vec<pb::Unit> {
+        let units = keys.into_iter().filter_map(|key| Some(self.controller.queue().find(key)?.0.to_wire()));
         let fits = |unit: &pb::Unit| {
             bytes.checked_sub(unit.encoded_len() + FRAMING_BYTES).map(|left| bytes = left).is_some()
         };
-        let units = Vec::from_iter(units.take_while(fits));
-        let left_out = (all.len() - units.len()) as u32;
-        (units, left_out)
+        units.take_while(fits).collect()
     }
 
     fn devices_of<'p>(&self, uids: impl Iterator<Item = &'p Name>) -> Vec<AllocatedDevice> {

@@ -38,7 +38,11 @@ impl MovablePods {
         // Nothing shows what a replacement's new claims would be given.
         let has_claims =
             pod.devices.as_ref().is_some_and(|it| !it.claims.is_empty() || it.extended_claim.is_some());
-        let runs = pod.node.is_some() && !pod.phase.is_terminal() && pod.tenure != LifetimeClass::Resident;
+        // A pod that no cache has bound may have its node in its template, and so would its replacement.
+        let runs = pod.node.is_some()
+            && pod.term.is_some()
+            && !pod.phase.is_terminal()
+            && pod.tenure != LifetimeClass::Resident;
         if let Some(owner) = pod.owner.as_ref().filter(|_| pod.has_controller && runs && !has_claims) {
             self.opted_in += usize::from(queue.is_none());
             let movable = MovablePod {

@@ -89,7 +89,10 @@ fn one_pod_moves_off_a_node_that_stays_overloaded_to_one_that_it_would_not_overl
         ..MoveFlags::default()
     };
     let (mut cache, mut scheduler) = leader(flags);
-    let movable = |name, node| of_job(name, node, json!({"ullage.dev/movable": "true"}), json!({}));
+    let movable = |name, node: &str| Pod {
+        term: (!node.is_empty()).then_some(1),
+        ..of_job(name, node, json!({"ullage.dev/movable": "true"}), json!({}))
+    };
     cache.set(Pod { has_controller: false, ..movable("bare", "a") });
     cache.set(movable("first", "a"));
     for (node, millicpu) in [("a", 3600), ("b", 1500), ("c", 1000)] {

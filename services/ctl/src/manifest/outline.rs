@@ -9,6 +9,8 @@ use serde::{
 use serde_json::Value;
 use serde_saphyr::Spanned;
 
+use super::kubectl::is_text;
+
 /// A value's children, by key or index.
 #[derive(Default)]
 struct Outline(Vec<(String, Spanned<Outline>)>);
@@ -28,9 +30,9 @@ pub(super) fn line_of(text: &str, pointer: &str) -> Option<u64> {
     line
 }
 
-/// kubectl does not quote text such as the commit `5e12345`, which the parser makes `.inf`. This puts it back.
-pub(super) fn without_overflows(mut documents: Vec<Value>, text: &str) -> Vec<Value> {
-    if documents.iter().any(has_overflow) {
+/// kubectl does not quote text such as the commit `5e12345`, which the parser makes `.inf`, or `oN`. This puts it back.
+pub(super) fn with_text_restored(mut documents: Vec<Value>, text: &str) -> Vec<Value> {
+    if documents.iter().any(has_overflow) || text.split(|it: char| !it.is_alphanumeric()).any(is_text) {
         let outlines: Vec<Spanned<Outline>> = super::yaml(text).unwrap_or_default();
         for (document, outline) in documents.iter_mut().zip(&outlines) {
             restore(document, outline, text);
@@ -53,6 +55,11 @@ fn restore(value: &mut Value, outline: &Spanned<Outline>, text: &str) {
     if value.is_string()
         && has_overflow(value)
         && let Some(written) = written().filter(|it| it.parse::<f64>().is_ok())
+    {
+        *value = written.into();
+    }
+    if value.is_boolean()
+        && let Some(written) = written().filter(|it| is_text(it))
     {
         *value = written.into();
     }

@@ -26,8 +26,7 @@ pub(super) const RUN_HEADS: [&str; 9] = [
     "LATER THAN TOLD",
     "NOT RUN",
 ];
-pub(super) const IDLE_MEANING: &str =
-    "GPUs count as idle only while a job waits. An evicted or moved job loses its work.";
+pub(super) const IDLE_MEANING: &str = "All runs are measured over that time. GPUs count as idle only while a job waits. An evicted or moved job loses its work.";
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]

@@ -207,11 +207,24 @@ impl Settings {
             });
         }
         let mut note = |text: String| notes.extend((!notes.contains(&text)).then_some(text));
-        if let Some(first) = (0..records.len()).find(|index| kept.get(*index) != Some(index)) {
-            let (count, place) = (counted(records.len() - kept.len(), "job"), &records[first].place);
-            note(format!(
-                "{count} would fit no nodes, or need no GPU on nodes from --nodes, and so left out; the first is at {place}"
-            ));
+        let left_out = records.iter().enumerate().filter(|(index, _)| kept.binary_search(index).is_err());
+        let (without_gpus, too_large) =
+            left_out.map(|it| it.1).partition(|it| it.total.gpus == 0 && self.nodes.is_some());
+        let is_uneven = |(&index, job): (&usize, &Job)| {
+            Some(&records[index]).filter(|it| it.total.gpus < job.requests.gpus * job.pods as i64)
+        };
+        let groups: [(Vec<&Record>, _); 3] = [
+            (too_large, "would fit no nodes, and so left out"),
+            (without_gpus, "with no GPU left out, as the nodes of --nodes have only GPUs"),
+            (
+                kept.iter().zip(&jobs).filter_map(is_uneven).collect(),
+                "played with more GPUs, to make equal pods",
+            ),
+        ];
+        for (all, what) in groups {
+            if let Some(first) = all.first() {
+                note(format!("{} {what}; the first is at {}", counted(all.len(), "job"), first.place));
+            }
         }
         if !strays.is_empty() {
             note(format!(

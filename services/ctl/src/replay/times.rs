@@ -20,14 +20,16 @@ pub(super) fn date(text: &str) -> [Option<i64>; 2] {
         let time = CLOCKS
             .iter()
             .find_map(|clock| strtime::parse([day, clock].concat(), text).ok()?.to_datetime().ok())?;
-        // A year of two digits says nothing of the order.
+        // `%Y` takes two digits too.
         seconds(time).filter(|_| time.year() >= 1900)
     };
     let certain = (text.parse::<i64>().ok().filter(|it| (EARLIEST..=LATEST).contains(it)))
         .or_else(|| Some(text.parse::<Timestamp>().ok()?.as_second()))
         .or_else(|| seconds(text.parse().ok().filter(|_| text.contains('-'))?))
         .or_else(|| DAYS.into_iter().find_map(in_form));
-    certain.map_or_else(|| ["%m/%d/%Y", "%d/%m/%Y"].map(in_form), |date| [Some(date); 2])
+    // With slashes, spreadsheets write a year of two digits last.
+    let in_order = |day: &str| in_form(&format!("{day}/%Y")).or_else(|| in_form(&format!("{day}/%y")));
+    certain.map_or_else(|| ["%m/%d", "%d/%m"].map(in_order), |date| [Some(date); 2])
 }
 
 /// `[D-]H:MM:SS`, or a time with its units. Slurm writes `MM:SS` too, which in a spreadsheet would be hours and minutes.
@@ -59,9 +61,12 @@ mod tests {
         for text in forms.split('|') {
             assert_eq!(date(text), [Some(1_772_373_900); 2], "{text}");
         }
-        assert_eq!(date("3/1/2026 14:05"), [Some(1_772_373_900), Some(1_767_449_100)]);
         assert_eq!(
-            ["46082.58", "46082", "3/1/26 14:05", "1772373900000", "Unknown"].map(date),
+            ["3/1/2026 14:05", "3/1/26 14:05"].map(date),
+            [[Some(1_772_373_900), Some(1_767_449_100)]; 2]
+        );
+        assert_eq!(
+            ["46082.58", "46082", "26-3-1 14:05", "1772373900000", "Unknown"].map(date),
             [[None; 2]; 5]
         );
     }

@@ -9,7 +9,8 @@ use ullage_model::{
     resources::{CPU, MEMORY},
 };
 
-use super::workload::{list, without_nulls};
+use super::workload::without_nulls;
+use crate::manifest::list;
 
 pub(super) const UID_PREFIX: &str = "simulated-";
 const DEFAULT_CLASS: &str = "storageclass.kubernetes.io/is-default-class";

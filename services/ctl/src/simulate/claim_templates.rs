@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::workload::{list, without_nulls};
+use super::workload::without_nulls;
 use crate::manifest::DEVICES_VERSION;
+use crate::manifest::list;
 
 pub(super) const KIND: &str = "ResourceClaimTemplate";
 

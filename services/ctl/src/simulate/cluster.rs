@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use kube::api::ApiResource;
-use serde_json::Value;
+use serde_json::{Value, json};
 use ullage_cache::WhatIf;
 use ullage_engine::Engine;
 use ullage_k8s::{Pod, annotations};
@@ -196,8 +196,24 @@ impl SimulatedCluster {
     pub(super) fn create(&mut self, workload: &Workload, uids: &mut Vec<Name>) -> Result<()> {
         let title = workload.object.title();
         let ours = self.scheduler_names.first().cloned().unwrap_or_default();
-        for index in 0..workload.count {
+        if let Some(mut group) = workload.group.clone().filter(|_| workload.role.count > 0) {
+            let admitted = self.admission.admit(&mut group, &self.namespace).map_err(|(_, why)| why);
+            admitted
+                .and_then(|()| self.what_if.add(&group))
+                .map_err(|why| workload.object.error_at("", &why))?;
+            self.note(format!("{title} is a gang, as its operator makes it with gang scheduling on"));
+        }
+        let nodes = workload.daemon_nodes(self.what_if.cluster());
+        for index in 0..nodes.as_ref().map_or(workload.role.count, Vec::len) {
             let mut pod = workload.pod(index, &self.namespace);
+            if let Some(nodes) = &nodes {
+                let name = json!({"key": "metadata.name", "operator": "In", "values": [nodes[index]]});
+                pod["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"] =
+                    json!({"nodeSelectorTerms": [{"matchFields": [name]}]});
+            }
+            if workload.is_custom_gang() && pod["spec"]["schedulerName"].is_null() {
+                pod["spec"]["schedulerName"] = ours.as_str().into();
+            }
             let wanted = pod["spec"]["schedulerName"].as_str().unwrap_or("default-scheduler");
             if !self.scheduler_names.iter().any(|name| name == wanted) {
                 self.note(format!(

@@ -3,13 +3,8 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
-use kube::{
-    Api, Client,
-    api::{ApiResource, DynamicObject, ListParams},
-    core::GroupVersionKind,
-};
-use serde_json::{Value, json};
-use ullage_k8s::{Kind, Pod, RequestError, queue::QueueFormat};
+use kube::{Api, Client, api::ApiResource, core::GroupVersionKind};
+use ullage_k8s::{Kind, Pod, queue::QueueFormat};
 use ullage_proto::cache::QueueStatus;
 
 use super::{SimulatedCluster, claim_templates, workload::Workload};
@@ -92,7 +87,7 @@ pub(super) async fn complete(
             _ => Vec::new(),
         };
         for api in apis {
-            let listed = each(&api, &resource, |object| {
+            let listed = pages::each_as_json(&api, &resource, |object| {
                 if is_everything || !is_pod || ullage_k8s::decode(&object).is_ok_and(is_member) {
                     simulated.add_existing(&object);
                 }
@@ -118,19 +113,4 @@ pub(super) async fn complete(
         }
     }
     Ok(())
-}
-
-/// Lists `api` page by page, and calls `take` with each object.
-async fn each(
-    api: &Api<DynamicObject>,
-    resource: &ApiResource,
-    mut take: impl FnMut(Value),
-) -> Result<(), RequestError> {
-    pages::each(api, ListParams::default(), |object| {
-        let mut object = json!(object);
-        object["apiVersion"] = json!(resource.api_version);
-        object["kind"] = json!(resource.kind);
-        take(object);
-    })
-    .await
 }

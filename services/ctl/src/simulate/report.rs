@@ -21,6 +21,20 @@ use crate::{
 /// How many preemptors, reasons to wait, and problems of queues are printed one by one.
 const MAX_SHOWN: usize = 20;
 
+/// The error of `--fail-if-pending`, with the number of pods.
+#[derive(Debug)]
+pub(crate) struct WouldWait(usize);
+
+impl WouldWait {
+    pub(crate) const EXIT_CODE: u8 = 3;
+}
+
+impl fmt::Display for WouldWait {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} would wait", counted(self.0, "pod"))
+    }
+}
+
 /// The output of `ullage simulate`.
 #[derive(Serialize)]
 pub(super) struct Report {
@@ -34,6 +48,8 @@ pub(super) struct Report {
     /// The first of the reasons to wait, as text.
     #[serde(skip)]
     reasons: Vec<String>,
+    /// The workloads of kinds whose pods cannot be made here.
+    skipped: Vec<String>,
     notes: Vec<String>,
 }
 
@@ -74,7 +90,31 @@ impl Report {
         let placed = sum(|it| it.placements.len());
         let waiting = sum(|it| it.waiting.len());
         let reasons = reasons(&units, what_if);
-        Self { placed, waiting, preempted: sum(|it| it.victims.len()), units, exposed: None, reasons, notes }
+        Self {
+            placed,
+            waiting,
+            preempted: sum(|it| it.victims.len()),
+            units,
+            exposed: None,
+            reasons,
+            skipped: Vec::new(),
+            notes,
+        }
+    }
+
+    pub(super) fn with_skipped(self, skipped: Vec<String>) -> Self {
+        Self { skipped, ..self }
+    }
+
+    /// Fails unless every pod is known to be placed.
+    pub(super) fn require_all_placed(&self) -> anyhow::Result<()> {
+        anyhow::ensure!(self.waiting == 0, WouldWait(self.waiting));
+        anyhow::ensure!(
+            self.skipped.is_empty(),
+            "it is not known whether these would wait: {}",
+            some_of(&self.skipped)
+        );
+        Ok(())
     }
 
     /// Adds what a change to the queues would expose, and what would be wrong with them.
@@ -228,10 +268,12 @@ fn evict(uid: &Name, cluster: &mut Cluster) {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { placed, waiting, preempted, units, exposed, reasons, notes } = self;
+        let Self { placed, waiting, preempted, units, exposed, reasons, skipped, notes } = self;
+        let skipped =
+            if skipped.is_empty() { String::new() } else { format!(" Not simulated: {}.", some_of(skipped)) };
         writeln!(
             f,
-            "{} would be placed, {waiting} would wait, and {preempted} would be preempted.",
+            "{} would be placed, {waiting} would wait, and {preempted} would be preempted.{skipped}",
             counted(*placed, "pod")
         )?;
         if *placed > 0 {

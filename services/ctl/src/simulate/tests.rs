@@ -1,4 +1,5 @@
 mod devices;
+mod operators;
 mod queues;
 
 use serde_json::{Value, json};
@@ -256,10 +257,7 @@ fn a_bad_file_is_refused_with_its_line_and_cause() {
         (workload("Deployment", "replicas: 10001", "", "", ""), "more than 10000 pods"),
         (workload("Deployment", "", "", "", "").replace("apps/v1", "extensions/v1beta1"), "expected apps/v1"),
         ("{apiVersion: v1, kind: Pod, metadata: {name: a}}".into(), "a pod needs a container"),
-        (
-            "{apiVersion: v1, kind: Service, metadata: {name: a}}".into(),
-            "or Job; they begin with \"Service a",
-        ),
+        ("{apiVersion: v1, kind: Service, metadata: {name: a}}".into(), "knows; they begin with \"Service a"),
         ("just words".into(), "line 1: the object: expected a Kubernetes object"),
         ("a: 1\n\nb: [}".into(), "mismatched bracket '[' closed by '}' at line 3"),
         ("[".repeat(100_000), "recursion limit"),
@@ -274,13 +272,13 @@ fn a_bad_file_is_refused_with_its_line_and_cause() {
 #[test]
 fn what_is_not_taken_as_written_gets_a_note() {
     let file = workload("Deployment", "replica: 3", "", "nodeName: r2a", "").replace("ullage", "other")
-        + "---\n{apiVersion: ray.io/v1, kind: RayJob, metadata: {name: \"\\e[2J\"}}";
+        + "---\n{apiVersion: example.com/v1, kind: OtherJob, metadata: {name: \"\\e[2J\"}}";
     let shown = text(&racks(), &file);
     for want in [
         "spec.replica is not a field",
         "as if it had no nodeName",
         "is for other;",
-        "RayJob  [2J was skipped",
+        "Not simulated: OtherJob  [2J",
     ] {
         assert!(shown.contains(want), "no {want:?} in {shown}");
     }
@@ -290,7 +288,7 @@ fn what_is_not_taken_as_written_gets_a_note() {
 fn a_field_of_any_type_anywhere_is_an_error_or_an_answer() {
     fn pointers(value: &Value, at: String, all: &mut Vec<String>) {
         let fields = value.as_object().into_iter().flatten().map(|(key, it)| (manifest::step(key), it));
-        let items = workload::list(value).enumerate().map(|(index, it)| (format!("/{index}"), it));
+        let items = manifest::list(value).enumerate().map(|(index, it)| (format!("/{index}"), it));
         for (step, child) in fields.chain(items) {
             pointers(child, at.clone() + &step, all);
         }

@@ -2,24 +2,33 @@
 
 use anyhow::{Error, Result};
 use k8s_openapi::api::{
-    apps::v1::{Deployment, ReplicaSet, StatefulSet},
-    batch::v1::Job,
-    core::v1::Pod,
+    apps::v1::{DaemonSet, Deployment, ReplicaSet, StatefulSet},
+    batch::v1::{CronJob, Job},
+    core::v1::{Pod, PodTemplateSpec},
 };
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use serde_path_to_error::Segment;
+use ullage_model::{Cluster, Name};
 
-use crate::manifest::{Object, step};
+use super::operators::{self, Expansion, Role};
+use crate::manifest::{Object, list, step};
 
-pub(super) const KINDS: &str = "Pod, Deployment, ReplicaSet, StatefulSet or Job";
+pub(super) const KINDS: &str = "Pod, Deployment, Job or other workload that this command knows";
 /// Kubernetes stores nothing larger.
 const MAX_BYTES: usize = 3 << 19;
+/// Each holds a copy of its object.
+const MAX_ROLES: usize = 100;
+/// The taints that the DaemonSet controller lets every pod tolerate, after `node.kubernetes.io/`.
+const DAEMON_TOLERATIONS: [&str; 6] =
+    ["not-ready", "unreachable", "disk-pressure", "memory-pressure", "pid-pressure", "unschedulable"];
 
-/// A pod, or a controller that makes `count` pods from a template.
+/// A pod, or the pods that a controller makes from one template.
 pub(super) struct Workload {
     pub(super) object: Object,
-    pub(super) count: usize,
+    pub(super) role: Role,
+    /// The PodGroup that its operator would write.
+    pub(super) group: Option<Value>,
     kind: Kind,
 }
 
@@ -29,7 +38,10 @@ enum Kind {
     Deployment,
     ReplicaSet,
     StatefulSet,
+    DaemonSet,
     Job,
+    CronJob,
+    Custom,
 }
 
 impl Kind {
@@ -37,21 +49,44 @@ impl Kind {
     fn of(object: &Object) -> Option<Self> {
         // Only custom resources' groups have a dot.
         if object.value["apiVersion"].as_str()?.contains('.') {
-            return None;
+            return operators::for_kind(object).map(|_| Self::Custom);
         }
         Some(match object.value["kind"].as_str()? {
             "Pod" => Self::Pod,
             "Deployment" => Self::Deployment,
             "ReplicaSet" => Self::ReplicaSet,
             "StatefulSet" => Self::StatefulSet,
+            "DaemonSet" => Self::DaemonSet,
             "Job" => Self::Job,
+            "CronJob" => Self::CronJob,
             _ => return None,
         })
     }
 
-    /// A JSON pointer to the pod template.
-    fn template(self) -> &'static str {
-        if self == Self::Pod { "" } else { "/spec/template" }
+    /// Checks an object of one of Kubernetes' own kinds, and says what its controller makes.
+    fn expand(self, object: &Object, notes: &mut Vec<String>) -> Result<Expansion> {
+        let check = match self {
+            Self::Pod | Self::Custom => check::<Pod>,
+            Self::Deployment => check::<Deployment>,
+            Self::ReplicaSet => check::<ReplicaSet>,
+            Self::StatefulSet => check::<StatefulSet>,
+            Self::DaemonSet => check::<DaemonSet>,
+            Self::Job => check::<Job>,
+            Self::CronJob => check::<CronJob>,
+        };
+        check(object, "", notes)?;
+        let spec = if self == Self::CronJob { "/spec/jobTemplate/spec" } else { "/spec" };
+        let count = match self {
+            Self::Pod | Self::DaemonSet => 1,
+            Self::Job | Self::CronJob => operators::parallelism(object, spec)?,
+            _ => operators::count(object, "/spec/replicas")?.unwrap_or(1),
+        };
+        let template = if self == Self::Pod { String::new() } else { format!("{spec}/template") };
+        let role =
+            Role { template, prefix: object.name().trim_end_matches('-').into(), count, ..Role::default() };
+        let is_suspended =
+            matches!(self, Self::Job | Self::CronJob) && object.value["spec"]["suspend"] == true;
+        Ok(Expansion { roles: vec![role], group: None, is_suspended })
     }
 }
 
@@ -60,7 +95,8 @@ impl Workload {
         Kind::of(object).is_some()
     }
 
-    pub(super) fn new(mut object: Object, notes: &mut Vec<String>) -> Result<Self> {
+    /// One for each of the object's templates.
+    pub(super) fn all_of(mut object: Object, notes: &mut Vec<String>) -> Result<Vec<Self>> {
         let kind = Kind::of(&object).ok_or_else(|| object.error_at("", &format!("expected a {KINDS}")))?;
         if let Some(fields) = object.value.as_object_mut() {
             fields.remove("status");
@@ -69,32 +105,67 @@ impl Workload {
             return Err(object.error_at("", "it is larger than 1.5 MiB"));
         }
         object.normalize()?;
-        match kind {
-            Kind::Pod => check::<Pod>(&object, notes),
-            Kind::Deployment => check::<Deployment>(&object, notes),
-            Kind::ReplicaSet => check::<ReplicaSet>(&object, notes),
-            Kind::StatefulSet => check::<StatefulSet>(&object, notes),
-            Kind::Job => check::<Job>(&object, notes),
-        }?;
-        let number = |field: &str| match object.value["spec"][field].as_i64() {
-            Some(..0) => Err(object.error_at(&format!("/spec/{field}"), "it must not be negative")),
-            other => Ok(other.map(|number| number as usize)),
+        let Expansion { roles, group, is_suspended } = match operators::for_kind(&object) {
+            Some(expand) => expand(&object)?,
+            None => kind.expand(&object, notes)?,
         };
-        let count = match kind {
-            Kind::Pod => 1,
-            Kind::Job => {
-                number("parallelism")?.unwrap_or(1).min(number("completions")?.unwrap_or(usize::MAX))
+        if roles.len() > MAX_ROLES {
+            return Err(object.error_at("", &format!("it has more than {MAX_ROLES} templates")));
+        }
+        notes.extend(is_suspended.then(|| format!("{} is suspended, and so has no pods", object.title())));
+        let mut all = Vec::new();
+        for role in roles {
+            if kind == Kind::Custom {
+                check::<PodTemplateSpec>(&object, &role.template, notes)?;
             }
-            _ => number("replicas")?.unwrap_or(1),
-        };
-        let mut workload = Self { object, count, kind };
-        workload.check_template(notes)?;
-        Ok(workload)
+            let role = Role { count: if is_suspended { 0 } else { role.count }, ..role };
+            let mut workload = Self { object: object.clone(), role, group: None, kind };
+            workload.check_template(notes)?;
+            workload.group = group.as_ref().and_then(|spec| workload.pod_group(spec));
+            all.push(workload);
+        }
+        Ok(all)
+    }
+
+    /// `None` if the template names a group of its own.
+    fn pod_group(&self, spec: &Value) -> Option<Value> {
+        if ullage_k8s::decode::<ullage_k8s::Pod>(&self.unplaced_pod()).is_ok_and(|pod| pod.group.is_some()) {
+            return None;
+        }
+        let own = &self.object.value["metadata"];
+        let metadata = json!({
+            "name": self.object.name(), "namespace": own["namespace"], "labels": own["labels"], "annotations": own["annotations"],
+        });
+        let mut group = json!({"apiVersion": "scheduling.volcano.sh/v1beta1", "kind": "PodGroup", "metadata": metadata, "spec": spec});
+        without_nulls(&mut group);
+        Some(group)
+    }
+
+    /// One of its pods, with enough filled in to be decoded.
+    fn unplaced_pod(&self) -> Value {
+        let mut pod = self.pod(0, "default");
+        pod["metadata"]["uid"] = "example".into();
+        pod
+    }
+
+    /// Whether its operator sets the scheduler's name.
+    pub(super) fn is_custom_gang(&self) -> bool {
+        self.group.is_some()
+    }
+
+    /// For a DaemonSet: the nodes that get a pod.
+    pub(super) fn daemon_nodes(&self, cluster: &Cluster) -> Option<Vec<Name>> {
+        let pod = ullage_k8s::decode::<ullage_k8s::Pod>(&self.unplaced_pod())
+            .ok()
+            .filter(|_| self.kind == Kind::DaemonSet)?;
+        let nodes =
+            cluster.nodes().filter(|&(id, _)| cluster.check_static_filters(&pod.template, id).is_ok());
+        Some(nodes.map(|(_, node)| node.name.clone()).collect())
     }
 
     fn check_template(&mut self, notes: &mut Vec<String>) -> Result<()> {
         let title = self.object.title();
-        let at = format!("{}/spec", self.kind.template());
+        let at = format!("{}/spec", self.role.template);
         let spec = self.object.value.pointer_mut(&at).and_then(Value::as_object_mut);
         let Some(spec) = spec.filter(|spec| spec.get("containers").is_some_and(|all| all.get(0).is_some()))
         else {
@@ -116,20 +187,17 @@ impl Workload {
 
     /// `at` is a JSON pointer into one of its pods.
     pub(super) fn error_at(&self, at: &str, why: &str) -> Error {
-        self.object.error_at(&format!("{}{at}", self.kind.template()), why)
+        self.object.error_at(&format!("{}{at}", self.role.template), why)
     }
 
     /// Where Kubernetes would make up a name, the pod has its index.
     pub(super) fn pod(&self, index: usize, default_namespace: &str) -> Value {
         let own = &self.object.value;
         let owner = self.object.name();
-        let template = own.pointer(self.kind.template()).unwrap_or(own);
+        let template = own.pointer(&self.role.template).unwrap_or(own);
         let ordinal = index as u64 + own["spec"]["ordinals"]["start"].as_u64().unwrap_or(0);
-        let name = if self.kind == Kind::Pod {
-            owner.into()
-        } else {
-            format!("{}-{ordinal}", owner.trim_end_matches('-'))
-        };
+        let name =
+            if self.kind == Kind::Pod { owner.into() } else { format!("{}-{ordinal}", self.role.prefix) };
         let namespace =
             own["metadata"]["namespace"].as_str().filter(|it| !it.is_empty()).unwrap_or(default_namespace);
         let labels = &template["metadata"]["labels"];
@@ -140,18 +208,19 @@ impl Workload {
             json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]});
 
         let added: &[(&str, &str)] = match self.kind {
-            Kind::Pod | Kind::ReplicaSet => &[],
+            Kind::Pod | Kind::ReplicaSet | Kind::DaemonSet | Kind::Custom => &[],
             Kind::Deployment => &[("pod-template-hash", "simulated")],
             Kind::StatefulSet => &[
                 ("statefulset.kubernetes.io/pod-name", &name),
                 ("apps.kubernetes.io/pod-index", &ordinal.to_string()),
             ],
-            Kind::Job => &[("job-name", owner), ("batch.kubernetes.io/job-name", owner)],
+            Kind::Job | Kind::CronJob => &[("job-name", owner), ("batch.kubernetes.io/job-name", owner)],
         };
         for &(key, value) in added {
             pod["metadata"]["labels"][key] = value.into();
         }
-        if matches!(self.kind, Kind::Deployment | Kind::ReplicaSet | Kind::StatefulSet) {
+        self.add_to(&mut pod);
+        if matches!(self.kind, Kind::Deployment | Kind::ReplicaSet | Kind::StatefulSet | Kind::DaemonSet) {
             let written = own["kind"].as_str().unwrap_or_default();
             let kind = if self.kind == Kind::Deployment { "ReplicaSet" } else { written };
             let uid = format!("{written}/{namespace}/{owner}");
@@ -168,6 +237,39 @@ impl Workload {
         pod["spec"]["volumes"] = volumes.into();
         without_nulls(&mut pod);
         pod
+    }
+
+    /// Adds what an operator or the DaemonSet controller adds to a template.
+    fn add_to(&self, pod: &mut Value) {
+        let group =
+            self.group.as_ref().map(|_| ("scheduling.k8s.io/group-name", self.object.name().to_owned()));
+        for (key, value) in &self.role.labels {
+            pod["metadata"]["labels"][*key] = value.as_str().into();
+        }
+        for (key, value) in self.role.annotations.iter().chain(&group) {
+            pod["metadata"]["annotations"][*key] = value.as_str().into();
+        }
+        let mut append = |field: &str, more: Vec<Value>| {
+            pod["spec"][field] = list(&pod["spec"][field]).cloned().chain(more).collect();
+        };
+        if let Some([cpu, memory]) = self.role.init_requests {
+            append(
+                "initContainers",
+                vec![json!({"name": "init", "resources": {"requests": {"cpu": cpu, "memory": memory}}})],
+            );
+        }
+        if self.kind == Kind::DaemonSet {
+            let toleration =
+                |name| json!({"key": format!("node.kubernetes.io/{name}"), "operator": "Exists"});
+            append("tolerations", DAEMON_TOLERATIONS.map(toleration).into());
+        }
+        // Volcano's controller gives its Job's class to a pod that has none.
+        if self.object.value["kind"] == "Job"
+            && self.group.is_some()
+            && pod["spec"]["priorityClassName"].is_null()
+        {
+            pod["spec"]["priorityClassName"] = self.object.value["spec"]["priorityClassName"].clone();
+        }
     }
 
     /// The claims that controllers would make for one of the workload's pods.
@@ -203,10 +305,6 @@ impl Workload {
     }
 }
 
-pub(super) fn list(value: &Value) -> impl Iterator<Item = &Value> {
-    value.as_array().into_iter().flatten()
-}
-
 /// To Kubernetes, a field with no value is an absent one.
 pub(super) fn without_nulls(value: &mut Value) {
     match value {
@@ -226,12 +324,13 @@ pub(super) fn without_nulls(value: &mut Value) {
 }
 
 pub(super) fn check_pod(object: &Object, notes: &mut Vec<String>) -> Result<()> {
-    check::<Pod>(object, notes)
+    check::<Pod>(object, "", notes)
 }
 
-/// Refuses a field of the wrong type. An unknown one may be from a newer Kubernetes, so it gets a note.
-fn check<T: DeserializeOwned + Serialize>(object: &Object, notes: &mut Vec<String>) -> Result<()> {
-    let mut value = object.value.clone();
+/// Refuses a field of the wrong type. An unknown one may be from a newer Kubernetes, so it gets a note. `at` is a JSON pointer
+/// to the part of the object that is a `T`.
+fn check<T: DeserializeOwned + Serialize>(object: &Object, at: &str, notes: &mut Vec<String>) -> Result<()> {
+    let mut value = object.value.pointer(at).cloned().unwrap_or_else(|| json!({}));
     without_nulls(&mut value);
     let typed: T = serde_path_to_error::deserialize(&value).map_err(|error| {
         let steps = error.path().iter().filter_map(|segment| match segment {
@@ -239,9 +338,9 @@ fn check<T: DeserializeOwned + Serialize>(object: &Object, notes: &mut Vec<Strin
             Segment::Map { key } => Some(step(key)),
             Segment::Enum { .. } | Segment::Unknown => None,
         });
-        object.error_at(&String::from_iter(steps), &error.inner().to_string())
+        object.error_at(&(at.to_owned() + &String::from_iter(steps)), &error.inner().to_string())
     })?;
-    unknown_fields(&value, &serde_json::to_value(typed)?, "", &mut |at| {
+    unknown_fields(&value, &serde_json::to_value(typed)?, at, &mut |at| {
         let (file, place) = (object.file(), object.place(at));
         notes.push(format!("{file}: {place} is not a field of Kubernetes 1.33; check its spelling"));
     });

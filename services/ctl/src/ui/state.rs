@@ -50,7 +50,7 @@ pub(super) async fn read(cache: &mut Cache, rack_label: Option<&str>) -> Result<
     let status = cache.client.get_status(GetStatusRequest {}).await.map_err(cache_error)?.into_inner();
     let queue = cache
         .client
-        .list_units(ListUnitsRequest { limit: MAX_UNITS })
+        .list_units(ListUnitsRequest { limit: MAX_UNITS, ..ListUnitsRequest::default() })
         .await
         .map_err(cache_error)?
         .into_inner();

@@ -10,7 +10,8 @@ use std::{
 
 use foldhash::HashMap;
 use ullage_model::{
-    Change, Cluster, LifetimeClass, Name, Occupant, Place, PodInfo, Preemption, Unit, derived_labels,
+    Change, Cluster, LifetimeClass, Name, Occupant, Place, PodInfo, Preemption, Preemptor, Unit,
+    derived_labels,
 };
 
 use crate::Engine;
@@ -48,21 +49,13 @@ pub struct Ending {
 pub fn forecast(engine: &mut Engine, unit: &Unit, ahead: Vec<Unit>, cluster: Cluster) -> Forecast {
     let now = cluster.date();
     let reserved = cluster.start_of(&unit.key);
-    let mut future = Future { unit, ends: BTreeMap::new(), gone: Vec::new(), steps: 0, now, cluster };
-    for uid in Vec::from_iter(future.cluster.occupants().map(|it| it.uid.clone())) {
-        future.expect_end(&uid, now);
-    }
+    let mut future = Future::new(unit, cluster);
     let mut waiting = if reserved.is_some() { Vec::new() } else { with_shapes(ahead, &future.cluster) };
     let target = Unit { is_starving: false, ..unit.clone() };
     let mut next = Some(reserved.and_then(|it| it.known()).unwrap_or(now));
     while let Some(date) = next {
         let last_to_end = future.advance_to(date);
-        let mut full = BTreeSet::new();
-        waiting.retain(|(shape, other)| {
-            let waits = full.contains(shape) || !future.start(other, date, engine);
-            full.extend(waits.then_some(*shape));
-            waits
-        });
+        future.start_those_that_fit(&mut waiting, date, engine);
         if let Some(place) = future.try_to_place(&target, engine) {
             return Forecast {
                 start: Some(date),
@@ -78,6 +71,23 @@ pub fn forecast(engine: &mut Engine, unit: &Unit, ahead: Vec<Unit>, cluster: Clu
     let last_to_end = future.remove_the_rest();
     let after = future.try_to_place(&target, engine).map(|place| future.in_the_way(&place, last_to_end));
     Forecast { after: after.unwrap_or_default(), ..Forecast::default() }
+}
+
+/// The key and the start of each of `units` whose start is known. They are tried in order, but those that have a
+/// reservation first. The work has the same limit as for one unit, so late starts may be missing.
+pub fn forecast_all(engine: &mut Engine, mut units: Vec<Unit>, cluster: Cluster) -> Vec<(Name, i64)> {
+    units.sort_by_cached_key(|unit| cluster.reserved_for(&unit.key).next().is_none());
+    let (mut waiting, nobody) = (with_shapes(units, &cluster), Unit::default());
+    let (mut next, mut starts) = (Some(cluster.date()), Vec::new());
+    let mut future = Future::new(&nobody, cluster);
+    while let Some(date) = next.filter(|_| !waiting.is_empty() && future.steps <= MAX_STEPS) {
+        future.advance_to(date);
+        starts.extend(
+            future.start_those_that_fit(&mut waiting, date, engine).into_iter().map(|key| (key, date)),
+        );
+        next = future.ends.keys().next().copied();
+    }
+    starts
 }
 
 /// Numbers the units, so that those of one number fit the same places. They evict nobody.
@@ -107,11 +117,48 @@ struct Future<'a> {
     steps: u64,
 }
 
-impl Future<'_> {
+impl<'a> Future<'a> {
+    fn new(unit: &'a Unit, cluster: Cluster) -> Self {
+        let now = cluster.date();
+        let mut future = Self { unit, ends: BTreeMap::new(), gone: Vec::new(), steps: 0, now, cluster };
+        for uid in Vec::from_iter(future.cluster.occupants().map(|it| it.uid.clone())) {
+            future.expect_end(&uid, now);
+        }
+        future
+    }
+
+    /// Takes those out of `waiting`, and returns their keys.
+    fn start_those_that_fit(
+        &mut self,
+        waiting: &mut Vec<(usize, Unit)>,
+        date: i64,
+        engine: &mut Engine,
+    ) -> Vec<Name> {
+        let mut full = BTreeSet::new();
+        self.steps += waiting.len() as u64 / 4;
+        let started = waiting.extract_if(.., |(shape, unit)| {
+            let starts = !full.contains(shape) && self.start(unit, date, engine);
+            full.extend((!starts).then_some(*shape));
+            starts
+        });
+        started.map(|(_, unit)| unit.key).collect()
+    }
+
     fn expect_end(&mut self, uid: &Name, date: i64) {
         let pod =
             self.cluster.occupant(uid).filter(|it| it.reservation().is_none()).and_then(Occupant::pod_info);
-        if let Some(end) = pod.and_then(|pod| pod.end_for(&self.unit.key, date)) {
+        // An overdue pod that was backfilled ends only by its eviction, which a budget or a protection may forbid.
+        let stays = |pod: &&PodInfo| {
+            let only = BTreeSet::from([uid.clone()]);
+            pod.is_overdue_for(&self.unit.key, date)
+                && !pod.is_terminating()
+                && pod.gang.is_empty()
+                && Preemptor::new(self.unit, None)
+                    .of_only(Some(&only))
+                    .check_victims(std::slice::from_ref(uid), std::iter::empty(), &self.cluster)
+                    .is_err()
+        };
+        if let Some(end) = pod.filter(|pod| !stays(pod)).and_then(|pod| pod.end_for(&self.unit.key, date)) {
             self.ends.entry(end).or_default().push(uid.clone());
         }
     }
@@ -192,7 +239,10 @@ impl Future<'_> {
                 needed.push(index);
             }
         }
-        if needed.iter().all(|&index| index < last_to_end) && self.unit.queue().is_some() {
+        let queues = self.cluster.queues();
+        let has_limit = |key: &Name| queues.get(key).is_some_and(|queue| !queue.limit.is_empty());
+        let is_limited = self.unit.queue().is_some_and(|own| queues.path(own).any(has_limit));
+        if needed.iter().all(|&index| index < last_to_end) && is_limited {
             let queue_of = |index: usize| derived_labels::queue_of(&self.gone[index].0.pod_info()?.labels);
             needed
                 .extend((last_to_end..self.gone.len()).filter(|&index| queue_of(index) == self.unit.queue()));

@@ -44,7 +44,7 @@ pub use domain::Domain;
 pub use effort::Work;
 pub use engine::Engine;
 pub use explain::Shortage;
-pub use forecast::{Ending, Forecast, forecast};
+pub use forecast::{Ending, Forecast, forecast, forecast_all};
 pub use load::LoadAware;
 pub use plugin::{Key, Refusal, RegistryError, UnitPlugin};
 pub use policy::{Load, Policy, Strategy, Weights};

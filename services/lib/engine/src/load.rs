@@ -7,7 +7,8 @@ use std::{
 
 use serde::Deserialize;
 use ullage_model::{
-    Cluster, FilterFailure, Name, NodeId, NodeLoad, SchedulingSpec, Touch, Unit, Version, Wait, WaitReason,
+    Cluster, FilterFailure, Name, NodeId, NodeLoad, SYSTEM_CLUSTER_CRITICAL, SchedulingSpec, Touch, Unit,
+    Version, Wait, WaitReason,
     resources::{CPU, MEMORY, PODS},
 };
 
@@ -20,8 +21,6 @@ pub(crate) const CPU_OVERLOADED: FilterFailure =
     FilterFailure::Insufficient(Name::new_static("idle CPU (loadAware)"));
 pub(crate) const MEMORY_OVERLOADED: FilterFailure =
     FilterFailure::Insufficient(Name::new_static("idle memory (loadAware)"));
-/// The priority of `system-cluster-critical`. No other class but `system-node-critical` may be so high.
-const CRITICAL: i32 = 2_000_000_000;
 
 /// The settings of load-aware placement. [`Default`] has Koordinator's thresholds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -110,7 +109,9 @@ impl NodeLoads {
             }
             self.overloaded.extend(failure.map(|it| (id, it)));
         }
-        if std::mem::replace(&mut self.is_critical, unit.priority >= CRITICAL) != self.is_critical {
+        if std::mem::replace(&mut self.is_critical, unit.priority >= SYSTEM_CLUSTER_CRITICAL)
+            != self.is_critical
+        {
             self.overloaded.keys().for_each(|&id| cluster.touch_report(id));
         }
         self.version = Some(cluster.version());

@@ -22,12 +22,15 @@ pub struct Condition {
 }
 
 impl Condition {
-    /// Whether the two conditions differ only in the numbers in their messages.
+    /// Whether the two conditions differ only in the numbers in their messages. An expected start is not such a number.
     pub fn is_like(&self, other: &Self) -> bool {
         fn words(condition: &Condition) -> impl Iterator<Item = char> {
             condition.message.chars().filter(|c| !c.is_ascii_digit())
         }
-        self.reason == other.reason && words(self).eq(words(other))
+        fn start(condition: &Condition) -> Option<&str> {
+            condition.message.split_once("expected to start by ")?.1.split(';').next()
+        }
+        self.reason == other.reason && words(self).eq(words(other)) && start(self) == start(other)
     }
 
     /// The same, for a condition as it is stored.

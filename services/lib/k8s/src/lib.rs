@@ -44,6 +44,7 @@ pub use deprecated::{GangTerms, Obstacle};
 pub use hyper_node::{HyperNode, NetworkTopology};
 pub use job::Job;
 pub use lease::Lease;
+pub use meanings::is_ignored_on_pod;
 pub use namespace::Namespace;
 pub use node::Node;
 pub use object::{Decode, Kind, Object, Version, decode};

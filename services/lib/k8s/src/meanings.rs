@@ -58,6 +58,16 @@ pub(crate) fn unsupported_in_queue(queue: &Object<Value, Value>) -> Option<Name>
     first_waiting(Place::Queue, all, &Subject::default())
 }
 
+/// Whether a pod's label or annotation is another scheduler's, and Ullage places the pod as if it were absent.
+pub fn is_ignored_on_pod(key: &str) -> bool {
+    let rows = table::PROJECTS.iter().flat_map(|(_, rows)| *rows);
+    let mut rows = rows
+        .filter(|row| matches!(row.place, Place::Pod | Place::PodAnnotation | Place::PodLabel))
+        .filter(|row| row.keys.iter().any(|pattern| matches(pattern, key)))
+        .peekable();
+    rows.peek().is_some() && rows.all(|row| matches!(row.treatment, Treatment::Ignored))
+}
+
 fn entries(map: Option<&BTreeMap<String, String>>) -> impl Iterator<Item = (&str, &str)> {
     map.into_iter().flatten().map(|(key, value)| (key.as_str(), value.as_str()))
 }

@@ -18,7 +18,7 @@ pub fn causes(error: &(dyn Error + 'static)) -> String {
     line
 }
 
-/// Outside text made safe to show: at most 1000 bytes, with control characters replaced by spaces.
+/// Outside text made safe to show: at most 1000 bytes, with spaces for control characters and for those that reorder text.
 pub fn clip(text: &str) -> String {
     const MAX_BYTES: usize = 1000;
     const ELLIPSIS: &str = "...";
@@ -27,7 +27,8 @@ pub fn clip(text: &str) -> String {
     } else {
         (text, "")
     };
-    kept.replace(char::is_control, " ") + tail
+    let reorders = |it| matches!(it, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    kept.replace(|it: char| it.is_control() || reorders(it), " ") + tail
 }
 
 #[cfg(test)]
@@ -37,6 +38,7 @@ mod tests {
     #[test]
     fn clipped_text_is_short_and_plain() {
         assert_eq!(clip("a\n\u{1b}[31mb"), "a  [31mb");
+        assert_eq!(clip("a\u{202e}b\u{2066}"), "a b ");
         let long = clip(&"é".repeat(100_000));
         assert!(long.len() <= 1000 && long.ends_with("é..."));
     }

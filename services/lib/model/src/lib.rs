@@ -5,6 +5,7 @@
 
 mod affinity;
 pub mod batch;
+mod capacity;
 mod cluster;
 mod counts;
 mod decision;
@@ -47,6 +48,7 @@ mod transaction;
 mod unit;
 
 pub use affinity::{Affinity, Dimension, SortResource, SortRule};
+pub use capacity::{Capacity, CapacitySurvey};
 pub use cluster::{
     Budget, Change, Cluster, Column, LifetimeClass, NodeId, Occupant, OccupantKind, QueueUse, Queues,
     ReplicaHost, Touch, Version,

@@ -1,0 +1,47 @@
+//! Which of the units ahead of one compete with it, and which pods are leaving for it.
+
+use std::{collections::HashMap, sync::Arc};
+
+use ullage_model::{Cluster, Name, NodeId, Purpose, Resources, SchedulingSpec, Unit, resources::PODS};
+
+/// Those of `ahead` that are in the unit's queue, request some of what it is `lacking`, and could use one of its nodes. A
+/// queue's limit is shared wherever pods go, so nodes do not count for a unit that `is_over_limit`.
+pub(super) fn competing<'a>(
+    unit: &Unit,
+    ahead: &'a [Unit],
+    (lacking, is_over_limit): (&Resources, bool),
+    cluster: &Cluster,
+) -> Vec<&'a Unit> {
+    let own = specs(unit);
+    let takes = |spec: &SchedulingSpec, id: NodeId| cluster.check_static_filters(spec, id).is_ok();
+    let nodes =
+        Vec::from_iter(cluster.nodes().map(|it| it.0).filter(|&id| own.iter().any(|it| takes(it, id))));
+    let requested = Resources::total(own.iter().map(|spec| &spec.requests)).filter(|name, _| name != PODS);
+    let scarce = if lacking.is_empty() { &requested } else { lacking };
+    let mut by_spec = HashMap::new();
+    let mut competes = |spec: &'a Arc<SchedulingSpec>| {
+        *by_spec.entry(spec).or_insert_with(|| {
+            (scarce.is_empty() || scarce.iter().any(|(name, _)| spec.requests.get(name) > Some(0)))
+                && (is_over_limit || nodes.iter().any(|&id| takes(spec, id)))
+        })
+    };
+    let in_queue = ahead.iter().filter(|other| other.queue() == unit.queue());
+    in_queue.filter(|other| specs(other).into_iter().any(&mut competes)).collect()
+}
+
+fn specs(unit: &Unit) -> Vec<&Arc<SchedulingSpec>> {
+    unit.members.chunk_by(|a, b| a.spec() == b.spec()).map(|alike| alike[0].spec()).collect()
+}
+
+/// The UIDs of the pods that are terminating on the nodes that the unit is nominated for.
+pub(super) fn leaving_for(unit: &Unit, cluster: &Cluster) -> Vec<Name> {
+    let nominated = cluster
+        .reserved_for(&unit.key)
+        .filter(|it| it.reservation().is_some_and(|it| it.purpose == Purpose::Preempting));
+    let there = nominated.filter_map(|it| cluster.id(&it.node)).flat_map(|id| cluster.occupants_on(id));
+    let leaving = there.filter(|it| it.pod_info().is_some_and(|pod| pod.is_terminating()));
+    let mut uids = Vec::from_iter(leaving.map(|it| it.uid.clone()));
+    uids.sort_unstable();
+    uids.dedup();
+    uids
+}

@@ -1,0 +1,228 @@
+//! The pods and the gang that an operator would make of its custom resource, with gang scheduling turned on.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use crate::manifest::{Object, list, step};
+
+/// Each of Kubeflow's kinds, with the field that has its roles.
+const KUBEFLOW: [(&str, &str); 6] = [
+    ("PyTorchJob", "pytorchReplicaSpecs"),
+    ("TFJob", "tfReplicaSpecs"),
+    ("MPIJob", "mpiReplicaSpecs"),
+    ("XGBoostJob", "xgbReplicaSpecs"),
+    ("PaddleJob", "paddleReplicaSpecs"),
+    ("JAXJob", "jaxReplicaSpecs"),
+];
+/// Far more than can be simulated, and small enough to multiply.
+const MAX_COUNT: u64 = 1_000_000;
+
+/// What an operator makes.
+#[derive(Default)]
+pub(super) struct Expansion {
+    pub(super) roles: Vec<Role>,
+    /// The `spec` of the Volcano PodGroup that it writes, if it writes one.
+    pub(super) group: Option<Value>,
+    pub(super) is_suspended: bool,
+}
+
+/// Pods that have one template.
+#[derive(Clone, Default)]
+pub(super) struct Role {
+    /// A JSON pointer to the template.
+    pub(super) template: String,
+    /// A pod's name is this and its index.
+    pub(super) prefix: String,
+    pub(super) count: usize,
+    pub(super) labels: Vec<(&'static str, String)>,
+    pub(super) annotations: Vec<(&'static str, String)>,
+    /// The CPU and memory that the operator's own init container requests.
+    pub(super) init_requests: Option<[&'static str; 2]>,
+}
+
+type Expand = fn(&Object) -> Result<Expansion>;
+
+pub(super) fn for_kind(object: &Object) -> Option<Expand> {
+    let group = object.value["apiVersion"].as_str()?.split_once('/')?.0;
+    Some(match (group, object.value["kind"].as_str()?) {
+        ("kubeflow.org", kind) if KUBEFLOW.iter().any(|it| it.0 == kind) => kubeflow,
+        ("ray.io", "RayCluster") => |object| ray(object, "/spec"),
+        ("ray.io", "RayJob") => |object| ray(object, "/spec/rayClusterSpec"),
+        ("batch.volcano.sh", "Job") => volcano,
+        ("jobset.x-k8s.io", "JobSet") => job_set,
+        ("leaderworkerset.x-k8s.io", "LeaderWorkerSet") => leader_worker_set,
+        _ => return None,
+    })
+}
+
+fn kubeflow(object: &Object) -> Result<Expansion> {
+    let (name, spec) = (object.name(), &object.value["spec"]);
+    let field = KUBEFLOW.iter().find(|it| object.value["kind"] == it.0).map_or("", |it| it.1);
+    let all = spec[field].as_object().filter(|it| !it.is_empty());
+    let all = all.ok_or_else(|| object.error_at(&format!("/spec/{field}"), "expected at least one role"))?;
+    let has_master = all.keys().any(|role| role.eq_ignore_ascii_case("master"));
+    let mut roles = Vec::new();
+    for written in all.keys() {
+        let (at, role) = (format!("/spec/{field}{}", step(written)), written.to_ascii_lowercase());
+        let waits_for_master = object.value["kind"] == "PyTorchJob" && role == "worker" && has_master;
+        roles.push(Role {
+            template: format!("{at}/template"),
+            prefix: format!("{name}-{role}"),
+            count: count(object, &format!("{at}/replicas"))?.unwrap_or(1),
+            labels: vec![
+                ("training.kubeflow.org/job-name", name.into()),
+                ("training.kubeflow.org/replica-type", role),
+            ],
+            init_requests: waits_for_master.then_some(["50m", "10Mi"]),
+            ..Role::default()
+        });
+    }
+    let policy = &spec["runPolicy"]["schedulingPolicy"];
+    let minimum = count(object, "/spec/runPolicy/schedulingPolicy/minAvailable")?.unwrap_or(total(&roles));
+    let group =
+        json!({"minMember": minimum, "queue": policy["queue"], "priorityClassName": policy["priorityClass"]});
+    Ok(Expansion { roles, group: Some(group), is_suspended: spec["runPolicy"]["suspend"] == true })
+}
+
+/// `at` is a JSON pointer to the cluster's spec.
+fn ray(object: &Object, at: &str) -> Result<Expansion> {
+    let (name, labels) = (object.name(), &object.value["metadata"]["labels"]);
+    let spec = object.value.pointer(at).ok_or_else(|| object.error_at(at, "expected a cluster's spec"))?;
+    let role = |template: String, group: &str, node_type: &str, count| Role {
+        template,
+        prefix: if node_type == "head" { format!("{name}-head") } else { format!("{name}-{group}-worker") },
+        count,
+        labels: vec![
+            ("ray.io/cluster", name.into()),
+            ("ray.io/group", group.into()),
+            ("ray.io/node-type", node_type.into()),
+        ],
+        init_requests: (node_type != "head").then_some(["200m", "256Mi"]),
+        ..Role::default()
+    };
+    let (mut roles, mut minimum) =
+        (vec![role(format!("{at}/headGroupSpec/template"), "headgroup", "head", 1)], 1);
+    for (index, group) in list(&spec["workerGroupSpecs"]).enumerate().filter(|(_, it)| it["suspend"] != true)
+    {
+        let at = format!("{at}/workerGroupSpecs/{index}");
+        let number = |field| count(object, &format!("{at}/{field}"));
+        let (least, hosts) = (number("minReplicas")?.unwrap_or(0), number("numOfHosts")?.unwrap_or(1).max(1));
+        // KubeRay's own default for the most is far above any count.
+        let most = group["maxReplicas"].as_u64().map_or(usize::MAX, |it| it as usize);
+        let replicas = number("replicas")?.unwrap_or(0).min(most).max(least);
+        minimum += hosts * if spec["enableInTreeAutoscaling"] == true { least } else { replicas };
+        roles.push(role(
+            format!("{at}/template"),
+            &name_at(object, &format!("{at}/groupName"))?,
+            "worker",
+            replicas * hosts,
+        ));
+    }
+    let group = json!({
+        "minMember": minimum,
+        "queue": labels["volcano.sh/queue-name"],
+        "priorityClassName": labels["ray.io/priority-class-name"],
+    });
+    let is_suspended = spec["suspend"] == true || object.value["spec"]["suspend"] == true;
+    Ok(Expansion { roles, group: Some(group), is_suspended })
+}
+
+fn volcano(object: &Object) -> Result<Expansion> {
+    let (name, spec) = (object.name(), &object.value["spec"]);
+    let (mut roles, mut minimums, mut sum) = (Vec::new(), serde_json::Map::new(), 0);
+    for (index, written) in items(object, "/spec/tasks")?.iter().enumerate() {
+        let at = format!("/spec/tasks/{index}");
+        let task = written["name"].as_str().map_or_else(|| format!("default{index}"), String::from);
+        let replicas = count(object, &format!("{at}/replicas"))?.unwrap_or(0);
+        let minimum = count(object, &format!("{at}/minAvailable"))?.unwrap_or(replicas);
+        minimums.insert(task.clone(), minimum.into());
+        sum += minimum;
+        roles.push(Role {
+            template: format!("{at}/template"),
+            prefix: format!("{name}-{task}"),
+            count: replicas,
+            labels: vec![("volcano.sh/job-name", name.into()), ("volcano.sh/task-spec", task.clone())],
+            annotations: vec![("volcano.sh/task-spec", task)],
+            ..Role::default()
+        });
+    }
+    let group = json!({
+        "minMember": count(object, "/spec/minAvailable")?.filter(|&it| it > 0).unwrap_or(sum),
+        "minTaskMember": minimums,
+        "queue": spec["queue"],
+        "priorityClassName": spec["priorityClassName"],
+        "networkTopology": spec["networkTopology"],
+    });
+    Ok(Expansion { roles, group: Some(group), is_suspended: false })
+}
+
+fn job_set(object: &Object) -> Result<Expansion> {
+    let (name, mut roles) = (object.name(), Vec::new());
+    for index in 0..items(object, "/spec/replicatedJobs")?.len() {
+        let at = format!("/spec/replicatedJobs/{index}");
+        let job = name_at(object, &format!("{at}/name"))?;
+        let each = parallelism(object, &format!("{at}/template/spec"))?;
+        roles.push(Role {
+            template: format!("{at}/template/spec/template"),
+            prefix: format!("{name}-{job}"),
+            count: each * count(object, &format!("{at}/replicas"))?.unwrap_or(1),
+            labels: vec![
+                ("jobset.sigs.k8s.io/jobset-name", name.into()),
+                ("jobset.sigs.k8s.io/replicatedjob-name", job),
+            ],
+            ..Role::default()
+        });
+    }
+    Ok(Expansion { roles, group: None, is_suspended: object.value["spec"]["suspend"] == true })
+}
+
+fn leader_worker_set(object: &Object) -> Result<Expansion> {
+    const AT: &str = "/spec/leaderWorkerTemplate";
+    let replicas = count(object, "/spec/replicas")?.unwrap_or(1);
+    let size = count(object, &format!("{AT}/size"))?.unwrap_or(1).max(1);
+    let has_leader = object.value.pointer(&format!("{AT}/leaderTemplate")).is_some_and(Value::is_object);
+    let role = |template, suffix, count| Role {
+        template: format!("{AT}/{template}"),
+        prefix: format!("{}{suffix}", object.name()),
+        count,
+        labels: vec![("leaderworkerset.sigs.k8s.io/name", object.name().into())],
+        ..Role::default()
+    };
+    let leaders = role(if has_leader { "leaderTemplate" } else { "workerTemplate" }, "", replicas);
+    let roles = vec![leaders, role("workerTemplate", "-worker", replicas * (size - 1))];
+    Ok(Expansion { roles, ..Expansion::default() })
+}
+
+/// How many pods a Job runs at once. `at` is a JSON pointer to its spec.
+pub(super) fn parallelism(object: &Object, at: &str) -> Result<usize> {
+    let number = |field| count(object, &format!("{at}/{field}"));
+    Ok(number("parallelism")?.unwrap_or(1).min(number("completions")?.unwrap_or(usize::MAX)))
+}
+
+/// A larger number is cut to one that is still refused as too many pods.
+pub(super) fn count(object: &Object, at: &str) -> Result<Option<usize>> {
+    match object.value.pointer(at).filter(|it| !it.is_null()) {
+        Some(number) if number.as_i64().is_some_and(|it| it < 0) => {
+            Err(object.error_at(at, "it must not be negative"))
+        }
+        Some(number) => {
+            let number = number.as_u64().ok_or_else(|| object.error_at(at, "expected a whole number"))?;
+            Ok(Some(number.min(MAX_COUNT) as usize))
+        }
+        None => Ok(None),
+    }
+}
+
+fn name_at(object: &Object, at: &str) -> Result<String> {
+    let name = object.value.pointer(at).and_then(Value::as_str);
+    name.map(String::from).ok_or_else(|| object.error_at(at, "expected a name"))
+}
+
+fn items<'a>(object: &'a Object, at: &str) -> Result<&'a Vec<Value>> {
+    let items = object.value.pointer(at).and_then(Value::as_array).filter(|it| !it.is_empty());
+    items.ok_or_else(|| object.error_at(at, "expected a list with at least one item"))
+}
+
+fn total(roles: &[Role]) -> usize {
+    roles.iter().map(|role| role.count).sum()
+}

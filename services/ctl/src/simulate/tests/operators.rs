@@ -1,0 +1,111 @@
+//! Operators' kinds, and files as kubectl reads them.
+
+use super::*;
+
+const TEMPLATE: &str = "{spec: {containers: [{name: main, resources: {limits: {x/gpu: 8}}}]}}";
+
+fn custom(version: &str, kind: &str, spec: &str) -> String {
+    format!(
+        "---\napiVersion: {version}\nkind: {kind}\nmetadata: {{name: j}}\nspec: {{{}}}\n",
+        spec.replace('@', TEMPLATE)
+    )
+}
+
+fn pytorch(workers: usize, policy: &str) -> String {
+    let roles = format!("Master: {{template: @}}, Worker: {{replicas: {workers}, template: @}}");
+    custom(
+        "kubeflow.org/v1",
+        "PyTorchJob",
+        &format!("pytorchReplicaSpecs: {{{roles}}}, runPolicy: {{{policy}}}"),
+    )
+}
+
+/// Four nodes take one pod each, so a gang of five places none and five lone pods place four.
+#[test]
+fn each_operators_kind_makes_its_pods_and_its_gang() {
+    let ray = |workers| {
+        format!(
+            "headGroupSpec: {{template: @}}, workerGroupSpecs: [{{groupName: g, template: @, {workers}}}]"
+        )
+    };
+    let cluster = |spec: &str| custom("ray.io/v1", "RayCluster", spec);
+    let volcano = |own| {
+        custom(
+            "batch.volcano.sh/v1alpha1",
+            "Job",
+            &format!("{own}tasks: [{{name: t, replicas: 5, template: @}}]"),
+        )
+    };
+    let job = "spec: {parallelism: 3, template: @}";
+    for (file, want) in [
+        (pytorch(3, ""), [4, 0]),
+        (pytorch(4, ""), [0, 5]),
+        (pytorch(4, "schedulingPolicy: {minAvailable: 2}"), [4, 1]),
+        (pytorch(4, "suspend: true"), [0, 0]),
+        (
+            custom(
+                "kubeflow.org/v2beta1",
+                "MPIJob",
+                "mpiReplicaSpecs: {Launcher: {template: @}, Worker: {replicas: 4, template: @}}",
+            ),
+            [0, 5],
+        ),
+        (cluster(&ray("replicas: 2, numOfHosts: 2")), [0, 5]),
+        (cluster(&ray("replicas: 9, maxReplicas: 3")), [4, 0]),
+        (cluster(&(ray("replicas: 5, minReplicas: 1") + ", enableInTreeAutoscaling: true")), [4, 2]),
+        (custom("ray.io/v1", "RayJob", &format!("rayClusterSpec: {{{}}}", ray("replicas: 4"))), [0, 5]),
+        (volcano(""), [0, 5]),
+        (volcano("minAvailable: 3, "), [4, 1]),
+        (
+            custom(
+                "jobset.x-k8s.io/v1alpha2",
+                "JobSet",
+                &format!("replicatedJobs: [{{name: r, replicas: 2, template: {{{job}}}}}]"),
+            ),
+            [4, 2],
+        ),
+        (
+            custom(
+                "leaderworkerset.x-k8s.io/v1",
+                "LeaderWorkerSet",
+                "replicas: 2, leaderWorkerTemplate: {size: 3, workerTemplate: @}",
+            ),
+            [4, 2],
+        ),
+        (custom("batch/v1", "CronJob", &format!("schedule: '* * * * *', jobTemplate: {{{job}}}")), [3, 0]),
+        (custom("batch/v1", "Job", "suspend: true, template: @"), [0, 0]),
+        (workload("DaemonSet", "", "", "nodeSelector: {rack: r1}", "cpu: 1"), [3, 0]),
+    ] {
+        assert_eq!(counts(&racks(), &file)[..2], want, "{file}");
+    }
+}
+
+#[test]
+fn a_fault_in_an_operators_template_is_named_by_its_own_path() {
+    let said = text(&racks(), &pytorch(2, "").replace("name: main", "name: [main]"));
+    assert!(
+        said.contains("PyTorchJob j, spec.pytorchReplicaSpecs.Master.template.spec.containers.0.name"),
+        "{said}"
+    );
+    assert!(
+        text(&racks(), &pytorch(2, "").replace("replicas: 2", "replicas: two")).contains("a whole number")
+    );
+}
+
+#[test]
+fn a_skipped_workload_is_in_the_headline_and_other_kinds_share_one_note() {
+    let others = custom("v1", "Service", "") + &custom("v1", "ConfigMap", "");
+    let said = text(&racks(), &(pytorch(1, "") + &custom("example.com/v1", "Run", "pod: @") + &others));
+    assert!(said.lines().next().unwrap().ends_with("Not simulated: Run j."), "{said}");
+    assert_eq!(said.matches("do not bear on scheduling: ConfigMap, Service").count(), 1, "{said}");
+}
+
+#[test]
+fn a_file_is_read_as_kubectl_reads_it() {
+    let spec = "securityContext: {runAsUser: 1.00068e+09}";
+    let file = workload("Deployment", "replicas: 1\n  replicas: 3.0", "labels: {a: oN}", spec, "cpu: 1");
+    assert_eq!(counts(&racks(), &file), [3, 0, 0]);
+    let merged = |fields| text(&racks(), &workload("Deployment", fields, "", "", "cpu: 1"));
+    assert!(merged("replicas: 1\n  <<: {replicas: 2}").contains("line 7: kubectl lets `<<` override"));
+    assert!(!merged("<<: {replicas: 2}\n  replicas: 1").contains("`<<`"));
+}
