@@ -1029,6 +1029,10 @@ impl Controller {
 
     // For the leader.
 
+    pub(crate) fn evictions(&self) -> &Evictions {
+        &self.evictions
+    }
+
     pub(crate) fn queue(&self) -> &Queue {
         &self.queue
     }

@@ -18,7 +18,9 @@ use std::{
 use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
 use ullage_k8s::Condition;
+use ullage_mesh::clip;
 use ullage_model::Name;
+use ullage_proto::cache::RecentEviction;
 
 use crate::{
     key::UnitKey,
@@ -27,6 +29,7 @@ use crate::{
 
 /// Twice as many as binds, because the API server takes several steps for each, one after another.
 const MAX_IN_FLIGHT: usize = 64;
+const MAX_RECENT: usize = 50;
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
 
 /// What an eviction is for, other than a preemption.
@@ -94,6 +97,8 @@ pub(crate) struct Evictions {
     /// By UID: the preemption that is to evict the pod.
     attempt_of: HashMap<Name, AttemptId>,
     requested: HashMap<Requester, Requested>,
+    /// The last pods that were evicted, with why and when.
+    recent: VecDeque<(PodRef, Condition, Instant)>,
 }
 
 impl Evictions {
@@ -225,6 +230,8 @@ impl Evictions {
             EvictionOutcome::Done => {
                 if step == EvictionStep::Evict {
                     self.attempt_of.remove(&pod.uid);
+                    self.recent.drain(..self.recent.len().saturating_sub(MAX_RECENT - 1));
+                    self.recent.push_back((pod, attempt.why.clone(), now));
                 }
                 if attempt.pending.is_empty() {
                     self.end(id, now);
@@ -248,6 +255,17 @@ impl Evictions {
         victims.retain(|uid| self.attempt_of.contains_key(uid));
         self.forget_victims(&victims);
         Some(Failed::Preemption { victims, refusal })
+    }
+
+    pub(crate) fn recent(&self, now: Instant) -> Vec<RecentEviction> {
+        let describe = |(pod, why, at): &(PodRef, Condition, Instant)| RecentEviction {
+            uid: pod.uid.to_string(),
+            pod: format!("{}/{}", pod.namespace, pod.name),
+            reason: why.reason.to_string(),
+            message: clip(&why.message),
+            age_seconds: (now - *at).as_secs() as u32,
+        };
+        self.recent.iter().map(describe).collect()
     }
 
     fn begin(

@@ -246,7 +246,7 @@ impl State {
         // A caller that has gone needs no reply.
         match query {
             Query::Snapshot(reply) => _ = reply.send(self.snapshot()),
-            Query::Status(reply) => _ = reply.send(Ok(self.status())),
+            Query::Status(reply) => _ = reply.send(Ok(self.status(now))),
             Query::Node { name, reply } => _ = reply.send(node_queries::get(&name, &self.objects, now)),
             Query::Nodes { after, reply } => _ = reply.send(node_queries::list(&after, &self.objects, now)),
             Query::Queues { after, reply } => _ = reply.send(self.list_queues(&after, now)),
@@ -255,7 +255,7 @@ impl State {
         }
     }
 
-    fn status(&self) -> GetStatusResponse {
+    fn status(&self, now: Instant) -> GetStatusResponse {
         let dispatch = self.leader.as_ref().map(Leader::dispatch);
         GetStatusResponse {
             version: env!("CARGO_PKG_VERSION").into(),
@@ -265,6 +265,11 @@ impl State {
             preemption_off: self.objects.store.is_preemption_off(),
             backfill_off: !self.objects.store.backfill().is_on,
             term: self.leader.as_ref().map(Leader::term),
+            recent_evictions: self
+                .leader
+                .iter()
+                .flat_map(|it| it.controller().evictions().recent(now))
+                .collect(),
             schedulers: dispatch.map(|it| it.names()).unwrap_or_default(),
             settings: dispatch.and_then(|it| it.settings().cloned()),
         }

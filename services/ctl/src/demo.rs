@@ -1,6 +1,7 @@
 //! `ullage demo`: all five services on a throwaway control plane.
 
 mod cluster;
+mod living;
 mod steps;
 mod teams;
 mod tree;
@@ -23,9 +24,20 @@ pub struct DemoArgs {
     /// Keep everything running until Ctrl-C, with Kubernetes' own controllers and scheduler beside it
     #[arg(long, env = "ULLAGE_STAY")]
     stay: bool,
+    /// Also take the pods that have these schedulerNames, such as volcano
+    #[arg(long, env = "ULLAGE_SCHEDULER_NAME", value_name = "NAME", value_delimiter = ',', value_parser = scheduler_name)]
+    scheduler_name: Vec<String>,
     /// Where this machine's proc and sys directories are
     #[arg(long, env = "ULLAGE_HOST_ROOT", value_name = "DIR", default_value = "/")]
     host_root: PathBuf,
+}
+
+fn scheduler_name(text: &str) -> Result<String, &'static str> {
+    match text {
+        "" => Err("expected a name"),
+        "default-scheduler" => Err("with --stay, kube-scheduler runs under that name"),
+        _ => Ok(text.into()),
+    }
 }
 
 pub(crate) async fn run(args: DemoArgs) -> Result<()> {
@@ -43,10 +55,10 @@ pub(crate) async fn run(args: DemoArgs) -> Result<()> {
 async fn show(args: &DemoArgs, is_shown: &mut bool) -> Result<()> {
     let mut cluster = DemoCluster::start(args).await?;
     let steps = steps::Steps::new(&cluster);
-    tokio::select! {
+    let rack = tokio::select! {
         result = steps.run() => result.map_err(|error| anyhow::anyhow!("{error:#}\n{}", cluster.log_tails()))?,
         error = cluster.failure() => return Err(error),
-    }
+    };
     *is_shown = true;
     if !args.stay {
         try_println!("\nDone. To try it yourself with kubectl, run the demo again with --stay.");
@@ -62,7 +74,8 @@ async fn show(args: &DemoArgs, is_shown: &mut bool) -> Result<()> {
     let program = std::env::current_exe()?;
     let dir = cluster.sandbox.dir().display();
     for command in [
-        "nodes",
+        "top jobs",
+        "pending",
         "queues",
         "explain group/too-big",
         "doctor",
@@ -72,7 +85,11 @@ async fn show(args: &DemoArgs, is_shown: &mut bool) -> Result<()> {
     }
     try_println!("\nThe informer is at unix:{dir}/informer.sock, and plugins go in {dir}/plugins.");
     try_println!("{}", cluster.start_page().await?);
-    Err(cluster.failure().await)
+    try_println!("The teams' jobs go on coming and going in rack {rack}.");
+    tokio::select! {
+        failure = living::run(&rack, cluster.sandbox.client()) => failure,
+        error = cluster.failure() => Err(error),
+    }
 }
 
 /// Calls `check` until it gives a value or fails.

@@ -96,8 +96,11 @@ pub(crate) async fn run(args: PendingArgs) -> Result<()> {
     }
     let mut printer = Printer { args: &args, shown: BTreeMap::new(), widths: None };
     printer.print_changes(rows)?;
+    if !args.watch {
+        return Ok(());
+    }
     let mut cache = Some(cache);
-    while args.watch {
+    loop {
         tokio::time::sleep(WATCH_PERIOD).await;
         let was_connected = cache.is_some();
         if !was_connected {
@@ -114,7 +117,6 @@ pub(crate) async fn run(args: PendingArgs) -> Result<()> {
             }
         }
     }
-    Ok(())
 }
 
 impl Reader<'_> {

@@ -16,7 +16,8 @@ use ullage_model::{
 };
 use ullage_proto::cache::ListQueuesResponse;
 
-use self::{status::Queue, tree::Branch};
+pub(crate) use self::status::Queue;
+use self::tree::Branch;
 use crate::{
     output::{Amounts, Output, Table, amounts, counted, listed_amounts, noun, quantity, some_of},
     target::Target,

@@ -45,6 +45,7 @@ pub(crate) struct Target {
 }
 
 /// A connection to a cache, with the status that it gave.
+#[derive(Clone)]
 pub(crate) struct Cache {
     pub(crate) client: CacheServiceClient<Channel>,
     queue_client: QueueServiceClient<Channel>,
@@ -228,6 +229,11 @@ impl Cache {
 
     /// The cluster state, as a scheduler's mirror would have it.
     pub(crate) async fn snapshot(&mut self) -> Result<Cluster> {
+        Ok(self.mirror().await?.into_cluster())
+    }
+
+    /// A mirror that has the whole state, and can go on following it.
+    pub(crate) async fn mirror(&mut self) -> Result<Mirror> {
         let reading = async {
             let mut mirror = Mirror::default();
             mirror.follow(&mut self.client).await?;
@@ -235,7 +241,7 @@ impl Cache {
                 mirror.advance().await?;
             }
             mirror.set_date(jiff::Timestamp::now().into());
-            anyhow::Ok(mirror.into_cluster())
+            anyhow::Ok(mirror)
         };
         let outcome = timeout(SNAPSHOT_DEADLINE, reading).await.map_err(Error::from).flatten();
         outcome.context("cannot read the cache's state")

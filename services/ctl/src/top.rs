@@ -58,7 +58,7 @@ struct Top {
 }
 
 #[derive(Serialize)]
-struct Total {
+pub(crate) struct Total {
     resource: Name,
     allocatable: i64,
     requested: i64,
@@ -81,6 +81,13 @@ pub(crate) async fn run(args: TopArgs) -> Result<()> {
     args.output.print(&Top::new(&args, &cache.snapshot().await?)?)
 }
 
+impl From<(Name, Capacity)> for Total {
+    fn from((resource, capacity): (Name, Capacity)) -> Self {
+        let Capacity { allocatable, requested, reserved, unavailable, stranded, free, .. } = capacity;
+        Self { resource, allocatable, requested, reserved, unavailable, stranded, free }
+    }
+}
+
 impl By {
     fn name_of(self, occupant: &Occupant, pod: &PodInfo) -> String {
         match self {
@@ -94,11 +101,7 @@ impl By {
 
 impl Top {
     fn new(args: &TopArgs, cluster: &Cluster) -> Result<Self> {
-        let total = |(resource, capacity)| {
-            let Capacity { allocatable, requested, reserved, unavailable, stranded, free, .. } = capacity;
-            Total { resource, allocatable, requested, reserved, unavailable, stranded, free }
-        };
-        let capacity = Vec::from_iter(CapacitySurvey::of(cluster).into_iter().map(total));
+        let capacity = Vec::from_iter(CapacitySurvey::of(cluster).into_iter().map(Total::from));
         let mut order = Vec::from_iter(capacity.iter().map(|it| it.resource.as_str()));
         if let Some(wanted) = &args.sort_by {
             let is_wanted = |name: &str| [name, noun(name)].iter().any(|it| it.eq_ignore_ascii_case(wanted));

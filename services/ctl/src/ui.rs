@@ -1,27 +1,51 @@
 //! `ullage ui`: one live page, and the state that it polls.
+//!
+//! ```text
+//! cache ──watch──▶ follow ──▶ state, for each request ──▶ page
+//!       ──lists──▶ backlog ──▶ ┘
+//! ```
 
+mod backlog;
+mod follow;
+mod history;
+mod racks;
+mod selection;
 mod state;
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::net::SocketAddr;
 
 use anyhow::{Context, Result, ensure};
 use axum::{
     Router,
-    extract::{Request, State},
+    extract::{Query, Request, State},
     http::{HeaderValue, StatusCode, header, uri::Authority},
     middleware::{self, Next},
     response::{IntoResponse, Response},
     routing::get,
 };
-use kube::Client;
-use tokio::{net::TcpListener, sync::Mutex, time::Instant};
+use tokio::{
+    net::TcpListener,
+    sync::{mpsc, oneshot},
+};
 use ullage_mesh::Addr;
 
-use crate::target::{Cache, Target};
+use self::{follow::Question, state::View};
+use crate::target::Target;
 
-/// However many pages are open, the cache is asked no more often than this.
-const MAX_AGE: Duration = Duration::from_secs(1);
+const MAX_WAITING_REQUESTS: usize = 16;
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; frame-ancestors 'none'";
+const SCRIPT: &str = "text/javascript; charset=utf-8";
+/// Each file's path, type and content.
+const FILES: [(&str, &str, &str); 8] = [
+    ("/", "text/html; charset=utf-8", include_str!("ui/page/index.html")),
+    ("/page.css", "text/css", include_str!("ui/page/page.css")),
+    ("/dom.js", SCRIPT, include_str!("ui/page/dom.js")),
+    ("/format.js", SCRIPT, include_str!("ui/page/format.js")),
+    ("/main.js", SCRIPT, include_str!("ui/page/main.js")),
+    ("/nodes.js", SCRIPT, include_str!("ui/page/nodes.js")),
+    ("/plot.js", SCRIPT, include_str!("ui/page/plot.js")),
+    ("/tables.js", SCRIPT, include_str!("ui/page/tables.js")),
+];
 
 /// The flags of `ullage ui`.
 #[derive(Clone, Debug, clap::Args)]
@@ -29,44 +53,33 @@ pub struct UiArgs {
     /// Serve the page on this loopback address. Port 0 takes any that is free
     #[arg(long, env = "ULLAGE_LISTEN", value_name = "IP:PORT", default_value = "127.0.0.1:7180")]
     listen: SocketAddr,
-    /// Group nodes by this label [default: one that ends in "rack", else the zone]
+    /// Group nodes by this label, until the page chooses another [default: one with the word "rack", else the zone]
     #[arg(long, env = "ULLAGE_RACK_LABEL", value_name = "KEY")]
     rack_label: Option<String>,
     #[command(flatten)]
     target: Target,
 }
 
-/// Reads the page's state from the cache, and keeps the latest result.
-struct Source {
-    args: UiArgs,
-    kubernetes: Option<Client>,
-    /// `None` after a failure, as the leader may have changed.
-    cache: Option<Cache>,
-    latest: Option<(Instant, Result<String, String>)>,
-}
-
-pub(crate) async fn run(args: UiArgs) -> Result<()> {
-    let listen = args.listen;
+pub(crate) async fn run(UiArgs { listen, rack_label, target }: UiArgs) -> Result<()> {
     ensure!(
         listen.ip().is_loopback(),
         "--listen must be a loopback address, because the page has no authentication"
     );
-    let kubernetes = args.target.kubernetes().await?;
-    let source = Arc::new(Mutex::new(Source { args, kubernetes, cache: None, latest: None }));
+    let kubernetes = target.kubernetes().await?;
     let listener = TcpListener::bind(listen)
         .await
         .with_context(|| format!("cannot listen on {listen} (see --listen)"))?;
-    let file =
-        |kind: &'static str, text: &'static str| get(async move || ([(header::CONTENT_TYPE, kind)], text));
-    let router = Router::new()
-        .route("/", file("text/html; charset=utf-8", include_str!("ui/page.html")))
-        .route("/page.css", file("text/css", include_str!("ui/page.css")))
-        .route("/page.js", file("text/javascript; charset=utf-8", include_str!("ui/page.js")))
-        .route("/state", get(serve_state))
-        .layer(middleware::from_fn(guard))
-        .with_state(source);
+    let (sender, questions) = mpsc::channel(MAX_WAITING_REQUESTS);
+    let mut router = Router::new().route("/state", get(serve_state));
+    for (path, kind, text) in FILES {
+        router = router.route(path, get(async move || ([(header::CONTENT_TYPE, kind)], text)));
+    }
+    let router = router.layer(middleware::from_fn(guard)).with_state(sender);
     try_println!("The page is at http://{}/ until Ctrl-C.", listener.local_addr()?);
-    Ok(axum::serve(listener, router).await?)
+    tokio::select! {
+        served = axum::serve(listener, router).into_future() => Ok(served?),
+        () = follow::run(&target, kubernetes.as_ref(), rack_label, questions) => Ok(()),
+    }
 }
 
 /// Refuses any Host but loopback, against DNS rebinding, and adds security headers.
@@ -89,30 +102,11 @@ async fn guard(request: Request, next: Next) -> Response {
     response
 }
 
-async fn serve_state(State(source): State<Arc<Mutex<Source>>>) -> Response {
-    let mut source = source.lock().await;
-    let (at, state) = match source.latest.take().filter(|(at, _)| at.elapsed() < MAX_AGE) {
-        Some(latest) => latest,
-        None => {
-            let state = source.read().await.map_err(|error| format!("{error:#}"));
-            (Instant::now(), state)
-        }
-    };
-    source.latest = Some((at, state.clone()));
-    match state {
+async fn serve_state(State(questions): State<mpsc::Sender<Question>>, Query(view): Query<View>) -> Response {
+    let (reply, answer) = oneshot::channel();
+    let _ = questions.try_send((view, reply));
+    match answer.await.unwrap_or_else(|_| Err("too many pages are asking at once".into())) {
         Ok(json) => ([(header::CONTENT_TYPE, "application/json")], json).into_response(),
         Err(why) => (StatusCode::SERVICE_UNAVAILABLE, why).into_response(),
-    }
-}
-
-impl Source {
-    async fn read(&mut self) -> Result<String> {
-        let mut cache = match self.cache.take() {
-            Some(cache) => cache,
-            None => self.args.target.connect(self.kubernetes.as_ref()).await?,
-        };
-        let state = state::read(&mut cache, self.args.rack_label.as_deref()).await?;
-        self.cache = Some(cache);
-        Ok(serde_json::to_string(&state)?)
     }
 }

@@ -53,6 +53,8 @@ impl DemoCluster {
         let [informer, reporter, cache] =
             ["informer.sock", "reporter.sock", CACHE_SOCKET].map(|name| format!("unix:{}", path(name)));
         let node = THIS_MACHINE;
+        let others = args.scheduler_name.iter().map(String::as_str).filter(|&name| name != "ullage");
+        let names = Vec::from_iter(["ullage"].into_iter().chain(others)).join(",");
         let host_root = std::path::absolute(&args.host_root)?.display().to_string();
         for command in [
             &["informer", "--node-name", node, "--listen", &informer, "--host-root", &host_root][..],
@@ -83,7 +85,7 @@ impl DemoCluster {
                 "--memory-reclaim-threshold-percent",
                 "90",
             ],
-            &["cache", "--listen", &cache],
+            &["cache", "--listen", &cache, "--scheduler-name", &names],
             &["scheduler", "--cache", &cache],
         ] {
             cluster.start_service(command)?;

@@ -68,15 +68,17 @@ impl Steps {
         }
     }
 
-    pub(super) async fn run(&self) -> Result<()> {
+    /// Returns the rack that the teams use.
+    pub(super) async fn run(&self) -> Result<String> {
         self.show_capacity().await?;
         self.place_reclaimed_pod().await?;
         let (member, rack) = self.place_gang().await?;
         self.show_unschedulable_gang().await?;
         let free_rack = (1..=RACKS).map(|rack| format!("r{rack}")).find(|other| *other != rack);
-        teams::show(&free_rack.context("no rack is free")?, self.pods.clone().into_client(), &self.cache)
-            .await?;
-        self.show_trace(&member).await
+        let free_rack = free_rack.context("no rack is free")?;
+        teams::show(&free_rack, self.pods.clone().into_client(), &self.cache).await?;
+        self.show_trace(&member).await?;
+        Ok(free_rack)
     }
 
     async fn show_capacity(&self) -> Result<()> {

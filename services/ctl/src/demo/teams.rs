@@ -14,8 +14,8 @@ use ullage_proto::cache::{ListQueuesResponse, QueueStatus};
 use super::{cluster::*, eventually};
 use crate::{queues::Queues, target::Cache};
 
-const BORROWER: &str = "vision";
-const LENDER: &str = "speech";
+pub(super) const BORROWER: &str = "vision";
+pub(super) const LENDER: &str = "speech";
 /// How many pods each team's guarantee is for. A pod takes a node.
 const GUARANTEED_PODS: usize = NODES_PER_RACK / 2;
 

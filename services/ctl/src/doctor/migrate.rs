@@ -152,7 +152,7 @@ impl Migration {
         }
         match waiting.len() {
             0 => findings.ok("workloads", format!("Ullage can place pods like the {} here", self.pods.len())),
-            ..=MAX_FINDINGS => {}
+            1..=MAX_FINDINGS => {}
             all => {
                 let detail = format!("there are {} more causes to wait", all - MAX_FINDINGS);
                 findings.error("workloads", detail, "Mend those above, and run this again.");

@@ -10,7 +10,7 @@ use crate::output::{Amounts, amounts};
 /// Amounts and counts include the queues below.
 #[derive(Clone, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Queue {
+pub(crate) struct Queue {
     /// The queue's key.
     pub(super) name: String,
     pub(super) parent: Option<String>,

@@ -1,115 +1,120 @@
 //! What the page is sent. Only the page reads it, so it may change in any release.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::collections::{BTreeSet, VecDeque};
 
-use anyhow::Result;
-use serde::Serialize;
-use ullage_model::resources::{CPU, MEMORY, PODS, RECLAIMED_MEMORY, RECLAIMED_MILLICPU, is_device};
-use ullage_proto::cache::{GetStatusRequest, ListUnitsRequest, NodeState, Resource};
+use serde::{Deserialize, Serialize};
+use ullage_model::{CapacitySurvey, Cluster};
 
-use crate::{
-    output::noun,
-    target::{Cache, cache_error},
-    units::Unit,
+use super::{
+    backlog::{Backlog, WaitingUnit},
+    history::{Eviction, History, Sample},
+    racks::{self, Rack},
+    selection::{self, Choice, Chosen, Job, Running},
 };
+use crate::{queues::Queue, target::Cache, top::Total};
 
-const MAX_UNITS: u32 = 500;
-const MAX_DEVICES: usize = 8;
-const ZONE: &str = "topology.kubernetes.io/zone";
+const MAX_UNITS: usize = 100;
+const MAX_EVICTIONS: usize = 50;
+
+/// What a page has in its URL.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct View {
+    #[serde(rename = "q")]
+    search: String,
+    /// `KIND:NAME`.
+    chosen: String,
+    #[serde(rename = "racks")]
+    pub(super) rack_label: Option<String>,
+}
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct State {
-    cache: String,
+pub(super) struct State<'a> {
+    /// In Unix seconds.
+    now: i64,
+    cache: &'a str,
     schedulers: usize,
-    rack_label: String,
-    resources: Vec<String>,
-    /// The nodes, by their value of `rack_label`.
-    racks: BTreeMap<String, Vec<Node>>,
-    units: Vec<WaitingUnit>,
-    total_units: u32,
+    capacity: Vec<Total>,
+    samples: &'a VecDeque<Sample>,
+    rack_label: &'a str,
+    rack_labels: Vec<&'a str>,
+    racks: Vec<Rack<'a>>,
+    /// The nodes that the search finds. `None` if there is none.
+    found_nodes: Option<BTreeSet<&'a str>>,
+    queues: &'a [Queue],
+    units: Vec<&'a WaitingUnit>,
+    found_units: usize,
+    total_units: usize,
+    /// How old the units and the queues are.
+    lists_age_seconds: u64,
+    jobs: Vec<Job<'a>>,
+    found_jobs: usize,
+    evictions: Vec<&'a Eviction>,
+    chosen: Option<Chosen<'a>>,
 }
 
-#[derive(Serialize)]
-struct WaitingUnit {
-    #[serde(flatten)]
-    unit: Unit,
-    /// The name of the unit's state, as text output gives it.
-    state: &'static str,
-}
+impl State<'_> {
+    pub(super) fn json(
+        view: &View,
+        cluster: &Cluster,
+        backlog: &Backlog,
+        history: &History,
+        cache: &Cache,
+    ) -> serde_json::Result<String> {
+        let search = view.search.trim().to_lowercase();
+        let matches = |text: &str| search.is_empty() || text.to_lowercase().contains(&search);
+        let totals = CapacitySurvey::of(cluster);
+        let resources = Vec::from_iter(totals.iter().map(|it| it.0.clone()));
+        let rack_labels = racks::labels(cluster);
+        let rack_label = view.rack_label.as_deref().unwrap_or(rack_labels[0]);
 
-#[derive(Serialize)]
-struct Node {
-    name: String,
-    /// The requested and the allocatable amount of each of the state's resources.
-    amounts: Vec<[i64; 2]>,
-    trouble: Option<&'static str>,
-}
-
-pub(super) async fn read(cache: &mut Cache, rack_label: Option<&str>) -> Result<State> {
-    let status = cache.client.get_status(GetStatusRequest {}).await.map_err(cache_error)?.into_inner();
-    let queue = cache
-        .client
-        .list_units(ListUnitsRequest { limit: MAX_UNITS, ..ListUnitsRequest::default() })
-        .await
-        .map_err(cache_error)?
-        .into_inner();
-    let nodes = cache.nodes().await?;
-    let labels = nodes.iter().flat_map(|it| &it.node).flat_map(|node| node.labels.keys());
-    let racks = commonest(labels.filter(|key| key.to_ascii_lowercase().ends_with("rack")));
-    let rack_label = rack_label.or(racks.first().copied()).unwrap_or(ZONE);
-    let offered = nodes.iter().flat_map(|node| &node.allocatable).filter(|it| it.amount > 0);
-    let devices =
-        commonest(offered.map(|it| &it.name).filter(|name| is_device(name))).into_iter().take(MAX_DEVICES);
-    let resources =
-        Vec::from_iter([CPU, MEMORY, PODS, RECLAIMED_MILLICPU, RECLAIMED_MEMORY].into_iter().chain(devices));
-
-    let mut racks = BTreeMap::<_, Vec<_>>::new();
-    for node in &nodes {
-        let rack = node.node.as_ref().and_then(|node| node.labels.get(rack_label));
-        racks.entry(rack.cloned().unwrap_or_default()).or_default().push(Node::new(node, &resources));
-    }
-    Ok(State {
-        cache: cache.location.clone(),
-        schedulers: status.schedulers.len(),
-        rack_label: rack_label.into(),
-        resources: resources.into_iter().map(|name| noun(name).into()).collect(),
-        racks,
-        units: queue
-            .units
-            .into_iter()
-            .map(Unit::from)
-            .map(|unit| WaitingUnit { state: unit.state.name, unit })
-            .collect(),
-        total_units: queue.total,
-    })
-}
-
-/// The distinct names, the most frequent first.
-fn commonest<'a>(names: impl Iterator<Item = &'a String>) -> Vec<&'a str> {
-    let mut counts = BTreeMap::<&str, usize>::new();
-    for name in names {
-        *counts.entry(name).or_default() += 1;
-    }
-    let mut names = Vec::from_iter(counts.keys().copied());
-    names.sort_by_key(|name| Reverse(counts[name]));
-    names
-}
-
-impl Node {
-    fn new(state: &NodeState, resources: &[&str]) -> Self {
-        let amount = |all: &[Resource], name| all.iter().find(|it| it.name == name).map_or(0, |it| it.amount);
-        Self {
-            name: state.name.clone(),
-            amounts: resources
-                .iter()
-                .map(|&it| [amount(&state.requested, it), amount(&state.allocatable, it)])
-                .collect(),
-            trouble: match &state.node {
-                Some(node) if node.unschedulable => Some("cordoned"),
-                Some(node) if node.backed_off => Some("backed off"),
-                _ => state.report_stale.then_some("stale report"),
-            },
-        }
+        let is_named = |node: &ullage_model::Node| {
+            matches(&node.name) || node.labels.get(rack_label).is_some_and(|it| matches(it))
+        };
+        let mut nodes =
+            BTreeSet::from_iter(cluster.nodes().filter(|it| is_named(it.1)).map(|it| it.1.name.as_str()));
+        let running = Running::all(cluster);
+        let is_found = |pod: &&Running| nodes.contains(pod.node()) || pod.names().into_iter().any(matches);
+        let pods = Vec::from_iter(running.iter().filter(is_found));
+        nodes.extend(pods.iter().map(|it| it.node()));
+        let (jobs, found_jobs) = selection::largest_jobs(&pods, &resources);
+        let is_found = |it: &&WaitingUnit| {
+            let unit = &it.unit;
+            [&it.job, &unit.title(), &unit.reason, &unit.message]
+                .into_iter()
+                .chain(&unit.queue)
+                .any(|text| matches(text))
+        };
+        let mut units = Vec::from_iter(backlog.units.iter().filter(is_found));
+        let found_units = units.len();
+        units.truncate(MAX_UNITS);
+        let chosen = view.chosen.split_once(':').map(|(kind, name)| {
+            let choice = Choice { kind, name, rack_label };
+            let mut chosen = Chosen::new(choice, (&running, &backlog.units), &backlog.stale_nodes, cluster);
+            chosen.retain_jobs(&jobs, &units);
+            chosen
+        });
+        let evictions = history.evictions.iter().filter(|it| matches(&it.pod) || matches(&it.message));
+        serde_json::to_string(&State {
+            now: jiff::Timestamp::now().as_second(),
+            cache: &cache.location,
+            schedulers: cache.status.schedulers.len(),
+            capacity: totals.into_iter().map(Total::from).collect(),
+            samples: &history.samples,
+            racks: racks::by_label(rack_label, &resources, &backlog.stale_nodes, cluster),
+            rack_label,
+            rack_labels,
+            found_nodes: (!search.is_empty()).then_some(nodes),
+            queues: &backlog.queues,
+            units,
+            found_units,
+            total_units: backlog.units.len(),
+            lists_age_seconds: backlog.read_at.elapsed().as_secs(),
+            jobs,
+            found_jobs,
+            evictions: evictions.take(MAX_EVICTIONS).collect(),
+            chosen,
+        })
     }
 }

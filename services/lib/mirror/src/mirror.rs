@@ -160,6 +160,23 @@ impl Mirror {
         self.cluster
     }
 
+    /// A copy of the cluster state, to try things on.
+    pub fn copy(&self) -> Cluster {
+        let (own, mut copy) = (&self.cluster, Cluster::default());
+        copy.set_date(SystemTime::UNIX_EPOCH + std::time::Duration::from_secs(own.date().unsigned_abs()));
+        copy.apply_to_queues(own.queues().snapshot());
+        for change in own.devices().snapshot() {
+            copy.apply_to_devices(change);
+        }
+        for change in own.snapshot() {
+            copy.apply(change);
+        }
+        for (unit, &date) in own.backfill_dates() {
+            copy.set_backfill_date(unit.clone(), Some(date));
+        }
+        copy
+    }
+
     /// Lets `place` assume the pods of `unit`, adds the resources that it reserves, and marks its victims as
     /// terminating. That lasts until a change from the cache replaces it, or until `decision` is [forgotten](Self::forget).
     pub fn assume(
