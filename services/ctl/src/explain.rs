@@ -85,6 +85,9 @@ struct Explanation {
     start: ExpectedStart,
     ahead: u32,
     first_ahead: Vec<Unit>,
+    /// The same, of the units that want what this one wants.
+    competing: u32,
+    first_competing: Vec<Unit>,
     notes: Vec<String>,
 }
 
@@ -155,11 +158,11 @@ pub(crate) async fn run(args: ExplainArgs) -> Result<()> {
     };
     let (now, start) = decided.unzip();
     let status = answer.status.unwrap_or_default();
-    let (ahead, first_ahead) = match &now {
+    let (competing, first_competing) = match &now {
         Some(now) if answer.waiting_left_out == 0 => {
             (now.rivals.len() as u32, first_of(&now.rivals, &mut cache).await)
         }
-        _ => (answer.ahead, answer.first_ahead),
+        _ => (answer.ahead, answer.first_ahead.clone()),
     };
     args.output.print(&Explanation {
         unit: status.into(),
@@ -167,8 +170,10 @@ pub(crate) async fn run(args: ExplainArgs) -> Result<()> {
         devices: Vec::<AllocatedDevice>::from_wire(answer.devices)?.iter().map(devices::describe).collect(),
         now,
         start: start.unwrap_or_default(),
-        ahead,
-        first_ahead: first_ahead.into_iter().map(Unit::from).collect(),
+        ahead: answer.ahead,
+        first_ahead: answer.first_ahead.into_iter().map(Unit::from).collect(),
+        competing,
+        first_competing: first_competing.into_iter().map(Unit::from).collect(),
         notes,
     })
 }
@@ -334,7 +339,7 @@ impl fmt::Display for Explanation {
 impl Explanation {
     fn write_queue(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let queue = self.unit.queue.as_ref().map(|queue| format!(" in the queue {}", clip(queue)));
-        if self.ahead == 0 {
+        if self.competing == 0 {
             return writeln!(
                 f,
                 "\nIt is first{}, among the units that want the same.",
@@ -344,11 +349,15 @@ impl Explanation {
         writeln!(
             f,
             "\nIt is behind {}{}, which will be tried first when capacity is freed:",
-            counted(self.ahead as usize, "unit"),
+            counted(self.competing as usize, "unit"),
             queue.unwrap_or_default()
         )?;
         let row =
             |it: &Unit| [it.title(), it.priority.to_string(), it.waiting.to_string(), it.state.name.into()];
-        write!(f, "{}", Table::new(["UNIT", "PRIORITY", "PODS", "STATE"], self.first_ahead.iter().map(row)))
+        write!(
+            f,
+            "{}",
+            Table::new(["UNIT", "PRIORITY", "PODS", "STATE"], self.first_competing.iter().map(row))
+        )
     }
 }

@@ -140,7 +140,7 @@ impl fmt::Display for Top {
         let heads = ["RESOURCE", "ALLOCATABLE", "REQUESTED", "FREE", "STRANDED", "RESERVED", "UNAVAILABLE"];
         writeln!(f, "{}", Table::new(heads, self.capacity.iter().map(total)))?;
         if self.rows.is_empty() {
-            return writeln!(f, "No pod runs.");
+            return writeln!(f, "There are no such pods.");
         }
         let heads = [format!("{:?}", self.by), "pods".into()]
             .into_iter()

@@ -26,6 +26,8 @@ use crate::{
 const SCHEDULERS: [&str; 3] = ["ullage", "volcano", "kai-scheduler"];
 const KINDS: [&str; 7] =
     ["Pod", "PodGroup", "Queue", "ElasticQuota", "Topology", "HyperNode", "PriorityClass"];
+/// Ullage reads none of its keys, and so would place its gangs' pods one by one.
+const YUNIKORN: &str = "yunikorn.apache.org/";
 const MAX_FINDINGS: usize = 50;
 const MANUAL: &str = "See \"Coming from another scheduler\" in the manual.";
 
@@ -103,7 +105,9 @@ impl Migration {
         }
         let workload = job_of(&pod.namespace, &pod.name, &pod.labels, pod.group.as_deref());
         let keys = ["labels", "annotations"].into_iter().filter_map(|it| object["metadata"][it].as_object());
-        for key in keys.flat_map(|it| it.keys()).filter(|key| is_ignored_on_pod(key)) {
+        for key in
+            keys.flat_map(|it| it.keys()).filter(|key| is_ignored_on_pod(key) || key.starts_with(YUNIKORN))
+        {
             let prefix = key.split_once('/').map_or("", |it| it.0);
             let [keys, workloads] = self.ignored.entry(prefix.into()).or_default();
             keys.insert(key.clone());
@@ -131,6 +135,10 @@ impl Migration {
                     why.message.split_once(" uses ").map(|it| it.1).and_then(|it| it.split_once("; "))
                 }
                 "InvalidGroup" => None,
+                "MissingGroup" => {
+                    self.unreadable.push(format!("{key} (its PodGroup was not found)"));
+                    continue;
+                }
                 _ => continue,
             };
             let cause = cause.map_or_else(|| why.message.to_string(), |it| format!("they use {}", it.0));
@@ -162,7 +170,7 @@ impl Migration {
             findings.warn(
                 "workloads",
                 format!("not checked: {}", some_of(&self.unreadable)),
-                "Correct them.",
+                "Correct them, or add them to the dump.",
             );
         }
         for [keys, workloads] in self.ignored.values().take(MAX_FINDINGS) {
@@ -176,7 +184,7 @@ impl Migration {
                 findings.warn(
                     "schedulers",
                     detail,
-                    "Stop it, and add its name to the chart's schedulerNames.",
+                    "To take them all, stop it and add its name to the chart's schedulerNames.",
                 );
             }
         }

@@ -204,6 +204,9 @@ impl SimulatedCluster {
             self.note(format!("{title} is a gang, as its operator makes it with gang scheduling on"));
         }
         let nodes = workload.daemon_nodes(self.what_if.cluster());
+        if nodes.as_ref().is_some_and(Vec::is_empty) {
+            self.note(format!("{title} matches no node"));
+        }
         for index in 0..nodes.as_ref().map_or(workload.role.count, Vec::len) {
             let mut pod = workload.pod(index, &self.namespace);
             if let Some(nodes) = &nodes {

@@ -42,7 +42,11 @@ pub(super) struct Role {
 
 type Expand = fn(&Object) -> Result<Expansion>;
 
+/// `None` also for an object whose pods depend on more than its own spec.
 pub(super) fn for_kind(object: &Object) -> Option<Expand> {
+    if has_exclusive_topology(&object.value) || object.value["spec"]["clusterSelector"].is_object() {
+        return None;
+    }
     let group = object.value["apiVersion"].as_str()?.split_once('/')?.0;
     Some(match (group, object.value["kind"].as_str()?) {
         ("kubeflow.org", kind) if KUBEFLOW.iter().any(|it| it.0 == kind) => kubeflow,
@@ -55,15 +59,22 @@ pub(super) fn for_kind(object: &Object) -> Option<Expand> {
     })
 }
 
+/// JobSet and LeaderWorkerSet then give each group a domain of its own, by affinities that their webhooks add.
+fn has_exclusive_topology(value: &Value) -> bool {
+    let mut fields = value.as_object().into_iter().flatten();
+    fields.any(|(key, field)| key.ends_with("exclusive-topology") || has_exclusive_topology(field))
+        || list(value).any(has_exclusive_topology)
+}
+
 fn kubeflow(object: &Object) -> Result<Expansion> {
-    let (name, spec) = (object.name(), &object.value["spec"]);
-    let field = KUBEFLOW.iter().find(|it| object.value["kind"] == it.0).map_or("", |it| it.1);
-    let all = spec[field].as_object().filter(|it| !it.is_empty());
-    let all = all.ok_or_else(|| object.error_at(&format!("/spec/{field}"), "expected at least one role"))?;
+    let (name, spec) = (object.name().trim_end_matches('-'), &object.value["spec"]);
+    let key = KUBEFLOW.iter().find(|it| object.value["kind"] == it.0).map_or("", |it| it.1);
+    let all = spec[key].as_object().filter(|it| !it.is_empty());
+    let all = all.ok_or_else(|| object.error_at(&format!("/spec/{key}"), "expected at least one role"))?;
     let has_master = all.keys().any(|role| role.eq_ignore_ascii_case("master"));
     let mut roles = Vec::new();
     for written in all.keys() {
-        let (at, role) = (format!("/spec/{field}{}", step(written)), written.to_ascii_lowercase());
+        let (at, role) = (format!("/spec/{key}{}", step(written)), written.to_ascii_lowercase());
         let waits_for_master = object.value["kind"] == "PyTorchJob" && role == "worker" && has_master;
         roles.push(Role {
             template: format!("{at}/template"),
@@ -86,7 +97,7 @@ fn kubeflow(object: &Object) -> Result<Expansion> {
 
 /// `at` is a JSON pointer to the cluster's spec.
 fn ray(object: &Object, at: &str) -> Result<Expansion> {
-    let (name, labels) = (object.name(), &object.value["metadata"]["labels"]);
+    let (name, labels) = (object.name().trim_end_matches('-'), &object.value["metadata"]["labels"]);
     let spec = object.value.pointer(at).ok_or_else(|| object.error_at(at, "expected a cluster's spec"))?;
     let role = |template: String, group: &str, node_type: &str, count| Role {
         template,
@@ -102,10 +113,13 @@ fn ray(object: &Object, at: &str) -> Result<Expansion> {
     };
     let (mut roles, mut minimum) =
         (vec![role(format!("{at}/headGroupSpec/template"), "headgroup", "head", 1)], 1);
-    for (index, group) in list(&spec["workerGroupSpecs"]).enumerate().filter(|(_, it)| it["suspend"] != true)
-    {
+    let groups = field(object, &format!("{at}/workerGroupSpecs"))?.unwrap_or(&Value::Null);
+    if !groups.is_null() && !groups.is_array() {
+        return Err(object.error_at(&format!("{at}/workerGroupSpecs"), "expected a list"));
+    }
+    for (index, group) in list(groups).enumerate().filter(|(_, it)| it["suspend"] != true) {
         let at = format!("{at}/workerGroupSpecs/{index}");
-        let number = |field| count(object, &format!("{at}/{field}"));
+        let number = |key| count(object, &format!("{at}/{key}"));
         let (least, hosts) = (number("minReplicas")?.unwrap_or(0), number("numOfHosts")?.unwrap_or(1).max(1));
         // KubeRay's own default for the most is far above any count.
         let most = group["maxReplicas"].as_u64().map_or(usize::MAX, |it| it as usize);
@@ -128,7 +142,7 @@ fn ray(object: &Object, at: &str) -> Result<Expansion> {
 }
 
 fn volcano(object: &Object) -> Result<Expansion> {
-    let (name, spec) = (object.name(), &object.value["spec"]);
+    let (name, spec) = (object.name().trim_end_matches('-'), &object.value["spec"]);
     let (mut roles, mut minimums, mut sum) = (Vec::new(), serde_json::Map::new(), 0);
     for (index, written) in items(object, "/spec/tasks")?.iter().enumerate() {
         let at = format!("/spec/tasks/{index}");
@@ -157,7 +171,7 @@ fn volcano(object: &Object) -> Result<Expansion> {
 }
 
 fn job_set(object: &Object) -> Result<Expansion> {
-    let (name, mut roles) = (object.name(), Vec::new());
+    let (name, mut roles) = (object.name().trim_end_matches('-'), Vec::new());
     for index in 0..items(object, "/spec/replicatedJobs")?.len() {
         let at = format!("/spec/replicatedJobs/{index}");
         let job = name_at(object, &format!("{at}/name"))?;
@@ -183,9 +197,9 @@ fn leader_worker_set(object: &Object) -> Result<Expansion> {
     let has_leader = object.value.pointer(&format!("{AT}/leaderTemplate")).is_some_and(Value::is_object);
     let role = |template, suffix, count| Role {
         template: format!("{AT}/{template}"),
-        prefix: format!("{}{suffix}", object.name()),
+        prefix: format!("{}{suffix}", object.name().trim_end_matches('-')),
         count,
-        labels: vec![("leaderworkerset.sigs.k8s.io/name", object.name().into())],
+        labels: vec![("leaderworkerset.sigs.k8s.io/name", object.name().trim_end_matches('-').into())],
         ..Role::default()
     };
     let leaders = role(if has_leader { "leaderTemplate" } else { "workerTemplate" }, "", replicas);
@@ -195,13 +209,13 @@ fn leader_worker_set(object: &Object) -> Result<Expansion> {
 
 /// How many pods a Job runs at once. `at` is a JSON pointer to its spec.
 pub(super) fn parallelism(object: &Object, at: &str) -> Result<usize> {
-    let number = |field| count(object, &format!("{at}/{field}"));
+    let number = |key| count(object, &format!("{at}/{key}"));
     Ok(number("parallelism")?.unwrap_or(1).min(number("completions")?.unwrap_or(usize::MAX)))
 }
 
 /// A larger number is cut to one that is still refused as too many pods.
 pub(super) fn count(object: &Object, at: &str) -> Result<Option<usize>> {
-    match object.value.pointer(at).filter(|it| !it.is_null()) {
+    match field(object, at)? {
         Some(number) if number.as_i64().is_some_and(|it| it < 0) => {
             Err(object.error_at(at, "it must not be negative"))
         }
@@ -210,6 +224,22 @@ pub(super) fn count(object: &Object, at: &str) -> Result<Option<usize>> {
             Ok(Some(number.min(MAX_COUNT) as usize))
         }
         None => Ok(None),
+    }
+}
+
+/// Refuses the field's name in another case or without its last letter, as its default would drop pods unnoticed.
+fn field<'a>(object: &'a Object, at: &str) -> Result<Option<&'a Value>> {
+    let (parent, name) = at.rsplit_once('/').unwrap_or_default();
+    let mut written =
+        object.value.pointer(parent).and_then(Value::as_object).into_iter().flat_map(|it| it.keys());
+    let is_near = |key: &&String| {
+        *key != name && [name, &name[..name.len() - 1]].iter().any(|it| it.eq_ignore_ascii_case(key))
+    };
+    // Kubernetes' own kinds have a schema here, and so get a note for any unknown field.
+    let is_custom = object.value["apiVersion"].as_str().is_some_and(|it| it.contains('.'));
+    match written.find(is_near).filter(|_| is_custom) {
+        Some(key) => Err(object.error_at(&format!("{parent}{}", step(key)), &format!("expected {name}"))),
+        None => Ok(object.value.pointer(at).filter(|it| !it.is_null())),
     }
 }
 

@@ -112,6 +112,9 @@ impl Workload {
         if roles.len() > MAX_ROLES {
             return Err(object.error_at("", &format!("it has more than {MAX_ROLES} templates")));
         }
+        // Kueue's jobs are written suspended, and run once it admits them.
+        let is_suspended =
+            is_suspended && object.value["metadata"]["labels"]["kueue.x-k8s.io/queue-name"].is_null();
         notes.extend(is_suspended.then(|| format!("{} is suspended, and so has no pods", object.title())));
         let mut all = Vec::new();
         for role in roles {
@@ -133,8 +136,14 @@ impl Workload {
             return None;
         }
         let own = &self.object.value["metadata"];
+        // Each operator has its own pattern, so that jobs of different kinds may share a name.
+        let name = match self.object.value["kind"].as_str() {
+            Some("RayCluster" | "RayJob") => format!("ray-{}-pg", self.object.name()),
+            Some("Job") => format!("{}-simulated", self.object.name()),
+            _ => self.object.name().into(),
+        };
         let metadata = json!({
-            "name": self.object.name(), "namespace": own["namespace"], "labels": own["labels"], "annotations": own["annotations"],
+            "name": name, "namespace": own["namespace"], "labels": own["labels"], "annotations": own["annotations"],
         });
         let mut group = json!({"apiVersion": "scheduling.volcano.sh/v1beta1", "kind": "PodGroup", "metadata": metadata, "spec": spec});
         without_nulls(&mut group);
@@ -241,8 +250,8 @@ impl Workload {
 
     /// Adds what an operator or the DaemonSet controller adds to a template.
     fn add_to(&self, pod: &mut Value) {
-        let group =
-            self.group.as_ref().map(|_| ("scheduling.k8s.io/group-name", self.object.name().to_owned()));
+        let group = self.group.as_ref().and_then(|it| it["metadata"]["name"].as_str());
+        let group = group.map(|name| ("scheduling.k8s.io/group-name", name.to_owned()));
         for (key, value) in &self.role.labels {
             pod["metadata"]["labels"][*key] = value.as_str().into();
         }

@@ -63,7 +63,14 @@ impl State<'_> {
         cache: &Cache,
     ) -> serde_json::Result<String> {
         let search = view.search.trim().to_lowercase();
-        let matches = |text: &str| search.is_empty() || text.to_lowercase().contains(&search);
+        // `job/train`, as `explain` takes it, finds `job NAMESPACE/train`.
+        let is_job = |text: &str| {
+            search
+                .split_once('/')
+                .zip(text.split_once(' '))
+                .is_some_and(|((kind, name), (own, rest))| own == kind && rest.contains(&format!("/{name}")))
+        };
+        let matches = |text: &str| search.is_empty() || text.to_lowercase().contains(&search) || is_job(text);
         let totals = CapacitySurvey::of(cluster);
         let resources = Vec::from_iter(totals.iter().map(|it| it.0.clone()));
         let rack_labels = racks::labels(cluster);

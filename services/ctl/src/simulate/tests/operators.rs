@@ -109,3 +109,31 @@ fn a_file_is_read_as_kubectl_reads_it() {
     assert!(merged("replicas: 1\n  <<: {replicas: 2}").contains("line 7: kubectl lets `<<` override"));
     assert!(!merged("<<: {replicas: 2}\n  replicas: 1").contains("`<<`"));
 }
+
+#[test]
+fn pods_are_not_dropped_unnoticed() {
+    let ray = |field| custom("ray.io/v1", "RayCluster", &format!("headGroupSpec: {{template: @}}, {field}"));
+    let set =
+        custom("leaderworkerset.x-k8s.io/v1", "LeaderWorkerSet", "leaderWorkerTemplate: {workerTemplate: @}");
+    let job = custom("batch/v1", "Job", "suspend: true, template: @");
+    for (file, want) in [
+        (pytorch(4, "").replace("replicas", "replica"), "Worker.replica: expected replicas"),
+        (ray("workerGroupSpec: []"), "expected workerGroupSpecs"),
+        (ray("workerGroupSpecs: {groupName: g}"), "expected a list"),
+        (
+            pytorch(1, "") + &ray("workerGroupSpecs: [{groupName: g, replicas: 2, template: @}]"),
+            "2 pods would be placed, 3 would wait",
+        ),
+        (
+            job.replace("name: j}", "name: j, labels: {kueue.x-k8s.io/queue-name: q}}"),
+            "1 pod would be placed",
+        ),
+        (
+            job + &set.replace("name: j}", "name: s, annotations: {x/exclusive-topology: rack}}"),
+            "Not simulated: LeaderWorkerSet s",
+        ),
+    ] {
+        let said = text(&racks(), &file);
+        assert!(said.contains(want), "no {want:?} in {said}");
+    }
+}
