@@ -672,7 +672,7 @@ impl Controller {
         self.evict(&place.victims, false, moves::reason_for_victims(&unit), cx.cluster);
         self.step(key, UnitEvent::Nominated(nomination.by_moves().into(), occupants), cx);
         for uid in &place.victims {
-            if let Some(pod) = cx.store.replacement_of(uid, cx.cluster)
+            if let Some(pod) = crate::moves::replacement_of(uid, cx)
                 && let Some(each) = first_room(&pod, 0..cx.cluster.id_limit(), cx)
             {
                 self.moves.begin(vec![each], Some(&unit), cx);

@@ -20,8 +20,11 @@ use ullage_model::{
     Movable, Name, Occupant, Place, Placement, Preemption, Preemptor, SchedulingSpec, Unit, Violation,
 };
 
-pub(crate) use self::rooms::{Move, Rooms, first_room};
 use self::{candidates::FreeTotals, relief::Relief};
+pub(crate) use self::{
+    candidates::replacement_of,
+    rooms::{Move, Rooms, first_room},
+};
 use crate::{context::Context, key::UnitKey, queue::Queue, reason::Reason};
 
 const HOUR: Duration = Duration::from_secs(3600);

@@ -33,8 +33,8 @@ const MAX_AHEAD: usize = 5;
 /// The flags of `ullage explain`.
 #[derive(Clone, Debug, clap::Args)]
 pub struct ExplainArgs {
-    /// pod/NAME, group/NAME, or any owner of pods, such as job/NAME. A member of a group is explained with its group
-    #[arg(value_name = "KIND/NAME", value_parser = subject)]
+    /// What to explain, which may also be any owner of pods, such as job/NAME. A member of a group is explained with its group
+    #[arg(value_name = "pod/NAME|group/NAME", value_parser = subject)]
     subject: Subject,
     /// The namespace of the pod or group [default: the context's]
     #[arg(short, long, env = "ULLAGE_NAMESPACE", value_name = "NAME", value_parser = target::namespace)]

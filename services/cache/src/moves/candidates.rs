@@ -3,9 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::HashMap;
-use ullage_model::{Cluster, Horizon, Movable, Name, NodeId, Occupant, Preemptor, Resources, Unit};
+use ullage_k8s::Pod;
+use ullage_model::{
+    Cluster, Horizon, Movable, Name, NodeId, Occupant, Preemptor, Resources, Unit, derived_labels,
+};
 
-use crate::context::Context;
+use crate::{context::Context, key::UnitKey, unit_pods::UnitPods};
 
 /// So many pods are offered, from the nodes that have the fewest.
 const MAX_OFFERED: usize = 512;
@@ -54,7 +57,7 @@ fn settled<'c>(uid: &str, scheduled: i64, cx: &'c Context) -> Option<&'c Occupan
 /// The pod with this UID, if it may be moved now.
 pub(super) fn get(uid: &Name, cx: &Context) -> Option<Movable> {
     settled(uid, cx.store.movable_pod(uid)?.scheduled, cx)?;
-    cx.store.replacement_of(uid, cx.cluster)
+    replacement_of(uid, cx)
 }
 
 /// The pods whose requests are free on another node, and without which their own could take a member of the unit.
@@ -92,5 +95,25 @@ pub(super) fn for_unit(unit: &Unit, cx: &Context) -> Vec<Movable> {
     let preemptor = Preemptor::new(unit, None).of_only(Some(&uids));
     let may_go =
         |uid: &&Name| cluster.occupant(uid).is_some_and(|it| preemptor.victim_priority(it, cluster).is_ok());
-    uids.iter().filter(may_go).filter_map(|uid| cx.store.replacement_of(uid, cluster)).collect()
+    uids.iter().filter(may_go).filter_map(|uid| replacement_of(uid, cx)).collect()
+}
+
+/// The pod with its replacement, if it has opted in and that could be placed on its own.
+pub(crate) fn replacement_of(uid: &Name, cx: &Context) -> Option<Movable> {
+    let (store, cluster): (_, &Cluster) = (cx.store, cx.cluster);
+    let (pod, occupant) = (store.movable_pod(uid)?, cluster.occupant(uid)?);
+    let info = occupant.pod_info()?;
+    if let Some(queue) = derived_labels::queue_of(&info.labels) {
+        store.queues().tree().check_open(queue, false).ok()?;
+    }
+    if !info.gang.is_empty() {
+        let affinity =
+            UnitPods::of(&UnitKey::from_text(info.gang.clone()), store, cluster).affinity(store).ok()?;
+        let is_free = affinity == Default::default() && !info.labels.contains_key(derived_labels::SUBGROUPS);
+        if !is_free || !cluster.can_lose(&info.gang, |other| other == uid) {
+            return None;
+        }
+    }
+    let with_claims = Pod { uid: uid.clone(), claims: pod.claims.to_vec(), ..Pod::default() };
+    Movable::new(occupant, pod.spec.clone(), store.volumes().resolve(&with_claims).ok()?)
 }

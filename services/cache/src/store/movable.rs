@@ -4,10 +4,9 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use ullage_k8s::{ClaimRef, Pod};
-use ullage_model::{Cluster, LifetimeClass, Movable, Name, SchedulingSpec, derived_labels};
+use ullage_model::{LifetimeClass, Name, SchedulingSpec};
 
 use super::PodStore;
-use crate::{key::UnitKey, unit_pods::UnitPods};
 
 /// By UID: the pods that have opted in, and those whose queue could.
 #[derive(Default)]
@@ -22,7 +21,7 @@ pub(crate) struct MovablePod {
     /// When it was bound, in Unix seconds.
     pub(crate) scheduled: i64,
     pub(crate) spec: Arc<SchedulingSpec>,
-    claims: Box<[ClaimRef]>,
+    pub(crate) claims: Box<[ClaimRef]>,
     /// `None` if it has opted in itself.
     queue: Option<Name>,
 }
@@ -81,25 +80,5 @@ impl PodStore {
         pod.queue
             .as_ref()
             .is_none_or(|key| self.queues().tree().get(key).is_some_and(|it| it.spec.movable == Some(true)))
-    }
-
-    /// The pod with its replacement, if it has opted in and that could be placed on its own.
-    pub(crate) fn replacement_of(&self, uid: &Name, cluster: &Cluster) -> Option<Movable> {
-        let (pod, occupant) = (self.movable_pod(uid)?, cluster.occupant(uid)?);
-        let info = occupant.pod_info()?;
-        if let Some(queue) = derived_labels::queue_of(&info.labels) {
-            self.queues().tree().check_open(queue, false).ok()?;
-        }
-        if !info.gang.is_empty() {
-            let affinity =
-                UnitPods::of(&UnitKey::from_text(info.gang.clone()), self, cluster).affinity(self).ok()?;
-            let is_free =
-                affinity == Default::default() && !info.labels.contains_key(derived_labels::SUBGROUPS);
-            if !is_free || !cluster.can_lose(&info.gang, |other| other == uid) {
-                return None;
-            }
-        }
-        let with_claims = Pod { uid: uid.clone(), claims: pod.claims.to_vec(), ..Pod::default() };
-        Movable::new(occupant, pod.spec.clone(), self.volumes().resolve(&with_claims).ok()?)
     }
 }

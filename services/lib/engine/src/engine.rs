@@ -210,7 +210,8 @@ impl Engine {
         let mut outcome = unit_search.decide(advice, share, &mut cluster);
         self.last_work = unit_search.cycle.effort.work();
         if let (Err(wait), Some(loads)) = (&mut outcome, &self.policy.loads) {
-            loads.add_retry(wait, unit, &self.policy, &cluster);
+            let may_preempt = || preempt::has_candidates(unit, &cluster) || unit.may_take_back(&cluster);
+            loads.add_retry(wait, unit, may_preempt, &self.policy, &cluster);
         }
         match &mut outcome {
             Ok(place) if place.victims.is_empty() => cluster.commit(),

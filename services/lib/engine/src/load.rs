@@ -12,7 +12,7 @@ use ullage_model::{
     resources::{CPU, MEMORY, PODS},
 };
 
-use crate::{Policy, Weight, preempt};
+use crate::{Policy, Weight};
 
 /// A report of load wakes no unit, so one that an overloaded node could take is tried again after this long.
 const RETRY_AFTER: Duration = Duration::from_secs(30);
@@ -133,11 +133,18 @@ impl NodeLoads {
     }
 
     /// Asks for a retry if an overloaded node might otherwise take a member of the unit.
-    pub(crate) fn add_retry(&self, wait: &mut Wait, unit: &Unit, policy: &Policy, cluster: &Cluster) {
+    pub(crate) fn add_retry(
+        &self,
+        wait: &mut Wait,
+        unit: &Unit,
+        may_preempt: impl FnOnce() -> bool,
+        policy: &Policy,
+        cluster: &Cluster,
+    ) {
         if wait.reason == WaitReason::Refused || self.overloaded.is_empty() {
             return;
         }
-        let may_preempt = preempt::has_candidates(unit, cluster) || unit.may_take_back(cluster);
+        let may_preempt = may_preempt();
         let could_take = |spec: &SchedulingSpec, id| {
             self.check(spec, id).is_err()
                 && policy.check_node(spec, id, cluster).is_ok()
