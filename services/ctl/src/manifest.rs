@@ -49,24 +49,33 @@ pub(crate) fn read(path: &Path) -> Result<Vec<Object>> {
     }
     let name = path.display().to_string();
     if path.is_dir() {
-        let entries =
-            path.read_dir().and_then(|all| all.map(|it| Ok(it?.path())).collect::<io::Result<Vec<_>>>());
-        let mut files = entries.with_context(|| format!("cannot read {name}"))?;
-        let is_manifest =
-            |ending: &OsStr| ["yaml", "yml", "json"].iter().any(|it| ending.eq_ignore_ascii_case(it));
-        files.retain(|file| file.is_file() && file.extension().is_some_and(is_manifest));
-        ensure!(!files.is_empty(), "the directory {name} has no .yaml, .yml or .json file");
-        files.sort();
-        return Ok(files
-            .iter()
-            .map(|file| read(file))
-            .collect::<Result<Vec<_>>>()?
-            .into_iter()
-            .flatten()
-            .collect());
+        return read_directory(path);
     }
     let file = File::open(path).with_context(|| format!("cannot read {name}"))?;
     read_from(name, file)
+}
+
+fn read_directory(path: &Path) -> Result<Vec<Object>> {
+    let name = path.display();
+    let entries =
+        path.read_dir().and_then(|all| all.map(|it| Ok(it?.path())).collect::<io::Result<Vec<_>>>());
+    let mut files = entries.with_context(|| format!("cannot read {name}"))?;
+    let is_manifest =
+        |ending: &OsStr| ["yaml", "yml", "json"].iter().any(|it| ending.eq_ignore_ascii_case(it));
+    files.retain(|file| file.is_file() && file.extension().is_some_and(is_manifest));
+    ensure!(!files.is_empty(), "the directory {name} has no .yaml, .yml or .json file");
+    let bytes = files.iter().flat_map(|file| file.metadata()).map(|it| it.len()).fold(0, u64::saturating_add);
+    ensure!(
+        bytes <= MAX_BYTES as u64,
+        "the manifests in {name} are larger than {} MiB together",
+        MAX_BYTES >> 20
+    );
+    files.sort();
+    let mut objects = Vec::new();
+    for file in &files {
+        objects.extend(read(file)?);
+    }
+    Ok(objects)
 }
 
 pub(crate) fn read_from(name: String, reader: impl Read) -> Result<Vec<Object>> {

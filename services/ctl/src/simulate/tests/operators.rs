@@ -201,3 +201,13 @@ fn a_directory_gives_its_manifests_in_the_order_of_their_names() -> Result<()> {
     assert_eq!(Vec::from_iter(manifest::read(dir.path())?.iter().map(Object::title)), ["Pod a", "Pod b"]);
     Ok(())
 }
+
+#[test]
+fn the_size_limit_is_for_a_directory_as_a_whole() -> Result<()> {
+    let dir = tempfile::tempdir()?;
+    for name in ["a.yaml", "b.yaml"] {
+        std::fs::File::create(dir.path().join(name))?.set_len(65 << 20)?;
+    }
+    assert!(manifest::read(dir.path()).is_err_and(|it| it.to_string().contains("128 MiB together")));
+    Ok(())
+}
