@@ -24,10 +24,14 @@ impl PodNames {
         Self::of(&cache.pending(false).await.unwrap_or_default().0)
     }
 
-    /// Asks the cache only if a lone pod has a reservation.
+    /// Whether a lone pod has a reservation.
+    pub(crate) fn are_needed(cluster: &Cluster) -> bool {
+        cluster.reservations().any(|it| it.unit.starts_with("pod/"))
+    }
+
+    /// Asks the cache only if the names are needed.
     pub(crate) async fn for_reservations(cluster: &Cluster, cache: &mut Cache) -> Self {
-        let is_needed = cluster.reservations().any(|it| it.unit.starts_with("pod/"));
-        if is_needed { Self::read(cache).await } else { Self::default() }
+        if Self::are_needed(cluster) { Self::read(cache).await } else { Self::default() }
     }
 
     /// The text, with `pod/NAMESPACE/NAME` for each `pod/UID`.

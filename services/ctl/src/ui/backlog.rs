@@ -57,7 +57,8 @@ impl Backlog {
         let nodes = if has_reports { cache.nodes().await? } else { Vec::new() };
         let queues = if cluster.queues().is_empty() { Vec::new() } else { cache.queues().await?.queues };
         let period = PERIOD_PER_PAGE * (1 + (statuses.len() + nodes.len()) as u32 / 1000);
-        let names = PodNames::of(&statuses);
+        let names =
+            if PodNames::are_needed(&cluster) { PodNames::of(&statuses) } else { PodNames::default() };
         let mut units = Vec::from_iter((1..).zip(statuses).map(|(position, status)| {
             let (key, unit) = (Name::from(&status.key), Unit::from(status));
             let state = unit.state.name;
