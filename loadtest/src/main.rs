@@ -301,11 +301,15 @@ impl WithChart {
         measure: impl AsyncFnOnce(&Launcher) -> Result<T>,
         has_passed: fn(&T) -> bool,
     ) -> Result<ExitCode> {
-        self.common.run(async |_| measure(&self.launcher()?).await, has_passed)
+        self.common.run(async |launcher| measure(&self.add_chart(launcher.clone())).await, has_passed)
     }
 
     fn launcher(&self) -> Result<Launcher> {
-        Ok(self.chart.iter().fold(self.common.launcher()?, Launcher::with_chart))
+        Ok(self.add_chart(self.common.launcher()?))
+    }
+
+    fn add_chart(&self, launcher: Launcher) -> Launcher {
+        self.chart.iter().fold(launcher, Launcher::with_chart)
     }
 }
 

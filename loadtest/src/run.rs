@@ -164,6 +164,8 @@ pub(crate) async fn run_one(
     // Another cluster has other writers, and may have several API servers.
     let before =
         if test_cluster.sandbox.is_some() { Some(ApiCounts::read(test_cluster).await?) } else { None };
+    let has_arrivals = workload.pods.iter().any(|pod| matches!(pod.entry, Entry::Arrival { .. }));
+    let counts_events = scheduler.has_processes() && !has_arrivals;
     let started = Instant::now();
     let mut running = scheduler.start(test_cluster.sandbox.as_ref()).await?;
     let work = async {
@@ -174,8 +176,12 @@ pub(crate) async fn run_one(
         let Some(before) = before.as_ref().filter(|_| undecided == 0) else {
             return Ok((undecided, None, None));
         };
-        let (after, last_event) =
-            events::last_written(test_cluster, quiet(test_cluster, &decision_log)).await?;
+        let settled = quiet(test_cluster, &decision_log);
+        let (after, last_event) = if counts_events {
+            events::last_written(test_cluster, settled).await?
+        } else {
+            (settled.await?, None)
+        };
         anyhow::Ok((undecided, Some(after.since(before)), last_event))
     };
     let (undecided, api, last_event) = tokio::select! {
@@ -187,9 +193,8 @@ pub(crate) async fn run_one(
         let decision_log = decision_log.borrow();
         (decision_log.speed(started), decision_log.decided())
     };
-    let has_arrivals = workload.pods.iter().any(|pod| matches!(pod.entry, Entry::Arrival { .. }));
-    let with_events = events::rate(&speed, last_event.map(|at| at - started))
-        .filter(|_| api.is_some() && scheduler.has_processes() && !has_arrivals);
+    let with_events =
+        events::rate(&speed, last_event.map(|at| at - started)).filter(|_| api.is_some() && counts_events);
     let cost = cost(&running, api, decided).await;
     // The audit should see a cluster that nobody is changing.
     drop(running);
