@@ -121,3 +121,23 @@ fn a_scheduler_that_would_overlook_subgroups_gets_only_other_units() {
     cache.pass(5);
     assert_eq!((new.take_keys(), old.take().len()), (vec!["group//g".into()], 0));
 }
+
+#[test]
+fn a_gang_keeps_its_place_while_the_scheduler_that_understands_subgroups_is_busy() {
+    let (mut cache, mut new) = cache_with(1, "", "");
+    // As many as the scheduler's window.
+    for index in 0..8 {
+        cache.set(pod(&format!("p{index}"), 1));
+    }
+    let busy_with = new.take();
+    let mut old = cache.join_with(Default::default()).unwrap();
+    for pod in [part("x0"), part("x1")] {
+        cache.set(pod);
+    }
+    cache.pass(1);
+    cache.set(Pod { priority: -1, ..pod("later", 1) });
+    assert_eq!((busy_with.len(), new.take_keys(), old.take_keys()), (8, vec![], vec![]));
+
+    assert_eq!(cache.decide(&mut new, &busy_with[0], on_a("p0")), None);
+    assert_eq!(new.take_keys(), ["group//g"]);
+}
