@@ -24,6 +24,7 @@ use std::{
 use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
 use ullage_mesh::Backoff;
+use ullage_model::{Cluster, Name, Unit};
 
 use crate::{
     context::Timeouts,
@@ -226,6 +227,7 @@ impl Starvation {
         &mut self,
         capacity_changes: u64,
         now: Instant,
+        is_too_large: impl Fn(&UnitKey) -> bool,
         choose: impl FnOnce(Choice) -> Option<UnitKey>,
     ) -> Option<UnitKey> {
         if std::mem::replace(&mut self.capacity_changes, capacity_changes) != capacity_changes {
@@ -242,6 +244,11 @@ impl Starvation {
         while self.not_due.first().is_some_and(|(due, _)| *due <= now)
             && let Some((_, key)) = self.not_due.pop_first()
         {
+            // A scheduler would say the same, but only after trying every node for victims and for a reservation.
+            if !self.may_reserve(&key) && is_too_large(&key) {
+                self.mark_infeasible(&key, now);
+                continue;
+            }
             self.due.extend(self.units.get(&key).map(|unit| (unit.order.clone(), key.clone())));
             self.next_look = None;
         }
@@ -300,6 +307,15 @@ impl Starvation {
 pub(super) fn by_priority(Choice { due, to_end, .. }: Choice) -> Option<UnitKey> {
     let (order, first) = due.next()?;
     to_end.is_none_or(|(theirs, _)| order.priority() > theirs.priority()).then(|| first.clone())
+}
+
+/// Whether each of the unit's pods requests more of some resource than any node has.
+pub(super) fn is_too_large(unit: &Unit, cluster: &Cluster) -> bool {
+    let exceeds_every_node = |(name, amount): (&Name, i64)| {
+        let column = cluster.column(name);
+        (0..cluster.id_limit()).all(|id| column.capacity(id) < amount)
+    };
+    unit.specs().all(|spec| spec.requests.iter().any(exceeds_every_node))
 }
 
 fn growing(first: Duration) -> Backoff {

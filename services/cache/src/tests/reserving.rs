@@ -131,6 +131,30 @@ fn a_higher_priority_that_could_never_fit_does_not_end_anothers_turn() {
 }
 
 #[test]
+fn no_scheduler_is_asked_what_to_reserve_for_a_unit_until_some_node_is_large_enough() {
+    let (mut cache, mut scheduler) = Cache::leader();
+    cache.set(pod("lone", 64));
+    cache.set(Pod { group: Some("g".into()), ..member("g", 64, 1) });
+    cache.set_node("new", "r1", 8);
+    cache.set(bound(pod("running", 2), "new"));
+    let asked = [8, 16, 63, 64].map(|size| {
+        cache.set_node("new", "r1", size);
+        let mut asked = 0;
+        for seconds in [1, 2000] {
+            cache.pass(seconds);
+            while let assignments @ [_, ..] = &scheduler.take()[..] {
+                for assignment in assignments {
+                    asked += usize::from(assignment.unit.as_ref().unwrap().starving);
+                    cache.decide(&mut scheduler, assignment, wait("full"));
+                }
+            }
+        }
+        asked > 0
+    });
+    assert_eq!(asked, [false, false, false, true]);
+}
+
+#[test]
 fn a_running_driver_gets_its_executors_past_a_starving_gang() {
     for (is_head, want) in [(true, None), (false, Some(Conflict))] {
         let (mut cache, mut scheduler) = Cache::leader();
