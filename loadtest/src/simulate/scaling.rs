@@ -53,14 +53,8 @@ pub fn simulate_scaling(options: SimulatedScalingOptions) -> SimulatedScaling {
         for cost in [CHEAP, Duration::from_millis(options.costly.into())] {
             let mut of_one = None;
             for schedulers in SCHEDULERS {
-                let options = Options {
-                    schedulers,
-                    strategy,
-                    cost: Cost::Counted(cost),
-                    lead_in: LEAD_IN,
-                    ..Options::default()
-                };
-                let mut simulation = Simulation::new(scenario.clone(), options);
+                let mut simulation =
+                    Simulation::new(scenario.clone(), options_for(schedulers, strategy, cost));
                 let before = simulation.run_until(LEAD_IN).counts;
                 let report = simulation.run_until(2 * LEAD_IN);
                 violations.extend(report.violations.iter().cloned());
@@ -80,6 +74,18 @@ pub fn simulate_scaling(options: SimulatedScalingOptions) -> SimulatedScaling {
         }
     }
     SimulatedScaling { rows, violations }
+}
+
+fn options_for(schedulers: usize, strategy: Strategy, cost: Duration) -> Options {
+    Options {
+        schedulers,
+        strategy,
+        cost: Cost::Counted(cost),
+        lead_in: LEAD_IN,
+        // After the run. Otherwise the last pods are bound when a reservation of the backlog ends, and that sets the rate.
+        reserve_after: 3 * LEAD_IN,
+        ..Options::default()
+    }
 }
 
 impl SimulatedScaling {
@@ -113,5 +119,18 @@ impl fmt::Display for SimulatedScaling {
         }
         write!(f, "{table}")?;
         write_audit(f, &self.violations)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_pod_of_the_burst_waits_for_a_reservation_to_end() {
+        let mut simulation =
+            Simulation::new(Busy::new(100, 0).with_burst(), options_for(1, Strategy::Spread, CHEAP));
+        let started = &simulation.run_until(LEAD_IN + Duration::from_secs(70)).started;
+        assert!(started.last().unwrap().bound < LEAD_IN + Duration::from_secs(1));
     }
 }
