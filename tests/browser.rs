@@ -34,7 +34,7 @@ fn node(index: usize) -> SimulatedNode {
 
 fn in_vision(mut pod: Value) -> Value {
     pod["metadata"]["labels"][QUEUE_LABEL] = "vision".into();
-    pod["metadata"]["annotations"][EXPECTED_RUNTIME] = "1h".into();
+    pod["metadata"]["annotations"][EXPECTED_RUNTIME] = "10h".into();
     pod
 }
 

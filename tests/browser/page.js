@@ -72,7 +72,7 @@ async function overview() {
   await page.setViewport({ width: 1440, height: 900 });
   await page.goto(address);
   await shows("#nodes-title", "5,000 nodes, by rack");
-  await shows("#units", "10,002 units waiting", "<img src=x", "insufficient cpu", "in 60m");
+  await shows("#units", "10,002 units waiting", "<img src=x", "insufficient cpu", "in 10h");
   await shows("#queues", "3 queues", "research", "vision");
   await shows("#evictions", "default/victim", "preempted by the pod default/urgent");
   await shows("#capacity", "nvidia.com/gpu24 of 32", "0.04");
