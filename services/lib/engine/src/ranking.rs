@@ -29,7 +29,7 @@ pub(crate) struct NodeScore(u64);
 
 const FITS: u64 = 1 << 63;
 /// The reasons that hold until the Node or its report changes. Bits after these are the spec's requests.
-const STATIC_FAILURES: [FilterFailure; 7] = [
+const STATIC_FAILURES: [FilterFailure; STATIC_REASONS] = [
     FilterFailure::Cordoned,
     FilterFailure::Tainted,
     FilterFailure::NotSelected,
@@ -38,6 +38,8 @@ const STATIC_FAILURES: [FilterFailure; 7] = [
     CPU_OVERLOADED,
     MEMORY_OVERLOADED,
 ];
+/// `STATIC_FAILURES.len()` would build and drop the array, which keeps the loop in `rescore` from being vectorized.
+const STATIC_REASONS: usize = 7;
 const REASONS: usize = 32;
 /// This many nodes are scored together.
 const BLOCK: usize = 128;
@@ -69,7 +71,7 @@ impl NodeScore {
 
     /// Whether the node is ruled out however much capacity is freed on it.
     fn fails_static_filters(self) -> bool {
-        (self.0 == 0) | (self.reasons() & ((1 << STATIC_FAILURES.len()) - 1) != 0)
+        (self.0 == 0) | (self.reasons() & ((1 << STATIC_REASONS) - 1) != 0)
     }
 }
 
@@ -150,7 +152,7 @@ impl<'a> Scorer<'a> {
         let mut lacking = [0; N];
         let mut shares = [[0.0; N]; 4];
         for (index, &(column, amount)) in self.requests.iter().enumerate() {
-            let bit = (STATIC_FAILURES.len() + index).min(REASONS - 1);
+            let bit = (STATIC_REASONS + index).min(REASONS - 1);
             column.mark_lacking(first, amount, bit, &mut lacking);
         }
         for ((column, amount), shares) in self.scored.iter().zip(&mut shares) {
@@ -274,7 +276,7 @@ impl Ranking {
 
     /// Whether one of `nodes` (`None` is all) lacks nothing for `spec` but reclaimed resources.
     pub(crate) fn lacks_only_reclaimed(&self, spec: &SchedulingSpec, nodes: Option<&[NodeId]>) -> bool {
-        let bits = (STATIC_FAILURES.len()..REASONS).zip(spec.requests.iter());
+        let bits = (STATIC_REASONS..REASONS).zip(spec.requests.iter());
         let reclaimed =
             bits.filter(|(_, (name, _))| is_reclaimed(name)).fold(0, |mask, (bit, _)| mask | 1 << bit);
         if reclaimed == 0 {
