@@ -320,8 +320,9 @@ impl Queue {
             let entry = self.entries.get(key)?;
             Some((&*entry.queued.as_ref()?.0, entry.waiting.as_ref()))
         };
-        let is_too_large =
-            |key: &UnitKey| find(key).is_some_and(|(unit, _)| starvation::is_too_large(unit, cluster));
+        let is_too_large = |key: &UnitKey| {
+            find(key).is_some_and(|(unit, _)| unit.specs().all(|spec| cluster.exceeds_every_node(spec)))
+        };
         self.starvation.next_candidate(cluster.events().capacity_changes(), now, is_too_large, |choice| {
             if cluster.queues().is_empty() {
                 starvation::by_priority(choice)

@@ -233,7 +233,7 @@ async fn decide(
     rivals.retain(|other| {
         other.priority > unit.priority || is_over_limit || cluster.start_of(&unit.key).is_none()
     });
-    if outcome.is_err() && rivals::is_too_large(&unit, &cluster) {
+    if outcome.is_err() && rivals::has_pod_larger_than_its_nodes(&unit, &cluster) {
         notes.push("a pod of it requests more than any node that it could use has, even when empty".into());
     }
     let shortage = shortage.filter(|_| !is_over_limit);

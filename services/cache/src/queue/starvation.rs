@@ -24,7 +24,6 @@ use std::{
 use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
 use ullage_mesh::Backoff;
-use ullage_model::{Cluster, Name, Unit};
 
 use crate::{
     context::Timeouts,
@@ -307,15 +306,6 @@ impl Starvation {
 pub(super) fn by_priority(Choice { due, to_end, .. }: Choice) -> Option<UnitKey> {
     let (order, first) = due.next()?;
     to_end.is_none_or(|(theirs, _)| order.priority() > theirs.priority()).then(|| first.clone())
-}
-
-/// Whether each of the unit's pods requests more of some resource than any node has.
-pub(super) fn is_too_large(unit: &Unit, cluster: &Cluster) -> bool {
-    let exceeds_every_node = |(name, amount): (&Name, i64)| {
-        let column = cluster.column(name);
-        (0..cluster.id_limit()).all(|id| column.capacity(id) < amount)
-    };
-    unit.specs().all(|spec| spec.requests.iter().any(exceeds_every_node))
 }
 
 fn growing(first: Duration) -> Backoff {

@@ -28,17 +28,30 @@ fn big(name: &str, created: i64, priority: i32) -> Pod {
     Pod { group: Some(name.into()), created, priority, ..member(name, 4, 1) }
 }
 
-/// Tells every unit to wait, and reserves node a for one that starves unless it is `impossible`.
+/// Tells every assigned unit to wait, and reserves node a for one that starves unless its name begins with
+/// `impossible`. Returns whether any starved.
+fn refuse_all(cache: &mut Cache, scheduler: &mut Scheduler) -> bool {
+    let mut has_starved = false;
+    while let assignments @ [_, ..] = &scheduler.take()[..] {
+        for assignment in assignments {
+            let unit = assignment.unit.as_ref().unwrap();
+            let reserves = unit.starving && !unit.name.starts_with("impossible");
+            has_starved |= unit.starving;
+            cache.decide(
+                scheduler,
+                assignment,
+                reserving(wait("full"), if reserves { &[("a", 4)] } else { &[] }),
+            );
+        }
+    }
+    has_starved
+}
+
+/// Refuses every unit for so long. Returns the gang that then has a reservation.
 fn starve(cache: &mut Cache, scheduler: &mut Scheduler, seconds: u64) -> Option<String> {
     for _ in 0..seconds {
         cache.pass(1);
-        while let assignments @ [_, ..] = &scheduler.take()[..] {
-            for assignment in assignments {
-                let unit = assignment.unit.as_ref().unwrap();
-                let amounts = if unit.starving && unit.name != "impossible" { &[("a", 4)][..] } else { &[] };
-                cache.decide(scheduler, assignment, reserving(wait("full"), amounts));
-            }
-        }
+        refuse_all(cache, scheduler);
     }
     let owners: Vec<_> = cache.cluster().reservations().map(|it| it.unit.to_string()).collect();
     assert!(owners.len() <= 1);
@@ -133,23 +146,17 @@ fn a_higher_priority_that_could_never_fit_does_not_end_anothers_turn() {
 #[test]
 fn no_scheduler_is_asked_what_to_reserve_for_a_unit_until_some_node_is_large_enough() {
     let (mut cache, mut scheduler) = Cache::leader();
-    cache.set(pod("lone", 64));
-    cache.set(Pod { group: Some("g".into()), ..member("g", 64, 1) });
+    cache.set(pod("impossible-pod", 64));
+    cache.set(Pod { group: Some("impossible".into()), ..member("impossible", 64, 1) });
     cache.set_node("new", "r1", 8);
     cache.set(bound(pod("running", 2), "new"));
     let asked = [8, 16, 63, 64].map(|size| {
         cache.set_node("new", "r1", size);
-        let mut asked = 0;
-        for seconds in [1, 2000] {
+        let asked = [1, 2000].map(|seconds| {
             cache.pass(seconds);
-            while let assignments @ [_, ..] = &scheduler.take()[..] {
-                for assignment in assignments {
-                    asked += usize::from(assignment.unit.as_ref().unwrap().starving);
-                    cache.decide(&mut scheduler, assignment, wait("full"));
-                }
-            }
-        }
-        asked > 0
+            refuse_all(&mut cache, &mut scheduler)
+        });
+        asked.contains(&true)
     });
     assert_eq!(asked, [false, false, false, true]);
 }

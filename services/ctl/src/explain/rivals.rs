@@ -40,7 +40,7 @@ fn is_too_small(id: NodeId, spec: &SchedulingSpec, cluster: &Cluster) -> bool {
 }
 
 /// Whether one of the unit's pods requests more than each node has that it could use, and there is such a node.
-pub(super) fn is_too_large(unit: &Unit, cluster: &Cluster) -> bool {
+pub(super) fn has_pod_larger_than_its_nodes(unit: &Unit, cluster: &Cluster) -> bool {
     HashSet::<_>::from_iter(unit.specs()).into_iter().any(|spec| {
         let mut nodes =
             cluster.nodes().filter(|it| cluster.check_static_filters(spec, it.0).is_ok()).peekable();

@@ -490,6 +490,11 @@ impl Cluster {
         self.columns.get(resource)
     }
 
+    /// Whether `spec` requests more of some resource than any node has, so that no eviction or wait can help it.
+    pub fn exceeds_every_node(&self, spec: &SchedulingSpec) -> bool {
+        spec.requests.iter().any(|(name, amount)| !self.column(name).has_capacity_for(amount))
+    }
+
     /// Applies the static filters to the node at `id`, and checks that the requests of `spec` are free there.
     pub fn fit(
         &self,

@@ -73,8 +73,13 @@ fn pods_in_the_way<'c>(cycle: &Cycle, domains: &[Domain], cluster: &'c Cluster) 
     let unit = cycle.unit;
     let threshold = unit.victims_below();
     let least_requests = gang::least_requests(unit);
+    let members = cycle.classes.iter().map(|class| class.members[0]);
+    let members = Vec::from_iter(members.filter(|pod| !cluster.exceeds_every_node(pod.spec())));
+    if members.is_empty() {
+        return Vec::new();
+    }
     let would_fit = |id: NodeId| {
-        cycle.classes.iter().map(|class| class.members[0]).any(|pod| {
+        members.iter().any(|pod| {
             let lacking = node::lacking(pod, id, cluster);
             lacking.iter().all(|&(name, amount)| amount <= cluster.requested_below(id, name, threshold))
                 && cycle.policy.check_static_filters(pod.spec(), id, cluster).is_ok()

@@ -25,6 +25,10 @@ impl Column {
         self.capacity.get(id).copied().unwrap_or(0)
     }
 
+    pub(super) fn has_capacity_for(&self, amount: i64) -> bool {
+        amount <= 0 || self.capacity.iter().any(|&capacity| capacity >= amount)
+    }
+
     /// The mean allocatable of the nodes that have any.
     pub fn mean_capacity(&self) -> i64 {
         (self.capacity_sum / self.node_count.max(1) as i128) as i64
