@@ -5,10 +5,13 @@ use std::{
     sync::Arc,
 };
 
-use ullage_model::{Cluster, Name, NodeId, Purpose, Resources, SchedulingSpec, Unit, resources::PODS};
+use ullage_model::{
+    Cluster, Name, NodeId, Purpose, Resources, SchedulingSpec, Unit,
+    resources::{PODS, is_reclaimed},
+};
 
-/// Those of `ahead` that are in the unit's queue, request some of what it is `lacking`, and would fit one of its nodes if that were empty. A
-/// queue's limit is shared wherever pods go, so nodes do not count for a unit that `is_over_limit`.
+/// Those of `ahead` that are in the unit's queue, have no lower priority, request some of what it is `lacking`, and would fit one of its nodes
+/// if that were empty. A queue's limit is shared wherever pods go, so nodes do not count for a unit that `is_over_limit`.
 pub(super) fn competing<'a>(
     unit: &Unit,
     ahead: &'a [Unit],
@@ -29,14 +32,16 @@ pub(super) fn competing<'a>(
                     || nodes.iter().any(|&id| takes(spec, id) && !is_too_small(id, spec, cluster)))
         })
     };
-    let in_queue = ahead.iter().filter(|other| other.queue() == unit.queue());
+    let in_queue =
+        ahead.iter().filter(|other| other.queue() == unit.queue() && other.priority >= unit.priority);
     in_queue.filter(|other| other.specs().any(&mut competes)).collect()
 }
 
-/// What the Node does not list may come from its report or its devices, and so rules nothing out.
+/// Reclaimed capacity comes and goes, and so rules nothing out.
 fn is_too_small(id: NodeId, spec: &SchedulingSpec, cluster: &Cluster) -> bool {
-    let listed = |name| cluster.node(id)?.allocatable.get(name).filter(|&amount| amount > 0);
-    spec.requests.iter().any(|(name, amount)| listed(name).is_some_and(|listed| listed < amount))
+    spec.requests
+        .iter()
+        .any(|(name, amount)| !is_reclaimed(name) && cluster.column(name).capacity(id) < amount)
 }
 
 /// Whether one of the unit's pods requests more than each node has that it could use, and there is such a node.
@@ -59,4 +64,50 @@ pub(super) fn leaving_for(unit: &Unit, cluster: &Cluster) -> Vec<Name> {
     uids.sort_unstable();
     uids.dedup();
     uids
+}
+
+#[cfg(test)]
+mod tests {
+    use ullage_model::{Change, Member, Node, resources::RECLAIMED_MILLICPU};
+
+    use super::*;
+
+    const GPU: &str = "nvidia.com/gpu";
+
+    fn cluster() -> Cluster {
+        let mut cluster = Cluster::default();
+        for (name, allocatable) in [("gpus", [("cpu", 8), (GPU, 8)].into()), ("plain", [("cpu", 64)].into())]
+        {
+            cluster.apply(Change::Node(Node { name: name.into(), allocatable, ..Node::default() }.into()));
+        }
+        cluster
+    }
+
+    fn unit(priority: i32, requests: Resources) -> Unit {
+        let template = SchedulingSpec { requests, ..SchedulingSpec::default() }.into();
+        Unit { priority, members: vec![Member { template, ..Member::default() }], ..Unit::default() }
+    }
+
+    #[test]
+    fn a_node_without_a_resource_is_too_small_unless_that_is_reclaimed() {
+        for (requests, want) in [
+            ([(GPU, 8)].into(), false),
+            ([(GPU, 9)].into(), true),
+            ([("cpu", 9), (GPU, 1)].into(), true),
+            ([("nvidia.com/gpus", 1)].into(), true),
+            ([(RECLAIMED_MILLICPU, 1)].into(), false),
+        ] {
+            let unit = unit(0, requests);
+            assert_eq!(has_pod_larger_than_its_nodes(&unit, &cluster()), want, "{unit:?}");
+        }
+    }
+
+    #[test]
+    fn neither_a_lower_priority_nor_a_unit_that_fits_no_node_competes() {
+        let ahead =
+            [(4, 1), (5, 1), (6, 1), (7, 9)].map(|(priority, gpus)| unit(priority, [(GPU, gpus)].into()));
+        let lacking = &[(GPU, 1)].into();
+        let rivals = competing(&unit(5, [(GPU, 1)].into()), &ahead, (lacking, false), &cluster());
+        assert_eq!(Vec::from_iter(rivals.iter().map(|it| it.priority)), [5, 6]);
+    }
 }

@@ -47,12 +47,15 @@ pub struct Ending {
     pub is_overdue: bool,
 }
 
-/// `ahead` are the units that go first, in order. A unit that has a reservation has none.
+/// `ahead` are the units that go first, in order, and those that have a reservation. A unit that has one itself has none.
 pub fn forecast(engine: &mut Engine, unit: &Unit, ahead: Vec<Unit>, cluster: Cluster) -> Forecast {
     let now = cluster.date();
     let reserved = cluster.start_of(&unit.key);
     let mut future = Future::new(unit, cluster);
-    let mut waiting = if reserved.is_some() { Vec::new() } else { with_shapes(ahead, &future.cluster) };
+    let others = if reserved.is_some() { Vec::new() } else { with_shapes(ahead, &future.cluster) };
+    let (mut outranked, mut waiting): (Vec<_>, Vec<_>) = others
+        .into_iter()
+        .partition(|(_, other)| other.queue() == unit.queue() && other.priority < unit.priority);
     let target = Unit { is_starving: false, ..unit.clone() };
     let mut next = Some(reserved.and_then(|it| it.known()).unwrap_or(now));
     while let Some(date) = next {
@@ -65,6 +68,7 @@ pub fn forecast(engine: &mut Engine, unit: &Unit, ahead: Vec<Unit>, cluster: Clu
                 is_cut_off: false,
             };
         }
+        future.start_those_that_fit(&mut outranked, date, engine);
         if future.steps > MAX_STEPS {
             return Forecast { is_cut_off: true, ..Forecast::default() };
         }
@@ -76,9 +80,17 @@ pub fn forecast(engine: &mut Engine, unit: &Unit, ahead: Vec<Unit>, cluster: Clu
 }
 
 /// The key and the start of each of `units` whose start is known. They are tried in order, but those that have a
-/// reservation first. The work has the same limit as for one unit, so late starts may be missing.
+/// reservation first, unless their queue has a higher priority waiting. The work has the same limit as for one unit, so
+/// late starts may be missing.
 pub fn forecast_all(engine: &mut Engine, mut units: Vec<Unit>, cluster: Cluster) -> Vec<(Name, i64)> {
-    units.sort_by_cached_key(|unit| cluster.reserved_for(&unit.key).next().is_none());
+    let mut highest = HashMap::default();
+    for unit in &units {
+        let priority = highest.entry(unit.queue().cloned()).or_insert(unit.priority);
+        *priority = unit.priority.max(*priority);
+    }
+    units.sort_by_cached_key(|unit| {
+        cluster.reserved_for(&unit.key).next().is_none() || highest[&unit.queue().cloned()] > unit.priority
+    });
     let (mut waiting, nobody) = (with_shapes(units, &cluster), Unit::default());
     let (mut next, mut starts) = (Some(cluster.date()), Vec::new());
     let mut future = Future::new(&nobody, cluster);

@@ -1,6 +1,6 @@
 //! Reservations by known ends, backfill, moves and expected starts. The date is zero.
 
-use ullage_engine::{consolidate, forecast};
+use ullage_engine::{consolidate, forecast, forecast_all};
 use ullage_model::{derived_labels::*, *};
 
 use crate::fixtures::*;
@@ -131,4 +131,17 @@ fn the_units_ahead_do_not_put_off_one_that_has_a_reservation() {
     let (cluster, large) = (&mut running(&["a"], &[("a1", 4, 100), ("a2", 4, 200)]), &lone("large", 8, 0));
     starve(large, cluster);
     assert_eq!(expected(large, &[lone("older", 4, 900)], cluster).0, Some(200));
+}
+
+#[test]
+fn a_reservation_puts_off_no_unit_of_a_higher_priority() {
+    let (cluster, holder) = (&mut running(&["a"], &[("a1", 8, 100)]), lone("holder", 8, 300));
+    starve(&holder, cluster);
+    for (priority, starts) in [(holder.priority, [400, 100]), (holder.priority + 1, [100, 150])] {
+        let unit = Unit { priority, preemption: Preemption::Never, ..lone("polite", 8, 50) };
+        assert_eq!(expected(&unit, std::slice::from_ref(&holder), cluster).0, Some(starts[0]));
+        let mut all = forecast_all(&mut with_defaults(), vec![unit, holder.clone()], copy(cluster));
+        all.sort_by(|a, b| b.0.cmp(&a.0));
+        assert_eq!(Vec::from_iter(all.iter().map(|it| it.1)), starts);
+    }
 }
