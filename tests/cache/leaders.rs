@@ -1,6 +1,9 @@
 //! What an old leader did, or goes on doing.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+};
 
 use ullage_k8s::{Event, Pod, Watch};
 
@@ -24,11 +27,12 @@ async fn a_standby_whose_watch_lags_catches_up_without_a_list_and_does_not_fill_
     let cluster = Cluster::with_node().await?;
     watches::create_many(&cluster).await?;
     let proxy = Proxy::start(&cluster.sandbox).await?;
-    let lists = Arc::new(Mutex::new(Vec::new()));
+    let lists = Arc::new(Mutex::new(BTreeMap::new()));
     let noted = lists.clone();
     proxy.set_rule(move |call| {
-        if call.lists("pods") && call.path.contains("limit=500") && !call.path.contains("continue=") {
-            noted.lock().unwrap().push(call.client.clone());
+        if call.path.contains("limit=500") && !call.path.contains("continue=") {
+            let kind = call.path.split('?').next().unwrap().to_owned();
+            *noted.lock().unwrap().entry((call.client.clone(), kind)).or_insert(0) += 1;
         }
         Treatment::Pass
     });
@@ -52,7 +56,14 @@ async fn a_standby_whose_watch_lags_catches_up_without_a_list_and_does_not_fill_
         Ok(cluster.waits("later", "Unschedulable").await?.contains("insufficient cpu"))
     })
     .await?;
-    assert_eq!(*lists.lock().unwrap(), ["first", "second"]);
+    let lists = lists.lock().unwrap();
+    let of_pods = lists.keys().filter(|(_, kind)| kind == "/api/v1/pods").map(|(cache, _)| cache);
+    assert_eq!(Vec::from_iter(of_pods), ["first", "second"]);
+    // This version does not serve the first two, and a new leader lists claims that fit in one page.
+    let may_repeat = |kind: &str| {
+        ["/podgroups", "/devicetaintrules", "/resourceclaims"].iter().any(|it| kind.ends_with(it))
+    };
+    assert!(lists.iter().all(|((_, kind), &count)| count == 1 || may_repeat(kind)), "{lists:#?}");
     Ok(())
 }
 

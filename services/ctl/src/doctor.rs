@@ -11,6 +11,7 @@ mod workloads;
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, ensure};
+use k8s_openapi::apimachinery::pkg::version::Info;
 use kube::{Client, api::ApiResource};
 
 use ullage_k8s::{
@@ -107,13 +108,17 @@ fn report(all: &Findings, output: Output) -> Result<()> {
 
 /// Returns whether the API server answers.
 async fn check_server(findings: &mut Findings, client: &Client) -> bool {
-    let version = match within_deadline(client.apiserver_version()).await {
-        Ok(version) => version,
+    match within_deadline(client.apiserver_version()).await {
+        Ok(version) => check_version(findings, version),
         Err(error) => {
             findings.error("kubernetes", error.to_string(), "Check --kubeconfig and --context.");
             return false;
         }
-    };
+    }
+    true
+}
+
+fn check_version(findings: &mut Findings, version: Info) {
     match version.minor.trim_end_matches('+').parse::<u32>() {
         Ok(..OLDEST_MINOR) => {
             findings.error("kubernetes", version.git_version, "Upgrade to Kubernetes 1.33 or later.")
@@ -128,7 +133,6 @@ async fn check_server(findings: &mut Findings, client: &Client) -> bool {
         ),
         _ => findings.ok("kubernetes", version.git_version),
     }
-    true
 }
 
 async fn check_crds(findings: &mut Findings, client: &Client) {
@@ -232,4 +236,20 @@ async fn check_reports(findings: &mut Findings, cache: &mut Cache) {
         format!("stale reports, whose reclaimed capacity is not used: {}", some_of(&stale)),
         remedy,
     );
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_older_kubernetes_is_an_error_and_a_newer_one_a_warning() {
+        for (minor, want) in
+            [("32", "ERROR"), ("33+", "ok"), ("38", "ok"), ("39", "warning"), ("40+", "warning")]
+        {
+            let mut findings = Findings::default();
+            check_version(&mut findings, Info { minor: minor.into(), ..Info::default() });
+            assert!(findings.to_string().starts_with(want), "1.{minor}: {findings}");
+        }
+    }
 }
