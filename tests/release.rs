@@ -4,6 +4,7 @@
 
 mod flags;
 mod python;
+mod queues;
 mod scenario;
 mod stored;
 mod values;
@@ -12,6 +13,10 @@ mod values;
 #[allow(clippy::all, deprecated, reason = "it cannot be edited to suit a newer compiler or library")]
 #[path = "releases/v1/program.rs"]
 mod v1_program;
+#[rustfmt::skip]
+#[allow(clippy::all, deprecated, reason = "it cannot be edited to suit a newer compiler or library")]
+#[path = "releases/v2/program.rs"]
+mod v2_program;
 
 use std::{collections::BTreeSet, fs, path::Path};
 
@@ -20,7 +25,7 @@ use serde_json::{Value, json};
 
 use crate::harness::*;
 
-const RELEASES: [Release; 1] = [Release("v1")];
+const RELEASES: [Release; 2] = [Release("v1"), Release("v2")];
 
 /// Statements such as `--listen has the variable ULLAGE_LISTEN`. A later release may only add to them.
 type Facts = BTreeSet<String>;

@@ -23,7 +23,8 @@ pub(super) const RUN_DIR: &str = "/run/ullage";
 const SERVICES: [&str; 5] = ["informer", "reporter", "reclaimer", "cache", "scheduler"];
 const KINDS: &str =
     "nodes,priorityclasses,podgroups.scheduling.volcano.sh,pods,kcnr,noderesourcetopologies,leases";
-const GPU: &str = "nvidia.com/gpu";
+pub(super) const GPU: &str = "nvidia.com/gpu";
+pub(super) const STORED: &str = "stored/objects.json";
 
 const OBJECTS: &str = "
 apiVersion: scheduling.k8s.io/v1
@@ -70,6 +71,10 @@ fn cut_short(proxy: &Proxy) {
 impl Cluster {
     fn record(&self, file: &str, text: &str) -> Result<()> {
         record(file, &text.replace(&self.sandbox.dir().display().to_string(), RUN_DIR))
+    }
+
+    pub(super) async fn metrics_of(&self, service: &str) -> Result<String> {
+        Ok(self.admin(service, "/metrics").await?.split_once("\r\n\r\n").context("no body")?.1.into())
     }
 
     async fn is_marked(&self, pod: &str, reason: &str) -> Result<()> {
@@ -210,7 +215,7 @@ impl Cluster {
     }
 
     async fn record_stored(&self) -> Result<()> {
-        self.record("stored/objects.json", &self.kubectl(&format!("get {KINDS} -o json")).await?)?;
+        self.record(STORED, &self.kubectl(&format!("get {KINDS} -o json")).await?)?;
         self.record("stored/reports.json", &fs::read_to_string(self.path("state/reports.json"))?)
     }
 }
@@ -249,11 +254,7 @@ async fn play() -> Result<()> {
     cluster.admin_shows("reclaimer", "/metrics", "ullage_reclaimer_evictions_total{").await?;
     for service in SERVICES {
         HealthClient::new(cluster.channel(service).await?).check(HealthCheckRequest::default()).await?;
-        let response = cluster.admin(service, "/metrics").await?;
-        cluster.record(
-            &format!("metrics/{service}.txt"),
-            response.split_once("\r\n\r\n").context("no body")?.1,
-        )?;
+        cluster.record(&format!("metrics/{service}.txt"), &cluster.metrics_of(service).await?)?;
     }
     Ok(())
 }
@@ -296,6 +297,7 @@ async fn every_metric_json_field_and_annotation_is_still_written() -> Result<()>
         let _ = fs::remove_dir_all(format!("{}/release/{dir}", env!("CARGO_TARGET_TMPDIR")));
     }
     play().await?;
+    queues::play().await?;
     for release in RELEASES {
         let holds =
             |file: &str, facts: fn(&str) -> Result<Facts>| release.holds(file, &recorded(file)?, facts);
@@ -305,7 +307,10 @@ async fn every_metric_json_field_and_annotation_is_still_written() -> Result<()>
         for name in release.list("output")? {
             holds(&format!("output/{name}.json"), |text| Ok(fields(&serde_json::from_str(text)?)))?;
         }
-        holds("stored/objects.json", annotations)?;
+        holds(STORED, annotations)?;
+    }
+    for release in &RELEASES[1..] {
+        release.holds(queues::STORED, &recorded(queues::STORED)?, annotations)?;
     }
     Ok(())
 }

@@ -9,12 +9,12 @@ use ullage_k8s::{Pod, cnr, decode};
 use ullage_model::{Name, resources::RECLAIMED_MILLICPU};
 
 use super::{
-    scenario::{RUN_DIR, marks},
+    scenario::{RUN_DIR, STORED, marks},
     *,
 };
 
-fn objects(release: Release) -> Result<Vec<Value>> {
-    Ok(items(&serde_json::from_str::<Value>(&release.read("stored/objects.json")?)?["items"]).into())
+pub(super) fn objects(release: Release, file: &str) -> Result<Vec<Value>> {
+    Ok(items(&serde_json::from_str::<Value>(&release.read(file)?)?["items"]).into())
 }
 
 fn find<'a>(objects: &'a [Value], kind: &str, name: &str) -> &'a Value {
@@ -23,7 +23,11 @@ fn find<'a>(objects: &'a [Value], kind: &str, name: &str) -> &'a Value {
 
 impl Cluster {
     /// Creates the wanted objects, and checks that today's CRDs drop nothing of them.
-    async fn restore(&self, objects: &[Value], is_wanted: impl Fn(&str, &str) -> bool) -> Result<()> {
+    pub(super) async fn restore(
+        &self,
+        objects: &[Value],
+        is_wanted: impl Fn(&str, &str) -> bool,
+    ) -> Result<()> {
         let client = self.sandbox.client();
         let is_wanted =
             |it: &&Value| is_wanted(it["kind"].as_str().unwrap(), it["metadata"]["name"].as_str().unwrap());
@@ -77,7 +81,7 @@ impl Cluster {
     }
 }
 
-async fn with_crds() -> Result<Cluster> {
+pub(super) async fn with_crds() -> Result<Cluster> {
     let cluster = Cluster::bare().await?;
     cluster.sandbox.install_crds(&ullage_k8s::crds()?).await?;
     Ok(cluster)
@@ -86,7 +90,7 @@ async fn with_crds() -> Result<Cluster> {
 #[test]
 fn every_annotation_of_a_pod_and_of_a_report_is_decoded() -> Result<()> {
     for release in RELEASES {
-        let objects = objects(release)?;
+        let objects = objects(release, STORED)?;
         let pod = |name| decode::<Pod>(find(&objects, "Pod", name)).unwrap();
         let names = |name: &str| vec![Name::from(name)];
 
@@ -123,7 +127,7 @@ fn every_annotation_of_a_pod_and_of_a_report_is_decoded() -> Result<()> {
 #[ignore = "tier release: needs an API server of its own"]
 async fn the_cache_finishes_what_the_releases_leader_left_half_done() -> Result<()> {
     for release in RELEASES {
-        let (cluster, objects) = (with_crds().await?, objects(release)?);
+        let (cluster, objects) = (with_crds().await?, objects(release, STORED)?);
         // The API server has its own classes. The preemptor would have its last victim evicted, marked or not.
         let is_wanted =
             |kind: &str, name: &str| !name.starts_with("system-") && (kind, name) != ("Pod", "urgent");
@@ -192,7 +196,7 @@ fn reported(object: &Value) -> Facts {
 #[ignore = "tier release: needs an API server of its own"]
 async fn the_reporter_clears_what_the_release_wrote_and_restores_it_from_the_checkpoint() -> Result<()> {
     for release in RELEASES {
-        let (cluster, objects) = (with_crds().await?, objects(release)?);
+        let (cluster, objects) = (with_crds().await?, objects(release, STORED)?);
         cluster.restore(&objects, |_, name| name == NODE).await?;
 
         // With no checkpoint, only the annotation says which label is the reporter's.
