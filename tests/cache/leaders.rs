@@ -59,9 +59,10 @@ async fn a_standby_whose_watch_lags_catches_up_without_a_list_and_does_not_fill_
     let lists = lists.lock().unwrap();
     let of_pods = lists.keys().filter(|(_, kind)| kind == "/api/v1/pods").map(|(cache, _)| cache);
     assert_eq!(Vec::from_iter(of_pods), ["first", "second"]);
-    // This version does not serve the first two, and a new leader lists claims that fit in one page.
+    // This version does not serve Kubernetes' own PodGroups or DeviceTaintRules, and a new leader lists claims that fit in one page.
     let may_repeat = |kind: &str| {
-        ["/podgroups", "/devicetaintrules", "/resourceclaims"].iter().any(|it| kind.ends_with(it))
+        kind.contains("/scheduling.k8s.io/") && kind.ends_with("/podgroups")
+            || ["/devicetaintrules", "/resourceclaims"].iter().any(|it| kind.ends_with(it))
     };
     assert!(lists.iter().all(|((_, kind), &count)| count == 1 || may_repeat(kind)), "{lists:#?}");
     Ok(())

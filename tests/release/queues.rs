@@ -97,6 +97,7 @@ async fn the_cache_keeps_the_releases_queues_charges_and_usage_history() -> Resu
         .await?;
         cluster.create(in_queue("vision", "new")).await?;
         cluster.waits("new", "QueueLimit").await?;
+        assert_eq!(node_of(&cluster.pods().get("waiting").await?), None, "running is no longer charged");
         cluster.remove("running").await?;
         cluster.remove("new").await?;
         cluster.bound("waiting").await?;
